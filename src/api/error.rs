@@ -1,0 +1,65 @@
+//! Errors in OpenAI's shape. The SDKs retry a 5xx, so only our own faults get one.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use crate::engine::Failure;
+use crate::fields::Invalid;
+use crate::sampling::SamplingError;
+
+#[derive(Debug)]
+pub struct ApiError {
+    status: StatusCode,
+    message: String,
+    param: Option<String>,
+    code: Option<&'static str>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string(), param: None, code: None }
+    }
+
+    pub fn internal(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn context_length_exceeded(field: &str, reason: String) -> Self {
+        Self { code: Some("context_length_exceeded"), ..Invalid::new(field, reason).into() }
+    }
+
+    pub fn model_not_found(asked: &str, served: &str) -> Self {
+        let invalid = Invalid::new("model", format!("this server has {served:?}, not {asked:?}"));
+        Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..invalid.into() }
+    }
+
+    pub fn body(&self) -> Value {
+        let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
+        json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
+    }
+}
+
+impl From<Invalid> for ApiError {
+    fn from(invalid: Invalid) -> Self {
+        Self { param: Some(invalid.field.clone()), ..Self::new(StatusCode::BAD_REQUEST, invalid) }
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Sampling(SamplingError::NothingLeft { .. } | SamplingError::Grammar(_)) => {
+                Self::new(StatusCode::BAD_REQUEST, failure)
+            }
+            Failure::Sampling(SamplingError::NotFinite) | Failure::Internal(_) => Self::internal(failure),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.status, Json(self.body())).into_response()
+    }
+}

@@ -1,0 +1,209 @@
+//! The fields that all generating routes share, and the checks that turn them into the engine's request.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::reply::ReplyOptions;
+use super::{ApiError, Server};
+use crate::engine::{Prompt, Request, TextOptions};
+use crate::fields::{Fields, Invalid, OneOrMany};
+use crate::sampling::{Environment, Program};
+
+pub const MAX_LOGPROBS: usize = 20;
+const MAX_SAMPLES: usize = 128;
+/// These two bound the memory that one request takes while it waits.
+const MAX_CHOICES: usize = 4096;
+const MAX_CHOICE_TOKENS: usize = 1 << 24;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 512;
+/// The keys of `generation_config.json` that become defaults.
+const MODEL_DEFAULTS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+
+/// The values of the fields that a request leaves out.
+pub struct Defaults {
+    fields: Fields,
+    /// Unlike a request's own, this shrinks to the room that the prompt leaves.
+    max_tokens: Option<usize>,
+}
+
+impl Defaults {
+    /// The config file's `[sampling]` wins over the model's file. Both are checked as a request would be.
+    pub fn new(mut configured: Fields, mut from_model: Fields, environment: &Arc<Environment>) -> anyhow::Result<Self> {
+        let check = |fields: &Fields| {
+            let mut fields = fields.clone();
+            Program::take(&mut fields, environment)?;
+            take_text_options(&mut fields)?;
+            fields.finish()
+        };
+        let blame_config =
+            |error: Invalid| anyhow::anyhow!("the config file must be mended: {}", error.within("sampling"));
+        let max_tokens = configured.take("max_tokens").map_err(blame_config)?;
+        check(&configured).map_err(blame_config)?;
+        let known = MODEL_DEFAULTS.into_iter().filter_map(|name| Some((name.to_owned(), from_model.take_value(name)?)));
+        configured.inherit(&known.collect::<serde_json::Map<_, _>>().into());
+        check(&configured)
+            .map_err(|error| anyhow::anyhow!("generation_config.json: {error}; use --generation-config none"))?;
+        Ok(Self { fields: configured, max_tokens })
+    }
+}
+
+impl fmt::Display for Defaults {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", self.fields)?;
+        self.max_tokens.map_or(Ok(()), |max_tokens| write!(out, ", max_tokens {max_tokens}"))
+    }
+}
+
+/// How long an output may be.
+#[derive(Clone, Copy)]
+pub struct OutputLimit {
+    /// The request's own limit, which must fit.
+    pub asked: Option<usize>,
+    /// The route's default.
+    pub default: usize,
+}
+
+/// A request, short of its prompts.
+pub struct Generation {
+    pub program: Program,
+    pub text: TextOptions,
+    pub reply: ReplyOptions,
+    pub prompt_logprobs: Option<usize>,
+    limit: OutputLimit,
+    samples: usize,
+    keep_last: Option<usize>,
+    cache_salt: Option<Arc<str>>,
+    priority: i64,
+}
+
+impl Generation {
+    pub fn take(server: &Server, fields: &mut Fields, limit: OutputLimit) -> Result<Self, Invalid> {
+        fields.inherit(&server.defaults.fields);
+        let samples = fields.take_in("n", 1..=MAX_SAMPLES)?.unwrap_or(1);
+        refuse_unsupported(fields, samples)?;
+        let mut program = Program::take(fields, &server.environment)?;
+        let limit = OutputLimit { default: server.defaults.max_tokens.unwrap_or(limit.default), ..limit };
+        let reply = ReplyOptions::take(fields, &program)?;
+        program.trace |= server.recorder.wants_traces();
+        let keep_last =
+            fields.take_if("truncate_prompt_tokens", "above 0, or -1", |&count: &i64| count > 0 || count == -1)?;
+        let salt =
+            fields.take_if("cache_salt", "1 to 1024 bytes", |salt: &Arc<str>| (1..=1024).contains(&salt.len()))?;
+        let all_that_fits = server.max_model_len.saturating_sub(limit.asked.unwrap_or(1)).max(1);
+        Ok(Self {
+            text: take_text_options(fields)?,
+            prompt_logprobs: None,
+            keep_last: keep_last.map(|count| usize::try_from(count).unwrap_or(all_that_fits)),
+            cache_salt: salt,
+            priority: fields.take_or("priority", 0)?,
+            program,
+            reply,
+            limit,
+            samples,
+        })
+    }
+
+    /// Refuses a text that is too long however it is tokenized, since tokenizing it would take seconds.
+    pub fn check_text_length(&self, server: &Server, field: &str, text: &str) -> Result<(), ApiError> {
+        match server.environment.tokenizer.fewest_tokens(text) {
+            fewest if fewest > server.max_model_len && self.keep_last.is_none() => {
+                let reason =
+                    format!("the context is {} tokens, but the prompt has at least {fewest}", server.max_model_len);
+                Err(ApiError::context_length_exceeded(field, reason))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// How many of a prompt's first tokens `truncate_prompt_tokens` drops.
+    pub fn dropped_tokens(&self, length: usize) -> usize {
+        self.keep_last.map_or(0, |keep| length.saturating_sub(keep))
+    }
+
+    /// `field` is where the prompts came from.
+    pub fn into_request(
+        self,
+        server: &Server,
+        id_prefix: &str,
+        field: &str,
+        prompts: Vec<Vec<u32>>,
+    ) -> Result<(Request, ReplyOptions), ApiError> {
+        let prompts: Vec<Prompt> =
+            prompts.into_iter().map(|tokens| self.check_prompt(server, field, tokens)).collect::<Result<_, _>>()?;
+        let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+        if prompts.len() * self.samples > MAX_CHOICES || tokens * self.samples > MAX_CHOICE_TOKENS {
+            let reason = format!(
+                "times `n`, a request may have at most {MAX_CHOICES} prompts and {MAX_CHOICE_TOKENS} prompt tokens"
+            );
+            return Err(Invalid::new(field, reason).into());
+        }
+        let Self { program, text, reply, prompt_logprobs, samples, cache_salt, priority, .. } = self;
+        let id = format!("{id_prefix}-{:032x}", rand::random::<u128>()).into();
+        Ok((
+            Request { id, prompts, samples, program: Arc::new(program), text, prompt_logprobs, cache_salt, priority },
+            reply,
+        ))
+    }
+
+    fn check_prompt(&self, server: &Server, field: &str, mut tokens: Vec<u32>) -> Result<Prompt, ApiError> {
+        server.environment.check_ids(field, &tokens)?;
+        tokens.drain(..self.dropped_tokens(tokens.len()));
+        if tokens.is_empty() {
+            return Err(Invalid::new(field, "a prompt must have at least one token").into());
+        }
+        let (context, length) = (server.max_model_len, tokens.len());
+        let max_tokens = self.limit.asked.unwrap_or(self.limit.default.min(context.saturating_sub(length).max(1)));
+        if length.saturating_add(max_tokens) > context {
+            let total = length as u128 + max_tokens as u128;
+            let reason = format!(
+                "the context is {context} tokens, but the request needs {total}: {length} in the prompt and {max_tokens} to generate"
+            );
+            return Err(ApiError::context_length_exceeded(if length < context { "max_tokens" } else { field }, reason));
+        }
+        if self.program.min_tokens > max_tokens {
+            return Err(Invalid::new("min_tokens", format!("must be at most max_tokens, which is {max_tokens}")).into());
+        }
+        Ok(Prompt { tokens, max_tokens })
+    }
+}
+
+fn take_text_options(fields: &mut Fields) -> Result<TextOptions, Invalid> {
+    let stops = fields.take::<OneOrMany<String>>("stop")?.map(OneOrMany::into_vec).unwrap_or_default();
+    if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+        return Err(Invalid::new(
+            "stop",
+            format!("must be at most {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"),
+        ));
+    }
+    Ok(TextOptions {
+        stops: stops.into(),
+        include_stop: fields.take_or("include_stop_str_in_output", false)?,
+        skip_special_tokens: fields.take_or("skip_special_tokens", true)?,
+        split_reasoning: false,
+    })
+}
+
+/// Features of other servers that would change the answer, and so must not be dropped in silence.
+fn refuse_unsupported(fields: &mut Fields, samples: usize) -> Result<(), Invalid> {
+    fields.take_value("user");
+    fields.refuse("best_of", &[json!(1), json!(samples)])?;
+    for name in ["length_penalty", "typical_p"] {
+        fields.refuse(name, &[json!(1)])?;
+    }
+    for name in ["use_beam_search", "return_sampling_mask", "mirostat", "xtc_probability", "no_repeat_ngram_size"] {
+        fields.refuse(name, &[json!(false), json!(0)])?;
+    }
+    for name in [
+        "suffix",
+        "prompt_logprobs",
+        "prompt_embeds",
+        "logits_processors",
+        "guided_whitespace_pattern",
+        "structural_tag",
+    ] {
+        fields.refuse(name, &[json!(""), json!([])])?;
+    }
+    Ok(())
+}

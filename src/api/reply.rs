@@ -1,0 +1,262 @@
+//! Turns the engine's updates into a response. An unstreamed response is the sum of the chunks that a stream would have.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::response::sse::{Event, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{ApiError, Server};
+use crate::engine::{Finish, Request, Update, Updates};
+use crate::fields::{Fields, Invalid};
+use crate::sampling::{Program, Trace};
+use crate::text::Tokenizer;
+
+#[derive(Clone, Copy)]
+pub struct ReplyOptions {
+    stream: bool,
+    include_usage: bool,
+    continuous_usage: bool,
+    trace: bool,
+    pub return_token_ids: bool,
+    tokens_as_ids: bool,
+}
+
+impl ReplyOptions {
+    pub fn take(fields: &mut Fields, program: &Program) -> Result<Self, Invalid> {
+        let mut stream_options = fields.take_or("stream_options", Fields::default())?;
+        let mut option = |name| stream_options.take_or(name, false).map_err(|error| error.within("stream_options"));
+        Ok(Self {
+            include_usage: option("include_usage")?,
+            continuous_usage: option("continuous_usage_stats")?,
+            stream: fields.take_or("stream", false)?,
+            trace: program.trace,
+            return_token_ids: fields.take_or("return_token_ids", false)?,
+            tokens_as_ids: fields.take_or("return_tokens_as_token_ids", false)?,
+        })
+    }
+
+    /// A token as logprobs name it. Parts of a character are escaped, so that different tokens have different names.
+    pub fn token_name(&self, tokenizer: &Tokenizer, id: u32) -> String {
+        let bytes = tokenizer.bytes(id);
+        match std::str::from_utf8(bytes) {
+            _ if self.tokens_as_ids || bytes.is_empty() => format!("token_id:{id}"),
+            Ok(text) => text.into(),
+            Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
+        }
+    }
+}
+
+/// What is particular to a route's choices.
+pub trait Format: Send + 'static {
+    type Content: Serialize + Send;
+    const OBJECT: &str;
+    const CHUNK_OBJECT: &str;
+
+    /// What an update adds to its choice.
+    fn delta(&mut self, update: &Update) -> Self::Content;
+    fn append(whole: &mut Self::Content, delta: Self::Content);
+
+    /// Turns the sum of a choice's deltas into its unstreamed form.
+    fn conclude(_whole: &mut Self::Content) {}
+
+    /// The `finish_reason` of a choice that ended before its length.
+    fn stop_name(&self, _choice: usize) -> &'static str {
+        "stop"
+    }
+
+    /// For the top of the response, or of its first chunk.
+    fn take_prompt_token_ids(&mut self) -> Option<Vec<u32>> {
+        None
+    }
+}
+
+#[derive(Serialize)]
+struct Choice<Content> {
+    index: usize,
+    #[serde(flatten)]
+    content: Content,
+    finish_reason: Option<&'static str>,
+    /// The stop string or stop token id that ended it.
+    stop_reason: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace: Option<Vec<Trace>>,
+}
+
+/// Joins two lists that are both asked for or both not.
+pub fn extend<T>(whole: &mut Option<Vec<T>>, more: Option<Vec<T>>) {
+    if let (Some(whole), Some(more)) = (whole, more) {
+        whole.extend(more);
+    }
+}
+
+#[derive(Serialize)]
+struct Envelope<'a, Content> {
+    id: &'a str,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    system_fingerprint: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seed: Option<i128>,
+    choices: Vec<Choice<Content>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Default)]
+struct Usage {
+    prompt: usize,
+    cached: usize,
+    completion: usize,
+    reasoning: usize,
+}
+
+impl Usage {
+    fn to_json(&self) -> Value {
+        json!({
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.completion,
+            "total_tokens": self.prompt + self.completion,
+            "prompt_tokens_details": { "cached_tokens": self.cached },
+            "completion_tokens_details": { "reasoning_tokens": self.reasoning },
+        })
+    }
+}
+
+/// Dropping it, as axum does when the client leaves, cancels the request.
+struct Reply<F> {
+    server: Arc<Server>,
+    format: F,
+    options: ReplyOptions,
+    updates: Updates,
+    id: Arc<str>,
+    created: u64,
+    /// Until it is sent.
+    seed: Option<i128>,
+    samples: usize,
+    unfinished: usize,
+    usage: Usage,
+}
+
+pub async fn respond<F: Format>(
+    server: Arc<Server>,
+    request: Request,
+    options: ReplyOptions,
+    format: F,
+) -> Result<Response, ApiError> {
+    let reply = Reply {
+        id: Arc::clone(&request.id),
+        created: super::now(),
+        seed: Some(request.program.seed),
+        samples: request.samples,
+        unfinished: request.prompts.len() * request.samples,
+        usage: Usage { prompt: request.prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Usage::default() },
+        updates: server.engine.generate(request),
+        server,
+        format,
+        options,
+    };
+    if options.stream { Ok(reply.stream()) } else { reply.whole().await }
+}
+
+impl<F: Format> Reply<F> {
+    /// The next piece of some choice, until all have finished.
+    async fn next(&mut self) -> Result<Option<Choice<F::Content>>, ApiError> {
+        if self.unfinished == 0 {
+            self.server.recorder.flush().await;
+            return Ok(None);
+        }
+        let update = self.updates.recv().await.ok_or_else(|| ApiError::internal("the engine has stopped"))??;
+        if let Some(prompt) = update.prompt.as_ref().filter(|_| update.choice % self.samples == 0) {
+            self.usage.cached += prompt.cached_tokens;
+        }
+        if let Some(token) = &update.token {
+            self.usage.completion += 1;
+            self.usage.reasoning += usize::from(token.is_thinking);
+        }
+        self.unfinished -= usize::from(update.finish.is_some());
+        let content = self.format.delta(&update);
+        let Update { choice: index, token, finish, .. } = update;
+        Ok(Some(Choice {
+            index,
+            content,
+            finish_reason: finish
+                .as_ref()
+                .map(|finish| if *finish == Finish::Length { "length" } else { self.format.stop_name(index) }),
+            stop_reason: match finish {
+                Some(Finish::StopString(stop)) => stop.into(),
+                Some(Finish::StopToken(id)) => id.into(),
+                _ => Value::Null,
+            },
+            token_ids: self.options.return_token_ids.then(|| token.iter().map(|token| token.id).collect()),
+            trace: self.options.trace.then(|| token.and_then(|token| token.trace).into_iter().collect()),
+        }))
+    }
+
+    fn envelope(
+        &mut self,
+        object: &'static str,
+        choices: Vec<Choice<F::Content>>,
+        with_usage: bool,
+    ) -> Envelope<'_, F::Content> {
+        Envelope {
+            id: &self.id,
+            object,
+            created: self.created,
+            model: &self.server.model_name,
+            system_fingerprint: &self.server.fingerprint,
+            seed: self.seed.take(),
+            choices,
+            usage: with_usage.then(|| self.usage.to_json()),
+            prompt_token_ids: self.format.take_prompt_token_ids(),
+        }
+    }
+
+    async fn whole(mut self) -> Result<Response, ApiError> {
+        let mut choices: Vec<Option<Choice<F::Content>>> = (0..self.unfinished).map(|_| None).collect();
+        while let Some(piece) = self.next().await? {
+            match &mut choices[piece.index] {
+                Some(whole) => {
+                    F::append(&mut whole.content, piece.content);
+                    (whole.finish_reason, whole.stop_reason) = (piece.finish_reason, piece.stop_reason);
+                    extend(&mut whole.token_ids, piece.token_ids);
+                    extend(&mut whole.trace, piece.trace);
+                }
+                empty => *empty = Some(piece),
+            }
+        }
+        let mut choices: Vec<_> = choices.into_iter().flatten().collect();
+        choices.iter_mut().for_each(|choice| F::conclude(&mut choice.content));
+        Ok(Json(self.envelope(F::OBJECT, choices, true)).into_response())
+    }
+
+    fn chunk(&mut self, choices: Vec<Choice<F::Content>>, with_usage: bool) -> Event {
+        let event = Event::default().json_data(self.envelope(F::CHUNK_OBJECT, choices, with_usage));
+        event.unwrap_or_else(|error| error_event(&ApiError::internal(error)))
+    }
+
+    fn stream(self) -> Response {
+        let events = stream::unfold(Some(self), async |reply| {
+            let mut reply = reply?;
+            match reply.next().await {
+                Ok(Some(piece)) => Some((reply.chunk(vec![piece], reply.options.continuous_usage), Some(reply))),
+                Ok(None) => reply.options.include_usage.then(|| (reply.chunk(Vec::new(), true), None)),
+                Err(error) => Some((error_event(&error), None)),
+            }
+        });
+        Sse::new(events.chain(stream::iter([Event::default().data("[DONE]")])).map(Ok::<_, Infallible>)).into_response()
+    }
+}
+
+fn error_event(error: &ApiError) -> Event {
+    Event::default().data(error.body().to_string())
+}

@@ -1,0 +1,364 @@
+//! Paged attention for spans of any length, with rotation and the cache write before it.
+//!
+//! A query's result depends only on its own position: keys are taken in blocks at absolute positions, and a masked
+//! key has the weight 0 and a finite value, so it adds exactly nothing.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::cache::{Cache, KEY_PANELS, VALUE_DEPTH, Writer};
+use super::memory::{Disjoint, Rows};
+use super::norm::Norm;
+use super::pool::Pool;
+use super::simd::{Dot, Kernel, LANES, Lanes, Target, Vector};
+use super::tile::{Lookahead, Product, Strided, row_tiles};
+use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary, Span};
+
+/// The pages between two updates of the running softmax.
+const BLOCK_PAGES: usize = 8;
+const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
+/// The distance between rows of scores, in vectors.
+const SCORE_STRIDE: usize = BLOCK_TOKENS / LANES + 1;
+/// About this many queries share each load of a page.
+const QUERIES_PER_TASK: usize = 48;
+
+/// A plan, cut into tasks.
+pub struct Step {
+    spans: Vec<Span>,
+    slots: Vec<usize>,
+    cosines: Vec<f32>,
+    sines: Vec<f32>,
+    /// Runs of rows that write to one page each.
+    writes: Vec<Range<usize>>,
+    /// A span's index and a run of its rows that attend together.
+    reads: Vec<(usize, Range<usize>)>,
+}
+
+impl Step {
+    pub fn new(plan: &Plan, rotary: &Rotary, shape: &AttentionShape) -> Self {
+        let slots: Vec<usize> = plan.slots().collect();
+        let mut writes: Vec<Range<usize>> = Vec::new();
+        for run in slots.chunk_by(|a, b| a / PAGE_TOKENS == b / PAGE_TOKENS) {
+            let start = writes.last().map_or(0, |last| last.end);
+            writes.push(start..start + run.len());
+        }
+        let mut pages: Vec<usize> = writes.iter().map(|run| slots[run.start] / PAGE_TOKENS).collect();
+        pages.sort_unstable();
+        assert!(pages.is_sorted_by(|a, b| a < b), "two spans write to one page");
+        assert!(plan.spans.is_sorted_by(|a, b| a.rows.end <= b.rows.start), "two spans share rows");
+
+        let tokens = QUERIES_PER_TASK.div_ceil(shape.group());
+        let mut reads = Vec::new();
+        for (index, Span { rows, .. }) in plan.spans.iter().enumerate() {
+            reads.extend(rows.clone().step_by(tokens).map(|start| (index, start..rows.end.min(start + tokens))));
+        }
+        let (cosines, sines) = rotary.table(plan.positions());
+        Self { spans: plan.spans.clone(), slots, cosines, sines, writes, reads }
+    }
+}
+
+/// One layer's attention.
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    pub step: &'a Step,
+    pub shape: AttentionShape,
+    pub layer: usize,
+    pub norms: Option<&'a HeadNorms<Norm>>,
+    pub qkv: &'a Rows,
+}
+
+impl Attention<'_> {
+    pub fn run(self, target: Target, pool: &Pool, cache: &mut Cache, output: &mut Rows) {
+        let Self { step, shape, .. } = self;
+        let writer = &cache.writer(self.layer);
+        let write = |task: usize| {
+            let (head, rows) = (task % shape.kv_heads, step.writes[task / shape.kv_heads].clone());
+            SCRATCH.with_borrow_mut(|scratch| target.run(Write { attention: self, writer, head, rows, scratch }));
+        };
+        pool.run(step.writes.len() * shape.kv_heads, write);
+
+        output.reshape(self.qkv.count(), shape.query_heads * shape.head_size);
+        for row in 0..output.count() {
+            output.start_row(row);
+        }
+        let stride = output.stride() * LANES;
+        let output = &Disjoint::new(output.vectors_mut().as_flattened_mut());
+        pool.run(step.reads.len() * shape.kv_heads, |task| {
+            let (span, rows) = step.reads[task % step.reads.len()].clone();
+            let (span, head) = (&step.spans[span], task / step.reads.len());
+            let position = span.position + rows.start - span.rows.start;
+            let read = Read { attention: self, cache, head, rows, position, pages: &span.pages, output, stride };
+            SCRATCH.with_borrow_mut(|scratch| target.run((&read, scratch)));
+        });
+    }
+
+    /// Copies head `head` of a row of `qkv`, counting through queries, keys and values, and pads it with zeros.
+    #[inline(always)]
+    fn load_head(&self, row: usize, head: usize, values: &mut [Lanes]) {
+        let size = self.shape.head_size;
+        let (values, padding) = values.as_flattened_mut().split_at_mut(size);
+        values.copy_from_slice(&self.qkv.row(row)[head * size..][..size]);
+        padding.fill(0.0);
+    }
+
+    #[inline(always)]
+    fn load_rotated<V: Vector>(&self, row: usize, head: usize, norm: Option<&Norm>, values: &mut [Lanes]) {
+        self.load_head(row, head, values);
+        if let Some(norm) = norm {
+            norm.apply::<V>(values);
+        }
+        let half = self.step.cosines.len() / self.step.slots.len();
+        let (cosines, sines) = (&self.step.cosines[row * half..][..half], &self.step.sines[row * half..][..half]);
+        let (first, second) = values.as_flattened_mut()[..2 * half].split_at_mut(half);
+        for i in 0..half {
+            (first[i], second[i]) =
+                (first[i] * cosines[i] - second[i] * sines[i], second[i] * cosines[i] + first[i] * sines[i]);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Scratch {
+    head: Vec<Lanes>,
+    bits: Vec<u16>,
+    queries: Rows,
+    scores: Rows,
+    weights: Rows,
+    sums: Rows,
+    softmax: Vec<Softmax>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+/// Stores one head's keys and values for rows that share a page.
+struct Write<'a> {
+    attention: Attention<'a>,
+    writer: &'a Writer<'a>,
+    head: usize,
+    rows: Range<usize>,
+    scratch: &'a mut Scratch,
+}
+
+impl Kernel for Write<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<D: Dot>(self) {
+        let Self { attention, head, scratch, .. } = self;
+        let AttentionShape { query_heads, kv_heads, head_size, .. } = attention.shape;
+        let vectors = head_size.div_ceil(LANES);
+        scratch.head.resize(2 * vectors, [0.0; LANES]);
+        scratch.bits.resize(2 * vectors * LANES, 0);
+        let limit = D::FORMAT.largest_finite();
+        for row in self.rows {
+            let (key, value) = scratch.head.split_at_mut(vectors);
+            attention.load_rotated::<D::Vector>(row, query_heads + head, attention.norms.map(|norms| &norms.key), key);
+            attention.load_head(row, query_heads + kv_heads + head, value);
+            // A value that is not finite would reach queries that mask it, so its key carries the fault instead.
+            if !value.as_flattened().iter().fold(true, |finite, x| finite & (x.abs() <= limit)) {
+                value.fill([0.0; LANES]);
+                key.fill([f32::NAN; LANES]);
+            }
+            D::FORMAT.narrow(scratch.head.as_flattened(), &mut scratch.bits);
+            let (key, value) = scratch.bits.split_at(vectors * LANES);
+            // SAFETY: `Step::new` checked that no other run of rows has this page, and each head of a run is one task.
+            unsafe { self.writer.write(attention.step.slots[row], head, D::FORMAT, &key[..head_size], value) };
+        }
+    }
+}
+
+/// A query's softmax over the blocks so far.
+#[derive(Clone, Copy)]
+struct Softmax {
+    largest: f32,
+    total: f32,
+}
+
+impl Softmax {
+    /// Turns a block's scores into weights, and rescales the sums so far to match.
+    #[inline(always)]
+    fn absorb<D: Dot>(&mut self, scores: &[Lanes], scale: f32, weights: &mut [D::Pair], sums: &mut [Lanes]) {
+        let splat = D::Vector::splat;
+        let mut largest = splat(self.largest);
+        for scores in scores {
+            largest = D::Vector::load(scores).max(largest);
+        }
+        let largest = splat(largest.largest());
+        let shrink = splat(self.largest).sub(largest).mul(splat(scale)).exp();
+        let mut total = splat(0.0);
+        for (scores, weights) in scores.iter().zip(weights.as_chunks_mut().0) {
+            let weight = D::Vector::load(scores).sub(largest).mul(splat(scale)).exp();
+            total = total.add(weight);
+            D::to_pairs(&weight.lanes(), weights);
+        }
+        for sum in sums {
+            *sum = D::Vector::load(sum).mul(shrink).lanes();
+        }
+        *self = Self { largest: largest.lanes()[0], total: self.total * shrink.lanes()[0] + total.sum() };
+    }
+}
+
+/// Attends with all the query heads of one key head, for a run of rows. Query `q` is head `q % group` of row `q / group`.
+struct Read<'a> {
+    attention: Attention<'a>,
+    cache: &'a Cache,
+    head: usize,
+    rows: Range<usize>,
+    /// The first row's position.
+    position: usize,
+    pages: &'a [PageId],
+    output: &'a Disjoint<'a, f32>,
+    stride: usize,
+}
+
+impl Kernel for (&Read<'_>, &mut Scratch) {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<D: Dot>(self) {
+        let (read, scratch) = self;
+        read.prepare::<D>(scratch);
+        let pages = (read.position + read.rows.len()).div_ceil(PAGE_TOKENS);
+        for first in (0..pages).step_by(BLOCK_PAGES) {
+            let block = first..pages.min(first + BLOCK_PAGES);
+            read.score::<D>(block.clone(), scratch);
+            read.weigh::<D>(block.clone(), scratch);
+            read.add_values::<D>(block, scratch);
+        }
+        read.store(scratch);
+    }
+}
+
+#[inline(always)]
+fn pairs<D: Dot>(rows: &Rows) -> Strided<'_, D::Pair> {
+    Strided {
+        data: bytemuck::cast_slice(rows.vectors()),
+        stride: rows.stride() * size_of::<Lanes>() / size_of::<D::Pair>(),
+    }
+}
+
+#[inline(always)]
+fn pairs_of_row<D: Dot>(rows: &mut Rows, row: usize) -> &mut [D::Pair] {
+    let stride = rows.stride();
+    bytemuck::cast_slice_mut(&mut rows.vectors_mut()[row * stride..][..stride])
+}
+
+impl Read<'_> {
+    fn queries(&self) -> usize {
+        self.rows.len() * self.attention.shape.group()
+    }
+
+    /// A query's row in the step, and its head.
+    fn locate(&self, query: usize) -> (usize, usize) {
+        let group = self.attention.shape.group();
+        (self.rows.start + query / group, self.head * group + query % group)
+    }
+
+    #[inline(always)]
+    fn prepare<D: Dot>(&self, scratch: &mut Scratch) {
+        let (queries, size) = (self.queries(), self.attention.shape.head_size);
+        scratch.head.resize(size.div_ceil(LANES), [0.0; LANES]);
+        scratch.queries.reshape(queries, size);
+        scratch.scores.reshape(queries, BLOCK_TOKENS);
+        scratch.weights.reshape(queries, BLOCK_TOKENS);
+        scratch.sums.reshape(queries, size);
+        scratch.sums.vectors_mut().fill([0.0; LANES]);
+        scratch.softmax.clear();
+        scratch.softmax.resize(queries, Softmax { largest: f32::NEG_INFINITY, total: 0.0 });
+        let norm = self.attention.norms.map(|norms| &norms.query);
+        for query in 0..queries {
+            let (row, head) = self.locate(query);
+            self.attention.load_rotated::<D::Vector>(row, head, norm, &mut scratch.head);
+            let pairs = pairs_of_row::<D>(&mut scratch.queries, query).as_chunks_mut().0;
+            for (values, pairs) in scratch.head.iter().zip(pairs) {
+                D::to_pairs(values, pairs);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn score<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch) {
+        debug_assert_eq!(scratch.scores.stride(), SCORE_STRIDE);
+        let depth = self.cache.layout.key_depth();
+        let scores = scratch.scores.vectors_mut();
+        scores.fill([0.0; LANES]);
+        for (index, &page) in self.pages[block].iter().enumerate() {
+            let (keys, values) = self.cache.read(page, self.attention.layer, self.head);
+            let tiles = row_tiles(self.queries());
+            let mut lookahead = Lookahead::new(values.as_ptr(), tiles.len());
+            for queries in tiles {
+                let product = Product::<D> {
+                    activations: pairs::<D>(&scratch.queries).from(queries.start, 0),
+                    rows: queries.len(),
+                    weights: Strided { data: keys, stride: depth },
+                    panels: KEY_PANELS,
+                    depth,
+                };
+                let scores = &mut scores[queries.start * SCORE_STRIDE + index * KEY_PANELS..];
+                product.add_to(scores, SCORE_STRIDE, &mut lookahead);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn weigh<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch) {
+        let scale = (self.attention.shape.head_size as f32).sqrt().recip();
+        let sum_stride = scratch.sums.stride();
+        for (query, softmax) in scratch.softmax.iter_mut().enumerate() {
+            let scores = &mut scratch.scores.vectors_mut()[query * SCORE_STRIDE..][..block.len() * KEY_PANELS];
+            let position = self.position + query / self.attention.shape.group();
+            let visible = (position + 1).saturating_sub(block.start * PAGE_TOKENS);
+            if let Some(masked) = scores.as_flattened_mut().get_mut(visible..) {
+                masked.fill(f32::NEG_INFINITY);
+            }
+            let sums = &mut scratch.sums.vectors_mut()[query * sum_stride..][..self.cache.layout.value_panels()];
+            softmax.absorb::<D>(scores, scale, pairs_of_row::<D>(&mut scratch.weights, query), sums);
+        }
+    }
+
+    #[inline(always)]
+    fn add_values<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch) {
+        let sum_stride = scratch.sums.stride();
+        for (index, number) in block.enumerate() {
+            let (keys, values) = self.cache.read(self.pages[number], self.attention.layer, self.head);
+            let next_keys = match self.pages.get(number + BLOCK_PAGES) {
+                Some(&page) => self.cache.read(page, self.attention.layer, self.head).0.as_ptr(),
+                // The next task is likely to want the next head, which follows this one.
+                None => keys.as_ptr().wrapping_add(keys.len() + values.len()),
+            };
+            let tiles = row_tiles(self.queries());
+            let mut lookahead = Lookahead::new(next_keys, tiles.len());
+            for queries in tiles {
+                let product = Product::<D> {
+                    activations: pairs::<D>(&scratch.weights).from(queries.start, index * VALUE_DEPTH),
+                    rows: queries.len(),
+                    weights: Strided { data: values, stride: VALUE_DEPTH },
+                    panels: self.cache.layout.value_panels(),
+                    depth: VALUE_DEPTH,
+                };
+                product.add_to(
+                    &mut scratch.sums.vectors_mut()[queries.start * sum_stride..],
+                    sum_stride,
+                    &mut lookahead,
+                );
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store(&self, scratch: &Scratch) {
+        let size = self.attention.shape.head_size;
+        for (query, softmax) in scratch.softmax.iter().enumerate() {
+            let (row, head) = self.locate(query);
+            let start = row * self.stride + head * size;
+            // SAFETY: `Step::new` put each row in one run, and each head of a run is one task.
+            let output = unsafe { self.output.slice(start..start + size) };
+            let scale = softmax.total.recip();
+            for (output, sum) in output.iter_mut().zip(scratch.sums.row(query)) {
+                *output = sum * scale;
+            }
+        }
+    }
+}

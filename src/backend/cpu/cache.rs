@@ -1,0 +1,103 @@
+//! The paged cache of keys and values, packed so that attention multiplies it like a weight matrix.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::memory::{Disjoint, Lines};
+use super::simd::{Format, LANES, Line};
+use crate::backend::{AttentionShape, PAGE_TOKENS, PageCopy, PageId};
+
+/// A page's keys are panels of 16 tokens, as deep as a head.
+pub const KEY_PANELS: usize = PAGE_TOKENS / LANES;
+/// A page's values are panels of 16 dimensions, as deep as a page.
+pub const VALUE_DEPTH: usize = PAGE_TOKENS / 2;
+
+/// The order is page, layer, head, then keys and values, so that the pages in use are the only memory touched.
+#[derive(Clone, Copy)]
+pub struct Layout(pub AttentionShape);
+
+impl Layout {
+    pub fn key_depth(self) -> usize {
+        self.0.head_size / 2
+    }
+
+    pub fn value_panels(self) -> usize {
+        self.0.head_size.div_ceil(LANES)
+    }
+
+    fn key_lines(self) -> usize {
+        KEY_PANELS * self.key_depth()
+    }
+
+    fn head_lines(self) -> usize {
+        self.key_lines() + self.value_panels() * VALUE_DEPTH
+    }
+
+    pub fn page_lines(self) -> usize {
+        self.0.layers * self.0.kv_heads * self.head_lines()
+    }
+
+    fn head(self, page: usize, layer: usize, head: usize) -> Range<usize> {
+        let start = page * self.page_lines() + (layer * self.0.kv_heads + head) * self.head_lines();
+        start..start + self.head_lines()
+    }
+}
+
+pub struct Cache {
+    lines: Lines,
+    pub layout: Layout,
+}
+
+impl Cache {
+    pub fn new(shape: AttentionShape, pages: usize) -> Result<Self> {
+        let layout = Layout(shape);
+        Ok(Self { lines: Lines::zeroed(pages * layout.page_lines())?, layout })
+    }
+
+    pub fn copy_page(&mut self, PageCopy { from, to }: PageCopy) {
+        let length = self.layout.page_lines();
+        self.lines.copy_within(from as usize * length..(from as usize + 1) * length, to as usize * length);
+    }
+
+    /// One head's keys and values in a page.
+    #[inline(always)]
+    pub fn read(&self, page: PageId, layer: usize, head: usize) -> (&[Line], &[Line]) {
+        self.lines[self.layout.head(page as usize, layer, head)].split_at(self.layout.key_lines())
+    }
+
+    pub fn writer(&mut self, layer: usize) -> Writer<'_> {
+        Writer { lines: Disjoint::new(&mut self.lines), layout: self.layout, layer }
+    }
+}
+
+/// Lets several threads write one layer.
+pub struct Writer<'a> {
+    lines: Disjoint<'a, Line>,
+    layout: Layout,
+    layer: usize,
+}
+
+impl Writer<'_> {
+    /// Stores one token's key and value, given as the bits of `format`.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may write this head of the slot's page meanwhile.
+    #[inline(always)]
+    pub unsafe fn write(&self, slot: usize, head: usize, format: Format, key: &[u16], value: &[u16]) {
+        let (layout, token) = (self.layout, slot % PAGE_TOKENS);
+        // SAFETY: the caller has this range to itself.
+        let lines = unsafe { self.lines.slice(layout.head(slot / PAGE_TOKENS, self.layer, head)) };
+        let (keys, values) = lines.split_at_mut(layout.key_lines());
+        for (line, &[first, second]) in keys[token / LANES * layout.key_depth()..].iter_mut().zip(key.as_chunks().0) {
+            line.0[format.place(token % LANES, 0)] = first;
+            line.0[format.place(token % LANES, 1)] = second;
+        }
+        for (panel, dimensions) in values.chunks_mut(VALUE_DEPTH).zip(value.chunks(LANES)) {
+            for (lane, &bits) in dimensions.iter().enumerate() {
+                panel[token / 2].0[format.place(lane, token)] = bits;
+            }
+        }
+    }
+}

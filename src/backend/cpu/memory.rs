@@ -1,0 +1,126 @@
+//! Memory for weights, cache and activations.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+
+use anyhow::{Context, Result};
+use memmap2::{MmapMut, MmapOptions};
+
+use super::simd::{LANES, Lanes, Line};
+use super::tile::TILE_PANELS;
+
+/// Zeroed lines that take memory only once they are written.
+pub struct Lines(MmapMut);
+
+impl Lines {
+    pub fn zeroed(count: usize) -> Result<Self> {
+        let bytes = count * size_of::<Line>();
+        let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+        let map = map.with_context(|| format!("cannot reserve {bytes} bytes"))?;
+        // Huge pages only make streaming faster, so a refusal does not matter.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self(map))
+    }
+}
+
+impl Deref for Lines {
+    type Target = [Line];
+
+    fn deref(&self) -> &[Line] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl DerefMut for Lines {
+    fn deref_mut(&mut self) -> &mut [Line] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+/// f32 activations, one row for each token.
+///
+/// Rows are padded so that kernels work on whole tiles. Whoever writes a row sets the rest of its last vector to zero.
+#[derive(Default)]
+pub struct Rows {
+    storage: Vec<Line>,
+    count: usize,
+    width: usize,
+}
+
+impl Rows {
+    /// Leaves the contents unspecified.
+    pub fn reshape(&mut self, count: usize, width: usize) {
+        (self.count, self.width) = (count, width);
+        let needed = count * self.stride();
+        if self.storage.len() < needed {
+            self.storage = bytemuck::zeroed_vec(needed);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// The distance between rows, in vectors. The extra one keeps rows out of each other's cache sets.
+    pub fn stride(&self) -> usize {
+        self.width.div_ceil(LANES).next_multiple_of(TILE_PANELS) + 1
+    }
+
+    /// All rows with their padding.
+    pub fn vectors(&self) -> &[Lanes] {
+        bytemuck::cast_slice(&self.storage[..self.count * self.stride()])
+    }
+
+    pub fn vectors_mut(&mut self) -> &mut [Lanes] {
+        let length = self.count * self.stride();
+        bytemuck::cast_slice_mut(&mut self.storage[..length])
+    }
+
+    /// The vectors that hold a row.
+    pub fn row_vectors(&self, row: usize) -> &[Lanes] {
+        &self.vectors()[row * self.stride()..][..self.width.div_ceil(LANES)]
+    }
+
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.row_vectors(row).as_flattened()[..self.width]
+    }
+
+    /// Zeroes the padding and returns the rest.
+    pub fn start_row(&mut self, row: usize) -> &mut [f32] {
+        let (stride, width) = (self.stride(), self.width);
+        let (values, padding) = self.vectors_mut()[row * stride..][..stride].as_flattened_mut().split_at_mut(width);
+        padding.fill(0.0);
+        values
+    }
+}
+
+/// A slice of which several threads write separate parts.
+pub struct Disjoint<'a, T> {
+    start: *mut T,
+    length: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: the only access is `slice`, whose callers keep their parts apart. That is like sending each a `&mut [T]`.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(items: &'a mut [T]) -> Self {
+        Self { start: items.as_mut_ptr(), length: items.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    ///
+    /// No other slice that overlaps `range` may be in use while the result is.
+    #[inline(always)]
+    pub unsafe fn slice(&self, range: Range<usize>) -> &'a mut [T] {
+        assert!(range.start <= range.end && range.end <= self.length);
+        // SAFETY: the range is in bounds, and the caller vouches that it is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+}

@@ -1,0 +1,143 @@
+//! The tuned CPU back end: our SIMD kernels over packed 16-bit weights.
+
+// Tiles are indexed by constant bounds, which is what lets the compiler keep them in registers.
+#![allow(clippy::needless_range_loop)]
+
+mod attention;
+mod cache;
+mod linear;
+mod matrix;
+mod memory;
+mod norm;
+mod pool;
+pub mod reduce;
+mod simd;
+mod tile;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use anyhow::Result;
+use attention::{Attention, Step};
+use cache::{Cache, Layout};
+use linear::{Finish, Linear};
+use matrix::Matrix;
+use memory::Rows;
+use norm::Norm;
+pub use pool::Pool;
+pub use simd::{Format, Isa};
+use simd::{Line, Target};
+
+use super::{AttentionShape, Backend, DType, HeadNorms, Plan, Rotary, Row, Stored, StoredLinear, device};
+
+pub struct Cpu {
+    target: Target,
+    pool: Arc<Pool>,
+    rounded_input: RefCell<Rows>,
+    logits: Rows,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, format: Format, pool: Arc<Pool>) -> Self {
+        Self { target: Target { isa, format }, pool, rounded_input: RefCell::default(), logits: Rows::default() }
+    }
+
+    fn multiply(&self, linear: Linear, output: &mut Rows) -> Result<()> {
+        linear.run(self.target, &self.pool, &mut self.rounded_input.borrow_mut(), output);
+        Ok(())
+    }
+}
+
+impl Backend for Cpu {
+    type Matrix = Matrix;
+    type Norm = Norm;
+    type Rows = Rows;
+    type Cache = Cache;
+    type Step = Step;
+
+    fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
+        Matrix::concatenate(parts, self.target.format, &self.pool)
+    }
+
+    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Matrix> {
+        Matrix::interleave(gate, up, self.target.format, &self.pool)
+    }
+
+    fn load_head(&self, weight: &Stored) -> Result<Matrix> {
+        self.load_linear(&[StoredLinear { weight: weight.clone(), bias: None }])
+    }
+
+    fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
+        Ok(Norm::new(&weight.read(DType::F32)?.to_vec1()?, epsilon))
+    }
+
+    fn free_memory(&self) -> Result<usize> {
+        Ok(device::free_host_memory())
+    }
+
+    fn page_bytes(&self, shape: &AttentionShape) -> usize {
+        Layout(*shape).page_lines() * size_of::<Line>()
+    }
+
+    fn attention_scratch_bytes(&self, _: &AttentionShape, _: usize, _: usize) -> usize {
+        // Each thread holds one block of scores and sums, whatever the step.
+        self.pool.threads() << 19
+    }
+
+    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Cache> {
+        Cache::new(*shape, pages)
+    }
+
+    fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
+        plan.copies.iter().for_each(|&copy| cache.copy_page(copy));
+        Ok(Step::new(plan, rotary, &cache.layout.0))
+    }
+
+    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
+        output.reshape(tokens.len(), table.inputs);
+        for (row, &token) in tokens.iter().enumerate() {
+            table.read_column(token as usize, output.start_row(row));
+        }
+        Ok(())
+    }
+
+    fn add_norm(&self, residual: &mut Rows, update: Option<&Rows>, norm: &Norm, output: &mut Rows) -> Result<()> {
+        norm.add_and_apply(self.target.isa, &self.pool, residual, update, output);
+        Ok(())
+    }
+
+    fn linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+        self.multiply(Linear { input, matrix, finish: Finish::Store }, output)
+    }
+
+    fn gated_linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+        self.multiply(Linear { input, matrix, finish: Finish::Gate }, output)
+    }
+
+    fn attention(
+        &self,
+        step: &Step,
+        cache: &mut Cache,
+        layer: usize,
+        norms: Option<&HeadNorms<Norm>>,
+        qkv: &Rows,
+        output: &mut Rows,
+    ) -> Result<()> {
+        Attention { step, shape: cache.layout.0, layer, norms, qkv }.run(self.target, &self.pool, cache, output);
+        Ok(())
+    }
+
+    fn select(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
+        output.reshape(rows.len(), input.width());
+        for (index, &row) in rows.iter().enumerate() {
+            output.start_row(index).copy_from_slice(input.row(row as usize));
+        }
+        Ok(())
+    }
+
+    fn head(&mut self, input: &Rows, matrix: &Matrix) -> Result<Vec<Row<'_>>> {
+        let linear = Linear { input, matrix, finish: Finish::Store };
+        linear.run(self.target, &self.pool, self.rounded_input.get_mut(), &mut self.logits);
+        Ok((0..input.count()).map(|row| Row::new(self.logits.row(row), self.target.isa)).collect())
+    }
+}

@@ -1,0 +1,186 @@
+//! The one thread pool. Workers spin between the operations of a step and sleep when the server is idle.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::memory::Disjoint;
+
+/// Longer than the gaps within a step and between steps.
+const SPIN_TIME: Duration = Duration::from_millis(2);
+
+/// Keeps a counter on a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counter(AtomicUsize);
+
+/// What every thread runs, given its number.
+struct Job<'a>(&'a (dyn Fn(usize) + Sync));
+
+#[derive(Default)]
+struct Shared {
+    /// Counts the jobs, so that a worker notices a new one.
+    epoch: Counter,
+    /// The workers that may be looking at `job`.
+    inside: Counter,
+    /// Null between jobs.
+    job: AtomicPtr<Job<'static>>,
+    worker_panicked: AtomicBool,
+    closing: AtomicBool,
+}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    /// The next task in each thread's share. The lock admits one job at a time.
+    cursors: Mutex<Vec<Counter>>,
+}
+
+impl Pool {
+    /// `threads` counts the caller, which works too.
+    pub fn new(threads: usize) -> std::io::Result<Self> {
+        let cursors = Mutex::new((0..threads).map(|_| Counter::default()).collect());
+        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), cursors };
+        for number in 1..threads {
+            let shared = Arc::clone(&pool.shared);
+            pool.workers
+                .push(thread::Builder::new().name(format!("worker-{number}")).spawn(move || shared.work(number))?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `task` once for each number below `tasks`. A task must not use the pool.
+    ///
+    /// Each thread walks a contiguous share, so that it streams through memory, and then helps with the others'.
+    pub fn run(&self, tasks: usize, task: impl Fn(usize) + Sync) {
+        if tasks <= 1 || self.workers.is_empty() {
+            return (0..tasks).for_each(task);
+        }
+        let threads = self.threads();
+        let cursors = self.cursors.lock().unwrap_or_else(PoisonError::into_inner);
+        let share_start = |thread: usize| thread * tasks / threads;
+        cursors.iter().enumerate().for_each(|(thread, cursor)| cursor.0.store(share_start(thread), Relaxed));
+        self.broadcast(&|me| {
+            for owner in (me..threads).chain(0..me) {
+                let claims = std::iter::repeat_with(|| cursors[owner].0.fetch_add(1, Relaxed));
+                claims.take_while(|&number| number < share_start(owner + 1)).for_each(&task);
+            }
+        });
+    }
+
+    /// Calls `task` with the number and the contents of each chunk of `items`.
+    pub fn for_each_chunk<T: Send>(&self, items: &mut [T], size: usize, task: impl Fn(usize, &mut [T]) + Sync) {
+        let length = items.len();
+        let items = Disjoint::new(items);
+        self.run(length.div_ceil(size), |chunk| {
+            // SAFETY: chunks do not overlap, and `run` gives out each number once.
+            task(chunk, unsafe { items.slice(chunk * size..length.min((chunk + 1) * size)) });
+        });
+    }
+
+    pub fn map<T: Send, U: Send>(&self, items: Vec<T>, task: impl Fn(T) -> U + Sync) -> Vec<U> {
+        let mut slots: Vec<_> = items.into_iter().map(|item| (Some(item), None)).collect();
+        self.for_each_chunk(&mut slots, 1, |_, slot| slot[0].1 = slot[0].0.take().map(&task));
+        slots.into_iter().filter_map(|(_, output)| output).collect()
+    }
+
+    /// Runs `work` here and on every worker that turns up meanwhile. A worker that the system has put aside is not awaited.
+    fn broadcast(&self, work: &(dyn Fn(usize) + Sync)) {
+        let job = Job(work);
+        let shared = &self.shared;
+        shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
+        self.wake_workers();
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(0)));
+        shared.job.store(std::ptr::null_mut(), SeqCst);
+        while !spin_until(|| shared.inside.0.load(SeqCst) == 0) {}
+        let worker_panicked = shared.worker_panicked.swap(false, Relaxed);
+        if let Err(panic) = outcome {
+            resume_unwind(panic);
+        }
+        assert!(!worker_panicked, "a task panicked on a worker thread");
+    }
+
+    fn wake_workers(&self) {
+        self.shared.epoch.0.fetch_add(1, SeqCst);
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closing.store(true, SeqCst);
+        self.wake_workers();
+        for worker in self.workers.drain(..) {
+            // Workers catch their tasks' panics, so there is nothing to report.
+            let _ = worker.join();
+        }
+    }
+}
+
+impl Shared {
+    fn work(&self, number: usize) {
+        let mut seen = 0;
+        while !self.closing.load(SeqCst) {
+            let idle_since = Instant::now();
+            while !spin_until(|| self.epoch.0.load(SeqCst) != seen || self.closing.load(Relaxed)) {
+                if idle_since.elapsed() > SPIN_TIME {
+                    thread::park();
+                }
+            }
+            seen = self.epoch.0.load(SeqCst);
+            self.inside.0.fetch_add(1, SeqCst);
+            // SAFETY: `broadcast` clears the pointer and then waits for `inside` to reach 0 before the job goes away.
+            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() }
+                && catch_unwind(AssertUnwindSafe(|| job.0(number))).is_err()
+            {
+                self.worker_panicked.store(true, Relaxed);
+            }
+            self.inside.0.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+/// Spins for some microseconds, and offers the core to other threads if that was in vain.
+fn spin_until(done: impl Fn() -> bool) -> bool {
+    for _ in 0..512 {
+        if done() {
+            return true;
+        }
+        std::hint::spin_loop();
+    }
+    thread::yield_now();
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once() {
+        for threads in [1, 2, 5] {
+            let pool = Pool::new(threads).unwrap();
+            for tasks in (0..200).chain([1000]) {
+                let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+                pool.run(tasks, |task| _ = counts[task].fetch_add(1, Relaxed));
+                assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
+            }
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
+        let pool = Pool::new(3).unwrap();
+        for failing in 0..30 {
+            assert!(catch_unwind(AssertUnwindSafe(|| pool.run(30, |task| assert_ne!(task, failing)))).is_err());
+        }
+        assert_eq!(pool.map(vec![1, 2, 3], |number| number * 2), [2, 4, 6]);
+    }
+}

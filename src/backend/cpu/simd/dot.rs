@@ -1,0 +1,143 @@
+//! The packed form of 16-bit values, and one step of a product with them.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+
+use super::{LANES, Lanes, Vector};
+use crate::backend::DType;
+
+/// One cache line: two consecutive depths of 16 output columns. A run of lines is a *panel*.
+///
+/// A column stays in its lane, so a product needs no horizontal sum and adds its terms in depth order. That is why
+/// neither the tile shape, nor the number of rows, nor the threads can change a bit.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Line(pub [u16; 2 * LANES]);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Bf16,
+    F16,
+}
+
+impl Format {
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Bf16 => DType::BF16,
+            Self::F16 => DType::F16,
+        }
+    }
+
+    /// Where in its line a column's value at `depth` is. bf16 pairs are adjacent, as the bf16 instructions want them;
+    /// f16 values are widened a run at a time.
+    #[inline(always)]
+    pub fn place(self, column: usize, depth: usize) -> usize {
+        match self {
+            Self::Bf16 => 2 * column + depth % 2,
+            Self::F16 => LANES * (depth % 2) + column,
+        }
+    }
+
+    #[inline(always)]
+    pub fn narrow(self, values: &[f32], bits: &mut [u16]) {
+        match self {
+            Self::Bf16 => bits.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(values),
+            Self::F16 => bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(values),
+        }
+    }
+
+    pub fn widen(self, bits: u16) -> f32 {
+        match self {
+            Self::Bf16 => bf16::from_bits(bits).to_f32(),
+            Self::F16 => f16::from_bits(bits).to_f32(),
+        }
+    }
+
+    pub fn largest_finite(self) -> f32 {
+        match self {
+            Self::Bf16 => bf16::MAX.to_f32(),
+            Self::F16 => f16::MAX.to_f32(),
+        }
+    }
+}
+
+/// A way to multiply activations by packed values.
+pub trait Dot {
+    type Vector: Vector;
+    /// The activations at two consecutive depths, in the form that [`Dot::step`] reads.
+    type Pair: Pod + Send + Sync;
+    const FORMAT: Format;
+
+    /// Writes 16 activations as 8 pairs.
+    fn to_pairs(values: &Lanes, pairs: &mut [Self::Pair; LANES / 2]);
+
+    /// Adds `pairs[r] · lines[p]` to `sums[r][p]`.
+    fn step<const R: usize, const P: usize>(
+        sums: &mut [[Self::Vector; P]; R],
+        pairs: [&Self::Pair; R],
+        lines: [&Line; P],
+    );
+}
+
+/// [`Format`] as a type.
+pub trait Narrow {
+    const FORMAT: Format;
+}
+
+pub struct Bf16;
+pub struct F16;
+
+impl Narrow for Bf16 {
+    const FORMAT: Format = Format::Bf16;
+}
+
+impl Narrow for F16 {
+    const FORMAT: Format = Format::F16;
+}
+
+/// Widens the packed values in registers and multiplies in f32.
+pub struct Widening<V, N>(PhantomData<(V, N)>);
+
+impl<V: Vector, N: Narrow> Dot for Widening<V, N> {
+    type Vector = V;
+    type Pair = [f32; 2];
+    const FORMAT: Format = N::FORMAT;
+
+    #[inline(always)]
+    fn to_pairs(values: &Lanes, pairs: &mut [[f32; 2]; LANES / 2]) {
+        *pairs = bytemuck::cast(*values);
+    }
+
+    #[inline(always)]
+    fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&Line; P]) {
+        Self::half_step(sums, pairs, lines, 0);
+        Self::half_step(sums, pairs, lines, 1);
+    }
+}
+
+impl<V: Vector, N: Narrow> Widening<V, N> {
+    #[inline(always)]
+    fn half_step<const R: usize, const P: usize>(
+        sums: &mut [[V; P]; R],
+        pairs: [&[f32; 2]; R],
+        lines: [&Line; P],
+        half: usize,
+    ) {
+        let mut weights = [V::splat(0.0); P];
+        for p in 0..P {
+            weights[p] = match N::FORMAT {
+                Format::Bf16 => V::widen_bf16(lines[p], half),
+                Format::F16 => V::widen_f16(lines[p], half),
+            };
+        }
+        for r in 0..R {
+            let activation = V::splat(pairs[r][half]);
+            for p in 0..P {
+                sums[r][p] = activation.mul_add(weights[p], sums[r][p]);
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The vector of a CPU without AVX2: an array, which the compiler vectorises as far as the target allows.
+
+use std::array::from_fn;
+
+use half::slice::HalfBitsSliceExt;
+use half::slice::HalfFloatSliceExt;
+
+use super::{LANES, Lanes, Line, Vector};
+
+#[derive(Clone, Copy)]
+pub struct Plain(Lanes);
+
+macro_rules! lanewise {
+    ($($name:ident: |$a:ident, $b:ident| $value:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(mut self, other: Self) -> Self {
+            for lane in 0..LANES {
+                let ($a, $b) = (self.0[lane], other.0[lane]);
+                self.0[lane] = $value;
+            }
+            self
+        }
+    )*};
+}
+
+impl Vector for Plain {
+    const REGISTERS: usize = 8;
+
+    lanewise! {
+        add: |a, b| a + b;
+        sub: |a, b| a - b;
+        mul: |a, b| a * b;
+        div: |a, b| a / b;
+        max: |a, b| if a > b { a } else { b };
+    }
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Self([value; LANES])
+    }
+
+    #[inline(always)]
+    fn load(lanes: &Lanes) -> Self {
+        Self(*lanes)
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> Lanes {
+        self.0
+    }
+
+    #[inline(always)]
+    fn widen_bf16(line: &Line, half: usize) -> Self {
+        let pairs: &[u32; LANES] = bytemuck::cast_ref(line);
+        Self(from_fn(|lane| f32::from_bits(if half == 0 { pairs[lane] << 16 } else { pairs[lane] & 0xffff_0000 })))
+    }
+
+    #[inline(always)]
+    fn widen_f16(line: &Line, half: usize) -> Self {
+        let mut lanes = [0.0; LANES];
+        line.0[half * LANES..][..LANES].reinterpret_cast::<half::f16>().convert_to_f32_slice(&mut lanes);
+        Self(lanes)
+    }
+
+    /// Not fused: without the instruction, that would be a library call for each lane.
+    #[inline(always)]
+    fn mul_add(self, factor: Self, addend: Self) -> Self {
+        self.mul(factor).add(addend)
+    }
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self) -> Self {
+        Self(self.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))
+    }
+
+    #[inline(always)]
+    fn zero_where_below(self, value: Self, floor: Self) -> Self {
+        Self(from_fn(|lane| if value.0[lane] < floor.0[lane] { 0.0 } else { self.0[lane] }))
+    }
+
+    #[inline(always)]
+    fn exceeds(self, bound: Self) -> u16 {
+        !(0..LANES).fold(0, |bits, lane| bits | u16::from(self.0[lane] <= bound.0[lane]) << lane)
+    }
+}

@@ -1,0 +1,184 @@
+//! AVX2 and AVX-512 vectors. Their types are private, so only the `run_*` functions can give them to a kernel.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use bytemuck::cast;
+
+use super::dot::{Narrow, Widening};
+use super::{Dot, Format, Kernel, LANES, Lanes, Line, Vector};
+
+pub fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("fma")
+        && is_x86_feature_detected!("f16c")
+        && is_x86_feature_detected!("bmi1")
+}
+
+pub fn has_avx512() -> bool {
+    has_avx2()
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
+}
+
+pub fn has_avx512_bf16() -> bool {
+    has_avx512() && is_x86_feature_detected!("avx512bf16")
+}
+
+#[target_feature(enable = "avx2,fma,f16c,bmi1")]
+pub fn run_avx2<N: Narrow, K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Widening<Avx2, N>>()
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1")]
+pub fn run_avx512<N: Narrow, K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Widening<Avx512, N>>()
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1,avx512bf16")]
+pub fn run_avx512_bf16<K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<NativeBf16>()
+}
+
+/// Defines methods whose bodies are register-only intrinsics of the implementing type's instruction set.
+macro_rules! intrinsic_methods {
+    ($(fn $name:ident($($parameters:tt)*) -> $output:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($($parameters)*) -> $output {
+            // SAFETY: the body touches no memory, and the type is used only under its `run_*` function.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[derive(Clone, Copy)]
+struct Avx2([__m256; 2]);
+
+/// Applies an intrinsic to the low halves of its operands and to the high halves.
+macro_rules! halves {
+    ($intrinsic:expr, $($operand:expr),+) => {
+        Avx2([$intrinsic($($operand.0[0]),+), $intrinsic($($operand.0[1]),+)])
+    };
+}
+
+impl Vector for Avx2 {
+    const REGISTERS: usize = 8;
+
+    #[inline(always)]
+    fn load(lanes: &Lanes) -> Self {
+        Self(cast(*lanes))
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> Lanes {
+        cast(self.0)
+    }
+
+    intrinsic_methods! {
+        fn splat(value: f32) -> Self { Self([_mm256_set1_ps(value); 2]) }
+        fn add(self, other: Self) -> Self { halves!(_mm256_add_ps, self, other) }
+        fn sub(self, other: Self) -> Self { halves!(_mm256_sub_ps, self, other) }
+        fn mul(self, other: Self) -> Self { halves!(_mm256_mul_ps, self, other) }
+        fn div(self, other: Self) -> Self { halves!(_mm256_div_ps, self, other) }
+        fn max(self, other: Self) -> Self { halves!(_mm256_max_ps, self, other) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { halves!(_mm256_fmadd_ps, self, factor, addend) }
+        fn widen_bf16(line: &Line, half: usize) -> Self {
+            let [low, high]: [__m256i; 2] = cast(*line);
+            let upper = _mm256_set1_epi32(!0xffff);
+            Self(cast(match half {
+                0 => [_mm256_slli_epi32::<16>(low), _mm256_slli_epi32::<16>(high)],
+                _ => [_mm256_and_si256(low, upper), _mm256_and_si256(high, upper)],
+            }))
+        }
+        fn widen_f16(line: &Line, half: usize) -> Self {
+            let [low, high] = cast::<_, [[__m128i; 2]; 2]>(*line)[half];
+            Self([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
+        }
+        fn low_bits_as_exponent(self) -> Self {
+            let [low, high]: [__m256i; 2] = cast(self.0);
+            Self(cast([_mm256_slli_epi32::<23>(low), _mm256_slli_epi32::<23>(high)]))
+        }
+        fn zero_where_below(self, value: Self, floor: Self) -> Self {
+            let below = halves!(_mm256_cmp_ps::<_CMP_LT_OQ>, value, floor);
+            halves!(_mm256_andnot_ps, below, self)
+        }
+        fn exceeds(self, bound: Self) -> u16 {
+            let [low, high] = halves!(_mm256_cmp_ps::<_CMP_NLE_UQ>, self, bound).0;
+            (_mm256_movemask_ps(low) | _mm256_movemask_ps(high) << 8) as u16
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Avx512(__m512);
+
+impl Vector for Avx512 {
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    fn load(lanes: &Lanes) -> Self {
+        // SAFETY: any 16 `f32` are a vector.
+        Self(unsafe { transmute::<Lanes, __m512>(*lanes) })
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> Lanes {
+        // SAFETY: a vector is 16 `f32`.
+        unsafe { transmute::<__m512, Lanes>(self.0) }
+    }
+
+    intrinsic_methods! {
+        fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
+        fn add(self, other: Self) -> Self { Self(_mm512_add_ps(self.0, other.0)) }
+        fn sub(self, other: Self) -> Self { Self(_mm512_sub_ps(self.0, other.0)) }
+        fn mul(self, other: Self) -> Self { Self(_mm512_mul_ps(self.0, other.0)) }
+        fn div(self, other: Self) -> Self { Self(_mm512_div_ps(self.0, other.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn widen_bf16(line: &Line, half: usize) -> Self {
+            let pairs = _mm512_castps_si512(Self::load(bytemuck::cast_ref(line)).0);
+            Self(_mm512_castsi512_ps(match half {
+                0 => _mm512_slli_epi32::<16>(pairs),
+                _ => _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)),
+            }))
+        }
+        fn widen_f16(line: &Line, half: usize) -> Self { Self(_mm512_cvtph_ps(cast::<_, [__m256i; 2]>(*line)[half])) }
+        fn low_bits_as_exponent(self) -> Self {
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
+        }
+        fn zero_where_below(self, value: Self, floor: Self) -> Self {
+            Self(_mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(value.0, floor.0), self.0))
+        }
+        fn exceeds(self, bound: Self) -> u16 { _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(self.0, bound.0) }
+    }
+}
+
+/// Rounds activations to bf16 and multiplies two depths in one instruction.
+struct NativeBf16;
+
+impl Dot for NativeBf16 {
+    type Vector = Avx512;
+    type Pair = u32;
+    const FORMAT: Format = Format::Bf16;
+
+    #[inline(always)]
+    fn to_pairs(values: &Lanes, pairs: &mut [u32; LANES / 2]) {
+        // SAFETY: the type is used only under `run_avx512_bf16`, and any 32 bytes are eight `u32`.
+        *pairs = unsafe { transmute::<__m256bh, [u32; 8]>(_mm512_cvtneps_pbh(Avx512::load(values).0)) };
+    }
+
+    #[inline(always)]
+    fn step<const R: usize, const P: usize>(sums: &mut [[Avx512; P]; R], pairs: [&u32; R], lines: [&Line; P]) {
+        for r in 0..R {
+            for p in 0..P {
+                // SAFETY: the type is used only under `run_avx512_bf16`, and any 64 bytes are 32 bf16 values.
+                sums[r][p].0 = unsafe {
+                    let activations = transmute::<__m512i, __m512bh>(_mm512_set1_epi32(*pairs[r] as i32));
+                    _mm512_dpbf16_ps(sums[r][p].0, activations, transmute::<Line, __m512bh>(*lines[p]))
+                };
+            }
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Paged attention from gathers and batched matmuls.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use candle_core::{D, DType, Device, Tensor};
+
+use super::Norm;
+use super::metal_rules::{gather_rows, matmul, scatter_rows};
+use crate::backend::plan::slot;
+use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary};
+
+/// The most values that a batch gathers or scores at once, unless a single query needs more.
+const BATCH_VALUES: usize = 1 << 24;
+/// Finite, because Metal compiles with fast math.
+const MASKED: f32 = -1e30;
+
+pub fn scratch_bytes(shape: &AttentionShape, tokens: usize, context: usize) -> usize {
+    let batch = BATCH_VALUES.max(context * shape.kv_heads * shape.head_size);
+    // Keys and values as gathered, widened and transposed; scores as computed, masked and normalised; all masks and slots.
+    (9 * batch + 2 * tokens * context) * size_of::<f32>()
+}
+
+/// One `[slots, kv heads × head size]` tensor for each layer's keys, and one for its values.
+pub struct Cache {
+    layers: Vec<[Tensor; 2]>,
+    shape: AttentionShape,
+}
+
+impl Cache {
+    pub fn new(shape: AttentionShape, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
+        let zeros = || Tensor::zeros((pages * PAGE_TOKENS, shape.kv_heads * shape.head_size), dtype, device);
+        let layers = (0..shape.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
+        Ok(Self { layers, shape })
+    }
+
+    fn scatter_ids(&self, slots: &Tensor) -> Result<Tensor> {
+        let width = self.shape.kv_heads * self.shape.head_size;
+        Ok(slots.unsqueeze(1)?.broadcast_as((slots.elem_count(), width))?.contiguous()?)
+    }
+
+    fn copy_pages(&self, plan: &Plan, device: &Device) -> Result<()> {
+        if plan.copies.is_empty() {
+            return Ok(());
+        }
+        // All sources are read before any is overwritten, which equals the plan's order: no copy reads another's result.
+        let slots = |page: PageId| (0..PAGE_TOKENS).map(move |position| slot(&[page], position) as u32);
+        let from = Tensor::from_iter(plan.copies.iter().flat_map(|copy| slots(copy.from)), device)?;
+        let to = self.scatter_ids(&Tensor::from_iter(plan.copies.iter().flat_map(|copy| slots(copy.to)), device)?)?;
+        self.layers.iter().flatten().try_for_each(|table| scatter_rows(table, &to, &gather_rows(table, &from)?))
+    }
+}
+
+/// Consecutive rows of one sequence.
+struct Piece<'a> {
+    rows: Range<usize>,
+    /// The positions that its last row sees.
+    context: usize,
+    pages: &'a [PageId],
+}
+
+/// Pieces of one length that attend together, padded to the longest context.
+struct Batch {
+    rows: Tensor,
+    slots: Tensor,
+    /// `[pieces, 1, length, context]`.
+    mask: Tensor,
+}
+
+impl Batch {
+    fn new(pieces: &[Piece], device: &Device) -> Result<Self> {
+        let length = pieces[0].rows.len();
+        let context = pieces.iter().map(|piece| piece.context).max().unwrap_or(0);
+        let (mut slots, mut mask) = (Vec::new(), Vec::new());
+        for piece in pieces {
+            slots.extend(
+                (0..context).map(|at| if at < piece.context { slot(piece.pages, at) as u32 } else { u32::MAX }),
+            );
+            for position in piece.context - length..piece.context {
+                mask.extend((0..context).map(|at| if at <= position { 0.0 } else { MASKED }));
+            }
+        }
+        Ok(Self {
+            rows: Tensor::from_iter(pieces.iter().flat_map(|piece| piece.rows.clone()).map(|row| row as u32), device)?,
+            slots: Tensor::from_iter(slots, device)?,
+            mask: Tensor::from_vec(mask, (pieces.len(), 1, length, context), device)?,
+        })
+    }
+
+    /// `queries` is `[tokens, query heads, head size]`, and the result `[rows, query heads × head size]`.
+    fn attend(&self, queries: &Tensor, [keys, values]: &[Tensor; 2], shape: &AttentionShape) -> Result<Tensor> {
+        let AttentionShape { query_heads, kv_heads, head_size, .. } = *shape;
+        let (pieces, _, length, context) = self.mask.dims4()?;
+        let by_head = |rows: Tensor, heads: usize| -> Result<Tensor> {
+            let rows = rows.to_dtype(DType::F32)?.reshape((pieces, (), heads, head_size))?;
+            // Folding by key head puts a group's queries into the rows of one matmul.
+            Ok(rows.transpose(1, 2)?.contiguous()?.reshape((pieces * kv_heads, (), head_size))?)
+        };
+        let queries = by_head(gather_rows(queries, &self.rows)?, query_heads)?;
+        let keys = by_head(gather_rows(keys, &self.slots)?, kv_heads)?;
+        let values = by_head(gather_rows(values, &self.slots)?, kv_heads)?;
+
+        let scores = matmul(&queries, &keys.t()?)?.reshape((pieces, query_heads, length, context))?;
+        let weights = candle_nn::ops::softmax_last_dim(&scores.broadcast_add(&self.mask)?)?;
+        let output = matmul(&weights.reshape((pieces * kv_heads, (), context))?, &values)?;
+        let output = output.reshape((pieces, query_heads, length, head_size))?.transpose(1, 2)?;
+        Ok(output.contiguous()?.reshape((pieces * length, ()))?)
+    }
+}
+
+pub struct Step {
+    cosines: Tensor,
+    sines: Tensor,
+    scatter_ids: Tensor,
+    batches: Vec<Batch>,
+    /// For each row of the step, where the batches' joined results hold it.
+    order: Tensor,
+}
+
+impl Step {
+    pub fn new(plan: &Plan, rotary: &Rotary, cache: &Cache, device: &Device) -> Result<Self> {
+        cache.copy_pages(plan, device)?;
+        let AttentionShape { query_heads, kv_heads, head_size, .. } = cache.shape;
+        let mut pieces = Vec::new();
+        for span in &plan.spans {
+            let length = (BATCH_VALUES / (query_heads * span.positions().end)).max(1);
+            for start in span.rows.clone().step_by(length) {
+                let rows = start..span.rows.end.min(start + length);
+                pieces.push(Piece { context: span.position + rows.end - span.rows.start, rows, pages: &span.pages });
+            }
+        }
+        // Within a bucket, padding at most doubles a context.
+        let bucket = |piece: &Piece| (piece.rows.len(), piece.context.next_power_of_two().max(256));
+        pieces.sort_by_key(bucket);
+        let mut batches = Vec::new();
+        for alike in pieces.chunk_by(|a, b| bucket(a) == bucket(b)) {
+            let (length, context) = bucket(&alike[0]);
+            let values = context * (kv_heads * head_size).max(query_heads * length);
+            for batch in alike.chunks((BATCH_VALUES / values).max(1)) {
+                batches.push(Batch::new(batch, device)?);
+            }
+        }
+        let mut order = vec![0; plan.tokens.len()];
+        for (row, place) in pieces.iter().flat_map(|piece| piece.rows.clone()).zip(0u32..) {
+            order[row] = place;
+        }
+        let (cosines, sines) = rotary.table(plan.positions());
+        let angles = (plan.tokens.len(), rotary.frequencies.len());
+        Ok(Self {
+            cosines: Tensor::from_vec(cosines, angles, device)?,
+            sines: Tensor::from_vec(sines, angles, device)?,
+            scatter_ids: cache.scatter_ids(&Tensor::from_iter(plan.slots().map(|slot| slot as u32), device)?)?,
+            batches,
+            order: Tensor::from_iter(order, device)?,
+        })
+    }
+
+    pub fn attend(&self, cache: &Cache, layer: usize, norms: Option<&HeadNorms<Norm>>, qkv: &Tensor) -> Result<Tensor> {
+        let AttentionShape { query_heads, kv_heads, head_size, .. } = cache.shape;
+        let tokens = qkv.dim(0)?;
+        let heads = qkv.reshape((tokens, (), head_size))?;
+        let queries = self.rotate(&heads.narrow(1, 0, query_heads)?, norms.map(|norms| &norms.query))?;
+        let keys = self.rotate(&heads.narrow(1, query_heads, kv_heads)?, norms.map(|norms| &norms.key))?;
+        let values = heads.narrow(1, query_heads + kv_heads, kv_heads)?;
+        let tables = &cache.layers[layer];
+        for (table, rows) in tables.iter().zip([keys, values]) {
+            scatter_rows(
+                table,
+                &self.scatter_ids,
+                &rows.to_dtype(table.dtype())?.contiguous()?.flatten_from(D::Minus2)?,
+            )?;
+        }
+        let queries = (queries / (head_size as f64).sqrt())?;
+        let outputs = self.batches.iter().map(|batch| batch.attend(&queries, tables, &cache.shape));
+        gather_rows(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?, &self.order)
+    }
+
+    fn rotate(&self, heads: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
+        let heads = heads.contiguous()?;
+        let heads = norm.map_or(Ok(heads.clone()), |norm| norm.apply(&heads))?;
+        Ok(candle_nn::rotary_emb::rope_thd(&heads.unsqueeze(0)?, &self.cosines, &self.sines)?.squeeze(0)?)
+    }
+}

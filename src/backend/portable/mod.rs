@@ -1,0 +1,163 @@
+//! The portable back end: plain candle calls on any device. It is the reference that the tuned kernels are tested against.
+//!
+//! Weights and cache have the chosen dtype. Activations are f32 between matmuls.
+
+mod attention;
+mod metal_rules;
+
+use anyhow::{Context, Result};
+use attention::{Cache, Step};
+use candle_core::{DType, Device, Tensor};
+use metal_rules::{gather_rows, matmul};
+
+use super::cpu::Isa;
+use super::{AttentionShape, Backend, HeadNorms, PAGE_TOKENS, Plan, Rotary, Row, Stored, StoredLinear, device};
+
+pub struct Portable {
+    device: Device,
+    dtype: DType,
+    /// Reduces the downloaded rows.
+    isa: Isa,
+    logits: Vec<f32>,
+}
+
+pub struct Matrix {
+    /// `[outputs, inputs]`.
+    weight: Tensor,
+    bias: Option<Tensor>,
+}
+
+impl Matrix {
+    fn apply(&self, input: &Rows) -> Result<Tensor> {
+        let product =
+            matmul(&input.tensor()?.to_dtype(self.weight.dtype())?, &self.weight.t()?)?.to_dtype(DType::F32)?;
+        Ok(match &self.bias {
+            Some(bias) => product.broadcast_add(bias)?,
+            None => product,
+        })
+    }
+}
+
+pub struct Norm {
+    weight: Tensor,
+    epsilon: f32,
+}
+
+impl Norm {
+    fn apply(&self, input: &Tensor) -> Result<Tensor> {
+        Ok(candle_nn::ops::rms_norm(input, &self.weight, self.epsilon)?)
+    }
+}
+
+#[derive(Default)]
+pub struct Rows(Option<Tensor>);
+
+impl Rows {
+    fn tensor(&self) -> Result<&Tensor> {
+        self.0.as_ref().context("rows were read before they were written")
+    }
+
+    fn set(&mut self, tensor: Tensor) -> Result<()> {
+        self.0 = Some(tensor);
+        Ok(())
+    }
+}
+
+impl Portable {
+    pub fn new(device: Device, dtype: DType, isa: Isa) -> Self {
+        Self { device, dtype, isa, logits: Vec::new() }
+    }
+
+    fn upload(&self, parts: impl Iterator<Item = Result<Tensor>>) -> Result<Tensor> {
+        Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?.to_device(&self.device)?)
+    }
+}
+
+impl Backend for Portable {
+    type Matrix = Matrix;
+    type Norm = Norm;
+    type Rows = Rows;
+    type Cache = Cache;
+    type Step = Step;
+
+    fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
+        let weight = self.upload(parts.iter().map(|part| part.weight.read(self.dtype)))?;
+        let mut biases = parts.iter().flat_map(|part| &part.bias).map(|bias| bias.read(DType::F32)).peekable();
+        let bias = biases.peek().is_some().then(|| self.upload(biases)).transpose()?;
+        Ok(Matrix { weight, bias })
+    }
+
+    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Matrix> {
+        self.load_linear(&[gate.clone(), up.clone()])
+    }
+
+    /// In f32 whatever the dtype, because candle's matmul returns its operands' type and 16-bit logits tie.
+    fn load_head(&self, weight: &Stored) -> Result<Matrix> {
+        Ok(Matrix { weight: weight.read(DType::F32)?.to_device(&self.device)?, bias: None })
+    }
+
+    fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
+        Ok(Norm { weight: weight.read(DType::F32)?.to_device(&self.device)?, epsilon })
+    }
+
+    fn free_memory(&self) -> Result<usize> {
+        device::free_memory(&self.device)
+    }
+
+    fn page_bytes(&self, shape: &AttentionShape) -> usize {
+        2 * shape.layers * PAGE_TOKENS * shape.kv_heads * shape.head_size * self.dtype.size_in_bytes()
+    }
+
+    fn attention_scratch_bytes(&self, shape: &AttentionShape, tokens: usize, context: usize) -> usize {
+        attention::scratch_bytes(shape, tokens, context)
+    }
+
+    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Cache> {
+        Cache::new(*shape, pages, self.dtype, &self.device)
+    }
+
+    fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
+        Step::new(plan, rotary, cache, &self.device)
+    }
+
+    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
+        output.set(gather_rows(&table.weight, &Tensor::new(tokens, &self.device)?)?.to_dtype(DType::F32)?)
+    }
+
+    fn add_norm(&self, residual: &mut Rows, update: Option<&Rows>, norm: &Norm, output: &mut Rows) -> Result<()> {
+        if let Some(update) = update {
+            residual.set((residual.tensor()? + update.tensor()?)?)?;
+        }
+        output.set(norm.apply(residual.tensor()?)?)
+    }
+
+    fn linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+        output.set(matrix.apply(input)?)
+    }
+
+    fn gated_linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+        let halves = matrix.apply(input)?.chunk(2, 1)?;
+        output.set((halves[0].silu()? * &halves[1])?)
+    }
+
+    fn attention(
+        &self,
+        step: &Step,
+        cache: &mut Cache,
+        layer: usize,
+        norms: Option<&HeadNorms<Norm>>,
+        qkv: &Rows,
+        output: &mut Rows,
+    ) -> Result<()> {
+        output.set(step.attend(cache, layer, norms, qkv.tensor()?)?)
+    }
+
+    fn select(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
+        output.set(gather_rows(input.tensor()?, &Tensor::new(rows, &self.device)?)?)
+    }
+
+    fn head(&mut self, input: &Rows, matrix: &Matrix) -> Result<Vec<Row<'_>>> {
+        self.logits = matrix.apply(input)?.flatten_all()?.to_vec1()?;
+        Ok(self.logits.chunks(matrix.weight.dim(0)?).map(|logits| Row::new(logits, self.isa)).collect())
+    }
+}

@@ -1,0 +1,49 @@
+//! A tensor that is still in its checkpoint file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+pub use candle_core::DType;
+use candle_core::{Device, Tensor};
+
+/// Tensors are read a few rows at a time and never mapped, so loading does not hold the weights twice.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    pub name: String,
+    pub file: Arc<File>,
+    pub offset: u64,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+}
+
+impl Stored {
+    pub fn rows(&self) -> usize {
+        self.shape[0]
+    }
+
+    pub fn columns(&self) -> usize {
+        self.shape[1..].iter().product()
+    }
+
+    pub fn read_bytes(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        let row_bytes = self.columns() * self.dtype.size_in_bytes();
+        let mut bytes = vec![0; rows.len() * row_bytes];
+        self.file
+            .read_exact_at(&mut bytes, self.offset + (rows.start * row_bytes) as u64)
+            .with_context(|| format!("cannot read the tensor {}", self.name))?;
+        Ok(bytes)
+    }
+
+    /// These rows, as a tensor of `dtype` on the host.
+    pub fn read_rows(&self, rows: Range<usize>, dtype: DType) -> Result<Tensor> {
+        let shape = [&[rows.len()], &self.shape[1..]].concat();
+        Ok(Tensor::from_raw_buffer(&self.read_bytes(rows)?, self.dtype, &shape, &Device::Cpu)?.to_dtype(dtype)?)
+    }
+
+    pub fn read(&self, dtype: DType) -> Result<Tensor> {
+        self.read_rows(0..self.rows(), dtype)
+    }
+}

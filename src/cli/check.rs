@@ -1,0 +1,122 @@
+//! `sconce check`: do independent implementations agree on this checkpoint, on this machine?
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use super::options::DEFAULT_MODEL;
+use super::oracle::Oracle;
+use crate::backend::device::DeviceChoice;
+use crate::backend::{DType, PAGE_TOKENS, PageId, Plan};
+use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, Model};
+
+const PROMPTS: [&str; 3] = [
+    "The lighthouse keeper climbed the stairs each evening, trimmed the wick and wrote the weather in his log. \
+     In forty years he had missed only one night, and nobody in the village had ever dared to ask him why.",
+    "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    return ordered[middle]\n",
+    "Water boils at 100 °C. Wasser kocht bei 100 °C. 水在一百度沸腾。 12 × 12 = 144",
+];
+/// The last tokens of a prompt go in one at a time, so that decoding from the cache is checked too.
+const DECODED_TOKENS: usize = 8;
+/// The largest mean logprob difference, as a share of the logits' standard deviation.
+const F32_TOLERANCE: f64 = 0.001;
+const NARROW_TOLERANCE: f64 = 0.06;
+
+#[derive(Args)]
+pub struct CheckOptions {
+    /// A checkpoint's folder, or an id on the Hugging Face Hub
+    #[arg(long, value_name = "ID_OR_DIR", default_value = DEFAULT_MODEL)]
+    model: String,
+    /// auto, cpu, cuda, cuda:N or metal
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+    /// The type of weights and cache on that device
+    #[arg(long, default_value = "auto")]
+    dtype: DTypeChoice,
+}
+
+/// Every prompt's rows of logprobs.
+type Rows = Vec<Vec<f64>>;
+
+pub fn run(options: CheckOptions) -> Result<()> {
+    let hardware = Hardware::open(options.device, None)?;
+    let checkpoint = Checkpoint::open(&options.model)?;
+    let mut prompts = Vec::new();
+    for text in PROMPTS {
+        let ids = checkpoint
+            .tokenizer
+            .encode(text, true)?
+            .into_iter()
+            .filter(|&id| (id as usize) < checkpoint.config.vocabulary);
+        prompts.push(ids.take(checkpoint.config.longest_context).collect::<Vec<_>>());
+    }
+    let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
+    // One model at a time, to spare memory.
+    let run_ours = |hardware: &Hardware, backend, dtype| -> Result<_> {
+        let (mut model, placement) = hardware.load(&checkpoint, backend, dtype)?;
+        model.allocate_cache(longest.div_ceil(PAGE_TOKENS))?;
+        Ok((score(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))
+    };
+    let (reference, placement) =
+        run_ours(&Hardware::open(DeviceChoice::Cpu, Some(1))?, BackendChoice::Portable, DTypeChoice::F32)?;
+    println!("reference: {placement}; {} positions of {} prompts", reference.len(), prompts.len());
+
+    let (served, placement) = run_ours(&hardware, BackendChoice::Auto, options.dtype)?;
+    let tolerance = if placement.dtype == DType::F32 { F32_TOLERANCE } else { NARROW_TOLERANCE };
+    let mut agrees = compare(&placement.to_string(), &served, &reference, tolerance);
+    if let Some(feature) = Oracle::missing_feature(&checkpoint.config) {
+        println!("candle-transformers: skipped, since its {:?} lacks this model's {feature}", checkpoint.config.family);
+    } else {
+        let mut oracle = Oracle::load(&checkpoint, longest)?;
+        let rows = score(&prompts, |tokens, position| oracle.forward(tokens, position))?;
+        agrees &= compare("candle-transformers", &rows, &reference, F32_TOLERANCE);
+    }
+    ensure!(agrees, "the implementations differ too much; try another --dtype, or serve with --backend portable");
+    Ok(())
+}
+
+fn forward(model: &mut dyn Model, tokens: &[u32], position: usize) -> Result<Vec<f32>> {
+    let pages: Vec<PageId> = (0..(position + tokens.len()).div_ceil(PAGE_TOKENS) as PageId).collect();
+    let mut plan = Plan::default();
+    plan.push_span(tokens, position, &pages, 1);
+    model.submit(&plan)?;
+    Ok(model.collect(0..1)?[0].whole().to_vec())
+}
+
+fn score(prompts: &[Vec<u32>], mut forward: impl FnMut(&[u32], usize) -> Result<Vec<f32>>) -> Result<Rows> {
+    let mut rows = Vec::new();
+    for prompt in prompts {
+        let mut start = 0;
+        for end in prompt.len().saturating_sub(DECODED_TOKENS).max(1)..=prompt.len() {
+            let logits = forward(&prompt[start..end], start)?;
+            let best = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
+            let log_sum_exp = best + logits.iter().map(|&logit| (f64::from(logit) - best).exp()).sum::<f64>().ln();
+            rows.push(logits.iter().map(|&logit| f64::from(logit) - log_sum_exp).collect());
+            start = end;
+        }
+    }
+    Ok(rows)
+}
+
+fn mean(values: impl Iterator<Item = f64>) -> f64 {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    sum / count
+}
+
+/// Prints the differences, and says whether they are small enough. NaN is not.
+fn compare(name: &str, rows: &Rows, reference: &Rows, tolerance: f64) -> bool {
+    let deviation = mean(reference.iter().map(|row| {
+        let centre = mean(row.iter().copied());
+        mean(row.iter().map(|logprob| (logprob - centre).powi(2))).sqrt()
+    }));
+    let differences = || rows.iter().flatten().zip(reference.iter().flatten()).map(|(a, b)| (a - b).abs());
+    let (average, largest, limit) = (mean(differences()), differences().fold(0.0, f64::max), tolerance * deviation);
+    let best = |row: &[f64]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
+    let same_best = rows.iter().zip(reference).filter(|(a, b)| best(a) == best(b)).count();
+    let agrees = average <= limit;
+    println!(
+        "{name}: mean logprob difference {average:.6} (limit {limit:.6}), largest {largest:.6}, same best token {same_best}/{}: {}",
+        rows.len(),
+        if agrees { "ok" } else { "FAILED" }
+    );
+    agrees
+}

@@ -1,0 +1,125 @@
+//! The settings of `sconce serve`. Each is declared once, as a flag and as a key of the config file.
+
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use clap::{Args, ValueEnum};
+use serde::Deserialize;
+
+use crate::backend::device::DeviceChoice;
+use crate::fields::{Fields, Invalid};
+use crate::model::{BackendChoice, DTypeChoice};
+
+pub const DEFAULT_MODEL: &str = "Qwen/Qwen3-0.6B";
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum GenerationConfig {
+    #[default]
+    Auto,
+    None,
+}
+
+macro_rules! serve_options {
+    ($($(#[$attribute:meta])* $name:ident: $type:ty,)*) => {
+        #[derive(Args)]
+        pub struct ServeOptions {
+            /// A TOML file with these settings as keys. Flags win over it
+            #[arg(long, value_name = "FILE")]
+            config: Option<PathBuf>,
+            $($(#[$attribute])* #[arg(long)] pub $name: Option<$type>,)*
+            #[arg(skip)]
+            pub sampling: Fields,
+            #[arg(skip)]
+            pub adaptive: Fields,
+        }
+
+        impl ServeOptions {
+            fn fill_from(mut self, mut file: Fields) -> Result<Self, Invalid> {
+                $(self.$name = self.$name.or(file.take(stringify!($name))?);)*
+                self.sampling = file.take_or("sampling", Fields::default())?;
+                self.adaptive = file.take_or("adaptive", Fields::default())?;
+                file.finish().map(|()| self)
+            }
+        }
+    };
+}
+
+serve_options! {
+    /// A checkpoint's folder, or an id on the Hugging Face Hub [default: Qwen/Qwen3-0.6B]
+    #[arg(value_name = "ID_OR_DIR")]
+    model: String,
+    /// The model's name in the API [default: as given to --model]
+    #[arg(value_name = "NAME")]
+    served_model_name: String,
+    /// The address to listen on [default: 127.0.0.1]
+    host: String,
+    /// The port to listen on; 0 takes a free one [default: 8000]
+    port: u16,
+    /// auto, cpu, cuda, cuda:N or metal [default: auto]
+    device: DeviceChoice,
+    /// `portable` runs plain candle calls in place of the tuned kernels [default: auto]
+    backend: BackendChoice,
+    /// The type of weights and cache [default: auto]
+    dtype: DTypeChoice,
+    /// Threads for kernels and sampling [default: one for each core]
+    #[arg(value_name = "N")]
+    threads: NonZeroU32,
+    /// The longest prompt plus output [default: the model's, if the cache holds it]
+    #[arg(value_name = "TOKENS")]
+    max_model_len: NonZeroU32,
+    /// The most sequences in a step [default: 256]
+    #[arg(value_name = "N")]
+    max_num_seqs: NonZeroU32,
+    /// The most tokens in a step [default: 512 on a CPU, 2048 on a GPU]
+    #[arg(value_name = "TOKENS")]
+    max_num_batched_tokens: NonZeroU32,
+    /// The size of the cache [default: from the free memory]
+    #[arg(value_name = "TOKENS")]
+    kv_cache_tokens: NonZeroU32,
+    /// `none` takes no sampling defaults from the model's generation_config.json [default: auto]
+    generation_config: GenerationConfig,
+    /// Turn off sampling, penalties and bias for every request [default: false]
+    #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    force_greedy: bool,
+    /// Append every token's trace to this file, as JSON lines
+    #[arg(value_name = "PATH")]
+    trace_file: PathBuf,
+    /// Write every choice's raw logits to an .npy file in this folder
+    #[arg(value_name = "DIR")]
+    dump_logits: PathBuf,
+}
+
+impl ServeOptions {
+    /// Fills in, from the config file, what no flag has set.
+    pub fn with_config_file(mut self) -> Result<Self> {
+        let Some(path) = self.config.take() else { return Ok(self) };
+        let text = std::fs::read_to_string(&path)
+            .with_context(|| format!("cannot read {}; check --config", path.display()))?;
+        let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+            let line =
+                text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count() + 1;
+            anyhow!("{} is not valid TOML; mend line {line}: {}", path.display(), error.message())
+        })?;
+        let filled = to_json(&toml::Value::Table(table), "")
+            .and_then(|file| self.fill_from(Fields::deserialize(file).map_err(|error| Invalid::new("", error))?));
+        filled.map_err(|error| {
+            anyhow!("{}: {error}; see `sconce serve --help`, whose flags are the keys, with _ for -", path.display())
+        })
+    }
+}
+
+/// Refuses `nan` and `inf`, which serde would turn into null, and so into a default.
+fn to_json(value: &toml::Value, key: &str) -> Result<serde_json::Value, Invalid> {
+    match value {
+        toml::Value::Float(number) if !number.is_finite() => Err(Invalid::new(key, "must be a finite number")),
+        toml::Value::Array(items) => items.iter().map(|item| to_json(item, key)).collect(),
+        toml::Value::Table(table) => table.iter().map(|(key, item)| Ok((key.clone(), to_json(item, key)?))).collect(),
+        other => serde_json::to_value(other).map_err(|error| Invalid::new(key, error)),
+    }
+}
+
+pub fn count(setting: Option<NonZeroU32>) -> Option<usize> {
+    setting.map(|count| count.get() as usize)
+}

@@ -1,0 +1,120 @@
+//! candle-transformers' own models, as an independent check and as the baseline of benchmarks.
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use candle_nn::{Activation, VarBuilder};
+use candle_transformers::models::{llama, qwen2, qwen3};
+
+use crate::model::{Checkpoint, Config, Family, Scaling};
+
+/// Runs on the CPU in f32.
+pub enum Oracle {
+    Llama(llama::Llama, llama::Cache, llama::Cache),
+    Qwen2(qwen2::ModelForCausalLM),
+    Qwen3(qwen3::ModelForCausalLM),
+}
+
+impl Oracle {
+    /// A feature of the model that candle-transformers would ignore.
+    pub fn missing_feature(config: &Config) -> Option<&'static str> {
+        let has_plain_heads = config.attention.head_size * config.attention.query_heads == config.hidden;
+        match (config.family, config.rope.scaling) {
+            (Family::Llama, _) if config.qkv_bias || config.mlp_bias => Some("biases"),
+            (Family::Llama | Family::Qwen2, _) if !has_plain_heads => Some("head_dim"),
+            (_, Scaling::None) | (Family::Llama, Scaling::Llama3 { .. }) => None,
+            _ => Some("rope_scaling"),
+        }
+    }
+
+    /// `positions` is the longest sequence that it will see.
+    pub fn load(checkpoint: &Checkpoint, positions: usize) -> Result<Self> {
+        let Checkpoint { config, weights, .. } = checkpoint;
+        let (head, embedding) = weights.head_and_embedding(&[config.vocabulary, config.hidden], config.tied_head)?;
+        let mut tensors = weights.read_decoder()?;
+        let head = head.read(DType::F32)?;
+        tensors.insert(
+            "model.embed_tokens.weight".into(),
+            embedding.map_or(Ok(head.clone()), |table| table.read(DType::F32))?,
+        );
+        tensors.insert("lm_head.weight".into(), head);
+        let tensors = VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu);
+
+        macro_rules! config {
+            ($family:ident { $($rest:tt)* }) => {
+                $family::Config {
+                    vocab_size: config.vocabulary,
+                    hidden_size: config.hidden,
+                    intermediate_size: config.intermediate,
+                    num_hidden_layers: config.attention.layers,
+                    num_attention_heads: config.attention.query_heads,
+                    num_key_value_heads: config.attention.kv_heads,
+                    max_position_embeddings: positions,
+                    tie_word_embeddings: false,
+                    rope_theta: config.rope.theta as _,
+                    rms_norm_eps: config.norm_epsilon,
+                    $($rest)*
+                }
+            };
+        }
+        Ok(match config.family {
+            Family::Llama => {
+                let rope_scaling = llama3_scaling(config.rope.scaling);
+                let config =
+                    config!(llama { use_flash_attn: false, bos_token_id: None, eos_token_id: None, rope_scaling });
+                let cache = llama::Cache::new(true, DType::F32, &config, &Device::Cpu)?;
+                Self::Llama(llama::Llama::load(tensors, &config)?, cache.clone(), cache)
+            }
+            Family::Qwen2 => {
+                let config = config!(qwen2 {
+                    sliding_window: positions,
+                    max_window_layers: 0,
+                    use_sliding_window: false,
+                    hidden_act: Activation::Silu
+                });
+                Self::Qwen2(qwen2::ModelForCausalLM::new(&config, tensors)?)
+            }
+            Family::Qwen3 => {
+                let config = config!(qwen3 {
+                    head_dim: config.attention.head_size,
+                    attention_bias: config.qkv_bias,
+                    sliding_window: None,
+                    max_window_layers: 0,
+                    use_sliding_window: false,
+                    hidden_act: Activation::Silu,
+                });
+                Self::Qwen3(qwen3::ModelForCausalLM::new(&config, tensors)?)
+            }
+        })
+    }
+
+    /// The logits after the last of `tokens`. Position 0 starts a new sequence.
+    pub fn forward(&mut self, tokens: &[u32], position: usize) -> Result<Vec<f32>> {
+        if position == 0 {
+            match self {
+                Self::Llama(_, cache, empty) => cache.clone_from(empty),
+                Self::Qwen2(model) => model.clear_kv_cache(),
+                Self::Qwen3(model) => model.clear_kv_cache(),
+            }
+        }
+        let input = Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?;
+        let logits = match self {
+            Self::Llama(model, cache, _) => model.forward(&input, position, cache),
+            Self::Qwen2(model) => model.forward(&input, position),
+            Self::Qwen3(model) => model.forward(&input, position),
+        };
+        Ok(logits?.flatten_all()?.to_vec1()?)
+    }
+}
+
+fn llama3_scaling(scaling: Scaling) -> Option<llama::Llama3RopeConfig> {
+    let Scaling::Llama3 { factor, low_frequency_factor, high_frequency_factor, trained_length } = scaling else {
+        return None;
+    };
+    Some(llama::Llama3RopeConfig {
+        factor: factor as f32,
+        low_freq_factor: low_frequency_factor as f32,
+        high_freq_factor: high_frequency_factor as f32,
+        original_max_position_embeddings: trained_length,
+        rope_type: llama::Llama3RopeType::Llama3,
+    })
+}

@@ -1,0 +1,59 @@
+//! Fits the cache, the longest context and the batch to the memory.
+
+use anyhow::{Result, ensure};
+
+use super::Limits;
+use crate::backend::PAGE_TOKENS;
+use crate::model::Model;
+
+const DEFAULT_SEQUENCES: usize = 256;
+
+/// What the operator asked for.
+#[derive(Clone, Copy, Default)]
+pub struct Wishes {
+    pub max_model_len: Option<usize>,
+    pub max_num_seqs: Option<usize>,
+    pub max_num_batched_tokens: Option<usize>,
+    pub kv_cache_tokens: Option<usize>,
+}
+
+impl Wishes {
+    /// The scheduler's limits and the longest sequence.
+    pub fn fit(self, model: &dyn Model, longest_context: usize, is_cpu: bool) -> Result<(Limits, usize)> {
+        let length = self.max_model_len.unwrap_or(longest_context);
+        ensure!(
+            length <= longest_context,
+            "the model takes at most {longest_context} tokens, not {length}; lower --max-model-len"
+        );
+        let sequences = self.max_num_seqs.unwrap_or(DEFAULT_SEQUENCES);
+        let mut tokens = self.max_num_batched_tokens.unwrap_or(if is_cpu { 512 } else { 2048 });
+        let spare_pages = |tokens| model.spare_bytes(tokens, length).map(|bytes| bytes / model.page_bytes());
+        while self.max_num_batched_tokens.is_none()
+            && tokens > PAGE_TOKENS
+            && spare_pages(tokens)? < 2 * tokens / PAGE_TOKENS
+        {
+            tokens /= 2;
+        }
+        let spare = spare_pages(tokens)?;
+        let sequence_pages = length.div_ceil(PAGE_TOKENS);
+        // The host's memory is shared with everything else that runs there.
+        let share = if is_cpu { spare / 2 } else { spare * 9 / 10 };
+        let least = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
+        let pages = match self.kv_cache_tokens {
+            Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
+            None => share.min(sequences * sequence_pages).max(least).max(1),
+        };
+        let (cache_tokens, spare_tokens) = (pages * PAGE_TOKENS, spare * PAGE_TOKENS);
+        ensure!(
+            pages <= spare.max(1),
+            "a cache of {cache_tokens} tokens needs {} MiB, but only {spare_tokens} tokens fit; \
+             lower --kv-cache-tokens or --max-num-batched-tokens",
+            pages.saturating_mul(model.page_bytes()) >> 20
+        );
+        ensure!(
+            self.max_model_len.is_none_or(|length| length <= cache_tokens),
+            "a sequence of {length} tokens does not fit a cache of {cache_tokens}; lower --max-model-len or raise --kv-cache-tokens"
+        );
+        Ok((Limits { sequences: sequences.min(pages), tokens, pages }, length.min(cache_tokens)))
+    }
+}

@@ -1,0 +1,140 @@
+//! Reads typed, range-checked fields out of a JSON object, with errors that name the field.
+
+use std::fmt::{Debug, Display};
+use std::ops::RangeInclusive;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+/// A value that cannot be accepted.
+#[derive(Debug, thiserror::Error)]
+#[error("`{field}`: {reason}")]
+pub struct Invalid {
+    pub field: String,
+    pub reason: String,
+}
+
+impl Invalid {
+    pub fn new(field: impl Into<String>, reason: impl Display) -> Self {
+        // Reasons may quote the input, which can be megabytes long.
+        Self { field: field.into(), reason: reason.to_string().chars().take(600).collect() }
+    }
+
+    /// The same fault, seen from the object that holds this one under `parent`.
+    pub fn within(self, parent: &str) -> Self {
+        Self { field: format!("{parent}.{}", self.field), ..self }
+    }
+}
+
+/// The fields that nobody has taken yet. A null field is absent.
+#[derive(Clone, Debug, Default, serde::Deserialize)]
+#[serde(from = "Map<String, Value>")]
+pub struct Fields(Map<String, Value>);
+
+impl From<Map<String, Value>> for Fields {
+    fn from(mut object: Map<String, Value>) -> Self {
+        object.retain(|_, value| !value.is_null());
+        Self(object)
+    }
+}
+
+impl Fields {
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Invalid> {
+        let Some(value) = self.take_value(name) else { return Ok(None) };
+        serde_path_to_error::deserialize(value).map(Some).map_err(|error| {
+            let path = error.path().to_string();
+            let field = match path.as_str() {
+                "." => name.to_owned(),
+                index if index.starts_with('[') => format!("{name}{index}"),
+                key => format!("{name}.{key}"),
+            };
+            Invalid::new(field, error.into_inner())
+        })
+    }
+
+    pub fn take_value(&mut self, name: &str) -> Option<Value> {
+        self.0.swap_remove(name)
+    }
+
+    pub fn take_or<T: DeserializeOwned>(&mut self, name: &str, default: T) -> Result<T, Invalid> {
+        Ok(self.take(name)?.unwrap_or(default))
+    }
+
+    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Invalid> {
+        self.take(name)?.ok_or_else(|| Invalid::new(name, "this field is required"))
+    }
+
+    /// Takes a field that must pass `is_valid`. `expected` completes "must be".
+    pub fn take_if<T: DeserializeOwned + Debug>(
+        &mut self,
+        name: &str,
+        expected: impl Display,
+        is_valid: impl Fn(&T) -> bool,
+    ) -> Result<Option<T>, Invalid> {
+        match self.take(name)? {
+            Some(value) if !is_valid(&value) => Err(Invalid::new(name, format!("must be {expected}, not {value:?}"))),
+            value => Ok(value),
+        }
+    }
+
+    pub fn take_in<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, Invalid>
+    where
+        T: DeserializeOwned + Debug + Display + PartialOrd,
+    {
+        self.take_if(name, format_args!("from {} to {}", range.start(), range.end()), |value| range.contains(value))
+    }
+
+    /// Refuses a feature that other servers have, unless the field asks for what happens anyway.
+    pub fn refuse(&mut self, name: &str, harmless: &[Value]) -> Result<(), Invalid> {
+        match self.take_value(name) {
+            Some(value) if !harmless.iter().any(|known| is_same(known, &value)) => {
+                Err(Invalid::new(name, "is not supported"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fills in the fields that are absent here.
+    pub fn inherit(&mut self, defaults: &Self) {
+        for (name, value) in &defaults.0 {
+            self.0.entry(name).or_insert_with(|| value.clone());
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    /// For objects in which a field that nobody took is a mistake.
+    pub fn finish(self) -> Result<(), Invalid> {
+        self.names().next().map_or(Ok(()), |name| Err(Invalid::new(name, "is not a known field here")))
+    }
+}
+
+/// JSON does not tell 1 from 1.0, though `Value` does.
+fn is_same(a: &Value, b: &Value) -> bool {
+    a == b || (a.is_number() && a.as_f64() == b.as_f64())
+}
+
+impl Display for Fields {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        Display::fmt(&Value::Object(self.0.clone()), out)
+    }
+}
+
+/// A field that takes one value or a list of them.
+#[derive(Clone, Debug, serde::Deserialize)]
+#[serde(untagged, expecting = "must be one value or a list of values of the right type")]
+pub enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> OneOrMany<T> {
+    pub fn into_vec(self) -> Vec<T> {
+        match self {
+            Self::One(value) => vec![value],
+            Self::Many(values) => values,
+        }
+    }
+}

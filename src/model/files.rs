@@ -1,0 +1,110 @@
+//! Finds a model's files, in a folder or on the Hugging Face Hub.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, HFError};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::de::DeserializeOwned;
+
+pub enum Files {
+    Folder(PathBuf),
+    Hub { client: HFClientSync, owner: String, name: String, offline: bool },
+}
+
+impl Files {
+    pub fn locate(model: &str) -> Result<Self> {
+        if Path::new(model).is_dir() {
+            return Ok(Self::Folder(model.into()));
+        }
+        let is_name = |part: &str| {
+            part.starts_with(char::is_alphanumeric)
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        match model.split_once('/') {
+            Some((owner, name)) if is_name(owner) && is_name(name) && !Path::new(model).exists() => Ok(Self::Hub {
+                client: HFClientSync::new()?,
+                owner: owner.into(),
+                name: name.into(),
+                offline: std::env::var("HF_HUB_OFFLINE")
+                    .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())),
+            }),
+            _ => bail!(
+                "the model {model:?} is not a folder; give --model a checkpoint's folder or a Hub id like Qwen/Qwen3-0.6B"
+            ),
+        }
+    }
+
+    /// The file's path, after downloading it if need be, or `None` if the model has no such file.
+    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Self::Hub { client, owner, name, offline } => {
+                let bar = Progress::new(DownloadBar::new(file)?);
+                let repository = client.model(owner, name);
+                match repository.download_file().filename(file).local_files_only(*offline).progress(bar).send() {
+                    Ok(path) => Ok(Some(path)),
+                    Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+                    Err(error) => bail!(
+                        "cannot download {file} of {owner}/{name}: {error}; check the id and the network, \
+                         set HF_TOKEN for a gated model, or HF_HUB_OFFLINE=1 for a cached one"
+                    ),
+                }
+            }
+        }
+    }
+
+    pub fn require(&self, file: &str) -> Result<PathBuf> {
+        self.find(file)?.with_context(|| match self {
+            Self::Folder(folder) => format!("{} has no {file}; give --model a complete checkpoint", folder.display()),
+            Self::Hub { owner, name, offline: true, .. } => {
+                format!("{file} of {owner}/{name} is not in the cache; unset HF_HUB_OFFLINE to download it")
+            }
+            Self::Hub { owner, name, .. } => format!("{owner}/{name} has no {file} on the Hub; check the model's id"),
+        })
+    }
+
+    pub fn find_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+        self.find(file)?.map(|path| read_json(&path)).transpose()
+    }
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&bytes))
+        .with_context(|| format!("{} is damaged and must be mended or downloaded again", path.display()))
+}
+
+struct DownloadBar(ProgressBar);
+
+impl DownloadBar {
+    fn new(file: &str) -> Result<Self> {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
+        Ok(Self(ProgressBar::no_length().with_style(style).with_message(file.to_owned())))
+    }
+
+    fn show(&self, completed: u64, total: u64) {
+        // A log file gets no bar, so it gets a line for each tenth of a large file.
+        let tenth = |bytes: u64| bytes * 10 / total;
+        if self.0.is_hidden() && total > 50 << 20 && tenth(completed) > tenth(self.0.position()) {
+            tracing::info!("downloading {}: {}% of {} MiB", self.0.message(), 10 * tenth(completed), total >> 20);
+        }
+        self.0.set_length(total);
+        self.0.set_position(completed);
+    }
+}
+
+impl ProgressHandler for DownloadBar {
+    fn on_progress(&self, event: &ProgressEvent) {
+        match event {
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                files.iter().for_each(|file| self.show(file.bytes_completed, file.total_bytes));
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
+                self.show(*bytes_completed, *total_bytes);
+            }
+            _ => {}
+        }
+    }
+}

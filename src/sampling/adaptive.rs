@@ -1,0 +1,93 @@
+//! Adaptive sampling: the temperature follows what the output is doing, and a sure token is taken without a draw.
+
+use rustc_hash::FxHashSet;
+
+use super::Phase;
+use crate::fields::{Fields, Invalid};
+
+const NGRAM_LENGTHS: [usize; 4] = [3, 4, 5, 6];
+
+macro_rules! config {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr, $expected:literal, $is_valid:expr;)*) => {
+        /// The thresholds, from the config file's `[adaptive]`.
+        #[derive(Clone, Debug)]
+        pub struct AdaptiveConfig {
+            $($(#[$doc])* pub $name: $type,)*
+        }
+
+        impl Default for AdaptiveConfig {
+            fn default() -> Self {
+                Self { $($name: $default,)* }
+            }
+        }
+
+        impl AdaptiveConfig {
+            pub fn read(mut fields: Fields) -> Result<Self, Invalid> {
+                let config = Self {
+                    $($name: fields.take_if::<$type>(stringify!($name), $expected, $is_valid)?.unwrap_or($default),)*
+                };
+                fields.finish()?;
+                Ok(config)
+            }
+        }
+    };
+}
+
+fn is_share(value: &f64) -> bool {
+    (0.0..=1.0).contains(value)
+}
+
+fn is_moderate(value: &f64) -> bool {
+    (0.0..=10.0).contains(value)
+}
+
+config! {
+    tool_call_max_temperature: f64 = 0.3, "from 0 to 10", is_moderate;
+    grammar_temperature_factor: f64 = 0.6, "from 0 to 10", is_moderate;
+    tool_call_gate: f64 = 0.80, "from 0 to 1", is_share;
+    thinking_gate: f64 = 0.95, "from 0 to 1", is_share;
+    grammar_gate: f64 = 0.85, "from 0 to 1", is_share;
+    free_text_gate: f64 = 0.90, "from 0 to 1", is_share;
+    /// In nats.
+    low_entropy: f64 = 0.5, "from 0 to 10", is_moderate;
+    /// From so many low-entropy positions in a row, so much is added. The longest run that is reached counts.
+    boosts: Vec<(usize, f64)> = vec![(8, 0.1), (16, 0.2), (32, 0.3)],
+        "pairs of a run and a boost from 0 to 10", |boosts| boosts.iter().all(|(_, boost)| is_moderate(boost));
+    /// Under such a share of distinct n-grams, such a factor applies. The lowest share that applies counts.
+    multipliers: Vec<(f64, f64)> = vec![(0.15, 1.8), (0.25, 1.4), (0.35, 1.2)],
+        "pairs of a share and a factor from 0 to 10", |pairs| pairs.iter().all(|(share, factor)| is_share(share) && is_moderate(factor));
+    ngram_window: usize = 128, "from 6 to 4096", |window| (6..=4096).contains(window);
+    ngram_min_tokens: usize = 32, "at least 6", |&count| count >= 6;
+}
+
+impl AdaptiveConfig {
+    /// The temperature, and the top probability from which the position is greedy.
+    pub(super) fn adapt(
+        &self,
+        temperature: f64,
+        phase: Phase,
+        in_grammar: bool,
+        calm_run: usize,
+        output: &[u32],
+    ) -> (f64, f64) {
+        let (zone_temperature, gate) = match phase {
+            Phase::ToolCall => return (temperature.min(self.tool_call_max_temperature), self.tool_call_gate),
+            Phase::Thinking => (temperature, self.thinking_gate),
+            Phase::Answer if in_grammar => (temperature * self.grammar_temperature_factor, self.grammar_gate),
+            Phase::Answer => (temperature, self.free_text_gate),
+        };
+        let reached = self.boosts.iter().filter(|(run, _)| calm_run >= *run).max_by_key(|(run, _)| *run);
+        ((zone_temperature + reached.map_or(0.0, |(_, boost)| *boost)) * self.multiplier(output), gate)
+    }
+
+    fn multiplier(&self, output: &[u32]) -> f64 {
+        if output.len() < self.ngram_min_tokens {
+            return 1.0;
+        }
+        let recent = &output[output.len().saturating_sub(self.ngram_window)..];
+        let ngrams = || NGRAM_LENGTHS.into_iter().flat_map(|length| recent.windows(length));
+        let share = ngrams().collect::<FxHashSet<_>>().len() as f64 / ngrams().count() as f64;
+        let applying = self.multipliers.iter().filter(|(limit, _)| share < *limit);
+        applying.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1.0, |(_, factor)| *factor)
+    }
+}

@@ -1,0 +1,212 @@
+//! Which tokens a position may have at all.
+
+use llguidance::Matcher;
+use llguidance::toktrie::SimpleVob;
+
+use super::grammar::Scope;
+use super::phase::{Phase, PhaseTracker, Role};
+use super::{Environment, Program, SamplingError};
+
+pub struct Mask {
+    known: usize,
+    /// `None` allows every known id that is not banned.
+    allowed: Option<SimpleVob>,
+    /// Ascending, and empty when `allowed` is set.
+    banned: Vec<u32>,
+    count: usize,
+}
+
+impl Mask {
+    fn open(environment: &Environment) -> Self {
+        let known = environment.known();
+        let mut mask = Self { known, allowed: None, banned: Vec::new(), count: known };
+        mask.ban(environment.tokenizer.missing().iter().copied());
+        mask
+    }
+
+    /// The ids below this one are the only ones that the mask may allow.
+    pub fn known(&self) -> usize {
+        self.known
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.count == self.known
+    }
+
+    pub fn allows(&self, id: u32) -> bool {
+        (id as usize) < self.known
+            && self
+                .allowed
+                .as_ref()
+                .map_or_else(|| self.banned.binary_search(&id).is_err(), |allowed| allowed.is_allowed(id))
+    }
+
+    /// The allowed ids, if they are a list of at most `limit`.
+    pub fn few(&self, limit: usize) -> Option<Vec<u32>> {
+        self.allowed.as_ref().filter(|_| self.count <= limit).map(SimpleVob::to_list)
+    }
+
+    /// Sets the logits of the other tokens to minus infinity.
+    pub fn apply(&self, logits: &mut [f32]) {
+        self.banned.iter().for_each(|&id| logits[id as usize] = f32::NEG_INFINITY);
+        let words = self.allowed.as_ref().map_or(&[][..], SimpleVob::as_slice);
+        for (logits, &word) in logits.chunks_mut(32).zip(words).filter(|&(_, &word)| word != u32::MAX) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+    }
+
+    fn ban(&mut self, ids: impl IntoIterator<Item = u32>) {
+        let ids: Vec<u32> = ids.into_iter().filter(|&id| self.allows(id)).collect();
+        match &mut self.allowed {
+            _ if ids.is_empty() => {}
+            Some(allowed) => {
+                ids.into_iter().for_each(|id| allowed.disallow_token(id));
+                self.count = allowed.num_set();
+            }
+            None => {
+                self.banned.extend(ids);
+                self.banned.sort_unstable();
+                self.banned.dedup();
+                self.count = self.known - self.banned.len();
+            }
+        }
+    }
+
+    fn keep_only(&mut self, mut set: SimpleVob) {
+        self.banned.drain(..).for_each(|id| set.disallow_token(id));
+        if let Some(allowed) = &self.allowed {
+            set.and(allowed);
+        }
+        self.count = set.num_set();
+        self.allowed = Some(set);
+    }
+}
+
+pub enum Outcome {
+    Mask(Mask),
+    GrammarComplete,
+}
+
+/// One output's place in its grammar.
+#[derive(Default)]
+pub struct Constraints {
+    /// Copied from the program when the grammar starts.
+    matcher: Option<Matcher>,
+}
+
+fn grammar_error(error: anyhow::Error) -> SamplingError {
+    SamplingError::Grammar(error.to_string().lines().next().unwrap_or_default().into())
+}
+
+impl Constraints {
+    pub fn is_grammar_active(program: &Program, phase: &PhaseTracker) -> bool {
+        program.grammar.as_ref().is_some_and(|grammar| match grammar.scope {
+            Scope::Answer => phase.phase() != Phase::Thinking,
+            Scope::ToolCall => phase.phase() == Phase::ToolCall,
+        })
+    }
+
+    /// `tokens` are the prompt and the output, and `position` counts the output.
+    pub fn mask(
+        &mut self,
+        program: &Program,
+        phase: &PhaseTracker,
+        tokens: &[u32],
+        position: usize,
+    ) -> Result<Outcome, SamplingError> {
+        let environment = &program.environment;
+        let mut mask = Mask::open(environment);
+        let mut causes = Vec::new();
+        let mut stage = |cause: &'static str, mask: &mut Mask, narrow: &mut dyn FnMut(&mut Mask)| {
+            let before = mask.count;
+            narrow(mask);
+            causes.extend((mask.count < before).then_some(cause));
+        };
+        let stops = || environment.end_tokens.iter().chain(&program.stop_token_ids).copied();
+
+        if let Some(grammar) = program.grammar.as_ref().filter(|_| Self::is_grammar_active(program, phase)) {
+            let matcher = self.matcher.get_or_insert_with(|| grammar.start());
+            let Some(set) = grammar_tokens(matcher, program, phase, grammar.scope)? else {
+                return Ok(Outcome::GrammarComplete);
+            };
+            stage("the grammar", &mut mask, &mut |mask| mask.keep_only(set.clone()));
+        }
+        if let Some(allowed) = &program.allowed_tokens {
+            stage("`allowed_token_ids`", &mut mask, &mut |mask| mask.keep_only(allowed.clone()));
+        }
+        let completed_words = program.bad_words.iter().filter_map(|word| {
+            let (&last, start) = word.split_last()?;
+            tokens.ends_with(start).then_some(last)
+        });
+        stage("`bad_words`", &mut mask, &mut |mask| mask.ban(completed_words.clone()));
+        if position < program.min_tokens {
+            stage("`min_tokens`", &mut mask, &mut |mask| mask.ban(stops()));
+        }
+        if let Some(tags) = environment.tags.thinking.filter(|_| phase.phase() == Phase::Thinking) {
+            if program.thinking_token_budget.is_some_and(|budget| phase.thoughts() >= budget) {
+                let mut close = environment.token_set();
+                close.allow_token(tags.close);
+                stage("`thinking_token_budget`", &mut mask, &mut |mask| mask.keep_only(close.clone()));
+            } else if phase.thoughts() < program.min_thinking_tokens {
+                stage("`min_thinking_tokens`", &mut mask, &mut |mask| mask.ban([tags.close]));
+            }
+            // An output that ended here would lack the answer that the grammar promises.
+            if program.grammar.as_ref().is_some_and(|grammar| grammar.scope == Scope::Answer) {
+                stage("the grammar", &mut mask, &mut |mask| mask.ban(environment.end_tokens.iter().copied()));
+            }
+        }
+        match mask.count {
+            0 => Err(SamplingError::NothingLeft {
+                position,
+                cause: format!("all are excluded by {}", causes.join(" and ")),
+            }),
+            _ => Ok(Outcome::Mask(mask)),
+        }
+    }
+
+    /// Whether the token completes a grammar that covers the whole answer.
+    pub fn advance(&mut self, program: &Program, role: Role, id: u32) -> Result<bool, SamplingError> {
+        let (Some(grammar), Some(matcher)) = (&program.grammar, &mut self.matcher) else { return Ok(false) };
+        if role.phase() == Phase::Thinking || role == Role::Gap || program.environment.end_tokens.contains(&id) {
+            return Ok(false);
+        }
+        matcher.consume_token(id).map_err(grammar_error)?;
+        if grammar.scope == Scope::ToolCall && role == Role::ToolCallClose {
+            self.matcher = None;
+            return Ok(false);
+        }
+        Ok(matcher.is_stopped())
+    }
+}
+
+/// The tokens that may come next under the grammar, or `None` if it is complete.
+fn grammar_tokens(
+    matcher: &mut Matcher,
+    program: &Program,
+    phase: &PhaseTracker,
+    scope: Scope,
+) -> Result<Option<SimpleVob>, SamplingError> {
+    let environment = &program.environment;
+    let mut set = matcher.compute_mask_or_eos().map_err(grammar_error)?;
+    let end_mark = environment.known() as u32;
+    let could_end = set.is_allowed(end_mark);
+    set.disallow_token(end_mark);
+    if could_end && set.is_zero() {
+        return Ok(None);
+    }
+    let may_end = could_end && scope == Scope::Answer && !program.ignore_eos;
+    environment.end_tokens.iter().filter(|&&id| id < end_mark).for_each(|&id| set.set(id as usize, may_end));
+    if let Some(tags) = environment.tags.thinking {
+        set.set(tags.open as usize, phase.is_opening());
+    }
+    if phase.is_in_gap() {
+        environment.whitespace.iter().for_each(|&id| set.allow_token(id));
+    }
+    Ok(Some(set))
+}

@@ -1,0 +1,132 @@
+//! Translates GBNF to Lark.
+//!
+//! GBNF has no lexer, and parsing character by character would exceed llguidance's limits. So all that involves no
+//! recursion becomes a terminal, which the lexer matches as one regular expression.
+
+mod parse;
+
+use std::collections::HashMap;
+use std::fmt::Write;
+
+use anyhow::{Context, Result, ensure};
+use parse::{Node, Parser};
+
+use super::{MAX_SOURCE_BYTES, literal};
+
+pub fn is_gbnf(text: &str) -> bool {
+    Parser(text).rule_head().is_some()
+}
+
+pub fn to_lark(text: &str) -> Result<String> {
+    ensure!(
+        text.len() <= MAX_SOURCE_BYTES,
+        "the grammar is too large: {} bytes, of at most {MAX_SOURCE_BYTES}",
+        text.len()
+    );
+    let rules = Parser::rules(text)?;
+    let mut numbers = HashMap::new();
+    for (number, (name, _)) in rules.iter().enumerate() {
+        ensure!(numbers.insert(*name, number).is_none(), "the GBNF rule {name} is defined twice");
+    }
+    ensure!(numbers.contains_key("root"), "a GBNF grammar needs a rule named root");
+    let mut writer = Writer { is_regular: find_regular(&rules, &numbers)?, numbers, lark: String::new(), terminals: 0 };
+    writer.lark = format!("start: {}\n", writer.name("root"));
+    for (number, (name, node)) in rules.iter().enumerate() {
+        let body = writer.expression(node, !writer.is_regular[number]);
+        let name = writer.name(name);
+        writeln!(writer.lark, "{name}: {body}")?;
+    }
+    Ok(writer.lark)
+}
+
+fn references<'a>(node: &Node<'a>, found: &mut Vec<&'a str>) {
+    match node {
+        Node::Text(_) | Node::Class { .. } => {}
+        Node::Rule(name) => found.push(name),
+        Node::Sequence(nodes) | Node::Choice(nodes) => nodes.iter().for_each(|node| references(node, found)),
+        Node::Repeat { node, .. } => references(node, found),
+    }
+}
+
+/// Which rules lead to no cycle: those that a topological sort reaches.
+fn find_regular(rules: &[(&str, Node)], numbers: &HashMap<&str, usize>) -> Result<Vec<bool>> {
+    let mut users = vec![Vec::new(); rules.len()];
+    let mut unsettled = Vec::new();
+    for (user, (_, node)) in rules.iter().enumerate() {
+        let mut used = Vec::new();
+        references(node, &mut used);
+        unsettled.push(used.len());
+        for name in used {
+            users[*numbers.get(name).with_context(|| format!("the GBNF rule {name} is not defined"))?].push(user);
+        }
+    }
+    let mut ready: Vec<usize> = (0..rules.len()).filter(|&rule| unsettled[rule] == 0).collect();
+    while let Some(rule) = ready.pop() {
+        for &user in &users[rule] {
+            unsettled[user] -= 1;
+            ready.extend((unsettled[user] == 0).then_some(user));
+        }
+    }
+    Ok(unsettled.into_iter().map(|count| count == 0).collect())
+}
+
+struct Writer<'a> {
+    numbers: HashMap<&'a str, usize>,
+    is_regular: Vec<bool>,
+    lark: String,
+    /// How many terminals were cut out of recursive rules.
+    terminals: usize,
+}
+
+impl Writer<'_> {
+    /// Lark tells terminals from rules by case.
+    fn name(&self, rule: &str) -> String {
+        let number = self.numbers[rule];
+        if self.is_regular[number] { format!("R{number}") } else { format!("r{number}") }
+    }
+
+    fn is_regular(&self, node: &Node) -> bool {
+        let mut used = Vec::new();
+        references(node, &mut used);
+        used.iter().all(|name| self.is_regular[self.numbers[name]])
+    }
+
+    /// With `in_rule`, each run of regular items is moved to a terminal of its own.
+    fn expression(&mut self, node: &Node, in_rule: bool) -> String {
+        match node {
+            Node::Text(text) => literal(text),
+            Node::Class { negated, ranges } => {
+                let range =
+                    |&(first, last): &(char, char)| format!(r"\x{{{:x}}}-\x{{{:x}}}", first as u32, last as u32);
+                format!("/[{}{}]/", if *negated { "^" } else { "" }, ranges.iter().map(range).collect::<String>())
+            }
+            Node::Rule(name) => self.name(name),
+            Node::Choice(nodes) => {
+                format!("({})", nodes.iter().map(|node| self.expression(node, in_rule)).collect::<Vec<_>>().join(" | "))
+            }
+            Node::Sequence(nodes) if nodes.is_empty() => literal(""),
+            Node::Sequence(nodes) => {
+                let marked: Vec<_> = nodes.iter().map(|node| (node, in_rule && self.is_regular(node))).collect();
+                marked.chunk_by(|a, b| a.1 == b.1).map(|run| self.run(run, in_rule)).collect::<Vec<_>>().join(" ")
+            }
+            Node::Repeat { most: Some(0), .. } => literal(""),
+            Node::Repeat { node, least, most } => {
+                let inner = self.expression(node, in_rule);
+                let inner = if matches!(**node, Node::Repeat { .. }) { format!("({inner})") } else { inner };
+                format!("{inner}{{{least},{}}}", most.map(|most| most.to_string()).unwrap_or_default())
+            }
+        }
+    }
+
+    fn run(&mut self, run: &[(&Node, bool)], in_rule: bool) -> String {
+        let is_moved = run[0].1;
+        let items =
+            run.iter().map(|(node, _)| self.expression(node, in_rule && !is_moved)).collect::<Vec<_>>().join(" ");
+        if !is_moved {
+            return items;
+        }
+        self.terminals += 1;
+        self.lark += &format!("T{}: {items}\n", self.terminals);
+        format!("T{}", self.terminals)
+    }
+}

@@ -1,0 +1,206 @@
+//! The per-position pipeline. Every generated token comes from [`Sampler::choose`].
+
+mod adaptive;
+mod constraints;
+mod draw;
+mod edited;
+pub mod grammar;
+mod penalties;
+mod phase;
+mod program;
+mod report;
+mod schedule;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod truncate;
+
+use std::sync::Arc;
+
+pub use adaptive::AdaptiveConfig;
+use constraints::{Constraints, Outcome};
+use draw::Noise;
+use edited::Edited;
+use penalties::Changes;
+use phase::PhaseTracker;
+pub use phase::{Phase, Role};
+pub use program::{Environment, Program};
+use report::{DecidedBy, Distribution, TRACE_CANDIDATES};
+pub use report::{Scores, Trace};
+use settings::{GREEDY_BELOW, Settings};
+use truncate::{Survivors, Truncation};
+
+use crate::backend::{Candidate, Row, Summary};
+
+/// How many tokens the back end shortlists when the pipeline cannot tell how many will matter.
+const SHORTLIST_WIDTH: usize = 128;
+
+/// Why a position has no token. It fails one request and no other.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum SamplingError {
+    #[error("the model produced a logit that is not finite; with f16 weights, try --dtype bf16")]
+    NotFinite,
+    #[error("no token is left at output position {position}: {cause}")]
+    NothingLeft { position: usize, cause: String },
+    #[error("the grammar failed: {0}")]
+    Grammar(String),
+}
+
+pub struct Decision {
+    pub id: u32,
+    pub role: Role,
+    pub scores: Option<Scores>,
+    pub trace: Option<Trace>,
+    /// The grammar can take nothing after this token.
+    pub completes_grammar: bool,
+}
+
+/// Chooses the tokens of one output. Its state advances only with a chosen token, so nothing ever rolls back.
+pub struct Sampler {
+    program: Arc<Program>,
+    /// The choice's index on the wire.
+    choice: usize,
+    /// The prompt and the output.
+    tokens: Vec<u32>,
+    prompt_length: usize,
+    phase: PhaseTracker,
+    constraints: Constraints,
+    /// The positions in a row, up to the last one, whose entropy was low.
+    calm_run: usize,
+    /// Overrides the shortlist's width, on which no result may depend.
+    forced_width: Option<usize>,
+}
+
+impl Sampler {
+    pub fn new(program: Arc<Program>, choice: usize, prompt: &[u32]) -> Self {
+        Self {
+            phase: PhaseTracker::after_prompt(&program.environment, prompt),
+            constraints: Constraints::default(),
+            tokens: prompt.to_vec(),
+            prompt_length: prompt.len(),
+            calm_run: 0,
+            forced_width: None,
+            program,
+            choice,
+        }
+    }
+
+    pub fn output(&self) -> &[u32] {
+        &self.tokens[self.prompt_length..]
+    }
+
+    /// The next token, or `None` if the grammar is complete without one.
+    pub fn choose(&mut self, row: Row) -> Result<Option<Decision>, SamplingError> {
+        let program = Arc::clone(&self.program);
+        let position = self.output().len();
+        let settings = program.schedule.resolve(position, &self.phase);
+        let mask = match self.constraints.mask(&program, &self.phase, &self.tokens, position)? {
+            Outcome::Mask(mask) => mask,
+            Outcome::GrammarComplete => return Ok(None),
+        };
+        let in_grammar = Constraints::is_grammar_active(&program, &self.phase);
+        let is_structured = in_grammar || self.phase.phase() == Phase::ToolCall;
+        let changes =
+            Changes::new(&settings, &program.logit_bias, &self.tokens, position, is_structured, &program.environment);
+
+        let width = self.forced_width.unwrap_or_else(|| self.width(&settings, mask.is_open() && changes.is_empty()));
+        let shortlist = row.shortlist(width.max(self.reported())).ok_or(SamplingError::NotFinite)?;
+        let is_whole = shortlist.len() < width.max(self.reported());
+        let edited = Edited::new(row, &shortlist, is_whole, &mask, &changes);
+        let best = *edited.best(1).first().ok_or(SamplingError::NotFinite)?;
+        let summary = program.needs_summary().then(|| row.summary(shortlist[0].logit));
+
+        let (temperature, gated) = self.adapt(&settings, summary, shortlist[0], best, &edited, in_grammar);
+        let decided_by = match () {
+            () if mask.count() == 1 => DecidedBy::Forced,
+            () if temperature < GREEDY_BELOW => DecidedBy::Greedy,
+            () if gated => DecidedBy::Gate,
+            () => DecidedBy::Sample,
+        };
+        let (survivors, remaining) = match decided_by {
+            DecidedBy::Sample => {
+                Truncation { edited: &edited, settings: &settings, temperature, best }.run(program.trace)
+            }
+            _ => (Survivors::Listed(vec![best]), None),
+        };
+        let noise = Noise::new(program.seed, self.choice, self.tokens.len());
+        let chosen = match &survivors {
+            Survivors::Listed(candidates) => noise.draw(best, candidates.iter().copied(), temperature),
+            Survivors::All => noise.draw(best, edited.candidates(), temperature),
+        };
+
+        let (role, completes_grammar) = self.emit(chosen.id)?;
+        let raw = summary.map(|summary| (summary, Distribution::raw(&shortlist, summary)));
+        let processed = (program.trace || program.reports_processed).then(|| {
+            Distribution::processed(&survivors, &edited, best, temperature.max(GREEDY_BELOW), self.reported())
+        });
+        let scores = program.logprobs.and_then(|count| match program.reports_processed {
+            true => processed.as_ref().map(|processed| processed.scores(chosen, count)),
+            false => {
+                raw.as_ref().map(|(_, raw)| raw.scores(Candidate { logit: row.logit(chosen.id), ..chosen }, count))
+            }
+        });
+        let trace = raw.zip(processed).filter(|_| program.trace).map(|((summary, raw), processed)| Trace {
+            id: chosen.id,
+            position,
+            phase: role.phase(),
+            temperature: if decided_by == DecidedBy::Greedy { 0.0 } else { temperature },
+            entropy: summary.entropy as f32,
+            bias: program.bias_of(chosen.id),
+            raw_top: raw.best(TRACE_CANDIDATES),
+            final_top: processed.best(TRACE_CANDIDATES),
+            remaining: report::Remaining::new(mask.count(), remaining),
+            decided_by,
+        });
+        Ok(Some(Decision { id: chosen.id, role, scores, trace, completes_grammar }))
+    }
+
+    /// How many of the best tokens are reported.
+    fn reported(&self) -> usize {
+        self.program.logprobs.unwrap_or(0).max(if self.program.trace { TRACE_CANDIDATES } else { 1 })
+    }
+
+    /// A width that is likely to settle the position.
+    fn width(&self, settings: &Settings, is_unedited: bool) -> usize {
+        let deciding = match settings.top_k() {
+            _ if settings.temperature < GREEDY_BELOW => 1,
+            Some(top_k) => top_k.min(edited::SORT_LIMIT),
+            None if settings.top_p < 1.0 || settings.min_p > 0.0 => SHORTLIST_WIDTH,
+            None => 1,
+        };
+        if is_unedited { deciding } else { deciding + SHORTLIST_WIDTH }
+    }
+
+    /// The temperature to draw at, and whether a gate makes the position greedy.
+    fn adapt(
+        &mut self,
+        settings: &Settings,
+        summary: Option<Summary>,
+        raw_best: Candidate,
+        best: Candidate,
+        edited: &Edited,
+        in_grammar: bool,
+    ) -> (f64, bool) {
+        let (mut temperature, mut gated) = (settings.temperature, false);
+        if let Some(summary) = summary.filter(|_| self.program.adaptive) {
+            let config = &self.program.environment.adaptive;
+            self.calm_run = if summary.entropy < config.low_entropy { self.calm_run + 1 } else { 0 };
+            if temperature >= GREEDY_BELOW {
+                let (adapted, gate) =
+                    config.adapt(temperature, self.phase.phase(), in_grammar, self.calm_run, self.output());
+                temperature = adapted;
+                gated = raw_best.id == best.id && (f64::from(raw_best.logit) - summary.log_sum_exp).exp() >= gate;
+            }
+        }
+        let threshold = self.program.greedy_threshold;
+        let is_unsure = || threshold > 0.0 && edited.mass(best, 1.0, f32::MIN).recip() < threshold;
+        (temperature, temperature >= GREEDY_BELOW && (gated || is_unsure()))
+    }
+
+    fn emit(&mut self, id: u32) -> Result<(Role, bool), SamplingError> {
+        let role = self.phase.advance(&self.program.environment, id);
+        let completes_grammar = self.constraints.advance(&self.program, role, id)?;
+        self.tokens.push(id);
+        Ok((role, completes_grammar))
+    }
+}

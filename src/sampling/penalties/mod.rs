@@ -1,0 +1,107 @@
+//! Penalties and bias, as changes to the logits of named tokens.
+
+mod dry;
+mod lz;
+
+use rustc_hash::FxHashMap;
+
+use super::Environment;
+use super::settings::Settings;
+
+#[derive(Clone, Copy, Default)]
+struct Change {
+    /// The repetition penalty applies.
+    is_repeated: bool,
+    /// The presence penalty is in `shift`.
+    is_present: bool,
+    shift: f64,
+}
+
+pub struct Changes {
+    by_token: FxHashMap<u32, Change>,
+    repetition_penalty: f64,
+}
+
+impl Changes {
+    /// The last `output_length` of `tokens` are the output. Structured text must repeat itself, so LZ and DRY rest there.
+    pub fn new(
+        settings: &Settings,
+        bias: &[(u32, f64)],
+        tokens: &[u32],
+        output_length: usize,
+        is_structured: bool,
+        environment: &Environment,
+    ) -> Self {
+        let mut changes = Self { by_token: FxHashMap::default(), repetition_penalty: settings.repetition_penalty };
+        let window = Some(settings.repetition_penalty_window).filter(|&window| window > 0).unwrap_or(usize::MAX);
+        if settings.repetition_penalty != 1.0 {
+            changes.by_token.reserve(last(tokens, window).len().min(4096));
+            last(tokens, window).iter().for_each(|&id| changes.of(id).is_repeated = true);
+        }
+        if settings.presence_penalty != 0.0 || settings.frequency_penalty != 0.0 {
+            for &id in last(tokens, window.min(output_length)) {
+                let change = changes.of(id);
+                let presence =
+                    if std::mem::replace(&mut change.is_present, true) { 0.0 } else { settings.presence_penalty };
+                change.shift -= presence + settings.frequency_penalty;
+            }
+        }
+        if settings.lz_penalty != 0.0 && !is_structured {
+            lz::losses(last(tokens, output_length), settings.lz_penalty)
+                .for_each(|(id, loss)| changes.of(id).shift -= loss);
+        }
+        if settings.dry_multiplier != 0.0 && !is_structured {
+            dry::losses(tokens, settings, &environment.tokenizer).for_each(|(id, loss)| changes.of(id).shift -= loss);
+        }
+        bias.iter().for_each(|&(id, bias)| changes.of(id).shift += bias);
+        changes
+    }
+
+    fn of(&mut self, id: u32) -> &mut Change {
+        self.by_token.entry(id).or_default()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_token.is_empty()
+    }
+
+    /// Whether the token's logit may have risen, so that no bound on raw logits holds for it.
+    pub fn may_raise(&self, id: u32) -> bool {
+        self.by_token.get(&id).is_some_and(|change| self.raises(change))
+    }
+
+    pub fn raised(&self) -> impl Iterator<Item = u32> {
+        self.by_token.iter().filter(|(_, change)| self.raises(change)).map(|(&id, _)| id)
+    }
+
+    fn raises(&self, change: &Change) -> bool {
+        change.shift > 0.0 || (change.is_repeated && self.repetition_penalty < 1.0)
+    }
+
+    pub fn adjust(&self, id: u32, logit: f32) -> f32 {
+        self.by_token.get(&id).map_or(logit, |change| self.changed(change, logit))
+    }
+
+    pub fn apply(&self, logits: &mut [f32]) {
+        for (&id, change) in &self.by_token {
+            if let Some(logit) = logits.get_mut(id as usize) {
+                *logit = self.changed(change, *logit);
+            }
+        }
+    }
+
+    /// A finite logit stays finite.
+    fn changed(&self, change: &Change, logit: f32) -> f32 {
+        let scaled = match f64::from(logit) {
+            f64::NEG_INFINITY => return logit,
+            logit if !change.is_repeated => logit,
+            logit if logit > 0.0 => logit / self.repetition_penalty,
+            logit => logit * self.repetition_penalty,
+        };
+        ((scaled + change.shift) as f32).clamp(f32::MIN, f32::MAX)
+    }
+}
+
+fn last(tokens: &[u32], count: usize) -> &[u32] {
+    &tokens[tokens.len().saturating_sub(count)..]
+}

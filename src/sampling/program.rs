@@ -1,0 +1,201 @@
+//! A request's sampling fields, checked.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use llguidance::toktrie::SimpleVob;
+use serde::Deserialize;
+
+use super::AdaptiveConfig;
+use super::grammar::Grammar;
+use super::phase::{Phase, Tags};
+use super::schedule::Schedule;
+use crate::fields::{Fields, Invalid};
+use crate::text::Tokenizer;
+
+const MAX_BAD_WORDS: usize = 1024;
+
+/// What all requests to one server share.
+pub struct Environment {
+    pub tokenizer: Arc<Tokenizer>,
+    /// The width of a row of logits.
+    pub vocabulary: usize,
+    pub end_tokens: Vec<u32>,
+    pub tags: Tags,
+    /// The tokens that are only whitespace, ascending.
+    pub whitespace: Vec<u32>,
+    pub adaptive: AdaptiveConfig,
+    pub force_greedy: bool,
+}
+
+impl Environment {
+    pub fn new(tokenizer: Arc<Tokenizer>, vocabulary: usize, end_tokens: Vec<u32>) -> Self {
+        let is_whitespace = |&id: &u32| !tokenizer.bytes(id).is_empty() && tokenizer.bytes(id).trim_ascii().is_empty();
+        Self {
+            tags: Tags::find(&tokenizer, vocabulary),
+            whitespace: (0..vocabulary as u32).filter(is_whitespace).collect(),
+            adaptive: AdaptiveConfig::default(),
+            force_greedy: false,
+            tokenizer,
+            vocabulary,
+            end_tokens,
+        }
+    }
+
+    /// No id from this one on can be chosen.
+    pub fn known(&self) -> usize {
+        self.vocabulary.min(self.tokenizer.size())
+    }
+
+    pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<(), Invalid> {
+        match ids.iter().find(|&&id| id as usize >= self.vocabulary) {
+            Some(id) => {
+                Err(Invalid::new(field, format!("the token id {id} is outside the vocabulary of {}", self.vocabulary)))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn take_ids(&self, fields: &mut Fields, name: &str) -> Result<Option<Vec<u32>>, Invalid> {
+        let Some(mut ids) = fields.take::<Vec<u32>>(name)? else { return Ok(None) };
+        self.check_ids(name, &ids)?;
+        ids.sort_unstable();
+        ids.dedup();
+        Ok(Some(ids))
+    }
+
+    /// An empty set of tokens, with room for the id by which grammars mark their end.
+    pub fn token_set(&self) -> SimpleVob {
+        SimpleVob::alloc(self.known() + 1)
+    }
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum LogprobsMode {
+    #[serde(alias = "raw_logprobs")]
+    Raw,
+    #[serde(alias = "processed_logprobs")]
+    Processed,
+}
+
+/// How the choices of one request are sampled.
+pub struct Program {
+    pub environment: Arc<Environment>,
+    /// As the client wrote it, or as it was picked.
+    pub seed: i128,
+    /// How many of the best tokens are reported beside the chosen one.
+    pub logprobs: Option<usize>,
+    pub trace: bool,
+    pub grammar: Option<Grammar>,
+    pub min_tokens: usize,
+    pub ignore_eos: bool,
+    /// Ascending.
+    pub stop_token_ids: Vec<u32>,
+    pub thinking_token_budget: Option<usize>,
+    pub(super) min_thinking_tokens: usize,
+    pub(super) schedule: Schedule,
+    /// By ascending id.
+    pub(super) logit_bias: Vec<(u32, f64)>,
+    pub(super) allowed_tokens: Option<SimpleVob>,
+    pub(super) bad_words: Vec<Vec<u32>>,
+    pub(super) adaptive: bool,
+    pub(super) greedy_threshold: f64,
+    pub(super) reports_processed: bool,
+}
+
+impl Program {
+    /// Takes the sampling fields that all routes spell alike. Logprobs and the grammar are left to the caller.
+    pub fn take(fields: &mut Fields, environment: &Arc<Environment>) -> Result<Self, Invalid> {
+        let seed = fields.take::<serde_json::Number>("seed")?.map(|number| number.as_i128());
+        let mut program = Self {
+            environment: Arc::clone(environment),
+            // A fresh seed must survive a client that reads numbers as doubles.
+            seed: (seed.unwrap_or_else(|| Some((rand::random::<u64>() >> 11).into())))
+                .ok_or_else(|| Invalid::new("seed", "must be a signed or unsigned 64-bit integer"))?,
+            logprobs: None,
+            trace: fields.take_or("trace", false)?,
+            grammar: None,
+            min_tokens: fields.take_or("min_tokens", 0)?,
+            ignore_eos: fields.take_or("ignore_eos", false)?,
+            stop_token_ids: environment.take_ids(fields, "stop_token_ids")?.unwrap_or_default(),
+            thinking_token_budget: fields.take("thinking_token_budget")?,
+            min_thinking_tokens: fields.take_or("min_thinking_tokens", 0)?,
+            schedule: Schedule::take(fields, &environment.tags)?,
+            logit_bias: take_logit_bias(fields, environment)?,
+            allowed_tokens: take_allowed_tokens(fields, environment)?,
+            bad_words: take_bad_words(fields, &environment.tokenizer)?,
+            adaptive: fields.take_or("adaptive_sampling", false)?,
+            greedy_threshold: fields.take_in("greedy_threshold", 0.0..=1.0)?.unwrap_or(0.0),
+            reports_processed: fields.take("logprobs_mode")? == Some(LogprobsMode::Processed),
+        };
+        if program.thinking_token_budget.is_some() {
+            environment.tags.require(Phase::Thinking, "thinking_token_budget")?;
+        }
+        if program.min_thinking_tokens > 0 {
+            environment.tags.require(Phase::Thinking, "min_thinking_tokens")?;
+        }
+        if environment.force_greedy {
+            program = Self { schedule: Schedule::greedy(), logit_bias: Vec::new(), adaptive: false, ..program };
+        }
+        Ok(program)
+    }
+
+    /// Whether the token ends an output.
+    pub fn stops_at(&self, id: u32) -> bool {
+        self.stop_token_ids.binary_search(&id).is_ok()
+            || (!self.ignore_eos && self.environment.end_tokens.contains(&id))
+    }
+
+    pub(super) fn needs_summary(&self) -> bool {
+        self.trace || self.adaptive || (self.logprobs.is_some() && !self.reports_processed)
+    }
+
+    pub(super) fn bias_of(&self, id: u32) -> f64 {
+        self.logit_bias.binary_search_by_key(&id, |&(id, _)| id).map_or(0.0, |index| self.logit_bias[index].1)
+    }
+}
+
+fn take_logit_bias(fields: &mut Fields, environment: &Environment) -> Result<Vec<(u32, f64)>, Invalid> {
+    const FIELD: &str = "logit_bias";
+    let mut biases = BTreeMap::new();
+    for (key, bias) in fields.take_or(FIELD, BTreeMap::<String, f64>::new())? {
+        let id = key.parse().map_err(|_| Invalid::new(FIELD, format!("the key {key:?} is not a token id")))?;
+        environment.check_ids(FIELD, &[id])?;
+        if !(-100.0..=100.0).contains(&bias) {
+            return Err(Invalid::new(FIELD, format!("the bias of {id} must be from -100 to 100, not {bias}")));
+        }
+        biases.insert(id, bias);
+    }
+    Ok(biases.into_iter().collect())
+}
+
+fn take_allowed_tokens(fields: &mut Fields, environment: &Environment) -> Result<Option<SimpleVob>, Invalid> {
+    const FIELD: &str = "allowed_token_ids";
+    let Some(ids) = environment.take_ids(fields, FIELD)? else { return Ok(None) };
+    let mut allowed = environment.token_set();
+    ids.iter().filter(|&&id| !environment.tokenizer.bytes(id).is_empty()).for_each(|&id| allowed.allow_token(id));
+    if allowed.is_zero() {
+        return Err(Invalid::new(FIELD, "must hold at least one id that the tokenizer has"));
+    }
+    Ok(Some(allowed))
+}
+
+/// Each word as written, at the start of a text, and after a space.
+fn take_bad_words(fields: &mut Fields, tokenizer: &Tokenizer) -> Result<Vec<Vec<u32>>, Invalid> {
+    const FIELD: &str = "bad_words";
+    let words: Vec<String> = fields.take_or(FIELD, Vec::new())?;
+    if words.len() > MAX_BAD_WORDS || words.iter().any(|word| !(1..=256).contains(&word.len())) {
+        return Err(Invalid::new(FIELD, format!("must be at most {MAX_BAD_WORDS} strings of 1 to 256 bytes")));
+    }
+    let mut sequences = Vec::new();
+    for word in &words {
+        let bare = Some(word.trim_start_matches(' ')).filter(|bare| !bare.is_empty()).unwrap_or(word);
+        for spelling in [word, bare, &format!(" {bare}")] {
+            sequences.push(tokenizer.encode(spelling, false).map_err(|error| Invalid::new(FIELD, error))?);
+        }
+    }
+    sequences.sort_unstable();
+    sequences.dedup();
+    Ok(sequences)
+}

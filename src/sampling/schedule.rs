@@ -1,0 +1,83 @@
+//! Rules that change the settings by output position and by phase.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::phase::{Phase, PhaseTracker, Tags};
+use super::settings::{Overrides, Settings};
+use crate::fields::{Fields, Invalid};
+
+const MAX_RULES: usize = 256;
+
+struct Rule {
+    phase: Option<Phase>,
+    positions: Range<usize>,
+    overrides: Overrides,
+}
+
+impl Rule {
+    fn read(mut fields: Fields, tags: &Tags) -> Result<Self, Invalid> {
+        let phase = fields.take("phase")?;
+        if let Some(phase) = phase {
+            tags.require(phase, "phase")?;
+        }
+        let positions = match fields.take::<Vec<usize>>("positions")?.as_deref() {
+            None => 0..usize::MAX,
+            Some(&[start]) => start..usize::MAX,
+            Some(&[start, end]) if start < end => start..end,
+            Some(_) => return Err(Invalid::new("positions", "must be [start], or [start, end] with start below end")),
+        };
+        let overrides = Overrides::take(&mut fields)?;
+        fields.finish()?;
+        Ok(Self { phase, positions, overrides })
+    }
+}
+
+pub struct Schedule {
+    base: Settings,
+    rules: Vec<Rule>,
+}
+
+impl Schedule {
+    pub fn take(fields: &mut Fields, tags: &Tags) -> Result<Self, Invalid> {
+        let mut base = Settings::default();
+        Overrides::take(fields)?.apply(&mut base);
+        let listed: Vec<Fields> = fields.take_or("sampling_schedule", Vec::new())?;
+        if listed.len() > MAX_RULES {
+            return Err(Invalid::new("sampling_schedule", format!("must have at most {MAX_RULES} rules")));
+        }
+        let mut rules = Vec::new();
+        for (index, rule) in listed.into_iter().enumerate() {
+            let place = format!("sampling_schedule[{index}]");
+            let rule = Rule::read(rule, tags).map_err(|error| error.within(&place))?;
+            if rule.overrides == Overrides::default() {
+                return Err(Invalid::new(place, "sets nothing"));
+            }
+            rules.push(rule);
+        }
+        if fields.take_or("greedy_first_token", false)? {
+            let overrides = Overrides { temperature: Some(0.0), ..Overrides::default() };
+            rules.push(Rule { phase: None, positions: 0..1, overrides });
+        }
+        Ok(Self { base, rules })
+    }
+
+    /// No sampling and no penalties, anywhere.
+    pub fn greedy() -> Self {
+        Self { base: Settings { temperature: 0.0, ..Settings::default() }, rules: Vec::new() }
+    }
+
+    pub fn resolve(&self, position: usize, tracker: &PhaseTracker) -> Cow<'_, Settings> {
+        let mut settings = Cow::Borrowed(&self.base);
+        for rule in &self.rules {
+            let applies = match rule.phase {
+                None => rule.positions.contains(&position),
+                Some(phase) => phase == tracker.phase() && rule.positions.contains(&tracker.position()),
+            };
+            if applies {
+                rule.overrides.apply(settings.to_mut());
+            }
+        }
+        settings
+    }
+}

@@ -1,0 +1,89 @@
+//! Stop strings: no part of one is released before it is known not to be one.
+
+use std::sync::Arc;
+
+/// The length of the longest end of `text` with which `pattern` begins, short of all of it.
+pub fn partial_suffix(text: &str, pattern: &str) -> usize {
+    let longest = text.len().min(pattern.len().saturating_sub(1));
+    (1..=longest).rfind(|&length| text.as_bytes().ends_with(&pattern.as_bytes()[..length])).unwrap_or(0)
+}
+
+pub struct StopMatcher {
+    /// None is empty.
+    stops: Arc<[String]>,
+    keep_stop: bool,
+    held: String,
+}
+
+impl StopMatcher {
+    /// With `keep_stop`, the stop string is released as the end of the text.
+    pub fn new(stops: Arc<[String]>, keep_stop: bool) -> Self {
+        Self { stops, keep_stop, held: String::new() }
+    }
+
+    /// The text that can be released, and the stop string that ends it, if any.
+    ///
+    /// The stop that ends first wins, and of those the longest, so the result does not depend on how the text is cut.
+    /// Unless `may_stop`, a complete stop string is ordinary text.
+    pub fn push(&mut self, text: &str, may_stop: bool) -> (String, Option<String>) {
+        let seen = self.held.len();
+        self.held.push_str(text);
+        let matches = self.stops.iter().filter(|_| may_stop).filter_map(|stop| {
+            let from = self.held.ceil_char_boundary((seen + 1).saturating_sub(stop.len()));
+            let start = from + self.held[from..].find(stop.as_str())?;
+            Some((start + stop.len(), start, stop))
+        });
+        if let Some((end, start, stop)) = matches.min() {
+            let stop = stop.clone();
+            self.held.truncate(if self.keep_stop { end } else { start });
+            return (self.flush(), Some(stop));
+        }
+        let doubtful = self.stops.iter().map(|stop| partial_suffix(&self.held, stop)).max().unwrap_or(0);
+        (self.held.drain(..self.held.len() - doubtful).collect(), None)
+    }
+
+    pub fn flush(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::cases(2000))]
+
+        #[test]
+        fn any_cut_gives_the_text_before_the_first_stop(
+            pieces in prop::collection::vec("[ab🦜é]{0,3}", 0..8),
+            stops in prop::collection::vec("[ab🦜é]{1,4}", 0..3),
+            keep_stop: bool,
+        ) {
+            let whole = pieces.concat();
+            let expected = whole.char_indices().find_map(|(at, c)| {
+                let prefix = &whole[..at + c.len_utf8()];
+                let stop = stops.iter().filter(|stop| prefix.ends_with(*stop)).max_by_key(|stop| stop.len())?;
+                Some((if keep_stop { prefix } else { prefix.strip_suffix(stop)? }.to_owned(), Some(stop.clone())))
+            });
+
+            let mut matcher = StopMatcher::new(stops.into(), keep_stop);
+            let mut text = String::new();
+            let stop = pieces.iter().find_map(|piece| {
+                let (released, stop) = matcher.push(piece, true);
+                text += &released;
+                stop
+            });
+            prop_assert_eq!((text + &matcher.flush(), stop), expected.unwrap_or((whole, None)));
+        }
+    }
+
+    #[test]
+    fn a_stop_that_came_too_early_is_not_found_again() {
+        let mut matcher = StopMatcher::new(["a".to_owned(), "abc".to_owned()].into(), false);
+        assert_eq!(matcher.push("xa", false), ("x".into(), None));
+        assert_eq!(matcher.push("y", true), ("ay".into(), None));
+    }
+}

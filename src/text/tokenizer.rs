@@ -1,0 +1,108 @@
+//! A model's tokenizer, with the bytes of each token.
+
+use std::path::Path;
+
+use anyhow::{Error, Result};
+use llguidance::toktrie::TokTrie;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The parts of `tokenizer.json` that spell tokens. Leaving out the merges saves most of the time and memory.
+#[derive(Deserialize, Serialize)]
+struct Spellings {
+    decoder: Value,
+    #[serde(default)]
+    added_tokens: Vec<Value>,
+    model: Vocabulary,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Vocabulary {
+    vocab: Value,
+}
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// Empty for an id that has no token.
+    bytes: Vec<Box<[u8]>>,
+    is_special: Vec<bool>,
+    /// The ids below [`Tokenizer::size`] that have no token.
+    missing: Vec<u32>,
+    longest_token: usize,
+}
+
+pub struct Encoded {
+    pub ids: Vec<u32>,
+    /// The character at which each token starts.
+    pub offsets: Vec<usize>,
+}
+
+impl Tokenizer {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::from_json(&std::fs::read(path)?)
+    }
+
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        let spellings = serde_json::to_value(serde_json::from_slice::<Spellings>(json)?)?;
+        let marked = llguidance::token_bytes_from_tokenizer_json(&spellings)?;
+        drop(spellings);
+        let (bytes, is_special): (Vec<Box<[u8]>>, _) = (marked.into_iter())
+            .map(|bytes| match bytes.as_slice() {
+                [TokTrie::SPECIAL_TOKEN_MARKER, text @ ..] if !text.is_empty() => (text.into(), true),
+                _ => (bytes.into(), false),
+            })
+            .unzip();
+        let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(Error::from_boxed)?;
+        // A file may carry the settings of its last training run, and they would cut or pad every prompt.
+        inner.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
+        let missing = (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect();
+        let longest_token = bytes.iter().map(|bytes| bytes.len()).max().unwrap_or(1);
+        Ok(Self { inner, bytes, is_special, missing, longest_token })
+    }
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, add_special_tokens).map_err(Error::from_boxed)?.get_ids().to_vec())
+    }
+
+    pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
+        let encoding = self.inner.encode_char_offsets(text, add_special_tokens).map_err(Error::from_boxed)?;
+        // Some tokenizers leave a token's leading space out of its range, so it starts where the last one ended.
+        let starts = encoding.get_offsets().iter().scan(0, |last_end, &(start, end)| {
+            let start = if start == end { *last_end } else { start.min(*last_end) };
+            *last_end = end.max(*last_end);
+            Some(start)
+        });
+        Ok(Encoded { offsets: starts.collect(), ids: encoding.get_ids().to_vec() })
+    }
+
+    /// A bound that is known without tokenizing.
+    pub fn fewest_tokens(&self, text: &str) -> usize {
+        text.len() / self.longest_token
+    }
+
+    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
+        self.inner.decode(ids, skip_special_tokens).map_err(Error::from_boxed)
+    }
+
+    pub fn id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    /// Empty for an id that has no token.
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        self.bytes.get(id as usize).map_or(&[], |bytes| bytes)
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.is_special.get(id as usize) == Some(&true)
+    }
+
+    /// One more than the last id. A model's vocabulary is often padded beyond it.
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn missing(&self) -> &[u32] {
+        &self.missing
+    }
+}
