@@ -16,3 +16,18 @@ mod testing;
 mod text;
 
 pub use cli::main;
+
+/// What the benchmarks measure. None of it is a stable interface.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::backend::cpu::{Cpu, Format, Isa, Pool, limits};
+    pub use crate::backend::device::DeviceChoice;
+    pub use crate::backend::{AttentionShape, Backend, DType, PAGE_TOKENS, Plan, Rotary, Row, Stored, StoredLinear};
+    pub use crate::cli::oracle::Oracle;
+    pub use crate::engine::{Limits, Prompt, Request, Stepper, TextOptions};
+    pub use crate::fields::Fields;
+    pub use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware};
+    pub use crate::sampling::grammar::{Compiler, Source};
+    pub use crate::sampling::{Environment, Program, Sampler};
+}

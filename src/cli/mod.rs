@@ -2,7 +2,7 @@
 
 mod check;
 mod options;
-mod oracle;
+pub mod oracle;
 mod serve;
 
 use std::io::IsTerminal;

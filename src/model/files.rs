@@ -87,7 +87,7 @@ impl DownloadBar {
     fn show(&self, completed: u64, total: u64) {
         // A log file gets no bar, so it gets a line for each tenth of a large file.
         let tenth = |bytes: u64| bytes * 10 / total;
-        if self.0.is_hidden() && total > 50 << 20 && tenth(completed) > tenth(self.0.position()) {
+        if self.0.is_hidden() && total > 50 << 20 && completed < total && tenth(completed) > tenth(self.0.position()) {
             tracing::info!("downloading {}: {}% of {} MiB", self.0.message(), 10 * tenth(completed), total >> 20);
         }
         self.0.set_length(total);

@@ -5,6 +5,8 @@
 
 mod attention;
 mod cache;
+#[cfg(feature = "internals")]
+pub mod limits;
 mod linear;
 mod matrix;
 mod memory;

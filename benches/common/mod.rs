@@ -1,0 +1,26 @@
+//! The model of the benchmarks that need one: `SCONCE_BENCH_MODEL`, or a small one from the Hub.
+
+use std::sync::{Arc, LazyLock};
+
+use sconce::internals::{Checkpoint, Compiler, Environment, Fields, Program, Source};
+use serde_json::Value;
+
+pub static CHECKPOINT: LazyLock<Checkpoint> = LazyLock::new(|| {
+    let model = std::env::var("SCONCE_BENCH_MODEL").unwrap_or_else(|_| "HuggingFaceTB/SmolLM2-135M-Instruct".into());
+    Checkpoint::open(&model).unwrap()
+});
+
+/// The program of a request with these fields.
+pub fn program(request: Value) -> Arc<Program> {
+    let Checkpoint { tokenizer, config, end_tokens, .. } = &*CHECKPOINT;
+    let environment = Arc::new(Environment::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone()));
+    let mut fields: Fields = serde_json::from_value(request).unwrap();
+    let mut program = Program::take(&mut fields, &environment).unwrap();
+    program.grammar = Source::take(&mut fields).unwrap().map(|source| Compiler::new(environment).compile(&source).unwrap());
+    fields.finish().unwrap();
+    Arc::new(program)
+}
+
+pub fn random_tokens(count: usize) -> Vec<u32> {
+    (0..count).map(|_| rand::random_range(0..CHECKPOINT.tokenizer.size().min(30_000) as u32)).collect()
+}

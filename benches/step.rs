@@ -1,0 +1,69 @@
+//! One engine step, sampling included, beside candle-transformers' model in f32. An item is a token.
+
+mod common;
+
+use std::sync::Arc;
+
+use common::{CHECKPOINT, program, random_tokens};
+use divan::Bencher;
+use sconce::internals::{BackendChoice, DTypeChoice, DeviceChoice, Hardware, Limits, Oracle, Prompt, Request, Stepper, TextOptions};
+use serde_json::json;
+use tokio::sync::mpsc::unbounded_channel;
+
+const PREFILL: usize = 512;
+const CONTEXT: usize = 64;
+
+fn main() {
+    divan::main();
+}
+
+fn stepper() -> Stepper {
+    let hardware = Hardware::open(DeviceChoice::Auto, None).unwrap();
+    let (model, _) = hardware.load(&CHECKPOINT, BackendChoice::Auto, DTypeChoice::Auto).unwrap();
+    Stepper::new(model, Limits { sequences: 16, tokens: 16 * CONTEXT, pages: 128 }, hardware.pool, Arc::default()).unwrap()
+}
+
+fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {
+    Request {
+        id: "bench".into(),
+        prompts: (0..streams).map(|_| Prompt { tokens: random_tokens(prompt_length), max_tokens }).collect(),
+        samples: 1,
+        program: program(json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "ignore_eos": true })),
+        text: TextOptions { stops: [].into(), include_stop: false, skip_special_tokens: true, split_reasoning: false },
+        prompt_logprobs: None,
+        cache_salt: None,
+        priority: 0,
+    }
+}
+
+#[divan::bench(sample_count = 5, sample_size = 1, items_count = PREFILL)]
+fn prefill(bencher: Bencher) {
+    let (mut stepper, (sink, _updates)) = (stepper(), unbounded_channel());
+    bencher.with_inputs(|| request(1, PREFILL, 1)).bench_local_values(|request| {
+        stepper.add(request, &sink);
+        stepper.step().unwrap();
+    });
+}
+
+#[divan::bench(args = [1, 16], sample_count = 40, sample_size = 1)]
+fn decode(bencher: Bencher, streams: usize) {
+    let (mut stepper, (sink, _updates)) = (stepper(), unbounded_channel());
+    stepper.add(request(streams, CONTEXT, CONTEXT), &sink);
+    stepper.step().unwrap();
+    bencher.counter(streams).bench_local(|| stepper.step().unwrap());
+    assert!(!stepper.is_idle(), "the streams ended before the last sample");
+}
+
+#[divan::bench(sample_count = 3, sample_size = 1, items_count = PREFILL)]
+fn prefill_in_candle_transformers(bencher: Bencher) {
+    let mut oracle = Oracle::load(&CHECKPOINT, PREFILL).unwrap();
+    bencher.with_inputs(|| random_tokens(PREFILL)).bench_local_values(|tokens| oracle.forward(&tokens, 0).unwrap());
+}
+
+#[divan::bench(sample_count = 40, sample_size = 1, items_count = 1usize)]
+fn decode_in_candle_transformers(bencher: Bencher) {
+    let mut oracle = Oracle::load(&CHECKPOINT, PREFILL).unwrap();
+    oracle.forward(&random_tokens(CONTEXT), 0).unwrap();
+    let mut positions = CONTEXT..;
+    bencher.bench_local(|| oracle.forward(&[1], positions.next().unwrap()).unwrap());
+}

@@ -1,0 +1,95 @@
+//! What this CPU can do at best, to hold the kernels' figures against.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::Result;
+use bytemuck::Zeroable;
+
+use super::memory::Lines;
+use super::pool::Pool;
+use super::simd::{Dot, Isa, Kernel, LANES, Line, Vector, prefetch};
+
+const ROUNDS: usize = 7;
+
+/// The shortest of several runs, in seconds.
+fn best_time(work: impl Fn()) -> f64 {
+    let time = |_| {
+        let start = Instant::now();
+        work();
+        start.elapsed().as_secs_f64()
+    };
+    (0..ROUNDS).map(time).fold(f64::INFINITY, f64::min)
+}
+
+/// Floating-point operations per second of all threads, on registers alone.
+pub fn arithmetic(isa: Isa, pool: &Pool) -> f64 {
+    const STEPS: usize = 10_000_000;
+    let seconds = best_time(|| pool.run(pool.threads(), |_| _ = black_box(isa.run(Multiply(STEPS)))));
+    (pool.threads() * isa.run(Multiply(1)).0 * STEPS) as f64 / seconds
+}
+
+/// Bytes per second that all threads read from memory, with the best number of streams.
+pub fn bandwidth(isa: Isa, pool: &Pool) -> Result<f64> {
+    let mut lines = Lines::zeroed(1 << 24)?;
+    lines.fill(Line([1; 2 * LANES]));
+    let shares: Vec<_> = lines.chunks(lines.len().div_ceil(pool.threads())).collect();
+    let time = |streams| {
+        best_time(|| pool.run(shares.len(), |share| _ = black_box(isa.run(Sum { lines: shares[share], streams }))))
+    };
+    Ok(size_of_val(&lines[..]) as f64 / [1, 2, 4, 8].map(time).into_iter().fold(f64::INFINITY, f64::min))
+}
+
+struct Multiply(usize);
+
+impl Multiply {
+    /// The operations in one step, and a result that keeps the work alive.
+    #[inline(always)]
+    fn tile<D: Dot, const R: usize, const P: usize>(self) -> (usize, f32) {
+        let (pair, line) = black_box((D::Pair::zeroed(), Line::zeroed()));
+        let mut sums = [[D::Vector::splat(0.0); P]; R];
+        for sum in sums.as_flattened_mut() {
+            *sum = D::Vector::splat(black_box(0.0));
+        }
+        for _ in 0..self.0 {
+            D::step(&mut sums, [&pair; R], [&line; P]);
+        }
+        let mut total = D::Vector::splat(0.0);
+        for sum in sums.as_flattened() {
+            total = total.add(*sum);
+        }
+        (R * P * LANES * 4, total.sum())
+    }
+}
+
+impl Kernel for Multiply {
+    type Output = (usize, f32);
+
+    #[inline(always)]
+    fn run<D: Dot>(self) -> (usize, f32) {
+        if D::Vector::REGISTERS > 16 { self.tile::<D, 5, 4>() } else { self.tile::<D, 5, 1>() }
+    }
+}
+
+struct Sum<'a> {
+    lines: &'a [Line],
+    streams: usize,
+}
+
+impl Kernel for Sum<'_> {
+    type Output = f32;
+
+    #[inline(always)]
+    fn run<D: Dot>(self) -> f32 {
+        let length = self.lines.len() / self.streams;
+        let mut largest = D::Vector::splat(0.0);
+        for at in 0..length {
+            for stream in 0..self.streams {
+                let line = &self.lines[stream * length + at];
+                prefetch(std::ptr::from_ref(line).wrapping_add(32).cast());
+                largest = largest.max(D::Vector::widen_bf16(line, 1));
+            }
+        }
+        largest.sum()
+    }
+}
