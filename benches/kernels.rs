@@ -32,7 +32,10 @@ fn random_layer(outputs: usize, inputs: usize) -> StoredLinear {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytemuck::cast_slice(&bits)).unwrap();
     let shape = vec![outputs, inputs];
-    StoredLinear { weight: Stored { name: "random".into(), file: Arc::new(file), offset: 0, dtype: DType::BF16, shape }, bias: None }
+    StoredLinear {
+        weight: Stored { name: "random".into(), file: Arc::new(file), offset: 0, dtype: DType::BF16, shape },
+        bias: None,
+    }
 }
 
 fn random_rows(cpu: &Cpu, count: usize, width: usize) -> <Cpu as Backend>::Rows {
@@ -71,7 +74,9 @@ fn attention(bencher: Bencher, [sequences, tokens, context]: [usize; 3]) {
     let (mut cache, mut output) = (cpu.new_cache(&SHAPE, pages.len()).unwrap(), Default::default());
     let mut attend = |tokens: usize, qkv: &_| {
         let mut plan = Plan::default();
-        pages.chunks(context / PAGE_TOKENS).for_each(|pages| plan.push_span(&vec![0; tokens], context - tokens, pages, 0));
+        pages
+            .chunks(context / PAGE_TOKENS)
+            .for_each(|pages| plan.push_span(&vec![0; tokens], context - tokens, pages, 0));
         let step = cpu.begin(&plan, &rotary, &mut cache).unwrap();
         (0..LAYERS).for_each(|layer| cpu.attention(&step, &mut cache, layer, None, qkv, &mut output).unwrap());
     };

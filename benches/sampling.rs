@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 const HISTORY: usize = 4096;
 
 /// Normal logits, with about the spread of a trained model's.
-static ROWS: LazyLock<Vec<Tensor>> =
-    LazyLock::new(|| (0..4).map(|_| Tensor::randn(0f32, 3.0, CHECKPOINT.config.vocabulary, &Device::Cpu).unwrap()).collect());
+static ROWS: LazyLock<Vec<Tensor>> = LazyLock::new(|| {
+    (0..4).map(|_| Tensor::randn(0f32, 3.0, CHECKPOINT.config.vocabulary, &Device::Cpu).unwrap()).collect()
+});
 
 fn main() {
     divan::main();
@@ -76,7 +77,12 @@ fn json_grammar(bencher: Bencher) {
         "tags": { "type": "array", "items": { "enum": ["red", "green", "blue"] }, "maxItems": 3 },
     });
     let schema = json!({ "type": "object", "properties": properties, "required": ["name", "age", "tags"], "additionalProperties": false });
-    time_positions(bencher, json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "guided_json": schema }), HISTORY, 0);
+    time_positions(
+        bencher,
+        json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "guided_json": schema }),
+        HISTORY,
+        0,
+    );
 }
 
 fn time_candle(bencher: Bencher, sampling: Sampling) {

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use common::{CHECKPOINT, program, random_tokens};
 use divan::Bencher;
-use sconce::internals::{BackendChoice, DTypeChoice, DeviceChoice, Hardware, Limits, Oracle, Prompt, Request, Stepper, TextOptions};
+use sconce::internals::{
+    BackendChoice, DTypeChoice, DeviceChoice, Hardware, Limits, Oracle, Prompt, Request, Stepper, TextOptions,
+};
 use serde_json::json;
 use tokio::sync::mpsc::unbounded_channel;
 
@@ -20,7 +22,8 @@ fn main() {
 fn stepper() -> Stepper {
     let hardware = Hardware::open(DeviceChoice::Auto, None).unwrap();
     let (model, _) = hardware.load(&CHECKPOINT, BackendChoice::Auto, DTypeChoice::Auto).unwrap();
-    Stepper::new(model, Limits { sequences: 16, tokens: 16 * CONTEXT, pages: 128 }, hardware.pool, Arc::default()).unwrap()
+    Stepper::new(model, Limits { sequences: 16, tokens: 16 * CONTEXT, pages: 128 }, hardware.pool, Arc::default())
+        .unwrap()
 }
 
 fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {
@@ -29,7 +32,7 @@ fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {
         prompts: (0..streams).map(|_| Prompt { tokens: random_tokens(prompt_length), max_tokens }).collect(),
         samples: 1,
         program: program(json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "ignore_eos": true })),
-        text: TextOptions { stops: [].into(), include_stop: false, skip_special_tokens: true, split_reasoning: false },
+        text: TextOptions::default(),
         prompt_logprobs: None,
         cache_salt: None,
         priority: 0,

@@ -182,6 +182,7 @@ fn take_text_options(fields: &mut Fields) -> Result<TextOptions, Invalid> {
         include_stop: fields.take_or("include_stop_str_in_output", false)?,
         skip_special_tokens: fields.take_or("skip_special_tokens", true)?,
         split_reasoning: false,
+        ends_with_first_call: false,
     })
 }
 

@@ -49,13 +49,14 @@ pub async fn version() -> Json<Value> {
 
 pub async fn tokenize(body: Body) -> Result<Json<Value>, ApiError> {
     body.read(|server, fields| {
-        let (prompt, add_special_tokens) =
-            (fields.require::<String>("prompt")?, fields.take_or("add_special_tokens", true)?);
-        let tokens = server
-            .environment
-            .tokenizer
-            .encode(&prompt, add_special_tokens)
-            .map_err(|error| Invalid::new("prompt", error))?;
+        let tokens = match fields.take::<String>("prompt")? {
+            Some(prompt) => {
+                let tokens = server.environment.tokenizer.encode(&prompt, fields.take_or("add_special_tokens", true)?);
+                tokens.map_err(|error| Invalid::new("prompt", error))?
+            }
+            None if fields.names().any(|name| name == "messages") => server.chat.render(fields)?.tokens()?,
+            None => return Err(Invalid::new("prompt", "this field or `messages` is required").into()),
+        };
         Ok(Json(json!({ "count": tokens.len(), "max_model_len": server.max_model_len, "tokens": tokens })))
     })
     .await

@@ -1,6 +1,7 @@
 //! The HTTP routes. This is the only module that knows HTTP.
 
 mod body;
+mod chat;
 mod completions;
 mod error;
 mod generation;
@@ -17,6 +18,7 @@ pub use body::UnknownFields;
 use error::ApiError;
 pub use generation::Defaults;
 
+use crate::chat::Chat;
 use crate::engine::{Engine, Recorder};
 use crate::sampling::{Environment, grammar};
 use crate::text::TokenizerConfig;
@@ -29,6 +31,7 @@ pub struct Server {
     pub recorder: Arc<Recorder>,
     pub environment: Arc<Environment>,
     pub tokenizer_config: TokenizerConfig,
+    pub chat: Chat,
     pub grammars: grammar::Compiler,
     pub defaults: Defaults,
     pub model_name: String,
@@ -43,6 +46,7 @@ pub struct Server {
 pub fn router(server: Server) -> Router {
     Router::new()
         .route("/v1/completions", post(completions::complete))
+        .route("/v1/chat/completions", post(chat::complete))
         .route("/v1/models", get(info::models))
         .route("/v1/models/{*model}", get(info::model))
         .route("/health", get(info::health))

@@ -11,6 +11,8 @@ use crate::backend::device::DeviceChoice;
 use crate::fields::{Fields, Invalid};
 use crate::model::{BackendChoice, DTypeChoice};
 
+type JsonObject = serde_json::Map<String, serde_json::Value>;
+
 pub const DEFAULT_MODEL: &str = "Qwen/Qwen3-0.6B";
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize, ValueEnum)]
@@ -33,6 +35,8 @@ macro_rules! serve_options {
             pub sampling: Fields,
             #[arg(skip)]
             pub adaptive: Fields,
+            #[arg(skip)]
+            pub reasoning: Fields,
         }
 
         impl ServeOptions {
@@ -40,6 +44,7 @@ macro_rules! serve_options {
                 $(self.$name = self.$name.or(file.take(stringify!($name))?);)*
                 self.sampling = file.take_or("sampling", Fields::default())?;
                 self.adaptive = file.take_or("adaptive", Fields::default())?;
+                self.reasoning = file.take_or("reasoning", Fields::default())?;
                 file.finish().map(|()| self)
             }
         }
@@ -80,6 +85,15 @@ serve_options! {
     kv_cache_tokens: NonZeroU32,
     /// `none` takes no sampling defaults from the model's generation_config.json [default: auto]
     generation_config: GenerationConfig,
+    /// A Jinja chat template to use in place of the model's
+    #[arg(value_name = "FILE")]
+    chat_template: PathBuf,
+    /// Variables for the chat template that a request may override, like '{"enable_thinking": false}'
+    #[arg(value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<JsonObject>(text))]
+    default_chat_template_kwargs: JsonObject,
+    /// Let control tokens that are spelled out in messages count as such [default: false]
+    #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    trust_message_tokens: bool,
     /// Turn off sampling, penalties and bias for every request [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     force_greedy: bool,

@@ -1,18 +1,20 @@
 //! `sconce serve`: loads the model, starts the engine and listens.
 
 use std::net::TcpListener;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use axum::serve::ListenerExt;
 use tokio::sync::oneshot;
 
 use super::options::{DEFAULT_MODEL, GenerationConfig, ServeOptions, count};
 use crate::api::{self, Defaults, Server, UnknownFields};
 use crate::backend::PAGE_TOKENS;
+use crate::chat::{Chat, ChatConfig, ReasoningConfig};
 use crate::engine::{Engine, Recorder, Stepper, Wishes};
-use crate::fields::Fields;
+use crate::fields::{Fields, Invalid};
 use crate::model::{Checkpoint, Hardware};
 use crate::sampling::{AdaptiveConfig, Environment, grammar};
 
@@ -37,12 +39,18 @@ pub fn run(options: ServeOptions) -> Result<()> {
 }
 
 fn start(options: ServeOptions) -> Result<(Server, oneshot::Receiver<Result<()>>)> {
-    let adaptive = AdaptiveConfig::read(options.adaptive)
-        .map_err(|error| anyhow!("the config file must be mended: {}", error.within("adaptive")))?;
+    let blame_config = |table| move |error: Invalid| anyhow!("the config file must be mended: {}", error.within(table));
+    let adaptive = AdaptiveConfig::read(options.adaptive).map_err(blame_config("adaptive"))?;
+    let chat_config = ChatConfig {
+        default_kwargs: options.default_chat_template_kwargs.unwrap_or_default(),
+        trust_message_tokens: options.trust_message_tokens.unwrap_or(false),
+        reasoning: ReasoningConfig::read(options.reasoning).map_err(blame_config("reasoning"))?,
+    };
     let hardware = Hardware::open(options.device.unwrap_or_default(), count(options.threads))?;
     let recorder = Arc::new(Recorder::open(options.trace_file.as_deref(), options.dump_logits)?);
     let model_root = options.model.unwrap_or_else(|| DEFAULT_MODEL.into());
-    let checkpoint = Checkpoint::open(&model_root)?;
+    let mut checkpoint = Checkpoint::open(&model_root)?;
+    let chat = open_chat(&mut checkpoint, options.chat_template.as_deref(), chat_config)?;
     let environment = Arc::new(Environment {
         adaptive,
         force_greedy: options.force_greedy.unwrap_or(false),
@@ -86,9 +94,13 @@ fn start(options: ServeOptions) -> Result<(Server, oneshot::Receiver<Result<()>>
         "sampling defaults: {defaults}{}",
         if environment.force_greedy { ", all forced greedy" } else { "" }
     );
+    if let Some(problem) = chat.problem() {
+        tracing::warn!("chat needs --chat-template, because {problem}");
+    }
     let server = Server {
         engine,
         recorder,
+        chat,
         grammars: grammar::Compiler::new(Arc::clone(&environment)),
         tokenizer_config: checkpoint.tokenizer_config,
         environment,
@@ -106,6 +118,19 @@ fn start(options: ServeOptions) -> Result<(Server, oneshot::Receiver<Result<()>>
         unknown_fields: UnknownFields::default(),
     };
     Ok((server, stopped))
+}
+
+fn open_chat(checkpoint: &mut Checkpoint, template_file: Option<&Path>, config: ChatConfig) -> Result<Chat> {
+    if let Some(path) = template_file {
+        let source = std::fs::read_to_string(path)
+            .with_context(|| format!("cannot read {}; check --chat-template", path.display()))?;
+        checkpoint.tokenizer_config.set_chat_template(source);
+    }
+    let chat = Chat::new(Arc::clone(&checkpoint.tokenizer), &checkpoint.tokenizer_config, config);
+    if let (Some(problem), Some(path)) = (chat.problem(), template_file) {
+        bail!("{}: {problem}; mend it, or leave out --chat-template", path.display());
+    }
+    Ok(chat)
 }
 
 async fn listen(listener: TcpListener, server: Server, stopped: oneshot::Receiver<Result<()>>) -> Result<()> {

@@ -69,6 +69,7 @@ impl Choice {
             Some(stop) => Some(Finish::StopString(stop)),
             None if is_stop && self.program.stop_token_ids.contains(&id) => Some(Finish::StopToken(id)),
             None if is_stop || completes_grammar => Some(Finish::End),
+            None if role == Role::ToolCallClose && self.options.ends_with_first_call => Some(Finish::End),
             None => (self.sampler.output().len() == self.max_tokens).then_some(Finish::Length),
         };
     }

@@ -7,6 +7,8 @@ mod request;
 mod scheduler;
 mod sizing;
 mod step;
+#[cfg(test)]
+mod tests;
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;

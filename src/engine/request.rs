@@ -27,13 +27,14 @@ pub struct Prompt {
 }
 
 /// How an output's tokens become text.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct TextOptions {
     pub stops: Arc<[String]>,
     pub include_stop: bool,
     pub skip_special_tokens: bool,
     /// Thinking goes to [`Update::reasoning`] without its tags, and stop strings apply to the answer alone.
     pub split_reasoning: bool,
+    pub ends_with_first_call: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::weights::Weights;
 use super::{Config, LOGIT_ROWS, Model};
-use crate::backend::{Backend, HeadNorms, Plan, Rotary, Row, Stored};
+use crate::backend::{Backend, HeadNorms, Plan, Rotary, Row, Stored, StoredLinear};
 
 struct Layer<B: Backend> {
     attention_norm: B::Norm,
@@ -87,7 +87,7 @@ impl<B: Backend> Decoder<B> {
         head: &Stored,
         embedding: Option<Stored>,
     ) -> Result<Self> {
-        let embedding = embedding.map(|weight| crate::backend::StoredLinear { weight, bias: None });
+        let embedding = embedding.map(|weight| StoredLinear { weight, bias: None });
         Ok(Self {
             layers: (0..config.attention.layers)
                 .map(|index| Layer::load(&backend, config, weights, index))

@@ -5,6 +5,8 @@ mod constraints;
 mod draw;
 mod edited;
 pub mod grammar;
+#[cfg(test)]
+mod naive;
 mod penalties;
 mod phase;
 mod program;
@@ -23,10 +25,10 @@ use draw::Noise;
 use edited::Edited;
 use penalties::Changes;
 use phase::PhaseTracker;
-pub use phase::{Phase, Role};
+pub use phase::{Phase, Role, TagPair};
 pub use program::{Environment, Program};
 use report::{DecidedBy, Distribution, TRACE_CANDIDATES};
-pub use report::{Scores, Trace};
+pub use report::{Logprob, Scores, Trace};
 use settings::{GREEDY_BELOW, Settings};
 use truncate::{Survivors, Truncation};
 

@@ -141,6 +141,11 @@ impl Program {
         Ok(program)
     }
 
+    /// Keeps a token out of the output.
+    pub fn ban(&mut self, id: u32) {
+        self.bad_words.push(vec![id]);
+    }
+
     /// Whether the token ends an output.
     pub fn stops_at(&self, id: u32) -> bool {
         self.stop_token_ids.binary_search(&id).is_ok()

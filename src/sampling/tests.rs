@@ -1,1 +1,219 @@
+use std::sync::LazyLock;
 
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::backend::cpu::Isa;
+use crate::fields::Fields;
+use crate::text::Tokenizer;
+
+/// More than the pipeline ever sorts.
+const KNOWN: usize = 1500;
+const VOCABULARY: usize = KNOWN + 7;
+/// The tests' histories are made of the first few ids, and this one is a colon.
+const BREAKER: u32 = 3;
+
+static ENVIRONMENT: LazyLock<Arc<Environment>> = LazyLock::new(|| {
+    let vocabulary: serde_json::Map<_, _> =
+        (0..KNOWN as u32).map(|id| (if id == BREAKER { ":".into() } else { format!("t{id}") }, id.into())).collect();
+    let decoder = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
+    let file = json!({ "decoder": decoder, "model": { "type": "BPE", "vocab": vocabulary, "merges": [] } });
+    Arc::new(Environment::new(
+        Arc::new(Tokenizer::from_json(file.to_string().as_bytes()).unwrap()),
+        VOCABULARY,
+        Vec::new(),
+    ))
+});
+
+fn program(request: &Value, logprobs: Option<usize>) -> Arc<Program> {
+    let mut fields: Fields = serde_json::from_value(request.clone()).unwrap();
+    let program = Program { logprobs, ..Program::take(&mut fields, &ENVIRONMENT).unwrap() };
+    fields.finish().unwrap();
+    Arc::new(program)
+}
+
+/// Peaked or flat, smooth or full of ties, with or without infinities. The tokens of histories are among the best.
+fn random_row(random: &mut StdRng) -> Vec<f32> {
+    let (spread, step, holes) = (
+        *[0.3, 3.0, 12.0].choose(random).unwrap(),
+        *[0.0, 0.0, 1.0].choose(random).unwrap(),
+        *[0.0, 0.0, 0.5, 0.97].choose(random).unwrap(),
+    );
+    let logit = |id: usize| {
+        let value: f32 = spread
+            * (random.random::<f32>() + random.random::<f32>() + random.random::<f32>()
+                - if id < 6 { 0.5 } else { 1.5 });
+        if random.random_bool(holes) {
+            f32::NEG_INFINITY
+        } else if step > 0.0 {
+            value.round()
+        } else {
+            value
+        }
+    };
+    (0..VOCABULARY).map(logit).collect()
+}
+
+fn random_request(random: &mut StdRng) -> Value {
+    let options = json!({
+        "temperature": [0, 0.05, 0.7, 2], "top_k": [1, 2, 20, 200, 1100, 9999], "top_p": [0, 0.31, 0.83, 0.9931], "min_p": [0.001, 0.2, 1],
+        "top_n_sigma": [0.7, 3.1], "repetition_penalty": [0.5, 1.25], "presence_penalty": [-1.5, 0.5], "frequency_penalty": [-0.25, 0.25],
+        "repetition_penalty_window": [1, 7], "lz_penalty": [0.125], "dry_multiplier": [0.5], "dry_base": [1, 1.5], "dry_allowed_length": [1, 3],
+        "logit_bias": [{ "0": -100, "1400": 4 }, { "2": 0.5, "900": 100, "1503": 100 }],
+        "allowed_token_ids": [[1], [0, 2, 700, 1503], (0..KNOWN).step_by(2).collect::<Vec<_>>(), (2..KNOWN - 99).collect::<Vec<_>>()],
+    });
+    let mut request = json!({ "seed": random.random::<u32>(), "logprobs_mode": "processed" });
+    for (name, values) in options.as_object().unwrap() {
+        if random.random_bool(0.3) {
+            request[name] = values.as_array().unwrap().choose(random).unwrap().clone();
+        }
+    }
+    request
+}
+
+#[test]
+fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
+    let mut random = StdRng::seed_from_u64(1);
+    let isas: Vec<_> = Isa::present().collect();
+    let (mut compared, mut wide) = (0, 0);
+    for case in 0..2500 {
+        let (row, request) = (random_row(&mut random), random_request(&mut random));
+        let (alphabet, prompt_length) = (random.random_range(2..6), random.random_range(1..12));
+        let length = prompt_length + if case % 50 == 0 { 300 } else { random.random_range(0..25) };
+        let tokens: Vec<u32> = (0..length).map(|_| random.random_range(0..alphabet)).collect();
+        let (prompt, output) = tokens.split_at(prompt_length);
+        let choose = |width, logprobs| {
+            let mut sampler = Sampler {
+                tokens: tokens.clone(),
+                forced_width: width,
+                ..Sampler::new(program(&request, logprobs), 0, prompt)
+            };
+            sampler
+                .choose(Row::new(&row, isas[case % isas.len()]))
+                .ok()
+                .flatten()
+                .map(|decision| (decision.id, decision.scores))
+        };
+        let chosen = choose(None, Some(1));
+        for width in [1, 8, 128, VOCABULARY] {
+            assert_eq!(choose(Some(width), Some(1)), chosen, "case {case}, width {width}: {request}");
+        }
+
+        let Some(expected) = naive::distribution(&row, KNOWN, &request, prompt, output, |id| id == BREAKER) else {
+            continue;
+        };
+        let Some((id, Some(scores))) = choose(None, Some(VOCABULARY)) else {
+            assert!(expected.is_empty(), "case {case}: {request}");
+            continue;
+        };
+        assert_eq!(
+            scores.best.iter().map(|entry| entry.id).collect::<Vec<_>>(),
+            expected.iter().map(|entry| entry.0).collect::<Vec<_>>(),
+            "case {case}: {request}"
+        );
+        assert!(
+            scores
+                .best
+                .iter()
+                .zip(&expected)
+                .all(|(ours, naive)| (f64::from(ours.logprob).exp() - naive.1).abs() < 2e-6),
+            "case {case}"
+        );
+        let noise = Noise::new(request["seed"].as_i64().unwrap().into(), 0, tokens.len());
+        let score = |&(id, probability): &(u32, f64)| probability.ln() + noise.gumbel(id);
+        assert_eq!(
+            Some(id),
+            expected.iter().max_by(|a, b| score(a).total_cmp(&score(b))).map(|entry| entry.0),
+            "case {case}"
+        );
+        assert_eq!(chosen.map(|(id, _)| id), Some(id));
+        compared += 1;
+        wide += usize::from(request.get("top_p").is_some() && expected.len() > edited::SORT_LIMIT);
+    }
+    assert!(compared > 2200 && wide > 10, "{compared} compared, {wide} wide nuclei");
+}
+
+#[test]
+fn a_nucleus_that_ends_exactly_at_a_tie_takes_the_lower_ids() {
+    let mut row = vec![f32::NEG_INFINITY; VOCABULARY];
+    row[100..110].fill(1.5);
+    for (top_p, top_k) in [(0.3, 0), (0.7, 0), (0.3, 10), (0.7, 10)] {
+        let program = program(&json!({ "top_p": top_p, "top_k": top_k, "logprobs_mode": "processed" }), Some(20));
+        let best = Sampler::new(program, 0, &[0])
+            .choose(Row::new(&row, Isa::detect().unwrap()))
+            .unwrap()
+            .unwrap()
+            .scores
+            .unwrap()
+            .best;
+        assert!(best.iter().map(|entry| entry.id).eq(100..100 + (top_p * 10.0) as u32));
+    }
+}
+
+#[test]
+fn a_logit_that_is_not_finite_is_found_anywhere_in_the_row() {
+    for (isa, bad) in Isa::present().flat_map(|isa| [(isa, f32::NAN), (isa, f32::INFINITY)]) {
+        for at in [0, 17, 800, VOCABULARY - 1] {
+            let mut row = vec![0.0; VOCABULARY];
+            row[at] = bad;
+            let outcome =
+                Sampler::new(program(&json!({ "allowed_token_ids": [5] }), None), 0, &[0]).choose(Row::new(&row, isa));
+            assert!(matches!(outcome, Err(SamplingError::NotFinite)));
+        }
+    }
+}
+
+/// Fails when the statistic is more than four standard deviations from what chance gives, on either side.
+#[track_caller]
+fn assert_fits(counts: &[usize], probabilities: &[f64]) {
+    let draws = counts.iter().sum::<usize>() as f64;
+    let statistic: f64 =
+        counts.iter().zip(probabilities).map(|(&count, p)| (count as f64 - draws * p).powi(2) / (draws * p)).sum();
+    // The cube root of a chi-square over its degrees of freedom is close to normal (Wilson and Hilferty).
+    let freedom = (counts.len() - 1) as f64;
+    let variance = 2.0 / (9.0 * freedom);
+    let deviations = ((statistic / freedom).cbrt() - 1.0 + variance) / variance.sqrt();
+    assert!(deviations.abs() < 4.0, "chi-square {statistic} with {freedom} degrees of freedom");
+}
+
+#[test]
+fn draws_follow_the_probabilities() {
+    let row: Vec<f32> =
+        (0..VOCABULARY).map(|id| if id < 12 { 7.0 - 0.3 * id as f32 } else { (id % 5) as f32 / 4.0 }).collect();
+    for request in [
+        json!({ "seed": 1 }),
+        json!({ "seed": 2, "temperature": 1.5, "top_p": 0.9 }),
+        json!({ "seed": 3, "temperature": 0.7, "top_k": 9, "min_p": 0.05 }),
+    ] {
+        let expected = naive::distribution(&row, KNOWN, &request, &[0], &[], |_| false).unwrap();
+        // The tail is pooled by id, so that every cell expects enough draws.
+        let cell = |id: u32| if id < 12 { id as usize } else { 12 + id as usize % 20 };
+        let mut probabilities = vec![0.0; expected.iter().map(|(id, _)| cell(*id) + 1).max().unwrap()];
+        expected.iter().for_each(|(id, probability)| probabilities[cell(*id)] += probability);
+        let (mut sampler, mut counts) = (Sampler::new(program(&request, None), 0, &[0]), vec![0; probabilities.len()]);
+        (0..20_000).for_each(|_| {
+            counts[cell(sampler.choose(Row::new(&row, Isa::detect().unwrap())).unwrap().unwrap().id)] += 1
+        });
+        assert_fits(&counts, &probabilities);
+    }
+}
+
+#[test]
+fn neighbouring_seeds_choices_and_positions_are_independent() {
+    let candidates = [0, 1, 2, 3, 4, 5].map(|id| Candidate { id, logit: 0.0 });
+    let draw = |[seed, choice, position]: [i64; 3]| {
+        Noise::new(seed.into(), choice as usize, position as usize).draw(candidates[0], candidates.into_iter(), 1.0).id
+            as usize
+    };
+    for step in [[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, -1, 0], [1, 0, -1], [0, 1, -1]] {
+        let mut counts = [0; 36];
+        for trial in 0..27_000 {
+            let here = [trial % 30, trial / 30 % 30, trial / 900].map(|coordinate| 1 + 3 * coordinate);
+            counts[6 * draw(here) + draw([0, 1, 2].map(|axis| here[axis] + step[axis]))] += 1;
+        }
+        assert_fits(&counts, &[1.0 / 36.0; 36]);
+    }
+}

@@ -6,6 +6,7 @@ use anyhow::{Error, Result};
 use llguidance::toktrie::TokTrie;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokenizers::{AddedToken, Model, NormalizedString, Normalizer, OffsetType, PreTokenizedString, PreTokenizer};
 
 /// The parts of `tokenizer.json` that spell tokens. Leaving out the merges saves most of the time and memory.
 #[derive(Deserialize, Serialize)]
@@ -29,6 +30,7 @@ pub struct Tokenizer {
     /// The ids below [`Tokenizer::size`] that have no token.
     missing: Vec<u32>,
     longest_token: usize,
+    added_tokens: Vec<AddedToken>,
 }
 
 pub struct Encoded {
@@ -57,7 +59,8 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
         let missing = (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect();
         let longest_token = bytes.iter().map(|bytes| bytes.len()).max().unwrap_or(1);
-        Ok(Self { inner, bytes, is_special, missing, longest_token })
+        let added_tokens = inner.get_added_tokens_decoder().into_values().collect();
+        Ok(Self { added_tokens, inner, bytes, is_special, missing, longest_token })
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -73,6 +76,46 @@ impl Tokenizer {
             Some(start)
         });
         Ok(Encoded { offsets: starts.collect(), ids: encoding.get_ids().to_vec() })
+    }
+
+    /// Encodes as usual, except that an added token is plain text if one of `places` (ascending bytes) is inside it.
+    pub fn encode_as_text_at(&self, text: &str, places: &[usize], add_special_tokens: bool) -> Result<Vec<u32>> {
+        let mut encoding = self.inner.encode(text, false).map_err(Error::from_boxed)?;
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let mut ids = Vec::new();
+        // The run of text since the last genuine added token: where it starts in `ids` and in `text`.
+        let (mut run, mut is_forged) = ((0, 0), false);
+        let tokens = encoding.get_ids().iter().map(Some).zip(encoding.get_offsets().iter().copied());
+        for (id, (start, end)) in tokens.chain([(None, (text.len(), text.len()))]) {
+            let ends_run = id.is_none_or(|id| added.contains_key(id));
+            if ends_run && places.get(places.partition_point(|&place| place <= start)).is_some_and(|&place| place < end)
+            {
+                is_forged = true;
+                continue;
+            }
+            if ends_run && std::mem::take(&mut is_forged) {
+                ids.truncate(run.0);
+                ids.extend(self.encode_plain(&text[run.1..start]).map_err(Error::from_boxed)?);
+            }
+            ids.extend(id);
+            run = if ends_run { (ids.len(), end) } else { run };
+        }
+        encoding = ids.into_iter().map(|id| (id, String::new(), (0, 0), None, 0)).collect();
+        Ok(self.inner.post_process(encoding, None, add_special_tokens).map_err(Error::from_boxed)?.get_ids().to_vec())
+    }
+
+    /// The tokenizer's stages without the one that looks for added tokens.
+    fn encode_plain(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        let mut normalized = NormalizedString::from(text);
+        self.inner.get_normalizer().map(|stage| stage.normalize(&mut normalized)).transpose()?;
+        let mut pieces = PreTokenizedString::from(normalized);
+        self.inner.get_pre_tokenizer().map(|stage| stage.pre_tokenize(&mut pieces)).transpose()?;
+        pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
+        Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+    }
+
+    pub fn added_tokens(&self) -> &[AddedToken] {
+        &self.added_tokens
     }
 
     /// A bound that is known without tokenizing.

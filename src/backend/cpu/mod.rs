@@ -14,6 +14,8 @@ mod norm;
 mod pool;
 pub mod reduce;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 use std::cell::RefCell;

@@ -35,6 +35,12 @@ pub fn json_rule(schema: &Value) -> Result<String, &'static str> {
 }
 
 impl Source {
+    /// The grammar as one expression, if it is no more than that, so that another grammar can hold it.
+    pub fn expression(&self) -> Option<&str> {
+        let expression = self.lark.strip_prefix("start: ")?;
+        Some(expression.strip_prefix("CHOICE\nCHOICE: ").unwrap_or(expression)).filter(|rest| !rest.contains('\n'))
+    }
+
     /// The request's one grammar, in whichever spelling.
     pub fn take(fields: &mut Fields) -> Result<Option<Self>, Invalid> {
         let mut found = Vec::new();

@@ -1,0 +1,147 @@
+//! Conversations: from messages to a prompt's tokens, and from an output's text to tool calls.
+
+mod guard;
+mod messages;
+mod python_json;
+mod reasoning;
+mod template;
+pub mod tools;
+mod trim;
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use guard::Guard;
+pub use reasoning::ReasoningConfig;
+use serde_json::{Map, Value};
+use template::Template;
+use tools::{CallStyle, Tools};
+pub use trim::Trimmer;
+
+use crate::fields::{Fields, Invalid};
+use crate::text::{Tokenizer, TokenizerConfig};
+
+const SPECIAL_TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
+/// Ends the final message, so that its end can be found in the rendered text. The space shows whether the template trims.
+const FINAL_MESSAGE_END: &str = "\u{fdd1}\u{fdd2} ";
+
+/// What the operator decides.
+pub struct ChatConfig {
+    pub default_kwargs: Map<String, Value>,
+    pub trust_message_tokens: bool,
+    pub reasoning: ReasoningConfig,
+}
+
+pub struct Chat {
+    config: ChatConfig,
+    tokenizer: Arc<Tokenizer>,
+    special_tokens: Map<String, Value>,
+    /// Why there is none, if so.
+    template: Result<Template, String>,
+    /// Some models have a second template for conversations with tools.
+    tool_template: Option<Template>,
+}
+
+/// A rendered conversation.
+pub struct Rendered {
+    guard: Guard,
+    marked_text: String,
+    add_special_tokens: bool,
+    pub tools: Tools,
+    /// What `reasoning_effort` allows.
+    pub thinking_budget: Option<usize>,
+}
+
+impl Rendered {
+    /// The prompt, give or take a few marks.
+    pub fn text(&self) -> &str {
+        &self.marked_text
+    }
+
+    pub fn tokens(&self) -> Result<Vec<u32>, Invalid> {
+        self.guard.encode(&self.marked_text, self.add_special_tokens).map_err(|error| Invalid::new("messages", error))
+    }
+}
+
+impl Chat {
+    /// A model whose template is missing or broken can still serve completions, so that is an error only in chat.
+    pub fn new(tokenizer: Arc<Tokenizer>, tokenizer_config: &TokenizerConfig, config: ChatConfig) -> Self {
+        let compile = |name| {
+            tokenizer_config.chat_template(name).context("this model has no chat template").and_then(Template::compile)
+        };
+        let special = |name: &str| Some((name.into(), tokenizer_config.special_token(name)?.into()));
+        Self {
+            template: compile("default").map_err(|error| format!("{error:#}")),
+            tool_template: compile("tool_use").ok(),
+            special_tokens: SPECIAL_TOKEN_NAMES.into_iter().filter_map(special).collect(),
+            config,
+            tokenizer,
+        }
+    }
+
+    /// Why chat cannot work.
+    pub fn problem(&self) -> Option<&str> {
+        self.template.as_ref().err().map(String::as_str)
+    }
+
+    /// Takes the fields that make the prompt.
+    pub fn render(&self, fields: &mut Fields) -> Result<Rendered, Invalid> {
+        let mut messages = messages::take(fields)?;
+        let definitions: Vec<Value> = fields.take_or("tools", Vec::new())?;
+        let template = self.template_for(!definitions.is_empty())?;
+        let tools = Tools::take(fields, &definitions, template.call_style)?;
+        fields.refuse("chat_template", &[])?;
+
+        let is_continued = fields.take_or("continue_final_message", false)?;
+        let add_generation_prompt = fields.take_or("add_generation_prompt", !is_continued)?;
+        if is_continued && add_generation_prompt {
+            return Err(Invalid::new("continue_final_message", "cannot be true together with add_generation_prompt"));
+        }
+        let mut variables = self.config.default_kwargs.clone();
+        let thinking_budget = self.config.reasoning.take_effort(fields, &mut variables)?;
+        variables
+            .extend(fields.take::<bool>("enable_thinking")?.map(|enabled| ("enable_thinking".into(), enabled.into())));
+
+        let guard = Guard::new(Arc::clone(&self.tokenizer), self.config.trust_message_tokens);
+        let mut from_client: Map<String, Value> = fields.take_or("chat_template_kwargs", Map::new())?;
+        from_client.retain(|_, value| !value.is_null());
+        from_client.insert("tools".into(), if definitions.is_empty() { Value::Null } else { definitions.into() });
+        from_client.insert("documents".into(), fields.take_value("documents").unwrap_or_default());
+        variables.extend(from_client.into_iter().map(|(name, value)| (name, guard.mark(value))));
+        messages = messages.into_iter().map(|message| guard.mark_message(message)).collect();
+        if let Some(Value::String(content)) =
+            messages.last_mut().filter(|_| is_continued).map(|message| &mut message["content"])
+        {
+            content.push_str(FINAL_MESSAGE_END);
+        }
+        variables.extend(self.special_tokens.clone());
+        variables.insert("messages".into(), messages.into());
+        variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
+
+        let mut marked_text = template.render(&variables).map_err(|error| Invalid::new("messages", error))?;
+        if is_continued {
+            cut_after_final_message(&mut marked_text)?;
+        }
+        // Templates write their own BOS.
+        let add_special_tokens = fields.take_or("add_special_tokens", false)?;
+        Ok(Rendered { guard, marked_text, add_special_tokens, tools, thinking_budget })
+    }
+
+    fn template_for(&self, has_tools: bool) -> Result<&Template, Invalid> {
+        self.tool_template.as_ref().filter(|_| has_tools).map_or(self.template.as_ref(), Ok).map_err(|problem| {
+            Invalid::new(
+                "messages",
+                format!("{problem}; start the server with --chat-template FILE, or use /v1/completions"),
+            )
+        })
+    }
+}
+
+fn cut_after_final_message(text: &mut String) -> Result<(), Invalid> {
+    let end = (text.rfind(FINAL_MESSAGE_END.trim_end())).ok_or_else(|| {
+        Invalid::new("continue_final_message", "the chat template does not write the final message's content")
+    })?;
+    let is_trimmed = !text[end..].starts_with(FINAL_MESSAGE_END);
+    text.truncate(if is_trimmed { text[..end].trim_end().len() } else { end });
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! A Jinja chat template, in the environment that transformers gives it.
+
+use anyhow::{Context, Result, anyhow};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, Value};
+
+use super::CallStyle;
+use super::python_json::{float, tojson};
+
+const NAME: &str = "chat template";
+/// The instructions that one rendering may take: enough for tens of thousands of messages.
+const FUEL: u64 = 20_000_000;
+
+pub struct Template {
+    environment: Environment<'static>,
+    pub call_style: Option<CallStyle>,
+}
+
+impl Template {
+    pub fn compile(source: &str) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_fuel(Some(FUEL));
+        environment.add_filter("tojson", tojson);
+        environment.add_filter("string", string);
+        environment.add_function("raise_exception", |message: String| {
+            Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
+        });
+        environment.add_function("strftime_now", strftime_now);
+        environment
+            .add_template_owned(NAME, without_generation_tags(source))
+            .context("the chat template is not valid")?;
+        Ok(Self { environment, call_style: CallStyle::of_template(source) })
+    }
+
+    pub fn render(&self, variables: &serde_json::Map<String, serde_json::Value>) -> Result<String> {
+        self.environment.get_template(NAME)?.render(Serde(variables)).map_err(|error| {
+            anyhow!(
+                "the chat template refuses this conversation: {}",
+                error.detail().map_or_else(|| error.kind().to_string(), str::to_owned)
+            )
+        })
+    }
+}
+
+/// `{% generation %}` marks the assistant's text for trainers and writes nothing, like a block that is always taken.
+fn without_generation_tags(source: &str) -> String {
+    let mut source = source.to_owned();
+    for (tag, stand_in) in [("generation", "if true"), ("endgeneration", "endif")] {
+        for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
+            source = source.replace(&format!("{open} {tag} {close}"), &format!("{open} {stand_in} {close}"));
+        }
+    }
+    source
+}
+
+fn string(value: &Value) -> String {
+    match f64::try_from(value.clone()) {
+        Ok(number) if value.kind() == ValueKind::Number && !value.is_integer() && number.is_finite() => float(number),
+        _ => value.to_string(),
+    }
+}
+
+/// In UTC.
+fn strftime_now(format: &str) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, jiff::Timestamp::now())
+        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+}

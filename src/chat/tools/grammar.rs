@@ -1,0 +1,161 @@
+//! The grammar that makes calls name a known function and fit its schema.
+
+use serde_json::{Value, json};
+
+use super::elements::VALUE_END;
+use super::spelling::{ANNOTATIONS, Spelling};
+use super::{CLOSE, CallStyle, Demand, Function, OPEN, Tools, is_plain_name};
+use crate::fields::Invalid;
+use crate::sampling::TagPair;
+use crate::sampling::grammar::{Scope, Source, json_rule, literal};
+
+const ANY_TEXT: &str = "/(?s:.*)/";
+
+impl Tools {
+    /// The request's one grammar: that of the calls, of the `answer`, or of either. `tags` are the tokens for the call's
+    /// tags; a tokenizer without them spells the tags out.
+    pub fn combine_grammar(
+        &mut self,
+        answer: Option<Source>,
+        tags: Option<TagPair>,
+    ) -> Result<Option<Source>, Invalid> {
+        if self.demand == Demand::Never || (answer.is_none() && !self.is_guarded) {
+            return Ok(answer);
+        }
+        self.is_guarded = true;
+        let (open, close) = match tags {
+            Some(TagPair { open, close }) => (format!("<[{open}]>"), format!("<[{close}]>")),
+            None => (literal(OPEN), literal(CLOSE)),
+        };
+        let calls = if self.is_single { format!("{open} call") } else { format!(r#"{open} call ("\n" {open} call)*"#) };
+        let (start, scope) = match answer {
+            _ if self.demand == Demand::Required => (calls, Scope::Answer),
+            Some(answer) => {
+                self.is_either_or = true;
+                let reason =
+                    "cannot be combined with tools; use a JSON schema, a regex or a choice, or tool_choice none";
+                let expression = answer.expression().ok_or_else(|| Invalid::new(&answer.field, reason))?;
+                (format!("answer | {calls}\nanswer: {expression}"), Scope::Answer)
+            }
+            None if tags.is_some() => ("call".into(), Scope::ToolCall),
+            None => {
+                let body = if self.is_single { "lead call | ANY" } else { "(lead call)* ANY" };
+                (format!("{body}\nlead[lazy]: ANY {open}\nANY: {ANY_TEXT}"), Scope::Answer)
+            }
+        };
+        let mut rules = Vec::new();
+        let mut bodies = Vec::new();
+        for (number, function) in self.functions.iter().enumerate() {
+            let body = match self.style {
+                CallStyle::Json => json_call(function, number, &mut rules),
+                CallStyle::Elements => elements_call(function, number, &mut rules),
+            };
+            bodies.push(
+                body.map_err(|reason| {
+                    Invalid::new("tools", format!("the parameters of {:?}: {reason}", function.name))
+                })?,
+            );
+        }
+        if self.style == CallStyle::Elements {
+            rules.push(format!("text[lazy]: {ANY_TEXT} {}", literal(&format!("{VALUE_END}\n"))));
+        }
+        let lark = format!("start: {start}\ncall: ({}) {close}\n{}", bodies.join(" | "), rules.join("\n"));
+        Ok(Some(Source { field: "tools".into(), lark, scope }))
+    }
+}
+
+fn json_call(function: &Function, number: usize, rules: &mut Vec<String>) -> Result<String, String> {
+    let arguments = match function.is_enforced {
+        true if function.takes_nothing() => literal("{}"),
+        true => json_rule(&function.parameters)?,
+        false => json_rule(&json!({ "type": "object" }))?,
+    };
+    rules.push(format!("arguments_{number}: {arguments}"));
+    let head = literal(&format!("\n{{\"name\": \"{}\", \"arguments\": ", function.name));
+    Ok(format!(r#"{head} arguments_{number} "}}\n""#))
+}
+
+/// Parameters come in the schema's order.
+fn elements_call(function: &Function, number: usize, rules: &mut Vec<String>) -> Result<String, String> {
+    let Function { name, parameters, is_enforced } = function;
+    let mut items = vec![literal(&format!("\n<function={name}>\n"))];
+    if *is_enforced {
+        check_expressible(parameters)?;
+        let required: Vec<&str> =
+            parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+        let described = parameters["properties"].as_object().into_iter().flatten().map(|(key, _)| key.as_str());
+        let undescribed = required.iter().copied().filter(|key| parameters["properties"].get(key).is_none());
+        for (index, key) in described.chain(undescribed).enumerate() {
+            if !is_plain_name(key) {
+                return Err(format!("the name {key:?} cannot stand in a <parameter> tag"));
+            }
+            let value = element_value(parameters, key, &format!("value_{number}_{index}"), rules)?;
+            let optional = if required.contains(&key) { "" } else { "?" };
+            items.push(format!("({} ({value})){optional}", literal(&format!("<parameter={key}>\n"))));
+        }
+    } else {
+        items.push(r"(/<parameter=[^<>\p{Cc}]{1,64}>\n/ text)*".into());
+    }
+    items.push(literal("</function>\n"));
+    Ok(items.join(" "))
+}
+
+/// The value and the end of its element.
+fn element_value(parameters: &Value, key: &str, rule: &str, rules: &mut Vec<String>) -> Result<String, String> {
+    let ended = |text: &str| literal(&format!("{text}{VALUE_END}\n"));
+    let mut options = Vec::new();
+    match Spelling::of(parameters, key) {
+        Spelling::Text { choices: None, .. } => options.push("text".into()),
+        Spelling::Text { choices: Some(choices), is_nullable } => {
+            let writable = choices.into_iter().filter(|choice| !choice.contains(VALUE_END));
+            options.extend(writable.chain(is_nullable.then_some("None")).map(ended));
+        }
+        Spelling::Json { types } => {
+            let mut schema = parameters["properties"].get(key).unwrap_or(&parameters["additionalProperties"]).clone();
+            if schema.is_null() {
+                schema = json!({});
+            }
+            if let Some(schema) = schema.as_object_mut() {
+                let is_plain = schema.keys().all(|key| key == "type" || ANNOTATIONS.contains(&key.as_str()));
+                options.extend(
+                    ["True", "False"].map(ended).into_iter().filter(|_| is_plain && types.contains(&"boolean")),
+                );
+                schema.extend(
+                    ["$defs", "definitions"]
+                        .into_iter()
+                        .filter_map(|name| Some((name.into(), parameters.get(name)?.clone()))),
+                );
+            }
+            rules.push(format!("{rule}: {}", json_rule(&schema)?));
+            options.push(format!("{rule} {}", ended("")));
+        }
+    }
+    Ok(options.join(" | "))
+}
+
+/// Each parameter is enforced alone, so nothing may tie parameters together or point back at the whole.
+fn check_expressible(parameters: &Value) -> Result<(), String> {
+    let is_known = |key: &str| {
+        ["type", "properties", "required", "additionalProperties"].contains(&key) || ANNOTATIONS.contains(&key)
+    };
+    if let Some((key, _)) = parameters.as_object().into_iter().flatten().find(|(key, _)| !is_known(key)) {
+        return Err(format!("{key} at the top cannot be enforced in this model's call format"));
+    }
+    let mut open = vec![parameters];
+    while let Some(value) = open.pop() {
+        if let Some(target) = value["$ref"]
+            .as_str()
+            .filter(|target| !["#/$defs/", "#/definitions/"].iter().any(|home| target.starts_with(home)))
+        {
+            return Err(format!("the reference {target:?} must point into $defs in this model's call format"));
+        }
+        open.extend(
+            value
+                .as_array()
+                .into_iter()
+                .flatten()
+                .chain(value.as_object().into_iter().flat_map(|object| object.values())),
+        );
+    }
+    Ok(())
+}

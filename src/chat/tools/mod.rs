@@ -1,0 +1,168 @@
+//! Tools: what a request offers and demands, and the calls in an output.
+
+mod elements;
+mod grammar;
+mod json;
+mod parser;
+mod spelling;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashSet;
+
+pub use parser::{CallDelta, CallParser, Parsed};
+use serde_json::{Value, json};
+use spelling::ANNOTATIONS;
+
+use super::messages::read_each;
+use crate::fields::{Fields, Invalid};
+
+const OPEN: &str = "<tool_call>";
+const CLOSE: &str = "</tool_call>";
+const MAX_TOOLS: usize = 512;
+
+/// How a model writes a call between the tags.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CallStyle {
+    /// A JSON object with `name` and `arguments`.
+    Json,
+    /// `<function=NAME>` with a `<parameter=KEY>` element for each argument.
+    Elements,
+}
+
+impl CallStyle {
+    pub fn of_template(source: &str) -> Option<Self> {
+        source.contains(OPEN).then(|| if source.contains("<function=") { Self::Elements } else { Self::Json })
+    }
+}
+
+#[derive(Debug)]
+struct Function {
+    name: String,
+    parameters: Value,
+    /// A grammar holds its arguments to `parameters`.
+    is_enforced: bool,
+}
+
+impl Function {
+    /// A schema that names nothing means a function without parameters, though it would allow any.
+    fn takes_nothing(&self) -> bool {
+        let says_nothing = |(key, value): (&String, &Value)| {
+            key == "type"
+                || ANNOTATIONS.contains(&key.as_str())
+                || match key.as_str() {
+                    "properties" => *value == json!({}),
+                    "required" => *value == json!([]),
+                    "additionalProperties" => *value == false,
+                    _ => false,
+                }
+        };
+        self.parameters.as_object().into_iter().flatten().all(says_nothing)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Demand {
+    Never,
+    Auto,
+    Required,
+}
+
+#[derive(Debug)]
+pub struct Tools {
+    /// Those that may be called.
+    functions: Vec<Function>,
+    demand: Demand,
+    is_single: bool,
+    style: CallStyle,
+    /// A grammar makes every call well-formed, so a call can be streamed before its end is seen.
+    is_guarded: bool,
+    /// The output is either calls or an answer under another grammar, whose text must not be searched for calls.
+    is_either_or: bool,
+}
+
+impl Tools {
+    pub(super) fn take(fields: &mut Fields, definitions: &[Value], style: Option<CallStyle>) -> Result<Self, Invalid> {
+        fields.refuse("functions", &[json!([])])?;
+        fields.refuse("function_call", &[json!("none")])?;
+        let mut functions = read_functions(definitions)?;
+        let mut is_single = !fields.take_or("parallel_tool_calls", true)?;
+        let choice = fields.take_value("tool_choice").unwrap_or_else(|| json!("auto"));
+        let demand = match (choice.as_str(), choice["function"]["name"].as_str()) {
+            (Some("none"), _) => Demand::Never,
+            (Some("auto"), _) if functions.is_empty() => Demand::Never,
+            (Some("auto"), _) => Demand::Auto,
+            (Some("required"), _) => Demand::Required,
+            (_, Some(name)) => {
+                functions.retain(|function| function.name == name);
+                is_single = true;
+                Demand::Required
+            }
+            _ => return Err(Invalid::new("tool_choice", "must be none, auto, required or a function with a name")),
+        };
+        if demand == Demand::Required && functions.is_empty() {
+            return Err(Invalid::new("tool_choice", format!("{choice} matches nothing in `tools`")));
+        }
+        if demand != Demand::Never && style.is_none() {
+            let reason =
+                format!("the chat template has no {OPEN} format; start the server with a --chat-template that has");
+            return Err(Invalid::new("tools", reason));
+        }
+        functions.iter_mut().for_each(|function| function.is_enforced |= demand == Demand::Required);
+        let is_guarded = demand != Demand::Never && functions.iter().any(|function| function.is_enforced);
+        Ok(Self {
+            functions,
+            demand,
+            is_single,
+            style: style.unwrap_or(CallStyle::Json),
+            is_guarded,
+            is_either_or: false,
+        })
+    }
+
+    /// Tools are in the prompt, but none may be called.
+    pub fn are_forbidden(&self) -> bool {
+        self.demand == Demand::Never && !self.functions.is_empty()
+    }
+
+    /// The output must end with its first call.
+    pub fn allow_one_call(&self) -> bool {
+        self.demand != Demand::Never && self.is_single
+    }
+}
+
+fn read_functions(definitions: &[Value]) -> Result<Vec<Function>, Invalid> {
+    if definitions.len() > MAX_TOOLS {
+        return Err(Invalid::new("tools", format!("must be at most {MAX_TOOLS}")));
+    }
+    let definitions = serde_json::from_value(definitions.into()).map_err(|error| Invalid::new("tools", error))?;
+    let functions = read_each("tools", definitions, |mut tool| {
+        tool.take_if("type", "function", |kind: &String| kind == "function")?;
+        read_function(tool.require("function")?).map_err(|error| error.within("function"))
+    })?;
+    let mut names = HashSet::new();
+    if let Some(twice) = functions.iter().find(|function| !names.insert(&function.name)) {
+        return Err(Invalid::new("tools", format!("the name {:?} is used twice", twice.name)));
+    }
+    Ok(functions)
+}
+
+fn read_function(mut fields: Fields) -> Result<Function, Invalid> {
+    let name: String = fields.require("name")?;
+    if !is_plain_name(&name) || name.contains(['"', '\\']) {
+        return Err(Invalid::new(
+            "name",
+            "must be 1 to 256 bytes, without quotes, backslashes, angle brackets or control characters",
+        ));
+    }
+    let mut parameters: serde_json::Map<String, Value> = fields.take_or("parameters", serde_json::Map::new())?;
+    if !parameters.contains_key("$ref") && parameters.entry("type").or_insert_with(|| "object".into()) != "object" {
+        return Err(Invalid::new("parameters.type", "must be object"));
+    }
+    Ok(Function { name, parameters: parameters.into(), is_enforced: fields.take_or("strict", false)? })
+}
+
+/// Whether a name can stand inside an element's tag.
+fn is_plain_name(name: &str) -> bool {
+    (1..=256).contains(&name.len()) && !name.contains(|c: char| c.is_control() || c == '<' || c == '>')
+}

@@ -1,0 +1,119 @@
+//! How an argument is written inside a `<parameter>` element, by its schema. The grammar and the parser share this.
+
+use serde_json::Value;
+
+/// Keywords that constrain nothing.
+pub const ANNOTATIONS: [&str; 8] =
+    ["title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"];
+const MAX_ALTERNATIVES: usize = 64;
+
+#[derive(Debug, PartialEq)]
+pub enum Spelling<'a> {
+    /// Raw text: any, or one of `choices`.
+    Text { choices: Option<Vec<&'a str>>, is_nullable: bool },
+    /// JSON, or Python's `True`, `False` and `None`. Under a grammar this includes strings with a pattern, a format or a
+    /// length, since only their quoted form can be enforced.
+    Json { types: Vec<&'a str> },
+}
+
+impl<'a> Spelling<'a> {
+    /// `parameters` is the function's whole schema.
+    pub fn of(parameters: &'a Value, key: &str) -> Self {
+        let alternatives = alternatives(parameters, &parameters["properties"][key]);
+        let types: Vec<&str> = alternatives.iter().flat_map(|schema| types(schema)).collect();
+        let mut solid = alternatives.iter().filter(|schema| schema["type"] != "null");
+        let is_plain =
+            |key: &String| ["type", "enum", "const"].contains(&key.as_str()) || ANNOTATIONS.contains(&key.as_str());
+        match (solid.next(), solid.next()) {
+            (Some(schema @ Value::Object(keywords)), None)
+                if keywords.keys().all(is_plain)
+                    && types.contains(&"string")
+                    && types.iter().all(|kind| ["string", "null"].contains(kind)) =>
+            {
+                let choices = listed(schema).map(|values| values.iter().filter_map(Value::as_str).collect());
+                Self::Text { choices, is_nullable: types.contains(&"null") }
+            }
+            _ => Self::Json { types },
+        }
+    }
+
+    /// Whether the text is the value, so that it can be sent before its end.
+    pub fn is_verbatim(&self) -> bool {
+        matches!(self, Self::Text { is_nullable: false, .. })
+    }
+
+    /// The value as JSON text. `is_enforced` says that a grammar wrote it.
+    pub fn to_json(&self, text: &str, is_enforced: bool) -> String {
+        let as_string = || Value::from(text).to_string();
+        let json = match text.trim() {
+            "True" => "true",
+            "False" => "false",
+            "None" => "null",
+            other => other,
+        };
+        match self {
+            Self::Text { is_nullable: true, .. } if json == "null" => json.into(),
+            Self::Text { .. } => as_string(),
+            Self::Json { .. } if is_enforced => json.into(),
+            Self::Json { types } => match serde_json::from_str::<Value>(json) {
+                Ok(value) if !types.contains(&"string") => {
+                    if value.is_string() {
+                        as_string()
+                    } else {
+                        json.into()
+                    }
+                }
+                Ok(value) if !value.is_string() && types.iter().any(|kind| has_type(&value, kind)) => json.into(),
+                _ => as_string(),
+            },
+        }
+    }
+}
+
+/// Follows references and opens unions, where nothing stands beside them.
+fn alternatives<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
+    let (mut open, mut found) = (vec![schema], Vec::new());
+    // The bound ends a cycle of references.
+    for _ in 0..MAX_ALTERNATIVES {
+        let Some(schema) = open.pop() else { break };
+        let mut keywords =
+            schema.as_object().into_iter().flatten().filter(|(key, _)| !ANNOTATIONS.contains(&key.as_str()));
+        match (keywords.next().map(|(key, value)| (key.as_str(), value)), keywords.next()) {
+            (Some(("anyOf", Value::Array(options))), None) => open.extend(options),
+            (Some(("$ref", Value::String(target))), None) => {
+                open.push(target.strip_prefix('#').and_then(|pointer| root.pointer(pointer)).unwrap_or(&Value::Null));
+            }
+            _ => found.push(schema),
+        }
+    }
+    found.extend(open);
+    found
+}
+
+fn listed(schema: &Value) -> Option<&[Value]> {
+    schema.get("const").map(std::slice::from_ref).or_else(|| Some(schema["enum"].as_array()?))
+}
+
+fn types(schema: &Value) -> Vec<&str> {
+    let declared: Vec<&str> = match &schema["type"] {
+        Value::String(kind) => vec![kind],
+        Value::Array(kinds) => kinds.iter().filter_map(Value::as_str).collect(),
+        _ if listed(schema).is_some() => vec!["string", "number", "boolean", "null", "array", "object"],
+        _ => Vec::new(),
+    };
+    declared
+        .into_iter()
+        .filter(|kind| listed(schema).is_none_or(|values| values.iter().any(|value| has_type(value, kind))))
+        .collect()
+}
+
+fn has_type(value: &Value, kind: &str) -> bool {
+    match value {
+        Value::Null => kind == "null",
+        Value::Bool(_) => kind == "boolean",
+        Value::Number(number) => kind == "number" || (kind == "integer" && !number.is_f64()),
+        Value::String(_) => kind == "string",
+        Value::Array(_) => kind == "array",
+        Value::Object(_) => kind == "object",
+    }
+}

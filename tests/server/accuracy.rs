@@ -1,0 +1,108 @@
+//! The tiny checkpoints against what transformers computed from them.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// The mean error of the prompt's logprobs, in units of transformers' own error in bf16.
+fn relative_error(server: &Server, expected: &Value) -> f64 {
+    let choice = server.choice(&json!({ "prompt": expected["prompt"], "echo": true, "logprobs": 0, "max_tokens": 0 }));
+    let (ours, theirs) =
+        (numbers(&list(&choice["logprobs"]["token_logprobs"])[1..].into()), numbers(&expected["logprobs"]));
+    assert_eq!(ours.len(), theirs.len());
+    let total: f64 = ours.iter().zip(&theirs).map(|(ours, theirs)| (ours - theirs).abs()).sum();
+    total / ours.len() as f64 / expected["mean_bf16_error"].as_f64().unwrap()
+}
+
+#[test]
+fn f32_matches_transformers_whole_and_in_chunks() {
+    for (family, chunk) in FAMILIES.into_iter().flat_map(|family| [(family, "512"), (family, "37")]) {
+        let server = Server::start(fixture(family), &["--dtype", "f32", "--max-num-batched-tokens", chunk]);
+        let expected = read_json(fixture(family).join("expected.json"));
+        let error = relative_error(&server, &expected);
+        assert!(error < 0.002, "{family}: {error}");
+
+        // One batch, with forks and cache hits.
+        let rows = expected["logits"].as_object().unwrap();
+        let prompts: Vec<_> =
+            rows.keys().map(|position| &list(&expected["prompt"])[..=position.parse().unwrap()]).collect();
+        let answer = server.ask(
+            COMPLETIONS,
+            &json!({ "prompt": prompts, "max_tokens": 1, "logprobs": 20, "return_tokens_as_token_ids": true }),
+        );
+        for (choice, logits) in list(&answer["choices"]).iter().zip(rows.values().map(numbers)) {
+            let log_sum_exp = logits.iter().map(|logit| logit.exp()).sum::<f64>().ln();
+            for (name, logprob) in choice["logprobs"]["top_logprobs"][0].as_object().unwrap() {
+                let id: usize = name.strip_prefix("token_id:").unwrap().parse().unwrap();
+                assert_close(&[logprob.as_f64().unwrap()], &[logits[id] - log_sum_exp], 1e-3);
+            }
+        }
+    }
+}
+
+#[test]
+fn sixteen_bits_are_as_exact_as_transformers_bf16_on_every_instruction_set() {
+    // On a GPU every matmul's result is rounded too.
+    let (instruction_sets, limit) = match device().as_str() {
+        "cpu" => (&["plain", "avx2", "avx512", "avx512-bf16"][..], 1.0),
+        _ => (&["plain"][..], 2.0),
+    };
+    for family in FAMILIES {
+        let expected = read_json(fixture(family).join("expected.json"));
+        for (isa, dtype) in instruction_sets.iter().flat_map(|isa| [(isa, "bf16"), (isa, "f16")]) {
+            let mut command = sconce("serve", fixture(family), &["--dtype", dtype]);
+            command.env("SCONCE_ISA", isa);
+            let error = relative_error(&Server::spawn(command), &expected);
+            assert!(error < if dtype == "bf16" { limit } else { limit / 4.0 }, "{family} {isa} {dtype}: {error}");
+        }
+    }
+}
+
+#[test]
+fn portable_decoding_of_forks_agrees_with_scoring() {
+    let server = Server::start(fixture("qwen3"), &["--backend", "portable", "--dtype", "f32"]);
+    let request = json!({
+        "prompt": [vec![7; 45], vec![9; 270], vec![5]], "n": 2, "max_tokens": 24, "seed": 1, "ignore_eos": true, "logprobs": 0,
+        "return_token_ids": true,
+    });
+    for choice in list(&server.ask(COMPLETIONS, &request)["choices"]) {
+        let ids = [list(&choice["prompt_token_ids"]), list(&choice["token_ids"])].concat();
+        let scored = server.choice(&json!({ "prompt": ids, "echo": true, "logprobs": 0, "max_tokens": 0 }));
+        let scored = numbers(&list(&scored["logprobs"]["token_logprobs"])[ids.len() - 24..].into());
+        assert_close(&numbers(&choice["logprobs"]["token_logprobs"]), &scored, 1e-3);
+    }
+}
+
+#[test]
+fn check_passes_and_names_the_oracle_that_it_skips() {
+    for (family, last_line) in FAMILIES.into_iter().zip([": ok", ": ok", "rope_scaling", ": ok", "biases"]) {
+        let output = sconce("check", fixture(family), &[]).output().unwrap();
+        let report = String::from_utf8(output.stdout).unwrap();
+        assert!(output.status.success() && report.trim_end().ends_with(last_line), "{family}: {report}");
+    }
+}
+
+#[test]
+fn check_fails_when_f16_overflows() {
+    let model = copy_fixture("llama");
+    let path = model.path().join("model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap();
+    let values = tensors.get_mut("model.layers.0.self_attn.v_proj.weight").unwrap();
+    *values = (&*values * 1e5).unwrap();
+    candle_core::safetensors::save(&tensors, &path).unwrap();
+    let output = sconce("check", model.path(), &["--dtype", "f16"]).output().unwrap();
+    assert!(!output.status.success() && String::from_utf8(output.stdout).unwrap().contains("FAILED"));
+}
+
+#[test]
+fn the_index_decides_between_shards_that_repeat_a_name() {
+    let model = copy_fixture("qwen2");
+    let shards = [1, 2].map(|number| model.path().join(format!("model-0000{number}-of-00002.safetensors")));
+    let tensors =
+        shards.each_ref().map(|shard| candle_core::safetensors::load(shard, &candle_core::Device::Cpu).unwrap());
+    for (own, other) in [(0, 1), (1, 0)] {
+        let stale = tensors[other].iter().map(|(name, tensor)| (name.clone(), tensor.zeros_like().unwrap()));
+        candle_core::safetensors::save(&stale.chain(tensors[own].clone()).collect(), &shards[own]).unwrap();
+    }
+    assert!(relative_error(&Server::start(model.path(), &[]), &read_json(model.path().join("expected.json"))) < 1.0);
+}

@@ -1,0 +1,59 @@
+//! Clients that leave or do not read hold up nobody.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn send(server: &Server, body: &Value) -> TcpStream {
+    let (mut connection, body) = (TcpStream::connect(&server.address).unwrap(), body.to_string());
+    write!(connection, "POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+        .unwrap();
+    connection
+}
+
+#[test]
+fn a_client_that_leaves_frees_its_place_and_its_pages() {
+    // One sequence runs at a time and fills the cache, so the last request is served only after the others are gone.
+    let server = Server::start(
+        fixture("qwen3"),
+        &["--max-num-seqs", "1", "--kv-cache-tokens", "4096", "--max-num-batched-tokens", "2"],
+    );
+    let endless_decoding = json!({ "prompt": vec![[5]; 32], "n": 128, "max_tokens": 4095, "ignore_eos": true });
+    let endless_prefill = json!({ "prompt": vec![vec![5; 4000]; 900], "max_tokens": 1, "echo": true, "logprobs": 0 });
+    for (number, (request, stream)) in
+        [(&endless_decoding, true), (&endless_decoding, false), (&endless_prefill, true), (&endless_prefill, false)]
+            .into_iter()
+            .enumerate()
+    {
+        let connections = ["running", "queued"].map(|place| {
+            // The log names an unknown field when the request has been read.
+            let marker = format!("{place}-{number}");
+            let connection = send(&server, &with(request, json!({ "stream": stream, &marker: 1 })));
+            server.await_log(&marker);
+            connection
+        });
+        server.choice(&json!({ "prompt": "a", "max_tokens": 1, "priority": -1 }));
+        drop(connections);
+        let answer = server.ask(COMPLETIONS, &json!({ "prompt": vec![6; 40], "max_tokens": 9, "ignore_eos": true }));
+        assert_eq!(answer["usage"]["completion_tokens"], 9);
+    }
+}
+
+#[test]
+fn a_slow_reader_holds_up_nobody_and_loses_nothing() {
+    let server = Server::start(fixture("qwen3"), &["--max-num-seqs", "1"]);
+    // Far more than the sockets' buffers hold.
+    let mut slow = send(
+        &server,
+        &json!({ "prompt": "a", "n": 64, "max_tokens": 250, "ignore_eos": true, "logprobs": 20, "stream": true }),
+    );
+    let mut received = [0; 1000];
+    slow.read_exact(&mut received).unwrap();
+    server.choice(&json!({ "prompt": "b" }));
+    let rest =
+        BufReader::new(received.chain(slow)).lines().map(Result::unwrap).take_while(|line| line != "data: [DONE]");
+    assert_eq!(rest.filter(|line| line.starts_with("data: {")).count(), 64 * 250);
+}

@@ -1,0 +1,121 @@
+//! A request and its seed fix every bit, whatever else the server does.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const OUTPUT: usize = 128;
+
+fn requests(extra: &Value) -> Vec<Value> {
+    let request = |index: usize| {
+        // Prompts share their starts, and one crosses a block of the attention.
+        let prompt: Vec<usize> =
+            (0..if index == 9 { 250 } else { 3 + 7 * index }).map(|at| 3 + (at * at + at / 40 * index) % 300).collect();
+        let base = json!({
+            "prompt": prompt, "seed": index, "temperature": 0.8, "max_tokens": OUTPUT, "ignore_eos": true, "logprobs": 2,
+            "return_token_ids": true, "n": 1 + index / 14,
+        });
+        with(&base, extra.clone())
+    };
+    (0..16).map(request).collect()
+}
+
+fn alone(server: &Server, requests: &[Value]) -> Vec<Value> {
+    requests.iter().map(|request| server.ask(COMPLETIONS, request)["choices"].take()).collect()
+}
+
+fn together(server: &Server, requests: &[Value]) -> Vec<Value> {
+    std::thread::scope(|scope| {
+        let clients: Vec<_> = requests.chunks(1).map(|request| scope.spawn(|| alone(server, request))).collect();
+        clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
+    })
+}
+
+/// Returns the answers.
+fn assert_reproducible(family: &str, isa: &str, extra: &Value) -> Vec<Value> {
+    let start = |flags: &[&str]| {
+        let mut command = sconce("serve", fixture(family), flags);
+        command.env("SCONCE_ISA", isa);
+        Server::spawn(command)
+    };
+    let requests = requests(extra);
+    let warm = start(&[]);
+    let salted: Vec<_> =
+        requests.iter().map(|request| with(request, json!({ "cache_salt": request["seed"].to_string() }))).collect();
+    let expected = alone(&warm, &salted);
+    assert!(together(&warm, &salted) == expected, "with a warm cache");
+    assert!(warm.ask(COMPLETIONS, &salted[9])["usage"]["prompt_tokens_details"]["cached_tokens"] == 224);
+    for flags in
+        [&[][..], &["--max-num-batched-tokens", "32"], &["--threads", "1"], &["--threads", "3", "--max-num-seqs", "5"]]
+    {
+        assert!(together(&start(flags), &requests) == expected, "with {flags:?}");
+    }
+    let cramped = start(&["--kv-cache-tokens", "416"]);
+    assert!(together(&cramped, &requests) == expected, "when preempted");
+    cramped.await_log("preempted");
+
+    for choice in expected.iter().flat_map(list) {
+        let ids = [list(&choice["prompt_token_ids"]), list(&choice["token_ids"])].concat();
+        let scored = warm.choice(&json!({ "prompt": ids, "echo": true, "max_tokens": 0, "logprobs": 2 }));
+        for field in ["token_logprobs", "top_logprobs"] {
+            assert!(
+                list(&scored["logprobs"][field]).ends_with(list(&choice["logprobs"][field])),
+                "when scored with echo"
+            );
+        }
+    }
+    expected
+}
+
+#[test]
+fn sixteen_requests_repeat_under_any_load() {
+    for (family, isa) in [("qwen3", ""), ("qwen3", "avx2"), ("qwen2", ""), ("llama-biased", "plain")] {
+        let answers = assert_reproducible(family, isa, &json!({}));
+        assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == OUTPUT));
+        assert_ne!(answers[15][0]["token_ids"], answers[15][1]["token_ids"]);
+    }
+}
+
+#[test]
+fn they_repeat_with_every_stage_on() {
+    let stages = json!({
+        "top_n_sigma": 3, "top_k": 200, "top_p": 0.98, "min_p": 0.001, "repetition_penalty": 1.1, "repetition_penalty_window": 50,
+        "presence_penalty": 0.2, "frequency_penalty": 0.1, "lz_penalty": 0.3, "dry_multiplier": 0.8, "logit_bias": { "70": 2, "71": -2 },
+        "bad_words": ["cat"], "allowed_token_ids": (0..330).collect::<Vec<_>>(), "min_tokens": 5, "adaptive_sampling": true,
+        "greedy_threshold": 0.1, "greedy_first_token": true, "sampling_schedule": [{ "positions": [10, 20], "temperature": 1.5 }],
+        "thinking_token_budget": 9, "min_thinking_tokens": 3, "trace": true,
+    });
+    assert_reproducible("qwen3", "", &stages);
+    assert_reproducible("qwen3", "", &with(&stages, json!({ "guided_regex": "([a-z]{1,6}[ ,])+" })));
+}
+
+#[test]
+fn the_last_page_of_a_large_cache_is_like_the_first() {
+    // Many layers make pages large, so that the last lies beyond 2^32 values. Only the pages in use take memory.
+    let model = copy_fixture("qwen2-yarn");
+    let mut config = read_json(model.path().join("config.json"));
+    let path = model.path().join("model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap();
+    let layers = 512;
+    for (name, tensor) in tensors.clone().iter().filter(|(name, _)| name.contains("layers.0.")) {
+        tensors
+            .extend((2..layers).map(|layer| (name.replace("layers.0.", &format!("layers.{layer}.")), tensor.clone())));
+    }
+    config["num_hidden_layers"] = layers.into();
+    std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+    candle_core::safetensors::save(&tensors, &path).unwrap();
+
+    use sconce::internals::{BackendChoice, Checkpoint, DTypeChoice, DeviceChoice, Hardware, Plan};
+    let checkpoint = Checkpoint::open(model.path().to_str().unwrap()).unwrap();
+    let hardware = Hardware::open(DeviceChoice::Cpu, Some(1)).unwrap();
+    let (mut model, _) = hardware.load(&checkpoint, BackendChoice::Auto, DTypeChoice::Auto).unwrap();
+    let last_page = (1 << 33) / model.page_bytes() + 1;
+    model.allocate_cache(last_page + 1).unwrap();
+    let mut plan = Plan::default();
+    for (page, tokens) in [(0, [5, 6, 7]), (1, [8, 9, 9]), (last_page, [5, 6, 7])] {
+        plan.push_span(&tokens, 0, &[page as u32], 1);
+    }
+    model.submit(&plan).unwrap();
+    let rows = model.collect(0..3).unwrap();
+    assert!(rows[0].whole() == rows[2].whole() && rows[0].whole() != rows[1].whole());
+}

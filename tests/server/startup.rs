@@ -1,0 +1,164 @@
+//! Flags, the config file, and all that ends start-up.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::support::*;
+
+#[track_caller]
+fn assert_fails(model: impl AsRef<Path>, flags: &[&str], words: &[&str]) {
+    let output = sconce("serve", model, flags).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        output.status.code() == Some(1) && log.lines().count() == 1 && words.iter().all(|word| log.contains(word)),
+        "{log}"
+    );
+}
+
+#[test]
+fn a_broken_checkpoint_is_one_line() {
+    assert_fails("/no/such/folder", &[], &["/no/such/folder", "--model"]);
+    assert_fails("nobody/nothing", &[], &["nobody/nothing", "HF_HUB_OFFLINE"]);
+    for file in ["config.json", "tokenizer.json", "model-00002-of-00002.safetensors"] {
+        let model = copy_fixture("qwen2");
+        let bytes = std::fs::read(model.path().join(file)).unwrap();
+        for length in [bytes.len() - 2, 20, 3, 0] {
+            std::fs::write(model.path().join(file), &bytes[..length]).unwrap();
+            assert_fails(model.path(), &[], &[file, "damaged"]);
+        }
+        std::fs::remove_file(model.path().join(file)).unwrap();
+        assert_fails(model.path(), &[], &[file, "complete checkpoint"]);
+    }
+}
+
+#[test]
+fn a_config_feature_that_is_missing_is_refused_by_name() {
+    for (change, word) in [
+        (json!({ "model_type": "mamba" }), "mamba"),
+        (json!({ "architectures": ["Qwen2ForSequenceClassification"] }), "Classification"),
+        (json!({ "quantization_config": { "quant_method": "fp8" } }), "quantization_config"),
+        (json!({ "use_sliding_window": true }), "use_sliding_window"),
+        (json!({ "layer_types": ["full_attention", "sliding_attention"] }), "sliding_attention"),
+        (json!({ "hidden_act": "gelu" }), "hidden_act"),
+        (json!({ "rope_scaling": { "rope_type": "longrope" } }), "longrope"),
+        (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
+        (json!({ "num_key_value_heads": 0 }), "num_key_value_heads"),
+        (json!({ "num_key_value_heads": 2 }), "must divide"),
+        (json!({ "intermediate_size": 78 }), "gate_proj"),
+        (json!({ "num_hidden_layers": 3 }), "layers.2"),
+    ] {
+        let model = copy_fixture("qwen2");
+        let path = model.path().join("config.json");
+        std::fs::write(&path, with(&read_json(&path), change).to_string()).unwrap();
+        assert_fails(model.path(), &[], &[word]);
+    }
+}
+
+#[test]
+fn wrong_settings_are_one_line() {
+    let (model, file) = (fixture("qwen3"), tempfile::NamedTempFile::new().unwrap());
+    let path = file.path().to_str().unwrap();
+    for (config, word) in [
+        ("max_num_seq = 4", "max_num_seq"),
+        ("threads = 0", "threads"),
+        ("port = \"eighty\"", "port"),
+        ("device = \"tpu\"", "tpu"),
+        ("\n\nhost = ", "line 3"),
+        ("[sampling]\ntemperatur = 1", "sampling.temperatur"),
+        ("[sampling]\ntop_p = 3", "sampling.top_p"),
+        ("[sampling]\ntemperature = nan", "temperature"),
+        ("[adaptive]\nthinking_gate = 2", "adaptive.thinking_gate"),
+        ("[reasoning.budgets]\nhuge = 2", "huge"),
+    ] {
+        std::fs::write(path, config).unwrap();
+        assert_fails(&model, &["--config", path], &[word]);
+    }
+    std::fs::write(path, "{% for %}").unwrap();
+    assert_fails(&model, &["--chat-template", path], &["not valid", "--chat-template"]);
+    assert_fails(&model, &["--config", "/no/such.toml"], &["/no/such.toml"]);
+    assert_fails(&model, &["--trace-file", "/no/such/trace"], &["--trace-file"]);
+    assert_fails(&model, &["--max-model-len", "4097"], &["4096", "--max-model-len"]);
+    assert_fails(&model, &["--max-model-len", "100", "--kv-cache-tokens", "64"], &["100", "64"]);
+    assert_fails(&model, &["--kv-cache-tokens", "4000000000"], &["--kv-cache-tokens"]);
+    assert_fails(&model, &["--device", "cpu", "--backend", "portable", "--dtype", "bf16"], &["only f32"]);
+    assert_fails(&model, &["--device", if cfg!(feature = "metal") { "cuda" } else { "metal" }], &["--features"]);
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port().to_string();
+    assert_fails(&model, &["--port", &port], &[&port, "--port"]);
+}
+
+#[test]
+fn the_log_names_the_setup_and_yarn_lengthens_the_context() {
+    let mut command = sconce("serve", fixture("qwen2-yarn"), &["--device", "cpu"]);
+    command.env("SCONCE_ISA", "plain");
+    let server = Server::spawn(command);
+    assert!(
+        ["qwen2-yarn", "device cpu", "instruction set plain", "cache of"]
+            .iter()
+            .all(|word| server.log().contains(word))
+    );
+    assert!(
+        server.ask(COMPLETIONS, &json!({ "prompt": "a" }))["system_fingerprint"]
+            .as_str()
+            .unwrap()
+            .ends_with("cpu-tuned-plain-bf16")
+    );
+    assert_eq!(server.get("/v1/models").1["data"][0]["max_model_len"], 512);
+}
+
+#[test]
+fn flags_win_over_the_file_either_way() {
+    let table = Table::constant(&[("a", 1.0), ("b", 0.0)]);
+    for (config, flags, is_greedy) in [
+        ("force_greedy = true", &[][..], true),
+        ("force_greedy = true", &["--force-greedy", "false"], false),
+        ("force_greedy = false", &["--force-greedy"], true),
+        ("force_greedy = false", &[], false),
+    ] {
+        let server = table.serve_with_config(config, flags);
+        let request = json!({ "prompt": "a", "max_tokens": 4, "logit_bias": { server.id("b").to_string(): 50 }, "presence_penalty": 2 });
+        assert_eq!(server.text(&request), if is_greedy { "aaaa" } else { "bbbb" });
+        assert_eq!(server.text(&with(&request, json!({ "bad_words": ["a"] }))), "bbbb");
+    }
+}
+
+#[test]
+fn sampling_defaults_come_from_the_request_then_the_file_then_the_model() {
+    let model = copy_fixture("qwen3");
+    std::fs::write(
+        model.path().join("generation_config.json"),
+        r#"{"temperature": 0.5, "top_k": 20, "eos_token_id": [7, 8], "do_sample": true}"#,
+    )
+    .unwrap();
+    let in_force = |server: &Server, fields| {
+        let trace = &server.choice(&with(&json!({ "prompt": "a", "trace": true }), fields))["trace"][0];
+        json!([trace["temperature"], trace["remaining"]["top_k"], trace["decided_by"]])
+    };
+    let server =
+        Server::with_config(model.path(), "[sampling]\ntemperature = 0.25\nmax_tokens = 5\nignore_eos = true", &[]);
+    assert!(server.log().contains(r#""temperature":0.25"#) && server.log().contains(r#""top_k":20"#));
+    assert_eq!(in_force(&server, json!({ "temperature": null })), json!([0.25, 20, "sample"]));
+    assert_eq!(in_force(&server, json!({ "temperature": 2, "top_k": -1 })), json!([2.0, 332, "sample"]));
+    for (fields, length) in [(json!({}), 5), (json!({ "ignore_eos": false }), 1)] {
+        let answer = server.ask(COMPLETIONS, &with(&json!({ "prompt": "a", "allowed_token_ids": [0, 2, 8] }), fields));
+        assert_eq!(answer["usage"]["completion_tokens"], length);
+    }
+    let server = Server::start(model.path(), &["--generation-config", "none"]);
+    assert_eq!(in_force(&server, json!({})), json!([1.0, 332, "sample"]));
+}
+
+#[test]
+fn the_shipped_configs_start() {
+    let files: Vec<_> = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("configs")
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
+    assert!(!files.is_empty());
+    for file in files {
+        Server::start(fixture("qwen3"), &["--config", file.to_str().unwrap(), "--max-model-len", "64"])
+            .choice(&json!({ "prompt": "a" }));
+    }
+}

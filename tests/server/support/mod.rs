@@ -1,0 +1,197 @@
+//! Starts servers and talks to them.
+//!
+//! `SCONCE_TEST_COMMAND` replaces the binary with another command line, and `SCONCE_TEST_DEVICE` replaces `cpu`.
+
+mod table;
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+pub use table::Table;
+
+pub const COMPLETIONS: &str = "/v1/completions";
+pub const CHAT: &str = "/v1/chat/completions";
+pub const FAMILIES: [&str; 5] = ["qwen3", "qwen2", "qwen2-yarn", "llama", "llama-biased"];
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// A copy of a fixture that a test may change.
+pub fn copy_fixture(name: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in fixture(name).read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    folder
+}
+
+/// `base` with the fields of `more`.
+pub fn with(base: &Value, more: Value) -> Value {
+    let mut merged = base.clone();
+    merged.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    merged
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("{value} is not a list"))
+}
+
+pub fn numbers(value: &Value) -> Vec<f64> {
+    list(value).iter().map(|number| number.as_f64().unwrap()).collect()
+}
+
+/// The strings at `pointer` in the chunks, joined.
+pub fn joined(chunks: &[Value], pointer: &str) -> String {
+    chunks.iter().filter_map(|chunk| chunk.pointer(pointer)?.as_str()).collect()
+}
+
+#[track_caller]
+pub fn assert_close(actual: &[f64], expected: &[f64], tolerance: f64) {
+    assert_eq!(actual.len(), expected.len(), "{actual:?} against {expected:?}");
+    assert!(actual.iter().zip(expected).all(|(a, b)| (a - b).abs() <= tolerance), "{actual:?} against {expected:?}");
+}
+
+pub fn device() -> String {
+    std::env::var("SCONCE_TEST_DEVICE").unwrap_or_else(|_| "cpu".into())
+}
+
+pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Command {
+    let line = std::env::var("SCONCE_TEST_COMMAND").ok();
+    let words: Vec<&str> = line.as_ref().map_or(vec![env!("CARGO_BIN_EXE_sconce")], |line| line.split(' ').collect());
+    let mut command = Command::new(words[0]);
+    command.args(&words[1..]).arg(subcommand).arg("--model").arg(model.as_ref()).args(flags);
+    command.env("RUST_LOG", "sconce=debug").env("HF_HUB_OFFLINE", "1");
+    let device = device();
+    for (flag, value) in [("--device", device.as_str()), ("--port", "0")] {
+        if !flags.contains(&flag) && (subcommand == "serve" || flag == "--device") {
+            command.args([flag, value]);
+        }
+    }
+    command
+}
+
+pub struct Server {
+    process: Child,
+    pub address: String,
+    log: Arc<Mutex<String>>,
+    agent: ureq::Agent,
+}
+
+impl Server {
+    pub fn start(model: impl AsRef<Path>, flags: &[&str]) -> Self {
+        Self::spawn(sconce("serve", model, flags))
+    }
+
+    pub fn with_config(model: impl AsRef<Path>, config: &str, flags: &[&str]) -> Self {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, config).unwrap();
+        Self::start(model, &[flags, &["--config", file.path().to_str().unwrap()]].concat())
+    }
+
+    pub fn spawn(mut command: Command) -> Self {
+        let config =
+            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(PATIENCE));
+        let process = command.stderr(Stdio::piped()).spawn().unwrap();
+        let mut server = Self { process, address: String::new(), log: Arc::default(), agent: config.build().into() };
+        let log = Arc::clone(&server.log);
+        let lines = BufReader::new(server.process.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let mut lines = lines.inspect(move |line| *log.lock().unwrap() += &format!("{line}\n"));
+        let address = lines.find_map(|line| Some(line.split_once("listening on http://")?.1.to_owned()));
+        server.address = address.unwrap_or_else(|| panic!("the server did not start:\n{}", server.log()));
+        std::thread::spawn(move || lines.count());
+        server
+    }
+
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
+    /// The log, once it holds `text`.
+    pub fn await_log(&self, text: &str) -> String {
+        let attempts = std::iter::repeat_with(|| self.log()).take(3000);
+        let mut attempts = attempts.inspect(|_| std::thread::sleep(Duration::from_millis(10)));
+        attempts.find(|log| log.contains(text)).unwrap_or_else(|| panic!("no {text:?} in:\n{}", self.log()))
+    }
+
+    pub fn get(&self, route: &str) -> (u16, Value) {
+        let mut response = self.agent.get(format!("http://{}{route}", self.address)).call().unwrap();
+        (response.status().as_u16(), response.body_mut().read_json().unwrap())
+    }
+
+    /// Sends the body as plain text, which must count as JSON all the same.
+    pub fn post_text(&self, route: &str, body: &str) -> (u16, String) {
+        let mut response = self.agent.post(format!("http://{}{route}", self.address)).send(body).unwrap();
+        (response.status().as_u16(), response.body_mut().with_config().limit(1 << 30).read_to_string().unwrap())
+    }
+
+    pub fn post(&self, route: &str, body: &Value) -> (u16, Value) {
+        let (status, text) = self.post_text(route, &body.to_string());
+        (status, serde_json::from_str(&text).unwrap())
+    }
+
+    #[track_caller]
+    pub fn ask(&self, route: &str, body: &Value) -> Value {
+        let (status, answer) = self.post(route, body);
+        assert_eq!(status, 200, "{body} gave {answer}");
+        answer
+    }
+
+    /// The first choice of a completion.
+    #[track_caller]
+    pub fn choice(&self, body: &Value) -> Value {
+        self.ask(COMPLETIONS, body)["choices"][0].take()
+    }
+
+    #[track_caller]
+    pub fn text(&self, body: &Value) -> String {
+        self.choice(body)["text"].as_str().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn stream(&self, route: &str, body: &Value) -> Vec<Value> {
+        let (status, text) = self.post_text(route, &with(body, json!({ "stream": true })).to_string());
+        assert_eq!(status, 200, "{text}");
+        let events = text.strip_suffix("data: [DONE]\n\n").expect("a stream ends with [DONE]").split_terminator("\n\n");
+        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+
+    /// The message of a 400 that blames `field`.
+    #[track_caller]
+    pub fn refusal(&self, route: &str, body: &Value, field: &str) -> String {
+        let (status, answer) = self.post(route, body);
+        let error = &answer["error"];
+        let shown: String = body.to_string().chars().take(300).collect();
+        assert_eq!((status, &error["param"]), (400, &json!(field)), "{shown} gave {answer}");
+        assert_eq!(error["type"], "invalid_request_error");
+        error["message"].as_str().filter(|message| message.contains(field)).unwrap().into()
+    }
+
+    pub fn tokenize(&self, text: &str) -> Vec<u32> {
+        let answer = self.ask("/tokenize", &json!({ "prompt": text, "add_special_tokens": false }));
+        serde_json::from_value(answer["tokens"].clone()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn id(&self, token: &str) -> u32 {
+        let [id] = self.tokenize(token)[..] else { panic!("{token:?} is not one token") };
+        id
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
