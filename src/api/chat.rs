@@ -101,7 +101,7 @@ impl From<CallDelta> for Call {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Message {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
@@ -124,7 +124,7 @@ struct Entry {
     top_logprobs: Option<Vec<Entry>>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Logprobs {
     content: Vec<Entry>,
 }
@@ -164,12 +164,18 @@ impl Format for ChatCompletion {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
+    /// The Python SDK counts the logprobs of a choice's first chunk twice, so that chunk has none.
+    fn opening(&self) -> Option<Content> {
+        let delta = Message { role: Some("assistant"), content: Some(String::new()), ..Message::default() };
+        Some(Content { delta: Some(delta), message: None, logprobs: None })
+    }
+
     fn delta(&mut self, update: &Update) -> Content {
         let (reasoning, answer) = &mut self.choices[update.choice];
         let reasoning = reasoning.push(&update.reasoning);
         let Parsed { content, calls } = answer.push(&update.text, update.finish.is_some());
         let delta = Message {
-            role: update.prompt.is_some().then_some("assistant"),
+            role: None,
             content: Some(content).filter(|content| !content.is_empty()),
             reasoning_content: reasoning.clone(),
             reasoning,
@@ -184,8 +190,8 @@ impl Format for ChatCompletion {
     }
 
     fn append(whole: &mut Content, more: Content) {
-        if let (Some(whole), Some(more)) = (&mut whole.logprobs, more.logprobs) {
-            whole.content.extend(more.content);
+        if let Some(more) = more.logprobs {
+            whole.logprobs.get_or_insert_default().content.extend(more.content);
         }
         let (Some(message), Some(delta)) = (&mut whole.delta, more.delta) else { return };
         message.content.get_or_insert_default().push_str(&delta.content.unwrap_or_default());

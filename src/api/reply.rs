@@ -57,6 +57,11 @@ pub trait Format: Send + 'static {
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
 
+    /// What a choice starts with, in a chunk of its own that goes out with its first token.
+    fn opening(&self) -> Option<Self::Content> {
+        None
+    }
+
     /// What an update adds to its choice.
     fn delta(&mut self, update: &Update) -> Self::Content;
     fn append(whole: &mut Self::Content, delta: Self::Content);
@@ -90,7 +95,7 @@ struct Choice<Content> {
 }
 
 /// Joins two lists that are both asked for or both not.
-pub fn extend<T>(whole: &mut Option<Vec<T>>, more: Option<Vec<T>>) {
+fn extend<T>(whole: &mut Option<Vec<T>>, more: Option<Vec<T>>) {
     if let (Some(whole), Some(more)) = (whole, more) {
         whole.extend(more);
     }
@@ -133,11 +138,13 @@ impl Usage {
 }
 
 /// Dropping it, as axum does when the client leaves, cancels the request.
-struct Reply<F> {
+struct Reply<F: Format> {
     server: Arc<Server>,
     format: F,
     options: ReplyOptions,
     updates: Updates,
+    /// Waits while its choice's opening is sent.
+    queued: Option<Choice<F::Content>>,
     id: Arc<str>,
     created: u64,
     /// Until it is sent.
@@ -160,6 +167,7 @@ pub async fn respond<F: Format>(
         samples: request.samples,
         unfinished: request.prompts.len() * request.samples,
         usage: Usage { prompt: request.prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Usage::default() },
+        queued: None,
         updates: server.engine.generate(request),
         server,
         format,
@@ -171,6 +179,9 @@ pub async fn respond<F: Format>(
 impl<F: Format> Reply<F> {
     /// The next piece of some choice, until all have finished.
     async fn next(&mut self) -> Result<Option<Choice<F::Content>>, ApiError> {
+        if self.queued.is_some() {
+            return Ok(self.queued.take());
+        }
         if self.unfinished == 0 {
             self.server.recorder.flush().await;
             return Ok(None);
@@ -184,9 +195,19 @@ impl<F: Format> Reply<F> {
             self.usage.reasoning += usize::from(token.is_thinking);
         }
         self.unfinished -= usize::from(update.finish.is_some());
+        let (index, token_ids) = (update.choice, self.options.return_token_ids.then(Vec::new));
+        let opening = update.prompt.as_ref().and_then(|_| self.format.opening()).map(|content| {
+            let trace = self.options.trace.then(Vec::new);
+            Choice { index, content, finish_reason: None, stop_reason: Value::Null, token_ids, trace }
+        });
+        self.queued = Some(self.piece(update));
+        Ok(opening.or_else(|| self.queued.take()))
+    }
+
+    fn piece(&mut self, update: Update) -> Choice<F::Content> {
         let content = self.format.delta(&update);
         let Update { choice: index, token, finish, .. } = update;
-        Ok(Some(Choice {
+        Choice {
             index,
             content,
             finish_reason: finish
@@ -199,7 +220,7 @@ impl<F: Format> Reply<F> {
             },
             token_ids: self.options.return_token_ids.then(|| token.iter().map(|token| token.id).collect()),
             trace: self.options.trace.then(|| token.and_then(|token| token.trace).into_iter().collect()),
-        }))
+        }
     }
 
     fn envelope(

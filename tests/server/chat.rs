@@ -121,7 +121,10 @@ fn choices_and_logprobs_stream_to_the_same_message() {
             (choice["message"]["content"].as_str().unwrap().into(), "length".into())
         );
         let entries = list(&choice["logprobs"]["content"]);
-        assert!(own.iter().flat_map(|piece| list(&piece["logprobs"]["content"])).eq(entries));
+        assert!(
+            own[0]["logprobs"].is_null()
+                && own[1..].iter().flat_map(|piece| list(&piece["logprobs"]["content"])).eq(entries)
+        );
         assert_eq!(entries.len() + list(&answer["prompt_token_ids"]).len(), 64);
         assert!(
             entries.iter().all(|entry| list(&entry["top_logprobs"]).len() == 2 && !list(&entry["bytes"]).is_empty())

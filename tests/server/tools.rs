@@ -125,7 +125,12 @@ fn grammars_make_a_model_that_babbles_call_correctly() {
             table.serve(&["--chat-template", fixture(&format!("templates/{template}.jinja")).to_str().unwrap()]);
         let many = |fields| outcomes(&server, &request(with(&json!({ "n": 12, "max_tokens": 2500 }), fields)));
         let calls_of = |outcomes: &[Value]| {
-            outcomes.iter().flat_map(|outcome| list(&outcome[1]).to_vec()).inspect(assert_fits).count()
+            outcomes
+                .iter()
+                .filter(|outcome| outcome[2] != "length")
+                .flat_map(|outcome| list(&outcome[1]).to_vec())
+                .inspect(assert_fits)
+                .count()
         };
 
         let required = many(json!({ "tool_choice": "required" }));

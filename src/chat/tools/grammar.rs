@@ -19,8 +19,13 @@ impl Tools {
         answer: Option<Source>,
         tags: Option<TagPair>,
     ) -> Result<Option<Source>, Invalid> {
-        if self.demand == Demand::Never || (answer.is_none() && !self.is_guarded) {
+        if self.demand == Demand::Never {
             return Ok(answer);
+        }
+        let reason = "the chat template has no <tool_call> format; start the server with a --chat-template that has";
+        let style = self.style.ok_or_else(|| Invalid::new("tools", reason))?;
+        if answer.is_none() && !self.is_guarded {
+            return Ok(None);
         }
         self.is_guarded = true;
         let (open, close) = match tags {
@@ -46,7 +51,7 @@ impl Tools {
         let mut rules = Vec::new();
         let mut bodies = Vec::new();
         for (number, function) in self.functions.iter().enumerate() {
-            let body = match self.style {
+            let body = match style {
                 CallStyle::Json => json_call(function, number, &mut rules),
                 CallStyle::Elements => elements_call(function, number, &mut rules),
             };
@@ -56,7 +61,7 @@ impl Tools {
                 })?,
             );
         }
-        if self.style == CallStyle::Elements {
+        if style == CallStyle::Elements {
             rules.push(format!("text[lazy]: {ANY_TEXT} {}", literal(&format!("{VALUE_END}\n"))));
         }
         let lark = format!("start: {start}\ncall: ({}) {close}\n{}", bodies.join(" | "), rules.join("\n"));

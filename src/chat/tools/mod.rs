@@ -74,7 +74,8 @@ pub struct Tools {
     functions: Vec<Function>,
     demand: Demand,
     is_single: bool,
-    style: CallStyle,
+    /// `None` if the template knows no tools.
+    style: Option<CallStyle>,
     /// A grammar makes every call well-formed, so a call can be streamed before its end is seen.
     is_guarded: bool,
     /// The output is either calls or an answer under another grammar, whose text must not be searched for calls.
@@ -103,21 +104,9 @@ impl Tools {
         if demand == Demand::Required && functions.is_empty() {
             return Err(Invalid::new("tool_choice", format!("{choice} matches nothing in `tools`")));
         }
-        if demand != Demand::Never && style.is_none() {
-            let reason =
-                format!("the chat template has no {OPEN} format; start the server with a --chat-template that has");
-            return Err(Invalid::new("tools", reason));
-        }
         functions.iter_mut().for_each(|function| function.is_enforced |= demand == Demand::Required);
         let is_guarded = demand != Demand::Never && functions.iter().any(|function| function.is_enforced);
-        Ok(Self {
-            functions,
-            demand,
-            is_single,
-            style: style.unwrap_or(CallStyle::Json),
-            is_guarded,
-            is_either_or: false,
-        })
+        Ok(Self { functions, demand, is_single, style, is_guarded, is_either_or: false })
     }
 
     /// Tools are in the prompt, but none may be called.

@@ -99,8 +99,8 @@ impl CallParser {
     fn read_call(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
         let mut scan = Scan::default();
         let body = match self.tools.style {
-            CallStyle::Json => json::scan(&self.pending, &self.tools, &mut scan),
-            CallStyle::Elements => elements::scan(&self.pending, &self.tools, &mut scan),
+            Some(CallStyle::Json) | None => json::scan(&self.pending, &self.tools, &mut scan),
+            Some(CallStyle::Elements) => elements::scan(&self.pending, &self.tools, &mut scan),
         };
         // An output may end without the closing tag.
         let rest = body.and_then(|rest| match after(rest, CLOSE) {

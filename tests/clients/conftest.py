@@ -1,0 +1,49 @@
+"""Runs the release binary for tests that use real weights, real clients and transformers."""
+
+import os
+import subprocess
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+import pytest
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).resolve().parents[2]
+BINARY = os.environ.get("SCONCE_BINARY", ROOT / "target/release/sconce")
+
+
+@contextmanager
+def serve(*flags, model=MODEL, isa=""):
+    command = [BINARY, "serve", "--model", model, "--port", "0", "--served-model-name", "test", *flags]
+    environment = os.environ | {"RUST_LOG": "sconce=debug", "SCONCE_ISA": isa}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            log = []
+            for line in process.stderr:
+                log.append(line)
+                if "listening on " in line:
+                    break
+            assert "listening on " in log[-1], "".join(log)
+            address = log[-1].split()[-1]
+            threading.Thread(target=log.extend, args=[process.stderr], daemon=True).start()
+            client = openai.OpenAI(base_url=f"{address}/v1", api_key="none", max_retries=0)
+            client.address, client.log = address, log
+            yield client
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def client():
+    with serve() as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def qwen_files():
+    """A folder with Qwen's tokenizer.json, tokenizer_config.json and templates/."""
+    if "SCONCE_QWEN_FILES" not in os.environ:
+        pytest.skip("SCONCE_QWEN_FILES is not set")
+    return Path(os.environ["SCONCE_QWEN_FILES"])
