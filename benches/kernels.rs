@@ -1,6 +1,5 @@
 //! The CPU kernels at Qwen3-0.6B's sizes, beside candle's f32 matmul. An item is a floating-point operation.
 
-use std::io::Write;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
@@ -8,8 +7,8 @@ use divan::Bencher;
 use divan::counter::{BytesCount, ItemsCount};
 use half::bf16;
 use sconce::internals::{
-    AttentionShape, Backend, Cpu, DType, DeviceChoice, Format, Hardware, PAGE_TOKENS, Plan, Rotary, Stored,
-    StoredLinear,
+    AttentionShape, Backend, Bytes, Capacity, Cpu, DType, DeviceChoice, Format, Hardware, PAGE_TOKENS, Plan, Rotary,
+    Stored, StoredLinear,
 };
 
 const HIDDEN: usize = 1024;
@@ -29,11 +28,15 @@ fn backend() -> Cpu {
 
 fn random_layer(outputs: usize, inputs: usize) -> StoredLinear {
     let bits: Vec<u16> = (0..outputs * inputs).map(|_| bf16::from_f32(rand::random::<f32>() - 0.5).to_bits()).collect();
-    let mut file = tempfile::tempfile().unwrap();
-    file.write_all(bytemuck::cast_slice(&bits)).unwrap();
     let shape = vec![outputs, inputs];
     StoredLinear {
-        weight: Stored { name: "random".into(), file: Arc::new(file), offset: 0, dtype: DType::BF16, shape },
+        weight: Stored {
+            name: "random".into(),
+            bytes: Arc::new(Bytes::Memory(bytemuck::cast_slice(&bits).into())),
+            offset: 0,
+            dtype: DType::BF16,
+            shape,
+        },
         bias: None,
     }
 }
@@ -71,7 +74,11 @@ fn attention(bencher: Bencher, [sequences, tokens, context]: [usize; 3]) {
     let cpu = backend();
     let rotary = Rotary { frequencies: (0..64).map(|pair| 0.8f32.powi(pair)).collect(), scale: 1.0 };
     let pages: Vec<u32> = (0..(sequences * context / PAGE_TOKENS) as u32).collect();
-    let (mut cache, mut output) = (cpu.new_cache(&SHAPE, pages.len()).unwrap(), Default::default());
+    let (mut cache, mut output) = (
+        cpu.new_cache(&SHAPE, Capacity { pages: pages.len(), tokens: sequences * context, sequences, context })
+            .unwrap(),
+        Default::default(),
+    );
     let mut attend = |tokens: usize, qkv: &_| {
         let mut plan = Plan::default();
         pages

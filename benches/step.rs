@@ -7,7 +7,7 @@ use std::sync::Arc;
 use common::{CHECKPOINT, program, random_tokens};
 use divan::Bencher;
 use sconce::internals::{
-    BackendChoice, DTypeChoice, DeviceChoice, Hardware, Limits, Oracle, Prompt, Request, Stepper, TextOptions,
+    BackendChoice, Capacity, DTypeChoice, DeviceChoice, Hardware, Oracle, Prompt, Request, Stepper, TextOptions,
 };
 use serde_json::json;
 use tokio::sync::mpsc::unbounded_channel;
@@ -22,8 +22,13 @@ fn main() {
 fn stepper() -> Stepper {
     let hardware = Hardware::open(DeviceChoice::Auto, None).unwrap();
     let (model, _) = hardware.load(&CHECKPOINT, BackendChoice::Auto, DTypeChoice::Auto).unwrap();
-    Stepper::new(model, Limits { sequences: 16, tokens: 16 * CONTEXT, pages: 128 }, hardware.pool, Arc::default())
-        .unwrap()
+    Stepper::new(
+        model,
+        Capacity { sequences: 16, tokens: 16 * CONTEXT, pages: 128, context: 1024 },
+        hardware.pool,
+        Arc::default(),
+    )
+    .unwrap()
 }
 
 fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {

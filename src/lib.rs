@@ -24,9 +24,11 @@ pub use cli::main;
 pub mod internals {
     pub use crate::backend::cpu::{Cpu, Format, Isa, Pool, limits};
     pub use crate::backend::device::DeviceChoice;
-    pub use crate::backend::{AttentionShape, Backend, DType, PAGE_TOKENS, Plan, Rotary, Row, Stored, StoredLinear};
+    pub use crate::backend::{
+        AttentionShape, Backend, Bytes, Capacity, DType, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored, StoredLinear,
+    };
     pub use crate::cli::oracle::Oracle;
-    pub use crate::engine::{Limits, Prompt, Request, Stepper, TextOptions};
+    pub use crate::engine::{Prompt, Request, Stepper, TextOptions};
     pub use crate::fields::Fields;
     pub use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware};
     pub use crate::sampling::grammar::{Compiler, Source};

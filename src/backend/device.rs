@@ -5,8 +5,12 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
 pub use candle_core::Device;
+use candle_core::{DType, Tensor};
 use serde::Deserialize;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use super::cpu::{Format, Isa};
+use super::{AttentionShape, Backend};
 
 /// A device as the operator names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -57,14 +61,17 @@ impl DeviceChoice {
     /// Opens the device. The choice that comes back is never `Auto`.
     pub fn open(self) -> Result<(Self, Device)> {
         let device = match self {
-            Self::Auto if cfg!(feature = "cuda") => return Self::Cuda(0).open_or_cpu(),
+            Self::Auto if cfg!(feature = "cuda") => {
+                return check_cuda_driver().and_then(|()| Self::Cuda(0).open_or_cpu());
+            }
             Self::Auto if cfg!(feature = "metal") => return Self::Metal.open_or_cpu(),
             Self::Auto => return Self::Cpu.open(),
             Self::Cpu => Device::Cpu,
             Self::Cuda(_) if !cfg!(feature = "cuda") => {
                 bail!("this build has no CUDA support; rebuild with `--features cuda` or use --device cpu")
             }
-            Self::Cuda(index) => Device::new_cuda(index)
+            Self::Cuda(index) => check_cuda_driver()
+                .map(|()| Device::new_cuda(index))?
                 .with_context(|| format!("cannot open {self}; check the driver with nvidia-smi or use --device cpu"))?,
             Self::Metal => open_metal()?,
         };
@@ -77,6 +84,44 @@ impl DeviceChoice {
             Self::Cpu.open()
         })
     }
+}
+
+/// Whether candle has bf16 kernels there, which it lacks for older cards and Macs.
+pub fn has_bf16(device: &Device) -> bool {
+    let square =
+        |ones: Tensor| ones.to_device(device)?.matmul(&ones.to_device(device)?)?.to_dtype(DType::F32)?.to_vec2::<f32>();
+    Tensor::ones((2, 2), DType::BF16, &Device::Cpu).and_then(square).is_ok()
+}
+
+fn check_cuda_driver() -> Result<()> {
+    #[cfg(feature = "cuda")]
+    super::cuda::check_driver()?;
+    Ok(())
+}
+
+/// The tuned back end of a GPU, if it has one that can run this model. The log says why not.
+#[cfg(feature = "cuda")]
+pub fn open_tuned_gpu(
+    device: &Device,
+    shape: &AttentionShape,
+    format: Format,
+    isa: Isa,
+) -> Option<impl Backend + use<>> {
+    use super::cuda::Cuda;
+    let opened = Cuda::obstacle(device, shape).and_then(|obstacle| match obstacle {
+        Some(obstacle) => bail!(obstacle),
+        None => Cuda::open(device, shape, format, isa),
+    });
+    opened
+        .inspect_err(|error| {
+            tracing::warn!("the portable back end serves in place of the tuned CUDA kernels: {error:#}")
+        })
+        .ok()
+}
+
+#[cfg(not(feature = "cuda"))]
+pub fn open_tuned_gpu(_: &Device, _: &AttentionShape, _: Format, _: Isa) -> Option<impl Backend + use<>> {
+    None::<super::portable::Portable>
 }
 
 #[cfg(feature = "metal")]
@@ -93,23 +138,46 @@ fn open_metal() -> Result<Device> {
     bail!("this build has no Metal support; rebuild on a Mac with `--features metal` or use --device cpu")
 }
 
-/// The bytes that can still be allocated on `device`.
-pub fn free_memory(device: &Device) -> Result<usize> {
+/// The memory that this process may take on a device.
+#[derive(Clone)]
+pub struct MemoryBudget {
+    device: Device,
+    /// Our share of a GPU, and what was free there before we took any of it.
+    gpu: Option<(usize, usize)>,
+}
+
+impl MemoryBudget {
+    /// `utilization` is our share of a GPU's whole memory. What other processes hold does not count against it.
+    pub fn new(device: &Device, utilization: f64) -> Result<Self> {
+        let gpu = gpu_memory(device)?.map(|(free, total)| ((total as f64 * utilization) as usize, free));
+        Ok(Self { device: device.clone(), gpu })
+    }
+
+    /// The bytes that we can still allocate.
+    pub fn left(&self) -> Result<usize> {
+        Ok(match gpu_memory(&self.device)?.zip(self.gpu) {
+            Some(((free, _), (share, free_before))) => free.min(share.saturating_sub(free_before.saturating_sub(free))),
+            None => free_host_memory(),
+        })
+    }
+}
+
+/// A GPU's free and total bytes.
+fn gpu_memory(device: &Device) -> Result<Option<(usize, usize)>> {
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(cuda) => Ok(cuda.cuda_stream().context().mem_get_info()?.0),
+        Device::Cuda(cuda) => Ok(Some(cuda.cuda_stream().context().mem_get_info()?)),
         #[cfg(feature = "metal")]
         Device::Metal(metal) => {
-            let gpu = metal.metal_device();
-            // Buffers round up to a power of two, so only half of what is left is sure to be usable.
-            Ok(gpu.recommended_max_working_set_size().saturating_sub(gpu.current_allocated_size()) / 2)
+            let (gpu, total) = (metal.metal_device(), metal.metal_device().recommended_max_working_set_size());
+            Ok(Some((total.saturating_sub(gpu.current_allocated_size()), total)))
         }
-        _ => Ok(free_host_memory()),
+        _ => Ok(None),
     }
 }
 
 /// The memory that the machine and this process's container both still allow.
-pub fn free_host_memory() -> usize {
+fn free_host_memory() -> usize {
     let mut system = System::new();
     system.refresh_memory();
     let me = sysinfo::Pid::from_u32(std::process::id());

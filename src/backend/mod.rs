@@ -3,19 +3,26 @@
 //! This is the only module that may use `unsafe` or a device `cfg`.
 
 pub mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 pub mod device;
+mod noise;
 mod plan;
 pub mod portable;
+mod remote;
 mod rotary;
 mod row;
 mod stored;
+#[cfg(any(test, feature = "cuda"))]
+mod trial;
 
 use anyhow::Result;
 
-pub use plan::{PAGE_TOKENS, PageCopy, PageId, Plan, Span};
+pub use noise::Noise;
+pub use plan::{Capacity, PAGE_TOKENS, PageCopy, PageId, Plan, Span};
 pub use rotary::Rotary;
-pub use row::{Candidate, Row, Summary};
-pub use stored::{DType, Stored};
+pub use row::{Candidate, MAX_NAMED, Needs, Query, Row, Shortlist, Summary};
+pub use stored::{Bytes, DType, Stored};
 
 /// A linear layer as the checkpoint holds it: a weight of shape `[outputs, inputs]` and perhaps a bias.
 #[derive(Clone)]
@@ -60,6 +67,11 @@ pub trait Backend: Send + 'static {
     type Cache: Send;
     /// What attention needs to know of a plan, prepared once for all layers.
     type Step;
+    /// The most rows of logits that exist at once.
+    const LOGIT_ROWS: usize = 64;
+
+    /// What decides this back end's bits, beside the build and the dtype: an instruction set or a card.
+    fn variant(&self) -> String;
 
     /// Loads layers that read the same input as one matrix, with their outputs side by side.
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Self::Matrix>;
@@ -67,15 +79,21 @@ pub trait Backend: Send + 'static {
     fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Self::Matrix>;
     /// Loads the matrix of [`Backend::head`].
     fn load_head(&self, weight: &Stored) -> Result<Self::Matrix>;
+    /// Loads a table for [`Backend::embed`] alone.
+    fn load_embedding(&self, weight: &Stored) -> Result<Self::Matrix> {
+        self.load_linear(&[StoredLinear { weight: weight.clone(), bias: None }])
+    }
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Self::Norm>;
+    /// Called once all weights are loaded.
+    fn finish_loading(&mut self) -> Result<()> {
+        Ok(())
+    }
 
-    /// The bytes that can still be allocated on the device.
-    fn free_memory(&self) -> Result<usize>;
     /// The bytes of one cache page.
     fn page_bytes(&self, shape: &AttentionShape) -> usize;
-    /// The scratch bytes that attention needs for a step of `tokens` tokens over at most `context` positions.
-    fn attention_scratch_bytes(&self, shape: &AttentionShape, tokens: usize, context: usize) -> usize;
-    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Self::Cache>;
+    /// The scratch bytes that attention needs for the largest step.
+    fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize;
+    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Self::Cache>;
 
     /// Makes the plan's page copies and prepares its positions.
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Self::Cache) -> Result<Self::Step>;
@@ -104,6 +122,10 @@ pub trait Backend: Send + 'static {
     ) -> Result<()>;
     /// Copies the listed rows, of which there is at least one.
     fn select(&self, input: &Self::Rows, rows: &[u32], output: &mut Self::Rows) -> Result<()>;
-    /// The logits of each input row. This is the one operation whose result reaches the host.
-    fn head(&mut self, input: &Self::Rows, matrix: &Self::Matrix) -> Result<Vec<Row<'_>>>;
+    /// Ends a step that wants no logits. A back end may put its work off until this or [`Backend::head`].
+    fn finish_without_head(&self) -> Result<()> {
+        Ok(())
+    }
+    /// The logits of each query's input row. This is the one operation whose result reaches the host.
+    fn head(&mut self, input: &Self::Rows, matrix: &Self::Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>>;
 }

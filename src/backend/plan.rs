@@ -7,6 +7,18 @@ pub const PAGE_TOKENS: usize = 32;
 
 pub type PageId = u32;
 
+/// The size of the cache, and bounds on every plan.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub pages: usize,
+    /// The most tokens in a step.
+    pub tokens: usize,
+    /// The most sequences in a step.
+    pub sequences: usize,
+    /// The most tokens in a sequence.
+    pub context: usize,
+}
+
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Debug)]
 pub struct Span {

@@ -2,10 +2,18 @@
 
 use std::cmp::Ordering;
 
+use bytemuck::{Pod, Zeroable};
+
+use super::Noise;
 use super::cpu::{Isa, reduce};
+use super::remote::{Contenders, Download, Remote};
+
+/// The most ids that [`Needs`] may name.
+pub const MAX_NAMED: usize = 512;
 
 /// A token and its logit, which is never NaN.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
 pub struct Candidate {
     pub id: u32,
     pub logit: f32,
@@ -18,6 +26,42 @@ impl Candidate {
     }
 }
 
+/// What will be asked of a row beyond its shortlist and summary. A device prepares it, so that the row need not be downloaded.
+#[derive(Clone, Default)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub struct Needs {
+    /// The mass and the draw cover the ids below this.
+    pub known: usize,
+    pub temperature: f64,
+    /// For [`Row::prepared_mass`].
+    pub mass: bool,
+    /// For [`Row::contenders`].
+    pub noise: Option<Noise>,
+    /// For [`Row::logit`].
+    pub named: Vec<u32>,
+}
+
+/// One use of a row. The choices of a prompt each have a query of its last row.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub struct Query {
+    pub row: usize,
+    pub needs: Needs,
+}
+
+impl Query {
+    pub fn plain(row: usize) -> Self {
+        Self { row, needs: Needs::default() }
+    }
+}
+
+/// The best tokens in order, without those at minus infinity.
+pub struct Shortlist {
+    pub candidates: Vec<Candidate>,
+    /// No other token is finite.
+    pub is_whole: bool,
+}
+
 /// A row's distribution at temperature 1.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
@@ -27,14 +71,25 @@ pub struct Summary {
 }
 
 #[derive(Clone, Copy)]
+enum Source<'a> {
+    Host(&'a [f32]),
+    Device(&'a Remote, &'a dyn Download),
+}
+
+#[derive(Clone, Copy)]
 pub struct Row<'a> {
-    logits: &'a [f32],
+    source: Source<'a>,
     isa: Isa,
 }
 
 impl<'a> Row<'a> {
     pub fn new(logits: &'a [f32], isa: Isa) -> Self {
-        Self { logits, isa }
+        Self { source: Source::Host(logits), isa }
+    }
+
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub fn remote(remote: &'a Remote, source: &'a dyn Download, isa: Isa) -> Self {
+        Self { source: Source::Device(remote, source), isa }
     }
 
     /// Another row that is reduced by the same kernels.
@@ -42,27 +97,66 @@ impl<'a> Row<'a> {
         Row::new(logits, self.isa)
     }
 
+    fn report(&self) -> Option<&'a Remote> {
+        match self.source {
+            Source::Host(_) => None,
+            Source::Device(remote, _) => Some(remote),
+        }
+    }
+
+    /// Downloads the row if it is on a device. See [`Row::fault`].
     pub fn whole(&self) -> &'a [f32] {
-        self.logits
+        match self.source {
+            Source::Host(logits) => logits,
+            Source::Device(remote, source) => remote.fetch(source),
+        }
+    }
+
+    /// Why a download failed. Whatever was computed from the row is then worthless.
+    pub fn fault(&self) -> Option<&'a str> {
+        self.report()?.whole.get()?.1.as_deref()
     }
 
     pub fn logit(&self, id: u32) -> f32 {
-        self.logits[id as usize]
+        self.report().and_then(|remote| remote.reported_logit(id)).unwrap_or_else(|| self.whole()[id as usize])
     }
 
-    /// The best `width` tokens in order, without those at minus infinity. `None` if the row holds NaN or plus infinity.
-    pub fn shortlist(&self, width: usize) -> Option<Vec<Candidate>> {
-        reduce::shortlist(self.isa, self.logits, width)
+    /// At least the best `needed` tokens, and about `wished`. `None` if the row holds NaN or plus infinity.
+    pub fn shortlist(&self, needed: usize, wished: usize) -> Option<Shortlist> {
+        match self.report() {
+            Some(remote) if remote.is_broken => None,
+            Some(remote) if remote.is_whole || remote.list.len() >= needed.max(1) => {
+                Some(Shortlist { candidates: remote.list.clone(), is_whole: remote.is_whole })
+            }
+            _ => {
+                let width = needed.max(wished).max(1);
+                let candidates = reduce::shortlist(self.isa, self.whole(), width)?;
+                Some(Shortlist { is_whole: candidates.len() < width, candidates })
+            }
+        }
     }
 
     /// `best` is the row's largest logit.
     pub fn summary(&self, best: f32) -> Summary {
-        let (mass, weighted_gap) = reduce::exp_sums(self.isa, self.logits, best, 1.0, f32::MIN);
+        let on_host = || reduce::exp_sums(self.isa, self.whole(), best, 1.0, f32::MIN);
+        let (mass, weighted_gap) = self.report().map_or_else(on_host, |remote| remote.exp_sums);
         Summary { log_sum_exp: f64::from(best) + mass.ln(), entropy: mass.ln() - weighted_gap / mass }
     }
 
     /// The sum of `exp((logit - best) / temperature)` over the logits that reach `floor`.
     pub fn mass(&self, best: f32, temperature: f32, floor: f32) -> f64 {
-        reduce::exp_sums(self.isa, self.logits, best, temperature.recip(), floor).0
+        reduce::exp_sums(self.isa, self.whole(), best, temperature.recip(), floor).0
+    }
+
+    /// That sum over the known ids, if the device has made it.
+    pub fn prepared_mass(&self, best: f32, temperature: f64) -> Option<f64> {
+        let remote = self.report().filter(|remote| remote.temperature == temperature)?;
+        // The device measured from the best of the whole row, which may be an unknown id. From too far, its terms underflowed.
+        let lead = (f64::from(remote.best) - f64::from(best)) / temperature;
+        remote.tempered_mass.filter(|_| lead < 30.0).map(|mass| mass * lead.exp())
+    }
+
+    pub fn contenders(&self, temperature: f64) -> Option<&'a Contenders> {
+        self.report().filter(|remote| remote.temperature == temperature)?.contenders.as_ref()
     }
 }

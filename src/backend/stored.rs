@@ -1,4 +1,4 @@
-//! A tensor that is still in its checkpoint file.
+//! A tensor that no back end has loaded yet.
 
 use std::fs::File;
 use std::ops::Range;
@@ -9,11 +9,18 @@ use anyhow::{Context, Result};
 pub use candle_core::DType;
 use candle_core::{Device, Tensor};
 
-/// Tensors are read a few rows at a time and never mapped, so loading does not hold the weights twice.
+#[derive(Debug)]
+pub enum Bytes {
+    /// It is read a few rows at a time and never mapped, so loading does not hold the weights twice.
+    File(File),
+    #[cfg(any(test, feature = "cuda", feature = "internals"))]
+    Memory(Vec<u8>),
+}
+
 #[derive(Clone, Debug)]
 pub struct Stored {
     pub name: String,
-    pub file: Arc<File>,
+    pub bytes: Arc<Bytes>,
     pub offset: u64,
     pub dtype: DType,
     pub shape: Vec<usize>,
@@ -31,9 +38,14 @@ impl Stored {
     pub fn read_bytes(&self, rows: Range<usize>) -> Result<Vec<u8>> {
         let row_bytes = self.columns() * self.dtype.size_in_bytes();
         let mut bytes = vec![0; rows.len() * row_bytes];
-        self.file
-            .read_exact_at(&mut bytes, self.offset + (rows.start * row_bytes) as u64)
-            .with_context(|| format!("cannot read the tensor {}", self.name))?;
+        let start = self.offset + (rows.start * row_bytes) as u64;
+        match &*self.bytes {
+            Bytes::File(file) => file
+                .read_exact_at(&mut bytes, start)
+                .with_context(|| format!("cannot read the tensor {}", self.name))?,
+            #[cfg(any(test, feature = "cuda", feature = "internals"))]
+            Bytes::Memory(all) => bytes.copy_from_slice(&all[start as usize..][..rows.len() * row_bytes]),
+        }
         Ok(bytes)
     }
 

@@ -1,12 +1,14 @@
 //! `sconce check`: do independent implementations agree on this checkpoint, on this machine?
 
+use std::io::{Write, stdout};
+
 use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::options::DEFAULT_MODEL;
 use super::oracle::Oracle;
 use crate::backend::device::DeviceChoice;
-use crate::backend::{DType, PAGE_TOKENS, PageId, Plan};
+use crate::backend::{Capacity, DType, PAGE_TOKENS, PageId, Plan, Query};
 use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, Model};
 
 const PROMPTS: [&str; 3] = [
@@ -53,22 +55,31 @@ pub fn run(options: CheckOptions) -> Result<()> {
     // One model at a time, to spare memory.
     let run_ours = |hardware: &Hardware, backend, dtype| -> Result<_> {
         let (mut model, placement) = hardware.load(&checkpoint, backend, dtype)?;
-        model.allocate_cache(longest.div_ceil(PAGE_TOKENS))?;
+        model.allocate_cache(Capacity {
+            pages: longest.div_ceil(PAGE_TOKENS),
+            tokens: longest,
+            sequences: 1,
+            context: longest,
+        })?;
         Ok((score(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))
     };
     let (reference, placement) =
         run_ours(&Hardware::open(DeviceChoice::Cpu, Some(1))?, BackendChoice::Portable, DTypeChoice::F32)?;
-    println!("reference: {placement}; {} positions of {} prompts", reference.len(), prompts.len());
+    writeln!(stdout(), "reference: {placement}; {} positions of {} prompts", reference.len(), prompts.len())?;
 
     let (served, placement) = run_ours(&hardware, BackendChoice::Auto, options.dtype)?;
     let tolerance = if placement.dtype == DType::F32 { F32_TOLERANCE } else { NARROW_TOLERANCE };
-    let mut agrees = compare(&placement.to_string(), &served, &reference, tolerance);
+    let mut agrees = compare(&placement.to_string(), &served, &reference, tolerance)?;
     if let Some(feature) = Oracle::missing_feature(&checkpoint.config) {
-        println!("candle-transformers: skipped, since its {:?} lacks this model's {feature}", checkpoint.config.family);
+        writeln!(
+            stdout(),
+            "candle-transformers: skipped, since its {:?} lacks this model's {feature}",
+            checkpoint.config.family
+        )?;
     } else {
         let mut oracle = Oracle::load(&checkpoint, longest)?;
         let rows = score(&prompts, |tokens, position| oracle.forward(tokens, position))?;
-        agrees &= compare("candle-transformers", &rows, &reference, F32_TOLERANCE);
+        agrees &= compare("candle-transformers", &rows, &reference, F32_TOLERANCE)?;
     }
     ensure!(agrees, "the implementations differ too much; try another --dtype, or serve with --backend portable");
     Ok(())
@@ -79,7 +90,7 @@ fn forward(model: &mut dyn Model, tokens: &[u32], position: usize) -> Result<Vec
     let mut plan = Plan::default();
     plan.push_span(tokens, position, &pages, 1);
     model.submit(&plan)?;
-    Ok(model.collect(0..1)?[0].whole().to_vec())
+    Ok(model.collect(vec![Query::plain(0)])?[0].whole().to_vec())
 }
 
 fn score(prompts: &[Vec<u32>], mut forward: impl FnMut(&[u32], usize) -> Result<Vec<f32>>) -> Result<Rows> {
@@ -103,7 +114,7 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// Prints the differences, and says whether they are small enough. NaN is not.
-fn compare(name: &str, rows: &Rows, reference: &Rows, tolerance: f64) -> bool {
+fn compare(name: &str, rows: &Rows, reference: &Rows, tolerance: f64) -> Result<bool> {
     let deviation = mean(reference.iter().map(|row| {
         let centre = mean(row.iter().copied());
         mean(row.iter().map(|logprob| (logprob - centre).powi(2))).sqrt()
@@ -113,10 +124,11 @@ fn compare(name: &str, rows: &Rows, reference: &Rows, tolerance: f64) -> bool {
     let best = |row: &[f64]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
     let same_best = rows.iter().zip(reference).filter(|(a, b)| best(a) == best(b)).count();
     let agrees = average <= limit;
-    println!(
+    writeln!(
+        stdout(),
         "{name}: mean logprob difference {average:.6} (limit {limit:.6}), largest {largest:.6}, same best token {same_best}/{}: {}",
         rows.len(),
         if agrees { "ok" } else { "FAILED" }
-    );
-    agrees
+    )?;
+    Ok(agrees)
 }

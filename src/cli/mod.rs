@@ -15,7 +15,7 @@ use tracing_subscriber::EnvFilter;
 #[command(name = "sconce", version, about)]
 enum Command {
     /// Serve a model over OpenAI's API
-    Serve(options::ServeOptions),
+    Serve(Box<options::ServeOptions>),
     /// Compare a model's logprobs on the tuned path, the portable path and candle-transformers
     Check(check::CheckOptions),
 }

@@ -83,6 +83,9 @@ serve_options! {
     /// The size of the cache [default: from the free memory]
     #[arg(value_name = "TOKENS")]
     kv_cache_tokens: NonZeroU32,
+    /// The share of a GPU's memory that this server may take [default: 0.9]
+    #[arg(value_name = "SHARE")]
+    gpu_memory_utilization: f64,
     /// `none` takes no sampling defaults from the model's generation_config.json [default: auto]
     generation_config: GenerationConfig,
     /// A Jinja chat template to use in place of the model's

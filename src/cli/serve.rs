@@ -46,7 +46,10 @@ fn start(options: ServeOptions) -> Result<(Server, oneshot::Receiver<Result<()>>
         trust_message_tokens: options.trust_message_tokens.unwrap_or(false),
         reasoning: ReasoningConfig::read(options.reasoning).map_err(blame_config("reasoning"))?,
     };
-    let hardware = Hardware::open(options.device.unwrap_or_default(), count(options.threads))?;
+    let hardware = Hardware::open(options.device.unwrap_or_default(), count(options.threads))?
+        .with_gpu_memory_utilization(
+            options.gpu_memory_utilization.unwrap_or(Hardware::DEFAULT_GPU_MEMORY_UTILIZATION),
+        )?;
     let recorder = Arc::new(Recorder::open(options.trace_file.as_deref(), options.dump_logits)?);
     let model_root = options.model.unwrap_or_else(|| DEFAULT_MODEL.into());
     let mut checkpoint = Checkpoint::open(&model_root)?;
@@ -74,7 +77,9 @@ fn start(options: ServeOptions) -> Result<(Server, oneshot::Receiver<Result<()>>
         max_num_batched_tokens: count(options.max_num_batched_tokens),
         kv_cache_tokens: count(options.kv_cache_tokens),
     };
-    let (limits, max_model_len) = wishes.fit(model.as_ref(), checkpoint.config.longest_context, hardware.is_cpu())?;
+    let limits =
+        wishes.fit(model.as_ref(), checkpoint.config.longest_context, hardware.memory.left()?, hardware.is_cpu())?;
+    let max_model_len = limits.context;
     let cache_mebibytes = (limits.pages * model.page_bytes()) >> 20;
     let (engine, stopped) =
         Engine::start(Stepper::new(model, limits, Arc::clone(&hardware.pool), Arc::clone(&recorder))?)?;

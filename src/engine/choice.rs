@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::recorder::Recorder;
 use super::request::{Failure, Finish, Prompt, Request, TextOptions, Token, Update};
-use crate::backend::Row;
+use crate::backend::{Needs, Row};
 use crate::sampling::{Decision, Phase, Program, Role, Sampler};
 use crate::text::{Detokenizer, StopMatcher};
 
@@ -34,6 +34,10 @@ impl Choice {
             stops: StopMatcher::new(Arc::clone(&request.text.stops), request.text.include_stop),
             held_role: Role::Answer,
         }
+    }
+
+    pub fn needs(&self) -> Needs {
+        self.sampler.needs()
     }
 
     /// Chooses the next token from its row.

@@ -17,7 +17,7 @@ use anyhow::Result;
 pub use recorder::Recorder;
 use request::Sink;
 pub use request::{Failure, Finish, Prompt, Request, TextOptions, Update, Updates};
-pub use scheduler::Limits;
+
 pub use sizing::Wishes;
 pub use step::Stepper;
 use tokio::sync::{mpsc, oneshot};

@@ -7,19 +7,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::pages::{Pages, Prefix};
-use crate::backend::{PAGE_TOKENS, PageCopy, PageId, Plan};
+use crate::backend::{Capacity, PAGE_TOKENS, PageCopy, PageId, Plan};
 
 /// After so many arrivals have gone ahead of a sequence by priority, no more do.
 const MAX_OVERTAKES: usize = 256;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// The most sequences in a step.
-    pub sequences: usize,
-    /// The most tokens in a step.
-    pub tokens: usize,
-    pub pages: usize,
-}
 
 pub struct Sequence<T> {
     tokens: Vec<u32>,
@@ -117,14 +108,14 @@ pub struct Share {
 }
 
 pub struct Scheduler<T> {
-    limits: Limits,
+    limits: Capacity,
     pages: Pages,
     queue: Vec<Sequence<T>>,
     preemptions: usize,
 }
 
 impl<T> Scheduler<T> {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: Capacity) -> Self {
         Self { limits, pages: Pages::new(limits.pages), queue: Vec::new(), preemptions: 0 }
     }
 

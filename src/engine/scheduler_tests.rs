@@ -18,14 +18,14 @@ type Content = (Option<Arc<str>>, Vec<u32>);
 
 struct World {
     scheduler: Scheduler<Job>,
-    limits: Limits,
+    limits: Capacity,
     slots: Vec<Option<Content>>,
     computed: usize,
     finished: Vec<usize>,
 }
 
 impl World {
-    fn new(limits: Limits) -> Self {
+    fn new(limits: Capacity) -> Self {
         let slots = vec![None; limits.pages * PAGE_TOKENS];
         Self { scheduler: Scheduler::new(limits), limits, slots, computed: 0, finished: Vec::new() }
     }
@@ -130,7 +130,7 @@ proptest! {
     fn every_span_reads_its_own_prefix_and_everything_finishes(
         sequences in 1..8usize, tokens in 1..70usize, pages in 4..14usize, operations in prop::collection::vec(operation(), 1..30)
     ) {
-        let mut world = World::new(Limits { sequences, tokens, pages });
+        let mut world = World::new(Capacity { sequences, tokens, pages, context: 1024 });
         let mut expected = Vec::new();
         for (id, operation) in operations.into_iter().enumerate() {
             match operation {
@@ -153,7 +153,7 @@ proptest! {
 
 #[test]
 fn choices_share_one_prefill_and_generated_pages_are_reused() {
-    let mut world = World::new(Limits { sequences: 8, tokens: 512, pages: 32 });
+    let mut world = World::new(Capacity { sequences: 8, tokens: 512, pages: 32, context: 1024 });
     world.add(0, vec![0; 50], 20, 3, 0);
     world.drain();
     assert_eq!(world.computed, 50 + 4 * 19);
@@ -165,7 +165,7 @@ fn choices_share_one_prefill_and_generated_pages_are_reused() {
 
 #[test]
 fn a_long_prompt_does_not_stall_decoding() {
-    let mut world = World::new(Limits { sequences: 8, tokens: 16, pages: 32 });
+    let mut world = World::new(Capacity { sequences: 8, tokens: 16, pages: 32, context: 1024 });
     world.add(0, vec![1; 4], 50, 0, 0);
     world.step();
     world.add(1, vec![2; 200], 1, 0, -1);
@@ -175,7 +175,7 @@ fn a_long_prompt_does_not_stall_decoding() {
 
 #[test]
 fn a_lower_priority_runs_first_but_cannot_starve_the_others() {
-    let mut world = World::new(Limits { sequences: 1, tokens: 16, pages: 4 });
+    let mut world = World::new(Capacity { sequences: 1, tokens: 16, pages: 4, context: 1024 });
     world.add(0, vec![1], 1, 0, 9);
     for id in 1..=MAX_OVERTAKES + 1 {
         world.add(id, vec![1], 1, 0, 0);

@@ -2,8 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::Limits;
-use crate::backend::PAGE_TOKENS;
+use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::model::Model;
 
 const DEFAULT_SEQUENCES: usize = 256;
@@ -18,8 +17,8 @@ pub struct Wishes {
 }
 
 impl Wishes {
-    /// The scheduler's limits and the longest sequence.
-    pub fn fit(self, model: &dyn Model, longest_context: usize, is_cpu: bool) -> Result<(Limits, usize)> {
+    /// `free_bytes` is what the device has left for us after the weights.
+    pub fn fit(self, model: &dyn Model, longest_context: usize, free_bytes: usize, is_cpu: bool) -> Result<Capacity> {
         let length = self.max_model_len.unwrap_or(longest_context);
         ensure!(
             length <= longest_context,
@@ -27,17 +26,18 @@ impl Wishes {
         );
         let sequences = self.max_num_seqs.unwrap_or(DEFAULT_SEQUENCES);
         let mut tokens = self.max_num_batched_tokens.unwrap_or(if is_cpu { 512 } else { 2048 });
-        let spare_pages = |tokens| model.spare_bytes(tokens, length).map(|bytes| bytes / model.page_bytes());
+        let step_bytes = |tokens| model.step_bytes(Capacity { pages: 0, tokens, sequences, context: length });
+        let spare_pages = |tokens| free_bytes.saturating_sub(step_bytes(tokens)) / model.page_bytes();
         while self.max_num_batched_tokens.is_none()
             && tokens > PAGE_TOKENS
-            && spare_pages(tokens)? < 2 * tokens / PAGE_TOKENS
+            && spare_pages(tokens) < 2 * tokens / PAGE_TOKENS
         {
             tokens /= 2;
         }
-        let spare = spare_pages(tokens)?;
+        let spare = spare_pages(tokens);
         let sequence_pages = length.div_ceil(PAGE_TOKENS);
         // The host's memory is shared with everything else that runs there.
-        let share = if is_cpu { spare / 2 } else { spare * 9 / 10 };
+        let share = if is_cpu { spare / 2 } else { spare };
         let least = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
         let pages = match self.kv_cache_tokens {
             Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
@@ -54,6 +54,6 @@ impl Wishes {
             self.max_model_len.is_none_or(|length| length <= cache_tokens),
             "a sequence of {length} tokens does not fit a cache of {cache_tokens}; lower --max-model-len or raise --kv-cache-tokens"
         );
-        Ok((Limits { sequences: sequences.min(pages), tokens, pages }, length.min(cache_tokens)))
+        Ok(Capacity { sequences: sequences.min(pages), tokens, pages, context: length.min(cache_tokens) })
     }
 }

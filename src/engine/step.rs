@@ -8,10 +8,10 @@ use anyhow::{Context, Result, anyhow};
 use super::choice::Choice;
 use super::recorder::Recorder;
 use super::request::{Failure, PromptReport, Request, Sink, Update};
-use super::scheduler::{Limits, Scheduler, Sequence, Share};
+use super::scheduler::{Scheduler, Sequence, Share};
 use crate::backend::cpu::Pool;
-use crate::backend::{Plan, Row};
-use crate::model::{LOGIT_ROWS, Model};
+use crate::backend::{Capacity, Needs, Plan, Query, Row};
+use crate::model::Model;
 use crate::sampling::Scores;
 
 /// What the engine keeps with a sequence.
@@ -53,16 +53,26 @@ struct Harvest {
 
 enum Yield {
     Scores(Scores),
-    Update(Update),
+    Update(Box<Update>),
 }
 
 impl Task<'_> {
+    fn needs(&self) -> Needs {
+        match self {
+            Task::Score { token, .. } => Needs { named: vec![*token], ..Needs::default() },
+            Task::Choose(choice) => choice.needs(),
+        }
+    }
+
     fn run(self, row: Row, recorder: &Recorder) -> Result<Yield, Failure> {
         let outcome = contain_panic(|| match self {
             Task::Score { token, count } => Ok(Yield::Scores(Scores::of_known_token(row, token, count)?)),
-            Task::Choose(choice) => choice.advance(row, recorder).map(Yield::Update),
+            Task::Choose(choice) => choice.advance(row, recorder).map(|update| Yield::Update(update.into())),
         });
-        outcome.unwrap_or_else(|error| Err(Failure::Internal(error.to_string())))
+        match row.fault() {
+            Some(fault) => Err(Failure::Internal(fault.into())),
+            None => outcome.unwrap_or_else(|error| Err(Failure::Internal(error.to_string()))),
+        }
     }
 }
 
@@ -78,8 +88,10 @@ pub struct Stepper {
 }
 
 impl Stepper {
-    pub fn new(mut model: Box<dyn Model>, limits: Limits, pool: Arc<Pool>, recorder: Arc<Recorder>) -> Result<Self> {
-        model.allocate_cache(limits.pages).context("cannot allocate the cache; lower --kv-cache-tokens")?;
+    pub fn new(mut model: Box<dyn Model>, limits: Capacity, pool: Arc<Pool>, recorder: Arc<Recorder>) -> Result<Self> {
+        // A first step makes the back end take all the memory that it will need.
+        let ready = model.allocate_cache(limits).and_then(|()| try_tokens(model.as_mut(), limits.tokens.min(2)));
+        ready.context("cannot run a first step; lower --kv-cache-tokens or --max-num-batched-tokens")?;
         Ok(Self { model, scheduler: Scheduler::new(limits), pool, recorder })
     }
 
@@ -128,17 +140,20 @@ impl Stepper {
 
     fn compute(&mut self, plan: &Plan, shares: &[Share]) -> Result<Vec<Harvest>> {
         self.model.submit(plan)?;
-        let mut tasks = tasks(self.scheduler.sequences(), shares).into_iter().peekable();
+        let mut tasks = tasks(self.scheduler.sequences(), shares).into_iter();
         let mut harvests: Vec<Harvest> = shares.iter().map(|_| Harvest::default()).collect();
-        for first in (0..plan.wanted.len()).step_by(LOGIT_ROWS) {
-            let rows = self.model.collect(first..plan.wanted.len().min(first + LOGIT_ROWS))?;
-            let batch = std::iter::from_fn(|| tasks.next_if(|(_, row, _)| *row < first + LOGIT_ROWS)).collect();
+        while tasks.len() > 0 {
+            let batch: Vec<_> = tasks.by_ref().take(self.model.max_queries()).collect();
+            let rows = self
+                .model
+                .collect(batch.iter().map(|(_, row, task)| Query { row: *row, needs: task.needs() }).collect())?;
+            let work = batch.into_iter().zip(rows).collect();
             for (share, outcome) in
-                self.pool.map(batch, |(share, row, task)| (share, task.run(rows[row - first], &self.recorder)))
+                self.pool.map(work, |((share, _, task), row)| (share, task.run(row, &self.recorder)))
             {
                 match outcome {
                     Ok(Yield::Scores(scores)) => harvests[share].scores.push(scores),
-                    Ok(Yield::Update(update)) => harvests[share].updates.push(update),
+                    Ok(Yield::Update(update)) => harvests[share].updates.push(*update),
                     Err(failure) => harvests[share].failure = Some(failure),
                 }
             }
@@ -186,15 +201,20 @@ impl Stepper {
         let failure = Failure::Internal(format!("{error:#}"));
         shares.iter().for_each(|share| self.scheduler.sequences()[share.index].state.fail(failure.clone()));
         self.scheduler.forget_cache();
-        let mut probe = Plan::default();
-        probe.push_span(&[0], 0, &[0], 1);
-        let outcome =
-            contain_panic(|| self.model.submit(&probe).and_then(|()| self.model.collect(0..1).map(drop))).flatten();
+        let outcome = contain_panic(|| try_tokens(self.model.as_mut(), 1)).flatten();
         if outcome.is_err() {
             self.scheduler.sequences().iter_mut().for_each(|sequence| sequence.state.fail(failure.clone()));
         }
         outcome.context("the device no longer works")
     }
+}
+
+/// Runs a step on the first page, which nobody may hold.
+fn try_tokens(model: &mut dyn Model, count: usize) -> Result<()> {
+    let mut plan = Plan::default();
+    plan.push_span(&vec![0; count], 0, &[0], 1);
+    model.submit(&plan)?;
+    model.collect(vec![Query::plain(0)]).map(drop)
 }
 
 /// Each task with its share and its row among the plan's wanted ones.

@@ -1,13 +1,12 @@
 //! The engine over a model that fails, which no checkpoint can be made to do.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
 use super::*;
 use crate::backend::cpu::{Isa, Pool};
-use crate::backend::{Plan, Row};
+use crate::backend::{Capacity, Plan, Query, Row};
 use crate::fields::Fields;
 use crate::model::Model;
 use crate::sampling::{Environment, Program};
@@ -28,12 +27,15 @@ impl Model for Fragile {
         1 << 20
     }
 
-    /// 100 MiB, of which each token of a step takes a quarter.
-    fn spare_bytes(&self, tokens: usize, _: usize) -> Result<usize> {
-        Ok((100usize << 20).saturating_sub(tokens << 18))
+    fn step_bytes(&self, capacity: Capacity) -> usize {
+        capacity.tokens << 18
     }
 
-    fn allocate_cache(&mut self, _: usize) -> Result<()> {
+    fn max_queries(&self) -> usize {
+        1
+    }
+
+    fn allocate_cache(&mut self, _: Capacity) -> Result<()> {
         Ok(())
     }
 
@@ -44,8 +46,8 @@ impl Model for Fragile {
         Ok(())
     }
 
-    fn collect(&mut self, wanted: Range<usize>) -> Result<Vec<Row<'_>>> {
-        Ok(vec![Row::new(&LOGITS, Isa::detect()?); wanted.len()])
+    fn collect(&mut self, queries: Vec<Query>) -> Result<Vec<Row<'_>>> {
+        Ok(vec![Row::new(&LOGITS, Isa::detect()?); queries.len()])
     }
 }
 
@@ -53,7 +55,7 @@ impl Model for Fragile {
 fn stepper_with(tokens: &[u32]) -> (Stepper, Vec<Updates>) {
     let tokenizer = Tokenizer::from_json(include_bytes!("../../tests/fixtures/qwen3/tokenizer.json")).unwrap();
     let environment = Arc::new(Environment::new(Arc::new(tokenizer), LOGITS.len(), Vec::new()));
-    let limits = Limits { sequences: 1, tokens: 8, pages: 2 };
+    let limits = Capacity { sequences: 1, tokens: 8, pages: 2, context: 1024 };
     let mut stepper =
         Stepper::new(Box::<Fragile>::default(), limits, Arc::new(Pool::new(1).unwrap()), Arc::default()).unwrap();
     let add = |&token: &u32| {
@@ -106,9 +108,9 @@ fn a_request_whose_client_left_is_gone_after_one_step() {
 
 #[test]
 fn defaults_shrink_to_a_small_memory() {
-    // A step of 512 tokens does not fit. One of 256 leaves 36 pages, of which a CPU takes half.
-    let (limits, length) = Wishes::default().fit(&Fragile::default(), 40_960, true).unwrap();
-    assert_eq!((limits.tokens, limits.pages, limits.sequences, length), (256, 18, 18, 18 * 32));
+    // In 100 MiB, a step of 512 tokens does not fit. One of 256 leaves 36 pages, of which a CPU takes half.
+    let limits = Wishes::default().fit(&Fragile::default(), 40_960, 100 << 20, true).unwrap();
+    assert_eq!((limits.tokens, limits.pages, limits.sequences, limits.context), (256, 18, 18, 18 * 32));
     let wishes = Wishes { max_model_len: Some(30 * 32), ..Wishes::default() };
-    assert_eq!(wishes.fit(&Fragile::default(), 40_960, true).unwrap().0.pages, 30);
+    assert_eq!(wishes.fit(&Fragile::default(), 40_960, 100 << 20, true).unwrap().pages, 30);
 }

@@ -1,12 +1,10 @@
 //! The decoder of every family, written once over [`Backend`].
 
-use std::ops::Range;
-
 use anyhow::{Context, Result};
 
 use super::weights::Weights;
-use super::{Config, LOGIT_ROWS, Model};
-use crate::backend::{Backend, HeadNorms, Plan, Rotary, Row, Stored, StoredLinear};
+use super::{Config, Model};
+use crate::backend::{Backend, Capacity, HeadNorms, Plan, Query, Rotary, Row, Stored};
 
 struct Layer<B: Backend> {
     attention_norm: B::Norm,
@@ -63,7 +61,9 @@ struct Activations<Rows> {
     /// Queries, keys and values, or the MLP's inner rows.
     wide: Rows,
     attended: Rows,
-    selected: Rows,
+    /// The wanted rows of `residual` and `attended`, in the last layer.
+    wanted: [Rows; 2],
+    head_input: Rows,
 }
 
 pub struct Decoder<B: Backend> {
@@ -87,21 +87,25 @@ impl<B: Backend> Decoder<B> {
         head: &Stored,
         embedding: Option<Stored>,
     ) -> Result<Self> {
-        let embedding = embedding.map(|weight| StoredLinear { weight, bias: None });
-        Ok(Self {
+        let mut decoder = Self {
             layers: (0..config.attention.layers)
                 .map(|index| Layer::load(&backend, config, weights, index))
                 .collect::<Result<_>>()?,
             final_norm: backend
                 .load_norm(&weights.tensor("norm.weight", &[config.hidden])?, config.norm_epsilon as f32)?,
-            embedding: embedding.map(|table| backend.load_linear(&[table])).transpose()?,
+            embedding: embedding.map(|table| backend.load_embedding(&table)).transpose()?,
             head: backend.load_head(head)?,
             rotary: config.rope.rotary(config.attention.head_size),
             config: config.clone(),
             cache: None,
             rows: Activations::default(),
             backend,
-        })
+        };
+        decoder.backend.finish_loading().map(|()| decoder)
+    }
+
+    pub fn variant(&self) -> String {
+        self.backend.variant()
     }
 }
 
@@ -110,24 +114,24 @@ impl<B: Backend> Model for Decoder<B> {
         self.backend.page_bytes(&self.config.attention)
     }
 
-    fn spare_bytes(&self, tokens: usize, context: usize) -> Result<usize> {
+    fn step_bytes(&self, capacity: Capacity) -> usize {
         let Config { hidden, intermediate, vocabulary, attention, .. } = &self.config;
         let (query, kv) = self.config.query_and_kv_widths();
         // Twice the live values, for conversions and temporaries.
-        let values = 2 * (tokens * (4 * hidden + 2 * query + 2 * kv + 2 * intermediate) + LOGIT_ROWS * vocabulary);
-        let step = values * size_of::<f32>() + self.backend.attention_scratch_bytes(attention, tokens, context);
-        Ok(self.backend.free_memory()?.saturating_sub(step))
+        let values =
+            2 * (capacity.tokens * (4 * hidden + 2 * query + 2 * kv + 3 * intermediate) + B::LOGIT_ROWS * vocabulary);
+        values * size_of::<f32>() + self.backend.attention_scratch_bytes(attention, capacity)
     }
 
-    fn allocate_cache(&mut self, pages: usize) -> Result<()> {
+    fn allocate_cache(&mut self, capacity: Capacity) -> Result<()> {
         self.cache = None;
-        self.cache = Some(self.backend.new_cache(&self.config.attention, pages)?);
+        self.cache = Some(self.backend.new_cache(&self.config.attention, capacity)?);
         Ok(())
     }
 
     fn submit(&mut self, plan: &Plan) -> Result<()> {
         let backend = &self.backend;
-        let Activations { residual, update, normed, wide, attended, selected } = &mut self.rows;
+        let Activations { residual, update, normed, wide, attended, wanted, .. } = &mut self.rows;
         let cache = self.cache.as_mut().context("the cache is not allocated")?;
         let step = backend.begin(plan, &self.rotary, cache)?;
         backend.embed(self.embedding.as_ref().unwrap_or(&self.head), &plan.tokens, residual)?;
@@ -135,27 +139,38 @@ impl<B: Backend> Model for Decoder<B> {
             backend.add_norm(residual, (index > 0).then_some(update), &layer.attention_norm, normed)?;
             backend.linear(normed, &layer.qkv, wide)?;
             backend.attention(&step, cache, index, layer.head_norms.as_ref(), wide, attended)?;
+            let is_last = index + 1 == self.layers.len();
             // The cache is now complete, so the rest of the last layer matters only to the wanted rows.
-            if index + 1 == self.layers.len() && plan.wanted.len() < plan.tokens.len() {
-                if plan.wanted.is_empty() {
-                    return Ok(());
+            let [residual, attended] = match plan.wanted.len() {
+                0 if is_last => return backend.finish_without_head(),
+                count if is_last && count < plan.tokens.len() => {
+                    backend.select(residual, &plan.wanted, &mut wanted[0])?;
+                    backend.select(attended, &plan.wanted, &mut wanted[1])?;
+                    wanted.each_mut()
                 }
-                for rows in [&mut *residual, &mut *attended] {
-                    backend.select(rows, &plan.wanted, selected)?;
-                    std::mem::swap(rows, selected);
-                }
-            }
+                _ => [&mut *residual, &mut *attended],
+            };
             backend.linear(attended, &layer.output, update)?;
             backend.add_norm(residual, Some(update), &layer.mlp_norm, normed)?;
             backend.gated_linear(normed, &layer.gate_and_up, wide)?;
             backend.linear(wide, &layer.down, update)?;
+            if is_last {
+                backend.add_norm(residual, Some(update), &self.final_norm, normed)?;
+            }
         }
-        backend.add_norm(residual, Some(update), &self.final_norm, normed)
+        Ok(())
     }
 
-    fn collect(&mut self, wanted: Range<usize>) -> Result<Vec<Row<'_>>> {
-        let wanted: Vec<u32> = wanted.map(|row| row as u32).collect();
-        self.backend.select(&self.rows.normed, &wanted, &mut self.rows.selected)?;
-        self.backend.head(&self.rows.selected, &self.head)
+    fn max_queries(&self) -> usize {
+        B::LOGIT_ROWS
+    }
+
+    fn collect(&mut self, mut queries: Vec<Query>) -> Result<Vec<Row<'_>>> {
+        let (first, last) =
+            queries.first().zip(queries.last()).map(|(a, b)| (a.row, b.row)).context("no row is wanted")?;
+        let rows: Vec<u32> = (first as u32..=last as u32).collect();
+        queries.iter_mut().for_each(|query| query.row -= first);
+        self.backend.select(&self.rows.normed, &rows, &mut self.rows.head_input)?;
+        self.backend.head(&self.rows.head_input, &self.head, &queries)
     }
 }

@@ -9,10 +9,10 @@ use serde::Deserialize;
 
 use super::decoder::Decoder;
 use super::{Checkpoint, Model};
-use crate::backend::DType;
 use crate::backend::cpu::{Cpu, Format, Isa, Pool};
-use crate::backend::device::{self, Device, DeviceChoice};
+use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16, open_tuned_gpu};
 use crate::backend::portable::Portable;
+use crate::backend::{Backend, DType, Stored};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -37,37 +37,78 @@ pub enum DTypeChoice {
 pub struct Hardware {
     name: DeviceChoice,
     device: Device,
+    pub memory: MemoryBudget,
     pub isa: Isa,
     pub pool: Arc<Pool>,
 }
 
 /// All that decides a model's bits, apart from its weights and the build.
-#[derive(Clone, Copy)]
 pub struct Placement {
     device: DeviceChoice,
-    isa: Isa,
-    is_tuned: bool,
+    backend: &'static str,
+    variant: String,
     pub dtype: DType,
 }
 
 impl Placement {
-    fn backend(&self) -> &'static str {
-        if self.is_tuned { "tuned" } else { "portable" }
-    }
-
     pub fn fingerprint(&self) -> String {
-        format!("{}-{}-{}-{}", self.device, self.backend(), self.isa, self.dtype.as_str())
+        // Two cards of one kind give the same bits, so the card's number is left out.
+        let device = self.device.to_string();
+        format!(
+            "{}-{}-{}-{}",
+            device.split(':').next().unwrap_or_default(),
+            self.backend,
+            self.variant,
+            self.dtype.as_str()
+        )
     }
 }
 
 impl fmt::Display for Placement {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (backend, dtype) = (self.backend(), self.dtype.as_str());
-        write!(out, "device {}, {backend} back end, instruction set {}, {dtype} weights", self.device, self.isa)
+        let Self { device, backend, variant, dtype } = self;
+        let kind = if *device != DeviceChoice::Cpu && *backend == TUNED { "card" } else { "instruction set" };
+        write!(out, "device {device}, {backend} back end, {kind} {variant}, {} weights", dtype.as_str())
+    }
+}
+
+const TUNED: &str = "tuned";
+const PORTABLE: &str = "portable";
+
+/// A model that is ready to load.
+struct Loading<'a> {
+    hardware: &'a Hardware,
+    checkpoint: &'a Checkpoint,
+    head: Stored,
+    embedding: Option<Stored>,
+}
+
+impl Loading<'_> {
+    fn onto(self, backend: impl Backend, name: &'static str, dtype: DType) -> Result<(Box<dyn Model>, Placement)> {
+        let (Checkpoint { config, weights, .. }, device) = (self.checkpoint, self.hardware.name);
+        let table = config.vocabulary * config.hidden;
+        let head_bytes = table * if name == PORTABLE { DType::F32 } else { dtype }.size_in_bytes();
+        let other_weights = config.layer_weights().saturating_add(self.embedding.as_ref().map_or(0, |_| table));
+        let (needed, left) = (
+            other_weights.saturating_mul(dtype.size_in_bytes()).saturating_add(head_bytes),
+            self.hardware.memory.left()?,
+        );
+        let remedy = if self.hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
+        ensure!(
+            needed <= left,
+            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model or {remedy}",
+            needed >> 20,
+            left >> 20
+        );
+        let decoder = Decoder::load(backend, config, weights, &self.head, self.embedding)?;
+        let placement = Placement { device, backend: name, variant: decoder.variant(), dtype };
+        Ok((Box::new(decoder), placement))
     }
 }
 
 impl Hardware {
+    pub const DEFAULT_GPU_MEMORY_UTILIZATION: f64 = 0.9;
+
     /// With `threads` unset, there is one for each physical core that this process may use.
     pub fn open(device: DeviceChoice, threads: Option<usize>) -> Result<Self> {
         let (name, device) = device.open()?;
@@ -75,7 +116,13 @@ impl Hardware {
         let threads =
             threads.unwrap_or_else(|| allowed.min(sysinfo::System::physical_core_count().unwrap_or(allowed).max(2)));
         let pool = Pool::new(threads).with_context(|| format!("cannot start {threads} threads; lower --threads"))?;
-        Ok(Self { name, device, isa: Isa::detect()?, pool: Arc::new(pool) })
+        let memory = MemoryBudget::new(&device, Self::DEFAULT_GPU_MEMORY_UTILIZATION)?;
+        Ok(Self { name, device, memory, isa: Isa::detect()?, pool: Arc::new(pool) })
+    }
+
+    pub fn with_gpu_memory_utilization(self, share: f64) -> Result<Self> {
+        ensure!(share > 0.0 && share <= 1.0, "--gpu-memory-utilization must be above 0 and at most 1, not {share}");
+        Ok(Self { memory: MemoryBudget::new(&self.device, share)?, ..self })
     }
 
     pub fn is_cpu(&self) -> bool {
@@ -90,56 +137,32 @@ impl Hardware {
     ) -> Result<(Box<dyn Model>, Placement)> {
         let Checkpoint { config, weights, .. } = checkpoint;
         let (head, embedding) = weights.head_and_embedding(&[config.vocabulary, config.hidden], config.tied_head)?;
-        let placement = self.place(backend, dtype, head.dtype)?;
-
-        let (table, width) = (config.vocabulary * config.hidden, placement.dtype.size_in_bytes());
-        let head_bytes = table * if placement.is_tuned { width } else { size_of::<f32>() };
-        let needed = config
-            .layer_weights()
-            .saturating_add(embedding.as_ref().map_or(0, |_| table))
-            .saturating_mul(width)
-            .saturating_add(head_bytes);
-        let free = device::free_memory(&self.device)?;
-        ensure!(
-            needed <= free,
-            "the weights need {} MiB, but {} has {} MiB free; use a smaller model or free some memory",
-            needed >> 20,
-            self.name,
-            free >> 20
-        );
-
-        let model: Box<dyn Model> = if placement.is_tuned {
-            let format = if placement.dtype == DType::F16 { Format::F16 } else { Format::Bf16 };
-            Box::new(Decoder::load(
-                Cpu::new(self.isa, format, Arc::clone(&self.pool)),
-                config,
-                weights,
-                &head,
-                embedding,
-            )?)
-        } else {
-            let backend = Portable::new(self.device.clone(), placement.dtype, self.isa);
-            Box::new(Decoder::load(backend, config, weights, &head, embedding)?)
-        };
-        Ok((model, placement))
-    }
-
-    fn place(&self, backend: BackendChoice, dtype: DTypeChoice, stored: DType) -> Result<Placement> {
-        // The tuned kernels have no f32 weights, so whoever insists on those gets the portable back end.
-        let is_tuned = self.is_cpu() && backend == BackendChoice::Auto && dtype != DTypeChoice::F32;
-        let only_f32 = self.is_cpu() && !is_tuned;
-        let dtype = match dtype {
-            DTypeChoice::Bf16 | DTypeChoice::F16 if only_f32 => {
-                bail!("the portable back end runs only f32 on the CPU; leave out --dtype or --backend")
-            }
+        let wanted = match dtype {
+            DTypeChoice::Auto => head.dtype,
             DTypeChoice::Bf16 => DType::BF16,
             DTypeChoice::F16 => DType::F16,
             DTypeChoice::F32 => DType::F32,
-            DTypeChoice::Auto if only_f32 => DType::F32,
-            // bf16 has the range of f32, so no weight overflows.
-            DTypeChoice::Auto if is_tuned && stored == DType::F32 => DType::BF16,
-            DTypeChoice::Auto => stored,
         };
-        Ok(Placement { device: self.name, isa: self.isa, is_tuned, dtype })
+        let loading = Loading { hardware: self, checkpoint, head, embedding };
+        // The tuned kernels have no f32 weights, so whoever insists on those gets the portable back end.
+        if backend == BackendChoice::Auto && dtype != DTypeChoice::F32 {
+            // bf16 has the range of f32, so no weight overflows.
+            let format = if wanted == DType::F16 { Format::F16 } else { Format::Bf16 };
+            if self.is_cpu() {
+                return loading.onto(Cpu::new(self.isa, format, Arc::clone(&self.pool)), TUNED, format.dtype());
+            }
+            if let Some(gpu) = open_tuned_gpu(&self.device, &config.attention, format, self.isa) {
+                return loading.onto(gpu, TUNED, format.dtype());
+            }
+        }
+        let dtype = match dtype {
+            DTypeChoice::Auto if self.is_cpu() => DType::F32,
+            DTypeChoice::Auto if wanted == DType::BF16 && !has_bf16(&self.device) => DType::F16,
+            DTypeChoice::Bf16 | DTypeChoice::F16 if self.is_cpu() => {
+                bail!("the portable back end runs only f32 on the CPU; leave out --dtype or --backend")
+            }
+            _ => wanted,
+        };
+        loading.onto(Portable::new(self.device.clone(), dtype, self.isa), PORTABLE, dtype)
     }
 }

@@ -12,7 +12,7 @@ use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
 use super::files::Files;
-use crate::backend::{DType, Stored, StoredLinear};
+use crate::backend::{Bytes, DType, Stored, StoredLinear};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -26,7 +26,7 @@ struct Index {
 
 struct Shard {
     path: PathBuf,
-    file: Arc<File>,
+    bytes: Arc<Bytes>,
     data_start: u64,
     metadata: Metadata,
 }
@@ -43,7 +43,7 @@ impl Shard {
         let metadata: Metadata = serde_json::from_slice(&header)?;
         let expected = (8 + header_bytes).saturating_add(metadata.data_len() as u64);
         ensure!(file_bytes == expected, "it has {file_bytes} bytes, not {expected}");
-        Ok(Self { path: path.into(), file: Arc::new(file), data_start: 8 + header_bytes, metadata })
+        Ok(Self { path: path.into(), bytes: Arc::new(Bytes::File(file)), data_start: 8 + header_bytes, metadata })
     }
 }
 
@@ -95,7 +95,13 @@ impl Weights {
             }
         };
         let offset = shard.data_start + info.data_offsets.0 as u64;
-        Ok(Some(Stored { name: name.clone(), file: Arc::clone(&shard.file), offset, dtype, shape: info.shape.clone() }))
+        Ok(Some(Stored {
+            name: name.clone(),
+            bytes: Arc::clone(&shard.bytes),
+            offset,
+            dtype,
+            shape: info.shape.clone(),
+        }))
     }
 
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Stored> {

@@ -6,7 +6,7 @@ use std::cell::OnceCell;
 
 use super::constraints::Mask;
 use super::penalties::Changes;
-use crate::backend::{Candidate, Row};
+use crate::backend::{Candidate, Row, Shortlist};
 
 /// No more tokens than this are ever sorted.
 pub const SORT_LIMIT: usize = 1024;
@@ -23,15 +23,15 @@ pub struct Edited<'a> {
 }
 
 impl<'a> Edited<'a> {
-    /// `shortlist` holds the raw row's best tokens in order, and all that are finite if `is_whole`.
-    pub fn new(raw: Row<'a>, shortlist: &[Candidate], is_whole: bool, mask: &'a Mask, changes: &'a Changes) -> Self {
+    /// `shortlist` is that of the raw row.
+    pub fn new(raw: Row<'a>, shortlist: &Shortlist, mask: &'a Mask, changes: &'a Changes) -> Self {
         let named = |id: u32| Candidate { id, logit: raw.logit(id) };
         let (mut proven, bound): (Vec<_>, _) = match mask.few(SORT_LIMIT) {
             Some(ids) => (ids.into_iter().map(named).collect(), None),
             None => {
-                let listed = shortlist.iter().copied().filter(|candidate| !changes.may_raise(candidate.id));
+                let listed = shortlist.candidates.iter().copied().filter(|candidate| !changes.may_raise(candidate.id));
                 let all = listed.chain(changes.raised().map(named)).filter(|candidate| mask.allows(candidate.id));
-                (all.collect(), shortlist.last().filter(|_| !is_whole))
+                (all.collect(), shortlist.candidates.last().filter(|_| !shortlist.is_whole))
             }
         };
         // Every other token ranks after the bound and was not raised, so whatever still ranks before it is in its true place.
@@ -57,7 +57,7 @@ impl<'a> Edited<'a> {
         }
         if count <= SORT_LIMIT {
             // The raw row passed the same test, and edits make no NaN.
-            return self.whole().shortlist(count).unwrap_or_default();
+            return self.whole().shortlist(count, count).map(|list| list.candidates).unwrap_or_default();
         }
         let mut all = self.candidates().collect();
         keep_best(&mut all, count);
@@ -81,13 +81,30 @@ impl<'a> Edited<'a> {
 
     /// The sum of `exp((logit - best) / temperature)` over the tokens that reach `floor`.
     pub fn mass(&self, best: Candidate, temperature: f64, floor: f32) -> f64 {
-        self.whole().mass(best.logit, temperature as f32, floor)
+        let prepared = self.raw.prepared_mass(best.logit, temperature).filter(|_| self.is_raw() && floor == f32::MIN);
+        prepared.unwrap_or_else(|| self.whole().mass(best.logit, temperature as f32, floor))
+    }
+
+    /// What a device proposes for the untruncated draw, edited, with the origin and the bound of its scores.
+    pub fn contenders(&self, temperature: f64) -> Option<(Vec<Candidate>, f64, f64)> {
+        let proposed = self.raw.contenders(temperature)?;
+        let ids = proposed.candidates.iter().map(|candidate| candidate.id).chain(self.changes.raised());
+        let edited = |id| Candidate { id, logit: self.changes.adjust(id, self.raw.logit(id)) };
+        Some((
+            ids.filter(|&id| self.mask.allows(id)).map(edited).collect(),
+            proposed.origin.into(),
+            proposed.bound.into(),
+        ))
+    }
+
+    fn is_raw(&self) -> bool {
+        self.mask.is_open() && self.changes.is_empty()
     }
 
     fn whole(&self) -> Row<'_> {
         self.raw.with_logits(self.whole.get_or_init(|| {
             let mut logits = Cow::Borrowed(&self.raw.whole()[..self.mask.known()]);
-            if !self.mask.is_open() || !self.changes.is_empty() {
+            if !self.is_raw() {
                 self.mask.apply(logits.to_mut());
                 self.changes.apply(logits.to_mut());
             }

@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 pub use adaptive::AdaptiveConfig;
 use constraints::{Constraints, Outcome};
-use draw::Noise;
+use draw::Draw;
 use edited::Edited;
 use penalties::Changes;
 use phase::PhaseTracker;
@@ -32,7 +32,7 @@ pub use report::{Logprob, Scores, Trace};
 use settings::{GREEDY_BELOW, Settings};
 use truncate::{Survivors, Truncation};
 
-use crate::backend::{Candidate, Row, Summary};
+use crate::backend::{Candidate, MAX_NAMED, Needs, Noise, Row, Summary};
 
 /// How many tokens the back end shortlists when the pipeline cannot tell how many will matter.
 const SHORTLIST_WIDTH: usize = 128;
@@ -91,6 +91,46 @@ impl Sampler {
         &self.tokens[self.prompt_length..]
     }
 
+    /// What the next position is likely to ask of its row. A wrong guess costs a download, and changes nothing.
+    pub fn needs(&self) -> Needs {
+        let program = &self.program;
+        let settings = program.schedule.resolve(self.output().len(), &self.phase);
+        let is_open = settings.temperature >= GREEDY_BELOW && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
+        let is_untruncated = is_open && settings.top_p == 1.0 && settings.min_p == 0.0;
+        let rewards =
+            settings.repetition_penalty < 1.0 || settings.presence_penalty < 0.0 || settings.frequency_penalty < 0.0;
+        let named: Vec<u32> = match program.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED) {
+            Some(allowed) => allowed.to_list(),
+            None if rewards => self.changes(&settings).raised().collect(),
+            None => program.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|(id, _)| *id).collect(),
+        };
+        Needs {
+            known: program.environment.known(),
+            temperature: settings.temperature,
+            mass: is_open && (settings.top_p < 1.0 || program.reports_processed),
+            noise: is_untruncated.then(|| self.noise()),
+            named: if named.len() <= MAX_NAMED { named } else { Vec::new() },
+        }
+    }
+
+    fn noise(&self) -> Noise {
+        Noise::new(self.program.seed, self.choice, self.tokens.len())
+    }
+
+    fn changes(&self, settings: &Settings) -> Changes {
+        let program = &self.program;
+        let is_structured =
+            Constraints::is_grammar_active(program, &self.phase) || self.phase.phase() == Phase::ToolCall;
+        Changes::new(
+            settings,
+            &program.logit_bias,
+            &self.tokens,
+            self.output().len(),
+            is_structured,
+            &program.environment,
+        )
+    }
+
     /// The next token, or `None` if the grammar is complete without one.
     pub fn choose(&mut self, row: Row) -> Result<Option<Decision>, SamplingError> {
         let program = Arc::clone(&self.program);
@@ -101,14 +141,12 @@ impl Sampler {
             Outcome::GrammarComplete => return Ok(None),
         };
         let in_grammar = Constraints::is_grammar_active(&program, &self.phase);
-        let is_structured = in_grammar || self.phase.phase() == Phase::ToolCall;
-        let changes =
-            Changes::new(&settings, &program.logit_bias, &self.tokens, position, is_structured, &program.environment);
+        let changes = self.changes(&settings);
 
         let width = self.forced_width.unwrap_or_else(|| self.width(&settings, mask.is_open() && changes.is_empty()));
-        let shortlist = row.shortlist(width.max(self.reported())).ok_or(SamplingError::NotFinite)?;
-        let is_whole = shortlist.len() < width.max(self.reported());
-        let edited = Edited::new(row, &shortlist, is_whole, &mask, &changes);
+        let shortlist = row.shortlist(self.reported(), width).ok_or(SamplingError::NotFinite)?;
+        let edited = Edited::new(row, &shortlist, &mask, &changes);
+        let shortlist = &shortlist.candidates;
         let best = *edited.best(1).first().ok_or(SamplingError::NotFinite)?;
         let summary = program.needs_summary().then(|| row.summary(shortlist[0].logit));
 
@@ -125,14 +163,14 @@ impl Sampler {
             }
             _ => (Survivors::Listed(vec![best]), None),
         };
-        let noise = Noise::new(program.seed, self.choice, self.tokens.len());
+        let draw = Draw { noise: self.noise(), temperature, best };
         let chosen = match &survivors {
-            Survivors::Listed(candidates) => noise.draw(best, candidates.iter().copied(), temperature),
-            Survivors::All => noise.draw(best, edited.candidates(), temperature),
+            Survivors::Listed(candidates) => draw.among(candidates.iter().copied()),
+            Survivors::All => draw.among_all(&edited),
         };
 
         let (role, completes_grammar) = self.emit(chosen.id)?;
-        let raw = summary.map(|summary| (summary, Distribution::raw(&shortlist, summary)));
+        let raw = summary.map(|summary| (summary, Distribution::raw(shortlist, summary)));
         let processed = (program.trace || program.reports_processed).then(|| {
             Distribution::processed(&survivors, &edited, best, temperature.max(GREEDY_BELOW), self.reported())
         });

@@ -28,8 +28,11 @@ pub struct Scores {
 impl Scores {
     /// Scores a token that is already in the prompt, with the very arithmetic that scores a generated one.
     pub fn of_known_token(row: Row, id: u32, count: usize) -> Result<Self, SamplingError> {
-        let shortlist =
-            row.shortlist(count).filter(|shortlist| !shortlist.is_empty()).ok_or(SamplingError::NotFinite)?;
+        let shortlist = row
+            .shortlist(count, count)
+            .map(|list| list.candidates)
+            .filter(|shortlist| !shortlist.is_empty())
+            .ok_or(SamplingError::NotFinite)?;
         Ok(Distribution::raw(&shortlist, row.summary(shortlist[0].logit))
             .scores(Candidate { id, logit: row.logit(id) }, count))
     }

@@ -205,8 +205,13 @@ fn draws_follow_the_probabilities() {
 fn neighbouring_seeds_choices_and_positions_are_independent() {
     let candidates = [0, 1, 2, 3, 4, 5].map(|id| Candidate { id, logit: 0.0 });
     let draw = |[seed, choice, position]: [i64; 3]| {
-        Noise::new(seed.into(), choice as usize, position as usize).draw(candidates[0], candidates.into_iter(), 1.0).id
-            as usize
+        Draw {
+            noise: Noise::new(seed.into(), choice as usize, position as usize),
+            temperature: 1.0,
+            best: candidates[0],
+        }
+        .among(candidates.into_iter())
+        .id as usize
     };
     for step in [[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, -1, 0], [1, 0, -1], [0, 1, -1]] {
         let mut counts = [0; 36];

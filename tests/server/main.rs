@@ -5,6 +5,8 @@ mod bad_requests;
 mod chat;
 mod clients_leaving;
 mod completions;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod grammars;
 mod recording;
 mod reproducibility;

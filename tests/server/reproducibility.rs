@@ -1,5 +1,6 @@
 //! A request and its seed fix every bit, whatever else the server does.
 
+use sconce::internals::{BackendChoice, Capacity, Checkpoint, DTypeChoice, DeviceChoice, Hardware, Plan, Query};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -69,7 +70,9 @@ fn assert_reproducible(family: &str, isa: &str, extra: &Value) -> Vec<Value> {
 
 #[test]
 fn sixteen_requests_repeat_under_any_load() {
-    for (family, isa) in [("qwen3", ""), ("qwen3", "avx2"), ("qwen2", ""), ("llama-biased", "plain")] {
+    let setups = [("qwen3", ""), ("qwen3", "avx2"), ("qwen2", ""), ("llama-biased", "plain")];
+    // A GPU has no instruction sets to choose from, and its tuned kernels take only the first checkpoint's head size.
+    for (family, isa) in setups.into_iter().take(if device() == "cpu" { 4 } else { 1 }) {
         let answers = assert_reproducible(family, isa, &json!({}));
         assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == OUTPUT));
         assert_ne!(answers[15][0]["token_ids"], answers[15][1]["token_ids"]);
@@ -105,17 +108,16 @@ fn the_last_page_of_a_large_cache_is_like_the_first() {
     std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
     candle_core::safetensors::save(&tensors, &path).unwrap();
 
-    use sconce::internals::{BackendChoice, Checkpoint, DTypeChoice, DeviceChoice, Hardware, Plan};
     let checkpoint = Checkpoint::open(model.path().to_str().unwrap()).unwrap();
     let hardware = Hardware::open(DeviceChoice::Cpu, Some(1)).unwrap();
     let (mut model, _) = hardware.load(&checkpoint, BackendChoice::Auto, DTypeChoice::Auto).unwrap();
     let last_page = (1 << 33) / model.page_bytes() + 1;
-    model.allocate_cache(last_page + 1).unwrap();
+    model.allocate_cache(Capacity { pages: last_page + 1, tokens: 9, sequences: 3, context: 3 }).unwrap();
     let mut plan = Plan::default();
     for (page, tokens) in [(0, [5, 6, 7]), (1, [8, 9, 9]), (last_page, [5, 6, 7])] {
         plan.push_span(&tokens, 0, &[page as u32], 1);
     }
     model.submit(&plan).unwrap();
-    let rows = model.collect(0..3).unwrap();
+    let rows = model.collect((0..3).map(Query::plain).collect()).unwrap();
     assert!(rows[0].whole() == rows[2].whole() && rows[0].whole() != rows[1].whole());
 }

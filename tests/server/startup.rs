@@ -150,12 +150,7 @@ fn sampling_defaults_come_from_the_request_then_the_file_then_the_model() {
 
 #[test]
 fn the_shipped_configs_start() {
-    let files: Vec<_> = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("configs")
-        .read_dir()
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .collect();
+    let files: Vec<_> = Path::new("configs").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!files.is_empty());
     for file in files {
         Server::start(fixture("qwen3"), &["--config", file.to_str().unwrap(), "--max-model-len", "64"])

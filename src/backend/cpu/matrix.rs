@@ -108,11 +108,7 @@ impl Matrix {
 impl Source<'_> {
     fn pack(&self, panel: &mut [Line], format: Format) -> Result<()> {
         let weight = &self.layer.weight;
-        let values = weight.read_rows(self.columns.clone(), format.dtype())?.flatten_all()?;
-        let bits: Vec<u16> = match format {
-            Format::Bf16 => half::vec::HalfFloatVecExt::reinterpret_into(values.to_vec1::<half::bf16>()?),
-            Format::F16 => half::vec::HalfFloatVecExt::reinterpret_into(values.to_vec1::<half::f16>()?),
-        };
+        let bits = format.bits(&weight.read_rows(self.columns.clone(), format.dtype())?)?;
         for (column, lane) in bits.chunks(weight.columns()).zip(self.lane..) {
             let (first, second) = (format.place(lane, 0), format.place(lane, 1));
             for (line, pair) in panel.iter_mut().zip(column.chunks(2)) {

@@ -32,7 +32,7 @@ pub use pool::Pool;
 pub use simd::{Format, Isa};
 use simd::{Line, Target};
 
-use super::{AttentionShape, Backend, DType, HeadNorms, Plan, Rotary, Row, Stored, StoredLinear, device};
+use super::{AttentionShape, Backend, Capacity, DType, HeadNorms, Plan, Query, Rotary, Row, Stored, StoredLinear};
 
 pub struct Cpu {
     target: Target,
@@ -59,6 +59,10 @@ impl Backend for Cpu {
     type Cache = Cache;
     type Step = Step;
 
+    fn variant(&self) -> String {
+        self.target.isa.to_string()
+    }
+
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
         Matrix::concatenate(parts, self.target.format, &self.pool)
     }
@@ -75,21 +79,17 @@ impl Backend for Cpu {
         Ok(Norm::new(&weight.read(DType::F32)?.to_vec1()?, epsilon))
     }
 
-    fn free_memory(&self) -> Result<usize> {
-        Ok(device::free_host_memory())
-    }
-
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
         Layout(*shape).page_lines() * size_of::<Line>()
     }
 
-    fn attention_scratch_bytes(&self, _: &AttentionShape, _: usize, _: usize) -> usize {
+    fn attention_scratch_bytes(&self, _: &AttentionShape, _: Capacity) -> usize {
         // Each thread holds one block of scores and sums, whatever the step.
         self.pool.threads() << 19
     }
 
-    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Cache> {
-        Cache::new(*shape, pages)
+    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
+        Cache::new(*shape, capacity.pages)
     }
 
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
@@ -139,9 +139,9 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn head(&mut self, input: &Rows, matrix: &Matrix) -> Result<Vec<Row<'_>>> {
+    fn head(&mut self, input: &Rows, matrix: &Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>> {
         let linear = Linear { input, matrix, finish: Finish::Store };
         linear.run(self.target, &self.pool, self.rounded_input.get_mut(), &mut self.logits);
-        Ok((0..input.count()).map(|row| Row::new(self.logits.row(row), self.target.isa)).collect())
+        Ok(queries.iter().map(|query| Row::new(self.logits.row(query.row), self.target.isa)).collect())
     }
 }

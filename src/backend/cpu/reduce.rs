@@ -3,7 +3,7 @@
 use super::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector};
 use crate::backend::Candidate;
 
-/// See [`crate::backend::Row::shortlist`].
+/// The best `width` tokens in order, without those at minus infinity. `None` if the row holds NaN or plus infinity.
 pub fn shortlist(isa: Isa, logits: &[f32], width: usize) -> Option<Vec<Candidate>> {
     isa.run(Shortlist { logits, width: width.clamp(1, logits.len().max(1)) })
 }

@@ -11,7 +11,9 @@ use candle_core::{DType, Device, Tensor};
 use metal_rules::{gather_rows, matmul};
 
 use super::cpu::Isa;
-use super::{AttentionShape, Backend, HeadNorms, PAGE_TOKENS, Plan, Rotary, Row, Stored, StoredLinear, device};
+use super::{
+    AttentionShape, Backend, Capacity, HeadNorms, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored, StoredLinear,
+};
 
 pub struct Portable {
     device: Device,
@@ -80,6 +82,10 @@ impl Backend for Portable {
     type Cache = Cache;
     type Step = Step;
 
+    fn variant(&self) -> String {
+        self.isa.to_string()
+    }
+
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
         let weight = self.upload(parts.iter().map(|part| part.weight.read(self.dtype)))?;
         let mut biases = parts.iter().flat_map(|part| &part.bias).map(|bias| bias.read(DType::F32)).peekable();
@@ -100,20 +106,18 @@ impl Backend for Portable {
         Ok(Norm { weight: weight.read(DType::F32)?.to_device(&self.device)?, epsilon })
     }
 
-    fn free_memory(&self) -> Result<usize> {
-        device::free_memory(&self.device)
-    }
-
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
-        2 * shape.layers * PAGE_TOKENS * shape.kv_heads * shape.head_size * self.dtype.size_in_bytes()
+        // Metal rounds each buffer up to a power of two.
+        let rounding = if self.device.is_metal() { 2 } else { 1 };
+        rounding * 2 * shape.layers * PAGE_TOKENS * shape.kv_heads * shape.head_size * self.dtype.size_in_bytes()
     }
 
-    fn attention_scratch_bytes(&self, shape: &AttentionShape, tokens: usize, context: usize) -> usize {
-        attention::scratch_bytes(shape, tokens, context)
+    fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize {
+        attention::scratch_bytes(shape, capacity.tokens, capacity.context)
     }
 
-    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Cache> {
-        Cache::new(*shape, pages, self.dtype, &self.device)
+    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
+        Cache::new(*shape, capacity.pages, self.dtype, &self.device)
     }
 
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
@@ -156,8 +160,9 @@ impl Backend for Portable {
         output.set(gather_rows(input.tensor()?, &Tensor::new(rows, &self.device)?)?)
     }
 
-    fn head(&mut self, input: &Rows, matrix: &Matrix) -> Result<Vec<Row<'_>>> {
+    fn head(&mut self, input: &Rows, matrix: &Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>> {
         self.logits = matrix.apply(input)?.flatten_all()?.to_vec1()?;
-        Ok(self.logits.chunks(matrix.weight.dim(0)?).map(|logits| Row::new(logits, self.isa)).collect())
+        let width = matrix.weight.dim(0)?;
+        Ok(queries.iter().map(|query| Row::new(&self.logits[query.row * width..][..width], self.isa)).collect())
     }
 }

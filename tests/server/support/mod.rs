@@ -1,5 +1,6 @@
 //! Starts servers and talks to them.
 //!
+//! Paths start at the working directory, so that the tests can run on a machine that did not build them.
 //! `SCONCE_TEST_COMMAND` replaces the binary with another command line, and `SCONCE_TEST_DEVICE` replaces `cpu`.
 
 mod table;
@@ -20,7 +21,7 @@ pub const FAMILIES: [&str; 5] = ["qwen3", "qwen2", "qwen2-yarn", "llama", "llama
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+    Path::new("tests/fixtures").join(name)
 }
 
 pub fn read_json(path: impl AsRef<Path>) -> Value {
@@ -73,7 +74,7 @@ pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Comm
     command.args(&words[1..]).arg(subcommand).arg("--model").arg(model.as_ref()).args(flags);
     command.env("RUST_LOG", "sconce=debug").env("HF_HUB_OFFLINE", "1");
     let device = device();
-    for (flag, value) in [("--device", device.as_str()), ("--port", "0")] {
+    for (flag, value) in [("--device", device.as_str()), ("--port", "0"), ("--gpu-memory-utilization", "0.1")] {
         if !flags.contains(&flag) && (subcommand == "serve" || flag == "--device") {
             command.args([flag, value]);
         }

@@ -1,0 +1,187 @@
+//! The cache, and the division of a step's attention among warps. `kernels/attention.cu` explains the method.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use bytemuck::{Pod, Zeroable};
+
+use super::PADDING;
+use super::gpu::{Address, Buffer, Gpu, Kernel};
+use super::queue::Queue;
+use super::rows::{View, pad_rows};
+use crate::backend::{AttentionShape, Capacity, PAGE_TOKENS, Plan, Rotary};
+
+pub const SEGMENT_PAGES: usize = 4;
+const TILE_QUERIES: usize = 16;
+/// Contexts are split among warps until there are so many more jobs than tiles. By then the card is full.
+const SPLIT_JOBS: usize = 1024;
+const BLOCK_WARPS: usize = 4;
+const THREADS: usize = 32 * BLOCK_WARPS;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Tile {
+    span_row: u32,
+    span_position: u32,
+    pages: u32,
+    first_query: u32,
+    queries: u32,
+    first_job: u32,
+    jobs: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Job {
+    tile: u32,
+    first_page: u32,
+    end_page: u32,
+}
+
+pub fn page_bytes(shape: &AttentionShape) -> usize {
+    shape.layers * shape.kv_heads * 2 * PAGE_TOKENS * shape.head_size * 2
+}
+
+fn most_jobs(shape: &AttentionShape, capacity: Capacity) -> usize {
+    capacity.sequences.min(capacity.tokens) + capacity.tokens * shape.group() / TILE_QUERIES + SPLIT_JOBS
+}
+
+fn partial_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
+    most_jobs(shape, capacity) * shape.kv_heads * TILE_QUERIES * (shape.head_size + 4) * 4
+}
+
+fn query_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
+    pad_rows(capacity.tokens) * shape.query_heads * shape.head_size * 2
+}
+
+/// The most words that a step's page tables, copies, tiles and jobs take.
+pub fn list_words(shape: &AttentionShape, capacity: Capacity) -> usize {
+    let per_sequence = capacity.context.div_ceil(PAGE_TOKENS) + 2;
+    capacity.sequences.min(capacity.tokens) * per_sequence
+        + most_jobs(shape, capacity) * (size_of::<Tile>() + size_of::<Job>()) / 4
+}
+
+pub fn scratch_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
+    partial_bytes(shape, capacity) + query_bytes(shape, capacity) + 4 * list_words(shape, capacity)
+}
+
+pub struct Cache {
+    shape: AttentionShape,
+    capacity: Capacity,
+    /// Zeroed, since a masked slot still enters the product with the values.
+    pages: Buffer,
+    queries: Buffer,
+    partials: Buffer,
+}
+
+/// Where a step's data will be.
+pub struct Step {
+    rows: usize,
+    places: Address,
+    rotary: Address,
+    lists: Address,
+}
+
+impl Cache {
+    pub fn new(gpu: &Arc<Gpu>, shape: AttentionShape, capacity: Capacity) -> Result<Self> {
+        Ok(Self {
+            pages: Buffer::zeroed(gpu, capacity.pages * page_bytes(&shape))?,
+            queries: Buffer::zeroed(gpu, query_bytes(&shape, capacity))?,
+            partials: Buffer::zeroed(gpu, partial_bytes(&shape, capacity))?,
+            shape,
+            capacity,
+        })
+    }
+
+    pub fn output_width(&self) -> usize {
+        self.shape.query_heads * self.shape.head_size
+    }
+
+    /// Stages the plan, after checking all that the kernels take on trust.
+    pub fn begin(&self, queue: &mut Queue, plan: &Plan, rotary: &Rotary) -> Result<Step> {
+        let copies: Vec<[u32; 2]> = plan.copies.iter().map(|copy| [copy.from, copy.to]).collect();
+        let mut pages = plan.spans.iter().flat_map(|span| &span.pages).chain(copies.as_flattened());
+        ensure!(pages.all(|&page| (page as usize) < self.capacity.pages), "a page is outside the cache");
+        ensure!(
+            plan.tokens.len() <= self.capacity.tokens && plan.spans.len() <= self.capacity.sequences,
+            "the step is too large"
+        );
+        ensure!(rotary.frequencies.len() == self.shape.head_size / 2, "the rotation must cover the whole head");
+        if !copies.is_empty() {
+            let list = [queue.list(&copies)?, copies.len() as u32];
+            let arguments =
+                [self.pages.address, queue.lists(), queue.array(&list, 2, 0)?, page_bytes(&self.shape) as u64 / 16];
+            // SAFETY: the pages are in the cache, which outlives the step.
+            unsafe { queue.launch(Kernel::CopyPages, [64, 1], 256, arguments) };
+        }
+        let rows = pad_rows(plan.tokens.len());
+        let places: Vec<_> =
+            plan.slots().zip(plan.positions()).map(|(slot, position)| [slot as u32, position as u32]).collect();
+        let (tiles, jobs) = self.divide(queue, plan)?;
+        let lists = [queue.list(&tiles)?, tiles.len() as u32, queue.list(&jobs)?, jobs.len() as u32];
+        Ok(Step {
+            rows,
+            places: queue.array(&places, rows, [PADDING; 2])?,
+            rotary: queue.array(&rotary.frequencies, rotary.frequencies.len() + 1, rotary.scale)?,
+            lists: queue.array(&lists, lists.len(), 0)?,
+        })
+    }
+
+    /// Stages the page tables too.
+    fn divide(&self, queue: &mut Queue, plan: &Plan) -> Result<(Vec<Tile>, Vec<Job>)> {
+        let (mut tiles, mut jobs, group) = (Vec::new(), Vec::new(), self.shape.group());
+        for span in &plan.spans {
+            let (pages, queries) = (queue.list(&span.pages)?, span.rows.len() * group);
+            for first_query in (0..queries).step_by(TILE_QUERIES) {
+                let end_query = queries.min(first_query + TILE_QUERIES);
+                let page_count = (span.position + end_query.div_ceil(group)).div_ceil(PAGE_TOKENS);
+                let is_split = jobs.len() - tiles.len() + page_count.div_ceil(SEGMENT_PAGES) <= SPLIT_JOBS;
+                let (first_job, length) = (jobs.len(), if is_split { SEGMENT_PAGES } else { page_count });
+                jobs.extend((0..page_count).step_by(length).map(|first| Job {
+                    tile: tiles.len() as u32,
+                    first_page: first as u32,
+                    end_page: page_count.min(first + length) as u32,
+                }));
+                tiles.push(Tile {
+                    span_row: span.rows.start as u32,
+                    span_position: span.position as u32,
+                    pages,
+                    first_query: first_query as u32,
+                    queries: (end_query - first_query) as u32,
+                    first_job: first_job as u32,
+                    jobs: (jobs.len() - first_job) as u32,
+                });
+            }
+        }
+        Ok((tiles, jobs))
+    }
+
+    /// `norms` are those of queries and keys, or null.
+    pub fn attend(&self, queue: &mut Queue, step: &Step, layer: usize, norms: [Address; 2], qkv: View, output: View) {
+        let AttentionShape { layers, query_heads, kv_heads, head_size } = self.shape;
+        assert!(layer < layers && qkv.rows == step.rows && qkv.width == (query_heads + 2 * kv_heads) * head_size);
+        let page_values = page_bytes(&self.shape) as u64 / 2;
+        let cache = self.pages.address + (layer * page_bytes(&self.shape) / layers) as u64;
+        let (queries, partials, data) = (self.queries.address, self.partials.address, queue.lists());
+        let head_grid = [step.rows, (query_heads + kv_heads).div_ceil(BLOCK_WARPS)];
+        // The grid may depend only on the padded rows. Its warps share whatever jobs there are.
+        let job_grid = [(step.rows * self.shape.group() / TILE_QUERIES).clamp(32, 256), kv_heads];
+        let rotate = [
+            qkv.address,
+            qkv.stride() as u64,
+            step.places,
+            step.rotary,
+            norms[0],
+            norms[1],
+            queries,
+            cache,
+            page_values,
+        ];
+        // SAFETY: `begin` held the plan to the capacity that the scratch was made for, and the sizes were checked above.
+        unsafe {
+            queue.launch(Kernel::RotateAndStore, head_grid, THREADS, rotate);
+            queue.launch(Kernel::Attend, job_grid, THREADS, [data, step.lists, queries, cache, page_values, partials]);
+            queue.launch(Kernel::FinishAttention, job_grid, THREADS, [data, step.lists, partials, output.address]);
+        }
+    }
+}

@@ -1,0 +1,8 @@
+// silu(gate) * up, where a row holds its gates and then its ups. Grid: rows by pieces of a row.
+
+extern "C" __global__ void gate(const float* input, u16* output, u64 width, u64 input_stride, u64 output_stride) {
+  const u32 at = blockIdx.y * blockDim.x + threadIdx.x;
+  if (at >= width) return;
+  const float* row = input + blockIdx.x * input_stride;
+  output[blockIdx.x * output_stride + at] = narrow(row[at] / (1.0f + expf(-row[at])) * row[width + at]);
+}

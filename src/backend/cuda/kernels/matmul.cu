@@ -1,0 +1,58 @@
+// output = input x weights transposed, with one order of summation for every size of tile.
+//
+// Warp w of four takes every fourth run of 32 depths, and their sums are added in the order of the warps. All sizes are
+// padded to whole tiles.
+
+constexpr u32 DEPTH_SHARES = 4;
+
+// A block makes ROWS x 16 rows of COLUMNS x 8 columns. Grid: tiles of columns by tiles of rows.
+template <u32 ROWS, u32 COLUMNS>
+__device__ void multiply_tile(const uint4* input, const uint4* weights, float* output, u64 depth, u64 width) {
+  const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, stride = depth / 8;
+  const uint4* rows = input + u64(blockIdx.y * ROWS * 16 + quad()) * stride;
+  const uint4* columns = weights + u64(blockIdx.x * COLUMNS * 8 + quad()) * stride;
+  Sums sums[ROWS][COLUMNS] = {};
+#pragma unroll(ROWS == 1 ? 8 : 1)
+  for (u32 run = warp; run < stride / 4; run += DEPTH_SHARES) {
+    const u32 at = 4 * run + quad_lane();
+    uint4 eights[2 * ROWS];
+#pragma unroll
+    for (u32 r = 0; r < 2 * ROWS; r++) eights[r] = rows[r * 8 * stride + at];
+#pragma unroll
+    for (u32 c = 0; c < COLUMNS; c++) {
+      const uint4 column = columns[c * 8 * stride + at];
+#pragma unroll
+      for (u32 r = 0; r < ROWS; r++) multiply_32(sums[r][c], eights[2 * r], eights[2 * r + 1], column);
+    }
+  }
+
+  __shared__ float4 shares[DEPTH_SHARES][COLUMNS][WARP];
+#pragma unroll
+  for (u32 r = 0; r < ROWS; r++) {
+#pragma unroll
+    for (u32 c = 0; c < COLUMNS; c++) shares[warp][c][lane] = {sums[r][c].at[0][0], sums[r][c].at[0][1], sums[r][c].at[1][0], sums[r][c].at[1][1]};
+    __syncthreads();
+    for (u32 c = warp; c < COLUMNS; c += DEPTH_SHARES) {
+      float4 total = shares[0][c][lane];
+#pragma unroll
+      for (u32 other = 1; other < DEPTH_SHARES; other++) {
+        const float4 share = shares[other][c][lane];
+        total = {total.x + share.x, total.y + share.y, total.z + share.z, total.w + share.w};
+      }
+      float* top = output + ((blockIdx.y * ROWS + r) * 16 + quad()) * width + (blockIdx.x * COLUMNS + c) * 8 + 2 * quad_lane();
+      *reinterpret_cast<float2*>(top) = {total.x, total.y};
+      *reinterpret_cast<float2*>(top + 8 * width) = {total.z, total.w};
+    }
+    __syncthreads();
+  }
+}
+
+#define MATMUL(name, rows, columns)                                                                                \
+  extern "C" __global__ void __launch_bounds__(DEPTH_SHARES * WARP)                                                \
+      name(const uint4* input, const uint4* weights, float* output, u64 depth, u64 width) {                        \
+    multiply_tile<rows, columns>(input, weights, output, depth, width);                                            \
+  }
+
+MATMUL(matmul_16x8, 1, 1)
+MATMUL(matmul_32x32, 2, 4)
+MATMUL(matmul_64x64, 4, 8)

@@ -1,0 +1,15 @@
+// Moving whole rows. One block makes one row of the output.
+
+extern "C" __global__ void embed(const u16* table, const u32* tokens, float* output, u64 stride) {
+  const u16* source = table + tokens[blockIdx.x] * stride;
+  for (u32 at = threadIdx.x; at < stride; at += blockDim.x) output[blockIdx.x * stride + at] = widen(source[at]);
+}
+
+extern "C" __global__ void select_rows(const uint4* input, const u32* rows, uint4* output, u64 stride) {
+  const uint4* source = input + rows[blockIdx.x] * stride;
+  for (u32 at = threadIdx.x; at < stride; at += blockDim.x) output[blockIdx.x * stride + at] = source[at];
+}
+
+extern "C" __global__ void add_bias(float* rows, const float* bias, u64 stride) {
+  for (u32 at = threadIdx.x; at < stride; at += blockDim.x) rows[blockIdx.x * stride + at] += bias[at];
+}

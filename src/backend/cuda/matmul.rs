@@ -1,0 +1,173 @@
+//! Weight matrices, and products in which a row's bits do not depend on the number of rows.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use candle_core::cuda::cudarc::cublas::{CudaBlas, result, sys};
+
+use super::gpu::{Address, Buffer, Gpu, Kernel};
+use super::queue::Queue;
+use super::rows::{PADDED_ROWS, pad_width};
+use crate::backend::cpu::Format;
+use crate::backend::{DType, StoredLinear};
+
+/// The rows that are converted and uploaded at once.
+const UPLOAD_ROWS: usize = 1024;
+
+/// `[outputs, inputs]`, both padded with zeros.
+pub struct Matrix {
+    pub weight: Buffer,
+    pub bias: Option<Buffer>,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+impl Matrix {
+    pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear], format: Format) -> Result<Self> {
+        let (inputs, outputs) = (parts[0].weight.columns(), parts.iter().map(|part| part.weight.rows()).sum());
+        let row_bytes = 2 * pad_width(inputs);
+        let weight = Buffer::zeroed(gpu, pad_width(outputs) * row_bytes)?;
+        let (mut bias, mut first) = (Vec::<f32>::new(), 0);
+        for part in parts {
+            for start in (0..part.weight.rows()).step_by(UPLOAD_ROWS) {
+                let rows = part.weight.read_rows(start..part.weight.rows().min(start + UPLOAD_ROWS), format.dtype())?;
+                let padded = rows.pad_with_zeros(1, 0, pad_width(inputs) - inputs)?;
+                weight.write((first + start) * row_bytes, &format.bits(&padded)?)?;
+            }
+            if let Some(stored) = &part.bias {
+                bias.resize(pad_width(outputs), 0.0);
+                bias[first..][..stored.rows()].copy_from_slice(&stored.read(DType::F32)?.to_vec1()?);
+            }
+            first += part.weight.rows();
+        }
+        let bias = (!bias.is_empty()).then(|| Buffer::holding(gpu, &bias)).transpose()?;
+        Ok(Self { weight, bias, inputs, outputs })
+    }
+}
+
+/// f32 `[rows, width]` from 16-bit `[rows, depth]` and `[width, depth]`. All sizes are padded.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Product {
+    pub input: Address,
+    pub weight: Address,
+    pub output: Address,
+    pub rows: usize,
+    pub depth: usize,
+    pub width: usize,
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Method {
+    Cublas,
+    Own,
+}
+
+impl Product {
+    /// # Safety
+    ///
+    /// The memory must have these sizes, and live until the queue has run or been cleared.
+    pub unsafe fn enqueue(self, method: Method, queue: &mut Queue) {
+        // Pieces have the sizes that were probed.
+        let largest = PADDED_ROWS[PADDED_ROWS.len() - 1];
+        for first in (0..self.rows).step_by(largest) {
+            let Self { weight, depth, width, .. } = self;
+            let (input, output) = (self.input + (2 * first * depth) as u64, self.output + (4 * first * width) as u64);
+            let rows = largest.min(self.rows - first);
+            // Small tiles give few rows enough blocks to fill the card, and large ones reuse what they load.
+            let (kernel, tile_rows, tile_width) = match rows {
+                ..=32 => (Kernel::Matmul16x8, 16, 8),
+                33..=256 => (Kernel::Matmul32x32, 32, 32),
+                _ => (Kernel::Matmul64x64, 64, 64),
+            };
+            let arguments = [input, weight, output, depth as u64, width as u64];
+            // SAFETY: the piece lies within the caller's memory, and padded sizes are whole tiles.
+            unsafe {
+                match method {
+                    Method::Cublas => queue.launch_blas(Self { input, output, rows, ..self }),
+                    Method::Own => queue.launch(kernel, [width / tile_width, rows / tile_rows], 128, arguments),
+                }
+            }
+        }
+    }
+}
+
+pub struct Blas {
+    handle: CudaBlas,
+    /// cuBLAS needs an address for its workspace, even for an empty one.
+    _workspace: Buffer,
+}
+
+impl Blas {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let (handle, workspace) = (CudaBlas::new(Arc::clone(&gpu.stream))?, Buffer::zeroed(gpu, 256)?);
+        // SAFETY: the workspace lives as long as the handle. With no room there, cuBLAS cannot split sums by the batch's size.
+        unsafe { sys::cublasSetWorkspace_v2(*handle.handle(), workspace.address as _, 0) }.result()?;
+        Ok(Self { handle, _workspace: workspace })
+    }
+
+    /// # Safety
+    ///
+    /// The product's memory must have its sizes, and live until the stream has run it.
+    pub unsafe fn multiply(&self, product: &Product) -> Result<()> {
+        use sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+        use sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
+        let narrow = if product.format == Format::Bf16 { CUDA_R_16BF } else { CUDA_R_16F };
+        let (rows, depth, width, one, zero) =
+            (product.rows as i32, product.depth as i32, product.width as i32, 1f32, 0f32);
+        // SAFETY: the caller vouches for the memory. cuBLAS is column-major, so this asks for the transposed product.
+        #[rustfmt::skip]
+        unsafe {
+            result::gemm_ex(
+                *self.handle.handle(), CUBLAS_OP_T, CUBLAS_OP_N, width, rows, depth, (&raw const one).cast(),
+                product.weight as _, narrow, depth,
+                product.input as _, narrow, depth, (&raw const zero).cast(),
+                product.output as _, CUDA_R_32F, width,
+                sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        }?;
+        Ok(())
+    }
+}
+
+/// The shapes of a model's matrices, as `(depth, width)`, with the most rows that each is multiplied by.
+pub type Shapes = BTreeMap<(usize, usize), usize>;
+
+/// Whether cuBLAS gives a row the same bits at every padded size and place, for each shape, on this card.
+pub fn cublas_keeps_bits(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes, format: Format) -> Result<bool> {
+    let random_bits = |count: usize| {
+        let (values, mut bits): (Vec<_>, _) =
+            ((0..count).map(|_| rand::random_range(-1.0..1.0)).collect(), vec![0; count]);
+        format.narrow(&values, &mut bits);
+        bits
+    };
+    for (&(depth, width), &most_rows) in shapes {
+        let weight = Buffer::holding(gpu, &random_bits(pad_width(1) * depth).repeat(width / pad_width(1)))?;
+        let input = Buffer::holding(gpu, &random_bits(depth).repeat(most_rows))?;
+        let output = Buffer::zeroed(gpu, 4 * most_rows * width)?;
+        let mut first_seen = None;
+        for rows in PADDED_ROWS.into_iter().filter(|&rows| rows <= most_rows) {
+            let product = Product {
+                input: input.address,
+                weight: weight.address,
+                output: output.address,
+                rows,
+                depth,
+                width,
+                format,
+            };
+            // SAFETY: the three buffers have these sizes, and the queue runs at once.
+            unsafe { queue.launch_blas(product) };
+            queue.run(|| Ok(()))?;
+            for row in [0, 1, rows / 2, rows - 1] {
+                let mut bits = vec![0u32; width];
+                output.read(4 * row * width, &mut bits)?;
+                if *first_seen.get_or_insert_with(|| bits.clone()) != bits {
+                    return Ok(false);
+                }
+            }
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,320 @@
+//! The tuned CUDA back end. Operations only queue launches; a step runs, as one graph, when its result is needed.
+
+mod attention;
+mod gpu;
+mod matmul;
+mod queue;
+mod report;
+mod rows;
+mod self_check;
+#[cfg(test)]
+mod tests;
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use attention::{Cache, Step};
+pub use gpu::check_driver;
+use gpu::{Buffer, Gpu, Kernel};
+use matmul::{Matrix, Method, Product, Shapes};
+use queue::Queue;
+use report::Reporter;
+use rows::{PADDED_ROWS, Precision, Rows, View, pad_rows, pad_width};
+
+use super::cpu::{Format, Isa};
+use super::device::Device;
+use super::remote::{Download, Remote};
+use super::{
+    AttentionShape, Backend, Capacity, DType, HeadNorms, MAX_NAMED, Plan, Query, Rotary, Row, Stored, StoredLinear,
+};
+
+const HEAD_SIZES: [usize; 3] = [64, 128, 256];
+/// Marks a row or a query that only pads a step.
+const PADDING: u32 = u32::MAX;
+const ROW_THREADS: usize = 256;
+
+pub struct Cuda {
+    gpu: Arc<Gpu>,
+    format: Format,
+    /// Reduces the rows that are downloaded.
+    isa: Isa,
+    card: String,
+    queue: RefCell<Queue>,
+    /// Set by `SCONCE_CUDA_MATMUL`, or else by the probe when the weights are loaded.
+    method: Option<Method>,
+    shapes: RefCell<Shapes>,
+    /// The padded rows of the largest step.
+    most_rows: Cell<usize>,
+    gate_and_up: RefCell<Rows>,
+    logits: Rows,
+    reporter: Reporter,
+    remotes: Vec<Remote>,
+}
+
+/// The weight, and then the epsilon.
+pub struct Norm(Buffer);
+
+fn macros(shape: &AttentionShape, format: Format) -> [(&'static str, usize); 7] {
+    [
+        ("IS_BF16", usize::from(format == Format::Bf16)),
+        ("HEAD_SIZE", shape.head_size),
+        ("QUERY_HEADS", shape.query_heads),
+        ("KV_HEADS", shape.kv_heads),
+        ("SEGMENT_PAGES", attention::SEGMENT_PAGES),
+        ("LIST_ROOM", report::LIST_ROOM),
+        ("NAMED_ROOM", MAX_NAMED),
+    ]
+}
+
+impl Cuda {
+    /// Why the kernels cannot run this model on this device.
+    pub fn obstacle(device: &Device, shape: &AttentionShape) -> Result<Option<String>> {
+        let (major, minor) = device.as_cuda_device()?.cuda_stream().context().compute_capability()?;
+        Ok(match shape.head_size {
+            _ if major < 8 => Some(format!("they need compute capability 8.0, and this card has {major}.{minor}")),
+            size if !HEAD_SIZES.contains(&size) => {
+                Some(format!("they take head sizes of {HEAD_SIZES:?}, and this model has {size}"))
+            }
+            _ => None,
+        })
+    }
+
+    /// Compiles the kernels for this shape, and checks them against the portable back end.
+    pub fn open(device: &Device, shape: &AttentionShape, format: Format, isa: Isa) -> Result<Self> {
+        let gpu = Arc::new(Gpu::open(
+            device.as_cuda_device()?.cuda_stream().context(),
+            &gpu::compile(&macros(shape, format))?,
+        )?);
+        for method in [Method::Cublas, Method::Own] {
+            self_check::run(Self::new(&gpu, format, isa, Some(method), true)?, shape)?;
+        }
+        let method = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
+            Ok("cublas") => Some(Method::Cublas),
+            Ok("own") => Some(Method::Own),
+            Ok("") | Err(_) => None,
+            Ok(other) => bail!("SCONCE_CUDA_MATMUL is {other:?}; use cublas or own"),
+        };
+        Self::new(&gpu, format, isa, method, std::env::var("SCONCE_CUDA_GRAPHS").as_deref() != Ok("0"))
+    }
+
+    fn new(gpu: &Arc<Gpu>, format: Format, isa: Isa, method: Option<Method>, uses_graphs: bool) -> Result<Self> {
+        Ok(Self {
+            card: gpu.stream.context().name()?.to_lowercase().replace(' ', "-"),
+            queue: RefCell::new(Queue::new(gpu, uses_graphs, Self::array_words(0), Self::LOGIT_ROWS * MAX_NAMED)?),
+            reporter: Reporter::new(gpu, Self::LOGIT_ROWS)?,
+            gpu: Arc::clone(gpu),
+            format,
+            isa,
+            method,
+            shapes: RefCell::default(),
+            most_rows: Cell::new(0),
+            gate_and_up: RefCell::default(),
+            logits: Rows::default(),
+            remotes: Vec::new(),
+        })
+    }
+
+    /// A row takes a token, a place and two selections, and a query eight words and a selection. The rest is for small arrays.
+    fn array_words(rows: usize) -> usize {
+        5 * rows + 9 * Self::LOGIT_ROWS + 4096
+    }
+
+    fn load(&self, parts: &[StoredLinear], most_rows: usize) -> Result<Matrix> {
+        let matrix = Matrix::load(&self.gpu, parts, self.format)?;
+        let mut shapes = self.shapes.borrow_mut();
+        let rows = shapes.entry((pad_width(matrix.inputs), pad_width(matrix.outputs))).or_default();
+        *rows = most_rows.max(*rows);
+        Ok(matrix)
+    }
+
+    fn reshape(&self, output: &mut Rows, rows: usize, width: usize, precision: Precision) -> Result<View> {
+        output.reshape(&self.gpu, rows, width, precision, self.most_rows.get())
+    }
+
+    /// `output` has the input's rows and the matrix's outputs.
+    fn multiply(&self, input: &Rows, matrix: &Matrix, output: View) {
+        let (input, queue) = (input.view.expect(Precision::Narrow), &mut self.queue.borrow_mut());
+        assert!(input.width == matrix.inputs && (output.rows, output.width) == (input.rows, matrix.outputs));
+        let (rows, depth, width, format) = (input.rows, input.stride(), output.stride(), self.format);
+        let product = Product {
+            input: input.address,
+            weight: matrix.weight.address,
+            output: output.address,
+            rows,
+            depth,
+            width,
+            format,
+        };
+        // SAFETY: the sizes were checked, and the decoder keeps weights and rows for as long as the back end.
+        unsafe {
+            product.enqueue(self.method.unwrap_or(Method::Own), queue);
+            if let Some(bias) = &matrix.bias {
+                queue.launch(Kernel::AddBias, [rows, 1], ROW_THREADS, [output.address, bias.address, width as u64]);
+            }
+        }
+    }
+}
+
+impl Backend for Cuda {
+    type Matrix = Matrix;
+    type Norm = Norm;
+    type Rows = Rows;
+    type Cache = Cache;
+    type Step = Step;
+    const LOGIT_ROWS: usize = 256;
+
+    fn variant(&self) -> String {
+        format!("{}-{}", self.card, if self.method == Some(Method::Cublas) { "cublas" } else { "own-matmul" })
+    }
+
+    fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
+        self.load(parts, PADDED_ROWS[PADDED_ROWS.len() - 1])
+    }
+
+    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Matrix> {
+        self.load_linear(&[gate.clone(), up.clone()])
+    }
+
+    fn load_head(&self, weight: &Stored) -> Result<Matrix> {
+        self.load(&[StoredLinear { weight: weight.clone(), bias: None }], Self::LOGIT_ROWS)
+    }
+
+    fn load_embedding(&self, weight: &Stored) -> Result<Matrix> {
+        Matrix::load(&self.gpu, &[StoredLinear { weight: weight.clone(), bias: None }], self.format)
+    }
+
+    fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
+        Ok(Norm(Buffer::holding(&self.gpu, &[weight.read(DType::F32)?.to_vec1()?, vec![epsilon]].concat())?))
+    }
+
+    fn finish_loading(&mut self) -> Result<()> {
+        if self.method.is_none() {
+            let keeps_bits =
+                matmul::cublas_keeps_bits(&self.gpu, self.queue.get_mut(), self.shapes.get_mut(), self.format)?;
+            self.method = Some(if keeps_bits { Method::Cublas } else { Method::Own });
+        }
+        Ok(())
+    }
+
+    fn page_bytes(&self, shape: &AttentionShape) -> usize {
+        attention::page_bytes(shape)
+    }
+
+    fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize {
+        attention::scratch_bytes(shape, capacity)
+    }
+
+    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
+        self.most_rows.set(pad_rows(capacity.tokens));
+        let list_words = attention::list_words(shape, capacity) + Self::LOGIT_ROWS * MAX_NAMED;
+        self.queue.borrow_mut().resize(Self::array_words(self.most_rows.get()), list_words)?;
+        Cache::new(&self.gpu, *shape, capacity)
+    }
+
+    fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
+        let queue = &mut self.queue.borrow_mut();
+        queue.clear();
+        cache.begin(queue, plan, rotary)
+    }
+
+    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
+        ensure!(tokens.iter().all(|&token| (token as usize) < table.outputs), "a token is outside the vocabulary");
+        let output = self.reshape(output, pad_rows(tokens.len()), table.inputs, Precision::Wide)?;
+        let queue = &mut self.queue.borrow_mut();
+        let arguments =
+            [table.weight.address, queue.array(tokens, output.rows, 0)?, output.address, output.stride() as u64];
+        // SAFETY: the tokens are rows of the table, which has the output's stride.
+        unsafe { queue.launch(Kernel::Embed, [output.rows, 1], ROW_THREADS, arguments) };
+        Ok(())
+    }
+
+    fn add_norm(&self, residual: &mut Rows, update: Option<&Rows>, norm: &Norm, output: &mut Rows) -> Result<()> {
+        let View { address, rows, width, .. } = residual.view.expect(Precision::Wide);
+        let update = update.map(|update| update.view.expect(Precision::Wide));
+        assert!(
+            norm.0.bytes == 4 * (width + 1) && update.is_none_or(|update| (update.rows, update.width) == (rows, width))
+        );
+        let output = self.reshape(output, rows, width, Precision::Narrow)?;
+        let arguments = [
+            address,
+            update.map_or(0, |update| update.address),
+            norm.0.address,
+            output.address,
+            width as u64,
+            output.stride() as u64,
+        ];
+        // SAFETY: all four have the same width, as checked.
+        unsafe { self.queue.borrow_mut().launch(Kernel::AddNorm, [rows, 1], ROW_THREADS, arguments) };
+        Ok(())
+    }
+
+    fn linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+        self.multiply(input, matrix, self.reshape(output, input.view.rows, matrix.outputs, Precision::Wide)?);
+        Ok(())
+    }
+
+    fn gated_linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+        let both = &mut self.gate_and_up.borrow_mut();
+        self.linear(input, matrix, both)?;
+        let output = self.reshape(output, input.view.rows, matrix.outputs / 2, Precision::Narrow)?;
+        let arguments =
+            [both.view.address, output.address, output.width as u64, both.view.stride() as u64, output.stride() as u64];
+        // SAFETY: the input is twice as wide as the output, and has as many rows.
+        unsafe {
+            self.queue.borrow_mut().launch(
+                Kernel::Gate,
+                [output.rows, output.width.div_ceil(ROW_THREADS)],
+                ROW_THREADS,
+                arguments,
+            )
+        };
+        Ok(())
+    }
+
+    fn attention(
+        &self,
+        step: &Step,
+        cache: &mut Cache,
+        layer: usize,
+        norms: Option<&HeadNorms<Norm>>,
+        qkv: &Rows,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let output = self.reshape(output, qkv.view.rows, cache.output_width(), Precision::Narrow)?;
+        let norms = norms.map_or([0; 2], |norms| [norms.query.0.address, norms.key.0.address]);
+        cache.attend(&mut self.queue.borrow_mut(), step, layer, norms, qkv.view.expect(Precision::Wide), output);
+        Ok(())
+    }
+
+    fn select(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
+        let input = input.view;
+        ensure!(rows.iter().all(|&row| (row as usize) < input.rows), "a selected row does not exist");
+        let output = self.reshape(output, pad_rows(rows.len()), input.width, input.precision)?;
+        let queue = &mut self.queue.borrow_mut();
+        let arguments =
+            [input.address, queue.array(rows, output.rows, 0)?, output.address, output.row_bytes() as u64 / 16];
+        // SAFETY: the rows exist, and both views have the same row size.
+        unsafe { queue.launch(Kernel::SelectRows, [output.rows, 1], ROW_THREADS, arguments) };
+        Ok(())
+    }
+
+    fn finish_without_head(&self) -> Result<()> {
+        self.queue.borrow_mut().run(|| Ok(()))
+    }
+
+    fn head(&mut self, input: &Rows, matrix: &Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>> {
+        let most_rows = self.most_rows.get().min(Self::LOGIT_ROWS);
+        let output = self.logits.reshape(&self.gpu, input.view.rows, matrix.outputs, Precision::Wide, most_rows)?;
+        self.multiply(input, matrix, output);
+        self.remotes = self.reporter.report(self.queue.get_mut(), &self.logits, queries)?;
+        Ok(self.remotes.iter().map(|remote| Row::remote(remote, &self.logits, self.isa)).collect())
+    }
+}
+
+impl Download for Rows {
+    fn download(&self, row: usize, logits: &mut [f32]) -> Result<()> {
+        tracing::trace!(bytes = size_of_val(logits), "downloaded a whole row");
+        self.buffer().context("there are no logits")?.read(row * self.view.row_bytes(), logits)
+    }
+}

@@ -1,0 +1,116 @@
+//! Reduces rows of logits on the device, and downloads only the results.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::{Pod, Zeroable};
+
+use super::PADDING;
+use super::gpu::{Buffer, Gpu, Kernel, Pinned};
+use super::queue::Queue;
+use super::rows::{Rows, pad_rows};
+use crate::backend::remote::{Contenders, Remote};
+use crate::backend::{Candidate, MAX_NAMED, Needs, Query};
+
+pub const LIST_ROOM: usize = 256;
+const WANTS_MASS: u32 = 1;
+const WANTS_NOISE: u32 = 2;
+
+/// `Query` and `Report` in `kernels/report.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Question {
+    row: u32,
+    known: u32,
+    wants: u32,
+    inverse_temperature: f32,
+    noise: [u32; 2],
+    named: u32,
+    named_count: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Answer {
+    listed: u32,
+    is_whole: u32,
+    is_broken: u32,
+    best: f32,
+    mass: f32,
+    weighted_gap: f32,
+    tempered_mass: f32,
+    noise_bound: f32,
+    list: [Candidate; LIST_ROOM],
+    contenders: [Candidate; 32],
+    named: [f32; MAX_NAMED],
+}
+
+pub struct Reporter {
+    device: Buffer,
+    host: Pinned<Answer>,
+}
+
+impl Reporter {
+    pub fn new(gpu: &Arc<Gpu>, queries: usize) -> Result<Self> {
+        Ok(Self { device: Buffer::zeroed(gpu, queries * size_of::<Answer>())?, host: Pinned::zeroed(gpu, queries)? })
+    }
+
+    /// Runs the queue, which must end by making `logits`.
+    pub fn report(&mut self, queue: &mut Queue, logits: &Rows, queries: &[Query]) -> Result<Vec<Remote>> {
+        let view = logits.view;
+        let answers = self.host.as_mut_slice().get_mut(..queries.len()).context("too many rows are wanted at once")?;
+        let mut questions = Vec::new();
+        for Query { row, needs: Needs { known, temperature, mass, noise, named } } in queries {
+            let is_inside =
+                *row < view.rows && *known <= view.width && named.iter().all(|&id| (id as usize) < view.width);
+            ensure!(is_inside && named.len() <= MAX_NAMED, "a query is outside the logits");
+            questions.push(Question {
+                row: *row as u32,
+                known: *known as u32,
+                wants: if *mass { WANTS_MASS } else { 0 } | noise.map_or(0, |_| WANTS_NOISE),
+                inverse_temperature: (*temperature as f32).recip(),
+                noise: bytemuck::cast(noise.map_or(0, |noise| noise.key())),
+                named: queue.list(named)?,
+                named_count: named.len() as u32,
+            });
+        }
+        let blocks = pad_rows(queries.len());
+        let questions = queue.array(&questions, blocks, Question { row: PADDING, ..Zeroable::zeroed() })?;
+        let arguments =
+            [view.address, view.width as u64, view.stride() as u64, questions, queue.lists(), self.device.address];
+        // SAFETY: the rows and ids were checked, and there is an answer for each question that is not padding.
+        unsafe { queue.launch(Kernel::ReportRows, [blocks, 1], 1024, arguments) };
+        queue.run(|| self.device.read(0, answers))?;
+        tracing::trace!(bytes = size_of_val(answers), rows = queries.len(), "downloaded shortlists");
+        Ok(answers.iter().zip(queries).map(|(answer, query)| answer.to_remote(query, view.width)).collect())
+    }
+}
+
+impl Answer {
+    fn to_remote(&self, Query { row, needs }: &Query, width: usize) -> Remote {
+        let mut list = self.list.get(..self.listed as usize).unwrap_or_default().to_vec();
+        let is_broken = self.is_broken != 0;
+        // NaN has no order.
+        list.retain(|_| !is_broken);
+        list.sort_unstable_by(Candidate::rank);
+        let contenders = needs.noise.filter(|_| !is_broken).map(|_| Contenders {
+            candidates: self.contenders.into_iter().filter(|candidate| candidate.id != PADDING).collect(),
+            origin: self.best,
+            bound: self.noise_bound,
+        });
+        Remote {
+            row: *row,
+            width,
+            is_broken,
+            is_whole: self.is_whole != 0 && self.listed as usize <= LIST_ROOM,
+            list,
+            best: self.best,
+            exp_sums: (self.mass.into(), self.weighted_gap.into()),
+            temperature: needs.temperature,
+            tempered_mass: needs.mass.then_some(self.tempered_mass.into()),
+            contenders,
+            named: needs.named.iter().copied().zip(self.named).map(|(id, logit)| Candidate { id, logit }).collect(),
+            whole: Default::default(),
+        }
+    }
+}

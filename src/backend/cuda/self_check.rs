@@ -1,0 +1,59 @@
+//! Runs every kernel on a small input at start-up, against the portable back end on the CPU.
+
+use anyhow::{Context, Result, ensure};
+
+use super::Cuda;
+use crate::backend::trial::{self, assert_agree};
+use crate::backend::{AttentionShape, Backend, Needs, Noise, Query, StoredLinear};
+
+pub fn run(mut cuda: Cuda, shape: &AttentionShape) -> Result<()> {
+    let (format, mut portable) = (cuda.format, trial::portable(cuda.isa));
+    // One size for each tile of our matmul. The last runs twice, the second time as a graph.
+    for rows in [260, 40, 3, 3] {
+        let tokens: Vec<u32> = (0..rows).map(|row| row % 40).collect();
+        let expected = trial::mlp(&mut portable, 0, [70, 50, 9], &tokens)?;
+        assert_agree(format, &trial::mlp(&mut cuda, 0, [70, 50, 9], &tokens)?, &expected)
+            .context("the linear layers disagree")?;
+    }
+    let shape = AttentionShape { layers: 2, ..*shape };
+    let expected = trial::attend(&mut portable, 0, shape, &[131, 5], 130)?;
+    assert_agree(format, &trial::attend(&mut cuda, 0, shape, &[131, 5], 130)?, &expected)
+        .context("the attention disagrees")?;
+    check_reports(&mut cuda, 0, 3000).context("the shortlists disagree")
+}
+
+/// Holds what the device reports of random rows against the same rows on the host.
+pub fn check_reports(cuda: &mut Cuda, seed: u64, width: usize) -> Result<()> {
+    let mut random = trial::Random::new(seed);
+    let table = cuda.load_linear(&[StoredLinear { weight: random.tensor(&[4, 16]), bias: None }])?;
+    let (norm, head) = (cuda.load_norm(&random.tensor(&[16]), 1e-5)?, cuda.load_head(&random.tensor(&[width, 16]))?);
+    let [mut residual, mut normed] = Default::default();
+    cuda.embed(&table, &[0, 1, 2, 3], &mut residual)?;
+    cuda.add_norm(&mut residual, None, &norm, &mut normed)?;
+    let (known, temperature) = (width - 7, 1.5);
+    let needs =
+        |row| Needs { known, temperature, mass: true, noise: Some(Noise::new(seed.into(), row, 0)), named: vec![1, 5] };
+    let queries = [0, 3].map(|row| Query { row, needs: needs(row) });
+    for (remote, query) in cuda.head(&normed, &head, &queries)?.into_iter().zip(&queries) {
+        let reported = remote.shortlist(1, 1).context("a logit is not finite")?.candidates;
+        let (best, named) = (reported[0].logit, [1, 5].map(|id| remote.logit(id)));
+        let host = remote.with_logits(remote.whole());
+        ensure!(
+            host.shortlist(reported.len(), reported.len()).is_some_and(|list| list.candidates == reported),
+            "in the best tokens"
+        );
+        ensure!(named == [1, 5].map(|id| host.logit(id)), "in the named logits");
+        let (ours, theirs) = (remote.summary(best), host.summary(best));
+        let mass = host.with_logits(&host.whole()[..known]).mass(best, temperature as f32, f32::MIN);
+        let mass_ratio = remote.prepared_mass(best, temperature).unwrap_or(0.0) / mass;
+        let errors = [ours.log_sum_exp - theirs.log_sum_exp, ours.entropy - theirs.entropy, mass_ratio - 1.0];
+        ensure!(errors.iter().all(|error| error.abs() < 1e-4), "in the sums");
+
+        let (contenders, noise) = remote.contenders(temperature).zip(query.needs.noise).context("in the draw")?;
+        let others = (0..known as u32).filter(|&id| contenders.candidates.iter().all(|candidate| candidate.id != id));
+        let bound =
+            others.map(|id| f64::from(host.logit(id) - best) / temperature + noise.gumbel(id)).fold(f64::MIN, f64::max);
+        ensure!((bound - f64::from(contenders.bound)).abs() < 1e-4, "in the noise");
+    }
+    Ok(())
+}

@@ -1,0 +1,83 @@
+//! Each kernel against the portable back end. These need a GPU, or an emulator of one.
+
+use std::process::Command;
+
+use super::*;
+use crate::backend::trial::{self, assert_agree};
+
+const SHAPES: [(usize, usize, usize); 4] = [(64, 1, 7), (128, 2, 2), (256, 1, 1), (64, 1, 20)];
+
+fn shapes() -> impl Iterator<Item = (AttentionShape, Format)> {
+    let shape =
+        |(head_size, kv_heads, group)| AttentionShape { layers: 2, query_heads: kv_heads * group, kv_heads, head_size };
+    SHAPES.map(shape).into_iter().zip([Format::Bf16, Format::F16].into_iter().cycle())
+}
+
+fn backend(shape: &AttentionShape, format: Format, method: Method) -> Cuda {
+    let device = Device::new_cuda(0).unwrap();
+    let gpu = Gpu::open(
+        device.as_cuda_device().unwrap().cuda_stream().context(),
+        &gpu::compile(&macros(shape, format)).unwrap(),
+    );
+    Cuda::new(&Arc::new(gpu.unwrap()), format, Isa::detect().unwrap(), Some(method), true).unwrap()
+}
+
+#[test]
+fn linear_layers_agree_and_our_matmul_keeps_a_rows_bits_in_every_tile() {
+    for (seed, (shape, format)) in (0..2).zip(shapes()) {
+        let (sizes, tokens): (_, Vec<u32>) = ([203, 141, 5], (0..2100).map(|row| row * 7 % 40).collect());
+        let expected = trial::mlp(&mut trial::portable(Isa::detect().unwrap()), seed, sizes, &tokens).unwrap();
+        assert_agree(
+            format,
+            &trial::mlp(&mut backend(&shape, format, Method::Cublas), seed, sizes, &tokens).unwrap(),
+            &expected,
+        )
+        .unwrap();
+        let mut own = backend(&shape, format, Method::Own);
+        let rows = trial::mlp(&mut own, seed, sizes, &tokens).unwrap();
+        assert_agree(format, &rows, &expected).unwrap();
+        for count in [1, 20, 70, 300] {
+            assert!(trial::mlp(&mut own, seed, sizes, &tokens[9..9 + count]).unwrap() == rows[9..9 + count]);
+        }
+    }
+}
+
+#[test]
+fn attention_agrees_and_ignores_how_a_sequence_is_cut_or_split() {
+    for (seed, (shape, format)) in (0..).zip(shapes()) {
+        // With 20 heads in a group, the whole prompt has too many tiles to split them all.
+        let lengths = [if shape.group() == 20 { 600 } else { 270 }, 1, 33, 128];
+        let expected = trial::attend(&mut trial::portable(Isa::detect().unwrap()), seed, shape, &lengths, 200).unwrap();
+        let mut cuda = backend(&shape, format, Method::Own);
+        let rows = trial::attend(&mut cuda, seed, shape, &lengths, 1000).unwrap();
+        assert_agree(format, &rows, &expected).unwrap();
+        assert!(trial::attend(&mut cuda, seed, shape, &lengths, 43).unwrap() == rows);
+    }
+}
+
+#[test]
+fn reports_agree_with_whole_rows() {
+    let (shape, format) = shapes().next().unwrap();
+    let mut cuda = backend(&shape, format, Method::Cublas);
+    for (seed, width) in (0..).zip([100, 341, 1025, 151_936]) {
+        self_check::check_reports(&mut cuda, seed, width).unwrap();
+    }
+}
+
+#[test]
+fn no_kernel_spills_registers() {
+    let folder = tempfile::tempdir().unwrap();
+    for (shape, format) in shapes() {
+        std::fs::write(folder.path().join("kernels.ptx"), gpu::compile(&macros(&shape, format)).unwrap()).unwrap();
+        for card in ["sm_80", "sm_90"] {
+            let output = Command::new("ptxas").args(["-v", "-arch", card, "kernels.ptx"]).current_dir(&folder).output();
+            let report = String::from_utf8(output.expect("the toolkit's ptxas is on the PATH").stderr).unwrap();
+            let spills: Vec<_> = report.lines().filter(|line| line.contains("spill")).collect();
+            assert!(
+                spills.len() >= 13
+                    && spills.iter().all(|line| line.contains(" 0 bytes spill stores, 0 bytes spill loads")),
+                "{report}"
+            );
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! What is particular to the tuned CUDA back end.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn serve(model: &str, variables: &[(&str, &str)], flags: &[&str]) -> Server {
+    let mut command = sconce("serve", fixture(model), &[&["--device", "cuda"], flags].concat());
+    command.env("RUST_LOG", "sconce=trace").envs(variables.iter().copied());
+    Server::spawn(command)
+}
+
+fn request(fields: Value) -> Value {
+    let base = json!({ "prompt": [vec![7; 40], vec![9; 3]], "n": 2, "max_tokens": 12, "seed": 1, "ignore_eos": true, "logprobs": 5 });
+    with(&base, fields)
+}
+
+/// What the server logs while it answers.
+fn log_of(server: &Server, request: &Value) -> String {
+    let (start, marker) = (server.log().len(), format!("end-{}", rand::random::<u64>()));
+    server.ask(COMPLETIONS, request);
+    server.ask("/tokenize", &json!({ "prompt": "", &marker: 1 }));
+    server.await_log(&marker).split_off(start)
+}
+
+#[test]
+fn graphs_give_the_bits_of_plain_launches_with_either_matmul() {
+    for (matmul, name) in [("cublas", "-cublas-"), ("own", "-own-matmul-")] {
+        let [replayed, launched] = ["1", "0"].map(|graphs| {
+            let server = serve("qwen3", &[("SCONCE_CUDA_MATMUL", matmul), ("SCONCE_CUDA_GRAPHS", graphs)], &[]);
+            let answer = server.ask(COMPLETIONS, &request(json!({})));
+            assert!(answer["system_fingerprint"].as_str().unwrap().contains(name));
+            (
+                answer["choices"].clone(),
+                log_of(&server, &request(json!({ "cache_salt": "new" }))).contains("replaying a graph"),
+            )
+        });
+        assert_eq!((replayed.0, replayed.1, launched.1), (launched.0, true, false));
+    }
+}
+
+#[test]
+fn a_step_downloads_only_shortlists_and_allocates_nothing() {
+    let server = serve("qwen3", &[], &[]);
+    for fields in [
+        json!({}),
+        json!({ "temperature": 0 }),
+        json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95 }),
+        json!({ "temperature": 0.5, "top_p": 0.6 }),
+        json!({ "temperature": 0.7, "min_p": 0.2, "logprobs_mode": "processed" }),
+        json!({ "repetition_penalty": 1.2, "frequency_penalty": -0.5, "logit_bias": { "5": 3, "6": -9 }, "bad_words": ["cat"] }),
+        json!({ "allowed_token_ids": [5, 60, 300] }),
+        json!({ "echo": true }),
+    ] {
+        let log = log_of(&server, &request(fields.clone()));
+        assert!(!log.contains("whole row") && !log.contains("allocated on the device"), "{fields}: {log}");
+        let number = |line: &str, name: &str| {
+            line.split_once(name).unwrap().1.split(' ').next().unwrap().parse::<usize>().unwrap()
+        };
+        let steps: Vec<_> = log.lines().filter(|line| line.contains("downloaded shortlists")).collect();
+        assert!(
+            steps.len() == 12 && steps.iter().all(|line| number(line, "bytes=") < 8000 * number(line, "rows=")),
+            "{log}"
+        );
+    }
+    assert!(log_of(&server, &request(json!({ "top_n_sigma": 1 }))).contains("whole row"));
+}
+
+#[test]
+fn the_draw_on_the_device_is_the_draw_over_the_whole_row() {
+    let server = serve("qwen3", &[], &[]);
+    for fields in [
+        json!({ "temperature": 3 }),
+        json!({ "temperature": 0.3 }),
+        json!({ "logit_bias": { "5": 4 }, "presence_penalty": 2 }),
+    ] {
+        let on_device = with(&request(json!({ "n": 16 })), fields);
+        // So many deviations cut nothing, but they need the whole row.
+        let on_host = with(&on_device, json!({ "top_n_sigma": 1000 }));
+        assert_eq!(server.ask(COMPLETIONS, &on_device)["choices"], server.ask(COMPLETIONS, &on_host)["choices"]);
+    }
+}
+
+#[test]
+fn other_head_sizes_take_the_portable_back_end() {
+    let server = serve("llama", &[], &[]);
+    assert!(server.log().contains("this model has 16") && server.log().contains("portable back end, "));
+    server.choice(&json!({ "prompt": "a" }));
+}
+
+#[test]
+fn the_cache_keeps_to_its_share_of_the_card() {
+    let output =
+        sconce("serve", fixture("qwen3"), &["--device", "cuda", "--gpu-memory-utilization", "1e-9"]).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        !output.status.success() && log.contains("the weights need") && log.contains("--gpu-memory-utilization"),
+        "{log}"
+    );
+    let cache_tokens = |share| {
+        let server = serve("qwen3", &[], &["--gpu-memory-utilization", share, "--max-num-seqs", "1000000"]);
+        server.log().split_once("cache of ").unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap()
+    };
+    let [small, medium, large] = ["0.1", "0.15", "0.2"].map(cache_tokens);
+    assert!(small < medium && medium < large, "{small} {medium} {large}");
+}
