@@ -43,12 +43,14 @@ impl Wishes {
             Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
             None => share.min(sequences * sequence_pages).max(least).max(1),
         };
-        let (cache_tokens, spare_tokens) = (pages * PAGE_TOKENS, spare * PAGE_TOKENS);
+        let cache_tokens = pages * PAGE_TOKENS;
         ensure!(
             pages <= spare.max(1),
-            "a cache of {cache_tokens} tokens needs {} MiB, but only {spare_tokens} tokens fit; \
+            "a cache of {cache_tokens} tokens needs {} MiB and the largest step {} MiB, but {} MiB are left; \
              lower --kv-cache-tokens or --max-num-batched-tokens",
-            pages.saturating_mul(model.page_bytes()) >> 20
+            pages.saturating_mul(model.page_bytes()) >> 20,
+            step_bytes(tokens) >> 20,
+            free_bytes >> 20
         );
         ensure!(
             self.max_model_len.is_none_or(|length| length <= cache_tokens),

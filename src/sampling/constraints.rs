@@ -3,7 +3,7 @@
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 
-use super::grammar::Scope;
+use super::grammar::{Scope, describe};
 use super::phase::{Phase, PhaseTracker, Role};
 use super::{Environment, Program, SamplingError};
 
@@ -101,7 +101,7 @@ pub struct Constraints {
 }
 
 fn grammar_error(error: anyhow::Error) -> SamplingError {
-    SamplingError::Grammar(error.to_string().lines().next().unwrap_or_default().into())
+    SamplingError::Grammar(describe(&error))
 }
 
 impl Constraints {

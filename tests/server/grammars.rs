@@ -94,6 +94,7 @@ fn a_complete_grammar_ends_the_output_and_an_open_one_only_allows_the_end() {
 fn a_grammar_that_cannot_be_enforced_is_refused() {
     let server = Server::start(fixture("qwen3"), &[]);
     let chain: String = (0..14_000).map(|rule| format!("r{rule}: \"a\" r{}\n", rule + 1)).collect();
+    let optional_chain: String = (0..9000).map(|rule| format!("R{rule}: R{} \"a\"?\n", rule + 1)).collect();
     for (field, grammar, word) in [
         ("guided_json", json!({ "type": "array", "uniqueItems": true }), "uniqueItems"),
         ("guided_json", json!({ "not": { "type": "string" }, "x-guidance": { "lenient": true } }), "not"),
@@ -102,12 +103,14 @@ fn a_grammar_that_cannot_be_enforced_is_refused() {
         ("guided_json", json!({ "$ref": "#/$defs/missing" }), "missing"),
         ("guided_json", json!("{oops"), "JSON"),
         ("guided_json", json!(7), "object"),
+        ("guided_json", json!({ "$ref": "#" }), "no token can go on"),
         ("guided_regex", json!("(a"), "unclosed"),
         ("guided_regex", json!("a".repeat(300_000)), "too large"),
         ("guided_choice", json!([]), "at least one"),
         ("guided_grammar", json!("start: missing"), "missing"),
         ("guided_grammar", json!(format!("start: {}", "(".repeat(100_000))), ""),
         ("guided_grammar", json!(format!("start: r0\n{chain}")), "unknown"),
+        ("guided_grammar", json!(format!("start: R0\n{optional_chain}R9000: \"a\"")), "too complex"),
         ("guided_grammar", json!("root ::= missing"), "missing"),
         ("guided_grammar", json!("other ::= \"a\""), "root"),
         ("guided_grammar", json!("root ::= \"a\"\nb ::= [z-a]"), "line 2"),

@@ -11,7 +11,7 @@ use crate::backend::plan::slot;
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary};
 
 /// The most values that a batch gathers or scores at once, unless a single query needs more.
-const BATCH_VALUES: usize = 1 << 24;
+const BATCH_VALUES: usize = 1 << 23;
 /// Finite, because Metal compiles with fast math.
 const MASKED: f32 = -1e30;
 

@@ -4,7 +4,10 @@ mod gbnf;
 mod source;
 
 use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use llguidance::api::TopLevelGrammar;
@@ -20,6 +23,10 @@ const MAX_SOURCE_BYTES: usize = 256 << 10;
 const CACHED_GRAMMARS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 /// llguidance recurses along chains of rules, and this holds the longest chain that fits in a source.
 const COMPILER_STACK_BYTES: usize = 1 << 30;
+/// llguidance's own limits miss a few grammars, which take minutes.
+const COMPILE_TIME: Duration = Duration::from_secs(5);
+/// A compilation cannot be stopped, only abandoned. While so many abandoned ones run, no new one starts.
+const MAX_ABANDONED: usize = 2;
 
 /// The part of an output that a grammar governs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,13 +53,19 @@ impl Grammar {
 pub struct Compiler {
     environment: Arc<Environment>,
     /// Built for the first grammar, since it takes a moment and much memory.
-    factory: OnceLock<Result<ParserFactory, String>>,
+    factory: OnceLock<Result<Arc<ParserFactory>, String>>,
+    abandoned: Arc<AtomicUsize>,
     compiled: Mutex<LruCache<String, Arc<Matcher>>>,
 }
 
 impl Compiler {
     pub fn new(environment: Arc<Environment>) -> Self {
-        Self { environment, factory: OnceLock::new(), compiled: Mutex::new(LruCache::new(CACHED_GRAMMARS)) }
+        Self {
+            environment,
+            factory: OnceLock::new(),
+            abandoned: Arc::default(),
+            compiled: Mutex::new(LruCache::new(CACHED_GRAMMARS)),
+        }
     }
 
     /// This can take a second, so it must not run on the engine's thread.
@@ -62,37 +75,62 @@ impl Compiler {
         let initial = match cached {
             Some(initial) => initial,
             None => {
-                Arc::new(self.compile_on_deep_stack(&source.lark).map_err(|error| Invalid::new(&source.field, error))?)
+                Arc::new(self.compile_within_limits(&source.lark).map_err(|error| Invalid::new(&source.field, error))?)
             }
         };
         cache().put(source.lark.clone(), Arc::clone(&initial));
         Ok(Grammar { initial, scope: source.scope })
     }
 
-    fn compile_on_deep_stack(&self, lark: &str) -> Result<Matcher> {
+    fn compile_within_limits(&self, lark: &str) -> Result<Matcher> {
         ensure!(
             lark.len() <= MAX_SOURCE_BYTES,
             "the grammar is too large: {} bytes, of at most {MAX_SOURCE_BYTES}",
             lark.len()
         );
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new()
-                .stack_size(COMPILER_STACK_BYTES)
-                .spawn_scoped(scope, || self.build(lark))?;
-            thread.join().unwrap_or_else(|_| bail!("the grammar cannot be compiled"))
-        })
-    }
-
-    fn build(&self, lark: &str) -> Result<Matcher> {
-        let factory = self.factory.get_or_init(|| new_factory(&self.environment).map_err(|error| error.to_string()));
-        let factory = factory.as_ref().map_err(|error| anyhow!("{error}"))?;
-        let mut matcher = Matcher::new(Ok(factory.create_parser(TopLevelGrammar::from_lark(lark.into()))?));
-        if let Some(warning) = matcher.grammar_warnings().first() {
-            bail!("the grammar cannot be enforced exactly: {warning}");
+        ensure!(
+            self.abandoned.load(Ordering::Relaxed) < MAX_ABANDONED,
+            "the grammar compiler is busy with overly complex grammars; try again later"
+        );
+        let factory = self
+            .factory
+            .get_or_init(|| new_factory(&self.environment).map(Arc::new).map_err(|error| error.to_string()));
+        let (factory, lark) = (factory.clone().map_err(|error| anyhow!(error))?, lark.to_owned());
+        let (sender, compiled) = mpsc::channel();
+        std::thread::Builder::new()
+            .stack_size(COMPILER_STACK_BYTES)
+            .spawn(move || _ = sender.send(build(&factory, lark)))?;
+        match compiled.recv_timeout(COMPILE_TIME) {
+            Ok(outcome) => outcome,
+            Err(RecvTimeoutError::Disconnected) => bail!("the grammar cannot be compiled"),
+            Err(RecvTimeoutError::Timeout) => {
+                let abandoned = Arc::clone(&self.abandoned);
+                abandoned.fetch_add(1, Ordering::Relaxed);
+                std::thread::spawn(move || {
+                    drop(compiled.recv());
+                    abandoned.fetch_sub(1, Ordering::Relaxed);
+                });
+                bail!("the grammar is too complex: it did not compile in {COMPILE_TIME:?}")
+            }
         }
-        // The first mask shows a grammar that nothing matches, and warms the lexer for every copy.
-        matcher.compute_mask_or_eos()?;
-        Ok(matcher)
+    }
+}
+
+fn build(factory: &ParserFactory, lark: String) -> Result<Matcher> {
+    let mut matcher = Matcher::new(Ok(factory.create_parser(TopLevelGrammar::from_lark(lark))?));
+    if let Some(warning) = matcher.grammar_warnings().first() {
+        bail!("the grammar cannot be enforced exactly: {warning}");
+    }
+    // The first mask shows a grammar that nothing matches, and warms the lexer for every copy.
+    matcher.compute_mask_or_eos().map_err(|error| anyhow!(describe(&error)))?;
+    Ok(matcher)
+}
+
+/// A matcher's error, without llguidance's dump of its state.
+pub(super) fn describe(error: &anyhow::Error) -> String {
+    match error.to_string().lines().next().unwrap_or_default() {
+        "NoExtensionBias" => "no token can go on under this grammar".into(),
+        cause => cause.into(),
     }
 }
 

@@ -74,7 +74,7 @@ pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Comm
     command.args(&words[1..]).arg(subcommand).arg("--model").arg(model.as_ref()).args(flags);
     command.env("RUST_LOG", "sconce=debug").env("HF_HUB_OFFLINE", "1");
     let device = device();
-    for (flag, value) in [("--device", device.as_str()), ("--port", "0"), ("--gpu-memory-utilization", "0.1")] {
+    for (flag, value) in [("--device", device.as_str()), ("--port", "0"), ("--gpu-memory-utilization", "0.15")] {
         if !flags.contains(&flag) && (subcommand == "serve" || flag == "--device") {
             command.args([flag, value]);
         }
