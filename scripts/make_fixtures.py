@@ -5,6 +5,7 @@ Between them, the checkpoints have every supported family, storage type, file la
 """
 
 import json
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,7 +115,7 @@ def random_like(name: str, shape: torch.Size) -> torch.Tensor:
         return 1 + 0.3 * torch.randn(shape)
     if name.endswith("bias") or "embed" in name or "lm_head" in name:
         return 0.3 * torch.randn(shape)
-    return torch.randn(shape) * (1.3 / shape[1] ** 0.5)
+    return 1.3 / math.sqrt(shape[1]) * torch.randn(shape)
 
 
 def write_weights(folder: Path, fixture: Fixture) -> None:

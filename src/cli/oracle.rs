@@ -9,7 +9,8 @@ use crate::model::{Checkpoint, Config, Family, Scaling};
 
 /// Runs on the CPU in f32.
 pub enum Oracle {
-    Llama(llama::Llama, llama::Cache, llama::Cache),
+    /// With its cache, and an empty one to start again from.
+    Llama(llama::Llama, Box<[llama::Cache; 2]>),
     Qwen2(qwen2::ModelForCausalLM),
     Qwen3(qwen3::ModelForCausalLM),
 }
@@ -62,7 +63,7 @@ impl Oracle {
                 let config =
                     config!(llama { use_flash_attn: false, bos_token_id: None, eos_token_id: None, rope_scaling });
                 let cache = llama::Cache::new(true, DType::F32, &config, &Device::Cpu)?;
-                Self::Llama(llama::Llama::load(tensors, &config)?, cache.clone(), cache)
+                Self::Llama(llama::Llama::load(tensors, &config)?, Box::new([cache.clone(), cache]))
             }
             Family::Qwen2 => {
                 let config = config!(qwen2 {
@@ -91,14 +92,14 @@ impl Oracle {
     pub fn forward(&mut self, tokens: &[u32], position: usize) -> Result<Vec<f32>> {
         if position == 0 {
             match self {
-                Self::Llama(_, cache, empty) => cache.clone_from(empty),
+                Self::Llama(_, caches) => caches[0] = caches[1].clone(),
                 Self::Qwen2(model) => model.clear_kv_cache(),
                 Self::Qwen3(model) => model.clear_kv_cache(),
             }
         }
         let input = Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?;
         let logits = match self {
-            Self::Llama(model, cache, _) => model.forward(&input, position, cache),
+            Self::Llama(model, caches) => model.forward(&input, position, &mut caches[0]),
             Self::Qwen2(model) => model.forward(&input, position),
             Self::Qwen3(model) => model.forward(&input, position),
         };

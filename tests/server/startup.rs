@@ -10,10 +10,9 @@ use crate::support::*;
 fn assert_fails(model: impl AsRef<Path>, flags: &[&str], words: &[&str]) {
     let output = sconce("serve", model, flags).output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        output.status.code() == Some(1) && log.lines().count() == 1 && words.iter().all(|word| log.contains(word)),
-        "{log}"
-    );
+    // On a GPU, a small head size is warned of first.
+    let lines = log.lines().filter(|line| !line.contains("tuned CUDA kernels")).count();
+    assert!(output.status.code() == Some(1) && lines == 1 && words.iter().all(|word| log.contains(word)), "{log}");
 }
 
 #[test]

@@ -82,12 +82,12 @@ impl Reporter {
         unsafe { queue.launch(Kernel::ReportRows, [blocks, 1], 1024, arguments) };
         queue.run(|| self.device.read(0, answers))?;
         tracing::trace!(bytes = size_of_val(answers), rows = queries.len(), "downloaded shortlists");
-        Ok(answers.iter().zip(queries).map(|(answer, query)| answer.to_remote(query, view.width)).collect())
+        Ok(answers.iter().zip(queries).map(|(answer, query)| answer.interpret(query, view.width)).collect())
     }
 }
 
 impl Answer {
-    fn to_remote(&self, Query { row, needs }: &Query, width: usize) -> Remote {
+    fn interpret(&self, Query { row, needs }: &Query, width: usize) -> Remote {
         let mut list = self.list.get(..self.listed as usize).unwrap_or_default().to_vec();
         let is_broken = self.is_broken != 0;
         // NaN has no order.
