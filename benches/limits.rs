@@ -1,4 +1,5 @@
-//! Measures this CPU's memory bandwidth and arithmetic, and prints the token rates that they allow for Qwen3-0.6B's shape.
+//! Measures this CPU's memory bandwidth and arithmetic, and prints the token rates that they allow for Qwen3-0.6B's
+//! shape.
 
 use sconce::internals::{DeviceChoice, Hardware, limits};
 

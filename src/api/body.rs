@@ -33,7 +33,8 @@ impl FromRequest<Arc<Server>> for Body {
 }
 
 impl Body {
-    /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients' streams.
+    /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients'
+    /// streams.
     pub async fn read<T: Send + 'static>(
         self,
         read: impl FnOnce(&Server, &mut Fields) -> Result<T, ApiError> + Send + 'static,

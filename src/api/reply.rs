@@ -1,4 +1,5 @@
-//! Turns the engine's updates into a response. An unstreamed response is the sum of the chunks that a stream would have.
+//! Turns the engine's updates into a response. An unstreamed response is the sum of the chunks that a stream would
+//! have.
 
 use std::convert::Infallible;
 use std::sync::Arc;

@@ -38,7 +38,8 @@ impl Noise {
         -(-uniform.ln()).ln()
     }
 
-    /// At least [`Noise::gumbel`], with no logarithm: that is below -ln(1 - uniform), which the uniform's leading ones bound.
+    /// At least [`Noise::gumbel`], with no logarithm: that is below -ln(1 - uniform), which the uniform's leading ones
+    /// bound.
     pub fn ceiling(self, id: u32) -> f64 {
         f64::from(absorb(self.key(), id.into()).leading_ones() + 1) * std::f64::consts::LN_2
     }

@@ -26,7 +26,8 @@ impl Candidate {
     }
 }
 
-/// What will be asked of a row beyond its shortlist and summary. A device prepares it, so that the row need not be downloaded.
+/// What will be asked of a row beyond its shortlist and summary. A device prepares it, so that the row need not be
+/// downloaded.
 #[derive(Clone, Default)]
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct Needs {
@@ -151,7 +152,8 @@ impl<'a> Row<'a> {
     /// That sum over the known ids, if the device has made it.
     pub fn prepared_mass(&self, best: f32, temperature: f64) -> Option<f64> {
         let remote = self.report().filter(|remote| remote.temperature == temperature)?;
-        // The device measured from the best of the whole row, which may be an unknown id. From too far, its terms underflowed.
+        // The device measured from the best of the whole row, which may be an unknown id. From too far, its terms
+        // underflowed.
         let lead = (f64::from(remote.best) - f64::from(best)) / temperature;
         remote.tempered_mass.filter(|_| lead < 30.0).map(|mass| mass * lead.exp())
     }

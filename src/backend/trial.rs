@@ -95,8 +95,8 @@ pub fn mlp<B: Backend>(
     read(backend, &normed, tokens.len(), hidden)
 }
 
-/// Attends in layer 1 over sequences of these lengths on scattered pages, with at most `chunk` tokens of each in a step.
-/// An even seed gives the heads norms.
+/// Attends in layer 1 over sequences of these lengths on scattered pages, with at most `chunk` tokens of each in a
+/// step. An even seed gives the heads norms.
 pub fn attend<B: Backend>(
     backend: &mut B,
     seed: u64,

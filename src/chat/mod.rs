@@ -22,7 +22,8 @@ use crate::fields::{Fields, Invalid};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 const SPECIAL_TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
-/// Ends the final message, so that its end can be found in the rendered text. The space shows whether the template trims.
+/// Ends the final message, so that its end can be found in the rendered text. The space shows whether the template
+/// trims.
 const FINAL_MESSAGE_END: &str = "\u{fdd1}\u{fdd2} ";
 
 /// What the operator decides.

@@ -1,4 +1,5 @@
-//! The cache's book-keeping: who holds each page, and which pages can be found again by their tokens. It holds no tensors.
+//! The cache's book-keeping: who holds each page, and which pages can be found again by their tokens. It holds no
+//! tensors.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;

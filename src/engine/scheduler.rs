@@ -73,7 +73,8 @@ impl<T> Sequence<T> {
         self.tokens[..self.first_wanted].as_chunks().0.iter().map_while(find).collect()
     }
 
-    /// Gets pages for all its tokens, and its own copy of a shared page that it must write. On `false` nothing has changed.
+    /// Gets pages for all its tokens, and its own copy of a shared page that it must write. On `false` nothing has
+    /// changed.
     fn reserve(&mut self, pages: &mut Pages, copies: &mut Vec<PageCopy>) -> bool {
         let hits = if self.pages.is_empty() { self.hits(pages) } else { Vec::new() };
         let shared = Some(self.computed / PAGE_TOKENS)

@@ -122,7 +122,8 @@ impl Yarn {
         })
     }
 
-    /// Runs from 0 at the pair that turns `beta_fast` times in the trained length, to 1 at the one that turns `beta_slow` times.
+    /// Runs from 0 at the pair that turns `beta_fast` times in the trained length, to 1 at the one that turns
+    /// `beta_slow` times.
     fn ramp(&self, pair: usize, head_size: usize, theta: f64) -> f64 {
         let pair_with =
             |turns: f64| head_size as f64 * (self.trained_length as f64 / (turns * TAU)).ln() / (2.0 * theta.ln());

@@ -32,7 +32,8 @@ impl Draw {
         winner.0
     }
 
-    /// The untruncated draw. A device only proposes contenders, and the winner counts if no other token could reach its score.
+    /// The untruncated draw. A device only proposes contenders, and the winner counts if no other token could reach its
+    /// score.
     pub fn among_all(&self, edited: &Edited) -> Candidate {
         if let (all, true) = edited.proven() {
             return self.among(all.iter().copied());

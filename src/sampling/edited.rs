@@ -34,7 +34,8 @@ impl<'a> Edited<'a> {
                 (all.collect(), shortlist.candidates.last().filter(|_| !shortlist.is_whole))
             }
         };
-        // Every other token ranks after the bound and was not raised, so whatever still ranks before it is in its true place.
+        // Every other token ranks after the bound and was not raised, so whatever still ranks before it is in its true
+        // place.
         proven.retain_mut(|candidate| {
             candidate.logit = changes.adjust(candidate.id, candidate.logit);
             candidate.logit.is_finite() && bound.is_none_or(|bound| candidate.rank(bound).is_le())

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-/// The survivors with their probabilities, best first. `None` when rounding could move a cut, so that both answers are right.
+/// The survivors with their probabilities, best first. `None` when rounding could move a cut, so that both answers are
+/// right.
 pub fn distribution(
     logits: &[f32],
     known: usize,

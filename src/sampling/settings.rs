@@ -1,4 +1,5 @@
-//! The settings that may change from position to position. Each is declared here once, for requests, rules and the config file.
+//! The settings that may change from position to position. Each is declared here once, for requests, rules and the
+//! config file.
 
 use std::sync::Arc;
 

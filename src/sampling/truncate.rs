@@ -95,7 +95,8 @@ impl Truncation<'_> {
         ((self.settings.top_p * total_weight).round() as u64).max(1)
     }
 
-    /// Top-p over all that reach `floor`. The result may lack tokens below `later_floor`, which a later stage would drop.
+    /// Top-p over all that reach `floor`. The result may lack tokens below `later_floor`, which a later stage would
+    /// drop.
     fn nucleus(&self, floor: f32, later_floor: f32) -> Vec<Candidate> {
         let mass = self.edited.mass(self.best, self.temperature, floor);
         let target = self.target(mass * UNIT_WEIGHT);

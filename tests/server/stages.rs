@@ -12,7 +12,8 @@ fn letters() -> Server {
     Table::constant(&LOGITS).serve(&[])
 }
 
-/// Forces `output` after `prompt`, and returns the logit of each surviving letter next, relative to the best and over the temperature.
+/// Forces `output` after `prompt`, and returns the logit of each surviving letter next, relative to the best and over
+/// the temperature.
 #[track_caller]
 fn next_logits(server: &Server, prompt: &str, output: &str, fields: Value) -> BTreeMap<String, f64> {
     let base = json!({

@@ -200,7 +200,8 @@ impl Softmax {
     }
 }
 
-/// Attends with all the query heads of one key head, for a run of rows. Query `q` is head `q % group` of row `q / group`.
+/// Attends with all the query heads of one key head, for a run of rows. Query `q` is head `q % group` of row `q /
+/// group`.
 struct Read<'a> {
     attention: Attention<'a>,
     cache: &'a Cache,

@@ -91,7 +91,8 @@ impl Pool {
         slots.into_iter().filter_map(|(_, output)| output).collect()
     }
 
-    /// Runs `work` here and on every worker that turns up meanwhile. A worker that the system has put aside is not awaited.
+    /// Runs `work` here and on every worker that turns up meanwhile. A worker that the system has put aside is not
+    /// awaited.
     fn broadcast(&self, work: &(dyn Fn(usize) + Sync)) {
         let job = Job(work);
         let shared = &self.shared;

@@ -15,7 +15,8 @@ pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     (0..tiles).map(move |tile| tile * rows / tiles..(tile + 1) * rows / tiles)
 }
 
-/// Fetches what will be read next, a little for each line that is multiplied now, so that memory and arithmetic overlap.
+/// Fetches what will be read next, a little for each line that is multiplied now, so that memory and arithmetic
+/// overlap.
 pub struct Lookahead {
     address: *const u8,
     bytes_per_line: usize,

@@ -177,7 +177,8 @@ impl Cache {
             cache,
             page_values,
         ];
-        // SAFETY: `begin` held the plan to the capacity that the scratch was made for, and the sizes were checked above.
+        // SAFETY: `begin` held the plan to the capacity that the scratch was made for, and the sizes were checked
+        // above.
         unsafe {
             queue.launch(Kernel::RotateAndStore, head_grid, THREADS, rotate);
             queue.launch(Kernel::Attend, job_grid, THREADS, [data, step.lists, queries, cache, page_values, partials]);

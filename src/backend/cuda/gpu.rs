@@ -204,7 +204,8 @@ unsafe impl<T: Pod + Send> Send for Pinned<T> {}
 impl<T: Pod> Pinned<T> {
     pub fn zeroed(gpu: &Arc<Gpu>, length: usize) -> Result<Self> {
         gpu.bind()?;
-        // SAFETY: the allocation is page-aligned, and is zeroed here. Without flags it is not write-combined, so it reads fast.
+        // SAFETY: the allocation is page-aligned, and is zeroed here. Without flags it is not write-combined, so it
+        // reads fast.
         let start = unsafe {
             let start = result::malloc_host(length * size_of::<T>(), 0)?.cast::<T>();
             start.write_bytes(0, length);

@@ -102,7 +102,8 @@ pub struct Blas {
 impl Blas {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let (handle, workspace) = (CudaBlas::new(Arc::clone(&gpu.stream))?, Buffer::zeroed(gpu, 256)?);
-        // SAFETY: the workspace lives as long as the handle. With no room there, cuBLAS cannot split sums by the batch's size.
+        // SAFETY: the workspace lives as long as the handle. With no room there, cuBLAS cannot split sums by the
+        // batch's size.
         unsafe { sys::cublasSetWorkspace_v2(*handle.handle(), workspace.address as _, 0) }.result()?;
         Ok(Self { handle, _workspace: workspace })
     }

@@ -115,7 +115,8 @@ impl Cuda {
         })
     }
 
-    /// A row takes a token, a place and two selections, and a query eight words and a selection. The rest is for small arrays.
+    /// A row takes a token, a place and two selections, and a query eight words and a selection. The rest is for small
+    /// arrays.
     fn array_words(rows: usize) -> usize {
         5 * rows + 9 * Self::LOGIT_ROWS + 4096
     }

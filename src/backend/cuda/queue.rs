@@ -28,8 +28,9 @@ struct Graph(CudaGraph);
 // SAFETY: a graph may move between threads as long as only one uses it at a time, which `&mut Queue` ensures.
 unsafe impl Send for Graph {}
 
-/// The step's data, in words. Arrays whose size follows from the padded rows grow down from the middle, so their addresses
-/// recur from step to step. Lists of any length grow up from it, and kernels find them by offset. What is used is one range.
+/// The step's data, in words. Arrays whose size follows from the padded rows grow down from the middle, so their
+/// addresses recur from step to step. Lists of any length grow up from it, and kernels find them by offset. What is
+/// used is one range.
 struct Staging {
     host: Pinned<u32>,
     device: Buffer,

@@ -47,7 +47,8 @@ impl View {
         self.stride() * if self.precision == Precision::Wide { 4 } else { 2 }
     }
 
-    /// For a kernel that reads this view: panics unless it has been written, with the precision that the kernel assumes.
+    /// For a kernel that reads this view: panics unless it has been written, with the precision that the kernel
+    /// assumes.
     #[track_caller]
     pub fn expect(self, precision: Precision) -> Self {
         assert!(self.address != 0 && self.precision == precision);

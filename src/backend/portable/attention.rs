@@ -17,7 +17,8 @@ const MASKED: f32 = -1e30;
 
 pub fn scratch_bytes(shape: &AttentionShape, tokens: usize, context: usize) -> usize {
     let batch = BATCH_VALUES.max(context * shape.kv_heads * shape.head_size);
-    // Keys and values as gathered, widened and transposed; scores as computed, masked and normalised; all masks and slots.
+    // Keys and values as gathered, widened and transposed; scores as computed, masked and normalised; all masks and
+    // slots.
     (9 * batch + 2 * tokens * context) * size_of::<f32>()
 }
 
@@ -43,7 +44,8 @@ impl Cache {
         if plan.copies.is_empty() {
             return Ok(());
         }
-        // All sources are read before any is overwritten, which equals the plan's order: no copy reads another's result.
+        // All sources are read before any is overwritten, which equals the plan's order: no copy reads another's
+        // result.
         let slots = |page: PageId| (0..PAGE_TOKENS).map(move |position| slot(&[page], position) as u32);
         let from = Tensor::from_iter(plan.copies.iter().flat_map(|copy| slots(copy.from)), device)?;
         let to = self.scatter_ids(&Tensor::from_iter(plan.copies.iter().flat_map(|copy| slots(copy.to)), device)?)?;

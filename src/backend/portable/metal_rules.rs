@@ -1,4 +1,5 @@
-//! candle calls that refuse, on every device, what Metal would refuse or misread. Tests on the CPU then fail where a Mac would.
+//! candle calls that refuse, on every device, what Metal would refuse or misread. Tests on the CPU then fail where a
+//! Mac would.
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Tensor};

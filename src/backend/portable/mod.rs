@@ -1,4 +1,5 @@
-//! The portable back end: plain candle calls on any device. It is the reference that the tuned kernels are tested against.
+//! The portable back end: plain candle calls on any device. It is the reference that the tuned kernels are tested
+//! against.
 //!
 //! Weights and cache have the chosen dtype. Activations are f32 between matmuls.
 

@@ -12,8 +12,8 @@ use crate::sampling::grammar::{Scope, Source, json_rule, literal};
 const ANY_TEXT: &str = "/(?s:.*)/";
 
 impl Tools {
-    /// The request's one grammar: that of the calls, of the `answer`, or of either. `tags` are the tokens for the call's
-    /// tags; a tokenizer without them spells the tags out.
+    /// The request's one grammar: that of the calls, of the `answer`, or of either. `tags` are the tokens for the
+    /// call's tags; a tokenizer without them spells the tags out.
     pub fn combine_grammar(
         &mut self,
         answer: Option<Source>,

@@ -11,8 +11,8 @@ const MAX_ALTERNATIVES: usize = 64;
 pub enum Spelling<'a> {
     /// Raw text: any, or one of `choices`.
     Text { choices: Option<Vec<&'a str>>, is_nullable: bool },
-    /// JSON, or Python's `True`, `False` and `None`. Under a grammar this includes strings with a pattern, a format or a
-    /// length, since only their quoted form can be enforced.
+    /// JSON, or Python's `True`, `False` and `None`. Under a grammar this includes strings with a pattern, a format or
+    /// a length, since only their quoted form can be enforced.
     Json { types: Vec<&'a str> },
 }
 

@@ -134,7 +134,8 @@ pub(super) fn describe(error: &anyhow::Error) -> String {
     }
 }
 
-/// Special tokens and tags spell no text, so a grammar allows them only by naming them. One more id marks the grammar's end.
+/// Special tokens and tags spell no text, so a grammar allows them only by naming them. One more id marks the grammar's
+/// end.
 fn new_factory(environment: &Environment) -> Result<ParserFactory> {
     let Environment { tokenizer, end_tokens, tags, .. } = environment;
     let marked = |bytes: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat();

@@ -1,4 +1,5 @@
-//! DRY: a token that would extend a repeat of earlier text loses an amount that grows exponentially with the repeat's length.
+//! DRY: a token that would extend a repeat of earlier text loses an amount that grows exponentially with the repeat's
+//! length.
 
 use rustc_hash::FxHashMap;
 

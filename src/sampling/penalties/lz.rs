@@ -1,4 +1,5 @@
-//! A token loses `penalty × (n − 2)` for each earlier occurrence of the n-gram that it would complete, for n from 3 to 5.
+//! A token loses `penalty × (n − 2)` for each earlier occurrence of the n-gram that it would complete, for n from 3 to
+//! 5.
 
 const WINDOW: usize = 256;
 const LONGEST_NGRAM: usize = 5;

@@ -23,7 +23,8 @@ pub struct Changes {
 }
 
 impl Changes {
-    /// The last `output_length` of `tokens` are the output. Structured text must repeat itself, so LZ and DRY rest there.
+    /// The last `output_length` of `tokens` are the output. Structured text must repeat itself, so LZ and DRY rest
+    /// there.
     pub fn new(
         settings: &Settings,
         bias: &[(u32, f64)],

@@ -1,4 +1,5 @@
-//! A real checkpoint whose logits depend only on the last token and are set by the test, so results can be worked out by hand.
+//! A real checkpoint whose logits depend only on the last token and are set by the test, so results can be worked out
+//! by hand.
 
 use std::collections::HashMap;
 use std::path::Path;

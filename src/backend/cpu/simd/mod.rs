@@ -1,8 +1,8 @@
 //! A 16-lane vector for each instruction set, and the run-time choice among them.
 //!
 //! Kernels are written once over [`Vector`] and [`Dot`], and reach a concrete type only through [`Target::run`].
-//! All that a kernel calls with vectors must be `#[inline(always)]`, and no closure may hold vector code: either would be
-//! compiled without the instruction set.
+//! All that a kernel calls with vectors must be `#[inline(always)]`, and no closure may hold vector code: either would
+//! be compiled without the instruction set.
 
 mod dot;
 mod plain;

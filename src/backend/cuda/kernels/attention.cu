@@ -1,13 +1,14 @@
 // Paged attention for spans of any length.
 //
-// A context is cut into segments at absolute positions. Each gets a softmax of its own, and these are folded from the first
-// to the last. One warp may fold all of a tile's segments, which suits a prompt, or many warps may take one each and leave
-// the folding to `finish_attention`, which suits one stream at a long context. Both ways give the same bits.
+// A context is cut into segments at absolute positions. Each gets a softmax of its own, and these are folded from the
+// first to the last. One warp may fold all of a tile's segments, which suits a prompt, or many warps may take one each
+// and leave the folding to `finish_attention`, which suits one stream at a long context. Both ways give the same bits.
 
 constexpr u32 GROUP = QUERY_HEADS / KV_HEADS, TILE = 16;
 // A query's partial result: its sums, its peak, its mass, and room to align the next.
 constexpr u32 PARTIAL = HEAD_SIZE + 4;
-// The sums of a large head do not fit the registers, so two warps take a job: each all scores, and a part of the values.
+// The sums of a large head do not fit the registers, so two warps take a job: each all scores, and a part of the
+// values.
 constexpr u32 PARTS = HEAD_SIZE > 128 ? 2 : 1, PART = HEAD_SIZE / PARTS;
 constexpr float NO_SCORE = -1e30f;
 
@@ -42,13 +43,17 @@ struct Fold {
     total = {peak, (*this)(total.mass, next.mass)};
   }
 
-  __device__ float operator()(float total, float next) const { return __fmaf_rn(total, old_share, __fmul_rn(next, new_share)); }
+  __device__ float operator()(float total, float next) const {
+    return __fmaf_rn(total, old_share, __fmul_rn(next, new_share));
+  }
 };
 
 __device__ u32 warp_in_grid() { return (blockIdx.x * blockDim.x + threadIdx.x) / WARP; }
 __device__ u32 warps_in_grid() { return gridDim.x * blockDim.x / WARP; }
 
-__device__ u64 partial_offset(u32 job, u32 query) { return ((u64(job) * KV_HEADS + blockIdx.y) * TILE + query) * PARTIAL; }
+__device__ u64 partial_offset(u32 job, u32 query) {
+  return ((u64(job) * KV_HEADS + blockIdx.y) * TILE + query) * PARTIAL;
+}
 
 __device__ u64 query_offset(const Tile& tile, u32 query) {
   const u32 in_span = tile.first_query + query;
@@ -77,23 +82,27 @@ __device__ uint4 weigh(const Sums (&scores)[4], u32 half, int visible, Softmax& 
   mass += __shfl_xor_sync(ALL_LANES, mass, 2);
   shrink = exp2f(softmax.peak - peak);
   softmax = {peak, softmax.mass * shrink + mass};
-  return {narrow_pair(weights[0], weights[1]), narrow_pair(weights[2], weights[3]), narrow_pair(weights[4], weights[5]),
-          narrow_pair(weights[6], weights[7])};
+  return {
+      narrow_pair(weights[0], weights[1]), narrow_pair(weights[2], weights[3]), narrow_pair(weights[4], weights[5]),
+      narrow_pair(weights[6], weights[7])};
 }
 
 // Each lane serves the queries quad() and quad() + 8, its two halves.
 __device__ void absorb_page(
-    const uint4* head, u32 part, const uint4* (&queries)[2], const int (&visible)[2], Softmax (&softmax)[2], Sums (&sums)[PART / 8]) {
+    const uint4* head, u32 part, const uint4* (&queries)[2], const int (&visible)[2], Softmax (&softmax)[2],
+    Sums (&sums)[PART / 8]) {
   const uint4 *keys = head + threadIdx.x % WARP, *values = keys + (HEAD_VALUES + part * PART * PAGE) / 8;
   Sums scores[4] = {};
 #pragma unroll 4
   for (u32 depth = 0; depth < HEAD_SIZE / 32; depth++) {
     const uint4 top = queries[0][4 * depth], bottom = queries[1][4 * depth];
 #pragma unroll
-    for (u32 eight = 0; eight < 4; eight++) multiply_32(scores[eight], top, bottom, keys[(eight * (HEAD_SIZE / 32) + depth) * WARP]);
+    for (u32 eight = 0; eight < 4; eight++)
+      multiply_32(scores[eight], top, bottom, keys[(eight * (HEAD_SIZE / 32) + depth) * WARP]);
   }
   float shrink[2];
-  const uint4 top = weigh(scores, 0, visible[0], softmax[0], shrink[0]), bottom = weigh(scores, 1, visible[1], softmax[1], shrink[1]);
+  const uint4 top = weigh(scores, 0, visible[0], softmax[0], shrink[0]),
+              bottom = weigh(scores, 1, visible[1], softmax[1], shrink[1]);
 #pragma unroll
   for (u32 eight = 0; eight < PART / 8; eight++) {
 #pragma unroll
@@ -144,7 +153,9 @@ extern "C" __global__ void __launch_bounds__(4 * WARP) attend(
       for (u32 half = 0; half < 2; half++) {
         const u32 query = quad() + 8 * half;
         if (query >= tile.queries) continue;
-        fold_segment(partials + partial_offset(number, query), part, total[half], segment[half], sums, half, first == job.first_page);
+        fold_segment(
+            partials + partial_offset(number, query), part, total[half], segment[half], sums, half,
+            first == job.first_page);
       }
     }
   }
@@ -167,6 +178,7 @@ extern "C" __global__ void finish_attention(const u32* data, const Lists* lists,
       for (u32 i = 0; i < PER_LANE; i++) sums[i] = fold(sums[i], partial[lane + WARP * i]);
     }
 #pragma unroll
-    for (u32 i = 0; i < PER_LANE; i++) output[query_offset(tile, query) + lane + WARP * i] = narrow(sums[i] / total.mass);
+    for (u32 i = 0; i < PER_LANE; i++)
+      output[query_offset(tile, query) + lane + WARP * i] = narrow(sums[i] / total.mass);
   }
 }

@@ -5,7 +5,9 @@
 
 constexpr u32 PAGE = 32, HEAD_VALUES = PAGE * HEAD_SIZE, PER_LANE = HEAD_SIZE / WARP;
 
-__device__ u64 head_offset(u32 page, u64 page_values, u32 kv_head) { return page * page_values + kv_head * 2 * HEAD_VALUES; }
+__device__ u64 head_offset(u32 page, u64 page_values, u32 kv_head) {
+  return page * page_values + kv_head * 2 * HEAD_VALUES;
+}
 
 // By eight tokens, then 32 dimensions, then token.
 __device__ u32 key_offset(u32 token, u32 dimension) {
@@ -21,7 +23,8 @@ __device__ u32 value_offset(u32 token, u32 dimension) {
 extern "C" __global__ void copy_pages(uint4* cache, const u32* data, const u32* list, u64 page_length) {
   const u32* copies = data + list[0];
   for (u64 at = blockIdx.x * blockDim.x + threadIdx.x; at < page_length; at += gridDim.x * blockDim.x)
-    for (u32 copy = 0; copy < list[1]; copy++) cache[copies[2 * copy + 1] * page_length + at] = cache[copies[2 * copy] * page_length + at];
+    for (u32 copy = 0; copy < list[1]; copy++)
+      cache[copies[2 * copy + 1] * page_length + at] = cache[copies[2 * copy] * page_length + at];
 }
 
 struct Place {
@@ -29,7 +32,8 @@ struct Place {
 };
 
 // Normalises a head, if there is a `norm`, and rotates it. A lane holds dimensions lane, lane + 32 and so on.
-__device__ void load_rotated(float (&head)[PER_LANE], const float* source, const float* norm, const float* rotary, u32 position) {
+__device__ void load_rotated(
+    float (&head)[PER_LANE], const float* source, const float* norm, const float* rotary, u32 position) {
   const u32 lane = threadIdx.x % WARP;
   float squares = 0.0f;
 #pragma unroll
@@ -45,7 +49,8 @@ __device__ void load_rotated(float (&head)[PER_LANE], const float* source, const
   const float magnitude = rotary[HEAD_SIZE / 2];
 #pragma unroll
   for (u32 i = 0; i < PER_LANE / 2; i++) {
-    const float angle = position * rotary[lane + WARP * i], cosine = magnitude * cosf(angle), sine = magnitude * sinf(angle);
+    const float angle = position * rotary[lane + WARP * i], cosine = magnitude * cosf(angle),
+                sine = magnitude * sinf(angle);
     const float first = head[i], second = head[i + PER_LANE / 2];
     head[i] = first * cosine - second * sine;
     head[i + PER_LANE / 2] = second * cosine + first * sine;
@@ -55,8 +60,8 @@ __device__ void load_rotated(float (&head)[PER_LANE], const float* source, const
 // A warp takes one query head of a row, or one key head with its value. Grid: rows by groups of heads.
 // `rotary` is the frequencies and then the magnitude, and `cache` starts at this layer.
 extern "C" __global__ void rotate_and_store(
-    const float* qkv, u64 stride, const Place* places, const float* rotary, const float* query_norm, const float* key_norm,
-    u16* queries, u16* cache, u64 page_values) {
+    const float* qkv, u64 stride, const Place* places, const float* rotary, const float* query_norm,
+    const float* key_norm, u16* queries, u16* cache, u64 page_values) {
   const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
   const Place place = places[blockIdx.x];
   if (place.slot == PADDING || head >= QUERY_HEADS + KV_HEADS) return;
@@ -65,7 +70,8 @@ extern "C" __global__ void rotate_and_store(
   load_rotated(rotated, source, head < QUERY_HEADS ? query_norm : key_norm, rotary, place.position);
   if (head < QUERY_HEADS) {
 #pragma unroll
-    for (u32 i = 0; i < PER_LANE; i++) queries[(u64(blockIdx.x) * QUERY_HEADS + head) * HEAD_SIZE + lane + WARP * i] = narrow(rotated[i]);
+    for (u32 i = 0; i < PER_LANE; i++)
+      queries[(u64(blockIdx.x) * QUERY_HEADS + head) * HEAD_SIZE + lane + WARP * i] = narrow(rotated[i]);
     return;
   }
   u16* target = cache + head_offset(place.slot / PAGE, page_values, head - QUERY_HEADS);

@@ -38,7 +38,8 @@ __device__ float sum_of_warp(float value) {
 }
 
 __device__ float max_of_warp(float value) {
-  for (int distance = WARP / 2; distance > 0; distance /= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  for (int distance = WARP / 2; distance > 0; distance /= 2)
+    value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
   return value;
 }
 
@@ -64,13 +65,14 @@ __device__ u32 quad() { return threadIdx.x % WARP / 4; }
 __device__ u32 quad_lane() { return threadIdx.x % 4; }
 
 __device__ void multiply_16(Sums& sums, u32 top_a, u32 top_b, u32 bottom_a, u32 bottom_b, u32 column_a, u32 column_b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." NARROW_TYPE "." NARROW_TYPE ".f32 {%0,%1,%2,%3}, {%4,%6,%5,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." NARROW_TYPE "." NARROW_TYPE
+      ".f32 {%0,%1,%2,%3}, {%4,%6,%5,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(sums.at[0][0]), "+f"(sums.at[0][1]), "+f"(sums.at[1][0]), "+f"(sums.at[1][1])
       : "r"(top_a), "r"(top_b), "r"(bottom_a), "r"(bottom_b), "r"(column_a), "r"(column_b));
 }
 
-// Adds a product of depth 32. The four lanes of a quad each bring eight depths: of rows quad() and quad() + 8, and of column
-// quad(). Which eight does not matter as long as the operands agree, so a lane can load 16 bytes at once.
+// Adds a product of depth 32. The four lanes of a quad each bring eight depths: of rows quad() and quad() + 8, and of
+// column quad(). Which eight does not matter as long as the operands agree, so a lane can load 16 bytes at once.
 __device__ void multiply_32(Sums& sums, uint4 top, uint4 bottom, uint4 column) {
   multiply_16(sums, top.x, top.y, bottom.x, bottom.y, column.x, column.y);
   multiply_16(sums, top.z, top.w, bottom.z, bottom.w, column.z, column.w);

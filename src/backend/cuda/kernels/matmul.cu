@@ -30,7 +30,8 @@ __device__ void multiply_tile(const uint4* input, const uint4* weights, float* o
 #pragma unroll
   for (u32 r = 0; r < ROWS; r++) {
 #pragma unroll
-    for (u32 c = 0; c < COLUMNS; c++) shares[warp][c][lane] = {sums[r][c].at[0][0], sums[r][c].at[0][1], sums[r][c].at[1][0], sums[r][c].at[1][1]};
+    for (u32 c = 0; c < COLUMNS; c++)
+      shares[warp][c][lane] = {sums[r][c].at[0][0], sums[r][c].at[0][1], sums[r][c].at[1][0], sums[r][c].at[1][1]};
     __syncthreads();
     for (u32 c = warp; c < COLUMNS; c += DEPTH_SHARES) {
       float4 total = shares[0][c][lane];
@@ -39,7 +40,8 @@ __device__ void multiply_tile(const uint4* input, const uint4* weights, float* o
         const float4 share = shares[other][c][lane];
         total = {total.x + share.x, total.y + share.y, total.z + share.z, total.w + share.w};
       }
-      float* top = output + ((blockIdx.y * ROWS + r) * 16 + quad()) * width + (blockIdx.x * COLUMNS + c) * 8 + 2 * quad_lane();
+      float* top =
+          output + ((blockIdx.y * ROWS + r) * 16 + quad()) * width + (blockIdx.x * COLUMNS + c) * 8 + 2 * quad_lane();
       *reinterpret_cast<float2*>(top) = {total.x, total.y};
       *reinterpret_cast<float2*>(top + 8 * width) = {total.z, total.w};
     }
@@ -47,10 +49,10 @@ __device__ void multiply_tile(const uint4* input, const uint4* weights, float* o
   }
 }
 
-#define MATMUL(name, rows, columns)                                                                                \
-  extern "C" __global__ void __launch_bounds__(DEPTH_SHARES * WARP)                                                \
-      name(const uint4* input, const uint4* weights, float* output, u64 depth, u64 width) {                        \
-    multiply_tile<rows, columns>(input, weights, output, depth, width);                                            \
+#define MATMUL(name, rows, columns)                                                         \
+  extern "C" __global__ void __launch_bounds__(DEPTH_SHARES* WARP)                          \
+      name(const uint4* input, const uint4* weights, float* output, u64 depth, u64 width) { \
+    multiply_tile<rows, columns>(input, weights, output, depth, width);                     \
   }
 
 MATMUL(matmul_16x8, 1, 1)

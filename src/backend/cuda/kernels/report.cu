@@ -1,4 +1,5 @@
-// What the sampling pipeline needs of a row of logits, so that the row can stay on the device. One block answers one query.
+// What the sampling pipeline needs of a row of logits, so that the row can stay on the device. One block answers one
+// query.
 
 constexpr u32 REPORT_THREADS = 1024;
 // The list holds all that beats the best logit of the thread with this rank: about that many tokens, and a tenth more.
@@ -54,7 +55,8 @@ __device__ void find_contenders(const float* row, const Query& query, float best
   Candidate winner = {PADDING, 0.0f};
   float top = minus_infinity(), runner_up = minus_infinity();
   for (u32 id = threadIdx.x; id < query.known; id += REPORT_THREADS) {
-    const float score = (row[id] - best) * query.inverse_temperature + gumbel(u64(query.noise_high) << 32 | query.noise_low, id);
+    const float score =
+        (row[id] - best) * query.inverse_temperature + gumbel(u64(query.noise_high) << 32 | query.noise_low, id);
     runner_up = fmaxf(runner_up, fminf(score, top));
     if (score > top) top = score, winner = {id, row[id]};
   }
@@ -65,8 +67,8 @@ __device__ void find_contenders(const float* row, const Query& query, float best
   if (threadIdx.x == 0) report.noise_bound = bound;
 }
 
-extern "C" __global__ void __launch_bounds__(REPORT_THREADS) report_rows(
-    const float* logits, u64 width, u64 stride, const Query* queries, const u32* data, Report* reports) {
+extern "C" __global__ void __launch_bounds__(REPORT_THREADS)
+    report_rows(const float* logits, u64 width, u64 stride, const Query* queries, const u32* data, Report* reports) {
   const Query query = queries[blockIdx.x];
   if (query.row == PADDING) return;
   const float* row = logits + query.row * stride;
