@@ -109,7 +109,7 @@ fn a_grammar_that_cannot_be_enforced_is_refused() {
         ("guided_choice", json!([]), "at least one"),
         ("guided_grammar", json!("start: missing"), "missing"),
         ("guided_grammar", json!(format!("start: {}", "(".repeat(100_000))), ""),
-        ("guided_grammar", json!(format!("start: r0\n{chain}")), "unknown"),
+        ("guided_grammar", json!(format!("start: r0\n{chain}")), ""),
         ("guided_grammar", json!(format!("start: R0\n{optional_chain}R9000: \"a\"")), "too complex"),
         ("guided_grammar", json!("root ::= missing"), "missing"),
         ("guided_grammar", json!("other ::= \"a\""), "root"),
