@@ -60,18 +60,24 @@ impl fmt::Display for DeviceChoice {
 impl DeviceChoice {
     /// Opens the device. The choice that comes back is never `Auto`.
     pub fn open(self) -> Result<(Self, Device)> {
+        // An old driver is a mistake to mend, also where `Auto` could take the CPU.
+        #[cfg(feature = "cuda")]
+        if matches!(self, Self::Auto | Self::Cuda(_)) {
+            super::cuda::check_driver()?;
+        }
+        self.open_device()
+    }
+
+    fn open_device(self) -> Result<(Self, Device)> {
         let device = match self {
-            Self::Auto if cfg!(feature = "cuda") => {
-                return check_cuda_driver().and_then(|()| Self::Cuda(0).open_or_cpu());
-            }
+            Self::Auto if cfg!(feature = "cuda") => return Self::Cuda(0).open_or_cpu(),
             Self::Auto if cfg!(feature = "metal") => return Self::Metal.open_or_cpu(),
-            Self::Auto => return Self::Cpu.open(),
+            Self::Auto => return Self::Cpu.open_device(),
             Self::Cpu => Device::Cpu,
             Self::Cuda(_) if !cfg!(feature = "cuda") => {
                 bail!("this build has no CUDA support; rebuild with `--features cuda` or use --device cpu")
             }
-            Self::Cuda(index) => check_cuda_driver()
-                .map(|()| Device::new_cuda(index))?
+            Self::Cuda(index) => Device::new_cuda(index)
                 .with_context(|| format!("cannot open {self}; check the driver with nvidia-smi or use --device cpu"))?,
             Self::Metal => open_metal()?,
         };
@@ -79,9 +85,9 @@ impl DeviceChoice {
     }
 
     fn open_or_cpu(self) -> Result<(Self, Device)> {
-        self.open().or_else(|error| {
+        self.open_device().or_else(|error| {
             tracing::warn!("serving on the CPU: {error:#}");
-            Self::Cpu.open()
+            Self::Cpu.open_device()
         })
     }
 }
@@ -93,12 +99,6 @@ pub fn has_bf16(device: &Device) -> bool {
     Tensor::ones((2, 2), DType::BF16, &Device::Cpu).and_then(square).is_ok()
 }
 
-fn check_cuda_driver() -> Result<()> {
-    #[cfg(feature = "cuda")]
-    super::cuda::check_driver()?;
-    Ok(())
-}
-
 /// The tuned back end of a GPU, if it has one that can run this model. The log says why not.
 #[cfg(feature = "cuda")]
 pub fn open_tuned_gpu(
@@ -107,12 +107,7 @@ pub fn open_tuned_gpu(
     format: Format,
     isa: Isa,
 ) -> Option<impl Backend + use<>> {
-    use super::cuda::Cuda;
-    let opened = Cuda::obstacle(device, shape).and_then(|obstacle| match obstacle {
-        Some(obstacle) => bail!(obstacle),
-        None => Cuda::open(device, shape, format, isa),
-    });
-    opened
+    super::cuda::Cuda::open(device, shape, format, isa)
         .inspect_err(|error| {
             tracing::warn!("the portable back end serves in place of the tuned CUDA kernels: {error:#}")
         })

@@ -31,6 +31,12 @@ pub struct StoredLinear {
     pub bias: Option<Stored>,
 }
 
+impl From<&Stored> for StoredLinear {
+    fn from(weight: &Stored) -> Self {
+        Self { weight: weight.clone(), bias: None }
+    }
+}
+
 /// The sizes that attention and its cache are laid out by.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionShape {
@@ -70,6 +76,9 @@ pub trait Backend: Send + 'static {
     /// The most rows of logits that exist at once.
     const LOGIT_ROWS: usize = 64;
 
+    /// Whether [`Backend::head`] reads its queries' [`Needs`].
+    const PREPARES_ROWS: bool = false;
+
     /// What decides this back end's bits, beside the build and the dtype: an instruction set or a card.
     fn variant(&self) -> String;
 
@@ -81,7 +90,7 @@ pub trait Backend: Send + 'static {
     fn load_head(&self, weight: &Stored) -> Result<Self::Matrix>;
     /// Loads a table for [`Backend::embed`] alone.
     fn load_embedding(&self, weight: &Stored) -> Result<Self::Matrix> {
-        self.load_linear(&[StoredLinear { weight: weight.clone(), bias: None }])
+        self.load_linear(&[weight.into()])
     }
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Self::Norm>;
     /// Called once all weights are loaded.

@@ -144,9 +144,9 @@ impl Stepper {
         let mut harvests: Vec<Harvest> = shares.iter().map(|_| Harvest::default()).collect();
         while tasks.len() > 0 {
             let batch: Vec<_> = tasks.by_ref().take(self.model.max_queries()).collect();
-            let rows = self
-                .model
-                .collect(batch.iter().map(|(_, row, task)| Query { row: *row, needs: task.needs() }).collect())?;
+            let needs = |task: &Task| if self.model.prepares_rows() { task.needs() } else { Needs::default() };
+            let queries = batch.iter().map(|(_, row, task)| Query { row: *row, needs: needs(task) }).collect();
+            let rows = self.model.collect(queries)?;
             let work = batch.into_iter().zip(rows).collect();
             for (share, outcome) in
                 self.pool.map(work, |((share, _, task), row)| (share, task.run(row, &self.recorder)))

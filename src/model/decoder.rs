@@ -165,6 +165,10 @@ impl<B: Backend> Model for Decoder<B> {
         B::LOGIT_ROWS
     }
 
+    fn prepares_rows(&self) -> bool {
+        B::PREPARES_ROWS
+    }
+
     fn collect(&mut self, mut queries: Vec<Query>) -> Result<Vec<Row<'_>>> {
         let (first, last) =
             queries.first().zip(queries.last()).map(|(a, b)| (a.row, b.row)).context("no row is wanted")?;

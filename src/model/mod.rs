@@ -27,6 +27,10 @@ pub trait Model: Send {
     fn submit(&mut self, plan: &Plan) -> Result<()>;
     /// The most queries that one [`Model::collect`] takes.
     fn max_queries(&self) -> usize;
+    /// Whether a query's `needs` are of any use.
+    fn prepares_rows(&self) -> bool {
+        false
+    }
     /// A row of logits for each query. Queries count the last plan's wanted rows, in order and without gaps.
     fn collect(&mut self, queries: Vec<Query>) -> Result<Vec<Row<'_>>>;
 }

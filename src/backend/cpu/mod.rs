@@ -72,7 +72,7 @@ impl Backend for Cpu {
     }
 
     fn load_head(&self, weight: &Stored) -> Result<Matrix> {
-        self.load_linear(&[StoredLinear { weight: weight.clone(), bias: None }])
+        self.load_linear(&[weight.into()])
     }
 
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {

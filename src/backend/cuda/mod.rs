@@ -68,27 +68,15 @@ fn macros(shape: &AttentionShape, format: Format) -> [(&'static str, usize); 7] 
 }
 
 impl Cuda {
-    /// Why the kernels cannot run this model on this device.
-    pub fn obstacle(device: &Device, shape: &AttentionShape) -> Result<Option<String>> {
-        let (major, minor) = device.as_cuda_device()?.cuda_stream().context().compute_capability()?;
-        Ok(match shape.head_size {
-            _ if major < 8 => Some(format!("they need compute capability 8.0, and this card has {major}.{minor}")),
-            size if !HEAD_SIZES.contains(&size) => {
-                Some(format!("they take head sizes of {HEAD_SIZES:?}, and this model has {size}"))
-            }
-            _ => None,
-        })
-    }
-
     /// Compiles the kernels for this shape, and checks them against the portable back end.
     pub fn open(device: &Device, shape: &AttentionShape, format: Format, isa: Isa) -> Result<Self> {
-        let gpu = Arc::new(Gpu::open(
-            device.as_cuda_device()?.cuda_stream().context(),
-            &gpu::compile(&macros(shape, format))?,
-        )?);
-        for method in [Method::Cublas, Method::Own] {
-            self_check::run(Self::new(&gpu, format, isa, Some(method), true)?, shape)?;
-        }
+        let stream = device.as_cuda_device()?.cuda_stream();
+        let ((major, minor), size) = (stream.context().compute_capability()?, shape.head_size);
+        ensure!(major >= 8, "they need compute capability 8.0, and this card has {major}.{minor}");
+        ensure!(HEAD_SIZES.contains(&size), "they take head sizes of {HEAD_SIZES:?}, and this model has {size}");
+        let gpu = Arc::new(Gpu::open(stream.context(), &gpu::compile(&macros(shape, format))?)?);
+        let checked = |method| Self::new(&gpu, format, isa, Some(method), true);
+        self_check::run([checked(Method::Cublas)?, checked(Method::Own)?], shape)?;
         let method = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
             Ok("cublas") => Some(Method::Cublas),
             Ok("own") => Some(Method::Own),
@@ -164,6 +152,7 @@ impl Backend for Cuda {
     type Cache = Cache;
     type Step = Step;
     const LOGIT_ROWS: usize = 256;
+    const PREPARES_ROWS: bool = true;
 
     fn variant(&self) -> String {
         format!("{}-{}", self.card, if self.method == Some(Method::Cublas) { "cublas" } else { "own-matmul" })
@@ -178,11 +167,11 @@ impl Backend for Cuda {
     }
 
     fn load_head(&self, weight: &Stored) -> Result<Matrix> {
-        self.load(&[StoredLinear { weight: weight.clone(), bias: None }], Self::LOGIT_ROWS)
+        self.load(&[weight.into()], Self::LOGIT_ROWS)
     }
 
     fn load_embedding(&self, weight: &Stored) -> Result<Matrix> {
-        Matrix::load(&self.gpu, &[StoredLinear { weight: weight.clone(), bias: None }], self.format)
+        Matrix::load(&self.gpu, &[weight.into()], self.format)
     }
 
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {

@@ -45,6 +45,11 @@ struct Answer {
     named: [f32; MAX_NAMED],
 }
 
+/// A thread for each logit of a narrow row, and never fewer than the rank of the list's threshold.
+fn threads(width: usize) -> usize {
+    width.next_multiple_of(32).clamp(192, 1024)
+}
+
 pub struct Reporter {
     device: Buffer,
     host: Pinned<Answer>,
@@ -79,7 +84,7 @@ impl Reporter {
         let arguments =
             [view.address, view.width as u64, view.stride() as u64, questions, queue.lists(), self.device.address];
         // SAFETY: the rows and ids were checked, and there is an answer for each question that is not padding.
-        unsafe { queue.launch(Kernel::ReportRows, [blocks, 1], 1024, arguments) };
+        unsafe { queue.launch(Kernel::ReportRows, [blocks, 1], threads(view.width), arguments) };
         queue.run(|| self.device.read(0, answers))?;
         tracing::trace!(bytes = size_of_val(answers), rows = queries.len(), "downloaded shortlists");
         Ok(answers.iter().zip(queries).map(|(answer, query)| answer.interpret(query, view.width)).collect())
@@ -94,7 +99,9 @@ impl Answer {
         list.retain(|_| !is_broken);
         list.sort_unstable_by(Candidate::rank);
         let contenders = needs.noise.filter(|_| !is_broken).map(|_| Contenders {
-            candidates: self.contenders.into_iter().filter(|candidate| candidate.id != PADDING).collect(),
+            candidates: (self.contenders.into_iter().take(threads(width) / 32))
+                .filter(|candidate| candidate.id != PADDING)
+                .collect(),
             origin: self.best,
             bound: self.noise_bound,
         });

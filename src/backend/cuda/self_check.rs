@@ -4,37 +4,48 @@ use anyhow::{Context, Result, ensure};
 
 use super::Cuda;
 use crate::backend::trial::{self, assert_agree};
-use crate::backend::{AttentionShape, Backend, Needs, Noise, Query, StoredLinear};
+use crate::backend::{AttentionShape, Backend, Needs, Noise, Query};
 
-pub fn run(mut cuda: Cuda, shape: &AttentionShape) -> Result<()> {
-    let (format, mut portable) = (cuda.format, trial::portable(cuda.isa));
-    // One size for each tile of our matmul. The last runs twice, the second time as a graph.
-    for rows in [260, 40, 3, 3] {
+/// `candidates` has a back end for each matmul.
+pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape) -> Result<()> {
+    let (format, mut portable) = (candidates[0].format, trial::portable(candidates[0].isa));
+    // One size for each tile of our matmul.
+    for rows in [260, 40, 3] {
         let tokens: Vec<u32> = (0..rows).map(|row| row % 40).collect();
         let expected = trial::mlp(&mut portable, 0, [70, 50, 9], &tokens)?;
-        assert_agree(format, &trial::mlp(&mut cuda, 0, [70, 50, 9], &tokens)?, &expected)
-            .context("the linear layers disagree")?;
+        for cuda in &mut candidates {
+            assert_agree(format, &trial::mlp(cuda, 0, [70, 50, 9], &tokens)?, &expected)
+                .context("the linear layers disagree")?;
+        }
     }
-    let shape = AttentionShape { layers: 2, ..*shape };
+    let ([cuda, _], shape) = (&mut candidates, AttentionShape { layers: 2, ..*shape });
     let expected = trial::attend(&mut portable, 0, shape, &[131, 5], 130)?;
-    assert_agree(format, &trial::attend(&mut cuda, 0, shape, &[131, 5], 130)?, &expected)
+    assert_agree(format, &trial::attend(cuda, 0, shape, &[131, 5], 130)?, &expected)
         .context("the attention disagrees")?;
-    check_reports(&mut cuda, 0, 3000).context("the shortlists disagree")
+    check_reports(cuda, 0, 3000).context("the shortlists disagree")
 }
 
 /// Holds what the device reports of random rows against the same rows on the host.
 pub fn check_reports(cuda: &mut Cuda, seed: u64, width: usize) -> Result<()> {
     let mut random = trial::Random::new(seed);
-    let table = cuda.load_linear(&[StoredLinear { weight: random.tensor(&[4, 16]), bias: None }])?;
+    let table = cuda.load_embedding(&random.tensor(&[4, 16]))?;
     let (norm, head) = (cuda.load_norm(&random.tensor(&[16]), 1e-5)?, cuda.load_head(&random.tensor(&[width, 16]))?);
     let [mut residual, mut normed] = Default::default();
-    cuda.embed(&table, &[0, 1, 2, 3], &mut residual)?;
-    cuda.add_norm(&mut residual, None, &norm, &mut normed)?;
     let (known, temperature) = (width - 7, 1.5);
     let needs =
         |row| Needs { known, temperature, mass: true, noise: Some(Noise::new(seed.into(), row, 0)), named: vec![1, 5] };
     let queries = [0, 3].map(|row| Query { row, needs: needs(row) });
-    for (remote, query) in cuda.head(&normed, &head, &queries)?.into_iter().zip(&queries) {
+    // The same buffers make the same launches, so the rows that are checked come from a graph.
+    let mut prepare = |cuda: &Cuda, tokens: [u32; 4], normed: &mut _| {
+        cuda.embed(&table, &tokens, &mut residual)?;
+        cuda.add_norm(&mut residual, None, &norm, normed)
+    };
+    prepare(cuda, [3, 2, 1, 0], &mut normed)?;
+    let reversed = cuda.head(&normed, &head, &queries)?[1].whole().to_vec();
+    prepare(cuda, [0, 1, 2, 3], &mut normed)?;
+    let remotes = cuda.head(&normed, &head, &queries)?;
+    ensure!(remotes[0].whole() == reversed, "in a graph");
+    for (remote, query) in remotes.into_iter().zip(&queries) {
         let reported = remote.shortlist(1, 1).context("a logit is not finite")?.candidates;
         let (best, named) = (reported[0].logit, [1, 5].map(|id| remote.logit(id)));
         let host = remote.with_logits(remote.whole());

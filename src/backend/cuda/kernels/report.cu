@@ -1,7 +1,7 @@
 // What the sampling pipeline needs of a row of logits, so that the row can stay on the device. One block answers one
 // query.
 
-constexpr u32 REPORT_THREADS = 1024;
+constexpr u32 MOST_REPORT_THREADS = 1024;
 // The list holds all that beats the best logit of the thread with this rank: about that many tokens, and a tenth more.
 constexpr u32 THRESHOLD_RANK = 160;
 constexpr u32 WANTS_MASS = 1, WANTS_NOISE = 2;
@@ -21,7 +21,7 @@ struct Report {
   // `listed` may exceed the list's room, and then the list is of no use.
   u32 listed, is_whole, is_broken;
   float best, mass, weighted_gap, tempered_mass, noise_bound;
-  Candidate list[LIST_ROOM], contenders[REPORT_THREADS / WARP];
+  Candidate list[LIST_ROOM], contenders[MOST_REPORT_THREADS / WARP];
   float named[NAMED_ROOM];
 };
 
@@ -54,7 +54,7 @@ __device__ float gumbel(u64 key, u32 id) {
 __device__ void find_contenders(const float* row, const Query& query, float best, Report& report) {
   Candidate winner = {PADDING, 0.0f};
   float top = minus_infinity(), runner_up = minus_infinity();
-  for (u32 id = threadIdx.x; id < query.known; id += REPORT_THREADS) {
+  for (u32 id = threadIdx.x; id < query.known; id += blockDim.x) {
     const float score =
         (row[id] - best) * query.inverse_temperature + gumbel(u64(query.noise_high) << 32 | query.noise_low, id);
     runner_up = fmaxf(runner_up, fminf(score, top));
@@ -67,7 +67,7 @@ __device__ void find_contenders(const float* row, const Query& query, float best
   if (threadIdx.x == 0) report.noise_bound = bound;
 }
 
-extern "C" __global__ void __launch_bounds__(REPORT_THREADS)
+extern "C" __global__ void __launch_bounds__(MOST_REPORT_THREADS)
     report_rows(const float* logits, u64 width, u64 stride, const Query* queries, const u32* data, Report* reports) {
   const Query query = queries[blockIdx.x];
   if (query.row == PADDING) return;
@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(REPORT_THREADS)
   float own_best = minus_infinity();
   bool is_broken = false;
 #pragma unroll 8
-  for (u32 id = threadIdx.x; id < width; id += REPORT_THREADS) {
+  for (u32 id = threadIdx.x; id < width; id += blockDim.x) {
     own_best = fmaxf(own_best, row[id]);
     is_broken |= !(row[id] < -minus_infinity());
   }
@@ -88,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(REPORT_THREADS)
 
   float mass = 0.0f, weighted_gap = 0.0f, tempered_mass = 0.0f;
 #pragma unroll 4
-  for (u32 id = threadIdx.x; id < width; id += REPORT_THREADS) {
+  for (u32 id = threadIdx.x; id < width; id += blockDim.x) {
     const float logit = row[id], gap = logit - best, weight = expf(gap);
     mass += weight;
     weighted_gap += weight > 0.0f ? weight * gap : 0.0f;
@@ -104,6 +104,6 @@ extern "C" __global__ void __launch_bounds__(REPORT_THREADS)
     report.listed = listed, report.is_whole = threshold == minus_infinity(), report.is_broken = is_broken;
     report.best = best, report.mass = mass, report.weighted_gap = weighted_gap, report.tempered_mass = tempered_mass;
   }
-  if (threadIdx.x < query.named_count) report.named[threadIdx.x] = row[data[query.named + threadIdx.x]];
+  for (u32 at = threadIdx.x; at < query.named_count; at += blockDim.x) report.named[at] = row[data[query.named + at]];
   if (query.wants & WANTS_NOISE && !is_broken) find_contenders(row, query, best, report);
 }
