@@ -75,15 +75,18 @@ fn attention(bencher: Bencher, [sequences, tokens, context]: [usize; 3]) {
     let rotary = Rotary { frequencies: (0..64).map(|pair| 0.8f32.powi(pair)).collect(), scale: 1.0 };
     let pages: Vec<u32> = (0..(sequences * context / PAGE_TOKENS) as u32).collect();
     let (mut cache, mut output) = (
-        cpu.new_cache(&SHAPE, Capacity { pages: pages.len(), tokens: sequences * context, sequences, context })
-            .unwrap(),
+        cpu.new_cache(
+            &SHAPE,
+            Capacity { pages: pages.len(), states: 0, tokens: sequences * context, sequences, context },
+        )
+        .unwrap(),
         Default::default(),
     );
     let mut attend = |tokens: usize, qkv: &_| {
         let mut plan = Plan::default();
         pages
             .chunks(context / PAGE_TOKENS)
-            .for_each(|pages| plan.push_span(&vec![0; tokens], context - tokens, pages, 0));
+            .for_each(|pages| _ = plan.push_span(&vec![0; tokens], context - tokens, pages, 0));
         let step = cpu.begin(&plan, &rotary, &mut cache).unwrap();
         (0..LAYERS).for_each(|layer| cpu.attention(&step, &mut cache, layer, None, qkv, &mut output).unwrap());
     };

@@ -6,9 +6,7 @@ use std::sync::Arc;
 
 use common::{CHECKPOINT, program, random_tokens};
 use divan::Bencher;
-use sconce::internals::{
-    BackendChoice, Capacity, DTypeChoice, DeviceChoice, Hardware, Oracle, Prompt, Request, Stepper, TextOptions,
-};
+use sconce::internals::{Capacity, DeviceChoice, Hardware, LoadChoice, Oracle, Prompt, Request, Stepper};
 use serde_json::json;
 use tokio::sync::mpsc::unbounded_channel;
 
@@ -21,10 +19,12 @@ fn main() {
 
 fn stepper() -> Stepper {
     let hardware = Hardware::open(DeviceChoice::Auto, None).unwrap();
-    let (model, _) = hardware.load(&CHECKPOINT, BackendChoice::Auto, DTypeChoice::Auto).unwrap();
+    let (model, _) =
+        hardware.load(&CHECKPOINT.config, CHECKPOINT.parts(false).unwrap(), LoadChoice::default()).unwrap();
     Stepper::new(
         model,
-        Capacity { sequences: 16, tokens: 16 * CONTEXT, pages: 128, context: 1024 },
+        None,
+        Capacity { sequences: 16, tokens: 16 * CONTEXT, pages: 128, states: 32, context: 1024 },
         hardware.pool,
         Arc::default(),
     )
@@ -32,16 +32,9 @@ fn stepper() -> Stepper {
 }
 
 fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {
-    Request {
-        id: "bench".into(),
-        prompts: (0..streams).map(|_| Prompt { tokens: random_tokens(prompt_length), max_tokens }).collect(),
-        samples: 1,
-        program: program(json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "ignore_eos": true })),
-        text: TextOptions::default(),
-        prompt_logprobs: None,
-        cache_salt: None,
-        priority: 0,
-    }
+    let prompts = (0..streams).map(|_| Prompt { tokens: random_tokens(prompt_length), max_tokens }).collect();
+    let fields = json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "ignore_eos": true });
+    Request::plain("bench".into(), prompts, program(fields))
 }
 
 #[divan::bench(sample_count = 5, sample_size = 1, items_count = PREFILL)]

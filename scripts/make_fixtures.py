@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from reference_mtp import draft
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -27,6 +28,8 @@ CORPUS = (
 VOCABULARY = 341
 # Longer than one block of the tuned attention.
 PROMPT_LENGTH = 300
+DECODED_TOKENS = 64
+MTP_DRAFTS = 3
 WHOLE_ROWS = [0, 31, 32, 256, PROMPT_LENGTH - 1]
 
 
@@ -37,6 +40,8 @@ class Fixture:
     is_sharded: bool = False
     stores_head: bool = True
     writes_bos: bool = False
+    # The published layout of Qwen3.5, with a vision tower and an MTP head.
+    is_multimodal: bool = False
 
 
 CHECKPOINTS = {
@@ -86,6 +91,31 @@ CHECKPOINTS = {
         },
         torch.bfloat16,
     ),
+    "qwen3.5": Fixture(
+        {
+            "model_type": "qwen3_5_text", "hidden_size": 40, "intermediate_size": 44, "num_attention_heads": 4,
+            "num_key_value_heads": 2, "head_dim": 64, "tie_word_embeddings": True, "eos_token_id": 0,
+            "num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+            "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32,
+            "linear_value_head_dim": 16, "mtp_num_hidden_layers": 1,
+            "rope_parameters": {
+                "rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2],
+                "mrope_interleaved": True,
+            },
+        },
+        torch.bfloat16,
+        stores_head=False,
+        is_multimodal=True,
+    ),
+    "qwen3.5-text": Fixture(
+        {
+            "model_type": "qwen3_5_text", "hidden_size": 36, "intermediate_size": 30, "num_attention_heads": 2,
+            "num_key_value_heads": 1, "head_dim": 64, "num_hidden_layers": 3, "full_attention_interval": 2,
+            "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16,
+            "linear_value_head_dim": 32, "attention_bias": True, "rope_theta": 1e3,
+        },
+        torch.bfloat16,
+    ),
 }  # fmt: skip
 
 
@@ -109,19 +139,44 @@ def write_tokenizer(folder: Path, writes_bos: bool) -> None:
     write_json(folder / "tokenizer_config.json", names | ({"bos_token": "<|endoftext|>"} if writes_bos else {}))
 
 
-def random_like(name: str, shape: torch.Size) -> torch.Tensor:
+def random_like(name: str, shape: torch.Size, is_qwen3_5: bool) -> torch.Tensor:
     """Large enough that a wrong rotation or a swapped head moves the logits."""
     if "norm" in name:
-        return 1 + 0.3 * torch.randn(shape)
+        is_added_to_one = is_qwen3_5 and "linear_attn" not in name
+        return (0 if is_added_to_one else 1) + 0.3 * torch.randn(shape)
+    if name.endswith("A_log"):
+        # One head remembers for hundreds of tokens, and one for a few.
+        return torch.linspace(-5, -1, shape[0])
+    if "conv1d" in name:
+        return 0.6 * torch.randn(shape)
     if name.endswith("bias") or "embed" in name or "lm_head" in name:
         return 0.3 * torch.randn(shape)
     return 1.3 / math.sqrt(shape[1]) * torch.randn(shape)
 
 
+def publish(folder: Path, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Rewrite the config and rename the tensors as in Qwen3.5's published checkpoints, and add what only they have."""
+    text = json.loads((folder / "config.json").read_text())
+    hidden = text["hidden_size"]
+    outer = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"], "tie_word_embeddings": True}
+    write_json(folder / "config.json", outer | {"text_config": text, "vision_config": {"depth": 1}})
+    last = f"model.layers.{text['num_hidden_layers'] - 1}."
+    shapes = {name.replace(last, "mtp.layers.0."): tensor.shape for name, tensor in tensors.items() if last in name}
+    for name in ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"]:
+        shapes[f"mtp.{name}.weight"] = torch.Size([hidden])
+    shapes["mtp.fc.weight"] = torch.Size([hidden, 2 * hidden])
+    shapes["model.visual.blocks.0.attn.proj.weight"] = torch.Size([8, 8])
+    renamed = {name.replace("model.", "model.language_model."): tensor for name, tensor in tensors.items()}
+    return renamed | {name: random_like(name, shape, True).bfloat16() for name, shape in shapes.items()}
+
+
 def write_weights(folder: Path, fixture: Fixture) -> None:
     shapes = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).state_dict()
     names = [name for name in shapes if fixture.stores_head or name != "lm_head.weight"]
-    tensors = {name: random_like(name, shapes[name].shape).to(fixture.dtype) for name in names}
+    is_qwen3_5 = fixture.config["model_type"] == "qwen3_5_text"
+    tensors = {name: random_like(name, shapes[name].shape, is_qwen3_5).to(fixture.dtype) for name in names}
+    if fixture.is_multimodal:
+        tensors = publish(folder, tensors)
     if not fixture.is_sharded:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return
@@ -131,23 +186,48 @@ def write_weights(folder: Path, fixture: Fixture) -> None:
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes})
 
 
-def write_expected(folder: Path) -> None:
+def rounded(values: torch.Tensor) -> list[float]:
+    return [round(value, 5) for value in values.tolist()]
+
+
+def decode(folder: Path, prompt: torch.Tensor) -> dict[str, Any]:
+    """Greedy tokens from transformers' own cache, among the ids that the tokenizer has."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    known = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
+    output = model.generate(
+        prompt[None],
+        max_new_tokens=DECODED_TOKENS,
+        eos_token_id=[],
+        pad_token_id=VOCABULARY,
+        suppress_tokens=list(range(known, VOCABULARY)),
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    tokens = output.sequences[0, len(prompt) :]
+    logprobs = torch.cat(output.logits).log_softmax(-1)[torch.arange(DECODED_TOKENS), tokens]
+    return {"tokens": tokens.tolist(), "logprobs": rounded(logprobs)}
+
+
+def write_expected(folder: Path, fixture: Fixture) -> None:
     prompt = torch.randint(0, VOCABULARY, (PROMPT_LENGTH,))
 
     def run(dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         logits = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)(prompt[None]).logits[0].float()
         return logits, logits.log_softmax(-1)[torch.arange(PROMPT_LENGTH - 1), prompt[1:]]
 
-    def rounded(values: torch.Tensor) -> list[float]:
-        return [round(value, 5) for value in values.tolist()]
-
     (logits, logprobs), (_, narrow_logprobs) = run(torch.float32), run(torch.bfloat16)
-    expected = {
+    expected: dict[str, Any] = {
         "prompt": prompt.tolist(),
         "logprobs": rounded(logprobs),
         "mean_bf16_error": (logprobs - narrow_logprobs).abs().mean().item(),
         "logits": {position: rounded(logits[position]) for position in WHOLE_ROWS},
     }
+    if fixture.config["model_type"] == "qwen3_5_text":
+        expected["decoded"] = decode(folder, prompt)
+    if fixture.is_multimodal:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        hidden = model.model(prompt[None]).last_hidden_state[0]
+        expected["mtp_logits"] = [rounded(row) for row in draft(folder, hidden, prompt, MTP_DRAFTS)]
     write_json(folder / "expected.json", expected)
 
 
@@ -162,7 +242,7 @@ def main() -> None:
         write_json(folder / "config.json", shared | fixture.config)
         write_tokenizer(folder, fixture.writes_bos)
         write_weights(folder, fixture)
-        write_expected(folder)
+        write_expected(folder, fixture)
 
 
 if __name__ == "__main__":

@@ -94,6 +94,13 @@ impl Fields {
         }
     }
 
+    /// Gives a field the name that other routes know it by. It wins over one that has that name already.
+    pub fn rename(&mut self, name: &str, new_name: &str) {
+        if let Some(value) = self.take_value(name) {
+            self.0.insert(new_name.into(), value);
+        }
+    }
+
     /// Fills in the fields that are absent here.
     pub fn inherit(&mut self, defaults: &Self) {
         for (name, value) in &defaults.0 {

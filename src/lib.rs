@@ -28,9 +28,9 @@ pub mod internals {
         AttentionShape, Backend, Bytes, Capacity, DType, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored, StoredLinear,
     };
     pub use crate::cli::oracle::Oracle;
-    pub use crate::engine::{Prompt, Request, Stepper, TextOptions};
+    pub use crate::engine::{Prompt, Request, Stepper};
     pub use crate::fields::Fields;
-    pub use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware};
+    pub use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, LoadChoice};
     pub use crate::sampling::grammar::{Compiler, Source};
     pub use crate::sampling::{Environment, Program, Sampler};
 }

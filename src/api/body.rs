@@ -15,7 +15,7 @@ const MAX_UNKNOWN_FIELDS: usize = 100;
 
 pub struct Body {
     pub server: Arc<Server>,
-    bytes: Bytes,
+    pub bytes: Bytes,
 }
 
 impl FromRequest<Arc<Server>> for Body {
@@ -33,6 +33,11 @@ impl FromRequest<Arc<Server>> for Body {
 }
 
 impl Body {
+    /// For routes that need no field.
+    pub fn or_empty(self) -> Self {
+        if self.bytes.is_empty() { Self { bytes: Bytes::from_static(b"{}"), ..self } } else { self }
+    }
+
     /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients'
     /// streams.
     pub async fn read<T: Send + 'static>(
@@ -61,7 +66,7 @@ impl Body {
 pub struct UnknownFields(Mutex<HashSet<String>>);
 
 impl UnknownFields {
-    fn log(&self, fields: &Fields) {
+    pub fn log(&self, fields: &Fields) {
         let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         for name in fields.names().take(MAX_UNKNOWN_FIELDS) {
             let name: String = name.chars().take(80).collect();

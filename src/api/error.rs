@@ -1,7 +1,7 @@
 //! Errors in OpenAI's shape. The SDKs retry a 5xx, so only our own faults get one.
 
 use axum::Json;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
@@ -11,7 +11,8 @@ use crate::sampling::SamplingError;
 
 #[derive(Debug)]
 pub struct ApiError {
-    status: StatusCode,
+    pub status: StatusCode,
+    /// Without the field's name.
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
@@ -35,24 +36,31 @@ impl ApiError {
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..invalid.into() }
     }
 
+    /// The same fault, under the name by which the client knows the field.
+    pub fn renamed(self, rename: impl FnOnce(String) -> String) -> Self {
+        Self { param: self.param.map(rename), ..self }
+    }
+
     pub fn body(&self) -> Value {
+        let message = self.param.as_ref().map_or(self.message.clone(), |param| format!("`{param}`: {}", self.message));
         let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
-        json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
+        json!({ "error": { "message": message, "type": kind, "param": self.param, "code": self.code } })
     }
 }
 
 impl From<Invalid> for ApiError {
     fn from(invalid: Invalid) -> Self {
-        Self { param: Some(invalid.field.clone()), ..Self::new(StatusCode::BAD_REQUEST, invalid) }
+        Self { param: Some(invalid.field), ..Self::new(StatusCode::BAD_REQUEST, invalid.reason) }
     }
 }
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Sampling(SamplingError::NothingLeft { .. } | SamplingError::Grammar(_)) => {
-                Self::new(StatusCode::BAD_REQUEST, failure)
-            }
+            Failure::Sampling(
+                SamplingError::NothingLeft { .. } | SamplingError::Grammar(_) | SamplingError::MasksTooLarge(_),
+            ) => Self::new(StatusCode::BAD_REQUEST, failure),
+            Failure::Sampling(SamplingError::MasksFillServer(_)) => Self::new(StatusCode::TOO_MANY_REQUESTS, failure),
             Failure::Sampling(SamplingError::NotFinite) | Failure::Internal(_) => Self::internal(failure),
         }
     }
@@ -60,6 +68,7 @@ impl From<Failure> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body())).into_response()
+        let retry = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
+        (self.status, retry, Json(self.body())).into_response()
     }
 }

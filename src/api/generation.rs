@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use axum::http::StatusCode;
 use serde_json::json;
 
 use super::reply::ReplyOptions;
@@ -71,8 +72,8 @@ pub struct Generation {
     pub text: TextOptions,
     pub reply: ReplyOptions,
     pub prompt_logprobs: Option<usize>,
-    limit: OutputLimit,
-    samples: usize,
+    pub limit: OutputLimit,
+    pub samples: usize,
     keep_last: Option<usize>,
     cache_salt: Option<Arc<str>>,
     priority: i64,
@@ -91,7 +92,7 @@ impl Generation {
             fields.take_if("truncate_prompt_tokens", "above 0, or -1", |&count: &i64| count > 0 || count == -1)?;
         let salt =
             fields.take_if("cache_salt", "1 to 1024 bytes", |salt: &Arc<str>| (1..=1024).contains(&salt.len()))?;
-        let all_that_fits = server.max_model_len.saturating_sub(limit.asked.unwrap_or(1)).max(1);
+        let all_that_fits = server.capacity.context.saturating_sub(limit.asked.unwrap_or(1)).max(1);
         Ok(Self {
             text: take_text_options(fields)?,
             prompt_logprobs: None,
@@ -108,9 +109,9 @@ impl Generation {
     /// Refuses a text that is too long however it is tokenized, since tokenizing it would take seconds.
     pub fn check_text_length(&self, server: &Server, field: &str, text: &str) -> Result<(), ApiError> {
         match server.environment.tokenizer.fewest_tokens(text) {
-            fewest if fewest > server.max_model_len && self.keep_last.is_none() => {
+            fewest if fewest > server.capacity.context && self.keep_last.is_none() => {
                 let reason =
-                    format!("the context is {} tokens, but the prompt has at least {fewest}", server.max_model_len);
+                    format!("the context is {} tokens, but the prompt has at least {fewest}", server.capacity.context);
                 Err(ApiError::context_length_exceeded(field, reason))
             }
             _ => Ok(()),
@@ -133,18 +134,15 @@ impl Generation {
         let prompts: Vec<Prompt> =
             prompts.into_iter().map(|tokens| self.check_prompt(server, field, tokens)).collect::<Result<_, _>>()?;
         let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
-        if prompts.len() * self.samples > MAX_CHOICES || tokens * self.samples > MAX_CHOICE_TOKENS {
-            let reason = format!(
-                "times `n`, a request may have at most {MAX_CHOICES} prompts and {MAX_CHOICE_TOKENS} prompt tokens"
-            );
-            return Err(Invalid::new(field, reason).into());
+        check_size(field, prompts.len() * self.samples, tokens * self.samples)?;
+        if server.accepts_by_coin && self.program.grammar.is_some() {
+            let reason = "this server forces the acceptance of drafts, so it cannot keep to a grammar";
+            return Err(ApiError::new(StatusCode::BAD_REQUEST, reason));
         }
         let Self { program, text, reply, prompt_logprobs, samples, cache_salt, priority, .. } = self;
         let id = format!("{id_prefix}-{:032x}", rand::random::<u128>()).into();
-        Ok((
-            Request { id, prompts, samples, program: Arc::new(program), text, prompt_logprobs, cache_salt, priority },
-            reply,
-        ))
+        let plain = Request::plain(id, prompts, Arc::new(program));
+        Ok((Request { samples, text, prompt_logprobs, cache_salt, priority, ..plain }, reply))
     }
 
     fn check_prompt(&self, server: &Server, field: &str, mut tokens: Vec<u32>) -> Result<Prompt, ApiError> {
@@ -153,7 +151,7 @@ impl Generation {
         if tokens.is_empty() {
             return Err(Invalid::new(field, "a prompt must have at least one token").into());
         }
-        let (context, length) = (server.max_model_len, tokens.len());
+        let (context, length) = (server.capacity.context, tokens.len());
         let max_tokens = self.limit.asked.unwrap_or(self.limit.default.min(context.saturating_sub(length).max(1)));
         if length.saturating_add(max_tokens) > context {
             let total = length as u128 + max_tokens as u128;
@@ -165,8 +163,20 @@ impl Generation {
         if self.program.min_tokens > max_tokens {
             return Err(Invalid::new("min_tokens", format!("must be at most max_tokens, which is {max_tokens}")).into());
         }
+        self.program.check_masks(&tokens, max_tokens)?;
         Ok(Prompt { tokens, max_tokens })
     }
+}
+
+/// `tokens` counts a prompt once for each of its choices.
+pub fn check_size(field: &str, choices: usize, tokens: usize) -> Result<(), Invalid> {
+    if choices > MAX_CHOICES || tokens > MAX_CHOICE_TOKENS {
+        let reason = format!(
+            "times `n`, a request may have at most {MAX_CHOICES} prompts and {MAX_CHOICE_TOKENS} prompt tokens"
+        );
+        return Err(Invalid::new(field, reason));
+    }
+    Ok(())
 }
 
 fn take_text_options(fields: &mut Fields) -> Result<TextOptions, Invalid> {
@@ -193,7 +203,7 @@ fn refuse_unsupported(fields: &mut Fields, samples: usize) -> Result<(), Invalid
     for name in ["length_penalty", "typical_p"] {
         fields.refuse(name, &[json!(1)])?;
     }
-    for name in ["use_beam_search", "return_sampling_mask", "mirostat", "xtc_probability", "no_repeat_ngram_size"] {
+    for name in ["use_beam_search", "mirostat", "xtc_probability", "no_repeat_ngram_size"] {
         fields.refuse(name, &[json!(false), json!(0)])?;
     }
     for name in [

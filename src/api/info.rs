@@ -1,4 +1,4 @@
-//! The routes that run no model: what is served, and its tokenizer.
+//! The routes that tell what is served and whether it works, and those of the tokenizer.
 
 use std::sync::Arc;
 
@@ -8,8 +8,12 @@ use axum::extract::{Path, State};
 use serde_json::{Value, json};
 
 use super::body::Body;
+use super::output::due;
 use super::{ApiError, Server};
-use crate::fields::Invalid;
+use crate::backend::PAGE_TOKENS;
+use crate::engine::{Prompt, Request};
+use crate::fields::{Fields, Invalid};
+use crate::sampling::Program;
 
 fn model_card(server: &Server) -> Value {
     json!({
@@ -18,7 +22,7 @@ fn model_card(server: &Server) -> Value {
         "created": server.started,
         "owned_by": "sconce",
         "root": server.model_root,
-        "max_model_len": server.max_model_len,
+        "max_model_len": server.capacity.context,
     })
 }
 
@@ -43,6 +47,59 @@ pub async fn health(State(server): State<Arc<Server>>) -> Result<Json<Value>, Ap
     }
 }
 
+/// Generates one token, ahead of the queue. A server that is told to wait is healthy without one.
+pub async fn health_generate(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
+    if server.engine.status().is_halted() && server.engine.is_running() {
+        return Ok(Json(json!({ "status": "paused" })));
+    }
+    let program = Arc::new(Program::take(&mut Fields::default(), &server.environment)?);
+    let id = format!("health-{:032x}", rand::random::<u128>()).into();
+    let request = Request::plain(id, vec![Prompt { tokens: vec![0], max_tokens: 1 }], program);
+    due(server.engine.generate(Request { priority: i64::MIN, ..request }).recv().await)?;
+    health(State(server)).await
+}
+
+pub async fn weight_version(State(server): State<Arc<Server>>) -> Json<Value> {
+    Json(json!({ "weight_version": server.engine.status().weight_version }))
+}
+
+pub async fn model_info(State(server): State<Arc<Server>>) -> Json<Value> {
+    let status = server.engine.status();
+    Json(json!({
+        "model_path": status.model_path,
+        "tokenizer_path": server.model_root,
+        "served_model_name": server.model_name,
+        "weight_version": status.weight_version,
+        "is_generation": true,
+        "has_image_understanding": false,
+        "has_audio_understanding": false,
+    }))
+}
+
+/// Trainers and gateways read the ways in which a model is split, so those are there too.
+pub async fn server_info(State(server): State<Arc<Server>>) -> Json<Value> {
+    let (status, capacity) = (server.engine.status(), server.capacity);
+    Json(json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "system_fingerprint": server.fingerprint,
+        "model_path": status.model_path,
+        "served_model_name": server.model_name,
+        "weight_version": status.weight_version,
+        "is_paused": status.is_paused,
+        "released": { "weights": status.released.weights, "kv_cache": status.released.cache },
+        "context_length": capacity.context,
+        "max_total_num_tokens": capacity.pages * PAGE_TOKENS,
+        "max_running_requests": capacity.sequences,
+        "chunked_prefill_size": capacity.tokens,
+        "page_size": PAGE_TOKENS,
+        "incremental_streaming_output": server.streams_increments,
+        "tp_size": 1,
+        "pp_size": 1,
+        "dp_size": 1,
+        "disaggregation_mode": "null",
+    }))
+}
+
 pub async fn version() -> Json<Value> {
     Json(json!({ "version": env!("CARGO_PKG_VERSION") }))
 }
@@ -57,7 +114,7 @@ pub async fn tokenize(body: Body) -> Result<Json<Value>, ApiError> {
             None if fields.names().any(|name| name == "messages") => server.chat.render(fields)?.tokens()?,
             None => return Err(Invalid::new("prompt", "this field or `messages` is required").into()),
         };
-        Ok(Json(json!({ "count": tokens.len(), "max_model_len": server.max_model_len, "tokens": tokens })))
+        Ok(Json(json!({ "count": tokens.len(), "max_model_len": server.capacity.context, "tokens": tokens })))
     })
     .await
 }

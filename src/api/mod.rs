@@ -1,12 +1,17 @@
 //! The HTTP routes. This is the only module that knows HTTP.
 
+mod access;
+mod admin;
 mod body;
 mod chat;
 mod completions;
 mod error;
+mod generate;
 mod generation;
 mod info;
+mod output;
 mod reply;
+mod rerank;
 
 use std::sync::Arc;
 
@@ -18,8 +23,10 @@ pub use body::UnknownFields;
 use error::ApiError;
 pub use generation::Defaults;
 
-use crate::chat::Chat;
+use crate::backend::Capacity;
+use crate::chat::{Chat, Reranker};
 use crate::engine::{Engine, Recorder};
+use crate::model::WeightSource;
 use crate::sampling::{Environment, grammar};
 use crate::text::TokenizerConfig;
 
@@ -37,7 +44,15 @@ pub struct Server {
     pub model_name: String,
     /// The folder or Hub id that the model came from.
     pub model_root: String,
-    pub max_model_len: usize,
+    pub capacity: Capacity,
+    pub reranker: Option<Reranker>,
+    /// `Some` if the routes that change state exist, with their key if they need one.
+    pub admin: Option<Option<String>>,
+    pub weight_source: Option<WeightSource>,
+    /// Chunks of `/generate` hold only what is new.
+    pub streams_increments: bool,
+    /// Drafts are accepted by force.
+    pub accepts_by_coin: bool,
     pub fingerprint: String,
     pub started: u64,
     pub unknown_fields: UnknownFields,
@@ -47,6 +62,17 @@ pub fn router(server: Server) -> Router {
     Router::new()
         .route("/v1/completions", post(completions::complete))
         .route("/v1/chat/completions", post(chat::complete))
+        .route("/generate", post(generate::generate))
+        .route("/rerank", post(rerank::rerank))
+        .route("/v1/rerank", post(rerank::rerank))
+        .route("/v2/rerank", post(rerank::rerank))
+        .route("/health_generate", get(info::health_generate))
+        .route("/model_info", get(info::model_info))
+        .route("/get_model_info", get(info::model_info))
+        .route("/server_info", get(info::server_info))
+        .route("/get_server_info", get(info::server_info))
+        .route("/get_weight_version", get(info::weight_version))
+        .merge(server.admin.clone().map(admin::routes).unwrap_or_default())
         .route("/v1/models", get(info::models))
         .route("/v1/models/{*model}", get(info::model))
         .route("/health", get(info::health))

@@ -1,16 +1,15 @@
 //! Turns the engine's updates into a response. An unstreamed response is the sum of the chunks that a stream would
 //! have.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::Json;
-use axum::response::sse::{Event, Sse};
-use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
+use axum::response::Response;
+use axum::response::sse::Event;
+use futures_util::stream;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::output::{self, Usage, error_event};
 use super::{ApiError, Server};
 use crate::engine::{Finish, Request, Update, Updates};
 use crate::fields::{Fields, Invalid};
@@ -19,10 +18,10 @@ use crate::text::Tokenizer;
 
 #[derive(Clone, Copy)]
 pub struct ReplyOptions {
-    stream: bool,
+    pub stream: bool,
     include_usage: bool,
     continuous_usage: bool,
-    trace: bool,
+    pub trace: bool,
     pub return_token_ids: bool,
     tokens_as_ids: bool,
 }
@@ -93,6 +92,18 @@ struct Choice<Content> {
     token_ids: Option<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     trace: Option<Vec<Trace>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sampling_mask: Option<Vec<Vec<u32>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sampling_logprobs: Option<Vec<f32>>,
+}
+
+pub fn finish_name(finish: &Finish, stop_name: &'static str) -> &'static str {
+    match finish {
+        Finish::Length => "length",
+        Finish::Abort => "abort",
+        _ => stop_name,
+    }
 }
 
 /// Joins two lists that are both asked for or both not.
@@ -109,33 +120,14 @@ struct Envelope<'a, Content> {
     created: u64,
     model: &'a str,
     system_fingerprint: &'a str,
+    weight_version: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     seed: Option<i128>,
     choices: Vec<Choice<Content>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Value>,
+    usage: Option<&'a Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<Vec<u32>>,
-}
-
-#[derive(Default)]
-struct Usage {
-    prompt: usize,
-    cached: usize,
-    completion: usize,
-    reasoning: usize,
-}
-
-impl Usage {
-    fn to_json(&self) -> Value {
-        json!({
-            "prompt_tokens": self.prompt,
-            "completion_tokens": self.completion,
-            "total_tokens": self.prompt + self.completion,
-            "prompt_tokens_details": { "cached_tokens": self.cached },
-            "completion_tokens_details": { "reasoning_tokens": self.reasoning },
-        })
-    }
 }
 
 /// Dropping it, as axum does when the client leaves, cancels the request.
@@ -153,6 +145,9 @@ struct Reply<F: Format> {
     samples: usize,
     unfinished: usize,
     usage: Usage,
+    program: Arc<Program>,
+    /// That of the latest update.
+    weight_version: Arc<str>,
 }
 
 pub async fn respond<F: Format>(
@@ -167,7 +162,9 @@ pub async fn respond<F: Format>(
         seed: Some(request.program.seed),
         samples: request.samples,
         unfinished: request.prompts.len() * request.samples,
-        usage: Usage { prompt: request.prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Usage::default() },
+        usage: Usage::new(request.prompt_tokens()),
+        program: Arc::clone(&request.program),
+        weight_version: Arc::default(),
         queued: None,
         updates: server.engine.generate(request),
         server,
@@ -187,33 +184,28 @@ impl<F: Format> Reply<F> {
             self.server.recorder.flush().await;
             return Ok(None);
         }
-        let update = self.updates.recv().await.ok_or_else(|| ApiError::internal("the engine has stopped"))??;
-        if let Some(prompt) = update.prompt.as_ref().filter(|_| update.choice % self.samples == 0) {
-            self.usage.cached += prompt.cached_tokens;
-        }
-        if let Some(token) = &update.token {
-            self.usage.completion += 1;
-            self.usage.reasoning += usize::from(token.is_thinking);
-        }
+        let update = output::due(self.updates.recv().await)?;
+        self.usage.count(&update, self.samples);
+        self.weight_version.clone_from(&update.weight_version);
         self.unfinished -= usize::from(update.finish.is_some());
-        let (index, token_ids) = (update.choice, self.options.return_token_ids.then(Vec::new));
-        let opening = update.prompt.as_ref().and_then(|_| self.format.opening()).map(|content| {
-            let trace = self.options.trace.then(Vec::new);
-            Choice { index, content, finish_reason: None, stop_reason: Value::Null, token_ids, trace }
-        });
-        self.queued = Some(self.piece(update));
+        let opening = update.prompt.as_ref().and_then(|_| self.format.opening());
+        let opening = opening.map(|content| self.piece(content, Update { choice: update.choice, ..Update::default() }));
+        let content = self.format.delta(&update);
+        self.queued = Some(self.piece(content, update));
         Ok(opening.or_else(|| self.queued.take()))
     }
 
-    fn piece(&mut self, update: Update) -> Choice<F::Content> {
-        let content = self.format.delta(&update);
-        let Update { choice: index, token, finish, .. } = update;
+    fn piece(&self, content: F::Content, update: Update) -> Choice<F::Content> {
+        let Update { choice: index, mut token, finish, .. } = update;
+        let mask = token.as_mut().and_then(|token| token.mask.take());
+        let (sampling_mask, sampling_logprobs) =
+            self.program.masks.map(|_| mask.into_iter().map(|mask| (mask.ids, mask.logprob)).unzip()).unzip();
         Choice {
             index,
             content,
-            finish_reason: finish
-                .as_ref()
-                .map(|finish| if *finish == Finish::Length { "length" } else { self.format.stop_name(index) }),
+            finish_reason: finish.as_ref().map(|finish| finish_name(finish, self.format.stop_name(index))),
+            sampling_mask,
+            sampling_logprobs,
             stop_reason: match finish {
                 Some(Finish::StopString(stop)) => stop.into(),
                 Some(Finish::StopToken(id)) => id.into(),
@@ -236,9 +228,10 @@ impl<F: Format> Reply<F> {
             created: self.created,
             model: &self.server.model_name,
             system_fingerprint: &self.server.fingerprint,
+            weight_version: &self.weight_version,
             seed: self.seed.take(),
             choices,
-            usage: with_usage.then(|| self.usage.to_json()),
+            usage: with_usage.then_some(&self.usage),
             prompt_token_ids: self.format.take_prompt_token_ids(),
         }
     }
@@ -252,33 +245,30 @@ impl<F: Format> Reply<F> {
                     (whole.finish_reason, whole.stop_reason) = (piece.finish_reason, piece.stop_reason);
                     extend(&mut whole.token_ids, piece.token_ids);
                     extend(&mut whole.trace, piece.trace);
+                    extend(&mut whole.sampling_mask, piece.sampling_mask);
+                    extend(&mut whole.sampling_logprobs, piece.sampling_logprobs);
                 }
                 empty => *empty = Some(piece),
             }
         }
         let mut choices: Vec<_> = choices.into_iter().flatten().collect();
         choices.iter_mut().for_each(|choice| F::conclude(&mut choice.content));
-        Ok(Json(self.envelope(F::OBJECT, choices, true)).into_response())
+        let programs = vec![Arc::clone(&self.program)];
+        output::whole(&self.envelope(F::OBJECT, choices, true), programs)
     }
 
     fn chunk(&mut self, choices: Vec<Choice<F::Content>>, with_usage: bool) -> Event {
-        let event = Event::default().json_data(self.envelope(F::CHUNK_OBJECT, choices, with_usage));
-        event.unwrap_or_else(|error| error_event(&ApiError::internal(error)))
+        output::event(&self.envelope(F::CHUNK_OBJECT, choices, with_usage))
     }
 
     fn stream(self) -> Response {
-        let events = stream::unfold(Some(self), async |reply| {
+        output::streamed(stream::unfold(Some(self), async |reply| {
             let mut reply = reply?;
             match reply.next().await {
                 Ok(Some(piece)) => Some((reply.chunk(vec![piece], reply.options.continuous_usage), Some(reply))),
                 Ok(None) => reply.options.include_usage.then(|| (reply.chunk(Vec::new(), true), None)),
                 Err(error) => Some((error_event(&error), None)),
             }
-        });
-        Sse::new(events.chain(stream::iter([Event::default().data("[DONE]")])).map(Ok::<_, Infallible>)).into_response()
+        }))
     }
-}
-
-fn error_event(error: &ApiError) -> Event {
-    Event::default().data(error.body().to_string())
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::cpu::{Format, Isa};
-use super::{AttentionShape, Backend};
+use super::{AttentionShape, Backend, DeltaShape};
 
 /// A device as the operator names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -104,10 +104,11 @@ pub fn has_bf16(device: &Device) -> bool {
 pub fn open_tuned_gpu(
     device: &Device,
     shape: &AttentionShape,
+    delta: Option<&DeltaShape>,
     format: Format,
     isa: Isa,
 ) -> Option<impl Backend + use<>> {
-    super::cuda::Cuda::open(device, shape, format, isa)
+    super::cuda::Cuda::open(device, shape, delta, format, isa)
         .inspect_err(|error| {
             tracing::warn!("the portable back end serves in place of the tuned CUDA kernels: {error:#}")
         })
@@ -115,7 +116,13 @@ pub fn open_tuned_gpu(
 }
 
 #[cfg(not(feature = "cuda"))]
-pub fn open_tuned_gpu(_: &Device, _: &AttentionShape, _: Format, _: Isa) -> Option<impl Backend + use<>> {
+pub fn open_tuned_gpu(
+    _: &Device,
+    _: &AttentionShape,
+    _: Option<&DeltaShape>,
+    _: Format,
+    _: Isa,
+) -> Option<impl Backend + use<>> {
     None::<super::portable::Portable>
 }
 

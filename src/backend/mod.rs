@@ -5,6 +5,7 @@
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod delta;
 pub mod device;
 mod noise;
 mod plan;
@@ -18,8 +19,9 @@ mod trial;
 
 use anyhow::Result;
 
+pub use delta::{DeltaShape, StoredDelta};
 pub use noise::Noise;
-pub use plan::{Capacity, PAGE_TOKENS, PageCopy, PageId, Plan, Span};
+pub use plan::{Capacity, PAGE_TOKENS, PageCopy, PageId, Plan, Recurrence, Span, StateId};
 pub use rotary::Rotary;
 pub use row::{Candidate, MAX_NAMED, Needs, Query, Row, Shortlist, Summary};
 pub use stored::{Bytes, DType, Stored};
@@ -51,6 +53,11 @@ impl AttentionShape {
     pub fn group(&self) -> usize {
         self.query_heads / self.kv_heads
     }
+
+    /// The queries, keys and values of a token.
+    pub fn qkv_width(&self) -> usize {
+        (self.query_heads + 2 * self.kv_heads) * self.head_size
+    }
 }
 
 /// The norms that some families apply to each query and key head before rotation.
@@ -73,6 +80,10 @@ pub trait Backend: Send + 'static {
     type Cache: Send;
     /// What attention needs to know of a plan, prepared once for all layers.
     type Step;
+    /// The weights of [`Backend::gated_delta`].
+    type Delta: Send;
+    /// The recurrent states of all gated delta layers, and the current step's use of them.
+    type States: Send;
     /// The most rows of logits that exist at once.
     const LOGIT_ROWS: usize = 64;
 
@@ -93,6 +104,7 @@ pub trait Backend: Send + 'static {
         self.load_linear(&[weight.into()])
     }
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Self::Norm>;
+    fn load_delta(&self, shape: &DeltaShape, weights: &StoredDelta) -> Result<Self::Delta>;
     /// Called once all weights are loaded.
     fn finish_loading(&mut self) -> Result<()> {
         Ok(())
@@ -104,8 +116,14 @@ pub trait Backend: Send + 'static {
     fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize;
     fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Self::Cache>;
 
+    /// The bytes of one recurrent state.
+    fn state_bytes(&self, shape: &DeltaShape) -> usize;
+    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<Self::States>;
+
     /// Makes the plan's page copies and prepares its positions.
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Self::Cache) -> Result<Self::Step>;
+    /// Prepares the plan's recurrences, after [`Backend::begin`].
+    fn begin_recurrences(&self, plan: &Plan, states: &mut Self::States) -> Result<()>;
     /// Looks up the weights of output `token` of `table`, for each token.
     fn embed(&self, table: &Self::Matrix, tokens: &[u32], output: &mut Self::Rows) -> Result<()>;
     /// Adds `update` to `residual` and writes the normalised sum to `output`.
@@ -119,7 +137,8 @@ pub trait Backend: Send + 'static {
     fn linear(&self, input: &Self::Rows, matrix: &Self::Matrix, output: &mut Self::Rows) -> Result<()>;
     /// `silu(gate(input)) * up(input)`.
     fn gated_linear(&self, input: &Self::Rows, matrix: &Self::Matrix, output: &mut Self::Rows) -> Result<()>;
-    /// Rotates queries and keys, writes keys and values to the cache, and attends causally.
+    /// Rotates queries and keys, writes keys and values to the cache, and attends causally. If `qkv` goes on
+    /// after the values, the output is multiplied by the sigmoid of those columns.
     fn attention(
         &self,
         step: &Self::Step,
@@ -129,8 +148,21 @@ pub trait Backend: Send + 'static {
         qkv: &Self::Rows,
         output: &mut Self::Rows,
     ) -> Result<()>;
+    /// Runs the recurrence that [`DeltaShape`] describes, with its convolution, norm and gate.
+    fn gated_delta(
+        &self,
+        states: &mut Self::States,
+        layer: usize,
+        weights: &Self::Delta,
+        input: &Self::Rows,
+        output: &mut Self::Rows,
+    ) -> Result<()>;
     /// Copies the listed rows, of which there is at least one.
     fn select(&self, input: &Self::Rows, rows: &[u32], output: &mut Self::Rows) -> Result<()>;
+    /// Copies rows that [`Backend::add_norm`] wrote, into rows that can be its `residual`.
+    fn select_as_residual(&self, input: &Self::Rows, rows: &[u32], output: &mut Self::Rows) -> Result<()> {
+        self.select(input, rows, output)
+    }
     /// Ends a step that wants no logits. A back end may put its work off until this or [`Backend::head`].
     fn finish_without_head(&self) -> Result<()> {
         Ok(())

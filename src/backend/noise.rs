@@ -32,10 +32,13 @@ impl Noise {
         self.0
     }
 
+    /// Above 0 and below 1.
+    pub fn uniform(self, id: u32) -> f64 {
+        ((absorb(self.key(), id.into()) >> (64 - UNIFORM_BITS)) as f64 + 0.5) / (1u64 << UNIFORM_BITS) as f64
+    }
+
     pub fn gumbel(self, id: u32) -> f64 {
-        let uniform =
-            ((absorb(self.key(), id.into()) >> (64 - UNIFORM_BITS)) as f64 + 0.5) / (1u64 << UNIFORM_BITS) as f64;
-        -(-uniform.ln()).ln()
+        -(-self.uniform(id).ln()).ln()
     }
 
     /// At least [`Noise::gumbel`], with no logarithm: that is below -ln(1 - uniform), which the uniform's leading ones

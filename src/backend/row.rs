@@ -21,8 +21,17 @@ pub struct Candidate {
 
 impl Candidate {
     /// The one order of tokens: higher logits first, and among equals the lower id.
+    #[inline]
     pub fn rank(&self, other: &Self) -> Ordering {
-        other.logit.partial_cmp(&self.logit).unwrap_or(Ordering::Equal).then(self.id.cmp(&other.id))
+        self.sort_key().cmp(&other.sort_key())
+    }
+
+    /// [`Candidate::rank`] as an integer, which sorts without branches.
+    #[inline]
+    pub fn sort_key(&self) -> u64 {
+        // Adding zero makes the two zeros one.
+        let bits = (self.logit + 0.0).to_bits();
+        u64::from(bits ^ (!(bits as i32 >> 31) as u32 >> 1)) << 32 | u64::from(self.id)
     }
 }
 

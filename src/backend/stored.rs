@@ -4,16 +4,19 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use candle_core::DType;
 use candle_core::{Device, Tensor};
 
 #[derive(Debug)]
 pub enum Bytes {
     /// It is read a few rows at a time and never mapped, so loading does not hold the weights twice.
-    File(File),
-    #[cfg(any(test, feature = "cuda", feature = "internals"))]
+    File {
+        file: File,
+        modified: SystemTime,
+    },
     Memory(Vec<u8>),
 }
 
@@ -27,6 +30,21 @@ pub struct Stored {
 }
 
 impl Stored {
+    pub fn from_values(values: &[f32], shape: &[usize]) -> Self {
+        let bytes = Arc::new(Bytes::Memory(bytemuck::cast_slice(values).into()));
+        Self { name: "in memory".into(), bytes, offset: 0, dtype: DType::F32, shape: shape.into() }
+    }
+
+    /// These rows, still unread.
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        let offset = self.offset + (rows.start * self.columns() * self.dtype.size_in_bytes()) as u64;
+        Self { offset, shape: [&[rows.len()], &self.shape[1..]].concat(), ..self.clone() }
+    }
+
+    pub fn values(&self) -> Result<Vec<f32>> {
+        Ok(self.read(DType::F32)?.flatten_all()?.to_vec1()?)
+    }
+
     pub fn rows(&self) -> usize {
         self.shape[0]
     }
@@ -40,10 +58,12 @@ impl Stored {
         let mut bytes = vec![0; rows.len() * row_bytes];
         let start = self.offset + (rows.start * row_bytes) as u64;
         match &*self.bytes {
-            Bytes::File(file) => file
-                .read_exact_at(&mut bytes, start)
-                .with_context(|| format!("cannot read the tensor {}", self.name))?,
-            #[cfg(any(test, feature = "cuda", feature = "internals"))]
+            Bytes::File { file, modified } => {
+                let read = file.read_exact_at(&mut bytes, start);
+                // The file stays open, so deleting or replacing it does no harm, but writing into it does.
+                ensure!(file.metadata()?.modified()? == *modified, "the file of {} was overwritten", self.name);
+                read.with_context(|| format!("cannot read the tensor {}", self.name))?;
+            }
             Bytes::Memory(all) => bytes.copy_from_slice(&all[start as usize..][..rows.len() * row_bytes]),
         }
         Ok(bytes)

@@ -1,7 +1,5 @@
 //! Small random computations that any back end can run, to hold one against another.
 
-use std::sync::Arc;
-
 use anyhow::{Result, ensure};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
@@ -10,9 +8,9 @@ use rand::{Rng, SeedableRng};
 use super::cpu::{Format, Isa};
 use super::device::Device;
 use super::portable::Portable;
-use super::stored::Bytes;
 use super::{
-    AttentionShape, Backend, Capacity, DType, HeadNorms, PAGE_TOKENS, PageId, Plan, Query, Rotary, Stored, StoredLinear,
+    AttentionShape, Backend, Capacity, DType, DeltaShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Query, Recurrence,
+    Rotary, StateId, Stored, StoredDelta, StoredLinear,
 };
 
 type Table = Vec<Vec<f32>>;
@@ -28,17 +26,12 @@ impl Random {
     pub fn tensor(&mut self, shape: &[usize]) -> Stored {
         let values: Vec<f32> =
             (0..shape.iter().product()).map(|_| self.0.random_range(-127..128) as f32 / 64.0).collect();
-        stored(&values, shape)
+        Stored::from_values(&values, shape)
     }
 
     fn layer(&mut self, outputs: usize, inputs: usize, has_bias: bool) -> StoredLinear {
         StoredLinear { weight: self.tensor(&[outputs, inputs]), bias: has_bias.then(|| self.tensor(&[outputs])) }
     }
-}
-
-fn stored(values: &[f32], shape: &[usize]) -> Stored {
-    let bytes = Arc::new(Bytes::Memory(bytemuck::cast_slice(values).into()));
-    Stored { name: "trial".into(), bytes, offset: 0, dtype: DType::F32, shape: shape.into() }
 }
 
 pub fn portable(isa: Isa) -> Portable {
@@ -63,7 +56,7 @@ fn read<B: Backend>(backend: &mut B, rows: &B::Rows, count: usize, width: usize)
     let columns: Vec<usize> = (0..width).step_by(width.div_ceil(256) | 1).collect();
     let picks: Vec<f32> =
         columns.iter().flat_map(|&column| (0..width).map(move |at| f32::from(at == column))).collect();
-    let head = backend.load_head(&stored(&picks, &[columns.len(), width]))?;
+    let head = backend.load_head(&Stored::from_values(&picks, &[columns.len(), width]))?;
     let (mut table, mut selected) = (Table::new(), B::Rows::default());
     for batch in (0..count as u32).collect::<Vec<_>>().chunks(B::LOGIT_ROWS) {
         backend.select(rows, batch, &mut selected)?;
@@ -96,7 +89,7 @@ pub fn mlp<B: Backend>(
 }
 
 /// Attends in layer 1 over sequences of these lengths on scattered pages, with at most `chunk` tokens of each in a
-/// step. An even seed gives the heads norms.
+/// step. An even seed gives the heads norms, and a multiple of 3 gives them gates and rotates only their first half.
 pub fn attend<B: Backend>(
     backend: &mut B,
     seed: u64,
@@ -105,17 +98,20 @@ pub fn attend<B: Backend>(
     chunk: usize,
 ) -> Result<Table> {
     let mut random = Random::new(seed);
-    let table =
-        backend.load_embedding(&random.tensor(&[97, (shape.query_heads + 2 * shape.kv_heads) * shape.head_size]))?;
+    let (gates, pairs) = match seed % 3 {
+        0 => (shape.query_heads * shape.head_size, shape.head_size / 4),
+        _ => (0, shape.head_size / 2),
+    };
+    let table = backend.load_embedding(&random.tensor(&[97, shape.qkv_width() + gates]))?;
     let mut norm = || backend.load_norm(&random.tensor(&[shape.head_size]), 1e-5);
     let norms = Some(HeadNorms { query: norm()?, key: norm()? }).filter(|_| seed.is_multiple_of(2));
-    let rotary =
-        Rotary { frequencies: (0..shape.head_size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect(), scale: 1.0 };
+    let rotary = Rotary { frequencies: (0..pairs).map(|pair| 0.7f32.powi(pair as i32)).collect(), scale: 1.0 };
     let context = lengths.iter().copied().max().unwrap_or(0);
     let pages_each = context.div_ceil(PAGE_TOKENS);
     let mut pages: Vec<PageId> = (0..(pages_each * lengths.len()) as PageId).collect();
     pages.shuffle(&mut random.0);
-    let capacity = Capacity { pages: pages.len(), tokens: lengths.iter().sum(), sequences: lengths.len(), context };
+    let capacity =
+        Capacity { pages: pages.len(), states: 0, tokens: lengths.iter().sum(), sequences: lengths.len(), context };
     let mut cache = backend.new_cache(&shape, capacity)?;
     let mut results = vec![Table::new(); lengths.len()];
     let [mut qkv, mut output] = Default::default();
@@ -137,6 +133,58 @@ pub fn attend<B: Backend>(
         backend.attention(&step, &mut cache, 1, norms.as_ref(), &qkv, &mut output)?;
         let rows = read(backend, &output, owners.len(), shape.query_heads * shape.head_size)?;
         rows.into_iter().zip(owners).for_each(|(row, owner)| results[owner].push(row));
+    }
+    Ok(results.concat())
+}
+
+/// Runs gated delta layer 1 over sequences of these lengths, with at most `chunk` tokens of each in a step. A step also
+/// saves the state before its last token, and every other step goes on from there.
+pub fn recur<B: Backend>(
+    backend: &mut B,
+    seed: u64,
+    shape: DeltaShape,
+    lengths: &[usize],
+    chunk: usize,
+) -> Result<Table> {
+    let mut random = Random::new(seed);
+    let table = backend.load_embedding(&random.tensor(&[97, shape.input_width()]))?;
+    let stored = StoredDelta {
+        convolution: random.tensor(&[shape.channels(), 1, shape.taps]),
+        // Slow enough that a state from many tokens ago still counts.
+        log_rate: Stored::from_values(&vec![-3.0; shape.value_heads], &[shape.value_heads]),
+        time_bias: random.tensor(&[shape.value_heads]),
+        norm: random.tensor(&[shape.value_size]),
+        epsilon: 1e-5,
+    };
+    let (weights, mut states) = (backend.load_delta(&shape, &stored)?, backend.new_states(&shape, 2 * lengths.len())?);
+    let mut results = vec![Table::new(); lengths.len()];
+    let mut places: Vec<_> = (0..lengths.len() as StateId).map(|sequence| [2 * sequence, 2 * sequence + 1]).collect();
+    let [mut input, mut output] = Default::default();
+    for goes_back in [true, false].into_iter().cycle() {
+        let (mut plan, mut owners) = (Plan::default(), Vec::new());
+        for (sequence, &length) in lengths.iter().enumerate() {
+            let (start, [own, spare]) = (results[sequence].len(), places[sequence]);
+            let tokens: Vec<_> =
+                (start..length.min(start + chunk)).map(|at| ((at * at + sequence) % 97) as u32).collect();
+            let Some(before_last) = tokens.len().checked_sub(1) else { continue };
+            let saves = [(before_last, spare), (tokens.len(), own)].into_iter().filter(|save| save.0 > 0).collect();
+            plan.push_span(&tokens, 0, &vec![0; tokens.len()], 0).recurrence =
+                Recurrence { from: (start > 0).then_some(own), saves };
+            owners.resize(plan.tokens.len(), Some(sequence));
+            if goes_back && before_last > 0 {
+                (places[sequence], owners[plan.tokens.len() - 1]) = ([spare, own], None);
+            }
+        }
+        if owners.is_empty() {
+            break;
+        }
+        backend.begin_recurrences(&plan, &mut states)?;
+        backend.embed(&table, &plan.tokens, &mut input)?;
+        backend.gated_delta(&mut states, 1, &weights, &input, &mut output)?;
+        let rows = read(backend, &output, owners.len(), shape.output_width())?;
+        rows.into_iter()
+            .zip(owners)
+            .for_each(|(row, owner)| owner.into_iter().for_each(|at| results[at].push(row.clone())));
     }
     Ok(results.concat())
 }

@@ -34,6 +34,11 @@ impl Guard {
         self.mark_value(message, is_tool_result)
     }
 
+    /// Marks every added token, for text that is no part of a conversation.
+    pub fn mark_plain(&self, text: &str) -> String {
+        self.mark_text(text, true)
+    }
+
     fn mark_value(&self, value: Value, all_added: bool) -> Value {
         match value {
             _ if self.is_trusting => value,

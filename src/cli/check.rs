@@ -8,8 +8,8 @@ use clap::Args;
 use super::options::DEFAULT_MODEL;
 use super::oracle::Oracle;
 use crate::backend::device::DeviceChoice;
-use crate::backend::{Capacity, DType, PAGE_TOKENS, PageId, Plan, Query};
-use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, Model};
+use crate::backend::{Capacity, DType, PAGE_TOKENS, Plan, Query};
+use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, LoadChoice, Model};
 
 const PROMPTS: [&str; 3] = [
     "The lighthouse keeper climbed the stairs each evening, trimmed the wick and wrote the weather in his log. \
@@ -54,9 +54,11 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
     // One model at a time, to spare memory.
     let run_ours = |hardware: &Hardware, backend, dtype| -> Result<_> {
-        let (mut model, placement) = hardware.load(&checkpoint, backend, dtype)?;
+        let (mut model, placement) =
+            hardware.load(&checkpoint.config, checkpoint.parts(false)?, LoadChoice { backend, dtype })?;
         model.allocate_cache(Capacity {
             pages: longest.div_ceil(PAGE_TOKENS),
+            states: 1,
             tokens: longest,
             sequences: 1,
             context: longest,
@@ -71,11 +73,7 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let tolerance = if placement.dtype == DType::F32 { F32_TOLERANCE } else { NARROW_TOLERANCE };
     let mut agrees = compare(&placement.to_string(), &served, &reference, tolerance)?;
     if let Some(feature) = Oracle::missing_feature(&checkpoint.config) {
-        writeln!(
-            stdout(),
-            "candle-transformers: skipped, since its {:?} lacks this model's {feature}",
-            checkpoint.config.family
-        )?;
+        writeln!(stdout(), "candle-transformers: skipped, since it lacks this model's {feature}")?;
     } else {
         let mut oracle = Oracle::load(&checkpoint, longest)?;
         let rows = score(&prompts, |tokens, position| oracle.forward(tokens, position))?;
@@ -86,10 +84,7 @@ pub fn run(options: CheckOptions) -> Result<()> {
 }
 
 fn forward(model: &mut dyn Model, tokens: &[u32], position: usize) -> Result<Vec<f32>> {
-    let pages: Vec<PageId> = (0..(position + tokens.len()).div_ceil(PAGE_TOKENS) as PageId).collect();
-    let mut plan = Plan::default();
-    plan.push_span(tokens, position, &pages, 1);
-    model.submit(&plan)?;
+    model.submit(&Plan::alone(tokens, position, 1))?;
     Ok(model.collect(vec![Query::plain(0)])?[0].whole().to_vec())
 }
 

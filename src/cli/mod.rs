@@ -1,6 +1,7 @@
 //! The commands, their flags and the config file.
 
 mod check;
+mod launch;
 mod options;
 pub mod oracle;
 mod serve;

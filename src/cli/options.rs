@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::backend::device::DeviceChoice;
 use crate::fields::{Fields, Invalid};
-use crate::model::{BackendChoice, DTypeChoice};
+use crate::model::{BackendChoice, DTypeChoice, LoadChoice};
 
 type JsonObject = serde_json::Map<String, serde_json::Value>;
 
@@ -37,6 +37,8 @@ macro_rules! serve_options {
             pub adaptive: Fields,
             #[arg(skip)]
             pub reasoning: Fields,
+            #[arg(skip)]
+            pub rerank: Option<Fields>,
         }
 
         impl ServeOptions {
@@ -45,6 +47,8 @@ macro_rules! serve_options {
                 self.sampling = file.take_or("sampling", Fields::default())?;
                 self.adaptive = file.take_or("adaptive", Fields::default())?;
                 self.reasoning = file.take_or("reasoning", Fields::default())?;
+                self.rerank = file.take("rerank")?;
+                self.speculative_config = self.speculative_config.or(file.take("speculative")?);
                 file.finish().map(|()| self)
             }
         }
@@ -83,6 +87,9 @@ serve_options! {
     /// The size of the cache [default: from the free memory]
     #[arg(value_name = "TOKENS")]
     kv_cache_tokens: NonZeroU32,
+    /// The memory for a Qwen3.5 model's recurrent states, running and saved [default: from the free memory]
+    #[arg(value_name = "MIB")]
+    state_cache_mib: NonZeroU32,
     /// The share of a GPU's memory that this server may take [default: 0.9]
     #[arg(value_name = "SHARE")]
     gpu_memory_utilization: f64,
@@ -100,6 +107,30 @@ serve_options! {
     /// Turn off sampling, penalties and bias for every request [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     force_greedy: bool,
+    /// Speculative decoding, like '{"method": "ngram"}'. In the config file, this is the table `speculative`
+    #[arg(value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<JsonObject>(text))]
+    speculative_config: JsonObject,
+    /// The most ids in the sampling masks of one request [default: 16777216]
+    #[arg(value_name = "N")]
+    max_mask_ids: NonZeroU32,
+    /// The most ids in the sampling masks of all open requests [default: 8 times --max-mask-ids]
+    #[arg(value_name = "N")]
+    max_total_mask_ids: NonZeroU32,
+    /// Let each chunk of /generate hold only what is new [default: false]
+    #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    incremental_streaming_output: bool,
+    /// Serve the routes that abort, pause, flush, update weights and release memory [default: false]
+    #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    enable_admin: bool,
+    /// The key of those routes. Only a server on loopback may go without
+    #[arg(value_name = "KEY", env = "SCONCE_ADMIN_API_KEY", hide_env_values = true)]
+    admin_api_key: String,
+    /// The folder below which weight updates may read
+    #[arg(value_name = "DIR")]
+    weights_root: PathBuf,
+    /// The name of the weights until the first update [default: default]
+    #[arg(value_name = "NAME")]
+    weight_version: String,
     /// Append every token's trace to this file, as JSON lines
     #[arg(value_name = "PATH")]
     trace_file: PathBuf,
@@ -109,6 +140,10 @@ serve_options! {
 }
 
 impl ServeOptions {
+    pub fn load_choice(&self) -> LoadChoice {
+        LoadChoice { backend: self.backend.unwrap_or_default(), dtype: self.dtype.unwrap_or_default() }
+    }
+
     /// Fills in, from the config file, what no flag has set.
     pub fn with_config_file(mut self) -> Result<Self> {
         let Some(path) = self.config.take() else { return Ok(self) };

@@ -1,6 +1,6 @@
 //! candle-transformers' own models, as an independent check and as the baseline of benchmarks.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::{Activation, VarBuilder};
 use candle_transformers::models::{llama, qwen2, qwen3};
@@ -20,6 +20,7 @@ impl Oracle {
     pub fn missing_feature(config: &Config) -> Option<&'static str> {
         let has_plain_heads = config.attention.head_size * config.attention.query_heads == config.hidden;
         match (config.family, config.rope.scaling) {
+            (Family::Qwen3_5, _) => Some("gated layers"),
             (Family::Llama, _) if config.qkv_bias || config.mlp_bias => Some("biases"),
             (Family::Llama | Family::Qwen2, _) if !has_plain_heads => Some("head_dim"),
             (_, Scaling::None) | (Family::Llama, Scaling::Llama3 { .. }) => None,
@@ -65,6 +66,7 @@ impl Oracle {
                 let cache = llama::Cache::new(true, DType::F32, &config, &Device::Cpu)?;
                 Self::Llama(llama::Llama::load(tensors, &config)?, Box::new([cache.clone(), cache]))
             }
+            Family::Qwen3_5 => bail!("candle-transformers has no Qwen3.5"),
             Family::Qwen2 => {
                 let config = config!(qwen2 {
                     sliding_window: positions,

@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use super::recorder::Recorder;
-use super::request::{Failure, Finish, Prompt, Request, TextOptions, Token, Update};
+use super::request::{Failure, Finish, Prompt, Request, TextOptions, Token, Update, Verdict};
 use crate::backend::{Needs, Row};
-use crate::sampling::{Decision, Phase, Program, Role, Sampler};
+use crate::sampling::{Decision, Phase, Program, Role, Sampler, SamplingError};
 use crate::text::{Detokenizer, StopMatcher};
 
 pub struct Choice {
-    request_id: Arc<str>,
-    index: usize,
+    pub request_id: Arc<str>,
+    pub index: usize,
     program: Arc<Program>,
-    sampler: Sampler,
+    pub sampler: Sampler,
+    /// Until it is given.
+    verdict: Option<Verdict>,
     max_tokens: usize,
     options: TextOptions,
     detokenizer: Detokenizer,
@@ -28,6 +30,7 @@ impl Choice {
             index,
             program: Arc::clone(&request.program),
             sampler: Sampler::new(Arc::clone(&request.program), index, &prompt.tokens),
+            verdict: request.verdict,
             max_tokens: prompt.max_tokens,
             options: request.text.clone(),
             detokenizer: Detokenizer::default(),
@@ -36,26 +39,30 @@ impl Choice {
         }
     }
 
-    pub fn needs(&self) -> Needs {
-        self.sampler.needs()
+    /// How many more tokens it may have.
+    pub fn room(&self) -> usize {
+        self.max_tokens - self.sampler.output().len()
     }
 
-    /// Chooses the next token from its row.
-    pub fn advance(&mut self, row: Row, recorder: &Recorder) -> Result<Update, Failure> {
-        let mut update = Update {
-            choice: self.index,
-            prompt: None,
-            token: None,
-            reasoning: String::new(),
-            text: String::new(),
-            finish: None,
-        };
+    pub fn needs(&self, ahead: usize) -> Needs {
+        let needs = self.sampler.needs(ahead);
+        self.verdict.map_or(needs.clone(), |verdict| Needs { named: vec![verdict.yes, verdict.no], ..needs })
+    }
+
+    /// Chooses the next token from its row. `accepted` is a draft that must be taken, and that can end nothing.
+    pub fn advance(&mut self, row: Row, accepted: Option<u32>, recorder: &Recorder) -> Result<Update, Failure> {
+        let (mut update, mut dictated) = (Update { choice: self.index, ..Update::default() }, accepted);
+        if let Some(Verdict { yes, no, .. }) = self.verdict.take() {
+            let margin = f64::from(row.logit(yes)) - f64::from(row.logit(no));
+            update.margin = Some(Some(margin).filter(|margin| margin.is_finite()).ok_or(SamplingError::NotFinite)?);
+            if margin > 0.0 { dictated = Some(yes) } else { self.max_tokens = 0 }
+        }
         let position = self.sampler.output().len();
         if position == self.max_tokens {
             update.finish = Some(Finish::Length);
-        } else if let Some(decision) = self.sampler.choose(row)? {
+        } else if let Some(decision) = self.sampler.choose(row, dictated)? {
             recorder.record(&self.request_id, self.index, position, row, decision.trace.as_ref());
-            self.emit(decision, &mut update);
+            self.emit(decision, dictated.is_none(), &mut update);
         } else {
             update.finish = Some(Finish::End);
         }
@@ -65,21 +72,29 @@ impl Choice {
         Ok(update)
     }
 
-    fn emit(&mut self, Decision { id, role, scores, trace, completes_grammar }: Decision, update: &mut Update) {
-        let is_stop = self.program.stops_at(id);
-        let stop_string = if is_stop && !self.options.include_stop { None } else { self.write(id, role, update) };
-        update.token = Some(Token { id, is_thinking: role.phase() == Phase::Thinking, scores, trace });
+    pub fn abort(mut self) -> Update {
+        let mut update = Update { choice: self.index, finish: Some(Finish::Abort), ..Update::default() };
+        self.flush(&mut update);
+        update
+    }
+
+    fn emit(&mut self, decision: Decision, may_stop: bool, update: &mut Update) {
+        let Decision { id, role, scores, trace, mask, completes_grammar } = decision;
+        let is_stop = may_stop && self.program.stops_at(id);
+        let stop_string =
+            if is_stop && !self.options.include_stop { None } else { self.write(id, role, may_stop, update) };
+        update.token = Some(Token { id, is_thinking: role.phase() == Phase::Thinking, scores, trace, mask });
         update.finish = match stop_string {
             Some(stop) => Some(Finish::StopString(stop)),
             None if is_stop && self.program.stop_token_ids.contains(&id) => Some(Finish::StopToken(id)),
             None if is_stop || completes_grammar => Some(Finish::End),
-            None if role == Role::ToolCallClose && self.options.ends_with_first_call => Some(Finish::End),
+            None if may_stop && role == Role::ToolCallClose && self.options.ends_with_first_call => Some(Finish::End),
             None => (self.sampler.output().len() == self.max_tokens).then_some(Finish::Length),
         };
     }
 
     /// Adds the token's text to the update, and returns the stop string that it completes.
-    fn write(&mut self, id: u32, role: Role, update: &mut Update) -> Option<String> {
+    fn write(&mut self, id: u32, role: Role, may_stop: bool, update: &mut Update) -> Option<String> {
         let role = if self.options.split_reasoning { role } else { Role::Answer };
         if role != self.held_role {
             self.flush(update);
@@ -95,7 +110,8 @@ impl Choice {
             self.route(&text, update);
             return None;
         }
-        let (released, stop) = self.stops.push(&text, self.sampler.output().len() > self.program.min_tokens);
+        let (released, stop) =
+            self.stops.push(&text, may_stop && self.sampler.output().len() > self.program.min_tokens);
         update.text += &released;
         stop
     }

@@ -1,34 +1,43 @@
 //! The engine: one thread that batches sequences and steps the model. It never waits for a client.
 
 mod choice;
-mod pages;
+mod contest;
+mod control;
+mod harvest;
 mod recorder;
 mod request;
 mod scheduler;
+mod sequence;
 mod sizing;
+mod slots;
+pub mod speculation;
 mod step;
+mod stream;
 #[cfg(test)]
 mod tests;
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+pub use control::{Memory, Order, PauseMode, Status};
 pub use recorder::Recorder;
 use request::Sink;
-pub use request::{Failure, Finish, Prompt, Request, TextOptions, Update, Updates};
+pub use request::{Failure, Finish, Prompt, Request, TextOptions, Token, Update, Updates, Verdict};
 
 pub use sizing::Wishes;
 pub use step::Stepper;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 enum Command {
     Generate(Request, Sink),
+    Obey(Order, oneshot::Sender<Result<()>>),
 }
 
 /// A handle to the engine's thread, which ends when the handle is dropped and its work is done.
 pub struct Engine {
     commands: Sender<Command>,
+    status: watch::Receiver<Status>,
     thread: JoinHandle<()>,
 }
 
@@ -37,13 +46,26 @@ impl Engine {
     pub fn start(stepper: Stepper) -> Result<(Self, oneshot::Receiver<Result<()>>)> {
         let (commands, inbox) = channel();
         let (report, stopped) = oneshot::channel();
-        let thread =
-            std::thread::Builder::new().name("engine".into()).spawn(move || _ = report.send(run(stepper, inbox)))?;
-        Ok((Self { commands, thread }, stopped))
+        let (board, status) = watch::channel(stepper.status.clone());
+        let thread = std::thread::Builder::new()
+            .name("engine".into())
+            .spawn(move || _ = report.send(run(stepper, inbox, &board)))?;
+        Ok((Self { commands, status, thread }, stopped))
     }
 
     pub fn is_running(&self) -> bool {
         !self.thread.is_finished()
+    }
+
+    pub fn status(&self) -> Status {
+        self.status.borrow().clone()
+    }
+
+    /// The outer error says that the engine has stopped, and the inner one why it refused.
+    pub async fn order(&self, order: Order) -> Result<Result<()>> {
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.commands.send(Command::Obey(order, reply));
+        outcome.await.context("the engine has stopped")
     }
 
     /// If the engine has stopped, the updates end early.
@@ -54,7 +76,7 @@ impl Engine {
     }
 }
 
-fn run(mut stepper: Stepper, inbox: Receiver<Command>) -> Result<()> {
+fn run(mut stepper: Stepper, inbox: Receiver<Command>, board: &watch::Sender<Status>) -> Result<()> {
     loop {
         let awaited = match stepper.is_idle().then(|| inbox.recv()).transpose() {
             Ok(command) => command,
@@ -63,6 +85,11 @@ fn run(mut stepper: Stepper, inbox: Receiver<Command>) -> Result<()> {
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             match command {
                 Command::Generate(request, sink) => stepper.add(request, &sink),
+                Command::Obey(order, reply) => {
+                    let outcome = stepper.obey(order);
+                    board.send_replace(stepper.status.clone());
+                    let _ = reply.send(outcome);
+                }
             }
         }
         stepper.step()?;

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use crate::sampling::{Program, SamplingError, Scores, Trace};
+use crate::sampling::{Program, SamplingError, SamplingMask, Scores, Trace};
 
 /// A checked request: every prompt has a token, only ids of the vocabulary, and room for its output.
 pub struct Request {
     /// Made by the server, so it is safe in file names.
     pub id: Arc<str>,
+    /// The client's own name for it, by which it can be aborted too.
+    pub label: Option<Arc<str>>,
     pub prompts: Vec<Prompt>,
     /// The choices for each prompt.
     pub samples: usize,
@@ -17,8 +19,45 @@ pub struct Request {
     pub text: TextOptions,
     /// Score the prompt's tokens too, with this many of the best beside each.
     pub prompt_logprobs: Option<usize>,
+    /// Only the tokens after this position are scored.
+    pub scored_after: usize,
+    pub verdict: Option<Verdict>,
     pub cache_salt: Option<Arc<str>>,
     pub priority: i64,
+}
+
+impl Request {
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
+    }
+
+    /// With one choice for each prompt, and nothing else asked.
+    pub fn plain(id: Arc<str>, prompts: Vec<Prompt>, program: Arc<Program>) -> Self {
+        Self {
+            id,
+            label: None,
+            prompts,
+            samples: 1,
+            program,
+            text: TextOptions::default(),
+            prompt_logprobs: None,
+            scored_after: 0,
+            verdict: None,
+            cache_salt: None,
+            priority: 0,
+        }
+    }
+}
+
+/// Judges each prompt by two logits of its last row. Where `yes` wins and `max_tokens` allows, the output starts with it.
+#[derive(Clone, Copy)]
+pub struct Verdict {
+    pub yes: u32,
+    pub no: u32,
+    /// Only so many of the best prompts go on.
+    pub top_n: usize,
+    /// How many tokens the prompts share with those of later requests.
+    pub shared_prefix: usize,
 }
 
 pub struct Prompt {
@@ -44,6 +83,7 @@ pub enum Finish {
     End,
     StopToken(u32),
     StopString(String),
+    Abort,
 }
 
 #[derive(Debug)]
@@ -52,18 +92,19 @@ pub struct Token {
     pub is_thinking: bool,
     pub scores: Option<Scores>,
     pub trace: Option<Trace>,
+    pub mask: Option<SamplingMask>,
 }
 
 /// What is known of a prompt once it is computed.
 #[derive(Debug)]
 pub struct PromptReport {
     pub cached_tokens: usize,
-    /// For each token after the first, if they were asked for.
+    /// For each token after `scored_after`, if they were asked for.
     pub scores: Vec<Scores>,
 }
 
 /// One position of one choice.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Update {
     /// Prompt index × samples + sample index.
     pub choice: usize,
@@ -73,6 +114,12 @@ pub struct Update {
     pub reasoning: String,
     pub text: String,
     pub finish: Option<Finish>,
+    /// The logit of `yes` less that of `no`, in the first update of a request with a [`Verdict`].
+    pub margin: Option<f64>,
+    /// The drafts that were settled since the last update.
+    pub accepted_drafts: usize,
+    pub rejected_drafts: usize,
+    pub weight_version: Arc<str>,
 }
 
 /// It ends the whole request.

@@ -1,8 +1,15 @@
-//! The scheduler against a cache in which each slot remembers the whole prefix that it was computed from.
+//! The scheduler against a cache in which each slot and each state remembers the whole prefix that it was computed from.
+
+use std::sync::Arc;
 
 use proptest::prelude::*;
 
 use super::*;
+use crate::backend::{Recurrence, Span};
+
+fn capacity(sequences: usize, tokens: usize, pages: usize, states: usize) -> Capacity {
+    Capacity { sequences, tokens, pages, states, context: 1024 }
+}
 
 #[derive(Clone, Debug)]
 struct Job {
@@ -20,6 +27,8 @@ struct World {
     scheduler: Scheduler<Job>,
     limits: Capacity,
     slots: Vec<Option<Content>>,
+    states: Vec<Option<Content>>,
+    speculates: bool,
     computed: usize,
     finished: Vec<usize>,
 }
@@ -27,7 +36,8 @@ struct World {
 impl World {
     fn new(limits: Capacity) -> Self {
         let slots = vec![None; limits.pages * PAGE_TOKENS];
-        Self { scheduler: Scheduler::new(limits), limits, slots, computed: 0, finished: Vec::new() }
+        let (scheduler, states) = (Scheduler::new(limits, 3), vec![None; limits.states]);
+        Self { scheduler, limits, slots, states, speculates: false, computed: 0, finished: Vec::new() }
     }
 
     fn add(&mut self, id: usize, prompt: Vec<u32>, output: usize, forks: usize, priority: i64) {
@@ -51,47 +61,83 @@ impl World {
                     self.slots[copy.from as usize * PAGE_TOKENS + offset].clone();
             }
         }
+        if self.limits.states > 0 {
+            plan.check_recurrences(self.limits.states).unwrap();
+        }
         for is_writing in [true, false] {
             for (span, share) in plan.spans.iter().zip(&shares) {
                 let sequence = &self.scheduler.queue[share.index];
-                assert_eq!(plan.tokens[span.rows.clone()], sequence.tokens[span.positions()]);
-                for position in if is_writing { span.positions() } else { 0..span.positions().end } {
-                    let slot = &mut self.slots
-                        [span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS];
-                    let content = Some((sequence.state.salt.clone(), sequence.tokens[..=position].to_vec()));
-                    if is_writing { *slot = content } else { assert_eq!(*slot, content) }
-                }
+                let (salt, tokens) = (sequence.state.salt.clone(), [&sequence.tokens[..], &sequence.drafts].concat());
+                assert_eq!(plan.tokens[span.rows.clone()], tokens[span.positions()]);
+                self.compute(span, is_writing, |length| Some((salt.clone(), tokens[..length].to_vec())));
             }
         }
-        self.scheduler.commit(&shares);
-        for share in shares.iter().rev().filter(|share| !share.wanted.is_empty()) {
-            self.consume(share);
-        }
+        shares.iter().rev().for_each(|share| self.consume(share));
         self.scheduler.retain(|job| !job.is_done);
         self.check_holders();
     }
 
+    fn compute(&mut self, span: &Span, is_writing: bool, content: impl Fn(usize) -> Option<Content>) {
+        for position in if is_writing { span.positions() } else { 0..span.positions().end } {
+            let slot =
+                &mut self.slots[span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS];
+            if is_writing { *slot = content(position + 1) } else { assert_eq!(*slot, content(position + 1)) }
+        }
+        if is_writing && self.limits.states > 0 {
+            let Recurrence { from, saves } = &span.recurrence;
+            assert_eq!(
+                from.map(|id| self.states[id as usize].clone()),
+                (span.position > 0).then(|| content(span.position))
+            );
+            saves.iter().for_each(|&(count, id)| self.states[id as usize] = content(span.position + count));
+        }
+    }
+
+    /// Every output is zeros, so drafts stand up to their first other token.
     fn consume(&mut self, share: &Share) {
+        let drafts = &self.scheduler.queue[share.index].drafts;
+        let end = share.positions.end - drafts.iter().skip_while(|&&draft| draft == 0).count();
+        self.scheduler.commit(share, end);
+        if share.wanted.is_empty() {
+            return;
+        }
         let sequence = &mut self.scheduler.queue[share.index];
         assert_eq!(share.wanted.start, sequence.state.next_wanted, "each row is delivered once, in order");
-        sequence.state.next_wanted = share.wanted.end;
-        if share.wanted.end < sequence.tokens.len() {
+        sequence.state.next_wanted = end;
+        if end < sequence.tokens.len() {
             return;
         }
         let forks = std::mem::take(&mut sequence.state.forks);
         sequence.push(0);
-        sequence.state.is_done = sequence.tokens.len() == sequence.state.final_length;
+        let room = sequence.state.final_length - sequence.tokens.len();
+        sequence.state.is_done = room == 0;
+        if self.speculates && forks == 0 {
+            sequence.drafts = (1..room.min(5)).map(|nth| u32::from((end + nth * nth).is_multiple_of(4))).collect();
+        }
         let job = sequence.state.clone();
         self.finished.extend(job.is_done.then_some(job.id));
         (1..=forks).for_each(|token| self.scheduler.fork(share.index, token as u32, job.clone()));
     }
 
     fn check_holders(&self) {
-        let mut held: Vec<_> = self.scheduler.queue.iter().flat_map(|sequence| sequence.pages.clone()).collect();
-        held.sort_unstable();
-        held.chunk_by(|a, b| a == b).for_each(|run| assert_eq!(self.scheduler.pages.holders(run[0]), run.len()));
-        held.dedup();
-        assert_eq!(self.scheduler.pages.available(), self.limits.pages - held.len());
+        let (Cache { pages, states }, queue) = (&self.scheduler.cache, &self.scheduler.queue);
+        let count = |mut held: Vec<u32>, holders: &dyn Fn(u32) -> usize| {
+            held.sort_unstable();
+            held.chunk_by(|a, b| a == b).inspect(|run| assert_eq!(holders(run[0]), run.len())).count()
+        };
+        let held = count(queue.iter().flat_map(|sequence| sequence.pages.clone()).collect(), &|id| pages.holders(id));
+        assert_eq!(pages.available(), self.limits.pages - held);
+        let held =
+            count(queue.iter().flat_map(|sequence| sequence.recurrent.current).collect(), &|id| states.holders(id));
+        assert_eq!(states.available(), self.limits.states - held);
+    }
+
+    /// How many tokens it takes to answer these prompts together.
+    fn cost(&mut self, prompts: &[Vec<u32>], output: usize) -> usize {
+        self.computed = 0;
+        prompts.iter().for_each(|prompt| self.add(0, prompt.clone(), output, 0, 0));
+        self.drain();
+        self.computed
     }
 
     fn drain(&mut self) {
@@ -124,13 +170,14 @@ fn operation() -> impl Strategy<Value = Operation> {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::cases(150))]
+    #![proptest_config(crate::testing::cases(400))]
 
     #[test]
     fn every_span_reads_its_own_prefix_and_everything_finishes(
-        sequences in 1..8usize, tokens in 1..70usize, pages in 4..14usize, operations in prop::collection::vec(operation(), 1..30)
+        sequences in 1..8usize, tokens in 1..70usize, pages in 4..14usize, states in 0..9usize, speculates: bool,
+        operations in prop::collection::vec(operation(), 1..30)
     ) {
-        let mut world = World::new(Capacity { sequences, tokens, pages, context: 1024 });
+        let mut world = World { speculates, ..World::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7)) };
         let mut expected = Vec::new();
         for (id, operation) in operations.into_iter().enumerate() {
             match operation {
@@ -153,7 +200,7 @@ proptest! {
 
 #[test]
 fn choices_share_one_prefill_and_generated_pages_are_reused() {
-    let mut world = World::new(Capacity { sequences: 8, tokens: 512, pages: 32, context: 1024 });
+    let mut world = World::new(capacity(8, 512, 32, 0));
     world.add(0, vec![0; 50], 20, 3, 0);
     world.drain();
     assert_eq!(world.computed, 50 + 4 * 19);
@@ -165,7 +212,7 @@ fn choices_share_one_prefill_and_generated_pages_are_reused() {
 
 #[test]
 fn a_long_prompt_does_not_stall_decoding() {
-    let mut world = World::new(Capacity { sequences: 8, tokens: 16, pages: 32, context: 1024 });
+    let mut world = World::new(capacity(8, 16, 32, 0));
     world.add(0, vec![1; 4], 50, 0, 0);
     world.step();
     world.add(1, vec![2; 200], 1, 0, -1);
@@ -175,11 +222,36 @@ fn a_long_prompt_does_not_stall_decoding() {
 
 #[test]
 fn a_lower_priority_runs_first_but_cannot_starve_the_others() {
-    let mut world = World::new(Capacity { sequences: 1, tokens: 16, pages: 4, context: 1024 });
+    let mut world = World::new(capacity(1, 16, 4, 0));
     world.add(0, vec![1], 1, 0, 9);
     for id in 1..=MAX_OVERTAKES + 1 {
         world.add(id, vec![1], 1, 0, 0);
         world.step();
     }
     assert_eq!(world.finished, (1..=MAX_OVERTAKES).chain([0]).collect::<Vec<_>>());
+}
+
+fn prompt(runs: &[(u32, usize)]) -> Vec<u32> {
+    runs.iter().flat_map(|&(token, count)| vec![token; count]).collect()
+}
+
+#[test]
+fn prompts_that_arrive_together_compute_their_common_prefix_once() {
+    for states in [0, 200] {
+        let mut world = World::new(capacity(64, 512, 400, states));
+        let prompts: Vec<_> = (2..42).map(|own| prompt(&[(1, 100), (own, 60)])).collect();
+        assert_eq!(world.cost(&prompts, 1), 96 + 40 * (160 - 96));
+    }
+}
+
+#[test]
+fn a_recurrent_model_resumes_near_a_prompts_end_in_an_output_and_where_prompts_part() {
+    let mut world = World::new(capacity(4, 512, 100, 8));
+    assert_eq!(world.cost(&[prompt(&[(1, 200)])], 100), 200 + 99);
+    // The output's last full page ends at 288, and the page before the generation prompt at 160.
+    assert_eq!(world.cost(&[prompt(&[(1, 200), (0, 100), (2, 5)])], 1), 305 - 288);
+    assert_eq!(world.cost(&[prompt(&[(1, 190), (3, 30)])], 1), 220 - 160);
+    // The first prompt that parts at 70 finds no state there, and leaves one for the next.
+    assert_eq!(world.cost(&[prompt(&[(1, 70), (4, 90)])], 1), 160);
+    assert_eq!(world.cost(&[prompt(&[(1, 70), (5, 90)])], 1), 160 - 64);
 }

@@ -14,20 +14,34 @@ pub struct Wishes {
     pub max_num_seqs: Option<usize>,
     pub max_num_batched_tokens: Option<usize>,
     pub kv_cache_tokens: Option<usize>,
+    pub state_cache_mib: Option<usize>,
 }
 
 impl Wishes {
-    /// `free_bytes` is what the device has left for us after the weights.
-    pub fn fit(self, model: &dyn Model, longest_context: usize, free_bytes: usize, is_cpu: bool) -> Result<Capacity> {
+    /// `free_bytes` is what the device has left for us after the weights. Each of `models` gets the same capacity.
+    pub fn fit(
+        self,
+        models: &[&dyn Model],
+        longest_context: usize,
+        free_bytes: usize,
+        is_cpu: bool,
+    ) -> Result<Capacity> {
+        let sum = |bytes: &dyn Fn(&dyn Model) -> usize| models.iter().map(|&model| bytes(model)).sum::<usize>();
+        let (page_bytes, state_bytes) = (sum(&|model| model.page_bytes()), sum(&|model| model.state_bytes()));
+        let states = self.states(state_bytes, free_bytes, is_cpu)?;
+        let free_bytes = free_bytes - states * state_bytes;
         let length = self.max_model_len.unwrap_or(longest_context);
         ensure!(
             length <= longest_context,
             "the model takes at most {longest_context} tokens, not {length}; lower --max-model-len"
         );
-        let sequences = self.max_num_seqs.unwrap_or(DEFAULT_SEQUENCES);
+        // A running sequence has a state, and one that it saved.
+        let default_sequences = if states > 0 { DEFAULT_SEQUENCES.min(states / 2) } else { DEFAULT_SEQUENCES };
+        let sequences = self.max_num_seqs.unwrap_or(default_sequences);
         let mut tokens = self.max_num_batched_tokens.unwrap_or(if is_cpu { 512 } else { 2048 });
-        let step_bytes = |tokens| model.step_bytes(Capacity { pages: 0, tokens, sequences, context: length });
-        let spare_pages = |tokens| free_bytes.saturating_sub(step_bytes(tokens)) / model.page_bytes();
+        let step_bytes =
+            |tokens| sum(&|model| model.step_bytes(Capacity { pages: 0, states, tokens, sequences, context: length }));
+        let spare_pages = |tokens| free_bytes.saturating_sub(step_bytes(tokens)) / page_bytes;
         while self.max_num_batched_tokens.is_none()
             && tokens > PAGE_TOKENS
             && spare_pages(tokens) < 2 * tokens / PAGE_TOKENS
@@ -48,7 +62,7 @@ impl Wishes {
             pages <= spare.max(1),
             "a cache of {cache_tokens} tokens needs {} MiB and the largest step {} MiB, but {} MiB are left; \
              lower --kv-cache-tokens or --max-num-batched-tokens",
-            pages.saturating_mul(model.page_bytes()) >> 20,
+            pages.saturating_mul(page_bytes) >> 20,
             step_bytes(tokens) >> 20,
             free_bytes >> 20
         );
@@ -56,6 +70,25 @@ impl Wishes {
             self.max_model_len.is_none_or(|length| length <= cache_tokens),
             "a sequence of {length} tokens does not fit a cache of {cache_tokens}; lower --max-model-len or raise --kv-cache-tokens"
         );
-        Ok(Capacity { sequences: sequences.min(pages), tokens, pages, context: length.min(cache_tokens) })
+        Ok(Capacity { sequences: sequences.min(pages), tokens, pages, states, context: length.min(cache_tokens) })
+    }
+
+    /// By default, recurrent states get half of what the cache would.
+    fn states(self, state_bytes: usize, free_bytes: usize, is_cpu: bool) -> Result<usize> {
+        if state_bytes == 0 {
+            return Ok(0);
+        }
+        let useful = 4 * self.max_num_seqs.unwrap_or(DEFAULT_SEQUENCES).max(DEFAULT_SEQUENCES);
+        let default = (free_bytes / if is_cpu { 4 } else { 2 } / state_bytes).clamp(2, useful);
+        let states = self.state_cache_mib.map_or(default, |mebibytes| (mebibytes << 20) / state_bytes);
+        let least = (2 * state_bytes).div_ceil(1 << 20);
+        ensure!(states >= 2, "two recurrent states need {least} MiB; raise --state-cache-mib");
+        ensure!(
+            states * state_bytes <= free_bytes,
+            "the recurrent states need {} MiB, but {} MiB are left; lower --state-cache-mib or free some memory",
+            (states * state_bytes) >> 20,
+            free_bytes >> 20
+        );
+        Ok(states)
     }
 }

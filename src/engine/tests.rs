@@ -8,7 +8,7 @@ use super::*;
 use crate::backend::cpu::{Isa, Pool};
 use crate::backend::{Capacity, Plan, Query, Row};
 use crate::fields::Fields;
-use crate::model::Model;
+use crate::model::{Model, Parts};
 use crate::sampling::{Environment, Program};
 use crate::text::Tokenizer;
 
@@ -20,11 +20,36 @@ const LOGITS: [f32; 8] = [0.0; 8];
 #[derive(Default)]
 struct Fragile {
     is_broken: bool,
+    state_bytes: usize,
 }
 
 impl Model for Fragile {
     fn page_bytes(&self) -> usize {
         1 << 20
+    }
+
+    fn state_bytes(&self) -> usize {
+        self.state_bytes
+    }
+
+    fn replace_weights(&mut self, _: Parts) -> Result<()> {
+        unreachable!()
+    }
+
+    fn restore_weights(&mut self) -> Result<()> {
+        unreachable!()
+    }
+
+    fn has_weights(&self) -> bool {
+        true
+    }
+
+    fn release_weights(&mut self) {}
+
+    fn release_cache(&mut self) {}
+
+    fn submit_to_mtp(&mut self, _: &Plan, _: &[u32]) -> Result<()> {
+        unreachable!()
     }
 
     fn step_bytes(&self, capacity: Capacity) -> usize {
@@ -55,20 +80,12 @@ impl Model for Fragile {
 fn stepper_with(tokens: &[u32]) -> (Stepper, Vec<Updates>) {
     let tokenizer = Tokenizer::from_json(include_bytes!("../../tests/fixtures/qwen3/tokenizer.json")).unwrap();
     let environment = Arc::new(Environment::new(Arc::new(tokenizer), LOGITS.len(), Vec::new()));
-    let limits = Capacity { sequences: 1, tokens: 8, pages: 2, context: 1024 };
+    let limits = Capacity { sequences: 1, tokens: 8, pages: 2, states: 0, context: 1024 };
     let mut stepper =
-        Stepper::new(Box::<Fragile>::default(), limits, Arc::new(Pool::new(1).unwrap()), Arc::default()).unwrap();
+        Stepper::new(Box::<Fragile>::default(), None, limits, Arc::new(Pool::new(1).unwrap()), Arc::default()).unwrap();
     let add = |&token: &u32| {
-        let request = Request {
-            id: "test".into(),
-            prompts: vec![Prompt { tokens: vec![token], max_tokens: 1 }],
-            samples: 1,
-            program: Arc::new(Program::take(&mut Fields::default(), &environment).unwrap()),
-            text: TextOptions::default(),
-            prompt_logprobs: None,
-            cache_salt: None,
-            priority: 0,
-        };
+        let program = Arc::new(Program::take(&mut Fields::default(), &environment).unwrap());
+        let request = Request::plain("test".into(), vec![Prompt { tokens: vec![token], max_tokens: 1 }], program);
         let (sink, updates) = mpsc::unbounded_channel();
         stepper.add(request, &sink);
         updates
@@ -109,8 +126,20 @@ fn a_request_whose_client_left_is_gone_after_one_step() {
 #[test]
 fn defaults_shrink_to_a_small_memory() {
     // In 100 MiB, a step of 512 tokens does not fit. One of 256 leaves 36 pages, of which a CPU takes half.
-    let limits = Wishes::default().fit(&Fragile::default(), 40_960, 100 << 20, true).unwrap();
+    let limits = Wishes::default().fit(&[&Fragile::default()], 40_960, 100 << 20, true).unwrap();
     assert_eq!((limits.tokens, limits.pages, limits.sequences, limits.context), (256, 18, 18, 18 * 32));
     let wishes = Wishes { max_model_len: Some(30 * 32), ..Wishes::default() };
-    assert_eq!(wishes.fit(&Fragile::default(), 40_960, 100 << 20, true).unwrap().pages, 30);
+    assert_eq!(wishes.fit(&[&Fragile::default()], 40_960, 100 << 20, true).unwrap().pages, 30);
+}
+
+#[test]
+fn recurrent_states_come_out_of_the_memory_and_bound_the_sequences() {
+    // A quarter of 1,000 MiB holds 13 states of 18. They and a step of 128 leave 638 pages, of which a CPU takes half.
+    let model = Fragile { state_bytes: 18 << 20, ..Fragile::default() };
+    let limits = Wishes::default().fit(&[&model], 40_960, 1000 << 20, true).unwrap();
+    assert_eq!((limits.states, limits.sequences, limits.pages), (13, 6, 319));
+    let fit = |mebibytes| {
+        Wishes { state_cache_mib: Some(mebibytes), ..Wishes::default() }.fit(&[&model], 99, 1000 << 20, true)
+    };
+    assert_eq!([35, 36, 1100].map(|mebibytes| fit(mebibytes).ok().map(|limits| limits.states)), [None, Some(2), None]);
 }

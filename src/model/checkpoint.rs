@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use super::config::Config;
 use super::files::{Files, read_json};
+use super::parts::Parts;
 use super::weights::Weights;
 use crate::fields::{Fields, Invalid, OneOrMany};
 use crate::text::{Tokenizer, TokenizerConfig};
@@ -49,6 +50,10 @@ impl Checkpoint {
 
         let weights = Weights::open(&files)?;
         Ok(Self { config, weights, tokenizer: Arc::new(tokenizer), tokenizer_config, end_tokens, generation_config })
+    }
+
+    pub fn parts(&self, with_mtp: bool) -> Result<Parts> {
+        Parts::find(&self.config, &self.weights, with_mtp)
     }
 }
 

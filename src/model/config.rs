@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::rope::Rope;
-use crate::backend::AttentionShape;
+use crate::backend::{AttentionShape, DeltaShape};
 use crate::fields::{Fields, Invalid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +11,14 @@ pub enum Family {
     Llama,
     Qwen2,
     Qwen3,
+    Qwen3_5,
+}
+
+/// What a layer does between tokens.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LayerKind {
+    Attention,
+    Delta,
 }
 
 #[derive(Clone, Debug)]
@@ -19,7 +27,9 @@ pub struct Config {
     pub vocabulary: usize,
     pub hidden: usize,
     pub intermediate: usize,
+    pub layers: Vec<LayerKind>,
     pub attention: AttentionShape,
+    pub delta: Option<DeltaShape>,
     pub norm_epsilon: f64,
     pub rope: Rope,
     pub longest_context: usize,
@@ -31,18 +41,30 @@ pub struct Config {
 }
 
 impl Config {
+    /// The settings in `text_config` move to the top of `fields`.
     pub fn read(fields: &mut Fields) -> Result<Self, Invalid> {
         let family = read_family(fields)?;
-        refuse_missing_features(fields, family)?;
+        if let Some(text) = fields.take::<Fields>("text_config")? {
+            fields.inherit(&text);
+        }
+        refuse_missing_features(fields)?;
+        let layers = read_layers(fields, family)?;
+        let count = |kind| layers.iter().filter(|&&layer| layer == kind).count();
+        let delta = Some(count(LayerKind::Delta)).filter(|&count| count > 0);
+        let delta = delta.map(|layers| read_delta(fields, layers)).transpose()?;
         let mut optional_size = |name| fields.take_in(name, 1..=1usize << 24);
         let [kv_heads, head_size] = [optional_size("num_key_value_heads")?, optional_size("head_dim")?];
         let mut size = |name| optional_size(name)?.ok_or_else(|| Invalid::new(name, "this field is required"));
         let (hidden, query_heads) = (size("hidden_size")?, size("num_attention_heads")?);
         let attention = AttentionShape {
-            layers: size("num_hidden_layers")?,
+            layers: count(LayerKind::Attention),
             query_heads,
             kv_heads: kv_heads.unwrap_or(query_heads),
-            head_size: head_size.unwrap_or(if family == Family::Qwen3 { 128 } else { hidden / query_heads }),
+            head_size: head_size.unwrap_or(match family {
+                Family::Qwen3 => 128,
+                Family::Qwen3_5 => 256,
+                _ => hidden / query_heads,
+            }),
         };
         if !query_heads.is_multiple_of(attention.kv_heads) {
             return Err(Invalid::new("num_key_value_heads", "must divide num_attention_heads"));
@@ -53,14 +75,16 @@ impl Config {
         let (vocabulary, intermediate) = (size("vocab_size")?, size("intermediate_size")?);
         let default_positions = if family == Family::Llama { 2048 } else { 32768 };
         let max_positions = fields.take_in("max_position_embeddings", 1..=1 << 30)?.unwrap_or(default_positions);
-        let rope = Rope::read(fields, max_positions)?;
+        let rope = Rope::read(fields, max_positions, attention.head_size, family == Family::Qwen3_5)?;
         let attention_bias = fields.take_or("attention_bias", false)?;
         Ok(Self {
             family,
             vocabulary,
             hidden,
             intermediate,
+            layers,
             attention,
+            delta,
             norm_epsilon: fields.take_in("rms_norm_eps", 0.0..=1.0)?.unwrap_or(1e-6),
             rope,
             longest_context: rope.longest_context(max_positions),
@@ -68,7 +92,7 @@ impl Config {
             qkv_bias: family == Family::Qwen2 || attention_bias,
             output_bias: family != Family::Qwen2 && attention_bias,
             mlp_bias: family == Family::Llama && fields.take_or("mlp_bias", false)?,
-            head_norms: family == Family::Qwen3,
+            head_norms: matches!(family, Family::Qwen3 | Family::Qwen3_5),
         })
     }
 
@@ -77,32 +101,31 @@ impl Config {
         let AttentionShape { query_heads, kv_heads, head_size, .. } = self.attention;
         (query_heads * head_size, kv_heads * head_size)
     }
-
-    /// The number of weights in the layers' matrices.
-    pub fn layer_weights(&self) -> usize {
-        let (query, kv) = self.query_and_kv_widths();
-        (self.attention.layers * self.hidden).saturating_mul(2 * query + 2 * kv + 3 * self.intermediate)
-    }
 }
 
 fn read_family(fields: &mut Fields) -> Result<Family, Invalid> {
     let unknown = |field, name: &str| {
         Invalid::new(
             field,
-            format!("the architecture {name:?} is not supported; use a Qwen3, Qwen2 or Llama language model"),
+            format!(
+                "the architecture {name:?} is not supported; use a dense Qwen3.5, Qwen3, Qwen2 or Llama language model"
+            ),
         )
     };
     let family = match fields.require::<String>("model_type")?.as_str() {
         "llama" => Family::Llama,
         "qwen2" => Family::Qwen2,
         "qwen3" => Family::Qwen3,
+        "qwen3_5" | "qwen3_5_text" => Family::Qwen3_5,
+        other if other.contains("moe") => {
+            return Err(Invalid::new("model_type", format!("{other:?} is a mixture of experts; use a dense model")));
+        }
         other => return Err(unknown("model_type", other)),
     };
     // A classifier has its family's model type, but no head that writes text.
     let writes_text = |name: &&String| {
-        [format!("{family:?}ForCausalLM"), format!("{family:?}Model")]
-            .iter()
-            .any(|known| known.eq_ignore_ascii_case(name))
+        let kinds = ["ForCausalLM", "ForConditionalGeneration", "Model", "TextModel"];
+        kinds.iter().any(|kind| format!("{family:?}{kind}").eq_ignore_ascii_case(name))
     };
     let architectures: Vec<String> = fields.take_or("architectures", Vec::new())?;
     match architectures.first() {
@@ -111,17 +134,51 @@ fn read_family(fields: &mut Fields) -> Result<Family, Invalid> {
     }
 }
 
-fn refuse_missing_features(fields: &mut Fields, family: Family) -> Result<(), Invalid> {
+fn refuse_missing_features(fields: &mut Fields) -> Result<(), Invalid> {
     fields.refuse("quantization_config", &[])?;
     fields.refuse("dual_chunk_attention_config", &[])?;
     fields.refuse("hidden_act", &[json!("silu"), json!("swish")])?;
     fields.refuse("is_causal", &[json!(true)])?;
-    match fields.take::<Vec<String>>("layer_types")? {
-        Some(types) => match types.iter().find(|kind| *kind != "full_attention") {
-            Some(kind) => Err(Invalid::new("layer_types", format!("{kind:?} is not supported"))),
-            None => Ok(()),
-        },
-        None if family == Family::Llama => Ok(()),
-        None => fields.refuse("use_sliding_window", &[json!(false)]),
+    fields.refuse("num_experts", &[json!(0)])
+}
+
+fn read_layers(fields: &mut Fields, family: Family) -> Result<Vec<LayerKind>, Invalid> {
+    const COUNT: &str = "num_hidden_layers";
+    let count =
+        fields.take_in(COUNT, 1..=1usize << 16)?.ok_or_else(|| Invalid::new(COUNT, "this field is required"))?;
+    let kind = |name: &String| match name.as_str() {
+        "full_attention" => Ok(LayerKind::Attention),
+        "linear_attention" if family == Family::Qwen3_5 => Ok(LayerKind::Delta),
+        _ => Err(Invalid::new("layer_types", format!("{name:?} is not supported"))),
+    };
+    let mut layers = match (fields.take::<Vec<String>>("layer_types")?, family) {
+        (Some(names), _) => names.iter().map(kind).collect::<Result<_, _>>()?,
+        (None, Family::Qwen3_5) => {
+            let interval = fields.take_in("full_attention_interval", 1..=1 << 16)?.unwrap_or(4);
+            (1..=count).map(|nth| if nth % interval == 0 { LayerKind::Attention } else { LayerKind::Delta }).collect()
+        }
+        (None, Family::Llama) => Vec::new(),
+        (None, _) => fields.refuse("use_sliding_window", &[json!(false)]).map(|()| Vec::new())?,
+    };
+    layers.resize(count, LayerKind::Attention);
+    match layers.contains(&LayerKind::Attention) {
+        true => Ok(layers),
+        false => Err(Invalid::new("layer_types", "must have at least one full_attention")),
+    }
+}
+
+fn read_delta(fields: &mut Fields, layers: usize) -> Result<DeltaShape, Invalid> {
+    let mut size = |name, least, default| Ok(fields.take_in(name, least..=4096)?.unwrap_or(default));
+    let shape = DeltaShape {
+        layers,
+        key_heads: size("linear_num_key_heads", 1, 16)?,
+        value_heads: size("linear_num_value_heads", 1, 32)?,
+        key_size: size("linear_key_head_dim", 1, 128)?,
+        value_size: size("linear_value_head_dim", 1, 128)?,
+        taps: size("linear_conv_kernel_dim", 2, 4)?,
+    };
+    match shape.value_heads.is_multiple_of(shape.key_heads) {
+        true => Ok(shape),
+        false => Err(Invalid::new("linear_num_key_heads", "must divide linear_num_value_heads")),
     }
 }

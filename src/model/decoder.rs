@@ -2,54 +2,13 @@
 
 use anyhow::{Context, Result};
 
-use super::weights::Weights;
+use super::network::{Mixer, Network, Stack};
+use super::parts::Parts;
 use super::{Config, Model};
-use crate::backend::{Backend, Capacity, HeadNorms, Plan, Query, Rotary, Row, Stored};
+use crate::backend::{AttentionShape, Backend, Capacity, Plan, Query, Rotary, Row};
 
-struct Layer<B: Backend> {
-    attention_norm: B::Norm,
-    qkv: B::Matrix,
-    head_norms: Option<HeadNorms<B::Norm>>,
-    output: B::Matrix,
-    mlp_norm: B::Norm,
-    gate_and_up: B::Matrix,
-    down: B::Matrix,
-}
-
-impl<B: Backend> Layer<B> {
-    fn load(backend: &B, config: &Config, weights: &Weights, index: usize) -> Result<Self> {
-        let &Config { hidden, intermediate, qkv_bias, mlp_bias, .. } = config;
-        let (query, kv) = config.query_and_kv_widths();
-        let linear =
-            |name, outputs, inputs, bias| weights.linear(&format!("layers.{index}.{name}"), outputs, inputs, bias);
-        let norm = |name, width| {
-            backend.load_norm(
-                &weights.tensor(&format!("layers.{index}.{name}.weight"), &[width])?,
-                config.norm_epsilon as f32,
-            )
-        };
-        let head_norms = || -> Result<_> {
-            let size = config.attention.head_size;
-            Ok(HeadNorms { query: norm("self_attn.q_norm", size)?, key: norm("self_attn.k_norm", size)? })
-        };
-        Ok(Self {
-            attention_norm: norm("input_layernorm", hidden)?,
-            qkv: backend.load_linear(&[
-                linear("self_attn.q_proj", query, hidden, qkv_bias)?,
-                linear("self_attn.k_proj", kv, hidden, qkv_bias)?,
-                linear("self_attn.v_proj", kv, hidden, qkv_bias)?,
-            ])?,
-            head_norms: config.head_norms.then(head_norms).transpose()?,
-            output: backend.load_linear(&[linear("self_attn.o_proj", hidden, query, config.output_bias)?])?,
-            mlp_norm: norm("post_attention_layernorm", hidden)?,
-            gate_and_up: backend.load_gated(
-                &linear("mlp.gate_proj", intermediate, hidden, mlp_bias)?,
-                &linear("mlp.up_proj", intermediate, hidden, mlp_bias)?,
-            )?,
-            down: backend.load_linear(&[linear("mlp.down_proj", hidden, intermediate, mlp_bias)?])?,
-        })
-    }
-}
+const NO_WEIGHTS: &str = "the weights are not loaded";
+const NO_CACHE: &str = "the cache is not allocated";
 
 /// Kept from step to step, so that their memory is reused.
 #[derive(Default)]
@@ -57,51 +16,97 @@ struct Activations<Rows> {
     residual: Rows,
     /// What the last block adds to the residual.
     update: Rows,
+    /// After a pass, its final hidden states.
     normed: Rows,
-    /// Queries, keys and values, or the MLP's inner rows.
+    /// A mixer's input, or the MLP's inner rows.
     wide: Rows,
-    attended: Rows,
-    /// The wanted rows of `residual` and `attended`, in the last layer.
+    mixed: Rows,
+    /// The wanted rows of `residual` and `mixed`, in the last layer.
     wanted: [Rows; 2],
     head_input: Rows,
+}
+
+/// All that a model holds beside its weights.
+struct Memory<B: Backend> {
+    cache: B::Cache,
+    states: Option<B::States>,
+    rows: Activations<B::Rows>,
+    /// Where the last plan's wanted rows are in `rows.normed`.
+    wanted: Vec<u32>,
+}
+
+impl<B: Backend> Memory<B> {
+    /// Takes `rows.residual`, plus `rows.update` if `has_update`, through the layers. With `keeps_all`, every row gets
+    /// its hidden state, and otherwise only the wanted ones do.
+    fn pass(
+        &mut self,
+        backend: &B,
+        stack: &Stack<B>,
+        step: &B::Step,
+        plan: &Plan,
+        [has_update, keeps_all]: [bool; 2],
+    ) -> Result<()> {
+        let Activations { residual, update, normed, wide, mixed, wanted, .. } = &mut self.rows;
+        self.wanted = if keeps_all { plan.wanted.clone() } else { (0..plan.wanted.len() as u32).collect() };
+        for (index, layer) in stack.layers.iter().enumerate() {
+            backend.add_norm(residual, (index > 0 || has_update).then_some(update), &layer.mixer_norm, normed)?;
+            backend.linear(normed, &layer.input, wide)?;
+            match &layer.mixer {
+                Mixer::Attention(norms) => {
+                    backend.attention(step, &mut self.cache, layer.number, norms.as_ref(), wide, mixed)?;
+                }
+                Mixer::Delta(weights) => {
+                    backend.gated_delta(self.states.as_mut().context(NO_CACHE)?, layer.number, weights, wide, mixed)?;
+                }
+            }
+            let is_last = index + 1 == stack.layers.len();
+            // The cache is now complete, so the rest of the last layer matters only to the wanted rows.
+            let [residual, mixed] = match plan.wanted.len() {
+                count if !is_last || keeps_all || count == plan.tokens.len() => [&mut *residual, &mut *mixed],
+                0 => break,
+                _ => {
+                    backend.select(residual, &plan.wanted, &mut wanted[0])?;
+                    backend.select(mixed, &plan.wanted, &mut wanted[1])?;
+                    wanted.each_mut()
+                }
+            };
+            backend.linear(mixed, &layer.output, update)?;
+            backend.add_norm(residual, Some(update), &layer.mlp_norm, normed)?;
+            backend.gated_linear(normed, &layer.gate_and_up, wide)?;
+            backend.linear(wide, &layer.down, update)?;
+            if is_last {
+                backend.add_norm(residual, Some(update), &stack.norm, normed)?;
+            }
+        }
+        if plan.wanted.is_empty() { backend.finish_without_head() } else { Ok(()) }
+    }
 }
 
 pub struct Decoder<B: Backend> {
     backend: B,
     config: Config,
+    /// With a layer for the MTP head, if there is one.
+    attention: AttentionShape,
     rotary: Rotary,
-    /// `None` when the head serves as the embedding.
-    embedding: Option<B::Matrix>,
-    layers: Vec<Layer<B>>,
-    final_norm: B::Norm,
-    head: B::Matrix,
-    cache: Option<B::Cache>,
-    rows: Activations<B::Rows>,
+    /// Where the weights came from.
+    parts: Parts,
+    network: Option<Network<B>>,
+    memory: Option<Memory<B>>,
 }
 
 impl<B: Backend> Decoder<B> {
-    pub fn load(
-        backend: B,
-        config: &Config,
-        weights: &Weights,
-        head: &Stored,
-        embedding: Option<Stored>,
-    ) -> Result<Self> {
+    pub fn load(backend: B, config: &Config, parts: Parts) -> Result<Self> {
+        let layers = config.attention.layers + usize::from(parts.mtp.is_some());
         let mut decoder = Self {
-            layers: (0..config.attention.layers)
-                .map(|index| Layer::load(&backend, config, weights, index))
-                .collect::<Result<_>>()?,
-            final_norm: backend
-                .load_norm(&weights.tensor("norm.weight", &[config.hidden])?, config.norm_epsilon as f32)?,
-            embedding: embedding.map(|table| backend.load_embedding(&table)).transpose()?,
-            head: backend.load_head(head)?,
-            rotary: config.rope.rotary(config.attention.head_size),
+            attention: AttentionShape { layers, ..config.attention },
+            rotary: config.rope.rotary(),
             config: config.clone(),
-            cache: None,
-            rows: Activations::default(),
+            parts,
+            network: None,
+            memory: None,
             backend,
         };
-        decoder.backend.finish_loading().map(|()| decoder)
+        decoder.restore_weights().map(|()| decoder)
     }
 
     pub fn variant(&self) -> String {
@@ -111,54 +116,88 @@ impl<B: Backend> Decoder<B> {
 
 impl<B: Backend> Model for Decoder<B> {
     fn page_bytes(&self) -> usize {
-        self.backend.page_bytes(&self.config.attention)
+        self.backend.page_bytes(&self.attention)
+    }
+
+    fn state_bytes(&self) -> usize {
+        self.config.delta.map_or(0, |shape| self.backend.state_bytes(&shape))
     }
 
     fn step_bytes(&self, capacity: Capacity) -> usize {
-        let Config { hidden, intermediate, vocabulary, attention, .. } = &self.config;
+        let Config { hidden, intermediate, vocabulary, delta, .. } = &self.config;
         let (query, kv) = self.config.query_and_kv_widths();
+        let recurrent = delta.map_or(0, |shape| query + shape.input_width() + shape.output_width());
+        let row = 4 * hidden + 2 * query + 2 * kv + recurrent + 3 * intermediate;
         // Twice the live values, for conversions and temporaries.
-        let values =
-            2 * (capacity.tokens * (4 * hidden + 2 * query + 2 * kv + 3 * intermediate) + B::LOGIT_ROWS * vocabulary);
-        values * size_of::<f32>() + self.backend.attention_scratch_bytes(attention, capacity)
+        let values = 2 * (capacity.tokens * row + B::LOGIT_ROWS * vocabulary);
+        values * size_of::<f32>() + self.backend.attention_scratch_bytes(&self.attention, capacity)
+    }
+
+    fn replace_weights(&mut self, parts: Parts) -> Result<()> {
+        let (old, was_loaded) = (std::mem::replace(&mut self.parts, parts), self.network.take().is_some());
+        self.restore_weights().inspect_err(|_| {
+            self.parts = old;
+            if was_loaded && let Err(error) = self.restore_weights() {
+                tracing::error!("cannot go back to the old weights: {error:#}");
+            }
+        })
+    }
+
+    fn restore_weights(&mut self) -> Result<()> {
+        if self.network.is_none() {
+            let network = Network::load(&self.backend, &self.parts, self.config.norm_epsilon as f32)?;
+            self.backend.finish_loading()?;
+            self.network = Some(network);
+        }
+        Ok(())
+    }
+
+    fn has_weights(&self) -> bool {
+        self.network.is_some()
+    }
+
+    fn release_weights(&mut self) {
+        self.network = None;
     }
 
     fn allocate_cache(&mut self, capacity: Capacity) -> Result<()> {
-        self.cache = None;
-        self.cache = Some(self.backend.new_cache(&self.config.attention, capacity)?);
+        self.release_cache();
+        self.memory = Some(Memory {
+            cache: self.backend.new_cache(&self.attention, capacity)?,
+            states: self.config.delta.map(|shape| self.backend.new_states(&shape, capacity.states)).transpose()?,
+            rows: Activations::default(),
+            wanted: Vec::new(),
+        });
         Ok(())
     }
 
+    fn release_cache(&mut self) {
+        self.memory = None;
+    }
+
     fn submit(&mut self, plan: &Plan) -> Result<()> {
-        let backend = &self.backend;
-        let Activations { residual, update, normed, wide, attended, wanted, .. } = &mut self.rows;
-        let cache = self.cache.as_mut().context("the cache is not allocated")?;
-        let step = backend.begin(plan, &self.rotary, cache)?;
-        backend.embed(self.embedding.as_ref().unwrap_or(&self.head), &plan.tokens, residual)?;
-        for (index, layer) in self.layers.iter().enumerate() {
-            backend.add_norm(residual, (index > 0).then_some(update), &layer.attention_norm, normed)?;
-            backend.linear(normed, &layer.qkv, wide)?;
-            backend.attention(&step, cache, index, layer.head_norms.as_ref(), wide, attended)?;
-            let is_last = index + 1 == self.layers.len();
-            // The cache is now complete, so the rest of the last layer matters only to the wanted rows.
-            let [residual, attended] = match plan.wanted.len() {
-                0 if is_last => return backend.finish_without_head(),
-                count if is_last && count < plan.tokens.len() => {
-                    backend.select(residual, &plan.wanted, &mut wanted[0])?;
-                    backend.select(attended, &plan.wanted, &mut wanted[1])?;
-                    wanted.each_mut()
-                }
-                _ => [&mut *residual, &mut *attended],
-            };
-            backend.linear(attended, &layer.output, update)?;
-            backend.add_norm(residual, Some(update), &layer.mlp_norm, normed)?;
-            backend.gated_linear(normed, &layer.gate_and_up, wide)?;
-            backend.linear(wide, &layer.down, update)?;
-            if is_last {
-                backend.add_norm(residual, Some(update), &self.final_norm, normed)?;
-            }
+        let (backend, network) = (&self.backend, self.network.as_ref().context(NO_WEIGHTS)?);
+        let memory = self.memory.as_mut().context(NO_CACHE)?;
+        let step = backend.begin(plan, &self.rotary, &mut memory.cache)?;
+        if let Some(states) = &mut memory.states {
+            backend.begin_recurrences(plan, states)?;
         }
-        Ok(())
+        backend.embed(network.embedding(), &plan.tokens, &mut memory.rows.residual)?;
+        memory.pass(backend, &network.stack, &step, plan, [false, network.mtp.is_some()])
+    }
+
+    fn submit_to_mtp(&mut self, plan: &Plan, hidden_rows: &[u32]) -> Result<()> {
+        let (backend, network) = (&self.backend, self.network.as_ref().context(NO_WEIGHTS)?);
+        let (memory, mtp) = (self.memory.as_mut().context(NO_CACHE)?, network.mtp.as_ref().context(NO_WEIGHTS)?);
+        let step = backend.begin(plan, &self.rotary, &mut memory.cache)?;
+        let Activations { residual, update, normed, wanted: [embedded, hidden], .. } = &mut memory.rows;
+        backend.select_as_residual(normed, hidden_rows, hidden)?;
+        backend.embed(network.embedding(), &plan.tokens, embedded)?;
+        for ((norm, matrix), (input, output)) in mtp.inputs.iter().zip([(embedded, residual), (hidden, update)]) {
+            backend.add_norm(input, None, norm, normed)?;
+            backend.linear(normed, matrix, output)?;
+        }
+        memory.pass(backend, &mtp.stack, &step, plan, [true, false])
     }
 
     fn max_queries(&self) -> usize {
@@ -170,11 +209,11 @@ impl<B: Backend> Model for Decoder<B> {
     }
 
     fn collect(&mut self, mut queries: Vec<Query>) -> Result<Vec<Row<'_>>> {
+        let Memory { rows, wanted, .. } = self.memory.as_mut().context(NO_CACHE)?;
         let (first, last) =
             queries.first().zip(queries.last()).map(|(a, b)| (a.row, b.row)).context("no row is wanted")?;
-        let rows: Vec<u32> = (first as u32..=last as u32).collect();
         queries.iter_mut().for_each(|query| query.row -= first);
-        self.backend.select(&self.rows.normed, &rows, &mut self.rows.head_input)?;
-        self.backend.head(&self.rows.head_input, &self.head, &queries)
+        self.backend.select(&rows.normed, &wanted[first..=last], &mut rows.head_input)?;
+        self.backend.head(&rows.head_input, &self.network.as_ref().context(NO_WEIGHTS)?.head, &queries)
     }
 }

@@ -10,7 +10,17 @@ use serde::de::DeserializeOwned;
 
 pub enum Files {
     Folder(PathBuf),
-    Hub { client: HFClientSync, owner: String, name: String, offline: bool },
+    /// A folder whose files must lie below `root` once their links are resolved.
+    Confined {
+        folder: PathBuf,
+        root: PathBuf,
+    },
+    Hub {
+        client: HFClientSync,
+        owner: String,
+        name: String,
+        offline: bool,
+    },
 }
 
 impl Files {
@@ -40,6 +50,10 @@ impl Files {
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
         match self {
             Self::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Self::Confined { folder, root } => {
+                // What lies outside looks missing, so that an answer tells nothing of it.
+                Ok(folder.join(file).canonicalize().ok().filter(|path| path.starts_with(root) && path.is_file()))
+            }
             Self::Hub { client, owner, name, offline } => {
                 let bar = Progress::new(DownloadBar::new(file)?);
                 let repository = client.model(owner, name);
@@ -58,6 +72,7 @@ impl Files {
     pub fn require(&self, file: &str) -> Result<PathBuf> {
         self.find(file)?.with_context(|| match self {
             Self::Folder(folder) => format!("{} has no {file}; give --model a complete checkpoint", folder.display()),
+            Self::Confined { folder, .. } => format!("{} has no {file} below --weights-root", folder.display()),
             Self::Hub { owner, name, offline: true, .. } => {
                 format!("{file} of {owner}/{name} is not in the cache; unset HF_HUB_OFFLINE to download it")
             }

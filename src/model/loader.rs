@@ -8,11 +8,11 @@ use clap::ValueEnum;
 use serde::Deserialize;
 
 use super::decoder::Decoder;
-use super::{Checkpoint, Model};
+use super::{Config, Model, Parts};
 use crate::backend::cpu::{Cpu, Format, Isa, Pool};
 use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16, open_tuned_gpu};
 use crate::backend::portable::Portable;
-use crate::backend::{Backend, DType, Stored};
+use crate::backend::{Backend, DType};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -32,6 +32,13 @@ pub enum DTypeChoice {
     F32,
 }
 
+/// How the operator wants a model loaded.
+#[derive(Clone, Copy, Default)]
+pub struct LoadChoice {
+    pub backend: BackendChoice,
+    pub dtype: DTypeChoice,
+}
+
 /// Where models run.
 #[derive(Clone)]
 pub struct Hardware {
@@ -45,7 +52,7 @@ pub struct Hardware {
 /// All that decides a model's bits, apart from its weights and the build.
 pub struct Placement {
     device: DeviceChoice,
-    backend: &'static str,
+    backend: Kernels,
     variant: String,
     pub dtype: DType,
 }
@@ -67,32 +74,36 @@ impl Placement {
 impl fmt::Display for Placement {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Self { device, backend, variant, dtype } = self;
-        let kind = if *device != DeviceChoice::Cpu && *backend == TUNED { "card" } else { "instruction set" };
+        let kind = if *device != DeviceChoice::Cpu && *backend == Kernels::Tuned { "card" } else { "instruction set" };
         write!(out, "device {device}, {backend} back end, {kind} {variant}, {} weights", dtype.as_str())
     }
 }
 
-const TUNED: &str = "tuned";
-const PORTABLE: &str = "portable";
+#[derive(Clone, Copy, PartialEq)]
+enum Kernels {
+    Tuned,
+    Portable,
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(if *self == Self::Tuned { "tuned" } else { "portable" })
+    }
+}
 
 /// A model that is ready to load.
 struct Loading<'a> {
     hardware: &'a Hardware,
-    checkpoint: &'a Checkpoint,
-    head: Stored,
-    embedding: Option<Stored>,
+    config: &'a Config,
+    parts: Parts,
 }
 
 impl Loading<'_> {
-    fn onto(self, backend: impl Backend, name: &'static str, dtype: DType) -> Result<(Box<dyn Model>, Placement)> {
-        let (Checkpoint { config, weights, .. }, device) = (self.checkpoint, self.hardware.name);
-        let table = config.vocabulary * config.hidden;
-        let head_bytes = table * if name == PORTABLE { DType::F32 } else { dtype }.size_in_bytes();
-        let other_weights = config.layer_weights().saturating_add(self.embedding.as_ref().map_or(0, |_| table));
-        let (needed, left) = (
-            other_weights.saturating_mul(dtype.size_in_bytes()).saturating_add(head_bytes),
-            self.hardware.memory.left()?,
-        );
+    fn onto(self, backend: impl Backend, name: Kernels, dtype: DType) -> Result<(Box<dyn Model>, Placement)> {
+        let (parts, device, table) = (&self.parts, self.hardware.name, self.parts.head_count());
+        let head_bytes = table * if name == Kernels::Portable { DType::F32 } else { dtype }.size_in_bytes();
+        let other_weights = parts.layer_count() + parts.mtp_count() + parts.embedding.as_ref().map_or(0, |_| table);
+        let (needed, left) = (other_weights * dtype.size_in_bytes() + head_bytes, self.hardware.memory.left()?);
         let remedy = if self.hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
         ensure!(
             needed <= left,
@@ -100,7 +111,7 @@ impl Loading<'_> {
             needed >> 20,
             left >> 20
         );
-        let decoder = Decoder::load(backend, config, weights, &self.head, self.embedding)?;
+        let decoder = Decoder::load(backend, self.config, self.parts)?;
         let placement = Placement { device, backend: name, variant: decoder.variant(), dtype };
         Ok((Box::new(decoder), placement))
     }
@@ -129,30 +140,29 @@ impl Hardware {
         self.device.is_cpu()
     }
 
-    pub fn load(
-        &self,
-        checkpoint: &Checkpoint,
-        backend: BackendChoice,
-        dtype: DTypeChoice,
-    ) -> Result<(Box<dyn Model>, Placement)> {
-        let Checkpoint { config, weights, .. } = checkpoint;
-        let (head, embedding) = weights.head_and_embedding(&[config.vocabulary, config.hidden], config.tied_head)?;
+    pub fn load(&self, config: &Config, parts: Parts, choice: LoadChoice) -> Result<(Box<dyn Model>, Placement)> {
+        let LoadChoice { backend, dtype } = choice;
         let wanted = match dtype {
-            DTypeChoice::Auto => head.dtype,
+            DTypeChoice::Auto => parts.head.dtype,
             DTypeChoice::Bf16 => DType::BF16,
             DTypeChoice::F16 => DType::F16,
             DTypeChoice::F32 => DType::F32,
         };
-        let loading = Loading { hardware: self, checkpoint, head, embedding };
+        let loading = Loading { hardware: self, config, parts };
         // The tuned kernels have no f32 weights, so whoever insists on those gets the portable back end.
         if backend == BackendChoice::Auto && dtype != DTypeChoice::F32 {
             // bf16 has the range of f32, so no weight overflows.
             let format = if wanted == DType::F16 { Format::F16 } else { Format::Bf16 };
             if self.is_cpu() {
-                return loading.onto(Cpu::new(self.isa, format, Arc::clone(&self.pool)), TUNED, format.dtype());
+                return loading.onto(
+                    Cpu::new(self.isa, format, Arc::clone(&self.pool)),
+                    Kernels::Tuned,
+                    format.dtype(),
+                );
             }
-            if let Some(gpu) = open_tuned_gpu(&self.device, &config.attention, format, self.isa) {
-                return loading.onto(gpu, TUNED, format.dtype());
+            if let Some(gpu) = open_tuned_gpu(&self.device, &config.attention, config.delta.as_ref(), format, self.isa)
+            {
+                return loading.onto(gpu, Kernels::Tuned, format.dtype());
             }
         }
         let dtype = match dtype {
@@ -163,6 +173,6 @@ impl Hardware {
             }
             _ => wanted,
         };
-        loading.onto(Portable::new(self.device.clone(), dtype, self.isa), PORTABLE, dtype)
+        loading.onto(Portable::new(self.device.clone(), dtype, self.isa), Kernels::Portable, dtype)
     }
 }

@@ -5,26 +5,43 @@ mod config;
 mod decoder;
 mod files;
 mod loader;
+mod network;
+mod parts;
 mod rope;
+mod update;
 mod weights;
 
 use anyhow::Result;
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Family};
-pub use loader::{BackendChoice, DTypeChoice, Hardware};
+pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadChoice};
+pub use parts::Parts;
 pub use rope::Scaling;
+pub use update::WeightSource;
 
 use crate::backend::{Capacity, Plan, Query, Row};
 
 /// A decoder on some back end.
 pub trait Model: Send {
     fn page_bytes(&self) -> usize;
-    /// The bytes that the largest step needs, beside weights and pages.
+    /// 0 for a model without recurrent states.
+    fn state_bytes(&self) -> usize;
+    /// The bytes that the largest step needs, beside weights, pages and states.
     fn step_bytes(&self, capacity: Capacity) -> usize;
+    /// Frees the old weights first, and loads them again if the new ones fail. `parts` must fit the model's config.
+    fn replace_weights(&mut self, parts: Parts) -> Result<()>;
+    /// Loads the weights again, if they were released.
+    fn restore_weights(&mut self) -> Result<()>;
+    fn has_weights(&self) -> bool;
+    fn release_weights(&mut self);
     /// Replaces the cache with an empty one.
     fn allocate_cache(&mut self, capacity: Capacity) -> Result<()>;
+    fn release_cache(&mut self);
     /// Computes the plan's tokens into the cache, and keeps the hidden states of its wanted rows.
     fn submit(&mut self, plan: &Plan) -> Result<()>;
+    /// Like [`Model::submit`], for the MTP head. Each token comes with the hidden state before it: after `submit` these
+    /// are counted among the plan's rows, and after this among its wanted ones.
+    fn submit_to_mtp(&mut self, plan: &Plan, hidden_rows: &[u32]) -> Result<()>;
     /// The most queries that one [`Model::collect`] takes.
     fn max_queries(&self) -> usize;
     /// Whether a query's `needs` are of any use.

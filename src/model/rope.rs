@@ -27,6 +27,8 @@ pub struct Yarn {
 pub struct Rope {
     pub theta: f64,
     pub scaling: Scaling,
+    /// How many of a head's first dimensions turn.
+    width: usize,
 }
 
 fn positive(fields: &mut Fields, name: &str) -> Result<Option<f64>, Invalid> {
@@ -39,19 +41,32 @@ fn required(fields: &mut Fields, name: &str) -> Result<f64, Invalid> {
 
 impl Rope {
     /// Reads the older spelling, at the top of the config, and the newer one, inside `rope_parameters`.
-    pub fn read(config: &mut Fields, max_positions: usize) -> Result<Self, Invalid> {
+    /// With `is_partial`, only a part of a head turns, by default a quarter.
+    pub fn read(
+        config: &mut Fields,
+        max_positions: usize,
+        head_size: usize,
+        is_partial: bool,
+    ) -> Result<Self, Invalid> {
         let older = config.take::<Fields>("rope_scaling")?.filter(|fields| fields.names().next().is_some());
         let section = if older.is_some() { "rope_scaling" } else { "rope_parameters" };
         let mut fields = older.or(config.take("rope_parameters")?).unwrap_or_default();
-        config.refuse("partial_rotary_factor", &[1.into()])?;
+        let turning = |share: f64| (head_size as f64 * share) as usize;
+        let take_share = |fields: &mut Fields| match is_partial {
+            true => fields.take_if("partial_rotary_factor", "a share that turns whole pairs", |&share| {
+                (2..=head_size).contains(&turning(share)) && turning(share) % 2 == 0
+            }),
+            false => fields.refuse("partial_rotary_factor", &[1.into()]).map(|()| Some(1.0)),
+        };
+        let outer_share = take_share(config)?;
         let outer_theta = positive(config, "rope_theta")?;
         let outer_length = config.take_in("original_max_position_embeddings", 1..=1 << 30)?;
         let mut read = || {
-            fields.refuse("partial_rotary_factor", &[1.into()])?;
+            let width = turning(take_share(&mut fields)?.or(outer_share).unwrap_or(0.25));
             let theta = positive(&mut fields, "rope_theta")?.or(outer_theta).unwrap_or(10_000.0);
             let length = fields.take_in("original_max_position_embeddings", 1..=1 << 30)?;
             let trained_length = outer_length.or(length).unwrap_or(max_positions);
-            Ok(Self { theta, scaling: Scaling::read(&mut fields, trained_length, max_positions)? })
+            Ok(Self { theta, width, scaling: Scaling::read(&mut fields, trained_length, max_positions)? })
         };
         read().map_err(|error: Invalid| error.within(section))
     }
@@ -63,22 +78,22 @@ impl Rope {
         }
     }
 
-    pub fn rotary(&self, head_size: usize) -> Rotary {
+    pub fn rotary(&self) -> Rotary {
         let frequency = |pair: usize| {
             // In f32, as in training.
-            let plain = f64::from((self.theta as f32).powf((2 * pair) as f32 / head_size as f32).recip());
+            let plain = f64::from((self.theta as f32).powf((2 * pair) as f32 / self.width as f32).recip());
             let (factor, slowed_share) = match self.scaling {
                 Scaling::None => (1.0, 0.0),
                 Scaling::Linear { factor } => (factor, 1.0),
                 Scaling::Llama3 { factor, low_frequency_factor: low, high_frequency_factor: high, trained_length } => {
                     (factor, (high - trained_length as f64 * plain / TAU) / (high - low))
                 }
-                Scaling::Yarn(yarn) => (yarn.factor, yarn.ramp(pair, head_size, self.theta)),
+                Scaling::Yarn(yarn) => (yarn.factor, yarn.ramp(pair, self.width, self.theta)),
             };
             (plain + (plain / factor - plain) * slowed_share.clamp(0.0, 1.0)) as f32
         };
         let scale = if let Scaling::Yarn(yarn) = self.scaling { yarn.attention_factor as f32 } else { 1.0 };
-        Rotary { frequencies: (0..head_size / 2).map(frequency).collect(), scale }
+        Rotary { frequencies: (0..self.width / 2).map(frequency).collect(), scale }
     }
 }
 

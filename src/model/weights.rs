@@ -17,6 +17,8 @@ use crate::backend::{Bytes, DType, Stored, StoredLinear};
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
 const EMBEDDING: &str = "embed_tokens.weight";
+/// Those of a language model, of one that also has a vision tower, and of each without its head.
+const PREFIXES: [&str; 4] = ["model.", "model.language_model.", "", "language_model."];
 const HEAD: &str = "lm_head.weight";
 
 #[derive(Deserialize)]
@@ -43,7 +45,8 @@ impl Shard {
         let metadata: Metadata = serde_json::from_slice(&header)?;
         let expected = (8 + header_bytes).saturating_add(metadata.data_len() as u64);
         ensure!(file_bytes == expected, "it has {file_bytes} bytes, not {expected}");
-        Ok(Self { path: path.into(), bytes: Arc::new(Bytes::File(file)), data_start: 8 + header_bytes, metadata })
+        let bytes = Arc::new(Bytes::File { modified: file.metadata()?.modified()?, file });
+        Ok(Self { path: path.into(), bytes, data_start: 8 + header_bytes, metadata })
     }
 }
 
@@ -80,9 +83,13 @@ impl Weights {
         Ok(weights)
     }
 
-    /// `name` has no `model.` in front, since checkpoints of the bare decoder lack that.
+    pub fn has(&self, name: &str) -> bool {
+        matches!(self.find(name), Ok(Some(_)))
+    }
+
+    /// `name` has no prefix, since that differs between layouts.
     fn find(&self, name: &str) -> Result<Option<Stored>> {
-        let found = self.homes.get_key_value(&format!("model.{name}")).or_else(|| self.homes.get_key_value(name));
+        let found = PREFIXES.iter().find_map(|prefix| self.homes.get_key_value(&format!("{prefix}{name}")));
         let Some((name, &home)) = found else { return Ok(None) };
         let shard = &self.shards[home];
         let info = shard.metadata.info(name).context("a tensor left its shard")?;

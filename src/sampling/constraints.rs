@@ -17,7 +17,7 @@ pub struct Mask {
 }
 
 impl Mask {
-    fn open(environment: &Environment) -> Self {
+    pub fn open(environment: &Environment) -> Self {
         let known = environment.known();
         let mut mask = Self { known, allowed: None, banned: Vec::new(), count: known };
         mask.ban(environment.tokenizer.missing().iter().copied());

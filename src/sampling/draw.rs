@@ -1,6 +1,7 @@
 //! The draw: the argmax of `logit / temperature + gumbel(seed, choice, position, token)`.
 
 use super::edited::Edited;
+use super::truncate::Survivors;
 use crate::backend::{Candidate, Noise};
 
 /// A device's scores are within this of ours, relative to their size plus one.
@@ -14,6 +15,13 @@ pub struct Draw {
 }
 
 impl Draw {
+    pub fn among_survivors(&self, survivors: &Survivors, edited: &Edited) -> Candidate {
+        match survivors {
+            Survivors::Listed(candidates) => self.among(candidates.iter().copied()),
+            Survivors::All => self.among_all(edited),
+        }
+    }
+
     pub fn among(&self, candidates: impl Iterator<Item = Candidate>) -> Candidate {
         let Self { noise, best, .. } = *self;
         let scale = self.temperature.recip();
@@ -34,7 +42,7 @@ impl Draw {
 
     /// The untruncated draw. A device only proposes contenders, and the winner counts if no other token could reach its
     /// score.
-    pub fn among_all(&self, edited: &Edited) -> Candidate {
+    fn among_all(&self, edited: &Edited) -> Candidate {
         if let (all, true) = edited.proven() {
             return self.among(all.iter().copied());
         }

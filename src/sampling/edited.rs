@@ -12,7 +12,7 @@ use crate::backend::{Candidate, Row, Shortlist};
 pub const SORT_LIMIT: usize = 1024;
 
 pub struct Edited<'a> {
-    raw: Row<'a>,
+    pub raw: Row<'a>,
     mask: &'a Mask,
     changes: &'a Changes,
     /// The best tokens in order, as far as they are certain.

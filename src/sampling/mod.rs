@@ -5,6 +5,7 @@ mod constraints;
 mod draw;
 mod edited;
 pub mod grammar;
+mod masks;
 #[cfg(test)]
 mod naive;
 mod penalties;
@@ -20,13 +21,14 @@ mod truncate;
 use std::sync::Arc;
 
 pub use adaptive::AdaptiveConfig;
-use constraints::{Constraints, Outcome};
+use constraints::{Constraints, Mask, Outcome};
 use draw::Draw;
 use edited::Edited;
+pub use masks::{MaskLimits, MaskLogprobs, SamplingMask};
 use penalties::Changes;
 use phase::PhaseTracker;
 pub use phase::{Phase, Role, TagPair};
-pub use program::{Environment, Program};
+pub use program::{Environment, LogprobsMode, Program};
 use report::{DecidedBy, Distribution, TRACE_CANDIDATES};
 pub use report::{Logprob, Scores, Trace};
 use settings::{GREEDY_BELOW, Settings};
@@ -46,6 +48,10 @@ pub enum SamplingError {
     NothingLeft { position: usize, cause: String },
     #[error("the grammar failed: {0}")]
     Grammar(String),
+    #[error("the sampling masks pass the limit of {0} ids for one request (--max-mask-ids); truncate more")]
+    MasksTooLarge(usize),
+    #[error("the sampling masks of all open requests pass the limit of {0} ids (--max-total-mask-ids); try again")]
+    MasksFillServer(usize),
 }
 
 pub struct Decision {
@@ -53,6 +59,7 @@ pub struct Decision {
     pub role: Role,
     pub scores: Option<Scores>,
     pub trace: Option<Trace>,
+    pub mask: Option<SamplingMask>,
     /// The grammar can take nothing after this token.
     pub completes_grammar: bool,
 }
@@ -87,16 +94,21 @@ impl Sampler {
         }
     }
 
+    /// The prompt and the output.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
     pub fn output(&self) -> &[u32] {
         &self.tokens[self.prompt_length..]
     }
 
-    /// What the next position is likely to ask of its row. A wrong guess costs a download, and changes nothing.
-    pub fn needs(&self) -> Needs {
+    /// What the position `ahead` of the next is likely to ask of its row. A wrong guess costs a download, and changes
+    /// nothing.
+    pub fn needs(&self, ahead: usize) -> Needs {
         let program = &self.program;
-        let settings = program.schedule.resolve(self.output().len(), &self.phase);
+        let settings = program.schedule.resolve(self.output().len(), &self.phase, ahead);
         let is_open = settings.temperature >= GREEDY_BELOW && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
-        let is_untruncated = is_open && settings.top_p == 1.0 && settings.min_p == 0.0;
         let rewards =
             settings.repetition_penalty < 1.0 || settings.presence_penalty < 0.0 || settings.frequency_penalty < 0.0;
         let named: Vec<u32> = match program.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED) {
@@ -106,15 +118,16 @@ impl Sampler {
         };
         Needs {
             known: program.environment.known(),
-            temperature: settings.temperature,
-            mass: is_open && (settings.top_p < 1.0 || program.reports_processed),
-            noise: is_untruncated.then(|| self.noise()),
+            temperature: if settings.temperature < GREEDY_BELOW { 1.0 } else { settings.temperature },
+            mass: program.reports(LogprobsMode::Tempered)
+                || (is_open && (settings.top_p < 1.0 || program.reports(LogprobsMode::Processed))),
+            noise: settings.is_untruncated().then(|| self.noise(ahead)),
             named: if named.len() <= MAX_NAMED { named } else { Vec::new() },
         }
     }
 
-    fn noise(&self) -> Noise {
-        Noise::new(self.program.seed, self.choice, self.tokens.len())
+    pub fn noise(&self, ahead: usize) -> Noise {
+        Noise::new(self.program.seed, self.choice, self.tokens.len() + ahead)
     }
 
     fn changes(&self, settings: &Settings) -> Changes {
@@ -131,11 +144,27 @@ impl Sampler {
         )
     }
 
-    /// The next token, or `None` if the grammar is complete without one.
-    pub fn choose(&mut self, row: Row) -> Result<Option<Decision>, SamplingError> {
+    /// What would be drawn from a drafter's row, `ahead` positions after the next. It shares the noise of the real draw,
+    /// so similar rows give the same token. It ignores constraints.
+    pub fn guess(&self, row: Row, ahead: usize) -> Option<u32> {
+        let settings = self.program.schedule.resolve(self.output().len(), &self.phase, ahead);
+        let (mask, changes) = (Mask::open(&self.program.environment), self.changes(&settings));
+        let shortlist = row.shortlist(1, self.width(&settings, mask.is_open() && changes.is_empty()))?;
+        let edited = Edited::new(row, &shortlist, &mask, &changes);
+        let (best, temperature) = (*edited.best(1).first()?, settings.temperature);
+        if temperature < GREEDY_BELOW {
+            return Some(best.id);
+        }
+        let (survivors, _) = Truncation { edited: &edited, settings: &settings, temperature, best }.run(false);
+        Some(Draw { noise: self.noise(ahead), temperature, best }.among_survivors(&survivors, &edited).id)
+    }
+
+    /// The next token, or `None` if the grammar is complete without one. A `dictated` token replaces the one that is
+    /// drawn, and must not meet a grammar.
+    pub fn choose(&mut self, row: Row, dictated: Option<u32>) -> Result<Option<Decision>, SamplingError> {
         let program = Arc::clone(&self.program);
         let position = self.output().len();
-        let settings = program.schedule.resolve(position, &self.phase);
+        let settings = program.schedule.resolve(position, &self.phase, 0);
         let mask = match self.constraints.mask(&program, &self.phase, &self.tokens, position)? {
             Outcome::Mask(mask) => mask,
             Outcome::GrammarComplete => return Ok(None),
@@ -163,20 +192,21 @@ impl Sampler {
             }
             _ => (Survivors::Listed(vec![best]), None),
         };
-        let draw = Draw { noise: self.noise(), temperature, best };
-        let chosen = match &survivors {
-            Survivors::Listed(candidates) => draw.among(candidates.iter().copied()),
-            Survivors::All => draw.among_all(&edited),
+        let drawn = Draw { noise: self.noise(0), temperature, best }.among_survivors(&survivors, &edited);
+        let (chosen, decided_by) = match dictated {
+            Some(id) => (Candidate { id, logit: changes.adjust(id, row.logit(id)) }, DecidedBy::Forced),
+            None => (drawn, decided_by),
         };
+        let drawn_at = if decided_by == DecidedBy::Sample { temperature } else { 1.0 };
 
         let (role, completes_grammar) = self.emit(chosen.id)?;
         let raw = summary.map(|summary| (summary, Distribution::raw(shortlist, summary)));
-        let processed = (program.trace || program.reports_processed).then(|| {
-            Distribution::processed(&survivors, &edited, best, temperature.max(GREEDY_BELOW), self.reported())
-        });
-        let scores = program.logprobs.and_then(|count| match program.reports_processed {
-            true => processed.as_ref().map(|processed| processed.scores(chosen, count)),
-            false => {
+        let among = |survivors| Distribution::processed(survivors, &edited, best, drawn_at, self.reported());
+        let processed = (program.trace || program.reports(LogprobsMode::Processed)).then(|| among(&survivors));
+        let scores = program.logprobs.and_then(|count| match program.logprobs_mode {
+            Some(LogprobsMode::Processed) => processed.as_ref().map(|processed| processed.scores(chosen, count)),
+            Some(LogprobsMode::Tempered) => Some(among(&Survivors::All).scores(chosen, count)),
+            Some(LogprobsMode::Raw) | None => {
                 raw.as_ref().map(|(_, raw)| raw.scores(Candidate { logit: row.logit(chosen.id), ..chosen }, count))
             }
         });
@@ -192,7 +222,10 @@ impl Sampler {
             remaining: report::Remaining::new(mask.count(), remaining),
             decided_by,
         });
-        Ok(Some(Decision { id: chosen.id, role, scores, trace, completes_grammar }))
+        let survivors = if dictated.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };
+        let mask =
+            program.masks.map(|_| SamplingMask::new(&program, survivors, &edited, chosen, drawn_at)).transpose()?;
+        Ok(Some(Decision { id: chosen.id, role, scores, trace, mask, completes_grammar }))
     }
 
     /// How many of the best tokens are reported.

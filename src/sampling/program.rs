@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use llguidance::toktrie::SimpleVob;
 use serde::Deserialize;
 
 use super::AdaptiveConfig;
 use super::grammar::Grammar;
+use super::masks::{MaskLimits, MaskLogprobs};
 use super::phase::{Phase, Tags};
 use super::schedule::Schedule;
 use crate::fields::{Fields, Invalid};
@@ -26,6 +28,7 @@ pub struct Environment {
     pub whitespace: Vec<u32>,
     pub adaptive: AdaptiveConfig,
     pub force_greedy: bool,
+    pub mask_limits: MaskLimits,
 }
 
 impl Environment {
@@ -36,6 +39,7 @@ impl Environment {
             whitespace: (0..vocabulary as u32).filter(is_whitespace).collect(),
             adaptive: AdaptiveConfig::default(),
             force_greedy: false,
+            mask_limits: MaskLimits::new(None, None),
             tokenizer,
             vocabulary,
             end_tokens,
@@ -70,13 +74,15 @@ impl Environment {
     }
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
-enum LogprobsMode {
+pub enum LogprobsMode {
     #[serde(alias = "raw_logprobs")]
     Raw,
     #[serde(alias = "processed_logprobs")]
     Processed,
+    /// After constraints, penalties and temperature, with no truncation.
+    Tempered,
 }
 
 /// How the choices of one request are sampled.
@@ -86,6 +92,9 @@ pub struct Program {
     pub seed: i128,
     /// How many of the best tokens are reported beside the chosen one.
     pub logprobs: Option<usize>,
+    /// Raw unless it is set.
+    pub logprobs_mode: Option<LogprobsMode>,
+    pub masks: Option<MaskLogprobs>,
     pub trace: bool,
     pub grammar: Option<Grammar>,
     pub min_tokens: usize,
@@ -101,7 +110,8 @@ pub struct Program {
     pub(super) bad_words: Vec<Vec<u32>>,
     pub(super) adaptive: bool,
     pub(super) greedy_threshold: f64,
-    pub(super) reports_processed: bool,
+    /// How many ids its masks have had.
+    pub(super) mask_ids: AtomicUsize,
 }
 
 impl Program {
@@ -127,7 +137,9 @@ impl Program {
             bad_words: take_bad_words(fields, &environment.tokenizer)?,
             adaptive: fields.take_or("adaptive_sampling", false)?,
             greedy_threshold: fields.take_in("greedy_threshold", 0.0..=1.0)?.unwrap_or(0.0),
-            reports_processed: fields.take("logprobs_mode")? == Some(LogprobsMode::Processed),
+            logprobs_mode: fields.take("logprobs_mode")?,
+            masks: fields.take_or("return_sampling_mask", false)?.then_some(MaskLogprobs::Selected),
+            mask_ids: AtomicUsize::new(0),
         };
         if program.thinking_token_budget.is_some() {
             environment.tags.require(Phase::Thinking, "thinking_token_budget")?;
@@ -136,7 +148,7 @@ impl Program {
             environment.tags.require(Phase::Thinking, "min_thinking_tokens")?;
         }
         if environment.force_greedy {
-            program = Self { schedule: Schedule::greedy(), logit_bias: Vec::new(), adaptive: false, ..program };
+            (program.schedule, program.logit_bias, program.adaptive) = (Schedule::greedy(), Vec::new(), false);
         }
         Ok(program)
     }
@@ -153,7 +165,11 @@ impl Program {
     }
 
     pub(super) fn needs_summary(&self) -> bool {
-        self.trace || self.adaptive || (self.logprobs.is_some() && !self.reports_processed)
+        self.trace || self.adaptive || self.reports(LogprobsMode::Raw)
+    }
+
+    pub(super) fn reports(&self, mode: LogprobsMode) -> bool {
+        self.logprobs.is_some() && self.logprobs_mode.unwrap_or(LogprobsMode::Raw) == mode
     }
 
     pub(super) fn bias_of(&self, id: u32) -> f64 {

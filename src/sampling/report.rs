@@ -66,7 +66,14 @@ impl Distribution {
         Self { best: listed, origin: best.logit.into(), temperature, log_mass: mass.ln() }
     }
 
-    fn logprob(&self, Candidate { id, logit }: Candidate) -> Logprob {
+    /// Renormalised among `candidates`, which are in order. It lists none of them.
+    pub fn among(candidates: &[Candidate], edited: &Edited, temperature: f64) -> Self {
+        let logits: Vec<f32> = candidates.iter().map(|candidate| candidate.logit).collect();
+        let mass = edited.raw.with_logits(&logits).mass(logits[0], temperature as f32, f32::MIN);
+        Self { best: Vec::new(), origin: logits[0].into(), temperature, log_mass: mass.ln() }
+    }
+
+    pub fn logprob(&self, Candidate { id, logit }: Candidate) -> Logprob {
         let logprob = (f64::from(logit) - self.origin) / self.temperature - self.log_mass;
         Logprob { id, logprob: logprob.clamp(LEAST_LOGPROB, 0.0) as f32 }
     }

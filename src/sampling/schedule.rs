@@ -1,6 +1,7 @@
 //! Rules that change the settings by output position and by phase.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::phase::{Phase, PhaseTracker, Tags};
@@ -67,12 +68,35 @@ impl Schedule {
         Self { base: Settings { temperature: 0.0, ..Settings::default() }, rules: Vec::new() }
     }
 
-    pub fn resolve(&self, position: usize, tracker: &PhaseTracker) -> Cow<'_, Settings> {
+    /// Whether some position of `phase` among the first `length` is drawn from all tokens. With `has_phases`, a phase
+    /// may start anywhere.
+    pub fn may_be_untruncated(&self, phase: Phase, length: usize, has_phases: bool) -> bool {
+        let edges = |of: Option<Phase>| -> BTreeSet<usize> {
+            let rules = self.rules.iter().filter(|rule| rule.phase == of || !has_phases);
+            rules
+                .flat_map(|rule| [rule.positions.start, rule.positions.end])
+                .chain([0])
+                .filter(|&at| at < length)
+                .collect()
+        };
+        let (outer, inner) = (edges(None), edges(Some(phase)));
+        outer.iter().zip(outer.iter().skip(1).chain([&length])).any(|(&start, &end)| {
+            let mut in_phase = inner.range(if has_phases { 0 } else { start }..end);
+            in_phase.any(|&in_phase| self.resolve_at(start, phase, in_phase).is_untruncated())
+        })
+    }
+
+    /// The settings `ahead` positions from now, if the phase lasts.
+    pub fn resolve(&self, position: usize, tracker: &PhaseTracker, ahead: usize) -> Cow<'_, Settings> {
+        self.resolve_at(position + ahead, tracker.phase(), tracker.position() + ahead)
+    }
+
+    fn resolve_at(&self, position: usize, phase: Phase, in_phase: usize) -> Cow<'_, Settings> {
         let mut settings = Cow::Borrowed(&self.base);
         for rule in &self.rules {
             let applies = match rule.phase {
                 None => rule.positions.contains(&position),
-                Some(phase) => phase == tracker.phase() && rule.positions.contains(&tracker.position()),
+                Some(own) => own == phase && rule.positions.contains(&in_phase),
             };
             if applies {
                 rule.overrides.apply(settings.to_mut());

@@ -65,4 +65,10 @@ impl Settings {
     pub fn top_k(&self) -> Option<usize> {
         usize::try_from(self.top_k).ok().filter(|&k| k > 0)
     }
+
+    /// Whether a draw is among all tokens.
+    pub fn is_untruncated(&self) -> bool {
+        let is_uncut = self.top_k().is_none() && self.top_n_sigma == 0.0 && self.top_p == 1.0 && self.min_p == 0.0;
+        is_uncut && self.temperature >= GREEDY_BELOW
+    }
 }

@@ -30,7 +30,8 @@ static ENVIRONMENT: LazyLock<Arc<Environment>> = LazyLock::new(|| {
 
 fn program(request: &Value, logprobs: Option<usize>) -> Arc<Program> {
     let mut fields: Fields = serde_json::from_value(request.clone()).unwrap();
-    let program = Program { logprobs, ..Program::take(&mut fields, &ENVIRONMENT).unwrap() };
+    let mut program = Program::take(&mut fields, &ENVIRONMENT).unwrap();
+    program.logprobs = logprobs;
     fields.finish().unwrap();
     Arc::new(program)
 }
@@ -92,7 +93,7 @@ fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
                 ..Sampler::new(program(&request, logprobs), 0, prompt)
             };
             sampler
-                .choose(Row::new(&row, isas[case % isas.len()]))
+                .choose(Row::new(&row, isas[case % isas.len()]), None)
                 .ok()
                 .flatten()
                 .map(|decision| (decision.id, decision.scores))
@@ -143,7 +144,7 @@ fn a_nucleus_that_ends_exactly_at_a_tie_takes_the_lower_ids() {
     for (top_p, top_k) in [(0.3, 0), (0.7, 0), (0.3, 10), (0.7, 10)] {
         let program = program(&json!({ "top_p": top_p, "top_k": top_k, "logprobs_mode": "processed" }), Some(20));
         let best = Sampler::new(program, 0, &[0])
-            .choose(Row::new(&row, Isa::detect().unwrap()))
+            .choose(Row::new(&row, Isa::detect().unwrap()), None)
             .unwrap()
             .unwrap()
             .scores
@@ -159,8 +160,8 @@ fn a_logit_that_is_not_finite_is_found_anywhere_in_the_row() {
         for at in [0, 17, 800, VOCABULARY - 1] {
             let mut row = vec![0.0; VOCABULARY];
             row[at] = bad;
-            let outcome =
-                Sampler::new(program(&json!({ "allowed_token_ids": [5] }), None), 0, &[0]).choose(Row::new(&row, isa));
+            let outcome = Sampler::new(program(&json!({ "allowed_token_ids": [5] }), None), 0, &[0])
+                .choose(Row::new(&row, isa), None);
             assert!(matches!(outcome, Err(SamplingError::NotFinite)));
         }
     }
@@ -195,7 +196,7 @@ fn draws_follow_the_probabilities() {
         expected.iter().for_each(|(id, probability)| probabilities[cell(*id)] += probability);
         let (mut sampler, mut counts) = (Sampler::new(program(&request, None), 0, &[0]), vec![0; probabilities.len()]);
         (0..20_000).for_each(|_| {
-            counts[cell(sampler.choose(Row::new(&row, Isa::detect().unwrap())).unwrap().unwrap().id)] += 1
+            counts[cell(sampler.choose(Row::new(&row, Isa::detect().unwrap()), None).unwrap().unwrap().id)] += 1
         });
         assert_fits(&counts, &probabilities);
     }

@@ -123,6 +123,11 @@ impl Tokenizer {
         text.len() / self.longest_token
     }
 
+    /// A start of `text` that has its first `count` tokens, found without tokenizing.
+    pub fn enough_for<'a>(&self, text: &'a str, count: usize) -> &'a str {
+        &text[..text.ceil_char_boundary((count + 2) * self.longest_token)]
+    }
+
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
         self.inner.decode(ids, skip_special_tokens).map_err(Error::from_boxed)
     }
@@ -143,6 +148,10 @@ impl Tokenizer {
     /// One more than the last id. A model's vocabulary is often padded beyond it.
     pub fn size(&self) -> usize {
         self.bytes.len()
+    }
+
+    pub fn has_same_tokens(&self, other: &Self) -> bool {
+        self.bytes == other.bytes
     }
 
     pub fn missing(&self) -> &[u32] {

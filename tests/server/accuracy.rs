@@ -60,7 +60,11 @@ fn sixteen_bits_are_as_exact_as_transformers_bf16_on_every_instruction_set() {
 
 #[test]
 fn portable_decoding_of_forks_agrees_with_scoring() {
-    let server = Server::start(fixture("qwen3"), &["--backend", "portable", "--dtype", "f32"]);
+    ["qwen3", "qwen3.5"].into_iter().for_each(assert_decoding_agrees_with_scoring);
+}
+
+fn assert_decoding_agrees_with_scoring(family: &str) {
+    let server = Server::start(fixture(family), &["--backend", "portable", "--dtype", "f32"]);
     let request = json!({
         "prompt": [vec![7; 45], vec![9; 270], vec![5]], "n": 2, "max_tokens": 24, "seed": 1, "ignore_eos": true, "logprobs": 0,
         "return_token_ids": true,
@@ -75,7 +79,9 @@ fn portable_decoding_of_forks_agrees_with_scoring() {
 
 #[test]
 fn check_passes_and_names_the_oracle_that_it_skips() {
-    for (family, last_line) in FAMILIES.into_iter().zip([": ok", ": ok", "rope_scaling", ": ok", "biases"]) {
+    for (family, last_line) in
+        FAMILIES.into_iter().zip([": ok", ": ok", "rope_scaling", ": ok", "biases", "gated layers", "gated layers"])
+    {
         let output = sconce("check", fixture(family), &[]).output().unwrap();
         let report = String::from_utf8(output.stdout).unwrap();
         assert!(output.status.success() && report.trim_end().ends_with(last_line), "{family}: {report}");
@@ -85,11 +91,7 @@ fn check_passes_and_names_the_oracle_that_it_skips() {
 #[test]
 fn check_fails_when_f16_overflows() {
     let model = copy_fixture("llama");
-    let path = model.path().join("model.safetensors");
-    let mut tensors = candle_core::safetensors::load(&path, &candle_core::Device::Cpu).unwrap();
-    let values = tensors.get_mut("model.layers.0.self_attn.v_proj.weight").unwrap();
-    *values = (&*values * 1e5).unwrap();
-    candle_core::safetensors::save(&tensors, &path).unwrap();
+    scale_weights(model.path(), "layers.0.self_attn.v_proj", 1e5);
     let output = sconce("check", model.path(), &["--dtype", "f16"]).output().unwrap();
     assert!(!output.status.success() && String::from_utf8(output.stdout).unwrap().contains("FAILED"));
 }

@@ -82,6 +82,17 @@ fn the_draw_on_the_device_is_the_draw_over_the_whole_row() {
 }
 
 #[test]
+fn verifying_steps_replay_graphs_and_allocate_nothing() {
+    let config = r#"{"method": "mtp", "back_off": false}"#;
+    let server = serve("qwen3.5", &[], &["--speculative-config", config]);
+    let request = request(json!({ "prompt": "a", "n": 1 }));
+    (0..2).for_each(|_| drop(server.ask(COMPLETIONS, &request)));
+    let log = log_of(&server, &request);
+    assert!(log.contains("rows=4") && !log.contains("whole row") && !log.contains("allocated on the device"), "{log}");
+    assert!(log.matches("replaying a graph").count() >= log.matches("downloaded shortlists").count());
+}
+
+#[test]
 fn other_head_sizes_take_the_portable_back_end() {
     let server = serve("llama", &[], &[]);
     assert!(server.log().contains("this model has 16") && server.log().contains("portable back end, "));

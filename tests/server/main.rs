@@ -1,15 +1,21 @@
 //! Tests of the real binary over HTTP. They are one program, because each test program takes long to link.
 
 mod accuracy;
+mod admin;
 mod bad_requests;
 mod chat;
 mod clients_leaving;
 mod completions;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod generate;
 mod grammars;
+mod masks;
 mod recording;
+mod recurrent;
 mod reproducibility;
+mod rerank;
+mod speculation;
 mod stages;
 mod startup;
 mod support;

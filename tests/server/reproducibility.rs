@@ -1,6 +1,6 @@
 //! A request and its seed fix every bit, whatever else the server does.
 
-use sconce::internals::{BackendChoice, Capacity, Checkpoint, DTypeChoice, DeviceChoice, Hardware, Plan, Query};
+use sconce::internals::{Capacity, Checkpoint, DeviceChoice, Hardware, LoadChoice, Plan, Query};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -26,10 +26,7 @@ fn alone(server: &Server, requests: &[Value]) -> Vec<Value> {
 }
 
 fn together(server: &Server, requests: &[Value]) -> Vec<Value> {
-    std::thread::scope(|scope| {
-        let clients: Vec<_> = requests.chunks(1).map(|request| scope.spawn(|| alone(server, request))).collect();
-        clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
-    })
+    in_parallel(requests, |request| server.ask(COMPLETIONS, request)["choices"].take())
 }
 
 /// Returns the answers.
@@ -55,6 +52,11 @@ fn assert_reproducible(family: &str, isa: &str, extra: &Value) -> Vec<Value> {
     assert!(together(&cramped, &requests) == expected, "when preempted");
     cramped.await_log("preempted");
 
+    if family.starts_with("qwen3.5") {
+        let few_states = start(&["--state-cache-mib", "1", "--max-num-seqs", "100"]);
+        assert!(together(&few_states, &[&requests[..], &requests].concat())[..16] == expected, "with few states");
+    }
+
     for choice in expected.iter().flat_map(list) {
         let ids = [list(&choice["prompt_token_ids"]), list(&choice["token_ids"])].concat();
         let scored = warm.choice(&json!({ "prompt": ids, "echo": true, "max_tokens": 0, "logprobs": 2 }));
@@ -70,9 +72,16 @@ fn assert_reproducible(family: &str, isa: &str, extra: &Value) -> Vec<Value> {
 
 #[test]
 fn sixteen_requests_repeat_under_any_load() {
-    let setups = [("qwen3", ""), ("qwen3", "avx2"), ("qwen2", ""), ("llama-biased", "plain")];
-    // A GPU has no instruction sets to choose from, and its tuned kernels take only the first checkpoint's head size.
-    for (family, isa) in setups.into_iter().take(if device() == "cpu" { 4 } else { 1 }) {
+    let setups = [
+        ("qwen3", ""),
+        ("qwen3.5", ""),
+        ("qwen3", "avx2"),
+        ("qwen2", ""),
+        ("llama-biased", "plain"),
+        ("qwen3.5-text", "avx2"),
+    ];
+    // A GPU has no instruction sets to choose from, and its tuned kernels take only some head sizes.
+    for (family, isa) in setups.into_iter().take(if device() == "cpu" { 6 } else { 2 }) {
         let answers = assert_reproducible(family, isa, &json!({}));
         assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == OUTPUT));
         assert_ne!(answers[15][0]["token_ids"], answers[15][1]["token_ids"]);
@@ -81,13 +90,7 @@ fn sixteen_requests_repeat_under_any_load() {
 
 #[test]
 fn they_repeat_with_every_stage_on() {
-    let stages = json!({
-        "top_n_sigma": 3, "top_k": 200, "top_p": 0.98, "min_p": 0.001, "repetition_penalty": 1.1, "repetition_penalty_window": 50,
-        "presence_penalty": 0.2, "frequency_penalty": 0.1, "lz_penalty": 0.3, "dry_multiplier": 0.8, "logit_bias": { "70": 2, "71": -2 },
-        "bad_words": ["cat"], "allowed_token_ids": (0..330).collect::<Vec<_>>(), "min_tokens": 5, "adaptive_sampling": true,
-        "greedy_threshold": 0.1, "greedy_first_token": true, "sampling_schedule": [{ "positions": [10, 20], "temperature": 1.5 }],
-        "thinking_token_budget": 9, "min_thinking_tokens": 3, "trace": true,
-    });
+    let stages = every_stage();
     assert_reproducible("qwen3", "", &stages);
     assert_reproducible("qwen3", "", &with(&stages, json!({ "guided_regex": "([a-z]{1,6}[ ,])+" })));
 }
@@ -110,9 +113,10 @@ fn the_last_page_of_a_large_cache_is_like_the_first() {
 
     let checkpoint = Checkpoint::open(model.path().to_str().unwrap()).unwrap();
     let hardware = Hardware::open(DeviceChoice::Cpu, Some(1)).unwrap();
-    let (mut model, _) = hardware.load(&checkpoint, BackendChoice::Auto, DTypeChoice::Auto).unwrap();
+    let (mut model, _) =
+        hardware.load(&checkpoint.config, checkpoint.parts(false).unwrap(), LoadChoice::default()).unwrap();
     let last_page = (1 << 33) / model.page_bytes() + 1;
-    model.allocate_cache(Capacity { pages: last_page + 1, tokens: 9, sequences: 3, context: 3 }).unwrap();
+    model.allocate_cache(Capacity { pages: last_page + 1, states: 0, tokens: 9, sequences: 3, context: 3 }).unwrap();
     let mut plan = Plan::default();
     for (page, tokens) in [(0, [5, 6, 7]), (1, [8, 9, 9]), (last_page, [5, 6, 7])] {
         plan.push_span(&tokens, 0, &[page as u32], 1);

@@ -6,15 +6,6 @@ use serde_json::json;
 
 use crate::support::*;
 
-#[track_caller]
-fn assert_fails(model: impl AsRef<Path>, flags: &[&str], words: &[&str]) {
-    let output = sconce("serve", model, flags).output().unwrap();
-    let log = String::from_utf8(output.stderr).unwrap();
-    // On a GPU, a small head size is warned of first.
-    let lines = log.lines().filter(|line| !line.contains("tuned CUDA kernels")).count();
-    assert!(output.status.code() == Some(1) && lines == 1 && words.iter().all(|word| log.contains(word)), "{log}");
-}
-
 #[test]
 fn a_broken_checkpoint_is_one_line() {
     assert_fails("/no/such/folder", &[], &["/no/such/folder", "--model"]);
@@ -35,6 +26,7 @@ fn a_broken_checkpoint_is_one_line() {
 fn a_config_feature_that_is_missing_is_refused_by_name() {
     for (change, word) in [
         (json!({ "model_type": "mamba" }), "mamba"),
+        (json!({ "model_type": "qwen3_5_moe" }), "mixture of experts"),
         (json!({ "architectures": ["Qwen2ForSequenceClassification"] }), "Classification"),
         (json!({ "quantization_config": { "quant_method": "fp8" } }), "quantization_config"),
         (json!({ "use_sliding_window": true }), "use_sliding_window"),
@@ -152,7 +144,8 @@ fn the_shipped_configs_start() {
     let files: Vec<_> = Path::new("configs").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!files.is_empty());
     for file in files {
-        Server::start(fixture("qwen3"), &["--config", file.to_str().unwrap(), "--max-model-len", "64"])
-            .choice(&json!({ "prompt": "a" }));
+        let table = Table::constant(&[("yes", 1.0), ("no", 0.0)]);
+        let config = std::fs::read_to_string(file).unwrap();
+        table.serve_with_config(&config, &["--max-model-len", "64"]).choice(&json!({ "prompt": "a" }));
     }
 }

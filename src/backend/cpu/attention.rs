@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::cache::{Cache, KEY_PANELS, VALUE_DEPTH, Writer};
-use super::memory::{Disjoint, Rows};
+use super::memory::{Disjoint, Rows, copy_padded};
 use super::norm::Norm;
 use super::pool::Pool;
 use super::simd::{Dot, Kernel, LANES, Lanes, Target, Vector};
@@ -77,12 +77,7 @@ impl Attention<'_> {
         };
         pool.run(step.writes.len() * shape.kv_heads, write);
 
-        output.reshape(self.qkv.count(), shape.query_heads * shape.head_size);
-        for row in 0..output.count() {
-            output.start_row(row);
-        }
-        let stride = output.stride() * LANES;
-        let output = &Disjoint::new(output.vectors_mut().as_flattened_mut());
+        let (ref output, stride) = output.share(self.qkv.count(), shape.query_heads * shape.head_size);
         pool.run(step.reads.len() * shape.kv_heads, |task| {
             let (span, rows) = step.reads[task % step.reads.len()].clone();
             let (span, head) = (&step.spans[span], task / step.reads.len());
@@ -92,13 +87,11 @@ impl Attention<'_> {
         });
     }
 
-    /// Copies head `head` of a row of `qkv`, counting through queries, keys and values, and pads it with zeros.
+    /// Copies head `head` of a row of `qkv`, counting through queries, keys, values and gates, and pads it.
     #[inline(always)]
     fn load_head(&self, row: usize, head: usize, values: &mut [Lanes]) {
         let size = self.shape.head_size;
-        let (values, padding) = values.as_flattened_mut().split_at_mut(size);
-        values.copy_from_slice(&self.qkv.row(row)[head * size..][..size]);
-        padding.fill(0.0);
+        copy_padded(&self.qkv.row(row)[head * size..][..size], values);
     }
 
     #[inline(always)]
@@ -228,7 +221,7 @@ impl Kernel for (&Read<'_>, &mut Scratch) {
             read.weigh::<D>(block.clone(), scratch);
             read.add_values::<D>(block, scratch);
         }
-        read.store(scratch);
+        read.store::<D::Vector>(scratch);
     }
 }
 
@@ -349,15 +342,23 @@ impl Read<'_> {
     }
 
     #[inline(always)]
-    fn store(&self, scratch: &Scratch) {
-        let size = self.attention.shape.head_size;
+    fn store<V: Vector>(&self, scratch: &mut Scratch) {
+        let Attention { shape, qkv, .. } = self.attention;
+        let (size, sum_stride) = (shape.head_size, scratch.sums.stride());
         for (query, softmax) in scratch.softmax.iter().enumerate() {
             let (row, head) = self.locate(query);
+            let sums = &mut scratch.sums.vectors_mut()[query * sum_stride..][..scratch.head.len()];
+            if qkv.width() > shape.qkv_width() {
+                self.attention.load_head(row, shape.qkv_width() / size + head, &mut scratch.head);
+                for (sum, gate) in sums.iter_mut().zip(&scratch.head) {
+                    *sum = V::load(gate).sigmoid_times(V::load(sum)).lanes();
+                }
+            }
             let start = row * self.stride + head * size;
             // SAFETY: `Step::new` put each row in one run, and each head of a run is one task.
             let output = unsafe { self.output.slice(start..start + size) };
             let scale = softmax.total.recip();
-            for (output, sum) in output.iter_mut().zip(scratch.sums.row(query)) {
+            for (output, sum) in output.iter_mut().zip(sums.as_flattened()) {
                 *output = sum * scale;
             }
         }

@@ -131,17 +131,10 @@ impl Block<'_> {
                 Finish::Store => output.copy_from_slice(sums),
                 Finish::Gate => {
                     for (output, [gate, up]) in output.iter_mut().zip(sums.as_chunks().0) {
-                        *output = silu(V::load(gate)).mul(V::load(up)).lanes();
+                        *output = V::load(gate).silu().mul(V::load(up)).lanes();
                     }
                 }
             }
         }
     }
-}
-
-#[inline(always)]
-fn silu<V: Vector>(x: V) -> V {
-    // The floor keeps `exp` in its range; below it the result is as good as zero.
-    let x = V::splat(-87.0).max(x);
-    x.div(V::splat(1.0).add(V::splat(0.0).sub(x).exp()))
 }

@@ -90,6 +90,14 @@ impl Rows {
         &self.row_vectors(row).as_flattened()[..self.width]
     }
 
+    /// Gives it this shape, for threads that write single values, and returns the distance between rows too.
+    pub fn share(&mut self, count: usize, width: usize) -> (Disjoint<'_, f32>, usize) {
+        self.reshape(count, width);
+        let stride = self.stride() * LANES;
+        self.vectors_mut().as_flattened_mut().chunks_mut(stride).for_each(|row| row[width..].fill(0.0));
+        (Disjoint::new(self.vectors_mut().as_flattened_mut()), stride)
+    }
+
     /// Zeroes the padding and returns the rest.
     pub fn start_row(&mut self, row: usize) -> &mut [f32] {
         let (stride, width) = (self.stride(), self.width);
@@ -99,6 +107,14 @@ impl Rows {
     }
 }
 
+/// Fills `vectors` with `values` and then with zeros.
+#[inline(always)]
+pub fn copy_padded(values: &[f32], vectors: &mut [Lanes]) {
+    let (own, padding) = vectors.as_flattened_mut().split_at_mut(values.len());
+    own.copy_from_slice(values);
+    padding.fill(0.0);
+}
+
 /// A slice of which several threads write separate parts.
 pub struct Disjoint<'a, T> {
     start: *mut T,
@@ -106,12 +122,26 @@ pub struct Disjoint<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the only access is `slice`, whose callers keep their parts apart. That is like sending each a `&mut [T]`.
+// SAFETY: callers keep the parts that they write apart from all others. That is like sending each a `&mut [T]`, and
+// sharing asks for `T: Sync` where it happens.
 unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(items: &'a mut [T]) -> Self {
         Self { start: items.as_mut_ptr(), length: items.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    ///
+    /// No result of [`Disjoint::slice`] that overlaps `range` may be in use while this one is.
+    #[inline(always)]
+    pub unsafe fn shared(&self, range: Range<usize>) -> &'a [T]
+    where
+        T: Sync,
+    {
+        assert!(range.start <= range.end && range.end <= self.length);
+        // SAFETY: the range is in bounds, and the caller vouches that nobody writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
     }
 
     /// # Safety

@@ -5,6 +5,7 @@
 
 mod attention;
 mod cache;
+mod delta;
 #[cfg(feature = "internals")]
 pub mod limits;
 mod linear;
@@ -32,7 +33,10 @@ pub use pool::Pool;
 pub use simd::{Format, Isa};
 use simd::{Line, Target};
 
-use super::{AttentionShape, Backend, Capacity, DType, HeadNorms, Plan, Query, Rotary, Row, Stored, StoredLinear};
+use super::{
+    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, Plan, Query, Rotary, Row, Stored, StoredDelta,
+    StoredLinear,
+};
 
 pub struct Cpu {
     target: Target,
@@ -58,6 +62,8 @@ impl Backend for Cpu {
     type Rows = Rows;
     type Cache = Cache;
     type Step = Step;
+    type Delta = delta::Weights;
+    type States = delta::States;
 
     fn variant(&self) -> String {
         self.target.isa.to_string()
@@ -76,7 +82,11 @@ impl Backend for Cpu {
     }
 
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
-        Ok(Norm::new(&weight.read(DType::F32)?.to_vec1()?, epsilon))
+        Ok(Norm::new(&weight.values()?, epsilon))
+    }
+
+    fn load_delta(&self, shape: &DeltaShape, weights: &StoredDelta) -> Result<delta::Weights> {
+        delta::Weights::load(shape, weights)
     }
 
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
@@ -92,9 +102,21 @@ impl Backend for Cpu {
         Cache::new(*shape, capacity.pages)
     }
 
+    fn state_bytes(&self, shape: &DeltaShape) -> usize {
+        delta::Layout(*shape).state() * size_of::<Line>()
+    }
+
+    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<delta::States> {
+        delta::States::new(*shape, count)
+    }
+
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
         plan.copies.iter().for_each(|&copy| cache.copy_page(copy));
         Ok(Step::new(plan, rotary, &cache.layout.0))
+    }
+
+    fn begin_recurrences(&self, plan: &Plan, states: &mut delta::States) -> Result<()> {
+        states.begin(plan)
     }
 
     fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
@@ -128,6 +150,18 @@ impl Backend for Cpu {
         output: &mut Rows,
     ) -> Result<()> {
         Attention { step, shape: cache.layout.0, layer, norms, qkv }.run(self.target, &self.pool, cache, output);
+        Ok(())
+    }
+
+    fn gated_delta(
+        &self,
+        states: &mut delta::States,
+        layer: usize,
+        weights: &delta::Weights,
+        input: &Rows,
+        output: &mut Rows,
+    ) -> Result<()> {
+        states.run(self.target.isa, &self.pool, layer, weights, input, output);
         Ok(())
     }
 

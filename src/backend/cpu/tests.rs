@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::simd::{Dot, Kernel, Vector};
 use super::*;
-use crate::backend::trial::{assert_agree, attend, mlp, portable};
+use crate::backend::trial::{assert_agree, attend, mlp, portable, recur};
 
 fn tuned_backends(threads: usize) -> impl Iterator<Item = Cpu> {
     let pool = Arc::new(Pool::new(threads).unwrap());
@@ -39,6 +39,20 @@ proptest! {
             let rows = attend(&mut cpu, seed, shape, &lengths, 1000).unwrap();
             assert_agree(cpu.target.format, &rows, &expected).unwrap();
             prop_assert!(attend(&mut alone, seed, shape, &lengths, chunk).unwrap() == rows);
+        }
+    }
+
+    #[test]
+    fn gated_delta_agrees_and_ignores_how_a_sequence_is_cut(
+        seed: u64, key_heads in 1..3usize, group in 1..4usize, key_size in 4..40usize, value_size in 4..60usize,
+        taps in 2..6usize, lengths in prop::collection::vec(1..150usize, 1..4), chunk in 1..40usize,
+    ) {
+        let shape = DeltaShape { layers: 2, key_heads, value_heads: key_heads * group, key_size, value_size, taps };
+        let expected = recur(&mut portable(Isa::detect().unwrap()), seed, shape, &lengths, 100).unwrap();
+        for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
+            let rows = recur(&mut cpu, seed, shape, &lengths, 1000).unwrap();
+            assert_agree(cpu.target.format, &rows, &expected).unwrap();
+            prop_assert!(recur(&mut alone, seed, shape, &lengths, chunk).unwrap() == rows);
         }
     }
 }

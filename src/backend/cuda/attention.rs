@@ -79,6 +79,7 @@ pub struct Step {
     rows: usize,
     places: Address,
     rotary: Address,
+    pairs: usize,
     lists: Address,
 }
 
@@ -106,7 +107,7 @@ impl Cache {
             plan.tokens.len() <= self.capacity.tokens && plan.spans.len() <= self.capacity.sequences,
             "the step is too large"
         );
-        ensure!(rotary.frequencies.len() == self.shape.head_size / 2, "the rotation must cover the whole head");
+        ensure!(rotary.frequencies.len() <= self.shape.head_size / 2, "the rotation is wider than a head");
         if !copies.is_empty() {
             let list = [queue.list(&copies)?, copies.len() as u32];
             let arguments =
@@ -123,6 +124,7 @@ impl Cache {
             rows,
             places: queue.array(&places, rows, [PADDING; 2])?,
             rotary: queue.array(&rotary.frequencies, rotary.frequencies.len() + 1, rotary.scale)?,
+            pairs: rotary.frequencies.len(),
             lists: queue.array(&lists, lists.len(), 0)?,
         })
     }
@@ -158,8 +160,10 @@ impl Cache {
 
     /// `norms` are those of queries and keys, or null.
     pub fn attend(&self, queue: &mut Queue, step: &Step, layer: usize, norms: [Address; 2], qkv: View, output: View) {
-        let AttentionShape { layers, query_heads, kv_heads, head_size } = self.shape;
-        assert!(layer < layers && qkv.rows == step.rows && qkv.width == (query_heads + 2 * kv_heads) * head_size);
+        let AttentionShape { layers, query_heads, kv_heads, .. } = self.shape;
+        let gate_width = qkv.width - self.shape.qkv_width();
+        assert!(layer < layers && qkv.rows == step.rows && [0, output.width].contains(&gate_width));
+        let gates = if gate_width == 0 { 0 } else { qkv.address + 4 * self.shape.qkv_width() as u64 };
         let page_values = page_bytes(&self.shape) as u64 / 2;
         let cache = self.pages.address + (layer * page_bytes(&self.shape) / layers) as u64;
         let (queries, partials, data) = (self.queries.address, self.partials.address, queue.lists());
@@ -171,18 +175,20 @@ impl Cache {
             qkv.stride() as u64,
             step.places,
             step.rotary,
+            step.pairs as u64,
             norms[0],
             norms[1],
             queries,
             cache,
             page_values,
         ];
+        let finish = [data, step.lists, partials, gates, qkv.stride() as u64, output.address];
         // SAFETY: `begin` held the plan to the capacity that the scratch was made for, and the sizes were checked
         // above.
         unsafe {
             queue.launch(Kernel::RotateAndStore, head_grid, THREADS, rotate);
             queue.launch(Kernel::Attend, job_grid, THREADS, [data, step.lists, queries, cache, page_values, partials]);
-            queue.launch(Kernel::FinishAttention, job_grid, THREADS, [data, step.lists, partials, output.address]);
+            queue.launch(Kernel::FinishAttention, job_grid, THREADS, finish);
         }
     }
 }

@@ -9,13 +9,14 @@ use candle_core::cuda::cudarc::driver::{CudaContext, CudaStream, result, sys};
 use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
 
 /// In the order in which they build on each other.
-const SOURCES: [&str; 8] = [
+const SOURCES: [&str; 9] = [
     include_str!("kernels/common.cu"),
     include_str!("kernels/rows.cu"),
     include_str!("kernels/norm.cu"),
     include_str!("kernels/activation.cu"),
     include_str!("kernels/cache.cu"),
     include_str!("kernels/attention.cu"),
+    include_str!("kernels/delta.cu"),
     include_str!("kernels/matmul.cu"),
     include_str!("kernels/report.cu"),
 ];
@@ -41,6 +42,7 @@ kernels! {
     RotateAndStore = "rotate_and_store",
     Attend = "attend",
     FinishAttention = "finish_attention",
+    GatedDelta = "gated_delta",
     Matmul16x8 = "matmul_16x8",
     Matmul32x32 = "matmul_32x32",
     Matmul64x64 = "matmul_64x64",

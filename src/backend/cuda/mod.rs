@@ -1,6 +1,7 @@
 //! The tuned CUDA back end. Operations only queue launches; a step runs, as one graph, when its result is needed.
 
 mod attention;
+mod delta;
 mod gpu;
 mod matmul;
 mod queue;
@@ -26,7 +27,8 @@ use super::cpu::{Format, Isa};
 use super::device::Device;
 use super::remote::{Download, Remote};
 use super::{
-    AttentionShape, Backend, Capacity, DType, HeadNorms, MAX_NAMED, Plan, Query, Rotary, Row, Stored, StoredLinear,
+    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, MAX_NAMED, Plan, Query, Rotary, Row, Stored, StoredDelta,
+    StoredLinear,
 };
 
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];
@@ -55,12 +57,17 @@ pub struct Cuda {
 /// The weight, and then the epsilon.
 pub struct Norm(Buffer);
 
-fn macros(shape: &AttentionShape, format: Format) -> [(&'static str, usize); 7] {
+fn macros(shape: &AttentionShape, delta: &DeltaShape, format: Format) -> [(&'static str, usize); 12] {
     [
         ("IS_BF16", usize::from(format == Format::Bf16)),
         ("HEAD_SIZE", shape.head_size),
         ("QUERY_HEADS", shape.query_heads),
         ("KV_HEADS", shape.kv_heads),
+        ("KEY_HEADS", delta.key_heads),
+        ("VALUE_HEADS", delta.value_heads),
+        ("KEY_SIZE", delta.key_size),
+        ("VALUE_SIZE", delta.value_size),
+        ("TAPS", delta.taps),
         ("SEGMENT_PAGES", attention::SEGMENT_PAGES),
         ("LIST_ROOM", report::LIST_ROOM),
         ("NAMED_ROOM", MAX_NAMED),
@@ -69,14 +76,22 @@ fn macros(shape: &AttentionShape, format: Format) -> [(&'static str, usize); 7] 
 
 impl Cuda {
     /// Compiles the kernels for this shape, and checks them against the portable back end.
-    pub fn open(device: &Device, shape: &AttentionShape, format: Format, isa: Isa) -> Result<Self> {
+    pub fn open(
+        device: &Device,
+        shape: &AttentionShape,
+        delta: Option<&DeltaShape>,
+        format: Format,
+        isa: Isa,
+    ) -> Result<Self> {
         let stream = device.as_cuda_device()?.cuda_stream();
         let ((major, minor), size) = (stream.context().compute_capability()?, shape.head_size);
         ensure!(major >= 8, "they need compute capability 8.0, and this card has {major}.{minor}");
         ensure!(HEAD_SIZES.contains(&size), "they take head sizes of {HEAD_SIZES:?}, and this model has {size}");
-        let gpu = Arc::new(Gpu::open(stream.context(), &gpu::compile(&macros(shape, format))?)?);
+        delta.map_or(Ok(()), delta::check_shape)?;
+        let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&delta::SMALLEST), format))?;
+        let gpu = Arc::new(Gpu::open(stream.context(), &ptx)?);
         let checked = |method| Self::new(&gpu, format, isa, Some(method), true);
-        self_check::run([checked(Method::Cublas)?, checked(Method::Own)?], shape)?;
+        self_check::run([checked(Method::Cublas)?, checked(Method::Own)?], shape, delta)?;
         let method = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
             Ok("cublas") => Some(Method::Cublas),
             Ok("own") => Some(Method::Own),
@@ -103,10 +118,10 @@ impl Cuda {
         })
     }
 
-    /// A row takes a token, a place and two selections, and a query eight words and a selection. The rest is for small
+    /// A row takes a token, a place and three selections, and a query eight words and a selection. The rest is for small
     /// arrays.
     fn array_words(rows: usize) -> usize {
-        5 * rows + 9 * Self::LOGIT_ROWS + 4096
+        6 * rows + 9 * Self::LOGIT_ROWS + 4096
     }
 
     fn load(&self, parts: &[StoredLinear], most_rows: usize) -> Result<Matrix> {
@@ -119,6 +134,17 @@ impl Cuda {
 
     fn reshape(&self, output: &mut Rows, rows: usize, width: usize, precision: Precision) -> Result<View> {
         output.reshape(&self.gpu, rows, width, precision, self.most_rows.get())
+    }
+
+    /// Copies these rows of a narrow table.
+    fn widen(&self, table: View, rows: &[u32], output: &mut Rows) -> Result<()> {
+        ensure!(rows.iter().all(|&row| (row as usize) < table.rows), "a token or a row does not exist");
+        let output = self.reshape(output, pad_rows(rows.len()), table.width, Precision::Wide)?;
+        let queue = &mut self.queue.borrow_mut();
+        let arguments = [table.address, queue.array(rows, output.rows, 0)?, output.address, output.stride() as u64];
+        // SAFETY: the rows are in the table, which has the output's stride.
+        unsafe { queue.launch(Kernel::Embed, [output.rows, 1], ROW_THREADS, arguments) };
+        Ok(())
     }
 
     /// `output` has the input's rows and the matrix's outputs.
@@ -151,6 +177,8 @@ impl Backend for Cuda {
     type Rows = Rows;
     type Cache = Cache;
     type Step = Step;
+    type Delta = Buffer;
+    type States = delta::States;
     const LOGIT_ROWS: usize = 256;
     const PREPARES_ROWS: bool = true;
 
@@ -175,10 +203,15 @@ impl Backend for Cuda {
     }
 
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
-        Ok(Norm(Buffer::holding(&self.gpu, &[weight.read(DType::F32)?.to_vec1()?, vec![epsilon]].concat())?))
+        Ok(Norm(Buffer::holding(&self.gpu, &[weight.values()?, vec![epsilon]].concat())?))
+    }
+
+    fn load_delta(&self, _: &DeltaShape, weights: &StoredDelta) -> Result<Buffer> {
+        delta::load(&self.gpu, weights)
     }
 
     fn finish_loading(&mut self) -> Result<()> {
+        self.queue.get_mut().forget_graphs();
         if self.method.is_none() {
             let keeps_bits =
                 matmul::cublas_keeps_bits(&self.gpu, self.queue.get_mut(), self.shapes.get_mut(), self.format)?;
@@ -197,9 +230,18 @@ impl Backend for Cuda {
 
     fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
         self.most_rows.set(pad_rows(capacity.tokens));
-        let list_words = attention::list_words(shape, capacity) + Self::LOGIT_ROWS * MAX_NAMED;
+        let list_words =
+            attention::list_words(shape, capacity) + delta::list_words(capacity) + Self::LOGIT_ROWS * MAX_NAMED;
         self.queue.borrow_mut().resize(Self::array_words(self.most_rows.get()), list_words)?;
         Cache::new(&self.gpu, *shape, capacity)
+    }
+
+    fn state_bytes(&self, shape: &DeltaShape) -> usize {
+        delta::state_bytes(shape)
+    }
+
+    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<delta::States> {
+        delta::States::new(&self.gpu, *shape, count)
     }
 
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
@@ -208,15 +250,13 @@ impl Backend for Cuda {
         cache.begin(queue, plan, rotary)
     }
 
+    fn begin_recurrences(&self, plan: &Plan, states: &mut delta::States) -> Result<()> {
+        states.begin(&mut self.queue.borrow_mut(), plan)
+    }
+
     fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
-        ensure!(tokens.iter().all(|&token| (token as usize) < table.outputs), "a token is outside the vocabulary");
-        let output = self.reshape(output, pad_rows(tokens.len()), table.inputs, Precision::Wide)?;
-        let queue = &mut self.queue.borrow_mut();
-        let arguments =
-            [table.weight.address, queue.array(tokens, output.rows, 0)?, output.address, output.stride() as u64];
-        // SAFETY: the tokens are rows of the table, which has the output's stride.
-        unsafe { queue.launch(Kernel::Embed, [output.rows, 1], ROW_THREADS, arguments) };
-        Ok(())
+        let (address, precision) = (table.weight.address, Precision::Narrow);
+        self.widen(View { address, rows: table.outputs, width: table.inputs, precision }, tokens, output)
     }
 
     fn add_norm(&self, residual: &mut Rows, update: Option<&Rows>, norm: &Norm, output: &mut Rows) -> Result<()> {
@@ -277,6 +317,19 @@ impl Backend for Cuda {
         Ok(())
     }
 
+    fn gated_delta(
+        &self,
+        states: &mut delta::States,
+        layer: usize,
+        weights: &Buffer,
+        input: &Rows,
+        output: &mut Rows,
+    ) -> Result<()> {
+        let output = self.reshape(output, input.view.rows, states.shape.output_width(), Precision::Narrow)?;
+        states.run(&mut self.queue.borrow_mut(), layer, weights, input.view.expect(Precision::Wide), output);
+        Ok(())
+    }
+
     fn select(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
         let input = input.view;
         ensure!(rows.iter().all(|&row| (row as usize) < input.rows), "a selected row does not exist");
@@ -287,6 +340,10 @@ impl Backend for Cuda {
         // SAFETY: the rows exist, and both views have the same row size.
         unsafe { queue.launch(Kernel::SelectRows, [output.rows, 1], ROW_THREADS, arguments) };
         Ok(())
+    }
+
+    fn select_as_residual(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
+        self.widen(input.view.expect(Precision::Narrow), rows, output)
     }
 
     fn finish_without_head(&self) -> Result<()> {

@@ -14,7 +14,7 @@ use rustc_hash::FxBuildHasher;
 use super::gpu::{Address, Buffer, Gpu, Kernel, Pinned};
 use super::matmul::{Blas, Product};
 
-const MAX_ARGUMENTS: usize = 9;
+const MAX_ARGUMENTS: usize = 10;
 const KEPT_GRAPHS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -70,9 +70,13 @@ impl Queue {
         })
     }
 
+    pub fn forget_graphs(&mut self) {
+        self.graphs.iter_mut().for_each(LruCache::clear);
+    }
+
     /// Makes room for larger steps, and forgets all that refers to the old room.
     pub fn resize(&mut self, array_words: usize, list_words: usize) -> Result<()> {
-        self.graphs.iter_mut().for_each(LruCache::clear);
+        self.forget_graphs();
         self.staging = Staging::new(&self.gpu, array_words, list_words)?;
         self.launches.clear();
         Ok(())

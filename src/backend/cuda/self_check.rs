@@ -4,10 +4,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::Cuda;
 use crate::backend::trial::{self, assert_agree};
-use crate::backend::{AttentionShape, Backend, Needs, Noise, Query};
+use crate::backend::{AttentionShape, Backend, DeltaShape, Needs, Noise, Query};
 
 /// `candidates` has a back end for each matmul.
-pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape) -> Result<()> {
+pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape, delta: Option<&DeltaShape>) -> Result<()> {
     let (format, mut portable) = (candidates[0].format, trial::portable(candidates[0].isa));
     // One size for each tile of our matmul.
     for rows in [260, 40, 3] {
@@ -22,6 +22,11 @@ pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape) -> Result<()> {
     let expected = trial::attend(&mut portable, 0, shape, &[131, 5], 130)?;
     assert_agree(format, &trial::attend(cuda, 0, shape, &[131, 5], 130)?, &expected)
         .context("the attention disagrees")?;
+    if let Some(shape) = delta.map(|delta| DeltaShape { layers: 2, ..*delta }) {
+        let expected = trial::recur(&mut portable, 0, shape, &[21, 2], 19)?;
+        assert_agree(format, &trial::recur(cuda, 0, shape, &[21, 2], 19)?, &expected)
+            .context("the gated delta layers disagree")?;
+    }
     check_reports(cuda, 0, 3000).context("the shortlists disagree")
 }
 

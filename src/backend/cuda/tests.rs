@@ -13,11 +13,21 @@ fn shapes() -> impl Iterator<Item = (AttentionShape, Format)> {
     SHAPES.map(shape).into_iter().zip([Format::Bf16, Format::F16].into_iter().cycle())
 }
 
+/// The published heads, and small ones with several value heads for each key head.
+const DELTA_SHAPES: [DeltaShape; 2] = [
+    DeltaShape { layers: 2, key_heads: 1, value_heads: 1, key_size: 128, value_size: 128, taps: 4 },
+    DeltaShape { layers: 2, key_heads: 2, value_heads: 6, key_size: 48, value_size: 16, taps: 3 },
+];
+
 fn backend(shape: &AttentionShape, format: Format, method: Method) -> Cuda {
+    backend_with(shape, &delta::SMALLEST, format, method)
+}
+
+fn backend_with(shape: &AttentionShape, delta: &DeltaShape, format: Format, method: Method) -> Cuda {
     let device = Device::new_cuda(0).unwrap();
     let gpu = Gpu::open(
         device.as_cuda_device().unwrap().cuda_stream().context(),
-        &gpu::compile(&macros(shape, format)).unwrap(),
+        &gpu::compile(&macros(shape, delta, format)).unwrap(),
     );
     Cuda::new(&Arc::new(gpu.unwrap()), format, Isa::detect().unwrap(), Some(method), true).unwrap()
 }
@@ -56,6 +66,20 @@ fn attention_agrees_and_ignores_how_a_sequence_is_cut_or_split() {
 }
 
 #[test]
+fn gated_delta_agrees_and_ignores_how_a_sequence_is_cut() {
+    for ((shape, format), delta) in shapes().zip(DELTA_SHAPES) {
+        let lengths = [70, 1, 17];
+        let expected = trial::recur(&mut trial::portable(Isa::detect().unwrap()), 1, delta, &lengths, 100).unwrap();
+        let mut cuda = backend_with(&shape, &delta, format, Method::Own);
+        let rows = trial::recur(&mut cuda, 1, delta, &lengths, 1000).unwrap();
+        assert_agree(format, &rows, &expected).unwrap();
+        for chunk in [1, 9] {
+            assert!(trial::recur(&mut cuda, 1, delta, &lengths, chunk).unwrap() == rows);
+        }
+    }
+}
+
+#[test]
 fn reports_agree_with_whole_rows() {
     let (shape, format) = shapes().next().unwrap();
     let mut cuda = backend(&shape, format, Method::Cublas);
@@ -67,14 +91,15 @@ fn reports_agree_with_whole_rows() {
 #[test]
 fn no_kernel_spills_registers() {
     let folder = tempfile::tempdir().unwrap();
-    for (shape, format) in shapes() {
-        std::fs::write(folder.path().join("kernels.ptx"), gpu::compile(&macros(&shape, format)).unwrap()).unwrap();
+    for ((shape, format), delta) in shapes().zip(DELTA_SHAPES.iter().cycle()) {
+        std::fs::write(folder.path().join("kernels.ptx"), gpu::compile(&macros(&shape, delta, format)).unwrap())
+            .unwrap();
         for card in ["sm_80", "sm_90"] {
             let output = Command::new("ptxas").args(["-v", "-arch", card, "kernels.ptx"]).current_dir(&folder).output();
             let report = String::from_utf8(output.expect("the toolkit's ptxas is on the PATH").stderr).unwrap();
             let spills: Vec<_> = report.lines().filter(|line| line.contains("spill")).collect();
             assert!(
-                spills.len() >= 13
+                spills.len() >= 14
                     && spills.iter().all(|line| line.contains(" 0 bytes spill stores, 0 bytes spill loads")),
                 "{report}"
             );

@@ -174,12 +174,24 @@ impl Step {
         }
         let queries = (queries / (head_size as f64).sqrt())?;
         let outputs = self.batches.iter().map(|batch| batch.attend(&queries, tables, &cache.shape));
-        gather_rows(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?, &self.order)
+        let output = gather_rows(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?, &self.order)?;
+        if qkv.dim(1)? == cache.shape.qkv_width() {
+            return Ok(output);
+        }
+        let gates = qkv.narrow(1, cache.shape.qkv_width(), query_heads * head_size)?.contiguous()?;
+        Ok((output * candle_nn::ops::sigmoid(&gates)?)?)
     }
 
     fn rotate(&self, heads: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
         let heads = heads.contiguous()?;
         let heads = norm.map_or(Ok(heads.clone()), |norm| norm.apply(&heads))?;
-        Ok(candle_nn::rotary_emb::rope_thd(&heads.unsqueeze(0)?, &self.cosines, &self.sines)?.squeeze(0)?)
+        let (size, turned) = (heads.dim(2)?, 2 * self.cosines.dim(1)?);
+        let first = heads.narrow(2, 0, turned)?.contiguous()?.unsqueeze(0)?;
+        let first = candle_nn::rotary_emb::rope_thd(&first, &self.cosines, &self.sines)?.squeeze(0)?;
+        Ok(if turned == size {
+            first
+        } else {
+            Tensor::cat(&[first, heads.narrow(2, turned, size - turned)?.contiguous()?], 2)?
+        })
     }
 }

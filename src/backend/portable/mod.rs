@@ -4,6 +4,7 @@
 //! Weights and cache have the chosen dtype. Activations are f32 between matmuls.
 
 mod attention;
+mod delta;
 mod metal_rules;
 
 use anyhow::{Context, Result};
@@ -13,7 +14,8 @@ use metal_rules::{gather_rows, matmul};
 
 use super::cpu::Isa;
 use super::{
-    AttentionShape, Backend, Capacity, HeadNorms, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored, StoredLinear,
+    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored,
+    StoredDelta, StoredLinear,
 };
 
 pub struct Portable {
@@ -71,6 +73,11 @@ impl Portable {
         Self { device, dtype, isa, logits: Vec::new() }
     }
 
+    /// Metal rounds each buffer up to a power of two.
+    fn rounding(&self) -> usize {
+        if self.device.is_metal() { 2 } else { 1 }
+    }
+
     fn upload(&self, parts: impl Iterator<Item = Result<Tensor>>) -> Result<Tensor> {
         Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?.to_device(&self.device)?)
     }
@@ -82,6 +89,8 @@ impl Backend for Portable {
     type Rows = Rows;
     type Cache = Cache;
     type Step = Step;
+    type Delta = delta::Weights;
+    type States = delta::States;
 
     fn variant(&self) -> String {
         self.isa.to_string()
@@ -107,10 +116,12 @@ impl Backend for Portable {
         Ok(Norm { weight: weight.read(DType::F32)?.to_device(&self.device)?, epsilon })
     }
 
+    fn load_delta(&self, _: &DeltaShape, weights: &StoredDelta) -> Result<delta::Weights> {
+        delta::Weights::load(weights, &self.device)
+    }
+
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
-        // Metal rounds each buffer up to a power of two.
-        let rounding = if self.device.is_metal() { 2 } else { 1 };
-        rounding * 2 * shape.layers * PAGE_TOKENS * shape.kv_heads * shape.head_size * self.dtype.size_in_bytes()
+        self.rounding() * 2 * shape.layers * PAGE_TOKENS * shape.kv_heads * shape.head_size * self.dtype.size_in_bytes()
     }
 
     fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize {
@@ -121,8 +132,20 @@ impl Backend for Portable {
         Cache::new(*shape, capacity.pages, self.dtype, &self.device)
     }
 
+    fn state_bytes(&self, shape: &DeltaShape) -> usize {
+        self.rounding() * delta::state_values(shape) * size_of::<f32>()
+    }
+
+    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<delta::States> {
+        delta::States::new(*shape, count, &self.device)
+    }
+
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
         Step::new(plan, rotary, cache, &self.device)
+    }
+
+    fn begin_recurrences(&self, plan: &Plan, states: &mut delta::States) -> Result<()> {
+        states.begin(plan, &self.device)
     }
 
     fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
@@ -155,6 +178,17 @@ impl Backend for Portable {
         output: &mut Rows,
     ) -> Result<()> {
         output.set(step.attend(cache, layer, norms, qkv.tensor()?)?)
+    }
+
+    fn gated_delta(
+        &self,
+        states: &mut delta::States,
+        layer: usize,
+        weights: &delta::Weights,
+        input: &Rows,
+        output: &mut Rows,
+    ) -> Result<()> {
+        output.set(states.run(layer, weights, input.tensor()?)?)
     }
 
     fn select(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {

@@ -5,18 +5,21 @@
 
 mod table;
 
+use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use candle_core::{Device, Tensor};
 use serde_json::{Value, json};
 pub use table::Table;
 
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
-pub const FAMILIES: [&str; 5] = ["qwen3", "qwen2", "qwen2-yarn", "llama", "llama-biased"];
+pub const GENERATE: &str = "/generate";
+pub const FAMILIES: [&str; 7] = ["qwen3", "qwen2", "qwen2-yarn", "llama", "llama-biased", "qwen3.5", "qwen3.5-text"];
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(600);
 
@@ -31,10 +34,63 @@ pub fn read_json(path: impl AsRef<Path>) -> Value {
 /// A copy of a fixture that a test may change.
 pub fn copy_fixture(name: &str) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for entry in fixture(name).read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
-    }
+    copy_fixture_to(name, folder.path());
     folder
+}
+
+pub fn copy_fixture_to(name: &str, folder: &Path) {
+    std::fs::create_dir_all(folder).unwrap();
+    for entry in fixture(name).read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(entry.path(), folder.join(entry.file_name())).unwrap();
+    }
+}
+
+pub fn edit_weights(folder: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor>)) {
+    let path = folder.join("model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&path, &Device::Cpu).unwrap();
+    edit(&mut tensors);
+    candle_core::safetensors::save(&tensors, &path).unwrap();
+}
+
+pub fn scale_weights(folder: &Path, name_part: &str, factor: f64) {
+    edit_weights(folder, |tensors| {
+        let named = tensors.iter_mut().filter(|(name, _)| name.contains(name_part));
+        assert!(named.map(|(_, tensor)| *tensor = (&*tensor * factor).unwrap()).count() > 0);
+    });
+}
+
+/// Start-up ends with one line that has these words.
+#[track_caller]
+pub fn assert_fails(model: impl AsRef<Path>, flags: &[&str], words: &[&str]) {
+    let output = sconce("serve", model, flags).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    // On a GPU, a small head size is warned of first.
+    let lines = log.lines().filter(|line| !line.contains("tuned CUDA kernels")).count();
+    assert!(output.status.code() == Some(1) && lines == 1 && words.iter().all(|word| log.contains(word)), "{log}");
+}
+
+/// Each request from a client of its own, all at once.
+pub fn in_parallel<T: Sync>(requests: &[T], send: impl Fn(&T) -> Value + Sync) -> Vec<Value> {
+    std::thread::scope(|scope| {
+        let clients: Vec<_> = requests.iter().map(|request| scope.spawn(|| send(request))).collect();
+        clients.into_iter().map(|client| client.join().unwrap()).collect()
+    })
+}
+
+/// Token ids with no pattern that a model could follow.
+pub fn ids(length: usize, variant: usize) -> Vec<usize> {
+    (0..length).map(|at| 3 + (at * at + at * variant) % 293).collect()
+}
+
+/// Settings that make every stage of the pipeline do something.
+pub fn every_stage() -> Value {
+    json!({
+        "top_n_sigma": 3, "top_k": 200, "top_p": 0.98, "min_p": 0.001, "repetition_penalty": 1.1, "repetition_penalty_window": 50,
+        "presence_penalty": 0.2, "frequency_penalty": 0.1, "lz_penalty": 0.3, "dry_multiplier": 0.8, "logit_bias": { "70": 2, "71": -2 },
+        "bad_words": ["cat"], "allowed_token_ids": (0..330).collect::<Vec<_>>(), "min_tokens": 5, "adaptive_sampling": true,
+        "greedy_threshold": 0.1, "greedy_first_token": true, "sampling_schedule": [{ "positions": [10, 20], "temperature": 1.5 }],
+        "thinking_token_budget": 9, "min_thinking_tokens": 3, "trace": true, "return_sampling_mask": true,
+    })
 }
 
 /// `base` with the fields of `more`.
@@ -128,6 +184,38 @@ impl Server {
     pub fn get(&self, route: &str) -> (u16, Value) {
         let mut response = self.agent.get(format!("http://{}{route}", self.address)).call().unwrap();
         (response.status().as_u16(), response.body_mut().read_json().unwrap())
+    }
+
+    /// The status, the headers and the body.
+    pub fn send(
+        &self,
+        method: &str,
+        route: &str,
+        headers: &[(&str, &str)],
+        body: &str,
+    ) -> ureq::http::Response<String> {
+        let request = ureq::http::Request::builder().method(method).uri(format!("http://{}{route}", self.address));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let response = match body {
+            "" => self.agent.run(request.body(()).unwrap()),
+            _ => self.agent.run(request.body(body).unwrap()),
+        };
+        response.unwrap().map(|mut body| body.read_to_string().unwrap())
+    }
+
+    /// The chunks of a stream, as they arrive.
+    pub fn open_stream(&self, route: &str, body: &Value) -> impl Iterator<Item = Value> + use<> {
+        let body = with(body, json!({ "stream": true })).to_string();
+        let response = self.agent.post(format!("http://{}{route}", self.address)).send(body).unwrap();
+        assert_eq!(response.status(), 200);
+        let lines = BufReader::new(response.into_body().into_reader()).lines().map(Result::unwrap);
+        lines.filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok())
+    }
+
+    /// The resident memory in KiB, where the system tells it.
+    pub fn resident_memory(&self) -> Option<usize> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).ok()?;
+        status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse().ok()
     }
 
     /// Sends the body as plain text, which must count as JSON all the same.

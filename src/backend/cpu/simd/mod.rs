@@ -61,6 +61,18 @@ pub trait Vector: Copy {
         series.mul(shifted.low_bits_as_exponent()).zero_where_below(self, Self::splat(-87.0))
     }
 
+    /// `factor * sigmoid(self)`.
+    #[inline(always)]
+    fn sigmoid_times(self, factor: Self) -> Self {
+        // The floor keeps `exp` in its range; below it the result is as good as zero.
+        factor.div(Self::splat(1.0).add(Self::splat(0.0).sub(Self::splat(-87.0).max(self)).exp()))
+    }
+
+    #[inline(always)]
+    fn silu(self) -> Self {
+        self.sigmoid_times(Self::splat(-87.0).max(self))
+    }
+
     /// The sum of the lanes, in a fixed order.
     #[inline(always)]
     fn sum(self) -> f32 {

@@ -4,5 +4,5 @@ extern "C" __global__ void gate(const float* input, u16* output, u64 width, u64 
   const u32 at = blockIdx.y * blockDim.x + threadIdx.x;
   if (at >= width) return;
   const float* row = input + blockIdx.x * input_stride;
-  output[blockIdx.x * output_stride + at] = narrow(row[at] / (1.0f + expf(-row[at])) * row[width + at]);
+  output[blockIdx.x * output_stride + at] = narrow(row[at] * sigmoid(row[at]) * row[width + at]);
 }

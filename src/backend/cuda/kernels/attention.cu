@@ -162,7 +162,9 @@ extern "C" __global__ void __launch_bounds__(4 * WARP) attend(
 }
 
 // Folds each query's partial results and normalises them. A warp takes a query. Grid: as for `attend`.
-extern "C" __global__ void finish_attention(const u32* data, const Lists* lists, const float* partials, u16* output) {
+// `gates` may be null.
+extern "C" __global__ void finish_attention(
+    const u32* data, const Lists* lists, const float* partials, const float* gates, u64 gate_stride, u16* output) {
   const u32 lane = threadIdx.x % WARP;
   for (u32 number = warp_in_grid(); number < lists->tile_count * TILE; number += warps_in_grid()) {
     const Tile tile = reinterpret_cast<const Tile*>(data + lists->tiles)[number / TILE];
@@ -177,8 +179,10 @@ extern "C" __global__ void finish_attention(const u32* data, const Lists* lists,
 #pragma unroll
       for (u32 i = 0; i < PER_LANE; i++) sums[i] = fold(sums[i], partial[lane + WARP * i]);
     }
+    constexpr u32 WIDTH = QUERY_HEADS * HEAD_SIZE;
+    const u64 start = query_offset(tile, query) + lane, gate_start = start / WIDTH * gate_stride + start % WIDTH;
 #pragma unroll
     for (u32 i = 0; i < PER_LANE; i++)
-      output[query_offset(tile, query) + lane + WARP * i] = narrow(sums[i] / total.mass);
+      output[start + WARP * i] = narrow(sums[i] / total.mass * (gates ? sigmoid(gates[gate_start + WARP * i]) : 1.0f));
   }
 }

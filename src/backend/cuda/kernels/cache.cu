@@ -31,43 +31,38 @@ struct Place {
   u32 slot, position;
 };
 
-// Normalises a head, if there is a `norm`, and rotates it. A lane holds dimensions lane, lane + 32 and so on.
+// Normalises a head, if there is a `norm`, and rotates its first `pairs` dimensions with the next so many. A lane holds
+// dimensions lane, lane + 32 and so on.
 __device__ void load_rotated(
-    float (&head)[PER_LANE], const float* source, const float* norm, const float* rotary, u32 position) {
+    float (&head)[PER_LANE], const float* source, const float* norm, const float* rotary, u32 pairs, u32 position) {
   const u32 lane = threadIdx.x % WARP;
   float squares = 0.0f;
 #pragma unroll
+  for (u32 i = 0; i < PER_LANE; i++) squares += source[lane + WARP * i] * source[lane + WARP * i];
+  const float scale = norm ? rsqrtf(sum_of_warp(squares) / HEAD_SIZE + norm[HEAD_SIZE]) : 1.0f;
+  const auto normed = [&](u32 at) { return norm ? source[at] * (scale * norm[at]) : source[at]; };
+#pragma unroll
   for (u32 i = 0; i < PER_LANE; i++) {
-    head[i] = source[lane + WARP * i];
-    squares += head[i] * head[i];
-  }
-  if (norm) {
-    const float scale = rsqrtf(sum_of_warp(squares) / HEAD_SIZE + norm[HEAD_SIZE]);
-#pragma unroll
-    for (u32 i = 0; i < PER_LANE; i++) head[i] *= scale * norm[lane + WARP * i];
-  }
-  const float magnitude = rotary[HEAD_SIZE / 2];
-#pragma unroll
-  for (u32 i = 0; i < PER_LANE / 2; i++) {
-    const float angle = position * rotary[lane + WARP * i], cosine = magnitude * cosf(angle),
-                sine = magnitude * sinf(angle);
-    const float first = head[i], second = head[i + PER_LANE / 2];
-    head[i] = first * cosine - second * sine;
-    head[i + PER_LANE / 2] = second * cosine + first * sine;
+    const u32 at = lane + WARP * i;
+    head[i] = normed(at);
+    if (at >= 2 * pairs) continue;
+    const float angle = position * rotary[at < pairs ? at : at - pairs];
+    const float partner = at < pairs ? -normed(at + pairs) : normed(at - pairs);
+    head[i] = rotary[pairs] * (head[i] * cosf(angle) + partner * sinf(angle));
   }
 }
 
 // A warp takes one query head of a row, or one key head with its value. Grid: rows by groups of heads.
 // `rotary` is the frequencies and then the magnitude, and `cache` starts at this layer.
 extern "C" __global__ void rotate_and_store(
-    const float* qkv, u64 stride, const Place* places, const float* rotary, const float* query_norm,
+    const float* qkv, u64 stride, const Place* places, const float* rotary, u64 pairs, const float* query_norm,
     const float* key_norm, u16* queries, u16* cache, u64 page_values) {
   const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
   const Place place = places[blockIdx.x];
   if (place.slot == PADDING || head >= QUERY_HEADS + KV_HEADS) return;
   const float* source = qkv + blockIdx.x * stride + head * HEAD_SIZE;
   float rotated[PER_LANE];
-  load_rotated(rotated, source, head < QUERY_HEADS ? query_norm : key_norm, rotary, place.position);
+  load_rotated(rotated, source, head < QUERY_HEADS ? query_norm : key_norm, rotary, pairs, place.position);
   if (head < QUERY_HEADS) {
 #pragma unroll
     for (u32 i = 0; i < PER_LANE; i++)

@@ -32,6 +32,8 @@ __device__ u16 narrow(float value) {
 
 __device__ u32 narrow_pair(float first, float second) { return narrow(first) | u32(narrow(second)) << 16; }
 
+__device__ float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
+
 __device__ float sum_of_warp(float value) {
   for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
   return value;

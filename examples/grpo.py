@@ -1,0 +1,126 @@
+#!/usr/bin/env python3
+"""A small GRPO loop: sconce rolls out, PyTorch learns, and the server takes the new weights.
+
+    sconce serve --config configs/rl-rollout.toml &
+    python examples/grpo.py
+
+The task is to add two digits and to say nothing else.
+"""
+
+import argparse
+import json
+import random
+import re
+import shutil
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP = 8
+MAX_TOKENS = 14
+TEMPERATURE = 1.0
+TOP_P = 0.95
+CLIP = 0.2
+
+
+@dataclass
+class Group:
+    """The answers to one question."""
+
+    prompt: list[int]
+    answers: list[dict[str, Any]]
+    rewards: torch.Tensor
+
+
+def post(url: str, route: str, body: dict[str, Any]) -> Any:
+    with urllib.request.urlopen(urllib.request.Request(url + route, json.dumps(body).encode())) as response:
+        return json.load(response)
+
+
+def reward(answer: dict[str, Any], total: int) -> float:
+    """Half for the right sum, and up to half for being short about it."""
+    is_right = re.findall(r"\d+", answer["text"])[-1:] == [str(total)]
+    return is_right * (1 - len(answer["output_ids"]) / MAX_TOKENS / 2)
+
+
+def roll_out(url: str, tokenizer: Any, questions: int) -> list[Group]:
+    pairs = [(random.randint(1, 5), random.randint(1, 4)) for _ in range(questions)]
+    chats = [
+        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {a} + {b}?"}]
+        for a, b in pairs
+    ]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    shared = {"n": GROUP, "max_new_tokens": MAX_TOKENS, "temperature": TEMPERATURE, "top_p": TOP_P}
+    params = [shared | {"sampling_seed": random.getrandbits(32)} for _ in prompts]
+    answers = post(url, "/generate", {"input_ids": prompts, "sampling_params": params, "return_sampling_mask": True})
+    groups = []
+    for index, (prompt, pair) in enumerate(zip(prompts, pairs, strict=True)):
+        own = answers[index * GROUP : (index + 1) * GROUP]
+        groups.append(Group(prompt, own, torch.tensor([reward(answer, sum(pair)) for answer in own])))
+    return groups
+
+
+def learn(model: Any, group: Group) -> torch.Tensor:
+    """Add the group's gradient. Returns each token's gap to the server's logprob, with its mask and without."""
+    outputs = [answer["output_ids"] for answer in group.answers]
+    length = max(map(len, outputs))
+    inputs = torch.tensor([group.prompt + ids[:-1] + [0] * (length - len(ids)) for ids in outputs])
+    logits = model(inputs, logits_to_keep=length).logits / TEMPERATURE
+
+    is_real = torch.arange(length) < torch.tensor([[len(ids)] for ids in outputs])
+    rows, tokens = logits[is_real], torch.tensor([[token] for ids in outputs for token in ids])
+    metas = [answer["meta_info"] for answer in group.answers]
+    is_kept = torch.zeros_like(rows, dtype=torch.bool)
+    for row, mask in enumerate(mask for meta in metas for mask in meta["output_token_sampling_mask"]):
+        is_kept[row, mask] = True
+    sampled = torch.tensor([logprob for meta in metas for logprob in meta["output_token_sampling_logprobs"]])
+    # The policy is the distribution that was sampled from, so the loss renormalises over the same tokens.
+    logprobs = rows.masked_fill(~is_kept, -torch.inf).log_softmax(-1).gather(1, tokens)[:, 0]
+
+    advantages = (group.rewards - group.rewards.mean()) / (group.rewards.std() + 1e-4)
+    advantages, ratios = advantages[:, None].expand_as(is_real)[is_real], (logprobs - sampled).exp()
+    loss = -torch.minimum(ratios * advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()
+    torch.autograd.backward(loss)
+    unmasked = rows.detach().log_softmax(-1).gather(1, tokens)[:, 0]
+    return (torch.stack([logprobs.detach(), unmasked], 1) - sampled[:, None]).abs()
+
+
+def update_server(url: str, model: Any, folder: Path, step: int) -> None:
+    """Each step gets a folder of its own, so that the files of the weights in use are never written."""
+    path = folder.resolve() / f"step-{step}"
+    model.save_pretrained(path)
+    post(url, "/update_weights_from_disk", {"model_path": str(path), "weight_version": path.name})
+    shutil.rmtree(folder / f"step-{step - 1}", ignore_errors=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--url", default="http://127.0.0.1:8000")
+    parser.add_argument("--folder", type=Path, default=Path("checkpoints"), help="below the server's --weights-root")
+    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--questions", type=int, default=4, help="in each step")
+    options = parser.parse_args()
+
+    random.seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    optimizer = torch.optim.Adam(model.parameters(), lr=2e-5)
+    update_server(options.url, model, options.folder, 0)
+    print("step  reward  gap with masks  without")
+    for step in range(1, options.steps + 1):
+        groups = roll_out(options.url, tokenizer, options.questions)
+        masked_gap, unmasked_gap = torch.cat([learn(model, group) for group in groups]).mean(0)
+        optimizer.step()
+        optimizer.zero_grad()
+        update_server(options.url, model, options.folder, step)
+        mean_reward = torch.cat([group.rewards for group in groups]).mean()
+        print(f"{step:4}  {mean_reward:6.3f}  {masked_gap:14.4f}  {unmasked_gap:7.4f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+//! `POST /v1/rerank`.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::body::Body;
+use super::generation::{Generation, OutputLimit, check_size};
+use super::output::{self, Usage};
+use super::reply::finish_name;
+use super::{ApiError, Server};
+use crate::engine::{Request, Update, Verdict};
+use crate::fields::{Fields, Invalid};
+use crate::sampling::grammar::Source;
+
+const DEFAULT_MAX_TOKENS: usize = 2048;
+const NOT_CONFIGURED: &str = "this server has no [rerank] in its config file; start it with \
+                              --config configs/qwen3-reranker.toml or --config configs/prism-reranker.toml";
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "must be a string, or an object with only `text`; images and videos are not supported")]
+enum Document {
+    Text(String),
+    Object(Text),
+}
+
+#[derive(Deserialize, Serialize)]
+struct Text {
+    text: String,
+    /// A document's own keys, such as a title or an id, do no harm. Its media would be dropped in silence.
+    #[serde(default, skip_serializing, rename = "image", alias = "image_url", alias = "video", alias = "video_url")]
+    _media: (),
+}
+
+#[derive(Default, Serialize)]
+struct Ranked {
+    index: usize,
+    relevance_score: f64,
+    logit: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    document: Option<Text>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    generated_text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finish_reason: Option<&'static str>,
+}
+
+impl Ranked {
+    fn absorb(&mut self, update: &Update) -> Result<(), ApiError> {
+        if update.prompt.is_some() {
+            let aborted =
+                || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the request was aborted before it was scored");
+            self.logit = update.margin.ok_or_else(aborted)?;
+            self.relevance_score = 1.0 / (1.0 + (-self.logit).exp());
+            self.generated_text = update.token.as_ref().map(|_| String::new());
+        }
+        if let Some(text) = &mut self.generated_text {
+            *text += &update.text;
+            self.finish_reason = update.finish.as_ref().map(|finish| finish_name(finish, "stop"));
+        }
+        Ok(())
+    }
+}
+
+pub async fn rerank(body: Body) -> Result<Response, ApiError> {
+    let server = Arc::clone(&body.server);
+    let (request, mut results) = body.read(check).await?;
+    let (id, program) = (Arc::clone(&request.id), Arc::clone(&request.program));
+    let (top_n, mut usage) = (request.verdict.map_or(0, |verdict| verdict.top_n), Usage::new(request.prompt_tokens()));
+    let (mut updates, mut unfinished) = (server.engine.generate(request), results.len());
+    let mut weight_version = server.engine.status().weight_version;
+    while unfinished > 0 {
+        let update = output::due(updates.recv().await)?;
+        usage.count(&update, 1);
+        results[update.choice].absorb(&update)?;
+        unfinished -= usize::from(update.finish.is_some());
+        weight_version = update.weight_version;
+    }
+    server.recorder.flush().await;
+    results.sort_by(|a, b| b.logit.partial_cmp(&a.logit).expect("margins are finite"));
+    results.truncate(top_n);
+    let answer = json!({
+        "id": id, "model": server.model_name, "system_fingerprint": server.fingerprint,
+        "weight_version": weight_version, "seed": program.seed, "usage": usage, "results": results,
+    });
+    output::whole(&answer, Vec::new())
+}
+
+fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>), ApiError> {
+    let reranker = server.reranker.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, NOT_CONFIGURED))?;
+    let (query, documents): (String, Vec<Document>) = (fields.require("query")?, fields.require("documents")?);
+    let instruction: Option<String> = fields.take("instruction")?.or(fields.take("instruct")?);
+    if instruction.is_some() && !reranker.takes_instruction() {
+        return Err(Invalid::new("instruction", "this server's frame has no place for one").into());
+    }
+    // vLLM's clients send 0 for all.
+    let top_n = fields.take("top_n")?.filter(|&count| count > 0).unwrap_or(documents.len());
+    let most_of_document = fields.take("max_tokens_per_doc")?.filter(|&count| count > 0).unwrap_or(usize::MAX);
+    let (generates, returns_documents) =
+        (fields.take_or("generate", false)?, fields.take_or("return_documents", true)?);
+    let mut generation = take_generation(server, fields)?;
+    generation.check_text_length(server, "query", &query)?;
+    generation.check_text_length(server, "instruction", instruction.as_deref().unwrap_or_default())?;
+
+    let frame = reranker.frame(&query, instruction.as_deref()).map_err(|error| Invalid::new("query", error))?;
+    let (context, framed) = (server.capacity.context, frame.start.len() + frame.ending.len());
+    check_size("documents", documents.len(), documents.len() * framed)?;
+    // The output has `yes` in front. A default length takes at most half of the room from a long document.
+    let OutputLimit { asked, default } = generation.limit;
+    let output = asked.unwrap_or(default.min(context.saturating_sub(framed) / 2)).saturating_add(1);
+    let output = if generates { output } else { 0 };
+    generation.limit =
+        OutputLimit { asked: (!generates || asked.is_some()).then_some(output), default: default.saturating_add(1) };
+    generation.program.min_tokens *= usize::from(generates);
+    let room = context.saturating_sub(framed).saturating_sub(output).min(most_of_document);
+    if room == 0 {
+        let reason = format!(
+            "the context is {context} tokens, but the query and its frame take {framed} and the output {output}, \
+             which leaves none for a document"
+        );
+        return Err(ApiError::context_length_exceeded("query", reason));
+    }
+
+    let (mut prompts, mut results) = (Vec::new(), Vec::new());
+    for (index, Document::Text(text) | Document::Object(Text { text, .. })) in documents.into_iter().enumerate() {
+        let prompt = frame.around(server.environment.tokenizer.enough_for(&text, room), room);
+        prompts.push(prompt.map_err(|error| Invalid::new(format!("documents[{index}]"), error))?);
+        let document = returns_documents.then_some(Text { text, _media: () });
+        results.push(Ranked { index, document, ..Ranked::default() });
+    }
+    let (request, _) = generation.into_request(server, "rerank", "documents", prompts)?;
+    let verdict = Verdict { yes: reranker.yes, no: reranker.no, top_n, shared_prefix: frame.start.len() };
+    Ok((Request { verdict: Some(verdict), ..request }, results))
+}
+
+/// The sampling fields, without those whose results this route has no place for.
+fn take_generation(server: &Server, fields: &mut Fields) -> Result<Generation, Invalid> {
+    for name in ["stream", "trace", "logprobs", "return_sampling_mask", "truncate_prompt_tokens"] {
+        fields.refuse(name, &[json!(false)])?;
+    }
+    fields.refuse("n", &[json!(1)])?;
+    if let Some(source) = Source::take(fields)? {
+        return Err(Invalid::new(source.field, "a grammar is not supported on this route"));
+    }
+    let limit = OutputLimit { asked: fields.take("max_tokens")?, default: DEFAULT_MAX_TOKENS };
+    let mut generation = Generation::take(server, fields, limit)?;
+    generation.program.masks = None;
+    Ok(generation)
+}

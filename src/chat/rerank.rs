@@ -1,0 +1,84 @@
+//! The prompts of a reranker: the operator's frame around a client's query and documents, which stay plain text.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::guard::Guard;
+use crate::fields::{Fields, Invalid};
+use crate::text::Tokenizer;
+
+const DOCUMENT: &str = "{document}";
+const QUERY: &str = "{query}";
+const INSTRUCTION: &str = "{instruction}";
+
+/// The config file's `[rerank]`.
+pub struct Reranker {
+    /// What comes before and after the document.
+    frame: [String; 2],
+    instruction: String,
+    pub yes: u32,
+    pub no: u32,
+    guard: Guard,
+}
+
+/// A frame with its query, as tokens.
+pub struct Frame<'a> {
+    pub start: Vec<u32>,
+    pub ending: Vec<u32>,
+    /// The spaces before the document, which belong to its first token.
+    spaces: &'a str,
+    guard: &'a Guard,
+}
+
+impl Reranker {
+    pub fn read(mut fields: Fields, tokenizer: &Arc<Tokenizer>, vocabulary: usize) -> Result<Self, Invalid> {
+        let frame: String = fields.require("frame")?;
+        let (start, ending) = (frame.split_once(DOCUMENT))
+            .filter(|(_, ending)| frame.contains(QUERY) && !ending.contains(DOCUMENT))
+            .ok_or_else(|| Invalid::new("frame", format!("must have {QUERY}, and {DOCUMENT} once")))?;
+        let instruction = match frame.contains(INSTRUCTION) {
+            true => fields.require("instruction")?,
+            false => fields.refuse("instruction", &[]).map(|()| String::new())?,
+        };
+        let mut answer = |name, default: &str| {
+            let text = fields.take_or(name, default.to_owned())?;
+            match tokenizer.encode(&text, false).map_err(|error| Invalid::new(name, error))?[..] {
+                [id] if (id as usize) < vocabulary => Ok(id),
+                _ => Err(Invalid::new(name, format!("must be one token of this model, and {text:?} is not"))),
+            }
+        };
+        let (yes, no) = (answer("yes_token", "yes")?, answer("no_token", "no")?);
+        if yes == no {
+            return Err(Invalid::new("no_token", "must differ from yes_token"));
+        }
+        let guard = Guard::new(Arc::clone(tokenizer), false);
+        fields.finish().map(|()| Self { frame: [start.into(), ending.into()], instruction, yes, no, guard })
+    }
+
+    pub fn takes_instruction(&self) -> bool {
+        self.frame.iter().any(|part| part.contains(INSTRUCTION))
+    }
+
+    pub fn frame(&self, query: &str, instruction: Option<&str>) -> Result<Frame<'_>> {
+        let query = self.guard.mark_plain(query);
+        let instruction = instruction.map_or(self.instruction.clone(), |text| self.guard.mark_plain(text));
+        // In one pass, so that a placeholder in a client's text stays as it is.
+        let encode = |part: &str| {
+            let pieces: Vec<_> = part.split(QUERY).map(|piece| piece.replace(INSTRUCTION, &instruction)).collect();
+            self.guard.encode(&pieces.join(&query), false)
+        };
+        let (start, spaces) = self.frame[0].split_at(self.frame[0].trim_end_matches(' ').len());
+        Ok(Frame { start: encode(start)?, ending: encode(&self.frame[1])?, spaces, guard: &self.guard })
+    }
+}
+
+impl Frame<'_> {
+    /// The prompt for a document, of which at most `room` tokens are kept.
+    pub fn around(&self, document: &str, room: usize) -> Result<Vec<u32>> {
+        let marked = format!("{}{}", self.spaces, self.guard.mark_plain(document));
+        let mut tokens = self.guard.encode(&marked, false)?;
+        tokens.truncate(room);
+        Ok([&self.start[..], &tokens, &self.ending].concat())
+    }
+}

@@ -1,0 +1,99 @@
+//! Loads the models, fits the cache to the memory and starts the engine.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use tokio::sync::oneshot;
+
+use super::options::{ServeOptions, count};
+use crate::backend::{Capacity, PAGE_TOKENS};
+use crate::engine::speculation::{DraftModel, Drafter, Method, Mtp, Ngram, SpeculativeConfig, Speculator};
+use crate::engine::{Engine, Recorder, Stepper, Wishes};
+use crate::model::{Checkpoint, Hardware, Model, Parts};
+
+pub struct Launched {
+    pub engine: Engine,
+    pub stopped: oneshot::Receiver<Result<()>>,
+    pub capacity: Capacity,
+    /// All that decides the bits, apart from the weights and the build.
+    pub placement: String,
+}
+
+pub struct Launch<'a> {
+    pub options: &'a ServeOptions,
+    pub hardware: &'a Hardware,
+    pub checkpoint: &'a Checkpoint,
+    pub model_root: &'a str,
+}
+
+/// The weights that a step reads.
+fn step_weights(parts: &Parts) -> f64 {
+    (parts.layer_count() + parts.head_count()) as f64
+}
+
+impl Launch<'_> {
+    pub fn run(self, speculation: Option<SpeculativeConfig>, recorder: &Arc<Recorder>) -> Result<Launched> {
+        let Self { options, hardware, checkpoint, model_root } = self;
+        let parts = checkpoint.parts(speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp))?;
+        let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &parts)).transpose()?;
+        let (model, placement) = hardware.load(&checkpoint.config, parts, options.load_choice())?;
+        let mut speculator =
+            drafter.zip(speculation).map(|(drafter, config)| Speculator::new(drafter, config, hardware.is_cpu()));
+
+        let wishes = Wishes {
+            max_model_len: count(options.max_model_len),
+            max_num_seqs: count(options.max_num_seqs),
+            max_num_batched_tokens: count(options.max_num_batched_tokens),
+            kv_cache_tokens: count(options.kv_cache_tokens),
+            state_cache_mib: count(options.state_cache_mib),
+        };
+        let draft_model = speculator.as_mut().and_then(Speculator::model).map(|model| &**model);
+        let models: Vec<&dyn Model> = std::iter::once(&*model).chain(draft_model).collect();
+        let capacity =
+            wishes.fit(&models, checkpoint.config.longest_context, hardware.memory.left()?, hardware.is_cpu())?;
+        let sizes = describe(&models, capacity);
+        let mut stepper = Stepper::new(model, speculator, capacity, Arc::clone(&hardware.pool), Arc::clone(recorder))?;
+        stepper.status.model_path = model_root.into();
+        stepper.status.weight_version = options.weight_version.as_deref().unwrap_or("default").into();
+        let (engine, stopped) = Engine::start(stepper)?;
+        let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
+        tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");
+        tracing::info!("{sizes}");
+        Ok(Launched { engine, stopped, capacity, placement: placement.fingerprint() })
+    }
+
+    fn drafter(&self, method: &Method, target: &Parts) -> Result<Box<dyn Drafter>> {
+        Ok(match method {
+            Method::Ngram(lengths) => Box::new(Ngram(lengths.clone())),
+            Method::Mtp => {
+                Box::new(Mtp { cost: (target.mtp_count() + target.head_count()) as f64 / step_weights(target) })
+            }
+            Method::DraftModel(name) => {
+                Box::new(self.draft_model(name, target).with_context(|| format!("cannot draft with {name:?}"))?)
+            }
+        })
+    }
+
+    fn draft_model(&self, name: &str, target: &Parts) -> Result<DraftModel> {
+        let (draft, Checkpoint { tokenizer, config, .. }) = (Checkpoint::open(name)?, self.checkpoint);
+        ensure!(
+            draft.tokenizer.has_same_tokens(tokenizer)
+                && draft.config.vocabulary >= config.vocabulary.min(tokenizer.size()),
+            "it has another tokenizer than the served model; take one of the same family, or the method ngram"
+        );
+        let parts = draft.parts(false)?;
+        let cost = step_weights(&parts) / step_weights(target);
+        let (model, _) = self.hardware.load(&draft.config, parts, self.options.load_choice())?;
+        Ok(DraftModel::new(model, draft.config.vocabulary, cost))
+    }
+}
+
+fn describe(models: &[&dyn Model], Capacity { pages, states, tokens, sequences, context }: Capacity) -> String {
+    let mebibytes =
+        |count, bytes: fn(&dyn Model) -> usize| models.iter().map(|&model| count * bytes(model)).sum::<usize>() >> 20;
+    let mut cache = format!("{} tokens ({} MiB)", pages * PAGE_TOKENS, mebibytes(pages, |model| model.page_bytes()));
+    if states > 0 {
+        cache += &format!(" and {states} recurrent states ({} MiB)", mebibytes(states, |model| model.state_bytes()));
+    }
+    format!("cache of {cache}, context of {context}, steps of up to {sequences} sequences and {tokens} tokens")
+}

@@ -1,0 +1,36 @@
+//! Lets only the best of a request's judged prompts go on. They wait with their pages until all have been judged.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::scheduler::Scheduler;
+use super::stream::Stream;
+
+pub fn settle(scheduler: &mut Scheduler<Stream>, weight_version: &Arc<str>) {
+    for index in (0..scheduler.sequences().len()).rev() {
+        let sequence = &scheduler.sequences()[index];
+        if !sequence.rank.is_parked && sequence.state.contest.as_ref().is_some_and(|entry| entry.margin.is_some()) {
+            scheduler.park(index);
+        }
+    }
+    let mut contests: HashMap<_, Vec<_>> = HashMap::new();
+    for sequence in scheduler.sequences() {
+        if let (Some(entry), Some(choice)) = (&sequence.state.contest, sequence.state.choices.first()) {
+            let standing = (entry.margin, choice.index, entry.top_n);
+            contests.entry(Arc::clone(&choice.request_id)).or_default().push((standing, sequence));
+        }
+    }
+    for mut entries in contests.into_values() {
+        let is_decided = entries.iter().all(|((margin, ..), _)| margin.is_some());
+        entries.retain(|((margin, ..), _)| margin.is_some());
+        entries.sort_by(|(a, _), (b, _)| b.0.partial_cmp(&a.0).expect("margins are finite").then(a.1.cmp(&b.1)));
+        for (place, ((.., top_n), sequence)) in entries.into_iter().enumerate() {
+            if place >= top_n {
+                sequence.abort(weight_version);
+            } else if is_decided {
+                (sequence.rank.is_parked, sequence.state.contest) = (false, None);
+            }
+        }
+    }
+    scheduler.retain(|stream| !stream.choices.is_empty());
+}

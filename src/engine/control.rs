@@ -1,0 +1,129 @@
+//! What a trainer can order between steps: to abort, to pause, to flush, to change the weights and to free memory.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Stepper;
+use super::stream::Stream;
+use crate::model::Parts;
+
+#[derive(Clone, Default)]
+pub struct Status {
+    pub weight_version: Arc<str>,
+    /// Where the weights came from.
+    pub model_path: Arc<str>,
+    pub is_paused: bool,
+    pub released: Memory,
+}
+
+impl Status {
+    /// Requests are queued, and wait.
+    pub fn is_halted(&self) -> bool {
+        self.is_paused || self.released.weights || self.released.cache
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Memory {
+    pub weights: bool,
+    pub cache: bool,
+}
+
+#[derive(Clone, Copy, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PauseMode {
+    Abort,
+    /// Sequences give up their pages, and go on later.
+    Retract,
+    /// Sequences keep their pages.
+    InPlace,
+}
+
+pub enum Order {
+    /// The request with this id or label, or all.
+    Abort(Option<String>),
+    Pause(PauseMode),
+    Continue,
+    Flush,
+    UpdateWeights {
+        parts: Box<Parts>,
+        path: Arc<str>,
+        version: Arc<str>,
+    },
+    Release(Memory),
+    Resume(Memory),
+}
+
+/// The items of a batch are labelled with its name, `_` and their number.
+fn is_named(stream: &Stream, name: &str) -> bool {
+    let is_item = |rest: &str| rest.strip_prefix('_').is_some_and(|number| number.parse::<usize>().is_ok());
+    let rest = stream.label.as_deref().and_then(|label| label.strip_prefix(name));
+    rest.is_some_and(|rest| rest.is_empty() || is_item(rest))
+        || stream.choices.first().is_some_and(|choice| *choice.request_id == *name)
+}
+
+impl Stepper {
+    pub(super) fn obey(&mut self, order: Order) -> Result<()> {
+        let outcome = self.carry_out(order);
+        let has_weights = self.models().all(|model| model.has_weights());
+        self.status.released.weights = !has_weights;
+        outcome
+    }
+
+    fn carry_out(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Abort(name) => self.abort(name.as_deref()),
+            Order::Pause(mode) => {
+                self.status.is_paused = true;
+                match mode {
+                    PauseMode::Abort => self.abort(None),
+                    PauseMode::Retract => self.scheduler.retract(),
+                    PauseMode::InPlace => {}
+                }
+            }
+            Order::Continue => self.status.is_paused = false,
+            Order::Flush => {
+                let running = self.scheduler.running();
+                ensure!(running == 0, "{running} sequences still hold pages; pause generation first");
+                self.forget_caches();
+            }
+            Order::UpdateWeights { parts, path, version } => {
+                self.model.replace_weights(*parts)?;
+                self.forget_caches();
+                tracing::info!("serving the weights of {path:?} as version {version:?}");
+                (self.status.model_path, self.status.weight_version) = (path, version);
+            }
+            Order::Release(Memory { weights, cache }) => {
+                if weights {
+                    self.models().for_each(|model| model.release_weights());
+                }
+                if cache {
+                    self.status.released.cache = true;
+                    self.forget_caches();
+                    self.models().for_each(|model| model.release_cache());
+                }
+            }
+            Order::Resume(Memory { weights, cache }) => {
+                if weights {
+                    let restored = self.models().try_for_each(|model| model.restore_weights());
+                    restored.context("cannot load the weights again; free some memory, or update them from disk")?;
+                }
+                if cache && self.status.released.cache {
+                    self.allocate_caches().context("cannot allocate the cache again; free some memory")?;
+                    self.status.released.cache = false;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn abort(&mut self, name: Option<&str>) {
+        for sequence in self.scheduler.sequences() {
+            if name.is_none_or(|name| is_named(&sequence.state, name)) {
+                sequence.abort(&self.status.weight_version);
+            }
+        }
+        self.scheduler.retain(|stream| !stream.choices.is_empty());
+    }
+}

@@ -1,0 +1,60 @@
+//! The keys of `--speculative-config` and of the config file's `[speculative]`.
+
+use std::ops::RangeInclusive;
+
+use super::Synthetic;
+use crate::fields::{Fields, Invalid};
+
+/// A sequence's rows must fit one batch of logits.
+const MOST_DRAFTS: usize = 32;
+const LONGEST_LOOKUP: usize = 64;
+
+pub enum Method {
+    /// With the lengths of the text's end that are looked up.
+    Ngram(RangeInclusive<usize>),
+    /// With its folder or Hub id.
+    DraftModel(String),
+    Mtp,
+}
+
+pub struct SpeculativeConfig {
+    pub method: Method,
+    pub most_drafts: usize,
+    pub backs_off: bool,
+    pub synthetic: Option<Synthetic>,
+}
+
+impl SpeculativeConfig {
+    pub fn uses_mtp(&self) -> bool {
+        matches!(self.method, Method::Mtp)
+    }
+
+    pub fn read(mut fields: Fields) -> Result<Self, Invalid> {
+        let model = fields.take::<String>("model")?;
+        let method = match (fields.take::<String>("method")?.as_deref(), model) {
+            (Some("ngram"), None) => Method::Ngram(take_lookup(&mut fields)?),
+            (Some("ngram") | None, Some(model)) if model == "ngram" => Method::Ngram(take_lookup(&mut fields)?),
+            (Some("mtp" | "qwen3_5_mtp" | "qwen3_next_mtp"), None) => Method::Mtp,
+            (Some("draft_model") | None, Some(model)) => Method::DraftModel(model),
+            (Some("draft_model"), None) => return Err(Invalid::new("model", "the method draft_model needs one")),
+            (Some("ngram" | "mtp"), Some(_)) => {
+                return Err(Invalid::new("model", "only the method draft_model takes one"));
+            }
+            _ => return Err(Invalid::new("method", "must be ngram, draft_model or mtp")),
+        };
+        let default = if matches!(method, Method::Ngram(_)) { 7 } else { 3 };
+        let most_drafts = fields.take_in("num_speculative_tokens", 1..=MOST_DRAFTS)?.unwrap_or(default);
+        let synthetic = Synthetic::take(&mut fields, most_drafts)?;
+        let backs_off =
+            fields.take_if("back_off", "false with forced acceptance", |&on: &bool| !on || synthetic.is_none())?;
+        fields.finish()?;
+        Ok(Self { method, most_drafts, backs_off: backs_off.unwrap_or(synthetic.is_none()), synthetic })
+    }
+}
+
+fn take_lookup(fields: &mut Fields) -> Result<RangeInclusive<usize>, Invalid> {
+    let longest = fields.take_in("prompt_lookup_max", 1..=LONGEST_LOOKUP)?;
+    let shortest = fields.take_in("prompt_lookup_min", 1..=longest.unwrap_or(LONGEST_LOOKUP))?;
+    let longest = longest.unwrap_or(shortest.unwrap_or(0).max(8));
+    Ok(shortest.unwrap_or(longest.min(2))..=longest)
+}

@@ -1,0 +1,153 @@
+//! Speculation. A drafter only guesses tokens; the ordinary pipeline chooses them, so the output never changes.
+
+mod config;
+mod draft_model;
+mod mtp;
+mod ngram;
+mod pace;
+mod synthetic;
+
+use std::ops::Range;
+
+use anyhow::Result;
+pub use config::{Method, SpeculativeConfig};
+pub use draft_model::DraftModel;
+pub use mtp::Mtp;
+pub use ngram::Ngram;
+pub use pace::Acceptance;
+use pace::Pace;
+pub use synthetic::Synthetic;
+
+use super::harvest::Harvest;
+use super::scheduler::Share;
+use super::sequence::Sequence;
+use super::stream::Stream;
+use crate::backend::{Capacity, Needs, PageId, Query};
+use crate::model::Model;
+use crate::sampling::Sampler;
+
+/// A sequence that took part in the step.
+pub struct Subject<'a> {
+    serial: u64,
+    /// Its tokens include those that the step chose.
+    sampler: &'a Sampler,
+    /// The positions that the step computed and that stand.
+    computed: Range<usize>,
+    /// Where they start among the plan's rows.
+    first_row: usize,
+    pages: &'a [PageId],
+    /// The most drafts that are wanted.
+    count: usize,
+}
+
+pub trait Drafter: Send {
+    /// Guesses how each subject goes on. `target` has just run the step.
+    fn draft(&mut self, target: &mut dyn Model, subjects: &[Subject]) -> Result<Vec<Vec<u32>>>;
+
+    /// The time of one round of drafts, as a share of the target's step.
+    fn cost(&self) -> f64 {
+        0.0
+    }
+
+    /// Whether it keeps its cache in the target's pages.
+    fn shares_pages(&self) -> bool {
+        false
+    }
+
+    /// Its own model, whose memory the engine manages.
+    fn model(&mut self) -> Option<&mut Box<dyn Model>> {
+        None
+    }
+
+    /// Forgets what its cache holds.
+    fn reset(&mut self, _: Capacity) {}
+}
+
+/// A guess from each row that `model` was asked for. Each sampler comes with the drafts that it has already.
+fn guess(model: &mut dyn Model, samplers: &[(&Sampler, usize)]) -> Result<Vec<u32>> {
+    let (mut guesses, prepares_rows) = (Vec::new(), model.prepares_rows());
+    for batch in samplers.chunks(model.max_queries()) {
+        let needs =
+            |&(sampler, ahead): &(&Sampler, _)| if prepares_rows { sampler.needs(ahead) } else { Needs::default() };
+        let queries = batch.iter().map(needs).zip(guesses.len()..).map(|(needs, row)| Query { row, needs });
+        let rows = model.collect(queries.collect())?;
+        // A broken row costs only a wrong guess.
+        guesses
+            .extend(rows.into_iter().zip(batch).map(|(row, (sampler, ahead))| sampler.guess(row, *ahead).unwrap_or(0)));
+    }
+    Ok(guesses)
+}
+
+pub struct Speculator {
+    drafter: Box<dyn Drafter>,
+    most_drafts: usize,
+    /// `None` always drafts the most.
+    pace: Option<Pace>,
+    pub(super) synthetic: Option<Synthetic>,
+}
+
+impl Speculator {
+    pub fn new(drafter: Box<dyn Drafter>, config: SpeculativeConfig, is_cpu: bool) -> Self {
+        let SpeculativeConfig { most_drafts, synthetic, backs_off, .. } = config;
+        Self { pace: backs_off.then(|| Pace::new(drafter.cost(), is_cpu)), drafter, most_drafts, synthetic }
+    }
+
+    pub fn model(&mut self) -> Option<&mut Box<dyn Model>> {
+        self.drafter.model()
+    }
+
+    pub(super) fn lookahead(&self) -> usize {
+        if self.drafter.shares_pages() { self.most_drafts } else { 0 }
+    }
+
+    pub(super) fn reset(&mut self, capacity: Capacity) {
+        self.drafter.reset(capacity);
+    }
+
+    /// The drafts for each share's next step.
+    pub(super) fn draft(
+        &mut self,
+        target: &mut dyn Model,
+        sequences: &mut [Sequence<Stream>],
+        shares: &[Share],
+        harvests: &[Harvest],
+    ) -> Result<Vec<Vec<u32>>> {
+        let counts = self.counts(sequences, shares, harvests);
+        let (mut subjects, mut first_row) = (Vec::new(), 0);
+        for ((share, harvest), count) in shares.iter().zip(harvests).zip(counts) {
+            let Sequence { rank, state, drafts, pages, .. } = &sequences[share.index];
+            let (sampler, computed) =
+                (&state.choices[0].sampler, share.positions.start..harvest.end(share, drafts.len()));
+            subjects.push(Subject { serial: rank.serial, sampler, computed, first_row, pages, count });
+            first_row += share.positions.len();
+        }
+        let mut drafts = self.drafter.draft(target, &subjects)?;
+        if self.synthetic.is_some() {
+            for (drafts, Subject { sampler, count, .. }) in drafts.iter_mut().zip(&subjects) {
+                drafts.resize(*count, sampler.output().last().copied().unwrap_or(0));
+            }
+        }
+        Ok(drafts)
+    }
+
+    /// Learns from the step, and decides how many drafts each share is worth.
+    fn counts(&mut self, sequences: &mut [Sequence<Stream>], shares: &[Share], harvests: &[Harvest]) -> Vec<usize> {
+        let (mut candidates, mut rows) = (Vec::new(), 0);
+        for (share, harvest) in shares.iter().zip(harvests) {
+            let Sequence { state: Stream { choices, acceptance, .. }, tokens, .. } = &mut sequences[share.index];
+            let updates = if let [updates] = &harvest.updates[..] { &updates[..] } else { &[] };
+            let goes_on = updates.last().is_some_and(|update| update.finish.is_none()) && harvest.failure.is_none();
+            if let (Some(pace), Some(last)) = (&mut self.pace, updates.last()) {
+                let accepted = updates.iter().map(|update| update.accepted_drafts).sum();
+                pace.learn(acceptance, accepted, last.rejected_drafts > 0);
+            }
+            // The step that verifies the drafts chooses one more token.
+            candidates.push((*acceptance, if goes_on { self.most_drafts.min(choices[0].room() - 1) } else { 0 }));
+            rows += tokens.len().saturating_sub(share.positions.end).max(choices.len());
+        }
+        match &mut self.pace {
+            Some(pace) => pace.divide(&candidates, rows),
+            None => candidates.into_iter().map(|(_, most)| most).collect(),
+        }
+    }
+}

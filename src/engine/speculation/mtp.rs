@@ -1,0 +1,55 @@
+//! Drafts with the target's own multi-token prediction head.
+//!
+//! The head's keys and values are one more layer of the target's pages, so cache hits and forks cover them. Its position
+//! t holds token t + 1, so the last slot of a shared page may stem from another continuation. That can only cost a guess.
+
+use anyhow::Result;
+
+use super::{Drafter, Subject, guess};
+use crate::backend::{PAGE_TOKENS, Plan};
+use crate::model::Model;
+
+pub struct Mtp {
+    pub cost: f64,
+}
+
+impl Drafter for Mtp {
+    fn draft(&mut self, target: &mut dyn Model, subjects: &[Subject]) -> Result<Vec<Vec<u32>>> {
+        let mut drafts = vec![Vec::new(); subjects.len()];
+        // Every computed position enters the head's cache, whether or not drafts are wanted now.
+        let (mut plan, mut hidden_rows, mut active) = (Plan::default(), Vec::new(), Vec::new());
+        for (index, Subject { sampler, computed, first_row, pages, count, .. }) in subjects.iter().enumerate() {
+            let next_tokens = &sampler.tokens()[computed.start + 1..sampler.tokens().len().min(computed.end + 1)];
+            if !next_tokens.is_empty() {
+                plan.push_span(next_tokens, computed.start, pages, usize::from(*count > 0));
+                hidden_rows.extend(*first_row as u32..(first_row + next_tokens.len()) as u32);
+                active.extend((*count > 0).then_some(index));
+            }
+        }
+        while !plan.tokens.is_empty() {
+            target.submit_to_mtp(&plan, &hidden_rows)?;
+            let samplers: Vec<_> = active.iter().map(|&index| (subjects[index].sampler, drafts[index].len())).collect();
+            (plan, hidden_rows) = Default::default();
+            for ((index, token), row) in std::mem::take(&mut active).into_iter().zip(guess(target, &samplers)?).zip(0..)
+            {
+                let Subject { computed, pages, count, .. } = &subjects[index];
+                let position = computed.end + drafts[index].len();
+                drafts[index].push(token);
+                if drafts[index].len() < *count && position < pages.len() * PAGE_TOKENS {
+                    plan.push_span(&[token], position, pages, 1);
+                    hidden_rows.push(row);
+                    active.push(index);
+                }
+            }
+        }
+        Ok(drafts)
+    }
+
+    fn cost(&self) -> f64 {
+        self.cost
+    }
+
+    fn shares_pages(&self) -> bool {
+        true
+    }
+}

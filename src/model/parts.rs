@@ -1,0 +1,176 @@
+//! A checkpoint's tensors, found by name, checked against the config and arranged for the decoder. No matrix is read.
+
+use anyhow::{Result, ensure};
+
+use super::config::{Config, Family, LayerKind};
+use super::weights::Weights;
+use crate::backend::{DeltaShape, HeadNorms, Stored, StoredDelta, StoredLinear};
+
+pub enum MixerParts {
+    Attention(Option<HeadNorms<Stored>>),
+    Delta(DeltaShape, StoredDelta),
+}
+
+pub struct LayerParts {
+    pub mixer_norm: Stored,
+    /// Side by side, these give the mixer's input.
+    pub inputs: Vec<StoredLinear>,
+    pub mixer: MixerParts,
+    pub output: StoredLinear,
+    pub mlp_norm: Stored,
+    pub gate: StoredLinear,
+    pub up: StoredLinear,
+    pub down: StoredLinear,
+}
+
+impl LayerParts {
+    fn count(&self) -> usize {
+        let matrices = self.inputs.iter().chain([&self.output, &self.gate, &self.up, &self.down]);
+        matrices.map(|matrix| count(&matrix.weight)).sum()
+    }
+}
+
+/// Layers, and the norm before the head.
+pub struct StackParts {
+    pub layers: Vec<LayerParts>,
+    pub norm: Stored,
+}
+
+/// The multi-token prediction head, which guesses a token from the one before it and the hidden state before that.
+pub struct MtpParts {
+    pub embedding_norm: Stored,
+    pub hidden_norm: Stored,
+    /// It reads the embedding and then the hidden state.
+    pub join: Stored,
+    pub stack: StackParts,
+}
+
+pub struct Parts {
+    /// `None` when the head serves as the embedding.
+    pub embedding: Option<Stored>,
+    pub stack: StackParts,
+    pub head: Stored,
+    pub mtp: Option<MtpParts>,
+}
+
+fn count(tensor: &Stored) -> usize {
+    tensor.shape.iter().product()
+}
+
+impl Parts {
+    pub fn find(config: &Config, weights: &Weights, with_mtp: bool) -> Result<Self> {
+        let finder = Finder { config, weights };
+        let (head, embedding) = weights.head_and_embedding(&[config.vocabulary, config.hidden], config.tied_head)?;
+        let mtp = with_mtp.then(|| finder.mtp()).transpose()?;
+        Ok(Self { stack: finder.stack("", &config.layers)?, embedding, head, mtp })
+    }
+
+    /// The weights of the head, which every step reads.
+    pub fn head_count(&self) -> usize {
+        count(&self.head)
+    }
+
+    pub fn layer_count(&self) -> usize {
+        self.stack.layers.iter().map(LayerParts::count).sum()
+    }
+
+    pub fn mtp_count(&self) -> usize {
+        self.mtp.as_ref().map_or(0, |mtp| count(&mtp.join) + mtp.stack.layers[0].count())
+    }
+}
+
+struct Finder<'a> {
+    config: &'a Config,
+    weights: &'a Weights,
+}
+
+impl Finder<'_> {
+    /// Qwen3.5 stores what a norm adds to 1.
+    fn norm(&self, name: &str, width: usize) -> Result<Stored> {
+        let stored = self.weights.tensor(&format!("{name}.weight"), &[width])?;
+        if self.config.family != Family::Qwen3_5 {
+            return Ok(stored);
+        }
+        Ok(Stored::from_values(&stored.values()?.iter().map(|weight| 1.0 + weight).collect::<Vec<_>>(), &[width]))
+    }
+
+    fn stack(&self, prefix: &str, kinds: &[LayerKind]) -> Result<StackParts> {
+        let layer = |(index, kind): (usize, &LayerKind)| self.layer(&format!("{prefix}layers.{index}"), *kind);
+        let layers = kinds.iter().enumerate().map(layer).collect::<Result<_>>()?;
+        Ok(StackParts { layers, norm: self.norm(&format!("{prefix}norm"), self.config.hidden)? })
+    }
+
+    fn layer(&self, name: &str, kind: LayerKind) -> Result<LayerParts> {
+        let Config { hidden, intermediate, mlp_bias, delta, .. } = *self.config;
+        let mlp = |part, outputs, inputs| self.weights.linear(&format!("{name}.mlp.{part}"), outputs, inputs, mlp_bias);
+        let (inputs, mixer, output) = match delta.filter(|_| kind == LayerKind::Delta) {
+            Some(shape) => self.delta(&format!("{name}.linear_attn"), shape)?,
+            None => self.attention(&format!("{name}.self_attn"))?,
+        };
+        Ok(LayerParts {
+            mixer_norm: self.norm(&format!("{name}.input_layernorm"), hidden)?,
+            mlp_norm: self.norm(&format!("{name}.post_attention_layernorm"), hidden)?,
+            gate: mlp("gate_proj", intermediate, hidden)?,
+            up: mlp("up_proj", intermediate, hidden)?,
+            down: mlp("down_proj", hidden, intermediate)?,
+            inputs,
+            mixer,
+            output,
+        })
+    }
+
+    fn attention(&self, name: &str) -> Result<(Vec<StoredLinear>, MixerParts, StoredLinear)> {
+        let Config { hidden, qkv_bias, output_bias, attention, family, .. } = *self.config;
+        let ((query, kv), size) = (self.config.query_and_kv_widths(), attention.head_size);
+        let input = |part, outputs| self.weights.linear(&format!("{name}.{part}"), outputs, hidden, qkv_bias);
+        let (queries, gates) = if family == Family::Qwen3_5 {
+            // Each head's query is followed by its gate. The back ends want the gates last.
+            let both = input("q_proj", 2 * query)?;
+            let head = |start: usize| {
+                let slice = |tensor: &Stored| tensor.slice(start..start + size);
+                StoredLinear { weight: slice(&both.weight), bias: both.bias.as_ref().map(slice) }
+            };
+            (0..2 * query).step_by(2 * size).map(|start| (head(start), head(start + size))).unzip()
+        } else {
+            (vec![input("q_proj", query)?], Vec::new())
+        };
+        let norm = |part| self.norm(&format!("{name}.{part}"), size);
+        let norms = || anyhow::Ok(HeadNorms { query: norm("q_norm")?, key: norm("k_norm")? });
+        Ok((
+            [queries, vec![input("k_proj", kv)?, input("v_proj", kv)?], gates].concat(),
+            MixerParts::Attention(self.config.head_norms.then(norms).transpose()?),
+            self.weights.linear(&format!("{name}.o_proj"), hidden, query, output_bias)?,
+        ))
+    }
+
+    fn delta(&self, name: &str, shape: DeltaShape) -> Result<(Vec<StoredLinear>, MixerParts, StoredLinear)> {
+        let (hidden, heads) = (self.config.hidden, shape.value_heads);
+        let tensor = |part, sizes: &[usize]| self.weights.tensor(&format!("{name}.{part}"), sizes);
+        let input = |(part, outputs)| self.weights.linear(&format!("{name}.in_proj_{part}"), outputs, hidden, false);
+        let inputs = [("qkv", shape.channels()), ("z", shape.output_width()), ("b", heads), ("a", heads)].map(input);
+        let weights = StoredDelta {
+            convolution: tensor("conv1d.weight", &[shape.channels(), 1, shape.taps])?,
+            log_rate: tensor("A_log", &[heads])?,
+            time_bias: tensor("dt_bias", &[heads])?,
+            norm: tensor("norm.weight", &[shape.value_size])?,
+            epsilon: self.config.norm_epsilon as f32,
+        };
+        Ok((
+            inputs.into_iter().collect::<Result<_>>()?,
+            MixerParts::Delta(shape, weights),
+            self.weights.linear(&format!("{name}.out_proj"), hidden, shape.output_width(), false)?,
+        ))
+    }
+
+    fn mtp(&self) -> Result<MtpParts> {
+        const JOIN: &str = "mtp.fc.weight";
+        let hidden = self.config.hidden;
+        ensure!(self.weights.has(JOIN), "the checkpoint has no MTP head (no {JOIN}); use another speculative method");
+        Ok(MtpParts {
+            embedding_norm: self.norm("mtp.pre_fc_norm_embedding", hidden)?,
+            hidden_norm: self.norm("mtp.pre_fc_norm_hidden", hidden)?,
+            join: self.weights.tensor(JOIN, &[hidden, 2 * hidden])?,
+            stack: self.stack("mtp.", &[LayerKind::Attention])?,
+        })
+    }
+}

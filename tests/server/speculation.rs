@@ -1,0 +1,218 @@
+//! Speculation changes the speed and nothing else.
+
+use std::path::Path;
+
+use sconce::internals::{BackendChoice, Capacity, Checkpoint, DTypeChoice, Hardware, LoadChoice, Plan, Query};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn serve(model: &Path, config: &Value, flags: &[&str]) -> Server {
+    Server::start(model, &[flags, &["--speculative-config", &config.to_string()]].concat())
+}
+
+fn drafts(answer: &Value) -> [u64; 2] {
+    ["accepted", "rejected"]
+        .map(|kind| answer["usage"]["completion_tokens_details"][format!("{kind}_prediction_tokens")].as_u64().unwrap())
+}
+
+/// Four for each temperature. Few tokens are likely, so that even a random drafter is sometimes right.
+fn requests() -> Vec<Value> {
+    let variants = [
+        json!({ "top_k": 3 }),
+        json!({ "logit_bias": { "40": 9, "41": 9, "42": 9 }, "min_p": 0.05, "stop": ["FGHHF"], "n": 3 }),
+        with(&every_stage(), json!({ "logit_bias": { "70": 6, "71": 6 }, "prompt": "<|im_start|>assistant\n<think>" })),
+        with(&every_stage(), json!({ "guided_regex": "([xy]{1,4}[ ,]){3,14}", "echo": true })),
+    ];
+    let request = |(index, (temperature, variant)): (usize, (f64, &Value))| {
+        let base = json!({
+            "prompt": ids(20 + 5 * index, 1), "seed": index, "temperature": temperature, "max_tokens": 50, "logprobs": 2,
+            "return_token_ids": true, "return_sampling_mask": true,
+        });
+        with(&base, variant.clone())
+    };
+    [0.0, 0.8, 1.5]
+        .into_iter()
+        .flat_map(|temperature| variants.iter().map(move |variant| (temperature, variant)))
+        .enumerate()
+        .map(request)
+        .collect()
+}
+
+fn assert_unchanged(family: &str, configs: &[Value]) {
+    let (requests, plain) = (requests(), Server::start(fixture(family), &[]));
+    let expected = in_parallel(&requests, |request| plain.ask(COMPLETIONS, request));
+    for config in configs {
+        let eager = with(config, json!({ "back_off": false, "num_speculative_tokens": 4 }));
+        let cramped = ["--kv-cache-tokens", "192", "--max-num-batched-tokens", "20"];
+        for (config, flags) in [(&eager, &[][..]), (&eager, &cramped), (config, &["--max-num-seqs", "2"])] {
+            let server = serve(&fixture(family), config, flags);
+            let answers = in_parallel(&requests, |request| server.ask(COMPLETIONS, request));
+            for (answer, expected) in answers.iter().zip(&expected) {
+                assert!(answer["choices"] == expected["choices"], "{config} with {flags:?}, seed {}", answer["seed"]);
+            }
+            for alike in answers.chunks(4).filter(|_| *config == eager && flags.is_empty()) {
+                assert!((0..2).all(|kind| alike.iter().any(|answer| drafts(answer)[kind] > 0)), "{config}");
+            }
+            if flags == cramped {
+                server.await_log("preempted");
+            }
+        }
+    }
+}
+
+fn similar_to(family: &str) -> tempfile::TempDir {
+    let model = copy_fixture(family);
+    scale_weights(model.path(), "down_proj", 0.8);
+    model
+}
+
+#[test]
+fn no_drafter_changes_an_output() {
+    let similar = similar_to("qwen3");
+    assert_unchanged(
+        "qwen3",
+        &[json!({ "method": "ngram", "prompt_lookup_min": 1 }), json!({ "model": similar.path() })],
+    );
+}
+
+#[test]
+fn no_drafter_changes_an_output_of_a_recurrent_model() {
+    let similar = similar_to("qwen3.5");
+    let draft_model = json!({ "method": "draft_model", "model": similar.path() });
+    assert_unchanged(
+        "qwen3.5",
+        &[json!({ "method": "ngram", "prompt_lookup_min": 1 }), json!({ "method": "mtp" }), draft_model],
+    );
+}
+
+#[test]
+fn a_model_that_drafts_for_itself_is_always_right_because_the_noise_is_shared() {
+    for family in ["qwen3", "qwen3.5"] {
+        let config = json!({ "model": fixture(family), "num_speculative_tokens": 3, "back_off": false });
+        let server = serve(&fixture(family), &config, &[]);
+        for fields in [json!({}), json!({ "top_p": 0.9, "temperature": 1.5 })] {
+            let request = json!({ "prompt": ids(45, 1), "max_tokens": 41, "ignore_eos": true });
+            assert_eq!(drafts(&server.ask(COMPLETIONS, &with(&request, fields))), [30, 0]);
+        }
+    }
+}
+
+#[test]
+fn thinking_and_stops_may_end_among_accepted_drafts() {
+    let table = Table::script(&["<think>", "a", "b", "</think>", "c", "d", "e", "f"]);
+    let (plain, drafting) =
+        (table.serve(&[]), table.serve(&["--speculative-config", r#"{"method": "ngram", "prompt_lookup_min": 1}"#]));
+    for (fields, content) in
+        [(json!({}), "cdef"), (json!({ "stop": ["b", "e"] }), "cd"), (json!({ "max_tokens": 5 }), "c")]
+    {
+        let request = with(
+            &json!({ "messages": [{ "role": "user", "content": "<think>ab</think>cdef" }], "temperature": 0 }),
+            fields,
+        );
+        let answer = drafting.ask(CHAT, &request);
+        assert_eq!(answer["choices"], plain.ask(CHAT, &request)["choices"]);
+        assert!(answer["choices"][0]["message"]["content"] == content && drafts(&answer)[0] >= 3, "{answer}");
+    }
+}
+
+#[test]
+fn the_mtp_head_matches_an_implementation_in_pytorch() {
+    let expected = read_json(fixture("qwen3.5/expected.json"));
+    let prompt: Vec<u32> = serde_json::from_value(expected["prompt"].clone()).unwrap();
+    let checkpoint = Checkpoint::open(fixture("qwen3.5").to_str().unwrap()).unwrap();
+    let hardware = Hardware::open(device().parse().unwrap(), Some(2)).unwrap();
+    for (dtype, tolerance) in [(DTypeChoice::F32, 1e-3), (DTypeChoice::F16, 0.03)] {
+        let choice = LoadChoice { backend: BackendChoice::Auto, dtype };
+        let (mut model, _) = hardware.load(&checkpoint.config, checkpoint.parts(true).unwrap(), choice).unwrap();
+        model.allocate_cache(Capacity { pages: 10, states: 1, tokens: 300, sequences: 1, context: 320 }).unwrap();
+        model.submit(&Plan::alone(&prompt[..299], 0, 0)).unwrap();
+        let (mut plan, mut hidden_rows) = (Plan::alone(&prompt[1..], 0, 1), (0..299).collect::<Vec<_>>());
+        for (draft, logits) in list(&expected["mtp_logits"]).iter().map(numbers).enumerate() {
+            model.submit_to_mtp(&plan, &hidden_rows).unwrap();
+            let row = model.collect(vec![Query::plain(0)]).unwrap()[0].whole().to_vec();
+            assert_close(&numbers(&row.into()), &logits, tolerance);
+            let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
+            (plan, hidden_rows) = (Plan::alone(&[best as u32], 299 + draft, 1), vec![0]);
+        }
+    }
+}
+
+#[test]
+fn the_server_drafts_what_that_implementation_drafts() {
+    let expected = read_json(fixture("qwen3.5/expected.json"));
+    let best = |logits: Vec<f64>| (0..332).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
+    let config = json!({ "method": "mtp", "rejection_sample_method": "synthetic", "synthetic_acceptance_rate": 1 });
+    let server = serve(&fixture("qwen3.5"), &config, &["--dtype", "f32", "--max-num-batched-tokens", "70"]);
+    // Drafters ignore constraints, so this holds only the first token, and the drafts are all accepted.
+    let (prompt, last) = (&list(&expected["prompt"])[..299], &expected["prompt"][299]);
+    let request = json!({
+        "prompt": prompt, "max_tokens": 5, "temperature": 0, "return_token_ids": true, "ignore_eos": true,
+        "allowed_token_ids": [last],
+    });
+    let mut tokens = vec![last.clone()];
+    tokens.extend(list(&expected["mtp_logits"]).iter().map(|logits| json!(best(numbers(logits)))));
+    // The second time, the head's cache comes from a hit.
+    for _ in 0..2 {
+        assert_eq!(list(&server.choice(&request)["token_ids"])[..4], tokens);
+    }
+}
+
+#[test]
+fn forced_acceptance_gives_the_mean_length_that_it_is_asked_for() {
+    let rate = |rate: f64| (json!({ "synthetic_acceptance_rate": rate }), 1.0 + 3.0 * rate);
+    let others = [
+        (json!({ "synthetic_acceptance_length": 2.6 }), 2.6),
+        (json!({ "synthetic_acceptance_rates": [0.8, 0.4, 0.4] }), 2.6),
+    ];
+    for (keys, length) in [0.0, 0.3, 0.5, 0.9, 1.0].map(rate).into_iter().chain(others) {
+        let config = json!({ "method": "ngram", "num_speculative_tokens": 3, "rejection_sample_method": "synthetic" });
+        let flags = ["--speculative-config", &with(&config, keys).to_string()];
+        let server = Table::constant(&[("a", 1.0)]).serve(&flags);
+        let request =
+            json!({ "prompt": "z", "n": 16, "max_tokens": (330.0 * length) as usize, "seed": 1, "temperature": 0 });
+        let answer = server.ask(COMPLETIONS, &request);
+        // A step gives one token of its own. The first has no drafts.
+        let ([accepted, rejected], tokens) =
+            (drafts(&answer), answer["usage"]["completion_tokens"].as_u64().unwrap() - 16);
+        let (steps, is_exact) = (tokens - accepted, [1.0, 4.0].contains(&length));
+        assert!(
+            steps >= 5000 && (tokens as f64 / steps as f64 / length - 1.0).abs() < 0.03,
+            "{length}: {}",
+            answer["usage"]
+        );
+        assert!(!is_exact || accepted * rejected == 0);
+        assert!(
+            answer["system_fingerprint"].as_str().unwrap().contains("invalid")
+                && server.log().contains("text is invalid")
+        );
+        assert_eq!(server.post(COMPLETIONS, &json!({ "prompt": "a", "guided_regex": "a" })).0, 400);
+    }
+}
+
+#[test]
+fn a_wrong_speculative_config_ends_start_up_with_the_reason() {
+    let other = copy_fixture("qwen3");
+    let tokenizer = std::fs::read_to_string(other.path().join("tokenizer.json")).unwrap();
+    std::fs::write(other.path().join("tokenizer.json"), tokenizer.replace("<think>", "<ponder>")).unwrap();
+    let synthetic = |keys| {
+        with(&json!({ "method": "ngram", "num_speculative_tokens": 2, "rejection_sample_method": "synthetic" }), keys)
+    };
+    for (config, word) in [
+        (json!({ "model": other.path() }), "another tokenizer"),
+        (json!({ "method": "mtp" }), "no MTP head"),
+        (json!({ "method": "eagle" }), "method"),
+        (json!({ "method": "draft_model" }), "model"),
+        (json!({ "method": "ngram", "num_speculative_tokens": 0 }), "num_speculative_tokens"),
+        (json!({ "method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 3 }), "prompt_lookup_min"),
+        (json!({ "method": "ngram", "lookup": 3 }), "lookup"),
+        (json!({ "method": "ngram", "synthetic_acceptance_rate": 0.5 }), "to be synthetic"),
+        (synthetic(json!({})), "synthetic needs"),
+        (synthetic(json!({ "synthetic_acceptance_rate": 1.1 })), "from 0 to 1"),
+        (synthetic(json!({ "synthetic_acceptance_length": 3.5 })), "from 1 to 3"),
+        (synthetic(json!({ "synthetic_acceptance_rates": [0.2, 0.5] })), "do not increase"),
+        (synthetic(json!({ "synthetic_acceptance_rate": 1, "synthetic_acceptance_length": 2 })), "contradicts"),
+    ] {
+        assert_fails(fixture("qwen3"), &["--speculative-config", &config.to_string()], &[word]);
+    }
+}
