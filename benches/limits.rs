@@ -10,19 +10,30 @@ const CACHE_VALUES: f64 = 2.0 * 8.0 * 128.0 * 28.0;
 
 fn main() -> anyhow::Result<()> {
     let Hardware { isa, pool, .. } = Hardware::open(DeviceChoice::Cpu, None)?;
-    let (bytes, flops) = (limits::bandwidth(isa, &pool)?, limits::arithmetic(isa, &pool));
-    println!("{isa}, {} threads: {:.1} GB/s, {:.0} GFLOP/s", pool.threads(), bytes / 1e9, flops / 1e9);
+    let (bandwidth, flops) = (limits::bandwidth(isa, &pool)?, limits::arithmetic(isa, &pool));
+    let byte_operations = limits::integer_arithmetic(isa, &pool);
+    let [gigabytes, gigaflops, giga_operations] = [bandwidth, flops, byte_operations].map(|rate| rate / 1e9);
+    println!(
+        "{isa}, {} threads: {gigabytes:.1} GB/s, {gigaflops:.0} GFLOP/s, {giga_operations:.0} int8 GOP/s",
+        pool.threads()
+    );
 
-    // A weight costs a token two operations. A cache value costs four, since two query heads read it.
-    let token_flops = |context: f64| 2.0 * LAYER_WEIGHTS + 4.0 * CACHE_VALUES * context;
-    let prefill_seconds = |tokens: f64| tokens * token_flops(tokens / 2.0) / flops;
-    let step_seconds = |streams: f64, context: f64| {
-        let reading = 2.0 * (LAYER_WEIGHTS + HEAD_WEIGHTS + streams * context * CACHE_VALUES) / bytes;
-        reading.max(streams * (token_flops(context) + 2.0 * HEAD_WEIGHTS) / flops)
-    };
-    println!("prefill {:.1} tokens/s", 512.0 / prefill_seconds(512.0));
-    println!("single  {:.1} tokens/s", step_seconds(1.0, 64.0).recip());
-    println!("batch   {:.1} tokens/s", 1024.0 / (16.0 * prefill_seconds(64.0) + 63.0 * step_seconds(16.0, 96.0)));
-    println!("long    {:.1} tokens/s", step_seconds(1.0, 4112.0).recip());
+    for (format, weight_bytes, operations) in [("bf16", 2.0, flops), ("q8_0", 34.0 / 32.0, byte_operations)] {
+        // A weight costs a token two operations. A cache value costs four, since two query heads read it.
+        let token_seconds =
+            |weights: f64, context: f64| 2.0 * weights / operations + 4.0 * CACHE_VALUES * context / flops;
+        let prefill_seconds = |tokens: f64| tokens * token_seconds(LAYER_WEIGHTS, tokens / 2.0);
+        let step_seconds = |streams: f64, context: f64| {
+            let reading = weight_bytes * (LAYER_WEIGHTS + HEAD_WEIGHTS) + 2.0 * streams * context * CACHE_VALUES;
+            (reading / bandwidth).max(streams * token_seconds(LAYER_WEIGHTS + HEAD_WEIGHTS, context))
+        };
+        println!(
+            "{format} tokens/s: prefill {:.1}, single {:.1}, batch {:.1}, long {:.1}",
+            512.0 / prefill_seconds(512.0),
+            step_seconds(1.0, 64.0).recip(),
+            1024.0 / (16.0 * prefill_seconds(64.0) + 63.0 * step_seconds(16.0, 96.0)),
+            step_seconds(1.0, 4112.0).recip()
+        );
+    }
     Ok(())
 }

@@ -90,6 +90,16 @@ def learn(model: Any, group: Group) -> torch.Tensor:
     return (torch.stack([logprobs.detach(), unmasked], 1) - sampled[:, None]).abs()
 
 
+@torch.no_grad()
+def apply_gradients(model: Any, exact: list[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+    """The model takes the exact weights rounded to bf16, as the server will. Otherwise the two would drift apart."""
+    for weight, own in zip(model.parameters(), exact, strict=True):
+        own.grad, weight.grad = weight.grad, None
+    optimizer.step()
+    for weight, own in zip(model.parameters(), exact, strict=True):
+        weight.copy_(own.bfloat16())
+
+
 def update_server(url: str, model: Any, folder: Path, step: int) -> None:
     """Each step gets a folder of its own, so that the files of the weights in use are never written."""
     path = folder.resolve() / f"step-{step}"
@@ -109,14 +119,14 @@ def main() -> None:
     random.seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-5)
+    exact = [weight.detach().clone() for weight in model.parameters()]
+    optimizer = torch.optim.Adam(exact, lr=1e-4)
     update_server(options.url, model, options.folder, 0)
     print("step  reward  gap with masks  without")
     for step in range(1, options.steps + 1):
         groups = roll_out(options.url, tokenizer, options.questions)
         masked_gap, unmasked_gap = torch.cat([learn(model, group) for group in groups]).mean(0)
-        optimizer.step()
-        optimizer.zero_grad()
+        apply_gradients(model, exact, optimizer)
         update_server(options.url, model, options.folder, step)
         mean_reward = torch.cat([group.rewards for group in groups]).mean()
         print(f"{step:4}  {mean_reward:6.3f}  {masked_gap:14.4f}  {unmasked_gap:7.4f}", flush=True)

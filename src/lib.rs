@@ -30,7 +30,7 @@ pub mod internals {
     pub use crate::cli::oracle::Oracle;
     pub use crate::engine::{Prompt, Request, Stepper};
     pub use crate::fields::Fields;
-    pub use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, LoadChoice};
+    pub use crate::model::{Checkpoint, DTypeChoice, Hardware, LoadChoice};
     pub use crate::sampling::grammar::{Compiler, Source};
     pub use crate::sampling::{Environment, Program, Sampler};
 }

@@ -10,6 +10,7 @@ pub mod device;
 mod noise;
 mod plan;
 pub mod portable;
+pub mod q8;
 mod remote;
 mod rotary;
 mod row;
@@ -93,6 +94,8 @@ pub trait Backend: Send + 'static {
     /// What decides this back end's bits, beside the build and the dtype: an instruction set or a card.
     fn variant(&self) -> String;
 
+    /// Makes the matrices that are loaded from now on q8_0. The cache keeps its dtype.
+    fn quantize_weights(&mut self) -> Result<()>;
     /// Loads layers that read the same input as one matrix, with their outputs side by side.
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Self::Matrix>;
     /// Loads the matrix of [`Backend::gated_linear`].

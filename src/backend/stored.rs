@@ -7,8 +7,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use bytemuck::Pod;
 pub use candle_core::DType;
 use candle_core::{Device, Tensor};
+
+use super::cpu::Format;
 
 #[derive(Debug)]
 pub enum Bytes {
@@ -42,7 +45,14 @@ impl Stored {
     }
 
     pub fn values(&self) -> Result<Vec<f32>> {
-        Ok(self.read(DType::F32)?.flatten_all()?.to_vec1()?)
+        Ok(match self.dtype {
+            DType::BF16 => self
+                .read_raw::<u16>(0..self.rows())?
+                .iter()
+                .map(|&bits| f32::from_bits(u32::from(bits) << 16))
+                .collect(),
+            _ => self.read(DType::F32)?.flatten_all()?.to_vec1()?,
+        })
     }
 
     pub fn rows(&self) -> usize {
@@ -53,29 +63,38 @@ impl Stored {
         self.shape[1..].iter().product()
     }
 
-    pub fn read_bytes(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+    /// These rows as they are stored.
+    pub fn read_raw<T: Pod>(&self, rows: Range<usize>) -> Result<Vec<T>> {
         let row_bytes = self.columns() * self.dtype.size_in_bytes();
-        let mut bytes = vec![0; rows.len() * row_bytes];
+        let mut items = bytemuck::zeroed_vec(rows.len() * row_bytes / size_of::<T>());
+        let bytes = bytemuck::cast_slice_mut(&mut items);
         let start = self.offset + (rows.start * row_bytes) as u64;
         match &*self.bytes {
             Bytes::File { file, modified } => {
-                let read = file.read_exact_at(&mut bytes, start);
+                let read = file.read_exact_at(bytes, start);
                 // The file stays open, so deleting or replacing it does no harm, but writing into it does.
                 ensure!(file.metadata()?.modified()? == *modified, "the file of {} was overwritten", self.name);
                 read.with_context(|| format!("cannot read the tensor {}", self.name))?;
             }
             Bytes::Memory(all) => bytes.copy_from_slice(&all[start as usize..][..rows.len() * row_bytes]),
         }
-        Ok(bytes)
+        Ok(items)
     }
 
-    /// These rows, as a tensor of `dtype` on the host.
-    pub fn read_rows(&self, rows: Range<usize>, dtype: DType) -> Result<Tensor> {
-        let shape = [&[rows.len()], &self.shape[1..]].concat();
-        Ok(Tensor::from_raw_buffer(&self.read_bytes(rows)?, self.dtype, &shape, &Device::Cpu)?.to_dtype(dtype)?)
+    /// These rows as the bits of `format`.
+    pub fn read_bits(&self, rows: Range<usize>, format: Format) -> Result<Vec<u16>> {
+        if self.dtype == format.dtype() {
+            return self.read_raw(rows);
+        }
+        let values = self.slice(rows).values()?;
+        let mut bits = vec![0; values.len()];
+        format.narrow(&values, &mut bits);
+        Ok(bits)
     }
 
+    /// A tensor of `dtype` on the host.
     pub fn read(&self, dtype: DType) -> Result<Tensor> {
-        self.read_rows(0..self.rows(), dtype)
+        Ok(Tensor::from_raw_buffer(&self.read_raw(0..self.rows())?, self.dtype, &self.shape, &Device::Cpu)?
+            .to_dtype(dtype)?)
     }
 }

@@ -9,7 +9,7 @@ use super::options::DEFAULT_MODEL;
 use super::oracle::Oracle;
 use crate::backend::device::DeviceChoice;
 use crate::backend::{Capacity, DType, PAGE_TOKENS, Plan, Query};
-use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, LoadChoice, Model};
+use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, LoadChoice, Model, Quantization};
 
 const PROMPTS: [&str; 3] = [
     "The lighthouse keeper climbed the stairs each evening, trimmed the wick and wrote the weather in his log. \
@@ -34,6 +34,9 @@ pub struct CheckOptions {
     /// The type of weights and cache on that device
     #[arg(long, default_value = "auto")]
     dtype: DTypeChoice,
+    /// Quantise the weights on that device
+    #[arg(long, default_value = "none")]
+    quantize: Quantization,
 }
 
 /// Every prompt's rows of logprobs.
@@ -53,9 +56,9 @@ pub fn run(options: CheckOptions) -> Result<()> {
     }
     let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
     // One model at a time, to spare memory.
-    let run_ours = |hardware: &Hardware, backend, dtype| -> Result<_> {
+    let run_ours = |hardware: &Hardware, backend, dtype, quantization| -> Result<_> {
         let (mut model, placement) =
-            hardware.load(&checkpoint.config, checkpoint.parts(false)?, LoadChoice { backend, dtype })?;
+            hardware.load(&checkpoint.config, checkpoint.parts(false)?, LoadChoice { backend, dtype, quantization })?;
         model.allocate_cache(Capacity {
             pages: longest.div_ceil(PAGE_TOKENS),
             states: 1,
@@ -65,12 +68,17 @@ pub fn run(options: CheckOptions) -> Result<()> {
         })?;
         Ok((score(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))
     };
-    let (reference, placement) =
-        run_ours(&Hardware::open(DeviceChoice::Cpu, Some(1))?, BackendChoice::Portable, DTypeChoice::F32)?;
+    let (reference, placement) = run_ours(
+        &Hardware::open(DeviceChoice::Cpu, Some(1))?,
+        BackendChoice::Portable,
+        DTypeChoice::F32,
+        Quantization::None,
+    )?;
     writeln!(stdout(), "reference: {placement}; {} positions of {} prompts", reference.len(), prompts.len())?;
 
-    let (served, placement) = run_ours(&hardware, BackendChoice::Auto, options.dtype)?;
-    let tolerance = if placement.dtype == DType::F32 { F32_TOLERANCE } else { NARROW_TOLERANCE };
+    let (served, placement) = run_ours(&hardware, BackendChoice::Auto, options.dtype, options.quantize)?;
+    let tolerance =
+        if placement.dtype == DType::F32 && !placement.is_quantized { F32_TOLERANCE } else { NARROW_TOLERANCE };
     let mut agrees = compare(&placement.to_string(), &served, &reference, tolerance)?;
     if let Some(feature) = Oracle::missing_feature(&checkpoint.config) {
         writeln!(stdout(), "candle-transformers: skipped, since it lacks this model's {feature}")?;

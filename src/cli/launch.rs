@@ -53,6 +53,7 @@ impl Launch<'_> {
             wishes.fit(&models, checkpoint.config.longest_context, hardware.memory.left()?, hardware.is_cpu())?;
         let sizes = describe(&models, capacity);
         let mut stepper = Stepper::new(model, speculator, capacity, Arc::clone(&hardware.pool), Arc::clone(recorder))?;
+        stepper.stall_guard.factor = options.max_stall.unwrap_or(6);
         stepper.status.model_path = model_root.into();
         stepper.status.weight_version = options.weight_version.as_deref().unwrap_or("default").into();
         let (engine, stopped) = Engine::start(stepper)?;

@@ -1,5 +1,6 @@
 //! The commands, their flags and the config file.
 
+mod bench;
 mod check;
 mod launch;
 mod options;
@@ -19,6 +20,8 @@ enum Command {
     Serve(Box<options::ServeOptions>),
     /// Compare a model's logprobs on the tuned path, the portable path and candle-transformers
     Check(check::CheckOptions),
+    /// Time the streams of one or more OpenAI-compatible servers
+    Bench(bench::BenchOptions),
 }
 
 /// Runs the `sconce` command with the process's arguments.
@@ -34,6 +37,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Serve(flags) => flags.with_config_file().and_then(serve::run),
         Command::Check(options) => check::run(options),
+        Command::Bench(options) => bench::run(options),
     };
     outcome.map_or_else(
         |error| {

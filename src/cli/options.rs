@@ -9,9 +9,9 @@ use serde::Deserialize;
 
 use crate::backend::device::DeviceChoice;
 use crate::fields::{Fields, Invalid};
-use crate::model::{BackendChoice, DTypeChoice, LoadChoice};
+use crate::model::{BackendChoice, DTypeChoice, LoadChoice, Quantization};
 
-type JsonObject = serde_json::Map<String, serde_json::Value>;
+pub type JsonObject = serde_json::Map<String, serde_json::Value>;
 
 pub const DEFAULT_MODEL: &str = "Qwen/Qwen3-0.6B";
 
@@ -72,6 +72,8 @@ serve_options! {
     backend: BackendChoice,
     /// The type of weights and cache [default: auto]
     dtype: DTypeChoice,
+    /// Quantise the weights as they load [default: none]
+    quantize: Quantization,
     /// Threads for kernels and sampling [default: one for each core]
     #[arg(value_name = "N")]
     threads: NonZeroU32,
@@ -84,6 +86,9 @@ serve_options! {
     /// The most tokens in a step [default: 512 on a CPU, 2048 on a GPU]
     #[arg(value_name = "TOKENS")]
     max_num_batched_tokens: NonZeroU32,
+    /// While prompts come in, a stream waits about this many times its usual gap at most; 0 is off [default: 6]
+    #[arg(value_name = "FACTOR")]
+    max_stall: u32,
     /// The size of the cache [default: from the free memory]
     #[arg(value_name = "TOKENS")]
     kv_cache_tokens: NonZeroU32,
@@ -141,7 +146,11 @@ serve_options! {
 
 impl ServeOptions {
     pub fn load_choice(&self) -> LoadChoice {
-        LoadChoice { backend: self.backend.unwrap_or_default(), dtype: self.dtype.unwrap_or_default() }
+        LoadChoice {
+            backend: self.backend.unwrap_or_default(),
+            dtype: self.dtype.unwrap_or_default(),
+            quantization: self.quantize.unwrap_or_default(),
+        }
     }
 
     /// Fills in, from the config file, what no flag has set.

@@ -11,6 +11,7 @@ mod sequence;
 mod sizing;
 mod slots;
 pub mod speculation;
+mod stall;
 mod step;
 mod stream;
 #[cfg(test)]

@@ -22,6 +22,7 @@ pub struct Share {
     pub positions: Range<usize>,
     /// The positions whose logits the plan asks for.
     pub wanted: Range<usize>,
+    pub is_decoding: bool,
 }
 
 pub struct Scheduler<T> {
@@ -111,12 +112,16 @@ impl<T> Scheduler<T> {
         self.cache = Cache::new(self.limits);
     }
 
-    /// Decoding sequences get their token first, then the others get theirs in order, and drafts get what is left.
-    pub fn plan(&mut self) -> (Plan, Vec<Share>) {
+    /// Decoding sequences get their token first, then the others get theirs in order, and drafts get what is left. Beside
+    /// decoding sequences, the others get at most `beside_streams` tokens.
+    pub fn plan(&mut self, beside_streams: usize) -> (Plan, Vec<Share>) {
         let (mut plan, mut lengths) = (Plan::default(), Vec::new());
         let unparked = (0..self.queue.len()).filter(|&index| !self.queue[index].rank.is_parked);
         let eligible: Vec<_> = unparked.take(self.limits.sequences.min(self.limits.tokens)).collect();
-        let mut budget = self.limits.tokens - eligible.iter().filter(|&&at| self.queue[at].is_decoding()).count();
+        let streams = eligible.iter().filter(|&&at| self.queue[at].is_decoding()).count();
+        let mut budget = self.limits.tokens - streams;
+        let withheld = if streams > 0 { budget.saturating_sub(beside_streams) } else { 0 };
+        budget -= withheld;
         for index in eligible {
             let is_decoding = self.queue[index].is_decoding();
             if !is_decoding && (budget == 0 || self.awaits_leader(index)) {
@@ -130,8 +135,10 @@ impl<T> Scheduler<T> {
             budget -= if is_decoding { 0 } else { length };
             lengths.push((index, length));
         }
+        budget += withheld;
         let share = |(index, length): (usize, usize)| {
             let sequence = &mut self.queue[index];
+            let is_decoding = sequence.is_decoding();
             sequence.reserve_drafts(&mut self.cache, budget, self.lookahead, self.limits.context);
             budget -= sequence.drafts.len();
             let tokens = [&sequence.tokens[sequence.computed..][..length], &sequence.drafts].concat();
@@ -139,7 +146,7 @@ impl<T> Scheduler<T> {
             let wanted = sequence.first_wanted.min(positions.end)..positions.end;
             let span = plan.push_span(&tokens, positions.start, &sequence.pages, wanted.len());
             span.recurrence = sequence.plan_recurrence(&mut self.cache, &positions);
-            Share { index, positions, wanted }
+            Share { index, positions, wanted, is_decoding }
         };
         let shares = lengths.into_iter().map(share).collect();
         (plan, shares)

@@ -49,7 +49,7 @@ impl World {
     }
 
     fn step(&mut self) {
-        let (plan, shares) = self.scheduler.plan();
+        let (plan, shares) = self.scheduler.plan(usize::MAX);
         assert_eq!(plan.tokens.is_empty(), self.scheduler.is_idle());
         assert!(plan.tokens.len() <= self.limits.tokens && plan.spans.len() <= self.limits.sequences);
         assert_eq!(plan.wanted.len(), shares.iter().map(|share| share.wanted.len()).sum::<usize>());
@@ -216,8 +216,10 @@ fn a_long_prompt_does_not_stall_decoding() {
     world.add(0, vec![1; 4], 50, 0, 0);
     world.step();
     world.add(1, vec![2; 200], 1, 0, -1);
-    let (plan, _) = world.scheduler.plan();
+    let (plan, _) = world.scheduler.plan(usize::MAX);
     assert_eq!(plan.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(), [15, 1]);
+    let (plan, _) = world.scheduler.plan(4);
+    assert_eq!(plan.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(), [4, 1]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! One step: plan, submit, collect, choose, draft.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 
@@ -12,6 +13,7 @@ use super::request::{Failure, Request, Sink};
 use super::scheduler::{Scheduler, Share};
 use super::sequence::Sequence;
 use super::speculation::Speculator;
+use super::stall::StallGuard;
 use super::stream::Stream;
 use crate::backend::cpu::Pool;
 use crate::backend::{Capacity, Plan, Query};
@@ -23,6 +25,7 @@ pub struct Stepper {
     pub(super) scheduler: Scheduler<Stream>,
     pub(super) limits: Capacity,
     pub status: Status,
+    pub stall_guard: StallGuard,
     pool: Arc<Pool>,
     recorder: Arc<Recorder>,
 }
@@ -39,7 +42,16 @@ impl Stepper {
         let states = if model.state_bytes() > 0 { limits.states } else { 0 };
         let scheduler =
             Scheduler::new(Capacity { states, ..limits }, speculator.as_ref().map_or(0, Speculator::lookahead));
-        let mut stepper = Self { model, speculator, scheduler, limits, status: Status::default(), pool, recorder };
+        let mut stepper = Self {
+            model,
+            speculator,
+            scheduler,
+            limits,
+            status: Status::default(),
+            stall_guard: StallGuard::default(),
+            pool,
+            recorder,
+        };
         // A first step makes the back end take all the memory that it will need.
         let ready = stepper.allocate_caches().and_then(|()| stepper.try_tokens(limits.tokens.min(2)));
         ready.context("cannot run a first step; lower --kv-cache-tokens or --max-num-batched-tokens")?;
@@ -93,8 +105,8 @@ impl Stepper {
         if self.is_idle() {
             return Ok(());
         }
-        let preemptions = self.scheduler.preemptions();
-        let (plan, shares) = self.scheduler.plan();
+        let (start, preemptions) = (Instant::now(), self.scheduler.preemptions());
+        let (plan, shares) = self.scheduler.plan(self.stall_guard.prompt_tokens());
         if self.scheduler.preemptions() > preemptions {
             tracing::debug!(total = self.scheduler.preemptions(), "preempted a sequence for lack of cache");
         }
@@ -105,6 +117,8 @@ impl Stepper {
         }
         self.scheduler.retain(|stream| !stream.choices.is_empty());
         contest::settle(&mut self.scheduler, &self.status.weight_version);
+        let (streams, prompts): (Vec<_>, Vec<_>) = shares.iter().partition(|share| share.is_decoding);
+        self.stall_guard.learn(streams.len(), prompts.iter().map(|share| share.positions.len()).sum(), start.elapsed());
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use super::{Config, Model, Parts};
 use crate::backend::cpu::{Cpu, Format, Isa, Pool};
 use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16, open_tuned_gpu};
 use crate::backend::portable::Portable;
-use crate::backend::{Backend, DType};
+use crate::backend::{Backend, DType, q8};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -32,11 +32,21 @@ pub enum DTypeChoice {
     F32,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantization {
+    #[default]
+    None,
+    #[value(name = "q8_0")]
+    Q8_0,
+}
+
 /// How the operator wants a model loaded.
 #[derive(Clone, Copy, Default)]
 pub struct LoadChoice {
     pub backend: BackendChoice,
     pub dtype: DTypeChoice,
+    pub quantization: Quantization,
 }
 
 /// Where models run.
@@ -55,6 +65,7 @@ pub struct Placement {
     backend: Kernels,
     variant: String,
     pub dtype: DType,
+    pub is_quantized: bool,
 }
 
 impl Placement {
@@ -62,20 +73,26 @@ impl Placement {
         // Two cards of one kind give the same bits, so the card's number is left out.
         let device = self.device.to_string();
         format!(
-            "{}-{}-{}-{}",
+            "{}-{}-{}-{}{}",
             device.split(':').next().unwrap_or_default(),
             self.backend,
             self.variant,
-            self.dtype.as_str()
+            self.dtype.as_str(),
+            if self.is_quantized { "-q8_0" } else { "" }
         )
     }
 }
 
 impl fmt::Display for Placement {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { device, backend, variant, dtype } = self;
+        let Self { device, backend, variant, dtype, is_quantized } = self;
         let kind = if *device != DeviceChoice::Cpu && *backend == Kernels::Tuned { "card" } else { "instruction set" };
-        write!(out, "device {device}, {backend} back end, {kind} {variant}, {} weights", dtype.as_str())
+        write!(out, "device {device}, {backend} back end, {kind} {variant}, ")?;
+        if *is_quantized {
+            write!(out, "q8_0 weights, {} cache", dtype.as_str())
+        } else {
+            write!(out, "{} weights", dtype.as_str())
+        }
     }
 }
 
@@ -96,23 +113,32 @@ struct Loading<'a> {
     hardware: &'a Hardware,
     config: &'a Config,
     parts: Parts,
+    is_quantized: bool,
 }
 
 impl Loading<'_> {
-    fn onto(self, backend: impl Backend, name: Kernels, dtype: DType) -> Result<(Box<dyn Model>, Placement)> {
+    fn onto(self, mut backend: impl Backend, name: Kernels, dtype: DType) -> Result<(Box<dyn Model>, Placement)> {
         let (parts, device, table) = (&self.parts, self.hardware.name, self.parts.head_count());
         let head_bytes = table * if name == Kernels::Portable { DType::F32 } else { dtype }.size_in_bytes();
         let other_weights = parts.layer_count() + parts.mtp_count() + parts.embedding.as_ref().map_or(0, |_| table);
-        let (needed, left) = (other_weights * dtype.size_in_bytes() + head_bytes, self.hardware.memory.left()?);
+        let (is_quantized, left) = (self.is_quantized, self.hardware.memory.left()?);
+        let needed = if is_quantized {
+            q8::bytes(other_weights + table)
+        } else {
+            other_weights * dtype.size_in_bytes() + head_bytes
+        };
         let remedy = if self.hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
         ensure!(
             needed <= left,
-            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model or {remedy}",
+            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model, --quantize q8_0, or {remedy}",
             needed >> 20,
             left >> 20
         );
+        if is_quantized {
+            backend.quantize_weights()?;
+        }
         let decoder = Decoder::load(backend, self.config, self.parts)?;
-        let placement = Placement { device, backend: name, variant: decoder.variant(), dtype };
+        let placement = Placement { device, backend: name, variant: decoder.variant(), dtype, is_quantized };
         Ok((Box::new(decoder), placement))
     }
 }
@@ -141,14 +167,14 @@ impl Hardware {
     }
 
     pub fn load(&self, config: &Config, parts: Parts, choice: LoadChoice) -> Result<(Box<dyn Model>, Placement)> {
-        let LoadChoice { backend, dtype } = choice;
+        let LoadChoice { backend, dtype, quantization } = choice;
         let wanted = match dtype {
             DTypeChoice::Auto => parts.head.dtype,
             DTypeChoice::Bf16 => DType::BF16,
             DTypeChoice::F16 => DType::F16,
             DTypeChoice::F32 => DType::F32,
         };
-        let loading = Loading { hardware: self, config, parts };
+        let loading = Loading { hardware: self, config, parts, is_quantized: quantization == Quantization::Q8_0 };
         // The tuned kernels have no f32 weights, so whoever insists on those gets the portable back end.
         if backend == BackendChoice::Auto && dtype != DTypeChoice::F32 {
             // bf16 has the range of f32, so no weight overflows.

@@ -14,7 +14,7 @@ mod weights;
 use anyhow::Result;
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Family};
-pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadChoice};
+pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadChoice, Quantization};
 pub use parts::Parts;
 pub use rope::Scaling;
 pub use update::WeightSource;

@@ -157,7 +157,7 @@ impl Weights {
 fn are_equal(a: &Stored, b: &Stored) -> Result<bool> {
     for start in (0..a.rows()).step_by(256) {
         let rows = start..a.rows().min(start + 256);
-        if a.dtype != b.dtype || a.read_bytes(rows.clone())? != b.read_bytes(rows)? {
+        if a.dtype != b.dtype || a.read_raw::<u8>(rows.clone())? != b.read_raw::<u8>(rows)? {
             return Ok(false);
         }
     }

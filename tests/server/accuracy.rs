@@ -43,17 +43,32 @@ fn f32_matches_transformers_whole_and_in_chunks() {
 #[test]
 fn sixteen_bits_are_as_exact_as_transformers_bf16_on_every_instruction_set() {
     // On a GPU every matmul's result is rounded too.
-    let (instruction_sets, limit) = match device().as_str() {
-        "cpu" => (&["plain", "avx2", "avx512", "avx512-bf16"][..], 1.0),
-        _ => (&["plain"][..], 2.0),
-    };
+    let limit = if device() == "cpu" { 1.0 } else { 2.0 };
     for family in FAMILIES {
         let expected = read_json(fixture(family).join("expected.json"));
-        for (isa, dtype) in instruction_sets.iter().flat_map(|isa| [(isa, "bf16"), (isa, "f16")]) {
+        for (isa, dtype) in instruction_sets().iter().flat_map(|isa| [(isa, "bf16"), (isa, "f16")]) {
             let mut command = sconce("serve", fixture(family), &["--dtype", dtype]);
             command.env("SCONCE_ISA", isa);
             let error = relative_error(&Server::spawn(command), &expected);
             assert!(error < if dtype == "bf16" { limit } else { limit / 4.0 }, "{family} {isa} {dtype}: {error}");
+        }
+    }
+}
+
+#[test]
+fn q8_0_stays_near_transformers_on_every_instruction_set_and_back_end() {
+    for family in ["qwen3", "qwen2", "llama-biased", "qwen3.5"] {
+        let expected = read_json(fixture(family).join("expected.json"));
+        // On CUDA, candle's quantised matmul needs a real card, which the tests may lack.
+        let tuned = instruction_sets().iter().filter(|_| device() != "cuda" || family.starts_with("qwen3"));
+        let setups = tuned.map(|&isa| (isa, &[][..])).chain([("", &["--backend", "portable", "--device", "cpu"][..])]);
+        for (isa, flags) in setups {
+            let mut command = sconce("serve", fixture(family), &[flags, &["--quantize", "q8_0"]].concat());
+            command.env("SCONCE_ISA", isa);
+            let server = Server::spawn(command);
+            // Bytes round about twice as coarsely as bf16, and here both weights and activations are rounded.
+            let error = relative_error(&server, &expected);
+            assert!(error < 3.0 && server.log().contains("q8_0 weights"), "{family} {isa} {flags:?}: {error}");
         }
     }
 }

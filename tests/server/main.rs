@@ -3,6 +3,7 @@
 mod accuracy;
 mod admin;
 mod bad_requests;
+mod bench;
 mod chat;
 mod clients_leaving;
 mod completions;

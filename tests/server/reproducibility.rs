@@ -30,9 +30,9 @@ fn together(server: &Server, requests: &[Value]) -> Vec<Value> {
 }
 
 /// Returns the answers.
-fn assert_reproducible(family: &str, isa: &str, extra: &Value) -> Vec<Value> {
+fn assert_reproducible(family: &str, isa: &str, quantize: &str, extra: &Value) -> Vec<Value> {
     let start = |flags: &[&str]| {
-        let mut command = sconce("serve", fixture(family), flags);
+        let mut command = sconce("serve", fixture(family), &[flags, &["--quantize", quantize]].concat());
         command.env("SCONCE_ISA", isa);
         Server::spawn(command)
     };
@@ -70,29 +70,36 @@ fn assert_reproducible(family: &str, isa: &str, extra: &Value) -> Vec<Value> {
     expected
 }
 
+fn assert_sixteen_repeat(family: &str, isa: &str, quantize: &str) {
+    let answers = assert_reproducible(family, isa, quantize, &json!({}));
+    assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == OUTPUT));
+    assert_ne!(answers[15][0]["token_ids"], answers[15][1]["token_ids"]);
+}
+
 #[test]
 fn sixteen_requests_repeat_under_any_load() {
-    let setups = [
-        ("qwen3", ""),
-        ("qwen3.5", ""),
-        ("qwen3", "avx2"),
-        ("qwen2", ""),
-        ("llama-biased", "plain"),
-        ("qwen3.5-text", "avx2"),
-    ];
-    // A GPU has no instruction sets to choose from, and its tuned kernels take only some head sizes.
-    for (family, isa) in setups.into_iter().take(if device() == "cpu" { 6 } else { 2 }) {
-        let answers = assert_reproducible(family, isa, &json!({}));
-        assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == OUTPUT));
-        assert_ne!(answers[15][0]["token_ids"], answers[15][1]["token_ids"]);
+    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat("qwen3", isa, "none"));
+    // A GPU's tuned kernels do not take these head sizes.
+    for family in ["qwen2", "llama-biased"].into_iter().filter(|_| device() == "cpu") {
+        assert_sixteen_repeat(family, "", "none");
     }
+}
+
+#[test]
+fn they_repeat_on_a_recurrent_model() {
+    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat("qwen3.5", isa, "none"));
+}
+
+#[test]
+fn they_repeat_in_q8_0() {
+    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat("qwen3", isa, "q8_0"));
 }
 
 #[test]
 fn they_repeat_with_every_stage_on() {
     let stages = every_stage();
-    assert_reproducible("qwen3", "", &stages);
-    assert_reproducible("qwen3", "", &with(&stages, json!({ "guided_regex": "([a-z]{1,6}[ ,])+" })));
+    assert_reproducible("qwen3", "", "none", &stages);
+    assert_reproducible("qwen3", "", "none", &with(&stages, json!({ "guided_regex": "([a-z]{1,6}[ ,])+" })));
 }
 
 #[test]

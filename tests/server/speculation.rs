@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sconce::internals::{BackendChoice, Capacity, Checkpoint, DTypeChoice, Hardware, LoadChoice, Plan, Query};
+use sconce::internals::{Capacity, Checkpoint, DTypeChoice, Hardware, LoadChoice, Plan, Query};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -123,7 +123,7 @@ fn the_mtp_head_matches_an_implementation_in_pytorch() {
     let checkpoint = Checkpoint::open(fixture("qwen3.5").to_str().unwrap()).unwrap();
     let hardware = Hardware::open(device().parse().unwrap(), Some(2)).unwrap();
     for (dtype, tolerance) in [(DTypeChoice::F32, 1e-3), (DTypeChoice::F16, 0.03)] {
-        let choice = LoadChoice { backend: BackendChoice::Auto, dtype };
+        let choice = LoadChoice { dtype, ..LoadChoice::default() };
         let (mut model, _) = hardware.load(&checkpoint.config, checkpoint.parts(true).unwrap(), choice).unwrap();
         model.allocate_cache(Capacity { pages: 10, states: 1, tokens: 300, sequences: 1, context: 320 }).unwrap();
         model.submit(&Plan::alone(&prompt[..299], 0, 0)).unwrap();

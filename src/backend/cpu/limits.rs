@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 
 use super::memory::Lines;
 use super::pool::Pool;
-use super::simd::{Dot, Isa, Kernel, LANES, Line, Vector, prefetch};
+use super::simd::{Dot, Format, IntegerKernel, Integers, Isa, Kernel, LANES, Line, Target, Vector, prefetch};
 
 const ROUNDS: usize = 7;
 
@@ -25,8 +25,39 @@ fn best_time(work: impl Fn()) -> f64 {
 /// Floating-point operations per second of all threads, on registers alone.
 pub fn arithmetic(isa: Isa, pool: &Pool) -> f64 {
     const STEPS: usize = 10_000_000;
-    let seconds = best_time(|| pool.run(pool.threads(), |_| _ = black_box(isa.run(Multiply(STEPS)))));
-    (pool.threads() * isa.run(Multiply(1)).0 * STEPS) as f64 / seconds
+    let target = Target { isa, format: Format::Bf16 };
+    let seconds = best_time(|| pool.run(pool.threads(), |_| _ = black_box(target.run(Multiply(STEPS)))));
+    (pool.threads() * target.run(Multiply(1)).0 * STEPS) as f64 / seconds
+}
+
+/// The same for bytes.
+pub fn integer_arithmetic(isa: Isa, pool: &Pool) -> f64 {
+    const STEPS: usize = 10_000_000;
+    let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(MultiplyBytes(STEPS))));
+    (pool.threads() * STEPS * MultiplyBytes::SUMS * LANES * 8) as f64 / seconds
+}
+
+struct MultiplyBytes(usize);
+
+impl MultiplyBytes {
+    /// Enough to hide an instruction's latency.
+    const SUMS: usize = 6;
+}
+
+impl IntegerKernel for MultiplyBytes {
+    #[inline(always)]
+    fn run<I: Integers>(self) {
+        let (weights, mut sums) = (I::load(&black_box(Line::zeroed())), [I::start(0); Self::SUMS]);
+        let activations = black_box([1; Self::SUMS + 8]);
+        for step in 0..self.0 {
+            for at in 0..Self::SUMS {
+                sums[at] = I::add(sums[at], weights, activations[step % 8 + at]);
+            }
+        }
+        for sum in sums {
+            black_box(I::widen(sum).lanes());
+        }
+    }
 }
 
 /// Bytes per second that all threads read from memory, with the best number of streams.

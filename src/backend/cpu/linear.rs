@@ -2,11 +2,15 @@
 
 use std::ops::Range;
 
-use super::matrix::Matrix;
+use bytemuck::Zeroable;
+
+use super::matrix::{Matrix, Packing};
 use super::memory::{Disjoint, Rows};
 use super::pool::Pool;
+use super::quantized::{self, Activations, Quantize};
 use super::simd::{Dot, Kernel, LANES, Lanes, Target, Vector};
 use super::tile::{Lookahead, Product, Strided, TILE_PANELS, TILE_ROWS, row_tiles};
+use crate::backend::q8;
 
 /// Rows for one task of a row-by-row operation. Fewer are not worth waking a worker.
 pub const ROWS_PER_TASK: usize = 16;
@@ -25,25 +29,53 @@ pub struct Linear<'a> {
     pub finish: Finish,
 }
 
+/// The input of a linear layer, in the forms that are multiplied.
+#[derive(Default)]
+pub struct Scratch {
+    rounded: Rows,
+    quantized: Vec<Activations>,
+}
+
 impl Linear<'_> {
-    /// `scratch` takes the input in the form that the instruction set multiplies.
-    pub fn run(&self, target: Target, pool: &Pool, scratch: &mut Rows, output: &mut Rows) {
+    pub fn run(&self, target: Target, pool: &Pool, scratch: &mut Scratch, output: &mut Rows) {
         let Self { input, matrix, finish } = *self;
         assert_eq!(input.width(), matrix.inputs);
-        let input = if target.run(RoundsActivations) {
-            scratch.reshape(input.count(), input.width().next_multiple_of(LANES) / 2);
-            let stride = scratch.stride();
-            pool.for_each_chunk(scratch.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
-                target.run(Round { input, first_row: task * ROWS_PER_TASK, output, stride });
-            });
-            scratch
-        } else {
-            input
-        };
         output.reshape(input.count(), matrix.outputs);
         let stride = output.stride();
         let output = &Disjoint::new(output.vectors_mut());
-        pool.run(matrix.blocks(), |block| target.run(Block { input, matrix, block, finish, output, stride }));
+        let sink = |block| Sink { block, finish, output, stride };
+        if matrix.packing == Packing::Q8 {
+            let input = self.quantize(target, pool, &mut scratch.quantized);
+            pool.run(matrix.blocks(), |block| {
+                let (lines, bias) = matrix.block(block);
+                target.isa.run_integers(quantized::Block { input, lines, bias, sink: sink(block) });
+            });
+        } else {
+            let input =
+                if target.run(RoundsActivations) { self.round(target, pool, &mut scratch.rounded) } else { input };
+            pool.run(matrix.blocks(), |block| target.run(Block { input, matrix, sink: sink(block) }));
+        }
+    }
+
+    fn round<'a>(&self, target: Target, pool: &Pool, rounded: &'a mut Rows) -> &'a Rows {
+        let input = self.input;
+        rounded.reshape(input.count(), input.width().next_multiple_of(LANES) / 2);
+        let stride = rounded.stride();
+        pool.for_each_chunk(rounded.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
+            target.run(Round { input, first_row: task * ROWS_PER_TASK, output, stride });
+        });
+        rounded
+    }
+
+    fn quantize<'a>(&self, target: Target, pool: &Pool, all: &'a mut Vec<Activations>) -> &'a [Activations] {
+        let (input, blocks) = (self.input, self.input.width().div_ceil(q8::BLOCK));
+        all.resize(all.len().max(input.count() * blocks), Activations::zeroed());
+        let used = &mut all[..input.count() * blocks];
+        // Half as many rows, since this is more work for each.
+        pool.for_each_chunk(used, ROWS_PER_TASK / 2 * blocks, |task, output| {
+            target.isa.run(Quantize { input, first_row: task * ROWS_PER_TASK / 2, output });
+        });
+        used
     }
 }
 
@@ -82,10 +114,7 @@ impl Kernel for Round<'_> {
 struct Block<'a> {
     input: &'a Rows,
     matrix: &'a Matrix,
-    block: usize,
-    finish: Finish,
-    output: &'a Disjoint<'a, Lanes>,
-    stride: usize,
+    sink: Sink<'a>,
 }
 
 impl Kernel for Block<'_> {
@@ -93,7 +122,7 @@ impl Kernel for Block<'_> {
 
     #[inline(always)]
     fn run<D: Dot>(self) {
-        let (lines, bias) = self.matrix.block(self.block);
+        let (lines, bias) = self.matrix.block(self.sink.block);
         let depth = self.matrix.depth();
         let activations = Strided {
             data: bytemuck::cast_slice(self.input.vectors()),
@@ -111,14 +140,22 @@ impl Kernel for Block<'_> {
                 depth,
             };
             product.add_to(sums.as_flattened_mut(), TILE_PANELS, &mut lookahead);
-            self.store::<D::Vector>(rows, &sums);
+            self.sink.store::<D::Vector>(rows, &sums);
         }
     }
 }
 
-impl Block<'_> {
+/// The columns of the output that one block makes.
+pub struct Sink<'a> {
+    block: usize,
+    finish: Finish,
+    output: &'a Disjoint<'a, Lanes>,
+    stride: usize,
+}
+
+impl Sink<'_> {
     #[inline(always)]
-    fn store<V: Vector>(&self, rows: Range<usize>, sums: &[[Lanes; TILE_PANELS]]) {
+    pub fn store<V: Vector>(&self, rows: Range<usize>, sums: &[[Lanes; TILE_PANELS]]) {
         let width = match self.finish {
             Finish::Store => TILE_PANELS,
             Finish::Gate => TILE_PANELS / 2,

@@ -6,9 +6,25 @@ use anyhow::Result;
 
 use super::memory::Lines;
 use super::pool::Pool;
-use super::simd::{Format, LANES, Lanes, Line};
+use super::quantized::{self, GROUP_LINES};
+use super::simd::{Format, Isa, LANES, Lanes, Line};
 use super::tile::TILE_PANELS;
-use crate::backend::{DType, StoredLinear};
+use crate::backend::{StoredLinear, q8};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Packing {
+    Narrow(Format),
+    Q8,
+}
+
+impl Packing {
+    fn block_lines(self, inputs: usize) -> usize {
+        match self {
+            Self::Narrow(_) => TILE_PANELS * inputs.div_ceil(2),
+            Self::Q8 => GROUP_LINES * inputs.div_ceil(q8::BLOCK),
+        }
+    }
+}
 
 /// Output columns of a stored layer that go side by side into a panel, from `lane` on.
 struct Source<'a> {
@@ -22,14 +38,14 @@ pub struct Matrix {
     lines: Lines,
     /// One vector for each panel, or none at all.
     bias: Vec<Lanes>,
-    format: Format,
+    pub packing: Packing,
     pub inputs: usize,
     pub outputs: usize,
 }
 
 impl Matrix {
     /// Packs the outputs of `parts` one after the other.
-    pub fn concatenate(parts: &[StoredLinear], format: Format, pool: &Pool) -> Result<Self> {
+    pub fn concatenate(parts: &[StoredLinear], packing: Packing, pool: &Pool) -> Result<Self> {
         let outputs = parts.iter().map(|part| part.weight.rows()).sum::<usize>();
         let mut panels: Vec<Vec<Source>> = (0..outputs.div_ceil(LANES)).map(|_| Vec::new()).collect();
         let mut packed = 0;
@@ -43,11 +59,11 @@ impl Matrix {
                 packed += count;
             }
         }
-        Self::pack(&panels, outputs, format, pool)
+        Self::pack(&panels, outputs, packing, pool)
     }
 
     /// Packs panels of `gate` and `up` in turn, so that one tile holds both factors of an output.
-    pub fn interleave(gate: &StoredLinear, up: &StoredLinear, format: Format, pool: &Pool) -> Result<Self> {
+    pub fn interleave(gate: &StoredLinear, up: &StoredLinear, packing: Packing, pool: &Pool) -> Result<Self> {
         let outputs = gate.weight.rows();
         let panels: Vec<_> = (0..outputs)
             .step_by(LANES)
@@ -55,16 +71,19 @@ impl Matrix {
                 [gate, up].map(|layer| vec![Source { layer, columns: start..outputs.min(start + LANES), lane: 0 }])
             })
             .collect();
-        Self::pack(&panels, outputs, format, pool)
+        Self::pack(&panels, outputs, packing, pool)
     }
 
-    fn pack(panels: &[Vec<Source>], outputs: usize, format: Format, pool: &Pool) -> Result<Self> {
+    fn pack(panels: &[Vec<Source>], outputs: usize, packing: Packing, pool: &Pool) -> Result<Self> {
         let inputs = panels[0][0].layer.weight.columns();
-        let (depth, padded_panels) = (inputs.div_ceil(2), panels.len().next_multiple_of(TILE_PANELS));
-        let mut lines = Lines::zeroed(padded_panels * depth)?;
-        let work = lines.chunks_mut(depth).zip(panels).collect();
-        let packed =
-            pool.map(work, |(panel, sources)| sources.iter().try_for_each(|source| source.pack(panel, format)));
+        let (length, padded_panels) = (packing.block_lines(inputs), panels.len().next_multiple_of(TILE_PANELS));
+        let mut lines = Lines::zeroed(padded_panels / TILE_PANELS * length)?;
+        let work = lines.chunks_mut(length).zip(panels.chunks(TILE_PANELS)).collect();
+        let packed = pool.map(work, |(block, panels): (&mut [Line], &[Vec<Source>])| {
+            let mut sources =
+                panels.iter().enumerate().flat_map(|(panel, own)| own.iter().map(move |source| (panel, source)));
+            sources.try_for_each(|(panel, source)| source.pack(block, panel, packing))
+        });
         packed.into_iter().collect::<Result<()>>()?;
 
         let mut bias = Vec::new();
@@ -72,48 +91,66 @@ impl Matrix {
             for Source { layer, columns, lane } in sources {
                 if let Some(stored) = &layer.bias {
                     bias.resize(padded_panels, [0.0; LANES]);
-                    let values = stored.read_rows(columns.clone(), DType::F32)?.to_vec1()?;
+                    let values = stored.slice(columns.clone()).values()?;
                     bias[panel][*lane..][..values.len()].copy_from_slice(&values);
                 }
             }
         }
-        Ok(Self { lines, bias, format, inputs, outputs })
+        Ok(Self { lines, bias, packing, inputs, outputs })
     }
 
-    /// The lines in a panel.
+    /// The lines in a panel of 16-bit weights.
     pub fn depth(&self) -> usize {
         self.inputs.div_ceil(2)
     }
 
     pub fn blocks(&self) -> usize {
-        self.lines.len() / (TILE_PANELS * self.depth())
+        self.lines.len() / self.packing.block_lines(self.inputs)
     }
 
     /// A block's panels and their bias.
     pub fn block(&self, block: usize) -> (&[Line], [Lanes; TILE_PANELS]) {
-        let length = TILE_PANELS * self.depth();
+        let length = self.packing.block_lines(self.inputs);
         let bias = self.bias.as_chunks().0.get(block).copied().unwrap_or_default();
         (&self.lines[block * length..][..length], bias)
     }
 
     /// Unpacks the weights of one output. This is how a tied embedding reads the head.
     pub fn read_column(&self, column: usize, values: &mut [f32]) {
+        let Packing::Narrow(format) = self.packing else {
+            return quantized::unpack(
+                self.block(column / (TILE_PANELS * LANES)).0,
+                column % (TILE_PANELS * LANES),
+                values,
+            );
+        };
         let panel = &self.lines[column / LANES * self.depth()..][..self.depth()];
         for (input, value) in values.iter_mut().enumerate() {
-            *value = self.format.widen(panel[input / 2].0[self.format.place(column % LANES, input)]);
+            *value = format.widen(panel[input / 2].0[format.place(column % LANES, input)]);
         }
     }
 }
 
 impl Source<'_> {
-    fn pack(&self, panel: &mut [Line], format: Format) -> Result<()> {
-        let weight = &self.layer.weight;
-        let bits = format.bits(&weight.read_rows(self.columns.clone(), format.dtype())?)?;
-        for (column, lane) in bits.chunks(weight.columns()).zip(self.lane..) {
+    fn pack(&self, block: &mut [Line], panel: usize, packing: Packing) -> Result<()> {
+        let (weight, inputs) = (&self.layer.weight, self.layer.weight.columns());
+        let Packing::Narrow(format) = packing else {
+            // Each value is rounded by itself, so the instruction set makes no difference.
+            let (isa, values) = (Isa::best(), weight.slice(self.columns.clone()).values()?);
+            for (weights, column) in values.chunks(inputs).zip(panel * LANES + self.lane..) {
+                isa.run(quantized::Pack { block, column, weights });
+            }
+            return Ok(());
+        };
+        let panel = &mut block[panel * inputs.div_ceil(2)..];
+        for (column, lane) in weight.read_bits(self.columns.clone(), format)?.chunks(inputs).zip(self.lane..) {
             let (first, second) = (format.place(lane, 0), format.place(lane, 1));
-            for (line, pair) in panel.iter_mut().zip(column.chunks(2)) {
-                line.0[first] = pair[0];
-                line.0[second] = pair.get(1).copied().unwrap_or(0);
+            let (pairs, odd) = column.as_chunks::<2>();
+            for (line, pair) in panel.iter_mut().zip(pairs) {
+                (line.0[first], line.0[second]) = (pair[0], pair[1]);
+            }
+            if let [last] = odd {
+                panel[pairs.len()].0[first] = *last;
             }
         }
         Ok(())

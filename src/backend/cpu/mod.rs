@@ -1,4 +1,4 @@
-//! The tuned CPU back end: our SIMD kernels over packed 16-bit weights.
+//! The tuned CPU back end: our SIMD kernels over packed weights.
 
 // Tiles are indexed by constant bounds, which is what lets the compiler keep them in registers.
 #![allow(clippy::needless_range_loop)]
@@ -13,6 +13,7 @@ mod matrix;
 mod memory;
 mod norm;
 mod pool;
+mod quantized;
 pub mod reduce;
 mod simd;
 #[cfg(test)]
@@ -26,7 +27,7 @@ use anyhow::Result;
 use attention::{Attention, Step};
 use cache::{Cache, Layout};
 use linear::{Finish, Linear};
-use matrix::Matrix;
+use matrix::{Matrix, Packing};
 use memory::Rows;
 use norm::Norm;
 pub use pool::Pool;
@@ -41,17 +42,24 @@ use super::{
 pub struct Cpu {
     target: Target,
     pool: Arc<Pool>,
-    rounded_input: RefCell<Rows>,
+    packing: Packing,
+    scratch: RefCell<linear::Scratch>,
     logits: Rows,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, format: Format, pool: Arc<Pool>) -> Self {
-        Self { target: Target { isa, format }, pool, rounded_input: RefCell::default(), logits: Rows::default() }
+        Self {
+            target: Target { isa, format },
+            pool,
+            packing: Packing::Narrow(format),
+            scratch: RefCell::default(),
+            logits: Rows::default(),
+        }
     }
 
     fn multiply(&self, linear: Linear, output: &mut Rows) -> Result<()> {
-        linear.run(self.target, &self.pool, &mut self.rounded_input.borrow_mut(), output);
+        linear.run(self.target, &self.pool, &mut self.scratch.borrow_mut(), output);
         Ok(())
     }
 }
@@ -69,12 +77,17 @@ impl Backend for Cpu {
         self.target.isa.to_string()
     }
 
+    fn quantize_weights(&mut self) -> Result<()> {
+        self.packing = Packing::Q8;
+        Ok(())
+    }
+
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
-        Matrix::concatenate(parts, self.target.format, &self.pool)
+        Matrix::concatenate(parts, self.packing, &self.pool)
     }
 
     fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Matrix> {
-        Matrix::interleave(gate, up, self.target.format, &self.pool)
+        Matrix::interleave(gate, up, self.packing, &self.pool)
     }
 
     fn load_head(&self, weight: &Stored) -> Result<Matrix> {
@@ -175,7 +188,7 @@ impl Backend for Cpu {
 
     fn head(&mut self, input: &Rows, matrix: &Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>> {
         let linear = Linear { input, matrix, finish: Finish::Store };
-        linear.run(self.target, &self.pool, self.rounded_input.get_mut(), &mut self.logits);
+        linear.run(self.target, &self.pool, self.scratch.get_mut(), &mut self.logits);
         Ok(queries.iter().map(|query| Row::new(self.logits.row(query.row), self.target.isa)).collect())
     }
 }

@@ -12,6 +12,30 @@ fn tuned_backends(threads: usize) -> impl Iterator<Item = Cpu> {
     targets.map(move |(isa, format)| Cpu::new(isa, format, Arc::clone(&pool)))
 }
 
+fn quantized<B: Backend>(mut backend: B) -> B {
+    backend.quantize_weights().unwrap();
+    backend
+}
+
+#[test]
+fn q8_0_is_exact_on_the_largest_bytes() {
+    // Each block has a 127, so its scale is 1. Runs of 127 and -127 would overflow a careless 16-bit sum.
+    let value = |row: usize, at: usize| {
+        if at % 32 < 4 + row % 29 { 127 - 254 * (row % 2) as i32 } else { (row * at % 255) as i32 - 127 }
+    };
+    let values: Vec<f32> = (0..70 * 100).map(|at| value(at / 100, at % 100) as f32).collect();
+    let expected = |a, b| (0..100).map(|at| value(a, at) * value(b, at)).sum::<i32>() as f32;
+    for mut cpu in tuned_backends(2).map(quantized) {
+        let (matrix, mut rows) = (cpu.load_head(&Stored::from_values(&values, &[70, 100])).unwrap(), Rows::default());
+        cpu.embed(&matrix, &(0..13).collect::<Vec<_>>(), &mut rows).unwrap();
+        for (a, row) in
+            cpu.head(&rows, &matrix, &(0..13).map(Query::plain).collect::<Vec<_>>()).unwrap().iter().enumerate()
+        {
+            assert_eq!(row.whole(), (0..70).map(|b| expected(a, b)).collect::<Vec<_>>());
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(crate::testing::cases(24))]
 
@@ -25,6 +49,19 @@ proptest! {
             let rows = mlp(&mut cpu, seed, sizes, &tokens).unwrap();
             assert_agree(cpu.target.format, &rows, &expected).unwrap();
             prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[tokens.len() / 2..]).unwrap()[..], &rows[tokens.len() / 2..]);
+        }
+    }
+
+    #[test]
+    fn q8_0_agrees_with_candles_and_a_row_ignores_its_company(
+        seed: u64, hidden in 24..150usize, inner in 8..150usize, extra in 1..20usize, tokens in prop::collection::vec(0..40u32, 1..45)
+    ) {
+        let sizes = [hidden, inner, extra];
+        let expected = mlp(&mut quantized(portable(Isa::best())), seed, sizes, &tokens).unwrap();
+        for (cpu, alone) in tuned_backends(3).zip(tuned_backends(1)).step_by(2) {
+            let rows = mlp(&mut quantized(cpu), seed, sizes, &tokens).unwrap();
+            assert_agree(Format::Bf16, &rows, &expected).unwrap();
+            prop_assert_eq!(&mlp(&mut quantized(alone), seed, sizes, &tokens[tokens.len() / 2..]).unwrap()[..], &rows[tokens.len() / 2..]);
         }
     }
 

@@ -11,7 +11,11 @@ pub const TILE_PANELS: usize = 4;
 
 /// Cuts `rows` into the fewest tiles, as evenly as possible.
 pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let tiles = rows.div_ceil(TILE_ROWS);
+    even_tiles(rows, TILE_ROWS)
+}
+
+pub fn even_tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let tiles = rows.div_ceil(most);
     (0..tiles).map(move |tile| tile * rows / tiles..(tile + 1) * rows / tiles)
 }
 
@@ -30,7 +34,7 @@ impl Lookahead {
     }
 
     #[inline(always)]
-    fn advance(&mut self) {
+    pub fn advance(&mut self) {
         prefetch(self.address);
         self.address = self.address.wrapping_add(self.bytes_per_line);
     }

@@ -46,6 +46,9 @@ kernels! {
     Matmul16x8 = "matmul_16x8",
     Matmul32x32 = "matmul_32x32",
     Matmul64x64 = "matmul_64x64",
+    MatmulQ8_16x8 = "matmul_q8_16x8",
+    MatmulQ8_32x32 = "matmul_q8_32x32",
+    MatmulQ8_64x32 = "matmul_q8_64x32",
     ReportRows = "report_rows",
 }
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::cuda::cudarc::cublas::{CudaBlas, result, sys};
+use half::f16;
 
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
 use super::rows::{PADDED_ROWS, pad_width};
 use crate::backend::cpu::Format;
-use crate::backend::{DType, StoredLinear};
+use crate::backend::{StoredLinear, q8};
 
 /// The rows that are converted and uploaded at once.
 const UPLOAD_ROWS: usize = 1024;
@@ -18,32 +19,48 @@ const UPLOAD_ROWS: usize = 1024;
 /// `[outputs, inputs]`, both padded with zeros.
 pub struct Matrix {
     pub weight: Buffer,
+    /// For q8_0, where in `weight` the blocks' scales follow the bytes. Otherwise null.
+    pub scales: Address,
     pub bias: Option<Buffer>,
     pub inputs: usize,
     pub outputs: usize,
 }
 
 impl Matrix {
-    pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear], format: Format) -> Result<Self> {
+    pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear], format: Format, is_quantized: bool) -> Result<Self> {
         let (inputs, outputs) = (parts[0].weight.columns(), parts.iter().map(|part| part.weight.rows()).sum());
-        let row_bytes = 2 * pad_width(inputs);
-        let weight = Buffer::zeroed(gpu, pad_width(outputs) * row_bytes)?;
+        let (depth, count) = (pad_width(inputs), pad_width(inputs) * pad_width(outputs));
+        let weight = Buffer::zeroed(gpu, if is_quantized { q8::bytes(count) } else { 2 * count })?;
         let (mut bias, mut first) = (Vec::<f32>::new(), 0);
         for part in parts {
             for start in (0..part.weight.rows()).step_by(UPLOAD_ROWS) {
-                let rows = part.weight.read_rows(start..part.weight.rows().min(start + UPLOAD_ROWS), format.dtype())?;
-                let padded = rows.pad_with_zeros(1, 0, pad_width(inputs) - inputs)?;
-                weight.write((first + start) * row_bytes, &format.bits(&padded)?)?;
+                let (rows, at) = (start..part.weight.rows().min(start + UPLOAD_ROWS), (first + start) * depth);
+                if is_quantized {
+                    let values = pad_rows_to(depth, part.weight.slice(rows).values()?.chunks(inputs));
+                    let (scales, bytes): (Vec<_>, Vec<_>) = values.chunks(q8::BLOCK).map(q8::quantize).unzip();
+                    weight.write(at, &bytes)?;
+                    let scales: Vec<_> = scales.into_iter().map(|scale| f16::from_f32(scale).to_bits()).collect();
+                    weight.write(count + 2 * at / q8::BLOCK, &scales)?;
+                } else {
+                    weight.write(2 * at, &pad_rows_to(depth, part.weight.read_bits(rows, format)?.chunks(inputs)))?;
+                }
             }
             if let Some(stored) = &part.bias {
                 bias.resize(pad_width(outputs), 0.0);
-                bias[first..][..stored.rows()].copy_from_slice(&stored.read(DType::F32)?.to_vec1()?);
+                bias[first..][..stored.rows()].copy_from_slice(&stored.values()?);
             }
             first += part.weight.rows();
         }
         let bias = (!bias.is_empty()).then(|| Buffer::holding(gpu, &bias)).transpose()?;
-        Ok(Self { weight, bias, inputs, outputs })
+        let scales = if is_quantized { weight.address + count as u64 } else { 0 };
+        Ok(Self { weight, scales, bias, inputs, outputs })
     }
+}
+
+fn pad_rows_to<T: Copy + Default>(width: usize, rows: std::slice::Chunks<T>) -> Vec<T> {
+    let mut padded = vec![T::default(); rows.len() * width];
+    padded.chunks_mut(width).zip(rows).for_each(|(padded, row)| padded[..row.len()].copy_from_slice(row));
+    padded
 }
 
 /// f32 `[rows, width]` from 16-bit `[rows, depth]` and `[width, depth]`. All sizes are padded.
@@ -51,6 +68,8 @@ impl Matrix {
 pub struct Product {
     pub input: Address,
     pub weight: Address,
+    /// Null unless the weight is q8_0, which only our matmul takes.
+    pub scales: Address,
     pub output: Address,
     pub rows: usize,
     pub depth: usize,
@@ -72,16 +91,19 @@ impl Product {
         // Pieces have the sizes that were probed.
         let largest = PADDED_ROWS[PADDED_ROWS.len() - 1];
         for first in (0..self.rows).step_by(largest) {
-            let Self { weight, depth, width, .. } = self;
+            let Self { weight, scales, depth, width, .. } = self;
             let (input, output) = (self.input + (2 * first * depth) as u64, self.output + (4 * first * width) as u64);
             let rows = largest.min(self.rows - first);
             // Small tiles give few rows enough blocks to fill the card, and large ones reuse what they load.
-            let (kernel, tile_rows, tile_width) = match rows {
-                ..=32 => (Kernel::Matmul16x8, 16, 8),
-                33..=256 => (Kernel::Matmul32x32, 32, 32),
-                _ => (Kernel::Matmul64x64, 64, 64),
+            let (kernel, tile_rows, tile_width) = match (rows, scales) {
+                (..=32, 0) => (Kernel::Matmul16x8, 16, 8),
+                (..=256, 0) => (Kernel::Matmul32x32, 32, 32),
+                (_, 0) => (Kernel::Matmul64x64, 64, 64),
+                (..=32, _) => (Kernel::MatmulQ8_16x8, 16, 8),
+                (..=256, _) => (Kernel::MatmulQ8_32x32, 32, 32),
+                _ => (Kernel::MatmulQ8_64x32, 64, 32),
             };
-            let arguments = [input, weight, output, depth as u64, width as u64];
+            let arguments = [input, weight, scales, output, depth as u64, width as u64];
             // SAFETY: the piece lies within the caller's memory, and padded sizes are whole tiles.
             unsafe {
                 match method {
@@ -152,6 +174,7 @@ pub fn cublas_keeps_bits(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes, for
             let product = Product {
                 input: input.address,
                 weight: weight.address,
+                scales: 0,
                 output: output.address,
                 rows,
                 depth,

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use attention::{Cache, Step};
 pub use gpu::check_driver;
-use gpu::{Buffer, Gpu, Kernel};
+use gpu::{Address, Buffer, Gpu, Kernel};
 use matmul::{Matrix, Method, Product, Shapes};
 use queue::Queue;
 use report::Reporter;
@@ -39,6 +39,7 @@ const ROW_THREADS: usize = 256;
 pub struct Cuda {
     gpu: Arc<Gpu>,
     format: Format,
+    is_quantized: bool,
     /// Reduces the rows that are downloaded.
     isa: Isa,
     card: String,
@@ -91,7 +92,7 @@ impl Cuda {
         let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&delta::SMALLEST), format))?;
         let gpu = Arc::new(Gpu::open(stream.context(), &ptx)?);
         let checked = |method| Self::new(&gpu, format, isa, Some(method), true);
-        self_check::run([checked(Method::Cublas)?, checked(Method::Own)?], shape, delta)?;
+        self_check::run([checked(Method::Cublas)?, checked(Method::Own)?, checked(Method::Own)?], shape, delta)?;
         let method = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
             Ok("cublas") => Some(Method::Cublas),
             Ok("own") => Some(Method::Own),
@@ -108,6 +109,7 @@ impl Cuda {
             reporter: Reporter::new(gpu, Self::LOGIT_ROWS)?,
             gpu: Arc::clone(gpu),
             format,
+            is_quantized: false,
             isa,
             method,
             shapes: RefCell::default(),
@@ -125,7 +127,7 @@ impl Cuda {
     }
 
     fn load(&self, parts: &[StoredLinear], most_rows: usize) -> Result<Matrix> {
-        let matrix = Matrix::load(&self.gpu, parts, self.format)?;
+        let matrix = Matrix::load(&self.gpu, parts, self.format, self.is_quantized)?;
         let mut shapes = self.shapes.borrow_mut();
         let rows = shapes.entry((pad_width(matrix.inputs), pad_width(matrix.outputs))).or_default();
         *rows = most_rows.max(*rows);
@@ -136,12 +138,13 @@ impl Cuda {
         output.reshape(&self.gpu, rows, width, precision, self.most_rows.get())
     }
 
-    /// Copies these rows of a narrow table.
-    fn widen(&self, table: View, rows: &[u32], output: &mut Rows) -> Result<()> {
+    /// Copies these rows of a narrow table, or of a q8_0 one if it has `scales`.
+    fn widen(&self, table: View, scales: Address, rows: &[u32], output: &mut Rows) -> Result<()> {
         ensure!(rows.iter().all(|&row| (row as usize) < table.rows), "a token or a row does not exist");
         let output = self.reshape(output, pad_rows(rows.len()), table.width, Precision::Wide)?;
         let queue = &mut self.queue.borrow_mut();
-        let arguments = [table.address, queue.array(rows, output.rows, 0)?, output.address, output.stride() as u64];
+        let arguments =
+            [table.address, scales, queue.array(rows, output.rows, 0)?, output.address, output.stride() as u64];
         // SAFETY: the rows are in the table, which has the output's stride.
         unsafe { queue.launch(Kernel::Embed, [output.rows, 1], ROW_THREADS, arguments) };
         Ok(())
@@ -155,6 +158,7 @@ impl Cuda {
         let product = Product {
             input: input.address,
             weight: matrix.weight.address,
+            scales: matrix.scales,
             output: output.address,
             rows,
             depth,
@@ -186,6 +190,11 @@ impl Backend for Cuda {
         format!("{}-{}", self.card, if self.method == Some(Method::Cublas) { "cublas" } else { "own-matmul" })
     }
 
+    fn quantize_weights(&mut self) -> Result<()> {
+        (self.is_quantized, self.method) = (true, Some(Method::Own));
+        Ok(())
+    }
+
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
         self.load(parts, PADDED_ROWS[PADDED_ROWS.len() - 1])
     }
@@ -199,7 +208,7 @@ impl Backend for Cuda {
     }
 
     fn load_embedding(&self, weight: &Stored) -> Result<Matrix> {
-        Matrix::load(&self.gpu, &[weight.into()], self.format)
+        Matrix::load(&self.gpu, &[weight.into()], self.format, self.is_quantized)
     }
 
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
@@ -256,7 +265,7 @@ impl Backend for Cuda {
 
     fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
         let (address, precision) = (table.weight.address, Precision::Narrow);
-        self.widen(View { address, rows: table.outputs, width: table.inputs, precision }, tokens, output)
+        self.widen(View { address, rows: table.outputs, width: table.inputs, precision }, table.scales, tokens, output)
     }
 
     fn add_norm(&self, residual: &mut Rows, update: Option<&Rows>, norm: &Norm, output: &mut Rows) -> Result<()> {
@@ -343,7 +352,7 @@ impl Backend for Cuda {
     }
 
     fn select_as_residual(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
-        self.widen(input.view.expect(Precision::Narrow), rows, output)
+        self.widen(input.view.expect(Precision::Narrow), 0, rows, output)
     }
 
     fn finish_without_head(&self) -> Result<()> {

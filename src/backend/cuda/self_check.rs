@@ -3,22 +3,26 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Cuda;
+use crate::backend::cpu::Format;
 use crate::backend::trial::{self, assert_agree};
 use crate::backend::{AttentionShape, Backend, DeltaShape, Needs, Noise, Query};
 
-/// `candidates` has a back end for each matmul.
-pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape, delta: Option<&DeltaShape>) -> Result<()> {
+/// `candidates` has a back end for cuBLAS and two for our matmul, of which the last is quantised here.
+pub fn run(mut candidates: [Cuda; 3], shape: &AttentionShape, delta: Option<&DeltaShape>) -> Result<()> {
     let (format, mut portable) = (candidates[0].format, trial::portable(candidates[0].isa));
+    candidates[2].quantize_weights()?;
     // One size for each tile of our matmul.
     for rows in [260, 40, 3] {
         let tokens: Vec<u32> = (0..rows).map(|row| row % 40).collect();
         let expected = trial::mlp(&mut portable, 0, [70, 50, 9], &tokens)?;
         for cuda in &mut candidates {
+            // q8_0 is about as coarse as bf16.
+            let format = if cuda.is_quantized { Format::Bf16 } else { format };
             assert_agree(format, &trial::mlp(cuda, 0, [70, 50, 9], &tokens)?, &expected)
                 .context("the linear layers disagree")?;
         }
     }
-    let ([cuda, _], shape) = (&mut candidates, AttentionShape { layers: 2, ..*shape });
+    let ([cuda, ..], shape) = (&mut candidates, AttentionShape { layers: 2, ..*shape });
     let expected = trial::attend(&mut portable, 0, shape, &[131, 5], 130)?;
     assert_agree(format, &trial::attend(cuda, 0, shape, &[131, 5], 130)?, &expected)
         .context("the attention disagrees")?;

@@ -43,11 +43,14 @@ fn linear_layers_agree_and_our_matmul_keeps_a_rows_bits_in_every_tile() {
             &expected,
         )
         .unwrap();
-        let mut own = backend(&shape, format, Method::Own);
-        let rows = trial::mlp(&mut own, seed, sizes, &tokens).unwrap();
-        assert_agree(format, &rows, &expected).unwrap();
-        for count in [1, 20, 70, 300] {
-            assert!(trial::mlp(&mut own, seed, sizes, &tokens[9..9 + count]).unwrap() == rows[9..9 + count]);
+        let [own, mut quantized] = [(); 2].map(|()| backend(&shape, format, Method::Own));
+        quantized.quantize_weights().unwrap();
+        for (mut cuda, tolerance) in [(own, format), (quantized, Format::Bf16)] {
+            let rows = trial::mlp(&mut cuda, seed, sizes, &tokens).unwrap();
+            assert_agree(tolerance, &rows, &expected).unwrap();
+            for count in [1, 20, 70, 300] {
+                assert!(trial::mlp(&mut cuda, seed, sizes, &tokens[9..9 + count]).unwrap() == rows[9..9 + count]);
+            }
         }
     }
 }
@@ -99,7 +102,7 @@ fn no_kernel_spills_registers() {
             let report = String::from_utf8(output.expect("the toolkit's ptxas is on the PATH").stderr).unwrap();
             let spills: Vec<_> = report.lines().filter(|line| line.contains("spill")).collect();
             assert!(
-                spills.len() >= 14
+                spills.len() >= 17
                     && spills.iter().all(|line| line.contains(" 0 bytes spill stores, 0 bytes spill loads")),
                 "{report}"
             );

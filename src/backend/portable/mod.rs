@@ -9,33 +9,46 @@ mod metal_rules;
 
 use anyhow::{Context, Result};
 use attention::{Cache, Step};
-use candle_core::{DType, Device, Tensor};
+use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
+use candle_core::{DType, Device, Module, Tensor};
 use metal_rules::{gather_rows, matmul};
 
 use super::cpu::Isa;
 use super::{
     AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored,
-    StoredDelta, StoredLinear,
+    StoredDelta, StoredLinear, q8,
 };
 
 pub struct Portable {
     device: Device,
     dtype: DType,
+    is_quantized: bool,
     /// Reduces the downloaded rows.
     isa: Isa,
     logits: Vec<f32>,
 }
 
+/// `[outputs, inputs]`.
+enum Weight {
+    Plain(Tensor),
+    /// Its inputs are padded to whole blocks.
+    Quantized(QMatMul),
+}
+
 pub struct Matrix {
-    /// `[outputs, inputs]`.
-    weight: Tensor,
+    weight: Weight,
+    inputs: usize,
     bias: Option<Tensor>,
 }
 
 impl Matrix {
     fn apply(&self, input: &Rows) -> Result<Tensor> {
-        let product =
-            matmul(&input.tensor()?.to_dtype(self.weight.dtype())?, &self.weight.t()?)?.to_dtype(DType::F32)?;
+        let product = match &self.weight {
+            Weight::Plain(weight) => {
+                matmul(&input.tensor()?.to_dtype(weight.dtype())?, &weight.t()?)?.to_dtype(DType::F32)?
+            }
+            Weight::Quantized(weight) => weight.forward(&pad_to_blocks(input.tensor()?)?)?,
+        };
         Ok(match &self.bias {
             Some(bias) => product.broadcast_add(bias)?,
             None => product,
@@ -70,7 +83,7 @@ impl Rows {
 
 impl Portable {
     pub fn new(device: Device, dtype: DType, isa: Isa) -> Self {
-        Self { device, dtype, isa, logits: Vec::new() }
+        Self { device, dtype, is_quantized: false, isa, logits: Vec::new() }
     }
 
     /// Metal rounds each buffer up to a power of two.
@@ -78,9 +91,25 @@ impl Portable {
         if self.device.is_metal() { 2 } else { 1 }
     }
 
-    fn upload(&self, parts: impl Iterator<Item = Result<Tensor>>) -> Result<Tensor> {
-        Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?.to_device(&self.device)?)
+    fn load(&self, parts: &[StoredLinear], dtype: DType) -> Result<Matrix> {
+        let join = |parts: Vec<&Stored>, dtype| {
+            anyhow::Ok(Tensor::cat(&parts.iter().map(|part| part.read(dtype)).collect::<Result<Vec<_>>>()?, 0)?)
+        };
+        let weights = parts.iter().map(|part| &part.weight).collect();
+        let weight = if self.is_quantized {
+            let padded = pad_to_blocks(&join(weights, DType::F32)?)?;
+            Weight::Quantized(QMatMul::from_qtensor(QTensor::quantize_onto(&padded, GgmlDType::Q8_0, &self.device)?)?)
+        } else {
+            Weight::Plain(join(weights, dtype)?.to_device(&self.device)?)
+        };
+        let biases: Vec<_> = parts.iter().flat_map(|part| &part.bias).collect();
+        let bias = if biases.is_empty() { None } else { Some(join(biases, DType::F32)?.to_device(&self.device)?) };
+        Ok(Matrix { weight, inputs: parts[0].weight.columns(), bias })
     }
+}
+
+fn pad_to_blocks(rows: &Tensor) -> Result<Tensor> {
+    Ok(rows.pad_with_zeros(1, 0, rows.dim(1)?.next_multiple_of(q8::BLOCK) - rows.dim(1)?)?.contiguous()?)
 }
 
 impl Backend for Portable {
@@ -96,11 +125,13 @@ impl Backend for Portable {
         self.isa.to_string()
     }
 
+    fn quantize_weights(&mut self) -> Result<()> {
+        self.is_quantized = true;
+        Ok(())
+    }
+
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
-        let weight = self.upload(parts.iter().map(|part| part.weight.read(self.dtype)))?;
-        let mut biases = parts.iter().flat_map(|part| &part.bias).map(|bias| bias.read(DType::F32)).peekable();
-        let bias = biases.peek().is_some().then(|| self.upload(biases)).transpose()?;
-        Ok(Matrix { weight, bias })
+        self.load(parts, self.dtype)
     }
 
     fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Matrix> {
@@ -109,7 +140,7 @@ impl Backend for Portable {
 
     /// In f32 whatever the dtype, because candle's matmul returns its operands' type and 16-bit logits tie.
     fn load_head(&self, weight: &Stored) -> Result<Matrix> {
-        Ok(Matrix { weight: weight.read(DType::F32)?.to_device(&self.device)?, bias: None })
+        self.load(&[weight.into()], DType::F32)
     }
 
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
@@ -149,7 +180,11 @@ impl Backend for Portable {
     }
 
     fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
-        output.set(gather_rows(&table.weight, &Tensor::new(tokens, &self.device)?)?.to_dtype(DType::F32)?)
+        let ids = Tensor::new(tokens, &self.device)?;
+        output.set(match &table.weight {
+            Weight::Plain(weight) => gather_rows(weight, &ids)?.to_dtype(DType::F32)?,
+            Weight::Quantized(weight) => weight.embedding(&ids)?.narrow(1, 0, table.inputs)?.contiguous()?,
+        })
     }
 
     fn add_norm(&self, residual: &mut Rows, update: Option<&Rows>, norm: &Norm, output: &mut Rows) -> Result<()> {
@@ -196,8 +231,9 @@ impl Backend for Portable {
     }
 
     fn head(&mut self, input: &Rows, matrix: &Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>> {
-        self.logits = matrix.apply(input)?.flatten_all()?.to_vec1()?;
-        let width = matrix.weight.dim(0)?;
+        let logits = matrix.apply(input)?;
+        let width = logits.dim(1)?;
+        self.logits = logits.flatten_all()?.to_vec1()?;
         Ok(queries.iter().map(|query| Row::new(&self.logits[query.row * width..][..width], self.isa)).collect())
     }
 }

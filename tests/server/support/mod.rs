@@ -19,6 +19,11 @@ pub use table::Table;
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const GENERATE: &str = "/generate";
+/// Each is a cap, so one that this CPU lacks runs the next below it.
+const INSTRUCTION_SETS: &[&str] = match cfg!(target_arch = "aarch64") {
+    true => &["plain", "neon", "neon-dotprod"],
+    false => &["plain", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-bf16"],
+};
 pub const FAMILIES: [&str; 7] = ["qwen3", "qwen2", "qwen2-yarn", "llama", "llama-biased", "qwen3.5", "qwen3.5-text"];
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -123,11 +128,21 @@ pub fn device() -> String {
     std::env::var("SCONCE_TEST_DEVICE").unwrap_or_else(|_| "cpu".into())
 }
 
-pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Command {
+pub fn instruction_sets() -> &'static [&'static str] {
+    if device() == "cpu" { INSTRUCTION_SETS } else { &[""] }
+}
+
+pub fn binary() -> Command {
     let line = std::env::var("SCONCE_TEST_COMMAND").ok();
     let words: Vec<&str> = line.as_ref().map_or(vec![env!("CARGO_BIN_EXE_sconce")], |line| line.split(' ').collect());
     let mut command = Command::new(words[0]);
-    command.args(&words[1..]).arg(subcommand).arg("--model").arg(model.as_ref()).args(flags);
+    command.args(&words[1..]);
+    command
+}
+
+pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Command {
+    let mut command = binary();
+    command.arg(subcommand).arg("--model").arg(model.as_ref()).args(flags);
     command.env("RUST_LOG", "sconce=debug").env("HF_HUB_OFFLINE", "1");
     let device = device();
     for (flag, value) in [("--device", device.as_str()), ("--port", "0"), ("--gpu-memory-utilization", "0.15")] {

@@ -3,9 +3,7 @@
 use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
-use candle_core::Tensor;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 use super::{LANES, Lanes, Vector};
@@ -49,14 +47,6 @@ impl Format {
             Self::Bf16 => bits.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(values),
             Self::F16 => bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(values),
         }
-    }
-
-    /// The values of a tensor of this format, in order.
-    pub fn bits(self, tensor: &Tensor) -> candle_core::Result<Vec<u16>> {
-        Ok(match self {
-            Self::Bf16 => tensor.flatten_all()?.to_vec1::<bf16>()?.reinterpret_into(),
-            Self::F16 => tensor.flatten_all()?.to_vec1::<f16>()?.reinterpret_into(),
-        })
     }
 
     pub fn widen(self, bits: u16) -> f32 {

@@ -4,16 +4,30 @@
 //! All that a kernel calls with vectors must be `#[inline(always)]`, and no closure may hold vector code: either would
 //! be compiled without the instruction set.
 
+/// Defines methods whose bodies are register-only intrinsics of the implementing type's instruction set.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsic_methods {
+    ($(fn $name:ident($($parameters:tt)*) -> $output:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($($parameters)*) -> $output {
+            // SAFETY: the body touches no memory, and the type is used only under its `run_*` function.
+            unsafe { $body }
+        }
+    )*};
+}
+
 mod dot;
+mod integers;
+mod isa;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod plain;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::fmt;
-
-use anyhow::{Context, Result};
-use dot::{Bf16, F16, Widening};
 pub use dot::{Dot, Format, Line};
+pub use integers::{IntegerKernel, Integers, WEIGHT_OFFSET};
+pub use isa::{Isa, Target};
 
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
@@ -105,7 +119,11 @@ pub fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and every 64-bit Arm CPU has it.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
     let _ = address;
 }
 
@@ -114,91 +132,4 @@ pub trait Kernel {
     type Output;
 
     fn run<D: Dot>(self) -> Self::Output;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Level {
-    Plain,
-    Avx2,
-    Avx512,
-    Avx512Bf16,
-}
-
-impl Level {
-    const NAMES: [(Level, &str); 4] =
-        [(Self::Plain, "plain"), (Self::Avx2, "avx2"), (Self::Avx512, "avx512"), (Self::Avx512Bf16, "avx512-bf16")];
-
-    fn is_present(self) -> bool {
-        match self {
-            Self::Plain => true,
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => x86::has_avx2(),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => x86::has_avx512(),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512Bf16 => x86::has_avx512_bf16(),
-            #[cfg(not(target_arch = "x86_64"))]
-            _ => false,
-        }
-    }
-}
-
-/// An instruction set that this CPU has. Nothing else can be constructed, which is what makes [`Target::run`] safe.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Isa(Level);
-
-impl Isa {
-    /// All that this CPU has, slowest first.
-    pub fn present() -> impl Iterator<Item = Self> {
-        Level::NAMES.into_iter().filter(|(level, _)| level.is_present()).map(|(level, _)| Self(level))
-    }
-
-    /// The best that this CPU has and that `SCONCE_ISA` allows.
-    pub fn detect() -> Result<Self> {
-        let cap = match std::env::var("SCONCE_ISA") {
-            Ok(name) if !name.is_empty() => (Level::NAMES.iter().find(|(_, known)| *known == name))
-                .map(|(level, _)| *level)
-                .with_context(|| format!("SCONCE_ISA is {name:?}; use plain, avx2, avx512 or avx512-bf16"))?,
-            _ => Level::Avx512Bf16,
-        };
-        Ok(Self::present().filter(|isa| isa.0 <= cap).last().unwrap_or(Self(Level::Plain)))
-    }
-
-    /// Runs a kernel that reads no weights.
-    pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        Target { isa: self, format: Format::Bf16 }.run(kernel)
-    }
-}
-
-impl fmt::Display for Isa {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(Level::NAMES[self.0 as usize].1)
-    }
-}
-
-/// An instruction set and the format of weights and cache.
-#[derive(Clone, Copy, Debug)]
-pub struct Target {
-    pub isa: Isa,
-    pub format: Format,
-}
-
-impl Target {
-    pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        match (self.isa.0, self.format) {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: an `Isa` exists only for instruction sets that were detected.
-            (level, format) if level != Level::Plain => unsafe {
-                match (level, format) {
-                    (Level::Avx2, Format::Bf16) => x86::run_avx2::<Bf16, K>(kernel),
-                    (Level::Avx2, Format::F16) => x86::run_avx2::<F16, K>(kernel),
-                    (Level::Avx512Bf16, Format::Bf16) => x86::run_avx512_bf16(kernel),
-                    (_, Format::Bf16) => x86::run_avx512::<Bf16, K>(kernel),
-                    (_, Format::F16) => x86::run_avx512::<F16, K>(kernel),
-                }
-            },
-            (_, Format::Bf16) => kernel.run::<Widening<plain::Plain, Bf16>>(),
-            (_, Format::F16) => kernel.run::<Widening<plain::Plain, F16>>(),
-        }
-    }
 }

@@ -1,11 +1,11 @@
-//! The vector of a CPU without AVX2: an array, which the compiler vectorises as far as the target allows.
+//! The vector of a CPU without AVX2 or NEON: an array, which the compiler vectorises as far as the target allows.
 
 use std::array::from_fn;
 
 use half::slice::HalfBitsSliceExt;
 use half::slice::HalfFloatSliceExt;
 
-use super::{LANES, Lanes, Line, Vector};
+use super::{Integers, LANES, Lanes, Line, Vector};
 
 #[derive(Clone, Copy)]
 pub struct Plain(Lanes);
@@ -65,7 +65,7 @@ impl Vector for Plain {
     /// Not fused: without the instruction, that would be a library call for each lane.
     #[inline(always)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
-        self.mul(factor).add(addend)
+        Vector::add(self.mul(factor), addend)
     }
 
     #[inline(always)]
@@ -81,5 +81,39 @@ impl Vector for Plain {
     #[inline(always)]
     fn exceeds(self, bound: Self) -> u16 {
         !(0..LANES).fold(0, |bits, lane| bits | u16::from(self.0[lane] <= bound.0[lane]) << lane)
+    }
+}
+
+impl Integers for Plain {
+    type Vector = Self;
+    type Sums = [i32; LANES];
+    type Weights = [[u8; 4]; LANES];
+    const ROWS: usize = 2;
+    const PANELS: usize = 1;
+
+    #[inline(always)]
+    fn start(correction: i32) -> Self::Sums {
+        [correction; LANES]
+    }
+
+    #[inline(always)]
+    fn load(line: &Line) -> Self::Weights {
+        bytemuck::cast(*line)
+    }
+
+    #[inline(always)]
+    fn add(mut sums: Self::Sums, weights: Self::Weights, activations: i32) -> Self::Sums {
+        let activations: [i8; 4] = bytemuck::cast(activations);
+        for lane in 0..LANES {
+            for depth in 0..4 {
+                sums[lane] += i32::from(weights[lane][depth]) * i32::from(activations[depth]);
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    fn widen(sums: Self::Sums) -> Self {
+        Self(sums.map(|sum| sum as f32))
     }
 }

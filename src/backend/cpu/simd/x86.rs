@@ -6,7 +6,7 @@ use std::mem::transmute;
 use bytemuck::cast;
 
 use super::dot::{Narrow, Widening};
-use super::{Dot, Format, Kernel, LANES, Lanes, Line, Vector};
+use super::{Dot, Format, IntegerKernel, Integers, Kernel, LANES, Lanes, Line, Vector};
 
 pub fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2")
@@ -23,8 +23,16 @@ pub fn has_avx512() -> bool {
         && is_x86_feature_detected!("avx512vl")
 }
 
+pub fn has_avx_vnni() -> bool {
+    has_avx2() && is_x86_feature_detected!("avxvnni")
+}
+
+pub fn has_avx512_vnni() -> bool {
+    has_avx512() && is_x86_feature_detected!("avx512vnni")
+}
+
 pub fn has_avx512_bf16() -> bool {
-    has_avx512() && is_x86_feature_detected!("avx512bf16")
+    has_avx512_vnni() && is_x86_feature_detected!("avx512bf16")
 }
 
 #[target_feature(enable = "avx2,fma,f16c,bmi1")]
@@ -42,15 +50,19 @@ pub fn run_avx512_bf16<K: Kernel>(kernel: K) -> K::Output {
     kernel.run::<NativeBf16>()
 }
 
-/// Defines methods whose bodies are register-only intrinsics of the implementing type's instruction set.
-macro_rules! intrinsic_methods {
-    ($(fn $name:ident($($parameters:tt)*) -> $output:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name($($parameters)*) -> $output {
-            // SAFETY: the body touches no memory, and the type is used only under its `run_*` function.
-            unsafe { $body }
-        }
-    )*};
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn run_avx2_integers(kernel: impl IntegerKernel) {
+    kernel.run::<Avx2>();
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+pub fn run_avx_vnni(kernel: impl IntegerKernel) {
+    kernel.run::<AvxVnni>();
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+pub fn run_avx512_vnni(kernel: impl IntegerKernel) {
+    kernel.run::<Avx512>();
 }
 
 #[derive(Clone, Copy)]
@@ -138,7 +150,7 @@ impl Vector for Avx512 {
         fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
         fn widen_bf16(line: &Line, half: usize) -> Self {
-            let pairs = _mm512_castps_si512(Self::load(bytemuck::cast_ref(line)).0);
+            let pairs = _mm512_castps_si512(<Self as Vector>::load(bytemuck::cast_ref(line)).0);
             Self(_mm512_castsi512_ps(match half {
                 0 => _mm512_slli_epi32::<16>(pairs),
                 _ => _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)),
@@ -166,7 +178,7 @@ impl Dot for NativeBf16 {
     #[inline(always)]
     fn to_pairs(values: &Lanes, pairs: &mut [u32; LANES / 2]) {
         // SAFETY: the type is used only under `run_avx512_bf16`, and any 32 bytes are eight `u32`.
-        *pairs = unsafe { transmute::<__m256bh, [u32; 8]>(_mm512_cvtneps_pbh(Avx512::load(values).0)) };
+        *pairs = unsafe { transmute::<__m256bh, [u32; 8]>(_mm512_cvtneps_pbh(<Avx512 as Vector>::load(values).0)) };
     }
 
     #[inline(always)]
@@ -180,5 +192,78 @@ impl Dot for NativeBf16 {
                 };
             }
         }
+    }
+}
+
+/// Sums of two products must fit 16 bits, so the weights go in as magnitudes and pass their signs to the activations.
+impl Integers for Avx2 {
+    type Vector = Self;
+    type Sums = [__m256i; 2];
+    /// The signed weights, and their magnitudes.
+    type Weights = [(__m256i, __m256i); 2];
+    const ROWS: usize = 4;
+    const PANELS: usize = 1;
+
+    intrinsic_methods! {
+        fn start(_correction: i32) -> Self::Sums { [_mm256_setzero_si256(); 2] }
+        fn load(line: &Line) -> Self::Weights {
+            let ([low, high], offset): ([__m256i; 2], _) = (cast(*line), _mm256_set1_epi8(i8::MIN));
+            let (low, high) = (_mm256_xor_si256(low, offset), _mm256_xor_si256(high, offset));
+            [(low, _mm256_abs_epi8(low)), (high, _mm256_abs_epi8(high))]
+        }
+        fn add(mut sums: Self::Sums, weights: Self::Weights, activations: i32) -> Self::Sums {
+            for half in 0..2 {
+                let signed = _mm256_sign_epi8(_mm256_set1_epi32(activations), weights[half].0);
+                let pairs = _mm256_maddubs_epi16(weights[half].1, signed);
+                sums[half] = _mm256_add_epi32(sums[half], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+            }
+            sums
+        }
+        fn widen(sums: Self::Sums) -> Self { Self([_mm256_cvtepi32_ps(sums[0]), _mm256_cvtepi32_ps(sums[1])]) }
+    }
+}
+
+struct AvxVnni;
+
+impl Integers for AvxVnni {
+    type Vector = Avx2;
+    type Sums = [__m256i; 2];
+    type Weights = [__m256i; 2];
+    const ROWS: usize = 6;
+    const PANELS: usize = 1;
+
+    #[inline(always)]
+    fn load(line: &Line) -> Self::Weights {
+        cast(*line)
+    }
+
+    #[inline(always)]
+    fn widen(sums: Self::Sums) -> Avx2 {
+        Avx2::widen(sums)
+    }
+
+    intrinsic_methods! {
+        fn start(correction: i32) -> Self::Sums { [_mm256_set1_epi32(correction); 2] }
+        fn add(sums: Self::Sums, weights: Self::Weights, activations: i32) -> Self::Sums {
+            let four = _mm256_set1_epi32(activations);
+            [_mm256_dpbusd_avx_epi32(sums[0], weights[0], four), _mm256_dpbusd_avx_epi32(sums[1], weights[1], four)]
+        }
+    }
+}
+
+impl Integers for Avx512 {
+    type Vector = Self;
+    type Sums = __m512i;
+    type Weights = __m512i;
+    const ROWS: usize = 6;
+    const PANELS: usize = 4;
+
+    intrinsic_methods! {
+        fn start(correction: i32) -> __m512i { _mm512_set1_epi32(correction) }
+        fn load(line: &Line) -> __m512i { transmute::<Line, __m512i>(*line) }
+        fn add(sums: __m512i, weights: __m512i, activations: i32) -> __m512i {
+            _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(activations))
+        }
+        fn widen(sums: __m512i) -> Self { Self(_mm512_cvtepi32_ps(sums)) }
     }
 }

@@ -10,6 +10,12 @@ constexpr u32 ALL_LANES = 0xffffffff;
 // Marks a row, or a query, that only pads the step to a size that has a graph.
 constexpr u32 PADDING = 0xffffffff;
 
+__device__ float widen_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 #if IS_BF16
 #define NARROW_TYPE "bf16"
 constexpr float LARGEST_NARROW = 3.38e38f;
@@ -17,11 +23,7 @@ __device__ float widen(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 #else
 #define NARROW_TYPE "f16"
 constexpr float LARGEST_NARROW = 65504.0f;
-__device__ float widen(u16 bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
+__device__ float widen(u16 bits) { return widen_f16(bits); }
 #endif
 
 __device__ u16 narrow(float value) {

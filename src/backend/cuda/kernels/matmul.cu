@@ -5,24 +5,45 @@
 
 constexpr u32 DEPTH_SHARES = 4;
 
+// Both 16-bit formats hold a byte exactly.
+__device__ u32 narrow_bytes(u32 bytes) { return narrow_pair((signed char)bytes, (signed char)(bytes >> 8)); }
+
 // A block makes ROWS x 16 rows of COLUMNS x 8 columns. Grid: tiles of columns by tiles of rows.
-template <u32 ROWS, u32 COLUMNS>
-__device__ void multiply_tile(const uint4* input, const uint4* weights, float* output, u64 depth, u64 width) {
-  const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, stride = depth / 8;
+// With IS_Q8, the weights are bytes, and a run of 32 depths is one of their blocks. The input is not quantised.
+template <u32 ROWS, u32 COLUMNS, bool IS_Q8>
+__device__ void multiply_tile(
+    const uint4* input, const void* weights, const u16* scales, float* output, u64 depth, u64 width) {
+  const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, stride = depth / 8, runs = stride / 4;
   const uint4* rows = input + u64(blockIdx.y * ROWS * 16 + quad()) * stride;
-  const uint4* columns = weights + u64(blockIdx.x * COLUMNS * 8 + quad()) * stride;
+  const u64 first_column = u64(blockIdx.x * COLUMNS * 8 + quad()) * stride;
+  if (IS_Q8) scales += u64(blockIdx.x * COLUMNS * 8 + 2 * quad_lane()) * runs;
   Sums sums[ROWS][COLUMNS] = {};
 #pragma unroll(ROWS == 1 ? 8 : 1)
-  for (u32 run = warp; run < stride / 4; run += DEPTH_SHARES) {
+  for (u32 run = warp; run < runs; run += DEPTH_SHARES) {
     const u32 at = 4 * run + quad_lane();
     uint4 eights[2 * ROWS];
 #pragma unroll
     for (u32 r = 0; r < 2 * ROWS; r++) eights[r] = rows[r * 8 * stride + at];
 #pragma unroll
     for (u32 c = 0; c < COLUMNS; c++) {
-      const uint4 column = columns[c * 8 * stride + at];
+      if constexpr (IS_Q8) {
+        const uint2 bytes = (static_cast<const uint2*>(weights) + first_column)[c * 8 * stride + at];
+        const uint4 column = {
+            narrow_bytes(bytes.x), narrow_bytes(bytes.x >> 16), narrow_bytes(bytes.y), narrow_bytes(bytes.y >> 16)};
+        const float scale[2] = {widen_f16(scales[c * 8 * runs + run]), widen_f16(scales[(c * 8 + 1) * runs + run])};
 #pragma unroll
-      for (u32 r = 0; r < ROWS; r++) multiply_32(sums[r][c], eights[2 * r], eights[2 * r + 1], column);
+        for (u32 r = 0; r < ROWS; r++) {
+          Sums block = {};
+          multiply_32(block, eights[2 * r], eights[2 * r + 1], column);
+#pragma unroll
+          for (u32 i = 0; i < 4; i++)
+            sums[r][c].at[i / 2][i % 2] = __fmaf_rn(block.at[i / 2][i % 2], scale[i % 2], sums[r][c].at[i / 2][i % 2]);
+        }
+      } else {
+        const uint4 column = (static_cast<const uint4*>(weights) + first_column)[c * 8 * stride + at];
+#pragma unroll
+        for (u32 r = 0; r < ROWS; r++) multiply_32(sums[r][c], eights[2 * r], eights[2 * r + 1], column);
+      }
     }
   }
 
@@ -49,12 +70,15 @@ __device__ void multiply_tile(const uint4* input, const uint4* weights, float* o
   }
 }
 
-#define MATMUL(name, rows, columns)                                                         \
-  extern "C" __global__ void __launch_bounds__(DEPTH_SHARES* WARP)                          \
-      name(const uint4* input, const uint4* weights, float* output, u64 depth, u64 width) { \
-    multiply_tile<rows, columns>(input, weights, output, depth, width);                     \
+#define MATMUL(name, rows, columns, is_q8)                                                                    \
+  extern "C" __global__ void __launch_bounds__(DEPTH_SHARES* WARP)                                            \
+      name(const uint4* input, const void* weights, const u16* scales, float* output, u64 depth, u64 width) { \
+    multiply_tile<rows, columns, is_q8>(input, weights, scales, output, depth, width);                        \
   }
 
-MATMUL(matmul_16x8, 1, 1)
-MATMUL(matmul_32x32, 2, 4)
-MATMUL(matmul_64x64, 4, 8)
+MATMUL(matmul_16x8, 1, 1, false)
+MATMUL(matmul_32x32, 2, 4, false)
+MATMUL(matmul_64x64, 4, 8, false)
+MATMUL(matmul_q8_16x8, 1, 1, true)
+MATMUL(matmul_q8_32x32, 2, 4, true)
+MATMUL(matmul_q8_64x32, 4, 4, true)

@@ -1,8 +1,13 @@
 // Moving whole rows. One block makes one row of the output.
 
-extern "C" __global__ void embed(const u16* table, const u32* tokens, float* output, u64 stride) {
-  const u16* source = table + tokens[blockIdx.x] * stride;
-  for (u32 at = threadIdx.x; at < stride; at += blockDim.x) output[blockIdx.x * stride + at] = widen(source[at]);
+// With `scales`, the table is q8_0.
+extern "C" __global__ void embed(const u16* table, const u16* scales, const u32* tokens, float* output, u64 stride) {
+  for (u32 at = threadIdx.x; at < stride; at += blockDim.x) {
+    const u64 source = tokens[blockIdx.x] * stride + at;
+    output[blockIdx.x * stride + at] =
+        scales ? reinterpret_cast<const signed char*>(table)[source] * widen_f16(scales[source / 32])
+               : widen(table[source]);
+  }
 }
 
 extern "C" __global__ void select_rows(const uint4* input, const u32* rows, uint4* output, u64 stride) {

@@ -1,0 +1,152 @@
+//! The run-time choice among instruction sets.
+
+use std::fmt;
+
+use anyhow::{Context, Result};
+
+use super::dot::{Bf16, F16, Narrow, Widening};
+#[cfg(target_arch = "aarch64")]
+use super::neon;
+use super::plain::Plain;
+#[cfg(target_arch = "x86_64")]
+use super::x86;
+use super::{Format, IntegerKernel, Kernel};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Level {
+    Plain,
+    Neon,
+    NeonDot,
+    Avx2,
+    AvxVnni,
+    Avx512,
+    Avx512Vnni,
+    Avx512Bf16,
+}
+
+impl Level {
+    const NAMES: [(Level, &str); 8] = [
+        (Self::Plain, "plain"),
+        (Self::Neon, "neon"),
+        (Self::NeonDot, "neon-dotprod"),
+        (Self::Avx2, "avx2"),
+        (Self::AvxVnni, "avx-vnni"),
+        (Self::Avx512, "avx512"),
+        (Self::Avx512Vnni, "avx512-vnni"),
+        (Self::Avx512Bf16, "avx512-bf16"),
+    ];
+
+    fn is_present(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        match self {
+            Self::Avx2 => return x86::has_avx2(),
+            Self::AvxVnni => return x86::has_avx_vnni(),
+            Self::Avx512 => return x86::has_avx512(),
+            Self::Avx512Vnni => return x86::has_avx512_vnni(),
+            Self::Avx512Bf16 => return x86::has_avx512_bf16(),
+            _ => {}
+        }
+        #[cfg(target_arch = "aarch64")]
+        match self {
+            Self::Neon => return true,
+            Self::NeonDot => return neon::has_dot_product(),
+            _ => {}
+        }
+        self == Self::Plain
+    }
+}
+
+/// An instruction set that this CPU has. Nothing else can be constructed, which is what makes running a kernel safe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(Level);
+
+impl Isa {
+    /// All that this CPU has, slowest first.
+    pub fn present() -> impl Iterator<Item = Self> {
+        Level::NAMES.into_iter().filter(|(level, _)| level.is_present()).map(|(level, _)| Self(level))
+    }
+
+    pub fn best() -> Self {
+        Self::best_up_to(Level::Avx512Bf16)
+    }
+
+    fn best_up_to(cap: Level) -> Self {
+        Self::present().filter(|isa| isa.0 <= cap).last().unwrap_or(Self(Level::Plain))
+    }
+
+    /// The best that this CPU has and that `SCONCE_ISA` allows.
+    pub fn detect() -> Result<Self> {
+        let cap = match std::env::var("SCONCE_ISA") {
+            Ok(name) if !name.is_empty() => {
+                (Level::NAMES.iter().find(|(_, known)| *known == name)).map(|(level, _)| *level).with_context(|| {
+                    format!("SCONCE_ISA is {name:?}; use one of {:?}", Level::NAMES.map(|(_, name)| name))
+                })?
+            }
+            _ => return Ok(Self::best()),
+        };
+        Ok(Self::best_up_to(cap))
+    }
+
+    /// Runs a kernel that reads no weights.
+    pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        self.run_widening::<Bf16, K>(kernel)
+    }
+
+    fn run_widening<N: Narrow, K: Kernel>(self, kernel: K) -> K::Output {
+        match self.0 {
+            Level::Plain => kernel.run::<Widening<Plain, N>>(),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: an `Isa` exists only for instruction sets that were detected, and each includes the earlier ones.
+            level => unsafe {
+                if level < Level::Avx512 { x86::run_avx2::<N, K>(kernel) } else { x86::run_avx512::<N, K>(kernel) }
+            },
+            #[cfg(target_arch = "aarch64")]
+            _ => neon::run::<N, K>(kernel),
+            #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+            _ => unreachable!("only the plain level is present"),
+        }
+    }
+
+    pub fn run_integers(self, kernel: impl IntegerKernel) {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: an `Isa` exists only for instruction sets that were detected.
+            level if level >= Level::Avx2 => unsafe {
+                match level {
+                    Level::AvxVnni => x86::run_avx_vnni(kernel),
+                    Level::Avx512Vnni | Level::Avx512Bf16 => x86::run_avx512_vnni(kernel),
+                    _ => x86::run_avx2_integers(kernel),
+                }
+            },
+            #[cfg(target_arch = "aarch64")]
+            // SAFETY: an `Isa` exists only for instruction sets that were detected.
+            Level::NeonDot => unsafe { neon::run_dot_product(kernel) },
+            _ => kernel.run::<Plain>(),
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(Level::NAMES[self.0 as usize].1)
+    }
+}
+
+/// An instruction set and the format of the cache and of 16-bit weights.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub isa: Isa,
+    pub format: Format,
+}
+
+impl Target {
+    pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        match (self.isa.0, self.format) {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: an `Isa` exists only for instruction sets that were detected.
+            (Level::Avx512Bf16, Format::Bf16) => unsafe { x86::run_avx512_bf16(kernel) },
+            (_, Format::Bf16) => self.isa.run_widening::<Bf16, K>(kernel),
+            (_, Format::F16) => self.isa.run_widening::<F16, K>(kernel),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! NEON vectors. Their types are private, so only the `run_*` functions can give them to a kernel.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use bytemuck::cast;
+
+use super::dot::{Narrow, Widening};
+use super::{IntegerKernel, Integers, Kernel, Lanes, Line, Vector};
+
+pub fn has_dot_product() -> bool {
+    std::arch::is_aarch64_feature_detected!("dotprod")
+}
+
+/// Every 64-bit Arm CPU has NEON.
+pub fn run<N: Narrow, K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Widening<Neon, N>>()
+}
+
+#[target_feature(enable = "dotprod")]
+pub fn run_dot_product(kernel: impl IntegerKernel) {
+    kernel.run::<DotProduct>();
+}
+
+#[derive(Clone, Copy)]
+struct Neon([float32x4_t; 4]);
+
+/// An array of an expression's values for each quarter of a vector.
+macro_rules! quarters {
+    (|$at:ident| $value:expr) => {
+        [
+            {
+                let $at = 0;
+                $value
+            },
+            {
+                let $at = 1;
+                $value
+            },
+            {
+                let $at = 2;
+                $value
+            },
+            {
+                let $at = 3;
+                $value
+            },
+        ]
+    };
+}
+
+impl Vector for Neon {
+    const REGISTERS: usize = 8;
+
+    #[inline(always)]
+    fn load(lanes: &Lanes) -> Self {
+        Self(cast(*lanes))
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> Lanes {
+        cast(self.0)
+    }
+
+    intrinsic_methods! {
+        fn splat(value: f32) -> Self { Self([vdupq_n_f32(value); 4]) }
+        fn add(self, other: Self) -> Self { Self(quarters!(|at| vaddq_f32(self.0[at], other.0[at]))) }
+        fn sub(self, other: Self) -> Self { Self(quarters!(|at| vsubq_f32(self.0[at], other.0[at]))) }
+        fn mul(self, other: Self) -> Self { Self(quarters!(|at| vmulq_f32(self.0[at], other.0[at]))) }
+        fn div(self, other: Self) -> Self { Self(quarters!(|at| vdivq_f32(self.0[at], other.0[at]))) }
+        fn max(self, other: Self) -> Self {
+            Self(quarters!(|at| vbslq_f32(vcgtq_f32(self.0[at], other.0[at]), self.0[at], other.0[at])))
+        }
+        fn mul_add(self, factor: Self, addend: Self) -> Self {
+            Self(quarters!(|at| vfmaq_f32(addend.0[at], self.0[at], factor.0[at])))
+        }
+        fn widen_bf16(line: &Line, half: usize) -> Self {
+            let pairs: [uint32x4_t; 4] = cast(*line);
+            Self(cast(match half {
+                0 => quarters!(|at| vshlq_n_u32::<16>(pairs[at])),
+                _ => quarters!(|at| vandq_u32(pairs[at], vdupq_n_u32(!0xffff))),
+            }))
+        }
+        fn widen_f16(line: &Line, half: usize) -> Self {
+            let fours = cast::<_, [[uint16x4_t; 4]; 2]>(*line)[half];
+            Self(quarters!(|at| {
+                let wide: float32x4_t;
+                asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) fours[at], options(pure, nomem, nostack));
+                wide
+            }))
+        }
+        fn low_bits_as_exponent(self) -> Self { Self(quarters!(|at| cast(vshlq_n_u32::<23>(cast(self.0[at]))))) }
+        fn zero_where_below(self, value: Self, floor: Self) -> Self {
+            Self(quarters!(|at| cast(vbicq_u32(cast(self.0[at]), vcltq_f32(value.0[at], floor.0[at])))))
+        }
+        fn exceeds(self, bound: Self) -> u16 {
+            let places: [uint32x4_t; 4] = cast(const {
+                let (mut places, mut lane) = ([0u32; 16], 0);
+                while lane < 16 {
+                    (places[lane], lane) = (1 << lane, lane + 1);
+                }
+                places
+            });
+            let [a, b, c, d] = quarters!(|at| vbicq_u32(places[at], vcleq_f32(self.0[at], bound.0[at])));
+            vaddvq_u32(vorrq_u32(vorrq_u32(a, b), vorrq_u32(c, d))) as u16
+        }
+    }
+}
+
+struct DotProduct;
+
+impl Integers for DotProduct {
+    type Vector = Neon;
+    type Sums = [int32x4_t; 4];
+    type Weights = [int8x16_t; 4];
+    const ROWS: usize = 6;
+    const PANELS: usize = 1;
+
+    intrinsic_methods! {
+        fn start(_correction: i32) -> Self::Sums { [vdupq_n_s32(0); 4] }
+        fn load(line: &Line) -> Self::Weights {
+            let bytes: Self::Weights = cast(*line);
+            quarters!(|at| veorq_s8(bytes[at], vdupq_n_s8(i8::MIN)))
+        }
+        fn add(sums: Self::Sums, weights: Self::Weights, activations: i32) -> Self::Sums {
+            quarters!(|at| signed_dot(sums[at], weights[at], vdupq_n_s32(activations)))
+        }
+        fn widen(sums: Self::Sums) -> Neon { Neon(quarters!(|at| vcvtq_f32_s32(sums[at]))) }
+    }
+}
+
+/// Stable Rust has no intrinsic for this instruction.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn signed_dot(mut sums: int32x4_t, weights: int8x16_t, activations: int32x4_t) -> int32x4_t {
+    // SAFETY: it touches only these registers, and the function's feature is that of the instruction.
+    unsafe {
+        asm!(
+            "sdot {:v}.4s, {:v}.16b, {:v}.16b",
+            inout(vreg) sums, in(vreg) weights, in(vreg) activations, options(pure, nomem, nostack)
+        );
+    }
+    sums
+}

@@ -1,0 +1,160 @@
+//! Sums up the rounds of each server.
+
+use std::fmt;
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::client::Timing;
+
+pub struct Round {
+    pub outcomes: Vec<Result<Timing>>,
+    pub seconds: f64,
+}
+
+/// The least value that so large a share of the values does not exceed.
+fn quantile(mut values: Vec<f64>, share: f64) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    values.get(((share * values.len() as f64).ceil() as usize).max(1) - 1).copied()
+}
+
+const FIGURES: [(&str, &str); 8] = [
+    ("output_tokens_per_second", "Output tokens/s"),
+    ("input_tokens_per_second", "Input tokens/s"),
+    ("requests_per_second", "Requests/s"),
+    ("first_token_ms_median", "First token, median ms"),
+    ("first_token_ms_p99", "First token, p99 ms"),
+    ("between_tokens_ms_median", "Between tokens, median ms"),
+    ("between_tokens_ms_p99", "Between tokens, p99 ms"),
+    ("between_tokens_ms_max", "Between tokens, longest ms"),
+];
+
+/// In the order of [`FIGURES`]. One with nothing to measure is `None`.
+#[derive(Clone, Copy)]
+struct Figures([Option<f64>; FIGURES.len()]);
+
+impl Figures {
+    fn new(rounds: &[Round]) -> Self {
+        let rate = |count: fn(&Timing) -> u64| {
+            let of_round =
+                |round: &Round| round.outcomes.iter().flatten().map(count).sum::<u64>() as f64 / round.seconds;
+            quantile(rounds.iter().map(of_round).collect(), 0.5)
+        };
+        let timings = || rounds.iter().flat_map(|round| &round.outcomes).flatten();
+        let first = |share| quantile(timings().map(|timing| timing.chunks[0].as_secs_f64() * 1e3).collect(), share);
+        let between = |share| {
+            let pairs = timings().flat_map(|timing| timing.chunks.windows(2));
+            quantile(pairs.map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1e3).collect(), share)
+        };
+        let [output, input, requests] = [rate(|own| own.output_tokens), rate(|own| own.input_tokens), rate(|_| 1)];
+        Self([output, input, requests, first(0.5), first(0.99), between(0.5), between(0.99), between(1.0)])
+    }
+
+    /// The median over the rounds, because the two servers' turns in one round meet the same noise.
+    fn ratios(ours: &[Round], theirs: &[Round]) -> Self {
+        let pairs: Vec<_> = ours.chunks(1).zip(theirs.chunks(1)).map(|(a, b)| (Self::new(a), Self::new(b))).collect();
+        Self(std::array::from_fn(|at| {
+            let ratios = pairs.iter().filter_map(|(ours, theirs)| Some(ours.0[at]? / theirs.0[at]?));
+            quantile(ratios.filter(|ratio| ratio.is_finite()).collect(), 0.5)
+        }))
+    }
+}
+
+impl Serialize for Figures {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(FIGURES.iter().map(|(key, _)| key).zip(self.0))
+    }
+}
+
+#[derive(Serialize)]
+struct Summary {
+    url: String,
+    requests: usize,
+    failed: usize,
+    first_failure: Option<String>,
+    input_tokens: u64,
+    output_tokens: u64,
+    #[serde(flatten)]
+    figures: Figures,
+    /// The first server's figures over this one's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ratios: Option<Figures>,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    servers: Vec<Summary>,
+}
+
+impl Report {
+    pub fn new(servers: Vec<(&str, &[Round])>) -> Self {
+        let summary = |(index, &(url, rounds)): (usize, &(&str, &[Round]))| {
+            let outcomes = || rounds.iter().flat_map(|round| &round.outcomes);
+            let failures = || outcomes().filter_map(|outcome| outcome.as_ref().err());
+            Summary {
+                url: url.into(),
+                requests: outcomes().count(),
+                failed: failures().count(),
+                first_failure: failures().next().map(|error| format!("{error:#}")),
+                input_tokens: outcomes().flatten().map(|timing| timing.input_tokens).sum(),
+                output_tokens: outcomes().flatten().map(|timing| timing.output_tokens).sum(),
+                figures: Figures::new(rounds),
+                ratios: (index > 0).then(|| Figures::ratios(servers[0].1, rounds)),
+            }
+        };
+        Self { servers: servers.iter().enumerate().map(summary).collect() }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        match self.servers.iter().find_map(|server| Some((server, server.first_failure.as_ref()?))) {
+            Some((Summary { url, failed, .. }, cause)) => {
+                bail!("{failed} requests to {url} failed; the first: {cause}")
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let mut columns = Vec::new();
+        for (Summary { url, requests, failed, output_tokens, figures, ratios, .. }, number) in
+            self.servers.iter().zip(1..)
+        {
+            writeln!(out, "{number}: {url}, {requests} requests, {failed} failed, {output_tokens} output tokens")?;
+            columns.push((number.to_string(), *figures, 1));
+            columns.extend(ratios.map(|ratios| (format!("1 / {number}"), ratios, 2)));
+        }
+        write!(out, "\n{:26}", "")?;
+        columns.iter().try_for_each(|(title, ..)| write!(out, "{title:>10}"))?;
+        for (at, (_, label)) in FIGURES.iter().enumerate() {
+            write!(out, "\n{label:26}")?;
+            for (_, figures, digits) in &columns {
+                write!(out, "{:>10}", figures.0[at].map_or("-".into(), |value| format!("{value:.digits$}")))?;
+            }
+        }
+        writeln!(out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn figures_are_those_worked_out_by_hand() {
+        let timing = |millis: [u64; 3]| {
+            Ok(Timing { chunks: millis.map(Duration::from_millis).into(), input_tokens: 10, output_tokens: 3 })
+        };
+        let round = |seconds| Round {
+            outcomes: vec![timing([125, 250, 500]), timing([500, 1000, 2000]), Err(anyhow::anyhow!("lost"))],
+            seconds,
+        };
+        let (ours, theirs) = ([1.0, 2.0, 4.0].map(round), [3.0, 6.0, 4.0].map(round));
+        assert_eq!(Figures::new(&ours).0, [3.0, 10.0, 1.0, 125.0, 500.0, 250.0, 1000.0, 1000.0].map(Some));
+        assert_eq!(Figures::ratios(&ours, &theirs).0[0], Some(3.0));
+        assert!(Report::new(vec![("a", &ours)]).check().unwrap_err().to_string().contains("3 requests to a failed"));
+    }
+}
