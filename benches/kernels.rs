@@ -50,12 +50,23 @@ fn random_rows(cpu: &Cpu, count: usize, width: usize) -> <Cpu as Backend>::Rows 
 
 #[divan::bench(args = [1, 4, 16, 64, 512], sample_count = 15)]
 fn linear(bencher: Bencher, rows: usize) {
-    let (cpu, layer) = (backend(), [random_layer(QKV, HIDDEN)]);
+    multiply(bencher, &backend(), rows, 2 * QKV * HIDDEN);
+}
+
+#[divan::bench(args = [1, 4, 16, 64, 512], sample_count = 15)]
+fn linear_q8_0(bencher: Bencher, rows: usize) {
+    let mut cpu = backend();
+    cpu.quantize_weights().unwrap();
+    multiply(bencher, &cpu, rows, QKV * HIDDEN * 34 / 32);
+}
+
+fn multiply(bencher: Bencher, cpu: &Cpu, rows: usize, matrix_bytes: usize) {
+    let layer = [random_layer(QKV, HIDDEN)];
     let matrices: Vec<_> = (0..LAYERS).map(|_| cpu.load_linear(&layer).unwrap()).collect();
-    let (input, mut output) = (random_rows(&cpu, rows, HIDDEN), Default::default());
+    let (input, mut output) = (random_rows(cpu, rows, HIDDEN), Default::default());
     bencher
         .counter(ItemsCount::new(2 * rows * LAYERS * QKV * HIDDEN))
-        .counter(BytesCount::new(2 * LAYERS * QKV * HIDDEN))
+        .counter(BytesCount::new(LAYERS * matrix_bytes))
         .bench_local(|| matrices.iter().for_each(|matrix| cpu.linear(&input, matrix, &mut output).unwrap()));
 }
 

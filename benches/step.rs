@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use common::{CHECKPOINT, program, random_tokens};
 use divan::Bencher;
-use sconce::internals::{Capacity, DeviceChoice, Hardware, LoadChoice, Oracle, Prompt, Request, Stepper};
+use sconce::internals::{
+    Capacity, DeviceChoice, Hardware, Limits, LoadChoice, Oracle, Prompt, Request, Stepper, Traffic,
+};
 use serde_json::json;
-use tokio::sync::mpsc::unbounded_channel;
 
 const PREFILL: usize = 512;
 const CONTEXT: usize = 64;
@@ -31,6 +32,14 @@ fn stepper() -> Stepper {
     .unwrap()
 }
 
+/// The result must be kept, or the request counts as cancelled.
+fn add(stepper: &mut Stepper, request: Request) -> impl Sized + use<> {
+    let traffic = Traffic::new("bench", Limits::default().unsent_tokens).unwrap();
+    let (sink, updates) = traffic.open(&request, &Arc::default());
+    stepper.add(request, &sink);
+    updates
+}
+
 fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {
     let prompts = (0..streams).map(|_| Prompt { tokens: random_tokens(prompt_length), max_tokens }).collect();
     let fields = json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "ignore_eos": true });
@@ -39,17 +48,17 @@ fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {
 
 #[divan::bench(sample_count = 5, sample_size = 1, items_count = PREFILL)]
 fn prefill(bencher: Bencher) {
-    let (mut stepper, (sink, _updates)) = (stepper(), unbounded_channel());
+    let mut stepper = stepper();
     bencher.with_inputs(|| request(1, PREFILL, 1)).bench_local_values(|request| {
-        stepper.add(request, &sink);
+        let _updates = add(&mut stepper, request);
         stepper.step().unwrap();
     });
 }
 
 #[divan::bench(args = [1, 16], sample_count = 40, sample_size = 1)]
 fn decode(bencher: Bencher, streams: usize) {
-    let (mut stepper, (sink, _updates)) = (stepper(), unbounded_channel());
-    stepper.add(request(streams, CONTEXT, CONTEXT), &sink);
+    let mut stepper = stepper();
+    let _updates = add(&mut stepper, request(streams, CONTEXT, CONTEXT));
     stepper.step().unwrap();
     bencher.counter(streams).bench_local(|| stepper.step().unwrap());
     assert!(!stepper.is_idle(), "the streams ended before the last sample");

@@ -9,7 +9,6 @@ import argparse
 import json
 import random
 import statistics
-import subprocess
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import server
 from matplotlib.figure import Figure
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -44,12 +44,8 @@ ROUNDS = 5
 @contextmanager
 def serve(binary: str, config: dict[str, Any] | None) -> Iterator[str]:
     flags = ["--speculative-config", json.dumps(config)] if config else []
-    command = [binary, "serve", "--model", MODEL, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield next(line.split()[-1] for line in process.stderr or [] if "listening on" in line)
-        finally:
-            process.kill()
+    with server.serve(binary, "--model", MODEL, *flags) as running:
+        yield running.url
 
 
 def stream(url: str, body: dict[str, Any]) -> list[float]:

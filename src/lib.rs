@@ -28,8 +28,8 @@ pub mod internals {
         AttentionShape, Backend, Bytes, Capacity, DType, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored, StoredLinear,
     };
     pub use crate::cli::oracle::Oracle;
-    pub use crate::engine::{Prompt, Request, Stepper};
-    pub use crate::fields::Fields;
+    pub use crate::engine::{Prompt, Request, Stepper, Traffic};
+    pub use crate::fields::{Fields, Limits};
     pub use crate::model::{Checkpoint, DTypeChoice, Hardware, LoadChoice};
     pub use crate::sampling::grammar::{Compiler, Source};
     pub use crate::sampling::{Environment, Program, Sampler};

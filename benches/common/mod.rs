@@ -16,8 +16,9 @@ pub fn program(request: Value) -> Arc<Program> {
     let environment = Arc::new(Environment::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone()));
     let mut fields: Fields = serde_json::from_value(request).unwrap();
     let mut program = Program::take(&mut fields, &environment).unwrap();
-    program.grammar =
-        Source::take(&mut fields).unwrap().map(|source| Compiler::new(environment).compile(&source).unwrap());
+    program.grammar = Source::take(&mut fields, &environment.limits)
+        .unwrap()
+        .map(|source| Compiler::new(environment).compile(&source).unwrap());
     fields.finish().unwrap();
     Arc::new(program)
 }

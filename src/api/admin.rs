@@ -3,59 +3,93 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use axum::extract::Request;
+use axum::Json;
 use axum::http::StatusCode;
-use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Json, Router};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::access::check_key;
+use super::access::Guard;
 use super::body::Body;
+use super::generation::SHORT_NAME;
+use super::routes::Route;
 use super::{ApiError, Server};
 use crate::engine::{Memory, Order, PauseMode};
-use crate::fields::{Fields, Invalid};
+use crate::fields::{Fields, Invalid, wire};
+
+wire! {
+    struct AbortRequest {
+        /// The request's `rid`, or the `id` of its answer.
+        optional rid: String;
+        optional abort_all: bool = false;
+    }
+}
+
+wire! {
+    struct PauseRequest {
+        optional mode: PauseMode = PauseMode::Abort;
+    }
+}
+
+wire! {
+    struct UpdateRequest {
+        /// A checkpoint's folder, below `--weights-root`.
+        required model_path: PathBuf;
+        optional weight_version: Arc<str>, SHORT_NAME;
+    }
+}
+
+wire! {
+    struct MemoryRequest {
+        /// None means all.
+        optional tags: Vec<Tag> = Vec::new();
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Done {
+    success: bool,
+    message: &'static str,
+    weight_version: Arc<str>,
+}
 
 type Check = fn(&Server, &mut Fields) -> Result<Order, ApiError>;
 
-pub fn routes(key: Option<String>) -> Router<Arc<Server>> {
+pub fn routes() -> impl Iterator<Item = Route> {
     let handler = |check: Check| move |body| obey(body, check);
+    let pause = handler(|_, fields| Ok(Order::Pause(PauseRequest::take(fields)?.mode)));
     let flush = handler(|_, _| Ok(Order::Flush));
-    Router::new()
-        .route("/abort_request", post(handler(abort)))
-        .route(
-            "/pause_generation",
-            post(handler(|_, fields| Ok(Order::Pause(fields.take_or("mode", PauseMode::Abort)?)))),
-        )
-        .route("/continue_generation", post(handler(|_, _| Ok(Order::Continue))))
-        .route("/flush_cache", get(flush).post(flush))
-        .route("/update_weights_from_disk", post(handler(update_weights)))
-        .route("/release_memory_occupation", post(handler(|_, fields| Ok(Order::Release(take_tags(fields)?)))))
-        .route("/resume_memory_occupation", post(handler(|_, fields| Ok(Order::Resume(take_tags(fields)?)))))
-        .route_layer(middleware::from_fn(move |request: Request, next: Next| {
-            let checked = check_key(request.headers(), key.as_deref(), "--admin-api-key");
-            async move { Ok::<_, ApiError>(checked.map(|()| next.run(request))?.await) }
-        }))
+    let release = handler(|_, fields| Ok(Order::Release(take_tags(fields)?)));
+    let resume = handler(|_, fields| Ok(Order::Resume(take_tags(fields)?)));
+    let routes = [
+        Route::post("/abort_request", handler(abort), "End one request or all").takes::<AbortRequest>(),
+        Route::post("/pause_generation", pause, "Stop stepping").takes::<PauseRequest>(),
+        Route::post("/continue_generation", handler(|_, _| Ok(Order::Continue)), "Step again"),
+        Route::get("/flush_cache", flush, "Empty the prefix cache"),
+        Route::post("/flush_cache", flush, "Empty the prefix cache"),
+        Route::post("/update_weights_from_disk", handler(update_weights), "Serve other weights")
+            .takes::<UpdateRequest>(),
+        Route::post("/release_memory_occupation", release, "Free the weights or the cache").takes::<MemoryRequest>(),
+        Route::post("/resume_memory_occupation", resume, "Take that memory back").takes::<MemoryRequest>(),
+    ];
+    routes.into_iter().map(|route| route.gives::<Done>().guarded_by(Guard::Admin))
 }
 
 /// Trainers read `success` and `message`, so an error has those beside its usual shape.
 async fn obey(body: Body, check: Check) -> Response {
-    let server = Arc::clone(&body.server);
+    let server = Arc::clone(&body.call.server);
     let outcome = async {
         let order = body.or_empty().read(check).await?;
         server.engine.order(order).await.map_err(ApiError::internal)?.map_err(refusal)
     };
     match outcome.await {
-        Ok(()) => {
-            let weight_version = server.engine.status().weight_version;
-            Json(json!({ "success": true, "message": "done", "weight_version": weight_version })).into_response()
-        }
+        Ok(()) => Json(Done { success: true, message: "done", weight_version: server.engine.status().weight_version })
+            .into_response(),
         Err(error) => {
-            let mut body = error.body();
-            (body["success"], body["message"]) = (false.into(), body["error"]["message"].clone());
-            (error.status, Json(body)).into_response()
+            let detail = error.body().error;
+            (error.status, Json(json!({ "error": detail, "success": false, "message": detail.message })))
+                .into_response()
         }
     }
 }
@@ -65,7 +99,8 @@ fn refusal(error: anyhow::Error) -> ApiError {
 }
 
 fn abort(_: &Server, fields: &mut Fields) -> Result<Order, ApiError> {
-    match (fields.take_or("abort_all", false)?, fields.take::<String>("rid")?.filter(|rid| !rid.is_empty())) {
+    let AbortRequest { rid, abort_all } = AbortRequest::take(fields)?;
+    match (abort_all, rid.filter(|rid| !rid.is_empty())) {
         (true, _) => Ok(Order::Abort(None)),
         (false, None) => Err(Invalid::new("rid", "this field or `abort_all` is required").into()),
         (false, rid) => Ok(Order::Abort(rid)),
@@ -73,11 +108,9 @@ fn abort(_: &Server, fields: &mut Fields) -> Result<Order, ApiError> {
 }
 
 fn update_weights(server: &Server, fields: &mut Fields) -> Result<Order, ApiError> {
-    let path: PathBuf = fields.require("model_path")?;
+    let UpdateRequest { model_path: path, weight_version: version } = UpdateRequest::take(fields)?;
     fields.refuse("load_format", &[json!("auto"), json!("safetensors")])?;
     fields.refuse("abort_all_requests", &[json!(false)])?;
-    let version =
-        fields.take_if("weight_version", "1 to 256 bytes", |name: &Arc<str>| (1..=256).contains(&name.len()))?;
     let source =
         server.weight_source.as_ref().ok_or_else(|| Invalid::new("model_path", "this server has no --weights-root"))?;
     let parts = source.open(&path).map_err(|error| Invalid::new("model_path", format!("{error:#}")))?;
@@ -86,7 +119,7 @@ fn update_weights(server: &Server, fields: &mut Fields) -> Result<Order, ApiErro
     Ok(Order::UpdateWeights { parts: parts.into(), path: path.to_string_lossy().into(), version })
 }
 
-#[derive(Deserialize, PartialEq)]
+#[derive(Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "snake_case")]
 enum Tag {
     Weights,
@@ -96,7 +129,7 @@ enum Tag {
 }
 
 fn take_tags(fields: &mut Fields) -> Result<Memory, Invalid> {
-    let tags: Vec<Tag> = fields.take_or("tags", Vec::new())?;
+    let tags = MemoryRequest::take(fields)?.tags;
     let has = |tag| tags.is_empty() || tags.contains(&tag);
     Ok(Memory { weights: has(Tag::Weights), cache: has(Tag::KvCache) })
 }

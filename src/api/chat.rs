@@ -3,25 +3,37 @@
 use std::sync::Arc;
 
 use axum::response::Response;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
 use super::body::Body;
-use super::generation::{Generation, MAX_LOGPROBS, OutputLimit};
+use super::generation::{Generation, GenerationFields, OutputLimit};
 use super::reply::{Format, ReplyOptions, respond};
 use super::{ApiError, Server};
-use crate::chat::Trimmer;
 use crate::chat::tools::{CallDelta, CallParser, Parsed};
+use crate::chat::{Conversation, Trimmer};
 use crate::engine::{Request, Update};
-use crate::fields::{Fields, Invalid};
-use crate::sampling::grammar::Source;
+use crate::fields::{AtLeast, Fields, Invalid, wire};
+use crate::sampling::grammar::{GrammarFields, Source};
 use crate::sampling::{Logprob, Scores};
 use crate::text::Tokenizer;
 
+wire! {
+    pub struct ChatRequest includes Conversation, GenerationFields, GrammarFields {
+        /// By default, the output may run to the context's end.
+        optional max_completion_tokens: usize, AtLeast(1);
+        /// The older name of `max_completion_tokens`.
+        optional max_tokens: usize, AtLeast(1);
+        optional logprobs: bool = false;
+        /// How many of the best tokens are reported at each position.
+        optional top_logprobs: usize = 0;
+    }
+}
+
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let server = Arc::clone(&body.server);
-    let (request, options, format) = body.read(check).await?;
-    respond(server, request, options, format).await
+    let (call, (request, options, format)) = body.admit(check).await?;
+    respond(call, request, options, format).await
 }
 
 fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions, ChatCompletion), ApiError> {
@@ -31,16 +43,15 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions,
     }
     let tags = server.environment.tags;
     let mut rendered = server.chat.render(fields)?;
-    if let Some(budget) = rendered.thinking_budget.filter(|_| tags.thinking.is_some()) {
-        fields.inherit(&serde_json::Map::from_iter([("thinking_token_budget".into(), budget.into())]).into());
+    fields.fill("thinking_token_budget", rendered.thinking_budget.filter(|_| tags.thinking.is_some()));
+    let asked = ChatRequest::take(fields)?;
+    server.limits().logprobs.check("top_logprobs", asked.top_logprobs)?;
+    if asked.top_logprobs > 0 && !asked.logprobs {
+        return Err(Invalid::new("top_logprobs", "needs `logprobs` to be true").into());
     }
-    let asked = fields.take_if("max_completion_tokens", "at least 1", |&count| count >= 1)?;
-    let limit = OutputLimit {
-        asked: asked.or(fields.take_if("max_tokens", "at least 1", |&count| count >= 1)?),
-        default: usize::MAX,
-    };
+    let limit = OutputLimit { asked: asked.max_completion_tokens.or(asked.max_tokens), default: usize::MAX };
     let mut generation = Generation::take(server, fields, limit)?;
-    generation.program.logprobs = take_logprobs(fields)?;
+    generation.program.logprobs = asked.logprobs.then_some(asked.top_logprobs);
     generation.text.split_reasoning = true;
     generation.text.ends_with_first_call = rendered.tools.allow_one_call();
     if let Some(tags) = tags.tool_call.filter(|_| rendered.tools.are_forbidden()) {
@@ -48,7 +59,7 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions,
     }
     generation.check_text_length(server, "messages", rendered.text())?;
     let tokens = rendered.tokens()?;
-    let source = rendered.tools.combine_grammar(Source::take(fields)?, tags.tool_call)?;
+    let source = rendered.tools.combine_grammar(Source::take(fields, server.limits())?, tags.tool_call)?;
     generation.program.grammar = source.map(|source| server.grammars.compile(&source)).transpose()?;
     let (request, options) = generation.into_request(server, "chatcmpl", "messages", vec![tokens])?;
 
@@ -63,15 +74,7 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions,
     Ok((request, options, format))
 }
 
-fn take_logprobs(fields: &mut Fields) -> Result<Option<usize>, Invalid> {
-    match (fields.take_or("logprobs", false)?, fields.take_in("top_logprobs", 0..=MAX_LOGPROBS)?.unwrap_or(0)) {
-        (true, count) => Ok(Some(count)),
-        (false, 0) => Ok(None),
-        (false, _) => Err(Invalid::new("top_logprobs", "needs `logprobs` to be true")),
-    }
-}
-
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Function {
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
@@ -79,7 +82,8 @@ struct Function {
 }
 
 /// The SDKs join repeated strings, so all but the arguments is sent once.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "ToolCall")]
 struct Call {
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
@@ -101,7 +105,7 @@ impl From<CallDelta> for Call {
     }
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 struct Message {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
@@ -115,7 +119,8 @@ struct Message {
     tool_calls: Vec<Call>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "ChatLogprob")]
 struct Entry {
     token: String,
     logprob: f32,
@@ -124,13 +129,15 @@ struct Entry {
     top_logprobs: Option<Vec<Entry>>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
+#[schemars(rename = "ChatLogprobs")]
 struct Logprobs {
     content: Vec<Entry>,
 }
 
-#[derive(Serialize)]
-struct Content {
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Chat")]
+pub struct Content {
     #[serde(skip_serializing_if = "Option::is_none")]
     delta: Option<Message>,
     #[serde(skip_serializing_if = "Option::is_none")]

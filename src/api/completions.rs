@@ -3,23 +3,37 @@
 use std::sync::Arc;
 
 use axum::response::Response;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::body::Body;
-use super::generation::{Generation, MAX_LOGPROBS, OutputLimit};
+use super::generation::{Generation, GenerationFields, OutputLimit};
 use super::reply::{Format, ReplyOptions, respond};
 use super::{ApiError, Server};
 use crate::engine::{Request, Update};
-use crate::fields::{Fields, Invalid};
+use crate::fields::{Fields, Invalid, wire};
 use crate::sampling::Scores;
-use crate::sampling::grammar::Source;
+use crate::sampling::grammar::{GrammarFields, Source};
 use crate::text::{Detokenizer, Encoded, Tokenizer};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-#[derive(Deserialize)]
+wire! {
+    pub struct CompletionRequest includes GenerationFields, GrammarFields {
+        required prompt: Prompts;
+        /// 16 by default. 0 only scores the prompt.
+        optional max_tokens: usize;
+        /// How many of the best tokens are reported at each position, beside the chosen one.
+        optional logprobs: usize;
+        /// Put the prompt before the output, and score it too.
+        optional echo: bool = false;
+        optional add_special_tokens: bool = true;
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "must be a string, a list of strings, a list of token ids or a list of such lists")]
-enum Prompts {
+pub enum Prompts {
     Text(String),
     Ids(Vec<u32>),
     Texts(Vec<String>),
@@ -27,22 +41,21 @@ enum Prompts {
 }
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let server = Arc::clone(&body.server);
-    let (request, options, format) = body.read(check).await?;
-    respond(server, request, options, format).await
+    let (call, (request, options, format)) = body.admit(check).await?;
+    respond(call, request, options, format).await
 }
 
 fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions, Completion), ApiError> {
     let tokenizer = &server.environment.tokenizer;
-    let limit = OutputLimit { asked: fields.take("max_tokens")?, default: DEFAULT_MAX_TOKENS };
+    let CompletionRequest { prompt, max_tokens, logprobs, echo, add_special_tokens } = CompletionRequest::take(fields)?;
+    server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
+    let limit = OutputLimit { asked: max_tokens, default: DEFAULT_MAX_TOKENS };
     let mut generation = Generation::take(server, fields, limit)?;
-    let echo = fields.take_or("echo", false)?;
-    let logprobs = fields.take_in("logprobs", 0..=MAX_LOGPROBS)?;
     generation.program.logprobs = logprobs;
     generation.prompt_logprobs = logprobs.filter(|_| echo);
-    generation.program.grammar = Source::take(fields)?.map(|source| server.grammars.compile(&source)).transpose()?;
+    generation.program.grammar =
+        Source::take(fields, server.limits())?.map(|source| server.grammars.compile(&source)).transpose()?;
 
-    let add_special_tokens = fields.take_or("add_special_tokens", true)?;
     let encode = |text: String| -> Result<_, ApiError> {
         generation.check_text_length(server, "prompt", &text)?;
         let invalid = |error| Invalid::new("prompt", error);
@@ -53,9 +66,12 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions,
         let is_whole = generation.dropped_tokens(ids.len()) == 0;
         Ok((ids, is_whole.then_some(Echo { text, offsets })))
     };
-    let prompts: Vec<(Vec<u32>, Option<Echo>)> = match fields.require("prompt")? {
+    let prompts: Vec<(Vec<u32>, Option<Echo>)> = match prompt {
         Prompts::Text(text) => vec![encode(text)?],
-        Prompts::Texts(texts) => texts.into_iter().map(encode).collect::<Result<_, _>>()?,
+        Prompts::Texts(texts) => {
+            server.limits().choices.check("prompt", texts.len())?;
+            texts.into_iter().map(encode).collect::<Result<_, _>>()?
+        }
         Prompts::Ids(ids) => vec![(ids, None)],
         Prompts::IdLists(lists) => lists.into_iter().map(|ids| (ids, None)).collect(),
     };
@@ -112,7 +128,9 @@ impl Cursor {
 }
 
 /// Token names with their logprobs, best first.
-struct TopLogprobs(Vec<(String, f32)>);
+#[derive(JsonSchema)]
+#[schemars(inline)]
+struct TopLogprobs(#[schemars(with = "std::collections::HashMap<String, f32>")] Vec<(String, f32)>);
 
 impl Serialize for TopLogprobs {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -120,7 +138,8 @@ impl Serialize for TopLogprobs {
     }
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
+#[schemars(rename = "CompletionLogprobs")]
 struct Logprobs {
     tokens: Vec<String>,
     token_logprobs: Vec<Option<f32>>,
@@ -128,8 +147,9 @@ struct Logprobs {
     text_offset: Vec<usize>,
 }
 
-#[derive(Serialize)]
-struct Content {
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Completion")]
+pub struct Content {
     text: String,
     logprobs: Option<Logprobs>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -3,7 +3,8 @@
 use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::engine::Failure;
 use crate::fields::Invalid;
@@ -18,6 +19,20 @@ pub struct ApiError {
     code: Option<&'static str>,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct ErrorBody {
+    pub error: ErrorDetail,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ErrorDetail {
+    pub message: String,
+    r#type: &'static str,
+    /// The field that is at fault.
+    param: Option<String>,
+    code: Option<&'static str>,
+}
+
 impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
         Self { status, message: message.to_string(), param: None, code: None }
@@ -25,6 +40,16 @@ impl ApiError {
 
     pub fn internal(message: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn draining() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")
+    }
+
+    /// `flag` is where the key was set.
+    pub fn unauthorized(flag: &str) -> Self {
+        let message = format!("this route needs the header `Authorization: Bearer KEY`, with the key of {flag}");
+        Self { code: Some("invalid_api_key"), ..Self::new(StatusCode::UNAUTHORIZED, message) }
     }
 
     pub fn context_length_exceeded(field: &str, reason: String) -> Self {
@@ -41,10 +66,10 @@ impl ApiError {
         Self { param: self.param.map(rename), ..self }
     }
 
-    pub fn body(&self) -> Value {
+    pub fn body(&self) -> ErrorBody {
         let message = self.param.as_ref().map_or(self.message.clone(), |param| format!("`{param}`: {}", self.message));
         let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
-        json!({ "error": { "message": message, "type": kind, "param": self.param, "code": self.code } })
+        ErrorBody { error: ErrorDetail { message, r#type: kind, param: self.param.clone(), code: self.code } }
     }
 }
 
@@ -59,7 +84,8 @@ impl From<Failure> for ApiError {
         match failure {
             Failure::Sampling(
                 SamplingError::NothingLeft { .. } | SamplingError::Grammar(_) | SamplingError::MasksTooLarge(_),
-            ) => Self::new(StatusCode::BAD_REQUEST, failure),
+            )
+            | Failure::Unread(_) => Self::new(StatusCode::BAD_REQUEST, failure),
             Failure::Sampling(SamplingError::MasksFillServer(_)) => Self::new(StatusCode::TOO_MANY_REQUESTS, failure),
             Failure::Sampling(SamplingError::NotFinite) | Failure::Internal(_) => Self::internal(failure),
         }
@@ -68,7 +94,11 @@ impl From<Failure> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let retry = (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
-        (self.status, retry, Json(self.body())).into_response()
+        let advice = match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some([(header::RETRY_AFTER, "1")]),
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            _ => None,
+        };
+        (self.status, advice, Json(self.body())).into_response()
     }
 }

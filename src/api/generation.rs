@@ -6,21 +6,38 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use serde_json::json;
 
-use super::reply::ReplyOptions;
+use super::body::ModelField;
+use super::reply::{ReplyFields, ReplyOptions};
 use super::{ApiError, Server};
 use crate::engine::{Prompt, Request, TextOptions};
-use crate::fields::{Fields, Invalid, OneOrMany};
-use crate::sampling::{Environment, Program};
+use crate::fields::{AtLeast, Fields, Invalid, Limits, Must, OneOrMany, wire};
+use crate::sampling::{Environment, Program, ProgramFields};
 
-pub const MAX_LOGPROBS: usize = 20;
-const MAX_SAMPLES: usize = 128;
-/// These two bound the memory that one request takes while it waits.
-const MAX_CHOICES: usize = 4096;
-const MAX_CHOICE_TOKENS: usize = 1 << 24;
-const MAX_STOPS: usize = 64;
-const MAX_STOP_BYTES: usize = 512;
+pub const SHORT_NAME: Must<Arc<str>> = Must("1 to 256 bytes", |name| (1..=256).contains(&name.len()));
 /// The keys of `generation_config.json` that become defaults.
 const MODEL_DEFAULTS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+
+wire! {
+    pub struct GenerationFields includes ModelField, ProgramFields, TextFields, ReplyFields {
+        /// The choices for each prompt.
+        optional n: usize = 1, AtLeast(1);
+        /// Keep the prompt's last so many tokens. -1 keeps what fits.
+        optional truncate_prompt_tokens: i64, Must("above 0, or -1", |&count: &i64| count > 0 || count == -1);
+        /// Requests with different salts share no cached page.
+        optional cache_salt: Arc<str>, Must("1 to 1024 bytes", |salt: &Arc<str>| (1..=1024).contains(&salt.len()));
+        /// Lower runs first.
+        optional priority: i64 = 0;
+    }
+}
+
+wire! {
+    struct TextFields {
+        /// Strings that end the output.
+        optional stop: OneOrMany<String>;
+        optional include_stop_str_in_output: bool = false;
+        optional skip_special_tokens: bool = true;
+    }
+}
 
 /// The values of the fields that a request leaves out.
 pub struct Defaults {
@@ -35,7 +52,7 @@ impl Defaults {
         let check = |fields: &Fields| {
             let mut fields = fields.clone();
             Program::take(&mut fields, environment)?;
-            take_text_options(&mut fields)?;
+            take_text_options(&mut fields, &environment.limits)?;
             fields.finish()
         };
         let blame_config =
@@ -82,23 +99,21 @@ pub struct Generation {
 impl Generation {
     pub fn take(server: &Server, fields: &mut Fields, limit: OutputLimit) -> Result<Self, Invalid> {
         fields.inherit(&server.defaults.fields);
-        let samples = fields.take_in("n", 1..=MAX_SAMPLES)?.unwrap_or(1);
+        let GenerationFields { n: samples, truncate_prompt_tokens: keep_last, cache_salt, priority } =
+            GenerationFields::take(fields)?;
+        server.limits().samples.check("n", samples)?;
         refuse_unsupported(fields, samples)?;
         let mut program = Program::take(fields, &server.environment)?;
         let limit = OutputLimit { default: server.defaults.max_tokens.unwrap_or(limit.default), ..limit };
         let reply = ReplyOptions::take(fields, &program)?;
         program.trace |= server.recorder.wants_traces();
-        let keep_last =
-            fields.take_if("truncate_prompt_tokens", "above 0, or -1", |&count: &i64| count > 0 || count == -1)?;
-        let salt =
-            fields.take_if("cache_salt", "1 to 1024 bytes", |salt: &Arc<str>| (1..=1024).contains(&salt.len()))?;
         let all_that_fits = server.capacity.context.saturating_sub(limit.asked.unwrap_or(1)).max(1);
         Ok(Self {
-            text: take_text_options(fields)?,
+            text: take_text_options(fields, server.limits())?,
             prompt_logprobs: None,
             keep_last: keep_last.map(|count| usize::try_from(count).unwrap_or(all_that_fits)),
-            cache_salt: salt,
-            priority: fields.take_or("priority", 0)?,
+            cache_salt,
+            priority,
             program,
             reply,
             limit,
@@ -134,7 +149,7 @@ impl Generation {
         let prompts: Vec<Prompt> =
             prompts.into_iter().map(|tokens| self.check_prompt(server, field, tokens)).collect::<Result<_, _>>()?;
         let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
-        check_size(field, prompts.len() * self.samples, tokens * self.samples)?;
+        check_size(server, field, prompts.len() * self.samples, tokens * self.samples)?;
         if server.accepts_by_coin && self.program.grammar.is_some() {
             let reason = "this server forces the acceptance of drafts, so it cannot keep to a grammar";
             return Err(ApiError::new(StatusCode::BAD_REQUEST, reason));
@@ -169,28 +184,23 @@ impl Generation {
 }
 
 /// `tokens` counts a prompt once for each of its choices.
-pub fn check_size(field: &str, choices: usize, tokens: usize) -> Result<(), Invalid> {
-    if choices > MAX_CHOICES || tokens > MAX_CHOICE_TOKENS {
-        let reason = format!(
-            "times `n`, a request may have at most {MAX_CHOICES} prompts and {MAX_CHOICE_TOKENS} prompt tokens"
-        );
-        return Err(Invalid::new(field, reason));
-    }
-    Ok(())
+pub fn check_size(server: &Server, field: &str, choices: usize, tokens: usize) -> Result<(), Invalid> {
+    server.limits().choices.check(field, choices)?;
+    server.limits().prompt_tokens.check(field, tokens)
 }
 
-fn take_text_options(fields: &mut Fields) -> Result<TextOptions, Invalid> {
-    let stops = fields.take::<OneOrMany<String>>("stop")?.map(OneOrMany::into_vec).unwrap_or_default();
-    if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
-        return Err(Invalid::new(
-            "stop",
-            format!("must be at most {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"),
-        ));
+fn take_text_options(fields: &mut Fields, limits: &Limits) -> Result<TextOptions, Invalid> {
+    let asked = TextFields::take(fields)?;
+    let stops = asked.stop.map(OneOrMany::into_vec).unwrap_or_default();
+    limits.stop_strings.check("stop", stops.len())?;
+    stops.iter().try_for_each(|stop| limits.stop_bytes.check("stop", stop.len()))?;
+    if stops.iter().any(String::is_empty) {
+        return Err(Invalid::new("stop", "a stop string must not be empty"));
     }
     Ok(TextOptions {
         stops: stops.into(),
-        include_stop: fields.take_or("include_stop_str_in_output", false)?,
-        skip_special_tokens: fields.take_or("skip_special_tokens", true)?,
+        include_stop: asked.include_stop_str_in_output,
+        skip_special_tokens: asked.skip_special_tokens,
         split_reasoning: false,
         ends_with_first_call: false,
     })

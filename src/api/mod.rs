@@ -9,28 +9,32 @@ mod error;
 mod generate;
 mod generation;
 mod info;
+mod listen;
+mod openapi;
 mod output;
+mod playground;
+mod record;
 mod reply;
 mod rerank;
+mod routes;
+mod tokenize;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use axum::Router;
-use axum::extract::DefaultBodyLimit;
-use axum::http::{Method, StatusCode, Uri};
-use axum::routing::{get, post};
+pub use access::Access;
 pub use body::UnknownFields;
 use error::ApiError;
 pub use generation::Defaults;
+pub use listen::listen;
 
 use crate::backend::Capacity;
 use crate::chat::{Chat, Reranker};
 use crate::engine::{Engine, Recorder};
+use crate::fields::Limits;
 use crate::model::WeightSource;
 use crate::sampling::{Environment, grammar};
 use crate::text::TokenizerConfig;
-
-const MAX_BODY_BYTES: usize = 8 << 20;
 
 /// What the routes share.
 pub struct Server {
@@ -46,8 +50,7 @@ pub struct Server {
     pub model_root: String,
     pub capacity: Capacity,
     pub reranker: Option<Reranker>,
-    /// `Some` if the routes that change state exist, with their key if they need one.
-    pub admin: Option<Option<String>>,
+    pub access: Access,
     pub weight_source: Option<WeightSource>,
     /// Chunks of `/generate` hold only what is new.
     pub streams_increments: bool,
@@ -56,36 +59,14 @@ pub struct Server {
     pub fingerprint: String,
     pub started: u64,
     pub unknown_fields: UnknownFields,
+    /// It has been told to stop, and takes no new work.
+    pub is_draining: AtomicBool,
 }
 
-pub fn router(server: Server) -> Router {
-    Router::new()
-        .route("/v1/completions", post(completions::complete))
-        .route("/v1/chat/completions", post(chat::complete))
-        .route("/generate", post(generate::generate))
-        .route("/rerank", post(rerank::rerank))
-        .route("/v1/rerank", post(rerank::rerank))
-        .route("/v2/rerank", post(rerank::rerank))
-        .route("/health_generate", get(info::health_generate))
-        .route("/model_info", get(info::model_info))
-        .route("/get_model_info", get(info::model_info))
-        .route("/server_info", get(info::server_info))
-        .route("/get_server_info", get(info::server_info))
-        .route("/get_weight_version", get(info::weight_version))
-        .merge(server.admin.clone().map(admin::routes).unwrap_or_default())
-        .route("/v1/models", get(info::models))
-        .route("/v1/models/{*model}", get(info::model))
-        .route("/health", get(info::health))
-        .route("/version", get(info::version))
-        .route("/tokenize", post(info::tokenize))
-        .route("/detokenize", post(info::detokenize))
-        .route("/tokenizer_info", get(info::tokenizer_info))
-        .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())))
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
-        })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(Arc::new(server))
+impl Server {
+    fn limits(&self) -> &Limits {
+        &self.environment.limits
+    }
 }
 
 /// Seconds since 1970.

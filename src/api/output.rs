@@ -8,8 +8,8 @@ use axum::http::header;
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
-use serde::{Serialize, Serializer};
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use super::ApiError;
 use crate::engine::{Failure, Update};
@@ -20,7 +20,9 @@ pub fn due(received: Option<Result<Update, Failure>>) -> Result<Update, ApiError
     Ok(received.ok_or_else(|| ApiError::internal("the engine has stopped"))??)
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
+#[serde(into = "UsageReport")]
+#[schemars(inline)]
 pub struct Usage {
     pub prompt: usize,
     pub cached: usize,
@@ -49,20 +51,41 @@ impl Usage {
     }
 }
 
-impl Serialize for Usage {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let usage = json!({
-            "prompt_tokens": self.prompt,
-            "completion_tokens": self.completion,
-            "total_tokens": self.prompt + self.completion,
-            "prompt_tokens_details": { "cached_tokens": self.cached },
-            "completion_tokens_details": {
-                "reasoning_tokens": self.reasoning,
-                "accepted_prediction_tokens": self.accepted_drafts,
-                "rejected_prediction_tokens": self.rejected_drafts,
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Usage")]
+struct UsageReport {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+    completion_tokens_details: CompletionDetails,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct PromptDetails {
+    cached_tokens: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct CompletionDetails {
+    reasoning_tokens: usize,
+    accepted_prediction_tokens: usize,
+    rejected_prediction_tokens: usize,
+}
+
+impl From<Usage> for UsageReport {
+    fn from(usage: Usage) -> Self {
+        Self {
+            prompt_tokens: usage.prompt,
+            completion_tokens: usage.completion,
+            total_tokens: usage.prompt + usage.completion,
+            prompt_tokens_details: PromptDetails { cached_tokens: usage.cached },
+            completion_tokens_details: CompletionDetails {
+                reasoning_tokens: usage.reasoning,
+                accepted_prediction_tokens: usage.accepted_drafts,
+                rejected_prediction_tokens: usage.rejected_drafts,
             },
-        });
-        usage.serialize(serializer)
+        }
     }
 }
 
@@ -89,7 +112,7 @@ pub fn event(chunk: &impl Serialize) -> Event {
 }
 
 pub fn error_event(error: &ApiError) -> Event {
-    Event::default().data(error.body().to_string())
+    Event::default().data(serde_json::json!(error.body()).to_string())
 }
 
 pub fn streamed(events: impl Stream<Item = Event> + Send + 'static) -> Response {

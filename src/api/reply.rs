@@ -6,15 +6,37 @@ use std::sync::Arc;
 use axum::response::Response;
 use axum::response::sse::Event;
 use futures_util::stream;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
+use super::ApiError;
+use super::body::Call;
 use super::output::{self, Usage, error_event};
-use super::{ApiError, Server};
 use crate::engine::{Finish, Request, Update, Updates};
-use crate::fields::{Fields, Invalid};
+use crate::fields::{Fields, Invalid, wire};
 use crate::sampling::{Program, Trace};
 use crate::text::Tokenizer;
+
+wire! {
+    pub struct ReplyFields {
+        /// Answer with server-sent events.
+        optional stream: bool = false;
+        optional stream_options: Fields as StreamOptions = Fields::default();
+        optional return_token_ids: bool = false;
+        /// Name every token in logprobs by its id.
+        optional return_tokens_as_token_ids: bool = false;
+    }
+}
+
+wire! {
+    struct StreamOptions {
+        /// Add a last chunk with the usage.
+        optional include_usage: bool = false;
+        /// Put the usage in every chunk.
+        optional continuous_usage_stats: bool = false;
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct ReplyOptions {
@@ -28,15 +50,16 @@ pub struct ReplyOptions {
 
 impl ReplyOptions {
     pub fn take(fields: &mut Fields, program: &Program) -> Result<Self, Invalid> {
-        let mut stream_options = fields.take_or("stream_options", Fields::default())?;
-        let mut option = |name| stream_options.take_or(name, false).map_err(|error| error.within("stream_options"));
+        let mut asked = ReplyFields::take(fields)?;
+        let in_stream =
+            StreamOptions::take(&mut asked.stream_options).map_err(|error| error.within("stream_options"))?;
         Ok(Self {
-            include_usage: option("include_usage")?,
-            continuous_usage: option("continuous_usage_stats")?,
-            stream: fields.take_or("stream", false)?,
+            include_usage: in_stream.include_usage,
+            continuous_usage: in_stream.continuous_usage_stats,
+            stream: asked.stream,
             trace: program.trace,
-            return_token_ids: fields.take_or("return_token_ids", false)?,
-            tokens_as_ids: fields.take_or("return_tokens_as_token_ids", false)?,
+            return_token_ids: asked.return_token_ids,
+            tokens_as_ids: asked.return_tokens_as_token_ids,
         })
     }
 
@@ -80,7 +103,8 @@ pub trait Format: Send + 'static {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{Content}Choice")]
 struct Choice<Content> {
     index: usize,
     #[serde(flatten)]
@@ -98,14 +122,6 @@ struct Choice<Content> {
     sampling_logprobs: Option<Vec<f32>>,
 }
 
-pub fn finish_name(finish: &Finish, stop_name: &'static str) -> &'static str {
-    match finish {
-        Finish::Length => "length",
-        Finish::Abort => "abort",
-        _ => stop_name,
-    }
-}
-
 /// Joins two lists that are both asked for or both not.
 fn extend<T>(whole: &mut Option<Vec<T>>, more: Option<Vec<T>>) {
     if let (Some(whole), Some(more)) = (whole, more) {
@@ -113,8 +129,9 @@ fn extend<T>(whole: &mut Option<Vec<T>>, more: Option<Vec<T>>) {
     }
 }
 
-#[derive(Serialize)]
-struct Envelope<'a, Content> {
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{Content}Response")]
+pub struct Envelope<'a, Content> {
     id: &'a str,
     object: &'static str,
     created: u64,
@@ -132,7 +149,7 @@ struct Envelope<'a, Content> {
 
 /// Dropping it, as axum does when the client leaves, cancels the request.
 struct Reply<F: Format> {
-    server: Arc<Server>,
+    call: Call,
     format: F,
     options: ReplyOptions,
     updates: Updates,
@@ -151,7 +168,7 @@ struct Reply<F: Format> {
 }
 
 pub async fn respond<F: Format>(
-    server: Arc<Server>,
+    call: Call,
     request: Request,
     options: ReplyOptions,
     format: F,
@@ -166,8 +183,8 @@ pub async fn respond<F: Format>(
         program: Arc::clone(&request.program),
         weight_version: Arc::default(),
         queued: None,
-        updates: server.engine.generate(request),
-        server,
+        updates: call.start(request)?,
+        call,
         format,
         options,
     };
@@ -181,7 +198,7 @@ impl<F: Format> Reply<F> {
             return Ok(self.queued.take());
         }
         if self.unfinished == 0 {
-            self.server.recorder.flush().await;
+            self.call.server.recorder.flush().await;
             return Ok(None);
         }
         let update = output::due(self.updates.recv().await)?;
@@ -203,7 +220,10 @@ impl<F: Format> Reply<F> {
         Choice {
             index,
             content,
-            finish_reason: finish.as_ref().map(|finish| finish_name(finish, self.format.stop_name(index))),
+            finish_reason: finish.as_ref().map(|finish| match finish {
+                Finish::Length | Finish::Abort => finish.name(),
+                _ => self.format.stop_name(index),
+            }),
             sampling_mask,
             sampling_logprobs,
             stop_reason: match finish {
@@ -226,8 +246,8 @@ impl<F: Format> Reply<F> {
             id: &self.id,
             object,
             created: self.created,
-            model: &self.server.model_name,
-            system_fingerprint: &self.server.fingerprint,
+            model: &self.call.server.model_name,
+            system_fingerprint: &self.call.server.fingerprint,
             weight_version: &self.weight_version,
             seed: self.seed.take(),
             choices,

@@ -4,38 +4,67 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use axum::response::Response;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::body::Body;
-use super::generation::{Generation, OutputLimit, check_size};
+use super::generation::{Generation, GenerationFields, OutputLimit, check_size};
 use super::output::{self, Usage};
-use super::reply::finish_name;
 use super::{ApiError, Server};
-use crate::engine::{Request, Update, Verdict};
-use crate::fields::{Fields, Invalid};
+use crate::engine::{Finish, Request, Update, Verdict};
+use crate::fields::{Fields, Invalid, wire};
 use crate::sampling::grammar::Source;
 
 const DEFAULT_MAX_TOKENS: usize = 2048;
 const NOT_CONFIGURED: &str = "this server has no [rerank] in its config file; start it with \
                               --config configs/qwen3-reranker.toml or --config configs/prism-reranker.toml";
 
-#[derive(Deserialize)]
+wire! {
+    pub struct RerankRequest includes GenerationFields {
+        required query: String;
+        required documents: Vec<Document>;
+        optional instruction: String;
+        /// Another name for `instruction`.
+        optional instruct: String;
+        /// Return only so many of the best. 0 is all.
+        optional top_n: usize;
+        optional max_tokens_per_doc: usize;
+        optional return_documents: bool = true;
+        /// Let the model go on after `yes`.
+        optional generate: bool = false;
+        optional max_tokens: usize;
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "must be a string, or an object with only `text`; images and videos are not supported")]
-enum Document {
+pub enum Document {
     Text(String),
     Object(Text),
 }
 
-#[derive(Deserialize, Serialize)]
-struct Text {
+#[derive(Deserialize, Serialize, JsonSchema)]
+pub struct Text {
     text: String,
     /// A document's own keys, such as a title or an id, do no harm. Its media would be dropped in silence.
     #[serde(default, skip_serializing, rename = "image", alias = "image_url", alias = "video", alias = "video_url")]
     _media: (),
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize, JsonSchema)]
+pub struct Ranking<'a> {
+    id: &'a str,
+    model: &'a str,
+    system_fingerprint: &'a str,
+    weight_version: &'a str,
+    seed: i128,
+    usage: Usage,
+    /// Best first.
+    results: Vec<Ranked>,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
 struct Ranked {
     index: usize,
     relevance_score: f64,
@@ -59,18 +88,18 @@ impl Ranked {
         }
         if let Some(text) = &mut self.generated_text {
             *text += &update.text;
-            self.finish_reason = update.finish.as_ref().map(|finish| finish_name(finish, "stop"));
+            self.finish_reason = update.finish.as_ref().map(Finish::name);
         }
         Ok(())
     }
 }
 
 pub async fn rerank(body: Body) -> Result<Response, ApiError> {
-    let server = Arc::clone(&body.server);
-    let (request, mut results) = body.read(check).await?;
+    let (call, (request, mut results)) = body.admit(check).await?;
+    let server = &call.server;
     let (id, program) = (Arc::clone(&request.id), Arc::clone(&request.program));
     let (top_n, mut usage) = (request.verdict.map_or(0, |verdict| verdict.top_n), Usage::new(request.prompt_tokens()));
-    let (mut updates, mut unfinished) = (server.engine.generate(request), results.len());
+    let (mut updates, mut unfinished) = (call.start(request)?, results.len());
     let mut weight_version = server.engine.status().weight_version;
     while unfinished > 0 {
         let update = output::due(updates.recv().await)?;
@@ -82,32 +111,37 @@ pub async fn rerank(body: Body) -> Result<Response, ApiError> {
     server.recorder.flush().await;
     results.sort_by(|a, b| b.logit.partial_cmp(&a.logit).expect("margins are finite"));
     results.truncate(top_n);
-    let answer = json!({
-        "id": id, "model": server.model_name, "system_fingerprint": server.fingerprint,
-        "weight_version": weight_version, "seed": program.seed, "usage": usage, "results": results,
-    });
+    let answer = Ranking {
+        id: &id,
+        model: &server.model_name,
+        system_fingerprint: &server.fingerprint,
+        weight_version: &weight_version,
+        seed: program.seed,
+        usage,
+        results,
+    };
     output::whole(&answer, Vec::new())
 }
 
 fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>), ApiError> {
     let reranker = server.reranker.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, NOT_CONFIGURED))?;
-    let (query, documents): (String, Vec<Document>) = (fields.require("query")?, fields.require("documents")?);
-    let instruction: Option<String> = fields.take("instruction")?.or(fields.take("instruct")?);
+    let asked = RerankRequest::take(fields)?;
+    let (query, documents, instruction) = (asked.query, asked.documents, asked.instruction.or(asked.instruct));
+    server.limits().documents.check("documents", documents.len())?;
     if instruction.is_some() && !reranker.takes_instruction() {
         return Err(Invalid::new("instruction", "this server's frame has no place for one").into());
     }
     // vLLM's clients send 0 for all.
-    let top_n = fields.take("top_n")?.filter(|&count| count > 0).unwrap_or(documents.len());
-    let most_of_document = fields.take("max_tokens_per_doc")?.filter(|&count| count > 0).unwrap_or(usize::MAX);
-    let (generates, returns_documents) =
-        (fields.take_or("generate", false)?, fields.take_or("return_documents", true)?);
-    let mut generation = take_generation(server, fields)?;
+    let top_n = asked.top_n.filter(|&count| count > 0).unwrap_or(documents.len());
+    let most_of_document = asked.max_tokens_per_doc.filter(|&count| count > 0).unwrap_or(usize::MAX);
+    let (generates, returns_documents) = (asked.generate, asked.return_documents);
+    let mut generation = take_generation(server, fields, asked.max_tokens)?;
     generation.check_text_length(server, "query", &query)?;
     generation.check_text_length(server, "instruction", instruction.as_deref().unwrap_or_default())?;
 
     let frame = reranker.frame(&query, instruction.as_deref()).map_err(|error| Invalid::new("query", error))?;
     let (context, framed) = (server.capacity.context, frame.start.len() + frame.ending.len());
-    check_size("documents", documents.len(), documents.len() * framed)?;
+    check_size(server, "documents", documents.len(), documents.len() * framed)?;
     // The output has `yes` in front. A default length takes at most half of the room from a long document.
     let OutputLimit { asked, default } = generation.limit;
     let output = asked.unwrap_or(default.min(context.saturating_sub(framed) / 2)).saturating_add(1);
@@ -137,15 +171,15 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
 }
 
 /// The sampling fields, without those whose results this route has no place for.
-fn take_generation(server: &Server, fields: &mut Fields) -> Result<Generation, Invalid> {
+fn take_generation(server: &Server, fields: &mut Fields, max_tokens: Option<usize>) -> Result<Generation, Invalid> {
     for name in ["stream", "trace", "logprobs", "return_sampling_mask", "truncate_prompt_tokens"] {
         fields.refuse(name, &[json!(false)])?;
     }
     fields.refuse("n", &[json!(1)])?;
-    if let Some(source) = Source::take(fields)? {
+    if let Some(source) = Source::take(fields, server.limits())? {
         return Err(Invalid::new(source.field, "a grammar is not supported on this route"));
     }
-    let limit = OutputLimit { asked: fields.take("max_tokens")?, default: DEFAULT_MAX_TOKENS };
+    let limit = OutputLimit { asked: max_tokens, default: DEFAULT_MAX_TOKENS };
     let mut generation = Generation::take(server, fields, limit)?;
     generation.program.masks = None;
     Ok(generation)

@@ -41,9 +41,10 @@ impl Noise {
         -(-self.uniform(id).ln()).ln()
     }
 
-    /// At least [`Noise::gumbel`], with no logarithm: that is below -ln(1 - uniform), which the uniform's leading ones
-    /// bound.
-    pub fn ceiling(self, id: u32) -> f64 {
-        f64::from(absorb(self.key(), id.into()).leading_ones() + 1) * std::f64::consts::LN_2
+    /// At least the [`Noise::gumbel`] of each id, with no logarithm: that is below -ln(1 - uniform), which the
+    /// uniform's leading ones bound.
+    pub fn ceiling(self, ids: impl IntoIterator<Item = u32>) -> f64 {
+        let largest = ids.into_iter().map(|id| absorb(self.key(), id.into())).fold(0, u64::max);
+        f64::from(largest.leading_ones() + 1) * std::f64::consts::LN_2
     }
 }

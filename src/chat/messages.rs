@@ -1,8 +1,65 @@
 //! OpenAI's messages, in the shape that chat templates expect.
 
+use schemars::JsonSchema;
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::fields::{Fields, Invalid};
+use crate::fields::{Fields, Invalid, wire};
+
+wire! {
+    pub struct InputMessage {
+        required role: Role;
+        /// Only an assistant's message may go without.
+        optional content: InputContent;
+        optional name: String;
+        optional tool_call_id: String;
+        optional reasoning: String;
+        /// Another name for `reasoning`.
+        optional reasoning_content: String;
+        optional tool_calls: Vec<Fields> as Vec<InputCall> = Vec::new();
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    System,
+    Developer,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "must be a string or a list of text parts")]
+pub enum InputContent {
+    Text(String),
+    Parts(#[schemars(with = "Vec<ContentPart>")] Vec<Fields>),
+}
+
+wire! {
+    struct ContentPart {
+        /// `text` or `refusal`: the field that has the text.
+        required r#type: String;
+        optional text: String;
+        optional refusal: String;
+    }
+}
+
+wire! {
+    struct InputCall {
+        optional id: String = String::new();
+        required function: Fields as CalledFunction;
+    }
+}
+
+wire! {
+    struct CalledFunction {
+        required name: String;
+        /// A JSON object, or a string that holds one.
+        optional arguments: Value;
+    }
+}
 
 /// Reads each object of a list, and names the one that is at fault.
 pub fn read_each<T>(
@@ -14,8 +71,7 @@ pub fn read_each<T>(
     items.into_iter().enumerate().map(read).collect()
 }
 
-pub fn take(fields: &mut Fields) -> Result<Vec<Value>, Invalid> {
-    let messages: Vec<Fields> = fields.require("messages")?;
+pub fn read(messages: Vec<Fields>) -> Result<Vec<Value>, Invalid> {
     if messages.is_empty() {
         return Err(Invalid::new("messages", "must hold at least one message"));
     }
@@ -23,38 +79,32 @@ pub fn take(fields: &mut Fields) -> Result<Vec<Value>, Invalid> {
 }
 
 fn read_message(mut fields: Fields) -> Result<Value, Invalid> {
-    let role = match fields.require::<String>("role")?.as_str() {
-        "system" | "developer" => "system",
-        "user" => "user",
-        "assistant" => "assistant",
-        "tool" => "tool",
-        other => {
-            return Err(Invalid::new(
-                "role",
-                format!("must be system, developer, user, assistant or tool, not {other:?}"),
-            ));
-        }
+    let input = InputMessage::take(&mut fields)?;
+    let role = match input.role {
+        Role::System | Role::Developer => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
     };
-    let content = match fields.take_value("content") {
+    let content = match input.content {
         None if role == "assistant" => String::new(),
-        Some(Value::String(text)) => text,
-        Some(parts @ Value::Array(_)) => {
-            let parts = serde_json::from_value(parts).map_err(|error| Invalid::new("content", error))?;
-            read_each("content", parts, read_part)?.join("\n")
-        }
-        _ => return Err(Invalid::new("content", "must be a string or a list of text parts")),
+        None => return Err(Invalid::missing("content")),
+        Some(InputContent::Text(text)) => text,
+        Some(InputContent::Parts(parts)) => read_each("content", parts, read_part)?.join("\n"),
     };
     let mut message = json!({ "role": role, "content": content });
-    for name in ["name", "tool_call_id"] {
-        if let Some(text) = fields.take::<String>(name)? {
+    let reasoning = input.reasoning.or(input.reasoning_content);
+    for (name, text) in [
+        ("name", input.name),
+        ("tool_call_id", input.tool_call_id),
+        ("reasoning", reasoning.clone()),
+        ("reasoning_content", reasoning),
+    ] {
+        if let Some(text) = text {
             message[name] = text.into();
         }
     }
-    if let Some(reasoning) = fields.take::<String>("reasoning")?.or(fields.take("reasoning_content")?) {
-        message["reasoning"] = reasoning.clone().into();
-        message["reasoning_content"] = reasoning.into();
-    }
-    let calls = read_each("tool_calls", fields.take_or("tool_calls", Vec::new())?, read_call)?;
+    let calls = read_each("tool_calls", input.tool_calls, read_call)?;
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();
     }
@@ -63,25 +113,28 @@ fn read_message(mut fields: Fields) -> Result<Value, Invalid> {
     Ok(message)
 }
 
-fn read_part(mut part: Fields) -> Result<String, Invalid> {
-    match part.require::<String>("type")?.as_str() {
-        "text" => part.require("text"),
-        "refusal" => part.require("refusal"),
+fn read_part(mut fields: Fields) -> Result<String, Invalid> {
+    let part = ContentPart::take(&mut fields)?;
+    match part.r#type.as_str() {
+        "text" => part.text.ok_or_else(|| Invalid::missing("text")),
+        "refusal" => part.refusal.ok_or_else(|| Invalid::missing("refusal")),
         other => Err(Invalid::new("type", format!("{other:?} is not supported; this server takes only text"))),
     }
 }
 
 fn read_call(mut call: Fields) -> Result<Value, Invalid> {
     let read_function = |mut function: Fields| {
-        let arguments = match function.take_value("arguments") {
+        let CalledFunction { name, arguments } = CalledFunction::take(&mut function)?;
+        let arguments = match arguments {
             Some(Value::String(text)) if !text.trim().is_empty() => serde_json::from_str(&text),
             None | Some(Value::String(_)) => Ok(Map::new()),
             Some(other) => serde_json::from_value(other),
         };
         let arguments =
             arguments.map_err(|error| Invalid::new("arguments", format!("must be a JSON object: {error}")))?;
-        Ok(json!({ "name": function.require::<String>("name")?, "arguments": arguments }))
+        Ok(json!({ "name": name, "arguments": arguments }))
     };
-    let function = read_function(call.require("function")?).map_err(|error: Invalid| error.within("function"))?;
-    Ok(json!({ "id": call.take_or("id", String::new())?, "type": "function", "function": function }))
+    let InputCall { id, function } = InputCall::take(&mut call)?;
+    let function = read_function(function).map_err(|error: Invalid| error.within("function"))?;
+    Ok(json!({ "id": id, "type": "function", "function": function }))
 }

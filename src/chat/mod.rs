@@ -17,10 +17,10 @@ pub use reasoning::ReasoningConfig;
 pub use rerank::Reranker;
 use serde_json::{Map, Value};
 use template::Template;
-use tools::{CallStyle, Tools};
+use tools::{CallStyle, Tool, ToolFields, Tools};
 pub use trim::Trimmer;
 
-use crate::fields::{Fields, Invalid};
+use crate::fields::{Fields, Invalid, Limits, wire};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 const SPECIAL_TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
@@ -28,11 +28,31 @@ const SPECIAL_TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "
 /// trims.
 const FINAL_MESSAGE_END: &str = "\u{fdd1}\u{fdd2} ";
 
+wire! {
+    pub struct Conversation includes ToolFields {
+        required messages: Vec<Fields> as Vec<messages::InputMessage>;
+        optional tools: Vec<Value> as Vec<Tool> = Vec::new();
+        /// Go on with the last message, in place of answering it.
+        optional continue_final_message: bool = false;
+        optional add_generation_prompt: bool;
+        /// `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
+        optional reasoning_effort: String;
+        optional enable_thinking: bool;
+        /// Variables for the chat template.
+        optional chat_template_kwargs: Map<String, Value> = Map::new();
+        /// For templates that have a place for them.
+        optional documents: Value = Value::Null;
+        /// Templates write their own BOS, so this is off by default.
+        optional add_special_tokens: bool = false;
+    }
+}
+
 /// What the operator decides.
 pub struct ChatConfig {
     pub default_kwargs: Map<String, Value>,
     pub trust_message_tokens: bool,
     pub reasoning: ReasoningConfig,
+    pub limits: Limits,
 }
 
 pub struct Chat {
@@ -70,7 +90,10 @@ impl Chat {
     /// A model whose template is missing or broken can still serve completions, so that is an error only in chat.
     pub fn new(tokenizer: Arc<Tokenizer>, tokenizer_config: &TokenizerConfig, config: ChatConfig) -> Self {
         let compile = |name| {
-            tokenizer_config.chat_template(name).context("this model has no chat template").and_then(Template::compile)
+            Template::compile(
+                tokenizer_config.chat_template(name).context("this model has no chat template")?,
+                config.limits.template_steps,
+            )
         };
         let special = |name: &str| Some((name.into(), tokenizer_config.special_token(name)?.into()));
         Self {
@@ -89,27 +112,27 @@ impl Chat {
 
     /// Takes the fields that make the prompt.
     pub fn render(&self, fields: &mut Fields) -> Result<Rendered, Invalid> {
-        let mut messages = messages::take(fields)?;
-        let definitions: Vec<Value> = fields.take_or("tools", Vec::new())?;
+        let asked = Conversation::take(fields)?;
+        let (mut messages, definitions) = (messages::read(asked.messages)?, asked.tools);
+        self.config.limits.tools.check("tools", definitions.len())?;
         let template = self.template_for(!definitions.is_empty())?;
         let tools = Tools::take(fields, &definitions, template.call_style)?;
         fields.refuse("chat_template", &[])?;
 
-        let is_continued = fields.take_or("continue_final_message", false)?;
-        let add_generation_prompt = fields.take_or("add_generation_prompt", !is_continued)?;
+        let is_continued = asked.continue_final_message;
+        let add_generation_prompt = asked.add_generation_prompt.unwrap_or(!is_continued);
         if is_continued && add_generation_prompt {
             return Err(Invalid::new("continue_final_message", "cannot be true together with add_generation_prompt"));
         }
         let mut variables = self.config.default_kwargs.clone();
-        let thinking_budget = self.config.reasoning.take_effort(fields, &mut variables)?;
-        variables
-            .extend(fields.take::<bool>("enable_thinking")?.map(|enabled| ("enable_thinking".into(), enabled.into())));
+        let thinking_budget = self.config.reasoning.apply_effort(asked.reasoning_effort, &mut variables)?;
+        variables.extend(asked.enable_thinking.map(|enabled| ("enable_thinking".into(), enabled.into())));
 
         let guard = Guard::new(Arc::clone(&self.tokenizer), self.config.trust_message_tokens);
-        let mut from_client: Map<String, Value> = fields.take_or("chat_template_kwargs", Map::new())?;
+        let mut from_client = asked.chat_template_kwargs;
         from_client.retain(|_, value| !value.is_null());
         from_client.insert("tools".into(), if definitions.is_empty() { Value::Null } else { definitions.into() });
-        from_client.insert("documents".into(), fields.take_value("documents").unwrap_or_default());
+        from_client.insert("documents".into(), asked.documents);
         variables.extend(from_client.into_iter().map(|(name, value)| (name, guard.mark(value))));
         messages = messages.into_iter().map(|message| guard.mark_message(message)).collect();
         if let Some(Value::String(content)) =
@@ -125,9 +148,7 @@ impl Chat {
         if is_continued {
             cut_after_final_message(&mut marked_text)?;
         }
-        // Templates write their own BOS.
-        let add_special_tokens = fields.take_or("add_special_tokens", false)?;
-        Ok(Rendered { guard, marked_text, add_special_tokens, tools, thinking_budget })
+        Ok(Rendered { guard, marked_text, add_special_tokens: asked.add_special_tokens, tools, thinking_budget })
     }
 
     fn template_for(&self, has_tools: bool) -> Result<&Template, Invalid> {

@@ -44,12 +44,12 @@ impl ReasoningConfig {
     }
 
     /// Sets the template's variables for the request's level, and returns that level's budget.
-    pub(super) fn take_effort(
+    pub(super) fn apply_effort(
         &self,
-        fields: &mut Fields,
+        level: Option<String>,
         variables: &mut Map<String, Value>,
     ) -> Result<Option<usize>, Invalid> {
-        let Some(level) = fields.take::<String>(FIELD)? else { return Ok(None) };
+        let Some(level) = level else { return Ok(None) };
         check_level(FIELD, &level)?;
         variables.insert("enable_thinking".into(), (level != OFF).into());
         // Templates that read the level raise on `none`.

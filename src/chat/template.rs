@@ -7,22 +7,22 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 
 use super::CallStyle;
 use super::python_json::{float, tojson};
+use crate::fields::Limit;
 
 const NAME: &str = "chat template";
-/// The instructions that one rendering may take: enough for tens of thousands of messages.
-const FUEL: u64 = 20_000_000;
 
 pub struct Template {
     environment: Environment<'static>,
+    steps: Limit,
     pub call_style: Option<CallStyle>,
 }
 
 impl Template {
-    pub fn compile(source: &str) -> Result<Self> {
+    pub fn compile(source: &str, steps: Limit) -> Result<Self> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.set_fuel(Some(FUEL));
+        environment.set_fuel(Some(steps.most as u64));
         environment.add_filter("tojson", tojson);
         environment.add_filter("string", string);
         environment.add_function("raise_exception", |message: String| {
@@ -30,13 +30,17 @@ impl Template {
         });
         environment.add_function("strftime_now", strftime_now);
         environment
-            .add_template_owned(NAME, without_generation_tags(source))
+            // Jinja reads every line end as a line feed.
+            .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))
             .context("the chat template is not valid")?;
-        Ok(Self { environment, call_style: CallStyle::of_template(source) })
+        Ok(Self { environment, steps, call_style: CallStyle::of_template(source) })
     }
 
     pub fn render(&self, variables: &serde_json::Map<String, serde_json::Value>) -> Result<String> {
         self.environment.get_template(NAME)?.render(Serde(variables)).map_err(|error| {
+            if error.kind() == ErrorKind::OutOfFuel {
+                return anyhow!("rendering went past {}", self.steps);
+            }
             anyhow!(
                 "the chat template refuses this conversation: {}",
                 error.detail().map_or_else(|| error.kind().to_string(), str::to_owned)

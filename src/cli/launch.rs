@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use super::options::{ServeOptions, count};
 use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::engine::speculation::{DraftModel, Drafter, Method, Mtp, Ngram, SpeculativeConfig, Speculator};
-use crate::engine::{Engine, Recorder, Stepper, Wishes};
+use crate::engine::{Engine, Recorder, Stepper, Traffic, Wishes};
 use crate::model::{Checkpoint, Hardware, Model, Parts};
 
 pub struct Launched {
@@ -32,7 +32,12 @@ fn step_weights(parts: &Parts) -> f64 {
 }
 
 impl Launch<'_> {
-    pub fn run(self, speculation: Option<SpeculativeConfig>, recorder: &Arc<Recorder>) -> Result<Launched> {
+    pub fn run(
+        self,
+        speculation: Option<SpeculativeConfig>,
+        recorder: &Arc<Recorder>,
+        traffic: Arc<Traffic>,
+    ) -> Result<Launched> {
         let Self { options, hardware, checkpoint, model_root } = self;
         let parts = checkpoint.parts(speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp))?;
         let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &parts)).transpose()?;
@@ -56,7 +61,7 @@ impl Launch<'_> {
         stepper.stall_guard.factor = options.max_stall.unwrap_or(6);
         stepper.status.model_path = model_root.into();
         stepper.status.weight_version = options.weight_version.as_deref().unwrap_or("default").into();
-        let (engine, stopped) = Engine::start(stepper)?;
+        let (engine, stopped) = Engine::start(stepper, traffic)?;
         let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");
         tracing::info!("{sizes}");

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use serde::Deserialize;
 
 use crate::backend::device::DeviceChoice;
-use crate::fields::{Fields, Invalid};
+use crate::fields::{Fields, Invalid, Limits, parse_json, read_text};
 use crate::model::{BackendChoice, DTypeChoice, LoadChoice, Quantization};
 
 pub type JsonObject = serde_json::Map<String, serde_json::Value>;
@@ -23,6 +23,23 @@ pub enum GenerationConfig {
     None,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+pub fn parse_object(text: &str) -> serde_json::Result<JsonObject> {
+    serde_json::from_value(parse_json(text, Limits::default().json_depth)?)
+}
+
+fn parse_limit(text: &str) -> Result<(String, u64)> {
+    let (name, value) = text.split_once('=').context("it must be NAME=N")?;
+    Ok((name.replace('-', "_"), value.parse()?))
+}
+
 macro_rules! serve_options {
     ($($(#[$attribute:meta])* $name:ident: $type:ty,)*) => {
         #[derive(Args)]
@@ -31,6 +48,11 @@ macro_rules! serve_options {
             #[arg(long, value_name = "FILE")]
             config: Option<PathBuf>,
             $($(#[$attribute])* #[arg(long)] pub $name: Option<$type>,)*
+            /// Sets a key of the config file's table `limits`, like queue_length=100. It may be repeated
+            #[arg(long, value_name = "NAME=N", value_parser = parse_limit)]
+            limit: Vec<(String, u64)>,
+            #[arg(skip)]
+            limits: Fields,
             #[arg(skip)]
             pub sampling: Fields,
             #[arg(skip)]
@@ -47,6 +69,7 @@ macro_rules! serve_options {
                 self.sampling = file.take_or("sampling", Fields::default())?;
                 self.adaptive = file.take_or("adaptive", Fields::default())?;
                 self.reasoning = file.take_or("reasoning", Fields::default())?;
+                self.limits = file.take_or("limits", Fields::default())?;
                 self.rerank = file.take("rerank")?;
                 self.speculative_config = self.speculative_config.or(file.take("speculative")?);
                 file.finish().map(|()| self)
@@ -66,6 +89,20 @@ serve_options! {
     host: String,
     /// The port to listen on; 0 takes a free one [default: 8000]
     port: u16,
+    /// The key that clients must send as `Authorization: Bearer KEY`
+    #[arg(value_name = "KEY", env = "SCONCE_API_KEY", hide_env_values = true)]
+    api_key: String,
+    /// The sites whose pages may call the server, like https://app.example, or *
+    #[arg(value_name = "ORIGINS", value_delimiter = ',')]
+    allowed_origins: Vec<String>,
+    /// The host names to answer to, beside localhost and addresses [default: none on loopback, else *]
+    #[arg(value_name = "NAMES", value_delimiter = ',')]
+    allowed_hosts: Vec<String>,
+    /// How long open requests may go on after SIGTERM [default: 30]
+    #[arg(value_name = "SECONDS")]
+    drain_seconds: u32,
+    /// The form of the log's lines [default: text]
+    log_format: LogFormat,
     /// auto, cpu, cuda, cuda:N or metal [default: auto]
     device: DeviceChoice,
     /// `portable` runs plain candle calls in place of the tuned kernels [default: auto]
@@ -104,7 +141,7 @@ serve_options! {
     #[arg(value_name = "FILE")]
     chat_template: PathBuf,
     /// Variables for the chat template that a request may override, like '{"enable_thinking": false}'
-    #[arg(value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<JsonObject>(text))]
+    #[arg(value_name = "JSON", value_parser = parse_object)]
     default_chat_template_kwargs: JsonObject,
     /// Let control tokens that are spelled out in messages count as such [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
@@ -113,7 +150,7 @@ serve_options! {
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     force_greedy: bool,
     /// Speculative decoding, like '{"method": "ngram"}'. In the config file, this is the table `speculative`
-    #[arg(value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<JsonObject>(text))]
+    #[arg(value_name = "JSON", value_parser = parse_object)]
     speculative_config: JsonObject,
     /// The most ids in the sampling masks of one request [default: 16777216]
     #[arg(value_name = "N")]
@@ -153,11 +190,17 @@ impl ServeOptions {
         }
     }
 
+    pub fn limits(&self) -> Result<Limits> {
+        let flags: JsonObject = self.limit.iter().map(|(name, most)| (name.clone(), (*most).into())).collect();
+        let mut keys = Fields::from(flags);
+        keys.inherit(&self.limits);
+        Limits::read(keys).map_err(|error| anyhow!("--limit or [limits] must be mended: {error}"))
+    }
+
     /// Fills in, from the config file, what no flag has set.
     pub fn with_config_file(mut self) -> Result<Self> {
         let Some(path) = self.config.take() else { return Ok(self) };
-        let text = std::fs::read_to_string(&path)
-            .with_context(|| format!("cannot read {}; check --config", path.display()))?;
+        let text = read_text(&path).with_context(|| format!("cannot read {}; check --config", path.display()))?;
         let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let line =
                 text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count() + 1;

@@ -4,6 +4,7 @@ mod choice;
 mod contest;
 mod control;
 mod harvest;
+mod metrics;
 mod recorder;
 mod request;
 mod scheduler;
@@ -16,27 +17,30 @@ mod step;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod traffic;
 
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 pub use control::{Memory, Order, PauseMode, Status};
 pub use recorder::Recorder;
-use request::Sink;
-pub use request::{Failure, Finish, Prompt, Request, TextOptions, Token, Update, Updates, Verdict};
-
+pub use request::{Failure, Finish, Prompt, Request, TextOptions, Token, Update, Verdict};
 pub use sizing::Wishes;
 pub use step::Stepper;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{oneshot, watch};
+use traffic::Sink;
+pub use traffic::{Progress, Traffic, Updates};
 
 enum Command {
-    Generate(Request, Sink),
+    Generate(Request, Arc<Sink>),
     Obey(Order, oneshot::Sender<Result<()>>),
 }
 
 /// A handle to the engine's thread, which ends when the handle is dropped and its work is done.
 pub struct Engine {
+    pub traffic: Arc<Traffic>,
     commands: Sender<Command>,
     status: watch::Receiver<Status>,
     thread: JoinHandle<()>,
@@ -44,14 +48,15 @@ pub struct Engine {
 
 impl Engine {
     /// The receiver resolves when the engine has stopped, with the cause.
-    pub fn start(stepper: Stepper) -> Result<(Self, oneshot::Receiver<Result<()>>)> {
+    pub fn start(stepper: Stepper, traffic: Arc<Traffic>) -> Result<(Self, oneshot::Receiver<Result<()>>)> {
         let (commands, inbox) = channel();
         let (report, stopped) = oneshot::channel();
         let (board, status) = watch::channel(stepper.status.clone());
+        let shared = Arc::clone(&traffic);
         let thread = std::thread::Builder::new()
             .name("engine".into())
-            .spawn(move || _ = report.send(run(stepper, inbox, &board)))?;
-        Ok((Self { commands, status, thread }, stopped))
+            .spawn(move || _ = report.send(run(stepper, inbox, &board, &shared)))?;
+        Ok((Self { traffic, commands, status, thread }, stopped))
     }
 
     pub fn is_running(&self) -> bool {
@@ -70,14 +75,14 @@ impl Engine {
     }
 
     /// If the engine has stopped, the updates end early.
-    pub fn generate(&self, request: Request) -> Updates {
-        let (sink, updates) = mpsc::unbounded_channel();
+    pub fn generate(&self, request: Request, progress: &Arc<Progress>) -> Updates {
+        let (sink, updates) = self.traffic.open(&request, progress);
         let _ = self.commands.send(Command::Generate(request, sink));
         updates
     }
 }
 
-fn run(mut stepper: Stepper, inbox: Receiver<Command>, board: &watch::Sender<Status>) -> Result<()> {
+fn run(mut stepper: Stepper, inbox: Receiver<Command>, board: &watch::Sender<Status>, traffic: &Traffic) -> Result<()> {
     loop {
         let awaited = match stepper.is_idle().then(|| inbox.recv()).transpose() {
             Ok(command) => command,
@@ -94,5 +99,6 @@ fn run(mut stepper: Stepper, inbox: Receiver<Command>, board: &watch::Sender<Sta
             }
         }
         stepper.step()?;
+        stepper.report_load(&traffic.metrics);
     }
 }

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio::sync::mpsc;
-
+use crate::fields::Limit;
 use crate::sampling::{Program, SamplingError, SamplingMask, Scores, Trace};
 
 /// A checked request: every prompt has a token, only ids of the vocabulary, and room for its output.
@@ -49,7 +48,8 @@ impl Request {
     }
 }
 
-/// Judges each prompt by two logits of its last row. Where `yes` wins and `max_tokens` allows, the output starts with it.
+/// Judges each prompt by two logits of its last row. Where `yes` wins and `max_tokens` allows, the output starts with
+/// it.
 #[derive(Clone, Copy)]
 pub struct Verdict {
     pub yes: u32,
@@ -84,6 +84,16 @@ pub enum Finish {
     StopToken(u32),
     StopString(String),
     Abort,
+}
+
+impl Finish {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Length => "length",
+            Self::Abort => "abort",
+            Self::End | Self::StopToken(_) | Self::StopString(_) => "stop",
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -129,9 +139,6 @@ pub enum Failure {
     Sampling(#[from] SamplingError),
     #[error("the engine failed: {0}")]
     Internal(String),
+    #[error("the stream was ended, because it went past {0}")]
+    Unread(Limit),
 }
-
-/// Unbounded, so the engine never waits for a reader. The request's length bounds it.
-pub type Sink = mpsc::UnboundedSender<Result<Update, Failure>>;
-/// Dropping this cancels the request.
-pub type Updates = mpsc::UnboundedReceiver<Result<Update, Failure>>;

@@ -1,7 +1,8 @@
 //! Decides what each step computes. It holds no tensors, and knows nothing of sampling.
 //!
-//! Sequences stand in one queue, in order of precedence. An earlier one may take the pages and the state of a later one,
-//! which then computes its tokens again. So the first always advances, and every sequence becomes the first in the end.
+//! Sequences stand in one queue, in order of precedence. An earlier one may take the pages and the state of a later
+//! one, which then computes its tokens again. So the first always advances, and every sequence becomes the first in the
+//! end.
 
 use std::ops::Range;
 
@@ -52,6 +53,14 @@ impl<T> Scheduler<T> {
         self.preemptions
     }
 
+    pub fn queue_length(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn held_pages(&self) -> usize {
+        self.limits.pages - self.cache.pages.available()
+    }
+
     /// The sequences that hold pages.
     pub fn running(&self) -> usize {
         self.queue.iter().filter(|sequence| !sequence.pages.is_empty()).count()
@@ -86,7 +95,8 @@ impl<T> Scheduler<T> {
         self.queue.insert(index + 1, child);
     }
 
-    /// Keeps a sequence out of plans until its `is_parked` is cleared. It moves behind its equals, for which it may wait.
+    /// Keeps a sequence out of plans until its `is_parked` is cleared. It moves behind its equals, for which it may
+    /// wait.
     pub fn park(&mut self, index: usize) {
         let mut sequence = self.queue.remove(index);
         sequence.rank.is_parked = true;
@@ -112,8 +122,8 @@ impl<T> Scheduler<T> {
         self.cache = Cache::new(self.limits);
     }
 
-    /// Decoding sequences get their token first, then the others get theirs in order, and drafts get what is left. Beside
-    /// decoding sequences, the others get at most `beside_streams` tokens.
+    /// Decoding sequences get their token first, then the others get theirs in order, and drafts get what is left.
+    /// Beside decoding sequences, the others get at most `beside_streams` tokens.
     pub fn plan(&mut self, beside_streams: usize) -> (Plan, Vec<Share>) {
         let (mut plan, mut lengths) = (Plan::default(), Vec::new());
         let unparked = (0..self.queue.len()).filter(|&index| !self.queue[index].rank.is_parked);

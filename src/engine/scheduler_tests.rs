@@ -1,4 +1,5 @@
-//! The scheduler against a cache in which each slot and each state remembers the whole prefix that it was computed from.
+//! The scheduler against a cache in which each slot and each state remembers the whole prefix that it was computed
+//! from.
 
 use std::sync::Arc;
 

@@ -134,7 +134,8 @@ impl<T> Sequence<T> {
         self.computed = 0;
     }
 
-    /// The cached pages and the state that it could start with, and how many pages match whether or not they can be used.
+    /// The cached pages and the state that it could start with, and how many pages match whether or not they can be
+    /// used.
     pub(super) fn hits(&self, cache: &Cache) -> (Vec<PageId>, Option<StateId>, usize) {
         let mut prefix = self.prefix(cache, 0);
         let find =

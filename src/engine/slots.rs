@@ -19,7 +19,8 @@ pub enum Prefix {
 pub struct Cache {
     /// A page is found by what comes before it and its own tokens.
     pub pages: Slots<(Prefix, [u32; PAGE_TOKENS])>,
-    /// A state is found by the tokens that it has seen. Once their last page is evicted, it only waits for its own turn.
+    /// A state is found by the tokens that it has seen. Once their last page is evicted, it only waits for its own
+    /// turn.
     pub states: Slots<Prefix>,
 }
 

@@ -8,13 +8,15 @@ use anyhow::{Context, Result};
 use super::contest;
 use super::control::Status;
 use super::harvest::{Harvest, Harvester, contain_panic};
+use super::metrics::Metrics;
 use super::recorder::Recorder;
-use super::request::{Failure, Request, Sink};
+use super::request::{Failure, Request};
 use super::scheduler::{Scheduler, Share};
 use super::sequence::Sequence;
 use super::speculation::Speculator;
 use super::stall::StallGuard;
 use super::stream::Stream;
+use super::traffic::Sink;
 use crate::backend::cpu::Pool;
 use crate::backend::{Capacity, Plan, Query};
 use crate::model::Model;
@@ -63,6 +65,14 @@ impl Stepper {
         self.scheduler.is_idle() || self.status.is_halted()
     }
 
+    pub(super) fn report_load(&self, metrics: &Metrics) {
+        let running = self.scheduler.running();
+        metrics.running.set(running as i64);
+        metrics.waiting.set((self.scheduler.queue_length() - running) as i64);
+        metrics.cache_usage.set(self.scheduler.held_pages() as f64 / self.limits.pages as f64);
+        metrics.preemptions.inc_by(self.scheduler.preemptions() as u64 - metrics.preemptions.get());
+    }
+
     /// The target, and the draft model if there is one.
     pub(super) fn models(&mut self) -> impl Iterator<Item = &mut Box<dyn Model>> {
         std::iter::once(&mut self.model).chain(self.speculator.as_mut().and_then(Speculator::model))
@@ -87,7 +97,7 @@ impl Stepper {
         })
     }
 
-    pub fn add(&mut self, request: Request, sink: &Sink) {
+    pub fn add(&mut self, request: Request, sink: &Arc<Sink>) {
         for (index, prompt) in request.prompts.iter().enumerate() {
             let (tokens, stream) = (prompt.tokens.clone(), Stream::new(&request, index, sink));
             let first_wanted =
@@ -107,6 +117,7 @@ impl Stepper {
         }
         let (start, preemptions) = (Instant::now(), self.scheduler.preemptions());
         let (plan, shares) = self.scheduler.plan(self.stall_guard.prompt_tokens());
+        shares.iter().for_each(|share| self.scheduler.sequences()[share.index].note_planned());
         if self.scheduler.preemptions() > preemptions {
             tracing::debug!(total = self.scheduler.preemptions(), "preempted a sequence for lack of cache");
         }

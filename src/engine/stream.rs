@@ -1,15 +1,19 @@
 //! What the engine keeps with a sequence, and how its updates leave.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::choice::Choice;
-use super::request::{Failure, PromptReport, Request, Sink, Update};
+use super::request::{Failure, PromptReport, Request, Update};
 use super::sequence::Sequence;
 use super::speculation::Acceptance;
+use super::traffic::Sink;
 use crate::sampling::Scores;
 
 pub struct Stream {
-    pub sink: Sink,
+    pub sink: Arc<Sink>,
+    is_queued: bool,
+    last_sent: Option<Instant>,
     pub label: Option<Arc<str>>,
     /// All of a prompt's choices until their first token, then one, and none once it has finished.
     pub choices: Vec<Choice>,
@@ -27,11 +31,13 @@ pub struct Entry {
 }
 
 impl Stream {
-    pub fn new(request: &Request, index: usize, sink: &Sink) -> Self {
+    pub fn new(request: &Request, index: usize, sink: &Arc<Sink>) -> Self {
         let (prompt, samples) = (&request.prompts[index], request.samples);
         let top_n = request.verdict.map(|verdict| verdict.top_n).filter(|&top_n| top_n < request.prompts.len());
         Self {
-            sink: sink.clone(),
+            sink: Arc::clone(sink),
+            is_queued: true,
+            last_sent: None,
             label: request.label.clone(),
             choices: (0..samples).map(|sample| Choice::new(request, prompt, index * samples + sample)).collect(),
             prompt_logprobs: request.prompt_logprobs,
@@ -44,7 +50,7 @@ impl Stream {
     /// The stream of a choice that goes on by itself.
     pub fn fork(&self, choice: Choice) -> Self {
         Self {
-            sink: self.sink.clone(),
+            sink: Arc::clone(&self.sink),
             label: self.label.clone(),
             choices: vec![choice],
             prompt_scores: None,
@@ -54,22 +60,31 @@ impl Stream {
     }
 
     pub fn fail(&mut self, failure: Failure) {
-        // A client that has left needs no answer.
-        let _ = self.sink.send(Err(failure));
+        self.sink.fail(failure);
         self.choices.clear();
     }
 }
 
 impl Sequence<Stream> {
+    /// It has a share of the step that starts now.
+    pub fn note_planned(&mut self) {
+        if std::mem::take(&mut self.state.is_queued) {
+            self.state.sink.begin(self.tokens.len(), self.cached_tokens.unwrap_or(0));
+        }
+    }
+
     /// `updates` has a list for each choice.
     pub fn send(&mut self, updates: Vec<Vec<Update>>, weight_version: &Arc<str>) {
         let cached_tokens = self.cached_tokens.unwrap_or(0);
         let scores = self.state.prompt_scores.take_if(|_| !updates.is_empty());
         let prompt = scores.map(|scores| Arc::new(PromptReport { cached_tokens, scores }));
-        for update in updates.into_iter().flatten() {
-            let update = Update { prompt: prompt.clone(), weight_version: Arc::clone(weight_version), ..update };
-            // A client that has left is noticed at the next step.
-            let _ = self.state.sink.send(Ok(update));
+        let previous = self.state.last_sent;
+        for mut updates in updates {
+            for update in &mut updates {
+                (update.prompt, update.weight_version) = (prompt.clone(), Arc::clone(weight_version));
+            }
+            self.state.sink.send(updates, previous);
+            self.state.last_sent = Some(Instant::now());
         }
     }
 

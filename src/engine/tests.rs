@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::*;
 use crate::backend::cpu::{Isa, Pool};
 use crate::backend::{Capacity, Plan, Query, Row};
-use crate::fields::Fields;
+use crate::fields::{Fields, Limits};
 use crate::model::{Model, Parts};
 use crate::sampling::{Environment, Program};
 use crate::text::Tokenizer;
@@ -76,6 +76,10 @@ impl Model for Fragile {
     }
 }
 
+fn traffic() -> Arc<Traffic> {
+    Traffic::new("test", Limits::default().unsent_tokens).unwrap()
+}
+
 /// Queues one request for each token, to be run one at a time.
 fn stepper_with(tokens: &[u32]) -> (Stepper, Vec<Updates>) {
     let tokenizer = Tokenizer::from_json(include_bytes!("../../tests/fixtures/qwen3/tokenizer.json")).unwrap();
@@ -86,7 +90,7 @@ fn stepper_with(tokens: &[u32]) -> (Stepper, Vec<Updates>) {
     let add = |&token: &u32| {
         let program = Arc::new(Program::take(&mut Fields::default(), &environment).unwrap());
         let request = Request::plain("test".into(), vec![Prompt { tokens: vec![token], max_tokens: 1 }], program);
-        let (sink, updates) = mpsc::unbounded_channel();
+        let (sink, updates) = traffic().open(&request, &Arc::default());
         stepper.add(request, &sink);
         updates
     };
@@ -95,7 +99,7 @@ fn stepper_with(tokens: &[u32]) -> (Stepper, Vec<Updates>) {
 }
 
 fn outcomes(stepper: Stepper, updates: Vec<Updates>) -> (Vec<bool>, Result<()>) {
-    let (engine, stopped) = Engine::start(stepper).unwrap();
+    let (engine, stopped) = Engine::start(stepper, traffic()).unwrap();
     let succeeded = updates.into_iter().map(|mut updates| updates.blocking_recv().unwrap().is_ok()).collect();
     drop(engine);
     (succeeded, stopped.blocking_recv().unwrap())

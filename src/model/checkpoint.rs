@@ -37,7 +37,8 @@ impl Checkpoint {
 
         let mut tokenizer_config: TokenizerConfig = files.find_json("tokenizer_config.json")?.unwrap_or_default();
         if let Some(path) = files.find("chat_template.jinja")? {
-            let template = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            let template =
+                crate::fields::read_text(&path).with_context(|| format!("cannot read {}", path.display()))?;
             tokenizer_config.set_chat_template(template);
         }
         let tokenizer_path = files.require("tokenizer.json")?;

@@ -74,9 +74,14 @@ impl<'a> Edited<'a> {
         self.candidates().filter(reaches).collect()
     }
 
+    /// The whole row, with minus infinity for the tokens that are out.
+    pub fn logits(&self) -> &[f32] {
+        self.whole().whole()
+    }
+
     /// Every token that is left, by id.
     pub fn candidates(&self) -> impl Iterator<Item = Candidate> {
-        let logits = self.whole().whole().iter().zip(0..);
+        let logits = self.logits().iter().zip(0..);
         logits.filter(|(logit, _)| **logit > f32::NEG_INFINITY).map(|(&logit, id)| Candidate { id, logit })
     }
 

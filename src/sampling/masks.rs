@@ -12,7 +12,7 @@ use super::{Phase, Program, SamplingError};
 use crate::backend::Candidate;
 use crate::fields::Invalid;
 
-#[derive(Clone, Copy, PartialEq, serde::Deserialize)]
+#[derive(Clone, Copy, PartialEq, serde::Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum MaskLogprobs {
     /// Of the chosen token.

@@ -28,7 +28,7 @@ pub use masks::{MaskLimits, MaskLogprobs, SamplingMask};
 use penalties::Changes;
 use phase::PhaseTracker;
 pub use phase::{Phase, Role, TagPair};
-pub use program::{Environment, LogprobsMode, Program};
+pub use program::{Environment, LogprobsMode, Program, ProgramFields};
 use report::{DecidedBy, Distribution, TRACE_CANDIDATES};
 pub use report::{Logprob, Scores, Trace};
 use settings::{GREEDY_BELOW, Settings};
@@ -144,8 +144,8 @@ impl Sampler {
         )
     }
 
-    /// What would be drawn from a drafter's row, `ahead` positions after the next. It shares the noise of the real draw,
-    /// so similar rows give the same token. It ignores constraints.
+    /// What would be drawn from a drafter's row, `ahead` positions after the next. It shares the noise of the real
+    /// draw, so similar rows give the same token. It ignores constraints.
     pub fn guess(&self, row: Row, ahead: usize) -> Option<u32> {
         let settings = self.program.schedule.resolve(self.output().len(), &self.phase, ahead);
         let (mask, changes) = (Mask::open(&self.program.environment), self.changes(&settings));

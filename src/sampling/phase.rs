@@ -11,7 +11,7 @@ const ASSISTANT_HEADER: &[u8] = b"assistant\n";
 /// After this many whitespace tokens, the answer starts whatever follows.
 const MAX_GAP: usize = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     Thinking,

@@ -5,17 +5,43 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use llguidance::toktrie::SimpleVob;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::AdaptiveConfig;
 use super::grammar::Grammar;
 use super::masks::{MaskLimits, MaskLogprobs};
 use super::phase::{Phase, Tags};
-use super::schedule::Schedule;
-use crate::fields::{Fields, Invalid};
+use super::schedule::{Schedule, ScheduleFields};
+use crate::fields::{Fields, Invalid, Limits, wire};
 use crate::text::Tokenizer;
 
-const MAX_BAD_WORDS: usize = 1024;
+wire! {
+    pub struct ProgramFields includes ScheduleFields {
+        /// Any signed or unsigned 64-bit integer. The response has the one that was used.
+        optional seed: serde_json::Number as i128;
+        /// Tell why each token was chosen.
+        optional trace: bool = false;
+        /// The output does not stop before so many tokens.
+        optional min_tokens: usize = 0;
+        optional ignore_eos: bool = false;
+        optional stop_token_ids: Vec<u32> = Vec::new();
+        /// Close the thinking after so many tokens.
+        optional thinking_token_budget: usize;
+        optional min_thinking_tokens: usize = 0;
+        /// Token ids, and what is added to their logits, from -100 to 100.
+        optional logit_bias: BTreeMap<String, f64> = BTreeMap::new();
+        optional allowed_token_ids: Vec<u32>;
+        optional bad_words: Vec<String> = Vec::new();
+        /// Set the temperature by the phase, the entropy and the repetition of the output.
+        optional adaptive_sampling: bool = false;
+        /// Take the best token where it has this probability. 0 is off.
+        optional greedy_threshold: f64 = 0.0, 0.0..=1.0;
+        optional logprobs_mode: LogprobsMode;
+        /// Return the tokens that each position could have drawn.
+        optional return_sampling_mask: bool = false;
+    }
+}
 
 /// What all requests to one server share.
 pub struct Environment {
@@ -29,6 +55,7 @@ pub struct Environment {
     pub adaptive: AdaptiveConfig,
     pub force_greedy: bool,
     pub mask_limits: MaskLimits,
+    pub limits: Limits,
 }
 
 impl Environment {
@@ -40,6 +67,7 @@ impl Environment {
             adaptive: AdaptiveConfig::default(),
             force_greedy: false,
             mask_limits: MaskLimits::new(None, None),
+            limits: Limits::default(),
             tokenizer,
             vocabulary,
             end_tokens,
@@ -60,12 +88,11 @@ impl Environment {
         }
     }
 
-    fn take_ids(&self, fields: &mut Fields, name: &str) -> Result<Option<Vec<u32>>, Invalid> {
-        let Some(mut ids) = fields.take::<Vec<u32>>(name)? else { return Ok(None) };
-        self.check_ids(name, &ids)?;
+    fn sorted_ids(&self, field: &str, mut ids: Vec<u32>) -> Result<Vec<u32>, Invalid> {
+        self.check_ids(field, &ids)?;
         ids.sort_unstable();
         ids.dedup();
-        Ok(Some(ids))
+        Ok(ids)
     }
 
     /// An empty set of tokens, with room for the id by which grammars mark their end.
@@ -74,7 +101,7 @@ impl Environment {
     }
 }
 
-#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub enum LogprobsMode {
     #[serde(alias = "raw_logprobs")]
@@ -117,28 +144,29 @@ pub struct Program {
 impl Program {
     /// Takes the sampling fields that all routes spell alike. Logprobs and the grammar are left to the caller.
     pub fn take(fields: &mut Fields, environment: &Arc<Environment>) -> Result<Self, Invalid> {
-        let seed = fields.take::<serde_json::Number>("seed")?.map(|number| number.as_i128());
+        let asked = ProgramFields::take(fields)?;
+        let seed = asked.seed.map(|number| number.as_i128());
         let mut program = Self {
             environment: Arc::clone(environment),
             // A fresh seed must survive a client that reads numbers as doubles.
             seed: (seed.unwrap_or_else(|| Some((rand::random::<u64>() >> 11).into())))
                 .ok_or_else(|| Invalid::new("seed", "must be a signed or unsigned 64-bit integer"))?,
             logprobs: None,
-            trace: fields.take_or("trace", false)?,
+            trace: asked.trace,
             grammar: None,
-            min_tokens: fields.take_or("min_tokens", 0)?,
-            ignore_eos: fields.take_or("ignore_eos", false)?,
-            stop_token_ids: environment.take_ids(fields, "stop_token_ids")?.unwrap_or_default(),
-            thinking_token_budget: fields.take("thinking_token_budget")?,
-            min_thinking_tokens: fields.take_or("min_thinking_tokens", 0)?,
-            schedule: Schedule::take(fields, &environment.tags)?,
-            logit_bias: take_logit_bias(fields, environment)?,
-            allowed_tokens: take_allowed_tokens(fields, environment)?,
-            bad_words: take_bad_words(fields, &environment.tokenizer)?,
-            adaptive: fields.take_or("adaptive_sampling", false)?,
-            greedy_threshold: fields.take_in("greedy_threshold", 0.0..=1.0)?.unwrap_or(0.0),
-            logprobs_mode: fields.take("logprobs_mode")?,
-            masks: fields.take_or("return_sampling_mask", false)?.then_some(MaskLogprobs::Selected),
+            min_tokens: asked.min_tokens,
+            ignore_eos: asked.ignore_eos,
+            stop_token_ids: environment.sorted_ids("stop_token_ids", asked.stop_token_ids)?,
+            thinking_token_budget: asked.thinking_token_budget,
+            min_thinking_tokens: asked.min_thinking_tokens,
+            schedule: Schedule::take(fields, &environment.tags, environment.limits.schedule_rules)?,
+            logit_bias: read_logit_bias(asked.logit_bias, environment)?,
+            allowed_tokens: asked.allowed_token_ids.map(|ids| read_allowed_tokens(&ids, environment)).transpose()?,
+            bad_words: read_bad_words(&asked.bad_words, environment)?,
+            adaptive: asked.adaptive_sampling,
+            greedy_threshold: asked.greedy_threshold,
+            logprobs_mode: asked.logprobs_mode,
+            masks: asked.return_sampling_mask.then_some(MaskLogprobs::Selected),
             mask_ids: AtomicUsize::new(0),
         };
         if program.thinking_token_budget.is_some() {
@@ -177,10 +205,11 @@ impl Program {
     }
 }
 
-fn take_logit_bias(fields: &mut Fields, environment: &Environment) -> Result<Vec<(u32, f64)>, Invalid> {
+fn read_logit_bias(asked: BTreeMap<String, f64>, environment: &Environment) -> Result<Vec<(u32, f64)>, Invalid> {
     const FIELD: &str = "logit_bias";
+    environment.limits.bias_entries.check(FIELD, asked.len())?;
     let mut biases = BTreeMap::new();
-    for (key, bias) in fields.take_or(FIELD, BTreeMap::<String, f64>::new())? {
+    for (key, bias) in asked {
         let id = key.parse().map_err(|_| Invalid::new(FIELD, format!("the key {key:?} is not a token id")))?;
         environment.check_ids(FIELD, &[id])?;
         if !(-100.0..=100.0).contains(&bias) {
@@ -191,29 +220,29 @@ fn take_logit_bias(fields: &mut Fields, environment: &Environment) -> Result<Vec
     Ok(biases.into_iter().collect())
 }
 
-fn take_allowed_tokens(fields: &mut Fields, environment: &Environment) -> Result<Option<SimpleVob>, Invalid> {
+fn read_allowed_tokens(ids: &[u32], environment: &Environment) -> Result<SimpleVob, Invalid> {
     const FIELD: &str = "allowed_token_ids";
-    let Some(ids) = environment.take_ids(fields, FIELD)? else { return Ok(None) };
+    environment.check_ids(FIELD, ids)?;
     let mut allowed = environment.token_set();
     ids.iter().filter(|&&id| !environment.tokenizer.bytes(id).is_empty()).for_each(|&id| allowed.allow_token(id));
     if allowed.is_zero() {
         return Err(Invalid::new(FIELD, "must hold at least one id that the tokenizer has"));
     }
-    Ok(Some(allowed))
+    Ok(allowed)
 }
 
 /// Each word as written, at the start of a text, and after a space.
-fn take_bad_words(fields: &mut Fields, tokenizer: &Tokenizer) -> Result<Vec<Vec<u32>>, Invalid> {
+fn read_bad_words(words: &[String], environment: &Environment) -> Result<Vec<Vec<u32>>, Invalid> {
     const FIELD: &str = "bad_words";
-    let words: Vec<String> = fields.take_or(FIELD, Vec::new())?;
-    if words.len() > MAX_BAD_WORDS || words.iter().any(|word| !(1..=256).contains(&word.len())) {
-        return Err(Invalid::new(FIELD, format!("must be at most {MAX_BAD_WORDS} strings of 1 to 256 bytes")));
+    environment.limits.bad_words.check(FIELD, words.len())?;
+    if words.iter().any(|word| !(1..=256).contains(&word.len())) {
+        return Err(Invalid::new(FIELD, "must be strings of 1 to 256 bytes"));
     }
     let mut sequences = Vec::new();
-    for word in &words {
+    for word in words {
         let bare = Some(word.trim_start_matches(' ')).filter(|bare| !bare.is_empty()).unwrap_or(word);
         for spelling in [word, bare, &format!(" {bare}")] {
-            sequences.push(tokenizer.encode(spelling, false).map_err(|error| Invalid::new(FIELD, error))?);
+            sequences.push(environment.tokenizer.encode(spelling, false).map_err(|error| Invalid::new(FIELD, error))?);
         }
     }
     sequences.sort_unstable();

@@ -1,5 +1,6 @@
 //! What the pipeline tells about a position: logprobs and traces.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::edited::{Edited, keep_best};
@@ -12,7 +13,7 @@ pub const TRACE_CANDIDATES: usize = 5;
 /// Stands for minus infinity, which JSON lacks.
 const LEAST_LOGPROB: f64 = -9999.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Logprob {
     pub id: u32,
     pub logprob: f32,
@@ -87,7 +88,7 @@ impl Distribution {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum DecidedBy {
     Sample,
@@ -97,7 +98,7 @@ pub enum DecidedBy {
 }
 
 /// How many tokens each stage left. Truncation leaves one at a position that is not sampled.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Remaining {
     pub constraints: usize,
     pub top_n_sigma: usize,
@@ -114,8 +115,9 @@ impl Remaining {
     }
 }
 
-/// Why a token was chosen. Trace files store this, so a change to it needs a new format version.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+/// Why a token was chosen.
+// Trace files store this, so a change to it needs a new format version.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Trace {
     pub id: u32,
     pub position: usize,

@@ -6,9 +6,24 @@ use std::ops::Range;
 
 use super::phase::{Phase, PhaseTracker, Tags};
 use super::settings::{Overrides, Settings};
-use crate::fields::{Fields, Invalid};
+use crate::fields::{Fields, Invalid, Limit, wire};
 
-const MAX_RULES: usize = 256;
+wire! {
+    pub struct ScheduleFields includes Overrides {
+        /// Rules that change the settings by position and phase. A later rule wins.
+        optional sampling_schedule: Vec<Fields> as Vec<ScheduleRule> = Vec::new();
+        /// Take the best token first, and then sample.
+        optional greedy_first_token: bool = false;
+    }
+}
+
+wire! {
+    struct ScheduleRule includes Overrides {
+        optional phase: Phase;
+        /// `[start]` or `[start, end]`, counted within the phase if there is one.
+        optional positions: Vec<usize>;
+    }
+}
 
 struct Rule {
     phase: Option<Phase>,
@@ -18,11 +33,11 @@ struct Rule {
 
 impl Rule {
     fn read(mut fields: Fields, tags: &Tags) -> Result<Self, Invalid> {
-        let phase = fields.take("phase")?;
+        let ScheduleRule { phase, positions } = ScheduleRule::take(&mut fields)?;
         if let Some(phase) = phase {
             tags.require(phase, "phase")?;
         }
-        let positions = match fields.take::<Vec<usize>>("positions")?.as_deref() {
+        let positions = match positions.as_deref() {
             None => 0..usize::MAX,
             Some(&[start]) => start..usize::MAX,
             Some(&[start, end]) if start < end => start..end,
@@ -40,13 +55,11 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn take(fields: &mut Fields, tags: &Tags) -> Result<Self, Invalid> {
+    pub fn take(fields: &mut Fields, tags: &Tags, most_rules: Limit) -> Result<Self, Invalid> {
         let mut base = Settings::default();
         Overrides::take(fields)?.apply(&mut base);
-        let listed: Vec<Fields> = fields.take_or("sampling_schedule", Vec::new())?;
-        if listed.len() > MAX_RULES {
-            return Err(Invalid::new("sampling_schedule", format!("must have at most {MAX_RULES} rules")));
-        }
+        let ScheduleFields { sampling_schedule: listed, greedy_first_token } = ScheduleFields::take(fields)?;
+        most_rules.check("sampling_schedule", listed.len())?;
         let mut rules = Vec::new();
         for (index, rule) in listed.into_iter().enumerate() {
             let place = format!("sampling_schedule[{index}]");
@@ -56,7 +69,7 @@ impl Schedule {
             }
             rules.push(rule);
         }
-        if fields.take_or("greedy_first_token", false)? {
+        if greedy_first_token {
             let overrides = Overrides { temperature: Some(0.0), ..Overrides::default() };
             rules.push(Rule { phase: None, positions: 0..1, overrides });
         }

@@ -3,13 +3,13 @@
 
 use std::sync::Arc;
 
-use crate::fields::{Fields, Invalid};
+use crate::fields::{AtLeast, Must, wire};
 
 /// A lower temperature is greedy.
 pub const GREEDY_BELOW: f64 = 1e-5;
 
 macro_rules! settings {
-    ($($name:ident: $type:ty = $off:expr, $expected:literal, $is_valid:expr;)*) => {
+    ($(#[doc = $doc:literal] $name:ident: $type:ty = $off:expr $(, $rule:expr)?;)*) => {
         /// The settings in force at one position.
         #[derive(Clone, Debug)]
         pub struct Settings {
@@ -22,17 +22,15 @@ macro_rules! settings {
             }
         }
 
-        /// The settings that a request or a rule names.
-        #[derive(Clone, Debug, Default, PartialEq)]
-        pub struct Overrides {
-            $(pub $name: Option<$type>,)*
+        wire! {
+            /// The settings that a request or a rule names.
+            #[derive(Clone, Debug, Default, PartialEq)]
+            pub struct Overrides {
+                $(#[doc = $doc] optional $name: $type $(, $rule)?;)*
+            }
         }
 
         impl Overrides {
-            pub fn take(fields: &mut Fields) -> Result<Self, Invalid> {
-                Ok(Self { $($name: fields.take_if::<$type>(stringify!($name), $expected, $is_valid)?,)* })
-            }
-
             pub fn apply(&self, settings: &mut Settings) {
                 $(if let Some(value) = &self.$name {
                     settings.$name.clone_from(value);
@@ -43,22 +41,37 @@ macro_rules! settings {
 }
 
 settings! {
-    temperature: f64 = 1.0, "from 0 to 100", |t| (0.0..=100.0).contains(t);
-    top_k: i64 = 0, "above 0, or 0 or -1 for off", |&k| k >= -1;
-    top_p: f64 = 1.0, "from 0 to 1", |p| (0.0..=1.0).contains(p);
-    min_p: f64 = 0.0, "from 0 to 1", |p| (0.0..=1.0).contains(p);
-    top_n_sigma: f64 = 0.0, "above 0, or 0 for off", |&n| n >= 0.0;
-    repetition_penalty: f64 = 1.0, "from 0.01 to 100", |penalty| (0.01..=100.0).contains(penalty);
-    presence_penalty: f64 = 0.0, "from -2 to 2", |penalty| (-2.0..=2.0).contains(penalty);
-    frequency_penalty: f64 = 0.0, "from -2 to 2", |penalty| (-2.0..=2.0).contains(penalty);
-    repetition_penalty_window: usize = 0, "a count", |_| true;
-    lz_penalty: f64 = 0.0, "from 0 to 100", |penalty| (0.0..=100.0).contains(penalty);
-    dry_multiplier: f64 = 0.0, "from 0 to 100", |multiplier| (0.0..=100.0).contains(multiplier);
-    dry_base: f64 = 1.75, "from 1 to 100", |base| (1.0..=100.0).contains(base);
-    dry_allowed_length: usize = 2, "at least 1", |&length| length >= 1;
+    /// 0 is greedy.
+    temperature: f64 = 1.0, 0.0..=100.0;
+    /// Keep so many tokens. 0 and -1 are off.
+    top_k: i64 = 0, AtLeast(-1);
+    /// Keep the fewest tokens that have this much probability.
+    top_p: f64 = 1.0, 0.0..=1.0;
+    /// Keep the tokens that have this share of the best one's probability.
+    min_p: f64 = 0.0, 0.0..=1.0;
+    /// Keep the logits within so many standard deviations of the best. 0 is off.
+    top_n_sigma: f64 = 0.0, AtLeast(0.0);
+    /// Scales the logits of tokens in the prompt or the output.
+    repetition_penalty: f64 = 1.0, 0.01..=100.0;
+    /// Taken off the logits of tokens in the output.
+    presence_penalty: f64 = 0.0, -2.0..=2.0;
+    /// Taken off a logit for each time that its token is in the output.
+    frequency_penalty: f64 = 0.0, -2.0..=2.0;
+    /// How many of the latest tokens `repetition_penalty` sees. 0 is all.
+    repetition_penalty_window: usize = 0;
+    /// Penalises tokens by how well they would compress.
+    lz_penalty: f64 = 0.0, 0.0..=100.0;
+    /// Penalises tokens that would lengthen a repeat.
+    dry_multiplier: f64 = 0.0, 0.0..=100.0;
+    /// How that penalty grows with the repeat's length.
+    dry_base: f64 = 1.75, 1.0..=100.0;
+    /// The length from which a repeat is penalised.
+    dry_allowed_length: usize = 2, AtLeast(1);
+    /// A repeat does not reach across these.
     dry_sequence_breakers: Arc<[String]> = ["\n", ":", "\"", "*"].map(String::from).into(),
-        "at most 32 strings of 1 to 64 bytes",
-        |breakers| breakers.len() <= 32 && breakers.iter().all(|breaker| (1..=64).contains(&breaker.len()));
+        Must("at most 32 strings of 1 to 64 bytes", |breakers: &Arc<[String]>| {
+            breakers.len() <= 32 && breakers.iter().all(|breaker| (1..=64).contains(&breaker.len()))
+        });
 }
 
 impl Settings {

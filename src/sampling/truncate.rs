@@ -103,13 +103,30 @@ impl Truncation<'_> {
         // Four million tokens below this weight would together weigh less than what top-p leaves out.
         let negligible = self.floor(self.temperature * ((1.0 - self.settings.top_p) / 4e6).ln());
         let floor = floor.max(later_floor).max(negligible);
-        let mut listed: Vec<_> =
-            self.edited.proven().0.iter().copied().take_while(|candidate| candidate.logit >= floor).collect();
-        if self.total_weight(&listed) < target {
-            listed = self.edited.at_least(floor);
+        let (proven, is_complete) = self.edited.proven();
+        let mut listed: Vec<_> = proven.iter().copied().take_while(|candidate| candidate.logit >= floor).collect();
+        if !is_complete && listed.len() == proven.len() && self.total_weight(&listed) < target {
+            listed = self.edited.at_least(self.raise_floor(floor, target));
         }
         self.keep_nucleus(&mut listed, target);
         listed
+    }
+
+    /// A higher floor above which the tokens still weigh `target`. A vector sum over the whole row costs less than
+    /// listing and weighing a few thousand tokens.
+    fn raise_floor(&self, mut floor: f32, target: u64) -> f32 {
+        // Far more than the error of a vector sum.
+        const MARGIN: f64 = 1.001;
+        let mut too_high = self.best.logit;
+        for _ in 0..4 {
+            let middle = floor.midpoint(too_high);
+            if self.edited.mass(self.best, self.temperature, middle) * UNIT_WEIGHT > target as f64 * MARGIN {
+                floor = middle;
+            } else {
+                too_high = middle;
+            }
+        }
+        floor
     }
 
     /// Keeps the fewest best tokens whose weights reach `target`. It halves the doubtful range, so it sorts nothing.

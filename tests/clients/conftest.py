@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,13 @@ import pytest
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("SCONCE_BINARY", ROOT / "target/release/sconce")
+TINY_MODEL = ROOT / "tests/fixtures/qwen3"
+TEMPLATE = ROOT / "tests/fixtures/templates/json_calls.jinja"
+
+
+def tool(name):
+    """A command that was installed beside this Python."""
+    return Path(sys.executable).with_name(name)
 
 
 @contextmanager
@@ -29,7 +37,7 @@ def serve(*flags, model=MODEL, isa=""):
             address = log[-1].split()[-1]
             threading.Thread(target=log.extend, args=[process.stderr], daemon=True).start()
             client = openai.OpenAI(base_url=f"{address}/v1", api_key="none", max_retries=0)
-            client.address, client.log = address, log
+            client.address, client.log, client.process = address, log, process
             yield client
         finally:
             process.kill()

@@ -88,7 +88,7 @@ fn every_http_error_has_openais_shape() {
         (posted(COMPLETIONS, "{\"prompt\": "), 400),
         (posted(COMPLETIONS, "[1]"), 400),
         (posted(COMPLETIONS, &format!("{{\"a\": {}", "[".repeat(100_000))), 400),
-        (posted(COMPLETIONS, &" ".repeat((8 << 20) + 1)), 413),
+        (posted(COMPLETIONS, &" ".repeat((32 << 20) + 1)), 413),
         (posted(COMPLETIONS, r#"{"prompt": "a", "model": "other"}"#), 404),
         (posted("/detokenize", r#"{"tokens": [341]}"#), 400),
         (posted("/tokenize", "{}"), 400),

@@ -1,18 +1,10 @@
 //! Clients that leave or do not read hold up nobody.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader, Read};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
-
-fn send(server: &Server, body: &Value) -> TcpStream {
-    let (mut connection, body) = (TcpStream::connect(&server.address).unwrap(), body.to_string());
-    write!(connection, "POST {COMPLETIONS} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}", body.len())
-        .unwrap();
-    connection
-}
 
 #[test]
 fn a_client_that_leaves_frees_its_place_and_its_pages() {
@@ -31,7 +23,7 @@ fn a_client_that_leaves_frees_its_place_and_its_pages() {
         let connections = ["running", "queued"].map(|place| {
             // The log names an unknown field when the request has been read.
             let marker = format!("{place}-{number}");
-            let connection = send(&server, &with(request, json!({ "stream": stream, &marker: 1 })));
+            let connection = server.post_unread(&with(request, json!({ "stream": stream, &marker: 1 })));
             server.await_log(&marker);
             connection
         });
@@ -46,8 +38,7 @@ fn a_client_that_leaves_frees_its_place_and_its_pages() {
 fn a_slow_reader_holds_up_nobody_and_loses_nothing() {
     let server = Server::start(fixture("qwen3"), &["--max-num-seqs", "1"]);
     // Far more than the sockets' buffers hold.
-    let mut slow = send(
-        &server,
+    let mut slow = server.post_unread(
         &json!({ "prompt": "a", "n": 64, "max_tokens": 250, "ignore_eos": true, "logprobs": 20, "stream": true }),
     );
     let mut received = [0; 1000];

@@ -1,5 +1,6 @@
 //! Tests of the real binary over HTTP. They are one program, because each test program takes long to link.
 
+mod access;
 mod accuracy;
 mod admin;
 mod bad_requests;
@@ -11,7 +12,10 @@ mod completions;
 mod cuda;
 mod generate;
 mod grammars;
+mod life_cycle;
+mod limits;
 mod masks;
+mod monitoring;
 mod recording;
 mod recurrent;
 mod reproducibility;

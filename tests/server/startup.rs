@@ -141,7 +141,8 @@ fn sampling_defaults_come_from_the_request_then_the_file_then_the_model() {
 
 #[test]
 fn the_shipped_configs_start() {
-    let files: Vec<_> = Path::new("configs").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    let mut files: Vec<_> = Path::new("configs").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.retain(|file| file.extension().unwrap() == "toml");
     assert!(!files.is_empty());
     for file in files {
         let table = Table::constant(&[("yes", 1.0), ("no", 0.0)]);

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -28,7 +29,7 @@ struct Grown {
     trace: Vec<Trace>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 #[serde(untagged)]
 enum MaskLogprob {
     Selected(f32),
@@ -48,7 +49,8 @@ pub struct Output {
     weight_version: Arc<str>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Generated")]
 pub struct Chunk<'a> {
     text: &'a str,
     output_ids: &'a [u32],
@@ -57,7 +59,7 @@ pub struct Chunk<'a> {
     index: Option<usize>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct MetaInfo<'a> {
     id: &'a str,
     finish_reason: &'a Value,
@@ -82,27 +84,27 @@ struct MetaInfo<'a> {
 }
 
 /// Here and in [`Masks`], the length counts from the output's start, also in an incremental stream.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Logprobs<'a> {
     input_token_logprobs: &'a [Entry],
     output_token_logprobs: &'a [Entry],
     output_token_logprobs_length: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct TopLogprobs<'a> {
     input_top_logprobs: &'a [Option<Vec<Entry>>],
     output_top_logprobs: &'a [Vec<Entry>],
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Masks<'a> {
     output_token_sampling_mask: &'a [Vec<u32>],
     output_token_sampling_logprobs: &'a [MaskLogprob],
     output_token_sampling_mask_length: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct JoinedMasks {
     top_p_token_ids: Vec<u32>,
     top_p_token_offsets: Vec<usize>,

@@ -32,31 +32,34 @@ pub fn arithmetic(isa: Isa, pool: &Pool) -> f64 {
 
 /// The same for bytes.
 pub fn integer_arithmetic(isa: Isa, pool: &Pool) -> f64 {
-    const STEPS: usize = 10_000_000;
-    let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(MultiplyBytes(STEPS))));
-    (pool.threads() * STEPS * MultiplyBytes::SUMS * LANES * 8) as f64 / seconds
+    const PRODUCTS: usize = 60_000_000;
+    let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(MultiplyBytes(PRODUCTS))));
+    (pool.threads() * PRODUCTS * LANES * 8) as f64 / seconds
 }
 
 struct MultiplyBytes(usize);
 
 impl MultiplyBytes {
-    /// Enough to hide an instruction's latency.
-    const SUMS: usize = 6;
-}
-
-impl IntegerKernel for MultiplyBytes {
     #[inline(always)]
-    fn run<I: Integers>(self) {
-        let (weights, mut sums) = (I::load(&black_box(Line::zeroed())), [I::start(0); Self::SUMS]);
-        let activations = black_box([1; Self::SUMS + 8]);
-        for step in 0..self.0 {
-            for at in 0..Self::SUMS {
+    fn with_sums<I: Integers, const SUMS: usize>(self) {
+        let (weights, mut sums) = (I::load(&black_box(Line::zeroed())), [I::start(0); SUMS]);
+        let activations = black_box([1; 32]);
+        for step in 0..self.0 / SUMS {
+            for at in 0..SUMS {
                 sums[at] = I::add(sums[at], weights, activations[step % 8 + at]);
             }
         }
         for sum in sums {
             black_box(I::widen(sum).lanes());
         }
+    }
+}
+
+impl IntegerKernel for MultiplyBytes {
+    /// Takes enough sums to hide an instruction's latency, and no more than the registers hold.
+    #[inline(always)]
+    fn run<I: Integers>(self) {
+        if I::Vector::REGISTERS > 16 { self.with_sums::<I, 20>() } else { self.with_sums::<I, 6>() }
     }
 }
 

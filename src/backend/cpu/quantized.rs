@@ -3,6 +3,8 @@
 //! A block of panels is one stream. For each 32 depths it has the scales of its 64 columns, and then eight times a line
 //! of each panel. A row's blocks are quantised on their own and summed in order, so its company cannot change a bit.
 
+use std::hint::black_box;
+
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
@@ -97,7 +99,9 @@ pub struct Block<'a> {
     pub sink: Sink<'a>,
 }
 
-type Sums = [[Lanes; TILE_PANELS]; TILE_ROWS];
+/// The registers are full of integer sums, so these are loaded and stored for each group. No vector may span two lines.
+#[repr(align(64))]
+struct Sums([[Lanes; TILE_PANELS]; TILE_ROWS]);
 
 impl IntegerKernel for Block<'_> {
     #[inline(always)]
@@ -106,7 +110,7 @@ impl IntegerKernel for Block<'_> {
         let tiles = even_tiles(self.input.len() / groups.len(), I::ROWS);
         let mut lookahead = Lookahead::new(self.lines.as_ptr_range().end, tiles.len());
         for rows in tiles {
-            let (input, mut sums) = (&self.input[rows.start * groups.len()..], [self.bias; TILE_ROWS]);
+            let (input, mut sums) = (&self.input[rows.start * groups.len()..], Sums([self.bias; TILE_ROWS]));
             match rows.len() {
                 1 => multiply::<I, 1>(input, groups, &mut sums, &mut lookahead),
                 2 => multiply::<I, 2>(input, groups, &mut sums, &mut lookahead),
@@ -115,7 +119,7 @@ impl IntegerKernel for Block<'_> {
                 5 => multiply::<I, 5>(input, groups, &mut sums, &mut lookahead),
                 _ => multiply::<I, TILE_ROWS>(input, groups, &mut sums, &mut lookahead),
             }
-            self.sink.store::<I::Vector>(rows, &sums);
+            self.sink.store::<I::Vector>(rows, &sums.0);
         }
     }
 }
@@ -136,6 +140,8 @@ fn multiply<I: Integers, const R: usize>(
         for r in 0..R {
             activations[r] = &rows[r][depth];
         }
+        // Otherwise the compiler carries the sums in registers too, and spills each of them a second time.
+        black_box(&mut *sums);
         (0..SCALE_LINES).for_each(|_| lookahead.advance());
         if I::PANELS == TILE_PANELS {
             multiply_group::<I, R, TILE_PANELS>(activations, group, 0, sums, lookahead);
@@ -175,7 +181,7 @@ fn multiply_group<I: Integers, const R: usize, const P: usize>(
     for p in 0..P {
         let scales = I::Vector::widen_f16(&group[(panel + p) / 2], (panel + p) % 2);
         for r in 0..R {
-            let (sum, scales) = (&mut sums[r][panel + p], scales.mul(I::Vector::splat(activations[r].scale)));
+            let (sum, scales) = (&mut sums.0[r][panel + p], scales.mul(I::Vector::splat(activations[r].scale)));
             *sum = I::widen(tile[r][p]).mul_add(scales, I::Vector::load(sum)).lanes();
         }
     }

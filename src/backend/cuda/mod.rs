@@ -120,8 +120,8 @@ impl Cuda {
         })
     }
 
-    /// A row takes a token, a place and three selections, and a query eight words and a selection. The rest is for small
-    /// arrays.
+    /// A row takes a token, a place and three selections, and a query eight words and a selection. The rest is for
+    /// small arrays.
     fn array_words(rows: usize) -> usize {
         6 * rows + 9 * Self::LOGIT_ROWS + 4096
     }

@@ -11,15 +11,55 @@ mod tests;
 use std::collections::HashSet;
 
 pub use parser::{CallDelta, CallParser, Parsed};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
 use spelling::ANNOTATIONS;
 
 use super::messages::read_each;
-use crate::fields::{Fields, Invalid};
+use crate::fields::{Fields, Invalid, Must, wire};
 
 const OPEN: &str = "<tool_call>";
 const CLOSE: &str = "</tool_call>";
-const MAX_TOOLS: usize = 512;
+
+wire! {
+    pub struct ToolFields {
+        optional tool_choice: ToolChoice = ToolChoice::Demand(Demand::Auto);
+        optional parallel_tool_calls: bool = true;
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "must be none, auto, required or a function with a name")]
+pub enum ToolChoice {
+    Demand(Demand),
+    Named { function: FunctionName },
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct FunctionName {
+    name: String,
+}
+
+wire! {
+    pub struct Tool {
+        optional r#type: String, Must("function", |kind: &String| kind == "function");
+        required function: Fields as FunctionDefinition;
+    }
+}
+
+wire! {
+    struct FunctionDefinition {
+        required name: String, Must(
+            "1 to 256 bytes, without quotes, backslashes, angle brackets or control characters",
+            |name: &String| is_plain_name(name) && !name.contains(['"', '\\']),
+        );
+        /// A JSON schema.
+        optional parameters: Map<String, Value> = Map::new();
+        /// Hold the arguments to that schema with a grammar.
+        optional strict: bool = false;
+    }
+}
 
 /// How a model writes a call between the tags.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,8 +101,10 @@ impl Function {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Demand {
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Demand {
+    #[serde(rename = "none")]
     Never,
     Auto,
     Required,
@@ -87,22 +129,17 @@ impl Tools {
         fields.refuse("functions", &[json!([])])?;
         fields.refuse("function_call", &[json!("none")])?;
         let mut functions = read_functions(definitions)?;
-        let mut is_single = !fields.take_or("parallel_tool_calls", true)?;
-        let choice = fields.take_value("tool_choice").unwrap_or_else(|| json!("auto"));
-        let demand = match (choice.as_str(), choice["function"]["name"].as_str()) {
-            (Some("none"), _) => Demand::Never,
-            (Some("auto"), _) if functions.is_empty() => Demand::Never,
-            (Some("auto"), _) => Demand::Auto,
-            (Some("required"), _) => Demand::Required,
-            (_, Some(name)) => {
-                functions.retain(|function| function.name == name);
-                is_single = true;
-                Demand::Required
+        let ToolFields { tool_choice, parallel_tool_calls } = ToolFields::take(fields)?;
+        let (demand, is_single) = match tool_choice {
+            ToolChoice::Demand(Demand::Auto) if functions.is_empty() => (Demand::Never, !parallel_tool_calls),
+            ToolChoice::Demand(demand) => (demand, !parallel_tool_calls),
+            ToolChoice::Named { function: named } => {
+                functions.retain(|function| function.name == named.name);
+                (Demand::Required, true)
             }
-            _ => return Err(Invalid::new("tool_choice", "must be none, auto, required or a function with a name")),
         };
         if demand == Demand::Required && functions.is_empty() {
-            return Err(Invalid::new("tool_choice", format!("{choice} matches nothing in `tools`")));
+            return Err(Invalid::new("tool_choice", "demands a call, but matches nothing in `tools`"));
         }
         functions.iter_mut().for_each(|function| function.is_enforced |= demand == Demand::Required);
         let is_guarded = demand != Demand::Never && functions.iter().any(|function| function.is_enforced);
@@ -121,13 +158,10 @@ impl Tools {
 }
 
 fn read_functions(definitions: &[Value]) -> Result<Vec<Function>, Invalid> {
-    if definitions.len() > MAX_TOOLS {
-        return Err(Invalid::new("tools", format!("must be at most {MAX_TOOLS}")));
-    }
     let definitions = serde_json::from_value(definitions.into()).map_err(|error| Invalid::new("tools", error))?;
     let functions = read_each("tools", definitions, |mut tool| {
-        tool.take_if("type", "function", |kind: &String| kind == "function")?;
-        read_function(tool.require("function")?).map_err(|error| error.within("function"))
+        let Tool { r#type: _checked, function } = Tool::take(&mut tool)?;
+        read_function(function).map_err(|error| error.within("function"))
     })?;
     let mut names = HashSet::new();
     if let Some(twice) = functions.iter().find(|function| !names.insert(&function.name)) {
@@ -137,18 +171,11 @@ fn read_functions(definitions: &[Value]) -> Result<Vec<Function>, Invalid> {
 }
 
 fn read_function(mut fields: Fields) -> Result<Function, Invalid> {
-    let name: String = fields.require("name")?;
-    if !is_plain_name(&name) || name.contains(['"', '\\']) {
-        return Err(Invalid::new(
-            "name",
-            "must be 1 to 256 bytes, without quotes, backslashes, angle brackets or control characters",
-        ));
-    }
-    let mut parameters: serde_json::Map<String, Value> = fields.take_or("parameters", serde_json::Map::new())?;
+    let FunctionDefinition { name, mut parameters, strict } = FunctionDefinition::take(&mut fields)?;
     if !parameters.contains_key("$ref") && parameters.entry("type").or_insert_with(|| "object".into()) != "object" {
         return Err(Invalid::new("parameters.type", "must be object"));
     }
-    Ok(Function { name, parameters: parameters.into(), is_enforced: fields.take_or("strict", false)? })
+    Ok(Function { name, parameters: parameters.into(), is_enforced: strict })
 }
 
 /// Whether a name can stand inside an element's tag.

@@ -63,7 +63,7 @@ pub struct BenchOptions {
     #[arg(long, default_value = "ids")]
     prompts: Prompts,
     /// More fields for each request, like '{"top_p": 0.95}'
-    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = |text: &str| serde_json::from_str::<JsonObject>(text))]
+    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = super::options::parse_object)]
     extra: JsonObject,
     /// Fixes prompts and arrivals. A server may then have the prompts cached from an earlier run
     #[arg(long)]

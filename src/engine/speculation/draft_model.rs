@@ -1,6 +1,7 @@
 //! Drafts with a smaller model that has the same tokens.
 //!
-//! It has a cache of its own, and reads a sequence only when drafts are wanted for it, so it costs nothing while it rests.
+//! It has a cache of its own, and reads a sequence only when drafts are wanted for it, so it costs nothing while it
+//! rests.
 
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};

@@ -1,7 +1,8 @@
 //! Drafts with the target's own multi-token prediction head.
 //!
-//! The head's keys and values are one more layer of the target's pages, so cache hits and forks cover them. Its position
-//! t holds token t + 1, so the last slot of a shared page may stem from another continuation. That can only cost a guess.
+//! The head's keys and values are one more layer of the target's pages, so cache hits and forks cover them. Its
+//! position t holds token t + 1, so the last slot of a shared page may stem from another continuation. That can only
+//! cost a guess.
 
 use anyhow::Result;
 

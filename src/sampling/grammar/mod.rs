@@ -7,24 +7,21 @@ use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use lru::LruCache;
-pub use source::{Source, json_rule, literal};
+pub use source::{GrammarFields, Source, json_rule, literal};
 
 use super::Environment;
-use crate::fields::Invalid;
+use crate::fields::{Invalid, Limits};
 
-const MAX_SOURCE_BYTES: usize = 256 << 10;
 const CACHED_GRAMMARS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 /// llguidance recurses along chains of rules, and this holds the longest chain that fits in a source.
-const COMPILER_STACK_BYTES: usize = 1 << 30;
-/// llguidance's own limits miss a few grammars, which take minutes.
-const COMPILE_TIME: Duration = Duration::from_secs(5);
+const STACK_BYTES_PER_SOURCE_BYTE: usize = 4096;
+const LEAST_STACK_BYTES: usize = 1 << 30;
 /// A compilation cannot be stopped, only abandoned. While so many abandoned ones run, no new one starts.
 const MAX_ABANDONED: usize = 2;
 
@@ -83,11 +80,8 @@ impl Compiler {
     }
 
     fn compile_within_limits(&self, lark: &str) -> Result<Matcher> {
-        ensure!(
-            lark.len() <= MAX_SOURCE_BYTES,
-            "the grammar is too large: {} bytes, of at most {MAX_SOURCE_BYTES}",
-            lark.len()
-        );
+        let Limits { grammar_bytes, grammar_seconds, .. } = self.environment.limits;
+        ensure!(lark.len() <= grammar_bytes.most, "the grammar is too large: {} is past {grammar_bytes}", lark.len());
         ensure!(
             self.abandoned.load(Ordering::Relaxed) < MAX_ABANDONED,
             "the grammar compiler is busy with overly complex grammars; try again later"
@@ -98,9 +92,10 @@ impl Compiler {
         let (factory, lark) = (factory.clone().map_err(|error| anyhow!(error))?, lark.to_owned());
         let (sender, compiled) = mpsc::channel();
         std::thread::Builder::new()
-            .stack_size(COMPILER_STACK_BYTES)
+            .stack_size(LEAST_STACK_BYTES.max(lark.len() * STACK_BYTES_PER_SOURCE_BYTE))
             .spawn(move || _ = sender.send(build(&factory, lark)))?;
-        match compiled.recv_timeout(COMPILE_TIME) {
+        // llguidance's own limits miss a few grammars, which take minutes.
+        match compiled.recv_timeout(grammar_seconds.seconds()) {
             Ok(outcome) => outcome,
             Err(RecvTimeoutError::Disconnected) => bail!("the grammar cannot be compiled"),
             Err(RecvTimeoutError::Timeout) => {
@@ -110,7 +105,7 @@ impl Compiler {
                     drop(compiled.recv());
                     abandoned.fetch_sub(1, Ordering::Relaxed);
                 });
-                bail!("the grammar is too complex: it did not compile in {COMPILE_TIME:?}")
+                bail!("the grammar is too complex: it went past {grammar_seconds}")
             }
         }
     }

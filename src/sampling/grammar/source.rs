@@ -3,11 +3,48 @@
 use serde_json::{Value, json};
 
 use super::{Scope, gbnf};
-use crate::fields::{Fields, Invalid};
+use crate::fields::{Fields, Invalid, Limits, parse_json, wire};
 
 /// The whitespace that JSON may have between two tokens. It is bounded, or a model could fill its output with it.
 const JSON_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
-const KINDS: [&str; 4] = ["json", "regex", "choice", "grammar"];
+
+wire! {
+    pub struct GrammarFields {
+        optional response_format: Fields as ResponseFormat;
+        optional structured_outputs: Fields as StructuredOutputs = Fields::default();
+        /// The older spelling of `structured_outputs.json`. The next three are alike.
+        optional guided_json: Value;
+        optional guided_regex: String;
+        optional guided_choice: Vec<String>;
+        optional guided_grammar: String;
+    }
+}
+
+wire! {
+    struct ResponseFormat {
+        /// `text`, `json_object` or `json_schema`.
+        required r#type: String;
+        optional json_schema: Fields as NamedSchema;
+    }
+}
+
+wire! {
+    struct NamedSchema {
+        required schema: Value;
+    }
+}
+
+wire! {
+    struct StructuredOutputs {
+        /// A JSON schema, or a string that holds one.
+        optional json: Value;
+        optional regex: String;
+        optional choice: Vec<String>;
+        /// In Lark or GBNF.
+        optional grammar: String;
+        optional json_object: bool = false;
+    }
+}
 
 pub struct Source {
     /// The request field to blame.
@@ -42,29 +79,34 @@ impl Source {
     }
 
     /// The request's one grammar, in whichever spelling.
-    pub fn take(fields: &mut Fields) -> Result<Option<Self>, Invalid> {
-        let mut found = Vec::new();
-        if let Some(mut format) = fields.take::<Fields>("response_format")? {
-            found.extend(
-                response_format(&mut format)
-                    .map_err(|error| error.within("response_format"))?
-                    .map(|lark| ("response_format".into(), lark)),
-            );
+    pub fn take(fields: &mut Fields, limits: &Limits) -> Result<Option<Self>, Invalid> {
+        let GrammarFields {
+            response_format,
+            mut structured_outputs,
+            guided_json,
+            guided_regex,
+            guided_choice,
+            guided_grammar,
+        } = GrammarFields::take(fields)?;
+        let format = response_format.map(read_format).transpose().map_err(|error| error.within("response_format"))?;
+        let mut found = Vec::from_iter(format.flatten().map(|lark| ("response_format".into(), lark)));
+        let structured = StructuredOutputs::take(&mut structured_outputs)
+            .and_then(|structured| structured_outputs.finish().map(|()| structured))
+            .map_err(|error| error.within("structured_outputs"))?;
+        let older = StructuredOutputs {
+            json: guided_json,
+            regex: guided_regex,
+            choice: guided_choice,
+            grammar: guided_grammar,
+            json_object: false,
+        };
+        for (prefix, spelling) in [("structured_outputs.", structured), ("guided_", older)] {
+            for (kind, lark) in spelling.into_larks(limits) {
+                let field = format!("{prefix}{kind}");
+                let lark = lark.map_err(|reason| Invalid::new(&field, reason))?;
+                found.push((field, lark));
+            }
         }
-        let mut structured: Fields = fields.take_or("structured_outputs", Fields::default())?;
-        for kind in KINDS {
-            let lark = take_kind(&mut structured, kind, kind).map_err(|error| error.within("structured_outputs"))?;
-            found.extend(lark.map(|lark| (format!("structured_outputs.{kind}"), lark)));
-            let older = format!("guided_{kind}");
-            found.extend(take_kind(fields, &older, kind)?.map(|lark| (older, lark)));
-        }
-        if structured.take_or("json_object", false).map_err(|error| error.within("structured_outputs"))? {
-            found.push((
-                "structured_outputs.json_object".into(),
-                json_grammar("json_object", &json!({ "type": "object" }))?,
-            ));
-        }
-        structured.finish().map_err(|error| error.within("structured_outputs"))?;
         if let [(first, _), (second, _), ..] = found.as_slice() {
             return Err(Invalid::new(second, format!("a request takes one grammar, and `{first}` is one too")));
         }
@@ -72,52 +114,52 @@ impl Source {
     }
 }
 
-fn json_grammar(field: &str, schema: &Value) -> Result<String, Invalid> {
-    Ok(format!("start: {}", json_rule(schema).map_err(|reason| Invalid::new(field, reason))?))
+fn json_grammar(schema: &Value) -> Result<String, String> {
+    Ok(format!("start: {}", json_rule(schema)?))
 }
 
-fn response_format(format: &mut Fields) -> Result<Option<String>, Invalid> {
-    match format.require::<String>("type")?.as_str() {
-        "text" => Ok(None),
-        "json_object" => json_grammar("type", &json!({ "type": "object" })).map(Some),
+fn read_format(mut fields: Fields) -> Result<Option<String>, Invalid> {
+    let format = ResponseFormat::take(&mut fields)?;
+    let schema = match format.r#type.as_str() {
+        "text" => return Ok(None),
+        "json_object" => json!({ "type": "object" }),
         "json_schema" => {
-            let schema = format
-                .require::<Fields>("json_schema")?
-                .require("schema")
-                .map_err(|error| error.within("json_schema"))?;
-            json_grammar("json_schema.schema", &schema).map(Some)
+            let mut named = format.json_schema.ok_or_else(|| Invalid::missing("json_schema"))?;
+            NamedSchema::take(&mut named).map_err(|error| error.within("json_schema"))?.schema
         }
-        other => Err(Invalid::new("type", format!("must be text, json_object or json_schema, not {other:?}"))),
-    }
+        other => return Err(Invalid::new("type", format!("must be text, json_object or json_schema, not {other:?}"))),
+    };
+    json_grammar(&schema).map(Some).map_err(|reason| Invalid::new("json_schema.schema", reason))
 }
 
-fn take_kind(fields: &mut Fields, name: &str, kind: &str) -> Result<Option<String>, Invalid> {
-    match kind {
-        "json" => match fields.take_value(name) {
-            Some(Value::String(text)) => json_grammar(
-                name,
-                &serde_json::from_str(&text).map_err(|error| Invalid::new(name, format!("is not JSON: {error}")))?,
-            )
-            .map(Some),
-            schema => schema.map(|schema| json_grammar(name, &schema)).transpose(),
-        },
-        "regex" => Ok(fields.take::<String>(name)?.map(|regex| match regex.as_str() {
-            "" => r#"start: """#.into(),
-            _ => format!("start: /{}/", llguidance::regex_to_lark(&regex, "")),
-        })),
-        "choice" => {
-            let choices =
-                fields.take_if(name, "a list of at least one string", |choices: &Vec<String>| !choices.is_empty())?;
-            // As one terminal, the choices cannot be confused by the lexer when one begins another.
-            let literals =
-                |choices: Vec<String>| choices.iter().map(|choice| literal(choice)).collect::<Vec<_>>().join(" | ");
-            Ok(choices.map(|choices| format!("start: CHOICE\nCHOICE: {}", literals(choices))))
-        }
-        _ => match fields.take::<String>(name)? {
-            Some(text) if gbnf::is_gbnf(&text) => {
-                gbnf::to_lark(&text).map(Some).map_err(|error| Invalid::new(name, error))
+impl StructuredOutputs {
+    /// Each kind that is set, with its grammar or with what is wrong.
+    fn into_larks(self, limits: &Limits) -> impl Iterator<Item = (&'static str, Result<String, String>)> {
+        let json = self.json.map(|schema| match schema {
+            Value::String(text) => {
+                json_grammar(&parse_json(&text, limits.json_depth).map_err(|error| format!("is not JSON: {error}"))?)
             }
-            lark => Ok(lark),
-        },
+            schema => json_grammar(&schema),
+        });
+        let regex = self.regex.map(|regex| match regex.as_str() {
+            "" => Ok(r#"start: """#.into()),
+            _ => Ok(format!("start: /{}/", llguidance::regex_to_lark(&regex, ""))),
+        });
+        // As one terminal, the choices cannot be confused by the lexer when one begins another.
+        let choice = self.choice.map(|choices| match Vec::from_iter(choices.iter().map(|choice| literal(choice))) {
+            literals if literals.is_empty() => Err("must be a list of at least one string".into()),
+            literals => Ok(format!("start: CHOICE\nCHOICE: {}", literals.join(" | "))),
+        });
+        let grammar = self.grammar.map(|text| {
+            if gbnf::is_gbnf(&text) {
+                gbnf::to_lark(&text, limits.grammar_bytes).map_err(|error| error.to_string())
+            } else {
+                Ok(text)
+            }
+        });
+        let object = self.json_object.then(|| json_grammar(&json!({ "type": "object" })));
+        let kinds =
+            [("json", json), ("regex", regex), ("choice", choice), ("grammar", grammar), ("json_object", object)];
+        kinds.into_iter().filter_map(|(kind, lark)| Some((kind, lark?)))
     }
 }

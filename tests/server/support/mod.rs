@@ -6,7 +6,8 @@
 mod table;
 
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 pub use table::Table;
 
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const TEMPLATE: &str = "tests/fixtures/templates/json_calls.jinja";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const GENERATE: &str = "/generate";
 /// Each is a cap, so one that this CPU lacks runs the next below it.
@@ -143,7 +145,7 @@ pub fn binary() -> Command {
 pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Command {
     let mut command = binary();
     command.arg(subcommand).arg("--model").arg(model.as_ref()).args(flags);
-    command.env("RUST_LOG", "sconce=debug").env("HF_HUB_OFFLINE", "1");
+    command.env("RUST_LOG", "sconce=debug").env("HF_HUB_OFFLINE", "1").env_remove("SCONCE_API_KEY");
     let device = device();
     for (flag, value) in [("--device", device.as_str()), ("--port", "0"), ("--gpu-memory-utilization", "0.15")] {
         if !flags.contains(&flag) && (subcommand == "serve" || flag == "--device") {
@@ -179,7 +181,7 @@ impl Server {
         let log = Arc::clone(&server.log);
         let lines = BufReader::new(server.process.stderr.take().unwrap()).lines().map_while(Result::ok);
         let mut lines = lines.inspect(move |line| *log.lock().unwrap() += &format!("{line}\n"));
-        let address = lines.find_map(|line| Some(line.split_once("listening on http://")?.1.to_owned()));
+        let address = lines.find_map(|line| Some(line.split_once("listening on http://")?.1.split('"').next()?.into()));
         server.address = address.unwrap_or_else(|| panic!("the server did not start:\n{}", server.log()));
         std::thread::spawn(move || lines.count());
         server
@@ -225,6 +227,44 @@ impl Server {
         assert_eq!(response.status(), 200);
         let lines = BufReader::new(response.into_body().into_reader()).lines().map(Result::unwrap);
         lines.filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok())
+    }
+
+    /// A request of which the test writes and reads the bytes itself. It promises a body of `length` bytes.
+    pub fn begin_post(&self, route: &str, length: usize) -> TcpStream {
+        let mut connection = TcpStream::connect(&self.address).unwrap();
+        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        write!(connection, "POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n").unwrap();
+        connection
+    }
+
+    /// A completion whose answer the test need not read.
+    pub fn post_unread(&self, body: &Value) -> TcpStream {
+        let mut connection = self.begin_post(COMPLETIONS, body.to_string().len());
+        connection.write_all(body.to_string().as_bytes()).unwrap();
+        connection
+    }
+
+    /// The sum of the series of `/metrics` whose lines have all these parts. The first is the name, without `vllm:`.
+    pub fn metric(&self, parts: &[&str]) -> f64 {
+        let (text, start) = (self.send("GET", "/metrics", &[], "").into_body(), format!("vllm:{}{{", parts[0]));
+        let lines =
+            text.lines().filter(|line| line.starts_with(&start) && parts.iter().all(|part| line.contains(part)));
+        let values = lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap());
+        values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("no {parts:?} in:\n{text}"))
+    }
+
+    pub fn await_metric(&self, name: &str, value: f64) {
+        let mut attempts = (0..30_000).inspect(|_| std::thread::sleep(Duration::from_millis(10)));
+        assert!(attempts.any(|_| self.metric(&[name]) == value), "{name} stays at {}", self.metric(&[name]));
+    }
+
+    pub fn terminate(&self) {
+        let command = format!("kill -TERM {}", self.process.id());
+        assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
+    }
+
+    pub fn exit_code(&mut self) -> Option<i32> {
+        self.process.wait().unwrap().code()
     }
 
     /// The resident memory in KiB, where the system tells it.

@@ -11,18 +11,15 @@ use std::fmt::Write;
 use anyhow::{Context, Result, ensure};
 use parse::{Node, Parser};
 
-use super::{MAX_SOURCE_BYTES, literal};
+use super::literal;
+use crate::fields::Limit;
 
 pub fn is_gbnf(text: &str) -> bool {
     Parser(text).rule_head().is_some()
 }
 
-pub fn to_lark(text: &str) -> Result<String> {
-    ensure!(
-        text.len() <= MAX_SOURCE_BYTES,
-        "the grammar is too large: {} bytes, of at most {MAX_SOURCE_BYTES}",
-        text.len()
-    );
+pub fn to_lark(text: &str, size: Limit) -> Result<String> {
+    ensure!(text.len() <= size.most, "the grammar is too large: {} is past {size}", text.len());
     let rules = Parser::rules(text)?;
     let mut numbers = HashMap::new();
     for (number, (name, _)) in rules.iter().enumerate() {

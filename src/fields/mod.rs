@@ -1,10 +1,19 @@
 //! Reads typed, range-checked fields out of a JSON object, with errors that name the field.
 
+mod limits;
+mod parse;
+mod wire;
+
 use std::fmt::{Debug, Display};
 use std::ops::RangeInclusive;
 
+pub use limits::{Limit, Limits};
+pub use parse::{decode, parse_json, read_text};
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+pub(crate) use wire::wire;
+pub use wire::{AtLeast, Must, Properties, Rule};
 
 /// A value that cannot be accepted.
 #[derive(Debug, thiserror::Error)]
@@ -18,6 +27,10 @@ impl Invalid {
     pub fn new(field: impl Into<String>, reason: impl Display) -> Self {
         // Reasons may quote the input, which can be megabytes long.
         Self { field: field.into(), reason: reason.to_string().chars().take(600).collect() }
+    }
+
+    pub fn missing(field: &str) -> Self {
+        Self::new(field, "this field is required")
     }
 
     /// The same fault, seen from the object that holds this one under `parent`.
@@ -41,7 +54,7 @@ impl From<Map<String, Value>> for Fields {
 impl Fields {
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Invalid> {
         let Some(value) = self.take_value(name) else { return Ok(None) };
-        serde_path_to_error::deserialize(value).map(Some).map_err(|error| {
+        serde_path_to_error::deserialize(whole_as_integer(value)).map(Some).map_err(|error| {
             let path = error.path().to_string();
             let field = match path.as_str() {
                 "." => name.to_owned(),
@@ -61,7 +74,7 @@ impl Fields {
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Invalid> {
-        self.take(name)?.ok_or_else(|| Invalid::new(name, "this field is required"))
+        self.take(name)?.ok_or_else(|| Invalid::missing(name))
     }
 
     /// Takes a field that must pass `is_valid`. `expected` completes "must be".
@@ -101,6 +114,13 @@ impl Fields {
         }
     }
 
+    /// Sets a field, unless it is here already or `value` is null.
+    pub fn fill(&mut self, name: &str, value: impl Into<Value>) {
+        if let Some(value) = Some(value.into()).filter(|value| !value.is_null()) {
+            self.0.entry(name).or_insert(value);
+        }
+    }
+
     /// Fills in the fields that are absent here.
     pub fn inherit(&mut self, defaults: &Self) {
         for (name, value) in &defaults.0 {
@@ -118,6 +138,12 @@ impl Fields {
     }
 }
 
+/// Clients whose numbers are all floats write a count as `3.0`.
+fn whole_as_integer(value: Value) -> Value {
+    let whole = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < (1u64 << 53) as f64);
+    whole.map_or(value, |number| (number as i64).into())
+}
+
 /// JSON does not tell 1 from 1.0, though `Value` does.
 fn is_same(a: &Value, b: &Value) -> bool {
     a == b || (a.is_number() && a.as_f64() == b.as_f64())
@@ -130,7 +156,8 @@ impl Display for Fields {
 }
 
 /// A field that takes one value or a list of them.
-#[derive(Clone, Debug, serde::Deserialize)]
+#[derive(Clone, Debug, serde::Deserialize, JsonSchema)]
+#[schemars(inline)]
 #[serde(untagged, expecting = "must be one value or a list of values of the right type")]
 pub enum OneOrMany<T> {
     One(T),

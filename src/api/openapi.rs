@@ -1,0 +1,67 @@
+//! `GET /openapi.json`, made from the table of routes and the types that read and write their bodies.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use schemars::SchemaGenerator;
+use schemars::generate::SchemaSettings;
+use serde_json::{Value, json};
+
+use super::Server;
+use super::access::Guard;
+use super::error::ErrorBody;
+use super::routes::{self, Route};
+
+pub async fn description(State(server): State<Arc<Server>>) -> Json<Value> {
+    let settings = SchemaSettings::draft2020_12().for_serialize();
+    let mut generator =
+        settings.with(|settings| settings.definitions_path = "/components/schemas".into()).into_generator();
+    let mut paths = json!({});
+    for route in routes::table(&server) {
+        paths[route.path.replace("{*", "{")][route.method] = operation(&route, &mut generator);
+    }
+    Json(json!({
+        "openapi": "3.1.0",
+        "info": {
+            "title": "sconce", "version": env!("CARGO_PKG_VERSION"), "description": env!("CARGO_PKG_DESCRIPTION"),
+        },
+        "paths": paths,
+        "components": {
+            "schemas": generator.take_definitions(true),
+            "securitySchemes": { "key": { "type": "http", "scheme": "bearer" } },
+        },
+    }))
+}
+
+fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
+    let as_json = |schema| json!({ "application/json": { "schema": schema } });
+    let mut answer = match route.response {
+        Some(describe) => as_json(describe(generator)),
+        None => json!({ "text/plain": {} }),
+    };
+    if route.streams {
+        answer["text/event-stream"] = json!({});
+    }
+    let mut operation = json!({
+        "operationId": format!("{}{}", route.method, route.path.replace("{*model}", "one").replace(['/', '.'], "_")),
+        "summary": route.summary,
+        "responses": {
+            "200": { "description": "The answer", "content": answer },
+            "default": { "description": "An error", "content": as_json(generator.subschema_for::<ErrorBody>()) },
+        },
+    });
+    if let Some(describe) = route.request {
+        operation["requestBody"] =
+            json!({ "required": route.guard != Guard::Admin, "content": as_json(describe(generator)) });
+    }
+    if route.path.contains("{*model}") {
+        operation["parameters"] =
+            json!([{ "name": "model", "in": "path", "required": true, "schema": { "type": "string" } }]);
+    }
+    if route.guard != Guard::None {
+        // The empty choice is for servers that have no key.
+        operation["security"] = json!([{ "key": [] }, {}]);
+    }
+    operation
+}

@@ -1,0 +1,22 @@
+// Builds elements. A string always becomes a text node, so no text is ever read as HTML.
+
+/** @param {string} id @returns {any} */
+export const byId = (id) => document.getElementById(id);
+
+/**
+ * @param {string} tag
+ * @param {Record<string, unknown>} properties
+ * @param {...(Node | string)} children
+ * @returns {any}
+ */
+export function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** Lets the style sheet colour an element. @param {HTMLElement} target @param {number} logprob */
+export function shade(target, logprob) {
+  target.style.setProperty("--share", `${(100 * Math.exp(logprob)).toFixed(1)}%`);
+  return target;
+}

@@ -1,0 +1,35 @@
+//! The playground's static files, which are inside the binary.
+
+use axum::Router;
+use axum::http::header;
+use axum::routing::get;
+
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: [(&str, &str, &str); 7] = [
+    ("/", "text/html; charset=utf-8", include_str!("index.html")),
+    ("/playground/style.css", "text/css; charset=utf-8", include_str!("style.css")),
+    ("/playground/main.js", SCRIPT, include_str!("main.js")),
+    ("/playground/client.js", SCRIPT, include_str!("client.js")),
+    ("/playground/dom.js", SCRIPT, include_str!("dom.js")),
+    ("/playground/settings.js", SCRIPT, include_str!("settings.js")),
+    ("/playground/trace.js", SCRIPT, include_str!("trace.js")),
+];
+/// Nothing from elsewhere, no inline script, and no way to turn a string into markup.
+const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+                      require-trusted-types-for 'script'";
+
+pub fn serves(path: &str) -> bool {
+    FILES.iter().any(|(own, ..)| *own == path)
+}
+
+pub fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
+        let headers = [
+            (header::CONTENT_TYPE, kind),
+            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (header::CACHE_CONTROL, "no-cache"),
+        ];
+        router.route(path, get((headers, text)))
+    })
+}

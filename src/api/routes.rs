@@ -1,0 +1,133 @@
+//! The table of routes, from which both the router and the OpenAPI description are made.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::handler::Handler;
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::from_fn_with_state;
+use axum::routing::{MethodRouter, get, post};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+
+use super::access::{self, Guard};
+use super::reply::Envelope;
+use super::{
+    ApiError, Server, admin, chat, completions, generate, info, openapi, playground, record, rerank, tokenize,
+};
+
+pub type Describe = fn(&mut SchemaGenerator) -> Schema;
+
+pub struct Route {
+    /// In OpenAPI's spelling.
+    pub method: &'static str,
+    pub path: &'static str,
+    pub summary: &'static str,
+    pub guard: Guard,
+    pub request: Option<Describe>,
+    /// Without one, the answer is plain text.
+    pub response: Option<Describe>,
+    /// `stream` turns the answer into events of the same shape.
+    pub streams: bool,
+    handler: MethodRouter<Arc<Server>>,
+}
+
+impl Route {
+    pub fn get<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Server>>, summary: &'static str) -> Self {
+        let handler = get(handler);
+        Self { method: "get", path, summary, guard: Guard::Key, request: None, response: None, streams: false, handler }
+    }
+
+    pub fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Server>>, summary: &'static str) -> Self {
+        Self { method: "post", handler: post(handler.clone()), ..Self::get(path, handler, summary) }
+    }
+
+    pub fn takes<T: JsonSchema>(self) -> Self {
+        Self { request: Some(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+
+    pub fn gives<T: JsonSchema>(self) -> Self {
+        Self { response: Some(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+
+    fn streams(self) -> Self {
+        Self { streams: true, ..self }
+    }
+
+    pub fn guarded_by(self, guard: Guard) -> Self {
+        Self { guard, ..self }
+    }
+}
+
+pub fn table(server: &Server) -> Vec<Route> {
+    let mut routes = vec![
+        Route::post("/v1/completions", completions::complete, "Continue prompts")
+            .takes::<completions::CompletionRequest>()
+            .gives::<Envelope<completions::Content>>()
+            .streams(),
+        Route::post("/v1/chat/completions", chat::complete, "Answer a conversation")
+            .takes::<chat::ChatRequest>()
+            .gives::<Envelope<chat::Content>>()
+            .streams(),
+        Route::post("/generate", generate::generate, "Roll out prompts, in SGLang's format")
+            .takes::<generate::GenerateRequest>()
+            .gives::<generate::Answer>()
+            .streams(),
+        Route::post("/tokenize", tokenize::tokenize, "Turn a prompt or a conversation into tokens")
+            .takes::<tokenize::TokenizeRequest>()
+            .gives::<tokenize::Tokenized>(),
+        Route::post("/detokenize", tokenize::detokenize, "Turn tokens into text")
+            .takes::<tokenize::DetokenizeRequest>()
+            .gives::<tokenize::Detokenized>(),
+        Route::get("/tokenizer_info", tokenize::info, "The special tokens and the chat template")
+            .gives::<tokenize::TokenizerInfo>(),
+        Route::get("/v1/models", info::models, "List the served model").gives::<info::ModelList>(),
+        Route::get("/v1/models/{*model}", info::model, "The served model").gives::<info::ModelCard>(),
+        Route::get("/health", info::health, "Whether the server takes requests")
+            .gives::<info::Health>()
+            .guarded_by(Guard::None),
+        Route::get("/health_generate", info::health_generate, "Generate one token").gives::<info::Health>(),
+        Route::get("/metrics", info::metrics, "Prometheus metrics").guarded_by(Guard::None),
+        Route::get("/version", info::version, "The server's version").gives::<info::Version>(),
+        Route::get("/get_weight_version", info::weight_version, "The name of the weights")
+            .gives::<info::WeightVersion>(),
+        Route::get("/openapi.json", openapi::description, "This description").gives::<serde_json::Value>(),
+    ];
+    routes.extend(["/v1/rerank", "/v2/rerank", "/rerank"].map(|path| {
+        Route::post(path, rerank::rerank, "Rank documents by a query")
+            .takes::<rerank::RerankRequest>()
+            .gives::<rerank::Ranking>()
+    }));
+    routes.extend(
+        ["/model_info", "/get_model_info"]
+            .map(|path| Route::get(path, info::model_info, "The served weights").gives::<info::ModelInfo>()),
+    );
+    routes.extend(
+        ["/server_info", "/get_server_info"].map(|path| {
+            Route::get(path, info::server_info, "The server's sizes and state").gives::<info::ServerInfo>()
+        }),
+    );
+    if server.access.has_admin {
+        routes.extend(admin::routes());
+    }
+    routes
+}
+
+pub fn router(server: &Arc<Server>) -> Router {
+    let guarded = |handler: MethodRouter<_>, guard| {
+        handler.layer(from_fn_with_state((Arc::clone(server), guard), access::check_key))
+    };
+    let no_route = async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()));
+    let routes = table(server).into_iter();
+    routes
+        .fold(playground::router(), |router, route| router.route(route.path, guarded(route.handler, route.guard)))
+        .fallback(no_route.layer(from_fn_with_state((Arc::clone(server), Guard::Key), access::check_key)))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+        })
+        .layer(DefaultBodyLimit::max(server.limits().body_bytes.most))
+        .layer(server.access.cors())
+        .layer(from_fn_with_state(Arc::clone(server), access::check_site))
+        .layer(axum::middleware::from_fn(record::keep))
+        .with_state(Arc::clone(server))
+}

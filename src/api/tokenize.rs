@@ -1,0 +1,93 @@
+//! The routes of the tokenizer.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::body::{Body, ModelField};
+use super::{ApiError, Server};
+use crate::chat::Conversation;
+use crate::fields::{Invalid, wire};
+
+#[derive(JsonSchema)]
+#[schemars(untagged)]
+#[expect(dead_code, reason = "it only describes the two groups that the route takes")]
+pub enum TokenizeRequest {
+    Prompt(PromptToTokenize),
+    Conversation(Conversation),
+}
+
+wire! {
+    pub struct PromptToTokenize includes ModelField {
+        required prompt: String;
+        optional add_special_tokens: bool = true;
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Tokenized {
+    count: usize,
+    max_model_len: usize,
+    tokens: Vec<u32>,
+}
+
+pub async fn tokenize(body: Body) -> Result<Json<Tokenized>, ApiError> {
+    body.read(|server, fields| {
+        let tokens = match ["prompt", "messages"].map(|wanted| fields.names().any(|name| name == wanted)) {
+            [true, _] => {
+                let PromptToTokenize { prompt, add_special_tokens } = PromptToTokenize::take(fields)?;
+                let tokens = server.environment.tokenizer.encode(&prompt, add_special_tokens);
+                tokens.map_err(|error| Invalid::new("prompt", error))?
+            }
+            [_, true] => server.chat.render(fields)?.tokens()?,
+            _ => return Err(Invalid::new("prompt", "this field or `messages` is required").into()),
+        };
+        Ok(Json(Tokenized { count: tokens.len(), max_model_len: server.capacity.context, tokens }))
+    })
+    .await
+}
+
+wire! {
+    pub struct DetokenizeRequest includes ModelField {
+        required tokens: Vec<u32>;
+        optional skip_special_tokens: bool = false;
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Detokenized {
+    prompt: String,
+}
+
+pub async fn detokenize(body: Body) -> Result<Json<Detokenized>, ApiError> {
+    body.read(|server, fields| {
+        let DetokenizeRequest { tokens, skip_special_tokens } = DetokenizeRequest::take(fields)?;
+        server.environment.check_ids("tokens", &tokens)?;
+        let text = server.environment.tokenizer.decode(&tokens, skip_special_tokens);
+        Ok(Json(Detokenized { prompt: text.map_err(|error| Invalid::new("tokens", error))? }))
+    })
+    .await
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct TokenizerInfo {
+    eos_token: Option<String>,
+    bos_token: Option<String>,
+    pad_token: Option<String>,
+    chat_template: Option<String>,
+}
+
+pub async fn info(State(server): State<Arc<Server>>) -> Json<TokenizerInfo> {
+    let config = &server.tokenizer_config;
+    let [eos_token, bos_token, pad_token] =
+        ["eos_token", "bos_token", "pad_token"].map(|name| config.special_token(name).map(String::from));
+    Json(TokenizerInfo {
+        eos_token,
+        bos_token,
+        pad_token,
+        chat_template: config.chat_template("default").map(String::from),
+    })
+}

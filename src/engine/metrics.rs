@@ -1,0 +1,94 @@
+//! The engine's Prometheus metrics. They have vLLM's names, which gateways and dashboards know.
+
+use anyhow::Result;
+use prometheus::core::Collector;
+use prometheus::{Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
+
+const TOKEN_SECONDS: &[f64] = &[
+    0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0,
+    80.0, 160.0, 640.0,
+];
+const REQUEST_SECONDS: &[f64] = &[
+    0.01, 0.05, 0.1, 0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 60.0, 120.0, 240.0, 480.0,
+    960.0, 1920.0, 7680.0,
+];
+
+pub struct Metrics {
+    pub running: IntGauge,
+    pub waiting: IntGauge,
+    pub cache_usage: Gauge,
+    pub prompt_tokens: IntCounter,
+    pub generation_tokens: IntCounter,
+    pub cache_queries: IntCounter,
+    pub cache_hits: IntCounter,
+    pub preemptions: IntCounter,
+    pub finished: IntCounterVec,
+    pub drafts: IntCounter,
+    pub draft_tokens: IntCounter,
+    pub accepted_tokens: IntCounter,
+    pub accepted_by_position: IntCounterVec,
+    pub first_token_time: Histogram,
+    pub token_gap: Histogram,
+    pub whole_time: Histogram,
+    pub queue_time: Histogram,
+    registry: Registry,
+}
+
+fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: M) -> Result<M> {
+    registry.register(Box::new(metric.clone()))?;
+    Ok(metric)
+}
+
+impl Metrics {
+    pub fn new(model_name: &str) -> Result<Self> {
+        let registry = Registry::new();
+        let about =
+            |name: &str, help: &str| Opts::new(format!("vllm:{name}"), help).const_label("model_name", model_name);
+        let gauge = |name, help| register(&registry, IntGauge::with_opts(about(name, help))?);
+        let counter = |name, help| register(&registry, IntCounter::with_opts(about(name, help))?);
+        let counters = |name, help, label| register(&registry, IntCounterVec::new(about(name, help), &[label])?);
+        let histogram = |name, help, buckets: &[f64]| {
+            register(&registry, Histogram::with_opts(HistogramOpts::from(about(name, help)).buckets(buckets.into()))?)
+        };
+        let usage =
+            Gauge::with_opts(about("kv_cache_usage_perc", "The share of pages that sequences hold, from 0 to 1."))?;
+        let metrics = Self {
+            running: gauge("num_requests_running", "Sequences that hold pages.")?,
+            waiting: gauge("num_requests_waiting", "Sequences that hold no pages.")?,
+            cache_usage: register(&registry, usage)?,
+            prompt_tokens: counter("prompt_tokens_total", "Tokens of the prompts that were started.")?,
+            generation_tokens: counter("generation_tokens_total", "Generated tokens.")?,
+            cache_queries: counter("prefix_cache_queries_total", "Prompt tokens that were looked for in the cache.")?,
+            cache_hits: counter("prefix_cache_hits_total", "Prompt tokens that were found in the cache.")?,
+            preemptions: counter("num_preemptions_total", "Times that a sequence lost its pages to another.")?,
+            finished: counters("request_success_total", "Choices that ended.", "finished_reason")?,
+            drafts: counter("spec_decode_num_drafts_total", "Runs of draft tokens that were verified.")?,
+            draft_tokens: counter("spec_decode_num_draft_tokens_total", "Draft tokens that were verified.")?,
+            accepted_tokens: counter("spec_decode_num_accepted_tokens_total", "Accepted draft tokens.")?,
+            accepted_by_position: counters(
+                "spec_decode_num_accepted_tokens_per_pos_total",
+                "Accepted draft tokens, by their place in the run.",
+                "position",
+            )?,
+            first_token_time: histogram(
+                "time_to_first_token_seconds",
+                "From queueing to a first token.",
+                TOKEN_SECONDS,
+            )?,
+            token_gap: histogram("inter_token_latency_seconds", "Between a choice's steps.", TOKEN_SECONDS)?,
+            whole_time: histogram("e2e_request_latency_seconds", "From queueing to a choice's end.", REQUEST_SECONDS)?,
+            queue_time: histogram("request_queue_time_seconds", "From queueing to a first step.", REQUEST_SECONDS)?,
+            registry,
+        };
+        // A series that starts at 0 gives a rate from its first event on.
+        for reason in ["stop", "length", "abort"] {
+            metrics.finished.with_label_values(&[reason]);
+        }
+        metrics.accepted_by_position.with_label_values(&["0"]);
+        Ok(metrics)
+    }
+
+    pub fn to_text(&self) -> Result<String> {
+        Ok(TextEncoder::new().encode_to_string(&self.registry.gather())?)
+    }
+}

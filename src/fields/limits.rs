@@ -1,0 +1,79 @@
+//! The limits on what clients may ask: the config file's `[limits]`.
+
+use std::fmt;
+
+use super::{Fields, Invalid};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limit {
+    pub most: usize,
+    name: &'static str,
+    unit: &'static str,
+}
+
+impl Limit {
+    pub fn check(self, field: &str, count: usize) -> Result<(), Invalid> {
+        if count > self.most { Err(Invalid::new(field, format!("{count} is past {self}"))) } else { Ok(()) }
+    }
+
+    pub fn seconds(self) -> std::time::Duration {
+        std::time::Duration::from_secs(self.most as u64)
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "this server's limit of {} {} (limits.{})", self.most, self.unit, self.name)
+    }
+}
+
+macro_rules! limits {
+    ($($name:ident = $default:expr, up to $ceiling:expr, $unit:literal;)*) => {
+        #[derive(Clone, Copy, Debug)]
+        pub struct Limits {
+            $(pub $name: Limit,)*
+        }
+
+        impl Default for Limits {
+            fn default() -> Self {
+                Self { $($name: Limit { most: $default, name: stringify!($name), unit: $unit },)* }
+            }
+        }
+
+        impl Limits {
+            pub fn read(mut fields: Fields) -> Result<Self, Invalid> {
+                let mut limits = Self::default();
+                $(limits.$name.most = fields.take_in(stringify!($name), 1..=$ceiling)?.unwrap_or($default);)*
+                let names = [$(stringify!($name)),*].join(", ");
+                fields.finish().map_err(|error| Invalid::new(error.field, format!("is not one of {names}")))?;
+                Ok(limits)
+            }
+        }
+    };
+}
+
+const ANY: usize = u32::MAX as usize;
+
+limits! {
+    body_bytes = 32 << 20, up to ANY, "bytes in a body";
+    // serde_json stops at the next level, to protect the stack.
+    json_depth = 127, up to 127, "levels of JSON";
+    request_seconds = 120, up to ANY, "seconds to send a request";
+    queue_length = 16_384, up to ANY, "waiting prompts";
+    unsent_tokens = 1 << 17, up to ANY, "tokens that a client has not read";
+    samples = 128, up to 1 << 16, "choices for a prompt";
+    choices = 4096, up to 1 << 24, "choices in a request, which are its prompts times `n`";
+    prompt_tokens = 1 << 24, up to ANY, "prompt tokens in a request, times `n`";
+    documents = 4096, up to 1 << 24, "documents";
+    logprobs = 20, up to 1024, "logprobs at a position";
+    stop_strings = 64, up to ANY, "stop strings";
+    stop_bytes = 512, up to ANY, "bytes in a stop string";
+    bias_entries = 1 << 18, up to ANY, "biased tokens";
+    bad_words = 1024, up to ANY, "bad words";
+    schedule_rules = 256, up to ANY, "rules in a schedule";
+    tools = 512, up to ANY, "tools";
+    template_steps = 20_000_000, up to ANY, "steps of a chat template";
+    // The compiler's stack grows with this.
+    grammar_bytes = 256 << 10, up to 2 << 20, "bytes in a grammar";
+    grammar_seconds = 5, up to ANY, "seconds to compile a grammar";
+}

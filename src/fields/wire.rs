@@ -1,0 +1,169 @@
+//! Declares a group of request fields once, for reading them and for describing them in JSON Schema.
+
+use std::fmt::{Debug, Display};
+use std::ops::RangeInclusive;
+
+use schemars::{Schema, json_schema};
+use serde_json::{Value, json};
+
+use super::Invalid;
+
+/// Which values of its type a field takes.
+pub trait Rule<T: Debug> {
+    fn allows(&self, value: &T) -> bool;
+    /// Completes "must be".
+    fn expected(&self) -> String;
+
+    fn describe(&self, schema: &mut Schema) {
+        let about = schema.get("description").and_then(Value::as_str).unwrap_or_default();
+        schema.insert("description".into(), format!("{about} Must be {}.", self.expected()).trim().into());
+    }
+
+    fn check(&self, field: &str, value: &T) -> Result<(), Invalid> {
+        match self.allows(value) {
+            true => Ok(()),
+            false => Err(Invalid::new(field, format!("must be {}, not {value:?}", self.expected()))),
+        }
+    }
+}
+
+impl<T: Debug + Display + PartialOrd + serde::Serialize> Rule<T> for RangeInclusive<T> {
+    fn allows(&self, value: &T) -> bool {
+        self.contains(value)
+    }
+
+    fn expected(&self) -> String {
+        format!("from {} to {}", self.start(), self.end())
+    }
+
+    fn describe(&self, schema: &mut Schema) {
+        schema.insert("minimum".into(), json!(self.start()));
+        schema.insert("maximum".into(), json!(self.end()));
+    }
+}
+
+pub struct AtLeast<T>(pub T);
+
+impl<T: Debug + Display + PartialOrd + serde::Serialize> Rule<T> for AtLeast<T> {
+    fn allows(&self, value: &T) -> bool {
+        *value >= self.0
+    }
+
+    fn expected(&self) -> String {
+        format!("at least {}", self.0)
+    }
+
+    fn describe(&self, schema: &mut Schema) {
+        schema.insert("minimum".into(), json!(self.0));
+    }
+}
+
+/// What a value must be, in words and as a test.
+pub struct Must<T>(pub &'static str, pub fn(&T) -> bool);
+
+impl<T: Debug> Rule<T> for Must<T> {
+    fn allows(&self, value: &T) -> bool {
+        self.1(value)
+    }
+
+    fn expected(&self) -> String {
+        self.0.into()
+    }
+}
+
+/// The schema of an object, as it is put together.
+#[derive(Default)]
+pub struct Properties {
+    schemas: serde_json::Map<String, Value>,
+    required: Vec<Value>,
+}
+
+impl Properties {
+    pub fn add(&mut self, name: &str, schema: Schema, is_required: bool) {
+        self.schemas.insert(name.into(), schema.into());
+        self.required.extend(is_required.then(|| name.into()));
+    }
+
+    /// Those of an object's schema.
+    pub fn of(schema: &Schema) -> impl Iterator<Item = (&String, &Value)> {
+        schema.get("properties").and_then(Value::as_object).into_iter().flatten()
+    }
+
+    /// Adds another object's properties, except those that are here already.
+    pub fn include(&mut self, other: &Schema) {
+        for (name, schema) in Self::of(other) {
+            self.schemas.entry(name).or_insert_with(|| schema.clone());
+        }
+        self.required.extend(other.get("required").and_then(Value::as_array).into_iter().flatten().cloned());
+    }
+
+    pub fn into_schema(self) -> Schema {
+        json_schema!({ "type": "object", "properties": self.schemas, "required": self.required })
+    }
+}
+
+/// Declares a struct, its `take` from [`Fields`](super::Fields), and its schema.
+///
+/// A field is `required name: Type;` or `optional name: Type;`. After the type may come `as Shown`, the shape of a
+/// value that is read later, then `= default`, and then `, rule`. `includes` names the groups that others take from the
+/// same object; they join only the schema.
+macro_rules! wire {
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis struct $name:ident $(includes $($included:path),+)? {$(
+            $(#[doc = $doc:literal])*
+            $presence:ident $field:ident: $type:ty $(as $shown:ty)? $(= $default:expr)? $(, $rule:expr)?;
+        )*}
+    ) => {
+        $(#[$attribute])*
+        $visibility struct $name {
+            $($(#[doc = $doc])* $visibility $field: wire!(@type $presence $type $(= $default)?),)*
+        }
+
+        impl $name {
+            #[allow(dead_code, reason = "few groups are also handled by name")]
+            const NAMES: &[&str] = &[$(stringify!($field)),*];
+
+            $visibility fn take(fields: &mut $crate::fields::Fields) -> Result<Self, $crate::fields::Invalid> {
+                Ok(Self {$($field: {
+                    let key = stringify!($field).trim_start_matches("r#");
+                    let value = fields.take::<$type>(key)?;
+                    $(value.iter().try_for_each(|value| $crate::fields::Rule::<$type>::check(&$rule, key, value))?;)?
+                    wire!(@value $presence value, key $(, $default)?)
+                },)*})
+            }
+        }
+
+        impl schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                let mut properties = $crate::fields::Properties::default();
+                $(
+                    let mut schema =
+                        generator.subschema_for::<wire!(@type $presence wire!(@first $($shown,)? $type))>();
+                    let about: &[&str] = &[$($doc),*];
+                    if !about.is_empty() {
+                        schema.insert("description".into(), about.concat().trim().into());
+                    }
+                    $($crate::fields::Rule::<$type>::describe(&$rule, &mut schema);)?
+                    let name = stringify!($field).trim_start_matches("r#");
+                    properties.add(name, schema, stringify!($presence) == "required");
+                )*
+                $($(properties.include(&<$included as schemars::JsonSchema>::json_schema(generator));)+)?
+                properties.into_schema()
+            }
+        }
+    };
+    (@first $first:ty $(, $rest:ty)?) => { $first };
+    (@type required $type:ty) => { $type };
+    (@type optional $type:ty) => { Option<$type> };
+    (@type optional $type:ty = $default:expr) => { $type };
+    (@value required $value:ident, $key:ident) => { $value.ok_or_else(|| $crate::fields::Invalid::missing($key))? };
+    (@value optional $value:ident, $key:ident) => { $value };
+    (@value optional $value:ident, $key:ident, $default:expr) => { $value.unwrap_or($default) };
+}
+
+pub(crate) use wire;
