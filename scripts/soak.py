@@ -34,6 +34,7 @@ frame = "<|im_start|>user\\n{query}\\n{document}<|im_end|>"
 yes_token = "a"
 no_token = "b"
 """
+FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
 HANG_SECONDS = 120
 MEMORY_GROWTH = 1.1
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "7", "🦜", "𠮷", "<|im_end|>", "<think>", "\\", '"', "{{x}}"]
@@ -185,13 +186,14 @@ def soak(server: Server, clients: int, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--binary", default="target/release/sconce")
-    parser.add_argument("--model", default=str(Path(__file__).parents[1] / "tests/fixtures/qwen3.5"))
+    parser.add_argument("--model", default=str(FIXTURES / "qwen3.5"))
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=600)
     options = parser.parse_args()
     with tempfile.NamedTemporaryFile("w") as config:
         print(CONFIG, file=config, flush=True)
-        with serve(options.binary, "--model", options.model, "--config", config.name) as server:
+        flags = ["--config", config.name, "--chat-template", str(FIXTURES / "templates/json_calls.jinja")]
+        with serve(options.binary, "--model", options.model, *flags) as server:
             soak(server, options.clients, options.seconds)
 
 

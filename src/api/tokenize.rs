@@ -13,15 +13,24 @@ use crate::chat::Conversation;
 use crate::fields::{Invalid, wire};
 
 #[derive(JsonSchema)]
+#[expect(dead_code, reason = "it only describes the fields")]
+pub struct TokenizeRequest {
+    #[schemars(flatten)]
+    model: ModelField,
+    #[schemars(flatten)]
+    input: TokenizeInput,
+}
+
+#[derive(JsonSchema)]
 #[schemars(untagged)]
 #[expect(dead_code, reason = "it only describes the two groups that the route takes")]
-pub enum TokenizeRequest {
+enum TokenizeInput {
     Prompt(PromptToTokenize),
     Conversation(Conversation),
 }
 
 wire! {
-    pub struct PromptToTokenize includes ModelField {
+    struct PromptToTokenize {
         required prompt: String;
         optional add_special_tokens: bool = true;
     }

@@ -23,7 +23,8 @@ def browser():
 
 @pytest.fixture
 def page(browser, client):
-    with browser.new_context(viewport={"width": 1280, "height": 760}, permissions=["clipboard-read"]) as context:
+    clipboard = ["clipboard-read", "clipboard-write"]
+    with browser.new_context(viewport={"width": 1280, "height": 760}, permissions=clipboard) as context:
         page, faults, hosts = context.new_page(), [], set()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
