@@ -120,7 +120,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     exact = [weight.detach().clone() for weight in model.parameters()]
-    optimizer = torch.optim.Adam(exact, lr=1e-4)
+    optimizer = torch.optim.Adam(exact, lr=3e-5)
     update_server(options.url, model, options.folder, 0)
     print("step  reward  gap with masks  without")
     for step in range(1, options.steps + 1):
