@@ -10,7 +10,7 @@ use super::cache::{Cache, KEY_PANELS, VALUE_DEPTH, Writer};
 use super::memory::{Disjoint, Rows, copy_padded};
 use super::norm::Norm;
 use super::pool::Pool;
-use super::simd::{Dot, Kernel, LANES, Lanes, Target, Vector};
+use super::simd::{Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_run};
 use super::tile::{Lookahead, Product, Strided, row_tiles};
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary, Span};
 
@@ -91,7 +91,10 @@ impl Attention<'_> {
     #[inline(always)]
     fn load_head(&self, row: usize, head: usize, values: &mut [Lanes]) {
         let size = self.shape.head_size;
-        copy_padded(&self.qkv.row(row)[head * size..][..size], values);
+        let stored = &self.qkv.row(row)[head * size..][..size];
+        // Rows are too far apart for the CPU to foresee the next.
+        prefetch_run(stored.as_ptr().wrapping_add(2 * self.qkv.stride() * LANES).cast(), size_of_val(stored));
+        copy_padded(stored, values);
     }
 
     #[inline(always)]
@@ -265,6 +268,7 @@ impl Read<'_> {
         for query in 0..queries {
             let (row, head) = self.locate(query);
             self.attention.load_rotated::<D::Vector>(row, head, norm, &mut scratch.head);
+            prefetch_run(self.output.address(row * self.stride + head * size), size * size_of::<f32>());
             let pairs = pairs_of_row::<D>(&mut scratch.queries, query).as_chunks_mut().0;
             for (values, pairs) in scratch.head.iter().zip(pairs) {
                 D::to_pairs(values, pairs);

@@ -8,7 +8,7 @@ use super::matrix::{Matrix, Packing};
 use super::memory::{Disjoint, Rows};
 use super::pool::Pool;
 use super::quantized::{self, Activations, Quantize};
-use super::simd::{Dot, Kernel, LANES, Lanes, Target, Vector};
+use super::simd::{Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_run};
 use super::tile::{Lookahead, Product, Strided, TILE_PANELS, TILE_ROWS, row_tiles};
 use crate::backend::q8;
 
@@ -131,6 +131,7 @@ impl Kernel for Block<'_> {
         let tiles = row_tiles(self.input.count());
         let mut lookahead = Lookahead::new(lines.as_ptr_range().end, tiles.len());
         for rows in tiles {
+            self.sink.prefetch(rows.clone());
             let mut sums = [bias; TILE_ROWS];
             let product = Product::<D> {
                 activations: activations.from(rows.start, 0),
@@ -155,17 +156,34 @@ pub struct Sink<'a> {
 
 impl Sink<'_> {
     #[inline(always)]
-    pub fn store<V: Vector>(&self, rows: Range<usize>, sums: &[[Lanes; TILE_PANELS]]) {
+    fn place(&self, row: usize) -> Range<usize> {
         let width = match self.finish {
             Finish::Store => TILE_PANELS,
             Finish::Gate => TILE_PANELS / 2,
         };
+        let start = row * self.stride + self.block * width;
+        start..start + width
+    }
+
+    /// A long prompt's output is far larger than the cache, so its lines are fetched while their sums are made.
+    #[inline(always)]
+    pub fn prefetch(&self, rows: Range<usize>) {
+        for place in rows.map(|row| self.place(row)) {
+            prefetch_run(self.output.address(place.start), place.len() * size_of::<Lanes>());
+        }
+    }
+
+    #[inline(always)]
+    pub fn store<V: Vector>(&self, rows: Range<usize>, sums: &[[Lanes; TILE_PANELS]]) {
         for (row, sums) in rows.zip(sums) {
-            let start = row * self.stride + self.block * width;
             // SAFETY: these columns belong to this block, and each block is one task.
-            let output = unsafe { self.output.slice(start..start + width) };
+            let output = unsafe { self.output.slice(self.place(row)) };
             match self.finish {
-                Finish::Store => output.copy_from_slice(sums),
+                Finish::Store => {
+                    for (output, sum) in output.iter_mut().zip(sums) {
+                        *output = V::load(sum).lanes();
+                    }
+                }
                 Finish::Gate => {
                     for (output, [gate, up]) in output.iter_mut().zip(sums.as_chunks().0) {
                         *output = V::load(gate).silu().mul(V::load(up)).lanes();

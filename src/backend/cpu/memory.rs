@@ -131,6 +131,11 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: items.as_mut_ptr(), length: items.len(), borrow: PhantomData }
     }
 
+    #[inline(always)]
+    pub fn address(&self, at: usize) -> *const u8 {
+        self.start.wrapping_add(at).cast()
+    }
+
     /// # Safety
     ///
     /// No result of [`Disjoint::slice`] that overlaps `range` may be in use while this one is.

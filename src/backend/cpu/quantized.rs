@@ -11,7 +11,7 @@ use half::f16;
 use super::linear::Sink;
 use super::memory::Rows;
 use super::simd::{Dot, IntegerKernel, Integers, Kernel, LANES, Lanes, Line, Vector, WEIGHT_OFFSET};
-use super::tile::{Lookahead, TILE_PANELS, TILE_ROWS, even_tiles};
+use super::tile::{Lookahead, Runs, TILE_PANELS, TILE_ROWS, even_tiles};
 use crate::backend::q8::{self, BLOCK};
 
 const QUADS: usize = BLOCK / 4;
@@ -81,11 +81,16 @@ impl Kernel for Quantize<'_> {
     fn run<D: Dot>(self) {
         for (output, row) in self.output.chunks_mut(self.input.width().div_ceil(BLOCK)).zip(self.first_row..) {
             for (output, values) in output.iter_mut().zip(self.input.row(row).chunks(BLOCK)) {
-                let ((scale, bytes), mut sum) = (q8::quantize(values), 0);
-                for byte in bytes {
+                let (scale, bytes) = q8::quantize(values);
+                (output.quads, output.scale) = (bytemuck::cast(bytes), scale);
+            }
+            // In a loop of its own, this sum becomes vector code.
+            for Activations { quads, correction, .. } in output {
+                let mut sum = 0;
+                for &byte in bytemuck::cast_ref::<_, [i8; BLOCK]>(quads) {
                     sum += i32::from(byte);
                 }
-                *output = Activations { quads: bytemuck::cast(bytes), scale, correction: -WEIGHT_OFFSET * sum };
+                *correction = -WEIGHT_OFFSET * sum;
             }
         }
     }
@@ -110,6 +115,7 @@ impl IntegerKernel for Block<'_> {
         let tiles = even_tiles(self.input.len() / groups.len(), I::ROWS);
         let mut lookahead = Lookahead::new(self.lines.as_ptr_range().end, tiles.len());
         for rows in tiles {
+            self.sink.prefetch(rows.clone());
             let (input, mut sums) = (&self.input[rows.start * groups.len()..], Sums([self.bias; TILE_ROWS]));
             match rows.len() {
                 1 => multiply::<I, 1>(input, groups, &mut sums, &mut lookahead),
@@ -135,6 +141,8 @@ fn multiply<I: Integers, const R: usize>(
     for r in 0..R {
         rows[r] = &input[r * groups.len()..][..groups.len()];
     }
+    // A group counts as one more line of each panel, for its scales.
+    let mut ahead = lookahead.take(TILE_PANELS, groups.len() * (QUADS + 1));
     for (depth, group) in groups.iter().enumerate() {
         let mut activations = [&rows[0][depth]; R];
         for r in 0..R {
@@ -142,14 +150,14 @@ fn multiply<I: Integers, const R: usize>(
         }
         // Otherwise the compiler carries the sums in registers too, and spills each of them a second time.
         black_box(&mut *sums);
-        (0..SCALE_LINES).for_each(|_| lookahead.advance());
         if I::PANELS == TILE_PANELS {
-            multiply_group::<I, R, TILE_PANELS>(activations, group, 0, sums, lookahead);
+            multiply_group::<I, R, TILE_PANELS>(activations, group, 0, sums, ahead);
         } else {
             for panel in 0..TILE_PANELS {
-                multiply_group::<I, R, 1>(activations, group, panel, sums, lookahead);
+                multiply_group::<I, R, 1>(activations, group, panel, sums, ahead.from(panel));
             }
         }
+        ahead.skip(QUADS + 1);
     }
 }
 
@@ -159,7 +167,7 @@ fn multiply_group<I: Integers, const R: usize, const P: usize>(
     group: &[Line; GROUP_LINES],
     panel: usize,
     sums: &mut Sums,
-    lookahead: &mut Lookahead,
+    mut ahead: Runs,
 ) {
     let mut tile = [[I::start(0); P]; R];
     for r in 0..R {
@@ -170,14 +178,15 @@ fn multiply_group<I: Integers, const R: usize, const P: usize>(
         let mut weights = [I::load(&lines[0]); P];
         for p in 0..P {
             weights[p] = I::load(&lines[p]);
-            lookahead.advance();
         }
+        ahead.advance::<P>();
         for r in 0..R {
             for p in 0..P {
                 tile[r][p] = I::add(tile[r][p], weights[p], activations[r].quads[quad]);
             }
         }
     }
+    ahead.advance::<P>();
     for p in 0..P {
         let scales = I::Vector::widen_f16(&group[(panel + p) / 2], (panel + p) % 2);
         for r in 0..R {

@@ -33,10 +33,40 @@ impl Lookahead {
         Self { address: next.cast(), bytes_per_line: size_of::<Line>().div_ceil(passes) }
     }
 
+    /// The part that goes with reading `count` runs of `lines` lines side by side.
     #[inline(always)]
-    pub fn advance(&mut self) {
-        prefetch(self.address);
-        self.address = self.address.wrapping_add(self.bytes_per_line);
+    pub fn take(&mut self, count: usize, lines: usize) -> Runs {
+        let runs = Runs { address: self.address, step: self.bytes_per_line, length: lines * self.bytes_per_line };
+        self.address = self.address.wrapping_add(count * runs.length);
+        runs
+    }
+}
+
+/// Memory that is fetched in several runs at once, which an Intel core does faster than in one.
+#[derive(Clone, Copy)]
+pub struct Runs {
+    /// How far the first run has come.
+    address: *const u8,
+    step: usize,
+    length: usize,
+}
+
+impl Runs {
+    #[inline(always)]
+    pub fn advance<const COUNT: usize>(&mut self) {
+        (0..COUNT).for_each(|run| prefetch(self.address.wrapping_add(run * self.length)));
+        self.address = self.address.wrapping_add(self.step);
+    }
+
+    /// The runs from `run` on.
+    #[inline(always)]
+    pub fn from(self, run: usize) -> Self {
+        Self { address: self.address.wrapping_add(run * self.length), ..self }
+    }
+
+    #[inline(always)]
+    pub fn skip(&mut self, lines: usize) {
+        self.address = self.address.wrapping_add(lines * self.step);
     }
 }
 
@@ -111,7 +141,7 @@ impl<D: Dot> Product<'_, D> {
         stride: usize,
         lookahead: &mut Lookahead,
     ) -> usize {
-        let depth = self.depth;
+        let (depth, mut ahead) = (self.depth, lookahead.take(P, self.depth));
         let rows = self.activations.first::<R>(depth);
         let panels = self.weights.from(panel, 0).first::<P>(depth);
         let mut tile = [[D::Vector::splat(0.0); P]; R];
@@ -127,8 +157,8 @@ impl<D: Dot> Product<'_, D> {
             }
             for p in 0..P {
                 lines[p] = &panels[p][k];
-                lookahead.advance();
             }
+            ahead.advance::<P>();
             D::step(&mut tile, pairs, lines);
         }
         for r in 0..R {

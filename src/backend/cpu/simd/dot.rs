@@ -1,6 +1,7 @@
 //! The packed form of 16-bit values, and one step of a product with them.
 
 use std::marker::PhantomData;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use bytemuck::{Pod, Zeroable};
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
@@ -114,6 +115,10 @@ impl<V: Vector, N: Narrow> Dot for Widening<V, N> {
     #[inline(always)]
     fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&Line; P]) {
         Self::half_step(sums, pairs, lines, 0);
+        if const { R * P > 20 } {
+            // This makes the compiler load the lines again. To keep them in registers, it would spill sums.
+            compiler_fence(Ordering::SeqCst);
+        }
         Self::half_step(sums, pairs, lines, 1);
     }
 }

@@ -127,6 +127,11 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
+#[inline(always)]
+pub fn prefetch_run(start: *const u8, bytes: usize) {
+    (0..bytes.div_ceil(size_of::<Line>())).for_each(|line| prefetch(start.wrapping_add(line * size_of::<Line>())));
+}
+
 /// Work that is compiled once for each instruction set and weight format.
 pub trait Kernel {
     type Output;
