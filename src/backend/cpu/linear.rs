@@ -179,6 +179,7 @@ impl Sink<'_> {
             // SAFETY: these columns belong to this block, and each block is one task.
             let output = unsafe { self.output.slice(self.place(row)) };
             match self.finish {
+                // `copy_from_slice` would call `memcpy` for these four vectors.
                 Finish::Store => {
                     for (output, sum) in output.iter_mut().zip(sums) {
                         *output = V::load(sum).lanes();
