@@ -97,6 +97,7 @@ impl IntoResponse for ApiError {
         let advice = match self.status {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some([(header::RETRY_AFTER, "1")]),
             StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            StatusCode::REQUEST_TIMEOUT => Some([(header::CONNECTION, "close")]),
             _ => None,
         };
         (self.status, advice, Json(self.body())).into_response()

@@ -9,6 +9,7 @@ mod error;
 mod generate;
 mod generation;
 mod info;
+mod leftover;
 mod listen;
 mod openapi;
 mod output;

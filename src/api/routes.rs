@@ -6,14 +6,14 @@ use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn_with_state, map_request_with_state};
 use axum::routing::{MethodRouter, get, post};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use super::access::{self, Guard};
 use super::reply::Envelope;
 use super::{
-    ApiError, Server, admin, chat, completions, generate, info, openapi, playground, record, rerank, tokenize,
+    ApiError, Server, admin, chat, completions, generate, info, leftover, openapi, playground, record, rerank, tokenize,
 };
 
 pub type Describe = fn(&mut SchemaGenerator) -> Schema;
@@ -129,5 +129,6 @@ pub fn router(server: &Arc<Server>) -> Router {
         .layer(server.access.cors())
         .layer(from_fn_with_state(Arc::clone(server), access::check_site))
         .layer(axum::middleware::from_fn(record::keep))
+        .layer(map_request_with_state(server.limits().request_seconds.seconds(), leftover::discard))
         .with_state(Arc::clone(server))
 }

@@ -43,7 +43,7 @@ fn the_deadline_or_a_second_signal_aborts_what_is_left() {
 fn an_idle_connection_does_not_hold_up_the_exit() {
     let mut server = Server::start(fixture("qwen3"), &["--drain-seconds", "100000"]);
     server.choice(&request(1));
-    let _silent = std::net::TcpStream::connect(&server.address).unwrap();
+    let _silent = server.connect();
     server.terminate();
     assert_eq!(server.exit_code(), Some(0));
 }

@@ -1,7 +1,6 @@
 //! Each limit holds exactly at its setting, and files and bodies are read as people save them.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
@@ -113,12 +112,12 @@ fn a_full_queue_is_a_429_until_it_has_room() {
 #[test]
 fn a_client_that_sends_too_slowly_is_cut_off() {
     let server = Server::start(fixture("qwen3"), &["--limit", "request_seconds=1"]);
-    let (mut half_body, mut half_head) =
-        (server.begin_post(COMPLETIONS, 99), TcpStream::connect(&server.address).unwrap());
+    let (mut half_body, mut half_head) = (server.begin_post(COMPLETIONS, 99), server.connect());
     half_body.write_all(b"{").unwrap();
     half_head.write_all(b"POST /v1/comp").unwrap();
     let answer = std::io::read_to_string(half_body).unwrap();
     assert!(answer.starts_with("HTTP/1.1 408") && answer.contains("limits.request_seconds"), "{answer}");
+    assert!(answer.contains("connection: close"), "{answer}");
     assert_eq!(half_head.read(&mut [0]).unwrap(), 0);
 }
 

@@ -8,6 +8,7 @@ mod bench;
 mod chat;
 mod clients_leaving;
 mod completions;
+mod connections;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod generate;

@@ -229,10 +229,15 @@ impl Server {
         lines.filter_map(|line| serde_json::from_str(line.strip_prefix("data: ")?).ok())
     }
 
+    pub fn connect(&self) -> TcpStream {
+        let connection = TcpStream::connect(&self.address).unwrap();
+        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        connection
+    }
+
     /// A request of which the test writes and reads the bytes itself. It promises a body of `length` bytes.
     pub fn begin_post(&self, route: &str, length: usize) -> TcpStream {
-        let mut connection = TcpStream::connect(&self.address).unwrap();
-        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut connection = self.connect();
         write!(connection, "POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n").unwrap();
         connection
     }

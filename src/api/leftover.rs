@@ -1,0 +1,41 @@
+//! Throws away the part of a request's body that nobody read.
+//!
+//! Otherwise hyper closes the connection after an early answer, such as a 401, without saying so. A client that is still
+//! sending then gets a reset in place of the answer, and one that reuses the connection loses its next request.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
+use axum::extract::{Request, State};
+use futures_util::{Stream, StreamExt};
+use tokio::time::{Instant, timeout_at};
+
+/// The client has `patience` for the whole body, whether it is read or not.
+pub async fn discard(State(patience): State<Duration>, request: Request) -> Request {
+    let deadline = Instant::now() + patience;
+    request.map(|body| Body::from_stream(Watched { chunks: body.into_data_stream(), deadline }))
+}
+
+struct Watched {
+    chunks: BodyDataStream,
+    deadline: Instant,
+}
+
+impl Stream for Watched {
+    type Item = Result<Bytes, axum::Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
+        self.chunks.poll_next_unpin(context)
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        if !self.chunks.is_end_stream() {
+            let mut rest = std::mem::replace(&mut self.chunks, Body::empty().into_data_stream());
+            tokio::spawn(timeout_at(self.deadline, async move { while let Some(Ok(_)) = rest.next().await {} }));
+        }
+    }
+}
