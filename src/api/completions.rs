@@ -13,7 +13,7 @@ use super::{ApiError, Server};
 use crate::engine::{Request, Update};
 use crate::fields::{Fields, Invalid, wire};
 use crate::sampling::Scores;
-use crate::sampling::grammar::{GrammarFields, Source};
+use crate::sampling::grammar::GrammarFields;
 use crate::text::{Detokenizer, Encoded, Tokenizer};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -53,8 +53,7 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions,
     let mut generation = Generation::take(server, fields, limit)?;
     generation.program.logprobs = logprobs;
     generation.prompt_logprobs = logprobs.filter(|_| echo);
-    generation.program.grammar =
-        Source::take(fields, server.limits())?.map(|source| server.grammars.compile(&source)).transpose()?;
+    generation.program.grammar = server.grammars.take(fields)?;
 
     let encode = |text: String| -> Result<_, ApiError> {
         generation.check_text_length(server, "prompt", &text)?;

@@ -11,7 +11,7 @@ use crate::api::generation::{Generation, GenerationFields, OutputLimit, SHORT_NA
 use crate::api::{ApiError, Server};
 use crate::engine::Request;
 use crate::fields::{AtLeast, Fields, Invalid, OneOrMany, Properties, wire};
-use crate::sampling::grammar::{GrammarFields, Source};
+use crate::sampling::grammar::GrammarFields;
 use crate::sampling::{LogprobsMode, MaskLogprobs};
 
 const DEFAULT_MAX_TOKENS: usize = 128;
@@ -238,7 +238,6 @@ fn take_generation(server: &Server, params: &mut Fields) -> Result<(Generation, 
     server.unknown_fields.log(&custom_params);
     let limit = OutputLimit { asked: max_tokens, default: DEFAULT_MAX_TOKENS };
     let mut generation = Generation::take(server, params, limit)?;
-    generation.program.grammar =
-        Source::take(params, server.limits())?.map(|source| server.grammars.compile(&source)).transpose()?;
+    generation.program.grammar = server.grammars.take(params)?;
     Ok((generation, joined_masks))
 }

@@ -16,7 +16,7 @@ use lru::LruCache;
 pub use source::{GrammarFields, Source, json_rule, literal};
 
 use super::Environment;
-use crate::fields::{Invalid, Limits};
+use crate::fields::{Fields, Invalid, Limits};
 
 const CACHED_GRAMMARS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 /// llguidance recurses along chains of rules, and this holds the longest chain that fits in a source.
@@ -63,6 +63,11 @@ impl Compiler {
             abandoned: Arc::default(),
             compiled: Mutex::new(LruCache::new(CACHED_GRAMMARS)),
         }
+    }
+
+    /// The grammar that a request's fields ask for, if any.
+    pub fn take(&self, fields: &mut Fields) -> Result<Option<Grammar>, Invalid> {
+        Source::take(fields, &self.environment.limits)?.map(|source| self.compile(&source)).transpose()
     }
 
     /// This can take a second, so it must not run on the engine's thread.
