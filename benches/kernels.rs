@@ -8,7 +8,7 @@ use divan::counter::{BytesCount, ItemsCount};
 use half::bf16;
 use sconce::internals::{
     AttentionShape, Backend, Bytes, Capacity, Cpu, DType, DeviceChoice, Format, Hardware, PAGE_TOKENS, Plan, Rotary,
-    Stored, StoredLinear,
+    Stored, StoredLinear, q8,
 };
 
 const HIDDEN: usize = 1024;
@@ -57,7 +57,7 @@ fn linear(bencher: Bencher, rows: usize) {
 fn linear_q8_0(bencher: Bencher, rows: usize) {
     let mut cpu = backend();
     cpu.quantize_weights().unwrap();
-    multiply(bencher, &cpu, rows, QKV * HIDDEN * 34 / 32);
+    multiply(bencher, &cpu, rows, q8::bytes(QKV * HIDDEN));
 }
 
 fn multiply(bencher: Bencher, cpu: &Cpu, rows: usize, matrix_bytes: usize) {

@@ -26,6 +26,7 @@ pub mod internals {
     pub use crate::backend::device::DeviceChoice;
     pub use crate::backend::{
         AttentionShape, Backend, Bytes, Capacity, DType, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored, StoredLinear,
+        q8,
     };
     pub use crate::cli::oracle::Oracle;
     pub use crate::engine::{Prompt, Request, Stepper, Traffic};

@@ -7,11 +7,12 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::cache::{Cache, KEY_PANELS, VALUE_DEPTH, Writer};
+use super::lookahead::{Bursts, Lookahead, Scattered};
 use super::memory::{Disjoint, Rows, copy_padded};
 use super::norm::Norm;
 use super::pool::Pool;
-use super::simd::{Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_run};
-use super::tile::{Lookahead, Product, Strided, row_tiles};
+use super::simd::{Dot, Kernel, LANES, Lanes, Line, Target, Vector, prefetch_run};
+use super::tile::{Product, Strided, pairs, row_tiles};
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary, Span};
 
 /// The pages between two updates of the running softmax.
@@ -21,6 +22,8 @@ const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
 const SCORE_STRIDE: usize = BLOCK_TOKENS / LANES + 1;
 /// About this many queries share each load of a page.
 const QUERIES_PER_TASK: usize = 48;
+/// From so many tiles of queries on, arithmetic takes far longer than reading the cache.
+const BURST_PASSES: usize = 4;
 
 /// A plan, cut into tasks.
 pub struct Step {
@@ -55,6 +58,24 @@ impl Step {
         let (cosines, sines) = rotary.table(plan.positions());
         Self { spans: plan.spans.clone(), slots, cosines, sines, writes, reads }
     }
+
+    fn task(&self, number: usize) -> Task<'_> {
+        let (span, rows) = self.reads[number % self.reads.len()].clone();
+        let span = &self.spans[span];
+        let position = span.position + rows.start - span.rows.start;
+        let pages = &span.pages[..(position + rows.len()).div_ceil(PAGE_TOKENS)];
+        Task { head: number / self.reads.len(), rows, position, pages }
+    }
+}
+
+/// One key head, for a run of rows.
+struct Task<'a> {
+    head: usize,
+    rows: Range<usize>,
+    /// The first row's position.
+    position: usize,
+    /// Those that the last row sees.
+    pages: &'a [PageId],
 }
 
 /// One layer's attention.
@@ -78,11 +99,10 @@ impl Attention<'_> {
         pool.run(step.writes.len() * shape.kv_heads, write);
 
         let (ref output, stride) = output.share(self.qkv.count(), shape.query_heads * shape.head_size);
-        pool.run(step.reads.len() * shape.kv_heads, |task| {
-            let (span, rows) = step.reads[task % step.reads.len()].clone();
-            let (span, head) = (&step.spans[span], task / step.reads.len());
-            let position = span.position + rows.start - span.rows.start;
-            let read = Read { attention: self, cache, head, rows, position, pages: &span.pages, output, stride };
+        let tasks = step.reads.len() * shape.kv_heads;
+        pool.run(tasks, |task| {
+            let (task, next) = (step.task(task), step.task((task + 1) % tasks));
+            let read = Read { attention: self, cache, task, next, output, stride };
             SCRATCH.with_borrow_mut(|scratch| target.run((&read, scratch)));
         });
     }
@@ -201,11 +221,9 @@ impl Softmax {
 struct Read<'a> {
     attention: Attention<'a>,
     cache: &'a Cache,
-    head: usize,
-    rows: Range<usize>,
-    /// The first row's position.
-    position: usize,
-    pages: &'a [PageId],
+    task: Task<'a>,
+    /// What this thread is likely to do afterwards.
+    next: Task<'a>,
     output: &'a Disjoint<'a, f32>,
     stride: usize,
 }
@@ -217,22 +235,20 @@ impl Kernel for (&Read<'_>, &mut Scratch) {
     fn run<D: Dot>(self) {
         let (read, scratch) = self;
         read.prepare::<D>(scratch);
-        let pages = (read.position + read.rows.len()).div_ceil(PAGE_TOKENS);
+        let (pages, passes) = (read.task.pages.len(), row_tiles(read.queries()).len());
         for first in (0..pages).step_by(BLOCK_PAGES) {
             let block = first..pages.min(first + BLOCK_PAGES);
-            read.score::<D>(block.clone(), scratch);
-            read.weigh::<D>(block.clone(), scratch);
-            read.add_values::<D>(block, scratch);
+            let reads = block.len() * passes;
+            let values = Scattered::<BLOCK_PAGES>::new(read.block(&read.task, first).map(|(_, values)| values), reads);
+            let next = if block.end < pages { read.block(&read.task, block.end) } else { read.block(&read.next, 0) };
+            let next_keys = Scattered::<BLOCK_PAGES>::new(next.map(|(keys, _)| keys), reads);
+            if passes < BURST_PASSES {
+                read.add_block::<D>(block, scratch, [values, next_keys]);
+            } else {
+                read.add_block::<D>(block, scratch, [Bursts(values), Bursts(next_keys)]);
+            }
         }
         read.store::<D::Vector>(scratch);
-    }
-}
-
-#[inline(always)]
-fn pairs<D: Dot>(rows: &Rows) -> Strided<'_, D::Pair> {
-    Strided {
-        data: bytemuck::cast_slice(rows.vectors()),
-        stride: rows.stride() * size_of::<Lanes>() / size_of::<D::Pair>(),
     }
 }
 
@@ -244,13 +260,19 @@ fn pairs_of_row<D: Dot>(rows: &mut Rows, row: usize) -> &mut [D::Pair] {
 
 impl Read<'_> {
     fn queries(&self) -> usize {
-        self.rows.len() * self.attention.shape.group()
+        self.task.rows.len() * self.attention.shape.group()
     }
 
     /// A query's row in the step, and its head.
     fn locate(&self, query: usize) -> (usize, usize) {
         let group = self.attention.shape.group();
-        (self.rows.start + query / group, self.head * group + query % group)
+        (self.task.rows.start + query / group, self.task.head * group + query % group)
+    }
+
+    /// The keys and the values of a task's block that starts at page `first`.
+    #[inline(always)]
+    fn block(&self, task: &Task, first: usize) -> impl ExactSizeIterator<Item = (&[Line], &[Line])> {
+        task.pages[first..].iter().take(BLOCK_PAGES).map(|&page| self.cache.read(page, self.attention.layer, task.head))
     }
 
     #[inline(always)]
@@ -276,17 +298,22 @@ impl Read<'_> {
         }
     }
 
+    /// The block's values are fetched while its keys are read, and the next keys while its values are.
     #[inline(always)]
-    fn score<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch) {
+    fn add_block<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, [values, next_keys]: [impl Lookahead; 2]) {
+        self.score::<D>(block.clone(), scratch, values);
+        self.weigh::<D>(block.clone(), scratch);
+        self.add_values::<D>(block, scratch, next_keys);
+    }
+
+    #[inline(always)]
+    fn score<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, mut lookahead: impl Lookahead) {
         debug_assert_eq!(scratch.scores.stride(), SCORE_STRIDE);
         let depth = self.cache.layout.key_depth();
         let scores = scratch.scores.vectors_mut();
         scores.fill([0.0; LANES]);
-        for (index, &page) in self.pages[block].iter().enumerate() {
-            let (keys, values) = self.cache.read(page, self.attention.layer, self.head);
-            let tiles = row_tiles(self.queries());
-            let mut lookahead = Lookahead::new(values.as_ptr(), tiles.len());
-            for queries in tiles {
+        for (index, (keys, _)) in self.block(&self.task, block.start).enumerate() {
+            for queries in row_tiles(self.queries()) {
                 let product = Product::<D> {
                     activations: pairs::<D>(&scratch.queries).from(queries.start, 0),
                     rows: queries.len(),
@@ -306,7 +333,7 @@ impl Read<'_> {
         let sum_stride = scratch.sums.stride();
         for (query, softmax) in scratch.softmax.iter_mut().enumerate() {
             let scores = &mut scratch.scores.vectors_mut()[query * SCORE_STRIDE..][..block.len() * KEY_PANELS];
-            let position = self.position + query / self.attention.shape.group();
+            let position = self.task.position + query / self.attention.shape.group();
             let visible = (position + 1).saturating_sub(block.start * PAGE_TOKENS);
             if let Some(masked) = scores.as_flattened_mut().get_mut(visible..) {
                 masked.fill(f32::NEG_INFINITY);
@@ -317,18 +344,10 @@ impl Read<'_> {
     }
 
     #[inline(always)]
-    fn add_values<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch) {
+    fn add_values<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, mut lookahead: impl Lookahead) {
         let sum_stride = scratch.sums.stride();
-        for (index, number) in block.enumerate() {
-            let (keys, values) = self.cache.read(self.pages[number], self.attention.layer, self.head);
-            let next_keys = match self.pages.get(number + BLOCK_PAGES) {
-                Some(&page) => self.cache.read(page, self.attention.layer, self.head).0.as_ptr(),
-                // The next task is likely to want the next head, which follows this one.
-                None => keys.as_ptr().wrapping_add(keys.len() + values.len()),
-            };
-            let tiles = row_tiles(self.queries());
-            let mut lookahead = Lookahead::new(next_keys, tiles.len());
-            for queries in tiles {
+        for (index, (_, values)) in self.block(&self.task, block.start).enumerate() {
+            for queries in row_tiles(self.queries()) {
                 let product = Product::<D> {
                     activations: pairs::<D>(&scratch.weights).from(queries.start, index * VALUE_DEPTH),
                     rows: queries.len(),

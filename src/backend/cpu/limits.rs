@@ -8,7 +8,9 @@ use bytemuck::Zeroable;
 
 use super::memory::Lines;
 use super::pool::Pool;
-use super::simd::{Dot, Format, IntegerKernel, Integers, Isa, Kernel, LANES, Line, Target, Vector, prefetch};
+use super::simd::{
+    Dot, Format, IntegerKernel, Integers, Isa, Kernel, LANES, Line, Target, Vector, prefetch, prefetch_soon,
+};
 
 const ROUNDS: usize = 7;
 
@@ -63,15 +65,17 @@ impl IntegerKernel for MultiplyBytes {
     }
 }
 
-/// Bytes per second that all threads read from memory, with the best number of streams.
+/// Bytes per second that all threads read from memory, with the best number of streams and the better prefetch.
 pub fn bandwidth(isa: Isa, pool: &Pool) -> Result<f64> {
     let mut lines = Lines::zeroed(1 << 24)?;
     lines.fill(Line([1; 2 * LANES]));
     let shares: Vec<_> = lines.chunks(lines.len().div_ceil(pool.threads())).collect();
-    let time = |streams| {
-        best_time(|| pool.run(shares.len(), |share| _ = black_box(isa.run(Sum { lines: shares[share], streams }))))
+    let time = |streams, is_soon| {
+        let sum = |share| Sum { lines: shares[share], streams, is_soon };
+        best_time(|| pool.run(shares.len(), |share| _ = black_box(isa.run(sum(share)))))
     };
-    Ok(size_of_val(&lines[..]) as f64 / [1, 2, 4, 8].map(time).into_iter().fold(f64::INFINITY, f64::min))
+    let times = [1, 2, 4, 8].map(|streams| time(streams, false).min(time(streams, true)));
+    Ok(size_of_val(&lines[..]) as f64 / times.into_iter().fold(f64::INFINITY, f64::min))
 }
 
 struct Multiply(usize);
@@ -108,6 +112,7 @@ impl Kernel for Multiply {
 struct Sum<'a> {
     lines: &'a [Line],
     streams: usize,
+    is_soon: bool,
 }
 
 impl Kernel for Sum<'_> {
@@ -120,7 +125,12 @@ impl Kernel for Sum<'_> {
         for at in 0..length {
             for stream in 0..self.streams {
                 let line = &self.lines[stream * length + at];
-                prefetch(std::ptr::from_ref(line).wrapping_add(32).cast());
+                let ahead = std::ptr::from_ref(line).wrapping_add(32).cast();
+                if self.is_soon {
+                    prefetch_soon(ahead)
+                } else {
+                    prefetch(ahead)
+                }
                 largest = largest.max(D::Vector::widen_bf16(line, 1));
             }
         }

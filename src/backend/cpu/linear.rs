@@ -4,24 +4,18 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
+use super::lookahead::Lookahead;
 use super::matrix::{Matrix, Packing};
 use super::memory::{Disjoint, Rows};
 use super::pool::Pool;
 use super::quantized::{self, Activations, Quantize};
-use super::simd::{Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_run};
-use super::tile::{Lookahead, Product, Strided, TILE_PANELS, TILE_ROWS, row_tiles};
+use super::simd::{Dot, Kernel, LANES, Lanes, Line, Target};
+use super::sweep::{Finish, Sink, Sweep, Tiles};
+use super::tile::{Product, Strided, TILE_PANELS, TILE_ROWS, pairs};
 use crate::backend::q8;
 
 /// Rows for one task of a row-by-row operation. Fewer are not worth waking a worker.
 pub const ROWS_PER_TASK: usize = 16;
-
-/// What becomes of a tile's sums.
-#[derive(Clone, Copy)]
-pub enum Finish {
-    Store,
-    /// Panels alternate between gate and up; store `silu(gate) * up`.
-    Gate,
-}
 
 pub struct Linear<'a> {
     pub input: &'a Rows,
@@ -43,17 +37,17 @@ impl Linear<'_> {
         output.reshape(input.count(), matrix.outputs);
         let stride = output.stride();
         let output = &Disjoint::new(output.vectors_mut());
-        let sink = |block| Sink { block, finish, output, stride };
+        let sweep = |index| {
+            let ((block, bias), sink) = (matrix.block(index), Sink { block: index, finish, output, stride });
+            Sweep { rows: input.count(), block, depth: matrix.depth(), bias, sink }
+        };
         if matrix.packing == Packing::Q8 {
             let input = self.quantize(target, pool, &mut scratch.quantized);
-            pool.run(matrix.blocks(), |block| {
-                let (lines, bias) = matrix.block(block);
-                target.isa.run_integers(quantized::Block { input, lines, bias, sink: sink(block) });
-            });
+            pool.run(matrix.blocks(), |block| target.isa.run_integers(quantized::Block { input, sweep: sweep(block) }));
         } else {
             let input =
                 if target.run(RoundsActivations) { self.round(target, pool, &mut scratch.rounded) } else { input };
-            pool.run(matrix.blocks(), |block| target.run(Block { input, matrix, sink: sink(block) }));
+            pool.run(matrix.blocks(), |block| target.run(Block { input, sweep: sweep(block) }));
         }
     }
 
@@ -110,11 +104,10 @@ impl Kernel for Round<'_> {
     }
 }
 
-/// All rows times one block of panels, which stays in the cache meanwhile.
+/// All rows times one block of 16-bit panels.
 struct Block<'a> {
     input: &'a Rows,
-    matrix: &'a Matrix,
-    sink: Sink<'a>,
+    sweep: Sweep<'a>,
 }
 
 impl Kernel for Block<'_> {
@@ -122,75 +115,35 @@ impl Kernel for Block<'_> {
 
     #[inline(always)]
     fn run<D: Dot>(self) {
-        let (lines, bias) = self.matrix.block(self.sink.block);
-        let depth = self.matrix.depth();
-        let activations = Strided {
-            data: bytemuck::cast_slice(self.input.vectors()),
-            stride: self.input.stride() * size_of::<Lanes>() / size_of::<D::Pair>(),
-        };
-        let tiles = row_tiles(self.input.count());
-        let mut lookahead = Lookahead::new(lines.as_ptr_range().end, tiles.len());
-        for rows in tiles {
-            self.sink.prefetch(rows.clone());
-            let mut sums = [bias; TILE_ROWS];
-            let product = Product::<D> {
-                activations: activations.from(rows.start, 0),
-                rows: rows.len(),
-                weights: Strided { data: lines, stride: depth },
-                panels: TILE_PANELS,
-                depth,
-            };
-            product.add_to(sums.as_flattened_mut(), TILE_PANELS, &mut lookahead);
-            self.sink.store::<D::Vector>(rows, &sums);
-        }
+        let weights = Strided { data: self.sweep.block, stride: self.sweep.depth };
+        self.sweep.run(Operands::<D> { activations: pairs::<D>(self.input), weights });
     }
 }
 
-/// The columns of the output that one block makes.
-pub struct Sink<'a> {
-    block: usize,
-    finish: Finish,
-    output: &'a Disjoint<'a, Lanes>,
-    stride: usize,
+struct Operands<'a, D: Dot> {
+    activations: Strided<'a, D::Pair>,
+    weights: Strided<'a, Line>,
 }
 
-impl Sink<'_> {
+impl<D: Dot> Tiles for Operands<'_, D> {
+    type Vector = D::Vector;
+    const ROWS: usize = TILE_ROWS;
+
     #[inline(always)]
-    fn place(&self, row: usize) -> Range<usize> {
-        let width = match self.finish {
-            Finish::Store => TILE_PANELS,
-            Finish::Gate => TILE_PANELS / 2,
+    fn add(
+        &self,
+        rows: Range<usize>,
+        lines: Range<usize>,
+        sums: &mut [[Lanes; TILE_PANELS]],
+        lookahead: &mut impl Lookahead,
+    ) {
+        let product = Product::<D> {
+            activations: self.activations.from(rows.start, lines.start),
+            rows: rows.len(),
+            weights: self.weights.from(0, lines.start),
+            panels: TILE_PANELS,
+            depth: lines.len(),
         };
-        let start = row * self.stride + self.block * width;
-        start..start + width
-    }
-
-    /// A long prompt's output is far larger than the cache, so its lines are fetched while their sums are made.
-    #[inline(always)]
-    pub fn prefetch(&self, rows: Range<usize>) {
-        for place in rows.map(|row| self.place(row)) {
-            prefetch_run(self.output.address(place.start), place.len() * size_of::<Lanes>());
-        }
-    }
-
-    #[inline(always)]
-    pub fn store<V: Vector>(&self, rows: Range<usize>, sums: &[[Lanes; TILE_PANELS]]) {
-        for (row, sums) in rows.zip(sums) {
-            // SAFETY: these columns belong to this block, and each block is one task.
-            let output = unsafe { self.output.slice(self.place(row)) };
-            match self.finish {
-                // `copy_from_slice` would call `memcpy` for these four vectors.
-                Finish::Store => {
-                    for (output, sum) in output.iter_mut().zip(sums) {
-                        *output = V::load(sum).lanes();
-                    }
-                }
-                Finish::Gate => {
-                    for (output, [gate, up]) in output.iter_mut().zip(sums.as_chunks().0) {
-                        *output = V::load(gate).silu().mul(V::load(up)).lanes();
-                    }
-                }
-            }
-        }
+        product.add_to(sums.as_flattened_mut(), TILE_PANELS, lookahead);
     }
 }

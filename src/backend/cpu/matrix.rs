@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::memory::Lines;
 use super::pool::Pool;
-use super::quantized::{self, GROUP_LINES};
+use super::quantized::{self, GROUP_LINES, QUADS};
 use super::simd::{Format, Isa, LANES, Lanes, Line};
 use super::tile::TILE_PANELS;
 use crate::backend::{StoredLinear, q8};
@@ -99,9 +99,12 @@ impl Matrix {
         Ok(Self { lines, bias, packing, inputs, outputs })
     }
 
-    /// The lines in a panel of 16-bit weights.
+    /// The lines in a panel.
     pub fn depth(&self) -> usize {
-        self.inputs.div_ceil(2)
+        match self.packing {
+            Packing::Narrow(_) => self.inputs.div_ceil(2),
+            Packing::Q8 => QUADS * self.inputs.div_ceil(q8::BLOCK),
+        }
     }
 
     pub fn blocks(&self) -> usize {

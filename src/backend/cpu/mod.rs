@@ -9,6 +9,7 @@ mod delta;
 #[cfg(feature = "internals")]
 pub mod limits;
 mod linear;
+mod lookahead;
 mod matrix;
 mod memory;
 mod norm;
@@ -16,6 +17,7 @@ mod pool;
 mod quantized;
 pub mod reduce;
 mod simd;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -26,13 +28,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use attention::{Attention, Step};
 use cache::{Cache, Layout};
-use linear::{Finish, Linear};
+use linear::Linear;
 use matrix::{Matrix, Packing};
 use memory::Rows;
 use norm::Norm;
 pub use pool::Pool;
 pub use simd::{Format, Isa};
 use simd::{Line, Target};
+use sweep::Finish;
 
 use super::{
     AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, Plan, Query, Rotary, Row, Stored, StoredDelta,

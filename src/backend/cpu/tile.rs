@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::simd::{Dot, Lanes, Line, Vector, prefetch};
+use super::lookahead::Lookahead;
+use super::memory::Rows;
+use super::simd::{Dot, Lanes, Line, Vector};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;
@@ -17,57 +19,6 @@ pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
 pub fn even_tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     let tiles = rows.div_ceil(most);
     (0..tiles).map(move |tile| tile * rows / tiles..(tile + 1) * rows / tiles)
-}
-
-/// Fetches what will be read next, a little for each line that is multiplied now, so that memory and arithmetic
-/// overlap.
-pub struct Lookahead {
-    address: *const u8,
-    bytes_per_line: usize,
-}
-
-impl Lookahead {
-    /// Covers as many lines from `next` on as are now being read, when each of those is read `passes` times.
-    #[inline(always)]
-    pub fn new(next: *const Line, passes: usize) -> Self {
-        Self { address: next.cast(), bytes_per_line: size_of::<Line>().div_ceil(passes) }
-    }
-
-    /// The part that goes with reading `count` runs of `lines` lines side by side.
-    #[inline(always)]
-    pub fn take(&mut self, count: usize, lines: usize) -> Runs {
-        let runs = Runs { address: self.address, step: self.bytes_per_line, length: lines * self.bytes_per_line };
-        self.address = self.address.wrapping_add(count * runs.length);
-        runs
-    }
-}
-
-/// Memory that is fetched in several runs at once, which an Intel core does faster than in one.
-#[derive(Clone, Copy)]
-pub struct Runs {
-    /// How far the first run has come.
-    address: *const u8,
-    step: usize,
-    length: usize,
-}
-
-impl Runs {
-    #[inline(always)]
-    pub fn advance<const COUNT: usize>(&mut self) {
-        (0..COUNT).for_each(|run| prefetch(self.address.wrapping_add(run * self.length)));
-        self.address = self.address.wrapping_add(self.step);
-    }
-
-    /// The runs from `run` on.
-    #[inline(always)]
-    pub fn from(self, run: usize) -> Self {
-        Self { address: self.address.wrapping_add(run * self.length), ..self }
-    }
-
-    #[inline(always)]
-    pub fn skip(&mut self, lines: usize) {
-        self.address = self.address.wrapping_add(lines * self.step);
-    }
 }
 
 /// Rows of `T` that start `stride` elements apart.
@@ -85,13 +36,32 @@ impl<'a, T> Strided<'a, T> {
     }
 
     #[inline(always)]
-    fn first<const N: usize>(self, length: usize) -> [&'a [T]; N] {
+    pub fn first<const N: usize>(self, length: usize) -> [&'a [T]; N] {
         let mut rows = [&self.data[..length]; N];
         for (index, row) in rows.iter_mut().enumerate() {
             *row = &self.data[index * self.stride..][..length];
         }
         rows
     }
+}
+
+/// Rows that hold activations in the form that `D` reads.
+#[inline(always)]
+pub fn pairs<D: Dot>(rows: &Rows) -> Strided<'_, D::Pair> {
+    Strided {
+        data: bytemuck::cast_slice(rows.vectors()),
+        stride: rows.stride() * size_of::<Lanes>() / size_of::<D::Pair>(),
+    }
+}
+
+/// Element `at` of each row.
+#[inline(always)]
+pub fn across<T, Row: AsRef<[T]> + ?Sized, const N: usize>(rows: [&Row; N], at: usize) -> [&T; N] {
+    let mut elements = [&rows[0].as_ref()[at]; N];
+    for index in 0..N {
+        elements[index] = &rows[index].as_ref()[at];
+    }
+    elements
 }
 
 /// The product of `rows` rows of activations and `panels` panels, over `depth` lines.
@@ -106,7 +76,7 @@ pub struct Product<'a, D: Dot> {
 impl<D: Dot> Product<'_, D> {
     /// Adds the product of row `r` and panel `p` to `sums[r * stride + p]`. There are at most [`TILE_ROWS`] rows.
     #[inline(always)]
-    pub fn add_to(&self, sums: &mut [Lanes], stride: usize, lookahead: &mut Lookahead) {
+    pub fn add_to(&self, sums: &mut [Lanes], stride: usize, lookahead: &mut impl Lookahead) {
         match self.rows {
             1 => self.add_rows::<1>(sums, stride, lookahead),
             2 => self.add_rows::<2>(sums, stride, lookahead),
@@ -119,7 +89,7 @@ impl<D: Dot> Product<'_, D> {
 
     /// Takes as many panels at once as leave registers for the operands.
     #[inline(always)]
-    fn add_rows<const R: usize>(&self, sums: &mut [Lanes], stride: usize, lookahead: &mut Lookahead) {
+    fn add_rows<const R: usize>(&self, sums: &mut [Lanes], stride: usize, lookahead: &mut impl Lookahead) {
         let mut panel = 0;
         while panel < self.panels {
             let (left, sums) = (self.panels - panel, &mut sums[panel..]);
@@ -139,11 +109,12 @@ impl<D: Dot> Product<'_, D> {
         panel: usize,
         sums: &mut [Lanes],
         stride: usize,
-        lookahead: &mut Lookahead,
+        lookahead: &mut impl Lookahead,
     ) -> usize {
-        let (depth, mut ahead) = (self.depth, lookahead.take(P, self.depth));
+        let depth = self.depth;
         let rows = self.activations.first::<R>(depth);
         let panels = self.weights.from(panel, 0).first::<P>(depth);
+        lookahead.begin(panels[0].as_ptr(), P * depth);
         let mut tile = [[D::Vector::splat(0.0); P]; R];
         for r in 0..R {
             for p in 0..P {
@@ -151,14 +122,8 @@ impl<D: Dot> Product<'_, D> {
             }
         }
         for k in 0..depth {
-            let (mut pairs, mut lines) = ([&rows[0][k]; R], [&panels[0][k]; P]);
-            for r in 0..R {
-                pairs[r] = &rows[r][k];
-            }
-            for p in 0..P {
-                lines[p] = &panels[p][k];
-            }
-            ahead.advance::<P>();
+            let (pairs, lines) = (across(rows, k), across(panels, k));
+            lookahead.step::<P>();
             D::step(&mut tile, pairs, lines);
         }
         for r in 0..R {

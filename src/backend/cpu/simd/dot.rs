@@ -115,7 +115,7 @@ impl<V: Vector, N: Narrow> Dot for Widening<V, N> {
     #[inline(always)]
     fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&Line; P]) {
         Self::half_step(sums, pairs, lines, 0);
-        if const { R * P > 20 } {
+        if const { R * P >= 20 } {
             // This makes the compiler load the lines again. To keep them in registers, it would spill sums.
             compiler_fence(Ordering::SeqCst);
         }

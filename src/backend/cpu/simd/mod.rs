@@ -127,6 +127,18 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
+/// The same, but into the first-level cache.
+#[inline(always)]
+pub fn prefetch_soon(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
 #[inline(always)]
 pub fn prefetch_run(start: *const u8, bytes: usize) {
     (0..bytes.div_ceil(size_of::<Line>())).for_each(|line| prefetch(start.wrapping_add(line * size_of::<Line>())));
