@@ -27,11 +27,20 @@ fn counters_add_up_to_the_requests() {
     }
 }
 
+/// Opens a stream whose prompts are all queued before the first step, however slowly they arrive.
+fn start_together(server: &Server, request: &Value) -> impl Iterator<Item = Value> + use<> {
+    server.ask("/pause_generation", &json!({}));
+    let chunks = server.open_stream(COMPLETIONS, request);
+    server.ask("/continue_generation", &json!({}));
+    chunks
+}
+
 #[test]
 fn gauges_follow_the_load_and_return_to_zero() {
-    let server = Server::start(fixture("qwen3"), &["--max-num-seqs", "2", "--kv-cache-tokens", "4096"]);
-    let endless = json!({ "prompt": vec![[5]; 500], "max_tokens": 4000, "ignore_eos": true });
-    let connection = server.post_unread(&endless);
+    let flags = ["--enable-admin", "--max-num-seqs", "2", "--kv-cache-tokens", "4096"];
+    let server = Server::start(fixture("qwen3"), &flags);
+    let connection =
+        start_together(&server, &json!({ "prompt": vec![[5]; 500], "max_tokens": 4000, "ignore_eos": true }));
     server.await_metric("num_requests_running", 2.0);
     assert!((400.0..500.0).contains(&server.metric(&["num_requests_waiting"])));
     assert!((2.0 / 128.0..=1.0).contains(&server.metric(&["kv_cache_usage_perc"])));
@@ -41,8 +50,8 @@ fn gauges_follow_the_load_and_return_to_zero() {
     }
     server.await_log("cancelled");
 
-    let server = Server::start(fixture("qwen3"), &["--kv-cache-tokens", "64"]);
-    server.ask(COMPLETIONS, &json!({ "prompt": [[5], [6]], "max_tokens": 60, "ignore_eos": true }));
+    let server = Server::start(fixture("qwen3"), &["--enable-admin", "--kv-cache-tokens", "64"]);
+    start_together(&server, &json!({ "prompt": [[5], [6]], "max_tokens": 60, "ignore_eos": true })).for_each(drop);
     assert_eq!(server.metric(&["num_preemptions_total"]), 1.0);
 }
 
