@@ -29,7 +29,7 @@ pub struct NextChunk {
 }
 
 impl NextChunk {
-    /// For pass `pass` over `chunk`, in panels of `depth` lines. After their end come those of the block `block_lines` on.
+    /// Panels have `depth` lines. The last chunk is followed by the first of the next block, `block_lines` further on.
     #[inline(always)]
     pub fn new(chunk: Range<usize>, depth: usize, block_lines: usize, pass: usize, passes: usize) -> Self {
         let (next, bytes_per_line) = (if chunk.end < depth { chunk.end } else { block_lines }, LINE.div_ceil(passes));
