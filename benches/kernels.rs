@@ -1,16 +1,14 @@
 //! The CPU kernels at Qwen3-0.6B's sizes, beside candle's f32 matmul. An item is a floating-point operation.
 
-use std::sync::Arc;
-
 use candle_core::{Device, Tensor};
 use divan::Bencher;
 use divan::counter::{BytesCount, ItemsCount};
-use half::bf16;
 use sconce::internals::{
-    AttentionShape, Backend, Bytes, Capacity, Cpu, DType, DeviceChoice, Format, Hardware, PAGE_TOKENS, Plan, Rotary,
-    Stored, StoredLinear, q8,
+    AttentionShape, Backend, Capacity, Cpu, DType, DeviceChoice, Encoding, Format, Hardware, PAGE_TOKENS, Plan,
+    QuantizedRows, Rotary, Scheme, Stored, StoredLinear,
 };
 
+const BF16: Encoding = Encoding::Float(DType::BF16);
 const HIDDEN: usize = 1024;
 const QKV: usize = 4096;
 /// Enough matrices or cache layers to outgrow the CPU's caches, as a model does.
@@ -26,47 +24,62 @@ fn backend() -> Cpu {
     Cpu::new(isa, Format::Bf16, pool)
 }
 
-fn random_layer(outputs: usize, inputs: usize) -> StoredLinear {
-    let bits: Vec<u16> = (0..outputs * inputs).map(|_| bf16::from_f32(rand::random::<f32>() - 0.5).to_bits()).collect();
-    let shape = vec![outputs, inputs];
-    StoredLinear {
-        weight: Stored {
-            name: "random".into(),
-            bytes: Arc::new(Bytes::Memory(bytemuck::cast_slice(&bits).into())),
-            offset: 0,
-            dtype: DType::BF16,
-            shape,
-        },
-        bias: None,
-    }
+fn random_layer(outputs: usize, inputs: usize, encoding: Encoding) -> StoredLinear {
+    let Encoding::Quantized(scheme) = encoding else {
+        let values: Vec<f32> = (0..outputs * inputs).map(|_| rand::random::<f32>() - 0.5).collect();
+        let mut weight = Stored::from_values(&values, &[outputs, inputs]);
+        weight.convert(encoding);
+        return StoredLinear { weight, bias: None };
+    };
+    let mut rows = QuantizedRows::zeroed(scheme, outputs, inputs);
+    rows.codes.fill_with(|| rand::random::<u8>() >> (8 - scheme.bits));
+    rows.floats.fill([0.125; 2]);
+    rows.integers.fill(scheme.group_bits().map(|bits| bits.min(1) as u8));
+    StoredLinear { weight: Stored::quantized("random", rows, scheme, &[outputs, inputs]), bias: None }
 }
 
 fn random_rows(cpu: &Cpu, count: usize, width: usize) -> <Cpu as Backend>::Rows {
-    let table = cpu.load_linear(&[random_layer(count, width)]).unwrap();
+    let table = cpu.load_linear(&[random_layer(count, width, BF16)]).unwrap();
     let mut rows = Default::default();
     cpu.embed(&table, &(0..count as u32).collect::<Vec<_>>(), &mut rows).unwrap();
     rows
 }
 
-#[divan::bench(args = [1, 4, 16, 64, 512], sample_count = 15)]
-fn linear(bencher: Bencher, rows: usize) {
-    multiply(bencher, &backend(), rows, 2 * QKV * HIDDEN);
+macro_rules! linear_benches {
+    ($($name:ident: $encoding:expr,)*) => {$(
+        #[divan::bench(args = [1, 4, 16, 64, 512], sample_count = 15)]
+        fn $name(bencher: Bencher, rows: usize) {
+            multiply(bencher, &backend(), rows, $encoding);
+        }
+    )*};
 }
 
-#[divan::bench(args = [1, 4, 16, 64, 512], sample_count = 15)]
-fn linear_q8_0(bencher: Bencher, rows: usize) {
-    let mut cpu = backend();
-    cpu.quantize_weights().unwrap();
-    multiply(bencher, &cpu, rows, q8::bytes(QKV * HIDDEN));
+linear_benches! {
+    linear_bf16: BF16,
+    linear_f32: Encoding::Float(DType::F32),
+    linear_fp8: Encoding::Quantized(Scheme::fp8(128, DType::F32)),
+    linear_q8_0: Encoding::Quantized(Scheme::Q8_0),
+    linear_q6_k: Encoding::Quantized(Scheme::Q6_K),
+    linear_q5_0: Encoding::Quantized(Scheme::Q5_0),
+    linear_q5_k: Encoding::Quantized(Scheme::Q5_K),
+    linear_q4_0: Encoding::Quantized(Scheme::Q4_0),
+    linear_q4_1: Encoding::Quantized(Scheme::Q4_1),
+    linear_q4_k: Encoding::Quantized(Scheme::Q4_K),
+    linear_iq4_xs: Encoding::Quantized(Scheme::IQ4_XS),
+    linear_mxfp4: Encoding::Quantized(Scheme::MXFP4),
+    linear_q3_k: Encoding::Quantized(Scheme::Q3_K),
+    linear_q2_k: Encoding::Quantized(Scheme::Q2_K),
 }
 
-fn multiply(bencher: Bencher, cpu: &Cpu, rows: usize, matrix_bytes: usize) {
-    let layer = [random_layer(QKV, HIDDEN)];
-    let matrices: Vec<_> = (0..LAYERS).map(|_| cpu.load_linear(&layer).unwrap()).collect();
+fn multiply(bencher: Bencher, cpu: &Cpu, rows: usize, encoding: Encoding) {
+    let (layer, matrix_bytes) = ([random_layer(QKV, HIDDEN, encoding)], encoding.bytes(QKV * HIDDEN));
+    // Few rows wait for memory, so even narrow weights must be far more than the last-level cache holds.
+    let layers = if rows < 64 { (256usize << 20).div_ceil(matrix_bytes) } else { LAYERS };
+    let matrices: Vec<_> = (0..layers).map(|_| cpu.load_linear(&layer).unwrap()).collect();
     let (input, mut output) = (random_rows(cpu, rows, HIDDEN), Default::default());
     bencher
-        .counter(ItemsCount::new(2 * rows * LAYERS * QKV * HIDDEN))
-        .counter(BytesCount::new(LAYERS * matrix_bytes))
+        .counter(ItemsCount::new(2 * rows * layers * QKV * HIDDEN))
+        .counter(BytesCount::new(layers * matrix_bytes))
         .bench_local(|| matrices.iter().for_each(|matrix| cpu.linear(&input, matrix, &mut output).unwrap()));
 }
 

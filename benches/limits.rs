@@ -5,20 +5,27 @@ use sconce::internals::{DeviceChoice, Hardware, limits};
 
 const LAYER_WEIGHTS: f64 = 440e6;
 const HEAD_WEIGHTS: f64 = 156e6;
+/// The mean bytes of a weight in that shape's Q4_K_M file.
+const Q4_K_M_BYTES: f64 = 0.655;
 /// The cache values of one token: keys and values of 8 heads of 128 in 28 layers.
 const CACHE_VALUES: f64 = 2.0 * 8.0 * 128.0 * 28.0;
 
 fn main() -> anyhow::Result<()> {
     let Hardware { isa, pool, .. } = Hardware::open(DeviceChoice::Cpu, None)?;
     let (bandwidth, flops) = (limits::bandwidth(isa, &pool)?, limits::arithmetic(isa, &pool));
-    let byte_operations = limits::integer_arithmetic(isa, &pool);
-    let [gigabytes, gigaflops, giga_operations] = [bandwidth, flops, byte_operations].map(|rate| rate / 1e9);
+    let (byte_operations, small_operations) =
+        (limits::integer_arithmetic::<false>(isa, &pool), limits::integer_arithmetic::<true>(isa, &pool));
+    let [gigabytes, gigaflops, bytes, small] =
+        [bandwidth, flops, byte_operations, small_operations].map(|rate| rate / 1e9);
     println!(
-        "{isa}, {} threads: {gigabytes:.1} GB/s, {gigaflops:.0} GFLOP/s, {giga_operations:.0} int8 GOP/s",
+        "{isa}, {} threads: {gigabytes:.1} GB/s, {gigaflops:.0} GFLOP/s, {bytes:.0} GOP/s with 8-bit weights, \
+         {small:.0} with narrower ones",
         pool.threads()
     );
 
-    for (format, weight_bytes, operations) in [("bf16", 2.0, flops), ("q8_0", 34.0 / 32.0, byte_operations)] {
+    let formats =
+        [("q4_k_m", Q4_K_M_BYTES, small_operations), ("q8_0", 34.0 / 32.0, byte_operations), ("bf16", 2.0, flops)];
+    for (format, weight_bytes, operations) in formats {
         // A weight costs a token two operations. A cache value costs four, since two query heads read it.
         let token_seconds =
             |weights: f64, context: f64| 2.0 * weights / operations + 4.0 * CACHE_VALUES * context / flops;

@@ -24,9 +24,9 @@ pub use cli::main;
 pub mod internals {
     pub use crate::backend::cpu::{Cpu, Format, Isa, Pool, limits};
     pub use crate::backend::device::DeviceChoice;
+    pub use crate::backend::encoding::{Encoding, QuantizedRows, Scheme};
     pub use crate::backend::{
-        AttentionShape, Backend, Bytes, Capacity, DType, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored, StoredLinear,
-        q8,
+        AttentionShape, Backend, Capacity, DType, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored, StoredLinear,
     };
     pub use crate::cli::oracle::Oracle;
     pub use crate::engine::{Prompt, Request, Stepper, Traffic};

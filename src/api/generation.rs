@@ -14,9 +14,6 @@ use crate::fields::{AtLeast, Fields, Invalid, Limits, Must, OneOrMany, wire};
 use crate::sampling::{Environment, Program, ProgramFields};
 
 pub const SHORT_NAME: Must<Arc<str>> = Must("1 to 256 bytes", |name| (1..=256).contains(&name.len()));
-/// The keys of `generation_config.json` that become defaults.
-const MODEL_DEFAULTS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
-
 wire! {
     pub struct GenerationFields includes ModelField, ProgramFields, TextFields, ReplyFields {
         /// The choices for each prompt.
@@ -57,12 +54,13 @@ impl Defaults {
         };
         let blame_config =
             |error: Invalid| anyhow::anyhow!("the config file must be mended: {}", error.within("sampling"));
+        let blame_model =
+            |error| anyhow::anyhow!("the model's sampling defaults: {error}; use --generation-config none");
         let max_tokens = configured.take("max_tokens").map_err(blame_config)?;
+        let max_tokens = max_tokens.or(from_model.take("max_tokens").map_err(blame_model)?);
         check(&configured).map_err(blame_config)?;
-        let known = MODEL_DEFAULTS.into_iter().filter_map(|name| Some((name.to_owned(), from_model.take_value(name)?)));
-        configured.inherit(&known.collect::<serde_json::Map<_, _>>().into());
-        check(&configured)
-            .map_err(|error| anyhow::anyhow!("generation_config.json: {error}; use --generation-config none"))?;
+        configured.inherit(&from_model);
+        check(&configured).map_err(blame_model)?;
         Ok(Self { fields: configured, max_tokens })
     }
 }

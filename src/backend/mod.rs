@@ -7,10 +7,12 @@ pub mod cpu;
 mod cuda;
 mod delta;
 pub mod device;
+pub mod encoding;
 mod noise;
 mod plan;
 pub mod portable;
 pub mod q8;
+mod region;
 mod remote;
 mod rotary;
 mod row;
@@ -23,9 +25,10 @@ use anyhow::Result;
 pub use delta::{DeltaShape, StoredDelta};
 pub use noise::Noise;
 pub use plan::{Capacity, PAGE_TOKENS, PageCopy, PageId, Plan, Recurrence, Span, StateId};
+pub use region::{Bytes, Region};
 pub use rotary::Rotary;
 pub use row::{Candidate, MAX_NAMED, Needs, Query, Row, Shortlist, Summary};
-pub use stored::{Bytes, DType, Stored};
+pub use stored::{DType, Stored};
 
 /// A linear layer as the checkpoint holds it: a weight of shape `[outputs, inputs]` and perhaps a bias.
 #[derive(Clone)]
@@ -91,12 +94,15 @@ pub trait Backend: Send + 'static {
     /// Whether [`Backend::head`] reads its queries' [`Needs`].
     const PREPARES_ROWS: bool = false;
 
+    /// Whether every matrix stays in its encoding. Otherwise only those of [`q8::is_uniform`] do, and the rest take the
+    /// back end's dtype.
+    const KEEPS_ENCODINGS: bool = false;
+
     /// What decides this back end's bits, beside the build and the dtype: an instruction set or a card.
     fn variant(&self) -> String;
 
-    /// Makes the matrices that are loaded from now on q8_0. The cache keeps its dtype.
-    fn quantize_weights(&mut self) -> Result<()>;
-    /// Loads layers that read the same input as one matrix, with their outputs side by side.
+    /// Loads layers that read the same input as one matrix, with their outputs side by side. Their encodings may
+    /// differ.
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Self::Matrix>;
     /// Loads the matrix of [`Backend::gated_linear`].
     fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Self::Matrix>;

@@ -1,5 +1,11 @@
 //! The q8_0 format: blocks of 32 values, each a signed byte times its block's scale.
 
+use anyhow::Result;
+use half::f16;
+
+use super::Stored;
+use super::encoding::{Encoding, Scheme};
+
 pub const BLOCK: usize = 32;
 
 /// A block's scale and bytes. The scale is not finite if a value is not. Fewer than 32 values are padded with zeros.
@@ -26,7 +32,14 @@ pub fn quantize(values: &[f32]) -> (f32, [i8; BLOCK]) {
     (scale, bytes)
 }
 
-/// The bytes of so many weights, with their scales in f16.
-pub fn bytes(weights: usize) -> usize {
-    weights + 2 * weights.div_ceil(BLOCK)
+/// Whether all parts of a matrix are q8_0, with their inputs in the natural order.
+pub fn is_uniform<'a>(parts: impl IntoIterator<Item = &'a Stored>) -> bool {
+    parts.into_iter().all(|part| part.encoding() == Encoding::Quantized(Scheme::Q8_0) && part.input_order().is_none())
+}
+
+/// The blocks of a q8_0 matrix, row after row.
+pub fn read_blocks(matrix: &Stored) -> Result<Vec<(f16, [i8; BLOCK])>> {
+    let rows = matrix.read_quantized()?;
+    let blocks = rows.floats.iter().zip(rows.codes.as_chunks::<BLOCK>().0);
+    Ok(blocks.map(|([scale, _], codes)| (f16::from_f32(*scale), codes.map(|code| (code ^ 128) as i8))).collect())
 }

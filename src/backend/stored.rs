@@ -1,58 +1,59 @@
 //! A tensor that no back end has loaded yet.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use bytemuck::Pod;
 pub use candle_core::DType;
 use candle_core::{Device, Tensor};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use super::cpu::Format;
+use super::encoding::{Decode, Encoding, QuantizedRows, Scheme, quantize};
+use super::region::Region;
 
-#[derive(Debug)]
-pub enum Bytes {
-    /// It is read a few rows at a time and never mapped, so loading does not hold the weights twice.
-    File {
-        file: File,
-        modified: SystemTime,
-    },
-    Memory(Vec<u8>),
+/// The weights that are converted at once, where a whole tensor is wanted.
+const SLAB_WEIGHTS: usize = 1 << 20;
+
+#[derive(Clone)]
+enum Source {
+    Float(Region, DType),
+    Quantized(Arc<dyn Decode>, Scheme),
 }
 
-#[derive(Clone, Debug)]
+/// A view of some rows of a file's tensor. Making one reads nothing.
+#[derive(Clone)]
 pub struct Stored {
     pub name: String,
-    pub bytes: Arc<Bytes>,
-    pub offset: u64,
-    pub dtype: DType,
     pub shape: Vec<usize>,
+    /// What a back end is to hold. It is the file's own unless [`Stored::convert`] changed it.
+    encoding: Encoding,
+    source: Source,
+    /// Row `r` is the source's row `first_row + r`, or the one that `row_order` lists there.
+    first_row: usize,
+    row_order: Option<Arc<[usize]>>,
+    /// The source's column `c` multiplies input `input_order[c]`.
+    input_order: Option<Arc<[u32]>>,
 }
 
 impl Stored {
+    fn new(name: String, source: Source, encoding: Encoding, shape: &[usize]) -> Self {
+        Self { name, shape: shape.into(), encoding, source, first_row: 0, row_order: None, input_order: None }
+    }
+
+    /// `dtype` is bf16, f16 or f32.
+    pub fn float(region: Region, dtype: DType, shape: &[usize]) -> Self {
+        Self::new(region.name.clone(), Source::Float(region, dtype), Encoding::Float(dtype), shape)
+    }
+
+    pub fn quantized(name: &str, decoder: impl Decode + 'static, scheme: Scheme, shape: &[usize]) -> Self {
+        Self::new(name.into(), Source::Quantized(Arc::new(decoder), scheme), Encoding::Quantized(scheme), shape)
+    }
+
     pub fn from_values(values: &[f32], shape: &[usize]) -> Self {
-        let bytes = Arc::new(Bytes::Memory(bytemuck::cast_slice(values).into()));
-        Self { name: "in memory".into(), bytes, offset: 0, dtype: DType::F32, shape: shape.into() }
-    }
-
-    /// These rows, still unread.
-    pub fn slice(&self, rows: Range<usize>) -> Self {
-        let offset = self.offset + (rows.start * self.columns() * self.dtype.size_in_bytes()) as u64;
-        Self { offset, shape: [&[rows.len()], &self.shape[1..]].concat(), ..self.clone() }
-    }
-
-    pub fn values(&self) -> Result<Vec<f32>> {
-        Ok(match self.dtype {
-            DType::BF16 => self
-                .read_raw::<u16>(0..self.rows())?
-                .iter()
-                .map(|&bits| f32::from_bits(u32::from(bits) << 16))
-                .collect(),
-            _ => self.read(DType::F32)?.flatten_all()?.to_vec1()?,
-        })
+        Self::float(Region::in_memory(bytemuck::cast_slice(values).into()), DType::F32, shape)
     }
 
     pub fn rows(&self) -> usize {
@@ -63,38 +64,171 @@ impl Stored {
         self.shape[1..].iter().product()
     }
 
-    /// These rows as they are stored.
-    pub fn read_raw<T: Pod>(&self, rows: Range<usize>) -> Result<Vec<T>> {
-        let row_bytes = self.columns() * self.dtype.size_in_bytes();
-        let mut items = bytemuck::zeroed_vec(rows.len() * row_bytes / size_of::<T>());
-        let bytes = bytemuck::cast_slice_mut(&mut items);
-        let start = self.offset + (rows.start * row_bytes) as u64;
-        match &*self.bytes {
-            Bytes::File { file, modified } => {
-                let read = file.read_exact_at(bytes, start);
-                // The file stays open, so deleting or replacing it does no harm, but writing into it does.
-                ensure!(file.metadata()?.modified()? == *modified, "the file of {} was overwritten", self.name);
-                read.with_context(|| format!("cannot read the tensor {}", self.name))?;
-            }
-            Bytes::Memory(all) => bytes.copy_from_slice(&all[start as usize..][..rows.len() * row_bytes]),
-        }
-        Ok(items)
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
     }
 
-    /// These rows as the bits of `format`.
-    pub fn read_bits(&self, rows: Range<usize>, format: Format) -> Result<Vec<u16>> {
-        if self.dtype == format.dtype() {
-            return self.read_raw(rows);
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// Has back ends round or widen the weights as they load them. Only floats can be quantised.
+    pub fn convert(&mut self, encoding: Encoding) {
+        assert!(!encoding.is_quantized() || !self.encoding.is_quantized(), "{} is quantised already", self.name);
+        self.encoding = encoding;
+    }
+
+    fn with_rows(&self, rows: usize) -> Self {
+        Self { shape: [&[rows], &self.shape[1..]].concat(), ..self.clone() }
+    }
+
+    fn source_row(&self, row: usize) -> usize {
+        self.row_order.as_ref().map_or(self.first_row + row, |order| order[self.first_row + row])
+    }
+
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        Self { first_row: self.first_row + rows.start, ..self.with_rows(rows.len()) }
+    }
+
+    pub fn select_rows(&self, rows: impl IntoIterator<Item = usize>) -> Self {
+        let order: Arc<[usize]> = rows.into_iter().map(|row| self.source_row(row)).collect();
+        Self { first_row: 0, row_order: Some(Arc::clone(&order)), ..self.with_rows(order.len()) }
+    }
+
+    /// Says that the file's column `c` multiplies input `order[c]`. `order` is a permutation.
+    pub fn with_input_order(self, order: Vec<u32>) -> Self {
+        Self { input_order: (!order.is_sorted()).then(|| order.into()), ..self }
+    }
+
+    /// The order in which [`Stored::read_quantized`] has the inputs, unless it is the natural one. Codes cannot leave
+    /// their blocks, so a back end must reorder the activations.
+    pub fn input_order(&self) -> Option<&Arc<[u32]>> {
+        self.input_order.as_ref().filter(|_| self.own_codes().is_some())
+    }
+
+    /// The decoder, if a back end is to hold the file's own codes.
+    fn own_codes(&self) -> Option<&dyn Decode> {
+        match &self.source {
+            Source::Quantized(decoder, scheme) if self.encoding == Encoding::Quantized(*scheme) => Some(&**decoder),
+            _ => None,
         }
-        let values = self.slice(rows).values()?;
+    }
+
+    /// The same tensor, ready to be read a few rows at a time. The result may hold all of it in memory.
+    pub fn buffered(&self) -> Result<Self> {
+        let Source::Quantized(decoder, scheme) = &self.source else { return Ok(self.clone()) };
+        let decoder = decoder.buffered()?.unwrap_or_else(|| Arc::clone(decoder));
+        Ok(Self { source: Source::Quantized(decoder, *scheme), ..self.clone() })
+    }
+
+    /// Slices that are small enough to be converted at once.
+    pub fn slabs(&self) -> Result<impl Iterator<Item = Self>> {
+        let (whole, rows) = (self.buffered()?, SLAB_WEIGHTS.div_ceil(self.columns()));
+        Ok((0..self.rows()).step_by(rows).map(move |start| whole.slice(start..whole.rows().min(start + rows))))
+    }
+
+    /// A copy of these columns of a matrix, in memory. Codes become f32 where the range would cut a block.
+    pub fn read_columns(&self, columns: Range<usize>) -> Result<Self> {
+        let shape = [self.rows(), columns.len()];
+        if let Encoding::Quantized(scheme) = self.encoding
+            && columns.start.is_multiple_of(scheme.block)
+            && self.input_order().is_none()
+        {
+            let codes = self.read_quantized()?.select(0..self.rows(), columns);
+            return Ok(Self::quantized(&self.name, codes, scheme, &shape));
+        }
+        let values = self.values()?;
+        let values: Vec<f32> = values.chunks(self.columns()).flat_map(|row| &row[columns.clone()]).copied().collect();
+        let encoding = if self.own_codes().is_some() { Encoding::Float(DType::F32) } else { self.encoding };
+        Ok(Self { encoding, ..Self::from_values(&values, &shape) })
+    }
+
+    /// The source's rows from the first to the last that this view has.
+    fn covered_rows(&self) -> Range<usize> {
+        let rows = || (0..self.rows()).map(|row| self.source_row(row));
+        rows().min().unwrap_or(0)..rows().max().map_or(0, |last| last + 1)
+    }
+
+    fn read_floats<T: Pod>(&self, region: &Region) -> Result<Vec<T>> {
+        let (covered, columns) = (self.covered_rows(), self.columns());
+        let all = region.read(covered.start * columns..covered.end * columns)?;
+        if self.row_order.is_none() {
+            return Ok(self.restore_input_order(all));
+        }
+        let rows = (0..self.rows()).map(|row| &all[(self.source_row(row) - covered.start) * columns..][..columns]);
+        Ok(self.restore_input_order(rows.collect::<Vec<_>>().concat()))
+    }
+
+    fn read_codes(&self, decoder: &dyn Decode) -> Result<QuantizedRows> {
+        let covered = self.covered_rows();
+        let all = decoder.decode(covered.clone())?;
+        let rows = (0..self.rows()).map(|row| self.source_row(row) - covered.start);
+        self.check_finite(if self.row_order.is_none() { all } else { all.select(rows, 0..self.columns()) })
+    }
+
+    fn restore_input_order<T: Copy>(&self, stored: Vec<T>) -> Vec<T> {
+        let Some(order) = &self.input_order else { return stored };
+        let mut restored = stored.clone();
+        for (restored, stored) in restored.chunks_mut(order.len()).zip(stored.chunks(order.len())) {
+            order.iter().zip(stored).for_each(|(&input, &value)| restored[input as usize] = value);
+        }
+        restored
+    }
+
+    /// The file's weights, exactly.
+    pub fn values(&self) -> Result<Vec<f32>> {
+        Ok(match &self.source {
+            Source::Float(region, DType::BF16) => {
+                self.read_floats::<u16>(region)?.iter().map(|&bits| f32::from_bits(u32::from(bits) << 16)).collect()
+            }
+            Source::Float(region, DType::F16) => self.read_floats::<f16>(region)?.to_f32_vec(),
+            Source::Float(region, _) => self.read_floats(region)?,
+            Source::Quantized(decoder, _) => self.restore_input_order(self.read_codes(&**decoder)?.dequantize()),
+        })
+    }
+
+    /// What a back end that cannot hold the encoding holds in its place: the same weights as floats.
+    fn widened(&self) -> Result<Vec<f32>> {
+        if self.encoding.is_quantized() && self.own_codes().is_none() {
+            return Ok(self.read_quantized()?.dequantize());
+        }
+        self.values()
+    }
+
+    /// The weights as the bits of `format`.
+    pub fn read_bits(&self, format: Format) -> Result<Vec<u16>> {
+        if let Source::Float(region, dtype) = &self.source
+            && *dtype == format.dtype()
+            && !self.encoding.is_quantized()
+        {
+            return self.read_floats(region);
+        }
+        let values = self.widened()?;
         let mut bits = vec![0; values.len()];
         format.narrow(&values, &mut bits);
         Ok(bits)
     }
 
+    /// The codes of a tensor whose encoding is quantised.
+    pub fn read_quantized(&self) -> Result<QuantizedRows> {
+        match (self.own_codes(), self.encoding) {
+            (Some(decoder), _) => self.read_codes(decoder),
+            (None, Encoding::Quantized(scheme)) => self.check_finite(quantize(scheme, &self.values()?, self.columns())),
+            (None, Encoding::Float(_)) => unreachable!("{} is not quantised", self.name),
+        }
+    }
+
+    fn check_finite(&self, rows: QuantizedRows) -> Result<QuantizedRows> {
+        let is_finite = rows.floats.as_flattened().iter().fold(true, |all, float| all & float.is_finite());
+        ensure!(is_finite, "the tensor {} has weights that are not finite in {}", self.name, rows.scheme.name);
+        Ok(rows)
+    }
+
     /// A tensor of `dtype` on the host.
     pub fn read(&self, dtype: DType) -> Result<Tensor> {
-        Ok(Tensor::from_raw_buffer(&self.read_raw(0..self.rows())?, self.dtype, &self.shape, &Device::Cpu)?
-            .to_dtype(dtype)?)
+        let slabs = self
+            .slabs()?
+            .map(|slab| Ok(Tensor::from_vec(slab.widened()?, &slab.shape[..], &Device::Cpu)?.to_dtype(dtype)?));
+        Ok(Tensor::cat(&slabs.collect::<Result<Vec<_>>>()?, 0)?)
     }
 }

@@ -7,6 +7,7 @@ use rand::{Rng, SeedableRng};
 
 use super::cpu::{Format, Isa};
 use super::device::Device;
+use super::encoding::Encoding;
 use super::portable::Portable;
 use super::{
     AttentionShape, Backend, Capacity, DType, DeltaShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Query, Recurrence,
@@ -67,14 +68,20 @@ fn read<B: Backend>(backend: &mut B, rows: &B::Rows, count: usize, width: usize)
 }
 
 /// Embeds `tokens`, which are below 40, and runs a residual MLP block on them. An even seed gives the layers a bias.
+/// The matrices take `encodings` in turn.
 pub fn mlp<B: Backend>(
     backend: &mut B,
     seed: u64,
     [hidden, inner, extra]: [usize; 3],
     tokens: &[u32],
+    encodings: &[Encoding],
 ) -> Result<Table> {
-    let mut random = Random::new(seed);
-    let mut layer = |outputs, inputs| random.layer(outputs, inputs, seed.is_multiple_of(2));
+    let (mut random, mut turns) = (Random::new(seed), 0..);
+    let mut layer = |outputs, inputs| {
+        let mut layer = random.layer(outputs, inputs, seed.is_multiple_of(2));
+        layer.weight.convert(encodings[turns.next().unwrap_or(0) % encodings.len()]);
+        layer
+    };
     let table = backend.load_embedding(&layer(40, hidden).weight)?;
     let gated = backend.load_gated(&layer(inner, hidden), &layer(inner, hidden))?;
     let down = backend.load_linear(&[layer(extra, inner), layer(3, inner), layer(hidden - extra - 3, inner)])?;

@@ -25,13 +25,13 @@ const NARROW_TOLERANCE: f64 = 0.06;
 
 #[derive(Args)]
 pub struct CheckOptions {
-    /// A checkpoint's folder, or an id on the Hugging Face Hub
-    #[arg(long, value_name = "ID_OR_DIR", default_value = DEFAULT_MODEL)]
+    /// A folder, a GGUF file, OWNER/REPO[:QUANT] on the Hugging Face Hub, or ollama:NAME[:TAG]
+    #[arg(long, value_name = "MODEL", default_value = DEFAULT_MODEL)]
     model: String,
     /// auto, cpu, cuda, cuda:N or metal
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
-    /// The type of weights and cache on that device
+    /// The type of the cache and of float weights on that device
     #[arg(long, default_value = "auto")]
     dtype: DTypeChoice,
     /// Quantise the weights on that device
@@ -68,18 +68,18 @@ pub fn run(options: CheckOptions) -> Result<()> {
         })?;
         Ok((score(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))
     };
-    let (reference, placement) = run_ours(
-        &Hardware::open(DeviceChoice::Cpu, Some(1))?,
-        BackendChoice::Portable,
-        DTypeChoice::F32,
-        Quantization::None,
-    )?;
+    let host = Hardware::open(DeviceChoice::Cpu, Some(1))?;
+    let run_reference = |quantization| run_ours(&host, BackendChoice::Portable, DTypeChoice::F32, quantization);
+    let (reference, placement) = run_reference(Quantization::None)?;
     writeln!(stdout(), "reference: {placement}; {} positions of {} prompts", reference.len(), prompts.len())?;
 
     let (served, placement) = run_ours(&hardware, BackendChoice::Auto, options.dtype, options.quantize)?;
     let tolerance =
-        if placement.dtype == DType::F32 && !placement.is_quantized { F32_TOLERANCE } else { NARROW_TOLERANCE };
-    let mut agrees = compare(&placement.to_string(), &served, &reference, tolerance)?;
+        if placement.dtype == DType::F32 && placement.encodings.is_empty() { F32_TOLERANCE } else { NARROW_TOLERANCE };
+    // Four bits move the logprobs by more than a fault might, so those are compared with the same rounded weights.
+    let rounded = (options.quantize == Quantization::Q4KM).then(|| run_reference(options.quantize)).transpose()?;
+    let expected = rounded.as_ref().map_or(&reference, |(rows, _)| rows);
+    let mut agrees = compare(&placement.to_string(), &served, expected, tolerance)?;
     if let Some(feature) = Oracle::missing_feature(&checkpoint.config) {
         writeln!(stdout(), "candle-transformers: skipped, since it lacks this model's {feature}")?;
     } else {

@@ -9,7 +9,7 @@ use super::options::{ServeOptions, count};
 use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::engine::speculation::{DraftModel, Drafter, Method, Mtp, Ngram, SpeculativeConfig, Speculator};
 use crate::engine::{Engine, Recorder, Stepper, Traffic, Wishes};
-use crate::model::{Checkpoint, Hardware, Model, Parts};
+use crate::model::{Checkpoint, Hardware, Model, Parts, Quantization};
 
 pub struct Launched {
     pub engine: Engine,
@@ -89,7 +89,11 @@ impl Launch<'_> {
         );
         let parts = draft.parts(false)?;
         let cost = step_weights(&parts) / step_weights(target);
-        let (model, _) = self.hardware.load(&draft.config, parts, self.options.load_choice())?;
+        let mut choice = self.options.load_choice();
+        if parts.is_quantized() {
+            choice.quantization = Quantization::None;
+        }
+        let (model, _) = self.hardware.load(&draft.config, parts, choice)?;
         Ok(DraftModel::new(model, draft.config.vocabulary, cost))
     }
 }

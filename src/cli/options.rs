@@ -79,8 +79,9 @@ macro_rules! serve_options {
 }
 
 serve_options! {
-    /// A checkpoint's folder, or an id on the Hugging Face Hub [default: Qwen/Qwen3-0.6B]
-    #[arg(value_name = "ID_OR_DIR")]
+    /// A folder, a GGUF file, OWNER/REPO[:QUANT] on the Hugging Face Hub, or ollama:NAME[:TAG] [default:
+    /// Qwen/Qwen3-0.6B]
+    #[arg(value_name = "MODEL")]
     model: String,
     /// The model's name in the API [default: as given to --model]
     #[arg(value_name = "NAME")]
@@ -107,9 +108,9 @@ serve_options! {
     device: DeviceChoice,
     /// `portable` runs plain candle calls in place of the tuned kernels [default: auto]
     backend: BackendChoice,
-    /// The type of weights and cache [default: auto]
+    /// The type of the cache and of float weights [default: auto]
     dtype: DTypeChoice,
-    /// Quantise the weights as they load [default: none]
+    /// Quantise a checkpoint of floats as it loads [default: none]
     quantize: Quantization,
     /// Threads for kernels and sampling [default: one for each core]
     #[arg(value_name = "N")]
@@ -135,7 +136,7 @@ serve_options! {
     /// The share of a GPU's memory that this server may take [default: 0.9]
     #[arg(value_name = "SHARE")]
     gpu_memory_utilization: f64,
-    /// `none` takes no sampling defaults from the model's generation_config.json [default: auto]
+    /// `none` takes no sampling defaults from the model's files [default: auto]
     generation_config: GenerationConfig,
     /// A Jinja chat template to use in place of the model's
     #[arg(value_name = "FILE")]

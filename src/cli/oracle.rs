@@ -1,11 +1,14 @@
 //! candle-transformers' own models, as an independent check and as the baseline of benchmarks.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, bail};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::{Activation, VarBuilder};
 use candle_transformers::models::{llama, qwen2, qwen3};
 
-use crate::model::{Checkpoint, Config, Family, Scaling};
+use crate::backend::Stored;
+use crate::model::{Checkpoint, Config, Family, MixerParts, Parts, Scaling};
 
 /// Runs on the CPU in f32.
 pub enum Oracle {
@@ -19,7 +22,7 @@ impl Oracle {
     /// A feature of the model that candle-transformers would ignore.
     pub fn missing_feature(config: &Config) -> Option<&'static str> {
         let has_plain_heads = config.attention.head_size * config.attention.query_heads == config.hidden;
-        match (config.family, config.rope.scaling) {
+        match (config.family, &config.rope.scaling) {
             (Family::Qwen3_5, _) => Some("gated layers"),
             (Family::Llama, _) if config.qkv_bias || config.mlp_bias => Some("biases"),
             (Family::Llama | Family::Qwen2, _) if !has_plain_heads => Some("head_dim"),
@@ -30,16 +33,8 @@ impl Oracle {
 
     /// `positions` is the longest sequence that it will see.
     pub fn load(checkpoint: &Checkpoint, positions: usize) -> Result<Self> {
-        let Checkpoint { config, weights, .. } = checkpoint;
-        let (head, embedding) = weights.head_and_embedding(&[config.vocabulary, config.hidden], config.tied_head)?;
-        let mut tensors = weights.read_decoder()?;
-        let head = head.read(DType::F32)?;
-        tensors.insert(
-            "model.embed_tokens.weight".into(),
-            embedding.map_or(Ok(head.clone()), |table| table.read(DType::F32))?,
-        );
-        tensors.insert("lm_head.weight".into(), head);
-        let tensors = VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu);
+        let config = &checkpoint.config;
+        let tensors = VarBuilder::from_tensors(read_tensors(checkpoint.parts(false)?)?, DType::F32, &Device::Cpu);
 
         macro_rules! config {
             ($family:ident { $($rest:tt)* }) => {
@@ -60,7 +55,7 @@ impl Oracle {
         }
         Ok(match config.family {
             Family::Llama => {
-                let rope_scaling = llama3_scaling(config.rope.scaling);
+                let rope_scaling = llama3_scaling(&config.rope.scaling);
                 let config =
                     config!(llama { use_flash_attn: false, bos_token_id: None, eos_token_id: None, rope_scaling });
                 let cache = llama::Cache::new(true, DType::F32, &config, &Device::Cpu)?;
@@ -109,8 +104,35 @@ impl Oracle {
     }
 }
 
-fn llama3_scaling(scaling: Scaling) -> Option<llama::Llama3RopeConfig> {
-    let Scaling::Llama3 { factor, low_frequency_factor, high_frequency_factor, trained_length } = scaling else {
+/// The weights in f32, under transformers' names.
+fn read_tensors(parts: Parts) -> Result<HashMap<String, Tensor>> {
+    let mut tensors = HashMap::new();
+    let mut add =
+        |name: &str, stored: &Stored| stored.read(DType::F32).map(|tensor| _ = tensors.insert(name.into(), tensor));
+    for (index, layer) in parts.stack.layers.iter().enumerate() {
+        let mut add = |name: &str, kind, stored| add(&format!("model.layers.{index}.{name}.{kind}"), stored);
+        let inputs = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"].into_iter().zip(&layer.inputs);
+        let mlp = [("mlp.gate_proj", &layer.gate), ("mlp.up_proj", &layer.up), ("mlp.down_proj", &layer.down)];
+        for (name, linear) in inputs.chain(mlp).chain([("self_attn.o_proj", &layer.output)]) {
+            add(name, "weight", &linear.weight)?;
+            linear.bias.iter().try_for_each(|bias| add(name, "bias", bias))?;
+        }
+        add("input_layernorm", "weight", &layer.mixer_norm)?;
+        add("post_attention_layernorm", "weight", &layer.mlp_norm)?;
+        if let MixerParts::Attention(Some(norms)) = &layer.mixer {
+            add("self_attn.q_norm", "weight", &norms.query)?;
+            add("self_attn.k_norm", "weight", &norms.key)?;
+        }
+    }
+    add("model.norm.weight", &parts.stack.norm)?;
+    let head = parts.head.read(DType::F32)?;
+    let embedding = parts.embedding.map_or(Ok(head.clone()), |table| table.read(DType::F32))?;
+    tensors.extend([("lm_head.weight".into(), head), ("model.embed_tokens.weight".into(), embedding)]);
+    Ok(tensors)
+}
+
+fn llama3_scaling(scaling: &Scaling) -> Option<llama::Llama3RopeConfig> {
+    let Scaling::Llama3 { factor, low_frequency_factor, high_frequency_factor, trained_length } = *scaling else {
         return None;
     };
     Some(llama::Llama3RopeConfig {

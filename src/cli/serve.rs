@@ -68,8 +68,7 @@ fn start(options: &ServeOptions, access: Access) -> Result<(Server, oneshot::Rec
         options.rerank.clone().map(|keys| Reranker::read(keys, &checkpoint.tokenizer, environment.vocabulary));
     let reranker = reranker.transpose().map_err(blame_config("rerank"))?;
     let uses_mtp = speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp);
-    let weight_source =
-        options.weights_root.as_deref().map(|root| WeightSource::new(root, &checkpoint.config, uses_mtp));
+    let weight_source = options.weights_root.as_deref().map(|root| WeightSource::new(root, &checkpoint, uses_mtp));
     let weight_source = weight_source.transpose()?;
 
     let model_name = options.served_model_name.as_deref().unwrap_or(model_root);
@@ -120,7 +119,7 @@ fn open_sampling(
     options: &ServeOptions,
     limits: Limits,
 ) -> Result<(Arc<Environment>, Defaults)> {
-    let Checkpoint { tokenizer, config, end_tokens, generation_config, .. } = checkpoint;
+    let Checkpoint { tokenizer, config, end_tokens, sampling_defaults, .. } = checkpoint;
     let environment = Arc::new(Environment {
         adaptive: AdaptiveConfig::read(options.adaptive.clone()).map_err(blame_config("adaptive"))?,
         force_greedy: options.force_greedy.unwrap_or(false),
@@ -129,7 +128,7 @@ fn open_sampling(
         ..Environment::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone())
     });
     let model_defaults = match options.generation_config.unwrap_or_default() {
-        GenerationConfig::Auto => generation_config.clone(),
+        GenerationConfig::Auto => sampling_defaults.clone(),
         GenerationConfig::None => Fields::default(),
     };
     let defaults = Defaults::new(options.sampling.clone(), model_defaults, &environment)?;

@@ -86,8 +86,8 @@ impl Config {
             attention,
             delta,
             norm_epsilon: fields.take_in("rms_norm_eps", 0.0..=1.0)?.unwrap_or(1e-6),
-            rope,
             longest_context: rope.longest_context(max_positions),
+            rope,
             tied_head: fields.take_or("tie_word_embeddings", false)?,
             qkv_bias: family == Family::Qwen2 || attention_bias,
             output_bias: family != Family::Qwen2 && attention_bias,
@@ -135,7 +135,6 @@ fn read_family(fields: &mut Fields) -> Result<Family, Invalid> {
 }
 
 fn refuse_missing_features(fields: &mut Fields) -> Result<(), Invalid> {
-    fields.refuse("quantization_config", &[])?;
     fields.refuse("dual_chunk_attention_config", &[])?;
     fields.refuse("hidden_act", &[json!("silu"), json!("swish")])?;
     fields.refuse("is_causal", &[json!(true)])?;

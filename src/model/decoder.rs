@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 
+use super::conversion::Conversion;
 use super::network::{Mixer, Network, Stack};
 use super::parts::Parts;
 use super::{Config, Model};
@@ -90,18 +91,22 @@ pub struct Decoder<B: Backend> {
     rotary: Rotary,
     /// Where the weights came from.
     parts: Parts,
+    /// What was done to them, and is done to those of an update.
+    conversion: Conversion,
     network: Option<Network<B>>,
     memory: Option<Memory<B>>,
 }
 
 impl<B: Backend> Decoder<B> {
-    pub fn load(backend: B, config: &Config, parts: Parts) -> Result<Self> {
+    /// `conversion` has been applied to `parts`.
+    pub fn load(backend: B, config: &Config, parts: Parts, conversion: Conversion) -> Result<Self> {
         let layers = config.attention.layers + usize::from(parts.mtp.is_some());
         let mut decoder = Self {
             attention: AttentionShape { layers, ..config.attention },
             rotary: config.rope.rotary(),
             config: config.clone(),
             parts,
+            conversion,
             network: None,
             memory: None,
             backend,
@@ -134,6 +139,7 @@ impl<B: Backend> Model for Decoder<B> {
     }
 
     fn replace_weights(&mut self, parts: Parts) -> Result<()> {
+        let parts = self.conversion.apply(parts);
         let (old, was_loaded) = (std::mem::replace(&mut self.parts, parts), self.network.take().is_some());
         self.restore_weights().inspect_err(|_| {
             self.parts = old;

@@ -1,12 +1,16 @@
 //! Finds a model's files, in a folder or on the Hugging Face Hub.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
+use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClientSync, HFError};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::de::DeserializeOwned;
+
+const HUB_ADVICE: &str =
+    "check the id and the network, set HF_TOKEN for a gated model, or HF_HUB_OFFLINE=1 for a cached one";
 
 pub enum Files {
     Folder(PathBuf),
@@ -24,25 +28,40 @@ pub enum Files {
 }
 
 impl Files {
-    pub fn locate(model: &str) -> Result<Self> {
-        if Path::new(model).is_dir() {
-            return Ok(Self::Folder(model.into()));
-        }
-        let is_name = |part: &str| {
-            part.starts_with(char::is_alphanumeric)
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    pub fn on_hub(owner: &str, name: &str) -> Result<Self> {
+        let offline = std::env::var("HF_HUB_OFFLINE")
+            .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()));
+        Ok(Self::Hub { client: HFClientSync::new()?, owner: owner.into(), name: name.into(), offline })
+    }
+
+    pub fn is_offline(&self) -> bool {
+        matches!(self, Self::Hub { offline: true, .. })
+    }
+
+    /// The names of a folder's own files, or of all files of a repository. Without the Hub, the cache answers.
+    pub fn list(&self) -> Result<Vec<String>> {
+        let (client, owner, name) = match self {
+            Self::Folder(folder) | Self::Confined { folder, .. } => {
+                let entries = folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))?;
+                let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+                return Ok(names.filter(|name| matches!(self.find(name), Ok(Some(_)))).collect());
+            }
+            Self::Hub { client, owner, name, .. } => (client, owner, name),
         };
-        match model.split_once('/') {
-            Some((owner, name)) if is_name(owner) && is_name(name) && !Path::new(model).exists() => Ok(Self::Hub {
-                client: HFClientSync::new()?,
-                owner: owner.into(),
-                name: name.into(),
-                offline: std::env::var("HF_HUB_OFFLINE")
-                    .is_ok_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())),
-            }),
-            _ => bail!(
-                "the model {model:?} is not a folder; give --model a checkpoint's folder or a Hub id like Qwen/Qwen3-0.6B"
-            ),
+        let listed = (!self.is_offline()).then(|| client.model(owner, name).list_tree().recursive(true).send());
+        if let Some(Ok(entries)) = listed {
+            let paths = entries.into_iter().filter_map(|entry| match entry {
+                RepoTreeEntry::File { path, .. } => Some(path).filter(|path| stays_inside(path)),
+                _ => None,
+            });
+            return Ok(paths.collect());
+        }
+        let cached = cached_files(client, &format!("{owner}/{name}"))?;
+        match listed {
+            Some(Err(error)) if cached.is_empty() => {
+                bail!("cannot list the files of {owner}/{name}: {error}; {HUB_ADVICE}")
+            }
+            _ => Ok(cached),
         }
     }
 
@@ -60,10 +79,7 @@ impl Files {
                 match repository.download_file().filename(file).local_files_only(*offline).progress(bar).send() {
                     Ok(path) => Ok(Some(path)),
                     Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-                    Err(error) => bail!(
-                        "cannot download {file} of {owner}/{name}: {error}; check the id and the network, \
-                         set HF_TOKEN for a gated model, or HF_HUB_OFFLINE=1 for a cached one"
-                    ),
+                    Err(error) => bail!("cannot download {file} of {owner}/{name}: {error}; {HUB_ADVICE}"),
                 }
             }
         }
@@ -83,6 +99,20 @@ impl Files {
     pub fn find_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
         self.find(file)?.map(|path| read_json(&path)).transpose()
     }
+}
+
+/// Whether a name that a file or a server gave lies below its folder.
+pub fn stays_inside(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+fn cached_files(client: &HFClientSync, id: &str) -> Result<Vec<String>> {
+    let repositories = client.scan_cache().send()?.repos.into_iter();
+    let revisions = repositories
+        .filter(|found| found.repo_type == "model" && found.repo_id == id)
+        .flat_map(|found| found.revisions);
+    let latest = revisions.filter(|revision| revision.refs.iter().any(|name| name == "main"));
+    Ok(latest.flat_map(|revision| revision.files).map(|file| file.file_name).collect())
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

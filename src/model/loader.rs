@@ -7,12 +7,14 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use serde::Deserialize;
 
+use super::conversion::{Conversion, Quantization};
 use super::decoder::Decoder;
 use super::{Config, Model, Parts};
 use crate::backend::cpu::{Cpu, Format, Isa, Pool};
 use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16, open_tuned_gpu};
+use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
-use crate::backend::{Backend, DType, q8};
+use crate::backend::{Backend, DType, Stored, q8};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -30,15 +32,6 @@ pub enum DTypeChoice {
     Bf16,
     F16,
     F32,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Quantization {
-    #[default]
-    None,
-    #[value(name = "q8_0")]
-    Q8_0,
 }
 
 /// How the operator wants a model loaded.
@@ -65,7 +58,8 @@ pub struct Placement {
     backend: Kernels,
     variant: String,
     pub dtype: DType,
-    pub is_quantized: bool,
+    /// The names of the matrices' encodings, unless all have `dtype`.
+    pub encodings: Vec<String>,
 }
 
 impl Placement {
@@ -78,20 +72,20 @@ impl Placement {
             self.backend,
             self.variant,
             self.dtype.as_str(),
-            if self.is_quantized { "-q8_0" } else { "" }
+            if self.encodings.is_empty() { String::new() } else { format!("-{}", self.encodings.join("+")) }
         )
     }
 }
 
 impl fmt::Display for Placement {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { device, backend, variant, dtype, is_quantized } = self;
+        let Self { device, backend, variant, dtype, encodings } = self;
         let kind = if *device != DeviceChoice::Cpu && *backend == Kernels::Tuned { "card" } else { "instruction set" };
         write!(out, "device {device}, {backend} back end, {kind} {variant}, ")?;
-        if *is_quantized {
-            write!(out, "q8_0 weights, {} cache", dtype.as_str())
-        } else {
+        if encodings.is_empty() {
             write!(out, "{} weights", dtype.as_str())
+        } else {
+            write!(out, "{} weights, {} cache", encodings.join("+"), dtype.as_str())
         }
     }
 }
@@ -113,34 +107,64 @@ struct Loading<'a> {
     hardware: &'a Hardware,
     config: &'a Config,
     parts: Parts,
-    is_quantized: bool,
+    choice: LoadChoice,
 }
 
 impl Loading<'_> {
-    fn onto(self, mut backend: impl Backend, name: Kernels, dtype: DType) -> Result<(Box<dyn Model>, Placement)> {
-        let (parts, device, table) = (&self.parts, self.hardware.name, self.parts.head_count());
-        let head_bytes = table * if name == Kernels::Portable { DType::F32 } else { dtype }.size_in_bytes();
-        let other_weights = parts.layer_count() + parts.mtp_count() + parts.embedding.as_ref().map_or(0, |_| table);
-        let (is_quantized, left) = (self.is_quantized, self.hardware.memory.left()?);
-        let needed = if is_quantized {
-            q8::bytes(other_weights + table)
-        } else {
-            other_weights * dtype.size_in_bytes() + head_bytes
+    fn onto<B: Backend>(self, backend: B, name: Kernels, dtype: DType) -> Result<(Box<dyn Model>, Placement)> {
+        let Self { hardware, config, parts, choice } = self;
+        let keeps_floats = B::KEEPS_ENCODINGS && choice.dtype == DTypeChoice::Auto && parts.has_types_by_matrix;
+        let conversion = Conversion {
+            floats: (!keeps_floats).then_some(dtype),
+            widens: choice.dtype == DTypeChoice::F32,
+            quantization: choice.quantization,
         };
-        let remedy = if self.hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
+        let parts = conversion.apply(parts);
+        // The portable back end holds the head in f32.
+        let [needed, narrow] =
+            weight_bytes::<B>(&parts, if name == Kernels::Portable { DType::F32 } else { dtype }, dtype);
+        let (device, left) = (hardware.name, hardware.memory.left()?);
+        let remedy = if hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
+        let smaller = if parts.is_quantized() { "" } else { " --quantize q8_0," };
         ensure!(
             needed <= left,
-            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model, --quantize q8_0, or {remedy}",
+            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model,{smaller} or {remedy}",
             needed >> 20,
             left >> 20
         );
-        if is_quantized {
-            backend.quantize_weights()?;
+        if parts.fused().any(|parts| is_widened::<B>(&parts) && parts.iter().any(|part| part.encoding().is_quantized()))
+        {
+            tracing::warn!(
+                "this back end has no kernels for {} weights and widens them to {}: \
+                 they take {:.1} MiB in place of {:.1}, and each step reads that much",
+                parts.encodings().join("+"),
+                dtype.as_str(),
+                needed as f64 / f64::from(1 << 20),
+                narrow as f64 / f64::from(1 << 20),
+            );
         }
-        let decoder = Decoder::load(backend, self.config, self.parts)?;
-        let placement = Placement { device, backend: name, variant: decoder.variant(), dtype, is_quantized };
+        let encodings = Some(parts.encodings()).filter(|names| *names != [dtype.as_str()]).unwrap_or_default();
+        let decoder = Decoder::load(backend, config, parts, conversion)?;
+        let placement = Placement { device, backend: name, variant: decoder.variant(), dtype, encodings };
         Ok((Box::new(decoder), placement))
     }
+}
+
+fn is_widened<B: Backend>(fused: &[&Stored]) -> bool {
+    !B::KEEPS_ENCODINGS && !q8::is_uniform(fused.iter().copied())
+}
+
+/// The bytes that the matrices take on this back end, and in their encodings.
+fn weight_bytes<B: Backend>(parts: &Parts, head_dtype: DType, dtype: DType) -> [usize; 2] {
+    let [mut held, mut narrow] = [0; 2];
+    for (index, fused) in parts.fused().enumerate() {
+        let widened = is_widened::<B>(&fused).then_some(Encoding::Float(if index == 0 { head_dtype } else { dtype }));
+        for matrix in fused {
+            held += widened.unwrap_or(matrix.encoding()).bytes(matrix.count());
+            narrow += matrix.encoding().bytes(matrix.count());
+        }
+    }
+    [held, narrow]
 }
 
 impl Hardware {
@@ -168,14 +192,22 @@ impl Hardware {
 
     pub fn load(&self, config: &Config, parts: Parts, choice: LoadChoice) -> Result<(Box<dyn Model>, Placement)> {
         let LoadChoice { backend, dtype, quantization } = choice;
+        ensure!(
+            quantization == Quantization::None || !parts.is_quantized(),
+            "the weights are {} already, and --quantize would round them again; leave it out",
+            parts.encodings().join("+")
+        );
         let wanted = match dtype {
-            DTypeChoice::Auto => parts.head.dtype,
+            DTypeChoice::Auto => match parts.head.encoding() {
+                Encoding::Float(dtype) => dtype,
+                Encoding::Quantized(_) => DType::BF16,
+            },
             DTypeChoice::Bf16 => DType::BF16,
             DTypeChoice::F16 => DType::F16,
             DTypeChoice::F32 => DType::F32,
         };
-        let loading = Loading { hardware: self, config, parts, is_quantized: quantization == Quantization::Q8_0 };
-        // The tuned kernels have no f32 weights, so whoever insists on those gets the portable back end.
+        let loading = Loading { hardware: self, config, parts, choice };
+        // The tuned kernels have no f32 cache, so whoever insists on f32 gets the portable back end.
         if backend == BackendChoice::Auto && dtype != DTypeChoice::F32 {
             // bf16 has the range of f32, so no weight overflows.
             let format = if wanted == DType::F16 { Format::F16 } else { Format::Bf16 };

@@ -2,20 +2,26 @@
 
 mod checkpoint;
 mod config;
+mod conversion;
 mod decoder;
 mod files;
+mod gguf;
 mod loader;
+mod location;
 mod network;
+mod ollama;
 mod parts;
 mod rope;
+mod safetensors;
 mod update;
 mod weights;
 
 use anyhow::Result;
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Family};
-pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadChoice, Quantization};
-pub use parts::Parts;
+pub use conversion::Quantization;
+pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadChoice};
+pub use parts::{MixerParts, Parts};
 pub use rope::Scaling;
 pub use update::WeightSource;
 

@@ -102,10 +102,10 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     fn mtp(&mut self, parts: &MtpParts) -> Result<Mtp<B>> {
-        let (join, hidden) = (parts.join.values()?, parts.join.rows());
+        let hidden = parts.join.rows();
         let input = |half: usize, norm: &Stored| {
-            let columns: Vec<f32> = join.chunks(hidden).skip(half).step_by(2).flatten().copied().collect();
-            anyhow::Ok((self.norm(norm)?, self.linear(&(&Stored::from_values(&columns, &[hidden, hidden])).into())?))
+            let columns = parts.join.read_columns(half * hidden..(half + 1) * hidden)?;
+            anyhow::Ok((self.norm(norm)?, self.linear(&(&columns).into())?))
         };
         let inputs = [input(0, &parts.embedding_norm)?, input(1, &parts.hidden_norm)?];
         Ok(Mtp { inputs, stack: self.stack(&parts.stack)? })

@@ -1,5 +1,7 @@
 //! A checkpoint's tensors, found by name, checked against the config and arranged for the decoder. No matrix is read.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 
 use super::config::{Config, Family, LayerKind};
@@ -8,7 +10,7 @@ use crate::backend::{DeltaShape, HeadNorms, Stored, StoredDelta, StoredLinear};
 
 pub enum MixerParts {
     Attention(Option<HeadNorms<Stored>>),
-    Delta(DeltaShape, StoredDelta),
+    Delta(DeltaShape, Box<StoredDelta>),
 }
 
 pub struct LayerParts {
@@ -24,10 +26,36 @@ pub struct LayerParts {
 }
 
 impl LayerParts {
-    fn count(&self) -> usize {
-        let matrices = self.inputs.iter().chain([&self.output, &self.gate, &self.up, &self.down]);
-        matrices.map(|matrix| count(&matrix.weight)).sum()
+    /// The parts of each matrix that a back end loads.
+    fn fused(&self) -> [Vec<&Stored>; 4] {
+        let inputs = self.inputs.iter().map(|input| &input.weight).collect();
+        [inputs, vec![&self.output.weight], vec![&self.gate.weight, &self.up.weight], vec![&self.down.weight]]
     }
+
+    fn count(&self) -> usize {
+        self.fused().iter().flatten().map(|matrix| matrix.count()).sum()
+    }
+
+    /// This is layer `layer` of `layers`.
+    fn matrices_mut(&mut self, layer: usize, layers: usize) -> impl Iterator<Item = (Role, &mut Stored)> {
+        // A gated delta layer has its values in one matrix with its queries and keys.
+        let values = if matches!(self.mixer, MixerParts::Attention(_)) { 2 } else { 0 };
+        let inputs = self.inputs.iter_mut().enumerate();
+        let inputs = inputs
+            .map(move |(at, input)| (if at == values { Role::Values { layer, layers } } else { Role::Other }, input));
+        let others = [&mut self.output, &mut self.gate, &mut self.up].map(|matrix| (Role::Other, matrix));
+        let all = inputs.chain(others).chain([(Role::Down { layer, layers }, &mut self.down)]);
+        all.map(|(role, matrix)| (role, &mut matrix.weight))
+    }
+}
+
+/// What a quantisation may give more bits to.
+#[derive(Clone, Copy)]
+pub enum Role {
+    Head,
+    Values { layer: usize, layers: usize },
+    Down { layer: usize, layers: usize },
+    Other,
 }
 
 /// Layers, and the norm before the head.
@@ -51,23 +79,48 @@ pub struct Parts {
     pub stack: StackParts,
     pub head: Stored,
     pub mtp: Option<MtpParts>,
-}
-
-fn count(tensor: &Stored) -> usize {
-    tensor.shape.iter().product()
+    /// See [`Weights::has_types_by_matrix`].
+    pub has_types_by_matrix: bool,
 }
 
 impl Parts {
-    pub fn find(config: &Config, weights: &Weights, with_mtp: bool) -> Result<Self> {
+    pub fn find(config: &Config, weights: &(dyn Weights + 'static), with_mtp: bool) -> Result<Self> {
         let finder = Finder { config, weights };
         let (head, embedding) = weights.head_and_embedding(&[config.vocabulary, config.hidden], config.tied_head)?;
-        let mtp = with_mtp.then(|| finder.mtp()).transpose()?;
-        Ok(Self { stack: finder.stack("", &config.layers)?, embedding, head, mtp })
+        let (mtp, has_types_by_matrix) = (with_mtp.then(|| finder.mtp()).transpose()?, weights.has_types_by_matrix());
+        Ok(Self { stack: finder.stack("", &config.layers)?, embedding, head, mtp, has_types_by_matrix })
+    }
+
+    /// The parts of each matrix that a back end loads, with the head first.
+    pub fn fused(&self) -> impl Iterator<Item = Vec<&Stored>> {
+        let layers = self.stack.layers.iter().chain(self.mtp.iter().flat_map(|mtp| &mtp.stack.layers));
+        let alone = [&self.head].into_iter().chain(&self.embedding).chain(self.mtp.as_ref().map(|mtp| &mtp.join));
+        alone.map(|matrix| vec![matrix]).chain(layers.flat_map(LayerParts::fused))
+    }
+
+    pub fn matrices_mut(&mut self) -> impl Iterator<Item = (Role, &mut Stored)> {
+        let (join, mtp_layers) = self.mtp.as_mut().map(|mtp| (&mut mtp.join, &mut mtp.stack.layers)).unzip();
+        // An MTP head counts as one more layer, and changes nothing for the others.
+        let count = self.stack.layers.len();
+        let layers = self.stack.layers.iter_mut().chain(mtp_layers.into_iter().flatten()).enumerate();
+        let others = self.embedding.iter_mut().chain(join).map(|matrix| (Role::Other, matrix));
+        let layers = layers.flat_map(move |(index, layer)| layer.matrices_mut(index, count));
+        [(Role::Head, &mut self.head)].into_iter().chain(others).chain(layers)
+    }
+
+    /// The names of the matrices' encodings, each once and sorted.
+    pub fn encodings(&self) -> Vec<String> {
+        let names: BTreeSet<_> = self.fused().flatten().map(|matrix| matrix.encoding().to_string()).collect();
+        names.into_iter().collect()
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.fused().flatten().any(|matrix| matrix.encoding().is_quantized())
     }
 
     /// The weights of the head, which every step reads.
     pub fn head_count(&self) -> usize {
-        count(&self.head)
+        self.head.count()
     }
 
     pub fn layer_count(&self) -> usize {
@@ -75,20 +128,19 @@ impl Parts {
     }
 
     pub fn mtp_count(&self) -> usize {
-        self.mtp.as_ref().map_or(0, |mtp| count(&mtp.join) + mtp.stack.layers[0].count())
+        self.mtp.as_ref().map_or(0, |mtp| mtp.join.count() + mtp.stack.layers[0].count())
     }
 }
 
 struct Finder<'a> {
     config: &'a Config,
-    weights: &'a Weights,
+    weights: &'a (dyn Weights + 'static),
 }
 
 impl Finder<'_> {
-    /// Qwen3.5 stores what a norm adds to 1.
     fn norm(&self, name: &str, width: usize) -> Result<Stored> {
         let stored = self.weights.tensor(&format!("{name}.weight"), &[width])?;
-        if self.config.family != Family::Qwen3_5 {
+        if self.config.family != Family::Qwen3_5 || self.weights.norms_include_one() {
             return Ok(stored);
         }
         Ok(Stored::from_values(&stored.values()?.iter().map(|weight| 1.0 + weight).collect::<Vec<_>>(), &[width]))
@@ -126,18 +178,20 @@ impl Finder<'_> {
         let (queries, gates) = if family == Family::Qwen3_5 {
             // Each head's query is followed by its gate. The back ends want the gates last.
             let both = input("q_proj", 2 * query)?;
-            let head = |start: usize| {
-                let slice = |tensor: &Stored| tensor.slice(start..start + size);
-                StoredLinear { weight: slice(&both.weight), bias: both.bias.as_ref().map(slice) }
+            let half = |first: usize| {
+                let select = |tensor: &Stored| {
+                    tensor.select_rows((0..query).map(|row| first + row / size * 2 * size + row % size))
+                };
+                StoredLinear { weight: select(&both.weight), bias: both.bias.as_ref().map(select) }
             };
-            (0..2 * query).step_by(2 * size).map(|start| (head(start), head(start + size))).unzip()
+            (half(0), Some(half(size)))
         } else {
-            (vec![input("q_proj", query)?], Vec::new())
+            (input("q_proj", query)?, None)
         };
         let norm = |part| self.norm(&format!("{name}.{part}"), size);
         let norms = || anyhow::Ok(HeadNorms { query: norm("q_norm")?, key: norm("k_norm")? });
         Ok((
-            [queries, vec![input("k_proj", kv)?, input("v_proj", kv)?], gates].concat(),
+            [queries, input("k_proj", kv)?, input("v_proj", kv)?].into_iter().chain(gates).collect(),
             MixerParts::Attention(self.config.head_norms.then(norms).transpose()?),
             self.weights.linear(&format!("{name}.o_proj"), hidden, query, output_bias)?,
         ))
@@ -157,7 +211,7 @@ impl Finder<'_> {
         };
         Ok((
             inputs.into_iter().collect::<Result<_>>()?,
-            MixerParts::Delta(shape, weights),
+            MixerParts::Delta(shape, Box::new(weights)),
             self.weights.linear(&format!("{name}.out_proj"), hidden, shape.output_width(), false)?,
         ))
     }

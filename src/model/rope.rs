@@ -5,12 +5,21 @@ use std::f64::consts::TAU;
 use crate::backend::Rotary;
 use crate::fields::{Fields, Invalid};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Scaling {
     None,
-    Linear { factor: f64 },
-    Llama3 { factor: f64, low_frequency_factor: f64, high_frequency_factor: f64, trained_length: usize },
+    Linear {
+        factor: f64,
+    },
+    Llama3 {
+        factor: f64,
+        low_frequency_factor: f64,
+        high_frequency_factor: f64,
+        trained_length: usize,
+    },
     Yarn(Yarn),
+    /// One for each frequency.
+    Divisors(Vec<f32>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +32,7 @@ pub struct Yarn {
     truncate: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Rope {
     pub theta: f64,
     pub scaling: Scaling,
@@ -78,6 +87,11 @@ impl Rope {
         }
     }
 
+    /// The number of frequencies.
+    pub fn pairs(&self) -> usize {
+        self.width / 2
+    }
+
     pub fn rotary(&self) -> Rotary {
         let frequency = |pair: usize| {
             // In f32, as in training.
@@ -89,11 +103,12 @@ impl Rope {
                     (factor, (high - trained_length as f64 * plain / TAU) / (high - low))
                 }
                 Scaling::Yarn(yarn) => (yarn.factor, yarn.ramp(pair, self.width, self.theta)),
+                Scaling::Divisors(ref divisors) => (divisors[pair].into(), 1.0),
             };
             (plain + (plain / factor - plain) * slowed_share.clamp(0.0, 1.0)) as f32
         };
         let scale = if let Scaling::Yarn(yarn) = self.scaling { yarn.attention_factor as f32 } else { 1.0 };
-        Rotary { frequencies: (0..self.width / 2).map(frequency).collect(), scale }
+        Rotary { frequencies: (0..self.pairs()).map(frequency).collect(), scale }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, ensure};
 use llguidance::toktrie::TokTrie;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -46,6 +46,7 @@ impl Tokenizer {
 
     pub fn from_json(json: &[u8]) -> Result<Self> {
         let spellings = serde_json::to_value(serde_json::from_slice::<Spellings>(json)?)?;
+        check_byte_tokens(&spellings)?;
         let marked = llguidance::token_bytes_from_tokenizer_json(&spellings)?;
         drop(spellings);
         let (bytes, is_special): (Vec<Box<[u8]>>, _) = (marked.into_iter())
@@ -157,4 +158,17 @@ impl Tokenizer {
     pub fn missing(&self) -> &[u32] {
         &self.missing
     }
+}
+
+/// With byte fallback, llguidance panics on a token that starts like `<0x41>` and is not one.
+fn check_byte_tokens(spellings: &Value) -> Result<()> {
+    let mut decoders = spellings["decoder"]["decoders"].as_array().into_iter().flatten();
+    let vocabulary =
+        spellings["model"]["vocab"].as_object().filter(|_| decoders.any(|one| one["type"] == "ByteFallback"));
+    for token in vocabulary.into_iter().flat_map(|tokens| tokens.keys()) {
+        let is_byte =
+            |rest: &str| matches!(rest.as_bytes(), [a, b, b'>'] if a.is_ascii_hexdigit() && b.is_ascii_hexdigit());
+        ensure!(token.strip_prefix("<0x").is_none_or(is_byte), "the token {token:?} is no byte");
+    }
+    Ok(())
 }

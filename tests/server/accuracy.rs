@@ -6,12 +6,7 @@ use crate::support::*;
 
 /// The mean error of the prompt's logprobs, in units of transformers' own error in bf16.
 fn relative_error(server: &Server, expected: &Value) -> f64 {
-    let choice = server.choice(&json!({ "prompt": expected["prompt"], "echo": true, "logprobs": 0, "max_tokens": 0 }));
-    let (ours, theirs) =
-        (numbers(&list(&choice["logprobs"]["token_logprobs"])[1..].into()), numbers(&expected["logprobs"]));
-    assert_eq!(ours.len(), theirs.len());
-    let total: f64 = ours.iter().zip(&theirs).map(|(ours, theirs)| (ours - theirs).abs()).sum();
-    total / ours.len() as f64 / expected["mean_bf16_error"].as_f64().unwrap()
+    server.mean_logprob_error(expected) / expected["mean_bf16_error"].as_f64().unwrap()
 }
 
 #[test]

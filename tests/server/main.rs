@@ -12,11 +12,14 @@ mod connections;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod generate;
+mod gguf;
 mod grammars;
 mod life_cycle;
 mod limits;
 mod masks;
+mod model_sources;
 mod monitoring;
+mod quantized;
 mod recording;
 mod recurrent;
 mod reproducibility;

@@ -1,5 +1,7 @@
 //! A request and its seed fix every bit, whatever else the server does.
 
+use std::path::Path;
+
 use sconce::internals::{Capacity, Checkpoint, DeviceChoice, Hardware, LoadChoice, Plan, Query};
 use serde_json::{Value, json};
 
@@ -30,9 +32,9 @@ fn together(server: &Server, requests: &[Value]) -> Vec<Value> {
 }
 
 /// Returns the answers.
-fn assert_reproducible(family: &str, isa: &str, quantize: &str, extra: &Value) -> Vec<Value> {
+fn assert_reproducible(model: &Path, isa: &str, quantize: &str, extra: &Value) -> Vec<Value> {
     let start = |flags: &[&str]| {
-        let mut command = sconce("serve", fixture(family), &[flags, &["--quantize", quantize]].concat());
+        let mut command = sconce("serve", model, &[flags, &["--quantize", quantize]].concat());
         command.env("SCONCE_ISA", isa);
         Server::spawn(command)
     };
@@ -52,7 +54,7 @@ fn assert_reproducible(family: &str, isa: &str, quantize: &str, extra: &Value) -
     assert!(together(&cramped, &requests) == expected, "when preempted");
     cramped.await_log("preempted");
 
-    if family.starts_with("qwen3.5") {
+    if warm.log().contains("recurrent states") {
         let few_states = start(&["--state-cache-mib", "1", "--max-num-seqs", "100"]);
         assert!(together(&few_states, &[&requests[..], &requests].concat())[..16] == expected, "with few states");
     }
@@ -70,36 +72,50 @@ fn assert_reproducible(family: &str, isa: &str, quantize: &str, extra: &Value) -
     expected
 }
 
-fn assert_sixteen_repeat(family: &str, isa: &str, quantize: &str) {
-    let answers = assert_reproducible(family, isa, quantize, &json!({}));
+fn assert_sixteen_repeat(model: &Path, isa: &str, quantize: &str) {
+    let answers = assert_reproducible(model, isa, quantize, &json!({}));
     assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == OUTPUT));
     assert_ne!(answers[15][0]["token_ids"], answers[15][1]["token_ids"]);
 }
 
 #[test]
 fn sixteen_requests_repeat_under_any_load() {
-    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat("qwen3", isa, "none"));
+    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat(&fixture("qwen3"), isa, "none"));
     // A GPU's tuned kernels do not take these head sizes.
     for family in ["qwen2", "llama-biased"].into_iter().filter(|_| device() == "cpu") {
-        assert_sixteen_repeat(family, "", "none");
+        assert_sixteen_repeat(&fixture(family), "", "none");
     }
 }
 
 #[test]
 fn they_repeat_on_a_recurrent_model() {
-    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat("qwen3.5", isa, "none"));
+    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat(&fixture("qwen3.5"), isa, "none"));
 }
 
 #[test]
 fn they_repeat_in_q8_0() {
-    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat("qwen3", isa, "q8_0"));
+    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat(&fixture("qwen3"), isa, "q8_0"));
+}
+
+#[test]
+fn they_repeat_in_every_type_of_gguf() {
+    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat(&fixture("gguf/mixed.gguf"), isa, "none"));
+    assert_sixteen_repeat(&fixture("gguf/recurrent.gguf"), "", "none");
+    if device() == "cpu" {
+        assert_sixteen_repeat(&fixture("gguf/llama.gguf"), "", "none");
+    }
+}
+
+#[test]
+fn they_repeat_in_every_format_of_safetensors() {
+    QUANTIZED.iter().for_each(|name| assert_sixteen_repeat(copy_quantized(name).path(), "", "none"));
 }
 
 #[test]
 fn they_repeat_with_every_stage_on() {
     let stages = every_stage();
-    assert_reproducible("qwen3", "", "none", &stages);
-    assert_reproducible("qwen3", "", "none", &with(&stages, json!({ "guided_regex": "([a-z]{1,6}[ ,])+" })));
+    assert_reproducible(&fixture("qwen3"), "", "none", &stages);
+    assert_reproducible(&fixture("qwen3"), "", "none", &with(&stages, json!({ "guided_regex": "([a-z]{1,6}[ ,])+" })));
 }
 
 #[test]

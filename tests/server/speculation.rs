@@ -118,11 +118,18 @@ fn thinking_and_stops_may_end_among_accepted_drafts() {
 
 #[test]
 fn the_mtp_head_matches_an_implementation_in_pytorch() {
-    let expected = read_json(fixture("qwen3.5/expected.json"));
+    assert_mtp_matches("qwen3.5", "qwen3.5/expected.json", 0.03);
+    assert_mtp_matches("gguf/qwen3.5.gguf", "qwen3.5/expected.json", 0.03);
+    // Here the activations are quantised too.
+    assert_mtp_matches("gguf/recurrent.gguf", "gguf/recurrent.json", 0.25);
+}
+
+fn assert_mtp_matches(model: &str, expected: &str, narrow_tolerance: f64) {
+    let expected = read_json(fixture(expected));
     let prompt: Vec<u32> = serde_json::from_value(expected["prompt"].clone()).unwrap();
-    let checkpoint = Checkpoint::open(fixture("qwen3.5").to_str().unwrap()).unwrap();
+    let checkpoint = Checkpoint::open(fixture(model).to_str().unwrap()).unwrap();
     let hardware = Hardware::open(device().parse().unwrap(), Some(2)).unwrap();
-    for (dtype, tolerance) in [(DTypeChoice::F32, 1e-3), (DTypeChoice::F16, 0.03)] {
+    for (dtype, tolerance) in [(DTypeChoice::F32, 1e-3), (DTypeChoice::F16, narrow_tolerance)] {
         let choice = LoadChoice { dtype, ..LoadChoice::default() };
         let (mut model, _) = hardware.load(&checkpoint.config, checkpoint.parts(true).unwrap(), choice).unwrap();
         model.allocate_cache(Capacity { pages: 10, states: 1, tokens: 300, sequences: 1, context: 320 }).unwrap();

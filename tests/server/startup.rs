@@ -28,7 +28,7 @@ fn a_config_feature_that_is_missing_is_refused_by_name() {
         (json!({ "model_type": "mamba" }), "mamba"),
         (json!({ "model_type": "qwen3_5_moe" }), "mixture of experts"),
         (json!({ "architectures": ["Qwen2ForSequenceClassification"] }), "Classification"),
-        (json!({ "quantization_config": { "quant_method": "fp8" } }), "quantization_config"),
+        (json!({ "quantization_config": { "quant_method": "hqq" } }), "hqq"),
         (json!({ "use_sliding_window": true }), "use_sliding_window"),
         (json!({ "layer_types": ["full_attention", "sliding_attention"] }), "sliding_attention"),
         (json!({ "hidden_act": "gelu" }), "hidden_act"),

@@ -9,7 +9,7 @@ use bytemuck::Zeroable;
 use super::memory::Lines;
 use super::pool::Pool;
 use super::simd::{
-    Dot, Format, IntegerKernel, Integers, Isa, Kernel, LANES, Line, Target, Vector, prefetch, prefetch_soon,
+    Dot, Format, IntegerKernel, Integers, Isa, Kernel, LANES, Line, Target, Vector, Words, prefetch, prefetch_soon,
 };
 
 const ROUNDS: usize = 7;
@@ -32,32 +32,35 @@ pub fn arithmetic(isa: Isa, pool: &Pool) -> f64 {
     (pool.threads() * target.run(Multiply(1)).0 * STEPS) as f64 / seconds
 }
 
-/// The same for bytes.
-pub fn integer_arithmetic(isa: Isa, pool: &Pool) -> f64 {
+/// The same for integers. Weights of 6 bits or fewer are small.
+pub fn integer_arithmetic<const IS_SMALL: bool>(isa: Isa, pool: &Pool) -> f64 {
     const PRODUCTS: usize = 60_000_000;
-    let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(MultiplyBytes(PRODUCTS))));
+    let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(MultiplyBytes::<IS_SMALL>(PRODUCTS))));
     (pool.threads() * PRODUCTS * LANES * 8) as f64 / seconds
 }
 
-struct MultiplyBytes(usize);
+struct MultiplyBytes<const IS_SMALL: bool>(usize);
 
-impl MultiplyBytes {
+impl<const IS_SMALL: bool> MultiplyBytes<IS_SMALL> {
     #[inline(always)]
     fn with_sums<I: Integers, const SUMS: usize>(self) {
-        let (weights, mut sums) = (I::load(&black_box(Line::zeroed())), [I::start(0); SUMS]);
+        let (weights, mut sums) = (Words::load(&black_box(Line::zeroed())), [I::start(0); SUMS]);
+        let prepared = I::prepare(weights);
         let activations = black_box([1; 32]);
         for step in 0..self.0 / SUMS {
             for at in 0..SUMS {
-                sums[at] = I::add(sums[at], weights, activations[step % 8 + at]);
+                let four = activations[step % 8 + at];
+                sums[at] =
+                    if IS_SMALL { I::add_small(sums[at], weights, four) } else { I::add(sums[at], prepared, four) };
             }
         }
         for sum in sums {
-            black_box(I::widen(sum).lanes());
+            black_box(sum.line());
         }
     }
 }
 
-impl IntegerKernel for MultiplyBytes {
+impl<const IS_SMALL: bool> IntegerKernel for MultiplyBytes<IS_SMALL> {
     /// Takes enough sums to hide an instruction's latency, and no more than the registers hold.
     #[inline(always)]
     fn run<I: Integers>(self) {

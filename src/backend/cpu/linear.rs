@@ -1,76 +1,83 @@
-//! Linear layers over packed weights.
+//! Linear layers: puts the input into the form that each run of a matrix reads, and shares out the run's blocks.
 
-use std::ops::Range;
-
-use bytemuck::Zeroable;
-
-use super::lookahead::Lookahead;
-use super::matrix::{Matrix, Packing};
+use super::floats;
+use super::matrix::{Matrix, Run};
 use super::memory::{Disjoint, Rows};
+use super::packing::Packing;
 use super::pool::Pool;
-use super::quantized::{self, Activations, Quantize};
-use super::simd::{Dot, Kernel, LANES, Lanes, Line, Target};
-use super::sweep::{Finish, Sink, Sweep, Tiles};
-use super::tile::{Product, Strided, TILE_PANELS, TILE_ROWS, pairs};
-use crate::backend::q8;
+use super::quantized::{self, QuantizedInput};
+use super::simd::{Dot, Isa, Kernel, LANES, Lanes, Target};
+use super::sink::Sink;
+use super::sweep::Sweep;
+use crate::backend::encoding::Values;
 
 /// Rows for one task of a row-by-row operation. Fewer are not worth waking a worker.
 pub const ROWS_PER_TASK: usize = 16;
 
-pub struct Linear<'a> {
-    pub input: &'a Rows,
-    pub matrix: &'a Matrix,
-    pub finish: Finish,
-}
-
 /// The input of a linear layer, in the forms that are multiplied.
 #[derive(Default)]
 pub struct Scratch {
+    reordered: Rows,
     rounded: Rows,
-    quantized: Vec<Activations>,
+    quantized: QuantizedInput,
 }
 
-impl Linear<'_> {
-    pub fn run(&self, target: Target, pool: &Pool, scratch: &mut Scratch, output: &mut Rows) {
-        let Self { input, matrix, finish } = *self;
-        assert_eq!(input.width(), matrix.inputs);
-        output.reshape(input.count(), matrix.outputs);
-        let stride = output.stride();
-        let output = &Disjoint::new(output.vectors_mut());
-        let sweep = |index| {
-            let ((block, bias), sink) = (matrix.block(index), Sink { block: index, finish, output, stride });
-            Sweep { rows: input.count(), block, depth: matrix.depth(), bias, sink }
-        };
-        if matrix.packing == Packing::Q8 {
-            let input = self.quantize(target, pool, &mut scratch.quantized);
-            pool.run(matrix.blocks(), |block| target.isa.run_integers(quantized::Block { input, sweep: sweep(block) }));
-        } else {
-            let input =
-                if target.run(RoundsActivations) { self.round(target, pool, &mut scratch.rounded) } else { input };
-            pool.run(matrix.blocks(), |block| target.run(Block { input, sweep: sweep(block) }));
+pub fn multiply(isa: Isa, pool: &Pool, scratch: &mut Scratch, input: &Rows, matrix: &Matrix, output: &mut Rows) {
+    assert_eq!(input.width(), matrix.inputs);
+    let (ref output, stride) = output.share(input.count(), matrix.outputs);
+    let Scratch { reordered, rounded, quantized } = scratch;
+    for runs in matrix.runs.chunk_by(|a, b| a.input_order == b.input_order) {
+        let input = runs[0].input_order.as_ref().map_or(input, |order| reorder(pool, input, order, reordered));
+        let mut is_quantized = false;
+        for run in runs {
+            let sweep = |block| sweep(run, block, input.count(), output, stride);
+            let blocks = run.blocks();
+            match &run.packing {
+                &Packing::Half(format) => {
+                    let target = Target { isa, format };
+                    let input = if target.run(RoundsActivations) { round(target, pool, input, rounded) } else { input };
+                    pool.run(blocks, |block| target.run(floats::Block::<false> { input, sweep: sweep(block) }));
+                }
+                Packing::F32 => pool.run(blocks, |block| isa.run(floats::Block::<true> { input, sweep: sweep(block) })),
+                Packing::Quantized(layout) if layout.scheme.values == Values::E4M3 => {
+                    pool.run(blocks, |block| quantized::multiply_fp8(isa, layout, input, sweep(block)));
+                }
+                Packing::Quantized(layout) => {
+                    quantized.fill(isa, pool, input, layout, std::mem::replace(&mut is_quantized, true));
+                    pool.run(blocks, |block| quantized::multiply(isa, layout, quantized, sweep(block)));
+                }
+            }
         }
     }
+}
 
-    fn round<'a>(&self, target: Target, pool: &Pool, rounded: &'a mut Rows) -> &'a Rows {
-        let input = self.input;
-        rounded.reshape(input.count(), input.width().next_multiple_of(LANES) / 2);
-        let stride = rounded.stride();
-        pool.for_each_chunk(rounded.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
-            target.run(Round { input, first_row: task * ROWS_PER_TASK, output, stride });
-        });
-        rounded
-    }
+fn sweep<'a>(run: &'a Run, block: usize, rows: usize, output: &'a Disjoint<'a, f32>, stride: usize) -> Sweep<'a> {
+    let start = run.outputs.start + block * run.finish.block_outputs();
+    let columns = start..run.outputs.end.min(start + run.finish.block_outputs());
+    let (block, bias) = run.block(block);
+    Sweep { rows, block, bias, sink: Sink { columns, finish: run.finish, output, stride } }
+}
 
-    fn quantize<'a>(&self, target: Target, pool: &Pool, all: &'a mut Vec<Activations>) -> &'a [Activations] {
-        let (input, blocks) = (self.input, self.input.width().div_ceil(q8::BLOCK));
-        all.resize(all.len().max(input.count() * blocks), Activations::zeroed());
-        let used = &mut all[..input.count() * blocks];
-        // Half as many rows, since this is more work for each.
-        pool.for_each_chunk(used, ROWS_PER_TASK / 2 * blocks, |task, output| {
-            target.isa.run(Quantize { input, first_row: task * ROWS_PER_TASK / 2, output });
-        });
-        used
-    }
+fn reorder<'a>(pool: &Pool, input: &Rows, order: &[u32], reordered: &'a mut Rows) -> &'a Rows {
+    reordered.reshape(input.count(), input.width());
+    let stride = reordered.stride();
+    pool.for_each_chunk(reordered.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
+        for (output, row) in output.chunks_mut(stride).zip(task * ROWS_PER_TASK..) {
+            let ((output, padding), row) = (output.as_flattened_mut().split_at_mut(order.len()), input.row(row));
+            output.iter_mut().zip(order).for_each(|(output, &at)| *output = row[at as usize]);
+            padding.fill(0.0);
+        }
+    });
+    reordered
+}
+
+fn round<'a>(target: Target, pool: &Pool, input: &Rows, rounded: &'a mut Rows) -> &'a Rows {
+    rounded.reshape(input.count(), input.width().next_multiple_of(LANES) / 2);
+    let stride = rounded.stride();
+    pool.for_each_chunk(rounded.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
+        target.run(Round { input, first_row: task * ROWS_PER_TASK, output, stride });
+    });
+    rounded
 }
 
 struct RoundsActivations;
@@ -101,49 +108,5 @@ impl Kernel for Round<'_> {
                 D::to_pairs(values, pairs);
             }
         }
-    }
-}
-
-/// All rows times one block of 16-bit panels.
-struct Block<'a> {
-    input: &'a Rows,
-    sweep: Sweep<'a>,
-}
-
-impl Kernel for Block<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<D: Dot>(self) {
-        let weights = Strided { data: self.sweep.block, stride: self.sweep.depth };
-        self.sweep.run(Operands::<D> { activations: pairs::<D>(self.input), weights });
-    }
-}
-
-struct Operands<'a, D: Dot> {
-    activations: Strided<'a, D::Pair>,
-    weights: Strided<'a, Line>,
-}
-
-impl<D: Dot> Tiles for Operands<'_, D> {
-    type Vector = D::Vector;
-    const ROWS: usize = TILE_ROWS;
-
-    #[inline(always)]
-    fn add(
-        &self,
-        rows: Range<usize>,
-        lines: Range<usize>,
-        sums: &mut [[Lanes; TILE_PANELS]],
-        lookahead: &mut impl Lookahead,
-    ) {
-        let product = Product::<D> {
-            activations: self.activations.from(rows.start, lines.start),
-            rows: rows.len(),
-            weights: self.weights.from(0, lines.start),
-            panels: TILE_PANELS,
-            depth: lines.len(),
-        };
-        product.add_to(sums.as_flattened_mut(), TILE_PANELS, lookahead);
     }
 }

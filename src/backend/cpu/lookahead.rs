@@ -2,52 +2,86 @@
 //! overlap. They change no result.
 //!
 //! An Intel core reaches its full bandwidth only with several ascending runs at once, each in a 4 kB page of its own.
-
-use std::ops::Range;
+//! An AMD core does best with one.
 
 use super::simd::{Line, prefetch, prefetch_run, prefetch_soon};
+use super::tile::TILE_PANELS;
 
 const LINE: usize = size_of::<Line>();
 
+/// How far ahead each panel is fetched while a few rows stream through it.
+pub const AHEAD_BYTES: usize = 2048;
+
 pub trait Lookahead {
-    /// A tile starts, which reads so many lines, the first of them at `_first`.
+    /// A tile starts, which reads so many lines of the panels from `_panel` on.
     #[inline(always)]
-    fn begin(&mut self, _first: *const Line, _lines: usize) {}
+    fn begin(&mut self, _panel: usize, _lines: usize) {}
 
     /// The tile reads one line of each of its `P` panels.
     fn step<const P: usize>(&mut self);
 }
 
-/// For a *chunk*, the same depths of each panel, that is read in a few passes. Spreads the next chunk over them.
-pub struct NextChunk {
-    /// From a tile's first line to the first that it fetches, in bytes.
-    distance: usize,
-    /// How far the first panel has come.
+/// For a *chunk*, the same depths of each panel, that is read in a few passes. Spreads a later chunk over them.
+pub struct LaterChunk {
+    /// Where this pass starts to fetch the first panel.
+    start: *const u8,
     address: *const u8,
     panel_bytes: usize,
     bytes_per_line: usize,
 }
 
-impl NextChunk {
-    /// Panels have `depth` lines. The last chunk is followed by the first of the next block, `block_lines` further on.
+impl LaterChunk {
+    /// `start` is in the first of the panels.
     #[inline(always)]
-    pub fn new(chunk: Range<usize>, depth: usize, block_lines: usize, pass: usize, passes: usize) -> Self {
-        let (next, bytes_per_line) = (if chunk.end < depth { chunk.end } else { block_lines }, LINE.div_ceil(passes));
-        let distance = (next - chunk.start) * LINE + pass * chunk.len() * bytes_per_line;
-        Self { distance, address: std::ptr::null(), panel_bytes: depth * LINE, bytes_per_line }
+    pub fn new(start: *const u8, panel_bytes: usize, bytes_per_line: usize) -> Self {
+        Self { start, address: start, panel_bytes, bytes_per_line }
     }
 }
 
-impl Lookahead for NextChunk {
+impl Lookahead for LaterChunk {
     #[inline(always)]
-    fn begin(&mut self, first: *const Line, _: usize) {
-        self.address = first.cast::<u8>().wrapping_add(self.distance);
+    fn begin(&mut self, panel: usize, _: usize) {
+        self.address = self.start.wrapping_add(panel * self.panel_bytes);
     }
 
     #[inline(always)]
     fn step<const P: usize>(&mut self) {
         (0..P).for_each(|panel| prefetch_soon(self.address.wrapping_add(panel * self.panel_bytes)));
         self.address = self.address.wrapping_add(self.bytes_per_line);
+    }
+}
+
+/// For a block that one row reads, one panel at a time or all four side by side. Each step fetches its share of one.
+pub struct PanelsInTurn {
+    block: *const u8,
+    streams: usize,
+    stream_bytes: usize,
+    step_bytes: usize,
+    /// How far into a stream the fetching has come. Past its end comes the same stream of the next block.
+    offset: usize,
+    turn: usize,
+}
+
+impl PanelsInTurn {
+    /// A panel is read in so many `steps`.
+    #[inline(always)]
+    pub fn new(block: &[Line], steps: usize, streams: usize) -> Self {
+        let (stream_bytes, step_bytes) = (size_of_val(block) / streams, size_of_val(block) / (TILE_PANELS * steps));
+        let offset = AHEAD_BYTES.min(stream_bytes);
+        Self { block: block.as_ptr().cast(), streams, stream_bytes, step_bytes, offset, turn: 0 }
+    }
+
+    /// A step reads at most so many lines.
+    #[inline(always)]
+    pub fn step(&mut self, lines: usize) {
+        let mut address = self.block.wrapping_add(self.offset);
+        if self.streams > 1 {
+            let stream = self.turn + if self.offset < self.stream_bytes { 0 } else { self.streams - 1 };
+            address = address.wrapping_add(stream * self.stream_bytes);
+            self.turn = (self.turn + 1) % TILE_PANELS;
+        }
+        self.offset += if self.turn == 0 { self.step_bytes } else { 0 };
+        (0..lines).for_each(|line| prefetch_soon(address.wrapping_add(line * LINE)));
     }
 }
 
@@ -107,7 +141,7 @@ pub struct Bursts<const RUNS: usize>(pub Scattered<RUNS>);
 
 impl<const RUNS: usize> Lookahead for Bursts<RUNS> {
     #[inline(always)]
-    fn begin(&mut self, _: *const Line, lines: usize) {
+    fn begin(&mut self, _: usize, lines: usize) {
         let Scattered { addresses, count, turn, bytes_per_line } = &mut self.0;
         let (address, bytes) = (&mut addresses[*turn % RUNS], lines * *bytes_per_line);
         prefetch_run(*address, bytes);

@@ -1,29 +1,62 @@
 //! Weight matrices, packed into panels as they load.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::memory::Lines;
+use super::memory::{Arena, Lines};
+use super::packing::Packing;
 use super::pool::Pool;
-use super::quantized::{self, GROUP_LINES, QUADS};
-use super::simd::{Format, Isa, LANES, Lanes, Line};
+use super::simd::{LANES, Lanes, Line};
+use super::sink::Finish;
 use super::tile::TILE_PANELS;
-use crate::backend::{StoredLinear, q8};
+use crate::backend::StoredLinear;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Packing {
-    Narrow(Format),
-    Q8,
+pub struct Matrix {
+    pub runs: Vec<Run>,
+    pub inputs: usize,
+    pub outputs: usize,
 }
 
-impl Packing {
-    fn block_lines(self, inputs: usize) -> usize {
-        match self {
-            Self::Narrow(_) => TILE_PANELS * inputs.div_ceil(2),
-            Self::Q8 => GROUP_LINES * inputs.div_ceil(q8::BLOCK),
+impl Matrix {
+    /// Packs the outputs of `parts` one after the other.
+    pub fn concatenate(parts: &[StoredLinear], pool: &Pool, arena: &mut Arena) -> Result<Self> {
+        let mut matrix = Self { runs: Vec::new(), inputs: parts[0].weight.columns(), outputs: 0 };
+        for parts in parts.chunk_by(can_share_a_run) {
+            let run = Run::new(parts, matrix.outputs, Finish::Store, pool, arena)?;
+            matrix.outputs = run.outputs.end;
+            matrix.runs.push(run);
+        }
+        Ok(matrix)
+    }
+
+    /// Its product is `silu(gate) * up`.
+    pub fn gated(gate: &StoredLinear, up: &StoredLinear, pool: &Pool, arena: &mut Arena) -> Result<Self> {
+        let parts = [gate.clone(), up.clone()];
+        let runs = if can_share_a_run(gate, up) {
+            vec![Run::new(&parts, 0, Finish::Gate, pool, arena)?]
+        } else {
+            vec![
+                Run::new(&parts[..1], 0, Finish::Store, pool, arena)?,
+                Run::new(&parts[1..], 0, Finish::GateStored, pool, arena)?,
+            ]
+        };
+        Ok(Self { runs, inputs: gate.weight.columns(), outputs: gate.weight.rows() })
+    }
+
+    /// Unpacks the weights of one output of a matrix with one part. This is how a tied embedding reads the head.
+    pub fn read_column(&self, column: usize, values: &mut [f32]) {
+        let Run { lines, packing, panel_lines, input_order, .. } = &self.runs[0];
+        packing.unpack(&lines[column / LANES * panel_lines..][..*panel_lines], column % LANES, values);
+        if let Some(order) = input_order {
+            order.iter().zip(Vec::from(&*values)).for_each(|(&input, value)| values[input as usize] = value);
         }
     }
+}
+
+fn can_share_a_run(a: &StoredLinear, b: &StoredLinear) -> bool {
+    a.weight.encoding() == b.weight.encoding() && a.weight.input_order() == b.weight.input_order()
 }
 
 /// Output columns of a stored layer that go side by side into a panel, from `lane` on.
@@ -33,56 +66,68 @@ struct Source<'a> {
     lane: usize,
 }
 
-/// Panels of 16 output columns, padded with zeros to whole blocks of [`TILE_PANELS`].
-pub struct Matrix {
+fn panels_in_order(parts: &[StoredLinear]) -> Vec<Vec<Source<'_>>> {
+    let (mut panels, mut packed) = (Vec::<Vec<Source>>::new(), 0);
+    for layer in parts {
+        let mut column = 0;
+        while column < layer.weight.rows() {
+            let lane = packed % LANES;
+            let count = (LANES - lane).min(layer.weight.rows() - column);
+            panels.resize_with(packed / LANES + 1, Vec::new);
+            panels[packed / LANES].push(Source { layer, columns: column..column + count, lane });
+            column += count;
+            packed += count;
+        }
+    }
+    panels
+}
+
+/// A panel of each part in turn, so that one tile holds both factors of a gated output.
+fn panels_in_turn(parts: &[StoredLinear]) -> Vec<Vec<Source<'_>>> {
+    let outputs = parts[0].weight.rows();
+    let panel = |layer, start: usize| vec![Source { layer, columns: start..outputs.min(start + LANES), lane: 0 }];
+    (0..outputs).step_by(LANES).flat_map(|start| parts.iter().map(move |layer| panel(layer, start))).collect()
+}
+
+/// Outputs that have one encoding, as panels of 16 columns, padded with zeros to whole blocks of [`TILE_PANELS`].
+pub struct Run {
     lines: Lines,
+    panel_lines: usize,
     /// One vector for each panel, or none at all.
     bias: Vec<Lanes>,
     pub packing: Packing,
-    pub inputs: usize,
-    pub outputs: usize,
+    /// Depth `d` multiplies input `input_order[d]`.
+    pub input_order: Option<Arc<[u32]>>,
+    pub outputs: Range<usize>,
+    pub finish: Finish,
 }
 
-impl Matrix {
-    /// Packs the outputs of `parts` one after the other.
-    pub fn concatenate(parts: &[StoredLinear], packing: Packing, pool: &Pool) -> Result<Self> {
-        let outputs = parts.iter().map(|part| part.weight.rows()).sum::<usize>();
-        let mut panels: Vec<Vec<Source>> = (0..outputs.div_ceil(LANES)).map(|_| Vec::new()).collect();
-        let mut packed = 0;
-        for layer in parts {
-            let mut column = 0;
-            while column < layer.weight.rows() {
-                let lane = packed % LANES;
-                let count = (LANES - lane).min(layer.weight.rows() - column);
-                panels[packed / LANES].push(Source { layer, columns: column..column + count, lane });
-                column += count;
-                packed += count;
-            }
-        }
-        Self::pack(&panels, outputs, packing, pool)
-    }
+impl Run {
+    fn new(
+        parts: &[StoredLinear],
+        first_output: usize,
+        finish: Finish,
+        pool: &Pool,
+        arena: &mut Arena,
+    ) -> Result<Self> {
+        let buffered = |part: &StoredLinear| Ok(StoredLinear { weight: part.weight.buffered()?, ..part.clone() });
+        let parts = parts.iter().map(buffered).collect::<Result<Vec<_>>>()?;
+        let (first, rows) = (&parts[0].weight, parts.iter().map(|part| part.weight.rows()).sum());
+        let (panels, outputs) = if finish == Finish::Gate {
+            (panels_in_turn(&parts), first.rows())
+        } else {
+            (panels_in_order(&parts), rows)
+        };
 
-    /// Packs panels of `gate` and `up` in turn, so that one tile holds both factors of an output.
-    pub fn interleave(gate: &StoredLinear, up: &StoredLinear, packing: Packing, pool: &Pool) -> Result<Self> {
-        let outputs = gate.weight.rows();
-        let panels: Vec<_> = (0..outputs)
-            .step_by(LANES)
-            .flat_map(|start| {
-                [gate, up].map(|layer| vec![Source { layer, columns: start..outputs.min(start + LANES), lane: 0 }])
+        let packing = Packing::new(first.encoding());
+        let (panel_lines, padded_panels) =
+            (packing.panel_lines(first.columns()), panels.len().next_multiple_of(TILE_PANELS));
+        let mut lines = arena.zeroed(padded_panels * panel_lines)?;
+        let work = lines.chunks_mut(panel_lines).zip(&panels).collect();
+        let packed = pool.map(work, |(panel, sources): (&mut [Line], &Vec<Source>)| {
+            sources.iter().try_for_each(|Source { layer, columns, lane }| {
+                packing.pack(&layer.weight.slice(columns.clone()), panel, *lane)
             })
-            .collect();
-        Self::pack(&panels, outputs, packing, pool)
-    }
-
-    fn pack(panels: &[Vec<Source>], outputs: usize, packing: Packing, pool: &Pool) -> Result<Self> {
-        let inputs = panels[0][0].layer.weight.columns();
-        let (length, padded_panels) = (packing.block_lines(inputs), panels.len().next_multiple_of(TILE_PANELS));
-        let mut lines = Lines::zeroed(padded_panels / TILE_PANELS * length)?;
-        let work = lines.chunks_mut(length).zip(panels.chunks(TILE_PANELS)).collect();
-        let packed = pool.map(work, |(block, panels): (&mut [Line], &[Vec<Source>])| {
-            let mut sources =
-                panels.iter().enumerate().flat_map(|(panel, own)| own.iter().map(move |source| (panel, source)));
-            sources.try_for_each(|(panel, source)| source.pack(block, panel, packing))
         });
         packed.into_iter().collect::<Result<()>>()?;
 
@@ -96,66 +141,18 @@ impl Matrix {
                 }
             }
         }
-        Ok(Self { lines, bias, packing, inputs, outputs })
-    }
-
-    /// The lines in a panel.
-    pub fn depth(&self) -> usize {
-        match self.packing {
-            Packing::Narrow(_) => self.inputs.div_ceil(2),
-            Packing::Q8 => QUADS * self.inputs.div_ceil(q8::BLOCK),
-        }
+        let (input_order, outputs) = (first.input_order().cloned(), first_output..first_output + outputs);
+        Ok(Self { lines, panel_lines, bias, packing, input_order, outputs, finish })
     }
 
     pub fn blocks(&self) -> usize {
-        self.lines.len() / self.packing.block_lines(self.inputs)
+        self.lines.len() / (TILE_PANELS * self.panel_lines)
     }
 
     /// A block's panels and their bias.
     pub fn block(&self, block: usize) -> (&[Line], [Lanes; TILE_PANELS]) {
-        let length = self.packing.block_lines(self.inputs);
+        let length = TILE_PANELS * self.panel_lines;
         let bias = self.bias.as_chunks().0.get(block).copied().unwrap_or_default();
         (&self.lines[block * length..][..length], bias)
-    }
-
-    /// Unpacks the weights of one output. This is how a tied embedding reads the head.
-    pub fn read_column(&self, column: usize, values: &mut [f32]) {
-        let Packing::Narrow(format) = self.packing else {
-            return quantized::unpack(
-                self.block(column / (TILE_PANELS * LANES)).0,
-                column % (TILE_PANELS * LANES),
-                values,
-            );
-        };
-        let panel = &self.lines[column / LANES * self.depth()..][..self.depth()];
-        for (input, value) in values.iter_mut().enumerate() {
-            *value = format.widen(panel[input / 2].0[format.place(column % LANES, input)]);
-        }
-    }
-}
-
-impl Source<'_> {
-    fn pack(&self, block: &mut [Line], panel: usize, packing: Packing) -> Result<()> {
-        let (weight, inputs) = (&self.layer.weight, self.layer.weight.columns());
-        let Packing::Narrow(format) = packing else {
-            // Each value is rounded by itself, so the instruction set makes no difference.
-            let (isa, values) = (Isa::best(), weight.slice(self.columns.clone()).values()?);
-            for (weights, column) in values.chunks(inputs).zip(panel * LANES + self.lane..) {
-                isa.run(quantized::Pack { block, column, weights });
-            }
-            return Ok(());
-        };
-        let panel = &mut block[panel * inputs.div_ceil(2)..];
-        for (column, lane) in weight.read_bits(self.columns.clone(), format)?.chunks(inputs).zip(self.lane..) {
-            let (first, second) = (format.place(lane, 0), format.place(lane, 1));
-            let (pairs, odd) = column.as_chunks::<2>();
-            for (line, pair) in panel.iter_mut().zip(pairs) {
-                (line.0[first], line.0[second]) = (pair[0], pair[1]);
-            }
-            if let [last] = odd {
-                panel[pairs.len()].0[first] = *last;
-            }
-        }
-        Ok(())
     }
 }

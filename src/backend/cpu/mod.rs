@@ -6,6 +6,7 @@
 mod attention;
 mod cache;
 mod delta;
+mod floats;
 #[cfg(feature = "internals")]
 pub mod limits;
 mod linear;
@@ -13,10 +14,12 @@ mod lookahead;
 mod matrix;
 mod memory;
 mod norm;
+mod packing;
 mod pool;
 mod quantized;
 pub mod reduce;
 mod simd;
+mod sink;
 mod sweep;
 #[cfg(test)]
 mod tests;
@@ -28,14 +31,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use attention::{Attention, Step};
 use cache::{Cache, Layout};
-use linear::Linear;
-use matrix::{Matrix, Packing};
-use memory::Rows;
+use matrix::Matrix;
+use memory::{Arena, Rows};
 use norm::Norm;
 pub use pool::Pool;
-pub use simd::{Format, Isa};
+pub use simd::{Dot, Format, Isa, Kernel, LANES, Lanes};
 use simd::{Line, Target};
-use sweep::Finish;
 
 use super::{
     AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, Plan, Query, Rotary, Row, Stored, StoredDelta,
@@ -45,25 +46,21 @@ use super::{
 pub struct Cpu {
     target: Target,
     pool: Arc<Pool>,
-    packing: Packing,
+    arena: RefCell<Arena>,
     scratch: RefCell<linear::Scratch>,
     logits: Rows,
 }
 
 impl Cpu {
+    /// `format` is that of the cache.
     pub fn new(isa: Isa, format: Format, pool: Arc<Pool>) -> Self {
         Self {
             target: Target { isa, format },
             pool,
-            packing: Packing::Narrow(format),
+            arena: RefCell::default(),
             scratch: RefCell::default(),
             logits: Rows::default(),
         }
-    }
-
-    fn multiply(&self, linear: Linear, output: &mut Rows) -> Result<()> {
-        linear.run(self.target, &self.pool, &mut self.scratch.borrow_mut(), output);
-        Ok(())
     }
 }
 
@@ -75,22 +72,18 @@ impl Backend for Cpu {
     type Step = Step;
     type Delta = delta::Weights;
     type States = delta::States;
+    const KEEPS_ENCODINGS: bool = true;
 
     fn variant(&self) -> String {
         self.target.isa.to_string()
     }
 
-    fn quantize_weights(&mut self) -> Result<()> {
-        self.packing = Packing::Q8;
-        Ok(())
-    }
-
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
-        Matrix::concatenate(parts, self.packing, &self.pool)
+        Matrix::concatenate(parts, &self.pool, &mut self.arena.borrow_mut())
     }
 
     fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Matrix> {
-        Matrix::interleave(gate, up, self.packing, &self.pool)
+        Matrix::gated(gate, up, &self.pool, &mut self.arena.borrow_mut())
     }
 
     fn load_head(&self, weight: &Stored) -> Result<Matrix> {
@@ -149,11 +142,13 @@ impl Backend for Cpu {
     }
 
     fn linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
-        self.multiply(Linear { input, matrix, finish: Finish::Store }, output)
+        linear::multiply(self.target.isa, &self.pool, &mut self.scratch.borrow_mut(), input, matrix, output);
+        Ok(())
     }
 
+    /// The matrix knows that it is gated.
     fn gated_linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
-        self.multiply(Linear { input, matrix, finish: Finish::Gate }, output)
+        self.linear(input, matrix, output)
     }
 
     fn attention(
@@ -190,8 +185,7 @@ impl Backend for Cpu {
     }
 
     fn head(&mut self, input: &Rows, matrix: &Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>> {
-        let linear = Linear { input, matrix, finish: Finish::Store };
-        linear.run(self.target, &self.pool, self.scratch.get_mut(), &mut self.logits);
+        linear::multiply(self.target.isa, &self.pool, self.scratch.get_mut(), input, matrix, &mut self.logits);
         Ok(queries.iter().map(|query| Row::new(self.logits.row(query.row), self.target.isa)).collect())
     }
 }

@@ -1,29 +1,39 @@
-//! The order in which tiles of rows go through a block of weights, for every weight format.
+//! The order in which tiles of rows go through a block of weights, for every encoding.
 
+use std::cell::Cell;
 use std::ops::Range;
 
-use super::lookahead::{Lookahead, NextBlock, NextChunk};
-use super::memory::Disjoint;
-use super::simd::{Lanes, Line, Vector, prefetch_run};
+use super::lookahead::{AHEAD_BYTES, LaterChunk, Lookahead, NextBlock};
+use super::simd::{Lanes, Line, Vector};
+use super::sink::Sink;
 use super::tile::{TILE_PANELS, TILE_ROWS, even_tiles};
 
 /// Up to so many tiles, the time goes into waiting for the weights.
 const FEW_TILES: usize = 4;
+const _: () = assert!(FEW_TILES + 2 >= TILE_ROWS, "more tiles than a few are full, give or take a row");
 /// Two chunks of four panels take half of a small first-level cache.
-const CHUNK_LINES: usize = 32;
+pub const CHUNK_LINES: usize = 32;
+/// A slab of four panels takes a quarter of a small second-level cache.
+const SLAB_LINES: usize = 16 * CHUNK_LINES;
 
-/// For each row, a vector for each panel. No vector spans two cache lines.
-#[repr(align(64))]
-struct Sums<const ROWS: usize>([[Lanes; TILE_PANELS]; ROWS]);
+thread_local! {
+    /// For each row, a line of sums for each panel.
+    static SUMS: Cell<Vec<[Line; TILE_PANELS]>> = Cell::default();
+}
 
-/// Multiplies the rows of an input by one block.
+/// Multiplies the rows of an input by one block. Depths are counted in the lines that a tile reads of a panel.
 pub trait Tiles {
     type Vector: Vector;
     /// The most rows in a tile.
     const ROWS: usize;
 
-    /// Adds the product of `rows` and these lines of each panel to `sums`.
-    fn add(
+    /// Unpacks what the next calls of [`Tiles::add`] share. The range starts with a chunk, and is no longer than a
+    /// slab.
+    #[inline(always)]
+    fn prepare(&mut self, _lines: Range<usize>) {}
+
+    /// Adds the product of `rows` and these lines of each panel to `sums`. A slab's tile lacks at most one row.
+    fn add<const IS_SLAB: bool>(
         &self,
         rows: Range<usize>,
         lines: Range<usize>,
@@ -34,100 +44,72 @@ pub trait Tiles {
 
 pub struct Sweep<'a> {
     pub rows: usize,
-    /// It starts with its panels.
+    /// Its panels, one after the other.
     pub block: &'a [Line],
-    /// The lines in a panel.
-    pub depth: usize,
     pub bias: [Lanes; TILE_PANELS],
     pub sink: Sink<'a>,
 }
 
 impl Sweep<'_> {
-    /// Either order adds a row's terms by depth, so the number of rows changes no bit.
+    /// A panel has `depth` lines once it is unpacked. Either order adds a row's terms by depth, so the number of rows
+    /// changes no bit.
     #[inline(always)]
-    pub fn run<T: Tiles>(self, tiles: T) {
-        if self.rows <= FEW_TILES * T::ROWS { self.chunk_by_chunk(tiles) } else { self.tile_by_tile(tiles) }
+    pub fn run<T: Tiles>(self, depth: usize, tiles: T) {
+        let mut lines = SUMS.take();
+        lines.resize(lines.len().max(self.rows), bytemuck::Zeroable::zeroed());
+        let sums = bytemuck::cast_slice_mut(&mut lines[..self.rows]);
+        if self.rows <= FEW_TILES * T::ROWS {
+            self.chunk_by_chunk(depth, tiles, sums);
+        } else {
+            self.slab_by_slab(depth, tiles, sums);
+        }
+        SUMS.set(lines);
     }
 
     /// The weights stream past once, and each chunk serves every tile from the first-level cache.
     #[inline(always)]
-    fn chunk_by_chunk<T: Tiles>(self, tiles: T) {
-        let (mut sums, passes) = (Sums([self.bias; FEW_TILES * TILE_ROWS]), self.rows.div_ceil(T::ROWS));
+    fn chunk_by_chunk<T: Tiles>(self, depth: usize, mut tiles: T, sums: &mut [[Lanes; TILE_PANELS]]) {
+        let (passes, panel_bytes) = (self.rows.div_ceil(T::ROWS), size_of_val(self.block) / TILE_PANELS);
+        let (chunk_bytes, bytes_per_line) = (panel_bytes * CHUNK_LINES / depth, panel_bytes.div_ceil(depth * passes));
+        let chunks = depth.div_ceil(CHUNK_LINES);
+        let ahead = AHEAD_BYTES.div_ceil(chunk_bytes).min(chunks);
+        sums.fill(self.bias);
         self.sink.prefetch(0..self.rows);
-        for start in (0..self.depth).step_by(CHUNK_LINES) {
-            let chunk = start..self.depth.min(start + CHUNK_LINES);
+        for (index, start) in (0..depth).step_by(CHUNK_LINES).enumerate() {
+            let chunk = start..depth.min(start + CHUNK_LINES);
+            tiles.prepare(chunk.clone());
+            // The last chunk is followed by the first of the next block.
+            let later = (index + ahead).checked_sub(chunks);
+            let later =
+                later.map_or((index + ahead) * chunk_bytes, |index| size_of_val(self.block) + index * chunk_bytes);
             for (pass, rows) in even_tiles(self.rows, T::ROWS).enumerate() {
-                let mut lookahead = NextChunk::new(chunk.clone(), self.depth, self.block.len(), pass, passes);
-                tiles.add(rows.clone(), chunk.clone(), &mut sums.0[rows], &mut lookahead);
+                let start = self.block.as_ptr().cast::<u8>().wrapping_add(later + pass * chunk.len() * bytes_per_line);
+                let mut lookahead = LaterChunk::new(start, panel_bytes, bytes_per_line);
+                tiles.add::<false>(rows.clone(), chunk.clone(), &mut sums[rows], &mut lookahead);
             }
         }
-        self.sink.store::<T::Vector>(0..self.rows, &sums.0);
+        self.sink.store::<T::Vector>(0..self.rows, sums);
     }
 
-    /// The block stays in the second-level cache, and a tile's sums in registers.
+    /// A slab stays in the second-level cache, while each tile goes through it with its sums in registers.
     #[inline(always)]
-    fn tile_by_tile<T: Tiles>(self, tiles: T) {
-        let mut lookahead = NextBlock::new(self.block, self.rows.div_ceil(T::ROWS) * TILE_PANELS * self.depth);
-        for rows in even_tiles(self.rows, T::ROWS) {
-            self.sink.prefetch(rows.clone());
-            let mut sums = Sums([self.bias; TILE_ROWS]);
-            tiles.add(rows.clone(), 0..self.depth, &mut sums.0, &mut lookahead);
-            self.sink.store::<T::Vector>(rows, &sums.0);
-        }
-    }
-}
-
-/// What becomes of a tile's sums.
-#[derive(Clone, Copy)]
-pub enum Finish {
-    Store,
-    /// Panels alternate between gate and up; store `silu(gate) * up`.
-    Gate,
-}
-
-/// The columns of the output that one block makes.
-pub struct Sink<'a> {
-    pub block: usize,
-    pub finish: Finish,
-    pub output: &'a Disjoint<'a, Lanes>,
-    pub stride: usize,
-}
-
-impl Sink<'_> {
-    #[inline(always)]
-    fn place(&self, row: usize) -> Range<usize> {
-        let width = match self.finish {
-            Finish::Store => TILE_PANELS,
-            Finish::Gate => TILE_PANELS / 2,
-        };
-        let start = row * self.stride + self.block * width;
-        start..start + width
-    }
-
-    /// A long prompt's output is far larger than the cache, so its lines are fetched while their sums are made.
-    #[inline(always)]
-    fn prefetch(&self, rows: Range<usize>) {
-        for place in rows.map(|row| self.place(row)) {
-            prefetch_run(self.output.address(place.start), place.len() * size_of::<Lanes>());
-        }
-    }
-
-    #[inline(always)]
-    fn store<V: Vector>(&self, rows: Range<usize>, sums: &[[Lanes; TILE_PANELS]]) {
-        for (row, sums) in rows.zip(sums) {
-            // SAFETY: these columns belong to this block, and each block is one task.
-            let output = unsafe { self.output.slice(self.place(row)) };
-            match self.finish {
-                // `copy_from_slice` would call `memcpy` for these four vectors.
-                Finish::Store => {
-                    for (output, sum) in output.iter_mut().zip(sums) {
-                        *output = V::load(sum).lanes();
-                    }
+    fn slab_by_slab<T: Tiles>(self, depth: usize, mut tiles: T, sums: &mut [[Lanes; TILE_PANELS]]) {
+        let mut lookahead = NextBlock::new(self.block, self.rows.div_ceil(T::ROWS) * TILE_PANELS * depth);
+        for start in (0..depth).step_by(SLAB_LINES) {
+            let slab = start..depth.min(start + SLAB_LINES);
+            tiles.prepare(slab.clone());
+            for rows in even_tiles(self.rows, T::ROWS) {
+                // With one slab, no sums outlive their tile, so all tiles use the same few.
+                let sums = if slab.len() == depth { &mut sums[..rows.len()] } else { &mut sums[rows.clone()] };
+                if slab.start == 0 {
+                    sums.fill(self.bias);
                 }
-                Finish::Gate => {
-                    for (output, [gate, up]) in output.iter_mut().zip(sums.as_chunks().0) {
-                        *output = V::load(gate).silu().mul(V::load(up)).lanes();
-                    }
+                if slab.end == depth {
+                    self.sink.prefetch(rows.clone());
+                }
+                tiles.add::<true>(rows.clone(), slab.clone(), sums, &mut lookahead);
+                if slab.end == depth {
+                    self.sink.store::<T::Vector>(rows, sums);
                 }
             }
         }

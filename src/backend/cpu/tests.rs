@@ -4,6 +4,8 @@ use proptest::prelude::*;
 
 use super::simd::{Dot, Kernel, Vector};
 use super::*;
+use crate::backend::DType;
+use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::trial::{assert_agree, attend, mlp, portable, recur};
 
 fn tuned_backends(threads: usize) -> impl Iterator<Item = Cpu> {
@@ -12,10 +14,7 @@ fn tuned_backends(threads: usize) -> impl Iterator<Item = Cpu> {
     targets.map(move |(isa, format)| Cpu::new(isa, format, Arc::clone(&pool)))
 }
 
-fn quantized<B: Backend>(mut backend: B) -> B {
-    backend.quantize_weights().unwrap();
-    backend
-}
+const Q8_0: Encoding = Encoding::Quantized(Scheme::Q8_0);
 
 #[test]
 fn q8_0_is_exact_on_the_largest_bytes() {
@@ -25,8 +24,10 @@ fn q8_0_is_exact_on_the_largest_bytes() {
     };
     let values: Vec<f32> = (0..70 * 100).map(|at| value(at / 100, at % 100) as f32).collect();
     let expected = |a, b| (0..100).map(|at| value(a, at) * value(b, at)).sum::<i32>() as f32;
-    for mut cpu in tuned_backends(2).map(quantized) {
-        let (matrix, mut rows) = (cpu.load_head(&Stored::from_values(&values, &[70, 100])).unwrap(), Rows::default());
+    let mut stored = Stored::from_values(&values, &[70, 100]);
+    stored.convert(Q8_0);
+    for mut cpu in tuned_backends(2) {
+        let (matrix, mut rows) = (cpu.load_head(&stored).unwrap(), Rows::default());
         cpu.embed(&matrix, &(0..13).collect::<Vec<_>>(), &mut rows).unwrap();
         for (a, row) in
             cpu.head(&rows, &matrix, &(0..13).map(Query::plain).collect::<Vec<_>>()).unwrap().iter().enumerate()
@@ -44,11 +45,17 @@ proptest! {
         seed: u64, hidden in 24..150usize, inner in 8..150usize, extra in 1..20usize, tokens in prop::collection::vec(0..40u32, 1..45)
     ) {
         let sizes = [hidden, inner, extra];
-        let expected = mlp(&mut portable(Isa::detect().unwrap()), seed, sizes, &tokens).unwrap();
+        let [bf16, f16, f32] = [DType::BF16, DType::F16, DType::F32].map(Encoding::Float);
+        let expected = mlp(&mut portable(Isa::detect().unwrap()), seed, sizes, &tokens, &[f32]).unwrap();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
-            let rows = mlp(&mut cpu, seed, sizes, &tokens).unwrap();
-            assert_agree(cpu.target.format, &rows, &expected).unwrap();
-            prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[tokens.len() / 2..]).unwrap()[..], &rows[tokens.len() / 2..]);
+            let format = cpu.target.format;
+            let (own, mixed) = ([Encoding::Float(format.dtype())], [f32, f16, bf16, f32]);
+            for (encodings, tolerance) in [(&own[..], format), (&mixed, Format::Bf16)] {
+                let rows = mlp(&mut cpu, seed, sizes, &tokens, encodings).unwrap();
+                assert_agree(tolerance, &rows, &expected).unwrap();
+                let half = tokens.len() / 2;
+                prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[half..], encodings).unwrap()[..], &rows[half..]);
+            }
         }
     }
 
@@ -56,12 +63,12 @@ proptest! {
     fn q8_0_agrees_with_candles_and_a_row_ignores_its_company(
         seed: u64, hidden in 24..150usize, inner in 8..150usize, extra in 1..20usize, tokens in prop::collection::vec(0..40u32, 1..45)
     ) {
-        let sizes = [hidden, inner, extra];
-        let expected = mlp(&mut quantized(portable(Isa::best())), seed, sizes, &tokens).unwrap();
-        for (cpu, alone) in tuned_backends(3).zip(tuned_backends(1)).step_by(2) {
-            let rows = mlp(&mut quantized(cpu), seed, sizes, &tokens).unwrap();
+        let (sizes, half) = ([hidden, inner, extra], tokens.len() / 2);
+        let expected = mlp(&mut portable(Isa::best()), seed, sizes, &tokens, &[Q8_0]).unwrap();
+        for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)).step_by(2) {
+            let rows = mlp(&mut cpu, seed, sizes, &tokens, &[Q8_0]).unwrap();
             assert_agree(Format::Bf16, &rows, &expected).unwrap();
-            prop_assert_eq!(&mlp(&mut quantized(alone), seed, sizes, &tokens[tokens.len() / 2..]).unwrap()[..], &rows[tokens.len() / 2..]);
+            prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[half..], &[Q8_0]).unwrap()[..], &rows[half..]);
         }
     }
 

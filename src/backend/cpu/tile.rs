@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::lookahead::Lookahead;
 use super::memory::Rows;
-use super::simd::{Dot, Lanes, Line, Vector};
+use super::simd::{Lanes, Line, Step, Vector};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;
@@ -47,7 +47,7 @@ impl<'a, T> Strided<'a, T> {
 
 /// Rows that hold activations in the form that `D` reads.
 #[inline(always)]
-pub fn pairs<D: Dot>(rows: &Rows) -> Strided<'_, D::Pair> {
+pub fn pairs<D: Step>(rows: &Rows) -> Strided<'_, D::Pair> {
     Strided {
         data: bytemuck::cast_slice(rows.vectors()),
         stride: rows.stride() * size_of::<Lanes>() / size_of::<D::Pair>(),
@@ -65,7 +65,7 @@ pub fn across<T, Row: AsRef<[T]> + ?Sized, const N: usize>(rows: [&Row; N], at: 
 }
 
 /// The product of `rows` rows of activations and `panels` panels, over `depth` lines.
-pub struct Product<'a, D: Dot> {
+pub struct Product<'a, D: Step> {
     pub activations: Strided<'a, D::Pair>,
     pub rows: usize,
     pub weights: Strided<'a, Line>,
@@ -73,7 +73,7 @@ pub struct Product<'a, D: Dot> {
     pub depth: usize,
 }
 
-impl<D: Dot> Product<'_, D> {
+impl<D: Step> Product<'_, D> {
     /// Adds the product of row `r` and panel `p` to `sums[r * stride + p]`. There are at most [`TILE_ROWS`] rows.
     #[inline(always)]
     pub fn add_to(&self, sums: &mut [Lanes], stride: usize, lookahead: &mut impl Lookahead) {
@@ -114,7 +114,7 @@ impl<D: Dot> Product<'_, D> {
         let depth = self.depth;
         let rows = self.activations.first::<R>(depth);
         let panels = self.weights.from(panel, 0).first::<P>(depth);
-        lookahead.begin(panels[0].as_ptr(), P * depth);
+        lookahead.begin(panel, P * depth);
         let mut tile = [[D::Vector::splat(0.0); P]; R];
         for r in 0..R {
             for p in 0..P {

@@ -5,16 +5,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::cuda::cudarc::cublas::{CudaBlas, result, sys};
-use half::f16;
 
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
 use super::rows::{PADDED_ROWS, pad_width};
 use crate::backend::cpu::Format;
+use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::{StoredLinear, q8};
-
-/// The rows that are converted and uploaded at once.
-const UPLOAD_ROWS: usize = 1024;
 
 /// `[outputs, inputs]`, both padded with zeros.
 pub struct Matrix {
@@ -27,23 +24,27 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear], format: Format, is_quantized: bool) -> Result<Self> {
+    /// Only q8_0 stays narrow. Every other encoding is widened to `format`.
+    pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear], format: Format) -> Result<Self> {
         let (inputs, outputs) = (parts[0].weight.columns(), parts.iter().map(|part| part.weight.rows()).sum());
         let (depth, count) = (pad_width(inputs), pad_width(inputs) * pad_width(outputs));
-        let weight = Buffer::zeroed(gpu, if is_quantized { q8::bytes(count) } else { 2 * count })?;
+        let is_quantized = q8::is_uniform(parts.iter().map(|part| &part.weight));
+        let encoding = if is_quantized { Encoding::Quantized(Scheme::Q8_0) } else { Encoding::Float(format.dtype()) };
+        let weight = Buffer::zeroed(gpu, encoding.bytes(count))?;
         let (mut bias, mut first) = (Vec::<f32>::new(), 0);
         for part in parts {
-            for start in (0..part.weight.rows()).step_by(UPLOAD_ROWS) {
-                let (rows, at) = (start..part.weight.rows().min(start + UPLOAD_ROWS), (first + start) * depth);
+            let mut at = first * depth;
+            for slab in part.weight.slabs()? {
                 if is_quantized {
-                    let values = pad_rows_to(depth, part.weight.slice(rows).values()?.chunks(inputs));
-                    let (scales, bytes): (Vec<_>, Vec<_>) = values.chunks(q8::BLOCK).map(q8::quantize).unzip();
+                    let blocks = q8::read_blocks(&slab)?;
+                    let blocks = pad_rows_to(depth / q8::BLOCK, blocks.chunks(inputs.div_ceil(q8::BLOCK)));
+                    let (scales, bytes): (Vec<_>, Vec<_>) = blocks.into_iter().unzip();
                     weight.write(at, &bytes)?;
-                    let scales: Vec<_> = scales.into_iter().map(|scale| f16::from_f32(scale).to_bits()).collect();
                     weight.write(count + 2 * at / q8::BLOCK, &scales)?;
                 } else {
-                    weight.write(2 * at, &pad_rows_to(depth, part.weight.read_bits(rows, format)?.chunks(inputs)))?;
+                    weight.write(2 * at, &pad_rows_to(depth, slab.read_bits(format)?.chunks(inputs)))?;
                 }
+                at += slab.rows() * depth;
             }
             if let Some(stored) = &part.bias {
                 bias.resize(pad_width(outputs), 0.0);

@@ -39,13 +39,13 @@ const ROW_THREADS: usize = 256;
 pub struct Cuda {
     gpu: Arc<Gpu>,
     format: Format,
-    is_quantized: bool,
     /// Reduces the rows that are downloaded.
     isa: Isa,
     card: String,
     queue: RefCell<Queue>,
     /// Set by `SCONCE_CUDA_MATMUL`, or else by the probe when the weights are loaded.
     method: Option<Method>,
+    /// Those of the matrices that cuBLAS could multiply.
     shapes: RefCell<Shapes>,
     /// The padded rows of the largest step.
     most_rows: Cell<usize>,
@@ -92,7 +92,7 @@ impl Cuda {
         let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&delta::SMALLEST), format))?;
         let gpu = Arc::new(Gpu::open(stream.context(), &ptx)?);
         let checked = |method| Self::new(&gpu, format, isa, Some(method), true);
-        self_check::run([checked(Method::Cublas)?, checked(Method::Own)?, checked(Method::Own)?], shape, delta)?;
+        self_check::run([checked(Method::Cublas)?, checked(Method::Own)?], shape, delta)?;
         let method = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
             Ok("cublas") => Some(Method::Cublas),
             Ok("own") => Some(Method::Own),
@@ -109,7 +109,6 @@ impl Cuda {
             reporter: Reporter::new(gpu, Self::LOGIT_ROWS)?,
             gpu: Arc::clone(gpu),
             format,
-            is_quantized: false,
             isa,
             method,
             shapes: RefCell::default(),
@@ -127,10 +126,12 @@ impl Cuda {
     }
 
     fn load(&self, parts: &[StoredLinear], most_rows: usize) -> Result<Matrix> {
-        let matrix = Matrix::load(&self.gpu, parts, self.format, self.is_quantized)?;
-        let mut shapes = self.shapes.borrow_mut();
-        let rows = shapes.entry((pad_width(matrix.inputs), pad_width(matrix.outputs))).or_default();
-        *rows = most_rows.max(*rows);
+        let matrix = Matrix::load(&self.gpu, parts, self.format)?;
+        if matrix.scales == 0 {
+            let mut shapes = self.shapes.borrow_mut();
+            let rows = shapes.entry((pad_width(matrix.inputs), pad_width(matrix.outputs))).or_default();
+            *rows = most_rows.max(*rows);
+        }
         Ok(matrix)
     }
 
@@ -167,7 +168,7 @@ impl Cuda {
         };
         // SAFETY: the sizes were checked, and the decoder keeps weights and rows for as long as the back end.
         unsafe {
-            product.enqueue(self.method.unwrap_or(Method::Own), queue);
+            product.enqueue(self.method.filter(|_| matrix.scales == 0).unwrap_or(Method::Own), queue);
             if let Some(bias) = &matrix.bias {
                 queue.launch(Kernel::AddBias, [rows, 1], ROW_THREADS, [output.address, bias.address, width as u64]);
             }
@@ -190,11 +191,6 @@ impl Backend for Cuda {
         format!("{}-{}", self.card, if self.method == Some(Method::Cublas) { "cublas" } else { "own-matmul" })
     }
 
-    fn quantize_weights(&mut self) -> Result<()> {
-        (self.is_quantized, self.method) = (true, Some(Method::Own));
-        Ok(())
-    }
-
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
         self.load(parts, PADDED_ROWS[PADDED_ROWS.len() - 1])
     }
@@ -208,7 +204,7 @@ impl Backend for Cuda {
     }
 
     fn load_embedding(&self, weight: &Stored) -> Result<Matrix> {
-        Matrix::load(&self.gpu, &[weight.into()], self.format, self.is_quantized)
+        Matrix::load(&self.gpu, &[weight.into()], self.format)
     }
 
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
@@ -221,7 +217,9 @@ impl Backend for Cuda {
 
     fn finish_loading(&mut self) -> Result<()> {
         self.queue.get_mut().forget_graphs();
-        if self.method.is_none() {
+        if self.shapes.get_mut().is_empty() {
+            self.method = Some(Method::Own);
+        } else if self.method.is_none() {
             let keeps_bits =
                 matmul::cublas_keeps_bits(&self.gpu, self.queue.get_mut(), self.shapes.get_mut(), self.format)?;
             self.method = Some(if keeps_bits { Method::Cublas } else { Method::Own });

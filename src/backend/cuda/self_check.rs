@@ -4,22 +4,22 @@ use anyhow::{Context, Result, ensure};
 
 use super::Cuda;
 use crate::backend::cpu::Format;
+use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::trial::{self, assert_agree};
 use crate::backend::{AttentionShape, Backend, DeltaShape, Needs, Noise, Query};
 
-/// `candidates` has a back end for cuBLAS and two for our matmul, of which the last is quantised here.
-pub fn run(mut candidates: [Cuda; 3], shape: &AttentionShape, delta: Option<&DeltaShape>) -> Result<()> {
+/// `candidates` has a back end for cuBLAS and one for our matmul.
+pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape, delta: Option<&DeltaShape>) -> Result<()> {
     let (format, mut portable) = (candidates[0].format, trial::portable(candidates[0].isa));
-    candidates[2].quantize_weights()?;
+    let (float, q8_0) = (Encoding::Float(format.dtype()), Encoding::Quantized(Scheme::Q8_0));
     // One size for each tile of our matmul.
     for rows in [260, 40, 3] {
         let tokens: Vec<u32> = (0..rows).map(|row| row % 40).collect();
-        let expected = trial::mlp(&mut portable, 0, [70, 50, 9], &tokens)?;
-        for cuda in &mut candidates {
-            // q8_0 is about as coarse as bf16.
-            let format = if cuda.is_quantized { Format::Bf16 } else { format };
-            assert_agree(format, &trial::mlp(cuda, 0, [70, 50, 9], &tokens)?, &expected)
-                .context("the linear layers disagree")?;
+        let expected = trial::mlp(&mut portable, 0, [70, 50, 9], &tokens, &[float])?;
+        // q8_0 is about as coarse as bf16.
+        for (candidate, encoding, tolerance) in [(0, float, format), (1, float, format), (1, q8_0, Format::Bf16)] {
+            let rows = trial::mlp(&mut candidates[candidate], 0, [70, 50, 9], &tokens, &[encoding])?;
+            assert_agree(tolerance, &rows, &expected).context("the linear layers disagree")?;
         }
     }
     let ([cuda, ..], shape) = (&mut candidates, AttentionShape { layers: 2, ..*shape });

@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use super::*;
+use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::trial::{self, assert_agree};
 
 const SHAPES: [(usize, usize, usize); 4] = [(64, 1, 7), (128, 2, 2), (256, 1, 1), (64, 1, 20)];
@@ -36,20 +37,21 @@ fn backend_with(shape: &AttentionShape, delta: &DeltaShape, format: Format, meth
 fn linear_layers_agree_and_our_matmul_keeps_a_rows_bits_in_every_tile() {
     for (seed, (shape, format)) in (0..2).zip(shapes()) {
         let (sizes, tokens): (_, Vec<u32>) = ([203, 141, 5], (0..2100).map(|row| row * 7 % 40).collect());
-        let expected = trial::mlp(&mut trial::portable(Isa::detect().unwrap()), seed, sizes, &tokens).unwrap();
-        assert_agree(
-            format,
-            &trial::mlp(&mut backend(&shape, format, Method::Cublas), seed, sizes, &tokens).unwrap(),
-            &expected,
-        )
-        .unwrap();
-        let [own, mut quantized] = [(); 2].map(|()| backend(&shape, format, Method::Own));
-        quantized.quantize_weights().unwrap();
-        for (mut cuda, tolerance) in [(own, format), (quantized, Format::Bf16)] {
-            let rows = trial::mlp(&mut cuda, seed, sizes, &tokens).unwrap();
-            assert_agree(tolerance, &rows, &expected).unwrap();
+        let float = [Encoding::Float(format.dtype())];
+        let reference =
+            |encodings| trial::mlp(&mut trial::portable(Isa::best()), seed, sizes, &tokens, encodings).unwrap();
+        let rows = trial::mlp(&mut backend(&shape, format, Method::Cublas), seed, sizes, &tokens, &float).unwrap();
+        assert_agree(format, &rows, &reference(&float)).unwrap();
+        let q8_0 = [Encoding::Quantized(Scheme::Q8_0)];
+        let mixed = [Scheme::Q8_0, Scheme::Q4_K, Scheme::Q6_K, Scheme::Q8_0].map(Encoding::Quantized);
+        for (encodings, tolerance) in [(&float[..], format), (&q8_0, Format::Bf16), (&mixed, Format::Bf16)] {
+            let mut cuda = backend(&shape, format, Method::Own);
+            let rows = trial::mlp(&mut cuda, seed, sizes, &tokens, encodings).unwrap();
+            assert_agree(tolerance, &rows, &reference(encodings)).unwrap();
             for count in [1, 20, 70, 300] {
-                assert!(trial::mlp(&mut cuda, seed, sizes, &tokens[9..9 + count]).unwrap() == rows[9..9 + count]);
+                assert!(
+                    trial::mlp(&mut cuda, seed, sizes, &tokens[9..9 + count], encodings).unwrap() == rows[9..9 + count]
+                );
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The portable back end: plain candle calls on any device. It is the reference that the tuned kernels are tested
 //! against.
 //!
-//! Weights and cache have the chosen dtype. Activations are f32 between matmuls.
+//! The cache and all weights but q8_0 ones have the chosen dtype. Activations are f32 between matmuls.
 
 mod attention;
 mod delta;
@@ -9,7 +9,8 @@ mod metal_rules;
 
 use anyhow::{Context, Result};
 use attention::{Cache, Step};
-use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
+use candle_core::quantized::ggml_file::qtensor_from_ggml;
+use candle_core::quantized::{GgmlDType, QMatMul};
 use candle_core::{DType, Device, Module, Tensor};
 use metal_rules::{gather_rows, matmul};
 
@@ -22,7 +23,6 @@ use super::{
 pub struct Portable {
     device: Device,
     dtype: DType,
-    is_quantized: bool,
     /// Reduces the downloaded rows.
     isa: Isa,
     logits: Vec<f32>,
@@ -83,7 +83,7 @@ impl Rows {
 
 impl Portable {
     pub fn new(device: Device, dtype: DType, isa: Isa) -> Self {
-        Self { device, dtype, is_quantized: false, isa, logits: Vec::new() }
+        Self { device, dtype, isa, logits: Vec::new() }
     }
 
     /// Metal rounds each buffer up to a power of two.
@@ -95,16 +95,31 @@ impl Portable {
         let join = |parts: Vec<&Stored>, dtype| {
             anyhow::Ok(Tensor::cat(&parts.iter().map(|part| part.read(dtype)).collect::<Result<Vec<_>>>()?, 0)?)
         };
-        let weights = parts.iter().map(|part| &part.weight).collect();
-        let weight = if self.is_quantized {
-            let padded = pad_to_blocks(&join(weights, DType::F32)?)?;
-            Weight::Quantized(QMatMul::from_qtensor(QTensor::quantize_onto(&padded, GgmlDType::Q8_0, &self.device)?)?)
+        let weights: Vec<_> = parts.iter().map(|part| &part.weight).collect();
+        let weight = if q8::is_uniform(weights.iter().copied()) {
+            Weight::Quantized(self.load_q8_0(&weights)?)
         } else {
             Weight::Plain(join(weights, dtype)?.to_device(&self.device)?)
         };
         let biases: Vec<_> = parts.iter().flat_map(|part| &part.bias).collect();
         let bias = if biases.is_empty() { None } else { Some(join(biases, DType::F32)?.to_device(&self.device)?) };
         Ok(Matrix { weight, inputs: parts[0].weight.columns(), bias })
+    }
+
+    fn load_q8_0(&self, parts: &[&Stored]) -> Result<QMatMul> {
+        // Words of 16 bits, because candle reads the scales in place.
+        let mut words = Vec::<u16>::new();
+        for part in parts {
+            for slab in part.slabs()? {
+                for (scale, bytes) in q8::read_blocks(&slab)? {
+                    words.push(scale.to_bits());
+                    words.extend(bytemuck::cast::<_, [u16; q8::BLOCK / 2]>(bytes));
+                }
+            }
+        }
+        let shape = vec![parts.iter().map(|part| part.rows()).sum(), parts[0].columns().next_multiple_of(q8::BLOCK)];
+        let tensor = qtensor_from_ggml(GgmlDType::Q8_0, bytemuck::cast_slice(&words), shape, &self.device)?;
+        Ok(QMatMul::from_qtensor(tensor)?)
     }
 }
 
@@ -123,11 +138,6 @@ impl Backend for Portable {
 
     fn variant(&self) -> String {
         self.isa.to_string()
-    }
-
-    fn quantize_weights(&mut self) -> Result<()> {
-        self.is_quantized = true;
-        Ok(())
     }
 
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {

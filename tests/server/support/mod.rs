@@ -3,6 +3,8 @@
 //! Paths start at the working directory, so that the tests can run on a machine that did not build them.
 //! `SCONCE_TEST_COMMAND` replaces the binary with another command line, and `SCONCE_TEST_DEVICE` replaces `cpu`.
 
+mod gguf;
+mod hub;
 mod table;
 
 use std::collections::HashMap;
@@ -14,6 +16,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use candle_core::{Device, Tensor};
+pub use gguf::Gguf;
+pub use hub::Hub;
 use serde_json::{Value, json};
 pub use table::Table;
 
@@ -27,6 +31,11 @@ const INSTRUCTION_SETS: &[&str] = match cfg!(target_arch = "aarch64") {
     false => &["plain", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-bf16"],
 };
 pub const FAMILIES: [&str; 7] = ["qwen3", "qwen2", "qwen2-yarn", "llama", "llama-biased", "qwen3.5", "qwen3.5-text"];
+#[rustfmt::skip]
+pub const QUANTIZED: [&str; 14] = [
+    "awq", "gptq", "gptq-desc-act", "gptq-int8", "ct-w4", "ct-w4-asymmetric", "ct-w8", "ct-int8", "ct-fp8",
+    "ct-fp8-tensor", "fp8-block", "mlx-4bit", "mlx-8bit", "mlx-qwen3.5",
+];
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(600);
 
@@ -52,6 +61,28 @@ pub fn copy_fixture_to(name: &str, folder: &Path) {
     }
 }
 
+/// A quantised fixture, with the tokenizer that they all share.
+pub fn copy_quantized(name: &str) -> tempfile::TempDir {
+    let folder = copy_fixture("qwen3");
+    copy_fixture_to(&format!("quantized/{name}"), folder.path());
+    folder
+}
+
+/// A quantised model gives the logprobs that transformers computed from its decoded weights.
+#[track_caller]
+pub fn assert_matches_on_every_back_end(model: &Path, expected: &Value) {
+    let error = Server::start(model, &["--dtype", "f32"]).mean_logprob_error(expected);
+    assert!(error < 1e-4, "{model:?} in f32: {error}");
+    // The tuned kernels round activations to 8 bits. So does llama.cpp, whose error on gguf/mixed.gguf is 0.19.
+    let tuned = instruction_sets().iter().map(|&isa| (isa, &[][..]));
+    for (isa, flags) in tuned.chain([("", &["--backend", "portable", "--device", "cpu"][..])]) {
+        let mut command = sconce("serve", model, flags);
+        command.env("SCONCE_ISA", isa);
+        let error = Server::spawn(command).mean_logprob_error(expected);
+        assert!(error < 0.17, "{model:?} {isa} {flags:?}: {error}");
+    }
+}
+
 pub fn edit_weights(folder: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor>)) {
     let path = folder.join("model.safetensors");
     let mut tensors = candle_core::safetensors::load(&path, &Device::Cpu).unwrap();
@@ -69,11 +100,19 @@ pub fn scale_weights(folder: &Path, name_part: &str, factor: f64) {
 /// Start-up ends with one line that has these words.
 #[track_caller]
 pub fn assert_fails(model: impl AsRef<Path>, flags: &[&str], words: &[&str]) {
-    let output = sconce("serve", model, flags).output().unwrap();
+    assert_command_fails(sconce("serve", model, flags), words);
+}
+
+#[track_caller]
+pub fn assert_command_fails(mut command: Command, words: &[&str]) {
+    let output = command.output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
     // On a GPU, a small head size is warned of first.
     let lines = log.lines().filter(|line| !line.contains("tuned CUDA kernels")).count();
-    assert!(output.status.code() == Some(1) && lines == 1 && words.iter().all(|word| log.contains(word)), "{log}");
+    assert!(
+        output.status.code() == Some(1) && lines == 1 && words.iter().all(|word| log.contains(word)),
+        "{words:?}: {log}"
+    );
 }
 
 /// Each request from a client of its own, all at once.
@@ -324,6 +363,16 @@ impl Server {
         assert_eq!((status, &error["param"]), (400, &json!(field)), "{shown} gave {answer}");
         assert_eq!(error["type"], "invalid_request_error");
         error["message"].as_str().filter(|message| message.contains(field)).unwrap().into()
+    }
+
+    /// How far the logprobs of `expected`'s prompt are from its own.
+    pub fn mean_logprob_error(&self, expected: &Value) -> f64 {
+        let choice =
+            self.choice(&json!({ "prompt": expected["prompt"], "echo": true, "logprobs": 0, "max_tokens": 0 }));
+        let (ours, theirs) =
+            (numbers(&list(&choice["logprobs"]["token_logprobs"])[1..].into()), numbers(&expected["logprobs"]));
+        assert_eq!(ours.len(), theirs.len());
+        ours.iter().zip(&theirs).map(|(ours, theirs)| (ours - theirs).abs()).sum::<f64>() / ours.len() as f64
     }
 
     pub fn tokenize(&self, text: &str) -> Vec<u32> {

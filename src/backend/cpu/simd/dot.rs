@@ -25,6 +25,16 @@ pub enum Format {
 }
 
 impl Format {
+    /// `None` for a type that has not 16 bits.
+    #[inline(always)]
+    pub fn of(dtype: DType) -> Option<Self> {
+        match dtype {
+            DType::BF16 => Some(Self::Bf16),
+            DType::F16 => Some(Self::F16),
+            _ => None,
+        }
+    }
+
     pub fn dtype(self) -> DType {
         match self {
             Self::Bf16 => DType::BF16,
@@ -65,15 +75,11 @@ impl Format {
     }
 }
 
-/// A way to multiply activations by packed values.
-pub trait Dot {
+/// A way to multiply activations by lines of floats.
+pub trait Step {
     type Vector: Vector;
-    /// The activations at two consecutive depths, in the form that [`Dot::step`] reads.
+    /// The activations at a line's depths, in the form that [`Step::step`] reads. A 16-bit line has two.
     type Pair: Pod + Send + Sync;
-    const FORMAT: Format;
-
-    /// Writes 16 activations as 8 pairs.
-    fn to_pairs(values: &Lanes, pairs: &mut [Self::Pair; LANES / 2]);
 
     /// Adds `pairs[r] · lines[p]` to `sums[r][p]`.
     fn step<const R: usize, const P: usize>(
@@ -81,6 +87,31 @@ pub trait Dot {
         pairs: [&Self::Pair; R],
         lines: [&Line; P],
     );
+}
+
+/// A [`Step`] for 16-bit values.
+pub trait Dot: Step {
+    const FORMAT: Format;
+
+    /// Writes 16 activations as 8 pairs.
+    fn to_pairs(values: &Lanes, pairs: &mut [Self::Pair; LANES / 2]);
+}
+
+/// Multiplies lines that hold one depth in f32.
+pub struct Float32<V>(PhantomData<V>);
+
+impl<V: Vector> Step for Float32<V> {
+    type Vector = V;
+    type Pair = f32;
+
+    #[inline(always)]
+    fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], activations: [&f32; R], lines: [&Line; P]) {
+        for r in 0..R {
+            for p in 0..P {
+                sums[r][p] = V::splat(*activations[r]).mul_add(V::load(bytemuck::cast_ref(lines[p])), sums[r][p]);
+            }
+        }
+    }
 }
 
 /// [`Format`] as a type.
@@ -103,14 +134,17 @@ impl Narrow for F16 {
 pub struct Widening<V, N>(PhantomData<(V, N)>);
 
 impl<V: Vector, N: Narrow> Dot for Widening<V, N> {
-    type Vector = V;
-    type Pair = [f32; 2];
     const FORMAT: Format = N::FORMAT;
 
     #[inline(always)]
     fn to_pairs(values: &Lanes, pairs: &mut [[f32; 2]; LANES / 2]) {
         *pairs = bytemuck::cast(*values);
     }
+}
+
+impl<V: Vector, N: Narrow> Step for Widening<V, N> {
+    type Vector = V;
+    type Pair = [f32; 2];
 
     #[inline(always)]
     fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&Line; P]) {

@@ -87,6 +87,14 @@ impl Isa {
         Ok(Self::best_up_to(cap))
     }
 
+    /// Whether this CPU reads one ascending run of memory faster than several. It changes no result.
+    pub fn prefers_one_stream(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return *x86::IS_AMD;
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
     /// Runs a kernel that reads no weights.
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
         self.run_widening::<Bf16, K>(kernel)
@@ -121,6 +129,8 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             // SAFETY: an `Isa` exists only for instruction sets that were detected.
             Level::NeonDot => unsafe { neon::run_dot_product(kernel) },
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => neon::run_integers(kernel),
             _ => kernel.run::<Plain>(),
         }
     }

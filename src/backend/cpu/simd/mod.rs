@@ -25,20 +25,23 @@ mod plain;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use dot::{Dot, Format, Line};
-pub use integers::{IntegerKernel, Integers, WEIGHT_OFFSET};
+pub use dot::{Dot, Float32, Format, Line, Step};
+pub use integers::{IntegerKernel, Integers, WEIGHT_OFFSET, Words, WordsOf};
 pub use isa::{Isa, Target};
 
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
 
 pub trait Vector: Copy {
+    type Words: Words;
     /// How many of these vectors the registers hold.
     const REGISTERS: usize;
 
     fn splat(value: f32) -> Self;
     fn load(lanes: &Lanes) -> Self;
     fn lanes(self) -> Lanes;
+    /// The values of signed integers.
+    fn from_integers(words: Self::Words) -> Self;
     /// The first (`half` 0) or second value of each column of a bf16 line.
     fn widen_bf16(line: &Line, half: usize) -> Self;
     /// The first (`half` 0) or second value of each column of an f16 line.
@@ -134,6 +137,18 @@ pub fn prefetch_soon(address: *const u8) {
     // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
+/// The same for a line that will be written, which another core may hold.
+#[inline(always)]
+pub fn prefetch_to_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and the x86-64 CPUs that lack this one skip it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
     #[cfg(not(target_arch = "x86_64"))]
     prefetch(address);

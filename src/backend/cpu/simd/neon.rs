@@ -6,7 +6,7 @@ use std::arch::asm;
 use bytemuck::cast;
 
 use super::dot::{Narrow, Widening};
-use super::{IntegerKernel, Integers, Kernel, Lanes, Line, Vector};
+use super::{IntegerKernel, Integers, Kernel, Lanes, Line, Vector, Words};
 
 pub fn has_dot_product() -> bool {
     std::arch::is_aarch64_feature_detected!("dotprod")
@@ -19,7 +19,11 @@ pub fn run<N: Narrow, K: Kernel>(kernel: K) -> K::Output {
 
 #[target_feature(enable = "dotprod")]
 pub fn run_dot_product(kernel: impl IntegerKernel) {
-    kernel.run::<DotProduct>();
+    kernel.run::<Products<true>>();
+}
+
+pub fn run_integers(kernel: impl IntegerKernel) {
+    kernel.run::<Products<false>>();
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +54,7 @@ macro_rules! quarters {
 }
 
 impl Vector for Neon {
+    type Words = NeonWords;
     const REGISTERS: usize = 8;
 
     #[inline(always)]
@@ -64,6 +69,7 @@ impl Vector for Neon {
 
     intrinsic_methods! {
         fn splat(value: f32) -> Self { Self([vdupq_n_f32(value); 4]) }
+        fn from_integers(words: NeonWords) -> Self { Self(quarters!(|at| vcvtq_f32_s32(cast(words.0[at])))) }
         fn add(self, other: Self) -> Self { Self(quarters!(|at| vaddq_f32(self.0[at], other.0[at]))) }
         fn sub(self, other: Self) -> Self { Self(quarters!(|at| vsubq_f32(self.0[at], other.0[at]))) }
         fn mul(self, other: Self) -> Self { Self(quarters!(|at| vmulq_f32(self.0[at], other.0[at]))) }
@@ -107,25 +113,69 @@ impl Vector for Neon {
     }
 }
 
-struct DotProduct;
+#[derive(Clone, Copy)]
+struct NeonWords([uint32x4_t; 4]);
 
-impl Integers for DotProduct {
-    type Vector = Neon;
-    type Sums = [int32x4_t; 4];
-    type Weights = [int8x16_t; 4];
-    const ROWS: usize = 6;
-    const PANELS: usize = 1;
+impl Words for NeonWords {
+    #[inline(always)]
+    fn load(line: &Line) -> Self {
+        Self(cast(*line))
+    }
+
+    #[inline(always)]
+    fn line(self) -> Line {
+        cast(self.0)
+    }
 
     intrinsic_methods! {
-        fn start(_correction: i32) -> Self::Sums { [vdupq_n_s32(0); 4] }
-        fn load(line: &Line) -> Self::Weights {
-            let bytes: Self::Weights = cast(*line);
-            quarters!(|at| veorq_s8(bytes[at], vdupq_n_s8(i8::MIN)))
+        fn splat(word: u32) -> Self { Self([vdupq_n_u32(word); 4]) }
+        fn shift_left(self, bits: usize) -> Self {
+            Self(quarters!(|at| vshlq_u32(self.0[at], vdupq_n_s32(bits as i32))))
         }
-        fn add(sums: Self::Sums, weights: Self::Weights, activations: i32) -> Self::Sums {
-            quarters!(|at| signed_dot(sums[at], weights[at], vdupq_n_s32(activations)))
+        fn shift_right(self, bits: usize) -> Self {
+            Self(quarters!(|at| vshlq_u32(self.0[at], vdupq_n_s32(-(bits as i32)))))
         }
-        fn widen(sums: Self::Sums) -> Neon { Neon(quarters!(|at| vcvtq_f32_s32(sums[at]))) }
+        fn and(self, other: Self) -> Self { Self(quarters!(|at| vandq_u32(self.0[at], other.0[at]))) }
+        fn or(self, other: Self) -> Self { Self(quarters!(|at| vorrq_u32(self.0[at], other.0[at]))) }
+        fn add(self, other: Self) -> Self { Self(quarters!(|at| vaddq_u32(self.0[at], other.0[at]))) }
+        fn look_up(self, table: &[u8; 16]) -> Self {
+            Self(quarters!(|at| cast(vqtbl1q_u8(cast(*table), cast(self.0[at])))))
+        }
+    }
+}
+
+/// Both ways take signed weights, which small unsigned ones already are.
+struct Products<const HAS_DOT_PRODUCT: bool>;
+
+impl<const HAS_DOT_PRODUCT: bool> Integers for Products<HAS_DOT_PRODUCT> {
+    type Vector = Neon;
+    type Weights = NeonWords;
+    const ROWS: usize = if HAS_DOT_PRODUCT { 6 } else { 4 };
+    const PANELS: usize = 1;
+
+    #[inline(always)]
+    fn add(sums: NeonWords, weights: NeonWords, activations: i32) -> NeonWords {
+        Self::add_small(sums, weights, activations)
+    }
+
+    intrinsic_methods! {
+        fn start(_correction: i32) -> NeonWords { NeonWords([vdupq_n_u32(0); 4]) }
+        fn prepare(weights: NeonWords) -> NeonWords {
+            NeonWords(quarters!(|at| veorq_u32(weights.0[at], vdupq_n_u32(0x8080_8080))))
+        }
+        fn add_small(sums: NeonWords, weights: NeonWords, activations: i32) -> NeonWords {
+            let four = vdupq_n_s32(activations);
+            NeonWords(quarters!(|at| {
+                let (sums, weights): (int32x4_t, int8x16_t) = (cast(sums.0[at]), cast(weights.0[at]));
+                cast(if HAS_DOT_PRODUCT {
+                    signed_dot(sums, weights, four)
+                } else {
+                    // No activation is -128, so a sum of two products fits 16 bits.
+                    let low = vmull_s8(vget_low_s8(weights), vget_low_s8(cast(four)));
+                    vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(weights, cast(four))))
+                })
+            }))
+        }
     }
 }
 

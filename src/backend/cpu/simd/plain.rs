@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::slice::HalfBitsSliceExt;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Integers, LANES, Lanes, Line, Vector};
+use super::{Integers, LANES, Lanes, Line, Vector, Words};
 
 #[derive(Clone, Copy)]
 pub struct Plain(Lanes);
@@ -24,6 +24,7 @@ macro_rules! lanewise {
 }
 
 impl Vector for Plain {
+    type Words = [u32; LANES];
     const REGISTERS: usize = 8;
 
     lanewise! {
@@ -47,6 +48,11 @@ impl Vector for Plain {
     #[inline(always)]
     fn lanes(self) -> Lanes {
         self.0
+    }
+
+    #[inline(always)]
+    fn from_integers(words: Self::Words) -> Self {
+        Self(words.map(|word| word as i32 as f32))
     }
 
     #[inline(always)]
@@ -84,36 +90,84 @@ impl Vector for Plain {
     }
 }
 
-impl Integers for Plain {
-    type Vector = Self;
-    type Sums = [i32; LANES];
-    type Weights = [[u8; 4]; LANES];
-    const ROWS: usize = 2;
-    const PANELS: usize = 1;
-
+impl Words for [u32; LANES] {
     #[inline(always)]
-    fn start(correction: i32) -> Self::Sums {
-        [correction; LANES]
+    fn splat(word: u32) -> Self {
+        [word; LANES]
     }
 
     #[inline(always)]
-    fn load(line: &Line) -> Self::Weights {
+    fn load(line: &Line) -> Self {
         bytemuck::cast(*line)
     }
 
     #[inline(always)]
-    fn add(mut sums: Self::Sums, weights: Self::Weights, activations: i32) -> Self::Sums {
+    fn line(self) -> Line {
+        bytemuck::cast(self)
+    }
+
+    #[inline(always)]
+    fn shift_left(self, bits: usize) -> Self {
+        self.map(|word| word << bits)
+    }
+
+    #[inline(always)]
+    fn shift_right(self, bits: usize) -> Self {
+        self.map(|word| word >> bits)
+    }
+
+    #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        from_fn(|lane| self[lane] & other[lane])
+    }
+
+    #[inline(always)]
+    fn or(self, other: Self) -> Self {
+        from_fn(|lane| self[lane] | other[lane])
+    }
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        from_fn(|lane| self[lane].wrapping_add(other[lane]))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 16]) -> Self {
+        self.map(|word| u32::from_le_bytes(word.to_le_bytes().map(|code| table[usize::from(code & 15)])))
+    }
+}
+
+impl Integers for Plain {
+    type Vector = Self;
+    type Weights = [u32; LANES];
+    const ROWS: usize = 2;
+    const PANELS: usize = 1;
+
+    #[inline(always)]
+    fn start(correction: i32) -> [u32; LANES] {
+        [correction as u32; LANES]
+    }
+
+    #[inline(always)]
+    fn prepare(weights: [u32; LANES]) -> Self::Weights {
+        weights
+    }
+
+    /// This is about a hundred instructions, and inlining it into every kernel would double their compile time.
+    #[inline(never)]
+    fn add(sums: [u32; LANES], weights: Self::Weights, activations: i32) -> [u32; LANES] {
+        let (mut sums, weights): ([i32; LANES], [[u8; 4]; LANES]) = (bytemuck::cast(sums), bytemuck::cast(weights));
         let activations: [i8; 4] = bytemuck::cast(activations);
         for lane in 0..LANES {
             for depth in 0..4 {
                 sums[lane] += i32::from(weights[lane][depth]) * i32::from(activations[depth]);
             }
         }
-        sums
+        bytemuck::cast(sums)
     }
 
     #[inline(always)]
-    fn widen(sums: Self::Sums) -> Self {
-        Self(sums.map(|sum| sum as f32))
+    fn add_small(sums: [u32; LANES], weights: [u32; LANES], activations: i32) -> [u32; LANES] {
+        <Self as Integers>::add(sums, weights, activations)
     }
 }

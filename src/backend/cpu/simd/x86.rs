@@ -1,12 +1,17 @@
 //! AVX2 and AVX-512 vectors. Their types are private, so only the `run_*` functions can give them to a kernel.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
+use std::sync::LazyLock;
 
 use bytemuck::cast;
 
 use super::dot::{Narrow, Widening};
-use super::{Dot, Format, IntegerKernel, Integers, Kernel, LANES, Lanes, Line, Vector};
+use super::{Dot, Format, IntegerKernel, Integers, Kernel, LANES, Lanes, Line, Step, Vector, Words};
+
+/// The vendor's name starts in this register.
+pub static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
 
 pub fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2")
@@ -71,11 +76,12 @@ struct Avx2([__m256; 2]);
 /// Applies an intrinsic to the low halves of its operands and to the high halves.
 macro_rules! halves {
     ($intrinsic:expr, $($operand:expr),+) => {
-        Avx2([$intrinsic($($operand.0[0]),+), $intrinsic($($operand.0[1]),+)])
+        Self([$intrinsic($($operand.0[0]),+), $intrinsic($($operand.0[1]),+)])
     };
 }
 
 impl Vector for Avx2 {
+    type Words = Avx2Words;
     const REGISTERS: usize = 8;
 
     #[inline(always)]
@@ -90,6 +96,7 @@ impl Vector for Avx2 {
 
     intrinsic_methods! {
         fn splat(value: f32) -> Self { Self([_mm256_set1_ps(value); 2]) }
+        fn from_integers(words: Avx2Words) -> Self { halves!(_mm256_cvtepi32_ps, words) }
         fn add(self, other: Self) -> Self { halves!(_mm256_add_ps, self, other) }
         fn sub(self, other: Self) -> Self { halves!(_mm256_sub_ps, self, other) }
         fn mul(self, other: Self) -> Self { halves!(_mm256_mul_ps, self, other) }
@@ -127,6 +134,7 @@ impl Vector for Avx2 {
 struct Avx512(__m512);
 
 impl Vector for Avx512 {
+    type Words = Avx512Words;
     const REGISTERS: usize = 32;
 
     #[inline(always)]
@@ -143,6 +151,7 @@ impl Vector for Avx512 {
 
     intrinsic_methods! {
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
+        fn from_integers(words: Avx512Words) -> Self { Self(_mm512_cvtepi32_ps(words.0)) }
         fn add(self, other: Self) -> Self { Self(_mm512_add_ps(self.0, other.0)) }
         fn sub(self, other: Self) -> Self { Self(_mm512_sub_ps(self.0, other.0)) }
         fn mul(self, other: Self) -> Self { Self(_mm512_mul_ps(self.0, other.0)) }
@@ -171,8 +180,6 @@ impl Vector for Avx512 {
 struct NativeBf16;
 
 impl Dot for NativeBf16 {
-    type Vector = Avx512;
-    type Pair = u32;
     const FORMAT: Format = Format::Bf16;
 
     #[inline(always)]
@@ -180,6 +187,11 @@ impl Dot for NativeBf16 {
         // SAFETY: the type is used only under `run_avx512_bf16`, and any 32 bytes are eight `u32`.
         *pairs = unsafe { transmute::<__m256bh, [u32; 8]>(_mm512_cvtneps_pbh(<Avx512 as Vector>::load(values).0)) };
     }
+}
+
+impl Step for NativeBf16 {
+    type Vector = Avx512;
+    type Pair = u32;
 
     #[inline(always)]
     fn step<const R: usize, const P: usize>(sums: &mut [[Avx512; P]; R], pairs: [&u32; R], lines: [&Line; P]) {
@@ -195,75 +207,155 @@ impl Dot for NativeBf16 {
     }
 }
 
-/// Sums of two products must fit 16 bits, so the weights go in as magnitudes and pass their signs to the activations.
+#[derive(Clone, Copy)]
+struct Avx2Words([__m256i; 2]);
+
+impl Words for Avx2Words {
+    #[inline(always)]
+    fn load(line: &Line) -> Self {
+        Self(cast(*line))
+    }
+
+    #[inline(always)]
+    fn line(self) -> Line {
+        cast(self.0)
+    }
+
+    intrinsic_methods! {
+        fn splat(word: u32) -> Self { Self([_mm256_set1_epi32(word as i32); 2]) }
+        fn shift_left(self, bits: usize) -> Self { halves!(_mm256_sllv_epi32, self, Self::splat(bits as u32)) }
+        fn shift_right(self, bits: usize) -> Self { halves!(_mm256_srlv_epi32, self, Self::splat(bits as u32)) }
+        fn and(self, other: Self) -> Self { halves!(_mm256_and_si256, self, other) }
+        fn or(self, other: Self) -> Self { halves!(_mm256_or_si256, self, other) }
+        fn add(self, other: Self) -> Self { halves!(_mm256_add_epi32, self, other) }
+        fn look_up(self, table: &[u8; 16]) -> Self {
+            halves!(_mm256_shuffle_epi8, Self([_mm256_broadcastsi128_si256(cast(*table)); 2]), self)
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Avx512Words(__m512i);
+
+impl Words for Avx512Words {
+    intrinsic_methods! {
+        fn load(line: &Line) -> Self { Self(transmute::<Line, __m512i>(*line)) }
+        fn line(self) -> Line { transmute::<__m512i, Line>(self.0) }
+        fn splat(word: u32) -> Self { Self(_mm512_set1_epi32(word as i32)) }
+        fn shift_left(self, bits: usize) -> Self { Self(_mm512_sllv_epi32(self.0, Self::splat(bits as u32).0)) }
+        fn shift_right(self, bits: usize) -> Self { Self(_mm512_srlv_epi32(self.0, Self::splat(bits as u32).0)) }
+        fn and(self, other: Self) -> Self { Self(_mm512_and_si512(self.0, other.0)) }
+        fn or(self, other: Self) -> Self { Self(_mm512_or_si512(self.0, other.0)) }
+        fn add(self, other: Self) -> Self { Self(_mm512_add_epi32(self.0, other.0)) }
+        fn look_up(self, table: &[u8; 16]) -> Self {
+            Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0))
+        }
+    }
+}
+
+/// Sums of two products must fit 16 bits, so 8-bit weights go in as magnitudes and pass their signs to the activations.
 impl Integers for Avx2 {
     type Vector = Self;
-    type Sums = [__m256i; 2];
     /// The signed weights, and their magnitudes.
     type Weights = [(__m256i, __m256i); 2];
     const ROWS: usize = 4;
     const PANELS: usize = 1;
+    const HAS_SHORT_SUMS: bool = true;
 
     intrinsic_methods! {
-        fn start(_correction: i32) -> Self::Sums { [_mm256_setzero_si256(); 2] }
-        fn load(line: &Line) -> Self::Weights {
-            let ([low, high], offset): ([__m256i; 2], _) = (cast(*line), _mm256_set1_epi8(i8::MIN));
-            let (low, high) = (_mm256_xor_si256(low, offset), _mm256_xor_si256(high, offset));
+        fn start(_correction: i32) -> Avx2Words { Avx2Words([_mm256_setzero_si256(); 2]) }
+        fn prepare(weights: Avx2Words) -> Self::Weights {
+            let offset = _mm256_set1_epi8(i8::MIN);
+            let (low, high) = (_mm256_xor_si256(weights.0[0], offset), _mm256_xor_si256(weights.0[1], offset));
             [(low, _mm256_abs_epi8(low)), (high, _mm256_abs_epi8(high))]
         }
-        fn add(mut sums: Self::Sums, weights: Self::Weights, activations: i32) -> Self::Sums {
+        fn add(mut sums: Avx2Words, weights: Self::Weights, activations: i32) -> Avx2Words {
             for half in 0..2 {
                 let signed = _mm256_sign_epi8(_mm256_set1_epi32(activations), weights[half].0);
                 let pairs = _mm256_maddubs_epi16(weights[half].1, signed);
-                sums[half] = _mm256_add_epi32(sums[half], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+                let quads = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+                sums.0[half] = in_register(_mm256_add_epi32(sums.0[half], quads));
             }
             sums
         }
-        fn widen(sums: Self::Sums) -> Self { Self([_mm256_cvtepi32_ps(sums[0]), _mm256_cvtepi32_ps(sums[1])]) }
+        fn add_small(mut sums: Avx2Words, weights: Avx2Words, activations: i32) -> Avx2Words {
+            for half in 0..2 {
+                let pairs = _mm256_maddubs_epi16(weights.0[half], _mm256_set1_epi32(activations));
+                sums.0[half] = in_register(_mm256_add_epi16(sums.0[half], pairs));
+            }
+            sums
+        }
+        fn finish_small(sums: Avx2Words) -> Avx2Words {
+            let ones = _mm256_set1_epi16(1);
+            Avx2Words([_mm256_madd_epi16(sums.0[0], ones), _mm256_madd_epi16(sums.0[1], ones)])
+        }
     }
+}
+
+/// Keeps a tile's additions in the order in which they are written. Otherwise the compiler regroups them, or loads the
+/// activations of all rows first, and runs out of registers.
+#[inline]
+#[target_feature(enable = "avx")]
+fn in_register(mut sums: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn in_wide_register(mut sums: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
+}
+
+/// VNNI adds four products of any unsigned weights to a 32-bit sum.
+macro_rules! vnni_methods {
+    ($words:ident, |$sums:ident, $weights:ident, $four:ident| $product:expr) => {
+        type Weights = $words;
+
+        #[inline(always)]
+        fn start(correction: i32) -> $words {
+            $words::splat(correction as u32)
+        }
+
+        #[inline(always)]
+        fn prepare(weights: $words) -> $words {
+            weights
+        }
+
+        #[inline(always)]
+        fn add_small(sums: $words, weights: $words, activations: i32) -> $words {
+            <Self as Integers>::add(sums, weights, activations)
+        }
+
+        intrinsic_methods! {
+            fn add(sums: $words, weights: $words, activations: i32) -> $words {
+                let ($sums, $weights, $four) = (sums.0, weights.0, $words::splat(activations as u32).0);
+                $words($product)
+            }
+        }
+    };
 }
 
 struct AvxVnni;
 
 impl Integers for AvxVnni {
     type Vector = Avx2;
-    type Sums = [__m256i; 2];
-    type Weights = [__m256i; 2];
     const ROWS: usize = 6;
     const PANELS: usize = 1;
 
-    #[inline(always)]
-    fn load(line: &Line) -> Self::Weights {
-        cast(*line)
-    }
-
-    #[inline(always)]
-    fn widen(sums: Self::Sums) -> Avx2 {
-        Avx2::widen(sums)
-    }
-
-    intrinsic_methods! {
-        fn start(correction: i32) -> Self::Sums { [_mm256_set1_epi32(correction); 2] }
-        fn add(sums: Self::Sums, weights: Self::Weights, activations: i32) -> Self::Sums {
-            let four = _mm256_set1_epi32(activations);
-            [_mm256_dpbusd_avx_epi32(sums[0], weights[0], four), _mm256_dpbusd_avx_epi32(sums[1], weights[1], four)]
-        }
-    }
+    vnni_methods!(Avx2Words, |sums, weights, four| [
+        in_register(_mm256_dpbusd_avx_epi32(sums[0], weights[0], four[0])),
+        in_register(_mm256_dpbusd_avx_epi32(sums[1], weights[1], four[1])),
+    ]);
 }
 
 impl Integers for Avx512 {
     type Vector = Self;
-    type Sums = __m512i;
-    type Weights = __m512i;
     const ROWS: usize = 6;
     const PANELS: usize = 4;
 
-    intrinsic_methods! {
-        fn start(correction: i32) -> __m512i { _mm512_set1_epi32(correction) }
-        fn load(line: &Line) -> __m512i { transmute::<Line, __m512i>(*line) }
-        fn add(sums: __m512i, weights: __m512i, activations: i32) -> __m512i {
-            _mm512_dpbusd_epi32(sums, weights, _mm512_set1_epi32(activations))
-        }
-        fn widen(sums: __m512i) -> Self { Self(_mm512_cvtepi32_ps(sums)) }
-    }
+    vnni_methods!(Avx512Words, |sums, weights, four| in_wide_register(_mm512_dpbusd_epi32(sums, weights, four)));
 }

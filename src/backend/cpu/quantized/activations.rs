@@ -1,0 +1,108 @@
+//! Activations in q8_0, with the sums that the weights' zeros and offsets multiply.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::layout::{Layout, QUADS, STRIPE};
+use crate::backend::cpu::linear::ROWS_PER_TASK;
+use crate::backend::cpu::memory::Rows;
+use crate::backend::cpu::pool::Pool;
+use crate::backend::cpu::simd::{Dot, IntegerKernel, Integers, Isa, Kernel};
+use crate::backend::cpu::tile::Strided;
+use crate::backend::q8;
+
+/// One stripe of a row.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Activations {
+    pub quads: [i32; QUADS],
+    pub scale: f32,
+    /// For each group, what the integer sums start from to cancel the zero of the weights.
+    pub corrections: [i32; 2],
+    /// For each group, the sum of the rounded values.
+    pub sums: [f32; 2],
+}
+
+#[derive(Default)]
+pub struct QuantizedInput {
+    all: Vec<Activations>,
+    pub stripes: usize,
+}
+
+impl QuantizedInput {
+    /// Prepares `input` for weights of this layout. With `is_quantized`, it was prepared for another just before.
+    pub fn fill(&mut self, isa: Isa, pool: &Pool, input: &Rows, layout: &Layout, is_quantized: bool) {
+        self.stripes = input.width().div_ceil(STRIPE);
+        let used = input.count() * self.stripes;
+        self.all.resize(self.all.len().max(used), Activations::zeroed());
+        // Half as many rows, since this is more work for each.
+        pool.for_each_chunk(&mut self.all[..used], ROWS_PER_TASK / 2 * self.stripes, |task, output| {
+            if !is_quantized {
+                isa.run(Quantize { input, first_row: task * ROWS_PER_TASK / 2, output });
+            }
+            isa.run_integers(SumGroups { layout, output });
+        });
+    }
+
+    #[inline(always)]
+    pub fn rows(&self) -> Strided<'_, Activations> {
+        Strided { data: &self.all, stride: self.stripes }
+    }
+}
+
+struct Quantize<'a> {
+    input: &'a Rows,
+    first_row: usize,
+    output: &'a mut [Activations],
+}
+
+impl Kernel for Quantize<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<D: Dot>(self) {
+        for (output, row) in self.output.chunks_mut(self.input.width().div_ceil(STRIPE)).zip(self.first_row..) {
+            for (output, values) in output.iter_mut().zip(self.input.row(row).chunks(STRIPE)) {
+                let (scale, bytes) = q8::quantize(values);
+                (output.quads, output.scale) = (bytemuck::cast(bytes), scale);
+            }
+        }
+    }
+}
+
+struct SumGroups<'a> {
+    layout: &'a Layout,
+    output: &'a mut [Activations],
+}
+
+impl IntegerKernel for SumGroups<'_> {
+    #[inline(always)]
+    fn run<I: Integers>(self) {
+        let is_short = I::HAS_SHORT_SUMS && self.layout.weight_bits() < 8 && !self.layout.has_offsets();
+        match (self.layout.group(), is_short) {
+            (STRIPE, false) => self.sum::<STRIPE, false>(),
+            (STRIPE, true) => self.sum::<STRIPE, true>(),
+            (_, false) => self.sum::<{ STRIPE / 2 }, false>(),
+            (_, true) => self.sum::<{ STRIPE / 2 }, true>(),
+        }
+    }
+}
+
+impl SumGroups<'_> {
+    /// With `IS_SHORT`, a correction is two of 16 bits: for the first two depths of each quad, and for the last two.
+    #[inline(always)]
+    fn sum<const GROUP: usize, const IS_SHORT: bool>(self) {
+        let minus_zero = -i32::from(self.layout.zero);
+        for Activations { quads, scale, corrections, sums } in self.output {
+            for (group, bytes) in bytemuck::cast_slice::<_, i8>(quads).as_chunks::<GROUP>().0.iter().enumerate() {
+                let [mut total, mut last_two] = [0; 2];
+                for depth in 0..GROUP {
+                    total += i32::from(bytes[depth]);
+                    last_two += i32::from(if IS_SHORT && depth % 4 >= 2 { bytes[depth] } else { 0 });
+                }
+                let short = bytemuck::cast([total - last_two, last_two].map(|sum| (minus_zero * sum) as i16));
+                corrections[group] = if IS_SHORT { short } else { minus_zero * total };
+                sums[group] = total as f32 * *scale;
+            }
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Several rows times one block of panels, whose codes and scales are unpacked a chunk or a slab at a time.
+
+use std::hint::black_box;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+
+use super::activations::{Activations, QuantizedInput};
+use super::layout::{Layout, Panels, QUADS, STRIPE};
+use super::scales::GroupScales;
+use super::tile::{Form, Tile};
+use super::{Scratch, codes, scales};
+use crate::backend::cpu::lookahead::Lookahead;
+use crate::backend::cpu::simd::{IntegerKernel, Integers, Isa, Lanes, Line, Vector, Words, WordsOf};
+use crate::backend::cpu::sweep::{CHUNK_LINES, Sweep, Tiles};
+use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, across};
+
+const _: () = assert!(CHUNK_LINES.is_multiple_of(STRIPE), "a chunk is whole stripes, of quads or of single depths");
+
+/// Tiles are cut evenly, so some sizes never occur, and need not be compiled. One row alone goes to `gemv`.
+const fn fewest_rows(most: usize, is_slab: bool) -> usize {
+    if is_slab || most == 2 { most - 1 } else { 2 }
+}
+
+pub struct Gemm<'a, F>(Operands<'a, (), F>, Sweep<'a>);
+
+impl<'a, F> Gemm<'a, F> {
+    pub fn new(
+        isa: Isa,
+        layout: &'a Layout,
+        input: &'a QuantizedInput,
+        sweep: Sweep<'a>,
+        scratch: &'a mut Scratch,
+    ) -> Self {
+        Self(Operands { isa, layout, input, block: sweep.block, scratch, types: PhantomData }, sweep)
+    }
+}
+
+impl<F: Form> IntegerKernel for Gemm<'_, F> {
+    #[inline(always)]
+    fn run<I: Integers>(self) {
+        let Self(Operands { isa, layout, input, block, scratch, .. }, sweep) = self;
+        sweep.run(input.stripes * QUADS, Operands::<I, F> { isa, layout, input, block, scratch, types: PhantomData });
+    }
+}
+
+struct Operands<'a, I, F> {
+    isa: Isa,
+    layout: &'a Layout,
+    input: &'a QuantizedInput,
+    block: &'a [Line],
+    scratch: &'a mut Scratch,
+    types: PhantomData<(I, F)>,
+}
+
+impl<I: Integers, F: Form> Tiles for Operands<'_, I, F> {
+    type Vector = I::Vector;
+    const ROWS: usize = I::ROWS;
+
+    #[inline(always)]
+    fn prepare(&mut self, quads: Range<usize>) {
+        let (Self { isa, layout, block, .. }, stripes) = (&*self, quads.start / QUADS..quads.end / QUADS);
+        let (isa, layout, block) = (*isa, *layout, *block);
+        isa.run(scales::Expand { layout, block, stripes: stripes.clone(), output: &mut self.scratch.scales });
+        if layout.scheme.bits < 8 {
+            let output = &mut self.scratch.weights;
+            output.resize(output.len().max(TILE_PANELS * quads.len()), Line::zeroed());
+            isa.run(codes::Expand { layout, block, stripes, output });
+        }
+    }
+
+    #[inline(always)]
+    fn add<const IS_SLAB: bool>(
+        &self,
+        rows: Range<usize>,
+        quads: Range<usize>,
+        sums: &mut [[Lanes; TILE_PANELS]],
+        lookahead: &mut impl Lookahead,
+    ) {
+        let stripes = quads.start / QUADS..quads.end / QUADS;
+        macro_rules! add_rows {
+            ($($count:expr),*) => {$(
+                if const { $count <= Self::ROWS && $count >= fewest_rows(Self::ROWS, IS_SLAB) } {
+                    if rows.len() == $count {
+                        return self.add_rows::<{ $count }>(rows.start, stripes, sums, lookahead);
+                    }
+                }
+            )*};
+        }
+        add_rows!(1, 2, 3, 4, 5, TILE_ROWS);
+        unreachable!("a tile has {} rows", rows.len());
+    }
+}
+
+impl<I: Integers, F: Form> Operands<'_, I, F> {
+    #[inline(always)]
+    fn add_rows<const R: usize>(
+        &self,
+        first_row: usize,
+        stripes: Range<usize>,
+        sums: &mut [[Lanes; TILE_PANELS]],
+        lookahead: &mut impl Lookahead,
+    ) {
+        let rows = self.input.rows().from(first_row, stripes.start).first::<R>(stripes.len());
+        let panels = if F::WEIGHT_BITS == 8 && self.layout.scheme.bits == 8 {
+            Panels::packed(self.layout, self.block)
+        } else {
+            Panels::expanded(&self.scratch.weights[..TILE_PANELS * QUADS * stripes.len()], stripes.start)
+        };
+        lookahead.begin(0, TILE_PANELS * QUADS * stripes.len());
+        // The registers are full of integer sums, so these are loaded and stored for each group.
+        let sums = sums.first_chunk_mut::<R>().expect("each row has sums");
+        for (index, scales) in self.scratch.scales.chunks_exact(STRIPE / F::GROUP).take(stripes.len()).enumerate() {
+            let stripe = Stripe { activations: across(rows, index), panels, number: stripes.start + index, scales };
+            // Otherwise the compiler carries the sums in registers too, and spills each of them a second time.
+            black_box(&mut *sums);
+            if const { I::PANELS == TILE_PANELS } {
+                stripe.add_to::<I, F, TILE_PANELS>(0, sums, lookahead);
+            } else {
+                for panel in 0..TILE_PANELS {
+                    stripe.add_to::<I, F, 1>(panel, sums, lookahead);
+                }
+            }
+        }
+    }
+}
+
+/// One stripe of `R` rows and of a block.
+struct Stripe<'a, const R: usize> {
+    activations: [&'a Activations; R],
+    panels: Panels<'a>,
+    number: usize,
+    scales: &'a [GroupScales],
+}
+
+impl<const R: usize> Stripe<'_, R> {
+    /// Adds the product with `P` panels, from `panel` on.
+    #[inline(always)]
+    fn add_to<I: Integers, F: Form, const P: usize>(
+        &self,
+        panel: usize,
+        sums: &mut [[Lanes; TILE_PANELS]; R],
+        lookahead: &mut impl Lookahead,
+    ) {
+        let mut lines = [&[][..]; P];
+        for p in 0..P {
+            lines[p] = self.panels.stripe(8, panel + p, self.number);
+        }
+        for group in 0..STRIPE / F::GROUP {
+            let mut tile = Tile::<I, F, R, P>::new(self.activations, group);
+            let first = group * F::GROUP_QUADS;
+            if const { I::HAS_SHORT_SUMS } {
+                unroll!(|quad| {
+                    if quad < F::GROUP_QUADS {
+                        multiply(&mut tile, first + quad, lines, lookahead);
+                    }
+                });
+            } else {
+                // Unrolled, the steps of a large tile are interleaved, which spills sums. A hidden end prevents that.
+                let end =
+                    if const { R * P >= 12 } { black_box(first + F::GROUP_QUADS) } else { first + F::GROUP_QUADS };
+                let mut quad = first;
+                loop {
+                    multiply(&mut tile, quad % QUADS, lines, lookahead);
+                    quad += 1;
+                    if quad == end {
+                        break;
+                    }
+                }
+            }
+            for p in 0..P {
+                let GroupScales { scales, offsets } = &self.scales[group];
+                let scales = [I::Vector::load(&scales[panel + p]), I::Vector::load(&offsets[panel + p])];
+                for r in 0..R {
+                    let sum = &mut sums[r][panel + p];
+                    *sum = tile.add_to(I::Vector::load(sum), [r, p], scales).lanes();
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply<I: Integers, F: Form, const R: usize, const P: usize>(
+    tile: &mut Tile<I, F, R, P>,
+    quad: usize,
+    lines: [&[Line]; P],
+    lookahead: &mut impl Lookahead,
+) {
+    let mut weights = [WordsOf::<I>::splat(0); P];
+    for p in 0..P {
+        weights[p] = Words::load(&lines[p][quad]);
+    }
+    // A step is a line of all panels, however many are multiplied at once.
+    if quad.is_multiple_of(TILE_PANELS / P) {
+        lookahead.step::<TILE_PANELS>();
+    }
+    tile.multiply(quad, weights);
+}

@@ -1,0 +1,104 @@
+//! Products with quantised weights.
+//!
+//! Integer codes are multiplied by activations that are quantised to q8_0. The products are batch-invariant: each row
+//! is quantised alone, the sum over a group is an exact integer, and the groups are scaled and added in depth order.
+//!
+//! One row waits for memory, so `gemv` unpacks codes and scales in registers. In `gemm`, several rows share one
+//! unpacking into bytes and f32.
+
+/// Repeats a block for the eight quads of a stripe or the eight stripes of a superblock, so that all that depends on
+/// the index is a constant.
+macro_rules! unroll {
+    (|$index:ident| $body:block) => {
+        unroll!($index, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($index:ident, $body:block, $($value:literal)*) => {{$({
+        let $index: usize = $value;
+        $body
+    })*}};
+}
+
+mod activations;
+mod codes;
+mod fp8;
+mod gemm;
+mod gemv;
+mod layout;
+mod scales;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+use std::cell::RefCell;
+
+pub use activations::QuantizedInput;
+use gemm::Gemm;
+use gemv::{Gemv, Known};
+pub use layout::Layout;
+use tile::Arithmetic;
+
+use super::memory::Rows;
+use super::simd::{Isa, Line};
+use super::sweep::Sweep;
+use crate::backend::encoding::Scheme;
+
+/// A chunk or a slab of a block, unpacked.
+#[derive(Default)]
+struct Scratch {
+    weights: Vec<Line>,
+    scales: Vec<scales::GroupScales>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+/// All rows times one block of integer codes.
+pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep) {
+    // For one row, reading the scales is a third of the work, so GGUF's types have their layouts compiled in.
+    macro_rules! known_layouts {
+        ($($scheme:ident)*) => {$(
+            if sweep.rows == 1 && layout.scheme == Scheme::$scheme {
+                const LAYOUT: Layout = Layout::new(Scheme::$scheme);
+                struct Compiled;
+                impl Known for Compiled {
+                    const LAYOUT: Option<Layout> = Some(LAYOUT);
+                }
+                type Own = Arithmetic<{ LAYOUT.weight_bits() }, { LAYOUT.group() }, { LAYOUT.has_offsets() }>;
+                return isa.run_integers(Gemv::<Own, Compiled, { LAYOUT.scheme.bits }>::new(isa, layout, input, sweep));
+            }
+        )*};
+    }
+    known_layouts!(Q4_K Q6_K Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q5_K Q3_K Q2_K IQ4_XS IQ4_NL MXFP4);
+
+    macro_rules! kernels {
+        ($($bits:literal, $group:literal, $has_offsets:literal $(, one row: $code_bits:literal)?;)*) => {
+            match (layout.weight_bits(), layout.group(), layout.has_offsets()) {
+                $(($bits, $group, $has_offsets) => {
+                    type Own = Arithmetic<$bits, $group, $has_offsets>;
+                    $(if sweep.rows == 1 && layout.scheme.bits == $code_bits {
+                        return isa.run_integers(Gemv::<Own, (), $code_bits>::new(isa, layout, input, sweep));
+                    })?
+                    SCRATCH.with_borrow_mut(|scratch| {
+                        isa.run_integers(Gemm::<Own>::new(isa, layout, input, sweep, scratch));
+                    })
+                })*
+                _ => unreachable!("no kernel takes {:?}", layout.scheme),
+            }
+        };
+    }
+    kernels! {
+        4, 16, true;
+        6, 16, false;
+        4, 32, true, one row: 4;
+        5, 32, false, one row: 4;
+        5, 32, true;
+        8, 32, false, one row: 8;
+        8, 32, true, one row: 8;
+    }
+}
+
+/// All rows times one block of FP8 codes.
+pub fn multiply_fp8(isa: Isa, layout: &Layout, input: &Rows, sweep: Sweep) {
+    SCRATCH.with_borrow_mut(|scratch| isa.run(fp8::Block { isa, layout, input, sweep, scratch }));
+}

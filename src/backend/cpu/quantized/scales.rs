@@ -1,0 +1,111 @@
+//! Unpacks the scales and offsets of a block's groups into f32, whatever the scheme.
+
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+
+use super::layout::{Layout, STRIPE, SUPERBLOCK};
+use crate::backend::DType;
+use crate::backend::cpu::simd::{Dot, Kernel, Lanes, Line, Vector, Words};
+use crate::backend::cpu::tile::TILE_PANELS;
+use crate::backend::encoding::{Offset, Scheme};
+
+/// For each panel. A weight is its scale times the integer that a kernel multiplies, plus its offset.
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C, align(64))]
+pub struct GroupScales {
+    pub scales: [Lanes; TILE_PANELS],
+    pub offsets: [Lanes; TILE_PANELS],
+}
+
+pub struct Expand<'a> {
+    pub layout: &'a Layout,
+    pub block: &'a [Line],
+    pub stripes: Range<usize>,
+    pub output: &'a mut Vec<GroupScales>,
+}
+
+impl Kernel for Expand<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<D: Dot>(self) {
+        // For a few rows this is much of the work, so the commonest schemes get code without its branches.
+        macro_rules! known_layouts {
+            ($($scheme:ident)*) => {$(
+                if self.layout.scheme == Scheme::$scheme {
+                    return self.expand::<D::Vector>(&const { Layout::new(Scheme::$scheme) });
+                }
+            )*};
+        }
+        known_layouts!(Q4_K Q6_K Q8_0 Q4_0 Q5_0 Q5_K);
+        let layout = *self.layout;
+        self.expand::<D::Vector>(&layout);
+    }
+}
+
+impl Expand<'_> {
+    #[inline(always)]
+    fn expand<V: Vector>(self, layout: &Layout) {
+        let groups = self.stripes.len() * (STRIPE / layout.group());
+        self.output.resize(self.output.len().max(groups), GroupScales::zeroed());
+        for (index, output) in self.output[..groups].iter_mut().enumerate() {
+            let depth = self.stripes.start * STRIPE + index * layout.group();
+            for panel in 0..TILE_PANELS {
+                let first_line =
+                    panel * (self.block.len() / TILE_PANELS) + depth / SUPERBLOCK * layout.superblock_lines();
+                let [scale, offset] =
+                    read::<V>(layout, &self.block[first_line..][..layout.header_lines], depth % SUPERBLOCK);
+                output.scales[panel] = scale.lanes();
+                if layout.has_offsets() {
+                    output.offsets[panel] = offset.lanes();
+                }
+            }
+        }
+    }
+}
+
+/// The scales and the offsets of the group at `depth` of a superblock.
+#[inline(always)]
+pub fn read<V: Vector>(layout: &Layout, header: &[Line], depth: usize) -> [V; 2] {
+    let (scheme, (line, bit)) = (&layout.scheme, layout.integer_place(depth));
+    let [scale_bits, offset_bits] = scheme.group_bits();
+    let mut integers = V::Words::splat(0);
+    if scale_bits + offset_bits > 0 {
+        integers = V::Words::load(&header[line]).shift_right(bit);
+        if !(scale_bits + offset_bits).is_power_of_two() && bit + scale_bits + offset_bits > 32 {
+            integers = integers.or(V::Words::load(&header[line + 1]).shift_left(32 - bit));
+        }
+    }
+    let mut scale = float::<V>(layout, header, depth, 0);
+    if let Some(own) = scheme.group_scale {
+        let signed = low_bits(integers, own.bits).add(V::Words::splat(u32::from(own.zero).wrapping_neg()));
+        scale = scale.mul(V::from_integers(signed));
+    }
+    let integer = V::from_integers(low_bits(integers.shift_right(scale_bits), offset_bits));
+    // The kernel takes this off each weight, though a code with an offset counts up from 0.
+    let zero = V::splat(layout.zero.into());
+    let offset = match scheme.offset {
+        Offset::None => V::splat(0.0),
+        Offset::Block if layout.zero == 0 => float(layout, header, depth, 1),
+        Offset::Block => scale.mul(zero).add(float(layout, header, depth, 1)),
+        Offset::Group { .. } => integer.mul(float(layout, header, depth, 1)),
+        Offset::ZeroPoint => scale.mul(zero.sub(integer)),
+    };
+    [scale, offset]
+}
+
+#[inline(always)]
+fn low_bits<W: Words>(words: W, bits: usize) -> W {
+    words.and(W::splat((1 << bits) - 1))
+}
+
+#[inline(always)]
+fn float<V: Vector>(layout: &Layout, panel: &[Line], depth: usize, which: usize) -> V {
+    let (line, half) = layout.float_place(depth, which);
+    match layout.scheme.float {
+        DType::F16 => V::widen_f16(&panel[line], half),
+        DType::BF16 => V::widen_bf16(&panel[line], half),
+        _ => V::load(bytemuck::cast_ref(&panel[line])),
+    }
+}

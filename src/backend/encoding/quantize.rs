@@ -1,0 +1,268 @@
+//! Rounds float weights to a scheme with integer codes, for `--quantize`.
+//!
+//! Below 8 bits, scales and offsets are searched for the least squared error. The search runs on 16 rows at once, one
+//! in each lane, and uses only correctly rounded operations, so every instruction set finds the same codes.
+
+// Loops over lanes are what the compiler turns into vector code.
+#![allow(clippy::needless_range_loop)]
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::{LARGEST_BLOCK, Offset, QuantizedRows, Scheme, Values};
+use crate::backend::cpu::{Dot, Isa, Kernel, LANES, Lanes};
+use crate::backend::{DType, q8};
+
+/// `values` are rows of `columns` weights. The scheme has f16 scales, and no offset or one for each group.
+pub fn quantize(scheme: Scheme, values: &[f32], columns: usize) -> QuantizedRows {
+    let mut rows = QuantizedRows::zeroed(scheme, values.len() / columns, columns);
+    Isa::best().run(Quantize { values, rows: &mut rows });
+    rows
+}
+
+struct Quantize<'a> {
+    values: &'a [f32],
+    rows: &'a mut QuantizedRows,
+}
+
+impl Kernel for Quantize<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<D: Dot>(self) {
+        let Self { values, rows } = self;
+        let (scheme, columns, padded) = (rows.scheme, rows.columns, rows.padded_columns());
+        if scheme == Scheme::Q8_0 {
+            let blocks = values.chunks(columns).flat_map(|row| row.chunks(q8::BLOCK));
+            for (block, values) in rows.blocks_mut().zip(blocks) {
+                let (scale, bytes) = q8::quantize(values);
+                block.floats[0] = f16::from_f32_const(scale).to_f32_const();
+                block.codes.copy_from_slice(&bytes.map(|byte| byte as u8 ^ 128));
+            }
+            return;
+        }
+        let search = Search::new(scheme);
+        for (band, values) in values.chunks(LANES * columns).enumerate() {
+            for start in (0..columns).step_by(scheme.block) {
+                let mut weights = [[0.0; LANES]; LARGEST_BLOCK];
+                for (lane, row) in values.chunks(columns).enumerate() {
+                    for (weights, &value) in weights[..scheme.block].iter_mut().zip(&row[start..]) {
+                        weights[lane] = value;
+                    }
+                }
+                let (floats, integers) = search.replace_with_codes(&mut weights[..scheme.block]);
+                for lane in 0..values.len() / columns {
+                    let first = (band * LANES + lane) * padded + start;
+                    // The search skips over NaN, so a block that has one must be marked.
+                    let own = &values[lane * columns..][..columns][start..columns.min(start + scheme.block)];
+                    let is_finite = own.iter().fold(true, |all, value| all & value.is_finite());
+                    let scale = if is_finite { floats.scale[lane] } else { f32::NAN };
+                    rows.floats[first / scheme.block] = [scale, floats.offset[lane]];
+                    for group in 0..scheme.block / scheme.group {
+                        let Affine { scale, offset } = &integers[group];
+                        rows.integers[first / scheme.group + group] = [scale[lane] as u8, offset[lane] as u8];
+                    }
+                    for (code, weights) in rows.codes[first..][..scheme.block].iter_mut().zip(&weights) {
+                        *code = (weights[lane] + ROUNDER).to_bits() as u8;
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Adding this rounds to an integer and leaves it in the lowest bits.
+const ROUNDER: f32 = 12_582_912.0;
+const MOST_GROUPS: usize = LARGEST_BLOCK / 16;
+
+#[inline(always)]
+fn round_within(value: f32, [low, high]: [f32; 2]) -> f32 {
+    let value = if value > low { value } else { low };
+    (if value < high { value } else { high }) + ROUNDER - ROUNDER
+}
+
+/// 0 where the divisor is.
+#[inline(always)]
+fn divide(value: f32, divisor: f32) -> f32 {
+    if divisor == 0.0 { 0.0 } else { value / divisor }
+}
+
+/// In each lane, the value of the largest magnitude, with its sign.
+#[inline(always)]
+fn extreme<'a>(values: impl Iterator<Item = &'a Lanes>) -> Lanes {
+    let mut extreme = [0f32; LANES];
+    for values in values {
+        extreme = from_fn(|lane| if values[lane].abs() > extreme[lane].abs() { values[lane] } else { extreme[lane] });
+    }
+    extreme
+}
+
+/// Maps an integer to a weight.
+#[derive(Clone, Copy, Default)]
+struct Affine {
+    scale: Lanes,
+    offset: Lanes,
+}
+
+/// The candidate with the least error so far.
+struct Best {
+    choice: Affine,
+    error: Lanes,
+}
+
+impl Best {
+    #[inline(always)]
+    fn new() -> Self {
+        Self { choice: Affine::default(), error: [f32::INFINITY; LANES] }
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, candidate: &Affine, error: Lanes) {
+        let pick = |new: &Lanes, old: &Lanes| from_fn(|l| if error[l] < self.error[l] { new[l] } else { old[l] });
+        let (scale, offset) =
+            (pick(&candidate.scale, &self.choice.scale), pick(&candidate.offset, &self.choice.offset));
+        *self = Self { choice: Affine { scale, offset }, error: pick(&error, &self.error) };
+    }
+}
+
+struct Search {
+    scheme: Scheme,
+    has_offset: bool,
+    /// The least and the greatest value of a code.
+    range: [f32; 2],
+}
+
+impl Search {
+    #[inline(always)]
+    fn new(scheme: Scheme) -> Self {
+        let (Values::Integer { .. }, Offset::None | Offset::Group { .. }, DType::F16) =
+            (scheme.values, scheme.offset, scheme.float)
+        else {
+            unreachable!("nothing is quantised to {}", scheme.name)
+        };
+        let range = [0, (1 << scheme.bits) - 1].map(|code| scheme.values.of(code));
+        Self { scheme, has_offset: scheme.offset != Offset::None, range }
+    }
+
+    /// Returns the block's floats and its groups' integers.
+    #[inline(always)]
+    fn replace_with_codes(&self, weights: &mut [Lanes]) -> (Affine, [Affine; MOST_GROUPS]) {
+        let Scheme { group, group_scale, .. } = self.scheme;
+        let mut groups = [Affine::default(); MOST_GROUPS];
+        for (fit, weights) in groups.iter_mut().zip(weights.chunks(group)) {
+            *fit = self.fit(weights);
+        }
+        // A scheme without group scales has the one group scale 1.
+        let (zero, scale_range) = group_scale.map_or((0.0, [1.0; 2]), |own| {
+            (f32::from(own.zero), [0, (1 << own.bits) - 1].map(|code| code as f32 - f32::from(own.zero)))
+        });
+        let offset_range = [0.0, ((1 << self.scheme.group_bits()[1]) - 1) as f32];
+        let step = |extreme: Lanes, [low, high]: [f32; 2]| {
+            extreme.map(|value| f16::from_f32_const(divide(value, if low < 0.0 { low } else { high })).to_f32_const())
+        };
+        let floats = Affine {
+            scale: step(extreme(groups.iter().map(|fit| &fit.scale)), scale_range),
+            offset: step(extreme(groups.iter().map(|fit| &fit.offset)), offset_range),
+        };
+        let times_floats = |integers: &Affine| Affine {
+            scale: from_fn(|lane| floats.scale[lane] * integers.scale[lane]),
+            offset: from_fn(|lane| floats.offset[lane] * integers.offset[lane]),
+        };
+        let nudges = |is_free: bool| if is_free { &[0.0, -1.0, 1.0][..] } else { &[0.0] };
+        for (fit, weights) in groups.iter_mut().zip(weights.chunks_mut(group)) {
+            // The nearest integers are not always the best, because the codes move with them.
+            let mut best = Best::new();
+            for scale_nudge in nudges(group_scale.is_some()) {
+                for offset_nudge in nudges(self.has_offset) {
+                    let candidate = Affine {
+                        scale: from_fn(|l| {
+                            round_within(divide(fit.scale[l], floats.scale[l]) + scale_nudge, scale_range)
+                        }),
+                        offset: from_fn(|l| {
+                            round_within(divide(fit.offset[l], floats.offset[l]) + offset_nudge, offset_range)
+                        }),
+                    };
+                    best.offer(&candidate, self.error(weights, &times_floats(&candidate)));
+                }
+            }
+            let Affine { scale, offset } = times_floats(&best.choice);
+            let inverse = scale.map(|scale| divide(1.0, scale));
+            for weight in weights {
+                *weight = from_fn(|l| round_within((weight[l] - offset[l]) * inverse[l], self.range) - self.range[0]);
+            }
+            *fit = Affine { scale: best.choice.scale.map(|scale| scale + zero), ..best.choice };
+        }
+        (floats, groups)
+    }
+
+    /// The best of several grids that span a group, each improved by least squares. An offset is never above 0.
+    #[inline(always)]
+    fn fit(&self, weights: &[Lanes]) -> Affine {
+        let mut best = Best::new();
+        if self.has_offset {
+            let (mut low, mut high) = ([0f32; LANES], weights[0]);
+            for weight in weights {
+                low = from_fn(|lane| if weight[lane] < low[lane] { weight[lane] } else { low[lane] });
+                high = from_fn(|lane| if weight[lane] > high[lane] { weight[lane] } else { high[lane] });
+            }
+            // How far the least and the greatest weight lie outside the grid, in steps.
+            const OVERHANGS: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
+            for below in OVERHANGS {
+                for above in OVERHANGS {
+                    let scale: Lanes = from_fn(|lane| (high[lane] - low[lane]) / (self.range[1] + below + above));
+                    let offset = from_fn(|lane| low[lane] + below * scale[lane]);
+                    self.offer_refitted(weights, &Affine { scale, offset }, &mut best);
+                }
+            }
+        } else {
+            let extreme = extreme(weights.iter());
+            for overhang in -12..=4 {
+                let scale = extreme.map(|value| value / (self.range[0] - 0.2 * overhang as f32));
+                self.offer_refitted(weights, &Affine { scale, offset: [0.0; LANES] }, &mut best);
+            }
+        }
+        best.choice
+    }
+
+    /// Takes the codes that `grid` gives, and offers the scale and the offset that suit those codes best.
+    #[inline(always)]
+    fn offer_refitted(&self, weights: &[Lanes], grid: &Affine, best: &mut Best) {
+        let inverse = grid.scale.map(|scale| divide(1.0, scale));
+        let [mut codes, mut squares, mut products, mut total] = [[0f32; LANES]; 4];
+        for weight in weights {
+            for lane in 0..LANES {
+                let code = round_within((weight[lane] - grid.offset[lane]) * inverse[lane], self.range);
+                codes[lane] += code;
+                squares[lane] += code * code;
+                products[lane] += code * weight[lane];
+                total[lane] += weight[lane];
+            }
+        }
+        let (count, mut fit, mut error) = (weights.len() as f32, Affine::default(), [0.0; LANES]);
+        for l in 0..LANES {
+            let offset =
+                divide(squares[l] * total[l] - codes[l] * products[l], count * squares[l] - codes[l] * codes[l]);
+            // With one code for all weights, the offset alone must stand for them.
+            let offset = if squares[l] == 0.0 { total[l] / count } else { offset };
+            fit.offset[l] = if self.has_offset & (offset < 0.0) { offset } else { 0.0 };
+            fit.scale[l] = divide(products[l] - fit.offset[l] * codes[l], squares[l]);
+            // The squared error, less the squares of the weights.
+            error[l] = -(fit.scale[l] * products[l] + fit.offset[l] * total[l]);
+        }
+        best.offer(&fit, error);
+    }
+
+    #[inline(always)]
+    fn error(&self, weights: &[Lanes], grid: &Affine) -> Lanes {
+        let (inverse, mut error) = (grid.scale.map(|scale| divide(1.0, scale)), [0.0; LANES]);
+        for weight in weights {
+            for lane in 0..LANES {
+                let shifted = weight[lane] - grid.offset[lane];
+                let miss = shifted - grid.scale[lane] * round_within(shifted * inverse[lane], self.range);
+                error[lane] += miss * miss;
+            }
+        }
+        error
+    }
+}

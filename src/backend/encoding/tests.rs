@@ -1,0 +1,69 @@
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{Device, Tensor};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+use crate::backend::Stored;
+
+const QUANTIZED_TO: [(Scheme, GgmlDType); 4] = [
+    (Scheme::Q4_K, GgmlDType::Q4K),
+    (Scheme::Q6_K, GgmlDType::Q6K),
+    (Scheme::Q5_0, GgmlDType::Q5_0),
+    (Scheme::Q8_0, GgmlDType::Q8_0),
+];
+
+fn squared_error(a: &[f32], b: &[f32]) -> f64 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| f64::from(a - b).powi(2)).sum()
+}
+
+#[test]
+fn e4m3_has_the_values_of_candles() {
+    let codes: Vec<u8> = (0..=255).filter(|code| code & 127 < 127).collect();
+    let theirs = Tensor::from_raw_buffer(&codes, DType::F8E4M3, &[codes.len()], &Device::Cpu).unwrap();
+    let ours: Vec<f32> = codes.iter().map(|&code| Values::E4M3.of(code)).collect();
+    assert_eq!(ours, theirs.to_dtype(DType::F32).unwrap().to_vec1::<f32>().unwrap());
+}
+
+#[test]
+fn quantizing_takes_the_bytes_of_candles_and_is_no_less_accurate() {
+    let mut random = StdRng::seed_from_u64(1);
+    // Bell-shaped, with a few outliers, as trained weights are.
+    let mut weight = |at: usize| {
+        (0..6).map(|_| random.random_range(-0.02..0.02)).sum::<f32>() * if at.is_multiple_of(301) { 5.0 } else { 1.0 }
+    };
+    let values: Vec<f32> = (0..37 * 512).map(&mut weight).collect();
+    for (scheme, ggml_type) in QUANTIZED_TO {
+        let theirs =
+            QTensor::quantize(&Tensor::from_slice(&values, (37, 512), &Device::Cpu).unwrap(), ggml_type).unwrap();
+        assert_eq!(Encoding::Quantized(scheme).bytes(values.len()), theirs.storage_size_in_bytes());
+        let theirs = theirs.dequantize(&Device::Cpu).unwrap().flatten_all().unwrap().to_vec1().unwrap();
+        let ratio =
+            squared_error(&quantize(scheme, &values, 512).dequantize(), &values) / squared_error(&theirs, &values);
+        assert!(ratio < if scheme == Scheme::Q8_0 { 1.001 } else { 0.99 }, "{}: {ratio}", scheme.name);
+    }
+}
+
+#[test]
+fn constant_rows_stay_and_weights_that_do_not_fit_are_refused() {
+    for (scheme, _) in QUANTIZED_TO {
+        let read = |values: &[f32]| {
+            let mut stored = Stored::from_values(values, &[1, 256]);
+            stored.convert(Encoding::Quantized(scheme));
+            stored.read_quantized()
+        };
+        for value in [0.0, 0.5, -0.5] {
+            let rounded = read(&[value; 256]).unwrap().dequantize();
+            assert!(rounded.iter().all(|weight| (weight - value).abs() < 1e-3), "{}: {rounded:?}", scheme.name);
+        }
+        for value in [f32::NAN, f32::INFINITY, 1e12, 1e30] {
+            let values = [&[0.25; 255][..], &[value]].concat();
+            assert!(
+                read(&values).is_err_and(|error| error.to_string().contains("not finite")),
+                "{} {value}",
+                scheme.name
+            );
+        }
+    }
+}

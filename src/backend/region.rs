@@ -1,0 +1,57 @@
+//! The bytes of a tensor, in a file or in memory.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::Pod;
+
+#[derive(Debug)]
+pub enum Bytes {
+    /// It is read a few rows at a time and never mapped, so loading does not hold the weights twice.
+    File {
+        file: File,
+        modified: SystemTime,
+    },
+    Memory(Vec<u8>),
+}
+
+impl Bytes {
+    pub fn of_file(file: File) -> std::io::Result<Arc<Self>> {
+        Ok(Arc::new(Self::File { modified: file.metadata()?.modified()?, file }))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Region {
+    /// The tensor's name, for errors.
+    pub name: String,
+    pub bytes: Arc<Bytes>,
+    pub offset: u64,
+}
+
+impl Region {
+    pub fn in_memory(bytes: Vec<u8>) -> Self {
+        Self { name: "in memory".into(), bytes: Arc::new(Bytes::Memory(bytes)), offset: 0 }
+    }
+
+    /// These elements, counted from the region's start.
+    pub fn read<T: Pod>(&self, elements: Range<usize>) -> Result<Vec<T>> {
+        let mut items = bytemuck::zeroed_vec(elements.len());
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut items);
+        let start = self.offset + (elements.start * size_of::<T>()) as u64;
+        match &*self.bytes {
+            Bytes::File { file, modified } => {
+                let read = file.read_exact_at(bytes, start);
+                // The file stays open, so deleting or replacing it does no harm, but writing into it does.
+                ensure!(file.metadata()?.modified()? == *modified, "the file of {} was overwritten", self.name);
+                read.with_context(|| format!("cannot read the tensor {}", self.name))?;
+            }
+            Bytes::Memory(all) => bytes.copy_from_slice(&all[start as usize..][..bytes.len()]),
+        }
+        Ok(items)
+    }
+}

@@ -1,0 +1,64 @@
+//! GGUF files, which hold a whole model: its config, tokenizer, chat template, sampling defaults and weights.
+
+pub mod choose;
+mod config;
+mod header;
+mod parts;
+#[cfg(test)]
+mod tests;
+mod tokenizer;
+mod types;
+mod weights;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use weights::GgufWeights;
+
+use super::checkpoint::Checkpoint;
+use super::config::Config;
+use super::files::Files;
+use super::weights::Weights;
+use crate::fields::{Fields, Invalid};
+
+/// `name` is that of the file, or of any of its parts.
+pub fn open(files: &Files, name: &str) -> Result<Checkpoint> {
+    let parts::Contents { mut metadata, tensors, path } = parts::open(files, name)?;
+    let read = || {
+        let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
+        let tokenizer::Vocabulary { tokenizer, config: tokenizer_config, end_tokens } = tokenizer::read(&mut metadata)?;
+        let (weights, tokenizer) = (Box::new(weights), Arc::new(tokenizer));
+        let sampling_defaults = take_sampling_defaults(&mut metadata)?;
+        anyhow::Ok(Checkpoint { config, weights, tokenizer, tokenizer_config, end_tokens, sampling_defaults })
+    };
+    read().with_context(|| format!("cannot run the model of {}", path.display()))
+}
+
+pub fn open_weights(files: &Files, name: &str) -> Result<(Config, Box<dyn Weights>)> {
+    let parts::Contents { mut metadata, tensors, .. } = parts::open(files, name)?;
+    let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
+    Ok((config, Box::new(weights)))
+}
+
+fn take_sampling_defaults(metadata: &mut Fields) -> Result<Fields, Invalid> {
+    const PREFIX: &str = "general.sampling.";
+    let (mut defaults, key) = (Fields::default(), |name| format!("{PREFIX}{name}"));
+    for (name, field) in [("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p"), ("min_p", "min_p")] {
+        defaults.fill(field, metadata.take_value(&key(name)));
+    }
+    fill_repetition_penalty(
+        &mut defaults,
+        metadata.take(&key("penalty_repeat"))?,
+        metadata.take(&key("penalty_last_n"))?,
+    );
+    for name in metadata.names().filter(|name| name.starts_with(PREFIX)) {
+        tracing::warn!("the file's default {name:?} is not supported, so answers are sampled without it");
+    }
+    Ok(defaults)
+}
+
+/// In llama.cpp and Ollama, a window of 0 turns the penalty off, and one of -1 is the whole context.
+pub fn fill_repetition_penalty(defaults: &mut Fields, penalty: Option<f64>, window: Option<i64>) {
+    defaults.fill("repetition_penalty", if window == Some(0) { Some(1.0) } else { penalty });
+    defaults.fill("repetition_penalty_window", window.filter(|&tokens| tokens > 0));
+}

@@ -1,0 +1,237 @@
+//! Turns a GGUF file's vocabulary back into the `tokenizer.json` and `tokenizer_config.json` that it came from.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+
+use crate::fields::{Fields, Invalid};
+use crate::text::{Tokenizer, TokenizerConfig};
+
+const UNKNOWN: i32 = 2;
+const CONTROL: i32 = 3;
+/// Matched whole like a control token, but printed.
+const USER_DEFINED: i32 = 4;
+/// It only pads the vocabulary.
+const UNUSED: i32 = 5;
+const LONGEST_TOKEN: usize = 1024;
+/// Of the merges that follow from a SentencePiece vocabulary. Real ones have a few MB.
+const MOST_MERGE_BYTES: usize = 16 << 20;
+
+/// A file has room for only a few ids that end an answer, so control tokens with these names end one too.
+const END_TOKENS: [&str; 8] =
+    ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>", "</s>"];
+
+const QWEN2_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN3_5_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|",
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const LLAMA3_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const TEKKEN_WORDS: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
+pub struct Vocabulary {
+    pub tokenizer: Tokenizer,
+    pub config: TokenizerConfig,
+    pub end_tokens: Vec<u32>,
+}
+
+fn key(name: &str) -> String {
+    format!("tokenizer.ggml.{name}")
+}
+
+struct Tokens {
+    texts: Vec<String>,
+    types: Vec<i32>,
+}
+
+impl Tokens {
+    fn take(metadata: &mut Fields) -> Result<Self> {
+        let texts: Vec<String> = metadata.require(&key("tokens"))?;
+        let types: Vec<i32> = metadata.require(&key("token_type"))?;
+        ensure!(texts.len() == types.len(), "it has {} tokens, but types for {}", texts.len(), types.len());
+        ensure!(texts.iter().all(|text| text.len() <= LONGEST_TOKEN), "a token has over {LONGEST_TOKEN} bytes");
+        Ok(Self { texts, types })
+    }
+
+    /// Where two tokens have one text, the first is kept.
+    fn ids(&self) -> HashMap<&str, u32> {
+        let used = self.texts.iter().enumerate().filter(|&(id, text)| self.types[id] != UNUSED && !text.is_empty());
+        used.rev().map(|(id, text)| (text.as_str(), id as u32)).collect()
+    }
+
+    /// The id and the text of a token such as `bos`.
+    fn take_named(&self, metadata: &mut Fields, name: &str) -> Result<Option<(u32, &str)>, Invalid> {
+        // Some converters write -1 for none.
+        let is_valid = |&id: &i64| id < self.texts.len() as i64 || id == i64::from(u32::MAX);
+        let id = metadata.take_if(&key(&format!("{name}_token_id")), "the id of a token", is_valid)?;
+        Ok(id.and_then(|id| Some((id as u32, self.texts.get(usize::try_from(id).ok()?)?.as_str()))))
+    }
+}
+
+/// The parts of `tokenizer.json` that depend on the kind of tokenizer.
+struct Pipeline {
+    json: Value,
+    adds_bos: bool,
+}
+
+pub fn read(metadata: &mut Fields) -> Result<Vocabulary> {
+    let model: String = metadata.require(&key("model"))?;
+    ensure!(
+        matches!(&model[..], "gpt2" | "llama"),
+        "its tokenizer model {model:?} is not supported; only gpt2 and llama are"
+    );
+    metadata.refuse(&key("normalizer.lowercase"), &[json!(false)])?;
+    let tokens = Tokens::take(metadata)?;
+    let ids = tokens.ids();
+    let Pipeline { mut json, adds_bos } =
+        if model == "gpt2" { byte_level(metadata, &ids)? } else { sentence_piece(metadata, &tokens, &ids)? };
+
+    let mut added: Vec<_> =
+        ids.iter().filter(|&(_, &id)| matches!(tokens.types[id as usize], UNKNOWN..=USER_DEFINED)).collect();
+    added.sort_by_key(|&(_, id)| id);
+    let added = added.into_iter().map(|(text, &id)| {
+        json!({
+            "id": id, "content": text, "special": tokens.types[id as usize] != USER_DEFINED,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    });
+    json["added_tokens"] = added.collect();
+
+    let mut named = |name| tokens.take_named(metadata, name);
+    let [bos, eos, padding, unknown] = [named("bos")?, named("eos")?, named("padding")?, named("unknown")?];
+    // Files from SentencePiece need not name its usual tokens.
+    let usual = |text| ids.get_key_value(text).filter(|_| model == "llama").map(|(&text, &id)| (id, text));
+    let (bos, eos) = (bos.or(usual("<s>")), eos.or(usual("</s>")));
+    let mut end_tokens: Vec<u32> = [eos, named("eot")?, named("eom")?].iter().flatten().map(|token| token.0).collect();
+    // Ollama lists them all.
+    end_tokens.extend(metadata.take_or::<Vec<u32>>(&key("eos_token_ids"), Vec::new())?);
+    end_tokens
+        .extend(END_TOKENS.iter().filter_map(|text| ids.get(text)).filter(|&&id| tokens.types[id as usize] == CONTROL));
+
+    let (adds_bos, adds_eos) =
+        (metadata.take_or(&key("add_bos_token"), adds_bos)?, metadata.take_or(&key("add_eos_token"), false)?);
+    ensure!(!adds_bos || bos.is_some(), "its prompts start with a BOS token, but it names none");
+    json["post_processor"] = frame(bos.filter(|_| adds_bos), eos.filter(|_| adds_eos));
+    json["model"]["type"] = "BPE".into();
+    json["model"]["vocab"] = json!(ids);
+    // As bytes, so that the value is gone before the tokenizer builds its own.
+    let json = serde_json::to_vec(&{ json })?;
+    let tokenizer = Tokenizer::from_json(&json).context("its tokenizer is damaged")?;
+
+    let text = |token: Option<(u32, &str)>| json!(token.map(|token| token.1));
+    let config = json!({
+        "bos_token": text(bos), "eos_token": text(eos), "pad_token": text(padding), "unk_token": text(unknown),
+        "chat_template": take_templates(metadata)?,
+    });
+    Ok(Vocabulary { tokenizer, config: serde_json::from_value(config)?, end_tokens })
+}
+
+fn take_templates(metadata: &mut Fields) -> Result<Vec<Value>, Invalid> {
+    let mut templates = Vec::new();
+    for (name, key) in [("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use")] {
+        templates.extend(metadata.take::<String>(key)?.map(|template| json!({ "name": name, "template": template })));
+    }
+    Ok(templates)
+}
+
+/// The stage that puts these tokens around a prompt.
+fn frame(before: Option<(u32, &str)>, after: Option<(u32, &str)>) -> Value {
+    let (mut pieces, mut tokens) = (vec![json!({ "Sequence": { "id": "A", "type_id": 0 } })], json!({}));
+    for (name, token) in [("before", before), ("after", after)] {
+        let Some((id, text)) = token else { continue };
+        let place = if name == "before" { 0 } else { pieces.len() };
+        pieces.insert(place, json!({ "SpecialToken": { "id": name, "type_id": 0 } }));
+        tokens[name] = json!({ "id": name, "ids": [id], "tokens": [text] });
+    }
+    json!({ "type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": tokens })
+}
+
+/// BPE over bytes. The file only names how the text is split first.
+fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipeline> {
+    let bytes =
+        |splits| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits });
+    let words = |pattern| {
+        let split =
+            json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
+        json!([split, bytes(false)])
+    };
+    let Some(name) = metadata.take::<String>(&key("pre"))? else {
+        bail!("it does not name its pre-tokenizer ({}); use a file from a newer converter", key("pre"))
+    };
+    // Qwen's tokenizers normalise to NFC. Llama 3's and Mistral's take a word that is a token without merging.
+    let (stages, is_nfc, takes_whole_words) = match name.as_str() {
+        "qwen2" | "deepseek-r1-qwen" => (words(QWEN2_WORDS), true, false),
+        "qwen35" => (words(QWEN3_5_WORDS), true, false),
+        "llama-bpe" | "llama3" | "llama-v3" => (words(LLAMA3_WORDS), false, true),
+        "smaug-bpe" | "dbrx" => (words(LLAMA3_WORDS), false, false),
+        "tekken" | "pixtral" => (words(TEKKEN_WORDS), false, true),
+        "smollm" | "refact" | "starcoder" => {
+            (json!([{ "type": "Digits", "individual_digits": true }, bytes(true)]), false, false)
+        }
+        "gpt-2" => (json!([bytes(true)]), false, false),
+        other => bail!("its pre-tokenizer {other:?} is not supported; use the model's safetensors, which have its own"),
+    };
+    let merges: Vec<String> = metadata.require(&key("merges"))?;
+    let pairs = merges.iter().map(|merge| {
+        let pair =
+            merge.split_once(' ').filter(|&(a, b)| [a, b, &[a, b].concat()].iter().all(|text| ids.contains_key(text)));
+        pair.with_context(|| format!("its merge {:?} is not of its tokens", &merge[..merge.floor_char_boundary(100)]))
+    });
+    let json = json!({
+        "normalizer": metadata.take_or(&key("normalizer.nfc"), is_nfc)?.then(|| json!({ "type": "NFC" })),
+        "pre_tokenizer": { "type": "Sequence", "pretokenizers": stages },
+        "decoder": bytes(false),
+        "model": { "merges": pairs.collect::<Result<Vec<_>>>()?, "ignore_merges": takes_whole_words },
+    });
+    Ok(Pipeline { json, adds_bos: takes_whole_words })
+}
+
+/// SentencePiece's BPE, which merges whichever neighbours make the token of the highest score.
+fn sentence_piece(metadata: &mut Fields, tokens: &Tokens, ids: &HashMap<&str, u32>) -> Result<Pipeline> {
+    let scores: Vec<f64> = metadata.require(&key("scores"))?;
+    ensure!(
+        scores.len() == tokens.texts.len(),
+        "it has {} tokens, but scores for {}",
+        tokens.texts.len(),
+        scores.len()
+    );
+    let is_text = |id: &u32| !matches!(tokens.types[*id as usize], UNKNOWN | CONTROL);
+    let (mut merges, mut bytes) = (Vec::new(), 0);
+    for (&text, id) in ids.iter().filter(|(_, id)| is_text(id)) {
+        for (left, right) in text.char_indices().skip(1).map(|(at, _)| text.split_at(at)) {
+            if let Some(parts) = ids.get(left).zip(ids.get(right)) {
+                merges.push((scores[*id as usize], parts, [left, right]));
+                bytes += text.len();
+                ensure!(bytes <= MOST_MERGE_BYTES, "its tokens can be split in too many ways");
+            }
+        }
+    }
+    merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
+
+    let replace = |from, to| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
+    let mut normalizers = vec![replace(" ", "▁")];
+    let mut decoders = vec![replace("▁", " "), json!({ "type": "ByteFallback" }), json!({ "type": "Fuse" })];
+    if metadata.take_or(&key("add_space_prefix"), true)? {
+        normalizers.insert(0, json!({ "type": "Prepend", "prepend": "▁" }));
+        decoders.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
+    }
+    let unknown = tokens.types.iter().position(|&kind| kind == UNKNOWN).map(|id| &tokens.texts[id]);
+    let merges: Vec<_> = merges.into_iter().map(|merge| merge.2).collect();
+    let json = json!({
+        "normalizer": { "type": "Sequence", "normalizers": normalizers },
+        "decoder": { "type": "Sequence", "decoders": decoders },
+        "model": { "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown },
+    });
+    Ok(Pipeline { json, adds_bos: true })
+}

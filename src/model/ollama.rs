@@ -1,0 +1,126 @@
+//! A model that Ollama has pulled: a manifest that lists a GGUF file and its parameters.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+
+use super::checkpoint::Checkpoint;
+use super::files::{Files, read_json};
+use super::gguf;
+use crate::fields::{Fields, Invalid};
+
+/// The folders that a short name leaves out.
+const DEFAULT_PATH: [&str; 2] = ["registry.ollama.ai", "library"];
+/// Where Ollama's service on Linux keeps its models.
+const SERVICE_FOLDER: &str = "/usr/share/ollama/.ollama/models";
+/// These only set up Ollama's own engine.
+const ENGINE_PARAMETERS: [&str; 7] =
+    ["num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"];
+
+#[derive(Deserialize)]
+struct Manifest {
+    layers: Vec<Layer>,
+}
+
+#[derive(Deserialize)]
+struct Layer {
+    #[serde(rename = "mediaType")]
+    media_type: String,
+    digest: String,
+}
+
+pub struct OllamaModel {
+    name: String,
+    blobs: PathBuf,
+    manifest: Manifest,
+}
+
+impl OllamaModel {
+    /// `name` is `[HOST/][OWNER/]NAME[:TAG]`.
+    pub fn find(name: &str) -> Result<Self> {
+        let mut parts: Vec<&str> = name.split('/').collect();
+        let last = parts.pop().unwrap_or_default();
+        parts.extend(<[&str; 2]>::from(last.split_once(':').unwrap_or((last, "latest"))));
+        let is_valid = parts.len() <= 4 && parts.iter().all(|part| !part.is_empty() && !part.starts_with('.'));
+        ensure!(is_valid, "{name:?} is no name of an Ollama model; write ollama:NAME or ollama:NAME:TAG");
+        let manifest: PathBuf = ["manifests"].iter().chain(&DEFAULT_PATH[..4 - parts.len()]).chain(&parts).collect();
+
+        let roots: Vec<PathBuf> = match std::env::var_os("OLLAMA_MODELS").filter(|root| !root.is_empty()) {
+            Some(root) => vec![root.into()],
+            None => std::env::home_dir()
+                .map(|home| home.join(".ollama/models"))
+                .into_iter()
+                .chain([SERVICE_FOLDER.into()])
+                .collect(),
+        };
+        let Some(root) = roots.iter().find(|root| root.join(&manifest).is_file()) else {
+            bail!("Ollama has no model {name:?} in {}; run `ollama pull`, or set OLLAMA_MODELS", roots[0].display())
+        };
+        Ok(Self { name: name.into(), blobs: root.join("blobs"), manifest: read_json(&root.join(manifest))? })
+    }
+
+    /// The file name of the layer of this kind.
+    fn blob(&self, kind: &str) -> Result<Option<String>> {
+        let is_wanted = |layer: &&Layer| layer.media_type.strip_prefix("application/vnd.ollama.image.") == Some(kind);
+        let Some(Layer { digest, .. }) = self.manifest.layers.iter().find(is_wanted) else { return Ok(None) };
+        let hash = digest.strip_prefix("sha256:").filter(|hash| hash.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let hash =
+            hash.with_context(|| format!("the manifest of {:?} has the digest {digest:?}; pull it again", self.name))?;
+        let file = format!("sha256-{hash}");
+        ensure!(
+            self.blobs.join(&file).is_file(),
+            "{} lacks {file} of {:?}; pull it again",
+            self.blobs.display(),
+            self.name
+        );
+        Ok(Some(file))
+    }
+
+    pub fn open(&self) -> Result<Checkpoint> {
+        let name = &self.name;
+        ensure!(self.blob("adapter")?.is_none(), "{name:?} has a LoRA adapter, which is not supported; merge it first");
+        let file = self
+            .blob("model")?
+            .with_context(|| format!("{name:?} has no GGUF layer; pull a model that runs locally"))?;
+        let mut checkpoint = gguf::open(&Files::Folder(self.blobs.clone()), &file)?;
+        if let Some(file) = self.blob("params")? {
+            apply_parameters(&self.blobs.join(file), &mut checkpoint)?;
+        }
+        if self.blob("system")?.or(self.blob("messages")?).is_some() {
+            tracing::warn!("the system prompt and messages of {name:?} are not used; send them with each request");
+        }
+        Ok(checkpoint)
+    }
+}
+
+/// They win over the file's own defaults.
+fn apply_parameters(path: &Path, checkpoint: &mut Checkpoint) -> Result<()> {
+    let (mut parameters, mut defaults): (Fields, _) = (read_json(path)?, Fields::default());
+    let mut read = || {
+        for key in ["temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty"] {
+            defaults.fill(key, parameters.take_value(key));
+        }
+        let (penalty, window) = (parameters.take("repeat_penalty")?, parameters.take("repeat_last_n")?);
+        // Ollama's window is 64 unless it is set.
+        gguf::fill_repetition_penalty(&mut defaults, penalty, window.or(penalty.and(Some(64))));
+        defaults.fill("max_tokens", parameters.take::<i64>("num_predict")?.filter(|&count| count > 0));
+        defaults.fill("seed", parameters.take::<i64>("seed")?.filter(|&seed| seed >= 0));
+        parameters.take_or("stop", Vec::<String>::new())
+    };
+    let mut stops =
+        read().map_err(|error: Invalid| anyhow::anyhow!("Ollama's parameters in {}: {error}", path.display()))?;
+    // A control token has no text that a stop string could match.
+    stops.retain(|stop| {
+        let id = checkpoint.tokenizer.id(stop).filter(|&id| checkpoint.tokenizer.is_special(id));
+        checkpoint.end_tokens.extend(id);
+        id.is_none() && !stop.is_empty()
+    });
+    defaults.fill("stop", Some(stops).filter(|stops| !stops.is_empty()));
+    for name in parameters.names().filter(|name| !ENGINE_PARAMETERS.contains(name)) {
+        tracing::warn!("Ollama's parameter {name:?} is not supported, so answers are sampled without it");
+    }
+    defaults.inherit(&checkpoint.sampling_defaults);
+    checkpoint.sampling_defaults = defaults;
+    Ok(())
+}

@@ -1,0 +1,215 @@
+//! Unpacks the codes, scales and zero points of quantised safetensors. Within a word, low bits come first.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::shards::RawTensor;
+use crate::backend::Region;
+use crate::backend::encoding::{Decode, QuantizedRows, Scheme};
+
+/// The nibble of an AWQ word that holds each of its eight outputs.
+const AWQ_NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum CodeOrder {
+    /// A row of words for each output.
+    Words,
+    SignedBytes,
+    Fp8,
+    /// A word holds consecutive inputs of one output, and a row has such a word for each output.
+    Gptq,
+    /// A row for each input, whose words hold eight outputs.
+    Awq,
+}
+
+#[derive(Clone, Copy)]
+pub enum ZeroOrder {
+    /// A row for each group, whose words hold consecutive outputs.
+    Gptq {
+        is_version_1: bool,
+    },
+    Awq,
+    /// A word holds consecutive outputs, and a row has such a word for each group.
+    RowsInWords,
+    /// In the order of the scales.
+    SignedBytes,
+}
+
+#[derive(Clone)]
+pub enum Offsets {
+    None,
+    /// In the order of the scales.
+    Floats(RawTensor),
+    ZeroPoints(Region, ZeroOrder),
+}
+
+/// Its tensors have been checked against its sizes.
+#[derive(Clone)]
+pub struct Matrix {
+    pub scheme: Scheme,
+    pub shape: [usize; 2],
+    pub codes: Region,
+    pub code_order: CodeOrder,
+    /// The inputs, group after group, unless that is their natural order.
+    pub input_order: Option<Vec<u32>>,
+    pub scales: RawTensor,
+    pub rows_per_scale: usize,
+    pub columns_per_scale: usize,
+    pub offsets: Offsets,
+}
+
+impl Matrix {
+    /// The number of scales along the outputs and along the inputs.
+    fn counts(&self) -> [usize; 2] {
+        [self.shape[0].div_ceil(self.rows_per_scale), self.shape[1].div_ceil(self.columns_per_scale)]
+    }
+
+    fn codes_per_word(&self) -> usize {
+        32 / self.scheme.bits
+    }
+
+    fn is_transposed(&self) -> bool {
+        matches!(self.code_order, CodeOrder::Gptq | CodeOrder::Awq)
+    }
+
+    fn code_in(&self, word: u32, place: usize) -> u8 {
+        (word >> (place * self.scheme.bits) & ((1 << self.scheme.bits) - 1)) as u8
+    }
+
+    fn load(&self) -> Result<Loaded> {
+        let ([outputs, inputs], [rows, groups], per_word) = (self.shape, self.counts(), self.codes_per_word());
+        let scales = match self.scales.floats(&[rows, groups]) {
+            Ok(floats) => floats.values()?,
+            Err(_) => self.scales.region.read::<u8>(0..rows * groups)?.into_iter().map(power_of_two).collect(),
+        };
+        let (mut offsets, mut zeros) = (vec![0.0; scales.len()], vec![0; scales.len()]);
+        match &self.offsets {
+            Offsets::None => {}
+            Offsets::Floats(tensor) => offsets = tensor.floats(&[rows, groups])?.values()?,
+            Offsets::ZeroPoints(region, order) => zeros = self.read_zeros(region, *order)?,
+        }
+        let word_count = match self.code_order {
+            CodeOrder::Gptq => inputs.div_ceil(per_word) * outputs,
+            CodeOrder::Awq => inputs * outputs.div_ceil(per_word),
+            _ => 0,
+        };
+        Ok(Loaded { matrix: self.clone(), words: self.codes.read(0..word_count)?, scales, offsets, zeros })
+    }
+
+    /// In the order of the scales.
+    fn read_zeros(&self, region: &Region, order: ZeroOrder) -> Result<Vec<u8>> {
+        let ([rows, groups], per_word) = (self.counts(), self.codes_per_word());
+        if let ZeroOrder::SignedBytes = order {
+            return Ok(region.read::<u8>(0..rows * groups)?.iter().map(|zero| zero ^ 128).collect());
+        }
+        let row_words = rows.div_ceil(per_word);
+        let words: Vec<u32> = region.read(0..row_words * groups)?;
+        // The 1s were taken off whole words, so a zero point of 0 has borrowed from its neighbour.
+        let ones = u32::MAX / ((1 << self.scheme.bits) - 1);
+        let zero = |at: usize| {
+            let (group, row) = if self.is_transposed() { (at / rows, at % rows) } else { (at % groups, at / groups) };
+            let by_group = || words[group * row_words + row / per_word];
+            match order {
+                ZeroOrder::Gptq { is_version_1: true } => self.code_in(by_group().wrapping_add(ones), row % per_word),
+                ZeroOrder::Gptq { .. } => self.code_in(by_group(), row % per_word),
+                ZeroOrder::Awq => self.code_in(by_group(), AWQ_NIBBLES[row % per_word]),
+                _ => self.code_in(words[row / per_word * groups + group], row % per_word),
+            }
+        };
+        Ok((0..rows * groups).map(zero).collect())
+    }
+}
+
+/// E8M0, whose largest code is NaN.
+fn power_of_two(code: u8) -> f32 {
+    if code == u8::MAX { f32::NAN } else { 2f64.powi(i32::from(code) - 127) as f32 }
+}
+
+impl Decode for Matrix {
+    fn decode(&self, rows: Range<usize>) -> Result<QuantizedRows> {
+        self.load()?.decode(rows)
+    }
+
+    fn buffered(&self) -> Result<Option<Arc<dyn Decode>>> {
+        Ok(Some(Arc::new(self.load()?)))
+    }
+}
+
+/// A matrix whose scales are in memory, and whose codes are too if they are transposed.
+struct Loaded {
+    matrix: Matrix,
+    words: Vec<u32>,
+    scales: Vec<f32>,
+    offsets: Vec<f32>,
+    zeros: Vec<u8>,
+}
+
+impl Loaded {
+    /// `codes` has `stride` bytes for each of `rows`.
+    fn read_codes(&self, rows: Range<usize>, codes: &mut [u8], stride: usize) -> Result<()> {
+        let (matrix, per_word) = (&self.matrix, self.matrix.codes_per_word());
+        let [outputs, inputs] = matrix.shape;
+        let spread = |word: u32, codes: &mut [u8]| match per_word {
+            4 => codes.copy_from_slice(&word.to_le_bytes()),
+            _ => codes[..8].iter_mut().enumerate().for_each(|(place, code)| *code = (word >> (4 * place)) as u8 & 15),
+        };
+        match matrix.code_order {
+            CodeOrder::Words => {
+                let row_words = inputs.div_ceil(per_word);
+                let words: Vec<u32> = matrix.codes.read(rows.start * row_words..rows.end * row_words)?;
+                for (codes, words) in codes.chunks_mut(stride).zip(words.chunks(row_words)) {
+                    codes.chunks_exact_mut(per_word).zip(words).for_each(|(codes, &word)| spread(word, codes));
+                }
+            }
+            CodeOrder::SignedBytes | CodeOrder::Fp8 => {
+                let bytes: Vec<u8> = matrix.codes.read(rows.start * inputs..rows.end * inputs)?;
+                let is_fp8 = matrix.code_order == CodeOrder::Fp8;
+                let has_nan = is_fp8 && bytes.iter().fold(false, |found, byte| found | (byte & 127 == 127));
+                ensure!(!has_nan, "the tensor {} has weights that are not finite", matrix.codes.name);
+                let flip = if is_fp8 { 0 } else { 128 };
+                for (codes, bytes) in codes.chunks_mut(stride).zip(bytes.chunks(inputs)) {
+                    codes.iter_mut().zip(bytes).for_each(|(code, byte)| *code = byte ^ flip);
+                }
+            }
+            CodeOrder::Gptq => {
+                for (index, words) in self.words.chunks(outputs).enumerate() {
+                    for (codes, &word) in codes.chunks_mut(stride).zip(&words[rows.clone()]) {
+                        spread(word, &mut codes[index * per_word..][..per_word]);
+                    }
+                }
+            }
+            CodeOrder::Awq => {
+                for (input, words) in self.words.chunks(outputs.div_ceil(8)).enumerate() {
+                    for (at, row) in rows.clone().enumerate() {
+                        codes[at * stride + input] = (words[row / 8] >> (4 * AWQ_NIBBLES[row % 8])) as u8 & 15;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Decode for Loaded {
+    fn decode(&self, rows: Range<usize>) -> Result<QuantizedRows> {
+        let (matrix, [scale_rows, groups]) = (&self.matrix, self.matrix.counts());
+        let mut decoded = QuantizedRows::zeroed(matrix.scheme, rows.len(), matrix.shape[1]);
+        let stride = decoded.padded_columns();
+        self.read_codes(rows.clone(), &mut decoded.codes, stride)?;
+        if let Some(order) = &matrix.input_order {
+            for codes in decoded.codes.chunks_mut(stride) {
+                let natural = codes.to_vec();
+                codes.iter_mut().zip(order).for_each(|(code, &input)| *code = natural[input as usize]);
+            }
+        }
+        let starts = rows.flat_map(|row| (0..stride).step_by(matrix.scheme.block).map(move |column| (row, column)));
+        for (block, (row, column)) in decoded.blocks_mut().zip(starts) {
+            let (row, group) = (row / matrix.rows_per_scale, column / matrix.columns_per_scale);
+            let at = if matrix.is_transposed() { group * scale_rows + row } else { row * groups + group };
+            (*block.floats, block.integers[0]) = ([self.scales[at], self.offsets[at]], [0, self.zeros[at]]);
+        }
+        Ok(decoded)
+    }
+}

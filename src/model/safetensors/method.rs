@@ -1,0 +1,120 @@
+//! `quantization_config`. It names the method; the tensors themselves show which modules are quantised, and how finely.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::fields::{Fields, Invalid, OneOrMany};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Method {
+    Awq,
+    /// Version 1 stores each zero point less 1.
+    Gptq {
+        is_version_1: bool,
+    },
+    CompressedTensors,
+    Fp8,
+    Mlx,
+}
+
+pub struct Quantization {
+    pub method: Method,
+    /// The sizes of groups and blocks that the config names. A tensor's shape cannot show a last one that is cut short.
+    pub sizes: Vec<usize>,
+}
+
+impl Quantization {
+    pub fn take(config: &mut Fields) -> Result<Option<Self>, Invalid> {
+        for section in ["quantization", "quantization_config"] {
+            if let Some(mut fields) = config.take::<Fields>(section)? {
+                return Self::read(&mut fields).map(Some).map_err(|error| error.within(section));
+            }
+        }
+        Ok(None)
+    }
+
+    fn read(fields: &mut Fields) -> Result<Self, Invalid> {
+        let mut sizes = take_sizes(fields)?;
+        let method = match fields.take::<String>("quant_method")?.map(|name| name.to_lowercase()).as_deref() {
+            Some("awq") => {
+                fields.refuse("backend", &["auto", "autoawq"].map(Value::from))?;
+                for key in ["version", "format"] {
+                    take_choice(fields, key, &["gemm"])?;
+                }
+                take_bits(fields, "bits", &[4])?;
+                Method::Awq
+            }
+            Some("gptq") => {
+                fields.refuse("is_marlin_format", &[json!(false)])?;
+                fields.refuse("adapter", &[json!({})])?;
+                fields.refuse("rotation", &[])?;
+                take_choice(fields, "pack_dtype", &["int32"])?;
+                take_bits(fields, "bits", &[4, 8])?;
+                let mut format = |key| take_choice(fields, key, &["gptq", "gptq_v2"]);
+                Method::Gptq { is_version_1: format("checkpoint_format")?.or(format("format")?) != Some("gptq_v2") }
+            }
+            Some("compressed-tensors") => {
+                sizes.extend(read_compressed_tensors(fields)?);
+                Method::CompressedTensors
+            }
+            Some("fp8") => take_choice(fields, "fmt", &["e4m3"]).map(|_| Method::Fp8)?,
+            // MLX names no method.
+            None if fields.names().any(|name| name == "bits") => {
+                take_choice(fields, "mode", &["affine"])?;
+                Method::Mlx
+            }
+            None => return Err(Invalid::missing("quant_method")),
+            Some(other) => {
+                let reason = format!("{other:?} is not supported; use awq, gptq, compressed-tensors, fp8, MLX or GGUF");
+                return Err(Invalid::new("quant_method", reason));
+            }
+        };
+        Ok(Self { method, sizes })
+    }
+}
+
+/// Returns the sizes that its groups of modules name.
+fn read_compressed_tensors(fields: &mut Fields) -> Result<Vec<usize>, Invalid> {
+    const FORMATS: [&str; 5] =
+        ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"];
+    take_choice(fields, "format", &FORMATS)?.ok_or_else(|| Invalid::missing("format"))?;
+    fields.refuse("transform_config", &[json!({})])?;
+    let mut sparsity: Fields = fields.take_or("sparsity_config", Fields::default())?;
+    take_choice(&mut sparsity, "format", &["dense"]).map_err(|error| error.within("sparsity_config"))?;
+    let mut sizes = Vec::new();
+    for (name, mut group) in fields.require::<BTreeMap<String, Fields>>("config_groups")? {
+        let mut read = || {
+            take_choice(&mut group, "format", &FORMATS)?;
+            let Some(mut weights) = group.take::<Fields>("weights")? else { return Ok(Vec::new()) };
+            let is_float = take_choice(&mut weights, "type", &["int", "float"])? == Some("float");
+            take_bits(&mut weights, "num_bits", if is_float { &[8] } else { &[4, 8] })?;
+            take_sizes(&mut weights)
+        };
+        sizes.extend(read().map_err(|error: Invalid| error.within(&format!("config_groups.{name}")))?);
+    }
+    Ok(sizes)
+}
+
+fn take_sizes(fields: &mut Fields) -> Result<Vec<usize>, Invalid> {
+    let mut sizes = Vec::new();
+    for key in ["group_size", "weight_block_size", "block_structure"] {
+        let named = fields.take::<OneOrMany<i64>>(key)?.map(OneOrMany::into_vec).unwrap_or_default();
+        // -1 means a whole row.
+        sizes.extend(named.into_iter().filter(|&size| size > 0).map(|size| size as usize));
+    }
+    Ok(sizes)
+}
+
+fn take_choice(fields: &mut Fields, key: &str, known: &[&'static str]) -> Result<Option<&'static str>, Invalid> {
+    let Some(name) = fields.take::<String>(key)? else { return Ok(None) };
+    let found = known.iter().find(|known| known.eq_ignore_ascii_case(&name));
+    found
+        .copied()
+        .map(Some)
+        .ok_or_else(|| Invalid::new(key, format!("{name:?} is not supported; use {}", known.join(" or "))))
+}
+
+fn take_bits(fields: &mut Fields, key: &str, known: &[usize]) -> Result<(), Invalid> {
+    fields.take_if(key, format_args!("one of {known:?}"), |bits| known.contains(bits)).map(drop)
+}

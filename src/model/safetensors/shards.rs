@@ -1,0 +1,95 @@
+//! The tensors of a checkpoint's safetensors files, as they are stored.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+
+use crate::backend::{Bytes, DType, Region, Stored};
+use crate::model::files::{Files, stays_inside};
+
+pub const SINGLE_FILE: &str = "model.safetensors";
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+#[derive(Clone)]
+pub struct RawTensor {
+    pub region: Region,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+impl RawTensor {
+    pub fn float_type(&self) -> Result<DType> {
+        Ok(match self.dtype {
+            Dtype::BF16 => DType::BF16,
+            Dtype::F16 => DType::F16,
+            Dtype::F32 => DType::F32,
+            other => bail!(
+                "the tensor {} is {other}, which config.json does not explain; it must be bf16, f16 or f32",
+                self.region.name
+            ),
+        })
+    }
+
+    pub fn floats(&self, shape: &[usize]) -> Result<Stored> {
+        Ok(Stored::float(self.region.clone(), self.float_type()?, shape))
+    }
+
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+/// By their whole names.
+pub fn open(files: &Files) -> Result<BTreeMap<String, RawTensor>> {
+    // As in transformers, a single file wins over an index.
+    let index: Option<Index> = if files.find(SINGLE_FILE)?.is_some() { None } else { files.find_json(INDEX_FILE)? };
+    let names: BTreeSet<&str> = match &index {
+        Some(index) => index.weight_map.values().map(String::as_str).collect(),
+        None => [SINGLE_FILE].into(),
+    };
+    let mut tensors = BTreeMap::new();
+    for name in names {
+        ensure!(stays_inside(name), "{INDEX_FILE} names {name:?}, which is outside the checkpoint; mend the index");
+        let path = files.require(name)?;
+        let shard = open_shard(&path)
+            .with_context(|| format!("{} is truncated or damaged and must be downloaded again", path.display()))?;
+        for tensor in shard {
+            let home = index.as_ref().and_then(|index| index.weight_map.get(&tensor.region.name));
+            if home.is_none_or(|home| home == name) {
+                tensors.insert(tensor.region.name.clone(), tensor);
+            }
+        }
+    }
+    Ok(tensors)
+}
+
+fn open_shard(path: &Path) -> Result<Vec<RawTensor>> {
+    let mut file = File::open(path)?;
+    let mut length = [0; 8];
+    file.read_exact(&mut length)?;
+    let (header_bytes, file_bytes) = (u64::from_le_bytes(length), file.metadata()?.len());
+    ensure!(header_bytes <= (file_bytes - 8).min(100 << 20), "its header is longer than the file");
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact(&mut header)?;
+    let metadata: Metadata = serde_json::from_slice(&header)?;
+    let expected = (8 + header_bytes).saturating_add(metadata.data_len() as u64);
+    ensure!(file_bytes == expected, "it has {file_bytes} bytes, not {expected}");
+    let bytes = Bytes::of_file(file)?;
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
+        let region = Region { name, bytes: Arc::clone(&bytes), offset: 8 + header_bytes + info.data_offsets.0 as u64 };
+        RawTensor { region, dtype: info.dtype, shape: info.shape.clone() }
+    });
+    Ok(tensors.collect())
+}
