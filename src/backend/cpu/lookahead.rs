@@ -2,15 +2,38 @@
 //! overlap. They change no result.
 //!
 //! An Intel core reaches its full bandwidth only with several ascending runs at once, each in a 4 kB page of its own.
-//! An AMD core does best with one.
+//! An AMD core does best with one. Those with AVX-512 also gain up to a third if lines are fetched from further
+//! ahead, and only into the second-level cache.
 
-use super::simd::{Line, prefetch, prefetch_run, prefetch_soon};
+use super::simd::{Line, Vector, is_amd, prefetch, prefetch_run, prefetch_soon};
 use super::tile::TILE_PANELS;
 
 const LINE: usize = size_of::<Line>();
 
-/// How far ahead each panel is fetched while a few rows stream through it.
-pub const AHEAD_BYTES: usize = 2048;
+/// How weights are fetched while a few rows stream through them.
+#[derive(Clone, Copy)]
+pub struct Streaming {
+    /// The panels that one row reads side by side.
+    pub streams: usize,
+    pub ahead_bytes: usize,
+    to_first_level: bool,
+}
+
+impl Streaming {
+    /// For narrower vectors the cache level is a constant, because a branch would slow their small tiles.
+    #[inline(always)]
+    pub fn new<V: Vector>() -> Self {
+        let is_far = V::REGISTERS > 16 && is_amd();
+        let streams = if is_amd() { 1 } else { TILE_PANELS };
+        Self { streams, ahead_bytes: if is_far { 6144 } else { 2048 }, to_first_level: !is_far }
+    }
+
+    #[inline(always)]
+    fn fetch(self, start: *const u8, lines: usize, stride: usize) {
+        let addresses = (0..lines).map(|line| start.wrapping_add(line * stride));
+        if self.to_first_level { addresses.for_each(prefetch_soon) } else { addresses.for_each(prefetch) }
+    }
+}
 
 pub trait Lookahead {
     /// A tile starts, which reads so many lines of the panels from `_panel` on.
@@ -23,6 +46,7 @@ pub trait Lookahead {
 
 /// For a *chunk*, the same depths of each panel, that is read in a few passes. Spreads a later chunk over them.
 pub struct LaterChunk {
+    streaming: Streaming,
     /// Where this pass starts to fetch the first panel.
     start: *const u8,
     address: *const u8,
@@ -33,8 +57,8 @@ pub struct LaterChunk {
 impl LaterChunk {
     /// `start` is in the first of the panels.
     #[inline(always)]
-    pub fn new(start: *const u8, panel_bytes: usize, bytes_per_line: usize) -> Self {
-        Self { start, address: start, panel_bytes, bytes_per_line }
+    pub fn new(streaming: Streaming, start: *const u8, panel_bytes: usize, bytes_per_line: usize) -> Self {
+        Self { streaming, start, address: start, panel_bytes, bytes_per_line }
     }
 }
 
@@ -46,42 +70,41 @@ impl Lookahead for LaterChunk {
 
     #[inline(always)]
     fn step<const P: usize>(&mut self) {
-        (0..P).for_each(|panel| prefetch_soon(self.address.wrapping_add(panel * self.panel_bytes)));
+        self.streaming.fetch(self.address, P, self.panel_bytes);
         self.address = self.address.wrapping_add(self.bytes_per_line);
     }
 }
 
 /// For a block that one row reads, one panel at a time or all four side by side. Each step fetches its share of one.
+#[derive(Clone, Copy)]
 pub struct PanelsInTurn {
-    block: *const u8,
-    streams: usize,
-    stream_bytes: usize,
-    step_bytes: usize,
-    /// How far into a stream the fetching has come. Past its end comes the same stream of the next block.
-    offset: usize,
-    turn: usize,
+    streaming: Streaming,
+    start: *const u8,
+    /// From one step to the next in a round of four, and from one round to the next.
+    turn_bytes: usize,
+    round_bytes: usize,
 }
 
 impl PanelsInTurn {
-    /// A panel is read in so many `steps`.
+    /// For a few steps that each read `step_bytes`, once `done` bytes of the block have been read.
     #[inline(always)]
-    pub fn new(block: &[Line], steps: usize, streams: usize) -> Self {
-        let (stream_bytes, step_bytes) = (size_of_val(block) / streams, size_of_val(block) / (TILE_PANELS * steps));
-        let offset = AHEAD_BYTES.min(stream_bytes);
-        Self { block: block.as_ptr().cast(), streams, stream_bytes, step_bytes, offset, turn: 0 }
+    pub fn new(streaming: Streaming, block: &[Line], done: usize, step_bytes: usize) -> Self {
+        let panel_bytes = size_of_val(block) / TILE_PANELS;
+        let (offset, turn_bytes, round_bytes) = if streaming.streams == 1 {
+            (done + streaming.ahead_bytes, step_bytes, TILE_PANELS * step_bytes)
+        } else {
+            // Past a panel's end comes the same panel of the next block.
+            let offset = done / TILE_PANELS + streaming.ahead_bytes.min(panel_bytes);
+            (offset + if offset < panel_bytes { 0 } else { (TILE_PANELS - 1) * panel_bytes }, panel_bytes, step_bytes)
+        };
+        Self { streaming, start: block.as_ptr().cast::<u8>().wrapping_add(offset), turn_bytes, round_bytes }
     }
 
     /// A step reads at most so many lines.
     #[inline(always)]
-    pub fn step(&mut self, lines: usize) {
-        let mut address = self.block.wrapping_add(self.offset);
-        if self.streams > 1 {
-            let stream = self.turn + if self.offset < self.stream_bytes { 0 } else { self.streams - 1 };
-            address = address.wrapping_add(stream * self.stream_bytes);
-            self.turn = (self.turn + 1) % TILE_PANELS;
-        }
-        self.offset += if self.turn == 0 { self.step_bytes } else { 0 };
-        (0..lines).for_each(|line| prefetch_soon(address.wrapping_add(line * LINE)));
+    pub fn step(self, step: usize, lines: usize) {
+        let offset = step % TILE_PANELS * self.turn_bytes + step / TILE_PANELS * self.round_bytes;
+        self.streaming.fetch(self.start.wrapping_add(offset), lines, LINE);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use super::lookahead::{AHEAD_BYTES, LaterChunk, Lookahead, NextBlock};
+use super::lookahead::{LaterChunk, Lookahead, NextBlock, Streaming};
 use super::simd::{Lanes, Line, Vector};
 use super::sink::Sink;
 use super::tile::{TILE_PANELS, TILE_ROWS, even_tiles};
@@ -71,8 +71,8 @@ impl Sweep<'_> {
     fn chunk_by_chunk<T: Tiles>(self, depth: usize, mut tiles: T, sums: &mut [[Lanes; TILE_PANELS]]) {
         let (passes, panel_bytes) = (self.rows.div_ceil(T::ROWS), size_of_val(self.block) / TILE_PANELS);
         let (chunk_bytes, bytes_per_line) = (panel_bytes * CHUNK_LINES / depth, panel_bytes.div_ceil(depth * passes));
-        let chunks = depth.div_ceil(CHUNK_LINES);
-        let ahead = AHEAD_BYTES.div_ceil(chunk_bytes).min(chunks);
+        let (chunks, streaming) = (depth.div_ceil(CHUNK_LINES), Streaming::new::<T::Vector>());
+        let ahead = streaming.ahead_bytes.div_ceil(chunk_bytes).min(chunks);
         sums.fill(self.bias);
         self.sink.prefetch(0..self.rows);
         for (index, start) in (0..depth).step_by(CHUNK_LINES).enumerate() {
@@ -84,7 +84,7 @@ impl Sweep<'_> {
                 later.map_or((index + ahead) * chunk_bytes, |index| size_of_val(self.block) + index * chunk_bytes);
             for (pass, rows) in even_tiles(self.rows, T::ROWS).enumerate() {
                 let start = self.block.as_ptr().cast::<u8>().wrapping_add(later + pass * chunk.len() * bytes_per_line);
-                let mut lookahead = LaterChunk::new(start, panel_bytes, bytes_per_line);
+                let mut lookahead = LaterChunk::new(streaming, start, panel_bytes, bytes_per_line);
                 tiles.add::<false>(rows.clone(), chunk.clone(), &mut sums[rows], &mut lookahead);
             }
         }

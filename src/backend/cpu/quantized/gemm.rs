@@ -1,5 +1,6 @@
 //! Several rows times one block of panels, whose codes and scales are unpacked a chunk or a slab at a time.
 
+use std::array::from_mut;
 use std::hint::black_box;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -109,18 +110,29 @@ impl<I: Integers, F: Form> Operands<'_, I, F> {
             Panels::expanded(&self.scratch.weights[..TILE_PANELS * QUADS * stripes.len()], stripes.start)
         };
         lookahead.begin(0, TILE_PANELS * QUADS * stripes.len());
-        // The registers are full of integer sums, so these are loaded and stored for each group.
         let sums = sums.first_chunk_mut::<R>().expect("each row has sums");
-        for (index, scales) in self.scratch.scales.chunks_exact(STRIPE / F::GROUP).take(stripes.len()).enumerate() {
-            let stripe = Stripe { activations: across(rows, index), panels, number: stripes.start + index, scales };
-            // Otherwise the compiler carries the sums in registers too, and spills each of them a second time.
-            black_box(&mut *sums);
-            if const { I::PANELS == TILE_PANELS } {
-                stripe.add_to::<I, F, TILE_PANELS>(0, sums, lookahead);
-            } else {
-                for panel in 0..TILE_PANELS {
-                    stripe.add_to::<I, F, 1>(panel, sums, lookahead);
+        let scales = self.scratch.scales.chunks_exact(STRIPE / F::GROUP).take(stripes.len()).enumerate();
+        if const { I::Vector::REGISTERS > 2 * 2 * I::ROWS } {
+            // The registers hold the integer and the float sums of two panels.
+            for pair in 0..TILE_PANELS / 2 {
+                let mut own = [[Lanes::default(); 2]; R];
+                (0..R).for_each(|r| own[r] = sums[r].as_chunks().0[pair]);
+                for (index, scales) in scales.clone() {
+                    let stripe =
+                        Stripe { activations: across(rows, index), panels, number: stripes.start + index, scales };
+                    stripe.add_to::<I, F, 2>(2 * pair, own.each_mut(), lookahead);
                 }
+                (0..R).for_each(|r| sums[r].as_chunks_mut().0[pair] = own[r]);
+            }
+            return;
+        }
+        // The registers are full of one panel's integer sums, so the others are loaded and stored for each group.
+        for (index, scales) in scales {
+            let stripe = Stripe { activations: across(rows, index), panels, number: stripes.start + index, scales };
+            // Otherwise the compiler carries them in registers too, and spills each of them a second time.
+            black_box(&mut *sums);
+            for panel in 0..TILE_PANELS {
+                stripe.add_to::<I, F, 1>(panel, sums.each_mut().map(|sums| from_mut(&mut sums[panel])), lookahead);
             }
         }
     }
@@ -140,7 +152,7 @@ impl<const R: usize> Stripe<'_, R> {
     fn add_to<I: Integers, F: Form, const P: usize>(
         &self,
         panel: usize,
-        sums: &mut [[Lanes; TILE_PANELS]; R],
+        sums: [&mut [Lanes; P]; R],
         lookahead: &mut impl Lookahead,
     ) {
         let mut lines = [&[][..]; P];
@@ -149,52 +161,26 @@ impl<const R: usize> Stripe<'_, R> {
         }
         for group in 0..STRIPE / F::GROUP {
             let mut tile = Tile::<I, F, R, P>::new(self.activations, group);
-            let first = group * F::GROUP_QUADS;
-            if const { I::HAS_SHORT_SUMS } {
-                unroll!(|quad| {
-                    if quad < F::GROUP_QUADS {
-                        multiply(&mut tile, first + quad, lines, lookahead);
+            unroll!(|step| {
+                if step < F::GROUP_QUADS {
+                    let (quad, mut weights) = (group * F::GROUP_QUADS + step, [WordsOf::<I>::splat(0); P]);
+                    for p in 0..P {
+                        weights[p] = Words::load(&lines[p][quad]);
                     }
-                });
-            } else {
-                // Unrolled, the steps of a large tile are interleaved, which spills sums. A hidden end prevents that.
-                let end =
-                    if const { R * P >= 12 } { black_box(first + F::GROUP_QUADS) } else { first + F::GROUP_QUADS };
-                let mut quad = first;
-                loop {
-                    multiply(&mut tile, quad % QUADS, lines, lookahead);
-                    quad += 1;
-                    if quad == end {
-                        break;
+                    // The lookahead is told of four lines at a time, however many panels they are from.
+                    if step.is_multiple_of(TILE_PANELS / P) {
+                        lookahead.step::<TILE_PANELS>();
                     }
+                    tile.multiply(quad, weights);
                 }
-            }
+            });
+            let GroupScales { scales, offsets } = &self.scales[group];
             for p in 0..P {
-                let GroupScales { scales, offsets } = &self.scales[group];
                 let scales = [I::Vector::load(&scales[panel + p]), I::Vector::load(&offsets[panel + p])];
                 for r in 0..R {
-                    let sum = &mut sums[r][panel + p];
-                    *sum = tile.add_to(I::Vector::load(sum), [r, p], scales).lanes();
+                    sums[r][p] = tile.add_to(I::Vector::load(&sums[r][p]), [r, p], scales).lanes();
                 }
             }
         }
     }
-}
-
-#[inline(always)]
-fn multiply<I: Integers, F: Form, const R: usize, const P: usize>(
-    tile: &mut Tile<I, F, R, P>,
-    quad: usize,
-    lines: [&[Line]; P],
-    lookahead: &mut impl Lookahead,
-) {
-    let mut weights = [WordsOf::<I>::splat(0); P];
-    for p in 0..P {
-        weights[p] = Words::load(&lines[p][quad]);
-    }
-    // A step is a line of all panels, however many are multiplied at once.
-    if quad.is_multiple_of(TILE_PANELS / P) {
-        lookahead.step::<TILE_PANELS>();
-    }
-    tile.multiply(quad, weights);
 }

@@ -6,8 +6,8 @@ use super::activations::{Activations, QuantizedInput};
 use super::layout::{Layout, STRIPE, STRIPES};
 use super::tile::{Form, Tile};
 use super::{codes, scales};
-use crate::backend::cpu::lookahead::PanelsInTurn;
-use crate::backend::cpu::simd::{IntegerKernel, Integers, Isa, Line, Vector, Words, WordsOf};
+use crate::backend::cpu::lookahead::{PanelsInTurn, Streaming};
+use crate::backend::cpu::simd::{IntegerKernel, Integers, Line, Vector, Words, WordsOf};
 use crate::backend::cpu::sweep::Sweep;
 use crate::backend::cpu::tile::TILE_PANELS;
 
@@ -22,7 +22,6 @@ impl Known for () {
 
 /// A code has `BITS` bits.
 pub struct Gemv<'a, F, K, const BITS: usize> {
-    isa: Isa,
     layout: &'a Layout,
     input: &'a QuantizedInput,
     sweep: Sweep<'a>,
@@ -30,8 +29,8 @@ pub struct Gemv<'a, F, K, const BITS: usize> {
 }
 
 impl<'a, F, K, const BITS: usize> Gemv<'a, F, K, BITS> {
-    pub fn new(isa: Isa, layout: &'a Layout, input: &'a QuantizedInput, sweep: Sweep<'a>) -> Self {
-        Self { isa, layout, input, sweep, types: PhantomData }
+    pub fn new(layout: &'a Layout, input: &'a QuantizedInput, sweep: Sweep<'a>) -> Self {
+        Self { layout, input, sweep, types: PhantomData }
     }
 }
 
@@ -40,17 +39,19 @@ impl<F: Form, K: Known, const BITS: usize> IntegerKernel for Gemv<'_, F, K, BITS
     fn run<I: Integers>(self) {
         let (layout, Sweep { block, bias: mut sums, sink, .. }) = (&K::LAYOUT.unwrap_or(*self.layout), self.sweep);
         let (row, panel_lines) = (&self.input.rows().data[..self.input.stripes], block.len() / TILE_PANELS);
-        let streams = if self.isa.prefers_one_stream() { 1 } else { TILE_PANELS };
-        let mut lookahead = PanelsInTurn::new(block, row.len(), streams);
+        let streaming = Streaming::new::<I::Vector>();
+        let (streams, step_bytes, mut done) = (streaming.streams, size_of_val(block) / (TILE_PANELS * row.len()), 0);
         sink.prefetch(0..1);
         for first_panel in (0..TILE_PANELS).step_by(streams) {
             for (index, activations) in row.chunks(STRIPES).enumerate() {
                 for panel in first_panel..first_panel + streams {
                     let lines = &block[panel * panel_lines + index * layout.superblock_lines()..];
                     let (header, codes) = lines.split_at(layout.header_lines);
+                    let lookahead = PanelsInTurn::new(streaming, block, done, step_bytes);
+                    done += activations.len() * step_bytes;
                     let superblock =
                         Superblock::<F, K, BITS> { layout, header, codes, activations, types: PhantomData };
-                    sums[panel] = superblock.add_to::<I>(I::Vector::load(&sums[panel]), &mut lookahead).lanes();
+                    sums[panel] = superblock.add_to::<I>(I::Vector::load(&sums[panel]), lookahead).lanes();
                 }
             }
         }
@@ -69,10 +70,9 @@ struct Superblock<'a, F, K, const BITS: usize> {
 
 impl<F: Form, K: Known, const BITS: usize> Superblock<'_, F, K, BITS> {
     #[inline(always)]
-    fn add_to<I: Integers>(&self, mut sum: I::Vector, lookahead: &mut PanelsInTurn) -> I::Vector {
-        // Unrolled, the places of the groups' integers are constants. AVX2 needs twice the instructions of the others
-        // for a product, so only there is that worth the code.
-        if const { I::HAS_SHORT_SUMS && matches!(K::LAYOUT, Some(layout) if layout.scheme.group_scale.is_some()) }
+    fn add_to<I: Integers>(&self, mut sum: I::Vector, lookahead: PanelsInTurn) -> I::Vector {
+        // Unrolled, the places of the groups' integers are constants. Only SIMD code gains enough to be worth its size.
+        if const { I::IS_SIMD && matches!(K::LAYOUT, Some(layout) if layout.scheme.group_scale.is_some()) }
             && self.activations.len() == STRIPES
             && self.codes.len() >= STRIPES * BITS
         {
@@ -86,9 +86,9 @@ impl<F: Form, K: Known, const BITS: usize> Superblock<'_, F, K, BITS> {
     }
 
     #[inline(always)]
-    fn add_stripe<I: Integers>(&self, mut sum: I::Vector, stripe: usize, lookahead: &mut PanelsInTurn) -> I::Vector {
+    fn add_stripe<I: Integers>(&self, mut sum: I::Vector, stripe: usize, lookahead: PanelsInTurn) -> I::Vector {
         let (layout, codes) = (self.layout, &self.codes[stripe * BITS..][..BITS]);
-        lookahead.step(K::LAYOUT.map_or(BITS + 1, |known| known.superblock_lines().div_ceil(STRIPES)));
+        lookahead.step(stripe, K::LAYOUT.map_or(BITS + 1, |known| known.superblock_lines().div_ceil(STRIPES)));
         let activations = [&self.activations[stripe]];
         let mut tiles = [Tile::<I, F, 1, 1>::new(activations, 0), Tile::new(activations, 1)];
         unroll!(|quad| {

@@ -49,7 +49,9 @@ impl Layout {
         let float_bits = if matches!(scheme.float, DType::F32) { 32 } else { 16 };
         let float_lines = (SUPERBLOCK / scheme.block * scheme.floats() * float_bits).div_ceil(32);
         let [scale_bits, offset_bits] = scheme.group_bits();
-        let header_lines = float_lines + (SUPERBLOCK / scheme.group * (scale_bits + offset_bits)).div_ceil(32);
+        let integer_bits = SUPERBLOCK / scheme.group * (scale_bits + offset_bits);
+        assert!(integer_bits <= 128, "the integers of a superblock are packed as one number");
+        let header_lines = float_lines + integer_bits.div_ceil(32);
         Self { scheme, book, zero, float_lines, header_lines }
     }
 
@@ -111,59 +113,48 @@ impl Layout {
         let (Scheme { block, group, bits, float, .. }, padded) = (self.scheme, rows.padded_columns());
         let (mut narrow, floats) = (vec![0; 2 * rows.floats.len()], rows.floats.as_flattened());
         Format::of(float).into_iter().for_each(|format| format.narrow(floats, &mut narrow));
-        for (row, lane) in (0..rows.rows()).zip(first_lane..) {
-            for (index, depth) in (row * padded / block..).zip((0..padded).step_by(block)) {
-                for which in 0..self.scheme.floats() {
-                    let (line, half) = self.float_place(depth, which);
-                    match Format::of(float) {
-                        Some(format) => panel[line].0[format.place(lane, half)] = narrow[2 * index + which],
-                        None => words_mut(panel)[line][lane] = floats[2 * index + which].to_bits(),
+        let (row_blocks, row_groups) = (padded / block, padded / group);
+        // A superblock gets all its lanes while it is in the first-level cache.
+        for (lines, start) in panel.chunks_mut(self.superblock_lines()).zip((0..padded).step_by(SUPERBLOCK)) {
+            let end = padded.min(start + SUPERBLOCK);
+            let (blocks, groups) = (start / block..end / block, start / group..end / group);
+            let depths = start..end.min(rows.columns.next_multiple_of(STRIPE));
+            for (row, lane) in (0..rows.rows()).zip(first_lane..) {
+                for (number, index) in blocks.clone().map(|index| row * row_blocks + index).enumerate() {
+                    for which in 0..self.scheme.floats() {
+                        let (line, half) = self.float_place(number * block, which);
+                        match Format::of(float) {
+                            Some(format) => lines[line].0[format.place(lane, half)] = narrow[2 * index + which],
+                            None => words_mut(lines)[line][lane] = floats[2 * index + which].to_bits(),
+                        }
                     }
                 }
-            }
-            let words = words_mut(panel);
-            self.pack_integers(&rows.integers[row * padded / group..][..padded / group], words, lane);
-            let stripes = rows.codes[row * padded..][..rows.columns.next_multiple_of(STRIPE)].as_chunks().0;
-            match bits {
-                2 => self.pack_codes::<2>(stripes, words, lane),
-                3 => self.pack_codes::<3>(stripes, words, lane),
-                4 => self.pack_codes::<4>(stripes, words, lane),
-                5 => self.pack_codes::<5>(stripes, words, lane),
-                6 => self.pack_codes::<6>(stripes, words, lane),
-                _ => self.pack_codes::<8>(stripes, words, lane),
+                let (header, words) = words_mut(lines).split_at_mut(self.header_lines);
+                let integers = &rows.integers[row * row_groups..][groups.clone()];
+                self.pack_integers(integers, &mut header[self.float_lines..], lane);
+                let stripes = rows.codes[row * padded..][depths.clone()].as_chunks().0;
+                match bits {
+                    2 => pack_codes::<2>(stripes, words, lane),
+                    3 => pack_codes::<3>(stripes, words, lane),
+                    4 => pack_codes::<4>(stripes, words, lane),
+                    5 => pack_codes::<5>(stripes, words, lane),
+                    6 => pack_codes::<6>(stripes, words, lane),
+                    _ => pack_codes::<8>(stripes, words, lane),
+                }
             }
         }
     }
 
-    fn pack_integers(&self, integers: &[[u8; 2]], panel: &mut [[u32; LANES]], lane: usize) {
+    fn pack_integers(&self, integers: &[[u8; 2]], lines: &mut [[u32; LANES]], lane: usize) {
         let [scale_bits, offset_bits] = self.scheme.group_bits();
         if scale_bits + offset_bits == 0 {
             return;
         }
-        for (index, integers) in integers.chunks(SUPERBLOCK / self.scheme.group).enumerate() {
-            let (mut line, mut bit, mut pending) = (self.integer_place(index * SUPERBLOCK).0, 0, 0u64);
-            for &[scale, offset] in integers {
-                pending |= (u64::from(scale) | u64::from(offset) << scale_bits) << bit;
-                bit += scale_bits + offset_bits;
-                if bit >= 32 {
-                    panel[line][lane] = pending as u32;
-                    (line, bit, pending) = (line + 1, bit - 32, pending >> 32);
-                }
-            }
-            if bit > 0 {
-                panel[line][lane] = pending as u32;
-            }
-        }
-    }
-
-    fn pack_codes<const BITS: usize>(&self, stripes: &[[u8; STRIPE]], panel: &mut [[u32; LANES]], lane: usize) {
-        for (index, &stripe) in stripes.iter().enumerate() {
-            let lines = &mut panel[self.code_line(index)..][..BITS];
-            lines
-                .iter_mut()
-                .zip(codes::pack::<BITS>(bytemuck::cast(stripe)))
-                .for_each(|(line, word)| line[lane] = word);
-        }
+        let push = |all: u128, &[scale, offset]: &[u8; 2]| {
+            all << (scale_bits + offset_bits) | u128::from(u32::from(offset) << scale_bits | u32::from(scale))
+        };
+        let all = integers.iter().rev().fold(0, push);
+        lines.iter_mut().zip(0..).for_each(|(line, word)| line[lane] = (all >> (32 * word)) as u32);
     }
 
     /// The inverse of [`Layout::pack`], for one column.
@@ -191,6 +182,12 @@ impl Layout {
             *quad = codes::unpack_word(bits, index % QUADS, |line| word(first + line)).to_ne_bytes();
         }
         row
+    }
+}
+
+fn pack_codes<const BITS: usize>(stripes: &[[u8; STRIPE]], lines: &mut [[u32; LANES]], lane: usize) {
+    for (lines, &stripe) in lines.as_chunks_mut::<BITS>().0.iter_mut().zip(stripes) {
+        lines.iter_mut().zip(codes::pack::<BITS>(bytemuck::cast(stripe))).for_each(|(line, word)| line[lane] = word);
     }
 }
 

@@ -65,7 +65,7 @@ pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep)
                     const LAYOUT: Option<Layout> = Some(LAYOUT);
                 }
                 type Own = Arithmetic<{ LAYOUT.weight_bits() }, { LAYOUT.group() }, { LAYOUT.has_offsets() }>;
-                return isa.run_integers(Gemv::<Own, Compiled, { LAYOUT.scheme.bits }>::new(isa, layout, input, sweep));
+                return isa.run_integers(Gemv::<Own, Compiled, { LAYOUT.scheme.bits }>::new(layout, input, sweep));
             }
         )*};
     }
@@ -77,7 +77,7 @@ pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep)
                 $(($bits, $group, $has_offsets) => {
                     type Own = Arithmetic<$bits, $group, $has_offsets>;
                     $(if sweep.rows == 1 && layout.scheme.bits == $code_bits {
-                        return isa.run_integers(Gemv::<Own, (), $code_bits>::new(isa, layout, input, sweep));
+                        return isa.run_integers(Gemv::<Own, (), $code_bits>::new(layout, input, sweep));
                     })?
                     SCRATCH.with_borrow_mut(|scratch| {
                         isa.run_integers(Gemm::<Own>::new(isa, layout, input, sweep, scratch));

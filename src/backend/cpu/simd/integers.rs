@@ -28,9 +28,9 @@ pub type WordsOf<I> = <<I as Integers>::Vector as Vector>::Words;
 pub trait Integers {
     type Vector: Vector;
     type Weights: Copy;
-    /// The most rows and panels whose sums fit the registers.
+    /// The most rows whose sums fit the registers.
     const ROWS: usize;
-    const PANELS: usize;
+    const IS_SIMD: bool = true;
     /// Whether [`Integers::add_small`] keeps two 16-bit sums for each column.
     const HAS_SHORT_SUMS: bool = false;
 

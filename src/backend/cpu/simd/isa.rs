@@ -87,14 +87,6 @@ impl Isa {
         Ok(Self::best_up_to(cap))
     }
 
-    /// Whether this CPU reads one ascending run of memory faster than several. It changes no result.
-    pub fn prefers_one_stream(self) -> bool {
-        #[cfg(target_arch = "x86_64")]
-        return *x86::IS_AMD;
-        #[cfg(not(target_arch = "x86_64"))]
-        false
-    }
-
     /// Runs a kernel that reads no weights.
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
         self.run_widening::<Bf16, K>(kernel)

@@ -114,6 +114,15 @@ pub trait Vector: Copy {
     }
 }
 
+/// It decides only how memory is fetched, which changes no result.
+#[inline(always)]
+pub fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return *x86::IS_AMD;
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {

@@ -151,7 +151,6 @@ impl<const HAS_DOT_PRODUCT: bool> Integers for Products<HAS_DOT_PRODUCT> {
     type Vector = Neon;
     type Weights = NeonWords;
     const ROWS: usize = if HAS_DOT_PRODUCT { 6 } else { 4 };
-    const PANELS: usize = 1;
 
     #[inline(always)]
     fn add(sums: NeonWords, weights: NeonWords, activations: i32) -> NeonWords {

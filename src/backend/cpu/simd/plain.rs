@@ -141,7 +141,7 @@ impl Integers for Plain {
     type Vector = Self;
     type Weights = [u32; LANES];
     const ROWS: usize = 2;
-    const PANELS: usize = 1;
+    const IS_SIMD: bool = false;
 
     #[inline(always)]
     fn start(correction: i32) -> [u32; LANES] {

@@ -259,7 +259,6 @@ impl Integers for Avx2 {
     /// The signed weights, and their magnitudes.
     type Weights = [(__m256i, __m256i); 2];
     const ROWS: usize = 4;
-    const PANELS: usize = 1;
     const HAS_SHORT_SUMS: bool = true;
 
     intrinsic_methods! {
@@ -344,7 +343,6 @@ struct AvxVnni;
 impl Integers for AvxVnni {
     type Vector = Avx2;
     const ROWS: usize = 6;
-    const PANELS: usize = 1;
 
     vnni_methods!(Avx2Words, |sums, weights, four| [
         in_register(_mm256_dpbusd_avx_epi32(sums[0], weights[0], four[0])),
@@ -355,7 +353,6 @@ impl Integers for AvxVnni {
 impl Integers for Avx512 {
     type Vector = Self;
     const ROWS: usize = 6;
-    const PANELS: usize = 4;
 
     vnni_methods!(Avx512Words, |sums, weights, four| in_wide_register(_mm512_dpbusd_epi32(sums, weights, four)));
 }
