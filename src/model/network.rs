@@ -83,7 +83,7 @@ impl<B: Backend> Loader<'_, B> {
                 let load = |norms: &HeadNorms<Stored>| {
                     anyhow::Ok(HeadNorms { query: self.norm(&norms.query)?, key: self.norm(&norms.key)? })
                 };
-                (Mixer::Attention(norms.as_ref().map(load).transpose()?), &mut self.attention_layers)
+                (Mixer::Attention(norms.as_deref().map(load).transpose()?), &mut self.attention_layers)
             }
             MixerParts::Delta(shape, weights) => {
                 (Mixer::Delta(self.backend.load_delta(shape, weights)?), &mut self.delta_layers)

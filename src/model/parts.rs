@@ -9,7 +9,7 @@ use super::weights::Weights;
 use crate::backend::{DeltaShape, HeadNorms, Stored, StoredDelta, StoredLinear};
 
 pub enum MixerParts {
-    Attention(Option<HeadNorms<Stored>>),
+    Attention(Option<Box<HeadNorms<Stored>>>),
     Delta(DeltaShape, Box<StoredDelta>),
 }
 
@@ -189,7 +189,7 @@ impl Finder<'_> {
             (input("q_proj", query)?, None)
         };
         let norm = |part| self.norm(&format!("{name}.{part}"), size);
-        let norms = || anyhow::Ok(HeadNorms { query: norm("q_norm")?, key: norm("k_norm")? });
+        let norms = || anyhow::Ok(Box::new(HeadNorms { query: norm("q_norm")?, key: norm("k_norm")? }));
         Ok((
             [queries, input("k_proj", kv)?, input("v_proj", kv)?].into_iter().chain(gates).collect(),
             MixerParts::Attention(self.config.head_norms.then(norms).transpose()?),
