@@ -1,0 +1,139 @@
+//! 16 lanes in one AVX-512 register, with its bf16 and VNNI products.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use bytemuck::cast;
+
+use crate::backend::cpu::simd::dot::{Narrow, Widening};
+use crate::backend::cpu::simd::{
+    Dot, Format, IntegerKernel, Integers, Kernel, LANES, Lanes, Line, Step, Vector, Words,
+};
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1")]
+pub fn run_avx512<N: Narrow, K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Widening<Avx512, N>>()
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1,avx512bf16")]
+pub fn run_avx512_bf16<K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<NativeBf16>()
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+pub fn run_avx512_vnni(kernel: impl IntegerKernel) {
+    kernel.run::<Avx512>();
+}
+
+#[derive(Clone, Copy)]
+struct Avx512(__m512);
+
+impl Vector for Avx512 {
+    type Words = Avx512Words;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    fn load(lanes: &Lanes) -> Self {
+        // SAFETY: any 16 `f32` are a vector.
+        Self(unsafe { transmute::<Lanes, __m512>(*lanes) })
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> Lanes {
+        // SAFETY: a vector is 16 `f32`.
+        unsafe { transmute::<__m512, Lanes>(self.0) }
+    }
+
+    intrinsic_methods! {
+        fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
+        fn from_integers(words: Avx512Words) -> Self { Self(_mm512_cvtepi32_ps(words.0)) }
+        fn add(self, other: Self) -> Self { Self(_mm512_add_ps(self.0, other.0)) }
+        fn sub(self, other: Self) -> Self { Self(_mm512_sub_ps(self.0, other.0)) }
+        fn mul(self, other: Self) -> Self { Self(_mm512_mul_ps(self.0, other.0)) }
+        fn div(self, other: Self) -> Self { Self(_mm512_div_ps(self.0, other.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn widen_bf16(line: &Line, half: usize) -> Self {
+            let pairs = _mm512_castps_si512(<Self as Vector>::load(bytemuck::cast_ref(line)).0);
+            Self(_mm512_castsi512_ps(match half {
+                0 => _mm512_slli_epi32::<16>(pairs),
+                _ => _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)),
+            }))
+        }
+        fn widen_f16(line: &Line, half: usize) -> Self { Self(_mm512_cvtph_ps(cast::<_, [__m256i; 2]>(*line)[half])) }
+        fn low_bits_as_exponent(self) -> Self {
+            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
+        }
+        fn zero_where_below(self, value: Self, floor: Self) -> Self {
+            Self(_mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(value.0, floor.0), self.0))
+        }
+        fn exceeds(self, bound: Self) -> u16 { _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(self.0, bound.0) }
+    }
+}
+
+/// Rounds activations to bf16 and multiplies two depths in one instruction.
+struct NativeBf16;
+
+impl Dot for NativeBf16 {
+    const FORMAT: Format = Format::Bf16;
+
+    #[inline(always)]
+    fn to_pairs(values: &Lanes, pairs: &mut [u32; LANES / 2]) {
+        // SAFETY: the type is used only under `run_avx512_bf16`, and any 32 bytes are eight `u32`.
+        *pairs = unsafe { transmute::<__m256bh, [u32; 8]>(_mm512_cvtneps_pbh(<Avx512 as Vector>::load(values).0)) };
+    }
+}
+
+impl Step for NativeBf16 {
+    type Vector = Avx512;
+    type Pair = u32;
+
+    #[inline(always)]
+    fn step<const R: usize, const P: usize>(sums: &mut [[Avx512; P]; R], pairs: [&u32; R], lines: [&Line; P]) {
+        for r in 0..R {
+            for p in 0..P {
+                // SAFETY: the type is used only under `run_avx512_bf16`, and any 64 bytes are 32 bf16 values.
+                sums[r][p].0 = unsafe {
+                    let activations = transmute::<__m512i, __m512bh>(_mm512_set1_epi32(*pairs[r] as i32));
+                    _mm512_dpbf16_ps(sums[r][p].0, activations, transmute::<Line, __m512bh>(*lines[p]))
+                };
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Avx512Words(__m512i);
+
+impl Words for Avx512Words {
+    intrinsic_methods! {
+        fn load(line: &Line) -> Self { Self(transmute::<Line, __m512i>(*line)) }
+        fn line(self) -> Line { transmute::<__m512i, Line>(self.0) }
+        fn splat(word: u32) -> Self { Self(_mm512_set1_epi32(word as i32)) }
+        fn shift_left(self, bits: usize) -> Self { Self(_mm512_sllv_epi32(self.0, Self::splat(bits as u32).0)) }
+        fn shift_right(self, bits: usize) -> Self { Self(_mm512_srlv_epi32(self.0, Self::splat(bits as u32).0)) }
+        fn and(self, other: Self) -> Self { Self(_mm512_and_si512(self.0, other.0)) }
+        fn or(self, other: Self) -> Self { Self(_mm512_or_si512(self.0, other.0)) }
+        fn add(self, other: Self) -> Self { Self(_mm512_add_epi32(self.0, other.0)) }
+        fn look_up(self, table: &[u8; 16]) -> Self {
+            Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0))
+        }
+    }
+}
+
+/// Keeps a tile's additions in the order in which they are written, as `in_register` does for AVX2.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn in_wide_register(mut sums: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
+}
+
+impl Integers for Avx512 {
+    type Vector = Self;
+    const ROWS: usize = 6;
+
+    vnni_methods!(Avx512Words, |sums, weights, four| in_wide_register(_mm512_dpbusd_epi32(sums, weights, four)));
+}
