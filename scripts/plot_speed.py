@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Draw docs/performance.svg from the first table of docs/performance.md, so that each figure is kept in one place."""
 
+from itertools import groupby, takewhile
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -10,10 +11,12 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def main() -> None:
     lines = (DOCS / "performance.md").read_text().splitlines()
-    table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
-    figure = Figure(figsize=(7.5, 3), layout="constrained")
-    for axes, weights in zip(figure.subplots(1, 2, sharey=True), ["bf16", "q8_0"], strict=True):
-        rows = [row for row in table if row[:1] == [weights]]
+    first_row = next(number for number, line in enumerate(lines) if line.startswith("|")) + 2
+    table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in takewhile(bool, lines[first_row:])]
+    panels = {weights: list(rows) for weights, rows in groupby(table, key=lambda row: row[0])}
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False, width_ratios=list(map(len, panels.values())))
+    for axes, (weights, rows) in zip(grid[0], panels.items(), strict=True):
         limits = [float(row[5].replace(",", "")) for row in rows]
         for column, name, offset, colour in [(2, "sconce", -0.2, "#d9730d"), (3, "llama.cpp", 0.2, "#8a94a0")]:
             shares = [100 * float(row[column].replace(",", "")) / most for row, most in zip(rows, limits, strict=True)]
