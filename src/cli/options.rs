@@ -83,6 +83,9 @@ serve_options! {
     /// Qwen/Qwen3-0.6B]
     #[arg(value_name = "MODEL")]
     model: String,
+    /// The branch, tag or commit of a model on the Hub [default: main]
+    #[arg(value_name = "REVISION")]
+    revision: String,
     /// The model's name in the API [default: as given to --model]
     #[arg(value_name = "NAME")]
     served_model_name: String,

@@ -61,7 +61,7 @@ fn start(options: &ServeOptions, access: Access) -> Result<(Server, oneshot::Rec
         )?;
     let recorder = Arc::new(Recorder::open(options.trace_file.as_deref(), options.dump_logits.clone())?);
     let model_root = options.model.as_deref().unwrap_or(DEFAULT_MODEL);
-    let mut checkpoint = Checkpoint::open(model_root)?;
+    let mut checkpoint = Checkpoint::open_revision(model_root, options.revision.as_deref())?;
     let chat = open_chat(&mut checkpoint, options, limits)?;
     let (environment, defaults) = open_sampling(&checkpoint, options, limits)?;
     let reranker =

@@ -26,6 +26,12 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// `model` is the value of `--model`.
     pub fn open(model: &str) -> Result<Self> {
+        Self::open_revision(model, None)
+    }
+
+    /// `revision` is the value of `--revision`.
+    pub fn open_revision(model: &str, revision: Option<&str>) -> Result<Self> {
+        anyhow::ensure!(revision.is_none(), "--revision is not supported");
         let mut checkpoint = match Location::find(model)? {
             Location::Safetensors(files) => safetensors::open(&files)?,
             Location::Gguf(files, name) => gguf::open(&files, &name)?,

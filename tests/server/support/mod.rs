@@ -195,7 +195,7 @@ pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Comm
 }
 
 pub struct Server {
-    process: Child,
+    pub process: Child,
     pub address: String,
     log: Arc<Mutex<String>>,
     agent: ureq::Agent,

@@ -1,0 +1,1 @@
+//! Downloads from a Hub that fails, stalls or changes.

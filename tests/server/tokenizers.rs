@@ -1,0 +1,1 @@
+//! A checkpoint's tokenizer is read and run as transformers does it.
