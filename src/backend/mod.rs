@@ -2,12 +2,14 @@
 //!
 //! This is the only module that may use `unsafe` or a device `cfg`.
 
+mod cgroup;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod delta;
 pub mod device;
 pub mod encoding;
+mod host;
 mod noise;
 mod plan;
 pub mod portable;
