@@ -8,4 +8,4 @@ mod tokenizer;
 pub use config::TokenizerConfig;
 pub use detokenizer::Detokenizer;
 pub use stop::{StopMatcher, partial_suffix};
-pub use tokenizer::{Encoded, Tokenizer};
+pub use tokenizer::{Encoded, Encoder, Meter, Tokenizer, Unmetered};

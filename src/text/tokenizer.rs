@@ -39,7 +39,57 @@ pub struct Encoded {
     pub offsets: Vec<usize>,
 }
 
+/// Is told how much memory tokenizing needs, and can stop it.
+pub trait Meter {
+    /// Called before each window with the bytes that tokenizing will hold at most, the result so far included. An error
+    /// stops the work.
+    fn hold(&self, bytes: usize) -> Result<()>;
+}
+
+pub struct Unmetered;
+
+impl Meter for Unmetered {
+    fn hold(&self, _: usize) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A tokenizer under a [`Meter`], whose errors it passes on unchanged.
+pub struct Encoder<'a> {
+    tokenizer: &'a Tokenizer,
+    meter: &'a dyn Meter,
+}
+
+impl Encoder<'_> {
+    /// The tokenizers crate holds about this much for each byte of text.
+    const BYTES_PER_BYTE: usize = 400;
+
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        self.meter.hold(text.len() * Self::BYTES_PER_BYTE)?;
+        self.tokenizer.encode(text, add_special_tokens)
+    }
+
+    pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
+        self.meter.hold(text.len() * Self::BYTES_PER_BYTE)?;
+        self.tokenizer.encode_with_offsets(text, add_special_tokens)
+    }
+
+    pub fn encode_as_text_at(&self, text: &str, places: &[usize], add_special_tokens: bool) -> Result<Vec<u32>> {
+        self.meter.hold(text.len() * Self::BYTES_PER_BYTE)?;
+        self.tokenizer.encode_as_text_at(text, places, add_special_tokens)
+    }
+
+    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
+        self.meter.hold(ids.iter().map(|&id| 100 + 8 * self.tokenizer.bytes(id).len()).sum())?;
+        self.tokenizer.decode(ids, skip_special_tokens)
+    }
+}
+
 impl Tokenizer {
+    pub fn metered<'a>(&'a self, meter: &'a dyn Meter) -> Encoder<'a> {
+        Encoder { tokenizer: self, meter }
+    }
+
     pub fn open(path: &Path) -> Result<Self> {
         Self::from_json(&std::fs::read(path)?)
     }
