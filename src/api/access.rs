@@ -6,30 +6,39 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::{ApiError, Server, playground, record};
+use super::keys::Keys;
+use super::{ApiError, playground, record};
 
 const ANY: &str = "*";
+/// Public DNS has no names under these.
+const PRIVATE_DOMAINS: [&str; 4] = [".internal", ".local", ".localhost", ".svc"];
 
 /// The key that a route needs, where the server has one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Guard {
     None,
     Key,
-    /// The admin key, or else the usual one.
+    /// Only the admin key.
     Admin,
 }
 
+/// The index of the API key that a request came with. It is an extension of the request, and absent without keys.
+#[derive(Clone, Copy, Default)]
+pub struct Caller(#[allow(dead_code)] pub usize);
+
+#[derive(Clone)]
 pub struct Access {
-    pub key: Option<String>,
+    pub keys: Keys,
     /// The routes that change state exist.
     pub has_admin: bool,
-    pub admin_key: Option<String>,
+    /// At most one.
+    pub admin_key: Keys,
+    pub admin_without_key: bool,
     pub origins: Vec<String>,
     pub hosts: Vec<String>,
     /// As `--host` names it.
@@ -39,18 +48,9 @@ pub struct Access {
 
 impl Access {
     pub fn check(&self) -> Result<()> {
-        for (flag, key) in [("--api-key", &self.key), ("--admin-api-key", &self.admin_key)] {
-            let Some(key) = key else { continue };
-            ensure!(!key.is_empty(), "{flag} must not be empty");
-            ensure!(
-                key.trim() == key && key.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()),
-                "{flag} must fit a header: ASCII, with no line end and no space around it"
-            );
+        if self.has_admin {
+            self.check_admin()?;
         }
-        ensure!(
-            self.is_loopback || !self.has_admin || self.admin_key.is_some(),
-            "--enable-admin needs --admin-api-key, unless --host is loopback"
-        );
         for origin in self.origins.iter().filter(|origin| *origin != ANY) {
             let rebuilt =
                 origin.parse::<Uri>().ok().and_then(|uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?)));
@@ -68,6 +68,42 @@ impl Access {
         Ok(())
     }
 
+    fn check_admin(&self) -> Result<()> {
+        if self.admin_key.is_empty() {
+            // Behind a proxy every caller is local, so loopback does not keep the holders of API keys out.
+            ensure!(
+                self.admin_without_key || (self.is_loopback && self.keys.is_empty()),
+                "with an API key, or off loopback, --enable-admin needs --admin-api-key; \
+                 --admin-without-key opens the control routes to anyone who can reach the server"
+            );
+        } else {
+            ensure!(!self.admin_without_key, "give either --admin-api-key or --admin-without-key, not both");
+            ensure!(!self.keys.overlaps(&self.admin_key), "--admin-api-key must differ from every API key");
+        }
+        Ok(())
+    }
+
+    fn has_open_admin(&self) -> bool {
+        self.has_admin && self.admin_key.is_empty()
+    }
+
+    /// Tells the operator who may call.
+    pub fn log(&self) {
+        match self.keys.len() {
+            0 if self.is_loopback => tracing::info!("no API key is needed; see --api-key"),
+            0 => tracing::warn!("no API key is needed, so anyone who can reach this address can use it; see --api-key"),
+            count => tracing::info!("an API key is needed ({count} accepted)"),
+        }
+        if self.has_admin && self.admin_without_key {
+            tracing::warn!("the control routes need no key, so anyone who can reach the server can pause or change it");
+        } else if self.has_admin {
+            tracing::info!(
+                "the control routes need {}",
+                if self.has_open_admin() { "no key" } else { "the admin key" }
+            );
+        }
+    }
+
     pub(super) fn cors(&self) -> CorsLayer {
         let origins = self.origins.clone();
         let is_allowed = move |origin: &HeaderValue, _: &_| origin.to_str().is_ok_and(|origin| lists(&origins, origin));
@@ -75,18 +111,29 @@ impl Access {
             .allow_origin(AllowOrigin::predicate(is_allowed))
             .allow_methods([Method::GET, Method::POST])
             .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers([header::RETRY_AFTER, record::REQUEST_ID])
+            .expose_headers([header::RETRY_AFTER, record::REQUEST_ID, HeaderName::from_static("x-sconce-ignored")])
     }
 
-    /// A page can point its own name at loopback, and is then of the same origin. It cannot do so with an address.
+    /// In DNS rebinding, a page points its own name at the server, and is then of the same origin. It cannot do so with
+    /// an address, or with a name that public DNS cannot give, and it gains nothing where it needs a key.
     fn knows_host(&self, host: &str) -> bool {
-        let is_own = |name: &str| {
-            ["localhost", &self.own_host].iter().any(|own| own.eq_ignore_ascii_case(name))
-                || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-        };
-        (!self.is_loopback && self.hosts.is_empty())
-            || host.parse::<Authority>().is_ok_and(|host| is_own(host.host()) || lists(&self.hosts, host.host()))
+        if !self.is_loopback && self.hosts.is_empty() && !self.keys.is_empty() && !self.has_open_admin() {
+            return true;
+        }
+        let Ok(authority) = host.parse::<Authority>() else { return false };
+        let name = canonical_name(authority.host());
+        // With its trailing dot, a single label is a top-level domain.
+        !authority.host().contains('.')
+            || name == "localhost"
+            || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+            || PRIVATE_DOMAINS.iter().any(|domain| name.ends_with(domain))
+            || canonical_name(&self.own_host) == name
+            || self.hosts.iter().any(|known| known == ANY || canonical_name(known) == name)
     }
+}
+
+fn canonical_name(host: &str) -> String {
+    host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase()
 }
 
 fn lists(allowed: &[String], name: &str) -> bool {
@@ -94,14 +141,14 @@ fn lists(allowed: &[String], name: &str) -> bool {
 }
 
 pub(super) async fn check_site(
-    State(server): State<Arc<Server>>,
+    State(access): State<Arc<Access>>,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
     let refusal = |reason: String| Err(ApiError::new(StatusCode::FORBIDDEN, reason));
     let [host, origin, site] = ["host", "origin", "sec-fetch-site"]
         .map(|name| request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned()));
-    if let Some(host) = host.as_ref().filter(|host| !server.access.knows_host(host)) {
+    if let Some(host) = host.as_ref().filter(|host| !access.knows_host(host)) {
         return refusal(format!("this server does not answer to the host {host:?}; see --allowed-hosts"));
     }
     // A browser tells where a request comes from, also behind a proxy. Older ones, and plain HTTP, send only `Origin`.
@@ -111,7 +158,7 @@ pub(super) async fn check_site(
             .as_ref()
             .is_some_and(|origin| origin.split_once("://").map(|(_, authority)| authority) != host.as_deref()),
     };
-    let is_allowed = origin.as_ref().is_some_and(|origin| lists(&server.access.origins, origin));
+    let is_allowed = origin.as_ref().is_some_and(|origin| lists(&access.origins, origin));
     if is_foreign && !is_allowed && !playground::serves(request.uri().path()) {
         let origin = origin.map_or("another site".into(), |origin| format!("{origin:?}"));
         return refusal(format!("this server takes no requests from the pages of {origin}; see --allowed-origins"));
@@ -120,19 +167,21 @@ pub(super) async fn check_site(
 }
 
 pub(super) async fn check_key(
-    State((server, guard)): State<(Arc<Server>, Guard)>,
-    request: Request,
+    State((access, guard)): State<(Arc<Access>, Guard)>,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let (key, flag) = match (guard, &server.access.admin_key, &server.access.key) {
-        (Guard::Admin, Some(key), _) => (key, "--admin-api-key"),
-        (Guard::Admin | Guard::Key, _, Some(key)) => (key, "--api-key"),
-        _ => return Ok(next.run(request).await),
-    };
     let bearer = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let given = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, given)| given);
-    match key.as_bytes().ct_eq(given.as_bytes()).into() {
-        true => Ok(next.run(request).await),
-        false => Err(ApiError::unauthorized(flag)),
+    match guard {
+        Guard::Key if !access.keys.is_empty() => {
+            let index = access.keys.find(given).ok_or_else(|| ApiError::unauthorized("--api-key"))?;
+            request.extensions_mut().insert(Caller(index));
+        }
+        Guard::Admin if !access.admin_key.is_empty() => {
+            access.admin_key.find(given).ok_or_else(|| ApiError::unauthorized("--admin-api-key"))?;
+        }
+        _ => {}
     }
+    Ok(next.run(request).await)
 }

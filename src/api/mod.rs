@@ -9,6 +9,7 @@ mod error;
 mod generate;
 mod generation;
 mod info;
+mod keys;
 mod leftover;
 mod listen;
 mod openapi;
@@ -27,6 +28,7 @@ pub use access::Access;
 pub use body::UnknownFields;
 use error::ApiError;
 pub use generation::Defaults;
+pub use keys::Keys;
 pub use listen::listen;
 
 use crate::backend::Capacity;

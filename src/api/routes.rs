@@ -114,20 +114,21 @@ pub fn table(server: &Server) -> Vec<Route> {
 }
 
 pub fn router(server: &Arc<Server>) -> Router {
-    let guarded = |handler: MethodRouter<_>, guard| {
-        handler.layer(from_fn_with_state((Arc::clone(server), guard), access::check_key))
-    };
+    let access = Arc::new(server.access.clone());
+    let check_key = |guard| from_fn_with_state((Arc::clone(&access), guard), access::check_key);
     let no_route = async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()));
     let routes = table(server).into_iter();
     routes
-        .fold(playground::router(), |router, route| router.route(route.path, guarded(route.handler, route.guard)))
-        .fallback(no_route.layer(from_fn_with_state((Arc::clone(server), Guard::Key), access::check_key)))
+        .fold(playground::router(), |router, route| {
+            router.route(route.path, route.handler.layer(check_key(route.guard)))
+        })
+        .fallback(no_route.layer(check_key(Guard::Key)))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
         .layer(DefaultBodyLimit::max(server.limits().body_bytes.most))
         .layer(server.access.cors())
-        .layer(from_fn_with_state(Arc::clone(server), access::check_site))
+        .layer(from_fn_with_state(Arc::clone(&access), access::check_site))
         .layer(axum::middleware::from_fn(record::keep))
         .layer(map_request_with_state(server.limits().request_seconds.seconds(), leftover::discard))
         .with_state(Arc::clone(server))

@@ -93,13 +93,16 @@ serve_options! {
     host: String,
     /// The port to listen on; 0 takes a free one [default: 8000]
     port: u16,
-    /// The key that clients must send as `Authorization: Bearer KEY`
+    /// A key that clients must send as `Authorization: Bearer KEY`. It may be repeated
     #[arg(value_name = "KEY", env = "SCONCE_API_KEY", hide_env_values = true)]
-    api_key: String,
+    api_key: Vec<String>,
+    /// A file of more such keys, one on each line
+    #[arg(value_name = "FILE")]
+    api_key_file: PathBuf,
     /// The sites whose pages may call the server, like https://app.example, or *
     #[arg(value_name = "ORIGINS", value_delimiter = ',')]
     allowed_origins: Vec<String>,
-    /// The host names to answer to, beside localhost and addresses [default: none on loopback, else *]
+    /// The host names to answer to, beside addresses and private names [default: none, or * off loopback with a key]
     #[arg(value_name = "NAMES", value_delimiter = ',')]
     allowed_hosts: Vec<String>,
     /// How long open requests may go on after SIGTERM [default: 30]
@@ -168,9 +171,12 @@ serve_options! {
     /// Serve the routes that abort, pause, flush, update weights and release memory [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     enable_admin: bool,
-    /// The key of those routes. Only a server on loopback may go without
+    /// The key of those routes. Only a server on loopback that has no API key may go without
     #[arg(value_name = "KEY", env = "SCONCE_ADMIN_API_KEY", hide_env_values = true)]
     admin_api_key: String,
+    /// Open those routes to anyone who can reach the server, for trainers that send no key [default: false]
+    #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    admin_without_key: bool,
     /// The folder below which weight updates may read
     #[arg(value_name = "DIR")]
     weights_root: PathBuf,
@@ -205,11 +211,14 @@ impl ServeOptions {
     pub fn with_config_file(mut self) -> Result<Self> {
         let Some(path) = self.config.take() else { return Ok(self) };
         let text = read_text(&path).with_context(|| format!("cannot read {}; check --config", path.display()))?;
-        let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+        let mut table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let line =
                 text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count() + 1;
             anyhow!("{} is not valid TOML; mend line {line}: {}", path.display(), error.message())
         })?;
+        if let Some(key) = table.get_mut("api_key").filter(|key| !key.is_array()) {
+            *key = vec![key.clone()].into();
+        }
         let filled = to_json(&toml::Value::Table(table), "")
             .and_then(|file| self.fill_from(Fields::deserialize(file).map_err(|error| Invalid::new("", error))?));
         filled.map_err(|error| {

@@ -4,12 +4,12 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::sync::oneshot;
 
 use super::launch::{Launch, Launched};
 use super::options::{DEFAULT_MODEL, GenerationConfig, ServeOptions, count};
-use crate::api::{self, Access, Defaults, Server, UnknownFields};
+use crate::api::{self, Access, Defaults, Keys, Server, UnknownFields};
 use crate::chat::{Chat, ChatConfig, ReasoningConfig, Reranker};
 use crate::engine::speculation::SpeculativeConfig;
 use crate::engine::{Recorder, Traffic};
@@ -25,16 +25,7 @@ pub fn run(options: ServeOptions) -> Result<()> {
     let (host, port) = (options.host.as_deref().unwrap_or("127.0.0.1"), options.port.unwrap_or(8000));
     let listener = TcpListener::bind((host, port))
         .map_err(|error| anyhow!("cannot listen on {host} port {port}: {error}; choose another --port or --host"))?;
-    let access = Access {
-        key: options.api_key.clone(),
-        has_admin: options.enable_admin.unwrap_or(false),
-        admin_key: options.admin_api_key.clone(),
-        origins: options.allowed_origins.clone().unwrap_or_default(),
-        hosts: options.allowed_hosts.clone().unwrap_or_default(),
-        own_host: host.into(),
-        is_loopback: listener.local_addr()?.ip().to_canonical().is_loopback(),
-    };
-    access.check()?;
+    let access = open_access(&options, host, listener.local_addr()?.ip().to_canonical().is_loopback())?;
     let (server, stopped) = start(&options, access)?;
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(2).max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
@@ -43,6 +34,25 @@ pub fn run(options: ServeOptions) -> Result<()> {
     // A request may still be tokenizing for a client that is gone.
     runtime.shutdown_timeout(Duration::from_millis(100));
     outcome
+}
+
+fn open_access(options: &ServeOptions, host: &str, is_loopback: bool) -> Result<Access> {
+    let (mut keys, mut admin_key) = (Keys::default(), Keys::default());
+    ensure!(!options.api_key.as_ref().is_some_and(Vec::is_empty), "the config file's api_key must not be empty");
+    options.api_key.iter().flatten().try_for_each(|key| keys.add(key, "--api-key"))?;
+    options.api_key_file.iter().try_for_each(|path| keys.add_file(path))?;
+    options.admin_api_key.iter().try_for_each(|key| admin_key.add(key, "--admin-api-key"))?;
+    let access = Access {
+        keys,
+        has_admin: options.enable_admin.unwrap_or(false),
+        admin_key,
+        admin_without_key: options.admin_without_key.unwrap_or(false),
+        origins: options.allowed_origins.clone().unwrap_or_default(),
+        hosts: options.allowed_hosts.clone().unwrap_or_default(),
+        own_host: host.into(),
+        is_loopback,
+    };
+    access.check().map(|()| access)
 }
 
 fn blame_config(table: &'static str) -> impl Fn(Invalid) -> anyhow::Error {
@@ -82,9 +92,7 @@ fn start(options: &ServeOptions, access: Access) -> Result<(Server, oneshot::Rec
     if let Some(problem) = chat.problem() {
         tracing::warn!("chat needs --chat-template, because {problem}");
     }
-    if !access.is_loopback && access.key.is_none() {
-        tracing::warn!("anyone who can reach this address can use the server; see --api-key");
-    }
+    access.log();
     let mut fingerprint = format!("sconce-{}-{}-{placement}", env!("CARGO_PKG_VERSION"), env!("SCONCE_BUILD"));
     if accepts_by_coin {
         tracing::warn!("drafts are accepted by force, so all text is invalid; use this server only for benchmarks");

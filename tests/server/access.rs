@@ -10,9 +10,16 @@ fn status(server: &Server, method: &str, route: &str, headers: &[(&str, &str)]) 
     server.send(method, route, headers, if method == "POST" { BODY } else { "" }).status().as_u16()
 }
 
+/// The test reaches it over loopback, whatever else it listens on.
+fn start_on(host: &str, flags: &[&str]) -> Server {
+    let mut server = Server::start(fixture("qwen3"), &[&["--host", host], flags].concat());
+    server.address = server.address.replace(host, "127.0.0.1");
+    server
+}
+
 #[test]
 fn the_key_guards_every_route_but_health_metrics_and_the_playground() {
-    let mut command = sconce("serve", fixture("qwen3"), &["--enable-admin"]);
+    let mut command = sconce("serve", fixture("qwen3"), &["--enable-admin", "--admin-api-key", "admin"]);
     command.env("SCONCE_API_KEY", "open-sesame");
     let server = Server::spawn(command);
     let right = [("Authorization", "bearer open-sesame")];
@@ -46,6 +53,60 @@ fn each_key_opens_only_its_own_routes() {
 }
 
 #[test]
+fn keys_come_from_flags_the_environment_the_config_and_a_file() {
+    let keys = ["one", "a, b", "filed", "last key", "a", "b", ""];
+    let accepted = |server: &Server| {
+        let is_accepted =
+            |key: &&str| status(server, "GET", "/version", &[("Authorization", &format!("Bearer {key}"))]) == 200;
+        Vec::from_iter(keys.into_iter().filter(is_accepted))
+    };
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "\u{feff}filed\r\n\r\n one \r\nlast key").unwrap();
+    let from_file = ["--api-key-file", file.path().to_str().unwrap()];
+    let server =
+        Server::start(fixture("qwen3"), &[&["--api-key", "one", "--api-key", "a, b"][..], &from_file].concat());
+    assert_eq!(accepted(&server), keys[..4]);
+    assert!(server.log().contains("an API key is needed (4 accepted)") && !server.log().contains("filed"));
+    assert_eq!(accepted(&Server::start(fixture("qwen3"), &from_file)), ["one", "filed", "last key"]);
+    assert_eq!(accepted(&Server::with_config(fixture("qwen3"), "api_key = 'a, b'", &[])), ["a, b"]);
+    assert_eq!(accepted(&Server::with_config(fixture("qwen3"), "api_key = ['one', 'b']", &[])), ["one", "b"]);
+    let mut command = sconce("serve", fixture("qwen3"), &[]);
+    command.env("SCONCE_API_KEY", "a, b");
+    assert_eq!(accepted(&Server::spawn(command)), ["a, b"]);
+    let open = Server::start(fixture("qwen3"), &[]);
+    assert!(accepted(&open) == keys && open.log().contains("no API key is needed"));
+}
+
+#[test]
+fn a_source_of_keys_that_has_none_ends_start_up() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for (flag, text, words) in [
+        ("--api-key-file", "\u{feff}\r\n \n", "is empty"),
+        ("--api-key-file", "good\n\nschlüssel\n", "line 3 of --api-key-file"),
+        ("--config", "api_key = []", "api_key must not be empty"),
+    ] {
+        std::fs::write(&file, text).unwrap();
+        assert_fails(fixture("qwen3"), &[flag, file.path().to_str().unwrap()], &[words]);
+    }
+    assert_fails(fixture("qwen3"), &["--api-key-file", "/no/such"], &["/no/such", "--api-key-file"]);
+}
+
+#[test]
+fn beside_an_api_key_the_control_routes_need_their_own_or_are_opened_by_name() {
+    let flags = |more: &[&'static str]| [&["--enable-admin", "--api-key", "user"], more].concat();
+    // No model is there, so a server that lets these settings pass fails too, with other words.
+    assert_fails("/no/such", &flags(&[]), &["--admin-api-key", "--admin-without-key"]);
+    assert_fails("/no/such", &flags(&["--admin-api-key", "user"]), &["must differ"]);
+    assert_fails("/no/such", &flags(&["--admin-api-key", "admin", "--admin-without-key"]), &["not both"]);
+    for host in ["127.0.0.1", "0.0.0.0"] {
+        let server = start_on(host, &flags(&["--admin-without-key"]));
+        assert_eq!(["/flush_cache", COMPLETIONS].map(|route| status(&server, "POST", route, &[])), [200, 401]);
+        assert_eq!(status(&server, "POST", "/flush_cache", &[("Host", "other.example")]), 403);
+        assert!(server.log().contains("the control routes need no key"));
+    }
+}
+
+#[test]
 fn only_named_origins_may_call_from_a_browser() {
     let server = Server::start(fixture("qwen3"), &["--allowed-origins", "https://app.example,http://b.example:81"]);
     let own = format!("http://{}", server.address);
@@ -70,6 +131,8 @@ fn only_named_origins_may_call_from_a_browser() {
     assert_eq!(allowed.headers()["access-control-allow-origin"], "https://app.example");
     assert_eq!(allowed.headers()["access-control-allow-headers"], "authorization");
     assert_eq!(preflight("https://other.example").status(), 403);
+    let answer = server.send("POST", COMPLETIONS, &[("Origin", "https://app.example")], BODY);
+    assert_eq!(answer.headers()["access-control-expose-headers"], "retry-after,x-request-id,x-sconce-ignored");
 }
 
 #[test]
@@ -83,6 +146,34 @@ fn a_server_on_loopback_answers_only_to_known_names() {
         let server = Server::start(fixture("qwen3"), flags);
         assert_eq!(hosts.map(|host| status(&server, "GET", "/v1/models", &[("Host", host)])), expected);
         server.choice(&json!({ "prompt": "a" }));
+    }
+}
+
+#[test]
+fn without_a_key_no_address_answers_to_a_name_of_public_dns() {
+    let private = [
+        "llm",
+        "my_llm:8000",
+        "localhost.",
+        "a.localhost",
+        "Host.Docker.INTERNAL:1",
+        "mac.local.",
+        "llm.team.svc",
+        "llm.team.svc.cluster.local",
+        "192.0.2.1:80",
+        "[::ffff:192.0.2.1]",
+        "LLM.example.",
+    ];
+    let public = ["other.example", "example.", "local.example", "a.notlocal", "a.svc.example.", "127.0.0.1.example"];
+    for address in ["127.0.0.1", "0.0.0.0"] {
+        let server = start_on(address, &[]);
+        let listing = start_on(address, &["--allowed-hosts", "llm.example"]);
+        assert_eq!(private.map(|host| status(&listing, "GET", "/version", &[("Host", host)])), [200; 11]);
+        assert_eq!(public.map(|host| status(&server, "GET", "/version", &[("Host", host)])), [403; 6]);
+    }
+    let headers = [("Host", "other.example"), ("Authorization", "Bearer key")];
+    for (address, expected) in [("127.0.0.1", 403), ("0.0.0.0", 200)] {
+        assert_eq!(status(&start_on(address, &["--api-key", "key"]), "GET", "/version", &headers), expected);
     }
 }
 
