@@ -10,6 +10,7 @@ use serde::Deserialize;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::cpu::{Format, Isa};
+#[allow(unused_imports)]
 pub use super::host::total_host_memory;
 use super::{AttentionShape, Backend, DeltaShape};
 

@@ -7,6 +7,7 @@ use sysinfo::System;
 use super::cgroup;
 
 /// The memory of the machine, or the least limit of this process's container or `ulimit`.
+#[allow(dead_code)]
 pub fn total_host_memory() -> usize {
     let mut system = System::new();
     system.refresh_memory();
