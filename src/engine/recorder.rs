@@ -1,19 +1,18 @@
 //! Writes the trace file and the logit dumps, on a thread of its own so that a slow or full disk holds up no request.
 
-use std::fs::{File, OpenOptions};
+mod write_queue;
+
+use std::fs::{DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use tokio::sync::oneshot;
 
+use self::write_queue::WriteQueue;
 use crate::backend::Row;
 use crate::sampling::Trace;
 
@@ -21,8 +20,14 @@ const TRACE_VERSION: u32 = 1;
 const DUMP_VERSION: u32 = 1;
 /// The `.npy` header is padded to this, so that it can be rewritten in place as rows are added.
 const NPY_HEADER_BYTES: usize = 128;
-/// How long a response waits for its records to be written.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const TRACE_BACKLOG_BYTES: usize = 16 << 20;
+const DUMP_BACKLOG_BYTES: usize = 48 << 20;
+/// One step can bring more rows than the backlog holds, and faster than any disk takes them. They wait for room as long
+/// as the disk is less than this far behind.
+const DUMP_LAG: Duration = Duration::from_secs(1);
+/// Records tell what clients sent and got, so only the server's user may read them.
+const PRIVATE_FILE: u32 = 0o600;
+const PRIVATE_FOLDER: u32 = 0o700;
 
 #[derive(Serialize)]
 struct TraceLine {
@@ -39,84 +44,34 @@ struct DumpRow {
     logits: Vec<f32>,
 }
 
-enum Message<T> {
-    Record(T),
-    Flush(oneshot::Sender<()>),
-}
-
-/// A queue to a writing thread. The first failure closes it for good, with one warning.
-struct Writer<T> {
-    flag: &'static str,
-    queue: SyncSender<Message<T>>,
-    has_failed: Arc<AtomicBool>,
-}
-
-fn give_up(flag: &str, has_failed: &AtomicBool, cause: impl std::fmt::Display) {
-    if !has_failed.swap(true, Relaxed) {
-        tracing::warn!("{flag} records nothing more until the next start: {cause}");
-    }
-}
-
-impl<T: Send + 'static> Writer<T> {
-    fn spawn(
-        flag: &'static str,
-        backlog: usize,
-        mut write: impl FnMut(T) -> io::Result<()> + Send + 'static,
-    ) -> Result<Self> {
-        let (queue, messages) = sync_channel(backlog);
-        let has_failed = Arc::new(AtomicBool::new(false));
-        let writer = Self { flag, queue, has_failed: Arc::clone(&has_failed) };
-        std::thread::Builder::new().name("recorder".into()).spawn(move || {
-            let outcome = messages.iter().try_for_each(|message| match message {
-                Message::Record(record) => write(record),
-                Message::Flush(done) => Ok(_ = done.send(())),
-            });
-            outcome.unwrap_or_else(|error| give_up(flag, &has_failed, error));
-        })?;
-        Ok(writer)
-    }
-
-    fn send(&self, message: impl FnOnce() -> Message<T>) {
-        if !self.has_failed.load(Relaxed) && self.queue.try_send(message()).is_err() {
-            give_up(self.flag, &self.has_failed, "the disk cannot keep up");
-        }
-    }
-
-    async fn flush(&self) {
-        let (done, written) = oneshot::channel();
-        self.send(|| Message::Flush(done));
-        // The response goes out whether or not the disk answers.
-        let _ = tokio::time::timeout(FLUSH_PATIENCE, written).await;
-    }
-}
-
 #[derive(Default)]
 pub struct Recorder {
-    traces: Option<Writer<TraceLine>>,
-    dumps: Option<Writer<DumpRow>>,
+    traces: Option<WriteQueue<TraceLine>>,
+    dumps: Option<WriteQueue<DumpRow>>,
 }
 
 impl Recorder {
     pub fn open(trace_file: Option<&Path>, dump_folder: Option<PathBuf>) -> Result<Self> {
         let mut recorder = Self::default();
         if let Some(path) = trace_file {
-            let file = OpenOptions::new().create(true).append(true).open(path);
-            let file = file.with_context(|| {
-                format!("cannot open {}; give --trace-file a file that can be written", path.display())
+            let file = open_trace_file(path).with_context(|| {
+                format!("cannot open {}; give --trace-file a file that this user owns and can write", path.display())
             })?;
-            recorder.traces = Some(Writer::spawn("--trace-file", 1 << 16, move |line| append_line(&file, &line))?);
+            let write = move |line| append_line(&file, &line);
+            recorder.traces = Some(WriteQueue::spawn("--trace-file", TRACE_BACKLOG_BYTES, Duration::ZERO, write)?);
         }
         if let Some(folder) = dump_folder {
-            std::fs::create_dir_all(&folder).with_context(|| {
+            DirBuilder::new().recursive(true).mode(PRIVATE_FOLDER).create(&folder).with_context(|| {
                 format!("cannot create {}; give --dump-logits a folder that can be written", folder.display())
             })?;
-            recorder.dumps = Some(Writer::spawn("--dump-logits", 1 << 10, move |row| append_row(&folder, &row))?);
+            let write = move |row| append_row(&folder, &row);
+            recorder.dumps = Some(WriteQueue::spawn("--dump-logits", DUMP_BACKLOG_BYTES, DUMP_LAG, write)?);
         }
         Ok(recorder)
     }
 
     pub fn wants_traces(&self) -> bool {
-        self.traces.as_ref().is_some_and(|traces| !traces.has_failed.load(Relaxed))
+        self.traces.as_ref().is_some_and(WriteQueue::is_open)
     }
 
     pub fn record(&self, request_id: &Arc<str>, choice: usize, position: usize, row: Row, trace: Option<&Trace>) {
@@ -127,11 +82,15 @@ impl Recorder {
                 choice,
                 trace: trace.clone(),
             };
-            traces.send(|| Message::Record(line()));
+            traces.push(size_of_val(&trace.raw_top[..]) + size_of_val(&trace.final_top[..]), line);
         }
-        if let Some(dumps) = &self.dumps {
-            let file_name = format!("{request_id}-{choice}.v{DUMP_VERSION}.npy");
-            dumps.send(|| Message::Record(DumpRow { file_name, position, logits: row.whole().to_vec() }));
+        if let Some(dumps) = self.dumps.as_ref().filter(|dumps| dumps.is_open()) {
+            let (file_name, logits) = (format!("{request_id}-{choice}.v{DUMP_VERSION}.npy"), row.whole());
+            dumps.push(file_name.len() + size_of_val(logits), || DumpRow {
+                file_name,
+                position,
+                logits: logits.into(),
+            });
         }
     }
 
@@ -146,6 +105,16 @@ impl Recorder {
     }
 }
 
+/// A file that exists is made private too. A device or a FIFO stores nothing and may be shared, so it keeps its mode.
+fn open_trace_file(path: &Path) -> io::Result<File> {
+    let file = OpenOptions::new().create(true).append(true).mode(PRIVATE_FILE).open(path)?;
+    let metadata = file.metadata()?;
+    if metadata.is_file() && metadata.permissions().mode() & 0o077 != 0 {
+        file.set_permissions(Permissions::from_mode(PRIVATE_FILE))?;
+    }
+    Ok(file)
+}
+
 fn append_line(mut file: &File, line: &TraceLine) -> io::Result<()> {
     let mut bytes = serde_json::to_vec(line)?;
     bytes.push(b'\n');
@@ -156,7 +125,8 @@ fn append_line(mut file: &File, line: &TraceLine) -> io::Result<()> {
 
 /// The header is written after the row, so the file is valid at every moment.
 fn append_row(folder: &Path, row: &DumpRow) -> io::Result<()> {
-    let file = OpenOptions::new().create(true).write(true).truncate(false).open(folder.join(&row.file_name))?;
+    let path = folder.join(&row.file_name);
+    let file = OpenOptions::new().create(true).write(true).truncate(false).mode(PRIVATE_FILE).open(path)?;
     let bytes: &[u8] = bytemuck::cast_slice(&row.logits);
     file.write_all_at(bytes, (NPY_HEADER_BYTES + row.position * bytes.len()) as u64)?;
     let description =

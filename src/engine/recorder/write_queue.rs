@@ -1,0 +1,116 @@
+//! A queue to a writing thread, bounded in bytes. The first failure closes it for good, with one warning.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+/// How long a response waits for its records to be written.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+
+struct Entry<T> {
+    record: T,
+    bytes: usize,
+    queued: Instant,
+}
+
+struct Backlog {
+    bytes: usize,
+    /// When the record that is being written was queued.
+    oldest: Instant,
+    /// All records so far.
+    pushed: u64,
+}
+
+struct Shared {
+    flag: &'static str,
+    backlog: Mutex<Backlog>,
+    has_shrunk: Condvar,
+    has_failed: AtomicBool,
+}
+
+impl Shared {
+    fn backlog(&self) -> MutexGuard<'_, Backlog> {
+        self.backlog.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn give_up(&self, cause: impl std::fmt::Display) {
+        if !self.has_failed.swap(true, Relaxed) {
+            tracing::warn!("{} records nothing more until the next start: {cause}", self.flag);
+        }
+        self.has_shrunk.notify_all();
+    }
+}
+
+pub struct WriteQueue<T> {
+    shared: Arc<Shared>,
+    entries: Sender<Entry<T>>,
+    written: watch::Receiver<u64>,
+    most_bytes: usize,
+    most_lag: Duration,
+}
+
+impl<T: Send + 'static> WriteQueue<T> {
+    /// A record waits for room in a full queue only while the oldest one there is younger than `most_lag`.
+    pub fn spawn(
+        flag: &'static str,
+        most_bytes: usize,
+        most_lag: Duration,
+        mut write: impl FnMut(T) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Self> {
+        let ((entries, inbox), (count, written)) = (channel(), watch::channel(0));
+        let backlog = Mutex::new(Backlog { bytes: 0, oldest: Instant::now(), pushed: 0 });
+        let shared = Arc::new(Shared { flag, backlog, has_shrunk: Condvar::new(), has_failed: false.into() });
+        let queue = Self { shared: Arc::clone(&shared), entries, written, most_bytes, most_lag };
+        std::thread::Builder::new().name("recorder".into()).spawn(move || {
+            for Entry { record, bytes, queued } in inbox {
+                shared.backlog().oldest = queued;
+                if let Err(error) = write(record) {
+                    return shared.give_up(error);
+                }
+                shared.backlog().bytes -= bytes;
+                shared.has_shrunk.notify_all();
+                count.send_modify(|count| *count += 1);
+            }
+        })?;
+        Ok(queue)
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.shared.has_failed.load(Relaxed)
+    }
+
+    /// `heap_bytes` is what the record will own. It is made only once it has room.
+    pub fn push(&self, heap_bytes: usize, record: impl FnOnce() -> T) {
+        let (bytes, mut backlog) = (size_of::<Entry<T>>() + heap_bytes, self.shared.backlog());
+        while self.is_open() && backlog.bytes > 0 && backlog.bytes + bytes > self.most_bytes {
+            let Some(time) = self.most_lag.checked_sub(backlog.oldest.elapsed()) else {
+                return self.shared.give_up("the disk cannot keep up");
+            };
+            backlog = self.shared.has_shrunk.wait_timeout(backlog, time).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        if self.is_open() {
+            let queued = Instant::now();
+            if backlog.bytes == 0 {
+                backlog.oldest = queued;
+            }
+            backlog.bytes += bytes;
+            backlog.pushed += 1;
+            drop(backlog);
+            // It fails only if the thread has given up.
+            let _ = self.entries.send(Entry { record: record(), bytes, queued });
+        }
+    }
+
+    /// The response goes out whether or not the disk answers.
+    pub async fn flush(&self) {
+        let (pushed, mut written) = (self.shared.backlog().pushed, self.written.clone());
+        if self.is_open() {
+            let _ = tokio::time::timeout(FLUSH_PATIENCE, written.wait_for(|&count| count >= pushed)).await;
+        }
+    }
+}
