@@ -12,6 +12,8 @@ import json
 import random
 import re
 import shutil
+import time
+import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +42,18 @@ class Group:
 def post(url: str, route: str, body: dict[str, Any]) -> Any:
     with urllib.request.urlopen(urllib.request.Request(url + route, json.dumps(body).encode())) as response:
         return json.load(response)
+
+
+def wait_until_ready(url: str) -> None:
+    """The server answers 503 while it downloads and loads its model."""
+    while True:
+        try:
+            with urllib.request.urlopen(url + "/health"):
+                return
+        except urllib.error.HTTPError as error:
+            if error.code != 503:
+                raise
+        time.sleep(1)
 
 
 def reward(answer: dict[str, Any], total: int) -> float:
@@ -121,6 +135,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     exact = [weight.detach().clone() for weight in model.parameters()]
     optimizer = torch.optim.Adam(exact, lr=3e-5)
+    wait_until_ready(options.url)
     update_server(options.url, model, options.folder, 0)
     print("step  reward  gap with masks  without")
     for step in range(1, options.steps + 1):

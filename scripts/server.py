@@ -25,7 +25,7 @@ def serve(binary: str, *flags: str) -> Iterator[Server]:
                     break
             else:
                 raise SystemExit(f"the server did not start: {line}")
-            # A full pipe would block the server.
+            # The line comes once the server is ready. A full pipe would delay its exit.
             threading.Thread(target=deque, args=[process.stderr, 0], daemon=True).start()
             yield Server(line.split()[-1], process)
         finally:

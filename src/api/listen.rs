@@ -1,43 +1,83 @@
-//! Accepts connections until a signal or the engine's end, and then lets the open requests finish.
+//! Accepts connections from before the model loads until a signal or the engine's end, and then lets the open requests
+//! finish.
 
+use std::convert::Infallible;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
-use axum::serve::Listener;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::{Server, routes};
+use super::connections::{Connections, RETRY_TIME};
+use super::{Access, Server, routes, transport};
 use crate::engine::Order;
 
 /// How long clients get to receive the end of a request that the server cuts short.
 const FAREWELL: Duration = Duration::from_secs(2);
+/// Connections that wait to be accepted. The system caps this, at `somaxconn`.
+const BACKLOG: u32 = 32_767;
+/// As much as a main thread has.
+const LOADER_STACK_BYTES: usize = 8 << 20;
 
-/// `stopped` resolves if the engine ends.
+pub struct ListenOptions {
+    pub access: Access,
+    pub max_connections: usize,
+    pub request_time: Duration,
+    pub drain_time: Duration,
+}
+
+/// What a server is doing before it is ready.
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Downloading,
+    Loading,
+}
+
+/// The receiver resolves if the engine ends.
+pub type Loaded = (Server, oneshot::Receiver<Result<()>>);
+
+/// `load` runs on a thread of its own, which a signal does not wait for. It reports its stage through its argument.
 pub async fn listen(
     listener: std::net::TcpListener,
-    server: Server,
-    stopped: oneshot::Receiver<Result<()>>,
-    drain_time: Duration,
+    options: ListenOptions,
+    load: impl FnOnce(&dyn Fn(Stage)) -> Result<Loaded> + Send + 'static,
 ) -> Result<()> {
     let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
-    listener.set_nonblocking(true)?;
-    tracing::info!("listening on http://{}", listener.local_addr()?);
-    let server = Arc::new(server);
+    let (address, connections) = (listener.local_addr()?, Connections::new(options.max_connections)?);
+    let ListenOptions { access, request_time, drain_time, .. } = options;
+    let starting = move |stage| routes::starting(&access, request_time, stage);
+    let router = watch::Sender::new(starting(Stage::Loading));
     // Each connection holds a receiver, so the channel closes with the last of them.
     let closing = watch::Sender::new(());
-    let (outcome, deadline) = tokio::select! {
-        never = accept(TcpListener::from_std(listener)?, &server, &closing) => match never {},
-        outcome = stopped => (outcome.context("the engine stopped unexpectedly").flatten(), Instant::now()),
-        deadline = drain(&server, &mut signals, drain_time) => (Ok(()), deadline),
+    let (outcome, deadline) = {
+        let mut accepting = pin!(accept(with_backlog(listener)?, &connections, &router, request_time, &closing));
+        let ((report, loaded), shown) = (oneshot::channel(), router.clone());
+        let loader = std::thread::Builder::new().name("loader".into()).stack_size(LOADER_STACK_BYTES);
+        loader.spawn(move || _ = report.send(load(&|stage| _ = shown.send_replace(starting(stage)))))?;
+        let (server, stopped) = tokio::select! {
+            never = &mut accepting => match never {},
+            loaded = loaded => loaded.context("loading stopped unexpectedly")??,
+            () = signals.next() => {
+                tracing::info!("stopping before the model has loaded");
+                return Ok(());
+            }
+        };
+        let server = Arc::new(server);
+        let _ = router.send_replace(routes::router(&server));
+        tracing::info!("listening on http://{address}");
+        tokio::select! {
+            never = accepting => match never {},
+            outcome = stopped => (outcome.context("the engine stopped unexpectedly").flatten(), Instant::now()),
+            deadline = drain(&server, &mut signals, drain_time) => (Ok(()), deadline),
+        }
     };
     closing.send_replace(());
     tokio::select! {
@@ -45,6 +85,12 @@ pub async fn listen(
         () = signals.next() => {}
     }
     outcome
+}
+
+/// A second `listen` replaces the standard library's small backlog.
+fn with_backlog(listener: std::net::TcpListener) -> io::Result<TcpListener> {
+    listener.set_nonblocking(true)?;
+    TcpSocket::from_std_stream(OwnedFd::from(listener).into()).listen(BACKLOG)
 }
 
 struct Signals([Signal; 2]);
@@ -83,29 +129,24 @@ async fn drain(server: &Server, signals: &mut Signals, time: Duration) -> Instan
 }
 
 async fn accept(
-    mut listener: TcpListener,
-    server: &Arc<Server>,
+    listener: TcpListener,
+    connections: &Arc<Connections>,
+    router: &watch::Sender<Router>,
+    patience: Duration,
     closing: &watch::Sender<()>,
-) -> std::convert::Infallible {
-    let (router, patience) = (routes::router(server), server.limits().request_seconds.seconds());
+) -> Infallible {
     loop {
-        // This form waits and tries again when the process is out of file descriptors.
-        let (stream, _) = Listener::accept(&mut listener).await;
-        tokio::spawn(converse(stream, router.clone(), patience, closing.subscribe()));
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let connection = connections.admit().await;
+                tokio::spawn(transport::serve(stream, connection, router.subscribe(), patience, closing.subscribe()));
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
+            // Something else has used up the file descriptors, or the kernel's memory.
+            Err(error) => {
+                connections.evict(format_args!("cannot accept connections: {error}"));
+                sleep(RETRY_TIME).await;
+            }
+        }
     }
-}
-
-async fn converse(stream: TcpStream, router: Router, patience: Duration, mut closing: watch::Receiver<()>) {
-    // A token is a small write, which Nagle's algorithm would hold back. Without the option it is only late.
-    let _ = stream.set_nodelay(true);
-    let mut settings = http1::Builder::new();
-    settings.timer(TokioTimer::new()).header_read_timeout(patience);
-    let mut connection =
-        std::pin::pin!(settings.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)));
-    // A connection's errors are its client's own.
-    tokio::select! {
-        _ = connection.as_mut() => return,
-        _ = closing.changed() => connection.as_mut().graceful_shutdown(),
-    }
-    let _ = connection.await;
 }

@@ -5,6 +5,7 @@ mod admin;
 mod body;
 mod chat;
 mod completions;
+mod connections;
 mod error;
 mod generate;
 mod generation;
@@ -20,6 +21,7 @@ mod reply;
 mod rerank;
 mod routes;
 mod tokenize;
+mod transport;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -29,7 +31,7 @@ pub use body::UnknownFields;
 use error::ApiError;
 pub use generation::Defaults;
 pub use keys::Keys;
-pub use listen::listen;
+pub use listen::{ListenOptions, Loaded, Stage, listen};
 
 use crate::backend::Capacity;
 use crate::chat::{Chat, Reranker};

@@ -1,19 +1,21 @@
 //! The table of routes, from which both the router and the OpenAPI description are made.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::{from_fn_with_state, map_request_with_state};
+use axum::middleware::{from_fn_with_state, map_request, map_request_with_state};
 use axum::routing::{MethodRouter, get, post};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
-use super::access::{self, Guard};
+use super::access::{self, Access, Guard};
 use super::reply::Envelope;
 use super::{
-    ApiError, Server, admin, chat, completions, generate, info, leftover, openapi, playground, record, rerank, tokenize,
+    ApiError, Server, Stage, admin, chat, completions, connections, generate, info, leftover, openapi, playground,
+    record, rerank, tokenize,
 };
 
 pub type Describe = fn(&mut SchemaGenerator) -> Schema;
@@ -117,11 +119,16 @@ pub fn router(server: &Arc<Server>) -> Router {
     let access = Arc::new(server.access.clone());
     let check_key = |guard| from_fn_with_state((Arc::clone(&access), guard), access::check_key);
     let no_route = async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()));
-    let routes = table(server).into_iter();
-    routes
-        .fold(playground::router(), |router, route| {
-            router.route(route.path, route.handler.layer(check_key(route.guard)))
-        })
+    let add = |router: Router<_>, Route { path, handler, guard, .. }| {
+        let handler = match guard {
+            Guard::Key => handler.layer(map_request(connections::refuse_overload)),
+            Guard::None | Guard::Admin => handler,
+        };
+        router.route(path, handler.layer(check_key(guard)))
+    };
+    table(server)
+        .into_iter()
+        .fold(playground::router(), add)
         .fallback(no_route.layer(check_key(Guard::Key)))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
@@ -132,4 +139,17 @@ pub fn router(server: &Arc<Server>) -> Router {
         .layer(axum::middleware::from_fn(record::keep))
         .layer(map_request_with_state(server.limits().request_seconds.seconds(), leftover::discard))
         .with_state(Arc::clone(server))
+}
+
+/// Answers every request until the model is ready. It logs nothing, so a failed start-up stays one line.
+pub fn starting(access: &Access, patience: Duration, stage: Stage) -> Router {
+    let message = match stage {
+        Stage::Downloading => "the server is downloading its model; try again later",
+        Stage::Loading => "the server is loading its model; try again later",
+    };
+    Router::new()
+        .fallback(async move || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message))
+        .layer(access.cors())
+        .layer(from_fn_with_state(Arc::new(access.clone()), access::check_site))
+        .layer(map_request_with_state(patience, leftover::discard))
 }

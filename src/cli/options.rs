@@ -105,6 +105,9 @@ serve_options! {
     /// The host names to answer to, beside addresses and private names [default: none, or * off loopback with a key]
     #[arg(value_name = "NAMES", value_delimiter = ',')]
     allowed_hosts: Vec<String>,
+    /// The most open connections, if the limit on open files allows as many [default: 8192]
+    #[arg(value_name = "N")]
+    max_connections: NonZeroU32,
     /// How long open requests may go on after SIGTERM [default: 30]
     #[arg(value_name = "SECONDS")]
     drain_seconds: u32,

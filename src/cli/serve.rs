@@ -1,15 +1,15 @@
-//! `sconce serve`: loads the model, starts the engine and listens.
+//! `sconce serve`: listens, loads the model and starts the engine.
 
 use std::net::TcpListener;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use tokio::sync::oneshot;
 
 use super::launch::{Launch, Launched};
 use super::options::{DEFAULT_MODEL, GenerationConfig, ServeOptions, count};
-use crate::api::{self, Access, Defaults, Keys, Server, UnknownFields};
+use crate::api::{self, Access, Defaults, Keys, ListenOptions, Loaded, Server, Stage, UnknownFields};
 use crate::chat::{Chat, ChatConfig, ReasoningConfig, Reranker};
 use crate::engine::speculation::SpeculativeConfig;
 use crate::engine::{Recorder, Traffic};
@@ -26,11 +26,17 @@ pub fn run(options: ServeOptions) -> Result<()> {
     let listener = TcpListener::bind((host, port))
         .map_err(|error| anyhow!("cannot listen on {host} port {port}: {error}; choose another --port or --host"))?;
     let access = open_access(&options, host, listener.local_addr()?.ip().to_canonical().is_loopback())?;
-    let (server, stopped) = start(&options, access)?;
+    let limits = options.limits()?;
+    let listen_options = ListenOptions {
+        access: access.clone(),
+        max_connections: count(options.max_connections).unwrap_or(8192),
+        request_time: limits.request_seconds.seconds(),
+        drain_time: Duration::from_secs(options.drain_seconds.unwrap_or(30).into()),
+    };
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     let runtime = runtime.worker_threads(2).max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
-    let drain_time = Duration::from_secs(options.drain_seconds.unwrap_or(30).into());
-    let outcome = runtime.block_on(api::listen(listener, server, stopped, drain_time));
+    let outcome =
+        runtime.block_on(api::listen(listener, listen_options, move |enter| start(&options, access, limits, enter)));
     // A request may still be tokenizing for a client that is gone.
     runtime.shutdown_timeout(Duration::from_millis(100));
     outcome
@@ -59,8 +65,7 @@ fn blame_config(table: &'static str) -> impl Fn(Invalid) -> anyhow::Error {
     move |error| anyhow!("the config file must be mended: {}", error.within(table))
 }
 
-fn start(options: &ServeOptions, access: Access) -> Result<(Server, oneshot::Receiver<Result<()>>)> {
-    let limits = options.limits()?;
+fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(Stage)) -> Result<Loaded> {
     let speculation = options.speculative_config.clone().map(|keys| SpeculativeConfig::read(keys.into())).transpose();
     let speculation =
         speculation.map_err(|error| anyhow!("--speculative-config or [speculative] must be mended: {error}"))?;
@@ -71,7 +76,11 @@ fn start(options: &ServeOptions, access: Access) -> Result<(Server, oneshot::Rec
         )?;
     let recorder = Arc::new(Recorder::open(options.trace_file.as_deref(), options.dump_logits.clone())?);
     let model_root = options.model.as_deref().unwrap_or(DEFAULT_MODEL);
+    if !Path::new(model_root).exists() && !model_root.starts_with("ollama:") {
+        enter(Stage::Downloading);
+    }
     let mut checkpoint = Checkpoint::open_revision(model_root, options.revision.as_deref())?;
+    enter(Stage::Loading);
     let chat = open_chat(&mut checkpoint, options, limits)?;
     let (environment, defaults) = open_sampling(&checkpoint, options, limits)?;
     let reranker =

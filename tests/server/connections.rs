@@ -1,18 +1,35 @@
-//! What becomes of a connection when the answer is ready before the request's body has come.
+//! Connections: early answers, answers that are not read, and how many there may be.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
+use serde_json::{Value, json};
+
+use crate::process::{HANG, eventually};
 use crate::support::*;
 
 const KEY: &str = "Authorization: Bearer key\r\n";
 
 /// Reads one whole answer, and gives its status.
-fn next_status(connection: &mut BufReader<TcpStream>) -> u16 {
+pub fn next_status(connection: &mut BufReader<TcpStream>) -> u16 {
     let head = Vec::from_iter(connection.lines().map(Result::unwrap).take_while(|line| !line.is_empty()));
     let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).expect("the connection is closed");
     connection.read_exact(&mut vec![0; length.parse().unwrap()]).unwrap();
     head[0].split(' ').nth(1).unwrap().parse().unwrap()
+}
+
+/// A new connection on which `sent` has been written.
+pub fn open_request(server: &Server, sent: &str) -> BufReader<TcpStream> {
+    let mut connection = TcpStream::connect_timeout(&server.address.parse().unwrap(), HANG).unwrap();
+    connection.set_read_timeout(Some(HANG)).unwrap();
+    connection.write_all(sent.as_bytes()).unwrap();
+    BufReader::new(connection)
+}
+
+/// The status, from a new connection.
+pub fn ask_health(server: &Server) -> u16 {
+    next_status(&mut open_request(server, "GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"))
 }
 
 #[test]
@@ -51,4 +68,79 @@ fn the_rest_of_a_refused_body_is_awaited_only_for_the_time_to_send_a_request() {
     let server = Server::start(fixture("qwen3"), &["--api-key", "key", "--limit", "request_seconds=1"]);
     let answer = std::io::read_to_string(server.begin_post(COMPLETIONS, 99)).unwrap();
     assert!(answer.starts_with("HTTP/1.1 401"), "{answer}");
+}
+
+/// Far more than the sockets' buffers hold.
+const LARGE: usize = 24 << 20;
+const ASK_LARGE: &str = "GET /tokenizer_info HTTP/1.1\r\nHost: localhost\r\n\r\n";
+
+/// Its answer to `ASK_LARGE` holds a chat template of `LARGE` bytes.
+fn start_with_large_answer(flags: &[&str]) -> Server {
+    let template = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&template, "x".repeat(LARGE)).unwrap();
+    Server::start(fixture("qwen3"), &[flags, &["--chat-template", template.path().to_str().unwrap()]].concat())
+}
+
+#[track_caller]
+fn await_reset(connection: &TcpStream) {
+    assert_eq!(eventually(|| connection.take_error().unwrap()).kind(), ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn an_answer_is_dropped_if_it_is_not_read_and_kept_if_it_is_read_slowly() {
+    let server = start_with_large_answer(&["--limit", "request_seconds=2"]);
+    await_reset(open_request(&server, ASK_LARGE).get_ref());
+    server.await_log("limits.request_seconds");
+    let mut slow = open_request(&server, ASK_LARGE);
+    // In all, this takes more than twice the limit.
+    for _ in 0..LARGE >> 20 {
+        slow.read_exact(&mut vec![0; 1 << 20]).unwrap();
+        std::thread::sleep(Duration::from_millis(200));
+    }
+}
+
+#[test]
+fn a_stream_that_is_not_read_is_dropped_with_its_request() {
+    let server = Server::start(fixture("qwen3"), &["--limit", "request_seconds=1"]);
+    let request =
+        json!({ "prompt": "a", "n": 32, "max_tokens": 4000, "ignore_eos": true, "logprobs": 20, "stream": true });
+    await_reset(&server.post_unread(&request));
+    server.await_log("cancelled");
+    server.await_metric("num_requests_running", 0.0);
+}
+
+#[test]
+fn a_connection_is_not_idle_while_its_answer_is_being_sent() {
+    let server = start_with_large_answer(&["--max-connections", "4"]);
+    let mut unread = open_request(&server, ASK_LARGE);
+    unread.fill_buf().unwrap();
+    let _idle = Vec::from_iter((0..8).map(|_| open_request(&server, "")));
+    assert_eq!(ask_health(&server), 200);
+    server.await_log("all 4 connections are open (see --max-connections)");
+    assert_eq!(next_status(&mut unread), 200);
+}
+
+#[test]
+fn busy_connections_leave_room_for_the_health_and_control_routes() {
+    let server = Server::start(fixture("qwen3"), &["--max-connections", "16", "--enable-admin"]);
+    server.ask("/pause_generation", &json!({}));
+    let request = json!({ "prompt": "a", "max_tokens": 2, "ignore_eos": true });
+    let streams = Vec::from_iter((0..15).map(|_| server.open_stream(COMPLETIONS, &request)));
+    let refusal = server.send("POST", COMPLETIONS, &[], &request.to_string());
+    assert!(refusal.status() == 429 && refusal.body().contains("15 busy connections (--max-connections)"));
+    assert_eq!(ask_health(&server), 200);
+    assert_eq!(next_status(&mut open_request(&server, "POST /continue_generation HTTP/1.1\r\n\r\n")), 200);
+    let reasons = streams.into_iter().map(|chunks| chunks.last().unwrap()["choices"][0]["finish_reason"].take());
+    assert_eq!(Value::from_iter(reasons), json!(vec!["length"; 15]));
+    server.choice(&request);
+}
+
+#[test]
+fn a_head_is_bounded() {
+    let server = Server::start(fixture("qwen3"), &[]);
+    let status = |bytes| {
+        let head = format!("GET /health HTTP/1.1\r\nHost: localhost\r\nCookie: {}\r\n\r\n", "x".repeat(bytes));
+        next_status(&mut open_request(&server, &head))
+    };
+    assert_eq!([30 << 10, 80 << 10].map(status), [200, 431]);
 }

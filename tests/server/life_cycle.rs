@@ -1,11 +1,70 @@
-//! SIGTERM, and the commands that an installation needs.
+//! The time before the model is ready, SIGTERM, and the commands that an installation needs.
+
+use std::io::Write;
+use std::net::TcpListener;
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
+use crate::connections::{ask_health, next_status, open_request};
+use crate::process::{eventually, make_fifo, prompt_exit_code, start_unready};
 use crate::support::*;
 
 fn request(max_tokens: usize) -> Value {
     json!({ "prompt": "a", "max_tokens": max_tokens, "ignore_eos": true, "seed": 1 })
+}
+
+/// It loads until the test has written its chat template to the path.
+fn start_loading(folder: &tempfile::TempDir) -> (Server, PathBuf) {
+    let template = make_fifo(folder.path().join("template"));
+    let server = start_unready(":", fixture("qwen3"), &["--chat-template", template.to_str().unwrap()]);
+    assert_eq!(ask_health(&server), 503);
+    (server, template)
+}
+
+#[test]
+fn every_route_answers_503_until_the_model_has_loaded() {
+    let folder = tempfile::tempdir().unwrap();
+    let (server, template) = start_loading(&folder);
+    for (method, route) in [("GET", "/health"), ("GET", "/metrics"), ("GET", "/"), ("POST", CHAT), ("PUT", "/other")] {
+        let answer = server.send(method, route, &[], if method == "GET" { "" } else { "{}" });
+        let error = answer.body().parse::<Value>().unwrap()["error"].take();
+        assert!(answer.status() == 503 && answer.headers()["retry-after"] == "1", "{route}");
+        assert!(error["type"] == "server_error" && error["message"].as_str().unwrap().contains(" loading"), "{error}");
+    }
+    assert_eq!(server.send("GET", "/health", &[("Host", "other.example")], "").status(), 403);
+    let mut early = open_request(&server, "GET /health HTTP/1.1\r\n");
+    // The first such line is the shell's.
+    let announcements = || server.log().matches("listening on").count() - 1;
+    assert_eq!(announcements(), 0);
+    std::fs::write(template, "{{ messages[0].content }}").unwrap();
+    eventually(|| (announcements() == 1).then_some(()));
+    early.get_mut().write_all(b"\r\n").unwrap();
+    assert_eq!(next_status(&mut early), 200);
+    server.choice(&request(1));
+}
+
+#[test]
+fn a_load_that_fails_after_a_probe_ends_with_one_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut server, template) = start_loading(&folder);
+    let _open = open_request(&server, "GET /hea");
+    std::fs::write(template, "{% if").unwrap();
+    assert_eq!(prompt_exit_code(&mut server), Some(1));
+    let log = server.await_log("--chat-template");
+    assert!(log.lines().nth(1).unwrap().starts_with("error: ") && log.lines().count() == 2, "{log}");
+}
+
+#[test]
+fn a_download_is_named_as_such_and_sigterm_does_not_wait_for_it() {
+    let (silent_hub, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+    let (address, cache) = (silent_hub.local_addr().unwrap(), cache.path().display());
+    let script = format!("export HF_HUB_OFFLINE=0 HF_ENDPOINT=http://{address} HF_HOME='{cache}' NO_PROXY=127.0.0.1");
+    let mut server = start_unready(&script, "owner/model", &[]);
+    assert_eq!(ask_health(&server), 503);
+    eventually(|| server.get("/health").1.to_string().contains("downloading").then_some(()));
+    server.terminate();
+    assert_eq!(prompt_exit_code(&mut server), Some(0));
 }
 
 #[test]

@@ -1,8 +1,13 @@
 //! Traces, the trace file and logit dumps.
 
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
 use candle_core::Tensor;
 use serde_json::{Value, json};
 
+use crate::process::{after, make_fifo};
 use crate::support::*;
 
 #[test]
@@ -80,4 +85,59 @@ fn a_full_disk_costs_the_trace_and_one_warning() {
         server.await_log("No space left");
     }
     assert_eq!(server.await_log("second").matches("--trace-file").count(), 1);
+}
+
+#[test]
+fn records_are_private_to_their_user() {
+    let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
+    let folder = tempfile::tempdir().unwrap();
+    let [new, old, fifo, dumps, shared] =
+        ["new", "old", "fifo", "dumps", "shared"].map(|name| folder.path().join(name));
+    std::fs::write(&old, "").unwrap();
+    std::fs::create_dir(&shared).unwrap();
+    for (path, mode) in [(&old, 0o664), (&shared, 0o755)] {
+        std::fs::set_permissions(path, PermissionsExt::from_mode(mode)).unwrap();
+    }
+    let _reader = std::fs::File::options().read(true).write(true).open(make_fifo(fifo.clone())).unwrap();
+    for (traces, dumps, expected) in
+        [(&new, &dumps, [0o600, 0o700]), (&old, &shared, [0o600, 0o755]), (&fifo, &dumps, [0o644, 0o700])]
+    {
+        let flags = ["--trace-file", traces.to_str().unwrap(), "--dump-logits", dumps.to_str().unwrap()];
+        let server = Server::spawn(after("umask 0", &sconce("serve", fixture("qwen3"), &flags)));
+        let id = server.ask(COMPLETIONS, &json!({ "prompt": "a", "max_tokens": 1 }))["id"].take();
+        assert_eq!([mode(traces), mode(dumps)], expected);
+        assert_eq!(mode(&dumps.join(format!("{}-0.v1.npy", id.as_str().unwrap()))), 0o600);
+    }
+}
+
+#[test]
+fn a_step_with_more_rows_than_the_backlog_is_dumped_whole_unless_the_disk_stalls() {
+    // A row is 1 MiB.
+    const VOCABULARY: usize = 1 << 18;
+    let (model, dumps) = (copy_fixture("qwen3"), tempfile::tempdir().unwrap());
+    let config = with(&read_json(model.path().join("config.json")), json!({ "vocab_size": VOCABULARY }));
+    std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+    edit_weights(model.path(), |tensors| {
+        for (_, rows) in tensors.iter_mut().filter(|(name, _)| name.contains("embed") || name.contains("lm_head")) {
+            *rows = rows.pad_with_zeros(0, 0, VOCABULARY - rows.dims()[0]).unwrap();
+        }
+    });
+    let server = Server::start(&model, &["--enable-admin", "--dump-logits", dumps.path().to_str().unwrap()]);
+    let request = json!({ "prompt": "a", "n": 80, "max_tokens": 1, "temperature": 0 });
+    let dump = |id: &str, choice| dumps.path().join(format!("{id}-{choice}.v1.npy"));
+    let id = server.ask(COMPLETIONS, &request)["id"].take();
+    for choice in 0..80 {
+        assert_eq!(Tensor::read_npy(dump(id.as_str().unwrap(), choice)).unwrap().dims(), [1, VOCABULARY]);
+    }
+    assert!(!server.log().contains("--dump-logits"));
+
+    // A FIFO in the place of a dump stalls the writer. The pause gives the time to put one there.
+    server.ask("/pause_generation", &json!({}));
+    let mut answer =
+        BufReader::new(server.post_unread(&with(&request, json!({ "stream": true })))).lines().map(Result::unwrap);
+    let id = answer.find_map(|line| Some(line.strip_prefix("x-request-id: ")?.to_owned())).unwrap();
+    (0..80).for_each(|choice| _ = make_fifo(dump(&id, choice)));
+    server.ask("/continue_generation", &json!({}));
+    assert_eq!(answer.take_while(|line| line != "data: [DONE]").filter(|line| line.contains("\"length\"")).count(), 80);
+    server.await_log("--dump-logits records nothing more until the next start: the disk cannot keep up");
 }

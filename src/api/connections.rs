@@ -1,0 +1,179 @@
+//! Bounds the number of connections, and makes room for a new one by closing the one that has been idle longest.
+//!
+//! A connection is busy from a request's whole head until the last byte of its answer is with the kernel. Requests for
+//! work may not make all connections busy, so the health and control routes always find one.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use axum::extract::Request;
+use axum::http::{Method, StatusCode};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+
+use super::ApiError;
+
+/// A connection that has been idle for less may have a request on its way.
+const GRACE: Duration = Duration::from_millis(250);
+/// How often a full server looks for an idle connection.
+pub const RETRY_TIME: Duration = Duration::from_millis(20);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Connections {
+    most: usize,
+    /// The setting that decides `most`.
+    setting: &'static str,
+    slots: Arc<Semaphore>,
+    /// The signals that evict the idle connections, by the time since which they are idle and their serial number.
+    idle: Mutex<BTreeMap<(Instant, u64), Arc<Notify>>>,
+    serial: AtomicU64,
+    next_warning: Mutex<Instant>,
+}
+
+impl Connections {
+    /// Raises the soft limit on file descriptors, and leaves some of them for weights, dumps and the device.
+    pub fn new(wanted: usize) -> Result<Arc<Self>> {
+        let files = rlimit::increase_nofile_limit(u32::MAX.into())
+            .or_else(|_| rlimit::Resource::NOFILE.get_soft())
+            .context("cannot read the limit on open files")?;
+        let room = files.saturating_sub((files / 4).clamp(32, 256)).max(2) as usize;
+        let (most, setting) = if room < wanted { (room, "ulimit -n") } else { (wanted, "--max-connections") };
+        Ok(Arc::new(Self {
+            most,
+            setting,
+            slots: Arc::new(Semaphore::new(most)),
+            idle: Mutex::default(),
+            serial: AtomicU64::new(0),
+            next_warning: Mutex::new(Instant::now()),
+        }))
+    }
+
+    /// Waits for room for one more connection.
+    pub async fn admit(self: &Arc<Self>) -> Arc<Connection> {
+        let slot = loop {
+            if self.slots.available_permits() == 0 {
+                self.evict(format_args!("all {} connections are open (see {})", self.most, self.setting));
+            }
+            if let Ok(Ok(slot)) = tokio::time::timeout(RETRY_TIME, Arc::clone(&self.slots).acquire_owned()).await {
+                break slot;
+            }
+        };
+        let connection = Connection {
+            all: Arc::clone(self),
+            serial: self.serial.fetch_add(1, Relaxed),
+            state: Mutex::new(State::Answering),
+            eviction: Arc::default(),
+            _slot: slot,
+        };
+        connection.enter(State::Idle(Instant::now()));
+        Arc::new(connection)
+    }
+
+    /// Asks the connection that has been idle longest to close.
+    pub fn evict(&self, cause: std::fmt::Arguments) {
+        if let Some((_, eviction)) = lock(&self.idle).first_key_value() {
+            eviction.notify_one();
+        }
+        let (mut next_warning, now) = (lock(&self.next_warning), Instant::now());
+        if now >= *next_warning {
+            *next_warning = now + WARNING_INTERVAL;
+            tracing::warn!("{cause}, so those that have been idle longest are closed");
+        }
+    }
+
+    /// Set if more than fifteen sixteenths of the connections are busy.
+    pub fn overload(&self) -> Option<Overload> {
+        let busy = (self.most - self.slots.available_permits()).saturating_sub(lock(&self.idle).len());
+        let most = (self.most - self.most.div_ceil(16)).max(1);
+        (busy > most).then_some(Overload { most, setting: self.setting })
+    }
+}
+
+/// An extension of a request that came when too many connections were busy.
+#[derive(Clone, Copy)]
+pub struct Overload {
+    most: usize,
+    setting: &'static str,
+}
+
+pub async fn refuse_overload(request: Request) -> Result<Request, ApiError> {
+    match request.extensions().get() {
+        Some(Overload { most, setting }) if request.method() == Method::POST => Err(ApiError::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            format!("this server is at its limit of {most} busy connections ({setting}); try again later"),
+        )),
+        _ => Ok(request),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Idle(Instant),
+    Answering,
+    /// The answer's last bytes are in hyper's buffer.
+    Flushing,
+}
+
+pub struct Connection {
+    pub all: Arc<Connections>,
+    serial: u64,
+    state: Mutex<State>,
+    eviction: Arc<Notify>,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Connection {
+    fn enter(&self, state: State) {
+        let before = std::mem::replace(&mut *lock(&self.state), state);
+        if let State::Idle(since) = before {
+            lock(&self.all.idle).remove(&(since, self.serial));
+        }
+        if let State::Idle(since) = state {
+            lock(&self.all.idle).insert((since, self.serial), Arc::clone(&self.eviction));
+        }
+    }
+
+    pub fn begin_answer(self: &Arc<Self>) -> Answering {
+        self.enter(State::Answering);
+        Answering(Arc::clone(self))
+    }
+
+    pub fn note_flush(&self) {
+        if *lock(&self.state) == State::Flushing {
+            self.enter(State::Idle(Instant::now()));
+        }
+    }
+
+    /// Resolves when the connection must close to make room.
+    pub async fn evicted(&self) {
+        loop {
+            self.eviction.notified().await;
+            if matches!(*lock(&self.state), State::Idle(since) if since.elapsed() >= GRACE) {
+                return;
+            }
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // Any state but `Idle` takes it off the list.
+        self.enter(State::Answering);
+    }
+}
+
+/// Lives until hyper has taken the whole answer.
+pub struct Answering(Arc<Connection>);
+
+impl Drop for Answering {
+    fn drop(&mut self) {
+        self.0.enter(State::Flushing);
+    }
+}

@@ -1,0 +1,127 @@
+//! Speaks HTTP/1.1 on one connection, with bounded buffers and a time limit on reading heads and writing answers.
+
+use std::convert::Infallible;
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, Bytes, HttpBody};
+use hyper::body::{Frame, Incoming, SizeHint};
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio_io_timeout::TimeoutWriter;
+
+use super::connections::{Answering, Connection};
+
+/// The size of hyper's buffer in each direction, and so of a request's head.
+const BUFFER_BYTES: usize = 32 << 10;
+
+/// Each request goes to the router of its moment. `closing` changes when the server stops.
+pub async fn serve(
+    stream: TcpStream,
+    connection: Arc<Connection>,
+    router: watch::Receiver<Router>,
+    patience: Duration,
+    mut closing: watch::Receiver<()>,
+) {
+    // A token is a small write, which Nagle's algorithm would hold back. Without the option it is only late.
+    let _ = stream.set_nodelay(true);
+    let mut stream = TimeoutWriter::new(stream);
+    stream.set_timeout(Some(patience));
+    let socket = Socket { stream: Box::pin(stream), connection: Arc::clone(&connection) };
+    let service = service_fn(|mut request: hyper::Request<Incoming>| {
+        let answering = connection.begin_answer();
+        if let Some(overload) = connection.all.overload() {
+            request.extensions_mut().insert(overload);
+        }
+        let response = TowerToHyperService::new(router.borrow().clone()).call(request);
+        async move { Ok::<_, Infallible>(response.await?.map(|body| Answer { body, _answering: answering })) }
+    });
+    let mut settings = http1::Builder::new();
+    settings.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(BUFFER_BYTES);
+    let mut exchange = pin!(settings.serve_connection(TokioIo::new(socket), service));
+    // A connection's errors are its client's own. A request that has just come is read before an eviction is.
+    tokio::select! {
+        biased;
+        _ = exchange.as_mut() => return,
+        () = connection.evicted() => return,
+        _ = closing.changed() => exchange.as_mut().graceful_shutdown(),
+    }
+    let _ = exchange.await;
+}
+
+struct Answer {
+    body: Body,
+    _answering: Answering,
+}
+
+impl HttpBody for Answer {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        Pin::new(&mut self.body).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+struct Socket {
+    stream: Pin<Box<TimeoutWriter<TcpStream>>>,
+    connection: Arc<Connection>,
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        self.stream.as_mut().poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        parts: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let written = self.stream.as_mut().poll_write_vectored(context, parts);
+        if matches!(&written, Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::TimedOut) {
+            tracing::info!("dropping an answer that its client does not read (limits.request_seconds)");
+            // A reset frees the kernel's buffer too.
+            let _ = TimeoutWriter::get_ref(&self.stream).set_zero_linger();
+        }
+        written
+    }
+
+    /// Otherwise hyper copies each answer into a buffer that it keeps.
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    /// hyper calls this only when its own buffer is empty.
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.connection.note_flush();
+        self.stream.as_mut().poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.stream.as_mut().poll_shutdown(context)
+    }
+}

@@ -1,0 +1,110 @@
+//! Standard error behind a bounded queue, so that a reader that stalls holds up only the thread that writes to it.
+
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+const BACKLOG_BYTES: usize = 1 << 20;
+/// The exit waits this long for the reader to take another line, and at most `EXIT_TIME` for all of them.
+const PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_TIME: Duration = Duration::from_secs(8);
+
+struct Queue {
+    lines: VecDeque<Vec<u8>>,
+    /// With the line that is being written.
+    bytes: usize,
+    most_bytes: usize,
+    dropped: usize,
+}
+
+static QUEUE: Mutex<Queue> =
+    Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, most_bytes: BACKLOG_BYTES, dropped: 0 });
+static QUEUED: Condvar = Condvar::new();
+static WRITTEN: Condvar = Condvar::new();
+
+fn queue() -> MutexGuard<'static, Queue> {
+    QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn push(line: &[u8]) {
+    let mut queue = queue();
+    if queue.bytes >= queue.most_bytes {
+        queue.dropped += 1;
+    } else {
+        queue.bytes += line.len();
+        queue.lines.push_back(line.into());
+        QUEUED.notify_one();
+    }
+}
+
+/// Each write is one line, which is queued or dropped whole.
+pub struct Writer;
+
+impl Write for Writer {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        push(line);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn write_lines() {
+    loop {
+        let next = QUEUED.wait_while(queue(), |queue| queue.lines.is_empty());
+        let line = next.unwrap_or_else(PoisonError::into_inner).lines.pop_front().unwrap_or_default();
+        if io::stderr().write_all(&line).is_err() {
+            queue().dropped += 1;
+        } else if queue().bytes - line.len() < BACKLOG_BYTES / 2 {
+            report_dropped();
+        }
+        queue().bytes -= line.len();
+        WRITTEN.notify_all();
+    }
+}
+
+fn report_dropped() {
+    let dropped = std::mem::take(&mut queue().dropped);
+    if dropped > 0 {
+        tracing::warn!("dropped {dropped} lines of the log, because standard error did not take them");
+    }
+}
+
+/// Waits for the queued lines when it is dropped.
+pub struct Guard(());
+
+/// Starts the writing thread, and sends panics through it too.
+pub fn start() -> io::Result<Guard> {
+    std::thread::Builder::new().name("log".into()).spawn(write_lines)?;
+    std::panic::set_hook(Box::new(|panic| {
+        let (thread, backtrace) = (std::thread::current(), Backtrace::capture());
+        let frames =
+            if backtrace.status() == BacktraceStatus::Captured { backtrace.to_string() } else { String::new() };
+        push(format!("thread '{}' {panic}\n{frames}", thread.name().unwrap_or("unnamed")).as_bytes());
+    }));
+    Ok(Guard(()))
+}
+
+impl Guard {
+    /// Makes room for the line that says why the process ends, however full the queue is.
+    pub fn prepare_exit(&self) {
+        queue().most_bytes *= 2;
+        report_dropped();
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let (mut queue, started) = (queue(), Instant::now());
+        while queue.bytes > 0 && started.elapsed() < EXIT_TIME {
+            match WRITTEN.wait_timeout(queue, PATIENCE) {
+                Ok((next, wait)) if !wait.timed_out() => queue = next,
+                _ => return,
+            }
+        }
+    }
+}
