@@ -86,6 +86,7 @@ pub struct Parts {
 impl Parts {
     pub fn find(config: &Config, weights: &(dyn Weights + 'static), with_mtp: bool) -> Result<Self> {
         let finder = Finder { config, weights };
+        finder.check_layer_count()?;
         let (head, embedding) = weights.head_and_embedding(&[config.vocabulary, config.hidden], config.tied_head)?;
         let (mtp, has_types_by_matrix) = (with_mtp.then(|| finder.mtp()).transpose()?, weights.has_types_by_matrix());
         Ok(Self { stack: finder.stack("", &config.layers)?, embedding, head, mtp, has_types_by_matrix })
@@ -138,6 +139,20 @@ struct Finder<'a> {
 }
 
 impl Finder<'_> {
+    /// The first layers alone would run, and give nonsense.
+    fn check_layer_count(&self) -> Result<()> {
+        let has = |layer: usize, module| self.weights.has(&format!("layers.{layer}.{module}.weight"));
+        let count = self.config.layers.len();
+        // Some checkpoints number an MTP layer after the model's own.
+        let extra = (count..).take_while(|&layer| has(layer, "input_layernorm") && !has(layer, "eh_proj")).count();
+        ensure!(
+            extra == 0,
+            "the weights have {} layers, but num_hidden_layers is {count}; use the config.json that belongs to them",
+            count + extra
+        );
+        Ok(())
+    }
+
     fn norm(&self, name: &str, width: usize) -> Result<Stored> {
         let stored = self.weights.tensor(&format!("{name}.weight"), &[width])?;
         if self.config.family != Family::Qwen3_5 || self.weights.norms_include_one() {

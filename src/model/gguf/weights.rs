@@ -90,7 +90,13 @@ impl GgufWeights {
         };
         let used = weights.used.get_mut().unwrap_or_else(PoisonError::into_inner);
         if let Some(name) = weights.tensors.keys().find(|name| !used.contains(*name) && !is_optional(name)) {
-            bail!("it has the tensor {name:?}, which a {:?} language model has no use for", weights.config.family);
+            let (family, layers) = (weights.config.family, weights.config.layers.len());
+            let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
+            ensure!(
+                layer.is_none_or(|layer| layer < layers),
+                "it has more layers than the {layers} that its block_count gives, and so no use for {name:?}"
+            );
+            bail!("it has the tensor {name:?}, which a {family:?} language model has no use for");
         }
         Ok((weights.config.clone(), weights))
     }
@@ -112,7 +118,9 @@ impl GgufWeights {
             "ffn_norm" if self.config.family == Family::Qwen3_5 => "post_attention_norm",
             module => module,
         };
-        Some(Name { prefix: in_layer(first_layer + layer.parse::<usize>().ok()?), module, kind })
+        // The block after the model's last layer is the MTP head's, and has no other name.
+        let layer = layer.parse::<usize>().ok().filter(|&layer| layer < first_mtp_layer)?;
+        Some(Name { prefix: in_layer(first_layer + layer), module, kind })
     }
 
     fn raw(&self, name: &str, shape: &[usize]) -> Result<Stored> {
