@@ -28,6 +28,9 @@ pub struct CheckOptions {
     /// A folder, a GGUF file, OWNER/REPO[:QUANT] on the Hugging Face Hub, or ollama:NAME[:TAG]
     #[arg(long, value_name = "MODEL", default_value = DEFAULT_MODEL)]
     model: String,
+    /// The branch, tag or commit of a model on the Hub [default: main]
+    #[arg(long)]
+    revision: Option<String>,
     /// auto, cpu, cuda, cuda:N or metal
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
@@ -44,7 +47,7 @@ type Rows = Vec<Vec<f64>>;
 
 pub fn run(options: CheckOptions) -> Result<()> {
     let hardware = Hardware::open(options.device, None)?;
-    let checkpoint = Checkpoint::open(&options.model)?;
+    let checkpoint = Checkpoint::open_revision(&options.model, options.revision.as_deref())?;
     let mut prompts = Vec::new();
     for text in PROMPTS {
         let ids = checkpoint

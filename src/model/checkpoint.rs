@@ -5,10 +5,9 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::config::Config;
-use super::location::Location;
+use super::location;
 use super::parts::Parts;
 use super::weights::Weights;
-use super::{gguf, safetensors};
 use crate::fields::Fields;
 use crate::text::{Tokenizer, TokenizerConfig};
 
@@ -31,12 +30,7 @@ impl Checkpoint {
 
     /// `revision` is the value of `--revision`.
     pub fn open_revision(model: &str, revision: Option<&str>) -> Result<Self> {
-        anyhow::ensure!(revision.is_none(), "--revision is not supported");
-        let mut checkpoint = match Location::find(model)? {
-            Location::Safetensors(files) => safetensors::open(&files)?,
-            Location::Gguf(files, name) => gguf::open(&files, &name)?,
-            Location::Ollama(model) => model.open()?,
-        };
+        let mut checkpoint = location::open(model, revision)?;
         checkpoint.end_tokens.retain(|&id| (id as usize) < checkpoint.config.vocabulary);
         checkpoint.end_tokens.sort_unstable();
         checkpoint.end_tokens.dedup();

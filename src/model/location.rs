@@ -1,44 +1,57 @@
 //! What `--model` names: a folder, a GGUF file, a repository on the Hub, or a model that Ollama has pulled.
 
 use std::path::Path;
+use std::rc::Rc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::checkpoint::Checkpoint;
 use super::files::Files;
-use super::gguf::choose;
+use super::gguf::{self, choose};
+use super::hub::{self, Snapshot};
 use super::ollama::OllamaModel;
-use super::safetensors::{INDEX_FILE, SINGLE_FILE};
+use super::safetensors::{self, INDEX_FILE, SINGLE_FILE};
 
 pub enum Location {
     Safetensors(Files),
     /// With the name of the file, or of any of its parts.
     Gguf(Files, String),
-    Ollama(OllamaModel),
+}
+
+/// `model` and `revision` are the values of `--model` and `--revision`.
+pub fn open(model: &str, revision: Option<&str>) -> Result<Checkpoint> {
+    let (path, ollama_name) = (Path::new(model), model.strip_prefix("ollama:"));
+    ensure!(
+        revision.is_none() || !path.exists() && ollama_name.is_none(),
+        "--revision is for a model on the Hub, but {model:?} is on this machine; leave it out"
+    );
+    if path.exists() {
+        return Location::on_disk(path, |folder| Files::Folder(folder.into()))?.open();
+    }
+    if let Some(name) = ollama_name {
+        return OllamaModel::find(name)?.open();
+    }
+    let (id, tag) = model.split_once(':').map_or((model, None), |(id, tag)| (id, Some(tag)));
+    let is_name = |part: &str| {
+        part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    match id.split_once('/') {
+        // `models/name.gguf` is a mistyped path far more often than a repository.
+        Some((owner, name)) if is_name(owner) && is_name(name) && (tag.is_some() || !name.ends_with(".gguf")) => {
+            hub::with_snapshot(id, revision.unwrap_or("main"), |snapshot| Location::on_hub(snapshot, tag)?.open())
+        }
+        _ => bail!(
+            "the model {model:?} does not exist; give --model a folder, a GGUF file, a Hub id like \
+             Qwen/Qwen3-0.6B or Qwen/Qwen3-4B-GGUF:Q4_K_M, or ollama:NAME"
+        ),
+    }
 }
 
 impl Location {
-    pub fn find(model: &str) -> Result<Self> {
-        let path = Path::new(model);
-        if path.exists() {
-            return Self::on_disk(path, |folder| Files::Folder(folder.into()));
-        }
-        if let Some(name) = model.strip_prefix("ollama:") {
-            return OllamaModel::find(name).map(Self::Ollama);
-        }
-        let (id, tag) = model.split_once(':').map_or((model, None), |(id, tag)| (id, Some(tag)));
-        let is_name = |part: &str| {
-            part.starts_with(char::is_alphanumeric)
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
-        match id.split_once('/') {
-            // `models/name.gguf` is a mistyped path far more often than a repository.
-            Some((owner, name)) if is_name(owner) && is_name(name) && (tag.is_some() || !name.ends_with(".gguf")) => {
-                Self::on_hub(Files::on_hub(owner, name)?, id, tag)
-            }
-            _ => bail!(
-                "the model {model:?} does not exist; give --model a folder, a GGUF file, a Hub id like \
-                 Qwen/Qwen3-0.6B or Qwen/Qwen3-4B-GGUF:Q4_K_M, or ollama:NAME"
-            ),
+    fn open(self) -> Result<Checkpoint> {
+        match self {
+            Self::Safetensors(files) => safetensors::open(&files),
+            Self::Gguf(files, name) => gguf::open(&files, &name),
         }
     }
 
@@ -59,7 +72,8 @@ impl Location {
         }
     }
 
-    fn on_hub(files: Files, id: &str, tag: Option<&str>) -> Result<Self> {
+    fn on_hub(snapshot: Rc<Snapshot>, tag: Option<&str>) -> Result<Self> {
+        let (id, files) = (&snapshot.id, Files::Hub(Rc::clone(&snapshot)));
         // Some repositories of GGUF files have a config.json too, but few have a tokenizer.
         if tag.is_none() && !id.to_lowercase().contains("gguf") && files.find("tokenizer.json")?.is_some() {
             return Ok(Self::Safetensors(files));
@@ -75,8 +89,7 @@ impl Location {
             (None, Some(tag)) => {
                 let found =
                     if models.is_empty() { "no GGUF file".into() } else { format!("only {}", models.join(", ")) };
-                let place = if files.is_offline() { "in the cache, and HF_HUB_OFFLINE is set" } else { "on the Hub" };
-                bail!("no file of {id} is named {tag:?}: it has {found} {place}")
+                bail!("no file of {id} is named {tag:?}: it has {found} {}", snapshot.place())
             }
         }
     }

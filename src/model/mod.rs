@@ -6,6 +6,7 @@ mod conversion;
 mod decoder;
 mod files;
 mod gguf;
+mod hub;
 mod loader;
 mod location;
 mod network;

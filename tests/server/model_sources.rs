@@ -20,9 +20,8 @@ fn a_folder_with_one_model_needs_no_file_name() {
 }
 
 fn serve_from(hub: &Hub, cache: &Path, model: &str, offline: &str) -> Command {
-    let mut command = sconce("serve", model, &[]);
-    command.env("HF_ENDPOINT", &hub.endpoint).env("HF_HUB_OFFLINE", offline).env("NO_PROXY", "127.0.0.1");
-    command.env("HF_HOME", cache).env("HF_HUB_CACHE", cache.join("hub")).env_remove("HF_TOKEN");
+    let mut command = hub.attach(sconce("serve", model, &[]), cache);
+    command.env("HF_HUB_OFFLINE", offline);
     command
 }
 

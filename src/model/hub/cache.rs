@@ -1,0 +1,181 @@
+//! A repository's folder in the cache that sconce shares with huggingface_hub.
+//!
+//! `blobs/ETAG` holds a file, `snapshots/COMMIT/NAME` links to it, and `refs/REVISION` names a commit.
+//! `.no_exist/COMMIT/NAME` says that a commit lacks a file, and `trees/COMMIT.json` lists all that it has.
+//! Only `.sconce-verified/ETAG` is ours: the size and time that a blob had when its checksum was right.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::checksum::{self, is_checksum};
+use super::client::RemoteFile;
+use super::is_commit;
+use crate::model::files::read_json;
+
+/// The extension of a blob that is being downloaded.
+pub const PARTIAL: &str = "incomplete";
+const STAMP_VERSION: u32 = 1;
+/// Hashing a larger file takes long enough to be noticed.
+const LARGE_FILE_BYTES: u64 = 64 << 20;
+
+/// What the cache knows of a file.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cached {
+    Intact,
+    Damaged,
+    /// It is there, without a checksum.
+    Unchecked,
+    NotDownloaded,
+    NotInCommit,
+    Unknown,
+}
+
+#[derive(Deserialize)]
+struct Tree {
+    format_version: u32,
+    files: BTreeMap<String, IgnoredAny>,
+}
+
+#[derive(Clone)]
+pub struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, id: &str) -> Self {
+        let name = format!("models--{}", id.replace('/', "--"));
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub fn path(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit).join(file)
+    }
+
+    pub fn blob(&self, name: &str) -> PathBuf {
+        self.folder.join("blobs").join(name)
+    }
+
+    /// The commit that `revision` last named, if any of its files is here.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        let named = || Some(fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().to_owned());
+        let commit = if is_commit(revision) { revision.into() } else { named()? };
+        (is_commit(&commit) && self.path(&commit, "").is_dir()).then_some(commit)
+    }
+
+    pub fn set_commit(&self, revision: &str, commit: &str) {
+        if !is_commit(revision) && self.commit(revision).is_none_or(|known| known != commit) {
+            self.note(&self.folder.join("refs").join(revision), commit);
+        }
+    }
+
+    pub fn mark_not_in_commit(&self, commit: &str, file: &str) {
+        self.note(&self.marker(commit, file), "");
+    }
+
+    pub fn list(&self, commit: &str) -> Vec<String> {
+        let (mut files, mut folders) = (Vec::new(), vec![String::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in self.path(commit, &folder).read_dir().into_iter().flatten().flatten() {
+                let name = format!("{folder}{}", entry.file_name().to_string_lossy());
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push(name + "/");
+                } else if entry.path().is_file() {
+                    files.push(name);
+                }
+            }
+        }
+        files
+    }
+
+    pub fn look_up(&self, commit: &str, file: &str) -> Result<Cached> {
+        let path = self.path(commit, file);
+        let etag = path.read_link().ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned()));
+        Ok(match (path.is_file(), etag) {
+            (true, Some(etag)) if is_checksum(&etag) && self.verify(&path, &etag)? => Cached::Intact,
+            (true, Some(etag)) if is_checksum(&etag) => Cached::Damaged,
+            (true, _) => Cached::Unchecked,
+            (false, Some(_)) => Cached::NotDownloaded,
+            (false, None) => match read_json::<Tree>(&self.folder.join(format!("trees/{commit}.json"))) {
+                Ok(Tree { format_version: 1, files }) if files.contains_key(file) => Cached::NotDownloaded,
+                Ok(Tree { format_version: 1, .. }) => Cached::NotInCommit,
+                _ if self.marker(commit, file).is_file() => Cached::NotInCommit,
+                _ => Cached::Unknown,
+            },
+        })
+    }
+
+    /// Whether `path` is the file that the Hub described.
+    pub fn holds(&self, path: &Path, remote: &RemoteFile) -> Result<bool> {
+        let has_size = path.metadata().is_ok_and(|found| remote.size.is_none_or(|size| size == found.len()));
+        Ok(has_size && (!is_checksum(&remote.etag) || self.verify(path, &remote.etag)?))
+    }
+
+    /// Hashes the file, unless it has not changed since it was last found right.
+    fn verify(&self, path: &Path, checksum: &str) -> Result<bool> {
+        let unreadable = || format!("cannot read {}", path.display());
+        let found = path.metadata().with_context(unreadable)?;
+        let stamp_path = self.folder.join(".sconce-verified").join(checksum);
+        if fs::read_to_string(&stamp_path).is_ok_and(|known| known == stamp(&found)) {
+            return Ok(true);
+        }
+        if found.len() > LARGE_FILE_BYTES {
+            // A read-only cache keeps no stamps, so every start would hash all weights.
+            if !self.note(&stamp_path, "") && path.extension().is_none_or(|end| end != PARTIAL) {
+                return Ok(true);
+            }
+            tracing::info!("verifying {} ({} MiB)", path.display(), found.len() >> 20);
+        }
+        let is_intact = checksum::matches(path, checksum).with_context(unreadable)?;
+        if is_intact {
+            self.note(&stamp_path, &stamp(&found));
+        }
+        Ok(is_intact)
+    }
+
+    pub fn link(&self, commit: &str, file: &str, etag: &str) -> Result<()> {
+        let (path, up) = (self.path(commit, file), "../".repeat(1 + Path::new(file).components().count()));
+        self.replace(&path, |link| symlink(format!("{up}blobs/{etag}"), link)).with_context(|| unwritable(&path))
+    }
+
+    /// The file whose lock is held while this blob is downloaded.
+    pub fn open_lock(&self, etag: &str) -> Result<File> {
+        let path = self.locks.join(format!("{etag}.lock"));
+        // Another user's file can be locked too.
+        let open = || File::options().append(true).create(true).open(&path).or_else(|e| File::open(&path).or(Err(e)));
+        fs::create_dir_all(&self.locks).and_then(|()| open()).with_context(|| unwritable(&path))
+    }
+
+    fn marker(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(file)
+    }
+
+    /// Writes what only helps a later start, and says whether that worked. A read-only cache serves all the same.
+    fn note(&self, path: &Path, text: &str) -> bool {
+        self.replace(path, |file| fs::write(file, text)).is_ok()
+    }
+
+    /// Other processes see the old entry or the new one, and nothing between.
+    fn replace(&self, path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+        let temporary = self.folder.join(format!(".{:x}.tmp", rand::random::<u64>()));
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        create(&temporary)
+            .and_then(|()| fs::rename(&temporary, path))
+            .inspect_err(|_| drop(fs::remove_file(&temporary)))
+    }
+}
+
+fn stamp(file: &Metadata) -> String {
+    format!("{STAMP_VERSION} {} {}.{:09}", file.len(), file.mtime(), file.mtime_nsec())
+}
+
+pub fn unwritable(path: &Path) -> String {
+    format!("cannot write {}; free some space, or set HF_HOME to a folder that can be written", path.display())
+}

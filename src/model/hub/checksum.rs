@@ -1,0 +1,33 @@
+//! The checksums that the Hub gives as ETags: SHA-256 for a file in LFS, and otherwise git's SHA-1.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Result};
+use std::path::Path;
+
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+
+use super::is_hex;
+
+/// A mirror may have ETags of another kind.
+pub fn is_checksum(etag: &str) -> bool {
+    is_hex(etag, 40) || is_hex(etag, 64)
+}
+
+pub fn matches(path: &Path, checksum: &str) -> Result<bool> {
+    if is_hex(checksum, 64) {
+        return hashes_to(Sha256::new(), path, checksum);
+    }
+    let git = Sha1::new_with_prefix(format!("blob {}\0", path.metadata()?.len()));
+    // A mirror may also give the SHA-1 of the bytes alone.
+    Ok(hashes_to(git, path, checksum)? || hashes_to(Sha1::new(), path, checksum)?)
+}
+
+fn hashes_to(mut hash: impl Digest, path: &Path, checksum: &str) -> Result<bool> {
+    let mut file = BufReader::with_capacity(1 << 20, File::open(path)?);
+    while !file.fill_buf()?.is_empty() {
+        hash.update(file.buffer());
+        file.consume(file.buffer().len());
+    }
+    Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>().eq_ignore_ascii_case(checksum))
+}

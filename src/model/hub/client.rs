@@ -1,0 +1,282 @@
+//! Requests to the Hub about one repository. Each has a timeout, and is repeated if its failure may pass.
+
+use std::cell::{Cell, OnceCell};
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use reqwest::header::{ACCEPT_ENCODING, CONTENT_LENGTH, ETAG, LINK, LOCATION, RANGE};
+use reqwest::{Method, Response, StatusCode, Url, redirect};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::runtime::Runtime;
+use tokio::time::timeout;
+
+use super::is_commit;
+use super::settings::{self, DEFAULT_TIMEOUT};
+use crate::model::files::stays_inside;
+
+const ATTEMPTS: u32 = 5;
+const MAX_REDIRECTS: usize = 10;
+/// The longest wait that the log does not tell of.
+pub const QUIET_TIME: Duration = Duration::from_secs(20);
+
+/// A failure of the Hub or the network, as against one of the model or the disk.
+#[derive(Debug, thiserror::Error)]
+pub enum HubError {
+    #[error("{0}")]
+    Transient(String),
+    #[error("the Hub answers {0}; check the id and --revision, and set HF_TOKEN for a gated or private model")]
+    Refused(String),
+}
+
+pub fn transient(cause: impl Into<String>) -> anyhow::Error {
+    HubError::Transient(cause.into()).into()
+}
+
+pub struct RemoteFile {
+    pub name: String,
+    pub url: Url,
+    pub etag: String,
+    pub size: Option<u64>,
+}
+
+pub struct Client {
+    id: String,
+    endpoint: Url,
+    token: Option<String>,
+    metadata_timeout: Duration,
+    pub download_timeout: Duration,
+    http: reqwest::Client,
+    /// `None` only while it is dropped.
+    runtime: Option<Runtime>,
+    listing: OnceCell<Vec<String>>,
+}
+
+impl Client {
+    pub fn new(id: &str) -> Result<Self> {
+        let http = reqwest::Client::builder().user_agent(concat!("sconce/", env!("CARGO_PKG_VERSION")));
+        Ok(Self {
+            id: id.into(),
+            endpoint: settings::endpoint()?,
+            token: settings::token(),
+            metadata_timeout: settings::timeout("HF_HUB_ETAG_TIMEOUT")?,
+            download_timeout: settings::timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
+            http: http.redirect(redirect::Policy::none()).build().map_err(network_error)?,
+            runtime: Some(tokio::runtime::Builder::new_current_thread().enable_all().build()?),
+            listing: OnceCell::new(),
+        })
+    }
+
+    /// The commit that `revision` names now.
+    pub fn resolve(&self, revision: &str, retries: bool) -> Result<String> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
+        let attempt = || {
+            let response =
+                self.send(Method::HEAD, self.file_url(revision, "config.json"), None, self.metadata_timeout)?;
+            let commit = match header(&response, "x-repo-commit") {
+                Some(commit) => commit.into(),
+                // A mirror may not name the commit of a file that is missing.
+                None if response.status() == StatusCode::NOT_FOUND => {
+                    self.get_json::<Revision>(self.api_url("revision", revision))?.0.sha
+                }
+                None => check(response).map(|_| String::new())?,
+            };
+            is_commit(&commit).then_some(commit).ok_or_else(|| transient("the answer names no commit"))
+        };
+        let task = format!("find revision {revision} of {}", self.id);
+        self.retry(&task, if retries { ATTEMPTS } else { 1 }, self.metadata_timeout, |_| attempt())
+    }
+
+    pub fn list(&self, commit: &str) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Entry {
+            r#type: String,
+            path: String,
+        }
+        if let Some(files) = self.listing.get() {
+            return Ok(files.clone());
+        }
+        let (task, mut first) = (format!("list the files of {}", self.id), self.api_url("tree", commit));
+        first.set_query(Some("recursive=true"));
+        let (mut files, mut page) = (Vec::new(), Some(first));
+        while let Some(url) = page {
+            let entries: Vec<Entry>;
+            (entries, page) = self.retry(&task, ATTEMPTS, self.metadata_timeout, |_| self.get_json(url.clone()))?;
+            let paths = entries.into_iter().filter(|entry| entry.r#type == "file").map(|entry| entry.path);
+            files.extend(paths.filter(|path| stays_inside(path)));
+        }
+        Ok(self.listing.get_or_init(|| files).clone())
+    }
+
+    /// `None` if the commit has no such file.
+    pub fn head(&self, commit: &str, file: &str) -> Result<Option<RemoteFile>> {
+        let url = self.file_url(commit, file);
+        self.retry(&format!("find {file} of {}", self.id), ATTEMPTS, self.metadata_timeout, |_| {
+            let response = self.send(Method::HEAD, url.clone(), None, self.metadata_timeout)?;
+            if response.status() == StatusCode::NOT_FOUND {
+                let is_missing = match header(&response, "x-error-code") {
+                    Some(code) => code == "EntryNotFound",
+                    None => header(&response, "x-repo-commit").is_some() || self.confirms_missing(commit, file)?,
+                };
+                if is_missing {
+                    return Ok(None);
+                }
+            }
+            let response = check(response)?;
+            let etag = header(&response, "x-linked-etag").or(header(&response, ETAG.as_str())).unwrap_or_default();
+            let etag = etag.trim_start_matches("W/").trim_matches('"');
+            if etag.is_empty() || etag.contains('/') || !stays_inside(etag) {
+                return Err(transient("the answer has no usable ETag"));
+            }
+            let length = header(&response, CONTENT_LENGTH.as_str()).filter(|_| response.status().is_success());
+            let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
+            Ok(Some(RemoteFile { name: file.into(), url: url.clone(), etag: etag.into(), size }))
+        })
+    }
+
+    /// A bare 404 may come from a broken proxy, so the listing decides. A mirror without listings must at least still
+    /// know the commit.
+    fn confirms_missing(&self, commit: &str, file: &str) -> Result<bool> {
+        match self.list(commit) {
+            Ok(files) => Ok(files.iter().all(|name| name != file)),
+            Err(error) if matches!(error.downcast_ref(), Some(HubError::Refused(_))) => {
+                self.resolve(commit, false).map(|_| true)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn get(&self, url: &Url, range: Option<&str>) -> Result<Response> {
+        check(self.send(Method::GET, url.clone(), range, self.download_timeout)?)
+    }
+
+    /// Calls `attempt` until it succeeds, or has failed `ATTEMPTS` times in a row without setting its flag of progress.
+    pub fn retry_download<T>(&self, file: &str, attempt: impl FnMut(&Cell<bool>) -> Result<T>) -> Result<T> {
+        self.retry(&format!("download {file} of {}", self.id), ATTEMPTS, self.download_timeout, attempt)
+    }
+
+    fn retry<T>(
+        &self,
+        task: &str,
+        attempts: u32,
+        timeout: Duration,
+        mut attempt: impl FnMut(&Cell<bool>) -> Result<T>,
+    ) -> Result<T> {
+        let (mut failures, has_progressed) = (0, Cell::new(false));
+        loop {
+            let error = match attempt(&has_progressed) {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            failures = if has_progressed.take() { 1 } else { failures + 1 };
+            // An error with a cause has been through a retry of its own.
+            let may_pass = matches!(error.downcast_ref(), Some(HubError::Transient(_))) && error.source().is_none();
+            if !may_pass || failures == attempts {
+                let hub = self.endpoint.origin().ascii_serialization();
+                let tries = if failures > 1 { format!(" in {failures} attempts") } else { String::new() };
+                return Err(error.context(format!("cannot {task} at {hub}{tries}")));
+            }
+            let pause = timeout.min(DEFAULT_TIMEOUT) / 10 * (1 << (failures - 1));
+            tracing::warn!("cannot {task}: {error}; trying again in {pause:?}");
+            std::thread::sleep(pause);
+        }
+    }
+
+    pub fn wait<T>(&self, limit: Duration, future: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
+        self.runtime.as_ref().context("the client is closed")?.block_on(async {
+            let mut future = pin!(timeout(limit, future));
+            let outcome = match timeout(QUIET_TIME, &mut future).await {
+                Ok(outcome) => outcome,
+                Err(_) => {
+                    tracing::warn!("the Hub has sent nothing for {QUIET_TIME:?}; waiting for up to {limit:?}");
+                    future.await
+                }
+            };
+            outcome.map_err(|_| transient(format!("nothing came for {limit:?}")))?.map_err(network_error)
+        })
+    }
+
+    /// With the address of the next page.
+    fn get_json<T: DeserializeOwned>(&self, url: Url) -> Result<(T, Option<Url>)> {
+        let mut response = check(self.send(Method::GET, url, None, self.metadata_timeout)?)?;
+        let mut links = header(&response, LINK.as_str()).unwrap_or_default().split('<');
+        let next = links.find_map(|link| link.split_once('>').filter(|link| link.1.contains("rel=\"next\"")));
+        let next = next.and_then(|(url, _)| response.url().join(url).ok());
+        let mut body = Vec::new();
+        while let Some(bytes) = self.wait(self.metadata_timeout, response.chunk())? {
+            body.extend(bytes);
+        }
+        Ok((serde_json::from_slice(&body).map_err(|error| transient(format!("its JSON is wrong: {error}")))?, next))
+    }
+
+    /// Follows redirects, but not that of a HEAD to a file's storage: only the Hub tells the checksum.
+    fn send(&self, method: Method, mut url: Url, range: Option<&str>, limit: Duration) -> Result<Response> {
+        for _ in 0..MAX_REDIRECTS {
+            let mut request = self.http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
+            if let Some(token) = self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
+                request = request.bearer_auth(token);
+            }
+            if let Some(range) = range {
+                request = request.header(RANGE, range);
+            }
+            let response = self.wait(limit, async { request.send().await })?;
+            let location = header(&response, LOCATION.as_str()).filter(|_| response.status().is_redirection());
+            let Some(next) = location.and_then(|location| url.join(location).ok()) else { return Ok(response) };
+            let is_storage = header(&response, "x-linked-size").is_some()
+                || header(&response, "x-linked-etag").is_some() && next.origin() != url.origin();
+            if method == Method::HEAD && is_storage {
+                return Ok(response);
+            }
+            url = next;
+        }
+        Err(transient("there are too many redirects"))
+    }
+
+    fn file_url(&self, revision: &str, file: &str) -> Url {
+        self.url(self.id.split('/').chain(["resolve", revision]).chain(file.split('/')))
+    }
+
+    fn api_url(&self, route: &str, revision: &str) -> Url {
+        self.url(["api", "models"].into_iter().chain(self.id.split('/')).chain([route, revision]))
+    }
+
+    fn url<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.clone();
+        url.path_segments_mut().expect("an http address has a path").pop_if_empty().extend(segments);
+        url
+    }
+}
+
+impl Drop for Client {
+    /// A plain drop would wait for a DNS lookup that hangs.
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+fn check(response: Response) -> Result<Response> {
+    let status = response.status();
+    match status.as_u16() {
+        ..400 => Ok(response),
+        408 | 429 | 500.. => Err(transient(format!("the Hub answers {status}"))),
+        _ => {
+            let code = header(&response, "x-error-code").map(|code| format!(" ({code})")).unwrap_or_default();
+            Err(HubError::Refused(format!("{status}{code}")).into())
+        }
+    }
+}
+
+/// Without the address, which may be a signed one.
+fn network_error(error: reqwest::Error) -> anyhow::Error {
+    transient(format!("{:#}", anyhow!(error.without_url())))
+}

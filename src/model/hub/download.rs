@@ -1,0 +1,136 @@
+//! Downloads a blob into the cache. It gets its name only once its size and checksum are right.
+
+use std::cell::Cell;
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use reqwest::StatusCode;
+
+use super::cache::{Cache, PARTIAL, unwritable};
+use super::checksum::is_checksum;
+use super::client::{Client, QUIET_TIME, RemoteFile, header, transient};
+
+/// The Hub does not send its largest files in one answer.
+const MAX_ANSWER_BYTES: u64 = 16 << 30;
+
+pub fn download(client: &Client, cache: &Cache, remote: &RemoteFile) -> Result<()> {
+    let RemoteFile { name, etag, .. } = remote;
+    let blob = cache.blob(etag);
+    if cache.holds(&blob, remote)? {
+        return Ok(());
+    }
+    let lock = cache.open_lock(etag)?;
+    // On a file system without locks, each process downloads for itself.
+    let own = if wait_for(&lock, name) { String::new() } else { format!(".{:x}", rand::random::<u32>()) };
+    if cache.holds(&blob, remote)? {
+        return Ok(());
+    }
+    let path = cache.blob(&format!("{etag}{own}.{PARTIAL}"));
+    // What an earlier start left is kept only if a checksum will vouch for it.
+    let open = || File::options().write(true).create(true).truncate(!is_checksum(etag)).open(&path);
+    let file = fs::create_dir_all(cache.blob("")).and_then(|()| open()).with_context(|| unwritable(&path))?;
+    for _ in 0..2 {
+        let length = file.metadata()?.len();
+        let bar = progress_bar(remote, length)?;
+        let mut transfer = Transfer { client, remote, path: &path, file: &file, length, longest: length, bar };
+        client.retry_download(name, |has_progressed| transfer.run(has_progressed))?;
+        file.sync_all().with_context(|| unwritable(&path))?;
+        if cache.holds(&path, remote)? {
+            return fs::rename(&path, &blob).with_context(|| unwritable(&blob));
+        }
+        tracing::warn!("the download of {name} has the wrong size or checksum, and is thrown away");
+        file.set_len(0).with_context(|| unwritable(&path))?;
+    }
+    Err(transient(format!("{name} came twice with the wrong size or checksum; check the proxy and HF_ENDPOINT")))
+}
+
+/// Whether the file system has locks. The holder's own timeouts bound the wait.
+fn wait_for(lock: &File, name: &str) -> bool {
+    let mut next_line = Instant::now() + Duration::from_secs(1);
+    loop {
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(50)),
+            outcome => return outcome.is_ok(),
+        }
+        if Instant::now() >= next_line {
+            tracing::info!("waiting for another process, which is downloading {name}");
+            next_line += QUIET_TIME;
+        }
+    }
+}
+
+struct Transfer<'a> {
+    client: &'a Client,
+    remote: &'a RemoteFile,
+    path: &'a Path,
+    file: &'a File,
+    length: u64,
+    /// Only what goes beyond this is progress, since a server may ignore ranges and break off at one place each time.
+    longest: u64,
+    bar: ProgressBar,
+}
+
+impl Transfer<'_> {
+    /// Goes on from the end of the file.
+    fn run(&mut self, has_progressed: &Cell<bool>) -> Result<()> {
+        let Some(size) = self.remote.size else { return self.receive(None, has_progressed) };
+        while self.length < size {
+            let (start, end) = (self.length, size.min(self.length + MAX_ANSWER_BYTES));
+            self.receive((end - start < size).then(|| format!("bytes={start}-{}", end - 1)), has_progressed)?;
+            if self.length < end {
+                return Err(transient(format!("the answer ended after {} of {size} bytes", self.length)));
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, range: Option<String>, has_progressed: &Cell<bool>) -> Result<()> {
+        let Self { client, remote, path, file, .. } = *self;
+        let mut response = client.get(&remote.url, range.as_deref())?;
+        let goes_on = |range: &str| range.starts_with(&format!("bytes {}-", self.length));
+        let lengths = response.content_length().zip(remote.size);
+        match (response.status(), lengths.filter(|(length, size)| length != size)) {
+            (StatusCode::PARTIAL_CONTENT, _) if header(&response, "content-range").is_some_and(goes_on) => {}
+            (StatusCode::OK, None) => {
+                self.length = 0;
+                file.set_len(0).with_context(|| unwritable(path))?;
+            }
+            (StatusCode::OK, Some((length, size))) => {
+                return Err(transient(format!("the answer has {length} bytes, not {size}")));
+            }
+            (status, _) => return Err(transient(format!("the answer, {status}, is not what was asked for"))),
+        }
+        while let Some(bytes) = client.wait(client.download_timeout, response.chunk())? {
+            let length = self.length + bytes.len() as u64;
+            if remote.size.is_some_and(|size| length > size) {
+                return Err(transient("the answer is longer than the file"));
+            }
+            file.write_all_at(&bytes, self.length).with_context(|| unwritable(path))?;
+            has_progressed.set(has_progressed.get() || length > self.longest);
+            (self.length, self.longest) = (length, length.max(self.longest));
+            self.show();
+        }
+        Ok(())
+    }
+
+    fn show(&self) {
+        // A log file gets no bar, so it gets a line for each tenth of a large file.
+        if let Some(size) = self.remote.size.filter(|&size| self.bar.is_hidden() && size > 50 << 20) {
+            let [before, now] = [self.bar.position(), self.length].map(|bytes| bytes * 10 / size);
+            if now > before && self.length < size {
+                tracing::info!("downloading {}: {}% of {} MiB", self.remote.name, 10 * now, size >> 20);
+            }
+        }
+        self.bar.set_position(self.length);
+    }
+}
+
+fn progress_bar(remote: &RemoteFile, position: u64) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
+    let bar = remote.size.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    Ok(bar.with_style(style).with_message(remote.name.clone()).with_position(position))
+}

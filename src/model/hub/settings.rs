@@ -1,0 +1,60 @@
+//! The environment variables of huggingface_hub, with its defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use reqwest::Url;
+
+use crate::fields::read_text;
+
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn is_on(name: &str) -> bool {
+    variable(name).is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+}
+
+fn path(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(std::env::var_os(name).filter(|value| !value.is_empty())?);
+    Some(path.strip_prefix("~").map_or_else(|_| path.clone(), |rest| user_home().join(rest)))
+}
+
+fn user_home() -> PathBuf {
+    std::env::home_dir().unwrap_or_else(std::env::temp_dir)
+}
+
+fn home() -> PathBuf {
+    let caches = || path("XDG_CACHE_HOME").unwrap_or_else(|| user_home().join(".cache"));
+    path("HF_HOME").unwrap_or_else(|| caches().join("huggingface"))
+}
+
+pub fn cache_folder() -> PathBuf {
+    path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home().join("hub"))
+}
+
+pub fn is_offline() -> bool {
+    is_on("HF_HUB_OFFLINE")
+}
+
+pub fn endpoint() -> Result<Url> {
+    let url = Url::parse(variable("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co")).ok();
+    url.filter(|url| ["http", "https"].contains(&url.scheme())).context("HF_ENDPOINT must be an http or https address")
+}
+
+pub fn token() -> Option<String> {
+    let stored = || read_text(&path("HF_TOKEN_PATH").unwrap_or_else(|| home().join("token"))).ok();
+    let token = variable("HF_TOKEN").or_else(stored)?.trim().to_owned();
+    (!token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")).then_some(token)
+}
+
+/// As in huggingface_hub, 0 means the default.
+pub fn timeout(name: &str) -> Result<Duration> {
+    let Some(text) = variable(name) else { return Ok(DEFAULT_TIMEOUT) };
+    let time = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time = time.with_context(|| format!("{name} must be a number of seconds, not {text:?}"))?;
+    Ok(if time.is_zero() { DEFAULT_TIMEOUT } else { time })
+}
