@@ -2,14 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-/// A limit that this process shares with all others in a control group.
-#[derive(Debug, PartialEq)]
-pub struct CgroupLimit {
-    pub folder: PathBuf,
-    pub total: usize,
-    /// What the group and those below it hold, without the file cache, which the kernel would give up.
-    pub used: usize,
-}
+use super::host::{Limit, Scope};
 
 /// The files of one version of control groups.
 struct Layout {
@@ -34,8 +27,9 @@ const V2: Layout = Layout {
     reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
 };
 
-/// The limits of this process's group and of every group above it. `root` is `/`, except in tests.
-pub fn limits(root: &Path) -> Vec<CgroupLimit> {
+/// The limits of this process's group and of every group above it, each with what all groups below it use. `root`
+/// is `/`, except in tests.
+pub fn limits(root: &Path) -> Vec<Limit> {
     let groups = std::fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut limits = Vec::new();
     for (controllers, group) in groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
@@ -49,7 +43,7 @@ pub fn limits(root: &Path) -> Vec<CgroupLimit> {
 }
 
 impl Layout {
-    fn read(&self, folder: PathBuf) -> Option<CgroupLimit> {
+    fn read(&self, folder: PathBuf) -> Option<Limit> {
         let text = |file: &str| std::fs::read_to_string(folder.join(file)).unwrap_or_default();
         let (number, stat) = (|file: &str| text(file).trim().parse::<usize>().ok(), text("memory.stat"));
         let value = |key: &str| stat.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
@@ -59,6 +53,55 @@ impl Layout {
         let reclaimable = self.reclaimable.iter().filter_map(|key| value(key)).reduce(|sum, bytes| sum + bytes);
         // Some sandboxes have no statistics, and their usage may be all file cache.
         let used = number(self.usage).zip(reclaimable).map_or(0, |(usage, cache)| usage.saturating_sub(cache));
-        Some(CgroupLimit { folder, total, used })
+        Some(Limit { scope: Scope::Cgroup(folder), total, used })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The total and the free bytes under each limit of a made-up tree.
+    fn limits_of(groups: &str, files: &[(&str, &str)]) -> Vec<(usize, usize)> {
+        let root = tempfile::tempdir().unwrap();
+        let files = files.iter().map(|&(name, text)| (format!("sys/fs/cgroup/{name}"), text));
+        for (name, text) in files.chain([("proc/self/cgroup".into(), groups)]) {
+            let path = root.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, format!("{text}\n")).unwrap();
+        }
+        limits(root.path()).iter().map(|limit| (limit.total, limit.free())).collect()
+    }
+
+    #[test]
+    fn version_2_has_two_limits_and_a_parent_counts_the_siblings() {
+        let files = [
+            ("pod/us/memory.max", "900"),
+            ("pod/us/memory.high", "700"),
+            ("pod/us/memory.current", "150"),
+            ("pod/us/memory.stat", "anon 100\nfile 50\ninactive_file 20\nactive_file 30"),
+            ("pod/memory.max", "1000"),
+            ("pod/memory.high", "max"),
+            ("pod/memory.current", "950"),
+            // Shared memory counts as a file, but cannot be given up.
+            (
+                "pod/memory.stat",
+                "anon 600\nfile 340\nshmem 200\ninactive_file 100\nactive_file 40\nslab_reclaimable 10",
+            ),
+            ("memory.max", "max"),
+        ];
+        assert_eq!(limits_of("0::/pod/us", &files), [(700, 600), (1000, 200)]);
+        assert_eq!(limits_of("0::/elsewhere", &files), []);
+    }
+
+    #[test]
+    fn a_container_sees_its_own_group_as_the_root() {
+        let v1 = [
+            ("memory/memory.limit_in_bytes", "9223372036854771712"),
+            ("memory/memory.usage_in_bytes", "500"),
+            ("memory/memory.stat", "active_file 1\nhierarchical_memory_limit 800\ntotal_active_file 300"),
+        ];
+        assert_eq!(limits_of("5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n0::/", &v1), [(800, 600)]);
+        assert_eq!(limits_of("0::/", &[("memory.max", "400"), ("memory.current", "390")]), [(400, 400)]);
     }
 }

@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail};
 pub use candle_core::Device;
 use candle_core::{DType, Tensor};
 use serde::Deserialize;
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::cpu::{Format, Isa};
-#[allow(unused_imports)]
+use super::host::free_host_memory;
 pub use super::host::total_host_memory;
+pub use super::reservations::Reservations;
 use super::{AttentionShape, Backend, DeltaShape};
 
 /// A device as the operator names it.
@@ -157,6 +157,11 @@ impl MemoryBudget {
         Ok(Self { device: device.clone(), gpu })
     }
 
+    /// Whether the device's memory is the host's.
+    pub fn is_shared_with_host(&self) -> bool {
+        !self.device.is_cuda()
+    }
+
     /// The bytes that we can still allocate.
     pub fn left(&self) -> Result<usize> {
         Ok(match gpu_memory(&self.device)?.zip(self.gpu) {
@@ -178,16 +183,4 @@ fn gpu_memory(device: &Device) -> Result<Option<(usize, usize)>> {
         }
         _ => Ok(None),
     }
-}
-
-/// The memory that the machine and this process's container both still allow.
-fn free_host_memory() -> usize {
-    let mut system = System::new();
-    system.refresh_memory();
-    let me = sysinfo::Pid::from_u32(std::process::id());
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[me]), false, ProcessRefreshKind::nothing());
-    let limits = [system.cgroup_limits(), system.process(me).and_then(|process| process.cgroup_limits())];
-    // A container's own count of free memory treats the file cache as used, though the kernel would give it up.
-    let allowed = limits.into_iter().flatten().map(|limit| limit.total_memory.saturating_sub(limit.rss));
-    allowed.fold(system.available_memory(), u64::min) as usize
 }

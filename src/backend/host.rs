@@ -1,29 +1,57 @@
 //! How much memory the host has for this process.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use rlimit::Resource;
 use sysinfo::System;
 
 use super::cgroup;
 
+/// Who takes memory from under a limit.
+#[derive(Debug, PartialEq)]
+pub enum Scope {
+    Machine,
+    Cgroup(PathBuf),
+    Process,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Limit {
+    pub scope: Scope,
+    pub total: usize,
+    /// Without the file cache, which the kernel would give up.
+    pub used: usize,
+}
+
+impl Limit {
+    pub fn free(&self) -> usize {
+        self.total.saturating_sub(self.used)
+    }
+}
+
 /// The memory of the machine, or the least limit of this process's container or `ulimit`.
-#[allow(dead_code)]
 pub fn total_host_memory() -> usize {
+    limits().iter().map(|limit| limit.total).min().unwrap_or(usize::MAX)
+}
+
+pub fn free_host_memory() -> usize {
+    limits().iter().map(Limit::free).min().unwrap_or(usize::MAX)
+}
+
+pub fn limits() -> Vec<Limit> {
     let mut system = System::new();
     system.refresh_memory();
-    let groups = cgroup::limits(Path::new("/")).into_iter().map(|limit| limit.total);
-    groups.chain(process_limits()).fold(system.total_memory() as usize, usize::min)
+    // On macOS, `available_memory` includes the pages that programs are using, and `used_memory` is the true figure.
+    let (total, used) = (system.total_memory() as usize, system.used_memory() as usize);
+    let machine = (total > 0).then_some(Limit { scope: Scope::Machine, total, used });
+    machine.into_iter().chain(cgroup::limits(Path::new("/"))).chain(process_limits()).collect()
 }
 
-#[cfg(target_os = "linux")]
-fn process_limits() -> Vec<usize> {
-    [rlimit::Resource::DATA, rlimit::Resource::AS]
-        .iter()
-        .filter_map(|kind| Some(kind.get_soft().ok()? as usize))
-        .collect()
-}
-
-#[cfg(not(target_os = "linux"))]
-fn process_limits() -> Vec<usize> {
-    Vec::new()
+/// Those of `ulimit -d` and `ulimit -v`, which count a cache in full as soon as it is mapped.
+fn process_limits() -> impl Iterator<Item = Limit> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    [(Resource::DATA, "VmData:"), (Resource::AS, "VmSize:")].into_iter().filter_map(move |(resource, key)| {
+        let kibibytes: usize = status.split_once(key)?.1.split_whitespace().next()?.parse().ok()?;
+        Some(Limit { scope: Scope::Process, total: resource.get_soft().ok()? as usize, used: kibibytes << 10 })
+    })
 }

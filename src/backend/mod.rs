@@ -16,6 +16,7 @@ pub mod portable;
 pub mod q8;
 mod region;
 mod remote;
+mod reservations;
 mod rotary;
 mod row;
 mod stored;

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::sync::oneshot;
 
 use super::options::{ServeOptions, count};
+use crate::backend::device::{Reservations, total_host_memory};
 use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::engine::speculation::{DraftModel, Drafter, Method, Mtp, Ngram, SpeculativeConfig, Speculator};
 use crate::engine::{Engine, Recorder, Stepper, Traffic, Wishes};
@@ -45,17 +46,9 @@ impl Launch<'_> {
         let mut speculator =
             drafter.zip(speculation).map(|(drafter, config)| Speculator::new(drafter, config, hardware.is_cpu()));
 
-        let wishes = Wishes {
-            max_model_len: count(options.max_model_len),
-            max_num_seqs: count(options.max_num_seqs),
-            max_num_batched_tokens: count(options.max_num_batched_tokens),
-            kv_cache_tokens: count(options.kv_cache_tokens),
-            state_cache_mib: count(options.state_cache_mib),
-        };
         let draft_model = speculator.as_mut().and_then(Speculator::model).map(|model| &**model);
         let models: Vec<&dyn Model> = std::iter::once(&*model).chain(draft_model).collect();
-        let capacity =
-            wishes.fit(&models, checkpoint.config.longest_context, hardware.memory.left()?, hardware.is_cpu())?;
+        let capacity = self.plan_memory(&models)?;
         let sizes = describe(&models, capacity);
         let mut stepper = Stepper::new(model, speculator, capacity, Arc::clone(&hardware.pool), Arc::clone(recorder))?;
         stepper.stall_guard.factor = options.max_stall.unwrap_or(6);
@@ -66,6 +59,31 @@ impl Launch<'_> {
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");
         tracing::info!("{sizes}");
         Ok(Launched { engine, stopped, capacity, placement: placement.fingerprint() })
+    }
+
+    fn plan_memory(&self, models: &[&dyn Model]) -> Result<Capacity> {
+        let Self { options, hardware, checkpoint, .. } = self;
+        let reservations = hardware.memory.is_shared_with_host().then(Reservations::lock);
+        let free_bytes = hardware.memory.left()?;
+        let wishes = Wishes {
+            max_model_len: count(options.max_model_len),
+            max_num_seqs: count(options.max_num_seqs),
+            max_num_batched_tokens: count(options.max_num_batched_tokens),
+            kv_cache_tokens: count(options.kv_cache_tokens),
+            state_cache_mib: count(options.state_cache_mib),
+            reserved_bytes: reservations.as_ref().map_or(0, |others| free_bytes.saturating_sub(others.unreserved())),
+            request_bytes: if hardware.is_cpu() { (total_host_memory() / 32).max(512 << 20) } else { 0 },
+        };
+        let capacity = wishes.fit(models, checkpoint.config.longest_context, free_bytes, hardware.is_cpu())?;
+        // A GPU's cache takes its memory at once, so others see it as used.
+        if let Some(reservations) = reservations.filter(|_| hardware.is_cpu()) {
+            let bytes =
+                |model: &&dyn Model| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes();
+            if let Err(error) = reservations.reserve(models.iter().map(bytes).sum()) {
+                tracing::warn!("servers on this host cannot count each other's caches: {error:#}; check TMPDIR");
+            }
+        }
+        Ok(capacity)
     }
 
     fn drafter(&self, method: &Method, target: &Parts) -> Result<Box<dyn Drafter>> {

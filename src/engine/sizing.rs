@@ -6,8 +6,10 @@ use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::model::Model;
 
 const DEFAULT_SEQUENCES: usize = 256;
+/// Neither reservations nor requests push the default cache below this, so that a server on a crowded host is of use.
+const LEAST_SHARE_BYTES: usize = 128 << 20;
 
-/// What the operator asked for.
+/// What the operator asked for, and what the defaults must leave alone.
 #[derive(Clone, Copy, Default)]
 pub struct Wishes {
     pub max_model_len: Option<usize>,
@@ -15,6 +17,10 @@ pub struct Wishes {
     pub max_num_batched_tokens: Option<usize>,
     pub kv_cache_tokens: Option<usize>,
     pub state_cache_mib: Option<usize>,
+    /// The part of the free memory that others will take.
+    pub reserved_bytes: usize,
+    /// What requests may hold of the same memory.
+    pub request_bytes: usize,
 }
 
 impl Wishes {
@@ -50,8 +56,7 @@ impl Wishes {
         }
         let spare = spare_pages(tokens);
         let sequence_pages = length.div_ceil(PAGE_TOKENS);
-        // The host's memory is shared with everything else that runs there.
-        let share = if is_cpu { spare / 2 } else { spare };
+        let share = self.share(spare * page_bytes, is_cpu) / page_bytes;
         let least = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
         let pages = match self.kv_cache_tokens {
             Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
@@ -73,13 +78,21 @@ impl Wishes {
         Ok(Capacity { sequences: sequences.min(pages), tokens, pages, states, context: length.min(cache_tokens) })
     }
 
+    /// The default cache's part of `free_bytes`.
+    fn share(self, free_bytes: usize, is_cpu: bool) -> usize {
+        // The host's memory is shared with everything else that runs there.
+        let part = |bytes: usize| if is_cpu { bytes / 2 } else { bytes };
+        let ours = free_bytes.saturating_sub(self.reserved_bytes);
+        part(ours).min(ours.saturating_sub(self.request_bytes)).max(part(free_bytes).min(LEAST_SHARE_BYTES))
+    }
+
     /// By default, recurrent states get half of what the cache would.
     fn states(self, state_bytes: usize, free_bytes: usize, is_cpu: bool) -> Result<usize> {
         if state_bytes == 0 {
             return Ok(0);
         }
         let useful = 4 * self.max_num_seqs.unwrap_or(DEFAULT_SEQUENCES).max(DEFAULT_SEQUENCES);
-        let default = (free_bytes / if is_cpu { 4 } else { 2 } / state_bytes).clamp(2, useful);
+        let default = (self.share(free_bytes, is_cpu) / 2 / state_bytes).clamp(2, useful);
         let states = self.state_cache_mib.map_or(default, |mebibytes| (mebibytes << 20) / state_bytes);
         let least = (2 * state_bytes).div_ceil(1 << 20);
         ensure!(states >= 2, "two recurrent states need {least} MiB; raise --state-cache-mib");

@@ -1,6 +1,8 @@
 //! Flags, the config file, and all that ends start-up.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::process::Command;
 
 use serde_json::json;
 
@@ -44,6 +46,74 @@ fn a_config_feature_that_is_missing_is_refused_by_name() {
         std::fs::write(&path, with(&read_json(&path), change).to_string()).unwrap();
         assert_fails(model.path(), &[], &[word]);
     }
+}
+
+#[test]
+fn weights_with_more_layers_than_the_config_are_refused() {
+    let model = copy_fixture("qwen3");
+    let path = model.path().join("config.json");
+    let config = with(&read_json(&path), json!({ "num_hidden_layers": 1, "layer_types": null }));
+    std::fs::write(&path, config.to_string()).unwrap();
+    assert_fails(model.path(), &[], &["have 2 layers", "num_hidden_layers is 1"]);
+    // As an MTP layer, the second is in order.
+    edit_weights(model.path(), |tensors| {
+        tensors.insert("model.layers.1.eh_proj.weight".into(), tensors["model.norm.weight"].clone());
+    });
+    Server::start(model.path(), &[]);
+    let gguf = Gguf::open("qwen3").set("qwen3.block_count", 1).save(model.path().join("short.gguf"));
+    assert_fails(gguf, &[], &["more layers", "block_count"]);
+}
+
+/// A server that could use any amount of cache, and keeps its reservation in `folder`.
+fn insatiable(folder: &Path) -> Command {
+    let mut command = sconce("serve", fixture("qwen3"), &["--device", "cpu", "--max-num-seqs", "10000000"]);
+    command.env("TMPDIR", folder);
+    command
+}
+
+fn cache_mebibytes(server: &Server) -> f64 {
+    let log = server.await_log("cache of");
+    log.split_once(" tokens (").unwrap().1.split(' ').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn servers_on_one_host_count_each_others_caches() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || Server::spawn(insatiable(folder.path()));
+    let servers = std::thread::scope(|scope| [(); 3].map(|()| scope.spawn(start)).map(|server| server.join().unwrap()));
+    let mut sizes = servers.each_ref().map(cache_mebibytes);
+    sizes.sort_by(|a, b| b.total_cmp(a));
+    // Each takes half of what the others leave. The free memory drifts while other tests run.
+    assert!(sizes[1] < 0.7 * sizes[0] && sizes[2] < 0.4 * sizes[0], "{sizes:?}");
+    let crowd: Vec<_> = (0..12).map(|_| start()).collect();
+    assert!(cache_mebibytes(&crowd[11]) >= 127.0);
+    assert_eq!(crowd[11].get("/v1/models").1["data"][0]["max_model_len"], 4096);
+
+    // They are killed, so their records stay behind.
+    drop((servers, crowd));
+    let alone = start();
+    assert!(cache_mebibytes(&alone) > 0.7 * sizes[0]);
+    let records = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+    assert_eq!(records.read_dir().unwrap().count(), 1);
+
+    // A folder that others can write is not believed, and one that cannot be made stops nobody.
+    std::fs::set_permissions(&records, PermissionsExt::from_mode(0o777)).unwrap();
+    for temporary in [folder.path(), &folder.path().join("missing")] {
+        let server = Server::spawn(insatiable(temporary));
+        assert!(cache_mebibytes(&server) > 0.7 * sizes[0] && server.log().contains("TMPDIR"), "{}", server.log());
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_cache_leaves_room_for_requests_under_a_tight_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    let (server, mut limited) = (insatiable(folder.path()), Command::new("sh"));
+    limited.args(["-c", "ulimit -d 870400 && exec \"$@\"", "sh"]).arg(server.get_program()).args(server.get_args());
+    limited.args(["--threads", "2"]).env("TMPDIR", folder.path()).env("RUST_LOG", "sconce=info");
+    // Of these 850 MiB, requests may hold 512.
+    let size = cache_mebibytes(&Server::spawn(limited));
+    assert!((127.0..=338.0).contains(&size), "{size}");
 }
 
 #[test]

@@ -30,7 +30,10 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(shape: AttentionShape, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
-        let zeros = || Tensor::zeros((pages * PAGE_TOKENS, shape.kv_heads * shape.head_size), dtype, device);
+        // On Metal, candle rounds a buffer of zeros up to a power of two, but gives an upload its exact size.
+        let home = if device.is_metal() { &Device::Cpu } else { device };
+        let size = (pages * PAGE_TOKENS, shape.kv_heads * shape.head_size);
+        let zeros = || Tensor::zeros(size, dtype, home)?.to_device(device);
         let layers = (0..shape.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
         Ok(Self { layers, shape })
     }

@@ -86,7 +86,7 @@ impl Portable {
         Self { device, dtype, isa, logits: Vec::new() }
     }
 
-    /// Metal rounds each buffer up to a power of two.
+    /// On Metal, candle rounds the buffer of each result up to a power of two.
     fn rounding(&self) -> usize {
         if self.device.is_metal() { 2 } else { 1 }
     }
@@ -162,7 +162,7 @@ impl Backend for Portable {
     }
 
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
-        self.rounding() * 2 * shape.layers * PAGE_TOKENS * shape.kv_heads * shape.head_size * self.dtype.size_in_bytes()
+        2 * shape.layers * PAGE_TOKENS * shape.kv_heads * shape.head_size * self.dtype.size_in_bytes()
     }
 
     fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize {

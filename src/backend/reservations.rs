@@ -1,0 +1,160 @@
+//! Lets the servers of one user on one host count each other's caches, which take memory only as they fill.
+//!
+//! Each server keeps a record in a private temporary folder, and holds its lock for as long as it lives.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
+
+use super::host::{self, Limit, Scope};
+
+const VERSION: u32 = 1;
+/// Planning takes a moment, so whoever holds the folder's lock for longer is stuck.
+const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    pid: u32,
+    start_time: u64,
+    /// The process's resident bytes before it had a cache.
+    resident: usize,
+    bytes: usize,
+    cgroups: Vec<PathBuf>,
+}
+
+impl Record {
+    /// The bytes that are still to be taken, given the process's resident bytes if we can see them.
+    fn untouched(&self, resident: Option<usize>) -> usize {
+        self.bytes.saturating_sub(resident.map_or(0, |now| now.saturating_sub(self.resident)))
+    }
+
+    fn resident_now(&self) -> Option<usize> {
+        // In another container, the same number is another process.
+        let is_same = |process: &Process| self.pid != std::process::id() && process.start_time() == self.start_time;
+        inspect(self.pid, |process| is_same(process).then(|| process.memory() as usize))
+    }
+
+    fn is_under(&self, limit: &Limit) -> bool {
+        match &limit.scope {
+            Scope::Machine => true,
+            Scope::Cgroup(folder) => self.cgroups.contains(folder),
+            Scope::Process => false,
+        }
+    }
+}
+
+/// While this exists, no other server plans its cache.
+pub struct Reservations {
+    folder: Result<(PathBuf, File)>,
+}
+
+impl Reservations {
+    pub fn lock() -> Self {
+        Self { folder: lock_folder() }
+    }
+
+    /// The host's free bytes that no other server has reserved.
+    pub fn unreserved(&self) -> usize {
+        let records = self.folder.iter().flat_map(|(folder, _)| live_records(folder));
+        let records: Vec<_> = records.map(|record| (record.untouched(record.resident_now()), record)).collect();
+        unreserved(&host::limits(), &records)
+    }
+
+    /// Reserves `bytes` beyond what this process has now, until it ends.
+    pub fn reserve(self, bytes: usize) -> Result<()> {
+        let ((folder, _lock), pid) = (self.folder?, std::process::id());
+        let own = inspect(pid, |process| Some((process.start_time(), process.memory() as usize)));
+        let (start_time, resident) = own.unwrap_or_default();
+        let cgroups = host::limits().into_iter().filter_map(|limit| match limit.scope {
+            Scope::Cgroup(folder) => Some(folder),
+            _ => None,
+        });
+        let record = Record { version: VERSION, pid, start_time, resident, bytes, cgroups: cgroups.collect() };
+        let path = folder.join(format!("{:x}.json", rand::random::<u64>()));
+        let file = File::create_new(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        file.try_lock()?;
+        serde_json::to_writer(&file, &record)?;
+        // The kernel releases the lock, however the process ends.
+        std::mem::forget(file);
+        Ok(())
+    }
+}
+
+/// Each record comes with its untouched bytes.
+fn unreserved(limits: &[Limit], records: &[(usize, Record)]) -> usize {
+    let left = |limit: &Limit| {
+        let under = records.iter().filter(|(_, record)| record.is_under(limit));
+        under.fold(limit.free(), |free, (bytes, _)| free.saturating_sub(*bytes))
+    };
+    limits.iter().map(left).min().unwrap_or(usize::MAX)
+}
+
+fn lock_folder() -> Result<(PathBuf, File)> {
+    let user = inspect(std::process::id(), |process| process.effective_user_id().map(|id| **id));
+    let user = user.context("this process's user is unknown")?;
+    let folder = std::env::temp_dir().join(format!("sconce-memory-{user}"));
+    let created = DirBuilder::new().mode(0o700).create(&folder);
+    let found = folder.symlink_metadata().map_err(|error| created.err().unwrap_or(error));
+    let found = found.with_context(|| format!("cannot create {}", folder.display()))?;
+    // Otherwise another user could shrink our cache, or have us delete files.
+    let is_private = found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0;
+    ensure!(is_private, "{} is not a private folder of this user", folder.display());
+    let (lock, deadline) = (File::open(&folder)?, Instant::now() + LOCK_PATIENCE);
+    while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok((folder, lock))
+}
+
+/// Deletes the records of servers that have ended.
+fn live_records(folder: &Path) -> Vec<Record> {
+    let read = |path: PathBuf| {
+        let file = File::open(&path).ok()?;
+        if !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            let _ = fs::remove_file(path);
+            return None;
+        }
+        serde_json::from_reader(&file).ok().filter(|record: &Record| record.version == VERSION)
+    };
+    folder.read_dir().into_iter().flatten().flatten().filter_map(|entry| read(entry.path())).collect()
+}
+
+fn inspect<T>(pid: u32, read: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
+    let (mut system, pid) = (System::new(), Pid::from_u32(pid));
+    let wanted = ProcessRefreshKind::nothing().without_tasks().with_memory().with_user(UpdateKind::Always);
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, wanted);
+    read(system.process(pid)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(bytes: usize, cgroups: &[&str]) -> Record {
+        let cgroups = cgroups.iter().map(PathBuf::from).collect();
+        Record { version: VERSION, pid: 1, start_time: 0, resident: 100, bytes, cgroups }
+    }
+
+    #[test]
+    fn a_reservation_shrinks_as_its_cache_fills() {
+        let untouched = [None, Some(20), Some(130), Some(900)].map(|resident| record(50, &[]).untouched(resident));
+        assert_eq!(untouched, [50, 50, 20, 0]);
+    }
+
+    #[test]
+    fn a_reservation_counts_only_under_the_limits_that_it_shares() {
+        let limits = [
+            Limit { scope: Scope::Machine, total: 1000, used: 200 },
+            Limit { scope: Scope::Cgroup("pod".into()), total: 500, used: 100 },
+            Limit { scope: Scope::Process, total: 400, used: 50 },
+        ];
+        let left = |bytes, cgroup| unreserved(&limits, &[(bytes, record(bytes, &[cgroup]))]);
+        assert_eq!([left(300, "other"), left(300, "pod"), left(600, "other"), left(600, "pod")], [350, 100, 200, 0]);
+    }
+}
