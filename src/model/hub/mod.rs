@@ -23,7 +23,7 @@ pub struct Snapshot {
 }
 
 enum Source {
-    Hub(Client),
+    Hub(Box<Client>),
     /// The operator asked for the cache alone.
     Offline,
     /// The Hub failed, and the cache stands in for it.
@@ -55,7 +55,7 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(Rc<Snapshot>) ->
             // With a model in the cache, a Hub that is down is not worth a long wait.
             _ => client.resolve(revision, cached.is_none())?,
         };
-        open_commit(&commit, Source::Hub(client))
+        open_commit(&commit, Source::Hub(Box::new(client)))
     });
     match (online, cached) {
         (Err(error), Some(commit)) if error.is::<HubError>() => {
