@@ -1,4 +1,4 @@
-//! `tokenizer_config.json`: the names of special tokens, and the chat template.
+//! The named special tokens and the chat templates, in the layout of `tokenizer_config.json`.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -7,18 +7,30 @@ use serde_json::{Map, Value};
 pub struct TokenizerConfig(Map<String, Value>);
 
 impl TokenizerConfig {
-    /// The text of `eos_token`, `bos_token` and the like, which a file gives as a string or as an object.
-    pub fn special_token(&self, name: &str) -> Option<&str> {
-        let token = self.0.get(name)?;
-        token.as_str().or_else(|| token["content"].as_str())
+    /// `templates` is one template, or several by name.
+    pub fn new(special_tokens: impl IntoIterator<Item = (String, String)>, templates: Value) -> Self {
+        let tokens = special_tokens.into_iter().map(|(name, text)| (name, text.into()));
+        Self(tokens.chain([("chat_template".into(), templates)]).collect())
     }
 
-    /// The only template, or the one with this name if the file lists several.
+    /// The text of `eos_token`, `bos_token` and the like.
+    pub fn special_token(&self, name: &str) -> Option<&str> {
+        self.0.get(name)?.as_str()
+    }
+
+    /// All named tokens, which are variables of the chat template.
+    pub fn special_tokens(&self) -> Map<String, Value> {
+        let tokens = self.0.iter().filter(|&(name, text)| name != "chat_template" && text.is_string());
+        tokens.map(|(name, text)| (name.clone(), text.clone())).collect()
+    }
+
+    /// The only template, or the one with this name if there are several.
     pub fn chat_template(&self, name: &str) -> Option<&str> {
-        let templates = self.0.get("chat_template")?;
-        templates
-            .as_str()
-            .or_else(|| templates.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str())
+        match self.0.get("chat_template")? {
+            Value::Array(templates) => templates.iter().rfind(|entry| entry["name"] == name)?["template"].as_str(),
+            Value::Object(templates) => templates.get(name)?.as_str(),
+            template => template.as_str(),
+        }
     }
 
     pub fn set_chat_template(&mut self, template: String) {

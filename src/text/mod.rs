@@ -1,11 +1,22 @@
 //! Text to tokens and back.
 
+mod added;
 mod config;
+mod decoder;
+pub mod definition;
 mod detokenizer;
+mod encoder;
+mod meter;
+mod pattern;
+mod stages;
 mod stop;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 
 pub use config::TokenizerConfig;
 pub use detokenizer::Detokenizer;
+pub use encoder::Encoded;
+pub use meter::{Meter, Unmetered};
 pub use stop::{StopMatcher, partial_suffix};
-pub use tokenizer::{Encoded, Encoder, Meter, Tokenizer, Unmetered};
+pub use tokenizer::Tokenizer;

@@ -1,168 +1,112 @@
 //! A model's tokenizer, with the bytes of each token.
 
-use std::path::Path;
-
 use anyhow::{Error, Result, ensure};
 use llguidance::toktrie::TokTrie;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use tokenizers::{AddedToken, Model, NormalizedString, Normalizer, OffsetType, PreTokenizedString, PreTokenizer};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokenizers::models::bpe::BPE;
+use tokenizers::{AddedToken, AddedVocabulary, Model, NormalizerWrapper};
 
-/// The parts of `tokenizer.json` that spell tokens. Leaving out the merges saves most of the time and memory.
-#[derive(Deserialize, Serialize)]
-struct Spellings {
-    decoder: Value,
-    #[serde(default)]
-    added_tokens: Vec<Value>,
-    model: Vocabulary,
-}
-
-#[derive(Deserialize, Serialize)]
-struct Vocabulary {
-    vocab: Value,
-}
+use super::added::AddedTokens;
+use super::decoder::Decoder;
+use super::definition::{Definition, read_frame};
+use super::encoder::{Encoded, Encoder};
+use super::meter::{Meter, Unmetered, WINDOW};
+use super::stages::{Stage, read_normalizer, read_pre_tokenizer};
 
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(super) stages: Vec<Stage>,
+    pub(super) model: BPE,
+    /// BPE may see a word in windows of at least so many bytes.
+    pub(super) narrowest_window: usize,
+    /// The ids that `add_special_tokens` puts before and after a prompt.
+    pub(super) frame: [Vec<u32>; 2],
+    pub(super) decoder: Decoder,
+    added: AddedVocabulary,
+    added_tokens: Vec<AddedToken>,
     /// Empty for an id that has no token.
     bytes: Vec<Box<[u8]>>,
     is_special: Vec<bool>,
     /// The ids below [`Tokenizer::size`] that have no token.
     missing: Vec<u32>,
     longest_token: usize,
-    added_tokens: Vec<AddedToken>,
-}
-
-pub struct Encoded {
-    pub ids: Vec<u32>,
-    /// The character at which each token starts.
-    pub offsets: Vec<usize>,
-}
-
-/// Is told how much memory tokenizing needs, and can stop it.
-pub trait Meter {
-    /// Called before each window with the bytes that tokenizing will hold at most, the result so far included. An error
-    /// stops the work.
-    fn hold(&self, bytes: usize) -> Result<()>;
-}
-
-pub struct Unmetered;
-
-impl Meter for Unmetered {
-    fn hold(&self, _: usize) -> Result<()> {
-        Ok(())
-    }
-}
-
-/// A tokenizer under a [`Meter`], whose errors it passes on unchanged.
-pub struct Encoder<'a> {
-    tokenizer: &'a Tokenizer,
-    meter: &'a dyn Meter,
-}
-
-impl Encoder<'_> {
-    /// The tokenizers crate holds about this much for each byte of text.
-    const BYTES_PER_BYTE: usize = 400;
-
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        self.meter.hold(text.len() * Self::BYTES_PER_BYTE)?;
-        self.tokenizer.encode(text, add_special_tokens)
-    }
-
-    pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
-        self.meter.hold(text.len() * Self::BYTES_PER_BYTE)?;
-        self.tokenizer.encode_with_offsets(text, add_special_tokens)
-    }
-
-    pub fn encode_as_text_at(&self, text: &str, places: &[usize], add_special_tokens: bool) -> Result<Vec<u32>> {
-        self.meter.hold(text.len() * Self::BYTES_PER_BYTE)?;
-        self.tokenizer.encode_as_text_at(text, places, add_special_tokens)
-    }
-
-    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
-        self.meter.hold(ids.iter().map(|&id| 100 + 8 * self.tokenizer.bytes(id).len()).sum())?;
-        self.tokenizer.decode(ids, skip_special_tokens)
-    }
 }
 
 impl Tokenizer {
-    pub fn metered<'a>(&'a self, meter: &'a dyn Meter) -> Encoder<'a> {
-        Encoder { tokenizer: self, meter }
-    }
-
-    pub fn open(path: &Path) -> Result<Self> {
-        Self::from_json(&std::fs::read(path)?)
-    }
-
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        let spellings = serde_json::to_value(serde_json::from_slice::<Spellings>(json)?)?;
+        Self::new(Definition::from_json(json)?)
+    }
+
+    pub fn new(mut definition: Definition) -> Result<Self> {
+        let model = definition.model.build()?;
+        let mut added = AddedVocabulary::new();
+        let normalizer = Option::<NormalizerWrapper>::deserialize(&definition.normalizer)?;
+        let listed = definition.added_tokens.into_iter().map(|listed| listed.token);
+        added.add_tokens(listed, &model, normalizer.as_ref()).map_err(Error::from_boxed)?;
+        // A token that is listed twice stays special if it was so once.
+        let tokens: Vec<(u32, AddedToken)> = (added.get_added_tokens_decoder().iter())
+            .map(|(&id, token)| (id, token.clone().special(added.is_special_token(&token.content))))
+            .collect();
+
+        let find_added = |normalized: bool| {
+            let spelled = tokens.iter().filter(|(_, token)| token.normalized == normalized).map(|(id, token)| {
+                let spelling = added.simple_id_to_token(*id).filter(|_| normalized);
+                (spelling.unwrap_or_else(|| token.content.clone()), (*id, token.clone()))
+            });
+            AddedTokens::new(spelled.collect(), definition.split_special_tokens)
+        };
+        let mut stages = Vec::from_iter(find_added(false)?.map(Stage::Added));
+        stages.extend(read_normalizer(&definition.normalizer)?);
+        stages.extend(find_added(true)?.map(Stage::Added));
+        stages.extend(read_pre_tokenizer(&definition.pre_tokenizer)?);
+
+        let listed = tokens.iter().map(|(id, one)| json!({ "id": id, "content": one.content, "special": one.special }));
+        let mut spellings = json!({ "decoder": definition.decoder, "added_tokens": Value::from_iter(listed) });
+        spellings["model"]["vocab"] = definition.model.vocab.into();
         check_byte_tokens(&spellings)?;
-        let marked = llguidance::token_bytes_from_tokenizer_json(&spellings)?;
-        drop(spellings);
-        let (bytes, is_special): (Vec<Box<[u8]>>, _) = (marked.into_iter())
+        let (bytes, is_special): (Vec<Box<[u8]>>, _) = (llguidance::token_bytes_from_tokenizer_json(&spellings)?)
+            .into_iter()
             .map(|bytes| match bytes.as_slice() {
                 [TokTrie::SPECIAL_TOKEN_MARKER, text @ ..] if !text.is_empty() => (text.into(), true),
                 _ => (bytes.into(), false),
             })
             .unzip();
-        let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(Error::from_boxed)?;
-        // A file may carry the settings of its last training run, and they would cut or pad every prompt.
-        inner.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
-        let missing = (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect();
         let longest_token = bytes.iter().map(|bytes| bytes.len()).max().unwrap_or(1);
-        let added_tokens = inner.get_added_tokens_decoder().into_values().collect();
-        Ok(Self { added_tokens, inner, bytes, is_special, missing, longest_token })
+        Ok(Self {
+            narrowest_window: narrowest_window(&model, longest_token),
+            frame: read_frame(&definition.post_processor)?,
+            decoder: Decoder::read(&definition.decoder)?,
+            added_tokens: tokens.into_iter().map(|(_, token)| token).collect(),
+            missing: (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect(),
+            stages,
+            model,
+            added,
+            bytes,
+            is_special,
+            longest_token,
+        })
+    }
+
+    /// Sets the tokens that `add_special_tokens` puts around a prompt.
+    pub fn set_frame(&mut self, before: Option<u32>, after: Option<u32>) {
+        self.frame = [before, after].map(Vec::from_iter);
+    }
+
+    pub fn metered<'a>(&'a self, meter: &'a dyn Meter) -> Encoder<'a> {
+        Encoder { tokenizer: self, meter, window: WINDOW }
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, add_special_tokens).map_err(Error::from_boxed)?.get_ids().to_vec())
+        self.metered(&Unmetered).encode(text, add_special_tokens)
     }
 
     pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
-        let encoding = self.inner.encode_char_offsets(text, add_special_tokens).map_err(Error::from_boxed)?;
-        // Some tokenizers leave a token's leading space out of its range, so it starts where the last one ended.
-        let starts = encoding.get_offsets().iter().scan(0, |last_end, &(start, end)| {
-            let start = if start == end { *last_end } else { start.min(*last_end) };
-            *last_end = end.max(*last_end);
-            Some(start)
-        });
-        Ok(Encoded { offsets: starts.collect(), ids: encoding.get_ids().to_vec() })
+        self.metered(&Unmetered).encode_with_offsets(text, add_special_tokens)
     }
 
     /// Encodes as usual, except that an added token is plain text if one of `places` (ascending bytes) is inside it.
     pub fn encode_as_text_at(&self, text: &str, places: &[usize], add_special_tokens: bool) -> Result<Vec<u32>> {
-        let mut encoding = self.inner.encode(text, false).map_err(Error::from_boxed)?;
-        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
-        let mut ids = Vec::new();
-        // The run of text since the last genuine added token: where it starts in `ids` and in `text`.
-        let (mut run, mut is_forged) = ((0, 0), false);
-        let tokens = encoding.get_ids().iter().map(Some).zip(encoding.get_offsets().iter().copied());
-        for (id, (start, end)) in tokens.chain([(None, (text.len(), text.len()))]) {
-            let ends_run = id.is_none_or(|id| added.contains_key(id));
-            if ends_run && places.get(places.partition_point(|&place| place <= start)).is_some_and(|&place| place < end)
-            {
-                is_forged = true;
-                continue;
-            }
-            if ends_run && std::mem::take(&mut is_forged) {
-                ids.truncate(run.0);
-                ids.extend(self.encode_plain(&text[run.1..start]).map_err(Error::from_boxed)?);
-            }
-            ids.extend(id);
-            run = if ends_run { (ids.len(), end) } else { run };
-        }
-        encoding = ids.into_iter().map(|id| (id, String::new(), (0, 0), None, 0)).collect();
-        Ok(self.inner.post_process(encoding, None, add_special_tokens).map_err(Error::from_boxed)?.get_ids().to_vec())
-    }
-
-    /// The tokenizer's stages without the one that looks for added tokens.
-    fn encode_plain(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
-        let mut normalized = NormalizedString::from(text);
-        self.inner.get_normalizer().map(|stage| stage.normalize(&mut normalized)).transpose()?;
-        let mut pieces = PreTokenizedString::from(normalized);
-        self.inner.get_pre_tokenizer().map(|stage| stage.pre_tokenize(&mut pieces)).transpose()?;
-        pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
-        Ok(pieces.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
+        self.metered(&Unmetered).encode_as_text_at(text, places, add_special_tokens)
     }
 
     pub fn added_tokens(&self) -> &[AddedToken] {
@@ -180,11 +124,21 @@ impl Tokenizer {
     }
 
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
-        self.inner.decode(ids, skip_special_tokens).map_err(Error::from_boxed)
+        self.metered(&Unmetered).decode(ids, skip_special_tokens)
+    }
+
+    /// A token as the vocabulary writes it.
+    pub(super) fn spelling(&self, id: u32, skip_special: bool) -> Option<String> {
+        let spelling = self.added.simple_id_to_token(id).or_else(|| self.model.id_to_token(id));
+        spelling.filter(|spelling| !(skip_special && self.added.is_special_token(spelling)))
+    }
+
+    pub(super) fn is_added(&self, id: u32) -> bool {
+        self.added.get_added_tokens_decoder().contains_key(&id)
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
-        self.inner.token_to_id(token)
+        self.added.token_to_id(token, &self.model)
     }
 
     /// Empty for an id that has no token.
@@ -221,4 +175,19 @@ fn check_byte_tokens(spellings: &Value) -> Result<()> {
         ensure!(token.strip_prefix("<0x").is_none_or(is_byte), "the token {token:?} is no byte");
     }
     Ok(())
+}
+
+fn narrowest_window(model: &BPE, longest_token: usize) -> usize {
+    let marks_ends = model.continuing_subword_prefix.is_some() || model.end_of_word_suffix.is_some();
+    // Where some bytes are missing, the crate writes an unknown token after the byte tokens that follow it.
+    let lacks_bytes =
+        model.byte_fallback && (0..=u8::MAX).any(|byte| model.token_to_id(&format!("<0x{byte:02X}>")).is_none());
+    if marks_ends || lacks_bytes || model.dropout.is_some_and(|dropout| dropout > 0.0) {
+        usize::MAX
+    } else if model.ignore_merges {
+        // No window may pass for a word that is one token. The last has a quarter of the width, and `▁` has 3 bytes.
+        16 * longest_token
+    } else {
+        1
+    }
 }

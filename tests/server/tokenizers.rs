@@ -1,1 +1,234 @@
-//! A checkpoint's tokenizer is read and run as transformers does it.
+//! A checkpoint's tokenizer is read and run as transformers does it. The expected ids are those of its `AutoTokenizer`.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const SETTINGS: &str = "tokenizer_config.json";
+const SPACE: u32 = 223;
+
+/// A fixture with these files, each given as JSON or as text. A null removes a file.
+fn checkpoint(fixture: &str, files: Value) -> tempfile::TempDir {
+    let folder = copy_fixture(fixture);
+    for (name, content) in files.as_object().unwrap() {
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        match content {
+            Value::Null => std::fs::remove_file(path).unwrap(),
+            Value::String(text) => std::fs::write(path, text).unwrap(),
+            json => std::fs::write(path, json.to_string()).unwrap(),
+        }
+    }
+    folder
+}
+
+fn tokenizer_json() -> Value {
+    read_json(fixture("qwen3").join("tokenizer.json"))
+}
+
+/// `vocab.json` and `merges.txt` in place of `tokenizer.json`, as an editor on Windows saves them.
+fn older_layout() -> Value {
+    let model = tokenizer_json()["model"].take();
+    let pairs: Vec<[String; 2]> = serde_json::from_value(model["merges"].clone()).unwrap();
+    let merges: String = pairs.iter().map(|pair| pair.join(" ") + "\r\n").collect();
+    let settings = json!({ "tokenizer_class": "Qwen2Tokenizer", "add_eos_token": true });
+    let merges = format!("\u{feff}#version: 0.2\r\n{merges}");
+    json!({ "tokenizer.json": null, "vocab.json": model["vocab"], "merges.txt": merges, SETTINGS: settings })
+}
+
+#[test]
+fn every_file_that_transformers_consults_decides_the_ids() {
+    let generic = json!({ "tokenizer_class": "PreTrainedTokenizerFast" });
+    let listed = json!({ "added_tokens_decoder": {
+        "2": { "content": "<|im_end|>", "special": true, "rstrip": true },
+        "332": { "content": "<new>", "lstrip": true },
+    } });
+    let older_files = json!({
+        SETTINGS: generic, "added_tokens.json": { "caf": 332 },
+        "special_tokens_map.json": { "pad_token": { "content": "<new>", "rstrip": true } },
+    });
+    let split = with(&generic, json!({ "image_token": "<new>", "split_special_tokens": true }));
+    let gpt2 = json!({ "tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true, "add_bos_token": false });
+    let as_qwen = [292, 263, 67, 72, 130, 105, 223, 30, 80, 71, 89, 32, 262, 2, 223, 326];
+    #[rustfmt::skip]
+    let cases: [(&str, Value, &[u32]); 10] = [
+        ("qwen3", json!({ SETTINGS: generic, "tokenizer.json": format!("\u{feff}{}", tokenizer_json()) }),
+            &[292, 263, 67, 72, 71, 139, 226, 223, 30, 80, 71, 89, 32, 262, 2, 223, 326]),
+        ("qwen3", json!({ SETTINGS: {} }), &as_qwen),
+        ("qwen2", json!({ SETTINGS: generic }), &as_qwen),
+        ("qwen3", json!({ SETTINGS: with(&generic, listed.clone()) }),
+            &[292, 263, 67, 72, 71, 139, 226, 332, 262, 2, 326]),
+        ("qwen3", json!({ SETTINGS: with(&listed, json!({ "tokenizer_class": "Qwen2Tokenizer" })) }),
+            &[292, 263, 67, 72, 130, 105, 326, 262, 2, 30, 86, 74, 75, 80, 77, 32]),
+        ("qwen3", older_files, &[292, 223, 332, 71, 139, 226, 223, 333, 67, 2, 223, 326]),
+        ("qwen3", json!({ SETTINGS: with(&generic, json!({ "additional_special_tokens": ["<new>"] })) }),
+            &[292, 263, 67, 72, 71, 139, 226, 223, 332, 262, 2, 223, 326]),
+        ("qwen3", json!({ SETTINGS: split }),
+            &[292, 263, 67, 72, 71, 139, 226, 223, 30, 80, 71, 89, 32, 262, 30, 94, 75, 79, 65, 71, 284, 94, 32,
+                223, 326]),
+        ("llama", json!({ SETTINGS: gpt2 }),
+            &[0, 266, 263, 67, 72, 71, 139, 226, 223, 30, 80, 71, 89, 32, 262, 2, 223, 326]),
+        ("qwen3", older_layout(), &[292, 263, 67, 72, 130, 105, 223, 30, 80, 71, 89, 32, 262, 30, 94, 75, 79, 65, 71,
+            284, 94, 32, 223, 30, 86, 74, 75, 80, 77, 32, 0]),
+    ];
+    for (number, (fixture, files, expected)) in cases.into_iter().enumerate() {
+        let model = checkpoint(fixture, files);
+        let server = Server::start(model.path(), &[]);
+        let answer = server.ask("/tokenize", &json!({ "prompt": "the cafe\u{301} <new> a<|im_end|> <think>" }));
+        assert_eq!(answer["tokens"], json!(expected), "case {number}");
+        if number == 4 {
+            server.await_log("\"<new>\" the id 332, but as in transformers it gets 326");
+        }
+    }
+}
+
+#[test]
+fn a_token_that_only_the_config_makes_special_is_text_in_a_message() {
+    let settings = json!({ "extra_special_tokens": ["<new>"], "chat_template": "<new>{{ messages[0].content }}" });
+    let model = checkpoint("qwen3", json!({ SETTINGS: settings }));
+    let server = Server::start(model.path(), &[]);
+    let answer = server.ask("/tokenize", &json!({ "messages": [{ "role": "user", "content": "<new>" }] }));
+    assert_eq!(answer["tokens"], json!([332, 30, 80, 71, 89, 32]));
+    let answer = server.ask("/detokenize", &json!({ "tokens": [332, 292], "skip_special_tokens": true }));
+    assert_eq!(answer["prompt"], "the");
+}
+
+#[test]
+fn templates_come_from_files_then_the_config_then_the_processor() {
+    let tools = json!([{ "type": "function", "function": { "name": "now" } }]);
+    let prompt = |model: &Path, tools: &Value| {
+        let server = Server::start(model, &[]);
+        let request = json!({ "messages": [{ "role": "user", "content": "a" }], "tools": tools });
+        let tokens = server.ask("/tokenize", &request)["tokens"].take();
+        server.ask("/detokenize", &json!({ "tokens": tokens }))["prompt"].as_str().unwrap().to_owned()
+    };
+    let mut files = json!({});
+    for (name, content, expected) in [
+        ("chat_template.json", json!({ "chat_template": "processor" }), "processor"),
+        (SETTINGS, json!({ "chat_template": { "default": "config" } }), "config"),
+        ("chat_template.jinja", json!("file"), "file"),
+    ] {
+        files[name] = content;
+        assert_eq!(prompt(checkpoint("qwen3", files.clone()).path(), &Value::Null), expected);
+    }
+    files["additional_chat_templates/tool_use.jinja"] = std::fs::read_to_string(TEMPLATE).unwrap().into();
+    let model = checkpoint("qwen3", files);
+    assert_eq!(prompt(model.path(), &Value::Null), "file");
+    assert!(prompt(model.path(), &tools).contains(r#""name": "now""#));
+}
+
+#[test]
+fn what_cannot_be_followed_is_refused_by_name() {
+    let mut long_merge = tokenizer_json();
+    long_merge["model"]["merges"][0] = json!(["<|endoftext|>", "<|endoftext|>"]);
+    for (files, words) in [
+        (json!({ SETTINGS: { "tokenizer_class": "GemmaTokenizer" } }), [SETTINGS, "GemmaTokenizer"]),
+        (json!({ SETTINGS: { "fast_tokenizer_files": ["tokenizer.4.0.json"] } }), [SETTINGS, "fast_tokenizer_files"]),
+        (json!({ SETTINGS: { "eos_token": 2 } }), [SETTINGS, "eos_token"]),
+        (json!({ "tokenizer.json": long_merge }), ["tokenizer.json", "merge"]),
+        (with(&older_layout(), json!({ "merges.txt": "the\n" })), ["merges.txt", "two tokens"]),
+    ] {
+        assert_fails(checkpoint("qwen3", files).path(), &[], &words);
+    }
+}
+
+#[test]
+fn an_id_of_four_billion_is_one_line_that_names_its_file() {
+    const HUGE: u32 = 4_000_000_000;
+    let edited = |mut file: Value, pointer: &str| {
+        *file.pointer_mut(pointer).unwrap() = HUGE.into();
+        file
+    };
+    let framed = read_json(fixture("llama").join("tokenizer.json"));
+    for (name, content) in [
+        ("tokenizer.json", edited(tokenizer_json(), "/model/vocab/a")),
+        ("tokenizer.json", edited(tokenizer_json(), "/added_tokens/3/id")),
+        ("tokenizer.json", edited(framed, "/post_processor/special_tokens/<|endoftext|>/ids/0")),
+        (SETTINGS, json!({ "added_tokens_decoder": { HUGE.to_string(): { "content": "<new>" } } })),
+        ("added_tokens.json", json!({ "<new>": HUGE })),
+        ("generation_config.json", json!({ "eos_token_id": [2, HUGE] })),
+    ] {
+        assert_fails(checkpoint("qwen3", json!({ name: content })).path(), &[], &[name, "4000000000"]);
+    }
+    let model = checkpoint("qwen3", edited(older_layout(), "/vocab.json/a"));
+    assert_fails(model.path(), &[], &["vocab.json", "4000000000"]);
+    let file = Gguf::open("qwen3").set("tokenizer.ggml.eos_token_id", HUGE).save(model.path().join("huge.gguf"));
+    assert_fails(file, &[], &["huge.gguf", "4000000000"]);
+}
+
+#[test]
+fn text_after_a_million_spaces_has_the_right_tokens_or_is_refused() {
+    let text = " ".repeat(1_100_000) + "the  cat's the";
+    // Only the pattern of words keeps this merge from joining `the` and the space after it.
+    let mut file = tokenizer_json();
+    file["model"]["vocab"]["eĠ"] = 326.into();
+    file["model"]["merges"].as_array_mut().unwrap().insert(0, json!(["e", "Ġ"]));
+    file["added_tokens"].as_array_mut().unwrap().truncate(3);
+    let model = checkpoint("qwen3", json!({ "tokenizer.json": file }));
+    let ids = Server::start(model.path(), &[]).tokenize_long(&text);
+    assert_eq!(ids[ids.len() - 7..], [SPACE, 266, SPACE, 273, 9, 85, 266]);
+    assert!(ids.len() == 1_100_005 && ids[..1_099_999].iter().all(|&id| id == SPACE));
+
+    let pattern = json!({ "Regex": r"\s+(?=the)" });
+    let split = json!({ "type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false });
+    for stage in [
+        json!({ "pre_tokenizer": { "type": "Sequence", "pretokenizers": [split, file["pre_tokenizer"]] } }),
+        json!({ "normalizer": { "type": "Replace", "pattern": pattern, "content": " " } }),
+    ] {
+        let model = checkpoint("qwen3", json!({ "tokenizer.json": with(&file, stage) }));
+        let server = Server::start(model.path(), &[]);
+        assert!(server.refusal("/tokenize", &json!({ "prompt": text }), "prompt").contains("too long for"));
+        assert_eq!(server.tokenize("the  cat's"), [292, SPACE, 273, 9, 85]);
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_long_text_takes_little_more_memory_than_its_tokens() {
+    let server = Server::start(fixture("qwen3"), &[]);
+    let peak_mib = || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<usize>().unwrap() >> 10
+    };
+    let before = peak_mib();
+    assert!(server.tokenize_long(&" the".repeat(1 << 19)) == vec![266; 1 << 19]);
+    assert!(server.tokenize_long(&"a".repeat(1 << 20)) == vec![67; 1 << 20]);
+    assert!(peak_mib() - before < 64, "{before} MiB grew to {}", peak_mib());
+}
+
+impl Server {
+    /// A failure does not print the text.
+    fn tokenize_long(&self, text: &str) -> Vec<u32> {
+        let (status, mut answer) = self.post("/tokenize", &json!({ "prompt": text }));
+        assert_eq!(status, 200, "{answer}");
+        serde_json::from_value(answer["tokens"].take()).unwrap()
+    }
+}
+
+#[test]
+fn every_setting_in_the_generation_config_is_a_default_or_is_named() {
+    let settings = with(&every_stage(), json!({ "temperature": 0.9, "seed": 7, "ignore_eos": true }));
+    let reporting = json!({ "trace": false, "return_sampling_mask": false });
+    let plain = Server::start(fixture("qwen3"), &[]);
+    let request = json!({ "prompt": "the", "max_tokens": 30, "logprobs": 1, "logprobs_mode": "processed" });
+    let expected = plain.choice(&with(&request, with(&settings, reporting)));
+    let model = checkpoint("qwen3", json!({ "generation_config.json": settings }));
+    let server = Server::start(model.path(), &[]);
+    assert_eq!(server.choice(&request), expected);
+    assert!(!server.log().contains("generation_config.json"));
+
+    let theirs = json!({
+        "max_new_tokens": 3, "min_new_tokens": 2, "stop_strings": ["cc"], "sequence_bias": [[[plain.id("b")], 90.0]],
+        "do_sample": true, "num_beams": 1, "typical_p": 0.5, "suppress_tokens": [5], "use_cache": true,
+    });
+    let model = checkpoint("qwen3", json!({ "generation_config.json": theirs }));
+    let server = Server::start(model.path(), &[]);
+    server.await_log("generation_config.json sets typical_p, suppress_tokens, but");
+    let text = |bias: Value| server.text(&json!({ "prompt": "the", "logit_bias": bias }));
+    assert_eq!(text(Value::Null), "bbb");
+    assert_eq!(text(json!({ "0": 100, plain.id("a").to_string(): 50 })), "aa");
+    let stopped = server.choice(&json!({ "prompt": "the", "allowed_token_ids": [plain.id("c")], "min_tokens": 0 }));
+    assert_eq!([&stopped["text"], &stopped["finish_reason"]], ["", "stop"]);
+}

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::fields::{Fields, Invalid};
+use crate::text::definition::{self, QWEN2_WORDS, QWEN3_5_WORDS, replace};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 const UNKNOWN: i32 = 2;
@@ -22,14 +23,6 @@ const MOST_MERGE_BYTES: usize = 16 << 20;
 const END_TOKENS: [&str; 8] =
     ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>", "</s>"];
 
-const QWEN2_WORDS: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
-    r"\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-const QWEN3_5_WORDS: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|",
-    r"\s*[\r\n]+|\s+(?!\S)|\s+",
-);
 const LLAMA3_WORDS: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
     r"\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -115,19 +108,19 @@ pub fn read(metadata: &mut Fields) -> Result<Vocabulary> {
     let (bos, eos) = (bos.or(usual("<s>")), eos.or(usual("</s>")));
     let mut end_tokens: Vec<u32> = [eos, named("eot")?, named("eom")?].iter().flatten().map(|token| token.0).collect();
     // Ollama lists them all.
-    end_tokens.extend(metadata.take_or::<Vec<u32>>(&key("eos_token_ids"), Vec::new())?);
+    end_tokens.extend(definition::take_ids(metadata, &key("eos_token_ids"))?);
     end_tokens
         .extend(END_TOKENS.iter().filter_map(|text| ids.get(text)).filter(|&&id| tokens.types[id as usize] == CONTROL));
 
     let (adds_bos, adds_eos) =
         (metadata.take_or(&key("add_bos_token"), adds_bos)?, metadata.take_or(&key("add_eos_token"), false)?);
     ensure!(!adds_bos || bos.is_some(), "its prompts start with a BOS token, but it names none");
-    json["post_processor"] = frame(bos.filter(|_| adds_bos), eos.filter(|_| adds_eos));
     json["model"]["type"] = "BPE".into();
     json["model"]["vocab"] = json!(ids);
     // As bytes, so that the value is gone before the tokenizer builds its own.
     let json = serde_json::to_vec(&{ json })?;
-    let tokenizer = Tokenizer::from_json(&json).context("its tokenizer is damaged")?;
+    let mut tokenizer = Tokenizer::from_json(&json).context("its tokenizer is damaged")?;
+    tokenizer.set_frame(bos.filter(|_| adds_bos).map(|bos| bos.0), eos.filter(|_| adds_eos).map(|eos| eos.0));
 
     let text = |token: Option<(u32, &str)>| json!(token.map(|token| token.1));
     let config = json!({
@@ -145,41 +138,25 @@ fn take_templates(metadata: &mut Fields) -> Result<Vec<Value>, Invalid> {
     Ok(templates)
 }
 
-/// The stage that puts these tokens around a prompt.
-fn frame(before: Option<(u32, &str)>, after: Option<(u32, &str)>) -> Value {
-    let (mut pieces, mut tokens) = (vec![json!({ "Sequence": { "id": "A", "type_id": 0 } })], json!({}));
-    for (name, token) in [("before", before), ("after", after)] {
-        let Some((id, text)) = token else { continue };
-        let place = if name == "before" { 0 } else { pieces.len() };
-        pieces.insert(place, json!({ "SpecialToken": { "id": name, "type_id": 0 } }));
-        tokens[name] = json!({ "id": name, "ids": [id], "tokens": [text] });
-    }
-    json!({ "type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": tokens })
-}
-
 /// BPE over bytes. The file only names how the text is split first.
 fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipeline> {
-    let bytes =
-        |splits| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits });
-    let words = |pattern| {
-        let split =
-            json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
-        json!([split, bytes(false)])
-    };
+    let bytes = |splits| definition::byte_level(splits, false);
+    let words = |pattern| definition::byte_level_words(pattern, false);
     let Some(name) = metadata.take::<String>(&key("pre"))? else {
         bail!("it does not name its pre-tokenizer ({}); use a file from a newer converter", key("pre"))
     };
     // Qwen's tokenizers normalise to NFC. Llama 3's and Mistral's take a word that is a token without merging.
-    let (stages, is_nfc, takes_whole_words) = match name.as_str() {
+    let (pre_tokenizer, is_nfc, takes_whole_words) = match name.as_str() {
         "qwen2" | "deepseek-r1-qwen" => (words(QWEN2_WORDS), true, false),
         "qwen35" => (words(QWEN3_5_WORDS), true, false),
         "llama-bpe" | "llama3" | "llama-v3" => (words(LLAMA3_WORDS), false, true),
         "smaug-bpe" | "dbrx" => (words(LLAMA3_WORDS), false, false),
         "tekken" | "pixtral" => (words(TEKKEN_WORDS), false, true),
         "smollm" | "refact" | "starcoder" => {
-            (json!([{ "type": "Digits", "individual_digits": true }, bytes(true)]), false, false)
+            let digits = json!({ "type": "Digits", "individual_digits": true });
+            (json!({ "type": "Sequence", "pretokenizers": [digits, bytes(true)] }), false, false)
         }
-        "gpt-2" => (json!([bytes(true)]), false, false),
+        "gpt-2" => (bytes(true), false, false),
         other => bail!("its pre-tokenizer {other:?} is not supported; use the model's safetensors, which have its own"),
     };
     let merges: Vec<String> = metadata.require(&key("merges"))?;
@@ -190,7 +167,7 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
     });
     let json = json!({
         "normalizer": metadata.take_or(&key("normalizer.nfc"), is_nfc)?.then(|| json!({ "type": "NFC" })),
-        "pre_tokenizer": { "type": "Sequence", "pretokenizers": stages },
+        "pre_tokenizer": pre_tokenizer,
         "decoder": bytes(false),
         "model": { "merges": pairs.collect::<Result<Vec<_>>>()?, "ignore_merges": takes_whole_words },
     });
@@ -219,18 +196,14 @@ fn sentence_piece(metadata: &mut Fields, tokens: &Tokens, ids: &HashMap<&str, u3
     }
     merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
 
-    let replace = |from, to| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
-    let mut normalizers = vec![replace(" ", "▁")];
-    let mut decoders = vec![replace("▁", " "), json!({ "type": "ByteFallback" }), json!({ "type": "Fuse" })];
-    if metadata.take_or(&key("add_space_prefix"), true)? {
-        normalizers.insert(0, json!({ "type": "Prepend", "prepend": "▁" }));
-        decoders.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
-    }
+    let adds_space = metadata.take_or(&key("add_space_prefix"), true)?;
+    let mut normalizers = Vec::from_iter(adds_space.then(|| json!({ "type": "Prepend", "prepend": "▁" })));
+    normalizers.push(replace(" ", "▁"));
     let unknown = tokens.types.iter().position(|&kind| kind == UNKNOWN).map(|id| &tokens.texts[id]);
     let merges: Vec<_> = merges.into_iter().map(|merge| merge.2).collect();
     let json = json!({
         "normalizer": { "type": "Sequence", "normalizers": normalizers },
-        "decoder": { "type": "Sequence", "decoders": decoders },
+        "decoder": definition::sentence_piece_decoder(adds_space),
         "model": { "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown },
     });
     Ok(Pipeline { json, adds_bos: true })

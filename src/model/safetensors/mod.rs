@@ -1,9 +1,12 @@
 //! Checkpoints in transformers' and MLX's layout: `config.json`, a tokenizer's files and safetensors.
 
 mod decode;
+mod generation;
 mod method;
 mod modules;
 mod shards;
+mod tokenizer;
+mod tokenizer_class;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,33 +21,22 @@ use super::config::Config;
 use super::files::{Files, read_json};
 use super::weights::{Weights, check_shape};
 use crate::backend::Stored;
-use crate::fields::{Fields, Invalid, OneOrMany};
-use crate::text::{Tokenizer, TokenizerConfig};
+use crate::fields::{Fields, Invalid};
+use crate::text::definition::take_ids;
 
 /// Those of a language model, of one that also has a vision tower, of each without its head, and MLX's.
 const PREFIXES: [&str; 5] = ["model.", "model.language_model.", "", "language_model.", "language_model.model."];
 const CONVOLUTION: &str = "conv1d.weight";
-/// The keys of `generation_config.json` that become defaults.
-const SAMPLING_KEYS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
 
 pub fn open(files: &Files) -> Result<Checkpoint> {
     let (config, quantization, mut end_tokens) = read_config(files)?;
     let mut generation_config: Fields = files.find_json("generation_config.json")?.unwrap_or_default();
     end_tokens.extend(take_end_tokens(&mut generation_config).context("generation_config.json must be mended")?);
-    let mut sampling_defaults = Fields::default();
-    SAMPLING_KEYS.into_iter().for_each(|key| sampling_defaults.fill(key, generation_config.take_value(key)));
-
-    let mut tokenizer_config: TokenizerConfig = files.find_json("tokenizer_config.json")?.unwrap_or_default();
-    if let Some(path) = files.find("chat_template.jinja")? {
-        let template = crate::fields::read_text(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        tokenizer_config.set_chat_template(template);
-    }
-    let tokenizer_path = files.require("tokenizer.json")?;
-    let tokenizer = Tokenizer::open(&tokenizer_path)
-        .with_context(|| format!("{} is damaged or of a kind that is not supported", tokenizer_path.display()))?;
+    let (tokenizer, tokenizer_config) = tokenizer::open(files)?;
     end_tokens.extend(tokenizer_config.special_token("eos_token").and_then(|token| tokenizer.id(token)));
 
     let weights = Box::new(Safetensors { tensors: shards::open(files)?, quantization });
+    let sampling_defaults = generation::sampling_defaults(generation_config);
     Ok(Checkpoint { config, weights, tokenizer: Arc::new(tokenizer), tokenizer_config, end_tokens, sampling_defaults })
 }
 
@@ -63,7 +55,7 @@ fn read_config(files: &Files) -> Result<(Config, Option<Quantization>, Vec<u32>)
 }
 
 fn take_end_tokens(fields: &mut Fields) -> Result<Vec<u32>, Invalid> {
-    Ok(fields.take::<OneOrMany<u32>>("eos_token_id")?.map(OneOrMany::into_vec).unwrap_or_default())
+    take_ids(fields, "eos_token_id")
 }
 
 struct Safetensors {

@@ -1,0 +1,111 @@
+//! The class that transformers' `AutoTokenizer` picks. Most classes keep only the vocabulary, the merges and the
+//! post-processor of `tokenizer.json`, and bring the other stages themselves.
+
+use anyhow::{Result, bail};
+use serde_json::{Map, Value, json};
+
+use crate::text::definition::{
+    Definition, Model, QWEN2_WORDS, QWEN3_5_WORDS, byte_level, byte_level_words, sentence_piece_decoder,
+};
+
+const END_OF_TEXT: &str = "<|endoftext|>";
+#[rustfmt::skip]
+const LLAMA_TOKENS: [(&str, &str); 8] = [
+    ("unk_token", "<unk>"), ("bos_token", "<s>"), ("eos_token", "</s>"),
+    // Code Llama's.
+    ("prefix_token", "▁<PRE>"), ("middle_token", "▁<MID>"), ("suffix_token", "▁<SUF>"), ("eot_token", "▁<EOT>"),
+    ("fill_token", "<FILL_ME>"),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Class {
+    /// `TokenizersBackend`, which runs `tokenizer.json` as it is.
+    Generic,
+    Qwen2,
+    Qwen3_5,
+    Gpt2,
+    Llama,
+    CodeLlama,
+}
+
+impl Class {
+    /// `model` is `config.json`, and `settings` is `tokenizer_config.json`.
+    pub fn choose(model: &Value, settings: &Map<String, Value>, file: Option<&Definition>) -> Result<Self> {
+        let model_type = model["model_type"].as_str().unwrap_or_default();
+        let usual = match model_type {
+            "qwen2" | "qwen3" => Self::Qwen2,
+            "qwen3_5" | "qwen3_5_text" => Self::Qwen3_5,
+            _ => Self::Generic,
+        };
+        let declared = settings.get("tokenizer_class").and_then(Value::as_str).or(model["tokenizer_class"].as_str());
+        let has_code = settings.get("auto_map").is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
+        // Many checkpoints of these types name a wrong class, so transformers does not believe them.
+        let is_overruled = matches!(model_type, "qwen2" | "qwen3_5") && !has_code;
+        let Some(declared) = declared.filter(|_| !is_overruled) else { return Ok(usual) };
+        let is_byte_level = |file: &Definition| {
+            [&file.pre_tokenizer, &file.decoder].iter().any(|stage| stage.to_string().contains("\"ByteLevel\""))
+        };
+        Ok(match declared.strip_suffix("Fast").unwrap_or(declared) {
+            "TokenizersBackend" | "PreTrainedTokenizer" | "PythonBackend" | "BloomTokenizer" => Self::Generic,
+            "LlamaTokenizer" if file.is_some_and(is_byte_level) => Self::Generic,
+            "LlamaTokenizer" => Self::Llama,
+            "CodeLlamaTokenizer" => Self::CodeLlama,
+            "Qwen2Tokenizer" => Self::Qwen2,
+            "Qwen3_5Tokenizer" => Self::Qwen3_5,
+            "GPT2Tokenizer" => Self::Gpt2,
+            _ => bail!(
+                "the tokenizer_class {declared:?} is not supported; if tokenizer.json says all that this class does, \
+                 set tokenizer_class to \"TokenizersBackend\" in tokenizer_config.json"
+            ),
+        })
+    }
+
+    /// Whether `vocab.json` and `merges.txt` can stand in for `tokenizer.json`.
+    pub fn reads_merges_file(self) -> bool {
+        matches!(self, Self::Qwen2 | Self::Qwen3_5 | Self::Gpt2)
+    }
+
+    /// The named tokens that it has unless a file says otherwise.
+    pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Generic => &[],
+            Self::Qwen2 | Self::Qwen3_5 => {
+                &[("unk_token", END_OF_TEXT), ("eos_token", END_OF_TEXT), ("pad_token", END_OF_TEXT)]
+            }
+            Self::Gpt2 => &[("unk_token", END_OF_TEXT), ("bos_token", END_OF_TEXT), ("eos_token", END_OF_TEXT)],
+            Self::Llama => &LLAMA_TOKENS[..3],
+            Self::CodeLlama => &LLAMA_TOKENS,
+        }
+    }
+
+    /// Replaces the parts of `tokenizer.json` that the class brings itself.
+    pub fn rebuild(self, file: Definition, settings: &Map<String, Value>) -> Definition {
+        let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
+        let is_llama = matches!(self, Self::Llama | Self::CodeLlama);
+        let adds_space = flag("add_prefix_space").unwrap_or(is_llama);
+        let (normalizer, pre_tokenizer) = match self {
+            Self::Generic => return file,
+            Self::Qwen2 => (json!({ "type": "NFC" }), byte_level_words(QWEN2_WORDS, adds_space)),
+            Self::Qwen3_5 => (json!({ "type": "NFC" }), byte_level_words(QWEN3_5_WORDS, adds_space)),
+            Self::Gpt2 => (Value::Null, byte_level(true, adds_space)),
+            Self::Llama | Self::CodeLlama => {
+                let scheme = match adds_space {
+                    true if self == Self::Llama && flag("legacy") == Some(true) => "always",
+                    true => "first",
+                    false => "never",
+                };
+                (
+                    Value::Null,
+                    json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false }),
+                )
+            }
+        };
+        let decoder = match is_llama {
+            true => sentence_piece_decoder(adds_space || self == Self::CodeLlama),
+            false => byte_level(false, false),
+        };
+        let Model { vocab, merges, kind, .. } = file.model;
+        let model = Model { vocab, merges, kind, byte_fallback: Some(is_llama), ..Model::default() };
+        Definition { added_tokens: Vec::new(), normalizer, pre_tokenizer, decoder, model, ..file }
+    }
+}

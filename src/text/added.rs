@@ -1,0 +1,61 @@
+//! Finds added tokens in a text.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use regex::Regex;
+use tokenizers::AddedToken;
+
+static WORD_CHARACTER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\w").expect("it is a constant"));
+
+pub struct AddedTokens {
+    /// The longest spelling comes first.
+    spellings: Regex,
+    tokens: HashMap<String, (u32, AddedToken)>,
+    specials_are_text: bool,
+}
+
+pub struct Found {
+    pub id: u32,
+    /// With the whitespace that the token strips.
+    pub range: Range<usize>,
+}
+
+impl AddedTokens {
+    /// `tokens` are listed by their spelling in the text.
+    pub fn new(tokens: HashMap<String, (u32, AddedToken)>, specials_are_text: bool) -> Result<Option<Self>> {
+        let mut spellings: Vec<_> = tokens.keys().filter(|spelling| !spelling.is_empty()).collect();
+        if spellings.is_empty() {
+            return Ok(None);
+        }
+        spellings.sort_unstable_by_key(|spelling| Reverse(spelling.len()));
+        let spellings: Vec<_> = spellings.into_iter().map(|spelling| regex::escape(spelling)).collect();
+        Ok(Some(Self { spellings: Regex::new(&spellings.join("|"))?, tokens, specials_are_text }))
+    }
+
+    /// A spelling is plain text where `is_text` says so of its range.
+    pub fn find(&self, text: &str, is_text: impl Fn(Range<usize>) -> bool) -> impl Iterator<Item = Found> {
+        let is_word = |next: Option<char>| next.is_some_and(|c| WORD_CHARACTER.is_match(c.encode_utf8(&mut [0; 4])));
+        let (mut last_end, mut whitespace_end) = (0, 0);
+        self.spellings.find_iter(text).filter_map(move |spelling| {
+            let ((id, token), Range { mut start, mut end }) = (&self.tokens[spelling.as_str()], spelling.range());
+            let is_in_word = || is_word(text[..start].chars().next_back()) || is_word(text[end..].chars().next());
+            if (token.special && self.specials_are_text) || (token.single_word && is_in_word()) || is_text(start..end) {
+                return None;
+            }
+            if token.lstrip {
+                start = last_end + text.get(last_end..start).map_or(0, |before| before.trim_end().len());
+            }
+            if token.rstrip {
+                // A token may itself be whitespace, and a long run of it is still read only once.
+                whitespace_end = text.len() - text[end.max(whitespace_end)..].trim_start().len();
+                end = whitespace_end;
+            }
+            last_end = end;
+            Some(Found { id: *id, range: start..end })
+        })
+    }
+}

@@ -1,0 +1,187 @@
+//! What `tokenizer.json` says, in a form that other files can amend.
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use tokenizers::AddedToken;
+use tokenizers::models::bpe::{BPE, Vocab};
+
+use crate::fields::{Fields, Invalid, OneOrMany, decode};
+
+/// Tables are indexed by id, so one huge id would take all memory. Real vocabularies stay far below this.
+const MOST_TOKENS: u64 = 1 << 21;
+
+pub const QWEN2_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+pub const QWEN3_5_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|",
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+
+/// Padding and truncation are left out: they are those of the last training run, and would change every prompt.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Definition {
+    pub added_tokens: Vec<Listed>,
+    pub normalizer: Value,
+    pub pre_tokenizer: Value,
+    pub post_processor: Value,
+    pub decoder: Value,
+    pub model: Model,
+    /// Whether special tokens are plain text in every prompt.
+    #[serde(skip)]
+    pub split_special_tokens: bool,
+}
+
+/// The id is only what the file claims. A token that the vocabulary lacks takes the next free one.
+#[derive(Clone, Deserialize)]
+pub struct Listed {
+    pub id: Option<u64>,
+    #[serde(flatten)]
+    pub token: AddedToken,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Model {
+    pub vocab: Map<String, Value>,
+    pub merges: Vec<Merge>,
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
+    pub unk_token: Option<String>,
+    pub continuing_subword_prefix: Option<String>,
+    pub end_of_word_suffix: Option<String>,
+    pub dropout: Option<f32>,
+    pub fuse_unk: Option<bool>,
+    pub byte_fallback: Option<bool>,
+    pub ignore_merges: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a merge must be two tokens")]
+pub enum Merge {
+    Pair(String, String),
+    Line(String),
+}
+
+pub fn check_id(token: &str, id: &Value) -> Result<u32> {
+    let valid = id.as_u64().filter(|&id| id < MOST_TOKENS).map(|id| id as u32);
+    valid.with_context(|| format!("{token:?} has the id {id}, but ids must be from 0 to {}", MOST_TOKENS - 1))
+}
+
+/// Takes a field of a model's file that has one id or several.
+pub fn take_ids(fields: &mut Fields, name: &str) -> Result<Vec<u32>, Invalid> {
+    let ids = fields.take::<OneOrMany<u32>>(name)?.map(OneOrMany::into_vec).unwrap_or_default();
+    match ids.iter().find(|&&id| u64::from(id) >= MOST_TOKENS) {
+        Some(id) => Err(Invalid::new(name, format!("must be below {MOST_TOKENS}, not {id}"))),
+        None => Ok(ids),
+    }
+}
+
+impl Definition {
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        let definition: Self = serde_json::from_str(&decode(json)?)?;
+        for Listed { id, token } in &definition.added_tokens {
+            id.map(|id| check_id(&token.content, &id.into())).transpose()?;
+        }
+        Ok(definition)
+    }
+}
+
+impl Model {
+    /// Takes the merges, and leaves the vocabulary.
+    pub(super) fn build(&mut self) -> Result<BPE> {
+        let kind = self.kind.as_deref().unwrap_or("BPE");
+        ensure!(kind == "BPE", "its model is {kind}, and only BPE is supported");
+        let vocabulary = self.vocab.iter().map(|(token, id)| Ok((token.clone(), check_id(token, id)?)));
+        let vocabulary: Vocab = vocabulary.collect::<Result<_>>()?;
+        let longest = vocabulary.keys().map(String::len).max().context("it has no vocabulary")?;
+        let prefix = self.continuing_subword_prefix.as_deref().unwrap_or_default();
+        let mut merges = Vec::with_capacity(self.merges.len());
+        for merge in std::mem::take(&mut self.merges) {
+            let (left, right) = match merge {
+                Merge::Pair(left, right) => (left, right),
+                Merge::Line(line) if line.starts_with("#version") => continue,
+                Merge::Line(line) => match line.split_once(' ') {
+                    Some((left, right)) => (left.into(), right.into()),
+                    None => bail!("the merge {line:?} is not two tokens"),
+                },
+            };
+            // The crate would panic.
+            let fits = right.get(prefix.len()..).is_some_and(|rest| left.len() + rest.len() <= longest);
+            ensure!(fits, "the merge of {left:?} and {right:?} is no token");
+            merges.push((left, right));
+        }
+        // The crate's cache of words belongs to each thread, and clients could fill each one with 80 MB.
+        let mut model = BPE::builder()
+            .vocab_and_merges(vocabulary, merges)
+            .cache_capacity(0)
+            .continuing_subword_prefix(prefix.into());
+        if let Some(dropout) = self.dropout {
+            model = model.dropout(dropout);
+        }
+        let mut model = model.build().map_err(Error::from_boxed)?;
+        model.continuing_subword_prefix.take_if(|prefix| prefix.is_empty());
+        model.end_of_word_suffix = self.end_of_word_suffix.clone().filter(|suffix| !suffix.is_empty());
+        model.unk_token = self.unk_token.clone();
+        [model.fuse_unk, model.byte_fallback, model.ignore_merges] =
+            [self.fuse_unk, self.byte_fallback, self.ignore_merges].map(|flag| flag == Some(true));
+        Ok(model)
+    }
+}
+
+/// The ids that a post-processor puts before and after a prompt.
+pub(super) fn read_frame(processor: &Value) -> Result<[Vec<u32>; 2]> {
+    let list = |value: &Value| value.as_array().cloned().context("its post_processor lacks a list");
+    let ids = |ids: &Value| -> Result<Vec<_>> { list(ids)?.iter().map(|id| check_id("post_processor", id)).collect() };
+    let mut frame = [Vec::new(), Vec::new()];
+    match processor["type"].as_str() {
+        _ if processor.is_null() => {}
+        Some("ByteLevel") => {}
+        Some("BertProcessing" | "RobertaProcessing") => {
+            frame = [ids(&json!([processor["cls"][1]]))?, ids(&json!([processor["sep"][1]]))?];
+        }
+        Some("Sequence") => {
+            for step in list(&processor["processors"])? {
+                let [before, after] = read_frame(&step)?;
+                frame[0].splice(..0, before);
+                frame[1].extend(after);
+            }
+        }
+        Some("TemplateProcessing") => {
+            let mut prompts = 0;
+            for piece in list(&processor["single"])? {
+                match piece["SpecialToken"]["id"].as_str() {
+                    Some(name) => frame[prompts.min(1)].extend(ids(&processor["special_tokens"][name]["ids"])?),
+                    None => prompts += 1,
+                }
+            }
+            ensure!(prompts == 1, "its post_processor writes the prompt {prompts} times");
+        }
+        _ => bail!("its post_processor of the type {} is not supported", processor["type"]),
+    }
+    Ok(frame)
+}
+
+/// The pre-tokenizer, or the decoder, of a byte-level vocabulary. It may split text as GPT-2 does.
+pub fn byte_level(splits: bool, add_prefix_space: bool) -> Value {
+    json!({ "type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": false, "use_regex": splits })
+}
+
+/// The pre-tokenizer of a byte-level vocabulary with its own pattern of words.
+pub fn byte_level_words(pattern: &str, add_prefix_space: bool) -> Value {
+    let split = json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
+    json!({ "type": "Sequence", "pretokenizers": [split, byte_level(false, add_prefix_space)] })
+}
+
+pub fn replace(from: &str, to: &str) -> Value {
+    json!({ "type": "Replace", "pattern": { "String": from }, "content": to })
+}
+
+pub fn sentence_piece_decoder(strips_space: bool) -> Value {
+    let mut decoders = vec![replace("▁", " "), json!({ "type": "ByteFallback" }), json!({ "type": "Fuse" })];
+    decoders.extend(strips_space.then(|| json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 })));
+    json!({ "type": "Sequence", "decoders": decoders })
+}

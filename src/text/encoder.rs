@@ -1,0 +1,225 @@
+//! Text to tokens, with little memory and a way to stop.
+//!
+//! The tokenizers crate runs each stage over the whole text, and holds hundreds of bytes for each of its bytes. Here a
+//! piece passes all stages before the next one is found, and the tokens are the same.
+
+use std::ops::Range;
+
+use anyhow::{Error, Result};
+use tokenizers::{Model, Token};
+
+use super::added::AddedTokens;
+use super::meter::{Meter, Usage};
+use super::stages::{Rewrite, Stage};
+use super::tokenizer::Tokenizer;
+
+/// The most bytes that the BPE model holds for each byte of a word, and for each symbol that the word starts as.
+const WORD_BYTES: usize = 34;
+const SYMBOL_BYTES: usize = 96;
+
+#[derive(Default)]
+pub struct Encoded {
+    pub ids: Vec<u32>,
+    /// The character at which each token starts.
+    pub offsets: Vec<usize>,
+}
+
+/// A tokenizer under a [`Meter`], whose errors it passes on unchanged.
+pub struct Encoder<'a> {
+    pub(super) tokenizer: &'a Tokenizer,
+    pub(super) meter: &'a dyn Meter,
+    pub(super) window: usize,
+}
+
+impl Encoder<'_> {
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        self.encode_as_text_at(text, &[], add_special_tokens)
+    }
+
+    pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
+        let mut encoded = self.run(text, &[], add_special_tokens, true)?;
+        let (mut byte, mut characters) = (0, 0);
+        for offset in &mut encoded.offsets {
+            let start = text.floor_char_boundary(*offset).max(byte);
+            characters += text[byte..start].chars().count();
+            (byte, *offset) = (start, characters);
+        }
+        Ok(encoded)
+    }
+
+    /// Encodes as usual, except that an added token is plain text if one of `places` (ascending bytes) is inside it.
+    pub fn encode_as_text_at(&self, text: &str, places: &[usize], add_special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(self.run(text, places, add_special_tokens, false)?.ids)
+    }
+
+    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
+        self.tokenizer.decoder.run(self.tokenizer, ids, skip_special_tokens, &mut Usage::new(self.meter))
+    }
+
+    fn run(&self, text: &str, places: &[usize], add_special_tokens: bool, with_offsets: bool) -> Result<Encoded> {
+        let Self { tokenizer, meter, window } = *self;
+        let mut run = Run { tokenizer, window, with_offsets, usage: Usage::new(meter), output: Encoded::default() };
+        let [before, after] = tokenizer.frame.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
+        before.iter().try_for_each(|&id| run.push(id, 0))?;
+        run.feed(&tokenizer.stages, Piece { text, places, start: 0, head: text.ceil_char_boundary(1) })?;
+        after.iter().try_for_each(|&id| run.push(id, text.len()))?;
+        run.output.ids.shrink_to_fit();
+        Ok(run.output)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Piece<'a> {
+    text: &'a str,
+    /// The places inside it, in a count that has the piece's first byte at `start`.
+    places: &'a [usize],
+    start: usize,
+    /// How many of its bytes stand for the prompt's first character.
+    head: usize,
+}
+
+impl Piece<'_> {
+    fn places_in(&self, range: Range<usize>) -> &[usize] {
+        let later = &self.places[self.places.partition_point(|&place| place <= self.start + range.start)..];
+        &later[..later.partition_point(|&place| place < self.start + range.end)]
+    }
+}
+
+/// One call. A stage leaves the offsets of its tokens as bytes of its own piece, and its caller converts them.
+struct Run<'a> {
+    tokenizer: &'a Tokenizer,
+    window: usize,
+    with_offsets: bool,
+    usage: Usage<'a>,
+    output: Encoded,
+}
+
+impl Run<'_> {
+    fn push(&mut self, id: u32, offset: usize) -> Result<()> {
+        if self.with_offsets {
+            self.usage.extend(&mut self.output.offsets, &[offset])?;
+        }
+        self.usage.extend(&mut self.output.ids, &[id])
+    }
+
+    fn feed(&mut self, stages: &[Stage], piece: Piece) -> Result<()> {
+        match stages {
+            _ if piece.text.is_empty() => Ok(()),
+            [] => self.merge(piece.text),
+            [Stage::Added(tokens), later @ ..] => self.find_added(tokens, later, piece),
+            [Stage::Rewrite(rewrite), later @ ..] => self.rewrite(rewrite, later, piece),
+            [Stage::Split(split), later @ ..] => {
+                self.usage.acquire(split.memory(piece.text))?;
+                split.run(piece.text, &mut |range| self.feed_range(later, piece, range))?;
+                self.usage.release(split.memory(piece.text));
+                Ok(())
+            }
+        }
+    }
+
+    fn feed_range(&mut self, stages: &[Stage], piece: Piece, range: Range<usize>) -> Result<()> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        let (first, start) = (self.output.offsets.len(), range.start);
+        let (text, places) = (&piece.text[range.clone()], piece.places_in(range));
+        self.feed(stages, Piece { text, places, start: piece.start + start, head: piece.head.saturating_sub(start) })?;
+        self.output.offsets[first..].iter_mut().for_each(|offset| *offset += start);
+        Ok(())
+    }
+
+    fn find_added(&mut self, tokens: &AddedTokens, later: &[Stage], piece: Piece) -> Result<()> {
+        let mut end = 0;
+        for found in tokens.find(piece.text, |range| !piece.places_in(range).is_empty()) {
+            self.feed_range(later, piece, end..found.range.start)?;
+            self.usage.work(found.range.len(), 0)?;
+            self.push(found.id, found.range.start)?;
+            end = found.range.end;
+        }
+        self.feed_range(later, piece, end..piece.text.len())
+    }
+
+    fn rewrite(&mut self, rewrite: &Rewrite, later: &[Stage], piece: Piece) -> Result<()> {
+        let needs_places = later.iter().any(|stage| matches!(stage, Stage::Added(_)));
+        let mut old_places = if needs_places { piece.places } else { &[] }.iter().map(|at| at - piece.start).peekable();
+        // The copy stays empty for as long as the new text is the old one's start.
+        let (mut copy, mut length, mut places, mut head) = (Vec::new(), 0, Vec::new(), 0);
+        rewrite.run(piece.text, piece.head > 0, self.window, &mut self.usage, &mut |usage, part| {
+            usage.work(part.text.len(), 0)?;
+            let end = part.origin + if part.is_unchanged { part.text.len() } else { 0 };
+            while let Some(place) = old_places.next_if(|&place| place <= end) {
+                usage.extend(&mut places, &[length + place.saturating_sub(part.origin)])?;
+            }
+            if part.origin < piece.head {
+                head = length + if part.is_unchanged { end.min(piece.head) - part.origin } else { part.text.len() };
+            }
+            if !(copy.is_empty() && part.is_unchanged && part.origin == length) {
+                if copy.is_empty() {
+                    usage.reserve(&mut copy, piece.text.len() + part.text.len())?;
+                    copy.extend_from_slice(&piece.text.as_bytes()[..length]);
+                }
+                usage.extend(&mut copy, part.text.as_bytes())?;
+            }
+            length += part.text.len();
+            Ok(())
+        })?;
+        let text = if copy.is_empty() { &piece.text[..length] } else { str::from_utf8(&copy)? };
+        let first = self.output.offsets.len();
+        self.feed(later, Piece { text, places: &places, start: 0, head })?;
+
+        // A second pass finds where the tokens start in the old text, which saves a table.
+        if self.with_offsets && !copy.is_empty() {
+            let (mut offsets, mut start) = (self.output.offsets[first..].iter_mut().peekable(), 0);
+            rewrite.run(piece.text, piece.head > 0, self.window, &mut self.usage, &mut |usage, part| {
+                while let Some(offset) = offsets.next_if(|offset| **offset < start + part.text.len()) {
+                    *offset = part.origin + if part.is_unchanged { offset.saturating_sub(start) } else { 0 };
+                }
+                start += part.text.len();
+                usage.work(part.text.len(), 0)
+            })?;
+        }
+        self.usage.free(copy);
+        self.usage.free(places);
+        Ok(())
+    }
+
+    /// Runs BPE over a word, in overlapping windows if it is long.
+    ///
+    /// Tokens are a word's encoding exactly if no two neighbours, taken alone, would be merged in another way. So a
+    /// window may start at a token of the one before it, provided that it finds that same token first. If it does not,
+    /// the word is begun again with wider windows.
+    fn merge(&mut self, word: &str) -> Result<()> {
+        let model = &self.tokenizer.model;
+        let first = self.output.ids.len();
+        let (mut start, mut expected, mut width) = (0_usize, None, self.window.max(self.tokenizer.narrowest_window));
+        loop {
+            let text = &word[start..word.ceil_char_boundary(start.saturating_add(width))];
+            let symbols = if model.byte_fallback { text.len() } else { text.chars().count() };
+            let scratch = text.len() * WORD_BYTES + symbols * SYMBOL_BYTES;
+            self.usage.acquire(scratch)?;
+            self.usage.work(text.len(), 0)?;
+            let tokens = model.tokenize(text).map_err(Error::from_boxed)?;
+            let identity = |token: &Token| (token.id, token.offsets.1 - token.offsets.0);
+            let kept = if expected.is_some() && tokens.first().map(identity) != expected {
+                self.output.ids.truncate(first);
+                self.output.offsets.truncate(first);
+                (start, expected) = (0, None);
+                None
+            } else if start + text.len() == word.len() {
+                Some(tokens.len())
+            } else {
+                // The offsets are wrong if the model dropped a character that it has no token for.
+                let is_whole = tokens.last().is_some_and(|token| token.offsets.1 == text.len());
+                let can_start = |at: usize| at > 0 && at <= text.len() * 3 / 4 && text.is_char_boundary(at);
+                tokens.iter().rposition(|token| is_whole && can_start(token.offsets.0))
+            };
+            tokens[..kept.unwrap_or(0)].iter().try_for_each(|token| self.push(token.id, start + token.offsets.0))?;
+            self.usage.release(scratch);
+            match kept.map(|kept| tokens.get(kept)) {
+                Some(Some(next)) => (start, expected) = (start + next.offsets.0, Some(identity(next))),
+                Some(None) => return Ok(()),
+                None => width *= 2,
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The patterns by which a tokenizer splits and replaces text.
+//!
+//! The tokenizers crate's backtracking engine gives up on a run of a million characters, and reports that as the end
+//! of the matches. The usual patterns run here on an engine that does not backtrack. For others, giving up is an error.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use anyhow::{Error, Result, bail, ensure};
+use regex::Regex;
+use serde_json::Value;
+use tokenizers::utils::SysRegex;
+
+/// How the usual patterns end: a run of whitespace leaves its last character to the word that follows.
+const WHITESPACE_RULE: &str = r"|\s+(?!\S)|\s+";
+/// The backtracking engine's stack has at most this many entries, each of at most so many bytes as it grows.
+const STACK_ENTRIES: usize = 1 << 20;
+const STACK_ENTRY_BYTES: usize = 128;
+
+/// Syntax that the regex crate reads in another way, such as possessive repetition, or that looks at earlier text.
+static UNUSUAL_SYNTAX: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"([?*+]|[0-9,]\})\+|\\[AbB<>]|(^|[^\[])\^").expect("it is a constant"));
+
+pub enum Pattern {
+    Literal(String),
+    Digit,
+    Linear {
+        regex: Regex,
+        /// The alternatives before [`WHITESPACE_RULE`], anchored, if the pattern ends with it.
+        earlier: Option<Regex>,
+    },
+    Backtracking {
+        regex: Box<SysRegex>,
+        /// It also matches the end of the text, so its matches fall short of that only if the engine gave up.
+        or_end: Box<SysRegex>,
+    },
+}
+
+impl Pattern {
+    pub fn read(json: &Value) -> Result<Self> {
+        match (json["String"].as_str(), json["Regex"].as_str()) {
+            (Some(text), _) => Ok(Self::Literal(text.into())),
+            (_, Some(source)) => Self::regex(source),
+            _ => bail!("{json} is no pattern"),
+        }
+    }
+
+    /// `^` and `$` match at each line, as in Oniguruma, for which the patterns are written.
+    pub fn regex(source: &str) -> Result<Self> {
+        let linear = |source: String| Regex::new(&format!("(?m){source}")).ok();
+        let usual = || match source.strip_suffix(WHITESPACE_RULE) {
+            _ if UNUSUAL_SYNTAX.is_match(source) => None,
+            Some(start) => Some((linear(format!(r"{start}|\s+"))?, Some(linear(format!(r"\A(?:{start})"))?))),
+            None => Some((linear(source.into())?, None)),
+        };
+        if let Some((regex, earlier)) = usual() {
+            return Ok(Self::Linear { regex, earlier });
+        }
+        let backtracking =
+            |source: String| SysRegex::new(&format!("(?m){source}")).map(Box::new).map_err(Error::from_boxed);
+        Ok(Self::Backtracking { regex: backtracking(source.into())?, or_end: backtracking(format!(r"{source}|\z"))? })
+    }
+
+    /// The most bytes that a search in `text` holds.
+    pub fn memory(&self, text: &str) -> usize {
+        match self {
+            Self::Backtracking { .. } => (2 * text.len()).min(STACK_ENTRIES) * STACK_ENTRY_BYTES,
+            _ => 0,
+        }
+    }
+
+    /// Visits the matches and the text between them in order, and tells which are matches.
+    pub fn scan(&self, text: &str, visit: &mut dyn FnMut(Range<usize>, bool) -> Result<()>) -> Result<()> {
+        let mut last_end = 0;
+        let mut found = |(start, end): (usize, usize)| {
+            if last_end < start {
+                visit(last_end..start, false)?;
+            }
+            last_end = end;
+            visit(start..end, true)
+        };
+        let span = |(start, matched): (usize, &str)| (start, start + matched.len());
+        match self {
+            Self::Literal(literal) => text.match_indices(literal).map(span).try_for_each(found)?,
+            Self::Digit => text.match_indices(char::is_numeric).map(span).try_for_each(found)?,
+            Self::Linear { regex, earlier } => linear_matches(regex, earlier.as_ref(), text).try_for_each(found)?,
+            Self::Backtracking { regex, or_end } => {
+                regex.find_iter(text).try_for_each(&mut found)?;
+                ensure!(
+                    last_end == text.len() || or_end.find_iter(text).any(|(_, end)| end == text.len()),
+                    "the text has a run of similar characters that is too long for this tokenizer's pattern"
+                );
+            }
+        }
+        if last_end < text.len() { visit(last_end..text.len(), false) } else { Ok(()) }
+    }
+}
+
+fn linear_matches(regex: &Regex, earlier: Option<&Regex>, text: &str) -> impl Iterator<Item = (usize, usize)> {
+    let mut last_end = None;
+    std::iter::from_fn(move || {
+        let mut found = regex.find_at(text, last_end.unwrap_or(0))?;
+        // An empty match may not touch the one before it.
+        if Some(found.end()) == last_end {
+            found = regex.find_at(text, found.end() + text[found.end()..].chars().next()?.len_utf8())?;
+        }
+        let (start, mut end) = (found.start(), found.end());
+        if let Some((last, character)) = found.as_str().char_indices().next_back()
+            && character.is_whitespace()
+            && last > 0
+            && end < text.len()
+            && earlier.is_some_and(|earlier| !earlier.is_match(&text[start..]))
+        {
+            end = start + last;
+        }
+        last_end = Some(end);
+        Some((start, end))
+    })
+}

@@ -1,0 +1,258 @@
+//! The stages that text passes on its way to the BPE model: those of the normalizer and of the pre-tokenizer.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use anyhow::{Error, Result};
+use regex::Regex;
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::normalizer::Range::Normalized;
+use tokenizers::pre_tokenizers::metaspace::PrependScheme;
+use tokenizers::{
+    NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
+    PreTokenizerWrapper, SplitDelimiterBehavior as Behavior,
+};
+
+use super::added::AddedTokens;
+use super::meter::Usage;
+use super::pattern::Pattern;
+
+const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+/// The most bytes that the tokenizers crate holds for a byte of text: in NFC, which can triple a text; in other
+/// normalizers, of which NFKC makes it up to 11 times as long; and in a pre-tokenizer.
+const NFC_BYTES: usize = 256;
+const NORMALIZER_BYTES: usize = 1024;
+const PRE_TOKENIZER_BYTES: usize = 1024;
+
+/// How a byte-level vocabulary spells each byte: as the Latin-1 character if that is visible, or else from U+0100 on.
+pub static BYTE_SPELLINGS: LazyLock<[String; 256]> = LazyLock::new(|| {
+    let mut stand_ins = '\u{100}'..;
+    std::array::from_fn(|byte| match char::from(byte as u8) {
+        visible @ ('!'..='~' | '¡'..='¬' | '®'..='ÿ') => visible.into(),
+        _ => stand_ins.next().into_iter().collect(),
+    })
+});
+
+/// A character that no Unicode normal form combines with, or moves before, the one that precedes it.
+static STARTER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"[^\p{M}\p{Hangul}\x{ff9e}\x{ff9f}]|[\x{ac00}-\x{d7a3}]").expect("it is a constant"));
+
+pub enum Stage {
+    Added(AddedTokens),
+    Rewrite(Rewrite),
+    Split(Split),
+}
+
+pub enum Rewrite {
+    Prefix {
+        text: String,
+        unless_present: bool,
+        only_first: bool,
+    },
+    Replace(Pattern, String),
+    /// Spells each byte by [`BYTE_SPELLINGS`].
+    Bytes,
+    /// The tokenizers crate's own code.
+    Other(NormalizerWrapper),
+}
+
+pub enum Split {
+    Pattern {
+        pattern: Pattern,
+        behavior: Behavior,
+        invert: bool,
+    },
+    /// The tokenizers crate's own code.
+    Other(PreTokenizerWrapper),
+}
+
+/// A stretch of rewritten text.
+pub struct Part<'a> {
+    pub text: &'a str,
+    /// The byte of the old text that it stands for.
+    pub origin: usize,
+    /// Whether the old text goes on from there in the same way.
+    pub is_unchanged: bool,
+}
+
+/// The steps of a sequence, however it is nested.
+fn flatten<'a>(json: &'a Value, key: &str) -> Vec<&'a Value> {
+    match json[key].as_array() {
+        Some(steps) => steps.iter().flat_map(|step| flatten(step, key)).collect(),
+        None => Vec::from_iter(Some(json).filter(|json| !json.is_null())),
+    }
+}
+
+fn prefix(text: impl Into<String>, unless_present: bool, only_first: bool) -> Stage {
+    Stage::Rewrite(Rewrite::Prefix { text: text.into(), unless_present, only_first })
+}
+
+fn split(pattern: Pattern, behavior: Behavior) -> Stage {
+    Stage::Split(Split::Pattern { pattern, behavior, invert: false })
+}
+
+pub fn read_normalizer(json: &Value) -> Result<Vec<Stage>> {
+    let read = |step: &Value| {
+        Ok(match NormalizerWrapper::deserialize(step)? {
+            NormalizerWrapper::Prepend(step) => prefix(step.prepend, false, false),
+            NormalizerWrapper::Replace(replace) => {
+                Stage::Rewrite(Rewrite::Replace(Pattern::read(&step["pattern"])?, replace.content))
+            }
+            NormalizerWrapper::ByteLevel(_) => Stage::Rewrite(Rewrite::Bytes),
+            other => Stage::Rewrite(Rewrite::Other(other)),
+        })
+    };
+    flatten(json, "normalizers").into_iter().map(read).collect()
+}
+
+pub fn read_pre_tokenizer(json: &Value) -> Result<Vec<Stage>> {
+    let mut stages = Vec::new();
+    for json in flatten(json, "pretokenizers") {
+        match PreTokenizerWrapper::deserialize(json)? {
+            PreTokenizerWrapper::Split(step) => {
+                let pattern = Pattern::read(&json["pattern"])?;
+                stages.push(Stage::Split(Split::Pattern { pattern, behavior: step.behavior, invert: step.invert }));
+            }
+            PreTokenizerWrapper::Digits(step) => {
+                let behavior = if step.individual_digits { Behavior::Isolated } else { Behavior::Contiguous };
+                stages.push(split(Pattern::Digit, behavior));
+            }
+            PreTokenizerWrapper::ByteLevel(step) => {
+                stages.extend(step.add_prefix_space.then(|| prefix(" ", true, false)));
+                if step.use_regex {
+                    stages.push(split(Pattern::regex(GPT2_WORDS)?, Behavior::Isolated));
+                }
+                stages.push(Stage::Rewrite(Rewrite::Bytes));
+            }
+            PreTokenizerWrapper::Metaspace(step) => {
+                let (space, scheme) = (step.get_replacement(), step.prepend_scheme);
+                stages.push(Stage::Rewrite(Rewrite::Replace(Pattern::Literal(" ".into()), space.into())));
+                stages.extend(
+                    (scheme != PrependScheme::Never).then(|| prefix(space, true, scheme == PrependScheme::First)),
+                );
+                stages.extend(step.split.then(|| split(Pattern::Literal(space.into()), Behavior::MergedWithNext)));
+            }
+            other => stages.push(Stage::Split(Split::Other(other))),
+        }
+    }
+    Ok(stages)
+}
+
+impl Rewrite {
+    /// Visits the parts of the new text in order. `is_first` says whether `text` starts the prompt.
+    pub(super) fn run(
+        &self,
+        text: &str,
+        is_first: bool,
+        window: usize,
+        usage: &mut Usage,
+        visit: &mut dyn FnMut(&mut Usage, Part) -> Result<()>,
+    ) -> Result<()> {
+        let unchanged = |range: Range<usize>| Part { origin: range.start, text: &text[range], is_unchanged: true };
+        match self {
+            Self::Prefix { text: prefix, unless_present, only_first } => {
+                if (is_first || !only_first) && !(*unless_present && text.starts_with(prefix)) {
+                    visit(usage, Part { text: prefix, origin: 0, is_unchanged: false })?;
+                }
+                visit(usage, unchanged(0..text.len()))
+            }
+            Self::Replace(pattern, content) => {
+                usage.acquire(pattern.memory(text))?;
+                pattern.scan(text, &mut |range, is_match| match is_match {
+                    true => visit(usage, Part { text: content, origin: range.start, is_unchanged: false }),
+                    false => visit(usage, unchanged(range)),
+                })?;
+                usage.release(pattern.memory(text));
+                Ok(())
+            }
+            Self::Bytes => {
+                let (spellings, mut start) = (&*BYTE_SPELLINGS, 0);
+                for (origin, byte) in text.bytes().enumerate().filter(|(_, byte)| !byte.is_ascii_graphic()) {
+                    if start < origin {
+                        visit(usage, unchanged(start..origin))?;
+                    }
+                    visit(usage, Part { text: &spellings[byte as usize], origin, is_unchanged: false })?;
+                    start = origin + 1;
+                }
+                visit(usage, unchanged(start..text.len()))
+            }
+            Self::Other(normalizer) => {
+                use NormalizerWrapper::{Lowercase, NFC, NFD, NFKC, NFKD};
+                let is_normal_form = matches!(normalizer, NFC(_) | NFD(_) | NFKC(_) | NFKD(_));
+                let is_local = is_normal_form || matches!(normalizer, Lowercase(_));
+                let mut start = 0;
+                while start < text.len() {
+                    let cut = is_local.then(|| STARTER.find_at(text, text.ceil_char_boundary(start + window)));
+                    let old = &text[start..cut.flatten().map_or(text.len(), |starter| starter.start())];
+                    if is_normal_form && old.is_ascii() {
+                        visit(usage, unchanged(start..start + old.len()))?;
+                    } else {
+                        let scratch = old.len() * if let NFC(_) = normalizer { NFC_BYTES } else { NORMALIZER_BYTES };
+                        usage.acquire(scratch)?;
+                        normalize(normalizer, old, &mut |part| {
+                            visit(usage, Part { origin: start + part.origin, ..part })
+                        })?;
+                        usage.release(scratch);
+                    }
+                    start += old.len();
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+fn normalize(normalizer: &NormalizerWrapper, old: &str, visit: &mut dyn FnMut(Part) -> Result<()>) -> Result<()> {
+    let mut new = NormalizedString::from(old);
+    normalizer.normalize(&mut new).map_err(Error::from_boxed)?;
+    if new.get() == old {
+        return visit(Part { text: old, origin: 0, is_unchanged: true });
+    }
+    new.get().match_indices(|_| true).try_for_each(|(at, text)| {
+        let origin = new.convert_offsets(Normalized(at..at + text.len())).map_or(0, |range| range.start);
+        visit(Part { text, origin, is_unchanged: false })
+    })
+}
+
+impl Split {
+    /// The most bytes that [`Split::run`] holds.
+    pub fn memory(&self, text: &str) -> usize {
+        match self {
+            Self::Pattern { pattern, .. } => pattern.memory(text),
+            Self::Other(_) => text.len() * PRE_TOKENIZER_BYTES,
+        }
+    }
+
+    /// Visits the pieces in order. Some may be empty.
+    pub fn run(&self, text: &str, visit: &mut dyn FnMut(Range<usize>) -> Result<()>) -> Result<()> {
+        match self {
+            Self::Pattern { pattern, behavior, invert } => {
+                let (mut piece, mut follows_match) = (0..0, false);
+                pattern.scan(text, &mut |range, is_match| {
+                    let is_match = is_match != *invert;
+                    let joins = match behavior {
+                        Behavior::Removed if is_match => return Ok(()),
+                        Behavior::Removed | Behavior::Isolated => false,
+                        Behavior::MergedWithPrevious => is_match && !follows_match,
+                        Behavior::MergedWithNext => !is_match && follows_match,
+                        Behavior::Contiguous => is_match == follows_match,
+                    };
+                    follows_match = is_match;
+                    if joins {
+                        piece.end = range.end;
+                        return Ok(());
+                    }
+                    visit(std::mem::replace(&mut piece, range))
+                })?;
+                visit(piece)
+            }
+            Self::Other(pre_tokenizer) => {
+                let mut pieces = PreTokenizedString::from(text);
+                pre_tokenizer.pre_tokenize(&mut pieces).map_err(Error::from_boxed)?;
+                let pieces = pieces.get_splits(OffsetReferential::Original, OffsetType::Byte);
+                pieces.into_iter().try_for_each(|(_, (start, end), _)| visit(start..end))
+            }
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! Our pipeline gives what the tokenizers crate gives for a whole text, however small the windows are.
+
+use std::cell::{Cell, RefCell};
+
+use anyhow::Result;
+use rand::prelude::*;
+use serde_json::{Value, json};
+use tokenizers::{Model, NormalizedString, Normalizer, OffsetType, PreTokenizedString, PreTokenizer};
+
+use super::definition::{self, QWEN2_WORDS, QWEN3_5_WORDS, byte_level, byte_level_words, replace};
+use super::encoder::Encoder;
+use super::stages::BYTE_SPELLINGS;
+use super::{Meter, Tokenizer, Unmetered};
+
+#[rustfmt::skip]
+const FRAGMENTS: [&str; 48] = [
+    "a", "b", "c", "ab", "abc", "A", "the", " the", "'s", "'LL", " ", " ", "  ", "\n", "\r\n", "\t", "\u{a0}", "1",
+    "23", "٣", ".", "!?", "_", "▁", "é", "e\u{301}", "\u{301}", "\u{323}", "\u{344}", "\u{212b}", "\u{1100}",
+    "\u{1161}", "\u{11a8}", "가", "ｶ", "\u{ff9e}", "ﬁ", "İ", "東京", "🦜", "<|im_end|>", "<think>", "<l>", "<r>",
+    "<n>", "<n>>", "cab", "<",
+];
+
+fn random_text(random: &mut StdRng) -> String {
+    // A few kinds of fragment make long words and runs.
+    let count = *[2, 4, FRAGMENTS.len()].choose(random).unwrap();
+    let kinds: Vec<_> = FRAGMENTS.choose_multiple(random, count).collect();
+    (0..random.random_range(0..60))
+        .map(|_| kinds.choose(random).unwrap().repeat(*[1, 1, 1, 2, 9].choose(random).unwrap()))
+        .collect()
+}
+
+/// Random merges of a few symbols, in an order that no training would give, so that windows often disagree.
+fn random_model(random: &mut StdRng, is_byte_level: bool) -> Value {
+    let mut mergeable = Vec::from(["a", "b", "c", "1", if is_byte_level { "Ġ" } else { "▁" }].map(String::from));
+    let mut tokens = match is_byte_level {
+        // One byte has no token, as in SmolLM's vocabulary.
+        true => BYTE_SPELLINGS.iter().filter(|&token| token != "_").cloned().collect(),
+        false => (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain(mergeable.clone()).collect::<Vec<_>>(),
+    };
+    let mut merges = Vec::new();
+    while merges.len() < 60 {
+        let pair = [(); 2].map(|()| mergeable.choose(random).unwrap().clone());
+        if pair.concat().chars().count() <= 5 && !merges.contains(&pair) {
+            mergeable.push(pair.concat());
+            tokens.extend(Some(pair.concat()).filter(|token| !tokens.contains(token)));
+            merges.push(pair);
+        }
+    }
+    merges.shuffle(random);
+    let vocab: Value = tokens.into_iter().zip(0..).collect();
+    json!({
+        "type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": !is_byte_level,
+        "ignore_merges": random.random_bool(0.2),
+    })
+}
+
+fn random_tokenizer(random: &mut StdRng) -> Value {
+    let is_byte_level = random.random_bool(0.6);
+    let kind = |name: &str| json!({ "type": name });
+    let strip = json!({ "type": "Strip", "strip_left": true, "strip_right": true });
+    let squeeze = json!({ "type": "Replace", "pattern": { "Regex": " {2,}" }, "content": " " });
+    let prepend = json!({ "type": "Prepend", "prepend": "▁" });
+    let mut normalizers = ["NFC", "NFC", "NFD", "NFKC", "NFKD", "Lowercase"].map(kind).to_vec();
+    normalizers.extend([strip, squeeze, prepend, replace(" ", "▁")]);
+    let count = random.random_range(0..3);
+    let normalizers: Vec<_> = normalizers.choose_multiple(random, count).collect();
+
+    let patterns = [r"\p{N}{1,3}", r" ?\p{L}++|\s+(?!\S)", r"(?<=a)b+", "b*", r"[.!]|\s+(?!\S)|\s+", QWEN2_WORDS];
+    let behaviors = ["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"];
+    let pattern = json!({ "Regex": patterns.choose(random) });
+    let (behavior, invert) = (behaviors.choose(random), random.random_bool(0.5));
+    let first = [
+        json!({ "type": "Split", "pattern": pattern, "behavior": behavior, "invert": invert }),
+        json!({ "type": "Digits", "individual_digits": random.random_bool(0.5) }),
+        json!({ "type": "Punctuation", "behavior": "Contiguous" }),
+    ];
+    let (adds_space, splits, scheme) = (random.random(), random.random(), ["first", "always", "never"].choose(random));
+    let last = match is_byte_level {
+        true => vec![byte_level(splits, adds_space), byte_level_words(QWEN3_5_WORDS, adds_space)],
+        false => vec![json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": splits })],
+    };
+    let pre_tokenizers = [first.choose(random).filter(|_| random.random()), last.choose(random)];
+
+    let added = ["<|im_end|>", "<think>", "<l>", "<r>", "<n>", "<n>>", "cab", "é"].map(|content| {
+        json!({
+            "id": 0, "content": content, "special": content.len() != 3, "single_word": content == "cab",
+            "lstrip": content == "<l>", "rstrip": content == "<r>", "normalized": content.len() < 5 && random.random(),
+        })
+    });
+    let pre_tokenizers = Vec::from_iter(pre_tokenizers.into_iter().flatten());
+    let decoder = if is_byte_level { byte_level(false, false) } else { definition::sentence_piece_decoder(adds_space) };
+    json!({
+        "added_tokens": added, "model": random_model(random, is_byte_level),
+        "normalizer": { "type": "Sequence", "normalizers": normalizers },
+        "pre_tokenizer": { "type": "Sequence", "pretokenizers": pre_tokenizers },
+        "post_processor": { "type": "BertProcessing", "cls": ["a", 1], "sep": ["b", 2] },
+        "decoder": decoder,
+    })
+}
+
+fn fixture(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(format!("tests/fixtures/{name}/tokenizer.json")).unwrap()).unwrap()
+}
+
+fn both(file: &Value) -> (Tokenizer, tokenizers::Tokenizer) {
+    let json = file.to_string();
+    (Tokenizer::from_json(json.as_bytes()).unwrap(), tokenizers::Tokenizer::from_bytes(json).unwrap())
+}
+
+/// The crate's stages without the one that looks for added tokens.
+fn encode_plain(theirs: &tokenizers::Tokenizer, text: &str) -> Vec<u32> {
+    let mut normalized = NormalizedString::from(text);
+    theirs.get_normalizer().map(|stage| stage.normalize(&mut normalized)).transpose().unwrap();
+    let mut pieces = PreTokenizedString::from(normalized);
+    theirs.get_pre_tokenizer().map(|stage| stage.pre_tokenize(&mut pieces)).transpose().unwrap();
+    pieces.tokenize(|piece| theirs.get_model().tokenize(piece.get())).unwrap();
+    pieces.into_encoding(None, 0, OffsetType::None).unwrap().get_ids().to_vec()
+}
+
+#[test]
+fn windows_give_the_tokens_and_the_text_of_the_whole() {
+    for seed in 0..150 {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let file = ["llama", "qwen3"].get(seed as usize).map_or_else(|| random_tokenizer(random), |name| fixture(name));
+        let (ours, theirs) = both(&file);
+        for _ in 0..30 {
+            let (text, framed, window) = (random_text(random), random.random(), random.random_range(1..40));
+            let case =
+                format!("seed {seed}, window {window}: {text:?} {} {}", file["normalizer"], file["pre_tokenizer"]);
+            let encoder = Encoder { window, ..ours.metered(&Unmetered) };
+            let expected = theirs.encode(&text[..], framed).unwrap();
+            assert_eq!(encoder.encode(&text, framed).unwrap(), expected.get_ids(), "{case}");
+            let encoded = encoder.encode_with_offsets(&text, framed).unwrap();
+            assert_eq!(encoded.ids, expected.get_ids(), "{case}");
+            assert_eq!(encoded.offsets, ours.encode_with_offsets(&text, framed).unwrap().offsets, "{case}");
+
+            let mut ids = encoded.ids;
+            ids.extend((0..9).map(|_| random.random_range(0..ours.size() as u32 + 2)));
+            ids.rotate_right(random.random_range(0..3));
+            assert_eq!(encoder.decode(&ids, framed).unwrap(), theirs.decode(&ids, framed).unwrap(), "{case}");
+        }
+    }
+}
+
+/// Qwen's stages and Llama 2's, each with added tokens that are looked for before and after normalizing.
+fn usual_tokenizers(random: &mut StdRng) -> Vec<Value> {
+    let mut qwen = fixture("qwen3");
+    (qwen["normalizer"], qwen["pre_tokenizer"]) = (json!({ "type": "NFC" }), byte_level_words(QWEN2_WORDS, false));
+    let prepend = json!({ "type": "Prepend", "prepend": "▁" });
+    let llama = json!({
+        "normalizer": { "type": "Sequence", "normalizers": [prepend, replace(" ", "▁")] },
+        "model": random_model(random, false), "decoder": definition::sentence_piece_decoder(true),
+    });
+    let added = [("<|im_end|>", false), ("<think>", true)].map(|(content, normalized)| {
+        json!({
+            "id": 0, "content": content, "special": true, "single_word": false, "lstrip": false, "rstrip": false,
+            "normalized": normalized,
+        })
+    });
+    let mut files = vec![qwen, llama];
+    files.iter_mut().for_each(|file| file["added_tokens"] = json!(added));
+    files
+}
+
+#[test]
+fn offsets_and_marked_places_are_carried_through_the_normalizer() {
+    let random = &mut StdRng::seed_from_u64(1);
+    for (ours, theirs) in usual_tokenizers(random).iter().map(both) {
+        for _ in 0..1000 {
+            let text = random_text(random);
+            let encoder = Encoder { window: random.random_range(1..40), ..ours.metered(&Unmetered) };
+            let expected = theirs.encode_char_offsets(&text[..], false).unwrap();
+            let starts: Vec<_> = expected.get_offsets().iter().map(|offsets| offsets.0).collect();
+            assert_eq!(encoder.encode_with_offsets(&text, false).unwrap().offsets, starts, "{text:?}");
+
+            // Every spelling in the text is marked, and the one between its two copies is genuine.
+            let (plain, end) = (encode_plain(&theirs, &text), "<|im_end|>");
+            let twice = [&text[..], end, &text].concat();
+            let places = twice.match_indices('<').map(|(at, _)| at + 1).filter(|&at| at != text.len() + 1);
+            let ids = encoder.encode_as_text_at(&twice, &places.collect::<Vec<_>>(), false).unwrap();
+            assert_eq!(ids, [&plain[..], &[ours.id(end).unwrap()], &plain].concat(), "{text:?}");
+        }
+    }
+}
+
+#[derive(Default)]
+struct Recorder(RefCell<Vec<usize>>);
+
+impl Meter for Recorder {
+    fn hold(&self, bytes: usize) -> Result<()> {
+        self.0.borrow_mut().push(bytes);
+        Ok(())
+    }
+}
+
+#[test]
+fn the_meter_hears_of_the_result_and_of_little_more() {
+    for (ours, _) in usual_tokenizers(&mut StdRng::seed_from_u64(1)).iter().map(both) {
+        for fragment in ["the cat, ", "a", " ", "🦜", "<|im_end|>"] {
+            let (text, recorder) = (fragment.repeat((1 << 18) / fragment.len()), Recorder::default());
+            let result = 4 * ours.metered(&recorder).encode(&text, false).unwrap().len();
+            let holds = recorder.0.take();
+            let (calls, most) = (holds.len(), holds.into_iter().max().unwrap());
+            assert!(calls >= 30 && (result..3 * result + (4 << 20)).contains(&most), "{fragment}: {calls}, {most}");
+        }
+    }
+}
+
+/// Fails at a given call.
+struct Countdown(Cell<usize>);
+
+impl Meter for Countdown {
+    fn hold(&self, _: usize) -> Result<()> {
+        self.0.set(self.0.get().checked_sub(1).expect("the work went on"));
+        if self.0.get() == 0 { Err(std::fmt::Error.into()) } else { Ok(()) }
+    }
+}
+
+#[test]
+fn the_meters_error_stops_the_work_and_is_passed_on() {
+    for (ours, _) in usual_tokenizers(&mut StdRng::seed_from_u64(1)).iter().map(both) {
+        let (text, ids) = ("the cafe\u{301} ".repeat(20_000), vec![70; 200_000]);
+        for calls in [1, 2, 5, 20] {
+            let errors = [
+                ours.metered(&Countdown(calls.into())).encode(&text, true).err(),
+                ours.metered(&Countdown(calls.into())).encode_with_offsets(&text, true).err(),
+                ours.metered(&Countdown(calls.into())).decode(&ids, true).err(),
+            ];
+            assert!(errors.into_iter().all(|error| error.is_some_and(|error| error.is::<std::fmt::Error>())));
+        }
+    }
+}
