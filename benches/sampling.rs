@@ -26,13 +26,13 @@ fn main() {
 fn time_positions(bencher: Bencher, request: Value, prompt_length: usize, skipped: usize) {
     let (program, isa) = (program(request), Isa::detect().unwrap());
     let rows: Vec<Vec<f32>> = ROWS.iter().map(|row| row.to_vec1().unwrap()).collect();
-    let prompt = random_tokens(prompt_length);
-    let mut sampler = Sampler::new(Arc::clone(&program), 0, &prompt);
+    let prompt = Arc::new(random_tokens(prompt_length));
+    let mut sampler = Sampler::new(Arc::clone(&program), 0, Arc::clone(&prompt));
     let mut rows = rows.iter().cycle().enumerate();
     let mut position = || {
         let (number, row) = rows.next().unwrap();
         if sampler.choose(Row::new(row, isa), None).unwrap().is_none_or(|decision| decision.completes_grammar) {
-            sampler = Sampler::new(Arc::clone(&program), number, &prompt);
+            sampler = Sampler::new(Arc::clone(&program), number, Arc::clone(&prompt));
         }
     };
     (0..skipped).for_each(|_| position());

@@ -36,12 +36,12 @@ fn stepper() -> Stepper {
 fn add(stepper: &mut Stepper, request: Request) -> impl Sized + use<> {
     let traffic = Traffic::new("bench", Limits::default().unsent_tokens).unwrap();
     let (sink, updates) = traffic.open(&request, &Arc::default());
-    stepper.add(request, &sink);
+    stepper.add(&[(request, sink)]);
     updates
 }
 
 fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {
-    let prompts = (0..streams).map(|_| Prompt { tokens: random_tokens(prompt_length), max_tokens }).collect();
+    let prompts = (0..streams).map(|_| Prompt { tokens: random_tokens(prompt_length).into(), max_tokens }).collect();
     let fields = json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "ignore_eos": true });
     Request::plain("bench".into(), prompts, program(fields))
 }

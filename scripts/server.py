@@ -1,22 +1,33 @@
 """Starts a server for the scripts beside this file."""
 
+import re
 import subprocess
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass
 class Server:
     url: str
     process: subprocess.Popen[str]
+    log: deque[str]
+    """The latest lines since it was ready."""
+
+    def peak_mib(self) -> int:
+        """Its largest resident memory so far, on Linux."""
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]) // 1024
 
 
 @contextmanager
-def serve(binary: str, *flags: str) -> Iterator[Server]:
-    with subprocess.Popen([binary, "serve", "--port", "0", *flags], stderr=subprocess.PIPE, text=True) as process:
+def serve(binary: str, *flags: str, memory_cap: int | None = None) -> Iterator[Server]:
+    capped = ["prlimit", f"--data={memory_cap}"] if memory_cap else []
+    with subprocess.Popen(
+        [*capped, binary, "serve", "--port", "0", *flags], stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             assert process.stderr
             line = ""
@@ -26,7 +37,8 @@ def serve(binary: str, *flags: str) -> Iterator[Server]:
             else:
                 raise SystemExit(f"the server did not start: {line}")
             # The line comes once the server is ready. A full pipe would delay its exit.
-            threading.Thread(target=deque, args=[process.stderr, 0], daemon=True).start()
-            yield Server(line.split()[-1], process)
+            log = deque[str](maxlen=100_000)
+            threading.Thread(target=log.extend, args=[process.stderr], daemon=True).start()
+            yield Server(line.split()[-1], process, log)
         finally:
             process.kill()

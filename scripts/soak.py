@@ -22,19 +22,15 @@ from pathlib import Path
 from typing import Any
 
 from server import Server, serve
+from tiny_checkpoint import FIXTURES, RERANK
 
 # The cache is small, so that sequences are preempted and pages are evicted all the time.
-CONFIG = """
+CONFIG = f"""
 kv_cache_tokens = 8192
 state_cache_mib = 32
 [speculative]
 method = "ngram"
-[rerank]
-frame = "<|im_start|>user\\n{query}\\n{document}<|im_end|>"
-yes_token = "a"
-no_token = "b"
-"""
-FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
+{RERANK}"""
 HANG_SECONDS = 120
 MEMORY_GROWTH = 1.1
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "7", "🦜", "𠮷", "<|im_end|>", "<think>", "\\", '"', "{{x}}"]
@@ -170,8 +166,13 @@ def soak(server: Server, clients: int, seconds: float) -> None:
         done: Counter[str] = sum((run.result() for run in runs), Counter())
 
     deadline = time.monotonic() + HANG_SECONDS
-    while any(map(watcher.metric, ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"])):
-        assert time.monotonic() < deadline, "sequences or pages are still held"
+    while any(
+        map(
+            watcher.metric,
+            ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "request_memory_bytes"],
+        )
+    ):
+        assert time.monotonic() < deadline, "sequences, pages or memory are still held"
         time.sleep(0.1)
     assert watcher.probe() == expected, "the probe's bits changed"
     thirds = [statistics.median(memory[at * len(memory) // 3 : (at + 1) * len(memory) // 3]) for at in range(3)]

@@ -6,6 +6,7 @@
 mod api;
 #[allow(unsafe_code)]
 mod backend;
+mod budget;
 mod chat;
 mod cli;
 mod engine;

@@ -29,7 +29,7 @@ pub enum Guard {
 
 /// The index of the API key that a request came with. It is an extension of the request, and absent without keys.
 #[derive(Clone, Copy, Default)]
-pub struct Caller(#[allow(dead_code)] pub usize);
+pub struct Caller(pub usize);
 
 #[derive(Clone)]
 pub struct Access {

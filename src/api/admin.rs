@@ -34,7 +34,7 @@ wire! {
 
 wire! {
     struct UpdateRequest {
-        /// A checkpoint's folder, below `--weights-root`.
+        /// A checkpoint's folder or GGUF file, below `--weights-root`.
         required model_path: PathBuf;
         optional weight_version: Arc<str>, SHORT_NAME;
     }
@@ -42,7 +42,7 @@ wire! {
 
 wire! {
     struct MemoryRequest {
-        /// None means all.
+        /// An empty or missing list means all.
         optional tags: Vec<Tag> = Vec::new();
     }
 }
@@ -64,8 +64,9 @@ pub fn routes() -> impl Iterator<Item = Route> {
     let resume = handler(|_, fields| Ok(Order::Resume(take_tags(fields)?)));
     let routes = [
         Route::post("/abort_request", handler(abort), "End one request or all").takes::<AbortRequest>(),
-        Route::post("/pause_generation", pause, "Stop stepping").takes::<PauseRequest>(),
-        Route::post("/continue_generation", handler(|_, _| Ok(Order::Continue)), "Step again"),
+        Route::post("/pause_generation", pause, "Pause generation. By default this aborts all open requests")
+            .takes::<PauseRequest>(),
+        Route::post("/continue_generation", handler(|_, _| Ok(Order::Continue)), "End a pause"),
         Route::get("/flush_cache", flush, "Empty the prefix cache"),
         Route::post("/flush_cache", flush, "Empty the prefix cache"),
         Route::post("/update_weights_from_disk", handler(update_weights), "Serve other weights")
@@ -80,7 +81,7 @@ pub fn routes() -> impl Iterator<Item = Route> {
 async fn obey(body: Body, check: Check) -> Response {
     let server = Arc::clone(&body.call.server);
     let outcome = async {
-        let order = body.or_empty().read(check).await?;
+        let (_, order) = body.or_empty().read(None, move |server, fields, _| check(server, fields)).await?;
         server.engine.order(order).await.map_err(ApiError::internal)?.map_err(refusal)
     };
     match outcome.await {

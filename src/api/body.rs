@@ -1,20 +1,28 @@
 //! A request's JSON body, whatever its content type, and its way into the engine.
 
-use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, PoisonError};
 
-use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
+use futures_util::StreamExt;
+use tokio::sync::Semaphore;
 
+use super::access::Caller;
 use super::record::Record;
 use super::{ApiError, Server};
+use crate::budget::{self, Account, Reservation};
 use crate::engine::{self, Updates};
-use crate::fields::{Fields, decode, parse_json, wire};
+use crate::fields::{Fields, TokenIds, decode, parse_body, wire};
 
-/// The log names no more unknown fields than this.
-const MAX_UNKNOWN_FIELDS: usize = 100;
+/// What any request holds in its task, its channel and its record.
+const REQUEST_BYTES: usize = 8 << 10;
+/// The same for each further item of a batch.
+const CHANNEL_BYTES: usize = 4 << 10;
+
+/// Reading a large body takes long and much memory, so only a few of each size are read at a time. Small ones never wait.
+static LARGE_BODIES: [(usize, Semaphore); 2] =
+    [(2 << 20, Semaphore::const_new(2)), (64 << 10, Semaphore::const_new(4))];
 
 wire! {
     pub struct ModelField {
@@ -27,6 +35,8 @@ wire! {
 #[derive(Clone)]
 pub struct Call {
     pub server: Arc<Server>,
+    pub account: Arc<Account>,
+    caller: Option<Caller>,
     record: Arc<Record>,
 }
 
@@ -43,23 +53,40 @@ impl Call {
     }
 
     /// Queues all or none. They may take the queue past its limit, so that no request is too large for an idle server.
-    pub fn start_all(&self, requests: Vec<engine::Request>) -> Result<Vec<Updates>, ApiError> {
+    pub fn start_all(&self, mut requests: Vec<engine::Request>) -> Result<Vec<Updates>, ApiError> {
         self.check_room()?;
-        let start = |request: engine::Request| {
+        self.account.charge(requests.iter().map(|request| CHANNEL_BYTES + request.engine_bytes()).sum())?;
+        self.account.mark_running();
+        for request in &mut requests {
             self.record.id.get_or_init(|| Arc::clone(&request.id));
-            self.server.engine.generate(request, &self.record.progress)
-        };
-        Ok(requests.into_iter().map(start).collect())
+            self.separate_cache(request);
+        }
+        Ok(self.server.engine.generate(requests, &self.record.progress))
     }
 
     pub fn start(&self, request: engine::Request) -> Result<Updates, ApiError> {
         Ok(self.start_all(vec![request])?.remove(0))
     }
+
+    /// Runs a request again from its start, in the memory that it has been charged for.
+    pub fn restart(&self, mut request: engine::Request) -> Updates {
+        self.separate_cache(&mut request);
+        self.record.progress.tally().forget_choices();
+        self.server.engine.generate(vec![request], &self.record.progress).remove(0)
+    }
+
+    /// `cached_tokens` would tell a caller what others have sent, so each API key has a prefix cache of its own.
+    fn separate_cache(&self, request: &mut engine::Request) {
+        if let Some(Caller(key)) = self.caller {
+            request.cache_salt = Some(format!("{key}:{}", request.cache_salt.as_deref().unwrap_or_default()).into());
+        }
+    }
 }
 
 pub struct Body {
     pub call: Call,
-    bytes: Bytes,
+    bytes: Vec<u8>,
+    reservation: Reservation,
 }
 
 impl FromRequest<Arc<Server>> for Body {
@@ -67,76 +94,106 @@ impl FromRequest<Arc<Server>> for Body {
 
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, ApiError> {
         let record: Arc<Record> = request.extensions().get().cloned().expect("every route has a record");
-        let (time, size) = (server.limits().request_seconds, server.limits().body_bytes);
-        let received = tokio::time::timeout(time.seconds(), Bytes::from_request(request, server)).await;
-        let received = received
-            .map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {time}")))?;
-        let bytes = received.map_err(|rejection| match rejection.status() {
-            status @ StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(status, format!("the body is past {size}")),
-            status => ApiError::new(status, rejection.body_text()),
-        })?;
-        record.body_bytes.get_or_init(|| bytes.len());
-        Ok(Self { call: Call { server: Arc::clone(server), record }, bytes })
+        let (account, caller) = (server.budget.open_account(), request.extensions().get().copied());
+        account.charge(REQUEST_BYTES)?;
+        let reservation = account.empty_reservation();
+        let mut body =
+            Self { call: Call { server: Arc::clone(server), account, caller, record }, bytes: Vec::new(), reservation };
+        let time = server.limits().request_seconds;
+        let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {time}"));
+        tokio::time::timeout(time.seconds(), body.receive(request)).await.map_err(too_slow)??;
+        body.call.record.body_bytes.get_or_init(|| body.bytes.len());
+        Ok(body)
     }
 }
 
-fn parse(server: &Server, bytes: &[u8]) -> anyhow::Result<Fields> {
-    match parse_json(&decode(bytes)?, server.limits().json_depth)? {
-        serde_json::Value::Object(object) => Ok(object.into()),
-        _ => anyhow::bail!("it is another kind of value"),
+/// Closes an account if its request's task is dropped, as it is when the client leaves.
+struct CloseOnDrop(Option<Arc<Account>>);
+
+impl Drop for CloseOnDrop {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|account| account.close());
     }
 }
 
 impl Body {
+    /// Memory is reserved as the bytes arrive, so that a client cannot hold it by only announcing them.
+    async fn receive(&mut self, request: Request) -> Result<(), ApiError> {
+        let limit = self.call.server.limits().body_bytes;
+        let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is past {limit}"));
+        let announced =
+            request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+        let most = Some(announced.unwrap_or(limit.most)).filter(|&most| most <= limit.most).ok_or_else(too_large)?;
+        let mut chunks = request.into_body().into_data_stream();
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk
+                .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))?;
+            let length = Some(self.bytes.len() + chunk.len()).filter(|&length| length <= most).ok_or_else(too_large)?;
+            if length > self.bytes.capacity() {
+                let capacity = (2 * length).min(most);
+                self.reservation.grow_to(capacity)?;
+                self.bytes.reserve_exact(capacity - self.bytes.len());
+            }
+            self.bytes.extend_from_slice(&chunk);
+        }
+        Ok(())
+    }
+
     /// For routes that need no field.
     pub fn or_empty(self) -> Self {
-        if self.bytes.is_empty() { Self { bytes: Bytes::from_static(b"{}"), ..self } } else { self }
+        if self.bytes.is_empty() { Self { bytes: b"{}".into(), ..self } } else { self }
     }
 
     /// The same as [`Self::read`], for a route that generates. A full server refuses before it does that work.
     pub async fn admit<T: Send + 'static>(
         self,
-        read: impl FnOnce(&Server, &mut Fields) -> Result<T, ApiError> + Send + 'static,
+        ids_field: Option<&'static str>,
+        read: impl FnOnce(&Server, &mut Fields, Option<TokenIds>) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<(Call, T), ApiError> {
         self.call.check_room()?;
-        Ok((self.call.clone(), self.read(read).await?))
+        self.read(ids_field, read).await
     }
 
-    /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients'
-    /// streams.
+    /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients' streams.
+    /// The request is charged for what the result holds. `read` gets the token ids of `ids_field` apart from the fields.
     pub async fn read<T: Send + 'static>(
         self,
-        read: impl FnOnce(&Server, &mut Fields) -> Result<T, ApiError> + Send + 'static,
-    ) -> Result<T, ApiError> {
-        let (server, bytes) = (self.call.server, self.bytes);
+        ids_field: Option<&'static str>,
+        read: impl FnOnce(&Server, &mut Fields, Option<TokenIds>) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<(Call, T), ApiError> {
+        let mut on_leaving = CloseOnDrop(Some(Arc::clone(&self.call.account)));
+        let permit = match LARGE_BODIES.iter().find(|(least, _)| self.bytes.len() >= *least) {
+            Some((_, readers)) => Some(readers.acquire().await.map_err(ApiError::internal)?),
+            None => None,
+        };
         let work = tokio::task::spawn_blocking(move || {
-            let mut fields = parse(&server, &bytes).map_err(|error| {
-                let cause: String = error.to_string().chars().take(200).collect();
-                ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {cause}"))
-            })?;
-            if let Some(asked) = ModelField::take(&mut fields)?.model.filter(|asked| *asked != server.model_name) {
-                return Err(ApiError::model_not_found(&asked, &server.model_name));
-            }
-            let checked = read(&server, &mut fields)?;
-            server.unknown_fields.log(&fields);
-            Ok(checked)
+            let (Self { call, bytes, reservation: _for_the_bytes }, _permit) = (self, permit);
+            let checked = call.account.track(|| check(&call, &bytes, ids_field, read))??;
+            Ok((call, checked))
         });
-        work.await.map_err(ApiError::internal)?
+        let outcome = work.await.map_err(ApiError::internal)?;
+        on_leaving.0 = None;
+        outcome
     }
 }
 
-/// Routers add fields of their own, so unknown ones are accepted. Each is logged once, in case it is a typo.
-#[derive(Default)]
-pub struct UnknownFields(Mutex<HashSet<String>>);
-
-impl UnknownFields {
-    pub fn log(&self, fields: &Fields) {
-        let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        for name in fields.names().take(MAX_UNKNOWN_FIELDS) {
-            let name: String = name.chars().take(80).collect();
-            if seen.len() < MAX_UNKNOWN_FIELDS && seen.insert(name.clone()) {
-                tracing::warn!("ignoring the unknown request field {name:?}");
-            }
-        }
+fn check<T>(
+    Call { server, record, .. }: &Call,
+    bytes: &[u8],
+    ids_field: Option<&str>,
+    read: impl FnOnce(&Server, &mut Fields, Option<TokenIds>) -> Result<T, ApiError>,
+) -> Result<T, ApiError> {
+    // Decoding may copy the body.
+    budget::reserve_ahead(bytes.len() * 3 / 2)?;
+    let parsed = decode(bytes).and_then(|text| parse_body(&text, server.limits().json_depth, ids_field));
+    let (mut fields, ids) = parsed.map_err(|error| {
+        let cause: String = error.to_string().chars().take(200).collect();
+        ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {cause}"))
+    })?;
+    if let Some(asked) = ModelField::take(&mut fields)?.model.filter(|asked| *asked != server.model_name) {
+        return Err(ApiError::model_not_found(&asked, &server.model_name));
     }
+    let checked = read(server, &mut fields, ids)?;
+    record.ignored.get_or_init(|| server.unknown_fields.report(&fields));
+    Ok(checked)
 }

@@ -9,34 +9,41 @@ use serde_json::json;
 
 use super::body::Body;
 use super::generation::{Generation, GenerationFields, OutputLimit};
-use super::reply::{Format, ReplyOptions, respond};
-use super::{ApiError, Server};
-use crate::chat::tools::{CallDelta, CallParser, Parsed};
+use super::json::List;
+use super::reply::{Format, Part, ReplyFields, ReplyOptions, respond};
+use super::transcript::Transcript;
+use super::{ApiError, Server, peers};
+use crate::chat::tools::{CallDelta, CallParser, Parsed, Tools};
 use crate::chat::{Conversation, Trimmer};
-use crate::engine::{Request, Update};
-use crate::fields::{AtLeast, Fields, Invalid, wire};
+use crate::engine::Request;
+use crate::fields::{Fields, Invalid, Must, wire};
+use crate::sampling::Logprob;
 use crate::sampling::grammar::{GrammarFields, Source};
-use crate::sampling::{Logprob, Scores};
 use crate::text::Tokenizer;
 
+const OUTPUT_LENGTH: Must<i64> = Must("at least 1, or -1", |&tokens| tokens >= 1 || tokens == -1);
+
 wire! {
-    pub struct ChatRequest includes Conversation, GenerationFields, GrammarFields {
-        /// By default, the output may run to the context's end.
-        optional max_completion_tokens: usize, AtLeast(1);
+    pub struct ChatRequest includes Conversation, GenerationFields, ReplyFields, GrammarFields {
+        /// With -1, or without this and a default of the server, the output may run to the context's end.
+        optional max_completion_tokens: i64, OUTPUT_LENGTH;
         /// The older name of `max_completion_tokens`.
-        optional max_tokens: usize, AtLeast(1);
+        optional max_tokens: i64, OUTPUT_LENGTH;
         optional logprobs: bool = false;
-        /// How many of the best tokens are reported at each position.
+        /// How many of the best tokens are reported at each position. It needs `logprobs`.
         optional top_logprobs: usize = 0;
     }
 }
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let (call, (request, options, format)) = body.admit(check).await?;
-    respond(call, request, options, format).await
+    let read = |server: &Server, fields: &mut Fields, _| {
+        peers::translated(fields, &[peers::SAMPLING, peers::CHAT], |fields| check(server, fields))
+    };
+    let (call, (request, format)) = body.admit(None, read).await?;
+    respond(call, request, format.options, format).await
 }
 
-fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions, ChatCompletion), ApiError> {
+fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ChatCompletion), ApiError> {
     fields.refuse("modalities", &[json!(["text"])])?;
     for name in ["audio", "web_search_options", "echo"] {
         fields.refuse(name, &[json!(false)])?;
@@ -49,8 +56,10 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions,
     if asked.top_logprobs > 0 && !asked.logprobs {
         return Err(Invalid::new("top_logprobs", "needs `logprobs` to be true").into());
     }
-    let limit = OutputLimit { asked: asked.max_completion_tokens.or(asked.max_tokens), default: usize::MAX };
-    let mut generation = Generation::take(server, fields, limit)?;
+    let defaults = &server.defaults.with_model;
+    let limit = OutputLimit::new(asked.max_completion_tokens.or(asked.max_tokens), defaults, usize::MAX);
+    let mut generation = Generation::take(server, fields, defaults, limit)?;
+    let options = ReplyOptions::take(fields, generation.returns_traces)?;
     generation.program.logprobs = asked.logprobs.then_some(asked.top_logprobs);
     generation.text.split_reasoning = true;
     generation.text.ends_with_first_call = rendered.tools.allow_one_call();
@@ -60,18 +69,17 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions,
     generation.check_text_length(server, "messages", rendered.text())?;
     let tokens = rendered.tokens()?;
     let source = rendered.tools.combine_grammar(Source::take(fields, server.limits())?, tags.tool_call)?;
-    generation.program.grammar = source.map(|source| server.grammars.compile(&source)).transpose()?;
-    let (request, options) = generation.into_request(server, "chatcmpl", "messages", vec![tokens])?;
+    generation.set_grammar(server, source)?;
+    let request = generation.into_request(server, "chatcmpl", "messages", vec![tokens])?;
 
-    let tools = Arc::new(rendered.tools);
     let format = ChatCompletion {
         tokenizer: Arc::clone(&server.environment.tokenizer),
         options,
         with_logprobs: request.program.logprobs.is_some(),
-        prompt_token_ids: options.return_token_ids.then(|| request.prompts[0].tokens.clone()),
-        choices: (0..request.samples).map(|_| (Trimmer::default(), CallParser::new(Arc::clone(&tools)))).collect(),
+        prompt_token_ids: options.return_token_ids.then(|| Arc::clone(&request.prompts[0].tokens)),
+        tools: Arc::new(rendered.tools),
     };
-    Ok((request, options, format))
+    Ok((request, format))
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -94,10 +102,10 @@ struct Call {
     function: Function,
 }
 
-impl From<CallDelta> for Call {
-    fn from(CallDelta { index, name, arguments }: CallDelta) -> Self {
+impl Call {
+    fn new(CallDelta { index, name, arguments }: CallDelta, is_streamed: bool) -> Self {
         Self {
-            index: Some(index),
+            index: is_streamed.then_some(index),
             id: name.is_some().then(|| format!("call_{:024x}", rand::random::<u128>() >> 32)),
             kind: name.is_some().then_some("function"),
             function: Function { name, arguments },
@@ -105,129 +113,128 @@ impl From<CallDelta> for Call {
     }
 }
 
-#[derive(Default, Serialize, JsonSchema)]
-struct Message {
+#[derive(Serialize, JsonSchema)]
+struct Message<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: Option<String>,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    reasoning: String,
+    content: Option<&'a str>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning: &'a str,
     /// The same text, for the clients that know it by this name.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    reasoning_content: String,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    tool_calls: Vec<Call>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning_content: &'a str,
+    #[serde(skip_serializing_if = "<[Call]>::is_empty")]
+    tool_calls: &'a [Call],
 }
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ChatLogprob")]
-struct Entry {
+struct Entry<'a> {
     token: String,
     logprob: f32,
-    bytes: Vec<u8>,
+    bytes: &'a [u8],
     #[serde(skip_serializing_if = "Option::is_none")]
-    top_logprobs: Option<Vec<Entry>>,
+    top_logprobs: Option<Vec<Entry<'a>>>,
 }
 
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ChatLogprobs")]
-struct Logprobs {
-    content: Vec<Entry>,
+struct Logprobs<'a> {
+    content: List<'a, Entry<'a>>,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Chat")]
-pub struct Content {
+pub struct Content<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
-    delta: Option<Message>,
+    delta: Option<Message<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    message: Option<Message>,
-    logprobs: Option<Logprobs>,
+    message: Option<Message<'a>>,
+    logprobs: Option<Logprobs<'a>>,
 }
 
 struct ChatCompletion {
     tokenizer: Arc<Tokenizer>,
     options: ReplyOptions,
     with_logprobs: bool,
-    prompt_token_ids: Option<Vec<u32>>,
-    /// For each choice's reasoning and its answer.
-    choices: Vec<(Trimmer, CallParser)>,
+    prompt_token_ids: Option<Arc<Vec<u32>>>,
+    tools: Arc<Tools>,
+}
+
+/// A transcript's text, split into reasoning, content and calls.
+#[derive(Default)]
+struct Digest {
+    is_opening: bool,
+    reasoning: String,
+    content: String,
+    calls: Vec<Call>,
+    /// The choice has a complete call so far.
+    has_calls: bool,
 }
 
 impl ChatCompletion {
-    fn entry(&self, scores: &Scores) -> Entry {
+    fn entry(&self, (token, best): (Logprob, &[Logprob])) -> Entry<'_> {
         let plain = |&Logprob { id, logprob }: &Logprob| Entry {
             token: self.options.token_name(&self.tokenizer, id),
             logprob,
-            bytes: self.tokenizer.bytes(id).into(),
+            bytes: self.tokenizer.bytes(id),
             top_logprobs: None,
         };
-        Entry { top_logprobs: Some(scores.best.iter().map(plain).collect()), ..plain(&scores.token) }
+        Entry { top_logprobs: Some(best.iter().map(plain).collect()), ..plain(&token) }
     }
 }
 
 impl Format for ChatCompletion {
-    type Content = Content;
+    /// For the reasoning and the answer.
+    type State = (Trimmer, CallParser);
+    type Digest = Digest;
+    type Content<'a> = Content<'a>;
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
-    /// The Python SDK counts the logprobs of a choice's first chunk twice, so that chunk has none.
-    fn opening(&self) -> Option<Content> {
-        let delta = Message { role: Some("assistant"), content: Some(String::new()), ..Message::default() };
-        Some(Content { delta: Some(delta), message: None, logprobs: None })
+    fn start(&self) -> Self::State {
+        (Trimmer::default(), CallParser::new(Arc::clone(&self.tools)))
     }
 
-    fn delta(&mut self, update: &Update) -> Content {
-        let (reasoning, answer) = &mut self.choices[update.choice];
-        let reasoning = reasoning.push(&update.reasoning);
-        let Parsed { content, calls } = answer.push(&update.text, update.finish.is_some());
-        let delta = Message {
-            role: None,
-            content: Some(content).filter(|content| !content.is_empty()),
-            reasoning_content: reasoning.clone(),
+    fn opening(&self) -> Option<Digest> {
+        Some(Digest { is_opening: true, ..Digest::default() })
+    }
+
+    fn digest(&self, (reasoning, answer): &mut Self::State, _: usize, transcript: &mut Transcript) -> Digest {
+        let Parsed { content, calls } = answer.push(&std::mem::take(&mut transcript.text), transcript.finish.is_some());
+        Digest {
+            is_opening: false,
+            reasoning: reasoning.push(&std::mem::take(&mut transcript.reasoning)),
+            calls: calls.into_iter().map(|call| Call::new(call, self.options.stream)).collect(),
+            has_calls: answer.has_calls(),
+            content,
+        }
+    }
+
+    fn content<'a>(&'a self, Part { transcript, digest, .. }: &'a Part<Digest>) -> Content<'a> {
+        let Digest { is_opening, reasoning, content, calls, .. } = digest;
+        let is_start = *is_opening || !self.options.stream;
+        let message = Message {
+            role: is_start.then_some("assistant"),
+            content: (!content.is_empty() || (is_start && calls.is_empty())).then_some(content),
+            reasoning_content: reasoning,
             reasoning,
-            tool_calls: calls.into_iter().map(Call::from).collect(),
+            tool_calls: calls,
         };
-        let entries = update.token.iter().flat_map(|token| &token.scores).map(|scores| self.entry(scores));
-        Content {
-            delta: Some(delta),
-            message: None,
-            logprobs: self.with_logprobs.then(|| Logprobs { content: entries.collect() }),
+        // The Python SDK counts the logprobs of a choice's first chunk twice, so that chunk has none.
+        let logprobs = (self.with_logprobs && !is_opening)
+            .then(|| Logprobs { content: List::of(transcript.scores().map(|scores| self.entry(scores))) });
+        match self.options.stream {
+            true => Content { delta: Some(message), message: None, logprobs },
+            false => Content { delta: None, message: Some(message), logprobs },
         }
     }
 
-    fn append(whole: &mut Content, more: Content) {
-        if let Some(more) = more.logprobs {
-            whole.logprobs.get_or_insert_default().content.extend(more.content);
-        }
-        let (Some(message), Some(delta)) = (&mut whole.delta, more.delta) else { return };
-        message.content.get_or_insert_default().push_str(&delta.content.unwrap_or_default());
-        message.reasoning += &delta.reasoning;
-        message.reasoning_content += &delta.reasoning_content;
-        for call in delta.tool_calls {
-            match message.tool_calls.last_mut() {
-                Some(open) if open.index == call.index => open.function.arguments += &call.function.arguments,
-                _ => message.tool_calls.push(call),
-            }
-        }
+    fn stop_name(digest: &Digest) -> &'static str {
+        if digest.has_calls { "tool_calls" } else { "stop" }
     }
 
-    fn conclude(whole: &mut Content) {
-        whole.message = whole.delta.take().map(|mut message| {
-            message.tool_calls.iter_mut().for_each(|call| call.index = None);
-            let content = message.content.take().unwrap_or_default();
-            Message {
-                content: Some(content).filter(|content| !content.is_empty() || message.tool_calls.is_empty()),
-                ..message
-            }
-        });
-    }
-
-    fn stop_name(&self, choice: usize) -> &'static str {
-        if self.choices[choice].1.has_calls() { "tool_calls" } else { "stop" }
-    }
-
-    fn take_prompt_token_ids(&mut self) -> Option<Vec<u32>> {
-        self.prompt_token_ids.take()
+    fn prompt_token_ids(&self) -> Option<&[u32]> {
+        self.prompt_token_ids.as_ref().map(|ids| &ids[..])
     }
 }

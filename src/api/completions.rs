@@ -8,24 +8,27 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::body::Body;
 use super::generation::{Generation, GenerationFields, OutputLimit};
-use super::reply::{Format, ReplyOptions, respond};
-use super::{ApiError, Server};
-use crate::engine::{Request, Update};
-use crate::fields::{Fields, Invalid, wire};
-use crate::sampling::Scores;
-use crate::sampling::grammar::GrammarFields;
+use super::json::List;
+use super::reply::{Format, Part, ReplyFields, ReplyOptions, respond};
+use super::transcript::Transcript;
+use super::{ApiError, Server, peers};
+use crate::budget;
+use crate::engine::Request;
+use crate::fields::{AtLeast, Fields, Invalid, OneOrMany, TokenIds, wire};
+use crate::sampling::Logprob;
+use crate::sampling::grammar::{GrammarFields, Source};
 use crate::text::{Detokenizer, Encoded, Tokenizer};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 wire! {
-    pub struct CompletionRequest includes GenerationFields, GrammarFields {
+    pub struct CompletionRequest includes GenerationFields, ReplyFields, GrammarFields {
         required prompt: Prompts;
-        /// 16 by default. 0 only scores the prompt.
-        optional max_tokens: usize;
+        /// The server's default, or else 16. 0 generates nothing, and -1 runs to the context's end.
+        optional max_tokens: i64, AtLeast(-1);
         /// How many of the best tokens are reported at each position, beside the chosen one.
         optional logprobs: usize;
-        /// Put the prompt before the output, and score it too.
+        /// Put the prompt before the output. With `logprobs`, score it too.
         optional echo: bool = false;
         optional add_special_tokens: bool = true;
     }
@@ -41,19 +44,23 @@ pub enum Prompts {
 }
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let (call, (request, options, format)) = body.admit(check).await?;
-    respond(call, request, options, format).await
+    let read = |server: &Server, fields: &mut Fields, ids| {
+        peers::translated(fields, &[peers::SAMPLING, peers::COMPLETIONS], |fields| check(server, fields, ids))
+    };
+    let (call, (request, format)) = body.admit(Some("prompt"), read).await?;
+    respond(call, request, format.options, format).await
 }
 
-fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions, Completion), ApiError> {
-    let tokenizer = &server.environment.tokenizer;
+fn check(server: &Server, fields: &mut Fields, ids: Option<TokenIds>) -> Result<(Request, Completion), ApiError> {
+    let (tokenizer, defaults) = (&server.environment.tokenizer, &server.defaults.with_model);
     let CompletionRequest { prompt, max_tokens, logprobs, echo, add_special_tokens } = CompletionRequest::take(fields)?;
     server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
-    let limit = OutputLimit { asked: max_tokens, default: DEFAULT_MAX_TOKENS };
-    let mut generation = Generation::take(server, fields, limit)?;
+    let limit = OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
+    let mut generation = Generation::take(server, fields, defaults, limit)?;
+    let options = ReplyOptions::take(fields, generation.returns_traces)?;
     generation.program.logprobs = logprobs;
     generation.prompt_logprobs = logprobs.filter(|_| echo);
-    generation.program.grammar = server.grammars.take(fields)?;
+    generation.set_grammar(server, Source::take(fields, server.limits())?)?;
 
     let encode = |text: String| -> Result<_, ApiError> {
         generation.check_text_length(server, "prompt", &text)?;
@@ -65,6 +72,11 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions,
         let is_whole = generation.dropped_tokens(ids.len()) == 0;
         Ok((ids, is_whole.then_some(Echo { text, offsets })))
     };
+    let prompt = match ids {
+        Some(OneOrMany::One(ids)) => Prompts::Ids(ids),
+        Some(OneOrMany::Many(lists)) => Prompts::IdLists(lists),
+        None => prompt,
+    };
     let prompts: Vec<(Vec<u32>, Option<Echo>)> = match prompt {
         Prompts::Text(text) => vec![encode(text)?],
         Prompts::Texts(texts) => {
@@ -72,29 +84,27 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ReplyOptions,
             texts.into_iter().map(encode).collect::<Result<_, _>>()?
         }
         Prompts::Ids(ids) => vec![(ids, None)],
-        Prompts::IdLists(lists) => lists.into_iter().map(|ids| (ids, None)).collect(),
+        Prompts::IdLists(lists) => {
+            server.limits().choices.check("prompt", lists.len())?;
+            lists.into_iter().map(|ids| (ids, None)).collect()
+        }
     };
     let (prompts, written): (Vec<_>, Vec<_>) = prompts.into_iter().unzip();
-    let (request, options) = generation.into_request(server, "cmpl", "prompt", prompts)?;
+    let request = generation.into_request(server, "cmpl", "prompt", prompts)?;
 
-    let new_cursor = || Cursor {
-        detokenizer: Detokenizer::default(),
-        characters: 0,
-        skip_special_tokens: request.text.skip_special_tokens,
-    };
-    let prompts = request.prompts.iter().zip(written).map(|(prompt, written)| {
-        let echo = echo.then(|| written.unwrap_or_else(|| new_cursor().echo(tokenizer, &prompt.tokens)));
-        (prompt.tokens.clone(), echo)
-    });
-    let format = Completion {
+    let mut format = Completion {
         tokenizer: Arc::clone(tokenizer),
         options,
         with_logprobs: logprobs.is_some(),
+        skip_special_tokens: request.text.skip_special_tokens,
         samples: request.samples,
-        prompts: prompts.collect(),
-        cursors: (0..request.prompts.len() * request.samples).map(|_| new_cursor()).collect(),
+        prompts: Vec::new(),
     };
-    Ok((request, options, format))
+    for (prompt, written) in request.prompts.iter().zip(written) {
+        let spelled = (echo && written.is_none()).then(|| format.start().echo(tokenizer, &prompt.tokens));
+        format.prompts.push((Arc::clone(&prompt.tokens), written.or(spelled.transpose()?)));
+    }
+    Ok((request, format))
 }
 
 /// A prompt as text, and the character at which each of its tokens starts.
@@ -120,9 +130,20 @@ impl Cursor {
         (start, text)
     }
 
-    fn echo(mut self, tokenizer: &Tokenizer, ids: &[u32]) -> Echo {
+    fn echo(mut self, tokenizer: &Tokenizer, ids: &[u32]) -> Result<Echo, ApiError> {
+        // A byte may become a replacement character, and the text may double as it grows.
+        budget::reserve_ahead(ids.iter().map(|&id| size_of::<usize>() + 6 * tokenizer.bytes(id).len()).sum())?;
         let (offsets, text): (_, String) = ids.iter().map(|&id| self.advance(tokenizer, id)).unzip();
-        Echo { text: text + &self.detokenizer.flush(), offsets }
+        Ok(Echo { text: text + &self.detokenizer.flush(), offsets })
+    }
+}
+
+/// An echoed prompt and the output, which are written as one string without being joined.
+struct Text<'a>(&'a str, &'a str);
+
+impl Serialize for Text<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{}{}", self.0, self.1))
     }
 }
 
@@ -137,93 +158,100 @@ impl Serialize for TopLogprobs {
     }
 }
 
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 #[schemars(rename = "CompletionLogprobs")]
-struct Logprobs {
-    tokens: Vec<String>,
-    token_logprobs: Vec<Option<f32>>,
-    top_logprobs: Vec<Option<TopLogprobs>>,
-    text_offset: Vec<usize>,
+struct Logprobs<'a> {
+    tokens: List<'a, String>,
+    token_logprobs: List<'a, Option<f32>>,
+    top_logprobs: List<'a, Option<TopLogprobs>>,
+    text_offset: List<'a, usize>,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Completion")]
-pub struct Content {
-    text: String,
-    logprobs: Option<Logprobs>,
+pub struct Content<'a> {
+    #[schemars(with = "String")]
+    text: Text<'a>,
+    logprobs: Option<Logprobs<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<Vec<u32>>,
+    prompt_token_ids: Option<&'a [u32]>,
 }
 
 struct Completion {
     tokenizer: Arc<Tokenizer>,
     options: ReplyOptions,
     with_logprobs: bool,
+    skip_special_tokens: bool,
     samples: usize,
-    prompts: Vec<(Vec<u32>, Option<Echo>)>,
-    cursors: Vec<Cursor>,
+    prompts: Vec<(Arc<Vec<u32>>, Option<Echo>)>,
 }
 
 impl Completion {
-    fn add_entry(&self, logprobs: &mut Logprobs, id: u32, scores: Option<&Scores>, offset: usize) {
-        let name = |id| self.options.token_name(&self.tokenizer, id);
-        logprobs.tokens.push(name(id));
-        logprobs.token_logprobs.push(scores.map(|scores| scores.token.logprob));
-        logprobs.top_logprobs.push(scores.map(|scores| {
-            let mut top: Vec<(String, f32)> = Vec::new();
-            for entry in scores.best.iter().chain([&scores.token]) {
-                let name = name(entry.id);
-                if top.iter().all(|(known, _)| *known != name) {
-                    top.push((name, entry.logprob));
-                }
+    /// The choice's prompt, if the transcript is at its start.
+    fn prompt(&self, choice: usize, transcript: &Transcript) -> Option<(&[u32], Option<&Echo>)> {
+        let (ids, echo) = transcript.prompt.as_ref().map(|_| &self.prompts[choice / self.samples])?;
+        Some((ids, echo.as_ref()))
+    }
+
+    fn name(&self, id: u32) -> String {
+        self.options.token_name(&self.tokenizer, id)
+    }
+
+    fn top_logprobs(&self, (token, best): (Logprob, &[Logprob])) -> TopLogprobs {
+        let mut top: Vec<(String, f32)> = Vec::new();
+        for entry in best.iter().chain([&token]) {
+            let name = self.name(entry.id);
+            if top.iter().all(|(known, _)| *known != name) {
+                top.push((name, entry.logprob));
             }
-            TopLogprobs(top)
-        }));
-        logprobs.text_offset.push(offset);
+        }
+        TopLogprobs(top)
     }
 }
 
 impl Format for Completion {
-    type Content = Content;
+    type State = Cursor;
+    /// The character at which each token starts, if there are logprobs.
+    type Digest = Vec<u32>;
+    type Content<'a> = Content<'a>;
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
 
-    fn delta(&mut self, update: &Update) -> Content {
-        let mut content = Content {
-            text: String::new(),
-            logprobs: self.with_logprobs.then(Logprobs::default),
-            prompt_token_ids: None,
-        };
-        if let Some(report) = &update.prompt {
-            let (ids, echo) = &self.prompts[update.choice / self.samples];
-            content.prompt_token_ids = self.options.return_token_ids.then(|| ids.clone());
-            if let Some(Echo { text, offsets }) = echo {
-                content.text.clone_from(text);
-                self.cursors[update.choice].characters = text.chars().count();
-                if let Some(logprobs) = &mut content.logprobs {
-                    let scores = std::iter::once(None).chain(report.scores.iter().map(Some));
-                    ids.iter()
-                        .zip(scores)
-                        .zip(offsets)
-                        .for_each(|((&id, scores), &offset)| self.add_entry(logprobs, id, scores, offset));
-                }
-            }
-        }
-        content.text += &update.text;
-        if let (Some(logprobs), Some(token)) = (&mut content.logprobs, &update.token) {
-            let (offset, _) = self.cursors[update.choice].advance(&self.tokenizer, token.id);
-            self.add_entry(logprobs, token.id, token.scores.as_ref(), offset);
-        }
-        content
+    fn start(&self) -> Cursor {
+        Cursor { detokenizer: Detokenizer::default(), characters: 0, skip_special_tokens: self.skip_special_tokens }
     }
 
-    fn append(whole: &mut Content, delta: Content) {
-        whole.text += &delta.text;
-        if let (Some(whole), Some(more)) = (&mut whole.logprobs, delta.logprobs) {
-            whole.tokens.extend(more.tokens);
-            whole.token_logprobs.extend(more.token_logprobs);
-            whole.top_logprobs.extend(more.top_logprobs);
-            whole.text_offset.extend(more.text_offset);
+    fn digest(&self, cursor: &mut Cursor, choice: usize, transcript: &mut Transcript) -> Vec<u32> {
+        if !self.with_logprobs {
+            return Vec::new();
         }
+        if let Some((_, Some(echo))) = self.prompt(choice, transcript) {
+            cursor.characters = echo.text.chars().count();
+        }
+        transcript.ids.iter().map(|&id| cursor.advance(&self.tokenizer, id).0 as u32).collect()
+    }
+
+    fn content<'a>(&'a self, Part { choice, transcript, digest: offsets }: &'a Part<Vec<u32>>) -> Content<'a> {
+        let prompt = self.prompt(*choice, transcript);
+        let (echoed_ids, echoed_text, echoed_offsets) = match prompt {
+            Some((ids, Some(Echo { text, offsets }))) => (ids, &text[..], &offsets[..]),
+            _ => Default::default(),
+        };
+        // An aborted prompt is listed as far as it was scored. Its first token has no logprob.
+        let listed = echoed_ids.len().min(1 + transcript.prompt_scores().count());
+        let scores = || {
+            let of_prompt = std::iter::once(None).chain(transcript.prompt_scores().map(Some)).take(listed);
+            of_prompt.chain(transcript.scores().map(Some))
+        };
+        let logprobs = self.with_logprobs.then(|| Logprobs {
+            tokens: List::of(echoed_ids[..listed].iter().chain(&transcript.ids).map(|&id| self.name(id))),
+            token_logprobs: List::of(scores().map(|scores| Some(scores?.0.logprob))),
+            top_logprobs: List::of(scores().map(|scores| Some(self.top_logprobs(scores?)))),
+            text_offset: List::of(
+                echoed_offsets[..listed].iter().copied().chain(offsets.iter().map(|&at| at as usize)),
+            ),
+        });
+        let prompt_token_ids = prompt.filter(|_| self.options.return_token_ids).map(|(ids, _)| ids);
+        Content { text: Text(echoed_text, &transcript.text), logprobs, prompt_token_ids }
     }
 }

@@ -6,6 +6,7 @@ use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::budget::Refusal;
 use crate::engine::Failure;
 use crate::fields::Invalid;
 use crate::sampling::SamplingError;
@@ -57,6 +58,7 @@ impl ApiError {
     }
 
     pub fn model_not_found(asked: &str, served: &str) -> Self {
+        let asked = &asked[..asked.floor_char_boundary(256)];
         let invalid = Invalid::new("model", format!("this server has {served:?}, not {asked:?}"));
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..invalid.into() }
     }
@@ -79,6 +81,15 @@ impl From<Invalid> for ApiError {
     }
 }
 
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::TooLarge(_) | Refusal::ClientLeft => Self::new(StatusCode::BAD_REQUEST, refusal),
+            Refusal::Full(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, refusal),
+        }
+    }
+}
+
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
         match failure {
@@ -87,6 +98,7 @@ impl From<Failure> for ApiError {
             )
             | Failure::Unread(_) => Self::new(StatusCode::BAD_REQUEST, failure),
             Failure::Sampling(SamplingError::MasksFillServer(_)) => Self::new(StatusCode::TOO_MANY_REQUESTS, failure),
+            Failure::Sampling(SamplingError::Budget(refusal)) => refusal.into(),
             Failure::Sampling(SamplingError::NotFinite) | Failure::Internal(_) => Self::internal(failure),
         }
     }

@@ -4,21 +4,20 @@ use std::fmt;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use serde_json::json;
 
 use super::body::ModelField;
-use super::reply::{ReplyFields, ReplyOptions};
-use super::{ApiError, Server};
+use super::{ApiError, Server, peers};
 use crate::engine::{Prompt, Request, TextOptions};
 use crate::fields::{AtLeast, Fields, Invalid, Limits, Must, OneOrMany, wire};
+use crate::sampling::grammar::{CompileError, Grammar, Source};
 use crate::sampling::{Environment, Program, ProgramFields};
 
 pub const SHORT_NAME: Must<Arc<str>> = Must("1 to 256 bytes", |name| (1..=256).contains(&name.len()));
 wire! {
-    pub struct GenerationFields includes ModelField, ProgramFields, TextFields, ReplyFields {
+    pub struct GenerationFields includes ModelField, ProgramFields, TextFields {
         /// The choices for each prompt.
         optional n: usize = 1, AtLeast(1);
-        /// Keep the prompt's last so many tokens. -1 keeps what fits.
+        /// Keep the prompt's last so many tokens. -1 keeps what fits beside `max_tokens`.
         optional truncate_prompt_tokens: i64, Must("above 0, or -1", |&count: &i64| count > 0 || count == -1);
         /// Requests with different salts share no cached page.
         optional cache_salt: Arc<str>, Must("1 to 1024 bytes", |salt: &Arc<str>| (1..=1024).contains(&salt.len()));
@@ -29,7 +28,7 @@ wire! {
 
 wire! {
     struct TextFields {
-        /// Strings that end the output.
+        /// Strings that end the output. In chat they apply only to the answer.
         optional stop: OneOrMany<String>;
         optional include_stop_str_in_output: bool = false;
         optional skip_special_tokens: bool = true;
@@ -38,6 +37,13 @@ wire! {
 
 /// The values of the fields that a request leaves out.
 pub struct Defaults {
+    /// The config file's, and then the model's.
+    pub with_model: DefaultFields,
+    /// Only the config file's. Rollouts must not be truncated or penalised without their trainer knowing.
+    pub configured: DefaultFields,
+}
+
+pub struct DefaultFields {
     fields: Fields,
     /// Unlike a request's own, this shrinks to the room that the prompt leaves.
     max_tokens: Option<usize>,
@@ -57,18 +63,21 @@ impl Defaults {
         let blame_model =
             |error| anyhow::anyhow!("the model's sampling defaults: {error}; use --generation-config none");
         let max_tokens = configured.take("max_tokens").map_err(blame_config)?;
-        let max_tokens = max_tokens.or(from_model.take("max_tokens").map_err(blame_model)?);
+        let mut with_model = DefaultFields {
+            max_tokens: max_tokens.or(from_model.take("max_tokens").map_err(blame_model)?),
+            fields: configured.clone(),
+        };
         check(&configured).map_err(blame_config)?;
-        configured.inherit(&from_model);
-        check(&configured).map_err(blame_model)?;
-        Ok(Self { fields: configured, max_tokens })
+        with_model.fields.inherit(&from_model);
+        check(&with_model.fields).map_err(blame_model)?;
+        Ok(Self { with_model, configured: DefaultFields { fields: configured, max_tokens } })
     }
 }
 
 impl fmt::Display for Defaults {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}", self.fields)?;
-        self.max_tokens.map_or(Ok(()), |max_tokens| write!(out, ", max_tokens {max_tokens}"))
+        write!(out, "{}", self.with_model.fields)?;
+        self.with_model.max_tokens.map_or(Ok(()), |max_tokens| write!(out, ", max_tokens {max_tokens}"))
     }
 }
 
@@ -77,33 +86,54 @@ impl fmt::Display for Defaults {
 pub struct OutputLimit {
     /// The request's own limit, which must fit.
     pub asked: Option<usize>,
-    /// The route's default.
+    /// Otherwise this, or the room that the prompt leaves.
     pub default: usize,
 }
 
+impl OutputLimit {
+    /// A negative `max_tokens` runs to the context's end.
+    pub fn new(max_tokens: Option<i64>, defaults: &DefaultFields, route_default: usize) -> Self {
+        match max_tokens.map(usize::try_from) {
+            Some(Err(_)) => Self { asked: None, default: usize::MAX },
+            asked => Self { asked: asked.and_then(Result::ok), default: defaults.max_tokens.unwrap_or(route_default) },
+        }
+    }
+}
+
 /// A request, short of its prompts.
+#[derive(Clone)]
 pub struct Generation {
     pub program: Program,
     pub text: TextOptions,
-    pub reply: ReplyOptions,
+    /// The client asked for traces, and not only the trace file.
+    pub returns_traces: bool,
     pub prompt_logprobs: Option<usize>,
     pub limit: OutputLimit,
     pub samples: usize,
     keep_last: Option<usize>,
-    cache_salt: Option<Arc<str>>,
+    pub cache_salt: Option<Arc<str>>,
     priority: i64,
 }
 
 impl Generation {
-    pub fn take(server: &Server, fields: &mut Fields, limit: OutputLimit) -> Result<Self, Invalid> {
-        fields.inherit(&server.defaults.fields);
+    pub fn take(
+        server: &Server,
+        fields: &mut Fields,
+        defaults: &DefaultFields,
+        limit: OutputLimit,
+    ) -> Result<Self, Invalid> {
+        let has_own_minimum = fields.get("min_tokens").is_some();
+        fields.inherit(&defaults.fields);
+        fields.take_value("user");
+        peers::refuse_unsupported(fields)?;
         let GenerationFields { n: samples, truncate_prompt_tokens: keep_last, cache_salt, priority } =
             GenerationFields::take(fields)?;
         server.limits().samples.check("n", samples)?;
-        refuse_unsupported(fields, samples)?;
         let mut program = Program::take(fields, &server.environment)?;
-        let limit = OutputLimit { default: server.defaults.max_tokens.unwrap_or(limit.default), ..limit };
-        let reply = ReplyOptions::take(fields, &program)?;
+        if let Some(max_tokens) = limit.asked.filter(|_| !has_own_minimum) {
+            program.min_tokens = program.min_tokens.min(max_tokens);
+        }
+        let returns_traces = program.trace;
         program.trace |= server.recorder.wants_traces();
         let all_that_fits = server.capacity.context.saturating_sub(limit.asked.unwrap_or(1)).max(1);
         Ok(Self {
@@ -113,10 +143,15 @@ impl Generation {
             cache_salt,
             priority,
             program,
-            reply,
+            returns_traces,
             limit,
             samples,
         })
+    }
+
+    pub fn set_grammar(&mut self, server: &Server, source: Option<Source>) -> Result<(), ApiError> {
+        self.program.grammar = source.map(|source| compile(server, &source)).transpose()?;
+        Ok(())
     }
 
     /// Refuses a text that is too long however it is tokenized, since tokenizing it would take seconds.
@@ -143,7 +178,7 @@ impl Generation {
         id_prefix: &str,
         field: &str,
         prompts: Vec<Vec<u32>>,
-    ) -> Result<(Request, ReplyOptions), ApiError> {
+    ) -> Result<Request, ApiError> {
         let prompts: Vec<Prompt> =
             prompts.into_iter().map(|tokens| self.check_prompt(server, field, tokens)).collect::<Result<_, _>>()?;
         let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
@@ -152,10 +187,10 @@ impl Generation {
             let reason = "this server forces the acceptance of drafts, so it cannot keep to a grammar";
             return Err(ApiError::new(StatusCode::BAD_REQUEST, reason));
         }
-        let Self { program, text, reply, prompt_logprobs, samples, cache_salt, priority, .. } = self;
+        let Self { program, text, prompt_logprobs, samples, cache_salt, priority, .. } = self;
         let id = format!("{id_prefix}-{:032x}", rand::random::<u128>()).into();
         let plain = Request::plain(id, prompts, Arc::new(program));
-        Ok((Request { samples, text, prompt_logprobs, cache_salt, priority, ..plain }, reply))
+        Ok(Request { samples, text, prompt_logprobs, cache_salt, priority, ..plain })
     }
 
     fn check_prompt(&self, server: &Server, field: &str, mut tokens: Vec<u32>) -> Result<Prompt, ApiError> {
@@ -177,8 +212,18 @@ impl Generation {
             return Err(Invalid::new("min_tokens", format!("must be at most max_tokens, which is {max_tokens}")).into());
         }
         self.program.check_masks(&tokens, max_tokens)?;
-        Ok(Prompt { tokens, max_tokens })
+        tokens.shrink_to_fit();
+        Ok(Prompt { tokens: tokens.into(), max_tokens })
     }
+}
+
+fn compile(server: &Server, source: &Source) -> Result<Grammar, ApiError> {
+    server.grammars.compile(source).map_err(|error| match error {
+        CompileError::Invalid(reason) => Invalid::new(&source.field, reason).into(),
+        CompileError::Budget(refusal) => refusal.into(),
+        CompileError::Busy => ApiError::new(StatusCode::TOO_MANY_REQUESTS, error),
+        CompileError::Internal(_) => ApiError::internal(error),
+    })
 }
 
 /// `tokens` counts a prompt once for each of its choices.
@@ -202,27 +247,4 @@ fn take_text_options(fields: &mut Fields, limits: &Limits) -> Result<TextOptions
         split_reasoning: false,
         ends_with_first_call: false,
     })
-}
-
-/// Features of other servers that would change the answer, and so must not be dropped in silence.
-fn refuse_unsupported(fields: &mut Fields, samples: usize) -> Result<(), Invalid> {
-    fields.take_value("user");
-    fields.refuse("best_of", &[json!(1), json!(samples)])?;
-    for name in ["length_penalty", "typical_p"] {
-        fields.refuse(name, &[json!(1)])?;
-    }
-    for name in ["use_beam_search", "mirostat", "xtc_probability", "no_repeat_ngram_size"] {
-        fields.refuse(name, &[json!(false), json!(0)])?;
-    }
-    for name in [
-        "suffix",
-        "prompt_logprobs",
-        "prompt_embeds",
-        "logits_processors",
-        "guided_whitespace_pattern",
-        "structural_tag",
-    ] {
-        fields.refuse(name, &[json!(""), json!([])])?;
-    }
-    Ok(())
 }

@@ -64,7 +64,7 @@ pub async fn model(
 
 #[derive(Serialize, JsonSchema)]
 pub struct Health {
-    /// `ok`, or `paused` where no token can be generated.
+    /// `ok`. Only `/health_generate` says `paused`, while generation is paused or memory is released.
     status: &'static str,
 }
 
@@ -82,17 +82,19 @@ pub async fn health(State(server): State<Arc<Server>>) -> Result<Json<Health>, A
 /// Generates one token, ahead of the queue. A server that is told to wait is healthy without one.
 pub async fn health_generate(State(server): State<Arc<Server>>) -> Result<Json<Health>, ApiError> {
     check_health(&server)?;
-    if server.engine.status().is_halted() {
-        return Ok(Json(Health { status: "paused" }));
-    }
     let program = Arc::new(Program::take(&mut Fields::default(), &server.environment)?);
     let id = format!("health-{:032x}", rand::random::<u128>()).into();
-    let request = Request::plain(id, vec![Prompt { tokens: vec![0], max_tokens: 1 }], program);
-    due(server.engine.generate(Request { priority: i64::MIN, ..request }, &Arc::default()).recv().await)?;
+    let request = Request::plain(id, vec![Prompt { tokens: vec![0].into(), max_tokens: 1 }], program);
+    tokio::select! {
+        biased;
+        () = server.engine.halted() => return Ok(Json(Health { status: "paused" })),
+        update = server.engine.probe(Request { priority: i64::MIN, ..request }) => due(update)?,
+    };
     health(State(server)).await
 }
 
 pub async fn metrics(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
+    server.engine.traffic.metrics.request_memory.set(server.budget.held() as i64);
     let text = server.engine.traffic.metrics.to_text().map_err(ApiError::internal)?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }

@@ -124,7 +124,7 @@ async fn drain(server: &Server, signals: &mut Signals, time: Duration) -> Instan
     }
     tracing::warn!("aborting {} requests", traffic.open_requests());
     // An engine that is stuck must not hold up the exit.
-    let _ = timeout_at(Instant::now() + FAREWELL, server.engine.order(Order::Abort(None))).await;
+    let _ = timeout_at(Instant::now() + FAREWELL, server.engine.order(Order::Shutdown)).await;
     Instant::now()
 }
 

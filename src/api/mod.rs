@@ -9,31 +9,37 @@ mod connections;
 mod error;
 mod generate;
 mod generation;
+mod ignored;
 mod info;
+mod json;
 mod keys;
 mod leftover;
 mod listen;
 mod openapi;
 mod output;
+mod peers;
 mod playground;
 mod record;
 mod reply;
 mod rerank;
 mod routes;
 mod tokenize;
+mod transcript;
 mod transport;
+mod usage;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use access::Access;
-pub use body::UnknownFields;
 use error::ApiError;
 pub use generation::Defaults;
+pub use ignored::UnknownFields;
 pub use keys::Keys;
 pub use listen::{ListenOptions, Loaded, Stage, listen};
 
 use crate::backend::Capacity;
+use crate::budget::Budget;
 use crate::chat::{Chat, Reranker};
 use crate::engine::{Engine, Recorder};
 use crate::fields::Limits;
@@ -44,6 +50,7 @@ use crate::text::TokenizerConfig;
 /// What the routes share.
 pub struct Server {
     pub engine: Engine,
+    pub budget: Arc<Budget>,
     pub recorder: Arc<Recorder>,
     pub environment: Arc<Environment>,
     pub tokenizer_config: TokenizerConfig,

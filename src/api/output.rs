@@ -1,120 +1,80 @@
-//! What all generating routes do with the engine's updates: wait for them, count them and send the result.
+//! Sends an answer, whole or as server-sent events.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::io::{self, Write};
+use std::time::Duration;
 
-use axum::body::Bytes;
-use axum::http::header;
-use axum::response::sse::{Event, Sse};
+use axum::body::{Body, Bytes};
+use axum::http::{HeaderName, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
-use schemars::JsonSchema;
-use serde::Serialize;
 
 use super::ApiError;
-use crate::engine::{Failure, Update};
-use crate::sampling::Program;
+use super::body::Call;
+use super::json::{Document, Writer};
+use crate::engine::{Delivery, Failure, Update};
+
+/// A silent stream gets a comment this often, so that no proxy takes it for dead.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// What a request's channel gave, when an update was due.
-pub fn due(received: Option<Result<Update, Failure>>) -> Result<Update, ApiError> {
-    Ok(received.ok_or_else(|| ApiError::internal("the engine has stopped"))??)
+pub fn due(received: Option<Result<Delivery, Failure>>) -> Result<Update, ApiError> {
+    Ok(received.ok_or_else(|| ApiError::internal("the engine has stopped"))??.0)
 }
 
-#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
-#[serde(into = "UsageReport")]
-#[schemars(inline)]
-pub struct Usage {
-    pub prompt: usize,
-    pub cached: usize,
-    pub completion: usize,
-    reasoning: usize,
-    pub accepted_drafts: usize,
-    pub rejected_drafts: usize,
+pub fn whole(
+    call: &Call,
+    write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
+) -> Result<Response, ApiError> {
+    let body = match Document::new(&call.account, write)? {
+        Document::Whole(bytes) => Body::from(bytes),
+        pieces => Body::from_stream(pieces.into_stream().map(Ok::<_, Infallible>)),
+    };
+    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
-impl Usage {
-    pub fn new(prompt: usize) -> Self {
-        Self { prompt, ..Self::default() }
-    }
+pub fn event(
+    call: &Call,
+    write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
+) -> Result<Document, ApiError> {
+    Document::new(&call.account, move |writer| {
+        writer.write_all(b"data: ")?;
+        write(writer)?;
+        writer.write_all(b"\n\n")
+    })
+}
 
-    /// A prompt counts once for its `samples` choices.
-    pub fn count(&mut self, update: &Update, samples: usize) {
-        if let Some(prompt) = update.prompt.as_ref().filter(|_| update.choice.is_multiple_of(samples)) {
-            self.cached += prompt.cached_tokens;
+/// Sends the events that `next` makes from `state`, until it has no more or fails. The state is dropped at once then.
+pub fn streamed<S, F>(state: S, mut next: impl FnMut(S) -> F + Send + 'static) -> Response
+where
+    S: Send + 'static,
+    F: Future<Output = Result<Option<(Document, S)>, ApiError>> + Send + 'static,
+{
+    let events = stream::unfold(Some(state), move |state| {
+        let event = state.map(&mut next);
+        async move {
+            match event?.await {
+                Ok(event) => event.map(|(event, state)| (event, Some(state))),
+                Err(error) => {
+                    Some((Document::Whole(format!("data: {}\n\n", serde_json::json!(error.body())).into()), None))
+                }
+            }
         }
-        if let Some(token) = &update.token {
-            self.completion += 1;
-            self.reasoning += usize::from(token.is_thinking);
-        }
-        self.accepted_drafts += update.accepted_drafts;
-        self.rejected_drafts += update.rejected_drafts;
-    }
+    });
+    let done = stream::iter([Bytes::from_static(b"data: [DONE]\n\n")]);
+    let bytes = with_keep_alive(events).flat_map(Document::into_stream).chain(done).map(Ok::<_, Infallible>);
+    let headers = [
+        (header::CONTENT_TYPE, "text/event-stream"),
+        (header::CACHE_CONTROL, "no-cache"),
+        // Otherwise nginx holds the events back.
+        (HeaderName::from_static("x-accel-buffering"), "no"),
+    ];
+    (headers, Body::from_stream(bytes)).into_response()
 }
 
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "Usage")]
-struct UsageReport {
-    prompt_tokens: usize,
-    completion_tokens: usize,
-    total_tokens: usize,
-    prompt_tokens_details: PromptDetails,
-    completion_tokens_details: CompletionDetails,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct PromptDetails {
-    cached_tokens: usize,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct CompletionDetails {
-    reasoning_tokens: usize,
-    accepted_prediction_tokens: usize,
-    rejected_prediction_tokens: usize,
-}
-
-impl From<Usage> for UsageReport {
-    fn from(usage: Usage) -> Self {
-        Self {
-            prompt_tokens: usage.prompt,
-            completion_tokens: usage.completion,
-            total_tokens: usage.prompt + usage.completion,
-            prompt_tokens_details: PromptDetails { cached_tokens: usage.cached },
-            completion_tokens_details: CompletionDetails {
-                reasoning_tokens: usage.reasoning,
-                accepted_prediction_tokens: usage.accepted_drafts,
-                rejected_prediction_tokens: usage.rejected_drafts,
-            },
-        }
-    }
-}
-
-/// Keeps the programs, so that their masks count against the server's limit until the client has read them.
-struct WholeBody {
-    json: Vec<u8>,
-    _programs: Vec<Arc<Program>>,
-}
-
-impl AsRef<[u8]> for WholeBody {
-    fn as_ref(&self) -> &[u8] {
-        &self.json
-    }
-}
-
-pub fn whole(body: &impl Serialize, programs: Vec<Arc<Program>>) -> Result<Response, ApiError> {
-    let body = WholeBody { json: serde_json::to_vec(body).map_err(ApiError::internal)?, _programs: programs };
-    Ok(([(header::CONTENT_TYPE, "application/json")], Bytes::from_owner(body)).into_response())
-}
-
-pub fn event(chunk: &impl Serialize) -> Event {
-    serde_json::to_string(chunk)
-        .map_or_else(|error| error_event(&ApiError::internal(error)), |json| Event::default().data(json))
-}
-
-pub fn error_event(error: &ApiError) -> Event {
-    Event::default().data(serde_json::json!(error.body()).to_string())
-}
-
-pub fn streamed(events: impl Stream<Item = Event> + Send + 'static) -> Response {
-    Sse::new(events.chain(stream::iter([Event::default().data("[DONE]")])).map(Ok::<_, Infallible>)).into_response()
+fn with_keep_alive(events: impl Stream<Item = Document>) -> impl Stream<Item = Document> {
+    stream::unfold(Box::pin(events), async |mut events| {
+        let comment = |_| Some(Document::Whole(Bytes::from_static(b": keep-alive\n\n")));
+        Some((tokio::time::timeout(KEEP_ALIVE, events.next()).await.unwrap_or_else(comment)?, events))
+    })
 }

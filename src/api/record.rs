@@ -8,6 +8,7 @@ use axum::http::{HeaderName, HeaderValue};
 use axum::middleware::Next;
 use axum::response::Response;
 
+use super::ignored;
 use crate::engine::Progress;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -19,6 +20,8 @@ pub struct Record {
     /// That of the answer, if the request got so far.
     pub id: OnceLock<Arc<str>>,
     pub body_bytes: OnceLock<usize>,
+    /// The header that names the fields which nothing read.
+    pub ignored: OnceLock<Option<HeaderValue>>,
     pub progress: Arc<Progress>,
     status: OnceLock<u16>,
 }
@@ -35,6 +38,7 @@ pub async fn keep(mut request: Request, next: Next) -> Response {
         route: request.extensions().get().cloned(),
         id: OnceLock::new(),
         body_bytes: OnceLock::new(),
+        ignored: OnceLock::new(),
         progress: Arc::default(),
         status: OnceLock::new(),
     });
@@ -42,6 +46,7 @@ pub async fn keep(mut request: Request, next: Next) -> Response {
     let mut response = next.run(request).await;
     record.status.get_or_init(|| response.status().as_u16());
     response.headers_mut().extend(HeaderValue::from_str(record.id()).map(|id| (REQUEST_ID, id)));
+    response.headers_mut().extend(record.ignored.get().cloned().flatten().map(|names| (ignored::HEADER, names)));
     response
 }
 
@@ -58,7 +63,7 @@ impl Drop for Record {
         if tally.choices == 0 {
             return tracing::info!(id, route, status, body_bytes, total_ms, "request");
         }
-        let outcome = match tally.has_failed {
+        let outcome = match tally.has_failed || tally.was_cut_by_shutdown {
             true => "failed",
             false if tally.finished == tally.choices => "finished",
             false => "cancelled",

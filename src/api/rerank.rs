@@ -8,12 +8,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::body::Body;
+use super::body::{Body, Call};
 use super::generation::{Generation, GenerationFields, OutputLimit, check_size};
-use super::output::{self, Usage};
-use super::{ApiError, Server};
-use crate::engine::{Finish, Request, Update, Verdict};
-use crate::fields::{Fields, Invalid, wire};
+use super::usage::Usage;
+use super::{ApiError, Server, output, peers};
+use crate::engine::{Finish, Request, Update, Updates, Verdict};
+use crate::fields::{AtLeast, Fields, Invalid, wire};
 use crate::sampling::grammar::Source;
 
 const DEFAULT_MAX_TOKENS: usize = 2048;
@@ -31,9 +31,10 @@ wire! {
         optional top_n: usize;
         optional max_tokens_per_doc: usize;
         optional return_documents: bool = true;
-        /// Let the model go on after `yes`.
+        /// For each returned document that scores above 0.5, write `yes` and let the model go on.
         optional generate: bool = false;
-        optional max_tokens: usize;
+        /// For the text after `yes`: the server's default, or else 2,048.
+        optional max_tokens: i64, AtLeast(0);
     }
 }
 
@@ -61,7 +62,7 @@ pub struct Ranking<'a> {
     seed: i128,
     usage: Usage,
     /// Best first.
-    results: Vec<Ranked>,
+    results: &'a [Ranked],
 }
 
 #[derive(Default, Serialize, JsonSchema)]
@@ -79,11 +80,15 @@ struct Ranked {
 
 impl Ranked {
     fn absorb(&mut self, update: &Update) -> Result<(), ApiError> {
+        if update.finish == Some(Finish::Shutdown) {
+            return Err(ApiError::draining());
+        }
         if update.prompt.is_some() {
             let aborted =
                 || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the request was aborted before it was scored");
             self.logit = update.margin.ok_or_else(aborted)?;
             self.relevance_score = 1.0 / (1.0 + (-self.logit).exp());
+            self.finish_reason = None;
             self.generated_text = update.token.as_ref().map(|_| String::new());
         }
         if let Some(text) = &mut self.generated_text {
@@ -95,32 +100,55 @@ impl Ranked {
 }
 
 pub async fn rerank(body: Body) -> Result<Response, ApiError> {
-    let (call, (request, mut results)) = body.admit(check).await?;
-    let server = &call.server;
-    let (id, program) = (Arc::clone(&request.id), Arc::clone(&request.program));
-    let (top_n, mut usage) = (request.verdict.map_or(0, |verdict| verdict.top_n), Usage::new(request.prompt_tokens()));
-    let (mut updates, mut unfinished) = (call.start(request)?, results.len());
-    let mut weight_version = server.engine.status().weight_version;
+    let read = |server: &Server, fields: &mut Fields, _| {
+        peers::translated(fields, &[peers::SAMPLING, peers::RERANK], |fields| check(server, fields))
+    };
+    let (call, (request, mut results)) = body.admit(None, read).await?;
+    let mut updates = call.start(request.clone())?;
+    let (usage, weight_version) = loop {
+        match score(&call, &request, updates, &mut results).await? {
+            Some(scored) => break scored,
+            None => updates = call.restart(request.clone()),
+        }
+    };
+    call.server.recorder.flush().await;
+    results.sort_by(|a, b| b.logit.partial_cmp(&a.logit).expect("margins are finite"));
+    results.truncate(request.verdict.map_or(0, |verdict| verdict.top_n));
+    let (server, id, seed) = (Arc::clone(&call.server), request.id, request.program.seed);
+    output::whole(&call, move |writer| {
+        let (model, system_fingerprint) = (&server.model_name, &server.fingerprint);
+        writer.json(&Ranking {
+            id: &id,
+            model,
+            system_fingerprint,
+            weight_version: &weight_version,
+            seed,
+            usage,
+            results: &results,
+        })
+    })
+}
+
+/// The usage and the weights' version, or `None` if the weights changed, since scores of two models cannot be compared.
+async fn score(
+    call: &Call,
+    request: &Request,
+    mut updates: Updates,
+    results: &mut [Ranked],
+) -> Result<Option<(Usage, Arc<str>)>, ApiError> {
+    let (mut usage, mut unfinished, mut version) = (Usage::new(request.prompt_tokens()), results.len(), None);
     while unfinished > 0 {
         let update = output::due(updates.recv().await)?;
+        // A text may double as it grows.
+        call.account.charge(2 * update.text.len())?;
         usage.count(&update, 1);
         results[update.choice].absorb(&update)?;
         unfinished -= usize::from(update.finish.is_some());
-        weight_version = update.weight_version;
+        if *version.get_or_insert_with(|| Arc::clone(&update.weight_version)) != update.weight_version {
+            return Ok(None);
+        }
     }
-    server.recorder.flush().await;
-    results.sort_by(|a, b| b.logit.partial_cmp(&a.logit).expect("margins are finite"));
-    results.truncate(top_n);
-    let answer = Ranking {
-        id: &id,
-        model: &server.model_name,
-        system_fingerprint: &server.fingerprint,
-        weight_version: &weight_version,
-        seed: program.seed,
-        usage,
-        results,
-    };
-    output::whole(&answer, Vec::new())
+    Ok(Some((usage, version.unwrap_or_else(|| call.server.engine.status().weight_version))))
 }
 
 fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>), ApiError> {
@@ -165,22 +193,24 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
         let document = returns_documents.then_some(Text { text, _media: () });
         results.push(Ranked { index, document, ..Ranked::default() });
     }
-    let (request, _) = generation.into_request(server, "rerank", "documents", prompts)?;
+    let request = generation.into_request(server, "rerank", "documents", prompts)?;
     let verdict = Verdict { yes: reranker.yes, no: reranker.no, top_n, shared_prefix: frame.start.len() };
     Ok((Request { verdict: Some(verdict), ..request }, results))
 }
 
 /// The sampling fields, without those whose results this route has no place for.
-fn take_generation(server: &Server, fields: &mut Fields, max_tokens: Option<usize>) -> Result<Generation, Invalid> {
+fn take_generation(server: &Server, fields: &mut Fields, max_tokens: Option<i64>) -> Result<Generation, Invalid> {
     for name in ["stream", "trace", "logprobs", "return_sampling_mask", "truncate_prompt_tokens"] {
         fields.refuse(name, &[json!(false)])?;
     }
     fields.refuse("n", &[json!(1)])?;
+    fields.refuse("chat_template_kwargs", &[json!({})])?;
     if let Some(source) = Source::take(fields, server.limits())? {
         return Err(Invalid::new(source.field, "a grammar is not supported on this route"));
     }
-    let limit = OutputLimit { asked: max_tokens, default: DEFAULT_MAX_TOKENS };
-    let mut generation = Generation::take(server, fields, limit)?;
+    let defaults = &server.defaults.with_model;
+    let limit = OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
+    let mut generation = Generation::take(server, fields, defaults, limit)?;
     generation.program.masks = None;
     Ok(generation)
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::DefaultBodyLimit;
 use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{from_fn_with_state, map_request, map_request_with_state};
@@ -88,7 +87,8 @@ pub fn table(server: &Server) -> Vec<Route> {
         Route::get("/health", info::health, "Whether the server takes requests")
             .gives::<info::Health>()
             .guarded_by(Guard::None),
-        Route::get("/health_generate", info::health_generate, "Generate one token").gives::<info::Health>(),
+        Route::get("/health_generate", info::health_generate, "Generate one token, unless generation is paused")
+            .gives::<info::Health>(),
         Route::get("/metrics", info::metrics, "Prometheus metrics").guarded_by(Guard::None),
         Route::get("/version", info::version, "The server's version").gives::<info::Version>(),
         Route::get("/get_weight_version", info::weight_version, "The name of the weights")
@@ -133,7 +133,6 @@ pub fn router(server: &Arc<Server>) -> Router {
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
-        .layer(DefaultBodyLimit::max(server.limits().body_bytes.most))
         .layer(server.access.cors())
         .layer(from_fn_with_state(Arc::clone(&access), access::check_site))
         .layer(axum::middleware::from_fn(record::keep))

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::response::Response;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::body::{Body, ModelField};
-use super::{ApiError, Server};
+use super::{ApiError, Server, output, peers};
 use crate::chat::Conversation;
-use crate::fields::{Invalid, wire};
+use crate::fields::{Fields, Invalid, OneOrMany, wire};
 
 #[derive(JsonSchema)]
 #[expect(dead_code, reason = "it only describes the fields")]
@@ -43,9 +44,9 @@ pub struct Tokenized {
     tokens: Vec<u32>,
 }
 
-pub async fn tokenize(body: Body) -> Result<Json<Tokenized>, ApiError> {
-    body.read(|server, fields| {
-        let tokens = match ["prompt", "messages"].map(|wanted| fields.names().any(|name| name == wanted)) {
+pub async fn tokenize(body: Body) -> Result<Response, ApiError> {
+    let check = |server: &Server, fields: &mut Fields| {
+        let tokens = match ["prompt", "messages"].map(|name| fields.get(name).is_some()) {
             [true, _] => {
                 let PromptToTokenize { prompt, add_special_tokens } = PromptToTokenize::take(fields)?;
                 let tokens = server.environment.tokenizer.encode(&prompt, add_special_tokens);
@@ -54,9 +55,13 @@ pub async fn tokenize(body: Body) -> Result<Json<Tokenized>, ApiError> {
             [_, true] => server.chat.render(fields)?.tokens()?,
             _ => return Err(Invalid::new("prompt", "this field or `messages` is required").into()),
         };
-        Ok(Json(Tokenized { count: tokens.len(), max_model_len: server.capacity.context, tokens }))
-    })
-    .await
+        Ok(Tokenized { count: tokens.len(), max_model_len: server.capacity.context, tokens })
+    };
+    let tables = &[peers::TOKENIZE, peers::CHAT];
+    let (call, answer) = body
+        .read(None, move |server, fields, _| peers::translated(fields, tables, |fields| check(server, fields)))
+        .await?;
+    output::whole(&call, move |writer| writer.json(&answer))
 }
 
 wire! {
@@ -71,14 +76,20 @@ pub struct Detokenized {
     prompt: String,
 }
 
-pub async fn detokenize(body: Body) -> Result<Json<Detokenized>, ApiError> {
-    body.read(|server, fields| {
+pub async fn detokenize(body: Body) -> Result<Response, ApiError> {
+    let check = |server: &Server, fields: &mut Fields, ids| {
         let DetokenizeRequest { tokens, skip_special_tokens } = DetokenizeRequest::take(fields)?;
+        let tokens = match ids {
+            Some(OneOrMany::One(ids)) => ids,
+            Some(OneOrMany::Many(_)) => return Err(Invalid::new("tokens", "must be one list of token ids").into()),
+            None => tokens,
+        };
         server.environment.check_ids("tokens", &tokens)?;
         let text = server.environment.tokenizer.decode(&tokens, skip_special_tokens);
-        Ok(Json(Detokenized { prompt: text.map_err(|error| Invalid::new("tokens", error))? }))
-    })
-    .await
+        Ok(Detokenized { prompt: text.map_err(|error| Invalid::new("tokens", error))? })
+    };
+    let (call, answer) = body.read(Some("tokens"), check).await?;
+    output::whole(&call, move |writer| writer.json(&answer))
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -2,6 +2,7 @@
 //!
 //! This is the only module that may use `unsafe` or a device `cfg`.
 
+pub mod allocator;
 mod cgroup;
 pub mod cpu;
 #[cfg(feature = "cuda")]
@@ -30,7 +31,7 @@ pub use noise::Noise;
 pub use plan::{Capacity, PAGE_TOKENS, PageCopy, PageId, Plan, Recurrence, Span, StateId};
 pub use region::{Bytes, Region};
 pub use rotary::Rotary;
-pub use row::{Candidate, MAX_NAMED, Needs, Query, Row, Shortlist, Summary};
+pub use row::{Candidate, MAX_NAMED, Needs, OwnedRow, Query, Row, Shortlist, Summary};
 pub use stored::{DType, Stored};
 
 /// A linear layer as the checkpoint holds it: a weight of shape `[outputs, inputs]` and perhaps a bias.

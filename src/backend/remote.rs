@@ -14,6 +14,7 @@ pub trait Download: Sync {
 }
 
 /// The tokens that could win the untruncated draw, by `(logit - origin) / temperature + noise` in f32.
+#[derive(Clone)]
 pub struct Contenders {
     pub candidates: Vec<Candidate>,
     pub origin: f32,
@@ -21,6 +22,7 @@ pub struct Contenders {
     pub bound: f32,
 }
 
+#[derive(Clone)]
 pub struct Remote {
     pub row: usize,
     pub width: usize,

@@ -86,6 +86,29 @@ enum Source<'a> {
     Device(&'a Remote, &'a dyn Download),
 }
 
+/// A copy of a row that outlives its step, and gives the same bits.
+pub struct OwnedRow {
+    logits: Vec<f32>,
+    /// What a device reported, whose sums may round differently from the host's.
+    report: Option<Remote>,
+    isa: Isa,
+}
+
+impl OwnedRow {
+    pub fn row(&self) -> Row<'_> {
+        match &self.report {
+            Some(report) => Row::remote(report, self, self.isa),
+            None => Row::new(&self.logits, self.isa),
+        }
+    }
+}
+
+impl Download for OwnedRow {
+    fn download(&self, _: usize, _: &mut [f32]) -> anyhow::Result<()> {
+        unreachable!("the report was copied with its logits")
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
     source: Source<'a>,
@@ -97,7 +120,6 @@ impl<'a> Row<'a> {
         Self { source: Source::Host(logits), isa }
     }
 
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub fn remote(remote: &'a Remote, source: &'a dyn Download, isa: Isa) -> Self {
         Self { source: Source::Device(remote, source), isa }
     }
@@ -105,6 +127,12 @@ impl<'a> Row<'a> {
     /// Another row that is reduced by the same kernels.
     pub fn with_logits<'b>(&self, logits: &'b [f32]) -> Row<'b> {
         Row::new(logits, self.isa)
+    }
+
+    /// Downloads the row if it is on a device.
+    pub fn to_owned_row(self) -> OwnedRow {
+        let (logits, report) = (self.whole(), self.report().cloned());
+        OwnedRow { logits: if report.is_some() { Vec::new() } else { logits.to_vec() }, report, isa: self.isa }
     }
 
     fn report(&self) -> Option<&'a Remote> {

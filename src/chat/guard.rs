@@ -8,7 +8,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::text::{Meter, Tokenizer, Unmetered, partial_suffix};
+use crate::budget::reserve_ahead;
+use crate::text::{Tokenizer, partial_suffix};
 
 /// A noncharacter. Where a text really has it, it is doubled.
 pub const MARK: char = '\u{fdd0}';
@@ -75,16 +76,11 @@ impl Guard {
     }
 
     pub fn encode(&self, marked: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        self.encode_metered(marked, add_special_tokens, &Unmetered)
-    }
-
-    pub fn encode_metered(&self, marked: &str, add_special_tokens: bool, meter: &dyn Meter) -> Result<Vec<u32>> {
         let marks = if self.is_trusting { 0 } else { marked.matches(MARK).count() };
         if marks == 0 {
-            return self.tokenizer.metered(meter).encode(marked, add_special_tokens);
+            return self.tokenizer.encode(marked, add_special_tokens);
         }
-        let meter = Besides { bytes: marked.len() + marks * size_of::<usize>(), meter };
-        meter.hold(0)?;
+        reserve_ahead(marked.len() + marks * size_of::<usize>())?;
         let (mut text, mut places) = (String::with_capacity(marked.len()), Vec::with_capacity(marks));
         let mut characters = marked.chars().peekable();
         while let Some(character) = characters.next() {
@@ -95,18 +91,6 @@ impl Guard {
                 text.push(character);
             }
         }
-        self.tokenizer.metered(&meter).encode_as_text_at(&text, &places, add_special_tokens)
-    }
-}
-
-/// Adds what the guard holds to what the tokenizer holds.
-struct Besides<'a> {
-    bytes: usize,
-    meter: &'a dyn Meter,
-}
-
-impl Meter for Besides<'_> {
-    fn hold(&self, bytes: usize) -> Result<()> {
-        self.meter.hold(self.bytes + bytes)
+        self.tokenizer.encode_as_text_at(&text, &places, add_special_tokens)
     }
 }

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::fields::{Fields, Invalid, wire};
+use crate::fields::{Fields, Invalid, Limit, parse_json, wire};
 
 wire! {
     pub struct InputMessage {
@@ -71,14 +71,18 @@ pub fn read_each<T>(
     items.into_iter().enumerate().map(read).collect()
 }
 
-pub fn read(messages: Vec<Fields>) -> Result<Vec<Value>, Invalid> {
+/// `depth` bounds the JSON in the arguments of calls.
+pub fn read(messages: Vec<Fields>, depth: Limit) -> Result<Vec<Value>, Invalid> {
     if messages.is_empty() {
         return Err(Invalid::new("messages", "must hold at least one message"));
     }
-    read_each("messages", messages, read_message)
+    read_each("messages", messages, |message| read_message(message, depth))
 }
 
-fn read_message(mut fields: Fields) -> Result<Value, Invalid> {
+fn read_message(mut fields: Fields, depth: Limit) -> Result<Value, Invalid> {
+    // Ollama's name.
+    let thinking = fields.take_value("thinking");
+    fields.fill("reasoning", thinking);
     let input = InputMessage::take(&mut fields)?;
     let role = match input.role {
         Role::System | Role::Developer => "system",
@@ -104,12 +108,13 @@ fn read_message(mut fields: Fields) -> Result<Value, Invalid> {
             message[name] = text.into();
         }
     }
-    let calls = read_each("tool_calls", input.tool_calls, read_call)?;
+    let calls = read_each("tool_calls", input.tool_calls, |call| read_call(call, depth))?;
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();
     }
-    fields.refuse("function_call", &[])?;
-    fields.refuse("audio", &[])?;
+    for name in ["function_call", "audio", "images", "tools"] {
+        fields.refuse(name, &[json!([])])?;
+    }
     Ok(message)
 }
 
@@ -122,19 +127,21 @@ fn read_part(mut fields: Fields) -> Result<String, Invalid> {
     }
 }
 
-fn read_call(mut call: Fields) -> Result<Value, Invalid> {
+fn read_call(mut call: Fields, depth: Limit) -> Result<Value, Invalid> {
     let read_function = |mut function: Fields| {
         let CalledFunction { name, arguments } = CalledFunction::take(&mut function)?;
         let arguments = match arguments {
-            Some(Value::String(text)) if !text.trim().is_empty() => serde_json::from_str(&text),
+            Some(Value::String(text)) if !text.trim().is_empty() => {
+                parse_json(&text, depth).and_then(serde_json::from_value)
+            }
             None | Some(Value::String(_)) => Ok(Map::new()),
             Some(other) => serde_json::from_value(other),
         };
         let arguments =
             arguments.map_err(|error| Invalid::new("arguments", format!("must be a JSON object: {error}")))?;
-        Ok(json!({ "name": name, "arguments": arguments }))
+        Ok(Value::from_iter([("name", name.into()), ("arguments", Value::Object(arguments))]))
     };
     let InputCall { id, function } = InputCall::take(&mut call)?;
     let function = read_function(function).map_err(|error: Invalid| error.within("function"))?;
-    Ok(json!({ "id": id, "type": "function", "function": function }))
+    Ok(Value::from_iter([("id", id.into()), ("type", "function".into()), ("function", function)]))
 }

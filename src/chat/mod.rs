@@ -20,10 +20,10 @@ use template::Template;
 use tools::{CallStyle, Tool, ToolFields, Tools};
 pub use trim::Trimmer;
 
-use crate::fields::{Fields, Invalid, Limits, wire};
+use crate::budget;
+use crate::fields::{Fields, Invalid, Limits, value_bytes, wire};
 use crate::text::{Tokenizer, TokenizerConfig};
 
-const SPECIAL_TOKEN_NAMES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
 /// Ends the final message, so that its end can be found in the rendered text. The space shows whether the template
 /// trims.
 const FINAL_MESSAGE_END: &str = "\u{fdd1}\u{fdd2} ";
@@ -35,10 +35,11 @@ wire! {
         /// Go on with the last message, in place of answering it.
         optional continue_final_message: bool = false;
         optional add_generation_prompt: bool;
-        /// `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
+        /// `none` turns thinking off. `minimal`, `low`, `medium` and `high` turn it on with a budget, and `xhigh` and
+        /// `max` without one.
         optional reasoning_effort: String;
         optional enable_thinking: bool;
-        /// Variables for the chat template.
+        /// Variables for the chat template, beside those that have fields of their own.
         optional chat_template_kwargs: Map<String, Value> = Map::new();
         /// For templates that have a place for them.
         optional documents: Value = Value::Null;
@@ -95,11 +96,10 @@ impl Chat {
                 config.limits.template_steps,
             )
         };
-        let special = |name: &str| Some((name.into(), tokenizer_config.special_token(name)?.into()));
         Self {
             template: compile("default").map_err(|error| format!("{error:#}")),
             tool_template: compile("tool_use").ok(),
-            special_tokens: SPECIAL_TOKEN_NAMES.into_iter().filter_map(special).collect(),
+            special_tokens: tokenizer_config.special_tokens(),
             config,
             tokenizer,
         }
@@ -112,8 +112,11 @@ impl Chat {
 
     /// Takes the fields that make the prompt.
     pub fn render(&self, fields: &mut Fields) -> Result<Rendered, Invalid> {
+        // The conversation is copied as it is normalised, marked and handed to the template.
+        let copies = 4 * fields.bytes_of(Conversation::NAMES);
+        budget::reserve_ahead(copies).map_err(|refusal| Invalid::new("messages", refusal))?;
         let asked = Conversation::take(fields)?;
-        let (mut messages, definitions) = (messages::read(asked.messages)?, asked.tools);
+        let (mut messages, definitions) = (messages::read(asked.messages, self.config.limits.json_depth)?, asked.tools);
         self.config.limits.tools.check("tools", definitions.len())?;
         let template = self.template_for(!definitions.is_empty())?;
         let tools = Tools::take(fields, &definitions, template.call_style)?;
@@ -131,9 +134,27 @@ impl Chat {
         let guard = Guard::new(Arc::clone(&self.tokenizer), self.config.trust_message_tokens);
         let mut from_client = asked.chat_template_kwargs;
         from_client.retain(|_, value| !value.is_null());
-        from_client.insert("tools".into(), if definitions.is_empty() { Value::Null } else { definitions.into() });
-        from_client.insert("documents".into(), asked.documents);
+        let tools_value = if definitions.is_empty() { Value::Null } else { definitions.into() };
+        let own = [
+            ("messages".into(), Value::Null),
+            ("tools".into(), tools_value),
+            ("documents".into(), asked.documents),
+            ("add_generation_prompt".into(), add_generation_prompt.into()),
+        ];
+        let mut reserved = own.iter().map(|(name, value)| (name, value)).chain(&self.special_tokens);
+        if let Some((name, _)) =
+            reserved.find(|(name, value)| from_client.get(*name).is_some_and(|given| given != *value))
+        {
+            return Err(Invalid::new(
+                format!("chat_template_kwargs.{name}"),
+                "is set by the server or by its own field",
+            ));
+        }
+        from_client.extend(own);
         variables.extend(from_client.into_iter().map(|(name, value)| (name, guard.mark(value))));
+        // Arguments that came as strings are trees now.
+        let copies = 3 * messages.iter().map(value_bytes).sum::<usize>();
+        budget::reserve_ahead(copies).map_err(|refusal| Invalid::new("messages", refusal))?;
         messages = messages.into_iter().map(|message| guard.mark_message(message)).collect();
         if let Some(Value::String(content)) =
             messages.last_mut().filter(|_| is_continued).map(|message| &mut message["content"])
@@ -142,7 +163,6 @@ impl Chat {
         }
         variables.extend(self.special_tokens.clone());
         variables.insert("messages".into(), messages.into());
-        variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
 
         let mut marked_text = template.render(&variables).map_err(|error| Invalid::new("messages", error))?;
         if is_continued {

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::guard::Guard;
+use crate::budget::reserve_ahead;
 use crate::fields::{Fields, Invalid};
 use crate::text::Tokenizer;
 
 const DOCUMENT: &str = "{document}";
 const QUERY: &str = "{query}";
 const INSTRUCTION: &str = "{instruction}";
+/// Marking a text and putting it into the frame holds up to so many times its size.
+const MARKING_FACTOR: usize = 8;
 
 /// The config file's `[rerank]`.
 pub struct Reranker {
@@ -61,6 +64,7 @@ impl Reranker {
     }
 
     pub fn frame(&self, query: &str, instruction: Option<&str>) -> Result<Frame<'_>> {
+        reserve_ahead(MARKING_FACTOR * (query.len() + instruction.map_or(0, str::len)))?;
         let query = self.guard.mark_plain(query);
         let instruction = instruction.map_or(self.instruction.clone(), |text| self.guard.mark_plain(text));
         // In one pass, so that a placeholder in a client's text stays as it is.
@@ -76,6 +80,7 @@ impl Reranker {
 impl Frame<'_> {
     /// The prompt for a document, of which at most `room` tokens are kept.
     pub fn around(&self, document: &str, room: usize) -> Result<Vec<u32>> {
+        reserve_ahead(MARKING_FACTOR * document.len())?;
         let marked = format!("{}{}", self.spaces, self.guard.mark_plain(document));
         let mut tokens = self.guard.encode(&marked, false)?;
         tokens.truncate(room);

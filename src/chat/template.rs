@@ -1,5 +1,7 @@
 //! A Jinja chat template, in the environment that transformers gives it.
 
+use std::io;
+
 use anyhow::{Context, Result, anyhow};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
@@ -7,6 +9,7 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 
 use super::CallStyle;
 use super::python_json::{float, tojson};
+use crate::budget;
 use crate::fields::Limit;
 
 const NAME: &str = "chat template";
@@ -37,7 +40,8 @@ impl Template {
     }
 
     pub fn render(&self, variables: &serde_json::Map<String, serde_json::Value>) -> Result<String> {
-        self.environment.get_template(NAME)?.render(Serde(variables)).map_err(|error| {
+        let mut output = Output(Vec::new());
+        self.environment.get_template(NAME)?.render_captured_to(Serde(variables), &mut output).map_err(|error| {
             if error.kind() == ErrorKind::OutOfFuel {
                 return anyhow!("rendering went past {}", self.steps);
             }
@@ -45,7 +49,22 @@ impl Template {
                 "the chat template refuses this conversation: {}",
                 error.detail().map_or_else(|| error.kind().to_string(), str::to_owned)
             )
-        })
+        })?;
+        Ok(String::from_utf8(output.0)?)
+    }
+}
+
+/// Stops a template whose text outgrows the request's memory budget, or whose client has left.
+struct Output(Vec<u8>);
+
+impl io::Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        budget::reserve_ahead(self.0.len() + bytes.len()).map_err(io::Error::other)?;
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::sync::oneshot;
 
 use super::options::{ServeOptions, count};
-use crate::backend::device::{Reservations, total_host_memory};
+use crate::backend::device::Reservations;
 use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::engine::speculation::{DraftModel, Drafter, Method, Mtp, Ngram, SpeculativeConfig, Speculator};
 use crate::engine::{Engine, Recorder, Stepper, Traffic, Wishes};
@@ -72,7 +72,7 @@ impl Launch<'_> {
             kv_cache_tokens: count(options.kv_cache_tokens),
             state_cache_mib: count(options.state_cache_mib),
             reserved_bytes: reservations.as_ref().map_or(0, |others| free_bytes.saturating_sub(others.unreserved())),
-            request_bytes: if hardware.is_cpu() { (total_host_memory() / 32).max(512 << 20) } else { 0 },
+            request_bytes: if hardware.is_cpu() { options.limits()?.total_memory_mib.most << 20 } else { 0 },
         };
         let capacity = wishes.fit(models, checkpoint.config.longest_context, free_bytes, hardware.is_cpu())?;
         // A GPU's cache takes its memory at once, so others see it as used.

@@ -16,6 +16,8 @@ use options::LogFormat;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
+use crate::sampling::grammar;
+
 /// Its number on Linux and macOS.
 const SIGXFSZ: i32 = 25;
 
@@ -30,6 +32,9 @@ enum Command {
     Bench(bench::BenchOptions),
     /// Print a shell's completions for this command
     Completions { shell: clap_complete::Shell },
+    /// The server runs this to find out what compiling a grammar takes
+    #[command(name = grammar::TRIAL_COMMAND, hide = true)]
+    TryGrammar,
 }
 
 /// Runs the `sconce` command with the process's arguments.
@@ -53,6 +58,7 @@ pub fn main() -> ExitCode {
             bench::run(options)
         }
         Command::Completions { shell } => print_completions(shell),
+        Command::TryGrammar => grammar::run_trial(),
     };
     queue.iter().for_each(stderr::Guard::prepare_exit);
     let Err(error) = outcome else { return ExitCode::SUCCESS };

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::launch::{Launch, Launched};
 use super::options::{DEFAULT_MODEL, GenerationConfig, ServeOptions, count};
 use crate::api::{self, Access, Defaults, Keys, ListenOptions, Loaded, Server, Stage, UnknownFields};
+use crate::budget::Budget;
 use crate::chat::{Chat, ChatConfig, ReasoningConfig, Reranker};
 use crate::engine::speculation::SpeculativeConfig;
 use crate::engine::{Recorder, Traffic};
@@ -17,8 +18,8 @@ use crate::fields::{Fields, Invalid, Limits, read_text};
 use crate::model::{Checkpoint, Hardware, WeightSource};
 use crate::sampling::{AdaptiveConfig, Environment, MaskLimits, grammar};
 
-/// The threads that parse, tokenize and compile. Each can hold many times a body's size.
-const BLOCKING_THREADS: usize = 8;
+/// The threads that parse, tokenize and compile. There are more than slow requests can occupy.
+const BLOCKING_THREADS: usize = 64;
 
 pub fn run(options: ServeOptions) -> Result<()> {
     // Before the model loads, so that a taken port is reported at once.
@@ -108,7 +109,8 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         fingerprint += "-synthetic-invalid-text";
     }
     let server = Server {
-        grammars: grammar::Compiler::new(Arc::clone(&environment)),
+        grammars: grammar::Compiler::new(Arc::clone(&environment))?,
+        budget: Budget::new(limits.request_memory_mib.most, limits.total_memory_mib.most),
         tokenizer_config: checkpoint.tokenizer_config,
         model_name: model_name.into(),
         model_root: model_root.into(),

@@ -3,16 +3,18 @@
 use std::sync::Arc;
 
 use super::recorder::Recorder;
-use super::request::{Failure, Finish, Prompt, Request, TextOptions, Token, Update, Verdict};
+use super::request::{Failure, Finish, Prompt, Request, TOKEN_BYTES, TextOptions, Token, Update, Verdict};
 use crate::backend::{Needs, Row};
+use crate::budget::Reservation;
 use crate::sampling::{Decision, Phase, Program, Role, Sampler, SamplingError};
 use crate::text::{Detokenizer, StopMatcher};
 
 pub struct Choice {
-    pub request_id: Arc<str>,
+    request_id: Arc<str>,
     pub index: usize,
     program: Arc<Program>,
     pub sampler: Sampler,
+    output_memory: Reservation,
     /// Until it is given.
     verdict: Option<Verdict>,
     max_tokens: usize,
@@ -24,19 +26,24 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub fn new(request: &Request, prompt: &Prompt, index: usize) -> Self {
-        Self {
+    /// The choices of the prompt with this index.
+    pub fn all_of(request: &Request, index: usize) -> Vec<Self> {
+        let (Prompt { tokens, max_tokens }, first) = (&request.prompts[index], index * request.samples);
+        let sampler = Sampler::new(Arc::clone(&request.program), first, Arc::clone(tokens));
+        let choice = |index| Self {
             request_id: Arc::clone(&request.id),
             index,
             program: Arc::clone(&request.program),
-            sampler: Sampler::new(Arc::clone(&request.program), index, &prompt.tokens),
+            sampler: sampler.sibling(index),
+            output_memory: request.account.empty_reservation(),
             verdict: request.verdict,
-            max_tokens: prompt.max_tokens,
+            max_tokens: *max_tokens,
             options: request.text.clone(),
             detokenizer: Detokenizer::default(),
             stops: StopMatcher::new(Arc::clone(&request.text.stops), request.text.include_stop),
             held_role: Role::Answer,
-        }
+        };
+        (first..first + request.samples).map(choice).collect()
     }
 
     /// How many more tokens it may have.
@@ -58,6 +65,7 @@ impl Choice {
             if margin > 0.0 { dictated = Some(yes) } else { self.max_tokens = 0 }
         }
         let position = self.sampler.output().len();
+        self.output_memory.grow_to((position + 1).next_multiple_of(64) * TOKEN_BYTES).map_err(SamplingError::from)?;
         if position == self.max_tokens {
             update.finish = Some(Finish::Length);
         } else if let Some(decision) = self.sampler.choose(row, dictated)? {
@@ -72,8 +80,8 @@ impl Choice {
         Ok(update)
     }
 
-    pub fn abort(mut self) -> Update {
-        let mut update = Update { choice: self.index, finish: Some(Finish::Abort), ..Update::default() };
+    pub fn abort(mut self, finish: Finish) -> Update {
+        let mut update = Update { choice: self.index, finish: Some(finish), ..Update::default() };
         self.flush(&mut update);
         update
     }

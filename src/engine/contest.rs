@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::request::Finish;
 use super::scheduler::Scheduler;
 use super::stream::Stream;
 
@@ -15,9 +16,9 @@ pub fn settle(scheduler: &mut Scheduler<Stream>, weight_version: &Arc<str>) {
     }
     let mut contests: HashMap<_, Vec<_>> = HashMap::new();
     for sequence in scheduler.sequences() {
-        if let (Some(entry), Some(choice)) = (&sequence.state.contest, sequence.state.choices.first()) {
-            let standing = (entry.margin, choice.index, entry.top_n);
-            contests.entry(Arc::clone(&choice.request_id)).or_default().push((standing, sequence));
+        if let Some(entry) = &sequence.state.contest {
+            let standing = (entry.margin, entry.index, entry.top_n);
+            contests.entry(Arc::clone(&sequence.state.request_id)).or_default().push((standing, sequence));
         }
     }
     for mut entries in contests.into_values() {
@@ -26,11 +27,11 @@ pub fn settle(scheduler: &mut Scheduler<Stream>, weight_version: &Arc<str>) {
         entries.sort_by(|(a, _), (b, _)| b.0.partial_cmp(&a.0).expect("margins are finite").then(a.1.cmp(&b.1)));
         for (place, ((.., top_n), sequence)) in entries.into_iter().enumerate() {
             if place >= top_n {
-                sequence.abort(weight_version);
+                sequence.abort(&Finish::Abort, weight_version);
             } else if is_decided {
                 (sequence.rank.is_parked, sequence.state.contest) = (false, None);
             }
         }
     }
-    scheduler.retain(|stream| !stream.choices.is_empty());
+    scheduler.retain(Stream::is_open);
 }

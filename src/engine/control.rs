@@ -5,6 +5,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::Stepper;
+use super::request::Finish;
+use super::sequence::Sequence;
 use super::stream::Stream;
 use crate::model::Parts;
 
@@ -43,6 +45,8 @@ pub enum PauseMode {
 pub enum Order {
     /// The request with this id or label, or all.
     Abort(Option<String>),
+    /// Ends all requests, because the server stops.
+    Shutdown,
     Pause(PauseMode),
     Continue,
     Flush,
@@ -59,8 +63,7 @@ pub enum Order {
 fn is_named(stream: &Stream, name: &str) -> bool {
     let is_item = |rest: &str| rest.strip_prefix('_').is_some_and(|number| number.parse::<usize>().is_ok());
     let rest = stream.label.as_deref().and_then(|label| label.strip_prefix(name));
-    rest.is_some_and(|rest| rest.is_empty() || is_item(rest))
-        || stream.choices.first().is_some_and(|choice| *choice.request_id == *name)
+    rest.is_some_and(|rest| rest.is_empty() || is_item(rest)) || *stream.request_id == *name
 }
 
 impl Stepper {
@@ -73,11 +76,16 @@ impl Stepper {
 
     fn carry_out(&mut self, order: Order) -> Result<()> {
         match order {
-            Order::Abort(name) => self.abort(name.as_deref()),
+            Order::Abort(name) => self.abort(name.as_deref(), &Finish::Abort),
+            Order::Shutdown => self.abort(None, &Finish::Shutdown),
             Order::Pause(mode) => {
                 self.status.is_paused = true;
                 match mode {
-                    PauseMode::Abort => self.abort(None),
+                    PauseMode::Abort => {
+                        self.abort(None, &Finish::Abort);
+                        // Sequences that are still being sampled have not ended yet.
+                        self.scheduler.retract();
+                    }
                     PauseMode::Retract => self.scheduler.retract(),
                     PauseMode::InPlace => {}
                 }
@@ -91,6 +99,7 @@ impl Stepper {
             Order::UpdateWeights { parts, path, version } => {
                 self.model.replace_weights(*parts)?;
                 self.forget_caches();
+                self.scheduler.sequences().iter_mut().for_each(Sequence::restart_scoring);
                 tracing::info!("serving the weights of {path:?} as version {version:?}");
                 (self.status.model_path, self.status.weight_version) = (path, version);
             }
@@ -118,12 +127,12 @@ impl Stepper {
         Ok(())
     }
 
-    fn abort(&mut self, name: Option<&str>) {
+    fn abort(&mut self, name: Option<&str>, finish: &Finish) {
         for sequence in self.scheduler.sequences() {
             if name.is_none_or(|name| is_named(&sequence.state, name)) {
-                sequence.abort(&self.status.weight_version);
+                sequence.abort(finish, &self.status.weight_version);
             }
         }
-        self.scheduler.retain(|stream| !stream.choices.is_empty());
+        self.scheduler.retain(Stream::is_open);
     }
 }

@@ -1,9 +1,12 @@
 //! Turns a step's rows of logits into scores and tokens.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
+use super::background::{Background, Pending, Sampled};
 use super::choice::Choice;
 use super::recorder::Recorder;
 use super::request::{Failure, Update};
@@ -11,10 +14,16 @@ use super::scheduler::Share;
 use super::sequence::Sequence;
 use super::speculation::Synthetic;
 use super::stream::Stream;
+use super::traffic::Sink;
 use crate::backend::cpu::Pool;
-use crate::backend::{Needs, Query, Row};
+use crate::backend::{Needs, OwnedRow, Query, Row};
+use crate::budget::Reservation;
 use crate::model::Model;
-use crate::sampling::Scores;
+use crate::sampling::{SamplingError, Scores};
+
+/// A step waits for the background about as long as the model took, within these bounds.
+const LEAST_WAIT: Duration = Duration::from_millis(5);
+const MOST_WAIT: Duration = Duration::from_millis(200);
 
 pub fn contain_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|_| anyhow!("an internal error, which the server's log describes"))
@@ -36,82 +45,82 @@ impl Harvest {
     }
 }
 
-enum Work<'a> {
+enum Work {
     /// The next token is in the prompt.
     Score { token: u32, count: usize },
     /// Each draft adds a row, which counts if the token before it was that draft.
-    Choose(&'a mut Choice, &'a [u32]),
+    Choose { choice: Box<Choice>, drafts: Vec<u32>, pending: Arc<Pending> },
 }
 
-struct Task<'a> {
+struct Task {
     share: usize,
     /// Among the plan's wanted rows.
     first_row: usize,
-    work: Work<'a>,
+    work: Work,
 }
 
-impl Task<'_> {
+impl Task {
     fn rows(&self) -> usize {
-        if let Work::Choose(_, drafts) = self.work { 1 + drafts.len() } else { 1 }
+        if let Work::Choose { drafts, .. } = &self.work { 1 + drafts.len() } else { 1 }
     }
 
     fn needs(&self, ahead: usize) -> Needs {
         match &self.work {
             Work::Score { token, .. } => Needs { named: vec![*token], ..Needs::default() },
-            Work::Choose(choice, _) => choice.needs(ahead),
+            Work::Choose { choice, .. } => choice.needs(ahead),
         }
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Harvester<'a> {
-    pub pool: &'a Pool,
-    pub recorder: &'a Recorder,
-    pub synthetic: Option<&'a Synthetic>,
+enum Outcome {
+    Scored(Result<Scores, Failure>),
+    /// The result is in the sequence's [`Pending`].
+    Sampled,
+    TooSlow {
+        choice: Box<Choice>,
+        drafts: Vec<u32>,
+        pending: Arc<Pending>,
+    },
 }
 
-impl Harvester<'_> {
-    pub fn run(
-        self,
-        model: &mut dyn Model,
-        sequences: &mut [Sequence<Stream>],
-        shares: &[Share],
-    ) -> Result<Vec<Harvest>> {
-        let mut tasks = tasks(sequences, shares).into_iter().peekable();
-        let mut harvests: Vec<Harvest> = shares.iter().map(|_| Harvest::default()).collect();
-        while tasks.peek().is_some() {
-            let (mut batch, mut queries) = (Vec::new(), Vec::new());
-            while let Some(task) = tasks.next_if(|task| queries.len() + task.rows() <= model.max_queries()) {
-                let needs = |ahead| if model.prepares_rows() { task.needs(ahead) } else { Needs::default() };
-                let start = queries.len();
-                queries
-                    .extend((0..task.rows()).map(|ahead| Query { row: task.first_row + ahead, needs: needs(ahead) }));
-                batch.push((task, start..queries.len()));
-            }
-            let rows = model.collect(queries)?;
-            for (share, more) in self.pool.map(batch, |(task, own)| (task.share, self.work(task.work, &rows[own]))) {
-                let harvest = &mut harvests[share];
-                harvest.scores.extend(more.scores);
-                harvest.updates.extend(more.updates);
-                harvest.failure = more.failure.or(harvest.failure.take());
-            }
-        }
-        Ok(harvests)
-    }
+/// Copies of a sequence's rows for the background. The choices of a prompt share them.
+struct CopiedRows {
+    share: usize,
+    rows: Vec<OwnedRow>,
+    _reservation: Reservation,
+}
 
-    fn work(self, work: Work, rows: &[Row]) -> Harvest {
-        let mut harvest = Harvest::default();
-        let outcome = match work {
-            Work::Score { token, count } => guard(rows[0], || Ok(Scores::of_known_token(rows[0], token, count)?))
-                .map(|scores| harvest.scores.push(scores)),
-            Work::Choose(choice, drafts) => self.verify(choice, drafts, rows, harvest.updates.push_mut(Vec::new())),
-        };
-        Harvest { failure: outcome.err(), ..harvest }
+impl CopiedRows {
+    fn new(share: usize, rows: &[Row], sink: &Sink) -> Result<Arc<Self>, Failure> {
+        let bytes = rows.len() * size_of_val(rows[0].whole());
+        let reservation = sink.account.reserve(bytes).map_err(SamplingError::from)?;
+        Ok(Arc::new(Self {
+            share,
+            rows: rows.iter().map(|row| row.to_owned_row()).collect(),
+            _reservation: reservation,
+        }))
+    }
+}
+
+/// What sampling a choice takes beside its rows.
+#[derive(Clone)]
+pub struct Verifier {
+    pub recorder: Arc<Recorder>,
+    pub synthetic: Option<Arc<Synthetic>>,
+}
+
+impl Verifier {
+    /// Notes the time of a position with the request.
+    fn sample(&self, mut choice: Choice, drafts: &[u32], rows: &[Row], sink: &Sink) -> Sampled {
+        let (start, mut updates) = (Instant::now(), Vec::new());
+        let failure = self.verify(&mut choice, drafts, rows, &mut updates).err();
+        sink.note_sampling_time(start.elapsed() / updates.len().max(1) as u32);
+        Sampled { choice, updates, failure }
     }
 
     /// Chooses each position as it would be chosen anyway, until a token differs from its draft.
     fn verify(
-        self,
+        &self,
         choice: &mut Choice,
         drafts: &[u32],
         rows: &[Row],
@@ -119,8 +128,9 @@ impl Harvester<'_> {
     ) -> Result<(), Failure> {
         for (index, &row) in rows.iter().enumerate() {
             let draft = drafts.get(index).copied();
-            let forced = draft.filter(|_| self.synthetic.is_some_and(|coin| coin.accepts(index, &choice.sampler)));
-            let update = updates.push_mut(guard(row, || choice.advance(row, forced, self.recorder))?);
+            let forced =
+                draft.filter(|_| self.synthetic.as_ref().is_some_and(|coin| coin.accepts(index, &choice.sampler)));
+            let update = updates.push_mut(guard(row, || choice.advance(row, forced, &self.recorder))?);
             let expected = if self.synthetic.is_some() { forced } else { draft };
             update.accepted_drafts = usize::from(update.token.as_ref().is_some_and(|token| Some(token.id) == expected));
             if update.accepted_drafts == 0 || update.finish.is_some() {
@@ -130,6 +140,116 @@ impl Harvester<'_> {
         }
         Ok(())
     }
+
+    fn work(&self, work: Work, rows: &[Row]) -> Outcome {
+        match work {
+            Work::Score { token, count } => {
+                Outcome::Scored(guard(rows[0], || Ok(Scores::of_known_token(rows[0], token, count)?)))
+            }
+            Work::Choose { choice, drafts, pending }
+                if choice.sampler.has_grammar() || self.recorder.dumps_logits() || pending.sink.samples_slowly() =>
+            {
+                Outcome::TooSlow { choice, drafts, pending }
+            }
+            Work::Choose { choice, drafts, pending } => {
+                pending.push(self.sample(*choice, &drafts, rows, &pending.sink));
+                Outcome::Sampled
+            }
+        }
+    }
+}
+
+pub struct Harvester {
+    pool: Arc<Pool>,
+    background: Background,
+    verifier: Verifier,
+}
+
+impl Harvester {
+    pub fn new(pool: Arc<Pool>, verifier: Verifier) -> Self {
+        Self { background: Background::new(pool.threads()), pool, verifier }
+    }
+
+    /// A sequence whose choices are late keeps them in its `pending`, and has no updates here.
+    pub fn run(
+        &mut self,
+        model: &mut dyn Model,
+        sequences: &mut [Sequence<Stream>],
+        shares: &[Share],
+        weight_version: &Arc<str>,
+        step_start: Instant,
+    ) -> Result<Vec<Harvest>> {
+        let mut tasks = tasks(sequences, shares, weight_version).into_iter().peekable();
+        let mut harvests: Vec<Harvest> = shares.iter().map(|_| Harvest::default()).collect();
+        let (mut copied, mut waited): (Option<Arc<CopiedRows>>, _) = (None, Duration::ZERO);
+        while tasks.peek().is_some() {
+            let (mut batch, mut queries) = (Vec::new(), Vec::new());
+            while let Some(task) = tasks.next_if(|task| queries.len() + task.rows() <= model.max_queries()) {
+                let needs = |ahead| if model.prepares_rows() { task.needs(ahead) } else { Needs::default() };
+                let start = queries.len();
+                queries
+                    .extend((0..task.rows()).map(|ahead| Query { row: task.first_row + ahead, needs: needs(ahead) }));
+                batch.push((task, start..queries.len()));
+            }
+            // A device prepares a row for one choice's noise, so such a row is not shared.
+            let shares_rows = !model.prepares_rows();
+            let (rows, mut submitted) = (model.collect(queries)?, Vec::new());
+            let outcomes = self
+                .pool
+                .map(batch, |(task, own)| (task.share, self.verifier.work(task.work, &rows[own.clone()]), &rows[own]));
+            for (share, outcome, rows) in outcomes {
+                match outcome {
+                    Outcome::Sampled => {}
+                    Outcome::Scored(Ok(scores)) => harvests[share].scores.push(scores),
+                    Outcome::Scored(Err(failure)) => harvests[share].failure = Some(failure),
+                    Outcome::TooSlow { choice, drafts, pending } => {
+                        let known = copied.take().filter(|copied| shares_rows && copied.share == share);
+                        match known.map_or_else(|| CopiedRows::new(share, rows, &pending.sink), Ok) {
+                            Ok(rows) => self.submit(*choice, drafts, Arc::clone(copied.insert(rows)), &pending)?,
+                            Err(failure) => {
+                                pending.push(Sampled { choice: *choice, updates: Vec::new(), failure: Some(failure) })
+                            }
+                        }
+                        submitted.push(pending);
+                    }
+                }
+            }
+            let patience = (step_start.elapsed() - waited).clamp(LEAST_WAIT, MOST_WAIT);
+            waited += wait_for(&submitted, patience.saturating_sub(waited), self.pool.threads());
+        }
+        for (share, harvest) in shares.iter().zip(&mut harvests) {
+            if let Some(sampled) = sequences[share.index].state.take_sampled() {
+                (harvest.updates, harvest.failure) = (sampled.updates, sampled.failure.or(harvest.failure.take()));
+            }
+        }
+        Ok(harvests)
+    }
+
+    fn submit(
+        &mut self,
+        choice: Choice,
+        drafts: Vec<u32>,
+        copied: Arc<CopiedRows>,
+        pending: &Arc<Pending>,
+    ) -> Result<()> {
+        let (verifier, sink) = (self.verifier.clone(), Arc::clone(&pending.sink));
+        self.background.submit(pending, choice, move |choice| {
+            verifier.sample(choice, &drafts, &Vec::from_iter(copied.rows.iter().map(OwnedRow::row)), &sink)
+        })
+    }
+}
+
+/// Waits for the clients whose positions should all be sampled within `patience`, and returns how long that took.
+fn wait_for(submitted: &[Arc<Pending>], patience: Duration, threads: usize) -> Duration {
+    let start = Instant::now();
+    for pending in submitted {
+        let positions = submitted.iter().filter(|other| other.sink.has_same_client(&pending.sink)).count();
+        let is_due = || pending.sink.sampling_time() * positions.div_ceil(threads) as u32 <= patience;
+        while let Some(left) = patience.checked_sub(start.elapsed()).filter(|_| pending.is_running() && is_due()) {
+            std::thread::park_timeout(left);
+        }
+    }
+    start.elapsed()
 }
 
 /// Makes a panic, or a failed download of the row, the failure of one request.
@@ -141,12 +261,11 @@ fn guard<T>(row: Row, work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Fa
     }
 }
 
-fn tasks<'a>(sequences: &'a mut [Sequence<Stream>], shares: &[Share]) -> Vec<Task<'a>> {
+/// Takes the choices out of the sequences that reach their end.
+fn tasks(sequences: &mut [Sequence<Stream>], shares: &[Share], weight_version: &Arc<str>) -> Vec<Task> {
     let (mut tasks, mut row) = (Vec::new(), 0);
-    let mut sequences = sequences.iter_mut().enumerate();
     for (share, Share { index, wanted, .. }) in shares.iter().enumerate() {
-        let (_, sequence) = sequences.find(|(at, _)| at == index).expect("shares are in queue order");
-        let Sequence { tokens, drafts, state, .. } = sequence;
+        let Sequence { tokens, drafts, state, .. } = &mut sequences[*index];
         let count = state.prompt_logprobs.unwrap_or(0);
         let known = tokens.iter().skip(wanted.start + 1).take(wanted.len());
         tasks.extend(known.zip(row..).map(|(&token, first_row)| Task {
@@ -157,10 +276,11 @@ fn tasks<'a>(sequences: &'a mut [Sequence<Stream>], shares: &[Share]) -> Vec<Tas
         row += wanted.len();
         if wanted.end >= tokens.len() {
             let first_row = row - 1 - drafts.len();
-            tasks.extend(state.choices.iter_mut().map(|choice| Task {
+            let pending = state.pending.insert(Pending::new(&state.sink, weight_version));
+            tasks.extend(state.choices.drain(..).map(|choice| Task {
                 share,
                 first_row,
-                work: Work::Choose(choice, drafts),
+                work: Work::Choose { choice: choice.into(), drafts: drafts.clone(), pending: Arc::clone(pending) },
             }));
         }
     }

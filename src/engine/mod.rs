@@ -1,5 +1,6 @@
 //! The engine: one thread that batches sequences and steps the model. It never waits for a client.
 
+mod background;
 mod choice;
 mod contest;
 mod control;
@@ -20,21 +21,27 @@ mod tests;
 mod traffic;
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use control::{Memory, Order, PauseMode, Status};
 pub use recorder::Recorder;
-pub use request::{Failure, Finish, Prompt, Request, TextOptions, Token, Update, Verdict};
+pub use request::{Failure, Finish, Prompt, PromptReport, Request, TextOptions, Token, Update, Verdict};
 pub use sizing::Wishes;
 pub use step::Stepper;
 use tokio::sync::{oneshot, watch};
 use traffic::Sink;
-pub use traffic::{Progress, Traffic, Updates};
+pub use traffic::{Delivery, Progress, Traffic, Updates};
+
+/// How often a halted engine looks for requests whose clients have left.
+const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 
 enum Command {
-    Generate(Request, Arc<Sink>),
+    /// The requests of one client.
+    Generate(Vec<(Request, Arc<Sink>)>),
+    Probe(Box<Request>, Arc<Sink>),
     Obey(Order, oneshot::Sender<Result<()>>),
 }
 
@@ -44,6 +51,7 @@ pub struct Engine {
     commands: Sender<Command>,
     status: watch::Receiver<Status>,
     thread: JoinHandle<()>,
+    probe_turn: tokio::sync::Mutex<()>,
 }
 
 impl Engine {
@@ -56,7 +64,7 @@ impl Engine {
         let thread = std::thread::Builder::new()
             .name("engine".into())
             .spawn(move || _ = report.send(run(stepper, inbox, &board, &shared)))?;
-        Ok((Self { traffic, commands, status, thread }, stopped))
+        Ok((Self { traffic, commands, status, thread, probe_turn: Default::default() }, stopped))
     }
 
     pub fn is_running(&self) -> bool {
@@ -74,23 +82,48 @@ impl Engine {
         outcome.await.context("the engine has stopped")
     }
 
-    /// If the engine has stopped, the updates end early.
-    pub fn generate(&self, request: Request, progress: &Arc<Progress>) -> Updates {
-        let (sink, updates) = self.traffic.open(&request, progress);
-        let _ = self.commands.send(Command::Generate(request, sink));
+    /// Queues the requests of one client. If the engine has stopped, their updates end early.
+    pub fn generate(&self, requests: Vec<Request>, progress: &Arc<Progress>) -> Vec<Updates> {
+        let open = |request| {
+            let (sink, updates) = self.traffic.open(&request, progress);
+            ((request, sink), updates)
+        };
+        let (requests, updates) = requests.into_iter().map(open).unzip();
+        let _ = self.commands.send(Command::Generate(requests));
         updates
+    }
+
+    /// Runs a health probe ahead of the whole queue. Probes run one at a time, so they cannot starve it.
+    pub async fn probe(&self, request: Request) -> Option<Result<Delivery, Failure>> {
+        let _turn = self.probe_turn.lock().await;
+        let (sink, mut updates) = self.traffic.open(&request, &Arc::default());
+        let _ = self.commands.send(Command::Probe(request.into(), sink));
+        updates.recv().await
+    }
+
+    /// Resolves once requests have to wait for a trainer.
+    pub async fn halted(&self) {
+        // An engine that has stopped will never halt.
+        if self.status.clone().wait_for(Status::is_halted).await.is_err() {
+            std::future::pending().await
+        }
     }
 }
 
 fn run(mut stepper: Stepper, inbox: Receiver<Command>, board: &watch::Sender<Status>, traffic: &Traffic) -> Result<()> {
     loop {
-        let awaited = match stepper.is_idle().then(|| inbox.recv()).transpose() {
-            Ok(command) => command,
-            Err(_) => return Ok(()),
+        let awaited = match (stepper.is_idle(), stepper.has_sequences()) {
+            (false, _) => Err(RecvTimeoutError::Timeout),
+            (true, true) => inbox.recv_timeout(SWEEP_INTERVAL),
+            (true, false) => inbox.recv().map_err(RecvTimeoutError::from),
         };
+        if matches!(awaited, Err(RecvTimeoutError::Disconnected)) {
+            return Ok(());
+        }
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             match command {
-                Command::Generate(request, sink) => stepper.add(request, &sink),
+                Command::Generate(requests) => stepper.add(&requests),
+                Command::Probe(request, sink) => stepper.add_first(&request, &sink),
                 Command::Obey(order, reply) => {
                     let outcome = stepper.obey(order);
                     board.send_replace(stepper.status.clone());

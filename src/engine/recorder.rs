@@ -74,6 +74,11 @@ impl Recorder {
         self.traces.as_ref().is_some_and(WriteQueue::is_open)
     }
 
+    /// Recording may then wait for the disk, so it must not happen on the engine's threads.
+    pub fn dumps_logits(&self) -> bool {
+        self.dumps.as_ref().is_some_and(WriteQueue::is_open)
+    }
+
     pub fn record(&self, request_id: &Arc<str>, choice: usize, position: usize, row: Row, trace: Option<&Trace>) {
         if let (Some(traces), Some(trace)) = (&self.traces, trace) {
             let line = || TraceLine {

@@ -2,10 +2,19 @@
 
 use std::sync::Arc;
 
+use crate::backend::allocator::BLOCK_OVERHEAD;
+use crate::budget::{self, Account};
 use crate::fields::Limit;
 use crate::sampling::{Program, SamplingError, SamplingMask, Scores, Trace};
 
+/// What the engine holds for a token of a choice: its id in the sequence and in the sampler, with room to grow, and its
+/// share of the page table.
+pub(super) const TOKEN_BYTES: usize = 10;
+/// What it holds for a choice beside its tokens, with room for the queue to grow and for a stop string that is held back.
+const CHOICE_BYTES: usize = 3 << 10;
+
 /// A checked request: every prompt has a token, only ids of the vocabulary, and room for its output.
+#[derive(Clone)]
 pub struct Request {
     /// Made by the server, so it is safe in file names.
     pub id: Arc<str>,
@@ -23,11 +32,29 @@ pub struct Request {
     pub verdict: Option<Verdict>,
     pub cache_salt: Option<Arc<str>>,
     pub priority: i64,
+    pub account: Arc<Account>,
 }
 
 impl Request {
     pub fn prompt_tokens(&self) -> usize {
         self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
+    }
+
+    /// How many tokens each choice of this prompt will have, unless it is aborted or fails.
+    pub fn certain_tokens(&self, prompt: usize) -> usize {
+        let Program { grammar, ignore_eos, stop_token_ids, min_tokens, .. } = &*self.program;
+        match *ignore_eos && stop_token_ids.is_empty() && self.text.stops.is_empty() {
+            _ if grammar.is_some() || self.text.ends_with_first_call => 0,
+            true => self.prompts[prompt].max_tokens,
+            false => *min_tokens,
+        }
+    }
+
+    /// The memory that the engine needs for it, apart from what grows with the output.
+    pub fn engine_bytes(&self) -> usize {
+        let scored = self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_sub(self.scored_after));
+        let scores = self.prompt_logprobs.map_or(0, |count| scored.sum::<usize>() * Scores::bytes(count));
+        self.samples * (self.prompts.len() * CHOICE_BYTES + self.prompt_tokens() * TOKEN_BYTES) + scores
     }
 
     /// With one choice for each prompt, and nothing else asked.
@@ -44,6 +71,7 @@ impl Request {
             verdict: None,
             cache_salt: None,
             priority: 0,
+            account: budget::current_account(),
         }
     }
 }
@@ -60,8 +88,9 @@ pub struct Verdict {
     pub shared_prefix: usize,
 }
 
+#[derive(Clone)]
 pub struct Prompt {
-    pub tokens: Vec<u32>,
+    pub tokens: Arc<Vec<u32>>,
     pub max_tokens: usize,
 }
 
@@ -84,13 +113,15 @@ pub enum Finish {
     StopToken(u32),
     StopString(String),
     Abort,
+    /// The server stopped before the output was complete.
+    Shutdown,
 }
 
 impl Finish {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Length => "length",
-            Self::Abort => "abort",
+            Self::Abort | Self::Shutdown => "abort",
             Self::End | Self::StopToken(_) | Self::StopString(_) => "stop",
         }
     }
@@ -103,6 +134,20 @@ pub struct Token {
     pub scores: Option<Scores>,
     pub trace: Option<Trace>,
     pub mask: Option<SamplingMask>,
+}
+
+impl Token {
+    /// The size of the lists that it owns.
+    pub fn heap_bytes(&self) -> usize {
+        let scores = self.scores.iter().map(|scores| list_bytes(&scores.best));
+        let trace = self.trace.iter().map(|trace| list_bytes(&trace.raw_top) + list_bytes(&trace.final_top));
+        let mask = self.mask.iter().map(|mask| list_bytes(&mask.ids) + list_bytes(&mask.support));
+        scores.chain(trace).chain(mask).sum()
+    }
+}
+
+fn list_bytes<T>(list: &Vec<T>) -> usize {
+    if list.capacity() == 0 { 0 } else { list.capacity() * size_of::<T>() + BLOCK_OVERHEAD }
 }
 
 /// What is known of a prompt once it is computed.

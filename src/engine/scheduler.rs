@@ -4,7 +4,10 @@
 //! one, which then computes its tokens again. So the first always advances, and every sequence becomes the first in the
 //! end.
 
+use std::cmp::Ordering;
 use std::ops::Range;
+
+use rustc_hash::FxHashMap;
 
 use super::sequence::Sequence;
 use super::slots::Cache;
@@ -49,6 +52,10 @@ impl<T> Scheduler<T> {
         self.queue.is_empty()
     }
 
+    pub fn has_sampling_sequences(&self) -> bool {
+        self.queue.iter().any(|sequence| sequence.rank.is_sampling)
+    }
+
     pub fn preemptions(&self) -> usize {
         self.preemptions
     }
@@ -66,12 +73,60 @@ impl<T> Scheduler<T> {
         self.queue.iter().filter(|sequence| !sequence.pages.is_empty()).count()
     }
 
-    /// A lower priority goes first. The sequence must fit the cache on its own, up to its last token.
-    pub fn add(&mut self, mut sequence: Sequence<T>) {
+    /// Queues one client's sequences. A lower priority goes first, and among equals the clients alternate. Each sequence
+    /// must fit the cache on its own, up to its last token.
+    pub fn add(&mut self, mut sequences: Vec<Sequence<T>>) {
+        sequences.sort_by_key(|sequence| sequence.rank.priority);
+        let earlier_arrivals = self.arrivals;
+        for equals in sequences.chunk_by_mut(|a, b| a.rank.priority == b.rank.priority) {
+            let head = self.queue.iter().find(|ahead| ahead.rank.priority == equals[0].rank.priority);
+            // Nobody gets the head's own turn, or a stream of arrivals could hold all later turns back.
+            let mut turn = head.map_or(0, |head| head.rank.turn + 1);
+            for Sequence { rank, .. } in equals {
+                self.arrivals += 1;
+                (rank.serial, rank.turn) = (self.arrivals, turn);
+                turn += 1 + rank.forks as u64;
+            }
+        }
+        let first = self.merge(0..self.queue.len(), sequences);
+        for index in first..self.queue.len() {
+            if self.queue[index].rank.serial > earlier_arrivals {
+                self.choose_leader(index);
+            }
+        }
+    }
+
+    /// Queues a sequence ahead of all others, whatever they have waited.
+    pub fn add_first(&mut self, mut sequence: Sequence<T>) {
         self.arrivals += 1;
         sequence.rank.serial = self.arrivals;
-        let place = self.place_for(sequence.rank.priority);
-        let prompts = self.queue[..place].iter_mut().rev().filter(|ahead| !ahead.is_decoding());
+        self.queue.insert(0, sequence);
+    }
+
+    /// Merges sorted `arrivals` into a part of the queue, from its back. Returns the place of the first.
+    fn merge(&mut self, part: Range<usize>, mut arrivals: Vec<Sequence<T>>) -> usize {
+        let mut reversed: Vec<_> = self.queue.drain(part.end..).rev().collect();
+        while let Some(&Sequence { rank, .. }) = arrivals.last() {
+            let (count, may_pass) = (arrivals.len(), self.queue.len() > part.start);
+            let passed = self.queue.pop_if(|Sequence { rank: ahead, .. }| match ahead.priority.cmp(&rank.priority) {
+                Ordering::Greater if may_pass && ahead.overtakes + count <= MAX_OVERTAKES => {
+                    ahead.overtakes += count;
+                    true
+                }
+                Ordering::Equal => may_pass && ahead.turn > rank.turn,
+                _ => false,
+            });
+            reversed.extend(passed.or_else(|| arrivals.pop()));
+        }
+        let first = self.queue.len();
+        self.queue.extend(reversed.into_iter().rev());
+        first
+    }
+
+    /// Lets a new sequence wait for the prompt ahead of it with which it shares the most.
+    fn choose_leader(&mut self, index: usize) {
+        let (ahead, [sequence, ..]) = self.queue.split_at_mut(index) else { return };
+        let prompts = ahead.iter_mut().rev().filter(|ahead| !ahead.is_decoding());
         let sharing = prompts.take(LEADER_CANDIDATES).map(|ahead| (sequence.shared_with(ahead), ahead));
         // Of equals this takes the last, which is the furthest ahead.
         let best = sharing.filter(|(shared, ahead)| *shared > ahead.computed).max_by_key(|(shared, _)| *shared);
@@ -79,29 +134,32 @@ impl<T> Scheduler<T> {
             leader.mark_shared(shared);
             sequence.rank.leader = Some((leader.rank.serial, shared));
         }
-        self.queue.insert(place, sequence);
     }
 
-    fn place_for(&mut self, priority: i64) -> usize {
-        let yields = |ahead: &&mut Sequence<T>| ahead.rank.priority > priority && ahead.rank.overtakes < MAX_OVERTAKES;
-        self.queue.len() - self.queue.iter_mut().rev().take_while(yields).map(|ahead| ahead.rank.overtakes += 1).count()
-    }
-
-    /// Puts a sequence behind the one at `index`, with that one's computed tokens and pages and then `token`.
-    pub fn fork(&mut self, index: usize, token: u32, state: T) {
-        let mut child = self.queue[index].fork(&mut self.cache, token, state);
-        self.arrivals += 1;
-        child.rank.serial = self.arrivals;
-        self.queue.insert(index + 1, child);
+    /// Puts sequences behind the one at `index`, each with that one's tokens and pages and then a token of its own.
+    pub fn fork(&mut self, index: usize, children: impl IntoIterator<Item = (u32, T)>) {
+        self.queue[index].rank.forks = 0;
+        let fork = |((token, state), later): ((u32, T), u64)| {
+            let mut child = self.queue[index].fork(&mut self.cache, token, state);
+            self.arrivals += 1;
+            (child.rank.serial, child.rank.turn) = (self.arrivals, child.rank.turn + later);
+            child
+        };
+        let children: Vec<_> = children.into_iter().zip(1..).map(fork).collect();
+        if let Some(priority) = children.first().map(|child| child.rank.priority) {
+            let equals = self.queue[index..].iter().take_while(|later| later.rank.priority == priority).count();
+            self.merge(index + 1..index + equals, children);
+        }
     }
 
     /// Keeps a sequence out of plans until its `is_parked` is cleared. It moves behind its equals, for which it may
     /// wait.
     pub fn park(&mut self, index: usize) {
-        let mut sequence = self.queue.remove(index);
-        sequence.rank.is_parked = true;
-        let place = self.place_for(sequence.rank.priority);
-        self.queue.insert(place, sequence);
+        let priority = self.queue[index].rank.priority;
+        let last = self.queue.iter().rposition(|other| other.rank.priority == priority).expect("it is there itself");
+        let turn = self.queue[last].rank.turn;
+        self.queue[index..=last].rotate_left(1);
+        (self.queue[last].rank.is_parked, self.queue[last].rank.turn) = (true, turn);
     }
 
     /// Drops the other sequences and frees their pages.
@@ -122,30 +180,22 @@ impl<T> Scheduler<T> {
         self.cache = Cache::new(self.limits);
     }
 
-    /// Decoding sequences get their token first, then the others get theirs in order, and drafts get what is left.
-    /// Beside decoding sequences, the others get at most `beside_streams` tokens.
-    pub fn plan(&mut self, beside_streams: usize) -> (Plan, Vec<Share>) {
-        let (mut plan, mut lengths) = (Plan::default(), Vec::new());
+    /// Decoding sequences get their token first. Half of the other tokens go to the shortest prompts and half to those
+    /// at the front, and drafts get what is left. `prompt_limit` bounds the prompts' tokens by the number of decoding
+    /// sequences.
+    pub fn plan(&mut self, prompt_limit: impl FnOnce(usize) -> usize) -> (Plan, Vec<Share>) {
+        let mut plan = Plan::default();
         let unparked = (0..self.queue.len()).filter(|&index| !self.queue[index].rank.is_parked);
-        let eligible: Vec<_> = unparked.take(self.limits.sequences.min(self.limits.tokens)).collect();
+        let placed = unparked.take(self.limits.sequences.min(self.limits.tokens));
+        let eligible: Vec<_> = placed.filter(|&index| !self.queue[index].rank.is_sampling).collect();
         let streams = eligible.iter().filter(|&&at| self.queue[at].is_decoding()).count();
-        let mut budget = self.limits.tokens - streams;
-        let withheld = if streams > 0 { budget.saturating_sub(beside_streams) } else { 0 };
-        budget -= withheld;
-        for index in eligible {
-            let is_decoding = self.queue[index].is_decoding();
-            if !is_decoding && (budget == 0 || self.awaits_leader(index)) {
-                continue;
-            }
-            if !self.make_room(index, &mut plan.copies) {
-                break;
-            }
-            let sequence = &self.queue[index];
-            let length = if is_decoding { 1 } else { budget.min(sequence.tokens.len() - sequence.computed) };
-            budget -= if is_decoding { 0 } else { length };
-            lengths.push((index, length));
+        let spare = self.limits.tokens - streams;
+        let mut lengths = self.divide(&eligible, spare.min(prompt_limit(streams)), &mut plan.copies);
+        if lengths.is_empty() {
+            // The streams lack pages, so there is nobody to stall.
+            lengths = self.divide(&eligible, spare, &mut plan.copies);
         }
-        budget += withheld;
+        let mut budget = self.limits.tokens - lengths.iter().map(|(_, length)| length).sum::<usize>();
         let share = |(index, length): (usize, usize)| {
             let sequence = &mut self.queue[index];
             let is_decoding = sequence.is_decoding();
@@ -162,11 +212,58 @@ impl<T> Scheduler<T> {
         (plan, shares)
     }
 
+    /// Reserves pages for the sequences that will run, and returns their places and how many tokens each computes.
+    fn divide(&mut self, eligible: &[usize], prompt_tokens: usize, copies: &mut Vec<PageCopy>) -> Vec<(usize, usize)> {
+        let set_aside = self.set_aside_for_shortest(eligible, prompt_tokens / 2);
+        let mut budget = prompt_tokens - set_aside.values().sum::<usize>();
+        let (mut lengths, mut forks, mut is_cache_full) = (Vec::new(), 0, false);
+        for &index in eligible {
+            let (sequence, own) = (&self.queue[index], set_aside.get(&index).copied().unwrap_or(0));
+            let (is_decoding, own_forks) = (sequence.is_decoding(), sequence.rank.forks);
+            budget += own;
+            // Behind a sequence that lacks pages, only a new prompt that needs a single step gets one.
+            let is_blocked = is_cache_full && (sequence.cached_tokens.is_some() || own < sequence.remaining());
+            // All choices of a prompt are sampled in one step.
+            let has_too_many_choices = own_forks > 0 && forks >= self.limits.sequences;
+            if is_blocked || has_too_many_choices || (!is_decoding && (budget == 0 || self.awaits_leader(index))) {
+                continue;
+            }
+            if !self.make_room(index, copies) {
+                is_cache_full = true;
+                continue;
+            }
+            let length = if is_decoding { 1 } else { budget.min(self.queue[index].remaining()) };
+            budget -= if is_decoding { 0 } else { length };
+            forks += if length == self.queue[index].remaining() { own_forks } else { 0 };
+            lengths.push((index, length));
+        }
+        lengths
+    }
+
+    /// Shares out tokens by the shortest remaining prompt, among the prompts of the best priority, so that a long prompt
+    /// does not hold up a short one.
+    fn set_aside_for_shortest(&mut self, eligible: &[usize], mut tokens: usize) -> FxHashMap<usize, usize> {
+        let mut prompts: Vec<_> = eligible.iter().copied().filter(|&at| !self.queue[at].is_decoding()).collect();
+        let priority = prompts.first().map_or(0, |&first| self.queue[first].rank.priority);
+        prompts.retain(|&at| self.queue[at].rank.priority <= priority);
+        prompts.sort_by_key(|&at| self.queue[at].remaining());
+        let mut set_aside = FxHashMap::default();
+        for index in prompts {
+            if tokens > 0 && !self.awaits_leader(index) {
+                tokens -= *set_aside.entry(index).or_insert(tokens.min(self.queue[index].remaining()));
+            }
+        }
+        set_aside
+    }
+
     /// Whether a sequence should not start yet, because one ahead is computing their common prefix.
     fn awaits_leader(&mut self, index: usize) -> bool {
         let (ahead, [sequence, ..]) = self.queue.split_at_mut(index) else { return false };
         sequence.rank.leader = sequence.rank.leader.filter(|&(serial, shared)| {
-            ahead.iter().rev().any(|leader| leader.rank.serial == serial && leader.computed < shared)
+            ahead
+                .iter()
+                .rev()
+                .any(|leader| leader.rank.serial == serial && leader.computed < shared && !leader.rank.is_sampling)
                 && sequence.hits(&self.cache).0.len() * PAGE_TOKENS < shared
         });
         sequence.rank.leader.is_some()

@@ -30,6 +30,7 @@ struct World {
     slots: Vec<Option<Content>>,
     states: Vec<Option<Content>>,
     speculates: bool,
+    prompt_limit: usize,
     computed: usize,
     finished: Vec<usize>,
 }
@@ -38,19 +39,37 @@ impl World {
     fn new(limits: Capacity) -> Self {
         let slots = vec![None; limits.pages * PAGE_TOKENS];
         let (scheduler, states) = (Scheduler::new(limits, 3), vec![None; limits.states]);
-        Self { scheduler, limits, slots, states, speculates: false, computed: 0, finished: Vec::new() }
+        Self {
+            scheduler,
+            limits,
+            slots,
+            states,
+            speculates: false,
+            prompt_limit: usize::MAX,
+            computed: 0,
+            finished: Vec::new(),
+        }
     }
 
     fn add(&mut self, id: usize, prompt: Vec<u32>, output: usize, forks: usize, priority: i64) {
-        let next_wanted = if id % 5 == 4 { 0 } else { prompt.len() - 1 };
-        let salt = (id % 7 == 6).then(|| "salt".into());
-        let job =
-            Job { id, final_length: prompt.len() + output, forks, salt: salt.clone(), next_wanted, is_done: false };
-        self.scheduler.add(Sequence::new(prompt, next_wanted, salt, priority, job));
+        self.add_batch(id, &[prompt], output, forks, priority);
+    }
+
+    fn add_batch(&mut self, id: usize, prompts: &[Vec<u32>], output: usize, forks: usize, priority: i64) {
+        let sequence = |prompt: &Vec<u32>| {
+            let next_wanted = if id % 5 == 4 { 0 } else { prompt.len() - 1 };
+            let salt = (id % 7 == 6).then(|| "salt".into());
+            let job =
+                Job { id, final_length: prompt.len() + output, forks, salt: salt.clone(), next_wanted, is_done: false };
+            let mut sequence = Sequence::new(prompt.clone(), next_wanted, salt, priority, job);
+            sequence.rank.forks = forks;
+            sequence
+        };
+        self.scheduler.add(prompts.iter().map(sequence).collect());
     }
 
     fn step(&mut self) {
-        let (plan, shares) = self.scheduler.plan(usize::MAX);
+        let (plan, shares) = self.scheduler.plan(|_| self.prompt_limit);
         assert_eq!(plan.tokens.is_empty(), self.scheduler.is_idle());
         assert!(plan.tokens.len() <= self.limits.tokens && plan.spans.len() <= self.limits.sequences);
         assert_eq!(plan.wanted.len(), shares.iter().map(|share| share.wanted.len()).sum::<usize>());
@@ -109,15 +128,15 @@ impl World {
             return;
         }
         let forks = std::mem::take(&mut sequence.state.forks);
-        sequence.push(0);
-        let room = sequence.state.final_length - sequence.tokens.len();
+        let room = sequence.state.final_length - sequence.tokens.len() - 1;
         sequence.state.is_done = room == 0;
         if self.speculates && forks == 0 {
             sequence.drafts = (1..room.min(5)).map(|nth| u32::from((end + nth * nth).is_multiple_of(4))).collect();
         }
         let job = sequence.state.clone();
         self.finished.extend(job.is_done.then_some(job.id));
-        (1..=forks).for_each(|token| self.scheduler.fork(share.index, token as u32, job.clone()));
+        self.scheduler.fork(share.index, (1..=forks as u32).map(|token| (token, job.clone())));
+        self.scheduler.queue[share.index].extend(&[0]);
     }
 
     fn check_holders(&self) {
@@ -154,7 +173,7 @@ impl World {
 
 #[derive(Clone, Debug)]
 enum Operation {
-    Add { branch: usize, length: usize, output: usize, forks: usize, priority: i64 },
+    Add { branch: usize, length: usize, output: usize, forks: usize, priority: i64, prompts: usize },
     Cancel(usize),
     ForgetCache,
     Steps(usize),
@@ -162,8 +181,8 @@ enum Operation {
 
 fn operation() -> impl Strategy<Value = Operation> {
     prop_oneof![
-        6 => (0..4usize, 1..90usize, 1..38usize, 0..3usize, -1..2i64)
-            .prop_map(|(branch, length, output, forks, priority)| Operation::Add { branch, length, output, forks, priority }),
+        6 => (0..4usize, 1..90usize, 1..38usize, 0..3usize, -1..2i64, 1..4usize)
+            .prop_map(|(branch, length, output, forks, priority, prompts)| Operation::Add { branch, length, output, forks, priority, prompts }),
         2 => (0..30usize).prop_map(Operation::Cancel),
         1 => Just(Operation::ForgetCache),
         6 => (1..20usize).prop_map(Operation::Steps),
@@ -176,14 +195,15 @@ proptest! {
     #[test]
     fn every_span_reads_its_own_prefix_and_everything_finishes(
         sequences in 1..8usize, tokens in 1..70usize, pages in 4..14usize, states in 0..9usize, speculates: bool,
-        operations in prop::collection::vec(operation(), 1..30)
+        prompt_limit in 0..80usize, operations in prop::collection::vec(operation(), 1..30)
     ) {
-        let mut world = World { speculates, ..World::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7)) };
+        let mut world = World { speculates, prompt_limit, ..World::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7)) };
         let mut expected = Vec::new();
         for (id, operation) in operations.into_iter().enumerate() {
             match operation {
-                Operation::Add { branch, length, output, forks, priority } => {
-                    world.add(id, (0..length).map(|at| u32::from(at == branch * 25)).collect(), output, forks, priority);
+                Operation::Add { branch, length, output, forks, priority, prompts } => {
+                    let prompt = |own| (0..length / own).map(|at| u32::from(at == branch * 25)).chain([0]).collect();
+                    world.add_batch(id, &Vec::from_iter((1..=prompts).map(prompt)), output, forks, priority);
                     expected.push(id);
                 }
                 Operation::Cancel(id) => {
@@ -217,9 +237,9 @@ fn a_long_prompt_does_not_stall_decoding() {
     world.add(0, vec![1; 4], 50, 0, 0);
     world.step();
     world.add(1, vec![2; 200], 1, 0, -1);
-    let (plan, _) = world.scheduler.plan(usize::MAX);
+    let (plan, _) = world.scheduler.plan(|_| usize::MAX);
     assert_eq!(plan.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(), [15, 1]);
-    let (plan, _) = world.scheduler.plan(4);
+    let (plan, _) = world.scheduler.plan(|_| 4);
     assert_eq!(plan.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(), [4, 1]);
 }
 
@@ -232,6 +252,31 @@ fn a_lower_priority_runs_first_but_cannot_starve_the_others() {
         world.step();
     }
     assert_eq!(world.finished, (1..=MAX_OVERTAKES).chain([0]).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_client_takes_turns_with_a_batch_and_neither_starves() {
+    let mut world = World::new(capacity(1, 16, 4, 0));
+    world.add_batch(0, &vec![vec![1]; 1000], 1, 0, 0);
+    for _ in 0..400 {
+        world.add(1, vec![1], 1, 0, 0);
+        let before = world.finished.len();
+        while world.finished[before..].last() != Some(&1) {
+            world.step();
+        }
+        assert_eq!(world.finished[before..], [0, 0, 1]);
+    }
+}
+
+#[test]
+fn a_short_prompt_gets_its_token_beside_a_long_one_and_beside_many_choices() {
+    let mut world = World::new(capacity(8, 16, 200, 0));
+    world.add_batch(0, &[vec![1; 900], vec![2; 900]], 1, 0, 0);
+    world.add_batch(1, &vec![vec![3]; 9], 20, 7, 0);
+    (0..3).for_each(|_| world.step());
+    world.add(2, vec![4; 5], 1, 0, 0);
+    (0..2).for_each(|_| world.step());
+    assert_eq!(world.finished, [2]);
 }
 
 fn prompt(runs: &[(u32, usize)]) -> Vec<u32> {

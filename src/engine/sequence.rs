@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::slots::{Cache, Prefix};
 use crate::backend::{PAGE_TOKENS, PageCopy, PageId, Recurrence, StateId};
+use crate::sampling::push_token;
 
 /// A chat's next turn parts from this one inside the generation prompt, which is shorter than this.
 const GENERATION_PROMPT_TOKENS: usize = 16;
@@ -36,9 +37,15 @@ pub struct Rank {
     pub serial: u64,
     pub priority: i64,
     pub overtakes: usize,
+    /// Orders equal priorities. A client's choices have successive turns, so clients alternate.
+    pub turn: u64,
+    /// How many choices will fork from it, beside its own.
+    pub forks: usize,
     /// The serial of a sequence ahead, and how many of this one's tokens it is about to compute.
     pub leader: Option<(u64, usize)>,
     pub is_parked: bool,
+    /// Its next token is being sampled in the background. It keeps its place, and is left out of plans.
+    pub is_sampling: bool,
 }
 
 #[derive(Clone, Default)]
@@ -89,12 +96,19 @@ impl<T> Sequence<T> {
         }
     }
 
-    pub fn push(&mut self, token: u32) {
-        self.tokens.push(token);
+    /// Adds tokens that were sampled after its last one. Only the logits after the last of them are wanted.
+    pub fn extend(&mut self, tokens: &[u32]) {
+        tokens.iter().for_each(|&token| push_token(&mut self.tokens, token));
+        self.first_wanted = self.tokens.len() - 1;
+    }
+
+    /// The tokens that it must compute before it gets a new one.
+    pub(super) fn remaining(&self) -> usize {
+        self.tokens.len() - self.computed
     }
 
     pub(super) fn is_decoding(&self) -> bool {
-        !self.pages.is_empty() && self.tokens.len() - self.computed == 1
+        !self.pages.is_empty() && self.remaining() == 1
     }
 
     /// The tokens, in whole pages, that it could take from `other` once that is computed.
@@ -104,13 +118,14 @@ impl<T> Sequence<T> {
         PAGE_TOKENS * pairs.take_while(|(own, theirs)| self.salt == other.salt && own == theirs).count()
     }
 
-    /// A sequence with the computed tokens and then `token`, which shares the pages and the state.
+    /// A sequence with these tokens and then `token`, which shares the pages and the state.
     pub(super) fn fork(&self, cache: &mut Cache, token: u32, state: T) -> Self {
         let pages = self.pages[..self.computed.div_ceil(PAGE_TOKENS)].to_vec();
         pages.iter().for_each(|&page| cache.pages.hold(page));
         self.recurrent.current.iter().for_each(|&id| cache.states.hold(id));
         Self {
-            tokens: [&self.tokens[..self.computed], &[token]].concat(),
+            tokens: [&self.tokens[..], &[token]].concat(),
+            first_wanted: self.tokens.len(),
             drafts: Vec::new(),
             pages,
             recurrent: Recurrent { last_in_output: None, ..self.recurrent.clone() },
@@ -227,7 +242,7 @@ impl<T> Sequence<T> {
     /// Records that it is computed up to `end`, accepted drafts included, and publishes what that completes.
     pub(super) fn commit(&mut self, cache: &mut Cache, end: usize) {
         let accepted = end.saturating_sub(self.tokens.len());
-        self.tokens.extend(self.drafts.drain(..).take(accepted));
+        self.drafts.drain(..).take(accepted).for_each(|token| push_token(&mut self.tokens, token));
         for page in self.computed / PAGE_TOKENS..end / PAGE_TOKENS {
             let key = (self.prefix(cache, page), self.tokens.as_chunks().0[page]);
             self.pages[page] = cache.pages.publish(self.pages[page], key);

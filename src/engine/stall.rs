@@ -4,32 +4,54 @@ use std::time::Duration;
 
 /// Fewer prompt tokens than this take hardly less time.
 const LEAST_TOKENS: usize = 16;
+/// The streams' contexts grow, so their time is measured again after so many steps with prompts.
+const MAX_AGE: usize = 32;
+
+/// The time of a step that only decodes.
+#[derive(Clone, Copy)]
+struct Baseline {
+    streams: usize,
+    time: Duration,
+    /// The steps since it was measured.
+    age: usize,
+}
 
 #[derive(Default)]
 pub struct StallGuard {
     /// How many usual steps one with prompt tokens may last. 0 is any number.
     pub factor: u32,
-    /// The latest step of the present streams alone.
-    usual: Option<Duration>,
-    /// What a prompt token took last, counting all else in its step.
+    baseline: Option<Baseline>,
+    /// What a prompt token added to its step last time.
     per_token: Option<Duration>,
 }
 
 impl StallGuard {
-    /// The most prompt tokens for a step in which streams are decoding.
-    pub fn prompt_tokens(&self) -> usize {
-        let Some(usual) = self.usual.filter(|_| self.factor > 0) else { return usize::MAX };
-        let affordable = self.per_token.map_or(0.0, |per_token| (usual * self.factor).div_duration_f64(per_token));
-        (affordable as usize).max(LEAST_TOKENS)
+    fn usual_time(&self, streams: usize) -> Option<Duration> {
+        let is_alike = |known: &Baseline| 2 * known.streams.max(streams) <= 3 * known.streams.min(streams);
+        self.baseline.filter(|known| known.age < MAX_AGE && is_alike(known)).map(|known| known.time)
+    }
+
+    /// The most prompt tokens for a step with so many decoding sequences. It is 0 when their time must be measured first.
+    pub fn prompt_tokens(&self, streams: usize) -> usize {
+        if streams == 0 || self.factor == 0 {
+            return usize::MAX;
+        }
+        let Some(usual) = self.usual_time(streams) else { return 0 };
+        let spare = usual.saturating_mul(self.factor - 1);
+        self.per_token.map_or(0, |per_token| spare.div_duration_f64(per_token) as usize).max(LEAST_TOKENS)
     }
 
     pub fn learn(&mut self, streams: usize, prompt_tokens: usize, time: Duration) {
-        if streams == 0 || prompt_tokens == 0 {
-            self.usual = (streams > 0).then_some(time);
-        }
         if prompt_tokens >= LEAST_TOKENS {
-            self.per_token = Some(time / prompt_tokens as u32);
+            // Noise in the baseline must not make prompts look free.
+            let added = time.saturating_sub(self.usual_time(streams).unwrap_or_default()).max(time / 4);
+            self.per_token = Some(added / prompt_tokens as u32);
         }
+        self.baseline = match (streams, prompt_tokens) {
+            (0, _) => None,
+            (_, 0) => Some(Baseline { streams, time, age: 0 }),
+            _ => self.baseline.map(|known| Baseline { age: known.age + 1, ..known }),
+        };
     }
 }
 
@@ -37,20 +59,26 @@ impl StallGuard {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_prompt_fills_steps_up_to_the_factor_as_its_tokens_grow_dearer() {
-        let mut guard = StallGuard { factor: 6, ..StallGuard::default() };
-        assert_eq!(guard.prompt_tokens(), usize::MAX);
-        guard.learn(2, 0, Duration::from_millis(40));
-        let (mut position, mut longest) = (0, 0);
+    /// The longest step in milliseconds and the number of steps, if a stream takes 20 and a prompt token 2 to 6.
+    fn read_prompt(guard: &mut StallGuard, streams: usize) -> (usize, usize) {
+        let (mut position, mut longest, mut steps) = (0, 0, 0);
         while position < 4096 {
-            let tokens = guard.prompt_tokens();
-            let millis = 40 + tokens * (2000 + position) / 1000;
-            guard.learn(2, tokens, Duration::from_millis(millis as u64));
-            (position, longest) = (position + tokens, longest.max(millis));
+            let tokens = guard.prompt_tokens(streams).min(512);
+            let millis = 20 * streams + tokens * (2000 + position) / 1000;
+            guard.learn(streams, tokens, Duration::from_millis(millis as u64));
+            (position, longest, steps) = (position + tokens, longest.max(millis), steps + 1);
         }
-        assert!((220..260).contains(&longest), "{longest}");
-        guard.learn(0, 100, Duration::from_millis(300));
-        assert_eq!(guard.prompt_tokens(), usize::MAX);
+        (longest, steps)
+    }
+
+    #[test]
+    fn a_prompt_fills_steps_up_to_the_factor_however_the_streams_arrived() {
+        let mut guard = StallGuard { factor: 6, ..StallGuard::default() };
+        assert_eq!(guard.prompt_tokens(0), usize::MAX);
+        // The prompt's 16.6 seconds fill 83 steps of 240 ms beside 2 streams, and 11 of 1,920 ms beside 16.
+        let (longest, steps) = read_prompt(&mut guard, 2);
+        assert!((220..260).contains(&longest) && steps < 95, "{longest} {steps}");
+        let (longest, steps) = read_prompt(&mut guard, 16);
+        assert!((1800..2400).contains(&longest) && steps < 15, "{longest} {steps}");
     }
 }

@@ -1,25 +1,28 @@
 //! One step: plan, submit, collect, choose, draft.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
 use super::contest;
 use super::control::Status;
-use super::harvest::{Harvest, Harvester, contain_panic};
+use super::harvest::{Harvest, Harvester, Verifier, contain_panic};
 use super::metrics::Metrics;
 use super::recorder::Recorder;
-use super::request::{Failure, Request};
+use super::request::{Failure, Request, Update};
 use super::scheduler::{Scheduler, Share};
 use super::sequence::Sequence;
 use super::speculation::Speculator;
 use super::stall::StallGuard;
-use super::stream::Stream;
+use super::stream::{SampledChoices, Stream};
 use super::traffic::Sink;
 use crate::backend::cpu::Pool;
 use crate::backend::{Capacity, Plan, Query};
 use crate::model::Model;
+
+/// How long a step without work waits for the background, before it looks for new commands.
+const BACKGROUND_WAIT: Duration = Duration::from_millis(2);
 
 pub struct Stepper {
     pub(super) model: Box<dyn Model>,
@@ -28,8 +31,7 @@ pub struct Stepper {
     pub(super) limits: Capacity,
     pub status: Status,
     pub stall_guard: StallGuard,
-    pool: Arc<Pool>,
-    recorder: Arc<Recorder>,
+    harvester: Harvester,
 }
 
 impl Stepper {
@@ -44,6 +46,7 @@ impl Stepper {
         let states = if model.state_bytes() > 0 { limits.states } else { 0 };
         let scheduler =
             Scheduler::new(Capacity { states, ..limits }, speculator.as_ref().map_or(0, Speculator::lookahead));
+        let synthetic = speculator.as_ref().and_then(|speculator| speculator.synthetic.clone());
         let mut stepper = Self {
             model,
             speculator,
@@ -51,8 +54,7 @@ impl Stepper {
             limits,
             status: Status::default(),
             stall_guard: StallGuard::default(),
-            pool,
-            recorder,
+            harvester: Harvester::new(pool, Verifier { recorder, synthetic }),
         };
         // A first step makes the back end take all the memory that it will need.
         let ready = stepper.allocate_caches().and_then(|()| stepper.try_tokens(limits.tokens.min(2)));
@@ -63,6 +65,10 @@ impl Stepper {
     /// Whether a step would do nothing.
     pub fn is_idle(&self) -> bool {
         self.scheduler.is_idle() || self.status.is_halted()
+    }
+
+    pub(super) fn has_sequences(&self) -> bool {
+        !self.scheduler.is_idle()
     }
 
     pub(super) fn report_load(&self, metrics: &Metrics) {
@@ -97,26 +103,30 @@ impl Stepper {
         })
     }
 
-    pub fn add(&mut self, request: Request, sink: &Arc<Sink>) {
-        for (index, prompt) in request.prompts.iter().enumerate() {
-            let (tokens, stream) = (prompt.tokens.clone(), Stream::new(&request, index, sink));
-            let first_wanted =
-                request.prompt_logprobs.map_or(usize::MAX, |_| request.scored_after).min(tokens.len() - 1);
-            let mut sequence =
-                Sequence::new(tokens, first_wanted, request.cache_salt.clone(), request.priority, stream);
-            request.verdict.iter().for_each(|verdict| sequence.mark_shared(verdict.shared_prefix));
-            self.scheduler.add(sequence);
-        }
+    /// Queues the requests of one client.
+    pub fn add(&mut self, requests: &[(Request, Arc<Sink>)]) {
+        self.scheduler.add(requests.iter().flat_map(|(request, sink)| sequences_of(request, sink)).collect());
+    }
+
+    pub(super) fn add_first(&mut self, request: &Request, sink: &Arc<Sink>) {
+        sequences_of(request, sink).for_each(|sequence| self.scheduler.add_first(sequence));
     }
 
     /// Fails only if the device no longer works, and then every request has been told.
     pub fn step(&mut self) -> Result<()> {
         self.scheduler.retain(|stream| !stream.sink.is_closed());
+        if self.scheduler.has_sampling_sequences() {
+            self.deliver_late();
+        }
         if self.is_idle() {
             return Ok(());
         }
         let (start, preemptions) = (Instant::now(), self.scheduler.preemptions());
-        let (plan, shares) = self.scheduler.plan(self.stall_guard.prompt_tokens());
+        let (plan, shares) = self.scheduler.plan(|streams| self.stall_guard.prompt_tokens(streams));
+        if shares.is_empty() {
+            std::thread::park_timeout(BACKGROUND_WAIT);
+            return Ok(());
+        }
         shares.iter().for_each(|share| self.scheduler.sequences()[share.index].note_planned());
         if self.scheduler.preemptions() > preemptions {
             tracing::debug!(total = self.scheduler.preemptions(), "preempted a sequence for lack of cache");
@@ -126,8 +136,7 @@ impl Stepper {
             Ok(results) => shares.iter().zip(results).rev().for_each(|(share, result)| self.deliver(share, result)),
             Err(error) => self.recover(&shares, &error)?,
         }
-        self.scheduler.retain(|stream| !stream.choices.is_empty());
-        contest::settle(&mut self.scheduler, &self.status.weight_version);
+        self.drop_finished();
         let (streams, prompts): (Vec<_>, Vec<_>) = shares.iter().partition(|share| share.is_decoding);
         self.stall_guard.learn(streams.len(), prompts.iter().map(|share| share.positions.len()).sum(), start.elapsed());
         Ok(())
@@ -135,14 +144,9 @@ impl Stepper {
 
     /// Each share's harvest and its next drafts.
     fn compute(&mut self, plan: &Plan, shares: &[Share]) -> Result<Vec<(Harvest, Vec<u32>)>> {
-        if shares.is_empty() {
-            return Ok(Vec::new());
-        }
-        let (model, sequences) = (self.model.as_mut(), self.scheduler.sequences());
+        let (model, sequences, start) = (self.model.as_mut(), self.scheduler.sequences(), Instant::now());
         model.submit(plan)?;
-        let synthetic = self.speculator.as_ref().and_then(|speculator| speculator.synthetic.as_ref());
-        let harvests =
-            Harvester { pool: &self.pool, recorder: &self.recorder, synthetic }.run(model, sequences, shares)?;
+        let harvests = self.harvester.run(model, sequences, shares, &self.status.weight_version, start)?;
         let drafts = match &mut self.speculator {
             Some(speculator) => speculator.draft(model, sequences, shares, &harvests)?,
             None => vec![Vec::new(); shares.len()],
@@ -150,7 +154,11 @@ impl Stepper {
         Ok(harvests.into_iter().zip(drafts).collect())
     }
 
-    /// Sends the updates, and gives each choice that goes on a sequence of its own.
+    fn drop_finished(&mut self) {
+        self.scheduler.retain(Stream::is_open);
+        contest::settle(&mut self.scheduler, &self.status.weight_version);
+    }
+
     fn deliver(&mut self, share: &Share, (harvest, drafts): (Harvest, Vec<u32>)) {
         let end = harvest.end(share, self.scheduler.sequences()[share.index].drafts.len());
         self.scheduler.commit(share, end);
@@ -158,28 +166,58 @@ impl Stepper {
         if let Some(prompt_scores) = &mut sequence.state.prompt_scores {
             prompt_scores.extend(scores);
         }
-        let last_updates = updates.iter().map(|updates| updates.last().filter(|update| update.finish.is_none()));
-        let next_tokens: Vec<_> = last_updates.map(|update| Some(update?.token.as_ref()?.id)).collect();
+        (sequence.drafts, sequence.rank.is_sampling) = (drafts, sequence.state.pending.is_some());
+        let weight_version = Arc::clone(&self.status.weight_version);
+        self.send_and_fork(share.index, SampledChoices { updates, failure, weight_version });
+    }
+
+    /// Delivers what the background has sampled since its step.
+    fn deliver_late(&mut self) {
+        // From the back, since forks move the later sequences.
+        for index in (0..self.scheduler.queue_length()).rev() {
+            let sequence = &mut self.scheduler.sequences()[index];
+            if let Some(sampled) = sequence.state.take_sampled() {
+                sequence.rank.is_sampling = false;
+                self.send_and_fork(index, sampled);
+            }
+        }
+        self.drop_finished();
+    }
+
+    /// Sends the updates, and gives each choice that goes on a sequence of its own.
+    fn send_and_fork(&mut self, index: usize, SampledChoices { mut updates, failure, weight_version }: SampledChoices) {
+        let sequence = &mut self.scheduler.sequences()[index];
+        // The background samples nothing for a client that has left.
+        if sequence.state.sink.is_closed() {
+            return sequence.state.choices.clear();
+        }
         if let Some(entry) = &mut sequence.state.contest {
             entry.margin = updates.iter().flatten().find_map(|update| update.margin);
         }
-        sequence.send(updates, &self.status.weight_version);
+        let is_finished = |updates: &Vec<Update>| updates.last().is_some_and(|update| update.finish.is_some());
+        let mut going_on = Vec::new();
+        if !updates.is_empty() && failure.is_none() {
+            let choices = std::mem::take(&mut sequence.state.choices).into_iter().zip(&mut updates);
+            for (choice, updates) in choices.filter(|(_, updates)| !is_finished(updates)) {
+                match sequence.state.late_abort.clone() {
+                    Some(finish) => updates.push(choice.abort(finish)),
+                    None => going_on.push(choice),
+                }
+            }
+        }
+        sequence.send(updates, &weight_version);
         if let Some(failure) = failure {
             return sequence.state.fail(failure);
         }
-        if next_tokens.is_empty() {
-            return;
-        }
-        let choices = std::mem::take(&mut sequence.state.choices).into_iter().zip(next_tokens);
-        let mut going_on = choices.filter_map(|(choice, token)| Some((choice, token?)));
-        let Some((choice, token)) = going_on.next() else { return };
-        sequence.state.choices.push(choice);
-        sequence.push(token);
-        sequence.drafts = drafts;
-        for (choice, token) in going_on.rev() {
-            let stream = self.scheduler.sequences()[share.index].state.fork(choice);
-            self.scheduler.fork(share.index, token, stream);
-        }
+        let (length, mut going_on) = (sequence.tokens.len(), going_on.into_iter());
+        let Some(first) = going_on.next() else { return };
+        let forks: Vec<_> =
+            going_on.map(|choice| (choice.sampler.tokens()[length], sequence.state.fork(choice))).collect();
+        self.scheduler.fork(index, forks);
+        let sequence = &mut self.scheduler.sequences()[index];
+        // After a late result, these include the drafts that were accepted.
+        sequence.extend(&first.sampler.tokens()[length..]);
+        sequence.state.choices.push(first);
     }
 
     /// Fails the step's requests, distrusts the cache, and tries one token to see whether the device still works.
@@ -194,4 +232,15 @@ impl Stepper {
         }
         outcome.context("the device no longer works")
     }
+}
+
+fn sequences_of(request: &Request, sink: &Arc<Sink>) -> impl Iterator<Item = Sequence<Stream>> {
+    request.prompts.iter().enumerate().map(move |(index, prompt)| {
+        let (tokens, stream) = (prompt.tokens.to_vec(), Stream::new(request, index, sink));
+        let first_wanted = request.prompt_logprobs.map_or(usize::MAX, |_| request.scored_after).min(tokens.len() - 1);
+        let mut sequence = Sequence::new(tokens, first_wanted, request.cache_salt.clone(), request.priority, stream);
+        sequence.rank.forks = request.samples - 1;
+        request.verdict.iter().for_each(|verdict| sequence.mark_shared(verdict.shared_prefix));
+        sequence
+    })
 }

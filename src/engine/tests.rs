@@ -89,9 +89,10 @@ fn stepper_with(tokens: &[u32]) -> (Stepper, Vec<Updates>) {
         Stepper::new(Box::<Fragile>::default(), None, limits, Arc::new(Pool::new(1).unwrap()), Arc::default()).unwrap();
     let add = |&token: &u32| {
         let program = Arc::new(Program::take(&mut Fields::default(), &environment).unwrap());
-        let request = Request::plain("test".into(), vec![Prompt { tokens: vec![token], max_tokens: 1 }], program);
+        let request =
+            Request::plain("test".into(), vec![Prompt { tokens: vec![token].into(), max_tokens: 1 }], program);
         let (sink, updates) = traffic().open(&request, &Arc::default());
-        stepper.add(request, &sink);
+        stepper.add(&[(request, sink)]);
         updates
     };
     let updates = tokens.iter().map(add).collect();

@@ -1,7 +1,7 @@
 //! The channel from the engine to each request, and the counts of what passes through.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -9,11 +9,19 @@ use anyhow::Result;
 use tokio::sync::mpsc;
 
 use super::metrics::Metrics;
-use super::request::{Failure, Request, Update};
+use super::request::{Failure, Finish, Request, Token, Update};
+use crate::budget::{Account, Reservation};
 use crate::fields::Limit;
+use crate::sampling::SamplingError;
+
+/// Positions that take longer than this to sample would add up to a long step.
+const SLOW_SAMPLING: Duration = Duration::from_millis(1);
+
+/// An update, with the memory that it holds until it is read.
+pub type Delivery = Box<(Update, Reservation)>;
 
 /// Dropping this cancels the request.
-pub type Updates = mpsc::Receiver<Result<Update, Failure>>;
+pub type Updates = mpsc::Receiver<Result<Delivery, Failure>>;
 
 /// What all requests share.
 pub struct Traffic {
@@ -53,6 +61,7 @@ impl Traffic {
             progress: Arc::clone(progress),
             arrival: Instant::now(),
             queued: request.prompts.len().into(),
+            account: Arc::clone(&request.account),
         };
         (Arc::new(sink), updates)
     }
@@ -60,11 +69,16 @@ impl Traffic {
 
 /// How far the engine has come with what a client asked for.
 #[derive(Default)]
-pub struct Progress(Mutex<Tally>);
+pub struct Progress {
+    tally: Mutex<Tally>,
+    /// In microseconds: the time that sampling the latest position took, and that of all positions.
+    sampling_time: AtomicU64,
+    total_sampling_time: AtomicU64,
+}
 
 impl Progress {
     pub fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -73,6 +87,7 @@ pub struct Tally {
     pub choices: usize,
     pub finished: usize,
     pub has_failed: bool,
+    pub was_cut_by_shutdown: bool,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
@@ -80,17 +95,48 @@ pub struct Tally {
     pub first_token_time: Option<Duration>,
 }
 
+impl Tally {
+    /// Before the request runs again.
+    pub fn forget_choices(&mut self) {
+        *self = Self { queue_time: self.queue_time, ..Self::default() };
+    }
+}
+
 /// The engine's end of a request's channel. It never waits: a client that falls too far behind is cut off.
 pub struct Sink {
-    sender: mpsc::Sender<Result<Update, Failure>>,
+    sender: mpsc::Sender<Result<Delivery, Failure>>,
     traffic: Arc<Traffic>,
     progress: Arc<Progress>,
     arrival: Instant,
     /// Its share of [`Traffic::queued_prompts`].
     queued: AtomicUsize,
+    pub account: Arc<Account>,
 }
 
 impl Sink {
+    pub fn note_sampling_time(&self, time: Duration) {
+        self.progress.sampling_time.store(time.as_micros() as u64, Relaxed);
+        self.progress.total_sampling_time.fetch_add(time.as_micros() as u64, Relaxed);
+    }
+
+    /// That of the client's latest position.
+    pub fn sampling_time(&self) -> Duration {
+        Duration::from_micros(self.progress.sampling_time.load(Relaxed))
+    }
+
+    pub fn total_sampling_time(&self) -> Duration {
+        Duration::from_micros(self.progress.total_sampling_time.load(Relaxed))
+    }
+
+    pub fn samples_slowly(&self) -> bool {
+        self.sampling_time() > SLOW_SAMPLING
+    }
+
+    /// The items of a batch have sinks of their own.
+    pub fn has_same_client(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.progress, &other.progress)
+    }
+
     /// Whether further work would be for nobody.
     pub fn is_closed(&self) -> bool {
         self.sender.is_closed() || self.progress.tally().has_failed
@@ -121,8 +167,13 @@ impl Sink {
             if self.sender.capacity() <= 1 {
                 return self.fail(Failure::Unread(self.traffic.unsent_tokens));
             }
-            // A client that has left is noticed at the next step.
-            let _ = self.sender.try_send(Ok(update));
+            let texts = update.text.capacity() + update.reasoning.capacity();
+            let bytes = 2 * size_of::<Update>() + texts + update.token.as_ref().map_or(0, Token::heap_bytes);
+            match self.account.reserve(bytes) {
+                // A client that has left is noticed at the next step.
+                Ok(reservation) => _ = self.sender.try_send(Ok(Box::new((update, reservation)))),
+                Err(refusal) => return self.fail(SamplingError::from(refusal).into()),
+            }
         }
     }
 
@@ -155,6 +206,7 @@ impl Sink {
         }
         if let Some(finish) = updates.last().and_then(|update| update.finish.as_ref()) {
             tally.finished += 1;
+            tally.was_cut_by_shutdown |= *finish == Finish::Shutdown;
             metrics.finished.with_label_values(&[finish.name()]).inc();
             metrics.whole_time.observe(age.as_secs_f64());
         }

@@ -43,7 +43,11 @@ macro_rules! limits {
         impl Limits {
             pub fn read(mut fields: Fields) -> Result<Self, Invalid> {
                 let mut limits = Self::default();
-                $(limits.$name.most = fields.take_in(stringify!($name), 1..=$ceiling)?.unwrap_or($default);)*
+                let has_total = fields.names().any(|name| name == "total_memory_mib");
+                $(limits.$name.most = fields.take_in(stringify!($name), 1..=$ceiling)?.unwrap_or(limits.$name.most);)*
+                if !has_total {
+                    limits.total_memory_mib.most = limits.total_memory_mib.most.max(2 * limits.request_memory_mib.most);
+                }
                 let names = [$(stringify!($name)),*].join(", ");
                 fields.finish().map_err(|error| Invalid::new(error.field, format!("is not one of {names}")))?;
                 Ok(limits)
@@ -54,7 +58,14 @@ macro_rules! limits {
 
 const ANY: usize = u32::MAX as usize;
 
+/// A thirty-second of the machine's memory, but at least 512 MiB.
+fn default_total_memory_mib() -> usize {
+    ((crate::backend::device::total_host_memory() / 32) >> 20).max(512)
+}
+
 limits! {
+    request_memory_mib = 256, up to 1 << 24, "MiB for a request";
+    total_memory_mib = default_total_memory_mib(), up to 1 << 24, "MiB for all requests";
     body_bytes = 32 << 20, up to ANY, "bytes in a body";
     // serde_json stops at the next level, to protect the stack.
     json_depth = 127, up to 127, "levels of JSON";
@@ -73,7 +84,6 @@ limits! {
     schedule_rules = 256, up to ANY, "rules in a schedule";
     tools = 512, up to ANY, "tools";
     template_steps = 20_000_000, up to ANY, "steps of a chat template";
-    // The compiler's stack grows with this.
     grammar_bytes = 256 << 10, up to 2 << 20, "bytes in a grammar";
     grammar_seconds = 5, up to ANY, "seconds to compile a grammar";
 }

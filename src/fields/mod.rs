@@ -8,7 +8,7 @@ use std::fmt::{Debug, Display};
 use std::ops::RangeInclusive;
 
 pub use limits::{Limit, Limits};
-pub use parse::{decode, parse_json, read_text};
+pub use parse::{TokenIds, decode, parse_body, parse_json, read_text, value_bytes};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -25,8 +25,9 @@ pub struct Invalid {
 
 impl Invalid {
     pub fn new(field: impl Into<String>, reason: impl Display) -> Self {
-        // Reasons may quote the input, which can be megabytes long.
-        Self { field: field.into(), reason: reason.to_string().chars().take(600).collect() }
+        // Both may quote the input, which can be megabytes long.
+        let shorten = |text: String| text.chars().take(600).collect();
+        Self { field: shorten(field.into()), reason: shorten(reason.to_string()) }
     }
 
     pub fn missing(field: &str) -> Self {
@@ -40,7 +41,7 @@ impl Invalid {
 }
 
 /// The fields that nobody has taken yet. A null field is absent.
-#[derive(Clone, Debug, Default, serde::Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
 #[serde(from = "Map<String, Value>")]
 pub struct Fields(Map<String, Value>);
 
@@ -54,6 +55,9 @@ impl From<Map<String, Value>> for Fields {
 impl Fields {
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Invalid> {
         let Some(value) = self.take_value(name) else { return Ok(None) };
+        // Strings move into the result, but lists and objects are rebuilt, and by untagged enums twice.
+        let copy_bytes = if value.is_string() { 0 } else { value_bytes(&value) };
+        crate::budget::reserve_ahead(copy_bytes).map_err(|refusal| Invalid::new(name, refusal))?;
         serde_path_to_error::deserialize(whole_as_integer(value)).map(Some).map_err(|error| {
             let path = error.path().to_string();
             let field = match path.as_str() {
@@ -107,13 +111,6 @@ impl Fields {
         }
     }
 
-    /// Gives a field the name that other routes know it by. It wins over one that has that name already.
-    pub fn rename(&mut self, name: &str, new_name: &str) {
-        if let Some(value) = self.take_value(name) {
-            self.0.insert(new_name.into(), value);
-        }
-    }
-
     /// Sets a field, unless it is here already or `value` is null.
     pub fn fill(&mut self, name: &str, value: impl Into<Value>) {
         if let Some(value) = Some(value.into()).filter(|value| !value.is_null()) {
@@ -126,6 +123,20 @@ impl Fields {
         for (name, value) in &defaults.0 {
             self.0.entry(name).or_insert_with(|| value.clone());
         }
+    }
+
+    /// Puts the fields that nobody took from the object under `parent` among these, with dotted names.
+    pub fn add_unread(&mut self, parent: &str, unread: &Self) {
+        self.0.extend(unread.names().map(|name| (format!("{parent}.{name}"), Value::Bool(true))));
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.0.get(name)
+    }
+
+    /// About the memory that a copy of these fields takes.
+    pub fn bytes_of(&self, names: &[&str]) -> usize {
+        names.iter().filter_map(|&name| self.get(name)).map(value_bytes).sum()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -145,7 +156,7 @@ fn whole_as_integer(value: Value) -> Value {
 }
 
 /// JSON does not tell 1 from 1.0, though `Value` does.
-fn is_same(a: &Value, b: &Value) -> bool {
+pub fn is_same(a: &Value, b: &Value) -> bool {
     a == b || (a.is_number() && a.as_f64() == b.as_f64())
 }
 
@@ -156,7 +167,7 @@ impl Display for Fields {
 }
 
 /// A field that takes one value or a list of them.
-#[derive(Clone, Debug, serde::Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, serde::Deserialize, JsonSchema)]
 #[schemars(inline)]
 #[serde(untagged, expecting = "must be one value or a list of values of the right type")]
 pub enum OneOrMany<T> {

@@ -1,15 +1,24 @@
 //! Reads text and JSON as people save them, and refuses what could be read in two ways.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::fmt;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::map::Entry;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::Limit;
+use super::{Fields, Limit, OneOrMany};
+use crate::budget::reserve_ahead;
+
+/// What an object's entry takes beside its value and its key's text.
+const ENTRY_BYTES: usize = 72;
+
+/// One list of token ids, or several.
+pub type TokenIds = OneOrMany<Vec<u32>>;
 
 /// Without its byte order mark.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
@@ -23,31 +32,80 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(decode(&std::fs::read(path)?)?.replace("\r\n", "\n"))
 }
 
-pub fn parse_json(text: &str, depth: Limit) -> serde_json::Result<Value> {
-    let mut deserializer = serde_json::Deserializer::from_str(text);
-    let value = Strict { limit: depth, depth: 0 }.deserialize(&mut deserializer)?;
-    deserializer.end().map(|()| value)
+/// About the memory that a copy of `value` takes.
+pub fn value_bytes(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(value_bytes).sum(),
+            Value::Object(entries) => {
+                entries.iter().map(|(key, item)| ENTRY_BYTES + key.len() + value_bytes(item)).sum()
+            }
+            _ => 0,
+        }
 }
 
-/// Builds a [`Value`] of bounded depth, in which no key has two values.
+pub fn parse_json(text: &str, depth: Limit) -> serde_json::Result<Value> {
+    Strict { limit: depth, depth: 0, ids: None }.parse(text)
+}
+
+/// Parses a request's body. If `ids_field` holds token ids, they come apart from the other fields, where an empty list
+/// stands for them, since a [`Value`] would take 18 times their size.
+pub fn parse_body(text: &str, depth: Limit, ids_field: Option<&str>) -> Result<(Fields, Option<TokenIds>)> {
+    let found = RefCell::new(None);
+    match (Strict { limit: depth, depth: 0, ids: ids_field.map(|name| (name, &found)) }).parse(text)? {
+        Value::Object(object) => Ok((object.into(), found.into_inner())),
+        _ => bail!("it is another kind of value"),
+    }
+}
+
+/// Builds a [`Value`] of bounded depth, in which no key has two values, within the request's memory budget.
 #[derive(Clone, Copy)]
-struct Strict {
+struct Strict<'a> {
     limit: Limit,
     depth: usize,
+    /// The key of this object that may hold token ids, and where they go.
+    ids: Option<(&'a str, &'a RefCell<Option<TokenIds>>)>,
 }
 
-impl Strict {
+fn reserve<E: Error>(bytes: usize) -> Result<(), E> {
+    reserve_ahead(bytes).map_err(E::custom)
+}
+
+impl Strict<'_> {
+    fn parse(self, text: &str) -> serde_json::Result<Value> {
+        // The parser unescapes strings in a buffer of its own.
+        reserve(if text.contains('\\') { 2 * text.len() } else { 0 })?;
+        let mut deserializer = serde_json::Deserializer::from_str(text);
+        let value = self.deserialize(&mut deserializer)?;
+        deserializer.end().map(|()| value)
+    }
+
     fn inside<E: Error>(self) -> Result<Self, E> {
         let depth = self.depth + 1;
         if depth > self.limit.most {
             Err(E::custom(format!("it goes past {}", self.limit)))
         } else {
-            Ok(Self { depth, ..self })
+            Ok(Self { depth, ids: None, ..self })
         }
+    }
+
+    fn parse_ids(self, text: &str, found: &RefCell<Option<TokenIds>>) -> serde_json::Result<Value> {
+        if text.starts_with('[') && !text.contains('"') {
+            let count = |wanted: u8| text.bytes().filter(|&byte| byte == wanted).count();
+            reserve(2 * size_of::<u32>() * count(b',') + 4 * size_of::<Vec<u32>>() * count(b'['))?;
+            let ids = serde_json::from_str(text).map(OneOrMany::One);
+            if let Ok(ids) = ids.or_else(|_| serde_json::from_str(text).map(OneOrMany::Many)) {
+                let is_contradicted = found.borrow().as_ref().is_some_and(|earlier| *earlier != ids);
+                found.replace(Some(ids));
+                return Ok(if is_contradicted { Value::Null } else { Value::Array(Vec::new()) });
+            }
+        }
+        self.parse(text)
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Strict {
+impl<'de> DeserializeSeed<'de> for Strict<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
@@ -63,28 +121,46 @@ macro_rules! scalars {
     )*};
 }
 
-impl<'de> Visitor<'de> for Strict {
+impl<'de> Visitor<'de> for Strict<'_> {
     type Value = Value;
 
     fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str("JSON")
     }
 
-    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64);
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Value, E> {
+        reserve(text.len()).map(|()| text.into())
+    }
 
     fn visit_unit<E>(self) -> Result<Value, E> {
         Ok(Value::Null)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
-        let inside = self.inside()?;
-        std::iter::from_fn(|| items.next_element_seed(inside).transpose()).collect()
+        let (inside, mut array) = (self.inside()?, Vec::new());
+        while let Some(item) = items.next_element_seed(inside)? {
+            if array.len() == array.capacity() {
+                reserve(array.len() * size_of::<Value>())?;
+            }
+            array.push(item);
+        }
+        Ok(Value::Array(array))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         let (inside, mut object) = (self.inside()?, Map::new());
         while let Some(key) = entries.next_key::<String>()? {
-            match (object.entry(key), entries.next_value_seed(inside)?) {
+            let value = match self.ids.filter(|(name, _)| *name == key) {
+                Some((_, found)) => {
+                    inside.parse_ids(entries.next_value::<&RawValue>()?.get(), found).map_err(Error::custom)?
+                }
+                None => entries.next_value_seed(inside)?,
+            };
+            // The map may double.
+            reserve(object.len() * (ENTRY_BYTES + size_of::<Value>()))?;
+            match (object.entry(key), value) {
                 (Entry::Vacant(place), value) => _ = place.insert(value),
                 (Entry::Occupied(first), value) if *first.get() == value => {}
                 (Entry::Occupied(first), _) => {

@@ -122,7 +122,7 @@ macro_rules! wire {
 
         impl $name {
             #[allow(dead_code, reason = "few groups are also handled by name")]
-            const NAMES: &[&str] = &[$(stringify!($field)),*];
+            $visibility const NAMES: &[&str] = &[$(stringify!($field)),*];
 
             $visibility fn take(fields: &mut $crate::fields::Fields) -> Result<Self, $crate::fields::Invalid> {
                 Ok(Self {$($field: {

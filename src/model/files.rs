@@ -62,7 +62,7 @@ pub fn stays_inside(name: &str) -> bool {
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&bytes))
+    let text = crate::fields::read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&text))
         .with_context(|| format!("{} is damaged and must be mended or downloaded again", path.display()))
 }

@@ -1,9 +1,8 @@
 //! Which tokens a position may have at all.
 
-use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 
-use super::grammar::{Scope, describe};
+use super::grammar::{Parser, Scope};
 use super::phase::{Phase, PhaseTracker, Role};
 use super::{Environment, Program, SamplingError};
 
@@ -96,12 +95,8 @@ pub enum Outcome {
 /// One output's place in its grammar.
 #[derive(Default)]
 pub struct Constraints {
-    /// Copied from the program when the grammar starts.
-    matcher: Option<Matcher>,
-}
-
-fn grammar_error(error: anyhow::Error) -> SamplingError {
-    SamplingError::Grammar(describe(&error))
+    /// From when the grammar starts.
+    parser: Option<Parser>,
 }
 
 impl Constraints {
@@ -128,17 +123,17 @@ impl Constraints {
             narrow(mask);
             causes.extend((mask.count < before).then_some(cause));
         };
-        let stops = || environment.end_tokens.iter().chain(&program.stop_token_ids).copied();
+        let stops = || environment.end_tokens.iter().chain(&*program.stop_token_ids).copied();
 
         if let Some(grammar) = program.grammar.as_ref().filter(|_| Self::is_grammar_active(program, phase)) {
-            let matcher = self.matcher.get_or_insert_with(|| grammar.start());
-            let Some(set) = grammar_tokens(matcher, program, phase, grammar.scope)? else {
+            let parser = self.parser.take().map_or_else(|| grammar.start(), Ok)?;
+            let Some(set) = grammar_tokens(self.parser.insert(parser), program, phase, grammar.scope)? else {
                 return Ok(Outcome::GrammarComplete);
             };
             stage("the grammar", &mut mask, &mut |mask| mask.keep_only(set.clone()));
         }
         if let Some(allowed) = &program.allowed_tokens {
-            stage("`allowed_token_ids`", &mut mask, &mut |mask| mask.keep_only(allowed.clone()));
+            stage("`allowed_token_ids`", &mut mask, &mut |mask| mask.keep_only(SimpleVob::clone(allowed)));
         }
         let completed_words = program.bad_words.iter().filter_map(|word| {
             let (&last, start) = word.split_last()?;
@@ -172,28 +167,29 @@ impl Constraints {
 
     /// Whether the token completes a grammar that covers the whole answer.
     pub fn advance(&mut self, program: &Program, role: Role, id: u32) -> Result<bool, SamplingError> {
-        let (Some(grammar), Some(matcher)) = (&program.grammar, &mut self.matcher) else { return Ok(false) };
+        let (Some(grammar), Some(parser)) = (&program.grammar, &mut self.parser) else { return Ok(false) };
         if role.phase() == Phase::Thinking || role == Role::Gap || program.environment.end_tokens.contains(&id) {
             return Ok(false);
         }
-        matcher.consume_token(id).map_err(grammar_error)?;
+        let is_complete = parser.consume(id)?;
         if grammar.scope == Scope::ToolCall && role == Role::ToolCallClose {
-            self.matcher = None;
+            self.parser = None;
             return Ok(false);
         }
-        Ok(matcher.is_stopped())
+        Ok(is_complete)
     }
 }
 
 /// The tokens that may come next under the grammar, or `None` if it is complete.
 fn grammar_tokens(
-    matcher: &mut Matcher,
+    parser: &mut Parser,
     program: &Program,
     phase: &PhaseTracker,
     scope: Scope,
 ) -> Result<Option<SimpleVob>, SamplingError> {
     let environment = &program.environment;
-    let mut set = matcher.compute_mask_or_eos().map_err(grammar_error)?;
+    let mut set = environment.token_set();
+    parser.fill_mask(&mut set)?;
     let end_mark = environment.known() as u32;
     let could_end = set.is_allowed(end_mark);
     set.disallow_token(end_mark);

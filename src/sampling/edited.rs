@@ -30,7 +30,9 @@ impl<'a> Edited<'a> {
             Some(ids) => (ids.into_iter().map(named).collect(), None),
             None => {
                 let listed = shortlist.candidates.iter().copied().filter(|candidate| !changes.may_raise(candidate.id));
-                let all = listed.chain(changes.raised().map(named)).filter(|candidate| mask.allows(candidate.id));
+                let listed = listed.filter(|candidate| mask.allows(candidate.id));
+                // The mask comes first, since a drafter's row may lack the target's padding ids.
+                let all = listed.chain(changes.raised().filter(|&id| mask.allows(id)).map(named));
                 (all.collect(), shortlist.candidates.last().filter(|_| !shortlist.is_whole))
             }
         };

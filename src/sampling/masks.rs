@@ -1,5 +1,6 @@
 //! Sampling masks: the tokens that a position could have drawn, for trainers that replay the truncation.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,7 +9,7 @@ use super::grammar::Scope;
 use super::phase::PhaseTracker;
 use super::report::Distribution;
 use super::truncate::Survivors;
-use super::{Phase, Program, SamplingError};
+use super::{Environment, Phase, Program, SamplingError};
 use crate::backend::Candidate;
 use crate::fields::Invalid;
 
@@ -17,7 +18,7 @@ use crate::fields::Invalid;
 pub enum MaskLogprobs {
     /// Of the chosen token.
     Selected,
-    /// Of each token in the mask too.
+    /// Of each token in the mask, in place of the chosen token's alone.
     Support,
 }
 
@@ -45,9 +46,37 @@ impl MaskLimits {
     }
 }
 
-impl Drop for Program {
+/// The ids that one program's masks have had. They count against the server's limit until it is dropped.
+pub(super) struct MaskCount {
+    ids: AtomicUsize,
+    environment: Arc<Environment>,
+}
+
+impl MaskCount {
+    pub fn new(environment: &Arc<Environment>) -> Self {
+        Self { ids: AtomicUsize::new(0), environment: Arc::clone(environment) }
+    }
+
+    fn add(&self, ids: usize) -> Result<(), SamplingError> {
+        let MaskLimits { per_request, total, ref held } = self.environment.mask_limits;
+        match (self.ids.fetch_add(ids, Relaxed) + ids, held.fetch_add(ids, Relaxed) + ids) {
+            (own, _) if own > per_request => Err(SamplingError::MasksTooLarge(per_request)),
+            (_, all) if all > total => Err(SamplingError::MasksFillServer(total)),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A copy of a program has no masks yet.
+impl Clone for MaskCount {
+    fn clone(&self) -> Self {
+        Self::new(&self.environment)
+    }
+}
+
+impl Drop for MaskCount {
     fn drop(&mut self) {
-        self.environment.mask_limits.held.fetch_sub(*self.mask_ids.get_mut(), Relaxed);
+        self.environment.mask_limits.held.fetch_sub(*self.ids.get_mut(), Relaxed);
     }
 }
 
@@ -74,15 +103,6 @@ impl Program {
             false => Ok(()),
         }
     }
-
-    fn count_mask(&self, ids: usize) -> Result<(), SamplingError> {
-        let MaskLimits { per_request, total, ref held } = self.environment.mask_limits;
-        match (self.mask_ids.fetch_add(ids, Relaxed) + ids, held.fetch_add(ids, Relaxed) + ids) {
-            (own, _) if own > per_request => Err(SamplingError::MasksTooLarge(per_request)),
-            (_, all) if all > total => Err(SamplingError::MasksFillServer(total)),
-            _ => Ok(()),
-        }
-    }
 }
 
 impl SamplingMask {
@@ -97,7 +117,7 @@ impl SamplingMask {
             Survivors::Listed(listed) => listed,
             Survivors::All => edited.at_least(f32::MIN),
         };
-        program.count_mask(candidates.len())?;
+        program.mask_count.add(candidates.len())?;
         candidates.sort_unstable_by_key(Candidate::sort_key);
         let distribution = Distribution::among(&candidates, edited, temperature);
         let listed = if program.masks == Some(MaskLogprobs::Support) { &candidates[..] } else { &[] };

@@ -35,6 +35,7 @@ use settings::{GREEDY_BELOW, Settings};
 use truncate::{Survivors, Truncation};
 
 use crate::backend::{Candidate, MAX_NAMED, Needs, Noise, Row, Summary};
+use crate::budget::Refusal;
 
 /// How many tokens the back end shortlists when the pipeline cannot tell how many will matter.
 const SHORTLIST_WIDTH: usize = 128;
@@ -52,6 +53,16 @@ pub enum SamplingError {
     MasksTooLarge(usize),
     #[error("the sampling masks of all open requests pass the limit of {0} ids (--max-total-mask-ids); try again")]
     MasksFillServer(usize),
+    #[error(transparent)]
+    Budget(#[from] Refusal),
+}
+
+/// Grows a list by an eighth where `push` would double it, since it may start with a long prompt.
+pub fn push_token(tokens: &mut Vec<u32>, id: u32) {
+    if tokens.len() == tokens.capacity() {
+        tokens.reserve_exact(tokens.len() / 8 + 32);
+    }
+    tokens.push(id);
 }
 
 pub struct Decision {
@@ -69,8 +80,8 @@ pub struct Sampler {
     program: Arc<Program>,
     /// The choice's index on the wire.
     choice: usize,
-    /// The prompt and the output.
-    tokens: Vec<u32>,
+    /// The prompt and the output. Until its first token, it shares them with the prompt's other choices.
+    tokens: Arc<Vec<u32>>,
     prompt_length: usize,
     phase: PhaseTracker,
     constraints: Constraints,
@@ -81,17 +92,34 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(program: Arc<Program>, choice: usize, prompt: &[u32]) -> Self {
+    pub fn new(program: Arc<Program>, choice: usize, prompt: Arc<Vec<u32>>) -> Self {
         Self {
-            phase: PhaseTracker::after_prompt(&program.environment, prompt),
+            phase: PhaseTracker::after_prompt(&program.environment, &prompt),
             constraints: Constraints::default(),
-            tokens: prompt.to_vec(),
             prompt_length: prompt.len(),
+            tokens: prompt,
             calm_run: 0,
             forced_width: None,
             program,
             choice,
         }
+    }
+
+    /// The sampler of another choice of the same prompt. This one must not have started.
+    pub fn sibling(&self, choice: usize) -> Self {
+        Self {
+            program: Arc::clone(&self.program),
+            tokens: Arc::clone(&self.tokens),
+            phase: self.phase.clone(),
+            constraints: Constraints::default(),
+            choice,
+            ..*self
+        }
+    }
+
+    /// Whether a position may need a grammar's mask, whose time has no useful bound.
+    pub fn has_grammar(&self) -> bool {
+        self.program.grammar.is_some()
     }
 
     /// The prompt and the output.
@@ -111,11 +139,14 @@ impl Sampler {
         let is_open = settings.temperature >= GREEDY_BELOW && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
         let rewards =
             settings.repetition_penalty < 1.0 || settings.presence_penalty < 0.0 || settings.frequency_penalty < 0.0;
-        let named: Vec<u32> = match program.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED) {
+        let mut named: Vec<u32> = match program.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED)
+        {
             Some(allowed) => allowed.to_list(),
+            None if program.logit_bias.len() > 8 * MAX_NAMED => Vec::new(),
             None if rewards => self.changes(&settings).raised().collect(),
             None => program.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|(id, _)| *id).collect(),
         };
+        named.retain(|&id| (id as usize) < program.environment.known());
         Needs {
             known: program.environment.known(),
             temperature: if settings.temperature < GREEDY_BELOW { 1.0 } else { settings.temperature },
@@ -273,7 +304,7 @@ impl Sampler {
     fn emit(&mut self, id: u32) -> Result<(Role, bool), SamplingError> {
         let role = self.phase.advance(&self.program.environment, id);
         let completes_grammar = self.constraints.advance(&self.program, role, id)?;
-        self.tokens.push(id);
+        push_token(Arc::make_mut(&mut self.tokens), id);
         Ok((role, completes_grammar))
     }
 }

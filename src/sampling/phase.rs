@@ -88,6 +88,7 @@ enum State {
     Answer,
 }
 
+#[derive(Clone)]
 pub struct PhaseTracker {
     state: State,
     /// The output tokens since the entry into this phase.

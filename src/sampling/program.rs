@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use llguidance::toktrie::SimpleVob;
 use schemars::JsonSchema;
@@ -10,7 +9,7 @@ use serde::Deserialize;
 
 use super::AdaptiveConfig;
 use super::grammar::Grammar;
-use super::masks::{MaskLimits, MaskLogprobs};
+use super::masks::{MaskCount, MaskLimits, MaskLogprobs};
 use super::phase::{Phase, Tags};
 use super::schedule::{Schedule, ScheduleFields};
 use crate::fields::{Fields, Invalid, Limits, wire};
@@ -18,11 +17,12 @@ use crate::text::Tokenizer;
 
 wire! {
     pub struct ProgramFields includes ScheduleFields {
-        /// Any signed or unsigned 64-bit integer. The response has the one that was used.
+        /// Any signed or unsigned 64-bit integer, or -1 for a fresh one. The response has the one that was used.
         optional seed: serde_json::Number as i128;
         /// Tell why each token was chosen.
         optional trace: bool = false;
-        /// The output does not stop before so many tokens.
+        /// Until so many tokens, end tokens are masked and stop strings are ordinary text. A complete grammar still ends
+        /// the output.
         optional min_tokens: usize = 0;
         optional ignore_eos: bool = false;
         optional stop_token_ids: Vec<u32> = Vec::new();
@@ -33,9 +33,10 @@ wire! {
         optional logit_bias: BTreeMap<String, f64> = BTreeMap::new();
         optional allowed_token_ids: Vec<u32>;
         optional bad_words: Vec<String> = Vec::new();
-        /// Set the temperature by the phase, the entropy and the repetition of the output.
+        /// Set the temperature by the phase, the entropy and the repetition of the output, and take a sure token
+        /// without a draw.
         optional adaptive_sampling: bool = false;
-        /// Take the best token where it has this probability. 0 is off.
+        /// Take the best token where its probability is below this, after penalties and at temperature 1. 0 is off.
         optional greedy_threshold: f64 = 0.0, 0.0..=1.0;
         optional logprobs_mode: LogprobsMode;
         /// Return the tokens that each position could have drawn.
@@ -112,11 +113,13 @@ pub enum LogprobsMode {
     Tempered,
 }
 
-/// How the choices of one request are sampled.
+/// How the choices of one request are sampled. Copies share all that is large.
+#[derive(Clone)]
 pub struct Program {
     pub environment: Arc<Environment>,
     /// As the client wrote it, or as it was picked.
     pub seed: i128,
+    has_own_seed: bool,
     /// How many of the best tokens are reported beside the chosen one.
     pub logprobs: Option<usize>,
     /// Raw unless it is set.
@@ -127,47 +130,56 @@ pub struct Program {
     pub min_tokens: usize,
     pub ignore_eos: bool,
     /// Ascending.
-    pub stop_token_ids: Vec<u32>,
+    pub stop_token_ids: Arc<[u32]>,
     pub thinking_token_budget: Option<usize>,
     pub(super) min_thinking_tokens: usize,
-    pub(super) schedule: Schedule,
+    pub(super) schedule: Arc<Schedule>,
     /// By ascending id.
-    pub(super) logit_bias: Vec<(u32, f64)>,
-    pub(super) allowed_tokens: Option<SimpleVob>,
-    pub(super) bad_words: Vec<Vec<u32>>,
+    pub(super) logit_bias: Arc<[(u32, f64)]>,
+    pub(super) allowed_tokens: Option<Arc<SimpleVob>>,
+    pub(super) bad_words: Arc<Vec<Vec<u32>>>,
     pub(super) adaptive: bool,
     pub(super) greedy_threshold: f64,
-    /// How many ids its masks have had.
-    pub(super) mask_ids: AtomicUsize,
+    pub(super) mask_count: MaskCount,
+}
+
+/// It must survive a client that reads numbers as doubles.
+fn fresh_seed() -> i128 {
+    (rand::random::<u64>() >> 11).into()
 }
 
 impl Program {
     /// Takes the sampling fields that all routes spell alike. Logprobs and the grammar are left to the caller.
     pub fn take(fields: &mut Fields, environment: &Arc<Environment>) -> Result<Self, Invalid> {
         let asked = ProgramFields::take(fields)?;
-        let seed = asked.seed.map(|number| number.as_i128());
+        let not_whole = || Invalid::new("seed", "must be a signed or unsigned 64-bit integer");
+        let seed =
+            asked.seed.map(|number| number.as_i128().ok_or_else(not_whole)).transpose()?.filter(|&seed| seed != -1);
         let mut program = Self {
             environment: Arc::clone(environment),
-            // A fresh seed must survive a client that reads numbers as doubles.
-            seed: (seed.unwrap_or_else(|| Some((rand::random::<u64>() >> 11).into())))
-                .ok_or_else(|| Invalid::new("seed", "must be a signed or unsigned 64-bit integer"))?,
+            seed: seed.unwrap_or_else(fresh_seed),
+            has_own_seed: seed.is_some(),
             logprobs: None,
             trace: asked.trace,
             grammar: None,
             min_tokens: asked.min_tokens,
             ignore_eos: asked.ignore_eos,
-            stop_token_ids: environment.sorted_ids("stop_token_ids", asked.stop_token_ids)?,
+            stop_token_ids: environment.sorted_ids("stop_token_ids", asked.stop_token_ids)?.into(),
             thinking_token_budget: asked.thinking_token_budget,
             min_thinking_tokens: asked.min_thinking_tokens,
-            schedule: Schedule::take(fields, &environment.tags, environment.limits.schedule_rules)?,
-            logit_bias: read_logit_bias(asked.logit_bias, environment)?,
-            allowed_tokens: asked.allowed_token_ids.map(|ids| read_allowed_tokens(&ids, environment)).transpose()?,
-            bad_words: read_bad_words(&asked.bad_words, environment)?,
+            schedule: Schedule::take(fields, &environment.tags, environment.limits.schedule_rules)?.into(),
+            logit_bias: read_logit_bias(asked.logit_bias, environment)?.into(),
+            allowed_tokens: asked
+                .allowed_token_ids
+                .map(|ids| read_allowed_tokens(&ids, environment))
+                .transpose()?
+                .map(Arc::new),
+            bad_words: read_bad_words(&asked.bad_words, environment)?.into(),
             adaptive: asked.adaptive_sampling,
             greedy_threshold: asked.greedy_threshold,
             logprobs_mode: asked.logprobs_mode,
             masks: asked.return_sampling_mask.then_some(MaskLogprobs::Selected),
-            mask_ids: AtomicUsize::new(0),
+            mask_count: MaskCount::new(environment),
         };
         if program.thinking_token_budget.is_some() {
             environment.tags.require(Phase::Thinking, "thinking_token_budget")?;
@@ -176,14 +188,20 @@ impl Program {
             environment.tags.require(Phase::Thinking, "min_thinking_tokens")?;
         }
         if environment.force_greedy {
-            (program.schedule, program.logit_bias, program.adaptive) = (Schedule::greedy(), Vec::new(), false);
+            (program.schedule, program.logit_bias, program.adaptive) =
+                (Schedule::greedy().into(), Arc::default(), false);
         }
         Ok(program)
     }
 
+    /// The program of another prompt with the same fields. Unless they name a seed, it has a new one.
+    pub fn for_another_prompt(&self) -> Self {
+        Self { seed: if self.has_own_seed { self.seed } else { fresh_seed() }, ..self.clone() }
+    }
+
     /// Keeps a token out of the output.
     pub fn ban(&mut self, id: u32) {
-        self.bad_words.push(vec![id]);
+        Arc::make_mut(&mut self.bad_words).push(vec![id]);
     }
 
     /// Whether the token ends an output.

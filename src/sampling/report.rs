@@ -6,6 +6,7 @@ use serde::Serialize;
 use super::edited::{Edited, keep_best};
 use super::truncate::{Counts, Survivors, UNIT_WEIGHT, weight};
 use super::{Phase, SamplingError};
+use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::backend::{Candidate, Row, Summary};
 
 /// How many of the best tokens a trace lists.
@@ -27,6 +28,11 @@ pub struct Scores {
 }
 
 impl Scores {
+    /// The memory of one with `count` best tokens, in a list that may double.
+    pub fn bytes(count: usize) -> usize {
+        2 * size_of::<Self>() + if count > 0 { count * size_of::<Logprob>() + BLOCK_OVERHEAD } else { 0 }
+    }
+
     /// Scores a token that is already in the prompt, with the very arithmetic that scores a generated one.
     pub fn of_known_token(row: Row, id: u32, count: usize) -> Result<Self, SamplingError> {
         let shortlist = row

@@ -20,7 +20,7 @@ wire! {
 wire! {
     struct ScheduleRule includes Overrides {
         optional phase: Phase;
-        /// `[start]` or `[start, end]`, counted within the phase if there is one.
+        /// `[start]` or `[start, end]` in output tokens, without the end. With a phase, they count from each entry to it.
         optional positions: Vec<usize>;
     }
 }

@@ -57,11 +57,11 @@ settings! {
     presence_penalty: f64 = 0.0, -2.0..=2.0;
     /// Taken off a logit for each time that its token is in the output.
     frequency_penalty: f64 = 0.0, -2.0..=2.0;
-    /// How many of the latest tokens `repetition_penalty` sees. 0 is all.
+    /// How many of the latest tokens the repetition, presence and frequency penalties see. 0 is all.
     repetition_penalty_window: usize = 0;
-    /// Penalises tokens by how well they would compress.
+    /// Penalises repeats of 3 to 5 tokens among the last 256 of the output. Off under a grammar and in tool calls.
     lz_penalty: f64 = 0.0, 0.0..=100.0;
-    /// Penalises tokens that would lengthen a repeat.
+    /// Penalises tokens that would lengthen a repeat. Off under a grammar and in tool calls.
     dry_multiplier: f64 = 0.0, 0.0..=100.0;
     /// How that penalty grows with the repeat's length.
     dry_base: f64 = 1.75, 1.0..=100.0;

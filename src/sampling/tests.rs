@@ -88,9 +88,9 @@ fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
         let (prompt, output) = tokens.split_at(prompt_length);
         let choose = |width, logprobs| {
             let mut sampler = Sampler {
-                tokens: tokens.clone(),
+                tokens: Arc::new(tokens.clone()),
                 forced_width: width,
-                ..Sampler::new(program(&request, logprobs), 0, prompt)
+                ..Sampler::new(program(&request, logprobs), 0, prompt.to_vec().into())
             };
             sampler
                 .choose(Row::new(&row, isas[case % isas.len()]), None)
@@ -143,7 +143,7 @@ fn a_nucleus_that_ends_exactly_at_a_tie_takes_the_lower_ids() {
     row[100..110].fill(1.5);
     for (top_p, top_k) in [(0.3, 0), (0.7, 0), (0.3, 10), (0.7, 10)] {
         let program = program(&json!({ "top_p": top_p, "top_k": top_k, "logprobs_mode": "processed" }), Some(20));
-        let best = Sampler::new(program, 0, &[0])
+        let best = Sampler::new(program, 0, vec![0].into())
             .choose(Row::new(&row, Isa::detect().unwrap()), None)
             .unwrap()
             .unwrap()
@@ -160,7 +160,7 @@ fn a_logit_that_is_not_finite_is_found_anywhere_in_the_row() {
         for at in [0, 17, 800, VOCABULARY - 1] {
             let mut row = vec![0.0; VOCABULARY];
             row[at] = bad;
-            let outcome = Sampler::new(program(&json!({ "allowed_token_ids": [5] }), None), 0, &[0])
+            let outcome = Sampler::new(program(&json!({ "allowed_token_ids": [5] }), None), 0, vec![0].into())
                 .choose(Row::new(&row, isa), None);
             assert!(matches!(outcome, Err(SamplingError::NotFinite)));
         }
@@ -194,7 +194,8 @@ fn draws_follow_the_probabilities() {
         let cell = |id: u32| if id < 12 { id as usize } else { 12 + id as usize % 20 };
         let mut probabilities = vec![0.0; expected.iter().map(|(id, _)| cell(*id) + 1).max().unwrap()];
         expected.iter().for_each(|(id, probability)| probabilities[cell(*id)] += probability);
-        let (mut sampler, mut counts) = (Sampler::new(program(&request, None), 0, &[0]), vec![0; probabilities.len()]);
+        let (mut sampler, mut counts) =
+            (Sampler::new(program(&request, None), 0, vec![0].into()), vec![0; probabilities.len()]);
         (0..20_000).for_each(|_| {
             counts[cell(sampler.choose(Row::new(&row, Isa::detect().unwrap()), None).unwrap().unwrap().id)] += 1
         });

@@ -8,9 +8,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::{Decoder as _, DecoderWrapper};
 
-use super::meter::Usage;
 use super::stages::BYTE_SPELLINGS;
 use super::tokenizer::Tokenizer;
+use crate::budget::{extend, reserve, reserve_ahead};
 
 const REPLACEMENT: &[u8] = "\u{fffd}".as_bytes();
 /// The most bytes that the crate's decoders hold for a token, and for each of its bytes.
@@ -50,53 +50,45 @@ impl Decoder {
         })
     }
 
-    pub(super) fn run(
-        &self,
-        tokenizer: &Tokenizer,
-        ids: &[u32],
-        skip_special: bool,
-        usage: &mut Usage,
-    ) -> Result<String> {
+    pub(super) fn run(&self, tokenizer: &Tokenizer, ids: &[u32], skip_special: bool) -> Result<String> {
         let spellings = ids.iter().filter_map(|&id| tokenizer.spelling(id, skip_special));
         let length = ids.iter().map(|&id| tokenizer.bytes(id).len()).sum();
         let mut text = Vec::new();
-        usage.reserve(&mut text, length)?;
+        reserve(&mut text, length)?;
         match self {
             Self::ByteLevel => {
                 for &id in ids {
-                    usage.work(1 + tokenizer.bytes(id).len(), 0)?;
                     if !tokenizer.is_added(id) {
-                        usage.extend(&mut text, tokenizer.bytes(id))?;
+                        extend(&mut text, tokenizer.bytes(id))?;
                     } else if let Some(token) = tokenizer.spelling(id, skip_special) {
                         let bytes: Option<Vec<u8>> = token.chars().map(|c| SPELLED_BYTES.get(&c).copied()).collect();
-                        usage.extend(&mut text, bytes.as_deref().unwrap_or(token.as_bytes()))?;
+                        extend(&mut text, bytes.as_deref().unwrap_or(token.as_bytes()))?;
                     }
                 }
-                String::from_utf8(text).or_else(|error| replace_invalid(error.as_bytes(), usage))
+                String::from_utf8(text).or_else(|error| replace_invalid(error.as_bytes()))
             }
             Self::SentencePiece { space, stripped } => {
                 let mut run_start = 0;
                 // The empty token ends the last run of bytes.
                 for token in spellings.chain([String::new()]) {
-                    usage.work(token.len(), 0)?;
                     let digits = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
                     if let Some(byte) = digits.filter(|d| d.len() == 2).and_then(|d| u8::from_str_radix(d, 16).ok()) {
-                        usage.extend(&mut text, &[byte])?;
+                        extend(&mut text, &[byte])?;
                         continue;
                     }
                     // A run that is not UTF-8 as a whole gives a replacement character for each of its bytes.
                     if str::from_utf8(&text[run_start..]).is_err() {
                         let count = text.drain(run_start..).len();
-                        (0..count).try_for_each(|_| usage.extend(&mut text, REPLACEMENT))?;
+                        (0..count).try_for_each(|_| extend(&mut text, REPLACEMENT))?;
                     }
-                    usage.extend(&mut text, token.replace(space, " ").as_bytes())?;
+                    extend(&mut text, token.replace(space, " ").as_bytes())?;
                     run_start = text.len();
                 }
                 text.drain(..text.iter().take(*stripped as usize).take_while(|&&byte| byte == b' ').count());
                 Ok(String::from_utf8(text)?)
             }
             Self::Other(decoder) => {
-                usage.acquire(ids.len() * TOKEN_BYTES + length * TEXT_BYTES)?;
+                reserve_ahead(ids.len() * TOKEN_BYTES + length * TEXT_BYTES)?;
                 decoder.decode(spellings.collect()).map_err(Error::from_boxed)
             }
         }
@@ -104,13 +96,13 @@ impl Decoder {
 }
 
 /// `String::from_utf8_lossy`, with its memory counted.
-fn replace_invalid(bytes: &[u8], usage: &mut Usage) -> Result<String> {
+fn replace_invalid(bytes: &[u8]) -> Result<String> {
     let parts = || {
         let ending = |invalid: &[u8]| if invalid.is_empty() { &[] } else { REPLACEMENT };
         bytes.utf8_chunks().flat_map(move |chunk| [chunk.valid().as_bytes(), ending(chunk.invalid())])
     };
     let mut text = Vec::new();
-    usage.reserve(&mut text, parts().map(<[u8]>::len).sum())?;
+    reserve(&mut text, parts().map(<[u8]>::len).sum())?;
     parts().for_each(|part| text.extend_from_slice(part));
     Ok(String::from_utf8(text)?)
 }

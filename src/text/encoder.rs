@@ -9,10 +9,12 @@ use anyhow::{Error, Result};
 use tokenizers::{Model, Token};
 
 use super::added::AddedTokens;
-use super::meter::{Meter, Usage};
 use super::stages::{Rewrite, Stage};
 use super::tokenizer::Tokenizer;
+use crate::budget::{extend, reserve, reserve_ahead};
 
+/// The bytes of text that are worked on at once.
+pub(super) const WINDOW: usize = 8 << 10;
 /// The most bytes that the BPE model holds for each byte of a word, and for each symbol that the word starts as.
 const WORD_BYTES: usize = 34;
 const SYMBOL_BYTES: usize = 96;
@@ -24,10 +26,10 @@ pub struct Encoded {
     pub offsets: Vec<usize>,
 }
 
-/// A tokenizer under a [`Meter`], whose errors it passes on unchanged.
+/// A tokenizer with the size of the windows in which it works through long words. Its memory counts against the request's
+/// budget, and it stops once the client has left.
 pub struct Encoder<'a> {
     pub(super) tokenizer: &'a Tokenizer,
-    pub(super) meter: &'a dyn Meter,
     pub(super) window: usize,
 }
 
@@ -52,13 +54,9 @@ impl Encoder<'_> {
         Ok(self.run(text, places, add_special_tokens, false)?.ids)
     }
 
-    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
-        self.tokenizer.decoder.run(self.tokenizer, ids, skip_special_tokens, &mut Usage::new(self.meter))
-    }
-
     fn run(&self, text: &str, places: &[usize], add_special_tokens: bool, with_offsets: bool) -> Result<Encoded> {
-        let Self { tokenizer, meter, window } = *self;
-        let mut run = Run { tokenizer, window, with_offsets, usage: Usage::new(meter), output: Encoded::default() };
+        let Self { tokenizer, window } = *self;
+        let mut run = Run { tokenizer, window, with_offsets, output: Encoded::default() };
         let [before, after] = tokenizer.frame.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
         before.iter().try_for_each(|&id| run.push(id, 0))?;
         run.feed(&tokenizer.stages, Piece { text, places, start: 0, head: text.ceil_char_boundary(1) })?;
@@ -90,16 +88,15 @@ struct Run<'a> {
     tokenizer: &'a Tokenizer,
     window: usize,
     with_offsets: bool,
-    usage: Usage<'a>,
     output: Encoded,
 }
 
 impl Run<'_> {
     fn push(&mut self, id: u32, offset: usize) -> Result<()> {
         if self.with_offsets {
-            self.usage.extend(&mut self.output.offsets, &[offset])?;
+            extend(&mut self.output.offsets, &[offset])?;
         }
-        self.usage.extend(&mut self.output.ids, &[id])
+        Ok(extend(&mut self.output.ids, &[id])?)
     }
 
     fn feed(&mut self, stages: &[Stage], piece: Piece) -> Result<()> {
@@ -109,9 +106,8 @@ impl Run<'_> {
             [Stage::Added(tokens), later @ ..] => self.find_added(tokens, later, piece),
             [Stage::Rewrite(rewrite), later @ ..] => self.rewrite(rewrite, later, piece),
             [Stage::Split(split), later @ ..] => {
-                self.usage.acquire(split.memory(piece.text))?;
+                reserve_ahead(split.memory(piece.text))?;
                 split.run(piece.text, &mut |range| self.feed_range(later, piece, range))?;
-                self.usage.release(split.memory(piece.text));
                 Ok(())
             }
         }
@@ -132,7 +128,6 @@ impl Run<'_> {
         let mut end = 0;
         for found in tokens.find(piece.text, |range| !piece.places_in(range).is_empty()) {
             self.feed_range(later, piece, end..found.range.start)?;
-            self.usage.work(found.range.len(), 0)?;
             self.push(found.id, found.range.start)?;
             end = found.range.end;
         }
@@ -144,21 +139,20 @@ impl Run<'_> {
         let mut old_places = if needs_places { piece.places } else { &[] }.iter().map(|at| at - piece.start).peekable();
         // The copy stays empty for as long as the new text is the old one's start.
         let (mut copy, mut length, mut places, mut head) = (Vec::new(), 0, Vec::new(), 0);
-        rewrite.run(piece.text, piece.head > 0, self.window, &mut self.usage, &mut |usage, part| {
-            usage.work(part.text.len(), 0)?;
+        rewrite.run(piece.text, piece.head > 0, self.window, &mut |part| {
             let end = part.origin + if part.is_unchanged { part.text.len() } else { 0 };
             while let Some(place) = old_places.next_if(|&place| place <= end) {
-                usage.extend(&mut places, &[length + place.saturating_sub(part.origin)])?;
+                extend(&mut places, &[length + place.saturating_sub(part.origin)])?;
             }
             if part.origin < piece.head {
                 head = length + if part.is_unchanged { end.min(piece.head) - part.origin } else { part.text.len() };
             }
             if !(copy.is_empty() && part.is_unchanged && part.origin == length) {
                 if copy.is_empty() {
-                    usage.reserve(&mut copy, piece.text.len() + part.text.len())?;
+                    reserve(&mut copy, piece.text.len() + part.text.len())?;
                     copy.extend_from_slice(&piece.text.as_bytes()[..length]);
                 }
-                usage.extend(&mut copy, part.text.as_bytes())?;
+                extend(&mut copy, part.text.as_bytes())?;
             }
             length += part.text.len();
             Ok(())
@@ -170,16 +164,14 @@ impl Run<'_> {
         // A second pass finds where the tokens start in the old text, which saves a table.
         if self.with_offsets && !copy.is_empty() {
             let (mut offsets, mut start) = (self.output.offsets[first..].iter_mut().peekable(), 0);
-            rewrite.run(piece.text, piece.head > 0, self.window, &mut self.usage, &mut |usage, part| {
+            rewrite.run(piece.text, piece.head > 0, self.window, &mut |part| {
                 while let Some(offset) = offsets.next_if(|offset| **offset < start + part.text.len()) {
                     *offset = part.origin + if part.is_unchanged { offset.saturating_sub(start) } else { 0 };
                 }
                 start += part.text.len();
-                usage.work(part.text.len(), 0)
+                Ok(())
             })?;
         }
-        self.usage.free(copy);
-        self.usage.free(places);
         Ok(())
     }
 
@@ -196,8 +188,7 @@ impl Run<'_> {
             let text = &word[start..word.ceil_char_boundary(start.saturating_add(width))];
             let symbols = if model.byte_fallback { text.len() } else { text.chars().count() };
             let scratch = text.len() * WORD_BYTES + symbols * SYMBOL_BYTES;
-            self.usage.acquire(scratch)?;
-            self.usage.work(text.len(), 0)?;
+            reserve_ahead(scratch)?;
             let tokens = model.tokenize(text).map_err(Error::from_boxed)?;
             let identity = |token: &Token| (token.id, token.offsets.1 - token.offsets.0);
             let kept = if expected.is_some() && tokens.first().map(identity) != expected {
@@ -214,7 +205,6 @@ impl Run<'_> {
                 tokens.iter().rposition(|token| is_whole && can_start(token.offsets.0))
             };
             tokens[..kept.unwrap_or(0)].iter().try_for_each(|token| self.push(token.id, start + token.offsets.0))?;
-            self.usage.release(scratch);
             match kept.map(|kept| tokens.get(kept)) {
                 Some(Some(next)) => (start, expected) = (start + next.offsets.0, Some(identity(next))),
                 Some(None) => return Ok(()),

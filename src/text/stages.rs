@@ -15,8 +15,8 @@ use tokenizers::{
 };
 
 use super::added::AddedTokens;
-use super::meter::Usage;
 use super::pattern::Pattern;
+use crate::budget::reserve_ahead;
 
 const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 /// The most bytes that the tokenizers crate holds for a byte of text: in NFC, which can triple a text; in other
@@ -146,36 +146,34 @@ impl Rewrite {
         text: &str,
         is_first: bool,
         window: usize,
-        usage: &mut Usage,
-        visit: &mut dyn FnMut(&mut Usage, Part) -> Result<()>,
+        visit: &mut dyn FnMut(Part) -> Result<()>,
     ) -> Result<()> {
         let unchanged = |range: Range<usize>| Part { origin: range.start, text: &text[range], is_unchanged: true };
         match self {
             Self::Prefix { text: prefix, unless_present, only_first } => {
                 if (is_first || !only_first) && !(*unless_present && text.starts_with(prefix)) {
-                    visit(usage, Part { text: prefix, origin: 0, is_unchanged: false })?;
+                    visit(Part { text: prefix, origin: 0, is_unchanged: false })?;
                 }
-                visit(usage, unchanged(0..text.len()))
+                visit(unchanged(0..text.len()))
             }
             Self::Replace(pattern, content) => {
-                usage.acquire(pattern.memory(text))?;
+                reserve_ahead(pattern.memory(text))?;
                 pattern.scan(text, &mut |range, is_match| match is_match {
-                    true => visit(usage, Part { text: content, origin: range.start, is_unchanged: false }),
-                    false => visit(usage, unchanged(range)),
+                    true => visit(Part { text: content, origin: range.start, is_unchanged: false }),
+                    false => visit(unchanged(range)),
                 })?;
-                usage.release(pattern.memory(text));
                 Ok(())
             }
             Self::Bytes => {
                 let (spellings, mut start) = (&*BYTE_SPELLINGS, 0);
                 for (origin, byte) in text.bytes().enumerate().filter(|(_, byte)| !byte.is_ascii_graphic()) {
                     if start < origin {
-                        visit(usage, unchanged(start..origin))?;
+                        visit(unchanged(start..origin))?;
                     }
-                    visit(usage, Part { text: &spellings[byte as usize], origin, is_unchanged: false })?;
+                    visit(Part { text: &spellings[byte as usize], origin, is_unchanged: false })?;
                     start = origin + 1;
                 }
-                visit(usage, unchanged(start..text.len()))
+                visit(unchanged(start..text.len()))
             }
             Self::Other(normalizer) => {
                 use NormalizerWrapper::{Lowercase, NFC, NFD, NFKC, NFKD};
@@ -186,14 +184,11 @@ impl Rewrite {
                     let cut = is_local.then(|| STARTER.find_at(text, text.ceil_char_boundary(start + window)));
                     let old = &text[start..cut.flatten().map_or(text.len(), |starter| starter.start())];
                     if is_normal_form && old.is_ascii() {
-                        visit(usage, unchanged(start..start + old.len()))?;
+                        visit(unchanged(start..start + old.len()))?;
                     } else {
                         let scratch = old.len() * if let NFC(_) = normalizer { NFC_BYTES } else { NORMALIZER_BYTES };
-                        usage.acquire(scratch)?;
-                        normalize(normalizer, old, &mut |part| {
-                            visit(usage, Part { origin: start + part.origin, ..part })
-                        })?;
-                        usage.release(scratch);
+                        reserve_ahead(scratch)?;
+                        normalize(normalizer, old, &mut |part| visit(Part { origin: start + part.origin, ..part }))?;
                     }
                     start += old.len();
                 }

@@ -1,16 +1,14 @@
 //! Our pipeline gives what the tokenizers crate gives for a whole text, however small the windows are.
 
-use std::cell::{Cell, RefCell};
-
-use anyhow::Result;
 use rand::prelude::*;
 use serde_json::{Value, json};
 use tokenizers::{Model, NormalizedString, Normalizer, OffsetType, PreTokenizedString, PreTokenizer};
 
+use super::Tokenizer;
 use super::definition::{self, QWEN2_WORDS, QWEN3_5_WORDS, byte_level, byte_level_words, replace};
 use super::encoder::Encoder;
 use super::stages::BYTE_SPELLINGS;
-use super::{Meter, Tokenizer, Unmetered};
+use crate::budget::{Account, Budget, Refusal};
 
 #[rustfmt::skip]
 const FRAGMENTS: [&str; 48] = [
@@ -127,7 +125,7 @@ fn windows_give_the_tokens_and_the_text_of_the_whole() {
             let (text, framed, window) = (random_text(random), random.random(), random.random_range(1..40));
             let case =
                 format!("seed {seed}, window {window}: {text:?} {} {}", file["normalizer"], file["pre_tokenizer"]);
-            let encoder = Encoder { window, ..ours.metered(&Unmetered) };
+            let encoder = Encoder { window, tokenizer: &ours };
             let expected = theirs.encode(&text[..], framed).unwrap();
             assert_eq!(encoder.encode(&text, framed).unwrap(), expected.get_ids(), "{case}");
             let encoded = encoder.encode_with_offsets(&text, framed).unwrap();
@@ -137,7 +135,7 @@ fn windows_give_the_tokens_and_the_text_of_the_whole() {
             let mut ids = encoded.ids;
             ids.extend((0..9).map(|_| random.random_range(0..ours.size() as u32 + 2)));
             ids.rotate_right(random.random_range(0..3));
-            assert_eq!(encoder.decode(&ids, framed).unwrap(), theirs.decode(&ids, framed).unwrap(), "{case}");
+            assert_eq!(ours.decode(&ids, framed).unwrap(), theirs.decode(&ids, framed).unwrap(), "{case}");
         }
     }
 }
@@ -168,7 +166,7 @@ fn offsets_and_marked_places_are_carried_through_the_normalizer() {
     for (ours, theirs) in usual_tokenizers(random).iter().map(both) {
         for _ in 0..1000 {
             let text = random_text(random);
-            let encoder = Encoder { window: random.random_range(1..40), ..ours.metered(&Unmetered) };
+            let encoder = Encoder { window: random.random_range(1..40), tokenizer: &ours };
             let expected = theirs.encode_char_offsets(&text[..], false).unwrap();
             let starts: Vec<_> = expected.get_offsets().iter().map(|offsets| offsets.0).collect();
             assert_eq!(encoder.encode_with_offsets(&text, false).unwrap().offsets, starts, "{text:?}");
@@ -183,50 +181,28 @@ fn offsets_and_marked_places_are_carried_through_the_normalizer() {
     }
 }
 
-#[derive(Default)]
-struct Recorder(RefCell<Vec<usize>>);
-
-impl Meter for Recorder {
-    fn hold(&self, bytes: usize) -> Result<()> {
-        self.0.borrow_mut().push(bytes);
-        Ok(())
-    }
-}
-
 #[test]
-fn the_meter_hears_of_the_result_and_of_little_more() {
+fn tokenizing_needs_a_budget_of_its_result_and_little_more() {
     for (ours, _) in usual_tokenizers(&mut StdRng::seed_from_u64(1)).iter().map(both) {
         for fragment in ["the cat, ", "a", " ", "🦜", "<|im_end|>"] {
-            let (text, recorder) = (fragment.repeat((1 << 18) / fragment.len()), Recorder::default());
-            let result = 4 * ours.metered(&recorder).encode(&text, false).unwrap().len();
-            let holds = recorder.0.take();
-            let (calls, most) = (holds.len(), holds.into_iter().max().unwrap());
-            assert!(calls >= 30 && (result..3 * result + (4 << 20)).contains(&most), "{fragment}: {calls}, {most}");
+            let text = fragment.repeat((1 << 20) / fragment.len());
+            let within =
+                |mib| Budget::new(mib, 999).open_account().track(|| ours.encode(&text, false).map(|ids| ids.len()));
+            let result_mib = (4 * within(500).unwrap().unwrap()) >> 20;
+            assert!(within(3 * result_mib + 9).is_ok(), "{fragment}");
+            assert!(result_mib == 0 || within(result_mib).is_err(), "{fragment}");
         }
-    }
-}
-
-/// Fails at a given call.
-struct Countdown(Cell<usize>);
-
-impl Meter for Countdown {
-    fn hold(&self, _: usize) -> Result<()> {
-        self.0.set(self.0.get().checked_sub(1).expect("the work went on"));
-        if self.0.get() == 0 { Err(std::fmt::Error.into()) } else { Ok(()) }
     }
 }
 
 #[test]
-fn the_meters_error_stops_the_work_and_is_passed_on() {
+fn the_work_stops_when_the_client_has_left() {
     for (ours, _) in usual_tokenizers(&mut StdRng::seed_from_u64(1)).iter().map(both) {
-        let (text, ids) = ("the cafe\u{301} ".repeat(20_000), vec![70; 200_000]);
-        for calls in [1, 2, 5, 20] {
-            let errors = [
-                ours.metered(&Countdown(calls.into())).encode(&text, true).err(),
-                ours.metered(&Countdown(calls.into())).encode_with_offsets(&text, true).err(),
-                ours.metered(&Countdown(calls.into())).decode(&ids, true).err(),
-            ];
-            assert!(errors.into_iter().all(|error| error.is_some_and(|error| error.is::<std::fmt::Error>())));
-        }
+        let account = Account::unlimited();
+        let outcome = account.track(|| {
+            account.close();
+            assert!(ours.encode("the cat", true).is_err() && ours.decode(&[70], true).is_err());
+        });
+        assert_eq!(outcome, Err(Refusal::ClientLeft));
     }
 }

@@ -10,8 +10,7 @@ use tokenizers::{AddedToken, AddedVocabulary, Model, NormalizerWrapper};
 use super::added::AddedTokens;
 use super::decoder::Decoder;
 use super::definition::{Definition, read_frame};
-use super::encoder::{Encoded, Encoder};
-use super::meter::{Meter, Unmetered, WINDOW};
+use super::encoder::{Encoded, Encoder, WINDOW};
 use super::stages::{Stage, read_normalizer, read_pre_tokenizer};
 
 pub struct Tokenizer {
@@ -21,7 +20,7 @@ pub struct Tokenizer {
     pub(super) narrowest_window: usize,
     /// The ids that `add_special_tokens` puts before and after a prompt.
     pub(super) frame: [Vec<u32>; 2],
-    pub(super) decoder: Decoder,
+    decoder: Decoder,
     added: AddedVocabulary,
     added_tokens: Vec<AddedToken>,
     /// Empty for an id that has no token.
@@ -92,21 +91,21 @@ impl Tokenizer {
         self.frame = [before, after].map(Vec::from_iter);
     }
 
-    pub fn metered<'a>(&'a self, meter: &'a dyn Meter) -> Encoder<'a> {
-        Encoder { tokenizer: self, meter, window: WINDOW }
+    fn encoder(&self) -> Encoder<'_> {
+        Encoder { tokenizer: self, window: WINDOW }
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        self.metered(&Unmetered).encode(text, add_special_tokens)
+        self.encoder().encode(text, add_special_tokens)
     }
 
     pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
-        self.metered(&Unmetered).encode_with_offsets(text, add_special_tokens)
+        self.encoder().encode_with_offsets(text, add_special_tokens)
     }
 
     /// Encodes as usual, except that an added token is plain text if one of `places` (ascending bytes) is inside it.
     pub fn encode_as_text_at(&self, text: &str, places: &[usize], add_special_tokens: bool) -> Result<Vec<u32>> {
-        self.metered(&Unmetered).encode_as_text_at(text, places, add_special_tokens)
+        self.encoder().encode_as_text_at(text, places, add_special_tokens)
     }
 
     pub fn added_tokens(&self) -> &[AddedToken] {
@@ -124,7 +123,7 @@ impl Tokenizer {
     }
 
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
-        self.metered(&Unmetered).decode(ids, skip_special_tokens)
+        self.decoder.run(self, ids, skip_special_tokens)
     }
 
     /// A token as the vocabulary writes it.

@@ -28,7 +28,8 @@ FRAGMENTS = [
     ),
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "<new>", "<other>", "<image>", "<pad>", "<unk>"),
 ]
-TEMPLATE = "{{ [bos_token, eos_token, unk_token, pad_token] | select | join('|') }}{{ messages[0].content }}"
+NAMES = "bos_token, eos_token, unk_token, pad_token, sep_token, image_token"
+TEMPLATE = "{{ [" + NAMES + "] | select | join('|') }}{{ messages[0].content }}"
 
 
 def random_text(seed, length):

@@ -190,3 +190,15 @@ fn settings_that_could_never_match_end_start_up() {
         assert_fails(fixture("qwen3"), &[flag, value], &[flag]);
     }
 }
+
+#[test]
+fn each_key_has_its_own_prefix_cache() {
+    let server = Server::start(fixture("qwen3"), &["--api-key", "first", "--api-key", "second"]);
+    let cached = |key: &str, salt: Option<&str>| {
+        let body = json!({ "prompt": ids(70, 1), "max_tokens": 1, "cache_salt": salt }).to_string();
+        let answer = server.send("POST", COMPLETIONS, &[("Authorization", &format!("Bearer {key}"))], &body);
+        answer.body().parse::<Value>().unwrap()["usage"]["prompt_tokens_details"]["cached_tokens"].take()
+    };
+    let counts = [cached("first", None), cached("second", None), cached("second", Some("0:")), cached("first", None)];
+    assert_eq!(counts, [0, 0, 0, 64]);
+}

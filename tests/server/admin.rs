@@ -127,6 +127,38 @@ fn after_an_update_the_bits_are_those_of_a_fresh_server() {
 }
 
 #[test]
+fn prompts_that_are_scored_across_an_update_have_only_the_logprobs_of_the_named_weights() {
+    let root = root_with_new_weights("qwen3");
+    let config = "[rerank]\nframe = '{query}{document}'\nyes_token = 'a'\nno_token = 'b'";
+    let flags = ["--enable-admin", "--weights-root", root.path().to_str().unwrap(), "--max-num-batched-tokens", "2"];
+    let scored = |prompt: Value| json!({ "prompt": prompt, "echo": true, "logprobs": 0, "max_tokens": 0 });
+    let documents = ["a".into(), "b c ".repeat(1000), "c b ".repeat(1000)];
+    // Each has work left when the update comes, and the last two have finished a prompt by then.
+    for (route, request, result) in [
+        (
+            GENERATE,
+            json!({ "input_ids": ids(4000, 1), "return_logprob": true, "logprob_start_len": 0, "sampling_params": { "max_new_tokens": 0 } }),
+            "/meta_info/input_token_logprobs",
+        ),
+        (COMPLETIONS, scored(json!([ids(2, 1), ids(4000, 2), ids(4000, 3)])), "/choices"),
+        ("/rerank", json!({ "query": "a", "documents": documents }), "/results"),
+    ] {
+        let server = Server::with_config(fixture("qwen3"), config, &flags);
+        let interrupted = std::thread::scope(|scope| {
+            let client = scope.spawn(|| server.ask(route, &request));
+            crate::process::eventually(|| (server.metric(&["prompt_tokens_total"]) > 99.0).then_some(()));
+            order(&server, UPDATE, json!({ "model_path": "new", "weight_version": "2" }));
+            client.join().unwrap()
+        });
+        assert!(interrupted.to_string().contains(r#""weight_version":"2""#), "{route} ended before the update");
+        assert!(
+            interrupted.pointer(result).unwrap() == server.ask(route, &request).pointer(result).unwrap(),
+            "{route}"
+        );
+    }
+}
+
+#[test]
 fn a_bad_checkpoint_leaves_the_old_weights_serving() {
     let (root, outside) = (tempfile::tempdir().unwrap(), copy_fixture("qwen3"));
     let server = serve("qwen3", root.path(), &[]);

@@ -10,13 +10,13 @@ fn wrong_fields_are_named_while_a_running_request_goes_on() {
     let long = json!({ "prompt": "the", "max_tokens": 1500, "ignore_eos": true, "seed": 1 });
     let wrong: Value = json!({
         "prompt": [null, "", [], [[]], [""], 7, [9999999], [-1], [1.5], ["a", 1], { "a": 1 }],
-        "max_tokens": [-1, 1.5, "9", 4096, u64::MAX], "min_tokens": [17, -1], "n": [0, 129], "seed": [1.5, "1", 1e30],
-        "temperature": [-0.1, 1e9, "hot"], "top_k": [-2, 1.5], "top_p": [-0.1, 1.5], "min_p": [-1, 2], "top_n_sigma": [-1],
+        "max_tokens": [-2, 1.5, "9", 4096, u64::MAX], "min_tokens": [17, -1], "n": [0, 129], "seed": [1.5, "1", 1e30],
+        "temperature": [-0.1, 1e9, "hot"], "top_k": [-2, 1.5], "top_p": [-0.1, 1.5], "min_p": [-1, 2], "top_n_sigma": [-2],
         "repetition_penalty": [0, -1], "presence_penalty": [2.5], "frequency_penalty": [-3], "repetition_penalty_window": [-1],
         "lz_penalty": [-1], "dry_multiplier": [-1], "dry_base": [0.5], "dry_allowed_length": [0], "dry_sequence_breakers": [[""], "\n"],
         "logit_bias": [{ "9999999": 1 }, { "cat": 1 }, { "-1": 1 }, { "5": 101 }, [1]], "allowed_token_ids": [[], [341], [340]],
         "bad_words": [[""], "cat"], "stop_token_ids": [[341]], "stop": ["", [""], 7, vec!["x"; 65]], "logprobs": [-1, 21, true],
-        "logprobs_mode": ["logits"], "greedy_threshold": [1.5], "thinking_token_budget": [-1], "truncate_prompt_tokens": [0, -2],
+        "logprobs_mode": ["logits"], "greedy_threshold": [1.5], "thinking_token_budget": [-2], "truncate_prompt_tokens": [0, -2],
         "stream": ["yes"], "stream_options": [true], "echo": [1], "priority": ["high"], "cache_salt": [""], "model": [3],
         "suffix": ["end"], "best_of": [3], "use_beam_search": [true], "prompt_logprobs": [0], "return_sampling_mask": [true],
     });
@@ -109,7 +109,7 @@ fn nulls_are_absent_and_unknown_fields_are_logged_once_as_text() {
         json!({ "prompt": "a", "stop": null, "model": null, "suffix": null, "best_of": 1, "routing\nkey": 1 });
     server.choice(&request);
     server.choice(&with(&request, json!({ "later": 1 })));
-    assert_eq!(server.await_log("later").matches(r"routing\nkey").count(), 1);
+    assert_eq!(server.await_log("later").matches("routing%0Akey").count(), 1);
 }
 
 #[test]

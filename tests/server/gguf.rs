@@ -24,7 +24,7 @@ fn a_converted_checkpoint_means_what_it_did() {
 
         // The same tokens, and the same ids that no token has.
         let original = Server::start(fixture(family), &["--dtype", "f32"]);
-        let text = json!({ "prompt": "<|im_start|>the cat\n\n<think> sat, 12 naïve 猫🙂</think><|im_end|>" });
+        let text = json!({ "prompt": "<|im_start|>the cat\n\n<think> sat,12 naïve 猫🙂</think><|im_end|>" });
         assert_eq!(server.ask("/tokenize", &text)["tokens"], original.ask("/tokenize", &text)["tokens"], "{family}");
         let request = json!({ "prompt": "the", "seed": 1, "temperature": 2, "max_tokens": 60, "ignore_eos": true });
         assert_eq!(server.text(&request), original.text(&request), "{family}");

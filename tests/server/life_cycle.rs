@@ -88,12 +88,18 @@ fn the_deadline_or_a_second_signal_aborts_what_is_left() {
         let mut server = Server::start(fixture("qwen3"), &["--enable-admin", "--drain-seconds", seconds]);
         server.ask("/pause_generation", &json!({}));
         let chunks = server.open_stream(COMPLETIONS, &request(50));
+        let rollout = server.open_stream(GENERATE, &json!({ "text": "a" }));
+        let unstreamed = server.post_unread(&request(50));
+        server.await_metric("num_requests_waiting", 3.0);
         server.terminate();
         if seconds == "600" {
             server.await_log("stopping");
             server.terminate();
         }
-        assert_eq!(chunks.last().unwrap()["choices"][0]["finish_reason"], "abort");
+        assert_eq!(chunks.last().unwrap()["error"]["message"], "the server is stopping");
+        assert_eq!(rollout.last().unwrap()["meta_info"]["finish_reason"]["type"], "abort");
+        assert!(std::io::read_to_string(unstreamed).unwrap().starts_with("HTTP/1.1 503"));
+        assert!(!server.await_log(r#"status=503 outcome="failed""#).contains("finished"));
         assert_eq!(server.exit_code(), Some(0));
     }
 }

@@ -4,14 +4,15 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde_json::{Value, json};
+use serde_json::{Map, Value};
 
 use crate::api::body::ModelField;
 use crate::api::generation::{Generation, GenerationFields, OutputLimit, SHORT_NAME, check_size};
-use crate::api::{ApiError, Server};
+use crate::api::{ApiError, Server, peers};
+use crate::budget;
 use crate::engine::Request;
-use crate::fields::{AtLeast, Fields, Invalid, OneOrMany, Properties, wire};
-use crate::sampling::grammar::GrammarFields;
+use crate::fields::{AtLeast, Fields, Invalid, Must, OneOrMany, Properties, TokenIds, value_bytes, wire};
+use crate::sampling::grammar::{GrammarFields, Source};
 use crate::sampling::{LogprobsMode, MaskLogprobs};
 
 const DEFAULT_MAX_TOKENS: usize = 128;
@@ -24,18 +25,6 @@ const NAMES: [(&str, &str); 7] = [
     ("json_schema", "guided_json"),
     ("regex", "guided_regex"),
     ("ebnf", "guided_grammar"),
-];
-const UNSUPPORTED: [&str; 10] = [
-    "image_data",
-    "video_data",
-    "audio_data",
-    "input_embeds",
-    "lora_path",
-    "token_ids_logprob",
-    "return_hidden_states",
-    "return_routed_experts",
-    "custom_logit_processor",
-    "session_params",
 ];
 
 wire! {
@@ -51,31 +40,32 @@ wire! {
 wire! {
     /// Each item of a batch has these, from one value or from a list.
     struct ItemFields {
-        optional sampling_params: Fields as SamplingParams = Fields::default();
+        optional sampling_params: Map<String, Value> as SamplingParams;
         /// A name by which the request can be aborted.
         optional rid: Arc<str>, SHORT_NAME;
         optional return_logprob: bool = false;
-        /// Score the prompt from this position on. -1 scores only the output.
+        /// With `return_logprob`, list the prompt's tokens from this position on. The first has no logprob. -1 lists none.
         optional logprob_start_len: i64 = -1, AtLeast(-1);
         optional top_logprobs_num: usize = 0;
         optional return_text_in_logprobs: bool = false;
         optional return_sampling_mask: bool;
         optional sampling_logprobs_mode: MaskLogprobs = MaskLogprobs::Selected;
-        optional cache_salt: String;
+        optional cache_salt: Arc<str>, Must("1 to 1024 bytes", |salt: &Arc<str>| (1..=1024).contains(&salt.len()));
     }
 }
 
 wire! {
     struct ParamFields includes GenerationFields, GrammarFields {
-        /// 128 by default.
-        optional max_tokens: usize;
+        /// The server's default, or else 128. -1, or null for `max_new_tokens`, runs to the context's end.
+        optional max_tokens: i64, AtLeast(-1);
         optional custom_params: Fields as CustomParams = Fields::default();
     }
 }
 
 wire! {
     struct CustomParams {
-        /// The masks in slime's spelling.
+        /// Return the masks as `top_p_token_ids` and `top_p_token_offsets`, as slime reads them. Logprobs are then
+        /// `processed` by default.
         optional return_top_p_token_ids: bool = false;
     }
 }
@@ -141,71 +131,95 @@ enum Input {
 }
 
 /// Also tells whether they are a list.
-fn wrap_inputs<T>(inputs: OneOrMany<T>, wrap: fn(T) -> Input) -> (Vec<Input>, bool) {
-    let is_list = matches!(inputs, OneOrMany::Many(_));
-    (inputs.into_vec().into_iter().map(wrap).collect(), is_list)
+fn wrap_inputs<T>(
+    server: &Server,
+    field: &str,
+    inputs: OneOrMany<T>,
+    wrap: fn(T) -> Input,
+) -> Result<(Vec<Input>, bool), Invalid> {
+    let (is_list, inputs) = (matches!(inputs, OneOrMany::Many(_)), inputs.into_vec());
+    check_size(server, field, inputs.len(), 0)?;
+    Ok((inputs.into_iter().map(wrap).collect(), is_list))
 }
 
-pub fn check(server: &Server, fields: &mut Fields) -> Result<Batch, ApiError> {
-    UNSUPPORTED.iter().try_for_each(|name| fields.refuse(name, &[json!(false), json!([])]))?;
+/// A field's one value for all items, or its values for those that are left.
+enum Values {
+    Shared(Value),
+    Each(std::vec::IntoIter<Value>),
+}
+
+impl Values {
+    fn take(fields: &mut Fields, name: &str, count: usize) -> Result<Self, Invalid> {
+        match fields.take_value(name).unwrap_or_default() {
+            Value::Array(values) if values.len() == count => Ok(Self::Each(values.into_iter())),
+            Value::Array(_) => {
+                Err(Invalid::new(name, format!("must be one value, or one for each of the {count} inputs")))
+            }
+            shared => Ok(Self::Shared(shared)),
+        }
+    }
+}
+
+/// The checked `sampling_params`, which the items that have the same ones share.
+#[derive(Clone)]
+struct Params {
+    generation: Generation,
+    joined_masks: bool,
+}
+
+pub fn check(server: &Server, fields: &mut Fields, ids: Option<TokenIds>) -> Result<Batch, ApiError> {
     let GenerateRequest { text, input_ids, stream } = GenerateRequest::take(fields)?;
-    let (field, (inputs, is_list)) = match (text, input_ids) {
-        (Some(texts), None) => ("text", wrap_inputs(texts, Input::Text)),
-        (None, Some(ids)) => ("input_ids", wrap_inputs(ids, Input::Ids)),
+    let (field, (inputs, is_list)) = match (text, ids.or(input_ids)) {
+        (Some(texts), None) => ("text", wrap_inputs(server, "text", texts, Input::Text)?),
+        (None, Some(ids)) => ("input_ids", wrap_inputs(server, "input_ids", ids, Input::Ids)?),
         _ => return Err(Invalid::new("text", "either this field or `input_ids` is required, and not both").into()),
     };
-    check_size(server, field, inputs.len(), 0)?;
+    if let Some(salt) = fields.take_value("extra_key") {
+        fields.fill("cache_salt", salt);
+    }
+    let columns = ItemFields::NAMES.iter().map(|&name| Ok((name, Values::take(fields, name, inputs.len())?)));
+    let mut columns = columns.collect::<Result<Vec<_>, Invalid>>()?;
+    peers::refuse_unsupported(fields)?;
+
     let (mut items, mut choices, mut tokens) = (Vec::new(), 0, 0);
-    for (mut own, input) in spread(server, fields, inputs.len(), is_list)?.into_iter().zip(inputs) {
-        let Item { request, .. } = items.push_mut(check_item(server, &mut own, field, input)?);
+    let mut last: Option<(Map<String, Value>, Params)> = None;
+    for (index, input) in inputs.into_iter().enumerate() {
+        let mut own = Fields::default();
+        for (name, values) in &mut columns {
+            match (*name, values) {
+                ("sampling_params", Values::Shared(_)) if index > 0 => {}
+                ("sampling_params", Values::Shared(params)) => own.fill(name, params.take()),
+                ("rid", Values::Shared(Value::String(rid))) if is_list => own.fill(name, format!("{rid}_{index}")),
+                (_, Values::Shared(value)) => own.fill(name, value.clone()),
+                (_, Values::Each(values)) => own.fill(name, values.next()),
+            }
+        }
+        let mut asked = ItemFields::take(&mut own)?;
+        let is_shared = matches!(columns[0].1, Values::Shared(_));
+        let written = asked.sampling_params.take().unwrap_or_default();
+        let params = match last.take().filter(|(known, _)| is_shared || *known == written) {
+            Some(known) => last.insert(known),
+            None => {
+                budget::reserve_ahead(written.values().map(value_bytes).sum())?;
+                let params = read_params(server, written.clone(), fields)?;
+                last.insert((written, params))
+            }
+        };
+        let Item { request, .. } = items.push_mut(check_item(server, asked, params.1.clone(), field, input)?);
         (choices, tokens) = (choices + request.samples, tokens + request.samples * request.prompt_tokens());
         check_size(server, field, choices, tokens)?;
     }
     Ok(Batch { items, is_list, stream })
 }
 
-/// Each item's own fields.
-fn spread(server: &Server, fields: &mut Fields, count: usize, is_list: bool) -> Result<Vec<Fields>, Invalid> {
-    let mut items = vec![serde_json::Map::new(); count];
-    for &name in ItemFields::NAMES {
-        let values = match fields.take_value(name) {
-            None => continue,
-            Some(Value::Array(values)) if values.len() == count => values,
-            Some(Value::Array(_)) => {
-                return Err(Invalid::new(name, format!("must be one value, or one for each of the {count} inputs")));
-            }
-            Some(shared) if shared.to_string().len() * count > server.limits().body_bytes.most => {
-                return Err(Invalid::new(
-                    name,
-                    format!("its copies for {count} inputs are past {}", server.limits().body_bytes),
-                ));
-            }
-            Some(Value::String(rid)) if name == "rid" && is_list => {
-                (0..count).map(|at| format!("{rid}_{at}").into()).collect()
-            }
-            Some(shared) => vec![shared; count],
-        };
-        items.iter_mut().zip(values).for_each(|(item, value)| _ = item.insert(name.into(), value));
-    }
-    Ok(items.into_iter().map(Fields::from).collect())
-}
-
-fn check_item(server: &Server, fields: &mut Fields, field: &str, input: Input) -> Result<Item, ApiError> {
-    let asked = ItemFields::take(fields)?;
+fn check_item(server: &Server, asked: ItemFields, params: Params, field: &str, input: Input) -> Result<Item, ApiError> {
     server.limits().logprobs.check("top_logprobs_num", asked.top_logprobs_num)?;
-    let mut params = asked.sampling_params;
-    params.fill("return_sampling_mask", asked.return_sampling_mask);
-    params.fill("cache_salt", asked.cache_salt);
-    let rename = |name: String| match NAMES.iter().find(|(_, ours)| *ours == name) {
-        _ if [field, "return_sampling_mask"].contains(&name.as_str()) => name,
-        known => format!("sampling_params.{}", known.map_or(name.as_str(), |(theirs, _)| theirs)),
-    };
-    let (mut generation, joined_masks) =
-        take_generation(server, &mut params).map_err(|error| ApiError::from(error).renamed(rename))?;
-    server.unknown_fields.log(&params);
+    let Params { mut generation, joined_masks } = params;
+    generation.cache_salt = generation.cache_salt.or(asked.cache_salt);
+    generation.program = generation.program.for_another_prompt();
 
     let program = &mut generation.program;
-    let masks = program.masks.is_some();
+    let masks = program.masks.is_some() || asked.return_sampling_mask == Some(true);
     program.masks = (masks || joined_masks).then_some(asked.sampling_logprobs_mode);
     // slime compares these logprobs with its own over the mask.
     program.logprobs_mode.get_or_insert(if joined_masks { LogprobsMode::Processed } else { LogprobsMode::Tempered });
@@ -220,24 +234,36 @@ fn check_item(server: &Server, fields: &mut Fields, field: &str, input: Input) -
             server.environment.tokenizer.encode(&text, true).map_err(|error| Invalid::new(field, error))?
         }
     };
-    let (request, options) =
-        generation.into_request(server, "gen", field, vec![tokens]).map_err(|error| error.renamed(rename))?;
-    let wishes = Wishes { token_texts: asked.return_text_in_logprobs, masks, joined_masks, trace: options.trace };
+    let rename = |name: String| match NAMES.iter().find(|(_, ours)| *ours == name) {
+        Some((theirs, _)) => format!("sampling_params.{theirs}"),
+        None => name,
+    };
+    let wishes =
+        Wishes { token_texts: asked.return_text_in_logprobs, masks, joined_masks, trace: generation.returns_traces };
+    let request = generation.into_request(server, "gen", field, vec![tokens]).map_err(|error| error.renamed(rename))?;
     Ok(Item { request: Request { label: asked.rid, scored_after: scored_after.unwrap_or(0), ..request }, wishes })
 }
 
-/// Also tells whether slime's masks are asked for.
-fn take_generation(server: &Server, params: &mut Fields) -> Result<(Generation, bool), Invalid> {
-    NAMES.iter().for_each(|(theirs, ours)| params.rename(theirs, ours));
-    params.refuse("stop_regex", &[json!([])])?;
-    // No tokenizer that loads here puts spaces between special tokens.
-    params.take::<bool>("spaces_between_special_tokens")?;
-    let ParamFields { max_tokens, mut custom_params } = ParamFields::take(params)?;
-    let joined_masks =
-        CustomParams::take(&mut custom_params).map_err(|error| error.within("custom_params"))?.return_top_p_token_ids;
-    server.unknown_fields.log(&custom_params);
-    let limit = OutputLimit { asked: max_tokens, default: DEFAULT_MAX_TOKENS };
-    let mut generation = Generation::take(server, params, limit)?;
-    generation.program.grammar = server.grammars.take(params)?;
-    Ok((generation, joined_masks))
+/// The fields that it does not read are added to `unread`.
+fn read_params(server: &Server, mut written: Map<String, Value>, unread: &mut Fields) -> Result<Params, ApiError> {
+    // For SGLang, null is no limit.
+    if written.get("max_new_tokens") == Some(&Value::Null) && written.get("max_tokens").is_none_or(Value::is_null) {
+        written["max_new_tokens"] = (-1).into();
+    }
+    let mut fields = Fields::from(written);
+    let read = |fields: &mut Fields| {
+        // No tokenizer that loads here puts spaces between special tokens.
+        fields.take::<bool>("spaces_between_special_tokens")?;
+        let ParamFields { max_tokens, mut custom_params } = ParamFields::take(fields)?;
+        let custom = CustomParams::take(&mut custom_params).map_err(|error| error.within("custom_params"))?;
+        fields.add_unread("custom_params", &custom_params);
+        let defaults = &server.defaults.configured;
+        let mut generation =
+            Generation::take(server, fields, defaults, OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS))?;
+        generation.set_grammar(server, Source::take(fields, server.limits())?)?;
+        Ok(Params { generation, joined_masks: custom.return_top_p_token_ids })
+    };
+    let params = peers::translated(&mut fields, &[peers::SAMPLING], read);
+    unread.add_unread("sampling_params", &fields);
+    params.map_err(|error| error.renamed(|name| format!("sampling_params.{name}")))
 }

@@ -1,5 +1,6 @@
 //! One output of `/generate`, as it grows.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
@@ -7,33 +8,22 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::input::{Item, Wishes};
-use crate::api::Server;
-use crate::api::output::Usage;
-use crate::engine::{Finish, Token, Update};
-use crate::sampling::{Logprob, MaskLogprobs, Program, Scores, Trace};
+use crate::api::body::Call;
+use crate::api::json::List;
+use crate::api::transcript::Transcript;
+use crate::api::usage::Usage;
+use crate::api::{ApiError, Server};
+use crate::engine::{Finish, Update};
+use crate::sampling::{Logprob, MaskLogprobs, Program, Trace};
 
 /// A logprob, an id and perhaps its text.
-type Entry = (Option<f32>, u32, Option<String>);
-
-/// The lists that grow with the output. An incremental stream empties them after each chunk.
-#[derive(Default)]
-struct Grown {
-    text: String,
-    ids: Vec<u32>,
-    input_logprobs: Vec<Entry>,
-    input_top: Vec<Option<Vec<Entry>>>,
-    logprobs: Vec<Entry>,
-    top: Vec<Vec<Entry>>,
-    masks: Vec<Vec<u32>>,
-    mask_logprobs: Vec<MaskLogprob>,
-    trace: Vec<Trace>,
-}
+type Entry<'a> = (Option<f32>, u32, Option<Cow<'a, str>>);
 
 #[derive(Serialize, JsonSchema)]
 #[serde(untagged)]
-enum MaskLogprob {
+enum MaskLogprob<'a> {
     Selected(f32),
-    Support(Vec<f32>),
+    Support(&'a [f32]),
 }
 
 pub struct Output {
@@ -41,12 +31,11 @@ pub struct Output {
     id: Arc<str>,
     program: Arc<Program>,
     wishes: Wishes,
-    /// The prompt's tokens from `logprob_start_len` on.
-    scored_tokens: Vec<u32>,
+    /// The prompt's token at `logprob_start_len`.
+    first_scored: Option<u32>,
     usage: Usage,
-    grown: Grown,
-    finish_reason: Value,
-    weight_version: Arc<str>,
+    /// An incremental stream empties it after each chunk.
+    transcript: Transcript,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -62,7 +51,7 @@ pub struct Chunk<'a> {
 #[derive(Serialize, JsonSchema)]
 struct MetaInfo<'a> {
     id: &'a str,
-    finish_reason: &'a Value,
+    finish_reason: Value,
     prompt_tokens: usize,
     completion_tokens: usize,
     cached_tokens: usize,
@@ -78,140 +67,128 @@ struct MetaInfo<'a> {
     #[serde(flatten)]
     masks: Option<Masks<'a>>,
     #[serde(flatten)]
-    joined_masks: Option<JoinedMasks>,
+    joined_masks: Option<JoinedMasks<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     trace: Option<&'a [Trace]>,
 }
 
-/// Here and in [`Masks`], the length counts from the output's start, also in an incremental stream.
+/// The `_length` fields count from the output's start, also in an incremental stream.
 #[derive(Serialize, JsonSchema)]
 struct Logprobs<'a> {
-    input_token_logprobs: &'a [Entry],
-    output_token_logprobs: &'a [Entry],
+    input_token_logprobs: List<'a, Entry<'a>>,
+    output_token_logprobs: List<'a, Entry<'a>>,
     output_token_logprobs_length: usize,
 }
 
 #[derive(Serialize, JsonSchema)]
 struct TopLogprobs<'a> {
-    input_top_logprobs: &'a [Option<Vec<Entry>>],
-    output_top_logprobs: &'a [Vec<Entry>],
+    input_top_logprobs: List<'a, Option<Vec<Entry<'a>>>>,
+    output_top_logprobs: List<'a, Vec<Entry<'a>>>,
 }
 
 #[derive(Serialize, JsonSchema)]
 struct Masks<'a> {
-    output_token_sampling_mask: &'a [Vec<u32>],
-    output_token_sampling_logprobs: &'a [MaskLogprob],
+    output_token_sampling_mask: List<'a, &'a [u32]>,
+    output_token_sampling_logprobs: List<'a, MaskLogprob<'a>>,
     output_token_sampling_mask_length: usize,
 }
 
 #[derive(Serialize, JsonSchema)]
-struct JoinedMasks {
-    top_p_token_ids: Vec<u32>,
-    top_p_token_offsets: Vec<usize>,
-}
-
-impl JoinedMasks {
-    fn new(masks: &[Vec<u32>]) -> Self {
-        let mut top_p_token_offsets = vec![0];
-        masks.iter().fold(0, |start, mask| *top_p_token_offsets.push_mut(start + mask.len()));
-        Self { top_p_token_ids: masks.concat(), top_p_token_offsets }
-    }
+struct JoinedMasks<'a> {
+    top_p_token_ids: List<'a, u32>,
+    top_p_token_offsets: List<'a, usize>,
 }
 
 impl Output {
-    pub fn new(server: &Arc<Server>, Item { request, wishes }: &Item) -> Self {
-        let scored = request.prompt_logprobs.and_then(|_| request.prompts[0].tokens.get(request.scored_after..));
-        Self {
-            server: Arc::clone(server),
+    /// `is_kept` says that it will hold all of its tokens at once.
+    pub fn new(call: &Call, Item { request, wishes }: &Item, is_kept: bool) -> Result<Self, ApiError> {
+        let certain_tokens = if is_kept { request.certain_tokens(0) } else { 0 };
+        Ok(Self {
+            server: Arc::clone(&call.server),
             id: Arc::clone(request.label.as_ref().unwrap_or(&request.id)),
             program: Arc::clone(&request.program),
             wishes: *wishes,
-            scored_tokens: scored.unwrap_or_default().to_vec(),
+            first_scored: request.prompt_logprobs.and(request.prompts[0].tokens.get(request.scored_after).copied()),
             usage: Usage::new(request.prompt_tokens()),
-            grown: Grown::default(),
-            finish_reason: Value::Null,
-            weight_version: Arc::default(),
-        }
+            transcript: Transcript::new(&call.account, &request.program, wishes.trace, certain_tokens)?,
+        })
     }
 
-    pub fn clear(&mut self) {
-        self.grown = Grown::default();
+    pub fn clear(&mut self, call: &Call) -> Result<(), ApiError> {
+        self.transcript = Transcript::new(&call.account, &self.program, self.wishes.trace, 0)?;
+        Ok(())
     }
 
-    fn entry(&self, id: u32, logprob: Option<f32>) -> Entry {
-        let bytes = self.server.environment.tokenizer.bytes(id);
-        (logprob, id, self.wishes.token_texts.then(|| String::from_utf8_lossy(bytes).into()))
-    }
-
-    fn entries(&self, scores: &Scores) -> (Entry, Vec<Entry>) {
-        let entry = |&Logprob { id, logprob }: &Logprob| self.entry(id, Some(logprob));
-        (entry(&scores.token), scores.best.iter().map(entry).collect())
-    }
-
-    pub fn absorb(&mut self, update: Update) {
+    pub fn absorb(&mut self, update: Update) -> Result<(), ApiError> {
         self.usage.count(&update, 1);
-        if let (Some(report), Some(&first)) = (&update.prompt, self.scored_tokens.first()) {
-            let scored = report.scores.iter().map(|scores| self.entries(scores)).map(|(own, best)| (own, Some(best)));
-            let entries = std::iter::once((self.entry(first, None), None)).chain(scored);
-            (self.grown.input_logprobs, self.grown.input_top) = entries.unzip();
-        }
-        let last_id = update.token.as_ref().map(|token| token.id);
-        if let Some(Token { id, scores, trace, mask, .. }) = update.token {
-            if let Some((own, best)) = scores.map(|scores| self.entries(&scores)) {
-                self.grown.logprobs.push(own);
-                self.grown.top.push(best);
-            }
-            if let Some(mask) = mask {
-                self.grown.masks.push(mask.ids);
-                self.grown.mask_logprobs.push(match self.program.masks {
-                    Some(MaskLogprobs::Support) => MaskLogprob::Support(mask.support),
-                    _ => MaskLogprob::Selected(mask.logprob),
-                });
-            }
-            self.grown.ids.push(id);
-            self.grown.trace.extend(trace.filter(|_| self.wishes.trace));
-        }
-        self.grown.text += &update.text;
-        self.weight_version = update.weight_version;
-        self.finish_reason = match update.finish {
+        self.transcript.push(update)
+    }
+
+    fn entry(&self, id: u32, logprob: Option<f32>) -> Entry<'_> {
+        let bytes = self.server.environment.tokenizer.bytes(id);
+        (logprob, id, self.wishes.token_texts.then(|| String::from_utf8_lossy(bytes)))
+    }
+
+    fn finish_reason(&self) -> Value {
+        match &self.transcript.finish {
             None => Value::Null,
             Some(Finish::Length) => json!({ "type": "length", "length": self.usage.completion }),
-            Some(Finish::Abort) => json!({ "type": "abort", "message": "the request was aborted" }),
+            Some(Finish::Abort | Finish::Shutdown) => json!({ "type": "abort", "message": "the request was aborted" }),
             Some(Finish::StopString(stop)) => json!({ "type": "stop", "matched": stop }),
             Some(Finish::StopToken(_) | Finish::End) => {
-                json!({ "type": "stop", "matched": last_id.filter(|&id| self.program.stops_at(id)) })
+                json!({ "type": "stop", "matched": self.transcript.ids.last().filter(|&&id| self.program.stops_at(id)) })
             }
-        };
+        }
     }
 
     pub fn chunk(&self, index: Option<usize>) -> Chunk<'_> {
-        let Self { usage, grown, program, wishes, .. } = self;
+        let Self { usage, transcript, program, wishes, .. } = self;
+        let entry = move |token: &Logprob| self.entry(token.id, Some(token.logprob));
+        let entries = move |(_, best): (Logprob, &[Logprob])| Vec::from_iter(best.iter().map(entry));
+        let first_scored = self.first_scored.filter(|_| transcript.prompt.is_some());
+        let masks = || transcript.masks.iter();
         let meta_info = MetaInfo {
             id: &self.id,
-            finish_reason: &self.finish_reason,
+            finish_reason: self.finish_reason(),
             prompt_tokens: usage.prompt,
             completion_tokens: usage.completion,
             cached_tokens: usage.cached,
-            weight_version: &self.weight_version,
+            weight_version: &transcript.weight_version,
             system_fingerprint: &self.server.fingerprint,
             seed: program.seed,
             accepted_prediction_tokens: usage.accepted_drafts,
             rejected_prediction_tokens: usage.rejected_drafts,
             logprobs: program.logprobs.map(|_| Logprobs {
-                input_token_logprobs: &grown.input_logprobs,
-                output_token_logprobs: &grown.logprobs,
+                input_token_logprobs: List::of(
+                    (first_scored.map(|id| self.entry(id, None)).into_iter())
+                        .chain(transcript.prompt_scores().map(move |(token, _)| entry(&token))),
+                ),
+                output_token_logprobs: List::of(transcript.scores().map(move |(token, _)| entry(&token))),
                 output_token_logprobs_length: usage.completion,
             }),
-            top_logprobs: (program.logprobs > Some(0))
-                .then_some(TopLogprobs { input_top_logprobs: &grown.input_top, output_top_logprobs: &grown.top }),
-            masks: wishes.masks.then_some(Masks {
-                output_token_sampling_mask: &grown.masks,
-                output_token_sampling_logprobs: &grown.mask_logprobs,
+            top_logprobs: (program.logprobs > Some(0)).then(|| TopLogprobs {
+                input_top_logprobs: List::of(
+                    first_scored.map(|_| None).into_iter().chain(transcript.prompt_scores().map(entries).map(Some)),
+                ),
+                output_top_logprobs: List::of(transcript.scores().map(entries)),
+            }),
+            masks: wishes.masks.then(|| Masks {
+                output_token_sampling_mask: List::of(masks().map(|mask| &mask.ids[..])),
+                output_token_sampling_logprobs: List::of(masks().map(|mask| match program.masks {
+                    Some(MaskLogprobs::Support) => MaskLogprob::Support(&mask.support),
+                    _ => MaskLogprob::Selected(mask.logprob),
+                })),
                 output_token_sampling_mask_length: usage.completion,
             }),
-            joined_masks: wishes.joined_masks.then(|| JoinedMasks::new(&grown.masks)),
-            trace: wishes.trace.then_some(&grown.trace),
+            joined_masks: wishes.joined_masks.then(|| JoinedMasks {
+                top_p_token_ids: List::of(masks().flat_map(|mask| mask.ids.iter().copied())),
+                top_p_token_offsets: List::of(std::iter::once(0).chain(masks().scan(0, |end, mask| {
+                    *end += mask.ids.len();
+                    Some(*end)
+                }))),
+            }),
+            trace: wishes.trace.then_some(&transcript.traces),
         };
-        Chunk { text: &grown.text, output_ids: &grown.ids, meta_info, index }
+        Chunk { text: &transcript.text, output_ids: &transcript.ids, meta_info, index }
     }
 }

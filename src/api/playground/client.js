@@ -29,7 +29,7 @@ export async function* stream(request, signal) {
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const events = (unfinished + read.value).split("\n\n");
     unfinished = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const data of events.filter((event) => event.startsWith("data: ")).map((event) => event.slice(6))) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);

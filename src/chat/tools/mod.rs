@@ -56,7 +56,7 @@ wire! {
         );
         /// A JSON schema.
         optional parameters: Map<String, Value> = Map::new();
-        /// Hold the arguments to that schema with a grammar.
+        /// Hold the arguments to that schema with a grammar. A call that `tool_choice` demands is held to it anyway.
         optional strict: bool = false;
     }
 }

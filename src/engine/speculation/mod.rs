@@ -8,6 +8,8 @@ mod pace;
 mod synthetic;
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 pub use config::{Method, SpeculativeConfig};
@@ -18,13 +20,16 @@ pub use pace::Acceptance;
 use pace::Pace;
 pub use synthetic::Synthetic;
 
-use super::harvest::Harvest;
+use super::harvest::{Harvest, contain_panic};
 use super::scheduler::Share;
 use super::sequence::Sequence;
 use super::stream::Stream;
-use crate::backend::{Capacity, Needs, PageId, Query};
+use crate::backend::{Capacity, Needs, PageId, Query, Row};
 use crate::model::Model;
 use crate::sampling::Sampler;
+
+/// A request whose positions take longer than this to sample gets no drafts.
+const MAX_SAMPLING_TIME: Duration = Duration::from_millis(4);
 
 /// A sequence that took part in the step.
 pub struct Subject<'a> {
@@ -72,8 +77,9 @@ fn guess(model: &mut dyn Model, samplers: &[(&Sampler, usize)]) -> Result<Vec<u3
         let queries = batch.iter().map(needs).zip(guesses.len()..).map(|(needs, row)| Query { row, needs });
         let rows = model.collect(queries.collect())?;
         // A broken row costs only a wrong guess.
-        guesses
-            .extend(rows.into_iter().zip(batch).map(|(row, (sampler, ahead))| sampler.guess(row, *ahead).unwrap_or(0)));
+        let guess =
+            |(row, &(sampler, ahead)): (Row, &(&Sampler, _))| contain_panic(|| sampler.guess(row, ahead)).ok()?;
+        guesses.extend(rows.into_iter().zip(batch).map(guess).map(Option::unwrap_or_default));
     }
     Ok(guesses)
 }
@@ -83,13 +89,18 @@ pub struct Speculator {
     most_drafts: usize,
     /// `None` always drafts the most.
     pace: Option<Pace>,
-    pub(super) synthetic: Option<Synthetic>,
+    pub(super) synthetic: Option<Arc<Synthetic>>,
 }
 
 impl Speculator {
     pub fn new(drafter: Box<dyn Drafter>, config: SpeculativeConfig, is_cpu: bool) -> Self {
         let SpeculativeConfig { most_drafts, synthetic, backs_off, .. } = config;
-        Self { pace: backs_off.then(|| Pace::new(drafter.cost(), is_cpu)), drafter, most_drafts, synthetic }
+        Self {
+            pace: backs_off.then(|| Pace::new(drafter.cost(), is_cpu)),
+            drafter,
+            most_drafts,
+            synthetic: synthetic.map(Arc::new),
+        }
     }
 
     pub fn model(&mut self) -> Option<&mut Box<dyn Model>> {
@@ -116,9 +127,16 @@ impl Speculator {
         let (mut subjects, mut first_row) = (Vec::new(), 0);
         for ((share, harvest), count) in shares.iter().zip(harvests).zip(counts) {
             let Sequence { rank, state, drafts, pages, .. } = &sequences[share.index];
-            let (sampler, computed) =
-                (&state.choices[0].sampler, share.positions.start..harvest.end(share, drafts.len()));
-            subjects.push(Subject { serial: rank.serial, sampler, computed, first_row, pages, count });
+            let computed = share.positions.start..harvest.end(share, drafts.len());
+            // A sequence whose token is late has no choice here.
+            subjects.extend(state.choices.first().map(|choice| Subject {
+                serial: rank.serial,
+                sampler: &choice.sampler,
+                computed,
+                first_row,
+                pages,
+                count,
+            }));
             first_row += share.positions.len();
         }
         let mut drafts = self.drafter.draft(target, &subjects)?;
@@ -127,16 +145,20 @@ impl Speculator {
                 drafts.resize(*count, sampler.output().last().copied().unwrap_or(0));
             }
         }
-        Ok(drafts)
+        let mut drafts = drafts.into_iter();
+        let own = |share: &Share| sequences[share.index].state.choices.first().and_then(|_| drafts.next());
+        Ok(shares.iter().map(own).map(Option::unwrap_or_default).collect())
     }
 
     /// Learns from the step, and decides how many drafts each share is worth.
     fn counts(&mut self, sequences: &mut [Sequence<Stream>], shares: &[Share], harvests: &[Harvest]) -> Vec<usize> {
         let (mut candidates, mut rows) = (Vec::new(), 0);
         for (share, harvest) in shares.iter().zip(harvests) {
-            let Sequence { state: Stream { choices, acceptance, .. }, tokens, .. } = &mut sequences[share.index];
+            let Sequence { state: Stream { choices, acceptance, sink, .. }, tokens, .. } = &mut sequences[share.index];
             let updates = if let [updates] = &harvest.updates[..] { &updates[..] } else { &[] };
             let goes_on = updates.last().is_some_and(|update| update.finish.is_none()) && harvest.failure.is_none();
+            // A guess runs much of the pipeline, and on the engine's thread.
+            let goes_on = goes_on && sink.sampling_time() < MAX_SAMPLING_TIME;
             if let (Some(pace), Some(last)) = (&mut self.pace, updates.last()) {
                 let accepted = updates.iter().map(|update| update.accepted_drafts).sum();
                 pace.learn(acceptance, accepted, last.rejected_drafts > 0);

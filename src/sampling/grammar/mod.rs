@@ -1,29 +1,31 @@
 //! Grammars, compiled by llguidance. Every spelling becomes Lark first.
 
 mod gbnf;
+mod parser;
 mod source;
+mod trial;
 
-use std::num::NonZeroUsize;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use lru::LruCache;
+pub use parser::{Grammar, Parser};
 pub use source::{GrammarFields, Source, json_rule, literal};
+use trial::Trials;
+pub use trial::{TRIAL_COMMAND, run_trial};
 
 use super::Environment;
-use crate::fields::{Fields, Invalid, Limits};
+use crate::backend::allocator::{net_bytes, uncounted};
+use crate::budget::{self, Refusal};
+use crate::fields::Limits;
 
-const CACHED_GRAMMARS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
-/// llguidance recurses along chains of rules, and this holds the longest chain that fits in a source.
-const STACK_BYTES_PER_SOURCE_BYTE: usize = 4096;
-const LEAST_STACK_BYTES: usize = 1 << 30;
-/// A compilation cannot be stopped, only abandoned. While so many abandoned ones run, no new one starts.
-const MAX_ABANDONED: usize = 2;
+const CACHED_GRAMMARS: usize = 64;
+const CACHE_BYTES: usize = 64 << 20;
+/// The stack beyond what a grammar's trial had.
+const SPARE_STACK_BYTES: usize = 4 << 20;
 
 /// The part of an output that a grammar governs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,85 +36,91 @@ pub enum Scope {
     ToolCall,
 }
 
-#[derive(Clone)]
-pub struct Grammar {
-    initial: Arc<Matcher>,
-    pub(super) scope: Scope,
+#[derive(Debug, thiserror::Error)]
+pub enum CompileError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("too many complex grammars are waiting to be compiled; try again later")]
+    Busy,
+    #[error(transparent)]
+    Budget(#[from] Refusal),
+    #[error("{0:#}")]
+    Internal(#[from] anyhow::Error),
 }
 
-impl Grammar {
-    pub(super) fn start(&self) -> Matcher {
-        // A plain clone would share a lock, and the lexer's budget, with other requests.
-        self.initial.deep_clone()
-    }
+struct Compiled {
+    matcher: Matcher,
+    /// With its source.
+    bytes: usize,
 }
 
 pub struct Compiler {
     environment: Arc<Environment>,
     /// Built for the first grammar, since it takes a moment and much memory.
-    factory: OnceLock<Result<Arc<ParserFactory>, String>>,
-    abandoned: Arc<AtomicUsize>,
-    compiled: Mutex<LruCache<String, Arc<Matcher>>>,
+    factory: OnceLock<Result<ParserFactory, String>>,
+    trials: Option<Trials>,
+    cache: Mutex<LruCache<String, Arc<Compiled>>>,
 }
 
 impl Compiler {
-    pub fn new(environment: Arc<Environment>) -> Self {
-        Self {
-            environment,
-            factory: OnceLock::new(),
-            abandoned: Arc::default(),
-            compiled: Mutex::new(LruCache::new(CACHED_GRAMMARS)),
+    /// For grammars that are known to be harmless.
+    #[cfg(any(test, feature = "internals"))]
+    pub fn without_trials(environment: Arc<Environment>) -> Self {
+        Self { environment, factory: OnceLock::new(), trials: None, cache: Mutex::new(LruCache::unbounded()) }
+    }
+
+    /// The running program must be `sconce`, which it starts to try each new grammar.
+    pub fn new(environment: Arc<Environment>) -> Result<Self> {
+        let is_special = |(_, spelling): &(usize, Vec<u8>)| spelling.starts_with(&[TokTrie::SPECIAL_TOKEN_MARKER]);
+        let special_tokens = spellings(&environment).enumerate().filter(is_special).collect();
+        let trials = Some(Trials::new(special_tokens, environment.known() + 1)?);
+        Ok(Self { environment, factory: OnceLock::new(), trials, cache: Mutex::new(LruCache::unbounded()) })
+    }
+
+    /// This can take seconds, so it must not run on the engine's thread.
+    pub fn compile(&self, Source { lark, scope, .. }: &Source) -> Result<Grammar, CompileError> {
+        let Limits { grammar_bytes, grammar_seconds, .. } = self.environment.limits;
+        if lark.len() > grammar_bytes.most {
+            return Err(CompileError::Invalid(format!(
+                "the grammar is too large: {} is past {grammar_bytes}",
+                lark.len()
+            )));
         }
-    }
-
-    /// The grammar that a request's fields ask for, if any.
-    pub fn take(&self, fields: &mut Fields) -> Result<Option<Grammar>, Invalid> {
-        Source::take(fields, &self.environment.limits)?.map(|source| self.compile(&source)).transpose()
-    }
-
-    /// This can take a second, so it must not run on the engine's thread.
-    pub fn compile(&self, source: &Source) -> Result<Grammar, Invalid> {
-        let cache = || self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
-        let cached = cache().get(&source.lark).cloned();
-        let initial = match cached {
-            Some(initial) => initial,
-            None => {
-                Arc::new(self.compile_within_limits(&source.lark).map_err(|error| Invalid::new(&source.field, error))?)
+        let find = || self.cache.lock().unwrap_or_else(PoisonError::into_inner).get(lark).cloned();
+        let compiled = match (find(), &self.trials) {
+            (Some(compiled), _) => compiled,
+            (None, None) => self.compile_and_cache(lark, 0)?,
+            (None, Some(trials)) => {
+                trials.run(lark, grammar_seconds, find, |stack_bytes| self.compile_and_cache(lark, stack_bytes))?
             }
         };
-        cache().put(source.lark.clone(), Arc::clone(&initial));
-        Ok(Grammar { initial, scope: source.scope })
+        // The request keeps it alive after the cache has dropped it.
+        budget::current_account().charge(compiled.bytes)?;
+        Ok(Grammar::new(compiled, *scope))
     }
 
-    fn compile_within_limits(&self, lark: &str) -> Result<Matcher> {
-        let Limits { grammar_bytes, grammar_seconds, .. } = self.environment.limits;
-        ensure!(lark.len() <= grammar_bytes.most, "the grammar is too large: {} is past {grammar_bytes}", lark.len());
-        ensure!(
-            self.abandoned.load(Ordering::Relaxed) < MAX_ABANDONED,
-            "the grammar compiler is busy with overly complex grammars; try again later"
-        );
-        let factory = self
-            .factory
-            .get_or_init(|| new_factory(&self.environment).map(Arc::new).map_err(|error| error.to_string()));
-        let (factory, lark) = (factory.clone().map_err(|error| anyhow!(error))?, lark.to_owned());
-        let (sender, compiled) = mpsc::channel();
-        std::thread::Builder::new()
-            .stack_size(LEAST_STACK_BYTES.max(lark.len() * STACK_BYTES_PER_SOURCE_BYTE))
-            .spawn(move || _ = sender.send(build(&factory, lark)))?;
-        // llguidance's own limits miss a few grammars, which take minutes.
-        match compiled.recv_timeout(grammar_seconds.seconds()) {
-            Ok(outcome) => outcome,
-            Err(RecvTimeoutError::Disconnected) => bail!("the grammar cannot be compiled"),
-            Err(RecvTimeoutError::Timeout) => {
-                let abandoned = Arc::clone(&self.abandoned);
-                abandoned.fetch_add(1, Ordering::Relaxed);
-                std::thread::spawn(move || {
-                    drop(compiled.recv());
-                    abandoned.fetch_sub(1, Ordering::Relaxed);
-                });
-                bail!("the grammar is too complex: it went past {grammar_seconds}")
+    fn compile_and_cache(&self, lark: &str, stack_bytes: usize) -> Result<Arc<Compiled>, CompileError> {
+        let compile = || {
+            let factory =
+                self.factory.get_or_init(|| new_factory(&self.environment).map_err(|error| error.to_string()));
+            let (factory, before) = (factory.as_ref().map_err(String::clone)?, net_bytes());
+            let matcher = build(factory, lark.into()).map_err(|error| error.to_string())?;
+            Ok(Arc::new(Compiled { matcher, bytes: (net_bytes() - before).max(0) as usize + lark.len() }))
+        };
+        let thread = std::thread::Builder::new().name("grammar".into()).stack_size(stack_bytes + SPARE_STACK_BYTES);
+        let outcome = std::thread::scope(|scope| thread.spawn_scoped(scope, compile).map(|thread| thread.join()));
+        let outcome = outcome.context("cannot start the grammar compiler")?;
+        let compiled =
+            outcome.unwrap_or(Err("the grammar cannot be compiled".into())).map_err(CompileError::Invalid)?;
+        uncounted(|| {
+            let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+            cache.put(lark.into(), Arc::clone(&compiled));
+            let mut bytes: usize = cache.iter().map(|(_, compiled)| compiled.bytes).sum();
+            while bytes > CACHE_BYTES || cache.len() > CACHED_GRAMMARS {
+                bytes -= cache.pop_lru().map_or(0, |(_, evicted)| evicted.bytes);
             }
-        }
+        });
+        Ok(compiled)
     }
 }
 
@@ -127,7 +135,7 @@ fn build(factory: &ParserFactory, lark: String) -> Result<Matcher> {
 }
 
 /// A matcher's error, without llguidance's dump of its state.
-pub(super) fn describe(error: &anyhow::Error) -> String {
+fn describe(error: &anyhow::Error) -> String {
     match error.to_string().lines().next().unwrap_or_default() {
         "NoExtensionBias" => "no token can go on under this grammar".into(),
         cause => cause.into(),
@@ -136,21 +144,26 @@ pub(super) fn describe(error: &anyhow::Error) -> String {
 
 /// Special tokens and tags spell no text, so a grammar allows them only by naming them. One more id marks the grammar's
 /// end.
-fn new_factory(environment: &Environment) -> Result<ParserFactory> {
+fn spellings(environment: &Environment) -> impl Iterator<Item = Vec<u8>> {
     let Environment { tokenizer, end_tokens, tags, .. } = environment;
     let marked = |bytes: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat();
-    let end_mark = environment.known() as u32;
-    let spelling = |id: u32| match tokenizer.bytes(id) {
+    let spelling = move |id: u32| match tokenizer.bytes(id) {
         bytes if tokenizer.is_special(id) || end_tokens.contains(&id) || tags.ids().any(|tag| tag == id) => {
             marked(bytes)
         }
         bytes => bytes.to_vec(),
     };
-    let spellings: Vec<_> = (0..end_mark).map(spelling).chain([marked(b"<end of grammar>")]).collect();
-    // Without a canonical tokenizer llguidance allows every way to spell the text, which is the exact constraint.
-    let tokens: TokEnv =
-        Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(end_mark + 1, end_mark), &spellings)));
-    let mut factory = ParserFactory::new_simple(&tokens)?;
+    (0..environment.known() as u32).map(spelling).chain([marked(b"<end of grammar>")])
+}
+
+/// Without a canonical tokenizer llguidance allows every way to spell the text, which is the exact constraint.
+fn token_environment(spellings: &[Vec<u8>]) -> TokEnv {
+    let count = spellings.len() as u32;
+    Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(count, count - 1), spellings)))
+}
+
+fn new_factory(environment: &Environment) -> Result<ParserFactory> {
+    let mut factory = ParserFactory::new_simple(&token_environment(&Vec::from_iter(spellings(environment))))?;
     factory.quiet().limits_mut().verbose_errors = false;
     Ok(factory)
 }

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{Scope, gbnf};
-use crate::fields::{Fields, Invalid, Limits, parse_json, wire};
+use crate::budget;
+use crate::fields::{Fields, Invalid, Limits, parse_json, value_bytes, wire};
 
 /// The whitespace that JSON may have between two tokens. It is bounded, or a model could fill its output with it.
 const JSON_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
@@ -12,10 +13,13 @@ wire! {
     pub struct GrammarFields {
         optional response_format: Fields as ResponseFormat;
         optional structured_outputs: Fields as StructuredOutputs = Fields::default();
-        /// The older spelling of `structured_outputs.json`. The next three are alike.
+        /// The older spelling of `structured_outputs.json`.
         optional guided_json: Value;
+        /// The older spelling of `structured_outputs.regex`.
         optional guided_regex: String;
+        /// The older spelling of `structured_outputs.choice`.
         optional guided_choice: Vec<String>;
+        /// The older spelling of `structured_outputs.grammar`.
         optional guided_grammar: String;
     }
 }
@@ -25,6 +29,8 @@ wire! {
         /// `text`, `json_object` or `json_schema`.
         required r#type: String;
         optional json_schema: Fields as NamedSchema;
+        /// llama.cpp's place for the schema, with `json_object` or `json_schema`.
+        optional schema: Value;
     }
 }
 
@@ -60,11 +66,12 @@ pub fn literal(text: &str) -> String {
 }
 
 /// A Lark expression for the JSON values that fit `schema`.
-pub fn json_rule(schema: &Value) -> Result<String, &'static str> {
+pub fn json_rule(schema: &Value) -> Result<String, String> {
+    budget::reserve_ahead(2 * value_bytes(schema)).map_err(|refusal| refusal.to_string())?;
     let mut schema = match schema {
         Value::Object(schema) => schema.clone(),
         Value::Bool(true) => serde_json::Map::new(),
-        _ => return Err("the schema must be a JSON object"),
+        _ => return Err("the schema must be a JSON object".into()),
     };
     // This replaces the client's own options, which could switch enforcement off.
     schema.insert("x-guidance".into(), json!({ "whitespace_pattern": JSON_WHITESPACE }));
@@ -80,6 +87,9 @@ impl Source {
 
     /// The request's one grammar, in whichever spelling.
     pub fn take(fields: &mut Fields, limits: &Limits) -> Result<Option<Self>, Invalid> {
+        // Escapes can make Lark six times as long as the text that it spells, and it is copied once.
+        budget::reserve_ahead(12 * fields.bytes_of(GrammarFields::NAMES))
+            .map_err(|refusal| Invalid::new("response_format", refusal))?;
         let GrammarFields {
             response_format,
             mut structured_outputs,
@@ -91,7 +101,7 @@ impl Source {
         let format = response_format.map(read_format).transpose().map_err(|error| error.within("response_format"))?;
         let mut found = Vec::from_iter(format.flatten().map(|lark| ("response_format".into(), lark)));
         let structured = StructuredOutputs::take(&mut structured_outputs)
-            .and_then(|structured| structured_outputs.finish().map(|()| structured))
+            .and_then(|structured| refuse_other_options(structured_outputs).map(|()| structured))
             .map_err(|error| error.within("structured_outputs"))?;
         let older = StructuredOutputs {
             json: guided_json,
@@ -114,22 +124,42 @@ impl Source {
     }
 }
 
+/// vLLM's clients may send all of its options, with their defaults.
+fn refuse_other_options(mut options: Fields) -> Result<(), Invalid> {
+    for name in ["disable_any_whitespace", "disable_additional_properties", "disable_fallback"] {
+        options.refuse(name, &[json!(false)])?;
+    }
+    options.finish()
+}
+
 fn json_grammar(schema: &Value) -> Result<String, String> {
     Ok(format!("start: {}", json_rule(schema)?))
 }
 
 fn read_format(mut fields: Fields) -> Result<Option<String>, Invalid> {
     let format = ResponseFormat::take(&mut fields)?;
-    let schema = match format.r#type.as_str() {
-        "text" => return Ok(None),
-        "json_object" => json!({ "type": "object" }),
-        "json_schema" => {
-            let mut named = format.json_schema.ok_or_else(|| Invalid::missing("json_schema"))?;
-            NamedSchema::take(&mut named).map_err(|error| error.within("json_schema"))?.schema
+    let named = format.json_schema.map(|mut named| NamedSchema::take(&mut named)).transpose();
+    let (field, schema) = match (named.map_err(|error| error.within("json_schema"))?, format.schema) {
+        (Some(named), Some(schema)) if named.schema != schema => {
+            return Err(Invalid::new("schema", "differs from `json_schema.schema`; give only one"));
         }
-        other => return Err(Invalid::new("type", format!("must be text, json_object or json_schema, not {other:?}"))),
+        (Some(named), _) => ("json_schema.schema", Some(named.schema)),
+        // For llama.cpp, an empty schema is any object.
+        (None, schema) => {
+            ("schema", schema.map(|schema| if schema == json!({}) { json!({ "type": "object" }) } else { schema }))
+        }
     };
-    json_grammar(&schema).map(Some).map_err(|reason| Invalid::new("json_schema.schema", reason))
+    let schema = match (format.r#type.as_str(), schema) {
+        ("text", None) => return Ok(None),
+        ("text", Some(_)) => return Err(Invalid::new(field, "cannot apply to the type text")),
+        ("json_object" | "json_schema", Some(schema)) => schema,
+        ("json_object", None) => json!({ "type": "object" }),
+        ("json_schema", None) => return Err(Invalid::missing("json_schema")),
+        (other, _) => {
+            return Err(Invalid::new("type", format!("must be text, json_object or json_schema, not {other:?}")));
+        }
+    };
+    json_grammar(&schema).map(Some).map_err(|reason| Invalid::new(field, reason))
 }
 
 impl StructuredOutputs {

@@ -1,0 +1,131 @@
+//! Writes JSON with bounded memory. A large document is written on a thread of its own, as fast as the client reads it.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::{Serialize, Serializer};
+use tokio::sync::mpsc;
+
+use super::ApiError;
+use crate::budget::{Account, Reservation};
+
+/// A document up to this size is written at once, and a larger one in pieces of this size.
+const PIECE_BYTES: usize = 128 << 10;
+const STACK_BYTES: usize = 256 << 10;
+/// The thread's stack, and the pieces in the channel and in the connection's buffer.
+const THREAD_BYTES: usize = STACK_BYTES + 6 * PIECE_BYTES;
+
+/// A list whose items are made as they are written. It can be written once.
+pub struct List<'a, T>(Cell<Option<Box<dyn Iterator<Item = T> + 'a>>>);
+
+impl<'a, T> List<'a, T> {
+    pub fn of(items: impl IntoIterator<Item = T> + 'a) -> Self {
+        Self(Cell::new(Some(Box::new(items.into_iter()))))
+    }
+}
+
+impl<T: Serialize> Serialize for List<'_, T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.take().expect("a list is written once"))
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for List<'_, T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        Vec::<T>::schema_name()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        Vec::<T>::json_schema(generator)
+    }
+}
+
+pub struct Writer {
+    piece: Vec<u8>,
+    /// Without one, a full piece is an error.
+    sender: Option<mpsc::Sender<Bytes>>,
+}
+
+impl Writer {
+    pub fn json(&mut self, value: &impl Serialize) -> io::Result<()> {
+        Ok(serde_json::to_writer(self, value)?)
+    }
+}
+
+impl Write for Writer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.piece.len() == PIECE_BYTES {
+            self.flush()?;
+        }
+        self.piece.write(&bytes[..bytes.len().min(PIECE_BYTES - self.piece.len())])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let sender = self.sender.as_ref().ok_or(io::ErrorKind::FileTooLarge)?;
+        let piece = std::mem::replace(&mut self.piece, Vec::with_capacity(PIECE_BYTES));
+        sender.blocking_send(piece.into()).map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+}
+
+/// Bytes that count against their request's budget until the connection has sent them.
+struct Reserved(Vec<u8>, #[expect(dead_code, reason = "it is only dropped")] Reservation);
+
+impl AsRef<[u8]> for Reserved {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+pub enum Document {
+    Whole(Bytes),
+    Pieces(mpsc::Receiver<Bytes>, Reservation),
+}
+
+impl Document {
+    /// `write` runs a second time if the document turns out to be large.
+    pub fn new(
+        account: &Arc<Account>,
+        write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
+    ) -> Result<Self, ApiError> {
+        let mut writer = Writer { piece: Vec::with_capacity(512), sender: None };
+        if write(&mut writer).is_ok() {
+            let reservation = account.reserve(writer.piece.capacity())?;
+            return Ok(Self::Whole(Bytes::from_owner(Reserved(writer.piece, reservation))));
+        }
+        let (reservation, (sender, pieces)) = (account.reserve(THREAD_BYTES)?, mpsc::channel(1));
+        let mut writer = Writer { piece: Vec::with_capacity(PIECE_BYTES), sender: Some(sender) };
+        let work = move || {
+            // It only fails if the client has left.
+            let _ = write(&mut writer).and_then(|()| writer.flush());
+            // The end of the pieces tells the reader that what `write` shared with it is its own again.
+            drop(write);
+            drop(writer);
+        };
+        std::thread::Builder::new()
+            .name("json".into())
+            .stack_size(STACK_BYTES)
+            .spawn(work)
+            .map_err(ApiError::internal)?;
+        Ok(Self::Pieces(pieces, reservation))
+    }
+
+    pub fn into_stream(self) -> impl Stream<Item = Bytes> + Send {
+        match self {
+            Self::Whole(bytes) => stream::iter([bytes]).left_stream(),
+            Self::Pieces(mut pieces, reservation) => stream::poll_fn(move |context| {
+                let _held = &reservation;
+                pieces.poll_recv(context)
+            })
+            .right_stream(),
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Other servers' names and special values for the features that we have.
+
+use serde_json::{Map, Value, json};
+
+use crate::api::ApiError;
+use crate::fields::{Fields, Invalid, is_same};
+
+/// Our fields for a peer's value. `None` means that we cannot honour it.
+type Convert = fn(Value) -> Option<Vec<(&'static str, Value)>>;
+
+pub enum Alias {
+    /// Their name and ours.
+    Rename(&'static str, &'static str),
+    Convert(&'static str, Convert),
+}
+
+use Alias::{Convert as By, Rename};
+
+/// For all routes that sample.
+pub const SAMPLING: &[Alias] = &[
+    Rename("n_predict", "max_tokens"),
+    Rename("num_predict", "max_tokens"),
+    Rename("max_new_tokens", "max_tokens"),
+    Rename("max_length", "max_tokens"),
+    Rename("min_new_tokens", "min_tokens"),
+    Rename("min_length", "min_tokens"),
+    Rename("n_cmpl", "n"),
+    Rename("sampling_seed", "seed"),
+    Rename("sampler_seed", "seed"),
+    Rename("repeat_penalty", "repetition_penalty"),
+    Rename("rep_pen", "repetition_penalty"),
+    Rename("stop_sequence", "stop"),
+    Rename("stopping_strings", "stop"),
+    Rename("no_stop_trim", "include_stop_str_in_output"),
+    Rename("extra_key", "cache_salt"),
+    By("top_n_sigma", |value| set("top_n_sigma", if value == -1.0 { json!(0) } else { value })),
+    By("nsigma", |value| set("top_n_sigma", value)),
+    By("rep_pen_range", penalty_window),
+    By("repetition_penalty_range", penalty_window),
+    By("penalty_range", penalty_window),
+    By("repetition_range", penalty_window),
+    By("logit_bias", logit_bias),
+    By("allowed_tokens", |ids| set_unless_empty("allowed_token_ids", ids)),
+    By("dry_sequence_breakers", |list| {
+        let parsed = list.as_str().filter(|text| text.len() < 1 << 16).and_then(|text| serde_json::from_str(text).ok());
+        set("dry_sequence_breakers", parsed.unwrap_or(list))
+    }),
+    By("grammar", |grammar| set_unless_empty("guided_grammar", grammar)),
+    By("grammar_string", |grammar| set_unless_empty("guided_grammar", grammar)),
+    By("ebnf", |grammar| set_unless_empty("guided_grammar", grammar)),
+    By("regex", |regex| set_unless_empty("guided_regex", regex)),
+    By("regex_pattern", |regex| set_unless_empty("guided_regex", regex)),
+    // For llama-server, an empty schema is any object.
+    By("json_schema", |schema| {
+        set_unless_empty("guided_json", if schema == json!({}) { any_object() } else { schema })
+    }),
+    By("format", |format| set_unless_empty("guided_json", if format == "json" { any_object() } else { format })),
+    By("thinking_token_budget", thinking_budget),
+    By("thinking_budget_tokens", thinking_budget),
+    By("reasoning_budget_tokens", thinking_budget),
+    By("reasoning_budget", thinking_budget),
+    By("thinking_budget", thinking_budget),
+    By("max_thinking_tokens", thinking_budget),
+];
+
+pub const COMPLETIONS: &[Alias] = &[
+    Rename("max_completion_tokens", "max_tokens"),
+    Rename("add_bos_token", "add_special_tokens"),
+    By("n_probs", |count| if count == 0 { Some(Vec::new()) } else { set("logprobs", count) }),
+    By("raw", |is_raw| (is_raw == true).then(Vec::new)),
+];
+
+pub const CHAT: &[Alias] = &[
+    Rename("template_vars", "chat_template_kwargs"),
+    By("n_probs", |count| {
+        Some(if count == 0 { Vec::new() } else { vec![("logprobs", json!(true)), ("top_logprobs", count)] })
+    }),
+    By("think", |think| set(if think.is_string() { "reasoning_effort" } else { "enable_thinking" }, think)),
+    By("reasoning", reasoning),
+    By("thinking", reasoning),
+];
+
+pub const RERANK: &[Alias] = &[Rename("texts", "documents"), Rename("return_text", "return_documents")];
+
+pub const TOKENIZE: &[Alias] = &[
+    Rename("add_special", "add_special_tokens"),
+    By("parse_special", |parses| (parses == true).then(Vec::new)),
+    By("with_pieces", |wanted| (wanted == false).then(Vec::new)),
+    By("return_token_strs", |wanted| (wanted == false).then(Vec::new)),
+];
+
+fn set(name: &'static str, value: Value) -> Option<Vec<(&'static str, Value)>> {
+    Some(vec![(name, value)])
+}
+
+fn set_unless_empty(name: &'static str, value: Value) -> Option<Vec<(&'static str, Value)>> {
+    if value == "" || value == json!([]) { Some(Vec::new()) } else { set(name, value) }
+}
+
+fn any_object() -> Value {
+    json!({ "type": "object" })
+}
+
+fn penalty_window(tokens: Value) -> Option<Vec<(&'static str, Value)>> {
+    set("repetition_penalty_window", if tokens == -1 { json!(0) } else { tokens })
+}
+
+fn thinking_budget(tokens: Value) -> Option<Vec<(&'static str, Value)>> {
+    if tokens == -1 { Some(Vec::new()) } else { set("thinking_token_budget", tokens) }
+}
+
+/// llama-server also takes a list of pairs.
+fn logit_bias(biases: Value) -> Option<Vec<(&'static str, Value)>> {
+    let Value::Array(pairs) = biases else { return set("logit_bias", biases) };
+    let mut sums = Map::new();
+    for pair in pairs {
+        let (id, bias): (u32, f64) = serde_json::from_value(pair).ok()?;
+        let sum = sums.entry(id.to_string()).or_insert(Value::Null);
+        *sum = json!(sum.as_f64().unwrap_or(0.0) + bias);
+    }
+    set("logit_bias", sums.into())
+}
+
+/// The objects of Ollama, SGLang, OpenRouter and Anthropic.
+fn reasoning(options: Value) -> Option<Vec<(&'static str, Value)>> {
+    let Value::Object(options) = options else { return None };
+    let convert = |(name, value): (String, Value)| match name.as_str() {
+        "effort" | "reasoning_effort" => set("reasoning_effort", value),
+        "enabled" | "enable" => set("enable_thinking", value),
+        "type" => set("enable_thinking", json!(value != "disabled")),
+        "max_tokens" | "budget_tokens" => thinking_budget(value),
+        "exclude" if value == false => Some(Vec::new()),
+        _ => None,
+    };
+    let converted: Option<Vec<_>> = options.into_iter().filter(|(_, value)| !value.is_null()).map(convert).collect();
+    Some(converted?.concat())
+}
+
+/// Notes our fields with the names that the client used for them.
+struct Translation<'a> {
+    fields: &'a mut Fields,
+    names: Vec<(String, String)>,
+}
+
+impl Translation<'_> {
+    /// Some clients send several names of one setting, which is fine while they agree.
+    fn put(&mut self, theirs: &str, ours: &str, value: Value) -> Result<(), Invalid> {
+        match self.fields.get(ours) {
+            Some(given) if is_same(given, &value) => {}
+            Some(_) => {
+                return Err(Invalid::new(theirs, format!("contradicts `{}`; give only one", self.their_name(ours))));
+            }
+            None => {
+                self.fields.fill(ours, value);
+                self.names.push((ours.into(), theirs.into()));
+            }
+        }
+        Ok(())
+    }
+
+    fn their_name(&self, ours: &str) -> String {
+        // An option of Ollama may have been renamed twice.
+        self.names.iter().rev().fold(ours, |name, (ours, theirs)| if name == ours { theirs } else { name }).into()
+    }
+
+    fn apply(&mut self, alias: &Alias) -> Result<(), Invalid> {
+        let (Rename(theirs, _) | By(theirs, _)) = alias;
+        let Some(value) = self.fields.take_value(theirs) else { return Ok(()) };
+        let converted = match alias {
+            Rename(_, ours) => set(ours, value),
+            By(_, convert) => convert(value),
+        };
+        let converted = converted.ok_or_else(|| Invalid::new(*theirs, "is not supported with this value"))?;
+        converted.into_iter().try_for_each(|(ours, value)| self.put(theirs, ours, value))
+    }
+
+    /// Ollama has its settings in an object of their own.
+    fn flatten_options(&mut self) -> Result<(), Invalid> {
+        let options: Map<String, Value> = self.fields.take_or("options", Map::new())?;
+        options.into_iter().try_for_each(|(name, value)| self.put(&format!("options.{name}"), &name, value))
+    }
+
+    /// For llama-server and Ollama, a window of 0 turns the penalties off.
+    fn apply_windows(&mut self) -> Result<(), Invalid> {
+        match self.fields.take_if("repeat_last_n", "at least -1", |&tokens: &i64| tokens >= -1)? {
+            Some(0) => {
+                for (name, off) in [("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)] {
+                    self.fields.take_value(name);
+                    self.fields.fill(name, off);
+                }
+            }
+            Some(tokens) => self.put("repeat_last_n", "repetition_penalty_window", json!(tokens.max(0)))?,
+            None => {}
+        }
+        if self.fields.get("dry_penalty_last_n").is_some_and(|tokens| *tokens == 0) {
+            self.fields.take_value("dry_multiplier");
+            self.fields.fill("dry_multiplier", 0);
+        }
+        Ok(())
+    }
+}
+
+/// Runs `read` on the translated fields. An error names the field as the client did.
+pub fn translated<T>(
+    fields: &mut Fields,
+    tables: &[&[Alias]],
+    read: impl FnOnce(&mut Fields) -> Result<T, ApiError>,
+) -> Result<T, ApiError> {
+    let mut translation = Translation { fields, names: Vec::new() };
+    translation.flatten_options()?;
+    tables.iter().copied().flatten().try_for_each(|alias| translation.apply(alias))?;
+    translation.apply_windows()?;
+    read(translation.fields).map_err(|error| error.renamed(|ours| translation.their_name(&ours)))
+}

@@ -1,0 +1,67 @@
+//! Other servers let a request order the sampling stages. Ours have one order.
+
+use serde_json::Value;
+
+use crate::fields::{Fields, Invalid};
+
+/// Each stage in our order, with its names and letter in llama-server and its number in KoboldCpp.
+const STAGES: [&[&str]; 7] = [
+    &["penalties", "repetition_penalty", "e", "6"],
+    &["dry", "d"],
+    &["top_n_sigma", "s"],
+    &["top_k", "top-k", "k", "0"],
+    &["temperature", "temp", "t", "5"],
+    &["top_p", "top-p", "nucleus", "p", "2"],
+    &["min_p", "min-p", "m"],
+];
+const TEMPERATURE: usize = 4;
+
+/// Refuses an order that would give another distribution than ours does with the request's settings.
+pub fn refuse_other_orders(fields: &mut Fields) -> Result<(), Invalid> {
+    let is_on =
+        |name: &str, off: &[f64]| fields.get(name).and_then(Value::as_f64).is_some_and(|value| !off.contains(&value));
+    let penalises =
+        is_on("repetition_penalty", &[1.0]) || is_on("presence_penalty", &[0.0]) || is_on("frequency_penalty", &[0.0]);
+    let mut active = [
+        penalises,
+        is_on("dry_multiplier", &[0.0]),
+        is_on("top_n_sigma", &[0.0]),
+        is_on("top_k", &[0.0, -1.0]),
+        is_on("temperature", &[1.0]),
+        is_on("top_p", &[1.0]),
+        is_on("min_p", &[0.0]),
+    ];
+    // No truncation changes a greedy token.
+    if fields.get("temperature").is_some_and(|temperature| *temperature == 0.0) {
+        active[2..].fill(false);
+        active[TEMPERATURE] = true;
+    }
+    let ours: Vec<usize> = (0..STAGES.len()).filter(|&stage| active[stage]).collect();
+    let is_equivalent = |theirs: Vec<usize>| {
+        let theirs: Vec<usize> = theirs.into_iter().filter(|&stage| active[stage]).collect();
+        let Some(at) = theirs.iter().position(|&stage| stage == TEMPERATURE) else { return theirs == ours };
+        // The temperature may change places with the two stages that do not depend on it.
+        let (before, after) = (&theirs[..at], &theirs[at + 1..]);
+        before.iter().chain(after).eq(ours.iter().filter(|&&stage| stage != TEMPERATURE))
+            && before.iter().all(|&stage| stage < TEMPERATURE)
+            && after.iter().all(|&stage| stage >= 2)
+    };
+    for name in ["samplers", "sampler_priority", "sampler_order", "temperature_last"] {
+        let names: Vec<String> = match fields.take_value(name) {
+            Some(Value::Bool(true)) => "edskpmt".chars().map(String::from).collect(),
+            Some(Value::String(letters)) if letters.len() <= 64 => letters.chars().map(String::from).collect(),
+            Some(Value::Array(items)) if items.len() <= 64 => {
+                items.iter().map(|item| item.as_str().map_or_else(|| item.to_string(), String::from)).collect()
+            }
+            None | Some(Value::Bool(false)) => continue,
+            Some(_) => return Err(Invalid::new(name, "must be a list of stages")),
+        };
+        let stages = names.iter().filter_map(|name| STAGES.iter().position(|names| names.contains(&name.as_str())));
+        if !is_equivalent(stages.collect()) {
+            let reason = "is not supported where it changes the result: the order is always penalties, dry, top_n_sigma, \
+                          top_k, temperature, top_p, min_p";
+            return Err(Invalid::new(name, reason));
+        }
+    }
+    Ok(())
+}

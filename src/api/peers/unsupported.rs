@@ -1,0 +1,80 @@
+//! Features of other servers that would change the answer, and so must not be dropped in silence.
+
+use serde_json::{Value, json};
+
+use super::order::refuse_other_orders;
+use crate::fields::{Fields, Invalid, is_same};
+
+/// Neutral at 0, `false` or an empty string, list or object.
+#[rustfmt::skip]
+const OFF: &[&str] = &[
+    // Sampling.
+    "mirostat", "mirostat_mode", "dynatemp_range", "dynatemp_mode", "dynamic_temperature", "top_a", "smoothing_factor",
+    "skew", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "repetition_decay", "top_p_min", "n_indent",
+    "no_repeat_ngram_size", "use_beam_search", "token_healing", "banned_strings", "banned_tokens", "custom_token_bans",
+    "ban_eos_token", "use_default_badwordsids", "bypass_eos", "repetition_detection", "loop_detect_window", "stop_regex",
+    "logits_processors", "custom_logit_processor", "vllm_xargs", "watermark", "watermarking", "dry_range",
+    // Grammars and thinking.
+    "grammar_lazy", "grammar_retain_state", "guided_whitespace_pattern", "structural_tag", "ebnf_full_assistant",
+    "preserved_tokens", "require_reasoning", "reasoning_budget_message", "reasoning_budget_start_tag",
+    "reasoning_budget_end_tag", "reasoning_budget_end_tags",
+    // The prompt and the model.
+    "suffix", "input_prefix", "input_suffix", "system", "system_prompt", "template", "prompt_template", "response_prefix",
+    "context", "memory", "raw", "images", "image_data", "video_data", "audio_data", "prompt_embeds", "input_embeds",
+    "input_ids", "prompt_token_ids", "positional_embed_overrides", "lora", "lora_path", "lora_id", "lora_request",
+    "session_params", "moderation", "max_tokens_per_query", "raw_scores",
+    // The shape of the answer.
+    "post_sampling_probs", "return_tokens", "response_fields", "logprob_token_ids", "token_ids_logprob", "return_prompt_text",
+    "return_prompt_token_ids", "return_token_offsets", "return_weight_versions", "return_hidden_states",
+    "return_routed_experts", "return_indexer_topk", "return_entropy", "return_bytes", "return_meta_info",
+    "return_context_logits", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs",
+    "return_flat_raw_sampling_mask",
+];
+
+/// Neutral at 1 or `true`.
+#[rustfmt::skip]
+const ONE: &[&str] = &[
+    "length_penalty", "typical_p", "typical", "typ_p", "tfs", "tfs_z", "rep_pen_slope", "encoder_repetition_penalty",
+    "guidance_scale", "num_beams", "beam_width", "do_sample", "include_reasoning", "separate_reasoning", "stream_reasoning",
+    "detokenize", "use_activation",
+];
+
+fn is_off(value: &Value) -> bool {
+    [json!(0), json!(false), json!(""), json!([]), json!({})].iter().any(|off| is_same(off, value))
+}
+
+/// `fields` must hold the sampling defaults already, since some values are neutral only beside others.
+pub fn refuse_unsupported(fields: &mut Fields) -> Result<(), Invalid> {
+    let number = |name: &str| fields.get(name).and_then(Value::as_f64);
+    let (samples, has_dry) = (number("n").unwrap_or(1.0), number("dry_multiplier").is_some_and(|factor| factor > 0.0));
+    let is_xtc_off = number("xtc_threshold").is_some_and(|threshold| threshold > 0.5);
+    let has_temperature_range = number("min_temp").zip(number("max_temp")).is_some_and(|(low, high)| low < high)
+        && fields.get("dynamic_temperature").is_none();
+    let mut refuse = |name: &str, is_neutral: &dyn Fn(&Value) -> bool| match fields.take_value(name) {
+        Some(value) if !is_neutral(&value) => Err(Invalid::new(name, "is not supported")),
+        _ => Ok(()),
+    };
+    let is_at_most = |most: f64| move |value: &Value| value.as_f64().is_some_and(|number| number <= most);
+    OFF.iter().try_for_each(|name| refuse(name, &is_off))?;
+    ONE.iter().try_for_each(|name| refuse(name, &|value| *value == 1.0 || *value == true))?;
+    // 0 asks for the chosen tokens' logprobs.
+    refuse("prompt_logprobs", &|value| is_off(value) && *value != 0.0)?;
+    refuse("best_of", &|value| *value == 1.0 || *value == samples)?;
+    refuse("min_keep", &is_at_most(1.0))?;
+    refuse("t_max_predict_ms", &is_at_most(0.0))?;
+    refuse("xtc_probability", &|value| is_off(value) || is_xtc_off)?;
+    refuse("max_temp", &|_| !has_temperature_range)?;
+    refuse("adaptive_target", &|value| *value == 1.0 || is_at_most(-f64::MIN_POSITIVE)(value))?;
+    refuse("dry_penalty_last_n", &|value| !has_dry || *value == -1.0)?;
+    for (name, neutral) in [
+        ("logit_bias_type", &["input_ids"][..]),
+        ("reasoning_format", &["auto", "deepseek"]),
+        ("truncation_side", &["left"]),
+        ("verbosity", &["medium"]),
+        ("sampling_logprobs_mode", &["selected"]),
+    ] {
+        refuse(name, &|value| neutral.iter().any(|known| value == known))?;
+    }
+    refuse("custom_params", &is_off)?;
+    refuse_other_orders(fields)
+}

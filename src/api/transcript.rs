@@ -1,0 +1,99 @@
+//! A choice's updates in compact columns. Answers are written from these, so no tree of JSON is ever held.
+
+use std::sync::Arc;
+
+use super::ApiError;
+use crate::backend::allocator::BLOCK_OVERHEAD;
+use crate::budget::{Account, Reservation};
+use crate::engine::{Finish, PromptReport, Token, Update};
+use crate::sampling::{Logprob, LogprobsMode, Program, SamplingMask, Trace};
+
+pub struct Transcript {
+    pub prompt: Option<Arc<PromptReport>>,
+    pub text: String,
+    pub reasoning: String,
+    pub ids: Vec<u32>,
+    /// These four are empty unless they were asked for.
+    logprobs: Vec<f32>,
+    best: Vec<Vec<Logprob>>,
+    pub traces: Vec<Trace>,
+    pub masks: Vec<SamplingMask>,
+    pub finish: Option<Finish>,
+    pub weight_version: Arc<str>,
+    keeps_traces: bool,
+    bytes: usize,
+    reservation: Reservation,
+}
+
+/// The memory of a token in the columns, which may double, without the lists that it owns.
+fn column_bytes(has_logprob: bool, has_best: bool, has_trace: bool, has_mask: bool) -> usize {
+    let columns = [
+        (true, size_of::<u32>()),
+        // Completions add an offset to each logprob.
+        (has_logprob, size_of::<f32>() + size_of::<u32>() / 2),
+        (has_best, size_of::<Vec<Logprob>>()),
+        (has_trace, size_of::<Trace>()),
+        (has_mask, size_of::<SamplingMask>()),
+    ];
+    columns.into_iter().map(|(is_kept, bytes)| usize::from(is_kept) * 2 * bytes).sum()
+}
+
+impl Transcript {
+    /// It reserves at once the memory for `tokens` that are sure to come, so that an answer that cannot fit is refused
+    /// before it is generated.
+    pub fn new(account: &Arc<Account>, program: &Program, keeps_traces: bool, tokens: usize) -> Result<Self, ApiError> {
+        let listed = program.logprobs.unwrap_or(0);
+        let listed = if program.logprobs_mode == Some(LogprobsMode::Processed) { listed.min(1) } else { listed };
+        let token_bytes = column_bytes(program.logprobs.is_some(), listed > 0, keeps_traces, program.masks.is_some())
+            + listed.min(1) * (BLOCK_OVERHEAD + listed * size_of::<Logprob>());
+        Ok(Self {
+            reservation: account.reserve(tokens.saturating_mul(token_bytes))?,
+            prompt: None,
+            text: String::new(),
+            reasoning: String::new(),
+            ids: Vec::new(),
+            logprobs: Vec::new(),
+            best: Vec::new(),
+            traces: Vec::new(),
+            masks: Vec::new(),
+            finish: None,
+            weight_version: Arc::default(),
+            keeps_traces,
+            bytes: 0,
+        })
+    }
+
+    pub fn push(&mut self, mut update: Update) -> Result<(), ApiError> {
+        self.bytes += 2 * (update.text.len() + update.reasoning.len());
+        if let Some(token) = &mut update.token {
+            token.trace.take_if(|_| !self.keeps_traces);
+            let has_best = token.scores.as_ref().is_some_and(|scores| !scores.best.is_empty());
+            self.bytes += token.heap_bytes()
+                + column_bytes(token.scores.is_some(), has_best, token.trace.is_some(), token.mask.is_some());
+        }
+        self.reservation.grow_to(self.bytes)?;
+        self.text += &update.text;
+        self.reasoning += &update.reasoning;
+        if let Some(Token { id, scores, trace, mask, .. }) = update.token {
+            self.ids.push(id);
+            self.logprobs.extend(scores.as_ref().map(|scores| scores.token.logprob));
+            self.best.extend(scores.map(|scores| scores.best).filter(|best| !best.is_empty()));
+            self.traces.extend(trace);
+            self.masks.extend(mask);
+        }
+        self.prompt = self.prompt.take().or(update.prompt);
+        (self.finish, self.weight_version) = (update.finish, update.weight_version);
+        Ok(())
+    }
+
+    /// Each token's logprob and those of the best tokens at its position.
+    pub fn scores(&self) -> impl Iterator<Item = (Logprob, &[Logprob])> {
+        let tokens = self.ids.iter().zip(&self.logprobs).map(|(&id, &logprob)| Logprob { id, logprob });
+        tokens.enumerate().map(|(at, token)| (token, self.best.get(at).map_or(&[][..], Vec::as_slice)))
+    }
+
+    /// The same for the prompt's tokens after the first that is reported.
+    pub fn prompt_scores(&self) -> impl Iterator<Item = (Logprob, &[Logprob])> {
+        self.prompt.iter().flat_map(|prompt| &prompt.scores).map(|scores| (scores.token, &scores.best[..]))
+    }
+}

@@ -1,0 +1,71 @@
+//! The system's allocator, with a count for each thread. It measures the memory of libraries that do not report theirs.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+/// What `malloc` adds to a block, at most.
+pub const BLOCK_OVERHEAD: usize = 24;
+
+thread_local! {
+    static NET_BYTES: Cell<isize> = const { Cell::new(0) };
+    static LIMIT: Cell<isize> = const { Cell::new(isize::MAX) };
+}
+
+/// The bytes that this thread has allocated, less those that it has freed. Only differences have a meaning.
+pub fn net_bytes() -> isize {
+    NET_BYTES.get()
+}
+
+/// Leaves `work` out of [`net_bytes`].
+pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
+    let before = NET_BYTES.get();
+    let result = work();
+    NET_BYTES.set(before);
+    result
+}
+
+/// Makes allocation fail, which aborts the process, once this thread holds `bytes` more than it does now.
+pub fn limit_thread(bytes: usize) {
+    LIMIT.set(NET_BYTES.get().saturating_add_unsigned(bytes));
+}
+
+/// Returns whether the thread is still within its limit.
+fn count(bytes: isize) -> bool {
+    NET_BYTES.set(NET_BYTES.get().wrapping_add(bytes));
+    NET_BYTES.get() <= LIMIT.get()
+}
+
+fn block_bytes(layout: Layout) -> isize {
+    (layout.size() as isize).wrapping_add_unsigned(BLOCK_OVERHEAD)
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: every call either goes to the system's allocator unchanged or returns null, which any allocation may. The
+// counters have no destructor and allocate nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's contract is the same as that of `System`.
+        if count(block_bytes(layout)) { unsafe { System.alloc(layout) } } else { std::ptr::null_mut() }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as in `alloc`.
+        if count(block_bytes(layout)) { unsafe { System.alloc_zeroed(layout) } } else { std::ptr::null_mut() }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        let is_allowed = count(size as isize - layout.size() as isize);
+        // SAFETY: as in `alloc`, and the block came from `System`.
+        if is_allowed { unsafe { System.realloc(block, layout, size) } } else { std::ptr::null_mut() }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        count(-block_bytes(layout));
+        // SAFETY: as in `realloc`.
+        unsafe { System.dealloc(block, layout) }
+    }
+}

@@ -1,0 +1,221 @@
+//! The memory budget: what requests make the server hold, from the first byte of a body to the last of its answer.
+//!
+//! Each request has an [`Account`] with the server's [`Budget`]. Memory is reserved before it is allocated, and dropping
+//! the [`Reservation`] releases it.
+
+mod scope;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+pub use scope::{current_account, extend, reserve, reserve_ahead};
+
+/// A request that holds no more than this may use the part of the total that is kept from large ones.
+const SMALL_REQUEST_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the request needs more than this server's limit of {0} MiB for a request (limits.request_memory_mib)")]
+    TooLarge(usize),
+    #[error("open requests fill this server's limit of {0} MiB for all (limits.total_memory_mib); try again later")]
+    Full(usize),
+    #[error("the client has left")]
+    ClientLeft,
+}
+
+pub struct Budget {
+    per_request: usize,
+    total: usize,
+    held: AtomicUsize,
+}
+
+impl Budget {
+    pub fn new(request_mib: usize, total_mib: usize) -> Arc<Self> {
+        let mut budget = Self { per_request: request_mib << 20, total: total_mib << 20, held: AtomicUsize::new(0) };
+        // What an idle server would refuse must not be told to try again.
+        budget.per_request = budget.per_request.min(budget.ceiling(true, true));
+        Arc::new(budget)
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.load(Relaxed)
+    }
+
+    pub fn open_account(self: &Arc<Self>) -> Arc<Account> {
+        Arc::new(Account {
+            budget: Arc::clone(self),
+            held: 0.into(),
+            is_running: false.into(),
+            is_closed: false.into(),
+        })
+    }
+
+    /// How far a request may fill the total. As it fills, large requests are refused before small ones, and new
+    /// requests before those that are being answered.
+    fn ceiling(&self, is_large: bool, is_new: bool) -> usize {
+        self.total / 16 * (16 - 2 * usize::from(is_large) - usize::from(is_new))
+    }
+}
+
+/// What one request holds.
+pub struct Account {
+    budget: Arc<Budget>,
+    held: AtomicUsize,
+    is_running: AtomicBool,
+    is_closed: AtomicBool,
+}
+
+impl Account {
+    /// For work that no client asked for.
+    pub fn unlimited() -> Arc<Self> {
+        Budget::new(usize::MAX >> 22, usize::MAX >> 21).open_account()
+    }
+
+    /// The most that it may ever hold.
+    pub fn limit(&self) -> usize {
+        self.budget.per_request
+    }
+
+    pub fn empty_reservation(self: &Arc<Self>) -> Reservation {
+        Reservation { account: Arc::clone(self), bytes: 0 }
+    }
+
+    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Reservation, Refusal> {
+        self.charge(bytes).map(|()| Reservation { account: Arc::clone(self), bytes })
+    }
+
+    /// Reserves memory until the account itself is dropped.
+    pub fn charge(&self, bytes: usize) -> Result<(), Refusal> {
+        let Budget { per_request, total, ref held } = *self.budget;
+        let add = |counter: &AtomicUsize, most: usize| {
+            counter.fetch_update(Relaxed, Relaxed, |held| held.checked_add(bytes).filter(|&sum| sum <= most))
+        };
+        let own = add(&self.held, per_request).map_err(|_| Refusal::TooLarge(per_request >> 20))? + bytes;
+        add(held, self.budget.ceiling(own > SMALL_REQUEST_BYTES, !self.is_running.load(Relaxed))).map(drop).map_err(
+            |_| {
+                self.held.fetch_sub(bytes, Relaxed);
+                Refusal::Full(total >> 20)
+            },
+        )
+    }
+
+    fn release(&self, bytes: usize) {
+        self.held.fetch_sub(bytes, Relaxed);
+        self.budget.held.fetch_sub(bytes, Relaxed);
+    }
+
+    /// The engine has taken the request, so its growth goes before new requests.
+    pub fn mark_running(&self) {
+        self.is_running.store(true, Relaxed);
+    }
+
+    /// Stops the preparation of a request whose client has left.
+    pub fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+    }
+
+    pub fn check_open(&self) -> Result<(), Refusal> {
+        if self.is_closed.load(Relaxed) { Err(Refusal::ClientLeft) } else { Ok(()) }
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        self.release(self.held.load(Relaxed));
+    }
+}
+
+pub struct Reservation {
+    account: Arc<Account>,
+    bytes: usize,
+}
+
+impl Reservation {
+    /// Does nothing if it is that large already.
+    pub fn grow_to(&mut self, bytes: usize) -> Result<(), Refusal> {
+        if bytes > self.bytes {
+            self.account.charge(bytes - self.bytes)?;
+            self.bytes = bytes;
+        }
+        Ok(())
+    }
+
+    pub fn resize(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.grow_to(bytes)?;
+        self.account.release(std::mem::replace(&mut self.bytes, bytes) - bytes);
+        Ok(())
+    }
+
+    /// Keeps the memory reserved until the account is dropped.
+    fn keep(mut self) {
+        self.bytes = 0;
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.account.release(self.bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn large_new_requests_are_refused_first() {
+        let budget = Budget::new(100, 160);
+        let [first, second, small] = [(); 3].map(|()| budget.open_account());
+        assert_eq!(first.charge(100 * MIB + 1), Err(Refusal::TooLarge(100)));
+        // 13 sixteenths of 160 are 130, and 14 are 140.
+        assert_eq!([first.charge(100 * MIB), second.charge(30 * MIB)], [Ok(()); 2]);
+        assert_eq!(second.charge(1), Err(Refusal::Full(160)));
+        second.mark_running();
+        assert_eq!([second.charge(10 * MIB), second.charge(1)], [Ok(()), Err(Refusal::Full(160))]);
+        assert_eq!([small.charge(MIB), small.charge(1)], [Ok(()), Err(Refusal::Full(160))]);
+        assert_eq!(Budget::new(100, 16).open_account().charge(14 * MIB), Err(Refusal::TooLarge(13)));
+    }
+
+    #[test]
+    fn a_scope_keeps_what_its_result_holds_and_reports_a_swallowed_refusal() {
+        let budget = Budget::new(8, 100);
+        let account = budget.open_account();
+        let kept = account.track(|| {
+            reserve_ahead(6 * MIB).unwrap();
+            std::hint::black_box(vec![1u8; 3 * MIB]);
+            std::hint::black_box(vec![1u8; 3 * MIB])
+        });
+        assert!(kept.is_ok() && (3 * MIB..3 * MIB + 999).contains(&budget.held()));
+        assert_eq!(account.track(|| reserve_ahead(6 * MIB).is_ok()), Err(Refusal::TooLarge(8)));
+        account.close();
+        assert_eq!(account.track(|| reserve_ahead(1).is_ok()), Err(Refusal::ClientLeft));
+        drop(account);
+        assert_eq!(budget.held(), 0);
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::cases(300))]
+
+        #[test]
+        fn the_total_is_the_sum_of_the_live_reservations(steps in prop::collection::vec((0..6usize, 0..9 * MIB), 0..40)) {
+            let budget = Budget::new(8, 16);
+            let accounts = [(); 3].map(|()| budget.open_account());
+            let mut reservations: [_; 6] = std::array::from_fn(|at| accounts[at / 2].empty_reservation());
+            let mut sizes = [0; 6];
+            for (at, bytes) in steps {
+                if reservations[at].resize(bytes).is_ok() {
+                    sizes[at] = bytes;
+                }
+                prop_assert_eq!(budget.held(), sizes.iter().sum::<usize>());
+                prop_assert!(budget.held() <= 16 * MIB && sizes.chunks(2).all(|own| own[0] + own[1] <= 8 * MIB));
+            }
+            drop(reservations);
+            prop_assert_eq!(budget.held(), 0);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Samples slow positions on other threads, so that they hold up only their own sequences.
+//!
+//! A position is slow if it needs a grammar's mask, if its logits are dumped, or if its request's last position was.
+//! The step waits a short while for those, and goes on without the ones that are late.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::Thread;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::choice::Choice;
+use super::request::{Failure, Update};
+use super::traffic::Sink;
+
+/// A request whose positions take longer than this gets few threads.
+const VERY_SLOW: Duration = Duration::from_millis(20);
+
+/// What one choice gave in one step. Only drafts give it more than one update.
+pub struct Sampled {
+    pub choice: Choice,
+    pub updates: Vec<Update>,
+    pub failure: Option<Failure>,
+}
+
+/// The choices of a sequence while they are sampled.
+pub struct Pending {
+    pub sink: Arc<Sink>,
+    /// That of the rows that they are sampled from.
+    pub weight_version: Arc<str>,
+    /// The choices that have not started are returned as they are.
+    pub is_aborted: AtomicBool,
+    /// Those that are done, and how many are in the background.
+    state: Mutex<(Vec<Sampled>, usize)>,
+    engine: Thread,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Pending {
+    pub fn new(sink: &Arc<Sink>, weight_version: &Arc<str>) -> Arc<Self> {
+        Arc::new(Self {
+            sink: Arc::clone(sink),
+            weight_version: Arc::clone(weight_version),
+            is_aborted: AtomicBool::new(false),
+            state: Mutex::default(),
+            engine: std::thread::current(),
+        })
+    }
+
+    pub fn push(&self, sampled: Sampled) {
+        lock(&self.state).0.push(sampled);
+    }
+
+    pub fn is_running(&self) -> bool {
+        lock(&self.state).1 > 0
+    }
+
+    /// All choices in order, once none is in the background.
+    pub fn take(&self) -> Option<Vec<Sampled>> {
+        let (done, running) = &mut *lock(&self.state);
+        let mut done = (*running == 0).then(|| std::mem::take(done))?;
+        done.sort_unstable_by_key(|sampled| sampled.choice.index);
+        Some(done)
+    }
+}
+
+struct Job {
+    pending: Arc<Pending>,
+    choice: Choice,
+    sample: Box<dyn FnOnce(Choice) -> Sampled + Send>,
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: Vec<Job>,
+    /// The request of each running job, and whether it was very slow when the job started.
+    running: Vec<(Arc<Sink>, bool)>,
+    is_closed: bool,
+}
+
+impl Queue {
+    /// The job of the request that has had the least time. Very slow requests come last, and share a quarter of the cores.
+    fn next_job(&mut self, cores: usize) -> Option<Job> {
+        let has_slow_place = self.running.iter().filter(|(_, is_slow)| *is_slow).count() < cores.div_ceil(4);
+        let rank = |job: &Job| {
+            let sink = &job.pending.sink;
+            let is_slow = sink.sampling_time() > VERY_SLOW;
+            let own = self.running.iter().filter(|(other, _)| other.has_same_client(sink)).count();
+            (own < cores && (has_slow_place || !is_slow)).then(|| (is_slow, sink.total_sampling_time()))
+        };
+        let ((is_slow, _), at) = self.jobs.iter().zip(0..).filter_map(|(job, at)| Some((rank(job)?, at))).min()?;
+        let job = self.jobs.remove(at);
+        self.running.push((Arc::clone(&job.pending.sink), is_slow));
+        Some(job)
+    }
+}
+
+pub struct Background {
+    shared: Arc<(Mutex<Queue>, Condvar)>,
+    cores: usize,
+    threads: usize,
+}
+
+impl Background {
+    pub fn new(cores: usize) -> Self {
+        Self { shared: Arc::default(), cores, threads: 0 }
+    }
+
+    /// Runs `sample` on another thread, and adds its result to `pending`.
+    pub fn submit(
+        &mut self,
+        pending: &Arc<Pending>,
+        choice: Choice,
+        sample: impl FnOnce(Choice) -> Sampled + Send + 'static,
+    ) -> Result<()> {
+        // One request may use all cores, and the spare threads keep it from blocking the others.
+        while self.threads < self.cores + 2 {
+            let (shared, cores) = (Arc::clone(&self.shared), self.cores);
+            std::thread::Builder::new().name("sampler".into()).spawn(move || work(&shared, cores))?;
+            self.threads += 1;
+        }
+        lock(&pending.state).1 += 1;
+        lock(&self.shared.0).jobs.push(Job { pending: Arc::clone(pending), choice, sample: Box::new(sample) });
+        self.shared.1.notify_one();
+        Ok(())
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        lock(&self.shared.0).is_closed = true;
+        self.shared.1.notify_all();
+    }
+}
+
+fn work((queue, changed): &(Mutex<Queue>, Condvar), cores: usize) {
+    let mut guard = lock(queue);
+    while !guard.is_closed {
+        let Some(Job { pending, choice, sample }) = guard.next_job(cores) else {
+            guard = changed.wait(guard).unwrap_or_else(PoisonError::into_inner);
+            continue;
+        };
+        drop(guard);
+        let is_wanted = !pending.is_aborted.load(Relaxed) && !pending.sink.is_closed();
+        pending.push(if is_wanted { sample(choice) } else { Sampled { choice, updates: Vec::new(), failure: None } });
+        lock(&pending.state).1 -= 1;
+        pending.engine.unpark();
+        guard = lock(queue);
+        let own = guard.running.iter().position(|(sink, _)| Arc::ptr_eq(sink, &pending.sink));
+        guard.running.swap_remove(own.expect("a running job is listed"));
+        // The job's place may be what another thread waits for.
+        changed.notify_one();
+    }
+}

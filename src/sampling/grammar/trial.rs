@@ -1,0 +1,164 @@
+//! Finds out in a child process what compiling a grammar takes.
+//!
+//! llguidance's compiler cannot be interrupted, and some small grammars take it minutes, gigabytes or a very deep stack.
+//! A process can be killed, so each new grammar is compiled there first. The server compiles only those that passed.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use llguidance::ParserFactory;
+use llguidance::api::TopLevelGrammar;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
+
+use super::{CompileError, token_environment};
+use crate::backend::allocator;
+use crate::budget::{self, Account};
+use crate::fields::Limit;
+
+/// The hidden subcommand that calls [`run_trial`].
+pub const TRIAL_COMMAND: &str = "try-grammar";
+/// Nearly all grammars compile in this time. Only the others compete for the few slow trials.
+const QUICK_TIME: Duration = Duration::from_millis(250);
+const QUICK_TRIALS: usize = 4;
+const SLOW_TRIALS: usize = 1;
+/// Each waiting request occupies a blocking thread.
+const MAX_WAITING: usize = 24;
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// What the child process reads from its standard input.
+#[derive(Serialize, Deserialize)]
+struct Input {
+    lark: String,
+    /// A grammar can name special tokens and ids. The other tokens' text does not matter for compiling it.
+    special_tokens: Vec<(usize, Vec<u8>)>,
+    vocabulary: usize,
+    heap_bytes: usize,
+    stack_bytes: usize,
+    time: Duration,
+}
+
+/// The child process. It succeeds if the compiler ends within its limits, whether or not the grammar is valid.
+pub fn run_trial() -> Result<()> {
+    rlimit::Resource::CORE.set(0, 0)?;
+    let input: Input = serde_json::from_reader(std::io::stdin().lock())?;
+    let mut spellings = vec![Vec::new(); input.vocabulary];
+    input.special_tokens.into_iter().for_each(|(id, spelling)| spellings[id] = spelling);
+    let mut factory = ParserFactory::new(&token_environment(&spellings), Default::default(), &[])?;
+    factory.quiet();
+    let (done, ended) = mpsc::channel();
+    std::thread::Builder::new().stack_size(input.stack_bytes).spawn(move || {
+        allocator::limit_thread(input.heap_bytes);
+        let _outcome = factory.create_parser(TopLevelGrammar::from_lark(input.lark));
+        done.send(())
+    })?;
+    // The server normally kills it before this, but the server may be gone.
+    Ok(ended.recv_timeout(2 * input.time)?)
+}
+
+enum Outcome {
+    Passed,
+    OutOfMemory,
+    OutOfTime,
+}
+
+pub struct Trials {
+    program: PathBuf,
+    special_tokens: Vec<(usize, Vec<u8>)>,
+    vocabulary: usize,
+    quick: Semaphore,
+    slow: Semaphore,
+    waiting: AtomicUsize,
+}
+
+impl Trials {
+    pub fn new(special_tokens: Vec<(usize, Vec<u8>)>, vocabulary: usize) -> Result<Self> {
+        // Linux's link works even after an upgrade has replaced the file.
+        let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+        let (quick, slow) = (Semaphore::new(QUICK_TRIALS), Semaphore::new(SLOW_TRIALS));
+        Ok(Self { program, special_tokens, vocabulary, quick, slow, waiting: AtomicUsize::new(0) })
+    }
+
+    /// Tries growing shares of the request's memory, and calls `compile` with the stack size of the first that is enough. After each wait,
+    /// `find` may return what another request has compiled meanwhile.
+    pub fn run<T>(
+        &self,
+        lark: &str,
+        seconds: Limit,
+        find: impl Fn() -> Option<T>,
+        compile: impl FnOnce(usize) -> Result<T, CompileError>,
+    ) -> Result<T, CompileError> {
+        let account = budget::current_account();
+        let largest = (account.limit() / 4 * 3).min(2 << 30);
+        let mut attempt = (largest / 16, true);
+        while let (bytes, is_quick) = attempt
+            && bytes <= largest
+        {
+            let _permit = self.wait_for(if is_quick { &self.quick } else { &self.slow }, &account)?;
+            if let Some(found) = find() {
+                return Ok(found);
+            }
+            let (_reservation, stack_bytes) = (account.reserve(bytes)?, bytes / 4);
+            let input = Input {
+                lark: lark.into(),
+                special_tokens: self.special_tokens.clone(),
+                vocabulary: self.vocabulary,
+                heap_bytes: bytes - stack_bytes,
+                stack_bytes,
+                time: if is_quick { QUICK_TIME } else { seconds.seconds() },
+            };
+            attempt = match self.try_once(&input, &account)? {
+                Outcome::Passed => return compile(stack_bytes),
+                Outcome::OutOfTime if !is_quick => {
+                    return Err(CompileError::Invalid(format!("the grammar is too complex: it went past {seconds}")));
+                }
+                Outcome::OutOfTime => (bytes, false),
+                Outcome::OutOfMemory => (bytes * 4, false),
+            };
+        }
+        let refusal = budget::Refusal::TooLarge(account.limit() >> 20);
+        Err(CompileError::Invalid(format!("the grammar is too complex: {refusal}")))
+    }
+
+    fn wait_for<'a>(&self, trials: &'a Semaphore, account: &Account) -> Result<impl Sized + use<'a>, CompileError> {
+        let is_too_many = self.waiting.fetch_add(1, Ordering::Relaxed) >= MAX_WAITING;
+        let permit = loop {
+            match (account.check_open(), trials.try_acquire()) {
+                (Err(refusal), _) => break Err(refusal.into()),
+                (_, Ok(permit)) => break Ok(permit),
+                _ if is_too_many && std::ptr::eq(trials, &self.slow) => break Err(CompileError::Busy),
+                _ => std::thread::sleep(POLL_INTERVAL),
+            }
+        };
+        self.waiting.fetch_sub(1, Ordering::Relaxed);
+        permit
+    }
+
+    fn try_once(&self, input: &Input, account: &Arc<Account>) -> Result<Outcome, CompileError> {
+        let mut command = Command::new(&self.program);
+        command.arg(TRIAL_COMMAND).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let mut child = command.spawn().context("cannot start the process that tries grammars")?;
+        let mut watch = || {
+            child.stdin.take().context("it has no input")?.write_all(&serde_json::to_vec(input)?)?;
+            let deadline = Instant::now() + input.time;
+            while Instant::now() < deadline && account.check_open().is_ok() {
+                if let Some(status) = child.try_wait()? {
+                    // A failed allocation and a stack overflow both end it by a signal.
+                    ensure!(status.success() || status.code().is_none(), "it ended with {status}");
+                    return Ok(if status.success() { Outcome::Passed } else { Outcome::OutOfMemory });
+                }
+                std::thread::sleep(POLL_INTERVAL);
+            }
+            Ok(Outcome::OutOfTime)
+        };
+        let outcome = watch().context("the process that tries grammars failed");
+        // Both only fail if it has been waited for already.
+        let _ = (child.kill(), child.wait());
+        Ok(outcome?)
+    }
+}
