@@ -29,8 +29,10 @@ impl Keys {
 
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
         let text = read_text(path).with_context(|| format!("cannot read {}; check --api-key-file", path.display()))?;
-        ensure!(!text.trim().is_empty(), "{} is empty; give --api-key-file one key on each line", path.display());
-        for (number, key) in (1..).zip(text.lines().map(str::trim)).filter(|(_, key)| !key.is_empty()) {
+        let lines = (1..).zip(text.lines().map(str::trim));
+        let keys: Vec<_> = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).collect();
+        ensure!(!keys.is_empty(), "{} has no key; give --api-key-file one key on each line", path.display());
+        for (number, key) in keys {
             self.add(key, &format!("line {number} of --api-key-file {}", path.display()))?;
         }
         Ok(())

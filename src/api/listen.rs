@@ -132,14 +132,14 @@ async fn accept(
     listener: TcpListener,
     connections: &Arc<Connections>,
     router: &watch::Sender<Router>,
-    patience: Duration,
+    timeout: Duration,
     closing: &watch::Sender<()>,
 ) -> Infallible {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
                 let connection = connections.admit().await;
-                tokio::spawn(transport::serve(stream, connection, router.subscribe(), patience, closing.subscribe()));
+                tokio::spawn(transport::serve(stream, connection, router.subscribe(), timeout, closing.subscribe()));
             }
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
             // Something else has used up the file descriptors, or the kernel's memory.

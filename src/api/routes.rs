@@ -141,7 +141,7 @@ pub fn router(server: &Arc<Server>) -> Router {
 }
 
 /// Answers every request until the model is ready. It logs nothing, so a failed start-up stays one line.
-pub fn starting(access: &Access, patience: Duration, stage: Stage) -> Router {
+pub fn starting(access: &Access, timeout: Duration, stage: Stage) -> Router {
     let message = match stage {
         Stage::Downloading => "the server is downloading its model; try again later",
         Stage::Loading => "the server is loading its model; try again later",
@@ -150,5 +150,5 @@ pub fn starting(access: &Access, patience: Duration, stage: Stage) -> Router {
         .fallback(async move || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message))
         .layer(access.cors())
         .layer(from_fn_with_state(Arc::new(access.clone()), access::check_site))
-        .layer(map_request_with_state(patience, leftover::discard))
+        .layer(map_request_with_state(timeout, leftover::discard))
 }

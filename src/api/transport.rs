@@ -24,18 +24,19 @@ use super::connections::{Answering, Connection};
 /// The size of hyper's buffer in each direction, and so of a request's head.
 const BUFFER_BYTES: usize = 32 << 10;
 
-/// Each request goes to the router of its moment. `closing` changes when the server stops.
+/// Each request uses the current router: the one that answers 503 while loading, and then the real one.
+/// `closing` changes when the server stops.
 pub async fn serve(
     stream: TcpStream,
     connection: Arc<Connection>,
     router: watch::Receiver<Router>,
-    patience: Duration,
+    timeout: Duration,
     mut closing: watch::Receiver<()>,
 ) {
     // A token is a small write, which Nagle's algorithm would hold back. Without the option it is only late.
     let _ = stream.set_nodelay(true);
     let mut stream = TimeoutWriter::new(stream);
-    stream.set_timeout(Some(patience));
+    stream.set_timeout(Some(timeout));
     let socket = Socket { stream: Box::pin(stream), connection: Arc::clone(&connection) };
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
         let answering = connection.begin_answer();
@@ -46,7 +47,7 @@ pub async fn serve(
         async move { Ok::<_, Infallible>(response.await?.map(|body| Answer { body, _answering: answering })) }
     });
     let mut settings = http1::Builder::new();
-    settings.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(BUFFER_BYTES);
+    settings.timer(TokioTimer::new()).header_read_timeout(timeout).max_buf_size(BUFFER_BYTES);
     let mut exchange = pin!(settings.serve_connection(TokioIo::new(socket), service));
     // A connection's errors are its client's own. A request that has just come is read before an eviction is.
     tokio::select! {

@@ -1,8 +1,12 @@
 //! The memory limits that Linux's control groups put on this process.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::host::{Limit, Scope};
+
+/// The device and inode of a group's folder. Its path would not do: every container sees its own as `/sys/fs/cgroup`.
+pub type CgroupId = (u64, u64);
 
 /// The files of one version of control groups.
 struct Layout {
@@ -53,7 +57,8 @@ impl Layout {
         let reclaimable = self.reclaimable.iter().filter_map(|key| value(key)).reduce(|sum, bytes| sum + bytes);
         // Some sandboxes have no statistics, and their usage may be all file cache.
         let used = number(self.usage).zip(reclaimable).map_or(0, |(usage, cache)| usage.saturating_sub(cache));
-        Some(Limit { scope: Scope::Cgroup(folder), total, used })
+        let found = folder.metadata().ok()?;
+        Some(Limit { scope: Scope::Cgroup((found.dev(), found.ino())), total, used })
     }
 }
 
@@ -92,6 +97,21 @@ mod tests {
         ];
         assert_eq!(limits_of("0::/pod/us", &files), [(700, 600), (1000, 200)]);
         assert_eq!(limits_of("0::/elsewhere", &files), []);
+    }
+
+    #[test]
+    fn a_group_is_known_by_its_folder_and_not_by_its_path() {
+        let root = tempfile::tempdir().unwrap();
+        let [own, moved] = ["own", "moved"].map(|name| root.path().join(name));
+        let create = || {
+            std::fs::create_dir(&own).unwrap();
+            std::fs::write(own.join("memory.max"), "400").unwrap();
+            V2.read(own.clone()).unwrap().scope
+        };
+        let first = create();
+        std::fs::rename(&own, &moved).unwrap();
+        assert_ne!(create(), first);
+        assert_eq!(V2.read(moved).unwrap().scope, first);
     }
 
     #[test]

@@ -1,17 +1,17 @@
 //! How much memory the host has for this process.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rlimit::Resource;
 use sysinfo::System;
 
-use super::cgroup;
+use super::cgroup::{self, CgroupId};
 
-/// Who takes memory from under a limit.
+/// Which processes a memory limit covers.
 #[derive(Debug, PartialEq)]
 pub enum Scope {
     Machine,
-    Cgroup(PathBuf),
+    Cgroup(CgroupId),
     Process,
 }
 

@@ -11,11 +11,12 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
+use super::cgroup::CgroupId;
 use super::host::{self, Limit, Scope};
 
 const VERSION: u32 = 1;
 /// Planning takes a moment, so whoever holds the folder's lock for longer is stuck.
-const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 struct Record {
@@ -25,7 +26,7 @@ struct Record {
     /// The process's resident bytes before it had a cache.
     resident: usize,
     bytes: usize,
-    cgroups: Vec<PathBuf>,
+    cgroups: Vec<CgroupId>,
 }
 
 impl Record {
@@ -43,7 +44,7 @@ impl Record {
     fn is_under(&self, limit: &Limit) -> bool {
         match &limit.scope {
             Scope::Machine => true,
-            Scope::Cgroup(folder) => self.cgroups.contains(folder),
+            Scope::Cgroup(id) => self.cgroups.contains(id),
             Scope::Process => false,
         }
     }
@@ -72,7 +73,7 @@ impl Reservations {
         let own = inspect(pid, |process| Some((process.start_time(), process.memory() as usize)));
         let (start_time, resident) = own.unwrap_or_default();
         let cgroups = host::limits().into_iter().filter_map(|limit| match limit.scope {
-            Scope::Cgroup(folder) => Some(folder),
+            Scope::Cgroup(id) => Some(id),
             _ => None,
         });
         let record = Record { version: VERSION, pid, start_time, resident, bytes, cgroups: cgroups.collect() };
@@ -105,7 +106,7 @@ fn lock_folder() -> Result<(PathBuf, File)> {
     // Otherwise another user could shrink our cache, or have us delete files.
     let is_private = found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0;
     ensure!(is_private, "{} is not a private folder of this user", folder.display());
-    let (lock, deadline) = (File::open(&folder)?, Instant::now() + LOCK_PATIENCE);
+    let (lock, deadline) = (File::open(&folder)?, Instant::now() + LOCK_TIMEOUT);
     while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(5));
     }
@@ -136,9 +137,8 @@ fn inspect<T>(pid: u32, read: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
 mod tests {
     use super::*;
 
-    fn record(bytes: usize, cgroups: &[&str]) -> Record {
-        let cgroups = cgroups.iter().map(PathBuf::from).collect();
-        Record { version: VERSION, pid: 1, start_time: 0, resident: 100, bytes, cgroups }
+    fn record(bytes: usize, cgroups: &[CgroupId]) -> Record {
+        Record { version: VERSION, pid: 1, start_time: 0, resident: 100, bytes, cgroups: cgroups.into() }
     }
 
     #[test]
@@ -149,12 +149,13 @@ mod tests {
 
     #[test]
     fn a_reservation_counts_only_under_the_limits_that_it_shares() {
+        let (pod, other) = ((1, 2), (1, 3));
         let limits = [
             Limit { scope: Scope::Machine, total: 1000, used: 200 },
-            Limit { scope: Scope::Cgroup("pod".into()), total: 500, used: 100 },
+            Limit { scope: Scope::Cgroup(pod), total: 500, used: 100 },
             Limit { scope: Scope::Process, total: 400, used: 50 },
         ];
         let left = |bytes, cgroup| unreserved(&limits, &[(bytes, record(bytes, &[cgroup]))]);
-        assert_eq!([left(300, "other"), left(300, "pod"), left(600, "other"), left(600, "pod")], [350, 100, 200, 0]);
+        assert_eq!([left(300, other), left(300, pod), left(600, other), left(600, pod)], [350, 100, 200, 0]);
     }
 }

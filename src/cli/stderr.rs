@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 const BACKLOG_BYTES: usize = 1 << 20;
 /// The exit waits this long for the reader to take another line, and at most `EXIT_TIME` for all of them.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const EXIT_TIME: Duration = Duration::from_secs(8);
 
 struct Queue {
@@ -101,7 +101,7 @@ impl Drop for Guard {
     fn drop(&mut self) {
         let (mut queue, started) = (queue(), Instant::now());
         while queue.bytes > 0 && started.elapsed() < EXIT_TIME {
-            match WRITTEN.wait_timeout(queue, PATIENCE) {
+            match WRITTEN.wait_timeout(queue, TIMEOUT) {
                 Ok((next, wait)) if !wait.timed_out() => queue = next,
                 _ => return,
             }

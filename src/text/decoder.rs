@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::{Decoder as _, DecoderWrapper};
 
-use super::stages::BYTE_SPELLINGS;
+use super::stages::BYTES_TO_UNICODE;
 use super::tokenizer::Tokenizer;
 use crate::budget::{extend, reserve, reserve_ahead};
 
@@ -18,7 +18,7 @@ const TOKEN_BYTES: usize = 256;
 const TEXT_BYTES: usize = 32;
 
 static SPELLED_BYTES: LazyLock<HashMap<char, u8>> =
-    LazyLock::new(|| BYTE_SPELLINGS.iter().flat_map(|spelling| spelling.chars()).zip(0..=u8::MAX).collect());
+    LazyLock::new(|| BYTES_TO_UNICODE.iter().flat_map(|spelling| spelling.chars()).zip(0..=u8::MAX).collect());
 
 pub enum Decoder {
     ByteLevel,

@@ -11,11 +11,11 @@ use crate::fields::{Fields, Invalid, OneOrMany, decode};
 /// Tables are indexed by id, so one huge id would take all memory. Real vocabularies stay far below this.
 const MOST_TOKENS: u64 = 1 << 21;
 
-pub const QWEN2_WORDS: &str = concat!(
+pub const QWEN2_SPLIT_REGEX: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
     r"\s*[\r\n]+|\s+(?!\S)|\s+",
 );
-pub const QWEN3_5_WORDS: &str = concat!(
+pub const QWEN3_5_SPLIT_REGEX: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|",
     r"\s*[\r\n]+|\s+(?!\S)|\s+",
 );
@@ -24,7 +24,7 @@ pub const QWEN3_5_WORDS: &str = concat!(
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Definition {
-    pub added_tokens: Vec<Listed>,
+    pub added_tokens: Vec<AddedTokenEntry>,
     pub normalizer: Value,
     pub pre_tokenizer: Value,
     pub post_processor: Value,
@@ -37,7 +37,7 @@ pub struct Definition {
 
 /// The id is only what the file claims. A token that the vocabulary lacks takes the next free one.
 #[derive(Clone, Deserialize)]
-pub struct Listed {
+pub struct AddedTokenEntry {
     pub id: Option<u64>,
     #[serde(flatten)]
     pub token: AddedToken,
@@ -83,7 +83,7 @@ pub fn take_ids(fields: &mut Fields, name: &str) -> Result<Vec<u32>, Invalid> {
 impl Definition {
     pub fn from_json(json: &[u8]) -> Result<Self> {
         let definition: Self = serde_json::from_str(&decode(json)?)?;
-        for Listed { id, token } in &definition.added_tokens {
+        for AddedTokenEntry { id, token } in &definition.added_tokens {
             id.map(|id| check_id(&token.content, &id.into())).transpose()?;
         }
         Ok(definition)
@@ -133,28 +133,28 @@ impl Model {
 }
 
 /// The ids that a post-processor puts before and after a prompt.
-pub(super) fn read_frame(processor: &Value) -> Result<[Vec<u32>; 2]> {
+pub(super) fn read_post_processor(processor: &Value) -> Result<[Vec<u32>; 2]> {
     let list = |value: &Value| value.as_array().cloned().context("its post_processor lacks a list");
     let ids = |ids: &Value| -> Result<Vec<_>> { list(ids)?.iter().map(|id| check_id("post_processor", id)).collect() };
-    let mut frame = [Vec::new(), Vec::new()];
+    let mut bos_eos = [Vec::new(), Vec::new()];
     match processor["type"].as_str() {
         _ if processor.is_null() => {}
         Some("ByteLevel") => {}
         Some("BertProcessing" | "RobertaProcessing") => {
-            frame = [ids(&json!([processor["cls"][1]]))?, ids(&json!([processor["sep"][1]]))?];
+            bos_eos = [ids(&json!([processor["cls"][1]]))?, ids(&json!([processor["sep"][1]]))?];
         }
         Some("Sequence") => {
             for step in list(&processor["processors"])? {
-                let [before, after] = read_frame(&step)?;
-                frame[0].splice(..0, before);
-                frame[1].extend(after);
+                let [before, after] = read_post_processor(&step)?;
+                bos_eos[0].splice(..0, before);
+                bos_eos[1].extend(after);
             }
         }
         Some("TemplateProcessing") => {
             let mut prompts = 0;
             for piece in list(&processor["single"])? {
                 match piece["SpecialToken"]["id"].as_str() {
-                    Some(name) => frame[prompts.min(1)].extend(ids(&processor["special_tokens"][name]["ids"])?),
+                    Some(name) => bos_eos[prompts.min(1)].extend(ids(&processor["special_tokens"][name]["ids"])?),
                     None => prompts += 1,
                 }
             }
@@ -162,7 +162,7 @@ pub(super) fn read_frame(processor: &Value) -> Result<[Vec<u32>; 2]> {
         }
         _ => bail!("its post_processor of the type {} is not supported", processor["type"]),
     }
-    Ok(frame)
+    Ok(bos_eos)
 }
 
 /// The pre-tokenizer, or the decoder, of a byte-level vocabulary. It may split text as GPT-2 does.
@@ -170,7 +170,7 @@ pub fn byte_level(splits: bool, add_prefix_space: bool) -> Value {
     json!({ "type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": false, "use_regex": splits })
 }
 
-/// The pre-tokenizer of a byte-level vocabulary with its own pattern of words.
+/// The pre-tokenizer of a byte-level vocabulary with its own regex.
 pub fn byte_level_words(pattern: &str, add_prefix_space: bool) -> Value {
     let split = json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
     json!({ "type": "Sequence", "pretokenizers": [split, byte_level(false, add_prefix_space)] })

@@ -26,7 +26,7 @@ pub struct Encoded {
     pub offsets: Vec<usize>,
 }
 
-/// A tokenizer with the size of the windows in which it works through long words. Its memory counts against the request's
+/// Encodes text, running BPE on long words in windows of `window` bytes. Its memory counts against the request's
 /// budget, and it stops once the client has left.
 pub struct Encoder<'a> {
     pub(super) tokenizer: &'a Tokenizer,
@@ -49,17 +49,31 @@ impl Encoder<'_> {
         Ok(encoded)
     }
 
-    /// Encodes as usual, except that an added token is plain text if one of `places` (ascending bytes) is inside it.
-    pub fn encode_as_text_at(&self, text: &str, places: &[usize], add_special_tokens: bool) -> Result<Vec<u32>> {
-        Ok(self.run(text, places, add_special_tokens, false)?.ids)
+    /// Encodes as usual, except that an added token is plain text if it spans one of these ascending byte offsets.
+    pub fn encode_as_text_at(
+        &self,
+        text: &str,
+        literal_offsets: &[usize],
+        add_special_tokens: bool,
+    ) -> Result<Vec<u32>> {
+        Ok(self.run(text, literal_offsets, add_special_tokens, false)?.ids)
     }
 
-    fn run(&self, text: &str, places: &[usize], add_special_tokens: bool, with_offsets: bool) -> Result<Encoded> {
+    fn run(
+        &self,
+        text: &str,
+        literal_offsets: &[usize],
+        add_special_tokens: bool,
+        with_offsets: bool,
+    ) -> Result<Encoded> {
         let Self { tokenizer, window } = *self;
         let mut run = Run { tokenizer, window, with_offsets, output: Encoded::default() };
-        let [before, after] = tokenizer.frame.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
+        let [before, after] = tokenizer.bos_eos.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
         before.iter().try_for_each(|&id| run.push(id, 0))?;
-        run.feed(&tokenizer.stages, Piece { text, places, start: 0, head: text.ceil_char_boundary(1) })?;
+        run.feed(
+            &tokenizer.stages,
+            Piece { text, literal_offsets, start: 0, first_char_len: text.ceil_char_boundary(1) },
+        )?;
         after.iter().try_for_each(|&id| run.push(id, text.len()))?;
         run.output.ids.shrink_to_fit();
         Ok(run.output)
@@ -69,17 +83,17 @@ impl Encoder<'_> {
 #[derive(Clone, Copy)]
 struct Piece<'a> {
     text: &'a str,
-    /// The places inside it, in a count that has the piece's first byte at `start`.
-    places: &'a [usize],
+    /// Byte offsets at which added tokens are plain text. Subtract `start` to index `text`.
+    literal_offsets: &'a [usize],
     start: usize,
-    /// How many of its bytes stand for the prompt's first character.
-    head: usize,
+    /// How many bytes of `text` come from the prompt's first character.
+    first_char_len: usize,
 }
 
 impl Piece<'_> {
-    fn places_in(&self, range: Range<usize>) -> &[usize] {
-        let later = &self.places[self.places.partition_point(|&place| place <= self.start + range.start)..];
-        &later[..later.partition_point(|&place| place < self.start + range.end)]
+    fn literal_offsets_in(&self, range: Range<usize>) -> &[usize] {
+        let later = &self.literal_offsets[self.literal_offsets.partition_point(|&at| at <= self.start + range.start)..];
+        &later[..later.partition_point(|&at| at < self.start + range.end)]
     }
 }
 
@@ -118,15 +132,23 @@ impl Run<'_> {
             return Ok(());
         }
         let (first, start) = (self.output.offsets.len(), range.start);
-        let (text, places) = (&piece.text[range.clone()], piece.places_in(range));
-        self.feed(stages, Piece { text, places, start: piece.start + start, head: piece.head.saturating_sub(start) })?;
+        let (text, literal_offsets) = (&piece.text[range.clone()], piece.literal_offsets_in(range));
+        self.feed(
+            stages,
+            Piece {
+                text,
+                literal_offsets,
+                start: piece.start + start,
+                first_char_len: piece.first_char_len.saturating_sub(start),
+            },
+        )?;
         self.output.offsets[first..].iter_mut().for_each(|offset| *offset += start);
         Ok(())
     }
 
     fn find_added(&mut self, tokens: &AddedTokens, later: &[Stage], piece: Piece) -> Result<()> {
         let mut end = 0;
-        for found in tokens.find(piece.text, |range| !piece.places_in(range).is_empty()) {
+        for found in tokens.find(piece.text, |range| !piece.literal_offsets_in(range).is_empty()) {
             self.feed_range(later, piece, end..found.range.start)?;
             self.push(found.id, found.range.start)?;
             end = found.range.end;
@@ -135,17 +157,19 @@ impl Run<'_> {
     }
 
     fn rewrite(&mut self, rewrite: &Rewrite, later: &[Stage], piece: Piece) -> Result<()> {
-        let needs_places = later.iter().any(|stage| matches!(stage, Stage::Added(_)));
-        let mut old_places = if needs_places { piece.places } else { &[] }.iter().map(|at| at - piece.start).peekable();
+        let needs_literals = later.iter().any(|stage| matches!(stage, Stage::Added(_)));
+        let mut old_literals =
+            if needs_literals { piece.literal_offsets } else { &[] }.iter().map(|at| at - piece.start).peekable();
         // The copy stays empty for as long as the new text is the old one's start.
-        let (mut copy, mut length, mut places, mut head) = (Vec::new(), 0, Vec::new(), 0);
-        rewrite.run(piece.text, piece.head > 0, self.window, &mut |part| {
+        let (mut copy, mut length, mut literal_offsets, mut first_char_len) = (Vec::new(), 0, Vec::new(), 0);
+        rewrite.run(piece.text, piece.first_char_len > 0, self.window, &mut |part| {
             let end = part.origin + if part.is_unchanged { part.text.len() } else { 0 };
-            while let Some(place) = old_places.next_if(|&place| place <= end) {
-                extend(&mut places, &[length + place.saturating_sub(part.origin)])?;
+            while let Some(at) = old_literals.next_if(|&at| at <= end) {
+                extend(&mut literal_offsets, &[length + at.saturating_sub(part.origin)])?;
             }
-            if part.origin < piece.head {
-                head = length + if part.is_unchanged { end.min(piece.head) - part.origin } else { part.text.len() };
+            if part.origin < piece.first_char_len {
+                first_char_len = length
+                    + if part.is_unchanged { end.min(piece.first_char_len) - part.origin } else { part.text.len() };
             }
             if !(copy.is_empty() && part.is_unchanged && part.origin == length) {
                 if copy.is_empty() {
@@ -159,12 +183,12 @@ impl Run<'_> {
         })?;
         let text = if copy.is_empty() { &piece.text[..length] } else { str::from_utf8(&copy)? };
         let first = self.output.offsets.len();
-        self.feed(later, Piece { text, places: &places, start: 0, head })?;
+        self.feed(later, Piece { text, literal_offsets: &literal_offsets, start: 0, first_char_len })?;
 
         // A second pass finds where the tokens start in the old text, which saves a table.
         if self.with_offsets && !copy.is_empty() {
             let (mut offsets, mut start) = (self.output.offsets[first..].iter_mut().peekable(), 0);
-            rewrite.run(piece.text, piece.head > 0, self.window, &mut |part| {
+            rewrite.run(piece.text, piece.first_char_len > 0, self.window, &mut |part| {
                 while let Some(offset) = offsets.next_if(|offset| **offset < start + part.text.len()) {
                     *offset = part.origin + if part.is_unchanged { offset.saturating_sub(start) } else { 0 };
                 }

@@ -18,7 +18,7 @@ use super::added::AddedTokens;
 use super::pattern::Pattern;
 use crate::budget::reserve_ahead;
 
-const GPT2_WORDS: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const GPT2_SPLIT_REGEX: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 /// The most bytes that the tokenizers crate holds for a byte of text: in NFC, which can triple a text; in other
 /// normalizers, of which NFKC makes it up to 11 times as long; and in a pre-tokenizer.
 const NFC_BYTES: usize = 256;
@@ -26,7 +26,7 @@ const NORMALIZER_BYTES: usize = 1024;
 const PRE_TOKENIZER_BYTES: usize = 1024;
 
 /// How a byte-level vocabulary spells each byte: as the Latin-1 character if that is visible, or else from U+0100 on.
-pub static BYTE_SPELLINGS: LazyLock<[String; 256]> = LazyLock::new(|| {
+pub static BYTES_TO_UNICODE: LazyLock<[String; 256]> = LazyLock::new(|| {
     let mut stand_ins = '\u{100}'..;
     std::array::from_fn(|byte| match char::from(byte as u8) {
         visible @ ('!'..='~' | '¡'..='¬' | '®'..='ÿ') => visible.into(),
@@ -51,7 +51,7 @@ pub enum Rewrite {
         only_first: bool,
     },
     Replace(Pattern, String),
-    /// Spells each byte by [`BYTE_SPELLINGS`].
+    /// Spells each byte by [`BYTES_TO_UNICODE`].
     Bytes,
     /// The tokenizers crate's own code.
     Other(NormalizerWrapper),
@@ -121,7 +121,7 @@ pub fn read_pre_tokenizer(json: &Value) -> Result<Vec<Stage>> {
             PreTokenizerWrapper::ByteLevel(step) => {
                 stages.extend(step.add_prefix_space.then(|| prefix(" ", true, false)));
                 if step.use_regex {
-                    stages.push(split(Pattern::regex(GPT2_WORDS)?, Behavior::Isolated));
+                    stages.push(split(Pattern::regex(GPT2_SPLIT_REGEX)?, Behavior::Isolated));
                 }
                 stages.push(Stage::Rewrite(Rewrite::Bytes));
             }
@@ -165,7 +165,7 @@ impl Rewrite {
                 Ok(())
             }
             Self::Bytes => {
-                let (spellings, mut start) = (&*BYTE_SPELLINGS, 0);
+                let (spellings, mut start) = (&*BYTES_TO_UNICODE, 0);
                 for (origin, byte) in text.bytes().enumerate().filter(|(_, byte)| !byte.is_ascii_graphic()) {
                     if start < origin {
                         visit(unchanged(start..origin))?;

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use tokenizers::{Model, NormalizedString, Normalizer, OffsetType, PreTokenizedString, PreTokenizer};
 
 use super::Tokenizer;
-use super::definition::{self, QWEN2_WORDS, QWEN3_5_WORDS, byte_level, byte_level_words, replace};
+use super::definition::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, byte_level, byte_level_words, replace};
 use super::encoder::Encoder;
-use super::stages::BYTE_SPELLINGS;
+use super::stages::BYTES_TO_UNICODE;
 use crate::budget::{Account, Budget, Refusal};
 
 #[rustfmt::skip]
@@ -32,7 +32,7 @@ fn random_model(random: &mut StdRng, is_byte_level: bool) -> Value {
     let mut mergeable = Vec::from(["a", "b", "c", "1", if is_byte_level { "Ġ" } else { "▁" }].map(String::from));
     let mut tokens = match is_byte_level {
         // One byte has no token, as in SmolLM's vocabulary.
-        true => BYTE_SPELLINGS.iter().filter(|&token| token != "_").cloned().collect(),
+        true => BYTES_TO_UNICODE.iter().filter(|&token| token != "_").cloned().collect(),
         false => (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain(mergeable.clone()).collect::<Vec<_>>(),
     };
     let mut merges = Vec::new();
@@ -63,7 +63,7 @@ fn random_tokenizer(random: &mut StdRng) -> Value {
     let count = random.random_range(0..3);
     let normalizers: Vec<_> = normalizers.choose_multiple(random, count).collect();
 
-    let patterns = [r"\p{N}{1,3}", r" ?\p{L}++|\s+(?!\S)", r"(?<=a)b+", "b*", r"[.!]|\s+(?!\S)|\s+", QWEN2_WORDS];
+    let patterns = [r"\p{N}{1,3}", r" ?\p{L}++|\s+(?!\S)", r"(?<=a)b+", "b*", r"[.!]|\s+(?!\S)|\s+", QWEN2_SPLIT_REGEX];
     let behaviors = ["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"];
     let pattern = json!({ "Regex": patterns.choose(random) });
     let (behavior, invert) = (behaviors.choose(random), random.random_bool(0.5));
@@ -74,7 +74,7 @@ fn random_tokenizer(random: &mut StdRng) -> Value {
     ];
     let (adds_space, splits, scheme) = (random.random(), random.random(), ["first", "always", "never"].choose(random));
     let last = match is_byte_level {
-        true => vec![byte_level(splits, adds_space), byte_level_words(QWEN3_5_WORDS, adds_space)],
+        true => vec![byte_level(splits, adds_space), byte_level_words(QWEN3_5_SPLIT_REGEX, adds_space)],
         false => vec![json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": splits })],
     };
     let pre_tokenizers = [first.choose(random).filter(|_| random.random()), last.choose(random)];
@@ -122,20 +122,20 @@ fn windows_give_the_tokens_and_the_text_of_the_whole() {
         let file = ["llama", "qwen3"].get(seed as usize).map_or_else(|| random_tokenizer(random), |name| fixture(name));
         let (ours, theirs) = both(&file);
         for _ in 0..30 {
-            let (text, framed, window) = (random_text(random), random.random(), random.random_range(1..40));
+            let (text, adds_special, window) = (random_text(random), random.random(), random.random_range(1..40));
             let case =
                 format!("seed {seed}, window {window}: {text:?} {} {}", file["normalizer"], file["pre_tokenizer"]);
             let encoder = Encoder { window, tokenizer: &ours };
-            let expected = theirs.encode(&text[..], framed).unwrap();
-            assert_eq!(encoder.encode(&text, framed).unwrap(), expected.get_ids(), "{case}");
-            let encoded = encoder.encode_with_offsets(&text, framed).unwrap();
+            let expected = theirs.encode(&text[..], adds_special).unwrap();
+            assert_eq!(encoder.encode(&text, adds_special).unwrap(), expected.get_ids(), "{case}");
+            let encoded = encoder.encode_with_offsets(&text, adds_special).unwrap();
             assert_eq!(encoded.ids, expected.get_ids(), "{case}");
-            assert_eq!(encoded.offsets, ours.encode_with_offsets(&text, framed).unwrap().offsets, "{case}");
+            assert_eq!(encoded.offsets, ours.encode_with_offsets(&text, adds_special).unwrap().offsets, "{case}");
 
             let mut ids = encoded.ids;
             ids.extend((0..9).map(|_| random.random_range(0..ours.size() as u32 + 2)));
             ids.rotate_right(random.random_range(0..3));
-            assert_eq!(ours.decode(&ids, framed).unwrap(), theirs.decode(&ids, framed).unwrap(), "{case}");
+            assert_eq!(ours.decode(&ids, adds_special).unwrap(), theirs.decode(&ids, adds_special).unwrap(), "{case}");
         }
     }
 }
@@ -143,7 +143,8 @@ fn windows_give_the_tokens_and_the_text_of_the_whole() {
 /// Qwen's stages and Llama 2's, each with added tokens that are looked for before and after normalizing.
 fn usual_tokenizers(random: &mut StdRng) -> Vec<Value> {
     let mut qwen = fixture("qwen3");
-    (qwen["normalizer"], qwen["pre_tokenizer"]) = (json!({ "type": "NFC" }), byte_level_words(QWEN2_WORDS, false));
+    (qwen["normalizer"], qwen["pre_tokenizer"]) =
+        (json!({ "type": "NFC" }), byte_level_words(QWEN2_SPLIT_REGEX, false));
     let prepend = json!({ "type": "Prepend", "prepend": "▁" });
     let llama = json!({
         "normalizer": { "type": "Sequence", "normalizers": [prepend, replace(" ", "▁")] },
@@ -174,8 +175,8 @@ fn offsets_and_marked_places_are_carried_through_the_normalizer() {
             // Every spelling in the text is marked, and the one between its two copies is genuine.
             let (plain, end) = (encode_plain(&theirs, &text), "<|im_end|>");
             let twice = [&text[..], end, &text].concat();
-            let places = twice.match_indices('<').map(|(at, _)| at + 1).filter(|&at| at != text.len() + 1);
-            let ids = encoder.encode_as_text_at(&twice, &places.collect::<Vec<_>>(), false).unwrap();
+            let literal_offsets = twice.match_indices('<').map(|(at, _)| at + 1).filter(|&at| at != text.len() + 1);
+            let ids = encoder.encode_as_text_at(&twice, &literal_offsets.collect::<Vec<_>>(), false).unwrap();
             assert_eq!(ids, [&plain[..], &[ours.id(end).unwrap()], &plain].concat(), "{text:?}");
         }
     }

@@ -9,7 +9,7 @@ use tokenizers::{AddedToken, AddedVocabulary, Model, NormalizerWrapper};
 
 use super::added::AddedTokens;
 use super::decoder::Decoder;
-use super::definition::{Definition, read_frame};
+use super::definition::{Definition, read_post_processor};
 use super::encoder::{Encoded, Encoder, WINDOW};
 use super::stages::{Stage, read_normalizer, read_pre_tokenizer};
 
@@ -19,7 +19,7 @@ pub struct Tokenizer {
     /// BPE may see a word in windows of at least so many bytes.
     pub(super) narrowest_window: usize,
     /// The ids that `add_special_tokens` puts before and after a prompt.
-    pub(super) frame: [Vec<u32>; 2],
+    pub(super) bos_eos: [Vec<u32>; 2],
     decoder: Decoder,
     added: AddedVocabulary,
     added_tokens: Vec<AddedToken>,
@@ -73,7 +73,7 @@ impl Tokenizer {
         let longest_token = bytes.iter().map(|bytes| bytes.len()).max().unwrap_or(1);
         Ok(Self {
             narrowest_window: narrowest_window(&model, longest_token),
-            frame: read_frame(&definition.post_processor)?,
+            bos_eos: read_post_processor(&definition.post_processor)?,
             decoder: Decoder::read(&definition.decoder)?,
             added_tokens: tokens.into_iter().map(|(_, token)| token).collect(),
             missing: (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect(),
@@ -87,8 +87,8 @@ impl Tokenizer {
     }
 
     /// Sets the tokens that `add_special_tokens` puts around a prompt.
-    pub fn set_frame(&mut self, before: Option<u32>, after: Option<u32>) {
-        self.frame = [before, after].map(Vec::from_iter);
+    pub fn set_bos_eos(&mut self, before: Option<u32>, after: Option<u32>) {
+        self.bos_eos = [before, after].map(Vec::from_iter);
     }
 
     fn encoder(&self) -> Encoder<'_> {
@@ -103,9 +103,14 @@ impl Tokenizer {
         self.encoder().encode_with_offsets(text, add_special_tokens)
     }
 
-    /// Encodes as usual, except that an added token is plain text if one of `places` (ascending bytes) is inside it.
-    pub fn encode_as_text_at(&self, text: &str, places: &[usize], add_special_tokens: bool) -> Result<Vec<u32>> {
-        self.encoder().encode_as_text_at(text, places, add_special_tokens)
+    /// Encodes as usual, except that an added token is plain text if it spans one of these ascending byte offsets.
+    pub fn encode_as_text_at(
+        &self,
+        text: &str,
+        literal_offsets: &[usize],
+        add_special_tokens: bool,
+    ) -> Result<Vec<u32>> {
+        self.encoder().encode_as_text_at(text, literal_offsets, add_special_tokens)
     }
 
     pub fn added_tokens(&self) -> &[AddedToken] {
@@ -184,7 +189,8 @@ fn narrowest_window(model: &BPE, longest_token: usize) -> usize {
     if marks_ends || lacks_bytes || model.dropout.is_some_and(|dropout| dropout > 0.0) {
         usize::MAX
     } else if model.ignore_merges {
-        // No window may pass for a word that is one token. The last has a quarter of the width, and `▁` has 3 bytes.
+        // With `ignore_merges`, a window that is found in the vocabulary skips BPE, so every window must be longer than
+        // any token. The last has a quarter of the width, and `▁` has 3 bytes.
         16 * longest_token
     } else {
         1

@@ -54,14 +54,14 @@ fn each_key_opens_only_its_own_routes() {
 
 #[test]
 fn keys_come_from_flags_the_environment_the_config_and_a_file() {
-    let keys = ["one", "a, b", "filed", "last key", "a", "b", ""];
+    let keys = ["one", "a, b", "filed", "last key", "a", "b", "", "# production"];
     let accepted = |server: &Server| {
         let is_accepted =
             |key: &&str| status(server, "GET", "/version", &[("Authorization", &format!("Bearer {key}"))]) == 200;
         Vec::from_iter(keys.into_iter().filter(is_accepted))
     };
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "\u{feff}filed\r\n\r\n one \r\nlast key").unwrap();
+    std::fs::write(&file, "\u{feff}filed\r\n # production\r\n\r\n one \r\nlast key").unwrap();
     let from_file = ["--api-key-file", file.path().to_str().unwrap()];
     let server =
         Server::start(fixture("qwen3"), &[&["--api-key", "one", "--api-key", "a, b"][..], &from_file].concat());
@@ -81,7 +81,8 @@ fn keys_come_from_flags_the_environment_the_config_and_a_file() {
 fn a_source_of_keys_that_has_none_ends_start_up() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for (flag, text, words) in [
-        ("--api-key-file", "\u{feff}\r\n \n", "is empty"),
+        ("--api-key-file", "\u{feff}\r\n \n", "has no key"),
+        ("--api-key-file", "# production\n", "has no key"),
         ("--api-key-file", "good\n\nschlüssel\n", "line 3 of --api-key-file"),
         ("--config", "api_key = []", "api_key must not be empty"),
     ] {

@@ -43,6 +43,13 @@ fn assert_gives_up(mut command: Command, words: &[&str]) {
     assert!(output.status.code() == Some(1) && log.contains("WARN") && has_words, "{words:?}: {log}");
 }
 
+/// The log names a copy of the replaced file.
+#[track_caller]
+fn assert_kept(log: &str, bytes: &[u8]) {
+    let copy = log.lines().find_map(|line| line.split_once("it is kept as ")).expect(log).1;
+    assert!(std::fs::read(copy).unwrap() == bytes, "{log}");
+}
+
 struct Setup {
     hub: Hub,
     home: tempfile::TempDir,
@@ -147,16 +154,21 @@ fn a_damaged_cache_is_repaired() {
     let setup = Setup::warm();
     let mut weights = files("")[WEIGHTS].clone();
     *weights.last_mut().unwrap() ^= 1;
-    for (file, bytes) in [(TEMPLATE_FILE, &b"Service unavailable"[..]), (WEIGHTS, &weights)] {
+    for (file, bytes) in [
+        (TEMPLATE_FILE, &b"Service unavailable"[..]),
+        (WEIGHTS, &weights),
+        ("config.json", br#"{"error": "Down"}"#),
+        ("tokenizer_config.json", br#"{"message": "Down"}"#),
+    ] {
         std::fs::write(setup.cached(file), bytes).unwrap();
         assert_command_fails(setup.offline(), &[file, "damaged", "HF_HUB_OFFLINE"]);
-        assert_serves(setup.serve(&[]), "the cat");
+        assert_kept(&assert_serves(setup.serve(&[]), "the cat"), bytes);
         assert_eq!(setup.hub.take_downloads(), [file]);
     }
     // A copy of a cache may have files in place of links.
     std::fs::remove_file(setup.cached(TEMPLATE_FILE)).unwrap();
     std::fs::write(setup.cached(TEMPLATE_FILE), "the dog").unwrap();
-    assert_serves(setup.serve(&[]), "the cat");
+    assert_kept(&assert_serves(setup.serve(&[]), "the cat"), b"the dog");
 
     // A file is not hashed again while it has its size and time.
     let time = setup.cached(WEIGHTS).metadata().unwrap().modified().unwrap();
@@ -164,6 +176,53 @@ fn a_damaged_cache_is_repaired() {
     File::options().write(true).open(setup.cached(WEIGHTS)).unwrap().set_modified(time).unwrap();
     drop(Server::spawn(setup.serve(&[])));
     assert!(setup.hub.take_downloads().is_empty());
+}
+
+#[test]
+fn an_edited_json_file_serves_as_edited() {
+    const SETTINGS: &str = "tokenizer_config.json";
+    let settings = with(&read_json(fixture("qwen3").join(SETTINGS)), json!({ "image_token": "the dog" })).to_string();
+    let template = "{{ image_token | default('the cat') }}";
+    for replaces_link in [false, true] {
+        let setup = Setup { hub: Hub::start(ID, files(template)), home: tempfile::tempdir().unwrap() };
+        assert_serves(setup.serve(&[]), "the cat");
+        if replaces_link {
+            std::fs::remove_file(setup.cached(SETTINGS)).unwrap();
+        }
+        std::fs::write(setup.cached(SETTINGS), &settings).unwrap();
+        assert_eq!(assert_serves(setup.serve(&[]), "the dog").matches("serves as edited").count(), 1);
+        assert_serves(setup.offline(), "the dog");
+        // The next commit has the same blob.
+        setup.hub.push("main", files(template));
+        let (prompt, warning) = if replaces_link { ("the cat", "without any edits") } else { ("the dog", "as edited") };
+        assert!(assert_serves(setup.serve(&[]), prompt).contains(warning));
+        assert_eq!(std::fs::read_to_string(setup.cached(SETTINGS)).unwrap(), settings);
+    }
+}
+
+#[test]
+fn a_cache_that_cannot_be_written_serves_its_older_commit() {
+    let setup = Setup::warm();
+    setup.hub.push("main", files("the dog"));
+    // Unlike a folder's mode, a file in its place stops root too.
+    let locks = setup.home.path().join("hub/.locks");
+    std::fs::remove_dir_all(&locks).unwrap();
+    std::fs::write(locks, "").unwrap();
+    let log = assert_serves(setup.serve(&[]), "the cat");
+    assert!(log.contains("cannot write") && log.contains(FIRST_COMMIT), "{log}");
+}
+
+#[test]
+fn without_the_hub_only_minor_files_are_taken_for_absent() {
+    let setup = Setup::warm();
+    let markers = setup.in_cache(&format!(".no_exist/{FIRST_COMMIT}"));
+    std::fs::remove_dir_all(&markers).unwrap();
+    std::fs::create_dir(&markers).unwrap();
+    setup.hub.set_fault(|_, answer| answer.replace(503, "Down"));
+    assert_command_fails(setup.serve(&[]), &["503", "generation_config.json"]);
+    std::fs::write(markers.join("generation_config.json"), "").unwrap();
+    let log = assert_serves(setup.serve(&[]), "the cat");
+    assert!(log.matches("count as absent").count() == 1 && log.contains("tool_use.jinja"), "{log}");
 }
 
 #[test]

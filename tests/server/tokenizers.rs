@@ -85,6 +85,32 @@ fn every_file_that_transformers_consults_decides_the_ids() {
 }
 
 #[test]
+fn an_unknown_class_runs_tokenizer_json_as_it_is() {
+    let model = checkpoint("qwen3", json!({ SETTINGS: { "tokenizer_class": "NewTokenizer" } }));
+    let server = Server::start(model.path(), &[]);
+    server.await_log("\"NewTokenizer\" is unknown");
+    // Qwen's class would compose the accent.
+    assert_eq!(server.tokenize("the cafe\u{301}"), [292, 263, 67, 72, 71, 139, 226]);
+}
+
+/// transformers would put Qwen's stages on this vocabulary, so the ids are worked out by hand.
+#[test]
+fn qwen2_keeps_the_stages_of_a_vocabulary_that_is_not_byte_level() {
+    let bytes = (0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>"));
+    let tokens = ["<unk>", "<s>", "</s>", "▁", "a", "▁a"].map(String::from).into_iter().chain(bytes);
+    let vocab: serde_json::Map<_, _> = tokens.zip((0..).map(|id: u32| json!(id))).collect();
+    let replace = |old, new| json!({ "type": "Replace", "pattern": { "String": old }, "content": new });
+    let decoders = json!([replace("▁", " "), { "type": "ByteFallback" }, { "type": "Fuse" }]);
+    let file = json!({
+        "normalizer": replace(" ", "▁"), "decoder": { "type": "Sequence", "decoders": decoders },
+        "model": { "type": "BPE", "vocab": vocab, "merges": [["▁", "a"]], "byte_fallback": true },
+    });
+    let settings = json!({ "tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>" });
+    let model = checkpoint("qwen2", json!({ "tokenizer.json": file, SETTINGS: settings }));
+    assert_eq!(Server::start(model.path(), &[]).tokenize("a a!"), [4, 5, 6 + 0x21]);
+}
+
+#[test]
 fn a_token_that_only_the_config_makes_special_is_text_in_a_message() {
     let settings = json!({ "extra_special_tokens": ["<new>"], "chat_template": "<new>{{ messages[0].content }}" });
     let model = checkpoint("qwen3", json!({ SETTINGS: settings }));
@@ -124,7 +150,7 @@ fn what_cannot_be_followed_is_refused_by_name() {
     let mut long_merge = tokenizer_json();
     long_merge["model"]["merges"][0] = json!(["<|endoftext|>", "<|endoftext|>"]);
     for (files, words) in [
-        (json!({ SETTINGS: { "tokenizer_class": "GemmaTokenizer" } }), [SETTINGS, "GemmaTokenizer"]),
+        (with(&older_layout(), json!({ SETTINGS: { "tokenizer_class": "NewTokenizer" } })), [SETTINGS, "NewTokenizer"]),
         (json!({ SETTINGS: { "fast_tokenizer_files": ["tokenizer.4.0.json"] } }), [SETTINGS, "fast_tokenizer_files"]),
         (json!({ SETTINGS: { "eos_token": 2 } }), [SETTINGS, "eos_token"]),
         (json!({ "tokenizer.json": long_merge }), ["tokenizer.json", "merge"]),
@@ -161,7 +187,7 @@ fn an_id_of_four_billion_is_one_line_that_names_its_file() {
 #[test]
 fn text_after_a_million_spaces_has_the_right_tokens_or_is_refused() {
     let text = " ".repeat(1_100_000) + "the  cat's the";
-    // Only the pattern of words keeps this merge from joining `the` and the space after it.
+    // Only the pre-tokenizer regex keeps this merge from joining `the` and the space after it.
     let mut file = tokenizer_json();
     file["model"]["vocab"]["eĠ"] = 326.into();
     file["model"]["merges"].as_array_mut().unwrap().insert(0, json!(["e", "Ġ"]));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::fields::{Fields, Invalid};
-use crate::text::definition::{self, QWEN2_WORDS, QWEN3_5_WORDS, replace};
+use crate::text::definition::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, replace};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 const UNKNOWN: i32 = 2;
@@ -23,11 +23,11 @@ const MOST_MERGE_BYTES: usize = 16 << 20;
 const END_TOKENS: [&str; 8] =
     ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>", "</s>"];
 
-const LLAMA3_WORDS: &str = concat!(
+const LLAMA3_SPLIT_REGEX: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
     r"\s*[\r\n]+|\s+(?!\S)|\s+",
 );
-const TEKKEN_WORDS: &str = concat!(
+const TEKKEN_SPLIT_REGEX: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -120,7 +120,7 @@ pub fn read(metadata: &mut Fields) -> Result<Vocabulary> {
     // As bytes, so that the value is gone before the tokenizer builds its own.
     let json = serde_json::to_vec(&{ json })?;
     let mut tokenizer = Tokenizer::from_json(&json).context("its tokenizer is damaged")?;
-    tokenizer.set_frame(bos.filter(|_| adds_bos).map(|bos| bos.0), eos.filter(|_| adds_eos).map(|eos| eos.0));
+    tokenizer.set_bos_eos(bos.filter(|_| adds_bos).map(|bos| bos.0), eos.filter(|_| adds_eos).map(|eos| eos.0));
 
     let text = |token: Option<(u32, &str)>| json!(token.map(|token| token.1));
     let config = json!({
@@ -147,11 +147,11 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
     };
     // Qwen's tokenizers normalise to NFC. Llama 3's and Mistral's take a word that is a token without merging.
     let (pre_tokenizer, is_nfc, takes_whole_words) = match name.as_str() {
-        "qwen2" | "deepseek-r1-qwen" => (words(QWEN2_WORDS), true, false),
-        "qwen35" => (words(QWEN3_5_WORDS), true, false),
-        "llama-bpe" | "llama3" | "llama-v3" => (words(LLAMA3_WORDS), false, true),
-        "smaug-bpe" | "dbrx" => (words(LLAMA3_WORDS), false, false),
-        "tekken" | "pixtral" => (words(TEKKEN_WORDS), false, true),
+        "qwen2" | "deepseek-r1-qwen" => (words(QWEN2_SPLIT_REGEX), true, false),
+        "qwen35" => (words(QWEN3_5_SPLIT_REGEX), true, false),
+        "llama-bpe" | "llama3" | "llama-v3" => (words(LLAMA3_SPLIT_REGEX), false, true),
+        "smaug-bpe" | "dbrx" => (words(LLAMA3_SPLIT_REGEX), false, false),
+        "tekken" | "pixtral" => (words(TEKKEN_SPLIT_REGEX), false, true),
         "smollm" | "refact" | "starcoder" => {
             let digits = json!({ "type": "Digits", "individual_digits": true });
             (json!({ "type": "Sequence", "pretokenizers": [digits, bytes(true)] }), false, false)

@@ -2,7 +2,8 @@
 //!
 //! `blobs/ETAG` holds a file, `snapshots/COMMIT/NAME` links to it, and `refs/REVISION` names a commit.
 //! `.no_exist/COMMIT/NAME` says that a commit lacks a file, and `trees/COMMIT.json` lists all that it has.
-//! Only `.sconce-verified/ETAG` is ours: the size and time that a blob had when its checksum was right.
+//! Two folders are ours. `.sconce-verified/ETAG` has the size and time that a blob had when its checksum was right, and
+//! `.sconce-replaced` has copies of the files that downloads replaced.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
@@ -22,13 +23,17 @@ use crate::model::files::read_json;
 /// The extension of a blob that is being downloaded.
 pub const PARTIAL: &str = "incomplete";
 const STAMP_VERSION: u32 = 1;
-/// Hashing a larger file takes long enough to be noticed.
+/// Hashing a larger file takes long enough to be noticed, and nobody edits one by hand.
 const LARGE_FILE_BYTES: u64 = 64 << 20;
+/// The fields of the errors that servers and proxies send as JSON, beside `error`.
+const ERROR_FIELDS: [&str; 7] = ["code", "detail", "errors", "message", "status", "title", "type"];
 
 /// What the cache knows of a file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cached {
     Intact,
+    /// See [`may_be_edited`].
+    Edited,
     Damaged,
     /// It is there, without a checksum.
     Unchecked,
@@ -72,12 +77,12 @@ impl Cache {
 
     pub fn set_commit(&self, revision: &str, commit: &str) {
         if !is_commit(revision) && self.commit(revision).is_none_or(|known| known != commit) {
-            self.note(&self.folder.join("refs").join(revision), commit);
+            self.write_best_effort(&self.folder.join("refs").join(revision), commit);
         }
     }
 
     pub fn mark_not_in_commit(&self, commit: &str, file: &str) {
-        self.note(&self.marker(commit, file), "");
+        self.write_best_effort(&self.marker(commit, file), "");
     }
 
     pub fn list(&self, commit: &str) -> Vec<String> {
@@ -100,6 +105,7 @@ impl Cache {
         let etag = path.read_link().ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned()));
         Ok(match (path.is_file(), etag) {
             (true, Some(etag)) if is_checksum(&etag) && self.verify(&path, &etag)? => Cached::Intact,
+            (true, Some(etag)) if is_checksum(&etag) && may_be_edited(file, &path) => Cached::Edited,
             (true, Some(etag)) if is_checksum(&etag) => Cached::Damaged,
             (true, _) => Cached::Unchecked,
             (false, Some(_)) => Cached::NotDownloaded,
@@ -128,16 +134,29 @@ impl Cache {
         }
         if found.len() > LARGE_FILE_BYTES {
             // A read-only cache keeps no stamps, so every start would hash all weights.
-            if !self.note(&stamp_path, "") && path.extension().is_none_or(|end| end != PARTIAL) {
+            if !self.write_best_effort(&stamp_path, "") && path.extension().is_none_or(|end| end != PARTIAL) {
                 return Ok(true);
             }
             tracing::info!("verifying {} ({} MiB)", path.display(), found.len() >> 20);
         }
         let is_intact = checksum::matches(path, checksum).with_context(unreadable)?;
         if is_intact {
-            self.note(&stamp_path, &stamp(&found));
+            self.write_best_effort(&stamp_path, &stamp(&found));
         }
         Ok(is_intact)
+    }
+
+    /// Copies a file that a download is about to replace, since it may hold someone's work.
+    pub fn back_up(&self, path: &Path, file: &str) -> Result<()> {
+        let found = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+        if found.len() > LARGE_FILE_BYTES {
+            tracing::warn!("{} is damaged, and is downloaded again", path.display());
+            return Ok(());
+        }
+        let copy = self.folder.join(".sconce-replaced").join(stamp(&found).replace(' ', "-")).join(file);
+        self.replace(&copy, |copy| fs::copy(path, copy).map(drop)).with_context(|| unwritable(&copy))?;
+        tracing::warn!("the cached {file} is not the Hub's, and is replaced; it is kept as {}", copy.display());
+        Ok(())
     }
 
     pub fn link(&self, commit: &str, file: &str, etag: &str) -> Result<()> {
@@ -158,7 +177,7 @@ impl Cache {
     }
 
     /// Writes what only helps a later start, and says whether that worked. A read-only cache serves all the same.
-    fn note(&self, path: &Path, text: &str) -> bool {
+    fn write_best_effort(&self, path: &Path, text: &str) -> bool {
         self.replace(path, |file| fs::write(file, text)).is_ok()
     }
 
@@ -176,6 +195,21 @@ fn stamp(file: &Metadata) -> String {
     format!("{STAMP_VERSION} {} {}.{:09}", file.len(), file.mtime(), file.mtime_nsec())
 }
 
-pub fn unwritable(path: &Path) -> String {
-    format!("cannot write {}; free some space, or set HF_HOME to a folder that can be written", path.display())
+/// Whether a file that is not the Hub's looks edited and not damaged: a small JSON object that is no error page.
+pub fn may_be_edited(file: &str, path: &Path) -> bool {
+    let is_error = |fields: &BTreeMap<String, IgnoredAny>| {
+        let has_no_other = fields.keys().all(|name| ERROR_FIELDS.contains(&name.to_lowercase().as_str()));
+        fields.contains_key("error") || (has_no_other && !fields.is_empty())
+    };
+    file.ends_with(".json")
+        && path.metadata().is_ok_and(|found| found.len() <= LARGE_FILE_BYTES)
+        && read_json(path).is_ok_and(|fields| !is_error(&fields))
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write {}; free some space, or set HF_HOME to a folder that can be written", .0.display())]
+pub struct Unwritable(PathBuf);
+
+pub fn unwritable(path: &Path) -> Unwritable {
+    Unwritable(path.into())
 }

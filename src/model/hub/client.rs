@@ -19,7 +19,7 @@ use crate::model::files::stays_inside;
 const ATTEMPTS: u32 = 5;
 const MAX_REDIRECTS: usize = 10;
 /// The longest wait that the log does not tell of.
-pub const QUIET_TIME: Duration = Duration::from_secs(20);
+pub const STALL_WARNING_AFTER: Duration = Duration::from_secs(20);
 
 /// A failure of the Hub or the network, as against one of the model or the disk.
 #[derive(Debug, thiserror::Error)]
@@ -174,8 +174,8 @@ impl Client {
             };
             failures = if has_progressed.take() { 1 } else { failures + 1 };
             // An error with a cause has been through a retry of its own.
-            let may_pass = matches!(error.downcast_ref(), Some(HubError::Transient(_))) && error.source().is_none();
-            if !may_pass || failures == attempts {
+            let is_retryable = matches!(error.downcast_ref(), Some(HubError::Transient(_))) && error.source().is_none();
+            if !is_retryable || failures == attempts {
                 let hub = self.endpoint.origin().ascii_serialization();
                 let tries = if failures > 1 { format!(" in {failures} attempts") } else { String::new() };
                 return Err(error.context(format!("cannot {task} at {hub}{tries}")));
@@ -189,10 +189,10 @@ impl Client {
     pub fn wait<T>(&self, limit: Duration, future: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
         self.runtime.as_ref().context("the client is closed")?.block_on(async {
             let mut future = pin!(timeout(limit, future));
-            let outcome = match timeout(QUIET_TIME, &mut future).await {
+            let outcome = match timeout(STALL_WARNING_AFTER, &mut future).await {
                 Ok(outcome) => outcome,
                 Err(_) => {
-                    tracing::warn!("the Hub has sent nothing for {QUIET_TIME:?}; waiting for up to {limit:?}");
+                    tracing::warn!("the Hub has sent nothing for {STALL_WARNING_AFTER:?}; waiting for up to {limit:?}");
                     future.await
                 }
             };

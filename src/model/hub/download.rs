@@ -12,10 +12,10 @@ use reqwest::StatusCode;
 
 use super::cache::{Cache, PARTIAL, unwritable};
 use super::checksum::is_checksum;
-use super::client::{Client, QUIET_TIME, RemoteFile, header, transient};
+use super::client::{Client, RemoteFile, STALL_WARNING_AFTER, header, transient};
 
 /// The Hub does not send its largest files in one answer.
-const MAX_ANSWER_BYTES: u64 = 16 << 30;
+const MAX_RANGE_BYTES: u64 = 16 << 30;
 
 pub fn download(client: &Client, cache: &Cache, remote: &RemoteFile) -> Result<()> {
     let RemoteFile { name, etag, .. } = remote;
@@ -58,7 +58,7 @@ fn wait_for(lock: &File, name: &str) -> bool {
         }
         if Instant::now() >= next_line {
             tracing::info!("waiting for another process, which is downloading {name}");
-            next_line += QUIET_TIME;
+            next_line += STALL_WARNING_AFTER;
         }
     }
 }
@@ -79,7 +79,7 @@ impl Transfer<'_> {
     fn run(&mut self, has_progressed: &Cell<bool>) -> Result<()> {
         let Some(size) = self.remote.size else { return self.receive(None, has_progressed) };
         while self.length < size {
-            let (start, end) = (self.length, size.min(self.length + MAX_ANSWER_BYTES));
+            let (start, end) = (self.length, size.min(self.length + MAX_RANGE_BYTES));
             self.receive((end - start < size).then(|| format!("bytes={start}-{}", end - 1)), has_progressed)?;
             if self.length < end {
                 return Err(transient(format!("the answer ended after {} of {size} bytes", self.length)));

@@ -6,48 +6,72 @@ mod client;
 mod download;
 mod settings;
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
-use cache::{Cache, Cached};
+use cache::{Cache, Cached, Unwritable, may_be_edited};
 use client::{Client, HubError};
 
 use super::files::stays_inside;
+
+/// Files that a cache often knows nothing of, and that seldom add to the others. Each is a name or a folder.
+const MINOR_FILES: [&str; 4] =
+    ["added_tokens.json", "additional_chat_templates/", "chat_template.json", "special_tokens_map.json"];
 
 pub struct Snapshot {
     pub id: String,
     commit: String,
     cache: Cache,
     source: Source,
+    /// The commit that the revision named at the last start, if it has moved since.
+    previous: Option<String>,
+    /// The files that serve as someone edited them.
+    edited: RefCell<BTreeSet<String>>,
+    assumed_absent: RefCell<BTreeSet<String>>,
 }
 
 enum Source {
     Hub(Box<Client>),
     /// The operator asked for the cache alone.
     Offline,
-    /// The Hub failed, and the cache stands in for it.
+    /// A download failed, and the cache stands in for the Hub.
     Fallback,
 }
 
-/// Calls `open` with the commit that `revision` names. If the Hub fails at any point, `open` gets the commit that the
-/// cache has under that name, so the files of two commits never mix.
+/// Calls `open` with the commit that `revision` names. If the Hub fails at any point, or the cache cannot be written,
+/// `open` gets the commit that the cache has under that name, so the files of two commits never mix.
 pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(Rc<Snapshot>) -> Result<T>) -> Result<T> {
     ensure!(!revision.is_empty() && stays_inside(revision), "--revision {revision:?} is no branch, tag or commit");
     let cache = Cache::new(&settings::cache_folder(), id);
     let cached = cache.commit(revision);
     let open_commit = |commit: &str, source| {
-        let opened = open(Rc::new(Snapshot { id: id.into(), commit: commit.into(), cache: cache.clone(), source }))?;
+        let snapshot = Rc::new(Snapshot {
+            id: id.into(),
+            commit: commit.into(),
+            cache: cache.clone(),
+            source,
+            previous: cached.clone().filter(|cached| cached != commit),
+            edited: RefCell::default(),
+            assumed_absent: RefCell::default(),
+        });
+        let opened = open(Rc::clone(&snapshot))?;
+        let absent = Vec::from_iter(snapshot.assumed_absent.take()).join(", ");
+        if !absent.is_empty() {
+            tracing::warn!("the cache does not tell whether {id} has {absent}, so they count as absent");
+        }
         // Only now, so that a download that breaks off does not hide the last whole commit.
         cache.set_commit(revision, commit);
         tracing::info!("revision {revision} of {id} is commit {commit}");
         anyhow::Ok(opened)
     };
     if settings::is_offline() {
-        let Some(commit) = cached else {
+        let Some(commit) = &cached else {
             bail!("revision {revision} of {id} is not in the cache; unset HF_HUB_OFFLINE to download it")
         };
-        return open_commit(&commit, Source::Offline);
+        return open_commit(commit, Source::Offline);
     }
     let online = Client::new(id).and_then(|client| {
         let commit = match &cached {
@@ -57,9 +81,9 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(Rc<Snapshot>) ->
         };
         open_commit(&commit, Source::Hub(Box::new(client)))
     });
-    match (online, cached) {
-        (Err(error), Some(commit)) if error.is::<HubError>() => {
-            let opened = open_commit(&commit, Source::Fallback);
+    match (online, &cached) {
+        (Err(error), Some(commit)) if error.is::<HubError>() || error.is::<Unwritable>() => {
+            let opened = open_commit(commit, Source::Fallback);
             let opened =
                 opened.map_err(|in_cache| in_cache.context(format!("{error:#}; and the cache cannot help")))?;
             tracing::warn!("the cached commit serves, and may be out of date: {error:#}");
@@ -89,18 +113,17 @@ impl Snapshot {
 
     /// The file's path, after downloading it if need be, or `None` if the commit has no such file.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
-        let Self { id, commit, cache, source } = self;
+        let Self { id, commit, cache, source, .. } = self;
         ensure!(stays_inside(file), "{file:?} is outside the repository {id}");
         let path = cache.path(commit, file);
         match (cache.look_up(commit, file)?, source) {
             (Cached::Intact, _) => Ok(Some(path)),
             (Cached::NotInCommit, _) => Ok(None),
-            (cached, Source::Hub(client)) => {
-                if cached == Cached::Damaged {
-                    tracing::warn!("{} is damaged, and is downloaded again", path.display());
-                }
-                Ok(self.fetch(client, file)?.then_some(path))
+            (Cached::Edited, _) => {
+                self.warn_of_edit(file);
+                Ok(Some(path))
             }
+            (_, Source::Hub(client)) => Ok(self.fetch(client, file)?.then_some(path)),
             (Cached::Unchecked, _) => Ok(Some(path)),
             (Cached::Damaged, Source::Offline) => {
                 bail!("{} is damaged; unset HF_HUB_OFFLINE to download it again", path.display())
@@ -108,6 +131,10 @@ impl Snapshot {
             (Cached::Damaged, Source::Fallback) => bail!("{} is damaged", path.display()),
             (Cached::NotDownloaded, _) => bail!("{id} has {file}, but it is not {}", self.place()),
             (Cached::Unknown, Source::Offline) => Ok(None),
+            (Cached::Unknown, Source::Fallback) if MINOR_FILES.iter().any(|name| file.starts_with(name)) => {
+                self.assumed_absent.borrow_mut().insert(file.into());
+                Ok(None)
+            }
             (Cached::Unknown, Source::Fallback) => {
                 bail!("it does not tell whether {id} has {file}; set HF_HUB_OFFLINE=1 to use just the cached files")
             }
@@ -121,11 +148,51 @@ impl Snapshot {
             cache.mark_not_in_commit(commit, file);
             return Ok(false);
         };
-        if !cache.holds(&cache.path(commit, file), &remote)? {
-            download::download(client, cache, &remote)?;
-            cache.link(commit, file, &remote.etag)?;
+        let (path, blob) = (cache.path(commit, file), cache.blob(&remote.etag));
+        if path.is_file() {
+            if cache.holds(&path, &remote)? {
+                return Ok(true);
+            }
+            // Some editors put a file in the link's place.
+            if may_be_edited(file, &path) {
+                self.warn_of_edit(file);
+                return Ok(true);
+            }
+            if path.canonicalize().ok() != blob.canonicalize().ok() {
+                cache.back_up(&path, file)?;
+            }
+        }
+        // Others write through the link, into a blob that later commits share.
+        if blob.is_file() && !cache.holds(&blob, &remote)? {
+            if may_be_edited(file, &blob) {
+                cache.link(commit, file, &remote.etag)?;
+                self.warn_of_edit(file);
+                return Ok(true);
+            }
+            cache.back_up(&blob, file)?;
+        }
+        download::download(client, cache, &remote)?;
+        cache.link(commit, file, &remote.etag)?;
+        if let Some(previous) = &self.previous
+            && let old = cache.path(previous, file)
+            && may_be_edited(file, &old)
+            && cache.look_up(previous, file)? != Cached::Intact
+            && !cache.holds(&old, &remote)?
+        {
+            tracing::warn!(
+                "a newer commit serves without any edits in {}; --revision {previous} keeps them",
+                old.display()
+            );
         }
         Ok(true)
+    }
+
+    fn warn_of_edit(&self, file: &str) {
+        if self.edited.borrow_mut().insert(file.into()) {
+            let path = self.cache.path(&self.commit, file);
+            let original = path.canonicalize().unwrap_or(path);
+            tracing::warn!("the cached {file} serves as edited; to get the Hub's, delete {}", original.display());
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use tokenizers::AddedToken;
 use super::tokenizer_class::Class;
 use crate::fields::read_text;
 use crate::model::files::{Files, read_json};
-use crate::text::definition::{Definition, Listed, Merge, check_id};
+use crate::text::definition::{AddedTokenEntry, Definition, Merge, check_id};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 const SETTINGS_FILE: &str = "tokenizer_config.json";
@@ -28,24 +28,25 @@ pub fn open(files: &Files) -> Result<(Tokenizer, TokenizerConfig)> {
     let blame_settings = || format!("cannot follow {SETTINGS_FILE}");
     refuse_unsupported(&settings).with_context(blame_settings)?;
     let damaged = |path: &str| format!("{path} is damaged or of a kind that is not supported");
-    let whole = files.find("tokenizer.json")?.map(|path| {
+    let tokenizer_json = files.find("tokenizer.json")?.map(|path| {
         let read = || Definition::from_json(&std::fs::read(&path)?);
         let source = path.display().to_string();
         read().with_context(|| damaged(&source)).map(|file| (file, source))
     });
-    let whole = whole.transpose()?;
+    let tokenizer_json = tokenizer_json.transpose()?;
     let model: Value = read_json(&files.require("config.json")?)?;
-    let class = Class::choose(&model, &settings, whole.as_ref().map(|whole| &whole.0)).with_context(blame_settings)?;
-    let (file, source) = match whole {
-        Some(whole) => {
+    let class =
+        Class::choose(&model, &settings, tokenizer_json.as_ref().map(|(file, _)| file)).with_context(blame_settings)?;
+    let (file, source) = match tokenizer_json {
+        Some(found) => {
             // The file's post-processor decides.
             settings.retain(|name, _| name != "add_bos_token" && name != "add_eos_token");
-            whole
+            found
         }
         None => read_vocabulary_and_merges(files, class)?,
     };
 
-    let own_names = take_own_names(&mut settings);
+    let model_specific = take_model_specific_tokens(&mut settings);
     let listed = match settings.get("added_tokens_decoder") {
         Some(tokens) => read_added_tokens_decoder(tokens).with_context(blame_settings)?,
         None => read_older_files(files, &mut settings, &file)?,
@@ -53,21 +54,21 @@ pub fn open(files: &Files) -> Result<(Tokenizer, TokenizerConfig)> {
     for &(name, text) in class.default_tokens() {
         settings.entry(name).or_insert(text.into());
     }
-    let special = SpecialTokens::read(&settings, own_names).with_context(blame_settings)?;
+    let special = SpecialTokens::read(&settings, model_specific).with_context(blame_settings)?;
     let mut definition = class.rebuild(file, &settings);
     special.add_to(&mut definition.added_tokens, listed, class);
     let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
     definition.split_special_tokens = flag("split_special_tokens") == Some(true);
 
-    let claims = definition.added_tokens.clone();
+    let declared_tokens = definition.added_tokens.clone();
     let mut tokenizer = Tokenizer::new(definition).with_context(|| damaged(&source))?;
-    warn_of_moved_tokens(&claims, &tokenizer);
+    warn_of_moved_tokens(&declared_tokens, &tokenizer);
     let names = special.named.into_iter().map(|(name, token)| (name, token.content));
     let config = TokenizerConfig::new(names, read_templates(files, &settings)?);
     let adds = [flag("add_bos_token").or((class == Class::CodeLlama).then_some(true)), flag("add_eos_token")];
     if adds != [None, None] {
         let id = |name, adds: Option<bool>| tokenizer.id(config.special_token(name).filter(|_| adds == Some(true))?);
-        tokenizer.set_frame(id("bos_token", adds[0]), id("eos_token", adds[1]));
+        tokenizer.set_bos_eos(id("bos_token", adds[0]), id("eos_token", adds[1]));
     }
     Ok((tokenizer, config))
 }
@@ -103,7 +104,7 @@ fn read_file(path: &Path) -> Result<String> {
 }
 
 /// Takes the tokens that have names of the model's own, such as `image_token`. No other file overrides these.
-fn take_own_names(settings: &mut Settings) -> Settings {
+fn take_model_specific_tokens(settings: &mut Settings) -> Settings {
     if !settings.get(EXTRA).is_some_and(is_truthy)
         && let Some(tokens) = settings.shift_remove(ADDITIONAL)
     {
@@ -160,7 +161,7 @@ fn read_older_files(files: &Files, settings: &mut Settings, file: &Definition) -
         let id = check_id(&text, &id).context("added_tokens.json is damaged")?;
         tokens.insert(id, serde_json::to_value(AddedToken::from(&text, special.contains(&text)))?);
     }
-    for Listed { id, token } in &file.added_tokens {
+    for AddedTokenEntry { id, token } in &file.added_tokens {
         let id = id.with_context(|| format!("tokenizer.json gives no id for {:?}", token.content))?;
         tokens.insert(id as u32, serde_json::to_value(token)?);
     }
@@ -174,12 +175,12 @@ struct SpecialTokens {
 }
 
 impl SpecialTokens {
-    fn read(settings: &Settings, own_names: Settings) -> Result<Self> {
+    fn read(settings: &Settings, model_specific: Settings) -> Result<Self> {
         let entry = |name: &str| Some((name.to_owned(), settings.get(name)?.clone()));
         let mut named: Settings = USUAL_NAMES.into_iter().filter_map(entry).collect();
         let is_token = |value: &Value| value.is_string() || value["content"].is_string();
         let others = settings.iter().filter(|(name, value)| name.ends_with("_token") && is_token(value));
-        named.extend(others.filter_map(|(name, _)| entry(name)).chain(own_names));
+        named.extend(others.filter_map(|(name, _)| entry(name)).chain(model_specific));
         named.extend(settings.get(EXTRA).and_then(Value::as_object).cloned().unwrap_or_default());
         let named = named.into_iter().filter(|(_, token)| !token.is_null());
         let named = named.map(|(name, token)| Ok((name.clone(), read_token(&token, true).context(name)?)));
@@ -189,14 +190,14 @@ impl SpecialTokens {
     }
 
     /// Appends `listed`, and then the special tokens that no list has. Of two entries for a text, the later one counts.
-    fn add_to(&self, tokens: &mut Vec<Listed>, listed: BTreeMap<u32, Value>, class: Class) {
+    fn add_to(&self, tokens: &mut Vec<AddedTokenEntry>, listed: BTreeMap<u32, Value>, class: Class) {
         let is_named = |text: &Value| self.named.iter().any(|(_, token)| *text == token.content);
         tokens.extend(listed.into_iter().filter_map(|(id, json)| {
-            Some(Listed { id: Some(id.into()), token: read_token(&json, is_named(&json["content"])).ok()? })
+            Some(AddedTokenEntry { id: Some(id.into()), token: read_token(&json, is_named(&json["content"])).ok()? })
         }));
         let mut known: HashSet<_> = tokens.iter().map(|listed| listed.token.content.clone()).collect();
         let all = || self.named.iter().map(|(_, token)| token).chain(&self.unnamed);
-        let unlisted = |token| Listed { id: None, token };
+        let unlisted = |token| AddedTokenEntry { id: None, token };
         tokens.extend(all().filter(|token| known.insert(token.content.clone())).cloned().map(unlisted));
         // This class adds them all once more, as special tokens without other flags.
         if class == Class::Qwen2 {
@@ -206,8 +207,8 @@ impl SpecialTokens {
 }
 
 /// transformers numbers added tokens in turn, whatever ids the files give them, and the model may not expect that.
-fn warn_of_moved_tokens(claims: &[Listed], tokenizer: &Tokenizer) {
-    let moved = claims.iter().find_map(|Listed { id, token }| {
+fn warn_of_moved_tokens(declared_tokens: &[AddedTokenEntry], tokenizer: &Tokenizer) {
+    let moved = declared_tokens.iter().find_map(|AddedTokenEntry { id, token }| {
         let (claimed, given) = ((*id)?, tokenizer.id(&token.content)?);
         (claimed != u64::from(given)).then_some((&token.content, claimed, given))
     });

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use serde_json::{Map, Value, json};
 
 use crate::text::definition::{
-    Definition, Model, QWEN2_WORDS, QWEN3_5_WORDS, byte_level, byte_level_words, sentence_piece_decoder,
+    Definition, Model, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, byte_level, byte_level_words, sentence_piece_decoder,
 };
 
 const END_OF_TEXT: &str = "<|endoftext|>";
@@ -32,7 +32,12 @@ impl Class {
     /// `model` is `config.json`, and `settings` is `tokenizer_config.json`.
     pub fn choose(model: &Value, settings: &Map<String, Value>, file: Option<&Definition>) -> Result<Self> {
         let model_type = model["model_type"].as_str().unwrap_or_default();
+        let is_byte_level = |file: &Definition| {
+            [&file.pre_tokenizer, &file.decoder].iter().any(|stage| stage.to_string().contains("\"ByteLevel\""))
+        };
         let usual = match model_type {
+            // Qwen's stages would garble another kind of vocabulary.
+            "qwen2" | "qwen3_5" if !file.is_none_or(is_byte_level) => Self::Generic,
             "qwen2" | "qwen3" => Self::Qwen2,
             "qwen3_5" | "qwen3_5_text" => Self::Qwen3_5,
             _ => Self::Generic,
@@ -42,9 +47,6 @@ impl Class {
         // Many checkpoints of these types name a wrong class, so transformers does not believe them.
         let is_overruled = matches!(model_type, "qwen2" | "qwen3_5") && !has_code;
         let Some(declared) = declared.filter(|_| !is_overruled) else { return Ok(usual) };
-        let is_byte_level = |file: &Definition| {
-            [&file.pre_tokenizer, &file.decoder].iter().any(|stage| stage.to_string().contains("\"ByteLevel\""))
-        };
         Ok(match declared.strip_suffix("Fast").unwrap_or(declared) {
             "TokenizersBackend" | "PreTrainedTokenizer" | "PythonBackend" | "BloomTokenizer" => Self::Generic,
             "LlamaTokenizer" if file.is_some_and(is_byte_level) => Self::Generic,
@@ -53,10 +55,11 @@ impl Class {
             "Qwen2Tokenizer" => Self::Qwen2,
             "Qwen3_5Tokenizer" => Self::Qwen3_5,
             "GPT2Tokenizer" => Self::Gpt2,
-            _ => bail!(
-                "the tokenizer_class {declared:?} is not supported; if tokenizer.json says all that this class does, \
-                 set tokenizer_class to \"TokenizersBackend\" in tokenizer_config.json"
-            ),
+            _ if file.is_some() => {
+                tracing::warn!("the tokenizer_class {declared:?} is unknown, so tokenizer.json runs as it is");
+                Self::Generic
+            }
+            _ => bail!("the tokenizer_class {declared:?} is not supported without a tokenizer.json"),
         })
     }
 
@@ -85,8 +88,8 @@ impl Class {
         let adds_space = flag("add_prefix_space").unwrap_or(is_llama);
         let (normalizer, pre_tokenizer) = match self {
             Self::Generic => return file,
-            Self::Qwen2 => (json!({ "type": "NFC" }), byte_level_words(QWEN2_WORDS, adds_space)),
-            Self::Qwen3_5 => (json!({ "type": "NFC" }), byte_level_words(QWEN3_5_WORDS, adds_space)),
+            Self::Qwen2 => (json!({ "type": "NFC" }), byte_level_words(QWEN2_SPLIT_REGEX, adds_space)),
+            Self::Qwen3_5 => (json!({ "type": "NFC" }), byte_level_words(QWEN3_5_SPLIT_REGEX, adds_space)),
             Self::Gpt2 => (Value::Null, byte_level(true, adds_space)),
             Self::Llama | Self::CodeLlama => {
                 let scheme = match adds_space {
