@@ -7,6 +7,7 @@ refused, changes its bits or waits for a second of the engine's time. It needs L
 
 import argparse
 import json
+import os
 import random
 import re
 import tempfile
@@ -79,16 +80,17 @@ def grammar(rng: random.Random) -> Fields:
     return rng.choice(grammars)()
 
 
-def sampling(rng: random.Random, room: int, has_grammar: bool = True) -> Fields:
+def sampling(rng: random.Random, room: int, is_rerank: bool = False) -> Fields:
     chosen = fields(max_tokens=rng.choice([1, 64, room]))
     for extreme in rng.sample(sampling_extremes(), rng.randrange(5)):
-        chosen |= extreme
-    return chosen | (grammar(rng) if has_grammar and rng.random() < 0.35 else {})
+        chosen |= {} if is_rerank and extreme.keys() & {"trace", "return_sampling_mask"} else extreme
+    return chosen | (grammar(rng) if not is_rerank and rng.random() < 0.35 else {})
 
 
 def text(rng: random.Random, length: int) -> str:
     piece = rng.choice(["the cat sat. ", " ", "a", "7", "🦜", "<|im_end|>", "\n"])
-    return json.dumps(piece * max(1, length // len(piece.encode())), ensure_ascii=False)
+    written = json.dumps(piece, ensure_ascii=False)[1:-1]
+    return f'"{written * max(1, length // len(written.encode()))}"'
 
 
 def prompts(rng: random.Random) -> tuple[str, int, int]:
@@ -116,7 +118,7 @@ def request(rng: random.Random) -> tuple[str, Fields]:
     reply = stream | fields(return_token_ids=True, stream_options={"continuous_usage_stats": True})
     if route == "/v1/completions":
         ids, samples, room = prompts(rng)
-        prompt = ids if rng.random() < 0.8 else text(rng, BODY - (4 << 20))
+        prompt = ids if rng.random() < 0.8 else text(rng, BODY - (6 << 20))
         own = fields(n=samples, echo=rng.random() < 0.5, logprobs=20, truncate_prompt_tokens=CONTEXT - room)
         return route, {"prompt": prompt} | own | reply | sampling(rng, room)
     if route == "/generate":
@@ -211,7 +213,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags = tiny_checkpoint.write(Path(folder), CONTEXT, VOCABULARY)
         with serve(options.binary, *flags, "--device", "cpu", memory_cap=MEMORY_CAP) as server:
-            stress(server, options.clients, options.seconds, options.seed)
+            # The clients stand for other machines, so they get the time that the server leaves.
+            os.nice(10)
+            try:
+                stress(server, options.clients, options.seconds, options.seed)
+            finally:
+                print(*(line for line in list(server.log) if " INFO " not in line), sep="", end="")
 
 
 if __name__ == "__main__":

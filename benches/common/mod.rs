@@ -18,7 +18,7 @@ pub fn program(request: Value) -> Arc<Program> {
     let mut program = Program::take(&mut fields, &environment).unwrap();
     program.grammar = Source::take(&mut fields, &environment.limits)
         .unwrap()
-        .map(|source| Compiler::without_trials(environment).compile(&source).unwrap());
+        .map(|source| Compiler::without_trials(environment).for_request(None).compile(&source).unwrap());
     fields.finish().unwrap();
     Arc::new(program)
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::access::Guard;
-use super::body::Body;
+use super::body::{Body, Context};
 use super::generation::SHORT_NAME;
 use super::routes::Route;
 use super::{ApiError, Server};
@@ -81,7 +81,10 @@ pub fn routes() -> impl Iterator<Item = Route> {
 async fn obey(body: Body, check: Check) -> Response {
     let server = Arc::clone(&body.call.server);
     let outcome = async {
-        let (_, order) = body.or_empty().read(None, move |server, fields, _| check(server, fields)).await?;
+        let (_, order) = body
+            .or_empty()
+            .read(None, move |server: &Server, fields: &mut Fields, _: &mut Context| check(server, fields))
+            .await?;
         server.engine.order(order).await.map_err(ApiError::internal)?.map_err(refusal)
     };
     match outcome.await {

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use axum::extract::{FromRequest, Request};
 use axum::http::{StatusCode, header};
 use futures_util::StreamExt;
+use futures_util::future::OptionFuture;
 use tokio::sync::Semaphore;
 
 use super::access::Caller;
@@ -14,11 +15,14 @@ use super::{ApiError, Server};
 use crate::budget::{self, Account, Reservation};
 use crate::engine::{self, Updates};
 use crate::fields::{Fields, TokenIds, decode, parse_body, wire};
+use crate::sampling::grammar::{Lane, RequestCompiler};
 
 /// What any request holds in its task, its channel and its record.
 const REQUEST_BYTES: usize = 8 << 10;
 /// The same for each further item of a batch.
 const CHANNEL_BYTES: usize = 4 << 10;
+
+const MAX_RESTARTS: usize = 4;
 
 /// Reading a large body takes long and much memory, so only a few of each size are read at a time. Small ones never wait.
 static LARGE_BODIES: [(usize, Semaphore); 2] =
@@ -69,10 +73,14 @@ impl Call {
     }
 
     /// Runs a request again from its start, in the memory that it has been charged for.
-    pub fn restart(&self, mut request: engine::Request) -> Updates {
+    pub fn restart(&self, mut request: engine::Request, earlier_restarts: usize) -> Result<Updates, ApiError> {
+        if earlier_restarts == MAX_RESTARTS {
+            let reason = "the weights were updated again and again before all prompts were scored";
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason));
+        }
         self.separate_cache(&mut request);
         self.record.progress.tally().forget_choices();
-        self.server.engine.generate(vec![request], &self.record.progress).remove(0)
+        Ok(self.server.engine.generate(vec![request], &self.record.progress).remove(0))
     }
 
     /// `cached_tokens` would tell a caller what others have sent, so each API key has a prefix cache of its own.
@@ -116,6 +124,18 @@ impl Drop for CloseOnDrop {
     }
 }
 
+/// What a route needs beside the fields to check a request.
+pub struct Context<'a> {
+    /// The token ids of the route's `ids_field`, which were parsed apart from the fields.
+    pub ids: Option<TokenIds>,
+    pub grammars: RequestCompiler<'a>,
+}
+
+/// A route's check of its fields. It runs again if it had to wait for the grammar compiler.
+pub trait Read<T>: Fn(&Server, &mut Fields, &mut Context) -> Result<T, ApiError> + Copy + Send + 'static {}
+
+impl<T, F: Fn(&Server, &mut Fields, &mut Context) -> Result<T, ApiError> + Copy + Send + 'static> Read<T> for F {}
+
 impl Body {
     /// Memory is reserved as the bytes arrive, so that a client cannot hold it by only announcing them.
     async fn receive(&mut self, request: Request) -> Result<(), ApiError> {
@@ -148,32 +168,38 @@ impl Body {
     pub async fn admit<T: Send + 'static>(
         self,
         ids_field: Option<&'static str>,
-        read: impl FnOnce(&Server, &mut Fields, Option<TokenIds>) -> Result<T, ApiError> + Send + 'static,
+        read: impl Read<T>,
     ) -> Result<(Call, T), ApiError> {
         self.call.check_room()?;
         self.read(ids_field, read).await
     }
 
     /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients' streams.
-    /// The request is charged for what the result holds. `read` gets the token ids of `ids_field` apart from the fields.
+    /// The request is charged for what the result holds. All waiting is done here, where it occupies no thread.
     pub async fn read<T: Send + 'static>(
         self,
         ids_field: Option<&'static str>,
-        read: impl FnOnce(&Server, &mut Fields, Option<TokenIds>) -> Result<T, ApiError> + Send + 'static,
+        read: impl Read<T>,
     ) -> Result<(Call, T), ApiError> {
-        let mut on_leaving = CloseOnDrop(Some(Arc::clone(&self.call.account)));
-        let permit = match LARGE_BODIES.iter().find(|(least, _)| self.bytes.len() >= *least) {
-            Some((_, readers)) => Some(readers.acquire().await.map_err(ApiError::internal)?),
-            None => None,
-        };
-        let work = tokio::task::spawn_blocking(move || {
-            let (Self { call, bytes, reservation: _for_the_bytes }, _permit) = (self, permit);
-            let checked = call.account.track(|| check(&call, &bytes, ids_field, read))??;
-            Ok((call, checked))
-        });
-        let outcome = work.await.map_err(ApiError::internal)?;
-        on_leaving.0 = None;
-        outcome
+        let (body, mut lane) = (Arc::new(self), None);
+        let mut on_leaving = CloseOnDrop(Some(Arc::clone(&body.call.account)));
+        loop {
+            let readers = LARGE_BODIES.iter().find(|(least, _)| lane.is_none() && body.bytes.len() >= *least);
+            let permit = OptionFuture::from(readers.map(|(_, readers)| readers.acquire())).await;
+            let _place = OptionFuture::from(lane.map(|lane| body.call.server.grammars.wait_for(lane))).await;
+            let shared = Arc::clone(&body);
+            let work = tokio::task::spawn_blocking(move || {
+                let (Self { call, bytes, .. }, _permit) = (&*shared, permit);
+                call.account.track(|| check(call, bytes, ids_field, lane, read))?
+            });
+            match work.await.map_err(ApiError::internal)? {
+                Err(error) if error.awaited_lane.is_some() => lane = error.awaited_lane,
+                outcome => {
+                    on_leaving.0 = None;
+                    return Ok((body.call.clone(), outcome?));
+                }
+            }
+        }
     }
 }
 
@@ -181,7 +207,8 @@ fn check<T>(
     Call { server, record, .. }: &Call,
     bytes: &[u8],
     ids_field: Option<&str>,
-    read: impl FnOnce(&Server, &mut Fields, Option<TokenIds>) -> Result<T, ApiError>,
+    lane: Option<Lane>,
+    read: impl Read<T>,
 ) -> Result<T, ApiError> {
     // Decoding may copy the body.
     budget::reserve_ahead(bytes.len() * 3 / 2)?;
@@ -193,7 +220,7 @@ fn check<T>(
     if let Some(asked) = ModelField::take(&mut fields)?.model.filter(|asked| *asked != server.model_name) {
         return Err(ApiError::model_not_found(&asked, &server.model_name));
     }
-    let checked = read(server, &mut fields, ids)?;
+    let checked = read(server, &mut fields, &mut Context { ids, grammars: server.grammars.for_request(lane) })?;
     record.ignored.get_or_init(|| server.unknown_fields.report(&fields));
     Ok(checked)
 }

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
-use super::body::Body;
+use super::body::{Body, Context};
 use super::generation::{Generation, GenerationFields, OutputLimit};
 use super::json::List;
 use super::reply::{Format, Part, ReplyFields, ReplyOptions, respond};
@@ -36,14 +36,14 @@ wire! {
 }
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let read = |server: &Server, fields: &mut Fields, _| {
-        peers::translated(fields, &[peers::SAMPLING, peers::CHAT], |fields| check(server, fields))
+    let read = |server: &Server, fields: &mut Fields, context: &mut Context| {
+        peers::translated(fields, &[peers::SAMPLING, peers::CHAT], |fields| check(server, fields, context))
     };
     let (call, (request, format)) = body.admit(None, read).await?;
     respond(call, request, format.options, format).await
 }
 
-fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ChatCompletion), ApiError> {
+fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<(Request, ChatCompletion), ApiError> {
     fields.refuse("modalities", &[json!(["text"])])?;
     for name in ["audio", "web_search_options", "echo"] {
         fields.refuse(name, &[json!(false)])?;
@@ -69,7 +69,7 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, ChatCompletio
     generation.check_text_length(server, "messages", rendered.text())?;
     let tokens = rendered.tokens()?;
     let source = rendered.tools.combine_grammar(Source::take(fields, server.limits())?, tags.tool_call)?;
-    generation.set_grammar(server, source)?;
+    generation.set_grammar(&mut context.grammars, source)?;
     let request = generation.into_request(server, "chatcmpl", "messages", vec![tokens])?;
 
     let format = ChatCompletion {

@@ -6,7 +6,7 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::body::Body;
+use super::body::{Body, Context};
 use super::generation::{Generation, GenerationFields, OutputLimit};
 use super::json::List;
 use super::reply::{Format, Part, ReplyFields, ReplyOptions, respond};
@@ -14,7 +14,7 @@ use super::transcript::Transcript;
 use super::{ApiError, Server, peers};
 use crate::budget;
 use crate::engine::Request;
-use crate::fields::{AtLeast, Fields, Invalid, OneOrMany, TokenIds, wire};
+use crate::fields::{AtLeast, Fields, Invalid, OneOrMany, wire};
 use crate::sampling::Logprob;
 use crate::sampling::grammar::{GrammarFields, Source};
 use crate::text::{Detokenizer, Encoded, Tokenizer};
@@ -44,14 +44,14 @@ pub enum Prompts {
 }
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let read = |server: &Server, fields: &mut Fields, ids| {
-        peers::translated(fields, &[peers::SAMPLING, peers::COMPLETIONS], |fields| check(server, fields, ids))
+    let read = |server: &Server, fields: &mut Fields, context: &mut Context| {
+        peers::translated(fields, &[peers::SAMPLING, peers::COMPLETIONS], |fields| check(server, fields, context))
     };
     let (call, (request, format)) = body.admit(Some("prompt"), read).await?;
     respond(call, request, format.options, format).await
 }
 
-fn check(server: &Server, fields: &mut Fields, ids: Option<TokenIds>) -> Result<(Request, Completion), ApiError> {
+fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<(Request, Completion), ApiError> {
     let (tokenizer, defaults) = (&server.environment.tokenizer, &server.defaults.with_model);
     let CompletionRequest { prompt, max_tokens, logprobs, echo, add_special_tokens } = CompletionRequest::take(fields)?;
     server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
@@ -60,7 +60,7 @@ fn check(server: &Server, fields: &mut Fields, ids: Option<TokenIds>) -> Result<
     let options = ReplyOptions::take(fields, generation.returns_traces)?;
     generation.program.logprobs = logprobs;
     generation.prompt_logprobs = logprobs.filter(|_| echo);
-    generation.set_grammar(server, Source::take(fields, server.limits())?)?;
+    generation.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;
 
     let encode = |text: String| -> Result<_, ApiError> {
         generation.check_text_length(server, "prompt", &text)?;
@@ -72,7 +72,7 @@ fn check(server: &Server, fields: &mut Fields, ids: Option<TokenIds>) -> Result<
         let is_whole = generation.dropped_tokens(ids.len()) == 0;
         Ok((ids, is_whole.then_some(Echo { text, offsets })))
     };
-    let prompt = match ids {
+    let prompt = match context.ids.take() {
         Some(OneOrMany::One(ids)) => Prompts::Ids(ids),
         Some(OneOrMany::Many(lists)) => Prompts::IdLists(lists),
         None => prompt,

@@ -10,6 +10,7 @@ use crate::budget::Refusal;
 use crate::engine::Failure;
 use crate::fields::Invalid;
 use crate::sampling::SamplingError;
+use crate::sampling::grammar::Lane;
 
 #[derive(Debug)]
 pub struct ApiError {
@@ -18,6 +19,8 @@ pub struct ApiError {
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
+    /// The request is not refused yet. It is read again once it has a place in this lane.
+    pub awaited_lane: Option<Lane>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -36,7 +39,7 @@ pub struct ErrorDetail {
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), param: None, code: None }
+        Self { status, message: message.to_string(), param: None, code: None, awaited_lane: None }
     }
 
     pub fn internal(message: impl ToString) -> Self {
@@ -45,6 +48,13 @@ impl ApiError {
 
     pub fn draining() -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")
+    }
+
+    pub fn awaiting(lane: Lane) -> Self {
+        Self {
+            awaited_lane: Some(lane),
+            ..Self::new(StatusCode::TOO_MANY_REQUESTS, "other grammars are being compiled")
+        }
     }
 
     /// `flag` is where the key was set.

@@ -9,7 +9,7 @@ use super::body::ModelField;
 use super::{ApiError, Server, peers};
 use crate::engine::{Prompt, Request, TextOptions};
 use crate::fields::{AtLeast, Fields, Invalid, Limits, Must, OneOrMany, wire};
-use crate::sampling::grammar::{CompileError, Grammar, Source};
+use crate::sampling::grammar::{CompileError, Grammar, RequestCompiler, Source};
 use crate::sampling::{Environment, Program, ProgramFields};
 
 pub const SHORT_NAME: Must<Arc<str>> = Must("1 to 256 bytes", |name| (1..=256).contains(&name.len()));
@@ -149,8 +149,8 @@ impl Generation {
         })
     }
 
-    pub fn set_grammar(&mut self, server: &Server, source: Option<Source>) -> Result<(), ApiError> {
-        self.program.grammar = source.map(|source| compile(server, &source)).transpose()?;
+    pub fn set_grammar(&mut self, compiler: &mut RequestCompiler, source: Option<Source>) -> Result<(), ApiError> {
+        self.program.grammar = source.map(|source| compile(compiler, &source)).transpose()?;
         Ok(())
     }
 
@@ -217,11 +217,11 @@ impl Generation {
     }
 }
 
-fn compile(server: &Server, source: &Source) -> Result<Grammar, ApiError> {
-    server.grammars.compile(source).map_err(|error| match error {
+fn compile(compiler: &mut RequestCompiler, source: &Source) -> Result<Grammar, ApiError> {
+    compiler.compile(source).map_err(|error| match error {
         CompileError::Invalid(reason) => Invalid::new(&source.field, reason).into(),
         CompileError::Budget(refusal) => refusal.into(),
-        CompileError::Busy => ApiError::new(StatusCode::TOO_MANY_REQUESTS, error),
+        CompileError::Busy(lane) => ApiError::awaiting(lane),
         CompileError::Internal(_) => ApiError::internal(error),
     })
 }

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::{self, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
@@ -12,7 +13,7 @@ use futures_util::{Stream, StreamExt, stream};
 use super::ApiError;
 use super::body::Call;
 use super::json::{Document, Writer};
-use crate::engine::{Delivery, Failure, Update};
+use crate::engine::{Delivery, Failure, Finish, Update};
 
 /// A silent stream gets a comment this often, so that no proxy takes it for dead.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -20,6 +21,18 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 /// What a request's channel gave, when an update was due.
 pub fn due(received: Option<Result<Delivery, Failure>>) -> Result<Update, ApiError> {
     Ok(received.ok_or_else(|| ApiError::internal("the engine has stopped"))??.0)
+}
+
+/// The version of the weights that scored a request's first prompt. Scores of two versions cannot be compared.
+#[derive(Default)]
+pub struct OneVersion(Option<Arc<str>>);
+
+impl OneVersion {
+    /// Returns `false` for a prompt that other weights scored.
+    pub fn admit(&mut self, update: &Update) -> bool {
+        let is_scored = update.prompt.is_some() && update.finish != Some(Finish::Abort);
+        !is_scored || *self.0.get_or_insert_with(|| Arc::clone(&update.weight_version)) == update.weight_version
+    }
 }
 
 pub fn whole(

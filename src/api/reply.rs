@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::body::Call;
 use super::json::{Document, List};
+use super::output::OneVersion;
 use super::transcript::Transcript;
 use super::usage::Usage;
 use super::{ApiError, Server, output};
@@ -240,16 +241,17 @@ pub async fn respond<F: Format>(
         return Ok(output::streamed(Stream { reply, states, queued: None }, Stream::next));
     }
     let mut transcripts = header.transcripts(&call, &request)?;
-    let mut updates = call.start(request.clone())?;
+    let (mut updates, mut restarts) = (call.start(request.clone())?, 0);
     loop {
-        // The logprobs of all prompts must come from the weights that the answer names.
+        // The logprobs of all prompts must come from the same weights.
         let needs_one_version = request.prompt_logprobs.is_some();
         if let Some(answer) =
             Reply::new(&call, &header, &request, updates).collect(transcripts, needs_one_version).await?
         {
             return output::whole(&call, move |writer| writer.json(&answer.envelope()));
         }
-        (transcripts, updates) = (header.transcripts(&call, &request)?, call.restart(request.clone()));
+        (transcripts, updates) = (header.transcripts(&call, &request)?, call.restart(request.clone(), restarts)?);
+        restarts += 1;
     }
 }
 
@@ -312,10 +314,9 @@ impl<F: Format> Reply<F> {
         mut transcripts: Vec<Option<Transcript>>,
         needs_one_version: bool,
     ) -> Result<Option<Message<F>>, ApiError> {
-        let (mut parts, mut first_version) = (Vec::with_capacity(transcripts.len()), None);
+        let (mut parts, mut version) = (Vec::with_capacity(transcripts.len()), OneVersion::default());
         while let Some(update) = self.next().await? {
-            let version = first_version.get_or_insert_with(|| Arc::clone(&update.weight_version));
-            if needs_one_version && *version != update.weight_version && update.finish != Some(Finish::Abort) {
+            if needs_one_version && !version.admit(&update) {
                 return Ok(None);
             }
             let (choice, format) = (update.choice, &self.header.format);

@@ -8,8 +8,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::body::{Body, Call};
+use super::body::{Body, Call, Context};
 use super::generation::{Generation, GenerationFields, OutputLimit, check_size};
+use super::output::OneVersion;
 use super::usage::Usage;
 use super::{ApiError, Server, output, peers};
 use crate::engine::{Finish, Request, Update, Updates, Verdict};
@@ -100,15 +101,15 @@ impl Ranked {
 }
 
 pub async fn rerank(body: Body) -> Result<Response, ApiError> {
-    let read = |server: &Server, fields: &mut Fields, _| {
+    let read = |server: &Server, fields: &mut Fields, _: &mut Context| {
         peers::translated(fields, &[peers::SAMPLING, peers::RERANK], |fields| check(server, fields))
     };
     let (call, (request, mut results)) = body.admit(None, read).await?;
-    let mut updates = call.start(request.clone())?;
+    let (mut updates, mut restarts) = (call.start(request.clone())?, 0);
     let (usage, weight_version) = loop {
         match score(&call, &request, updates, &mut results).await? {
             Some(scored) => break scored,
-            None => updates = call.restart(request.clone()),
+            None => (updates, restarts) = (call.restart(request.clone(), restarts)?, restarts + 1),
         }
     };
     call.server.recorder.flush().await;
@@ -137,6 +138,7 @@ async fn score(
     results: &mut [Ranked],
 ) -> Result<Option<(Usage, Arc<str>)>, ApiError> {
     let (mut usage, mut unfinished, mut version) = (Usage::new(request.prompt_tokens()), results.len(), None);
+    let mut versions = OneVersion::default();
     while unfinished > 0 {
         let update = output::due(updates.recv().await)?;
         // A text may double as it grows.
@@ -144,9 +146,10 @@ async fn score(
         usage.count(&update, 1);
         results[update.choice].absorb(&update)?;
         unfinished -= usize::from(update.finish.is_some());
-        if *version.get_or_insert_with(|| Arc::clone(&update.weight_version)) != update.weight_version {
+        if !versions.admit(&update) {
             return Ok(None);
         }
+        version = Some(update.weight_version);
     }
     Ok(Some((usage, version.unwrap_or_else(|| call.server.engine.status().weight_version))))
 }

@@ -8,7 +8,7 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::body::{Body, ModelField};
+use super::body::{Body, Context, ModelField};
 use super::{ApiError, Server, output, peers};
 use crate::chat::Conversation;
 use crate::fields::{Fields, Invalid, OneOrMany, wire};
@@ -59,7 +59,9 @@ pub async fn tokenize(body: Body) -> Result<Response, ApiError> {
     };
     let tables = &[peers::TOKENIZE, peers::CHAT];
     let (call, answer) = body
-        .read(None, move |server, fields, _| peers::translated(fields, tables, |fields| check(server, fields)))
+        .read(None, move |server: &Server, fields: &mut Fields, _: &mut Context| {
+            peers::translated(fields, tables, |fields| check(server, fields))
+        })
         .await?;
     output::whole(&call, move |writer| writer.json(&answer))
 }
@@ -77,9 +79,9 @@ pub struct Detokenized {
 }
 
 pub async fn detokenize(body: Body) -> Result<Response, ApiError> {
-    let check = |server: &Server, fields: &mut Fields, ids| {
+    let check = |server: &Server, fields: &mut Fields, context: &mut Context| {
         let DetokenizeRequest { tokens, skip_special_tokens } = DetokenizeRequest::take(fields)?;
-        let tokens = match ids {
+        let tokens = match context.ids.take() {
             Some(OneOrMany::One(ids)) => ids,
             Some(OneOrMany::Many(_)) => return Err(Invalid::new("tokens", "must be one list of token ids").into()),
             None => tokens,

@@ -29,6 +29,26 @@ pub fn limit_thread(bytes: usize) {
     LIMIT.set(NET_BYTES.get().saturating_add_unsigned(bytes));
 }
 
+/// Keeps glibc from holding much more memory than is in use. By default each thread gets an arena of its own, which keeps
+/// its freed blocks of up to 32 MiB, so the memory that one request frees is of no use to the next.
+pub fn limit_fragmentation() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        // SAFETY: this is glibc's signature, and any values are valid.
+        unsafe extern "C" {
+            safe fn mallopt(parameter: std::ffi::c_int, value: std::ffi::c_int) -> std::ffi::c_int;
+        }
+        const M_TRIM_THRESHOLD: i32 = -1;
+        const M_MMAP_THRESHOLD: i32 = -3;
+        const M_ARENA_MAX: i32 = -8;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        mallopt(M_ARENA_MAX, cores.div_ceil(4) as i32);
+        // A row of logits, which sampling may copy at each position, is smaller than this.
+        mallopt(M_MMAP_THRESHOLD, 4 << 20);
+        mallopt(M_TRIM_THRESHOLD, 32 << 20);
+    }
+}
+
 /// Returns whether the thread is still within its limit.
 fn count(bytes: isize) -> bool {
     NET_BYTES.set(NET_BYTES.get().wrapping_add(bytes));

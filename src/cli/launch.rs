@@ -72,7 +72,8 @@ impl Launch<'_> {
             kv_cache_tokens: count(options.kv_cache_tokens),
             state_cache_mib: count(options.state_cache_mib),
             reserved_bytes: reservations.as_ref().map_or(0, |others| free_bytes.saturating_sub(others.unreserved())),
-            request_bytes: if hardware.is_cpu() { options.limits()?.total_memory_mib.most << 20 } else { 0 },
+            // Half as much again is for what the allocator and the connections hold.
+            request_bytes: if hardware.is_cpu() { (options.limits()?.total_memory_mib.most << 20) / 2 * 3 } else { 0 },
         };
         let capacity = wishes.fit(models, checkpoint.config.longest_context, free_bytes, hardware.is_cpu())?;
         // A GPU's cache takes its memory at once, so others see it as used.

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::launch::{Launch, Launched};
 use super::options::{DEFAULT_MODEL, GenerationConfig, ServeOptions, count};
 use crate::api::{self, Access, Defaults, Keys, ListenOptions, Loaded, Server, Stage, UnknownFields};
+use crate::backend::allocator;
 use crate::budget::Budget;
 use crate::chat::{Chat, ChatConfig, ReasoningConfig, Reranker};
 use crate::engine::speculation::SpeculativeConfig;
@@ -18,10 +19,11 @@ use crate::fields::{Fields, Invalid, Limits, read_text};
 use crate::model::{Checkpoint, Hardware, WeightSource};
 use crate::sampling::{AdaptiveConfig, Environment, MaskLimits, grammar};
 
-/// The threads that parse, tokenize and compile. There are more than slow requests can occupy.
-const BLOCKING_THREADS: usize = 64;
+/// The threads that parse, tokenize and compile. Large bodies and new grammars can occupy 11 of them.
+const BLOCKING_THREADS: usize = 24;
 
 pub fn run(options: ServeOptions) -> Result<()> {
+    allocator::limit_fragmentation();
     // Before the model loads, so that a taken port is reported at once.
     let (host, port) = (options.host.as_deref().unwrap_or("127.0.0.1"), options.port.unwrap_or(8000));
     let listener = TcpListener::bind((host, port))

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::Thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -56,6 +56,10 @@ impl Pending {
         lock(&self.state).0.push(sampled);
     }
 
+    fn is_wanted(&self) -> bool {
+        !self.is_aborted.load(Relaxed) && !self.sink.is_closed()
+    }
+
     pub fn is_running(&self) -> bool {
         lock(&self.state).1 > 0
     }
@@ -71,6 +75,8 @@ impl Pending {
 
 struct Job {
     pending: Arc<Pending>,
+    /// When it would be done if its client had a thread to itself. This is fair queueing.
+    due: Instant,
     choice: Choice,
     sample: Box<dyn FnOnce(Choice) -> Sampled + Send>,
 }
@@ -84,16 +90,18 @@ struct Queue {
 }
 
 impl Queue {
-    /// The job of the request that has had the least time. Very slow requests come last, and share a quarter of the cores.
+    /// The job that is due first. Very slow requests share a quarter of the cores.
     fn next_job(&mut self, cores: usize) -> Option<Job> {
         let has_slow_place = self.running.iter().filter(|(_, is_slow)| *is_slow).count() < cores.div_ceil(4);
-        let rank = |job: &Job| {
-            let sink = &job.pending.sink;
-            let is_slow = sink.sampling_time() > VERY_SLOW;
-            let own = self.running.iter().filter(|(other, _)| other.has_same_client(sink)).count();
-            (own < cores && (has_slow_place || !is_slow)).then(|| (is_slow, sink.total_sampling_time()))
+        let rank = |Job { pending, due, .. }: &Job| {
+            let is_slow = pending.sink.sampling_time() > VERY_SLOW;
+            let own = self.running.iter().filter(|(other, _)| other.has_same_client(&pending.sink)).count();
+            match pending.is_wanted() {
+                true => (own < cores && (has_slow_place || !is_slow)).then_some((Some(*due), is_slow)),
+                false => Some((None, false)),
+            }
         };
-        let ((is_slow, _), at) = self.jobs.iter().zip(0..).filter_map(|(job, at)| Some((rank(job)?, at))).min()?;
+        let ((_, is_slow), at) = self.jobs.iter().zip(0..).filter_map(|(job, at)| Some((rank(job)?, at))).min()?;
         let job = self.jobs.remove(at);
         self.running.push((Arc::clone(&job.pending.sink), is_slow));
         Some(job)
@@ -125,7 +133,10 @@ impl Background {
             self.threads += 1;
         }
         lock(&pending.state).1 += 1;
-        lock(&self.shared.0).jobs.push(Job { pending: Arc::clone(pending), choice, sample: Box::new(sample) });
+        let jobs = &mut lock(&self.shared.0).jobs;
+        let queued = jobs.iter().filter(|job| job.pending.sink.has_same_client(&pending.sink)).count();
+        let due = Instant::now() + pending.sink.sampling_time() * (queued as u32 + 1);
+        jobs.push(Job { pending: Arc::clone(pending), due, choice, sample: Box::new(sample) });
         self.shared.1.notify_one();
         Ok(())
     }
@@ -141,12 +152,12 @@ impl Drop for Background {
 fn work((queue, changed): &(Mutex<Queue>, Condvar), cores: usize) {
     let mut guard = lock(queue);
     while !guard.is_closed {
-        let Some(Job { pending, choice, sample }) = guard.next_job(cores) else {
+        let Some(Job { pending, choice, sample, .. }) = guard.next_job(cores) else {
             guard = changed.wait(guard).unwrap_or_else(PoisonError::into_inner);
             continue;
         };
         drop(guard);
-        let is_wanted = !pending.is_aborted.load(Relaxed) && !pending.sink.is_closed();
+        let is_wanted = pending.is_wanted();
         pending.push(if is_wanted { sample(choice) } else { Sampled { choice, updates: Vec::new(), failure: None } });
         lock(&pending.state).1 -= 1;
         pending.engine.unpark();

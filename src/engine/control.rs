@@ -81,12 +81,8 @@ impl Stepper {
             Order::Pause(mode) => {
                 self.status.is_paused = true;
                 match mode {
-                    PauseMode::Abort => {
-                        self.abort(None, &Finish::Abort);
-                        // Sequences that are still being sampled have not ended yet.
-                        self.scheduler.retract();
-                    }
-                    PauseMode::Retract => self.scheduler.retract(),
+                    PauseMode::Abort => self.abort(None, &Finish::Abort),
+                    PauseMode::Retract => self.scheduler.retract(|_| true),
                     PauseMode::InPlace => {}
                 }
             }
@@ -134,5 +130,7 @@ impl Stepper {
             }
         }
         self.scheduler.retain(Stream::is_open);
+        // Those that are still being sampled end later, but need no pages.
+        self.scheduler.retract(|stream| stream.late_abort.is_some());
     }
 }

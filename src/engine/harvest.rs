@@ -206,6 +206,10 @@ impl Harvester {
                         let known = copied.take().filter(|copied| shares_rows && copied.share == share);
                         match known.map_or_else(|| CopiedRows::new(share, rows, &pending.sink), Ok) {
                             Ok(rows) => self.submit(*choice, drafts, Arc::clone(copied.insert(rows)), &pending)?,
+                            // A full budget must not fail a request that is quick enough to be sampled here.
+                            Err(_) if pending.sink.sampling_time() <= LEAST_WAIT => {
+                                pending.push(self.verifier.sample(*choice, &drafts, rows, &pending.sink));
+                            }
                             Err(failure) => {
                                 pending.push(Sampled { choice: *choice, updates: Vec::new(), failure: Some(failure) })
                             }

@@ -169,14 +169,17 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Takes every sequence's pages away. They stay findable.
-    pub fn retract(&mut self) {
-        self.queue.iter_mut().for_each(|sequence| sequence.release(&mut self.cache));
+    /// Takes these sequences' pages away. They stay findable.
+    pub fn retract(&mut self, is_meant: impl Fn(&T) -> bool) {
+        self.queue
+            .iter_mut()
+            .filter(|sequence| is_meant(&sequence.state))
+            .for_each(|sequence| sequence.release(&mut self.cache));
     }
 
     /// Forgets all that the cache holds. Every sequence computes its tokens again.
     pub fn forget_cache(&mut self) {
-        self.retract();
+        self.retract(|_| true);
         self.cache = Cache::new(self.limits);
     }
 

@@ -6,6 +6,8 @@ use std::time::Duration;
 const LEAST_TOKENS: usize = 16;
 /// The streams' contexts grow, so their time is measured again after so many steps with prompts.
 const MAX_AGE: usize = 32;
+/// It is not measured again before so many, or a changing number of streams would leave no step for prompts.
+const MIN_AGE: usize = 3;
 
 /// The time of a step that only decodes.
 #[derive(Clone, Copy)]
@@ -28,7 +30,8 @@ pub struct StallGuard {
 impl StallGuard {
     fn usual_time(&self, streams: usize) -> Option<Duration> {
         let is_alike = |known: &Baseline| 2 * known.streams.max(streams) <= 3 * known.streams.min(streams);
-        self.baseline.filter(|known| known.age < MAX_AGE && is_alike(known)).map(|known| known.time)
+        let is_valid = |known: &Baseline| known.age < MIN_AGE || (known.age < MAX_AGE && is_alike(known));
+        self.baseline.filter(is_valid).map(|known| known.time)
     }
 
     /// The most prompt tokens for a step with so many decoding sequences. It is 0 when their time must be measured first.
@@ -79,6 +82,17 @@ mod tests {
         let (longest, steps) = read_prompt(&mut guard, 2);
         assert!((220..260).contains(&longest) && steps < 95, "{longest} {steps}");
         let (longest, steps) = read_prompt(&mut guard, 16);
-        assert!((1800..2400).contains(&longest) && steps < 15, "{longest} {steps}");
+        assert!((1800..2400).contains(&longest) && steps < 18, "{longest} {steps}");
+    }
+
+    #[test]
+    fn prompts_get_most_steps_while_the_number_of_streams_jumps() {
+        let mut guard = StallGuard { factor: 6, ..StallGuard::default() };
+        let step = |&streams: &usize| {
+            let tokens = guard.prompt_tokens(streams);
+            guard.learn(streams, tokens, Duration::from_millis((20 * streams + tokens) as u64));
+            tokens
+        };
+        assert!([2, 9].repeat(20).iter().map(step).filter(|&tokens| tokens > 0).count() >= 30);
     }
 }

@@ -24,6 +24,8 @@ use crate::model::Model;
 /// How long a step without work waits for the background, before it looks for new commands.
 const BACKGROUND_WAIT: Duration = Duration::from_millis(2);
 
+const LONG_STEP: Duration = Duration::from_millis(250);
+
 pub struct Stepper {
     pub(super) model: Box<dyn Model>,
     pub(super) speculator: Option<Speculator>,
@@ -138,6 +140,10 @@ impl Stepper {
         }
         self.drop_finished();
         let (streams, prompts): (Vec<_>, Vec<_>) = shares.iter().partition(|share| share.is_decoding);
+        if start.elapsed() > LONG_STEP {
+            let (tokens, rows) = (plan.tokens.len(), plan.wanted.len());
+            tracing::debug!(ms = start.elapsed().as_millis(), streams = streams.len(), tokens, rows, "a long step");
+        }
         self.stall_guard.learn(streams.len(), prompts.iter().map(|share| share.positions.len()).sum(), start.elapsed());
         Ok(())
     }

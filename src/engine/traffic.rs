@@ -71,9 +71,8 @@ impl Traffic {
 #[derive(Default)]
 pub struct Progress {
     tally: Mutex<Tally>,
-    /// In microseconds: the time that sampling the latest position took, and that of all positions.
+    /// The microseconds that sampling the latest position took.
     sampling_time: AtomicU64,
-    total_sampling_time: AtomicU64,
 }
 
 impl Progress {
@@ -116,16 +115,11 @@ pub struct Sink {
 impl Sink {
     pub fn note_sampling_time(&self, time: Duration) {
         self.progress.sampling_time.store(time.as_micros() as u64, Relaxed);
-        self.progress.total_sampling_time.fetch_add(time.as_micros() as u64, Relaxed);
     }
 
     /// That of the client's latest position.
     pub fn sampling_time(&self) -> Duration {
         Duration::from_micros(self.progress.sampling_time.load(Relaxed))
-    }
-
-    pub fn total_sampling_time(&self) -> Duration {
-        Duration::from_micros(self.progress.total_sampling_time.load(Relaxed))
     }
 
     pub fn samples_slowly(&self) -> bool {

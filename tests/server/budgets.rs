@@ -160,7 +160,22 @@ fn a_batch_shares_its_sampling_params_and_keeps_its_seeds_apart() {
         list(&answer).iter().map(|item| item["meta_info"]["seed"].to_string()).collect();
     assert_eq!(seeds.len(), 4096);
     assert!(list(&answer).iter().all(|item| item["text"] == "a" || item["text"] == "b"));
+    // Items that differ in their seeds still share their grammar.
+    let words: Vec<_> = (0..2000).map(|word| format!("w{word}x")).collect();
+    let each = (0..512).map(|seed| json!({ "sampling_seed": seed, "regex": words.join("|") }));
+    server.ask(GENERATE, &json!({ "text": vec!["a"; 512], "sampling_params": Value::from_iter(each) }));
     assert_unharmed(&server);
+}
+
+#[test]
+fn requests_that_wait_for_the_grammar_compiler_hold_up_no_other() {
+    let server = capped(fixture("qwen3"), &["--limit", "grammar_seconds=100000"]);
+    // Each takes the compiler minutes, and has a body that counts as large.
+    let properties = Value::from_iter((0..20_000).map(|at| (format!("p{at}"), json!({}))));
+    let request = json!({ "prompt": "a", "guided_json": { "properties": properties } });
+    let _waiting: Vec<_> = (0..70).map(|_| server.post_unread(&request)).collect();
+    let large = json!({ "prompt": "a", "guided_regex": "xy", "padding": "a".repeat(100_000) });
+    assert_eq!(server.text(&large), "xy");
 }
 
 #[test]

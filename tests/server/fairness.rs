@@ -69,7 +69,7 @@ fn late_tokens_are_the_same_and_survive_aborts_preemption_and_drafts() {
 
     let mut chunks = server.open_stream(COMPLETIONS, &with(&request, json!({ "max_tokens": 200 })));
     chunks.nth(20).unwrap();
-    server.ask("/pause_generation", &json!({}));
+    server.ask("/abort_request", &json!({ "abort_all": true }));
     server.ask("/flush_cache", &json!({}));
     assert_eq!(chunks.filter(|chunk| chunk["choices"][0]["finish_reason"] == "abort").count(), 12);
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value};
 
-use crate::api::body::ModelField;
+use crate::api::body::{Context, ModelField};
 use crate::api::generation::{Generation, GenerationFields, OutputLimit, SHORT_NAME, check_size};
 use crate::api::{ApiError, Server, peers};
 use crate::budget;
 use crate::engine::Request;
-use crate::fields::{AtLeast, Fields, Invalid, Must, OneOrMany, Properties, TokenIds, value_bytes, wire};
-use crate::sampling::grammar::{GrammarFields, Source};
+use crate::fields::{AtLeast, Fields, Invalid, Must, OneOrMany, Properties, value_bytes, wire};
+use crate::sampling::grammar::{GrammarFields, RequestCompiler, Source};
 use crate::sampling::{LogprobsMode, MaskLogprobs};
 
 const DEFAULT_MAX_TOKENS: usize = 128;
@@ -167,9 +167,9 @@ struct Params {
     joined_masks: bool,
 }
 
-pub fn check(server: &Server, fields: &mut Fields, ids: Option<TokenIds>) -> Result<Batch, ApiError> {
+pub fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<Batch, ApiError> {
     let GenerateRequest { text, input_ids, stream } = GenerateRequest::take(fields)?;
-    let (field, (inputs, is_list)) = match (text, ids.or(input_ids)) {
+    let (field, (inputs, is_list)) = match (text, context.ids.take().or(input_ids)) {
         (Some(texts), None) => ("text", wrap_inputs(server, "text", texts, Input::Text)?),
         (None, Some(ids)) => ("input_ids", wrap_inputs(server, "input_ids", ids, Input::Ids)?),
         _ => return Err(Invalid::new("text", "either this field or `input_ids` is required, and not both").into()),
@@ -201,7 +201,7 @@ pub fn check(server: &Server, fields: &mut Fields, ids: Option<TokenIds>) -> Res
             Some(known) => last.insert(known),
             None => {
                 budget::reserve_ahead(written.values().map(value_bytes).sum())?;
-                let params = read_params(server, written.clone(), fields)?;
+                let params = read_params(server, written.clone(), fields, &mut context.grammars)?;
                 last.insert((written, params))
             }
         };
@@ -245,11 +245,18 @@ fn check_item(server: &Server, asked: ItemFields, params: Params, field: &str, i
 }
 
 /// The fields that it does not read are added to `unread`.
-fn read_params(server: &Server, mut written: Map<String, Value>, unread: &mut Fields) -> Result<Params, ApiError> {
+fn read_params(
+    server: &Server,
+    mut written: Map<String, Value>,
+    unread: &mut Fields,
+    grammars: &mut RequestCompiler,
+) -> Result<Params, ApiError> {
     // For SGLang, null is no limit.
     if written.get("max_new_tokens") == Some(&Value::Null) && written.get("max_tokens").is_none_or(Value::is_null) {
         written["max_new_tokens"] = (-1).into();
     }
+    // It also takes an empty schema for none, where llama-server takes it for any object.
+    written.retain(|name, value| name != "json_schema" || value.as_object().is_none_or(|schema| !schema.is_empty()));
     let mut fields = Fields::from(written);
     let read = |fields: &mut Fields| {
         // No tokenizer that loads here puts spaces between special tokens.
@@ -260,7 +267,7 @@ fn read_params(server: &Server, mut written: Map<String, Value>, unread: &mut Fi
         let defaults = &server.defaults.configured;
         let mut generation =
             Generation::take(server, fields, defaults, OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS))?;
-        generation.set_grammar(server, Source::take(fields, server.limits())?)?;
+        generation.set_grammar(grammars, Source::take(fields, server.limits())?)?;
         Ok(Params { generation, joined_masks: custom.return_top_p_token_ids })
     };
     let params = peers::translated(&mut fields, &[peers::SAMPLING], read);

@@ -96,12 +96,14 @@ impl DraftModel {
 }
 
 impl Drafter for DraftModel {
-    fn draft(&mut self, _: &mut dyn Model, subjects: &[Subject]) -> Result<Vec<Vec<u32>>> {
-        let present: FxHashSet<u64> = subjects.iter().map(|subject| subject.serial).collect();
+    fn retain(&mut self, present: &FxHashSet<u64>) {
         for (_, reading) in self.readings.extract_if(|serial, _| !present.contains(serial)) {
             self.free.pages.extend(reading.pages);
             self.free.states.iter_mut().for_each(|states| states.extend(&reading.states));
         }
+    }
+
+    fn draft(&mut self, _: &mut dyn Model, subjects: &[Subject]) -> Result<Vec<Vec<u32>>> {
         let (mut drafts, mut plan) = (vec![Vec::new(); subjects.len()], Plan::default());
         let mut active = self.catch_up(subjects, &mut plan);
         while !plan.tokens.is_empty() {

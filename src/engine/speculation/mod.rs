@@ -18,6 +18,7 @@ pub use mtp::Mtp;
 pub use ngram::Ngram;
 pub use pace::Acceptance;
 use pace::Pace;
+use rustc_hash::FxHashSet;
 pub use synthetic::Synthetic;
 
 use super::harvest::{Harvest, contain_panic};
@@ -63,6 +64,9 @@ pub trait Drafter: Send {
     fn model(&mut self) -> Option<&mut Box<dyn Model>> {
         None
     }
+
+    /// Frees what it holds for other sequences than those with these serial numbers.
+    fn retain(&mut self, _: &FxHashSet<u64>) {}
 
     /// Forgets what its cache holds.
     fn reset(&mut self, _: Capacity) {}
@@ -139,6 +143,8 @@ impl Speculator {
             }));
             first_row += share.positions.len();
         }
+        let late = sequences.iter().filter(|sequence| sequence.state.pending.is_some()).map(|late| late.rank.serial);
+        self.drafter.retain(&subjects.iter().map(|subject| subject.serial).chain(late).collect());
         let mut drafts = self.drafter.draft(target, &subjects)?;
         if self.synthetic.is_some() {
             for (drafts, Subject { sampler, count, .. }) in drafts.iter_mut().zip(&subjects) {

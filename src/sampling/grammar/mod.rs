@@ -5,6 +5,7 @@ mod parser;
 mod source;
 mod trial;
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -15,11 +16,11 @@ use lru::LruCache;
 pub use parser::{Grammar, Parser};
 pub use source::{GrammarFields, Source, json_rule, literal};
 use trial::Trials;
-pub use trial::{TRIAL_COMMAND, run_trial};
+pub use trial::{Lane, TRIAL_COMMAND, run_trial};
 
 use super::Environment;
 use crate::backend::allocator::{net_bytes, uncounted};
-use crate::budget::{self, Refusal};
+use crate::budget::Refusal;
 use crate::fields::Limits;
 
 const CACHED_GRAMMARS: usize = 64;
@@ -40,8 +41,9 @@ pub enum Scope {
 pub enum CompileError {
     #[error("{0}")]
     Invalid(String),
-    #[error("too many complex grammars are waiting to be compiled; try again later")]
-    Busy,
+    /// The caller waits with [`Compiler::wait_for`], and tries again.
+    #[error("other grammars are being tried")]
+    Busy(Lane),
     #[error(transparent)]
     Budget(#[from] Refusal),
     #[error("{0:#}")]
@@ -77,8 +79,17 @@ impl Compiler {
         Ok(Self { environment, factory: OnceLock::new(), trials, cache: Mutex::new(LruCache::unbounded()) })
     }
 
-    /// This can take seconds, so it must not run on the engine's thread.
-    pub fn compile(&self, Source { lark, scope, .. }: &Source) -> Result<Grammar, CompileError> {
+    /// Waits for a place to try grammars in, which is held until the result is dropped.
+    pub async fn wait_for(&self, lane: Lane) -> Option<impl Sized + use<'_>> {
+        Some(self.trials.as_ref()?.wait_for(lane).await)
+    }
+
+    /// `lane` is where the request holds a place.
+    pub fn for_request(&self, lane: Option<Lane>) -> RequestCompiler<'_> {
+        RequestCompiler { compiler: self, lane, grammars: HashMap::new() }
+    }
+
+    fn find_or_compile(&self, lark: &str, lane: Option<Lane>) -> Result<Arc<Compiled>, CompileError> {
         let Limits { grammar_bytes, grammar_seconds, .. } = self.environment.limits;
         if lark.len() > grammar_bytes.most {
             return Err(CompileError::Invalid(format!(
@@ -86,17 +97,14 @@ impl Compiler {
                 lark.len()
             )));
         }
-        let find = || self.cache.lock().unwrap_or_else(PoisonError::into_inner).get(lark).cloned();
-        let compiled = match (find(), &self.trials) {
-            (Some(compiled), _) => compiled,
-            (None, None) => self.compile_and_cache(lark, 0)?,
+        let cached = self.cache.lock().unwrap_or_else(PoisonError::into_inner).get(lark).cloned();
+        match (cached, &self.trials) {
+            (Some(compiled), _) => Ok(compiled),
+            (None, None) => self.compile_and_cache(lark, 0),
             (None, Some(trials)) => {
-                trials.run(lark, grammar_seconds, find, |stack_bytes| self.compile_and_cache(lark, stack_bytes))?
+                trials.run(lark, grammar_seconds, lane, |stack_bytes| self.compile_and_cache(lark, stack_bytes))
             }
-        };
-        // The request keeps it alive after the cache has dropped it.
-        budget::current_account().charge(compiled.bytes)?;
-        Ok(Grammar::new(compiled, *scope))
+        }
     }
 
     fn compile_and_cache(&self, lark: &str, stack_bytes: usize) -> Result<Arc<Compiled>, CompileError> {
@@ -121,6 +129,25 @@ impl Compiler {
             }
         });
         Ok(compiled)
+    }
+}
+
+/// Compiles the grammars of one request. Its items share those that are the same.
+pub struct RequestCompiler<'a> {
+    compiler: &'a Compiler,
+    lane: Option<Lane>,
+    grammars: HashMap<String, Grammar>,
+}
+
+impl RequestCompiler<'_> {
+    /// This can take seconds, so it must not run on the engine's thread.
+    pub fn compile(&mut self, Source { lark, scope, .. }: &Source) -> Result<Grammar, CompileError> {
+        if let Some(grammar) = self.grammars.get(lark).filter(|grammar| grammar.scope == *scope) {
+            return Ok(grammar.clone());
+        }
+        let grammar = Grammar::new(self.compiler.find_or_compile(lark, self.lane)?, *scope)?;
+        self.grammars.insert(lark.clone(), grammar.clone());
+        Ok(grammar)
     }
 }
 

@@ -8,7 +8,7 @@ use llguidance::toktrie::SimpleVob;
 
 use super::{Compiled, Scope, describe};
 use crate::backend::allocator::net_bytes;
-use crate::budget::{self, Account, Reservation};
+use crate::budget::{self, Account, Refusal, Reservation};
 use crate::sampling::SamplingError;
 
 /// A lexer has a lock and grows as it is used. A request's choices share a few copies, which take about this much.
@@ -24,6 +24,7 @@ pub struct Grammar {
 
 struct Shared {
     compiled: Arc<Compiled>,
+    _compiled_memory: Reservation,
     /// Deep copies, so that no lock and no limit of the lexer is shared with other requests.
     lexers: Box<[OnceLock<Matcher>]>,
     started: AtomicUsize,
@@ -46,16 +47,18 @@ impl Shared {
 }
 
 impl Grammar {
-    pub(super) fn new(compiled: Arc<Compiled>, scope: Scope) -> Self {
+    pub(super) fn new(compiled: Arc<Compiled>, scope: Scope) -> Result<Self, Refusal> {
         let (account, copies) = (budget::current_account(), LEXER_COPIES_BYTES / compiled.bytes.max(1));
         let shared = Shared {
             lexers: (0..copies.clamp(1, MAX_LEXER_COPIES)).map(|_| OnceLock::new()).collect(),
             started: AtomicUsize::new(0),
             memory: Mutex::new((0, account.empty_reservation())),
+            // The request keeps it alive after the cache has dropped it.
+            _compiled_memory: account.reserve(compiled.bytes)?,
             account,
             compiled,
         };
-        Self { shared: Arc::new(shared), scope }
+        Ok(Self { shared: Arc::new(shared), scope })
     }
 
     pub(in crate::sampling) fn start(&self) -> Result<Parser, SamplingError> {

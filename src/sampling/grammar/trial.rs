@@ -6,7 +6,6 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -14,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::{CompileError, token_environment};
 use crate::backend::allocator;
@@ -27,8 +26,6 @@ pub const TRIAL_COMMAND: &str = "try-grammar";
 const QUICK_TIME: Duration = Duration::from_millis(250);
 const QUICK_TRIALS: usize = 4;
 const SLOW_TRIALS: usize = 1;
-/// Each waiting request occupies a blocking thread.
-const MAX_WAITING: usize = 24;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What the child process reads from its standard input.
@@ -61,6 +58,13 @@ pub fn run_trial() -> Result<()> {
     Ok(ended.recv_timeout(2 * input.time)?)
 }
 
+/// The two queues of trials. A place in the slow one is good for both kinds.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Lane {
+    Quick,
+    Slow,
+}
+
 enum Outcome {
     Passed,
     OutOfMemory,
@@ -73,7 +77,6 @@ pub struct Trials {
     vocabulary: usize,
     quick: Semaphore,
     slow: Semaphore,
-    waiting: AtomicUsize,
 }
 
 impl Trials {
@@ -81,28 +84,32 @@ impl Trials {
         // Linux's link works even after an upgrade has replaced the file.
         let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
         let (quick, slow) = (Semaphore::new(QUICK_TRIALS), Semaphore::new(SLOW_TRIALS));
-        Ok(Self { program, special_tokens, vocabulary, quick, slow, waiting: AtomicUsize::new(0) })
+        Ok(Self { program, special_tokens, vocabulary, quick, slow })
     }
 
-    /// Tries growing shares of the request's memory, and calls `compile` with the stack size of the first that is enough. After each wait,
-    /// `find` may return what another request has compiled meanwhile.
+    fn places(&self, lane: Lane) -> &Semaphore {
+        if lane == Lane::Quick { &self.quick } else { &self.slow }
+    }
+
+    pub async fn wait_for(&self, lane: Lane) -> SemaphorePermit<'_> {
+        self.places(lane).acquire().await.expect("it is never closed")
+    }
+
+    /// Tries growing shares of the request's memory, and calls `compile` with the stack size of the first that is enough.
+    /// It never waits for a place. The caller has one in `held`, or else it takes one that is free.
     pub fn run<T>(
         &self,
         lark: &str,
         seconds: Limit,
-        find: impl Fn() -> Option<T>,
+        held: Option<Lane>,
         compile: impl FnOnce(usize) -> Result<T, CompileError>,
     ) -> Result<T, CompileError> {
         let account = budget::current_account();
         let largest = (account.limit() / 4 * 3).min(2 << 30);
-        let mut attempt = (largest / 16, true);
-        while let (bytes, is_quick) = attempt
-            && bytes <= largest
-        {
-            let _permit = self.wait_for(if is_quick { &self.quick } else { &self.slow }, &account)?;
-            if let Some(found) = find() {
-                return Ok(found);
-            }
+        let (mut bytes, mut lane) = (largest / 16, held.unwrap_or(Lane::Quick));
+        while bytes <= largest {
+            let place = (held < Some(lane)).then(|| self.places(lane).try_acquire()).transpose();
+            let _place = place.map_err(|_| CompileError::Busy(lane))?;
             let (_reservation, stack_bytes) = (account.reserve(bytes)?, bytes / 4);
             let input = Input {
                 lark: lark.into(),
@@ -110,33 +117,20 @@ impl Trials {
                 vocabulary: self.vocabulary,
                 heap_bytes: bytes - stack_bytes,
                 stack_bytes,
-                time: if is_quick { QUICK_TIME } else { seconds.seconds() },
+                time: if lane == Lane::Quick { QUICK_TIME } else { seconds.seconds() },
             };
-            attempt = match self.try_once(&input, &account)? {
+            match self.try_once(&input, &account)? {
                 Outcome::Passed => return compile(stack_bytes),
-                Outcome::OutOfTime if !is_quick => {
+                Outcome::OutOfTime if lane == Lane::Slow => {
                     return Err(CompileError::Invalid(format!("the grammar is too complex: it went past {seconds}")));
                 }
-                Outcome::OutOfTime => (bytes, false),
-                Outcome::OutOfMemory => (bytes * 4, false),
-            };
+                Outcome::OutOfTime => {}
+                Outcome::OutOfMemory => bytes *= 4,
+            }
+            lane = Lane::Slow;
         }
         let refusal = budget::Refusal::TooLarge(account.limit() >> 20);
         Err(CompileError::Invalid(format!("the grammar is too complex: {refusal}")))
-    }
-
-    fn wait_for<'a>(&self, trials: &'a Semaphore, account: &Account) -> Result<impl Sized + use<'a>, CompileError> {
-        let is_too_many = self.waiting.fetch_add(1, Ordering::Relaxed) >= MAX_WAITING;
-        let permit = loop {
-            match (account.check_open(), trials.try_acquire()) {
-                (Err(refusal), _) => break Err(refusal.into()),
-                (_, Ok(permit)) => break Ok(permit),
-                _ if is_too_many && std::ptr::eq(trials, &self.slow) => break Err(CompileError::Busy),
-                _ => std::thread::sleep(POLL_INTERVAL),
-            }
-        };
-        self.waiting.fetch_sub(1, Ordering::Relaxed);
-        permit
     }
 
     fn try_once(&self, input: &Input, account: &Arc<Account>) -> Result<Outcome, CompileError> {
