@@ -12,9 +12,9 @@ use axum::extract::{Request, State};
 use futures_util::{Stream, StreamExt};
 use tokio::time::{Instant, timeout_at};
 
-/// The client has `patience` for the whole body, whether it is read or not.
-pub async fn discard(State(patience): State<Duration>, request: Request) -> Request {
-    let deadline = Instant::now() + patience;
+/// The client has `timeout` for the whole body, whether it is read or not.
+pub async fn discard(State(timeout): State<Duration>, request: Request) -> Request {
+    let deadline = Instant::now() + timeout;
     request.map(|body| Body::from_stream(Watched { chunks: body.into_data_stream(), deadline }))
 }
 

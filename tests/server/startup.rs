@@ -111,9 +111,9 @@ fn the_cache_leaves_room_for_requests_under_a_tight_limit() {
     let (server, mut limited) = (insatiable(folder.path()), Command::new("sh"));
     limited.args(["-c", "ulimit -d 870400 && exec \"$@\"", "sh"]).arg(server.get_program()).args(server.get_args());
     limited.args(["--threads", "2"]).env("TMPDIR", folder.path()).env("RUST_LOG", "sconce=info");
-    // Of these 850 MiB, requests may hold 512.
+    // Of these 850 MiB, requests may hold 512 and their overhead 256.
     let size = cache_mebibytes(&Server::spawn(limited));
-    assert!((127.0..=338.0).contains(&size), "{size}");
+    assert!((127.0..=129.0).contains(&size), "{size}");
 }
 
 #[test]
