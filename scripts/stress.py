@@ -136,7 +136,7 @@ def request(rng: random.Random) -> tuple[str, Fields]:
         documents = repeated(text(rng, rng.choice([9, 3000])), CHOICES)
         own = fields(generate=rng.random() < 0.5, top_n=rng.choice([1, CHOICES]))
         return route, {"query": text(rng, rng.choice([9, 1000])), "documents": documents} | own | sampling(
-            rng, 99, False
+            rng, 99, is_rerank=True
         )
     if route == "/tokenize":
         return route, conversation(rng) if rng.random() < 0.5 else {"prompt": text(rng, BODY // 2)}

@@ -12,6 +12,7 @@ use tokio::sync::Semaphore;
 use super::access::Caller;
 use super::record::Record;
 use super::{ApiError, Server};
+use crate::backend::priority::lower_thread_priority;
 use crate::budget::{self, Account, Reservation};
 use crate::engine::{self, Updates};
 use crate::fields::{Fields, TokenIds, decode, parse_body, wire};
@@ -189,8 +190,9 @@ impl Body {
             let _place = OptionFuture::from(lane.map(|lane| body.call.server.grammars.wait_for(lane))).await;
             let shared = Arc::clone(&body);
             let work = tokio::task::spawn_blocking(move || {
-                let (Self { call, bytes, .. }, _permit) = (&*shared, permit);
-                call.account.track(|| check(call, bytes, ids_field, lane, read))?
+                let Self { call, bytes, .. } = &*shared;
+                let work = move || call.account.track(|| check(call, bytes, ids_field, lane, read))?;
+                if permit.is_some() || lane.is_some() { at_low_priority(work)? } else { work() }
             });
             match work.await.map_err(ApiError::internal)? {
                 Err(error) if error.awaited_lane.is_some() => lane = error.awaited_lane,
@@ -201,6 +203,17 @@ impl Body {
             }
         }
     }
+}
+
+/// On a thread of its own, since a priority cannot be raised again.
+fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, ApiError> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("reader".into()).spawn_scoped(scope, || {
+            lower_thread_priority();
+            work()
+        });
+        Ok(thread.map_err(ApiError::internal)?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
 }
 
 fn check<T>(

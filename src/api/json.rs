@@ -12,6 +12,7 @@ use serde::{Serialize, Serializer};
 use tokio::sync::mpsc;
 
 use super::ApiError;
+use crate::backend::priority::lower_thread_priority;
 use crate::budget::{Account, Reservation};
 
 /// A document up to this size is written at once, and a larger one in pieces of this size.
@@ -104,6 +105,7 @@ impl Document {
         let (reservation, (sender, pieces)) = (account.reserve(THREAD_BYTES)?, mpsc::channel(1));
         let mut writer = Writer { piece: Vec::with_capacity(PIECE_BYTES), sender: Some(sender) };
         let work = move || {
+            lower_thread_priority();
             // It only fails if the client has left.
             let _ = write(&mut writer).and_then(|()| writer.flush());
             // The end of the pieces tells the reader that what `write` shared with it is its own again.

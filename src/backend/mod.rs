@@ -14,6 +14,7 @@ mod host;
 mod noise;
 mod plan;
 pub mod portable;
+pub mod priority;
 pub mod q8;
 mod region;
 mod remote;
