@@ -1,7 +1,6 @@
-//! A request's JSON body, whatever its content type, and its way into the engine.
+//! A request's JSON body, whatever its content type: receiving it, parsing it and having its route check it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use axum::extract::{FromRequest, Request};
 use axum::http::{StatusCode, header};
@@ -9,23 +8,15 @@ use futures_util::StreamExt;
 use futures_util::future::OptionFuture;
 use tokio::sync::Semaphore;
 
-use super::access::Caller;
-use super::record::Record;
+use super::call::Call;
 use super::{ApiError, Server};
 use crate::backend::priority::lower_thread_priority;
 use crate::budget::{self, Account, Reservation};
-use crate::engine::{self, Updates};
 use crate::fields::{Fields, TokenIds, decode, parse_body, wire};
 use crate::sampling::grammar::{Lane, RequestCompiler};
 
-/// What any request holds in its task, its channel and its record.
-const REQUEST_BYTES: usize = 8 << 10;
-/// The same for each further item of a batch.
-const CHANNEL_BYTES: usize = 4 << 10;
-
-const MAX_RESTARTS: usize = 4;
-
-/// Reading a large body takes long and much memory, so only a few of each size are read at a time. Small ones never wait.
+/// Reading a large body takes long and much memory, so only a few of each size are read at a time. Small ones never
+/// wait.
 static LARGE_BODIES: [(usize, Semaphore); 2] =
     [(2 << 20, Semaphore::const_new(2)), (64 << 10, Semaphore::const_new(4))];
 
@@ -33,62 +24,6 @@ wire! {
     pub struct ModelField {
         /// The served model's name. It may be left out.
         optional model: String;
-    }
-}
-
-/// One client's request, for as long as it is answered.
-#[derive(Clone)]
-pub struct Call {
-    pub server: Arc<Server>,
-    pub account: Arc<Account>,
-    caller: Option<Caller>,
-    record: Arc<Record>,
-}
-
-impl Call {
-    fn check_room(&self) -> Result<(), ApiError> {
-        let limit = self.server.limits().queue_length;
-        if self.server.is_draining.load(Ordering::Relaxed) {
-            Err(ApiError::draining())
-        } else if self.server.engine.traffic.queued_prompts() >= limit.most {
-            Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("the queue is at {limit}; try again later")))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Queues all or none. They may take the queue past its limit, so that no request is too large for an idle server.
-    pub fn start_all(&self, mut requests: Vec<engine::Request>) -> Result<Vec<Updates>, ApiError> {
-        self.check_room()?;
-        self.account.charge(requests.iter().map(|request| CHANNEL_BYTES + request.engine_bytes()).sum())?;
-        self.account.mark_running();
-        for request in &mut requests {
-            self.record.id.get_or_init(|| Arc::clone(&request.id));
-            self.separate_cache(request);
-        }
-        Ok(self.server.engine.generate(requests, &self.record.progress))
-    }
-
-    pub fn start(&self, request: engine::Request) -> Result<Updates, ApiError> {
-        Ok(self.start_all(vec![request])?.remove(0))
-    }
-
-    /// Runs a request again from its start, in the memory that it has been charged for.
-    pub fn restart(&self, mut request: engine::Request, earlier_restarts: usize) -> Result<Updates, ApiError> {
-        if earlier_restarts == MAX_RESTARTS {
-            let reason = "the weights were updated again and again before all prompts were scored";
-            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason));
-        }
-        self.separate_cache(&mut request);
-        self.record.progress.tally().forget_choices();
-        Ok(self.server.engine.generate(vec![request], &self.record.progress).remove(0))
-    }
-
-    /// `cached_tokens` would tell a caller what others have sent, so each API key has a prefix cache of its own.
-    fn separate_cache(&self, request: &mut engine::Request) {
-        if let Some(Caller(key)) = self.caller {
-            request.cache_salt = Some(format!("{key}:{}", request.cache_salt.as_deref().unwrap_or_default()).into());
-        }
     }
 }
 
@@ -102,12 +37,8 @@ impl FromRequest<Arc<Server>> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, ApiError> {
-        let record: Arc<Record> = request.extensions().get().cloned().expect("every route has a record");
-        let (account, caller) = (server.budget.open_account(), request.extensions().get().copied());
-        account.charge(REQUEST_BYTES)?;
-        let reservation = account.empty_reservation();
-        let mut body =
-            Self { call: Call { server: Arc::clone(server), account, caller, record }, bytes: Vec::new(), reservation };
+        let call = Call::open(server, &request)?;
+        let mut body = Self { reservation: call.account.empty_reservation(), bytes: Vec::new(), call };
         let time = server.limits().request_seconds;
         let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {time}"));
         tokio::time::timeout(time.seconds(), body.receive(request)).await.map_err(too_slow)??;
@@ -175,8 +106,9 @@ impl Body {
         self.read(ids_field, read).await
     }
 
-    /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients' streams.
-    /// The request is charged for what the result holds. All waiting is done here, where it occupies no thread.
+    /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients'
+    /// streams. The request is charged for what the result holds. All waiting is done here, where it occupies no
+    /// thread.
     pub async fn read<T: Send + 'static>(
         self,
         ids_field: Option<&'static str>,

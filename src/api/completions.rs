@@ -7,9 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::body::{Body, Context};
+use super::envelope::{Format, Part, ReplyFields, ReplyOptions};
 use super::generation::{Generation, GenerationFields, OutputLimit};
 use super::json::List;
-use super::reply::{Format, Part, ReplyFields, ReplyOptions, respond};
+use super::reply::respond;
 use super::transcript::Transcript;
 use super::{ApiError, Server, peers};
 use crate::budget;

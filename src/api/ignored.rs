@@ -1,5 +1,5 @@
-//! Request fields that nothing read. Routers add fields of their own, so these are accepted, and named in a header of the
-//! response. Each is also logged once, in case it is a typo.
+//! Request fields that nothing read. Routers add fields of their own, so these are accepted, and named in a header of
+//! the response. Each is also logged once, in case it is a typo.
 
 use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};

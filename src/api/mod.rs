@@ -3,9 +3,11 @@
 mod access;
 mod admin;
 mod body;
+mod call;
 mod chat;
 mod completions;
 mod connections;
+mod envelope;
 mod error;
 mod generate;
 mod generation;

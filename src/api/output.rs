@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 
 use super::ApiError;
-use super::body::Call;
+use super::call::Call;
 use super::json::{Document, Writer};
 use crate::engine::{Delivery, Failure, Finish, Update};
 

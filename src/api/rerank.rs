@@ -8,7 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::body::{Body, Call, Context};
+use super::body::{Body, Context};
+use super::call::Call;
 use super::generation::{Generation, GenerationFields, OutputLimit, check_size};
 use super::output::OneVersion;
 use super::usage::Usage;

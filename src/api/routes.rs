@@ -11,7 +11,7 @@ use axum::routing::{MethodRouter, get, post};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use super::access::{self, Access, Guard};
-use super::reply::Envelope;
+use super::envelope::Envelope;
 use super::{
     ApiError, Server, Stage, admin, chat, completions, connections, generate, info, leftover, openapi, playground,
     record, rerank, tokenize,

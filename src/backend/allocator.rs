@@ -29,8 +29,8 @@ pub fn limit_thread(bytes: usize) {
     LIMIT.set(NET_BYTES.get().saturating_add_unsigned(bytes));
 }
 
-/// Keeps glibc from holding much more memory than is in use. By default each thread gets an arena of its own, which keeps
-/// its freed blocks of up to 32 MiB, so the memory that one request frees is of no use to the next.
+/// Keeps glibc from holding much more memory than is in use. By default each thread gets an arena of its own, which
+/// keeps its freed blocks of up to 32 MiB, so the memory that one request frees is of no use to the next.
 pub fn limit_fragmentation() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     {

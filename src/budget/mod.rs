@@ -1,7 +1,7 @@
 //! The memory budget: what requests make the server hold, from the first byte of a body to the last of its answer.
 //!
-//! Each request has an [`Account`] with the server's [`Budget`]. Memory is reserved before it is allocated, and dropping
-//! the [`Reservation`] releases it.
+//! Each request has an [`Account`] with the server's [`Budget`]. Memory is reserved before it is allocated, and
+//! dropping the [`Reservation`] releases it.
 
 mod scope;
 

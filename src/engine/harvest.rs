@@ -1,20 +1,18 @@
 //! Turns a step's rows of logits into scores and tokens.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
 use super::background::{Background, Pending, Sampled};
 use super::choice::Choice;
-use super::recorder::Recorder;
 use super::request::{Failure, Update};
 use super::scheduler::Share;
 use super::sequence::Sequence;
-use super::speculation::Synthetic;
 use super::stream::Stream;
 use super::traffic::Sink;
+use super::verifier::{Verifier, guard};
 use crate::backend::cpu::Pool;
 use crate::backend::{Needs, OwnedRow, Query, Row};
 use crate::budget::Reservation;
@@ -24,10 +22,6 @@ use crate::sampling::{SamplingError, Scores};
 /// A step waits for the background about as long as the model took, within these bounds.
 const LEAST_WAIT: Duration = Duration::from_millis(5);
 const MOST_WAIT: Duration = Duration::from_millis(200);
-
-pub fn contain_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|_| anyhow!("an internal error, which the server's log describes"))
-}
 
 /// What a share's rows gave.
 #[derive(Default)]
@@ -102,57 +96,21 @@ impl CopiedRows {
     }
 }
 
-/// What sampling a choice takes beside its rows.
-#[derive(Clone)]
-pub struct Verifier {
-    pub recorder: Arc<Recorder>,
-    pub synthetic: Option<Arc<Synthetic>>,
-}
-
-impl Verifier {
-    /// Notes the time of a position with the request.
-    fn sample(&self, mut choice: Choice, drafts: &[u32], rows: &[Row], sink: &Sink) -> Sampled {
-        let (start, mut updates) = (Instant::now(), Vec::new());
-        let failure = self.verify(&mut choice, drafts, rows, &mut updates).err();
-        sink.note_sampling_time(start.elapsed() / updates.len().max(1) as u32);
-        Sampled { choice, updates, failure }
-    }
-
-    /// Chooses each position as it would be chosen anyway, until a token differs from its draft.
-    fn verify(
-        &self,
-        choice: &mut Choice,
-        drafts: &[u32],
-        rows: &[Row],
-        updates: &mut Vec<Update>,
-    ) -> Result<(), Failure> {
-        for (index, &row) in rows.iter().enumerate() {
-            let draft = drafts.get(index).copied();
-            let forced =
-                draft.filter(|_| self.synthetic.as_ref().is_some_and(|coin| coin.accepts(index, &choice.sampler)));
-            let update = updates.push_mut(guard(row, || choice.advance(row, forced, &self.recorder))?);
-            let expected = if self.synthetic.is_some() { forced } else { draft };
-            update.accepted_drafts = usize::from(update.token.as_ref().is_some_and(|token| Some(token.id) == expected));
-            if update.accepted_drafts == 0 || update.finish.is_some() {
-                update.rejected_drafts = drafts.len() - index - update.accepted_drafts;
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    fn work(&self, work: Work, rows: &[Row]) -> Outcome {
-        match work {
+impl Work {
+    fn run(self, verifier: &Verifier, rows: &[Row]) -> Outcome {
+        match self {
             Work::Score { token, count } => {
                 Outcome::Scored(guard(rows[0], || Ok(Scores::of_known_token(rows[0], token, count)?)))
             }
             Work::Choose { choice, drafts, pending }
-                if choice.sampler.has_grammar() || self.recorder.dumps_logits() || pending.sink.samples_slowly() =>
+                if choice.sampler.has_grammar()
+                    || verifier.recorder.dumps_logits()
+                    || pending.sink.samples_slowly() =>
             {
                 Outcome::TooSlow { choice, drafts, pending }
             }
             Work::Choose { choice, drafts, pending } => {
-                pending.push(self.sample(*choice, &drafts, rows, &pending.sink));
+                pending.push(verifier.sample(*choice, &drafts, rows, &pending.sink));
                 Outcome::Sampled
             }
         }
@@ -196,7 +154,7 @@ impl Harvester {
             let (rows, mut submitted) = (model.collect(queries)?, Vec::new());
             let outcomes = self
                 .pool
-                .map(batch, |(task, own)| (task.share, self.verifier.work(task.work, &rows[own.clone()]), &rows[own]));
+                .map(batch, |(task, own)| (task.share, task.work.run(&self.verifier, &rows[own.clone()]), &rows[own]));
             for (share, outcome, rows) in outcomes {
                 match outcome {
                     Outcome::Sampled => {}
@@ -254,15 +212,6 @@ fn wait_for(submitted: &[Arc<Pending>], patience: Duration, threads: usize) -> D
         }
     }
     start.elapsed()
-}
-
-/// Makes a panic, or a failed download of the row, the failure of one request.
-fn guard<T>(row: Row, work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
-    let outcome = contain_panic(work);
-    match row.fault() {
-        Some(fault) => Err(Failure::Internal(fault.into())),
-        None => outcome.unwrap_or_else(|error| Err(Failure::Internal(error.to_string()))),
-    }
 }
 
 /// Takes the choices out of the sequences that reach their end.

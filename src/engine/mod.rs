@@ -19,6 +19,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod verifier;
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};

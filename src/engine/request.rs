@@ -10,7 +10,8 @@ use crate::sampling::{Program, SamplingError, SamplingMask, Scores, Trace};
 /// What the engine holds for a token of a choice: its id in the sequence and in the sampler, with room to grow, and its
 /// share of the page table.
 pub(super) const TOKEN_BYTES: usize = 10;
-/// What it holds for a choice beside its tokens, with room for the queue to grow and for a stop string that is held back.
+/// What it holds for a choice beside its tokens, with room for the queue to grow and for a stop string that is held
+/// back.
 const CHOICE_BYTES: usize = 3 << 10;
 
 /// A checked request: every prompt has a token, only ids of the vocabulary, and room for its output.

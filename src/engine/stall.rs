@@ -34,7 +34,8 @@ impl StallGuard {
         self.baseline.filter(is_valid).map(|known| known.time)
     }
 
-    /// The most prompt tokens for a step with so many decoding sequences. It is 0 when their time must be measured first.
+    /// The most prompt tokens for a step with so many decoding sequences. It is 0 when their time must be measured
+    /// first.
     pub fn prompt_tokens(&self, streams: usize) -> usize {
         if streams == 0 || self.factor == 0 {
             return usize::MAX;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::contest;
 use super::control::Status;
-use super::harvest::{Harvest, Harvester, Verifier, contain_panic};
+use super::harvest::{Harvest, Harvester};
 use super::metrics::Metrics;
 use super::recorder::Recorder;
 use super::request::{Failure, Request, Update};
@@ -17,6 +17,7 @@ use super::speculation::Speculator;
 use super::stall::StallGuard;
 use super::stream::{SampledChoices, Stream};
 use super::traffic::Sink;
+use super::verifier::{Verifier, contain_panic};
 use crate::backend::cpu::Pool;
 use crate::backend::{Capacity, Plan, Query};
 use crate::model::Model;

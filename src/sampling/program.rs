@@ -21,8 +21,8 @@ wire! {
         optional seed: serde_json::Number as i128;
         /// Tell why each token was chosen.
         optional trace: bool = false;
-        /// Until so many tokens, end tokens are masked and stop strings are ordinary text. A complete grammar still ends
-        /// the output.
+        /// Until so many tokens, end tokens are masked and stop strings are ordinary text. A complete grammar still
+        /// ends the output.
         optional min_tokens: usize = 0;
         optional ignore_eos: bool = false;
         optional stop_token_ids: Vec<u32> = Vec::new();

@@ -20,7 +20,8 @@ wire! {
 wire! {
     struct ScheduleRule includes Overrides {
         optional phase: Phase;
-        /// `[start]` or `[start, end]` in output tokens, without the end. With a phase, they count from each entry to it.
+        /// `[start]` or `[start, end]` in output tokens, without the end. With a phase, they count from each entry to
+        /// it.
         optional positions: Vec<usize>;
     }
 }

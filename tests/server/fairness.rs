@@ -1,4 +1,5 @@
-//! One client's work does not make the others wait. Progress is counted in tokens, so no test depends on the CPU's speed.
+//! One client's work does not make the others wait. Progress is counted in tokens, so no test depends on the CPU's
+//! speed.
 
 use std::io::{BufRead, BufReader};
 

@@ -44,7 +44,8 @@ wire! {
         /// A name by which the request can be aborted.
         optional rid: Arc<str>, SHORT_NAME;
         optional return_logprob: bool = false;
-        /// With `return_logprob`, list the prompt's tokens from this position on. The first has no logprob. -1 lists none.
+        /// With `return_logprob`, list the prompt's tokens from this position on. The first has no logprob. -1 lists
+        /// none.
         optional logprob_start_len: i64 = -1, AtLeast(-1);
         optional top_logprobs_num: usize = 0;
         optional return_text_in_logprobs: bool = false;

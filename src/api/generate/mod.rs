@@ -12,7 +12,8 @@ use input::Item;
 use output::{Chunk, Output};
 
 use super::ApiError;
-use super::body::{Body, Call};
+use super::body::Body;
+use super::call::Call;
 use super::json::{Document, List};
 use super::output::{due, event, streamed, whole};
 use crate::engine::{Delivery, Failure};

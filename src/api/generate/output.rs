@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::input::{Item, Wishes};
-use crate::api::body::Call;
+use crate::api::call::Call;
 use crate::api::json::List;
 use crate::api::transcript::Transcript;
 use crate::api::usage::Usage;

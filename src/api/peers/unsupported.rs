@@ -12,22 +12,22 @@ const OFF: &[&str] = &[
     "mirostat", "mirostat_mode", "dynatemp_range", "dynatemp_mode", "dynamic_temperature", "top_a", "smoothing_factor",
     "skew", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "repetition_decay", "top_p_min", "n_indent",
     "no_repeat_ngram_size", "use_beam_search", "token_healing", "banned_strings", "banned_tokens", "custom_token_bans",
-    "ban_eos_token", "use_default_badwordsids", "bypass_eos", "repetition_detection", "loop_detect_window", "stop_regex",
-    "logits_processors", "custom_logit_processor", "vllm_xargs", "watermark", "watermarking", "dry_range",
+    "ban_eos_token", "use_default_badwordsids", "bypass_eos", "repetition_detection", "loop_detect_window",
+    "stop_regex", "logits_processors", "custom_logit_processor", "vllm_xargs", "watermark", "watermarking", "dry_range",
     // Grammars and thinking.
     "grammar_lazy", "grammar_retain_state", "guided_whitespace_pattern", "structural_tag", "ebnf_full_assistant",
     "preserved_tokens", "require_reasoning", "reasoning_budget_message", "reasoning_budget_start_tag",
     "reasoning_budget_end_tag", "reasoning_budget_end_tags",
     // The prompt and the model.
-    "suffix", "input_prefix", "input_suffix", "system", "system_prompt", "template", "prompt_template", "response_prefix",
-    "context", "memory", "raw", "images", "image_data", "video_data", "audio_data", "prompt_embeds", "input_embeds",
-    "input_ids", "prompt_token_ids", "positional_embed_overrides", "lora", "lora_path", "lora_id", "lora_request",
-    "session_params", "moderation", "max_tokens_per_query", "raw_scores",
+    "suffix", "input_prefix", "input_suffix", "system", "system_prompt", "template", "prompt_template",
+    "response_prefix", "context", "memory", "raw", "images", "image_data", "video_data", "audio_data", "prompt_embeds",
+    "input_embeds", "input_ids", "prompt_token_ids", "positional_embed_overrides", "lora", "lora_path", "lora_id",
+    "lora_request", "session_params", "moderation", "max_tokens_per_query", "raw_scores",
     // The shape of the answer.
-    "post_sampling_probs", "return_tokens", "response_fields", "logprob_token_ids", "token_ids_logprob", "return_prompt_text",
-    "return_prompt_token_ids", "return_token_offsets", "return_weight_versions", "return_hidden_states",
-    "return_routed_experts", "return_indexer_topk", "return_entropy", "return_bytes", "return_meta_info",
-    "return_context_logits", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs",
+    "post_sampling_probs", "return_tokens", "response_fields", "logprob_token_ids", "token_ids_logprob",
+    "return_prompt_text", "return_prompt_token_ids", "return_token_offsets", "return_weight_versions",
+    "return_hidden_states", "return_routed_experts", "return_indexer_topk", "return_entropy", "return_bytes",
+    "return_meta_info", "return_context_logits", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs",
     "return_flat_raw_sampling_mask",
 ];
 
@@ -35,8 +35,8 @@ const OFF: &[&str] = &[
 #[rustfmt::skip]
 const ONE: &[&str] = &[
     "length_penalty", "typical_p", "typical", "typ_p", "tfs", "tfs_z", "rep_pen_slope", "encoder_repetition_penalty",
-    "guidance_scale", "num_beams", "beam_width", "do_sample", "include_reasoning", "separate_reasoning", "stream_reasoning",
-    "detokenize", "use_activation",
+    "guidance_scale", "num_beams", "beam_width", "do_sample", "include_reasoning", "separate_reasoning",
+    "stream_reasoning", "detokenize", "use_activation",
 ];
 
 fn is_off(value: &Value) -> bool {

@@ -21,10 +21,11 @@ use pace::Pace;
 use rustc_hash::FxHashSet;
 pub use synthetic::Synthetic;
 
-use super::harvest::{Harvest, contain_panic};
+use super::harvest::Harvest;
 use super::scheduler::Share;
 use super::sequence::Sequence;
 use super::stream::Stream;
+use super::verifier::contain_panic;
 use crate::backend::{Capacity, Needs, PageId, Query, Row};
 use crate::model::Model;
 use crate::sampling::Sampler;

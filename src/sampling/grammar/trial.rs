@@ -1,7 +1,8 @@
 //! Finds out in a child process what compiling a grammar takes.
 //!
-//! llguidance's compiler cannot be interrupted, and some small grammars take it minutes, gigabytes or a very deep stack.
-//! A process can be killed, so each new grammar is compiled there first. The server compiles only those that passed.
+//! llguidance's compiler cannot be interrupted, and some small grammars take it minutes, gigabytes or a very deep
+//! stack. A process can be killed, so each new grammar is compiled there first. The server compiles only those that
+//! passed.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -95,8 +96,8 @@ impl Trials {
         self.places(lane).acquire().await.expect("it is never closed")
     }
 
-    /// Tries growing shares of the request's memory, and calls `compile` with the stack size of the first that is enough.
-    /// It never waits for a place. The caller has one in `held`, or else it takes one that is free.
+    /// Tries growing shares of the request's memory, and calls `compile` with the stack size of the first that is
+    /// enough. It never waits for a place. The caller has one in `held`, or else it takes one that is free.
     pub fn run<T>(
         &self,
         lark: &str,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 
+use super::order::MAX_OVERTAKES;
 use super::*;
 use crate::backend::{Recurrence, Span};
 

@@ -4,7 +4,10 @@
 //! one, which then computes its tokens again. So the first always advances, and every sequence becomes the first in the
 //! end.
 
-use std::cmp::Ordering;
+mod order;
+#[cfg(test)]
+mod tests;
+
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -12,11 +15,6 @@ use rustc_hash::FxHashMap;
 use super::sequence::Sequence;
 use super::slots::Cache;
 use crate::backend::{Capacity, PAGE_TOKENS, PageCopy, Plan};
-
-/// After so many arrivals have gone ahead of a sequence by priority, no more do.
-const MAX_OVERTAKES: usize = 256;
-/// An arrival looks for its prefix in so many of the prompts ahead of it.
-const LEADER_CANDIDATES: usize = 16;
 
 /// A sequence's share of a plan.
 pub struct Share {
@@ -71,95 +69,6 @@ impl<T> Scheduler<T> {
     /// The sequences that hold pages.
     pub fn running(&self) -> usize {
         self.queue.iter().filter(|sequence| !sequence.pages.is_empty()).count()
-    }
-
-    /// Queues one client's sequences. A lower priority goes first, and among equals the clients alternate. Each sequence
-    /// must fit the cache on its own, up to its last token.
-    pub fn add(&mut self, mut sequences: Vec<Sequence<T>>) {
-        sequences.sort_by_key(|sequence| sequence.rank.priority);
-        let earlier_arrivals = self.arrivals;
-        for equals in sequences.chunk_by_mut(|a, b| a.rank.priority == b.rank.priority) {
-            let head = self.queue.iter().find(|ahead| ahead.rank.priority == equals[0].rank.priority);
-            // Nobody gets the head's own turn, or a stream of arrivals could hold all later turns back.
-            let mut turn = head.map_or(0, |head| head.rank.turn + 1);
-            for Sequence { rank, .. } in equals {
-                self.arrivals += 1;
-                (rank.serial, rank.turn) = (self.arrivals, turn);
-                turn += 1 + rank.forks as u64;
-            }
-        }
-        let first = self.merge(0..self.queue.len(), sequences);
-        for index in first..self.queue.len() {
-            if self.queue[index].rank.serial > earlier_arrivals {
-                self.choose_leader(index);
-            }
-        }
-    }
-
-    /// Queues a sequence ahead of all others, whatever they have waited.
-    pub fn add_first(&mut self, mut sequence: Sequence<T>) {
-        self.arrivals += 1;
-        sequence.rank.serial = self.arrivals;
-        self.queue.insert(0, sequence);
-    }
-
-    /// Merges sorted `arrivals` into a part of the queue, from its back. Returns the place of the first.
-    fn merge(&mut self, part: Range<usize>, mut arrivals: Vec<Sequence<T>>) -> usize {
-        let mut reversed: Vec<_> = self.queue.drain(part.end..).rev().collect();
-        while let Some(&Sequence { rank, .. }) = arrivals.last() {
-            let (count, may_pass) = (arrivals.len(), self.queue.len() > part.start);
-            let passed = self.queue.pop_if(|Sequence { rank: ahead, .. }| match ahead.priority.cmp(&rank.priority) {
-                Ordering::Greater if may_pass && ahead.overtakes + count <= MAX_OVERTAKES => {
-                    ahead.overtakes += count;
-                    true
-                }
-                Ordering::Equal => may_pass && ahead.turn > rank.turn,
-                _ => false,
-            });
-            reversed.extend(passed.or_else(|| arrivals.pop()));
-        }
-        let first = self.queue.len();
-        self.queue.extend(reversed.into_iter().rev());
-        first
-    }
-
-    /// Lets a new sequence wait for the prompt ahead of it with which it shares the most.
-    fn choose_leader(&mut self, index: usize) {
-        let (ahead, [sequence, ..]) = self.queue.split_at_mut(index) else { return };
-        let prompts = ahead.iter_mut().rev().filter(|ahead| !ahead.is_decoding());
-        let sharing = prompts.take(LEADER_CANDIDATES).map(|ahead| (sequence.shared_with(ahead), ahead));
-        // Of equals this takes the last, which is the furthest ahead.
-        let best = sharing.filter(|(shared, ahead)| *shared > ahead.computed).max_by_key(|(shared, _)| *shared);
-        if let Some((shared, leader)) = best {
-            leader.mark_shared(shared);
-            sequence.rank.leader = Some((leader.rank.serial, shared));
-        }
-    }
-
-    /// Puts sequences behind the one at `index`, each with that one's tokens and pages and then a token of its own.
-    pub fn fork(&mut self, index: usize, children: impl IntoIterator<Item = (u32, T)>) {
-        self.queue[index].rank.forks = 0;
-        let fork = |((token, state), later): ((u32, T), u64)| {
-            let mut child = self.queue[index].fork(&mut self.cache, token, state);
-            self.arrivals += 1;
-            (child.rank.serial, child.rank.turn) = (self.arrivals, child.rank.turn + later);
-            child
-        };
-        let children: Vec<_> = children.into_iter().zip(1..).map(fork).collect();
-        if let Some(priority) = children.first().map(|child| child.rank.priority) {
-            let equals = self.queue[index..].iter().take_while(|later| later.rank.priority == priority).count();
-            self.merge(index + 1..index + equals, children);
-        }
-    }
-
-    /// Keeps a sequence out of plans until its `is_parked` is cleared. It moves behind its equals, for which it may
-    /// wait.
-    pub fn park(&mut self, index: usize) {
-        let priority = self.queue[index].rank.priority;
-        let last = self.queue.iter().rposition(|other| other.rank.priority == priority).expect("it is there itself");
-        let turn = self.queue[last].rank.turn;
-        self.queue[index..=last].rotate_left(1);
-        (self.queue[last].rank.is_parked, self.queue[last].rank.turn) = (true, turn);
     }
 
     /// Drops the other sequences and frees their pages.
@@ -243,8 +152,8 @@ impl<T> Scheduler<T> {
         lengths
     }
 
-    /// Shares out tokens by the shortest remaining prompt, among the prompts of the best priority, so that a long prompt
-    /// does not hold up a short one.
+    /// Shares out tokens by the shortest remaining prompt, among the prompts of the best priority, so that a long
+    /// prompt does not hold up a short one.
     fn set_aside_for_shortest(&mut self, eligible: &[usize], mut tokens: usize) -> FxHashMap<usize, usize> {
         let mut prompts: Vec<_> = eligible.iter().copied().filter(|&at| !self.queue[at].is_decoding()).collect();
         let priority = prompts.first().map_or(0, |&first| self.queue[first].rank.priority);
@@ -289,7 +198,3 @@ impl<T> Scheduler<T> {
         self.queue[share.index].commit(&mut self.cache, end);
     }
 }
-
-#[cfg(test)]
-#[path = "scheduler_tests.rs"]
-mod tests;

@@ -1,0 +1,208 @@
+//! The shape that completions and chat share in OpenAI's format, for whole answers and for chunks.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::Server;
+use super::json::List;
+use super::transcript::Transcript;
+use super::usage::Usage;
+use crate::engine::Finish;
+use crate::fields::{Fields, Invalid, wire};
+use crate::sampling::{Program, Trace};
+use crate::text::Tokenizer;
+
+wire! {
+    pub struct ReplyFields {
+        /// Answer with server-sent events.
+        optional stream: bool = false;
+        optional stream_options: Fields as StreamOptions = Fields::default();
+        optional return_token_ids: bool = false;
+        /// Name every token in logprobs by its id.
+        optional return_tokens_as_token_ids: bool = false;
+    }
+}
+
+wire! {
+    struct StreamOptions {
+        /// Add a last chunk with the usage.
+        optional include_usage: bool = false;
+        /// Put the usage in every chunk.
+        optional continuous_usage_stats: bool = false;
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct ReplyOptions {
+    pub stream: bool,
+    pub include_usage: bool,
+    pub continuous_usage: bool,
+    pub trace: bool,
+    pub return_token_ids: bool,
+    tokens_as_ids: bool,
+}
+
+impl ReplyOptions {
+    pub fn take(fields: &mut Fields, trace: bool) -> Result<Self, Invalid> {
+        let mut asked = ReplyFields::take(fields)?;
+        let in_stream =
+            StreamOptions::take(&mut asked.stream_options).map_err(|error| error.within("stream_options"))?;
+        fields.add_unread("stream_options", &asked.stream_options);
+        Ok(Self {
+            include_usage: in_stream.include_usage,
+            continuous_usage: in_stream.continuous_usage_stats,
+            stream: asked.stream,
+            trace,
+            return_token_ids: asked.return_token_ids,
+            tokens_as_ids: asked.return_tokens_as_token_ids,
+        })
+    }
+
+    /// A token as logprobs name it. Parts of a character are escaped, so that different tokens have different names.
+    pub fn token_name(&self, tokenizer: &Tokenizer, id: u32) -> String {
+        let bytes = tokenizer.bytes(id);
+        match std::str::from_utf8(bytes) {
+            _ if self.tokens_as_ids || bytes.is_empty() => format!("token_id:{id}"),
+            Ok(text) => text.into(),
+            Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
+        }
+    }
+}
+
+/// What is particular to a route's choices.
+pub trait Format: Send + Sync + 'static {
+    /// What it keeps of a choice from chunk to chunk.
+    type State: Send;
+    /// What it has worked out about a transcript.
+    type Digest: Send + 'static;
+    type Content<'a>: Serialize;
+    const OBJECT: &str;
+    const CHUNK_OBJECT: &str;
+
+    fn start(&self) -> Self::State;
+
+    /// What a streamed choice starts with, in a chunk of its own that goes out with its first token.
+    fn opening(&self) -> Option<Self::Digest> {
+        None
+    }
+
+    /// It may take the transcript's texts.
+    fn digest(&self, state: &mut Self::State, choice: usize, transcript: &mut Transcript) -> Self::Digest;
+    fn content<'a>(&'a self, part: &'a Part<Self::Digest>) -> Self::Content<'a>;
+
+    /// The `finish_reason` of a choice that ended before its length.
+    fn stop_name(_: &Self::Digest) -> &'static str {
+        "stop"
+    }
+
+    /// For the top of the response, or of its first chunk.
+    fn prompt_token_ids(&self) -> Option<&[u32]> {
+        None
+    }
+}
+
+/// A whole choice, or what a chunk adds to one.
+pub struct Part<Digest> {
+    pub choice: usize,
+    pub transcript: Transcript,
+    pub digest: Digest,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{Content}Choice")]
+struct Choice<'a, Content> {
+    index: usize,
+    #[serde(flatten)]
+    content: Content,
+    finish_reason: Option<&'static str>,
+    /// The stop string, or the id from `stop_token_ids`, that ended it.
+    stop_reason: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace: Option<&'a [Trace]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sampling_mask: Option<List<'a, &'a [u32]>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sampling_logprobs: Option<List<'a, f32>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{Content}Response")]
+pub struct Envelope<'a, Content> {
+    id: &'a str,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    system_fingerprint: &'a str,
+    weight_version: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seed: Option<i128>,
+    choices: List<'a, Choice<'a, Content>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [u32]>,
+}
+
+/// What all chunks of an answer have in common.
+pub struct Header<F> {
+    pub server: Arc<Server>,
+    pub format: F,
+    pub options: ReplyOptions,
+    pub id: Arc<str>,
+    pub created: u64,
+    pub program: Arc<Program>,
+}
+
+/// An unstreamed answer, or a chunk.
+pub struct Message<F: Format> {
+    pub header: Arc<Header<F>>,
+    pub parts: Vec<Part<F::Digest>>,
+    pub usage: Option<Usage>,
+    pub weight_version: Arc<str>,
+    pub is_first: bool,
+}
+
+impl<F: Format> Message<F> {
+    fn choice<'a>(&'a self, part: &'a Part<F::Digest>) -> Choice<'a, F::Content<'a>> {
+        let (Header { format, options, program, .. }, transcript) = (&*self.header, &part.transcript);
+        let masks = || program.masks.map(|_| transcript.masks.iter());
+        Choice {
+            index: part.choice,
+            content: format.content(part),
+            finish_reason: transcript.finish.as_ref().map(|finish| match finish.name() {
+                "stop" => F::stop_name(&part.digest),
+                other => other,
+            }),
+            stop_reason: match &transcript.finish {
+                Some(Finish::StopString(stop)) => stop.as_str().into(),
+                Some(Finish::StopToken(id)) => (*id).into(),
+                _ => Value::Null,
+            },
+            token_ids: options.return_token_ids.then_some(&transcript.ids),
+            trace: options.trace.then_some(&transcript.traces),
+            sampling_mask: masks().map(|masks| List::of(masks.map(|mask| &mask.ids[..]))),
+            sampling_logprobs: masks().map(|masks| List::of(masks.map(|mask| mask.logprob))),
+        }
+    }
+
+    pub fn envelope(&self) -> Envelope<'_, F::Content<'_>> {
+        let Header { server, format, options, id, created, program } = &*self.header;
+        Envelope {
+            id,
+            object: if options.stream { F::CHUNK_OBJECT } else { F::OBJECT },
+            created: *created,
+            model: &server.model_name,
+            system_fingerprint: &server.fingerprint,
+            weight_version: &self.weight_version,
+            seed: self.is_first.then_some(program.seed),
+            choices: List::of(self.parts.iter().map(|part| self.choice(part))),
+            usage: self.usage,
+            prompt_token_ids: format.prompt_token_ids().filter(|_| self.is_first),
+        }
+    }
+}
