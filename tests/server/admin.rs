@@ -130,7 +130,7 @@ fn after_an_update_the_bits_are_those_of_a_fresh_server() {
 fn prompts_that_are_scored_across_an_update_have_only_the_logprobs_of_the_named_weights() {
     let root = root_with_new_weights("qwen3");
     let config = "[rerank]\nframe = '{query}{document}'\nyes_token = 'a'\nno_token = 'b'";
-    let flags = ["--enable-admin", "--weights-root", root.path().to_str().unwrap(), "--max-num-batched-tokens", "2"];
+    let flags = ["--enable-admin", "--weights-root", root.path().to_str().unwrap(), "--max-num-batched-tokens", "1"];
     let scored = |prompt: Value| json!({ "prompt": prompt, "echo": true, "logprobs": 0, "max_tokens": 0 });
     let documents = ["a".into(), "b c ".repeat(1000), "c b ".repeat(1000)];
     // Each has work left when the update comes, and the last two have finished a prompt by then.

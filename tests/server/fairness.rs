@@ -78,7 +78,7 @@ fn late_tokens_are_the_same_and_survive_aborts_preemption_and_drafts() {
 #[test]
 fn a_small_request_and_every_probe_pass_a_large_batch() {
     let server = Server::start(fixture("qwen3"), &["--max-num-seqs", "8"]);
-    let prompts: Vec<_> = (0..1000).map(|variant| ids(900, variant)).collect();
+    let prompts: Vec<_> = (0..1000).map(|variant| ids(2500, variant)).collect();
     let _batch = server.post_unread(&json!({ "prompt": prompts, "max_tokens": 1, "n": 4 }));
     eventually(|| (server.metric(&["num_requests_waiting"]) > 0.0).then_some(()));
     server.choice(&json!({ "prompt": "a", "max_tokens": 1 }));
@@ -102,7 +102,7 @@ fn clients_that_leave_during_a_pause_leave_the_queue() {
 
 #[test]
 fn a_prompt_that_arrives_with_streams_is_cut_to_their_pace() {
-    let server = Server::start(fixture("qwen3"), &["--enable-admin", "--max-stall", "2"]);
+    let server = Server::start(fixture("qwen3"), &["--enable-admin", "--max-stall", "1"]);
     server.ask("/pause_generation", &json!({}));
     let _stream = server.open_stream(COMPLETIONS, &json!({ "prompt": "a", "max_tokens": 4000, "ignore_eos": true }));
     let prompt = server.open_stream(COMPLETIONS, &json!({ "prompt": ids(4000, 1), "max_tokens": 1 }));
