@@ -14,6 +14,7 @@ use anyhow::Result;
 use super::choice::Choice;
 use super::request::{Failure, Update};
 use super::traffic::Sink;
+use crate::backend::priority::lower_thread_priority;
 
 /// A request whose positions take longer than this gets few threads.
 const VERY_SLOW: Duration = Duration::from_millis(20);
@@ -150,6 +151,8 @@ impl Drop for Background {
 }
 
 fn work((queue, changed): &(Mutex<Queue>, Condvar), cores: usize) {
+    // The step leaves its cores free while it waits, and otherwise goes first.
+    lower_thread_priority();
     let mut guard = lock(queue);
     while !guard.is_closed {
         let Some(Job { pending, choice, sample, .. }) = guard.next_job(cores) else {

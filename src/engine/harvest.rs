@@ -21,7 +21,7 @@ use crate::sampling::{SamplingError, Scores};
 
 /// A step waits for the background about as long as the model took, within these bounds.
 const LEAST_WAIT: Duration = Duration::from_millis(5);
-const MOST_WAIT: Duration = Duration::from_millis(200);
+const MOST_WAIT: Duration = Duration::from_millis(100);
 
 /// What a share's rows gave.
 #[derive(Default)]

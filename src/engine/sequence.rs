@@ -107,6 +107,11 @@ impl<T> Sequence<T> {
         self.tokens.len() - self.computed
     }
 
+    /// How much of a step's budget each of its tokens takes. One that is scored needs a whole row of logits too.
+    pub(super) fn token_weight(&self) -> usize {
+        1 + usize::from(self.first_wanted + 1 < self.tokens.len())
+    }
+
     pub(super) fn is_decoding(&self) -> bool {
         !self.pages.is_empty() && self.remaining() == 1
     }

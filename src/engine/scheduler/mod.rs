@@ -144,25 +144,29 @@ impl<T> Scheduler<T> {
                 is_cache_full = true;
                 continue;
             }
-            let length = if is_decoding { 1 } else { budget.min(self.queue[index].remaining()) };
-            budget -= if is_decoding { 0 } else { length };
+            let weight = self.queue[index].token_weight();
+            let length = if is_decoding { 1 } else { budget.div_ceil(weight).min(self.queue[index].remaining()) };
+            budget = if is_decoding { budget } else { budget.saturating_sub(length * weight) };
             forks += if length == self.queue[index].remaining() { own_forks } else { 0 };
             lengths.push((index, length));
         }
         lengths
     }
 
-    /// Shares out tokens by the shortest remaining prompt, among the prompts of the best priority, so that a long
-    /// prompt does not hold up a short one.
+    /// Shares out tokens by the shortest remaining prompt, so that a long prompt does not hold up a short one. Only the
+    /// prompts of the next turn compete, or a batch of short ones could take all.
     fn set_aside_for_shortest(&mut self, eligible: &[usize], mut tokens: usize) -> FxHashMap<usize, usize> {
         let mut prompts: Vec<_> = eligible.iter().copied().filter(|&at| !self.queue[at].is_decoding()).collect();
-        let priority = prompts.first().map_or(0, |&first| self.queue[first].rank.priority);
-        prompts.retain(|&at| self.queue[at].rank.priority <= priority);
+        let place = |at: usize| (self.queue[at].rank.priority, self.queue[at].rank.turn);
+        let (priority, turn) = prompts.first().map_or((0, 0), |&first| place(first));
+        prompts.retain(|&at| place(at) <= (priority, turn + 1));
         prompts.sort_by_key(|&at| self.queue[at].remaining());
         let mut set_aside = FxHashMap::default();
         for index in prompts {
             if tokens > 0 && !self.awaits_leader(index) {
-                tokens -= *set_aside.entry(index).or_insert(tokens.min(self.queue[index].remaining()));
+                tokens -= *set_aside
+                    .entry(index)
+                    .or_insert(tokens.min(self.queue[index].remaining() * self.queue[index].token_weight()));
             }
         }
         set_aside

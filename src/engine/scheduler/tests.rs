@@ -280,6 +280,16 @@ fn a_short_prompt_gets_its_token_beside_a_long_one_and_beside_many_choices() {
     assert_eq!(world.finished, [2]);
 }
 
+#[test]
+fn a_short_prompt_is_not_held_up_by_a_batch_of_shorter_ones() {
+    let mut world = World::new(capacity(64, 16, 200, 0));
+    world.add(0, vec![1; 900], 1, 0, 0);
+    world.add_batch(1, &vec![vec![3]; 1000], 1, 0, 0);
+    world.add(2, vec![4; 5], 1, 0, 0);
+    world.step();
+    assert!(world.finished.contains(&2));
+}
+
 fn prompt(runs: &[(u32, usize)]) -> Vec<u32> {
     runs.iter().flat_map(|&(token, count)| vec![token; count]).collect()
 }
