@@ -58,7 +58,7 @@ def main() -> None:
     options = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        flags = tiny_checkpoint.write(Path(folder), 131_072)
+        flags = tiny_checkpoint.write("llama", Path(folder), 131_072)
         for name in options.only:
             with serve(options.binary, *flags) as server:
                 start = time.monotonic()

@@ -211,7 +211,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        flags = tiny_checkpoint.write(Path(folder), CONTEXT, VOCABULARY)
+        flags = tiny_checkpoint.write("qwen3", Path(folder), CONTEXT, VOCABULARY)
         with serve(options.binary, *flags, "--device", "cpu", memory_cap=MEMORY_CAP) as server:
             # The clients stand for other machines, so they get the time that the server leaves.
             os.nice(10)

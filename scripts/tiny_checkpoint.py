@@ -1,4 +1,4 @@
-"""Copies the smallest test checkpoint with a longer context and, if wanted, a real model's number of tokens."""
+"""Copies a test checkpoint with a longer context and, if wanted, a real model's number of tokens."""
 
 import json
 import shutil
@@ -14,9 +14,9 @@ no_token = "b"
 """
 
 
-def write(folder: Path, context: int, vocabulary: int | None = None) -> list[str]:
-    """Returns the flags that serve it, with chat and reranking."""
-    shutil.copytree(FIXTURES / "qwen3", folder, dirs_exist_ok=True)
+def write(family: str, folder: Path, context: int, vocabulary: int | None = None) -> list[str]:
+    """Returns the flags that serve it, with chat and reranking. `vocabulary` needs a family with tied embeddings."""
+    shutil.copytree(FIXTURES / family, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": context}
     if vocabulary:
         config["vocab_size"] = vocabulary
