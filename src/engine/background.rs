@@ -1,6 +1,6 @@
 //! Samples slow positions on other threads, so that they hold up only their own sequences.
 //!
-//! A position is slow if it needs a grammar's mask, if its logits are dumped, or if its request's last position was.
+//! A position is slow if it needs a grammar's mask, if its logits are dumped, or if its request's last positions were.
 //! The step waits a short while for those, and goes on without the ones that are late.
 
 use std::sync::atomic::AtomicBool;

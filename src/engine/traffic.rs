@@ -71,7 +71,7 @@ impl Traffic {
 #[derive(Default)]
 pub struct Progress {
     tally: Mutex<Tally>,
-    /// The microseconds that sampling the latest position took.
+    /// A moving average of the microseconds that sampling a position takes.
     sampling_time: AtomicU64,
 }
 
@@ -114,10 +114,13 @@ pub struct Sink {
 
 impl Sink {
     pub fn note_sampling_time(&self, time: Duration) {
-        self.progress.sampling_time.store(time.as_micros() as u64, Relaxed);
+        let average = self.sampling_time();
+        // The system may have put the thread aside, so one slow position must not make a request slow.
+        let time = time.min(8 * average + 2 * SLOW_SAMPLING);
+        self.progress.sampling_time.store(((3 * average + time) / 4).as_micros() as u64, Relaxed);
     }
 
-    /// That of the client's latest position.
+    /// That of one of the client's latest positions.
     pub fn sampling_time(&self) -> Duration {
         Duration::from_micros(self.progress.sampling_time.load(Relaxed))
     }
