@@ -46,7 +46,9 @@ def agent(server: Server) -> None:
     request["messages"] = [{"role": "user", "content": text(20)}]
     while post(server, "/tokenize", request)["count"] < 100_000:
         request["messages"] += [{"role": role, "content": text(200)} for role in ["assistant", "user"]]
-    answer = post(server, "/v1/chat/completions", request | {"tool_choice": "required", "max_tokens": 50})
+    # A random model that began to think would never stop.
+    request |= {"tool_choice": "required", "max_tokens": 200, "thinking_token_budget": 0}
+    answer = post(server, "/v1/chat/completions", request)
     assert answer["usage"]["prompt_tokens"] >= 100_000 and answer["choices"][0]["message"]["tool_calls"]
 
 
