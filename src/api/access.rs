@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri, header};
+use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
@@ -111,7 +111,7 @@ impl Access {
             .allow_origin(AllowOrigin::predicate(is_allowed))
             .allow_methods([Method::GET, Method::POST])
             .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers([header::RETRY_AFTER, record::REQUEST_ID, HeaderName::from_static("x-sconce-ignored")])
+            .expose_headers([header::RETRY_AFTER, record::REQUEST_ID, super::ignored::HEADER])
     }
 
     /// In DNS rebinding, a page points its own name at the server, and is then of the same origin. It cannot do so with

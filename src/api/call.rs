@@ -1,4 +1,4 @@
-//! A request's way into the engine.
+//! Admits a checked request and submits it to the engine.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -17,6 +17,7 @@ const REQUEST_BYTES: usize = 8 << 10;
 /// What the channel of a request, or of a batch's item, holds while it is empty.
 const CHANNEL_BYTES: usize = 4 << 10;
 
+/// How often a request is restarted because the weights changed while its prompts were scored.
 const MAX_RESTARTS: usize = 4;
 
 /// One client's request, for as long as it is answered.

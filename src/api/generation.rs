@@ -13,6 +13,8 @@ use crate::sampling::grammar::{CompileError, Grammar, RequestCompiler, Source};
 use crate::sampling::{Environment, Program, ProgramFields};
 
 pub const SHORT_NAME: Must<Arc<str>> = Must("1 to 256 bytes", |name| (1..=256).contains(&name.len()));
+pub const CACHE_SALT: Must<Arc<str>> = Must("1 to 1024 bytes", |salt| (1..=1024).contains(&salt.len()));
+
 wire! {
     pub struct GenerationFields includes ModelField, ProgramFields, TextFields {
         /// The choices for each prompt.
@@ -20,7 +22,7 @@ wire! {
         /// Keep the prompt's last so many tokens. -1 keeps what fits beside `max_tokens`.
         optional truncate_prompt_tokens: i64, Must("above 0, or -1", |&count: &i64| count > 0 || count == -1);
         /// Requests with different salts share no cached page.
-        optional cache_salt: Arc<str>, Must("1 to 1024 bytes", |salt: &Arc<str>| (1..=1024).contains(&salt.len()));
+        optional cache_salt: Arc<str>, CACHE_SALT;
         /// Lower runs first.
         optional priority: i64 = 0;
     }

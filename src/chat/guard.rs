@@ -91,6 +91,6 @@ impl Guard {
                 text.push(character);
             }
         }
-        self.tokenizer.encode_as_text_at(&text, &places, add_special_tokens)
+        self.tokenizer.encoder().encode_as_text_at(&text, &places, add_special_tokens)
     }
 }

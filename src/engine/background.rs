@@ -29,11 +29,11 @@ pub struct Sampled {
 /// The choices of a sequence while they are sampled.
 pub struct Pending {
     pub sink: Arc<Sink>,
-    /// That of the rows that they are sampled from.
+    /// The version of the weights that computed their logits.
     pub weight_version: Arc<str>,
     /// The choices that have not started are returned as they are.
     pub is_aborted: AtomicBool,
-    /// Those that are done, and how many are in the background.
+    /// The choices that have been sampled, and the number still queued or running in the background.
     state: Mutex<(Vec<Sampled>, usize)>,
     engine: Thread,
 }
@@ -151,7 +151,7 @@ impl Drop for Background {
 }
 
 fn work((queue, changed): &(Mutex<Queue>, Condvar), cores: usize) {
-    // The step leaves its cores free while it waits, and otherwise goes first.
+    // The engine's threads go first. They are idle while a step waits for these jobs.
     lower_thread_priority();
     let mut guard = lock(queue);
     while !guard.is_closed {

@@ -95,7 +95,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Before the request runs again.
+    /// Resets the counts before the request is restarted.
     pub fn forget_choices(&mut self) {
         *self = Self { queue_time: self.queue_time, ..Self::default() };
     }
@@ -115,12 +115,12 @@ pub struct Sink {
 impl Sink {
     pub fn note_sampling_time(&self, time: Duration) {
         let average = self.sampling_time();
-        // The system may have put the thread aside, so one slow position must not make a request slow.
+        // The OS may have preempted the thread, so one slow position must not make a request slow.
         let time = time.min(8 * average + 2 * SLOW_SAMPLING);
         self.progress.sampling_time.store(((3 * average + time) / 4).as_micros() as u64, Relaxed);
     }
 
-    /// That of one of the client's latest positions.
+    /// The average time that sampling one of the client's recent positions took.
     pub fn sampling_time(&self) -> Duration {
         Duration::from_micros(self.progress.sampling_time.load(Relaxed))
     }

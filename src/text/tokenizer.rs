@@ -91,7 +91,7 @@ impl Tokenizer {
         self.bos_eos = [before, after].map(Vec::from_iter);
     }
 
-    fn encoder(&self) -> Encoder<'_> {
+    pub fn encoder(&self) -> Encoder<'_> {
         Encoder { tokenizer: self, window: WINDOW }
     }
 
@@ -101,16 +101,6 @@ impl Tokenizer {
 
     pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
         self.encoder().encode_with_offsets(text, add_special_tokens)
-    }
-
-    /// Encodes as usual, except that an added token is plain text if it spans one of these ascending byte offsets.
-    pub fn encode_as_text_at(
-        &self,
-        text: &str,
-        literal_offsets: &[usize],
-        add_special_tokens: bool,
-    ) -> Result<Vec<u32>> {
-        self.encoder().encode_as_text_at(text, literal_offsets, add_special_tokens)
     }
 
     pub fn added_tokens(&self) -> &[AddedToken] {

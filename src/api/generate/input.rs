@@ -7,11 +7,11 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value};
 
 use crate::api::body::{Context, ModelField};
-use crate::api::generation::{Generation, GenerationFields, OutputLimit, SHORT_NAME, check_size};
+use crate::api::generation::{CACHE_SALT, Generation, GenerationFields, OutputLimit, SHORT_NAME, check_size};
 use crate::api::{ApiError, Server, peers};
 use crate::budget;
 use crate::engine::Request;
-use crate::fields::{AtLeast, Fields, Invalid, Must, OneOrMany, Properties, value_bytes, wire};
+use crate::fields::{AtLeast, Fields, Invalid, OneOrMany, Properties, value_bytes, wire};
 use crate::sampling::grammar::{GrammarFields, RequestCompiler, Source};
 use crate::sampling::{LogprobsMode, MaskLogprobs};
 
@@ -51,7 +51,7 @@ wire! {
         optional return_text_in_logprobs: bool = false;
         optional return_sampling_mask: bool;
         optional sampling_logprobs_mode: MaskLogprobs = MaskLogprobs::Selected;
-        optional cache_salt: Arc<str>, Must("1 to 1024 bytes", |salt: &Arc<str>| (1..=1024).contains(&salt.len()));
+        optional cache_salt: Arc<str>, CACHE_SALT;
     }
 }
 
