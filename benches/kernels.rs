@@ -4,7 +4,7 @@ use candle_core::{Device, Tensor};
 use divan::Bencher;
 use divan::counter::{BytesCount, ItemsCount};
 use sconce::internals::{
-    AttentionShape, Backend, Capacity, Cpu, DType, DeviceChoice, Encoding, Format, Hardware, PAGE_TOKENS, Plan,
+    AttentionShape, Backend, Capacity, Cpu, DType, DeviceChoice, Encoding, HalfType, Hardware, PAGE_TOKENS, Plan,
     QuantizedRows, Rotary, Scheme, Stored, StoredLinear,
 };
 
@@ -21,7 +21,7 @@ fn main() {
 
 fn backend() -> Cpu {
     let Hardware { isa, pool, .. } = Hardware::open(DeviceChoice::Cpu, None).unwrap();
-    Cpu::new(isa, Format::Bf16, pool)
+    Cpu::new(isa, HalfType::Bf16, pool)
 }
 
 fn random_layer(outputs: usize, inputs: usize, encoding: Encoding) -> StoredLinear {
@@ -38,7 +38,7 @@ fn random_layer(outputs: usize, inputs: usize, encoding: Encoding) -> StoredLine
     StoredLinear { weight: Stored::quantized("random", rows, scheme, &[outputs, inputs]), bias: None }
 }
 
-fn random_rows(cpu: &Cpu, count: usize, width: usize) -> <Cpu as Backend>::Rows {
+fn random_rows(cpu: &Cpu, count: usize, width: usize) -> <Cpu as Backend>::Activations {
     let table = cpu.load_linear(&[random_layer(count, width, BF16)]).unwrap();
     let mut rows = Default::default();
     cpu.embed(&table, &(0..count as u32).collect::<Vec<_>>(), &mut rows).unwrap();

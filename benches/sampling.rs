@@ -6,9 +6,9 @@ use std::sync::{Arc, LazyLock};
 
 use candle_core::{Device, Tensor};
 use candle_transformers::generation::{LogitsProcessor, Sampling};
-use common::{CHECKPOINT, program, random_tokens};
+use common::{CHECKPOINT, params, random_tokens};
 use divan::Bencher;
-use sconce::internals::{Isa, Row, Sampler};
+use sconce::internals::{Isa, LogitsRow, Sampler};
 use serde_json::{Value, json};
 
 const HISTORY: usize = 4096;
@@ -24,15 +24,15 @@ fn main() {
 
 /// Times the positions after the first `skipped`, and starts a new output when one ends.
 fn time_positions(bencher: Bencher, request: Value, prompt_length: usize, skipped: usize) {
-    let (program, isa) = (program(request), Isa::detect().unwrap());
+    let (params, isa) = (params(request), Isa::detect().unwrap());
     let rows: Vec<Vec<f32>> = ROWS.iter().map(|row| row.to_vec1().unwrap()).collect();
     let prompt = Arc::new(random_tokens(prompt_length));
-    let mut sampler = Sampler::new(Arc::clone(&program), 0, Arc::clone(&prompt));
+    let mut sampler = Sampler::new(Arc::clone(&params), 0, Arc::clone(&prompt));
     let mut rows = rows.iter().cycle().enumerate();
     let mut position = || {
         let (number, row) = rows.next().unwrap();
-        if sampler.choose(Row::new(row, isa), None).unwrap().is_none_or(|decision| decision.completes_grammar) {
-            sampler = Sampler::new(Arc::clone(&program), number, Arc::clone(&prompt));
+        if sampler.sample(LogitsRow::new(row, isa), None).unwrap().is_none_or(|decision| decision.completes_grammar) {
+            sampler = Sampler::new(Arc::clone(&params), number, Arc::clone(&prompt));
         }
     };
     (0..skipped).for_each(|_| position());

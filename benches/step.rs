@@ -4,10 +4,10 @@ mod common;
 
 use std::sync::Arc;
 
-use common::{CHECKPOINT, program, random_tokens};
+use common::{CHECKPOINT, params, random_tokens};
 use divan::Bencher;
 use sconce::internals::{
-    Capacity, DeviceChoice, Hardware, Limits, LoadChoice, Oracle, Prompt, Request, Stepper, Traffic,
+    Capacity, DeviceChoice, EngineCore, Hardware, Limits, LoadOptions, Prompt, ReferenceModel, Request, RequestTracker,
 };
 use serde_json::json;
 
@@ -18,11 +18,11 @@ fn main() {
     divan::main();
 }
 
-fn stepper() -> Stepper {
+fn core() -> EngineCore {
     let hardware = Hardware::open(DeviceChoice::Auto, None).unwrap();
     let (model, _) =
-        hardware.load(&CHECKPOINT.config, CHECKPOINT.parts(false).unwrap(), LoadChoice::default()).unwrap();
-    Stepper::new(
+        hardware.load(&CHECKPOINT.config, CHECKPOINT.parts(false).unwrap(), LoadOptions::default()).unwrap();
+    EngineCore::new(
         model,
         None,
         Capacity { sequences: 16, tokens: 16 * CONTEXT, pages: 128, states: 32, context: 1024 },
@@ -33,47 +33,47 @@ fn stepper() -> Stepper {
 }
 
 /// The result must be kept, or the request counts as cancelled.
-fn add(stepper: &mut Stepper, request: Request) -> impl Sized + use<> {
-    let traffic = Traffic::new("bench", Limits::default().unsent_tokens).unwrap();
-    let (sink, updates) = traffic.open(&request, &Arc::default());
-    stepper.add(&[(request, sink)]);
+fn add(core: &mut EngineCore, request: Request) -> impl Sized + use<> {
+    let tracker = RequestTracker::new("bench", Limits::default().unsent_tokens).unwrap();
+    let (sink, updates) = tracker.open(&request, &Arc::default());
+    core.add(&[(request, sink)]);
     updates
 }
 
 fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {
     let prompts = (0..streams).map(|_| Prompt { tokens: random_tokens(prompt_length).into(), max_tokens }).collect();
     let fields = json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "ignore_eos": true });
-    Request::plain("bench".into(), prompts, program(fields))
+    Request::plain("bench".into(), prompts, params(fields))
 }
 
 #[divan::bench(sample_count = 5, sample_size = 1, items_count = PREFILL)]
 fn prefill(bencher: Bencher) {
-    let mut stepper = stepper();
+    let mut core = core();
     bencher.with_inputs(|| request(1, PREFILL, 1)).bench_local_values(|request| {
-        let _updates = add(&mut stepper, request);
-        stepper.step().unwrap();
+        let _updates = add(&mut core, request);
+        core.step().unwrap();
     });
 }
 
 #[divan::bench(args = [1, 16], sample_count = 40, sample_size = 1)]
 fn decode(bencher: Bencher, streams: usize) {
-    let mut stepper = stepper();
-    let _updates = add(&mut stepper, request(streams, CONTEXT, CONTEXT));
-    stepper.step().unwrap();
-    bencher.counter(streams).bench_local(|| stepper.step().unwrap());
-    assert!(!stepper.is_idle(), "the streams ended before the last sample");
+    let mut core = core();
+    let _updates = add(&mut core, request(streams, CONTEXT, CONTEXT));
+    core.step().unwrap();
+    bencher.counter(streams).bench_local(|| core.step().unwrap());
+    assert!(!core.is_idle(), "the streams ended before the last sample");
 }
 
 #[divan::bench(sample_count = 3, sample_size = 1, items_count = PREFILL)]
 fn prefill_in_candle_transformers(bencher: Bencher) {
-    let mut oracle = Oracle::load(&CHECKPOINT, PREFILL).unwrap();
-    bencher.with_inputs(|| random_tokens(PREFILL)).bench_local_values(|tokens| oracle.forward(&tokens, 0).unwrap());
+    let mut reference = ReferenceModel::load(&CHECKPOINT, PREFILL).unwrap();
+    bencher.with_inputs(|| random_tokens(PREFILL)).bench_local_values(|tokens| reference.forward(&tokens, 0).unwrap());
 }
 
 #[divan::bench(sample_count = 40, sample_size = 1, items_count = 1usize)]
 fn decode_in_candle_transformers(bencher: Bencher) {
-    let mut oracle = Oracle::load(&CHECKPOINT, PREFILL).unwrap();
-    oracle.forward(&random_tokens(CONTEXT), 0).unwrap();
+    let mut reference = ReferenceModel::load(&CHECKPOINT, PREFILL).unwrap();
+    reference.forward(&random_tokens(CONTEXT), 0).unwrap();
     let mut positions = CONTEXT..;
-    bencher.bench_local(|| oracle.forward(&[1], positions.next().unwrap()).unwrap());
+    bencher.bench_local(|| reference.forward(&[1], positions.next().unwrap()).unwrap());
 }

@@ -23,16 +23,16 @@ pub use cli::main;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::backend::cpu::{Cpu, Format, Isa, Pool, limits};
+    pub use crate::backend::cpu::{Cpu, HalfType, Isa, Pool, roofline};
     pub use crate::backend::device::DeviceChoice;
     pub use crate::backend::encoding::{Encoding, QuantizedRows, Scheme};
     pub use crate::backend::{
-        AttentionShape, Backend, Capacity, DType, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored, StoredLinear,
+        AttentionShape, Backend, Capacity, DType, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Stored, StoredLinear,
     };
-    pub use crate::cli::oracle::Oracle;
-    pub use crate::engine::{Prompt, Request, Stepper, Traffic};
+    pub use crate::cli::reference_model::ReferenceModel;
+    pub use crate::engine::{EngineCore, Prompt, Request, RequestTracker};
     pub use crate::fields::{Fields, Limits};
-    pub use crate::model::{Checkpoint, DTypeChoice, Hardware, LoadChoice};
+    pub use crate::model::{Checkpoint, DTypeChoice, Hardware, LoadOptions};
     pub use crate::sampling::grammar::{Compiler, Source};
-    pub use crate::sampling::{Environment, Program, Sampler};
+    pub use crate::sampling::{Sampler, SamplingContext, SamplingParams};
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use sconce::internals::{Checkpoint, Compiler, Environment, Fields, Program, Source};
+use sconce::internals::{Checkpoint, Compiler, Fields, SamplingContext, SamplingParams, Source};
 use serde_json::Value;
 
 pub static CHECKPOINT: LazyLock<Checkpoint> = LazyLock::new(|| {
@@ -11,16 +11,16 @@ pub static CHECKPOINT: LazyLock<Checkpoint> = LazyLock::new(|| {
 });
 
 /// The program of a request with these fields.
-pub fn program(request: Value) -> Arc<Program> {
+pub fn params(request: Value) -> Arc<SamplingParams> {
     let Checkpoint { tokenizer, config, end_tokens, .. } = &*CHECKPOINT;
-    let environment = Arc::new(Environment::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone()));
+    let sampling_context = Arc::new(SamplingContext::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone()));
     let mut fields: Fields = serde_json::from_value(request).unwrap();
-    let mut program = Program::take(&mut fields, &environment).unwrap();
-    program.grammar = Source::take(&mut fields, &environment.limits)
+    let mut params = SamplingParams::take(&mut fields, &sampling_context).unwrap();
+    params.grammar = Source::take(&mut fields, &sampling_context.limits)
         .unwrap()
-        .map(|source| Compiler::without_trials(environment).for_request(None).compile(&source).unwrap());
+        .map(|source| Compiler::without_trials(sampling_context).for_request(None).compile(&source).unwrap());
     fields.finish().unwrap();
-    Arc::new(program)
+    Arc::new(params)
 }
 
 pub fn random_tokens(count: usize) -> Vec<u32> {

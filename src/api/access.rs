@@ -12,7 +12,7 @@ use axum::response::Response;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::keys::Keys;
-use super::{ApiError, playground, record};
+use super::{ApiError, access_log, playground};
 
 const ANY: &str = "*";
 /// Public DNS has no names under these.
@@ -20,7 +20,7 @@ const PRIVATE_DOMAINS: [&str; 4] = [".internal", ".local", ".localhost", ".svc"]
 
 /// The key that a route needs, where the server has one.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Guard {
+pub enum AuthLevel {
     None,
     Key,
     /// Only the admin key.
@@ -111,7 +111,7 @@ impl Access {
             .allow_origin(AllowOrigin::predicate(is_allowed))
             .allow_methods([Method::GET, Method::POST])
             .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers([header::RETRY_AFTER, record::REQUEST_ID, super::ignored::HEADER])
+            .expose_headers([header::RETRY_AFTER, access_log::REQUEST_ID, super::ignored::HEADER])
     }
 
     /// In DNS rebinding, a page points its own name at the server, and is then of the same origin. It cannot do so with
@@ -167,18 +167,18 @@ pub(super) async fn check_site(
 }
 
 pub(super) async fn check_key(
-    State((access, guard)): State<(Arc<Access>, Guard)>,
+    State((access, guard)): State<(Arc<Access>, AuthLevel)>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
     let bearer = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let given = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, given)| given);
     match guard {
-        Guard::Key if !access.keys.is_empty() => {
+        AuthLevel::Key if !access.keys.is_empty() => {
             let index = access.keys.find(given).ok_or_else(|| ApiError::unauthorized("--api-key"))?;
             request.extensions_mut().insert(Caller(index));
         }
-        Guard::Admin if !access.admin_key.is_empty() => {
+        AuthLevel::Admin if !access.admin_key.is_empty() => {
             access.admin_key.find(given).ok_or_else(|| ApiError::unauthorized("--admin-api-key"))?;
         }
         _ => {}

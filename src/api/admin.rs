@@ -10,13 +10,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::access::Guard;
+use super::access::AuthLevel;
 use super::body::{Body, Context};
-use super::generation::SHORT_NAME;
+use super::request_builder::SHORT_NAME;
 use super::routes::Route;
 use super::{ApiError, Server};
-use crate::engine::{Memory, Order, PauseMode};
-use crate::fields::{Fields, Invalid, wire};
+use crate::engine::{ControlCommand, Memory, PauseMode};
+use crate::fields::{FieldError, Fields, wire};
 
 wire! {
     struct AbortRequest {
@@ -54,19 +54,19 @@ struct Done {
     weight_version: Arc<str>,
 }
 
-type Check = fn(&Server, &mut Fields) -> Result<Order, ApiError>;
+type Check = fn(&Server, &mut Fields) -> Result<ControlCommand, ApiError>;
 
 pub fn routes() -> impl Iterator<Item = Route> {
-    let handler = |check: Check| move |body| obey(body, check);
-    let pause = handler(|_, fields| Ok(Order::Pause(PauseRequest::take(fields)?.mode)));
-    let flush = handler(|_, _| Ok(Order::Flush));
-    let release = handler(|_, fields| Ok(Order::Release(take_tags(fields)?)));
-    let resume = handler(|_, fields| Ok(Order::Resume(take_tags(fields)?)));
+    let handler = |check: Check| move |body| handle_control(body, check);
+    let pause = handler(|_, fields| Ok(ControlCommand::Pause(PauseRequest::take(fields)?.mode)));
+    let flush = handler(|_, _| Ok(ControlCommand::Flush));
+    let release = handler(|_, fields| Ok(ControlCommand::Release(take_tags(fields)?)));
+    let resume = handler(|_, fields| Ok(ControlCommand::Resume(take_tags(fields)?)));
     let routes = [
         Route::post("/abort_request", handler(abort), "End one request or all").takes::<AbortRequest>(),
         Route::post("/pause_generation", pause, "Pause generation. By default this aborts all open requests")
             .takes::<PauseRequest>(),
-        Route::post("/continue_generation", handler(|_, _| Ok(Order::Continue)), "End a pause"),
+        Route::post("/continue_generation", handler(|_, _| Ok(ControlCommand::Continue)), "End a pause"),
         Route::get("/flush_cache", flush, "Empty the prefix cache"),
         Route::post("/flush_cache", flush, "Empty the prefix cache"),
         Route::post("/update_weights_from_disk", handler(update_weights), "Serve other weights")
@@ -74,11 +74,11 @@ pub fn routes() -> impl Iterator<Item = Route> {
         Route::post("/release_memory_occupation", release, "Free the weights or the cache").takes::<MemoryRequest>(),
         Route::post("/resume_memory_occupation", resume, "Take that memory back").takes::<MemoryRequest>(),
     ];
-    routes.into_iter().map(|route| route.gives::<Done>().guarded_by(Guard::Admin))
+    routes.into_iter().map(|route| route.gives::<Done>().guarded_by(AuthLevel::Admin))
 }
 
 /// Trainers read `success` and `message`, so an error has those beside its usual shape.
-async fn obey(body: Body, check: Check) -> Response {
+async fn handle_control(body: Body, check: Check) -> Response {
     let server = Arc::clone(&body.call.server);
     let outcome = async {
         let (_, order) = body
@@ -102,25 +102,27 @@ fn refusal(error: anyhow::Error) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, format!("{error:#}"))
 }
 
-fn abort(_: &Server, fields: &mut Fields) -> Result<Order, ApiError> {
+fn abort(_: &Server, fields: &mut Fields) -> Result<ControlCommand, ApiError> {
     let AbortRequest { rid, abort_all } = AbortRequest::take(fields)?;
     match (abort_all, rid.filter(|rid| !rid.is_empty())) {
-        (true, _) => Ok(Order::Abort(None)),
-        (false, None) => Err(Invalid::new("rid", "this field or `abort_all` is required").into()),
-        (false, rid) => Ok(Order::Abort(rid)),
+        (true, _) => Ok(ControlCommand::Abort(None)),
+        (false, None) => Err(FieldError::new("rid", "this field or `abort_all` is required").into()),
+        (false, rid) => Ok(ControlCommand::Abort(rid)),
     }
 }
 
-fn update_weights(server: &Server, fields: &mut Fields) -> Result<Order, ApiError> {
+fn update_weights(server: &Server, fields: &mut Fields) -> Result<ControlCommand, ApiError> {
     let UpdateRequest { model_path: path, weight_version: version } = UpdateRequest::take(fields)?;
     fields.refuse("load_format", &[json!("auto"), json!("safetensors")])?;
     fields.refuse("abort_all_requests", &[json!(false)])?;
-    let source =
-        server.weight_source.as_ref().ok_or_else(|| Invalid::new("model_path", "this server has no --weights-root"))?;
-    let parts = source.open(&path).map_err(|error| Invalid::new("model_path", format!("{error:#}")))?;
+    let source = server
+        .weight_source
+        .as_ref()
+        .ok_or_else(|| FieldError::new("model_path", "this server has no --weights-root"))?;
+    let parts = source.open(&path).map_err(|error| FieldError::new("model_path", format!("{error:#}")))?;
     // Two sets of weights must never share a name by default.
     let version = version.unwrap_or_else(|| format!("update-{:08x}", rand::random::<u32>()).into());
-    Ok(Order::UpdateWeights { parts: parts.into(), path: path.to_string_lossy().into(), version })
+    Ok(ControlCommand::UpdateWeights { parts: parts.into(), path: path.to_string_lossy().into(), version })
 }
 
 #[derive(Deserialize, JsonSchema, PartialEq)]
@@ -132,7 +134,7 @@ enum Tag {
     CudaGraph,
 }
 
-fn take_tags(fields: &mut Fields) -> Result<Memory, Invalid> {
+fn take_tags(fields: &mut Fields) -> Result<Memory, FieldError> {
     let tags = MemoryRequest::take(fields)?.tags;
     let has = |tag| tags.is_empty() || tags.contains(&tag);
     Ok(Memory { weights: has(Tag::Weights), cache: has(Tag::KvCache) })

@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use futures_util::future::OptionFuture;
 use tokio::sync::Semaphore;
 
-use super::call::Call;
+use super::request_context::RequestContext;
 use super::{ApiError, Server};
 use crate::backend::priority::lower_thread_priority;
 use crate::budget::{self, Account, Reservation};
@@ -28,7 +28,7 @@ wire! {
 }
 
 pub struct Body {
-    pub call: Call,
+    pub call: RequestContext,
     bytes: Vec<u8>,
     reservation: Reservation,
 }
@@ -37,7 +37,7 @@ impl FromRequest<Arc<Server>> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, ApiError> {
-        let call = Call::open(server, &request)?;
+        let call = RequestContext::open(server, &request)?;
         let mut body = Self { reservation: call.account.empty_reservation(), bytes: Vec::new(), call };
         let time = server.limits().request_seconds;
         let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {time}"));
@@ -101,7 +101,7 @@ impl Body {
         self,
         ids_field: Option<&'static str>,
         read: impl Read<T>,
-    ) -> Result<(Call, T), ApiError> {
+    ) -> Result<(RequestContext, T), ApiError> {
         self.call.check_room()?;
         self.read(ids_field, read).await
     }
@@ -113,7 +113,7 @@ impl Body {
         self,
         ids_field: Option<&'static str>,
         read: impl Read<T>,
-    ) -> Result<(Call, T), ApiError> {
+    ) -> Result<(RequestContext, T), ApiError> {
         let (body, mut lane) = (Arc::new(self), None);
         let mut on_leaving = CloseOnDrop(Some(Arc::clone(&body.call.account)));
         loop {
@@ -149,7 +149,7 @@ fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, ApiErr
 }
 
 fn check<T>(
-    Call { server, record, .. }: &Call,
+    RequestContext { server, record, .. }: &RequestContext,
     bytes: &[u8],
     ids_field: Option<&str>,
     lane: Option<Lane>,

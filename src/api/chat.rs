@@ -9,15 +9,15 @@ use serde_json::json;
 
 use super::body::{Body, Context};
 use super::envelope::{Format, Part, ReplyFields, ReplyOptions};
-use super::generation::{Generation, GenerationFields, OutputLimit};
 use super::json::List;
-use super::reply::respond;
+use super::openai_response::respond;
+use super::request_builder::{Generation, GenerationFields, OutputLimit};
 use super::transcript::Transcript;
 use super::{ApiError, Server, peers};
 use crate::chat::tools::{CallDelta, CallParser, Parsed, Tools};
 use crate::chat::{Conversation, Trimmer};
 use crate::engine::Request;
-use crate::fields::{Fields, Invalid, Must, wire};
+use crate::fields::{FieldError, Fields, Must, wire};
 use crate::sampling::Logprob;
 use crate::sampling::grammar::{GrammarFields, Source};
 use crate::text::Tokenizer;
@@ -49,23 +49,23 @@ fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<
     for name in ["audio", "web_search_options", "echo"] {
         fields.refuse(name, &[json!(false)])?;
     }
-    let tags = server.environment.tags;
+    let tags = server.sampling_context.tags;
     let mut rendered = server.chat.render(fields)?;
     fields.fill("thinking_token_budget", rendered.thinking_budget.filter(|_| tags.thinking.is_some()));
     let asked = ChatRequest::take(fields)?;
     server.limits().logprobs.check("top_logprobs", asked.top_logprobs)?;
     if asked.top_logprobs > 0 && !asked.logprobs {
-        return Err(Invalid::new("top_logprobs", "needs `logprobs` to be true").into());
+        return Err(FieldError::new("top_logprobs", "needs `logprobs` to be true").into());
     }
     let defaults = &server.defaults.with_model;
     let limit = OutputLimit::new(asked.max_completion_tokens.or(asked.max_tokens), defaults, usize::MAX);
     let mut generation = Generation::take(server, fields, defaults, limit)?;
     let options = ReplyOptions::take(fields, generation.returns_traces)?;
-    generation.program.logprobs = asked.logprobs.then_some(asked.top_logprobs);
+    generation.params.logprobs = asked.logprobs.then_some(asked.top_logprobs);
     generation.text.split_reasoning = true;
     generation.text.ends_with_first_call = rendered.tools.allow_one_call();
     if let Some(tags) = tags.tool_call.filter(|_| rendered.tools.are_forbidden()) {
-        generation.program.ban(tags.open);
+        generation.params.ban(tags.open);
     }
     generation.check_text_length(server, "messages", rendered.text())?;
     let tokens = rendered.tokens()?;
@@ -74,9 +74,9 @@ fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<
     let request = generation.into_request(server, "chatcmpl", "messages", vec![tokens])?;
 
     let format = ChatCompletion {
-        tokenizer: Arc::clone(&server.environment.tokenizer),
+        tokenizer: Arc::clone(&server.sampling_context.tokenizer),
         options,
-        with_logprobs: request.program.logprobs.is_some(),
+        with_logprobs: request.params.logprobs.is_some(),
         prompt_token_ids: options.return_token_ids.then(|| Arc::clone(&request.prompts[0].tokens)),
         tools: Arc::new(rendered.tools),
     };
@@ -93,7 +93,7 @@ struct Function {
 /// The SDKs join repeated strings, so all but the arguments is sent once.
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ToolCall")]
-struct Call {
+struct ToolCall {
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -103,7 +103,7 @@ struct Call {
     function: Function,
 }
 
-impl Call {
+impl ToolCall {
     fn new(CallDelta { index, name, arguments }: CallDelta, is_streamed: bool) -> Self {
         Self {
             index: is_streamed.then_some(index),
@@ -124,8 +124,8 @@ struct Message<'a> {
     /// The same text, for the clients that know it by this name.
     #[serde(skip_serializing_if = "str::is_empty")]
     reasoning_content: &'a str,
-    #[serde(skip_serializing_if = "<[Call]>::is_empty")]
-    tool_calls: &'a [Call],
+    #[serde(skip_serializing_if = "<[ToolCall]>::is_empty")]
+    tool_calls: &'a [ToolCall],
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -168,7 +168,7 @@ struct Digest {
     is_opening: bool,
     reasoning: String,
     content: String,
-    calls: Vec<Call>,
+    calls: Vec<ToolCall>,
     /// The choice has a complete call so far.
     has_calls: bool,
 }
@@ -206,7 +206,7 @@ impl Format for ChatCompletion {
         Digest {
             is_opening: false,
             reasoning: reasoning.push(&std::mem::take(&mut transcript.reasoning)),
-            calls: calls.into_iter().map(|call| Call::new(call, self.options.stream)).collect(),
+            calls: calls.into_iter().map(|call| ToolCall::new(call, self.options.stream)).collect(),
             has_calls: answer.has_calls(),
             content,
         }

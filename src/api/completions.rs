@@ -8,14 +8,14 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::body::{Body, Context};
 use super::envelope::{Format, Part, ReplyFields, ReplyOptions};
-use super::generation::{Generation, GenerationFields, OutputLimit};
 use super::json::List;
-use super::reply::respond;
+use super::openai_response::respond;
+use super::request_builder::{Generation, GenerationFields, OutputLimit};
 use super::transcript::Transcript;
 use super::{ApiError, Server, peers};
 use crate::budget;
 use crate::engine::Request;
-use crate::fields::{AtLeast, Fields, Invalid, OneOrMany, wire};
+use crate::fields::{AtLeast, FieldError, Fields, OneOrMany, wire};
 use crate::sampling::Logprob;
 use crate::sampling::grammar::{GrammarFields, Source};
 use crate::text::{Detokenizer, Encoded, Tokenizer};
@@ -53,19 +53,19 @@ pub async fn complete(body: Body) -> Result<Response, ApiError> {
 }
 
 fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<(Request, Completion), ApiError> {
-    let (tokenizer, defaults) = (&server.environment.tokenizer, &server.defaults.with_model);
+    let (tokenizer, defaults) = (&server.sampling_context.tokenizer, &server.defaults.with_model);
     let CompletionRequest { prompt, max_tokens, logprobs, echo, add_special_tokens } = CompletionRequest::take(fields)?;
     server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
     let limit = OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
     let mut generation = Generation::take(server, fields, defaults, limit)?;
     let options = ReplyOptions::take(fields, generation.returns_traces)?;
-    generation.program.logprobs = logprobs;
+    generation.params.logprobs = logprobs;
     generation.prompt_logprobs = logprobs.filter(|_| echo);
     generation.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;
 
     let encode = |text: String| -> Result<_, ApiError> {
         generation.check_text_length(server, "prompt", &text)?;
-        let invalid = |error| Invalid::new("prompt", error);
+        let invalid = |error| FieldError::new("prompt", error);
         if !echo {
             return Ok((tokenizer.encode(&text, add_special_tokens).map_err(invalid)?, None));
         }

@@ -10,9 +10,9 @@ use super::Server;
 use super::json::List;
 use super::transcript::Transcript;
 use super::usage::Usage;
-use crate::engine::Finish;
-use crate::fields::{Fields, Invalid, wire};
-use crate::sampling::{Program, Trace};
+use crate::engine::FinishReason;
+use crate::fields::{FieldError, Fields, wire};
+use crate::sampling::{SamplingParams, Trace};
 use crate::text::Tokenizer;
 
 wire! {
@@ -46,7 +46,7 @@ pub struct ReplyOptions {
 }
 
 impl ReplyOptions {
-    pub fn take(fields: &mut Fields, trace: bool) -> Result<Self, Invalid> {
+    pub fn take(fields: &mut Fields, trace: bool) -> Result<Self, FieldError> {
         let mut asked = ReplyFields::take(fields)?;
         let in_stream =
             StreamOptions::take(&mut asked.stream_options).map_err(|error| error.within("stream_options"))?;
@@ -155,7 +155,7 @@ pub struct Header<F> {
     pub options: ReplyOptions,
     pub id: Arc<str>,
     pub created: u64,
-    pub program: Arc<Program>,
+    pub params: Arc<SamplingParams>,
 }
 
 /// An unstreamed answer, or a chunk.
@@ -169,8 +169,8 @@ pub struct Message<F: Format> {
 
 impl<F: Format> Message<F> {
     fn choice<'a>(&'a self, part: &'a Part<F::Digest>) -> Choice<'a, F::Content<'a>> {
-        let (Header { format, options, program, .. }, transcript) = (&*self.header, &part.transcript);
-        let masks = || program.masks.map(|_| transcript.masks.iter());
+        let (Header { format, options, params, .. }, transcript) = (&*self.header, &part.transcript);
+        let masks = || params.masks.map(|_| transcript.masks.iter());
         Choice {
             index: part.choice,
             content: format.content(part),
@@ -179,8 +179,8 @@ impl<F: Format> Message<F> {
                 other => other,
             }),
             stop_reason: match &transcript.finish {
-                Some(Finish::StopString(stop)) => stop.as_str().into(),
-                Some(Finish::StopToken(id)) => (*id).into(),
+                Some(FinishReason::StopString(stop)) => stop.as_str().into(),
+                Some(FinishReason::StopToken(id)) => (*id).into(),
                 _ => Value::Null,
             },
             token_ids: options.return_token_ids.then_some(&transcript.ids),
@@ -191,7 +191,7 @@ impl<F: Format> Message<F> {
     }
 
     pub fn envelope(&self) -> Envelope<'_, F::Content<'_>> {
-        let Header { server, format, options, id, created, program } = &*self.header;
+        let Header { server, format, options, id, created, params } = &*self.header;
         Envelope {
             id,
             object: if options.stream { F::CHUNK_OBJECT } else { F::OBJECT },
@@ -199,7 +199,7 @@ impl<F: Format> Message<F> {
             model: &server.model_name,
             system_fingerprint: &server.fingerprint,
             weight_version: &self.weight_version,
-            seed: self.is_first.then_some(program.seed),
+            seed: self.is_first.then_some(params.seed),
             choices: List::of(self.parts.iter().map(|part| self.choice(part))),
             usage: self.usage,
             prompt_token_ids: format.prompt_token_ids().filter(|_| self.is_first),

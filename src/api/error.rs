@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::budget::Refusal;
 use crate::engine::Failure;
-use crate::fields::Invalid;
+use crate::fields::FieldError;
 use crate::sampling::SamplingError;
 use crate::sampling::grammar::Lane;
 
@@ -64,12 +64,12 @@ impl ApiError {
     }
 
     pub fn context_length_exceeded(field: &str, reason: String) -> Self {
-        Self { code: Some("context_length_exceeded"), ..Invalid::new(field, reason).into() }
+        Self { code: Some("context_length_exceeded"), ..FieldError::new(field, reason).into() }
     }
 
     pub fn model_not_found(asked: &str, served: &str) -> Self {
         let asked = &asked[..asked.floor_char_boundary(256)];
-        let invalid = Invalid::new("model", format!("this server has {served:?}, not {asked:?}"));
+        let invalid = FieldError::new("model", format!("this server has {served:?}, not {asked:?}"));
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..invalid.into() }
     }
 
@@ -85,8 +85,8 @@ impl ApiError {
     }
 }
 
-impl From<Invalid> for ApiError {
-    fn from(invalid: Invalid) -> Self {
+impl From<FieldError> for ApiError {
+    fn from(invalid: FieldError) -> Self {
         Self { param: Some(invalid.field), ..Self::new(StatusCode::BAD_REQUEST, invalid.reason) }
     }
 }

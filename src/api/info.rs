@@ -15,8 +15,8 @@ use super::output::due;
 use super::{ApiError, Server};
 use crate::backend::PAGE_TOKENS;
 use crate::engine::{Prompt, Request};
-use crate::fields::{Fields, Invalid};
-use crate::sampling::Program;
+use crate::fields::{FieldError, Fields};
+use crate::sampling::SamplingParams;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -56,7 +56,7 @@ pub async fn model(
     State(server): State<Arc<Server>>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
-    match name.map_err(|rejection| Invalid::new("model", rejection.body_text()))?.0 {
+    match name.map_err(|rejection| FieldError::new("model", rejection.body_text()))?.0 {
         name if name == server.model_name => Ok(Json(model_card(&server))),
         name => Err(ApiError::model_not_found(&name, &server.model_name)),
     }
@@ -82,9 +82,9 @@ pub async fn health(State(server): State<Arc<Server>>) -> Result<Json<Health>, A
 /// Generates one token, ahead of the queue. A server that is told to wait is healthy without one.
 pub async fn health_generate(State(server): State<Arc<Server>>) -> Result<Json<Health>, ApiError> {
     check_health(&server)?;
-    let program = Arc::new(Program::take(&mut Fields::default(), &server.environment)?);
+    let params = Arc::new(SamplingParams::take(&mut Fields::default(), &server.sampling_context)?);
     let id = format!("health-{:032x}", rand::random::<u128>()).into();
-    let request = Request::plain(id, vec![Prompt { tokens: vec![0].into(), max_tokens: 1 }], program);
+    let request = Request::plain(id, vec![Prompt { tokens: vec![0].into(), max_tokens: 1 }], params);
     tokio::select! {
         biased;
         () = server.engine.halted() => return Ok(Json(Health { status: "paused" })),
@@ -94,8 +94,8 @@ pub async fn health_generate(State(server): State<Arc<Server>>) -> Result<Json<H
 }
 
 pub async fn metrics(State(server): State<Arc<Server>>) -> Result<impl IntoResponse, ApiError> {
-    server.engine.traffic.metrics.request_memory.set(server.budget.held() as i64);
-    let text = server.engine.traffic.metrics.to_text().map_err(ApiError::internal)?;
+    server.engine.tracker.metrics.request_memory.set(server.budget.held() as i64);
+    let text = server.engine.tracker.metrics.to_text().map_err(ApiError::internal)?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::connections::{Connections, RETRY_TIME};
 use super::{Access, Server, routes, transport};
-use crate::engine::Order;
+use crate::engine::ControlCommand;
 
 /// How long clients get to receive the end of a request that the server cuts short.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -109,10 +109,10 @@ impl Signals {
 async fn drain(server: &Server, signals: &mut Signals, time: Duration) -> Instant {
     signals.next().await;
     server.is_draining.store(true, Ordering::Relaxed);
-    let (traffic, deadline) = (&server.engine.traffic, Instant::now() + time);
-    tracing::info!("stopping; {} open requests get up to {time:?}, or until the next signal", traffic.open_requests());
+    let (tracker, deadline) = (&server.engine.tracker, Instant::now() + time);
+    tracing::info!("stopping; {} open requests get up to {time:?}, or until the next signal", tracker.open_requests());
     let drained = async {
-        while traffic.open_requests() > 0 {
+        while tracker.open_requests() > 0 {
             sleep(Duration::from_millis(20)).await;
         }
     };
@@ -122,9 +122,9 @@ async fn drain(server: &Server, signals: &mut Signals, time: Duration) -> Instan
         () = sleep_until(deadline) => {}
         () = signals.next() => {}
     }
-    tracing::warn!("aborting {} requests", traffic.open_requests());
+    tracing::warn!("aborting {} requests", tracker.open_requests());
     // An engine that is stuck must not hold up the exit.
-    let _ = timeout_at(Instant::now() + FAREWELL, server.engine.order(Order::Shutdown)).await;
+    let _ = timeout_at(Instant::now() + FAREWELL, server.engine.order(ControlCommand::Shutdown)).await;
     Instant::now()
 }
 

@@ -1,30 +1,30 @@
 //! The HTTP routes. This is the only module that knows HTTP.
 
 mod access;
+mod access_log;
 mod admin;
 mod body;
-mod call;
 mod chat;
 mod completions;
 mod connections;
+mod drain_body;
 mod envelope;
 mod error;
-mod generate;
-mod generation;
 mod ignored;
 mod info;
 mod json;
 mod keys;
-mod leftover;
 mod listen;
+mod openai_response;
 mod openapi;
 mod output;
 mod peers;
 mod playground;
-mod record;
-mod reply;
+mod request_builder;
+mod request_context;
 mod rerank;
 mod routes;
+mod sglang;
 mod tokenize;
 mod transcript;
 mod transport;
@@ -35,10 +35,10 @@ use std::sync::atomic::AtomicBool;
 
 pub use access::Access;
 use error::ApiError;
-pub use generation::Defaults;
 pub use ignored::UnknownFields;
 pub use keys::Keys;
 pub use listen::{ListenOptions, Loaded, Stage, listen};
+pub use request_builder::Defaults;
 
 use crate::backend::Capacity;
 use crate::budget::Budget;
@@ -46,7 +46,7 @@ use crate::chat::{Chat, Reranker};
 use crate::engine::{Engine, Recorder};
 use crate::fields::Limits;
 use crate::model::WeightSource;
-use crate::sampling::{Environment, grammar};
+use crate::sampling::{SamplingContext, grammar};
 use crate::text::TokenizerConfig;
 
 /// What the routes share.
@@ -54,7 +54,7 @@ pub struct Server {
     pub engine: Engine,
     pub budget: Arc<Budget>,
     pub recorder: Arc<Recorder>,
-    pub environment: Arc<Environment>,
+    pub sampling_context: Arc<SamplingContext>,
     pub tokenizer_config: TokenizerConfig,
     pub chat: Chat,
     pub grammars: grammar::Compiler,
@@ -69,7 +69,7 @@ pub struct Server {
     /// Chunks of `/generate` hold only what is new.
     pub streams_increments: bool,
     /// Drafts are accepted by force.
-    pub accepts_by_coin: bool,
+    pub synthetic_acceptance: bool,
     pub fingerprint: String,
     pub started: u64,
     pub unknown_fields: UnknownFields,
@@ -79,7 +79,7 @@ pub struct Server {
 
 impl Server {
     fn limits(&self) -> &Limits {
-        &self.environment.limits
+        &self.sampling_context.limits
     }
 }
 

@@ -11,15 +11,15 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 
 use super::ApiError;
-use super::call::Call;
 use super::json::{Document, Writer};
-use crate::engine::{Delivery, Failure, Finish, Update};
+use super::request_context::RequestContext;
+use crate::engine::{Delivery, Failure, FinishReason, TokenOutput};
 
 /// A silent stream gets a comment this often, so that no proxy takes it for dead.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// What a request's channel gave, when an update was due.
-pub fn due(received: Option<Result<Delivery, Failure>>) -> Result<Update, ApiError> {
+pub fn due(received: Option<Result<Delivery, Failure>>) -> Result<TokenOutput, ApiError> {
     Ok(received.ok_or_else(|| ApiError::internal("the engine has stopped"))??.0)
 }
 
@@ -29,14 +29,14 @@ pub struct OneVersion(Option<Arc<str>>);
 
 impl OneVersion {
     /// Returns `false` for a prompt that other weights scored.
-    pub fn admit(&mut self, update: &Update) -> bool {
-        let is_scored = update.prompt.is_some() && update.finish != Some(Finish::Abort);
+    pub fn admit(&mut self, update: &TokenOutput) -> bool {
+        let is_scored = update.prompt.is_some() && update.finish != Some(FinishReason::Abort);
         !is_scored || *self.0.get_or_insert_with(|| Arc::clone(&update.weight_version)) == update.weight_version
     }
 }
 
 pub fn whole(
-    call: &Call,
+    call: &RequestContext,
     write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
 ) -> Result<Response, ApiError> {
     let body = match Document::new(&call.account, write)? {
@@ -47,7 +47,7 @@ pub fn whole(
 }
 
 pub fn event(
-    call: &Call,
+    call: &RequestContext,
     write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
 ) -> Result<Document, ApiError> {
     Document::new(&call.account, move |writer| {

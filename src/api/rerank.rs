@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::body::{Body, Context};
-use super::call::Call;
-use super::generation::{Generation, GenerationFields, OutputLimit, check_size};
 use super::output::OneVersion;
+use super::request_builder::{Generation, GenerationFields, OutputLimit, check_size};
+use super::request_context::RequestContext;
 use super::usage::Usage;
 use super::{ApiError, Server, output, peers};
-use crate::engine::{Finish, Request, Update, Updates, Verdict};
-use crate::fields::{AtLeast, Fields, Invalid, wire};
+use crate::engine::{FinishReason, OutputReceiver, Request, TokenOutput, Verdict};
+use crate::fields::{AtLeast, FieldError, Fields, wire};
 use crate::sampling::grammar::Source;
 
 const DEFAULT_MAX_TOKENS: usize = 2048;
@@ -81,8 +81,8 @@ struct Ranked {
 }
 
 impl Ranked {
-    fn absorb(&mut self, update: &Update) -> Result<(), ApiError> {
-        if update.finish == Some(Finish::Shutdown) {
+    fn absorb(&mut self, update: &TokenOutput) -> Result<(), ApiError> {
+        if update.finish == Some(FinishReason::Shutdown) {
             return Err(ApiError::draining());
         }
         if update.prompt.is_some() {
@@ -95,7 +95,7 @@ impl Ranked {
         }
         if let Some(text) = &mut self.generated_text {
             *text += &update.text;
-            self.finish_reason = update.finish.as_ref().map(Finish::name);
+            self.finish_reason = update.finish.as_ref().map(FinishReason::name);
         }
         Ok(())
     }
@@ -116,7 +116,7 @@ pub async fn rerank(body: Body) -> Result<Response, ApiError> {
     call.server.recorder.flush().await;
     results.sort_by(|a, b| b.logit.partial_cmp(&a.logit).expect("margins are finite"));
     results.truncate(request.verdict.map_or(0, |verdict| verdict.top_n));
-    let (server, id, seed) = (Arc::clone(&call.server), request.id, request.program.seed);
+    let (server, id, seed) = (Arc::clone(&call.server), request.id, request.params.seed);
     output::whole(&call, move |writer| {
         let (model, system_fingerprint) = (&server.model_name, &server.fingerprint);
         writer.json(&Ranking {
@@ -133,9 +133,9 @@ pub async fn rerank(body: Body) -> Result<Response, ApiError> {
 
 /// The usage and the weights' version, or `None` if the weights changed, since scores of two models cannot be compared.
 async fn score(
-    call: &Call,
+    call: &RequestContext,
     request: &Request,
-    mut updates: Updates,
+    mut updates: OutputReceiver,
     results: &mut [Ranked],
 ) -> Result<Option<(Usage, Arc<str>)>, ApiError> {
     let (mut usage, mut unfinished, mut version) = (Usage::new(request.prompt_tokens()), results.len(), None);
@@ -161,7 +161,7 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
     let (query, documents, instruction) = (asked.query, asked.documents, asked.instruction.or(asked.instruct));
     server.limits().documents.check("documents", documents.len())?;
     if instruction.is_some() && !reranker.takes_instruction() {
-        return Err(Invalid::new("instruction", "this server's frame has no place for one").into());
+        return Err(FieldError::new("instruction", "this server's frame has no place for one").into());
     }
     // vLLM's clients send 0 for all.
     let top_n = asked.top_n.filter(|&count| count > 0).unwrap_or(documents.len());
@@ -171,7 +171,7 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
     generation.check_text_length(server, "query", &query)?;
     generation.check_text_length(server, "instruction", instruction.as_deref().unwrap_or_default())?;
 
-    let frame = reranker.frame(&query, instruction.as_deref()).map_err(|error| Invalid::new("query", error))?;
+    let frame = reranker.frame(&query, instruction.as_deref()).map_err(|error| FieldError::new("query", error))?;
     let (context, framed) = (server.capacity.context, frame.start.len() + frame.ending.len());
     check_size(server, "documents", documents.len(), documents.len() * framed)?;
     // The output has `yes` in front. A default length takes at most half of the room from a long document.
@@ -180,7 +180,7 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
     let output = if generates { output } else { 0 };
     generation.limit =
         OutputLimit { asked: (!generates || asked.is_some()).then_some(output), default: default.saturating_add(1) };
-    generation.program.min_tokens *= usize::from(generates);
+    generation.params.min_tokens *= usize::from(generates);
     let room = context.saturating_sub(framed).saturating_sub(output).min(most_of_document);
     if room == 0 {
         let reason = format!(
@@ -192,8 +192,8 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
 
     let (mut prompts, mut results) = (Vec::new(), Vec::new());
     for (index, Document::Text(text) | Document::Object(Text { text, .. })) in documents.into_iter().enumerate() {
-        let prompt = frame.around(server.environment.tokenizer.enough_for(&text, room), room);
-        prompts.push(prompt.map_err(|error| Invalid::new(format!("documents[{index}]"), error))?);
+        let prompt = frame.around(server.sampling_context.tokenizer.enough_for(&text, room), room);
+        prompts.push(prompt.map_err(|error| FieldError::new(format!("documents[{index}]"), error))?);
         let document = returns_documents.then_some(Text { text, _media: () });
         results.push(Ranked { index, document, ..Ranked::default() });
     }
@@ -203,18 +203,18 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
 }
 
 /// The sampling fields, without those whose results this route has no place for.
-fn take_generation(server: &Server, fields: &mut Fields, max_tokens: Option<i64>) -> Result<Generation, Invalid> {
+fn take_generation(server: &Server, fields: &mut Fields, max_tokens: Option<i64>) -> Result<Generation, FieldError> {
     for name in ["stream", "trace", "logprobs", "return_sampling_mask", "truncate_prompt_tokens"] {
         fields.refuse(name, &[json!(false)])?;
     }
     fields.refuse("n", &[json!(1)])?;
     fields.refuse("chat_template_kwargs", &[json!({})])?;
     if let Some(source) = Source::take(fields, server.limits())? {
-        return Err(Invalid::new(source.field, "a grammar is not supported on this route"));
+        return Err(FieldError::new(source.field, "a grammar is not supported on this route"));
     }
     let defaults = &server.defaults.with_model;
     let limit = OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
     let mut generation = Generation::take(server, fields, defaults, limit)?;
-    generation.program.masks = None;
+    generation.params.masks = None;
     Ok(generation)
 }

@@ -10,11 +10,11 @@ use axum::middleware::{from_fn_with_state, map_request, map_request_with_state};
 use axum::routing::{MethodRouter, get, post};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
-use super::access::{self, Access, Guard};
+use super::access::{self, Access, AuthLevel};
 use super::envelope::Envelope;
 use super::{
-    ApiError, Server, Stage, admin, chat, completions, connections, generate, info, leftover, openapi, playground,
-    record, rerank, tokenize,
+    ApiError, Server, Stage, access_log, admin, chat, completions, connections, drain_body, info, openapi, playground,
+    rerank, sglang, tokenize,
 };
 
 pub type Describe = fn(&mut SchemaGenerator) -> Schema;
@@ -24,7 +24,7 @@ pub struct Route {
     pub method: &'static str,
     pub path: &'static str,
     pub summary: &'static str,
-    pub guard: Guard,
+    pub guard: AuthLevel,
     pub request: Option<Describe>,
     /// Without one, the answer is plain text.
     pub response: Option<Describe>,
@@ -36,7 +36,16 @@ pub struct Route {
 impl Route {
     pub fn get<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Server>>, summary: &'static str) -> Self {
         let handler = get(handler);
-        Self { method: "get", path, summary, guard: Guard::Key, request: None, response: None, streams: false, handler }
+        Self {
+            method: "get",
+            path,
+            summary,
+            guard: AuthLevel::Key,
+            request: None,
+            response: None,
+            streams: false,
+            handler,
+        }
     }
 
     pub fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Server>>, summary: &'static str) -> Self {
@@ -55,7 +64,7 @@ impl Route {
         Self { streams: true, ..self }
     }
 
-    pub fn guarded_by(self, guard: Guard) -> Self {
+    pub fn guarded_by(self, guard: AuthLevel) -> Self {
         Self { guard, ..self }
     }
 }
@@ -70,9 +79,9 @@ pub fn table(server: &Server) -> Vec<Route> {
             .takes::<chat::ChatRequest>()
             .gives::<Envelope<chat::Content>>()
             .streams(),
-        Route::post("/generate", generate::generate, "Roll out prompts, in SGLang's format")
-            .takes::<generate::GenerateRequest>()
-            .gives::<generate::Answer>()
+        Route::post("/generate", sglang::generate, "Roll out prompts, in SGLang's format")
+            .takes::<sglang::GenerateRequest>()
+            .gives::<sglang::Answer>()
             .streams(),
         Route::post("/tokenize", tokenize::tokenize, "Turn a prompt or a conversation into tokens")
             .takes::<tokenize::TokenizeRequest>()
@@ -86,10 +95,10 @@ pub fn table(server: &Server) -> Vec<Route> {
         Route::get("/v1/models/{*model}", info::model, "The served model").gives::<info::ModelCard>(),
         Route::get("/health", info::health, "Whether the server takes requests")
             .gives::<info::Health>()
-            .guarded_by(Guard::None),
+            .guarded_by(AuthLevel::None),
         Route::get("/health_generate", info::health_generate, "Generate one token, unless generation is paused")
             .gives::<info::Health>(),
-        Route::get("/metrics", info::metrics, "Prometheus metrics").guarded_by(Guard::None),
+        Route::get("/metrics", info::metrics, "Prometheus metrics").guarded_by(AuthLevel::None),
         Route::get("/version", info::version, "The server's version").gives::<info::Version>(),
         Route::get("/get_weight_version", info::weight_version, "The name of the weights")
             .gives::<info::WeightVersion>(),
@@ -121,22 +130,22 @@ pub fn router(server: &Arc<Server>) -> Router {
     let no_route = async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()));
     let add = |router: Router<_>, Route { path, handler, guard, .. }| {
         let handler = match guard {
-            Guard::Key => handler.layer(map_request(connections::refuse_overload)),
-            Guard::None | Guard::Admin => handler,
+            AuthLevel::Key => handler.layer(map_request(connections::refuse_overload)),
+            AuthLevel::None | AuthLevel::Admin => handler,
         };
         router.route(path, handler.layer(check_key(guard)))
     };
     table(server)
         .into_iter()
         .fold(playground::router(), add)
-        .fallback(no_route.layer(check_key(Guard::Key)))
+        .fallback(no_route.layer(check_key(AuthLevel::Key)))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
         .layer(server.access.cors())
         .layer(from_fn_with_state(Arc::clone(&access), access::check_site))
-        .layer(axum::middleware::from_fn(record::keep))
-        .layer(map_request_with_state(server.limits().request_seconds.seconds(), leftover::discard))
+        .layer(axum::middleware::from_fn(access_log::keep))
+        .layer(map_request_with_state(server.limits().request_seconds.seconds(), drain_body::discard))
         .with_state(Arc::clone(server))
 }
 
@@ -150,5 +159,5 @@ pub fn starting(access: &Access, timeout: Duration, stage: Stage) -> Router {
         .fallback(async move || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message))
         .layer(access.cors())
         .layer(from_fn_with_state(Arc::new(access.clone()), access::check_site))
-        .layer(map_request_with_state(timeout, leftover::discard))
+        .layer(map_request_with_state(timeout, drain_body::discard))
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::body::{Body, Context, ModelField};
 use super::{ApiError, Server, output, peers};
 use crate::chat::Conversation;
-use crate::fields::{Fields, Invalid, OneOrMany, wire};
+use crate::fields::{FieldError, Fields, OneOrMany, wire};
 
 #[derive(JsonSchema)]
 #[expect(dead_code, reason = "it only describes the fields")]
@@ -49,11 +49,11 @@ pub async fn tokenize(body: Body) -> Result<Response, ApiError> {
         let tokens = match ["prompt", "messages"].map(|name| fields.get(name).is_some()) {
             [true, _] => {
                 let PromptToTokenize { prompt, add_special_tokens } = PromptToTokenize::take(fields)?;
-                let tokens = server.environment.tokenizer.encode(&prompt, add_special_tokens);
-                tokens.map_err(|error| Invalid::new("prompt", error))?
+                let tokens = server.sampling_context.tokenizer.encode(&prompt, add_special_tokens);
+                tokens.map_err(|error| FieldError::new("prompt", error))?
             }
             [_, true] => server.chat.render(fields)?.tokens()?,
-            _ => return Err(Invalid::new("prompt", "this field or `messages` is required").into()),
+            _ => return Err(FieldError::new("prompt", "this field or `messages` is required").into()),
         };
         Ok(Tokenized { count: tokens.len(), max_model_len: server.capacity.context, tokens })
     };
@@ -83,12 +83,12 @@ pub async fn detokenize(body: Body) -> Result<Response, ApiError> {
         let DetokenizeRequest { tokens, skip_special_tokens } = DetokenizeRequest::take(fields)?;
         let tokens = match context.ids.take() {
             Some(OneOrMany::One(ids)) => ids,
-            Some(OneOrMany::Many(_)) => return Err(Invalid::new("tokens", "must be one list of token ids").into()),
+            Some(OneOrMany::Many(_)) => return Err(FieldError::new("tokens", "must be one list of token ids").into()),
             None => tokens,
         };
-        server.environment.check_ids("tokens", &tokens)?;
-        let text = server.environment.tokenizer.decode(&tokens, skip_special_tokens);
-        Ok(Detokenized { prompt: text.map_err(|error| Invalid::new("tokens", error))? })
+        server.sampling_context.check_ids("tokens", &tokens)?;
+        let text = server.sampling_context.tokenizer.decode(&tokens, skip_special_tokens);
+        Ok(Detokenized { prompt: text.map_err(|error| FieldError::new("tokens", error))? })
     };
     let (call, answer) = body.read(Some("tokens"), check).await?;
     output::whole(&call, move |writer| writer.json(&answer))

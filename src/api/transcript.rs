@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::ApiError;
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::budget::{Account, Reservation};
-use crate::engine::{Finish, PromptReport, Token, Update};
-use crate::sampling::{Logprob, LogprobsMode, Program, SamplingMask, Trace};
+use crate::engine::{FinishReason, PromptReport, Token, TokenOutput};
+use crate::sampling::{Logprob, LogprobsMode, SamplingMask, SamplingParams, Trace};
 
 pub struct Transcript {
     pub prompt: Option<Arc<PromptReport>>,
@@ -18,7 +18,7 @@ pub struct Transcript {
     best: Vec<Vec<Logprob>>,
     pub traces: Vec<Trace>,
     pub masks: Vec<SamplingMask>,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
     pub weight_version: Arc<str>,
     keeps_traces: bool,
     bytes: usize,
@@ -41,10 +41,15 @@ fn column_bytes(has_logprob: bool, has_best: bool, has_trace: bool, has_mask: bo
 impl Transcript {
     /// It reserves at once the memory for `tokens` that are sure to come, so that an answer that cannot fit is refused
     /// before it is generated.
-    pub fn new(account: &Arc<Account>, program: &Program, keeps_traces: bool, tokens: usize) -> Result<Self, ApiError> {
-        let listed = program.logprobs.unwrap_or(0);
-        let listed = if program.logprobs_mode == Some(LogprobsMode::Processed) { listed.min(1) } else { listed };
-        let token_bytes = column_bytes(program.logprobs.is_some(), listed > 0, keeps_traces, program.masks.is_some())
+    pub fn new(
+        account: &Arc<Account>,
+        params: &SamplingParams,
+        keeps_traces: bool,
+        tokens: usize,
+    ) -> Result<Self, ApiError> {
+        let listed = params.logprobs.unwrap_or(0);
+        let listed = if params.logprobs_mode == Some(LogprobsMode::Processed) { listed.min(1) } else { listed };
+        let token_bytes = column_bytes(params.logprobs.is_some(), listed > 0, keeps_traces, params.masks.is_some())
             + listed.min(1) * (BLOCK_OVERHEAD + listed * size_of::<Logprob>());
         Ok(Self {
             reservation: account.reserve(tokens.saturating_mul(token_bytes))?,
@@ -63,7 +68,7 @@ impl Transcript {
         })
     }
 
-    pub fn push(&mut self, mut update: Update) -> Result<(), ApiError> {
+    pub fn push(&mut self, mut update: TokenOutput) -> Result<(), ApiError> {
         self.bytes += 2 * (update.text.len() + update.reasoning.len());
         if let Some(token) = &mut update.token {
             token.trace.take_if(|_| !self.keeps_traces);

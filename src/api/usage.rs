@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::engine::Update;
+use crate::engine::TokenOutput;
 
 #[derive(Clone, Copy, Default, Serialize, JsonSchema)]
 #[serde(into = "UsageReport")]
@@ -23,7 +23,7 @@ impl Usage {
     }
 
     /// A prompt counts once for its `samples` choices.
-    pub fn count(&mut self, update: &Update, samples: usize) {
+    pub fn count(&mut self, update: &TokenOutput, samples: usize) {
         if let Some(prompt) = update.prompt.as_ref().filter(|_| update.choice.is_multiple_of(samples)) {
             self.cached += prompt.cached_tokens;
         }

@@ -8,7 +8,7 @@ pub use candle_core::Device;
 use candle_core::{DType, Tensor};
 use serde::Deserialize;
 
-use super::cpu::{Format, Isa};
+use super::cpu::{HalfType, Isa};
 use super::host::free_host_memory;
 pub use super::host::total_host_memory;
 pub use super::reservations::Reservations;
@@ -107,7 +107,7 @@ pub fn open_tuned_gpu(
     device: &Device,
     shape: &AttentionShape,
     delta: Option<&DeltaShape>,
-    format: Format,
+    format: HalfType,
     isa: Isa,
 ) -> Option<impl Backend + use<>> {
     super::cuda::Cuda::open(device, shape, delta, format, isa)
@@ -122,7 +122,7 @@ pub fn open_tuned_gpu(
     _: &Device,
     _: &AttentionShape,
     _: Option<&DeltaShape>,
-    _: Format,
+    _: HalfType,
     _: Isa,
 ) -> Option<impl Backend + use<>> {
     None::<super::portable::Portable>

@@ -4,35 +4,35 @@
 
 pub mod allocator;
 mod cgroup;
+#[cfg(any(test, feature = "cuda"))]
+mod conformance;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod delta;
 pub mod device;
+mod device_logits;
 pub mod encoding;
+mod gated_delta;
 mod host;
+mod logits;
 mod noise;
 mod plan;
 pub mod portable;
 pub mod priority;
 pub mod q8;
 mod region;
-mod remote;
 mod reservations;
 mod rotary;
-mod row;
 mod stored;
-#[cfg(any(test, feature = "cuda"))]
-mod trial;
 
 use anyhow::Result;
 
-pub use delta::{DeltaShape, StoredDelta};
+pub use gated_delta::{DeltaShape, StoredDelta};
+pub use logits::{Candidate, LogitsHints, LogitsRow, MAX_NAMED, OwnedLogitsRow, Query, Shortlist, Summary};
 pub use noise::Noise;
 pub use plan::{Capacity, PAGE_TOKENS, PageCopy, PageId, Plan, Recurrence, Span, StateId};
 pub use region::{Bytes, Region};
 pub use rotary::Rotary;
-pub use row::{Candidate, MAX_NAMED, Needs, OwnedRow, Query, Row, Shortlist, Summary};
 pub use stored::{DType, Stored};
 
 /// A linear layer as the checkpoint holds it: a weight of shape `[outputs, inputs]` and perhaps a bias.
@@ -77,14 +77,14 @@ pub struct HeadNorms<Norm> {
 
 /// A device and its kernels. It owns the layout of weights, activations and the cache.
 ///
-/// Operations write into `Rows` that the caller keeps, so that a step can reuse the last one's buffers.
+/// Operations write into `Activations` that the caller keeps, so that a step can reuse the last one's buffers.
 pub trait Backend: Send + 'static {
     /// A weight matrix with its bias.
     type Matrix: Send;
     /// An RMS norm's weight and epsilon.
     type Norm: Send;
     /// Activations: one row for each token of the step.
-    type Rows: Default + Send;
+    type Activations: Default + Send;
     /// The keys and values of all layers, in pages.
     type Cache: Send;
     /// What attention needs to know of a plan, prepared once for all layers.
@@ -96,7 +96,7 @@ pub trait Backend: Send + 'static {
     /// The most rows of logits that exist at once.
     const LOGIT_ROWS: usize = 64;
 
-    /// Whether [`Backend::head`] reads its queries' [`Needs`].
+    /// Whether [`Backend::head`] reads its queries' [`LogitsHints`].
     const PREPARES_ROWS: bool = false;
 
     /// Whether every matrix stays in its encoding. Otherwise only those of [`q8::is_uniform`] do, and the rest take the
@@ -139,18 +139,23 @@ pub trait Backend: Send + 'static {
     /// Prepares the plan's recurrences, after [`Backend::begin`].
     fn begin_recurrences(&self, plan: &Plan, states: &mut Self::States) -> Result<()>;
     /// Looks up the weights of output `token` of `table`, for each token.
-    fn embed(&self, table: &Self::Matrix, tokens: &[u32], output: &mut Self::Rows) -> Result<()>;
+    fn embed(&self, table: &Self::Matrix, tokens: &[u32], output: &mut Self::Activations) -> Result<()>;
     /// Adds `update` to `residual` and writes the normalised sum to `output`.
     fn add_norm(
         &self,
-        residual: &mut Self::Rows,
-        update: Option<&Self::Rows>,
+        residual: &mut Self::Activations,
+        update: Option<&Self::Activations>,
         norm: &Self::Norm,
-        output: &mut Self::Rows,
+        output: &mut Self::Activations,
     ) -> Result<()>;
-    fn linear(&self, input: &Self::Rows, matrix: &Self::Matrix, output: &mut Self::Rows) -> Result<()>;
+    fn linear(&self, input: &Self::Activations, matrix: &Self::Matrix, output: &mut Self::Activations) -> Result<()>;
     /// `silu(gate(input)) * up(input)`.
-    fn gated_linear(&self, input: &Self::Rows, matrix: &Self::Matrix, output: &mut Self::Rows) -> Result<()>;
+    fn gated_linear(
+        &self,
+        input: &Self::Activations,
+        matrix: &Self::Matrix,
+        output: &mut Self::Activations,
+    ) -> Result<()>;
     /// Rotates queries and keys, writes keys and values to the cache, and attends causally. If `qkv` goes on
     /// after the values, the output is multiplied by the sigmoid of those columns.
     fn attention(
@@ -159,8 +164,8 @@ pub trait Backend: Send + 'static {
         cache: &mut Self::Cache,
         layer: usize,
         norms: Option<&HeadNorms<Self::Norm>>,
-        qkv: &Self::Rows,
-        output: &mut Self::Rows,
+        qkv: &Self::Activations,
+        output: &mut Self::Activations,
     ) -> Result<()>;
     /// Runs the recurrence that [`DeltaShape`] describes, with its convolution, norm and gate.
     fn gated_delta(
@@ -168,13 +173,18 @@ pub trait Backend: Send + 'static {
         states: &mut Self::States,
         layer: usize,
         weights: &Self::Delta,
-        input: &Self::Rows,
-        output: &mut Self::Rows,
+        input: &Self::Activations,
+        output: &mut Self::Activations,
     ) -> Result<()>;
     /// Copies the listed rows, of which there is at least one.
-    fn select(&self, input: &Self::Rows, rows: &[u32], output: &mut Self::Rows) -> Result<()>;
+    fn select(&self, input: &Self::Activations, rows: &[u32], output: &mut Self::Activations) -> Result<()>;
     /// Copies rows that [`Backend::add_norm`] wrote, into rows that can be its `residual`.
-    fn select_as_residual(&self, input: &Self::Rows, rows: &[u32], output: &mut Self::Rows) -> Result<()> {
+    fn select_as_residual(
+        &self,
+        input: &Self::Activations,
+        rows: &[u32],
+        output: &mut Self::Activations,
+    ) -> Result<()> {
         self.select(input, rows, output)
     }
     /// Ends a step that wants no logits. A back end may put its work off until this or [`Backend::head`].
@@ -182,5 +192,10 @@ pub trait Backend: Send + 'static {
         Ok(())
     }
     /// The logits of each query's input row. This is the one operation whose result reaches the host.
-    fn head(&mut self, input: &Self::Rows, matrix: &Self::Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>>;
+    fn head(
+        &mut self,
+        input: &Self::Activations,
+        matrix: &Self::Matrix,
+        queries: &[Query],
+    ) -> Result<Vec<LogitsRow<'_>>>;
 }

@@ -10,7 +10,7 @@ use candle_core::{Device, Tensor};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::cpu::Format;
+use super::cpu::HalfType;
 use super::encoding::{Decode, Encoding, QuantizedRows, Scheme, quantize};
 use super::region::Region;
 
@@ -196,7 +196,7 @@ impl Stored {
     }
 
     /// The weights as the bits of `format`.
-    pub fn read_bits(&self, format: Format) -> Result<Vec<u16>> {
+    pub fn read_bits(&self, format: HalfType) -> Result<Vec<u16>> {
         if let Source::Float(region, dtype) = &self.source
             && *dtype == format.dtype()
             && !self.encoding.is_quantized()

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::fields::{Fields, Invalid, Limit, parse_json, wire};
+use crate::fields::{FieldError, Fields, Limit, parse_json, wire};
 
 wire! {
     pub struct InputMessage {
@@ -34,7 +34,7 @@ pub enum Role {
 #[serde(untagged, expecting = "must be a string or a list of text parts")]
 pub enum InputContent {
     Text(String),
-    Parts(#[schemars(with = "Vec<ContentPart>")] Vec<Fields>),
+    WeightMap(#[schemars(with = "Vec<ContentPart>")] Vec<Fields>),
 }
 
 wire! {
@@ -65,21 +65,21 @@ wire! {
 pub fn read_each<T>(
     field: &str,
     items: Vec<Fields>,
-    read: impl Fn(Fields) -> Result<T, Invalid>,
-) -> Result<Vec<T>, Invalid> {
+    read: impl Fn(Fields) -> Result<T, FieldError>,
+) -> Result<Vec<T>, FieldError> {
     let read = |(index, item)| read(item).map_err(|error| error.within(&format!("{field}[{index}]")));
     items.into_iter().enumerate().map(read).collect()
 }
 
 /// `depth` bounds the JSON in the arguments of calls.
-pub fn read(messages: Vec<Fields>, depth: Limit) -> Result<Vec<Value>, Invalid> {
+pub fn read(messages: Vec<Fields>, depth: Limit) -> Result<Vec<Value>, FieldError> {
     if messages.is_empty() {
-        return Err(Invalid::new("messages", "must hold at least one message"));
+        return Err(FieldError::new("messages", "must hold at least one message"));
     }
     read_each("messages", messages, |message| read_message(message, depth))
 }
 
-fn read_message(mut fields: Fields, depth: Limit) -> Result<Value, Invalid> {
+fn read_message(mut fields: Fields, depth: Limit) -> Result<Value, FieldError> {
     // Ollama's name.
     let thinking = fields.take_value("thinking");
     fields.fill("reasoning", thinking);
@@ -92,9 +92,9 @@ fn read_message(mut fields: Fields, depth: Limit) -> Result<Value, Invalid> {
     };
     let content = match input.content {
         None if role == "assistant" => String::new(),
-        None => return Err(Invalid::missing("content")),
+        None => return Err(FieldError::missing("content")),
         Some(InputContent::Text(text)) => text,
-        Some(InputContent::Parts(parts)) => read_each("content", parts, read_part)?.join("\n"),
+        Some(InputContent::WeightMap(parts)) => read_each("content", parts, read_part)?.join("\n"),
     };
     let mut message = json!({ "role": role, "content": content });
     let reasoning = input.reasoning.or(input.reasoning_content);
@@ -118,16 +118,16 @@ fn read_message(mut fields: Fields, depth: Limit) -> Result<Value, Invalid> {
     Ok(message)
 }
 
-fn read_part(mut fields: Fields) -> Result<String, Invalid> {
+fn read_part(mut fields: Fields) -> Result<String, FieldError> {
     let part = ContentPart::take(&mut fields)?;
     match part.r#type.as_str() {
-        "text" => part.text.ok_or_else(|| Invalid::missing("text")),
-        "refusal" => part.refusal.ok_or_else(|| Invalid::missing("refusal")),
-        other => Err(Invalid::new("type", format!("{other:?} is not supported; this server takes only text"))),
+        "text" => part.text.ok_or_else(|| FieldError::missing("text")),
+        "refusal" => part.refusal.ok_or_else(|| FieldError::missing("refusal")),
+        other => Err(FieldError::new("type", format!("{other:?} is not supported; this server takes only text"))),
     }
 }
 
-fn read_call(mut call: Fields, depth: Limit) -> Result<Value, Invalid> {
+fn read_call(mut call: Fields, depth: Limit) -> Result<Value, FieldError> {
     let read_function = |mut function: Fields| {
         let CalledFunction { name, arguments } = CalledFunction::take(&mut function)?;
         let arguments = match arguments {
@@ -138,10 +138,10 @@ fn read_call(mut call: Fields, depth: Limit) -> Result<Value, Invalid> {
             Some(other) => serde_json::from_value(other),
         };
         let arguments =
-            arguments.map_err(|error| Invalid::new("arguments", format!("must be a JSON object: {error}")))?;
+            arguments.map_err(|error| FieldError::new("arguments", format!("must be a JSON object: {error}")))?;
         Ok(Value::from_iter([("name", name.into()), ("arguments", Value::Object(arguments))]))
     };
     let InputCall { id, function } = InputCall::take(&mut call)?;
-    let function = read_function(function).map_err(|error: Invalid| error.within("function"))?;
+    let function = read_function(function).map_err(|error: FieldError| error.within("function"))?;
     Ok(Value::from_iter([("id", id.into()), ("type", "function".into()), ("function", function)]))
 }

@@ -1,10 +1,10 @@
 //! Conversations: from messages to a prompt's tokens, and from an output's text to tool calls.
 
-mod guard;
 mod messages;
 mod python_json;
 mod reasoning;
 mod rerank;
+mod special_tokens;
 mod template;
 pub mod tools;
 mod trim;
@@ -12,16 +12,16 @@ mod trim;
 use std::sync::Arc;
 
 use anyhow::Context;
-use guard::Guard;
 pub use reasoning::ReasoningConfig;
 pub use rerank::Reranker;
 use serde_json::{Map, Value};
+use special_tokens::SpecialTokenGuard;
 use template::Template;
-use tools::{CallStyle, Tool, ToolFields, Tools};
+use tools::{Tool, ToolDialect, ToolFields, Tools};
 pub use trim::Trimmer;
 
 use crate::budget;
-use crate::fields::{Fields, Invalid, Limits, value_bytes, wire};
+use crate::fields::{FieldError, Fields, Limits, value_bytes, wire};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 /// Ends the final message, so that its end can be found in the rendered text. The space shows whether the template
@@ -68,7 +68,7 @@ pub struct Chat {
 
 /// A rendered conversation.
 pub struct Rendered {
-    guard: Guard,
+    guard: SpecialTokenGuard,
     marked_text: String,
     add_special_tokens: bool,
     pub tools: Tools,
@@ -82,8 +82,10 @@ impl Rendered {
         &self.marked_text
     }
 
-    pub fn tokens(&self) -> Result<Vec<u32>, Invalid> {
-        self.guard.encode(&self.marked_text, self.add_special_tokens).map_err(|error| Invalid::new("messages", error))
+    pub fn tokens(&self) -> Result<Vec<u32>, FieldError> {
+        self.guard
+            .encode(&self.marked_text, self.add_special_tokens)
+            .map_err(|error| FieldError::new("messages", error))
     }
 }
 
@@ -111,10 +113,10 @@ impl Chat {
     }
 
     /// Takes the fields that make the prompt.
-    pub fn render(&self, fields: &mut Fields) -> Result<Rendered, Invalid> {
+    pub fn render(&self, fields: &mut Fields) -> Result<Rendered, FieldError> {
         // The conversation is copied as it is normalised, marked and handed to the template.
         let copies = 4 * fields.bytes_of(Conversation::NAMES);
-        budget::reserve_ahead(copies).map_err(|refusal| Invalid::new("messages", refusal))?;
+        budget::reserve_ahead(copies).map_err(|refusal| FieldError::new("messages", refusal))?;
         let asked = Conversation::take(fields)?;
         let (mut messages, definitions) = (messages::read(asked.messages, self.config.limits.json_depth)?, asked.tools);
         self.config.limits.tools.check("tools", definitions.len())?;
@@ -125,13 +127,16 @@ impl Chat {
         let is_continued = asked.continue_final_message;
         let add_generation_prompt = asked.add_generation_prompt.unwrap_or(!is_continued);
         if is_continued && add_generation_prompt {
-            return Err(Invalid::new("continue_final_message", "cannot be true together with add_generation_prompt"));
+            return Err(FieldError::new(
+                "continue_final_message",
+                "cannot be true together with add_generation_prompt",
+            ));
         }
         let mut variables = self.config.default_kwargs.clone();
         let thinking_budget = self.config.reasoning.apply_effort(asked.reasoning_effort, &mut variables)?;
         variables.extend(asked.enable_thinking.map(|enabled| ("enable_thinking".into(), enabled.into())));
 
-        let guard = Guard::new(Arc::clone(&self.tokenizer), self.config.trust_message_tokens);
+        let guard = SpecialTokenGuard::new(Arc::clone(&self.tokenizer), self.config.trust_message_tokens);
         let mut from_client = asked.chat_template_kwargs;
         from_client.retain(|_, value| !value.is_null());
         let tools_value = if definitions.is_empty() { Value::Null } else { definitions.into() };
@@ -145,7 +150,7 @@ impl Chat {
         if let Some((name, _)) =
             reserved.find(|(name, value)| from_client.get(*name).is_some_and(|given| given != *value))
         {
-            return Err(Invalid::new(
+            return Err(FieldError::new(
                 format!("chat_template_kwargs.{name}"),
                 "is set by the server or by its own field",
             ));
@@ -154,7 +159,7 @@ impl Chat {
         variables.extend(from_client.into_iter().map(|(name, value)| (name, guard.mark(value))));
         // Arguments that came as strings are trees now.
         let copies = 3 * messages.iter().map(value_bytes).sum::<usize>();
-        budget::reserve_ahead(copies).map_err(|refusal| Invalid::new("messages", refusal))?;
+        budget::reserve_ahead(copies).map_err(|refusal| FieldError::new("messages", refusal))?;
         messages = messages.into_iter().map(|message| guard.mark_message(message)).collect();
         if let Some(Value::String(content)) =
             messages.last_mut().filter(|_| is_continued).map(|message| &mut message["content"])
@@ -164,16 +169,16 @@ impl Chat {
         variables.extend(self.special_tokens.clone());
         variables.insert("messages".into(), messages.into());
 
-        let mut marked_text = template.render(&variables).map_err(|error| Invalid::new("messages", error))?;
+        let mut marked_text = template.render(&variables).map_err(|error| FieldError::new("messages", error))?;
         if is_continued {
             cut_after_final_message(&mut marked_text)?;
         }
         Ok(Rendered { guard, marked_text, add_special_tokens: asked.add_special_tokens, tools, thinking_budget })
     }
 
-    fn template_for(&self, has_tools: bool) -> Result<&Template, Invalid> {
+    fn template_for(&self, has_tools: bool) -> Result<&Template, FieldError> {
         self.tool_template.as_ref().filter(|_| has_tools).map_or(self.template.as_ref(), Ok).map_err(|problem| {
-            Invalid::new(
+            FieldError::new(
                 "messages",
                 format!("{problem}; start the server with --chat-template FILE, or use /v1/completions"),
             )
@@ -181,9 +186,9 @@ impl Chat {
     }
 }
 
-fn cut_after_final_message(text: &mut String) -> Result<(), Invalid> {
+fn cut_after_final_message(text: &mut String) -> Result<(), FieldError> {
     let end = (text.rfind(FINAL_MESSAGE_END.trim_end())).ok_or_else(|| {
-        Invalid::new("continue_final_message", "the chat template does not write the final message's content")
+        FieldError::new("continue_final_message", "the chat template does not write the final message's content")
     })?;
     let is_trimmed = !text[end..].starts_with(FINAL_MESSAGE_END);
     text.truncate(if is_trimmed { text[..end].trim_end().len() } else { end });

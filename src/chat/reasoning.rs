@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 
 const FIELD: &str = "reasoning_effort";
 const OFF: &str = "none";
@@ -24,16 +24,16 @@ pub struct ReasoningConfig {
     template_names: BTreeMap<String, String>,
 }
 
-fn check_level(field: &str, level: &str) -> Result<(), Invalid> {
+fn check_level(field: &str, level: &str) -> Result<(), FieldError> {
     let levels = LEVELS.map(|(level, _)| level);
     match level == OFF || levels.contains(&level) {
         true => Ok(()),
-        false => Err(Invalid::new(field, format!("the level must be {OFF}, {}, not {level:?}", levels.join(", ")))),
+        false => Err(FieldError::new(field, format!("the level must be {OFF}, {}, not {level:?}", levels.join(", ")))),
     }
 }
 
 impl ReasoningConfig {
-    pub fn read(mut fields: Fields) -> Result<Self, Invalid> {
+    pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
         let mut budgets: BTreeMap<_, _> =
             LEVELS.into_iter().filter_map(|(level, budget)| Some((level.into(), budget?))).collect();
         budgets.extend(fields.take_or("budgets", BTreeMap::<String, usize>::new())?);
@@ -48,7 +48,7 @@ impl ReasoningConfig {
         &self,
         level: Option<String>,
         variables: &mut Map<String, Value>,
-    ) -> Result<Option<usize>, Invalid> {
+    ) -> Result<Option<usize>, FieldError> {
         let Some(level) = level else { return Ok(None) };
         check_level(FIELD, &level)?;
         variables.insert("enable_thinking".into(), (level != OFF).into());

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::guard::Guard;
+use super::special_tokens::SpecialTokenGuard;
 use crate::budget::reserve_ahead;
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 use crate::text::Tokenizer;
 
 const DOCUMENT: &str = "{document}";
@@ -22,7 +22,7 @@ pub struct Reranker {
     instruction: String,
     pub yes: u32,
     pub no: u32,
-    guard: Guard,
+    guard: SpecialTokenGuard,
 }
 
 /// A frame with its query, as tokens.
@@ -31,31 +31,31 @@ pub struct Frame<'a> {
     pub ending: Vec<u32>,
     /// The spaces before the document, which belong to its first token.
     spaces: &'a str,
-    guard: &'a Guard,
+    guard: &'a SpecialTokenGuard,
 }
 
 impl Reranker {
-    pub fn read(mut fields: Fields, tokenizer: &Arc<Tokenizer>, vocabulary: usize) -> Result<Self, Invalid> {
+    pub fn read(mut fields: Fields, tokenizer: &Arc<Tokenizer>, vocabulary: usize) -> Result<Self, FieldError> {
         let frame: String = fields.require("frame")?;
         let (start, ending) = (frame.split_once(DOCUMENT))
             .filter(|(_, ending)| frame.contains(QUERY) && !ending.contains(DOCUMENT))
-            .ok_or_else(|| Invalid::new("frame", format!("must have {QUERY}, and {DOCUMENT} once")))?;
+            .ok_or_else(|| FieldError::new("frame", format!("must have {QUERY}, and {DOCUMENT} once")))?;
         let instruction = match frame.contains(INSTRUCTION) {
             true => fields.require("instruction")?,
             false => fields.refuse("instruction", &[]).map(|()| String::new())?,
         };
         let mut answer = |name, default: &str| {
             let text = fields.take_or(name, default.to_owned())?;
-            match tokenizer.encode(&text, false).map_err(|error| Invalid::new(name, error))?[..] {
+            match tokenizer.encode(&text, false).map_err(|error| FieldError::new(name, error))?[..] {
                 [id] if (id as usize) < vocabulary => Ok(id),
-                _ => Err(Invalid::new(name, format!("must be one token of this model, and {text:?} is not"))),
+                _ => Err(FieldError::new(name, format!("must be one token of this model, and {text:?} is not"))),
             }
         };
         let (yes, no) = (answer("yes_token", "yes")?, answer("no_token", "no")?);
         if yes == no {
-            return Err(Invalid::new("no_token", "must differ from yes_token"));
+            return Err(FieldError::new("no_token", "must differ from yes_token"));
         }
-        let guard = Guard::new(Arc::clone(tokenizer), false);
+        let guard = SpecialTokenGuard::new(Arc::clone(tokenizer), false);
         fields.finish().map(|()| Self { frame: [start.into(), ending.into()], instruction, yes, no, guard })
     }
 

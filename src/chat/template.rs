@@ -7,7 +7,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-use super::CallStyle;
+use super::ToolDialect;
 use super::python_json::{float, tojson};
 use crate::budget;
 use crate::fields::Limit;
@@ -17,7 +17,7 @@ const NAME: &str = "chat template";
 pub struct Template {
     environment: Environment<'static>,
     steps: Limit,
-    pub call_style: Option<CallStyle>,
+    pub call_style: Option<ToolDialect>,
 }
 
 impl Template {
@@ -36,7 +36,7 @@ impl Template {
             // Jinja reads every line end as a line feed.
             .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))
             .context("the chat template is not valid")?;
-        Ok(Self { environment, steps, call_style: CallStyle::of_template(source) })
+        Ok(Self { environment, steps, call_style: ToolDialect::of_template(source) })
     }
 
     pub fn render(&self, variables: &serde_json::Map<String, serde_json::Value>) -> Result<String> {

@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::options::DEFAULT_MODEL;
-use super::oracle::Oracle;
+use super::reference_model::ReferenceModel;
 use crate::backend::device::DeviceChoice;
 use crate::backend::{Capacity, DType, PAGE_TOKENS, Plan, Query};
-use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, LoadChoice, Model, Quantization};
+use crate::model::{BackendChoice, Checkpoint, DTypeChoice, Hardware, LoadOptions, ModelRunner, Quantization};
 
 const PROMPTS: [&str; 3] = [
     "The lighthouse keeper climbed the stairs each evening, trimmed the wick and wrote the weather in his log. \
@@ -60,8 +60,11 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
     // One model at a time, to spare memory.
     let run_ours = |hardware: &Hardware, backend, dtype, quantization| -> Result<_> {
-        let (mut model, placement) =
-            hardware.load(&checkpoint.config, checkpoint.parts(false)?, LoadChoice { backend, dtype, quantization })?;
+        let (mut model, placement) = hardware.load(
+            &checkpoint.config,
+            checkpoint.parts(false)?,
+            LoadOptions { backend, dtype, quantization },
+        )?;
         model.allocate_cache(Capacity {
             pages: longest.div_ceil(PAGE_TOKENS),
             states: 1,
@@ -83,20 +86,20 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let rounded = (options.quantize == Quantization::Q4KM).then(|| run_reference(options.quantize)).transpose()?;
     let expected = rounded.as_ref().map_or(&reference, |(rows, _)| rows);
     let mut agrees = compare(&placement.to_string(), &served, expected, tolerance)?;
-    if let Some(feature) = Oracle::missing_feature(&checkpoint.config) {
+    if let Some(feature) = ReferenceModel::missing_feature(&checkpoint.config) {
         writeln!(stdout(), "candle-transformers: skipped, since it lacks this model's {feature}")?;
     } else {
-        let mut oracle = Oracle::load(&checkpoint, longest)?;
-        let rows = score(&prompts, |tokens, position| oracle.forward(tokens, position))?;
+        let mut model = ReferenceModel::load(&checkpoint, longest)?;
+        let rows = score(&prompts, |tokens, position| model.forward(tokens, position))?;
         agrees &= compare("candle-transformers", &rows, &reference, F32_TOLERANCE)?;
     }
     ensure!(agrees, "the implementations differ too much; try another --dtype, or serve with --backend portable");
     Ok(())
 }
 
-fn forward(model: &mut dyn Model, tokens: &[u32], position: usize) -> Result<Vec<f32>> {
+fn forward(model: &mut dyn ModelRunner, tokens: &[u32], position: usize) -> Result<Vec<f32>> {
     model.submit(&Plan::alone(tokens, position, 1))?;
-    Ok(model.collect(vec![Query::plain(0)])?[0].whole().to_vec())
+    Ok(model.compute_logits(vec![Query::plain(0)])?[0].whole().to_vec())
 }
 
 fn score(prompts: &[Vec<u32>], mut forward: impl FnMut(&[u32], usize) -> Result<Vec<f32>>) -> Result<Rows> {

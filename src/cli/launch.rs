@@ -9,8 +9,8 @@ use super::options::{ServeOptions, count};
 use crate::backend::device::Reservations;
 use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::engine::speculation::{DraftModel, Drafter, Method, Mtp, Ngram, SpeculativeConfig, Speculator};
-use crate::engine::{Engine, Recorder, Stepper, Traffic, Wishes};
-use crate::model::{Checkpoint, Hardware, Model, Parts, Quantization};
+use crate::engine::{CapacityOptions, Engine, EngineCore, Recorder, RequestTracker};
+use crate::model::{Checkpoint, Hardware, ModelRunner, Quantization, WeightMap};
 
 pub struct Launched {
     pub engine: Engine,
@@ -28,8 +28,8 @@ pub struct Launch<'a> {
 }
 
 /// The weights that a step reads.
-fn step_weights(parts: &Parts) -> f64 {
-    (parts.layer_count() + parts.head_count()) as f64
+fn step_weights(parts: &WeightMap) -> f64 {
+    (parts.layer_params() + parts.head_params()) as f64
 }
 
 impl Launch<'_> {
@@ -37,35 +37,35 @@ impl Launch<'_> {
         self,
         speculation: Option<SpeculativeConfig>,
         recorder: &Arc<Recorder>,
-        traffic: Arc<Traffic>,
+        tracker: Arc<RequestTracker>,
     ) -> Result<Launched> {
         let Self { options, hardware, checkpoint, model_root } = self;
         let parts = checkpoint.parts(speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp))?;
         let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &parts)).transpose()?;
-        let (model, placement) = hardware.load(&checkpoint.config, parts, options.load_choice())?;
+        let (model, placement) = hardware.load(&checkpoint.config, parts, options.load_options())?;
         let mut speculator =
             drafter.zip(speculation).map(|(drafter, config)| Speculator::new(drafter, config, hardware.is_cpu()));
 
         let draft_model = speculator.as_mut().and_then(Speculator::model).map(|model| &**model);
-        let models: Vec<&dyn Model> = std::iter::once(&*model).chain(draft_model).collect();
+        let models: Vec<&dyn ModelRunner> = std::iter::once(&*model).chain(draft_model).collect();
         let capacity = self.plan_memory(&models)?;
         let sizes = describe(&models, capacity);
-        let mut stepper = Stepper::new(model, speculator, capacity, Arc::clone(&hardware.pool), Arc::clone(recorder))?;
-        stepper.stall_guard.factor = options.max_stall.unwrap_or(6);
-        stepper.status.model_path = model_root.into();
-        stepper.status.weight_version = options.weight_version.as_deref().unwrap_or("default").into();
-        let (engine, stopped) = Engine::start(stepper, traffic)?;
+        let mut core = EngineCore::new(model, speculator, capacity, Arc::clone(&hardware.pool), Arc::clone(recorder))?;
+        core.prefill_budget.factor = options.max_stall.unwrap_or(6);
+        core.status.model_path = model_root.into();
+        core.status.weight_version = options.weight_version.as_deref().unwrap_or("default").into();
+        let (engine, stopped) = Engine::start(core, tracker)?;
         let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");
         tracing::info!("{sizes}");
         Ok(Launched { engine, stopped, capacity, placement: placement.fingerprint() })
     }
 
-    fn plan_memory(&self, models: &[&dyn Model]) -> Result<Capacity> {
+    fn plan_memory(&self, models: &[&dyn ModelRunner]) -> Result<Capacity> {
         let Self { options, hardware, checkpoint, .. } = self;
         let reservations = hardware.memory.is_shared_with_host().then(Reservations::lock);
         let free_bytes = hardware.memory.left()?;
-        let wishes = Wishes {
+        let wishes = CapacityOptions {
             max_model_len: count(options.max_model_len),
             max_num_seqs: count(options.max_num_seqs),
             max_num_batched_tokens: count(options.max_num_batched_tokens),
@@ -79,7 +79,7 @@ impl Launch<'_> {
         // A GPU's cache takes its memory at once, so others see it as used.
         if let Some(reservations) = reservations.filter(|_| hardware.is_cpu()) {
             let bytes =
-                |model: &&dyn Model| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes();
+                |model: &&dyn ModelRunner| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes();
             if let Err(error) = reservations.reserve(models.iter().map(bytes).sum()) {
                 tracing::warn!("servers on this host cannot count each other's caches: {error:#}; check TMPDIR");
             }
@@ -87,11 +87,11 @@ impl Launch<'_> {
         Ok(capacity)
     }
 
-    fn drafter(&self, method: &Method, target: &Parts) -> Result<Box<dyn Drafter>> {
+    fn drafter(&self, method: &Method, target: &WeightMap) -> Result<Box<dyn Drafter>> {
         Ok(match method {
             Method::Ngram(lengths) => Box::new(Ngram(lengths.clone())),
             Method::Mtp => {
-                Box::new(Mtp { cost: (target.mtp_count() + target.head_count()) as f64 / step_weights(target) })
+                Box::new(Mtp { cost: (target.mtp_params() + target.head_params()) as f64 / step_weights(target) })
             }
             Method::DraftModel(name) => {
                 Box::new(self.draft_model(name, target).with_context(|| format!("cannot draft with {name:?}"))?)
@@ -99,7 +99,7 @@ impl Launch<'_> {
         })
     }
 
-    fn draft_model(&self, name: &str, target: &Parts) -> Result<DraftModel> {
+    fn draft_model(&self, name: &str, target: &WeightMap) -> Result<DraftModel> {
         let (draft, Checkpoint { tokenizer, config, .. }) = (Checkpoint::open(name)?, self.checkpoint);
         ensure!(
             draft.tokenizer.has_same_tokens(tokenizer)
@@ -108,7 +108,7 @@ impl Launch<'_> {
         );
         let parts = draft.parts(false)?;
         let cost = step_weights(&parts) / step_weights(target);
-        let mut choice = self.options.load_choice();
+        let mut choice = self.options.load_options();
         if parts.is_quantized() {
             choice.quantization = Quantization::None;
         }
@@ -117,9 +117,10 @@ impl Launch<'_> {
     }
 }
 
-fn describe(models: &[&dyn Model], Capacity { pages, states, tokens, sequences, context }: Capacity) -> String {
-    let mebibytes =
-        |count, bytes: fn(&dyn Model) -> usize| models.iter().map(|&model| count * bytes(model)).sum::<usize>() >> 20;
+fn describe(models: &[&dyn ModelRunner], Capacity { pages, states, tokens, sequences, context }: Capacity) -> String {
+    let mebibytes = |count, bytes: fn(&dyn ModelRunner) -> usize| {
+        models.iter().map(|&model| count * bytes(model)).sum::<usize>() >> 20
+    };
     let mut cache = format!("{} tokens ({} MiB)", pages * PAGE_TOKENS, mebibytes(pages, |model| model.page_bytes()));
     if states > 0 {
         cache += &format!(" and {states} recurrent states ({} MiB)", mebibytes(states, |model| model.state_bytes()));

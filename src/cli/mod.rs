@@ -4,7 +4,7 @@ mod bench;
 mod check;
 mod launch;
 mod options;
-pub mod oracle;
+pub mod reference_model;
 mod serve;
 mod stderr;
 

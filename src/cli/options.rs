@@ -8,8 +8,8 @@ use clap::{Args, ValueEnum};
 use serde::Deserialize;
 
 use crate::backend::device::DeviceChoice;
-use crate::fields::{Fields, Invalid, Limits, parse_json, read_text};
-use crate::model::{BackendChoice, DTypeChoice, LoadChoice, Quantization};
+use crate::fields::{FieldError, Fields, Limits, parse_json, read_text};
+use crate::model::{BackendChoice, DTypeChoice, LoadOptions, Quantization};
 
 pub type JsonObject = serde_json::Map<String, serde_json::Value>;
 
@@ -64,7 +64,7 @@ macro_rules! serve_options {
         }
 
         impl ServeOptions {
-            fn fill_from(mut self, mut file: Fields) -> Result<Self, Invalid> {
+            fn fill_from(mut self, mut file: Fields) -> Result<Self, FieldError> {
                 $(self.$name = self.$name.or(file.take(stringify!($name))?);)*
                 self.sampling = file.take_or("sampling", Fields::default())?;
                 self.adaptive = file.take_or("adaptive", Fields::default())?;
@@ -195,8 +195,8 @@ serve_options! {
 }
 
 impl ServeOptions {
-    pub fn load_choice(&self) -> LoadChoice {
-        LoadChoice {
+    pub fn load_options(&self) -> LoadOptions {
+        LoadOptions {
             backend: self.backend.unwrap_or_default(),
             dtype: self.dtype.unwrap_or_default(),
             quantization: self.quantize.unwrap_or_default(),
@@ -223,7 +223,7 @@ impl ServeOptions {
             *key = vec![key.clone()].into();
         }
         let filled = to_json(&toml::Value::Table(table), "")
-            .and_then(|file| self.fill_from(Fields::deserialize(file).map_err(|error| Invalid::new("", error))?));
+            .and_then(|file| self.fill_from(Fields::deserialize(file).map_err(|error| FieldError::new("", error))?));
         filled.map_err(|error| {
             anyhow!("{}: {error}; see `sconce serve --help`, whose flags are the keys, with _ for -", path.display())
         })
@@ -231,12 +231,12 @@ impl ServeOptions {
 }
 
 /// Refuses `nan` and `inf`, which serde would turn into null, and so into a default.
-fn to_json(value: &toml::Value, key: &str) -> Result<serde_json::Value, Invalid> {
+fn to_json(value: &toml::Value, key: &str) -> Result<serde_json::Value, FieldError> {
     match value {
-        toml::Value::Float(number) if !number.is_finite() => Err(Invalid::new(key, "must be a finite number")),
+        toml::Value::Float(number) if !number.is_finite() => Err(FieldError::new(key, "must be a finite number")),
         toml::Value::Array(items) => items.iter().map(|item| to_json(item, key)).collect(),
         toml::Value::Table(table) => table.iter().map(|(key, item)| Ok((key.clone(), to_json(item, key)?))).collect(),
-        other => serde_json::to_value(other).map_err(|error| Invalid::new(key, error)),
+        other => serde_json::to_value(other).map_err(|error| FieldError::new(key, error)),
     }
 }
 

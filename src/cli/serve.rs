@@ -14,10 +14,10 @@ use crate::backend::allocator;
 use crate::budget::Budget;
 use crate::chat::{Chat, ChatConfig, ReasoningConfig, Reranker};
 use crate::engine::speculation::SpeculativeConfig;
-use crate::engine::{Recorder, Traffic};
-use crate::fields::{Fields, Invalid, Limits, read_text};
+use crate::engine::{Recorder, RequestTracker};
+use crate::fields::{FieldError, Fields, Limits, read_text};
 use crate::model::{Checkpoint, Hardware, WeightSource};
-use crate::sampling::{AdaptiveConfig, Environment, MaskLimits, grammar};
+use crate::sampling::{AdaptiveConfig, MaskLimits, SamplingContext, grammar};
 
 /// The threads that parse, tokenize and compile. Large bodies and new grammars can occupy 11 of them.
 const BLOCKING_THREADS: usize = 24;
@@ -64,7 +64,7 @@ fn open_access(options: &ServeOptions, host: &str, is_loopback: bool) -> Result<
     access.check().map(|()| access)
 }
 
-fn blame_config(table: &'static str) -> impl Fn(Invalid) -> anyhow::Error {
+fn blame_config(table: &'static str) -> impl Fn(FieldError) -> anyhow::Error {
     move |error| anyhow!("the config file must be mended: {}", error.within(table))
 }
 
@@ -72,7 +72,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let speculation = options.speculative_config.clone().map(|keys| SpeculativeConfig::read(keys.into())).transpose();
     let speculation =
         speculation.map_err(|error| anyhow!("--speculative-config or [speculative] must be mended: {error}"))?;
-    let accepts_by_coin = speculation.as_ref().is_some_and(|config| config.synthetic.is_some());
+    let synthetic_acceptance = speculation.as_ref().is_some_and(|config| config.synthetic.is_some());
     let hardware = Hardware::open(options.device.unwrap_or_default(), count(options.threads))?
         .with_gpu_memory_utilization(
             options.gpu_memory_utilization.unwrap_or(Hardware::DEFAULT_GPU_MEMORY_UTILIZATION),
@@ -85,33 +85,33 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let mut checkpoint = Checkpoint::open_revision(model_root, options.revision.as_deref())?;
     enter(Stage::Loading);
     let chat = open_chat(&mut checkpoint, options, limits)?;
-    let (environment, defaults) = open_sampling(&checkpoint, options, limits)?;
+    let (sampling_context, defaults) = open_sampling(&checkpoint, options, limits)?;
     let reranker =
-        options.rerank.clone().map(|keys| Reranker::read(keys, &checkpoint.tokenizer, environment.vocabulary));
+        options.rerank.clone().map(|keys| Reranker::read(keys, &checkpoint.tokenizer, sampling_context.vocabulary));
     let reranker = reranker.transpose().map_err(blame_config("rerank"))?;
     let uses_mtp = speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp);
     let weight_source = options.weights_root.as_deref().map(|root| WeightSource::new(root, &checkpoint, uses_mtp));
     let weight_source = weight_source.transpose()?;
 
     let model_name = options.served_model_name.as_deref().unwrap_or(model_root);
-    let traffic = Traffic::new(model_name, limits.unsent_tokens)?;
+    let tracker = RequestTracker::new(model_name, limits.unsent_tokens)?;
     let launch = Launch { options, hardware: &hardware, checkpoint: &checkpoint, model_root };
-    let Launched { engine, stopped, capacity, placement } = launch.run(speculation, &recorder, traffic)?;
+    let Launched { engine, stopped, capacity, placement } = launch.run(speculation, &recorder, tracker)?;
     tracing::info!(
         "sampling defaults: {defaults}{}",
-        if environment.force_greedy { ", all forced greedy" } else { "" }
+        if sampling_context.force_greedy { ", all forced greedy" } else { "" }
     );
     if let Some(problem) = chat.problem() {
         tracing::warn!("chat needs --chat-template, because {problem}");
     }
     access.log();
     let mut fingerprint = format!("sconce-{}-{}-{placement}", env!("CARGO_PKG_VERSION"), env!("SCONCE_BUILD"));
-    if accepts_by_coin {
+    if synthetic_acceptance {
         tracing::warn!("drafts are accepted by force, so all text is invalid; use this server only for benchmarks");
         fingerprint += "-synthetic-invalid-text";
     }
     let server = Server {
-        grammars: grammar::Compiler::new(Arc::clone(&environment))?,
+        grammars: grammar::Compiler::new(Arc::clone(&sampling_context))?,
         budget: Budget::new(limits.request_memory_mib.most, limits.total_memory_mib.most),
         tokenizer_config: checkpoint.tokenizer_config,
         model_name: model_name.into(),
@@ -122,14 +122,14 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         engine,
         recorder,
         chat,
-        environment,
+        sampling_context,
         defaults,
         capacity,
         reranker,
         access,
         is_draining: false.into(),
         weight_source,
-        accepts_by_coin,
+        synthetic_acceptance,
         fingerprint,
     };
     Ok((server, stopped))
@@ -139,21 +139,21 @@ fn open_sampling(
     checkpoint: &Checkpoint,
     options: &ServeOptions,
     limits: Limits,
-) -> Result<(Arc<Environment>, Defaults)> {
+) -> Result<(Arc<SamplingContext>, Defaults)> {
     let Checkpoint { tokenizer, config, end_tokens, sampling_defaults, .. } = checkpoint;
-    let environment = Arc::new(Environment {
+    let sampling_context = Arc::new(SamplingContext {
         adaptive: AdaptiveConfig::read(options.adaptive.clone()).map_err(blame_config("adaptive"))?,
         force_greedy: options.force_greedy.unwrap_or(false),
         mask_limits: MaskLimits::new(count(options.max_mask_ids), count(options.max_total_mask_ids)),
         limits,
-        ..Environment::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone())
+        ..SamplingContext::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone())
     });
     let model_defaults = match options.generation_config.unwrap_or_default() {
         GenerationConfig::Auto => sampling_defaults.clone(),
         GenerationConfig::None => Fields::default(),
     };
-    let defaults = Defaults::new(options.sampling.clone(), model_defaults, &environment)?;
-    Ok((environment, defaults))
+    let defaults = Defaults::new(options.sampling.clone(), model_defaults, &sampling_context)?;
+    Ok((sampling_context, defaults))
 }
 
 fn open_chat(checkpoint: &mut Checkpoint, options: &ServeOptions, limits: Limits) -> Result<Chat> {

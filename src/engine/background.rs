@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::choice::Choice;
-use super::request::{Failure, Update};
-use super::traffic::Sink;
+use super::output_channel::OutputSender;
+use super::request::{Failure, TokenOutput};
 use crate::backend::priority::lower_thread_priority;
 
 /// A request whose positions take longer than this gets few threads.
@@ -22,13 +22,13 @@ const VERY_SLOW: Duration = Duration::from_millis(20);
 /// What one choice gave in one step. Only drafts give it more than one update.
 pub struct Sampled {
     pub choice: Choice,
-    pub updates: Vec<Update>,
+    pub updates: Vec<TokenOutput>,
     pub failure: Option<Failure>,
 }
 
 /// The choices of a sequence while they are sampled.
 pub struct Pending {
-    pub sink: Arc<Sink>,
+    pub sink: Arc<OutputSender>,
     /// The version of the weights that computed their logits.
     pub weight_version: Arc<str>,
     /// The choices that have not started are returned as they are.
@@ -43,7 +43,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Pending {
-    pub fn new(sink: &Arc<Sink>, weight_version: &Arc<str>) -> Arc<Self> {
+    pub fn new(sink: &Arc<OutputSender>, weight_version: &Arc<str>) -> Arc<Self> {
         Arc::new(Self {
             sink: Arc::clone(sink),
             weight_version: Arc::clone(weight_version),
@@ -86,7 +86,7 @@ struct Job {
 struct Queue {
     jobs: Vec<Job>,
     /// The request of each running job, and whether it was very slow when the job started.
-    running: Vec<(Arc<Sink>, bool)>,
+    running: Vec<(Arc<OutputSender>, bool)>,
     is_closed: bool,
 }
 

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::recorder::Recorder;
-use super::request::{Failure, Finish, Prompt, Request, TOKEN_BYTES, TextOptions, Token, Update, Verdict};
-use crate::backend::{Needs, Row};
+use super::request::{Failure, FinishReason, Prompt, Request, TOKEN_BYTES, TextOptions, Token, TokenOutput, Verdict};
+use crate::backend::{LogitsHints, LogitsRow};
 use crate::budget::Reservation;
-use crate::sampling::{Decision, Phase, Program, Role, Sampler, SamplingError};
+use crate::sampling::{Phase, Role, SampledToken, Sampler, SamplingError, SamplingParams};
 use crate::text::{Detokenizer, StopMatcher};
 
 pub struct Choice {
     request_id: Arc<str>,
     pub index: usize,
-    program: Arc<Program>,
+    params: Arc<SamplingParams>,
     pub sampler: Sampler,
     output_memory: Reservation,
     /// Until it is given.
@@ -29,11 +29,11 @@ impl Choice {
     /// The choices of the prompt with this index.
     pub fn all_of(request: &Request, index: usize) -> Vec<Self> {
         let (Prompt { tokens, max_tokens }, first) = (&request.prompts[index], index * request.samples);
-        let sampler = Sampler::new(Arc::clone(&request.program), first, Arc::clone(tokens));
+        let sampler = Sampler::new(Arc::clone(&request.params), first, Arc::clone(tokens));
         let choice = |index| Self {
             request_id: Arc::clone(&request.id),
             index,
-            program: Arc::clone(&request.program),
+            params: Arc::clone(&request.params),
             sampler: sampler.sibling(index),
             output_memory: request.account.empty_reservation(),
             verdict: request.verdict,
@@ -51,14 +51,19 @@ impl Choice {
         self.max_tokens - self.sampler.output().len()
     }
 
-    pub fn needs(&self, ahead: usize) -> Needs {
+    pub fn needs(&self, ahead: usize) -> LogitsHints {
         let needs = self.sampler.needs(ahead);
-        self.verdict.map_or(needs.clone(), |verdict| Needs { named: vec![verdict.yes, verdict.no], ..needs })
+        self.verdict.map_or(needs.clone(), |verdict| LogitsHints { named: vec![verdict.yes, verdict.no], ..needs })
     }
 
     /// Chooses the next token from its row. `accepted` is a draft that must be taken, and that can end nothing.
-    pub fn advance(&mut self, row: Row, accepted: Option<u32>, recorder: &Recorder) -> Result<Update, Failure> {
-        let (mut update, mut dictated) = (Update { choice: self.index, ..Update::default() }, accepted);
+    pub fn advance(
+        &mut self,
+        row: LogitsRow,
+        accepted: Option<u32>,
+        recorder: &Recorder,
+    ) -> Result<TokenOutput, Failure> {
+        let (mut update, mut dictated) = (TokenOutput { choice: self.index, ..TokenOutput::default() }, accepted);
         if let Some(Verdict { yes, no, .. }) = self.verdict.take() {
             let margin = f64::from(row.logit(yes)) - f64::from(row.logit(no));
             update.margin = Some(Some(margin).filter(|margin| margin.is_finite()).ok_or(SamplingError::NotFinite)?);
@@ -67,48 +72,50 @@ impl Choice {
         let position = self.sampler.output().len();
         self.output_memory.grow_to((position + 1).next_multiple_of(64) * TOKEN_BYTES).map_err(SamplingError::from)?;
         if position == self.max_tokens {
-            update.finish = Some(Finish::Length);
-        } else if let Some(decision) = self.sampler.choose(row, dictated)? {
+            update.finish = Some(FinishReason::Length);
+        } else if let Some(decision) = self.sampler.sample(row, dictated)? {
             recorder.record(&self.request_id, self.index, position, row, decision.trace.as_ref());
             self.emit(decision, dictated.is_none(), &mut update);
         } else {
-            update.finish = Some(Finish::End);
+            update.finish = Some(FinishReason::End);
         }
-        if matches!(update.finish, Some(Finish::Length | Finish::End | Finish::StopToken(_))) {
+        if matches!(update.finish, Some(FinishReason::Length | FinishReason::End | FinishReason::StopToken(_))) {
             self.flush(&mut update);
         }
         Ok(update)
     }
 
-    pub fn abort(mut self, finish: Finish) -> Update {
-        let mut update = Update { choice: self.index, finish: Some(finish), ..Update::default() };
+    pub fn abort(mut self, finish: FinishReason) -> TokenOutput {
+        let mut update = TokenOutput { choice: self.index, finish: Some(finish), ..TokenOutput::default() };
         self.flush(&mut update);
         update
     }
 
-    fn emit(&mut self, decision: Decision, may_stop: bool, update: &mut Update) {
-        let Decision { id, role, scores, trace, mask, completes_grammar } = decision;
-        let is_stop = may_stop && self.program.stops_at(id);
+    fn emit(&mut self, decision: SampledToken, may_stop: bool, update: &mut TokenOutput) {
+        let SampledToken { id, role, scores, trace, mask, completes_grammar } = decision;
+        let is_stop = may_stop && self.params.stops_at(id);
         let stop_string =
             if is_stop && !self.options.include_stop { None } else { self.write(id, role, may_stop, update) };
         update.token = Some(Token { id, is_thinking: role.phase() == Phase::Thinking, scores, trace, mask });
         update.finish = match stop_string {
-            Some(stop) => Some(Finish::StopString(stop)),
-            None if is_stop && self.program.stop_token_ids.contains(&id) => Some(Finish::StopToken(id)),
-            None if is_stop || completes_grammar => Some(Finish::End),
-            None if may_stop && role == Role::ToolCallClose && self.options.ends_with_first_call => Some(Finish::End),
-            None => (self.sampler.output().len() == self.max_tokens).then_some(Finish::Length),
+            Some(stop) => Some(FinishReason::StopString(stop)),
+            None if is_stop && self.params.stop_token_ids.contains(&id) => Some(FinishReason::StopToken(id)),
+            None if is_stop || completes_grammar => Some(FinishReason::End),
+            None if may_stop && role == Role::ToolCallClose && self.options.ends_with_first_call => {
+                Some(FinishReason::End)
+            }
+            None => (self.sampler.output().len() == self.max_tokens).then_some(FinishReason::Length),
         };
     }
 
     /// Adds the token's text to the update, and returns the stop string that it completes.
-    fn write(&mut self, id: u32, role: Role, may_stop: bool, update: &mut Update) -> Option<String> {
+    fn write(&mut self, id: u32, role: Role, may_stop: bool, update: &mut TokenOutput) -> Option<String> {
         let role = if self.options.split_reasoning { role } else { Role::Answer };
         if role != self.held_role {
             self.flush(update);
             self.held_role = role;
         }
-        let tokenizer = &self.program.environment.tokenizer;
+        let tokenizer = &self.params.context.tokenizer;
         let is_tool_tag = matches!(role, Role::ToolCallOpen | Role::ToolCallClose);
         if self.options.skip_special_tokens && tokenizer.is_special(id) && !is_tool_tag {
             return None;
@@ -118,18 +125,17 @@ impl Choice {
             self.route(&text, update);
             return None;
         }
-        let (released, stop) =
-            self.stops.push(&text, may_stop && self.sampler.output().len() > self.program.min_tokens);
+        let (released, stop) = self.stops.push(&text, may_stop && self.sampler.output().len() > self.params.min_tokens);
         update.text += &released;
         stop
     }
 
-    fn flush(&mut self, update: &mut Update) {
+    fn flush(&mut self, update: &mut TokenOutput) {
         let held = self.stops.flush() + &self.detokenizer.flush();
         self.route(&held, update);
     }
 
-    fn route(&self, text: &str, update: &mut Update) {
+    fn route(&self, text: &str, update: &mut TokenOutput) {
         match self.held_role {
             Role::ThinkingTag | Role::Gap => {}
             Role::Thought => update.reasoning += text,

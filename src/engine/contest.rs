@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::request::Finish;
+use super::request::FinishReason;
 use super::scheduler::Scheduler;
-use super::stream::Stream;
+use super::sequence_state::SequenceState;
 
-pub fn settle(scheduler: &mut Scheduler<Stream>, weight_version: &Arc<str>) {
+pub fn settle(scheduler: &mut Scheduler<SequenceState>, weight_version: &Arc<str>) {
     for index in (0..scheduler.sequences().len()).rev() {
         let sequence = &scheduler.sequences()[index];
         if !sequence.rank.is_parked && sequence.state.contest.as_ref().is_some_and(|entry| entry.margin.is_some()) {
@@ -27,11 +27,11 @@ pub fn settle(scheduler: &mut Scheduler<Stream>, weight_version: &Arc<str>) {
         entries.sort_by(|(a, _), (b, _)| b.0.partial_cmp(&a.0).expect("margins are finite").then(a.1.cmp(&b.1)));
         for (place, ((.., top_n), sequence)) in entries.into_iter().enumerate() {
             if place >= top_n {
-                sequence.abort(&Finish::Abort, weight_version);
+                sequence.abort(&FinishReason::Abort, weight_version);
             } else if is_decided {
                 (sequence.rank.is_parked, sequence.state.contest) = (false, None);
             }
         }
     }
-    scheduler.retain(Stream::is_open);
+    scheduler.retain(SequenceState::is_open);
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Stepper;
-use super::request::Finish;
+use super::EngineCore;
+use super::request::FinishReason;
 use super::sequence::Sequence;
-use super::stream::Stream;
-use crate::model::Parts;
+use super::sequence_state::SequenceState;
+use crate::model::WeightMap;
 
 #[derive(Clone, Default)]
 pub struct Status {
@@ -42,7 +42,7 @@ pub enum PauseMode {
     InPlace,
 }
 
-pub enum Order {
+pub enum ControlCommand {
     /// The request with this id or label, or all.
     Abort(Option<String>),
     /// Ends all requests, because the server stops.
@@ -51,7 +51,7 @@ pub enum Order {
     Continue,
     Flush,
     UpdateWeights {
-        parts: Box<Parts>,
+        parts: Box<WeightMap>,
         path: Arc<str>,
         version: Arc<str>,
     },
@@ -60,46 +60,46 @@ pub enum Order {
 }
 
 /// The items of a batch are labelled with its name, `_` and their number.
-fn is_named(stream: &Stream, name: &str) -> bool {
+fn is_named(stream: &SequenceState, name: &str) -> bool {
     let is_item = |rest: &str| rest.strip_prefix('_').is_some_and(|number| number.parse::<usize>().is_ok());
     let rest = stream.label.as_deref().and_then(|label| label.strip_prefix(name));
     rest.is_some_and(|rest| rest.is_empty() || is_item(rest)) || *stream.request_id == *name
 }
 
-impl Stepper {
-    pub(super) fn obey(&mut self, order: Order) -> Result<()> {
+impl EngineCore {
+    pub(super) fn handle_control(&mut self, order: ControlCommand) -> Result<()> {
         let outcome = self.carry_out(order);
         let has_weights = self.models().all(|model| model.has_weights());
         self.status.released.weights = !has_weights;
         outcome
     }
 
-    fn carry_out(&mut self, order: Order) -> Result<()> {
+    fn carry_out(&mut self, order: ControlCommand) -> Result<()> {
         match order {
-            Order::Abort(name) => self.abort(name.as_deref(), &Finish::Abort),
-            Order::Shutdown => self.abort(None, &Finish::Shutdown),
-            Order::Pause(mode) => {
+            ControlCommand::Abort(name) => self.abort(name.as_deref(), &FinishReason::Abort),
+            ControlCommand::Shutdown => self.abort(None, &FinishReason::Shutdown),
+            ControlCommand::Pause(mode) => {
                 self.status.is_paused = true;
                 match mode {
-                    PauseMode::Abort => self.abort(None, &Finish::Abort),
+                    PauseMode::Abort => self.abort(None, &FinishReason::Abort),
                     PauseMode::Retract => self.scheduler.retract(|_| true),
                     PauseMode::InPlace => {}
                 }
             }
-            Order::Continue => self.status.is_paused = false,
-            Order::Flush => {
+            ControlCommand::Continue => self.status.is_paused = false,
+            ControlCommand::Flush => {
                 let running = self.scheduler.running();
                 ensure!(running == 0, "{running} sequences still hold pages; pause generation first");
                 self.forget_caches();
             }
-            Order::UpdateWeights { parts, path, version } => {
+            ControlCommand::UpdateWeights { parts, path, version } => {
                 self.model.replace_weights(*parts)?;
                 self.forget_caches();
                 self.scheduler.sequences().iter_mut().for_each(Sequence::restart_scoring);
                 tracing::info!("serving the weights of {path:?} as version {version:?}");
                 (self.status.model_path, self.status.weight_version) = (path, version);
             }
-            Order::Release(Memory { weights, cache }) => {
+            ControlCommand::Release(Memory { weights, cache }) => {
                 if weights {
                     self.models().for_each(|model| model.release_weights());
                 }
@@ -109,7 +109,7 @@ impl Stepper {
                     self.models().for_each(|model| model.release_cache());
                 }
             }
-            Order::Resume(Memory { weights, cache }) => {
+            ControlCommand::Resume(Memory { weights, cache }) => {
                 if weights {
                     let restored = self.models().try_for_each(|model| model.restore_weights());
                     restored.context("cannot load the weights again; free some memory, or update them from disk")?;
@@ -123,13 +123,13 @@ impl Stepper {
         Ok(())
     }
 
-    fn abort(&mut self, name: Option<&str>, finish: &Finish) {
+    fn abort(&mut self, name: Option<&str>, finish: &FinishReason) {
         for sequence in self.scheduler.sequences() {
             if name.is_none_or(|name| is_named(&sequence.state, name)) {
                 sequence.abort(finish, &self.status.weight_version);
             }
         }
-        self.scheduler.retain(Stream::is_open);
+        self.scheduler.retain(SequenceState::is_open);
         // Those that are still being sampled end later, but need no pages.
         self.scheduler.retract(|stream| stream.late_abort.is_some());
     }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use self::write_queue::WriteQueue;
-use crate::backend::Row;
+use crate::backend::LogitsRow;
 use crate::sampling::Trace;
 
 const TRACE_VERSION: u32 = 1;
@@ -79,7 +79,7 @@ impl Recorder {
         self.dumps.as_ref().is_some_and(WriteQueue::is_open)
     }
 
-    pub fn record(&self, request_id: &Arc<str>, choice: usize, position: usize, row: Row, trace: Option<&Trace>) {
+    pub fn record(&self, request_id: &Arc<str>, choice: usize, position: usize, row: LogitsRow, trace: Option<&Trace>) {
         if let (Some(traces), Some(trace)) = (&self.traces, trace) {
             let line = || TraceLine {
                 version: TRACE_VERSION,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::budget::{self, Account};
 use crate::fields::Limit;
-use crate::sampling::{Program, SamplingError, SamplingMask, Scores, Trace};
+use crate::sampling::{SamplingError, SamplingMask, SamplingParams, TokenLogprobs, Trace};
 
 /// What the engine holds for a token of a choice: its id in the sequence and in the sampler, with room to grow, and its
 /// share of the page table.
@@ -24,7 +24,7 @@ pub struct Request {
     pub prompts: Vec<Prompt>,
     /// The choices for each prompt.
     pub samples: usize,
-    pub program: Arc<Program>,
+    pub params: Arc<SamplingParams>,
     pub text: TextOptions,
     /// Score the prompt's tokens too, with this many of the best beside each.
     pub prompt_logprobs: Option<usize>,
@@ -43,7 +43,7 @@ impl Request {
 
     /// How many tokens each choice of this prompt will have, unless it is aborted or fails.
     pub fn certain_tokens(&self, prompt: usize) -> usize {
-        let Program { grammar, ignore_eos, stop_token_ids, min_tokens, .. } = &*self.program;
+        let SamplingParams { grammar, ignore_eos, stop_token_ids, min_tokens, .. } = &*self.params;
         match *ignore_eos && stop_token_ids.is_empty() && self.text.stops.is_empty() {
             _ if grammar.is_some() || self.text.ends_with_first_call => 0,
             true => self.prompts[prompt].max_tokens,
@@ -54,18 +54,18 @@ impl Request {
     /// The memory that the engine needs for it, apart from what grows with the output.
     pub fn engine_bytes(&self) -> usize {
         let scored = self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_sub(self.scored_after));
-        let scores = self.prompt_logprobs.map_or(0, |count| scored.sum::<usize>() * Scores::bytes(count));
+        let scores = self.prompt_logprobs.map_or(0, |count| scored.sum::<usize>() * TokenLogprobs::bytes(count));
         self.samples * (self.prompts.len() * CHOICE_BYTES + self.prompt_tokens() * TOKEN_BYTES) + scores
     }
 
     /// With one choice for each prompt, and nothing else asked.
-    pub fn plain(id: Arc<str>, prompts: Vec<Prompt>, program: Arc<Program>) -> Self {
+    pub fn plain(id: Arc<str>, prompts: Vec<Prompt>, params: Arc<SamplingParams>) -> Self {
         Self {
             id,
             label: None,
             prompts,
             samples: 1,
-            program,
+            params,
             text: TextOptions::default(),
             prompt_logprobs: None,
             scored_after: 0,
@@ -101,13 +101,13 @@ pub struct TextOptions {
     pub stops: Arc<[String]>,
     pub include_stop: bool,
     pub skip_special_tokens: bool,
-    /// Thinking goes to [`Update::reasoning`] without its tags, and stop strings apply to the answer alone.
+    /// Thinking goes to [`TokenOutput::reasoning`] without its tags, and stop strings apply to the answer alone.
     pub split_reasoning: bool,
     pub ends_with_first_call: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Finish {
+pub enum FinishReason {
     Length,
     /// The model or the grammar ended the output.
     End,
@@ -118,7 +118,7 @@ pub enum Finish {
     Shutdown,
 }
 
-impl Finish {
+impl FinishReason {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Length => "length",
@@ -132,7 +132,7 @@ impl Finish {
 pub struct Token {
     pub id: u32,
     pub is_thinking: bool,
-    pub scores: Option<Scores>,
+    pub scores: Option<TokenLogprobs>,
     pub trace: Option<Trace>,
     pub mask: Option<SamplingMask>,
 }
@@ -156,12 +156,12 @@ fn list_bytes<T>(list: &Vec<T>) -> usize {
 pub struct PromptReport {
     pub cached_tokens: usize,
     /// For each token after `scored_after`, if they were asked for.
-    pub scores: Vec<Scores>,
+    pub scores: Vec<TokenLogprobs>,
 }
 
 /// One position of one choice.
 #[derive(Debug, Default)]
-pub struct Update {
+pub struct TokenOutput {
     /// Prompt index × samples + sample index.
     pub choice: usize,
     /// In a choice's first update.
@@ -169,7 +169,7 @@ pub struct Update {
     pub token: Option<Token>,
     pub reasoning: String,
     pub text: String,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
     /// The logit of `yes` less that of `no`, in the first update of a request with a [`Verdict`].
     pub margin: Option<f64>,
     /// The drafts that were settled since the last update.

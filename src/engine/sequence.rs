@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::slots::{Cache, Prefix};
+use super::block_pool::{KvCacheManager, Prefix};
 use crate::backend::{PAGE_TOKENS, PageCopy, PageId, Recurrence, StateId};
 use crate::sampling::push_token;
 
@@ -124,7 +124,7 @@ impl<T> Sequence<T> {
     }
 
     /// A sequence with these tokens and then `token`, which shares the pages and the state.
-    pub(super) fn fork(&self, cache: &mut Cache, token: u32, state: T) -> Self {
+    pub(super) fn fork(&self, cache: &mut KvCacheManager, token: u32, state: T) -> Self {
         let pages = self.pages[..self.computed.div_ceil(PAGE_TOKENS)].to_vec();
         pages.iter().for_each(|&page| cache.pages.hold(page));
         self.recurrent.current.iter().for_each(|&id| cache.states.hold(id));
@@ -140,13 +140,13 @@ impl<T> Sequence<T> {
         }
     }
 
-    fn prefix(&self, cache: &Cache, page: usize) -> Prefix {
+    fn prefix(&self, cache: &KvCacheManager, page: usize) -> Prefix {
         let start = || Prefix::Start(self.salt.clone());
         page.checked_sub(1).map_or_else(start, |last| cache.pages.after(self.pages[last]))
     }
 
     /// Later pages go first, so that they are evicted before the pages through which they are found.
-    pub(super) fn release(&mut self, cache: &mut Cache) {
+    pub(super) fn release(&mut self, cache: &mut KvCacheManager) {
         self.pages.drain(..).rev().for_each(|page| cache.pages.release(page));
         let Recurrent { current, planned, .. } = &mut self.recurrent;
         planned.drain(..).map(|(_, id)| id).chain(current.take()).for_each(|id| cache.states.release(id));
@@ -156,7 +156,7 @@ impl<T> Sequence<T> {
 
     /// The cached pages and the state that it could start with, and how many pages match whether or not they can be
     /// used.
-    pub(super) fn hits(&self, cache: &Cache) -> (Vec<PageId>, Option<StateId>, usize) {
+    pub(super) fn find_cached_prefix(&self, cache: &KvCacheManager) -> (Vec<PageId>, Option<StateId>, usize) {
         let mut prefix = self.prefix(cache, 0);
         let find =
             |tokens: &_| cache.pages.find(&(prefix.clone(), *tokens)).inspect(|&id| prefix = cache.pages.after(id));
@@ -169,8 +169,9 @@ impl<T> Sequence<T> {
 
     /// Gets pages for all its tokens, its own copy of a shared page that it must write, and a state to write. On
     /// `false` nothing has changed.
-    pub(super) fn reserve(&mut self, cache: &mut Cache, copies: &mut Vec<PageCopy>) -> bool {
-        let (hits, hit_state, matching) = if self.pages.is_empty() { self.hits(cache) } else { Default::default() };
+    pub(super) fn reserve(&mut self, cache: &mut KvCacheManager, copies: &mut Vec<PageCopy>) -> bool {
+        let (hits, hit_state, matching) =
+            if self.pages.is_empty() { self.find_cached_prefix(cache) } else { Default::default() };
         let shared = Some(self.computed / PAGE_TOKENS)
             .filter(|&at| self.pages.get(at).is_some_and(|&page| cache.pages.holders(page) > 1));
         let missing = self.tokens.len().div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len() + hits.len());
@@ -200,7 +201,7 @@ impl<T> Sequence<T> {
     }
 
     /// A state that others use or may find is left as it is, unless there is no other.
-    fn reserve_state(&mut self, Cache { states, .. }: &mut Cache, hit: Option<StateId>) {
+    fn reserve_state(&mut self, KvCacheManager { states, .. }: &mut KvCacheManager, hit: Option<StateId>) {
         hit.iter().for_each(|&id| states.hold(id));
         self.recurrent.current = hit.or(self.recurrent.current);
         let is_writable =
@@ -217,7 +218,7 @@ impl<T> Sequence<T> {
     }
 
     /// Takes what is spare for drafts, and for `lookahead` positions after them. Drafts that find no room are dropped.
-    pub(super) fn reserve_drafts(&mut self, cache: &mut Cache, most: usize, lookahead: usize, context: usize) {
+    pub(super) fn reserve_drafts(&mut self, cache: &mut KvCacheManager, most: usize, lookahead: usize, context: usize) {
         let length = (self.tokens.len() + most.min(self.drafts.len()) + lookahead).min(context);
         let missing = length.div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len());
         self.pages.extend((0..missing).map_while(|_| cache.pages.allocate()));
@@ -230,7 +231,7 @@ impl<T> Sequence<T> {
     }
 
     /// Completes the planned states for a span, with those that are worth keeping and find a place.
-    pub(super) fn plan_recurrence(&mut self, cache: &mut Cache, positions: &Range<usize>) -> Recurrence {
+    pub(super) fn plan_recurrence(&mut self, cache: &mut KvCacheManager, positions: &Range<usize>) -> Recurrence {
         let Some(last) = self.recurrent.planned.last_mut() else { return Recurrence::default() };
         last.0 = positions.end;
         let end = positions.end.min(self.tokens.len());
@@ -245,7 +246,7 @@ impl<T> Sequence<T> {
     }
 
     /// Records that it is computed up to `end`, accepted drafts included, and publishes what that completes.
-    pub(super) fn commit(&mut self, cache: &mut Cache, end: usize) {
+    pub(super) fn commit(&mut self, cache: &mut KvCacheManager, end: usize) {
         let accepted = end.saturating_sub(self.tokens.len());
         self.drafts.drain(..).take(accepted).for_each(|token| push_token(&mut self.tokens, token));
         for page in self.computed / PAGE_TOKENS..end / PAGE_TOKENS {
@@ -262,7 +263,7 @@ impl<T> Sequence<T> {
         }
     }
 
-    fn publish_state(&mut self, cache: &mut Cache, position: usize, id: StateId) -> StateId {
+    fn publish_state(&mut self, cache: &mut KvCacheManager, position: usize, id: StateId) -> StateId {
         let prefix = self.prefix(cache, position / PAGE_TOKENS);
         // One that was there already is someone else's to give up.
         if position > self.recurrent.prompt_length

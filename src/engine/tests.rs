@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 
 use super::*;
 use crate::backend::cpu::{Isa, Pool};
-use crate::backend::{Capacity, Plan, Query, Row};
+use crate::backend::{Capacity, LogitsRow, Plan, Query};
 use crate::fields::{Fields, Limits};
-use crate::model::{Model, Parts};
-use crate::sampling::{Environment, Program};
+use crate::model::{ModelRunner, WeightMap};
+use crate::sampling::{SamplingContext, SamplingParams};
 use crate::text::Tokenizer;
 
 const FAILS_ONCE: u32 = 10;
@@ -23,7 +23,7 @@ struct Fragile {
     state_bytes: usize,
 }
 
-impl Model for Fragile {
+impl ModelRunner for Fragile {
     fn page_bytes(&self) -> usize {
         1 << 20
     }
@@ -32,7 +32,7 @@ impl Model for Fragile {
         self.state_bytes
     }
 
-    fn replace_weights(&mut self, _: Parts) -> Result<()> {
+    fn replace_weights(&mut self, _: WeightMap) -> Result<()> {
         unreachable!()
     }
 
@@ -71,36 +71,36 @@ impl Model for Fragile {
         Ok(())
     }
 
-    fn collect(&mut self, queries: Vec<Query>) -> Result<Vec<Row<'_>>> {
-        Ok(vec![Row::new(&LOGITS, Isa::detect()?); queries.len()])
+    fn compute_logits(&mut self, queries: Vec<Query>) -> Result<Vec<LogitsRow<'_>>> {
+        Ok(vec![LogitsRow::new(&LOGITS, Isa::detect()?); queries.len()])
     }
 }
 
-fn traffic() -> Arc<Traffic> {
-    Traffic::new("test", Limits::default().unsent_tokens).unwrap()
+fn tracker() -> Arc<RequestTracker> {
+    RequestTracker::new("test", Limits::default().unsent_tokens).unwrap()
 }
 
 /// Queues one request for each token, to be run one at a time.
-fn stepper_with(tokens: &[u32]) -> (Stepper, Vec<Updates>) {
+fn stepper_with(tokens: &[u32]) -> (EngineCore, Vec<OutputReceiver>) {
     let tokenizer = Tokenizer::from_json(include_bytes!("../../tests/fixtures/qwen3/tokenizer.json")).unwrap();
-    let environment = Arc::new(Environment::new(Arc::new(tokenizer), LOGITS.len(), Vec::new()));
+    let sampling_context = Arc::new(SamplingContext::new(Arc::new(tokenizer), LOGITS.len(), Vec::new()));
     let limits = Capacity { sequences: 1, tokens: 8, pages: 2, states: 0, context: 1024 };
-    let mut stepper =
-        Stepper::new(Box::<Fragile>::default(), None, limits, Arc::new(Pool::new(1).unwrap()), Arc::default()).unwrap();
+    let mut core =
+        EngineCore::new(Box::<Fragile>::default(), None, limits, Arc::new(Pool::new(1).unwrap()), Arc::default())
+            .unwrap();
     let add = |&token: &u32| {
-        let program = Arc::new(Program::take(&mut Fields::default(), &environment).unwrap());
-        let request =
-            Request::plain("test".into(), vec![Prompt { tokens: vec![token].into(), max_tokens: 1 }], program);
-        let (sink, updates) = traffic().open(&request, &Arc::default());
-        stepper.add(&[(request, sink)]);
+        let params = Arc::new(SamplingParams::take(&mut Fields::default(), &sampling_context).unwrap());
+        let request = Request::plain("test".into(), vec![Prompt { tokens: vec![token].into(), max_tokens: 1 }], params);
+        let (sink, updates) = tracker().open(&request, &Arc::default());
+        core.add(&[(request, sink)]);
         updates
     };
     let updates = tokens.iter().map(add).collect();
-    (stepper, updates)
+    (core, updates)
 }
 
-fn outcomes(stepper: Stepper, updates: Vec<Updates>) -> (Vec<bool>, Result<()>) {
-    let (engine, stopped) = Engine::start(stepper, traffic()).unwrap();
+fn outcomes(core: EngineCore, updates: Vec<OutputReceiver>) -> (Vec<bool>, Result<()>) {
+    let (engine, stopped) = Engine::start(core, tracker()).unwrap();
     let succeeded = updates.into_iter().map(|mut updates| updates.blocking_recv().unwrap().is_ok()).collect();
     drop(engine);
     (succeeded, stopped.blocking_recv().unwrap())
@@ -108,32 +108,32 @@ fn outcomes(stepper: Stepper, updates: Vec<Updates>) -> (Vec<bool>, Result<()>) 
 
 #[test]
 fn a_failed_step_fails_its_own_requests() {
-    let (stepper, updates) = stepper_with(&[FAILS_ONCE, 1, PANICS, 1]);
-    let (succeeded, stopped) = outcomes(stepper, updates);
+    let (core, updates) = stepper_with(&[FAILS_ONCE, 1, PANICS, 1]);
+    let (succeeded, stopped) = outcomes(core, updates);
     assert!(succeeded == [false, true, false, true] && stopped.is_ok());
 }
 
 #[test]
 fn a_broken_device_fails_all_requests_and_stops_the_engine() {
-    let (stepper, updates) = stepper_with(&[1, BREAKS_DEVICE, 1]);
-    let (succeeded, stopped) = outcomes(stepper, updates);
+    let (core, updates) = stepper_with(&[1, BREAKS_DEVICE, 1]);
+    let (succeeded, stopped) = outcomes(core, updates);
     assert!(succeeded == [true, false, false] && stopped.is_err());
 }
 
 #[test]
 fn a_request_whose_client_left_is_gone_after_one_step() {
-    let (mut stepper, updates) = stepper_with(&[1, 1, 1]);
+    let (mut core, updates) = stepper_with(&[1, 1, 1]);
     drop(updates);
-    stepper.step().unwrap();
-    assert!(stepper.is_idle());
+    core.step().unwrap();
+    assert!(core.is_idle());
 }
 
 #[test]
 fn defaults_shrink_to_a_small_memory() {
     // In 100 MiB, a step of 512 tokens does not fit. One of 256 leaves 36 pages, of which a CPU takes half.
-    let limits = Wishes::default().fit(&[&Fragile::default()], 40_960, 100 << 20, true).unwrap();
+    let limits = CapacityOptions::default().fit(&[&Fragile::default()], 40_960, 100 << 20, true).unwrap();
     assert_eq!((limits.tokens, limits.pages, limits.sequences, limits.context), (256, 18, 18, 18 * 32));
-    let wishes = Wishes { max_model_len: Some(30 * 32), ..Wishes::default() };
+    let wishes = CapacityOptions { max_model_len: Some(30 * 32), ..CapacityOptions::default() };
     assert_eq!(wishes.fit(&[&Fragile::default()], 40_960, 100 << 20, true).unwrap().pages, 30);
 }
 
@@ -141,10 +141,15 @@ fn defaults_shrink_to_a_small_memory() {
 fn recurrent_states_come_out_of_the_memory_and_bound_the_sequences() {
     // A quarter of 1,000 MiB holds 13 states of 18. They and a step of 128 leave 638 pages, of which a CPU takes half.
     let model = Fragile { state_bytes: 18 << 20, ..Fragile::default() };
-    let limits = Wishes::default().fit(&[&model], 40_960, 1000 << 20, true).unwrap();
+    let limits = CapacityOptions::default().fit(&[&model], 40_960, 1000 << 20, true).unwrap();
     assert_eq!((limits.states, limits.sequences, limits.pages), (13, 6, 319));
     let fit = |mebibytes| {
-        Wishes { state_cache_mib: Some(mebibytes), ..Wishes::default() }.fit(&[&model], 99, 1000 << 20, true)
+        CapacityOptions { state_cache_mib: Some(mebibytes), ..CapacityOptions::default() }.fit(
+            &[&model],
+            99,
+            1000 << 20,
+            true,
+        )
     };
     assert_eq!([35, 36, 1100].map(|mebibytes| fit(mebibytes).ok().map(|limits| limits.states)), [None, Some(2), None]);
 }

@@ -8,11 +8,11 @@ use anyhow::{Result, anyhow};
 
 use super::background::Sampled;
 use super::choice::Choice;
+use super::output_channel::OutputSender;
 use super::recorder::Recorder;
-use super::request::{Failure, Update};
+use super::request::{Failure, TokenOutput};
 use super::speculation::Synthetic;
-use super::traffic::Sink;
-use crate::backend::Row;
+use crate::backend::LogitsRow;
 
 /// What sampling a choice takes beside its rows.
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub struct Verifier {
 
 impl Verifier {
     /// Notes the time of a position with the request.
-    pub fn sample(&self, mut choice: Choice, drafts: &[u32], rows: &[Row], sink: &Sink) -> Sampled {
+    pub fn sample(&self, mut choice: Choice, drafts: &[u32], rows: &[LogitsRow], sink: &OutputSender) -> Sampled {
         let (start, mut updates) = (Instant::now(), Vec::new());
         let failure = self.verify(&mut choice, drafts, rows, &mut updates).err();
         sink.note_sampling_time(start.elapsed() / updates.len().max(1) as u32);
@@ -35,8 +35,8 @@ impl Verifier {
         &self,
         choice: &mut Choice,
         drafts: &[u32],
-        rows: &[Row],
-        updates: &mut Vec<Update>,
+        rows: &[LogitsRow],
+        updates: &mut Vec<TokenOutput>,
     ) -> Result<(), Failure> {
         for (index, &row) in rows.iter().enumerate() {
             let draft = drafts.get(index).copied();
@@ -59,7 +59,7 @@ pub fn contain_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
 }
 
 /// Makes a panic, or a failed download of the row, the failure of one request.
-pub fn guard<T>(row: Row, work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
+pub fn guard<T>(row: LogitsRow, work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
     let outcome = contain_panic(work);
     match row.fault() {
         Some(fault) => Err(Failure::Internal(fault.into())),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Fields, Invalid};
+use super::{FieldError, Fields};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
@@ -12,8 +12,8 @@ pub struct Limit {
 }
 
 impl Limit {
-    pub fn check(self, field: &str, count: usize) -> Result<(), Invalid> {
-        if count > self.most { Err(Invalid::new(field, format!("{count} is past {self}"))) } else { Ok(()) }
+    pub fn check(self, field: &str, count: usize) -> Result<(), FieldError> {
+        if count > self.most { Err(FieldError::new(field, format!("{count} is past {self}"))) } else { Ok(()) }
     }
 
     pub fn seconds(self) -> std::time::Duration {
@@ -41,7 +41,7 @@ macro_rules! limits {
         }
 
         impl Limits {
-            pub fn read(mut fields: Fields) -> Result<Self, Invalid> {
+            pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
                 let mut limits = Self::default();
                 let has_total = fields.names().any(|name| name == "total_memory_mib");
                 $(limits.$name.most = fields.take_in(stringify!($name), 1..=$ceiling)?.unwrap_or(limits.$name.most);)*
@@ -49,7 +49,7 @@ macro_rules! limits {
                     limits.total_memory_mib.most = limits.total_memory_mib.most.max(2 * limits.request_memory_mib.most);
                 }
                 let names = [$(stringify!($name)),*].join(", ");
-                fields.finish().map_err(|error| Invalid::new(error.field, format!("is not one of {names}")))?;
+                fields.finish().map_err(|error| FieldError::new(error.field, format!("is not one of {names}")))?;
                 Ok(limits)
             }
         }

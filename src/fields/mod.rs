@@ -18,12 +18,12 @@ pub use wire::{AtLeast, Must, Properties, Rule};
 /// A value that cannot be accepted.
 #[derive(Debug, thiserror::Error)]
 #[error("`{field}`: {reason}")]
-pub struct Invalid {
+pub struct FieldError {
     pub field: String,
     pub reason: String,
 }
 
-impl Invalid {
+impl FieldError {
     pub fn new(field: impl Into<String>, reason: impl Display) -> Self {
         // Both may quote the input, which can be megabytes long.
         let shorten = |text: String| text.chars().take(600).collect();
@@ -53,11 +53,11 @@ impl From<Map<String, Value>> for Fields {
 }
 
 impl Fields {
-    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Invalid> {
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, FieldError> {
         let Some(value) = self.take_value(name) else { return Ok(None) };
         // Strings move into the result, but lists and objects are rebuilt, and by untagged enums twice.
         let copy_bytes = if value.is_string() { 0 } else { value_bytes(&value) };
-        crate::budget::reserve_ahead(copy_bytes).map_err(|refusal| Invalid::new(name, refusal))?;
+        crate::budget::reserve_ahead(copy_bytes).map_err(|refusal| FieldError::new(name, refusal))?;
         serde_path_to_error::deserialize(whole_as_integer(value)).map(Some).map_err(|error| {
             let path = error.path().to_string();
             let field = match path.as_str() {
@@ -65,7 +65,7 @@ impl Fields {
                 index if index.starts_with('[') => format!("{name}{index}"),
                 key => format!("{name}.{key}"),
             };
-            Invalid::new(field, error.into_inner())
+            FieldError::new(field, error.into_inner())
         })
     }
 
@@ -73,12 +73,12 @@ impl Fields {
         self.0.swap_remove(name)
     }
 
-    pub fn take_or<T: DeserializeOwned>(&mut self, name: &str, default: T) -> Result<T, Invalid> {
+    pub fn take_or<T: DeserializeOwned>(&mut self, name: &str, default: T) -> Result<T, FieldError> {
         Ok(self.take(name)?.unwrap_or(default))
     }
 
-    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Invalid> {
-        self.take(name)?.ok_or_else(|| Invalid::missing(name))
+    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, FieldError> {
+        self.take(name)?.ok_or_else(|| FieldError::missing(name))
     }
 
     /// Takes a field that must pass `is_valid`. `expected` completes "must be".
@@ -87,14 +87,16 @@ impl Fields {
         name: &str,
         expected: impl Display,
         is_valid: impl Fn(&T) -> bool,
-    ) -> Result<Option<T>, Invalid> {
+    ) -> Result<Option<T>, FieldError> {
         match self.take(name)? {
-            Some(value) if !is_valid(&value) => Err(Invalid::new(name, format!("must be {expected}, not {value:?}"))),
+            Some(value) if !is_valid(&value) => {
+                Err(FieldError::new(name, format!("must be {expected}, not {value:?}")))
+            }
             value => Ok(value),
         }
     }
 
-    pub fn take_in<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, Invalid>
+    pub fn take_in<T>(&mut self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, FieldError>
     where
         T: DeserializeOwned + Debug + Display + PartialOrd,
     {
@@ -102,10 +104,10 @@ impl Fields {
     }
 
     /// Refuses a feature that other servers have, unless the field asks for what happens anyway.
-    pub fn refuse(&mut self, name: &str, harmless: &[Value]) -> Result<(), Invalid> {
+    pub fn refuse(&mut self, name: &str, harmless: &[Value]) -> Result<(), FieldError> {
         match self.take_value(name) {
             Some(value) if !harmless.iter().any(|known| is_same(known, &value)) => {
-                Err(Invalid::new(name, "is not supported"))
+                Err(FieldError::new(name, "is not supported"))
             }
             _ => Ok(()),
         }
@@ -144,8 +146,8 @@ impl Fields {
     }
 
     /// For objects in which a field that nobody took is a mistake.
-    pub fn finish(self) -> Result<(), Invalid> {
-        self.names().next().map_or(Ok(()), |name| Err(Invalid::new(name, "is not a known field here")))
+    pub fn finish(self) -> Result<(), FieldError> {
+        self.names().next().map_or(Ok(()), |name| Err(FieldError::new(name, "is not a known field here")))
     }
 }
 

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use schemars::{Schema, json_schema};
 use serde_json::{Value, json};
 
-use super::Invalid;
+use super::FieldError;
 
 /// Which values of its type a field takes.
 pub trait Rule<T: Debug> {
@@ -19,10 +19,10 @@ pub trait Rule<T: Debug> {
         schema.insert("description".into(), format!("{about} Must be {}.", self.expected()).trim().into());
     }
 
-    fn check(&self, field: &str, value: &T) -> Result<(), Invalid> {
+    fn check(&self, field: &str, value: &T) -> Result<(), FieldError> {
         match self.allows(value) {
             true => Ok(()),
-            false => Err(Invalid::new(field, format!("must be {}, not {value:?}", self.expected()))),
+            false => Err(FieldError::new(field, format!("must be {}, not {value:?}", self.expected()))),
         }
     }
 }
@@ -124,7 +124,7 @@ macro_rules! wire {
             #[allow(dead_code, reason = "few groups are also handled by name")]
             $visibility const NAMES: &[&str] = &[$(stringify!($field)),*];
 
-            $visibility fn take(fields: &mut $crate::fields::Fields) -> Result<Self, $crate::fields::Invalid> {
+            $visibility fn take(fields: &mut $crate::fields::Fields) -> Result<Self, $crate::fields::FieldError> {
                 Ok(Self {$($field: {
                     let key = stringify!($field).trim_start_matches("r#");
                     let value = fields.take::<$type>(key)?;
@@ -161,7 +161,7 @@ macro_rules! wire {
     (@type required $type:ty) => { $type };
     (@type optional $type:ty) => { Option<$type> };
     (@type optional $type:ty = $default:expr) => { $type };
-    (@value required $value:ident, $key:ident) => { $value.ok_or_else(|| $crate::fields::Invalid::missing($key))? };
+    (@value required $value:ident, $key:ident) => { $value.ok_or_else(|| $crate::fields::FieldError::missing($key))? };
     (@value optional $value:ident, $key:ident) => { $value };
     (@value optional $value:ident, $key:ident, $default:expr) => { $value.unwrap_or($default) };
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::config::Config;
 use super::location;
-use super::parts::Parts;
+use super::weight_map::WeightMap;
 use super::weights::Weights;
 use crate::fields::Fields;
 use crate::text::{Tokenizer, TokenizerConfig};
@@ -37,7 +37,7 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    pub fn parts(&self, with_mtp: bool) -> Result<Parts> {
-        Parts::find(&self.config, &*self.weights, with_mtp)
+    pub fn parts(&self, with_mtp: bool) -> Result<WeightMap> {
+        WeightMap::find(&self.config, &*self.weights, with_mtp)
     }
 }

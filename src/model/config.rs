@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::rope::Rope;
 use crate::backend::{AttentionShape, DeltaShape};
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -42,7 +42,7 @@ pub struct Config {
 
 impl Config {
     /// The settings in `text_config` move to the top of `fields`.
-    pub fn read(fields: &mut Fields) -> Result<Self, Invalid> {
+    pub fn read(fields: &mut Fields) -> Result<Self, FieldError> {
         let family = read_family(fields)?;
         if let Some(text) = fields.take::<Fields>("text_config")? {
             fields.inherit(&text);
@@ -54,7 +54,7 @@ impl Config {
         let delta = delta.map(|layers| read_delta(fields, layers)).transpose()?;
         let mut optional_size = |name| fields.take_in(name, 1..=1usize << 24);
         let [kv_heads, head_size] = [optional_size("num_key_value_heads")?, optional_size("head_dim")?];
-        let mut size = |name| optional_size(name)?.ok_or_else(|| Invalid::new(name, "this field is required"));
+        let mut size = |name| optional_size(name)?.ok_or_else(|| FieldError::new(name, "this field is required"));
         let (hidden, query_heads) = (size("hidden_size")?, size("num_attention_heads")?);
         let attention = AttentionShape {
             layers: count(LayerKind::Attention),
@@ -67,10 +67,10 @@ impl Config {
             }),
         };
         if !query_heads.is_multiple_of(attention.kv_heads) {
-            return Err(Invalid::new("num_key_value_heads", "must divide num_attention_heads"));
+            return Err(FieldError::new("num_key_value_heads", "must divide num_attention_heads"));
         }
         if attention.head_size == 0 || attention.head_size % 2 == 1 {
-            return Err(Invalid::new("head_dim", format!("must be even and above 0, not {}", attention.head_size)));
+            return Err(FieldError::new("head_dim", format!("must be even and above 0, not {}", attention.head_size)));
         }
         let (vocabulary, intermediate) = (size("vocab_size")?, size("intermediate_size")?);
         let default_positions = if family == Family::Llama { 2048 } else { 32768 };
@@ -103,9 +103,9 @@ impl Config {
     }
 }
 
-fn read_family(fields: &mut Fields) -> Result<Family, Invalid> {
+fn read_family(fields: &mut Fields) -> Result<Family, FieldError> {
     let unknown = |field, name: &str| {
-        Invalid::new(
+        FieldError::new(
             field,
             format!(
                 "the architecture {name:?} is not supported; use a dense Qwen3.5, Qwen3, Qwen2 or Llama language model"
@@ -118,7 +118,7 @@ fn read_family(fields: &mut Fields) -> Result<Family, Invalid> {
         "qwen3" => Family::Qwen3,
         "qwen3_5" | "qwen3_5_text" => Family::Qwen3_5,
         other if other.contains("moe") => {
-            return Err(Invalid::new("model_type", format!("{other:?} is a mixture of experts; use a dense model")));
+            return Err(FieldError::new("model_type", format!("{other:?} is a mixture of experts; use a dense model")));
         }
         other => return Err(unknown("model_type", other)),
     };
@@ -134,21 +134,21 @@ fn read_family(fields: &mut Fields) -> Result<Family, Invalid> {
     }
 }
 
-fn refuse_missing_features(fields: &mut Fields) -> Result<(), Invalid> {
+fn refuse_missing_features(fields: &mut Fields) -> Result<(), FieldError> {
     fields.refuse("dual_chunk_attention_config", &[])?;
     fields.refuse("hidden_act", &[json!("silu"), json!("swish")])?;
     fields.refuse("is_causal", &[json!(true)])?;
     fields.refuse("num_experts", &[json!(0)])
 }
 
-fn read_layers(fields: &mut Fields, family: Family) -> Result<Vec<LayerKind>, Invalid> {
+fn read_layers(fields: &mut Fields, family: Family) -> Result<Vec<LayerKind>, FieldError> {
     const COUNT: &str = "num_hidden_layers";
     let count =
-        fields.take_in(COUNT, 1..=1usize << 16)?.ok_or_else(|| Invalid::new(COUNT, "this field is required"))?;
+        fields.take_in(COUNT, 1..=1usize << 16)?.ok_or_else(|| FieldError::new(COUNT, "this field is required"))?;
     let kind = |name: &String| match name.as_str() {
         "full_attention" => Ok(LayerKind::Attention),
         "linear_attention" if family == Family::Qwen3_5 => Ok(LayerKind::Delta),
-        _ => Err(Invalid::new("layer_types", format!("{name:?} is not supported"))),
+        _ => Err(FieldError::new("layer_types", format!("{name:?} is not supported"))),
     };
     let mut layers = match (fields.take::<Vec<String>>("layer_types")?, family) {
         (Some(names), _) => names.iter().map(kind).collect::<Result<_, _>>()?,
@@ -162,11 +162,11 @@ fn read_layers(fields: &mut Fields, family: Family) -> Result<Vec<LayerKind>, In
     layers.resize(count, LayerKind::Attention);
     match layers.contains(&LayerKind::Attention) {
         true => Ok(layers),
-        false => Err(Invalid::new("layer_types", "must have at least one full_attention")),
+        false => Err(FieldError::new("layer_types", "must have at least one full_attention")),
     }
 }
 
-fn read_delta(fields: &mut Fields, layers: usize) -> Result<DeltaShape, Invalid> {
+fn read_delta(fields: &mut Fields, layers: usize) -> Result<DeltaShape, FieldError> {
     let mut size = |name, least, default| Ok(fields.take_in(name, least..=4096)?.unwrap_or(default));
     let shape = DeltaShape {
         layers,
@@ -174,10 +174,10 @@ fn read_delta(fields: &mut Fields, layers: usize) -> Result<DeltaShape, Invalid>
         value_heads: size("linear_num_value_heads", 1, 32)?,
         key_size: size("linear_key_head_dim", 1, 128)?,
         value_size: size("linear_value_head_dim", 1, 128)?,
-        taps: size("linear_conv_kernel_dim", 2, 4)?,
+        conv_kernel_size: size("linear_conv_kernel_dim", 2, 4)?,
     };
     match shape.value_heads.is_multiple_of(shape.key_heads) {
         true => Ok(shape),
-        false => Err(Invalid::new("linear_num_key_heads", "must divide linear_num_value_heads")),
+        false => Err(FieldError::new("linear_num_key_heads", "must divide linear_num_value_heads")),
     }
 }

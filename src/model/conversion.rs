@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use serde::Deserialize;
 
-use super::parts::{Parts, Role};
+use super::weight_map::{Role, WeightMap};
 use crate::backend::DType;
 use crate::backend::encoding::{Encoding, Scheme};
 
@@ -30,7 +30,7 @@ pub struct Conversion {
 }
 
 impl Conversion {
-    pub fn apply(&self, mut parts: Parts) -> Parts {
+    pub fn apply(&self, mut parts: WeightMap) -> WeightMap {
         for (role, matrix) in parts.matrices_mut() {
             let is_float = !matrix.encoding().is_quantized();
             let scheme = match self.quantization {

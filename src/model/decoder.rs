@@ -3,35 +3,35 @@
 use anyhow::{Context, Result};
 
 use super::conversion::Conversion;
-use super::network::{Mixer, Network, Stack};
-use super::parts::Parts;
-use super::{Config, Model};
-use crate::backend::{AttentionShape, Backend, Capacity, Plan, Query, Rotary, Row};
+use super::layers::{Mixer, Network, Stack};
+use super::weight_map::WeightMap;
+use super::{Config, ModelRunner};
+use crate::backend::{AttentionShape, Backend, Capacity, LogitsRow, Plan, Query, Rotary};
 
 const NO_WEIGHTS: &str = "the weights are not loaded";
 const NO_CACHE: &str = "the cache is not allocated";
 
 /// Kept from step to step, so that their memory is reused.
 #[derive(Default)]
-struct Activations<Rows> {
-    residual: Rows,
+struct Buffers<Activations> {
+    residual: Activations,
     /// What the last block adds to the residual.
-    update: Rows,
+    update: Activations,
     /// After a pass, its final hidden states.
-    normed: Rows,
+    normed: Activations,
     /// A mixer's input, or the MLP's inner rows.
-    wide: Rows,
-    mixed: Rows,
+    wide: Activations,
+    mixed: Activations,
     /// The wanted rows of `residual` and `mixed`, in the last layer.
-    wanted: [Rows; 2],
-    head_input: Rows,
+    wanted: [Activations; 2],
+    head_input: Activations,
 }
 
 /// All that a model holds beside its weights.
 struct Memory<B: Backend> {
     cache: B::Cache,
     states: Option<B::States>,
-    rows: Activations<B::Rows>,
+    rows: Buffers<B::Activations>,
     /// Where the last plan's wanted rows are in `rows.normed`.
     wanted: Vec<u32>,
 }
@@ -47,7 +47,7 @@ impl<B: Backend> Memory<B> {
         plan: &Plan,
         [has_update, keeps_all]: [bool; 2],
     ) -> Result<()> {
-        let Activations { residual, update, normed, wide, mixed, wanted, .. } = &mut self.rows;
+        let Buffers { residual, update, normed, wide, mixed, wanted, .. } = &mut self.rows;
         self.wanted = if keeps_all { plan.wanted.clone() } else { (0..plan.wanted.len() as u32).collect() };
         for (index, layer) in stack.layers.iter().enumerate() {
             backend.add_norm(residual, (index > 0 || has_update).then_some(update), &layer.mixer_norm, normed)?;
@@ -90,7 +90,7 @@ pub struct Decoder<B: Backend> {
     attention: AttentionShape,
     rotary: Rotary,
     /// Where the weights came from.
-    parts: Parts,
+    parts: WeightMap,
     /// What was done to them, and is done to those of an update.
     conversion: Conversion,
     network: Option<Network<B>>,
@@ -99,7 +99,7 @@ pub struct Decoder<B: Backend> {
 
 impl<B: Backend> Decoder<B> {
     /// `conversion` has been applied to `parts`.
-    pub fn load(backend: B, config: &Config, parts: Parts, conversion: Conversion) -> Result<Self> {
+    pub fn load(backend: B, config: &Config, parts: WeightMap, conversion: Conversion) -> Result<Self> {
         let layers = config.attention.layers + usize::from(parts.mtp.is_some());
         let mut decoder = Self {
             attention: AttentionShape { layers, ..config.attention },
@@ -119,7 +119,7 @@ impl<B: Backend> Decoder<B> {
     }
 }
 
-impl<B: Backend> Model for Decoder<B> {
+impl<B: Backend> ModelRunner for Decoder<B> {
     fn page_bytes(&self) -> usize {
         self.backend.page_bytes(&self.attention)
     }
@@ -138,7 +138,7 @@ impl<B: Backend> Model for Decoder<B> {
         values * size_of::<f32>() + self.backend.attention_scratch_bytes(&self.attention, capacity)
     }
 
-    fn replace_weights(&mut self, parts: Parts) -> Result<()> {
+    fn replace_weights(&mut self, parts: WeightMap) -> Result<()> {
         let parts = self.conversion.apply(parts);
         let (old, was_loaded) = (std::mem::replace(&mut self.parts, parts), self.network.take().is_some());
         self.restore_weights().inspect_err(|_| {
@@ -171,7 +171,7 @@ impl<B: Backend> Model for Decoder<B> {
         self.memory = Some(Memory {
             cache: self.backend.new_cache(&self.attention, capacity)?,
             states: self.config.delta.map(|shape| self.backend.new_states(&shape, capacity.states)).transpose()?,
-            rows: Activations::default(),
+            rows: Buffers::default(),
             wanted: Vec::new(),
         });
         Ok(())
@@ -196,7 +196,7 @@ impl<B: Backend> Model for Decoder<B> {
         let (backend, network) = (&self.backend, self.network.as_ref().context(NO_WEIGHTS)?);
         let (memory, mtp) = (self.memory.as_mut().context(NO_CACHE)?, network.mtp.as_ref().context(NO_WEIGHTS)?);
         let step = backend.begin(plan, &self.rotary, &mut memory.cache)?;
-        let Activations { residual, update, normed, wanted: [embedded, hidden], .. } = &mut memory.rows;
+        let Buffers { residual, update, normed, wanted: [embedded, hidden], .. } = &mut memory.rows;
         backend.select_as_residual(normed, hidden_rows, hidden)?;
         backend.embed(network.embedding(), &plan.tokens, embedded)?;
         for ((norm, matrix), (input, output)) in mtp.inputs.iter().zip([(embedded, residual), (hidden, update)]) {
@@ -214,7 +214,7 @@ impl<B: Backend> Model for Decoder<B> {
         B::PREPARES_ROWS
     }
 
-    fn collect(&mut self, mut queries: Vec<Query>) -> Result<Vec<Row<'_>>> {
+    fn compute_logits(&mut self, mut queries: Vec<Query>) -> Result<Vec<LogitsRow<'_>>> {
         let Memory { rows, wanted, .. } = self.memory.as_mut().context(NO_CACHE)?;
         let (first, last) =
             queries.first().zip(queries.last()).map(|(a, b)| (a.row, b.row)).context("no row is wanted")?;

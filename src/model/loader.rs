@@ -9,8 +9,8 @@ use serde::Deserialize;
 
 use super::conversion::{Conversion, Quantization};
 use super::decoder::Decoder;
-use super::{Config, Model, Parts};
-use crate::backend::cpu::{Cpu, Format, Isa, Pool};
+use super::{Config, ModelRunner, WeightMap};
+use crate::backend::cpu::{Cpu, HalfType, Isa, Pool};
 use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16, open_tuned_gpu};
 use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
@@ -36,7 +36,7 @@ pub enum DTypeChoice {
 
 /// How the operator wants a model loaded.
 #[derive(Clone, Copy, Default)]
-pub struct LoadChoice {
+pub struct LoadOptions {
     pub backend: BackendChoice,
     pub dtype: DTypeChoice,
     pub quantization: Quantization,
@@ -106,12 +106,12 @@ impl fmt::Display for Kernels {
 struct Loading<'a> {
     hardware: &'a Hardware,
     config: &'a Config,
-    parts: Parts,
-    choice: LoadChoice,
+    parts: WeightMap,
+    choice: LoadOptions,
 }
 
 impl Loading<'_> {
-    fn onto<B: Backend>(self, backend: B, name: Kernels, dtype: DType) -> Result<(Box<dyn Model>, Placement)> {
+    fn onto<B: Backend>(self, backend: B, name: Kernels, dtype: DType) -> Result<(Box<dyn ModelRunner>, Placement)> {
         let Self { hardware, config, parts, choice } = self;
         let keeps_floats = B::KEEPS_ENCODINGS && choice.dtype == DTypeChoice::Auto && parts.has_types_by_matrix;
         let conversion = Conversion {
@@ -155,7 +155,7 @@ fn is_widened<B: Backend>(fused: &[&Stored]) -> bool {
 }
 
 /// The bytes that the matrices take on this back end, and in their encodings.
-fn weight_bytes<B: Backend>(parts: &Parts, head_dtype: DType, dtype: DType) -> [usize; 2] {
+fn weight_bytes<B: Backend>(parts: &WeightMap, head_dtype: DType, dtype: DType) -> [usize; 2] {
     let [mut held, mut narrow] = [0; 2];
     for (index, fused) in parts.fused().enumerate() {
         let widened = is_widened::<B>(&fused).then_some(Encoding::Float(if index == 0 { head_dtype } else { dtype }));
@@ -190,8 +190,13 @@ impl Hardware {
         self.device.is_cpu()
     }
 
-    pub fn load(&self, config: &Config, parts: Parts, choice: LoadChoice) -> Result<(Box<dyn Model>, Placement)> {
-        let LoadChoice { backend, dtype, quantization } = choice;
+    pub fn load(
+        &self,
+        config: &Config,
+        parts: WeightMap,
+        choice: LoadOptions,
+    ) -> Result<(Box<dyn ModelRunner>, Placement)> {
+        let LoadOptions { backend, dtype, quantization } = choice;
         ensure!(
             quantization == Quantization::None || !parts.is_quantized(),
             "the weights are {} already, and --quantize would round them again; leave it out",
@@ -210,7 +215,7 @@ impl Hardware {
         // The tuned kernels have no f32 cache, so whoever insists on f32 gets the portable back end.
         if backend == BackendChoice::Auto && dtype != DTypeChoice::F32 {
             // bf16 has the range of f32, so no weight overflows.
-            let format = if wanted == DType::F16 { Format::F16 } else { Format::Bf16 };
+            let format = if wanted == DType::F16 { HalfType::F16 } else { HalfType::Bf16 };
             if self.is_cpu() {
                 return loading.onto(
                     Cpu::new(self.isa, format, Arc::clone(&self.pool)),

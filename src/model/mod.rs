@@ -7,36 +7,36 @@ mod decoder;
 mod files;
 mod gguf;
 mod hub;
+mod layers;
 mod loader;
 mod location;
-mod network;
 mod ollama;
-mod parts;
 mod rope;
 mod safetensors;
-mod update;
+mod weight_map;
+mod weight_update;
 mod weights;
 
 use anyhow::Result;
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Family};
 pub use conversion::Quantization;
-pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadChoice};
-pub use parts::{MixerParts, Parts};
+pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadOptions};
 pub use rope::Scaling;
-pub use update::WeightSource;
+pub use weight_map::{MixerParts, WeightMap};
+pub use weight_update::WeightSource;
 
-use crate::backend::{Capacity, Plan, Query, Row};
+use crate::backend::{Capacity, LogitsRow, Plan, Query};
 
 /// A decoder on some back end.
-pub trait Model: Send {
+pub trait ModelRunner: Send {
     fn page_bytes(&self) -> usize;
     /// 0 for a model without recurrent states.
     fn state_bytes(&self) -> usize;
     /// The bytes that the largest step needs, beside weights, pages and states.
     fn step_bytes(&self, capacity: Capacity) -> usize;
     /// Frees the old weights first, and loads them again if the new ones fail. `parts` must fit the model's config.
-    fn replace_weights(&mut self, parts: Parts) -> Result<()>;
+    fn replace_weights(&mut self, parts: WeightMap) -> Result<()>;
     /// Loads the weights again, if they were released.
     fn restore_weights(&mut self) -> Result<()>;
     fn has_weights(&self) -> bool;
@@ -46,15 +46,15 @@ pub trait Model: Send {
     fn release_cache(&mut self);
     /// Computes the plan's tokens into the cache, and keeps the hidden states of its wanted rows.
     fn submit(&mut self, plan: &Plan) -> Result<()>;
-    /// Like [`Model::submit`], for the MTP head. Each token comes with the hidden state before it: after `submit` these
+    /// Like [`ModelRunner::submit`], for the MTP head. Each token comes with the hidden state before it: after `submit` these
     /// are counted among the plan's rows, and after this among its wanted ones.
     fn submit_to_mtp(&mut self, plan: &Plan, hidden_rows: &[u32]) -> Result<()>;
-    /// The most queries that one [`Model::collect`] takes.
+    /// The most queries that one [`ModelRunner::compute_logits`] takes.
     fn max_queries(&self) -> usize;
     /// Whether a query's `needs` are of any use.
     fn prepares_rows(&self) -> bool {
         false
     }
     /// A row of logits for each query. Queries count the last plan's wanted rows, in order and without gaps.
-    fn collect(&mut self, queries: Vec<Query>) -> Result<Vec<Row<'_>>>;
+    fn compute_logits(&mut self, queries: Vec<Query>) -> Result<Vec<LogitsRow<'_>>>;
 }

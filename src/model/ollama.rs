@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::checkpoint::Checkpoint;
 use super::files::{Files, read_json};
 use super::gguf;
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 
 /// The folders that a short name leaves out.
 const DEFAULT_PATH: [&str; 2] = ["registry.ollama.ai", "library"];
@@ -109,7 +109,7 @@ fn apply_parameters(path: &Path, checkpoint: &mut Checkpoint) -> Result<()> {
         parameters.take_or("stop", Vec::<String>::new())
     };
     let mut stops =
-        read().map_err(|error: Invalid| anyhow::anyhow!("Ollama's parameters in {}: {error}", path.display()))?;
+        read().map_err(|error: FieldError| anyhow::anyhow!("Ollama's parameters in {}: {error}", path.display()))?;
     // A control token has no text that a stop string could match.
     stops.retain(|stop| {
         let id = checkpoint.tokenizer.id(stop).filter(|&id| checkpoint.tokenizer.is_special(id));

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use crate::backend::Rotary;
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 
 #[derive(Clone, Debug)]
 pub enum Scaling {
@@ -40,12 +40,12 @@ pub struct Rope {
     width: usize,
 }
 
-fn positive(fields: &mut Fields, name: &str) -> Result<Option<f64>, Invalid> {
+fn positive(fields: &mut Fields, name: &str) -> Result<Option<f64>, FieldError> {
     fields.take_if(name, "above 0", |&value| value > 0.0)
 }
 
-fn required(fields: &mut Fields, name: &str) -> Result<f64, Invalid> {
-    positive(fields, name)?.ok_or_else(|| Invalid::new(name, "this field is required"))
+fn required(fields: &mut Fields, name: &str) -> Result<f64, FieldError> {
+    positive(fields, name)?.ok_or_else(|| FieldError::new(name, "this field is required"))
 }
 
 impl Rope {
@@ -56,7 +56,7 @@ impl Rope {
         max_positions: usize,
         head_size: usize,
         is_partial: bool,
-    ) -> Result<Self, Invalid> {
+    ) -> Result<Self, FieldError> {
         let older = config.take::<Fields>("rope_scaling")?.filter(|fields| fields.names().next().is_some());
         let section = if older.is_some() { "rope_scaling" } else { "rope_parameters" };
         let mut fields = older.or(config.take("rope_parameters")?).unwrap_or_default();
@@ -77,7 +77,7 @@ impl Rope {
             let trained_length = outer_length.or(length).unwrap_or(max_positions);
             Ok(Self { theta, width, scaling: Scaling::read(&mut fields, trained_length, max_positions)? })
         };
-        read().map_err(|error: Invalid| error.within(section))
+        read().map_err(|error: FieldError| error.within(section))
     }
 
     pub fn longest_context(&self, max_positions: usize) -> usize {
@@ -113,7 +113,7 @@ impl Rope {
 }
 
 impl Scaling {
-    fn read(fields: &mut Fields, trained_length: usize, max_positions: usize) -> Result<Self, Invalid> {
+    fn read(fields: &mut Fields, trained_length: usize, max_positions: usize) -> Result<Self, FieldError> {
         let kind: Option<String> = fields.take("rope_type")?.or(fields.take("type")?);
         match kind.as_deref().unwrap_or("default") {
             "default" => Ok(Self::None),
@@ -125,7 +125,7 @@ impl Scaling {
                 trained_length,
             }),
             "yarn" => Yarn::read(fields, trained_length, max_positions).map(Self::Yarn),
-            other => Err(Invalid::new(
+            other => Err(FieldError::new(
                 "rope_type",
                 format!("{other:?} is not supported; use default, linear, llama3 or yarn"),
             )),
@@ -134,7 +134,7 @@ impl Scaling {
 }
 
 impl Yarn {
-    fn read(fields: &mut Fields, trained_length: usize, max_positions: usize) -> Result<Self, Invalid> {
+    fn read(fields: &mut Fields, trained_length: usize, max_positions: usize) -> Result<Self, FieldError> {
         let factor = positive(fields, "factor")?.unwrap_or(max_positions as f64 / trained_length as f64);
         let mut nonzero = |name| fields.take::<f64>(name).map(|value| value.filter(|&value| value != 0.0));
         let magnitude = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashSet;
 
 use super::Phase;
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 
 const NGRAM_LENGTHS: [usize; 4] = [3, 4, 5, 6];
 
@@ -22,7 +22,7 @@ macro_rules! config {
         }
 
         impl AdaptiveConfig {
-            pub fn read(mut fields: Fields) -> Result<Self, Invalid> {
+            pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
                 let config = Self {
                     $($name: fields.take_if::<$type>(stringify!($name), $expected, $is_valid)?.unwrap_or($default),)*
                 };

@@ -4,7 +4,7 @@ use llguidance::toktrie::SimpleVob;
 
 use super::grammar::{Parser, Scope};
 use super::phase::{Phase, PhaseTracker, Role};
-use super::{Environment, Program, SamplingError};
+use super::{SamplingContext, SamplingError, SamplingParams};
 
 pub struct Mask {
     known: usize,
@@ -16,10 +16,10 @@ pub struct Mask {
 }
 
 impl Mask {
-    pub fn open(environment: &Environment) -> Self {
-        let known = environment.known();
+    pub fn open(context: &SamplingContext) -> Self {
+        let known = context.known();
         let mut mask = Self { known, allowed: None, banned: Vec::new(), count: known };
-        mask.ban(environment.tokenizer.missing().iter().copied());
+        mask.ban(context.tokenizer.missing().iter().copied());
         mask
     }
 
@@ -100,8 +100,8 @@ pub struct Constraints {
 }
 
 impl Constraints {
-    pub fn is_grammar_active(program: &Program, phase: &PhaseTracker) -> bool {
-        program.grammar.as_ref().is_some_and(|grammar| match grammar.scope {
+    pub fn is_grammar_active(params: &SamplingParams, phase: &PhaseTracker) -> bool {
+        params.grammar.as_ref().is_some_and(|grammar| match grammar.scope {
             Scope::Answer => phase.phase() != Phase::Thinking,
             Scope::ToolCall => phase.phase() == Phase::ToolCall,
         })
@@ -110,50 +110,50 @@ impl Constraints {
     /// `tokens` are the prompt and the output, and `position` counts the output.
     pub fn mask(
         &mut self,
-        program: &Program,
+        params: &SamplingParams,
         phase: &PhaseTracker,
         tokens: &[u32],
         position: usize,
     ) -> Result<Outcome, SamplingError> {
-        let environment = &program.environment;
-        let mut mask = Mask::open(environment);
+        let context = &params.context;
+        let mut mask = Mask::open(context);
         let mut causes = Vec::new();
         let mut stage = |cause: &'static str, mask: &mut Mask, narrow: &mut dyn FnMut(&mut Mask)| {
             let before = mask.count;
             narrow(mask);
             causes.extend((mask.count < before).then_some(cause));
         };
-        let stops = || environment.end_tokens.iter().chain(&*program.stop_token_ids).copied();
+        let stops = || context.end_tokens.iter().chain(&*params.stop_token_ids).copied();
 
-        if let Some(grammar) = program.grammar.as_ref().filter(|_| Self::is_grammar_active(program, phase)) {
+        if let Some(grammar) = params.grammar.as_ref().filter(|_| Self::is_grammar_active(params, phase)) {
             let parser = self.parser.take().map_or_else(|| grammar.start(), Ok)?;
-            let Some(set) = grammar_tokens(self.parser.insert(parser), program, phase, grammar.scope)? else {
+            let Some(set) = grammar_tokens(self.parser.insert(parser), params, phase, grammar.scope)? else {
                 return Ok(Outcome::GrammarComplete);
             };
             stage("the grammar", &mut mask, &mut |mask| mask.keep_only(set.clone()));
         }
-        if let Some(allowed) = &program.allowed_tokens {
+        if let Some(allowed) = &params.allowed_tokens {
             stage("`allowed_token_ids`", &mut mask, &mut |mask| mask.keep_only(SimpleVob::clone(allowed)));
         }
-        let completed_words = program.bad_words.iter().filter_map(|word| {
+        let completed_words = params.bad_words.iter().filter_map(|word| {
             let (&last, start) = word.split_last()?;
             tokens.ends_with(start).then_some(last)
         });
         stage("`bad_words`", &mut mask, &mut |mask| mask.ban(completed_words.clone()));
-        if position < program.min_tokens {
+        if position < params.min_tokens {
             stage("`min_tokens`", &mut mask, &mut |mask| mask.ban(stops()));
         }
-        if let Some(tags) = environment.tags.thinking.filter(|_| phase.phase() == Phase::Thinking) {
-            if program.thinking_token_budget.is_some_and(|budget| phase.thoughts() >= budget) {
-                let mut close = environment.token_set();
+        if let Some(tags) = context.tags.thinking.filter(|_| phase.phase() == Phase::Thinking) {
+            if params.thinking_token_budget.is_some_and(|budget| phase.thoughts() >= budget) {
+                let mut close = context.token_set();
                 close.allow_token(tags.close);
                 stage("`thinking_token_budget`", &mut mask, &mut |mask| mask.keep_only(close.clone()));
-            } else if phase.thoughts() < program.min_thinking_tokens {
+            } else if phase.thoughts() < params.min_thinking_tokens {
                 stage("`min_thinking_tokens`", &mut mask, &mut |mask| mask.ban([tags.close]));
             }
             // An output that ended here would lack the answer that the grammar promises.
-            if program.grammar.as_ref().is_some_and(|grammar| grammar.scope == Scope::Answer) {
-                stage("the grammar", &mut mask, &mut |mask| mask.ban(environment.end_tokens.iter().copied()));
+            if params.grammar.as_ref().is_some_and(|grammar| grammar.scope == Scope::Answer) {
+                stage("the grammar", &mut mask, &mut |mask| mask.ban(context.end_tokens.iter().copied()));
             }
         }
         match mask.count {
@@ -166,9 +166,9 @@ impl Constraints {
     }
 
     /// Whether the token completes a grammar that covers the whole answer.
-    pub fn advance(&mut self, program: &Program, role: Role, id: u32) -> Result<bool, SamplingError> {
-        let (Some(grammar), Some(parser)) = (&program.grammar, &mut self.parser) else { return Ok(false) };
-        if role.phase() == Phase::Thinking || role == Role::Gap || program.environment.end_tokens.contains(&id) {
+    pub fn advance(&mut self, params: &SamplingParams, role: Role, id: u32) -> Result<bool, SamplingError> {
+        let (Some(grammar), Some(parser)) = (&params.grammar, &mut self.parser) else { return Ok(false) };
+        if role.phase() == Phase::Thinking || role == Role::Gap || params.context.end_tokens.contains(&id) {
             return Ok(false);
         }
         let is_complete = parser.consume(id)?;
@@ -183,26 +183,26 @@ impl Constraints {
 /// The tokens that may come next under the grammar, or `None` if it is complete.
 fn grammar_tokens(
     parser: &mut Parser,
-    program: &Program,
+    params: &SamplingParams,
     phase: &PhaseTracker,
     scope: Scope,
 ) -> Result<Option<SimpleVob>, SamplingError> {
-    let environment = &program.environment;
-    let mut set = environment.token_set();
+    let context = &params.context;
+    let mut set = context.token_set();
     parser.fill_mask(&mut set)?;
-    let end_mark = environment.known() as u32;
+    let end_mark = context.known() as u32;
     let could_end = set.is_allowed(end_mark);
     set.disallow_token(end_mark);
     if could_end && set.is_zero() {
         return Ok(None);
     }
-    let may_end = could_end && scope == Scope::Answer && !program.ignore_eos;
-    environment.end_tokens.iter().filter(|&&id| id < end_mark).for_each(|&id| set.set(id as usize, may_end));
-    if let Some(tags) = environment.tags.thinking {
+    let may_end = could_end && scope == Scope::Answer && !params.ignore_eos;
+    context.end_tokens.iter().filter(|&&id| id < end_mark).for_each(|&id| set.set(id as usize, may_end));
+    if let Some(tags) = context.tags.thinking {
         set.set(tags.open as usize, phase.is_opening());
     }
     if phase.is_in_gap() {
-        environment.whitespace.iter().for_each(|&id| set.allow_token(id));
+        context.whitespace.iter().for_each(|&id| set.allow_token(id));
     }
     Ok(Some(set))
 }

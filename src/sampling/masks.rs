@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::edited::Edited;
 use super::grammar::Scope;
+use super::logprobs::Distribution;
 use super::phase::PhaseTracker;
-use super::report::Distribution;
-use super::truncate::Survivors;
-use super::{Environment, Phase, Program, SamplingError};
+use super::processed_logits::Edited;
+use super::top_k_top_p::Survivors;
+use super::{Phase, SamplingContext, SamplingError, SamplingParams};
 use crate::backend::Candidate;
-use crate::fields::Invalid;
+use crate::fields::FieldError;
 
 #[derive(Clone, Copy, PartialEq, serde::Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -49,16 +49,16 @@ impl MaskLimits {
 /// The ids that one program's masks have had. They count against the server's limit until it is dropped.
 pub(super) struct MaskCount {
     ids: AtomicUsize,
-    environment: Arc<Environment>,
+    context: Arc<SamplingContext>,
 }
 
 impl MaskCount {
-    pub fn new(environment: &Arc<Environment>) -> Self {
-        Self { ids: AtomicUsize::new(0), environment: Arc::clone(environment) }
+    pub fn new(context: &Arc<SamplingContext>) -> Self {
+        Self { ids: AtomicUsize::new(0), context: Arc::clone(context) }
     }
 
     fn add(&self, ids: usize) -> Result<(), SamplingError> {
-        let MaskLimits { per_request, total, ref held } = self.environment.mask_limits;
+        let MaskLimits { per_request, total, ref held } = self.context.mask_limits;
         match (self.ids.fetch_add(ids, Relaxed) + ids, held.fetch_add(ids, Relaxed) + ids) {
             (own, _) if own > per_request => Err(SamplingError::MasksTooLarge(per_request)),
             (_, all) if all > total => Err(SamplingError::MasksFillServer(total)),
@@ -70,23 +70,23 @@ impl MaskCount {
 /// A copy of a program has no masks yet.
 impl Clone for MaskCount {
     fn clone(&self) -> Self {
-        Self::new(&self.environment)
+        Self::new(&self.context)
     }
 }
 
 impl Drop for MaskCount {
     fn drop(&mut self) {
-        self.environment.mask_limits.held.fetch_sub(*self.ids.get_mut(), Relaxed);
+        self.context.mask_limits.held.fetch_sub(*self.ids.get_mut(), Relaxed);
     }
 }
 
-impl Program {
+impl SamplingParams {
     /// Refuses masks where one could be the whole vocabulary.
-    pub fn check_masks(&self, prompt: &[u32], max_tokens: usize) -> Result<(), Invalid> {
+    pub fn check_masks(&self, prompt: &[u32], max_tokens: usize) -> Result<(), FieldError> {
         if self.masks.is_none() || self.allowed_tokens.is_some() {
             return Ok(());
         }
-        let (tags, start) = (self.environment.tags, PhaseTracker::after_prompt(&self.environment, prompt));
+        let (tags, start) = (self.context.tags, PhaseTracker::after_prompt(&self.context, prompt));
         let is_free = |phase| match (self.grammar.as_ref().map(|grammar| grammar.scope), phase) {
             (Some(Scope::Answer), Phase::Thinking) => start.is_opening() || start.phase() == Phase::Thinking,
             (Some(Scope::Answer), _) | (Some(Scope::ToolCall), Phase::ToolCall) => false,
@@ -95,7 +95,7 @@ impl Program {
         let has_phases = tags.ids().next().is_some();
         let mut free = [Phase::Thinking, Phase::ToolCall, Phase::Answer].into_iter().filter(|&phase| is_free(phase));
         match free.any(|phase| self.schedule.may_be_untruncated(phase, max_tokens, has_phases)) {
-            true => Err(Invalid::new(
+            true => Err(FieldError::new(
                 "return_sampling_mask",
                 "a mask would be the whole vocabulary, because some position is sampled with no truncation; \
                  set top_p, top_k, min_p or top_n_sigma",
@@ -107,7 +107,7 @@ impl Program {
 
 impl SamplingMask {
     pub(super) fn new(
-        program: &Program,
+        params: &SamplingParams,
         survivors: Survivors,
         edited: &Edited,
         chosen: Candidate,
@@ -117,10 +117,10 @@ impl SamplingMask {
             Survivors::Listed(listed) => listed,
             Survivors::All => edited.at_least(f32::MIN),
         };
-        program.mask_count.add(candidates.len())?;
+        params.mask_count.add(candidates.len())?;
         candidates.sort_unstable_by_key(Candidate::sort_key);
         let distribution = Distribution::among(&candidates, edited, temperature);
-        let listed = if program.masks == Some(MaskLogprobs::Support) { &candidates[..] } else { &[] };
+        let listed = if params.masks == Some(MaskLogprobs::Support) { &candidates[..] } else { &[] };
         Ok(Self {
             ids: candidates.iter().map(|candidate| candidate.id).collect(),
             logprob: distribution.logprob(chosen).logprob,

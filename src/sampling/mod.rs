@@ -1,40 +1,40 @@
-//! The per-position pipeline. Every generated token comes from [`Sampler::choose`].
+//! The per-position pipeline. Every generated token comes from [`Sampler::sample`].
 
 mod adaptive;
 mod constraints;
-mod draw;
-mod edited;
 pub mod grammar;
+mod gumbel;
+mod logprobs;
 mod masks;
-#[cfg(test)]
-mod naive;
+mod params;
 mod penalties;
 mod phase;
-mod program;
-mod report;
+mod processed_logits;
+#[cfg(test)]
+mod reference;
 mod schedule;
 mod settings;
 #[cfg(test)]
 mod tests;
-mod truncate;
+mod top_k_top_p;
 
 use std::sync::Arc;
 
 pub use adaptive::AdaptiveConfig;
 use constraints::{Constraints, Mask, Outcome};
-use draw::Draw;
-use edited::Edited;
+use gumbel::Draw;
+use logprobs::{DecidedBy, Distribution, TRACE_CANDIDATES};
+pub use logprobs::{Logprob, TokenLogprobs, Trace};
 pub use masks::{MaskLimits, MaskLogprobs, SamplingMask};
-use penalties::Changes;
+pub use params::{LogprobsMode, SamplingContext, SamplingFields, SamplingParams};
+use penalties::LogitAdjustments;
 use phase::PhaseTracker;
 pub use phase::{Phase, Role, TagPair};
-pub use program::{Environment, LogprobsMode, Program, ProgramFields};
-use report::{DecidedBy, Distribution, TRACE_CANDIDATES};
-pub use report::{Logprob, Scores, Trace};
+use processed_logits::Edited;
 use settings::{GREEDY_BELOW, Settings};
-use truncate::{Survivors, Truncation};
+use top_k_top_p::{Survivors, Truncation};
 
-use crate::backend::{Candidate, MAX_NAMED, Needs, Noise, Row, Summary};
+use crate::backend::{Candidate, LogitsHints, LogitsRow, MAX_NAMED, Noise, Summary};
 use crate::budget::Refusal;
 
 /// How many tokens the back end shortlists when the pipeline cannot tell how many will matter.
@@ -65,10 +65,10 @@ pub fn push_token(tokens: &mut Vec<u32>, id: u32) {
     tokens.push(id);
 }
 
-pub struct Decision {
+pub struct SampledToken {
     pub id: u32,
     pub role: Role,
-    pub scores: Option<Scores>,
+    pub scores: Option<TokenLogprobs>,
     pub trace: Option<Trace>,
     pub mask: Option<SamplingMask>,
     /// The grammar can take nothing after this token.
@@ -77,7 +77,7 @@ pub struct Decision {
 
 /// Chooses the tokens of one output. Its state advances only with a chosen token, so nothing ever rolls back.
 pub struct Sampler {
-    program: Arc<Program>,
+    params: Arc<SamplingParams>,
     /// The choice's index on the wire.
     choice: usize,
     /// The prompt and the output. Until its first token, it shares them with the prompt's other choices.
@@ -92,15 +92,15 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(program: Arc<Program>, choice: usize, prompt: Arc<Vec<u32>>) -> Self {
+    pub fn new(params: Arc<SamplingParams>, choice: usize, prompt: Arc<Vec<u32>>) -> Self {
         Self {
-            phase: PhaseTracker::after_prompt(&program.environment, &prompt),
+            phase: PhaseTracker::after_prompt(&params.context, &prompt),
             constraints: Constraints::default(),
             prompt_length: prompt.len(),
             tokens: prompt,
             calm_run: 0,
             forced_width: None,
-            program,
+            params,
             choice,
         }
     }
@@ -108,7 +108,7 @@ impl Sampler {
     /// The sampler of another choice of the same prompt. This one must not have started.
     pub fn sibling(&self, choice: usize) -> Self {
         Self {
-            program: Arc::clone(&self.program),
+            params: Arc::clone(&self.params),
             tokens: Arc::clone(&self.tokens),
             phase: self.phase.clone(),
             constraints: Constraints::default(),
@@ -119,7 +119,7 @@ impl Sampler {
 
     /// Whether a position may need a grammar's mask, whose time has no useful bound.
     pub fn has_grammar(&self) -> bool {
-        self.program.grammar.is_some()
+        self.params.grammar.is_some()
     }
 
     /// The prompt and the output.
@@ -133,53 +133,53 @@ impl Sampler {
 
     /// What the position `ahead` of the next is likely to ask of its row. A wrong guess costs a download, and changes
     /// nothing.
-    pub fn needs(&self, ahead: usize) -> Needs {
-        let program = &self.program;
-        let settings = program.schedule.resolve(self.output().len(), &self.phase, ahead);
+    pub fn needs(&self, ahead: usize) -> LogitsHints {
+        let params = &self.params;
+        let settings = params.schedule.resolve(self.output().len(), &self.phase, ahead);
         let is_open = settings.temperature >= GREEDY_BELOW && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
         let rewards =
             settings.repetition_penalty < 1.0 || settings.presence_penalty < 0.0 || settings.frequency_penalty < 0.0;
-        let mut named: Vec<u32> = match program.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED)
+        let mut named: Vec<u32> = match params.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED)
         {
             Some(allowed) => allowed.to_list(),
-            None if program.logit_bias.len() > 8 * MAX_NAMED => Vec::new(),
+            None if params.logit_bias.len() > 8 * MAX_NAMED => Vec::new(),
             None if rewards => self.changes(&settings).raised().collect(),
-            None => program.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|(id, _)| *id).collect(),
+            None => params.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|(id, _)| *id).collect(),
         };
-        named.retain(|&id| (id as usize) < program.environment.known());
-        Needs {
-            known: program.environment.known(),
+        named.retain(|&id| (id as usize) < params.context.known());
+        LogitsHints {
+            known: params.context.known(),
             temperature: if settings.temperature < GREEDY_BELOW { 1.0 } else { settings.temperature },
-            mass: program.reports(LogprobsMode::Tempered)
-                || (is_open && (settings.top_p < 1.0 || program.reports(LogprobsMode::Processed))),
+            mass: params.reports(LogprobsMode::Tempered)
+                || (is_open && (settings.top_p < 1.0 || params.reports(LogprobsMode::Processed))),
             noise: settings.is_untruncated().then(|| self.noise(ahead)),
             named: if named.len() <= MAX_NAMED { named } else { Vec::new() },
         }
     }
 
     pub fn noise(&self, ahead: usize) -> Noise {
-        Noise::new(self.program.seed, self.choice, self.tokens.len() + ahead)
+        Noise::new(self.params.seed, self.choice, self.tokens.len() + ahead)
     }
 
-    fn changes(&self, settings: &Settings) -> Changes {
-        let program = &self.program;
+    fn changes(&self, settings: &Settings) -> LogitAdjustments {
+        let params = &self.params;
         let is_structured =
-            Constraints::is_grammar_active(program, &self.phase) || self.phase.phase() == Phase::ToolCall;
-        Changes::new(
+            Constraints::is_grammar_active(params, &self.phase) || self.phase.phase() == Phase::ToolCall;
+        LogitAdjustments::new(
             settings,
-            &program.logit_bias,
+            &params.logit_bias,
             &self.tokens,
             self.output().len(),
             is_structured,
-            &program.environment,
+            &params.context,
         )
     }
 
     /// What would be drawn from a drafter's row, `ahead` positions after the next. It shares the noise of the real
     /// draw, so similar rows give the same token. It ignores constraints.
-    pub fn guess(&self, row: Row, ahead: usize) -> Option<u32> {
-        let settings = self.program.schedule.resolve(self.output().len(), &self.phase, ahead);
-        let (mask, changes) = (Mask::open(&self.program.environment), self.changes(&settings));
+    pub fn guess(&self, row: LogitsRow, ahead: usize) -> Option<u32> {
+        let settings = self.params.schedule.resolve(self.output().len(), &self.phase, ahead);
+        let (mask, changes) = (Mask::open(&self.params.context), self.changes(&settings));
         let shortlist = row.shortlist(1, self.width(&settings, mask.is_open() && changes.is_empty()))?;
         let edited = Edited::new(row, &shortlist, &mask, &changes);
         let (best, temperature) = (*edited.best(1).first()?, settings.temperature);
@@ -192,15 +192,15 @@ impl Sampler {
 
     /// The next token, or `None` if the grammar is complete without one. A `dictated` token replaces the one that is
     /// drawn, and must not meet a grammar.
-    pub fn choose(&mut self, row: Row, dictated: Option<u32>) -> Result<Option<Decision>, SamplingError> {
-        let program = Arc::clone(&self.program);
+    pub fn sample(&mut self, row: LogitsRow, dictated: Option<u32>) -> Result<Option<SampledToken>, SamplingError> {
+        let params = Arc::clone(&self.params);
         let position = self.output().len();
-        let settings = program.schedule.resolve(position, &self.phase, 0);
-        let mask = match self.constraints.mask(&program, &self.phase, &self.tokens, position)? {
+        let settings = params.schedule.resolve(position, &self.phase, 0);
+        let mask = match self.constraints.mask(&params, &self.phase, &self.tokens, position)? {
             Outcome::Mask(mask) => mask,
             Outcome::GrammarComplete => return Ok(None),
         };
-        let in_grammar = Constraints::is_grammar_active(&program, &self.phase);
+        let in_grammar = Constraints::is_grammar_active(&params, &self.phase);
         let changes = self.changes(&settings);
 
         let width = self.forced_width.unwrap_or_else(|| self.width(&settings, mask.is_open() && changes.is_empty()));
@@ -208,7 +208,7 @@ impl Sampler {
         let edited = Edited::new(row, &shortlist, &mask, &changes);
         let shortlist = &shortlist.candidates;
         let best = *edited.best(1).first().ok_or(SamplingError::NotFinite)?;
-        let summary = program.needs_summary().then(|| row.summary(shortlist[0].logit));
+        let summary = params.needs_summary().then(|| row.summary(shortlist[0].logit));
 
         let (temperature, gated) = self.adapt(&settings, summary, shortlist[0], best, &edited, in_grammar);
         let decided_by = match () {
@@ -219,7 +219,7 @@ impl Sampler {
         };
         let (survivors, remaining) = match decided_by {
             DecidedBy::Sample => {
-                Truncation { edited: &edited, settings: &settings, temperature, best }.run(program.trace)
+                Truncation { edited: &edited, settings: &settings, temperature, best }.run(params.trace)
             }
             _ => (Survivors::Listed(vec![best]), None),
         };
@@ -233,42 +233,42 @@ impl Sampler {
         let (role, completes_grammar) = self.emit(chosen.id)?;
         let raw = summary.map(|summary| (summary, Distribution::raw(shortlist, summary)));
         let among = |survivors| Distribution::processed(survivors, &edited, best, drawn_at, self.reported());
-        let processed = (program.trace || program.reports(LogprobsMode::Processed)).then(|| among(&survivors));
-        let scores = program.logprobs.and_then(|count| match program.logprobs_mode {
+        let processed = (params.trace || params.reports(LogprobsMode::Processed)).then(|| among(&survivors));
+        let scores = params.logprobs.and_then(|count| match params.logprobs_mode {
             Some(LogprobsMode::Processed) => processed.as_ref().map(|processed| processed.scores(chosen, count)),
             Some(LogprobsMode::Tempered) => Some(among(&Survivors::All).scores(chosen, count)),
             Some(LogprobsMode::Raw) | None => {
                 raw.as_ref().map(|(_, raw)| raw.scores(Candidate { logit: row.logit(chosen.id), ..chosen }, count))
             }
         });
-        let trace = raw.zip(processed).filter(|_| program.trace).map(|((summary, raw), processed)| Trace {
+        let trace = raw.zip(processed).filter(|_| params.trace).map(|((summary, raw), processed)| Trace {
             id: chosen.id,
             position,
             phase: role.phase(),
             temperature: if decided_by == DecidedBy::Greedy { 0.0 } else { temperature },
             entropy: summary.entropy as f32,
-            bias: program.bias_of(chosen.id),
+            bias: params.bias_of(chosen.id),
             raw_top: raw.best(TRACE_CANDIDATES),
             final_top: processed.best(TRACE_CANDIDATES),
-            remaining: report::Remaining::new(mask.count(), remaining),
+            remaining: logprobs::Remaining::new(mask.count(), remaining),
             decided_by,
         });
         let survivors = if dictated.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };
         let mask =
-            program.masks.map(|_| SamplingMask::new(&program, survivors, &edited, chosen, drawn_at)).transpose()?;
-        Ok(Some(Decision { id: chosen.id, role, scores, trace, mask, completes_grammar }))
+            params.masks.map(|_| SamplingMask::new(&params, survivors, &edited, chosen, drawn_at)).transpose()?;
+        Ok(Some(SampledToken { id: chosen.id, role, scores, trace, mask, completes_grammar }))
     }
 
     /// How many of the best tokens are reported.
     fn reported(&self) -> usize {
-        self.program.logprobs.unwrap_or(0).max(if self.program.trace { TRACE_CANDIDATES } else { 1 })
+        self.params.logprobs.unwrap_or(0).max(if self.params.trace { TRACE_CANDIDATES } else { 1 })
     }
 
     /// A width that is likely to settle the position.
     fn width(&self, settings: &Settings, is_unedited: bool) -> usize {
         let deciding = match settings.top_k() {
             _ if settings.temperature < GREEDY_BELOW => 1,
-            Some(top_k) => top_k.min(edited::SORT_LIMIT),
+            Some(top_k) => top_k.min(processed_logits::SORT_LIMIT),
             None if settings.top_p < 1.0 || settings.min_p > 0.0 => SHORTLIST_WIDTH,
             None => 1,
         };
@@ -286,8 +286,8 @@ impl Sampler {
         in_grammar: bool,
     ) -> (f64, bool) {
         let (mut temperature, mut gated) = (settings.temperature, false);
-        if let Some(summary) = summary.filter(|_| self.program.adaptive) {
-            let config = &self.program.environment.adaptive;
+        if let Some(summary) = summary.filter(|_| self.params.adaptive) {
+            let config = &self.params.context.adaptive;
             self.calm_run = if summary.entropy < config.low_entropy { self.calm_run + 1 } else { 0 };
             if temperature >= GREEDY_BELOW {
                 let (adapted, gate) =
@@ -296,14 +296,14 @@ impl Sampler {
                 gated = raw_best.id == best.id && (f64::from(raw_best.logit) - summary.log_sum_exp).exp() >= gate;
             }
         }
-        let threshold = self.program.greedy_threshold;
+        let threshold = self.params.greedy_threshold;
         let is_unsure = || threshold > 0.0 && edited.mass(best, 1.0, f32::MIN).recip() < threshold;
         (temperature, temperature >= GREEDY_BELOW && (gated || is_unsure()))
     }
 
     fn emit(&mut self, id: u32) -> Result<(Role, bool), SamplingError> {
-        let role = self.phase.advance(&self.program.environment, id);
-        let completes_grammar = self.constraints.advance(&self.program, role, id)?;
+        let role = self.phase.advance(&self.params.context, id);
+        let completes_grammar = self.constraints.advance(&self.params, role, id)?;
         push_token(Arc::make_mut(&mut self.tokens), id);
         Ok((role, completes_grammar))
     }

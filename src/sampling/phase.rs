@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Environment;
-use crate::fields::Invalid;
+use super::SamplingContext;
+use crate::fields::FieldError;
 use crate::text::Tokenizer;
 
 const TURN_START: &str = "<|im_start|>";
@@ -67,13 +67,13 @@ impl Tags {
     }
 
     /// Refuses `field` if this model can never be in `phase`.
-    pub fn require(&self, phase: Phase, field: &str) -> Result<(), Invalid> {
+    pub fn require(&self, phase: Phase, field: &str) -> Result<(), FieldError> {
         let tag = match phase {
             Phase::Thinking if self.thinking.is_none() => "<think>",
             Phase::ToolCall if self.tool_call.is_none() => "<tool_call>",
             _ => return Ok(()),
         };
-        Err(Invalid::new(field, format!("cannot apply, because this model's tokenizer has no {tag} token")))
+        Err(FieldError::new(field, format!("cannot apply, because this model's tokenizer has no {tag} token")))
     }
 }
 
@@ -99,11 +99,11 @@ pub struct PhaseTracker {
 
 impl PhaseTracker {
     /// Only the assistant's open turn counts, so tags in other turns set nothing.
-    pub fn after_prompt(environment: &Environment, prompt: &[u32]) -> Self {
+    pub fn after_prompt(context: &SamplingContext, prompt: &[u32]) -> Self {
         let mut tracker = Self { state: State::Answer, position: 0, thoughts: 0 };
-        match open_assistant_turn(&environment.tokenizer, prompt) {
-            Some([]) if environment.tags.thinking.is_some() => tracker.state = State::Opening,
-            Some(turn) => turn.iter().for_each(|&id| _ = tracker.advance(environment, id)),
+        match open_assistant_turn(&context.tokenizer, prompt) {
+            Some([]) if context.tags.thinking.is_some() => tracker.state = State::Opening,
+            Some(turn) => turn.iter().for_each(|&id| _ = tracker.advance(context, id)),
             None => {}
         }
         let state = if matches!(tracker.state, State::Gap(1..)) { State::Answer } else { tracker.state };
@@ -134,8 +134,8 @@ impl PhaseTracker {
         matches!(self.state, State::Gap(_))
     }
 
-    pub fn advance(&mut self, environment: &Environment, id: u32) -> Role {
-        let Tags { thinking, tool_call } = environment.tags;
+    pub fn advance(&mut self, context: &SamplingContext, id: u32) -> Role {
+        let Tags { thinking, tool_call } = context.tags;
         let opens = |pair: Option<TagPair>| pair.is_some_and(|pair| pair.open == id);
         let closes = |pair: Option<TagPair>| pair.is_some_and(|pair| pair.close == id);
         let (role, state, position) = match self.state {
@@ -145,7 +145,7 @@ impl PhaseTracker {
             State::ToolCall => (Role::ToolCall, State::ToolCall, self.position + 1),
             _ if opens(thinking) => (Role::ThinkingTag, State::Thinking, 1),
             _ if opens(tool_call) => (Role::ToolCallOpen, State::ToolCall, 1),
-            State::Gap(length) if environment.whitespace.binary_search(&id).is_ok() => {
+            State::Gap(length) if context.whitespace.binary_search(&id).is_ok() => {
                 (Role::Gap, if length + 1 < MAX_GAP { State::Gap(length + 1) } else { State::Answer }, 0)
             }
             _ => (Role::Answer, State::Answer, self.position + 1),

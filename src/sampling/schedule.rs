@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::phase::{Phase, PhaseTracker, Tags};
 use super::settings::{Overrides, Settings};
-use crate::fields::{Fields, Invalid, Limit, wire};
+use crate::fields::{FieldError, Fields, Limit, wire};
 
 wire! {
     pub struct ScheduleFields includes Overrides {
@@ -33,7 +33,7 @@ struct Rule {
 }
 
 impl Rule {
-    fn read(mut fields: Fields, tags: &Tags) -> Result<Self, Invalid> {
+    fn read(mut fields: Fields, tags: &Tags) -> Result<Self, FieldError> {
         let ScheduleRule { phase, positions } = ScheduleRule::take(&mut fields)?;
         if let Some(phase) = phase {
             tags.require(phase, "phase")?;
@@ -42,7 +42,9 @@ impl Rule {
             None => 0..usize::MAX,
             Some(&[start]) => start..usize::MAX,
             Some(&[start, end]) if start < end => start..end,
-            Some(_) => return Err(Invalid::new("positions", "must be [start], or [start, end] with start below end")),
+            Some(_) => {
+                return Err(FieldError::new("positions", "must be [start], or [start, end] with start below end"));
+            }
         };
         let overrides = Overrides::take(&mut fields)?;
         fields.finish()?;
@@ -56,7 +58,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn take(fields: &mut Fields, tags: &Tags, most_rules: Limit) -> Result<Self, Invalid> {
+    pub fn take(fields: &mut Fields, tags: &Tags, most_rules: Limit) -> Result<Self, FieldError> {
         let mut base = Settings::default();
         Overrides::take(fields)?.apply(&mut base);
         let ScheduleFields { sampling_schedule: listed, greedy_first_token } = ScheduleFields::take(fields)?;
@@ -66,7 +68,7 @@ impl Schedule {
             let place = format!("sampling_schedule[{index}]");
             let rule = Rule::read(rule, tags).map_err(|error| error.within(&place))?;
             if rule.overrides == Overrides::default() {
-                return Err(Invalid::new(place, "sets nothing"));
+                return Err(FieldError::new(place, "sets nothing"));
             }
             rules.push(rule);
         }

@@ -16,24 +16,24 @@ const VOCABULARY: usize = KNOWN + 7;
 /// The tests' histories are made of the first few ids, and this one is a colon.
 const BREAKER: u32 = 3;
 
-static ENVIRONMENT: LazyLock<Arc<Environment>> = LazyLock::new(|| {
+static ENVIRONMENT: LazyLock<Arc<SamplingContext>> = LazyLock::new(|| {
     let vocabulary: serde_json::Map<_, _> =
         (0..KNOWN as u32).map(|id| (if id == BREAKER { ":".into() } else { format!("t{id}") }, id.into())).collect();
     let decoder = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
     let file = json!({ "decoder": decoder, "model": { "type": "BPE", "vocab": vocabulary, "merges": [] } });
-    Arc::new(Environment::new(
+    Arc::new(SamplingContext::new(
         Arc::new(Tokenizer::from_json(file.to_string().as_bytes()).unwrap()),
         VOCABULARY,
         Vec::new(),
     ))
 });
 
-fn program(request: &Value, logprobs: Option<usize>) -> Arc<Program> {
+fn params(request: &Value, logprobs: Option<usize>) -> Arc<SamplingParams> {
     let mut fields: Fields = serde_json::from_value(request.clone()).unwrap();
-    let mut program = Program::take(&mut fields, &ENVIRONMENT).unwrap();
-    program.logprobs = logprobs;
+    let mut params = SamplingParams::take(&mut fields, &ENVIRONMENT).unwrap();
+    params.logprobs = logprobs;
     fields.finish().unwrap();
-    Arc::new(program)
+    Arc::new(params)
 }
 
 /// Peaked or flat, smooth or full of ties, with or without infinities. The tokens of histories are among the best.
@@ -90,10 +90,10 @@ fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
             let mut sampler = Sampler {
                 tokens: Arc::new(tokens.clone()),
                 forced_width: width,
-                ..Sampler::new(program(&request, logprobs), 0, prompt.to_vec().into())
+                ..Sampler::new(params(&request, logprobs), 0, prompt.to_vec().into())
             };
             sampler
-                .choose(Row::new(&row, isas[case % isas.len()]), None)
+                .sample(LogitsRow::new(&row, isas[case % isas.len()]), None)
                 .ok()
                 .flatten()
                 .map(|decision| (decision.id, decision.scores))
@@ -103,7 +103,7 @@ fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
             assert_eq!(choose(Some(width), Some(1)), chosen, "case {case}, width {width}: {request}");
         }
 
-        let Some(expected) = naive::distribution(&row, KNOWN, &request, prompt, output, |id| id == BREAKER) else {
+        let Some(expected) = reference::distribution(&row, KNOWN, &request, prompt, output, |id| id == BREAKER) else {
             continue;
         };
         let Some((id, Some(scores))) = choose(None, Some(VOCABULARY)) else {
@@ -132,7 +132,7 @@ fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
         );
         assert_eq!(chosen.map(|(id, _)| id), Some(id));
         compared += 1;
-        wide += usize::from(request.get("top_p").is_some() && expected.len() > edited::SORT_LIMIT);
+        wide += usize::from(request.get("top_p").is_some() && expected.len() > processed_logits::SORT_LIMIT);
     }
     assert!(compared > 2200 && wide > 10, "{compared} compared, {wide} wide nuclei");
 }
@@ -142,9 +142,9 @@ fn a_nucleus_that_ends_exactly_at_a_tie_takes_the_lower_ids() {
     let mut row = vec![f32::NEG_INFINITY; VOCABULARY];
     row[100..110].fill(1.5);
     for (top_p, top_k) in [(0.3, 0), (0.7, 0), (0.3, 10), (0.7, 10)] {
-        let program = program(&json!({ "top_p": top_p, "top_k": top_k, "logprobs_mode": "processed" }), Some(20));
-        let best = Sampler::new(program, 0, vec![0].into())
-            .choose(Row::new(&row, Isa::detect().unwrap()), None)
+        let params = params(&json!({ "top_p": top_p, "top_k": top_k, "logprobs_mode": "processed" }), Some(20));
+        let best = Sampler::new(params, 0, vec![0].into())
+            .sample(LogitsRow::new(&row, Isa::detect().unwrap()), None)
             .unwrap()
             .unwrap()
             .scores
@@ -160,8 +160,8 @@ fn a_logit_that_is_not_finite_is_found_anywhere_in_the_row() {
         for at in [0, 17, 800, VOCABULARY - 1] {
             let mut row = vec![0.0; VOCABULARY];
             row[at] = bad;
-            let outcome = Sampler::new(program(&json!({ "allowed_token_ids": [5] }), None), 0, vec![0].into())
-                .choose(Row::new(&row, isa), None);
+            let outcome = Sampler::new(params(&json!({ "allowed_token_ids": [5] }), None), 0, vec![0].into())
+                .sample(LogitsRow::new(&row, isa), None);
             assert!(matches!(outcome, Err(SamplingError::NotFinite)));
         }
     }
@@ -189,15 +189,15 @@ fn draws_follow_the_probabilities() {
         json!({ "seed": 2, "temperature": 1.5, "top_p": 0.9 }),
         json!({ "seed": 3, "temperature": 0.7, "top_k": 9, "min_p": 0.05 }),
     ] {
-        let expected = naive::distribution(&row, KNOWN, &request, &[0], &[], |_| false).unwrap();
+        let expected = reference::distribution(&row, KNOWN, &request, &[0], &[], |_| false).unwrap();
         // The tail is pooled by id, so that every cell expects enough draws.
         let cell = |id: u32| if id < 12 { id as usize } else { 12 + id as usize % 20 };
         let mut probabilities = vec![0.0; expected.iter().map(|(id, _)| cell(*id) + 1).max().unwrap()];
         expected.iter().for_each(|(id, probability)| probabilities[cell(*id)] += probability);
         let (mut sampler, mut counts) =
-            (Sampler::new(program(&request, None), 0, vec![0].into()), vec![0; probabilities.len()]);
+            (Sampler::new(params(&request, None), 0, vec![0].into()), vec![0; probabilities.len()]);
         (0..20_000).for_each(|_| {
-            counts[cell(sampler.choose(Row::new(&row, Isa::detect().unwrap()), None).unwrap().unwrap().id)] += 1
+            counts[cell(sampler.sample(LogitsRow::new(&row, Isa::detect().unwrap()), None).unwrap().unwrap().id)] += 1
         });
         assert_fits(&counts, &probabilities);
     }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, Vocab};
 
-use crate::fields::{Fields, Invalid, OneOrMany, decode};
+use crate::fields::{FieldError, Fields, OneOrMany, decode};
 
 /// Tables are indexed by id, so one huge id would take all memory. Real vocabularies stay far below this.
 const MOST_TOKENS: u64 = 1 << 21;
@@ -72,10 +72,10 @@ pub fn check_id(token: &str, id: &Value) -> Result<u32> {
 }
 
 /// Takes a field of a model's file that has one id or several.
-pub fn take_ids(fields: &mut Fields, name: &str) -> Result<Vec<u32>, Invalid> {
+pub fn take_ids(fields: &mut Fields, name: &str) -> Result<Vec<u32>, FieldError> {
     let ids = fields.take::<OneOrMany<u32>>(name)?.map(OneOrMany::into_vec).unwrap_or_default();
     match ids.iter().find(|&&id| u64::from(id) >= MOST_TOKENS) {
-        Some(id) => Err(Invalid::new(name, format!("must be below {MOST_TOKENS}, not {id}"))),
+        Some(id) => Err(FieldError::new(name, format!("must be below {MOST_TOKENS}, not {id}"))),
         None => Ok(ids),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sconce::internals::{Capacity, Checkpoint, DeviceChoice, Hardware, LoadChoice, Plan, Query};
+use sconce::internals::{Capacity, Checkpoint, DeviceChoice, Hardware, LoadOptions, Plan, Query};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -137,7 +137,7 @@ fn the_last_page_of_a_large_cache_is_like_the_first() {
     let checkpoint = Checkpoint::open(model.path().to_str().unwrap()).unwrap();
     let hardware = Hardware::open(DeviceChoice::Cpu, Some(1)).unwrap();
     let (mut model, _) =
-        hardware.load(&checkpoint.config, checkpoint.parts(false).unwrap(), LoadChoice::default()).unwrap();
+        hardware.load(&checkpoint.config, checkpoint.parts(false).unwrap(), LoadOptions::default()).unwrap();
     let last_page = (1 << 33) / model.page_bytes() + 1;
     model.allocate_cache(Capacity { pages: last_page + 1, states: 0, tokens: 9, sequences: 3, context: 3 }).unwrap();
     let mut plan = Plan::default();
@@ -145,6 +145,6 @@ fn the_last_page_of_a_large_cache_is_like_the_first() {
         plan.push_span(&tokens, 0, &[page as u32], 1);
     }
     model.submit(&plan).unwrap();
-    let rows = model.collect((0..3).map(Query::plain).collect()).unwrap();
+    let rows = model.compute_logits((0..3).map(Query::plain).collect()).unwrap();
     assert!(rows[0].whole() == rows[2].whole() && rows[0].whole() != rows[1].whole());
 }

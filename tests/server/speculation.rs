@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sconce::internals::{Capacity, Checkpoint, DTypeChoice, Hardware, LoadChoice, Plan, Query};
+use sconce::internals::{Capacity, Checkpoint, DTypeChoice, Hardware, LoadOptions, Plan, Query};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -130,14 +130,14 @@ fn assert_mtp_matches(model: &str, expected: &str, narrow_tolerance: f64) {
     let checkpoint = Checkpoint::open(fixture(model).to_str().unwrap()).unwrap();
     let hardware = Hardware::open(device().parse().unwrap(), Some(2)).unwrap();
     for (dtype, tolerance) in [(DTypeChoice::F32, 1e-3), (DTypeChoice::F16, narrow_tolerance)] {
-        let choice = LoadChoice { dtype, ..LoadChoice::default() };
+        let choice = LoadOptions { dtype, ..LoadOptions::default() };
         let (mut model, _) = hardware.load(&checkpoint.config, checkpoint.parts(true).unwrap(), choice).unwrap();
         model.allocate_cache(Capacity { pages: 10, states: 1, tokens: 300, sequences: 1, context: 320 }).unwrap();
         model.submit(&Plan::alone(&prompt[..299], 0, 0)).unwrap();
         let (mut plan, mut hidden_rows) = (Plan::alone(&prompt[1..], 0, 1), (0..299).collect::<Vec<_>>());
         for (draft, logits) in list(&expected["mtp_logits"]).iter().map(numbers).enumerate() {
             model.submit_to_mtp(&plan, &hidden_rows).unwrap();
-            let row = model.collect(vec![Query::plain(0)]).unwrap()[0].whole().to_vec();
+            let row = model.compute_logits(vec![Query::plain(0)]).unwrap()[0].whole().to_vec();
             assert_close(&numbers(&row.into()), &logits, tolerance);
             let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
             (plan, hidden_rows) = (Plan::alone(&[best as u32], 299 + draft, 1), vec![0]);

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::api::ApiError;
-use crate::fields::{Fields, Invalid, is_same};
+use crate::fields::{FieldError, Fields, is_same};
 
 /// Our fields for a peer's value. `None` means that we cannot honour it.
 type Convert = fn(Value) -> Option<Vec<(&'static str, Value)>>;
@@ -144,11 +144,11 @@ struct Translation<'a> {
 
 impl Translation<'_> {
     /// Some clients send several names of one setting, which is fine while they agree.
-    fn put(&mut self, theirs: &str, ours: &str, value: Value) -> Result<(), Invalid> {
+    fn put(&mut self, theirs: &str, ours: &str, value: Value) -> Result<(), FieldError> {
         match self.fields.get(ours) {
             Some(given) if is_same(given, &value) => {}
             Some(_) => {
-                return Err(Invalid::new(theirs, format!("contradicts `{}`; give only one", self.their_name(ours))));
+                return Err(FieldError::new(theirs, format!("contradicts `{}`; give only one", self.their_name(ours))));
             }
             None => {
                 self.fields.fill(ours, value);
@@ -163,25 +163,25 @@ impl Translation<'_> {
         self.names.iter().rev().fold(ours, |name, (ours, theirs)| if name == ours { theirs } else { name }).into()
     }
 
-    fn apply(&mut self, alias: &Alias) -> Result<(), Invalid> {
+    fn apply(&mut self, alias: &Alias) -> Result<(), FieldError> {
         let (Rename(theirs, _) | By(theirs, _)) = alias;
         let Some(value) = self.fields.take_value(theirs) else { return Ok(()) };
         let converted = match alias {
             Rename(_, ours) => set(ours, value),
             By(_, convert) => convert(value),
         };
-        let converted = converted.ok_or_else(|| Invalid::new(*theirs, "is not supported with this value"))?;
+        let converted = converted.ok_or_else(|| FieldError::new(*theirs, "is not supported with this value"))?;
         converted.into_iter().try_for_each(|(ours, value)| self.put(theirs, ours, value))
     }
 
     /// Ollama has its settings in an object of their own.
-    fn flatten_options(&mut self) -> Result<(), Invalid> {
+    fn flatten_options(&mut self) -> Result<(), FieldError> {
         let options: Map<String, Value> = self.fields.take_or("options", Map::new())?;
         options.into_iter().try_for_each(|(name, value)| self.put(&format!("options.{name}"), &name, value))
     }
 
     /// For llama-server and Ollama, a window of 0 turns the penalties off.
-    fn apply_windows(&mut self) -> Result<(), Invalid> {
+    fn apply_windows(&mut self) -> Result<(), FieldError> {
         match self.fields.take_if("repeat_last_n", "at least -1", |&tokens: &i64| tokens >= -1)? {
             Some(0) => {
                 for (name, off) in [("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)] {

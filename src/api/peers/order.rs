@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 
 /// Each stage in our order, with its names and letter in llama-server and its number in KoboldCpp.
 const STAGES: [&[&str]; 7] = [
@@ -17,7 +17,7 @@ const STAGES: [&[&str]; 7] = [
 const TEMPERATURE: usize = 4;
 
 /// Refuses an order that would give another distribution than ours does with the request's settings.
-pub fn refuse_other_orders(fields: &mut Fields) -> Result<(), Invalid> {
+pub fn refuse_other_orders(fields: &mut Fields) -> Result<(), FieldError> {
     let is_on =
         |name: &str, off: &[f64]| fields.get(name).and_then(Value::as_f64).is_some_and(|value| !off.contains(&value));
     let penalises =
@@ -54,13 +54,13 @@ pub fn refuse_other_orders(fields: &mut Fields) -> Result<(), Invalid> {
                 items.iter().map(|item| item.as_str().map_or_else(|| item.to_string(), String::from)).collect()
             }
             None | Some(Value::Bool(false)) => continue,
-            Some(_) => return Err(Invalid::new(name, "must be a list of stages")),
+            Some(_) => return Err(FieldError::new(name, "must be a list of stages")),
         };
         let stages = names.iter().filter_map(|name| STAGES.iter().position(|names| names.contains(&name.as_str())));
         if !is_equivalent(stages.collect()) {
             let reason = "is not supported where it changes the result: the order is always penalties, dry, top_n_sigma, \
                           top_k, temperature, top_p, min_p";
-            return Err(Invalid::new(name, reason));
+            return Err(FieldError::new(name, reason));
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::order::refuse_other_orders;
-use crate::fields::{Fields, Invalid, is_same};
+use crate::fields::{FieldError, Fields, is_same};
 
 /// Neutral at 0, `false` or an empty string, list or object.
 #[rustfmt::skip]
@@ -44,14 +44,14 @@ fn is_off(value: &Value) -> bool {
 }
 
 /// `fields` must hold the sampling defaults already, since some values are neutral only beside others.
-pub fn refuse_unsupported(fields: &mut Fields) -> Result<(), Invalid> {
+pub fn refuse_unsupported(fields: &mut Fields) -> Result<(), FieldError> {
     let number = |name: &str| fields.get(name).and_then(Value::as_f64);
     let (samples, has_dry) = (number("n").unwrap_or(1.0), number("dry_multiplier").is_some_and(|factor| factor > 0.0));
     let is_xtc_off = number("xtc_threshold").is_some_and(|threshold| threshold > 0.5);
     let has_temperature_range = number("min_temp").zip(number("max_temp")).is_some_and(|(low, high)| low < high)
         && fields.get("dynamic_temperature").is_none();
     let mut refuse = |name: &str, is_neutral: &dyn Fn(&Value) -> bool| match fields.take_value(name) {
-        Some(value) if !is_neutral(&value) => Err(Invalid::new(name, "is not supported")),
+        Some(value) if !is_neutral(&value) => Err(FieldError::new(name, "is not supported")),
         _ => Ok(()),
     };
     let is_at_most = |most: f64| move |value: &Value| value.as_f64().is_some_and(|number| number <= most);

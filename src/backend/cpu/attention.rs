@@ -7,12 +7,12 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::cache::{Cache, KEY_PANELS, VALUE_DEPTH, Writer};
-use super::lookahead::{Bursts, Lookahead, Scattered};
-use super::memory::{Disjoint, Rows, copy_padded};
+use super::memory::{Activations, Disjoint, copy_padded};
+use super::microkernel::{MicroKernel, Strided, pairs, row_tiles};
 use super::norm::Norm;
 use super::pool::Pool;
-use super::simd::{Dot, Kernel, LANES, Lanes, Line, Target, Vector, prefetch_run};
-use super::tile::{Product, Strided, pairs, row_tiles};
+use super::prefetch::{Bursts, Lookahead, Scattered};
+use super::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_run};
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary, Span};
 
 /// The pages between two updates of the running softmax.
@@ -85,11 +85,11 @@ pub struct Attention<'a> {
     pub shape: AttentionShape,
     pub layer: usize,
     pub norms: Option<&'a HeadNorms<Norm>>,
-    pub qkv: &'a Rows,
+    pub qkv: &'a Activations,
 }
 
 impl Attention<'_> {
-    pub fn run(self, target: Target, pool: &Pool, cache: &mut Cache, output: &mut Rows) {
+    pub fn run(self, target: Target, pool: &Pool, cache: &mut Cache, output: &mut Activations) {
         let Self { step, shape, .. } = self;
         let writer = &cache.writer(self.layer);
         let write = |task: usize| {
@@ -137,10 +137,10 @@ impl Attention<'_> {
 struct Scratch {
     head: Vec<Lanes>,
     bits: Vec<u16>,
-    queries: Rows,
-    scores: Rows,
-    weights: Rows,
-    sums: Rows,
+    queries: Activations,
+    scores: Activations,
+    weights: Activations,
+    sums: Activations,
     softmax: Vec<Softmax>,
 }
 
@@ -253,7 +253,7 @@ impl Kernel for (&Read<'_>, &mut Scratch) {
 }
 
 #[inline(always)]
-fn pairs_of_row<D: Dot>(rows: &mut Rows, row: usize) -> &mut [D::Pair] {
+fn pairs_of_row<D: Dot>(rows: &mut Activations, row: usize) -> &mut [D::Pair] {
     let stride = rows.stride();
     bytemuck::cast_slice_mut(&mut rows.vectors_mut()[row * stride..][..stride])
 }
@@ -271,7 +271,7 @@ impl Read<'_> {
 
     /// The keys and the values of a task's block that starts at page `first`.
     #[inline(always)]
-    fn block(&self, task: &Task, first: usize) -> impl ExactSizeIterator<Item = (&[Line], &[Line])> {
+    fn block(&self, task: &Task, first: usize) -> impl ExactSizeIterator<Item = (&[CacheLine], &[CacheLine])> {
         task.pages[first..].iter().take(BLOCK_PAGES).map(|&page| self.cache.read(page, self.attention.layer, task.head))
     }
 
@@ -314,7 +314,7 @@ impl Read<'_> {
         scores.fill([0.0; LANES]);
         for (index, (keys, _)) in self.block(&self.task, block.start).enumerate() {
             for queries in row_tiles(self.queries()) {
-                let product = Product::<D> {
+                let product = MicroKernel::<D> {
                     activations: pairs::<D>(&scratch.queries).from(queries.start, 0),
                     rows: queries.len(),
                     weights: Strided { data: keys, stride: depth },
@@ -348,7 +348,7 @@ impl Read<'_> {
         let sum_stride = scratch.sums.stride();
         for (index, (_, values)) in self.block(&self.task, block.start).enumerate() {
             for queries in row_tiles(self.queries()) {
-                let product = Product::<D> {
+                let product = MicroKernel::<D> {
                     activations: pairs::<D>(&scratch.weights).from(queries.start, index * VALUE_DEPTH),
                     rows: queries.len(),
                     weights: Strided { data: values, stride: VALUE_DEPTH },

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::memory::{Disjoint, Lines};
-use super::simd::{Format, LANES, Line};
+use super::simd::{CacheLine, HalfType, LANES};
 use crate::backend::{AttentionShape, PAGE_TOKENS, PageCopy, PageId};
 
 /// A page's keys are panels of 16 tokens, as deep as a head.
@@ -62,7 +62,7 @@ impl Cache {
 
     /// One head's keys and values in a page.
     #[inline(always)]
-    pub fn read(&self, page: PageId, layer: usize, head: usize) -> (&[Line], &[Line]) {
+    pub fn read(&self, page: PageId, layer: usize, head: usize) -> (&[CacheLine], &[CacheLine]) {
         self.lines[self.layout.head(page as usize, layer, head)].split_at(self.layout.key_lines())
     }
 
@@ -73,7 +73,7 @@ impl Cache {
 
 /// Lets several threads write one layer.
 pub struct Writer<'a> {
-    lines: Disjoint<'a, Line>,
+    lines: Disjoint<'a, CacheLine>,
     layout: Layout,
     layer: usize,
 }
@@ -85,7 +85,7 @@ impl Writer<'_> {
     ///
     /// No other thread may write this head of the slot's page meanwhile.
     #[inline(always)]
-    pub unsafe fn write(&self, slot: usize, head: usize, format: Format, key: &[u16], value: &[u16]) {
+    pub unsafe fn write(&self, slot: usize, head: usize, format: HalfType, key: &[u16], value: &[u16]) {
         let (layout, token) = (self.layout, slot % PAGE_TOKENS);
         // SAFETY: the caller has this range to itself.
         let lines = unsafe { self.lines.slice(layout.head(slot / PAGE_TOKENS, self.layer, head)) };

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use super::lookahead::Lookahead;
-use super::memory::Rows;
-use super::simd::{Dot, Float32, Kernel, Lanes, Line, Step};
-use super::sweep::{Sweep, Tiles};
-use super::tile::{Product, Strided, TILE_PANELS, TILE_ROWS, pairs};
+use super::gemm_loop::{Sweep, Tiles};
+use super::memory::Activations;
+use super::microkernel::{MicroKernel, Strided, TILE_PANELS, TILE_ROWS, pairs};
+use super::prefetch::Lookahead;
+use super::simd::{CacheLine, Dot, Float32, Kernel, Lanes, Step};
 
 /// The weights have 32 bits if `IS_F32`, and otherwise the format of the kernel's [`Dot`].
 pub struct Block<'a, const IS_F32: bool> {
-    pub input: &'a Rows,
+    pub input: &'a Activations,
     pub sweep: Sweep<'a>,
 }
 
@@ -33,7 +33,7 @@ impl<const IS_F32: bool> Block<'_, IS_F32> {
 
 pub struct Operands<'a, S: Step> {
     pub activations: Strided<'a, S::Pair>,
-    pub weights: Strided<'a, Line>,
+    pub weights: Strided<'a, CacheLine>,
 }
 
 impl<S: Step> Tiles for Operands<'_, S> {
@@ -48,7 +48,7 @@ impl<S: Step> Tiles for Operands<'_, S> {
         sums: &mut [[Lanes; TILE_PANELS]],
         lookahead: &mut impl Lookahead,
     ) {
-        let product = Product::<S> {
+        let product = MicroKernel::<S> {
             activations: self.activations.from(rows.start, lines.start),
             rows: rows.len(),
             weights: self.weights.from(0, lines.start),

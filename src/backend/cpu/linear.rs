@@ -1,14 +1,14 @@
 //! Linear layers: puts the input into the form that each run of a matrix reads, and shares out the run's blocks.
 
+use super::epilogue::OutputTile;
 use super::floats;
+use super::gemm_loop::Sweep;
 use super::matrix::{Matrix, Run};
-use super::memory::{Disjoint, Rows};
+use super::memory::{Activations, Disjoint};
 use super::packing::Packing;
 use super::pool::Pool;
 use super::quantized::{self, QuantizedInput};
 use super::simd::{Dot, Isa, Kernel, LANES, Lanes, Target};
-use super::sink::Sink;
-use super::sweep::Sweep;
 use crate::backend::encoding::Values;
 
 /// Rows for one task of a row-by-row operation. Fewer are not worth waking a worker.
@@ -17,12 +17,19 @@ pub const ROWS_PER_TASK: usize = 16;
 /// The input of a linear layer, in the forms that are multiplied.
 #[derive(Default)]
 pub struct Scratch {
-    reordered: Rows,
-    rounded: Rows,
+    reordered: Activations,
+    rounded: Activations,
     quantized: QuantizedInput,
 }
 
-pub fn multiply(isa: Isa, pool: &Pool, scratch: &mut Scratch, input: &Rows, matrix: &Matrix, output: &mut Rows) {
+pub fn multiply(
+    isa: Isa,
+    pool: &Pool,
+    scratch: &mut Scratch,
+    input: &Activations,
+    matrix: &Matrix,
+    output: &mut Activations,
+) {
     assert_eq!(input.width(), matrix.inputs);
     let (ref output, stride) = output.share(input.count(), matrix.outputs);
     let Scratch { reordered, rounded, quantized } = scratch;
@@ -55,10 +62,10 @@ fn sweep<'a>(run: &'a Run, block: usize, rows: usize, output: &'a Disjoint<'a, f
     let start = run.outputs.start + block * run.finish.block_outputs();
     let columns = start..run.outputs.end.min(start + run.finish.block_outputs());
     let (block, bias) = run.block(block);
-    Sweep { rows, block, bias, sink: Sink { columns, finish: run.finish, output, stride } }
+    Sweep { rows, block, bias, sink: OutputTile { columns, finish: run.finish, output, stride } }
 }
 
-fn reorder<'a>(pool: &Pool, input: &Rows, order: &[u32], reordered: &'a mut Rows) -> &'a Rows {
+fn reorder<'a>(pool: &Pool, input: &Activations, order: &[u32], reordered: &'a mut Activations) -> &'a Activations {
     reordered.reshape(input.count(), input.width());
     let stride = reordered.stride();
     pool.for_each_chunk(reordered.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
@@ -71,7 +78,7 @@ fn reorder<'a>(pool: &Pool, input: &Rows, order: &[u32], reordered: &'a mut Rows
     reordered
 }
 
-fn round<'a>(target: Target, pool: &Pool, input: &Rows, rounded: &'a mut Rows) -> &'a Rows {
+fn round<'a>(target: Target, pool: &Pool, input: &Activations, rounded: &'a mut Activations) -> &'a Activations {
     rounded.reshape(input.count(), input.width().next_multiple_of(LANES) / 2);
     let stride = rounded.stride();
     pool.for_each_chunk(rounded.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
@@ -91,7 +98,7 @@ impl Kernel for RoundsActivations {
 }
 
 struct Round<'a> {
-    input: &'a Rows,
+    input: &'a Activations,
     first_row: usize,
     output: &'a mut [Lanes],
     stride: usize,

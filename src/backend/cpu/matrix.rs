@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::epilogue::Epilogue;
 use super::memory::{Arena, Lines};
+use super::microkernel::TILE_PANELS;
 use super::packing::Packing;
 use super::pool::Pool;
-use super::simd::{LANES, Lanes, Line};
-use super::sink::Finish;
-use super::tile::TILE_PANELS;
+use super::simd::{CacheLine, LANES, Lanes};
 use crate::backend::StoredLinear;
 
 pub struct Matrix {
@@ -24,7 +24,7 @@ impl Matrix {
     pub fn concatenate(parts: &[StoredLinear], pool: &Pool, arena: &mut Arena) -> Result<Self> {
         let mut matrix = Self { runs: Vec::new(), inputs: parts[0].weight.columns(), outputs: 0 };
         for parts in parts.chunk_by(can_share_a_run) {
-            let run = Run::new(parts, matrix.outputs, Finish::Store, pool, arena)?;
+            let run = Run::new(parts, matrix.outputs, Epilogue::Store, pool, arena)?;
             matrix.outputs = run.outputs.end;
             matrix.runs.push(run);
         }
@@ -35,11 +35,11 @@ impl Matrix {
     pub fn gated(gate: &StoredLinear, up: &StoredLinear, pool: &Pool, arena: &mut Arena) -> Result<Self> {
         let parts = [gate.clone(), up.clone()];
         let runs = if can_share_a_run(gate, up) {
-            vec![Run::new(&parts, 0, Finish::Gate, pool, arena)?]
+            vec![Run::new(&parts, 0, Epilogue::Gate, pool, arena)?]
         } else {
             vec![
-                Run::new(&parts[..1], 0, Finish::Store, pool, arena)?,
-                Run::new(&parts[1..], 0, Finish::GateStored, pool, arena)?,
+                Run::new(&parts[..1], 0, Epilogue::Store, pool, arena)?,
+                Run::new(&parts[1..], 0, Epilogue::GateStored, pool, arena)?,
             ]
         };
         Ok(Self { runs, inputs: gate.weight.columns(), outputs: gate.weight.rows() })
@@ -99,21 +99,21 @@ pub struct Run {
     /// Depth `d` multiplies input `input_order[d]`.
     pub input_order: Option<Arc<[u32]>>,
     pub outputs: Range<usize>,
-    pub finish: Finish,
+    pub finish: Epilogue,
 }
 
 impl Run {
     fn new(
         parts: &[StoredLinear],
         first_output: usize,
-        finish: Finish,
+        finish: Epilogue,
         pool: &Pool,
         arena: &mut Arena,
     ) -> Result<Self> {
         let buffered = |part: &StoredLinear| Ok(StoredLinear { weight: part.weight.buffered()?, ..part.clone() });
         let parts = parts.iter().map(buffered).collect::<Result<Vec<_>>>()?;
         let (first, rows) = (&parts[0].weight, parts.iter().map(|part| part.weight.rows()).sum());
-        let (panels, outputs) = if finish == Finish::Gate {
+        let (panels, outputs) = if finish == Epilogue::Gate {
             (panels_in_turn(&parts), first.rows())
         } else {
             (panels_in_order(&parts), rows)
@@ -124,7 +124,7 @@ impl Run {
             (packing.panel_lines(first.columns()), panels.len().next_multiple_of(TILE_PANELS));
         let mut lines = arena.zeroed(padded_panels * panel_lines)?;
         let work = lines.chunks_mut(panel_lines).zip(&panels).collect();
-        let packed = pool.map(work, |(panel, sources): (&mut [Line], &Vec<Source>)| {
+        let packed = pool.map(work, |(panel, sources): (&mut [CacheLine], &Vec<Source>)| {
             sources.iter().try_for_each(|Source { layer, columns, lane }| {
                 packing.pack(&layer.weight.slice(columns.clone()), panel, *lane)
             })
@@ -150,7 +150,7 @@ impl Run {
     }
 
     /// A block's panels and their bias.
-    pub fn block(&self, block: usize) -> (&[Line], [Lanes; TILE_PANELS]) {
+    pub fn block(&self, block: usize) -> (&[CacheLine], [Lanes; TILE_PANELS]) {
         let length = TILE_PANELS * self.panel_lines;
         let bias = self.bias.as_chunks().0.get(block).copied().unwrap_or_default();
         (&self.lines[block * length..][..length], bias)

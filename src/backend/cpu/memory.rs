@@ -7,12 +7,12 @@ use std::sync::{Arc, Weak};
 use anyhow::{Context, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::simd::{LANES, Lanes, Line};
-use super::tile::TILE_PANELS;
+use super::microkernel::TILE_PANELS;
+use super::simd::{CacheLine, LANES, Lanes};
 
 /// The least that an [`Arena`] maps at once.
-const ARENA_LINES: usize = (64 << 20) / size_of::<Line>();
-const HUGE_PAGE_LINES: usize = (2 << 20) / size_of::<Line>();
+const ARENA_LINES: usize = (64 << 20) / size_of::<CacheLine>();
+const HUGE_PAGE_LINES: usize = (2 << 20) / size_of::<CacheLine>();
 
 /// Zeroed lines that take memory only once they are written. No other `Lines` has any of them.
 pub struct Lines {
@@ -25,13 +25,13 @@ impl Lines {
         Ok(Self { map: map_lines(count)?, range: 0..count })
     }
 
-    fn start(&self) -> *mut Line {
-        self.map.as_mut_ptr().cast::<Line>().wrapping_add(self.range.start)
+    fn start(&self) -> *mut CacheLine {
+        self.map.as_mut_ptr().cast::<CacheLine>().wrapping_add(self.range.start)
     }
 }
 
 fn map_lines(count: usize) -> Result<Arc<MmapRaw>> {
-    let bytes = count * size_of::<Line>();
+    let bytes = count * size_of::<CacheLine>();
     let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
     let map = map.with_context(|| format!("cannot reserve {bytes} bytes"))?;
     // Huge pages only make streaming faster, so a refusal does not matter.
@@ -41,16 +41,16 @@ fn map_lines(count: usize) -> Result<Arc<MmapRaw>> {
 }
 
 impl Deref for Lines {
-    type Target = [Line];
+    type Target = [CacheLine];
 
-    fn deref(&self) -> &[Line] {
+    fn deref(&self) -> &[CacheLine] {
         // SAFETY: the range lies in a map that `self` keeps alive, a map starts at a page, and any bytes are a line.
         unsafe { std::slice::from_raw_parts(self.start(), self.range.len()) }
     }
 }
 
 impl DerefMut for Lines {
-    fn deref_mut(&mut self) -> &mut [Line] {
+    fn deref_mut(&mut self) -> &mut [CacheLine] {
         // SAFETY: as above, and these lines belong to `self` alone.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.range.len()) }
     }
@@ -66,7 +66,7 @@ pub struct Arena {
 
 impl Arena {
     pub fn zeroed(&mut self, count: usize) -> Result<Lines> {
-        let map = match self.map.upgrade().filter(|map| self.used + count <= map.len() / size_of::<Line>()) {
+        let map = match self.map.upgrade().filter(|map| self.used + count <= map.len() / size_of::<CacheLine>()) {
             Some(map) => map,
             None => {
                 let map = map_lines(count.max(ARENA_LINES).next_multiple_of(HUGE_PAGE_LINES))?;
@@ -83,13 +83,13 @@ impl Arena {
 ///
 /// Rows are padded so that kernels work on whole tiles. Whoever writes a row sets the rest of its last vector to zero.
 #[derive(Default)]
-pub struct Rows {
-    storage: Vec<Line>,
+pub struct Activations {
+    storage: Vec<CacheLine>,
     count: usize,
     width: usize,
 }
 
-impl Rows {
+impl Activations {
     /// Leaves the contents unspecified.
     pub fn reshape(&mut self, count: usize, width: usize) {
         (self.count, self.width) = (count, width);

@@ -5,25 +5,25 @@
 
 mod attention;
 mod cache;
-mod delta;
+mod epilogue;
 mod floats;
-#[cfg(feature = "internals")]
-pub mod limits;
+mod gated_delta;
+mod gemm_loop;
 mod linear;
-mod lookahead;
 mod matrix;
 mod memory;
+mod microkernel;
 mod norm;
 mod packing;
 mod pool;
+mod prefetch;
 mod quantized;
 pub mod reduce;
+#[cfg(feature = "internals")]
+pub mod roofline;
 mod simd;
-mod sink;
-mod sweep;
 #[cfg(test)]
 mod tests;
-mod tile;
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -32,14 +32,14 @@ use anyhow::Result;
 use attention::{Attention, Step};
 use cache::{Cache, Layout};
 use matrix::Matrix;
-use memory::{Arena, Rows};
+use memory::{Activations, Arena};
 use norm::Norm;
 pub use pool::Pool;
-pub use simd::{Dot, Format, Isa, Kernel, LANES, Lanes};
-use simd::{Line, Target};
+use simd::{CacheLine, Target};
+pub use simd::{Dot, HalfType, Isa, Kernel, LANES, Lanes};
 
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, Plan, Query, Rotary, Row, Stored, StoredDelta,
+    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, Plan, Query, Rotary, Stored, StoredDelta,
     StoredLinear,
 };
 
@@ -48,18 +48,18 @@ pub struct Cpu {
     pool: Arc<Pool>,
     arena: RefCell<Arena>,
     scratch: RefCell<linear::Scratch>,
-    logits: Rows,
+    logits: Activations,
 }
 
 impl Cpu {
     /// `format` is that of the cache.
-    pub fn new(isa: Isa, format: Format, pool: Arc<Pool>) -> Self {
+    pub fn new(isa: Isa, format: HalfType, pool: Arc<Pool>) -> Self {
         Self {
             target: Target { isa, format },
             pool,
             arena: RefCell::default(),
             scratch: RefCell::default(),
-            logits: Rows::default(),
+            logits: Activations::default(),
         }
     }
 }
@@ -67,11 +67,11 @@ impl Cpu {
 impl Backend for Cpu {
     type Matrix = Matrix;
     type Norm = Norm;
-    type Rows = Rows;
+    type Activations = Activations;
     type Cache = Cache;
     type Step = Step;
-    type Delta = delta::Weights;
-    type States = delta::States;
+    type Delta = gated_delta::Weights;
+    type States = gated_delta::States;
     const KEEPS_ENCODINGS: bool = true;
 
     fn variant(&self) -> String {
@@ -94,12 +94,12 @@ impl Backend for Cpu {
         Ok(Norm::new(&weight.values()?, epsilon))
     }
 
-    fn load_delta(&self, shape: &DeltaShape, weights: &StoredDelta) -> Result<delta::Weights> {
-        delta::Weights::load(shape, weights)
+    fn load_delta(&self, shape: &DeltaShape, weights: &StoredDelta) -> Result<gated_delta::Weights> {
+        gated_delta::Weights::load(shape, weights)
     }
 
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
-        Layout(*shape).page_lines() * size_of::<Line>()
+        Layout(*shape).page_lines() * size_of::<CacheLine>()
     }
 
     fn attention_scratch_bytes(&self, _: &AttentionShape, _: Capacity) -> usize {
@@ -112,11 +112,11 @@ impl Backend for Cpu {
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
-        delta::Layout(*shape).state() * size_of::<Line>()
+        gated_delta::Layout(*shape).state() * size_of::<CacheLine>()
     }
 
-    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<delta::States> {
-        delta::States::new(*shape, count)
+    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<gated_delta::States> {
+        gated_delta::States::new(*shape, count)
     }
 
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
@@ -124,11 +124,11 @@ impl Backend for Cpu {
         Ok(Step::new(plan, rotary, &cache.layout.0))
     }
 
-    fn begin_recurrences(&self, plan: &Plan, states: &mut delta::States) -> Result<()> {
+    fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
         states.begin(plan)
     }
 
-    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
+    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Activations) -> Result<()> {
         output.reshape(tokens.len(), table.inputs);
         for (row, &token) in tokens.iter().enumerate() {
             table.read_column(token as usize, output.start_row(row));
@@ -136,18 +136,24 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn add_norm(&self, residual: &mut Rows, update: Option<&Rows>, norm: &Norm, output: &mut Rows) -> Result<()> {
+    fn add_norm(
+        &self,
+        residual: &mut Activations,
+        update: Option<&Activations>,
+        norm: &Norm,
+        output: &mut Activations,
+    ) -> Result<()> {
         norm.add_and_apply(self.target.isa, &self.pool, residual, update, output);
         Ok(())
     }
 
-    fn linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+    fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
         linear::multiply(self.target.isa, &self.pool, &mut self.scratch.borrow_mut(), input, matrix, output);
         Ok(())
     }
 
     /// The matrix knows that it is gated.
-    fn gated_linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+    fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
         self.linear(input, matrix, output)
     }
 
@@ -157,8 +163,8 @@ impl Backend for Cpu {
         cache: &mut Cache,
         layer: usize,
         norms: Option<&HeadNorms<Norm>>,
-        qkv: &Rows,
-        output: &mut Rows,
+        qkv: &Activations,
+        output: &mut Activations,
     ) -> Result<()> {
         Attention { step, shape: cache.layout.0, layer, norms, qkv }.run(self.target, &self.pool, cache, output);
         Ok(())
@@ -166,17 +172,17 @@ impl Backend for Cpu {
 
     fn gated_delta(
         &self,
-        states: &mut delta::States,
+        states: &mut gated_delta::States,
         layer: usize,
-        weights: &delta::Weights,
-        input: &Rows,
-        output: &mut Rows,
+        weights: &gated_delta::Weights,
+        input: &Activations,
+        output: &mut Activations,
     ) -> Result<()> {
         states.run(self.target.isa, &self.pool, layer, weights, input, output);
         Ok(())
     }
 
-    fn select(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
+    fn select(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
         output.reshape(rows.len(), input.width());
         for (index, &row) in rows.iter().enumerate() {
             output.start_row(index).copy_from_slice(input.row(row as usize));
@@ -184,8 +190,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn head(&mut self, input: &Rows, matrix: &Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>> {
+    fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
         linear::multiply(self.target.isa, &self.pool, self.scratch.get_mut(), input, matrix, &mut self.logits);
-        Ok(queries.iter().map(|query| Row::new(self.logits.row(query.row), self.target.isa)).collect())
+        Ok(queries.iter().map(|query| LogitsRow::new(self.logits.row(query.row), self.target.isa)).collect())
     }
 }

@@ -1,7 +1,7 @@
 //! RMS norm, alone and fused with the residual sum.
 
 use super::linear::ROWS_PER_TASK;
-use super::memory::{Disjoint, Rows};
+use super::memory::{Activations, Disjoint};
 use super::pool::Pool;
 use super::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector};
 
@@ -32,7 +32,14 @@ impl Norm {
         }
     }
 
-    pub fn add_and_apply(&self, isa: Isa, pool: &Pool, residual: &mut Rows, update: Option<&Rows>, output: &mut Rows) {
+    pub fn add_and_apply(
+        &self,
+        isa: Isa,
+        pool: &Pool,
+        residual: &mut Activations,
+        update: Option<&Activations>,
+        output: &mut Activations,
+    ) {
         output.reshape(residual.count(), residual.width());
         let stride = residual.stride();
         let output = Disjoint::new(output.vectors_mut());

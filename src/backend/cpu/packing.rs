@@ -3,14 +3,14 @@
 use anyhow::Result;
 
 use super::quantized::Layout;
-use super::simd::{Format, Lanes, Line};
+use super::simd::{CacheLine, HalfType, Lanes};
 use crate::backend::Stored;
 use crate::backend::encoding::Encoding;
 
 #[derive(Clone, Copy)]
 pub enum Packing {
     /// A line has two depths.
-    Half(Format),
+    Half(HalfType),
     /// A line has one depth.
     F32,
     Quantized(Layout),
@@ -19,7 +19,7 @@ pub enum Packing {
 impl Packing {
     pub fn new(encoding: Encoding) -> Self {
         match encoding {
-            Encoding::Float(dtype) => Format::of(dtype).map_or(Self::F32, Self::Half),
+            Encoding::Float(dtype) => HalfType::of(dtype).map_or(Self::F32, Self::Half),
             Encoding::Quantized(scheme) => Self::Quantized(Layout::new(scheme)),
         }
     }
@@ -33,7 +33,7 @@ impl Packing {
     }
 
     /// Puts the rows of `weights` side by side into a zeroed panel, from `first_lane` on.
-    pub fn pack(&self, weights: &Stored, panel: &mut [Line], first_lane: usize) -> Result<()> {
+    pub fn pack(&self, weights: &Stored, panel: &mut [CacheLine], first_lane: usize) -> Result<()> {
         match self {
             Self::Half(format) => {
                 for (column, lane) in weights.read_bits(*format)?.chunks(weights.columns()).zip(first_lane..) {
@@ -59,7 +59,7 @@ impl Packing {
     }
 
     /// The weights of one column.
-    pub fn unpack(&self, panel: &[Line], lane: usize, values: &mut [f32]) {
+    pub fn unpack(&self, panel: &[CacheLine], lane: usize, values: &mut [f32]) {
         match self {
             Self::Half(format) => {
                 for (input, value) in values.iter_mut().enumerate() {

@@ -5,12 +5,12 @@ use proptest::prelude::*;
 use super::simd::{Dot, Kernel, Vector};
 use super::*;
 use crate::backend::DType;
+use crate::backend::conformance::{assert_agree, attend, mlp, portable, recur};
 use crate::backend::encoding::{Encoding, Scheme};
-use crate::backend::trial::{assert_agree, attend, mlp, portable, recur};
 
 fn tuned_backends(threads: usize) -> impl Iterator<Item = Cpu> {
     let pool = Arc::new(Pool::new(threads).unwrap());
-    let targets = Isa::present().flat_map(|isa| [(isa, Format::Bf16), (isa, Format::F16)]);
+    let targets = Isa::present().flat_map(|isa| [(isa, HalfType::Bf16), (isa, HalfType::F16)]);
     targets.map(move |(isa, format)| Cpu::new(isa, format, Arc::clone(&pool)))
 }
 
@@ -27,7 +27,7 @@ fn q8_0_is_exact_on_the_largest_bytes() {
     let mut stored = Stored::from_values(&values, &[70, 100]);
     stored.convert(Q8_0);
     for mut cpu in tuned_backends(2) {
-        let (matrix, mut rows) = (cpu.load_head(&stored).unwrap(), Rows::default());
+        let (matrix, mut rows) = (cpu.load_head(&stored).unwrap(), Activations::default());
         cpu.embed(&matrix, &(0..13).collect::<Vec<_>>(), &mut rows).unwrap();
         for (a, row) in
             cpu.head(&rows, &matrix, &(0..13).map(Query::plain).collect::<Vec<_>>()).unwrap().iter().enumerate()
@@ -50,7 +50,7 @@ proptest! {
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
             let format = cpu.target.format;
             let (own, mixed) = ([Encoding::Float(format.dtype())], [f32, f16, bf16, f32]);
-            for (encodings, tolerance) in [(&own[..], format), (&mixed, Format::Bf16)] {
+            for (encodings, tolerance) in [(&own[..], format), (&mixed, HalfType::Bf16)] {
                 let rows = mlp(&mut cpu, seed, sizes, &tokens, encodings).unwrap();
                 assert_agree(tolerance, &rows, &expected).unwrap();
                 let half = tokens.len() / 2;
@@ -67,7 +67,7 @@ proptest! {
         let expected = mlp(&mut portable(Isa::best()), seed, sizes, &tokens, &[Q8_0]).unwrap();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)).step_by(2) {
             let rows = mlp(&mut cpu, seed, sizes, &tokens, &[Q8_0]).unwrap();
-            assert_agree(Format::Bf16, &rows, &expected).unwrap();
+            assert_agree(HalfType::Bf16, &rows, &expected).unwrap();
             prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[half..], &[Q8_0]).unwrap()[..], &rows[half..]);
         }
     }
@@ -89,9 +89,9 @@ proptest! {
     #[test]
     fn gated_delta_agrees_and_ignores_how_a_sequence_is_cut(
         seed: u64, key_heads in 1..3usize, group in 1..4usize, key_size in 4..40usize, value_size in 4..60usize,
-        taps in 2..6usize, lengths in prop::collection::vec(1..150usize, 1..4), chunk in 1..40usize,
+        conv_kernel_size in 2..6usize, lengths in prop::collection::vec(1..150usize, 1..4), chunk in 1..40usize,
     ) {
-        let shape = DeltaShape { layers: 2, key_heads, value_heads: key_heads * group, key_size, value_size, taps };
+        let shape = DeltaShape { layers: 2, key_heads, value_heads: key_heads * group, key_size, value_size, conv_kernel_size };
         let expected = recur(&mut portable(Isa::detect().unwrap()), seed, shape, &lengths, 100).unwrap();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
             let rows = recur(&mut cpu, seed, shape, &lengths, 1000).unwrap();

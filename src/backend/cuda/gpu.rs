@@ -16,9 +16,9 @@ const SOURCES: [&str; 9] = [
     include_str!("kernels/activation.cu"),
     include_str!("kernels/cache.cu"),
     include_str!("kernels/attention.cu"),
-    include_str!("kernels/delta.cu"),
+    include_str!("kernels/gated_delta.cu"),
     include_str!("kernels/matmul.cu"),
-    include_str!("kernels/report.cu"),
+    include_str!("kernels/logits_reduce.cu"),
 ];
 
 macro_rules! kernels {

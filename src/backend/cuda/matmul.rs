@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::cublas::{CudaBlas, result, sys};
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
 use super::rows::{PADDED_ROWS, pad_width};
-use crate::backend::cpu::Format;
+use crate::backend::cpu::HalfType;
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::{StoredLinear, q8};
 
@@ -25,7 +25,7 @@ pub struct Matrix {
 
 impl Matrix {
     /// Only q8_0 stays narrow. Every other encoding is widened to `format`.
-    pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear], format: Format) -> Result<Self> {
+    pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear], format: HalfType) -> Result<Self> {
         let (inputs, outputs) = (parts[0].weight.columns(), parts.iter().map(|part| part.weight.rows()).sum());
         let (depth, count) = (pad_width(inputs), pad_width(inputs) * pad_width(outputs));
         let is_quantized = q8::is_uniform(parts.iter().map(|part| &part.weight));
@@ -66,7 +66,7 @@ fn pad_rows_to<T: Copy + Default>(width: usize, rows: std::slice::Chunks<T>) -> 
 
 /// f32 `[rows, width]` from 16-bit `[rows, depth]` and `[width, depth]`. All sizes are padded.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Product {
+pub struct Gemm {
     pub input: Address,
     pub weight: Address,
     /// Null unless the weight is q8_0, which only our matmul takes.
@@ -75,20 +75,20 @@ pub struct Product {
     pub rows: usize,
     pub depth: usize,
     pub width: usize,
-    pub format: Format,
+    pub format: HalfType,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Method {
+pub enum GemmProvider {
     Cublas,
     Own,
 }
 
-impl Product {
+impl Gemm {
     /// # Safety
     ///
     /// The memory must have these sizes, and live until the queue has run or been cleared.
-    pub unsafe fn enqueue(self, method: Method, queue: &mut Queue) {
+    pub unsafe fn enqueue(self, method: GemmProvider, queue: &mut Queue) {
         // Pieces have the sizes that were probed.
         let largest = PADDED_ROWS[PADDED_ROWS.len() - 1];
         for first in (0..self.rows).step_by(largest) {
@@ -108,8 +108,8 @@ impl Product {
             // SAFETY: the piece lies within the caller's memory, and padded sizes are whole tiles.
             unsafe {
                 match method {
-                    Method::Cublas => queue.launch_blas(Self { input, output, rows, ..self }),
-                    Method::Own => queue.launch(kernel, [width / tile_width, rows / tile_rows], 128, arguments),
+                    GemmProvider::Cublas => queue.launch_blas(Self { input, output, rows, ..self }),
+                    GemmProvider::Own => queue.launch(kernel, [width / tile_width, rows / tile_rows], 128, arguments),
                 }
             }
         }
@@ -134,10 +134,10 @@ impl Blas {
     /// # Safety
     ///
     /// The product's memory must have its sizes, and live until the stream has run it.
-    pub unsafe fn multiply(&self, product: &Product) -> Result<()> {
+    pub unsafe fn multiply(&self, product: &Gemm) -> Result<()> {
         use sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
         use sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
-        let narrow = if product.format == Format::Bf16 { CUDA_R_16BF } else { CUDA_R_16F };
+        let narrow = if product.format == HalfType::Bf16 { CUDA_R_16BF } else { CUDA_R_16F };
         let (rows, depth, width, one, zero) =
             (product.rows as i32, product.depth as i32, product.width as i32, 1f32, 0f32);
         // SAFETY: the caller vouches for the memory. cuBLAS is column-major, so this asks for the transposed product.
@@ -159,7 +159,7 @@ impl Blas {
 pub type Shapes = BTreeMap<(usize, usize), usize>;
 
 /// Whether cuBLAS gives a row the same bits at every padded size and place, for each shape, on this card.
-pub fn cublas_keeps_bits(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes, format: Format) -> Result<bool> {
+pub fn cublas_keeps_bits(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes, format: HalfType) -> Result<bool> {
     let random_bits = |count: usize| {
         let (values, mut bits): (Vec<_>, _) =
             ((0..count).map(|_| rand::random_range(-1.0..1.0)).collect(), vec![0; count]);
@@ -172,7 +172,7 @@ pub fn cublas_keeps_bits(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes, for
         let output = Buffer::zeroed(gpu, 4 * most_rows * width)?;
         let mut first_seen = None;
         for rows in PADDED_ROWS.into_iter().filter(|&rows| rows <= most_rows) {
-            let product = Product {
+            let product = Gemm {
                 input: input.address,
                 weight: weight.address,
                 scales: 0,

@@ -1,11 +1,11 @@
 //! The tuned CUDA back end. Operations only queue launches; a step runs, as one graph, when its result is needed.
 
 mod attention;
-mod delta;
+mod gated_delta;
 mod gpu;
+mod logits_reduce;
 mod matmul;
 mod queue;
-mod report;
 mod rows;
 mod self_check;
 #[cfg(test)]
@@ -18,17 +18,17 @@ use anyhow::{Context, Result, bail, ensure};
 use attention::{Cache, Step};
 pub use gpu::check_driver;
 use gpu::{Address, Buffer, Gpu, Kernel};
-use matmul::{Matrix, Method, Product, Shapes};
+use logits_reduce::Reporter;
+use matmul::{Gemm, GemmProvider, Matrix, Shapes};
 use queue::Queue;
-use report::Reporter;
-use rows::{PADDED_ROWS, Precision, Rows, View, pad_rows, pad_width};
+use rows::{Activations, PADDED_ROWS, Precision, View, pad_rows, pad_width};
 
-use super::cpu::{Format, Isa};
+use super::cpu::{HalfType, Isa};
 use super::device::Device;
-use super::remote::{Download, Remote};
+use super::device_logits::{Download, Remote};
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, MAX_NAMED, Plan, Query, Rotary, Row, Stored, StoredDelta,
-    StoredLinear,
+    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, MAX_NAMED, Plan, Query, Rotary, Stored,
+    StoredDelta, StoredLinear,
 };
 
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];
@@ -38,19 +38,19 @@ const ROW_THREADS: usize = 256;
 
 pub struct Cuda {
     gpu: Arc<Gpu>,
-    format: Format,
+    format: HalfType,
     /// Reduces the rows that are downloaded.
     isa: Isa,
     card: String,
     queue: RefCell<Queue>,
     /// Set by `SCONCE_CUDA_MATMUL`, or else by the probe when the weights are loaded.
-    method: Option<Method>,
+    method: Option<GemmProvider>,
     /// Those of the matrices that cuBLAS could multiply.
     shapes: RefCell<Shapes>,
     /// The padded rows of the largest step.
     most_rows: Cell<usize>,
-    gate_and_up: RefCell<Rows>,
-    logits: Rows,
+    gate_and_up: RefCell<Activations>,
+    logits: Activations,
     reporter: Reporter,
     remotes: Vec<Remote>,
 }
@@ -58,9 +58,9 @@ pub struct Cuda {
 /// The weight, and then the epsilon.
 pub struct Norm(Buffer);
 
-fn macros(shape: &AttentionShape, delta: &DeltaShape, format: Format) -> [(&'static str, usize); 12] {
+fn macros(shape: &AttentionShape, delta: &DeltaShape, format: HalfType) -> [(&'static str, usize); 12] {
     [
-        ("IS_BF16", usize::from(format == Format::Bf16)),
+        ("IS_BF16", usize::from(format == HalfType::Bf16)),
         ("HEAD_SIZE", shape.head_size),
         ("QUERY_HEADS", shape.query_heads),
         ("KV_HEADS", shape.kv_heads),
@@ -68,9 +68,9 @@ fn macros(shape: &AttentionShape, delta: &DeltaShape, format: Format) -> [(&'sta
         ("VALUE_HEADS", delta.value_heads),
         ("KEY_SIZE", delta.key_size),
         ("VALUE_SIZE", delta.value_size),
-        ("TAPS", delta.taps),
+        ("TAPS", delta.conv_kernel_size),
         ("SEGMENT_PAGES", attention::SEGMENT_PAGES),
-        ("LIST_ROOM", report::LIST_ROOM),
+        ("LIST_ROOM", logits_reduce::LIST_ROOM),
         ("NAMED_ROOM", MAX_NAMED),
     ]
 }
@@ -81,28 +81,34 @@ impl Cuda {
         device: &Device,
         shape: &AttentionShape,
         delta: Option<&DeltaShape>,
-        format: Format,
+        format: HalfType,
         isa: Isa,
     ) -> Result<Self> {
         let stream = device.as_cuda_device()?.cuda_stream();
         let ((major, minor), size) = (stream.context().compute_capability()?, shape.head_size);
         ensure!(major >= 8, "they need compute capability 8.0, and this card has {major}.{minor}");
         ensure!(HEAD_SIZES.contains(&size), "they take head sizes of {HEAD_SIZES:?}, and this model has {size}");
-        delta.map_or(Ok(()), delta::check_shape)?;
-        let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&delta::SMALLEST), format))?;
+        delta.map_or(Ok(()), gated_delta::check_shape)?;
+        let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&gated_delta::SMALLEST), format))?;
         let gpu = Arc::new(Gpu::open(stream.context(), &ptx)?);
         let checked = |method| Self::new(&gpu, format, isa, Some(method), true);
-        self_check::run([checked(Method::Cublas)?, checked(Method::Own)?], shape, delta)?;
+        self_check::run([checked(GemmProvider::Cublas)?, checked(GemmProvider::Own)?], shape, delta)?;
         let method = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
-            Ok("cublas") => Some(Method::Cublas),
-            Ok("own") => Some(Method::Own),
+            Ok("cublas") => Some(GemmProvider::Cublas),
+            Ok("own") => Some(GemmProvider::Own),
             Ok("") | Err(_) => None,
             Ok(other) => bail!("SCONCE_CUDA_MATMUL is {other:?}; use cublas or own"),
         };
         Self::new(&gpu, format, isa, method, std::env::var("SCONCE_CUDA_GRAPHS").as_deref() != Ok("0"))
     }
 
-    fn new(gpu: &Arc<Gpu>, format: Format, isa: Isa, method: Option<Method>, uses_graphs: bool) -> Result<Self> {
+    fn new(
+        gpu: &Arc<Gpu>,
+        format: HalfType,
+        isa: Isa,
+        method: Option<GemmProvider>,
+        uses_graphs: bool,
+    ) -> Result<Self> {
         Ok(Self {
             card: gpu.stream.context().name()?.to_lowercase().replace(' ', "-"),
             queue: RefCell::new(Queue::new(gpu, uses_graphs, Self::array_words(0), Self::LOGIT_ROWS * MAX_NAMED)?),
@@ -114,7 +120,7 @@ impl Cuda {
             shapes: RefCell::default(),
             most_rows: Cell::new(0),
             gate_and_up: RefCell::default(),
-            logits: Rows::default(),
+            logits: Activations::default(),
             remotes: Vec::new(),
         })
     }
@@ -135,12 +141,12 @@ impl Cuda {
         Ok(matrix)
     }
 
-    fn reshape(&self, output: &mut Rows, rows: usize, width: usize, precision: Precision) -> Result<View> {
+    fn reshape(&self, output: &mut Activations, rows: usize, width: usize, precision: Precision) -> Result<View> {
         output.reshape(&self.gpu, rows, width, precision, self.most_rows.get())
     }
 
     /// Copies these rows of a narrow table, or of a q8_0 one if it has `scales`.
-    fn widen(&self, table: View, scales: Address, rows: &[u32], output: &mut Rows) -> Result<()> {
+    fn widen(&self, table: View, scales: Address, rows: &[u32], output: &mut Activations) -> Result<()> {
         ensure!(rows.iter().all(|&row| (row as usize) < table.rows), "a token or a row does not exist");
         let output = self.reshape(output, pad_rows(rows.len()), table.width, Precision::Wide)?;
         let queue = &mut self.queue.borrow_mut();
@@ -152,11 +158,11 @@ impl Cuda {
     }
 
     /// `output` has the input's rows and the matrix's outputs.
-    fn multiply(&self, input: &Rows, matrix: &Matrix, output: View) {
+    fn multiply(&self, input: &Activations, matrix: &Matrix, output: View) {
         let (input, queue) = (input.view.expect(Precision::Narrow), &mut self.queue.borrow_mut());
         assert!(input.width == matrix.inputs && (output.rows, output.width) == (input.rows, matrix.outputs));
         let (rows, depth, width, format) = (input.rows, input.stride(), output.stride(), self.format);
-        let product = Product {
+        let product = Gemm {
             input: input.address,
             weight: matrix.weight.address,
             scales: matrix.scales,
@@ -168,7 +174,7 @@ impl Cuda {
         };
         // SAFETY: the sizes were checked, and the decoder keeps weights and rows for as long as the back end.
         unsafe {
-            product.enqueue(self.method.filter(|_| matrix.scales == 0).unwrap_or(Method::Own), queue);
+            product.enqueue(self.method.filter(|_| matrix.scales == 0).unwrap_or(GemmProvider::Own), queue);
             if let Some(bias) = &matrix.bias {
                 queue.launch(Kernel::AddBias, [rows, 1], ROW_THREADS, [output.address, bias.address, width as u64]);
             }
@@ -179,16 +185,16 @@ impl Cuda {
 impl Backend for Cuda {
     type Matrix = Matrix;
     type Norm = Norm;
-    type Rows = Rows;
+    type Activations = Activations;
     type Cache = Cache;
     type Step = Step;
     type Delta = Buffer;
-    type States = delta::States;
+    type States = gated_delta::States;
     const LOGIT_ROWS: usize = 256;
     const PREPARES_ROWS: bool = true;
 
     fn variant(&self) -> String {
-        format!("{}-{}", self.card, if self.method == Some(Method::Cublas) { "cublas" } else { "own-matmul" })
+        format!("{}-{}", self.card, if self.method == Some(GemmProvider::Cublas) { "cublas" } else { "own-matmul" })
     }
 
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
@@ -212,17 +218,17 @@ impl Backend for Cuda {
     }
 
     fn load_delta(&self, _: &DeltaShape, weights: &StoredDelta) -> Result<Buffer> {
-        delta::load(&self.gpu, weights)
+        gated_delta::load(&self.gpu, weights)
     }
 
     fn finish_loading(&mut self) -> Result<()> {
         self.queue.get_mut().forget_graphs();
         if self.shapes.get_mut().is_empty() {
-            self.method = Some(Method::Own);
+            self.method = Some(GemmProvider::Own);
         } else if self.method.is_none() {
             let keeps_bits =
                 matmul::cublas_keeps_bits(&self.gpu, self.queue.get_mut(), self.shapes.get_mut(), self.format)?;
-            self.method = Some(if keeps_bits { Method::Cublas } else { Method::Own });
+            self.method = Some(if keeps_bits { GemmProvider::Cublas } else { GemmProvider::Own });
         }
         Ok(())
     }
@@ -238,17 +244,17 @@ impl Backend for Cuda {
     fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
         self.most_rows.set(pad_rows(capacity.tokens));
         let list_words =
-            attention::list_words(shape, capacity) + delta::list_words(capacity) + Self::LOGIT_ROWS * MAX_NAMED;
+            attention::list_words(shape, capacity) + gated_delta::list_words(capacity) + Self::LOGIT_ROWS * MAX_NAMED;
         self.queue.borrow_mut().resize(Self::array_words(self.most_rows.get()), list_words)?;
         Cache::new(&self.gpu, *shape, capacity)
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
-        delta::state_bytes(shape)
+        gated_delta::state_bytes(shape)
     }
 
-    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<delta::States> {
-        delta::States::new(&self.gpu, *shape, count)
+    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<gated_delta::States> {
+        gated_delta::States::new(&self.gpu, *shape, count)
     }
 
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
@@ -257,16 +263,22 @@ impl Backend for Cuda {
         cache.begin(queue, plan, rotary)
     }
 
-    fn begin_recurrences(&self, plan: &Plan, states: &mut delta::States) -> Result<()> {
+    fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
         states.begin(&mut self.queue.borrow_mut(), plan)
     }
 
-    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
+    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Activations) -> Result<()> {
         let (address, precision) = (table.weight.address, Precision::Narrow);
         self.widen(View { address, rows: table.outputs, width: table.inputs, precision }, table.scales, tokens, output)
     }
 
-    fn add_norm(&self, residual: &mut Rows, update: Option<&Rows>, norm: &Norm, output: &mut Rows) -> Result<()> {
+    fn add_norm(
+        &self,
+        residual: &mut Activations,
+        update: Option<&Activations>,
+        norm: &Norm,
+        output: &mut Activations,
+    ) -> Result<()> {
         let View { address, rows, width, .. } = residual.view.expect(Precision::Wide);
         let update = update.map(|update| update.view.expect(Precision::Wide));
         assert!(
@@ -286,12 +298,12 @@ impl Backend for Cuda {
         Ok(())
     }
 
-    fn linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+    fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
         self.multiply(input, matrix, self.reshape(output, input.view.rows, matrix.outputs, Precision::Wide)?);
         Ok(())
     }
 
-    fn gated_linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+    fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
         let both = &mut self.gate_and_up.borrow_mut();
         self.linear(input, matrix, both)?;
         let output = self.reshape(output, input.view.rows, matrix.outputs / 2, Precision::Narrow)?;
@@ -315,8 +327,8 @@ impl Backend for Cuda {
         cache: &mut Cache,
         layer: usize,
         norms: Option<&HeadNorms<Norm>>,
-        qkv: &Rows,
-        output: &mut Rows,
+        qkv: &Activations,
+        output: &mut Activations,
     ) -> Result<()> {
         let output = self.reshape(output, qkv.view.rows, cache.output_width(), Precision::Narrow)?;
         let norms = norms.map_or([0; 2], |norms| [norms.query.0.address, norms.key.0.address]);
@@ -326,18 +338,18 @@ impl Backend for Cuda {
 
     fn gated_delta(
         &self,
-        states: &mut delta::States,
+        states: &mut gated_delta::States,
         layer: usize,
         weights: &Buffer,
-        input: &Rows,
-        output: &mut Rows,
+        input: &Activations,
+        output: &mut Activations,
     ) -> Result<()> {
         let output = self.reshape(output, input.view.rows, states.shape.output_width(), Precision::Narrow)?;
         states.run(&mut self.queue.borrow_mut(), layer, weights, input.view.expect(Precision::Wide), output);
         Ok(())
     }
 
-    fn select(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
+    fn select(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
         let input = input.view;
         ensure!(rows.iter().all(|&row| (row as usize) < input.rows), "a selected row does not exist");
         let output = self.reshape(output, pad_rows(rows.len()), input.width, input.precision)?;
@@ -349,7 +361,7 @@ impl Backend for Cuda {
         Ok(())
     }
 
-    fn select_as_residual(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
+    fn select_as_residual(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
         self.widen(input.view.expect(Precision::Narrow), 0, rows, output)
     }
 
@@ -357,16 +369,16 @@ impl Backend for Cuda {
         self.queue.borrow_mut().run(|| Ok(()))
     }
 
-    fn head(&mut self, input: &Rows, matrix: &Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>> {
+    fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
         let most_rows = self.most_rows.get().min(Self::LOGIT_ROWS);
         let output = self.logits.reshape(&self.gpu, input.view.rows, matrix.outputs, Precision::Wide, most_rows)?;
         self.multiply(input, matrix, output);
         self.remotes = self.reporter.report(self.queue.get_mut(), &self.logits, queries)?;
-        Ok(self.remotes.iter().map(|remote| Row::remote(remote, &self.logits, self.isa)).collect())
+        Ok(self.remotes.iter().map(|remote| LogitsRow::remote(remote, &self.logits, self.isa)).collect())
     }
 }
 
-impl Download for Rows {
+impl Download for Activations {
     fn download(&self, row: usize, logits: &mut [f32]) -> Result<()> {
         tracing::trace!(bytes = size_of_val(logits), "downloaded a whole row");
         self.buffer().context("there are no logits")?.read(row * self.view.row_bytes(), logits)

@@ -12,7 +12,7 @@ use lru::LruCache;
 use rustc_hash::FxBuildHasher;
 
 use super::gpu::{Address, Buffer, Gpu, Kernel, Pinned};
-use super::matmul::{Blas, Product};
+use super::matmul::{Blas, Gemm};
 
 const MAX_ARGUMENTS: usize = 10;
 const KEPT_GRAPHS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
@@ -20,7 +20,7 @@ const KEPT_GRAPHS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Launch {
     Kernel { kernel: Kernel, grid: [u32; 2], threads: u32, arguments: [u64; MAX_ARGUMENTS] },
-    Blas(Product),
+    Blas(Gemm),
 }
 
 struct Graph(CudaGraph);
@@ -138,7 +138,7 @@ impl Queue {
     /// # Safety
     ///
     /// The product's memory must have its sizes, and live until the queue has run or been cleared.
-    pub unsafe fn launch_blas(&mut self, product: Product) {
+    pub unsafe fn launch_blas(&mut self, product: Gemm) {
         self.launches.push(Launch::Blas(product));
     }
 

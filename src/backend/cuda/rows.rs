@@ -58,12 +58,12 @@ impl View {
 
 /// Keeps a buffer for each width, so that the padding of narrow rows stays zero and no queued address goes stale.
 #[derive(Default)]
-pub struct Rows {
+pub struct Activations {
     buffers: Vec<(usize, Precision, Buffer)>,
     pub view: View,
 }
 
-impl Rows {
+impl Activations {
     /// A new buffer gets room for `most_rows`, so that only the first step allocates.
     pub fn reshape(
         &mut self,

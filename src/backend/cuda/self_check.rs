@@ -3,32 +3,32 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Cuda;
-use crate::backend::cpu::Format;
+use crate::backend::conformance::{self, assert_agree};
+use crate::backend::cpu::HalfType;
 use crate::backend::encoding::{Encoding, Scheme};
-use crate::backend::trial::{self, assert_agree};
-use crate::backend::{AttentionShape, Backend, DeltaShape, Needs, Noise, Query};
+use crate::backend::{AttentionShape, Backend, DeltaShape, LogitsHints, Noise, Query};
 
 /// `candidates` has a back end for cuBLAS and one for our matmul.
 pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape, delta: Option<&DeltaShape>) -> Result<()> {
-    let (format, mut portable) = (candidates[0].format, trial::portable(candidates[0].isa));
+    let (format, mut portable) = (candidates[0].format, conformance::portable(candidates[0].isa));
     let (float, q8_0) = (Encoding::Float(format.dtype()), Encoding::Quantized(Scheme::Q8_0));
     // One size for each tile of our matmul.
     for rows in [260, 40, 3] {
         let tokens: Vec<u32> = (0..rows).map(|row| row % 40).collect();
-        let expected = trial::mlp(&mut portable, 0, [70, 50, 9], &tokens, &[float])?;
+        let expected = conformance::mlp(&mut portable, 0, [70, 50, 9], &tokens, &[float])?;
         // q8_0 is about as coarse as bf16.
-        for (candidate, encoding, tolerance) in [(0, float, format), (1, float, format), (1, q8_0, Format::Bf16)] {
-            let rows = trial::mlp(&mut candidates[candidate], 0, [70, 50, 9], &tokens, &[encoding])?;
+        for (candidate, encoding, tolerance) in [(0, float, format), (1, float, format), (1, q8_0, HalfType::Bf16)] {
+            let rows = conformance::mlp(&mut candidates[candidate], 0, [70, 50, 9], &tokens, &[encoding])?;
             assert_agree(tolerance, &rows, &expected).context("the linear layers disagree")?;
         }
     }
     let ([cuda, ..], shape) = (&mut candidates, AttentionShape { layers: 2, ..*shape });
-    let expected = trial::attend(&mut portable, 0, shape, &[131, 5], 130)?;
-    assert_agree(format, &trial::attend(cuda, 0, shape, &[131, 5], 130)?, &expected)
+    let expected = conformance::attend(&mut portable, 0, shape, &[131, 5], 130)?;
+    assert_agree(format, &conformance::attend(cuda, 0, shape, &[131, 5], 130)?, &expected)
         .context("the attention disagrees")?;
     if let Some(shape) = delta.map(|delta| DeltaShape { layers: 2, ..*delta }) {
-        let expected = trial::recur(&mut portable, 0, shape, &[21, 2], 19)?;
-        assert_agree(format, &trial::recur(cuda, 0, shape, &[21, 2], 19)?, &expected)
+        let expected = conformance::recur(&mut portable, 0, shape, &[21, 2], 19)?;
+        assert_agree(format, &conformance::recur(cuda, 0, shape, &[21, 2], 19)?, &expected)
             .context("the gated delta layers disagree")?;
     }
     check_reports(cuda, 0, 3000).context("the shortlists disagree")
@@ -36,13 +36,18 @@ pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape, delta: Option<&Del
 
 /// Holds what the device reports of random rows against the same rows on the host.
 pub fn check_reports(cuda: &mut Cuda, seed: u64, width: usize) -> Result<()> {
-    let mut random = trial::Random::new(seed);
+    let mut random = conformance::Random::new(seed);
     let table = cuda.load_embedding(&random.tensor(&[4, 16]))?;
     let (norm, head) = (cuda.load_norm(&random.tensor(&[16]), 1e-5)?, cuda.load_head(&random.tensor(&[width, 16]))?);
     let [mut residual, mut normed] = Default::default();
     let (known, temperature) = (width - 7, 1.5);
-    let needs =
-        |row| Needs { known, temperature, mass: true, noise: Some(Noise::new(seed.into(), row, 0)), named: vec![1, 5] };
+    let needs = |row| LogitsHints {
+        known,
+        temperature,
+        mass: true,
+        noise: Some(Noise::new(seed.into(), row, 0)),
+        named: vec![1, 5],
+    };
     let queries = [0, 3].map(|row| Query { row, needs: needs(row) });
     // The same buffers make the same launches, so the rows that are checked come from a graph.
     let mut prepare = |cuda: &Cuda, tokens: [u32; 4], normed: &mut _| {

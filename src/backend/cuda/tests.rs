@@ -3,28 +3,28 @@
 use std::process::Command;
 
 use super::*;
+use crate::backend::conformance::{self, assert_agree};
 use crate::backend::encoding::{Encoding, Scheme};
-use crate::backend::trial::{self, assert_agree};
 
 const SHAPES: [(usize, usize, usize); 4] = [(64, 1, 7), (128, 2, 2), (256, 1, 1), (64, 1, 20)];
 
-fn shapes() -> impl Iterator<Item = (AttentionShape, Format)> {
+fn shapes() -> impl Iterator<Item = (AttentionShape, HalfType)> {
     let shape =
         |(head_size, kv_heads, group)| AttentionShape { layers: 2, query_heads: kv_heads * group, kv_heads, head_size };
-    SHAPES.map(shape).into_iter().zip([Format::Bf16, Format::F16].into_iter().cycle())
+    SHAPES.map(shape).into_iter().zip([HalfType::Bf16, HalfType::F16].into_iter().cycle())
 }
 
 /// The published heads, and small ones with several value heads for each key head.
 const DELTA_SHAPES: [DeltaShape; 2] = [
-    DeltaShape { layers: 2, key_heads: 1, value_heads: 1, key_size: 128, value_size: 128, taps: 4 },
-    DeltaShape { layers: 2, key_heads: 2, value_heads: 6, key_size: 48, value_size: 16, taps: 3 },
+    DeltaShape { layers: 2, key_heads: 1, value_heads: 1, key_size: 128, value_size: 128, conv_kernel_size: 4 },
+    DeltaShape { layers: 2, key_heads: 2, value_heads: 6, key_size: 48, value_size: 16, conv_kernel_size: 3 },
 ];
 
-fn backend(shape: &AttentionShape, format: Format, method: Method) -> Cuda {
-    backend_with(shape, &delta::SMALLEST, format, method)
+fn backend(shape: &AttentionShape, format: HalfType, method: GemmProvider) -> Cuda {
+    backend_with(shape, &gated_delta::SMALLEST, format, method)
 }
 
-fn backend_with(shape: &AttentionShape, delta: &DeltaShape, format: Format, method: Method) -> Cuda {
+fn backend_with(shape: &AttentionShape, delta: &DeltaShape, format: HalfType, method: GemmProvider) -> Cuda {
     let device = Device::new_cuda(0).unwrap();
     let gpu = Gpu::open(
         device.as_cuda_device().unwrap().cuda_stream().context(),
@@ -38,19 +38,22 @@ fn linear_layers_agree_and_our_matmul_keeps_a_rows_bits_in_every_tile() {
     for (seed, (shape, format)) in (0..2).zip(shapes()) {
         let (sizes, tokens): (_, Vec<u32>) = ([203, 141, 5], (0..2100).map(|row| row * 7 % 40).collect());
         let float = [Encoding::Float(format.dtype())];
-        let reference =
-            |encodings| trial::mlp(&mut trial::portable(Isa::best()), seed, sizes, &tokens, encodings).unwrap();
-        let rows = trial::mlp(&mut backend(&shape, format, Method::Cublas), seed, sizes, &tokens, &float).unwrap();
+        let reference = |encodings| {
+            conformance::mlp(&mut conformance::portable(Isa::best()), seed, sizes, &tokens, encodings).unwrap()
+        };
+        let rows =
+            conformance::mlp(&mut backend(&shape, format, GemmProvider::Cublas), seed, sizes, &tokens, &float).unwrap();
         assert_agree(format, &rows, &reference(&float)).unwrap();
         let q8_0 = [Encoding::Quantized(Scheme::Q8_0)];
         let mixed = [Scheme::Q8_0, Scheme::Q4_K, Scheme::Q6_K, Scheme::Q8_0].map(Encoding::Quantized);
-        for (encodings, tolerance) in [(&float[..], format), (&q8_0, Format::Bf16), (&mixed, Format::Bf16)] {
-            let mut cuda = backend(&shape, format, Method::Own);
-            let rows = trial::mlp(&mut cuda, seed, sizes, &tokens, encodings).unwrap();
+        for (encodings, tolerance) in [(&float[..], format), (&q8_0, HalfType::Bf16), (&mixed, HalfType::Bf16)] {
+            let mut cuda = backend(&shape, format, GemmProvider::Own);
+            let rows = conformance::mlp(&mut cuda, seed, sizes, &tokens, encodings).unwrap();
             assert_agree(tolerance, &rows, &reference(encodings)).unwrap();
             for count in [1, 20, 70, 300] {
                 assert!(
-                    trial::mlp(&mut cuda, seed, sizes, &tokens[9..9 + count], encodings).unwrap() == rows[9..9 + count]
+                    conformance::mlp(&mut cuda, seed, sizes, &tokens[9..9 + count], encodings).unwrap()
+                        == rows[9..9 + count]
                 );
             }
         }
@@ -62,11 +65,13 @@ fn attention_agrees_and_ignores_how_a_sequence_is_cut_or_split() {
     for (seed, (shape, format)) in (0..).zip(shapes()) {
         // With 20 heads in a group, the whole prompt has too many tiles to split them all.
         let lengths = [if shape.group() == 20 { 600 } else { 270 }, 1, 33, 128];
-        let expected = trial::attend(&mut trial::portable(Isa::detect().unwrap()), seed, shape, &lengths, 200).unwrap();
-        let mut cuda = backend(&shape, format, Method::Own);
-        let rows = trial::attend(&mut cuda, seed, shape, &lengths, 1000).unwrap();
+        let expected =
+            conformance::attend(&mut conformance::portable(Isa::detect().unwrap()), seed, shape, &lengths, 200)
+                .unwrap();
+        let mut cuda = backend(&shape, format, GemmProvider::Own);
+        let rows = conformance::attend(&mut cuda, seed, shape, &lengths, 1000).unwrap();
         assert_agree(format, &rows, &expected).unwrap();
-        assert!(trial::attend(&mut cuda, seed, shape, &lengths, 43).unwrap() == rows);
+        assert!(conformance::attend(&mut cuda, seed, shape, &lengths, 43).unwrap() == rows);
     }
 }
 
@@ -74,12 +79,13 @@ fn attention_agrees_and_ignores_how_a_sequence_is_cut_or_split() {
 fn gated_delta_agrees_and_ignores_how_a_sequence_is_cut() {
     for ((shape, format), delta) in shapes().zip(DELTA_SHAPES) {
         let lengths = [70, 1, 17];
-        let expected = trial::recur(&mut trial::portable(Isa::detect().unwrap()), 1, delta, &lengths, 100).unwrap();
-        let mut cuda = backend_with(&shape, &delta, format, Method::Own);
-        let rows = trial::recur(&mut cuda, 1, delta, &lengths, 1000).unwrap();
+        let expected =
+            conformance::recur(&mut conformance::portable(Isa::detect().unwrap()), 1, delta, &lengths, 100).unwrap();
+        let mut cuda = backend_with(&shape, &delta, format, GemmProvider::Own);
+        let rows = conformance::recur(&mut cuda, 1, delta, &lengths, 1000).unwrap();
         assert_agree(format, &rows, &expected).unwrap();
         for chunk in [1, 9] {
-            assert!(trial::recur(&mut cuda, 1, delta, &lengths, chunk).unwrap() == rows);
+            assert!(conformance::recur(&mut cuda, 1, delta, &lengths, chunk).unwrap() == rows);
         }
     }
 }
@@ -87,7 +93,7 @@ fn gated_delta_agrees_and_ignores_how_a_sequence_is_cut() {
 #[test]
 fn reports_agree_with_whole_rows() {
     let (shape, format) = shapes().next().unwrap();
-    let mut cuda = backend(&shape, format, Method::Cublas);
+    let mut cuda = backend(&shape, format, GemmProvider::Cublas);
     for (seed, width) in (0..).zip([100, 341, 1025, 151_936]) {
         self_check::check_reports(&mut cuda, seed, width).unwrap();
     }

@@ -4,7 +4,7 @@
 //! The cache and all weights but q8_0 ones have the chosen dtype. Activations are f32 between matmuls.
 
 mod attention;
-mod delta;
+mod gated_delta;
 mod metal_rules;
 
 use anyhow::{Context, Result};
@@ -16,7 +16,7 @@ use metal_rules::{gather_rows, matmul};
 
 use super::cpu::Isa;
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, PAGE_TOKENS, Plan, Query, Rotary, Row, Stored,
+    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Stored,
     StoredDelta, StoredLinear, q8,
 };
 
@@ -42,7 +42,7 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    fn apply(&self, input: &Rows) -> Result<Tensor> {
+    fn apply(&self, input: &Activations) -> Result<Tensor> {
         let product = match &self.weight {
             Weight::Plain(weight) => {
                 matmul(&input.tensor()?.to_dtype(weight.dtype())?, &weight.t()?)?.to_dtype(DType::F32)?
@@ -68,9 +68,9 @@ impl Norm {
 }
 
 #[derive(Default)]
-pub struct Rows(Option<Tensor>);
+pub struct Activations(Option<Tensor>);
 
-impl Rows {
+impl Activations {
     fn tensor(&self) -> Result<&Tensor> {
         self.0.as_ref().context("rows were read before they were written")
     }
@@ -130,11 +130,11 @@ fn pad_to_blocks(rows: &Tensor) -> Result<Tensor> {
 impl Backend for Portable {
     type Matrix = Matrix;
     type Norm = Norm;
-    type Rows = Rows;
+    type Activations = Activations;
     type Cache = Cache;
     type Step = Step;
-    type Delta = delta::Weights;
-    type States = delta::States;
+    type Delta = gated_delta::Weights;
+    type States = gated_delta::States;
 
     fn variant(&self) -> String {
         self.isa.to_string()
@@ -157,8 +157,8 @@ impl Backend for Portable {
         Ok(Norm { weight: weight.read(DType::F32)?.to_device(&self.device)?, epsilon })
     }
 
-    fn load_delta(&self, _: &DeltaShape, weights: &StoredDelta) -> Result<delta::Weights> {
-        delta::Weights::load(weights, &self.device)
+    fn load_delta(&self, _: &DeltaShape, weights: &StoredDelta) -> Result<gated_delta::Weights> {
+        gated_delta::Weights::load(weights, &self.device)
     }
 
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
@@ -174,22 +174,22 @@ impl Backend for Portable {
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
-        self.rounding() * delta::state_values(shape) * size_of::<f32>()
+        self.rounding() * gated_delta::state_values(shape) * size_of::<f32>()
     }
 
-    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<delta::States> {
-        delta::States::new(*shape, count, &self.device)
+    fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<gated_delta::States> {
+        gated_delta::States::new(*shape, count, &self.device)
     }
 
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
         Step::new(plan, rotary, cache, &self.device)
     }
 
-    fn begin_recurrences(&self, plan: &Plan, states: &mut delta::States) -> Result<()> {
+    fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
         states.begin(plan, &self.device)
     }
 
-    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Rows) -> Result<()> {
+    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Activations) -> Result<()> {
         let ids = Tensor::new(tokens, &self.device)?;
         output.set(match &table.weight {
             Weight::Plain(weight) => gather_rows(weight, &ids)?.to_dtype(DType::F32)?,
@@ -197,18 +197,24 @@ impl Backend for Portable {
         })
     }
 
-    fn add_norm(&self, residual: &mut Rows, update: Option<&Rows>, norm: &Norm, output: &mut Rows) -> Result<()> {
+    fn add_norm(
+        &self,
+        residual: &mut Activations,
+        update: Option<&Activations>,
+        norm: &Norm,
+        output: &mut Activations,
+    ) -> Result<()> {
         if let Some(update) = update {
             residual.set((residual.tensor()? + update.tensor()?)?)?;
         }
         output.set(norm.apply(residual.tensor()?)?)
     }
 
-    fn linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+    fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
         output.set(matrix.apply(input)?)
     }
 
-    fn gated_linear(&self, input: &Rows, matrix: &Matrix, output: &mut Rows) -> Result<()> {
+    fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
         let halves = matrix.apply(input)?.chunk(2, 1)?;
         output.set((halves[0].silu()? * &halves[1])?)
     }
@@ -219,31 +225,31 @@ impl Backend for Portable {
         cache: &mut Cache,
         layer: usize,
         norms: Option<&HeadNorms<Norm>>,
-        qkv: &Rows,
-        output: &mut Rows,
+        qkv: &Activations,
+        output: &mut Activations,
     ) -> Result<()> {
         output.set(step.attend(cache, layer, norms, qkv.tensor()?)?)
     }
 
     fn gated_delta(
         &self,
-        states: &mut delta::States,
+        states: &mut gated_delta::States,
         layer: usize,
-        weights: &delta::Weights,
-        input: &Rows,
-        output: &mut Rows,
+        weights: &gated_delta::Weights,
+        input: &Activations,
+        output: &mut Activations,
     ) -> Result<()> {
         output.set(states.run(layer, weights, input.tensor()?)?)
     }
 
-    fn select(&self, input: &Rows, rows: &[u32], output: &mut Rows) -> Result<()> {
+    fn select(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
         output.set(gather_rows(input.tensor()?, &Tensor::new(rows, &self.device)?)?)
     }
 
-    fn head(&mut self, input: &Rows, matrix: &Matrix, queries: &[Query]) -> Result<Vec<Row<'_>>> {
+    fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
         let logits = matrix.apply(input)?;
         let width = logits.dim(1)?;
         self.logits = logits.flatten_all()?.to_vec1()?;
-        Ok(queries.iter().map(|query| Row::new(&self.logits[query.row * width..][..width], self.isa)).collect())
+        Ok(queries.iter().map(|query| LogitsRow::new(&self.logits[query.row * width..][..width], self.isa)).collect())
     }
 }

@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::elements::VALUE_END;
 use super::spelling::{ANNOTATIONS, Spelling};
-use super::{CLOSE, CallStyle, Demand, Function, OPEN, Tools, is_plain_name};
-use crate::fields::Invalid;
+use super::xml::VALUE_END;
+use super::{CLOSE, Function, OPEN, ToolChoiceMode, ToolDialect, Tools, is_plain_name};
+use crate::fields::FieldError;
 use crate::sampling::TagPair;
 use crate::sampling::grammar::{Scope, Source, json_rule, literal};
 
@@ -18,12 +18,12 @@ impl Tools {
         &mut self,
         answer: Option<Source>,
         tags: Option<TagPair>,
-    ) -> Result<Option<Source>, Invalid> {
-        if self.demand == Demand::Never {
+    ) -> Result<Option<Source>, FieldError> {
+        if self.demand == ToolChoiceMode::Never {
             return Ok(answer);
         }
         let reason = "the chat template has no <tool_call> format; start the server with a --chat-template that has";
-        let style = self.style.ok_or_else(|| Invalid::new("tools", reason))?;
+        let style = self.style.ok_or_else(|| FieldError::new("tools", reason))?;
         if answer.is_none() && !self.is_guarded {
             return Ok(None);
         }
@@ -34,12 +34,12 @@ impl Tools {
         };
         let calls = if self.is_single { format!("{open} call") } else { format!(r#"{open} call ("\n" {open} call)*"#) };
         let (start, scope) = match answer {
-            _ if self.demand == Demand::Required => (calls, Scope::Answer),
+            _ if self.demand == ToolChoiceMode::Required => (calls, Scope::Answer),
             Some(answer) => {
                 self.is_either_or = true;
                 let reason =
                     "cannot be combined with tools; use a JSON schema, a regex or a choice, or tool_choice none";
-                let expression = answer.expression().ok_or_else(|| Invalid::new(&answer.field, reason))?;
+                let expression = answer.expression().ok_or_else(|| FieldError::new(&answer.field, reason))?;
                 (format!("answer | {calls}\nanswer: {expression}"), Scope::Answer)
             }
             None if tags.is_some() => ("call".into(), Scope::ToolCall),
@@ -52,16 +52,14 @@ impl Tools {
         let mut bodies = Vec::new();
         for (number, function) in self.functions.iter().enumerate() {
             let body = match style {
-                CallStyle::Json => json_call(function, number, &mut rules),
-                CallStyle::Elements => elements_call(function, number, &mut rules),
+                ToolDialect::Json => json_call(function, number, &mut rules),
+                ToolDialect::Elements => elements_call(function, number, &mut rules),
             };
-            bodies.push(
-                body.map_err(|reason| {
-                    Invalid::new("tools", format!("the parameters of {:?}: {reason}", function.name))
-                })?,
-            );
+            bodies.push(body.map_err(|reason| {
+                FieldError::new("tools", format!("the parameters of {:?}: {reason}", function.name))
+            })?);
         }
-        if style == CallStyle::Elements {
+        if style == ToolDialect::Elements {
             rules.push(format!("text[lazy]: {ANY_TEXT} {}", literal(&format!("{VALUE_END}\n"))));
         }
         let lark = format!("start: {start}\ncall: ({}) {close}\n{}", bodies.join(" | "), rules.join("\n"));

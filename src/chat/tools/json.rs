@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::Tools;
-use super::parser::{Halt, Scan, after};
+use super::parser::{Scan, ScanError, after};
 
 #[derive(Deserialize)]
 struct Call<'a> {
@@ -15,25 +15,25 @@ struct Call<'a> {
 }
 
 /// Returns the text after the call's object.
-pub fn scan<'a>(text: &'a str, tools: &Tools, scan: &mut Scan) -> Result<&'a str, Halt> {
+pub fn scan<'a>(text: &'a str, tools: &Tools, scan: &mut Scan) -> Result<&'a str, ScanError> {
     if tools.is_guarded {
         return scan_guarded(text, scan);
     }
     let (object, rest) = split_object(text.trim_start())?;
-    let call: Call = serde_json::from_str(object).map_err(|_| Halt::Malformed)?;
+    let call: Call = serde_json::from_str(object).map_err(|_| ScanError::Malformed)?;
     let written = call.arguments.map_or("{}", RawValue::get);
     // Models sometimes write the arguments as a string that holds the object.
     let arguments: String = serde_json::from_str(written).unwrap_or_else(|_| written.into());
     if !serde_json::from_str::<&RawValue>(&arguments).is_ok_and(|value| value.get().starts_with('{')) {
-        return Err(Halt::Malformed);
+        return Err(ScanError::Malformed);
     }
     *scan = Scan { name: Some(call.name), arguments };
     Ok(rest)
 }
 
 /// Reads the one layout that the grammar allows.
-fn scan_guarded<'a>(text: &'a str, scan: &mut Scan) -> Result<&'a str, Halt> {
-    let (name, rest) = after(text, r#"{"name": ""#)?.split_once('"').ok_or(Halt::Unfinished)?;
+fn scan_guarded<'a>(text: &'a str, scan: &mut Scan) -> Result<&'a str, ScanError> {
+    let (name, rest) = after(text, r#"{"name": ""#)?.split_once('"').ok_or(ScanError::Unfinished)?;
     scan.name = Some(name.into());
     let arguments = after(rest, r#", "arguments":"#)?.trim_start();
     let split = split_object(arguments);
@@ -42,7 +42,7 @@ fn scan_guarded<'a>(text: &'a str, scan: &mut Scan) -> Result<&'a str, Halt> {
 }
 
 /// Splits after the brace that closes the first one. It checks nothing else.
-fn split_object(text: &str) -> Result<(&str, &str), Halt> {
+fn split_object(text: &str) -> Result<(&str, &str), ScanError> {
     after(text, "{")?;
     let (mut depth, mut in_string, mut is_escaped) = (0, false, false);
     for (at, byte) in text.bytes().enumerate() {
@@ -54,9 +54,9 @@ fn split_object(text: &str) -> Result<(&str, &str), Halt> {
             b'{' => depth += 1,
             b'}' if depth == 1 => return Ok(text.split_at(at + 1)),
             b'}' => depth -= 1,
-            b'<' => return Err(Halt::Malformed),
+            b'<' => return Err(ScanError::Malformed),
             _ => {}
         }
     }
-    Err(Halt::Unfinished)
+    Err(ScanError::Unfinished)
 }

@@ -1,12 +1,12 @@
 //! Tools: what a request offers and demands, and the calls in an output.
 
-mod elements;
 mod grammar;
 mod json;
 mod parser;
 mod spelling;
 #[cfg(test)]
 mod tests;
+mod xml;
 
 use std::collections::HashSet;
 
@@ -17,14 +17,14 @@ use serde_json::{Map, Value, json};
 use spelling::ANNOTATIONS;
 
 use super::messages::read_each;
-use crate::fields::{Fields, Invalid, Must, wire};
+use crate::fields::{FieldError, Fields, Must, wire};
 
 const OPEN: &str = "<tool_call>";
 const CLOSE: &str = "</tool_call>";
 
 wire! {
     pub struct ToolFields {
-        optional tool_choice: ToolChoice = ToolChoice::Demand(Demand::Auto);
+        optional tool_choice: ToolChoice = ToolChoice::ToolChoiceMode(ToolChoiceMode::Auto);
         optional parallel_tool_calls: bool = true;
     }
 }
@@ -32,7 +32,7 @@ wire! {
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "must be none, auto, required or a function with a name")]
 pub enum ToolChoice {
-    Demand(Demand),
+    ToolChoiceMode(ToolChoiceMode),
     Named { function: FunctionName },
 }
 
@@ -63,14 +63,14 @@ wire! {
 
 /// How a model writes a call between the tags.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum CallStyle {
+pub enum ToolDialect {
     /// A JSON object with `name` and `arguments`.
     Json,
     /// `<function=NAME>` with a `<parameter=KEY>` element for each argument.
     Elements,
 }
 
-impl CallStyle {
+impl ToolDialect {
     pub fn of_template(source: &str) -> Option<Self> {
         source.contains(OPEN).then(|| if source.contains("<function=") { Self::Elements } else { Self::Json })
     }
@@ -103,7 +103,7 @@ impl Function {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Demand {
+pub enum ToolChoiceMode {
     #[serde(rename = "none")]
     Never,
     Auto,
@@ -114,10 +114,10 @@ pub enum Demand {
 pub struct Tools {
     /// Those that may be called.
     functions: Vec<Function>,
-    demand: Demand,
+    demand: ToolChoiceMode,
     is_single: bool,
     /// `None` if the template knows no tools.
-    style: Option<CallStyle>,
+    style: Option<ToolDialect>,
     /// A grammar makes every call well-formed, so a call can be streamed before its end is seen.
     is_guarded: bool,
     /// The output is either calls or an answer under another grammar, whose text must not be searched for calls.
@@ -125,55 +125,61 @@ pub struct Tools {
 }
 
 impl Tools {
-    pub(super) fn take(fields: &mut Fields, definitions: &[Value], style: Option<CallStyle>) -> Result<Self, Invalid> {
+    pub(super) fn take(
+        fields: &mut Fields,
+        definitions: &[Value],
+        style: Option<ToolDialect>,
+    ) -> Result<Self, FieldError> {
         fields.refuse("functions", &[json!([])])?;
         fields.refuse("function_call", &[json!("none")])?;
         let mut functions = read_functions(definitions)?;
         let ToolFields { tool_choice, parallel_tool_calls } = ToolFields::take(fields)?;
         let (demand, is_single) = match tool_choice {
-            ToolChoice::Demand(Demand::Auto) if functions.is_empty() => (Demand::Never, !parallel_tool_calls),
-            ToolChoice::Demand(demand) => (demand, !parallel_tool_calls),
+            ToolChoice::ToolChoiceMode(ToolChoiceMode::Auto) if functions.is_empty() => {
+                (ToolChoiceMode::Never, !parallel_tool_calls)
+            }
+            ToolChoice::ToolChoiceMode(demand) => (demand, !parallel_tool_calls),
             ToolChoice::Named { function: named } => {
                 functions.retain(|function| function.name == named.name);
-                (Demand::Required, true)
+                (ToolChoiceMode::Required, true)
             }
         };
-        if demand == Demand::Required && functions.is_empty() {
-            return Err(Invalid::new("tool_choice", "demands a call, but matches nothing in `tools`"));
+        if demand == ToolChoiceMode::Required && functions.is_empty() {
+            return Err(FieldError::new("tool_choice", "demands a call, but matches nothing in `tools`"));
         }
-        functions.iter_mut().for_each(|function| function.is_enforced |= demand == Demand::Required);
-        let is_guarded = demand != Demand::Never && functions.iter().any(|function| function.is_enforced);
+        functions.iter_mut().for_each(|function| function.is_enforced |= demand == ToolChoiceMode::Required);
+        let is_guarded = demand != ToolChoiceMode::Never && functions.iter().any(|function| function.is_enforced);
         Ok(Self { functions, demand, is_single, style, is_guarded, is_either_or: false })
     }
 
     /// Tools are in the prompt, but none may be called.
     pub fn are_forbidden(&self) -> bool {
-        self.demand == Demand::Never && !self.functions.is_empty()
+        self.demand == ToolChoiceMode::Never && !self.functions.is_empty()
     }
 
     /// The output must end with its first call.
     pub fn allow_one_call(&self) -> bool {
-        self.demand != Demand::Never && self.is_single
+        self.demand != ToolChoiceMode::Never && self.is_single
     }
 }
 
-fn read_functions(definitions: &[Value]) -> Result<Vec<Function>, Invalid> {
-    let definitions = serde_json::from_value(definitions.into()).map_err(|error| Invalid::new("tools", error))?;
+fn read_functions(definitions: &[Value]) -> Result<Vec<Function>, FieldError> {
+    let definitions = serde_json::from_value(definitions.into()).map_err(|error| FieldError::new("tools", error))?;
     let functions = read_each("tools", definitions, |mut tool| {
         let Tool { r#type: _checked, function } = Tool::take(&mut tool)?;
         read_function(function).map_err(|error| error.within("function"))
     })?;
     let mut names = HashSet::new();
     if let Some(twice) = functions.iter().find(|function| !names.insert(&function.name)) {
-        return Err(Invalid::new("tools", format!("the name {:?} is used twice", twice.name)));
+        return Err(FieldError::new("tools", format!("the name {:?} is used twice", twice.name)));
     }
     Ok(functions)
 }
 
-fn read_function(mut fields: Fields) -> Result<Function, Invalid> {
+fn read_function(mut fields: Fields) -> Result<Function, FieldError> {
     let FunctionDefinition { name, mut parameters, strict } = FunctionDefinition::take(&mut fields)?;
     if !parameters.contains_key("$ref") && parameters.entry("type").or_insert_with(|| "object".into()) != "object" {
-        return Err(Invalid::new("parameters.type", "must be object"));
+        return Err(FieldError::new("parameters.type", "must be object"));
     }
     Ok(Function { name, parameters: parameters.into(), is_enforced: strict })
 }

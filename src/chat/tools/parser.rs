@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{CLOSE, CallStyle, Demand, OPEN, Tools, elements, json};
+use super::{CLOSE, OPEN, ToolChoiceMode, ToolDialect, Tools, json, xml};
 use crate::chat::Trimmer;
 use crate::text::partial_suffix;
 
@@ -14,15 +14,19 @@ pub struct Scan {
 }
 
 /// Why a scan stopped before the call's end.
-pub enum Halt {
+pub enum ScanError {
     Unfinished,
     Malformed,
 }
 
 /// The text after `expected` and the whitespace before it.
-pub fn after<'a>(text: &'a str, expected: &str) -> Result<&'a str, Halt> {
+pub fn after<'a>(text: &'a str, expected: &str) -> Result<&'a str, ScanError> {
     let text = text.trim_start();
-    text.strip_prefix(expected).ok_or(if expected.starts_with(text) { Halt::Unfinished } else { Halt::Malformed })
+    text.strip_prefix(expected).ok_or(if expected.starts_with(text) {
+        ScanError::Unfinished
+    } else {
+        ScanError::Malformed
+    })
 }
 
 #[derive(Debug, PartialEq)]
@@ -55,7 +59,7 @@ pub struct CallParser {
 impl CallParser {
     pub fn new(tools: Arc<Tools>) -> Self {
         Self {
-            is_searching: tools.demand != Demand::Never,
+            is_searching: tools.demand != ToolChoiceMode::Never,
             tools,
             pending: String::new(),
             in_call: false,
@@ -83,7 +87,7 @@ impl CallParser {
 
     /// Returns whether a call begins.
     fn read_content(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
-        if self.tools.is_either_or && matches!(after(&self.pending, OPEN), Err(Halt::Malformed)) {
+        if self.tools.is_either_or && matches!(after(&self.pending, OPEN), Err(ScanError::Malformed)) {
             self.is_searching = false;
         }
         let start = self.pending.find(OPEN).filter(|_| self.is_searching);
@@ -99,12 +103,12 @@ impl CallParser {
     fn read_call(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
         let mut scan = Scan::default();
         let body = match self.tools.style {
-            Some(CallStyle::Json) | None => json::scan(&self.pending, &self.tools, &mut scan),
-            Some(CallStyle::Elements) => elements::scan(&self.pending, &self.tools, &mut scan),
+            Some(ToolDialect::Json) | None => json::scan(&self.pending, &self.tools, &mut scan),
+            Some(ToolDialect::Elements) => xml::scan(&self.pending, &self.tools, &mut scan),
         };
         // An output may end without the closing tag.
         let rest = body.and_then(|rest| match after(rest, CLOSE) {
-            Err(Halt::Unfinished) if is_last => Ok(""),
+            Err(ScanError::Unfinished) if is_last => Ok(""),
             rest => rest,
         });
         match rest.map(str::len) {
@@ -115,11 +119,11 @@ impl CallParser {
                 self.is_searching = !self.tools.is_single;
             }
             // What was streamed cannot be taken back, so only a call that is sure to be well-formed is sent early.
-            Err(halt) if self.tools.is_guarded && (scan.name.is_some() || matches!(halt, Halt::Unfinished)) => {
+            Err(halt) if self.tools.is_guarded && (scan.name.is_some() || matches!(halt, ScanError::Unfinished)) => {
                 self.send(scan, parsed);
                 return false;
             }
-            Err(Halt::Unfinished) if !is_last => return false,
+            Err(ScanError::Unfinished) if !is_last => return false,
             Err(_) => parsed.content += &self.content.push(OPEN),
         }
         self.in_call = false;

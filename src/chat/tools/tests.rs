@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-fn tools(style: CallStyle, choice: &str) -> Arc<Tools> {
+fn tools(style: ToolDialect, choice: &str) -> Arc<Tools> {
     let properties = json!({
         "text": { "type": "string" },
         "count": { "type": "integer" },
@@ -47,7 +47,7 @@ fn cut(text: &str, lengths: &[usize]) -> Vec<String> {
 }
 
 #[track_caller]
-fn expect(style: CallStyle, choice: &str, text: &str, content: &str, arguments: &[&str]) {
+fn expect(style: ToolDialect, choice: &str, text: &str, content: &str, arguments: &[&str]) {
     let expected = (content.to_owned(), arguments.iter().map(|text| ("f".to_owned(), text.to_string())).collect());
     for lengths in [&[1][..], &[3, 1, 7], &[1000]] {
         assert_eq!(parse(&tools(style, choice), &cut(text, lengths)), expected);
@@ -59,29 +59,29 @@ fn json_calls() {
     let call = |arguments: &str| format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>");
     let tricky = r#"{"text": "}\"</tool_call>🦜", "count": 123456789012345678901234567890}"#;
     for choice in ["auto", "required"] {
-        expect(CallStyle::Json, choice, &format!("{}\n{}", call(tricky), call("{}")), "", &[tricky, "{}"]);
+        expect(ToolDialect::Json, choice, &format!("{}\n{}", call(tricky), call("{}")), "", &[tricky, "{}"]);
     }
-    expect(CallStyle::Json, "auto", &format!("One moment.\n{}\nDone. ", call("{}")), "One moment.Done. ", &["{}"]);
+    expect(ToolDialect::Json, "auto", &format!("One moment.\n{}\nDone. ", call("{}")), "One moment.Done. ", &["{}"]);
     expect(
-        CallStyle::Json,
+        ToolDialect::Json,
         "auto",
         r#"<tool_call>{"arguments": "{\"count\": 1}", "name": "f"}"#,
         "",
         &[r#"{"count": 1}"#],
     );
-    expect(CallStyle::Json, "auto", r#"<tool_call>{"name": "f"}</tool_call>"#, "", &["{}"]);
+    expect(ToolDialect::Json, "auto", r#"<tool_call>{"name": "f"}</tool_call>"#, "", &["{}"]);
     expect(
-        CallStyle::Json,
+        ToolDialect::Json,
         "required",
         "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"cut",
         "",
         &[r#"{"text": "cut"#],
     );
-    expect(CallStyle::Json, "none", &call("{}"), &call("{}"), &[]);
+    expect(ToolDialect::Json, "none", &call("{}"), &call("{}"), &[]);
     for broken in [call(r#"{"a": oops}"#), call("[1]"), call(r#"{"a": "open"#), "a <tool_call> b <tool_c".into()] {
-        expect(CallStyle::Json, "auto", &broken, &broken, &[]);
+        expect(ToolDialect::Json, "auto", &broken, &broken, &[]);
     }
-    expect(CallStyle::Json, "auto", &format!("{}\n{}", call("{"), call("{}")), &call("{"), &["{}"]);
+    expect(ToolDialect::Json, "auto", &format!("{}\n{}", call("{"), call("{}")), &call("{"), &["{}"]);
 }
 
 #[test]
@@ -100,9 +100,9 @@ fn element_calls_are_typed_by_the_schema() {
     ]);
     let expected = r#"{"text": "\n12\n</param\n", "count": 12, "flag": true, "note": null, "list": [1, null]}"#;
     for choice in ["auto", "required"] {
-        expect(CallStyle::Elements, choice, &format!("{all}\n{}", call(&[])), "", &[expected, "{}"]);
+        expect(ToolDialect::Elements, choice, &format!("{all}\n{}", call(&[])), "", &[expected, "{}"]);
         expect(
-            CallStyle::Elements,
+            ToolDialect::Elements,
             choice,
             &call(&[("text", ""), ("flag", "false"), ("note", "7")]),
             "",
@@ -110,15 +110,15 @@ fn element_calls_are_typed_by_the_schema() {
         );
     }
     expect(
-        CallStyle::Elements,
+        ToolDialect::Elements,
         "auto",
         &call(&[("code", "123"), ("count", "many")]),
         "",
         &[r#"{"code": "123", "count": "many"}"#],
     );
-    expect(CallStyle::Elements, "required", &call(&[("code", r#""123""#)]), "", &[r#"{"code": "123"}"#]);
+    expect(ToolDialect::Elements, "required", &call(&[("code", r#""123""#)]), "", &[r#"{"code": "123"}"#]);
     let broken = "<tool_call>\n<function=f>\n<parameter=text>\nno end\n</function>\n</tool_call>";
-    expect(CallStyle::Elements, "auto", broken, broken, &[]);
+    expect(ToolDialect::Elements, "auto", broken, broken, &[]);
 }
 
 const FRAGMENTS: [&str; 22] = [
@@ -153,7 +153,7 @@ proptest! {
     fn no_cut_changes_the_result(
         fragments in prop::collection::vec(prop::sample::select(&FRAGMENTS[..]), 0..10),
         lengths in prop::collection::vec(1..9usize, 1..5),
-        style in prop::sample::select(&[CallStyle::Json, CallStyle::Elements][..]),
+        style in prop::sample::select(&[ToolDialect::Json, ToolDialect::Elements][..]),
     ) {
         let text = fragments.concat();
         let auto = tools(style, "auto");

@@ -12,12 +12,12 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::block_pool::KvCacheManager;
 use super::sequence::Sequence;
-use super::slots::Cache;
 use crate::backend::{Capacity, PAGE_TOKENS, PageCopy, Plan};
 
 /// A sequence's share of a plan.
-pub struct Share {
+pub struct ScheduledSequence {
     /// Its place in the queue, until the queue next changes.
     pub index: usize,
     /// Drafts included.
@@ -31,7 +31,7 @@ pub struct Scheduler<T> {
     limits: Capacity,
     /// How many positions a drafter writes beyond a span.
     lookahead: usize,
-    cache: Cache,
+    cache: KvCacheManager,
     queue: Vec<Sequence<T>>,
     arrivals: u64,
     preemptions: usize,
@@ -39,7 +39,7 @@ pub struct Scheduler<T> {
 
 impl<T> Scheduler<T> {
     pub fn new(limits: Capacity, lookahead: usize) -> Self {
-        Self { limits, lookahead, cache: Cache::new(limits), queue: Vec::new(), arrivals: 0, preemptions: 0 }
+        Self { limits, lookahead, cache: KvCacheManager::new(limits), queue: Vec::new(), arrivals: 0, preemptions: 0 }
     }
 
     pub fn sequences(&mut self) -> &mut [Sequence<T>] {
@@ -89,13 +89,13 @@ impl<T> Scheduler<T> {
     /// Forgets all that the cache holds. Every sequence computes its tokens again.
     pub fn forget_cache(&mut self) {
         self.retract(|_| true);
-        self.cache = Cache::new(self.limits);
+        self.cache = KvCacheManager::new(self.limits);
     }
 
     /// Decoding sequences get their token first. Half of the other tokens go to the shortest prompts and half to those
     /// at the front, and drafts get what is left. `prompt_limit` bounds the prompts' tokens by the number of decoding
     /// sequences.
-    pub fn plan(&mut self, prompt_limit: impl FnOnce(usize) -> usize) -> (Plan, Vec<Share>) {
+    pub fn plan(&mut self, prompt_limit: impl FnOnce(usize) -> usize) -> (Plan, Vec<ScheduledSequence>) {
         let mut plan = Plan::default();
         let unparked = (0..self.queue.len()).filter(|&index| !self.queue[index].rank.is_parked);
         let placed = unparked.take(self.limits.sequences.min(self.limits.tokens));
@@ -118,7 +118,7 @@ impl<T> Scheduler<T> {
             let wanted = sequence.first_wanted.min(positions.end)..positions.end;
             let span = plan.push_span(&tokens, positions.start, &sequence.pages, wanted.len());
             span.recurrence = sequence.plan_recurrence(&mut self.cache, &positions);
-            Share { index, positions, wanted, is_decoding }
+            ScheduledSequence { index, positions, wanted, is_decoding }
         };
         let shares = lengths.into_iter().map(share).collect();
         (plan, shares)
@@ -180,7 +180,7 @@ impl<T> Scheduler<T> {
                 .iter()
                 .rev()
                 .any(|leader| leader.rank.serial == serial && leader.computed < shared && !leader.rank.is_sampling)
-                && sequence.hits(&self.cache).0.len() * PAGE_TOKENS < shared
+                && sequence.find_cached_prefix(&self.cache).0.len() * PAGE_TOKENS < shared
         });
         sequence.rank.leader.is_some()
     }
@@ -198,7 +198,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Records that a share was computed, and that its positions before `end` stand.
-    pub fn commit(&mut self, share: &Share, end: usize) {
+    pub fn commit(&mut self, share: &ScheduledSequence, end: usize) {
         self.queue[share.index].commit(&mut self.cache, end);
     }
 }

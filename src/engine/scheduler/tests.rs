@@ -115,7 +115,7 @@ impl World {
     }
 
     /// Every output is zeros, so drafts stand up to their first other token.
-    fn consume(&mut self, share: &Share) {
+    fn consume(&mut self, share: &ScheduledSequence) {
         let drafts = &self.scheduler.queue[share.index].drafts;
         let end = share.positions.end - drafts.iter().skip_while(|&&draft| draft == 0).count();
         self.scheduler.commit(share, end);
@@ -141,7 +141,7 @@ impl World {
     }
 
     fn check_holders(&self) {
-        let (Cache { pages, states }, queue) = (&self.scheduler.cache, &self.scheduler.queue);
+        let (KvCacheManager { pages, states }, queue) = (&self.scheduler.cache, &self.scheduler.queue);
         let count = |mut held: Vec<u32>, holders: &dyn Fn(u32) -> usize| {
             held.sort_unstable();
             held.chunk_by(|a, b| a == b).inspect(|run| assert_eq!(holders(run[0]), run.len())).count()

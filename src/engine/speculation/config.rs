@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::Synthetic;
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 
 /// A sequence's rows must fit one batch of logits.
 const MOST_DRAFTS: usize = 32;
@@ -29,18 +29,18 @@ impl SpeculativeConfig {
         matches!(self.method, Method::Mtp)
     }
 
-    pub fn read(mut fields: Fields) -> Result<Self, Invalid> {
+    pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
         let model = fields.take::<String>("model")?;
         let method = match (fields.take::<String>("method")?.as_deref(), model) {
             (Some("ngram"), None) => Method::Ngram(take_lookup(&mut fields)?),
             (Some("ngram") | None, Some(model)) if model == "ngram" => Method::Ngram(take_lookup(&mut fields)?),
             (Some("mtp" | "qwen3_5_mtp" | "qwen3_next_mtp"), None) => Method::Mtp,
             (Some("draft_model") | None, Some(model)) => Method::DraftModel(model),
-            (Some("draft_model"), None) => return Err(Invalid::new("model", "the method draft_model needs one")),
+            (Some("draft_model"), None) => return Err(FieldError::new("model", "the method draft_model needs one")),
             (Some("ngram" | "mtp"), Some(_)) => {
-                return Err(Invalid::new("model", "only the method draft_model takes one"));
+                return Err(FieldError::new("model", "only the method draft_model takes one"));
             }
-            _ => return Err(Invalid::new("method", "must be ngram, draft_model or mtp")),
+            _ => return Err(FieldError::new("method", "must be ngram, draft_model or mtp")),
         };
         let default = if matches!(method, Method::Ngram(_)) { 7 } else { 3 };
         let most_drafts = fields.take_in("num_speculative_tokens", 1..=MOST_DRAFTS)?.unwrap_or(default);
@@ -52,7 +52,7 @@ impl SpeculativeConfig {
     }
 }
 
-fn take_lookup(fields: &mut Fields) -> Result<RangeInclusive<usize>, Invalid> {
+fn take_lookup(fields: &mut Fields) -> Result<RangeInclusive<usize>, FieldError> {
     let longest = fields.take_in("prompt_lookup_max", 1..=LONGEST_LOOKUP)?;
     let shortest = fields.take_in("prompt_lookup_min", 1..=longest.unwrap_or(LONGEST_LOOKUP))?;
     let longest = longest.unwrap_or(shortest.unwrap_or(0).max(8));

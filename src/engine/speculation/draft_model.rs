@@ -6,13 +6,13 @@
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Drafter, Subject, guess};
+use super::{DraftInput, Drafter, guess};
 use crate::backend::{Capacity, PAGE_TOKENS, PageId, Plan, Recurrence, StateId};
-use crate::model::Model;
+use crate::model::ModelRunner;
 
 /// What the model has read of one sequence.
 #[derive(Default)]
-struct Reading {
+struct DraftSequence {
     /// How many of the sequence's own tokens.
     known: usize,
     /// The drafts after those.
@@ -30,7 +30,7 @@ struct Free {
     states: Option<Vec<StateId>>,
 }
 
-impl Reading {
+impl DraftSequence {
     /// Keeps the drafts that came true, short of the last token, whose row is needed.
     fn settle(&mut self, tokens: &[u32], free: &mut Free) {
         let later = tokens.get(self.known..tokens.len() - 1).unwrap_or_default();
@@ -64,24 +64,24 @@ impl Reading {
 }
 
 pub struct DraftModel {
-    model: Box<dyn Model>,
+    model: Box<dyn ModelRunner>,
     vocabulary: usize,
     cost: f64,
     step_tokens: usize,
-    readings: FxHashMap<u64, Reading>,
+    readings: FxHashMap<u64, DraftSequence>,
     free: Free,
 }
 
 impl DraftModel {
-    pub fn new(model: Box<dyn Model>, vocabulary: usize, cost: f64) -> Self {
+    pub fn new(model: Box<dyn ModelRunner>, vocabulary: usize, cost: f64) -> Self {
         Self { model, vocabulary, cost, step_tokens: 0, readings: FxHashMap::default(), free: Free::default() }
     }
 
     /// Plans to read what the sequences have gained, as far as one step goes. Returns those that it reads to their end.
-    fn catch_up(&mut self, subjects: &[Subject], plan: &mut Plan) -> Vec<usize> {
+    fn catch_up(&mut self, inputs: &[DraftInput], plan: &mut Plan) -> Vec<usize> {
         let mut active = Vec::new();
-        for (index, subject) in subjects.iter().enumerate().filter(|(_, subject)| subject.count > 0) {
-            let (reading, tokens) = (self.readings.entry(subject.serial).or_default(), subject.sampler.tokens());
+        for (index, input) in inputs.iter().enumerate().filter(|(_, input)| input.count > 0) {
+            let (reading, tokens) = (self.readings.entry(input.serial).or_default(), input.sampler.tokens());
             reading.settle(tokens, &mut self.free);
             // The target may pad its vocabulary further.
             let unread = tokens[reading.known..].iter().map(|&id| id.min(self.vocabulary as u32 - 1));
@@ -103,16 +103,16 @@ impl Drafter for DraftModel {
         }
     }
 
-    fn draft(&mut self, _: &mut dyn Model, subjects: &[Subject]) -> Result<Vec<Vec<u32>>> {
-        let (mut drafts, mut plan) = (vec![Vec::new(); subjects.len()], Plan::default());
-        let mut active = self.catch_up(subjects, &mut plan);
+    fn draft(&mut self, _: &mut dyn ModelRunner, inputs: &[DraftInput]) -> Result<Vec<Vec<u32>>> {
+        let (mut drafts, mut plan) = (vec![Vec::new(); inputs.len()], Plan::default());
+        let mut active = self.catch_up(inputs, &mut plan);
         while !plan.tokens.is_empty() {
             self.model.submit(&std::mem::take(&mut plan))?;
-            let samplers: Vec<_> = active.iter().map(|&index| (subjects[index].sampler, drafts[index].len())).collect();
+            let samplers: Vec<_> = active.iter().map(|&index| (inputs[index].sampler, drafts[index].len())).collect();
             for (index, token) in std::mem::take(&mut active).into_iter().zip(guess(self.model.as_mut(), &samplers)?) {
-                let reading = self.readings.entry(subjects[index].serial).or_default();
+                let reading = self.readings.entry(inputs[index].serial).or_default();
                 drafts[index].push(token);
-                if drafts[index].len() < subjects[index].count
+                if drafts[index].len() < inputs[index].count
                     && reading.read(&[token], true, 1, &mut self.free, &mut plan)
                 {
                     active.push(index);
@@ -126,7 +126,7 @@ impl Drafter for DraftModel {
         self.cost
     }
 
-    fn model(&mut self) -> Option<&mut Box<dyn Model>> {
+    fn model(&mut self) -> Option<&mut Box<dyn ModelRunner>> {
         Some(&mut self.model)
     }
 

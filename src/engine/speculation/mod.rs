@@ -1,10 +1,10 @@
 //! Speculation. A drafter only guesses tokens; the ordinary pipeline chooses them, so the output never changes.
 
 mod config;
+mod draft_budget;
 mod draft_model;
 mod mtp;
 mod ngram;
-mod pace;
 mod synthetic;
 
 use std::ops::Range;
@@ -13,28 +13,28 @@ use std::time::Duration;
 
 use anyhow::Result;
 pub use config::{Method, SpeculativeConfig};
+pub use draft_budget::Acceptance;
+use draft_budget::DraftBudget;
 pub use draft_model::DraftModel;
 pub use mtp::Mtp;
 pub use ngram::Ngram;
-pub use pace::Acceptance;
-use pace::Pace;
 use rustc_hash::FxHashSet;
 pub use synthetic::Synthetic;
 
-use super::harvest::Harvest;
-use super::scheduler::Share;
+use super::sample_batch::SequenceOutput;
+use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
-use super::stream::Stream;
+use super::sequence_state::SequenceState;
 use super::verifier::contain_panic;
-use crate::backend::{Capacity, Needs, PageId, Query, Row};
-use crate::model::Model;
+use crate::backend::{Capacity, LogitsHints, LogitsRow, PageId, Query};
+use crate::model::ModelRunner;
 use crate::sampling::Sampler;
 
 /// A request whose positions take longer than this to sample gets no drafts.
 const MAX_SAMPLING_TIME: Duration = Duration::from_millis(4);
 
 /// A sequence that took part in the step.
-pub struct Subject<'a> {
+pub struct DraftInput<'a> {
     serial: u64,
     /// Its tokens include those that the step chose.
     sampler: &'a Sampler,
@@ -49,7 +49,7 @@ pub struct Subject<'a> {
 
 pub trait Drafter: Send {
     /// Guesses how each subject goes on. `target` has just run the step.
-    fn draft(&mut self, target: &mut dyn Model, subjects: &[Subject]) -> Result<Vec<Vec<u32>>>;
+    fn draft(&mut self, target: &mut dyn ModelRunner, inputs: &[DraftInput]) -> Result<Vec<Vec<u32>>>;
 
     /// The time of one round of drafts, as a share of the target's step.
     fn cost(&self) -> f64 {
@@ -62,7 +62,7 @@ pub trait Drafter: Send {
     }
 
     /// Its own model, whose memory the engine manages.
-    fn model(&mut self) -> Option<&mut Box<dyn Model>> {
+    fn model(&mut self) -> Option<&mut Box<dyn ModelRunner>> {
         None
     }
 
@@ -74,16 +74,17 @@ pub trait Drafter: Send {
 }
 
 /// A guess from each row that `model` was asked for. Each sampler comes with the drafts that it has already.
-fn guess(model: &mut dyn Model, samplers: &[(&Sampler, usize)]) -> Result<Vec<u32>> {
+fn guess(model: &mut dyn ModelRunner, samplers: &[(&Sampler, usize)]) -> Result<Vec<u32>> {
     let (mut guesses, prepares_rows) = (Vec::new(), model.prepares_rows());
     for batch in samplers.chunks(model.max_queries()) {
-        let needs =
-            |&(sampler, ahead): &(&Sampler, _)| if prepares_rows { sampler.needs(ahead) } else { Needs::default() };
+        let needs = |&(sampler, ahead): &(&Sampler, _)| {
+            if prepares_rows { sampler.needs(ahead) } else { LogitsHints::default() }
+        };
         let queries = batch.iter().map(needs).zip(guesses.len()..).map(|(needs, row)| Query { row, needs });
-        let rows = model.collect(queries.collect())?;
+        let rows = model.compute_logits(queries.collect())?;
         // A broken row costs only a wrong guess.
         let guess =
-            |(row, &(sampler, ahead)): (Row, &(&Sampler, _))| contain_panic(|| sampler.guess(row, ahead)).ok()?;
+            |(row, &(sampler, ahead)): (LogitsRow, &(&Sampler, _))| contain_panic(|| sampler.guess(row, ahead)).ok()?;
         guesses.extend(rows.into_iter().zip(batch).map(guess).map(Option::unwrap_or_default));
     }
     Ok(guesses)
@@ -93,7 +94,7 @@ pub struct Speculator {
     drafter: Box<dyn Drafter>,
     most_drafts: usize,
     /// `None` always drafts the most.
-    pace: Option<Pace>,
+    budget: Option<DraftBudget>,
     pub(super) synthetic: Option<Arc<Synthetic>>,
 }
 
@@ -101,14 +102,14 @@ impl Speculator {
     pub fn new(drafter: Box<dyn Drafter>, config: SpeculativeConfig, is_cpu: bool) -> Self {
         let SpeculativeConfig { most_drafts, synthetic, backs_off, .. } = config;
         Self {
-            pace: backs_off.then(|| Pace::new(drafter.cost(), is_cpu)),
+            budget: backs_off.then(|| DraftBudget::new(drafter.cost(), is_cpu)),
             drafter,
             most_drafts,
             synthetic: synthetic.map(Arc::new),
         }
     }
 
-    pub fn model(&mut self) -> Option<&mut Box<dyn Model>> {
+    pub fn model(&mut self) -> Option<&mut Box<dyn ModelRunner>> {
         self.drafter.model()
     }
 
@@ -123,18 +124,18 @@ impl Speculator {
     /// The drafts for each share's next step.
     pub(super) fn draft(
         &mut self,
-        target: &mut dyn Model,
-        sequences: &mut [Sequence<Stream>],
-        shares: &[Share],
-        harvests: &[Harvest],
+        target: &mut dyn ModelRunner,
+        sequences: &mut [Sequence<SequenceState>],
+        shares: &[ScheduledSequence],
+        outputs: &[SequenceOutput],
     ) -> Result<Vec<Vec<u32>>> {
-        let counts = self.counts(sequences, shares, harvests);
-        let (mut subjects, mut first_row) = (Vec::new(), 0);
-        for ((share, harvest), count) in shares.iter().zip(harvests).zip(counts) {
+        let counts = self.counts(sequences, shares, outputs);
+        let (mut inputs, mut first_row) = (Vec::new(), 0);
+        for ((share, output), count) in shares.iter().zip(outputs).zip(counts) {
             let Sequence { rank, state, drafts, pages, .. } = &sequences[share.index];
-            let computed = share.positions.start..harvest.end(share, drafts.len());
+            let computed = share.positions.start..output.end(share, drafts.len());
             // A sequence whose token is late has no choice here.
-            subjects.extend(state.choices.first().map(|choice| Subject {
+            inputs.extend(state.choices.first().map(|choice| DraftInput {
                 serial: rank.serial,
                 sampler: &choice.sampler,
                 computed,
@@ -145,37 +146,43 @@ impl Speculator {
             first_row += share.positions.len();
         }
         let late = sequences.iter().filter(|sequence| sequence.state.pending.is_some()).map(|late| late.rank.serial);
-        self.drafter.retain(&subjects.iter().map(|subject| subject.serial).chain(late).collect());
-        let mut drafts = self.drafter.draft(target, &subjects)?;
+        self.drafter.retain(&inputs.iter().map(|input| input.serial).chain(late).collect());
+        let mut drafts = self.drafter.draft(target, &inputs)?;
         if self.synthetic.is_some() {
-            for (drafts, Subject { sampler, count, .. }) in drafts.iter_mut().zip(&subjects) {
+            for (drafts, DraftInput { sampler, count, .. }) in drafts.iter_mut().zip(&inputs) {
                 drafts.resize(*count, sampler.output().last().copied().unwrap_or(0));
             }
         }
         let mut drafts = drafts.into_iter();
-        let own = |share: &Share| sequences[share.index].state.choices.first().and_then(|_| drafts.next());
+        let own = |share: &ScheduledSequence| sequences[share.index].state.choices.first().and_then(|_| drafts.next());
         Ok(shares.iter().map(own).map(Option::unwrap_or_default).collect())
     }
 
     /// Learns from the step, and decides how many drafts each share is worth.
-    fn counts(&mut self, sequences: &mut [Sequence<Stream>], shares: &[Share], harvests: &[Harvest]) -> Vec<usize> {
+    fn counts(
+        &mut self,
+        sequences: &mut [Sequence<SequenceState>],
+        shares: &[ScheduledSequence],
+        outputs: &[SequenceOutput],
+    ) -> Vec<usize> {
         let (mut candidates, mut rows) = (Vec::new(), 0);
-        for (share, harvest) in shares.iter().zip(harvests) {
-            let Sequence { state: Stream { choices, acceptance, sink, .. }, tokens, .. } = &mut sequences[share.index];
-            let updates = if let [updates] = &harvest.updates[..] { &updates[..] } else { &[] };
-            let goes_on = updates.last().is_some_and(|update| update.finish.is_none()) && harvest.failure.is_none();
+        for (share, output) in shares.iter().zip(outputs) {
+            let Sequence { state: SequenceState { choices, acceptance, sink, .. }, tokens, .. } =
+                &mut sequences[share.index];
+            let updates = if let [updates] = &output.updates[..] { &updates[..] } else { &[] };
+            let goes_on = updates.last().is_some_and(|update| update.finish.is_none()) && output.failure.is_none();
             // A guess runs much of the pipeline, and on the engine's thread.
             let goes_on = goes_on && sink.sampling_time() < MAX_SAMPLING_TIME;
-            if let (Some(pace), Some(last)) = (&mut self.pace, updates.last()) {
+            if let (Some(budget), Some(last)) = (&mut self.budget, updates.last()) {
                 let accepted = updates.iter().map(|update| update.accepted_drafts).sum();
-                pace.learn(acceptance, accepted, last.rejected_drafts > 0);
+                budget.learn(acceptance, accepted, last.rejected_drafts > 0);
             }
             // The step that verifies the drafts chooses one more token.
             candidates.push((*acceptance, if goes_on { self.most_drafts.min(choices[0].room() - 1) } else { 0 }));
             rows += tokens.len().saturating_sub(share.positions.end).max(choices.len());
         }
-        match &mut self.pace {
-            Some(pace) => pace.divide(&candidates, rows),
+        match &mut self.budget {
+            Some(budget) => budget.divide(&candidates, rows),
             None => candidates.into_iter().map(|(_, most)| most).collect(),
         }
     }

@@ -6,20 +6,20 @@
 
 use anyhow::Result;
 
-use super::{Drafter, Subject, guess};
+use super::{DraftInput, Drafter, guess};
 use crate::backend::{PAGE_TOKENS, Plan};
-use crate::model::Model;
+use crate::model::ModelRunner;
 
 pub struct Mtp {
     pub cost: f64,
 }
 
 impl Drafter for Mtp {
-    fn draft(&mut self, target: &mut dyn Model, subjects: &[Subject]) -> Result<Vec<Vec<u32>>> {
-        let mut drafts = vec![Vec::new(); subjects.len()];
+    fn draft(&mut self, target: &mut dyn ModelRunner, inputs: &[DraftInput]) -> Result<Vec<Vec<u32>>> {
+        let mut drafts = vec![Vec::new(); inputs.len()];
         // Every computed position enters the head's cache, whether or not drafts are wanted now.
         let (mut plan, mut hidden_rows, mut active) = (Plan::default(), Vec::new(), Vec::new());
-        for (index, Subject { sampler, computed, first_row, pages, count, .. }) in subjects.iter().enumerate() {
+        for (index, DraftInput { sampler, computed, first_row, pages, count, .. }) in inputs.iter().enumerate() {
             let next_tokens = &sampler.tokens()[computed.start + 1..sampler.tokens().len().min(computed.end + 1)];
             if !next_tokens.is_empty() {
                 plan.push_span(next_tokens, computed.start, pages, usize::from(*count > 0));
@@ -29,11 +29,11 @@ impl Drafter for Mtp {
         }
         while !plan.tokens.is_empty() {
             target.submit_to_mtp(&plan, &hidden_rows)?;
-            let samplers: Vec<_> = active.iter().map(|&index| (subjects[index].sampler, drafts[index].len())).collect();
+            let samplers: Vec<_> = active.iter().map(|&index| (inputs[index].sampler, drafts[index].len())).collect();
             (plan, hidden_rows) = Default::default();
             for ((index, token), row) in std::mem::take(&mut active).into_iter().zip(guess(target, &samplers)?).zip(0..)
             {
-                let Subject { computed, pages, count, .. } = &subjects[index];
+                let DraftInput { computed, pages, count, .. } = &inputs[index];
                 let position = computed.end + drafts[index].len();
                 drafts[index].push(token);
                 if drafts[index].len() < *count && position < pages.len() * PAGE_TOKENS {

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 
-use super::{Drafter, Subject};
-use crate::model::Model;
+use super::{DraftInput, Drafter};
+use crate::model::ModelRunner;
 
 /// With the lengths of the text's end that are looked up.
 pub struct Ngram(pub RangeInclusive<usize>);
@@ -30,8 +30,8 @@ impl Ngram {
 }
 
 impl Drafter for Ngram {
-    fn draft(&mut self, _: &mut dyn Model, subjects: &[Subject]) -> Result<Vec<Vec<u32>>> {
-        Ok(subjects.iter().map(|subject| self.lookup(subject.sampler.tokens(), subject.count)).collect())
+    fn draft(&mut self, _: &mut dyn ModelRunner, inputs: &[DraftInput]) -> Result<Vec<Vec<u32>>> {
+        Ok(inputs.iter().map(|input| self.lookup(input.sampler.tokens(), input.count)).collect())
     }
 }
 

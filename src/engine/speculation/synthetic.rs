@@ -1,6 +1,6 @@
 //! Forced acceptance, for benchmarks: a seeded coin accepts drafts whatever they are, so the text is invalid.
 
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 use crate::sampling::Sampler;
 
 const RATE: &str = "synthetic_acceptance_rate";
@@ -15,7 +15,7 @@ const STEEPEST_DECAY: f64 = 0.85;
 pub struct Synthetic(Vec<f64>);
 
 impl Synthetic {
-    pub fn take(fields: &mut Fields, drafts: usize) -> Result<Option<Self>, Invalid> {
+    pub fn take(fields: &mut Fields, drafts: usize) -> Result<Option<Self>, FieldError> {
         let known = ["standard", "strict", "probabilistic", "synthetic"];
         let method = fields.take_if(METHOD, "standard or synthetic", |name: &String| known.contains(&name.as_str()))?;
         let rate = fields.take_in(RATE, 0.0..=1.0)?.map(|rate| (RATE, Self::with_mean(rate, drafts)));
@@ -30,9 +30,9 @@ impl Synthetic {
         })?;
         let mut given = rate.into_iter().chain(length).chain(rates.map(|rates| (RATES, Self::unconditional(rates))));
         match (method.as_deref() == Some("synthetic"), given.next(), given.next()) {
-            (_, Some((first, _)), Some((second, _))) => Err(Invalid::new(second, format!("contradicts {first}"))),
-            (true, None, _) => Err(Invalid::new(METHOD, format!("synthetic needs {RATE}, {LENGTH} or {RATES}"))),
-            (false, Some((name, _)), _) => Err(Invalid::new(name, format!("needs {METHOD} to be synthetic"))),
+            (_, Some((first, _)), Some((second, _))) => Err(FieldError::new(second, format!("contradicts {first}"))),
+            (true, None, _) => Err(FieldError::new(METHOD, format!("synthetic needs {RATE}, {LENGTH} or {RATES}"))),
+            (false, Some((name, _)), _) => Err(FieldError::new(name, format!("needs {METHOD} to be synthetic"))),
             (_, only, _) => Ok(only.map(|(_, synthetic)| synthetic)),
         }
     }

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::parts::RawTensors;
-use crate::fields::{Fields, Invalid, OneOrMany};
+use super::shards::RawTensors;
+use crate::fields::{FieldError, Fields, OneOrMany};
 use crate::model::config::Config;
 
 /// The keys under the architecture's name.
@@ -19,33 +19,33 @@ impl Keys<'_> {
         format!("{}.{key}", self.architecture)
     }
 
-    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Invalid> {
+    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, FieldError> {
         self.metadata.take(&self.name(key))
     }
 
-    fn size(&mut self, key: &str) -> Result<Option<usize>, Invalid> {
+    fn size(&mut self, key: &str) -> Result<Option<usize>, FieldError> {
         self.metadata.take_in(&self.name(key), 1..=1 << 30)
     }
 
-    fn required_size(&mut self, key: &str) -> Result<usize, Invalid> {
-        self.size(key)?.ok_or_else(|| Invalid::missing(&self.name(key)))
+    fn required_size(&mut self, key: &str) -> Result<usize, FieldError> {
+        self.size(key)?.ok_or_else(|| FieldError::missing(&self.name(key)))
     }
 
     /// A size that a file may list for each layer, with 0 for a layer that has no use for it.
-    fn sizes(&mut self, key: &str) -> Result<(Option<usize>, Vec<usize>), Invalid> {
+    fn sizes(&mut self, key: &str) -> Result<(Option<usize>, Vec<usize>), FieldError> {
         let all = self.take::<OneOrMany<usize>>(key)?.map(OneOrMany::into_vec).unwrap_or_default();
         let size = all.iter().copied().max();
         match all.iter().all(|&other| other == 0 || Some(other) == size) {
             true => Ok((size, all)),
-            false => Err(Invalid::new(self.name(key), "differs between layers, which is not supported")),
+            false => Err(FieldError::new(self.name(key), "differs between layers, which is not supported")),
         }
     }
 
-    fn required_sizes(&mut self, key: &str) -> Result<usize, Invalid> {
-        self.sizes(key)?.0.filter(|&size| size > 0).ok_or_else(|| Invalid::missing(&self.name(key)))
+    fn required_sizes(&mut self, key: &str) -> Result<usize, FieldError> {
+        self.sizes(key)?.0.filter(|&size| size > 0).ok_or_else(|| FieldError::missing(&self.name(key)))
     }
 
-    fn refuse(&mut self, key: &str, harmless: &[Value]) -> Result<(), Invalid> {
+    fn refuse(&mut self, key: &str, harmless: &[Value]) -> Result<(), FieldError> {
         self.metadata.refuse(&self.name(key), harmless)
     }
 }
@@ -87,7 +87,7 @@ pub fn read(metadata: &mut Fields, tensors: &RawTensors) -> Result<(Config, bool
         "num_key_value_heads": kv_heads,
         "head_dim": head_size,
         "max_position_embeddings": context,
-        "rms_norm_eps": keys.take::<f64>(EPSILON)?.ok_or_else(|| Invalid::missing(&keys.name(EPSILON)))?,
+        "rms_norm_eps": keys.take::<f64>(EPSILON)?.ok_or_else(|| FieldError::missing(&keys.name(EPSILON)))?,
         "rope_parameters": read_rope(keys, head_size)?,
         "tie_word_embeddings": !tensors.contains_key("output.weight"),
     });
@@ -127,7 +127,7 @@ fn refuse_missing_features(keys: &mut Keys, head_size: usize, context: usize) ->
     Ok(())
 }
 
-fn read_rope(keys: &mut Keys, head_size: usize) -> Result<Value, Invalid> {
+fn read_rope(keys: &mut Keys, head_size: usize) -> Result<Value, FieldError> {
     let factor =
         keys.take::<f64>("rope.scaling.factor")?.or(keys.take("rope.scale_linear")?).filter(|&factor| factor != 0.0);
     let kind = keys.take::<String>("rope.scaling.type")?.unwrap_or_else(|| "linear".into());
@@ -159,7 +159,7 @@ fn read_recurrent_layers(
     kv_heads: &[usize],
     layers: usize,
     config: &mut Value,
-) -> Result<(), Invalid> {
+) -> Result<(), FieldError> {
     let value_heads = keys.required_size("ssm.time_step_rank")?;
     config["linear_num_value_heads"] = value_heads.into();
     config["linear_value_head_dim"] = (keys.required_size("ssm.inner_size")? / value_heads).into();

@@ -3,7 +3,7 @@
 pub mod choose;
 mod config;
 mod header;
-mod parts;
+mod shards;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
@@ -19,11 +19,11 @@ use super::checkpoint::Checkpoint;
 use super::config::Config;
 use super::files::Files;
 use super::weights::Weights;
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 
 /// `name` is that of the file, or of any of its parts.
 pub fn open(files: &Files, name: &str) -> Result<Checkpoint> {
-    let parts::Contents { mut metadata, tensors, path } = parts::open(files, name)?;
+    let shards::Contents { mut metadata, tensors, path } = shards::open(files, name)?;
     let read = || {
         let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
         let tokenizer::Vocabulary { tokenizer, config: tokenizer_config, end_tokens } = tokenizer::read(&mut metadata)?;
@@ -35,12 +35,12 @@ pub fn open(files: &Files, name: &str) -> Result<Checkpoint> {
 }
 
 pub fn open_weights(files: &Files, name: &str) -> Result<(Config, Box<dyn Weights>)> {
-    let parts::Contents { mut metadata, tensors, .. } = parts::open(files, name)?;
+    let shards::Contents { mut metadata, tensors, .. } = shards::open(files, name)?;
     let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
     Ok((config, Box::new(weights)))
 }
 
-fn take_sampling_defaults(metadata: &mut Fields) -> Result<Fields, Invalid> {
+fn take_sampling_defaults(metadata: &mut Fields) -> Result<Fields, FieldError> {
     const PREFIX: &str = "general.sampling.";
     let (mut defaults, key) = (Fields::default(), |name| format!("{PREFIX}{name}"));
     for (name, field) in [("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p"), ("min_p", "min_p")] {

@@ -12,7 +12,7 @@ const FIXTURES: &str = "tests/fixtures/gguf";
 
 #[test]
 fn random_blocks_of_every_type_have_the_values_that_the_gguf_package_gives() {
-    let tensors = super::parts::open(&Files::Folder(FIXTURES.into()), "blocks.gguf").unwrap().tensors;
+    let tensors = super::shards::open(&Files::Folder(FIXTURES.into()), "blocks.gguf").unwrap().tensors;
     let values = |name: &str| {
         let (tensor, kind) = (&tensors[name], TensorType::from_id(tensors[name].type_id).unwrap());
         kind.stored(tensor.region.clone(), &tensor.shape).unwrap().values().unwrap()

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 use crate::text::definition::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, replace};
 use crate::text::{Tokenizer, TokenizerConfig};
 
@@ -64,7 +64,7 @@ impl Tokens {
     }
 
     /// The id and the text of a token such as `bos`.
-    fn take_named(&self, metadata: &mut Fields, name: &str) -> Result<Option<(u32, &str)>, Invalid> {
+    fn take_named(&self, metadata: &mut Fields, name: &str) -> Result<Option<(u32, &str)>, FieldError> {
         // Some converters write -1 for none.
         let is_valid = |&id: &i64| id < self.texts.len() as i64 || id == i64::from(u32::MAX);
         let id = metadata.take_if(&key(&format!("{name}_token_id")), "the id of a token", is_valid)?;
@@ -130,7 +130,7 @@ pub fn read(metadata: &mut Fields) -> Result<Vocabulary> {
     Ok(Vocabulary { tokenizer, config: serde_json::from_value(config)?, end_tokens })
 }
 
-fn take_templates(metadata: &mut Fields) -> Result<Vec<Value>, Invalid> {
+fn take_templates(metadata: &mut Fields) -> Result<Vec<Value>, FieldError> {
     let mut templates = Vec::new();
     for (name, key) in [("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use")] {
         templates.extend(metadata.take::<String>(key)?.map(|template| json!({ "name": name, "template": template })));

@@ -6,13 +6,13 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::config;
-use super::parts::RawTensors;
+use super::shards::RawTensors;
 use super::types::TensorType;
 use crate::backend::{DeltaShape, Stored};
 use crate::fields::Fields;
 use crate::model::config::{Config, Family};
-use crate::model::parts::Parts;
 use crate::model::rope::Scaling;
+use crate::model::weight_map::WeightMap;
 use crate::model::weights::{Weights, check_shape};
 
 /// Llama 3's rotary scaling, as a divisor for each frequency.
@@ -75,7 +75,7 @@ impl GgufWeights {
     pub fn open(metadata: &mut Fields, tensors: RawTensors) -> Result<(Config, Self)> {
         let (config, has_tiled_value_heads) = config::read(metadata, &tensors)?;
         let mut weights = Self { tensors, config, has_tiled_value_heads, used: Mutex::default() };
-        Parts::find(&weights.config, &weights, false)?;
+        WeightMap::find(&weights.config, &weights, false)?;
         if weights.tensors.contains_key(ROPE_DIVISORS) {
             let divisors = weights.raw(ROPE_DIVISORS, &[weights.config.rope.pairs()])?.values()?;
             let is_valid = matches!(weights.config.rope.scaling, Scaling::None) && divisors.iter().all(|d| *d > 0.0);

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::fields::Fields;
-use crate::sampling::ProgramFields;
+use crate::sampling::SamplingFields;
 
 /// These say what an answer reports, which is not for the model to decide.
 const REPORTING_FIELDS: [&str; 3] = ["trace", "logprobs_mode", "return_sampling_mask"];
@@ -18,7 +18,7 @@ const OTHER_FIELDS: [(&str, &str); 5] = [
 
 pub fn sampling_defaults(mut file: Fields) -> Fields {
     let mut defaults = Fields::default();
-    let schema = schemars::schema_for!(ProgramFields);
+    let schema = schemars::schema_for!(SamplingFields);
     let names = schema.get("properties").and_then(Value::as_object).into_iter().flat_map(Map::keys);
     for name in names.filter(|name| !REPORTING_FIELDS.contains(&name.as_str())) {
         defaults.fill(name, file.take_value(name));

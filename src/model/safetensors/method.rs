@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::fields::{Fields, Invalid, OneOrMany};
+use crate::fields::{FieldError, Fields, OneOrMany};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
@@ -25,7 +25,7 @@ pub struct Quantization {
 }
 
 impl Quantization {
-    pub fn take(config: &mut Fields) -> Result<Option<Self>, Invalid> {
+    pub fn take(config: &mut Fields) -> Result<Option<Self>, FieldError> {
         for section in ["quantization", "quantization_config"] {
             if let Some(mut fields) = config.take::<Fields>(section)? {
                 return Self::read(&mut fields).map(Some).map_err(|error| error.within(section));
@@ -34,7 +34,7 @@ impl Quantization {
         Ok(None)
     }
 
-    fn read(fields: &mut Fields) -> Result<Self, Invalid> {
+    fn read(fields: &mut Fields) -> Result<Self, FieldError> {
         let mut sizes = take_sizes(fields)?;
         let method = match fields.take::<String>("quant_method")?.map(|name| name.to_lowercase()).as_deref() {
             Some("awq") => {
@@ -64,10 +64,10 @@ impl Quantization {
                 take_choice(fields, "mode", &["affine"])?;
                 Method::Mlx
             }
-            None => return Err(Invalid::missing("quant_method")),
+            None => return Err(FieldError::missing("quant_method")),
             Some(other) => {
                 let reason = format!("{other:?} is not supported; use awq, gptq, compressed-tensors, fp8, MLX or GGUF");
-                return Err(Invalid::new("quant_method", reason));
+                return Err(FieldError::new("quant_method", reason));
             }
         };
         Ok(Self { method, sizes })
@@ -75,10 +75,10 @@ impl Quantization {
 }
 
 /// Returns the sizes that its groups of modules name.
-fn read_compressed_tensors(fields: &mut Fields) -> Result<Vec<usize>, Invalid> {
+fn read_compressed_tensors(fields: &mut Fields) -> Result<Vec<usize>, FieldError> {
     const FORMATS: [&str; 5] =
         ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"];
-    take_choice(fields, "format", &FORMATS)?.ok_or_else(|| Invalid::missing("format"))?;
+    take_choice(fields, "format", &FORMATS)?.ok_or_else(|| FieldError::missing("format"))?;
     fields.refuse("transform_config", &[json!({})])?;
     let mut sparsity: Fields = fields.take_or("sparsity_config", Fields::default())?;
     take_choice(&mut sparsity, "format", &["dense"]).map_err(|error| error.within("sparsity_config"))?;
@@ -91,12 +91,12 @@ fn read_compressed_tensors(fields: &mut Fields) -> Result<Vec<usize>, Invalid> {
             take_bits(&mut weights, "num_bits", if is_float { &[8] } else { &[4, 8] })?;
             take_sizes(&mut weights)
         };
-        sizes.extend(read().map_err(|error: Invalid| error.within(&format!("config_groups.{name}")))?);
+        sizes.extend(read().map_err(|error: FieldError| error.within(&format!("config_groups.{name}")))?);
     }
     Ok(sizes)
 }
 
-fn take_sizes(fields: &mut Fields) -> Result<Vec<usize>, Invalid> {
+fn take_sizes(fields: &mut Fields) -> Result<Vec<usize>, FieldError> {
     let mut sizes = Vec::new();
     for key in ["group_size", "weight_block_size", "block_structure"] {
         let named = fields.take::<OneOrMany<i64>>(key)?.map(OneOrMany::into_vec).unwrap_or_default();
@@ -106,15 +106,15 @@ fn take_sizes(fields: &mut Fields) -> Result<Vec<usize>, Invalid> {
     Ok(sizes)
 }
 
-fn take_choice(fields: &mut Fields, key: &str, known: &[&'static str]) -> Result<Option<&'static str>, Invalid> {
+fn take_choice(fields: &mut Fields, key: &str, known: &[&'static str]) -> Result<Option<&'static str>, FieldError> {
     let Some(name) = fields.take::<String>(key)? else { return Ok(None) };
     let found = known.iter().find(|known| known.eq_ignore_ascii_case(&name));
     found
         .copied()
         .map(Some)
-        .ok_or_else(|| Invalid::new(key, format!("{name:?} is not supported; use {}", known.join(" or "))))
+        .ok_or_else(|| FieldError::new(key, format!("{name:?} is not supported; use {}", known.join(" or "))))
 }
 
-fn take_bits(fields: &mut Fields, key: &str, known: &[usize]) -> Result<(), Invalid> {
+fn take_bits(fields: &mut Fields, key: &str, known: &[usize]) -> Result<(), FieldError> {
     fields.take_if(key, format_args!("one of {known:?}"), |bits| known.contains(bits)).map(drop)
 }

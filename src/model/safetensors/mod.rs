@@ -21,7 +21,7 @@ use super::config::Config;
 use super::files::{Files, read_json};
 use super::weights::{Weights, check_shape};
 use crate::backend::Stored;
-use crate::fields::{Fields, Invalid};
+use crate::fields::{FieldError, Fields};
 use crate::text::definition::take_ids;
 
 /// Those of a language model, of one that also has a vision tower, of each without its head, and MLX's.
@@ -49,12 +49,16 @@ fn read_config(files: &Files) -> Result<(Config, Option<Quantization>, Vec<u32>)
     let path = files.require("config.json")?;
     let mut fields: Fields = read_json(&path)?;
     let mut read = || {
-        Ok::<_, Invalid>((Config::read(&mut fields)?, Quantization::take(&mut fields)?, take_end_tokens(&mut fields)?))
+        Ok::<_, FieldError>((
+            Config::read(&mut fields)?,
+            Quantization::take(&mut fields)?,
+            take_end_tokens(&mut fields)?,
+        ))
     };
     read().with_context(|| format!("cannot run the model of {}", path.display()))
 }
 
-fn take_end_tokens(fields: &mut Fields) -> Result<Vec<u32>, Invalid> {
+fn take_end_tokens(fields: &mut Fields) -> Result<Vec<u32>, FieldError> {
     take_ids(fields, "eos_token_id")
 }
 
@@ -79,7 +83,7 @@ impl Safetensors {
     }
 }
 
-/// MLX stores `[channels, taps, 1]`, where transformers has the same values as `[channels, 1, taps]`.
+/// MLX stores `[channels, conv_kernel_size, 1]`, where transformers has the same values as `[channels, 1, conv_kernel_size]`.
 fn is_mlx_convolution(tensor: &RawTensor) -> bool {
     tensor.region.name.ends_with(CONVOLUTION) && matches!(tensor.shape[..], [_, _, 1])
 }

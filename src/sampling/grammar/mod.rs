@@ -18,7 +18,7 @@ pub use source::{GrammarFields, Source, json_rule, literal};
 use trial::Trials;
 pub use trial::{Lane, TRIAL_COMMAND, run_trial};
 
-use super::Environment;
+use super::SamplingContext;
 use crate::backend::allocator::{net_bytes, uncounted};
 use crate::budget::Refusal;
 use crate::fields::Limits;
@@ -40,7 +40,7 @@ pub enum Scope {
 #[derive(Debug, thiserror::Error)]
 pub enum CompileError {
     #[error("{0}")]
-    Invalid(String),
+    FieldError(String),
     /// The caller waits with [`Compiler::wait_for`], and tries again.
     #[error("other grammars are being tried")]
     Busy(Lane),
@@ -57,7 +57,7 @@ struct Compiled {
 }
 
 pub struct Compiler {
-    environment: Arc<Environment>,
+    context: Arc<SamplingContext>,
     /// Built for the first grammar, since it takes a moment and much memory.
     factory: OnceLock<Result<ParserFactory, String>>,
     trials: Option<Trials>,
@@ -67,16 +67,16 @@ pub struct Compiler {
 impl Compiler {
     /// For grammars that are known to be harmless.
     #[cfg(any(test, feature = "internals"))]
-    pub fn without_trials(environment: Arc<Environment>) -> Self {
-        Self { environment, factory: OnceLock::new(), trials: None, cache: Mutex::new(LruCache::unbounded()) }
+    pub fn without_trials(context: Arc<SamplingContext>) -> Self {
+        Self { context, factory: OnceLock::new(), trials: None, cache: Mutex::new(LruCache::unbounded()) }
     }
 
     /// The running program must be `sconce`, which it starts to try each new grammar.
-    pub fn new(environment: Arc<Environment>) -> Result<Self> {
+    pub fn new(context: Arc<SamplingContext>) -> Result<Self> {
         let is_special = |(_, spelling): &(usize, Vec<u8>)| spelling.starts_with(&[TokTrie::SPECIAL_TOKEN_MARKER]);
-        let special_tokens = spellings(&environment).enumerate().filter(is_special).collect();
-        let trials = Some(Trials::new(special_tokens, environment.known() + 1)?);
-        Ok(Self { environment, factory: OnceLock::new(), trials, cache: Mutex::new(LruCache::unbounded()) })
+        let special_tokens = spellings(&context).enumerate().filter(is_special).collect();
+        let trials = Some(Trials::new(special_tokens, context.known() + 1)?);
+        Ok(Self { context, factory: OnceLock::new(), trials, cache: Mutex::new(LruCache::unbounded()) })
     }
 
     /// Waits for a place to try grammars in, which is held until the result is dropped.
@@ -90,9 +90,9 @@ impl Compiler {
     }
 
     fn find_or_compile(&self, lark: &str, lane: Option<Lane>) -> Result<Arc<Compiled>, CompileError> {
-        let Limits { grammar_bytes, grammar_seconds, .. } = self.environment.limits;
+        let Limits { grammar_bytes, grammar_seconds, .. } = self.context.limits;
         if lark.len() > grammar_bytes.most {
-            return Err(CompileError::Invalid(format!(
+            return Err(CompileError::FieldError(format!(
                 "the grammar is too large: {} is past {grammar_bytes}",
                 lark.len()
             )));
@@ -109,8 +109,7 @@ impl Compiler {
 
     fn compile_and_cache(&self, lark: &str, stack_bytes: usize) -> Result<Arc<Compiled>, CompileError> {
         let compile = || {
-            let factory =
-                self.factory.get_or_init(|| new_factory(&self.environment).map_err(|error| error.to_string()));
+            let factory = self.factory.get_or_init(|| new_factory(&self.context).map_err(|error| error.to_string()));
             let (factory, before) = (factory.as_ref().map_err(String::clone)?, net_bytes());
             let matcher = build(factory, lark.into()).map_err(|error| error.to_string())?;
             Ok(Arc::new(Compiled { matcher, bytes: (net_bytes() - before).max(0) as usize + lark.len() }))
@@ -119,7 +118,7 @@ impl Compiler {
         let outcome = std::thread::scope(|scope| thread.spawn_scoped(scope, compile).map(|thread| thread.join()));
         let outcome = outcome.context("cannot start the grammar compiler")?;
         let compiled =
-            outcome.unwrap_or(Err("the grammar cannot be compiled".into())).map_err(CompileError::Invalid)?;
+            outcome.unwrap_or(Err("the grammar cannot be compiled".into())).map_err(CompileError::FieldError)?;
         uncounted(|| {
             let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
             cache.put(lark.into(), Arc::clone(&compiled));
@@ -171,8 +170,8 @@ fn describe(error: &anyhow::Error) -> String {
 
 /// Special tokens and tags spell no text, so a grammar allows them only by naming them. One more id marks the grammar's
 /// end.
-fn spellings(environment: &Environment) -> impl Iterator<Item = Vec<u8>> {
-    let Environment { tokenizer, end_tokens, tags, .. } = environment;
+fn spellings(context: &SamplingContext) -> impl Iterator<Item = Vec<u8>> {
+    let SamplingContext { tokenizer, end_tokens, tags, .. } = context;
     let marked = |bytes: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat();
     let spelling = move |id: u32| match tokenizer.bytes(id) {
         bytes if tokenizer.is_special(id) || end_tokens.contains(&id) || tags.ids().any(|tag| tag == id) => {
@@ -180,7 +179,7 @@ fn spellings(environment: &Environment) -> impl Iterator<Item = Vec<u8>> {
         }
         bytes => bytes.to_vec(),
     };
-    (0..environment.known() as u32).map(spelling).chain([marked(b"<end of grammar>")])
+    (0..context.known() as u32).map(spelling).chain([marked(b"<end of grammar>")])
 }
 
 /// Without a canonical tokenizer llguidance allows every way to spell the text, which is the exact constraint.
@@ -189,8 +188,8 @@ fn token_environment(spellings: &[Vec<u8>]) -> TokEnv {
     Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(count, count - 1), spellings)))
 }
 
-fn new_factory(environment: &Environment) -> Result<ParserFactory> {
-    let mut factory = ParserFactory::new_simple(&token_environment(&Vec::from_iter(spellings(environment))))?;
+fn new_factory(context: &SamplingContext) -> Result<ParserFactory> {
+    let mut factory = ParserFactory::new_simple(&token_environment(&Vec::from_iter(spellings(context))))?;
     factory.quiet().limits_mut().verbose_errors = false;
     Ok(factory)
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Scope, gbnf};
 use crate::budget;
-use crate::fields::{Fields, Invalid, Limits, parse_json, value_bytes, wire};
+use crate::fields::{FieldError, Fields, Limits, parse_json, value_bytes, wire};
 
 /// The whitespace that JSON may have between two tokens. It is bounded, or a model could fill its output with it.
 const JSON_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
@@ -86,10 +86,10 @@ impl Source {
     }
 
     /// The request's one grammar, in whichever spelling.
-    pub fn take(fields: &mut Fields, limits: &Limits) -> Result<Option<Self>, Invalid> {
+    pub fn take(fields: &mut Fields, limits: &Limits) -> Result<Option<Self>, FieldError> {
         // Escapes can make Lark six times as long as the text that it spells, and it is copied once.
         budget::reserve_ahead(12 * fields.bytes_of(GrammarFields::NAMES))
-            .map_err(|refusal| Invalid::new("response_format", refusal))?;
+            .map_err(|refusal| FieldError::new("response_format", refusal))?;
         let GrammarFields {
             response_format,
             mut structured_outputs,
@@ -113,19 +113,19 @@ impl Source {
         for (prefix, spelling) in [("structured_outputs.", structured), ("guided_", older)] {
             for (kind, lark) in spelling.into_larks(limits) {
                 let field = format!("{prefix}{kind}");
-                let lark = lark.map_err(|reason| Invalid::new(&field, reason))?;
+                let lark = lark.map_err(|reason| FieldError::new(&field, reason))?;
                 found.push((field, lark));
             }
         }
         if let [(first, _), (second, _), ..] = found.as_slice() {
-            return Err(Invalid::new(second, format!("a request takes one grammar, and `{first}` is one too")));
+            return Err(FieldError::new(second, format!("a request takes one grammar, and `{first}` is one too")));
         }
         Ok(found.pop().map(|(field, lark)| Self { field, lark, scope: Scope::Answer }))
     }
 }
 
 /// vLLM's clients may send all of its options, with their defaults.
-fn refuse_other_options(mut options: Fields) -> Result<(), Invalid> {
+fn refuse_other_options(mut options: Fields) -> Result<(), FieldError> {
     for name in ["disable_any_whitespace", "disable_additional_properties", "disable_fallback"] {
         options.refuse(name, &[json!(false)])?;
     }
@@ -136,12 +136,12 @@ fn json_grammar(schema: &Value) -> Result<String, String> {
     Ok(format!("start: {}", json_rule(schema)?))
 }
 
-fn read_format(mut fields: Fields) -> Result<Option<String>, Invalid> {
+fn read_format(mut fields: Fields) -> Result<Option<String>, FieldError> {
     let format = ResponseFormat::take(&mut fields)?;
     let named = format.json_schema.map(|mut named| NamedSchema::take(&mut named)).transpose();
     let (field, schema) = match (named.map_err(|error| error.within("json_schema"))?, format.schema) {
         (Some(named), Some(schema)) if named.schema != schema => {
-            return Err(Invalid::new("schema", "differs from `json_schema.schema`; give only one"));
+            return Err(FieldError::new("schema", "differs from `json_schema.schema`; give only one"));
         }
         (Some(named), _) => ("json_schema.schema", Some(named.schema)),
         // For llama.cpp, an empty schema is any object.
@@ -151,15 +151,15 @@ fn read_format(mut fields: Fields) -> Result<Option<String>, Invalid> {
     };
     let schema = match (format.r#type.as_str(), schema) {
         ("text", None) => return Ok(None),
-        ("text", Some(_)) => return Err(Invalid::new(field, "cannot apply to the type text")),
+        ("text", Some(_)) => return Err(FieldError::new(field, "cannot apply to the type text")),
         ("json_object" | "json_schema", Some(schema)) => schema,
         ("json_object", None) => json!({ "type": "object" }),
-        ("json_schema", None) => return Err(Invalid::missing("json_schema")),
+        ("json_schema", None) => return Err(FieldError::missing("json_schema")),
         (other, _) => {
-            return Err(Invalid::new("type", format!("must be text, json_object or json_schema, not {other:?}")));
+            return Err(FieldError::new("type", format!("must be text, json_object or json_schema, not {other:?}")));
         }
     };
-    json_grammar(&schema).map(Some).map_err(|reason| Invalid::new(field, reason))
+    json_grammar(&schema).map(Some).map_err(|reason| FieldError::new(field, reason))
 }
 
 impl StructuredOutputs {

@@ -123,7 +123,9 @@ impl Trials {
             match self.try_once(&input, &account)? {
                 Outcome::Passed => return compile(stack_bytes),
                 Outcome::OutOfTime if lane == Lane::Slow => {
-                    return Err(CompileError::Invalid(format!("the grammar is too complex: it went past {seconds}")));
+                    return Err(CompileError::FieldError(format!(
+                        "the grammar is too complex: it went past {seconds}"
+                    )));
                 }
                 Outcome::OutOfTime => {}
                 Outcome::OutOfMemory => bytes *= 4,
@@ -131,7 +133,7 @@ impl Trials {
             lane = Lane::Slow;
         }
         let refusal = budget::Refusal::TooLarge(account.limit() >> 20);
-        Err(CompileError::Invalid(format!("the grammar is too complex: {refusal}")))
+        Err(CompileError::FieldError(format!("the grammar is too complex: {refusal}")))
     }
 
     fn try_once(&self, input: &Input, account: &Arc<Account>) -> Result<Outcome, CompileError> {

@@ -5,7 +5,7 @@ mod lz;
 
 use rustc_hash::FxHashMap;
 
-use super::Environment;
+use super::SamplingContext;
 use super::settings::Settings;
 
 #[derive(Clone, Copy, Default)]
@@ -17,12 +17,12 @@ struct Change {
     shift: f64,
 }
 
-pub struct Changes {
+pub struct LogitAdjustments {
     by_token: FxHashMap<u32, Change>,
     repetition_penalty: f64,
 }
 
-impl Changes {
+impl LogitAdjustments {
     /// The last `output_length` of `tokens` are the output. Structured text must repeat itself, so LZ and DRY rest
     /// there.
     pub fn new(
@@ -31,7 +31,7 @@ impl Changes {
         tokens: &[u32],
         output_length: usize,
         is_structured: bool,
-        environment: &Environment,
+        context: &SamplingContext,
     ) -> Self {
         let mut changes = Self { by_token: FxHashMap::default(), repetition_penalty: settings.repetition_penalty };
         let window = Some(settings.repetition_penalty_window).filter(|&window| window > 0).unwrap_or(usize::MAX);
@@ -52,7 +52,7 @@ impl Changes {
                 .for_each(|(id, loss)| changes.of(id).shift -= loss);
         }
         if settings.dry_multiplier != 0.0 && !is_structured {
-            dry::losses(tokens, settings, &environment.tokenizer).for_each(|(id, loss)| changes.of(id).shift -= loss);
+            dry::losses(tokens, settings, &context.tokenizer).for_each(|(id, loss)| changes.of(id).shift -= loss);
         }
         bias.iter().for_each(|&(id, bias)| changes.of(id).shift += bias);
         changes

@@ -4,16 +4,16 @@ use bytemuck::{Pod, Zeroable};
 
 use super::layout::{Layout, QUADS, STRIPE};
 use crate::backend::cpu::linear::ROWS_PER_TASK;
-use crate::backend::cpu::memory::Rows;
+use crate::backend::cpu::memory::Activations;
+use crate::backend::cpu::microkernel::Strided;
 use crate::backend::cpu::pool::Pool;
-use crate::backend::cpu::simd::{Dot, IntegerKernel, Integers, Isa, Kernel};
-use crate::backend::cpu::tile::Strided;
+use crate::backend::cpu::simd::{Dot, Int8Dot, IntegerKernel, Isa, Kernel};
 use crate::backend::q8;
 
 /// One stripe of a row.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Activations {
+pub struct QuantizedActivations {
     pub quads: [i32; QUADS],
     pub scale: f32,
     /// For each group, what the integer sums start from to cancel the zero of the weights.
@@ -24,16 +24,16 @@ pub struct Activations {
 
 #[derive(Default)]
 pub struct QuantizedInput {
-    all: Vec<Activations>,
+    all: Vec<QuantizedActivations>,
     pub stripes: usize,
 }
 
 impl QuantizedInput {
     /// Prepares `input` for weights of this layout. With `is_quantized`, it was prepared for another just before.
-    pub fn fill(&mut self, isa: Isa, pool: &Pool, input: &Rows, layout: &Layout, is_quantized: bool) {
+    pub fn fill(&mut self, isa: Isa, pool: &Pool, input: &Activations, layout: &Layout, is_quantized: bool) {
         self.stripes = input.width().div_ceil(STRIPE);
         let used = input.count() * self.stripes;
-        self.all.resize(self.all.len().max(used), Activations::zeroed());
+        self.all.resize(self.all.len().max(used), QuantizedActivations::zeroed());
         // Half as many rows, since this is more work for each.
         pool.for_each_chunk(&mut self.all[..used], ROWS_PER_TASK / 2 * self.stripes, |task, output| {
             if !is_quantized {
@@ -44,15 +44,15 @@ impl QuantizedInput {
     }
 
     #[inline(always)]
-    pub fn rows(&self) -> Strided<'_, Activations> {
+    pub fn rows(&self) -> Strided<'_, QuantizedActivations> {
         Strided { data: &self.all, stride: self.stripes }
     }
 }
 
 struct Quantize<'a> {
-    input: &'a Rows,
+    input: &'a Activations,
     first_row: usize,
-    output: &'a mut [Activations],
+    output: &'a mut [QuantizedActivations],
 }
 
 impl Kernel for Quantize<'_> {
@@ -71,12 +71,12 @@ impl Kernel for Quantize<'_> {
 
 struct SumGroups<'a> {
     layout: &'a Layout,
-    output: &'a mut [Activations],
+    output: &'a mut [QuantizedActivations],
 }
 
 impl IntegerKernel for SumGroups<'_> {
     #[inline(always)]
-    fn run<I: Integers>(self) {
+    fn run<I: Int8Dot>(self) {
         let is_short = I::HAS_SHORT_SUMS && self.layout.weight_bits() < 8 && !self.layout.has_offsets();
         match (self.layout.group(), is_short) {
             (STRIPE, false) => self.sum::<STRIPE, false>(),
@@ -92,7 +92,7 @@ impl SumGroups<'_> {
     #[inline(always)]
     fn sum<const GROUP: usize, const IS_SHORT: bool>(self) {
         let minus_zero = -i32::from(self.layout.zero);
-        for Activations { quads, scale, corrections, sums } in self.output {
+        for QuantizedActivations { quads, scale, corrections, sums } in self.output {
             for (group, bytes) in bytemuck::cast_slice::<_, i8>(quads).as_chunks::<GROUP>().0.iter().enumerate() {
                 let [mut total, mut last_two] = [0; 2];
                 for depth in 0..GROUP {

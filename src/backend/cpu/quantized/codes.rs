@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use super::layout::{Layout, Panels, QUADS};
-use crate::backend::cpu::simd::{Dot, Kernel, Line, Vector, Words};
-use crate::backend::cpu::tile::TILE_PANELS;
+use crate::backend::cpu::microkernel::TILE_PANELS;
+use crate::backend::cpu::simd::{CacheLine, Dot, Kernel, Vector, Words};
 
 /// Some bits of a quad's four codes.
 #[derive(Clone, Copy)]
@@ -63,7 +63,7 @@ pub fn unpack_word(bits: usize, quad: usize, word: impl Fn(usize) -> u32) -> u32
 
 /// The same for all 16 columns.
 #[inline(always)]
-pub fn unpack<W: Words>(bits: usize, quad: usize, lines: &[Line]) -> W {
+pub fn unpack<W: Words>(bits: usize, quad: usize, lines: &[CacheLine]) -> W {
     if bits == 8 {
         return W::load(&lines[quad]);
     }
@@ -80,7 +80,7 @@ pub fn unpack<W: Words>(bits: usize, quad: usize, lines: &[Line]) -> W {
 
 impl Piece {
     #[inline(always)]
-    fn read<W: Words>(self, lines: &[Line]) -> W {
+    fn read<W: Words>(self, lines: &[CacheLine]) -> W {
         W::load(&lines[self.line]).shift_right(self.shift).and(W::splat(self.mask))
     }
 }
@@ -88,9 +88,9 @@ impl Piece {
 /// Unpacks stripes of a block into one byte for each weight, panel after panel.
 pub struct Expand<'a> {
     pub layout: &'a Layout,
-    pub block: &'a [Line],
+    pub block: &'a [CacheLine],
     pub stripes: Range<usize>,
-    pub output: &'a mut [Line],
+    pub output: &'a mut [CacheLine],
 }
 
 impl Kernel for Expand<'_> {

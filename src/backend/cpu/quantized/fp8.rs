@@ -8,16 +8,16 @@ use bytemuck::Zeroable;
 use super::layout::{Layout, Panels, STRIPE};
 use super::{Scratch, scales};
 use crate::backend::cpu::floats::Operands;
-use crate::backend::cpu::lookahead::Lookahead;
-use crate::backend::cpu::memory::Rows;
-use crate::backend::cpu::simd::{Dot, Float32, Isa, Kernel, Lanes, Line, Vector, Words};
-use crate::backend::cpu::sweep::{Sweep, Tiles};
-use crate::backend::cpu::tile::{Strided, TILE_PANELS, TILE_ROWS, pairs};
+use crate::backend::cpu::gemm_loop::{Sweep, Tiles};
+use crate::backend::cpu::memory::Activations;
+use crate::backend::cpu::microkernel::{Strided, TILE_PANELS, TILE_ROWS, pairs};
+use crate::backend::cpu::prefetch::Lookahead;
+use crate::backend::cpu::simd::{CacheLine, Dot, Float32, Isa, Kernel, Lanes, Vector, Words};
 
 pub struct Block<'a> {
     pub isa: Isa,
     pub layout: &'a Layout,
-    pub input: &'a Rows,
+    pub input: &'a Activations,
     pub sweep: Sweep<'a>,
     pub scratch: &'a mut Scratch,
 }
@@ -36,8 +36,8 @@ impl Kernel for Block<'_> {
 struct Widened<'a, V> {
     isa: Isa,
     layout: &'a Layout,
-    input: &'a Rows,
-    block: &'a [Line],
+    input: &'a Activations,
+    block: &'a [CacheLine],
     scratch: &'a mut Scratch,
     vector: PhantomData<V>,
 }
@@ -52,7 +52,7 @@ impl<V: Vector> Tiles for Widened<'_, V> {
             (depths.start / STRIPE..depths.end.div_ceil(STRIPE), &mut *self.scratch);
         let Self { layout, block, .. } = *self;
         self.isa.run(scales::Expand { layout, block, stripes: stripes.clone(), output: scales });
-        weights.resize(weights.len().max(TILE_PANELS * stripes.len() * STRIPE), Line::zeroed());
+        weights.resize(weights.len().max(TILE_PANELS * stripes.len() * STRIPE), CacheLine::zeroed());
         let mut outputs = bytemuck::cast_slice_mut::<_, [Lanes; 4]>(weights).iter_mut();
         for panel in 0..TILE_PANELS {
             for (stripe, scales) in stripes.clone().zip(&*scales) {

@@ -7,15 +7,15 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::activations::{Activations, QuantizedInput};
+use super::activations::{QuantizedActivations, QuantizedInput};
 use super::layout::{Layout, Panels, QUADS, STRIPE};
+use super::microkernel::{Form, Tile};
 use super::scales::GroupScales;
-use super::tile::{Form, Tile};
 use super::{Scratch, codes, scales};
-use crate::backend::cpu::lookahead::Lookahead;
-use crate::backend::cpu::simd::{IntegerKernel, Integers, Isa, Lanes, Line, Vector, Words, WordsOf};
-use crate::backend::cpu::sweep::{CHUNK_LINES, Sweep, Tiles};
-use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, across};
+use crate::backend::cpu::gemm_loop::{CHUNK_LINES, Sweep, Tiles};
+use crate::backend::cpu::microkernel::{TILE_PANELS, TILE_ROWS, across};
+use crate::backend::cpu::prefetch::Lookahead;
+use crate::backend::cpu::simd::{CacheLine, Int8Dot, IntegerKernel, Isa, Lanes, Vector, Words, WordsOf};
 
 const _: () = assert!(CHUNK_LINES.is_multiple_of(STRIPE), "a chunk is whole stripes, of quads or of single depths");
 
@@ -40,7 +40,7 @@ impl<'a, F> Gemm<'a, F> {
 
 impl<F: Form> IntegerKernel for Gemm<'_, F> {
     #[inline(always)]
-    fn run<I: Integers>(self) {
+    fn run<I: Int8Dot>(self) {
         let Self(Operands { isa, layout, input, block, scratch, .. }, sweep) = self;
         sweep.run(input.stripes * QUADS, Operands::<I, F> { isa, layout, input, block, scratch, types: PhantomData });
     }
@@ -50,12 +50,12 @@ struct Operands<'a, I, F> {
     isa: Isa,
     layout: &'a Layout,
     input: &'a QuantizedInput,
-    block: &'a [Line],
+    block: &'a [CacheLine],
     scratch: &'a mut Scratch,
     types: PhantomData<(I, F)>,
 }
 
-impl<I: Integers, F: Form> Tiles for Operands<'_, I, F> {
+impl<I: Int8Dot, F: Form> Tiles for Operands<'_, I, F> {
     type Vector = I::Vector;
     const ROWS: usize = I::ROWS;
 
@@ -66,7 +66,7 @@ impl<I: Integers, F: Form> Tiles for Operands<'_, I, F> {
         isa.run(scales::Expand { layout, block, stripes: stripes.clone(), output: &mut self.scratch.scales });
         if layout.scheme.bits < 8 {
             let output = &mut self.scratch.weights;
-            output.resize(output.len().max(TILE_PANELS * quads.len()), Line::zeroed());
+            output.resize(output.len().max(TILE_PANELS * quads.len()), CacheLine::zeroed());
             isa.run(codes::Expand { layout, block, stripes, output });
         }
     }
@@ -94,7 +94,7 @@ impl<I: Integers, F: Form> Tiles for Operands<'_, I, F> {
     }
 }
 
-impl<I: Integers, F: Form> Operands<'_, I, F> {
+impl<I: Int8Dot, F: Form> Operands<'_, I, F> {
     #[inline(always)]
     fn add_rows<const R: usize>(
         &self,
@@ -140,7 +140,7 @@ impl<I: Integers, F: Form> Operands<'_, I, F> {
 
 /// One stripe of `R` rows and of a block.
 struct Stripe<'a, const R: usize> {
-    activations: [&'a Activations; R],
+    activations: [&'a QuantizedActivations; R],
     panels: Panels<'a>,
     number: usize,
     scales: &'a [GroupScales],
@@ -149,7 +149,7 @@ struct Stripe<'a, const R: usize> {
 impl<const R: usize> Stripe<'_, R> {
     /// Adds the product with `P` panels, from `panel` on.
     #[inline(always)]
-    fn add_to<I: Integers, F: Form, const P: usize>(
+    fn add_to<I: Int8Dot, F: Form, const P: usize>(
         &self,
         panel: usize,
         sums: [&mut [Lanes; P]; R],

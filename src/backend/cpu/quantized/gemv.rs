@@ -2,14 +2,14 @@
 
 use std::marker::PhantomData;
 
-use super::activations::{Activations, QuantizedInput};
+use super::activations::{QuantizedActivations, QuantizedInput};
 use super::layout::{Layout, STRIPE, STRIPES};
-use super::tile::{Form, Tile};
+use super::microkernel::{Form, Tile};
 use super::{codes, scales};
-use crate::backend::cpu::lookahead::{PanelsInTurn, Streaming};
-use crate::backend::cpu::simd::{IntegerKernel, Integers, Line, Vector, Words, WordsOf};
-use crate::backend::cpu::sweep::Sweep;
-use crate::backend::cpu::tile::TILE_PANELS;
+use crate::backend::cpu::gemm_loop::Sweep;
+use crate::backend::cpu::microkernel::TILE_PANELS;
+use crate::backend::cpu::prefetch::{PanelsInTurn, Streaming};
+use crate::backend::cpu::simd::{CacheLine, Int8Dot, IntegerKernel, Vector, Words, WordsOf};
 
 /// A layout that is known when the kernel is compiled, or `()`.
 pub trait Known {
@@ -36,7 +36,7 @@ impl<'a, F, K, const BITS: usize> Gemv<'a, F, K, BITS> {
 
 impl<F: Form, K: Known, const BITS: usize> IntegerKernel for Gemv<'_, F, K, BITS> {
     #[inline(always)]
-    fn run<I: Integers>(self) {
+    fn run<I: Int8Dot>(self) {
         let (layout, Sweep { block, bias: mut sums, sink, .. }) = (&K::LAYOUT.unwrap_or(*self.layout), self.sweep);
         let (row, panel_lines) = (&self.input.rows().data[..self.input.stripes], block.len() / TILE_PANELS);
         let streaming = Streaming::new::<I::Vector>();
@@ -62,15 +62,15 @@ impl<F: Form, K: Known, const BITS: usize> IntegerKernel for Gemv<'_, F, K, BITS
 /// One superblock of a panel, and the row's stripes there.
 struct Superblock<'a, F, K, const BITS: usize> {
     layout: &'a Layout,
-    header: &'a [Line],
-    codes: &'a [Line],
-    activations: &'a [Activations],
+    header: &'a [CacheLine],
+    codes: &'a [CacheLine],
+    activations: &'a [QuantizedActivations],
     types: PhantomData<(F, K)>,
 }
 
 impl<F: Form, K: Known, const BITS: usize> Superblock<'_, F, K, BITS> {
     #[inline(always)]
-    fn add_to<I: Integers>(&self, mut sum: I::Vector, lookahead: PanelsInTurn) -> I::Vector {
+    fn add_to<I: Int8Dot>(&self, mut sum: I::Vector, lookahead: PanelsInTurn) -> I::Vector {
         // Unrolled, the places of the groups' integers are constants. Only SIMD code gains enough to be worth its size.
         if const { I::IS_SIMD && matches!(K::LAYOUT, Some(layout) if layout.scheme.group_scale.is_some()) }
             && self.activations.len() == STRIPES
@@ -86,7 +86,7 @@ impl<F: Form, K: Known, const BITS: usize> Superblock<'_, F, K, BITS> {
     }
 
     #[inline(always)]
-    fn add_stripe<I: Integers>(&self, mut sum: I::Vector, stripe: usize, lookahead: PanelsInTurn) -> I::Vector {
+    fn add_stripe<I: Int8Dot>(&self, mut sum: I::Vector, stripe: usize, lookahead: PanelsInTurn) -> I::Vector {
         let (layout, codes) = (self.layout, &self.codes[stripe * BITS..][..BITS]);
         lookahead.step(stripe, K::LAYOUT.map_or(BITS + 1, |known| known.superblock_lines().div_ceil(STRIPES)));
         let activations = [&self.activations[stripe]];

@@ -5,8 +5,8 @@
 //! its lane.
 
 use super::codes;
-use crate::backend::cpu::simd::{Format, LANES, Line, WEIGHT_OFFSET};
-use crate::backend::cpu::tile::TILE_PANELS;
+use crate::backend::cpu::microkernel::TILE_PANELS;
+use crate::backend::cpu::simd::{CacheLine, HalfType, LANES, WEIGHT_OFFSET};
 use crate::backend::encoding::{LARGEST_BLOCK, Offset, QuantizedRows, Scheme, Values};
 use crate::backend::{DType, q8};
 
@@ -109,10 +109,10 @@ impl Layout {
     }
 
     /// Puts `rows` side by side into a zeroed panel, from `first_lane` on.
-    pub fn pack(&self, rows: &QuantizedRows, panel: &mut [Line], first_lane: usize) {
+    pub fn pack(&self, rows: &QuantizedRows, panel: &mut [CacheLine], first_lane: usize) {
         let (Scheme { block, group, bits, float, .. }, padded) = (self.scheme, rows.padded_columns());
         let (mut narrow, floats) = (vec![0; 2 * rows.floats.len()], rows.floats.as_flattened());
-        Format::of(float).into_iter().for_each(|format| format.narrow(floats, &mut narrow));
+        HalfType::of(float).into_iter().for_each(|format| format.narrow(floats, &mut narrow));
         let (row_blocks, row_groups) = (padded / block, padded / group);
         // A superblock gets all its lanes while it is in the first-level cache.
         for (lines, start) in panel.chunks_mut(self.superblock_lines()).zip((0..padded).step_by(SUPERBLOCK)) {
@@ -123,7 +123,7 @@ impl Layout {
                 for (number, index) in blocks.clone().map(|index| row * row_blocks + index).enumerate() {
                     for which in 0..self.scheme.floats() {
                         let (line, half) = self.float_place(number * block, which);
-                        match Format::of(float) {
+                        match HalfType::of(float) {
                             Some(format) => lines[line].0[format.place(lane, half)] = narrow[2 * index + which],
                             None => words_mut(lines)[line][lane] = floats[2 * index + which].to_bits(),
                         }
@@ -158,14 +158,14 @@ impl Layout {
     }
 
     /// The inverse of [`Layout::pack`], for one column.
-    pub fn unpack(&self, panel: &[Line], lane: usize, inputs: usize) -> QuantizedRows {
+    pub fn unpack(&self, panel: &[CacheLine], lane: usize, inputs: usize) -> QuantizedRows {
         let (Scheme { block, group, bits, float, .. }, mut row) =
             (self.scheme, QuantizedRows::zeroed(self.scheme, 1, inputs));
         let word = |line: usize| bytemuck::cast_ref::<_, [u32; LANES]>(&panel[line])[lane];
         for (index, floats) in row.floats.iter_mut().enumerate() {
             for (which, value) in floats[..self.scheme.floats()].iter_mut().enumerate() {
                 let (line, half) = self.float_place(index * block, which);
-                *value = match Format::of(float) {
+                *value = match HalfType::of(float) {
                     Some(format) => format.widen(panel[line].0[format.place(lane, half)]),
                     None => f32::from_bits(word(line)),
                 };
@@ -191,14 +191,14 @@ fn pack_codes<const BITS: usize>(stripes: &[[u8; STRIPE]], lines: &mut [[u32; LA
     }
 }
 
-fn words_mut(panel: &mut [Line]) -> &mut [[u32; LANES]] {
+fn words_mut(panel: &mut [CacheLine]) -> &mut [[u32; LANES]] {
     bytemuck::cast_slice_mut(panel)
 }
 
 /// The codes of a block's panels.
 #[derive(Clone, Copy)]
 pub struct Panels<'a> {
-    lines: &'a [Line],
+    lines: &'a [CacheLine],
     header_lines: usize,
     /// The stripe that `lines` starts with.
     first_stripe: usize,
@@ -206,18 +206,18 @@ pub struct Panels<'a> {
 
 impl<'a> Panels<'a> {
     #[inline(always)]
-    pub fn packed(layout: &Layout, block: &'a [Line]) -> Self {
+    pub fn packed(layout: &Layout, block: &'a [CacheLine]) -> Self {
         Self { lines: block, header_lines: layout.header_lines, first_stripe: 0 }
     }
 
     /// What [`codes::Expand`] wrote.
     #[inline(always)]
-    pub fn expanded(lines: &'a [Line], first_stripe: usize) -> Self {
+    pub fn expanded(lines: &'a [CacheLine], first_stripe: usize) -> Self {
         Self { lines, header_lines: 0, first_stripe }
     }
 
     #[inline(always)]
-    pub fn stripe(&self, bits: usize, panel: usize, stripe: usize) -> &'a [Line] {
+    pub fn stripe(&self, bits: usize, panel: usize, stripe: usize) -> &'a [CacheLine] {
         let within = (stripe / STRIPES + 1) * self.header_lines + (stripe - self.first_stripe) * bits;
         &self.lines[panel * (self.lines.len() / TILE_PANELS) + within..][..bits]
     }

@@ -24,10 +24,10 @@ mod fp8;
 mod gemm;
 mod gemv;
 mod layout;
+mod microkernel;
 mod scales;
 #[cfg(test)]
 mod tests;
-mod tile;
 
 use std::cell::RefCell;
 
@@ -35,17 +35,17 @@ pub use activations::QuantizedInput;
 use gemm::Gemm;
 use gemv::{Gemv, Known};
 pub use layout::Layout;
-use tile::Arithmetic;
+use microkernel::Arithmetic;
 
-use super::memory::Rows;
-use super::simd::{Isa, Line};
-use super::sweep::Sweep;
+use super::gemm_loop::Sweep;
+use super::memory::Activations;
+use super::simd::{CacheLine, Isa};
 use crate::backend::encoding::Scheme;
 
 /// A chunk or a slab of a block, unpacked.
 #[derive(Default)]
 struct Scratch {
-    weights: Vec<Line>,
+    weights: Vec<CacheLine>,
     scales: Vec<scales::GroupScales>,
 }
 
@@ -99,6 +99,6 @@ pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep)
 }
 
 /// All rows times one block of FP8 codes.
-pub fn multiply_fp8(isa: Isa, layout: &Layout, input: &Rows, sweep: Sweep) {
+pub fn multiply_fp8(isa: Isa, layout: &Layout, input: &Activations, sweep: Sweep) {
     SCRATCH.with_borrow_mut(|scratch| isa.run(fp8::Block { isa, layout, input, sweep, scratch }));
 }

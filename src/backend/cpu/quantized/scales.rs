@@ -6,8 +6,8 @@ use bytemuck::Zeroable;
 
 use super::layout::{Layout, STRIPE, SUPERBLOCK};
 use crate::backend::DType;
-use crate::backend::cpu::simd::{Dot, Kernel, Lanes, Line, Vector, Words};
-use crate::backend::cpu::tile::TILE_PANELS;
+use crate::backend::cpu::microkernel::TILE_PANELS;
+use crate::backend::cpu::simd::{CacheLine, Dot, Kernel, Lanes, Vector, Words};
 use crate::backend::encoding::{Offset, Scheme};
 
 /// For each panel. A weight is its scale times the integer that a kernel multiplies, plus its offset.
@@ -20,7 +20,7 @@ pub struct GroupScales {
 
 pub struct Expand<'a> {
     pub layout: &'a Layout,
-    pub block: &'a [Line],
+    pub block: &'a [CacheLine],
     pub stripes: Range<usize>,
     pub output: &'a mut Vec<GroupScales>,
 }
@@ -67,7 +67,7 @@ impl Expand<'_> {
 
 /// The scales and the offsets of the group at `depth` of a superblock.
 #[inline(always)]
-pub fn read<V: Vector>(layout: &Layout, header: &[Line], depth: usize) -> [V; 2] {
+pub fn read<V: Vector>(layout: &Layout, header: &[CacheLine], depth: usize) -> [V; 2] {
     let (scheme, (line, bit)) = (&layout.scheme, layout.integer_place(depth));
     let [scale_bits, offset_bits] = scheme.group_bits();
     let mut integers = V::Words::splat(0);
@@ -101,7 +101,7 @@ fn low_bits<W: Words>(words: W, bits: usize) -> W {
 }
 
 #[inline(always)]
-fn float<V: Vector>(layout: &Layout, panel: &[Line], depth: usize, which: usize) -> V {
+fn float<V: Vector>(layout: &Layout, panel: &[CacheLine], depth: usize, which: usize) -> V {
     let (line, half) = layout.float_place(depth, which);
     match layout.scheme.float {
         DType::F16 => V::widen_f16(&panel[line], half),

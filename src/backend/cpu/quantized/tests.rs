@@ -7,8 +7,8 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::backend::cpu::memory::Rows;
-use crate::backend::cpu::{Cpu, Format, Isa, Pool};
+use crate::backend::cpu::memory::Activations;
+use crate::backend::cpu::{Cpu, HalfType, Isa, Pool};
 use crate::backend::encoding::{Offset, QuantizedRows, Scheme, Values};
 use crate::backend::{Backend, DType, Stored, StoredLinear};
 
@@ -43,8 +43,8 @@ fn random_matrix(random: &mut StdRng, scheme: Scheme, outputs: usize, inputs: us
 }
 
 /// Whole numbers with a 127 among any 32 of them, or else all 127, so that quantising them changes nothing.
-fn random_input(random: &mut StdRng, count: usize, width: usize, order: &[u32]) -> Rows {
-    let mut rows = Rows::default();
+fn random_input(random: &mut StdRng, count: usize, width: usize, order: &[u32]) -> Activations {
+    let mut rows = Activations::default();
     rows.reshape(count, width);
     for row in 0..count {
         let (values, step) = (rows.start_row(row), [1.0, -0.25, 8.0][row % 3]);
@@ -66,7 +66,7 @@ fn naive(input: &[f32], matrix: &Stored) -> Vec<(f64, f64)> {
 }
 
 /// The bits of each row of the product.
-fn multiply(cpu: &Cpu, input: &Rows, rows: &[u32], matrix: &<Cpu as Backend>::Matrix) -> Vec<Vec<u32>> {
+fn multiply(cpu: &Cpu, input: &Activations, rows: &[u32], matrix: &<Cpu as Backend>::Matrix) -> Vec<Vec<u32>> {
     let [mut selected, mut output] = Default::default();
     cpu.select(input, rows, &mut selected).unwrap();
     cpu.linear(&selected, matrix, &mut output).unwrap();
@@ -74,7 +74,7 @@ fn multiply(cpu: &Cpu, input: &Rows, rows: &[u32], matrix: &<Cpu as Backend>::Ma
 }
 
 /// Returns the product of all rows, once it has been seen not to depend on how they are batched.
-fn multiply_in_any_batch(cpu: &Cpu, input: &Rows, matrix: &<Cpu as Backend>::Matrix) -> Vec<Vec<f32>> {
+fn multiply_in_any_batch(cpu: &Cpu, input: &Activations, matrix: &<Cpu as Backend>::Matrix) -> Vec<Vec<f32>> {
     let all: Vec<u32> = (0..input.count() as u32).collect();
     let together = multiply(cpu, input, &all, matrix);
     for count in [1, 2, 3, 4, 5, 6, 11] {
@@ -85,7 +85,7 @@ fn multiply_in_any_batch(cpu: &Cpu, input: &Rows, matrix: &<Cpu as Backend>::Mat
 
 fn backends() -> impl Iterator<Item = Cpu> {
     let pool = Arc::new(Pool::new(2).unwrap());
-    Isa::present().map(move |isa| Cpu::new(isa, Format::Bf16, Arc::clone(&pool)))
+    Isa::present().map(move |isa| Cpu::new(isa, HalfType::Bf16, Arc::clone(&pool)))
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn every_scheme_is_unpacked_exactly_and_multiplied_rightly_in_any_batch() {
             let input = random_input(random, 29, inputs, &(0..inputs as u32).collect::<Vec<_>>());
             let expected: Vec<_> = (0..input.count()).map(|row| naive(input.row(row), &stored)).collect();
             for cpu in backends() {
-                let (matrix, mut rows) = (cpu.load_head(&stored).unwrap(), Rows::default());
+                let (matrix, mut rows) = (cpu.load_head(&stored).unwrap(), Activations::default());
                 cpu.embed(&matrix, &(0..outputs as u32).collect::<Vec<_>>(), &mut rows).unwrap();
                 let unpacked: Vec<f32> = (0..outputs).flat_map(|row| rows.row(row).to_vec()).collect();
                 assert!(unpacked == stored.values().unwrap(), "{scheme:?}");

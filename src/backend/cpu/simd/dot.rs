@@ -16,15 +16,15 @@ use crate::backend::DType;
 /// neither the tile shape, nor the number of rows, nor the threads can change a bit.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub struct Line(pub [u16; 2 * LANES]);
+pub struct CacheLine(pub [u16; 2 * LANES]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Format {
+pub enum HalfType {
     Bf16,
     F16,
 }
 
-impl Format {
+impl HalfType {
     /// `None` for a type that has not 16 bits.
     #[inline(always)]
     pub fn of(dtype: DType) -> Option<Self> {
@@ -85,13 +85,13 @@ pub trait Step {
     fn step<const R: usize, const P: usize>(
         sums: &mut [[Self::Vector; P]; R],
         pairs: [&Self::Pair; R],
-        lines: [&Line; P],
+        lines: [&CacheLine; P],
     );
 }
 
 /// A [`Step`] for 16-bit values.
 pub trait Dot: Step {
-    const FORMAT: Format;
+    const FORMAT: HalfType;
 
     /// Writes 16 activations as 8 pairs.
     fn to_pairs(values: &Lanes, pairs: &mut [Self::Pair; LANES / 2]);
@@ -105,7 +105,7 @@ impl<V: Vector> Step for Float32<V> {
     type Pair = f32;
 
     #[inline(always)]
-    fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], activations: [&f32; R], lines: [&Line; P]) {
+    fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], activations: [&f32; R], lines: [&CacheLine; P]) {
         for r in 0..R {
             for p in 0..P {
                 sums[r][p] = V::splat(*activations[r]).mul_add(V::load(bytemuck::cast_ref(lines[p])), sums[r][p]);
@@ -114,27 +114,27 @@ impl<V: Vector> Step for Float32<V> {
     }
 }
 
-/// [`Format`] as a type.
+/// [`HalfType`] as a type.
 pub trait Narrow {
-    const FORMAT: Format;
+    const FORMAT: HalfType;
 }
 
 pub struct Bf16;
 pub struct F16;
 
 impl Narrow for Bf16 {
-    const FORMAT: Format = Format::Bf16;
+    const FORMAT: HalfType = HalfType::Bf16;
 }
 
 impl Narrow for F16 {
-    const FORMAT: Format = Format::F16;
+    const FORMAT: HalfType = HalfType::F16;
 }
 
 /// Widens the packed values in registers and multiplies in f32.
 pub struct Widening<V, N>(PhantomData<(V, N)>);
 
 impl<V: Vector, N: Narrow> Dot for Widening<V, N> {
-    const FORMAT: Format = N::FORMAT;
+    const FORMAT: HalfType = N::FORMAT;
 
     #[inline(always)]
     fn to_pairs(values: &Lanes, pairs: &mut [[f32; 2]; LANES / 2]) {
@@ -147,7 +147,7 @@ impl<V: Vector, N: Narrow> Step for Widening<V, N> {
     type Pair = [f32; 2];
 
     #[inline(always)]
-    fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&Line; P]) {
+    fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&CacheLine; P]) {
         Self::half_step(sums, pairs, lines, 0);
         if const { R * P >= 20 } {
             // This makes the compiler load the lines again. To keep them in registers, it would spill sums.
@@ -162,14 +162,14 @@ impl<V: Vector, N: Narrow> Widening<V, N> {
     fn half_step<const R: usize, const P: usize>(
         sums: &mut [[V; P]; R],
         pairs: [&[f32; 2]; R],
-        lines: [&Line; P],
+        lines: [&CacheLine; P],
         half: usize,
     ) {
         let mut weights = [V::splat(0.0); P];
         for p in 0..P {
             weights[p] = match N::FORMAT {
-                Format::Bf16 => V::widen_bf16(lines[p], half),
-                Format::F16 => V::widen_f16(lines[p], half),
+                HalfType::Bf16 => V::widen_bf16(lines[p], half),
+                HalfType::F16 => V::widen_f16(lines[p], half),
             };
         }
         for r in 0..R {

@@ -10,7 +10,7 @@ use super::neon;
 use super::plain::Plain;
 #[cfg(target_arch = "x86_64")]
 use super::x86;
-use super::{Format, IntegerKernel, Kernel};
+use super::{HalfType, IntegerKernel, Kernel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Level {
@@ -138,7 +138,7 @@ impl fmt::Display for Isa {
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     pub isa: Isa,
-    pub format: Format,
+    pub format: HalfType,
 }
 
 impl Target {
@@ -146,9 +146,9 @@ impl Target {
         match (self.isa.0, self.format) {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: an `Isa` exists only for instruction sets that were detected.
-            (Level::Avx512Bf16, Format::Bf16) => unsafe { x86::run_avx512_bf16(kernel) },
-            (_, Format::Bf16) => self.isa.run_widening::<Bf16, K>(kernel),
-            (_, Format::F16) => self.isa.run_widening::<F16, K>(kernel),
+            (Level::Avx512Bf16, HalfType::Bf16) => unsafe { x86::run_avx512_bf16(kernel) },
+            (_, HalfType::Bf16) => self.isa.run_widening::<Bf16, K>(kernel),
+            (_, HalfType::F16) => self.isa.run_widening::<F16, K>(kernel),
         }
     }
 }

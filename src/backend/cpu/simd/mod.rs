@@ -17,7 +17,7 @@ macro_rules! intrinsic_methods {
 }
 
 mod dot;
-mod integers;
+mod int8_dot;
 mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -25,8 +25,8 @@ mod plain;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use dot::{Dot, Float32, Format, Line, Step};
-pub use integers::{IntegerKernel, Integers, WEIGHT_OFFSET, Words, WordsOf};
+pub use dot::{CacheLine, Dot, Float32, HalfType, Step};
+pub use int8_dot::{Int8Dot, IntegerKernel, WEIGHT_OFFSET, Words, WordsOf};
 pub use isa::{Isa, Target};
 
 pub const LANES: usize = 16;
@@ -43,9 +43,9 @@ pub trait Vector: Copy {
     /// The values of signed integers.
     fn from_integers(words: Self::Words) -> Self;
     /// The first (`half` 0) or second value of each column of a bf16 line.
-    fn widen_bf16(line: &Line, half: usize) -> Self;
+    fn widen_bf16(line: &CacheLine, half: usize) -> Self;
     /// The first (`half` 0) or second value of each column of an f16 line.
-    fn widen_f16(line: &Line, half: usize) -> Self;
+    fn widen_f16(line: &CacheLine, half: usize) -> Self;
     fn add(self, other: Self) -> Self;
     fn sub(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
@@ -165,7 +165,8 @@ pub fn prefetch_to_write(address: *const u8) {
 
 #[inline(always)]
 pub fn prefetch_run(start: *const u8, bytes: usize) {
-    (0..bytes.div_ceil(size_of::<Line>())).for_each(|line| prefetch(start.wrapping_add(line * size_of::<Line>())));
+    (0..bytes.div_ceil(size_of::<CacheLine>()))
+        .for_each(|line| prefetch(start.wrapping_add(line * size_of::<CacheLine>())));
 }
 
 /// Work that is compiled once for each instruction set and weight format.

@@ -6,7 +6,7 @@ use std::arch::asm;
 use bytemuck::cast;
 
 use super::dot::{Narrow, Widening};
-use super::{IntegerKernel, Integers, Kernel, Lanes, Line, Vector, Words};
+use super::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
 
 pub fn has_dot_product() -> bool {
     std::arch::is_aarch64_feature_detected!("dotprod")
@@ -80,14 +80,14 @@ impl Vector for Neon {
         fn mul_add(self, factor: Self, addend: Self) -> Self {
             Self(quarters!(|at| vfmaq_f32(addend.0[at], self.0[at], factor.0[at])))
         }
-        fn widen_bf16(line: &Line, half: usize) -> Self {
+        fn widen_bf16(line: &CacheLine, half: usize) -> Self {
             let pairs: [uint32x4_t; 4] = cast(*line);
             Self(cast(match half {
                 0 => quarters!(|at| vshlq_n_u32::<16>(pairs[at])),
                 _ => quarters!(|at| vandq_u32(pairs[at], vdupq_n_u32(!0xffff))),
             }))
         }
-        fn widen_f16(line: &Line, half: usize) -> Self {
+        fn widen_f16(line: &CacheLine, half: usize) -> Self {
             let fours = cast::<_, [[uint16x4_t; 4]; 2]>(*line)[half];
             Self(quarters!(|at| {
                 let wide: float32x4_t;
@@ -118,12 +118,12 @@ struct NeonWords([uint32x4_t; 4]);
 
 impl Words for NeonWords {
     #[inline(always)]
-    fn load(line: &Line) -> Self {
+    fn load(line: &CacheLine) -> Self {
         Self(cast(*line))
     }
 
     #[inline(always)]
-    fn line(self) -> Line {
+    fn line(self) -> CacheLine {
         cast(self.0)
     }
 
@@ -147,7 +147,7 @@ impl Words for NeonWords {
 /// Both ways take signed weights, which small unsigned ones already are.
 struct Products<const HAS_DOT_PRODUCT: bool>;
 
-impl<const HAS_DOT_PRODUCT: bool> Integers for Products<HAS_DOT_PRODUCT> {
+impl<const HAS_DOT_PRODUCT: bool> Int8Dot for Products<HAS_DOT_PRODUCT> {
     type Vector = Neon;
     type Weights = NeonWords;
     const ROWS: usize = if HAS_DOT_PRODUCT { 6 } else { 4 };

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::slice::HalfBitsSliceExt;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Integers, LANES, Lanes, Line, Vector, Words};
+use super::{CacheLine, Int8Dot, LANES, Lanes, Vector, Words};
 
 #[derive(Clone, Copy)]
 pub struct Plain(Lanes);
@@ -56,13 +56,13 @@ impl Vector for Plain {
     }
 
     #[inline(always)]
-    fn widen_bf16(line: &Line, half: usize) -> Self {
+    fn widen_bf16(line: &CacheLine, half: usize) -> Self {
         let pairs: &[u32; LANES] = bytemuck::cast_ref(line);
         Self(from_fn(|lane| f32::from_bits(if half == 0 { pairs[lane] << 16 } else { pairs[lane] & 0xffff_0000 })))
     }
 
     #[inline(always)]
-    fn widen_f16(line: &Line, half: usize) -> Self {
+    fn widen_f16(line: &CacheLine, half: usize) -> Self {
         let mut lanes = [0.0; LANES];
         line.0[half * LANES..][..LANES].reinterpret_cast::<half::f16>().convert_to_f32_slice(&mut lanes);
         Self(lanes)
@@ -97,12 +97,12 @@ impl Words for [u32; LANES] {
     }
 
     #[inline(always)]
-    fn load(line: &Line) -> Self {
+    fn load(line: &CacheLine) -> Self {
         bytemuck::cast(*line)
     }
 
     #[inline(always)]
-    fn line(self) -> Line {
+    fn line(self) -> CacheLine {
         bytemuck::cast(self)
     }
 
@@ -137,7 +137,7 @@ impl Words for [u32; LANES] {
     }
 }
 
-impl Integers for Plain {
+impl Int8Dot for Plain {
     type Vector = Self;
     type Weights = [u32; LANES];
     const ROWS: usize = 2;
@@ -168,6 +168,6 @@ impl Integers for Plain {
 
     #[inline(always)]
     fn add_small(sums: [u32; LANES], weights: [u32; LANES], activations: i32) -> [u32; LANES] {
-        <Self as Integers>::add(sums, weights, activations)
+        <Self as Int8Dot>::add(sums, weights, activations)
     }
 }

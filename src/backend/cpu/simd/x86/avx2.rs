@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use crate::backend::cpu::simd::dot::{Narrow, Widening};
-use crate::backend::cpu::simd::{IntegerKernel, Integers, Kernel, Lanes, Line, Vector, Words};
+use crate::backend::cpu::simd::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
 
 #[target_feature(enable = "avx2,fma,f16c,bmi1")]
 pub fn run_avx2<N: Narrow, K: Kernel>(kernel: K) -> K::Output {
@@ -56,7 +56,7 @@ impl Vector for Avx2 {
         fn div(self, other: Self) -> Self { halves!(_mm256_div_ps, self, other) }
         fn max(self, other: Self) -> Self { halves!(_mm256_max_ps, self, other) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { halves!(_mm256_fmadd_ps, self, factor, addend) }
-        fn widen_bf16(line: &Line, half: usize) -> Self {
+        fn widen_bf16(line: &CacheLine, half: usize) -> Self {
             let [low, high]: [__m256i; 2] = cast(*line);
             let upper = _mm256_set1_epi32(!0xffff);
             Self(cast(match half {
@@ -64,7 +64,7 @@ impl Vector for Avx2 {
                 _ => [_mm256_and_si256(low, upper), _mm256_and_si256(high, upper)],
             }))
         }
-        fn widen_f16(line: &Line, half: usize) -> Self {
+        fn widen_f16(line: &CacheLine, half: usize) -> Self {
             let [low, high] = cast::<_, [[__m128i; 2]; 2]>(*line)[half];
             Self([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
         }
@@ -88,12 +88,12 @@ struct Avx2Words([__m256i; 2]);
 
 impl Words for Avx2Words {
     #[inline(always)]
-    fn load(line: &Line) -> Self {
+    fn load(line: &CacheLine) -> Self {
         Self(cast(*line))
     }
 
     #[inline(always)]
-    fn line(self) -> Line {
+    fn line(self) -> CacheLine {
         cast(self.0)
     }
 
@@ -111,7 +111,7 @@ impl Words for Avx2Words {
 }
 
 /// Sums of two products must fit 16 bits, so 8-bit weights go in as magnitudes and pass their signs to the activations.
-impl Integers for Avx2 {
+impl Int8Dot for Avx2 {
     type Vector = Self;
     /// The signed weights, and their magnitudes.
     type Weights = [(__m256i, __m256i); 2];
@@ -160,7 +160,7 @@ fn in_register(mut sums: __m256i) -> __m256i {
 
 struct AvxVnni;
 
-impl Integers for AvxVnni {
+impl Int8Dot for AvxVnni {
     type Vector = Avx2;
     const ROWS: usize = 6;
 

@@ -8,7 +8,7 @@ use bytemuck::cast;
 
 use crate::backend::cpu::simd::dot::{Narrow, Widening};
 use crate::backend::cpu::simd::{
-    Dot, Format, IntegerKernel, Integers, Kernel, LANES, Lanes, Line, Step, Vector, Words,
+    CacheLine, Dot, HalfType, Int8Dot, IntegerKernel, Kernel, LANES, Lanes, Step, Vector, Words,
 };
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1")]
@@ -54,14 +54,14 @@ impl Vector for Avx512 {
         fn div(self, other: Self) -> Self { Self(_mm512_div_ps(self.0, other.0)) }
         fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
-        fn widen_bf16(line: &Line, half: usize) -> Self {
+        fn widen_bf16(line: &CacheLine, half: usize) -> Self {
             let pairs = _mm512_castps_si512(<Self as Vector>::load(bytemuck::cast_ref(line)).0);
             Self(_mm512_castsi512_ps(match half {
                 0 => _mm512_slli_epi32::<16>(pairs),
                 _ => _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)),
             }))
         }
-        fn widen_f16(line: &Line, half: usize) -> Self { Self(_mm512_cvtph_ps(cast::<_, [__m256i; 2]>(*line)[half])) }
+        fn widen_f16(line: &CacheLine, half: usize) -> Self { Self(_mm512_cvtph_ps(cast::<_, [__m256i; 2]>(*line)[half])) }
         fn low_bits_as_exponent(self) -> Self {
             Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
         }
@@ -76,7 +76,7 @@ impl Vector for Avx512 {
 struct NativeBf16;
 
 impl Dot for NativeBf16 {
-    const FORMAT: Format = Format::Bf16;
+    const FORMAT: HalfType = HalfType::Bf16;
 
     #[inline(always)]
     fn to_pairs(values: &Lanes, pairs: &mut [u32; LANES / 2]) {
@@ -90,13 +90,13 @@ impl Step for NativeBf16 {
     type Pair = u32;
 
     #[inline(always)]
-    fn step<const R: usize, const P: usize>(sums: &mut [[Avx512; P]; R], pairs: [&u32; R], lines: [&Line; P]) {
+    fn step<const R: usize, const P: usize>(sums: &mut [[Avx512; P]; R], pairs: [&u32; R], lines: [&CacheLine; P]) {
         for r in 0..R {
             for p in 0..P {
                 // SAFETY: the type is used only under `run_avx512_bf16`, and any 64 bytes are 32 bf16 values.
                 sums[r][p].0 = unsafe {
                     let activations = transmute::<__m512i, __m512bh>(_mm512_set1_epi32(*pairs[r] as i32));
-                    _mm512_dpbf16_ps(sums[r][p].0, activations, transmute::<Line, __m512bh>(*lines[p]))
+                    _mm512_dpbf16_ps(sums[r][p].0, activations, transmute::<CacheLine, __m512bh>(*lines[p]))
                 };
             }
         }
@@ -108,8 +108,8 @@ struct Avx512Words(__m512i);
 
 impl Words for Avx512Words {
     intrinsic_methods! {
-        fn load(line: &Line) -> Self { Self(transmute::<Line, __m512i>(*line)) }
-        fn line(self) -> Line { transmute::<__m512i, Line>(self.0) }
+        fn load(line: &CacheLine) -> Self { Self(transmute::<CacheLine, __m512i>(*line)) }
+        fn line(self) -> CacheLine { transmute::<__m512i, CacheLine>(self.0) }
         fn splat(word: u32) -> Self { Self(_mm512_set1_epi32(word as i32)) }
         fn shift_left(self, bits: usize) -> Self { Self(_mm512_sllv_epi32(self.0, Self::splat(bits as u32).0)) }
         fn shift_right(self, bits: usize) -> Self { Self(_mm512_srlv_epi32(self.0, Self::splat(bits as u32).0)) }
@@ -131,7 +131,7 @@ fn in_wide_register(mut sums: __m512i) -> __m512i {
     sums
 }
 
-impl Integers for Avx512 {
+impl Int8Dot for Avx512 {
     type Vector = Self;
     const ROWS: usize = 6;
 

@@ -22,7 +22,7 @@ macro_rules! vnni_methods {
 
         #[inline(always)]
         fn add_small(sums: $words, weights: $words, activations: i32) -> $words {
-            <Self as Integers>::add(sums, weights, activations)
+            <Self as Int8Dot>::add(sums, weights, activations)
         }
 
         intrinsic_methods! {

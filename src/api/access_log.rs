@@ -1,0 +1,87 @@
+//! The log's one line for each request. It has sizes and times, and nothing that the client wrote.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use axum::extract::{MatchedPath, Request};
+use axum::http::{HeaderName, HeaderValue};
+use axum::middleware::Next;
+use axum::response::Response;
+
+use super::ignored;
+use crate::engine::Progress;
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+/// Writes its line when it is dropped. A stream keeps it until its end.
+pub struct AccessLog {
+    started: Instant,
+    route: Option<MatchedPath>,
+    /// That of the answer, if the request got so far.
+    pub id: OnceLock<Arc<str>>,
+    pub body_bytes: OnceLock<usize>,
+    /// The header that names the fields which nothing read.
+    pub ignored: OnceLock<Option<HeaderValue>>,
+    pub progress: Arc<Progress>,
+    status: OnceLock<u16>,
+}
+
+impl AccessLog {
+    fn id(&self) -> &str {
+        self.id.get_or_init(|| format!("req-{:032x}", rand::random::<u128>()).into())
+    }
+}
+
+pub async fn keep(mut request: Request, next: Next) -> Response {
+    let record = Arc::new(AccessLog {
+        started: Instant::now(),
+        route: request.extensions().get().cloned(),
+        id: OnceLock::new(),
+        body_bytes: OnceLock::new(),
+        ignored: OnceLock::new(),
+        progress: Arc::default(),
+        status: OnceLock::new(),
+    });
+    request.extensions_mut().insert(Arc::clone(&record));
+    let mut response = next.run(request).await;
+    record.status.get_or_init(|| response.status().as_u16());
+    response.headers_mut().extend(HeaderValue::from_str(record.id()).map(|id| (REQUEST_ID, id)));
+    response.headers_mut().extend(record.ignored.get().cloned().flatten().map(|names| (ignored::HEADER, names)));
+    response
+}
+
+impl Drop for AccessLog {
+    fn drop(&mut self) {
+        let (id, route, status) = (self.id(), self.route.as_ref().map(MatchedPath::as_str), self.status.get());
+        let milliseconds = |time: Duration| time.as_millis() as u64;
+        let (body_bytes, total_ms) = (self.body_bytes.get(), milliseconds(self.started.elapsed()));
+        // A copy, so that the engine does not wait for the log.
+        let stats = *self.progress.stats();
+        if status == Some(&200) && matches!(route, Some("/health" | "/health_generate" | "/metrics")) {
+            return tracing::trace!(id, route, status, total_ms, "request");
+        }
+        if stats.choices == 0 {
+            return tracing::info!(id, route, status, body_bytes, total_ms, "request");
+        }
+        let outcome = match stats.has_failed || stats.was_cut_by_shutdown {
+            true => "failed",
+            false if stats.finished == stats.choices => "finished",
+            false => "cancelled",
+        };
+        tracing::info!(
+            id,
+            route,
+            status,
+            outcome,
+            body_bytes,
+            choices = stats.choices,
+            prompt_tokens = stats.prompt_tokens,
+            cached_tokens = stats.cached_tokens,
+            completion_tokens = stats.completion_tokens,
+            queue_ms = stats.queue_time.map(milliseconds),
+            first_token_ms = stats.first_token_time.map(milliseconds),
+            total_ms,
+            "request"
+        );
+    }
+}

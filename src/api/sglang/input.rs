@@ -1,0 +1,287 @@
+//! Translates a body of `/generate` into checked requests.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Map, Value};
+
+use crate::api::body::{Context, ModelField};
+use crate::api::request_builder::{CACHE_SALT, Generation, GenerationFields, OutputLimit, SHORT_NAME, check_size};
+use crate::api::{ApiError, Server, peers};
+use crate::budget;
+use crate::engine::Request;
+use crate::fields::{AtLeast, FieldError, Fields, OneOrMany, Properties, value_bytes, wire};
+use crate::sampling::grammar::{GrammarFields, RequestCompiler, Source};
+use crate::sampling::{LogprobsMode, MaskLogprobs};
+
+const DEFAULT_MAX_TOKENS: usize = 128;
+/// SGLang's names in `sampling_params`, and ours.
+const NAMES: [(&str, &str); 7] = [
+    ("max_new_tokens", "max_tokens"),
+    ("min_new_tokens", "min_tokens"),
+    ("sampling_seed", "seed"),
+    ("no_stop_trim", "include_stop_str_in_output"),
+    ("json_schema", "guided_json"),
+    ("regex", "guided_regex"),
+    ("ebnf", "guided_grammar"),
+];
+
+wire! {
+    pub struct GenerateRequest includes ModelField, ForEachItem {
+        /// One prompt or a batch.
+        optional text: OneOrMany<String>;
+        /// In place of `text`.
+        optional input_ids: OneOrMany<Vec<u32>>;
+        optional stream: bool = false;
+    }
+}
+
+wire! {
+    /// Each item of a batch has these, from one value or from a list.
+    struct ItemFields {
+        optional sampling_params: Map<String, Value> as SamplingParamsSchema;
+        /// A name by which the request can be aborted.
+        optional rid: Arc<str>, SHORT_NAME;
+        optional return_logprob: bool = false;
+        /// With `return_logprob`, list the prompt's tokens from this position on. The first has no logprob. -1 lists
+        /// none.
+        optional logprob_start_len: i64 = -1, AtLeast(-1);
+        optional top_logprobs_num: usize = 0;
+        optional return_text_in_logprobs: bool = false;
+        optional return_sampling_mask: bool;
+        optional sampling_logprobs_mode: MaskLogprobs = MaskLogprobs::Selected;
+        optional cache_salt: Arc<str>, CACHE_SALT;
+    }
+}
+
+wire! {
+    struct ParamFields includes GenerationFields, GrammarFields {
+        /// The server's default, or else 128. -1, or null for `max_new_tokens`, runs to the context's end.
+        optional max_tokens: i64, AtLeast(-1);
+        optional custom_params: Fields as CustomParams = Fields::default();
+    }
+}
+
+wire! {
+    struct CustomParams {
+        /// Return the masks as `top_p_token_ids` and `top_p_token_offsets`, as slime reads them. Logprobs are then
+        /// `processed` by default.
+        optional return_top_p_token_ids: bool = false;
+    }
+}
+
+/// The schema of [`ItemFields`], with a list in place of any value.
+struct ForEachItem;
+
+impl JsonSchema for ForEachItem {
+    fn schema_name() -> Cow<'static, str> {
+        "ForEachItem".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let (own, mut all) = (ItemFields::json_schema(generator), Properties::default());
+        for (name, one) in Properties::of(&own) {
+            all.add(name, json_schema!({ "anyOf": [one, { "type": "array", "items": one }] }), false);
+        }
+        all.into_schema()
+    }
+}
+
+/// The schema of [`ParamFields`], with SGLang's names too.
+struct SamplingParamsSchema;
+
+impl JsonSchema for SamplingParamsSchema {
+    fn schema_name() -> Cow<'static, str> {
+        "SamplingParams".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let mut schema = ParamFields::json_schema(generator).to_value();
+        for (theirs, ours) in NAMES {
+            schema["properties"][theirs] = schema["properties"][ours].clone();
+        }
+        schema.try_into().expect("it is still an object")
+    }
+}
+
+pub struct Batch {
+    pub items: Vec<Item>,
+    pub is_list: bool,
+    pub stream: bool,
+}
+
+pub struct Item {
+    pub request: Request,
+    pub options: OutputOptions,
+}
+
+/// What an output shows, beside what its program makes.
+#[derive(Clone, Copy)]
+pub struct OutputOptions {
+    pub token_texts: bool,
+    pub masks: bool,
+    /// The masks in slime's spelling.
+    pub joined_masks: bool,
+    pub trace: bool,
+}
+
+enum Input {
+    Text(String),
+    Ids(Vec<u32>),
+}
+
+/// Also tells whether they are a list.
+fn wrap_inputs<T>(
+    server: &Server,
+    field: &str,
+    inputs: OneOrMany<T>,
+    wrap: fn(T) -> Input,
+) -> Result<(Vec<Input>, bool), FieldError> {
+    let (is_list, inputs) = (matches!(inputs, OneOrMany::Many(_)), inputs.into_vec());
+    check_size(server, field, inputs.len(), 0)?;
+    Ok((inputs.into_iter().map(wrap).collect(), is_list))
+}
+
+/// A field's one value for all items, or its values for those that are left.
+enum Values {
+    Shared(Value),
+    Each(std::vec::IntoIter<Value>),
+}
+
+impl Values {
+    fn take(fields: &mut Fields, name: &str, count: usize) -> Result<Self, FieldError> {
+        match fields.take_value(name).unwrap_or_default() {
+            Value::Array(values) if values.len() == count => Ok(Self::Each(values.into_iter())),
+            Value::Array(_) => {
+                Err(FieldError::new(name, format!("must be one value, or one for each of the {count} inputs")))
+            }
+            shared => Ok(Self::Shared(shared)),
+        }
+    }
+}
+
+/// The checked `sampling_params`, which the items that have the same ones share.
+#[derive(Clone)]
+struct CheckedParams {
+    generation: Generation,
+    joined_masks: bool,
+}
+
+pub fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<Batch, ApiError> {
+    let GenerateRequest { text, input_ids, stream } = GenerateRequest::take(fields)?;
+    let (field, (inputs, is_list)) = match (text, context.ids.take().or(input_ids)) {
+        (Some(texts), None) => ("text", wrap_inputs(server, "text", texts, Input::Text)?),
+        (None, Some(ids)) => ("input_ids", wrap_inputs(server, "input_ids", ids, Input::Ids)?),
+        _ => return Err(FieldError::new("text", "either this field or `input_ids` is required, and not both").into()),
+    };
+    if let Some(salt) = fields.take_value("extra_key") {
+        fields.fill("cache_salt", salt);
+    }
+    let columns = ItemFields::NAMES.iter().map(|&name| Ok((name, Values::take(fields, name, inputs.len())?)));
+    let mut columns = columns.collect::<Result<Vec<_>, FieldError>>()?;
+    peers::refuse_unsupported(fields)?;
+
+    let (mut items, mut choices, mut tokens) = (Vec::new(), 0, 0);
+    let mut last: Option<(Map<String, Value>, CheckedParams)> = None;
+    for (index, input) in inputs.into_iter().enumerate() {
+        let mut own = Fields::default();
+        for (name, values) in &mut columns {
+            match (*name, values) {
+                ("sampling_params", Values::Shared(_)) if index > 0 => {}
+                ("sampling_params", Values::Shared(checked)) => own.fill(name, checked.take()),
+                ("rid", Values::Shared(Value::String(rid))) if is_list => own.fill(name, format!("{rid}_{index}")),
+                (_, Values::Shared(value)) => own.fill(name, value.clone()),
+                (_, Values::Each(values)) => own.fill(name, values.next()),
+            }
+        }
+        let mut asked = ItemFields::take(&mut own)?;
+        let is_shared = matches!(columns[0].1, Values::Shared(_));
+        let written = asked.sampling_params.take().unwrap_or_default();
+        let checked = match last.take().filter(|(known, _)| is_shared || *known == written) {
+            Some(known) => last.insert(known),
+            None => {
+                budget::reserve_ahead(written.values().map(value_bytes).sum())?;
+                let checked = read_params(server, written.clone(), fields, &mut context.grammars)?;
+                last.insert((written, checked))
+            }
+        };
+        let Item { request, .. } = items.push_mut(check_item(server, asked, checked.1.clone(), field, input)?);
+        (choices, tokens) = (choices + request.samples, tokens + request.samples * request.prompt_tokens());
+        check_size(server, field, choices, tokens)?;
+    }
+    Ok(Batch { items, is_list, stream })
+}
+
+fn check_item(
+    server: &Server,
+    asked: ItemFields,
+    checked: CheckedParams,
+    field: &str,
+    input: Input,
+) -> Result<Item, ApiError> {
+    server.limits().logprobs.check("top_logprobs_num", asked.top_logprobs_num)?;
+    let CheckedParams { mut generation, joined_masks } = checked;
+    generation.cache_salt = generation.cache_salt.or(asked.cache_salt);
+    generation.params = generation.params.for_another_prompt();
+
+    let params = &mut generation.params;
+    let masks = params.masks.is_some() || asked.return_sampling_mask == Some(true);
+    params.masks = (masks || joined_masks).then_some(asked.sampling_logprobs_mode);
+    // slime compares these logprobs with its own over the mask.
+    params.logprobs_mode.get_or_insert(if joined_masks { LogprobsMode::Processed } else { LogprobsMode::Tempered });
+    params.logprobs = asked.return_logprob.then_some(asked.top_logprobs_num);
+    let scored_after = usize::try_from(asked.logprob_start_len).ok();
+    generation.prompt_logprobs = scored_after.and(params.logprobs);
+
+    let tokens = match input {
+        Input::Ids(ids) => ids,
+        Input::Text(text) => {
+            generation.check_text_length(server, field, &text)?;
+            server.sampling_context.tokenizer.encode(&text, true).map_err(|error| FieldError::new(field, error))?
+        }
+    };
+    let rename = |name: String| match NAMES.iter().find(|(_, ours)| *ours == name) {
+        Some((theirs, _)) => format!("sampling_params.{theirs}"),
+        None => name,
+    };
+    let options = OutputOptions {
+        token_texts: asked.return_text_in_logprobs,
+        masks,
+        joined_masks,
+        trace: generation.returns_traces,
+    };
+    let request = generation.into_request(server, "gen", field, vec![tokens]).map_err(|error| error.renamed(rename))?;
+    Ok(Item { request: Request { label: asked.rid, scored_after: scored_after.unwrap_or(0), ..request }, options })
+}
+
+/// The fields that it does not read are added to `unread`.
+fn read_params(
+    server: &Server,
+    mut written: Map<String, Value>,
+    unread: &mut Fields,
+    grammars: &mut RequestCompiler,
+) -> Result<CheckedParams, ApiError> {
+    // For SGLang, null is no limit.
+    if written.get("max_new_tokens") == Some(&Value::Null) && written.get("max_tokens").is_none_or(Value::is_null) {
+        written["max_new_tokens"] = (-1).into();
+    }
+    // It also takes an empty schema for none, where llama-server takes it for any object.
+    written.retain(|name, value| name != "json_schema" || value.as_object().is_none_or(|schema| !schema.is_empty()));
+    let mut fields = Fields::from(written);
+    let read = |fields: &mut Fields| {
+        // No tokenizer that loads here puts spaces between special tokens.
+        fields.take::<bool>("spaces_between_special_tokens")?;
+        let ParamFields { max_tokens, mut custom_params } = ParamFields::take(fields)?;
+        let custom = CustomParams::take(&mut custom_params).map_err(|error| error.within("custom_params"))?;
+        fields.add_unread("custom_params", &custom_params);
+        let defaults = &server.defaults.configured;
+        let mut generation =
+            Generation::take(server, fields, defaults, OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS))?;
+        generation.set_grammar(grammars, Source::take(fields, server.limits())?)?;
+        Ok(CheckedParams { generation, joined_masks: custom.return_top_p_token_ids })
+    };
+    let checked = peers::translated(&mut fields, &[peers::SAMPLING], read);
+    unread.add_unread("sampling_params", &fields);
+    checked.map_err(|error| error.renamed(|name| format!("sampling_params.{name}")))
+}

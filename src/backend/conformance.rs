@@ -1,0 +1,197 @@
+//! Small random computations that any back end can run, to hold one against another.
+
+use anyhow::{Result, ensure};
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
+
+use super::cpu::{HalfType, Isa};
+use super::device::Device;
+use super::encoding::Encoding;
+use super::portable::Portable;
+use super::{
+    AttentionShape, Backend, Capacity, DType, DeltaShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Query, Recurrence,
+    Rotary, StateId, Stored, StoredDelta, StoredLinear,
+};
+
+type Table = Vec<Vec<f32>>;
+
+pub struct Random(StdRng);
+
+impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(StdRng::seed_from_u64(seed))
+    }
+
+    /// Multiples of 1/64 below 2, which both 16-bit formats hold exactly.
+    pub fn tensor(&mut self, shape: &[usize]) -> Stored {
+        let values: Vec<f32> =
+            (0..shape.iter().product()).map(|_| self.0.random_range(-127..128) as f32 / 64.0).collect();
+        Stored::from_values(&values, shape)
+    }
+
+    fn layer(&mut self, outputs: usize, inputs: usize, has_bias: bool) -> StoredLinear {
+        StoredLinear { weight: self.tensor(&[outputs, inputs]), bias: has_bias.then(|| self.tensor(&[outputs])) }
+    }
+}
+
+pub fn portable(isa: Isa) -> Portable {
+    Portable::new(Device::Cpu, DType::F32, isa)
+}
+
+/// The tolerance is a share of the largest expected value, by the rounding of the format.
+pub fn assert_agree(format: HalfType, actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Result<()> {
+    let (actual, expected) = (actual.concat(), expected.concat());
+    let share = if format == HalfType::Bf16 { 0.03 } else { 0.004 };
+    let tolerance = share * expected.iter().fold(1f32, |largest, value| largest.max(value.abs()));
+    let wrong = actual.iter().zip(&expected).find(|(a, b)| a.is_nan() || (*a - *b).abs() > tolerance);
+    ensure!(
+        actual.len() == expected.len() && wrong.is_none(),
+        "in {format:?}, a value and its reference are {wrong:?}"
+    );
+    Ok(())
+}
+
+/// Reads rows through the trait, by a head that picks up to 256 evenly spread columns.
+fn read<B: Backend>(backend: &mut B, rows: &B::Activations, count: usize, width: usize) -> Result<Table> {
+    let columns: Vec<usize> = (0..width).step_by(width.div_ceil(256) | 1).collect();
+    let picks: Vec<f32> =
+        columns.iter().flat_map(|&column| (0..width).map(move |at| f32::from(at == column))).collect();
+    let head = backend.load_head(&Stored::from_values(&picks, &[columns.len(), width]))?;
+    let (mut table, mut selected) = (Table::new(), B::Activations::default());
+    for batch in (0..count as u32).collect::<Vec<_>>().chunks(B::LOGIT_ROWS) {
+        backend.select(rows, batch, &mut selected)?;
+        let queries: Vec<_> = (0..batch.len()).map(Query::plain).collect();
+        table.extend(backend.head(&selected, &head, &queries)?.iter().map(|row| row.whole().to_vec()));
+    }
+    Ok(table)
+}
+
+/// Embeds `tokens`, which are below 40, and runs a residual MLP block on them. An even seed gives the layers a bias.
+/// The matrices take `encodings` in turn.
+pub fn mlp<B: Backend>(
+    backend: &mut B,
+    seed: u64,
+    [hidden, inner, extra]: [usize; 3],
+    tokens: &[u32],
+    encodings: &[Encoding],
+) -> Result<Table> {
+    let (mut random, mut turns) = (Random::new(seed), 0..);
+    let mut layer = |outputs, inputs| {
+        let mut layer = random.layer(outputs, inputs, seed.is_multiple_of(2));
+        layer.weight.convert(encodings[turns.next().unwrap_or(0) % encodings.len()]);
+        layer
+    };
+    let table = backend.load_embedding(&layer(40, hidden).weight)?;
+    let gated = backend.load_gated(&layer(inner, hidden), &layer(inner, hidden))?;
+    let down = backend.load_linear(&[layer(extra, inner), layer(3, inner), layer(hidden - extra - 3, inner)])?;
+    let norm = backend.load_norm(&random.tensor(&[hidden]), 1e-5)?;
+    let [mut residual, mut normed, mut wide, mut update] = Default::default();
+    backend.embed(&table, tokens, &mut residual)?;
+    backend.add_norm(&mut residual, None, &norm, &mut normed)?;
+    backend.gated_linear(&normed, &gated, &mut wide)?;
+    backend.linear(&wide, &down, &mut update)?;
+    backend.add_norm(&mut residual, Some(&update), &norm, &mut normed)?;
+    read(backend, &normed, tokens.len(), hidden)
+}
+
+/// Attends in layer 1 over sequences of these lengths on scattered pages, with at most `chunk` tokens of each in a
+/// step. An even seed gives the heads norms, and a multiple of 3 gives them gates and rotates only their first half.
+pub fn attend<B: Backend>(
+    backend: &mut B,
+    seed: u64,
+    shape: AttentionShape,
+    lengths: &[usize],
+    chunk: usize,
+) -> Result<Table> {
+    let mut random = Random::new(seed);
+    let (gates, pairs) = match seed % 3 {
+        0 => (shape.query_heads * shape.head_size, shape.head_size / 4),
+        _ => (0, shape.head_size / 2),
+    };
+    let table = backend.load_embedding(&random.tensor(&[97, shape.qkv_width() + gates]))?;
+    let mut norm = || backend.load_norm(&random.tensor(&[shape.head_size]), 1e-5);
+    let norms = Some(HeadNorms { query: norm()?, key: norm()? }).filter(|_| seed.is_multiple_of(2));
+    let rotary = Rotary { frequencies: (0..pairs).map(|pair| 0.7f32.powi(pair as i32)).collect(), scale: 1.0 };
+    let context = lengths.iter().copied().max().unwrap_or(0);
+    let pages_each = context.div_ceil(PAGE_TOKENS);
+    let mut pages: Vec<PageId> = (0..(pages_each * lengths.len()) as PageId).collect();
+    pages.shuffle(&mut random.0);
+    let capacity =
+        Capacity { pages: pages.len(), states: 0, tokens: lengths.iter().sum(), sequences: lengths.len(), context };
+    let mut cache = backend.new_cache(&shape, capacity)?;
+    let mut results = vec![Table::new(); lengths.len()];
+    let [mut qkv, mut output] = Default::default();
+    for start in (0..context).step_by(chunk) {
+        let (mut plan, mut owners) = (Plan::default(), Vec::new());
+        for (sequence, pages) in pages.chunks(pages_each).enumerate().filter(|(sequence, _)| start < lengths[*sequence])
+        {
+            let positions = start..lengths[sequence].min(start + chunk);
+            plan.push_span(
+                &positions.map(|at| ((at * at + sequence) % 97) as u32).collect::<Vec<_>>(),
+                start,
+                pages,
+                0,
+            );
+            owners.resize(plan.tokens.len(), sequence);
+        }
+        let step = backend.begin(&plan, &rotary, &mut cache)?;
+        backend.embed(&table, &plan.tokens, &mut qkv)?;
+        backend.attention(&step, &mut cache, 1, norms.as_ref(), &qkv, &mut output)?;
+        let rows = read(backend, &output, owners.len(), shape.query_heads * shape.head_size)?;
+        rows.into_iter().zip(owners).for_each(|(row, owner)| results[owner].push(row));
+    }
+    Ok(results.concat())
+}
+
+/// Runs gated delta layer 1 over sequences of these lengths, with at most `chunk` tokens of each in a step. A step also
+/// saves the state before its last token, and every other step goes on from there.
+pub fn recur<B: Backend>(
+    backend: &mut B,
+    seed: u64,
+    shape: DeltaShape,
+    lengths: &[usize],
+    chunk: usize,
+) -> Result<Table> {
+    let mut random = Random::new(seed);
+    let table = backend.load_embedding(&random.tensor(&[97, shape.input_width()]))?;
+    let stored = StoredDelta {
+        convolution: random.tensor(&[shape.channels(), 1, shape.conv_kernel_size]),
+        // Slow enough that a state from many tokens ago still counts.
+        log_rate: Stored::from_values(&vec![-3.0; shape.value_heads], &[shape.value_heads]),
+        time_bias: random.tensor(&[shape.value_heads]),
+        norm: random.tensor(&[shape.value_size]),
+        epsilon: 1e-5,
+    };
+    let (weights, mut states) = (backend.load_delta(&shape, &stored)?, backend.new_states(&shape, 2 * lengths.len())?);
+    let mut results = vec![Table::new(); lengths.len()];
+    let mut places: Vec<_> = (0..lengths.len() as StateId).map(|sequence| [2 * sequence, 2 * sequence + 1]).collect();
+    let [mut input, mut output] = Default::default();
+    for goes_back in [true, false].into_iter().cycle() {
+        let (mut plan, mut owners) = (Plan::default(), Vec::new());
+        for (sequence, &length) in lengths.iter().enumerate() {
+            let (start, [own, spare]) = (results[sequence].len(), places[sequence]);
+            let tokens: Vec<_> =
+                (start..length.min(start + chunk)).map(|at| ((at * at + sequence) % 97) as u32).collect();
+            let Some(before_last) = tokens.len().checked_sub(1) else { continue };
+            let saves = [(before_last, spare), (tokens.len(), own)].into_iter().filter(|save| save.0 > 0).collect();
+            plan.push_span(&tokens, 0, &vec![0; tokens.len()], 0).recurrence =
+                Recurrence { from: (start > 0).then_some(own), saves };
+            owners.resize(plan.tokens.len(), Some(sequence));
+            if goes_back && before_last > 0 {
+                (places[sequence], owners[plan.tokens.len() - 1]) = ([spare, own], None);
+            }
+        }
+        if owners.is_empty() {
+            break;
+        }
+        backend.begin_recurrences(&plan, &mut states)?;
+        backend.embed(&table, &plan.tokens, &mut input)?;
+        backend.gated_delta(&mut states, 1, &weights, &input, &mut output)?;
+        let rows = read(backend, &output, owners.len(), shape.output_width())?;
+        rows.into_iter()
+            .zip(owners)
+            .for_each(|(row, owner)| owner.into_iter().for_each(|at| results[at].push(row.clone())));
+    }
+    Ok(results.concat())
+}

@@ -1,0 +1,301 @@
+//! Gated delta layers. One task takes one value head of one span, token by token, so no cut can change a bit.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::memory::{Activations, Disjoint, Lines, copy_padded};
+use super::norm::Norm;
+use super::pool::Pool;
+use super::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector, prefetch};
+use crate::backend::gated_delta::LENGTH_EPSILON;
+use crate::backend::{DeltaShape, Plan, Recurrence, StateId, StoredDelta};
+
+/// So many tokens pass over a few columns of the state while those are in the nearest cache.
+const RUN_TOKENS: usize = 32;
+
+/// Sizes in vectors. A head's state is its last inputs, and then its matrix in panels of 16 value columns.
+#[derive(Clone, Copy)]
+pub struct Layout(pub DeltaShape);
+
+impl Layout {
+    fn key(self) -> usize {
+        self.0.key_size.div_ceil(LANES)
+    }
+
+    fn value(self) -> usize {
+        self.0.value_size.div_ceil(LANES)
+    }
+
+    /// A token's query, key and value.
+    fn token(self) -> usize {
+        2 * self.key() + self.value()
+    }
+
+    fn history(self) -> usize {
+        (self.0.conv_kernel_size - 1) * self.token()
+    }
+
+    fn head(self) -> usize {
+        self.history() + self.value() * self.0.key_size
+    }
+
+    pub fn state(self) -> usize {
+        self.0.layers * self.0.value_heads * self.head()
+    }
+
+    fn place(self, state: StateId, layer: usize, head: usize) -> Range<usize> {
+        let start = state as usize * self.state() + (layer * self.0.value_heads + head) * self.head();
+        start..start + self.head()
+    }
+
+    /// Copies a head's part of a row of channels.
+    #[inline(always)]
+    fn gather(self, row: &[f32], head: usize, token: &mut [Lanes]) {
+        let (query, rest) = token.split_at_mut(self.key());
+        let (key, value) = rest.split_at_mut(self.key());
+        for (columns, part) in self.0.columns(head).into_iter().zip([query, key, value]) {
+            copy_padded(&row[columns], part);
+        }
+    }
+}
+
+pub struct Weights {
+    /// By head and tap.
+    convolution: Vec<Lanes>,
+    rates: Vec<f32>,
+    time_biases: Vec<f32>,
+    norm: Norm,
+}
+
+impl Weights {
+    pub fn load(shape: &DeltaShape, stored: &StoredDelta) -> Result<Self> {
+        let (layout, by_channel) = (Layout(*shape), stored.convolution.values()?);
+        let by_tap: Vec<Vec<f32>> = (0..shape.conv_kernel_size)
+            .map(|tap| by_channel[tap..].iter().step_by(shape.conv_kernel_size).copied().collect())
+            .collect();
+        let mut convolution = vec![[0.0; LANES]; shape.value_heads * shape.conv_kernel_size * layout.token()];
+        for (index, token) in convolution.chunks_mut(layout.token()).enumerate() {
+            layout.gather(&by_tap[index % shape.conv_kernel_size], index / shape.conv_kernel_size, token);
+        }
+        let norm = Norm::new(&stored.norm.values()?, stored.epsilon);
+        Ok(Self { convolution, rates: stored.rates()?, time_biases: stored.time_bias.values()?, norm })
+    }
+}
+
+pub struct States {
+    vectors: Lines,
+    layout: Layout,
+    count: usize,
+    spans: Vec<(Range<usize>, Recurrence)>,
+}
+
+impl States {
+    pub fn new(shape: DeltaShape, count: usize) -> Result<Self> {
+        let layout = Layout(shape);
+        Ok(Self { vectors: Lines::zeroed(count * layout.state())?, layout, count, spans: Vec::new() })
+    }
+
+    pub fn begin(&mut self, plan: &Plan) -> Result<()> {
+        plan.check_recurrences(self.count)?;
+        self.spans = plan.spans.iter().map(|span| (span.rows.clone(), span.recurrence.clone())).collect();
+        Ok(())
+    }
+
+    pub fn run(
+        &mut self,
+        isa: Isa,
+        pool: &Pool,
+        layer: usize,
+        weights: &Weights,
+        input: &Activations,
+        output: &mut Activations,
+    ) {
+        let Self { layout, ref spans, .. } = *self;
+        let heads = layout.0.value_heads;
+        let states = &Disjoint::new(bytemuck::cast_slice_mut::<_, Lanes>(&mut self.vectors));
+        let (ref output, stride) = output.share(input.count(), layout.0.output_width());
+        pool.run(spans.len() * heads, |task| {
+            let ((rows, Recurrence { from, saves }), head) = (&spans[task / heads], task % heads);
+            let (place, last) = (|state| layout.place(state, layer, head), saves[saves.len() - 1].1);
+            // SAFETY: `begin` checked that only this span uses the states that it saves, and each head is one task.
+            let state = unsafe { states.slice(place(last)) };
+            match *from {
+                // SAFETY: `begin` checked that nobody writes it.
+                Some(from) if from != last => state.copy_from_slice(unsafe { states.shared(place(from)) }),
+                Some(_) => {}
+                None => state.fill([0.0; LANES]),
+            }
+            let mut done = rows.start;
+            for &(count, id) in saves {
+                for start in (done..rows.start + count).step_by(RUN_TOKENS) {
+                    let rows = start..(rows.start + count).min(start + RUN_TOKENS);
+                    let run = Run { layout, weights, input, head, rows, output, stride };
+                    SCRATCH.with_borrow_mut(|scratch| isa.run((&run, &mut *state, scratch)));
+                }
+                done = rows.start + count;
+                if id != last {
+                    // SAFETY: as for the last save.
+                    unsafe { states.slice(place(id)) }.copy_from_slice(state);
+                }
+            }
+        });
+    }
+}
+
+#[derive(Default)]
+struct Scratch {
+    /// The history and then the run's inputs.
+    window: Vec<Lanes>,
+    /// Queries, keys and values. Each value is replaced by its output.
+    tokens: Vec<Lanes>,
+    /// Each token's decay and write strength.
+    factors: Vec<(f32, f32)>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+/// Some tokens of one head.
+struct Run<'a> {
+    layout: Layout,
+    weights: &'a Weights,
+    input: &'a Activations,
+    head: usize,
+    rows: Range<usize>,
+    output: &'a Disjoint<'a, f32>,
+    stride: usize,
+}
+
+impl Kernel for (&Run<'_>, &mut [Lanes], &mut Scratch) {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<D: Dot>(self) {
+        let (run, state, scratch) = self;
+        let (history, matrix) = state.split_at_mut(run.layout.history());
+        run.convolve::<D::Vector>(history, scratch);
+        run.read_factors(scratch);
+        let mut panel = 0;
+        while panel < run.layout.value() {
+            panel += match const { D::Vector::REGISTERS > 16 } && panel + 2 <= run.layout.value() {
+                true => run.recur::<D::Vector, 2>(matrix, panel, scratch),
+                false => run.recur::<D::Vector, 1>(matrix, panel, scratch),
+            };
+        }
+        run.store::<D::Vector>(scratch);
+    }
+}
+
+#[inline(always)]
+fn scale_to_length<V: Vector>(vectors: &mut [Lanes], length: f32) {
+    let mut squares = V::splat(0.0);
+    for values in &*vectors {
+        squares = V::load(values).mul_add(V::load(values), squares);
+    }
+    let scale = V::splat(length / (squares.sum() + LENGTH_EPSILON).sqrt());
+    for values in vectors {
+        *values = V::load(values).mul(scale).lanes();
+    }
+}
+
+impl Run<'_> {
+    #[inline(always)]
+    fn convolve<V: Vector>(&self, history: &mut [Lanes], Scratch { window, tokens, .. }: &mut Scratch) {
+        let (layout, width, conv_kernel_size) = (self.layout, self.layout.token(), self.layout.0.conv_kernel_size);
+        tokens.resize(self.rows.len() * width, [0.0; LANES]);
+        window.resize(history.len() + tokens.len(), [0.0; LANES]);
+        window[..history.len()].copy_from_slice(history);
+        for (row, token) in self.rows.clone().zip(window[history.len()..].chunks_mut(width)) {
+            layout.gather(self.input.row(row), self.head, token);
+        }
+        history.copy_from_slice(&window[tokens.len()..]);
+        let weights = &self.weights.convolution[self.head * conv_kernel_size * width..][..conv_kernel_size * width];
+        for (index, token) in tokens.chunks_mut(width).enumerate() {
+            let inputs = &window[index * width..][..weights.len()];
+            for (at, values) in token.iter_mut().enumerate() {
+                let mut sum = V::splat(0.0);
+                for tap in 0..conv_kernel_size {
+                    sum = V::load(&inputs[tap * width + at]).mul_add(V::load(&weights[tap * width + at]), sum);
+                }
+                *values = sum.silu().lanes();
+            }
+            scale_to_length::<V>(&mut token[..layout.key()], (layout.0.key_size as f32).sqrt().recip());
+            scale_to_length::<V>(&mut token[layout.key()..2 * layout.key()], 1.0);
+        }
+    }
+
+    #[inline(always)]
+    fn read_factors(&self, scratch: &mut Scratch) {
+        let Self { layout: Layout(shape), weights, head, .. } = *self;
+        scratch.factors.clear();
+        for row in self.rows.clone() {
+            let scalars = &self.input.row(row)[shape.channels() + shape.output_width()..];
+            let time = scalars[shape.value_heads + head] + weights.time_biases[head];
+            let softplus = time.max(0.0) + (-time.abs()).exp().ln_1p();
+            scratch.factors.push(((weights.rates[head] * softplus).exp(), (1.0 + (-scalars[head]).exp()).recip()));
+        }
+    }
+
+    /// Takes `P` panels through all tokens. The pass that updates them for one token also reads them for the next.
+    #[inline(always)]
+    fn recur<V: Vector, const P: usize>(&self, matrix: &mut [Lanes], panel: usize, scratch: &mut Scratch) -> usize {
+        let (layout, depth, width) = (self.layout, self.layout.0.key_size, self.layout.token());
+        let columns = &mut matrix[panel * depth..][..P * depth];
+        let mut recalled = [V::splat(0.0); P];
+        for (i, &key) in scratch.tokens[layout.key()..].as_flattened()[..depth].iter().enumerate() {
+            for p in 0..P {
+                recalled[p] = V::splat(key).mul_add(V::load(&columns[p * depth + i]), recalled[p]);
+            }
+        }
+        for (index, &(decay, strength)) in scratch.factors.iter().enumerate() {
+            let (start, decay) = (index * width, V::splat(decay));
+            let next = if index + 1 < scratch.factors.len() { start + width } else { start };
+            let query = &scratch.tokens[start..].as_flattened()[..depth];
+            let key = &scratch.tokens[start + layout.key()..].as_flattened()[..depth];
+            let next_key = &scratch.tokens[next + layout.key()..].as_flattened()[..depth];
+            let values = start + 2 * layout.key() + panel;
+            let (mut change, mut output) = ([V::splat(0.0); P], [V::splat(0.0); P]);
+            for p in 0..P {
+                change[p] = V::load(&scratch.tokens[values + p]).sub(recalled[p].mul(decay)).mul(V::splat(strength));
+                recalled[p] = V::splat(0.0);
+            }
+            // While decoding, the next panels come from memory meanwhile.
+            let ahead = columns.as_ptr_range().end;
+            for i in 0..depth {
+                for p in 0..P {
+                    if index == 0 {
+                        prefetch(ahead.wrapping_add(i * P + p).cast());
+                    }
+                    let cell = V::splat(key[i]).mul_add(change[p], V::load(&columns[p * depth + i]).mul(decay));
+                    columns[p * depth + i] = cell.lanes();
+                    output[p] = V::splat(query[i]).mul_add(cell, output[p]);
+                    recalled[p] = V::splat(next_key[i]).mul_add(cell, recalled[p]);
+                }
+            }
+            for p in 0..P {
+                scratch.tokens[values + p] = output[p].lanes();
+            }
+        }
+        P
+    }
+
+    #[inline(always)]
+    fn store<V: Vector>(&self, Scratch { window, tokens, .. }: &mut Scratch) {
+        let (layout, size) = (self.layout, self.layout.0.value_size);
+        let gates = &mut window[..layout.value()];
+        for (row, token) in self.rows.clone().zip(tokens.chunks_mut(layout.token())) {
+            let values = &mut token[2 * layout.key()..];
+            self.weights.norm.apply::<V>(values);
+            copy_padded(&self.input.row(row)[layout.0.channels() + self.head * size..][..size], gates);
+            for (value, gate) in values.iter_mut().zip(&*gates) {
+                *value = V::load(value).mul(V::load(gate).silu()).lanes();
+            }
+            let start = row * self.stride + self.head * size;
+            // SAFETY: spans share no rows, and each head of a span is one task.
+            unsafe { self.output.slice(start..start + size) }.copy_from_slice(&values.as_flattened()[..size]);
+        }
+    }
+}

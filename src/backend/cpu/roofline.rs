@@ -1,0 +1,143 @@
+//! What this CPU can do at best, to hold the kernels' figures against.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::Result;
+use bytemuck::Zeroable;
+
+use super::memory::Lines;
+use super::pool::Pool;
+use super::simd::{
+    CacheLine, Dot, HalfType, Int8Dot, IntegerKernel, Isa, Kernel, LANES, Target, Vector, Words, prefetch,
+    prefetch_soon,
+};
+
+const ROUNDS: usize = 7;
+
+/// The shortest of several runs, in seconds.
+fn best_time(work: impl Fn()) -> f64 {
+    let time = |_| {
+        let start = Instant::now();
+        work();
+        start.elapsed().as_secs_f64()
+    };
+    (0..ROUNDS).map(time).fold(f64::INFINITY, f64::min)
+}
+
+/// Floating-point operations per second of all threads, on registers alone.
+pub fn arithmetic(isa: Isa, pool: &Pool) -> f64 {
+    const STEPS: usize = 10_000_000;
+    let target = Target { isa, format: HalfType::Bf16 };
+    let seconds = best_time(|| pool.run(pool.threads(), |_| _ = black_box(target.run(Multiply(STEPS)))));
+    (pool.threads() * target.run(Multiply(1)).0 * STEPS) as f64 / seconds
+}
+
+/// The same for integers. Weights of 6 bits or fewer are small.
+pub fn integer_arithmetic<const IS_SMALL: bool>(isa: Isa, pool: &Pool) -> f64 {
+    const PRODUCTS: usize = 60_000_000;
+    let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(MultiplyBytes::<IS_SMALL>(PRODUCTS))));
+    (pool.threads() * PRODUCTS * LANES * 8) as f64 / seconds
+}
+
+struct MultiplyBytes<const IS_SMALL: bool>(usize);
+
+impl<const IS_SMALL: bool> MultiplyBytes<IS_SMALL> {
+    #[inline(always)]
+    fn with_sums<I: Int8Dot, const SUMS: usize>(self) {
+        let (weights, mut sums) = (Words::load(&black_box(CacheLine::zeroed())), [I::start(0); SUMS]);
+        let prepared = I::prepare(weights);
+        let activations = black_box([1; 32]);
+        for step in 0..self.0 / SUMS {
+            for at in 0..SUMS {
+                let four = activations[step % 8 + at];
+                sums[at] =
+                    if IS_SMALL { I::add_small(sums[at], weights, four) } else { I::add(sums[at], prepared, four) };
+            }
+        }
+        for sum in sums {
+            black_box(sum.line());
+        }
+    }
+}
+
+impl<const IS_SMALL: bool> IntegerKernel for MultiplyBytes<IS_SMALL> {
+    /// Takes enough sums to hide an instruction's latency, and no more than the registers hold.
+    #[inline(always)]
+    fn run<I: Int8Dot>(self) {
+        if I::Vector::REGISTERS > 16 { self.with_sums::<I, 20>() } else { self.with_sums::<I, 6>() }
+    }
+}
+
+/// Bytes per second that all threads read from memory, with the best number of streams and the better prefetch.
+pub fn bandwidth(isa: Isa, pool: &Pool) -> Result<f64> {
+    let mut lines = Lines::zeroed(1 << 24)?;
+    lines.fill(CacheLine([1; 2 * LANES]));
+    let shares: Vec<_> = lines.chunks(lines.len().div_ceil(pool.threads())).collect();
+    let time = |streams, is_soon| {
+        let sum = |share| Sum { lines: shares[share], streams, is_soon };
+        best_time(|| pool.run(shares.len(), |share| _ = black_box(isa.run(sum(share)))))
+    };
+    let times = [1, 2, 4, 8].map(|streams| time(streams, false).min(time(streams, true)));
+    Ok(size_of_val(&lines[..]) as f64 / times.into_iter().fold(f64::INFINITY, f64::min))
+}
+
+struct Multiply(usize);
+
+impl Multiply {
+    /// The operations in one step, and a result that keeps the work alive.
+    #[inline(always)]
+    fn tile<D: Dot, const R: usize, const P: usize>(self) -> (usize, f32) {
+        let (pair, line) = black_box((D::Pair::zeroed(), CacheLine::zeroed()));
+        let mut sums = [[D::Vector::splat(0.0); P]; R];
+        for sum in sums.as_flattened_mut() {
+            *sum = D::Vector::splat(black_box(0.0));
+        }
+        for _ in 0..self.0 {
+            D::step(&mut sums, [&pair; R], [&line; P]);
+        }
+        let mut total = D::Vector::splat(0.0);
+        for sum in sums.as_flattened() {
+            total = total.add(*sum);
+        }
+        (R * P * LANES * 4, total.sum())
+    }
+}
+
+impl Kernel for Multiply {
+    type Output = (usize, f32);
+
+    #[inline(always)]
+    fn run<D: Dot>(self) -> (usize, f32) {
+        if D::Vector::REGISTERS > 16 { self.tile::<D, 5, 4>() } else { self.tile::<D, 5, 1>() }
+    }
+}
+
+struct Sum<'a> {
+    lines: &'a [CacheLine],
+    streams: usize,
+    is_soon: bool,
+}
+
+impl Kernel for Sum<'_> {
+    type Output = f32;
+
+    #[inline(always)]
+    fn run<D: Dot>(self) -> f32 {
+        let length = self.lines.len() / self.streams;
+        let mut largest = D::Vector::splat(0.0);
+        for at in 0..length {
+            for stream in 0..self.streams {
+                let line = &self.lines[stream * length + at];
+                let ahead = std::ptr::from_ref(line).wrapping_add(32).cast();
+                if self.is_soon {
+                    prefetch_soon(ahead)
+                } else {
+                    prefetch(ahead)
+                }
+                largest = largest.max(D::Vector::widen_bf16(line, 1));
+            }
+        }
+        largest.sum()
+    }
+}

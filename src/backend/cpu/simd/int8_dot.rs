@@ -1,0 +1,55 @@
+//! Integer vectors, and products of bytes. They are exact, so every instruction set gives the same sums.
+
+use super::{CacheLine, Vector};
+
+/// An 8-bit weight is stored with this added, because the x86 instructions take one unsigned operand.
+pub const WEIGHT_OFFSET: i32 = 128;
+
+/// 32 bits for each of 16 columns: a sum, packed scales, or the codes of four consecutive depths.
+pub trait Words: Copy {
+    fn splat(word: u32) -> Self;
+    fn load(line: &CacheLine) -> Self;
+    fn line(self) -> CacheLine;
+    /// `bits` is below 32.
+    fn shift_left(self, bits: usize) -> Self;
+    /// `bits` is below 32. Zeros come in.
+    fn shift_right(self, bits: usize) -> Self;
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    fn add(self, other: Self) -> Self;
+    /// Replaces each byte, which is below 16, with that entry of `table`.
+    fn look_up(self, table: &[u8; 16]) -> Self;
+}
+
+pub type WordsOf<I> = <<I as Int8Dot>::Vector as Vector>::Words;
+
+/// A way to multiply four activations by four consecutive depths of 16 columns. Activations are signed bytes, none of
+/// them -128.
+pub trait Int8Dot {
+    type Vector: Vector;
+    type Weights: Copy;
+    /// The most rows whose sums fit the registers.
+    const ROWS: usize;
+    const IS_SIMD: bool = true;
+    /// Whether [`Int8Dot::add_small`] keeps two 16-bit sums for each column.
+    const HAS_SHORT_SUMS: bool = false;
+
+    /// `correction` cancels the offset of 8-bit weights over a group, for those that do not remove it from the weights.
+    fn start(correction: i32) -> WordsOf<Self>;
+    /// Takes 8-bit weights, which have [`WEIGHT_OFFSET`] added.
+    fn prepare(weights: WordsOf<Self>) -> Self::Weights;
+    fn add(sums: WordsOf<Self>, weights: Self::Weights, activations: i32) -> WordsOf<Self>;
+
+    /// Takes unsigned weights below 64, which need no preparation. Short sums wrap.
+    fn add_small(sums: WordsOf<Self>, weights: WordsOf<Self>, activations: i32) -> WordsOf<Self>;
+    /// Turns the sums of [`Int8Dot::add_small`] into one `i32` for each column.
+    #[inline(always)]
+    fn finish_small(sums: WordsOf<Self>) -> WordsOf<Self> {
+        sums
+    }
+}
+
+/// Work that is compiled once for each way to multiply bytes.
+pub trait IntegerKernel {
+    fn run<I: Int8Dot>(self);
+}

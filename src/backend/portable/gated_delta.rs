@@ -1,0 +1,244 @@
+//! Gated delta layers by the chunked algorithm, which takes many tokens in a few matmuls.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use candle_core::{D, DType, Device, Tensor};
+use candle_nn::ops::sigmoid;
+
+use super::Norm;
+use super::metal_rules::{gather_rows, matmul};
+use crate::backend::gated_delta::LENGTH_EPSILON;
+use crate::backend::{DeltaShape, Plan, StateId, StoredDelta};
+
+const CHUNK_TOKENS: usize = 64;
+/// The most values of state matrices that a batch joins, unless one has more.
+const BATCH_VALUES: usize = 1 << 22;
+
+pub fn state_values(shape: &DeltaShape) -> usize {
+    shape.layers * ((shape.conv_kernel_size - 1) * shape.channels() + shape.key_size * shape.output_width())
+}
+
+pub struct Weights {
+    /// One `[channels]` for each tap.
+    taps: Vec<Tensor>,
+    rates: Tensor,
+    time_biases: Tensor,
+    norm: Norm,
+}
+
+impl Weights {
+    pub fn load(stored: &StoredDelta, device: &Device) -> Result<Self> {
+        let convolution = stored.convolution.read(DType::F32)?;
+        let tap = |tap| convolution.narrow(2, tap, 1)?.force_contiguous()?.flatten_all()?.to_device(device);
+        Ok(Self {
+            taps: (0..convolution.dim(2)?).map(tap).collect::<Result<_, _>>()?,
+            rates: Tensor::new(stored.rates()?, device)?,
+            time_biases: Tensor::new(stored.time_bias.values()?, device)?,
+            norm: Norm { weight: Tensor::new(stored.norm.values()?, device)?, epsilon: stored.epsilon },
+        })
+    }
+}
+
+/// One layer's state of one or more sequences. Its tensors are never written, so they can be shared.
+#[derive(Clone)]
+struct State {
+    /// `[sequences, conv_kernel_size - 1, channels]`.
+    history: Tensor,
+    /// `[sequences × value heads, key size, value size]`.
+    matrices: Tensor,
+}
+
+/// Some tokens of a span, and where the state after them is saved.
+#[derive(Clone)]
+struct Chunk {
+    span: usize,
+    rows: Range<usize>,
+    save: Option<StateId>,
+}
+
+/// Chunks of one length from different spans.
+struct Batch {
+    chunks: Vec<Chunk>,
+    rows: Tensor,
+    masks: Masks,
+}
+
+/// Square matrices of ones and zeros over the tokens of a chunk.
+#[derive(Clone)]
+struct Masks {
+    diagonal: Tensor,
+    below: Tensor,
+    causal: Tensor,
+    /// For blocks of 2, 4, 8 and so on along the diagonal, their lower left quarters.
+    corners: Vec<Tensor>,
+}
+
+impl Masks {
+    fn new(length: usize, device: &Device) -> Result<Self> {
+        let mask = |is_set: &dyn Fn(usize, usize) -> bool| {
+            let values = (0..length * length).map(|at| f32::from(is_set(at / length, at % length)));
+            Tensor::from_vec(values.collect(), (1, length, length), device)
+        };
+        let corner = |level| mask(&|row, column| row > column && (row ^ column).ilog2() == level);
+        Ok(Self {
+            diagonal: mask(&|row, column| row == column)?,
+            below: mask(&|row, column| row > column)?,
+            causal: mask(&|row, column| row >= column)?,
+            corners: (0..length.next_power_of_two().ilog2()).map(corner).collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// The inverse of the identity plus the part of `system` below the diagonal. It joins inverted blocks in pairs,
+    /// because a power series would cancel badly when keys repeat.
+    fn invert(&self, system: &Tensor) -> Result<Tensor> {
+        self.corners.iter().try_fold(self.diagonal.broadcast_as(system.shape())?.contiguous()?, |inverse, corner| {
+            Ok((&inverse - matmul(&matmul(&inverse, &system.broadcast_mul(corner)?)?, &inverse)?)?)
+        })
+    }
+}
+
+pub struct States {
+    shape: DeltaShape,
+    zero: State,
+    /// By layer and place.
+    saved: Vec<Vec<State>>,
+    starts: Vec<Option<StateId>>,
+    /// In an order that keeps each span's chunks in theirs.
+    batches: Vec<Batch>,
+    /// For each row of the step, where the batches' joined results hold it.
+    order: Option<Tensor>,
+}
+
+impl States {
+    pub fn new(shape: DeltaShape, count: usize, device: &Device) -> Result<Self> {
+        let zero = State {
+            history: Tensor::zeros((1, shape.conv_kernel_size - 1, shape.channels()), DType::F32, device)?,
+            matrices: Tensor::zeros((shape.value_heads, shape.key_size, shape.value_size), DType::F32, device)?,
+        };
+        let saved = vec![vec![zero.clone(); count]; shape.layers];
+        Ok(Self { shape, zero, saved, starts: Vec::new(), batches: Vec::new(), order: None })
+    }
+
+    pub fn begin(&mut self, plan: &Plan, device: &Device) -> Result<()> {
+        plan.check_recurrences(self.saved[0].len())?;
+        let mut alike: BTreeMap<(usize, usize), Vec<Chunk>> = BTreeMap::new();
+        for (index, span) in plan.spans.iter().enumerate() {
+            let (mut start, mut round) = (span.rows.start, 0);
+            for &(count, id) in &span.recurrence.saves {
+                let end = span.rows.start + count;
+                while start < end {
+                    let rows = start..end.min(start + CHUNK_TOKENS);
+                    (start, round) = (rows.end, round + 1);
+                    let save = (rows.end == end).then_some(id);
+                    alike.entry((round, rows.len())).or_default().push(Chunk { span: index, rows, save });
+                }
+            }
+        }
+        self.starts = plan.spans.iter().map(|span| span.recurrence.from).collect();
+        self.batches.clear();
+        let (mut order, mut places) = (vec![0; plan.tokens.len()], 0u32..);
+        for ((_, length), chunks) in alike {
+            let masks = Masks::new(length, device)?;
+            for chunks in chunks.chunks((BATCH_VALUES / self.zero.matrices.elem_count()).max(1)) {
+                let rows = || chunks.iter().flat_map(|chunk| chunk.rows.clone());
+                rows().zip(places.by_ref()).for_each(|(row, place)| order[row] = place);
+                let rows = Tensor::from_iter(rows().map(|row| row as u32), device)?;
+                self.batches.push(Batch { chunks: chunks.into(), rows, masks: masks.clone() });
+            }
+        }
+        self.order = Some(Tensor::new(order, device)?);
+        Ok(())
+    }
+
+    pub fn run(&mut self, layer: usize, weights: &Weights, input: &Tensor) -> Result<Tensor> {
+        let (saved, heads) = (&mut self.saved[layer], self.shape.value_heads);
+        let start = |from: &Option<StateId>| from.map_or(&self.zero, |from| &saved[from as usize]).clone();
+        let (mut current, mut outputs) = (self.starts.iter().map(start).collect::<Vec<_>>(), Vec::new());
+        for Batch { chunks, rows, masks } in &self.batches {
+            let join = |part: fn(&State) -> &Tensor| {
+                Tensor::cat(&chunks.iter().map(|chunk| part(&current[chunk.span])).collect::<Vec<_>>(), 0)
+            };
+            let mut state = State { history: join(|state| &state.history)?, matrices: join(|state| &state.matrices)? };
+            let input = gather_rows(input, rows)?.reshape((chunks.len(), (), self.shape.input_width()))?;
+            outputs.push(state.advance(&self.shape, weights, masks, &input)?);
+            for (index, chunk) in chunks.iter().enumerate() {
+                // A view would keep the whole batch's memory.
+                current[chunk.span] = State {
+                    history: state.history.narrow(0, index, 1)?.force_contiguous()?,
+                    matrices: state.matrices.narrow(0, index * heads, heads)?.force_contiguous()?,
+                };
+                if let Some(id) = chunk.save {
+                    saved[id as usize] = current[chunk.span].clone();
+                }
+            }
+        }
+        gather_rows(&Tensor::cat(&outputs, 0)?, self.order.as_ref().context("the step has not begun")?)
+    }
+}
+
+impl State {
+    /// `input` is `[sequences, tokens, input width]`, and the result `[sequences × tokens, output width]`.
+    fn advance(&mut self, shape: &DeltaShape, weights: &Weights, masks: &Masks, input: &Tensor) -> Result<Tensor> {
+        let DeltaShape { key_heads, value_heads, key_size, value_size, .. } = *shape;
+        let (sequences, tokens, _) = input.dims3()?;
+        let columns = |rows: &Tensor, start, width| rows.narrow(2, start, width)?.contiguous();
+        // To `[sequences × value heads, tokens, size]`, with each key head repeated for its value heads.
+        let by_head = |rows: Tensor, heads: usize| {
+            let rows = rows.reshape((sequences, tokens, heads, 1, ()))?.permute((0, 2, 3, 1, 4))?;
+            let rows = rows.broadcast_as((sequences, heads, value_heads / heads, tokens, rows.dim(4)?))?;
+            rows.contiguous()?.reshape((sequences * value_heads, tokens, ()))
+        };
+        let unit =
+            |rows: Tensor| rows.broadcast_div(&(rows.sqr()?.sum_keepdim(2)? + f64::from(LENGTH_EPSILON))?.sqrt()?);
+
+        let (mixed, key_width) = (self.convolve(weights, &columns(input, 0, shape.channels())?)?, key_heads * key_size);
+        let queries = (unit(by_head(columns(&mixed, 0, key_width)?, key_heads)?)? / (key_size as f64).sqrt())?;
+        let keys = unit(by_head(columns(&mixed, key_width, key_width)?, key_heads)?)?;
+        let values = by_head(columns(&mixed, 2 * key_width, shape.output_width())?, value_heads)?;
+        let scalars = shape.channels() + shape.output_width();
+        let strengths = by_head(sigmoid(&columns(input, scalars, value_heads)?)?, value_heads)?;
+        let times = columns(input, scalars + value_heads, value_heads)?.broadcast_add(&weights.time_biases)?;
+        let softplus = (times.relu()? + (times.abs()?.neg()?.exp()? + 1.0)?.log()?)?;
+        let log_decays = by_head(softplus.broadcast_mul(&weights.rates)?, value_heads)?;
+
+        let output = self.recur(masks, [&queries, &keys, &values], &strengths, &log_decays)?;
+        let output = weights.norm.apply(&output)?.reshape((sequences, value_heads, tokens, value_size))?;
+        let output = output.transpose(1, 2)?.contiguous()?.flatten_from(D::Minus2)?;
+        Ok((output * columns(input, shape.channels(), shape.output_width())?.silu()?)?.flatten_to(1)?)
+    }
+
+    /// Shifted multiply-adds, because a grouped `conv1d` runs once for each channel.
+    fn convolve(&mut self, weights: &Weights, inputs: &Tensor) -> Result<Tensor> {
+        let (window, tokens) = (Tensor::cat(&[&self.history, inputs], 1)?, inputs.dim(1)?);
+        self.history = window.narrow(1, tokens, weights.taps.len() - 1)?;
+        let term = |tap: usize| window.narrow(1, tap, tokens)?.broadcast_mul(&weights.taps[tap]);
+        Ok((1..weights.taps.len()).try_fold(term(0)?, |sum, tap| sum + term(tap)?)?.silu()?)
+    }
+
+    /// Each token's change to the state depends linearly on the earlier ones, so all solve one triangular system.
+    fn recur(
+        &mut self,
+        masks: &Masks,
+        [queries, keys, values]: [&Tensor; 3],
+        strengths: &Tensor,
+        log_decays: &Tensor,
+    ) -> Result<Tensor> {
+        let (heads, tokens, _) = keys.dims3()?;
+        let running_sum = masks.causal.broadcast_as((heads, tokens, tokens))?.contiguous()?;
+        // The decay from the chunk's start to each token, and from each token to each later one.
+        let since_start = matmul(&running_sum, log_decays)?.exp()?;
+        let between = (matmul(&running_sum, &log_decays.broadcast_mul(&masks.below)?)?.exp()? * &running_sum)?;
+
+        let recall = |rows| Ok::<_, anyhow::Error>(matmul(rows, &self.matrices)?.broadcast_mul(&since_start)?);
+        let system = (matmul(keys, &keys.t()?)? * &between)?.broadcast_mul(strengths)?;
+        let changes = matmul(&masks.invert(&system)?, &(values - recall(keys)?)?.broadcast_mul(strengths)?)?;
+        let output = (recall(queries)? + matmul(&(matmul(queries, &keys.t()?)? * &between)?, &changes)?)?;
+
+        let until_end = between.narrow(1, tokens - 1, 1)?.contiguous()?.reshape((heads, tokens, 1))?;
+        let written = matmul(&keys.broadcast_mul(&until_end)?.t()?, &changes)?;
+        self.matrices = (self.matrices.broadcast_mul(&since_start.narrow(1, tokens - 1, 1)?)? + written)?;
+        Ok(output)
+    }
+}

@@ -1,0 +1,96 @@
+//! Keeps clients' text from becoming control tokens.
+//!
+//! Before rendering, a mark goes into each spelling of a control token in that text. Afterwards the marks come out, and
+//! their places tell the tokenizer which spellings are plain text. Text without such spellings is left as it is.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::budget::reserve_ahead;
+use crate::text::{Tokenizer, partial_suffix};
+
+/// A noncharacter. Where a text really has it, it is doubled.
+pub const MARK: char = '\u{fdd0}';
+
+pub struct SpecialTokenGuard {
+    tokenizer: Arc<Tokenizer>,
+    is_trusting: bool,
+}
+
+impl SpecialTokenGuard {
+    pub fn new(tokenizer: Arc<Tokenizer>, is_trusting: bool) -> Self {
+        Self { tokenizer, is_trusting }
+    }
+
+    /// Marks the special tokens in every string and key.
+    pub fn mark(&self, value: Value) -> Value {
+        self.mark_value(value, false)
+    }
+
+    /// A tool's result comes from outside the conversation, so in it every added token is plain text.
+    pub fn mark_message(&self, message: Value) -> Value {
+        let is_tool_result = message["role"] == "tool";
+        self.mark_value(message, is_tool_result)
+    }
+
+    /// Marks every added token, for text that is no part of a conversation.
+    pub fn mark_plain(&self, text: &str) -> String {
+        self.mark_text(text, true)
+    }
+
+    fn mark_value(&self, value: Value, all_added: bool) -> Value {
+        match value {
+            _ if self.is_trusting => value,
+            Value::String(text) => self.mark_text(&text, all_added).into(),
+            Value::Array(items) => items.into_iter().map(|item| self.mark_value(item, all_added)).collect(),
+            Value::Object(entries) => entries
+                .into_iter()
+                .map(|(key, item)| (self.mark_text(&key, all_added), self.mark_value(item, all_added)))
+                .collect(),
+            _ => value,
+        }
+    }
+
+    fn mark_text(&self, text: &str, all_added: bool) -> String {
+        let mut places = Vec::new();
+        let trimmed = text.trim_end();
+        for token in self.tokenizer.added_tokens().iter().filter(|token| all_added || token.special) {
+            // The start of a token at the end of a text could be finished by whatever the template writes next.
+            let unfinished = Some(partial_suffix(trimmed, &token.content)).filter(|&length| length > 0);
+            let starts = text.match_indices(&token.content).map(|(start, _)| start);
+            let starts = starts.chain(unfinished.map(|length| trimmed.len() - length));
+            places.extend(starts.map(|start| text.ceil_char_boundary(start + 1)));
+        }
+        places.extend(text.match_indices(MARK).map(|(at, _)| at));
+        places.sort_unstable();
+        places.dedup();
+        let (mut marked, mut copied) = (String::with_capacity(text.len()), 0);
+        for place in places {
+            marked += &text[copied..place];
+            marked.push(MARK);
+            copied = place;
+        }
+        marked + &text[copied..]
+    }
+
+    pub fn encode(&self, marked: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let marks = if self.is_trusting { 0 } else { marked.matches(MARK).count() };
+        if marks == 0 {
+            return self.tokenizer.encode(marked, add_special_tokens);
+        }
+        reserve_ahead(marked.len() + marks * size_of::<usize>())?;
+        let (mut text, mut places) = (String::with_capacity(marked.len()), Vec::with_capacity(marks));
+        let mut characters = marked.chars().peekable();
+        while let Some(character) = characters.next() {
+            if character == MARK {
+                places.push(text.len());
+            }
+            if character != MARK || characters.next_if_eq(&MARK).is_some() {
+                text.push(character);
+            }
+        }
+        self.tokenizer.encoder().encode_as_text_at(&text, &places, add_special_tokens)
+    }
+}

@@ -1,0 +1,107 @@
+//! Fits the cache, the longest context and the batch to the memory.
+
+use anyhow::{Result, ensure};
+
+use crate::backend::{Capacity, PAGE_TOKENS};
+use crate::model::ModelRunner;
+
+const DEFAULT_SEQUENCES: usize = 256;
+/// Neither reservations nor requests push the default cache below this, so that a server on a crowded host is of use.
+const LEAST_SHARE_BYTES: usize = 128 << 20;
+
+/// What the operator asked for, and what the defaults must leave alone.
+#[derive(Clone, Copy, Default)]
+pub struct CapacityOptions {
+    pub max_model_len: Option<usize>,
+    pub max_num_seqs: Option<usize>,
+    pub max_num_batched_tokens: Option<usize>,
+    pub kv_cache_tokens: Option<usize>,
+    pub state_cache_mib: Option<usize>,
+    /// The part of the free memory that others will take.
+    pub reserved_bytes: usize,
+    /// What requests may hold of the same memory.
+    pub request_bytes: usize,
+}
+
+impl CapacityOptions {
+    /// `free_bytes` is what the device has left for us after the weights. Each of `models` gets the same capacity.
+    pub fn fit(
+        self,
+        models: &[&dyn ModelRunner],
+        longest_context: usize,
+        free_bytes: usize,
+        is_cpu: bool,
+    ) -> Result<Capacity> {
+        let sum = |bytes: &dyn Fn(&dyn ModelRunner) -> usize| models.iter().map(|&model| bytes(model)).sum::<usize>();
+        let (page_bytes, state_bytes) = (sum(&|model| model.page_bytes()), sum(&|model| model.state_bytes()));
+        let states = self.states(state_bytes, free_bytes, is_cpu)?;
+        let free_bytes = free_bytes - states * state_bytes;
+        let length = self.max_model_len.unwrap_or(longest_context);
+        ensure!(
+            length <= longest_context,
+            "the model takes at most {longest_context} tokens, not {length}; lower --max-model-len"
+        );
+        // A running sequence has a state, and one that it saved.
+        let default_sequences = if states > 0 { DEFAULT_SEQUENCES.min(states / 2) } else { DEFAULT_SEQUENCES };
+        let sequences = self.max_num_seqs.unwrap_or(default_sequences);
+        let mut tokens = self.max_num_batched_tokens.unwrap_or(if is_cpu { 512 } else { 2048 });
+        let step_bytes =
+            |tokens| sum(&|model| model.step_bytes(Capacity { pages: 0, states, tokens, sequences, context: length }));
+        let spare_pages = |tokens| free_bytes.saturating_sub(step_bytes(tokens)) / page_bytes;
+        while self.max_num_batched_tokens.is_none()
+            && tokens > PAGE_TOKENS
+            && spare_pages(tokens) < 2 * tokens / PAGE_TOKENS
+        {
+            tokens /= 2;
+        }
+        let spare = spare_pages(tokens);
+        let sequence_pages = length.div_ceil(PAGE_TOKENS);
+        let share = self.share(spare * page_bytes, is_cpu) / page_bytes;
+        let least = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
+        let pages = match self.kv_cache_tokens {
+            Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
+            None => share.min(sequences * sequence_pages).max(least).max(1),
+        };
+        let cache_tokens = pages * PAGE_TOKENS;
+        ensure!(
+            pages <= spare.max(1),
+            "a cache of {cache_tokens} tokens needs {} MiB and the largest step {} MiB, but {} MiB are left; \
+             lower --kv-cache-tokens or --max-num-batched-tokens",
+            pages.saturating_mul(page_bytes) >> 20,
+            step_bytes(tokens) >> 20,
+            free_bytes >> 20
+        );
+        ensure!(
+            self.max_model_len.is_none_or(|length| length <= cache_tokens),
+            "a sequence of {length} tokens does not fit a cache of {cache_tokens}; lower --max-model-len or raise --kv-cache-tokens"
+        );
+        Ok(Capacity { sequences: sequences.min(pages), tokens, pages, states, context: length.min(cache_tokens) })
+    }
+
+    /// The default cache's part of `free_bytes`.
+    fn share(self, free_bytes: usize, is_cpu: bool) -> usize {
+        // The host's memory is shared with everything else that runs there.
+        let part = |bytes: usize| if is_cpu { bytes / 2 } else { bytes };
+        let ours = free_bytes.saturating_sub(self.reserved_bytes);
+        part(ours).min(ours.saturating_sub(self.request_bytes)).max(part(free_bytes).min(LEAST_SHARE_BYTES))
+    }
+
+    /// By default, recurrent states get half of what the cache would.
+    fn states(self, state_bytes: usize, free_bytes: usize, is_cpu: bool) -> Result<usize> {
+        if state_bytes == 0 {
+            return Ok(0);
+        }
+        let useful = 4 * self.max_num_seqs.unwrap_or(DEFAULT_SEQUENCES).max(DEFAULT_SEQUENCES);
+        let default = (self.share(free_bytes, is_cpu) / 2 / state_bytes).clamp(2, useful);
+        let states = self.state_cache_mib.map_or(default, |mebibytes| (mebibytes << 20) / state_bytes);
+        let least = (2 * state_bytes).div_ceil(1 << 20);
+        ensure!(states >= 2, "two recurrent states need {least} MiB; raise --state-cache-mib");
+        ensure!(
+            states * state_bytes <= free_bytes,
+            "the recurrent states need {} MiB, but {} MiB are left; lower --state-cache-mib or free some memory",
+            (states * state_bytes) >> 20,
+            free_bytes >> 20
+        );
+        Ok(states)
+    }
+}

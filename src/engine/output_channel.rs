@@ -1,0 +1,218 @@
+//! The channel from the engine to each request, and the counts of what passes through.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tokio::sync::mpsc;
+
+use super::metrics::Metrics;
+use super::request::{Failure, FinishReason, Request, Token, TokenOutput};
+use crate::budget::{Account, Reservation};
+use crate::fields::Limit;
+use crate::sampling::SamplingError;
+
+/// Positions that take longer than this to sample would add up to a long step.
+const SLOW_SAMPLING: Duration = Duration::from_millis(1);
+
+/// An update, with the memory that it holds until it is read.
+pub type Delivery = Box<(TokenOutput, Reservation)>;
+
+/// Dropping this cancels the request.
+pub type OutputReceiver = mpsc::Receiver<Result<Delivery, Failure>>;
+
+/// What all requests share.
+pub struct RequestTracker {
+    pub metrics: Metrics,
+    unsent_tokens: Limit,
+    open: AtomicUsize,
+    queued: AtomicUsize,
+}
+
+impl RequestTracker {
+    pub fn new(model_name: &str, unsent_tokens: Limit) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { metrics: Metrics::new(model_name)?, unsent_tokens, open: 0.into(), queued: 0.into() }))
+    }
+
+    /// The requests that the engine has not ended.
+    pub fn open_requests(&self) -> usize {
+        self.open.load(Relaxed)
+    }
+
+    /// The prompts that have had no step yet.
+    pub fn queued_prompts(&self) -> usize {
+        self.queued.load(Relaxed)
+    }
+
+    /// Several requests may add to one `progress`.
+    pub fn open(self: &Arc<Self>, request: &Request, progress: &Arc<Progress>) -> (Arc<OutputSender>, OutputReceiver) {
+        // One place more, for the failure.
+        let (sender, updates) = mpsc::channel(self.unsent_tokens.most + 1);
+        self.open.fetch_add(1, Relaxed);
+        self.queued.fetch_add(request.prompts.len(), Relaxed);
+        let mut stats = progress.stats();
+        stats.prompt_tokens += request.prompt_tokens();
+        stats.choices += request.prompts.len() * request.samples;
+        let sink = OutputSender {
+            sender,
+            tracker: Arc::clone(self),
+            progress: Arc::clone(progress),
+            arrival: Instant::now(),
+            queued: request.prompts.len().into(),
+            account: Arc::clone(&request.account),
+        };
+        (Arc::new(sink), updates)
+    }
+}
+
+/// How far the engine has come with what a client asked for.
+#[derive(Default)]
+pub struct Progress {
+    stats: Mutex<RequestStats>,
+    /// A moving average of the microseconds that sampling a position takes.
+    sampling_time: AtomicU64,
+}
+
+impl Progress {
+    pub fn stats(&self) -> MutexGuard<'_, RequestStats> {
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct RequestStats {
+    pub choices: usize,
+    pub finished: usize,
+    pub has_failed: bool,
+    pub was_cut_by_shutdown: bool,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
+    pub queue_time: Option<Duration>,
+    pub first_token_time: Option<Duration>,
+}
+
+impl RequestStats {
+    /// Resets the counts before the request is restarted.
+    pub fn forget_choices(&mut self) {
+        *self = Self { queue_time: self.queue_time, ..Self::default() };
+    }
+}
+
+/// The engine's end of a request's channel. It never waits: a client that falls too far behind is cut off.
+pub struct OutputSender {
+    sender: mpsc::Sender<Result<Delivery, Failure>>,
+    tracker: Arc<RequestTracker>,
+    progress: Arc<Progress>,
+    arrival: Instant,
+    /// Its share of [`RequestTracker::queued_prompts`].
+    queued: AtomicUsize,
+    pub account: Arc<Account>,
+}
+
+impl OutputSender {
+    pub fn note_sampling_time(&self, time: Duration) {
+        let average = self.sampling_time();
+        // The OS may have preempted the thread, so one slow position must not make a request slow.
+        let time = time.min(8 * average + 2 * SLOW_SAMPLING);
+        self.progress.sampling_time.store(((3 * average + time) / 4).as_micros() as u64, Relaxed);
+    }
+
+    /// The average time that sampling one of the client's recent positions took.
+    pub fn sampling_time(&self) -> Duration {
+        Duration::from_micros(self.progress.sampling_time.load(Relaxed))
+    }
+
+    pub fn samples_slowly(&self) -> bool {
+        self.sampling_time() > SLOW_SAMPLING
+    }
+
+    /// The items of a batch have sinks of their own.
+    pub fn has_same_client(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.progress, &other.progress)
+    }
+
+    /// Whether further work would be for nobody.
+    pub fn is_closed(&self) -> bool {
+        self.sender.is_closed() || self.progress.stats().has_failed
+    }
+
+    /// A prompt gets its first step.
+    pub fn begin(&self, prompt_tokens: usize, cached_tokens: usize) {
+        let (metrics, waited) = (&self.tracker.metrics, self.arrival.elapsed());
+        self.queued.fetch_sub(1, Relaxed);
+        self.tracker.queued.fetch_sub(1, Relaxed);
+        metrics.queue_time.observe(waited.as_secs_f64());
+        metrics.prompt_tokens.inc_by(prompt_tokens as u64);
+        metrics.cache_queries.inc_by(prompt_tokens as u64);
+        metrics.cache_hits.inc_by(cached_tokens as u64);
+        let mut stats = self.progress.stats();
+        stats.queue_time.get_or_insert(waited);
+        stats.cached_tokens += cached_tokens;
+    }
+
+    /// What one step gave one choice, which last had tokens at `previous`.
+    pub fn send(&self, updates: Vec<TokenOutput>, previous: Option<Instant>) {
+        // After a failure, a reader that catches up must not get later tokens.
+        if self.is_closed() {
+            return;
+        }
+        self.count(&updates, previous);
+        for update in updates {
+            if self.sender.capacity() <= 1 {
+                return self.fail(Failure::Unread(self.tracker.unsent_tokens));
+            }
+            let texts = update.text.capacity() + update.reasoning.capacity();
+            let bytes = 2 * size_of::<TokenOutput>() + texts + update.token.as_ref().map_or(0, Token::heap_bytes);
+            match self.account.reserve(bytes) {
+                // A client that has left is noticed at the next step.
+                Ok(reservation) => _ = self.sender.try_send(Ok(Box::new((update, reservation)))),
+                Err(refusal) => return self.fail(SamplingError::from(refusal).into()),
+            }
+        }
+    }
+
+    pub fn fail(&self, failure: Failure) {
+        self.progress.stats().has_failed = true;
+        // A client that has left, or that has a failure waiting, needs no answer.
+        let _ = self.sender.try_send(Err(failure));
+    }
+
+    fn count(&self, updates: &[TokenOutput], previous: Option<Instant>) {
+        let (metrics, mut stats, age) = (&self.tracker.metrics, self.progress.stats(), self.arrival.elapsed());
+        let sum = |count: fn(&TokenOutput) -> usize| updates.iter().map(count).sum::<usize>();
+        let tokens = sum(|update| update.token.is_some().into());
+        stats.completion_tokens += tokens;
+        metrics.generation_tokens.inc_by(tokens as u64);
+        match previous {
+            _ if tokens == 0 => {}
+            Some(previous) => metrics.token_gap.observe(previous.elapsed().as_secs_f64()),
+            None => {
+                metrics.first_token_time.observe(age.as_secs_f64());
+                stats.first_token_time.get_or_insert(age);
+            }
+        }
+        let (accepted, rejected) = (sum(|update| update.accepted_drafts), sum(|update| update.rejected_drafts));
+        if accepted + rejected > 0 {
+            metrics.drafts.inc();
+            metrics.draft_tokens.inc_by((accepted + rejected) as u64);
+            metrics.accepted_tokens.inc_by(accepted as u64);
+            (0..accepted).for_each(|at| metrics.accepted_by_position.with_label_values(&[at.to_string()]).inc());
+        }
+        if let Some(finish) = updates.last().and_then(|update| update.finish.as_ref()) {
+            stats.finished += 1;
+            stats.was_cut_by_shutdown |= *finish == FinishReason::Shutdown;
+            metrics.finished.with_label_values(&[finish.name()]).inc();
+            metrics.whole_time.observe(age.as_secs_f64());
+        }
+    }
+}
+
+impl Drop for OutputSender {
+    fn drop(&mut self) {
+        self.tracker.queued.fetch_sub(*self.queued.get_mut(), Relaxed);
+        self.tracker.open.fetch_sub(1, Relaxed);
+    }
+}

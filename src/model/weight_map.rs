@@ -1,0 +1,245 @@
+//! A checkpoint's tensors, found by name, checked against the config and arranged for the decoder. No matrix is read.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+
+use super::config::{Config, Family, LayerKind};
+use super::weights::Weights;
+use crate::backend::{DeltaShape, HeadNorms, Stored, StoredDelta, StoredLinear};
+
+pub enum MixerParts {
+    Attention(Option<Box<HeadNorms<Stored>>>),
+    Delta(DeltaShape, Box<StoredDelta>),
+}
+
+pub struct LayerParts {
+    pub mixer_norm: Stored,
+    /// Side by side, these give the mixer's input.
+    pub inputs: Vec<StoredLinear>,
+    pub mixer: MixerParts,
+    pub output: StoredLinear,
+    pub mlp_norm: Stored,
+    pub gate: StoredLinear,
+    pub up: StoredLinear,
+    pub down: StoredLinear,
+}
+
+impl LayerParts {
+    /// The parts of each matrix that a back end loads.
+    fn fused(&self) -> [Vec<&Stored>; 4] {
+        let inputs = self.inputs.iter().map(|input| &input.weight).collect();
+        [inputs, vec![&self.output.weight], vec![&self.gate.weight, &self.up.weight], vec![&self.down.weight]]
+    }
+
+    fn count(&self) -> usize {
+        self.fused().iter().flatten().map(|matrix| matrix.count()).sum()
+    }
+
+    /// This is layer `layer` of `layers`.
+    fn matrices_mut(&mut self, layer: usize, layers: usize) -> impl Iterator<Item = (Role, &mut Stored)> {
+        // A gated delta layer has its values in one matrix with its queries and keys.
+        let values = if matches!(self.mixer, MixerParts::Attention(_)) { 2 } else { 0 };
+        let inputs = self.inputs.iter_mut().enumerate();
+        let inputs = inputs
+            .map(move |(at, input)| (if at == values { Role::Values { layer, layers } } else { Role::Other }, input));
+        let others = [&mut self.output, &mut self.gate, &mut self.up].map(|matrix| (Role::Other, matrix));
+        let all = inputs.chain(others).chain([(Role::Down { layer, layers }, &mut self.down)]);
+        all.map(|(role, matrix)| (role, &mut matrix.weight))
+    }
+}
+
+/// What a quantisation may give more bits to.
+#[derive(Clone, Copy)]
+pub enum Role {
+    Head,
+    Values { layer: usize, layers: usize },
+    Down { layer: usize, layers: usize },
+    Other,
+}
+
+/// Layers, and the norm before the head.
+pub struct StackParts {
+    pub layers: Vec<LayerParts>,
+    pub norm: Stored,
+}
+
+/// The multi-token prediction head, which guesses a token from the one before it and the hidden state before that.
+pub struct MtpParts {
+    pub embedding_norm: Stored,
+    pub hidden_norm: Stored,
+    /// It reads the embedding and then the hidden state.
+    pub join: Stored,
+    pub stack: StackParts,
+}
+
+pub struct WeightMap {
+    /// `None` when the head serves as the embedding.
+    pub embedding: Option<Stored>,
+    pub stack: StackParts,
+    pub head: Stored,
+    pub mtp: Option<MtpParts>,
+    /// See [`Weights::has_types_by_matrix`].
+    pub has_types_by_matrix: bool,
+}
+
+impl WeightMap {
+    pub fn find(config: &Config, weights: &(dyn Weights + 'static), with_mtp: bool) -> Result<Self> {
+        let finder = Finder { config, weights };
+        finder.check_layer_count()?;
+        let (head, embedding) = weights.head_and_embedding(&[config.vocabulary, config.hidden], config.tied_head)?;
+        let (mtp, has_types_by_matrix) = (with_mtp.then(|| finder.mtp()).transpose()?, weights.has_types_by_matrix());
+        Ok(Self { stack: finder.stack("", &config.layers)?, embedding, head, mtp, has_types_by_matrix })
+    }
+
+    /// The parts of each matrix that a back end loads, with the head first.
+    pub fn fused(&self) -> impl Iterator<Item = Vec<&Stored>> {
+        let layers = self.stack.layers.iter().chain(self.mtp.iter().flat_map(|mtp| &mtp.stack.layers));
+        let alone = [&self.head].into_iter().chain(&self.embedding).chain(self.mtp.as_ref().map(|mtp| &mtp.join));
+        alone.map(|matrix| vec![matrix]).chain(layers.flat_map(LayerParts::fused))
+    }
+
+    pub fn matrices_mut(&mut self) -> impl Iterator<Item = (Role, &mut Stored)> {
+        let (join, mtp_layers) = self.mtp.as_mut().map(|mtp| (&mut mtp.join, &mut mtp.stack.layers)).unzip();
+        // An MTP head counts as one more layer, and changes nothing for the others.
+        let count = self.stack.layers.len();
+        let layers = self.stack.layers.iter_mut().chain(mtp_layers.into_iter().flatten()).enumerate();
+        let others = self.embedding.iter_mut().chain(join).map(|matrix| (Role::Other, matrix));
+        let layers = layers.flat_map(move |(index, layer)| layer.matrices_mut(index, count));
+        [(Role::Head, &mut self.head)].into_iter().chain(others).chain(layers)
+    }
+
+    /// The names of the matrices' encodings, each once and sorted.
+    pub fn encodings(&self) -> Vec<String> {
+        let names: BTreeSet<_> = self.fused().flatten().map(|matrix| matrix.encoding().to_string()).collect();
+        names.into_iter().collect()
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.fused().flatten().any(|matrix| matrix.encoding().is_quantized())
+    }
+
+    /// The weights of the head, which every step reads.
+    pub fn head_params(&self) -> usize {
+        self.head.count()
+    }
+
+    pub fn layer_params(&self) -> usize {
+        self.stack.layers.iter().map(LayerParts::count).sum()
+    }
+
+    pub fn mtp_params(&self) -> usize {
+        self.mtp.as_ref().map_or(0, |mtp| mtp.join.count() + mtp.stack.layers[0].count())
+    }
+}
+
+struct Finder<'a> {
+    config: &'a Config,
+    weights: &'a (dyn Weights + 'static),
+}
+
+impl Finder<'_> {
+    /// The first layers alone would run, and give nonsense.
+    fn check_layer_count(&self) -> Result<()> {
+        let has = |layer: usize, module| self.weights.has(&format!("layers.{layer}.{module}.weight"));
+        let count = self.config.layers.len();
+        // Some checkpoints number an MTP layer after the model's own.
+        let extra = (count..).take_while(|&layer| has(layer, "input_layernorm") && !has(layer, "eh_proj")).count();
+        ensure!(
+            extra == 0,
+            "the weights have {} layers, but num_hidden_layers is {count}; use the config.json that belongs to them",
+            count + extra
+        );
+        Ok(())
+    }
+
+    fn norm(&self, name: &str, width: usize) -> Result<Stored> {
+        let stored = self.weights.tensor(&format!("{name}.weight"), &[width])?;
+        if self.config.family != Family::Qwen3_5 || self.weights.norms_include_one() {
+            return Ok(stored);
+        }
+        Ok(Stored::from_values(&stored.values()?.iter().map(|weight| 1.0 + weight).collect::<Vec<_>>(), &[width]))
+    }
+
+    fn stack(&self, prefix: &str, kinds: &[LayerKind]) -> Result<StackParts> {
+        let layer = |(index, kind): (usize, &LayerKind)| self.layer(&format!("{prefix}layers.{index}"), *kind);
+        let layers = kinds.iter().enumerate().map(layer).collect::<Result<_>>()?;
+        Ok(StackParts { layers, norm: self.norm(&format!("{prefix}norm"), self.config.hidden)? })
+    }
+
+    fn layer(&self, name: &str, kind: LayerKind) -> Result<LayerParts> {
+        let Config { hidden, intermediate, mlp_bias, delta, .. } = *self.config;
+        let mlp = |part, outputs, inputs| self.weights.linear(&format!("{name}.mlp.{part}"), outputs, inputs, mlp_bias);
+        let (inputs, mixer, output) = match delta.filter(|_| kind == LayerKind::Delta) {
+            Some(shape) => self.delta(&format!("{name}.linear_attn"), shape)?,
+            None => self.attention(&format!("{name}.self_attn"))?,
+        };
+        Ok(LayerParts {
+            mixer_norm: self.norm(&format!("{name}.input_layernorm"), hidden)?,
+            mlp_norm: self.norm(&format!("{name}.post_attention_layernorm"), hidden)?,
+            gate: mlp("gate_proj", intermediate, hidden)?,
+            up: mlp("up_proj", intermediate, hidden)?,
+            down: mlp("down_proj", hidden, intermediate)?,
+            inputs,
+            mixer,
+            output,
+        })
+    }
+
+    fn attention(&self, name: &str) -> Result<(Vec<StoredLinear>, MixerParts, StoredLinear)> {
+        let Config { hidden, qkv_bias, output_bias, attention, family, .. } = *self.config;
+        let ((query, kv), size) = (self.config.query_and_kv_widths(), attention.head_size);
+        let input = |part, outputs| self.weights.linear(&format!("{name}.{part}"), outputs, hidden, qkv_bias);
+        let (queries, gates) = if family == Family::Qwen3_5 {
+            // Each head's query is followed by its gate. The back ends want the gates last.
+            let both = input("q_proj", 2 * query)?;
+            let half = |first: usize| {
+                let select = |tensor: &Stored| {
+                    tensor.select_rows((0..query).map(|row| first + row / size * 2 * size + row % size))
+                };
+                StoredLinear { weight: select(&both.weight), bias: both.bias.as_ref().map(select) }
+            };
+            (half(0), Some(half(size)))
+        } else {
+            (input("q_proj", query)?, None)
+        };
+        let norm = |part| self.norm(&format!("{name}.{part}"), size);
+        let norms = || anyhow::Ok(Box::new(HeadNorms { query: norm("q_norm")?, key: norm("k_norm")? }));
+        Ok((
+            [queries, input("k_proj", kv)?, input("v_proj", kv)?].into_iter().chain(gates).collect(),
+            MixerParts::Attention(self.config.head_norms.then(norms).transpose()?),
+            self.weights.linear(&format!("{name}.o_proj"), hidden, query, output_bias)?,
+        ))
+    }
+
+    fn delta(&self, name: &str, shape: DeltaShape) -> Result<(Vec<StoredLinear>, MixerParts, StoredLinear)> {
+        let (hidden, heads) = (self.config.hidden, shape.value_heads);
+        let tensor = |part, sizes: &[usize]| self.weights.tensor(&format!("{name}.{part}"), sizes);
+        let input = |(part, outputs)| self.weights.linear(&format!("{name}.in_proj_{part}"), outputs, hidden, false);
+        let inputs = [("qkv", shape.channels()), ("z", shape.output_width()), ("b", heads), ("a", heads)].map(input);
+        let weights = StoredDelta {
+            convolution: tensor("conv1d.weight", &[shape.channels(), 1, shape.conv_kernel_size])?,
+            log_rate: tensor("A_log", &[heads])?,
+            time_bias: tensor("dt_bias", &[heads])?,
+            norm: tensor("norm.weight", &[shape.value_size])?,
+            epsilon: self.config.norm_epsilon as f32,
+        };
+        Ok((
+            inputs.into_iter().collect::<Result<_>>()?,
+            MixerParts::Delta(shape, Box::new(weights)),
+            self.weights.linear(&format!("{name}.out_proj"), hidden, shape.output_width(), false)?,
+        ))
+    }
+
+    fn mtp(&self) -> Result<MtpParts> {
+        const JOIN: &str = "mtp.fc.weight";
+        let hidden = self.config.hidden;
+        ensure!(self.weights.has(JOIN), "the checkpoint has no MTP head (no {JOIN}); use another speculative method");
+        Ok(MtpParts {
+            embedding_norm: self.norm("mtp.pre_fc_norm_embedding", hidden)?,
+            hidden_norm: self.norm("mtp.pre_fc_norm_hidden", hidden)?,
+            join: self.weights.tensor(JOIN, &[hidden, 2 * hidden])?,
+            stack: self.stack("mtp.", &[LayerKind::Attention])?,
+        })
+    }
+}

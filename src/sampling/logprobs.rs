@@ -1,0 +1,138 @@
+//! What the pipeline tells about a position: logprobs and traces.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::processed_logits::{Edited, keep_best};
+use super::top_k_top_p::{Counts, Survivors, UNIT_WEIGHT, weight};
+use super::{Phase, SamplingError};
+use crate::backend::allocator::BLOCK_OVERHEAD;
+use crate::backend::{Candidate, LogitsRow, Summary};
+
+/// How many of the best tokens a trace lists.
+pub const TRACE_CANDIDATES: usize = 5;
+/// Stands for minus infinity, which JSON lacks.
+const LEAST_LOGPROB: f64 = -9999.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Logprob {
+    pub id: u32,
+    pub logprob: f32,
+}
+
+/// A token's logprob, and the best tokens' at its position.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenLogprobs {
+    pub token: Logprob,
+    pub best: Vec<Logprob>,
+}
+
+impl TokenLogprobs {
+    /// The memory of one with `count` best tokens, in a list that may double.
+    pub fn bytes(count: usize) -> usize {
+        2 * size_of::<Self>() + if count > 0 { count * size_of::<Logprob>() + BLOCK_OVERHEAD } else { 0 }
+    }
+
+    /// Scores a token that is already in the prompt, with the very arithmetic that scores a generated one.
+    pub fn of_known_token(row: LogitsRow, id: u32, count: usize) -> Result<Self, SamplingError> {
+        let shortlist = row
+            .shortlist(count, count)
+            .map(|list| list.candidates)
+            .filter(|shortlist| !shortlist.is_empty())
+            .ok_or(SamplingError::NotFinite)?;
+        Ok(Distribution::raw(&shortlist, row.summary(shortlist[0].logit))
+            .scores(Candidate { id, logit: row.logit(id) }, count))
+    }
+}
+
+/// `logprob = (logit - origin) / temperature - log_mass`.
+pub struct Distribution {
+    /// In order.
+    best: Vec<Candidate>,
+    origin: f64,
+    temperature: f64,
+    log_mass: f64,
+}
+
+impl Distribution {
+    pub fn raw(shortlist: &[Candidate], summary: Summary) -> Self {
+        Self { best: shortlist.to_vec(), origin: 0.0, temperature: 1.0, log_mass: summary.log_sum_exp }
+    }
+
+    /// The distribution that was drawn from, with its best `count` tokens.
+    pub fn processed(survivors: &Survivors, edited: &Edited, best: Candidate, temperature: f64, count: usize) -> Self {
+        let (mut listed, mass) = match survivors {
+            Survivors::Listed(listed) => {
+                let total: u64 = listed.iter().map(|candidate| weight(candidate, best, temperature)).sum();
+                (listed.clone(), total as f64 / UNIT_WEIGHT)
+            }
+            Survivors::All => (edited.best(count), edited.mass(best, temperature, f32::MIN)),
+        };
+        keep_best(&mut listed, count);
+        listed.sort_unstable_by(Candidate::rank);
+        Self { best: listed, origin: best.logit.into(), temperature, log_mass: mass.ln() }
+    }
+
+    /// Renormalised among `candidates`, which are in order. It lists none of them.
+    pub fn among(candidates: &[Candidate], edited: &Edited, temperature: f64) -> Self {
+        let logits: Vec<f32> = candidates.iter().map(|candidate| candidate.logit).collect();
+        let mass = edited.raw.with_logits(&logits).mass(logits[0], temperature as f32, f32::MIN);
+        Self { best: Vec::new(), origin: logits[0].into(), temperature, log_mass: mass.ln() }
+    }
+
+    pub fn logprob(&self, Candidate { id, logit }: Candidate) -> Logprob {
+        let logprob = (f64::from(logit) - self.origin) / self.temperature - self.log_mass;
+        Logprob { id, logprob: logprob.clamp(LEAST_LOGPROB, 0.0) as f32 }
+    }
+
+    pub fn best(&self, count: usize) -> Vec<Logprob> {
+        self.best.iter().take(count).map(|&candidate| self.logprob(candidate)).collect()
+    }
+
+    pub fn scores(&self, token: Candidate, count: usize) -> TokenLogprobs {
+        TokenLogprobs { token: self.logprob(token), best: self.best(count) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DecidedBy {
+    Sample,
+    Greedy,
+    Gate,
+    Forced,
+}
+
+/// How many tokens each stage left. Truncation leaves one at a position that is not sampled.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Remaining {
+    pub constraints: usize,
+    pub top_n_sigma: usize,
+    pub top_k: usize,
+    pub top_p: usize,
+    pub min_p: usize,
+}
+
+impl Remaining {
+    pub fn new(constraints: usize, counts: Option<Counts>) -> Self {
+        let Counts { top_n_sigma, top_k, top_p, min_p } =
+            counts.unwrap_or(Counts { top_n_sigma: 1, top_k: 1, top_p: 1, min_p: 1 });
+        Self { constraints, top_n_sigma, top_k, top_p, min_p }
+    }
+}
+
+/// Why a token was chosen.
+// Trace files store this, so a change to it needs a new format version.
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Trace {
+    pub id: u32,
+    pub position: usize,
+    pub phase: Phase,
+    pub temperature: f64,
+    pub entropy: f32,
+    pub bias: f64,
+    pub raw_top: Vec<Logprob>,
+    pub final_top: Vec<Logprob>,
+    pub remaining: Remaining,
+    pub decided_by: DecidedBy,
+}

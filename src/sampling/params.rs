@@ -1,0 +1,268 @@
+//! A request's sampling fields, checked.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use llguidance::toktrie::SimpleVob;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::AdaptiveConfig;
+use super::grammar::Grammar;
+use super::masks::{MaskCount, MaskLimits, MaskLogprobs};
+use super::phase::{Phase, Tags};
+use super::schedule::{Schedule, ScheduleFields};
+use crate::fields::{FieldError, Fields, Limits, wire};
+use crate::text::Tokenizer;
+
+wire! {
+    pub struct SamplingFields includes ScheduleFields {
+        /// Any signed or unsigned 64-bit integer, or -1 for a fresh one. The response has the one that was used.
+        optional seed: serde_json::Number as i128;
+        /// Tell why each token was chosen.
+        optional trace: bool = false;
+        /// Until so many tokens, end tokens are masked and stop strings are ordinary text. A complete grammar still
+        /// ends the output.
+        optional min_tokens: usize = 0;
+        optional ignore_eos: bool = false;
+        optional stop_token_ids: Vec<u32> = Vec::new();
+        /// Close the thinking after so many tokens.
+        optional thinking_token_budget: usize;
+        optional min_thinking_tokens: usize = 0;
+        /// Token ids, and what is added to their logits, from -100 to 100.
+        optional logit_bias: BTreeMap<String, f64> = BTreeMap::new();
+        optional allowed_token_ids: Vec<u32>;
+        optional bad_words: Vec<String> = Vec::new();
+        /// Set the temperature by the phase, the entropy and the repetition of the output, and take a sure token
+        /// without a draw.
+        optional adaptive_sampling: bool = false;
+        /// Take the best token where its probability is below this, after penalties and at temperature 1. 0 is off.
+        optional greedy_threshold: f64 = 0.0, 0.0..=1.0;
+        optional logprobs_mode: LogprobsMode;
+        /// Return the tokens that each position could have drawn.
+        optional return_sampling_mask: bool = false;
+    }
+}
+
+/// What all requests to one server share.
+pub struct SamplingContext {
+    pub tokenizer: Arc<Tokenizer>,
+    /// The width of a row of logits.
+    pub vocabulary: usize,
+    pub end_tokens: Vec<u32>,
+    pub tags: Tags,
+    /// The tokens that are only whitespace, ascending.
+    pub whitespace: Vec<u32>,
+    pub adaptive: AdaptiveConfig,
+    pub force_greedy: bool,
+    pub mask_limits: MaskLimits,
+    pub limits: Limits,
+}
+
+impl SamplingContext {
+    pub fn new(tokenizer: Arc<Tokenizer>, vocabulary: usize, end_tokens: Vec<u32>) -> Self {
+        let is_whitespace = |&id: &u32| !tokenizer.bytes(id).is_empty() && tokenizer.bytes(id).trim_ascii().is_empty();
+        Self {
+            tags: Tags::find(&tokenizer, vocabulary),
+            whitespace: (0..vocabulary as u32).filter(is_whitespace).collect(),
+            adaptive: AdaptiveConfig::default(),
+            force_greedy: false,
+            mask_limits: MaskLimits::new(None, None),
+            limits: Limits::default(),
+            tokenizer,
+            vocabulary,
+            end_tokens,
+        }
+    }
+
+    /// No id from this one on can be chosen.
+    pub fn known(&self) -> usize {
+        self.vocabulary.min(self.tokenizer.size())
+    }
+
+    pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<(), FieldError> {
+        match ids.iter().find(|&&id| id as usize >= self.vocabulary) {
+            Some(id) => Err(FieldError::new(
+                field,
+                format!("the token id {id} is outside the vocabulary of {}", self.vocabulary),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn sorted_ids(&self, field: &str, mut ids: Vec<u32>) -> Result<Vec<u32>, FieldError> {
+        self.check_ids(field, &ids)?;
+        ids.sort_unstable();
+        ids.dedup();
+        Ok(ids)
+    }
+
+    /// An empty set of tokens, with room for the id by which grammars mark their end.
+    pub fn token_set(&self) -> SimpleVob {
+        SimpleVob::alloc(self.known() + 1)
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum LogprobsMode {
+    #[serde(alias = "raw_logprobs")]
+    Raw,
+    #[serde(alias = "processed_logprobs")]
+    Processed,
+    /// After constraints, penalties and temperature, with no truncation.
+    Tempered,
+}
+
+/// How the choices of one request are sampled. Copies share all that is large.
+#[derive(Clone)]
+pub struct SamplingParams {
+    pub context: Arc<SamplingContext>,
+    /// As the client wrote it, or as it was picked.
+    pub seed: i128,
+    has_own_seed: bool,
+    /// How many of the best tokens are reported beside the chosen one.
+    pub logprobs: Option<usize>,
+    /// Raw unless it is set.
+    pub logprobs_mode: Option<LogprobsMode>,
+    pub masks: Option<MaskLogprobs>,
+    pub trace: bool,
+    pub grammar: Option<Grammar>,
+    pub min_tokens: usize,
+    pub ignore_eos: bool,
+    /// Ascending.
+    pub stop_token_ids: Arc<[u32]>,
+    pub thinking_token_budget: Option<usize>,
+    pub(super) min_thinking_tokens: usize,
+    pub(super) schedule: Arc<Schedule>,
+    /// By ascending id.
+    pub(super) logit_bias: Arc<[(u32, f64)]>,
+    pub(super) allowed_tokens: Option<Arc<SimpleVob>>,
+    pub(super) bad_words: Arc<Vec<Vec<u32>>>,
+    pub(super) adaptive: bool,
+    pub(super) greedy_threshold: f64,
+    pub(super) mask_count: MaskCount,
+}
+
+/// It must survive a client that reads numbers as doubles.
+fn fresh_seed() -> i128 {
+    (rand::random::<u64>() >> 11).into()
+}
+
+impl SamplingParams {
+    /// Takes the sampling fields that all routes spell alike. Logprobs and the grammar are left to the caller.
+    pub fn take(fields: &mut Fields, context: &Arc<SamplingContext>) -> Result<Self, FieldError> {
+        let asked = SamplingFields::take(fields)?;
+        let not_whole = || FieldError::new("seed", "must be a signed or unsigned 64-bit integer");
+        let seed =
+            asked.seed.map(|number| number.as_i128().ok_or_else(not_whole)).transpose()?.filter(|&seed| seed != -1);
+        let mut params = Self {
+            context: Arc::clone(context),
+            seed: seed.unwrap_or_else(fresh_seed),
+            has_own_seed: seed.is_some(),
+            logprobs: None,
+            trace: asked.trace,
+            grammar: None,
+            min_tokens: asked.min_tokens,
+            ignore_eos: asked.ignore_eos,
+            stop_token_ids: context.sorted_ids("stop_token_ids", asked.stop_token_ids)?.into(),
+            thinking_token_budget: asked.thinking_token_budget,
+            min_thinking_tokens: asked.min_thinking_tokens,
+            schedule: Schedule::take(fields, &context.tags, context.limits.schedule_rules)?.into(),
+            logit_bias: read_logit_bias(asked.logit_bias, context)?.into(),
+            allowed_tokens: asked
+                .allowed_token_ids
+                .map(|ids| read_allowed_tokens(&ids, context))
+                .transpose()?
+                .map(Arc::new),
+            bad_words: read_bad_words(&asked.bad_words, context)?.into(),
+            adaptive: asked.adaptive_sampling,
+            greedy_threshold: asked.greedy_threshold,
+            logprobs_mode: asked.logprobs_mode,
+            masks: asked.return_sampling_mask.then_some(MaskLogprobs::Selected),
+            mask_count: MaskCount::new(context),
+        };
+        if params.thinking_token_budget.is_some() {
+            context.tags.require(Phase::Thinking, "thinking_token_budget")?;
+        }
+        if params.min_thinking_tokens > 0 {
+            context.tags.require(Phase::Thinking, "min_thinking_tokens")?;
+        }
+        if context.force_greedy {
+            (params.schedule, params.logit_bias, params.adaptive) = (Schedule::greedy().into(), Arc::default(), false);
+        }
+        Ok(params)
+    }
+
+    /// The program of another prompt with the same fields. Unless they name a seed, it has a new one.
+    pub fn for_another_prompt(&self) -> Self {
+        Self { seed: if self.has_own_seed { self.seed } else { fresh_seed() }, ..self.clone() }
+    }
+
+    /// Keeps a token out of the output.
+    pub fn ban(&mut self, id: u32) {
+        Arc::make_mut(&mut self.bad_words).push(vec![id]);
+    }
+
+    /// Whether the token ends an output.
+    pub fn stops_at(&self, id: u32) -> bool {
+        self.stop_token_ids.binary_search(&id).is_ok() || (!self.ignore_eos && self.context.end_tokens.contains(&id))
+    }
+
+    pub(super) fn needs_summary(&self) -> bool {
+        self.trace || self.adaptive || self.reports(LogprobsMode::Raw)
+    }
+
+    pub(super) fn reports(&self, mode: LogprobsMode) -> bool {
+        self.logprobs.is_some() && self.logprobs_mode.unwrap_or(LogprobsMode::Raw) == mode
+    }
+
+    pub(super) fn bias_of(&self, id: u32) -> f64 {
+        self.logit_bias.binary_search_by_key(&id, |&(id, _)| id).map_or(0.0, |index| self.logit_bias[index].1)
+    }
+}
+
+fn read_logit_bias(asked: BTreeMap<String, f64>, context: &SamplingContext) -> Result<Vec<(u32, f64)>, FieldError> {
+    const FIELD: &str = "logit_bias";
+    context.limits.bias_entries.check(FIELD, asked.len())?;
+    let mut biases = BTreeMap::new();
+    for (key, bias) in asked {
+        let id = key.parse().map_err(|_| FieldError::new(FIELD, format!("the key {key:?} is not a token id")))?;
+        context.check_ids(FIELD, &[id])?;
+        if !(-100.0..=100.0).contains(&bias) {
+            return Err(FieldError::new(FIELD, format!("the bias of {id} must be from -100 to 100, not {bias}")));
+        }
+        biases.insert(id, bias);
+    }
+    Ok(biases.into_iter().collect())
+}
+
+fn read_allowed_tokens(ids: &[u32], context: &SamplingContext) -> Result<SimpleVob, FieldError> {
+    const FIELD: &str = "allowed_token_ids";
+    context.check_ids(FIELD, ids)?;
+    let mut allowed = context.token_set();
+    ids.iter().filter(|&&id| !context.tokenizer.bytes(id).is_empty()).for_each(|&id| allowed.allow_token(id));
+    if allowed.is_zero() {
+        return Err(FieldError::new(FIELD, "must hold at least one id that the tokenizer has"));
+    }
+    Ok(allowed)
+}
+
+/// Each word as written, at the start of a text, and after a space.
+fn read_bad_words(words: &[String], context: &SamplingContext) -> Result<Vec<Vec<u32>>, FieldError> {
+    const FIELD: &str = "bad_words";
+    context.limits.bad_words.check(FIELD, words.len())?;
+    if words.iter().any(|word| !(1..=256).contains(&word.len())) {
+        return Err(FieldError::new(FIELD, "must be strings of 1 to 256 bytes"));
+    }
+    let mut sequences = Vec::new();
+    for word in words {
+        let bare = Some(word.trim_start_matches(' ')).filter(|bare| !bare.is_empty()).unwrap_or(word);
+        for spelling in [word, bare, &format!(" {bare}")] {
+            sequences.push(context.tokenizer.encode(spelling, false).map_err(|error| FieldError::new(FIELD, error))?);
+        }
+    }
+    sequences.sort_unstable();
+    sequences.dedup();
+    Ok(sequences)
+}
