@@ -23,12 +23,13 @@ pub use cli::main;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
-    pub use crate::backend::cpu::{Cpu, HalfType, Isa, Pool, roofline};
+    pub use crate::backend::cpu::{Cpu, roofline};
     pub use crate::backend::device::DeviceChoice;
     pub use crate::backend::encoding::{Encoding, QuantizedRows, Scheme};
     pub use crate::backend::{
         AttentionShape, Backend, Capacity, DType, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Stored, StoredLinear,
     };
+    pub use crate::backend::{HalfType, Isa, ThreadPool};
     pub use crate::cli::reference_model::ReferenceModel;
     pub use crate::engine::{EngineCore, Prompt, Request, RequestTracker};
     pub use crate::fields::{Fields, Limits};

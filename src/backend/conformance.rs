@@ -5,13 +5,12 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use super::cpu::{HalfType, Isa};
 use super::device::Device;
 use super::encoding::Encoding;
 use super::portable::Portable;
 use super::{
-    AttentionShape, Backend, Capacity, DType, DeltaShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Query, Recurrence,
-    Rotary, StateId, Stored, StoredDelta, StoredLinear,
+    AttentionShape, Backend, Capacity, DType, DeltaShape, HalfType, HeadNorms, Isa, PAGE_TOKENS, PageId, Plan, Query,
+    Recurrence, Rotary, StateId, Stored, StoredDelta, StoredLinear,
 };
 
 type Table = Vec<Vec<f32>>;

@@ -8,11 +8,10 @@ pub use candle_core::Device;
 use candle_core::{DType, Tensor};
 use serde::Deserialize;
 
-use super::cpu::{HalfType, Isa};
 use super::host::free_host_memory;
 pub use super::host::total_host_memory;
 pub use super::reservations::Reservations;
-use super::{AttentionShape, Backend, DeltaShape};
+use super::{AttentionShape, Backend, DeltaShape, HalfType, Isa};
 
 /// A device as the operator names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]

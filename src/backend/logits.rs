@@ -4,9 +4,8 @@ use std::cmp::Ordering;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Noise;
-use super::cpu::{Isa, reduce};
 use super::device_logits::{Contenders, Download, Remote};
+use super::{Isa, Noise, reduce};
 
 /// The most ids that [`LogitsHints`] may name.
 pub const MAX_NAMED: usize = 512;

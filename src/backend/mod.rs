@@ -11,6 +11,8 @@ pub mod cpu;
 mod cuda;
 pub mod device;
 mod device_logits;
+mod device_profile;
+mod disjoint;
 pub mod encoding;
 mod gated_delta;
 mod host;
@@ -20,20 +22,26 @@ mod plan;
 pub mod portable;
 pub mod priority;
 pub mod q8;
+mod reduce;
 mod region;
 mod reservations;
 mod rotary;
+mod simd;
 mod stored;
+mod thread_pool;
 
 use anyhow::Result;
 
+pub use device_profile::DeviceProfile;
 pub use gated_delta::{DeltaShape, StoredDelta};
 pub use logits::{Candidate, LogitsHints, LogitsRow, MAX_NAMED, OwnedLogitsRow, Query, Shortlist, Summary};
 pub use noise::Noise;
 pub use plan::{Capacity, PAGE_TOKENS, PageCopy, PageId, Plan, Recurrence, Span, StateId};
 pub use region::{Bytes, Region};
 pub use rotary::Rotary;
+pub use simd::{HalfType, Isa};
 pub use stored::{DType, Stored};
+pub use thread_pool::ThreadPool;
 
 /// A linear layer as the checkpoint holds it: a weight of shape `[outputs, inputs]` and perhaps a bias.
 #[derive(Clone)]

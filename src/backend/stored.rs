@@ -10,7 +10,7 @@ use candle_core::{Device, Tensor};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::cpu::HalfType;
+use super::HalfType;
 use super::encoding::{Decode, Encoding, QuantizedRows, Scheme, quantize};
 use super::region::Region;
 

@@ -44,7 +44,7 @@ impl Launch<'_> {
         let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &parts)).transpose()?;
         let (model, placement) = hardware.load(&checkpoint.config, parts, options.load_options())?;
         let mut speculator =
-            drafter.zip(speculation).map(|(drafter, config)| Speculator::new(drafter, config, hardware.is_cpu()));
+            drafter.zip(speculation).map(|(drafter, config)| Speculator::new(drafter, config, hardware.profile()));
 
         let draft_model = speculator.as_mut().and_then(Speculator::model).map(|model| &**model);
         let models: Vec<&dyn ModelRunner> = std::iter::once(&*model).chain(draft_model).collect();
@@ -75,7 +75,7 @@ impl Launch<'_> {
             // Half as much again is for what the allocator and the connections hold.
             request_bytes: if hardware.is_cpu() { (options.limits()?.total_memory_mib.most << 20) / 2 * 3 } else { 0 },
         };
-        let capacity = wishes.fit(models, checkpoint.config.longest_context, free_bytes, hardware.is_cpu())?;
+        let capacity = wishes.fit(models, checkpoint.config.longest_context, free_bytes, hardware.profile())?;
         // A GPU's cache takes its memory at once, so others see it as used.
         if let Some(reservations) = reservations.filter(|_| hardware.is_cpu()) {
             let bytes =

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::backend::{Capacity, PAGE_TOKENS};
+use crate::backend::{Capacity, DeviceProfile, PAGE_TOKENS};
 use crate::model::ModelRunner;
 
 const DEFAULT_SEQUENCES: usize = 256;
@@ -30,11 +30,11 @@ impl CapacityOptions {
         models: &[&dyn ModelRunner],
         longest_context: usize,
         free_bytes: usize,
-        is_cpu: bool,
+        device: DeviceProfile,
     ) -> Result<Capacity> {
         let sum = |bytes: &dyn Fn(&dyn ModelRunner) -> usize| models.iter().map(|&model| bytes(model)).sum::<usize>();
         let (page_bytes, state_bytes) = (sum(&|model| model.page_bytes()), sum(&|model| model.state_bytes()));
-        let states = self.states(state_bytes, free_bytes, is_cpu)?;
+        let states = self.states(state_bytes, free_bytes, device)?;
         let free_bytes = free_bytes - states * state_bytes;
         let length = self.max_model_len.unwrap_or(longest_context);
         ensure!(
@@ -44,7 +44,7 @@ impl CapacityOptions {
         // A running sequence has a state, and one that it saved.
         let default_sequences = if states > 0 { DEFAULT_SEQUENCES.min(states / 2) } else { DEFAULT_SEQUENCES };
         let sequences = self.max_num_seqs.unwrap_or(default_sequences);
-        let mut tokens = self.max_num_batched_tokens.unwrap_or(if is_cpu { 512 } else { 2048 });
+        let mut tokens = self.max_num_batched_tokens.unwrap_or(device.batched_tokens);
         let step_bytes =
             |tokens| sum(&|model| model.step_bytes(Capacity { pages: 0, states, tokens, sequences, context: length }));
         let spare_pages = |tokens| free_bytes.saturating_sub(step_bytes(tokens)) / page_bytes;
@@ -56,7 +56,7 @@ impl CapacityOptions {
         }
         let spare = spare_pages(tokens);
         let sequence_pages = length.div_ceil(PAGE_TOKENS);
-        let share = self.share(spare * page_bytes, is_cpu) / page_bytes;
+        let share = self.share(spare * page_bytes, device) / page_bytes;
         let least = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
         let pages = match self.kv_cache_tokens {
             Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
@@ -79,20 +79,19 @@ impl CapacityOptions {
     }
 
     /// The default cache's part of `free_bytes`.
-    fn share(self, free_bytes: usize, is_cpu: bool) -> usize {
-        // The host's memory is shared with everything else that runs there.
-        let part = |bytes: usize| if is_cpu { bytes / 2 } else { bytes };
+    fn share(self, free_bytes: usize, device: DeviceProfile) -> usize {
+        let part = |bytes: usize| (bytes as f64 * device.cache_fraction) as usize;
         let ours = free_bytes.saturating_sub(self.reserved_bytes);
         part(ours).min(ours.saturating_sub(self.request_bytes)).max(part(free_bytes).min(LEAST_SHARE_BYTES))
     }
 
     /// By default, recurrent states get half of what the cache would.
-    fn states(self, state_bytes: usize, free_bytes: usize, is_cpu: bool) -> Result<usize> {
+    fn states(self, state_bytes: usize, free_bytes: usize, device: DeviceProfile) -> Result<usize> {
         if state_bytes == 0 {
             return Ok(0);
         }
         let useful = 4 * self.max_num_seqs.unwrap_or(DEFAULT_SEQUENCES).max(DEFAULT_SEQUENCES);
-        let default = (self.share(free_bytes, is_cpu) / 2 / state_bytes).clamp(2, useful);
+        let default = (self.share(free_bytes, device) / 2 / state_bytes).clamp(2, useful);
         let states = self.state_cache_mib.map_or(default, |mebibytes| (mebibytes << 20) / state_bytes);
         let least = (2 * state_bytes).div_ceil(1 << 20);
         ensure!(states >= 2, "two recurrent states need {least} MiB; raise --state-cache-mib");

@@ -18,8 +18,7 @@ use super::sequence::Sequence;
 use super::sequence_state::{SampledChoices, SequenceState};
 use super::speculation::Speculator;
 use super::verifier::{Verifier, contain_panic};
-use crate::backend::cpu::Pool;
-use crate::backend::{Capacity, Plan, Query};
+use crate::backend::{Capacity, Plan, Query, ThreadPool};
 use crate::model::ModelRunner;
 
 /// How long a step without work waits for the background, before it looks for new commands.
@@ -42,7 +41,7 @@ impl EngineCore {
         model: Box<dyn ModelRunner>,
         speculator: Option<Speculator>,
         limits: Capacity,
-        pool: Arc<Pool>,
+        pool: Arc<ThreadPool>,
         recorder: Arc<Recorder>,
     ) -> Result<Self> {
         // The states may be for the draft model alone.

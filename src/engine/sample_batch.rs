@@ -13,8 +13,7 @@ use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
 use super::sequence_state::SequenceState;
 use super::verifier::{Verifier, guard};
-use crate::backend::cpu::Pool;
-use crate::backend::{LogitsHints, LogitsRow, OwnedLogitsRow, Query};
+use crate::backend::{LogitsHints, LogitsRow, OwnedLogitsRow, Query, ThreadPool};
 use crate::budget::Reservation;
 use crate::model::ModelRunner;
 use crate::sampling::{SamplingError, TokenLogprobs};
@@ -118,13 +117,13 @@ impl Work {
 }
 
 pub struct BatchSampler {
-    pool: Arc<Pool>,
+    pool: Arc<ThreadPool>,
     background: Background,
     verifier: Verifier,
 }
 
 impl BatchSampler {
-    pub fn new(pool: Arc<Pool>, verifier: Verifier) -> Self {
+    pub fn new(pool: Arc<ThreadPool>, verifier: Verifier) -> Self {
         Self { background: Background::new(pool.threads()), pool, verifier }
     }
 

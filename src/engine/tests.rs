@@ -5,8 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::*;
-use crate::backend::cpu::{Isa, Pool};
-use crate::backend::{Capacity, LogitsRow, Plan, Query};
+use crate::backend::{Capacity, DeviceProfile, Isa, LogitsRow, Plan, Query, ThreadPool};
 use crate::fields::{Fields, Limits};
 use crate::model::{ModelRunner, WeightMap};
 use crate::sampling::{SamplingContext, SamplingParams};
@@ -86,7 +85,7 @@ fn stepper_with(tokens: &[u32]) -> (EngineCore, Vec<OutputReceiver>) {
     let sampling_context = Arc::new(SamplingContext::new(Arc::new(tokenizer), LOGITS.len(), Vec::new()));
     let limits = Capacity { sequences: 1, tokens: 8, pages: 2, states: 0, context: 1024 };
     let mut core =
-        EngineCore::new(Box::<Fragile>::default(), None, limits, Arc::new(Pool::new(1).unwrap()), Arc::default())
+        EngineCore::new(Box::<Fragile>::default(), None, limits, Arc::new(ThreadPool::new(1).unwrap()), Arc::default())
             .unwrap();
     let add = |&token: &u32| {
         let params = Arc::new(SamplingParams::take(&mut Fields::default(), &sampling_context).unwrap());
@@ -131,24 +130,24 @@ fn a_request_whose_client_left_is_gone_after_one_step() {
 #[test]
 fn defaults_shrink_to_a_small_memory() {
     // In 100 MiB, a step of 512 tokens does not fit. One of 256 leaves 36 pages, of which a CPU takes half.
-    let limits = CapacityOptions::default().fit(&[&Fragile::default()], 40_960, 100 << 20, true).unwrap();
+    let limits = CapacityOptions::default().fit(&[&Fragile::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap();
     assert_eq!((limits.tokens, limits.pages, limits.sequences, limits.context), (256, 18, 18, 18 * 32));
     let wishes = CapacityOptions { max_model_len: Some(30 * 32), ..CapacityOptions::default() };
-    assert_eq!(wishes.fit(&[&Fragile::default()], 40_960, 100 << 20, true).unwrap().pages, 30);
+    assert_eq!(wishes.fit(&[&Fragile::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap().pages, 30);
 }
 
 #[test]
 fn recurrent_states_come_out_of_the_memory_and_bound_the_sequences() {
     // A quarter of 1,000 MiB holds 13 states of 18. They and a step of 128 leave 638 pages, of which a CPU takes half.
     let model = Fragile { state_bytes: 18 << 20, ..Fragile::default() };
-    let limits = CapacityOptions::default().fit(&[&model], 40_960, 1000 << 20, true).unwrap();
+    let limits = CapacityOptions::default().fit(&[&model], 40_960, 1000 << 20, DeviceProfile::CPU).unwrap();
     assert_eq!((limits.states, limits.sequences, limits.pages), (13, 6, 319));
     let fit = |mebibytes| {
         CapacityOptions { state_cache_mib: Some(mebibytes), ..CapacityOptions::default() }.fit(
             &[&model],
             99,
             1000 << 20,
-            true,
+            DeviceProfile::CPU,
         )
     };
     assert_eq!([35, 36, 1100].map(|mebibytes| fit(mebibytes).ok().map(|limits| limits.states)), [None, Some(2), None]);

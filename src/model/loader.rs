@@ -10,11 +10,11 @@ use serde::Deserialize;
 use super::conversion::{Conversion, Quantization};
 use super::decoder::Decoder;
 use super::{Config, ModelRunner, WeightMap};
-use crate::backend::cpu::{Cpu, HalfType, Isa, Pool};
+use crate::backend::cpu::Cpu;
 use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16, open_tuned_gpu};
 use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
-use crate::backend::{Backend, DType, Stored, q8};
+use crate::backend::{Backend, DType, DeviceProfile, HalfType, Isa, Stored, ThreadPool, q8};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -49,7 +49,7 @@ pub struct Hardware {
     device: Device,
     pub memory: MemoryBudget,
     pub isa: Isa,
-    pub pool: Arc<Pool>,
+    pub pool: Arc<ThreadPool>,
 }
 
 /// All that decides a model's bits, apart from its weights and the build.
@@ -176,7 +176,8 @@ impl Hardware {
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
         let threads =
             threads.unwrap_or_else(|| allowed.min(sysinfo::System::physical_core_count().unwrap_or(allowed).max(2)));
-        let pool = Pool::new(threads).with_context(|| format!("cannot start {threads} threads; lower --threads"))?;
+        let pool =
+            ThreadPool::new(threads).with_context(|| format!("cannot start {threads} threads; lower --threads"))?;
         let memory = MemoryBudget::new(&device, Self::DEFAULT_GPU_MEMORY_UTILIZATION)?;
         Ok(Self { name, device, memory, isa: Isa::detect()?, pool: Arc::new(pool) })
     }
@@ -184,6 +185,10 @@ impl Hardware {
     pub fn with_gpu_memory_utilization(self, share: f64) -> Result<Self> {
         ensure!(share > 0.0 && share <= 1.0, "--gpu-memory-utilization must be above 0 and at most 1, not {share}");
         Ok(Self { memory: MemoryBudget::new(&self.device, share)?, ..self })
+    }
+
+    pub fn profile(&self) -> DeviceProfile {
+        if self.is_cpu() { DeviceProfile::CPU } else { DeviceProfile::GPU }
     }
 
     pub fn is_cpu(&self) -> bool {

@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::backend::cpu::Isa;
+use crate::backend::Isa;
 use crate::fields::Fields;
 use crate::text::Tokenizer;
 

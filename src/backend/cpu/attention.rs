@@ -7,12 +7,13 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::cache::{Cache, KEY_PANELS, VALUE_DEPTH, Writer};
-use super::memory::{Activations, Disjoint, copy_padded};
+use super::memory::{Activations, copy_padded};
 use super::microkernel::{MicroKernel, Strided, pairs, row_tiles};
 use super::norm::Norm;
-use super::pool::Pool;
 use super::prefetch::{Bursts, Lookahead, Scattered};
-use super::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_run};
+use crate::backend::disjoint::Disjoint;
+use crate::backend::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_run};
+use crate::backend::thread_pool::ThreadPool;
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary, Span};
 
 /// The pages between two updates of the running softmax.
@@ -89,7 +90,7 @@ pub struct Attention<'a> {
 }
 
 impl Attention<'_> {
-    pub fn run(self, target: Target, pool: &Pool, cache: &mut Cache, output: &mut Activations) {
+    pub fn run(self, target: Target, pool: &ThreadPool, cache: &mut Cache, output: &mut Activations) {
         let Self { step, shape, .. } = self;
         let writer = &cache.writer(self.layer);
         let write = |task: usize| {

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::memory::{Disjoint, Lines};
-use super::simd::{CacheLine, HalfType, LANES};
+use super::memory::Lines;
+use crate::backend::disjoint::Disjoint;
+use crate::backend::simd::{CacheLine, HalfType, LANES};
 use crate::backend::{AttentionShape, PAGE_TOKENS, PageCopy, PageId};
 
 /// A page's keys are panels of 16 tokens, as deep as a head.

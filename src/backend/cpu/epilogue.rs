@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::memory::Disjoint;
 use super::microkernel::TILE_PANELS;
-use super::simd::{LANES, Lanes, Vector, prefetch_to_write};
+use crate::backend::disjoint::Disjoint;
+use crate::backend::simd::{LANES, Lanes, Vector, prefetch_to_write};
 
 /// What becomes of a tile's sums.
 #[derive(Clone, Copy, PartialEq)]

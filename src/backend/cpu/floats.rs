@@ -6,7 +6,7 @@ use super::gemm_loop::{Sweep, Tiles};
 use super::memory::Activations;
 use super::microkernel::{MicroKernel, Strided, TILE_PANELS, TILE_ROWS, pairs};
 use super::prefetch::Lookahead;
-use super::simd::{CacheLine, Dot, Float32, Kernel, Lanes, Step};
+use crate::backend::simd::{CacheLine, Dot, Float32, Kernel, Lanes, Step};
 
 /// The weights have 32 bits if `IS_F32`, and otherwise the format of the kernel's [`Dot`].
 pub struct Block<'a, const IS_F32: bool> {

@@ -5,11 +5,12 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::memory::{Activations, Disjoint, Lines, copy_padded};
+use super::memory::{Activations, Lines, copy_padded};
 use super::norm::Norm;
-use super::pool::Pool;
-use super::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector, prefetch};
+use crate::backend::disjoint::Disjoint;
 use crate::backend::gated_delta::LENGTH_EPSILON;
+use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector, prefetch};
+use crate::backend::thread_pool::ThreadPool;
 use crate::backend::{DeltaShape, Plan, Recurrence, StateId, StoredDelta};
 
 /// So many tokens pass over a few columns of the state while those are in the nearest cache.
@@ -106,7 +107,7 @@ impl States {
     pub fn run(
         &mut self,
         isa: Isa,
-        pool: &Pool,
+        pool: &ThreadPool,
         layer: usize,
         weights: &Weights,
         input: &Activations,

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::epilogue::OutputTile;
 use super::microkernel::{TILE_PANELS, TILE_ROWS, even_tiles};
 use super::prefetch::{LaterChunk, Lookahead, NextBlock, Streaming};
-use super::simd::{CacheLine, Lanes, Vector};
+use crate::backend::simd::{CacheLine, Lanes, Vector};
 
 /// Up to so many tiles, the time goes into waiting for the weights.
 const FEW_TILES: usize = 4;

@@ -4,12 +4,13 @@ use super::epilogue::OutputTile;
 use super::floats;
 use super::gemm_loop::Sweep;
 use super::matrix::{Matrix, Run};
-use super::memory::{Activations, Disjoint};
+use super::memory::Activations;
 use super::packing::Packing;
-use super::pool::Pool;
 use super::quantized::{self, QuantizedInput};
-use super::simd::{Dot, Isa, Kernel, LANES, Lanes, Target};
+use crate::backend::disjoint::Disjoint;
 use crate::backend::encoding::Values;
+use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Target};
+use crate::backend::thread_pool::ThreadPool;
 
 /// Rows for one task of a row-by-row operation. Fewer are not worth waking a worker.
 pub const ROWS_PER_TASK: usize = 16;
@@ -24,7 +25,7 @@ pub struct Scratch {
 
 pub fn multiply(
     isa: Isa,
-    pool: &Pool,
+    pool: &ThreadPool,
     scratch: &mut Scratch,
     input: &Activations,
     matrix: &Matrix,
@@ -65,7 +66,12 @@ fn sweep<'a>(run: &'a Run, block: usize, rows: usize, output: &'a Disjoint<'a, f
     Sweep { rows, block, bias, sink: OutputTile { columns, finish: run.finish, output, stride } }
 }
 
-fn reorder<'a>(pool: &Pool, input: &Activations, order: &[u32], reordered: &'a mut Activations) -> &'a Activations {
+fn reorder<'a>(
+    pool: &ThreadPool,
+    input: &Activations,
+    order: &[u32],
+    reordered: &'a mut Activations,
+) -> &'a Activations {
     reordered.reshape(input.count(), input.width());
     let stride = reordered.stride();
     pool.for_each_chunk(reordered.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
@@ -78,7 +84,7 @@ fn reorder<'a>(pool: &Pool, input: &Activations, order: &[u32], reordered: &'a m
     reordered
 }
 
-fn round<'a>(target: Target, pool: &Pool, input: &Activations, rounded: &'a mut Activations) -> &'a Activations {
+fn round<'a>(target: Target, pool: &ThreadPool, input: &Activations, rounded: &'a mut Activations) -> &'a Activations {
     rounded.reshape(input.count(), input.width().next_multiple_of(LANES) / 2);
     let stride = rounded.stride();
     pool.for_each_chunk(rounded.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {

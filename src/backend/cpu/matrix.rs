@@ -9,9 +9,9 @@ use super::epilogue::Epilogue;
 use super::memory::{Arena, Lines};
 use super::microkernel::TILE_PANELS;
 use super::packing::Packing;
-use super::pool::Pool;
-use super::simd::{CacheLine, LANES, Lanes};
 use crate::backend::StoredLinear;
+use crate::backend::simd::{CacheLine, LANES, Lanes};
+use crate::backend::thread_pool::ThreadPool;
 
 pub struct Matrix {
     pub runs: Vec<Run>,
@@ -21,7 +21,7 @@ pub struct Matrix {
 
 impl Matrix {
     /// Packs the outputs of `parts` one after the other.
-    pub fn concatenate(parts: &[StoredLinear], pool: &Pool, arena: &mut Arena) -> Result<Self> {
+    pub fn concatenate(parts: &[StoredLinear], pool: &ThreadPool, arena: &mut Arena) -> Result<Self> {
         let mut matrix = Self { runs: Vec::new(), inputs: parts[0].weight.columns(), outputs: 0 };
         for parts in parts.chunk_by(can_share_a_run) {
             let run = Run::new(parts, matrix.outputs, Epilogue::Store, pool, arena)?;
@@ -32,7 +32,7 @@ impl Matrix {
     }
 
     /// Its product is `silu(gate) * up`.
-    pub fn gated(gate: &StoredLinear, up: &StoredLinear, pool: &Pool, arena: &mut Arena) -> Result<Self> {
+    pub fn gated(gate: &StoredLinear, up: &StoredLinear, pool: &ThreadPool, arena: &mut Arena) -> Result<Self> {
         let parts = [gate.clone(), up.clone()];
         let runs = if can_share_a_run(gate, up) {
             vec![Run::new(&parts, 0, Epilogue::Gate, pool, arena)?]
@@ -107,7 +107,7 @@ impl Run {
         parts: &[StoredLinear],
         first_output: usize,
         finish: Epilogue,
-        pool: &Pool,
+        pool: &ThreadPool,
         arena: &mut Arena,
     ) -> Result<Self> {
         let buffered = |part: &StoredLinear| Ok(StoredLinear { weight: part.weight.buffered()?, ..part.clone() });

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::memory::Activations;
 use super::prefetch::Lookahead;
-use super::simd::{CacheLine, Lanes, Step, Vector};
+use crate::backend::simd::{CacheLine, Lanes, Step, Vector};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;

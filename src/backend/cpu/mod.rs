@@ -15,28 +15,24 @@ mod memory;
 mod microkernel;
 mod norm;
 mod packing;
-mod pool;
 mod prefetch;
 mod quantized;
-pub mod reduce;
 #[cfg(feature = "internals")]
 pub mod roofline;
-mod simd;
 #[cfg(test)]
 mod tests;
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use super::ThreadPool;
+use super::simd::{CacheLine, HalfType, Isa, Target};
 use anyhow::Result;
 use attention::{Attention, Step};
 use cache::{Cache, Layout};
 use matrix::Matrix;
 use memory::{Activations, Arena};
 use norm::Norm;
-pub use pool::Pool;
-use simd::{CacheLine, Target};
-pub use simd::{Dot, HalfType, Isa, Kernel, LANES, Lanes};
 
 use super::{
     AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, Plan, Query, Rotary, Stored, StoredDelta,
@@ -45,7 +41,7 @@ use super::{
 
 pub struct Cpu {
     target: Target,
-    pool: Arc<Pool>,
+    pool: Arc<ThreadPool>,
     arena: RefCell<Arena>,
     scratch: RefCell<linear::Scratch>,
     logits: Activations,
@@ -53,7 +49,7 @@ pub struct Cpu {
 
 impl Cpu {
     /// `format` is that of the cache.
-    pub fn new(isa: Isa, format: HalfType, pool: Arc<Pool>) -> Self {
+    pub fn new(isa: Isa, format: HalfType, pool: Arc<ThreadPool>) -> Self {
         Self {
             target: Target { isa, format },
             pool,

@@ -1,9 +1,10 @@
 //! RMS norm, alone and fused with the residual sum.
 
 use super::linear::ROWS_PER_TASK;
-use super::memory::{Activations, Disjoint};
-use super::pool::Pool;
-use super::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector};
+use super::memory::Activations;
+use crate::backend::disjoint::Disjoint;
+use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector};
+use crate::backend::thread_pool::ThreadPool;
 
 pub struct Norm {
     /// Padded with zeros.
@@ -35,7 +36,7 @@ impl Norm {
     pub fn add_and_apply(
         &self,
         isa: Isa,
-        pool: &Pool,
+        pool: &ThreadPool,
         residual: &mut Activations,
         update: Option<&Activations>,
         output: &mut Activations,

@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use super::quantized::Layout;
-use super::simd::{CacheLine, HalfType, Lanes};
 use crate::backend::Stored;
 use crate::backend::encoding::Encoding;
+use crate::backend::simd::{CacheLine, HalfType, Lanes};
 
 #[derive(Clone, Copy)]
 pub enum Packing {

@@ -6,7 +6,7 @@
 //! ahead, and only into the second-level cache.
 
 use super::microkernel::TILE_PANELS;
-use super::simd::{CacheLine, Vector, is_amd, prefetch, prefetch_run, prefetch_soon};
+use crate::backend::simd::{CacheLine, Vector, is_amd, prefetch, prefetch_run, prefetch_soon};
 
 const LINE: usize = size_of::<CacheLine>();
 

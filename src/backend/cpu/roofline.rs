@@ -7,11 +7,11 @@ use anyhow::Result;
 use bytemuck::Zeroable;
 
 use super::memory::Lines;
-use super::pool::Pool;
-use super::simd::{
+use crate::backend::simd::{
     CacheLine, Dot, HalfType, Int8Dot, IntegerKernel, Isa, Kernel, LANES, Target, Vector, Words, prefetch,
     prefetch_soon,
 };
+use crate::backend::thread_pool::ThreadPool;
 
 const ROUNDS: usize = 7;
 
@@ -26,7 +26,7 @@ fn best_time(work: impl Fn()) -> f64 {
 }
 
 /// Floating-point operations per second of all threads, on registers alone.
-pub fn arithmetic(isa: Isa, pool: &Pool) -> f64 {
+pub fn arithmetic(isa: Isa, pool: &ThreadPool) -> f64 {
     const STEPS: usize = 10_000_000;
     let target = Target { isa, format: HalfType::Bf16 };
     let seconds = best_time(|| pool.run(pool.threads(), |_| _ = black_box(target.run(Multiply(STEPS)))));
@@ -34,7 +34,7 @@ pub fn arithmetic(isa: Isa, pool: &Pool) -> f64 {
 }
 
 /// The same for integers. Weights of 6 bits or fewer are small.
-pub fn integer_arithmetic<const IS_SMALL: bool>(isa: Isa, pool: &Pool) -> f64 {
+pub fn integer_arithmetic<const IS_SMALL: bool>(isa: Isa, pool: &ThreadPool) -> f64 {
     const PRODUCTS: usize = 60_000_000;
     let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(MultiplyBytes::<IS_SMALL>(PRODUCTS))));
     (pool.threads() * PRODUCTS * LANES * 8) as f64 / seconds
@@ -70,7 +70,7 @@ impl<const IS_SMALL: bool> IntegerKernel for MultiplyBytes<IS_SMALL> {
 }
 
 /// Bytes per second that all threads read from memory, with the best number of streams and the better prefetch.
-pub fn bandwidth(isa: Isa, pool: &Pool) -> Result<f64> {
+pub fn bandwidth(isa: Isa, pool: &ThreadPool) -> Result<f64> {
     let mut lines = Lines::zeroed(1 << 24)?;
     lines.fill(CacheLine([1; 2 * LANES]));
     let shares: Vec<_> = lines.chunks(lines.len().div_ceil(pool.threads())).collect();

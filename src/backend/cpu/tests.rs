@@ -2,14 +2,14 @@
 
 use proptest::prelude::*;
 
-use super::simd::{Dot, Kernel, Vector};
 use super::*;
 use crate::backend::DType;
 use crate::backend::conformance::{assert_agree, attend, mlp, portable, recur};
 use crate::backend::encoding::{Encoding, Scheme};
+use crate::backend::simd::{Dot, Kernel, Vector};
 
 fn tuned_backends(threads: usize) -> impl Iterator<Item = Cpu> {
-    let pool = Arc::new(Pool::new(threads).unwrap());
+    let pool = Arc::new(ThreadPool::new(threads).unwrap());
     let targets = Isa::present().flat_map(|isa| [(isa, HalfType::Bf16), (isa, HalfType::F16)]);
     targets.map(move |(isa, format)| Cpu::new(isa, format, Arc::clone(&pool)))
 }

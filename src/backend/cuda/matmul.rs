@@ -9,9 +9,8 @@ use candle_core::cuda::cudarc::cublas::{CudaBlas, result, sys};
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
 use super::rows::{PADDED_ROWS, pad_width};
-use crate::backend::cpu::HalfType;
 use crate::backend::encoding::{Encoding, Scheme};
-use crate::backend::{StoredLinear, q8};
+use crate::backend::{HalfType, StoredLinear, q8};
 
 /// `[outputs, inputs]`, both padded with zeros.
 pub struct Matrix {

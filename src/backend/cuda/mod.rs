@@ -23,12 +23,11 @@ use matmul::{Gemm, GemmProvider, Matrix, Shapes};
 use queue::Queue;
 use rows::{Activations, PADDED_ROWS, Precision, View, pad_rows, pad_width};
 
-use super::cpu::{HalfType, Isa};
 use super::device::Device;
 use super::device_logits::{Download, Remote};
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, MAX_NAMED, Plan, Query, Rotary, Stored,
-    StoredDelta, StoredLinear,
+    AttentionShape, Backend, Capacity, DeltaShape, HalfType, HeadNorms, Isa, LogitsRow, MAX_NAMED, Plan, Query, Rotary,
+    Stored, StoredDelta, StoredLinear,
 };
 
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];

@@ -4,9 +4,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::Cuda;
 use crate::backend::conformance::{self, assert_agree};
-use crate::backend::cpu::HalfType;
 use crate::backend::encoding::{Encoding, Scheme};
-use crate::backend::{AttentionShape, Backend, DeltaShape, LogitsHints, Noise, Query};
+use crate::backend::{AttentionShape, Backend, DeltaShape, HalfType, LogitsHints, Noise, Query};
 
 /// `candidates` has a back end for cuBLAS and one for our matmul.
 pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape, delta: Option<&DeltaShape>) -> Result<()> {

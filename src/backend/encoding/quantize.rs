@@ -11,7 +11,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::{LARGEST_BLOCK, Offset, QuantizedRows, Scheme, Values};
-use crate::backend::cpu::{Dot, Isa, Kernel, LANES, Lanes};
+use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes};
 use crate::backend::{DType, q8};
 
 /// `values` are rows of `columns` weights. The scheme has f16 scales, and no offset or one for each group.

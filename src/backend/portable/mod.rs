@@ -14,9 +14,8 @@ use candle_core::quantized::{GgmlDType, QMatMul};
 use candle_core::{DType, Device, Module, Tensor};
 use metal_rules::{gather_rows, matmul};
 
-use super::cpu::Isa;
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Stored,
+    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, Isa, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Stored,
     StoredDelta, StoredLinear, q8,
 };
 

@@ -1,8 +1,7 @@
 //! Decides how many drafts are worth verifying, from how often they were right and how full the step is.
 
-/// Beyond about so many rows, a step's time goes to arithmetic and no longer to reading the weights.
-const FREE_ROWS_ON_CPU: f64 = 9.0;
-const FREE_ROWS_ON_GPU: f64 = 128.0;
+use crate::backend::DeviceProfile;
+
 /// Drafting must promise this much more speed, since the costs are rough.
 const LEAST_GAIN: f64 = 1.08;
 /// What is expected before anything is known, and how many trials that counts for.
@@ -34,17 +33,13 @@ impl Acceptance {
 
 pub struct DraftBudget {
     draft_cost: f64,
-    free_rows: f64,
+    memory_bound_tokens: f64,
     all: Acceptance,
 }
 
 impl DraftBudget {
-    pub fn new(draft_cost: f64, is_cpu: bool) -> Self {
-        Self {
-            draft_cost,
-            free_rows: if is_cpu { FREE_ROWS_ON_CPU } else { FREE_ROWS_ON_GPU },
-            all: Acceptance::default(),
-        }
+    pub fn new(draft_cost: f64, device: DeviceProfile) -> Self {
+        Self { draft_cost, memory_bound_tokens: device.memory_bound_tokens, all: Acceptance::default() }
     }
 
     pub fn learn(&mut self, stream: &mut Acceptance, accepted: usize, was_rejected: bool) {
@@ -59,7 +54,7 @@ impl DraftBudget {
 
     /// The time of a step with so many rows, where reading the weights takes 1.
     fn time(&self, rows: usize) -> f64 {
-        (rows as f64 / self.free_rows).hypot(1.0)
+        (rows as f64 / self.memory_bound_tokens).hypot(1.0)
     }
 
     /// How many drafts each stream gets, of the most that it can take, in a step that has `rows` anyway. Drafts are
@@ -96,7 +91,7 @@ mod tests {
 
     #[test]
     fn drafts_back_off_when_they_fail_or_the_step_is_full_and_come_back_later() {
-        let (mut budget, mut stream) = (DraftBudget::new(0.3, true), Acceptance::default());
+        let (mut budget, mut stream) = (DraftBudget::new(0.3, DeviceProfile::CPU), Acceptance::default());
         (0..20).for_each(|_| budget.learn(&mut stream, 4, false));
         assert_eq!(budget.divide(&[(stream, 4)], 1), [4]);
         assert_eq!(budget.divide(&[(stream, 4); 32], 32), [0; 32]);

@@ -26,7 +26,7 @@ use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
 use super::sequence_state::SequenceState;
 use super::verifier::contain_panic;
-use crate::backend::{Capacity, LogitsHints, LogitsRow, PageId, Query};
+use crate::backend::{Capacity, DeviceProfile, LogitsHints, LogitsRow, PageId, Query};
 use crate::model::ModelRunner;
 use crate::sampling::Sampler;
 
@@ -99,10 +99,10 @@ pub struct Speculator {
 }
 
 impl Speculator {
-    pub fn new(drafter: Box<dyn Drafter>, config: SpeculativeConfig, is_cpu: bool) -> Self {
+    pub fn new(drafter: Box<dyn Drafter>, config: SpeculativeConfig, device: DeviceProfile) -> Self {
         let SpeculativeConfig { most_drafts, synthetic, backs_off, .. } = config;
         Self {
-            budget: backs_off.then(|| DraftBudget::new(drafter.cost(), is_cpu)),
+            budget: backs_off.then(|| DraftBudget::new(drafter.cost(), device)),
             drafter,
             most_drafts,
             synthetic: synthetic.map(Arc::new),

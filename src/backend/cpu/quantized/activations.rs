@@ -6,9 +6,9 @@ use super::layout::{Layout, QUADS, STRIPE};
 use crate::backend::cpu::linear::ROWS_PER_TASK;
 use crate::backend::cpu::memory::Activations;
 use crate::backend::cpu::microkernel::Strided;
-use crate::backend::cpu::pool::Pool;
-use crate::backend::cpu::simd::{Dot, Int8Dot, IntegerKernel, Isa, Kernel};
 use crate::backend::q8;
+use crate::backend::simd::{Dot, Int8Dot, IntegerKernel, Isa, Kernel};
+use crate::backend::thread_pool::ThreadPool;
 
 /// One stripe of a row.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -30,7 +30,7 @@ pub struct QuantizedInput {
 
 impl QuantizedInput {
     /// Prepares `input` for weights of this layout. With `is_quantized`, it was prepared for another just before.
-    pub fn fill(&mut self, isa: Isa, pool: &Pool, input: &Activations, layout: &Layout, is_quantized: bool) {
+    pub fn fill(&mut self, isa: Isa, pool: &ThreadPool, input: &Activations, layout: &Layout, is_quantized: bool) {
         self.stripes = input.width().div_ceil(STRIPE);
         let used = input.count() * self.stripes;
         self.all.resize(self.all.len().max(used), QuantizedActivations::zeroed());

@@ -12,7 +12,7 @@ use crate::backend::cpu::gemm_loop::{Sweep, Tiles};
 use crate::backend::cpu::memory::Activations;
 use crate::backend::cpu::microkernel::{Strided, TILE_PANELS, TILE_ROWS, pairs};
 use crate::backend::cpu::prefetch::Lookahead;
-use crate::backend::cpu::simd::{CacheLine, Dot, Float32, Isa, Kernel, Lanes, Vector, Words};
+use crate::backend::simd::{CacheLine, Dot, Float32, Isa, Kernel, Lanes, Vector, Words};
 
 pub struct Block<'a> {
     pub isa: Isa,

@@ -15,7 +15,7 @@ use super::{Scratch, codes, scales};
 use crate::backend::cpu::gemm_loop::{CHUNK_LINES, Sweep, Tiles};
 use crate::backend::cpu::microkernel::{TILE_PANELS, TILE_ROWS, across};
 use crate::backend::cpu::prefetch::Lookahead;
-use crate::backend::cpu::simd::{CacheLine, Int8Dot, IntegerKernel, Isa, Lanes, Vector, Words, WordsOf};
+use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Isa, Lanes, Vector, Words, WordsOf};
 
 const _: () = assert!(CHUNK_LINES.is_multiple_of(STRIPE), "a chunk is whole stripes, of quads or of single depths");
 

@@ -9,7 +9,7 @@ use super::{codes, scales};
 use crate::backend::cpu::gemm_loop::Sweep;
 use crate::backend::cpu::microkernel::TILE_PANELS;
 use crate::backend::cpu::prefetch::{PanelsInTurn, Streaming};
-use crate::backend::cpu::simd::{CacheLine, Int8Dot, IntegerKernel, Vector, Words, WordsOf};
+use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Vector, Words, WordsOf};
 
 /// A layout that is known when the kernel is compiled, or `()`.
 pub trait Known {

@@ -6,8 +6,8 @@
 
 use super::codes;
 use crate::backend::cpu::microkernel::TILE_PANELS;
-use crate::backend::cpu::simd::{CacheLine, HalfType, LANES, WEIGHT_OFFSET};
 use crate::backend::encoding::{LARGEST_BLOCK, Offset, QuantizedRows, Scheme, Values};
+use crate::backend::simd::{CacheLine, HalfType, LANES, WEIGHT_OFFSET};
 use crate::backend::{DType, q8};
 
 pub const STRIPE: usize = q8::BLOCK;

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::activations::QuantizedActivations;
-use crate::backend::cpu::simd::{Int8Dot, Vector, Words, WordsOf};
+use crate::backend::simd::{Int8Dot, Vector, Words, WordsOf};
 
 /// What a tile is compiled for: the results of the methods of [`super::Layout`] that have these names.
 pub trait Form {

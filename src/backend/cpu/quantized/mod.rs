@@ -39,8 +39,8 @@ use microkernel::Arithmetic;
 
 use super::gemm_loop::Sweep;
 use super::memory::Activations;
-use super::simd::{CacheLine, Isa};
 use crate::backend::encoding::Scheme;
+use crate::backend::simd::{CacheLine, Isa};
 
 /// A chunk or a slab of a block, unpacked.
 #[derive(Default)]

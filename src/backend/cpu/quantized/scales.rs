@@ -7,8 +7,8 @@ use bytemuck::Zeroable;
 use super::layout::{Layout, STRIPE, SUPERBLOCK};
 use crate::backend::DType;
 use crate::backend::cpu::microkernel::TILE_PANELS;
-use crate::backend::cpu::simd::{CacheLine, Dot, Kernel, Lanes, Vector, Words};
 use crate::backend::encoding::{Offset, Scheme};
+use crate::backend::simd::{CacheLine, Dot, Kernel, Lanes, Vector, Words};
 
 /// For each panel. A weight is its scale times the integer that a kernel multiplies, plus its offset.
 #[derive(Clone, Copy, Zeroable)]

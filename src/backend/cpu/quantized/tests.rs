@@ -7,10 +7,10 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
+use crate::backend::cpu::Cpu;
 use crate::backend::cpu::memory::Activations;
-use crate::backend::cpu::{Cpu, HalfType, Isa, Pool};
 use crate::backend::encoding::{Offset, QuantizedRows, Scheme, Values};
-use crate::backend::{Backend, DType, Stored, StoredLinear};
+use crate::backend::{Backend, DType, HalfType, Isa, Stored, StoredLinear, ThreadPool};
 
 fn schemes() -> Vec<Scheme> {
     use Scheme as S;
@@ -84,7 +84,7 @@ fn multiply_in_any_batch(cpu: &Cpu, input: &Activations, matrix: &<Cpu as Backen
 }
 
 fn backends() -> impl Iterator<Item = Cpu> {
-    let pool = Arc::new(Pool::new(2).unwrap());
+    let pool = Arc::new(ThreadPool::new(2).unwrap());
     Isa::present().map(move |isa| Cpu::new(isa, HalfType::Bf16, Arc::clone(&pool)))
 }
 

@@ -5,8 +5,8 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use crate::backend::cpu::simd::dot::{Narrow, Widening};
-use crate::backend::cpu::simd::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
+use crate::backend::simd::dot::{Narrow, Widening};
+use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
 
 #[target_feature(enable = "avx2,fma,f16c,bmi1")]
 pub fn run_avx2<N: Narrow, K: Kernel>(kernel: K) -> K::Output {

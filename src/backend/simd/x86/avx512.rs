@@ -6,8 +6,8 @@ use std::mem::transmute;
 
 use bytemuck::cast;
 
-use crate::backend::cpu::simd::dot::{Narrow, Widening};
-use crate::backend::cpu::simd::{
+use crate::backend::simd::dot::{Narrow, Widening};
+use crate::backend::simd::{
     CacheLine, Dot, HalfType, Int8Dot, IntegerKernel, Kernel, LANES, Lanes, Step, Vector, Words,
 };
 

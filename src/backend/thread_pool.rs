@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::memory::Disjoint;
+use super::disjoint::Disjoint;
 
 /// Longer than the gaps within a step and between steps.
 const SPIN_TIME: Duration = Duration::from_millis(2);
@@ -32,14 +32,14 @@ struct Shared {
     closing: AtomicBool,
 }
 
-pub struct Pool {
+pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     /// The next task in each thread's share. The lock admits one job at a time.
     cursors: Mutex<Vec<Counter>>,
 }
 
-impl Pool {
+impl ThreadPool {
     /// `threads` counts the caller, which works too.
     pub fn new(threads: usize) -> std::io::Result<Self> {
         let cursors = Mutex::new((0..threads).map(|_| Counter::default()).collect());
@@ -114,7 +114,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.closing.store(true, SeqCst);
         self.wake_workers();
@@ -167,7 +167,7 @@ mod tests {
     #[test]
     fn every_task_runs_once() {
         for threads in [1, 2, 5] {
-            let pool = Pool::new(threads).unwrap();
+            let pool = ThreadPool::new(threads).unwrap();
             for tasks in (0..200).chain([1000]) {
                 let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
                 pool.run(tasks, |task| _ = counts[task].fetch_add(1, Relaxed));
@@ -178,7 +178,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
-        let pool = Pool::new(3).unwrap();
+        let pool = ThreadPool::new(3).unwrap();
         for failing in 0..30 {
             assert!(catch_unwind(AssertUnwindSafe(|| pool.run(30, |task| assert_ne!(task, failing)))).is_err());
         }

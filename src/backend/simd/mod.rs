@@ -4,6 +4,9 @@
 //! All that a kernel calls with vectors must be `#[inline(always)]`, and no closure may hold vector code: either would
 //! be compiled without the instruction set.
 
+// Vectors are indexed by constant bounds, which lets the compiler keep them in registers.
+#![allow(clippy::needless_range_loop)]
+
 /// Defines methods whose bodies are register-only intrinsics of the implementing type's instruction set.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsic_methods {
