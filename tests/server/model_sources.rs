@@ -1,4 +1,4 @@
-//! Where `--model` finds a GGUF file: in a folder, on the Hub, and among Ollama's models.
+//! Where `--model` finds its files (a folder, the Hub or Ollama's store), and which text encodings they may have.
 
 use std::path::Path;
 use std::process::Command;
@@ -123,4 +123,58 @@ fn a_model_that_ollama_pulled_comes_with_its_parameters() {
     assert_command_fails(command("hub.example/someone/tiny:lora"), &["LoRA"]);
     std::fs::remove_dir_all(root.join("blobs")).unwrap();
     assert_command_fails(command("tiny"), &["lacks sha256-", "pull it again"]);
+}
+
+/// Checks that the model answers the same whichever encoding and line ends its `files` have. Each file is given as a
+/// text or as JSON.
+fn assert_encodings_change_nothing(folder: &Path, files: &Value) {
+    let answer_with = |encode: &dyn Fn(String) -> Vec<u8>| {
+        for (name, content) in files.as_object().unwrap() {
+            let text = content.as_str().map_or_else(|| format!("{content:#}\n"), str::to_owned);
+            std::fs::write(folder.join(name), encode(text)).unwrap();
+        }
+        let server = Server::start(folder, &[]);
+        let prompt = server.ask("/tokenize", &json!({ "messages": [{ "role": "user", "content": "the caf <new>" }] }));
+        server.choice(&json!({ "prompt": prompt["tokens"], "echo": true, "seed": 1, "logprobs": 1 }))
+    };
+    let expected = answer_with(&String::into_bytes);
+    assert_eq!(answer_with(&|text| format!("\u{feff}{text}").into()), expected, "UTF-8 with a BOM");
+    assert_eq!(answer_with(&|text| text.replace('\n', "\r\n").into()), expected, "CRLF");
+    for (name, to_bytes) in [("UTF-16LE", u16::to_le_bytes as fn(u16) -> [u8; 2]), ("UTF-16BE", u16::to_be_bytes)] {
+        let encode = |text: String| format!("\u{feff}{text}").encode_utf16().flat_map(to_bytes).collect();
+        assert_eq!(answer_with(&encode), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_checkpoints_text_files_may_have_a_bom_or_crlf_or_be_utf16() {
+    const CHAT_TEMPLATE: &str = "a\n{{ messages[0].content }}\nb";
+    let sharded = copy_fixture("qwen2");
+    let json = |name: &str| read_json(sharded.path().join(name));
+    let files = json!({
+        "config.json": json("config.json"),
+        "generation_config.json": { "top_k": 3, "max_new_tokens": 5 },
+        "model.safetensors.index.json": json("model.safetensors.index.json"),
+        "tokenizer.json": json("tokenizer.json"),
+        "tokenizer_config.json": { "tokenizer_class": "Qwen2Tokenizer" },
+        "special_tokens_map.json": { "pad_token": "<new>" },
+        "added_tokens.json": { "caf": 332 },
+        "chat_template.json": { "chat_template": CHAT_TEMPLATE },
+    });
+    assert_encodings_change_nothing(sharded.path(), &files);
+
+    // The quantisation config is a part of `config.json`. This model also has the older layout of a tokenizer.
+    let quantized = copy_quantized("gptq");
+    let json = |name: &str| read_json(quantized.path().join(name));
+    let bpe = json("tokenizer.json")["model"].take();
+    let merges: Vec<[String; 2]> = serde_json::from_value(bpe["merges"].clone()).unwrap();
+    std::fs::remove_file(quantized.path().join("tokenizer.json")).unwrap();
+    let files = json!({
+        "config.json": json("config.json"),
+        "tokenizer_config.json": { "tokenizer_class": "Qwen2Tokenizer" },
+        "vocab.json": bpe["vocab"],
+        "merges.txt": merges.iter().map(|pair| pair.join(" ") + "\n").collect::<String>(),
+        "chat_template.jinja": CHAT_TEMPLATE,
+    });
+    assert_encodings_change_nothing(quantized.path(), &files);
 }
