@@ -54,7 +54,7 @@ impl Config {
         let delta = delta.map(|layers| read_delta(fields, layers)).transpose()?;
         let mut optional_size = |name| fields.take_in(name, 1..=1usize << 24);
         let [kv_heads, head_size] = [optional_size("num_key_value_heads")?, optional_size("head_dim")?];
-        let mut size = |name| optional_size(name)?.ok_or_else(|| FieldError::new(name, "this field is required"));
+        let mut size = |name| optional_size(name)?.ok_or_else(|| FieldError::missing(name));
         let (hidden, query_heads) = (size("hidden_size")?, size("num_attention_heads")?);
         let attention = AttentionShape {
             layers: count(LayerKind::Attention),
@@ -105,31 +105,27 @@ impl Config {
 
 fn read_family(fields: &mut Fields) -> Result<Family, FieldError> {
     let unknown = |field, name: &str| {
-        FieldError::new(
-            field,
-            format!(
-                "the architecture {name:?} is not supported; use a dense Qwen3.5, Qwen3, Qwen2 or Llama language model"
-            ),
-        )
+        let advice = "use a dense Qwen3.5, Qwen3, Qwen2 or Llama language model";
+        FieldError::new(field, format!("the architecture {name:?} is not supported; {advice}"))
     };
-    let family = match fields.require::<String>("model_type")?.as_str() {
-        "llama" => Family::Llama,
-        "qwen2" => Family::Qwen2,
-        "qwen3" => Family::Qwen3,
-        "qwen3_5" | "qwen3_5_text" => Family::Qwen3_5,
+    let (family, class_prefix) = match fields.require::<String>("model_type")?.as_str() {
+        "llama" => (Family::Llama, "Llama"),
+        "qwen2" => (Family::Qwen2, "Qwen2"),
+        "qwen3" => (Family::Qwen3, "Qwen3"),
+        "qwen3_5" | "qwen3_5_text" => (Family::Qwen3_5, "Qwen3_5"),
         other if other.contains("moe") => {
             return Err(FieldError::new("model_type", format!("{other:?} is a mixture of experts; use a dense model")));
         }
         other => return Err(unknown("model_type", other)),
     };
     // A classifier has its family's model type, but no head that writes text.
-    let writes_text = |name: &&String| {
+    let writes_text = |name: &String| {
         let kinds = ["ForCausalLM", "ForConditionalGeneration", "Model", "TextModel"];
-        kinds.iter().any(|kind| format!("{family:?}{kind}").eq_ignore_ascii_case(name))
+        kinds.iter().any(|kind| format!("{class_prefix}{kind}").eq_ignore_ascii_case(name))
     };
     let architectures: Vec<String> = fields.take_or("architectures", Vec::new())?;
     match architectures.first() {
-        Some(first) if !architectures.iter().any(|name| writes_text(&name)) => Err(unknown("architectures", first)),
+        Some(first) if !architectures.iter().any(writes_text) => Err(unknown("architectures", first)),
         _ => Ok(family),
     }
 }
@@ -143,8 +139,7 @@ fn refuse_missing_features(fields: &mut Fields) -> Result<(), FieldError> {
 
 fn read_layers(fields: &mut Fields, family: Family) -> Result<Vec<LayerKind>, FieldError> {
     const COUNT: &str = "num_hidden_layers";
-    let count =
-        fields.take_in(COUNT, 1..=1usize << 16)?.ok_or_else(|| FieldError::new(COUNT, "this field is required"))?;
+    let count = fields.take_in(COUNT, 1..=1usize << 16)?.ok_or_else(|| FieldError::missing(COUNT))?;
     let kind = |name: &String| match name.as_str() {
         "full_attention" => Ok(LayerKind::Attention),
         "linear_attention" if family == Family::Qwen3_5 => Ok(LayerKind::Delta),

@@ -1,68 +1,75 @@
-//! Finds a model's files, in a folder or on the Hugging Face Hub.
+//! Finds and reads a model's files, wherever they are stored.
 
 use std::path::{Component, Path, PathBuf};
-use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-use super::hub::Snapshot;
+use crate::fields::read_text;
 
-pub enum Files {
-    Folder(PathBuf),
-    /// A folder whose files must lie below `root` once their links are resolved.
-    Confined {
-        folder: PathBuf,
-        root: PathBuf,
-    },
-    Hub(Rc<Snapshot>),
+/// The files of one model: a local folder, or a commit of a repository on the Hugging Face Hub.
+pub trait Files {
+    /// Returns the names of the files. A folder leaves out its subfolders, and a repository does not.
+    fn list(&self) -> Result<Vec<String>>;
+    /// Returns the file's path, after downloading it if need be, or `None` if the model has no such file.
+    fn find(&self, file: &str) -> Result<Option<PathBuf>>;
+    /// The error message for a required file that is missing.
+    fn missing_message(&self, file: &str) -> String;
+
+    fn require(&self, file: &str) -> Result<PathBuf> {
+        self.find(file)?.with_context(|| self.missing_message(file))
+    }
 }
 
-impl Files {
-    /// The names of a folder's own files, or of all files of a repository. Without the Hub, the cache answers.
-    pub fn list(&self) -> Result<Vec<String>> {
-        match self {
-            Self::Folder(folder) | Self::Confined { folder, .. } => {
-                let entries = folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))?;
-                let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-                Ok(names.filter(|name| matches!(self.find(name), Ok(Some(_)))).collect())
-            }
-            Self::Hub(snapshot) => snapshot.list(),
-        }
-    }
-
-    /// The file's path, after downloading it if need be, or `None` if the model has no such file.
-    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
-        match self {
-            Self::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
-            Self::Confined { folder, root } => {
-                // What lies outside looks missing, so that an answer tells nothing of it.
-                Ok(folder.join(file).canonicalize().ok().filter(|path| path.starts_with(root) && path.is_file()))
-            }
-            Self::Hub(snapshot) => snapshot.find(file),
-        }
-    }
-
-    pub fn require(&self, file: &str) -> Result<PathBuf> {
-        self.find(file)?.with_context(|| match self {
-            Self::Folder(folder) => format!("{} has no {file}; give --model a complete checkpoint", folder.display()),
-            Self::Confined { folder, .. } => format!("{} has no {file} below --weights-root", folder.display()),
-            Self::Hub(snapshot) => format!("{} has no {file} {}; check the model's id", snapshot.id, snapshot.place()),
-        })
-    }
-
+impl dyn Files + '_ {
     pub fn find_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
         self.find(file)?.map(|path| read_json(&path)).transpose()
     }
 }
 
-/// Whether a name that a file or a server gave lies below its folder.
+pub struct Folder {
+    pub path: PathBuf,
+    /// The value of `--weights-root`. If it is set, files must be below it once their symlinks are resolved.
+    pub root: Option<PathBuf>,
+}
+
+impl Folder {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), root: None }
+    }
+}
+
+impl Files for Folder {
+    fn list(&self) -> Result<Vec<String>> {
+        let entries = self.path.read_dir().with_context(|| format!("cannot read {}", self.path.display()))?;
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        Ok(names.filter(|name| matches!(self.find(name), Ok(Some(_)))).collect())
+    }
+
+    fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        let path = self.path.join(file);
+        let Some(root) = &self.root else { return Ok(path.is_file().then_some(path)) };
+        // A file outside the root is reported as missing, so that an error does not reveal whether it exists.
+        Ok(path.canonicalize().ok().filter(|path| path.starts_with(root) && path.is_file()))
+    }
+
+    fn missing_message(&self, file: &str) -> String {
+        let advice = if self.root.is_some() { " below --weights-root" } else { "; give --model a complete checkpoint" };
+        format!("{} has no {file}{advice}", self.path.display())
+    }
+}
+
+/// Whether joining `name` to a folder cannot lead outside that folder. Use it on names from a file or a server.
 pub fn stays_inside(name: &str) -> bool {
-    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+    Path::new(name).components().all(|component| matches!(component, Component::Normal(_)))
+}
+
+/// Calls [`read_text`], and adds the path to its error.
+pub fn read_file(path: &Path) -> Result<String> {
+    read_text(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = crate::fields::read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&text))
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&read_file(path)?))
         .with_context(|| format!("{} is damaged and must be mended or downloaded again", path.display()))
 }

@@ -1,35 +1,49 @@
 //! What `--model` names: a folder, a GGUF file, a repository on the Hub, or a model that Ollama has pulled.
 
 use std::path::Path;
-use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::checkpoint::Checkpoint;
-use super::files::Files;
+use super::files::{Files, Folder};
 use super::gguf::{self, choose};
 use super::hub::{self, Snapshot};
-use super::ollama::OllamaModel;
+use super::ollama;
 use super::safetensors::{self, INDEX_FILE, SINGLE_FILE};
 
-pub enum Location {
-    Safetensors(Files),
+pub enum Format {
+    Safetensors,
     /// With the name of the file, or of any of its parts.
-    Gguf(Files, String),
+    Gguf(String),
 }
 
-/// `model` and `revision` are the values of `--model` and `--revision`.
-pub fn open(model: &str, revision: Option<&str>) -> Result<Checkpoint> {
+impl Checkpoint {
+    /// `model` is the value of `--model`.
+    pub fn open(model: &str) -> Result<Self> {
+        Self::open_revision(model, None)
+    }
+
+    /// `revision` is the value of `--revision`.
+    pub fn open_revision(model: &str, revision: Option<&str>) -> Result<Self> {
+        let mut checkpoint = find_and_open(model, revision)?;
+        checkpoint.end_tokens.retain(|&id| (id as usize) < checkpoint.config.vocabulary);
+        checkpoint.end_tokens.sort_unstable();
+        checkpoint.end_tokens.dedup();
+        Ok(checkpoint)
+    }
+}
+
+fn find_and_open(model: &str, revision: Option<&str>) -> Result<Checkpoint> {
     let (path, ollama_name) = (Path::new(model), model.strip_prefix("ollama:"));
     ensure!(
         revision.is_none() || !path.exists() && ollama_name.is_none(),
         "--revision is for a model on the Hub, but {model:?} is on this machine; leave it out"
     );
     if path.exists() {
-        return Location::on_disk(path, |folder| Files::Folder(folder.into()))?.open();
+        return find_on_disk(path, None).and_then(|(folder, format)| open(&folder, format));
     }
     if let Some(name) = ollama_name {
-        return OllamaModel::find(name)?.open();
+        return ollama::open(name);
     }
     let (id, tag) = model.split_once(':').map_or((model, None), |(id, tag)| (id, Some(tag)));
     let is_name = |part: &str| {
@@ -38,7 +52,7 @@ pub fn open(model: &str, revision: Option<&str>) -> Result<Checkpoint> {
     match id.split_once('/') {
         // `models/name.gguf` is a mistyped path far more often than a repository.
         Some((owner, name)) if is_name(owner) && is_name(name) && (tag.is_some() || !name.ends_with(".gguf")) => {
-            hub::with_snapshot(id, revision.unwrap_or("main"), |snapshot| Location::on_hub(snapshot, tag)?.open())
+            hub::with_snapshot(id, revision.unwrap_or("main"), |snapshot| open(snapshot, find_on_hub(snapshot, tag)?))
         }
         _ => bail!(
             "the model {model:?} does not exist; give --model a folder, a GGUF file, a Hub id like \
@@ -47,50 +61,48 @@ pub fn open(model: &str, revision: Option<&str>) -> Result<Checkpoint> {
     }
 }
 
-impl Location {
-    fn open(self) -> Result<Checkpoint> {
-        match self {
-            Self::Safetensors(files) => safetensors::open(&files),
-            Self::Gguf(files, name) => gguf::open(&files, &name),
-        }
+fn open(files: &dyn Files, format: Format) -> Result<Checkpoint> {
+    match format {
+        Format::Safetensors => safetensors::open(files),
+        Format::Gguf(name) => gguf::open(files, &name),
     }
+}
 
-    /// A file is a GGUF file, whatever its name. In a folder, safetensors win.
-    pub fn on_disk(path: &Path, files_in: impl Fn(&Path) -> Files) -> Result<Self> {
-        if let Some((folder, name)) = path.parent().zip(path.file_name()).filter(|_| path.is_file()) {
-            let name = name.to_str().with_context(|| format!("the name of {} is not UTF-8", path.display()))?;
-            return Ok(Self::Gguf(files_in(folder), name.into()));
-        }
-        let files = files_in(path);
-        if files.find(SINGLE_FILE)?.or(files.find(INDEX_FILE)?).is_some() {
-            return Ok(Self::Safetensors(files));
-        }
-        match choose::models(&files.list()?)[..] {
-            [] => Ok(Self::Safetensors(files)),
-            [name] => Ok(Self::Gguf(files, name.into())),
-            ref names => bail!("{} has several GGUF models; name one of {}", path.display(), names.join(", ")),
-        }
+/// A file is a GGUF file, whatever its name. In a folder, safetensors win.
+pub fn find_on_disk(path: &Path, root: Option<&Path>) -> Result<(Folder, Format)> {
+    let folder_at = |path: &Path| Folder { path: path.into(), root: root.map(Path::to_path_buf) };
+    if let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| path.is_file()) {
+        let name = name.to_str().with_context(|| format!("the name of {} is not UTF-8", path.display()))?;
+        return Ok((folder_at(parent), Format::Gguf(name.into())));
     }
+    let folder = folder_at(path);
+    if folder.find(SINGLE_FILE)?.or(folder.find(INDEX_FILE)?).is_some() {
+        return Ok((folder, Format::Safetensors));
+    }
+    match choose::models(&folder.list()?)[..] {
+        [] => Ok((folder, Format::Safetensors)),
+        [name] => Ok((folder, Format::Gguf(name.into()))),
+        ref names => bail!("{} has several GGUF models; name one of {}", path.display(), names.join(", ")),
+    }
+}
 
-    fn on_hub(snapshot: Rc<Snapshot>, tag: Option<&str>) -> Result<Self> {
-        let (id, files) = (&snapshot.id, Files::Hub(Rc::clone(&snapshot)));
-        // Some repositories of GGUF files have a config.json too, but few have a tokenizer.
-        if tag.is_none() && !id.to_lowercase().contains("gguf") && files.find("tokenizer.json")?.is_some() {
-            return Ok(Self::Safetensors(files));
-        }
-        let names = files.list()?;
-        if tag.is_none() && names.iter().any(|name| name == SINGLE_FILE || name == INDEX_FILE) {
-            return Ok(Self::Safetensors(files));
-        }
-        let models = choose::models(&names);
-        match (choose::by_tag(&models, tag), tag) {
-            (Some(name), _) => Ok(Self::Gguf(files, name.into())),
-            (None, None) => Ok(Self::Safetensors(files)),
-            (None, Some(tag)) => {
-                let found =
-                    if models.is_empty() { "no GGUF file".into() } else { format!("only {}", models.join(", ")) };
-                bail!("no file of {id} is named {tag:?}: it has {found} {}", snapshot.place())
-            }
+fn find_on_hub(snapshot: &Snapshot, tag: Option<&str>) -> Result<Format> {
+    let id = &snapshot.id;
+    // Some repositories of GGUF files have a config.json too, but few have a tokenizer.
+    if tag.is_none() && !id.to_lowercase().contains("gguf") && snapshot.find("tokenizer.json")?.is_some() {
+        return Ok(Format::Safetensors);
+    }
+    let names = snapshot.list()?;
+    if tag.is_none() && names.iter().any(|name| name == SINGLE_FILE || name == INDEX_FILE) {
+        return Ok(Format::Safetensors);
+    }
+    let models = choose::models(&names);
+    match (choose::by_tag(&models, tag), tag) {
+        (Some(name), _) => Ok(Format::Gguf(name.into())),
+        (None, None) => Ok(Format::Safetensors),
+        (None, Some(tag)) => {
+            let found = if models.is_empty() { "no GGUF file".into() } else { format!("only {}", models.join(", ")) };
+            bail!("no file of {id} is named {tag:?}: it has {found} {}", snapshot.place())
         }
     }
 }

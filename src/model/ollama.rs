@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::checkpoint::Checkpoint;
-use super::files::{Files, read_json};
+use super::files::{Folder, read_json};
 use super::gguf;
 use crate::fields::{FieldError, Fields};
 
@@ -30,68 +30,50 @@ struct Layer {
     digest: String,
 }
 
-pub struct OllamaModel {
-    name: String,
-    blobs: PathBuf,
-    manifest: Manifest,
-}
-
-impl OllamaModel {
-    /// `name` is `[HOST/][OWNER/]NAME[:TAG]`.
-    pub fn find(name: &str) -> Result<Self> {
-        let mut parts: Vec<&str> = name.split('/').collect();
-        let last = parts.pop().unwrap_or_default();
-        parts.extend(<[&str; 2]>::from(last.split_once(':').unwrap_or((last, "latest"))));
-        let is_valid = parts.len() <= 4 && parts.iter().all(|part| !part.is_empty() && !part.starts_with('.'));
-        ensure!(is_valid, "{name:?} is no name of an Ollama model; write ollama:NAME or ollama:NAME:TAG");
-        let manifest: PathBuf = ["manifests"].iter().chain(&DEFAULT_PATH[..4 - parts.len()]).chain(&parts).collect();
-
-        let roots: Vec<PathBuf> = match std::env::var_os("OLLAMA_MODELS").filter(|root| !root.is_empty()) {
-            Some(root) => vec![root.into()],
-            None => std::env::home_dir()
-                .map(|home| home.join(".ollama/models"))
-                .into_iter()
-                .chain([SERVICE_FOLDER.into()])
-                .collect(),
-        };
-        let Some(root) = roots.iter().find(|root| root.join(&manifest).is_file()) else {
-            bail!("Ollama has no model {name:?} in {}; run `ollama pull`, or set OLLAMA_MODELS", roots[0].display())
-        };
-        Ok(Self { name: name.into(), blobs: root.join("blobs"), manifest: read_json(&root.join(manifest))? })
-    }
-
-    /// The file name of the layer of this kind.
-    fn blob(&self, kind: &str) -> Result<Option<String>> {
+/// `name` is `[HOST/][OWNER/]NAME[:TAG]`.
+pub fn open(name: &str) -> Result<Checkpoint> {
+    let (blobs, manifest) = read_manifest(name)?;
+    // The file name of the layer of this kind.
+    let blob = |kind: &str| {
         let is_wanted = |layer: &&Layer| layer.media_type.strip_prefix("application/vnd.ollama.image.") == Some(kind);
-        let Some(Layer { digest, .. }) = self.manifest.layers.iter().find(is_wanted) else { return Ok(None) };
+        let Some(Layer { digest, .. }) = manifest.layers.iter().find(is_wanted) else { return Ok(None) };
         let hash = digest.strip_prefix("sha256:").filter(|hash| hash.bytes().all(|byte| byte.is_ascii_hexdigit()));
         let hash =
-            hash.with_context(|| format!("the manifest of {:?} has the digest {digest:?}; pull it again", self.name))?;
+            hash.with_context(|| format!("the manifest of {name:?} has the digest {digest:?}; pull it again"))?;
         let file = format!("sha256-{hash}");
-        ensure!(
-            self.blobs.join(&file).is_file(),
-            "{} lacks {file} of {:?}; pull it again",
-            self.blobs.display(),
-            self.name
-        );
+        ensure!(blobs.join(&file).is_file(), "{} lacks {file} of {name:?}; pull it again", blobs.display());
         Ok(Some(file))
+    };
+    ensure!(blob("adapter")?.is_none(), "{name:?} has a LoRA adapter, which is not supported; merge it first");
+    let file = blob("model")?.with_context(|| format!("{name:?} has no GGUF layer; pull a model that runs locally"))?;
+    let mut checkpoint = gguf::open(&Folder::new(&blobs), &file)?;
+    if let Some(file) = blob("params")? {
+        apply_parameters(&blobs.join(file), &mut checkpoint)?;
     }
+    if blob("system")?.or(blob("messages")?).is_some() {
+        tracing::warn!("the system prompt and messages of {name:?} are not used; send them with each request");
+    }
+    Ok(checkpoint)
+}
 
-    pub fn open(&self) -> Result<Checkpoint> {
-        let name = &self.name;
-        ensure!(self.blob("adapter")?.is_none(), "{name:?} has a LoRA adapter, which is not supported; merge it first");
-        let file = self
-            .blob("model")?
-            .with_context(|| format!("{name:?} has no GGUF layer; pull a model that runs locally"))?;
-        let mut checkpoint = gguf::open(&Files::Folder(self.blobs.clone()), &file)?;
-        if let Some(file) = self.blob("params")? {
-            apply_parameters(&self.blobs.join(file), &mut checkpoint)?;
-        }
-        if self.blob("system")?.or(self.blob("messages")?).is_some() {
-            tracing::warn!("the system prompt and messages of {name:?} are not used; send them with each request");
-        }
-        Ok(checkpoint)
-    }
+/// Returns the folder that holds the model's blobs, and the model's manifest.
+fn read_manifest(name: &str) -> Result<(PathBuf, Manifest)> {
+    let mut parts: Vec<&str> = name.split('/').collect();
+    let last = parts.pop().unwrap_or_default();
+    parts.extend(<[&str; 2]>::from(last.split_once(':').unwrap_or((last, "latest"))));
+    let is_valid = parts.len() <= 4 && parts.iter().all(|part| !part.is_empty() && !part.starts_with('.'));
+    ensure!(is_valid, "{name:?} is no name of an Ollama model; write ollama:NAME or ollama:NAME:TAG");
+    let manifest: PathBuf = ["manifests"].iter().chain(&DEFAULT_PATH[..4 - parts.len()]).chain(&parts).collect();
+
+    let in_home = std::env::home_dir().map(|home| home.join(".ollama/models"));
+    let roots: Vec<PathBuf> = match std::env::var_os("OLLAMA_MODELS").filter(|root| !root.is_empty()) {
+        Some(root) => vec![root.into()],
+        None => in_home.into_iter().chain([SERVICE_FOLDER.into()]).collect(),
+    };
+    let Some(root) = roots.iter().find(|root| root.join(&manifest).is_file()) else {
+        bail!("Ollama has no model {name:?} in {}; run `ollama pull`, or set OLLAMA_MODELS", roots[0].display())
+    };
+    Ok((root.join("blobs"), read_json(&root.join(manifest))?))
 }
 
 /// They win over the file's own defaults.

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use crate::backend::Rotary;
 use crate::fields::{FieldError, Fields};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Scaling {
     None,
     Linear {
@@ -22,7 +22,7 @@ pub enum Scaling {
     Divisors(Vec<f32>),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Yarn {
     factor: f64,
     trained_length: usize,
@@ -37,7 +37,7 @@ pub struct Rope {
     pub theta: f64,
     pub scaling: Scaling,
     /// How many of a head's first dimensions turn.
-    width: usize,
+    pub width: usize,
 }
 
 fn positive(fields: &mut Fields, name: &str) -> Result<Option<f64>, FieldError> {
@@ -45,7 +45,7 @@ fn positive(fields: &mut Fields, name: &str) -> Result<Option<f64>, FieldError> 
 }
 
 fn required(fields: &mut Fields, name: &str) -> Result<f64, FieldError> {
-    positive(fields, name)?.ok_or_else(|| FieldError::new(name, "this field is required"))
+    positive(fields, name)?.ok_or_else(|| FieldError::missing(name))
 }
 
 impl Rope {
@@ -125,10 +125,10 @@ impl Scaling {
                 trained_length,
             }),
             "yarn" => Yarn::read(fields, trained_length, max_positions).map(Self::Yarn),
-            other => Err(FieldError::new(
-                "rope_type",
-                format!("{other:?} is not supported; use default, linear, llama3 or yarn"),
-            )),
+            other => {
+                let reason = format!("{other:?} is not supported; use default, linear, llama3 or yarn");
+                Err(FieldError::new("rope_type", reason))
+            }
         }
     }
 }

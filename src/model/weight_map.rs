@@ -8,6 +8,9 @@ use super::config::{Config, Family, LayerKind};
 use super::weights::Weights;
 use crate::backend::{DeltaShape, HeadNorms, Stored, StoredDelta, StoredLinear};
 
+const EMBEDDING: &str = "embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
 pub enum MixerParts {
     Attention(Option<Box<HeadNorms<Stored>>>),
     Delta(DeltaShape, Box<StoredDelta>),
@@ -84,10 +87,10 @@ pub struct WeightMap {
 }
 
 impl WeightMap {
-    pub fn find(config: &Config, weights: &(dyn Weights + 'static), with_mtp: bool) -> Result<Self> {
+    pub fn find(config: &Config, weights: &dyn Weights, with_mtp: bool) -> Result<Self> {
         let finder = Finder { config, weights };
         finder.check_layer_count()?;
-        let (head, embedding) = weights.head_and_embedding(&[config.vocabulary, config.hidden], config.tied_head)?;
+        let (head, embedding) = finder.head_and_embedding()?;
         let (mtp, has_types_by_matrix) = (with_mtp.then(|| finder.mtp()).transpose()?, weights.has_types_by_matrix());
         Ok(Self { stack: finder.stack("", &config.layers)?, embedding, head, mtp, has_types_by_matrix })
     }
@@ -135,7 +138,7 @@ impl WeightMap {
 
 struct Finder<'a> {
     config: &'a Config,
-    weights: &'a (dyn Weights + 'static),
+    weights: &'a dyn Weights,
 }
 
 impl Finder<'_> {
@@ -151,6 +154,25 @@ impl Finder<'_> {
             count + extra
         );
         Ok(())
+    }
+
+    fn linear(&self, name: &str, outputs: usize, inputs: usize, has_bias: bool) -> Result<StoredLinear> {
+        let weight = self.weights.tensor(&format!("{name}.weight"), &[outputs, inputs])?;
+        let bias = has_bias.then(|| self.weights.tensor(&format!("{name}.bias"), &[outputs])).transpose()?;
+        Ok(StoredLinear { weight, bias })
+    }
+
+    /// The head, and the embedding unless it is the head. As in transformers, tied tensors that differ stay apart.
+    fn head_and_embedding(&self) -> Result<(Stored, Option<Stored>)> {
+        let tensor = |name| self.weights.tensor(name, &[self.config.vocabulary, self.config.hidden]);
+        for (missing, other) in [(HEAD, EMBEDDING), (EMBEDDING, HEAD)] {
+            if self.config.tied_head && !self.weights.has(missing) {
+                return Ok((tensor(other)?, None));
+            }
+        }
+        let (head, embedding) = (tensor(HEAD)?, tensor(EMBEDDING)?);
+        let is_shared = self.config.tied_head && are_equal(&head, &embedding)?;
+        Ok((head, (!is_shared).then_some(embedding)))
     }
 
     fn norm(&self, name: &str, width: usize) -> Result<Stored> {
@@ -169,7 +191,7 @@ impl Finder<'_> {
 
     fn layer(&self, name: &str, kind: LayerKind) -> Result<LayerParts> {
         let Config { hidden, intermediate, mlp_bias, delta, .. } = *self.config;
-        let mlp = |part, outputs, inputs| self.weights.linear(&format!("{name}.mlp.{part}"), outputs, inputs, mlp_bias);
+        let mlp = |part, outputs, inputs| self.linear(&format!("{name}.mlp.{part}"), outputs, inputs, mlp_bias);
         let (inputs, mixer, output) = match delta.filter(|_| kind == LayerKind::Delta) {
             Some(shape) => self.delta(&format!("{name}.linear_attn"), shape)?,
             None => self.attention(&format!("{name}.self_attn"))?,
@@ -189,7 +211,7 @@ impl Finder<'_> {
     fn attention(&self, name: &str) -> Result<(Vec<StoredLinear>, MixerParts, StoredLinear)> {
         let Config { hidden, qkv_bias, output_bias, attention, family, .. } = *self.config;
         let ((query, kv), size) = (self.config.query_and_kv_widths(), attention.head_size);
-        let input = |part, outputs| self.weights.linear(&format!("{name}.{part}"), outputs, hidden, qkv_bias);
+        let input = |part, outputs| self.linear(&format!("{name}.{part}"), outputs, hidden, qkv_bias);
         let (queries, gates) = if family == Family::Qwen3_5 {
             // Each head's query is followed by its gate. The back ends want the gates last.
             let both = input("q_proj", 2 * query)?;
@@ -208,14 +230,14 @@ impl Finder<'_> {
         Ok((
             [queries, input("k_proj", kv)?, input("v_proj", kv)?].into_iter().chain(gates).collect(),
             MixerParts::Attention(self.config.head_norms.then(norms).transpose()?),
-            self.weights.linear(&format!("{name}.o_proj"), hidden, query, output_bias)?,
+            self.linear(&format!("{name}.o_proj"), hidden, query, output_bias)?,
         ))
     }
 
     fn delta(&self, name: &str, shape: DeltaShape) -> Result<(Vec<StoredLinear>, MixerParts, StoredLinear)> {
         let (hidden, heads) = (self.config.hidden, shape.value_heads);
         let tensor = |part, sizes: &[usize]| self.weights.tensor(&format!("{name}.{part}"), sizes);
-        let input = |(part, outputs)| self.weights.linear(&format!("{name}.in_proj_{part}"), outputs, hidden, false);
+        let input = |(part, outputs)| self.linear(&format!("{name}.in_proj_{part}"), outputs, hidden, false);
         let inputs = [("qkv", shape.channels()), ("z", shape.output_width()), ("b", heads), ("a", heads)].map(input);
         let weights = StoredDelta {
             convolution: tensor("conv1d.weight", &[shape.channels(), 1, shape.conv_kernel_size])?,
@@ -227,7 +249,7 @@ impl Finder<'_> {
         Ok((
             inputs.into_iter().collect::<Result<_>>()?,
             MixerParts::Delta(shape, Box::new(weights)),
-            self.weights.linear(&format!("{name}.out_proj"), hidden, shape.output_width(), false)?,
+            self.linear(&format!("{name}.out_proj"), hidden, shape.output_width(), false)?,
         ))
     }
 
@@ -242,4 +264,16 @@ impl Finder<'_> {
             stack: self.stack("mtp.", &[LayerKind::Attention])?,
         })
     }
+}
+
+fn are_equal(a: &Stored, b: &Stored) -> Result<bool> {
+    if a.encoding() != b.encoding() {
+        return Ok(false);
+    }
+    for (a, b) in a.slabs()?.zip(b.slabs()?) {
+        if bytemuck::cast_slice::<_, u32>(&a.values()?) != bytemuck::cast_slice::<_, u32>(&b.values()?) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -1,12 +1,15 @@
 //! Finds and checks the weights that are to replace a running model's.
 
+use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::files::Files;
-use super::location::Location;
+use super::files::Folder;
+use super::location::{Format, find_on_disk};
+use super::rope::Rope;
 use super::{Checkpoint, Config, WeightMap, gguf, safetensors};
+use crate::backend::{AttentionShape, DeltaShape};
 
 pub struct WeightSource {
     root: PathBuf,
@@ -38,26 +41,46 @@ impl WeightSource {
     /// `path` is a folder or a GGUF file, and a relative one starts at the root. All that can be wrong with a
     /// checkpoint, short of its values and a failing disk, shows here, while the old weights still serve.
     pub fn open(&self, path: &Path) -> Result<WeightMap> {
-        let (path, files_in) =
-            (self.root.join(path), |folder: &Path| Files::Confined { folder: folder.into(), root: self.root.clone() });
+        let path = self.root.join(path);
         // What lies outside looks like an empty folder, whatever it is.
         let is_inside = path.canonicalize().is_ok_and(|path| path.starts_with(&self.root));
-        let (config, weights) = match is_inside.then(|| Location::on_disk(&path, files_in)).transpose()? {
-            Some(Location::Gguf(files, name)) => gguf::open_weights(&files, &name)?,
-            _ => safetensors::open_weights(&files_in(&path))?,
+        let (config, weights) = match is_inside.then(|| find_on_disk(&path, Some(&self.root))).transpose()? {
+            Some((folder, Format::Gguf(name))) => gguf::open_weights(&folder, &name)?,
+            _ => safetensors::open_weights(&Folder { path, root: Some(self.root.clone()) })?,
         };
-        let [new, served] = [&config, &self.config].map(|config| format!("{config:#?}"));
-        if let Some((new, served)) = new.lines().zip(served.lines()).find(|(new, served)| new != served) {
-            let [new, served] = [new, served].map(|line| line.trim().trim_end_matches(','));
-            bail!("its config gives `{new}` where the served model has `{served}`");
-        }
+        check_same_config(&config, &self.config)?;
         let parts = WeightMap::find(&config, &*weights, self.with_mtp)?;
-        let encodings = describe_encodings(&parts);
-        ensure!(
-            encodings == self.encodings,
-            "its weights are {encodings}, where the served ones are {}",
-            self.encodings
-        );
+        let (new, served) = (describe_encodings(&parts), &self.encodings);
+        ensure!(new == *served, "its weights are {new}, where the served ones are {served}");
         Ok(parts)
     }
+}
+
+/// Fails with the name and both values of the first field that differs.
+fn check_same_config(new: &Config, served: &Config) -> Result<()> {
+    // The pattern has no `..`, so a new field does not compile until it is listed. Fields after `;` are compared apart.
+    macro_rules! compare {
+        ($new:expr, $served:expr, $type:ident { $($field:ident),* $(; $($nested:ident),*)? }) => {
+            let $type { $($field,)* $($($nested: _,)*)? } = $new;
+            $(check_same(stringify!($field), $field, &$served.$field)?;)*
+        };
+    }
+    check_same("family", &new.family, &served.family)?;
+    check_same("num_hidden_layers", &new.layers.len(), &served.layers.len())?;
+    compare!(new, served, Config {
+        vocabulary, hidden, intermediate, layers, norm_epsilon, longest_context, tied_head, qkv_bias, output_bias,
+        mlp_bias, head_norms; family, attention, rope, delta
+    });
+    compare!(&new.attention, served.attention, AttentionShape { layers, query_heads, kv_heads, head_size });
+    compare!(&new.rope, served.rope, Rope { theta, scaling, width });
+    // The layer types are equal, so either both configs have this shape or neither has.
+    if let (Some(new), Some(served)) = (&new.delta, &served.delta) {
+        compare!(new, served, DeltaShape { layers, key_heads, value_heads, key_size, value_size, conv_kernel_size });
+    }
+    Ok(())
+}
+
+fn check_same<T: PartialEq + Debug>(name: &str, new: &T, served: &T) -> Result<()> {
+    ensure!(new == served, "its config gives `{name}: {new:?}` where the served model has `{name}: {served:?}`");
+    Ok(())
 }

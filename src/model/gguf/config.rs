@@ -1,54 +1,19 @@
 //! Turns a GGUF file's metadata back into the `config.json` that it came from.
 
 use anyhow::{Context, Result, bail};
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::shards::RawTensors;
 use crate::fields::{FieldError, Fields, OneOrMany};
 use crate::model::config::Config;
 
-/// The keys under the architecture's name.
-struct Keys<'a> {
-    metadata: &'a mut Fields,
-    architecture: &'a str,
-}
-
-impl Keys<'_> {
-    fn name(&self, key: &str) -> String {
-        format!("{}.{key}", self.architecture)
-    }
-
-    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, FieldError> {
-        self.metadata.take(&self.name(key))
-    }
-
-    fn size(&mut self, key: &str) -> Result<Option<usize>, FieldError> {
-        self.metadata.take_in(&self.name(key), 1..=1 << 30)
-    }
-
-    fn required_size(&mut self, key: &str) -> Result<usize, FieldError> {
-        self.size(key)?.ok_or_else(|| FieldError::missing(&self.name(key)))
-    }
-
-    /// A size that a file may list for each layer, with 0 for a layer that has no use for it.
-    fn sizes(&mut self, key: &str) -> Result<(Option<usize>, Vec<usize>), FieldError> {
-        let all = self.take::<OneOrMany<usize>>(key)?.map(OneOrMany::into_vec).unwrap_or_default();
-        let size = all.iter().copied().max();
-        match all.iter().all(|&other| other == 0 || Some(other) == size) {
-            true => Ok((size, all)),
-            false => Err(FieldError::new(self.name(key), "differs between layers, which is not supported")),
-        }
-    }
-
-    fn required_sizes(&mut self, key: &str) -> Result<usize, FieldError> {
-        self.sizes(key)?.0.filter(|&size| size > 0).ok_or_else(|| FieldError::missing(&self.name(key)))
-    }
-
-    fn refuse(&mut self, key: &str, harmless: &[Value]) -> Result<(), FieldError> {
-        self.metadata.refuse(&self.name(key), harmless)
-    }
-}
+/// The keys of features that the decoder lacks, each with the value that turns its feature off.
+#[rustfmt::skip]
+const UNSUPPORTED_KEYS: [(&str, u8); 9] = [
+    ("embedding_scale", 1), ("residual_scale", 1), ("logit_scale", 1), ("rope.scaling.attn_factor", 1),
+    ("rope.scaling.yarn_ext_factor", 1), ("attention.scale", 0), ("attn_logit_softcapping", 0),
+    ("final_logit_softcapping", 0), ("rope.scaling.yarn_log_multiplier", 0),
+];
 
 /// The config, and whether the file has Qwen3.5's value heads in llama.cpp's order.
 pub fn read(metadata: &mut Fields, tensors: &RawTensors) -> Result<(Config, bool)> {
@@ -67,71 +32,91 @@ pub fn read(metadata: &mut Fields, tensors: &RawTensors) -> Result<(Config, bool
     if let Some(key) = metadata.names().find(|key| key.contains("hadamard")) {
         bail!("its weights are rotated ({key:?}), which is not supported");
     }
-    let keys = &mut Keys { metadata, architecture: &architecture };
     let embedding = tensors.get("token_embd.weight").context("it has no tensor token_embd.weight")?;
-    let (hidden, heads) = (keys.required_size("embedding_length")?, keys.required_sizes("attention.head_count")?);
-    let (kv_heads, kv_heads_by_layer) = keys.sizes("attention.head_count_kv")?;
-    let head_size = keys.size("attention.key_length")?.unwrap_or(hidden / heads);
-    let mtp_layers = keys.take("nextn_predict_layers")?.unwrap_or(0);
-    let layers = keys.required_size("block_count")?.saturating_sub(mtp_layers);
-    let context = keys.required_size("context_length")?;
-    refuse_missing_features(keys, head_size, context)?;
-    const EPSILON: &str = "attention.layer_norm_rms_epsilon";
-    let mut config = json!({
-        "model_type": model_type,
-        "vocab_size": embedding.shape.first(),
-        "hidden_size": hidden,
-        "intermediate_size": keys.required_sizes("feed_forward_length")?,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_size,
-        "max_position_embeddings": context,
-        "rms_norm_eps": keys.take::<f64>(EPSILON)?.ok_or_else(|| FieldError::missing(&keys.name(EPSILON)))?,
-        "rope_parameters": read_rope(keys, head_size)?,
-        "tie_word_embeddings": !tensors.contains_key("output.weight"),
-    });
-    if architecture == "qwen35" {
-        read_recurrent_layers(keys, &kv_heads_by_layer, layers, &mut config)?;
+    if metadata.take::<usize>(&format!("{architecture}.expert_count"))?.is_some_and(|count| count > 0) {
+        bail!("it is a mixture of experts; use a dense model");
     }
+    // Only Ollama writes this key.
+    let has_tiled_value_heads = metadata.take_or(&format!("{architecture}.ssm.v_head_reordered"), true)?;
+    let mut keys = Fields::default();
+    for key in metadata.names().filter_map(|name| name.strip_prefix(&architecture)?.strip_prefix('.')) {
+        keys.fill(key, metadata.get(&format!("{architecture}.{key}")).cloned());
+    }
+    let mut json = to_config_json(&mut keys, model_type).map_err(|error| error.within(&architecture))?;
+    json["vocab_size"] = json!(embedding.shape.first());
+    json["tie_word_embeddings"] = json!(!tensors.contains_key("output.weight"));
     let mut config =
-        Config::read(&mut serde_json::from_value(config)?).context("as a config.json, its metadata is wrong")?;
+        Config::read(&mut serde_json::from_value(json)?).context("as a config.json, its metadata is wrong")?;
     // Only the tensors show which layers have a bias.
     let has_bias =
         |layer: &str| tensors.keys().any(|name| name.starts_with("blk.") && name.ends_with(&format!(".{layer}.bias")));
     config.qkv_bias |= has_bias("attn_q") || has_bias("attn_qkv");
     (config.output_bias, config.mlp_bias) = (has_bias("attn_output"), has_bias("ffn_down"));
-    // Only Ollama writes this key.
-    Ok((config, keys.take("ssm.v_head_reordered")?.unwrap_or(true)))
+    Ok((config, has_tiled_value_heads))
 }
 
-fn refuse_missing_features(keys: &mut Keys, head_size: usize, context: usize) -> Result<()> {
-    if keys.take::<usize>("expert_count")?.is_some_and(|count| count > 0) {
-        bail!("it is a mixture of experts; use a dense model");
+/// `keys` holds the metadata whose names start with the architecture's name, without that prefix.
+fn to_config_json(keys: &mut Fields, model_type: &str) -> Result<Value, FieldError> {
+    let (hidden, heads) = (require_size(keys, "embedding_length")?, require_layer_size(keys, "attention.head_count")?);
+    let (kv_heads, kv_heads_by_layer) = take_layer_sizes(keys, "attention.head_count_kv")?;
+    let head_size = take_size(keys, "attention.key_length")?.unwrap_or(hidden / heads);
+    let mtp_layers = keys.take("nextn_predict_layers")?.unwrap_or(0);
+    let layers = require_size(keys, "block_count")?.saturating_sub(mtp_layers);
+    let context = require_size(keys, "context_length")?;
+    refuse_missing_features(keys, head_size, context)?;
+    let mut config = json!({
+        "model_type": model_type,
+        "hidden_size": hidden,
+        "intermediate_size": require_layer_size(keys, "feed_forward_length")?,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        "max_position_embeddings": context,
+        "rms_norm_eps": keys.require::<f64>("attention.layer_norm_rms_epsilon")?,
+        "rope_parameters": read_rope(keys, head_size)?,
+    });
+    if model_type == "qwen3_5_text" {
+        read_recurrent_layers(keys, &kv_heads_by_layer, layers, &mut config)?;
     }
-    let window = keys.name("attention.sliding_window");
-    keys.metadata
-        .take_if(&window, "0, as sliding windows are not supported", |&size: &usize| size == 0 || size >= context)?;
+    Ok(config)
+}
+
+fn take_size(keys: &mut Fields, key: &str) -> Result<Option<usize>, FieldError> {
+    keys.take_in(key, 1..=1 << 30)
+}
+
+fn require_size(keys: &mut Fields, key: &str) -> Result<usize, FieldError> {
+    take_size(keys, key)?.ok_or_else(|| FieldError::missing(key))
+}
+
+/// A size that a file may list for each layer, with 0 for a layer that has no use for it.
+fn take_layer_sizes(keys: &mut Fields, key: &str) -> Result<(Option<usize>, Vec<usize>), FieldError> {
+    let all = keys.take::<OneOrMany<usize>>(key)?.map(OneOrMany::into_vec).unwrap_or_default();
+    let size = all.iter().copied().max();
+    match all.iter().all(|&other| other == 0 || Some(other) == size) {
+        true => Ok((size, all)),
+        false => Err(FieldError::new(key, "differs between layers, which is not supported")),
+    }
+}
+
+fn require_layer_size(keys: &mut Fields, key: &str) -> Result<usize, FieldError> {
+    take_layer_sizes(keys, key)?.0.filter(|&size| size > 0).ok_or_else(|| FieldError::missing(key))
+}
+
+fn refuse_missing_features(keys: &mut Fields, head_size: usize, context: usize) -> Result<(), FieldError> {
+    let is_off = |&window: &usize| window == 0 || window >= context;
+    keys.take_if("attention.sliding_window", "0, as sliding windows are not supported", is_off)?;
     keys.refuse("attention.value_length", &[head_size.into()])?;
     keys.refuse("attention.causal", &[json!(true)])?;
-    for key in
-        ["embedding_scale", "residual_scale", "logit_scale", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"]
-    {
-        keys.refuse(key, &[json!(1)])?;
-    }
-    for key in
-        ["attention.scale", "attn_logit_softcapping", "final_logit_softcapping", "rope.scaling.yarn_log_multiplier"]
-    {
-        keys.refuse(key, &[json!(0)])?;
-    }
-    Ok(())
+    UNSUPPORTED_KEYS.into_iter().try_for_each(|(key, off)| keys.refuse(key, &[off.into()]))
 }
 
-fn read_rope(keys: &mut Keys, head_size: usize) -> Result<Value, FieldError> {
+fn read_rope(keys: &mut Fields, head_size: usize) -> Result<Value, FieldError> {
     let factor =
         keys.take::<f64>("rope.scaling.factor")?.or(keys.take("rope.scale_linear")?).filter(|&factor| factor != 0.0);
     let kind = keys.take::<String>("rope.scaling.type")?.unwrap_or_else(|| "linear".into());
-    let turning = keys.size("rope.dimension_count")?.unwrap_or(head_size);
+    let turning = take_size(keys, "rope.dimension_count")?.unwrap_or(head_size);
     let mut rope = json!({
         "rope_type": if kind == "none" || (kind == "linear" && factor.is_none()) { "default" } else { &kind },
         "factor": factor,
@@ -155,18 +140,18 @@ fn read_rope(keys: &mut Keys, head_size: usize) -> Result<Value, FieldError> {
 }
 
 fn read_recurrent_layers(
-    keys: &mut Keys,
+    keys: &mut Fields,
     kv_heads: &[usize],
     layers: usize,
     config: &mut Value,
 ) -> Result<(), FieldError> {
-    let value_heads = keys.required_size("ssm.time_step_rank")?;
+    let value_heads = require_size(keys, "ssm.time_step_rank")?;
     config["linear_num_value_heads"] = value_heads.into();
-    config["linear_value_head_dim"] = (keys.required_size("ssm.inner_size")? / value_heads).into();
-    config["linear_num_key_heads"] = keys.required_size("ssm.group_count")?.into();
-    config["linear_key_head_dim"] = keys.required_size("ssm.state_size")?.into();
-    config["linear_conv_kernel_dim"] = keys.required_size("ssm.conv_kernel")?.into();
-    config["full_attention_interval"] = keys.size("full_attention_interval")?.into();
+    config["linear_value_head_dim"] = (require_size(keys, "ssm.inner_size")? / value_heads).into();
+    config["linear_num_key_heads"] = require_size(keys, "ssm.group_count")?.into();
+    config["linear_key_head_dim"] = require_size(keys, "ssm.state_size")?.into();
+    config["linear_conv_kernel_dim"] = require_size(keys, "ssm.conv_kernel")?.into();
+    config["full_attention_interval"] = take_size(keys, "full_attention_interval")?.into();
     // Ollama marks a recurrent layer by giving it no key and value heads.
     let by_heads = kv_heads.contains(&0).then(|| kv_heads.iter().map(|&heads| heads == 0).collect());
     if let Some(is_recurrent) = keys.take::<Vec<bool>>("attention.recurrent_layers")?.or(by_heads) {

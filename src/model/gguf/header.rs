@@ -49,10 +49,7 @@ impl Header {
             ensure!(!metadata.contains_key(&key), "it has the key {key:?} twice");
             metadata.insert(key, value);
         }
-        let mut tensors = Vec::new();
-        for _ in 0..tensor_count {
-            tensors.push(reader.tensor()?);
-        }
+        let mut tensors: Vec<_> = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<_>>()?;
 
         let alignment = metadata.get("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), Value::as_u64);
         let alignment =
@@ -133,11 +130,7 @@ impl<R: Read> Reader<R> {
             9 => {
                 let (item_type, count) = (u32::from_le_bytes(self.bytes()?), self.count("items", 1)?);
                 ensure!(depth < 4 && count <= self.values_left, "it claims {count} items at depth {depth}");
-                let mut items = Vec::new();
-                for _ in 0..count {
-                    items.push(self.value(item_type, depth + 1)?);
-                }
-                items.into()
+                (0..count).map(|_| self.value(item_type, depth + 1)).collect::<Result<_>>()?
             }
             10 => u64::from_le_bytes(self.bytes()?).into(),
             11 => i64::from_le_bytes(self.bytes()?).into(),

@@ -22,7 +22,7 @@ use super::weights::Weights;
 use crate::fields::{FieldError, Fields};
 
 /// `name` is that of the file, or of any of its parts.
-pub fn open(files: &Files, name: &str) -> Result<Checkpoint> {
+pub fn open(files: &dyn Files, name: &str) -> Result<Checkpoint> {
     let shards::Contents { mut metadata, tensors, path } = shards::open(files, name)?;
     let read = || {
         let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
@@ -34,7 +34,7 @@ pub fn open(files: &Files, name: &str) -> Result<Checkpoint> {
     read().with_context(|| format!("cannot run the model of {}", path.display()))
 }
 
-pub fn open_weights(files: &Files, name: &str) -> Result<(Config, Box<dyn Weights>)> {
+pub fn open_weights(files: &dyn Files, name: &str) -> Result<(Config, Box<dyn Weights>)> {
     let shards::Contents { mut metadata, tensors, .. } = shards::open(files, name)?;
     let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
     Ok((config, Box::new(weights)))
@@ -46,11 +46,8 @@ fn take_sampling_defaults(metadata: &mut Fields) -> Result<Fields, FieldError> {
     for (name, field) in [("temp", "temperature"), ("top_k", "top_k"), ("top_p", "top_p"), ("min_p", "min_p")] {
         defaults.fill(field, metadata.take_value(&key(name)));
     }
-    fill_repetition_penalty(
-        &mut defaults,
-        metadata.take(&key("penalty_repeat"))?,
-        metadata.take(&key("penalty_last_n"))?,
-    );
+    let (penalty, window) = (metadata.take(&key("penalty_repeat"))?, metadata.take(&key("penalty_last_n"))?);
+    fill_repetition_penalty(&mut defaults, penalty, window);
     for name in metadata.names().filter(|name| name.starts_with(PREFIX)) {
         tracing::warn!("the file's default {name:?} is not supported, so answers are sampled without it");
     }

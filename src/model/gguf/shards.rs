@@ -30,7 +30,7 @@ pub struct Contents {
     pub path: PathBuf,
 }
 
-pub fn open(files: &Files, name: &str) -> Result<Contents> {
+pub fn open(files: &dyn Files, name: &str) -> Result<Contents> {
     let names = match split_name(name) {
         Some((stem, _, count)) if count > 0 => (1..=count).map(|number| part_name(stem, number, count)).collect(),
         _ => vec![name.to_owned()],

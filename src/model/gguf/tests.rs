@@ -6,13 +6,13 @@ use serde_json::{Map, Value, json};
 
 use super::header::{Header, TensorInfo};
 use super::types::TensorType;
-use crate::model::files::Files;
+use crate::model::files::Folder;
 
 const FIXTURES: &str = "tests/fixtures/gguf";
 
 #[test]
 fn random_blocks_of_every_type_have_the_values_that_the_gguf_package_gives() {
-    let tensors = super::shards::open(&Files::Folder(FIXTURES.into()), "blocks.gguf").unwrap().tensors;
+    let tensors = super::shards::open(&Folder::new(FIXTURES), "blocks.gguf").unwrap().tensors;
     let values = |name: &str| {
         let (tensor, kind) = (&tensors[name], TensorType::from_id(tensors[name].type_id).unwrap());
         kind.stored(tensor.region.clone(), &tensor.shape).unwrap().values().unwrap()
@@ -125,7 +125,7 @@ proptest! {
         damage.iter().for_each(|(place, byte)| file[place.index(data_start as usize)] = *byte);
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("damaged"), file).unwrap();
-        if let Ok(checkpoint) = super::open(&Files::Folder(folder.path().into()), "damaged") {
+        if let Ok(checkpoint) = super::open(&Folder::new(folder.path()), "damaged") {
             let _ = checkpoint.tokenizer.encode("the cat 猫", true);
             for matrix in checkpoint.parts(false).unwrap().fused().flatten() {
                 prop_assert!(matrix.values().map_or(true, |values| values.len() == matrix.count()));

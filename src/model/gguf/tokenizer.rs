@@ -80,10 +80,8 @@ struct Pipeline {
 
 pub fn read(metadata: &mut Fields) -> Result<Vocabulary> {
     let model: String = metadata.require(&key("model"))?;
-    ensure!(
-        matches!(&model[..], "gpt2" | "llama"),
-        "its tokenizer model {model:?} is not supported; only gpt2 and llama are"
-    );
+    let is_supported = matches!(&model[..], "gpt2" | "llama");
+    ensure!(is_supported, "its tokenizer model {model:?} is not supported; only gpt2 and llama are");
     metadata.refuse(&key("normalizer.lowercase"), &[json!(false)])?;
     let tokens = Tokens::take(metadata)?;
     let ids = tokens.ids();
@@ -177,12 +175,8 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
 /// SentencePiece's BPE, which merges whichever neighbours make the token of the highest score.
 fn sentence_piece(metadata: &mut Fields, tokens: &Tokens, ids: &HashMap<&str, u32>) -> Result<Pipeline> {
     let scores: Vec<f64> = metadata.require(&key("scores"))?;
-    ensure!(
-        scores.len() == tokens.texts.len(),
-        "it has {} tokens, but scores for {}",
-        tokens.texts.len(),
-        scores.len()
-    );
+    let count = tokens.texts.len();
+    ensure!(scores.len() == count, "it has {count} tokens, but scores for {}", scores.len());
     let is_text = |id: &u32| !matches!(tokens.types[*id as usize], UNKNOWN | CONTROL);
     let (mut merges, mut bytes) = (Vec::new(), 0);
     for (&text, id) in ids.iter().filter(|(_, id)| is_text(id)) {

@@ -15,9 +15,9 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::checksum::{self, is_checksum};
+use super::checksum::{self, is_checksum, is_commit};
 use super::client::RemoteFile;
-use super::is_commit;
+use crate::fields::read_text;
 use crate::model::files::read_json;
 
 /// The extension of a blob that is being downloaded.
@@ -70,7 +70,7 @@ impl Cache {
 
     /// The commit that `revision` last named, if any of its files is here.
     pub fn commit(&self, revision: &str) -> Option<String> {
-        let named = || Some(fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().to_owned());
+        let named = || Some(read_text(&self.folder.join("refs").join(revision)).ok()?.trim().to_owned());
         let commit = if is_commit(revision) { revision.into() } else { named()? };
         (is_commit(&commit) && self.path(&commit, "").is_dir()).then_some(commit)
     }
@@ -129,7 +129,7 @@ impl Cache {
         let unreadable = || format!("cannot read {}", path.display());
         let found = path.metadata().with_context(unreadable)?;
         let stamp_path = self.folder.join(".sconce-verified").join(checksum);
-        if fs::read_to_string(&stamp_path).is_ok_and(|known| known == stamp(&found)) {
+        if read_text(&stamp_path).is_ok_and(|known| known == stamp(&found)) {
             return Ok(true);
         }
         if found.len() > LARGE_FILE_BYTES {

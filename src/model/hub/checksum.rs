@@ -7,7 +7,13 @@ use std::path::Path;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::is_hex;
+fn is_hex(text: &str, length: usize) -> bool {
+    text.len() == length && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+pub fn is_commit(text: &str) -> bool {
+    is_hex(text, 40)
+}
 
 /// A mirror may have ETags of another kind.
 pub fn is_checksum(etag: &str) -> bool {

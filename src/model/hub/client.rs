@@ -12,11 +12,11 @@ use serde::de::DeserializeOwned;
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
-use super::is_commit;
+use super::checksum::is_commit;
 use super::settings::{self, DEFAULT_TIMEOUT};
 use crate::model::files::stays_inside;
 
-const ATTEMPTS: u32 = 5;
+pub const ATTEMPTS: u32 = 5;
 const MAX_REDIRECTS: usize = 10;
 /// The longest wait that the log does not tell of.
 pub const STALL_WARNING_AFTER: Duration = Duration::from_secs(20);
@@ -32,6 +32,11 @@ pub enum HubError {
 
 pub fn transient(cause: impl Into<String>) -> anyhow::Error {
     HubError::Transient(cause.into()).into()
+}
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
 }
 
 pub struct RemoteFile {
@@ -69,12 +74,8 @@ impl Client {
     }
 
     /// The commit that `revision` names now.
-    pub fn resolve(&self, revision: &str, retries: bool) -> Result<String> {
-        #[derive(Deserialize)]
-        struct Revision {
-            sha: String,
-        }
-        let attempt = || {
+    pub fn resolve(&self, revision: &str, attempts: u32) -> Result<String> {
+        let attempt = |_: &Cell<bool>| {
             let response =
                 self.send(Method::HEAD, self.file_url(revision, "config.json"), None, self.metadata_timeout)?;
             let commit = match header(&response, "x-repo-commit") {
@@ -88,7 +89,7 @@ impl Client {
             is_commit(&commit).then_some(commit).ok_or_else(|| transient("the answer names no commit"))
         };
         let task = format!("find revision {revision} of {}", self.id);
-        self.retry(&task, if retries { ATTEMPTS } else { 1 }, self.metadata_timeout, |_| attempt())
+        self.retry(&task, attempts, self.metadata_timeout, attempt)
     }
 
     pub fn list(&self, commit: &str) -> Result<Vec<String>> {
@@ -144,7 +145,7 @@ impl Client {
         match self.list(commit) {
             Ok(files) => Ok(files.iter().all(|name| name != file)),
             Err(error) if matches!(error.downcast_ref(), Some(HubError::Refused(_))) => {
-                self.resolve(commit, false).map(|_| true)
+                self.resolve(commit, 1).map(|_| true)
             }
             Err(error) => Err(error),
         }

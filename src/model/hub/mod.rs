@@ -9,13 +9,12 @@ mod settings;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
 use cache::{Cache, Cached, Unwritable, may_be_edited};
 use client::{Client, HubError};
 
-use super::files::stays_inside;
+use super::files::{Files, stays_inside};
 
 /// Files that a cache often knows nothing of, and that seldom add to the others. Each is a name or a folder.
 const MINOR_FILES: [&str; 4] =
@@ -43,12 +42,12 @@ enum Source {
 
 /// Calls `open` with the commit that `revision` names. If the Hub fails at any point, or the cache cannot be written,
 /// `open` gets the commit that the cache has under that name, so the files of two commits never mix.
-pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(Rc<Snapshot>) -> Result<T>) -> Result<T> {
+pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(&Snapshot) -> Result<T>) -> Result<T> {
     ensure!(!revision.is_empty() && stays_inside(revision), "--revision {revision:?} is no branch, tag or commit");
     let cache = Cache::new(&settings::cache_folder(), id);
     let cached = cache.commit(revision);
     let open_commit = |commit: &str, source| {
-        let snapshot = Rc::new(Snapshot {
+        let snapshot = Snapshot {
             id: id.into(),
             commit: commit.into(),
             cache: cache.clone(),
@@ -56,8 +55,8 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(Rc<Snapshot>) ->
             previous: cached.clone().filter(|cached| cached != commit),
             edited: RefCell::default(),
             assumed_absent: RefCell::default(),
-        });
-        let opened = open(Rc::clone(&snapshot))?;
+        };
+        let opened = open(&snapshot)?;
         let absent = Vec::from_iter(snapshot.assumed_absent.take()).join(", ");
         if !absent.is_empty() {
             tracing::warn!("the cache does not tell whether {id} has {absent}, so they count as absent");
@@ -77,7 +76,8 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(Rc<Snapshot>) ->
         let commit = match &cached {
             Some(commit) if commit == revision => commit.clone(),
             // With a model in the cache, a Hub that is down is not worth a long wait.
-            _ => client.resolve(revision, cached.is_none())?,
+            Some(_) => client.resolve(revision, 1)?,
+            None => client.resolve(revision, client::ATTEMPTS)?,
         };
         open_commit(&commit, Source::Hub(Box::new(client)))
     });
@@ -93,26 +93,16 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(Rc<Snapshot>) ->
     }
 }
 
-impl Snapshot {
-    /// Where [`Snapshot::list`] looks, for errors.
-    pub fn place(&self) -> &'static str {
-        match self.source {
-            Source::Hub(_) => "on the Hub",
-            Source::Offline => "in the cache, and HF_HUB_OFFLINE is set",
-            Source::Fallback => "in the cache",
-        }
-    }
-
+impl Files for Snapshot {
     /// All files of the commit or, without the Hub, those in the cache.
-    pub fn list(&self) -> Result<Vec<String>> {
+    fn list(&self) -> Result<Vec<String>> {
         match &self.source {
             Source::Hub(client) => client.list(&self.commit),
             _ => Ok(self.cache.list(&self.commit)),
         }
     }
 
-    /// The file's path, after downloading it if need be, or `None` if the commit has no such file.
-    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+    fn find(&self, file: &str) -> Result<Option<PathBuf>> {
         let Self { id, commit, cache, source, .. } = self;
         ensure!(stays_inside(file), "{file:?} is outside the repository {id}");
         let path = cache.path(commit, file);
@@ -138,6 +128,21 @@ impl Snapshot {
             (Cached::Unknown, Source::Fallback) => {
                 bail!("it does not tell whether {id} has {file}; set HF_HUB_OFFLINE=1 to use just the cached files")
             }
+        }
+    }
+
+    fn missing_message(&self, file: &str) -> String {
+        format!("{} has no {file} {}; check the model's id", self.id, self.place())
+    }
+}
+
+impl Snapshot {
+    /// Where [`Files::list`] looks, for errors.
+    pub fn place(&self) -> &'static str {
+        match self.source {
+            Source::Hub(_) => "on the Hub",
+            Source::Offline => "in the cache, and HF_HUB_OFFLINE is set",
+            Source::Fallback => "in the cache",
         }
     }
 
@@ -194,12 +199,4 @@ impl Snapshot {
             tracing::warn!("the cached {file} serves as edited; to get the Hub's, delete {}", original.display());
         }
     }
-}
-
-fn is_hex(text: &str, length: usize) -> bool {
-    text.len() == length && text.bytes().all(|digit| digit.is_ascii_hexdigit())
-}
-
-fn is_commit(text: &str) -> bool {
-    is_hex(text, 40)
 }

@@ -2,44 +2,41 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::fields::Fields;
+use crate::fields::{Fields, Properties};
 use crate::sampling::SamplingFields;
 
 /// These say what an answer reports, which is not for the model to decide.
 const REPORTING_FIELDS: [&str; 3] = ["trace", "logprobs_mode", "return_sampling_mask"];
-/// transformers' names for our fields, and our fields that the sampler does not read.
-const OTHER_FIELDS: [(&str, &str); 5] = [
-    ("max_new_tokens", "max_tokens"),
-    ("min_new_tokens", "min_tokens"),
-    ("stop_strings", "stop"),
-    ("max_tokens", "max_tokens"),
-    ("stop", "stop"),
-];
 
 pub fn sampling_defaults(mut file: Fields) -> Fields {
+    // The file may use our names too. Of two names for one setting, the one that is filled in first counts.
     let mut defaults = Fields::default();
-    let schema = schemars::schema_for!(SamplingFields);
-    let names = schema.get("properties").and_then(Value::as_object).into_iter().flat_map(Map::keys);
-    for name in names.filter(|name| !REPORTING_FIELDS.contains(&name.as_str())) {
-        defaults.fill(name, file.take_value(name));
-    }
-    for (theirs, ours) in OTHER_FIELDS {
-        defaults.fill(ours, file.take_value(theirs));
-    }
+    defaults.fill("max_tokens", file.take_value("max_new_tokens"));
+    defaults.fill("stop", file.take_value("stop_strings"));
+    defaults.inherit(&file);
+    defaults.fill("min_tokens", file.take_value("min_new_tokens"));
     // transformers adds this bias before the repetition penalty, and ours comes after it.
-    let penalty = defaults.clone().take_value("repetition_penalty");
-    if let Some(biases) = file.clone().take_value("sequence_bias").and_then(as_logit_bias)
-        && penalty.is_none_or(|penalty| penalty == 1.0)
-        && !defaults.names().any(|name| name == "logit_bias")
+    if let Some(biases) = file.get("sequence_bias").cloned().and_then(as_logit_bias)
+        && file.get("repetition_penalty").is_none_or(|penalty| *penalty == 1.0)
+        && file.get("logit_bias").is_none()
     {
-        defaults.fill("logit_bias", file.take_value("sequence_bias").and(Some(biases)));
+        file.take_value("sequence_bias");
+        defaults.fill("logit_bias", biases);
     }
     let lacking = lacking_settings().into_iter().filter_map(|(name, off)| file.refuse(&name, &[off]).err());
     let lacking: Vec<_> = lacking.map(|refusal| refusal.field).collect();
     if !lacking.is_empty() {
         tracing::warn!("generation_config.json sets {}, but answers are sampled without that", lacking.join(", "));
     }
-    defaults
+    keep_sampling_fields(defaults)
+}
+
+/// Drops the fields that are not sampling settings, and those that a model must not set.
+fn keep_sampling_fields(mut fields: Fields) -> Fields {
+    let (schema, mut kept) = (schemars::schema_for!(SamplingFields), Fields::default());
+    let names = Properties::of(&schema).map(|(name, _)| name.as_str()).chain(["max_tokens", "stop"]);
+    names.filter(|name| !REPORTING_FIELDS.contains(name)).for_each(|name| kept.fill(name, fields.take_value(name)));
+    kept
 }
 
 /// `logit_bias` has only single tokens, and a range.

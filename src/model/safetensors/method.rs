@@ -108,11 +108,8 @@ fn take_sizes(fields: &mut Fields) -> Result<Vec<usize>, FieldError> {
 
 fn take_choice(fields: &mut Fields, key: &str, known: &[&'static str]) -> Result<Option<&'static str>, FieldError> {
     let Some(name) = fields.take::<String>(key)? else { return Ok(None) };
-    let found = known.iter().find(|known| known.eq_ignore_ascii_case(&name));
-    found
-        .copied()
-        .map(Some)
-        .ok_or_else(|| FieldError::new(key, format!("{name:?} is not supported; use {}", known.join(" or "))))
+    let unknown = || FieldError::new(key, format!("{name:?} is not supported; use {}", known.join(" or ")));
+    known.iter().copied().find(|known| known.eq_ignore_ascii_case(&name)).map(Some).ok_or_else(unknown)
 }
 
 fn take_bits(fields: &mut Fields, key: &str, known: &[usize]) -> Result<(), FieldError> {

@@ -8,30 +8,27 @@ mod shards;
 mod tokenizer;
 mod tokenizer_class;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use method::Quantization;
-use shards::RawTensor;
+use modules::Module;
 pub use shards::{INDEX_FILE, SINGLE_FILE};
+use shards::{RawTensor, RawTensors};
 
 use super::checkpoint::Checkpoint;
 use super::config::Config;
 use super::files::{Files, read_json};
 use super::weights::{Weights, check_shape};
 use crate::backend::Stored;
-use crate::fields::{FieldError, Fields};
+use crate::fields::Fields;
 use crate::text::definition::take_ids;
 
-/// Those of a language model, of one that also has a vision tower, of each without its head, and MLX's.
-const PREFIXES: [&str; 5] = ["model.", "model.language_model.", "", "language_model.", "language_model.model."];
-const CONVOLUTION: &str = "conv1d.weight";
-
-pub fn open(files: &Files) -> Result<Checkpoint> {
+pub fn open(files: &dyn Files) -> Result<Checkpoint> {
     let (config, quantization, mut end_tokens) = read_config(files)?;
     let mut generation_config: Fields = files.find_json("generation_config.json")?.unwrap_or_default();
-    end_tokens.extend(take_end_tokens(&mut generation_config).context("generation_config.json must be mended")?);
+    end_tokens
+        .extend(take_ids(&mut generation_config, "eos_token_id").context("generation_config.json must be mended")?);
     let (tokenizer, tokenizer_config) = tokenizer::open(files)?;
     end_tokens.extend(tokenizer_config.special_token("eos_token").and_then(|token| tokenizer.id(token)));
 
@@ -40,64 +37,49 @@ pub fn open(files: &Files) -> Result<Checkpoint> {
     Ok(Checkpoint { config, weights, tokenizer: Arc::new(tokenizer), tokenizer_config, end_tokens, sampling_defaults })
 }
 
-pub fn open_weights(files: &Files) -> Result<(Config, Box<dyn Weights>)> {
+pub fn open_weights(files: &dyn Files) -> Result<(Config, Box<dyn Weights>)> {
     let (config, quantization, _) = read_config(files)?;
     Ok((config, Box::new(Safetensors { tensors: shards::open(files)?, quantization })))
 }
 
-fn read_config(files: &Files) -> Result<(Config, Option<Quantization>, Vec<u32>)> {
+fn read_config(files: &dyn Files) -> Result<(Config, Option<Quantization>, Vec<u32>)> {
     let path = files.require("config.json")?;
     let mut fields: Fields = read_json(&path)?;
     let mut read = || {
-        Ok::<_, FieldError>((
-            Config::read(&mut fields)?,
-            Quantization::take(&mut fields)?,
-            take_end_tokens(&mut fields)?,
-        ))
+        let (config, quantization) = (Config::read(&mut fields)?, Quantization::take(&mut fields)?);
+        anyhow::Ok((config, quantization, take_ids(&mut fields, "eos_token_id")?))
     };
     read().with_context(|| format!("cannot run the model of {}", path.display()))
 }
 
-fn take_end_tokens(fields: &mut Fields) -> Result<Vec<u32>, FieldError> {
-    take_ids(fields, "eos_token_id")
-}
-
 struct Safetensors {
-    tensors: BTreeMap<String, RawTensor>,
+    tensors: RawTensors,
     quantization: Option<Quantization>,
 }
 
 impl Safetensors {
-    fn find(&self, name: &str) -> Option<&RawTensor> {
-        PREFIXES.iter().find_map(|prefix| self.tensors.get(&format!("{prefix}{name}")))
-    }
-
-    fn require(&self, name: &str) -> Result<&RawTensor> {
-        self.find(name)
-            .with_context(|| format!("the checkpoint has no tensor {name}; use weights that match its config.json"))
-    }
-
-    /// The module of this weight, if the checkpoint is a quantised one.
-    fn module<'a>(&'a self, name: &'a str) -> Option<modules::Module<'a>> {
-        Some(modules::Module { file: self, name: name.strip_suffix(".weight")?, config: self.quantization.as_ref()? })
+    /// Returns the module that the weight `name` belongs to, if that module is quantised.
+    fn quantized_module<'a>(&'a self, name: &'a str) -> Option<Module<'a>> {
+        let (name, config) = (name.strip_suffix(".weight")?, self.quantization.as_ref()?);
+        Some(Module { tensors: &self.tensors, name, config }).filter(Module::is_quantized)
     }
 }
 
 /// MLX stores `[channels, conv_kernel_size, 1]`, where transformers has the same values as `[channels, 1, conv_kernel_size]`.
 fn is_mlx_convolution(tensor: &RawTensor) -> bool {
-    tensor.region.name.ends_with(CONVOLUTION) && matches!(tensor.shape[..], [_, _, 1])
+    tensor.region.name.ends_with("conv1d.weight") && matches!(tensor.shape[..], [_, _, 1])
 }
 
 impl Weights for Safetensors {
     fn has(&self, name: &str) -> bool {
-        self.find(name).is_some() || self.module(name).is_some_and(|module| module.is_quantized())
+        self.tensors.find(name).is_some() || self.quantized_module(name).is_some()
     }
 
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Stored> {
-        if let (Some(module), &[outputs, inputs]) = (self.module(name).filter(modules::Module::is_quantized), shape) {
+        if let (Some(module), &[outputs, inputs]) = (self.quantized_module(name), shape) {
             return module.open([outputs, inputs]);
         }
-        let tensor = self.require(name)?;
+        let tensor = self.tensors.require(name)?;
         let mut stored_shape = tensor.shape.clone();
         if is_mlx_convolution(tensor) {
             stored_shape.swap(1, 2);
@@ -109,7 +91,7 @@ impl Weights for Safetensors {
 
     /// MLX's converter adds the 1 as it transposes the convolution.
     fn norms_include_one(&self) -> bool {
-        self.tensors.values().any(is_mlx_convolution)
+        self.tensors.0.values().any(is_mlx_convolution)
     }
 
     fn has_types_by_matrix(&self) -> bool {

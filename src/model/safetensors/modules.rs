@@ -3,29 +3,28 @@
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 
-use super::Safetensors;
 use super::decode::{CodeOrder, Matrix, Offsets, ZeroOrder};
 use super::method::{Method, Quantization};
-use super::shards::RawTensor;
+use super::shards::{RawTensor, RawTensors};
 use crate::backend::encoding::{LARGEST_BLOCK, Offset, Scheme};
-use crate::backend::{DType, Stored};
+use crate::backend::{DType, Region, Stored};
 use crate::model::weights::check_shape;
 
 const WORD_BITS: usize = 32;
 
 pub struct Module<'a> {
-    pub file: &'a Safetensors,
+    pub tensors: &'a RawTensors,
     pub name: &'a str,
     pub config: &'a Quantization,
 }
 
 impl Module<'_> {
     fn find(&self, part: &str) -> Option<&RawTensor> {
-        self.file.find(&format!("{}.{part}", self.name))
+        self.tensors.find(&format!("{}.{part}", self.name))
     }
 
     fn require(&self, part: &str) -> Result<&RawTensor> {
-        self.file.require(&format!("{}.{part}", self.name))
+        self.tensors.require(&format!("{}.{part}", self.name))
     }
 
     /// Any one of a format's tensors counts, so that a module that lacks another is an error and not a float one.
@@ -131,10 +130,11 @@ impl Module<'_> {
         offsets: Offsets,
     ) -> Result<Matrix> {
         let name = &scales.region.name;
-        let [rows_per_scale, columns_per_scale] = [0, 1].map(|axis| self.group_size(shape[axis], counts[axis]));
-        let (rows_per_scale, columns_per_scale) = rows_per_scale.zip(columns_per_scale).with_context(|| {
-            format!("the tensor {name} has the shape {:?}, which does not fit weights of {shape:?}", scales.shape)
-        })?;
+        let [Some(rows_per_scale), Some(columns_per_scale)] =
+            [0, 1].map(|axis| self.group_size(shape[axis], counts[axis]))
+        else {
+            bail!("the tensor {name} has the shape {:?}, which does not fit weights of {shape:?}", scales.shape)
+        };
         let block =
             if counts[1] == 1 { LARGEST_BLOCK } else { LARGEST_BLOCK.min(1 << columns_per_scale.trailing_zeros()) };
         ensure!(block >= 32, "the tensor {name} has groups of {columns_per_scale}; use a multiple of 32, such as 128");
@@ -172,7 +172,7 @@ impl Module<'_> {
     fn scales_by_row(&self, part: &str) -> Result<(&RawTensor, [usize; 2])> {
         let scales = self.require(part)?;
         let counts = match scales.shape[..] {
-            [] | [_] => [scales.count(), 1],
+            [] | [_] => [scales.shape.iter().product(), 1],
             [rows, columns] => [rows, columns],
             _ => bail!("the tensor {} has the shape {:?}, which is no matrix", scales.region.name, scales.shape),
         };
@@ -181,13 +181,10 @@ impl Module<'_> {
 
     /// From the number of words along `axis`, since a config may give single modules other bits.
     fn code_bits(&self, part: &str, axis: usize, inputs: usize) -> Result<usize> {
-        let RawTensor { region, shape, .. } = self.require(part)?;
+        let RawTensor { region: Region { name, .. }, shape, .. } = self.require(part)?;
         let fits = |bits: &usize| shape.get(axis) == Some(&(bits * inputs).div_ceil(WORD_BITS));
         [4, 8].into_iter().find(fits).with_context(|| {
-            format!(
-                "the tensor {} has the shape {shape:?}, so its {inputs} inputs have neither 4 bits nor 8",
-                region.name
-            )
+            format!("the tensor {name} has the shape {shape:?}, so its {inputs} inputs have neither 4 bits nor 8")
         })
     }
 

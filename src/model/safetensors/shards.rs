@@ -16,6 +16,8 @@ use crate::model::files::{Files, stays_inside};
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
+/// Those of a language model, of one that also has a vision tower, of each without its head, and MLX's.
+const PREFIXES: [&str; 5] = ["model.", "model.language_model.", "", "language_model.", "language_model.model."];
 
 #[derive(Deserialize)]
 struct Index {
@@ -31,28 +33,38 @@ pub struct RawTensor {
 
 impl RawTensor {
     pub fn float_type(&self) -> Result<DType> {
+        let name = &self.region.name;
         Ok(match self.dtype {
             Dtype::BF16 => DType::BF16,
             Dtype::F16 => DType::F16,
             Dtype::F32 => DType::F32,
-            other => bail!(
-                "the tensor {} is {other}, which config.json does not explain; it must be bf16, f16 or f32",
-                self.region.name
-            ),
+            other => {
+                bail!("the tensor {name} is {other}, which config.json does not explain; it must be bf16, f16 or f32")
+            }
         })
     }
 
     pub fn floats(&self, shape: &[usize]) -> Result<Stored> {
         Ok(Stored::float(self.region.clone(), self.float_type()?, shape))
     }
-
-    pub fn count(&self) -> usize {
-        self.shape.iter().product()
-    }
 }
 
 /// By their whole names.
-pub fn open(files: &Files) -> Result<BTreeMap<String, RawTensor>> {
+pub struct RawTensors(pub BTreeMap<String, RawTensor>);
+
+impl RawTensors {
+    /// Looks up a name that has no prefix, under each of the [`PREFIXES`] in turn.
+    pub fn find(&self, name: &str) -> Option<&RawTensor> {
+        PREFIXES.iter().find_map(|prefix| self.0.get(&format!("{prefix}{name}")))
+    }
+
+    pub fn require(&self, name: &str) -> Result<&RawTensor> {
+        self.find(name)
+            .with_context(|| format!("the checkpoint has no tensor {name}; use weights that match its config.json"))
+    }
+}
+
+pub fn open(files: &dyn Files) -> Result<RawTensors> {
     // As in transformers, a single file wins over an index.
     let index: Option<Index> = if files.find(SINGLE_FILE)?.is_some() { None } else { files.find_json(INDEX_FILE)? };
     let names: BTreeSet<&str> = match &index {
@@ -72,7 +84,7 @@ pub fn open(files: &Files) -> Result<BTreeMap<String, RawTensor>> {
             }
         }
     }
-    Ok(tensors)
+    Ok(RawTensors(tensors))
 }
 
 fn open_shard(path: &Path) -> Result<Vec<RawTensor>> {

@@ -1,7 +1,6 @@
 //! Reads a checkpoint's tokenizer and chat templates as transformers 5 does, from all the files that it consults.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -10,7 +9,7 @@ use tokenizers::AddedToken;
 
 use super::tokenizer_class::Class;
 use crate::fields::read_text;
-use crate::model::files::{Files, read_json};
+use crate::model::files::{Files, read_file, read_json};
 use crate::text::definition::{AddedTokenEntry, Definition, Merge, check_id};
 use crate::text::{Tokenizer, TokenizerConfig};
 
@@ -23,13 +22,13 @@ const ADDITIONAL: &str = "additional_special_tokens";
 
 type Settings = Map<String, Value>;
 
-pub fn open(files: &Files) -> Result<(Tokenizer, TokenizerConfig)> {
+pub fn open(files: &dyn Files) -> Result<(Tokenizer, TokenizerConfig)> {
     let mut settings: Settings = files.find_json(SETTINGS_FILE)?.unwrap_or_default();
     let blame_settings = || format!("cannot follow {SETTINGS_FILE}");
     refuse_unsupported(&settings).with_context(blame_settings)?;
     let damaged = |path: &str| format!("{path} is damaged or of a kind that is not supported");
     let tokenizer_json = files.find("tokenizer.json")?.map(|path| {
-        let read = || Definition::from_json(&std::fs::read(&path)?);
+        let read = || Definition::from_json(read_text(&path)?.as_bytes());
         let source = path.display().to_string();
         read().with_context(|| damaged(&source)).map(|file| (file, source))
     });
@@ -90,17 +89,13 @@ fn is_truthy(value: &Value) -> bool {
 }
 
 /// The tokenizer of a checkpoint without `tokenizer.json`, and the names of its files.
-fn read_vocabulary_and_merges(files: &Files, class: Class) -> Result<(Definition, String)> {
+fn read_vocabulary_and_merges(files: &dyn Files, class: Class) -> Result<(Definition, String)> {
     let vocabulary = if class.reads_merges_file() { files.find("vocab.json")? } else { None };
     let vocabulary = vocabulary.map_or_else(|| files.require("tokenizer.json"), Ok)?;
     let (mut definition, merges) = (Definition::default(), files.require("merges.txt")?);
     definition.model.vocab = read_json(&vocabulary)?;
     definition.model.merges = read_file(&merges)?.lines().map(|line| Merge::Line(line.into())).collect();
     Ok((definition, format!("{} or its merges.txt", vocabulary.display())))
-}
-
-fn read_file(path: &Path) -> Result<String> {
-    read_text(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Takes the tokens that have names of the model's own, such as `image_token`. No other file overrides these.
@@ -138,7 +133,7 @@ fn read_added_tokens_decoder(tokens: &Value) -> Result<BTreeMap<u32, Value>> {
 }
 
 /// Without `added_tokens_decoder`, two more files are read, and the added tokens of `tokenizer.json` win over theirs.
-fn read_older_files(files: &Files, settings: &mut Settings, file: &Definition) -> Result<BTreeMap<u32, Value>> {
+fn read_older_files(files: &dyn Files, settings: &mut Settings, file: &Definition) -> Result<BTreeMap<u32, Value>> {
     for (name, mut value) in files.find_json::<Settings>("special_tokens_map.json")?.unwrap_or_default() {
         let mark =
             |token: &mut Value| _ = token.as_object_mut().map(|token| token.insert("special".into(), true.into()));
@@ -218,7 +213,7 @@ fn warn_of_moved_tokens(declared_tokens: &[AddedTokenEntry], tokenizer: &Tokeniz
 }
 
 /// Files win over the templates in `tokenizer_config.json`, and a processor's `chat_template.json` comes last.
-fn read_templates(files: &Files, settings: &Settings) -> Result<Value> {
+fn read_templates(files: &dyn Files, settings: &Settings) -> Result<Value> {
     let mut templates = Map::new();
     for (name, file) in [
         ("default", "chat_template.jinja"),

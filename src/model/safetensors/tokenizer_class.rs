@@ -97,10 +97,9 @@ impl Class {
                     true => "first",
                     false => "never",
                 };
-                (
-                    Value::Null,
-                    json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false }),
-                )
+                let metaspace =
+                    json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false });
+                (Value::Null, metaspace)
             }
         };
         let decoder = match is_llama {
