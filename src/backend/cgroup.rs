@@ -3,10 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::host::{Limit, Scope};
-
-/// The device and inode of a group's folder. Its path would not do: every container sees its own as `/sys/fs/cgroup`.
-pub type CgroupId = (u64, u64);
+use super::memory_limit::{Limit, Scope};
 
 /// The files of one version of control groups.
 struct Layout {

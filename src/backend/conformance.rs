@@ -1,11 +1,11 @@
 //! Small random computations that any back end can run, to hold one against another.
 
 use anyhow::{Result, ensure};
+use candle_core::Device;
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use super::device::Device;
 use super::encoding::Encoding;
 use super::portable::Portable;
 use super::{

@@ -5,29 +5,8 @@ use std::path::Path;
 use rlimit::Resource;
 use sysinfo::System;
 
-use super::cgroup::{self, CgroupId};
-
-/// Which processes a memory limit covers.
-#[derive(Debug, PartialEq)]
-pub enum Scope {
-    Machine,
-    Cgroup(CgroupId),
-    Process,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Limit {
-    pub scope: Scope,
-    pub total: usize,
-    /// Without the file cache, which the kernel would give up.
-    pub used: usize,
-}
-
-impl Limit {
-    pub fn free(&self) -> usize {
-        self.total.saturating_sub(self.used)
-    }
-}
+use super::cgroup;
+use super::memory_limit::{Limit, Scope};
 
 /// The memory of the machine, or the least limit of this process's container or `ulimit`.
 pub fn total_host_memory() -> usize {

@@ -1,38 +1,10 @@
 //! A row of logits, and the reductions that spare the sampling pipeline from reading all of it.
 
-use std::cmp::Ordering;
-
-use bytemuck::{Pod, Zeroable};
-
 use super::device_logits::{Contenders, Download, Remote};
-use super::{Isa, Noise, reduce};
+use super::{Candidate, Isa, Noise, reduce};
 
 /// The most ids that [`LogitsHints`] may name.
 pub const MAX_NAMED: usize = 512;
-
-/// A token and its logit, which is never NaN.
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Candidate {
-    pub id: u32,
-    pub logit: f32,
-}
-
-impl Candidate {
-    /// The one order of tokens: higher logits first, and among equals the lower id.
-    #[inline]
-    pub fn rank(&self, other: &Self) -> Ordering {
-        self.sort_key().cmp(&other.sort_key())
-    }
-
-    /// [`Candidate::rank`] as an integer, which sorts without branches.
-    #[inline]
-    pub fn sort_key(&self) -> u64 {
-        // Adding zero makes the two zeros one.
-        let bits = (self.logit + 0.0).to_bits();
-        u64::from(bits ^ (!(bits as i32 >> 31) as u32 >> 1)) << 32 | u64::from(self.id)
-    }
-}
 
 /// What will be asked of a row beyond its shortlist and summary. A device prepares it, so that the row need not be
 /// downloaded.

@@ -11,8 +11,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
-use super::cgroup::CgroupId;
-use super::host::{self, Limit, Scope};
+use super::host;
+use super::memory_limit::{CgroupId, Limit, Scope};
 
 const VERSION: u32 = 1;
 /// Planning takes a moment, so whoever holds the folder's lock for longer is stuck.

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use bytemuck::Pod;
-pub use candle_core::DType;
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -230,5 +229,18 @@ impl Stored {
             .slabs()?
             .map(|slab| Ok(Tensor::from_vec(slab.widened()?, &slab.shape[..], &Device::Cpu)?.to_dtype(dtype)?));
         Ok(Tensor::cat(&slabs.collect::<Result<Vec<_>>>()?, 0)?)
+    }
+}
+
+/// A linear layer as the checkpoint holds it: a weight of shape `[outputs, inputs]` and perhaps a bias.
+#[derive(Clone)]
+pub struct StoredLinear {
+    pub weight: Stored,
+    pub bias: Option<Stored>,
+}
+
+impl From<&Stored> for StoredLinear {
+    fn from(weight: &Stored) -> Self {
+        Self { weight: weight.clone(), bias: None }
     }
 }

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use super::PADDING;
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
-use super::rows::{View, pad_rows};
+use super::rows::{PADDING, View, pad_rows};
 use crate::backend::{AttentionShape, Capacity, PAGE_TOKENS, Plan, Rotary};
 
 pub const SEGMENT_PAGES: usize = 4;

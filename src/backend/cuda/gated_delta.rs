@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::PADDING;
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
-use super::rows::View;
+use super::rows::{PADDING, View};
 use crate::backend::{Capacity, DeltaShape, Plan, StoredDelta};
 
 /// Stands in when a model has no gated delta layer, so that all kernels always compile.

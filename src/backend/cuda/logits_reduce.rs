@@ -5,10 +5,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use super::PADDING;
 use super::gpu::{Buffer, Gpu, Kernel, Pinned};
 use super::queue::Queue;
-use super::rows::{Activations, pad_rows};
+use super::rows::{Activations, PADDING, pad_rows};
 use crate::backend::device_logits::{Contenders, Remote};
 use crate::backend::{Candidate, LogitsHints, MAX_NAMED, Query};
 

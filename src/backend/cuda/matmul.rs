@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use candle_core::cuda::cudarc::cublas::{CudaBlas, result, sys};
 
+use super::cublas::Gemm;
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
 use super::rows::{PADDED_ROWS, pad_width};
@@ -63,94 +63,39 @@ fn pad_rows_to<T: Copy + Default>(width: usize, rows: std::slice::Chunks<T>) -> 
     padded
 }
 
-/// f32 `[rows, width]` from 16-bit `[rows, depth]` and `[width, depth]`. All sizes are padded.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Gemm {
-    pub input: Address,
-    pub weight: Address,
-    /// Null unless the weight is q8_0, which only our matmul takes.
-    pub scales: Address,
-    pub output: Address,
-    pub rows: usize,
-    pub depth: usize,
-    pub width: usize,
-    pub format: HalfType,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GemmProvider {
     Cublas,
     Own,
 }
 
-impl Gemm {
-    /// # Safety
-    ///
-    /// The memory must have these sizes, and live until the queue has run or been cleared.
-    pub unsafe fn enqueue(self, method: GemmProvider, queue: &mut Queue) {
-        // Pieces have the sizes that were probed.
-        let largest = PADDED_ROWS[PADDED_ROWS.len() - 1];
-        for first in (0..self.rows).step_by(largest) {
-            let Self { weight, scales, depth, width, .. } = self;
-            let (input, output) = (self.input + (2 * first * depth) as u64, self.output + (4 * first * width) as u64);
-            let rows = largest.min(self.rows - first);
-            // Small tiles give few rows enough blocks to fill the card, and large ones reuse what they load.
-            let (kernel, tile_rows, tile_width) = match (rows, scales) {
-                (..=32, 0) => (Kernel::Matmul16x8, 16, 8),
-                (..=256, 0) => (Kernel::Matmul32x32, 32, 32),
-                (_, 0) => (Kernel::Matmul64x64, 64, 64),
-                (..=32, _) => (Kernel::MatmulQ8_16x8, 16, 8),
-                (..=256, _) => (Kernel::MatmulQ8_32x32, 32, 32),
-                _ => (Kernel::MatmulQ8_64x32, 64, 32),
-            };
-            let arguments = [input, weight, scales, output, depth as u64, width as u64];
-            // SAFETY: the piece lies within the caller's memory, and padded sizes are whole tiles.
-            unsafe {
-                match method {
-                    GemmProvider::Cublas => queue.launch_blas(Self { input, output, rows, ..self }),
-                    GemmProvider::Own => queue.launch(kernel, [width / tile_width, rows / tile_rows], 128, arguments),
-                }
+/// # Safety
+///
+/// The memory must have these sizes, and live until the queue has run or been cleared.
+pub unsafe fn enqueue(product: Gemm, method: GemmProvider, queue: &mut Queue) {
+    // Pieces have the sizes that were probed.
+    let largest = PADDED_ROWS[PADDED_ROWS.len() - 1];
+    for first in (0..product.rows).step_by(largest) {
+        let Gemm { weight, scales, depth, width, .. } = product;
+        let (input, output) = (product.input + (2 * first * depth) as u64, product.output + (4 * first * width) as u64);
+        let rows = largest.min(product.rows - first);
+        // Small tiles give few rows enough blocks to fill the card, and large ones reuse what they load.
+        let (kernel, tile_rows, tile_width) = match (rows, scales) {
+            (..=32, 0) => (Kernel::Matmul16x8, 16, 8),
+            (..=256, 0) => (Kernel::Matmul32x32, 32, 32),
+            (_, 0) => (Kernel::Matmul64x64, 64, 64),
+            (..=32, _) => (Kernel::MatmulQ8_16x8, 16, 8),
+            (..=256, _) => (Kernel::MatmulQ8_32x32, 32, 32),
+            _ => (Kernel::MatmulQ8_64x32, 64, 32),
+        };
+        let arguments = [input, weight, scales, output, depth as u64, width as u64];
+        // SAFETY: the piece lies within the caller's memory, and padded sizes are whole tiles.
+        unsafe {
+            match method {
+                GemmProvider::Cublas => queue.launch_blas(Gemm { input, output, rows, ..product }),
+                GemmProvider::Own => queue.launch(kernel, [width / tile_width, rows / tile_rows], 128, arguments),
             }
         }
-    }
-}
-
-pub struct Blas {
-    handle: CudaBlas,
-    /// cuBLAS needs an address for its workspace, even for an empty one.
-    _workspace: Buffer,
-}
-
-impl Blas {
-    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        let (handle, workspace) = (CudaBlas::new(Arc::clone(&gpu.stream))?, Buffer::zeroed(gpu, 256)?);
-        // SAFETY: the workspace lives as long as the handle. With no room there, cuBLAS cannot split sums by the
-        // batch's size.
-        unsafe { sys::cublasSetWorkspace_v2(*handle.handle(), workspace.address as _, 0) }.result()?;
-        Ok(Self { handle, _workspace: workspace })
-    }
-
-    /// # Safety
-    ///
-    /// The product's memory must have its sizes, and live until the stream has run it.
-    pub unsafe fn multiply(&self, product: &Gemm) -> Result<()> {
-        use sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
-        use sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
-        let narrow = if product.format == HalfType::Bf16 { CUDA_R_16BF } else { CUDA_R_16F };
-        let (rows, depth, width, one, zero) =
-            (product.rows as i32, product.depth as i32, product.width as i32, 1f32, 0f32);
-        // SAFETY: the caller vouches for the memory. cuBLAS is column-major, so this asks for the transposed product.
-        #[rustfmt::skip]
-        unsafe {
-            result::gemm_ex(
-                *self.handle.handle(), CUBLAS_OP_T, CUBLAS_OP_N, width, rows, depth, (&raw const one).cast(),
-                product.weight as _, narrow, depth,
-                product.input as _, narrow, depth, (&raw const zero).cast(),
-                product.output as _, CUDA_R_32F, width,
-                sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-            )
-        }?;
-        Ok(())
     }
 }
 

@@ -1,6 +1,7 @@
 //! The tuned CUDA back end. Operations only queue launches; a step runs, as one graph, when its result is needed.
 
 mod attention;
+mod cublas;
 mod gated_delta;
 mod gpu;
 mod logits_reduce;
@@ -16,14 +17,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use attention::{Cache, Step};
+use candle_core::Device;
+use cublas::Gemm;
 pub use gpu::check_driver;
 use gpu::{Address, Buffer, Gpu, Kernel};
 use logits_reduce::Reporter;
-use matmul::{Gemm, GemmProvider, Matrix, Shapes};
+use matmul::{GemmProvider, Matrix, Shapes};
 use queue::Queue;
 use rows::{Activations, PADDED_ROWS, Precision, View, pad_rows, pad_width};
 
-use super::device::Device;
 use super::device_logits::{Download, Remote};
 use super::{
     AttentionShape, Backend, Capacity, DeltaShape, HalfType, HeadNorms, Isa, LogitsRow, MAX_NAMED, Plan, Query, Rotary,
@@ -31,8 +33,6 @@ use super::{
 };
 
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];
-/// Marks a row or a query that only pads a step.
-const PADDING: u32 = u32::MAX;
 const ROW_THREADS: usize = 256;
 
 pub struct Cuda {
@@ -91,7 +91,7 @@ impl Cuda {
         let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&gated_delta::SMALLEST), format))?;
         let gpu = Arc::new(Gpu::open(stream.context(), &ptx)?);
         let checked = |method| Self::new(&gpu, format, isa, Some(method), true);
-        self_check::run([checked(GemmProvider::Cublas)?, checked(GemmProvider::Own)?], shape, delta)?;
+        self_check::run([checked(GemmProvider::Cublas)?, checked(GemmProvider::Own)?], shape, delta, format, isa)?;
         let method = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
             Ok("cublas") => Some(GemmProvider::Cublas),
             Ok("own") => Some(GemmProvider::Own),
@@ -173,7 +173,7 @@ impl Cuda {
         };
         // SAFETY: the sizes were checked, and the decoder keeps weights and rows for as long as the back end.
         unsafe {
-            product.enqueue(self.method.filter(|_| matrix.scales == 0).unwrap_or(GemmProvider::Own), queue);
+            matmul::enqueue(product, self.method.filter(|_| matrix.scales == 0).unwrap_or(GemmProvider::Own), queue);
             if let Some(bias) = &matrix.bias {
                 queue.launch(Kernel::AddBias, [rows, 1], ROW_THREADS, [output.address, bias.address, width as u64]);
             }

@@ -11,8 +11,8 @@ use candle_core::cuda::cudarc::driver::{CudaGraph, sys};
 use lru::LruCache;
 use rustc_hash::FxBuildHasher;
 
+use super::cublas::{Blas, Gemm};
 use super::gpu::{Address, Buffer, Gpu, Kernel, Pinned};
-use super::matmul::{Blas, Gemm};
 
 const MAX_ARGUMENTS: usize = 10;
 const KEPT_GRAPHS: NonZeroUsize = NonZeroUsize::new(128).unwrap();

@@ -6,6 +6,8 @@ use anyhow::Result;
 
 use super::gpu::{Address, Buffer, Gpu};
 
+/// Marks a row or a query that only pads a step.
+pub const PADDING: u32 = u32::MAX;
 pub const PADDED_ROWS: [usize; 12] = [16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 1536, 2048];
 
 /// Beyond the largest size, rows are a multiple of it and then one of the sizes.

@@ -2,14 +2,19 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::Cuda;
 use crate::backend::conformance::{self, assert_agree};
 use crate::backend::encoding::{Encoding, Scheme};
-use crate::backend::{AttentionShape, Backend, DeltaShape, HalfType, LogitsHints, Noise, Query};
+use crate::backend::{AttentionShape, Backend, DeltaShape, HalfType, Isa, LogitsHints, Noise, Query};
 
 /// `candidates` has a back end for cuBLAS and one for our matmul.
-pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape, delta: Option<&DeltaShape>) -> Result<()> {
-    let (format, mut portable) = (candidates[0].format, conformance::portable(candidates[0].isa));
+pub fn run(
+    mut candidates: [impl Backend; 2],
+    shape: &AttentionShape,
+    delta: Option<&DeltaShape>,
+    format: HalfType,
+    isa: Isa,
+) -> Result<()> {
+    let mut portable = conformance::portable(isa);
     let (float, q8_0) = (Encoding::Float(format.dtype()), Encoding::Quantized(Scheme::Q8_0));
     // One size for each tile of our matmul.
     for rows in [260, 40, 3] {
@@ -34,7 +39,7 @@ pub fn run(mut candidates: [Cuda; 2], shape: &AttentionShape, delta: Option<&Del
 }
 
 /// Holds what the device reports of random rows against the same rows on the host.
-pub fn check_reports(cuda: &mut Cuda, seed: u64, width: usize) -> Result<()> {
+pub fn check_reports<B: Backend>(cuda: &mut B, seed: u64, width: usize) -> Result<()> {
     let mut random = conformance::Random::new(seed);
     let table = cuda.load_embedding(&random.tensor(&[4, 16]))?;
     let (norm, head) = (cuda.load_norm(&random.tensor(&[16]), 1e-5)?, cuda.load_head(&random.tensor(&[width, 16]))?);
@@ -49,7 +54,7 @@ pub fn check_reports(cuda: &mut Cuda, seed: u64, width: usize) -> Result<()> {
     };
     let queries = [0, 3].map(|row| Query { row, needs: needs(row) });
     // The same buffers make the same launches, so the rows that are checked come from a graph.
-    let mut prepare = |cuda: &Cuda, tokens: [u32; 4], normed: &mut _| {
+    let mut prepare = |cuda: &B, tokens: [u32; 4], normed: &mut _| {
         cuda.embed(&table, &tokens, &mut residual)?;
         cuda.add_norm(&mut residual, None, &norm, normed)
     };

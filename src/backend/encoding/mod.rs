@@ -7,7 +7,7 @@ mod tests;
 
 use std::fmt;
 
-pub use quantize::quantize;
+pub use quantize::{Q8_BLOCK, quantize, quantize_q8_block};
 pub use rows::{Block, Decode, QuantizedRows};
 
 use super::DType;

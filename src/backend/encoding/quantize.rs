@@ -11,14 +11,38 @@ use std::array::from_fn;
 use half::f16;
 
 use super::{LARGEST_BLOCK, Offset, QuantizedRows, Scheme, Values};
+use crate::backend::DType;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes};
-use crate::backend::{DType, q8};
 
 /// `values` are rows of `columns` weights. The scheme has f16 scales, and no offset or one for each group.
 pub fn quantize(scheme: Scheme, values: &[f32], columns: usize) -> QuantizedRows {
     let mut rows = QuantizedRows::zeroed(scheme, values.len() / columns, columns);
     Isa::best().run(Quantize { values, rows: &mut rows });
     rows
+}
+
+pub const Q8_BLOCK: usize = 32;
+
+/// A block's scale and bytes. The scale is not finite if a value is not. Fewer than 32 values are padded with zeros.
+#[inline(always)]
+pub fn quantize_q8_block(values: &[f32]) -> (f32, [i8; Q8_BLOCK]) {
+    let block = <[f32; Q8_BLOCK]>::try_from(values).unwrap_or_else(|_| {
+        let mut padded = [0.0; Q8_BLOCK];
+        padded[..values.len()].copy_from_slice(values);
+        padded
+    });
+    // Magnitudes sort as their bits do, with NaN last.
+    let mut largest = 0;
+    for value in block {
+        largest = largest.max(value.abs().to_bits() as i32);
+    }
+    let scale = f32::from_bits(largest as u32) / 127.0;
+    let inverse = if scale.is_normal() { scale.recip() } else { 0.0 };
+    let mut bytes = [0; Q8_BLOCK];
+    for (byte, value) in bytes.iter_mut().zip(block) {
+        *byte = (value * inverse + ROUNDER).to_bits() as i8;
+    }
+    (scale, bytes)
 }
 
 struct Quantize<'a> {
@@ -34,9 +58,9 @@ impl Kernel for Quantize<'_> {
         let Self { values, rows } = self;
         let (scheme, columns, padded) = (rows.scheme, rows.columns, rows.padded_columns());
         if scheme == Scheme::Q8_0 {
-            let blocks = values.chunks(columns).flat_map(|row| row.chunks(q8::BLOCK));
+            let blocks = values.chunks(columns).flat_map(|row| row.chunks(Q8_BLOCK));
             for (block, values) in rows.blocks_mut().zip(blocks) {
-                let (scale, bytes) = q8::quantize(values);
+                let (scale, bytes) = quantize_q8_block(values);
                 block.floats[0] = f16::from_f32_const(scale).to_f32_const();
                 block.codes.copy_from_slice(&bytes.map(|byte| byte as u8 ^ 128));
             }

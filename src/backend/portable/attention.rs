@@ -5,8 +5,8 @@ use std::ops::Range;
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 
-use super::Norm;
 use super::metal_rules::{gather_rows, matmul, scatter_rows};
+use super::norm::Norm;
 use crate::backend::plan::slot;
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary};
 

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops::sigmoid;
 
-use super::Norm;
 use super::metal_rules::{gather_rows, matmul};
+use super::norm::Norm;
 use crate::backend::gated_delta::LENGTH_EPSILON;
 use crate::backend::{DeltaShape, Plan, StateId, StoredDelta};
 
@@ -36,7 +36,7 @@ impl Weights {
             taps: (0..convolution.dim(2)?).map(tap).collect::<Result<_, _>>()?,
             rates: Tensor::new(stored.rates()?, device)?,
             time_biases: Tensor::new(stored.time_bias.values()?, device)?,
-            norm: Norm { weight: Tensor::new(stored.norm.values()?, device)?, epsilon: stored.epsilon },
+            norm: Norm::load(&stored.norm, stored.epsilon, device)?,
         })
     }
 }

@@ -6,6 +6,7 @@
 mod attention;
 mod gated_delta;
 mod metal_rules;
+mod norm;
 
 use anyhow::{Context, Result};
 use attention::{Cache, Step};
@@ -13,6 +14,7 @@ use candle_core::quantized::ggml_file::qtensor_from_ggml;
 use candle_core::quantized::{GgmlDType, QMatMul};
 use candle_core::{DType, Device, Module, Tensor};
 use metal_rules::{gather_rows, matmul};
+use norm::Norm;
 
 use super::{
     AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, Isa, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Stored,
@@ -52,17 +54,6 @@ impl Matrix {
             Some(bias) => product.broadcast_add(bias)?,
             None => product,
         })
-    }
-}
-
-pub struct Norm {
-    weight: Tensor,
-    epsilon: f32,
-}
-
-impl Norm {
-    fn apply(&self, input: &Tensor) -> Result<Tensor> {
-        Ok(candle_nn::ops::rms_norm(input, &self.weight, self.epsilon)?)
     }
 }
 
@@ -153,7 +144,7 @@ impl Backend for Portable {
     }
 
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
-        Ok(Norm { weight: weight.read(DType::F32)?.to_device(&self.device)?, epsilon })
+        Norm::load(weight, epsilon, &self.device)
     }
 
     fn load_delta(&self, _: &DeltaShape, weights: &StoredDelta) -> Result<gated_delta::Weights> {

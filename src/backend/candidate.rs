@@ -1,0 +1,29 @@
+//! A token with its logit, and the order in which tokens are ranked.
+
+use std::cmp::Ordering;
+
+use bytemuck::{Pod, Zeroable};
+
+/// A token and its logit, which is never NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Candidate {
+    pub id: u32,
+    pub logit: f32,
+}
+
+impl Candidate {
+    /// The one order of tokens: higher logits first, and among equals the lower id.
+    #[inline]
+    pub fn rank(&self, other: &Self) -> Ordering {
+        self.sort_key().cmp(&other.sort_key())
+    }
+
+    /// [`Candidate::rank`] as an integer, which sorts without branches.
+    #[inline]
+    pub fn sort_key(&self) -> u64 {
+        // Adding zero makes the two zeros one.
+        let bits = (self.logit + 0.0).to_bits();
+        u64::from(bits ^ (!(bits as i32 >> 31) as u32 >> 1)) << 32 | u64::from(self.id)
+    }
+}

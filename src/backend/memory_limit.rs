@@ -1,0 +1,26 @@
+//! One limit on the host memory that this process can use.
+
+/// The device and inode of a group's folder. Its path would not do: every container sees its own as `/sys/fs/cgroup`.
+pub type CgroupId = (u64, u64);
+
+/// Which processes a memory limit covers.
+#[derive(Debug, PartialEq)]
+pub enum Scope {
+    Machine,
+    Cgroup(CgroupId),
+    Process,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Limit {
+    pub scope: Scope,
+    pub total: usize,
+    /// Without the file cache, which the kernel would give up.
+    pub used: usize,
+}
+
+impl Limit {
+    pub fn free(&self) -> usize {
+        self.total.saturating_sub(self.used)
+    }
+}

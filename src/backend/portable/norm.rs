@@ -1,0 +1,21 @@
+//! RMSNorm.
+
+use anyhow::Result;
+use candle_core::{Device, Tensor};
+
+use crate::backend::Stored;
+
+pub struct Norm {
+    weight: Tensor,
+    epsilon: f32,
+}
+
+impl Norm {
+    pub fn load(weight: &Stored, epsilon: f32, device: &Device) -> Result<Self> {
+        Ok(Self { weight: Tensor::new(weight.values()?, device)?, epsilon })
+    }
+
+    pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
+        Ok(candle_nn::ops::rms_norm(input, &self.weight, self.epsilon)?)
+    }
+}
