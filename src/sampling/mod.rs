@@ -1,310 +1,43 @@
-//! The per-position pipeline. Every generated token comes from [`Sampler::sample`].
+//! The sampling pipeline. Every generated token comes from [`Sampler::sample`], which runs these stages in order:
+//!
+//! 1. `schedule` resolves the `settings` (temperature, top-p and so on) for the position.
+//! 2. `constraints` masks the tokens that a `grammar`, `bad_words` or another constraint rules out.
+//! 3. `penalties` applies the penalties and `logit_bias`.
+//! 4. `adaptive` adjusts the temperature.
+//! 5. `top_k_top_p` truncates the distribution.
+//! 6. `gumbel` draws the token.
+//! 7. `logprobs` and `sampling_mask` report what the request asked for.
 
 mod adaptive;
 mod constraints;
+mod context;
+mod error;
 pub mod grammar;
 mod gumbel;
 mod logprobs;
-mod masks;
+mod mask_limits;
 mod params;
 mod penalties;
 mod phase;
+mod phase_tracker;
 mod processed_logits;
 #[cfg(test)]
 mod reference;
+mod sampler;
+mod sampling_mask;
 mod schedule;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod token_mask;
 mod top_k_top_p;
 
-use std::sync::Arc;
-
 pub use adaptive::AdaptiveConfig;
-use constraints::{Constraints, Mask, Outcome};
-use gumbel::Draw;
-use logprobs::{DecidedBy, Distribution, TRACE_CANDIDATES};
+pub use context::SamplingContext;
+pub use error::SamplingError;
 pub use logprobs::{Logprob, TokenLogprobs, Trace};
-pub use masks::{MaskLimits, MaskLogprobs, SamplingMask};
-pub use params::{LogprobsMode, SamplingContext, SamplingFields, SamplingParams};
-use penalties::LogitAdjustments;
-use phase::PhaseTracker;
+pub use mask_limits::MaskLimits;
+pub use params::{LogprobsMode, MaskLogprobs, SamplingFields, SamplingParams};
 pub use phase::{Phase, Role, TagPair};
-use processed_logits::Edited;
-use settings::{GREEDY_BELOW, Settings};
-use top_k_top_p::{Survivors, Truncation};
-
-use crate::backend::{Candidate, LogitsHints, LogitsRow, MAX_NAMED, Noise, Summary};
-use crate::budget::Refusal;
-
-/// How many tokens the back end shortlists when the pipeline cannot tell how many will matter.
-const SHORTLIST_WIDTH: usize = 128;
-
-/// Why a position has no token. It fails one request and no other.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum SamplingError {
-    #[error("the model produced a logit that is not finite; with f16 weights, try --dtype bf16")]
-    NotFinite,
-    #[error("no token is left at output position {position}: {cause}")]
-    NothingLeft { position: usize, cause: String },
-    #[error("the grammar failed: {0}")]
-    Grammar(String),
-    #[error("the sampling masks pass the limit of {0} ids for one request (--max-mask-ids); truncate more")]
-    MasksTooLarge(usize),
-    #[error("the sampling masks of all open requests pass the limit of {0} ids (--max-total-mask-ids); try again")]
-    MasksFillServer(usize),
-    #[error(transparent)]
-    Budget(#[from] Refusal),
-}
-
-/// Grows a list by an eighth where `push` would double it, since it may start with a long prompt.
-pub fn push_token(tokens: &mut Vec<u32>, id: u32) {
-    if tokens.len() == tokens.capacity() {
-        tokens.reserve_exact(tokens.len() / 8 + 32);
-    }
-    tokens.push(id);
-}
-
-pub struct SampledToken {
-    pub id: u32,
-    pub role: Role,
-    pub scores: Option<TokenLogprobs>,
-    pub trace: Option<Trace>,
-    pub mask: Option<SamplingMask>,
-    /// The grammar can take nothing after this token.
-    pub completes_grammar: bool,
-}
-
-/// Chooses the tokens of one output. Its state advances only with a chosen token, so nothing ever rolls back.
-pub struct Sampler {
-    params: Arc<SamplingParams>,
-    /// The choice's index on the wire.
-    choice: usize,
-    /// The prompt and the output. Until its first token, it shares them with the prompt's other choices.
-    tokens: Arc<Vec<u32>>,
-    prompt_length: usize,
-    phase: PhaseTracker,
-    constraints: Constraints,
-    /// The positions in a row, up to the last one, whose entropy was low.
-    calm_run: usize,
-    /// Overrides the shortlist's width, on which no result may depend.
-    forced_width: Option<usize>,
-}
-
-impl Sampler {
-    pub fn new(params: Arc<SamplingParams>, choice: usize, prompt: Arc<Vec<u32>>) -> Self {
-        Self {
-            phase: PhaseTracker::after_prompt(&params.context, &prompt),
-            constraints: Constraints::default(),
-            prompt_length: prompt.len(),
-            tokens: prompt,
-            calm_run: 0,
-            forced_width: None,
-            params,
-            choice,
-        }
-    }
-
-    /// The sampler of another choice of the same prompt. This one must not have started.
-    pub fn sibling(&self, choice: usize) -> Self {
-        Self {
-            params: Arc::clone(&self.params),
-            tokens: Arc::clone(&self.tokens),
-            phase: self.phase.clone(),
-            constraints: Constraints::default(),
-            choice,
-            ..*self
-        }
-    }
-
-    /// Whether a position may need a grammar's mask, whose time has no useful bound.
-    pub fn has_grammar(&self) -> bool {
-        self.params.grammar.is_some()
-    }
-
-    /// The prompt and the output.
-    pub fn tokens(&self) -> &[u32] {
-        &self.tokens
-    }
-
-    pub fn output(&self) -> &[u32] {
-        &self.tokens[self.prompt_length..]
-    }
-
-    /// What the position `ahead` of the next is likely to ask of its row. A wrong guess costs a download, and changes
-    /// nothing.
-    pub fn needs(&self, ahead: usize) -> LogitsHints {
-        let params = &self.params;
-        let settings = params.schedule.resolve(self.output().len(), &self.phase, ahead);
-        let is_open = settings.temperature >= GREEDY_BELOW && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
-        let rewards =
-            settings.repetition_penalty < 1.0 || settings.presence_penalty < 0.0 || settings.frequency_penalty < 0.0;
-        let mut named: Vec<u32> = match params.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED)
-        {
-            Some(allowed) => allowed.to_list(),
-            None if params.logit_bias.len() > 8 * MAX_NAMED => Vec::new(),
-            None if rewards => self.changes(&settings).raised().collect(),
-            None => params.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|(id, _)| *id).collect(),
-        };
-        named.retain(|&id| (id as usize) < params.context.known());
-        LogitsHints {
-            known: params.context.known(),
-            temperature: if settings.temperature < GREEDY_BELOW { 1.0 } else { settings.temperature },
-            mass: params.reports(LogprobsMode::Tempered)
-                || (is_open && (settings.top_p < 1.0 || params.reports(LogprobsMode::Processed))),
-            noise: settings.is_untruncated().then(|| self.noise(ahead)),
-            named: if named.len() <= MAX_NAMED { named } else { Vec::new() },
-        }
-    }
-
-    pub fn noise(&self, ahead: usize) -> Noise {
-        Noise::new(self.params.seed, self.choice, self.tokens.len() + ahead)
-    }
-
-    fn changes(&self, settings: &Settings) -> LogitAdjustments {
-        let params = &self.params;
-        let is_structured =
-            Constraints::is_grammar_active(params, &self.phase) || self.phase.phase() == Phase::ToolCall;
-        LogitAdjustments::new(
-            settings,
-            &params.logit_bias,
-            &self.tokens,
-            self.output().len(),
-            is_structured,
-            &params.context,
-        )
-    }
-
-    /// What would be drawn from a drafter's row, `ahead` positions after the next. It shares the noise of the real
-    /// draw, so similar rows give the same token. It ignores constraints.
-    pub fn guess(&self, row: LogitsRow, ahead: usize) -> Option<u32> {
-        let settings = self.params.schedule.resolve(self.output().len(), &self.phase, ahead);
-        let (mask, changes) = (Mask::open(&self.params.context), self.changes(&settings));
-        let shortlist = row.shortlist(1, self.width(&settings, mask.is_open() && changes.is_empty()))?;
-        let edited = Edited::new(row, &shortlist, &mask, &changes);
-        let (best, temperature) = (*edited.best(1).first()?, settings.temperature);
-        if temperature < GREEDY_BELOW {
-            return Some(best.id);
-        }
-        let (survivors, _) = Truncation { edited: &edited, settings: &settings, temperature, best }.run(false);
-        Some(Draw { noise: self.noise(ahead), temperature, best }.among_survivors(&survivors, &edited).id)
-    }
-
-    /// The next token, or `None` if the grammar is complete without one. A `dictated` token replaces the one that is
-    /// drawn, and must not meet a grammar.
-    pub fn sample(&mut self, row: LogitsRow, dictated: Option<u32>) -> Result<Option<SampledToken>, SamplingError> {
-        let params = Arc::clone(&self.params);
-        let position = self.output().len();
-        let settings = params.schedule.resolve(position, &self.phase, 0);
-        let mask = match self.constraints.mask(&params, &self.phase, &self.tokens, position)? {
-            Outcome::Mask(mask) => mask,
-            Outcome::GrammarComplete => return Ok(None),
-        };
-        let in_grammar = Constraints::is_grammar_active(&params, &self.phase);
-        let changes = self.changes(&settings);
-
-        let width = self.forced_width.unwrap_or_else(|| self.width(&settings, mask.is_open() && changes.is_empty()));
-        let shortlist = row.shortlist(self.reported(), width).ok_or(SamplingError::NotFinite)?;
-        let edited = Edited::new(row, &shortlist, &mask, &changes);
-        let shortlist = &shortlist.candidates;
-        let best = *edited.best(1).first().ok_or(SamplingError::NotFinite)?;
-        let summary = params.needs_summary().then(|| row.summary(shortlist[0].logit));
-
-        let (temperature, gated) = self.adapt(&settings, summary, shortlist[0], best, &edited, in_grammar);
-        let decided_by = match () {
-            () if mask.count() == 1 => DecidedBy::Forced,
-            () if temperature < GREEDY_BELOW => DecidedBy::Greedy,
-            () if gated => DecidedBy::Gate,
-            () => DecidedBy::Sample,
-        };
-        let (survivors, remaining) = match decided_by {
-            DecidedBy::Sample => {
-                Truncation { edited: &edited, settings: &settings, temperature, best }.run(params.trace)
-            }
-            _ => (Survivors::Listed(vec![best]), None),
-        };
-        let drawn = Draw { noise: self.noise(0), temperature, best }.among_survivors(&survivors, &edited);
-        let (chosen, decided_by) = match dictated {
-            Some(id) => (Candidate { id, logit: changes.adjust(id, row.logit(id)) }, DecidedBy::Forced),
-            None => (drawn, decided_by),
-        };
-        let drawn_at = if decided_by == DecidedBy::Sample { temperature } else { 1.0 };
-
-        let (role, completes_grammar) = self.emit(chosen.id)?;
-        let raw = summary.map(|summary| (summary, Distribution::raw(shortlist, summary)));
-        let among = |survivors| Distribution::processed(survivors, &edited, best, drawn_at, self.reported());
-        let processed = (params.trace || params.reports(LogprobsMode::Processed)).then(|| among(&survivors));
-        let scores = params.logprobs.and_then(|count| match params.logprobs_mode {
-            Some(LogprobsMode::Processed) => processed.as_ref().map(|processed| processed.scores(chosen, count)),
-            Some(LogprobsMode::Tempered) => Some(among(&Survivors::All).scores(chosen, count)),
-            Some(LogprobsMode::Raw) | None => {
-                raw.as_ref().map(|(_, raw)| raw.scores(Candidate { logit: row.logit(chosen.id), ..chosen }, count))
-            }
-        });
-        let trace = raw.zip(processed).filter(|_| params.trace).map(|((summary, raw), processed)| Trace {
-            id: chosen.id,
-            position,
-            phase: role.phase(),
-            temperature: if decided_by == DecidedBy::Greedy { 0.0 } else { temperature },
-            entropy: summary.entropy as f32,
-            bias: params.bias_of(chosen.id),
-            raw_top: raw.best(TRACE_CANDIDATES),
-            final_top: processed.best(TRACE_CANDIDATES),
-            remaining: logprobs::Remaining::new(mask.count(), remaining),
-            decided_by,
-        });
-        let survivors = if dictated.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };
-        let mask =
-            params.masks.map(|_| SamplingMask::new(&params, survivors, &edited, chosen, drawn_at)).transpose()?;
-        Ok(Some(SampledToken { id: chosen.id, role, scores, trace, mask, completes_grammar }))
-    }
-
-    /// How many of the best tokens are reported.
-    fn reported(&self) -> usize {
-        self.params.logprobs.unwrap_or(0).max(if self.params.trace { TRACE_CANDIDATES } else { 1 })
-    }
-
-    /// A width that is likely to settle the position.
-    fn width(&self, settings: &Settings, is_unedited: bool) -> usize {
-        let deciding = match settings.top_k() {
-            _ if settings.temperature < GREEDY_BELOW => 1,
-            Some(top_k) => top_k.min(processed_logits::SORT_LIMIT),
-            None if settings.top_p < 1.0 || settings.min_p > 0.0 => SHORTLIST_WIDTH,
-            None => 1,
-        };
-        if is_unedited { deciding } else { deciding + SHORTLIST_WIDTH }
-    }
-
-    /// The temperature to draw at, and whether a gate makes the position greedy.
-    fn adapt(
-        &mut self,
-        settings: &Settings,
-        summary: Option<Summary>,
-        raw_best: Candidate,
-        best: Candidate,
-        edited: &Edited,
-        in_grammar: bool,
-    ) -> (f64, bool) {
-        let (mut temperature, mut gated) = (settings.temperature, false);
-        if let Some(summary) = summary.filter(|_| self.params.adaptive) {
-            let config = &self.params.context.adaptive;
-            self.calm_run = if summary.entropy < config.low_entropy { self.calm_run + 1 } else { 0 };
-            if temperature >= GREEDY_BELOW {
-                let (adapted, gate) =
-                    config.adapt(temperature, self.phase.phase(), in_grammar, self.calm_run, self.output());
-                temperature = adapted;
-                gated = raw_best.id == best.id && (f64::from(raw_best.logit) - summary.log_sum_exp).exp() >= gate;
-            }
-        }
-        let threshold = self.params.greedy_threshold;
-        let is_unsure = || threshold > 0.0 && edited.mass(best, 1.0, f32::MIN).recip() < threshold;
-        (temperature, temperature >= GREEDY_BELOW && (gated || is_unsure()))
-    }
-
-    fn emit(&mut self, id: u32) -> Result<(Role, bool), SamplingError> {
-        let role = self.phase.advance(&self.params.context, id);
-        let completes_grammar = self.constraints.advance(&self.params, role, id)?;
-        push_token(Arc::make_mut(&mut self.tokens), id);
-        Ok((role, completes_grammar))
-    }
-}
+pub use sampler::{SampledToken, Sampler, push_token};
+pub use sampling_mask::SamplingMask;

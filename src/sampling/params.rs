@@ -1,19 +1,18 @@
 //! A request's sampling fields, checked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use llguidance::toktrie::SimpleVob;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::AdaptiveConfig;
+use super::SamplingContext;
 use super::grammar::Grammar;
-use super::masks::{MaskCount, MaskLimits, MaskLogprobs};
-use super::phase::{Phase, Tags};
+use super::mask_limits::MaskCount;
+use super::phase::Phase;
 use super::schedule::{Schedule, ScheduleFields};
-use crate::fields::{FieldError, Fields, Limits, wire};
-use crate::text::Tokenizer;
+use crate::fields::{FieldError, Fields, wire};
 
 wire! {
     pub struct SamplingFields includes ScheduleFields {
@@ -44,65 +43,6 @@ wire! {
     }
 }
 
-/// What all requests to one server share.
-pub struct SamplingContext {
-    pub tokenizer: Arc<Tokenizer>,
-    /// The width of a row of logits.
-    pub vocabulary: usize,
-    pub end_tokens: Vec<u32>,
-    pub tags: Tags,
-    /// The tokens that are only whitespace, ascending.
-    pub whitespace: Vec<u32>,
-    pub adaptive: AdaptiveConfig,
-    pub force_greedy: bool,
-    pub mask_limits: MaskLimits,
-    pub limits: Limits,
-}
-
-impl SamplingContext {
-    pub fn new(tokenizer: Arc<Tokenizer>, vocabulary: usize, end_tokens: Vec<u32>) -> Self {
-        let is_whitespace = |&id: &u32| !tokenizer.bytes(id).is_empty() && tokenizer.bytes(id).trim_ascii().is_empty();
-        Self {
-            tags: Tags::find(&tokenizer, vocabulary),
-            whitespace: (0..vocabulary as u32).filter(is_whitespace).collect(),
-            adaptive: AdaptiveConfig::default(),
-            force_greedy: false,
-            mask_limits: MaskLimits::new(None, None),
-            limits: Limits::default(),
-            tokenizer,
-            vocabulary,
-            end_tokens,
-        }
-    }
-
-    /// No id from this one on can be chosen.
-    pub fn known(&self) -> usize {
-        self.vocabulary.min(self.tokenizer.size())
-    }
-
-    pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<(), FieldError> {
-        match ids.iter().find(|&&id| id as usize >= self.vocabulary) {
-            Some(id) => Err(FieldError::new(
-                field,
-                format!("the token id {id} is outside the vocabulary of {}", self.vocabulary),
-            )),
-            None => Ok(()),
-        }
-    }
-
-    fn sorted_ids(&self, field: &str, mut ids: Vec<u32>) -> Result<Vec<u32>, FieldError> {
-        self.check_ids(field, &ids)?;
-        ids.sort_unstable();
-        ids.dedup();
-        Ok(ids)
-    }
-
-    /// An empty set of tokens, with room for the id by which grammars mark their end.
-    pub fn token_set(&self) -> SimpleVob {
-        SimpleVob::alloc(self.known() + 1)
-    }
-}
-
 #[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub enum LogprobsMode {
@@ -112,6 +52,15 @@ pub enum LogprobsMode {
     Processed,
     /// After constraints, penalties and temperature, with no truncation.
     Tempered,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum MaskLogprobs {
+    /// Of the chosen token.
+    Selected,
+    /// Of each token in the mask, in place of the chosen token's alone.
+    Support,
 }
 
 /// How the choices of one request are sampled. Copies share all that is large.
@@ -156,6 +105,7 @@ impl SamplingParams {
         let not_whole = || FieldError::new("seed", "must be a signed or unsigned 64-bit integer");
         let seed =
             asked.seed.map(|number| number.as_i128().ok_or_else(not_whole)).transpose()?.filter(|&seed| seed != -1);
+        context.check_ids("stop_token_ids", &asked.stop_token_ids)?;
         let mut params = Self {
             context: Arc::clone(context),
             seed: seed.unwrap_or_else(fresh_seed),
@@ -165,7 +115,7 @@ impl SamplingParams {
             grammar: None,
             min_tokens: asked.min_tokens,
             ignore_eos: asked.ignore_eos,
-            stop_token_ids: context.sorted_ids("stop_token_ids", asked.stop_token_ids)?.into(),
+            stop_token_ids: BTreeSet::from_iter(asked.stop_token_ids).into_iter().collect(),
             thinking_token_budget: asked.thinking_token_budget,
             min_thinking_tokens: asked.min_thinking_tokens,
             schedule: Schedule::take(fields, &context.tags, context.limits.schedule_rules)?.into(),
@@ -180,7 +130,7 @@ impl SamplingParams {
             greedy_threshold: asked.greedy_threshold,
             logprobs_mode: asked.logprobs_mode,
             masks: asked.return_sampling_mask.then_some(MaskLogprobs::Selected),
-            mask_count: MaskCount::new(context),
+            mask_count: MaskCount::new(&context.mask_limits),
         };
         if params.thinking_token_budget.is_some() {
             context.tags.require(Phase::Thinking, "thinking_token_budget")?;

@@ -4,8 +4,8 @@
 use std::borrow::Cow;
 use std::cell::OnceCell;
 
-use super::constraints::Mask;
 use super::penalties::LogitAdjustments;
+use super::token_mask::Mask;
 use crate::backend::{Candidate, LogitsRow, Shortlist};
 
 /// No more tokens than this are ever sorted.
@@ -111,7 +111,7 @@ impl<'a> Edited<'a> {
 
     fn whole(&self) -> LogitsRow<'_> {
         self.raw.with_logits(self.whole.get_or_init(|| {
-            let mut logits = Cow::Borrowed(&self.raw.whole()[..self.mask.known()]);
+            let mut logits = Cow::Borrowed(&self.raw.whole()[..self.mask.known]);
             if !self.is_raw() {
                 self.mask.apply(logits.to_mut());
                 self.changes.apply(logits.to_mut());

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::phase::{Phase, PhaseTracker, Tags};
+use super::phase::{Phase, Tags};
+use super::phase_tracker::PhaseTracker;
 use super::settings::{Overrides, Settings};
 use crate::fields::{FieldError, Fields, Limit, wire};
 

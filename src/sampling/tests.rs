@@ -1,12 +1,13 @@
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
+use super::gumbel::Draw;
 use super::*;
-use crate::backend::Isa;
+use crate::backend::{Candidate, Isa, LogitsRow, Noise};
 use crate::fields::Fields;
 use crate::text::Tokenizer;
 
@@ -87,11 +88,8 @@ fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
         let tokens: Vec<u32> = (0..length).map(|_| random.random_range(0..alphabet)).collect();
         let (prompt, output) = tokens.split_at(prompt_length);
         let choose = |width, logprobs| {
-            let mut sampler = Sampler {
-                tokens: Arc::new(tokens.clone()),
-                forced_width: width,
-                ..Sampler::new(params(&request, logprobs), 0, prompt.to_vec().into())
-            };
+            let mut sampler = Sampler::new(params(&request, logprobs), 0, prompt.to_vec().into());
+            (sampler.tokens, sampler.forced_width) = (Arc::new(tokens.clone()), width);
             sampler
                 .sample(LogitsRow::new(&row, isas[case % isas.len()]), None)
                 .ok()

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::Tools;
-use super::parser::{Scan, ScanError, after};
+use super::scan::{Scan, ScanError, after};
 
 #[derive(Deserialize)]
 struct Call<'a> {

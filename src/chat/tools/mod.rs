@@ -3,6 +3,7 @@
 mod grammar;
 mod json;
 mod parser;
+mod scan;
 mod spelling;
 #[cfg(test)]
 mod tests;

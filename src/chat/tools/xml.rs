@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::parser::{Scan, ScanError, after};
+use super::scan::{Scan, ScanError, after};
 use super::spelling::Spelling;
 use super::{Tools, is_plain_name};
 use crate::text::partial_suffix;

@@ -2,12 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::{Scope, gbnf};
+use super::{Scope, gbnf, json_rule, literal};
 use crate::budget;
-use crate::fields::{FieldError, Fields, Limits, parse_json, value_bytes, wire};
-
-/// The whitespace that JSON may have between two tokens. It is bounded, or a model could fill its output with it.
-const JSON_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
+use crate::fields::{FieldError, Fields, Limits, parse_json, wire};
 
 wire! {
     pub struct GrammarFields {
@@ -57,25 +54,6 @@ pub struct Source {
     pub field: String,
     pub lark: String,
     pub scope: Scope,
-}
-
-/// A Lark expression for exactly this text.
-pub fn literal(text: &str) -> String {
-    // Lark's strings are JSON's, except that it refuses a raw DEL.
-    Value::from(text).to_string().replace('\x7f', r"\u007f")
-}
-
-/// A Lark expression for the JSON values that fit `schema`.
-pub fn json_rule(schema: &Value) -> Result<String, String> {
-    budget::reserve_ahead(2 * value_bytes(schema)).map_err(|refusal| refusal.to_string())?;
-    let mut schema = match schema {
-        Value::Object(schema) => schema.clone(),
-        Value::Bool(true) => serde_json::Map::new(),
-        _ => return Err("the schema must be a JSON object".into()),
-    };
-    // This replaces the client's own options, which could switch enforcement off.
-    schema.insert("x-guidance".into(), json!({ "whitespace_pattern": JSON_WHITESPACE }));
-    Ok(format!("%json {}", Value::Object(schema)))
 }
 
 impl Source {

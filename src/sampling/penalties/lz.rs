@@ -6,7 +6,7 @@ const LONGEST_NGRAM: usize = 5;
 
 /// A token may be named more than once, and its losses add up.
 pub fn losses(output: &[u32], penalty: f64) -> impl Iterator<Item = (u32, f64)> {
-    let window = super::last(output, WINDOW);
+    let window = &output[output.len().saturating_sub(WINDOW)..];
     (2..window.len()).filter_map(move |at| {
         let before = window[..at].iter().rev().zip(window.iter().rev()).take(LONGEST_NGRAM - 1);
         let matched = before.take_while(|(earlier, recent)| earlier == recent).count();

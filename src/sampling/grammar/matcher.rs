@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 
-use super::{Compiled, Scope, describe};
 use crate::backend::allocator::net_bytes;
 use crate::budget::{self, Account, Refusal, Reservation};
 use crate::sampling::SamplingError;
@@ -14,6 +13,21 @@ use crate::sampling::SamplingError;
 /// A lexer has a lock and grows as it is used. A request's choices share a few copies, which take about this much.
 const LEXER_COPIES_BYTES: usize = 16 << 20;
 const MAX_LEXER_COPIES: usize = 16;
+
+/// The part of an output that a grammar governs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    /// All that is not thinking.
+    Answer,
+    /// Each tool call, from after its opening tag through its closing tag.
+    ToolCall,
+}
+
+pub struct Compiled {
+    pub matcher: Matcher,
+    /// With its source.
+    pub bytes: usize,
+}
 
 /// A compiled grammar in the hands of one request.
 #[derive(Clone)]
@@ -97,5 +111,13 @@ impl Drop for Parser {
     fn drop(&mut self) {
         // Freeing memory is refused only if the request is past its budget already.
         let _ = self.shared.measure(|| self.matcher = None);
+    }
+}
+
+/// A matcher's error, without llguidance's dump of its state.
+pub fn describe(error: &anyhow::Error) -> String {
+    match error.to_string().lines().next().unwrap_or_default() {
+        "NoExtensionBias" => "no token can go on under this grammar".into(),
+        cause => cause.into(),
     }
 }

@@ -1,26 +1,13 @@
 //! Sampling masks: the tokens that a position could have drawn, for trainers that replay the truncation.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::grammar::Scope;
 use super::logprobs::Distribution;
-use super::phase::PhaseTracker;
+use super::phase_tracker::PhaseTracker;
 use super::processed_logits::Edited;
 use super::top_k_top_p::Survivors;
-use super::{Phase, SamplingContext, SamplingError, SamplingParams};
+use super::{MaskLogprobs, Phase, SamplingError, SamplingParams};
 use crate::backend::Candidate;
 use crate::fields::FieldError;
-
-#[derive(Clone, Copy, PartialEq, serde::Deserialize, schemars::JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum MaskLogprobs {
-    /// Of the chosen token.
-    Selected,
-    /// Of each token in the mask, in place of the chosen token's alone.
-    Support,
-}
 
 #[derive(Debug)]
 pub struct SamplingMask {
@@ -30,54 +17,6 @@ pub struct SamplingMask {
     pub logprob: f32,
     /// Empty unless they were asked for.
     pub support: Vec<f32>,
-}
-
-/// Bounds the memory that masks take until their responses have been sent.
-pub struct MaskLimits {
-    per_request: usize,
-    total: usize,
-    held: AtomicUsize,
-}
-
-impl MaskLimits {
-    pub fn new(per_request: Option<usize>, total: Option<usize>) -> Self {
-        let per_request = per_request.unwrap_or(1 << 24);
-        Self { per_request, total: total.unwrap_or(8 * per_request), held: AtomicUsize::new(0) }
-    }
-}
-
-/// The ids that one program's masks have had. They count against the server's limit until it is dropped.
-pub(super) struct MaskCount {
-    ids: AtomicUsize,
-    context: Arc<SamplingContext>,
-}
-
-impl MaskCount {
-    pub fn new(context: &Arc<SamplingContext>) -> Self {
-        Self { ids: AtomicUsize::new(0), context: Arc::clone(context) }
-    }
-
-    fn add(&self, ids: usize) -> Result<(), SamplingError> {
-        let MaskLimits { per_request, total, ref held } = self.context.mask_limits;
-        match (self.ids.fetch_add(ids, Relaxed) + ids, held.fetch_add(ids, Relaxed) + ids) {
-            (own, _) if own > per_request => Err(SamplingError::MasksTooLarge(per_request)),
-            (_, all) if all > total => Err(SamplingError::MasksFillServer(total)),
-            _ => Ok(()),
-        }
-    }
-}
-
-/// A copy of a program has no masks yet.
-impl Clone for MaskCount {
-    fn clone(&self) -> Self {
-        Self::new(&self.context)
-    }
-}
-
-impl Drop for MaskCount {
-    fn drop(&mut self) {
-        self.context.mask_limits.held.fetch_sub(*self.ids.get_mut(), Relaxed);
-    }
 }
 
 impl SamplingParams {

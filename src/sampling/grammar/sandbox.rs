@@ -16,7 +16,8 @@ use llguidance::api::TopLevelGrammar;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::{CompileError, token_environment};
+use super::token_env::token_environment;
+use super::{CompileError, Lane};
 use crate::backend::allocator;
 use crate::budget::{self, Account};
 use crate::fields::Limit;
@@ -57,13 +58,6 @@ pub fn run_trial() -> Result<()> {
     })?;
     // The server normally kills it before this, but the server may be gone.
     Ok(ended.recv_timeout(2 * input.time)?)
-}
-
-/// The two queues of trials. A place in the slow one is good for both kinds.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub enum Lane {
-    Quick,
-    Slow,
 }
 
 enum Outcome {

@@ -1,0 +1,20 @@
+//! The errors that sampling a token can give.
+
+use crate::budget::Refusal;
+
+/// Why a position has no token. It fails one request and no other.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum SamplingError {
+    #[error("the model produced a logit that is not finite; with f16 weights, try --dtype bf16")]
+    NotFinite,
+    #[error("no token is left at output position {position}: {cause}")]
+    NothingLeft { position: usize, cause: String },
+    #[error("the grammar failed: {0}")]
+    Grammar(String),
+    #[error("the sampling masks pass the limit of {0} ids for one request (--max-mask-ids); truncate more")]
+    MasksTooLarge(usize),
+    #[error("the sampling masks of all open requests pass the limit of {0} ids (--max-total-mask-ids); try again")]
+    MasksFillServer(usize),
+    #[error(transparent)]
+    Budget(#[from] Refusal),
+}

@@ -1,0 +1,55 @@
+//! Limits on the total size of sampling masks, which stay in memory until their responses have been sent.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::SamplingError;
+
+/// Clones share one count.
+#[derive(Clone)]
+pub struct MaskLimits {
+    per_request: usize,
+    total: usize,
+    held: Arc<AtomicUsize>,
+}
+
+impl MaskLimits {
+    pub fn new(per_request: Option<usize>, total: Option<usize>) -> Self {
+        let per_request = per_request.unwrap_or(1 << 24);
+        Self { per_request, total: total.unwrap_or(8 * per_request), held: Arc::default() }
+    }
+}
+
+/// The ids that one program's masks have had. They count against the server's limit until it is dropped.
+pub struct MaskCount {
+    ids: AtomicUsize,
+    limits: MaskLimits,
+}
+
+impl MaskCount {
+    pub fn new(limits: &MaskLimits) -> Self {
+        Self { ids: AtomicUsize::new(0), limits: limits.clone() }
+    }
+
+    pub fn add(&self, ids: usize) -> Result<(), SamplingError> {
+        let MaskLimits { per_request, total, ref held } = self.limits;
+        match (self.ids.fetch_add(ids, Relaxed) + ids, held.fetch_add(ids, Relaxed) + ids) {
+            (own, _) if own > per_request => Err(SamplingError::MasksTooLarge(per_request)),
+            (_, all) if all > total => Err(SamplingError::MasksFillServer(total)),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A copy of a program has no masks yet.
+impl Clone for MaskCount {
+    fn clone(&self) -> Self {
+        Self::new(&self.limits)
+    }
+}
+
+impl Drop for MaskCount {
+    fn drop(&mut self) {
+        self.limits.held.fetch_sub(*self.ids.get_mut(), Relaxed);
+    }
+}

@@ -1,0 +1,79 @@
+//! The set of tokens that the constraints allow at one position.
+
+use llguidance::toktrie::SimpleVob;
+
+use super::SamplingContext;
+
+pub struct Mask {
+    /// The ids below this one are the only ones that the mask may allow.
+    pub known: usize,
+    /// `None` allows every known id that is not banned.
+    allowed: Option<SimpleVob>,
+    /// Ascending, and empty when `allowed` is set.
+    banned: Vec<u32>,
+    /// The number of allowed ids.
+    pub count: usize,
+}
+
+impl Mask {
+    pub fn open(context: &SamplingContext) -> Self {
+        let known = context.known();
+        let mut mask = Self { known, allowed: None, banned: Vec::new(), count: known };
+        mask.ban(context.tokenizer.missing().iter().copied());
+        mask
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.count == self.known
+    }
+
+    pub fn allows(&self, id: u32) -> bool {
+        (id as usize) < self.known
+            && self
+                .allowed
+                .as_ref()
+                .map_or_else(|| self.banned.binary_search(&id).is_err(), |allowed| allowed.is_allowed(id))
+    }
+
+    /// The allowed ids, if they are a list of at most `limit`.
+    pub fn few(&self, limit: usize) -> Option<Vec<u32>> {
+        self.allowed.as_ref().filter(|_| self.count <= limit).map(SimpleVob::to_list)
+    }
+
+    /// Sets the logits of the other tokens to minus infinity.
+    pub fn apply(&self, logits: &mut [f32]) {
+        self.banned.iter().for_each(|&id| logits[id as usize] = f32::NEG_INFINITY);
+        let words = self.allowed.as_ref().map_or(&[][..], SimpleVob::as_slice);
+        for (logits, &word) in logits.chunks_mut(32).zip(words).filter(|&(_, &word)| word != u32::MAX) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+    }
+
+    pub fn ban(&mut self, ids: impl IntoIterator<Item = u32>) {
+        let ids: Vec<u32> = ids.into_iter().filter(|&id| self.allows(id)).collect();
+        match &mut self.allowed {
+            _ if ids.is_empty() => {}
+            Some(allowed) => {
+                ids.into_iter().for_each(|id| allowed.disallow_token(id));
+                self.count = allowed.num_set();
+            }
+            None => {
+                self.banned.extend(ids);
+                self.banned.sort_unstable();
+                self.banned.dedup();
+                self.count = self.known - self.banned.len();
+            }
+        }
+    }
+
+    pub fn keep_only(&mut self, mut set: SimpleVob) {
+        self.banned.drain(..).for_each(|id| set.disallow_token(id));
+        if let Some(allowed) = &self.allowed {
+            set.and(allowed);
+        }
+        self.count = set.num_set();
+        self.allowed = Some(set);
+    }
+}
