@@ -7,7 +7,7 @@ use super::xml::VALUE_END;
 use super::{CLOSE, Function, OPEN, ToolChoiceMode, ToolDialect, Tools, is_plain_name};
 use crate::fields::FieldError;
 use crate::sampling::TagPair;
-use crate::sampling::grammar::{Scope, Source, json_rule, literal};
+use crate::sampling::grammar::{Lark, Scope, Source, json_rule, literal};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
 
@@ -39,7 +39,9 @@ impl Tools {
                 self.is_either_or = true;
                 let reason =
                     "cannot be combined with tools; use a JSON schema, a regex or a choice, or tool_choice none";
-                let expression = answer.expression().ok_or_else(|| FieldError::new(&answer.field, reason))?;
+                let (Lark::Expression(expression) | Lark::Terminal(expression)) = answer.lark else {
+                    return Err(FieldError::new(answer.field, reason));
+                };
                 (format!("answer | {calls}\nanswer: {expression}"), Scope::Answer)
             }
             None if tags.is_some() => ("call".into(), Scope::ToolCall),
@@ -63,7 +65,7 @@ impl Tools {
             rules.push(format!("text[lazy]: {ANY_TEXT} {}", literal(&format!("{VALUE_END}\n"))));
         }
         let lark = format!("start: {start}\ncall: ({}) {close}\n{}", bodies.join(" | "), rules.join("\n"));
-        Ok(Some(Source { field: "tools".into(), lark, scope }))
+        Ok(Some(Source { field: "tools".into(), lark: Lark::Rules(lark), scope }))
     }
 }
 

@@ -107,11 +107,12 @@ pub struct RequestCompiler<'a> {
 impl RequestCompiler<'_> {
     /// This can take seconds, so it must not run on the engine's thread.
     pub fn compile(&mut self, Source { lark, scope, .. }: &Source) -> Result<Grammar, CompileError> {
-        if let Some(grammar) = self.grammars.get(lark).filter(|grammar| grammar.scope == *scope) {
+        let lark = lark.text();
+        if let Some(grammar) = self.grammars.get(&lark).filter(|grammar| grammar.scope == *scope) {
             return Ok(grammar.clone());
         }
-        let grammar = Grammar::new(self.compiler.find_or_compile(lark, self.lane)?, *scope)?;
-        self.grammars.insert(lark.clone(), grammar.clone());
+        let grammar = Grammar::new(self.compiler.find_or_compile(&lark, self.lane)?, *scope)?;
+        self.grammars.insert(lark, grammar.clone());
         Ok(grammar)
     }
 }

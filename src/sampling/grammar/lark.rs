@@ -8,6 +8,27 @@ use crate::fields::value_bytes;
 /// The whitespace that JSON may have between two tokens. It is bounded, or a model could fill its output with it.
 const JSON_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
 
+/// A grammar in Lark. The first two forms can be embedded in another grammar.
+pub enum Lark {
+    /// The right-hand side of the start rule.
+    Expression(String),
+    /// The right-hand side of one terminal, which the lexer matches as a whole.
+    Terminal(String),
+    /// A complete grammar, with its own start rule.
+    Rules(String),
+}
+
+impl Lark {
+    /// The text of the complete grammar.
+    pub fn text(&self) -> String {
+        match self {
+            Self::Expression(expression) => format!("start: {expression}"),
+            Self::Terminal(expression) => format!("start: CHOICE\nCHOICE: {expression}"),
+            Self::Rules(rules) => rules.clone(),
+        }
+    }
+}
+
 /// A Lark expression for exactly this text.
 pub fn literal(text: &str) -> String {
     // Lark's strings are JSON's, except that it refuses a raw DEL.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Scope, gbnf, json_rule, literal};
+use super::{Lark, Scope, gbnf, json_rule, literal};
 use crate::budget;
 use crate::fields::{FieldError, Fields, Limits, parse_json, wire};
 
@@ -52,17 +52,11 @@ wire! {
 pub struct Source {
     /// The request field to blame.
     pub field: String,
-    pub lark: String,
+    pub lark: Lark,
     pub scope: Scope,
 }
 
 impl Source {
-    /// The grammar as one expression, if it is no more than that, so that another grammar can hold it.
-    pub fn expression(&self) -> Option<&str> {
-        let expression = self.lark.strip_prefix("start: ")?;
-        Some(expression.strip_prefix("CHOICE\nCHOICE: ").unwrap_or(expression)).filter(|rest| !rest.contains('\n'))
-    }
-
     /// The request's one grammar, in whichever spelling.
     pub fn take(fields: &mut Fields, limits: &Limits) -> Result<Option<Self>, FieldError> {
         // Escapes can make Lark six times as long as the text that it spells, and it is copied once.
@@ -110,11 +104,11 @@ fn refuse_other_options(mut options: Fields) -> Result<(), FieldError> {
     options.finish()
 }
 
-fn json_grammar(schema: &Value) -> Result<String, String> {
-    Ok(format!("start: {}", json_rule(schema)?))
+fn json_grammar(schema: &Value) -> Result<Lark, String> {
+    json_rule(schema).map(Lark::Expression)
 }
 
-fn read_format(mut fields: Fields) -> Result<Option<String>, FieldError> {
+fn read_format(mut fields: Fields) -> Result<Option<Lark>, FieldError> {
     let format = ResponseFormat::take(&mut fields)?;
     let named = format.json_schema.map(|mut named| NamedSchema::take(&mut named)).transpose();
     let (field, schema) = match (named.map_err(|error| error.within("json_schema"))?, format.schema) {
@@ -142,7 +136,7 @@ fn read_format(mut fields: Fields) -> Result<Option<String>, FieldError> {
 
 impl StructuredOutputs {
     /// Each kind that is set, with its grammar or with what is wrong.
-    fn into_larks(self, limits: &Limits) -> impl Iterator<Item = (&'static str, Result<String, String>)> {
+    fn into_larks(self, limits: &Limits) -> impl Iterator<Item = (&'static str, Result<Lark, String>)> {
         let json = self.json.map(|schema| match schema {
             Value::String(text) => {
                 json_grammar(&parse_json(&text, limits.json_depth).map_err(|error| format!("is not JSON: {error}"))?)
@@ -150,20 +144,19 @@ impl StructuredOutputs {
             schema => json_grammar(&schema),
         });
         let regex = self.regex.map(|regex| match regex.as_str() {
-            "" => Ok(r#"start: """#.into()),
-            _ => Ok(format!("start: /{}/", llguidance::regex_to_lark(&regex, ""))),
+            "" => Ok(Lark::Expression(literal(""))),
+            _ => Ok(Lark::Expression(format!("/{}/", llguidance::regex_to_lark(&regex, "")))),
         });
         // As one terminal, the choices cannot be confused by the lexer when one begins another.
         let choice = self.choice.map(|choices| match Vec::from_iter(choices.iter().map(|choice| literal(choice))) {
             literals if literals.is_empty() => Err("must be a list of at least one string".into()),
-            literals => Ok(format!("start: CHOICE\nCHOICE: {}", literals.join(" | "))),
+            literals => Ok(Lark::Terminal(literals.join(" | "))),
         });
-        let grammar = self.grammar.map(|text| {
-            if gbnf::is_gbnf(&text) {
-                gbnf::to_lark(&text, limits.grammar_bytes).map_err(|error| error.to_string())
-            } else {
-                Ok(text)
-            }
+        let grammar = self.grammar.map(|text| match text.strip_prefix("start: ") {
+            // A client's grammar that consists of only a start rule can be combined with tools.
+            Some(expression) if !expression.contains('\n') => Ok(Lark::Expression(expression.into())),
+            _ if gbnf::is_gbnf(&text) => gbnf::to_lark(&text, limits.grammar_bytes).map_err(|error| error.to_string()),
+            _ => Ok(Lark::Rules(text)),
         });
         let object = self.json_object.then(|| json_grammar(&json!({ "type": "object" })));
         let kinds =

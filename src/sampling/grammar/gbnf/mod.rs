@@ -11,14 +11,14 @@ use std::fmt::Write;
 use anyhow::{Context, Result, ensure};
 use parse::{Node, Parser};
 
-use super::literal;
+use super::{Lark, literal};
 use crate::fields::Limit;
 
 pub fn is_gbnf(text: &str) -> bool {
     Parser(text).rule_head().is_some()
 }
 
-pub fn to_lark(text: &str, size: Limit) -> Result<String> {
+pub fn to_lark(text: &str, size: Limit) -> Result<Lark> {
     ensure!(text.len() <= size.most, "the grammar is too large: {} is past {size}", text.len());
     let rules = Parser::rules(text)?;
     let mut numbers = HashMap::new();
@@ -33,7 +33,7 @@ pub fn to_lark(text: &str, size: Limit) -> Result<String> {
         let name = writer.name(name);
         writeln!(writer.lark, "{name}: {body}")?;
     }
-    Ok(writer.lark)
+    Ok(Lark::Rules(writer.lark))
 }
 
 fn references<'a>(node: &Node<'a>, found: &mut Vec<&'a str>) {
