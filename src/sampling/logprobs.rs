@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::processed_logits::{Edited, keep_best};
-use super::top_k_top_p::{Counts, Survivors, UNIT_WEIGHT, weight};
+use super::top_k_top_p::{Remaining, Survivors, UNIT_WEIGHT, weight};
 use super::{Phase, SamplingError};
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::backend::{Candidate, LogitsRow, Summary};
@@ -101,24 +101,6 @@ pub enum DecidedBy {
     Greedy,
     Gate,
     Forced,
-}
-
-/// How many tokens each stage left. Truncation leaves one at a position that is not sampled.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
-pub struct Remaining {
-    pub constraints: usize,
-    pub top_n_sigma: usize,
-    pub top_k: usize,
-    pub top_p: usize,
-    pub min_p: usize,
-}
-
-impl Remaining {
-    pub fn new(constraints: usize, counts: Option<Counts>) -> Self {
-        let Counts { top_n_sigma, top_k, top_p, min_p } =
-            counts.unwrap_or(Counts { top_n_sigma: 1, top_k: 1, top_p: 1, min_p: 1 });
-        Self { constraints, top_n_sigma, top_k, top_p, min_p }
-    }
 }
 
 /// Why a token was chosen.

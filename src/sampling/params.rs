@@ -46,9 +46,7 @@ wire! {
 #[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub enum LogprobsMode {
-    #[serde(alias = "raw_logprobs")]
     Raw,
-    #[serde(alias = "processed_logprobs")]
     Processed,
     /// After constraints, penalties and temperature, with no truncation.
     Tempered,

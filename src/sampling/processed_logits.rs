@@ -13,7 +13,7 @@ pub const SORT_LIMIT: usize = 1024;
 
 pub struct Edited<'a> {
     pub raw: LogitsRow<'a>,
-    mask: &'a Mask,
+    pub mask: &'a Mask,
     changes: &'a LogitAdjustments,
     /// The best tokens in order, as far as they are certain.
     proven: Vec<Candidate>,

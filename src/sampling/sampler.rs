@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::constraints::{Constraints, Outcome};
 use super::gumbel::Draw;
-use super::logprobs::{DecidedBy, Distribution, Remaining, TRACE_CANDIDATES};
+use super::logprobs::{DecidedBy, Distribution, TRACE_CANDIDATES};
 use super::penalties::LogitAdjustments;
 use super::phase_tracker::PhaseTracker;
 use super::processed_logits::{Edited, SORT_LIMIT};
 use super::settings::{GREEDY_BELOW, Settings};
 use super::token_mask::Mask;
-use super::top_k_top_p::{Survivors, Truncation};
+use super::top_k_top_p::{Remaining, Survivors, Truncation};
 use super::{LogprobsMode, Phase, Role, SamplingError, SamplingMask, SamplingParams, TokenLogprobs, Trace};
 use crate::backend::{Candidate, LogitsHints, LogitsRow, MAX_NAMED, Noise, Summary};
 
@@ -201,6 +201,7 @@ impl Sampler {
                 raw.as_ref().map(|(_, raw)| raw.scores(Candidate { logit: row.logit(chosen.id), ..chosen }, count))
             }
         });
+        let only_best = Remaining { constraints: mask.count, top_n_sigma: 1, top_k: 1, top_p: 1, min_p: 1 };
         let trace = raw.zip(processed).filter(|_| params.trace).map(|((summary, raw), processed)| Trace {
             id: chosen.id,
             position,
@@ -210,7 +211,7 @@ impl Sampler {
             bias: params.bias_of(chosen.id),
             raw_top: raw.best(TRACE_CANDIDATES),
             final_top: processed.best(TRACE_CANDIDATES),
-            remaining: Remaining::new(mask.count, remaining),
+            remaining: remaining.unwrap_or(only_best),
             decided_by,
         });
         let survivors = if dictated.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };

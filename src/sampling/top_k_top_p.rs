@@ -17,9 +17,10 @@ pub enum Survivors {
     All,
 }
 
-/// How many tokens each stage left.
-#[derive(Clone, Copy)]
-pub struct Counts {
+/// How many tokens remained after each stage. At a position that is not sampled, truncation leaves one token.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, schemars::JsonSchema)]
+pub struct Remaining {
+    pub constraints: usize,
     pub top_n_sigma: usize,
     pub top_k: usize,
     pub top_p: usize,
@@ -35,7 +36,7 @@ pub struct Truncation<'a> {
 
 impl Truncation<'_> {
     /// Counting reads the whole row, and changes no survivor.
-    pub fn run(&self, count: bool) -> (Survivors, Option<Counts>) {
+    pub fn run(&self, count: bool) -> (Survivors, Option<Remaining>) {
         let Settings { top_p, min_p, .. } = *self.settings;
         let sigma_floor = self.sigma_floor();
         let min_p_floor = self.floor(self.temperature * min_p.ln());
@@ -63,7 +64,8 @@ impl Truncation<'_> {
             let top_n_sigma = self.edited.candidates().filter(|candidate| candidate.logit >= sigma_floor).count();
             let top_k = top_n_sigma.min(self.settings.top_k().unwrap_or(usize::MAX));
             let top_p = after_top_p.unwrap_or(top_k);
-            Counts { top_n_sigma, top_k, top_p, min_p: listed.as_ref().map_or(top_p, Vec::len) }
+            let min_p = listed.as_ref().map_or(top_p, Vec::len);
+            Remaining { constraints: self.edited.mask.count, top_n_sigma, top_k, top_p, min_p }
         });
         (listed.map_or(Survivors::All, Survivors::Listed), counts)
     }
