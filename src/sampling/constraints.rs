@@ -7,11 +7,6 @@ use super::phase_tracker::PhaseTracker;
 use super::token_mask::Mask;
 use super::{Phase, Role, SamplingError, SamplingParams};
 
-pub enum Outcome {
-    Mask(Mask),
-    GrammarComplete,
-}
-
 /// One output's place in its grammar.
 #[derive(Default)]
 pub struct Constraints {
@@ -34,55 +29,49 @@ impl Constraints {
         phase: &PhaseTracker,
         tokens: &[u32],
         position: usize,
-    ) -> Result<Outcome, SamplingError> {
+    ) -> Result<Option<Mask>, SamplingError> {
         let context = &params.context;
         let mut mask = Mask::open(context);
+        // The constraints that removed a token, for the error message if none is left.
         let mut causes = Vec::new();
-        let mut stage = |cause: &'static str, mask: &mut Mask, narrow: &mut dyn FnMut(&mut Mask)| {
-            let before = mask.count;
-            narrow(mask);
-            causes.extend((mask.count < before).then_some(cause));
-        };
-        let stops = || context.end_tokens.iter().chain(&*params.stop_token_ids).copied();
+        let mut record = |cause: &'static str, removed: usize| causes.extend((removed > 0).then_some(cause));
+        let eos_tokens = || context.end_tokens.iter().copied();
 
         if let Some(grammar) = params.grammar.as_ref().filter(|_| Self::is_grammar_active(params, phase)) {
             let parser = self.parser.take().map_or_else(|| grammar.start(), Ok)?;
             let Some(set) = grammar_tokens(self.parser.insert(parser), params, phase, grammar.scope)? else {
-                return Ok(Outcome::GrammarComplete);
+                return Ok(None);
             };
-            stage("the grammar", &mut mask, &mut |mask| mask.keep_only(set.clone()));
+            record("the grammar", mask.keep_only(set));
         }
         if let Some(allowed) = &params.allowed_tokens {
-            stage("`allowed_token_ids`", &mut mask, &mut |mask| mask.keep_only(SimpleVob::clone(allowed)));
+            record("`allowed_token_ids`", mask.keep_only(SimpleVob::clone(allowed)));
         }
         let completed_words = params.bad_words.iter().filter_map(|word| {
             let (&last, start) = word.split_last()?;
             tokens.ends_with(start).then_some(last)
         });
-        stage("`bad_words`", &mut mask, &mut |mask| mask.ban(completed_words.clone()));
+        record("`bad_words`", mask.ban(completed_words));
         if position < params.min_tokens {
-            stage("`min_tokens`", &mut mask, &mut |mask| mask.ban(stops()));
+            record("`min_tokens`", mask.ban(eos_tokens().chain(params.stop_token_ids.iter().copied())));
         }
         if let Some(tags) = context.tags.thinking.filter(|_| phase.phase() == Phase::Thinking) {
-            if params.thinking_token_budget.is_some_and(|budget| phase.thoughts() >= budget) {
+            if params.thinking_token_budget.is_some_and(|budget| phase.thoughts >= budget) {
                 let mut close = context.token_set();
                 close.allow_token(tags.close);
-                stage("`thinking_token_budget`", &mut mask, &mut |mask| mask.keep_only(close.clone()));
-            } else if phase.thoughts() < params.min_thinking_tokens {
-                stage("`min_thinking_tokens`", &mut mask, &mut |mask| mask.ban([tags.close]));
+                record("`thinking_token_budget`", mask.keep_only(close));
+            } else if phase.thoughts < params.min_thinking_tokens {
+                record("`min_thinking_tokens`", mask.ban([tags.close]));
             }
-            // An output that ended here would lack the answer that the grammar promises.
+            // An output that ended while thinking would lack the answer that the grammar requires.
             if params.grammar.as_ref().is_some_and(|grammar| grammar.scope == Scope::Answer) {
-                stage("the grammar", &mut mask, &mut |mask| mask.ban(context.end_tokens.iter().copied()));
+                record("the grammar", mask.ban(eos_tokens()));
             }
         }
-        match mask.count {
-            0 => Err(SamplingError::NothingLeft {
-                position,
-                cause: format!("all are excluded by {}", causes.join(" and ")),
-            }),
-            _ => Ok(Outcome::Mask(mask)),
+        if mask.count == 0 {
+            return Err(SamplingError::NothingLeft { position, causes: causes.join(" and ") });
         }
+        Ok(Some(mask))
     }
 
     /// Whether the token completes a grammar that covers the whole answer.

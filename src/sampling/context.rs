@@ -46,13 +46,8 @@ impl SamplingContext {
     }
 
     pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<(), FieldError> {
-        match ids.iter().find(|&&id| id as usize >= self.vocabulary) {
-            Some(id) => Err(FieldError::new(
-                field,
-                format!("the token id {id} is outside the vocabulary of {}", self.vocabulary),
-            )),
-            None => Ok(()),
-        }
+        let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) else { return Ok(()) };
+        Err(FieldError::new(field, format!("the token id {id} is outside the vocabulary of {}", self.vocabulary)))
     }
 
     /// An empty set of tokens, with room for the id by which grammars mark their end.

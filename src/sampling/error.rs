@@ -7,8 +7,8 @@ use crate::budget::Refusal;
 pub enum SamplingError {
     #[error("the model produced a logit that is not finite; with f16 weights, try --dtype bf16")]
     NotFinite,
-    #[error("no token is left at output position {position}: {cause}")]
-    NothingLeft { position: usize, cause: String },
+    #[error("no token is left at output position {position}: all are excluded by {causes}")]
+    NothingLeft { position: usize, causes: String },
     #[error("the grammar failed: {0}")]
     Grammar(String),
     #[error("the sampling masks pass the limit of {0} ids for one request (--max-mask-ids); truncate more")]

@@ -42,11 +42,12 @@ impl Draw {
     /// The untruncated draw. A device only proposes contenders, and the winner counts if no other token could reach its
     /// score.
     fn among_all(&self, edited: &Edited) -> Candidate {
-        if let (all, true) = edited.proven() {
-            return self.among(all.iter().copied());
+        if edited.is_complete {
+            return self.among(edited.proven.iter().copied());
         }
-        let proposed = edited.contenders(self.temperature).and_then(|(candidates, origin, bound)| {
-            let winner = self.among(candidates.into_iter());
+        let proposed = edited.raw.contenders(self.temperature).and_then(|contenders| {
+            let (origin, bound) = (f64::from(contenders.origin), f64::from(contenders.bound));
+            let winner = self.among(edited.with_raised(&contenders.candidates));
             let score = (f64::from(winner.logit) - origin) / self.temperature + self.noise.gumbel(winner.id);
             (score - DEVICE_ERROR * (1.0 + score.abs() + Noise::LIMIT) > bound).then_some(winner)
         });
@@ -56,7 +57,7 @@ impl Draw {
     /// Skips each run of tokens whose best logit with its best noise would still lose to the shortlist's winner.
     fn among_row(&self, edited: &Edited) -> Candidate {
         const RUN: usize = 16;
-        let leader = self.among(edited.proven().0.iter().copied());
+        let leader = self.among(edited.proven.iter().copied());
         let bar = self.gap(leader.logit) + self.noise.gumbel(leader.id);
         let runs = edited.logits().chunks(RUN).zip((0..).step_by(RUN)).filter(|&(run, first)| {
             let top = run.iter().fold(f32::NEG_INFINITY, |top, &logit| if logit > top { logit } else { top });

@@ -35,13 +35,9 @@ impl TokenLogprobs {
 
     /// Scores a token that is already in the prompt, with the very arithmetic that scores a generated one.
     pub fn of_known_token(row: LogitsRow, id: u32, count: usize) -> Result<Self, SamplingError> {
-        let shortlist = row
-            .shortlist(count, count)
-            .map(|list| list.candidates)
-            .filter(|shortlist| !shortlist.is_empty())
-            .ok_or(SamplingError::NotFinite)?;
-        Ok(Distribution::raw(&shortlist, row.summary(shortlist[0].logit))
-            .scores(Candidate { id, logit: row.logit(id) }, count))
+        let shortlist = row.shortlist(count, count).ok_or(SamplingError::NotFinite)?.candidates;
+        let summary = row.summary(shortlist.first().ok_or(SamplingError::NotFinite)?.logit);
+        Ok(Distribution::raw(&shortlist, summary).scores(Candidate { id, logit: row.logit(id) }, count))
     }
 }
 

@@ -118,11 +118,7 @@ impl SamplingParams {
             min_thinking_tokens: asked.min_thinking_tokens,
             schedule: Schedule::take(fields, &context.tags, context.limits.schedule_rules)?.into(),
             logit_bias: read_logit_bias(asked.logit_bias, context)?.into(),
-            allowed_tokens: asked
-                .allowed_token_ids
-                .map(|ids| read_allowed_tokens(&ids, context))
-                .transpose()?
-                .map(Arc::new),
+            allowed_tokens: asked.allowed_token_ids.map(|ids| read_allowed_tokens(&ids, context)).transpose()?,
             bad_words: read_bad_words(&asked.bad_words, context)?.into(),
             adaptive: asked.adaptive_sampling,
             greedy_threshold: asked.greedy_threshold,
@@ -185,7 +181,7 @@ fn read_logit_bias(asked: BTreeMap<String, f64>, context: &SamplingContext) -> R
     Ok(biases.into_iter().collect())
 }
 
-fn read_allowed_tokens(ids: &[u32], context: &SamplingContext) -> Result<SimpleVob, FieldError> {
+fn read_allowed_tokens(ids: &[u32], context: &SamplingContext) -> Result<Arc<SimpleVob>, FieldError> {
     const FIELD: &str = "allowed_token_ids";
     context.check_ids(FIELD, ids)?;
     let mut allowed = context.token_set();
@@ -193,7 +189,7 @@ fn read_allowed_tokens(ids: &[u32], context: &SamplingContext) -> Result<SimpleV
     if allowed.is_zero() {
         return Err(FieldError::new(FIELD, "must hold at least one id that the tokenizer has"));
     }
-    Ok(allowed)
+    Ok(Arc::new(allowed))
 }
 
 /// Each word as written, at the start of a text, and after a space.
@@ -203,14 +199,12 @@ fn read_bad_words(words: &[String], context: &SamplingContext) -> Result<Vec<Vec
     if words.iter().any(|word| !(1..=256).contains(&word.len())) {
         return Err(FieldError::new(FIELD, "must be strings of 1 to 256 bytes"));
     }
-    let mut sequences = Vec::new();
+    let mut sequences = BTreeSet::new();
     for word in words {
         let bare = Some(word.trim_start_matches(' ')).filter(|bare| !bare.is_empty()).unwrap_or(word);
-        for spelling in [word, bare, &format!(" {bare}")] {
-            sequences.push(context.tokenizer.encode(spelling, false).map_err(|error| FieldError::new(FIELD, error))?);
+        for variant in [word, bare, &format!(" {bare}")] {
+            sequences.insert(context.tokenizer.encode(variant, false).map_err(|error| FieldError::new(FIELD, error))?);
         }
     }
-    sequences.sort_unstable();
-    sequences.dedup();
-    Ok(sequences)
+    Ok(sequences.into_iter().collect())
 }

@@ -24,9 +24,9 @@ enum State {
 pub struct PhaseTracker {
     state: State,
     /// The output tokens since the entry into this phase.
-    position: usize,
+    pub position: usize,
     /// The output tokens inside thinking tags.
-    thoughts: usize,
+    pub thoughts: usize,
 }
 
 impl PhaseTracker {
@@ -48,14 +48,6 @@ impl PhaseTracker {
             State::ToolCall => Phase::ToolCall,
             State::Opening | State::Gap(_) | State::Answer => Phase::Answer,
         }
-    }
-
-    pub fn position(&self) -> usize {
-        self.position
-    }
-
-    pub fn thoughts(&self) -> usize {
-        self.thoughts
     }
 
     pub fn is_opening(&self) -> bool {

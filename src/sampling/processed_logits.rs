@@ -16,9 +16,9 @@ pub struct Edited<'a> {
     pub mask: &'a Mask,
     changes: &'a LogitAdjustments,
     /// The best tokens in order, as far as they are certain.
-    proven: Vec<Candidate>,
+    pub proven: Vec<Candidate>,
     /// `proven` holds every token that is left.
-    is_complete: bool,
+    pub is_complete: bool,
     whole: OnceCell<Cow<'a, [f32]>>,
 }
 
@@ -46,11 +46,6 @@ impl<'a> Edited<'a> {
         keep_best(&mut proven, SORT_LIMIT);
         proven.sort_unstable_by(Candidate::rank);
         Self { raw, mask, changes, proven, is_complete, whole: OnceCell::new() }
-    }
-
-    /// The best tokens in order, as far as the shortlist proves them, and whether they are all.
-    pub fn proven(&self) -> (&[Candidate], bool) {
-        (&self.proven, self.is_complete)
     }
 
     /// The best `count` tokens, in order if they are no more than [`SORT_LIMIT`].
@@ -93,16 +88,12 @@ impl<'a> Edited<'a> {
         prepared.unwrap_or_else(|| self.whole().mass(best.logit, temperature as f32, floor))
     }
 
-    /// What a device proposes for the untruncated draw, edited, with the origin and the bound of its scores.
-    pub fn contenders(&self, temperature: f64) -> Option<(Vec<Candidate>, f64, f64)> {
-        let proposed = self.raw.contenders(temperature)?;
-        let ids = proposed.candidates.iter().map(|candidate| candidate.id).chain(self.changes.raised());
+    /// The allowed tokens among a device's `contenders` and among those whose logits may have risen, with their
+    /// processed logits.
+    pub fn with_raised(&self, contenders: &[Candidate]) -> impl Iterator<Item = Candidate> {
+        let ids = contenders.iter().map(|candidate| candidate.id).chain(self.changes.raised());
         let edited = |id| Candidate { id, logit: self.changes.adjust(id, self.raw.logit(id)) };
-        Some((
-            ids.filter(|&id| self.mask.allows(id)).map(edited).collect(),
-            proposed.origin.into(),
-            proposed.bound.into(),
-        ))
+        ids.filter(|&id| self.mask.allows(id)).map(edited)
     }
 
     fn is_raw(&self) -> bool {

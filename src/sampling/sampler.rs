@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::constraints::{Constraints, Outcome};
+use super::constraints::Constraints;
 use super::gumbel::Draw;
 use super::logprobs::{DecidedBy, Distribution, TRACE_CANDIDATES};
 use super::penalties::LogitAdjustments;
@@ -99,8 +99,8 @@ impl Sampler {
         let is_open = settings.temperature >= GREEDY_BELOW && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
         let rewards =
             settings.repetition_penalty < 1.0 || settings.presence_penalty < 0.0 || settings.frequency_penalty < 0.0;
-        let mut named: Vec<u32> = match params.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED)
-        {
+        let short_allow_list = params.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED);
+        let mut named: Vec<u32> = match short_allow_list {
             Some(allowed) => allowed.to_list(),
             None if params.logit_bias.len() > 8 * MAX_NAMED => Vec::new(),
             None if rewards => self.changes(&settings).raised().collect(),
@@ -122,17 +122,13 @@ impl Sampler {
     }
 
     fn changes(&self, settings: &Settings) -> LogitAdjustments {
-        let params = &self.params;
-        let is_structured =
-            Constraints::is_grammar_active(params, &self.phase) || self.phase.phase() == Phase::ToolCall;
-        LogitAdjustments::new(
-            settings,
-            &params.logit_bias,
-            &self.tokens,
-            self.output().len(),
-            is_structured,
-            &params.context,
-        )
+        let SamplingParams { logit_bias, context, .. } = &*self.params;
+        let is_structured = self.in_grammar() || self.phase.phase() == Phase::ToolCall;
+        LogitAdjustments::new(settings, logit_bias, &self.tokens, self.output(), is_structured, &context.tokenizer)
+    }
+
+    fn in_grammar(&self) -> bool {
+        Constraints::is_grammar_active(&self.params, &self.phase)
     }
 
     /// What would be drawn from a drafter's row, `ahead` positions after the next. It shares the noise of the real
@@ -156,11 +152,7 @@ impl Sampler {
         let params = Arc::clone(&self.params);
         let position = self.output().len();
         let settings = params.schedule.resolve(position, &self.phase, 0);
-        let mask = match self.constraints.mask(&params, &self.phase, &self.tokens, position)? {
-            Outcome::Mask(mask) => mask,
-            Outcome::GrammarComplete => return Ok(None),
-        };
-        let in_grammar = Constraints::is_grammar_active(&params, &self.phase);
+        let Some(mask) = self.constraints.mask(&params, &self.phase, &self.tokens, position)? else { return Ok(None) };
         let changes = self.changes(&settings);
 
         let width = self.forced_width.unwrap_or_else(|| self.width(&settings, mask.is_open() && changes.is_empty()));
@@ -170,11 +162,16 @@ impl Sampler {
         let best = *edited.best(1).first().ok_or(SamplingError::NotFinite)?;
         let summary = params.needs_summary().then(|| row.summary(shortlist[0].logit));
 
-        let (temperature, gated) = self.adapt(&settings, summary, shortlist[0], best, &edited, in_grammar);
+        let (temperature, gated) = match summary {
+            Some(summary) if params.adaptive => self.adapt(settings.temperature, summary, shortlist[0], best),
+            _ => (settings.temperature, false),
+        };
+        let threshold = params.greedy_threshold;
+        let is_below_threshold = || threshold > 0.0 && edited.mass(best, 1.0, f32::MIN).recip() < threshold;
         let decided_by = match () {
             () if mask.count == 1 => DecidedBy::Forced,
             () if temperature < GREEDY_BELOW => DecidedBy::Greedy,
-            () if gated => DecidedBy::Gate,
+            () if gated || is_below_threshold() => DecidedBy::Gate,
             () => DecidedBy::Sample,
         };
         let (survivors, remaining) = match decided_by {
@@ -190,7 +187,10 @@ impl Sampler {
         };
         let drawn_at = if decided_by == DecidedBy::Sample { temperature } else { 1.0 };
 
-        let (role, completes_grammar) = self.emit(chosen.id)?;
+        let role = self.phase.advance(&params.context, chosen.id);
+        let completes_grammar = self.constraints.advance(&params, role, chosen.id)?;
+        push_token(Arc::make_mut(&mut self.tokens), chosen.id);
+
         let raw = summary.map(|summary| (summary, Distribution::raw(shortlist, summary)));
         let among = |survivors| Distribution::processed(survivors, &edited, best, drawn_at, self.reported());
         let processed = (params.trace || params.reports(LogprobsMode::Processed)).then(|| among(&survivors));
@@ -236,36 +236,15 @@ impl Sampler {
         if is_unedited { deciding } else { deciding + SHORTLIST_WIDTH }
     }
 
-    /// The temperature to draw at, and whether a gate makes the position greedy.
-    fn adapt(
-        &mut self,
-        settings: &Settings,
-        summary: Option<Summary>,
-        raw_best: Candidate,
-        best: Candidate,
-        edited: &Edited,
-        in_grammar: bool,
-    ) -> (f64, bool) {
-        let (mut temperature, mut gated) = (settings.temperature, false);
-        if let Some(summary) = summary.filter(|_| self.params.adaptive) {
-            let config = &self.params.context.adaptive;
-            self.calm_run = if summary.entropy < config.low_entropy { self.calm_run + 1 } else { 0 };
-            if temperature >= GREEDY_BELOW {
-                let (adapted, gate) =
-                    config.adapt(temperature, self.phase.phase(), in_grammar, self.calm_run, self.output());
-                temperature = adapted;
-                gated = raw_best.id == best.id && (f64::from(raw_best.logit) - summary.log_sum_exp).exp() >= gate;
-            }
+    /// Applies adaptive sampling. Returns the temperature to draw at, and whether the gate makes the position greedy.
+    fn adapt(&mut self, temperature: f64, summary: Summary, raw_best: Candidate, best: Candidate) -> (f64, bool) {
+        let config = &self.params.context.adaptive;
+        self.calm_run = if summary.entropy < config.low_entropy { self.calm_run + 1 } else { 0 };
+        if temperature < GREEDY_BELOW {
+            return (temperature, false);
         }
-        let threshold = self.params.greedy_threshold;
-        let is_unsure = || threshold > 0.0 && edited.mass(best, 1.0, f32::MIN).recip() < threshold;
-        (temperature, temperature >= GREEDY_BELOW && (gated || is_unsure()))
-    }
-
-    fn emit(&mut self, id: u32) -> Result<(Role, bool), SamplingError> {
-        let role = self.phase.advance(&self.params.context, id);
-        let completes_grammar = self.constraints.advance(&self.params, role, id)?;
-        push_token(Arc::make_mut(&mut self.tokens), id);
-        Ok((role, completes_grammar))
+        let (adapted, gate) =
+            config.adapt(temperature, self.phase.phase(), self.in_grammar(), self.calm_run, self.output());
+        (adapted, raw_best.id == best.id && (f64::from(raw_best.logit) - summary.log_sum_exp).exp() >= gate)
     }
 }

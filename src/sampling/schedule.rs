@@ -90,11 +90,8 @@ impl Schedule {
     pub fn may_be_untruncated(&self, phase: Phase, length: usize, has_phases: bool) -> bool {
         let edges = |of: Option<Phase>| -> BTreeSet<usize> {
             let rules = self.rules.iter().filter(|rule| rule.phase == of || !has_phases);
-            rules
-                .flat_map(|rule| [rule.positions.start, rule.positions.end])
-                .chain([0])
-                .filter(|&at| at < length)
-                .collect()
+            let edges = rules.flat_map(|rule| [rule.positions.start, rule.positions.end]);
+            edges.chain([0]).filter(|&at| at < length).collect()
         };
         let (outer, inner) = (edges(None), edges(Some(phase)));
         outer.iter().zip(outer.iter().skip(1).chain([&length])).any(|(&start, &end)| {
@@ -105,7 +102,7 @@ impl Schedule {
 
     /// The settings `ahead` positions from now, if the phase lasts.
     pub fn resolve(&self, position: usize, tracker: &PhaseTracker, ahead: usize) -> Cow<'_, Settings> {
-        self.resolve_at(position + ahead, tracker.phase(), tracker.position() + ahead)
+        self.resolve_at(position + ahead, tracker.phase(), tracker.position + ahead)
     }
 
     fn resolve_at(&self, position: usize, phase: Phase, in_phase: usize) -> Cow<'_, Settings> {

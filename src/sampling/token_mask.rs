@@ -29,10 +29,8 @@ impl Mask {
 
     pub fn allows(&self, id: u32) -> bool {
         (id as usize) < self.known
-            && self
-                .allowed
-                .as_ref()
-                .map_or_else(|| self.banned.binary_search(&id).is_err(), |allowed| allowed.is_allowed(id))
+            && self.banned.binary_search(&id).is_err()
+            && self.allowed.as_ref().is_none_or(|allowed| allowed.is_allowed(id))
     }
 
     /// The allowed ids, if they are a list of at most `limit`.
@@ -51,29 +49,30 @@ impl Mask {
         }
     }
 
-    pub fn ban(&mut self, ids: impl IntoIterator<Item = u32>) {
-        let ids: Vec<u32> = ids.into_iter().filter(|&id| self.allows(id)).collect();
+    /// Removes `ids` from the allowed tokens, and returns how many tokens that removed.
+    pub fn ban(&mut self, ids: impl IntoIterator<Item = u32>) -> usize {
+        let mut ids: Vec<u32> = ids.into_iter().filter(|&id| self.allows(id)).collect();
+        ids.sort_unstable();
+        ids.dedup();
         match &mut self.allowed {
-            _ if ids.is_empty() => {}
-            Some(allowed) => {
-                ids.into_iter().for_each(|id| allowed.disallow_token(id));
-                self.count = allowed.num_set();
-            }
+            Some(allowed) => ids.iter().for_each(|&id| allowed.disallow_token(id)),
             None => {
-                self.banned.extend(ids);
+                self.banned.extend(&ids);
                 self.banned.sort_unstable();
-                self.banned.dedup();
-                self.count = self.known - self.banned.len();
             }
         }
+        self.count -= ids.len();
+        ids.len()
     }
 
-    pub fn keep_only(&mut self, mut set: SimpleVob) {
+    /// Removes all tokens that are not in `set`, and returns how many tokens that removed.
+    pub fn keep_only(&mut self, mut set: SimpleVob) -> usize {
         self.banned.drain(..).for_each(|id| set.disallow_token(id));
         if let Some(allowed) = &self.allowed {
             set.and(allowed);
         }
-        self.count = set.num_set();
+        let previous_count = std::mem::replace(&mut self.count, set.num_set());
         self.allowed = Some(set);
+        previous_count.saturating_sub(self.count)
     }
 }

@@ -105,7 +105,7 @@ impl Truncation<'_> {
         // Four million tokens below this weight would together weigh less than what top-p leaves out.
         let negligible = self.floor(self.temperature * ((1.0 - self.settings.top_p) / 4e6).ln());
         let floor = floor.max(later_floor).max(negligible);
-        let (proven, is_complete) = self.edited.proven();
+        let Edited { proven, is_complete, .. } = self.edited;
         let mut listed: Vec<_> = proven.iter().copied().take_while(|candidate| candidate.logit >= floor).collect();
         if !is_complete && listed.len() == proven.len() && self.total_weight(&listed) < target {
             listed = self.edited.at_least(self.raise_floor(floor, target));

@@ -9,6 +9,7 @@ use llguidance::toktrie::TokTrie;
 use llguidance::{Matcher, ParserFactory};
 use lru::LruCache;
 
+use super::lark::check_size;
 use super::matcher::{Compiled, describe};
 use super::sandbox::Trials;
 use super::token_env::{spellings, token_environment};
@@ -57,12 +58,7 @@ impl Compiler {
 
     fn find_or_compile(&self, lark: &str, lane: Option<Lane>) -> Result<Arc<Compiled>, CompileError> {
         let Limits { grammar_bytes, grammar_seconds, .. } = self.context.limits;
-        if lark.len() > grammar_bytes.most {
-            return Err(CompileError::FieldError(format!(
-                "the grammar is too large: {} is past {grammar_bytes}",
-                lark.len()
-            )));
-        }
+        check_size(lark, grammar_bytes).map_err(|error| CompileError::FieldError(error.to_string()))?;
         let cached = self.cache.lock().unwrap_or_else(PoisonError::into_inner).get(lark).cloned();
         match (cached, &self.trials) {
             (Some(compiled), _) => Ok(compiled),

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::budget;
-use crate::fields::value_bytes;
+use crate::fields::{Limit, value_bytes};
 
 /// The whitespace that JSON may have between two tokens. It is bounded, or a model could fill its output with it.
 const JSON_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
@@ -27,6 +27,11 @@ impl Lark {
             Self::Rules(rules) => rules.clone(),
         }
     }
+}
+
+pub fn check_size(grammar: &str, limit: Limit) -> anyhow::Result<()> {
+    anyhow::ensure!(grammar.len() <= limit.most, "the grammar is too large: {} is past {limit}", grammar.len());
+    Ok(())
 }
 
 /// A Lark expression for exactly this text.

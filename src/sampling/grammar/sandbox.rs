@@ -99,6 +99,7 @@ impl Trials {
         held: Option<Lane>,
         compile: impl FnOnce(usize) -> Result<T, CompileError>,
     ) -> Result<T, CompileError> {
+        let too_complex = |cause: String| Err(CompileError::FieldError(format!("the grammar is too complex: {cause}")));
         let account = budget::current_account();
         let largest = (account.limit() / 4 * 3).min(2 << 30);
         let (mut bytes, mut lane) = (largest / 16, held.unwrap_or(Lane::Quick));
@@ -116,18 +117,13 @@ impl Trials {
             };
             match self.try_once(&input, &account)? {
                 Outcome::Passed => return compile(stack_bytes),
-                Outcome::OutOfTime if lane == Lane::Slow => {
-                    return Err(CompileError::FieldError(format!(
-                        "the grammar is too complex: it went past {seconds}"
-                    )));
-                }
+                Outcome::OutOfTime if lane == Lane::Slow => return too_complex(format!("it went past {seconds}")),
                 Outcome::OutOfTime => {}
                 Outcome::OutOfMemory => bytes *= 4,
             }
             lane = Lane::Slow;
         }
-        let refusal = budget::Refusal::TooLarge(account.limit() >> 20);
-        Err(CompileError::FieldError(format!("the grammar is too complex: {refusal}")))
+        too_complex(budget::Refusal::TooLarge(account.limit() >> 20).to_string())
     }
 
     fn try_once(&self, input: &Input, account: &Arc<Account>) -> Result<Outcome, CompileError> {

@@ -62,24 +62,17 @@ impl Source {
         // Escapes can make Lark six times as long as the text that it spells, and it is copied once.
         budget::reserve_ahead(12 * fields.bytes_of(GrammarFields::NAMES))
             .map_err(|refusal| FieldError::new("response_format", refusal))?;
-        let GrammarFields {
-            response_format,
-            mut structured_outputs,
-            guided_json,
-            guided_regex,
-            guided_choice,
-            guided_grammar,
-        } = GrammarFields::take(fields)?;
-        let format = response_format.map(read_format).transpose().map_err(|error| error.within("response_format"))?;
-        let mut found = Vec::from_iter(format.flatten().map(|lark| ("response_format".into(), lark)));
-        let structured = StructuredOutputs::take(&mut structured_outputs)
-            .and_then(|structured| refuse_other_options(structured_outputs).map(|()| structured))
-            .map_err(|error| error.within("structured_outputs"))?;
+        let asked = GrammarFields::take(fields)?;
+        let format = asked.response_format.map_or(Ok(None), read_format);
+        let format = format.map_err(|error| error.within("response_format"))?;
+        let mut found = Vec::from_iter(format.map(|lark| ("response_format".into(), lark)));
+        let structured =
+            read_structured(asked.structured_outputs).map_err(|error| error.within("structured_outputs"))?;
         let older = StructuredOutputs {
-            json: guided_json,
-            regex: guided_regex,
-            choice: guided_choice,
-            grammar: guided_grammar,
+            json: asked.guided_json,
+            regex: asked.guided_regex,
+            choice: asked.guided_choice,
+            grammar: asked.guided_grammar,
             json_object: false,
         };
         for (prefix, spelling) in [("structured_outputs.", structured), ("guided_", older)] {
@@ -96,12 +89,13 @@ impl Source {
     }
 }
 
-/// vLLM's clients may send all of its options, with their defaults.
-fn refuse_other_options(mut options: Fields) -> Result<(), FieldError> {
+fn read_structured(mut fields: Fields) -> Result<StructuredOutputs, FieldError> {
+    let structured = StructuredOutputs::take(&mut fields)?;
+    // vLLM's clients may send all of its options with their default values.
     for name in ["disable_any_whitespace", "disable_additional_properties", "disable_fallback"] {
-        options.refuse(name, &[json!(false)])?;
+        fields.refuse(name, &[json!(false)])?;
     }
-    options.finish()
+    fields.finish().map(|()| structured)
 }
 
 fn json_grammar(schema: &Value) -> Result<Lark, String> {

@@ -5,8 +5,8 @@ mod lz;
 
 use rustc_hash::FxHashMap;
 
-use super::SamplingContext;
 use super::settings::Settings;
+use crate::text::Tokenizer;
 
 #[derive(Clone, Copy, Default)]
 struct Change {
@@ -29,9 +29,9 @@ impl LogitAdjustments {
         settings: &Settings,
         bias: &[(u32, f64)],
         tokens: &[u32],
-        output_length: usize,
+        output: &[u32],
         is_structured: bool,
-        context: &SamplingContext,
+        tokenizer: &Tokenizer,
     ) -> Self {
         let mut changes = Self { by_token: FxHashMap::default(), repetition_penalty: settings.repetition_penalty };
         let window = Some(settings.repetition_penalty_window).filter(|&window| window > 0).unwrap_or(usize::MAX);
@@ -40,7 +40,7 @@ impl LogitAdjustments {
             last(tokens, window).iter().for_each(|&id| changes.of(id).is_repeated = true);
         }
         if settings.presence_penalty != 0.0 || settings.frequency_penalty != 0.0 {
-            for &id in last(tokens, window.min(output_length)) {
+            for &id in last(output, window) {
                 let change = changes.of(id);
                 let presence =
                     if std::mem::replace(&mut change.is_present, true) { 0.0 } else { settings.presence_penalty };
@@ -48,11 +48,10 @@ impl LogitAdjustments {
             }
         }
         if settings.lz_penalty != 0.0 && !is_structured {
-            lz::losses(last(tokens, output_length), settings.lz_penalty)
-                .for_each(|(id, loss)| changes.of(id).shift -= loss);
+            lz::losses(output, settings.lz_penalty).for_each(|(id, loss)| changes.of(id).shift -= loss);
         }
         if settings.dry_multiplier != 0.0 && !is_structured {
-            dry::losses(tokens, settings, &context.tokenizer).for_each(|(id, loss)| changes.of(id).shift -= loss);
+            dry::losses(tokens, settings, tokenizer).for_each(|(id, loss)| changes.of(id).shift -= loss);
         }
         bias.iter().for_each(|&(id, bias)| changes.of(id).shift += bias);
         changes

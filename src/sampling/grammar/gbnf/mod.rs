@@ -11,7 +11,7 @@ use std::fmt::Write;
 use anyhow::{Context, Result, ensure};
 use parse::{Node, Parser};
 
-use super::{Lark, literal};
+use super::lark::{Lark, check_size, literal};
 use crate::fields::Limit;
 
 pub fn is_gbnf(text: &str) -> bool {
@@ -19,7 +19,7 @@ pub fn is_gbnf(text: &str) -> bool {
 }
 
 pub fn to_lark(text: &str, size: Limit) -> Result<Lark> {
-    ensure!(text.len() <= size.most, "the grammar is too large: {} is past {size}", text.len());
+    check_size(text, size)?;
     let rules = Parser::rules(text)?;
     let mut numbers = HashMap::new();
     for (number, (name, _)) in rules.iter().enumerate() {

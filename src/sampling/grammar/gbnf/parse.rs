@@ -22,10 +22,8 @@ impl<'a> Parser<'a> {
         let mut parser = Self(text);
         let mut rules = Vec::new();
         while !parser.skip_space().is_empty() {
-            let rule = parser
-                .rule_head()
-                .context("expected a rule name and `::=`")
-                .and_then(|name| Ok((name, parser.choice(0)?)));
+            let name = parser.rule_head().context("expected a rule name and `::=`");
+            let rule = name.and_then(|name| Ok((name, parser.choice(0)?)));
             let line = || text[..text.len() - parser.0.len()].matches('\n').count() + 1;
             rules.push(rule.map_err(|error| anyhow::anyhow!("GBNF line {}: {error}", line()))?);
         }
@@ -165,10 +163,8 @@ impl<'a> Parser<'a> {
         };
         let (hex, rest) = self.0.split_at_checked(digits).context("an escape is cut short")?;
         self.0 = rest;
-        u32::from_str_radix(hex, 16)
-            .ok()
-            .and_then(char::from_u32)
-            .with_context(|| format!("{hex:?} is not a character's code"))
+        let character = u32::from_str_radix(hex, 16).ok().and_then(char::from_u32);
+        character.with_context(|| format!("{hex:?} is not a character's code"))
     }
 }
 
