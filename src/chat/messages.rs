@@ -128,20 +128,18 @@ fn read_part(mut fields: Fields) -> Result<String, FieldError> {
 }
 
 fn read_call(mut call: Fields, depth: Limit) -> Result<Value, FieldError> {
-    let read_function = |mut function: Fields| {
-        let CalledFunction { name, arguments } = CalledFunction::take(&mut function)?;
-        let arguments = match arguments {
-            Some(Value::String(text)) if !text.trim().is_empty() => {
-                parse_json(&text, depth).and_then(serde_json::from_value)
-            }
-            None | Some(Value::String(_)) => Ok(Map::new()),
-            Some(other) => serde_json::from_value(other),
-        };
-        let arguments =
-            arguments.map_err(|error| FieldError::new("arguments", format!("must be a JSON object: {error}")))?;
-        Ok(Value::from_iter([("name", name.into()), ("arguments", Value::Object(arguments))]))
+    let InputCall { id, mut function } = InputCall::take(&mut call)?;
+    let CalledFunction { name, arguments } =
+        CalledFunction::take(&mut function).map_err(|error| error.within("function"))?;
+    let arguments = match arguments {
+        Some(Value::String(text)) if !text.trim().is_empty() => {
+            parse_json(&text, depth).and_then(serde_json::from_value)
+        }
+        None | Some(Value::String(_)) => Ok(Map::new()),
+        Some(other) => serde_json::from_value(other),
     };
-    let InputCall { id, function } = InputCall::take(&mut call)?;
-    let function = read_function(function).map_err(|error: FieldError| error.within("function"))?;
+    let arguments =
+        arguments.map_err(|error| FieldError::new("function.arguments", format!("must be a JSON object: {error}")))?;
+    let function = Value::from_iter([("name", name.into()), ("arguments", Value::Object(arguments))]);
     Ok(Value::from_iter([("id", id.into()), ("type", "function".into()), ("function", function)]))
 }

@@ -83,9 +83,7 @@ impl Rendered {
     }
 
     pub fn tokens(&self) -> Result<Vec<u32>, FieldError> {
-        self.guard
-            .encode(&self.marked_text, self.add_special_tokens)
-            .map_err(|error| FieldError::new("messages", error))
+        self.guard.encode(&self.marked_text, self.add_special_tokens).map_err(messages_error)
     }
 }
 
@@ -93,10 +91,8 @@ impl Chat {
     /// A model whose template is missing or broken can still serve completions, so that is an error only in chat.
     pub fn new(tokenizer: Arc<Tokenizer>, tokenizer_config: &TokenizerConfig, config: ChatConfig) -> Self {
         let compile = |name| {
-            Template::compile(
-                tokenizer_config.chat_template(name).context("this model has no chat template")?,
-                config.limits.template_steps,
-            )
+            let source = tokenizer_config.chat_template(name).context("this model has no chat template")?;
+            Template::compile(source, config.limits.template_steps)
         };
         Self {
             template: compile("default").map_err(|error| format!("{error:#}")),
@@ -116,7 +112,7 @@ impl Chat {
     pub fn render(&self, fields: &mut Fields) -> Result<Rendered, FieldError> {
         // The conversation is copied as it is normalised, marked and handed to the template.
         let copies = 4 * fields.bytes_of(Conversation::NAMES);
-        budget::reserve_ahead(copies).map_err(|refusal| FieldError::new("messages", refusal))?;
+        budget::reserve_ahead(copies).map_err(messages_error)?;
         let asked = Conversation::take(fields)?;
         let (mut messages, definitions) = (messages::read(asked.messages, self.config.limits.json_depth)?, asked.tools);
         self.config.limits.tools.check("tools", definitions.len())?;
@@ -127,10 +123,8 @@ impl Chat {
         let is_continued = asked.continue_final_message;
         let add_generation_prompt = asked.add_generation_prompt.unwrap_or(!is_continued);
         if is_continued && add_generation_prompt {
-            return Err(FieldError::new(
-                "continue_final_message",
-                "cannot be true together with add_generation_prompt",
-            ));
+            let reason = "cannot be true together with add_generation_prompt";
+            return Err(FieldError::new("continue_final_message", reason));
         }
         let mut variables = self.config.default_kwargs.clone();
         let thinking_budget = self.config.reasoning.apply_effort(asked.reasoning_effort, &mut variables)?;
@@ -146,30 +140,25 @@ impl Chat {
             ("documents".into(), asked.documents),
             ("add_generation_prompt".into(), add_generation_prompt.into()),
         ];
-        let mut reserved = own.iter().map(|(name, value)| (name, value)).chain(&self.special_tokens);
-        if let Some((name, _)) =
-            reserved.find(|(name, value)| from_client.get(*name).is_some_and(|given| given != *value))
-        {
-            return Err(FieldError::new(
-                format!("chat_template_kwargs.{name}"),
-                "is set by the server or by its own field",
-            ));
+        for (name, value) in own.iter().map(|(name, value)| (name, value)).chain(&self.special_tokens) {
+            if from_client.get(name).is_some_and(|given| given != value) {
+                let field = format!("chat_template_kwargs.{name}");
+                return Err(FieldError::new(field, "is set by the server or by its own field"));
+            }
         }
         from_client.extend(own);
         variables.extend(from_client.into_iter().map(|(name, value)| (name, guard.mark(value))));
         // Arguments that came as strings are trees now.
         let copies = 3 * messages.iter().map(value_bytes).sum::<usize>();
-        budget::reserve_ahead(copies).map_err(|refusal| FieldError::new("messages", refusal))?;
+        budget::reserve_ahead(copies).map_err(messages_error)?;
         messages = messages.into_iter().map(|message| guard.mark_message(message)).collect();
-        if let Some(Value::String(content)) =
-            messages.last_mut().filter(|_| is_continued).map(|message| &mut message["content"])
-        {
+        if is_continued && let Some(Value::String(content)) = messages.last_mut().map(|last| &mut last["content"]) {
             content.push_str(FINAL_MESSAGE_END);
         }
         variables.extend(self.special_tokens.clone());
         variables.insert("messages".into(), messages.into());
 
-        let mut marked_text = template.render(&variables).map_err(|error| FieldError::new("messages", error))?;
+        let mut marked_text = template.render(&variables).map_err(messages_error)?;
         if is_continued {
             cut_after_final_message(&mut marked_text)?;
         }
@@ -177,13 +166,14 @@ impl Chat {
     }
 
     fn template_for(&self, has_tools: bool) -> Result<&Template, FieldError> {
-        self.tool_template.as_ref().filter(|_| has_tools).map_or(self.template.as_ref(), Ok).map_err(|problem| {
-            FieldError::new(
-                "messages",
-                format!("{problem}; start the server with --chat-template FILE, or use /v1/completions"),
-            )
-        })
+        let remedy = "start the server with --chat-template FILE, or use /v1/completions";
+        let template = self.tool_template.as_ref().filter(|_| has_tools).map_or(self.template.as_ref(), Ok);
+        template.map_err(|problem| messages_error(format!("{problem}; {remedy}")))
     }
+}
+
+fn messages_error(reason: impl std::fmt::Display) -> FieldError {
+    FieldError::new("messages", reason)
 }
 
 fn cut_after_final_message(text: &mut String) -> Result<(), FieldError> {

@@ -1,15 +1,12 @@
 //! The `tojson` filter. Models were trained on what Python's `json.dumps` prints, so this prints the same.
 
-use std::io::{self, Write};
-
 use minijinja::value::Kwargs;
-use minijinja::{Error, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, Serializer};
+use minijinja::{Error, ErrorKind};
+use serde_json::Value;
 
 use super::special_tokens::MARK;
 
-pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
+pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
     let (item_separator, key_separator) = match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
         Some([item, key]) => (item.clone(), key.clone()),
@@ -22,10 +19,9 @@ pub fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         json.sort_all_objects();
     }
     options.assert_all_used()?;
-    let mut bytes = Vec::new();
-    let formatter = Python { indent, item_separator, key_separator, ensure_ascii, depth: 0, is_empty: true };
-    json.serialize(&mut Serializer::with_formatter(&mut bytes, formatter)).map_err(invalid)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    let mut writer = Writer { indent, item_separator, key_separator, ensure_ascii, out: String::new() };
+    writer.value(&json, 0);
+    Ok(writer.out)
 }
 
 /// A finite float as Python's `repr` writes it.
@@ -38,82 +34,57 @@ pub fn float(value: f64) -> String {
     }
 }
 
-struct Python {
+/// An entry of an object, or an element of an array, which has no key.
+type Item<'a> = (Option<&'a String>, &'a Value);
+
+/// The options of `json.dumps`, and the text so far.
+struct Writer {
     indent: Option<usize>,
     item_separator: String,
     key_separator: String,
     ensure_ascii: bool,
-    depth: usize,
-    /// Nothing has been written since the last opening bracket.
-    is_empty: bool,
+    out: String,
 }
 
-impl Python {
-    fn new_line(&self, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
-        self.indent.map_or(Ok(()), |indent| write!(out, "\n{}", " ".repeat(indent.min(16) * self.depth)))
-    }
-
-    fn open(&mut self, out: &mut (impl Write + ?Sized), bracket: &[u8]) -> io::Result<()> {
-        (self.depth, self.is_empty) = (self.depth + 1, true);
-        out.write_all(bracket)
-    }
-
-    fn item(&mut self, out: &mut (impl Write + ?Sized)) -> io::Result<()> {
-        if !std::mem::take(&mut self.is_empty) {
-            out.write_all(self.item_separator.as_bytes())?;
+impl Writer {
+    fn value(&mut self, value: &Value, depth: usize) {
+        match value {
+            Value::String(text) => self.string(text),
+            Value::Array(items) => self.items(['[', ']'], items.iter().map(|item| (None, item)), depth),
+            Value::Object(map) => self.items(['{', '}'], map.iter().map(|(key, item)| (Some(key), item)), depth),
+            _ => self.out += &value.as_f64().filter(|_| value.is_f64()).map_or_else(|| value.to_string(), float),
         }
-        self.new_line(out)
     }
 
-    fn close(&mut self, out: &mut (impl Write + ?Sized), bracket: &[u8]) -> io::Result<()> {
-        self.depth -= 1;
-        if !std::mem::take(&mut self.is_empty) {
-            self.new_line(out)?;
+    fn items<'a>(&mut self, [open, close]: [char; 2], items: impl Iterator<Item = Item<'a>>, depth: usize) {
+        let mut is_empty = true;
+        self.out.push(open);
+        for (key, item) in items {
+            self.out += if std::mem::take(&mut is_empty) { "" } else { &self.item_separator };
+            self.new_line(depth + 1);
+            if let Some(key) = key {
+                self.string(key);
+                self.out += &self.key_separator;
+            }
+            self.value(item, depth + 1);
         }
-        out.write_all(bracket)
-    }
-}
-
-impl Formatter for Python {
-    fn write_f64<W: Write + ?Sized>(&mut self, out: &mut W, value: f64) -> io::Result<()> {
-        out.write_all(float(value).as_bytes())
-    }
-
-    fn write_string_fragment<W: Write + ?Sized>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
-        if !self.ensure_ascii {
-            return out.write_all(fragment.as_bytes());
+        if !is_empty {
+            self.new_line(depth);
         }
-        fragment.chars().try_for_each(|character| match character {
-            ..'\x7f' | MARK => write!(out, "{character}"),
-            _ => character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(out, "\\u{unit:04x}")),
-        })
+        self.out.push(close);
     }
 
-    fn begin_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        self.open(out, b"[")
+    fn string(&mut self, text: &str) {
+        for character in Value::from(text).to_string().chars() {
+            if self.ensure_ascii && character >= '\x7f' && character != MARK {
+                self.out.extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+            } else {
+                self.out.push(character);
+            }
+        }
     }
 
-    fn begin_array_value<W: Write + ?Sized>(&mut self, out: &mut W, _: bool) -> io::Result<()> {
-        self.item(out)
-    }
-
-    fn end_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        self.close(out, b"]")
-    }
-
-    fn begin_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        self.open(out, b"{")
-    }
-
-    fn begin_object_key<W: Write + ?Sized>(&mut self, out: &mut W, _: bool) -> io::Result<()> {
-        self.item(out)
-    }
-
-    fn begin_object_value<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        out.write_all(self.key_separator.as_bytes())
-    }
-
-    fn end_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
-        self.close(out, b"}")
+    fn new_line(&mut self, depth: usize) {
+        self.out.extend(self.indent.map(|indent| format!("\n{}", " ".repeat(indent.min(16) * depth))));
     }
 }

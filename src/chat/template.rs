@@ -32,10 +32,9 @@ impl Template {
             Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
         });
         environment.add_function("strftime_now", strftime_now);
-        environment
-            // Jinja reads every line end as a line feed.
-            .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))
-            .context("the chat template is not valid")?;
+        // Jinja reads every line ending as a line feed.
+        let normalized = without_generation_tags(&source.replace("\r\n", "\n"));
+        environment.add_template_owned(NAME, normalized).context("the chat template is not valid")?;
         Ok(Self { environment, steps, call_style: ToolDialect::of_template(source) })
     }
 
@@ -45,10 +44,8 @@ impl Template {
             if error.kind() == ErrorKind::OutOfFuel {
                 return anyhow!("rendering went past {}", self.steps);
             }
-            anyhow!(
-                "the chat template refuses this conversation: {}",
-                error.detail().map_or_else(|| error.kind().to_string(), str::to_owned)
-            )
+            let detail = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+            anyhow!("the chat template refuses this conversation: {detail}")
         })?;
         Ok(String::from_utf8(output.0)?)
     }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::spelling::{ANNOTATIONS, Spelling};
+use super::spelling::{Spelling, constraining_keywords};
 use super::xml::VALUE_END;
 use super::{CLOSE, Function, OPEN, ToolChoiceMode, ToolDialect, Tools, is_plain_name};
 use crate::fields::FieldError;
@@ -120,16 +120,12 @@ fn element_value(parameters: &Value, key: &str, rule: &str, rules: &mut Vec<Stri
             if schema.is_null() {
                 schema = json!({});
             }
+            if types.contains(&"boolean") && constraining_keywords(&schema).all(|(key, _)| key == "type") {
+                options.extend(["True", "False"].map(ended));
+            }
             if let Some(schema) = schema.as_object_mut() {
-                let is_plain = schema.keys().all(|key| key == "type" || ANNOTATIONS.contains(&key.as_str()));
-                options.extend(
-                    ["True", "False"].map(ended).into_iter().filter(|_| is_plain && types.contains(&"boolean")),
-                );
-                schema.extend(
-                    ["$defs", "definitions"]
-                        .into_iter()
-                        .filter_map(|name| Some((name.into(), parameters.get(name)?.clone()))),
-                );
+                let copy = |name: &str| Some((name.into(), parameters.get(name)?.clone()));
+                schema.extend(["$defs", "definitions"].into_iter().filter_map(copy));
             }
             rules.push(format!("{rule}: {}", json_rule(&schema)?));
             options.push(format!("{rule} {}", ended("")));
@@ -140,27 +136,18 @@ fn element_value(parameters: &Value, key: &str, rule: &str, rules: &mut Vec<Stri
 
 /// Each parameter is enforced alone, so nothing may tie parameters together or point back at the whole.
 fn check_expressible(parameters: &Value) -> Result<(), String> {
-    let is_known = |key: &str| {
-        ["type", "properties", "required", "additionalProperties"].contains(&key) || ANNOTATIONS.contains(&key)
-    };
-    if let Some((key, _)) = parameters.as_object().into_iter().flatten().find(|(key, _)| !is_known(key)) {
+    let is_known = |key: &str| ["type", "properties", "required", "additionalProperties"].contains(&key);
+    if let Some((key, _)) = constraining_keywords(parameters).find(|(key, _)| !is_known(key)) {
         return Err(format!("{key} at the top cannot be enforced in this model's call format"));
     }
-    let mut open = vec![parameters];
-    while let Some(value) = open.pop() {
-        if let Some(target) = value["$ref"]
-            .as_str()
-            .filter(|target| !["#/$defs/", "#/definitions/"].iter().any(|home| target.starts_with(home)))
-        {
+    let is_definition = |target: &str| target.starts_with("#/$defs/") || target.starts_with("#/definitions/");
+    let mut unvisited = vec![parameters];
+    while let Some(value) = unvisited.pop() {
+        if let Some(target) = value["$ref"].as_str().filter(|target| !is_definition(target)) {
             return Err(format!("the reference {target:?} must point into $defs in this model's call format"));
         }
-        open.extend(
-            value
-                .as_array()
-                .into_iter()
-                .flatten()
-                .chain(value.as_object().into_iter().flat_map(|object| object.values())),
-        );
+        unvisited.extend(value.as_array().into_iter().flatten());
+        unvisited.extend(value.as_object().into_iter().flat_map(|object| object.values()));
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ pub use parser::{CallDelta, CallParser, Parsed};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use spelling::ANNOTATIONS;
+use spelling::constraining_keywords;
 
 use super::messages::read_each;
 use crate::fields::{FieldError, Fields, Must, wire};
@@ -25,7 +25,7 @@ const CLOSE: &str = "</tool_call>";
 
 wire! {
     pub struct ToolFields {
-        optional tool_choice: ToolChoice = ToolChoice::ToolChoiceMode(ToolChoiceMode::Auto);
+        optional tool_choice: ToolChoice = ToolChoice::Mode(ToolChoiceMode::Auto);
         optional parallel_tool_calls: bool = true;
     }
 }
@@ -33,7 +33,7 @@ wire! {
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "must be none, auto, required or a function with a name")]
 pub enum ToolChoice {
-    ToolChoiceMode(ToolChoiceMode),
+    Mode(ToolChoiceMode),
     Named { function: FunctionName },
 }
 
@@ -88,17 +88,12 @@ struct Function {
 impl Function {
     /// A schema that names nothing means a function without parameters, though it would allow any.
     fn takes_nothing(&self) -> bool {
-        let says_nothing = |(key, value): (&String, &Value)| {
-            key == "type"
-                || ANNOTATIONS.contains(&key.as_str())
-                || match key.as_str() {
-                    "properties" => *value == json!({}),
-                    "required" => *value == json!([]),
-                    "additionalProperties" => *value == false,
-                    _ => false,
-                }
-        };
-        self.parameters.as_object().into_iter().flatten().all(says_nothing)
+        constraining_keywords(&self.parameters).all(|(key, value)| match key {
+            "properties" => *value == json!({}),
+            "required" => *value == json!([]),
+            "additionalProperties" => *value == false,
+            _ => key == "type",
+        })
     }
 }
 
@@ -135,14 +130,13 @@ impl Tools {
         fields.refuse("function_call", &[json!("none")])?;
         let mut functions = read_functions(definitions)?;
         let ToolFields { tool_choice, parallel_tool_calls } = ToolFields::take(fields)?;
-        let (demand, is_single) = match tool_choice {
-            ToolChoice::ToolChoiceMode(ToolChoiceMode::Auto) if functions.is_empty() => {
-                (ToolChoiceMode::Never, !parallel_tool_calls)
-            }
-            ToolChoice::ToolChoiceMode(demand) => (demand, !parallel_tool_calls),
+        let is_single = !parallel_tool_calls || matches!(tool_choice, ToolChoice::Named { .. });
+        let demand = match tool_choice {
+            ToolChoice::Mode(ToolChoiceMode::Auto) if functions.is_empty() => ToolChoiceMode::Never,
+            ToolChoice::Mode(demand) => demand,
             ToolChoice::Named { function: named } => {
                 functions.retain(|function| function.name == named.name);
-                (ToolChoiceMode::Required, true)
+                ToolChoiceMode::Required
             }
         };
         if demand == ToolChoiceMode::Required && functions.is_empty() {

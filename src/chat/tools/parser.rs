@@ -110,12 +110,9 @@ impl CallParser {
 
     fn send(&mut self, Scan { name, arguments }: Scan, parsed: &mut Parsed) {
         if name.is_some() && self.sent.is_none_or(|sent| sent < arguments.len()) {
-            let new = arguments.get(self.sent.unwrap_or(0)..).unwrap_or_default().to_owned();
-            parsed.calls.push(CallDelta {
-                index: self.finished_calls,
-                name: name.filter(|_| self.sent.is_none()),
-                arguments: new,
-            });
+            let unsent = arguments.get(self.sent.unwrap_or(0)..).unwrap_or_default().to_owned();
+            let name = name.filter(|_| self.sent.is_none());
+            parsed.calls.push(CallDelta { index: self.finished_calls, name, arguments: unsent });
             (self.sent, self.content) = (Some(arguments.len()), Trimmer::default());
         }
     }

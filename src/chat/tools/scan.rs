@@ -16,9 +16,6 @@ pub enum ScanError {
 /// The text after `expected` and the whitespace before it.
 pub fn after<'a>(text: &'a str, expected: &str) -> Result<&'a str, ScanError> {
     let text = text.trim_start();
-    text.strip_prefix(expected).ok_or(if expected.starts_with(text) {
-        ScanError::Unfinished
-    } else {
-        ScanError::Malformed
-    })
+    let error = if expected.starts_with(text) { ScanError::Unfinished } else { ScanError::Malformed };
+    text.strip_prefix(expected).ok_or(error)
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 /// Keywords that constrain nothing.
-pub const ANNOTATIONS: [&str; 8] =
+const ANNOTATIONS: [&str; 8] =
     ["title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"];
 const MAX_ALTERNATIVES: usize = 64;
 
@@ -22,11 +22,10 @@ impl<'a> Spelling<'a> {
         let alternatives = alternatives(parameters, &parameters["properties"][key]);
         let types: Vec<&str> = alternatives.iter().flat_map(|schema| types(schema)).collect();
         let mut solid = alternatives.iter().filter(|schema| schema["type"] != "null");
-        let is_plain =
-            |key: &String| ["type", "enum", "const"].contains(&key.as_str()) || ANNOTATIONS.contains(&key.as_str());
+        let is_plain = |schema| constraining_keywords(schema).all(|(key, _)| ["type", "enum", "const"].contains(&key));
         match (solid.next(), solid.next()) {
-            (Some(schema @ Value::Object(keywords)), None)
-                if keywords.keys().all(is_plain)
+            (Some(schema @ Value::Object(_)), None)
+                if is_plain(schema)
                     && types.contains(&"string")
                     && types.iter().all(|kind| ["string", "null"].contains(kind)) =>
             {
@@ -55,19 +54,20 @@ impl<'a> Spelling<'a> {
             Self::Text { is_nullable: true, .. } if json == "null" => json.into(),
             Self::Text { .. } => as_string(),
             Self::Json { .. } if is_enforced => json.into(),
-            Self::Json { types } => match serde_json::from_str::<Value>(json) {
-                Ok(value) if !types.contains(&"string") => {
-                    if value.is_string() {
-                        as_string()
-                    } else {
-                        json.into()
-                    }
-                }
-                Ok(value) if !value.is_string() && types.iter().any(|kind| has_type(&value, kind)) => json.into(),
-                _ => as_string(),
-            },
+            Self::Json { types } => {
+                // Where a string is allowed, the text counts as another type only if the schema lists that type.
+                let fits = |value: &Value| !types.contains(&"string") || types.iter().any(|kind| has_type(value, kind));
+                let is_json = serde_json::from_str::<Value>(json).is_ok_and(|value| !value.is_string() && fits(&value));
+                if is_json { json.into() } else { as_string() }
+            }
         }
     }
+}
+
+/// The keywords of a schema with their values, except for annotations.
+pub fn constraining_keywords(schema: &Value) -> impl Iterator<Item = (&str, &Value)> {
+    let keywords = schema.as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value));
+    keywords.filter(|(key, _)| !ANNOTATIONS.contains(key))
 }
 
 /// Follows references and opens unions, where nothing stands beside them.
@@ -76,9 +76,8 @@ fn alternatives<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
     // The bound ends a cycle of references.
     for _ in 0..MAX_ALTERNATIVES {
         let Some(schema) = open.pop() else { break };
-        let mut keywords =
-            schema.as_object().into_iter().flatten().filter(|(key, _)| !ANNOTATIONS.contains(&key.as_str()));
-        match (keywords.next().map(|(key, value)| (key.as_str(), value)), keywords.next()) {
+        let mut keywords = constraining_keywords(schema);
+        match (keywords.next(), keywords.next()) {
             (Some(("anyOf", Value::Array(options))), None) => open.extend(options),
             (Some(("$ref", Value::String(target))), None) => {
                 open.push(target.strip_prefix('#').and_then(|pointer| root.pointer(pointer)).unwrap_or(&Value::Null));
@@ -101,10 +100,8 @@ fn types(schema: &Value) -> Vec<&str> {
         _ if listed(schema).is_some() => vec!["string", "number", "boolean", "null", "array", "object"],
         _ => Vec::new(),
     };
-    declared
-        .into_iter()
-        .filter(|kind| listed(schema).is_none_or(|values| values.iter().any(|value| has_type(value, kind))))
-        .collect()
+    let is_possible = |kind: &&str| listed(schema).is_none_or(|all| all.iter().any(|value| has_type(value, kind)));
+    declared.into_iter().filter(is_possible).collect()
 }
 
 fn has_type(value: &Value, kind: &str) -> bool {
