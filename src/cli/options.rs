@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
+use clap::builder::PossibleValue;
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
 
@@ -30,6 +31,25 @@ pub enum LogFormat {
     Text,
     Json,
 }
+
+/// Lets a flag take an enum of a lower layer, which must not depend on clap. The names must be those that serde reads.
+macro_rules! value_enum {
+    ($type:ty: $($variant:ident = $name:literal),+) => {
+        impl ValueEnum for $type {
+            fn value_variants<'a>() -> &'a [Self] {
+                &[$(Self::$variant),+]
+            }
+
+            fn to_possible_value(&self) -> Option<PossibleValue> {
+                Some(PossibleValue::new(match self { $(Self::$variant => $name),+ }))
+            }
+        }
+    };
+}
+
+value_enum!(BackendChoice: Auto = "auto", Portable = "portable");
+value_enum!(DTypeChoice: Auto = "auto", Bf16 = "bf16", F16 = "f16", F32 = "f32");
+value_enum!(Quantization: None = "none", Q8_0 = "q8_0", Q4KM = "q4_k_m");
 
 pub fn parse_object(text: &str) -> serde_json::Result<JsonObject> {
     serde_json::from_value(parse_json(text, Limits::default().json_depth)?)
@@ -242,4 +262,22 @@ fn to_json(value: &toml::Value, key: &str) -> Result<serde_json::Value, FieldErr
 
 pub fn count(setting: Option<NonZeroU32>) -> Option<usize> {
     setting.map(|count| count.get() as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_and_the_config_file_spell_enum_values_alike() {
+        fn check<T: ValueEnum + serde::de::DeserializeOwned + PartialEq + std::fmt::Debug>() {
+            for variant in T::value_variants() {
+                let name = variant.to_possible_value().unwrap().get_name().into();
+                assert_eq!(serde_json::from_value::<T>(name).unwrap(), *variant);
+            }
+        }
+        check::<BackendChoice>();
+        check::<DTypeChoice>();
+        check::<Quantization>();
+    }
 }

@@ -1,20 +1,17 @@
 //! `--dtype` and `--quantize`: the encoding that each matrix takes as it loads.
 
-use clap::ValueEnum;
 use serde::Deserialize;
 
 use super::weight_map::{Role, WeightMap};
 use crate::backend::DType;
 use crate::backend::encoding::{Encoding, Scheme};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Quantization {
     #[default]
     None,
-    #[value(name = "q8_0")]
     Q8_0,
-    #[value(name = "q4_k_m")]
     #[serde(rename = "q4_k_m")]
     Q4KM,
 }

@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
 use serde::Deserialize;
 
 use super::conversion::{Conversion, Quantization};
@@ -16,7 +15,7 @@ use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
 use crate::backend::{Backend, DType, DeviceProfile, HalfType, Isa, Stored, ThreadPool, q8};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum BackendChoice {
     #[default]
@@ -24,7 +23,7 @@ pub enum BackendChoice {
     Portable,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DTypeChoice {
     #[default]
