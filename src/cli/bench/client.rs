@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use reqwest::{RequestBuilder, Response, Url};
 use serde_json::{Value, json};
 
-use super::{BenchOptions, Prompts};
+use super::options::{BenchOptions, Prompts};
 
 /// Each is one token, with its space, in the common tokenizers.
 const WORDS: [&str; 32] = [
