@@ -8,15 +8,8 @@ use crate::fields::{FieldError, Fields};
 
 const FIELD: &str = "reasoning_effort";
 const OFF: &str = "none";
-/// The levels that turn thinking on, with their default budgets.
-const LEVELS: [(&str, Option<usize>); 6] = [
-    ("minimal", Some(256)),
-    ("low", Some(1024)),
-    ("medium", Some(4096)),
-    ("high", Some(16384)),
-    ("xhigh", None),
-    ("max", None),
-];
+const LEVELS: [&str; 7] = [OFF, "minimal", "low", "medium", "high", "xhigh", "max"];
+const DEFAULT_BUDGETS: [(&str, usize); 4] = [("minimal", 256), ("low", 1024), ("medium", 4096), ("high", 16384)];
 
 pub struct ReasoningConfig {
     budgets: BTreeMap<String, usize>,
@@ -25,17 +18,15 @@ pub struct ReasoningConfig {
 }
 
 fn check_level(field: &str, level: &str) -> Result<(), FieldError> {
-    let levels = LEVELS.map(|(level, _)| level);
-    match level == OFF || levels.contains(&level) {
+    match LEVELS.contains(&level) {
         true => Ok(()),
-        false => Err(FieldError::new(field, format!("the level must be {OFF}, {}, not {level:?}", levels.join(", ")))),
+        false => Err(FieldError::new(field, format!("the level must be {}, not {level:?}", LEVELS.join(", ")))),
     }
 }
 
 impl ReasoningConfig {
     pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
-        let mut budgets: BTreeMap<_, _> =
-            LEVELS.into_iter().filter_map(|(level, budget)| Some((level.into(), budget?))).collect();
+        let mut budgets = BTreeMap::from(DEFAULT_BUDGETS.map(|(level, budget)| (level.to_owned(), budget)));
         budgets.extend(fields.take_or("budgets", BTreeMap::<String, usize>::new())?);
         budgets.keys().try_for_each(|level| check_level("budgets", level))?;
         let template_names: BTreeMap<String, String> = fields.take_or("template_names", BTreeMap::new())?;

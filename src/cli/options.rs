@@ -61,7 +61,7 @@ fn parse_limit(text: &str) -> Result<(String, u64)> {
 }
 
 macro_rules! serve_options {
-    ($($(#[$attribute:meta])* $name:ident: $type:ty,)*) => {
+    (tables: $($table:ident),*; $($(#[$attribute:meta])* $name:ident: $type:ty,)*) => {
         #[derive(Args)]
         pub struct ServeOptions {
             /// A TOML file with these settings as keys. Flags win over it
@@ -71,14 +71,7 @@ macro_rules! serve_options {
             /// Sets a key of the config file's table `limits`, like queue_length=100. It may be repeated
             #[arg(long, value_name = "NAME=N", value_parser = parse_limit)]
             limit: Vec<(String, u64)>,
-            #[arg(skip)]
-            limits: Fields,
-            #[arg(skip)]
-            pub sampling: Fields,
-            #[arg(skip)]
-            pub adaptive: Fields,
-            #[arg(skip)]
-            pub reasoning: Fields,
+            $(#[arg(skip)] pub $table: Fields,)*
             #[arg(skip)]
             pub rerank: Option<Fields>,
         }
@@ -86,10 +79,7 @@ macro_rules! serve_options {
         impl ServeOptions {
             fn fill_from(mut self, mut file: Fields) -> Result<Self, FieldError> {
                 $(self.$name = self.$name.or(file.take(stringify!($name))?);)*
-                self.sampling = file.take_or("sampling", Fields::default())?;
-                self.adaptive = file.take_or("adaptive", Fields::default())?;
-                self.reasoning = file.take_or("reasoning", Fields::default())?;
-                self.limits = file.take_or("limits", Fields::default())?;
+                $(self.$table = file.take_or(stringify!($table), Fields::default())?;)*
                 self.rerank = file.take("rerank")?;
                 self.speculative_config = self.speculative_config.or(file.take("speculative")?);
                 file.finish().map(|()| self)
@@ -99,12 +89,12 @@ macro_rules! serve_options {
 }
 
 serve_options! {
+    tables: sampling, adaptive, reasoning, limits;
+
     /// A folder, a GGUF file, OWNER/REPO[:QUANT] on the Hugging Face Hub, or ollama:NAME[:TAG] [default:
     /// Qwen/Qwen3-0.6B]
-    #[arg(value_name = "MODEL")]
     model: String,
     /// The branch, tag or commit of a model on the Hub [default: main]
-    #[arg(value_name = "REVISION")]
     revision: String,
     /// The model's name in the API [default: as given to --model]
     #[arg(value_name = "NAME")]
@@ -242,12 +232,14 @@ impl ServeOptions {
         if let Some(key) = table.get_mut("api_key").filter(|key| !key.is_array()) {
             *key = vec![key.clone()].into();
         }
-        let filled = to_json(&toml::Value::Table(table), "")
-            .and_then(|file| self.fill_from(Fields::deserialize(file).map_err(|error| FieldError::new("", error))?));
-        filled.map_err(|error| {
+        table_to_json(&table).and_then(|file| self.fill_from(file.into())).map_err(|error| {
             anyhow!("{}: {error}; see `sconce serve --help`, whose flags are the keys, with _ for -", path.display())
         })
     }
+}
+
+fn table_to_json(table: &toml::Table) -> Result<JsonObject, FieldError> {
+    table.iter().map(|(key, value)| Ok((key.clone(), to_json(value, key)?))).collect()
 }
 
 /// Refuses `nan` and `inf`, which serde would turn into null, and so into a default.
@@ -255,7 +247,7 @@ fn to_json(value: &toml::Value, key: &str) -> Result<serde_json::Value, FieldErr
     match value {
         toml::Value::Float(number) if !number.is_finite() => Err(FieldError::new(key, "must be a finite number")),
         toml::Value::Array(items) => items.iter().map(|item| to_json(item, key)).collect(),
-        toml::Value::Table(table) => table.iter().map(|(key, item)| Ok((key.clone(), to_json(item, key)?))).collect(),
+        toml::Value::Table(table) => table_to_json(table).map(Into::into),
         other => serde_json::to_value(other).map_err(|error| FieldError::new(key, error)),
     }
 }

@@ -1,66 +1,55 @@
 //! Adaptive sampling: the temperature follows what the output is doing, and a sure token is taken without a draw.
 
+use std::ops::RangeInclusive;
+
 use rustc_hash::FxHashSet;
 
-use super::Phase;
-use crate::fields::{FieldError, Fields};
+use super::phase::Phase;
+use crate::fields::{AtLeast, FieldError, Fields, Must, wire};
 
 const NGRAM_LENGTHS: [usize; 4] = [3, 4, 5, 6];
+const FRACTION: RangeInclusive<f64> = 0.0..=1.0;
+const UP_TO_TEN: RangeInclusive<f64> = 0.0..=10.0;
 
-macro_rules! config {
-    ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr, $expected:literal, $is_valid:expr;)*) => {
-        /// The thresholds, from the config file's `[adaptive]`.
-        #[derive(Clone, Debug)]
-        pub struct AdaptiveConfig {
-            $($(#[$doc])* pub $name: $type,)*
-        }
-
-        impl Default for AdaptiveConfig {
-            fn default() -> Self {
-                Self { $($name: $default,)* }
-            }
-        }
-
-        impl AdaptiveConfig {
-            pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
-                let config = Self {
-                    $($name: fields.take_if::<$type>(stringify!($name), $expected, $is_valid)?.unwrap_or($default),)*
-                };
-                fields.finish()?;
-                Ok(config)
-            }
-        }
-    };
+wire! {
+    /// The thresholds, from the config file's `[adaptive]`.
+    #[derive(Clone, Debug)]
+    pub struct AdaptiveConfig {
+        optional tool_call_max_temperature: f64 = 0.3, UP_TO_TEN;
+        optional grammar_temperature_factor: f64 = 0.6, UP_TO_TEN;
+        optional tool_call_gate: f64 = 0.80, FRACTION;
+        optional thinking_gate: f64 = 0.95, FRACTION;
+        optional grammar_gate: f64 = 0.85, FRACTION;
+        optional free_text_gate: f64 = 0.90, FRACTION;
+        /// In nats.
+        optional low_entropy: f64 = 0.5, UP_TO_TEN;
+        /// From so many low-entropy positions in a row, so much is added. The longest run that is reached counts.
+        optional boosts: Vec<(usize, f64)> = vec![(8, 0.1), (16, 0.2), (32, 0.3)],
+            Must::<Vec<(usize, f64)>>("pairs of a run and a boost from 0 to 10", |pairs| {
+                pairs.iter().all(|(_, boost)| UP_TO_TEN.contains(boost))
+            });
+        /// Under such a share of distinct n-grams, such a factor applies. The lowest share that applies counts.
+        optional multipliers: Vec<(f64, f64)> = vec![(0.15, 1.8), (0.25, 1.4), (0.35, 1.2)],
+            Must::<Vec<(f64, f64)>>("pairs of a share and a factor from 0 to 10", |pairs| {
+                pairs.iter().all(|(fraction, factor)| FRACTION.contains(fraction) && UP_TO_TEN.contains(factor))
+            });
+        optional ngram_window: usize = 128, 6..=4096;
+        optional ngram_min_tokens: usize = 32, AtLeast(6);
+    }
 }
 
-fn is_share(value: &f64) -> bool {
-    (0.0..=1.0).contains(value)
-}
-
-fn is_moderate(value: &f64) -> bool {
-    (0.0..=10.0).contains(value)
-}
-
-config! {
-    tool_call_max_temperature: f64 = 0.3, "from 0 to 10", is_moderate;
-    grammar_temperature_factor: f64 = 0.6, "from 0 to 10", is_moderate;
-    tool_call_gate: f64 = 0.80, "from 0 to 1", is_share;
-    thinking_gate: f64 = 0.95, "from 0 to 1", is_share;
-    grammar_gate: f64 = 0.85, "from 0 to 1", is_share;
-    free_text_gate: f64 = 0.90, "from 0 to 1", is_share;
-    /// In nats.
-    low_entropy: f64 = 0.5, "from 0 to 10", is_moderate;
-    /// From so many low-entropy positions in a row, so much is added. The longest run that is reached counts.
-    boosts: Vec<(usize, f64)> = vec![(8, 0.1), (16, 0.2), (32, 0.3)],
-        "pairs of a run and a boost from 0 to 10", |boosts| boosts.iter().all(|(_, boost)| is_moderate(boost));
-    /// Under such a share of distinct n-grams, such a factor applies. The lowest share that applies counts.
-    multipliers: Vec<(f64, f64)> = vec![(0.15, 1.8), (0.25, 1.4), (0.35, 1.2)],
-        "pairs of a share and a factor from 0 to 10", |pairs| pairs.iter().all(|(share, factor)| is_share(share) && is_moderate(factor));
-    ngram_window: usize = 128, "from 6 to 4096", |window| (6..=4096).contains(window);
-    ngram_min_tokens: usize = 32, "at least 6", |&count| count >= 6;
+impl Default for AdaptiveConfig {
+    fn default() -> Self {
+        Self::read(Fields::default()).expect("every key has a default")
+    }
 }
 
 impl AdaptiveConfig {
+    pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
+        let config = Self::take(&mut fields)?;
+        fields.finish().map(|()| config)
+    }
+
     /// The temperature, and the top probability from which the position is greedy.
     pub(super) fn adapt(
         &self,
