@@ -6,94 +6,77 @@ use crate::api::ApiError;
 use crate::fields::{FieldError, Fields, is_same};
 
 /// Our fields for a peer's value. `None` means that we cannot honour it.
-type Convert = fn(Value) -> Option<Vec<(&'static str, Value)>>;
+type Translated = Option<Vec<(&'static str, Value)>>;
 
 pub enum Alias {
     /// Their name and ours.
-    Rename(&'static str, &'static str),
-    Convert(&'static str, Convert),
+    Rename(&'static [&'static str], &'static str),
+    Convert(&'static [&'static str], fn(Value) -> Translated),
 }
 
-use Alias::{Convert as By, Rename};
+use Alias::{Convert, Rename};
 
 /// For all routes that sample.
 pub const SAMPLING: &[Alias] = &[
-    Rename("n_predict", "max_tokens"),
-    Rename("num_predict", "max_tokens"),
-    Rename("max_new_tokens", "max_tokens"),
-    Rename("max_length", "max_tokens"),
-    Rename("min_new_tokens", "min_tokens"),
-    Rename("min_length", "min_tokens"),
-    Rename("n_cmpl", "n"),
-    Rename("sampling_seed", "seed"),
-    Rename("sampler_seed", "seed"),
-    Rename("repeat_penalty", "repetition_penalty"),
-    Rename("rep_pen", "repetition_penalty"),
-    Rename("stop_sequence", "stop"),
-    Rename("stopping_strings", "stop"),
-    Rename("no_stop_trim", "include_stop_str_in_output"),
-    Rename("extra_key", "cache_salt"),
-    By("top_n_sigma", |value| set("top_n_sigma", if value == -1.0 { json!(0) } else { value })),
-    By("nsigma", |value| set("top_n_sigma", value)),
-    By("rep_pen_range", penalty_window),
-    By("repetition_penalty_range", penalty_window),
-    By("penalty_range", penalty_window),
-    By("repetition_range", penalty_window),
-    By("logit_bias", logit_bias),
-    By("allowed_tokens", |ids| set_unless_empty("allowed_token_ids", ids)),
-    By("dry_sequence_breakers", |list| {
+    Rename(&["n_predict", "num_predict", "max_new_tokens", "max_length"], "max_tokens"),
+    Rename(&["min_new_tokens", "min_length"], "min_tokens"),
+    Rename(&["n_cmpl"], "n"),
+    Rename(&["sampling_seed", "sampler_seed"], "seed"),
+    Rename(&["repeat_penalty", "rep_pen"], "repetition_penalty"),
+    Rename(&["stop_sequence", "stopping_strings"], "stop"),
+    Rename(&["no_stop_trim"], "include_stop_str_in_output"),
+    Rename(&["extra_key"], "cache_salt"),
+    Convert(&["top_n_sigma"], |value| set("top_n_sigma", if value == -1.0 { json!(0) } else { value })),
+    Convert(&["nsigma"], |value| set("top_n_sigma", value)),
+    Convert(&["rep_pen_range", "repetition_penalty_range", "penalty_range", "repetition_range"], penalty_window),
+    Convert(&["logit_bias"], logit_bias),
+    Convert(&["allowed_tokens"], |ids| set_unless_empty("allowed_token_ids", ids)),
+    Convert(&["dry_sequence_breakers"], |list| {
         let parsed = list.as_str().filter(|text| text.len() < 1 << 16).and_then(|text| serde_json::from_str(text).ok());
         set("dry_sequence_breakers", parsed.unwrap_or(list))
     }),
-    By("grammar", |grammar| set_unless_empty("guided_grammar", grammar)),
-    By("grammar_string", |grammar| set_unless_empty("guided_grammar", grammar)),
-    By("ebnf", |grammar| set_unless_empty("guided_grammar", grammar)),
-    By("regex", |regex| set_unless_empty("guided_regex", regex)),
-    By("regex_pattern", |regex| set_unless_empty("guided_regex", regex)),
+    Convert(&["grammar", "grammar_string", "ebnf"], |grammar| set_unless_empty("guided_grammar", grammar)),
+    Convert(&["regex", "regex_pattern"], |regex| set_unless_empty("guided_regex", regex)),
     // For llama-server, an empty schema is any object.
-    By("json_schema", |schema| {
+    Convert(&["json_schema"], |schema| {
         set_unless_empty("guided_json", if schema == json!({}) { any_object() } else { schema })
     }),
-    By("format", |format| set_unless_empty("guided_json", if format == "json" { any_object() } else { format })),
-    By("thinking_token_budget", thinking_budget),
-    By("thinking_budget_tokens", thinking_budget),
-    By("reasoning_budget_tokens", thinking_budget),
-    By("reasoning_budget", thinking_budget),
-    By("thinking_budget", thinking_budget),
-    By("max_thinking_tokens", thinking_budget),
+    Convert(&["format"], |format| {
+        set_unless_empty("guided_json", if format == "json" { any_object() } else { format })
+    }),
+    Convert(&["thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"], thinking_budget),
+    Convert(&["reasoning_budget", "thinking_budget", "max_thinking_tokens"], thinking_budget),
 ];
 
 pub const COMPLETIONS: &[Alias] = &[
-    Rename("max_completion_tokens", "max_tokens"),
-    Rename("add_bos_token", "add_special_tokens"),
-    By("n_probs", |count| if count == 0 { Some(Vec::new()) } else { set("logprobs", count) }),
-    By("raw", |is_raw| (is_raw == true).then(Vec::new)),
+    Rename(&["max_completion_tokens"], "max_tokens"),
+    Rename(&["add_bos_token"], "add_special_tokens"),
+    Convert(&["n_probs"], |count| if count == 0 { Some(Vec::new()) } else { set("logprobs", count) }),
+    Convert(&["raw"], |is_raw| (is_raw == true).then(Vec::new)),
 ];
 
 pub const CHAT: &[Alias] = &[
-    Rename("template_vars", "chat_template_kwargs"),
-    By("n_probs", |count| {
+    Rename(&["template_vars"], "chat_template_kwargs"),
+    Convert(&["n_probs"], |count| {
         Some(if count == 0 { Vec::new() } else { vec![("logprobs", json!(true)), ("top_logprobs", count)] })
     }),
-    By("think", |think| set(if think.is_string() { "reasoning_effort" } else { "enable_thinking" }, think)),
-    By("reasoning", reasoning),
-    By("thinking", reasoning),
+    Convert(&["think"], |think| set(if think.is_string() { "reasoning_effort" } else { "enable_thinking" }, think)),
+    Convert(&["reasoning", "thinking"], reasoning),
 ];
 
-pub const RERANK: &[Alias] = &[Rename("texts", "documents"), Rename("return_text", "return_documents")];
+pub const RERANK: &[Alias] = &[Rename(&["texts"], "documents"), Rename(&["return_text"], "return_documents")];
 
 pub const TOKENIZE: &[Alias] = &[
-    Rename("add_special", "add_special_tokens"),
-    By("parse_special", |parses| (parses == true).then(Vec::new)),
-    By("with_pieces", |wanted| (wanted == false).then(Vec::new)),
-    By("return_token_strs", |wanted| (wanted == false).then(Vec::new)),
+    Rename(&["add_special"], "add_special_tokens"),
+    Convert(&["parse_special"], |parses| (parses == true).then(Vec::new)),
+    Convert(&["with_pieces", "return_token_strs"], |wanted| (wanted == false).then(Vec::new)),
 ];
 
-fn set(name: &'static str, value: Value) -> Option<Vec<(&'static str, Value)>> {
+fn set(name: &'static str, value: Value) -> Translated {
     Some(vec![(name, value)])
 }
 
-fn set_unless_empty(name: &'static str, value: Value) -> Option<Vec<(&'static str, Value)>> {
+fn set_unless_empty(name: &'static str, value: Value) -> Translated {
     if value == "" || value == json!([]) { Some(Vec::new()) } else { set(name, value) }
 }
 
@@ -101,16 +84,16 @@ fn any_object() -> Value {
     json!({ "type": "object" })
 }
 
-fn penalty_window(tokens: Value) -> Option<Vec<(&'static str, Value)>> {
+fn penalty_window(tokens: Value) -> Translated {
     set("repetition_penalty_window", if tokens == -1 { json!(0) } else { tokens })
 }
 
-fn thinking_budget(tokens: Value) -> Option<Vec<(&'static str, Value)>> {
+fn thinking_budget(tokens: Value) -> Translated {
     if tokens == -1 { Some(Vec::new()) } else { set("thinking_token_budget", tokens) }
 }
 
 /// llama-server also takes a list of pairs.
-fn logit_bias(biases: Value) -> Option<Vec<(&'static str, Value)>> {
+fn logit_bias(biases: Value) -> Translated {
     let Value::Array(pairs) = biases else { return set("logit_bias", biases) };
     let mut sums = Map::new();
     for pair in pairs {
@@ -122,7 +105,7 @@ fn logit_bias(biases: Value) -> Option<Vec<(&'static str, Value)>> {
 }
 
 /// The objects of Ollama, SGLang, OpenRouter and Anthropic.
-fn reasoning(options: Value) -> Option<Vec<(&'static str, Value)>> {
+fn reasoning(options: Value) -> Translated {
     let Value::Object(options) = options else { return None };
     let convert = |(name, value): (String, Value)| match name.as_str() {
         "effort" | "reasoning_effort" => set("reasoning_effort", value),
@@ -164,14 +147,17 @@ impl Translation<'_> {
     }
 
     fn apply(&mut self, alias: &Alias) -> Result<(), FieldError> {
-        let (Rename(theirs, _) | By(theirs, _)) = alias;
-        let Some(value) = self.fields.take_value(theirs) else { return Ok(()) };
-        let converted = match alias {
-            Rename(_, ours) => set(ours, value),
-            By(_, convert) => convert(value),
-        };
-        let converted = converted.ok_or_else(|| FieldError::new(*theirs, "is not supported with this value"))?;
-        converted.into_iter().try_for_each(|(ours, value)| self.put(theirs, ours, value))
+        let (Rename(names, _) | Convert(names, _)) = alias;
+        for &theirs in *names {
+            let Some(value) = self.fields.take_value(theirs) else { continue };
+            let converted = match alias {
+                Rename(_, ours) => set(ours, value),
+                Convert(_, convert) => convert(value),
+            };
+            let converted = converted.ok_or_else(|| FieldError::new(theirs, "is not supported with this value"))?;
+            converted.into_iter().try_for_each(|(ours, value)| self.put(theirs, ours, value))?;
+        }
+        Ok(())
     }
 
     /// Ollama has its settings in an object of their own.
