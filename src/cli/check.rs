@@ -50,28 +50,19 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let checkpoint = Checkpoint::open_revision(&options.model, options.revision.as_deref())?;
     let mut prompts = Vec::new();
     for text in PROMPTS {
-        let ids = checkpoint
-            .tokenizer
-            .encode(text, true)?
-            .into_iter()
-            .filter(|&id| (id as usize) < checkpoint.config.vocabulary);
-        prompts.push(ids.take(checkpoint.config.longest_context).collect::<Vec<_>>());
+        let mut ids = checkpoint.tokenizer.encode(text, true)?;
+        ids.retain(|&id| (id as usize) < checkpoint.config.vocabulary);
+        ids.truncate(checkpoint.config.longest_context);
+        prompts.push(ids);
     }
     let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
+    let pages = longest.div_ceil(PAGE_TOKENS);
+    let capacity = Capacity { pages, states: 1, tokens: longest, sequences: 1, context: longest };
     // One model at a time, to spare memory.
     let run_ours = |hardware: &Hardware, backend, dtype, quantization| -> Result<_> {
-        let (mut model, placement) = hardware.load(
-            &checkpoint.config,
-            checkpoint.parts(false)?,
-            LoadOptions { backend, dtype, quantization },
-        )?;
-        model.allocate_cache(Capacity {
-            pages: longest.div_ceil(PAGE_TOKENS),
-            states: 1,
-            tokens: longest,
-            sequences: 1,
-            context: longest,
-        })?;
+        let options = LoadOptions { backend, dtype, quantization };
+        let (mut model, placement) = hardware.load(&checkpoint.config, checkpoint.parts(false)?, options)?;
+        model.allocate_cache(capacity)?;
         Ok((score(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))
     };
     let host = Hardware::open(DeviceChoice::Cpu, Some(1))?;

@@ -28,23 +28,19 @@ fn queue() -> MutexGuard<'static, Queue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn push(line: &[u8]) {
-    let mut queue = queue();
-    if queue.bytes >= queue.most_bytes {
-        queue.dropped += 1;
-    } else {
-        queue.bytes += line.len();
-        queue.lines.push_back(line.into());
-        QUEUED.notify_one();
-    }
-}
-
 /// Each write is one line, which is queued or dropped whole.
 pub struct Writer;
 
 impl Write for Writer {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        push(line);
+        let mut queue = queue();
+        if queue.bytes >= queue.most_bytes {
+            queue.dropped += 1;
+        } else {
+            queue.bytes += line.len();
+            queue.lines.push_back(line.into());
+            QUEUED.notify_one();
+        }
         Ok(line.len())
     }
 
@@ -84,7 +80,7 @@ pub fn start() -> io::Result<Guard> {
         let (thread, backtrace) = (std::thread::current(), Backtrace::capture());
         let frames =
             if backtrace.status() == BacktraceStatus::Captured { backtrace.to_string() } else { String::new() };
-        push(format!("thread '{}' {panic}\n{frames}", thread.name().unwrap_or("unnamed")).as_bytes());
+        _ = Writer.write_all(format!("thread '{}' {panic}\n{frames}", thread.name().unwrap_or("unnamed")).as_bytes());
     }));
     Ok(Guard(()))
 }

@@ -34,6 +34,10 @@ impl FieldError {
         Self::new(field, "this field is required")
     }
 
+    fn must_be(field: &str, expected: impl Display, value: &impl Debug) -> Self {
+        Self::new(field, format!("must be {expected}, not {value:?}"))
+    }
+
     /// The same fault, seen from the object that holds this one under `parent`.
     pub fn within(self, parent: &str) -> Self {
         Self { field: format!("{parent}.{}", self.field), ..self }
@@ -89,9 +93,7 @@ impl Fields {
         is_valid: impl Fn(&T) -> bool,
     ) -> Result<Option<T>, FieldError> {
         match self.take(name)? {
-            Some(value) if !is_valid(&value) => {
-                Err(FieldError::new(name, format!("must be {expected}, not {value:?}")))
-            }
+            Some(value) if !is_valid(&value) => Err(FieldError::must_be(name, expected, &value)),
             value => Ok(value),
         }
     }
@@ -105,10 +107,13 @@ impl Fields {
 
     /// Refuses a feature that other servers have, unless the field asks for what happens anyway.
     pub fn refuse(&mut self, name: &str, harmless: &[Value]) -> Result<(), FieldError> {
+        self.refuse_unless(name, |value| harmless.iter().any(|known| is_same(known, value)))
+    }
+
+    /// Takes a field whose feature we lack, and fails unless its value is neutral.
+    pub fn refuse_unless(&mut self, name: &str, is_neutral: impl Fn(&Value) -> bool) -> Result<(), FieldError> {
         match self.take_value(name) {
-            Some(value) if !harmless.iter().any(|known| is_same(known, &value)) => {
-                Err(FieldError::new(name, "is not supported"))
-            }
+            Some(value) if !is_neutral(&value) => Err(FieldError::new(name, "is not supported")),
             _ => Ok(()),
         }
     }

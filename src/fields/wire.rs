@@ -20,10 +20,7 @@ pub trait Rule<T: Debug> {
     }
 
     fn check(&self, field: &str, value: &T) -> Result<(), FieldError> {
-        match self.allows(value) {
-            true => Ok(()),
-            false => Err(FieldError::new(field, format!("must be {}, not {value:?}", self.expected()))),
-        }
+        if self.allows(value) { Ok(()) } else { Err(FieldError::must_be(field, self.expected(), value)) }
     }
 }
 

@@ -65,14 +65,10 @@ impl Placement {
     pub fn fingerprint(&self) -> String {
         // Two cards of one kind give the same bits, so the card's number is left out.
         let device = self.device.to_string();
-        format!(
-            "{}-{}-{}-{}{}",
-            device.split(':').next().unwrap_or_default(),
-            self.backend,
-            self.variant,
-            self.dtype.as_str(),
-            if self.encodings.is_empty() { String::new() } else { format!("-{}", self.encodings.join("+")) }
-        )
+        let kind = device.split(':').next().unwrap_or_default();
+        let encodings =
+            if self.encodings.is_empty() { String::new() } else { format!("-{}", self.encodings.join("+")) };
+        format!("{kind}-{}-{}-{}{encodings}", self.backend, self.variant, self.dtype.as_str())
     }
 }
 
@@ -120,8 +116,8 @@ impl Loading<'_> {
         };
         let parts = conversion.apply(parts);
         // The portable back end holds the head in f32.
-        let [needed, narrow] =
-            weight_bytes::<B>(&parts, if name == Kernels::Portable { DType::F32 } else { dtype }, dtype);
+        let head_dtype = if name == Kernels::Portable { DType::F32 } else { dtype };
+        let [needed, narrow] = weight_bytes::<B>(&parts, head_dtype, dtype);
         let (device, left) = (hardware.name, hardware.memory.left()?);
         let remedy = if hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
         let smaller = if parts.is_quantized() { "" } else { " --quantize q8_0," };
@@ -131,8 +127,7 @@ impl Loading<'_> {
             needed >> 20,
             left >> 20
         );
-        if parts.fused().any(|parts| is_widened::<B>(&parts) && parts.iter().any(|part| part.encoding().is_quantized()))
-        {
+        if parts.fused().filter(|fused| is_widened::<B>(fused)).flatten().any(|part| part.encoding().is_quantized()) {
             tracing::warn!(
                 "this back end has no kernels for {} weights and widens them to {}: \
                  they take {:.1} MiB in place of {:.1}, and each step reads that much",
@@ -206,14 +201,11 @@ impl Hardware {
             "the weights are {} already, and --quantize would round them again; leave it out",
             parts.encodings().join("+")
         );
-        let wanted = match dtype {
-            DTypeChoice::Auto => match parts.head.encoding() {
-                Encoding::Float(dtype) => dtype,
-                Encoding::Quantized(_) => DType::BF16,
-            },
-            DTypeChoice::Bf16 => DType::BF16,
-            DTypeChoice::F16 => DType::F16,
-            DTypeChoice::F32 => DType::F32,
+        let wanted = match (dtype, parts.head.encoding()) {
+            (DTypeChoice::Auto, Encoding::Float(stored)) => stored,
+            (DTypeChoice::Auto | DTypeChoice::Bf16, _) => DType::BF16,
+            (DTypeChoice::F16, _) => DType::F16,
+            (DTypeChoice::F32, _) => DType::F32,
         };
         let loading = Loading { hardware: self, config, parts, choice };
         // The tuned kernels have no f32 cache, so whoever insists on f32 gets the portable back end.
@@ -221,14 +213,11 @@ impl Hardware {
             // bf16 has the range of f32, so no weight overflows.
             let format = if wanted == DType::F16 { HalfType::F16 } else { HalfType::Bf16 };
             if self.is_cpu() {
-                return loading.onto(
-                    Cpu::new(self.isa, format, Arc::clone(&self.pool)),
-                    Kernels::Tuned,
-                    format.dtype(),
-                );
+                let cpu = Cpu::new(self.isa, format, Arc::clone(&self.pool));
+                return loading.onto(cpu, Kernels::Tuned, format.dtype());
             }
-            if let Some(gpu) = open_tuned_gpu(&self.device, &config.attention, config.delta.as_ref(), format, self.isa)
-            {
+            let gpu = open_tuned_gpu(&self.device, &config.attention, config.delta.as_ref(), format, self.isa);
+            if let Some(gpu) = gpu {
                 return loading.onto(gpu, Kernels::Tuned, format.dtype());
             }
         }

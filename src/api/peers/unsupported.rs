@@ -50,31 +50,23 @@ pub fn refuse_unsupported(fields: &mut Fields) -> Result<(), FieldError> {
     let is_xtc_off = number("xtc_threshold").is_some_and(|threshold| threshold > 0.5);
     let has_temperature_range = number("min_temp").zip(number("max_temp")).is_some_and(|(low, high)| low < high)
         && fields.get("dynamic_temperature").is_none();
-    let mut refuse = |name: &str, is_neutral: &dyn Fn(&Value) -> bool| match fields.take_value(name) {
-        Some(value) if !is_neutral(&value) => Err(FieldError::new(name, "is not supported")),
-        _ => Ok(()),
-    };
     let is_at_most = |most: f64| move |value: &Value| value.as_f64().is_some_and(|number| number <= most);
-    OFF.iter().try_for_each(|name| refuse(name, &is_off))?;
-    ONE.iter().try_for_each(|name| refuse(name, &|value| *value == 1.0 || *value == true))?;
+    OFF.iter().try_for_each(|name| fields.refuse_unless(name, is_off))?;
+    ONE.iter().try_for_each(|name| fields.refuse(name, &[json!(1), json!(true)]))?;
     // 0 asks for the chosen tokens' logprobs.
-    refuse("prompt_logprobs", &|value| is_off(value) && *value != 0.0)?;
-    refuse("best_of", &|value| *value == 1.0 || *value == samples)?;
-    refuse("min_keep", &is_at_most(1.0))?;
-    refuse("t_max_predict_ms", &is_at_most(0.0))?;
-    refuse("xtc_probability", &|value| is_off(value) || is_xtc_off)?;
-    refuse("max_temp", &|_| !has_temperature_range)?;
-    refuse("adaptive_target", &|value| *value == 1.0 || is_at_most(-f64::MIN_POSITIVE)(value))?;
-    refuse("dry_penalty_last_n", &|value| !has_dry || *value == -1.0)?;
-    for (name, neutral) in [
-        ("logit_bias_type", &["input_ids"][..]),
-        ("reasoning_format", &["auto", "deepseek"]),
-        ("truncation_side", &["left"]),
-        ("verbosity", &["medium"]),
-        ("sampling_logprobs_mode", &["selected"]),
-    ] {
-        refuse(name, &|value| neutral.iter().any(|known| value == known))?;
-    }
-    refuse("custom_params", &is_off)?;
+    fields.refuse_unless("prompt_logprobs", |value| is_off(value) && *value != 0.0)?;
+    fields.refuse("best_of", &[json!(1), json!(samples)])?;
+    fields.refuse_unless("min_keep", is_at_most(1.0))?;
+    fields.refuse_unless("t_max_predict_ms", is_at_most(0.0))?;
+    fields.refuse_unless("xtc_probability", |value| is_off(value) || is_xtc_off)?;
+    fields.refuse_unless("max_temp", |_| !has_temperature_range)?;
+    fields.refuse_unless("adaptive_target", |value| *value == 1.0 || is_at_most(-f64::MIN_POSITIVE)(value))?;
+    fields.refuse_unless("dry_penalty_last_n", |value| !has_dry || *value == -1.0)?;
+    fields.refuse("logit_bias_type", &[json!("input_ids")])?;
+    fields.refuse("reasoning_format", &[json!("auto"), json!("deepseek")])?;
+    fields.refuse("truncation_side", &[json!("left")])?;
+    fields.refuse("verbosity", &[json!("medium")])?;
+    fields.refuse("sampling_logprobs_mode", &[json!("selected")])?;
+    fields.refuse_unless("custom_params", is_off)?;
     refuse_other_orders(fields)
 }
