@@ -13,7 +13,7 @@ const DOCUMENT: &str = "{document}";
 const QUERY: &str = "{query}";
 const INSTRUCTION: &str = "{instruction}";
 /// Marking a text and putting it into the frame holds up to so many times its size.
-const MARKING_FACTOR: usize = 8;
+const MARKING_MEMORY_FACTOR: usize = 8;
 
 /// The config file's `[rerank]`.
 pub struct Reranker {
@@ -35,7 +35,7 @@ pub struct Frame<'a> {
 }
 
 impl Reranker {
-    pub fn read(mut fields: Fields, tokenizer: &Arc<Tokenizer>, vocabulary: usize) -> Result<Self, FieldError> {
+    pub fn read(mut fields: Fields, tokenizer: &Arc<Tokenizer>, vocab_size: usize) -> Result<Self, FieldError> {
         let frame: String = fields.require("frame")?;
         let (start, ending) = (frame.split_once(DOCUMENT))
             .filter(|(_, ending)| frame.contains(QUERY) && !ending.contains(DOCUMENT))
@@ -44,14 +44,14 @@ impl Reranker {
             true => fields.require("instruction")?,
             false => fields.refuse("instruction", &[]).map(|()| String::new())?,
         };
-        let mut answer = |name, default: &str| {
+        let mut take_token_id = |name, default: &str| {
             let text = fields.take_or(name, default.to_owned())?;
             match tokenizer.encode(&text, false).map_err(|error| FieldError::new(name, error))?[..] {
-                [id] if (id as usize) < vocabulary => Ok(id),
+                [id] if (id as usize) < vocab_size => Ok(id),
                 _ => Err(FieldError::new(name, format!("must be one token of this model, and {text:?} is not"))),
             }
         };
-        let (yes, no) = (answer("yes_token", "yes")?, answer("no_token", "no")?);
+        let (yes, no) = (take_token_id("yes_token", "yes")?, take_token_id("no_token", "no")?);
         if yes == no {
             return Err(FieldError::new("no_token", "must differ from yes_token"));
         }
@@ -64,7 +64,7 @@ impl Reranker {
     }
 
     pub fn frame(&self, query: &str, instruction: Option<&str>) -> Result<Frame<'_>> {
-        reserve_ahead(MARKING_FACTOR * (query.len() + instruction.map_or(0, str::len)))?;
+        reserve_ahead(MARKING_MEMORY_FACTOR * (query.len() + instruction.map_or(0, str::len)))?;
         let query = self.guard.mark_plain(query);
         let instruction = instruction.map_or(self.instruction.clone(), |text| self.guard.mark_plain(text));
         // In one pass, so that a placeholder in a client's text stays as it is.
@@ -78,12 +78,12 @@ impl Reranker {
 }
 
 impl Frame<'_> {
-    /// The prompt for a document, of which at most `room` tokens are kept.
-    pub fn around(&self, document: &str, room: usize) -> Result<Vec<u32>> {
-        reserve_ahead(MARKING_FACTOR * document.len())?;
+    /// The prompt for a document, of which at most `max_tokens` tokens are kept.
+    pub fn around(&self, document: &str, max_tokens: usize) -> Result<Vec<u32>> {
+        reserve_ahead(MARKING_MEMORY_FACTOR * document.len())?;
         let marked = format!("{}{}", self.spaces, self.guard.mark_plain(document));
         let mut tokens = self.guard.encode(&marked, false)?;
-        tokens.truncate(room);
+        tokens.truncate(max_tokens);
         Ok([&self.start[..], &tokens, &self.ending].concat())
     }
 }

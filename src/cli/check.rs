@@ -18,10 +18,10 @@ const PROMPTS: [&str; 3] = [
     "Water boils at 100 °C. Wasser kocht bei 100 °C. 水在一百度沸腾。 12 × 12 = 144",
 ];
 /// The last tokens of a prompt go in one at a time, so that decoding from the cache is checked too.
-const DECODED_TOKENS: usize = 8;
+const DECODE_TOKENS: usize = 8;
 /// The largest mean logprob difference, as a share of the logits' standard deviation.
 const F32_TOLERANCE: f64 = 0.001;
-const NARROW_TOLERANCE: f64 = 0.06;
+const LOW_PRECISION_TOLERANCE: f64 = 0.06;
 
 #[derive(Args)]
 pub struct CheckOptions {
@@ -43,7 +43,7 @@ pub struct CheckOptions {
 }
 
 /// Every prompt's rows of logprobs.
-type Rows = Vec<Vec<f64>>;
+type LogprobRows = Vec<Vec<f64>>;
 
 pub fn run(options: CheckOptions) -> Result<()> {
     let hardware = Hardware::open(options.device, None)?;
@@ -55,33 +55,37 @@ pub fn run(options: CheckOptions) -> Result<()> {
         ids.truncate(checkpoint.config.longest_context);
         prompts.push(ids);
     }
-    let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
-    let pages = longest.div_ceil(PAGE_TOKENS);
-    let capacity = Capacity { pages, states: 1, tokens: longest, sequences: 1, context: longest };
+    let max_length = prompts.iter().map(Vec::len).max().unwrap_or(0);
+    let pages = max_length.div_ceil(PAGE_TOKENS);
+    let capacity = Capacity { pages, states: 1, tokens: max_length, sequences: 1, context: max_length };
     // One model at a time, to spare memory.
-    let run_ours = |hardware: &Hardware, backend, dtype, quantization| -> Result<_> {
+    let run_model = |hardware: &Hardware, backend, dtype, quantization| -> Result<_> {
         let options = LoadOptions { backend, dtype, quantization };
         let (mut model, placement) = hardware.load(&checkpoint.config, checkpoint.parts(false)?, options)?;
         model.allocate_cache(capacity)?;
-        Ok((score(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))
+        Ok((compute_logprobs(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))
     };
     let host = Hardware::open(DeviceChoice::Cpu, Some(1))?;
-    let run_reference = |quantization| run_ours(&host, BackendChoice::Portable, DTypeChoice::F32, quantization);
+    let run_reference = |quantization| run_model(&host, BackendChoice::Portable, DTypeChoice::F32, quantization);
     let (reference, placement) = run_reference(Quantization::None)?;
     writeln!(stdout(), "reference: {placement}; {} positions of {} prompts", reference.len(), prompts.len())?;
 
-    let (served, placement) = run_ours(&hardware, BackendChoice::Auto, options.dtype, options.quantize)?;
-    let tolerance =
-        if placement.dtype == DType::F32 && placement.encodings.is_empty() { F32_TOLERANCE } else { NARROW_TOLERANCE };
+    let (served, placement) = run_model(&hardware, BackendChoice::Auto, options.dtype, options.quantize)?;
+    let tolerance = if placement.dtype == DType::F32 && placement.encodings.is_empty() {
+        F32_TOLERANCE
+    } else {
+        LOW_PRECISION_TOLERANCE
+    };
     // Four bits move the logprobs by more than a fault might, so those are compared with the same rounded weights.
-    let rounded = (options.quantize == Quantization::Q4KM).then(|| run_reference(options.quantize)).transpose()?;
-    let expected = rounded.as_ref().map_or(&reference, |(rows, _)| rows);
+    let quantized_reference =
+        (options.quantize == Quantization::Q4KM).then(|| run_reference(options.quantize)).transpose()?;
+    let expected = quantized_reference.as_ref().map_or(&reference, |(rows, _)| rows);
     let mut agrees = compare(&placement.to_string(), &served, expected, tolerance)?;
     if let Some(feature) = ReferenceModel::missing_feature(&checkpoint.config) {
         writeln!(stdout(), "candle-transformers: skipped, since it lacks this model's {feature}")?;
     } else {
-        let mut model = ReferenceModel::load(&checkpoint, longest)?;
-        let rows = score(&prompts, |tokens, position| model.forward(tokens, position))?;
+        let mut model = ReferenceModel::load(&checkpoint, max_length)?;
+        let rows = compute_logprobs(&prompts, |tokens, position| model.forward(tokens, position))?;
         agrees &= compare("candle-transformers", &rows, &reference, F32_TOLERANCE)?;
     }
     ensure!(agrees, "the implementations differ too much; try another --dtype, or serve with --backend portable");
@@ -93,11 +97,14 @@ fn forward(model: &mut dyn ModelRunner, tokens: &[u32], position: usize) -> Resu
     Ok(model.compute_logits(vec![Query::plain(0)])?[0].whole().to_vec())
 }
 
-fn score(prompts: &[Vec<u32>], mut forward: impl FnMut(&[u32], usize) -> Result<Vec<f32>>) -> Result<Rows> {
+fn compute_logprobs(
+    prompts: &[Vec<u32>],
+    mut forward: impl FnMut(&[u32], usize) -> Result<Vec<f32>>,
+) -> Result<LogprobRows> {
     let mut rows = Vec::new();
     for prompt in prompts {
         let mut start = 0;
-        for end in prompt.len().saturating_sub(DECODED_TOKENS).max(1)..=prompt.len() {
+        for end in prompt.len().saturating_sub(DECODE_TOKENS).max(1)..=prompt.len() {
             let logits = forward(&prompt[start..end], start)?;
             let best = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
             let log_sum_exp = best + logits.iter().map(|&logit| (f64::from(logit) - best).exp()).sum::<f64>().ln();
@@ -114,19 +121,19 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// Prints the differences, and says whether they are small enough. NaN is not.
-fn compare(name: &str, rows: &Rows, reference: &Rows, tolerance: f64) -> Result<bool> {
-    let deviation = mean(reference.iter().map(|row| {
-        let centre = mean(row.iter().copied());
-        mean(row.iter().map(|logprob| (logprob - centre).powi(2))).sqrt()
+fn compare(name: &str, rows: &LogprobRows, reference: &LogprobRows, tolerance: f64) -> Result<bool> {
+    let std_dev = mean(reference.iter().map(|row| {
+        let row_mean = mean(row.iter().copied());
+        mean(row.iter().map(|logprob| (logprob - row_mean).powi(2))).sqrt()
     }));
     let differences = || rows.iter().flatten().zip(reference.iter().flatten()).map(|(a, b)| (a - b).abs());
-    let (average, largest, limit) = (mean(differences()), differences().fold(0.0, f64::max), tolerance * deviation);
+    let (average, max, limit) = (mean(differences()), differences().fold(0.0, f64::max), tolerance * std_dev);
     let best = |row: &[f64]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b]));
-    let same_best = rows.iter().zip(reference).filter(|(a, b)| best(a) == best(b)).count();
+    let top1_matches = rows.iter().zip(reference).filter(|(a, b)| best(a) == best(b)).count();
     let agrees = average <= limit;
     writeln!(
         stdout(),
-        "{name}: mean logprob difference {average:.6} (limit {limit:.6}), largest {largest:.6}, same best token {same_best}/{}: {}",
+        "{name}: mean logprob difference {average:.6} (limit {limit:.6}), largest {max:.6}, same best token {top1_matches}/{}: {}",
         rows.len(),
         if agrees { "ok" } else { "FAILED" }
     )?;

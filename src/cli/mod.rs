@@ -39,34 +39,34 @@ enum Command {
 
 /// Runs the `sconce` command with the process's arguments.
 pub fn main() -> ExitCode {
-    let (mut format, mut queue) = (LogFormat::Text, None);
-    let outcome = match Command::parse() {
-        Command::Serve(flags) => {
-            survive_file_size_limit().and_then(|()| flags.with_config_file()).and_then(|options| {
-                queue = Some(stderr::start()?);
-                format = options.log_format.unwrap_or_default();
-                start_log(format, || stderr::Writer);
-                serve::run(options)
-            })
-        }
+    let (mut format, mut log_guard) = (LogFormat::Text, None);
+    let result = match Command::parse() {
+        Command::Serve(flags) => ignore_sigxfsz().and_then(|()| flags.with_config_file()).and_then(|options| {
+            log_guard = Some(stderr::start()?);
+            format = options.log_format.unwrap_or_default();
+            init_logging(format, || stderr::Writer);
+            serve::run(options)
+        }),
         Command::Check(options) => {
-            start_log(format, std::io::stderr);
+            init_logging(format, std::io::stderr);
             check::run(options)
         }
         Command::Bench(options) => {
-            start_log(format, std::io::stderr);
+            init_logging(format, std::io::stderr);
             bench::run(options)
         }
         Command::Completions { shell } => print_completions(shell),
         Command::TryGrammar => grammar::run_trial(),
     };
-    queue.iter().for_each(stderr::Guard::prepare_exit);
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    log_guard.iter().for_each(stderr::FlushGuard::prepare_exit);
+    let Err(error) = result else { return ExitCode::SUCCESS };
     // candle appends a backtrace to its messages when `RUST_BACKTRACE` is set.
     let causes = error.chain().map(|cause| cause.to_string().lines().next().unwrap_or_default().to_owned());
     let message = causes.collect::<Vec<_>>().join(": ");
     match format {
-        LogFormat::Text if queue.is_some() => _ = stderr::Writer.write_all(format!("error: {message}\n").as_bytes()),
+        LogFormat::Text if log_guard.is_some() => {
+            _ = stderr::Writer.write_all(format!("error: {message}\n").as_bytes())
+        }
         LogFormat::Text => eprintln!("error: {message}"),
         LogFormat::Json => tracing::error!("{message}"),
     }
@@ -74,12 +74,12 @@ pub fn main() -> ExitCode {
 }
 
 /// With a handler for SIGXFSZ, a write past `ulimit -f` fails like one to a full disk. tokio never removes a handler.
-fn survive_file_size_limit() -> anyhow::Result<()> {
+fn ignore_sigxfsz() -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     Ok(runtime.block_on(async { signal(SignalKind::from_raw(SIGXFSZ)).map(drop) })?)
 }
 
-fn start_log<W: Write + 'static>(format: LogFormat, writer: fn() -> W) {
+fn init_logging<W: Write + 'static>(format: LogFormat, writer: fn() -> W) {
     let log = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| "sconce=info".into()))
         .with_writer(writer)

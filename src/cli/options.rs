@@ -77,7 +77,7 @@ macro_rules! serve_options {
         }
 
         impl ServeOptions {
-            fn fill_from(mut self, mut file: Fields) -> Result<Self, FieldError> {
+            fn merge_file(mut self, mut file: Fields) -> Result<Self, FieldError> {
                 $(self.$name = self.$name.or(file.take(stringify!($name))?);)*
                 $(self.$table = file.take_or(stringify!($table), Fields::default())?;)*
                 self.rerank = file.take("rerank")?;
@@ -214,7 +214,7 @@ impl ServeOptions {
     }
 
     pub fn limits(&self) -> Result<Limits> {
-        let flags: JsonObject = self.limit.iter().map(|(name, most)| (name.clone(), (*most).into())).collect();
+        let flags: JsonObject = self.limit.iter().map(|(name, max)| (name.clone(), (*max).into())).collect();
         let mut keys = Fields::from(flags);
         keys.inherit(&self.limits);
         Limits::read(keys).map_err(|error| anyhow!("--limit or [limits] must be mended: {error}"))
@@ -232,7 +232,7 @@ impl ServeOptions {
         if let Some(key) = table.get_mut("api_key").filter(|key| !key.is_array()) {
             *key = vec![key.clone()].into();
         }
-        table_to_json(&table).and_then(|file| self.fill_from(file.into())).map_err(|error| {
+        table_to_json(&table).and_then(|file| self.merge_file(file.into())).map_err(|error| {
             anyhow!("{}: {error}; see `sconce serve --help`, whose flags are the keys, with _ for -", path.display())
         })
     }

@@ -21,18 +21,18 @@ pub enum ReferenceModel {
 impl ReferenceModel {
     /// A feature of the model that candle-transformers would ignore.
     pub fn missing_feature(config: &Config) -> Option<&'static str> {
-        let has_plain_heads = config.attention.head_size * config.attention.query_heads == config.hidden;
+        let has_default_head_dim = config.attention.head_size * config.attention.query_heads == config.hidden;
         match (config.family, &config.rope.scaling) {
             (Family::Qwen3_5, _) => Some("gated layers"),
             (Family::Llama, _) if config.qkv_bias || config.mlp_bias => Some("biases"),
-            (Family::Llama | Family::Qwen2, _) if !has_plain_heads => Some("head_dim"),
+            (Family::Llama | Family::Qwen2, _) if !has_default_head_dim => Some("head_dim"),
             (_, Scaling::None) | (Family::Llama, Scaling::Llama3 { .. }) => None,
             _ => Some("rope_scaling"),
         }
     }
 
-    /// `positions` is the longest sequence that it will see.
-    pub fn load(checkpoint: &Checkpoint, positions: usize) -> Result<Self> {
+    /// `max_positions` is the longest sequence that it will see.
+    pub fn load(checkpoint: &Checkpoint, max_positions: usize) -> Result<Self> {
         let config = &checkpoint.config;
         let tensors = VarBuilder::from_tensors(read_tensors(checkpoint.parts(false)?)?, DType::F32, &Device::Cpu);
 
@@ -45,7 +45,7 @@ impl ReferenceModel {
                     num_hidden_layers: config.attention.layers,
                     num_attention_heads: config.attention.query_heads,
                     num_key_value_heads: config.attention.kv_heads,
-                    max_position_embeddings: positions,
+                    max_position_embeddings: max_positions,
                     tie_word_embeddings: false,
                     rope_theta: config.rope.theta as _,
                     rms_norm_eps: config.norm_epsilon,
@@ -64,7 +64,7 @@ impl ReferenceModel {
             Family::Qwen3_5 => bail!("candle-transformers has no Qwen3.5"),
             Family::Qwen2 => {
                 let config = config!(qwen2 {
-                    sliding_window: positions,
+                    sliding_window: max_positions,
                     max_window_layers: 0,
                     use_sliding_window: false,
                     hidden_act: Activation::Silu
@@ -105,11 +105,11 @@ impl ReferenceModel {
 }
 
 /// The weights in f32, under transformers' names.
-fn read_tensors(parts: WeightMap) -> Result<HashMap<String, Tensor>> {
+fn read_tensors(weights: WeightMap) -> Result<HashMap<String, Tensor>> {
     let mut tensors = HashMap::new();
     let mut add =
         |name: &str, stored: &Stored| stored.read(DType::F32).map(|tensor| _ = tensors.insert(name.into(), tensor));
-    for (index, layer) in parts.stack.layers.iter().enumerate() {
+    for (index, layer) in weights.stack.layers.iter().enumerate() {
         let mut add = |name: &str, kind, stored| add(&format!("model.layers.{index}.{name}.{kind}"), stored);
         let inputs = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"].into_iter().zip(&layer.inputs);
         let mlp = [("mlp.gate_proj", &layer.gate), ("mlp.up_proj", &layer.up), ("mlp.down_proj", &layer.down)];
@@ -124,9 +124,9 @@ fn read_tensors(parts: WeightMap) -> Result<HashMap<String, Tensor>> {
             add("self_attn.k_norm", "weight", &norms.key)?;
         }
     }
-    add("model.norm.weight", &parts.stack.norm)?;
-    let head = parts.head.read(DType::F32)?;
-    let embedding = parts.embedding.map_or(Ok(head.clone()), |table| table.read(DType::F32))?;
+    add("model.norm.weight", &weights.stack.norm)?;
+    let head = weights.head.read(DType::F32)?;
+    let embedding = weights.embedding.map_or(Ok(head.clone()), |table| table.read(DType::F32))?;
     tensors.extend([("lm_head.weight".into(), head), ("model.embed_tokens.weight".into(), embedding)]);
     Ok(tensors)
 }

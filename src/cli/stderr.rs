@@ -6,21 +6,21 @@ use std::io::{self, Write};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-const BACKLOG_BYTES: usize = 1 << 20;
-/// The exit waits this long for the reader to take another line, and at most `EXIT_TIME` for all of them.
-const TIMEOUT: Duration = Duration::from_secs(2);
-const EXIT_TIME: Duration = Duration::from_secs(8);
+const MAX_QUEUED_BYTES: usize = 1 << 20;
+/// The exit waits this long for the reader to take another line, and at most `EXIT_TIMEOUT` for all of them.
+const LINE_TIMEOUT: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(8);
 
 struct Queue {
     lines: VecDeque<Vec<u8>>,
     /// With the line that is being written.
     bytes: usize,
-    most_bytes: usize,
+    max_bytes: usize,
     dropped: usize,
 }
 
 static QUEUE: Mutex<Queue> =
-    Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, most_bytes: BACKLOG_BYTES, dropped: 0 });
+    Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, max_bytes: MAX_QUEUED_BYTES, dropped: 0 });
 static QUEUED: Condvar = Condvar::new();
 static WRITTEN: Condvar = Condvar::new();
 
@@ -34,7 +34,7 @@ pub struct Writer;
 impl Write for Writer {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut queue = queue();
-        if queue.bytes >= queue.most_bytes {
+        if queue.bytes >= queue.max_bytes {
             queue.dropped += 1;
         } else {
             queue.bytes += line.len();
@@ -55,7 +55,7 @@ fn write_lines() {
         let line = next.unwrap_or_else(PoisonError::into_inner).lines.pop_front().unwrap_or_default();
         if io::stderr().write_all(&line).is_err() {
             queue().dropped += 1;
-        } else if queue().bytes - line.len() < BACKLOG_BYTES / 2 {
+        } else if queue().bytes - line.len() < MAX_QUEUED_BYTES / 2 {
             report_dropped();
         }
         queue().bytes -= line.len();
@@ -71,10 +71,10 @@ fn report_dropped() {
 }
 
 /// Waits for the queued lines when it is dropped.
-pub struct Guard(());
+pub struct FlushGuard(());
 
 /// Starts the writing thread, and sends panics through it too.
-pub fn start() -> io::Result<Guard> {
+pub fn start() -> io::Result<FlushGuard> {
     std::thread::Builder::new().name("log".into()).spawn(write_lines)?;
     std::panic::set_hook(Box::new(|panic| {
         let (thread, backtrace) = (std::thread::current(), Backtrace::capture());
@@ -82,22 +82,22 @@ pub fn start() -> io::Result<Guard> {
             if backtrace.status() == BacktraceStatus::Captured { backtrace.to_string() } else { String::new() };
         _ = Writer.write_all(format!("thread '{}' {panic}\n{frames}", thread.name().unwrap_or("unnamed")).as_bytes());
     }));
-    Ok(Guard(()))
+    Ok(FlushGuard(()))
 }
 
-impl Guard {
+impl FlushGuard {
     /// Makes room for the line that says why the process ends, however full the queue is.
     pub fn prepare_exit(&self) {
-        queue().most_bytes *= 2;
+        queue().max_bytes *= 2;
         report_dropped();
     }
 }
 
-impl Drop for Guard {
+impl Drop for FlushGuard {
     fn drop(&mut self) {
         let (mut queue, started) = (queue(), Instant::now());
-        while queue.bytes > 0 && started.elapsed() < EXIT_TIME {
-            match WRITTEN.wait_timeout(queue, TIMEOUT) {
+        while queue.bytes > 0 && started.elapsed() < EXIT_TIMEOUT {
+            match WRITTEN.wait_timeout(queue, LINE_TIMEOUT) {
                 Ok((next, wait)) if !wait.timed_out() => queue = next,
                 _ => return,
             }

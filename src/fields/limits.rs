@@ -28,7 +28,7 @@ impl fmt::Display for Limit {
 }
 
 macro_rules! limits {
-    ($($name:ident = $default:expr, up to $ceiling:expr, $unit:literal;)*) => {
+    ($($name:ident = $default:expr, up to $upper_bound:expr, $unit:literal;)*) => {
         #[derive(Clone, Copy, Debug)]
         pub struct Limits {
             $(pub $name: Limit,)*
@@ -44,7 +44,7 @@ macro_rules! limits {
             pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
                 let mut limits = Self::default();
                 let has_total = fields.names().any(|name| name == "total_memory_mib");
-                $(limits.$name.most = fields.take_in(stringify!($name), 1..=$ceiling)?.unwrap_or(limits.$name.most);)*
+                $(limits.$name.most = fields.take_in(stringify!($name), 1..=$upper_bound)?.unwrap_or(limits.$name.most);)*
                 if !has_total {
                     limits.total_memory_mib.most = limits.total_memory_mib.most.max(2 * limits.request_memory_mib.most);
                 }
@@ -56,7 +56,7 @@ macro_rules! limits {
     };
 }
 
-const ANY: usize = u32::MAX as usize;
+const U32_MAX: usize = u32::MAX as usize;
 
 /// A thirty-second of the machine's memory, but at least 512 MiB.
 fn default_total_memory_mib() -> usize {
@@ -66,24 +66,24 @@ fn default_total_memory_mib() -> usize {
 limits! {
     request_memory_mib = 256, up to 1 << 24, "MiB for a request";
     total_memory_mib = default_total_memory_mib(), up to 1 << 24, "MiB for all requests";
-    body_bytes = 32 << 20, up to ANY, "bytes in a body";
+    body_bytes = 32 << 20, up to U32_MAX, "bytes in a body";
     // serde_json stops at the next level, to protect the stack.
     json_depth = 127, up to 127, "levels of JSON";
-    request_seconds = 120, up to ANY, "seconds to send a request";
-    queue_length = 16_384, up to ANY, "waiting prompts";
-    unsent_tokens = 1 << 17, up to ANY, "tokens that a client has not read";
+    request_seconds = 120, up to U32_MAX, "seconds to send a request";
+    queue_length = 16_384, up to U32_MAX, "waiting prompts";
+    unsent_tokens = 1 << 17, up to U32_MAX, "tokens that a client has not read";
     samples = 128, up to 1 << 16, "choices for a prompt";
     choices = 4096, up to 1 << 24, "choices in a request, which are its prompts times `n`";
-    prompt_tokens = 1 << 24, up to ANY, "prompt tokens in a request, times `n`";
+    prompt_tokens = 1 << 24, up to U32_MAX, "prompt tokens in a request, times `n`";
     documents = 4096, up to 1 << 24, "documents";
     logprobs = 20, up to 1024, "logprobs at a position";
-    stop_strings = 64, up to ANY, "stop strings";
-    stop_bytes = 512, up to ANY, "bytes in a stop string";
-    bias_entries = 1 << 18, up to ANY, "biased tokens";
-    bad_words = 1024, up to ANY, "bad words";
-    schedule_rules = 256, up to ANY, "rules in a schedule";
-    tools = 512, up to ANY, "tools";
-    template_steps = 20_000_000, up to ANY, "steps of a chat template";
+    stop_strings = 64, up to U32_MAX, "stop strings";
+    stop_bytes = 512, up to U32_MAX, "bytes in a stop string";
+    bias_entries = 1 << 18, up to U32_MAX, "biased tokens";
+    bad_words = 1024, up to U32_MAX, "bad words";
+    schedule_rules = 256, up to U32_MAX, "rules in a schedule";
+    tools = 512, up to U32_MAX, "tools";
+    template_steps = 20_000_000, up to U32_MAX, "steps of a chat template";
     grammar_bytes = 256 << 10, up to 2 << 20, "bytes in a grammar";
-    grammar_seconds = 5, up to ANY, "seconds to compile a grammar";
+    grammar_seconds = 5, up to U32_MAX, "seconds to compile a grammar";
 }

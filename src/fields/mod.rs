@@ -26,8 +26,8 @@ pub struct FieldError {
 impl FieldError {
     pub fn new(field: impl Into<String>, reason: impl Display) -> Self {
         // Both may quote the input, which can be megabytes long.
-        let shorten = |text: String| text.chars().take(600).collect();
-        Self { field: shorten(field.into()), reason: shorten(reason.to_string()) }
+        let truncate = |text: String| text.chars().take(600).collect();
+        Self { field: truncate(field.into()), reason: truncate(reason.to_string()) }
     }
 
     pub fn missing(field: &str) -> Self {
@@ -62,7 +62,7 @@ impl Fields {
         // Strings move into the result, but lists and objects are rebuilt, and by untagged enums twice.
         let copy_bytes = if value.is_string() { 0 } else { value_bytes(&value) };
         crate::budget::reserve_ahead(copy_bytes).map_err(|refusal| FieldError::new(name, refusal))?;
-        serde_path_to_error::deserialize(whole_as_integer(value)).map(Some).map_err(|error| {
+        serde_path_to_error::deserialize(whole_float_to_integer(value)).map(Some).map_err(|error| {
             let path = error.path().to_string();
             let field = match path.as_str() {
                 "." => name.to_owned(),
@@ -106,8 +106,8 @@ impl Fields {
     }
 
     /// Refuses a feature that other servers have, unless the field asks for what happens anyway.
-    pub fn refuse(&mut self, name: &str, harmless: &[Value]) -> Result<(), FieldError> {
-        self.refuse_unless(name, |value| harmless.iter().any(|known| is_same(known, value)))
+    pub fn refuse(&mut self, name: &str, neutral: &[Value]) -> Result<(), FieldError> {
+        self.refuse_unless(name, |value| neutral.iter().any(|known| is_same(known, value)))
     }
 
     /// Takes a field whose feature we lack, and fails unless its value is neutral.
@@ -157,7 +157,7 @@ impl Fields {
 }
 
 /// Clients whose numbers are all floats write a count as `3.0`.
-fn whole_as_integer(value: Value) -> Value {
+fn whole_float_to_integer(value: Value) -> Value {
     let whole = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < (1u64 << 53) as f64);
     whole.map_or(value, |number| (number as i64).into())
 }

@@ -46,22 +46,22 @@ pub fn value_bytes(value: &Value) -> usize {
 }
 
 pub fn parse_json(text: &str, depth: Limit) -> serde_json::Result<Value> {
-    Strict { limit: depth, depth: 0, ids: None }.parse(text)
+    StrictParser { limit: depth, depth: 0, ids: None }.parse(text)
 }
 
 /// Parses a request's body. If `ids_field` holds token ids, they come apart from the other fields, where an empty list
 /// stands for them, since a [`Value`] would take 18 times their size.
 pub fn parse_body(text: &str, depth: Limit, ids_field: Option<&str>) -> Result<(Fields, Option<TokenIds>)> {
-    let found = RefCell::new(None);
-    match (Strict { limit: depth, depth: 0, ids: ids_field.map(|name| (name, &found)) }).parse(text)? {
-        Value::Object(object) => Ok((object.into(), found.into_inner())),
+    let token_ids = RefCell::new(None);
+    match (StrictParser { limit: depth, depth: 0, ids: ids_field.map(|name| (name, &token_ids)) }).parse(text)? {
+        Value::Object(object) => Ok((object.into(), token_ids.into_inner())),
         _ => bail!("it is another kind of value"),
     }
 }
 
 /// Builds a [`Value`] of bounded depth, in which no key has two values, within the request's memory budget.
 #[derive(Clone, Copy)]
-struct Strict<'a> {
+struct StrictParser<'a> {
     limit: Limit,
     depth: usize,
     /// The key of this object that may hold token ids, and where they go.
@@ -72,7 +72,7 @@ fn reserve<E: Error>(bytes: usize) -> Result<(), E> {
     reserve_ahead(bytes).map_err(E::custom)
 }
 
-impl Strict<'_> {
+impl StrictParser<'_> {
     fn parse(self, text: &str) -> serde_json::Result<Value> {
         // The parser unescapes strings in a buffer of its own.
         reserve(if text.contains('\\') { 2 * text.len() } else { 0 })?;
@@ -81,7 +81,7 @@ impl Strict<'_> {
         deserializer.end().map(|()| value)
     }
 
-    fn inside<E: Error>(self) -> Result<Self, E> {
+    fn nested<E: Error>(self) -> Result<Self, E> {
         let depth = self.depth + 1;
         if depth > self.limit.most {
             Err(E::custom(format!("it goes past {}", self.limit)))
@@ -90,14 +90,14 @@ impl Strict<'_> {
         }
     }
 
-    fn parse_ids(self, text: &str, found: &RefCell<Option<TokenIds>>) -> serde_json::Result<Value> {
+    fn parse_ids(self, text: &str, token_ids: &RefCell<Option<TokenIds>>) -> serde_json::Result<Value> {
         if text.starts_with('[') && !text.contains('"') {
             let count = |wanted: u8| text.bytes().filter(|&byte| byte == wanted).count();
             reserve(2 * size_of::<u32>() * count(b',') + 4 * size_of::<Vec<u32>>() * count(b'['))?;
             let ids = serde_json::from_str(text).map(OneOrMany::One);
             if let Ok(ids) = ids.or_else(|_| serde_json::from_str(text).map(OneOrMany::Many)) {
-                let is_contradicted = found.borrow().as_ref().is_some_and(|earlier| *earlier != ids);
-                found.replace(Some(ids));
+                let is_contradicted = token_ids.borrow().as_ref().is_some_and(|previous| *previous != ids);
+                token_ids.replace(Some(ids));
                 return Ok(if is_contradicted { Value::Null } else { Value::Array(Vec::new()) });
             }
         }
@@ -105,7 +105,7 @@ impl Strict<'_> {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Strict<'_> {
+impl<'de> DeserializeSeed<'de> for StrictParser<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
@@ -121,7 +121,7 @@ macro_rules! scalars {
     )*};
 }
 
-impl<'de> Visitor<'de> for Strict<'_> {
+impl<'de> Visitor<'de> for StrictParser<'_> {
     type Value = Value;
 
     fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -139,8 +139,8 @@ impl<'de> Visitor<'de> for Strict<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
-        let (inside, mut array) = (self.inside()?, Vec::new());
-        while let Some(item) = items.next_element_seed(inside)? {
+        let (nested, mut array) = (self.nested()?, Vec::new());
+        while let Some(item) = items.next_element_seed(nested)? {
             if array.len() == array.capacity() {
                 reserve(array.len() * size_of::<Value>())?;
             }
@@ -150,18 +150,18 @@ impl<'de> Visitor<'de> for Strict<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
-        let (inside, mut object) = (self.inside()?, Map::new());
+        let (nested, mut object) = (self.nested()?, Map::new());
         while let Some(key) = entries.next_key::<String>()? {
             let value = match self.ids.filter(|(name, _)| *name == key) {
-                Some((_, found)) => {
-                    inside.parse_ids(entries.next_value::<&RawValue>()?.get(), found).map_err(Error::custom)?
+                Some((_, token_ids)) => {
+                    nested.parse_ids(entries.next_value::<&RawValue>()?.get(), token_ids).map_err(Error::custom)?
                 }
-                None => entries.next_value_seed(inside)?,
+                None => entries.next_value_seed(nested)?,
             };
             // The map may double.
             reserve(object.len() * (ENTRY_BYTES + size_of::<Value>()))?;
             match (object.entry(key), value) {
-                (Entry::Vacant(place), value) => _ = place.insert(value),
+                (Entry::Vacant(entry), value) => _ = entry.insert(value),
                 (Entry::Occupied(first), value) if *first.get() == value => {}
                 (Entry::Occupied(first), _) => {
                     return Err(Error::custom(format!("the key {:?} has two different values", first.key())));

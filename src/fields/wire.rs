@@ -15,8 +15,8 @@ pub trait Rule<T: Debug> {
     fn expected(&self) -> String;
 
     fn describe(&self, schema: &mut Schema) {
-        let about = schema.get("description").and_then(Value::as_str).unwrap_or_default();
-        schema.insert("description".into(), format!("{about} Must be {}.", self.expected()).trim().into());
+        let description = schema.get("description").and_then(Value::as_str).unwrap_or_default();
+        schema.insert("description".into(), format!("{description} Must be {}.", self.expected()).trim().into());
     }
 
     fn check(&self, field: &str, value: &T) -> Result<(), FieldError> {
@@ -141,9 +141,9 @@ macro_rules! wire {
                 $(
                     let mut schema =
                         generator.subschema_for::<wire!(@type $presence wire!(@first $($shown,)? $type))>();
-                    let about: &[&str] = &[$($doc),*];
-                    if !about.is_empty() {
-                        schema.insert("description".into(), about.concat().trim().into());
+                    let description: &[&str] = &[$($doc),*];
+                    if !description.is_empty() {
+                        schema.insert("description".into(), description.concat().trim().into());
                     }
                     $($crate::fields::Rule::<$type>::describe(&$rule, &mut schema);)?
                     let name = stringify!($field).trim_start_matches("r#");

@@ -19,34 +19,34 @@ pub enum Quantization {
 #[derive(Clone, Copy)]
 pub struct Conversion {
     /// The type that float matrices take. Otherwise they keep their own.
-    pub floats: Option<DType>,
+    pub float_dtype: Option<DType>,
     /// Whether quantised matrices take that type too.
-    pub widens: bool,
+    pub dequantize: bool,
     /// It applies to float matrices alone.
     pub quantization: Quantization,
 }
 
 impl Conversion {
-    pub fn apply(&self, mut parts: WeightMap) -> WeightMap {
-        for (role, matrix) in parts.matrices_mut() {
+    pub fn apply(&self, mut weights: WeightMap) -> WeightMap {
+        for (role, matrix) in weights.matrices_mut() {
             let is_float = !matrix.encoding().is_quantized();
             let scheme = match self.quantization {
                 Quantization::Q8_0 if is_float => Some(Scheme::Q8_0),
                 Quantization::Q4KM if is_float => q4_k_m(role, matrix.columns()),
                 _ => None,
             };
-            let float = self.floats.filter(|_| is_float || self.widens).map(Encoding::Float);
+            let float = self.float_dtype.filter(|_| is_float || self.dequantize).map(Encoding::Float);
             if let Some(encoding) = scheme.map(Encoding::Quantized).or(float) {
                 matrix.convert(encoding);
             }
         }
-        parts
+        weights
     }
 }
 
 /// The type that llama.cpp's Q4_K_M gives a matrix, so that the model has that file's size.
 fn q4_k_m(role: Role, columns: usize) -> Option<Scheme> {
-    let gets_more_bits = match role {
+    let use_more_bits = match role {
         Role::Head => true,
         // The first and the last eighth of the layers, and every third in between.
         Role::Values { layer, layers } | Role::Down { layer, layers } => {
@@ -54,6 +54,6 @@ fn q4_k_m(role: Role, columns: usize) -> Option<Scheme> {
         }
         Role::Other => false,
     };
-    let choices = if gets_more_bits { [Scheme::Q6_K, Scheme::Q8_0] } else { [Scheme::Q4_K, Scheme::Q5_0] };
-    choices.into_iter().find(|scheme| columns.is_multiple_of(scheme.block))
+    let candidates = if use_more_bits { [Scheme::Q6_K, Scheme::Q8_0] } else { [Scheme::Q4_K, Scheme::Q5_0] };
+    candidates.into_iter().find(|scheme| columns.is_multiple_of(scheme.block))
 }

@@ -54,7 +54,7 @@ pub struct Hardware {
 /// All that decides a model's bits, apart from its weights and the build.
 pub struct Placement {
     device: DeviceChoice,
-    backend: Kernels,
+    kernels: Kernels,
     variant: String,
     pub dtype: DType,
     /// The names of the matrices' encodings, unless all have `dtype`.
@@ -68,15 +68,15 @@ impl Placement {
         let kind = device.split(':').next().unwrap_or_default();
         let encodings =
             if self.encodings.is_empty() { String::new() } else { format!("-{}", self.encodings.join("+")) };
-        format!("{kind}-{}-{}-{}{encodings}", self.backend, self.variant, self.dtype.as_str())
+        format!("{kind}-{}-{}-{}{encodings}", self.kernels, self.variant, self.dtype.as_str())
     }
 }
 
 impl fmt::Display for Placement {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { device, backend, variant, dtype, encodings } = self;
-        let kind = if *device != DeviceChoice::Cpu && *backend == Kernels::Tuned { "card" } else { "instruction set" };
-        write!(out, "device {device}, {backend} back end, {kind} {variant}, ")?;
+        let Self { device, kernels, variant, dtype, encodings } = self;
+        let kind = if *device != DeviceChoice::Cpu && *kernels == Kernels::Tuned { "card" } else { "instruction set" };
+        write!(out, "device {device}, {kernels} back end, {kind} {variant}, ")?;
         if encodings.is_empty() {
             write!(out, "{} weights", dtype.as_str())
         } else {
@@ -98,67 +98,78 @@ impl fmt::Display for Kernels {
 }
 
 /// A model that is ready to load.
-struct Loading<'a> {
+struct PendingLoad<'a> {
     hardware: &'a Hardware,
     config: &'a Config,
-    parts: WeightMap,
-    choice: LoadOptions,
+    weights: WeightMap,
+    options: LoadOptions,
 }
 
-impl Loading<'_> {
-    fn onto<B: Backend>(self, backend: B, name: Kernels, dtype: DType) -> Result<(Box<dyn ModelRunner>, Placement)> {
-        let Self { hardware, config, parts, choice } = self;
-        let keeps_floats = B::KEEPS_ENCODINGS && choice.dtype == DTypeChoice::Auto && parts.has_types_by_matrix;
+impl PendingLoad<'_> {
+    fn load_on<B: Backend>(
+        self,
+        backend: B,
+        kernels: Kernels,
+        dtype: DType,
+    ) -> Result<(Box<dyn ModelRunner>, Placement)> {
+        let Self { hardware, config, weights, options } = self;
+        let keeps_floats = B::KEEPS_ENCODINGS && options.dtype == DTypeChoice::Auto && weights.has_types_by_matrix;
         let conversion = Conversion {
-            floats: (!keeps_floats).then_some(dtype),
-            widens: choice.dtype == DTypeChoice::F32,
-            quantization: choice.quantization,
+            float_dtype: (!keeps_floats).then_some(dtype),
+            dequantize: options.dtype == DTypeChoice::F32,
+            quantization: options.quantization,
         };
-        let parts = conversion.apply(parts);
+        let weights = conversion.apply(weights);
         // The portable back end holds the head in f32.
-        let head_dtype = if name == Kernels::Portable { DType::F32 } else { dtype };
-        let [needed, narrow] = weight_bytes::<B>(&parts, head_dtype, dtype);
+        let head_dtype = if kernels == Kernels::Portable { DType::F32 } else { dtype };
+        let [needed, encoded] = weight_bytes::<B>(&weights, head_dtype, dtype);
         let (device, left) = (hardware.name, hardware.memory.left()?);
-        let remedy = if hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
-        let smaller = if parts.is_quantized() { "" } else { " --quantize q8_0," };
+        let advice = if hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
+        let quantize_advice = if weights.is_quantized() { "" } else { " --quantize q8_0," };
         ensure!(
             needed <= left,
-            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model,{smaller} or {remedy}",
+            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model,{quantize_advice} or {advice}",
             needed >> 20,
             left >> 20
         );
-        if parts.fused().filter(|fused| is_widened::<B>(fused)).flatten().any(|part| part.encoding().is_quantized()) {
+        if weights
+            .fused()
+            .filter(|fused| is_dequantized::<B>(fused))
+            .flatten()
+            .any(|matrix| matrix.encoding().is_quantized())
+        {
             tracing::warn!(
                 "this back end has no kernels for {} weights and widens them to {}: \
                  they take {:.1} MiB in place of {:.1}, and each step reads that much",
-                parts.encodings().join("+"),
+                weights.encodings().join("+"),
                 dtype.as_str(),
                 needed as f64 / f64::from(1 << 20),
-                narrow as f64 / f64::from(1 << 20),
+                encoded as f64 / f64::from(1 << 20),
             );
         }
-        let encodings = Some(parts.encodings()).filter(|names| *names != [dtype.as_str()]).unwrap_or_default();
-        let decoder = Decoder::load(backend, config, parts, conversion)?;
-        let placement = Placement { device, backend: name, variant: decoder.variant(), dtype, encodings };
+        let encodings = Some(weights.encodings()).filter(|names| *names != [dtype.as_str()]).unwrap_or_default();
+        let decoder = Decoder::load(backend, config, weights, conversion)?;
+        let placement = Placement { device, kernels, variant: decoder.variant(), dtype, encodings };
         Ok((Box::new(decoder), placement))
     }
 }
 
-fn is_widened<B: Backend>(fused: &[&Stored]) -> bool {
+fn is_dequantized<B: Backend>(fused: &[&Stored]) -> bool {
     !B::KEEPS_ENCODINGS && !q8::is_uniform(fused.iter().copied())
 }
 
 /// The bytes that the matrices take on this back end, and in their encodings.
-fn weight_bytes<B: Backend>(parts: &WeightMap, head_dtype: DType, dtype: DType) -> [usize; 2] {
-    let [mut held, mut narrow] = [0; 2];
-    for (index, fused) in parts.fused().enumerate() {
-        let widened = is_widened::<B>(&fused).then_some(Encoding::Float(if index == 0 { head_dtype } else { dtype }));
+fn weight_bytes<B: Backend>(weights: &WeightMap, head_dtype: DType, dtype: DType) -> [usize; 2] {
+    let [mut resident, mut encoded] = [0; 2];
+    for (index, fused) in weights.fused().enumerate() {
+        let dequantized =
+            is_dequantized::<B>(&fused).then_some(Encoding::Float(if index == 0 { head_dtype } else { dtype }));
         for matrix in fused {
-            held += widened.unwrap_or(matrix.encoding()).bytes(matrix.count());
-            narrow += matrix.encoding().bytes(matrix.count());
+            resident += dequantized.unwrap_or(matrix.encoding()).bytes(matrix.count());
+            encoded += matrix.encoding().bytes(matrix.count());
         }
     }
-    [held, narrow]
+    [resident, encoded]
 }
 
 impl Hardware {
@@ -176,9 +187,12 @@ impl Hardware {
         Ok(Self { name, device, memory, isa: Isa::detect()?, pool: Arc::new(pool) })
     }
 
-    pub fn with_gpu_memory_utilization(self, share: f64) -> Result<Self> {
-        ensure!(share > 0.0 && share <= 1.0, "--gpu-memory-utilization must be above 0 and at most 1, not {share}");
-        Ok(Self { memory: MemoryBudget::new(&self.device, share)?, ..self })
+    pub fn with_gpu_memory_utilization(self, fraction: f64) -> Result<Self> {
+        ensure!(
+            fraction > 0.0 && fraction <= 1.0,
+            "--gpu-memory-utilization must be above 0 and at most 1, not {fraction}"
+        );
+        Ok(Self { memory: MemoryBudget::new(&self.device, fraction)?, ..self })
     }
 
     pub fn profile(&self) -> DeviceProfile {
@@ -192,43 +206,43 @@ impl Hardware {
     pub fn load(
         &self,
         config: &Config,
-        parts: WeightMap,
-        choice: LoadOptions,
+        weights: WeightMap,
+        options: LoadOptions,
     ) -> Result<(Box<dyn ModelRunner>, Placement)> {
-        let LoadOptions { backend, dtype, quantization } = choice;
+        let LoadOptions { backend, dtype, quantization } = options;
         ensure!(
-            quantization == Quantization::None || !parts.is_quantized(),
+            quantization == Quantization::None || !weights.is_quantized(),
             "the weights are {} already, and --quantize would round them again; leave it out",
-            parts.encodings().join("+")
+            weights.encodings().join("+")
         );
-        let wanted = match (dtype, parts.head.encoding()) {
+        let preferred = match (dtype, weights.head.encoding()) {
             (DTypeChoice::Auto, Encoding::Float(stored)) => stored,
             (DTypeChoice::Auto | DTypeChoice::Bf16, _) => DType::BF16,
             (DTypeChoice::F16, _) => DType::F16,
             (DTypeChoice::F32, _) => DType::F32,
         };
-        let loading = Loading { hardware: self, config, parts, choice };
+        let pending = PendingLoad { hardware: self, config, weights, options };
         // The tuned kernels have no f32 cache, so whoever insists on f32 gets the portable back end.
         if backend == BackendChoice::Auto && dtype != DTypeChoice::F32 {
             // bf16 has the range of f32, so no weight overflows.
-            let format = if wanted == DType::F16 { HalfType::F16 } else { HalfType::Bf16 };
+            let half_type = if preferred == DType::F16 { HalfType::F16 } else { HalfType::Bf16 };
             if self.is_cpu() {
-                let cpu = Cpu::new(self.isa, format, Arc::clone(&self.pool));
-                return loading.onto(cpu, Kernels::Tuned, format.dtype());
+                let cpu = Cpu::new(self.isa, half_type, Arc::clone(&self.pool));
+                return pending.load_on(cpu, Kernels::Tuned, half_type.dtype());
             }
-            let gpu = open_tuned_gpu(&self.device, &config.attention, config.delta.as_ref(), format, self.isa);
+            let gpu = open_tuned_gpu(&self.device, &config.attention, config.delta.as_ref(), half_type, self.isa);
             if let Some(gpu) = gpu {
-                return loading.onto(gpu, Kernels::Tuned, format.dtype());
+                return pending.load_on(gpu, Kernels::Tuned, half_type.dtype());
             }
         }
         let dtype = match dtype {
             DTypeChoice::Auto if self.is_cpu() => DType::F32,
-            DTypeChoice::Auto if wanted == DType::BF16 && !has_bf16(&self.device) => DType::F16,
+            DTypeChoice::Auto if preferred == DType::BF16 && !has_bf16(&self.device) => DType::F16,
             DTypeChoice::Bf16 | DTypeChoice::F16 if self.is_cpu() => {
                 bail!("the portable back end runs only f32 on the CPU; leave out --dtype or --backend")
             }
-            _ => wanted,
+            _ => preferred,
         };
-        loading.onto(Portable::new(self.device.clone(), dtype, self.isa), Kernels::Portable, dtype)
+        pending.load_on(Portable::new(self.device.clone(), dtype, self.isa), Kernels::Portable, dtype)
     }
 }

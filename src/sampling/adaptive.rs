@@ -56,7 +56,7 @@ impl AdaptiveConfig {
         temperature: f64,
         phase: Phase,
         in_grammar: bool,
-        calm_run: usize,
+        low_entropy_run: usize,
         output: &[u32],
     ) -> (f64, f64) {
         let (zone_temperature, gate) = match phase {
@@ -65,7 +65,7 @@ impl AdaptiveConfig {
             Phase::Answer if in_grammar => (temperature * self.grammar_temperature_factor, self.grammar_gate),
             Phase::Answer => (temperature, self.free_text_gate),
         };
-        let reached = self.boosts.iter().filter(|(run, _)| calm_run >= *run).max_by_key(|(run, _)| *run);
+        let reached = self.boosts.iter().filter(|(run, _)| low_entropy_run >= *run).max_by_key(|(run, _)| *run);
         ((zone_temperature + reached.map_or(0.0, |(_, boost)| *boost)) * self.multiplier(output), gate)
     }
 
@@ -75,8 +75,8 @@ impl AdaptiveConfig {
         }
         let recent = &output[output.len().saturating_sub(self.ngram_window)..];
         let ngrams = || NGRAM_LENGTHS.into_iter().flat_map(|length| recent.windows(length));
-        let share = ngrams().collect::<FxHashSet<_>>().len() as f64 / ngrams().count() as f64;
-        let applying = self.multipliers.iter().filter(|(limit, _)| share < *limit);
-        applying.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1.0, |(_, factor)| *factor)
+        let distinct_fraction = ngrams().collect::<FxHashSet<_>>().len() as f64 / ngrams().count() as f64;
+        let applicable = self.multipliers.iter().filter(|(limit, _)| distinct_fraction < *limit);
+        applicable.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1.0, |(_, factor)| *factor)
     }
 }

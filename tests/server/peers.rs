@@ -9,7 +9,7 @@ fn base() -> Value {
 }
 
 #[test]
-fn a_peers_name_gives_the_answer_of_ours() {
+fn an_alias_gives_the_same_answer_as_our_field() {
     let server = Server::start(fixture("qwen3"), &[]);
     let schema = json!({ "enum": [17, 23] });
     let penalty = json!({ "repetition_penalty": 3 });
@@ -47,7 +47,7 @@ fn a_peers_name_gives_the_answer_of_ours() {
 }
 
 #[test]
-fn a_feature_that_we_lack_is_refused_unless_it_is_neutral() {
+fn an_unsupported_feature_is_refused_unless_its_value_is_neutral() {
     let server = Server::start(fixture("qwen3"), &["--chat-template", TEMPLATE]);
     let request = with(&base(), json!({ "top_p": 0.9, "dry_multiplier": 1 }));
     let chat = json!({ "messages": [{ "role": "user", "content": "a" }], "max_tokens": 1, "top_p": 0.9, "temperature": 2, "dry_multiplier": 1 });

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::support::*;
 
 #[test]
-fn a_broken_checkpoint_is_one_line() {
+fn a_broken_checkpoint_fails_with_one_line() {
     assert_fails("/no/such/folder", &[], &["/no/such/folder", "--model"]);
     assert_fails("nobody/nothing", &[], &["nobody/nothing", "HF_HUB_OFFLINE"]);
     for file in ["config.json", "tokenizer.json", "model-00002-of-00002.safetensors"] {
@@ -25,7 +25,7 @@ fn a_broken_checkpoint_is_one_line() {
 }
 
 #[test]
-fn a_config_feature_that_is_missing_is_refused_by_name() {
+fn an_unsupported_model_feature_is_refused_by_name() {
     for (change, word) in [
         (json!({ "model_type": "mamba" }), "mamba"),
         (json!({ "model_type": "qwen3_5_moe" }), "mixture of experts"),
@@ -65,13 +65,13 @@ fn weights_with_more_layers_than_the_config_are_refused() {
 }
 
 /// A server that could use any amount of cache, and keeps its reservation in `folder`.
-fn insatiable(folder: &Path) -> Command {
+fn unbounded_cache_server(folder: &Path) -> Command {
     let mut command = sconce("serve", fixture("qwen3"), &["--device", "cpu", "--max-num-seqs", "10000000"]);
     command.env("TMPDIR", folder);
     command
 }
 
-fn cache_mebibytes(server: &Server) -> f64 {
+fn cache_mib(server: &Server) -> f64 {
     let log = server.await_log("cache of");
     log.split_once(" tokens (").unwrap().1.split(' ').next().unwrap().parse().unwrap()
 }
@@ -79,28 +79,28 @@ fn cache_mebibytes(server: &Server) -> f64 {
 #[test]
 fn servers_on_one_host_count_each_others_caches() {
     let folder = tempfile::tempdir().unwrap();
-    let start = || Server::spawn(insatiable(folder.path()));
+    let start = || Server::spawn(unbounded_cache_server(folder.path()));
     let servers = std::thread::scope(|scope| [(); 3].map(|()| scope.spawn(start)).map(|server| server.join().unwrap()));
-    let mut sizes = servers.each_ref().map(cache_mebibytes);
+    let mut sizes = servers.each_ref().map(cache_mib);
     sizes.sort_by(|a, b| b.total_cmp(a));
     // Each takes half of what the others leave. The free memory drifts while other tests run.
     assert!(sizes[1] < 0.7 * sizes[0] && sizes[2] < 0.4 * sizes[0], "{sizes:?}");
-    let crowd: Vec<_> = (0..12).map(|_| start()).collect();
-    assert!(cache_mebibytes(&crowd[11]) >= 127.0);
-    assert_eq!(crowd[11].get("/v1/models").1["data"][0]["max_model_len"], 4096);
+    let many_servers: Vec<_> = (0..12).map(|_| start()).collect();
+    assert!(cache_mib(&many_servers[11]) >= 127.0);
+    assert_eq!(many_servers[11].get("/v1/models").1["data"][0]["max_model_len"], 4096);
 
     // They are killed, so their records stay behind.
-    drop((servers, crowd));
+    drop((servers, many_servers));
     let alone = start();
-    assert!(cache_mebibytes(&alone) > 0.7 * sizes[0]);
+    assert!(cache_mib(&alone) > 0.7 * sizes[0]);
     let records = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
     assert_eq!(records.read_dir().unwrap().count(), 1);
 
     // A folder that others can write is not believed, and one that cannot be made stops nobody.
     std::fs::set_permissions(&records, PermissionsExt::from_mode(0o777)).unwrap();
     for temporary in [folder.path(), &folder.path().join("missing")] {
-        let server = Server::spawn(insatiable(temporary));
-        assert!(cache_mebibytes(&server) > 0.7 * sizes[0] && server.log().contains("TMPDIR"), "{}", server.log());
+        let server = Server::spawn(unbounded_cache_server(temporary));
+        assert!(cache_mib(&server) > 0.7 * sizes[0] && server.log().contains("TMPDIR"), "{}", server.log());
     }
 }
 
@@ -108,16 +108,16 @@ fn servers_on_one_host_count_each_others_caches() {
 #[cfg(target_os = "linux")]
 fn the_cache_leaves_room_for_requests_under_a_tight_limit() {
     let folder = tempfile::tempdir().unwrap();
-    let (server, mut limited) = (insatiable(folder.path()), Command::new("sh"));
+    let (server, mut limited) = (unbounded_cache_server(folder.path()), Command::new("sh"));
     limited.args(["-c", "ulimit -d 870400 && exec \"$@\"", "sh"]).arg(server.get_program()).args(server.get_args());
     limited.args(["--threads", "2"]).env("TMPDIR", folder.path()).env("RUST_LOG", "sconce=info");
     // Of these 850 MiB, requests may hold 512 and their overhead 256.
-    let size = cache_mebibytes(&Server::spawn(limited));
+    let size = cache_mib(&Server::spawn(limited));
     assert!((127.0..=129.0).contains(&size), "{size}");
 }
 
 #[test]
-fn wrong_settings_are_one_line() {
+fn invalid_settings_fail_with_one_line() {
     let (model, file) = (fixture("qwen3"), tempfile::NamedTempFile::new().unwrap());
     let path = file.path().to_str().unwrap();
     for (config, word) in [
@@ -169,7 +169,7 @@ fn the_log_names_the_setup_and_yarn_lengthens_the_context() {
 }
 
 #[test]
-fn flags_win_over_the_file_either_way() {
+fn boolean_flags_override_the_config_file() {
     let table = Table::constant(&[("a", 1.0), ("b", 0.0)]);
     for (config, flags, is_greedy) in [
         ("force_greedy = true", &[][..], true),
@@ -192,21 +192,21 @@ fn sampling_defaults_come_from_the_request_then_the_file_then_the_model() {
         r#"{"temperature": 0.5, "top_k": 20, "eos_token_id": [7, 8], "do_sample": true}"#,
     )
     .unwrap();
-    let in_force = |server: &Server, fields| {
+    let effective_settings = |server: &Server, fields| {
         let trace = &server.choice(&with(&json!({ "prompt": "a", "trace": true }), fields))["trace"][0];
         json!([trace["temperature"], trace["remaining"]["top_k"], trace["decided_by"]])
     };
     let server =
         Server::with_config(model.path(), "[sampling]\ntemperature = 0.25\nmax_tokens = 5\nignore_eos = true", &[]);
     assert!(server.log().contains(r#""temperature":0.25"#) && server.log().contains(r#""top_k":20"#));
-    assert_eq!(in_force(&server, json!({ "temperature": null })), json!([0.25, 20, "sample"]));
-    assert_eq!(in_force(&server, json!({ "temperature": 2, "top_k": -1 })), json!([2.0, 332, "sample"]));
+    assert_eq!(effective_settings(&server, json!({ "temperature": null })), json!([0.25, 20, "sample"]));
+    assert_eq!(effective_settings(&server, json!({ "temperature": 2, "top_k": -1 })), json!([2.0, 332, "sample"]));
     for (fields, length) in [(json!({}), 5), (json!({ "ignore_eos": false }), 1)] {
         let answer = server.ask(COMPLETIONS, &with(&json!({ "prompt": "a", "allowed_token_ids": [0, 2, 8] }), fields));
         assert_eq!(answer["usage"]["completion_tokens"], length);
     }
     let server = Server::start(model.path(), &["--generation-config", "none"]);
-    assert_eq!(in_force(&server, json!({})), json!([1.0, 332, "sample"]));
+    assert_eq!(effective_settings(&server, json!({})), json!([1.0, 332, "sample"]));
 }
 
 #[test]

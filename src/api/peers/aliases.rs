@@ -120,18 +120,21 @@ fn reasoning(options: Value) -> Translated {
 }
 
 /// Notes our fields with the names that the client used for them.
-struct Translation<'a> {
+struct Translator<'a> {
     fields: &'a mut Fields,
     names: Vec<(String, String)>,
 }
 
-impl Translation<'_> {
+impl Translator<'_> {
     /// Some clients send several names of one setting, which is fine while they agree.
     fn put(&mut self, theirs: &str, ours: &str, value: Value) -> Result<(), FieldError> {
         match self.fields.get(ours) {
             Some(given) if is_same(given, &value) => {}
             Some(_) => {
-                return Err(FieldError::new(theirs, format!("contradicts `{}`; give only one", self.their_name(ours))));
+                return Err(FieldError::new(
+                    theirs,
+                    format!("contradicts `{}`; give only one", self.client_name(ours)),
+                ));
             }
             None => {
                 self.fields.fill(ours, value);
@@ -141,7 +144,7 @@ impl Translation<'_> {
         Ok(())
     }
 
-    fn their_name(&self, ours: &str) -> String {
+    fn client_name(&self, ours: &str) -> String {
         // An option of Ollama may have been renamed twice.
         self.names.iter().rev().fold(ours, |name, (ours, theirs)| if name == ours { theirs } else { name }).into()
     }
@@ -167,7 +170,7 @@ impl Translation<'_> {
     }
 
     /// For llama-server and Ollama, a window of 0 turns the penalties off.
-    fn apply_windows(&mut self) -> Result<(), FieldError> {
+    fn apply_penalty_windows(&mut self) -> Result<(), FieldError> {
         match self.fields.take_if("repeat_last_n", "at least -1", |&tokens: &i64| tokens >= -1)? {
             Some(0) => {
                 for (name, off) in [("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)] {
@@ -192,9 +195,9 @@ pub fn translated<T>(
     tables: &[&[Alias]],
     read: impl FnOnce(&mut Fields) -> Result<T, ApiError>,
 ) -> Result<T, ApiError> {
-    let mut translation = Translation { fields, names: Vec::new() };
-    translation.flatten_options()?;
-    tables.iter().copied().flatten().try_for_each(|alias| translation.apply(alias))?;
-    translation.apply_windows()?;
-    read(translation.fields).map_err(|error| error.renamed(|ours| translation.their_name(&ours)))
+    let mut translator = Translator { fields, names: Vec::new() };
+    translator.flatten_options()?;
+    tables.iter().copied().flatten().try_for_each(|alias| translator.apply(alias))?;
+    translator.apply_penalty_windows()?;
+    read(translator.fields).map_err(|error| error.renamed(|ours| translator.client_name(&ours)))
 }

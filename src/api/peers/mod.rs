@@ -4,7 +4,7 @@
 //! about speed or routing need no entry: like unknown fields, they are ignored and named in a header.
 
 mod aliases;
-mod order;
+mod sampler_order;
 mod unsupported;
 
 pub use aliases::{CHAT, COMPLETIONS, RERANK, SAMPLING, TOKENIZE, translated};

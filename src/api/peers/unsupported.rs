@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::order::refuse_other_orders;
+use super::sampler_order::check_sampler_order;
 use crate::fields::{FieldError, Fields, is_same};
 
 /// Neutral at 0, `false` or an empty string, list or object.
 #[rustfmt::skip]
-const OFF: &[&str] = &[
+const NEUTRAL_AT_ZERO: &[&str] = &[
     // Sampling.
     "mirostat", "mirostat_mode", "dynatemp_range", "dynatemp_mode", "dynamic_temperature", "top_a", "smoothing_factor",
     "skew", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "repetition_decay", "top_p_min", "n_indent",
@@ -33,7 +33,7 @@ const OFF: &[&str] = &[
 
 /// Neutral at 1 or `true`.
 #[rustfmt::skip]
-const ONE: &[&str] = &[
+const NEUTRAL_AT_ONE: &[&str] = &[
     "length_penalty", "typical_p", "typical", "typ_p", "tfs", "tfs_z", "rep_pen_slope", "encoder_repetition_penalty",
     "guidance_scale", "num_beams", "beam_width", "do_sample", "include_reasoning", "separate_reasoning",
     "stream_reasoning", "detokenize", "use_activation",
@@ -50,9 +50,9 @@ pub fn refuse_unsupported(fields: &mut Fields) -> Result<(), FieldError> {
     let is_xtc_off = number("xtc_threshold").is_some_and(|threshold| threshold > 0.5);
     let has_temperature_range = number("min_temp").zip(number("max_temp")).is_some_and(|(low, high)| low < high)
         && fields.get("dynamic_temperature").is_none();
-    let is_at_most = |most: f64| move |value: &Value| value.as_f64().is_some_and(|number| number <= most);
-    OFF.iter().try_for_each(|name| fields.refuse_unless(name, is_off))?;
-    ONE.iter().try_for_each(|name| fields.refuse(name, &[json!(1), json!(true)]))?;
+    let is_at_most = |max: f64| move |value: &Value| value.as_f64().is_some_and(|number| number <= max);
+    NEUTRAL_AT_ZERO.iter().try_for_each(|name| fields.refuse_unless(name, is_off))?;
+    NEUTRAL_AT_ONE.iter().try_for_each(|name| fields.refuse(name, &[json!(1), json!(true)]))?;
     // 0 asks for the chosen tokens' logprobs.
     fields.refuse_unless("prompt_logprobs", |value| is_off(value) && *value != 0.0)?;
     fields.refuse("best_of", &[json!(1), json!(samples)])?;
@@ -68,5 +68,5 @@ pub fn refuse_unsupported(fields: &mut Fields) -> Result<(), FieldError> {
     fields.refuse("verbosity", &[json!("medium")])?;
     fields.refuse("sampling_logprobs_mode", &[json!("selected")])?;
     fields.refuse_unless("custom_params", is_off)?;
-    refuse_other_orders(fields)
+    check_sampler_order(fields)
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use reqwest::{RequestBuilder, Response, Url};
 use serde_json::{Value, json};
 
-use super::options::{BenchOptions, Prompts};
+use super::options::{BenchOptions, PromptFormat};
 
 /// Each is one token, with its space, in the common tokenizers.
 const WORDS: [&str; 32] = [
@@ -15,7 +15,7 @@ const WORDS: [&str; 32] = [
     "game", "line", "city", "name", "door",
 ];
 
-pub struct Timing {
+pub struct RequestTiming {
     /// From the request's start to each chunk with a token.
     pub chunks: Vec<Duration>,
     pub input_tokens: u64,
@@ -64,9 +64,9 @@ impl<'a> Client<'a> {
     fn request(&self, prompt: &[u32], max_tokens: usize) -> RequestBuilder {
         let text = || prompt.iter().map(|&id| WORDS[id as usize % WORDS.len()]).collect::<Vec<_>>().join(" ");
         let (route, field, value) = match self.options.prompts {
-            Prompts::Ids => ("completions", "prompt", json!(prompt)),
-            Prompts::Text => ("completions", "prompt", json!(text())),
-            Prompts::Chat => ("chat/completions", "messages", json!([{ "role": "user", "content": text() }])),
+            PromptFormat::Ids => ("completions", "prompt", json!(prompt)),
+            PromptFormat::Text => ("completions", "prompt", json!(text())),
+            PromptFormat::Chat => ("chat/completions", "messages", json!([{ "role": "user", "content": text() }])),
         };
         let mut body = json!({
             "model": self.model, field: value, "max_tokens": max_tokens, "ignore_eos": true,
@@ -76,36 +76,36 @@ impl<'a> Client<'a> {
         self.http.post(format!("{}/{route}", self.base)).json(&body)
     }
 
-    pub async fn stream(&self, prompt: &[u32], max_tokens: usize) -> Result<Timing> {
+    pub async fn stream(&self, prompt: &[u32], max_tokens: usize) -> Result<RequestTiming> {
         let start = Instant::now();
         let mut response = self.send(self.request(prompt, max_tokens)).await?;
-        let (mut unread, mut chunks, mut usage, mut has_finished) = (Vec::new(), Vec::new(), Value::Null, false);
+        let (mut buffer, mut chunks, mut usage, mut has_finished) = (Vec::new(), Vec::new(), Value::Null, false);
         while let Some(bytes) = response.chunk().await.map_err(reqwest::Error::without_url)? {
             let now = start.elapsed();
-            unread.extend(bytes);
-            let whole_lines = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+            buffer.extend(bytes);
+            let complete_bytes = buffer.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
             let events =
-                unread[..whole_lines].split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
+                buffer[..complete_bytes].split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
             for data in events.filter(|data| data.trim_ascii() != b"[DONE]") {
                 let mut chunk: Value = serde_json::from_slice(data).context("a chunk is not JSON")?;
                 ensure!(chunk["error"].is_null(), "its stream failed: {}", chunk["error"]);
                 let choice = &chunk["choices"][0];
-                let only_opens = choice["delta"]["role"].is_string()
+                let is_role_only = choice["delta"]["role"].is_string()
                     && choice["delta"]["content"].as_str().is_none_or(str::is_empty);
-                chunks.extend((choice.is_object() && !only_opens).then_some(now));
+                chunks.extend((choice.is_object() && !is_role_only).then_some(now));
                 has_finished |= choice["finish_reason"].is_string();
                 if chunk["usage"].is_object() {
                     usage = chunk["usage"].take();
                 }
             }
-            unread.drain(..whole_lines);
+            buffer.drain(..complete_bytes);
         }
         ensure!(has_finished && !chunks.is_empty(), "its stream ended without a finish_reason");
-        let count = |name, guess: usize| usage[name].as_u64().unwrap_or(guess as u64);
+        let count = |name, fallback: usize| usage[name].as_u64().unwrap_or(fallback as u64);
         let (input_tokens, output_tokens) =
             (count("prompt_tokens", prompt.len()), count("completion_tokens", chunks.len()));
         // Some servers send the finish in a chunk of its own.
         chunks.truncate(output_tokens.max(1) as usize);
-        Ok(Timing { chunks, input_tokens, output_tokens })
+        Ok(RequestTiming { chunks, input_tokens, output_tokens })
     }
 }

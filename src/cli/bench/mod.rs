@@ -8,7 +8,7 @@ use std::io::{Write, stdout};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use client::{Client, Timing};
+use client::{Client, RequestTiming};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 pub use options::BenchOptions;
@@ -19,32 +19,32 @@ use report::{Report, Round};
 /// A request, and when after its round's start it is due.
 struct Arrival {
     prompt: Vec<u32>,
-    due: Duration,
+    send_at: Duration,
 }
 
-fn generate_arrivals(options: &BenchOptions, random: &mut StdRng) -> Vec<Arrival> {
+fn generate_arrivals(options: &BenchOptions, rng: &mut StdRng) -> Vec<Arrival> {
     // Every common vocabulary has these ids.
-    let ids = |random: &mut StdRng, count| (0..count).map(|_| random.random_range(1000..30_000)).collect::<Vec<_>>();
+    let ids = |rng: &mut StdRng, count| (0..count).map(|_| rng.random_range(1000..30_000)).collect::<Vec<_>>();
     let length = options.input_tokens.get();
-    let (shared, mut clock) = (ids(random, (length as f64 * options.shared_prefix).round() as usize), 0.0);
+    let (shared, mut clock) = (ids(rng, (length as f64 * options.shared_prefix).round() as usize), 0.0);
     let arrival = |_| {
-        let due = Duration::from_secs_f64(clock);
-        clock -= options.rate.map_or(0.0, |rate| (1.0 - random.random::<f64>()).ln() / rate);
-        Arrival { prompt: [shared.clone(), ids(random, length - shared.len())].concat(), due }
+        let send_at = Duration::from_secs_f64(clock);
+        clock -= options.rate.map_or(0.0, |rate| (1.0 - rng.random::<f64>()).ln() / rate);
+        Arrival { prompt: [shared.clone(), ids(rng, length - shared.len())].concat(), send_at }
     };
     (0..options.request_count()).map(arrival).collect()
 }
 
 async fn run_round(options: &BenchOptions, client: &Client<'_>, arrivals: &[Arrival], progress: &ProgressBar) -> Round {
     let start = Instant::now();
-    let send = async |Arrival { prompt, due }: &Arrival| -> Result<Timing> {
-        tokio::time::sleep_until((start + *due).into()).await;
+    let send = async |Arrival { prompt, send_at }: &Arrival| -> Result<RequestTiming> {
+        tokio::time::sleep_until((start + *send_at).into()).await;
         let timing = client.stream(prompt, options.output_tokens.get()).await;
         progress.inc(1);
         timing
     };
-    let open = options.concurrency.map_or(if options.rate.is_some() { arrivals.len() } else { 1 }, usize::from);
-    let outcomes = stream::iter(arrivals).map(send).buffer_unordered(open).collect().await;
+    let concurrency = options.concurrency.map_or(if options.rate.is_some() { arrivals.len() } else { 1 }, usize::from);
+    let outcomes = stream::iter(arrivals).map(send).buffer_unordered(concurrency).collect().await;
     Round { outcomes, seconds: start.elapsed().as_secs_f64() }
 }
 
@@ -53,11 +53,11 @@ async fn measure(options: &BenchOptions) -> Result<Report> {
     for url in &options.url {
         servers.push((Client::connect(url, options).await?, Vec::new()));
     }
-    let mut random = StdRng::seed_from_u64(options.seed.unwrap_or_else(rand::random));
+    let mut rng = StdRng::seed_from_u64(options.seed.unwrap_or_else(rand::random));
     let progress = ProgressBar::new((options.rounds.get() * servers.len() * options.request_count()) as u64)
         .with_style(ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len} requests, {eta} left")?);
     for round in 1..=options.rounds.get() {
-        let arrivals = generate_arrivals(options, &mut random);
+        let arrivals = generate_arrivals(options, &mut rng);
         for (client, rounds) in &mut servers {
             progress.set_message(format!("round {round} of {}, {}", options.rounds, client.name));
             if progress.is_hidden() {

@@ -8,7 +8,7 @@ use crate::cli::options::{JsonObject, parse_object};
 
 /// How a prompt is sent.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Prompts {
+pub enum PromptFormat {
     /// Token ids, to /v1/completions
     Ids,
     /// Common words of about one token each, to /v1/completions
@@ -49,7 +49,7 @@ pub struct BenchOptions {
     #[arg(long, value_name = "SHARE", default_value = "0")]
     pub shared_prefix: f64,
     #[arg(long, default_value = "ids")]
-    pub prompts: Prompts,
+    pub prompts: PromptFormat,
     /// More fields for each request, like '{"top_p": 0.95}'
     #[arg(long, value_name = "JSON", default_value = "{}", value_parser = parse_object)]
     pub extra: JsonObject,

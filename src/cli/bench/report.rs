@@ -5,20 +5,20 @@ use std::fmt;
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::client::Timing;
+use super::client::RequestTiming;
 
 pub struct Round {
-    pub outcomes: Vec<Result<Timing>>,
+    pub outcomes: Vec<Result<RequestTiming>>,
     pub seconds: f64,
 }
 
 /// The least value that so large a share of the values does not exceed.
-fn quantile(mut values: Vec<f64>, share: f64) -> Option<f64> {
+fn quantile(mut values: Vec<f64>, fraction: f64) -> Option<f64> {
     values.sort_by(f64::total_cmp);
-    values.get(((share * values.len() as f64).ceil() as usize).max(1) - 1).copied()
+    values.get(((fraction * values.len() as f64).ceil() as usize).max(1) - 1).copied()
 }
 
-const FIGURES: [(&str, &str); 8] = [
+const METRICS: [(&str, &str); 8] = [
     ("output_tokens_per_second", "Output tokens/s"),
     ("input_tokens_per_second", "Input tokens/s"),
     ("requests_per_second", "Requests/s"),
@@ -29,40 +29,42 @@ const FIGURES: [(&str, &str); 8] = [
     ("between_tokens_ms_max", "Between tokens, longest ms"),
 ];
 
-/// In the order of [`FIGURES`]. One with nothing to measure is `None`.
+/// In the order of [`METRICS`]. One with nothing to measure is `None`.
 #[derive(Clone, Copy)]
-struct Figures([Option<f64>; FIGURES.len()]);
+struct Metrics([Option<f64>; METRICS.len()]);
 
-impl Figures {
+impl Metrics {
     fn new(rounds: &[Round]) -> Self {
-        let rate = |count: fn(&Timing) -> u64| {
-            let of_round =
+        let rate = |count: fn(&RequestTiming) -> u64| {
+            let round_rate =
                 |round: &Round| round.outcomes.iter().flatten().map(count).sum::<u64>() as f64 / round.seconds;
-            quantile(rounds.iter().map(of_round).collect(), 0.5)
+            quantile(rounds.iter().map(round_rate).collect(), 0.5)
         };
         let timings = || rounds.iter().flat_map(|round| &round.outcomes).flatten();
-        let first = |share| quantile(timings().map(|timing| timing.chunks[0].as_secs_f64() * 1e3).collect(), share);
-        let between = |share| {
+        let ttft_ms =
+            |fraction| quantile(timings().map(|timing| timing.chunks[0].as_secs_f64() * 1e3).collect(), fraction);
+        let itl_ms = |fraction| {
             let pairs = timings().flat_map(|timing| timing.chunks.windows(2));
-            quantile(pairs.map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1e3).collect(), share)
+            quantile(pairs.map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1e3).collect(), fraction)
         };
-        let [output, input, requests] = [rate(|own| own.output_tokens), rate(|own| own.input_tokens), rate(|_| 1)];
-        Self([output, input, requests, first(0.5), first(0.99), between(0.5), between(0.99), between(1.0)])
+        let [output, input, requests] =
+            [rate(|timing| timing.output_tokens), rate(|timing| timing.input_tokens), rate(|_| 1)];
+        Self([output, input, requests, ttft_ms(0.5), ttft_ms(0.99), itl_ms(0.5), itl_ms(0.99), itl_ms(1.0)])
     }
 
     /// The median over the rounds, because the two servers' turns in one round meet the same noise.
     fn ratios(ours: &[Round], theirs: &[Round]) -> Self {
         let pairs: Vec<_> = ours.chunks(1).zip(theirs.chunks(1)).map(|(a, b)| (Self::new(a), Self::new(b))).collect();
-        Self(std::array::from_fn(|at| {
-            let ratios = pairs.iter().filter_map(|(ours, theirs)| Some(ours.0[at]? / theirs.0[at]?));
+        Self(std::array::from_fn(|index| {
+            let ratios = pairs.iter().filter_map(|(ours, theirs)| Some(ours.0[index]? / theirs.0[index]?));
             quantile(ratios.filter(|ratio| ratio.is_finite()).collect(), 0.5)
         }))
     }
 }
 
-impl Serialize for Figures {
+impl Serialize for Metrics {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(FIGURES.iter().map(|(key, _)| key).zip(self.0))
+        serializer.collect_map(METRICS.iter().map(|(key, _)| key).zip(self.0))
     }
 }
 
@@ -75,10 +77,10 @@ struct Summary {
     input_tokens: u64,
     output_tokens: u64,
     #[serde(flatten)]
-    figures: Figures,
+    metrics: Metrics,
     /// The first server's figures over this one's.
     #[serde(skip_serializing_if = "Option::is_none")]
-    ratios: Option<Figures>,
+    ratios: Option<Metrics>,
 }
 
 #[derive(Serialize)]
@@ -98,8 +100,8 @@ impl Report {
                 first_failure: failures().next().map(|error| format!("{error:#}")),
                 input_tokens: outcomes().flatten().map(|timing| timing.input_tokens).sum(),
                 output_tokens: outcomes().flatten().map(|timing| timing.output_tokens).sum(),
-                figures: Figures::new(rounds),
-                ratios: (index > 0).then(|| Figures::ratios(servers[0].1, rounds)),
+                metrics: Metrics::new(rounds),
+                ratios: (index > 0).then(|| Metrics::ratios(servers[0].1, rounds)),
             }
         };
         Self { servers: servers.iter().enumerate().map(summary).collect() }
@@ -118,19 +120,19 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut columns = Vec::new();
-        for (Summary { url, requests, failed, output_tokens, figures, ratios, .. }, number) in
+        for (Summary { url, requests, failed, output_tokens, metrics, ratios, .. }, number) in
             self.servers.iter().zip(1..)
         {
             writeln!(out, "{number}: {url}, {requests} requests, {failed} failed, {output_tokens} output tokens")?;
-            columns.push((number.to_string(), *figures, 1));
+            columns.push((number.to_string(), *metrics, 1));
             columns.extend(ratios.map(|ratios| (format!("1 / {number}"), ratios, 2)));
         }
         write!(out, "\n{:26}", "")?;
         columns.iter().try_for_each(|(title, ..)| write!(out, "{title:>10}"))?;
-        for (at, (_, label)) in FIGURES.iter().enumerate() {
+        for (index, (_, label)) in METRICS.iter().enumerate() {
             write!(out, "\n{label:26}")?;
-            for (_, figures, digits) in &columns {
-                write!(out, "{:>10}", figures.0[at].map_or("-".into(), |value| format!("{value:.digits$}")))?;
+            for (_, metrics, digits) in &columns {
+                write!(out, "{:>10}", metrics.0[index].map_or("-".into(), |value| format!("{value:.digits$}")))?;
             }
         }
         writeln!(out)
@@ -144,17 +146,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn figures_are_those_worked_out_by_hand() {
+    fn metrics_match_hand_computed_values() {
         let timing = |millis: [u64; 3]| {
-            Ok(Timing { chunks: millis.map(Duration::from_millis).into(), input_tokens: 10, output_tokens: 3 })
+            Ok(RequestTiming { chunks: millis.map(Duration::from_millis).into(), input_tokens: 10, output_tokens: 3 })
         };
         let round = |seconds| Round {
             outcomes: vec![timing([125, 250, 500]), timing([500, 1000, 2000]), Err(anyhow::anyhow!("lost"))],
             seconds,
         };
         let (ours, theirs) = ([1.0, 2.0, 4.0].map(round), [3.0, 6.0, 4.0].map(round));
-        assert_eq!(Figures::new(&ours).0, [3.0, 10.0, 1.0, 125.0, 500.0, 250.0, 1000.0, 1000.0].map(Some));
-        assert_eq!(Figures::ratios(&ours, &theirs).0[0], Some(3.0));
+        assert_eq!(Metrics::new(&ours).0, [3.0, 10.0, 1.0, 125.0, 500.0, 250.0, 1000.0, 1000.0].map(Some));
+        assert_eq!(Metrics::ratios(&ours, &theirs).0[0], Some(3.0));
         assert!(Report::new(vec![("a", &ours)]).check().unwrap_err().to_string().contains("3 requests to a failed"));
     }
 }

@@ -6,8 +6,8 @@ use super::Synthetic;
 use crate::fields::{FieldError, Fields};
 
 /// A sequence's rows must fit one batch of logits.
-const MOST_DRAFTS: usize = 32;
-const LONGEST_LOOKUP: usize = 64;
+const MAX_DRAFT_TOKENS: usize = 32;
+const MAX_NGRAM_LENGTH: usize = 64;
 
 pub enum Method {
     /// With the lengths of the text's end that are looked up.
@@ -32,8 +32,8 @@ impl SpeculativeConfig {
     pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
         let model = fields.take::<String>("model")?;
         let method = match (fields.take::<String>("method")?.as_deref(), model) {
-            (Some("ngram"), None) => Method::Ngram(take_lookup(&mut fields)?),
-            (Some("ngram") | None, Some(model)) if model == "ngram" => Method::Ngram(take_lookup(&mut fields)?),
+            (Some("ngram"), None) => Method::Ngram(take_ngram_lengths(&mut fields)?),
+            (Some("ngram") | None, Some(model)) if model == "ngram" => Method::Ngram(take_ngram_lengths(&mut fields)?),
             (Some("mtp" | "qwen3_5_mtp" | "qwen3_next_mtp"), None) => Method::Mtp,
             (Some("draft_model") | None, Some(model)) => Method::DraftModel(model),
             (Some("draft_model"), None) => return Err(FieldError::new("model", "the method draft_model needs one")),
@@ -43,7 +43,7 @@ impl SpeculativeConfig {
             _ => return Err(FieldError::new("method", "must be ngram, draft_model or mtp")),
         };
         let default = if matches!(method, Method::Ngram(_)) { 7 } else { 3 };
-        let most_drafts = fields.take_in("num_speculative_tokens", 1..=MOST_DRAFTS)?.unwrap_or(default);
+        let most_drafts = fields.take_in("num_speculative_tokens", 1..=MAX_DRAFT_TOKENS)?.unwrap_or(default);
         let synthetic = Synthetic::take(&mut fields, most_drafts)?;
         let backs_off =
             fields.take_if("back_off", "false with forced acceptance", |&on: &bool| !on || synthetic.is_none())?;
@@ -52,9 +52,9 @@ impl SpeculativeConfig {
     }
 }
 
-fn take_lookup(fields: &mut Fields) -> Result<RangeInclusive<usize>, FieldError> {
-    let longest = fields.take_in("prompt_lookup_max", 1..=LONGEST_LOOKUP)?;
-    let shortest = fields.take_in("prompt_lookup_min", 1..=longest.unwrap_or(LONGEST_LOOKUP))?;
-    let longest = longest.unwrap_or(shortest.unwrap_or(0).max(8));
-    Ok(shortest.unwrap_or(longest.min(2))..=longest)
+fn take_ngram_lengths(fields: &mut Fields) -> Result<RangeInclusive<usize>, FieldError> {
+    let max = fields.take_in("prompt_lookup_max", 1..=MAX_NGRAM_LENGTH)?;
+    let min = fields.take_in("prompt_lookup_min", 1..=max.unwrap_or(MAX_NGRAM_LENGTH))?;
+    let max = max.unwrap_or(min.unwrap_or(0).max(8));
+    Ok(min.unwrap_or(max.min(2))..=max)
 }

@@ -8,27 +8,33 @@ const LENGTH: &str = "synthetic_acceptance_length";
 const RATES: &str = "synthetic_acceptance_rates";
 const METHOD: &str = "rejection_sample_method";
 /// How much less likely each draft is than the last, at most.
-const STEEPEST_DECAY: f64 = 0.85;
+const MIN_DECAY: f64 = 0.85;
 
 /// The chance of each draft, given that those before it were accepted.
 #[derive(Debug)]
 pub struct Synthetic(Vec<f64>);
 
 impl Synthetic {
-    pub fn take(fields: &mut Fields, drafts: usize) -> Result<Option<Self>, FieldError> {
+    pub fn take(fields: &mut Fields, num_drafts: usize) -> Result<Option<Self>, FieldError> {
         let known = ["standard", "strict", "probabilistic", "synthetic"];
         let method = fields.take_if(METHOD, "standard or synthetic", |name: &String| known.contains(&name.as_str()))?;
-        let rate = fields.take_in(RATE, 0.0..=1.0)?.map(|rate| (RATE, Self::with_mean(rate, drafts)));
-        let length = fields.take_in(LENGTH, 1.0..=drafts as f64 + 1.0)?.map(|length| {
-            (LENGTH, Self::unconditional((1..=drafts).map(|nth| (length - nth as f64).clamp(0.0, 1.0)).collect()))
+        let rate = fields.take_in(RATE, 0.0..=1.0)?.map(|rate| (RATE, Self::from_mean_rate(rate, num_drafts)));
+        let length = fields.take_in(LENGTH, 1.0..=num_drafts as f64 + 1.0)?.map(|length| {
+            (
+                LENGTH,
+                Self::from_unconditional(
+                    (1..=num_drafts).map(|position| (length - position as f64).clamp(0.0, 1.0)).collect(),
+                ),
+            )
         });
-        let expected = format!("{drafts} rates from 0 to 1 that do not increase");
+        let expected = format!("{num_drafts} rates from 0 to 1 that do not increase");
         let rates = fields.take_if(RATES, expected, |rates: &Vec<f64>| {
-            rates.len() == drafts
+            rates.len() == num_drafts
                 && rates.is_sorted_by(|a, b| a >= b)
                 && rates.iter().all(|rate| (0.0..=1.0).contains(rate))
         })?;
-        let mut given = rate.into_iter().chain(length).chain(rates.map(|rates| (RATES, Self::unconditional(rates))));
+        let mut given =
+            rate.into_iter().chain(length).chain(rates.map(|rates| (RATES, Self::from_unconditional(rates))));
         match (method.as_deref() == Some("synthetic"), given.next(), given.next()) {
             (_, Some((first, _)), Some((second, _))) => Err(FieldError::new(second, format!("contradicts {first}"))),
             (true, None, _) => Err(FieldError::new(METHOD, format!("synthetic needs {RATE}, {LENGTH} or {RATES}"))),
@@ -37,23 +43,31 @@ impl Synthetic {
         }
     }
 
-    fn unconditional(rates: Vec<f64>) -> Self {
-        let before = std::iter::once(&1.0).chain(&rates);
-        Self(rates.iter().zip(before).map(|(rate, before)| if *rate > 0.0 { rate / before } else { 0.0 }).collect())
+    fn from_unconditional(rates: Vec<f64>) -> Self {
+        let previous = std::iter::once(&1.0).chain(&rates);
+        Self(
+            rates
+                .iter()
+                .zip(previous)
+                .map(|(rate, previous)| if *rate > 0.0 { rate / previous } else { 0.0 })
+                .collect(),
+        )
     }
 
     /// Chances that fall by one factor, and accept this share of the drafts on average.
-    fn with_mean(share: f64, drafts: usize) -> Self {
-        let falling = |first: f64, decay: f64| Self((0..drafts).map(|nth| first * decay.powi(nth as i32)).collect());
-        if falling(1.0, STEEPEST_DECAY).mean() >= share {
-            falling(bisect(0.0, |first| falling(first, STEEPEST_DECAY).mean() >= share), STEEPEST_DECAY)
+    fn from_mean_rate(mean_rate: f64, num_drafts: usize) -> Self {
+        let geometric = |first: f64, decay: f64| {
+            Self((0..num_drafts).map(|position| first * decay.powi(position as i32)).collect())
+        };
+        if geometric(1.0, MIN_DECAY).mean() >= mean_rate {
+            geometric(bisect(0.0, |first| geometric(first, MIN_DECAY).mean() >= mean_rate), MIN_DECAY)
         } else {
-            falling(1.0, bisect(STEEPEST_DECAY, |decay| falling(1.0, decay).mean() >= share))
+            geometric(1.0, bisect(MIN_DECAY, |decay| geometric(1.0, decay).mean() >= mean_rate))
         }
     }
 
     fn mean(&self) -> f64 {
-        self.0.iter().rev().fold(0.0, |later, chance| chance * (1.0 + later)) / self.0.len() as f64
+        self.0.iter().rev().fold(0.0, |later, probability| probability * (1.0 + later)) / self.0.len() as f64
     }
 
     pub fn accepts(&self, draft: usize, sampler: &Sampler) -> bool {
@@ -63,11 +77,11 @@ impl Synthetic {
 }
 
 /// The least value from `low` to 1 that is enough.
-fn bisect(mut low: f64, is_enough: impl Fn(f64) -> bool) -> f64 {
+fn bisect(mut low: f64, predicate: impl Fn(f64) -> bool) -> f64 {
     let mut high = 1.0;
     for _ in 0..64 {
         let middle = (low + high) / 2.0;
-        if is_enough(middle) { high = middle } else { low = middle }
+        if predicate(middle) { high = middle } else { low = middle }
     }
     high
 }
@@ -77,11 +91,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_mean_rate_gives_the_worked_chances() {
-        for (share, first, decay) in [(0.5, 0.753853, 0.85), (0.9, 1.0, 0.920371f64), (0.0, 0.0, 0.85), (1.0, 1.0, 1.0)]
+    fn a_mean_rate_gives_the_expected_probabilities() {
+        for (mean_rate, first, decay) in
+            [(0.5, 0.753853, 0.85), (0.9, 1.0, 0.920371f64), (0.0, 0.0, 0.85), (1.0, 1.0, 1.0)]
         {
-            let chances = Synthetic::with_mean(share, 3).0;
-            assert!((0..3).all(|nth| (chances[nth] - first * decay.powi(nth as i32)).abs() < 2e-6), "{chances:?}");
+            let probabilities = Synthetic::from_mean_rate(mean_rate, 3).0;
+            assert!(
+                (0..3).all(|position| (probabilities[position] - first * decay.powi(position as i32)).abs() < 2e-6),
+                "{probabilities:?}"
+            );
         }
     }
 }

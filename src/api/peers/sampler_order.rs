@@ -17,13 +17,13 @@ const STAGES: [&[&str]; 7] = [
 const TEMPERATURE: usize = 4;
 
 /// Refuses an order that would give another distribution than ours does with the request's settings.
-pub fn refuse_other_orders(fields: &mut Fields) -> Result<(), FieldError> {
+pub fn check_sampler_order(fields: &mut Fields) -> Result<(), FieldError> {
     let is_on =
         |name: &str, off: &[f64]| fields.get(name).and_then(Value::as_f64).is_some_and(|value| !off.contains(&value));
-    let penalises =
+    let has_penalties =
         is_on("repetition_penalty", &[1.0]) || is_on("presence_penalty", &[0.0]) || is_on("frequency_penalty", &[0.0]);
     let mut active = [
-        penalises,
+        has_penalties,
         is_on("dry_multiplier", &[0.0]),
         is_on("top_n_sigma", &[0.0]),
         is_on("top_k", &[0.0, -1.0]),
@@ -39,9 +39,9 @@ pub fn refuse_other_orders(fields: &mut Fields) -> Result<(), FieldError> {
     let ours: Vec<usize> = (0..STAGES.len()).filter(|&stage| active[stage]).collect();
     let is_equivalent = |theirs: Vec<usize>| {
         let theirs: Vec<usize> = theirs.into_iter().filter(|&stage| active[stage]).collect();
-        let Some(at) = theirs.iter().position(|&stage| stage == TEMPERATURE) else { return theirs == ours };
+        let Some(index) = theirs.iter().position(|&stage| stage == TEMPERATURE) else { return theirs == ours };
         // The temperature may change places with the two stages that do not depend on it.
-        let (before, after) = (&theirs[..at], &theirs[at + 1..]);
+        let (before, after) = (&theirs[..index], &theirs[index + 1..]);
         before.iter().chain(after).eq(ours.iter().filter(|&&stage| stage != TEMPERATURE))
             && before.iter().all(|&stage| stage < TEMPERATURE)
             && after.iter().all(|&stage| stage >= 2)
