@@ -1,4 +1,4 @@
-//! What `reasoning_effort` does: the config file's `[reasoning]`.
+//! Maps `reasoning_effort` to template variables and a thinking budget, as the config file's `[reasoning]` sets them.
 
 use std::collections::BTreeMap;
 
@@ -12,8 +12,9 @@ const LEVELS: [&str; 7] = [OFF, "minimal", "low", "medium", "high", "xhigh", "ma
 const DEFAULT_BUDGETS: [(&str, usize); 4] = [("minimal", 256), ("low", 1024), ("medium", 4096), ("high", 16384)];
 
 pub struct ReasoningConfig {
+    /// Each level's thinking budget in tokens. A level without an entry has no budget.
     budgets: BTreeMap<String, usize>,
-    /// What the template calls a level, where that differs.
+    /// The chat template's name for each level that it spells differently.
     template_names: BTreeMap<String, String>,
 }
 
@@ -43,7 +44,7 @@ impl ReasoningConfig {
         let Some(level) = level else { return Ok(None) };
         check_level(FIELD, &level)?;
         variables.insert("enable_thinking".into(), (level != OFF).into());
-        // Templates that read the level raise on `none`.
+        // Templates that read the level raise an error on `none`, so it is passed only if it has been renamed.
         if let Some(name) = self.template_names.get(&level).or(Some(&level).filter(|_| level != OFF)) {
             variables.insert(FIELD.into(), name.as_str().into());
         }

@@ -1,4 +1,5 @@
-//! The prompts of a reranker: the operator's frame around a client's query and documents, which stay plain text.
+//! Builds a reranker's prompts. The operator's prompt template, called the frame, surrounds a client's query and
+//! document. Special tokens in the client's text are encoded as plain text.
 
 use std::sync::Arc;
 
@@ -12,24 +13,25 @@ use crate::text::Tokenizer;
 const DOCUMENT: &str = "{document}";
 const QUERY: &str = "{query}";
 const INSTRUCTION: &str = "{instruction}";
-/// Marking a text and putting it into the frame holds up to so many times its size.
+/// Marking the special tokens in a text and inserting it into the frame takes up to this many times the text's size.
 const MARKING_MEMORY_FACTOR: usize = 8;
 
 /// The config file's `[rerank]`.
 pub struct Reranker {
-    /// What comes before and after the document.
+    /// The parts of the frame before and after `{document}`.
     frame: [String; 2],
     instruction: String,
+    /// The ids of the two answer tokens, whose logits give the relevance score.
     pub yes: u32,
     pub no: u32,
     guard: SpecialTokenGuard,
 }
 
-/// A frame with its query, as tokens.
+/// The tokens before and after the document, with the query and the instruction filled in.
 pub struct Frame<'a> {
     pub start: Vec<u32>,
     pub ending: Vec<u32>,
-    /// The spaces before the document, which belong to its first token.
+    /// The frame's spaces just before the document. They are encoded with the document, as part of its first token.
     spaces: &'a str,
     guard: &'a SpecialTokenGuard,
 }
@@ -67,7 +69,7 @@ impl Reranker {
         reserve_ahead(MARKING_MEMORY_FACTOR * (query.len() + instruction.map_or(0, str::len)))?;
         let query = self.guard.mark_plain(query);
         let instruction = instruction.map_or(self.instruction.clone(), |text| self.guard.mark_plain(text));
-        // In one pass, so that a placeholder in a client's text stays as it is.
+        // Both placeholders are replaced in one pass, so that a placeholder inside a client's text is left alone.
         let encode = |part: &str| {
             let pieces: Vec<_> = part.split(QUERY).map(|piece| piece.replace(INSTRUCTION, &instruction)).collect();
             self.guard.encode(&pieces.join(&query), false)
@@ -78,7 +80,7 @@ impl Reranker {
 }
 
 impl Frame<'_> {
-    /// The prompt for a document, of which at most `max_tokens` tokens are kept.
+    /// Returns the prompt for a document, which is truncated to `max_tokens` tokens.
     pub fn around(&self, document: &str, max_tokens: usize) -> Result<Vec<u32>> {
         reserve_ahead(MARKING_MEMORY_FACTOR * document.len())?;
         let marked = format!("{}{}", self.spaces, self.guard.mark_plain(document));

@@ -1,4 +1,4 @@
-//! `sconce check`: do independent implementations agree on this checkpoint, on this machine?
+//! `sconce check`: tests whether independent implementations give the same logprobs for a checkpoint on this machine.
 
 use std::io::{Write, stdout};
 
@@ -17,9 +17,9 @@ const PROMPTS: [&str; 3] = [
     "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n    return ordered[middle]\n",
     "Water boils at 100 °C. Wasser kocht bei 100 °C. 水在一百度沸腾。 12 × 12 = 144",
 ];
-/// The last tokens of a prompt go in one at a time, so that decoding from the cache is checked too.
+/// This many of each prompt's last tokens are fed one at a time, so that decoding from the KV cache is checked too.
 const DECODE_TOKENS: usize = 8;
-/// The largest mean logprob difference, as a share of the logits' standard deviation.
+/// The tolerances bound the mean logprob difference, as a fraction of the logits' standard deviation.
 const F32_TOLERANCE: f64 = 0.001;
 const LOW_PRECISION_TOLERANCE: f64 = 0.06;
 
@@ -42,7 +42,7 @@ pub struct CheckOptions {
     quantize: Quantization,
 }
 
-/// Every prompt's rows of logprobs.
+/// One row of logprobs over the vocabulary for each checked position of each prompt.
 type LogprobRows = Vec<Vec<f64>>;
 
 pub fn run(options: CheckOptions) -> Result<()> {
@@ -58,7 +58,7 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let max_length = prompts.iter().map(Vec::len).max().unwrap_or(0);
     let pages = max_length.div_ceil(PAGE_TOKENS);
     let capacity = Capacity { pages, states: 1, tokens: max_length, sequences: 1, context: max_length };
-    // One model at a time, to spare memory.
+    // Each model is dropped before the next one loads, to save memory.
     let run_model = |hardware: &Hardware, backend, dtype, quantization| -> Result<_> {
         let options = LoadOptions { backend, dtype, quantization };
         let (mut model, placement) = hardware.load(&checkpoint.config, checkpoint.parts(false)?, options)?;
@@ -76,7 +76,7 @@ pub fn run(options: CheckOptions) -> Result<()> {
     } else {
         LOW_PRECISION_TOLERANCE
     };
-    // Four bits move the logprobs by more than a fault might, so those are compared with the same rounded weights.
+    // 4-bit quantisation moves the logprobs more than a bug might, so its reference uses the same quantised weights.
     let quantized_reference =
         (options.quantize == Quantization::Q4KM).then(|| run_reference(options.quantize)).transpose()?;
     let expected = quantized_reference.as_ref().map_or(&reference, |(rows, _)| rows);
@@ -97,6 +97,7 @@ fn forward(model: &mut dyn ModelRunner, tokens: &[u32], position: usize) -> Resu
     Ok(model.compute_logits(vec![Query::plain(0)])?[0].whole().to_vec())
 }
 
+/// Prefills the start of each prompt, decodes the rest, and returns the log-softmax of the logits after each call.
 fn compute_logprobs(
     prompts: &[Vec<u32>],
     mut forward: impl FnMut(&[u32], usize) -> Result<Vec<f32>>,
@@ -120,7 +121,7 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
     sum / count
 }
 
-/// Prints the differences, and says whether they are small enough. NaN is not.
+/// Prints the differences, and returns whether they are within the tolerance. A NaN counts as a failure.
 fn compare(name: &str, rows: &LogprobRows, reference: &LogprobRows, tolerance: f64) -> Result<bool> {
     let std_dev = mean(reference.iter().map(|row| {
         let row_mean = mean(row.iter().copied());

@@ -18,7 +18,7 @@ use tracing_subscriber::EnvFilter;
 
 use crate::sampling::grammar;
 
-/// Its number on Linux and macOS.
+/// The number of the signal "file size limit exceeded", which is the same on Linux and macOS.
 const SIGXFSZ: i32 = 25;
 
 #[derive(Parser)]
@@ -60,7 +60,7 @@ pub fn main() -> ExitCode {
     };
     log_guard.iter().for_each(stderr::FlushGuard::prepare_exit);
     let Err(error) = result else { return ExitCode::SUCCESS };
-    // candle appends a backtrace to its messages when `RUST_BACKTRACE` is set.
+    // Only the first line of each cause is kept, because candle appends a backtrace when `RUST_BACKTRACE` is set.
     let causes = error.chain().map(|cause| cause.to_string().lines().next().unwrap_or_default().to_owned());
     let message = causes.collect::<Vec<_>>().join(": ");
     match format {
@@ -73,7 +73,8 @@ pub fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// With a handler for SIGXFSZ, a write past `ulimit -f` fails like one to a full disk. tokio never removes a handler.
+/// Installs a handler for SIGXFSZ, so that a write past `ulimit -f` returns an error instead of killing the process.
+/// tokio never removes a handler, so it outlives this temporary runtime.
 fn ignore_sigxfsz() -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     Ok(runtime.block_on(async { signal(SignalKind::from_raw(SIGXFSZ)).map(drop) })?)
@@ -92,7 +93,7 @@ fn init_logging<W: Write + 'static>(format: LogFormat, writer: fn() -> W) {
 }
 
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
-    // Through a buffer, because the generator panics if its writer fails.
+    // The script goes to a buffer first, because the generator panics if its writer fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "sconce", &mut script);
     Ok(std::io::stdout().write_all(&script)?)

@@ -60,6 +60,9 @@ fn parse_limit(text: &str) -> Result<(String, u64)> {
     Ok((name.replace('-', "_"), value.parse()?))
 }
 
+/// Declares `ServeOptions`. Each setting becomes an optional flag and a top-level key of the config file, and its doc
+/// comment becomes the flag's help. The `tables` have no flag of their own, and stay untyped until their users read
+/// them.
 macro_rules! serve_options {
     (tables: $($table:ident),*; $($(#[$attribute:meta])* $name:ident: $type:ty,)*) => {
         #[derive(Args)]
@@ -213,6 +216,7 @@ impl ServeOptions {
         }
     }
 
+    /// Returns the limits, where `--limit` overrides the same key in `[limits]`.
     pub fn limits(&self) -> Result<Limits> {
         let flags: JsonObject = self.limit.iter().map(|(name, max)| (name.clone(), (*max).into())).collect();
         let mut keys = Fields::from(flags);
@@ -220,7 +224,7 @@ impl ServeOptions {
         Limits::read(keys).map_err(|error| anyhow!("--limit or [limits] must be mended: {error}"))
     }
 
-    /// Fills in, from the config file, what no flag has set.
+    /// Reads the config file, if there is one, and takes from it every setting that no flag has set.
     pub fn with_config_file(mut self) -> Result<Self> {
         let Some(path) = self.config.take() else { return Ok(self) };
         let text = read_text(&path).with_context(|| format!("cannot read {}; check --config", path.display()))?;
@@ -229,6 +233,7 @@ impl ServeOptions {
                 text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count() + 1;
             anyhow!("{} is not valid TOML; mend line {line}: {}", path.display(), error.message())
         })?;
+        // `api_key` may be a single key or a list of keys.
         if let Some(key) = table.get_mut("api_key").filter(|key| !key.is_array()) {
             *key = vec![key.clone()].into();
         }
@@ -242,7 +247,8 @@ fn table_to_json(table: &toml::Table) -> Result<JsonObject, FieldError> {
     table.iter().map(|(key, value)| Ok((key.clone(), to_json(value, key)?))).collect()
 }
 
-/// Refuses `nan` and `inf`, which serde would turn into null, and so into a default.
+/// Converts a TOML value to JSON. It refuses `nan` and `inf`, which serde would turn into null and thus into the
+/// default.
 fn to_json(value: &toml::Value, key: &str) -> Result<serde_json::Value, FieldError> {
     match value {
         toml::Value::Float(number) if !number.is_finite() => Err(FieldError::new(key, "must be a finite number")),

@@ -1,4 +1,4 @@
-//! candle-transformers' own models, as an independent check and as the baseline of benchmarks.
+//! Runs candle-transformers' own models, as the independent reference of `sconce check` and the baseline of benchmarks.
 
 use std::collections::HashMap;
 
@@ -10,16 +10,16 @@ use candle_transformers::models::{llama, qwen2, qwen3};
 use crate::backend::Stored;
 use crate::model::{Checkpoint, Config, Family, MixerParts, Scaling, WeightMap};
 
-/// Runs on the CPU in f32.
+/// A model of candle-transformers, which runs on the CPU in f32.
 pub enum ReferenceModel {
-    /// With its cache, and an empty one to start again from.
+    /// The model, its KV cache, and an empty cache that is copied to start a new sequence.
     Llama(llama::Llama, Box<[llama::Cache; 2]>),
     Qwen2(qwen2::ModelForCausalLM),
     Qwen3(qwen3::ModelForCausalLM),
 }
 
 impl ReferenceModel {
-    /// A feature of the model that candle-transformers would ignore.
+    /// Names a feature of the model that candle-transformers lacks or would ignore, if there is one.
     pub fn missing_feature(config: &Config) -> Option<&'static str> {
         let has_default_head_dim = config.attention.head_size * config.attention.query_heads == config.hidden;
         match (config.family, &config.rope.scaling) {
@@ -31,7 +31,7 @@ impl ReferenceModel {
         }
     }
 
-    /// `max_positions` is the longest sequence that it will see.
+    /// Loads the model for sequences of up to `max_positions` tokens.
     pub fn load(checkpoint: &Checkpoint, max_positions: usize) -> Result<Self> {
         let config = &checkpoint.config;
         let tensors = VarBuilder::from_tensors(read_tensors(checkpoint.parts(false)?)?, DType::F32, &Device::Cpu);
@@ -85,7 +85,7 @@ impl ReferenceModel {
         })
     }
 
-    /// The logits after the last of `tokens`. Position 0 starts a new sequence.
+    /// Returns the logits after the last of `tokens`, which start at `position`. Position 0 starts a new sequence.
     pub fn forward(&mut self, tokens: &[u32], position: usize) -> Result<Vec<f32>> {
         if position == 0 {
             match self {
@@ -104,7 +104,7 @@ impl ReferenceModel {
     }
 }
 
-/// The weights in f32, under transformers' names.
+/// Reads the weights as f32 tensors, under transformers' names.
 fn read_tensors(weights: WeightMap) -> Result<HashMap<String, Tensor>> {
     let mut tensors = HashMap::new();
     let mut add =

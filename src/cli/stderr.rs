@@ -1,4 +1,5 @@
-//! Standard error behind a bounded queue, so that a reader that stalls holds up only the thread that writes to it.
+//! A non-blocking log writer. Lines go to standard error through a bounded queue, so a stalled reader blocks only the
+//! log thread.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::collections::VecDeque;
@@ -7,13 +8,13 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const MAX_QUEUED_BYTES: usize = 1 << 20;
-/// The exit waits this long for the reader to take another line, and at most `EXIT_TIMEOUT` for all of them.
+/// At exit, the process waits this long for each queued line to be written, and at most `EXIT_TIMEOUT` in total.
 const LINE_TIMEOUT: Duration = Duration::from_secs(2);
 const EXIT_TIMEOUT: Duration = Duration::from_secs(8);
 
 struct Queue {
     lines: VecDeque<Vec<u8>>,
-    /// With the line that is being written.
+    /// The size of the queued lines, including the line that is being written.
     bytes: usize,
     max_bytes: usize,
     dropped: usize,
@@ -28,7 +29,7 @@ fn queue() -> MutexGuard<'static, Queue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Each write is one line, which is queued or dropped whole.
+/// Treats each write as one line, which is queued whole, or dropped whole if the queue is full.
 pub struct Writer;
 
 impl Write for Writer {
@@ -70,10 +71,10 @@ fn report_dropped() {
     }
 }
 
-/// Waits for the queued lines when it is dropped.
+/// Dropping this guard waits for the queued lines to be written.
 pub struct FlushGuard(());
 
-/// Starts the writing thread, and sends panics through it too.
+/// Starts the log thread, and routes panic messages through its queue too.
 pub fn start() -> io::Result<FlushGuard> {
     std::thread::Builder::new().name("log".into()).spawn(write_lines)?;
     std::panic::set_hook(Box::new(|panic| {
@@ -86,7 +87,7 @@ pub fn start() -> io::Result<FlushGuard> {
 }
 
 impl FlushGuard {
-    /// Makes room for the line that says why the process ends, however full the queue is.
+    /// Raises the size limit, so that the final error message fits even if the queue is full.
     pub fn prepare_exit(&self) {
         queue().max_bytes *= 2;
         report_dropped();

@@ -1,9 +1,10 @@
-//! The limits on what clients may ask: the config file's `[limits]`.
+//! The limits on what clients may request. The operator sets them with `--limit` or the config file's `[limits]`.
 
 use std::fmt;
 
 use super::{FieldError, Fields};
 
+/// One limit, with the key and the unit that its error messages show.
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
     pub most: usize,
@@ -27,6 +28,7 @@ impl fmt::Display for Limit {
     }
 }
 
+/// Declares each limit as `key = default, up to upper_bound, "unit";`. The identifier is also the public config key.
 macro_rules! limits {
     ($($name:ident = $default:expr, up to $upper_bound:expr, $unit:literal;)*) => {
         #[derive(Clone, Copy, Debug)]
@@ -45,6 +47,7 @@ macro_rules! limits {
                 let mut limits = Self::default();
                 let has_total = fields.names().any(|name| name == "total_memory_mib");
                 $(limits.$name.most = fields.take_in(stringify!($name), 1..=$upper_bound)?.unwrap_or(limits.$name.most);)*
+                // The default total grows with the limit for one request, so that two of the largest requests fit.
                 if !has_total {
                     limits.total_memory_mib.most = limits.total_memory_mib.most.max(2 * limits.request_memory_mib.most);
                 }
@@ -58,7 +61,7 @@ macro_rules! limits {
 
 const U32_MAX: usize = u32::MAX as usize;
 
-/// A thirty-second of the machine's memory, but at least 512 MiB.
+/// Returns 1/32 of the machine's memory, but at least 512 MiB.
 fn default_total_memory_mib() -> usize {
     ((crate::backend::device::total_host_memory() / 32) >> 20).max(512)
 }
@@ -67,7 +70,7 @@ limits! {
     request_memory_mib = 256, up to 1 << 24, "MiB for a request";
     total_memory_mib = default_total_memory_mib(), up to 1 << 24, "MiB for all requests";
     body_bytes = 32 << 20, up to U32_MAX, "bytes in a body";
-    // serde_json stops at the next level, to protect the stack.
+    // serde_json refuses deeper nesting itself, to protect the stack.
     json_depth = 127, up to 127, "levels of JSON";
     request_seconds = 120, up to U32_MAX, "seconds to send a request";
     queue_length = 16_384, up to U32_MAX, "waiting prompts";

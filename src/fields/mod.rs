@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 pub(crate) use wire::wire;
 pub use wire::{AtLeast, Must, Properties, Rule};
 
-/// A value that cannot be accepted.
+/// An invalid or missing field, and the reason why it was refused.
 #[derive(Debug, thiserror::Error)]
 #[error("`{field}`: {reason}")]
 pub struct FieldError {
@@ -25,7 +25,7 @@ pub struct FieldError {
 
 impl FieldError {
     pub fn new(field: impl Into<String>, reason: impl Display) -> Self {
-        // Both may quote the input, which can be megabytes long.
+        // The field name and the reason may both quote the input, which can be megabytes long.
         let truncate = |text: String| text.chars().take(600).collect();
         Self { field: truncate(field.into()), reason: truncate(reason.to_string()) }
     }
@@ -38,13 +38,14 @@ impl FieldError {
         Self::new(field, format!("must be {expected}, not {value:?}"))
     }
 
-    /// The same fault, seen from the object that holds this one under `parent`.
+    /// Prefixes the field's path with `parent`, the key of the enclosing object.
     pub fn within(self, parent: &str) -> Self {
         Self { field: format!("{parent}.{}", self.field), ..self }
     }
 }
 
-/// The fields that nobody has taken yet. A null field is absent.
+/// The fields of a JSON object that have not been read yet. Each `take` method removes the field that it reads, so
+/// whatever remains at the end is unknown. A null field counts as absent.
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
 #[serde(from = "Map<String, Value>")]
 pub struct Fields(Map<String, Value>);
@@ -59,7 +60,7 @@ impl From<Map<String, Value>> for Fields {
 impl Fields {
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, FieldError> {
         let Some(value) = self.take_value(name) else { return Ok(None) };
-        // Strings move into the result, but lists and objects are rebuilt, and by untagged enums twice.
+        // A string is moved into the result. Lists and objects are copied, so their memory must be reserved.
         let copy_bytes = if value.is_string() { 0 } else { value_bytes(&value) };
         crate::budget::reserve_ahead(copy_bytes).map_err(|refusal| FieldError::new(name, refusal))?;
         serde_path_to_error::deserialize(whole_float_to_integer(value)).map(Some).map_err(|error| {
@@ -85,7 +86,7 @@ impl Fields {
         self.take(name)?.ok_or_else(|| FieldError::missing(name))
     }
 
-    /// Takes a field that must pass `is_valid`. `expected` completes "must be".
+    /// Takes a field that must pass `is_valid`. In the error message, `expected` follows "must be".
     pub fn take_if<T: DeserializeOwned + Debug>(
         &mut self,
         name: &str,
@@ -105,12 +106,13 @@ impl Fields {
         self.take_if(name, format_args!("from {} to {}", range.start(), range.end()), |value| range.contains(value))
     }
 
-    /// Refuses a feature that other servers have, unless the field asks for what happens anyway.
+    /// Takes a field for an unsupported feature, and fails unless it has one of the `neutral` values, which ask for
+    /// what happens anyway.
     pub fn refuse(&mut self, name: &str, neutral: &[Value]) -> Result<(), FieldError> {
         self.refuse_unless(name, |value| neutral.iter().any(|known| is_same(known, value)))
     }
 
-    /// Takes a field whose feature we lack, and fails unless its value is neutral.
+    /// Like [`Self::refuse`], but a predicate decides which values are neutral.
     pub fn refuse_unless(&mut self, name: &str, is_neutral: impl Fn(&Value) -> bool) -> Result<(), FieldError> {
         match self.take_value(name) {
             Some(value) if !is_neutral(&value) => Err(FieldError::new(name, "is not supported")),
@@ -118,21 +120,21 @@ impl Fields {
         }
     }
 
-    /// Sets a field, unless it is here already or `value` is null.
+    /// Sets a field, unless it is already present or `value` is null.
     pub fn fill(&mut self, name: &str, value: impl Into<Value>) {
         if let Some(value) = Some(value.into()).filter(|value| !value.is_null()) {
             self.0.entry(name).or_insert(value);
         }
     }
 
-    /// Fills in the fields that are absent here.
+    /// Copies from `defaults` every field that is absent here.
     pub fn inherit(&mut self, defaults: &Self) {
         for (name, value) in &defaults.0 {
             self.0.entry(name).or_insert_with(|| value.clone());
         }
     }
 
-    /// Puts the fields that nobody took from the object under `parent` among these, with dotted names.
+    /// Adds the unread fields of a nested object as `parent.name`, so that they are reported as ignored too.
     pub fn add_unread(&mut self, parent: &str, unread: &Self) {
         self.0.extend(unread.names().map(|name| (format!("{parent}.{name}"), Value::Bool(true))));
     }
@@ -141,7 +143,7 @@ impl Fields {
         self.0.get(name)
     }
 
-    /// About the memory that a copy of these fields takes.
+    /// Estimates the bytes that a copy of the named fields takes.
     pub fn bytes_of(&self, names: &[&str]) -> usize {
         names.iter().filter_map(|&name| self.get(name)).map(value_bytes).sum()
     }
@@ -150,19 +152,19 @@ impl Fields {
         self.0.keys().map(String::as_str)
     }
 
-    /// For objects in which a field that nobody took is a mistake.
+    /// Fails if any field is still unread. Call this for objects that allow no unknown fields.
     pub fn finish(self) -> Result<(), FieldError> {
         self.names().next().map_or(Ok(()), |name| Err(FieldError::new(name, "is not a known field here")))
     }
 }
 
-/// Clients whose numbers are all floats write a count as `3.0`.
+/// Turns `3.0` into `3`, because clients whose numbers are all floats write integers that way.
 fn whole_float_to_integer(value: Value) -> Value {
     let whole = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < (1u64 << 53) as f64);
     whole.map_or(value, |number| (number as i64).into())
 }
 
-/// JSON does not tell 1 from 1.0, though `Value` does.
+/// Compares two values as JSON does, where 1 equals 1.0. `Value`'s own equality tells them apart.
 pub fn is_same(a: &Value, b: &Value) -> bool {
     a == b || (a.is_number() && a.as_f64() == b.as_f64())
 }

@@ -1,4 +1,4 @@
-//! Reads text and JSON as people save them, and refuses what could be read in two ways.
+//! Reads text files and parses JSON. Byte order marks and CRLF are accepted, and conflicting duplicate keys are not.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -14,25 +14,25 @@ use serde_json::{Map, Value};
 use super::{Fields, Limit, OneOrMany};
 use crate::budget::reserve_ahead;
 
-/// What an object's entry takes beside its value and its key's text.
+/// The overhead of one entry in a JSON object, in addition to its value and the bytes of its key.
 const ENTRY_BYTES: usize = 72;
 
 /// One list of token ids, or several.
 pub type TokenIds = OneOrMany<Vec<u32>>;
 
-/// Without its byte order mark.
+/// Decodes text and strips its byte order mark. The text must be UTF-8, unless that mark says UTF-16.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     ensure!(!is_malformed, "it is not UTF-8");
     Ok(text)
 }
 
-/// An editor's line ends must not get into prompts.
+/// Reads a text file with [`decode`], and turns CRLF into LF so that an editor's line endings never reach a prompt.
 pub fn read_text(path: &Path) -> Result<String> {
     Ok(decode(&std::fs::read(path)?)?.replace("\r\n", "\n"))
 }
 
-/// About the memory that a copy of `value` takes.
+/// Estimates the bytes that a copy of `value` takes.
 pub fn value_bytes(value: &Value) -> usize {
     size_of::<Value>()
         + match value {
@@ -49,8 +49,8 @@ pub fn parse_json(text: &str, depth: Limit) -> serde_json::Result<Value> {
     StrictParser { limit: depth, depth: 0, ids: None }.parse(text)
 }
 
-/// Parses a request's body. If `ids_field` holds token ids, they come apart from the other fields, where an empty list
-/// stands for them, since a [`Value`] would take 18 times their size.
+/// Parses a request body. If the field `ids_field` holds token ids, they are returned separately and an empty list
+/// takes their place among the fields, because as a [`Value`] they would take 18 times the memory.
 pub fn parse_body(text: &str, depth: Limit, ids_field: Option<&str>) -> Result<(Fields, Option<TokenIds>)> {
     let token_ids = RefCell::new(None);
     match (StrictParser { limit: depth, depth: 0, ids: ids_field.map(|name| (name, &token_ids)) }).parse(text)? {
@@ -59,12 +59,13 @@ pub fn parse_body(text: &str, depth: Limit, ids_field: Option<&str>) -> Result<(
     }
 }
 
-/// Builds a [`Value`] of bounded depth, in which no key has two values, within the request's memory budget.
+/// Builds a [`Value`] within the depth limit and the request's memory budget. It refuses a key that appears twice with
+/// different values.
 #[derive(Clone, Copy)]
 struct StrictParser<'a> {
     limit: Limit,
     depth: usize,
-    /// The key of this object that may hold token ids, and where they go.
+    /// The top-level key that may hold token ids, and the cell that receives them.
     ids: Option<(&'a str, &'a RefCell<Option<TokenIds>>)>,
 }
 
@@ -74,13 +75,14 @@ fn reserve<E: Error>(bytes: usize) -> Result<(), E> {
 
 impl StrictParser<'_> {
     fn parse(self, text: &str) -> serde_json::Result<Value> {
-        // The parser unescapes strings in a buffer of its own.
+        // serde_json unescapes strings in a scratch buffer, which must be reserved too.
         reserve(if text.contains('\\') { 2 * text.len() } else { 0 })?;
         let mut deserializer = serde_json::Deserializer::from_str(text);
         let value = self.deserialize(&mut deserializer)?;
         deserializer.end().map(|()| value)
     }
 
+    /// Returns the parser for the items of a list or an object, or an error if they would be nested too deeply.
     fn nested<E: Error>(self) -> Result<Self, E> {
         let depth = self.depth + 1;
         if depth > self.limit.most {
@@ -90,12 +92,14 @@ impl StrictParser<'_> {
         }
     }
 
+    /// Stores a list of token ids in `token_ids` and returns its placeholder. Any other JSON is parsed as usual.
     fn parse_ids(self, text: &str, token_ids: &RefCell<Option<TokenIds>>) -> serde_json::Result<Value> {
         if text.starts_with('[') && !text.contains('"') {
             let count = |wanted: u8| text.bytes().filter(|&byte| byte == wanted).count();
             reserve(2 * size_of::<u32>() * count(b',') + 4 * size_of::<Vec<u32>>() * count(b'['))?;
             let ids = serde_json::from_str(text).map(OneOrMany::One);
             if let Ok(ids) = ids.or_else(|_| serde_json::from_str(text).map(OneOrMany::Many)) {
+                // A different placeholder makes `visit_map` refuse a repeated key with different ids.
                 let is_contradicted = token_ids.borrow().as_ref().is_some_and(|previous| *previous != ids);
                 token_ids.replace(Some(ids));
                 return Ok(if is_contradicted { Value::Null } else { Value::Array(Vec::new()) });
@@ -158,7 +162,7 @@ impl<'de> Visitor<'de> for StrictParser<'_> {
                 }
                 None => entries.next_value_seed(nested)?,
             };
-            // The map may double.
+            // Inserting may double the map's capacity.
             reserve(object.len() * (ENTRY_BYTES + size_of::<Value>()))?;
             match (object.entry(key), value) {
                 (Entry::Vacant(entry), value) => _ = entry.insert(value),

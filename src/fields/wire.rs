@@ -1,4 +1,4 @@
-//! Declares a group of request fields once, for reading them and for describing them in JSON Schema.
+//! The `wire!` macro, which declares a group of fields once, both to read them and to describe them in JSON Schema.
 
 use std::fmt::{Debug, Display};
 use std::ops::RangeInclusive;
@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 
 use super::FieldError;
 
-/// Which values of its type a field takes.
+/// A constraint on a field's value, such as a range. It checks the value and documents itself in the field's schema.
 pub trait Rule<T: Debug> {
     fn allows(&self, value: &T) -> bool;
-    /// Completes "must be".
+    /// Returns the words that follow "must be" in errors and descriptions.
     fn expected(&self) -> String;
 
     fn describe(&self, schema: &mut Schema) {
@@ -55,7 +55,7 @@ impl<T: Debug + Display + PartialOrd + serde::Serialize> Rule<T> for AtLeast<T> 
     }
 }
 
-/// What a value must be, in words and as a test.
+/// A custom rule: the words that follow "must be", and the predicate that checks them.
 pub struct Must<T>(pub &'static str, pub fn(&T) -> bool);
 
 impl<T: Debug> Rule<T> for Must<T> {
@@ -68,7 +68,7 @@ impl<T: Debug> Rule<T> for Must<T> {
     }
 }
 
-/// The schema of an object, as it is put together.
+/// A builder for an object's schema.
 #[derive(Default)]
 pub struct Properties {
     schemas: serde_json::Map<String, Value>,
@@ -81,12 +81,12 @@ impl Properties {
         self.required.extend(is_required.then(|| name.into()));
     }
 
-    /// Those of an object's schema.
+    /// Lists the properties in an object's schema.
     pub fn of(schema: &Schema) -> impl Iterator<Item = (&String, &Value)> {
         schema.get("properties").and_then(Value::as_object).into_iter().flatten()
     }
 
-    /// Adds another object's properties, except those that are here already.
+    /// Adds another object's properties, except those that are already present.
     pub fn include(&mut self, other: &Schema) {
         for (name, schema) in Self::of(other) {
             self.schemas.entry(name).or_insert_with(|| schema.clone());
@@ -99,11 +99,14 @@ impl Properties {
     }
 }
 
-/// Declares a struct, its `take` from [`Fields`](super::Fields), and its schema.
+/// Declares a struct, a `take` function that reads it from [`Fields`](super::Fields), and its JSON schema. The names of
+/// the struct and its fields are public, and the doc comments of fields become their descriptions in the schema.
 ///
-/// A field is `required name: Type;` or `optional name: Type;`. After the type may come `as Shown`, the shape of a
-/// value that is read later, then `= default`, and then `, rule`. `includes` names the groups that others take from the
-/// same object; they join only the schema.
+/// A field is `required name: Type;` or `optional name: Type;`. Three optional parts may follow the type, in this
+/// order. `as Shown` gives the type that the schema shows, for a value that is parsed further later. `= default` gives
+/// the default, and `, rule` gives a [`Rule`].
+///
+/// `includes` lists other groups that are read separately from the same object. They are added only to the schema.
 macro_rules! wire {
     (
         $(#[$attribute:meta])*

@@ -1,4 +1,4 @@
-//! `--dtype` and `--quantize`: the encoding that each matrix takes as it loads.
+//! Applies `--dtype` and `--quantize`, which choose the encoding that each matrix is converted to as it loads.
 
 use serde::Deserialize;
 
@@ -18,11 +18,11 @@ pub enum Quantization {
 
 #[derive(Clone, Copy)]
 pub struct Conversion {
-    /// The type that float matrices take. Otherwise they keep their own.
+    /// The dtype that float matrices are converted to. With `None`, each keeps its own.
     pub float_dtype: Option<DType>,
-    /// Whether quantised matrices take that type too.
+    /// Whether quantised matrices are converted to `float_dtype` too.
     pub dequantize: bool,
-    /// It applies to float matrices alone.
+    /// The quantisation of float matrices. A matrix that is already quantised is never quantised again.
     pub quantization: Quantization,
 }
 
@@ -44,11 +44,13 @@ impl Conversion {
     }
 }
 
-/// The type that llama.cpp's Q4_K_M gives a matrix, so that the model has that file's size.
+/// Returns the type that llama.cpp's Q4_K_M gives a matrix, so that the model has the size of such a file. If the row
+/// length is not a multiple of that type's block size, a type with smaller blocks is used, or else the matrix stays
+/// float.
 fn q4_k_m(role: Role, columns: usize) -> Option<Scheme> {
     let use_more_bits = match role {
         Role::Head => true,
-        // The first and the last eighth of the layers, and every third in between.
+        // The first and the last eighth of the layers get more bits, and so does every third layer in between.
         Role::Values { layer, layers } | Role::Down { layer, layers } => {
             layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
         }

@@ -1,4 +1,4 @@
-//! Chooses a back end and a dtype for a checkpoint, and loads it there.
+//! Chooses a back end and a dtype for a checkpoint, and loads its weights onto that back end.
 
 use std::fmt;
 use std::sync::Arc;
@@ -33,7 +33,7 @@ pub enum DTypeChoice {
     F32,
 }
 
-/// How the operator wants a model loaded.
+/// The values of `--backend`, `--dtype` and `--quantize`.
 #[derive(Clone, Copy, Default)]
 pub struct LoadOptions {
     pub backend: BackendChoice,
@@ -41,7 +41,7 @@ pub struct LoadOptions {
     pub quantization: Quantization,
 }
 
-/// Where models run.
+/// The device, memory budget, instruction set and thread pool that models run on.
 #[derive(Clone)]
 pub struct Hardware {
     name: DeviceChoice,
@@ -51,19 +51,20 @@ pub struct Hardware {
     pub pool: Arc<ThreadPool>,
 }
 
-/// All that decides a model's bits, apart from its weights and the build.
+/// Where and how a model was loaded. Together with the weights and the build, this determines every bit of its logits.
 pub struct Placement {
     device: DeviceChoice,
     kernels: Kernels,
     variant: String,
     pub dtype: DType,
-    /// The names of the matrices' encodings, unless all have `dtype`.
+    /// The names of the matrices' encodings. The list is empty if every matrix has the type `dtype`.
     pub encodings: Vec<String>,
 }
 
 impl Placement {
+    /// Returns this placement's part of `system_fingerprint`.
     pub fn fingerprint(&self) -> String {
-        // Two cards of one kind give the same bits, so the card's number is left out.
+        // Two GPUs of the same model give the same bits, so the GPU's index is left out.
         let device = self.device.to_string();
         let kind = device.split(':').next().unwrap_or_default();
         let encodings =
@@ -97,7 +98,7 @@ impl fmt::Display for Kernels {
     }
 }
 
-/// A model that is ready to load.
+/// A model that is ready to load, once its back end has been chosen.
 struct PendingLoad<'a> {
     hardware: &'a Hardware,
     config: &'a Config,
@@ -106,6 +107,7 @@ struct PendingLoad<'a> {
 }
 
 impl PendingLoad<'_> {
+    /// Converts the weights, checks that they fit in memory, and loads them onto `backend`.
     fn load_on<B: Backend>(
         self,
         backend: B,
@@ -120,7 +122,7 @@ impl PendingLoad<'_> {
             quantization: options.quantization,
         };
         let weights = conversion.apply(weights);
-        // The portable back end holds the head in f32.
+        // The portable back end keeps the LM head in f32.
         let head_dtype = if kernels == Kernels::Portable { DType::F32 } else { dtype };
         let [needed, encoded] = weight_bytes::<B>(&weights, head_dtype, dtype);
         let (device, left) = (hardware.name, hardware.memory.left()?);
@@ -154,11 +156,12 @@ impl PendingLoad<'_> {
     }
 }
 
+/// Whether the back end stores this fused matrix as floats in its own dtype, whatever the matrix's encoding.
 fn is_dequantized<B: Backend>(fused: &[&Stored]) -> bool {
     !B::KEEPS_ENCODINGS && !q8::is_uniform(fused.iter().copied())
 }
 
-/// The bytes that the matrices take on this back end, and in their encodings.
+/// Returns the bytes that the matrices take on this back end, and the bytes that they take in their own encodings.
 fn weight_bytes<B: Backend>(weights: &WeightMap, head_dtype: DType, dtype: DType) -> [usize; 2] {
     let [mut resident, mut encoded] = [0; 2];
     for (index, fused) in weights.fused().enumerate() {
@@ -175,7 +178,8 @@ fn weight_bytes<B: Backend>(weights: &WeightMap, head_dtype: DType, dtype: DType
 impl Hardware {
     pub const DEFAULT_GPU_MEMORY_UTILIZATION: f64 = 0.9;
 
-    /// With `threads` unset, there is one for each physical core that this process may use.
+    /// Opens the device and starts the thread pool. By default, the pool has one thread for each physical core that
+    /// this process may use.
     pub fn open(device: DeviceChoice, threads: Option<usize>) -> Result<Self> {
         let (name, device) = device.open()?;
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
@@ -222,9 +226,9 @@ impl Hardware {
             (DTypeChoice::F32, _) => DType::F32,
         };
         let pending = PendingLoad { hardware: self, config, weights, options };
-        // The tuned kernels have no f32 cache, so whoever insists on f32 gets the portable back end.
+        // The tuned kernels have no f32 KV cache, so `--dtype f32` selects the portable back end.
         if backend == BackendChoice::Auto && dtype != DTypeChoice::F32 {
-            // bf16 has the range of f32, so no weight overflows.
+            // An f32 checkpoint becomes bf16, which has the same range, so no weight overflows.
             let half_type = if preferred == DType::F16 { HalfType::F16 } else { HalfType::Bf16 };
             if self.is_cpu() {
                 let cpu = Cpu::new(self.isa, half_type, Arc::clone(&self.pool));

@@ -1,4 +1,5 @@
-//! Adaptive sampling: the temperature follows what the output is doing, and a sure token is taken without a draw.
+//! Adaptive sampling: the temperature depends on the output's phase, entropy and repetition, and a position whose top
+//! token is likely enough is decoded greedily.
 
 use std::ops::RangeInclusive;
 
@@ -12,7 +13,7 @@ const FRACTION: RangeInclusive<f64> = 0.0..=1.0;
 const UP_TO_TEN: RangeInclusive<f64> = 0.0..=10.0;
 
 wire! {
-    /// The thresholds, from the config file's `[adaptive]`.
+    /// The config file's `[adaptive]`. Each gate is the top probability at or above which a position is greedy.
     #[derive(Clone, Debug)]
     pub struct AdaptiveConfig {
         optional tool_call_max_temperature: f64 = 0.3, UP_TO_TEN;
@@ -21,14 +22,16 @@ wire! {
         optional thinking_gate: f64 = 0.95, FRACTION;
         optional grammar_gate: f64 = 0.85, FRACTION;
         optional free_text_gate: f64 = 0.90, FRACTION;
-        /// In nats.
+        /// A position counts as low-entropy below this many nats.
         optional low_entropy: f64 = 0.5, UP_TO_TEN;
-        /// From so many low-entropy positions in a row, so much is added. The longest run that is reached counts.
+        /// Pairs of a run of consecutive low-entropy positions and the boost that is then added to the temperature. The
+        /// longest run that has been reached applies.
         optional boosts: Vec<(usize, f64)> = vec![(8, 0.1), (16, 0.2), (32, 0.3)],
             Must::<Vec<(usize, f64)>>("pairs of a run and a boost from 0 to 10", |pairs| {
                 pairs.iter().all(|(_, boost)| UP_TO_TEN.contains(boost))
             });
-        /// Under such a share of distinct n-grams, such a factor applies. The lowest share that applies counts.
+        /// Pairs of a fraction and a factor. The factor multiplies the temperature when the fraction of distinct
+        /// n-grams is below that fraction. The lowest such fraction applies.
         optional multipliers: Vec<(f64, f64)> = vec![(0.15, 1.8), (0.25, 1.4), (0.35, 1.2)],
             Must::<Vec<(f64, f64)>>("pairs of a share and a factor from 0 to 10", |pairs| {
                 pairs.iter().all(|(fraction, factor)| FRACTION.contains(fraction) && UP_TO_TEN.contains(factor))
@@ -50,7 +53,7 @@ impl AdaptiveConfig {
         fields.finish().map(|()| config)
     }
 
-    /// The temperature, and the top probability from which the position is greedy.
+    /// Returns the adapted temperature, and the top probability at or above which the position is greedy.
     pub(super) fn adapt(
         &self,
         temperature: f64,
@@ -69,6 +72,7 @@ impl AdaptiveConfig {
         ((zone_temperature + reached.map_or(0.0, |(_, boost)| *boost)) * self.multiplier(output), gate)
     }
 
+    /// Returns the factor for the temperature, which depends on how repetitive the recent output is.
     fn multiplier(&self, output: &[u32]) -> f64 {
         if output.len() < self.ngram_min_tokens {
             return 1.0;

@@ -1,4 +1,4 @@
-//! Requests that were written for other servers are honoured or refused, and never get another answer in silence.
+//! Tests that requests written for other servers are honoured or refused, and never silently get a different answer.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Flags, the config file, and all that ends start-up.
+//! Tests of the flags, the config file and start-up errors.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -55,7 +55,7 @@ fn weights_with_more_layers_than_the_config_are_refused() {
     let config = with(&read_json(&path), json!({ "num_hidden_layers": 1, "layer_types": null }));
     std::fs::write(&path, config.to_string()).unwrap();
     assert_fails(model.path(), &[], &["have 2 layers", "num_hidden_layers is 1"]);
-    // As an MTP layer, the second is in order.
+    // The extra layer is accepted if it is an MTP layer.
     edit_weights(model.path(), |tensors| {
         tensors.insert("model.layers.1.eh_proj.weight".into(), tensors["model.norm.weight"].clone());
     });
@@ -64,7 +64,7 @@ fn weights_with_more_layers_than_the_config_are_refused() {
     assert_fails(gguf, &[], &["more layers", "block_count"]);
 }
 
-/// A server that could use any amount of cache, and keeps its reservation in `folder`.
+/// Returns the command for a server that takes as much KV cache as it may, and records its reservation in `folder`.
 fn unbounded_cache_server(folder: &Path) -> Command {
     let mut command = sconce("serve", fixture("qwen3"), &["--device", "cpu", "--max-num-seqs", "10000000"]);
     command.env("TMPDIR", folder);
@@ -83,20 +83,20 @@ fn servers_on_one_host_count_each_others_caches() {
     let servers = std::thread::scope(|scope| [(); 3].map(|()| scope.spawn(start)).map(|server| server.join().unwrap()));
     let mut sizes = servers.each_ref().map(cache_mib);
     sizes.sort_by(|a, b| b.total_cmp(a));
-    // Each takes half of what the others leave. The free memory drifts while other tests run.
+    // Each server takes half of what the others leave. The margins are wide because other tests change the free memory.
     assert!(sizes[1] < 0.7 * sizes[0] && sizes[2] < 0.4 * sizes[0], "{sizes:?}");
     let many_servers: Vec<_> = (0..12).map(|_| start()).collect();
     assert!(cache_mib(&many_servers[11]) >= 127.0);
     assert_eq!(many_servers[11].get("/v1/models").1["data"][0]["max_model_len"], 4096);
 
-    // They are killed, so their records stay behind.
+    // Dropping the servers kills them, so their reservation files are left behind.
     drop((servers, many_servers));
     let alone = start();
     assert!(cache_mib(&alone) > 0.7 * sizes[0]);
     let records = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
     assert_eq!(records.read_dir().unwrap().count(), 1);
 
-    // A folder that others can write is not believed, and one that cannot be made stops nobody.
+    // A world-writable folder is not trusted, and a folder that cannot be created does not stop the server.
     std::fs::set_permissions(&records, PermissionsExt::from_mode(0o777)).unwrap();
     for temporary in [folder.path(), &folder.path().join("missing")] {
         let server = Server::spawn(unbounded_cache_server(temporary));

@@ -1,22 +1,23 @@
-//! Other servers' names and special values for the features that we have.
+//! Translates other servers' field names and special values into ours.
 
 use serde_json::{Map, Value, json};
 
 use crate::api::ApiError;
 use crate::fields::{FieldError, Fields, is_same};
 
-/// Our fields for a peer's value. `None` means that we cannot honour it.
+/// The fields that replace a peer's field. An empty list drops it, and `None` means that its value is unsupported.
 type Translated = Option<Vec<(&'static str, Value)>>;
 
 pub enum Alias {
-    /// Their name and ours.
+    /// The peers' names for a field, and our name. The value is passed on unchanged.
     Rename(&'static [&'static str], &'static str),
+    /// The peers' names for a field, and the function that translates its value.
     Convert(&'static [&'static str], fn(Value) -> Translated),
 }
 
 use Alias::{Convert, Rename};
 
-/// For all routes that sample.
+/// The aliases of every route that samples.
 pub const SAMPLING: &[Alias] = &[
     Rename(&["n_predict", "num_predict", "max_new_tokens", "max_length"], "max_tokens"),
     Rename(&["min_new_tokens", "min_length"], "min_tokens"),
@@ -37,7 +38,7 @@ pub const SAMPLING: &[Alias] = &[
     }),
     Convert(&["grammar", "grammar_string", "ebnf"], |grammar| set_unless_empty("guided_grammar", grammar)),
     Convert(&["regex", "regex_pattern"], |regex| set_unless_empty("guided_regex", regex)),
-    // For llama-server, an empty schema is any object.
+    // In llama-server, an empty schema means any JSON object.
     Convert(&["json_schema"], |schema| {
         set_unless_empty("guided_json", if schema == json!({}) { any_object() } else { schema })
     }),
@@ -92,7 +93,7 @@ fn thinking_budget(tokens: Value) -> Translated {
     if tokens == -1 { Some(Vec::new()) } else { set("thinking_token_budget", tokens) }
 }
 
-/// llama-server also takes a list of pairs.
+/// Converts llama-server's list of `[id, bias]` pairs to a map. The biases of a repeated id are added.
 fn logit_bias(biases: Value) -> Translated {
     let Value::Array(pairs) = biases else { return set("logit_bias", biases) };
     let mut sums = Map::new();
@@ -104,7 +105,7 @@ fn logit_bias(biases: Value) -> Translated {
     set("logit_bias", sums.into())
 }
 
-/// The objects of Ollama, SGLang, OpenRouter and Anthropic.
+/// Translates the `reasoning` or `thinking` object of Ollama, SGLang, OpenRouter and Anthropic.
 fn reasoning(options: Value) -> Translated {
     let Value::Object(options) = options else { return None };
     let convert = |(name, value): (String, Value)| match name.as_str() {
@@ -119,14 +120,15 @@ fn reasoning(options: Value) -> Translated {
     Some(converted?.concat())
 }
 
-/// Notes our fields with the names that the client used for them.
+/// Rewrites a request's fields, and records the client's name for each field that it renames.
 struct Translator<'a> {
     fields: &'a mut Fields,
+    /// Pairs of our name and the client's name.
     names: Vec<(String, String)>,
 }
 
 impl Translator<'_> {
-    /// Some clients send several names of one setting, which is fine while they agree.
+    /// Sets our field. Some clients send one setting under several names, which is accepted if the values agree.
     fn put(&mut self, theirs: &str, ours: &str, value: Value) -> Result<(), FieldError> {
         match self.fields.get(ours) {
             Some(given) if is_same(given, &value) => {}
@@ -145,7 +147,7 @@ impl Translator<'_> {
     }
 
     fn client_name(&self, ours: &str) -> String {
-        // An option of Ollama may have been renamed twice.
+        // A field in Ollama's `options` may have been renamed twice: once by flattening and once by an alias.
         self.names.iter().rev().fold(ours, |name, (ours, theirs)| if name == ours { theirs } else { name }).into()
     }
 
@@ -163,13 +165,13 @@ impl Translator<'_> {
         Ok(())
     }
 
-    /// Ollama has its settings in an object of their own.
+    /// Moves the settings in Ollama's `options` object to the top level.
     fn flatten_options(&mut self) -> Result<(), FieldError> {
         let options: Map<String, Value> = self.fields.take_or("options", Map::new())?;
         options.into_iter().try_for_each(|(name, value)| self.put(&format!("options.{name}"), &name, value))
     }
 
-    /// For llama-server and Ollama, a window of 0 turns the penalties off.
+    /// Translates the penalty windows of llama-server and Ollama, where a window of 0 turns the penalties off.
     fn apply_penalty_windows(&mut self) -> Result<(), FieldError> {
         match self.fields.take_if("repeat_last_n", "at least -1", |&tokens: &i64| tokens >= -1)? {
             Some(0) => {
@@ -189,7 +191,7 @@ impl Translator<'_> {
     }
 }
 
-/// Runs `read` on the translated fields. An error names the field as the client did.
+/// Translates the fields and runs `read` on them. Errors use the client's name for a field.
 pub fn translated<T>(
     fields: &mut Fields,
     tables: &[&[Alias]],

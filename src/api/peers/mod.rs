@@ -1,7 +1,8 @@
-//! The request fields of other servers: llama-server, vLLM, SGLang, Ollama and their relatives.
+//! Handles the request fields of other servers (peers): llama-server, vLLM, SGLang, Ollama and their relatives.
 //!
-//! A feature that we have is translated to our field. One that we lack is refused unless its value is neutral. Hints
-//! about speed or routing need no entry: like unknown fields, they are ignored and named in a header.
+//! A field for a feature that we have is translated to our own field. A field for a feature that we lack is refused
+//! unless its value is neutral. Hints about speed or routing need no entry here: like unknown fields, they are ignored
+//! and listed in a response header.
 
 mod aliases;
 mod sampler_order;

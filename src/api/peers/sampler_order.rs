@@ -1,10 +1,10 @@
-//! Other servers let a request order the sampling stages. Ours have one order.
+//! Other servers let a request reorder the sampling stages. Our order is fixed, so only equivalent orders are accepted.
 
 use serde_json::Value;
 
 use crate::fields::{FieldError, Fields};
 
-/// Each stage in our order, with its names and letter in llama-server and its number in KoboldCpp.
+/// The stages in our order. Each entry lists the stage's names, its letter in llama-server and its number in KoboldCpp.
 const STAGES: [&[&str]; 7] = [
     &["penalties", "repetition_penalty", "e", "6"],
     &["dry", "d"],
@@ -14,9 +14,10 @@ const STAGES: [&[&str]; 7] = [
     &["top_p", "top-p", "nucleus", "p", "2"],
     &["min_p", "min-p", "m"],
 ];
+/// The index of the temperature in [`STAGES`].
 const TEMPERATURE: usize = 4;
 
-/// Refuses an order that would give another distribution than ours does with the request's settings.
+/// Refuses an order that, with the request's settings, would give a different distribution from ours.
 pub fn check_sampler_order(fields: &mut Fields) -> Result<(), FieldError> {
     let is_on =
         |name: &str, off: &[f64]| fields.get(name).and_then(Value::as_f64).is_some_and(|value| !off.contains(&value));
@@ -31,7 +32,7 @@ pub fn check_sampler_order(fields: &mut Fields) -> Result<(), FieldError> {
         is_on("top_p", &[1.0]),
         is_on("min_p", &[0.0]),
     ];
-    // No truncation changes a greedy token.
+    // Truncation never changes the greedy token, so those stages count as inactive.
     if fields.get("temperature").is_some_and(|temperature| *temperature == 0.0) {
         active[2..].fill(false);
         active[TEMPERATURE] = true;
@@ -40,7 +41,7 @@ pub fn check_sampler_order(fields: &mut Fields) -> Result<(), FieldError> {
     let is_equivalent = |theirs: Vec<usize>| {
         let theirs: Vec<usize> = theirs.into_iter().filter(|&stage| active[stage]).collect();
         let Some(index) = theirs.iter().position(|&stage| stage == TEMPERATURE) else { return theirs == ours };
-        // The temperature may change places with the two stages that do not depend on it.
+        // The temperature may swap places with top-n-sigma and top-k, whose results do not depend on it.
         let (before, after) = (&theirs[..index], &theirs[index + 1..]);
         before.iter().chain(after).eq(ours.iter().filter(|&&stage| stage != TEMPERATURE))
             && before.iter().all(|&stage| stage < TEMPERATURE)

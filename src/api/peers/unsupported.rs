@@ -1,11 +1,11 @@
-//! Features of other servers that would change the answer, and so must not be dropped in silence.
+//! Refuses other servers' features that we lack. They would change the answer, so they must not be ignored silently.
 
 use serde_json::{Value, json};
 
 use super::sampler_order::check_sampler_order;
 use crate::fields::{FieldError, Fields, is_same};
 
-/// Neutral at 0, `false` or an empty string, list or object.
+/// These fields are accepted only as 0, `false`, or an empty string, list or object.
 #[rustfmt::skip]
 const NEUTRAL_AT_ZERO: &[&str] = &[
     // Sampling.
@@ -31,7 +31,7 @@ const NEUTRAL_AT_ZERO: &[&str] = &[
     "return_flat_raw_sampling_mask",
 ];
 
-/// Neutral at 1 or `true`.
+/// These fields are accepted only as 1 or `true`.
 #[rustfmt::skip]
 const NEUTRAL_AT_ONE: &[&str] = &[
     "length_penalty", "typical_p", "typical", "typ_p", "tfs", "tfs_z", "rep_pen_slope", "encoder_repetition_penalty",
@@ -43,7 +43,8 @@ fn is_off(value: &Value) -> bool {
     [json!(0), json!(false), json!(""), json!([]), json!({})].iter().any(|off| is_same(off, value))
 }
 
-/// `fields` must hold the sampling defaults already, since some values are neutral only beside others.
+/// Takes every unsupported field, and fails on the first whose value is not neutral. `fields` must already hold the
+/// sampling defaults, because whether a value is neutral can depend on other settings.
 pub fn refuse_unsupported(fields: &mut Fields) -> Result<(), FieldError> {
     let number = |name: &str| fields.get(name).and_then(Value::as_f64);
     let (samples, has_dry) = (number("n").unwrap_or(1.0), number("dry_multiplier").is_some_and(|factor| factor > 0.0));
@@ -53,7 +54,7 @@ pub fn refuse_unsupported(fields: &mut Fields) -> Result<(), FieldError> {
     let is_at_most = |max: f64| move |value: &Value| value.as_f64().is_some_and(|number| number <= max);
     NEUTRAL_AT_ZERO.iter().try_for_each(|name| fields.refuse_unless(name, is_off))?;
     NEUTRAL_AT_ONE.iter().try_for_each(|name| fields.refuse(name, &[json!(1), json!(true)]))?;
-    // 0 asks for the chosen tokens' logprobs.
+    // 0 is not neutral here, because it asks for the logprobs of the prompt's own tokens.
     fields.refuse_unless("prompt_logprobs", |value| is_off(value) && *value != 0.0)?;
     fields.refuse("best_of", &[json!(1), json!(samples)])?;
     fields.refuse_unless("min_keep", is_at_most(1.0))?;

@@ -1,4 +1,4 @@
-//! Sends one streamed request, and notes when its chunks arrive.
+//! Sends one streamed request, and records when its chunks arrive.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::options::{BenchOptions, PromptFormat};
 
-/// Each is one token, with its space, in the common tokenizers.
+/// Each of these words, with its leading space, is a single token in the common tokenizers.
 const WORDS: [&str; 32] = [
     "time", "year", "way", "day", "man", "world", "life", "hand", "part", "child", "eye", "place", "work", "week",
     "case", "point", "house", "water", "room", "story", "month", "book", "word", "side", "head", "friend", "hour",
@@ -16,14 +16,14 @@ const WORDS: [&str; 32] = [
 ];
 
 pub struct RequestTiming {
-    /// From the request's start to each chunk with a token.
+    /// The time from the start of the request to each chunk that carries a token.
     pub chunks: Vec<Duration>,
     pub input_tokens: u64,
     pub output_tokens: u64,
 }
 
 pub struct Client<'a> {
-    /// The URL without a password.
+    /// The server's URL for reports, without any credentials.
     pub name: String,
     base: String,
     model: String,
@@ -32,7 +32,7 @@ pub struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    /// Finds the model, and warms the server with one short request.
+    /// Looks up the model's name unless `--model` gives it, and warms up the server with one short request.
     pub async fn connect(url: &Url, options: &'a BenchOptions) -> Result<Self> {
         ensure!(["http", "https"].contains(&url.scheme()), "--url must start with http:// or https://");
         let http = reqwest::Client::builder().read_timeout(Duration::from_secs(options.timeout)).build()?;
@@ -104,7 +104,7 @@ impl<'a> Client<'a> {
         let count = |name, fallback: usize| usage[name].as_u64().unwrap_or(fallback as u64);
         let (input_tokens, output_tokens) =
             (count("prompt_tokens", prompt.len()), count("completion_tokens", chunks.len()));
-        // Some servers send the finish in a chunk of its own.
+        // Some servers send the finish reason in a chunk of its own, which must not count as a token.
         chunks.truncate(output_tokens.max(1) as usize);
         Ok(RequestTiming { chunks, input_tokens, output_tokens })
     }

@@ -16,14 +16,15 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use report::{Report, Round};
 
-/// A request, and when after its round's start it is due.
+/// A request's prompt, and when to send it, counted from the start of its round.
 struct Arrival {
     prompt: Vec<u32>,
     send_at: Duration,
 }
 
+/// Generates one round's random prompts. With `--rate` they arrive as a Poisson process, and otherwise all at once.
 fn generate_arrivals(options: &BenchOptions, rng: &mut StdRng) -> Vec<Arrival> {
-    // Every common vocabulary has these ids.
+    // These token ids exist in every common vocabulary.
     let ids = |rng: &mut StdRng, count| (0..count).map(|_| rng.random_range(1000..30_000)).collect::<Vec<_>>();
     let length = options.input_tokens.get();
     let (shared, mut clock) = (ids(rng, (length as f64 * options.shared_prefix).round() as usize), 0.0);

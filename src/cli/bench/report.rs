@@ -1,4 +1,4 @@
-//! Sums up the rounds of each server.
+//! Summarises each server's rounds as throughput, time to first token and inter-token latency.
 
 use std::fmt;
 
@@ -12,12 +12,13 @@ pub struct Round {
     pub seconds: f64,
 }
 
-/// The least value that so large a share of the values does not exceed.
+/// Returns the nearest-rank quantile: the smallest value that is at least as large as this fraction of the values.
 fn quantile(mut values: Vec<f64>, fraction: f64) -> Option<f64> {
     values.sort_by(f64::total_cmp);
     values.get(((fraction * values.len() as f64).ceil() as usize).max(1) - 1).copied()
 }
 
+/// Each metric's key in the JSON output and its label in the table.
 const METRICS: [(&str, &str); 8] = [
     ("output_tokens_per_second", "Output tokens/s"),
     ("input_tokens_per_second", "Input tokens/s"),
@@ -29,7 +30,7 @@ const METRICS: [(&str, &str); 8] = [
     ("between_tokens_ms_max", "Between tokens, longest ms"),
 ];
 
-/// In the order of [`METRICS`]. One with nothing to measure is `None`.
+/// The values in the order of [`METRICS`]. A metric without any samples is `None`.
 #[derive(Clone, Copy)]
 struct Metrics([Option<f64>; METRICS.len()]);
 
@@ -52,7 +53,8 @@ impl Metrics {
         Self([output, input, requests, ttft_ms(0.5), ttft_ms(0.99), itl_ms(0.5), itl_ms(0.99), itl_ms(1.0)])
     }
 
-    /// The median over the rounds, because the two servers' turns in one round meet the same noise.
+    /// Divides our metrics by theirs in each round, and takes the median of those ratios. Rounds are paired because the
+    /// two servers' runs in one round see about the same background noise.
     fn ratios(ours: &[Round], theirs: &[Round]) -> Self {
         let pairs: Vec<_> = ours.chunks(1).zip(theirs.chunks(1)).map(|(a, b)| (Self::new(a), Self::new(b))).collect();
         Self(std::array::from_fn(|index| {
@@ -78,7 +80,7 @@ struct Summary {
     output_tokens: u64,
     #[serde(flatten)]
     metrics: Metrics,
-    /// The first server's figures over this one's.
+    /// The first server's metrics divided by this server's.
     #[serde(skip_serializing_if = "Option::is_none")]
     ratios: Option<Metrics>,
 }
@@ -107,6 +109,7 @@ impl Report {
         Self { servers: servers.iter().enumerate().map(summary).collect() }
     }
 
+    /// Fails if any request failed.
     pub fn check(&self) -> Result<()> {
         match self.servers.iter().find_map(|server| Some((server, server.first_failure.as_ref()?))) {
             Some((Summary { url, failed, .. }, cause)) => {

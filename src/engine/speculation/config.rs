@@ -5,21 +5,23 @@ use std::ops::RangeInclusive;
 use super::Synthetic;
 use crate::fields::{FieldError, Fields};
 
-/// A sequence's rows must fit one batch of logits.
+/// The logits for all of a sequence's draft tokens must fit in one batch.
 const MAX_DRAFT_TOKENS: usize = 32;
 const MAX_NGRAM_LENGTH: usize = 64;
 
 pub enum Method {
-    /// With the lengths of the text's end that are looked up.
+    /// Prompt lookup, with the range of n-gram lengths to match at the end of the sequence.
     Ngram(RangeInclusive<usize>),
-    /// With its folder or Hub id.
+    /// A smaller model, named in any form that `--model` takes.
     DraftModel(String),
+    /// The model's own multi-token prediction head.
     Mtp,
 }
 
 pub struct SpeculativeConfig {
     pub method: Method,
     pub most_drafts: usize,
+    /// Whether fewer tokens are drafted when drafts are rejected or the batch is compute-bound.
     pub backs_off: bool,
     pub synthetic: Option<Synthetic>,
 }
@@ -31,6 +33,7 @@ impl SpeculativeConfig {
 
     pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
         let model = fields.take::<String>("model")?;
+        // vLLM's other spellings work too: `ngram` as the model, and the MTP methods that are named after a family.
         let method = match (fields.take::<String>("method")?.as_deref(), model) {
             (Some("ngram"), None) => Method::Ngram(take_ngram_lengths(&mut fields)?),
             (Some("ngram") | None, Some(model)) if model == "ngram" => Method::Ngram(take_ngram_lengths(&mut fields)?),
@@ -52,6 +55,7 @@ impl SpeculativeConfig {
     }
 }
 
+/// Reads the range of n-gram lengths. It is 2 to 8 by default, and a default bound moves to include the given one.
 fn take_ngram_lengths(fields: &mut Fields) -> Result<RangeInclusive<usize>, FieldError> {
     let max = fields.take_in("prompt_lookup_max", 1..=MAX_NGRAM_LENGTH)?;
     let min = fields.take_in("prompt_lookup_min", 1..=max.unwrap_or(MAX_NGRAM_LENGTH))?;

@@ -1,4 +1,5 @@
-//! Forced acceptance, for benchmarks: a seeded coin accepts drafts whatever they are, so the text is invalid.
+//! Synthetic acceptance, for benchmarks: a seeded random draw accepts draft tokens whatever they are, so the generated
+//! text is invalid.
 
 use crate::fields::{FieldError, Fields};
 use crate::sampling::Sampler;
@@ -7,15 +8,16 @@ const RATE: &str = "synthetic_acceptance_rate";
 const LENGTH: &str = "synthetic_acceptance_length";
 const RATES: &str = "synthetic_acceptance_rates";
 const METHOD: &str = "rejection_sample_method";
-/// How much less likely each draft is than the last, at most.
+/// The smallest ratio of a draft token's acceptance probability to that of the previous draft token.
 const MIN_DECAY: f64 = 0.85;
 
-/// The chance of each draft, given that those before it were accepted.
+/// The probability that each draft token is accepted, given that all earlier ones were accepted.
 #[derive(Debug)]
 pub struct Synthetic(Vec<f64>);
 
 impl Synthetic {
     pub fn take(fields: &mut Fields, num_drafts: usize) -> Result<Option<Self>, FieldError> {
+        // `strict` and `probabilistic` are names in some versions of vLLM. Both mean ordinary verification here.
         let known = ["standard", "strict", "probabilistic", "synthetic"];
         let method = fields.take_if(METHOD, "standard or synthetic", |name: &String| known.contains(&name.as_str()))?;
         let rate = fields.take_in(RATE, 0.0..=1.0)?.map(|rate| (RATE, Self::from_mean_rate(rate, num_drafts)));
@@ -43,6 +45,7 @@ impl Synthetic {
         }
     }
 
+    /// Converts rates that give, for each draft token, the probability that it and all earlier ones are accepted.
     fn from_unconditional(rates: Vec<f64>) -> Self {
         let previous = std::iter::once(&1.0).chain(&rates);
         Self(
@@ -54,7 +57,7 @@ impl Synthetic {
         )
     }
 
-    /// Chances that fall by one factor, and accept this share of the drafts on average.
+    /// Finds geometrically decaying probabilities that accept the fraction `mean_rate` of the draft tokens on average.
     fn from_mean_rate(mean_rate: f64, num_drafts: usize) -> Self {
         let geometric = |first: f64, decay: f64| {
             Self((0..num_drafts).map(|position| first * decay.powi(position as i32)).collect())
@@ -66,17 +69,18 @@ impl Synthetic {
         }
     }
 
+    /// Returns the expected fraction of the draft tokens that is accepted.
     fn mean(&self) -> f64 {
         self.0.iter().rev().fold(0.0, |later, probability| probability * (1.0 + later)) / self.0.len() as f64
     }
 
     pub fn accepts(&self, draft: usize, sampler: &Sampler) -> bool {
-        // No token has this id, so the coin is apart from the draw.
+        // No token has this id, so this draw is independent of the noise that samples the token.
         sampler.noise(0).uniform(u32::MAX) < self.0[draft]
     }
 }
 
-/// The least value from `low` to 1 that is enough.
+/// Returns the smallest value from `low` to 1 that satisfies `predicate`, which must be monotonic.
 fn bisect(mut low: f64, predicate: impl Fn(f64) -> bool) -> f64 {
     let mut high = 1.0;
     for _ in 0..64 {
