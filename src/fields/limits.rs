@@ -28,9 +28,9 @@ impl fmt::Display for Limit {
     }
 }
 
-/// Declares each limit as `key = default, up to upper_bound, "unit";`. The identifier is also the public config key.
+/// Declares each limit as `key = default, up to bound, "unit";`. The identifier is also the public config key.
 macro_rules! limits {
-    ($($name:ident = $default:expr, up to $upper_bound:expr, $unit:literal;)*) => {
+    ($($name:ident = $default:expr, up to $bound:expr, $unit:literal;)*) => {
         #[derive(Clone, Copy, Debug)]
         pub struct Limits {
             $(pub $name: Limit,)*
@@ -46,7 +46,7 @@ macro_rules! limits {
             pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
                 let mut limits = Self::default();
                 let has_total = fields.names().any(|name| name == "total_memory_mib");
-                $(limits.$name.most = fields.take_in(stringify!($name), 1..=$upper_bound)?.unwrap_or(limits.$name.most);)*
+                $(limits.$name.most = fields.take_in(stringify!($name), 1..=$bound)?.unwrap_or(limits.$name.most);)*
                 // The default total grows with the limit for one request, so that two of the largest requests fit.
                 if !has_total {
                     limits.total_memory_mib.most = limits.total_memory_mib.most.max(2 * limits.request_memory_mib.most);

@@ -98,6 +98,8 @@ impl fmt::Display for Kernels {
     }
 }
 
+type LoadedModel = (Box<dyn ModelRunner>, Placement);
+
 /// A model that is ready to load, once its back end has been chosen.
 struct PendingLoad<'a> {
     hardware: &'a Hardware,
@@ -108,12 +110,7 @@ struct PendingLoad<'a> {
 
 impl PendingLoad<'_> {
     /// Converts the weights, checks that they fit in memory, and loads them onto `backend`.
-    fn load_on<B: Backend>(
-        self,
-        backend: B,
-        kernels: Kernels,
-        dtype: DType,
-    ) -> Result<(Box<dyn ModelRunner>, Placement)> {
+    fn load_on<B: Backend>(self, backend: B, kernels: Kernels, dtype: DType) -> Result<LoadedModel> {
         let Self { hardware, config, weights, options } = self;
         let keeps_floats = B::KEEPS_ENCODINGS && options.dtype == DTypeChoice::Auto && weights.has_types_by_matrix;
         let conversion = Conversion {
@@ -127,19 +124,15 @@ impl PendingLoad<'_> {
         let [needed, encoded] = weight_bytes::<B>(&weights, head_dtype, dtype);
         let (device, left) = (hardware.name, hardware.memory.left()?);
         let advice = if hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
-        let quantize_advice = if weights.is_quantized() { "" } else { " --quantize q8_0," };
+        let quantize = if weights.is_quantized() { "" } else { " --quantize q8_0," };
         ensure!(
             needed <= left,
-            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model,{quantize_advice} or {advice}",
+            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model,{quantize} or {advice}",
             needed >> 20,
             left >> 20
         );
-        if weights
-            .fused()
-            .filter(|fused| is_dequantized::<B>(fused))
-            .flatten()
-            .any(|matrix| matrix.encoding().is_quantized())
-        {
+        let is_quantized = |matrix: &Stored| matrix.encoding().is_quantized();
+        if weights.fused().filter(|fused| is_dequantized::<B>(fused)).flatten().any(is_quantized) {
             tracing::warn!(
                 "this back end has no kernels for {} weights and widens them to {}: \
                  they take {:.1} MiB in place of {:.1}, and each step reads that much",
@@ -207,12 +200,7 @@ impl Hardware {
         self.device.is_cpu()
     }
 
-    pub fn load(
-        &self,
-        config: &Config,
-        weights: WeightMap,
-        options: LoadOptions,
-    ) -> Result<(Box<dyn ModelRunner>, Placement)> {
+    pub fn load(&self, config: &Config, weights: WeightMap, options: LoadOptions) -> Result<LoadedModel> {
         let LoadOptions { backend, dtype, quantization } = options;
         ensure!(
             quantization == Quantization::None || !weights.is_quantized(),

@@ -130,6 +130,8 @@ fn invalid_settings_fail_with_one_line() {
         ("[sampling]\ntop_p = 3", "sampling.top_p"),
         ("[sampling]\ntemperature = nan", "temperature"),
         ("[adaptive]\nthinking_gate = 2", "adaptive.thinking_gate"),
+        ("[adaptive]\nthinking_gates = 1", "adaptive.thinking_gates"),
+        ("[adaptive]\nboosts = [[8, 11]]", "adaptive.boosts"),
         ("[reasoning.budgets]\nhuge = 2", "huge"),
     ] {
         std::fs::write(path, config).unwrap();

@@ -25,7 +25,7 @@ impl Synthetic {
             (
                 LENGTH,
                 Self::from_unconditional(
-                    (1..=num_drafts).map(|position| (length - position as f64).clamp(0.0, 1.0)).collect(),
+                    (1..=num_drafts).map(|index| (length - index as f64).clamp(0.0, 1.0)).collect(),
                 ),
             )
         });
@@ -48,20 +48,14 @@ impl Synthetic {
     /// Converts rates that give, for each draft token, the probability that it and all earlier ones are accepted.
     fn from_unconditional(rates: Vec<f64>) -> Self {
         let previous = std::iter::once(&1.0).chain(&rates);
-        Self(
-            rates
-                .iter()
-                .zip(previous)
-                .map(|(rate, previous)| if *rate > 0.0 { rate / previous } else { 0.0 })
-                .collect(),
-        )
+        let conditional = |(&rate, &previous): (&f64, &f64)| if rate > 0.0 { rate / previous } else { 0.0 };
+        Self(rates.iter().zip(previous).map(conditional).collect())
     }
 
     /// Finds geometrically decaying probabilities that accept the fraction `mean_rate` of the draft tokens on average.
     fn from_mean_rate(mean_rate: f64, num_drafts: usize) -> Self {
-        let geometric = |first: f64, decay: f64| {
-            Self((0..num_drafts).map(|position| first * decay.powi(position as i32)).collect())
-        };
+        let geometric =
+            |first: f64, decay: f64| Self((0..num_drafts).map(|index| first * decay.powi(index as i32)).collect());
         if geometric(1.0, MIN_DECAY).mean() >= mean_rate {
             geometric(bisect(0.0, |first| geometric(first, MIN_DECAY).mean() >= mean_rate), MIN_DECAY)
         } else {
@@ -101,7 +95,7 @@ mod tests {
         {
             let probabilities = Synthetic::from_mean_rate(mean_rate, 3).0;
             assert!(
-                (0..3).all(|position| (probabilities[position] - first * decay.powi(position as i32)).abs() < 2e-6),
+                (0..3).all(|index| (probabilities[index] - first * decay.powi(index as i32)).abs() < 2e-6),
                 "{probabilities:?}"
             );
         }
