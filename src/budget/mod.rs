@@ -43,12 +43,8 @@ impl Budget {
     }
 
     pub fn open_account(self: &Arc<Self>) -> Arc<Account> {
-        Arc::new(Account {
-            budget: Arc::clone(self),
-            held: 0.into(),
-            is_running: false.into(),
-            is_closed: false.into(),
-        })
+        let budget = Arc::clone(self);
+        Arc::new(Account { budget, held: 0.into(), is_running: false.into(), is_closed: false.into() })
     }
 
     /// How far a request may fill the total. As it fills, large requests are refused before small ones, and new
@@ -92,12 +88,12 @@ impl Account {
             counter.fetch_update(Relaxed, Relaxed, |held| held.checked_add(bytes).filter(|&sum| sum <= most))
         };
         let own = add(&self.held, per_request).map_err(|_| Refusal::TooLarge(per_request >> 20))? + bytes;
-        add(held, self.budget.ceiling(own > SMALL_REQUEST_BYTES, !self.is_running.load(Relaxed))).map(drop).map_err(
-            |_| {
-                self.held.fetch_sub(bytes, Relaxed);
-                Refusal::Full(total >> 20)
-            },
-        )
+        let ceiling = self.budget.ceiling(own > SMALL_REQUEST_BYTES, !self.is_running.load(Relaxed));
+        if add(held, ceiling).is_err() {
+            self.held.fetch_sub(bytes, Relaxed);
+            return Err(Refusal::Full(total >> 20));
+        }
+        Ok(())
     }
 
     fn release(&self, bytes: usize) {
@@ -145,11 +141,6 @@ impl Reservation {
         self.grow_to(bytes)?;
         self.account.release(std::mem::replace(&mut self.bytes, bytes) - bytes);
         Ok(())
-    }
-
-    /// Keeps the memory reserved until the account is dropped.
-    fn keep(mut self) {
-        self.bytes = 0;
     }
 }
 

@@ -43,7 +43,8 @@ impl Account {
         let result = work();
         let mut scope = SCOPE.take().expect("scopes do not nest");
         scope.refusal.map_or_else(|| scope.reservation.resize(scope.held()), Err)?;
-        scope.reservation.keep();
+        // The result's memory stays charged until the account is dropped.
+        scope.reservation.bytes = 0;
         Ok(result)
     }
 }
@@ -76,7 +77,6 @@ pub fn extend<T: Copy>(list: &mut Vec<T>, items: &[T]) -> Result<(), Refusal> {
 
 /// The account that this thread is working for, or else an unlimited one.
 pub fn current_account() -> Arc<Account> {
-    SCOPE.with_borrow(|scope| {
-        scope.as_ref().map_or_else(Account::unlimited, |scope| Arc::clone(&scope.reservation.account))
-    })
+    let account = SCOPE.with_borrow(|scope| scope.as_ref().map(|scope| Arc::clone(&scope.reservation.account)));
+    account.unwrap_or_else(Account::unlimited)
 }

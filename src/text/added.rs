@@ -11,17 +11,13 @@ use tokenizers::AddedToken;
 
 static WORD_CHARACTER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\w").expect("it is a constant"));
 
+type ByteRange = Range<usize>;
+
 pub struct AddedTokens {
     /// The longest spelling comes first.
     spellings: Regex,
     tokens: HashMap<String, (u32, AddedToken)>,
     specials_are_text: bool,
-}
-
-pub struct Found {
-    pub id: u32,
-    /// With the whitespace that the token strips.
-    pub range: Range<usize>,
 }
 
 impl AddedTokens {
@@ -37,7 +33,7 @@ impl AddedTokens {
     }
 
     /// A spelling is plain text where `is_text` says so of its range.
-    pub fn find(&self, text: &str, is_text: impl Fn(Range<usize>) -> bool) -> impl Iterator<Item = Found> {
+    pub fn find(&self, text: &str, is_text: impl Fn(ByteRange) -> bool) -> impl Iterator<Item = (u32, ByteRange)> {
         let is_word = |next: Option<char>| next.is_some_and(|c| WORD_CHARACTER.is_match(c.encode_utf8(&mut [0; 4])));
         let (mut last_end, mut whitespace_end) = (0, 0);
         self.spellings.find_iter(text).filter_map(move |spelling| {
@@ -55,7 +51,7 @@ impl AddedTokens {
                 end = whitespace_end;
             }
             last_end = end;
-            Some(Found { id: *id, range: start..end })
+            Some((*id, start..end))
         })
     }
 }

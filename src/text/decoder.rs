@@ -6,10 +6,10 @@ use std::sync::LazyLock;
 use anyhow::{Error, Result};
 use serde::Deserialize;
 use serde_json::Value;
-use tokenizers::{Decoder as _, DecoderWrapper};
+use tokenizers::models::bpe::BPE;
+use tokenizers::{AddedVocabulary, Decoder as _, DecoderWrapper, Model};
 
 use super::stages::BYTES_TO_UNICODE;
-use super::tokenizer::Tokenizer;
 use crate::budget::{extend, reserve, reserve_ahead};
 
 const REPLACEMENT: &[u8] = "\u{fffd}".as_bytes();
@@ -19,6 +19,14 @@ const TEXT_BYTES: usize = 32;
 
 static SPELLED_BYTES: LazyLock<HashMap<char, u8>> =
     LazyLock::new(|| BYTES_TO_UNICODE.iter().flat_map(|spelling| spelling.chars()).zip(0..=u8::MAX).collect());
+
+/// The tables in which a decoder looks up ids.
+pub struct Vocabulary<'a> {
+    pub model: &'a BPE,
+    pub added: &'a AddedVocabulary,
+    /// The bytes of each token, indexed by id.
+    pub bytes: &'a [Box<[u8]>],
+}
 
 pub enum Decoder {
     ByteLevel,
@@ -50,17 +58,23 @@ impl Decoder {
         })
     }
 
-    pub(super) fn run(&self, tokenizer: &Tokenizer, ids: &[u32], skip_special: bool) -> Result<String> {
-        let spellings = ids.iter().filter_map(|&id| tokenizer.spelling(id, skip_special));
-        let length = ids.iter().map(|&id| tokenizer.bytes(id).len()).sum();
+    pub fn run(&self, vocabulary: Vocabulary, ids: &[u32], skip_special: bool) -> Result<String> {
+        let Vocabulary { model, added, bytes } = vocabulary;
+        let bytes_of = |id: u32| bytes.get(id as usize).map_or(&[][..], |bytes| bytes);
+        let spelling = |id: u32| {
+            let spelling = added.simple_id_to_token(id).or_else(|| model.id_to_token(id));
+            spelling.filter(|spelling| !(skip_special && added.is_special_token(spelling)))
+        };
+        let spellings = ids.iter().filter_map(|&id| spelling(id));
+        let length = ids.iter().map(|&id| bytes_of(id).len()).sum();
         let mut text = Vec::new();
         reserve(&mut text, length)?;
         match self {
             Self::ByteLevel => {
                 for &id in ids {
-                    if !tokenizer.is_added(id) {
-                        extend(&mut text, tokenizer.bytes(id))?;
-                    } else if let Some(token) = tokenizer.spelling(id, skip_special) {
+                    if !added.get_added_tokens_decoder().contains_key(&id) {
+                        extend(&mut text, bytes_of(id))?;
+                    } else if let Some(token) = spelling(id) {
                         let bytes: Option<Vec<u8>> = token.chars().map(|c| SPELLED_BYTES.get(&c).copied()).collect();
                         extend(&mut text, bytes.as_deref().unwrap_or(token.as_bytes()))?;
                     }

@@ -6,11 +6,11 @@
 use std::ops::Range;
 
 use anyhow::{Error, Result};
+use tokenizers::models::bpe::BPE;
 use tokenizers::{Model, Token};
 
 use super::added::AddedTokens;
 use super::stages::{Rewrite, Stage};
-use super::tokenizer::Tokenizer;
 use crate::budget::{extend, reserve, reserve_ahead};
 
 /// The bytes of text that are worked on at once.
@@ -28,18 +28,20 @@ pub struct Encoded {
 
 /// Encodes text, running BPE on long words in windows of `window` bytes. Its memory counts against the request's
 /// budget, and it stops once the client has left.
-pub struct Encoder<'a> {
-    pub(super) tokenizer: &'a Tokenizer,
+pub struct Encoder {
+    pub(super) stages: Vec<Stage>,
+    pub(super) model: BPE,
+    /// The ids that `add_special_tokens` puts before and after a prompt.
+    pub(super) bos_eos: [Vec<u32>; 2],
+    /// Always [`WINDOW`], except in tests.
     pub(super) window: usize,
+    /// BPE may see a word in windows of at least so many bytes.
+    pub(super) narrowest_window: usize,
 }
 
-impl Encoder<'_> {
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        self.encode_as_text_at(text, &[], add_special_tokens)
-    }
-
-    pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
-        let mut encoded = self.run(text, &[], add_special_tokens, true)?;
+impl Encoder {
+    pub fn encode_with_offsets(&self, text: &str, add_special: bool) -> Result<Encoded> {
+        let mut encoded = self.run(text, &[], add_special, true)?;
         let (mut byte, mut characters) = (0, 0);
         for offset in &mut encoded.offsets {
             let start = text.floor_char_boundary(*offset).max(byte);
@@ -50,30 +52,15 @@ impl Encoder<'_> {
     }
 
     /// Encodes as usual, except that an added token is plain text if it spans one of these ascending byte offsets.
-    pub fn encode_as_text_at(
-        &self,
-        text: &str,
-        literal_offsets: &[usize],
-        add_special_tokens: bool,
-    ) -> Result<Vec<u32>> {
-        Ok(self.run(text, literal_offsets, add_special_tokens, false)?.ids)
+    pub fn encode_as_text_at(&self, text: &str, literal_offsets: &[usize], add_special: bool) -> Result<Vec<u32>> {
+        Ok(self.run(text, literal_offsets, add_special, false)?.ids)
     }
 
-    fn run(
-        &self,
-        text: &str,
-        literal_offsets: &[usize],
-        add_special_tokens: bool,
-        with_offsets: bool,
-    ) -> Result<Encoded> {
-        let Self { tokenizer, window } = *self;
-        let mut run = Run { tokenizer, window, with_offsets, output: Encoded::default() };
-        let [before, after] = tokenizer.bos_eos.each_ref().map(|ids| if add_special_tokens { &ids[..] } else { &[] });
+    fn run(&self, text: &str, literal_offsets: &[usize], add_special: bool, with_offsets: bool) -> Result<Encoded> {
+        let mut run = Run { encoder: self, with_offsets, output: Encoded::default() };
+        let [before, after] = self.bos_eos.each_ref().map(|ids| if add_special { &ids[..] } else { &[] });
         before.iter().try_for_each(|&id| run.push(id, 0))?;
-        run.feed(
-            &tokenizer.stages,
-            Piece { text, literal_offsets, start: 0, first_char_len: text.ceil_char_boundary(1) },
-        )?;
+        run.feed(&self.stages, Piece { text, literal_offsets, start: 0, first_char_len: text.ceil_char_boundary(1) })?;
         after.iter().try_for_each(|&id| run.push(id, text.len()))?;
         run.output.ids.shrink_to_fit();
         Ok(run.output)
@@ -99,8 +86,7 @@ impl Piece<'_> {
 
 /// One call. A stage leaves the offsets of its tokens as bytes of its own piece, and its caller converts them.
 struct Run<'a> {
-    tokenizer: &'a Tokenizer,
-    window: usize,
+    encoder: &'a Encoder,
     with_offsets: bool,
     output: Encoded,
 }
@@ -117,13 +103,9 @@ impl Run<'_> {
         match stages {
             _ if piece.text.is_empty() => Ok(()),
             [] => self.merge(piece.text),
-            [Stage::Added(tokens), later @ ..] => self.find_added(tokens, later, piece),
-            [Stage::Rewrite(rewrite), later @ ..] => self.rewrite(rewrite, later, piece),
-            [Stage::Split(split), later @ ..] => {
-                reserve_ahead(split.memory(piece.text))?;
-                split.run(piece.text, &mut |range| self.feed_range(later, piece, range))?;
-                Ok(())
-            }
+            [Stage::Added(tokens), rest @ ..] => self.find_added(tokens, rest, piece),
+            [Stage::Rewrite(rewrite), rest @ ..] => self.rewrite(rewrite, rest, piece),
+            [Stage::Split(split), rest @ ..] => split.run(piece.text, &mut |range| self.feed_range(rest, piece, range)),
         }
     }
 
@@ -133,36 +115,29 @@ impl Run<'_> {
         }
         let (first, start) = (self.output.offsets.len(), range.start);
         let (text, literal_offsets) = (&piece.text[range.clone()], piece.literal_offsets_in(range));
-        self.feed(
-            stages,
-            Piece {
-                text,
-                literal_offsets,
-                start: piece.start + start,
-                first_char_len: piece.first_char_len.saturating_sub(start),
-            },
-        )?;
+        let first_char_len = piece.first_char_len.saturating_sub(start);
+        self.feed(stages, Piece { text, literal_offsets, start: piece.start + start, first_char_len })?;
         self.output.offsets[first..].iter_mut().for_each(|offset| *offset += start);
         Ok(())
     }
 
-    fn find_added(&mut self, tokens: &AddedTokens, later: &[Stage], piece: Piece) -> Result<()> {
+    fn find_added(&mut self, tokens: &AddedTokens, rest: &[Stage], piece: Piece) -> Result<()> {
         let mut end = 0;
-        for found in tokens.find(piece.text, |range| !piece.literal_offsets_in(range).is_empty()) {
-            self.feed_range(later, piece, end..found.range.start)?;
-            self.push(found.id, found.range.start)?;
-            end = found.range.end;
+        for (id, range) in tokens.find(piece.text, |range| !piece.literal_offsets_in(range).is_empty()) {
+            self.feed_range(rest, piece, end..range.start)?;
+            self.push(id, range.start)?;
+            end = range.end;
         }
-        self.feed_range(later, piece, end..piece.text.len())
+        self.feed_range(rest, piece, end..piece.text.len())
     }
 
-    fn rewrite(&mut self, rewrite: &Rewrite, later: &[Stage], piece: Piece) -> Result<()> {
-        let needs_literals = later.iter().any(|stage| matches!(stage, Stage::Added(_)));
+    fn rewrite(&mut self, rewrite: &Rewrite, rest: &[Stage], piece: Piece) -> Result<()> {
+        let needs_literals = rest.iter().any(|stage| matches!(stage, Stage::Added(_)));
         let mut old_literals =
             if needs_literals { piece.literal_offsets } else { &[] }.iter().map(|at| at - piece.start).peekable();
         // The copy stays empty for as long as the new text is the old one's start.
         let (mut copy, mut length, mut literal_offsets, mut first_char_len) = (Vec::new(), 0, Vec::new(), 0);
-        rewrite.run(piece.text, piece.first_char_len > 0, self.window, &mut |part| {
+        rewrite.run(piece.text, piece.first_char_len > 0, self.encoder.window, &mut |part| {
             let end = part.origin + if part.is_unchanged { part.text.len() } else { 0 };
             while let Some(at) = old_literals.next_if(|&at| at <= end) {
                 extend(&mut literal_offsets, &[length + at.saturating_sub(part.origin)])?;
@@ -183,12 +158,12 @@ impl Run<'_> {
         })?;
         let text = if copy.is_empty() { &piece.text[..length] } else { str::from_utf8(&copy)? };
         let first = self.output.offsets.len();
-        self.feed(later, Piece { text, literal_offsets: &literal_offsets, start: 0, first_char_len })?;
+        self.feed(rest, Piece { text, literal_offsets: &literal_offsets, start: 0, first_char_len })?;
 
         // A second pass finds where the tokens start in the old text, which saves a table.
         if self.with_offsets && !copy.is_empty() {
             let (mut offsets, mut start) = (self.output.offsets[first..].iter_mut().peekable(), 0);
-            rewrite.run(piece.text, piece.first_char_len > 0, self.window, &mut |part| {
+            rewrite.run(piece.text, piece.first_char_len > 0, self.encoder.window, &mut |part| {
                 while let Some(offset) = offsets.next_if(|offset| **offset < start + part.text.len()) {
                     *offset = part.origin + if part.is_unchanged { offset.saturating_sub(start) } else { 0 };
                 }
@@ -205,14 +180,13 @@ impl Run<'_> {
     /// window may start at a token of the one before it, provided that it finds that same token first. If it does not,
     /// the word is begun again with wider windows.
     fn merge(&mut self, word: &str) -> Result<()> {
-        let model = &self.tokenizer.model;
+        let &Encoder { ref model, window, narrowest_window, .. } = self.encoder;
         let first = self.output.ids.len();
-        let (mut start, mut expected, mut width) = (0_usize, None, self.window.max(self.tokenizer.narrowest_window));
+        let (mut start, mut expected, mut width) = (0_usize, None, window.max(narrowest_window));
         loop {
             let text = &word[start..word.ceil_char_boundary(start.saturating_add(width))];
             let symbols = if model.byte_fallback { text.len() } else { text.chars().count() };
-            let scratch = text.len() * WORD_BYTES + symbols * SYMBOL_BYTES;
-            reserve_ahead(scratch)?;
+            reserve_ahead(text.len() * WORD_BYTES + symbols * SYMBOL_BYTES)?;
             let tokens = model.tokenize(text).map_err(Error::from_boxed)?;
             let identity = |token: &Token| (token.id, token.offsets.1 - token.offsets.0);
             let kept = if expected.is_some() && tokens.first().map(identity) != expected {

@@ -11,6 +11,8 @@ use regex::Regex;
 use serde_json::Value;
 use tokenizers::utils::SysRegex;
 
+use crate::budget::reserve_ahead;
+
 /// How the usual patterns end: a run of whitespace leaves its last character to the word that follows.
 const WHITESPACE_RULE: &str = r"|\s+(?!\S)|\s+";
 /// The backtracking engine's stack has at most this many entries, each of at most so many bytes as it grows.
@@ -61,16 +63,10 @@ impl Pattern {
         Ok(Self::Backtracking { regex: backtracking(source.into())?, or_end: backtracking(format!(r"{source}|\z"))? })
     }
 
-    /// The most bytes that a search in `text` holds.
-    pub fn memory(&self, text: &str) -> usize {
-        match self {
-            Self::Backtracking { .. } => (2 * text.len()).min(STACK_ENTRIES) * STACK_ENTRY_BYTES,
-            _ => 0,
-        }
-    }
-
     /// Visits the matches and the text between them in order, and tells which are matches.
     pub fn scan(&self, text: &str, visit: &mut dyn FnMut(Range<usize>, bool) -> Result<()>) -> Result<()> {
+        let stack_entries = if let Self::Backtracking { .. } = self { (2 * text.len()).min(STACK_ENTRIES) } else { 0 };
+        reserve_ahead(stack_entries * STACK_ENTRY_BYTES)?;
         let mut last_end = 0;
         let mut found = |(start, end): (usize, usize)| {
             if last_end < start {

@@ -76,6 +76,8 @@ pub struct Part<'a> {
     pub is_unchanged: bool,
 }
 
+type PartVisitor<'a> = &'a mut dyn FnMut(Part) -> Result<()>;
+
 /// The steps of a sequence, however it is nested.
 fn flatten<'a>(json: &'a Value, key: &str) -> Vec<&'a Value> {
     match json[key].as_array() {
@@ -128,9 +130,8 @@ pub fn read_pre_tokenizer(json: &Value) -> Result<Vec<Stage>> {
             PreTokenizerWrapper::Metaspace(step) => {
                 let (space, scheme) = (step.get_replacement(), step.prepend_scheme);
                 stages.push(Stage::Rewrite(Rewrite::Replace(Pattern::Literal(" ".into()), space.into())));
-                stages.extend(
-                    (scheme != PrependScheme::Never).then(|| prefix(space, true, scheme == PrependScheme::First)),
-                );
+                let only_first = scheme == PrependScheme::First;
+                stages.extend((scheme != PrependScheme::Never).then(|| prefix(space, true, only_first)));
                 stages.extend(step.split.then(|| split(Pattern::Literal(space.into()), Behavior::MergedWithNext)));
             }
             other => stages.push(Stage::Split(Split::Other(other))),
@@ -141,13 +142,7 @@ pub fn read_pre_tokenizer(json: &Value) -> Result<Vec<Stage>> {
 
 impl Rewrite {
     /// Visits the parts of the new text in order. `is_first` says whether `text` starts the prompt.
-    pub(super) fn run(
-        &self,
-        text: &str,
-        is_first: bool,
-        window: usize,
-        visit: &mut dyn FnMut(Part) -> Result<()>,
-    ) -> Result<()> {
+    pub fn run(&self, text: &str, is_first: bool, window: usize, visit: PartVisitor) -> Result<()> {
         let unchanged = |range: Range<usize>| Part { origin: range.start, text: &text[range], is_unchanged: true };
         match self {
             Self::Prefix { text: prefix, unless_present, only_first } => {
@@ -156,14 +151,10 @@ impl Rewrite {
                 }
                 visit(unchanged(0..text.len()))
             }
-            Self::Replace(pattern, content) => {
-                reserve_ahead(pattern.memory(text))?;
-                pattern.scan(text, &mut |range, is_match| match is_match {
-                    true => visit(Part { text: content, origin: range.start, is_unchanged: false }),
-                    false => visit(unchanged(range)),
-                })?;
-                Ok(())
-            }
+            Self::Replace(pattern, content) => pattern.scan(text, &mut |range, is_match| match is_match {
+                true => visit(Part { text: content, origin: range.start, is_unchanged: false }),
+                false => visit(unchanged(range)),
+            }),
             Self::Bytes => {
                 let (spellings, mut start) = (&*BYTES_TO_UNICODE, 0);
                 for (origin, byte) in text.bytes().enumerate().filter(|(_, byte)| !byte.is_ascii_graphic()) {
@@ -198,7 +189,7 @@ impl Rewrite {
     }
 }
 
-fn normalize(normalizer: &NormalizerWrapper, old: &str, visit: &mut dyn FnMut(Part) -> Result<()>) -> Result<()> {
+fn normalize(normalizer: &NormalizerWrapper, old: &str, visit: PartVisitor) -> Result<()> {
     let mut new = NormalizedString::from(old);
     normalizer.normalize(&mut new).map_err(Error::from_boxed)?;
     if new.get() == old {
@@ -211,14 +202,6 @@ fn normalize(normalizer: &NormalizerWrapper, old: &str, visit: &mut dyn FnMut(Pa
 }
 
 impl Split {
-    /// The most bytes that [`Split::run`] holds.
-    pub fn memory(&self, text: &str) -> usize {
-        match self {
-            Self::Pattern { pattern, .. } => pattern.memory(text),
-            Self::Other(_) => text.len() * PRE_TOKENIZER_BYTES,
-        }
-    }
-
     /// Visits the pieces in order. Some may be empty.
     pub fn run(&self, text: &str, visit: &mut dyn FnMut(Range<usize>) -> Result<()>) -> Result<()> {
         match self {
@@ -243,6 +226,7 @@ impl Split {
                 visit(piece)
             }
             Self::Other(pre_tokenizer) => {
+                reserve_ahead(text.len() * PRE_TOKENIZER_BYTES)?;
                 let mut pieces = PreTokenizedString::from(text);
                 pre_tokenizer.pre_tokenize(&mut pieces).map_err(Error::from_boxed)?;
                 let pieces = pieces.get_splits(OffsetReferential::Original, OffsetType::Byte);

@@ -6,7 +6,7 @@ use tokenizers::{Model, NormalizedString, Normalizer, OffsetType, PreTokenizedSt
 
 use super::Tokenizer;
 use super::definition::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, byte_level, byte_level_words, replace};
-use super::encoder::Encoder;
+use super::encoder::WINDOW;
 use super::stages::BYTES_TO_UNICODE;
 use crate::budget::{Account, Budget, Refusal};
 
@@ -120,16 +120,17 @@ fn windows_give_the_tokens_and_the_text_of_the_whole() {
     for seed in 0..150 {
         let random = &mut StdRng::seed_from_u64(seed);
         let file = ["llama", "qwen3"].get(seed as usize).map_or_else(|| random_tokenizer(random), |name| fixture(name));
-        let (ours, theirs) = both(&file);
+        let (mut ours, theirs) = both(&file);
         for _ in 0..30 {
             let (text, adds_special, window) = (random_text(random), random.random(), random.random_range(1..40));
             let case =
                 format!("seed {seed}, window {window}: {text:?} {} {}", file["normalizer"], file["pre_tokenizer"]);
-            let encoder = Encoder { window, tokenizer: &ours };
+            ours.encoder.window = window;
             let expected = theirs.encode(&text[..], adds_special).unwrap();
-            assert_eq!(encoder.encode(&text, adds_special).unwrap(), expected.get_ids(), "{case}");
-            let encoded = encoder.encode_with_offsets(&text, adds_special).unwrap();
+            assert_eq!(ours.encode(&text, adds_special).unwrap(), expected.get_ids(), "{case}");
+            let encoded = ours.encode_with_offsets(&text, adds_special).unwrap();
             assert_eq!(encoded.ids, expected.get_ids(), "{case}");
+            ours.encoder.window = WINDOW;
             assert_eq!(encoded.offsets, ours.encode_with_offsets(&text, adds_special).unwrap().offsets, "{case}");
 
             let mut ids = encoded.ids;
@@ -164,19 +165,19 @@ fn usual_tokenizers(random: &mut StdRng) -> Vec<Value> {
 #[test]
 fn offsets_and_marked_places_are_carried_through_the_normalizer() {
     let random = &mut StdRng::seed_from_u64(1);
-    for (ours, theirs) in usual_tokenizers(random).iter().map(both) {
+    for (mut ours, theirs) in usual_tokenizers(random).iter().map(both) {
         for _ in 0..1000 {
             let text = random_text(random);
-            let encoder = Encoder { window: random.random_range(1..40), tokenizer: &ours };
+            ours.encoder.window = random.random_range(1..40);
             let expected = theirs.encode_char_offsets(&text[..], false).unwrap();
             let starts: Vec<_> = expected.get_offsets().iter().map(|offsets| offsets.0).collect();
-            assert_eq!(encoder.encode_with_offsets(&text, false).unwrap().offsets, starts, "{text:?}");
+            assert_eq!(ours.encode_with_offsets(&text, false).unwrap().offsets, starts, "{text:?}");
 
             // Every spelling in the text is marked, and the one between its two copies is genuine.
             let (plain, end) = (encode_plain(&theirs, &text), "<|im_end|>");
             let twice = [&text[..], end, &text].concat();
             let literal_offsets = twice.match_indices('<').map(|(at, _)| at + 1).filter(|&at| at != text.len() + 1);
-            let ids = encoder.encode_as_text_at(&twice, &literal_offsets.collect::<Vec<_>>(), false).unwrap();
+            let ids = ours.encoder.encode_as_text_at(&twice, &literal_offsets.collect::<Vec<_>>(), false).unwrap();
             assert_eq!(ids, [&plain[..], &[ours.id(end).unwrap()], &plain].concat(), "{text:?}");
         }
     }

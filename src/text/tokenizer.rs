@@ -3,23 +3,18 @@
 use anyhow::{Error, Result, ensure};
 use llguidance::toktrie::TokTrie;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{AddedToken, AddedVocabulary, Model, NormalizerWrapper};
 
 use super::added::AddedTokens;
-use super::decoder::Decoder;
+use super::decoder::{Decoder, Vocabulary};
 use super::definition::{Definition, read_post_processor};
 use super::encoder::{Encoded, Encoder, WINDOW};
 use super::stages::{Stage, read_normalizer, read_pre_tokenizer};
 
 pub struct Tokenizer {
-    pub(super) stages: Vec<Stage>,
-    pub(super) model: BPE,
-    /// BPE may see a word in windows of at least so many bytes.
-    pub(super) narrowest_window: usize,
-    /// The ids that `add_special_tokens` puts before and after a prompt.
-    pub(super) bos_eos: [Vec<u32>; 2],
+    pub(super) encoder: Encoder,
     decoder: Decoder,
     added: AddedVocabulary,
     added_tokens: Vec<AddedToken>,
@@ -59,10 +54,10 @@ impl Tokenizer {
         stages.extend(find_added(true)?.map(Stage::Added));
         stages.extend(read_pre_tokenizer(&definition.pre_tokenizer)?);
 
+        check_byte_tokens(&definition.decoder, &definition.model.vocab)?;
         let listed = tokens.iter().map(|(id, one)| json!({ "id": id, "content": one.content, "special": one.special }));
         let mut spellings = json!({ "decoder": definition.decoder, "added_tokens": Value::from_iter(listed) });
         spellings["model"]["vocab"] = definition.model.vocab.into();
-        check_byte_tokens(&spellings)?;
         let (bytes, is_special): (Vec<Box<[u8]>>, _) = (llguidance::token_bytes_from_tokenizer_json(&spellings)?)
             .into_iter()
             .map(|bytes| match bytes.as_slice() {
@@ -71,14 +66,13 @@ impl Tokenizer {
             })
             .unzip();
         let longest_token = bytes.iter().map(|bytes| bytes.len()).max().unwrap_or(1);
+        let narrowest_window = narrowest_window(&model, longest_token);
+        let bos_eos = read_post_processor(&definition.post_processor)?;
         Ok(Self {
-            narrowest_window: narrowest_window(&model, longest_token),
-            bos_eos: read_post_processor(&definition.post_processor)?,
+            encoder: Encoder { stages, model, bos_eos, window: WINDOW, narrowest_window },
             decoder: Decoder::read(&definition.decoder)?,
             added_tokens: tokens.into_iter().map(|(_, token)| token).collect(),
             missing: (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect(),
-            stages,
-            model,
             added,
             bytes,
             is_special,
@@ -88,19 +82,19 @@ impl Tokenizer {
 
     /// Sets the tokens that `add_special_tokens` puts around a prompt.
     pub fn set_bos_eos(&mut self, before: Option<u32>, after: Option<u32>) {
-        self.bos_eos = [before, after].map(Vec::from_iter);
+        self.encoder.bos_eos = [before, after].map(Vec::from_iter);
     }
 
-    pub fn encoder(&self) -> Encoder<'_> {
-        Encoder { tokenizer: self, window: WINDOW }
+    pub fn encoder(&self) -> &Encoder {
+        &self.encoder
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        self.encoder().encode(text, add_special_tokens)
+        self.encoder.encode_as_text_at(text, &[], add_special_tokens)
     }
 
     pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
-        self.encoder().encode_with_offsets(text, add_special_tokens)
+        self.encoder.encode_with_offsets(text, add_special_tokens)
     }
 
     pub fn added_tokens(&self) -> &[AddedToken] {
@@ -118,21 +112,12 @@ impl Tokenizer {
     }
 
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
-        self.decoder.run(self, ids, skip_special_tokens)
-    }
-
-    /// A token as the vocabulary writes it.
-    pub(super) fn spelling(&self, id: u32, skip_special: bool) -> Option<String> {
-        let spelling = self.added.simple_id_to_token(id).or_else(|| self.model.id_to_token(id));
-        spelling.filter(|spelling| !(skip_special && self.added.is_special_token(spelling)))
-    }
-
-    pub(super) fn is_added(&self, id: u32) -> bool {
-        self.added.get_added_tokens_decoder().contains_key(&id)
+        let vocabulary = Vocabulary { model: &self.encoder.model, added: &self.added, bytes: &self.bytes };
+        self.decoder.run(vocabulary, ids, skip_special_tokens)
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
-        self.added.token_to_id(token, &self.model)
+        self.added.token_to_id(token, &self.encoder.model)
     }
 
     /// Empty for an id that has no token.
@@ -159,14 +144,14 @@ impl Tokenizer {
 }
 
 /// With byte fallback, llguidance panics on a token that starts like `<0x41>` and is not one.
-fn check_byte_tokens(spellings: &Value) -> Result<()> {
-    let mut decoders = spellings["decoder"]["decoders"].as_array().into_iter().flatten();
-    let vocabulary =
-        spellings["model"]["vocab"].as_object().filter(|_| decoders.any(|one| one["type"] == "ByteFallback"));
-    for token in vocabulary.into_iter().flat_map(|tokens| tokens.keys()) {
+fn check_byte_tokens(decoder: &Value, vocab: &Map<String, Value>) -> Result<()> {
+    let mut decoders = decoder["decoders"].as_array().into_iter().flatten();
+    if decoders.any(|step| step["type"] == "ByteFallback") {
         let is_byte =
             |rest: &str| matches!(rest.as_bytes(), [a, b, b'>'] if a.is_ascii_hexdigit() && b.is_ascii_hexdigit());
-        ensure!(token.strip_prefix("<0x").is_none_or(is_byte), "the token {token:?} is no byte");
+        for token in vocab.keys() {
+            ensure!(token.strip_prefix("<0x").is_none_or(is_byte), "the token {token:?} is no byte");
+        }
     }
     Ok(())
 }
