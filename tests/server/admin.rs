@@ -146,7 +146,7 @@ fn prompts_that_are_scored_across_an_update_have_only_the_logprobs_of_the_named_
         let server = Server::with_config(fixture("qwen3"), config, &flags);
         let interrupted = std::thread::scope(|scope| {
             let client = scope.spawn(|| server.ask(route, &request));
-            crate::process::eventually(|| (server.metric(&["prompt_tokens_total"]) > 99.0).then_some(()));
+            eventually(|| (server.metric(&["prompt_tokens_total"]) > 99.0).then_some(()));
             order(&server, UPDATE, json!({ "model_path": "new", "weight_version": "2" }));
             client.join().unwrap()
         });

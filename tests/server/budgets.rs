@@ -5,7 +5,6 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::process::{after, eventually};
 use crate::support::*;
 
 /// A server that aborts if its data pass 1 GiB.

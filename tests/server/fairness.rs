@@ -6,7 +6,6 @@ use std::io::{BufRead, BufReader};
 use candle_core::Tensor;
 use serde_json::{Value, json};
 
-use crate::process::eventually;
 use crate::support::*;
 
 const WIDE: usize = 150_000;

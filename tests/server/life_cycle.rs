@@ -6,8 +6,6 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::connections::{ask_health, next_status, open_request};
-use crate::process::{eventually, make_fifo, prompt_exit_code, start_unready};
 use crate::support::*;
 
 fn request(max_tokens: usize) -> Value {

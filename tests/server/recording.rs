@@ -7,7 +7,6 @@ use std::path::Path;
 use candle_core::Tensor;
 use serde_json::{Value, json};
 
-use crate::process::{after, make_fifo};
 use crate::support::*;
 
 #[test]

@@ -3,8 +3,10 @@
 //! Paths start at the working directory, so that the tests can run on a machine that did not build them.
 //! `SCONCE_TEST_COMMAND` replaces the binary with another command line, and `SCONCE_TEST_DEVICE` replaces `cpu`.
 
+mod connection;
 mod gguf;
 mod hub;
+mod process;
 mod table;
 
 use std::collections::HashMap;
@@ -16,8 +18,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use candle_core::{Device, Tensor};
+pub use connection::{ask_health, next_status, open_request};
 pub use gguf::Gguf;
 pub use hub::Hub;
+pub use process::{HANG, after, eventually, make_fifo, prompt_exit_code, start_unready};
 use serde_json::{Value, json};
 pub use table::Table;
 
