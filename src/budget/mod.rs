@@ -84,8 +84,8 @@ impl Account {
     /// Reserves memory until the account itself is dropped.
     pub fn charge(&self, bytes: usize) -> Result<(), Refusal> {
         let Budget { per_request, total, ref held } = *self.budget;
-        let add = |counter: &AtomicUsize, most: usize| {
-            counter.fetch_update(Relaxed, Relaxed, |held| held.checked_add(bytes).filter(|&sum| sum <= most))
+        let add = |counter: &AtomicUsize, max: usize| {
+            counter.fetch_update(Relaxed, Relaxed, |held| held.checked_add(bytes).filter(|&sum| sum <= max))
         };
         let own = add(&self.held, per_request).map_err(|_| Refusal::TooLarge(per_request >> 20))? + bytes;
         let ceiling = self.budget.ceiling(own > SMALL_REQUEST_BYTES, !self.is_running.load(Relaxed));
@@ -173,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn a_scope_keeps_what_its_result_holds_and_reports_a_swallowed_refusal() {
+    fn track_charges_for_its_result_and_reports_an_ignored_refusal() {
         let budget = Budget::new(8, 100);
         let account = budget.open_account();
         let kept = account.track(|| {

@@ -25,9 +25,9 @@ thread_local! {
 }
 
 /// Ends the scope, also on a panic.
-struct Exit;
+struct ScopeGuard;
 
-impl Drop for Exit {
+impl Drop for ScopeGuard {
     fn drop(&mut self) {
         SCOPE.take();
     }
@@ -38,7 +38,7 @@ impl Account {
     /// whatever `work` made of it, so callers in between may wrap it in errors of their own.
     pub fn track<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> Result<T, Refusal> {
         self.check_open()?;
-        let _exit = Exit;
+        let _guard = ScopeGuard;
         SCOPE.set(Some(Scope { start: net_bytes(), reservation: self.empty_reservation(), refusal: None }));
         let result = work();
         let mut scope = SCOPE.take().expect("scopes do not nest");

@@ -14,11 +14,11 @@ use crate::budget::{extend, reserve, reserve_ahead};
 
 const REPLACEMENT: &[u8] = "\u{fffd}".as_bytes();
 /// The most bytes that the crate's decoders hold for a token, and for each of its bytes.
-const TOKEN_BYTES: usize = 256;
-const TEXT_BYTES: usize = 32;
+const SCRATCH_PER_TOKEN: usize = 256;
+const SCRATCH_PER_BYTE: usize = 32;
 
-static SPELLED_BYTES: LazyLock<HashMap<char, u8>> =
-    LazyLock::new(|| BYTES_TO_UNICODE.iter().flat_map(|spelling| spelling.chars()).zip(0..=u8::MAX).collect());
+static UNICODE_TO_BYTES: LazyLock<HashMap<char, u8>> =
+    LazyLock::new(|| BYTES_TO_UNICODE.iter().flat_map(|symbol| symbol.chars()).zip(0..=u8::MAX).collect());
 
 /// The tables in which a decoder looks up ids.
 pub struct Vocabulary<'a> {
@@ -40,7 +40,7 @@ pub enum Decoder {
 }
 
 impl Decoder {
-    pub fn read(json: &Value) -> Result<Self> {
+    pub fn from_json(json: &Value) -> Result<Self> {
         let sentence_piece = || {
             let [replace, bytes, fuse, rest @ ..] = &json["decoders"].as_array()?[..] else { return None };
             let stripped = match rest {
@@ -58,14 +58,14 @@ impl Decoder {
         })
     }
 
-    pub fn run(&self, vocabulary: Vocabulary, ids: &[u32], skip_special: bool) -> Result<String> {
+    pub fn decode(&self, vocabulary: Vocabulary, ids: &[u32], skip_special: bool) -> Result<String> {
         let Vocabulary { model, added, bytes } = vocabulary;
         let bytes_of = |id: u32| bytes.get(id as usize).map_or(&[][..], |bytes| bytes);
-        let spelling = |id: u32| {
-            let spelling = added.simple_id_to_token(id).or_else(|| model.id_to_token(id));
-            spelling.filter(|spelling| !(skip_special && added.is_special_token(spelling)))
+        let token_of = |id: u32| {
+            let token = added.simple_id_to_token(id).or_else(|| model.id_to_token(id));
+            token.filter(|token| !(skip_special && added.is_special_token(token)))
         };
-        let spellings = ids.iter().filter_map(|&id| spelling(id));
+        let tokens = ids.iter().filter_map(|&id| token_of(id));
         let length = ids.iter().map(|&id| bytes_of(id).len()).sum();
         let mut text = Vec::new();
         reserve(&mut text, length)?;
@@ -74,8 +74,8 @@ impl Decoder {
                 for &id in ids {
                     if !added.get_added_tokens_decoder().contains_key(&id) {
                         extend(&mut text, bytes_of(id))?;
-                    } else if let Some(token) = spelling(id) {
-                        let bytes: Option<Vec<u8>> = token.chars().map(|c| SPELLED_BYTES.get(&c).copied()).collect();
+                    } else if let Some(token) = token_of(id) {
+                        let bytes: Option<Vec<u8>> = token.chars().map(|c| UNICODE_TO_BYTES.get(&c).copied()).collect();
                         extend(&mut text, bytes.as_deref().unwrap_or(token.as_bytes()))?;
                     }
                 }
@@ -84,7 +84,7 @@ impl Decoder {
             Self::SentencePiece { space, stripped } => {
                 let mut run_start = 0;
                 // The empty token ends the last run of bytes.
-                for token in spellings.chain([String::new()]) {
+                for token in tokens.chain([String::new()]) {
                     let digits = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
                     if let Some(byte) = digits.filter(|d| d.len() == 2).and_then(|d| u8::from_str_radix(d, 16).ok()) {
                         extend(&mut text, &[byte])?;
@@ -102,8 +102,8 @@ impl Decoder {
                 Ok(String::from_utf8(text)?)
             }
             Self::Other(decoder) => {
-                reserve_ahead(ids.len() * TOKEN_BYTES + length * TEXT_BYTES)?;
-                decoder.decode(spellings.collect()).map_err(Error::from_boxed)
+                reserve_ahead(ids.len() * SCRATCH_PER_TOKEN + length * SCRATCH_PER_BYTE)?;
+                decoder.decode(tokens.collect()).map_err(Error::from_boxed)
             }
         }
     }

@@ -9,7 +9,7 @@ use tokenizers::models::bpe::{BPE, Vocab};
 use crate::fields::{FieldError, Fields, OneOrMany, decode};
 
 /// Tables are indexed by id, so one huge id would take all memory. Real vocabularies stay far below this.
-const MOST_TOKENS: u64 = 1 << 21;
+const MAX_VOCAB_SIZE: u64 = 1 << 21;
 
 pub const QWEN2_SPLIT_REGEX: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
@@ -67,15 +67,15 @@ pub enum Merge {
 }
 
 pub fn check_id(token: &str, id: &Value) -> Result<u32> {
-    let valid = id.as_u64().filter(|&id| id < MOST_TOKENS).map(|id| id as u32);
-    valid.with_context(|| format!("{token:?} has the id {id}, but ids must be from 0 to {}", MOST_TOKENS - 1))
+    let valid = id.as_u64().filter(|&id| id < MAX_VOCAB_SIZE).map(|id| id as u32);
+    valid.with_context(|| format!("{token:?} has the id {id}, but ids must be from 0 to {}", MAX_VOCAB_SIZE - 1))
 }
 
 /// Takes a field of a model's file that has one id or several.
 pub fn take_ids(fields: &mut Fields, name: &str) -> Result<Vec<u32>, FieldError> {
     let ids = fields.take::<OneOrMany<u32>>(name)?.map(OneOrMany::into_vec).unwrap_or_default();
-    match ids.iter().find(|&&id| u64::from(id) >= MOST_TOKENS) {
-        Some(id) => Err(FieldError::new(name, format!("must be below {MOST_TOKENS}, not {id}"))),
+    match ids.iter().find(|&&id| u64::from(id) >= MAX_VOCAB_SIZE) {
+        Some(id) => Err(FieldError::new(name, format!("must be below {MAX_VOCAB_SIZE}, not {id}"))),
         None => Ok(ids),
     }
 }
@@ -97,7 +97,7 @@ impl Model {
         ensure!(kind == "BPE", "its model is {kind}, and only BPE is supported");
         let vocabulary = self.vocab.iter().map(|(token, id)| Ok((token.clone(), check_id(token, id)?)));
         let vocabulary: Vocab = vocabulary.collect::<Result<_>>()?;
-        let longest = vocabulary.keys().map(String::len).max().context("it has no vocabulary")?;
+        let max_len = vocabulary.keys().map(String::len).max().context("it has no vocabulary")?;
         let prefix = self.continuing_subword_prefix.as_deref().unwrap_or_default();
         let mut merges = Vec::with_capacity(self.merges.len());
         for merge in std::mem::take(&mut self.merges) {
@@ -110,7 +110,7 @@ impl Model {
                 },
             };
             // The crate would panic.
-            let fits = right.get(prefix.len()..).is_some_and(|rest| left.len() + rest.len() <= longest);
+            let fits = right.get(prefix.len()..).is_some_and(|rest| left.len() + rest.len() <= max_len);
             ensure!(fits, "the merge of {left:?} and {right:?} is no token");
             merges.push((left, right));
         }

@@ -39,7 +39,7 @@ mod tests {
         #![proptest_config(crate::testing::cases(500))]
 
         #[test]
-        fn pieces_add_up_to_the_lossy_text(
+        fn incremental_output_equals_the_lossy_decoding_of_all_bytes(
             pieces in prop::collection::vec(prop::collection::vec(prop::sample::select(&b"a\xef\xbb\xbf\xf0\x9f\xa6\x9c\xc3\xff"[..]), 0..4), 0..12)
         ) {
             let mut detokenizer = Detokenizer::default();

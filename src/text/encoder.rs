@@ -9,15 +9,15 @@ use anyhow::{Error, Result};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{Model, Token};
 
-use super::added::AddedTokens;
+use super::added_tokens::AddedTokens;
 use super::stages::{Rewrite, Stage};
 use crate::budget::{extend, reserve, reserve_ahead};
 
 /// The bytes of text that are worked on at once.
 pub(super) const WINDOW: usize = 8 << 10;
 /// The most bytes that the BPE model holds for each byte of a word, and for each symbol that the word starts as.
-const WORD_BYTES: usize = 34;
-const SYMBOL_BYTES: usize = 96;
+const BPE_BYTES_PER_BYTE: usize = 34;
+const BPE_BYTES_PER_SYMBOL: usize = 96;
 
 #[derive(Default)]
 pub struct Encoded {
@@ -36,7 +36,7 @@ pub struct Encoder {
     /// Always [`WINDOW`], except in tests.
     pub(super) window: usize,
     /// BPE may see a word in windows of at least so many bytes.
-    pub(super) narrowest_window: usize,
+    pub(super) min_window: usize,
 }
 
 impl Encoder {
@@ -57,13 +57,16 @@ impl Encoder {
     }
 
     fn run(&self, text: &str, literal_offsets: &[usize], add_special: bool, with_offsets: bool) -> Result<Encoded> {
-        let mut run = Run { encoder: self, with_offsets, output: Encoded::default() };
+        let mut state = EncodeState { encoder: self, with_offsets, output: Encoded::default() };
         let [before, after] = self.bos_eos.each_ref().map(|ids| if add_special { &ids[..] } else { &[] });
-        before.iter().try_for_each(|&id| run.push(id, 0))?;
-        run.feed(&self.stages, Piece { text, literal_offsets, start: 0, first_char_len: text.ceil_char_boundary(1) })?;
-        after.iter().try_for_each(|&id| run.push(id, text.len()))?;
-        run.output.ids.shrink_to_fit();
-        Ok(run.output)
+        before.iter().try_for_each(|&id| state.push(id, 0))?;
+        state.feed(
+            &self.stages,
+            Piece { text, literal_offsets, start: 0, first_char_len: text.ceil_char_boundary(1) },
+        )?;
+        after.iter().try_for_each(|&id| state.push(id, text.len()))?;
+        state.output.ids.shrink_to_fit();
+        Ok(state.output)
     }
 }
 
@@ -85,13 +88,13 @@ impl Piece<'_> {
 }
 
 /// One call. A stage leaves the offsets of its tokens as bytes of its own piece, and its caller converts them.
-struct Run<'a> {
+struct EncodeState<'a> {
     encoder: &'a Encoder,
     with_offsets: bool,
     output: Encoded,
 }
 
-impl Run<'_> {
+impl EncodeState<'_> {
     fn push(&mut self, id: u32, offset: usize) -> Result<()> {
         if self.with_offsets {
             extend(&mut self.output.offsets, &[offset])?;
@@ -102,7 +105,7 @@ impl Run<'_> {
     fn feed(&mut self, stages: &[Stage], piece: Piece) -> Result<()> {
         match stages {
             _ if piece.text.is_empty() => Ok(()),
-            [] => self.merge(piece.text),
+            [] => self.encode_word(piece.text),
             [Stage::Added(tokens), rest @ ..] => self.find_added(tokens, rest, piece),
             [Stage::Rewrite(rewrite), rest @ ..] => self.rewrite(rewrite, rest, piece),
             [Stage::Split(split), rest @ ..] => split.run(piece.text, &mut |range| self.feed_range(rest, piece, range)),
@@ -179,17 +182,17 @@ impl Run<'_> {
     /// Tokens are a word's encoding exactly if no two neighbours, taken alone, would be merged in another way. So a
     /// window may start at a token of the one before it, provided that it finds that same token first. If it does not,
     /// the word is begun again with wider windows.
-    fn merge(&mut self, word: &str) -> Result<()> {
-        let &Encoder { ref model, window, narrowest_window, .. } = self.encoder;
+    fn encode_word(&mut self, word: &str) -> Result<()> {
+        let &Encoder { ref model, window, min_window, .. } = self.encoder;
         let first = self.output.ids.len();
-        let (mut start, mut expected, mut width) = (0_usize, None, window.max(narrowest_window));
+        let (mut start, mut expected, mut width) = (0_usize, None, window.max(min_window));
         loop {
             let text = &word[start..word.ceil_char_boundary(start.saturating_add(width))];
             let symbols = if model.byte_fallback { text.len() } else { text.chars().count() };
-            reserve_ahead(text.len() * WORD_BYTES + symbols * SYMBOL_BYTES)?;
+            reserve_ahead(text.len() * BPE_BYTES_PER_BYTE + symbols * BPE_BYTES_PER_SYMBOL)?;
             let tokens = model.tokenize(text).map_err(Error::from_boxed)?;
-            let identity = |token: &Token| (token.id, token.offsets.1 - token.offsets.0);
-            let kept = if expected.is_some() && tokens.first().map(identity) != expected {
+            let id_and_len = |token: &Token| (token.id, token.offsets.1 - token.offsets.0);
+            let kept = if expected.is_some() && tokens.first().map(id_and_len) != expected {
                 self.output.ids.truncate(first);
                 self.output.offsets.truncate(first);
                 (start, expected) = (0, None);
@@ -204,7 +207,7 @@ impl Run<'_> {
             };
             tokens[..kept.unwrap_or(0)].iter().try_for_each(|token| self.push(token.id, start + token.offsets.0))?;
             match kept.map(|kept| tokens.get(kept)) {
-                Some(Some(next)) => (start, expected) = (start + next.offsets.0, Some(identity(next))),
+                Some(Some(next)) => (start, expected) = (start + next.offsets.0, Some(id_and_len(next))),
                 Some(None) => return Ok(()),
                 None => width *= 2,
             }

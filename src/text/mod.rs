@@ -1,6 +1,6 @@
 //! Text to tokens and back.
 
-mod added;
+mod added_tokens;
 mod config;
 mod decoder;
 pub mod definition;

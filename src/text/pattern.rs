@@ -16,11 +16,11 @@ use crate::budget::reserve_ahead;
 /// How the usual patterns end: a run of whitespace leaves its last character to the word that follows.
 const WHITESPACE_RULE: &str = r"|\s+(?!\S)|\s+";
 /// The backtracking engine's stack has at most this many entries, each of at most so many bytes as it grows.
-const STACK_ENTRIES: usize = 1 << 20;
+const MAX_STACK_ENTRIES: usize = 1 << 20;
 const STACK_ENTRY_BYTES: usize = 128;
 
 /// Syntax that the regex crate reads in another way, such as possessive repetition, or that looks at earlier text.
-static UNUSUAL_SYNTAX: LazyLock<Regex> =
+static BACKTRACKING_SYNTAX: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"([?*+]|[0-9,]\})\+|\\[AbB<>]|(^|[^\[])\^").expect("it is a constant"));
 
 pub enum Pattern {
@@ -29,7 +29,7 @@ pub enum Pattern {
     Linear {
         regex: Regex,
         /// The alternatives before [`WHITESPACE_RULE`], anchored, if the pattern ends with it.
-        earlier: Option<Regex>,
+        leading: Option<Regex>,
     },
     Backtracking {
         regex: Box<SysRegex>,
@@ -39,7 +39,7 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    pub fn read(json: &Value) -> Result<Self> {
+    pub fn from_json(json: &Value) -> Result<Self> {
         match (json["String"].as_str(), json["Regex"].as_str()) {
             (Some(text), _) => Ok(Self::Literal(text.into())),
             (_, Some(source)) => Self::regex(source),
@@ -50,13 +50,13 @@ impl Pattern {
     /// `^` and `$` match at each line, as in Oniguruma, for which the patterns are written.
     pub fn regex(source: &str) -> Result<Self> {
         let linear = |source: String| Regex::new(&format!("(?m){source}")).ok();
-        let usual = || match source.strip_suffix(WHITESPACE_RULE) {
-            _ if UNUSUAL_SYNTAX.is_match(source) => None,
+        let try_linear = || match source.strip_suffix(WHITESPACE_RULE) {
+            _ if BACKTRACKING_SYNTAX.is_match(source) => None,
             Some(start) => Some((linear(format!(r"{start}|\s+"))?, Some(linear(format!(r"\A(?:{start})"))?))),
             None => Some((linear(source.into())?, None)),
         };
-        if let Some((regex, earlier)) = usual() {
-            return Ok(Self::Linear { regex, earlier });
+        if let Some((regex, leading)) = try_linear() {
+            return Ok(Self::Linear { regex, leading });
         }
         let backtracking =
             |source: String| SysRegex::new(&format!("(?m){source}")).map(Box::new).map_err(Error::from_boxed);
@@ -65,7 +65,8 @@ impl Pattern {
 
     /// Visits the matches and the text between them in order, and tells which are matches.
     pub fn scan(&self, text: &str, visit: &mut dyn FnMut(Range<usize>, bool) -> Result<()>) -> Result<()> {
-        let stack_entries = if let Self::Backtracking { .. } = self { (2 * text.len()).min(STACK_ENTRIES) } else { 0 };
+        let stack_entries =
+            if let Self::Backtracking { .. } = self { (2 * text.len()).min(MAX_STACK_ENTRIES) } else { 0 };
         reserve_ahead(stack_entries * STACK_ENTRY_BYTES)?;
         let mut last_end = 0;
         let mut found = |(start, end): (usize, usize)| {
@@ -79,7 +80,7 @@ impl Pattern {
         match self {
             Self::Literal(literal) => text.match_indices(literal).map(span).try_for_each(found)?,
             Self::Digit => text.match_indices(char::is_numeric).map(span).try_for_each(found)?,
-            Self::Linear { regex, earlier } => linear_matches(regex, earlier.as_ref(), text).try_for_each(found)?,
+            Self::Linear { regex, leading } => linear_matches(regex, leading.as_ref(), text).try_for_each(found)?,
             Self::Backtracking { regex, or_end } => {
                 regex.find_iter(text).try_for_each(&mut found)?;
                 ensure!(
@@ -92,7 +93,7 @@ impl Pattern {
     }
 }
 
-fn linear_matches(regex: &Regex, earlier: Option<&Regex>, text: &str) -> impl Iterator<Item = (usize, usize)> {
+fn linear_matches(regex: &Regex, leading: Option<&Regex>, text: &str) -> impl Iterator<Item = (usize, usize)> {
     let mut last_end = None;
     std::iter::from_fn(move || {
         let mut found = regex.find_at(text, last_end.unwrap_or(0))?;
@@ -105,7 +106,7 @@ fn linear_matches(regex: &Regex, earlier: Option<&Regex>, text: &str) -> impl It
             && character.is_whitespace()
             && last > 0
             && end < text.len()
-            && earlier.is_some_and(|earlier| !earlier.is_match(&text[start..]))
+            && leading.is_some_and(|leading| !leading.is_match(&text[start..]))
         {
             end = start + last;
         }

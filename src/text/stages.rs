@@ -14,23 +14,23 @@ use tokenizers::{
     PreTokenizerWrapper, SplitDelimiterBehavior as Behavior,
 };
 
-use super::added::AddedTokens;
+use super::added_tokens::AddedTokens;
 use super::pattern::Pattern;
 use crate::budget::reserve_ahead;
 
 const GPT2_SPLIT_REGEX: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 /// The most bytes that the tokenizers crate holds for a byte of text: in NFC, which can triple a text; in other
 /// normalizers, of which NFKC makes it up to 11 times as long; and in a pre-tokenizer.
-const NFC_BYTES: usize = 256;
-const NORMALIZER_BYTES: usize = 1024;
-const PRE_TOKENIZER_BYTES: usize = 1024;
+const NFC_SCRATCH: usize = 256;
+const NORMALIZER_SCRATCH: usize = 1024;
+const PRE_TOKENIZER_SCRATCH: usize = 1024;
 
 /// How a byte-level vocabulary spells each byte: as the Latin-1 character if that is visible, or else from U+0100 on.
 pub static BYTES_TO_UNICODE: LazyLock<[String; 256]> = LazyLock::new(|| {
-    let mut stand_ins = '\u{100}'..;
+    let mut substitutes = '\u{100}'..;
     std::array::from_fn(|byte| match char::from(byte as u8) {
         visible @ ('!'..='~' | '¡'..='¬' | '®'..='ÿ') => visible.into(),
-        _ => stand_ins.next().into_iter().collect(),
+        _ => substitutes.next().into_iter().collect(),
     })
 });
 
@@ -99,7 +99,7 @@ pub fn read_normalizer(json: &Value) -> Result<Vec<Stage>> {
         Ok(match NormalizerWrapper::deserialize(step)? {
             NormalizerWrapper::Prepend(step) => prefix(step.prepend, false, false),
             NormalizerWrapper::Replace(replace) => {
-                Stage::Rewrite(Rewrite::Replace(Pattern::read(&step["pattern"])?, replace.content))
+                Stage::Rewrite(Rewrite::Replace(Pattern::from_json(&step["pattern"])?, replace.content))
             }
             NormalizerWrapper::ByteLevel(_) => Stage::Rewrite(Rewrite::Bytes),
             other => Stage::Rewrite(Rewrite::Other(other)),
@@ -113,7 +113,7 @@ pub fn read_pre_tokenizer(json: &Value) -> Result<Vec<Stage>> {
     for json in flatten(json, "pretokenizers") {
         match PreTokenizerWrapper::deserialize(json)? {
             PreTokenizerWrapper::Split(step) => {
-                let pattern = Pattern::read(&json["pattern"])?;
+                let pattern = Pattern::from_json(&json["pattern"])?;
                 stages.push(Stage::Split(Split::Pattern { pattern, behavior: step.behavior, invert: step.invert }));
             }
             PreTokenizerWrapper::Digits(step) => {
@@ -156,12 +156,12 @@ impl Rewrite {
                 false => visit(unchanged(range)),
             }),
             Self::Bytes => {
-                let (spellings, mut start) = (&*BYTES_TO_UNICODE, 0);
+                let (symbols, mut start) = (&*BYTES_TO_UNICODE, 0);
                 for (origin, byte) in text.bytes().enumerate().filter(|(_, byte)| !byte.is_ascii_graphic()) {
                     if start < origin {
                         visit(unchanged(start..origin))?;
                     }
-                    visit(Part { text: &spellings[byte as usize], origin, is_unchanged: false })?;
+                    visit(Part { text: &symbols[byte as usize], origin, is_unchanged: false })?;
                     start = origin + 1;
                 }
                 visit(unchanged(start..text.len()))
@@ -177,7 +177,8 @@ impl Rewrite {
                     if is_normal_form && old.is_ascii() {
                         visit(unchanged(start..start + old.len()))?;
                     } else {
-                        let scratch = old.len() * if let NFC(_) = normalizer { NFC_BYTES } else { NORMALIZER_BYTES };
+                        let scratch =
+                            old.len() * if let NFC(_) = normalizer { NFC_SCRATCH } else { NORMALIZER_SCRATCH };
                         reserve_ahead(scratch)?;
                         normalize(normalizer, old, &mut |part| visit(Part { origin: start + part.origin, ..part }))?;
                     }
@@ -226,7 +227,7 @@ impl Split {
                 visit(piece)
             }
             Self::Other(pre_tokenizer) => {
-                reserve_ahead(text.len() * PRE_TOKENIZER_BYTES)?;
+                reserve_ahead(text.len() * PRE_TOKENIZER_SCRATCH)?;
                 let mut pieces = PreTokenizedString::from(text);
                 pre_tokenizer.pre_tokenize(&mut pieces).map_err(Error::from_boxed)?;
                 let pieces = pieces.get_splits(OffsetReferential::Original, OffsetType::Byte);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 /// The length of the longest end of `text` with which `pattern` begins, short of all of it.
 pub fn partial_suffix(text: &str, pattern: &str) -> usize {
-    let longest = text.len().min(pattern.len().saturating_sub(1));
-    (1..=longest).rfind(|&length| text.as_bytes().ends_with(&pattern.as_bytes()[..length])).unwrap_or(0)
+    let max_len = text.len().min(pattern.len().saturating_sub(1));
+    (1..=max_len).rfind(|&length| text.as_bytes().ends_with(&pattern.as_bytes()[..length])).unwrap_or(0)
 }
 
 pub struct StopMatcher {
@@ -38,8 +38,8 @@ impl StopMatcher {
             self.held.truncate(if self.keep_stop { end } else { start });
             return (self.flush(), Some(stop));
         }
-        let doubtful = self.stops.iter().map(|stop| partial_suffix(&self.held, stop)).max().unwrap_or(0);
-        (self.held.drain(..self.held.len() - doubtful).collect(), None)
+        let partial_len = self.stops.iter().map(|stop| partial_suffix(&self.held, stop)).max().unwrap_or(0);
+        (self.held.drain(..self.held.len() - partial_len).collect(), None)
     }
 
     pub fn flush(&mut self) -> String {
@@ -57,7 +57,7 @@ mod tests {
         #![proptest_config(crate::testing::cases(2000))]
 
         #[test]
-        fn any_cut_gives_the_text_before_the_first_stop(
+        fn any_chunking_gives_the_text_before_the_first_stop_string(
             pieces in prop::collection::vec("[ab🦜é]{0,3}", 0..8),
             stops in prop::collection::vec("[ab🦜é]{1,4}", 0..3),
             keep_stop: bool,
@@ -81,7 +81,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stop_that_came_too_early_is_not_found_again() {
+    fn a_stop_string_that_completed_while_stops_were_off_is_not_matched_later() {
         let mut matcher = StopMatcher::new(["a".to_owned(), "abc".to_owned()].into(), false);
         assert_eq!(matcher.push("xa", false), ("x".into(), None));
         assert_eq!(matcher.push("y", true), ("ay".into(), None));

@@ -18,17 +18,17 @@ const FRAGMENTS: [&str; 48] = [
     "<n>", "<n>>", "cab", "<",
 ];
 
-fn random_text(random: &mut StdRng) -> String {
+fn random_text(rng: &mut StdRng) -> String {
     // A few kinds of fragment make long words and runs.
-    let count = *[2, 4, FRAGMENTS.len()].choose(random).unwrap();
-    let kinds: Vec<_> = FRAGMENTS.choose_multiple(random, count).collect();
-    (0..random.random_range(0..60))
-        .map(|_| kinds.choose(random).unwrap().repeat(*[1, 1, 1, 2, 9].choose(random).unwrap()))
+    let count = *[2, 4, FRAGMENTS.len()].choose(rng).unwrap();
+    let kinds: Vec<_> = FRAGMENTS.choose_multiple(rng, count).collect();
+    (0..rng.random_range(0..60))
+        .map(|_| kinds.choose(rng).unwrap().repeat(*[1, 1, 1, 2, 9].choose(rng).unwrap()))
         .collect()
 }
 
 /// Random merges of a few symbols, in an order that no training would give, so that windows often disagree.
-fn random_model(random: &mut StdRng, is_byte_level: bool) -> Value {
+fn random_model(rng: &mut StdRng, is_byte_level: bool) -> Value {
     let mut mergeable = Vec::from(["a", "b", "c", "1", if is_byte_level { "Ġ" } else { "▁" }].map(String::from));
     let mut tokens = match is_byte_level {
         // One byte has no token, as in SmolLM's vocabulary.
@@ -37,58 +37,58 @@ fn random_model(random: &mut StdRng, is_byte_level: bool) -> Value {
     };
     let mut merges = Vec::new();
     while merges.len() < 60 {
-        let pair = [(); 2].map(|()| mergeable.choose(random).unwrap().clone());
+        let pair = [(); 2].map(|()| mergeable.choose(rng).unwrap().clone());
         if pair.concat().chars().count() <= 5 && !merges.contains(&pair) {
             mergeable.push(pair.concat());
             tokens.extend(Some(pair.concat()).filter(|token| !tokens.contains(token)));
             merges.push(pair);
         }
     }
-    merges.shuffle(random);
+    merges.shuffle(rng);
     let vocab: Value = tokens.into_iter().zip(0..).collect();
     json!({
         "type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": !is_byte_level,
-        "ignore_merges": random.random_bool(0.2),
+        "ignore_merges": rng.random_bool(0.2),
     })
 }
 
-fn random_tokenizer(random: &mut StdRng) -> Value {
-    let is_byte_level = random.random_bool(0.6);
+fn random_tokenizer(rng: &mut StdRng) -> Value {
+    let is_byte_level = rng.random_bool(0.6);
     let kind = |name: &str| json!({ "type": name });
     let strip = json!({ "type": "Strip", "strip_left": true, "strip_right": true });
     let squeeze = json!({ "type": "Replace", "pattern": { "Regex": " {2,}" }, "content": " " });
     let prepend = json!({ "type": "Prepend", "prepend": "▁" });
     let mut normalizers = ["NFC", "NFC", "NFD", "NFKC", "NFKD", "Lowercase"].map(kind).to_vec();
     normalizers.extend([strip, squeeze, prepend, replace(" ", "▁")]);
-    let count = random.random_range(0..3);
-    let normalizers: Vec<_> = normalizers.choose_multiple(random, count).collect();
+    let count = rng.random_range(0..3);
+    let normalizers: Vec<_> = normalizers.choose_multiple(rng, count).collect();
 
     let patterns = [r"\p{N}{1,3}", r" ?\p{L}++|\s+(?!\S)", r"(?<=a)b+", "b*", r"[.!]|\s+(?!\S)|\s+", QWEN2_SPLIT_REGEX];
     let behaviors = ["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"];
-    let pattern = json!({ "Regex": patterns.choose(random) });
-    let (behavior, invert) = (behaviors.choose(random), random.random_bool(0.5));
+    let pattern = json!({ "Regex": patterns.choose(rng) });
+    let (behavior, invert) = (behaviors.choose(rng), rng.random_bool(0.5));
     let first = [
         json!({ "type": "Split", "pattern": pattern, "behavior": behavior, "invert": invert }),
-        json!({ "type": "Digits", "individual_digits": random.random_bool(0.5) }),
+        json!({ "type": "Digits", "individual_digits": rng.random_bool(0.5) }),
         json!({ "type": "Punctuation", "behavior": "Contiguous" }),
     ];
-    let (adds_space, splits, scheme) = (random.random(), random.random(), ["first", "always", "never"].choose(random));
+    let (adds_space, splits, scheme) = (rng.random(), rng.random(), ["first", "always", "never"].choose(rng));
     let last = match is_byte_level {
         true => vec![byte_level(splits, adds_space), byte_level_words(QWEN3_5_SPLIT_REGEX, adds_space)],
         false => vec![json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": splits })],
     };
-    let pre_tokenizers = [first.choose(random).filter(|_| random.random()), last.choose(random)];
+    let pre_tokenizers = [first.choose(rng).filter(|_| rng.random()), last.choose(rng)];
 
     let added = ["<|im_end|>", "<think>", "<l>", "<r>", "<n>", "<n>>", "cab", "é"].map(|content| {
         json!({
             "id": 0, "content": content, "special": content.len() != 3, "single_word": content == "cab",
-            "lstrip": content == "<l>", "rstrip": content == "<r>", "normalized": content.len() < 5 && random.random(),
+            "lstrip": content == "<l>", "rstrip": content == "<r>", "normalized": content.len() < 5 && rng.random(),
         })
     });
     let pre_tokenizers = Vec::from_iter(pre_tokenizers.into_iter().flatten());
     let decoder = if is_byte_level { byte_level(false, false) } else { definition::sentence_piece_decoder(adds_space) };
     json!({
-        "added_tokens": added, "model": random_model(random, is_byte_level),
+        "added_tokens": added, "model": random_model(rng, is_byte_level),
         "normalizer": { "type": "Sequence", "normalizers": normalizers },
         "pre_tokenizer": { "type": "Sequence", "pretokenizers": pre_tokenizers },
         "post_processor": { "type": "BertProcessing", "cls": ["a", 1], "sep": ["b", 2] },
@@ -100,56 +100,60 @@ fn fixture(name: &str) -> Value {
     serde_json::from_slice(&std::fs::read(format!("tests/fixtures/{name}/tokenizer.json")).unwrap()).unwrap()
 }
 
-fn both(file: &Value) -> (Tokenizer, tokenizers::Tokenizer) {
+fn load_with_reference(file: &Value) -> (Tokenizer, tokenizers::Tokenizer) {
     let json = file.to_string();
     (Tokenizer::from_json(json.as_bytes()).unwrap(), tokenizers::Tokenizer::from_bytes(json).unwrap())
 }
 
 /// The crate's stages without the one that looks for added tokens.
-fn encode_plain(theirs: &tokenizers::Tokenizer, text: &str) -> Vec<u32> {
+fn encode_plain(reference: &tokenizers::Tokenizer, text: &str) -> Vec<u32> {
     let mut normalized = NormalizedString::from(text);
-    theirs.get_normalizer().map(|stage| stage.normalize(&mut normalized)).transpose().unwrap();
+    reference.get_normalizer().map(|stage| stage.normalize(&mut normalized)).transpose().unwrap();
     let mut pieces = PreTokenizedString::from(normalized);
-    theirs.get_pre_tokenizer().map(|stage| stage.pre_tokenize(&mut pieces)).transpose().unwrap();
-    pieces.tokenize(|piece| theirs.get_model().tokenize(piece.get())).unwrap();
+    reference.get_pre_tokenizer().map(|stage| stage.pre_tokenize(&mut pieces)).transpose().unwrap();
+    pieces.tokenize(|piece| reference.get_model().tokenize(piece.get())).unwrap();
     pieces.into_encoding(None, 0, OffsetType::None).unwrap().get_ids().to_vec()
 }
 
 #[test]
-fn windows_give_the_tokens_and_the_text_of_the_whole() {
+fn encoding_and_decoding_match_the_tokenizers_crate_at_any_window_size() {
     for seed in 0..150 {
-        let random = &mut StdRng::seed_from_u64(seed);
-        let file = ["llama", "qwen3"].get(seed as usize).map_or_else(|| random_tokenizer(random), |name| fixture(name));
-        let (mut ours, theirs) = both(&file);
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let file = ["llama", "qwen3"].get(seed as usize).map_or_else(|| random_tokenizer(rng), |name| fixture(name));
+        let (mut tokenizer, reference) = load_with_reference(&file);
         for _ in 0..30 {
-            let (text, adds_special, window) = (random_text(random), random.random(), random.random_range(1..40));
+            let (text, adds_special, window) = (random_text(rng), rng.random(), rng.random_range(1..40));
             let case =
                 format!("seed {seed}, window {window}: {text:?} {} {}", file["normalizer"], file["pre_tokenizer"]);
-            ours.encoder.window = window;
-            let expected = theirs.encode(&text[..], adds_special).unwrap();
-            assert_eq!(ours.encode(&text, adds_special).unwrap(), expected.get_ids(), "{case}");
-            let encoded = ours.encode_with_offsets(&text, adds_special).unwrap();
+            tokenizer.encoder.window = window;
+            let expected = reference.encode(&text[..], adds_special).unwrap();
+            assert_eq!(tokenizer.encode(&text, adds_special).unwrap(), expected.get_ids(), "{case}");
+            let encoded = tokenizer.encode_with_offsets(&text, adds_special).unwrap();
             assert_eq!(encoded.ids, expected.get_ids(), "{case}");
-            ours.encoder.window = WINDOW;
-            assert_eq!(encoded.offsets, ours.encode_with_offsets(&text, adds_special).unwrap().offsets, "{case}");
+            tokenizer.encoder.window = WINDOW;
+            assert_eq!(encoded.offsets, tokenizer.encode_with_offsets(&text, adds_special).unwrap().offsets, "{case}");
 
             let mut ids = encoded.ids;
-            ids.extend((0..9).map(|_| random.random_range(0..ours.size() as u32 + 2)));
-            ids.rotate_right(random.random_range(0..3));
-            assert_eq!(ours.decode(&ids, adds_special).unwrap(), theirs.decode(&ids, adds_special).unwrap(), "{case}");
+            ids.extend((0..9).map(|_| rng.random_range(0..tokenizer.size() as u32 + 2)));
+            ids.rotate_right(rng.random_range(0..3));
+            assert_eq!(
+                tokenizer.decode(&ids, adds_special).unwrap(),
+                reference.decode(&ids, adds_special).unwrap(),
+                "{case}"
+            );
         }
     }
 }
 
 /// Qwen's stages and Llama 2's, each with added tokens that are looked for before and after normalizing.
-fn usual_tokenizers(random: &mut StdRng) -> Vec<Value> {
+fn common_tokenizers(rng: &mut StdRng) -> Vec<Value> {
     let mut qwen = fixture("qwen3");
     (qwen["normalizer"], qwen["pre_tokenizer"]) =
         (json!({ "type": "NFC" }), byte_level_words(QWEN2_SPLIT_REGEX, false));
     let prepend = json!({ "type": "Prepend", "prepend": "▁" });
     let llama = json!({
         "normalizer": { "type": "Sequence", "normalizers": [prepend, replace(" ", "▁")] },
-        "model": random_model(random, false), "decoder": definition::sentence_piece_decoder(true),
+        "model": random_model(rng, false), "decoder": definition::sentence_piece_decoder(true),
     });
     let added = [("<|im_end|>", false), ("<think>", true)].map(|(content, normalized)| {
         json!({
@@ -163,33 +167,34 @@ fn usual_tokenizers(random: &mut StdRng) -> Vec<Value> {
 }
 
 #[test]
-fn offsets_and_marked_places_are_carried_through_the_normalizer() {
-    let random = &mut StdRng::seed_from_u64(1);
-    for (mut ours, theirs) in usual_tokenizers(random).iter().map(both) {
+fn offsets_and_literal_offsets_are_mapped_through_the_normalizer() {
+    let rng = &mut StdRng::seed_from_u64(1);
+    for (mut tokenizer, reference) in common_tokenizers(rng).iter().map(load_with_reference) {
         for _ in 0..1000 {
-            let text = random_text(random);
-            ours.encoder.window = random.random_range(1..40);
-            let expected = theirs.encode_char_offsets(&text[..], false).unwrap();
+            let text = random_text(rng);
+            tokenizer.encoder.window = rng.random_range(1..40);
+            let expected = reference.encode_char_offsets(&text[..], false).unwrap();
             let starts: Vec<_> = expected.get_offsets().iter().map(|offsets| offsets.0).collect();
-            assert_eq!(ours.encode_with_offsets(&text, false).unwrap().offsets, starts, "{text:?}");
+            assert_eq!(tokenizer.encode_with_offsets(&text, false).unwrap().offsets, starts, "{text:?}");
 
             // Every spelling in the text is marked, and the one between its two copies is genuine.
-            let (plain, end) = (encode_plain(&theirs, &text), "<|im_end|>");
+            let (plain, end) = (encode_plain(&reference, &text), "<|im_end|>");
             let twice = [&text[..], end, &text].concat();
             let literal_offsets = twice.match_indices('<').map(|(at, _)| at + 1).filter(|&at| at != text.len() + 1);
-            let ids = ours.encoder.encode_as_text_at(&twice, &literal_offsets.collect::<Vec<_>>(), false).unwrap();
-            assert_eq!(ids, [&plain[..], &[ours.id(end).unwrap()], &plain].concat(), "{text:?}");
+            let ids = tokenizer.encoder.encode_as_text_at(&twice, &literal_offsets.collect::<Vec<_>>(), false).unwrap();
+            assert_eq!(ids, [&plain[..], &[tokenizer.id(end).unwrap()], &plain].concat(), "{text:?}");
         }
     }
 }
 
 #[test]
-fn tokenizing_needs_a_budget_of_its_result_and_little_more() {
-    for (ours, _) in usual_tokenizers(&mut StdRng::seed_from_u64(1)).iter().map(both) {
+fn tokenizing_reserves_little_more_memory_than_its_result() {
+    for (tokenizer, _) in common_tokenizers(&mut StdRng::seed_from_u64(1)).iter().map(load_with_reference) {
         for fragment in ["the cat, ", "a", " ", "🦜", "<|im_end|>"] {
             let text = fragment.repeat((1 << 20) / fragment.len());
-            let within =
-                |mib| Budget::new(mib, 999).open_account().track(|| ours.encode(&text, false).map(|ids| ids.len()));
+            let within = |mib| {
+                Budget::new(mib, 999).open_account().track(|| tokenizer.encode(&text, false).map(|ids| ids.len()))
+            };
             let result_mib = (4 * within(500).unwrap().unwrap()) >> 20;
             assert!(within(3 * result_mib + 9).is_ok(), "{fragment}");
             assert!(result_mib == 0 || within(result_mib).is_err(), "{fragment}");
@@ -198,12 +203,12 @@ fn tokenizing_needs_a_budget_of_its_result_and_little_more() {
 }
 
 #[test]
-fn the_work_stops_when_the_client_has_left() {
-    for (ours, _) in usual_tokenizers(&mut StdRng::seed_from_u64(1)).iter().map(both) {
+fn encoding_and_decoding_stop_when_the_client_has_disconnected() {
+    for (tokenizer, _) in common_tokenizers(&mut StdRng::seed_from_u64(1)).iter().map(load_with_reference) {
         let account = Account::unlimited();
         let outcome = account.track(|| {
             account.close();
-            assert!(ours.encode("the cat", true).is_err() && ours.decode(&[70], true).is_err());
+            assert!(tokenizer.encode("the cat", true).is_err() && tokenizer.decode(&[70], true).is_err());
         });
         assert_eq!(outcome, Err(Refusal::ClientLeft));
     }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{AddedToken, AddedVocabulary, Model, NormalizerWrapper};
 
-use super::added::AddedTokens;
+use super::added_tokens::AddedTokens;
 use super::decoder::{Decoder, Vocabulary};
 use super::definition::{Definition, read_post_processor};
 use super::encoder::{Encoded, Encoder, WINDOW};
@@ -23,7 +23,7 @@ pub struct Tokenizer {
     is_special: Vec<bool>,
     /// The ids below [`Tokenizer::size`] that have no token.
     missing: Vec<u32>,
-    longest_token: usize,
+    max_token_len: usize,
 }
 
 impl Tokenizer {
@@ -43,11 +43,11 @@ impl Tokenizer {
             .collect();
 
         let find_added = |normalized: bool| {
-            let spelled = tokens.iter().filter(|(_, token)| token.normalized == normalized).map(|(id, token)| {
-                let spelling = added.simple_id_to_token(*id).filter(|_| normalized);
-                (spelling.unwrap_or_else(|| token.content.clone()), (*id, token.clone()))
+            let by_content = tokens.iter().filter(|(_, token)| token.normalized == normalized).map(|(id, token)| {
+                let normalized_content = added.simple_id_to_token(*id).filter(|_| normalized);
+                (normalized_content.unwrap_or_else(|| token.content.clone()), (*id, token.clone()))
             });
-            AddedTokens::new(spelled.collect(), definition.split_special_tokens)
+            AddedTokens::new(by_content.collect(), definition.split_special_tokens)
         };
         let mut stages = Vec::from_iter(find_added(false)?.map(Stage::Added));
         stages.extend(read_normalizer(&definition.normalizer)?);
@@ -55,28 +55,29 @@ impl Tokenizer {
         stages.extend(read_pre_tokenizer(&definition.pre_tokenizer)?);
 
         check_byte_tokens(&definition.decoder, &definition.model.vocab)?;
-        let listed = tokens.iter().map(|(id, one)| json!({ "id": id, "content": one.content, "special": one.special }));
-        let mut spellings = json!({ "decoder": definition.decoder, "added_tokens": Value::from_iter(listed) });
-        spellings["model"]["vocab"] = definition.model.vocab.into();
-        let (bytes, is_special): (Vec<Box<[u8]>>, _) = (llguidance::token_bytes_from_tokenizer_json(&spellings)?)
+        let listed =
+            tokens.iter().map(|(id, token)| json!({ "id": id, "content": token.content, "special": token.special }));
+        let mut vocab_json = json!({ "decoder": definition.decoder, "added_tokens": Value::from_iter(listed) });
+        vocab_json["model"]["vocab"] = definition.model.vocab.into();
+        let (bytes, is_special): (Vec<Box<[u8]>>, _) = (llguidance::token_bytes_from_tokenizer_json(&vocab_json)?)
             .into_iter()
             .map(|bytes| match bytes.as_slice() {
                 [TokTrie::SPECIAL_TOKEN_MARKER, text @ ..] if !text.is_empty() => (text.into(), true),
                 _ => (bytes.into(), false),
             })
             .unzip();
-        let longest_token = bytes.iter().map(|bytes| bytes.len()).max().unwrap_or(1);
-        let narrowest_window = narrowest_window(&model, longest_token);
+        let max_token_len = bytes.iter().map(|bytes| bytes.len()).max().unwrap_or(1);
+        let min_window = min_window(&model, max_token_len);
         let bos_eos = read_post_processor(&definition.post_processor)?;
         Ok(Self {
-            encoder: Encoder { stages, model, bos_eos, window: WINDOW, narrowest_window },
-            decoder: Decoder::read(&definition.decoder)?,
+            encoder: Encoder { stages, model, bos_eos, window: WINDOW, min_window },
+            decoder: Decoder::from_json(&definition.decoder)?,
             added_tokens: tokens.into_iter().map(|(_, token)| token).collect(),
             missing: (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect(),
             added,
             bytes,
             is_special,
-            longest_token,
+            max_token_len,
         })
     }
 
@@ -103,17 +104,17 @@ impl Tokenizer {
 
     /// A bound that is known without tokenizing.
     pub fn fewest_tokens(&self, text: &str) -> usize {
-        text.len() / self.longest_token
+        text.len() / self.max_token_len
     }
 
     /// A start of `text` that has its first `count` tokens, found without tokenizing.
     pub fn enough_for<'a>(&self, text: &'a str, count: usize) -> &'a str {
-        &text[..text.ceil_char_boundary((count + 2) * self.longest_token)]
+        &text[..text.ceil_char_boundary((count + 2) * self.max_token_len)]
     }
 
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
         let vocabulary = Vocabulary { model: &self.encoder.model, added: &self.added, bytes: &self.bytes };
-        self.decoder.run(vocabulary, ids, skip_special_tokens)
+        self.decoder.decode(vocabulary, ids, skip_special_tokens)
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
@@ -156,17 +157,17 @@ fn check_byte_tokens(decoder: &Value, vocab: &Map<String, Value>) -> Result<()> 
     Ok(())
 }
 
-fn narrowest_window(model: &BPE, longest_token: usize) -> usize {
-    let marks_ends = model.continuing_subword_prefix.is_some() || model.end_of_word_suffix.is_some();
+fn min_window(model: &BPE, max_token_len: usize) -> usize {
+    let has_affixes = model.continuing_subword_prefix.is_some() || model.end_of_word_suffix.is_some();
     // Where some bytes are missing, the crate writes an unknown token after the byte tokens that follow it.
     let lacks_bytes =
         model.byte_fallback && (0..=u8::MAX).any(|byte| model.token_to_id(&format!("<0x{byte:02X}>")).is_none());
-    if marks_ends || lacks_bytes || model.dropout.is_some_and(|dropout| dropout > 0.0) {
+    if has_affixes || lacks_bytes || model.dropout.is_some_and(|dropout| dropout > 0.0) {
         usize::MAX
     } else if model.ignore_merges {
         // With `ignore_merges`, a window that is found in the vocabulary skips BPE, so every window must be longer than
         // any token. The last has a quarter of the width, and `▁` has 3 bytes.
-        16 * longest_token
+        16 * max_token_len
     } else {
         1
     }

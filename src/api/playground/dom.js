@@ -10,13 +10,13 @@ export const byId = (id) => document.getElementById(id);
  * @returns {any}
  */
 export function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
 }
 
 /** Lets the style sheet colour an element. @param {HTMLElement} target @param {number} logprob */
-export function shade(target, logprob) {
-  target.style.setProperty("--share", `${(100 * Math.exp(logprob)).toFixed(1)}%`);
+export function colourByProbability(target, logprob) {
+  target.style.setProperty("--prob", `${(100 * Math.exp(logprob)).toFixed(1)}%`);
   return target;
 }

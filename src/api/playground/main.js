@@ -1,7 +1,7 @@
 // The conversation: sends, streams, replays and copies requests.
 
 import { asCurl, call, stream, tokensOf } from "./client.js";
-import { byId, element, shade } from "./dom.js";
+import { byId, colourByProbability, element } from "./dom.js";
 import { buildSettings, readSettings } from "./settings.js";
 import { clearTrace, percent, showTrace } from "./trace.js";
 
@@ -17,7 +17,7 @@ let running;
 const isChat = () => document.querySelector("[name=mode][value=chat]:checked") !== null;
 
 /** Runs a handler, and shows its error. @param {(event: any) => unknown} handler */
-const reporting = (handler) => async (/** @type {Event} */ event) => {
+const showingErrors = (handler) => async (/** @type {Event} */ event) => {
   byId("error").textContent = "";
   try {
     await handler(event);
@@ -40,18 +40,18 @@ function tokenView(token, text) {
   view.dataset.phase = token.trace.phase;
   // A line end, or a part of a character, would otherwise leave nothing to click.
   if (text === "" || text.startsWith("\n")) view.dataset.mark = text ? "↵" : "·";
-  view.onfocus = reporting(() => {
+  view.onfocus = showingErrors(() => {
     document.querySelector(".token[aria-current]")?.removeAttribute("aria-current");
     view.ariaCurrent = "true";
     return showTrace(token);
   });
   view.onkeydown = (/** @type {KeyboardEvent} */ event) =>
     void { ArrowLeft: view.previousElementSibling, ArrowRight: view.nextElementSibling }[event.key]?.focus();
-  return shade(view, token.logprob);
+  return colourByProbability(view, token.logprob);
 }
 
 /** Streams into an answer's view, in place of what it had. @param {Answer} answer */
-async function fill(answer) {
+async function streamAnswer(answer) {
   const { request, view } = answer;
   const [decoder, scroller, start] = [new TextDecoder("utf-8", { ignoreBOM: true }), byId("turns"), performance.now()];
   Object.assign(answer, { tokens: [], text: "", finish: undefined });
@@ -114,7 +114,7 @@ async function send() {
   turns.push({ prompt, answer });
   if (isChat()) byId("prompt").value = "";
   try {
-    await fill(answer);
+    await streamAnswer(answer);
   } finally {
     // A request that gave nothing is taken back, so that it can be mended and sent again.
     if (answer.tokens.length === 0) {
@@ -130,7 +130,7 @@ async function replay() {
   const { answer } = turns.at(-1);
   const before = answer.tokens;
   clearTrace();
-  await fill(answer);
+  await streamAnswer(answer);
   const common = answer.tokens.slice(0, before.length);
   const differs = common.findIndex(
     ({ trace, logprob }, at) => trace.id !== before[at].trace.id || logprob !== before[at].logprob,
@@ -162,15 +162,15 @@ buildSettings();
 clear();
 byId("composer").onsubmit = (/** @type {Event} */ event) => {
   event.preventDefault();
-  reporting(send)(event);
+  showingErrors(send)(event);
 };
 byId("prompt").onkeydown = (/** @type {KeyboardEvent} */ event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("composer").requestSubmit();
 };
 byId("stop").onclick = () => running?.abort();
-byId("replay").onclick = reporting(replay);
-byId("copy").onclick = reporting(copy);
-byId("clear").onclick = reporting(clear);
-byId("key").onchange = reporting(showModel);
-for (const mode of document.getElementsByName("mode")) mode.onchange = reporting(clear);
-reporting(showModel)(undefined);
+byId("replay").onclick = showingErrors(replay);
+byId("copy").onclick = showingErrors(copy);
+byId("clear").onclick = showingErrors(clear);
+byId("key").onchange = showingErrors(showModel);
+for (const mode of document.getElementsByName("mode")) mode.onchange = showingErrors(clear);
+showingErrors(showModel)(undefined);

@@ -15,18 +15,18 @@ const FILES: [(&str, &str, &str); 7] = [
     ("/playground/trace.js", SCRIPT, include_str!("trace.js")),
 ];
 /// Nothing from elsewhere, no inline script, and no way to turn a string into markup.
-const POLICY: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+const CSP: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
                       require-trusted-types-for 'script'";
 
 pub fn serves(path: &str) -> bool {
-    FILES.iter().any(|(own, ..)| *own == path)
+    FILES.iter().any(|(route, ..)| *route == path)
 }
 
 pub fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
+    FILES.into_iter().fold(Router::new(), |router, (path, content_type, text)| {
         let headers = [
-            (header::CONTENT_TYPE, kind),
-            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::CONTENT_TYPE, content_type),
+            (header::CONTENT_SECURITY_POLICY, CSP),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (header::CACHE_CONTROL, "no-cache"),
         ];

@@ -18,7 +18,7 @@ const NUMBERS = ["max_tokens", ...SCHEDULED];
 const SWITCHES = ["greedy_first_token", "adaptive_sampling"];
 
 /** @param {string} name @param {string} text @returns {number | undefined} */
-function numberIn(name, text) {
+function parseNumber(name, text) {
   if (text.trim() === "") return undefined;
   if (!Number.isFinite(Number(text))) {
     throw new Error(`${name} must be a number like 0.5, not ${JSON.stringify(text)}.`);
@@ -47,11 +47,11 @@ function addRule() {
 /** @param {Element} rule */
 function readRule(rule) {
   const [phase, from, until, field, value] = Array.from(rule.children, (/** @type {any} */ input) => input.value);
-  const [start, end] = [numberIn("A rule's start", from), numberIn("A rule's end", until)];
+  const [start, end] = [parseNumber("A rule's start", from), parseNumber("A rule's end", until)];
   return {
     phase: phase === "any phase" ? undefined : phase,
     positions: end === undefined ? [start ?? 0] : [start ?? 0, end],
-    [field]: numberIn(`A rule's ${field}`, value),
+    [field]: parseNumber(`A rule's ${field}`, value),
   };
 }
 
@@ -89,7 +89,7 @@ export function readSettings() {
   if (!/^(-?\d+)?$/.test(seed)) throw new Error(`seed must be an integer, not ${JSON.stringify(seed)}.`);
   const rules = Array.from(byId("rules").children, readRule);
   const fields = {
-    ...Object.fromEntries(NUMBERS.map((name) => [name, numberIn(name, byId(name).value)])),
+    ...Object.fromEntries(NUMBERS.map((name) => [name, parseNumber(name, byId(name).value)])),
     ...Object.fromEntries(SWITCHES.filter((name) => byId(name).checked).map((name) => [name, true])),
     sampling_schedule: rules.length > 0 ? rules : undefined,
     ...readExtra(),

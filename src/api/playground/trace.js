@@ -1,7 +1,7 @@
 // Shows why one token was chosen.
 
 import { textOf } from "./client.js";
-import { byId, element, shade } from "./dom.js";
+import { byId, colourByProbability, element } from "./dom.js";
 
 const DECISIONS = {
   sample: "A draw among the tokens that were left",
@@ -40,7 +40,7 @@ export async function showTrace(token) {
     const className = candidate.id === id ? "candidate chosen" : "candidate";
     const properties = { className, title: `id ${candidate.id}` };
     const cells = [names.get(candidate.id), percent(candidate.logprob)].map((cell) => element("td", {}, cell));
-    return shade(element("tr", properties, ...cells), candidate.logprob);
+    return colourByProbability(element("tr", properties, ...cells), candidate.logprob);
   };
   byId("trace").replaceChildren(
     element("p", { className: "chosen-token" }, names.get(id)),

@@ -15,31 +15,31 @@ type ByteRange = Range<usize>;
 
 pub struct AddedTokens {
     /// The longest spelling comes first.
-    spellings: Regex,
+    regex: Regex,
     tokens: HashMap<String, (u32, AddedToken)>,
-    specials_are_text: bool,
+    split_special: bool,
 }
 
 impl AddedTokens {
     /// `tokens` are listed by their spelling in the text.
-    pub fn new(tokens: HashMap<String, (u32, AddedToken)>, specials_are_text: bool) -> Result<Option<Self>> {
-        let mut spellings: Vec<_> = tokens.keys().filter(|spelling| !spelling.is_empty()).collect();
-        if spellings.is_empty() {
+    pub fn new(tokens: HashMap<String, (u32, AddedToken)>, split_special: bool) -> Result<Option<Self>> {
+        let mut contents: Vec<_> = tokens.keys().filter(|content| !content.is_empty()).collect();
+        if contents.is_empty() {
             return Ok(None);
         }
-        spellings.sort_unstable_by_key(|spelling| Reverse(spelling.len()));
-        let spellings: Vec<_> = spellings.into_iter().map(|spelling| regex::escape(spelling)).collect();
-        Ok(Some(Self { spellings: Regex::new(&spellings.join("|"))?, tokens, specials_are_text }))
+        contents.sort_unstable_by_key(|content| Reverse(content.len()));
+        let escaped: Vec<_> = contents.into_iter().map(|content| regex::escape(content)).collect();
+        Ok(Some(Self { regex: Regex::new(&escaped.join("|"))?, tokens, split_special }))
     }
 
     /// A spelling is plain text where `is_text` says so of its range.
     pub fn find(&self, text: &str, is_text: impl Fn(ByteRange) -> bool) -> impl Iterator<Item = (u32, ByteRange)> {
         let is_word = |next: Option<char>| next.is_some_and(|c| WORD_CHARACTER.is_match(c.encode_utf8(&mut [0; 4])));
         let (mut last_end, mut whitespace_end) = (0, 0);
-        self.spellings.find_iter(text).filter_map(move |spelling| {
-            let ((id, token), Range { mut start, mut end }) = (&self.tokens[spelling.as_str()], spelling.range());
+        self.regex.find_iter(text).filter_map(move |found| {
+            let ((id, token), Range { mut start, mut end }) = (&self.tokens[found.as_str()], found.range());
             let is_in_word = || is_word(text[..start].chars().next_back()) || is_word(text[end..].chars().next());
-            if (token.special && self.specials_are_text) || (token.single_word && is_in_word()) || is_text(start..end) {
+            if (token.special && self.split_special) || (token.single_word && is_in_word()) || is_text(start..end) {
                 return None;
             }
             if token.lstrip {
