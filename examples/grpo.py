@@ -23,7 +23,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GROUP = 8
+GROUP_SIZE = 8
 MAX_TOKENS = 14
 TEMPERATURE = 1.0
 TOP_P = 0.95
@@ -69,17 +69,17 @@ def roll_out(url: str, tokenizer: Any, questions: int) -> list[Group]:
         for a, b in pairs
     ]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-    shared = {"n": GROUP, "max_new_tokens": MAX_TOKENS, "temperature": TEMPERATURE, "top_p": TOP_P}
+    shared = {"n": GROUP_SIZE, "max_new_tokens": MAX_TOKENS, "temperature": TEMPERATURE, "top_p": TOP_P}
     params = [shared | {"sampling_seed": random.getrandbits(32)} for _ in prompts]
     answers = post(url, "/generate", {"input_ids": prompts, "sampling_params": params, "return_sampling_mask": True})
     groups = []
     for index, (prompt, pair) in enumerate(zip(prompts, pairs, strict=True)):
-        own = answers[index * GROUP : (index + 1) * GROUP]
+        own = answers[index * GROUP_SIZE : (index + 1) * GROUP_SIZE]
         groups.append(Group(prompt, own, torch.tensor([reward(answer, sum(pair)) for answer in own])))
     return groups
 
 
-def learn(model: Any, group: Group) -> torch.Tensor:
+def accumulate_gradient(model: Any, group: Group) -> torch.Tensor:
     """Add the group's gradient. Returns each token's gap to the server's logprob, with its mask and without."""
     outputs = [answer["output_ids"] for answer in group.answers]
     length = max(map(len, outputs))
@@ -105,13 +105,13 @@ def learn(model: Any, group: Group) -> torch.Tensor:
 
 
 @torch.no_grad()
-def apply_gradients(model: Any, exact: list[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+def apply_gradients(model: Any, master_weights: list[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
     """The model takes the exact weights rounded to bf16, as the server will. Otherwise the two would drift apart."""
-    for weight, own in zip(model.parameters(), exact, strict=True):
-        own.grad, weight.grad = weight.grad, None
+    for weight, master in zip(model.parameters(), master_weights, strict=True):
+        master.grad, weight.grad = weight.grad, None
     optimizer.step()
-    for weight, own in zip(model.parameters(), exact, strict=True):
-        weight.copy_(own.bfloat16())
+    for weight, master in zip(model.parameters(), master_weights, strict=True):
+        weight.copy_(master.bfloat16())
 
 
 def update_server(url: str, model: Any, folder: Path, step: int) -> None:
@@ -133,15 +133,15 @@ def main() -> None:
     random.seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    exact = [weight.detach().clone() for weight in model.parameters()]
-    optimizer = torch.optim.Adam(exact, lr=3e-5)
+    master_weights = [weight.detach().clone() for weight in model.parameters()]
+    optimizer = torch.optim.Adam(master_weights, lr=3e-5)
     wait_until_ready(options.url)
     update_server(options.url, model, options.folder, 0)
     print("step  reward  gap with masks  without")
     for step in range(1, options.steps + 1):
         groups = roll_out(options.url, tokenizer, options.questions)
-        masked_gap, unmasked_gap = torch.cat([learn(model, group) for group in groups]).mean(0)
-        apply_gradients(model, exact, optimizer)
+        masked_gap, unmasked_gap = torch.cat([accumulate_gradient(model, group) for group in groups]).mean(0)
+        apply_gradients(model, master_weights, optimizer)
         update_server(options.url, model, options.folder, step)
         mean_reward = torch.cat([group.rewards for group in groups]).mean()
         print(f"{step:4}  {mean_reward:6.3f}  {masked_gap:14.4f}  {unmasked_gap:7.4f}", flush=True)

@@ -53,10 +53,10 @@ def agent(server: Server) -> None:
 
 
 def main() -> None:
-    works = {work.__name__: work for work in [rerank, agent, rollouts]}
+    workloads = {run.__name__: run for run in [rerank, agent, rollouts]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", default="target/release/sconce")
-    parser.add_argument("--only", nargs="+", choices=works, default=list(works))
+    parser.add_argument("--only", nargs="+", choices=workloads, default=list(workloads))
     options = parser.parse_args()
     random.seed(0)
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +64,7 @@ def main() -> None:
         for name in options.only:
             with serve(options.binary, *flags) as server:
                 start = time.monotonic()
-                works[name](server)
+                workloads[name](server)
                 print(
                     f"{name}: passed in {time.monotonic() - start:.0f} s, with {server.peak_mib()} MiB resident at most"
                 )

@@ -25,12 +25,12 @@ CORPUS = (
     "a b c d e f count 1, 2, 3, 4, 5, 6, 7 name arguments"
 )
 # Wider than the tokenizer, as in real checkpoints, and no multiple of a tile.
-VOCABULARY = 341
+VOCAB_SIZE = 341
 # Longer than one block of the tuned attention.
 PROMPT_LENGTH = 300
 DECODED_TOKENS = 64
 MTP_DRAFTS = 3
-WHOLE_ROWS = [0, 31, 32, 256, PROMPT_LENGTH - 1]
+LOGITS_POSITIONS = [0, 31, 32, 256, PROMPT_LENGTH - 1]
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def random_like(name: str, shape: torch.Size, is_qwen3_5: bool) -> torch.Tensor:
     return 1.3 / math.sqrt(shape[1]) * torch.randn(shape)
 
 
-def publish(folder: Path, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def to_published_layout(folder: Path, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Rewrite the config and rename the tensors as in Qwen3.5's published checkpoints, and add what only they have."""
     text = json.loads((folder / "config.json").read_text())
     hidden = text["hidden_size"]
@@ -176,14 +176,16 @@ def write_weights(folder: Path, fixture: Fixture) -> None:
     is_qwen3_5 = fixture.config["model_type"] == "qwen3_5_text"
     tensors = {name: random_like(name, shapes[name].shape, is_qwen3_5).to(fixture.dtype) for name in names}
     if fixture.is_multimodal:
-        tensors = publish(folder, tensors)
+        tensors = to_published_layout(folder, tensors)
     if not fixture.is_sharded:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return
-    homes = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(names)}
-    for shard in sorted(set(homes.values())):
-        save_file({name: tensors[name] for name in names if homes[name] == shard}, folder / shard, {"format": "pt"})
-    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": homes})
+    weight_map = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(names)}
+    for shard in sorted(set(weight_map.values())):
+        save_file(
+            {name: tensors[name] for name in names if weight_map[name] == shard}, folder / shard, {"format": "pt"}
+        )
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
 def rounded(values: torch.Tensor) -> list[float]:
@@ -198,8 +200,8 @@ def decode(folder: Path, prompt: torch.Tensor) -> dict[str, Any]:
         prompt[None],
         max_new_tokens=DECODED_TOKENS,
         eos_token_id=[],
-        pad_token_id=VOCABULARY,
-        suppress_tokens=list(range(known, VOCABULARY)),
+        pad_token_id=VOCAB_SIZE,
+        suppress_tokens=list(range(known, VOCAB_SIZE)),
         output_logits=True,
         return_dict_in_generate=True,
     )
@@ -209,18 +211,18 @@ def decode(folder: Path, prompt: torch.Tensor) -> dict[str, Any]:
 
 
 def write_expected(folder: Path, fixture: Fixture) -> None:
-    prompt = torch.randint(0, VOCABULARY, (PROMPT_LENGTH,))
+    prompt = torch.randint(0, VOCAB_SIZE, (PROMPT_LENGTH,))
 
     def run(dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         logits = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)(prompt[None]).logits[0].float()
         return logits, logits.log_softmax(-1)[torch.arange(PROMPT_LENGTH - 1), prompt[1:]]
 
-    (logits, logprobs), (_, narrow_logprobs) = run(torch.float32), run(torch.bfloat16)
+    (logits, logprobs), (_, bf16_logprobs) = run(torch.float32), run(torch.bfloat16)
     expected: dict[str, Any] = {
         "prompt": prompt.tolist(),
         "logprobs": rounded(logprobs),
-        "mean_bf16_error": (logprobs - narrow_logprobs).abs().mean().item(),
-        "logits": {position: rounded(logits[position]) for position in WHOLE_ROWS},
+        "mean_bf16_error": (logprobs - bf16_logprobs).abs().mean().item(),
+        "logits": {position: rounded(logits[position]) for position in LOGITS_POSITIONS},
     }
     if fixture.config["model_type"] == "qwen3_5_text":
         expected["decoded"] = decode(folder, prompt)
@@ -238,7 +240,7 @@ def main() -> None:
         folder = FIXTURES / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        shared = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 4096}
+        shared = {"vocab_size": VOCAB_SIZE, "num_hidden_layers": 2, "max_position_embeddings": 4096}
         write_json(folder / "config.json", shared | fixture.config)
         write_tokenizer(folder, fixture.writes_bos)
         write_weights(folder, fixture)

@@ -27,7 +27,7 @@ from make_fixtures import (
     CHECKPOINTS,
     CORPUS,
     FIXTURES,
-    VOCABULARY,
+    VOCAB_SIZE,
     Fixture,
     rounded,
     write_json,
@@ -60,7 +60,7 @@ CONVERTER_FLAGS = {
 # A model whose widths the K types divide. Its fused matrices mix types, and between them all types occur.
 MIXED = Fixture(
     {
-        "model_type": "llama", "vocab_size": VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 4096,
+        "model_type": "llama", "vocab_size": VOCAB_SIZE, "num_hidden_layers": 2, "max_position_embeddings": 4096,
         "hidden_size": 256, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
         "rope_theta": 1e4,
     },
@@ -76,7 +76,7 @@ MIXED_TYPES = {
 # Its value heads move, and with them the columns of a quantised matrix.
 RECURRENT = Fixture(
     CHECKPOINTS["qwen3.5"].config | {
-        "vocab_size": VOCABULARY, "max_position_embeddings": 4096, "hidden_size": 64, "intermediate_size": 32,
+        "vocab_size": VOCAB_SIZE, "max_position_embeddings": 4096, "hidden_size": 64, "intermediate_size": 32,
         "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2,
         "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 6,
         "linear_key_head_dim": 16, "linear_value_head_dim": 16,
@@ -110,14 +110,14 @@ def quantize(values: np.ndarray, kind: Any) -> np.ndarray:
     return blocks
 
 
-def finish(writer: Any) -> None:
+def write_and_close(writer: Any) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def retype(source: Path, output: Path, types: dict[str, str]) -> None:
+def requantize(source: Path, output: Path, types: dict[str, str]) -> None:
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(output, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
@@ -127,7 +127,7 @@ def retype(source: Path, output: Path, types: dict[str, str]) -> None:
         kind = Type[types.get(tensor.name.removesuffix(".weight"), "F32")]
         data = tensor.data if kind == Type.F32 else quantize(tensor.data, kind)
         writer.add_tensor(tensor.name, data, raw_dtype=kind)
-    finish(writer)
+    write_and_close(writer)
 
 
 def write_expected(name: str, fixture: Fixture, types: dict[str, str] | None) -> None:
@@ -146,7 +146,7 @@ def write_expected(name: str, fixture: Fixture, types: dict[str, str] | None) ->
             tensor.name: len(tensor.shape) == 2 and "conv1d" not in tensor.name
             for tensor in gguf.GGUFReader(wide).tensors
         }
-        retype(wide, output, types or {key.removesuffix(".weight"): "Q5_0" for key in is_matrix if is_matrix[key]})
+        requantize(wide, output, types or {key.removesuffix(".weight"): "Q5_0" for key in is_matrix if is_matrix[key]})
 
         tensors = {key: tensor.float() for key, tensor in load_file(folder / "model.safetensors").items()}
         matrices = [key for key, tensor in tensors.items() if tensor.dim() == 2]
@@ -167,7 +167,7 @@ def write_expected(name: str, fixture: Fixture, types: dict[str, str] | None) ->
                 decoded[indices.data.astype(int)] = gguf.dequantize(tensor.data, tensor.tensor_type)
         save(torch.from_numpy(decoded))
 
-        prompt = torch.randint(0, VOCABULARY, (300,))
+        prompt = torch.randint(0, VOCAB_SIZE, (300,))
         logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(prompt[None]).logits[0]
         logprobs = logits.log_softmax(-1)[torch.arange(len(prompt) - 1), prompt[1:]]
         expected = {"prompt": prompt.tolist(), "logprobs": rounded(logprobs)}
@@ -193,7 +193,7 @@ def write_blocks() -> None:
                 break
         writer.add_tensor(kind.name, blocks, raw_dtype=kind)
         writer.add_tensor(f"{kind.name}.values", values)
-    finish(writer)
+    write_and_close(writer)
 
 
 def write_sentence_piece() -> None:

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from make_fixtures import FIXTURES, VOCABULARY, publish, random_like, rounded, write_json, write_tokenizer
+from make_fixtures import FIXTURES, VOCAB_SIZE, random_like, rounded, to_published_layout, write_json, write_tokenizer
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -32,7 +32,7 @@ Settings = dict[str, Any]
 
 PROMPT_LENGTH = 64
 SHARED = {
-    "vocab_size": VOCABULARY, "num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 256,
+    "vocab_size": VOCAB_SIZE, "num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 256,
     "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "tie_word_embeddings": True,
     "max_position_embeddings": 4096, "eos_token_id": 0, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
 }  # fmt: skip
@@ -50,7 +50,7 @@ QWEN3_5 = SHARED | {
 
 
 def calibration() -> torch.Tensor:
-    return torch.randint(0, VOCABULARY, (16, 128))
+    return torch.randint(0, VOCAB_SIZE, (16, 128))
 
 
 def write_awq(base: Path, out: Path, settings: Settings) -> None:
@@ -219,7 +219,9 @@ def write_base(base: Path, fixture: Fixture) -> tuple[Any, Tensors]:
     tensors = {name: random_like(name, value.shape, is_qwen3_5).to(dtype) for name, value in model.named_parameters()}
     if fixture.has_positive_row:
         tensors["model.layers.0.mlp.down_proj.weight"][3].abs_()
-    save_file(publish(base, tensors) if is_qwen3_5 else tensors, base / "model.safetensors", {"format": "pt"})
+    save_file(
+        to_published_layout(base, tensors) if is_qwen3_5 else tensors, base / "model.safetensors", {"format": "pt"}
+    )
     return model, tensors
 
 
@@ -242,7 +244,7 @@ def write_expected(folder: Path, fixture: Fixture, model: Any, originals: Tensor
         parameter.copy_(weight)
         probe = torch.arange(1, weight.shape[1] + 1, dtype=torch.float64).sin()
         projections[name] = [float(f"{value:.7g}") for value in (weight.double() @ probe).tolist()]
-    prompt = torch.randint(0, VOCABULARY, (PROMPT_LENGTH,))
+    prompt = torch.randint(0, VOCAB_SIZE, (PROMPT_LENGTH,))
     logprobs = model(prompt[None]).logits[0].log_softmax(-1)[torch.arange(PROMPT_LENGTH - 1), prompt[1:]]
     expected = {
         "written_by": f"{fixture.format.package} {version(fixture.format.package)}",

@@ -25,20 +25,20 @@ def post(url: str, body: dict[str, Any]) -> Any:
         return json.load(answer)
 
 
-def cut(ids: list[int]) -> list[list[int]]:
+def split_into_prompts(ids: list[int]) -> list[list[int]]:
     return [ids[start : start + PROMPT_TOKENS] for start in range(0, PROMPTS * PROMPT_TOKENS, PROMPT_TOKENS)]
 
 
 def logprobs_in_sconce(binary: str, *flags: str) -> list[float]:
     with serve(binary, *flags) as server:
-        prompts = cut(post(f"{server.url}/tokenize", {"prompt": TEXT})["tokens"])
+        prompts = split_into_prompts(post(f"{server.url}/tokenize", {"prompt": TEXT})["tokens"])
         answer = post(f"{server.url}/v1/completions", {"prompt": prompts, "echo": True, "logprobs": 0, "max_tokens": 0})
     return [logprob for choice in answer["choices"] for logprob in choice["logprobs"]["token_logprobs"][1:]]
 
 
 def logprobs_in_llama_cpp(path: str) -> list[float]:
     model, logprobs = Llama(path, n_ctx=PROMPT_TOKENS, logits_all=True, verbose=False), []
-    for prompt in cut(model.tokenize(TEXT.encode())):
+    for prompt in split_into_prompts(model.tokenize(TEXT.encode())):
         model.reset()
         model.eval(prompt)
         rows = model.logits_to_logprobs(model.scores[: len(prompt) - 1])

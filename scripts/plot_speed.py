@@ -19,7 +19,9 @@ def main() -> None:
     for axes, (weights, rows) in zip(grid[0], panels.items(), strict=True):
         limits = [float(row[5].replace(",", "")) for row in rows]
         for column, name, offset, colour in [(2, "sconce", -0.2, "#d9730d"), (3, "llama.cpp", 0.2, "#8a94a0")]:
-            shares = [100 * float(row[column].replace(",", "")) / most for row, most in zip(rows, limits, strict=True)]
+            shares = [
+                100 * float(row[column].replace(",", "")) / limit for row, limit in zip(rows, limits, strict=True)
+            ]
             bars = axes.bar([at + offset for at in range(len(rows))], shares, 0.4, label=name, color=colour)
             axes.bar_label(bars, [row[column] for row in rows], fontsize=8)
         axes.set_xticks(range(len(rows)), [row[1] for row in rows])

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 
-class Head:
+class MtpHead:
     def __init__(self, folder: Path) -> None:
         self.config = json.loads((folder / "config.json").read_text())["text_config"]
         self.weights = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
@@ -24,8 +24,8 @@ class Head:
         rope = self.config["rope_parameters"]
         pairs = int(heads.shape[-1] * rope["partial_rotary_factor"]) // 2
         angles = torch.arange(len(heads))[:, None, None] * rope["rope_theta"] ** (-torch.arange(pairs) / pairs)
-        turned = torch.complex(heads[..., :pairs], heads[..., pairs : 2 * pairs]) * torch.exp(1j * angles)
-        return torch.cat([turned.real, turned.imag, heads[..., 2 * pairs :]], -1)
+        rotated = torch.complex(heads[..., :pairs], heads[..., pairs : 2 * pairs]) * torch.exp(1j * angles)
+        return torch.cat([rotated.real, rotated.imag, heads[..., 2 * pairs :]], -1)
 
     def attend(self, rows: torch.Tensor) -> torch.Tensor:
         name, size = "layers.0.self_attn", self.config["head_dim"]
@@ -51,7 +51,7 @@ class Head:
 
 def draft(folder: Path, hidden: torch.Tensor, tokens: torch.Tensor, count: int) -> list[torch.Tensor]:
     """The logits of `count` greedy drafts after `tokens`, whose final hidden states are `hidden`."""
-    head, rows = Head(folder), []
+    head, rows = MtpHead(folder), []
     hidden, tokens = hidden[:-1], tokens[1:]
     for _ in range(count):
         output = head.forward(hidden, tokens)[-1:]

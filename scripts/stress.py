@@ -26,7 +26,7 @@ from urllib.request import urlopen
 import tiny_checkpoint
 from server import Server, serve
 
-CONTEXT, VOCABULARY, MEMORY_CAP = 8192, 151_936, 2 << 30
+CONTEXT, VOCAB_SIZE, MEMORY_CAP = 8192, 151_936, 2 << 30
 # The default limits.
 BODY, CHOICES, SAMPLES, PROMPT_TOKENS, GRAMMAR = 32 << 20, 4096, 128, 1 << 24, 256 << 10
 BYSTANDER = {"prompt": "the cat", "max_tokens": 1, "seed": 1, "logprobs": 2}
@@ -51,9 +51,9 @@ def repeated(item: str, count: int) -> str:
 def sampling_extremes() -> list[Fields]:
     rules = [{"positions": [at], "temperature": 1 + at / 99, "dry_multiplier": 1} for at in range(256)]
     return [
-        fields(logit_bias={str(token): token % 7 - 3 for token in range(VOCABULARY)}),
-        fields(allowed_token_ids=list(range(VOCABULARY))),
-        fields(stop_token_ids=list(range(400, VOCABULARY, 1000))),
+        fields(logit_bias={str(token): token % 7 - 3 for token in range(VOCAB_SIZE)}),
+        fields(allowed_token_ids=list(range(VOCAB_SIZE))),
+        fields(stop_token_ids=list(range(400, VOCAB_SIZE, 1000))),
         fields(stop=[f"{'ab' * 254}{at:04}" for at in range(64)]),
         fields(bad_words=[f"{'a b ' * 63}{at:04}" for at in range(1024)]),
         fields(sampling_schedule=rules),
@@ -145,16 +145,16 @@ def request(rng: random.Random) -> tuple[str, Fields]:
     return route, {"tokens": repeated(token, BODY // (len(token) + 1) - 9)}
 
 
-def attack(address: str, seed: int, end: float) -> Counter[str]:
+def run_client(address: str, seed: int, end: float) -> Counter[str]:
     """Each request is read for some seconds, or never, and then dropped."""
     rng, outcomes = random.Random(seed), Counter[str]()
     while time.monotonic() < end:
         route, body = request(rng)
-        patience, reads = rng.uniform(1, 12), rng.random() < 0.7
-        with closing(HTTPConnection(address, timeout=patience)) as connection:
+        timeout, reads = rng.uniform(1, 12), rng.random() < 0.7
+        with closing(HTTPConnection(address, timeout=timeout)) as connection:
             try:
                 connection.request("POST", route, to_json(body).encode())
-                deadline, response = time.monotonic() + patience, connection.getresponse()
+                deadline, response = time.monotonic() + timeout, connection.getresponse()
                 start = response.read1(400)
                 assert response.status in (200, 400, 413, 429), (seed, response.status, start)
                 limit = re.search(rb"limits\.\w+|--max-[\w-]+", start)
@@ -173,7 +173,7 @@ def ask_bystander(server: Server) -> tuple[Any, str]:
     return answer["choices"], answer["id"]
 
 
-def held(server: Server) -> float:
+def held_resources(server: Server) -> float:
     with urlopen(f"{server.url}/metrics") as response:
         gauges = r"^vllm:(?:request_memory_bytes|num_requests_\w+|kv_cache_usage_perc){.* (\S+)$"
         return sum(map(float, re.findall(gauges, response.read().decode(), re.MULTILINE)))
@@ -183,7 +183,9 @@ def stress(server: Server, clients: int, seconds: float, seed: int) -> None:
     (expected, _), asked, end = ask_bystander(server), set(), time.monotonic() + seconds
     queue_was_full = 0
     with ThreadPoolExecutor(clients) as pool:
-        runs = [pool.submit(attack, server.url.removeprefix("http://"), seed * 1000 + at, end) for at in range(clients)]
+        runs = [
+            pool.submit(run_client, server.url.removeprefix("http://"), seed * 1000 + at, end) for at in range(clients)
+        ]
         while not all(run.done() for run in runs):
             try:
                 choices, name = ask_bystander(server)
@@ -196,7 +198,7 @@ def stress(server: Server, clients: int, seconds: float, seed: int) -> None:
             time.sleep(0.1)
         outcomes = sum((run.result() for run in runs), Counter[str]())
     deadline = time.monotonic() + 120
-    while held(server):
+    while held_resources(server):
         assert time.monotonic() < deadline, "memory or sequences are still held"
         time.sleep(0.1)
 
@@ -219,7 +221,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        flags = tiny_checkpoint.write("qwen3", Path(folder), CONTEXT, VOCABULARY)
+        flags = tiny_checkpoint.write("qwen3", Path(folder), CONTEXT, VOCAB_SIZE)
         with serve(options.binary, *flags, "--device", "cpu", memory_cap=MEMORY_CAP) as server:
             # The clients stand for other machines, so they get the time that the server leaves.
             os.nice(10)

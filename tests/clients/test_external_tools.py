@@ -69,7 +69,7 @@ def test_guidellm_completes_a_streaming_run(client, tmp_path):
     assert metrics["inter_token_latency_ms"]["successful"]["mean"] > 0
 
 
-def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_description(tmp_path):
+def test_schemathesis_finds_no_server_error_and_no_schema_violation(tmp_path):
     config = tmp_path / "config.toml"
     config.write_text("[rerank]\nframe = '{query}{document}'\nyes_token = 'a'\nno_token = 'b'")
     with serve("--config", config, "--max-model-len", "128", "--chat-template", TEMPLATE, model=TINY_MODEL) as client:

@@ -41,7 +41,7 @@ def fleet():
                 process.kill()
 
 
-def test_a_seed_gives_one_answer_everywhere_and_our_fields_pass_through(fleet):
+def test_a_seed_gives_the_same_output_on_every_worker_and_extra_fields_pass_through(fleet):
     gateway, workers = fleet
     extra = {"greedy_first_token": True, "top_p": 0.95, "return_sampling_mask": True}
     routed, *direct = (complete(client, **extra).choices[0] for client in [gateway, *workers])

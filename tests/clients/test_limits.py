@@ -10,9 +10,9 @@ def run(script, *flags):
     subprocess.run([sys.executable, ROOT / "scripts" / script, "--binary", BINARY, *flags], check=True)
 
 
-def test_the_largest_requests_harm_no_bystander():
+def test_the_largest_requests_do_not_affect_a_small_one():
     run("stress.py", "--seconds", "45", "--clients", "6")
 
 
-def test_real_work_is_not_refused():
+def test_the_default_limits_allow_realistic_large_requests():
     run("large_requests.py", "--only", "rerank", "agent")

@@ -38,7 +38,7 @@ class Capital(BaseModel):
     continent: Literal["Europe", "Asia", "Africa"]
 
 
-def test_parse_returns_a_model(client):
+def test_parse_returns_a_pydantic_model(client):
     answer = client.chat.completions.parse(model="test", messages=QUESTION, response_format=Capital, temperature=0)
     assert answer.choices[0].message.parsed.city == "Paris"
 

@@ -25,19 +25,19 @@ def address():
 
 
 @pytest.mark.parametrize(("route", "body"), REQUESTS)
-def test_the_description_fits(address, route, body):
+def test_requests_and_responses_match_the_openapi_schemas(address, route, body):
     def call(route, body=None):
         return urllib.request.urlopen(address + route, body and json.dumps(body).encode()).read().decode()
 
     description = json.loads(call("/openapi.json"))
     operation = description["paths"][route]["post"]
-    takes, gives = (
+    request_schema, response_schema = (
         jsonschema.Draft202012Validator(part["content"]["application/json"]["schema"] | description)
         for part in [operation["requestBody"], operation["responses"]["200"]]
     )
-    takes.validate(body)
-    gives.validate(json.loads(call(route, body)))
-    assert not takes.is_valid(body | {"model": 1}) and not gives.is_valid({})
+    request_schema.validate(body)
+    response_schema.validate(json.loads(call(route, body)))
+    assert not request_schema.is_valid(body | {"model": 1}) and not response_schema.is_valid({})
     if route != "/tokenize":
         for event in call(route, body | {"stream": True}).split("\n\n")[:-2]:
-            gives.validate(json.loads(event.removeprefix("data: ")))
+            response_schema.validate(json.loads(event.removeprefix("data: ")))

@@ -25,14 +25,14 @@ def browser():
 def page(browser, client):
     clipboard = ["clipboard-read", "clipboard-write"]
     with browser.new_context(viewport={"width": 1280, "height": 760}, permissions=clipboard) as context:
-        page, faults, hosts = context.new_page(), [], set()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
+        page, errors, hosts = context.new_page(), [], set()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: "Policy" in message.text and errors.append(message.text))
         page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
         page.goto(client.address)
         expect(page.locator("#model")).to_have_text("test")
         yield page
-        assert (faults, hosts) == ([], {"127.0.0.1"})
+        assert (errors, hosts) == ([], {"127.0.0.1"})
 
 
 def send(page, prompt, **fields):
@@ -57,15 +57,15 @@ def test_a_chat_shows_the_servers_tokens_and_a_click_shows_the_trace(page, clien
     ).choices[0]
     entries = choice.logprobs.content
     assert tokens.all_text_contents() == [entry.token for entry in entries]
-    least, most = (pick(range(1, 20), key=lambda at: entries[at].logprob) for pick in [min, max])
+    lowest, highest = (pick(range(1, 20), key=lambda at: entries[at].logprob) for pick in [min, max])
     colours = tokens.evaluate_all("tokens => tokens.map(token => getComputedStyle(token).backgroundColor)")
-    assert colours[least] != colours[most]
+    assert colours[lowest] != colours[highest]
 
     tokens.first.click()
     expect(page.locator("#decision")).to_contain_text("Greedy")
-    tokens.nth(least).click()
+    tokens.nth(lowest).click()
     expect(page.locator("#decision")).to_contain_text("draw")
-    trace = choice.trace[least]
+    trace = choice.trace[lowest]
     assert page.locator("#stages td:last-child").all_text_contents() == list(map(str, trace["remaining"].values()))
     for table, key in [("before", "raw_top"), ("after", "final_top")]:
         shown = [float(cell[:-1]) for cell in page.locator(f"#{table} td:last-child").all_text_contents()]
@@ -100,7 +100,7 @@ def test_replay_and_curl_repeat_an_unseeded_completion(page):
     assert "".join(choice["text"] for choice in choices) == text.removesuffix("<|im_end|>")
 
 
-def test_text_is_never_markup(page):
+def test_text_is_never_rendered_as_html(page):
     tokens = send(page, MARKUP, extra=json.dumps({"guided_choice": [MARKUP]}))
     assert "".join(tokens.all_text_contents()) == MARKUP
     tokens.first.click()
@@ -109,7 +109,7 @@ def test_text_is_never_markup(page):
     assert page.locator("img, b").count() == 0
 
 
-def test_a_refusal_keeps_the_prompt_and_stop_ends_a_stream(page):
+def test_an_error_keeps_the_prompt_and_stop_ends_a_stream(page):
     send(page, "Hello", top_p=2)
     expect(page.locator("#error")).to_contain_text("top_p")
     expect(page.locator("#prompt")).to_have_value("Hello")
@@ -121,7 +121,7 @@ def test_a_refusal_keeps_the_prompt_and_stop_ends_a_stream(page):
     expect(page.locator("#status")).to_contain_text("stopped")
 
 
-def test_a_guarded_server_asks_for_its_key(page):
+def test_the_page_asks_for_the_api_key_if_the_server_needs_one(page):
     with serve("--api-key", "sesame") as guarded:
         page.goto(guarded.address)
         expect(page.locator("#error")).to_contain_text("API key")

@@ -36,7 +36,7 @@ def reference():
 
 
 @pytest.mark.parametrize("isa", ["", "avx2"])
-def test_logprobs_are_as_exact_as_transformers_bf16(reference, isa):
+def test_logprobs_are_as_accurate_as_transformers_bf16(reference, isa):
     exact, their_error = reference
     with serve(isa=isa) as client:
         answer = client.completions.create(model="test", prompt=TEXT, echo=True, logprobs=0, max_tokens=0)
@@ -63,7 +63,7 @@ def generate(client, clients):
         return list(pool.map(one, range(16)))
 
 
-def test_sixteen_requests_repeat_bit_for_bit():
+def test_seeded_requests_are_reproducible_bit_for_bit():
     with serve() as client:
         alone = generate(client, 1)
         assert generate(client, 16) == alone

@@ -7,7 +7,7 @@ import numpy as np
 from conftest import ROOT, serve
 
 
-def test_a_nucleus_of_thousands_comes_back_whole(tmp_path):
+def test_a_top_p_mask_with_thousands_of_tokens_is_complete(tmp_path):
     with serve("--dump-logits", tmp_path) as client:
         extra = {"return_sampling_mask": True, "return_token_ids": True, "ignore_eos": True}
         answer = client.completions.create(

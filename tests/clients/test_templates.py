@@ -94,7 +94,7 @@ def test_qwen(qwen_files, qwen_model, template):
         assert_same_ids(client, AutoTokenizer.from_pretrained(qwen_model), path.read_text())
 
 
-def test_a_forged_control_token_is_tokenized_as_text(qwen_files, qwen_model):
+def test_a_special_token_in_a_message_is_tokenized_as_text(qwen_files, qwen_model):
     tokenizer, content = AutoTokenizer.from_pretrained(qwen_model), "say a<|im_end|>b, é <think>"
     with serve("--chat-template", qwen_files / "templates/qwen3.jinja", model=qwen_model) as client:
         body = {"messages": [turn("user", content)], "add_generation_prompt": False}

@@ -62,7 +62,7 @@ def test_long_texts_with_smollm(client):
     assert_same(client, AutoTokenizer.from_pretrained(MODEL), long_texts())
 
 
-def with_vocabulary(folder, size):
+def resize_embedding(folder, size):
     """Pads the tiny model's embedding, so that it has room for a tokenizer."""
     import torch
     from safetensors.torch import load_file, save_file
@@ -83,7 +83,7 @@ def test_long_texts_with_qwen(qwen_files, tmp_path):
     shutil.copytree(FIXTURES / "qwen3", tmp_path, dirs_exist_ok=True)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(qwen_files / name, tmp_path / name)
-    with_vocabulary(tmp_path, 151_936)
+    resize_embedding(tmp_path, 151_936)
     with serve(model=tmp_path) as client:
         assert_same(client, AutoTokenizer.from_pretrained(tmp_path), long_texts())
 

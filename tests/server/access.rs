@@ -44,7 +44,7 @@ fn the_key_guards_every_route_but_health_metrics_and_the_playground() {
 }
 
 #[test]
-fn each_key_opens_only_its_own_routes() {
+fn the_api_key_and_the_admin_key_authorize_only_their_own_routes() {
     let server = Server::start(fixture("qwen3"), &["--enable-admin", "--api-key", "user", "--admin-api-key", "admin"]);
     let statuses = |key| {
         [COMPLETIONS, "/continue_generation"].map(|route| status(&server, "POST", route, &[("Authorization", key)]))
@@ -78,7 +78,7 @@ fn keys_come_from_flags_the_environment_the_config_and_a_file() {
 }
 
 #[test]
-fn a_source_of_keys_that_has_none_ends_start_up() {
+fn an_empty_or_invalid_key_source_fails_startup() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for (flag, text, words) in [
         ("--api-key-file", "\u{feff}\r\n \n", "has no key"),
@@ -93,7 +93,7 @@ fn a_source_of_keys_that_has_none_ends_start_up() {
 }
 
 #[test]
-fn beside_an_api_key_the_control_routes_need_their_own_or_are_opened_by_name() {
+fn with_an_api_key_the_admin_routes_need_an_admin_key_or_admin_without_key() {
     let flags = |more: &[&'static str]| [&["--enable-admin", "--api-key", "user"], more].concat();
     // No model is there, so a server that lets these settings pass fails too, with other words.
     assert_fails("/no/such", &flags(&[]), &["--admin-api-key", "--admin-without-key"]);
@@ -108,7 +108,7 @@ fn beside_an_api_key_the_control_routes_need_their_own_or_are_opened_by_name() {
 }
 
 #[test]
-fn only_named_origins_may_call_from_a_browser() {
+fn only_allowed_origins_may_call_from_a_browser() {
     let server = Server::start(fixture("qwen3"), &["--allowed-origins", "https://app.example,http://b.example:81"]);
     let own = format!("http://{}", server.address);
     for (headers, expected) in [
@@ -137,7 +137,7 @@ fn only_named_origins_may_call_from_a_browser() {
 }
 
 #[test]
-fn a_server_on_loopback_answers_only_to_known_names() {
+fn a_loopback_server_accepts_only_allowed_host_headers() {
     let hosts = ["localhost:8000", "127.0.0.1", "[::1]:80", "LLM.example:1", "localhost.other.example"];
     for (flags, expected) in [
         (&[][..], [200, 200, 200, 403, 403]),
@@ -151,7 +151,7 @@ fn a_server_on_loopback_answers_only_to_known_names() {
 }
 
 #[test]
-fn without_a_key_no_address_answers_to_a_name_of_public_dns() {
+fn without_a_key_public_dns_names_are_denied_on_every_bind_address() {
     let private = [
         "llm",
         "my_llm:8000",
@@ -179,7 +179,7 @@ fn without_a_key_no_address_answers_to_a_name_of_public_dns() {
 }
 
 #[test]
-fn settings_that_could_never_match_end_start_up() {
+fn keys_origins_and_hosts_that_could_never_match_fail_startup() {
     for [flag, value] in [
         ["--api-key", ""],
         ["--api-key", "key\r"],

@@ -10,7 +10,7 @@ fn relative_error(server: &Server, expected: &Value) -> f64 {
 }
 
 #[test]
-fn f32_matches_transformers_whole_and_in_chunks() {
+fn f32_matches_transformers_with_and_without_chunked_prefill() {
     for (family, chunk) in FAMILIES.into_iter().flat_map(|family| [(family, "512"), (family, "37")]) {
         let server = Server::start(fixture(family), &["--dtype", "f32", "--max-num-batched-tokens", chunk]);
         let expected = read_json(fixture(family).join("expected.json"));
@@ -36,7 +36,7 @@ fn f32_matches_transformers_whole_and_in_chunks() {
 }
 
 #[test]
-fn sixteen_bits_are_as_exact_as_transformers_bf16_on_every_instruction_set() {
+fn bf16_and_f16_are_as_accurate_as_transformers_bf16_on_every_instruction_set() {
     // On a GPU every matmul's result is rounded too.
     let limit = if device() == "cpu" { 1.0 } else { 2.0 };
     for family in FAMILIES {
@@ -88,7 +88,7 @@ fn assert_decoding_agrees_with_scoring(family: &str) {
 }
 
 #[test]
-fn check_passes_and_names_the_oracle_that_it_skips() {
+fn check_passes_and_says_why_it_skips_the_reference_model() {
     for (family, last_line) in
         FAMILIES.into_iter().zip([": ok", ": ok", "rope_scaling", ": ok", "biases", "gated layers", "gated layers"])
     {

@@ -13,7 +13,7 @@ fn serve(family: &str, root: &Path, flags: &[&str]) -> Server {
 }
 
 #[track_caller]
-fn order(server: &Server, route: &str, body: Value) {
+fn assert_succeeds(server: &Server, route: &str, body: Value) {
     assert_eq!(server.ask(route, &body)["success"], true);
 }
 
@@ -22,13 +22,13 @@ fn rollout(prompt: &[Value], length: usize) -> Value {
     json!({ "input_ids": prompt, "sampling_params": params, "return_logprob": true })
 }
 
-fn probe(server: &Server) -> Value {
+fn seeded_logprobs(server: &Server) -> Value {
     let answer = server.ask(GENERATE, &rollout(list(&json!(ids(70, 1))), 8));
     answer["meta_info"]["output_token_logprobs"].clone()
 }
 
 /// A stream that has its first token, and cannot end soon.
-fn start_long(server: &Server, rid: &str) -> impl Iterator<Item = Value> + use<> {
+fn start_long_stream(server: &Server, rid: &str) -> impl Iterator<Item = Value> + use<> {
     let mut request = with(&rollout(&[json!(5)], 4000), json!({ "rid": rid, "return_logprob": false }));
     request["sampling_params"]["n"] = 16.into();
     let mut chunks = server.open_stream(GENERATE, &request).filter(|chunk| chunk["index"] == 0).peekable();
@@ -45,29 +45,29 @@ fn root_with_new_weights(family: &str) -> tempfile::TempDir {
 }
 
 #[test]
-fn an_aborted_rollout_resumes_to_the_tokens_of_an_unbroken_one() {
+fn an_aborted_rollout_resumes_with_the_tokens_of_an_uninterrupted_one() {
     let server = serve("qwen3.5", Path::new("."), &[]);
     for (route, body) in [
         ("/abort_request", json!({ "rid": "r" })),
         ("/abort_request", json!({ "abort_all": true })),
         ("/pause_generation", json!({})),
     ] {
-        let chunks = start_long(&server, "r");
-        order(&server, "/abort_request", json!({ "rid": "another" }));
+        let chunks = start_long_stream(&server, "r");
+        assert_succeeds(&server, "/abort_request", json!({ "rid": "another" }));
         assert_eq!(server.post("/flush_cache", &json!({})).0, 400);
-        order(&server, route, body);
+        assert_succeeds(&server, route, body);
         let cut = chunks.last().unwrap();
         assert_eq!(cut["meta_info"]["finish_reason"]["type"], "abort");
         assert_eq!(server.get("/flush_cache").0, 200);
-        order(&server, "/continue_generation", json!({}));
+        assert_succeeds(&server, "/continue_generation", json!({}));
         let start = list(&cut["output_ids"]);
         let rest = server.ask(GENERATE, &rollout(&[&[json!(5)], start].concat(), 10));
-        let unbroken = server.ask(GENERATE, &rollout(&[json!(5)], start.len() + 10));
-        assert_eq!([start, list(&rest["output_ids"])].concat(), list(&unbroken["output_ids"]));
+        let uninterrupted = server.ask(GENERATE, &rollout(&[json!(5)], start.len() + 10));
+        assert_eq!([start, list(&rest["output_ids"])].concat(), list(&uninterrupted["output_ids"]));
     }
     let mut chunks =
         server.open_stream(COMPLETIONS, &json!({ "prompt": "a", "n": 16, "max_tokens": 4000, "ignore_eos": true }));
-    order(&server, "/abort_request", json!({ "rid": chunks.next().unwrap()["id"] }));
+    assert_succeeds(&server, "/abort_request", json!({ "rid": chunks.next().unwrap()["id"] }));
     assert_eq!(chunks.filter(|chunk| chunk["choices"][0]["finish_reason"] == "abort").count(), 16);
 }
 
@@ -78,15 +78,15 @@ fn retracting_flushing_and_releasing_memory_lose_no_request_and_change_no_bit() 
     let expected = server.ask(GENERATE, &request)["meta_info"]["output_token_logprobs"].take();
     let mut chunks = server.open_stream(GENERATE, &request).peekable();
     chunks.peek();
-    order(&server, "/pause_generation", json!({ "mode": "retract" }));
-    order(&server, "/flush_cache", json!({}));
+    assert_succeeds(&server, "/pause_generation", json!({ "mode": "retract" }));
+    assert_succeeds(&server, "/flush_cache", json!({}));
     assert_eq!(server.send("POST", "/release_memory_occupation", &[], "").status(), 200);
-    order(&server, "/continue_generation", json!({}));
+    assert_succeeds(&server, "/continue_generation", json!({}));
     let queued = server.open_stream(GENERATE, &request);
-    order(&server, "/resume_memory_occupation", json!({ "tags": ["weights"] }));
+    assert_succeeds(&server, "/resume_memory_occupation", json!({ "tags": ["weights"] }));
     assert_eq!(server.get("/server_info").1["released"], json!({ "weights": false, "kv_cache": true }));
     assert_eq!(server.get("/health_generate"), (200, json!({ "status": "paused" })));
-    order(&server, "/resume_memory_occupation", json!({ "tags": ["kv_cache", "cuda_graph"] }));
+    assert_succeeds(&server, "/resume_memory_occupation", json!({ "tags": ["kv_cache", "cuda_graph"] }));
     for chunks in [chunks.collect::<Vec<_>>(), queued.collect()] {
         let pieces = chunks.iter().flat_map(|chunk| list(&chunk["meta_info"]["output_token_logprobs"]).to_vec());
         assert_eq!(pieces.collect::<Value>(), expected);
@@ -95,16 +95,16 @@ fn retracting_flushing_and_releasing_memory_lose_no_request_and_change_no_bit() 
 }
 
 #[test]
-fn after_an_update_the_bits_are_those_of_a_fresh_server() {
+fn after_a_weight_update_the_logprobs_equal_those_of_a_fresh_server() {
     for family in ["qwen3", "qwen3.5"] {
         let root = root_with_new_weights(family);
         let server = serve(family, root.path(), &[]);
-        let (old, new) = (probe(&server), probe(&Server::start(root.path().join("new"), &[])));
-        let spanning = start_long(&server, "long");
-        order(&server, UPDATE, json!({ "model_path": root.path().join("new"), "weight_version": "v2" }));
-        assert!(probe(&server) == new && new != old);
-        order(&server, "/abort_request", json!({ "rid": "long" }));
-        let last = spanning.last().unwrap();
+        let (old, new) = (seeded_logprobs(&server), seeded_logprobs(&Server::start(root.path().join("new"), &[])));
+        let long_stream = start_long_stream(&server, "long");
+        assert_succeeds(&server, UPDATE, json!({ "model_path": root.path().join("new"), "weight_version": "v2" }));
+        assert!(seeded_logprobs(&server) == new && new != old);
+        assert_succeeds(&server, "/abort_request", json!({ "rid": "long" }));
+        let last = long_stream.last().unwrap();
         for answer in [
             &last["meta_info"],
             &server.ask(COMPLETIONS, &json!({ "prompt": "a" })),
@@ -115,19 +115,19 @@ fn after_an_update_the_bits_are_those_of_a_fresh_server() {
         }
 
         // Released weights come back from their files, unless those were overwritten. Then only an update helps.
-        order(&server, "/release_memory_occupation", json!({}));
+        assert_succeeds(&server, "/release_memory_occupation", json!({}));
         let path = root.path().join("new/model.safetensors");
         std::fs::write(&path, std::fs::read(&path).unwrap()).unwrap();
         let (status, answer) = server.post("/resume_memory_occupation", &json!({}));
         assert!(status == 400 && answer["message"].as_str().unwrap().contains("overwritten"), "{answer}");
-        order(&server, UPDATE, json!({ "model_path": "new" }));
-        order(&server, "/resume_memory_occupation", json!({}));
-        assert!(probe(&server) == new && server.get("/get_weight_version").1["weight_version"] != "v2");
+        assert_succeeds(&server, UPDATE, json!({ "model_path": "new" }));
+        assert_succeeds(&server, "/resume_memory_occupation", json!({}));
+        assert!(seeded_logprobs(&server) == new && server.get("/get_weight_version").1["weight_version"] != "v2");
     }
 }
 
 #[test]
-fn prompts_that_are_scored_across_an_update_have_only_the_logprobs_of_the_named_weights() {
+fn prompts_scored_across_a_weight_update_have_only_the_logprobs_of_the_reported_version() {
     let root = root_with_new_weights("qwen3");
     let config = "[rerank]\nframe = '{query}{document}'\nyes_token = 'a'\nno_token = 'b'";
     let flags = ["--enable-admin", "--weights-root", root.path().to_str().unwrap(), "--max-num-batched-tokens", "1"];
@@ -147,7 +147,7 @@ fn prompts_that_are_scored_across_an_update_have_only_the_logprobs_of_the_named_
         let interrupted = std::thread::scope(|scope| {
             let client = scope.spawn(|| server.ask(route, &request));
             eventually(|| (server.metric(&["prompt_tokens_total"]) > 99.0).then_some(()));
-            order(&server, UPDATE, json!({ "model_path": "new", "weight_version": "2" }));
+            assert_succeeds(&server, UPDATE, json!({ "model_path": "new", "weight_version": "2" }));
             client.join().unwrap()
         });
         assert!(interrupted.to_string().contains(r#""weight_version":"2""#), "{route} ended before the update");
@@ -162,7 +162,7 @@ fn prompts_that_are_scored_across_an_update_have_only_the_logprobs_of_the_named_
 fn a_bad_checkpoint_leaves_the_old_weights_serving() {
     let (root, outside) = (tempfile::tempdir().unwrap(), copy_fixture("qwen3"));
     let server = serve("qwen3", root.path(), &[]);
-    let (expected, folder) = (probe(&server), |name: &str| root.path().join(name));
+    let (expected, folder) = (seeded_logprobs(&server), |name: &str| root.path().join(name));
     ["truncated", "incomplete", "reshaped", "linked-file", "rescaled"]
         .iter()
         .for_each(|name| copy_fixture_to("qwen3", &folder(name)));
@@ -180,7 +180,7 @@ fn a_bad_checkpoint_leaves_the_old_weights_serving() {
     std::os::unix::fs::symlink(outside.path().join("model.safetensors"), folder("linked-file/model.safetensors"))
         .unwrap();
     std::os::unix::fs::symlink(outside.path(), folder("linked")).unwrap();
-    let climbing = Path::new("..").join(outside.path().file_name().unwrap());
+    let via_parent = Path::new("..").join(outside.path().file_name().unwrap());
     for (path, word) in [
         ("missing", "config.json"),
         ("truncated", "truncated or damaged"),
@@ -190,7 +190,7 @@ fn a_bad_checkpoint_leaves_the_old_weights_serving() {
         ("rescaled", "norm_epsilon: 0.5"),
         ("linked", "--weights-root"),
         ("linked-file", "--weights-root"),
-        (climbing.to_str().unwrap(), "--weights-root"),
+        (via_parent.to_str().unwrap(), "--weights-root"),
         (outside.path().to_str().unwrap(), "--weights-root"),
     ] {
         let (status, answer) = server.post(UPDATE, &json!({ "model_path": path, "weight_version": "bad" }));
@@ -199,17 +199,17 @@ fn a_bad_checkpoint_leaves_the_old_weights_serving() {
             "{path}: {answer}"
         );
     }
-    assert!(probe(&server) == expected && server.get("/get_weight_version").1["weight_version"] == "default");
+    assert!(seeded_logprobs(&server) == expected && server.get("/get_weight_version").1["weight_version"] == "default");
 }
 
 #[test]
-fn updates_under_load_lose_no_request_and_no_memory() {
+fn weight_updates_under_load_lose_no_request_and_leak_no_memory() {
     let root = root_with_new_weights("qwen3");
     let server = serve("qwen3", root.path(), &[]);
     let client = |&number: &usize| {
         for round in 0..if number == 0 { 40 } else { 4 } {
             if number == 0 {
-                order(&server, UPDATE, json!({ "model_path": "new", "weight_version": round.to_string() }));
+                assert_succeeds(&server, UPDATE, json!({ "model_path": "new", "weight_version": round.to_string() }));
             } else {
                 assert_eq!(
                     server.ask(GENERATE, &rollout(list(&json!(ids(40, number))), 10))["meta_info"]["completion_tokens"],
@@ -238,20 +238,24 @@ fn routes_that_change_state_need_the_flag_and_the_key() {
         "/release_memory_occupation",
         "/resume_memory_occupation",
     ];
-    let (closed, locked) = (
+    let (without_admin, with_admin_key) = (
         Server::start(fixture("qwen3"), &[]),
         Server::start(fixture("qwen3"), &["--enable-admin", "--admin-api-key", "secret"]),
     );
     for route in routes {
-        assert_eq!(closed.post(route, &json!({})).0, 404);
+        assert_eq!(without_admin.post(route, &json!({})).0, 404);
         for headers in [&[][..], &[("authorization", "Bearer secre")], &[("authorization", "secret")]] {
-            assert_eq!(locked.send("POST", route, headers, "{}").status(), 401);
+            assert_eq!(with_admin_key.send("POST", route, headers, "{}").status(), 401);
         }
     }
-    let with_key = |route| locked.send("POST", route, &[("authorization", "Bearer secret")], r#"{"model_path": "."}"#);
+    let with_key =
+        |route| with_admin_key.send("POST", route, &[("authorization", "Bearer secret")], r#"{"model_path": "."}"#);
     assert!(with_key("/flush_cache").status() == 200 && with_key(UPDATE).body().contains("no --weights-root"));
-    assert!(!locked.log().contains("secret") && !locked.get("/server_info").1.to_string().contains("secret"));
-    assert_eq!(closed.get("/server_info").1["context_length"], 4096);
+    assert!(
+        !with_admin_key.log().contains("secret")
+            && !with_admin_key.get("/server_info").1.to_string().contains("secret")
+    );
+    assert_eq!(without_admin.get("/server_info").1["context_length"], 4096);
     assert_fails(fixture("qwen3"), &["--enable-admin", "--host", "0.0.0.0"], &["--admin-api-key"]);
     assert_fails(fixture("qwen3"), &["--weights-root", "/no/such"], &["--weights-root"]);
 }

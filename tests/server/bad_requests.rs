@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 #[test]
-fn wrong_fields_are_named_while_a_running_request_goes_on() {
+fn errors_name_the_invalid_field_and_do_not_affect_a_running_request() {
     let server = Server::start(fixture("qwen3"), &[]);
     let long = json!({ "prompt": "the", "max_tokens": 1500, "ignore_eos": true, "seed": 1 });
     let wrong: Value = json!({
@@ -32,7 +32,7 @@ fn wrong_fields_are_named_while_a_running_request_goes_on() {
 }
 
 #[test]
-fn schedule_rules_that_cannot_apply_are_named() {
+fn errors_name_the_schedule_rule_that_cannot_apply() {
     let server = Server::start(fixture("qwen3"), &[]);
     for (rule, field) in [
         (json!({ "positions": [3, 3], "temperature": 0 }), ".positions"),
@@ -56,7 +56,7 @@ fn schedule_rules_that_cannot_apply_are_named() {
 }
 
 #[test]
-fn overflow_gives_its_code_and_both_numbers() {
+fn context_overflow_reports_its_code_the_limit_and_the_needed_length() {
     let server = Server::start(fixture("qwen3"), &["--max-model-len", "50"]);
     for (request, needed) in [
         (json!({ "prompt": vec![5; 40], "max_tokens": 11 }), "51"),
@@ -103,7 +103,7 @@ fn every_http_error_has_openais_shape() {
 }
 
 #[test]
-fn nulls_are_absent_and_unknown_fields_are_logged_once_as_text() {
+fn nulls_count_as_absent_and_unknown_fields_are_logged_once_and_escaped() {
     let server = Server::start(fixture("qwen3"), &[]);
     let request =
         json!({ "prompt": "a", "stop": null, "model": null, "suffix": null, "best_of": 1, "routing\nkey": 1 });
@@ -113,8 +113,8 @@ fn nulls_are_absent_and_unknown_fields_are_logged_once_as_text() {
 }
 
 #[test]
-fn nothing_left_or_a_nan_fails_one_request() {
-    let server = Table::constant(&[("a", 1.0)]).poison("z").serve(&["--kv-cache-tokens", "64"]);
+fn masking_all_tokens_or_a_nan_logit_fails_only_that_request() {
+    let server = Table::constant(&[("a", 1.0)]).with_nan_embedding("z").serve(&["--kv-cache-tokens", "64"]);
     let empty = json!({ "prompt": "a", "allowed_token_ids": [server.id(" the")], "bad_words": [" the"] });
     let (status, answer) = server.post(COMPLETIONS, &empty);
     assert!(

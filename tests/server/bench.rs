@@ -12,13 +12,13 @@ fn bench(servers: &[&Server], flags: &str) -> (bool, String, String) {
 }
 
 #[test]
-fn it_counts_what_two_servers_stream_and_compares_them() {
+fn bench_counts_the_tokens_of_two_servers_and_compares_them() {
     let servers = [(); 2].map(|()| Table::constant(&[("a", 1.0)]).serve(&[]));
     let sizes = "--input-tokens 9 --output-tokens 5 --requests 6 --rounds 2";
     for load in ["--prompts text --concurrency 3", "--prompts chat --rate 200 --shared-prefix 0.5"] {
-        let (is_fine, output, log) = bench(&servers.each_ref(), &format!("{sizes} {load} --json"));
+        let (succeeded, output, log) = bench(&servers.each_ref(), &format!("{sizes} {load} --json"));
         let report: Value = serde_json::from_str(&output).unwrap();
-        assert!(is_fine && log.contains("round 2 of 2"), "{log}");
+        assert!(succeeded && log.contains("round 2 of 2"), "{log}");
         for server in list(&report["servers"]) {
             assert_eq!(json!([server["requests"], server["failed"], server["output_tokens"]]), json!([12, 0, 60]));
             assert!(
@@ -41,7 +41,7 @@ fn failures_are_reported_and_fail_the_command() {
         ("--shared-prefix 2", "--shared-prefix"),
         ("--rate 0", "--rate"),
     ] {
-        let (is_fine, _, log) = bench(&[&server], flags);
-        assert!(!is_fine && log.contains(word), "{log}");
+        let (succeeded, _, log) = bench(&[&server], flags);
+        assert!(!succeeded && log.contains(word), "{log}");
     }
 }

@@ -48,7 +48,7 @@ fn messages_reach_the_template_as_transformers_passes_them() {
 }
 
 #[test]
-fn a_template_that_writes_bos_gives_one_and_a_final_message_can_go_on() {
+fn bos_is_not_doubled_and_the_final_message_can_be_continued() {
     let request = json!({ "messages": [user("hi"), { "role": "assistant", "content": "So " }] });
     let start = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\nSo";
     let continued = with(&request, json!({ "continue_final_message": true }));
@@ -62,7 +62,7 @@ fn a_template_that_writes_bos_gives_one_and_a_final_message_can_go_on() {
 }
 
 #[test]
-fn messages_cannot_forge_control_tokens() {
+fn messages_cannot_inject_special_tokens() {
     let (server, trusting) =
         (serve("qwen3", "json_calls", &[]), serve("qwen3", "json_calls", &["--trust-message-tokens"]));
     let count = |server: &Server, request: &Value, id: u32| {
@@ -105,7 +105,7 @@ fn messages_cannot_forge_control_tokens() {
 }
 
 #[test]
-fn choices_and_logprobs_stream_to_the_same_message() {
+fn streamed_choices_and_logprobs_match_the_unstreamed_response() {
     let server = serve("qwen3", "json_calls", &["--max-model-len", "64"]);
     let request = json!({ "messages": [user("hi")], "n": 3, "seed": 2, "logprobs": true, "top_logprobs": 2, "ignore_eos": true, "return_token_ids": true });
     let (answer, chunks) = (server.ask(CHAT, &request), server.stream(CHAT, &request));
@@ -139,7 +139,7 @@ fn choices_and_logprobs_stream_to_the_same_message() {
 }
 
 #[test]
-fn a_second_turn_finds_the_first_in_the_cache() {
+fn a_second_turn_hits_the_prefix_cache() {
     let server = serve("qwen3", "json_calls", &[]);
     let mut request = json!({ "messages": [user("the cat sat. ".repeat(9))], "guided_regex": "[A-Z]{70}", "enable_thinking": true, "bad_words": ["<think>"], "return_token_ids": true });
     let first = server.ask(CHAT, &request);
@@ -151,7 +151,7 @@ fn a_second_turn_finds_the_first_in_the_cache() {
 }
 
 #[test]
-fn wrong_conversations_are_refused_by_name() {
+fn invalid_chat_requests_are_refused_with_the_field_name() {
     let server = serve("qwen3", "json_calls", &[]);
     let function = json!({ "type": "function", "function": { "name": "f" } });
     let bad_call =

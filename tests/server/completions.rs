@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-fn counting() -> Server {
+fn counting_server() -> Server {
     Table::script(&["1, 2", ", 3, 4", ", 5", ",", " 6", " then 7"]).serve(&[])
 }
 
@@ -46,8 +46,8 @@ fn samples_are_independent_and_replayable() {
 }
 
 #[test]
-fn a_stream_holds_back_stop_strings_and_adds_up() {
-    let server = counting();
+fn a_stream_holds_back_stop_strings_and_matches_the_unstreamed_text() {
+    let server = counting_server();
     for (fields, text, reason, stop_reason) in [
         (json!({ "stop": ["5, 6"] }), "1, 2, 3, 4, ", "stop", json!("5, 6")),
         (json!({ "stop": "5, 6", "include_stop_str_in_output": true }), "1, 2, 3, 4, 5, 6", "stop", json!("5, 6")),
@@ -79,7 +79,7 @@ fn a_stream_holds_back_stop_strings_and_adds_up() {
 
 #[test]
 fn usage_comes_in_a_last_chunk_or_in_every_one() {
-    let server = counting();
+    let server = counting_server();
     let usage = |options| {
         let chunks = server
             .stream(COMPLETIONS, &json!({ "prompt": "go", "max_tokens": 2, "seed": 3, "stream_options": options }));
@@ -144,7 +144,7 @@ fn echo_scores_the_prompt_as_evaluation_harnesses_need() {
 }
 
 #[test]
-fn a_cold_narrow_draw_reports_finite_numbers() {
+fn low_temperature_with_small_top_p_gives_finite_logprobs() {
     let server = Server::start(fixture("qwen3"), &[]);
     for mode in ["raw", "processed"] {
         let choice = server.choice(
@@ -159,7 +159,7 @@ fn a_cold_narrow_draw_reports_finite_numbers() {
 }
 
 #[test]
-fn the_cache_serves_prompts_and_outputs_within_a_salt() {
+fn the_prefix_cache_covers_prompts_and_outputs_with_the_same_cache_salt() {
     let server = Server::start(fixture("qwen3"), &[]);
     let first = server
         .choice(&json!({ "prompt": vec![5; 40], "max_tokens": 60, "ignore_eos": true, "return_token_ids": true }));
@@ -187,12 +187,12 @@ fn prompts_get_bos_and_are_truncated_on_request() {
         ids(json!({ "prompt": " cat".repeat(500), "truncate_prompt_tokens": -1, "max_tokens": 5 })),
         json!(vec![cat; 15])
     );
-    let roomless = server.ask(COMPLETIONS, &json!({ "prompt": vec![5; 17], "ignore_eos": true }));
-    assert_eq!(roomless["usage"]["total_tokens"], 20);
+    let at_context_limit = server.ask(COMPLETIONS, &json!({ "prompt": vec![5; 17], "ignore_eos": true }));
+    assert_eq!(at_context_limit["usage"]["total_tokens"], 20);
 }
 
 #[test]
-fn the_small_routes_describe_the_server() {
+fn the_model_version_and_tokenizer_routes_describe_the_server() {
     let server = Server::start(fixture("llama"), &["--served-model-name", "org/tiny", "--kv-cache-tokens", "64"]);
     let card = server.get("/v1/models").1["data"][0].take();
     assert_eq!(

@@ -11,7 +11,7 @@ use crate::support::*;
 const KEY: &str = "Authorization: Bearer key\r\n";
 
 #[test]
-fn an_early_answer_leaves_the_connection_fit_for_the_next_request() {
+fn a_response_before_the_body_leaves_the_connection_reusable() {
     let server = Server::start(fixture("qwen3"), &["--api-key", "key"]);
     let mut connection = BufReader::new(server.connect());
     for (target, header, expected) in [
@@ -23,26 +23,26 @@ fn an_early_answer_leaves_the_connection_fit_for_the_next_request() {
     ] {
         for (framing, body) in [("Content-Length: 2", "{}"), ("Transfer-Encoding: chunked", "2\r\n{}\r\n0\r\n\r\n")] {
             write!(connection.get_mut(), "{target} HTTP/1.1\r\nHost: localhost\r\n{header}{framing}\r\n\r\n").unwrap();
-            assert_eq!(next_status(&mut connection), expected, "{target} {framing}");
+            assert_eq!(read_status(&mut connection), expected, "{target} {framing}");
             connection.get_mut().write_all(body.as_bytes()).unwrap();
         }
     }
 }
 
 #[test]
-fn a_client_that_reads_only_after_its_last_byte_learns_why_it_is_refused() {
+fn a_client_that_reads_only_after_sending_its_whole_body_gets_the_error() {
     // More than the sockets' buffers hold.
     let body = vec![b' '; 64 << 20];
     for (flags, expected) in [(["--limit", "body_bytes=500"], 413), (["--api-key", "key"], 401)] {
         let server = Server::start(fixture("qwen3"), &flags);
         let mut connection = server.begin_post(COMPLETIONS, body.len());
         connection.write_all(&body).unwrap();
-        assert_eq!(next_status(&mut BufReader::new(connection)), expected);
+        assert_eq!(read_status(&mut BufReader::new(connection)), expected);
     }
 }
 
 #[test]
-fn the_rest_of_a_refused_body_is_awaited_only_for_the_time_to_send_a_request() {
+fn draining_a_refused_body_times_out_after_request_seconds() {
     let server = Server::start(fixture("qwen3"), &["--api-key", "key", "--limit", "request_seconds=1"]);
     let answer = std::io::read_to_string(server.begin_post(COMPLETIONS, 99)).unwrap();
     assert!(answer.starts_with("HTTP/1.1 401"), "{answer}");
@@ -93,9 +93,9 @@ fn a_connection_is_not_idle_while_its_answer_is_being_sent() {
     let mut unread = open_request(&server, ASK_LARGE);
     unread.fill_buf().unwrap();
     let _idle = Vec::from_iter((0..8).map(|_| open_request(&server, "")));
-    assert_eq!(ask_health(&server), 200);
+    assert_eq!(health_status(&server), 200);
     server.await_log("all 4 connections are open (see --max-connections)");
-    assert_eq!(next_status(&mut unread), 200);
+    assert_eq!(read_status(&mut unread), 200);
 }
 
 #[test]
@@ -106,19 +106,19 @@ fn busy_connections_leave_room_for_the_health_and_control_routes() {
     let streams = Vec::from_iter((0..15).map(|_| server.open_stream(COMPLETIONS, &request)));
     let refusal = server.send("POST", COMPLETIONS, &[], &request.to_string());
     assert!(refusal.status() == 429 && refusal.body().contains("15 busy connections (--max-connections)"));
-    assert_eq!(ask_health(&server), 200);
-    assert_eq!(next_status(&mut open_request(&server, "POST /continue_generation HTTP/1.1\r\n\r\n")), 200);
+    assert_eq!(health_status(&server), 200);
+    assert_eq!(read_status(&mut open_request(&server, "POST /continue_generation HTTP/1.1\r\n\r\n")), 200);
     let reasons = streams.into_iter().map(|chunks| chunks.last().unwrap()["choices"][0]["finish_reason"].take());
     assert_eq!(Value::from_iter(reasons), json!(vec!["length"; 15]));
     server.choice(&request);
 }
 
 #[test]
-fn a_head_is_bounded() {
+fn oversized_request_headers_get_a_431() {
     let server = Server::start(fixture("qwen3"), &[]);
     let status = |bytes| {
         let head = format!("GET /health HTTP/1.1\r\nHost: localhost\r\nCookie: {}\r\n\r\n", "x".repeat(bytes));
-        next_status(&mut open_request(&server, &head))
+        read_status(&mut open_request(&server, &head))
     };
     assert_eq!([30 << 10, 80 << 10].map(status), [200, 431]);
 }

@@ -24,7 +24,7 @@ fn log_of(server: &Server, request: &Value) -> String {
 }
 
 #[test]
-fn graphs_give_the_bits_of_plain_launches_with_either_matmul() {
+fn cuda_graphs_match_eager_launches_bit_for_bit_with_either_matmul() {
     for (matmul, name) in [("cublas", "-cublas-"), ("own", "-own-matmul-")] {
         let [replayed, launched] = ["1", "0"].map(|graphs| {
             let server = serve("qwen3", &[("SCONCE_CUDA_MATMUL", matmul), ("SCONCE_CUDA_GRAPHS", graphs)], &[]);
@@ -67,7 +67,7 @@ fn a_step_downloads_only_shortlists_and_allocates_nothing() {
 }
 
 #[test]
-fn the_draw_on_the_device_is_the_draw_over_the_whole_row() {
+fn sampling_on_the_device_matches_sampling_the_whole_row_on_the_host() {
     let server = serve("qwen3", &[], &[]);
     for fields in [
         json!({ "temperature": 3 }),
@@ -82,7 +82,7 @@ fn the_draw_on_the_device_is_the_draw_over_the_whole_row() {
 }
 
 #[test]
-fn verifying_steps_replay_graphs_and_allocate_nothing() {
+fn draft_verification_replays_graphs_and_allocates_nothing() {
     let config = r#"{"method": "mtp", "back_off": false}"#;
     let server = serve("qwen3.5", &[], &["--speculative-config", config]);
     let request = request(json!({ "prompt": "a", "n": 1 }));
@@ -100,7 +100,7 @@ fn other_head_sizes_take_the_portable_back_end() {
 }
 
 #[test]
-fn the_cache_keeps_to_its_share_of_the_card() {
+fn the_kv_cache_size_follows_gpu_memory_utilization() {
     let output =
         sconce("serve", fixture("qwen3"), &["--device", "cuda", "--gpu-memory-utilization", "1e-9"]).output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::support::*;
 
 #[test]
-fn a_client_that_leaves_frees_its_place_and_its_pages() {
+fn a_disconnect_frees_the_sequence_and_its_pages() {
     // One sequence runs at a time and fills the cache, so the last request is served only after the others are gone.
     let server = Server::start(
         fixture("qwen3"),
@@ -35,7 +35,7 @@ fn a_client_that_leaves_frees_its_place_and_its_pages() {
 }
 
 #[test]
-fn a_slow_reader_holds_up_nobody_and_loses_nothing() {
+fn a_slow_reader_blocks_no_other_request_and_loses_no_chunk() {
     let server = Server::start(fixture("qwen3"), &["--max-num-seqs", "1"]);
     // Far more than the sockets' buffers hold.
     let mut slow = server.post_unread(

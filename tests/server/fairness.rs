@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const WIDE: usize = 150_000;
+const LARGE_VOCAB_SIZE: usize = 150_000;
 
 /// A tiny model with as many tokens as a real one.
-fn wide_model() -> tempfile::TempDir {
+fn large_vocab_model() -> tempfile::TempDir {
     let model = copy_fixture("qwen3");
     let mut tokenizer = read_json(model.path().join("tokenizer.json"));
     let added: Vec<_> =
@@ -19,9 +19,9 @@ fn wide_model() -> tempfile::TempDir {
     let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
     vocabulary.extend(added.into_iter().map(|(content, id)| (content.as_str().unwrap().to_owned(), id)));
     let spell = |id: usize| (0..5).map(|place| char::from(b'a' + (id / 26usize.pow(place) % 26) as u8)).collect();
-    vocabulary.extend((vocabulary.len()..WIDE).map(|id| (spell(id), id.into())));
+    vocabulary.extend((vocabulary.len()..LARGE_VOCAB_SIZE).map(|id| (spell(id), id.into())));
     std::fs::write(model.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
-    resize_vocabulary(model.path(), WIDE);
+    resize_vocabulary(model.path(), LARGE_VOCAB_SIZE);
     model
 }
 
@@ -36,11 +36,11 @@ fn resize_vocabulary(model: &std::path::Path, size: usize) {
 
 #[test]
 fn slow_sampling_makes_only_its_own_sequences_wait() {
-    let model = wide_model();
+    let model = large_vocab_model();
     let server = Server::start(model.path(), &[]);
     let bystander = json!({ "prompt": "b", "max_tokens": 40, "ignore_eos": true, "seed": 1, "logprobs": 1 });
     let alone = server.choice(&bystander);
-    let bias = Value::from_iter((0..WIDE).map(|id| (id.to_string(), id % 3)));
+    let bias = Value::from_iter((0..LARGE_VOCAB_SIZE).map(|id| (id.to_string(), id % 3)));
     for slow in [json!({ "guided_grammar": "start: s\ns: s s | /[a-z ]/" }), json!({ "logit_bias": bias })] {
         let request = with(&json!({ "prompt": "a", "n": 128, "max_tokens": 2000, "ignore_eos": true }), slow);
         let mut chunks = server.open_stream(COMPLETIONS, &request);
@@ -55,9 +55,10 @@ fn slow_sampling_makes_only_its_own_sequences_wait() {
 }
 
 #[test]
-fn late_tokens_are_the_same_and_survive_aborts_preemption_and_drafts() {
-    let model = wide_model();
-    let bias = Value::from_iter((0..WIDE).map(|id| (id.to_string(), if id % 50_000 == 70 { 30 } else { -1 })));
+fn background_sampling_gives_the_same_tokens_and_survives_aborts_preemption_and_drafts() {
+    let model = large_vocab_model();
+    let bias =
+        Value::from_iter((0..LARGE_VOCAB_SIZE).map(|id| (id.to_string(), if id % 50_000 == 70 { 30 } else { -1 })));
     let request = json!({
         "prompt": ids(40, 1), "n": 12, "max_tokens": 30, "ignore_eos": true, "seed": 1, "logprobs": 2, "logit_bias": bias,
     });
@@ -75,7 +76,7 @@ fn late_tokens_are_the_same_and_survive_aborts_preemption_and_drafts() {
 }
 
 #[test]
-fn a_small_request_and_every_probe_pass_a_large_batch() {
+fn a_small_request_and_health_checks_overtake_a_large_batch() {
     let server = Server::start(fixture("qwen3"), &["--max-num-seqs", "8"]);
     let prompts: Vec<_> = (0..1000).map(|variant| ids(2500, variant)).collect();
     let _batch = server.post_unread(&json!({ "prompt": prompts, "max_tokens": 1, "n": 4 }));
@@ -87,7 +88,7 @@ fn a_small_request_and_every_probe_pass_a_large_batch() {
 }
 
 #[test]
-fn clients_that_leave_during_a_pause_leave_the_queue() {
+fn clients_that_disconnect_during_a_pause_are_removed_from_the_queue() {
     let server = Server::start(fixture("qwen3"), &["--enable-admin"]);
     server.ask("/pause_generation", &json!({}));
     let clients = [(); 4].map(|()| server.post_unread(&json!({ "prompt": vec![[5]; 4096] })));
@@ -100,7 +101,7 @@ fn clients_that_leave_during_a_pause_leave_the_queue() {
 }
 
 #[test]
-fn a_prompt_that_arrives_with_streams_is_cut_to_their_pace() {
+fn prefill_is_chunked_to_keep_decoding_streams_within_max_stall() {
     let server = Server::start(fixture("qwen3"), &["--enable-admin", "--max-stall", "1"]);
     server.ask("/pause_generation", &json!({}));
     let _stream = server.open_stream(COMPLETIONS, &json!({ "prompt": "a", "max_tokens": 4000, "ignore_eos": true }));
@@ -112,7 +113,7 @@ fn a_prompt_that_arrives_with_streams_is_cut_to_their_pace() {
 }
 
 #[test]
-fn a_waiting_stream_gets_comments_and_tells_proxies_not_to_buffer() {
+fn a_queued_stream_gets_keep_alive_comments_and_tells_proxies_not_to_buffer() {
     let server = Server::start(fixture("qwen3"), &["--enable-admin"]);
     server.ask("/pause_generation", &json!({}));
     let connection = server.post_unread(&json!({ "prompt": "a", "stream": true }));
@@ -122,7 +123,7 @@ fn a_waiting_stream_gets_comments_and_tells_proxies_not_to_buffer() {
 }
 
 #[test]
-fn a_bias_on_an_id_that_the_draft_model_lacks_fails_nobody() {
+fn a_logit_bias_outside_the_draft_models_vocabulary_does_not_change_the_output() {
     let target = copy_fixture("qwen3");
     resize_vocabulary(target.path(), 512);
     let config = json!({ "model": fixture("qwen3"), "back_off": false }).to_string();

@@ -13,7 +13,7 @@ const CONVERTED: [(&str, &str); 5] = [
 ];
 
 #[test]
-fn a_converted_checkpoint_means_what_it_did() {
+fn a_converted_checkpoint_matches_its_safetensors_original() {
     for (family, file) in CONVERTED {
         let (expected, path) = (read_json(fixture(family).join("expected.json")), fixture("gguf").join(file));
         let unit = expected["mean_bf16_error"].as_f64().unwrap();
@@ -40,7 +40,7 @@ fn yarn_keeps_its_attention_factor_as_in_llama_cpp() {
 }
 
 #[test]
-fn floats_keep_their_own_type_unless_dtype_says_otherwise() {
+fn float_tensors_keep_their_stored_type_unless_dtype_is_set() {
     let path = fixture("gguf/llama.gguf");
     let expected = read_json(fixture("llama/expected.json"));
     let [own, narrowed] =
@@ -50,7 +50,7 @@ fn floats_keep_their_own_type_unless_dtype_says_otherwise() {
 }
 
 #[test]
-fn every_type_gives_what_the_gguf_package_decodes() {
+fn every_quantization_type_matches_the_gguf_package() {
     for name in ["mixed", "recurrent"] {
         let (path, expected) =
             (fixture(&format!("gguf/{name}.gguf")), read_json(fixture(&format!("gguf/{name}.json"))));
@@ -69,7 +69,7 @@ fn every_type_gives_what_the_gguf_package_decodes() {
 }
 
 #[test]
-fn sentence_piece_gives_its_own_ids() {
+fn sentence_piece_ids_match_the_sentencepiece_library() {
     let server = Server::start(fixture("gguf/sentencepiece.gguf"), &[]);
     for (text, ids) in read_json(fixture("gguf/sentencepiece.json")).as_object().unwrap() {
         assert_eq!(&server.ask("/tokenize", &json!({ "prompt": text }))["tokens"], ids, "{text}");
@@ -102,7 +102,7 @@ fn the_template_the_stops_and_the_defaults_come_from_the_file() {
 }
 
 #[test]
-fn a_damaged_or_unknown_file_is_one_line() {
+fn a_damaged_or_unsupported_file_fails_with_a_one_line_error() {
     const TENSOR: &str = "blk.1.ffn_down.weight";
     let (folder, file) = (tempfile::tempdir().unwrap(), Gguf::open("mixed"));
     let (huge, tensor) = (&(1u64 << 60).to_le_bytes(), file.after(TENSOR));
@@ -172,21 +172,25 @@ fn a_split_file_needs_all_its_parts_under_their_names() {
 }
 
 #[test]
-fn a_gguf_file_drafts_and_changes_no_bit() {
+fn a_gguf_draft_model_changes_no_output() {
     let request = json!({ "prompt": ids(40, 1), "seed": 3, "max_tokens": 40, "ignore_eos": true, "logprobs": 1 });
     let answer = |server: Server| server.ask(COMPLETIONS, &request);
     let draft = |file: &str| json!({ "method": "draft_model", "model": fixture(file), "back_off": false }).to_string();
     let drafted = |answer: &Value| answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"].as_u64();
     let plain = answer(Server::start(fixture("qwen3"), &["--quantize", "q8_0"]));
-    for (file, least) in [("gguf/qwen3.gguf", 1), ("gguf/mixed.gguf", 0)] {
+    for (file, min_accepted) in [("gguf/qwen3.gguf", 1), ("gguf/mixed.gguf", 0)] {
         let fast =
             answer(Server::start(fixture("qwen3"), &["--quantize", "q8_0", "--speculative-config", &draft(file)]));
-        assert!(fast["choices"] == plain["choices"] && drafted(&fast) >= Some(least), "{file}: {}", fast["usage"]);
+        assert!(
+            fast["choices"] == plain["choices"] && drafted(&fast) >= Some(min_accepted),
+            "{file}: {}",
+            fast["usage"]
+        );
     }
 }
 
 #[test]
-fn an_update_takes_a_gguf_file_of_the_same_types() {
+fn a_weight_update_accepts_only_a_gguf_file_with_the_same_types() {
     let (root, file) = (tempfile::tempdir().unwrap(), Gguf::open("mixed"));
     let scores =
         |server: &Server| server.choice(&json!({ "prompt": ids(9, 1), "echo": true, "logprobs": 0, "max_tokens": 0 }));

@@ -19,7 +19,7 @@ fn outputs(server: &Server, fields: Value) -> HashSet<String> {
 }
 
 #[test]
-fn small_languages_come_out_whole_and_nothing_else() {
+fn a_finite_grammar_generates_exactly_its_language() {
     let server = Server::start(fixture("qwen3"), &[]);
     for (kind, grammar, language) in [
         ("regex", json!(r"a/(b|\n)?"), &["a/", "a/b", "a/\n"][..]),
@@ -50,7 +50,7 @@ fn recursive_gbnf_nests() {
 }
 
 #[test]
-fn json_fits_its_schema_in_every_spelling_and_whitespace_is_bounded() {
+fn json_matches_its_schema_in_every_request_format_and_whitespace_is_bounded() {
     let server = Server::start(fixture("qwen3"), &[]);
     let schema = json!({
         "type": "object", "required": ["size", "kind"], "additionalProperties": false, "$defs": { "Kind": { "enum": ["cat", "dog"] } },
@@ -77,7 +77,7 @@ fn json_fits_its_schema_in_every_spelling_and_whitespace_is_bounded() {
 }
 
 #[test]
-fn a_complete_grammar_ends_the_output_and_an_open_one_only_allows_the_end() {
+fn a_finished_grammar_stops_the_output_and_an_extendable_one_only_allows_eos() {
     let server = Table::constant(&[("<|im_end|>", 5.0), ("a", 4.0)]).serve(&[]);
     let outcome = |regex: &str, fields| {
         let choice = server

@@ -45,7 +45,7 @@ fn assert_gives_up(mut command: Command, words: &[&str]) {
 
 /// The log names a copy of the replaced file.
 #[track_caller]
-fn assert_kept(log: &str, bytes: &[u8]) {
+fn assert_backed_up(log: &str, bytes: &[u8]) {
     let copy = log.lines().find_map(|line| line.split_once("it is kept as ")).expect(log).1;
     assert!(std::fs::read(copy).unwrap() == bytes, "{log}");
 }
@@ -77,7 +77,7 @@ impl Setup {
         command
     }
 
-    fn impatient(&self) -> Command {
+    fn serve_with_short_timeout(&self) -> Command {
         self.serve_with("HF_HUB_DOWNLOAD_TIMEOUT", "0.5")
     }
 
@@ -95,7 +95,7 @@ impl Setup {
 }
 
 #[test]
-fn what_comes_in_place_of_a_file_is_never_kept() {
+fn an_error_page_or_corrupt_download_is_never_cached() {
     // The last has the file's size.
     for (status, body, word) in
         [(503, "Service unavailable", "503"), (200, "Log in", "6 bytes"), (200, "the dog", "checksum")]
@@ -106,14 +106,14 @@ fn what_comes_in_place_of_a_file_is_never_kept() {
                 answer.replace(status, body);
             }
         });
-        assert_gives_up(setup.impatient(), &[TEMPLATE_FILE, word]);
-        setup.hub.mend();
+        assert_gives_up(setup.serve_with_short_timeout(), &[TEMPLATE_FILE, word]);
+        setup.hub.clear_fault();
         assert_serves(setup.serve(&[]), "the cat");
     }
 }
 
 #[test]
-fn a_fault_that_passes_costs_only_a_retry() {
+fn a_transient_failure_is_retried() {
     let (setup, seen) = (Setup::cold(), [0, 0].map(AtomicUsize::new));
     setup.hub.set_fault(move |request, answer| {
         let is_first = |file, at: usize| request.downloads(file) && seen[at].fetch_add(1, Ordering::Relaxed) == 0;
@@ -123,12 +123,12 @@ fn a_fault_that_passes_costs_only_a_retry() {
             *answer.body.last_mut().unwrap() ^= 1;
         }
     });
-    assert_serves(setup.impatient(), "the cat");
+    assert_serves(setup.serve_with_short_timeout(), "the cat");
     assert!(std::fs::read(setup.cached(WEIGHTS)).unwrap() == files("")[WEIGHTS]);
 }
 
 #[test]
-fn the_cache_has_the_standard_layout_and_the_token_stays_with_the_hub() {
+fn the_cache_has_the_standard_layout_and_the_token_is_sent_only_to_the_hub() {
     let setup = Setup::cold();
     setup.hub.set_fault(|request, answer| {
         let token = request.headers.get("authorization").map(String::as_str);
@@ -162,13 +162,13 @@ fn a_damaged_cache_is_repaired() {
     ] {
         std::fs::write(setup.cached(file), bytes).unwrap();
         assert_command_fails(setup.offline(), &[file, "damaged", "HF_HUB_OFFLINE"]);
-        assert_kept(&assert_serves(setup.serve(&[]), "the cat"), bytes);
+        assert_backed_up(&assert_serves(setup.serve(&[]), "the cat"), bytes);
         assert_eq!(setup.hub.take_downloads(), [file]);
     }
     // A copy of a cache may have files in place of links.
     std::fs::remove_file(setup.cached(TEMPLATE_FILE)).unwrap();
     std::fs::write(setup.cached(TEMPLATE_FILE), "the dog").unwrap();
-    assert_kept(&assert_serves(setup.serve(&[]), "the cat"), b"the dog");
+    assert_backed_up(&assert_serves(setup.serve(&[]), "the cat"), b"the dog");
 
     // A file is not hashed again while it has its size and time.
     let time = setup.cached(WEIGHTS).metadata().unwrap().modified().unwrap();
@@ -179,7 +179,7 @@ fn a_damaged_cache_is_repaired() {
 }
 
 #[test]
-fn an_edited_json_file_serves_as_edited() {
+fn an_edited_json_file_in_the_cache_is_used_as_edited() {
     const SETTINGS: &str = "tokenizer_config.json";
     let settings = with(&read_json(fixture("qwen3").join(SETTINGS)), json!({ "image_token": "the dog" })).to_string();
     let template = "{{ image_token | default('the cat') }}";
@@ -213,7 +213,7 @@ fn a_cache_that_cannot_be_written_serves_its_older_commit() {
 }
 
 #[test]
-fn without_the_hub_only_minor_files_are_taken_for_absent() {
+fn while_the_hub_is_down_only_minor_files_are_assumed_absent() {
     let setup = Setup::warm();
     let markers = setup.in_cache(&format!(".no_exist/{FIRST_COMMIT}"));
     std::fs::remove_dir_all(&markers).unwrap();
@@ -253,12 +253,12 @@ fn a_cached_model_starts_while_the_hub_is_down() {
             answer.replace(503, "Down");
         }
     });
-    assert_falls_back(setup.impatient(), "answers 503");
+    assert_falls_back(setup.serve_with_short_timeout(), "answers 503");
     assert_serves(setup.offline(), "the cat");
 }
 
 #[test]
-fn a_file_that_cannot_be_reached_is_not_taken_for_missing() {
+fn an_unreachable_file_is_not_treated_as_missing() {
     let setup = Setup::warm();
     std::fs::remove_file(setup.cached(TEMPLATE_FILE)).unwrap();
     setup.hub.set_fault(|_, answer| answer.replace(503, "Down"));
@@ -279,17 +279,17 @@ fn a_file_that_cannot_be_reached_is_not_taken_for_missing() {
     let tree = json!({ "format_version": 1, "files": listed }).to_string();
     std::fs::write(setup.in_cache(&format!("trees/{FIRST_COMMIT}.json")), tree).unwrap();
     assert_command_fails(setup.offline(), &[TEMPLATE_FILE, "not in the cache"]);
-    setup.hub.mend();
+    setup.hub.clear_fault();
     assert_serves(setup.serve(&[]), "the cat");
     setup.hub.set_fault(|_, answer| answer.replace(503, "Down"));
     assert_serves(setup.serve(&[]), "the cat");
 }
 
 #[test]
-fn a_stalled_download_goes_on_where_it_stopped_or_gives_up() {
+fn a_stalled_download_resumes_or_gives_up() {
     let (setup, starts) = (Setup::cold(), Arc::new(Mutex::new(Vec::new())));
     setup.hub.set_fault(|request, answer| answer.stalls_after = request.downloads(WEIGHTS).then_some(0));
-    assert_gives_up(setup.impatient(), &[WEIGHTS, "5 attempts", "nothing came"]);
+    assert_gives_up(setup.serve_with_short_timeout(), &[WEIGHTS, "5 attempts", "nothing came"]);
 
     // It stalls more often than there are attempts, but gets further each time.
     let (piece, seen) = (files("")[WEIGHTS].len() / 7 + 1, Arc::clone(&starts));
@@ -300,7 +300,7 @@ fn a_stalled_download_goes_on_where_it_stopped_or_gives_up() {
             seen.lock().unwrap().push(range[6..].split('-').next().unwrap().parse::<usize>().unwrap());
         }
     });
-    assert_serves(setup.impatient(), "the cat");
+    assert_serves(setup.serve_with_short_timeout(), "the cat");
     starts.lock().unwrap().dedup();
     assert_eq!(*starts.lock().unwrap(), (0..7).map(|at| at * piece).collect::<Vec<_>>());
     assert_command_fails(setup.serve_with("HF_HUB_DOWNLOAD_TIMEOUT", "soon"), &["HF_HUB_DOWNLOAD_TIMEOUT", "soon"]);

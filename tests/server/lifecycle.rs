@@ -15,8 +15,8 @@ fn request(max_tokens: usize) -> Value {
 /// It loads until the test has written its chat template to the path.
 fn start_loading(folder: &tempfile::TempDir) -> (Server, PathBuf) {
     let template = make_fifo(folder.path().join("template"));
-    let server = start_unready(":", fixture("qwen3"), &["--chat-template", template.to_str().unwrap()]);
-    assert_eq!(ask_health(&server), 503);
+    let server = start_without_waiting(":", fixture("qwen3"), &["--chat-template", template.to_str().unwrap()]);
+    assert_eq!(health_status(&server), 503);
     (server, template)
 }
 
@@ -38,31 +38,31 @@ fn every_route_answers_503_until_the_model_has_loaded() {
     std::fs::write(template, "{{ messages[0].content }}").unwrap();
     eventually(|| (announcements() == 1).then_some(()));
     early.get_mut().write_all(b"\r\n").unwrap();
-    assert_eq!(next_status(&mut early), 200);
+    assert_eq!(read_status(&mut early), 200);
     server.choice(&request(1));
 }
 
 #[test]
-fn a_load_that_fails_after_a_probe_ends_with_one_line() {
+fn a_load_that_fails_after_a_health_check_exits_with_a_one_line_error() {
     let folder = tempfile::tempdir().unwrap();
     let (mut server, template) = start_loading(&folder);
     let _open = open_request(&server, "GET /hea");
     std::fs::write(template, "{% if").unwrap();
-    assert_eq!(prompt_exit_code(&mut server), Some(1));
+    assert_eq!(await_exit_code(&mut server), Some(1));
     let log = server.await_log("--chat-template");
     assert!(log.lines().nth(1).unwrap().starts_with("error: ") && log.lines().count() == 2, "{log}");
 }
 
 #[test]
-fn a_download_is_named_as_such_and_sigterm_does_not_wait_for_it() {
+fn health_reports_a_download_and_sigterm_does_not_wait_for_it() {
     let (silent_hub, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
     let (address, cache) = (silent_hub.local_addr().unwrap(), cache.path().display());
     let script = format!("export HF_HUB_OFFLINE=0 HF_ENDPOINT=http://{address} HF_HOME='{cache}' NO_PROXY=127.0.0.1");
-    let mut server = start_unready(&script, "owner/model", &[]);
-    assert_eq!(ask_health(&server), 503);
+    let mut server = start_without_waiting(&script, "owner/model", &[]);
+    assert_eq!(health_status(&server), 503);
     eventually(|| server.get("/health").1.to_string().contains("downloading").then_some(()));
     server.terminate();
-    assert_eq!(prompt_exit_code(&mut server), Some(0));
+    assert_eq!(await_exit_code(&mut server), Some(0));
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn sigterm_stops_admission_and_lets_open_requests_finish() {
 }
 
 #[test]
-fn the_deadline_or_a_second_signal_aborts_what_is_left() {
+fn the_drain_deadline_or_a_second_signal_aborts_the_remaining_requests() {
     for seconds in ["1", "600"] {
         let mut server = Server::start(fixture("qwen3"), &["--enable-admin", "--drain-seconds", seconds]);
         server.ask("/pause_generation", &json!({}));
@@ -103,7 +103,7 @@ fn the_deadline_or_a_second_signal_aborts_what_is_left() {
 }
 
 #[test]
-fn an_idle_connection_does_not_hold_up_the_exit() {
+fn an_idle_connection_does_not_delay_the_exit() {
     let mut server = Server::start(fixture("qwen3"), &["--drain-seconds", "100000"]);
     server.choice(&request(1));
     let _silent = server.connect();
@@ -114,7 +114,7 @@ fn an_idle_connection_does_not_hold_up_the_exit() {
 #[test]
 fn bash_completes_flags() {
     let script = String::from_utf8(binary().args(["completions", "bash"]).output().unwrap().stdout).unwrap();
-    let trial = "COMP_WORDS=(sconce serve --quan); COMP_CWORD=2; _sconce sconce --quan serve; echo $COMPREPLY";
-    let output = std::process::Command::new("bash").args(["-c", &format!("{script}\n{trial}")]).output().unwrap();
+    let complete = "COMP_WORDS=(sconce serve --quan); COMP_CWORD=2; _sconce sconce --quan serve; echo $COMPREPLY";
+    let output = std::process::Command::new("bash").args(["-c", &format!("{script}\n{complete}")]).output().unwrap();
     assert_eq!(output.stdout, b"--quantize\n");
 }

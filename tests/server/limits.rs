@@ -6,16 +6,16 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// The request is served at `most`, and refused by the limit's name at one more.
+/// The request is served at `max`, and refused by the limit's name at one more.
 #[track_caller]
-fn assert_limit(name: &str, most: usize, route: &str, request: impl Fn(usize) -> Value) {
+fn assert_limit(name: &str, max: usize, route: &str, request: impl Fn(usize) -> Value) {
     let config = "[rerank]\nframe = '{query}{document}'\nyes_token = 'a'\nno_token = 'b'";
-    let server = Table::constant(&[("a", 1.0)]).serve_with_config(config, &["--limit", &format!("{name}={most}")]);
+    let server = Table::constant(&[("a", 1.0)]).serve_with_config(config, &["--limit", &format!("{name}={max}")]);
     let base = json!({ "prompt": "a", "messages": [{ "role": "user", "content": "a" }], "max_tokens": 1 });
-    server.ask(route, &with(&base, request(most)));
-    let (status, answer) = server.post(route, &with(&base, request(most + 1)));
+    server.ask(route, &with(&base, request(max)));
+    let (status, answer) = server.post(route, &with(&base, request(max + 1)));
     let message = answer["error"]["message"].as_str().unwrap_or_default();
-    assert!(status == 400 && message.contains(&format!("limit of {most} ")), "{name}: {answer}");
+    assert!(status == 400 && message.contains(&format!("limit of {max} ")), "{name}: {answer}");
     assert!(message.contains(&format!("limits.{name}")), "{answer}");
 }
 
@@ -56,7 +56,7 @@ fn counts_are_served_up_to_their_limits() {
 }
 
 #[test]
-fn raised_logprobs_come_back_whole_and_sorted() {
+fn a_raised_logprobs_limit_gives_complete_and_sorted_top_logprobs() {
     let server = Server::start(fixture("qwen3"), &["--limit", "logprobs=300", "--chat-template", TEMPLATE]);
     let best = |count: usize| {
         let messages = json!([{ "role": "user", "content": "a" }]);
@@ -69,7 +69,7 @@ fn raised_logprobs_come_back_whole_and_sorted() {
 }
 
 #[test]
-fn sizes_and_work_are_refused_by_name() {
+fn errors_name_the_size_or_work_limit_that_was_exceeded() {
     let config = "[limits]\nbody_bytes = 50\ngrammar_bytes = 100\ntemplate_steps = 3";
     let server =
         Server::with_config(fixture("qwen3"), config, &["--limit", "body_bytes=500", "--chat-template", TEMPLATE]);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 #[test]
-fn counters_add_up_to_the_requests() {
+fn counters_match_the_served_requests() {
     let server = Table::constant(&[("a", 30.0)]).serve(&["--served-model-name", "a \"b\"\n"]);
     let request = json!({ "prompt": vec![5; 70], "max_tokens": 4 });
     server.ask(COMPLETIONS, &with(&request, json!({ "n": 2 })));

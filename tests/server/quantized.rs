@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 #[test]
-fn every_weight_is_the_one_that_the_tooling_decodes() {
+fn every_weight_matches_the_dequantization_of_the_formats_own_tools() {
     for name in QUANTIZED {
         let (model, expected) = (copy_quantized(name), read_json(fixture(&format!("quantized/{name}/expected.json"))));
         let checkpoint = Checkpoint::open(model.path().to_str().unwrap()).unwrap();
@@ -77,7 +77,7 @@ fn values(model: &tempfile::TempDir) -> Vec<f32> {
 }
 
 #[test]
-fn variants_that_no_tooling_wrote_follow_their_descriptions() {
+fn gptq_v2_and_other_fp8_scale_types_follow_their_specifications() {
     // Version 2 of GPTQ stores the zero points themselves. These are all 8.
     let version_2 = with_config("gptq", "", json!({ "checkpoint_format": "gptq_v2" }));
     edit_raw(&version_2, |name, _, bytes| {
@@ -100,7 +100,7 @@ fn variants_that_no_tooling_wrote_follow_their_descriptions() {
 }
 
 #[test]
-fn what_is_unknown_or_incomplete_is_one_line() {
+fn an_unsupported_or_incomplete_checkpoint_fails_with_a_one_line_error() {
     for (name, pointer, change, word) in [
         ("awq", "", json!({ "quant_method": "bitsandbytes" }), "bitsandbytes"),
         ("awq", "", json!({ "version": "gemv" }), "gemv"),

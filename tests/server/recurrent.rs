@@ -37,7 +37,7 @@ fn complete(server: &Server, request: &Value) -> (Value, u64) {
 }
 
 #[test]
-fn the_two_call_recipe_recomputes_little_and_equals_one_call() {
+fn a_greedy_call_and_its_continuation_recompute_little_and_equal_greedy_first_token() {
     let server = Server::start(fixture("qwen3.5"), &[]);
     for length in [1000, 1007, 1008, 1024] {
         let base = json!({
@@ -53,7 +53,7 @@ fn the_two_call_recipe_recomputes_little_and_equals_one_call() {
 }
 
 #[test]
-fn a_follow_up_and_a_second_turn_get_hits_that_change_no_bit() {
+fn a_follow_up_and_a_second_turn_hit_the_cache_and_change_no_bit() {
     let server = Server::start(fixture("qwen3.5"), &[]);
     let base = json!({ "seed": 1, "ignore_eos": true, "return_token_ids": true, "logprobs": 3, "max_tokens": 4 });
     let (first, _) = complete(&server, &with(&base, json!({ "prompt": ids(130, 1), "max_tokens": 70 })));
@@ -68,7 +68,7 @@ fn a_follow_up_and_a_second_turn_get_hits_that_change_no_bit() {
 }
 
 #[test]
-fn the_state_budget_bounds_the_sequences() {
+fn the_state_cache_size_limits_the_running_sequences() {
     // A state has 3 layers of 2 heads, each with 3 x 80 inputs and a matrix of 32 x 16: 18,048 bytes.
     let server = Server::start(fixture("qwen3.5"), &["--state-cache-mib", "1"]);
     assert!(

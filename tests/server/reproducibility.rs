@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const OUTPUT: usize = 128;
+const OUTPUT_TOKENS: usize = 128;
 
 fn requests(extra: &Value) -> Vec<Value> {
     let request = |index: usize| {
@@ -15,7 +15,7 @@ fn requests(extra: &Value) -> Vec<Value> {
         let prompt: Vec<usize> =
             (0..if index == 9 { 250 } else { 3 + 7 * index }).map(|at| 3 + (at * at + at / 40 * index) % 300).collect();
         let base = json!({
-            "prompt": prompt, "seed": index, "temperature": 0.8, "max_tokens": OUTPUT, "ignore_eos": true, "logprobs": 2,
+            "prompt": prompt, "seed": index, "temperature": 0.8, "max_tokens": OUTPUT_TOKENS, "ignore_eos": true, "logprobs": 2,
             "return_token_ids": true, "n": 1 + index / 14,
         });
         with(&base, extra.clone())
@@ -23,11 +23,11 @@ fn requests(extra: &Value) -> Vec<Value> {
     (0..16).map(request).collect()
 }
 
-fn alone(server: &Server, requests: &[Value]) -> Vec<Value> {
+fn send_sequentially(server: &Server, requests: &[Value]) -> Vec<Value> {
     requests.iter().map(|request| server.ask(COMPLETIONS, request)["choices"].take()).collect()
 }
 
-fn together(server: &Server, requests: &[Value]) -> Vec<Value> {
+fn send_concurrently(server: &Server, requests: &[Value]) -> Vec<Value> {
     in_parallel(requests, |request| server.ask(COMPLETIONS, request)["choices"].take())
 }
 
@@ -42,21 +42,24 @@ fn assert_reproducible(model: &Path, isa: &str, quantize: &str, extra: &Value) -
     let warm = start(&[]);
     let salted: Vec<_> =
         requests.iter().map(|request| with(request, json!({ "cache_salt": request["seed"].to_string() }))).collect();
-    let expected = alone(&warm, &salted);
-    assert!(together(&warm, &salted) == expected, "with a warm cache");
+    let expected = send_sequentially(&warm, &salted);
+    assert!(send_concurrently(&warm, &salted) == expected, "with a warm cache");
     assert!(warm.ask(COMPLETIONS, &salted[9])["usage"]["prompt_tokens_details"]["cached_tokens"] == 224);
     for flags in
         [&[][..], &["--max-num-batched-tokens", "32"], &["--threads", "1"], &["--threads", "3", "--max-num-seqs", "5"]]
     {
-        assert!(together(&start(flags), &requests) == expected, "with {flags:?}");
+        assert!(send_concurrently(&start(flags), &requests) == expected, "with {flags:?}");
     }
-    let cramped = start(&["--kv-cache-tokens", "416"]);
-    assert!(together(&cramped, &requests) == expected, "when preempted");
-    cramped.await_log("preempted");
+    let small_cache = start(&["--kv-cache-tokens", "416"]);
+    assert!(send_concurrently(&small_cache, &requests) == expected, "when preempted");
+    small_cache.await_log("preempted");
 
     if warm.log().contains("recurrent states") {
         let few_states = start(&["--state-cache-mib", "1", "--max-num-seqs", "100"]);
-        assert!(together(&few_states, &[&requests[..], &requests].concat())[..16] == expected, "with few states");
+        assert!(
+            send_concurrently(&few_states, &[&requests[..], &requests].concat())[..16] == expected,
+            "with few states"
+        );
     }
 
     for choice in expected.iter().flat_map(list) {
@@ -72,54 +75,54 @@ fn assert_reproducible(model: &Path, isa: &str, quantize: &str, extra: &Value) -
     expected
 }
 
-fn assert_sixteen_repeat(model: &Path, isa: &str, quantize: &str) {
+fn assert_reproducible_and_varied(model: &Path, isa: &str, quantize: &str) {
     let answers = assert_reproducible(model, isa, quantize, &json!({}));
-    assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == OUTPUT));
+    assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == OUTPUT_TOKENS));
     assert_ne!(answers[15][0]["token_ids"], answers[15][1]["token_ids"]);
 }
 
 #[test]
-fn sixteen_requests_repeat_under_any_load() {
-    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat(&fixture("qwen3"), isa, "none"));
+fn seeded_requests_are_reproducible_under_any_load() {
+    instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("qwen3"), isa, "none"));
     // A GPU's tuned kernels do not take these head sizes.
     for family in ["qwen2", "llama-biased"].into_iter().filter(|_| device() == "cpu") {
-        assert_sixteen_repeat(&fixture(family), "", "none");
+        assert_reproducible_and_varied(&fixture(family), "", "none");
     }
 }
 
 #[test]
-fn they_repeat_on_a_recurrent_model() {
-    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat(&fixture("qwen3.5"), isa, "none"));
+fn a_recurrent_model_is_reproducible() {
+    instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("qwen3.5"), isa, "none"));
 }
 
 #[test]
-fn they_repeat_in_q8_0() {
-    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat(&fixture("qwen3"), isa, "q8_0"));
+fn q8_0_is_reproducible() {
+    instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("qwen3"), isa, "q8_0"));
 }
 
 #[test]
-fn they_repeat_in_every_type_of_gguf() {
-    instruction_sets().iter().for_each(|isa| assert_sixteen_repeat(&fixture("gguf/mixed.gguf"), isa, "none"));
-    assert_sixteen_repeat(&fixture("gguf/recurrent.gguf"), "", "none");
+fn every_gguf_type_is_reproducible() {
+    instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("gguf/mixed.gguf"), isa, "none"));
+    assert_reproducible_and_varied(&fixture("gguf/recurrent.gguf"), "", "none");
     if device() == "cpu" {
-        assert_sixteen_repeat(&fixture("gguf/llama.gguf"), "", "none");
+        assert_reproducible_and_varied(&fixture("gguf/llama.gguf"), "", "none");
     }
 }
 
 #[test]
-fn they_repeat_in_every_format_of_safetensors() {
-    QUANTIZED.iter().for_each(|name| assert_sixteen_repeat(copy_quantized(name).path(), "", "none"));
+fn every_quantized_safetensors_format_is_reproducible() {
+    QUANTIZED.iter().for_each(|name| assert_reproducible_and_varied(copy_quantized(name).path(), "", "none"));
 }
 
 #[test]
-fn they_repeat_with_every_stage_on() {
+fn sampling_with_every_stage_on_is_reproducible() {
     let stages = every_stage();
     assert_reproducible(&fixture("qwen3"), "", "none", &stages);
     assert_reproducible(&fixture("qwen3"), "", "none", &with(&stages, json!({ "guided_regex": "([a-z]{1,6}[ ,])+" })));
 }
 
 #[test]
-fn the_last_page_of_a_large_cache_is_like_the_first() {
+fn the_last_page_of_a_large_kv_cache_gives_the_same_logits_as_the_first() {
     // Many layers make pages large, so that the last lies beyond 2^32 values. Only the pages in use take memory.
     let model = copy_fixture("qwen2-yarn");
     let mut config = read_json(model.path().join("config.json"));

@@ -27,7 +27,7 @@ fn prompt(request: &Value, document: &Value) -> String {
 }
 
 #[test]
-fn a_score_is_the_sigmoid_of_two_logits_whatever_the_company() {
+fn a_score_is_the_sigmoid_of_the_logit_difference_and_is_batch_invariant() {
     for family in ["qwen3", "qwen3.5"] {
         let (server, request) = (Server::with_config(fixture(family), CONFIG, &[]), request());
         let answer = server.ask(RERANK, &request);
@@ -60,7 +60,7 @@ fn a_score_is_the_sigmoid_of_two_logits_whatever_the_company() {
 }
 
 /// The last token of a document sets its margin. After `y` come `1`, `2` and the end.
-fn judge(flags: &[&str]) -> Server {
+fn start_reranker(flags: &[&str]) -> Server {
     let margins = [("a", 40.0), ("b", 41.0), ("c", 0.5), ("d", 0.0), ("e", -3.0)];
     let table = Table::script(&["y", "1", "2"]);
     let table = margins
@@ -70,10 +70,10 @@ fn judge(flags: &[&str]) -> Server {
 }
 
 #[test]
-fn only_returned_documents_above_one_half_go_on() {
+fn only_returned_documents_that_score_above_one_half_generate_text() {
     // With one sequence at a time and one page, those that wait for the others lose their pages.
     for flags in [&[][..], &["--max-num-seqs", "1"], &["--kv-cache-tokens", "32"]] {
-        let server = judge(flags);
+        let server = start_reranker(flags);
         let request =
             json!({ "query": "q", "documents": ["c", "a", "e", "d", "b"], "generate": true, "temperature": 0 });
         let answer = server.ask(RERANK, &request);
@@ -97,7 +97,7 @@ fn only_returned_documents_above_one_half_go_on() {
 }
 
 #[test]
-fn what_is_generated_is_what_a_completion_gives_after_yes() {
+fn generated_text_matches_a_completion_after_the_yes_token() {
     let server = Server::with_config(fixture("qwen3.5"), &CONFIG.replace("\"n\"", "\"q\""), &[]);
     let swapped =
         Server::with_config(fixture("qwen3.5"), &CONFIG.replace("\"y\"", "\"q\"").replace("\"n\"", "\"y\""), &[]);
@@ -120,7 +120,7 @@ fn what_is_generated_is_what_a_completion_gives_after_yes() {
 }
 
 #[test]
-fn clients_text_is_plain_and_only_a_document_is_cut() {
+fn client_text_is_not_interpreted_and_only_documents_are_truncated() {
     let server = Server::with_config(fixture("qwen3"), CONFIG, &["--max-model-len", "100"]);
     let tokens = |fields| {
         server.ask(RERANK, &with(&json!({ "query": "", "documents": [""] }), fields))["usage"]["prompt_tokens"]
@@ -163,7 +163,7 @@ fn clients_text_is_plain_and_only_a_document_is_cut() {
 }
 
 #[test]
-fn the_route_needs_a_sound_config() {
+fn the_route_needs_a_valid_rerank_config() {
     let (status, answer) = Server::start(fixture("qwen3"), &[]).post(RERANK, &request());
     assert!(status == 400 && answer.to_string().contains("configs/prism-reranker.toml"));
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -8,7 +8,7 @@ use crate::support::*;
 
 const LOGITS: [(&str, f32); 6] = [("a", 3.0), ("b", 2.0), ("c", 1.0), ("d", -1.0), ("e", -2.0), ("f", -3.0)];
 
-fn letters() -> Server {
+fn letters_server() -> Server {
     Table::constant(&LOGITS).serve(&[])
 }
 
@@ -49,8 +49,8 @@ fn assert_logits(actual: BTreeMap<String, f64>, expected: &[f64]) {
 }
 
 #[test]
-fn truncation_keeps_what_each_stage_defines() {
-    let server = letters();
+fn top_k_top_p_min_p_and_top_n_sigma_keep_the_expected_tokens() {
+    let server = letters_server();
     // The probabilities at temperature 1 are 0.653, 0.240, 0.088, 0.012, …, and the deviation is 2.16.
     for (fields, expected) in [
         (json!({}), &[3.0, 2.0, 1.0, -1.0, -2.0, -3.0][..]),
@@ -70,8 +70,8 @@ fn truncation_keeps_what_each_stage_defines() {
 }
 
 #[test]
-fn draws_come_only_from_the_survivors() {
-    let server = letters();
+fn only_tokens_that_pass_truncation_are_sampled() {
+    let server = letters_server();
     for fields in
         [json!({ "top_k": 2 }), json!({ "top_p": 0.8 }), json!({ "min_p": 0.2 }), json!({ "top_n_sigma": 0.3 })]
     {
@@ -83,8 +83,8 @@ fn draws_come_only_from_the_survivors() {
 }
 
 #[test]
-fn penalties_and_bias_move_the_logits_that_they_define() {
-    let server = letters();
+fn penalties_and_logit_bias_give_the_expected_logits() {
+    let server = letters_server();
     let bias = json!({ "logit_bias": { server.id("a").to_string(): -0.5, server.id("f").to_string(): 10 }, "repetition_penalty": 2 });
     for (prompt, output, fields, expected) in [
         ("aad", "b", json!({ "repetition_penalty": 2 }), [1.5, 1.0, 1.0, -2.0, -2.0, -3.0]),
@@ -130,8 +130,8 @@ fn penalties_and_bias_move_the_logits_that_they_define() {
 }
 
 #[test]
-fn lz_and_dry_rest_under_a_grammar() {
-    let server = letters();
+fn lz_and_dry_penalties_are_off_under_a_grammar() {
+    let server = letters_server();
     for penalty in ["lz_penalty", "dry_multiplier"] {
         let request = json!({ "prompt": "x", "temperature": 0, "max_tokens": 5, penalty: 50 });
         assert_eq!(server.text(&request), "aaaba");
@@ -158,7 +158,7 @@ fn constraints_mask_tokens() {
 fn later_schedule_rules_win() {
     let schedule = json!([{ "positions": [2], "temperature": 2 }, { "positions": [0, 3], "temperature": 0.5 }, { "positions": [4, 5], "top_k": 2 }]);
     let request = json!({ "prompt": "x", "max_tokens": 5, "trace": true, "sampling_schedule": schedule, "greedy_first_token": true, "top_k": 3 });
-    let trace: Vec<_> = list(&letters().choice(&request)["trace"])
+    let trace: Vec<_> = list(&letters_server().choice(&request)["trace"])
         .iter()
         .map(|step| json!([step["temperature"], step["remaining"]["top_k"]]))
         .collect();
@@ -166,7 +166,7 @@ fn later_schedule_rules_win() {
 }
 
 #[test]
-fn greedy_first_token_is_the_two_call_recipe() {
+fn greedy_first_token_equals_a_greedy_call_followed_by_a_sampled_one() {
     let server = Server::start(fixture("qwen3"), &[]);
     for seed in 0..20 {
         let prompt: Vec<u32> = (0..70).map(|at| 3 + (at * 7 + seed) % 300).collect();
@@ -183,7 +183,7 @@ fn greedy_first_token_is_the_two_call_recipe() {
     }
 }
 
-fn traced(server: &Server, fields: Value, name: &str) -> Vec<Value> {
+fn trace_field(server: &Server, fields: Value, name: &str) -> Vec<Value> {
     let choice = server.choice(&with(
         &json!({ "prompt": "x", "trace": true, "adaptive_sampling": true, "max_tokens": 1, "seed": 1 }),
         fields,
@@ -192,7 +192,7 @@ fn traced(server: &Server, fields: Value, name: &str) -> Vec<Value> {
 }
 
 #[test]
-fn adaptive_zones_have_their_temperatures_and_gates() {
+fn adaptive_sampling_sets_the_temperature_and_greedy_gate_of_each_zone() {
     // The top probability is 0.881 and the entropy 0.365.
     let table = Table::constant(&[("a", 2.0), ("b", 0.0)]);
     let server = table.serve(&[]);
@@ -210,7 +210,7 @@ fn adaptive_zones_have_their_temperatures_and_gates() {
         (json!({ "adaptive_sampling": false, "greedy_threshold": 0.87, "logit_bias": lowered }), 1.0, "gate"),
     ] {
         assert_eq!(
-            (traced(&server, fields.clone(), "temperature"), traced(&server, fields, "decided_by")),
+            (trace_field(&server, fields.clone(), "temperature"), trace_field(&server, fields, "decided_by")),
             (vec![json!(temperature)], vec![json!(decided_by)])
         );
     }
@@ -218,6 +218,6 @@ fn adaptive_zones_have_their_temperatures_and_gates() {
     assert_eq!(gated.text(&json!({ "prompt": "x", "adaptive_sampling": true, "max_tokens": 60 })), "a".repeat(60));
 
     // Only `a` comes out, so from 32 tokens on, four of at least 114 n-grams are distinct.
-    let temperatures = numbers(&traced(&server, json!({ "top_k": 1, "max_tokens": 33 }), "temperature").into());
+    let temperatures = numbers(&trace_field(&server, json!({ "top_k": 1, "max_tokens": 33 }), "temperature").into());
     assert_close(&temperatures, &[vec![1.0; 7], vec![1.1; 8], vec![1.2; 16], vec![1.3, 1.3 * 1.8]].concat(), 1e-9);
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// The ids that truncation keeps of a raw row, best first, with their renormalised logprobs.
-fn rebuild(row: &[f32], settings: &Value) -> Vec<(usize, f64)> {
+fn reference_truncation(row: &[f32], settings: &Value) -> Vec<(usize, f64)> {
     let setting = |name: &str, off| settings[name].as_f64().unwrap_or(off);
     let mut kept: Vec<_> =
         row[..332].iter().map(|&logit| (f64::from(logit) / setting("temperature", 1.0)).exp()).enumerate().collect();
@@ -20,7 +20,7 @@ fn rebuild(row: &[f32], settings: &Value) -> Vec<(usize, f64)> {
 }
 
 #[test]
-fn a_mask_is_the_set_rebuilt_from_the_raw_row_and_changes_no_token() {
+fn a_mask_matches_reference_truncation_of_the_raw_logits_and_changes_no_token() {
     let dumps = tempfile::tempdir().unwrap();
     let server = Server::start(fixture("qwen3"), &["--dump-logits", dumps.path().to_str().unwrap()]);
     for settings in [
@@ -46,7 +46,7 @@ fn a_mask_is_the_set_rebuilt_from_the_raw_row_and_changes_no_token() {
             let rows: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes[128..]);
             assert_eq!([list(&choice["sampling_mask"]).len(), rows.len() / 341], [16, 16]);
             for (at, row) in rows.chunks(341).enumerate() {
-                let expected = rebuild(row, &settings);
+                let expected = reference_truncation(row, &settings);
                 assert_eq!(choice["sampling_mask"][at], json!(expected.iter().map(|(id, _)| id).collect::<Vec<_>>()));
                 let (_, logprob) = expected.iter().find(|(id, _)| choice["token_ids"][at] == *id).unwrap();
                 assert_close(&[choice["sampling_logprobs"][at].as_f64().unwrap()], &[*logprob], 1e-5);
@@ -83,7 +83,7 @@ fn masks_follow_grammars_schedules_and_penalties() {
 }
 
 #[test]
-fn a_mask_that_could_be_the_vocabulary_is_refused() {
+fn a_mask_that_could_hold_the_whole_vocabulary_is_refused() {
     let server = table().serve(&[]);
     let rule = |rule: Value| json!({ "top_p": 0.9, "sampling_schedule": [rule] });
     for (fields, is_refused) in [
@@ -113,7 +113,7 @@ fn a_mask_that_could_be_the_vocabulary_is_refused() {
 }
 
 #[test]
-fn past_a_limit_a_request_fails_and_gives_its_share_back() {
+fn a_request_over_a_mask_limit_fails_and_releases_its_quota() {
     let request = |n| json!({ "prompt": "a", "max_tokens": 10, "top_k": 3, "n": n, "return_sampling_mask": true });
     for (flag, status) in [("--max-mask-ids", 400), ("--max-total-mask-ids", 429)] {
         let server = table().serve(&[flag, "60"]);

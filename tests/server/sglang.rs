@@ -4,12 +4,12 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn first_of(entries: &Value) -> Vec<f64> {
+fn logprobs_of(entries: &Value) -> Vec<f64> {
     list(entries).iter().map(|entry| entry[0].as_f64().unwrap()).collect()
 }
 
 #[test]
-fn it_gives_what_completions_give_under_sglangs_names() {
+fn generate_matches_completions_under_sglangs_field_names() {
     let server = Server::start(fixture("qwen3"), &[]);
     let shared =
         json!({ "temperature": 0.9, "top_p": 0.9, "ignore_eos": true, "lz_penalty": 0.5, "logprobs_mode": "raw" });
@@ -59,7 +59,7 @@ fn it_gives_what_completions_give_under_sglangs_names() {
 }
 
 #[test]
-fn logprobs_are_tempered_and_untruncated_except_for_slime() {
+fn logprobs_are_after_temperature_and_before_truncation_except_for_slime() {
     let server = Table::constant(&[("a", 2.0), ("b", 1.0), ("c", 0.0)]).serve(&[]);
     let (a, b) = (server.id("a"), server.id("b"));
     let meta = |params, outer| {
@@ -70,7 +70,7 @@ fn logprobs_are_tempered_and_untruncated_except_for_slime() {
     let log_softmax = |logits: &[f64]| -> Vec<f64> {
         logits.iter().map(|logit| logit - logits.iter().map(|logit| logit.exp()).sum::<f64>().ln()).collect()
     };
-    let best = |meta: &Value| first_of(&meta["output_top_logprobs"][0]);
+    let best = |meta: &Value| logprobs_of(&meta["output_top_logprobs"][0]);
     assert_close(&best(&meta(json!({}), json!({}))), &log_softmax(&[6.0, 2.0, 0.0]), 1e-5);
     assert_close(&best(&meta(json!({ "temperature": 0 }), json!({}))), &log_softmax(&[3.0, 1.0, 0.0]), 1e-5);
 
@@ -104,7 +104,7 @@ fn each_item_of_a_batch_is_a_request_of_its_own() {
 }
 
 #[test]
-fn stops_and_grammars_have_sglangs_spellings() {
+fn stops_and_grammars_use_sglangs_field_names() {
     let server = Table::script(&["a", "b", "c"]).serve(&[]);
     let outcome = |params| {
         let answer = server.ask(GENERATE, &json!({ "text": "z", "sampling_params": params }));

@@ -39,13 +39,13 @@ fn requests() -> Vec<Value> {
         .collect()
 }
 
-fn assert_unchanged(family: &str, configs: &[Value]) {
+fn assert_speculation_changes_no_output(family: &str, configs: &[Value]) {
     let (requests, plain) = (requests(), Server::start(fixture(family), &[]));
     let expected = in_parallel(&requests, |request| plain.ask(COMPLETIONS, request));
     for config in configs {
         let eager = with(config, json!({ "back_off": false, "num_speculative_tokens": 4 }));
-        let cramped = ["--kv-cache-tokens", "192", "--max-num-batched-tokens", "20"];
-        for (config, flags) in [(&eager, &[][..]), (&eager, &cramped), (config, &["--max-num-seqs", "2"])] {
+        let small_cache = ["--kv-cache-tokens", "192", "--max-num-batched-tokens", "20"];
+        for (config, flags) in [(&eager, &[][..]), (&eager, &small_cache), (config, &["--max-num-seqs", "2"])] {
             let server = serve(&fixture(family), config, flags);
             let answers = in_parallel(&requests, |request| server.ask(COMPLETIONS, request));
             for (answer, expected) in answers.iter().zip(&expected) {
@@ -54,14 +54,14 @@ fn assert_unchanged(family: &str, configs: &[Value]) {
             for alike in answers.chunks(4).filter(|_| *config == eager && flags.is_empty()) {
                 assert!((0..2).all(|kind| alike.iter().any(|answer| drafts(answer)[kind] > 0)), "{config}");
             }
-            if flags == cramped {
+            if flags == small_cache {
                 server.await_log("preempted");
             }
         }
     }
 }
 
-fn similar_to(family: &str) -> tempfile::TempDir {
+fn perturbed_copy(family: &str) -> tempfile::TempDir {
     let model = copy_fixture(family);
     scale_weights(model.path(), "down_proj", 0.8);
     model
@@ -69,8 +69,8 @@ fn similar_to(family: &str) -> tempfile::TempDir {
 
 #[test]
 fn no_drafter_changes_an_output() {
-    let similar = similar_to("qwen3");
-    assert_unchanged(
+    let similar = perturbed_copy("qwen3");
+    assert_speculation_changes_no_output(
         "qwen3",
         &[json!({ "method": "ngram", "prompt_lookup_min": 1 }), json!({ "model": similar.path() })],
     );
@@ -78,16 +78,16 @@ fn no_drafter_changes_an_output() {
 
 #[test]
 fn no_drafter_changes_an_output_of_a_recurrent_model() {
-    let similar = similar_to("qwen3.5");
+    let similar = perturbed_copy("qwen3.5");
     let draft_model = json!({ "method": "draft_model", "model": similar.path() });
-    assert_unchanged(
+    assert_speculation_changes_no_output(
         "qwen3.5",
         &[json!({ "method": "ngram", "prompt_lookup_min": 1 }), json!({ "method": "mtp" }), draft_model],
     );
 }
 
 #[test]
-fn a_model_that_drafts_for_itself_is_always_right_because_the_noise_is_shared() {
+fn a_model_that_drafts_for_itself_is_always_accepted_because_the_gumbel_noise_is_shared() {
     for family in ["qwen3", "qwen3.5"] {
         let config = json!({ "model": fixture(family), "num_speculative_tokens": 3, "back_off": false });
         let server = serve(&fixture(family), &config, &[]);
@@ -124,12 +124,12 @@ fn the_mtp_head_matches_an_implementation_in_pytorch() {
     assert_mtp_matches("gguf/recurrent.gguf", "gguf/recurrent.json", 0.25);
 }
 
-fn assert_mtp_matches(model: &str, expected: &str, narrow_tolerance: f64) {
+fn assert_mtp_matches(model: &str, expected: &str, f16_tolerance: f64) {
     let expected = read_json(fixture(expected));
     let prompt: Vec<u32> = serde_json::from_value(expected["prompt"].clone()).unwrap();
     let checkpoint = Checkpoint::open(fixture(model).to_str().unwrap()).unwrap();
     let hardware = Hardware::open(device().parse().unwrap(), Some(2)).unwrap();
-    for (dtype, tolerance) in [(DTypeChoice::F32, 1e-3), (DTypeChoice::F16, narrow_tolerance)] {
+    for (dtype, tolerance) in [(DTypeChoice::F32, 1e-3), (DTypeChoice::F16, f16_tolerance)] {
         let choice = LoadOptions { dtype, ..LoadOptions::default() };
         let (mut model, _) = hardware.load(&checkpoint.config, checkpoint.parts(true).unwrap(), choice).unwrap();
         model.allocate_cache(Capacity { pages: 10, states: 1, tokens: 300, sequences: 1, context: 320 }).unwrap();
@@ -146,7 +146,7 @@ fn assert_mtp_matches(model: &str, expected: &str, narrow_tolerance: f64) {
 }
 
 #[test]
-fn the_server_drafts_what_that_implementation_drafts() {
+fn the_servers_mtp_drafts_match_the_pytorch_implementation() {
     let expected = read_json(fixture("qwen3.5/expected.json"));
     let best = |logits: Vec<f64>| (0..332).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
     let config = json!({ "method": "mtp", "rejection_sample_method": "synthetic", "synthetic_acceptance_rate": 1 });
@@ -166,7 +166,7 @@ fn the_server_drafts_what_that_implementation_drafts() {
 }
 
 #[test]
-fn forced_acceptance_gives_the_mean_length_that_it_is_asked_for() {
+fn synthetic_acceptance_gives_the_configured_mean_length() {
     let rate = |rate: f64| (json!({ "synthetic_acceptance_rate": rate }), 1.0 + 3.0 * rate);
     let others = [
         (json!({ "synthetic_acceptance_length": 2.6 }), 2.6),
@@ -198,7 +198,7 @@ fn forced_acceptance_gives_the_mean_length_that_it_is_asked_for() {
 }
 
 #[test]
-fn a_wrong_speculative_config_ends_start_up_with_the_reason() {
+fn an_invalid_speculative_config_fails_startup_with_the_reason() {
     let other = copy_fixture("qwen3");
     let tokenizer = std::fs::read_to_string(other.path().join("tokenizer.json")).unwrap();
     std::fs::write(other.path().join("tokenizer.json"), tokenizer.replace("<think>", "<ponder>")).unwrap();

@@ -6,7 +6,7 @@ use crate::support::*;
 
 const HEADER: &str = "<|im_start|>assistant\n";
 
-fn thinker() -> Table {
+fn thinking_model() -> Table {
     Table::script(&["<think>", "\nI see", " 7", " stars\n", "</think>", "\n\n", "There are", " about 7", " in all"])
         .after("\n", &[("<think>", 30.0)])
         .after(" ", &[("There are", 30.0)])
@@ -45,21 +45,21 @@ fn phases_come_from_the_tokens_and_restart_their_positions() {
 }
 
 #[test]
-fn the_budget_closes_the_thinking_and_the_floor_keeps_it_open() {
+fn thinking_token_budget_ends_thinking_and_min_thinking_tokens_prolongs_it() {
     let server = Table::constant(&[("</think>", 5.0), ("a", 4.0)]).after("</think>", &[("<|im_end|>", 5.0)]).serve(&[]);
     let request = json!({ "prompt": format!("{HEADER}<think>"), "temperature": 0, "trace": true });
     assert_eq!(server.text(&with(&request, json!({ "min_thinking_tokens": 3 }))), "aaa</think>");
     let choice = server.choice(&with(&request, json!({ "min_thinking_tokens": 9, "thinking_token_budget": 2 })));
     assert_eq!((&choice["text"], &choice["trace"][2]["decided_by"]), (&json!("aa</think>"), &json!("forced")));
     assert_eq!(
-        thinker().serve(&[]).text(&json!({ "prompt": HEADER, "thinking_token_budget": 1 })),
+        thinking_model().serve(&[]).text(&json!({ "prompt": HEADER, "thinking_token_budget": 1 })),
         "<think>\nI see</think>\n\nThere are about 7 in all"
     );
 }
 
 #[test]
 fn a_grammar_starts_after_the_thinking_or_at_once() {
-    let server = thinker().serve(&[]);
+    let server = thinking_model().serve(&[]);
     let text = |prompt: &str, fields| {
         server.text(&with(&json!({ "prompt": prompt, "temperature": 0, "guided_choice": ["yes"] }), fields))
     };
@@ -68,13 +68,13 @@ fn a_grammar_starts_after_the_thinking_or_at_once() {
     assert_eq!(text("no header\n", json!({})), "yes");
     let newlines = json!({ "logit_bias": { server.id("\n").to_string(): 100 } });
     assert_eq!(text(&format!("{HEADER}<think></think>"), newlines), "\n\n\n\nyes");
-    let impatient = json!({ "logit_bias": { "2": 100 }, "thinking_token_budget": 2 });
-    assert_eq!(text(HEADER, impatient), "<think>\nI see 7</think>\n\nyes");
+    let biased_to_eos = json!({ "logit_bias": { "2": 100 }, "thinking_token_budget": 2 });
+    assert_eq!(text(HEADER, biased_to_eos), "<think>\nI see 7</think>\n\nyes");
 }
 
 #[test]
 fn chat_splits_reasoning_from_the_answer_and_stops_only_in_the_answer() {
-    let server = thinker().serve(&[]);
+    let server = thinking_model().serve(&[]);
     for (fields, reasoning, content) in [
         (json!({}), "I see 7 stars", "There are about 7 in all"),
         (json!({ "stop": ["7"] }), "I see 7 stars", "There are about "),
@@ -97,7 +97,7 @@ fn chat_splits_reasoning_from_the_answer_and_stops_only_in_the_answer() {
 }
 
 #[test]
-fn the_operator_sets_thinking_off_budgets_and_level_names() {
+fn the_config_sets_the_budget_and_template_name_of_each_reasoning_effort() {
     let config = "[reasoning]\nbudgets = { low = 1 }\ntemplate_names = { high = \"xhigh\" }";
     let template = fixture("templates/element_calls.jinja");
     let flags = [
@@ -106,7 +106,7 @@ fn the_operator_sets_thinking_off_budgets_and_level_names() {
         "--default-chat-template-kwargs",
         r#"{"enable_thinking": true}"#,
     ];
-    let server = thinker().serve_with_config(config, &flags);
+    let server = thinking_model().serve_with_config(config, &flags);
     let reasoning = |fields| server.ask(CHAT, &question(fields))["choices"][0]["message"]["reasoning"].take();
     assert_eq!(reasoning(json!({})), "I see 7 stars");
     assert_eq!(reasoning(json!({ "reasoning_effort": "low" })), "I see");

@@ -29,7 +29,7 @@ fn tokenizer_json() -> Value {
 }
 
 /// `vocab.json` and `merges.txt` in place of `tokenizer.json`, as an editor on Windows saves them.
-fn older_layout() -> Value {
+fn legacy_layout() -> Value {
     let model = tokenizer_json()["model"].take();
     let pairs: Vec<[String; 2]> = serde_json::from_value(model["merges"].clone()).unwrap();
     let merges: String = pairs.iter().map(|pair| pair.join(" ") + "\r\n").collect();
@@ -45,7 +45,7 @@ fn every_file_that_transformers_consults_decides_the_ids() {
         "2": { "content": "<|im_end|>", "special": true, "rstrip": true },
         "332": { "content": "<new>", "lstrip": true },
     } });
-    let older_files = json!({
+    let legacy_files = json!({
         SETTINGS: generic, "added_tokens.json": { "caf": 332 },
         "special_tokens_map.json": { "pad_token": { "content": "<new>", "rstrip": true } },
     });
@@ -62,7 +62,7 @@ fn every_file_that_transformers_consults_decides_the_ids() {
             &[292, 263, 67, 72, 71, 139, 226, 332, 262, 2, 326]),
         ("qwen3", json!({ SETTINGS: with(&listed, json!({ "tokenizer_class": "Qwen2Tokenizer" })) }),
             &[292, 263, 67, 72, 130, 105, 326, 262, 2, 30, 86, 74, 75, 80, 77, 32]),
-        ("qwen3", older_files, &[292, 223, 332, 71, 139, 226, 223, 333, 67, 2, 223, 326]),
+        ("qwen3", legacy_files, &[292, 223, 332, 71, 139, 226, 223, 333, 67, 2, 223, 326]),
         ("qwen3", json!({ SETTINGS: with(&generic, json!({ "additional_special_tokens": ["<new>"] })) }),
             &[292, 263, 67, 72, 71, 139, 226, 223, 332, 262, 2, 223, 326]),
         ("qwen3", json!({ SETTINGS: split }),
@@ -70,7 +70,7 @@ fn every_file_that_transformers_consults_decides_the_ids() {
                 223, 326]),
         ("llama", json!({ SETTINGS: gpt2 }),
             &[0, 266, 263, 67, 72, 71, 139, 226, 223, 30, 80, 71, 89, 32, 262, 2, 223, 326]),
-        ("qwen3", older_layout(), &[292, 263, 67, 72, 130, 105, 223, 30, 80, 71, 89, 32, 262, 30, 94, 75, 79, 65, 71,
+        ("qwen3", legacy_layout(), &[292, 263, 67, 72, 130, 105, 223, 30, 80, 71, 89, 32, 262, 30, 94, 75, 79, 65, 71,
             284, 94, 32, 223, 30, 86, 74, 75, 80, 77, 32, 0]),
     ];
     for (number, (fixture, files, expected)) in cases.into_iter().enumerate() {
@@ -85,7 +85,7 @@ fn every_file_that_transformers_consults_decides_the_ids() {
 }
 
 #[test]
-fn an_unknown_class_runs_tokenizer_json_as_it_is() {
+fn an_unknown_tokenizer_class_uses_tokenizer_json_unchanged() {
     let model = checkpoint("qwen3", json!({ SETTINGS: { "tokenizer_class": "NewTokenizer" } }));
     let server = Server::start(model.path(), &[]);
     server.await_log("\"NewTokenizer\" is unknown");
@@ -146,22 +146,25 @@ fn templates_come_from_files_then_the_config_then_the_processor() {
 }
 
 #[test]
-fn what_cannot_be_followed_is_refused_by_name() {
+fn unsupported_or_invalid_tokenizer_files_fail_with_the_file_name() {
     let mut long_merge = tokenizer_json();
     long_merge["model"]["merges"][0] = json!(["<|endoftext|>", "<|endoftext|>"]);
     for (files, words) in [
-        (with(&older_layout(), json!({ SETTINGS: { "tokenizer_class": "NewTokenizer" } })), [SETTINGS, "NewTokenizer"]),
+        (
+            with(&legacy_layout(), json!({ SETTINGS: { "tokenizer_class": "NewTokenizer" } })),
+            [SETTINGS, "NewTokenizer"],
+        ),
         (json!({ SETTINGS: { "fast_tokenizer_files": ["tokenizer.4.0.json"] } }), [SETTINGS, "fast_tokenizer_files"]),
         (json!({ SETTINGS: { "eos_token": 2 } }), [SETTINGS, "eos_token"]),
         (json!({ "tokenizer.json": long_merge }), ["tokenizer.json", "merge"]),
-        (with(&older_layout(), json!({ "merges.txt": "the\n" })), ["merges.txt", "two tokens"]),
+        (with(&legacy_layout(), json!({ "merges.txt": "the\n" })), ["merges.txt", "two tokens"]),
     ] {
         assert_fails(checkpoint("qwen3", files).path(), &[], &words);
     }
 }
 
 #[test]
-fn an_id_of_four_billion_is_one_line_that_names_its_file() {
+fn a_huge_token_id_fails_with_a_one_line_error_that_names_its_file() {
     const HUGE: u32 = 4_000_000_000;
     let edited = |mut file: Value, pointer: &str| {
         *file.pointer_mut(pointer).unwrap() = HUGE.into();
@@ -178,7 +181,7 @@ fn an_id_of_four_billion_is_one_line_that_names_its_file() {
     ] {
         assert_fails(checkpoint("qwen3", json!({ name: content })).path(), &[], &[name, "4000000000"]);
     }
-    let model = checkpoint("qwen3", edited(older_layout(), "/vocab.json/a"));
+    let model = checkpoint("qwen3", edited(legacy_layout(), "/vocab.json/a"));
     assert_fails(model.path(), &[], &["vocab.json", "4000000000"]);
     let file = Gguf::open("qwen3").set("tokenizer.ggml.eos_token_id", HUGE).save(model.path().join("huge.gguf"));
     assert_fails(file, &[], &["huge.gguf", "4000000000"]);
@@ -234,7 +237,7 @@ impl Server {
 }
 
 #[test]
-fn every_setting_in_the_generation_config_is_a_default_or_is_named() {
+fn every_generation_config_setting_becomes_a_default_or_is_logged_as_ignored() {
     let settings = with(&every_stage(), json!({ "temperature": 0.9, "seed": 7, "ignore_eos": true }));
     let reporting = json!({ "trace": false, "return_sampling_mask": false });
     let plain = Server::start(fixture("qwen3"), &[]);

@@ -61,7 +61,7 @@ fn outcomes(server: &Server, request: &Value) -> Vec<Value> {
 }
 
 #[test]
-fn a_free_call_is_parsed_and_a_broken_one_stays_content() {
+fn an_unconstrained_call_is_parsed_and_a_malformed_one_stays_content() {
     let pieces = [
         "Let me see.\n",
         "<tool_call>",
@@ -91,7 +91,7 @@ fn a_free_call_is_parsed_and_a_broken_one_stays_content() {
 }
 
 #[track_caller]
-fn assert_fits(call: &Value) {
+fn assert_matches_schema(call: &Value) {
     let arguments: Value = call["arguments"].as_str().unwrap().parse().unwrap_or_else(|_| panic!("{call}"));
     let zip = arguments["zip"].as_str().unwrap_or_default();
     let is_weather = call["name"] == "weather"
@@ -105,7 +105,7 @@ fn assert_fits(call: &Value) {
 }
 
 #[test]
-fn grammars_make_a_model_that_babbles_call_correctly() {
+fn grammars_force_valid_calls_from_a_model_that_writes_random_text() {
     let named = |name| json!({ "type": "function", "function": { "name": name } });
     for (template, has_tags) in
         [("json_calls", true), ("element_calls", true), ("json_calls", false), ("element_calls", false)]
@@ -120,7 +120,7 @@ fn grammars_make_a_model_that_babbles_call_correctly() {
             ("<", -40.0),
         ];
         let table = Table::constant(&logits);
-        let table = if has_tags { table } else { table.renaming("</tool_call>", "</other>") };
+        let table = if has_tags { table } else { table.rename_token("</tool_call>", "</other>") };
         let server =
             table.serve(&["--chat-template", fixture(&format!("templates/{template}.jinja")).to_str().unwrap()]);
         let many = |fields| outcomes(&server, &request(with(&json!({ "n": 12, "max_tokens": 2500 }), fields)));
@@ -129,7 +129,7 @@ fn grammars_make_a_model_that_babbles_call_correctly() {
                 .iter()
                 .filter(|outcome| outcome[2] != "length")
                 .flat_map(|outcome| list(&outcome[1]).to_vec())
-                .inspect(assert_fits)
+                .inspect(assert_matches_schema)
                 .count()
         };
 

@@ -41,7 +41,7 @@ fn a_trace_says_why_a_token_was_chosen_and_changes_nothing() {
 }
 
 #[test]
-fn files_hold_every_token_of_every_choice() {
+fn the_trace_file_and_logit_dumps_hold_every_token_of_every_choice() {
     let folder = tempfile::tempdir().unwrap();
     let (traces, dumps) = (folder.path().join("trace.jsonl"), folder.path().join("logits"));
     std::fs::write(&traces, "{\"version\":1}\n").unwrap();
@@ -77,7 +77,7 @@ fn files_hold_every_token_of_every_choice() {
 
 #[cfg(target_os = "linux")]
 #[test]
-fn a_full_disk_costs_the_trace_and_one_warning() {
+fn a_full_disk_stops_the_trace_file_with_one_warning() {
     let server = Server::start(fixture("qwen3"), &["--trace-file", "/dev/full"]);
     for marker in ["first", "second"] {
         server.choice(&json!({ "prompt": "a", marker: 1 }));
@@ -87,7 +87,7 @@ fn a_full_disk_costs_the_trace_and_one_warning() {
 }
 
 #[test]
-fn records_are_private_to_their_user() {
+fn trace_files_and_dumps_are_readable_only_by_their_owner() {
     let mode = |path: &Path| path.metadata().unwrap().permissions().mode() & 0o777;
     let folder = tempfile::tempdir().unwrap();
     let [new, old, fifo, dumps, shared] =
@@ -102,7 +102,7 @@ fn records_are_private_to_their_user() {
         [(&new, &dumps, [0o600, 0o700]), (&old, &shared, [0o600, 0o755]), (&fifo, &dumps, [0o644, 0o700])]
     {
         let flags = ["--trace-file", traces.to_str().unwrap(), "--dump-logits", dumps.to_str().unwrap()];
-        let server = Server::spawn(after("umask 0", &sconce("serve", fixture("qwen3"), &flags)));
+        let server = Server::spawn(in_shell("umask 0", &sconce("serve", fixture("qwen3"), &flags)));
         let id = server.ask(COMPLETIONS, &json!({ "prompt": "a", "max_tokens": 1 }))["id"].take();
         assert_eq!([mode(traces), mode(dumps)], expected);
         assert_eq!(mode(&dumps.join(format!("{}-0.v1.npy", id.as_str().unwrap()))), 0o600);
@@ -112,13 +112,13 @@ fn records_are_private_to_their_user() {
 #[test]
 fn a_step_with_more_rows_than_the_backlog_is_dumped_whole_unless_the_disk_stalls() {
     // A row is 1 MiB.
-    const VOCABULARY: usize = 1 << 18;
+    const VOCAB_SIZE: usize = 1 << 18;
     let (model, dumps) = (copy_fixture("qwen3"), tempfile::tempdir().unwrap());
-    let config = with(&read_json(model.path().join("config.json")), json!({ "vocab_size": VOCABULARY }));
+    let config = with(&read_json(model.path().join("config.json")), json!({ "vocab_size": VOCAB_SIZE }));
     std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
     edit_weights(model.path(), |tensors| {
         for (_, rows) in tensors.iter_mut().filter(|(name, _)| name.contains("embed") || name.contains("lm_head")) {
-            *rows = rows.pad_with_zeros(0, 0, VOCABULARY - rows.dims()[0]).unwrap();
+            *rows = rows.pad_with_zeros(0, 0, VOCAB_SIZE - rows.dims()[0]).unwrap();
         }
     });
     let server = Server::start(&model, &["--enable-admin", "--dump-logits", dumps.path().to_str().unwrap()]);
@@ -126,7 +126,7 @@ fn a_step_with_more_rows_than_the_backlog_is_dumped_whole_unless_the_disk_stalls
     let dump = |id: &str, choice| dumps.path().join(format!("{id}-{choice}.v1.npy"));
     let id = server.ask(COMPLETIONS, &request)["id"].take();
     for choice in 0..80 {
-        assert_eq!(Tensor::read_npy(dump(id.as_str().unwrap(), choice)).unwrap().dims(), [1, VOCABULARY]);
+        assert_eq!(Tensor::read_npy(dump(id.as_str().unwrap(), choice)).unwrap().dims(), [1, VOCAB_SIZE]);
     }
     assert!(!server.log().contains("--dump-logits"));
 

@@ -3,10 +3,10 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
-use super::{HANG, Server};
+use super::{HANG_TIMEOUT, Server};
 
 /// Reads one whole answer, and gives its status.
-pub fn next_status(connection: &mut BufReader<TcpStream>) -> u16 {
+pub fn read_status(connection: &mut BufReader<TcpStream>) -> u16 {
     let head = Vec::from_iter(connection.lines().map(Result::unwrap).take_while(|line| !line.is_empty()));
     let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).expect("the connection is closed");
     connection.read_exact(&mut vec![0; length.parse().unwrap()]).unwrap();
@@ -15,13 +15,13 @@ pub fn next_status(connection: &mut BufReader<TcpStream>) -> u16 {
 
 /// A new connection on which `sent` has been written.
 pub fn open_request(server: &Server, sent: &str) -> BufReader<TcpStream> {
-    let mut connection = TcpStream::connect_timeout(&server.address.parse().unwrap(), HANG).unwrap();
-    connection.set_read_timeout(Some(HANG)).unwrap();
+    let mut connection = TcpStream::connect_timeout(&server.address.parse().unwrap(), HANG_TIMEOUT).unwrap();
+    connection.set_read_timeout(Some(HANG_TIMEOUT)).unwrap();
     connection.write_all(sent.as_bytes()).unwrap();
     BufReader::new(connection)
 }
 
 /// The status, from a new connection.
-pub fn ask_health(server: &Server) -> u16 {
-    next_status(&mut open_request(server, "GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"))
+pub fn health_status(server: &Server) -> u16 {
+    read_status(&mut open_request(server, "GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"))
 }

@@ -108,7 +108,7 @@ impl Hub {
         self.state.lock().unwrap().fault = Some(Arc::new(fault));
     }
 
-    pub fn mend(&self) {
+    pub fn clear_fault(&self) {
         self.state.lock().unwrap().fault = None;
     }
 

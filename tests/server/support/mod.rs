@@ -18,10 +18,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use candle_core::{Device, Tensor};
-pub use connection::{ask_health, next_status, open_request};
+pub use connection::{health_status, open_request, read_status};
 pub use gguf::Gguf;
 pub use hub::Hub;
-pub use process::{HANG, after, eventually, make_fifo, prompt_exit_code, start_unready};
+pub use process::{HANG_TIMEOUT, await_exit_code, eventually, in_shell, make_fifo, start_without_waiting};
 use serde_json::{Value, json};
 pub use table::Table;
 
@@ -41,7 +41,7 @@ pub const QUANTIZED: [&str; 14] = [
     "ct-fp8-tensor", "fp8-block", "mlx-4bit", "mlx-8bit", "mlx-qwen3.5",
 ];
 /// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(600);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new("tests/fixtures").join(name)
@@ -218,7 +218,7 @@ impl Server {
 
     pub fn spawn(mut command: Command) -> Self {
         let config =
-            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(PATIENCE));
+            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(REQUEST_TIMEOUT));
         let process = command.stderr(Stdio::piped()).spawn().unwrap();
         let mut server = Self { process, address: String::new(), log: Arc::default(), agent: config.build().into() };
         let log = Arc::clone(&server.log);
@@ -274,7 +274,7 @@ impl Server {
 
     pub fn connect(&self) -> TcpStream {
         let connection = TcpStream::connect(&self.address).unwrap();
-        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        connection.set_read_timeout(Some(REQUEST_TIMEOUT)).unwrap();
         connection
     }
 

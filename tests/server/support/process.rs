@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::{Server, sconce};
 
 /// Only a hang takes this long.
-pub const HANG: Duration = Duration::from_secs(60);
+pub const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[track_caller]
 pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
@@ -17,7 +17,7 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = attempt() {
             return found;
         }
-        assert!(started.elapsed() < HANG, "it did not happen");
+        assert!(started.elapsed() < HANG_TIMEOUT, "it did not happen");
         std::thread::sleep(Duration::from_millis(10));
     }
 }
@@ -28,7 +28,7 @@ pub fn make_fifo(path: PathBuf) -> PathBuf {
 }
 
 /// Runs `script` in the shell that then becomes the command.
-pub fn after(script: &str, command: &Command) -> Command {
+pub fn in_shell(script: &str, command: &Command) -> Command {
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("{script}; exec \"$@\""), "sh"]).arg(command.get_program()).args(command.get_args());
     for (name, value) in command.get_envs() {
@@ -41,14 +41,14 @@ pub fn after(script: &str, command: &Command) -> Command {
 }
 
 /// Returns as soon as the port is bound. The shell names the address, since the server's log does so only later.
-pub fn start_unready(script: &str, model: impl AsRef<Path>, flags: &[&str]) -> Server {
+pub fn start_without_waiting(script: &str, model: impl AsRef<Path>, flags: &[&str]) -> Server {
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let command = sconce("serve", model, &[flags, &["--port", &address.port().to_string()]].concat());
-    let server = Server::spawn(after(&format!("echo listening on http://{address} >&2; {script}"), &command));
+    let server = Server::spawn(in_shell(&format!("echo listening on http://{address} >&2; {script}"), &command));
     eventually(|| TcpStream::connect(address).ok());
     server
 }
 
-pub fn prompt_exit_code(server: &mut Server) -> Option<i32> {
+pub fn await_exit_code(server: &mut Server) -> Option<i32> {
     eventually(|| server.process.try_wait().unwrap()).code()
 }

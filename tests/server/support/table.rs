@@ -11,25 +11,25 @@ use tokenizers::{AddedToken, Tokenizer};
 use super::{Server, fixture};
 
 /// The embedding is one-hot, so the final norm multiplies it by the square root of this.
-const HIDDEN: usize = 1024;
+const HIDDEN_SIZE: usize = 1024;
 const NORM_GAIN: f32 = 32.0;
-const VOCABULARY: usize = 400;
-const HEAD: usize = 64;
+const VOCAB_SIZE: usize = 400;
+const HEAD_DIM: usize = 64;
 /// The logit of every token that a row does not name.
-const FLOOR: f32 = -30.0;
+const DEFAULT_LOGIT: f32 = -30.0;
 
 pub struct Table {
     tokenizer: Tokenizer,
     default_row: Vec<(u32, f32)>,
     rows: HashMap<u32, Vec<(u32, f32)>>,
-    poisoned: Option<u32>,
+    nan_token: Option<u32>,
 }
 
 impl Table {
     /// The same logits after every token.
     pub fn constant(logits: &[(&str, f32)]) -> Self {
         let tokenizer = Tokenizer::from_file(fixture("qwen3/tokenizer.json")).unwrap();
-        let mut table = Self { tokenizer, default_row: Vec::new(), rows: HashMap::new(), poisoned: None };
+        let mut table = Self { tokenizer, default_row: Vec::new(), rows: HashMap::new(), nan_token: None };
         table.default_row = table.row(logits);
         table
     }
@@ -48,14 +48,14 @@ impl Table {
     }
 
     /// Takes a token's text out of the tokenizer, by giving its id another.
-    pub fn renaming(mut self, token: &str, other: &str) -> Self {
+    pub fn rename_token(mut self, token: &str, other: &str) -> Self {
         self.tokenizer = self.tokenizer.to_string(false).unwrap().replace(token, other).parse().unwrap();
         self
     }
 
     /// Makes a token's embedding NaN.
-    pub fn poison(mut self, piece: &str) -> Self {
-        self.poisoned = Some(self.id(piece));
+    pub fn with_nan_embedding(mut self, piece: &str) -> Self {
+        self.nan_token = Some(self.id(piece));
         self
     }
 
@@ -91,20 +91,25 @@ impl Table {
     }
 
     fn write(&self, folder: &Path) {
-        let (mut embedding, mut head) = (vec![0.0; VOCABULARY * HIDDEN], vec![FLOOR / NORM_GAIN; VOCABULARY * HIDDEN]);
-        for token in 0..VOCABULARY {
-            embedding[token * HIDDEN + token] = if self.poisoned == Some(token as u32) { f32::NAN } else { 1.0 };
+        let (mut embedding, mut head) =
+            (vec![0.0; VOCAB_SIZE * HIDDEN_SIZE], vec![DEFAULT_LOGIT / NORM_GAIN; VOCAB_SIZE * HIDDEN_SIZE]);
+        for token in 0..VOCAB_SIZE {
+            embedding[token * HIDDEN_SIZE + token] = if self.nan_token == Some(token as u32) { f32::NAN } else { 1.0 };
             for &(next, logit) in self.rows.get(&(token as u32)).unwrap_or(&self.default_row) {
-                head[next as usize * HIDDEN + token] = logit / NORM_GAIN;
+                head[next as usize * HIDDEN_SIZE + token] = logit / NORM_GAIN;
             }
         }
-        let matrix = |values| Tensor::from_vec(values, (VOCABULARY, HIDDEN), &Device::Cpu).unwrap();
+        let matrix = |values| Tensor::from_vec(values, (VOCAB_SIZE, HIDDEN_SIZE), &Device::Cpu).unwrap();
         let mut tensors = vec![("model.embed_tokens".to_owned(), matrix(embedding)), ("lm_head".into(), matrix(head))];
         for name in ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"] {
-            tensors.push((format!("model.{name}"), Tensor::ones(HIDDEN, DType::F32, &Device::Cpu).unwrap()));
+            tensors.push((format!("model.{name}"), Tensor::ones(HIDDEN_SIZE, DType::F32, &Device::Cpu).unwrap()));
         }
         for name in ["self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up", "self_attn.o", "mlp.down"] {
-            let shape = if ["self_attn.o", "mlp.down"].contains(&name) { (HIDDEN, HEAD) } else { (HEAD, HIDDEN) };
+            let shape = if ["self_attn.o", "mlp.down"].contains(&name) {
+                (HIDDEN_SIZE, HEAD_DIM)
+            } else {
+                (HEAD_DIM, HIDDEN_SIZE)
+            };
             tensors
                 .push((format!("model.layers.0.{name}_proj"), Tensor::zeros(shape, DType::F32, &Device::Cpu).unwrap()));
         }
@@ -113,7 +118,7 @@ impl Table {
         candle_core::safetensors::save(&narrowed.collect(), folder.join("model.safetensors")).unwrap();
 
         let config = json!({
-            "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": HEAD, "head_dim": HEAD,
+            "model_type": "llama", "vocab_size": VOCAB_SIZE, "hidden_size": HIDDEN_SIZE, "intermediate_size": HEAD_DIM, "head_dim": HEAD_DIM,
             "num_hidden_layers": 1, "num_attention_heads": 1, "rms_norm_eps": 0.0, "max_position_embeddings": 4096,
         });
         std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
