@@ -1,8 +1,8 @@
-//! What unit tests share.
+//! Helpers for unit tests.
 
 use proptest::test_runner::{Config, RngSeed};
 
-/// A property test that tries the same cases on every run.
+/// A proptest configuration with a fixed seed, so that every run tries the same cases.
 pub fn cases(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -1,4 +1,5 @@
-//! The memory budget: what requests make the server hold, from the first byte of a body to the last of its answer.
+//! The memory budget, which limits the memory that requests hold from the first byte of the body to the last byte of
+//! the response.
 //!
 //! Each request has an [`Account`] with the server's [`Budget`]. Memory is reserved before it is allocated, and
 //! dropping the [`Reservation`] releases it.
@@ -11,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 pub use scope::{current_account, extend, reserve, reserve_ahead};
 
-/// A request that holds no more than this may use the part of the total that is kept from large ones.
+/// A request that holds at most this many bytes counts as small, and may use the headroom that large ones cannot.
 const SMALL_REQUEST_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
@@ -33,7 +34,7 @@ pub struct Budget {
 impl Budget {
     pub fn new(request_mib: usize, total_mib: usize) -> Arc<Self> {
         let mut budget = Self { per_request: request_mib << 20, total: total_mib << 20, held: AtomicUsize::new(0) };
-        // What an idle server would refuse must not be told to try again.
+        // A request that even an idle server could not fit must fail as too large, and not be told to retry.
         budget.per_request = budget.per_request.min(budget.ceiling(true, true));
         Arc::new(budget)
     }
@@ -47,14 +48,14 @@ impl Budget {
         Arc::new(Account { budget, held: 0.into(), is_running: false.into(), is_closed: false.into() })
     }
 
-    /// How far a request may fill the total. As it fills, large requests are refused before small ones, and new
-    /// requests before those that are being answered.
+    /// The total usage up to which a request may reserve memory. As the budget fills, large requests are refused before
+    /// small ones, and new requests before running ones.
     fn ceiling(&self, is_large: bool, is_new: bool) -> usize {
         self.total / 16 * (16 - 2 * usize::from(is_large) - usize::from(is_new))
     }
 }
 
-/// What one request holds.
+/// The memory that one request has reserved.
 pub struct Account {
     budget: Arc<Budget>,
     held: AtomicUsize,
@@ -63,12 +64,12 @@ pub struct Account {
 }
 
 impl Account {
-    /// For work that no client asked for.
+    /// An account without limits, for work that is not part of a client's request.
     pub fn unlimited() -> Arc<Self> {
         Budget::new(usize::MAX >> 22, usize::MAX >> 21).open_account()
     }
 
-    /// The most that it may ever hold.
+    /// The maximum number of bytes that this account may hold.
     pub fn limit(&self) -> usize {
         self.budget.per_request
     }
@@ -81,7 +82,7 @@ impl Account {
         self.charge(bytes).map(|()| Reservation { account: Arc::clone(self), bytes })
     }
 
-    /// Reserves memory until the account itself is dropped.
+    /// Reserves `bytes` until the account itself is dropped.
     pub fn charge(&self, bytes: usize) -> Result<(), Refusal> {
         let Budget { per_request, total, ref held } = *self.budget;
         let add = |counter: &AtomicUsize, max: usize| {
@@ -101,12 +102,13 @@ impl Account {
         self.budget.held.fetch_sub(bytes, Relaxed);
     }
 
-    /// The engine has taken the request, so its growth goes before new requests.
+    /// Records that the engine has accepted the request, which gives its reservations priority over those of new
+    /// requests.
     pub fn mark_running(&self) {
         self.is_running.store(true, Relaxed);
     }
 
-    /// Stops the preparation of a request whose client has left.
+    /// Records that the client has disconnected, so that the preparation of its request stops at the next check.
     pub fn close(&self) {
         self.is_closed.store(true, Relaxed);
     }
@@ -128,7 +130,7 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    /// Does nothing if it is that large already.
+    /// Grows the reservation to `bytes`. Does nothing if it is already at least that large.
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), Refusal> {
         if bytes > self.bytes {
             self.account.charge(bytes - self.bytes)?;
@@ -163,7 +165,7 @@ mod tests {
         let budget = Budget::new(100, 160);
         let [first, second, small] = [(); 3].map(|()| budget.open_account());
         assert_eq!(first.charge(100 * MIB + 1), Err(Refusal::TooLarge(100)));
-        // 13 sixteenths of 160 are 130, and 14 are 140.
+        // The ceiling is 13/16 of 160 = 130 MiB for a large new request, and 14/16 = 140 MiB for a large running one.
         assert_eq!([first.charge(100 * MIB), second.charge(30 * MIB)], [Ok(()); 2]);
         assert_eq!(second.charge(1), Err(Refusal::Full(160)));
         second.mark_running();

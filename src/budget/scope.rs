@@ -1,6 +1,7 @@
-//! Accounts for the work of preparing a request: parsing, rendering, tokenizing and checking.
+//! Charges a request for the memory used to prepare it: parsing, template rendering, tokenizing and validation.
 //!
-//! The allocator measures what the thread holds so far, so the code only announces its large allocations.
+//! The allocator measures how much the thread has allocated so far, so code only needs to announce a large allocation
+//! before making it.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use super::{Account, Refusal, Reservation};
 use crate::backend::allocator::net_bytes;
 
 struct Scope {
+    /// The thread's net allocated bytes when the scope began.
     start: isize,
     reservation: Reservation,
     refusal: Option<Refusal>,
@@ -24,7 +26,7 @@ thread_local! {
     static SCOPE: RefCell<Option<Scope>> = const { RefCell::new(None) };
 }
 
-/// Ends the scope, also on a panic.
+/// Clears the thread's scope when dropped, so that a panic clears it too.
 struct ScopeGuard;
 
 impl Drop for ScopeGuard {
@@ -34,8 +36,9 @@ impl Drop for ScopeGuard {
 }
 
 impl Account {
-    /// Runs `work` at this account's expense, and charges it for what the result holds. A refusal inside is returned
-    /// whatever `work` made of it, so callers in between may wrap it in errors of their own.
+    /// Runs `work` with this thread's allocations charged to the account. The memory that is still allocated afterwards
+    /// stays charged. If a reservation inside `work` was refused, that refusal is returned whatever `work` returned, so
+    /// code in between may wrap it in its own error type.
     pub fn track<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> Result<T, Refusal> {
         self.check_open()?;
         let _guard = ScopeGuard;
@@ -49,8 +52,8 @@ impl Account {
     }
 }
 
-/// Reserves `bytes` beyond what this thread has allocated in [`Account::track`], until its end. It also fails once the
-/// client has left. Outside of `track` it does nothing.
+/// Reserves `bytes` on top of what this thread has allocated in the current [`Account::track`] call, until that call
+/// ends. It fails if the budget is exceeded or the client has disconnected. Outside of `track` it does nothing.
 pub fn reserve_ahead(bytes: usize) -> Result<(), Refusal> {
     SCOPE.with_borrow_mut(|scope| {
         let Some(scope) = scope else { return Ok(()) };
@@ -60,22 +63,23 @@ pub fn reserve_ahead(bytes: usize) -> Result<(), Refusal> {
     })
 }
 
-/// Makes room for `more` items in a list, within the budget. It grows by a quarter, so that little is unused.
+/// Like `Vec::reserve`, but within the budget. The capacity grows by a quarter, so that little of it is unused.
 pub fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<(), Refusal> {
     if list.len() + more > list.capacity() {
         let capacity = (list.len() + more).max(list.capacity() / 4 * 5 + 64);
-        // The allocator may hold the old block and the new one at once.
+        // While reallocating, the old and the new block may both exist, so the whole new capacity is reserved.
         reserve_ahead(capacity.saturating_mul(size_of::<T>()))?;
         list.reserve_exact(capacity - list.len());
     }
     Ok(())
 }
 
+/// Like `Vec::extend_from_slice`, but within the budget.
 pub fn extend<T: Copy>(list: &mut Vec<T>, items: &[T]) -> Result<(), Refusal> {
     reserve(list, items.len()).map(|()| list.extend_from_slice(items))
 }
 
-/// The account that this thread is working for, or else an unlimited one.
+/// The account of the current [`Account::track`] call, or an unlimited account outside of one.
 pub fn current_account() -> Arc<Account> {
     let account = SCOPE.with_borrow(|scope| scope.as_ref().map(|scope| Arc::clone(&scope.reservation.account)));
     account.unwrap_or_else(Account::unlimited)

@@ -7,24 +7,24 @@ use serde_json::{Map, Value};
 pub struct TokenizerConfig(Map<String, Value>);
 
 impl TokenizerConfig {
-    /// `templates` is one template, or several by name.
+    /// `templates` is either one chat template or a collection of named ones.
     pub fn new(special_tokens: impl IntoIterator<Item = (String, String)>, templates: Value) -> Self {
         let tokens = special_tokens.into_iter().map(|(name, text)| (name, text.into()));
         Self(tokens.chain([("chat_template".into(), templates)]).collect())
     }
 
-    /// The text of `eos_token`, `bos_token` and the like.
+    /// The text of a named special token, such as `eos_token` or `bos_token`.
     pub fn special_token(&self, name: &str) -> Option<&str> {
         self.0.get(name)?.as_str()
     }
 
-    /// All named tokens, which are variables of the chat template.
+    /// All named special tokens. The chat template receives them as variables.
     pub fn special_tokens(&self) -> Map<String, Value> {
         let tokens = self.0.iter().filter(|&(name, text)| name != "chat_template" && text.is_string());
         tokens.map(|(name, text)| (name.clone(), text.clone())).collect()
     }
 
-    /// The only template, or the one with this name if there are several.
+    /// The template called `name`, or the model's only template if it has no named ones.
     pub fn chat_template(&self, name: &str) -> Option<&str> {
         match self.0.get("chat_template")? {
             Value::Array(templates) => templates.iter().rfind(|entry| entry["name"] == name)?["template"].as_str(),

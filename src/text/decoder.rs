@@ -1,4 +1,5 @@
-//! Tokens to text, as the tokenizers crate's decoders make it, but without a string for each token.
+//! Decodes token ids to text. The result equals that of the tokenizers crate, but the common decoders need far less
+//! memory, because they do not keep a string for each token.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -13,10 +14,11 @@ use super::stages::BYTES_TO_UNICODE;
 use crate::budget::{extend, reserve, reserve_ahead};
 
 const REPLACEMENT: &[u8] = "\u{fffd}".as_bytes();
-/// The most bytes that the crate's decoders hold for a token, and for each of its bytes.
+/// Upper bounds on the bytes that the tokenizers crate's decoders allocate for each token, and for each byte of text.
 const SCRATCH_PER_TOKEN: usize = 256;
 const SCRATCH_PER_BYTE: usize = 32;
 
+/// The inverse of [`BYTES_TO_UNICODE`].
 static UNICODE_TO_BYTES: LazyLock<HashMap<char, u8>> =
     LazyLock::new(|| BYTES_TO_UNICODE.iter().flat_map(|symbol| symbol.chars()).zip(0..=u8::MAX).collect());
 
@@ -30,12 +32,13 @@ pub struct Vocabulary<'a> {
 
 pub enum Decoder {
     ByteLevel,
-    /// `space` spells a space, `<0x41>` spells a byte, and the text loses up to `stripped` spaces at its start.
+    /// In a token, `space` (usually `▁`) stands for a space and `<0x41>` for a byte. Up to `stripped` spaces are
+    /// removed from the start of the text.
     SentencePiece {
         space: String,
         stripped: u64,
     },
-    /// The tokenizers crate's own code.
+    /// Any other decoder, which the tokenizers crate runs.
     Other(DecoderWrapper),
 }
 
@@ -83,14 +86,14 @@ impl Decoder {
             }
             Self::SentencePiece { space, stripped } => {
                 let mut run_start = 0;
-                // The empty token ends the last run of bytes.
+                // The extra empty token makes the loop validate a final run of byte tokens too.
                 for token in tokens.chain([String::new()]) {
                     let digits = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
                     if let Some(byte) = digits.filter(|d| d.len() == 2).and_then(|d| u8::from_str_radix(d, 16).ok()) {
                         extend(&mut text, &[byte])?;
                         continue;
                     }
-                    // A run that is not UTF-8 as a whole gives a replacement character for each of its bytes.
+                    // If a run of byte tokens is not valid UTF-8 as a whole, each of its bytes becomes U+FFFD.
                     if str::from_utf8(&text[run_start..]).is_err() {
                         let count = text.drain(run_start..).len();
                         (0..count).try_for_each(|_| extend(&mut text, REPLACEMENT))?;
@@ -109,7 +112,7 @@ impl Decoder {
     }
 }
 
-/// `String::from_utf8_lossy`, with its memory counted.
+/// Like `String::from_utf8_lossy`, but reserves its memory in the request's budget.
 fn replace_invalid(bytes: &[u8]) -> Result<String> {
     let parts = || {
         let ending = |invalid: &[u8]| if invalid.is_empty() { &[] } else { REPLACEMENT };

@@ -1,4 +1,5 @@
-//! What `tokenizer.json` says, in a form that other files can amend.
+//! The contents of `tokenizer.json`, in a form that a checkpoint's other files can override before the tokenizer is
+//! built.
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use serde::Deserialize;
@@ -8,7 +9,8 @@ use tokenizers::models::bpe::{BPE, Vocab};
 
 use crate::fields::{FieldError, Fields, OneOrMany, decode};
 
-/// Tables are indexed by id, so one huge id would take all memory. Real vocabularies stay far below this.
+/// The limit on token ids. Tables are indexed by id, so one huge id would exhaust memory. Real vocabularies are far
+/// smaller.
 const MAX_VOCAB_SIZE: u64 = 1 << 21;
 
 pub const QWEN2_SPLIT_REGEX: &str = concat!(
@@ -20,7 +22,8 @@ pub const QWEN3_5_SPLIT_REGEX: &str = concat!(
     r"\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-/// Padding and truncation are left out: they are those of the last training run, and would change every prompt.
+/// The fields of `tokenizer.json` that we use. Its padding and truncation settings are ignored: they are left over from
+/// training, and would change every prompt.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Definition {
@@ -30,12 +33,13 @@ pub struct Definition {
     pub post_processor: Value,
     pub decoder: Value,
     pub model: Model,
-    /// Whether special tokens are plain text in every prompt.
+    /// Whether special tokens are tokenized as plain text in every prompt.
     #[serde(skip)]
     pub split_special_tokens: bool,
 }
 
-/// The id is only what the file claims. A token that the vocabulary lacks takes the next free one.
+/// An entry of `added_tokens`. Its `id` is not binding: as in transformers, a token that is not in the vocabulary gets
+/// the next free id.
 #[derive(Clone, Deserialize)]
 pub struct AddedTokenEntry {
     pub id: Option<u64>,
@@ -71,7 +75,7 @@ pub fn check_id(token: &str, id: &Value) -> Result<u32> {
     valid.with_context(|| format!("{token:?} has the id {id}, but ids must be from 0 to {}", MAX_VOCAB_SIZE - 1))
 }
 
-/// Takes a field of a model's file that has one id or several.
+/// Takes a field that holds one token id or a list of them, such as `eos_token_id`.
 pub fn take_ids(fields: &mut Fields, name: &str) -> Result<Vec<u32>, FieldError> {
     let ids = fields.take::<OneOrMany<u32>>(name)?.map(OneOrMany::into_vec).unwrap_or_default();
     match ids.iter().find(|&&id| u64::from(id) >= MAX_VOCAB_SIZE) {
@@ -91,7 +95,7 @@ impl Definition {
 }
 
 impl Model {
-    /// Takes the merges, and leaves the vocabulary.
+    /// Builds the BPE model. This consumes `self.merges`, but leaves `self.vocab` for the caller.
     pub(super) fn build(&mut self) -> Result<BPE> {
         let kind = self.kind.as_deref().unwrap_or("BPE");
         ensure!(kind == "BPE", "its model is {kind}, and only BPE is supported");
@@ -109,12 +113,12 @@ impl Model {
                     None => bail!("the merge {line:?} is not two tokens"),
                 },
             };
-            // The crate would panic.
+            // The tokenizers crate would panic on a merge whose result is longer than any token.
             let fits = right.get(prefix.len()..).is_some_and(|rest| left.len() + rest.len() <= max_len);
             ensure!(fits, "the merge of {left:?} and {right:?} is no token");
             merges.push((left, right));
         }
-        // The crate's cache of words belongs to each thread, and clients could fill each one with 80 MB.
+        // The crate's word cache is turned off: it is per thread, and clients could grow each one to 80 MB.
         let mut model = BPE::builder()
             .vocab_and_merges(vocabulary, merges)
             .cache_capacity(0)
@@ -165,21 +169,23 @@ pub(super) fn read_post_processor(processor: &Value) -> Result<[Vec<u32>; 2]> {
     Ok(bos_eos)
 }
 
-/// The pre-tokenizer, or the decoder, of a byte-level vocabulary. It may split text as GPT-2 does.
+/// The JSON of a `ByteLevel` pre-tokenizer or decoder. With `splits`, it also splits text by GPT-2's regex.
 pub fn byte_level(splits: bool, add_prefix_space: bool) -> Value {
     json!({ "type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": false, "use_regex": splits })
 }
 
-/// The pre-tokenizer of a byte-level vocabulary with its own regex.
+/// The JSON of a pre-tokenizer that splits text by the regex `pattern` and then applies `ByteLevel`.
 pub fn byte_level_words(pattern: &str, add_prefix_space: bool) -> Value {
     let split = json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
     json!({ "type": "Sequence", "pretokenizers": [split, byte_level(false, add_prefix_space)] })
 }
 
+/// The JSON of a `Replace` normalizer or decoder.
 pub fn replace(from: &str, to: &str) -> Value {
     json!({ "type": "Replace", "pattern": { "String": from }, "content": to })
 }
 
+/// The JSON of a SentencePiece decoder with byte fallback. With `strips_space`, it removes one leading space.
 pub fn sentence_piece_decoder(strips_space: bool) -> Value {
     let mut decoders = vec![replace("▁", " "), json!({ "type": "ByteFallback" }), json!({ "type": "Fuse" })];
     decoders.extend(strips_space.then(|| json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 })));

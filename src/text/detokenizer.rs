@@ -1,4 +1,4 @@
-//! Turns tokens into text as they come, and holds back the bytes of an unfinished character.
+//! Incremental detokenization. The bytes of an incomplete UTF-8 character are held back until the rest arrives.
 
 use encoding_rs::{Decoder, UTF_8};
 
@@ -11,18 +11,19 @@ impl Default for Detokenizer {
 }
 
 impl Detokenizer {
-    /// The text that a token's bytes complete.
+    /// Adds a token's bytes, and returns the characters that are now complete.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.decode(bytes, false)
     }
 
-    /// U+FFFD if a character is unfinished. What follows starts afresh.
+    /// Resets the detokenizer. Returns U+FFFD if it held an incomplete character, and otherwise an empty string.
     pub fn flush(&mut self) -> String {
         std::mem::take(self).decode(&[], true)
     }
 
     fn decode(&mut self, bytes: &[u8], is_last: bool) -> String {
-        // Room for U+FFFD in place of each new and each held byte, so all input is consumed.
+        // The capacity allows for a U+FFFD (3 bytes) for every new and every held byte, so the decoder always consumes
+        // all of its input.
         let mut text = String::with_capacity(3 * (bytes.len() + 4));
         let _ = self.0.decode_to_string(bytes, &mut text, is_last);
         text

@@ -1,7 +1,8 @@
-//! Text to tokens, with little memory and a way to stop.
+//! Encodes text to token ids in little memory, and can be cancelled.
 //!
-//! The tokenizers crate runs each stage over the whole text, and holds hundreds of bytes for each of its bytes. Here a
-//! piece passes all stages before the next one is found, and the tokens are the same.
+//! The tokenizers crate runs each stage over the whole text, and allocates hundreds of bytes per byte of input. This
+//! encoder gives the same tokens, but works depth first: each piece of text passes through all stages before the next
+//! piece is split off.
 
 use std::ops::Range;
 
@@ -13,21 +14,22 @@ use super::added_tokens::AddedTokens;
 use super::stages::{Rewrite, Stage};
 use crate::budget::{extend, reserve, reserve_ahead};
 
-/// The bytes of text that are worked on at once.
+/// The number of bytes that BPE or a Unicode normalizer processes at a time.
 pub(super) const WINDOW: usize = 8 << 10;
-/// The most bytes that the BPE model holds for each byte of a word, and for each symbol that the word starts as.
+/// Upper bounds on the bytes that the BPE model allocates for each byte of a word, and for each of the word's symbols
+/// before any merge.
 const BPE_BYTES_PER_BYTE: usize = 34;
 const BPE_BYTES_PER_SYMBOL: usize = 96;
 
 #[derive(Default)]
 pub struct Encoded {
     pub ids: Vec<u32>,
-    /// The character at which each token starts.
+    /// For each token, the index of the character at which it starts.
     pub offsets: Vec<usize>,
 }
 
-/// Encodes text, running BPE on long words in windows of `window` bytes. Its memory counts against the request's
-/// budget, and it stops once the client has left.
+/// The normalizer, the pre-tokenizer and the BPE model. Encoding counts against the request's memory budget, and fails
+/// once the client has disconnected.
 pub struct Encoder {
     pub(super) stages: Vec<Stage>,
     pub(super) model: BPE,
@@ -35,7 +37,7 @@ pub struct Encoder {
     pub(super) bos_eos: [Vec<u32>; 2],
     /// Always [`WINDOW`], except in tests.
     pub(super) window: usize,
-    /// BPE may see a word in windows of at least so many bytes.
+    /// The smallest window in which BPE still gives the same tokens as for the whole word.
     pub(super) min_window: usize,
 }
 
@@ -51,7 +53,8 @@ impl Encoder {
         Ok(encoded)
     }
 
-    /// Encodes as usual, except that an added token is plain text if it spans one of these ascending byte offsets.
+    /// Encodes `text`, but tokenizes an added token as plain text if one of `literal_offsets` lies strictly inside it.
+    /// The offsets are in bytes and must be ascending.
     pub fn encode_as_text_at(&self, text: &str, literal_offsets: &[usize], add_special: bool) -> Result<Vec<u32>> {
         Ok(self.run(text, literal_offsets, add_special, false)?.ids)
     }
@@ -70,13 +73,15 @@ impl Encoder {
     }
 }
 
+/// A part of the text on its way through the stages.
 #[derive(Clone, Copy)]
 struct Piece<'a> {
     text: &'a str,
     /// Byte offsets at which added tokens are plain text. Subtract `start` to index `text`.
     literal_offsets: &'a [usize],
     start: usize,
-    /// How many bytes of `text` come from the prompt's first character.
+    /// How many bytes of `text` derive from the prompt's first character. It is nonzero only if the piece starts the
+    /// prompt, which Metaspace's `prepend_scheme = "first"` needs to know.
     first_char_len: usize,
 }
 
@@ -87,7 +92,8 @@ impl Piece<'_> {
     }
 }
 
-/// One call. A stage leaves the offsets of its tokens as bytes of its own piece, and its caller converts them.
+/// The state of one call to the encoder. Each stage records token offsets in bytes relative to its own piece, and its
+/// caller maps them back to the enclosing piece.
 struct EncodeState<'a> {
     encoder: &'a Encoder,
     with_offsets: bool,
@@ -102,6 +108,7 @@ impl EncodeState<'_> {
         Ok(extend(&mut self.output.ids, &[id])?)
     }
 
+    /// Passes `piece` through `stages` and then through BPE.
     fn feed(&mut self, stages: &[Stage], piece: Piece) -> Result<()> {
         match stages {
             _ if piece.text.is_empty() => Ok(()),
@@ -138,7 +145,7 @@ impl EncodeState<'_> {
         let needs_literals = rest.iter().any(|stage| matches!(stage, Stage::Added(_)));
         let mut old_literals =
             if needs_literals { piece.literal_offsets } else { &[] }.iter().map(|at| at - piece.start).peekable();
-        // The copy stays empty for as long as the new text is the old one's start.
+        // Copy on write: `copy` stays empty as long as the rewritten text is a prefix of the original.
         let (mut copy, mut length, mut literal_offsets, mut first_char_len) = (Vec::new(), 0, Vec::new(), 0);
         rewrite.run(piece.text, piece.first_char_len > 0, self.encoder.window, &mut |part| {
             let end = part.origin + if part.is_unchanged { part.text.len() } else { 0 };
@@ -163,7 +170,7 @@ impl EncodeState<'_> {
         let first = self.output.offsets.len();
         self.feed(rest, Piece { text, literal_offsets: &literal_offsets, start: 0, first_char_len })?;
 
-        // A second pass finds where the tokens start in the old text, which saves a table.
+        // Running the rewrite again maps the token offsets back to the original text without an alignment table.
         if self.with_offsets && !copy.is_empty() {
             let (mut offsets, mut start) = (self.output.offsets[first..].iter_mut().peekable(), 0);
             rewrite.run(piece.text, piece.first_char_len > 0, self.encoder.window, &mut |part| {
@@ -177,11 +184,11 @@ impl EncodeState<'_> {
         Ok(())
     }
 
-    /// Runs BPE over a word, in overlapping windows if it is long.
+    /// Runs BPE over a word, in overlapping windows if the word is long.
     ///
-    /// Tokens are a word's encoding exactly if no two neighbours, taken alone, would be merged in another way. So a
-    /// window may start at a token of the one before it, provided that it finds that same token first. If it does not,
-    /// the word is begun again with wider windows.
+    /// A sequence of tokens is the BPE encoding of a word if and only if every two adjacent tokens are the encoding of
+    /// their own text. So a window may start at a token of the previous window, provided that its first token is that
+    /// same token. If it is not, the word is encoded again from its start with windows twice as wide.
     fn encode_word(&mut self, word: &str) -> Result<()> {
         let &Encoder { ref model, window, min_window, .. } = self.encoder;
         let first = self.output.ids.len();

@@ -1,4 +1,4 @@
-//! Text to tokens and back.
+//! Tokenization, incremental detokenization and stop strings.
 
 mod added_tokens;
 mod config;

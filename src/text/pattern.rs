@@ -1,7 +1,8 @@
 //! The patterns by which a tokenizer splits and replaces text.
 //!
-//! The tokenizers crate's backtracking engine gives up on a run of a million characters, and reports that as the end
-//! of the matches. The usual patterns run here on an engine that does not backtrack. For others, giving up is an error.
+//! The tokenizers crate's backtracking regex engine gives up on a run of a million characters, and then silently
+//! reports no further matches. Here the common patterns run on the linear-time `regex` crate instead. Other patterns
+//! still use the backtracking engine, but giving up is an error.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -13,13 +14,16 @@ use tokenizers::utils::SysRegex;
 
 use crate::budget::reserve_ahead;
 
-/// How the usual patterns end: a run of whitespace leaves its last character to the word that follows.
+/// The ending of GPT-2's split regex and its descendants: a run of whitespace leaves its last character to the next
+/// word. The `regex` crate has no lookahead, so `linear_matches` applies this rule itself.
 const WHITESPACE_RULE: &str = r"|\s+(?!\S)|\s+";
-/// The backtracking engine's stack has at most this many entries, each of at most so many bytes as it grows.
+/// The maximum number of entries on the backtracking engine's stack, and the peak bytes per entry while the stack
+/// grows.
 const MAX_STACK_ENTRIES: usize = 1 << 20;
 const STACK_ENTRY_BYTES: usize = 128;
 
-/// Syntax that the regex crate reads in another way, such as possessive repetition, or that looks at earlier text.
+/// Detects syntax that needs the backtracking engine: the `regex` crate would interpret it differently (possessive
+/// repetition, for example), or it depends on the text before the match.
 static BACKTRACKING_SYNTAX: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"([?*+]|[0-9,]\})\+|\\[AbB<>]|(^|[^\[])\^").expect("it is a constant"));
 
@@ -28,12 +32,13 @@ pub enum Pattern {
     Digit,
     Linear {
         regex: Regex,
-        /// The alternatives before [`WHITESPACE_RULE`], anchored, if the pattern ends with it.
+        /// If the pattern ends with [`WHITESPACE_RULE`], the alternatives that precede the rule, anchored at the start.
         leading: Option<Regex>,
     },
     Backtracking {
         regex: Box<SysRegex>,
-        /// It also matches the end of the text, so its matches fall short of that only if the engine gave up.
+        /// `regex` with the end of the text as another alternative. If no match of this one reaches the end, the engine
+        /// has given up.
         or_end: Box<SysRegex>,
     },
 }
@@ -47,7 +52,7 @@ impl Pattern {
         }
     }
 
-    /// `^` and `$` match at each line, as in Oniguruma, for which the patterns are written.
+    /// `^` and `$` match at every line, as they do in Oniguruma, the engine for which tokenizers' patterns are written.
     pub fn regex(source: &str) -> Result<Self> {
         let linear = |source: String| Regex::new(&format!("(?m){source}")).ok();
         let try_linear = || match source.strip_suffix(WHITESPACE_RULE) {
@@ -63,7 +68,7 @@ impl Pattern {
         Ok(Self::Backtracking { regex: backtracking(source.into())?, or_end: backtracking(format!(r"{source}|\z"))? })
     }
 
-    /// Visits the matches and the text between them in order, and tells which are matches.
+    /// Calls `visit` in order for each match (with `true`) and for each gap between matches (with `false`).
     pub fn scan(&self, text: &str, visit: &mut dyn FnMut(Range<usize>, bool) -> Result<()>) -> Result<()> {
         let stack_entries =
             if let Self::Backtracking { .. } = self { (2 * text.len()).min(MAX_STACK_ENTRIES) } else { 0 };
@@ -93,11 +98,12 @@ impl Pattern {
     }
 }
 
+/// The start and end of each match of `regex`. With `leading`, it also applies [`WHITESPACE_RULE`].
 fn linear_matches(regex: &Regex, leading: Option<&Regex>, text: &str) -> impl Iterator<Item = (usize, usize)> {
     let mut last_end = None;
     std::iter::from_fn(move || {
         let mut found = regex.find_at(text, last_end.unwrap_or(0))?;
-        // An empty match may not touch the one before it.
+        // Skip an empty match that is adjacent to the previous match.
         if Some(found.end()) == last_end {
             found = regex.find_at(text, found.end() + text[found.end()..].chars().next()?.len_utf8())?;
         }

@@ -1,4 +1,4 @@
-//! The stages that text passes on its way to the BPE model: those of the normalizer and of the pre-tokenizer.
+//! The normalizer and the pre-tokenizer, as a list of stages that text passes through before BPE.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -19,13 +19,14 @@ use super::pattern::Pattern;
 use crate::budget::reserve_ahead;
 
 const GPT2_SPLIT_REGEX: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-/// The most bytes that the tokenizers crate holds for a byte of text: in NFC, which can triple a text; in other
-/// normalizers, of which NFKC makes it up to 11 times as long; and in a pre-tokenizer.
+/// Upper bounds on the bytes that the tokenizers crate allocates per byte of text: for NFC, which can triple a text's
+/// length; for other normalizers, of which NFKC can make it 11 times as long; and for a pre-tokenizer.
 const NFC_SCRATCH: usize = 256;
 const NORMALIZER_SCRATCH: usize = 1024;
 const PRE_TOKENIZER_SCRATCH: usize = 1024;
 
-/// How a byte-level vocabulary spells each byte: as the Latin-1 character if that is visible, or else from U+0100 on.
+/// GPT-2's `bytes_to_unicode` table: the character that stands for each byte in a byte-level vocabulary. Visible
+/// Latin-1 characters stand for themselves, and the other bytes get the characters from U+0100 on.
 pub static BYTES_TO_UNICODE: LazyLock<[String; 256]> = LazyLock::new(|| {
     let mut substitutes = '\u{100}'..;
     std::array::from_fn(|byte| match char::from(byte as u8) {
@@ -34,7 +35,8 @@ pub static BYTES_TO_UNICODE: LazyLock<[String; 256]> = LazyLock::new(|| {
     })
 });
 
-/// A character that no Unicode normal form combines with, or moves before, the one that precedes it.
+/// Matches a character that no Unicode normal form composes or reorders with the preceding one. Text can be cut before
+/// such a character and normalized in parts.
 static STARTER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"[^\p{M}\p{Hangul}\x{ff9e}\x{ff9f}]|[\x{ac00}-\x{d7a3}]").expect("it is a constant"));
 
@@ -51,9 +53,9 @@ pub enum Rewrite {
         only_first: bool,
     },
     Replace(Pattern, String),
-    /// Spells each byte by [`BYTES_TO_UNICODE`].
+    /// Maps each byte through [`BYTES_TO_UNICODE`].
     Bytes,
-    /// The tokenizers crate's own code.
+    /// Any other normalizer, which the tokenizers crate runs.
     Other(NormalizerWrapper),
 }
 
@@ -63,22 +65,22 @@ pub enum Split {
         behavior: Behavior,
         invert: bool,
     },
-    /// The tokenizers crate's own code.
+    /// Any other pre-tokenizer, which the tokenizers crate runs.
     Other(PreTokenizerWrapper),
 }
 
-/// A stretch of rewritten text.
+/// A contiguous part of a [`Rewrite`]'s output.
 pub struct Part<'a> {
     pub text: &'a str,
-    /// The byte of the old text that it stands for.
+    /// The byte offset in the input from which this part derives.
     pub origin: usize,
-    /// Whether the old text goes on from there in the same way.
+    /// Whether `text` is a verbatim copy of the input at `origin`.
     pub is_unchanged: bool,
 }
 
 type PartVisitor<'a> = &'a mut dyn FnMut(Part) -> Result<()>;
 
-/// The steps of a sequence, however it is nested.
+/// Flattens nested `Sequence`s into their steps. `key` is the field that holds a sequence's steps.
 fn flatten<'a>(json: &'a Value, key: &str) -> Vec<&'a Value> {
     match json[key].as_array() {
         Some(steps) => steps.iter().flat_map(|step| flatten(step, key)).collect(),
@@ -141,7 +143,7 @@ pub fn read_pre_tokenizer(json: &Value) -> Result<Vec<Stage>> {
 }
 
 impl Rewrite {
-    /// Visits the parts of the new text in order. `is_first` says whether `text` starts the prompt.
+    /// Calls `visit` for each part of the rewritten text, in order. `is_first` says whether `text` starts the prompt.
     pub fn run(&self, text: &str, is_first: bool, window: usize, visit: PartVisitor) -> Result<()> {
         let unchanged = |range: Range<usize>| Part { origin: range.start, text: &text[range], is_unchanged: true };
         match self {
@@ -203,7 +205,7 @@ fn normalize(normalizer: &NormalizerWrapper, old: &str, visit: PartVisitor) -> R
 }
 
 impl Split {
-    /// Visits the pieces in order. Some may be empty.
+    /// Calls `visit` with the byte range of each piece, in order. Some ranges may be empty.
     pub fn run(&self, text: &str, visit: &mut dyn FnMut(Range<usize>) -> Result<()>) -> Result<()> {
         match self {
             Self::Pattern { pattern, behavior, invert } => {

@@ -1,30 +1,30 @@
-//! Stop strings: no part of one is released before it is known not to be one.
+//! Finds stop strings in streamed text. Text that may be the start of a stop string is held back until that is decided.
 
 use std::sync::Arc;
 
-/// The length of the longest end of `text` with which `pattern` begins, short of all of it.
+/// The length of the longest suffix of `text` that is a proper prefix of `pattern`.
 pub fn partial_suffix(text: &str, pattern: &str) -> usize {
     let max_len = text.len().min(pattern.len().saturating_sub(1));
     (1..=max_len).rfind(|&length| text.as_bytes().ends_with(&pattern.as_bytes()[..length])).unwrap_or(0)
 }
 
 pub struct StopMatcher {
-    /// None is empty.
+    /// No stop string is empty.
     stops: Arc<[String]>,
     keep_stop: bool,
     held: String,
 }
 
 impl StopMatcher {
-    /// With `keep_stop`, the stop string is released as the end of the text.
+    /// With `keep_stop`, the output includes the matched stop string.
     pub fn new(stops: Arc<[String]>, keep_stop: bool) -> Self {
         Self { stops, keep_stop, held: String::new() }
     }
 
-    /// The text that can be released, and the stop string that ends it, if any.
+    /// Adds `text`. Returns the text that can now be sent, and the stop string that matched, if any.
     ///
-    /// The stop that ends first wins, and of those the longest, so the result does not depend on how the text is cut.
-    /// Unless `may_stop`, a complete stop string is ordinary text.
+    /// The match that ends first wins, and among those the longest, so the result does not depend on how the text is
+    /// chunked. If `may_stop` is false, a complete stop string counts as ordinary text.
     pub fn push(&mut self, text: &str, may_stop: bool) -> (String, Option<String>) {
         let seen = self.held.len();
         self.held.push_str(text);
@@ -42,6 +42,7 @@ impl StopMatcher {
         (self.held.drain(..self.held.len() - partial_len).collect(), None)
     }
 
+    /// Returns the text that is still held back.
     pub fn flush(&mut self) -> String {
         std::mem::take(&mut self.held)
     }

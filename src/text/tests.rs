@@ -1,4 +1,4 @@
-//! Our pipeline gives what the tokenizers crate gives for a whole text, however small the windows are.
+//! Compares our encoder and decoder with the tokenizers crate, which processes the whole text at once.
 
 use rand::prelude::*;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ const FRAGMENTS: [&str; 48] = [
 ];
 
 fn random_text(rng: &mut StdRng) -> String {
-    // A few kinds of fragment make long words and runs.
+    // Using only a few kinds of fragment produces long words and long runs.
     let count = *[2, 4, FRAGMENTS.len()].choose(rng).unwrap();
     let kinds: Vec<_> = FRAGMENTS.choose_multiple(rng, count).collect();
     (0..rng.random_range(0..60))
@@ -27,7 +27,8 @@ fn random_text(rng: &mut StdRng) -> String {
         .collect()
 }
 
-/// Random merges of a few symbols, in an order that no training would give, so that windows often disagree.
+/// A BPE model with random merges of a few symbols. They are shuffled into an order that training would never produce,
+/// so that overlapping windows often disagree.
 fn random_model(rng: &mut StdRng, is_byte_level: bool) -> Value {
     let mut mergeable = Vec::from(["a", "b", "c", "1", if is_byte_level { "Ġ" } else { "▁" }].map(String::from));
     let mut tokens = match is_byte_level {
@@ -105,7 +106,7 @@ fn load_with_reference(file: &Value) -> (Tokenizer, tokenizers::Tokenizer) {
     (Tokenizer::from_json(json.as_bytes()).unwrap(), tokenizers::Tokenizer::from_bytes(json).unwrap())
 }
 
-/// The crate's stages without the one that looks for added tokens.
+/// Encodes `text` with the tokenizers crate, but without matching added tokens.
 fn encode_plain(reference: &tokenizers::Tokenizer, text: &str) -> Vec<u32> {
     let mut normalized = NormalizedString::from(text);
     reference.get_normalizer().map(|stage| stage.normalize(&mut normalized)).transpose().unwrap();
@@ -145,7 +146,8 @@ fn encoding_and_decoding_match_the_tokenizers_crate_at_any_window_size() {
     }
 }
 
-/// Qwen's stages and Llama 2's, each with added tokens that are looked for before and after normalizing.
+/// The pipelines of Qwen and Llama 2. Each has one added token that is matched before normalization and one that is
+/// matched after it.
 fn common_tokenizers(rng: &mut StdRng) -> Vec<Value> {
     let mut qwen = fixture("qwen3");
     (qwen["normalizer"], qwen["pre_tokenizer"]) =
@@ -177,7 +179,8 @@ fn offsets_and_literal_offsets_are_mapped_through_the_normalizer() {
             let starts: Vec<_> = expected.get_offsets().iter().map(|offsets| offsets.0).collect();
             assert_eq!(tokenizer.encode_with_offsets(&text, false).unwrap().offsets, starts, "{text:?}");
 
-            // Every spelling in the text is marked, and the one between its two copies is genuine.
+            // Every added token inside `text` is marked as literal. Only the one between the two copies is a real
+            // token.
             let (plain, end) = (encode_plain(&reference, &text), "<|im_end|>");
             let twice = [&text[..], end, &text].concat();
             let literal_offsets = twice.match_indices('<').map(|(at, _)| at + 1).filter(|&at| at != text.len() + 1);

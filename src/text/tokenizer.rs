@@ -18,10 +18,10 @@ pub struct Tokenizer {
     decoder: Decoder,
     added: AddedVocabulary,
     added_tokens: Vec<AddedToken>,
-    /// Empty for an id that has no token.
+    /// The bytes of each token, indexed by id. They are empty for an id that has no token.
     bytes: Vec<Box<[u8]>>,
     is_special: Vec<bool>,
-    /// The ids below [`Tokenizer::size`] that have no token.
+    /// The ids below the vocabulary size that have no token.
     missing: Vec<u32>,
     max_token_len: usize,
 }
@@ -37,7 +37,7 @@ impl Tokenizer {
         let normalizer = Option::<NormalizerWrapper>::deserialize(&definition.normalizer)?;
         let listed = definition.added_tokens.into_iter().map(|listed| listed.token);
         added.add_tokens(listed, &model, normalizer.as_ref()).map_err(Error::from_boxed)?;
-        // A token that is listed twice stays special if it was so once.
+        // A token that is listed twice is special if either entry says so.
         let tokens: Vec<(u32, AddedToken)> = (added.get_added_tokens_decoder().iter())
             .map(|(&id, token)| (id, token.clone().special(added.is_special_token(&token.content))))
             .collect();
@@ -102,12 +102,12 @@ impl Tokenizer {
         &self.added_tokens
     }
 
-    /// A bound that is known without tokenizing.
+    /// A lower bound on the number of tokens in `text`, computed without tokenizing it.
     pub fn fewest_tokens(&self, text: &str) -> usize {
         text.len() / self.max_token_len
     }
 
-    /// A start of `text` that has its first `count` tokens, found without tokenizing.
+    /// A prefix of `text` that is long enough to contain its first `count` tokens, computed without tokenizing it.
     pub fn enough_for<'a>(&self, text: &'a str, count: usize) -> &'a str {
         &text[..text.ceil_char_boundary((count + 2) * self.max_token_len)]
     }
@@ -121,7 +121,7 @@ impl Tokenizer {
         self.added.token_to_id(token, &self.encoder.model)
     }
 
-    /// Empty for an id that has no token.
+    /// The bytes of a token, which are empty for an id that has no token.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.bytes.get(id as usize).map_or(&[], |bytes| bytes)
     }
@@ -130,7 +130,7 @@ impl Tokenizer {
         self.is_special.get(id as usize) == Some(&true)
     }
 
-    /// One more than the last id. A model's vocabulary is often padded beyond it.
+    /// The vocabulary size: the highest id plus one. A model's embedding table is often padded beyond it.
     pub fn size(&self) -> usize {
         self.bytes.len()
     }
@@ -139,12 +139,14 @@ impl Tokenizer {
         self.bytes == other.bytes
     }
 
+    /// The ids below the vocabulary size that have no token.
     pub fn missing(&self) -> &[u32] {
         &self.missing
     }
 }
 
-/// With byte fallback, llguidance panics on a token that starts like `<0x41>` and is not one.
+/// Rejects a token that starts with `<0x` but is not a byte token like `<0x41>`. With byte fallback, llguidance would
+/// panic on it.
 fn check_byte_tokens(decoder: &Value, vocab: &Map<String, Value>) -> Result<()> {
     let mut decoders = decoder["decoders"].as_array().into_iter().flatten();
     if decoders.any(|step| step["type"] == "ByteFallback") {
@@ -157,16 +159,20 @@ fn check_byte_tokens(decoder: &Value, vocab: &Map<String, Value>) -> Result<()> 
     Ok(())
 }
 
+/// The smallest window in which BPE gives the same tokens as for a whole word, or `usize::MAX` if words must not be
+/// cut.
 fn min_window(model: &BPE, max_token_len: usize) -> usize {
     let has_affixes = model.continuing_subword_prefix.is_some() || model.end_of_word_suffix.is_some();
-    // Where some bytes are missing, the crate writes an unknown token after the byte tokens that follow it.
+    // If some byte tokens are missing, the tokenizers crate emits the unknown token only after the byte tokens that
+    // follow it, so its place would depend on the window.
     let lacks_bytes =
         model.byte_fallback && (0..=u8::MAX).any(|byte| model.token_to_id(&format!("<0x{byte:02X}>")).is_none());
     if has_affixes || lacks_bytes || model.dropout.is_some_and(|dropout| dropout > 0.0) {
         usize::MAX
     } else if model.ignore_merges {
-        // With `ignore_merges`, a window that is found in the vocabulary skips BPE, so every window must be longer than
-        // any token. The last has a quarter of the width, and `▁` has 3 bytes.
+        // With `ignore_merges`, a window that is itself in the vocabulary skips BPE, so every window must be longer
+        // than any token. The last window can be as short as a quarter of the width, and a space can take 3 bytes as
+        // `▁`.
         16 * max_token_len
     } else {
         1

@@ -1,11 +1,11 @@
-// Talks to the server that served the page.
+// The HTTP client for the server that served this page.
 
 import { byId } from "./dom.js";
 
 /** @typedef {{route: string, fields: Record<string, any>, seed: string}} Request */
 /** @typedef {{bytes: Uint8Array, logprob: number, trace: any}} Token */
 
-/** A seed may be too large for a number, so it stays text. @param {Request} request */
+/** Serializes a request. The seed stays a string, since it may not fit a double. @param {Request} request */
 const bodyOf = ({ fields, seed }) => JSON.stringify(fields).slice(0, -1) + (seed ? `,"seed":${seed}}` : "}");
 
 /** @param {string} route @param {RequestInit} options */
@@ -21,7 +21,7 @@ export async function call(route, options = {}) {
   return response;
 }
 
-/** The chunks of an answer. @param {Request} request @param {AbortSignal} signal */
+/** Yields the chunks of a streamed response. @param {Request} request @param {AbortSignal} signal */
 export async function* stream(request, signal) {
   const response = await call(request.route, { method: "POST", body: bodyOf(request), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -39,7 +39,7 @@ export async function* stream(request, signal) {
   throw new Error("The connection ended before the answer did.");
 }
 
-/** Completions name a part of a character like `bytes:\xf0\x9f`. @param {string} name */
+/** The completions route writes a partial character as `bytes:\xf0\x9f`. @param {string} name */
 function bytesOf(name) {
   if (!/^bytes:(\\x[0-9a-f]{2})+$/.test(name)) return new TextEncoder().encode(name);
   return Uint8Array.from(name.split("\\x").slice(1), (hex) => parseInt(hex, 16));
@@ -60,7 +60,7 @@ export async function textOf(id) {
   return (await response.json()).prompt;
 }
 
-/** The key stays out of the command. @param {Request} request */
+/** Formats a request as a curl command, with a variable in place of the API key. @param {Request} request */
 export function asCurl(request) {
   const quote = (/** @type {string} */ text) => `'${text.replaceAll("'", `'\\''`)}'`;
   const words = [`curl -N ${quote(new URL(request.route, location.href).href)}`, "-H 'Content-Type: application/json'"];

@@ -1,4 +1,4 @@
-// Builds elements. A string always becomes a text node, so no text is ever read as HTML.
+// DOM helpers. A string always becomes a text node, so no text is ever parsed as HTML.
 
 /** @param {string} id @returns {any} */
 export const byId = (id) => document.getElementById(id);
@@ -15,7 +15,7 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
-/** Lets the style sheet colour an element. @param {HTMLElement} target @param {number} logprob */
+/** Sets the CSS variable that colours an element. @param {HTMLElement} target @param {number} logprob */
 export function colourByProbability(target, logprob) {
   target.style.setProperty("--prob", `${(100 * Math.exp(logprob)).toFixed(1)}%`);
   return target;

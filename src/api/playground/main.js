@@ -16,7 +16,7 @@ let running;
 
 const isChat = () => document.querySelector("[name=mode][value=chat]:checked") !== null;
 
-/** Runs a handler, and shows its error. @param {(event: any) => unknown} handler */
+/** Wraps an event handler so that the page shows its errors. @param {(event: any) => unknown} handler */
 const showingErrors = (handler) => async (/** @type {Event} */ event) => {
   byId("error").textContent = "";
   try {
@@ -38,7 +38,7 @@ function tokenView(token, text) {
   const view = element("span", { className: "token", title: percent(token.logprob), role: "button" }, text);
   view.tabIndex = token.trace.position === 0 ? 0 : -1;
   view.dataset.phase = token.trace.phase;
-  // A line end, or a part of a character, would otherwise leave nothing to click.
+  // A newline or an incomplete character has no width, so it gets a visible mark to click on.
   if (text === "" || text.startsWith("\n")) view.dataset.mark = text ? "↵" : "·";
   view.onfocus = showingErrors(() => {
     document.querySelector(".token[aria-current]")?.removeAttribute("aria-current");
@@ -50,7 +50,7 @@ function tokenView(token, text) {
   return colourByProbability(view, token.logprob);
 }
 
-/** Streams into an answer's view, in place of what it had. @param {Answer} answer */
+/** Sends an answer's request, and replaces its view with the streamed tokens. @param {Answer} answer */
 async function streamAnswer(answer) {
   const { request, view } = answer;
   const [decoder, scroller, start] = [new TextDecoder("utf-8", { ignoreBOM: true }), byId("turns"), performance.now()];
@@ -116,7 +116,7 @@ async function send() {
   try {
     await streamAnswer(answer);
   } finally {
-    // A request that gave nothing is taken back, so that it can be mended and sent again.
+    // A turn that produced no token is removed, and its prompt is restored so that it can be fixed and resent.
     if (answer.tokens.length === 0) {
       turns.pop();
       views.forEach((view) => view.remove());
@@ -142,7 +142,7 @@ async function replay() {
 async function copy() {
   byId("curl").textContent = asCurl(turns.at(-1).answer.request);
   getSelection().selectAllChildren(byId("curl"));
-  // Only a secure origin has a clipboard. Elsewhere the command is selected for the user to copy.
+  // The clipboard API exists only on secure origins. Elsewhere the user copies the selected command by hand.
   await navigator.clipboard?.writeText(byId("curl").textContent);
 }
 

@@ -1,4 +1,4 @@
-//! The playground's static files, which are inside the binary.
+//! Serves the playground's static files, which are embedded in the binary.
 
 use axum::Router;
 use axum::http::header;
@@ -14,10 +14,11 @@ const FILES: [(&str, &str, &str); 7] = [
     ("/playground/settings.js", SCRIPT, include_str!("settings.js")),
     ("/playground/trace.js", SCRIPT, include_str!("trace.js")),
 ];
-/// Nothing from elsewhere, no inline script, and no way to turn a string into markup.
+/// The content security policy forbids other origins, inline scripts, and APIs that parse a string as HTML.
 const CSP: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
                       require-trusted-types-for 'script'";
 
+/// Whether `path` is one of the playground's files.
 pub fn serves(path: &str) -> bool {
     FILES.iter().any(|(route, ..)| *route == path)
 }

@@ -1,4 +1,5 @@
-// The sampling fields and the schedule. The server checks their ranges, and its message is shown.
+// The form for sampling parameters and schedule rules. The server validates their ranges, and the page shows its error
+// message.
 
 import { byId, element } from "./dom.js";
 

@@ -1,4 +1,4 @@
-// Shows why one token was chosen.
+// The trace panel, which shows why the selected token was sampled.
 
 import { textOf } from "./client.js";
 import { byId, colourByProbability, element } from "./dom.js";
