@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""A small GRPO loop: sconce rolls out, PyTorch learns, and the server takes the new weights.
+"""A small GRPO loop: sconce generates rollouts, PyTorch trains on them, and sconce loads the new weights.
 
     sconce serve --config configs/rl-rollout.toml &
     python examples/grpo.py
@@ -57,7 +57,7 @@ def wait_until_ready(url: str) -> None:
 
 
 def reward(answer: dict[str, Any], total: int) -> float:
-    """Half for the right sum, and up to half for being short about it."""
+    """A correct sum earns 0.5, plus up to 0.5 for a short answer."""
     is_right = re.findall(r"\d+", answer["text"])[-1:] == [str(total)]
     return is_right * (1 - len(answer["output_ids"]) / MAX_TOKENS / 2)
 
@@ -80,7 +80,7 @@ def roll_out(url: str, tokenizer: Any, questions: int) -> list[Group]:
 
 
 def accumulate_gradient(model: Any, group: Group) -> torch.Tensor:
-    """Add the group's gradient. Returns each token's gap to the server's logprob, with its mask and without."""
+    """Add the group's gradient. Return each token's logprob gap to the server, with and without the sampling mask."""
     outputs = [answer["output_ids"] for answer in group.answers]
     length = max(map(len, outputs))
     inputs = torch.tensor([group.prompt + ids[:-1] + [0] * (length - len(ids)) for ids in outputs])
@@ -106,7 +106,7 @@ def accumulate_gradient(model: Any, group: Group) -> torch.Tensor:
 
 @torch.no_grad()
 def apply_gradients(model: Any, master_weights: list[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
-    """The model takes the exact weights rounded to bf16, as the server will. Otherwise the two would drift apart."""
+    """Update the f32 master weights. The model gets them rounded to bf16, like the server, so the two stay equal."""
     for weight, master in zip(model.parameters(), master_weights, strict=True):
         master.grad, weight.grad = weight.grad, None
     optimizer.step()

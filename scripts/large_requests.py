@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check that the default limits let real work through: a large rerank, a batch of RL rollouts and an agent's prompt."""
+"""Check that the default limits allow realistic large requests: a rerank, RL rollouts and an agent's prompt."""
 
 import argparse
 import json

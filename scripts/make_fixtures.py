@@ -24,7 +24,7 @@ CORPUS = (
     "the cat sat on the mat and the dog ran to the cat\n\nuser assistant system yes no true false null "
     "a b c d e f count 1, 2, 3, 4, 5, 6, 7 name arguments"
 )
-# Wider than the tokenizer, as in real checkpoints, and no multiple of a tile.
+# Larger than the tokenizer's vocabulary, as in real checkpoints, and not a multiple of any tile size.
 VOCAB_SIZE = 341
 # Longer than one block of the tuned attention.
 PROMPT_LENGTH = 300
@@ -82,7 +82,7 @@ CHECKPOINTS = {
         torch.float32,
         writes_bos=True,
     ),
-    # It claims a tied head and stores another, which transformers then uses.
+    # This config ties the embeddings, but the checkpoint also stores a different head, which transformers then uses.
     "llama-biased": Fixture(
         {
             "model_type": "llama", "hidden_size": 36, "intermediate_size": 33, "num_attention_heads": 4,
@@ -140,12 +140,12 @@ def write_tokenizer(folder: Path, writes_bos: bool) -> None:
 
 
 def random_like(name: str, shape: torch.Size, is_qwen3_5: bool) -> torch.Tensor:
-    """Large enough that a wrong rotation or a swapped head moves the logits."""
+    """Random weights, large enough that a wrong RoPE or a swapped head changes the logits."""
     if "norm" in name:
         is_added_to_one = is_qwen3_5 and "linear_attn" not in name
         return (0 if is_added_to_one else 1) + 0.3 * torch.randn(shape)
     if name.endswith("A_log"):
-        # One head remembers for hundreds of tokens, and one for a few.
+        # The decay rates range from a memory of hundreds of tokens to one of a few.
         return torch.linspace(-5, -1, shape[0])
     if "conv1d" in name:
         return 0.6 * torch.randn(shape)
@@ -155,7 +155,7 @@ def random_like(name: str, shape: torch.Size, is_qwen3_5: bool) -> torch.Tensor:
 
 
 def to_published_layout(folder: Path, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Rewrite the config and rename the tensors as in Qwen3.5's published checkpoints, and add what only they have."""
+    """Convert the config and tensor names to Qwen3.5's published layout, and add an MTP head and a vision tensor."""
     text = json.loads((folder / "config.json").read_text())
     hidden = text["hidden_size"]
     outer = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"], "tie_word_embeddings": True}
@@ -193,7 +193,7 @@ def rounded(values: torch.Tensor) -> list[float]:
 
 
 def decode(folder: Path, prompt: torch.Tensor) -> dict[str, Any]:
-    """Greedy tokens from transformers' own cache, among the ids that the tokenizer has."""
+    """Decode greedily with transformers and its cache, using only the ids that the tokenizer has."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     known = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab_size()
     output = model.generate(

@@ -57,7 +57,8 @@ CONVERTER_FLAGS = {
     "qwen3.5": ["--outtype", "bf16"],
 }
 
-# A model whose widths the K types divide. Its fused matrices mix types, and between them all types occur.
+# A model whose hidden size is a multiple of the K-quants' block size. Its fused matrices mix types, and every supported
+# type occurs.
 MIXED = Fixture(
     {
         "model_type": "llama", "vocab_size": VOCAB_SIZE, "num_hidden_layers": 2, "max_position_embeddings": 4096,
@@ -73,7 +74,7 @@ MIXED_TYPES = {
     "blk.1.attn_q": "Q4_0", "blk.1.attn_k": "Q4_0", "blk.1.attn_v": "F16", "blk.1.attn_output": "IQ4_NL",
     "blk.1.ffn_gate": "MXFP4", "blk.1.ffn_up": "MXFP4", "blk.1.ffn_down": "Q5_1",
 }  # fmt: skip
-# Its value heads move, and with them the columns of a quantised matrix.
+# The converter reorders this model's value heads, which permutes the columns of a quantised matrix.
 RECURRENT = Fixture(
     CHECKPOINTS["qwen3.5"].config | {
         "vocab_size": VOCAB_SIZE, "max_position_embeddings": 4096, "hidden_size": 64, "intermediate_size": 32,
@@ -88,7 +89,7 @@ RECURRENT = Fixture(
 
 
 def convert(checkpoint: Path, output: Path, flags: list[str]) -> None:
-    """Run the converter on a copy that has what published checkpoints have."""
+    """Run the converter on a copy of the checkpoint that has the config keys that it requires."""
     with tempfile.TemporaryDirectory() as work:
         folder = shutil.copytree(checkpoint, Path(work) / "tiny")
         config = json.loads((folder / "config.json").read_text())
@@ -101,7 +102,7 @@ def convert(checkpoint: Path, output: Path, flags: list[str]) -> None:
 
 
 def quantize(values: np.ndarray, kind: Any) -> np.ndarray:
-    """ggml's own quantiser, since the gguf package has none for the K and IQ types."""
+    """Call ggml's quantiser, since the gguf package has none for the K and IQ types."""
     ggml = ctypes.CDLL(str(Path(llama_cpp.__file__).parent / "lib" / "libggml-base.so"))
     values = np.ascontiguousarray(values, np.float32)
     blocks = np.zeros(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
@@ -133,7 +134,7 @@ def requantize(source: Path, output: Path, types: dict[str, str]) -> None:
 def write_expected(name: str, fixture: Fixture, types: dict[str, str] | None) -> None:
     """Quantise a new checkpoint, and have transformers run the weights that the gguf package decodes from the file.
 
-    The converter shows where each weight went: it is run again on matrices that hold their own indices.
+    To undo the converter's permutations, it is run again on matrices whose values are their own indices.
     """
     with tempfile.TemporaryDirectory() as work:
         folder, wide, output = Path(work) / name, Path(work) / "wide.gguf", OUTPUT / f"{name}.gguf"
@@ -182,7 +183,7 @@ def write_expected(name: str, fixture: Fixture, types: dict[str, str] | None) ->
 
 
 def write_blocks() -> None:
-    """Random bytes in each type, which reach codes that no quantiser writes, each beside its values."""
+    """Write random blocks of each type with their decoded values. They cover codes that no quantiser writes."""
     writer, random = gguf.GGUFWriter(OUTPUT / "blocks.gguf", "none"), np.random.default_rng(0)
     for kind in (Type[name] for name in QUANTIZED_TYPES):
         while True:
@@ -219,7 +220,7 @@ def main() -> None:
     shutil.rmtree(OUTPUT, ignore_errors=True)
     OUTPUT.mkdir()
     torch.manual_seed(0)
-    # The converter knows a pre-tokenizer only by the hash of a published vocabulary.
+    # The converter recognises a pre-tokenizer only by the hash of a published vocabulary, so name ours directly.
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     for name, flags in CONVERTER_FLAGS.items():
         convert(FIXTURES / name, OUTPUT / f"{name}.gguf", flags)

@@ -120,7 +120,7 @@ def dequantize_compressed(module: Tensors, config: Settings) -> torch.Tensor:
 
 
 def write_fp8(base: Path, out: Path, settings: Settings) -> None:
-    """transformers' own quantiser needs a GPU, and skips weights with a partial block."""
+    """Use AutoRound, because transformers' own quantiser needs a GPU and skips weights with a partial block."""
     from auto_round import AutoRound
 
     rounder = AutoRound(str(base), iters=0, disable_opt_rtn=True, **settings)
@@ -153,7 +153,7 @@ def dequantize_mlx(module: Tensors, config: Settings) -> torch.Tensor:
 
 
 def undo_mlx_qwen3_5(tensors: Tensors) -> Tensors:
-    """Give back transformers' names, its norms that are added to one, and its convolution's axes."""
+    """Restore transformers' tensor names, its zero-centred norm weights and its order of convolution axes."""
     restored = {}
     for name, tensor in tensors.items():
         if "norm" in name and "linear_attn" not in name:
@@ -176,7 +176,7 @@ class Fixture:
     format: Format
     settings: Settings
     config: Settings = field(default_factory=QWEN3.copy)
-    # A row without negative weights has a zero point of 0, which GPTQ's z - 1 wraps.
+    # A row without negative weights has a zero point of 0, which underflows when GPTQ stores it minus 1.
     has_positive_row: bool = False
 
 

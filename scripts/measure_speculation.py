@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time speculation against a server without it. The servers take turns, so that noise hits all alike.
+"""Time speculation against a server without it. Runs alternate between the servers, so noise affects all alike.
 
 measure_speculation.py tasks           each drafter on copying, on prose and on 16 streams
 measure_speculation.py plot FILE.svg   the speed-up against forced acceptance
@@ -49,7 +49,7 @@ def serve(binary: str, config: dict[str, Any] | None) -> Iterator[str]:
 
 
 def stream(url: str, body: dict[str, Any]) -> list[float]:
-    """When each token arrived."""
+    """Stream a request, and return the arrival time of each token."""
     request = urllib.request.Request(url, json.dumps(body | {"stream": True, "return_token_ids": True}).encode())
     with urllib.request.urlopen(request) as lines:
         chunks = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
@@ -57,7 +57,7 @@ def stream(url: str, body: dict[str, Any]) -> list[float]:
 
 
 def one_stream(text: str, temperature: float, max_tokens: int) -> Callable[[str, int], float]:
-    """Tokens per second after the first."""
+    """Return a function that measures one stream's decode rate in tokens per second."""
 
     def rate(url: str, seed: int) -> float:
         body = {"messages": [{"role": "user", "content": text}], "temperature": temperature, "max_tokens": max_tokens}
@@ -68,7 +68,7 @@ def one_stream(text: str, temperature: float, max_tokens: int) -> Callable[[str,
 
 
 def sixteen_streams(url: str, seed: int) -> float:
-    """Tokens per second, with 64 random ones in and 64 out for each stream."""
+    """The total tokens per second of 16 streams, each with 64 random prompt tokens and 64 output tokens."""
     ids = random.Random(seed).choices(range(1000, 30000), k=16 * 64)
     body = {"max_tokens": 64, "ignore_eos": True, "temperature": 0.7, "top_k": 20, "top_p": 0.95, "seed": seed}
     start = time.perf_counter()

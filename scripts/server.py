@@ -15,10 +15,10 @@ class Server:
     url: str
     process: subprocess.Popen[str]
     log: deque[str]
-    """The latest lines since it was ready."""
+    """The most recent log lines since the server became ready."""
 
     def peak_mib(self) -> int:
-        """Its largest resident memory so far, on Linux."""
+        """The server's peak resident memory so far. This needs Linux."""
         return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]) // 1024
 
 
@@ -36,7 +36,8 @@ def serve(binary: str, *flags: str, memory_cap: int | None = None) -> Iterator[S
                     break
             else:
                 raise SystemExit(f"the server did not start: {line}")
-            # The line comes once the server is ready. A full pipe would delay its exit.
+            # That line is logged once the server is ready. Keep draining the log, because a full pipe would delay the
+            # exit.
             log = deque[str](maxlen=100_000)
             threading.Thread(target=log.extend, args=[process.stderr], daemon=True).start()
             yield Server(line.split()[-1], process, log)

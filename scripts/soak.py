@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Load a server of its own with good, bad, slow and vanishing clients, and check that it stays whole.
+"""Start a server, and soak-test it with valid, invalid, slow and disconnecting clients.
 
 It fails on a 5xx, a hang, a wrong status, a probe whose bits change, a page that stays held, or memory that grows.
 It reads the server's memory from /proc, so it needs Linux.
@@ -49,7 +49,7 @@ BAD_BODIES = [
 
 
 def text(rng: random.Random) -> str:
-    """It often starts like others, so that the prefix cache is hit."""
+    """A random prompt. Many share a prefix, so that the prefix cache is hit."""
     return f"{rng.randrange(8)} the cat " * rng.choice([0, 12]) + " ".join(rng.choices(WORDS, k=rng.randint(1, 30)))
 
 
@@ -117,7 +117,7 @@ class Client:
             check(response, start, 200)
 
     def vanish(self) -> None:
-        """It leaves in the middle of its body, while it is queued, or while it is answered."""
+        """Disconnect while sending the body, while the request is queued, or during the response."""
         fields = {"prompt": text(self.rng), "max_tokens": 2000, "ignore_eos": True, "stream": self.rng.random() < 0.5}
         body = json.dumps(fields | {"n": 2}).encode()
         with self.connect() as connection:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Send a server of its own requests that combine the largest values of all limits, under a cap of 2 GiB.
+"""Start a server with a memory cap of 2 GiB, and send it requests that combine the largest values of all limits.
 
 It fails if the server dies or answers with a 5xx, if memory stays reserved, or if a bystander's one-token request
 changes its bits, waits for a second of the engine's time or is refused for anything but a full queue. It needs Linux.
@@ -31,7 +31,7 @@ CONTEXT, VOCAB_SIZE, MEMORY_CAP = 8192, 151_936, 2 << 30
 BODY, CHOICES, SAMPLES, PROMPT_TOKENS, GRAMMAR = 32 << 20, 4096, 128, 1 << 24, 256 << 10
 BYSTANDER = {"prompt": "the cat", "max_tokens": 1, "seed": 1, "logprobs": 2}
 
-# Each field's value is JSON text, so that large ones are made only once.
+# Each field's value is serialized JSON, so that large values are serialized only once.
 Fields = dict[str, str]
 
 
@@ -95,7 +95,7 @@ def text(rng: random.Random, length: int) -> str:
 
 
 def prompts(rng: random.Random) -> tuple[str, int, int]:
-    """Lists of ids, `n`, and the room for the output."""
+    """Return the prompts as JSON lists of ids, a value for `n`, and the context length left for the output."""
     samples = rng.choice([1, 8, SAMPLES])
     count = rng.choice([1, CHOICES // samples])
     length = rng.choice([1, 500, min(CONTEXT - 64, PROMPT_TOKENS // (count * samples), BODY // 3 // count)])
@@ -146,7 +146,7 @@ def request(rng: random.Random) -> tuple[str, Fields]:
 
 
 def run_client(address: str, seed: int, end: float) -> Counter[str]:
-    """Each request is read for some seconds, or never, and then dropped."""
+    """Send requests until `end`. Each response is read for a few seconds or left unread, and then dropped."""
     rng, outcomes = random.Random(seed), Counter[str]()
     while time.monotonic() < end:
         route, body = request(rng)
@@ -223,7 +223,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags = tiny_checkpoint.write("qwen3", Path(folder), CONTEXT, VOCAB_SIZE)
         with serve(options.binary, *flags, "--device", "cpu", memory_cap=MEMORY_CAP) as server:
-            # The clients stand for other machines, so they get the time that the server leaves.
+            # Real clients would run on other machines, so these get only the CPU time that the server does not use.
             os.nice(10)
             try:
                 stress(server, options.clients, options.seconds, options.seed)

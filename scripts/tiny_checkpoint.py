@@ -1,4 +1,4 @@
-"""Copies a test checkpoint with a longer context and, if wanted, a real model's number of tokens."""
+"""Copies a test checkpoint with a longer context and, if wanted, a real model's vocabulary size."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ no_token = "b"
 
 
 def write(family: str, folder: Path, context: int, vocabulary: int | None = None) -> list[str]:
-    """Returns the flags that serve it, with chat and reranking. `vocabulary` needs a family with tied embeddings."""
+    """Write the copy, and return flags that serve it with chat and rerank. `vocabulary` needs tied embeddings."""
     shutil.copytree(FIXTURES / family, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": context}
     if vocabulary:

@@ -18,7 +18,7 @@ TEMPLATE = ROOT / "tests/fixtures/templates/json_calls.jinja"
 
 
 def tool(name):
-    """A command that was installed beside this Python."""
+    """The path of a command that is installed in this Python environment."""
     return Path(sys.executable).with_name(name)
 
 

@@ -1,4 +1,4 @@
-"""Unmodified tools that operators and researchers point at a server, and a short soak."""
+"""Runs lm-evaluation-harness, guidellm and schemathesis unmodified against the server, and a short soak test."""
 
 import json
 import subprocess

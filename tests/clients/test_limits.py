@@ -1,4 +1,4 @@
-"""Short forms of the scripts that test the limits from both sides."""
+"""Short runs of the scripts that check that the limits are neither too loose nor too tight."""
 
 import subprocess
 import sys

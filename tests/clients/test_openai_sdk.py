@@ -1,4 +1,4 @@
-"""The server as the openai package sees it."""
+"""Tests through the official openai package."""
 
 import json
 from typing import Literal

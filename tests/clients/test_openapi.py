@@ -1,4 +1,4 @@
-"""Real requests and their answers fit the OpenAPI description."""
+"""Real requests and their responses validate against the schemas in /openapi.json."""
 
 import json
 import urllib.request

@@ -1,4 +1,4 @@
-"""At temperature 1, every finished output fits its schema, as Pydantic writes it."""
+"""At temperature 1, every finished output validates against the JSON schema of its Pydantic model."""
 
 import datetime
 import enum

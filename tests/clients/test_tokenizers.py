@@ -63,7 +63,7 @@ def test_long_texts_with_smollm(client):
 
 
 def resize_embedding(folder, size):
-    """Pads the tiny model's embedding, so that it has room for a tokenizer."""
+    """Replaces the tiny model's embedding with `size` rows of zeros, so that a real tokenizer's ids fit."""
     import torch
     from safetensors.torch import load_file, save_file
 
@@ -130,7 +130,7 @@ OLDER_FILES = {
 }
 LOOKBEHIND = {"type": "Split", "pattern": {"Regex": r"(?<=h)e|\s+$|^\p{L}"}, "behavior": "Isolated", "invert": False}
 BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-# The fixture, its tokenizer_config.json, and what changes in other files.
+# Each case has a fixture's name, its tokenizer_config.json, and the changes to its other files.
 CHECKPOINTS = {
     "no class": ("llama", {}, {}),
     "the class of the model's type": ("qwen3", {}, {}),

@@ -1,4 +1,4 @@
-//! Keys, origins and host names.
+//! API keys, allowed origins (CORS) and allowed hosts.
 
 use serde_json::{Value, json};
 
@@ -10,7 +10,7 @@ fn status(server: &Server, method: &str, route: &str, headers: &[(&str, &str)]) 
     server.send(method, route, headers, if method == "POST" { BODY } else { "" }).status().as_u16()
 }
 
-/// The test reaches it over loopback, whatever else it listens on.
+/// Starts a server that binds to `host`. The test always connects to it over loopback.
 fn start_on(host: &str, flags: &[&str]) -> Server {
     let mut server = Server::start(fixture("qwen3"), &[&["--host", host], flags].concat());
     server.address = server.address.replace(host, "127.0.0.1");
@@ -95,7 +95,7 @@ fn an_empty_or_invalid_key_source_fails_startup() {
 #[test]
 fn with_an_api_key_the_admin_routes_need_an_admin_key_or_admin_without_key() {
     let flags = |more: &[&'static str]| [&["--enable-admin", "--api-key", "user"], more].concat();
-    // No model is there, so a server that lets these settings pass fails too, with other words.
+    // The model does not exist, so a server that accepted these flags would still exit, but with another error.
     assert_fails("/no/such", &flags(&[]), &["--admin-api-key", "--admin-without-key"]);
     assert_fails("/no/such", &flags(&["--admin-api-key", "user"]), &["must differ"]);
     assert_fails("/no/such", &flags(&["--admin-api-key", "admin", "--admin-without-key"]), &["not both"]);

@@ -1,4 +1,4 @@
-//! The tiny checkpoints against what transformers computed from them.
+//! Compares the tiny checkpoints' outputs with those that transformers computed.
 
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ fn f32_matches_transformers_with_and_without_chunked_prefill() {
         let error = relative_error(&server, &expected);
         assert!(error < 0.002, "{family}: {error}");
 
-        // One batch, with forks and cache hits.
+        // Send all prefixes in one batch, which exercises forks and prefix cache hits.
         let rows = expected["logits"].as_object().unwrap();
         let prompts: Vec<_> =
             rows.keys().map(|position| &list(&expected["prompt"])[..=position.parse().unwrap()]).collect();
@@ -61,7 +61,7 @@ fn q8_0_stays_near_transformers_on_every_instruction_set_and_back_end() {
             let mut command = sconce("serve", fixture(family), &[flags, &["--quantize", "q8_0"]].concat());
             command.env("SCONCE_ISA", isa);
             let server = Server::spawn(command);
-            // Bytes round about twice as coarsely as bf16, and here both weights and activations are rounded.
+            // Int8 rounds about twice as coarsely as bf16, and here both weights and activations are quantised.
             let error = relative_error(&server, &expected);
             assert!(error < 3.0 && server.log().contains("q8_0 weights"), "{family} {isa} {flags:?}: {error}");
         }

@@ -27,7 +27,7 @@ fn seeded_logprobs(server: &Server) -> Value {
     answer["meta_info"]["output_token_logprobs"].clone()
 }
 
-/// A stream that has its first token, and cannot end soon.
+/// Starts a stream that is too long to end during the test, and waits for its first token.
 fn start_long_stream(server: &Server, rid: &str) -> impl Iterator<Item = Value> + use<> {
     let mut request = with(&rollout(&[json!(5)], 4000), json!({ "rid": rid, "return_logprob": false }));
     request["sampling_params"]["n"] = 16.into();
@@ -36,7 +36,7 @@ fn start_long_stream(server: &Server, rid: &str) -> impl Iterator<Item = Value> 
     chunks
 }
 
-/// A root with the folder `new`, whose weights differ from the family's.
+/// A `--weights-root` whose folder `new` holds the family's checkpoint with different weights.
 fn root_with_new_weights(family: &str) -> tempfile::TempDir {
     let root = tempfile::tempdir().unwrap();
     copy_fixture_to(family, &root.path().join("new"));
@@ -114,7 +114,8 @@ fn after_a_weight_update_the_logprobs_equal_those_of_a_fresh_server() {
             assert_eq!(answer["weight_version"], "v2");
         }
 
-        // Released weights come back from their files, unless those were overwritten. Then only an update helps.
+        // Released weights are reloaded from their files. If the files were overwritten, only a weight update restores
+        // them.
         assert_succeeds(&server, "/release_memory_occupation", json!({}));
         let path = root.path().join("new/model.safetensors");
         std::fs::write(&path, std::fs::read(&path).unwrap()).unwrap();
@@ -133,7 +134,7 @@ fn prompts_scored_across_a_weight_update_have_only_the_logprobs_of_the_reported_
     let flags = ["--enable-admin", "--weights-root", root.path().to_str().unwrap(), "--max-num-batched-tokens", "1"];
     let scored = |prompt: Value| json!({ "prompt": prompt, "echo": true, "logprobs": 0, "max_tokens": 0 });
     let documents = ["a".into(), "b c ".repeat(1000), "c b ".repeat(1000)];
-    // Each has work left when the update comes, and the last two have finished a prompt by then.
+    // Each request is still running when the update arrives. The last two have finished one of their prompts by then.
     for (route, request, result) in [
         (
             GENERATE,

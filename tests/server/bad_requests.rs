@@ -1,4 +1,4 @@
-//! A wrong request gets a clear error, and harms no other.
+//! An invalid request gets a clear error, and does not affect other requests.
 
 use serde_json::{Value, json};
 
@@ -123,6 +123,6 @@ fn masking_all_tokens_or_a_nan_logit_fails_only_that_request() {
     assert_eq!(server.stream(COMPLETIONS, &empty), [answer]);
 
     assert_eq!(server.post(COMPLETIONS, &json!({ "prompt": "z".repeat(30), "max_tokens": 1 })).0, 500);
-    // This takes the page that holds the poisoned keys.
+    // This request reuses the page that holds the NaN keys.
     assert_eq!(server.text(&json!({ "prompt": "a", "max_tokens": 3 })), "aaa");
 }

@@ -1,4 +1,4 @@
-//! `sconce bench` against real servers. Its arithmetic has a unit test, and no time is judged here.
+//! Runs `sconce bench` against real servers. Its statistics have a unit test, and nothing here asserts on speed.
 
 use serde_json::{Value, json};
 

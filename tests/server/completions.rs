@@ -1,4 +1,4 @@
-//! `/v1/completions` and the small routes beside it.
+//! `/v1/completions`, and the routes that describe the model and its tokenizer.
 
 use std::collections::HashSet;
 

@@ -1,4 +1,4 @@
-//! Connections: early answers, answers that are not read, and how many there may be.
+//! Connection handling: responses sent before the body arrives, unread responses, and the connection limit.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -31,7 +31,7 @@ fn a_response_before_the_body_leaves_the_connection_reusable() {
 
 #[test]
 fn a_client_that_reads_only_after_sending_its_whole_body_gets_the_error() {
-    // More than the sockets' buffers hold.
+    // The body is larger than the socket buffers.
     let body = vec![b' '; 64 << 20];
     for (flags, expected) in [(["--limit", "body_bytes=500"], 413), (["--api-key", "key"], 401)] {
         let server = Server::start(fixture("qwen3"), &flags);
@@ -48,11 +48,11 @@ fn draining_a_refused_body_times_out_after_request_seconds() {
     assert!(answer.starts_with("HTTP/1.1 401"), "{answer}");
 }
 
-/// Far more than the sockets' buffers hold.
+/// A response size that is far larger than the socket buffers.
 const LARGE: usize = 24 << 20;
 const ASK_LARGE: &str = "GET /tokenizer_info HTTP/1.1\r\nHost: localhost\r\n\r\n";
 
-/// Its answer to `ASK_LARGE` holds a chat template of `LARGE` bytes.
+/// Starts a server whose response to `ASK_LARGE` holds a chat template of `LARGE` bytes.
 fn start_with_large_answer(flags: &[&str]) -> Server {
     let template = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&template, "x".repeat(LARGE)).unwrap();
@@ -70,7 +70,7 @@ fn an_answer_is_dropped_if_it_is_not_read_and_kept_if_it_is_read_slowly() {
     await_reset(open_request(&server, ASK_LARGE).get_ref());
     server.await_log("limits.request_seconds");
     let mut slow = open_request(&server, ASK_LARGE);
-    // In all, this takes more than twice the limit.
+    // Reading the whole response takes more than twice `request_seconds`.
     for _ in 0..LARGE >> 20 {
         slow.read_exact(&mut vec![0; 1 << 20]).unwrap();
         std::thread::sleep(Duration::from_millis(200));

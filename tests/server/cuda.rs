@@ -1,4 +1,4 @@
-//! What is particular to the tuned CUDA back end.
+//! Tests that apply only to the tuned CUDA back end.
 
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ fn request(fields: Value) -> Value {
     with(&base, fields)
 }
 
-/// What the server logs while it answers.
+/// Sends `request`, and returns what the server logged while serving it.
 fn log_of(server: &Server, request: &Value) -> String {
     let (start, marker) = (server.log().len(), format!("end-{}", rand::random::<u64>()));
     server.ask(COMPLETIONS, request);
@@ -75,7 +75,7 @@ fn sampling_on_the_device_matches_sampling_the_whole_row_on_the_host() {
         json!({ "logit_bias": { "5": 4 }, "presence_penalty": 2 }),
     ] {
         let on_device = with(&request(json!({ "n": 16 })), fields);
-        // So many deviations cut nothing, but they need the whole row.
+        // A `top_n_sigma` this large removes no token, but forces sampling from the whole row on the host.
         let on_host = with(&on_device, json!({ "top_n_sigma": 1000 }));
         assert_eq!(server.ask(COMPLETIONS, &on_device)["choices"], server.ask(COMPLETIONS, &on_host)["choices"]);
     }

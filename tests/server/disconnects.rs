@@ -1,4 +1,4 @@
-//! Clients that leave or do not read hold up nobody.
+//! Clients that disconnect or read slowly do not block other requests.
 
 use std::io::{BufRead, BufReader, Read};
 
@@ -21,7 +21,8 @@ fn a_disconnect_frees_the_sequence_and_its_pages() {
             .enumerate()
     {
         let connections = ["running", "queued"].map(|place| {
-            // The log names an unknown field when the request has been read.
+            // The server logs an unknown field once it has parsed the request, which tells the test that it has
+            // arrived.
             let marker = format!("{place}-{number}");
             let connection = server.post_unread(&with(request, json!({ "stream": stream, &marker: 1 })));
             server.await_log(&marker);
@@ -37,7 +38,7 @@ fn a_disconnect_frees_the_sequence_and_its_pages() {
 #[test]
 fn a_slow_reader_blocks_no_other_request_and_loses_no_chunk() {
     let server = Server::start(fixture("qwen3"), &["--max-num-seqs", "1"]);
-    // Far more than the sockets' buffers hold.
+    // The response is far larger than the socket buffers.
     let mut slow = server.post_unread(
         &json!({ "prompt": "a", "n": 64, "max_tokens": 250, "ignore_eos": true, "logprobs": 20, "stream": true }),
     );

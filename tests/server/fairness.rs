@@ -10,7 +10,7 @@ use crate::support::*;
 
 const LARGE_VOCAB_SIZE: usize = 150_000;
 
-/// A tiny model with as many tokens as a real one.
+/// A tiny model with a vocabulary as large as a real model's.
 fn large_vocab_model() -> tempfile::TempDir {
     let model = copy_fixture("qwen3");
     let mut tokenizer = read_json(model.path().join("tokenizer.json"));
@@ -47,7 +47,7 @@ fn slow_sampling_makes_only_its_own_sequences_wait() {
         chunks.next().unwrap();
         let before = server.metric(&["generation_tokens_total"]);
         assert_eq!(server.choice(&bystander), alone);
-        // In lockstep, each of the bystander's tokens would wait for 128 others.
+        // If all sequences advanced in lockstep, each of the bystander's tokens would wait for 128 slow ones.
         assert!(server.metric(&["generation_tokens_total"]) - before < 40.0 * 64.0);
         drop(chunks);
         server.await_metric("num_requests_running", 0.0);
@@ -108,7 +108,7 @@ fn prefill_is_chunked_to_keep_decoding_streams_within_max_stall() {
     let prompt = server.open_stream(COMPLETIONS, &json!({ "prompt": ids(4000, 1), "max_tokens": 1 }));
     server.ask("/continue_generation", &json!({}));
     assert_eq!(prompt.count(), 1);
-    // Steps of 512 tokens would give the stream 8 tokens meanwhile.
+    // With full steps of 512 tokens, the stream would get only 8 tokens during the prefill.
     assert!(server.metric(&["generation_tokens_total"]) > 30.0);
 }
 

@@ -1,4 +1,4 @@
-//! GGUF files from llama.cpp's converter: what they mean, and how a damaged one is refused.
+//! GGUF files from llama.cpp's converter: their accuracy, their metadata, and the errors for damaged ones.
 
 use serde_json::{Value, json};
 
@@ -22,7 +22,7 @@ fn a_converted_checkpoint_matches_its_safetensors_original() {
         let limit = if device() == "cpu" { unit } else { 2.0 * unit };
         assert!(Server::start(&path, &[]).mean_logprob_error(&expected) < limit, "{family}");
 
-        // The same tokens, and the same ids that no token has.
+        // Both must tokenize alike, and must mask the same unused ids when sampling.
         let original = Server::start(fixture(family), &["--dtype", "f32"]);
         let text = json!({ "prompt": "<|im_start|>the cat\n\n<think> sat,12 naïve 猫🙂</think><|im_end|>" });
         assert_eq!(server.ask("/tokenize", &text)["tokens"], original.ask("/tokenize", &text)["tokens"], "{family}");
@@ -94,7 +94,7 @@ fn the_template_the_stops_and_the_defaults_come_from_the_file() {
     assert_eq!(server.ask("/tokenize", &chat)["tokens"], json!(server.tokenize("<|im_end|>cat")));
     let defaults = [r#""temperature":0.6"#, r#""top_k":7"#, r#""repetition_penalty":1.1"#, r#"_window":9"#];
     assert!(defaults.iter().all(|default| server.log().contains(default)), "{}", server.log());
-    // <|endoftext|> by its name, <|im_end|> as EOS, and the id that the file gives.
+    // <|endoftext|> stops because of its name, <|im_end|> because it is EOS, and 70 because it is the file's EOT.
     for (id, reason) in [(0, "stop"), (2, "stop"), (70, "stop"), (1, "length"), (71, "length")] {
         let answer = server.ask(CHAT, &with(&chat, json!({ "allowed_token_ids": [id], "max_tokens": 3 })));
         assert_eq!(answer["choices"][0]["finish_reason"], reason, "{id}");

@@ -1,4 +1,4 @@
-//! Grammars in every spelling, on a random model, which follows none by itself.
+//! Structured output in every request format. The model is random, so only the grammar can make its output valid.
 
 use std::collections::HashSet;
 
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// The texts of the choices that finished. Most must.
+/// The texts of the choices that finished with `stop`. Asserts that at least half of them did.
 #[track_caller]
 fn outputs(server: &Server, fields: Value) -> HashSet<String> {
     let answer = server.ask(
@@ -110,7 +110,7 @@ fn a_grammar_that_cannot_be_enforced_is_refused() {
         ("guided_grammar", json!("start: missing"), "missing"),
         ("guided_grammar", json!(format!("start: {}", "(".repeat(100_000))), ""),
         ("guided_grammar", json!(format!("start: r0\n{chain}")), ""),
-        // A fast CPU finds it too big before the time is up and it counts as too complex.
+        // A fast CPU reaches the size limit and a slow one the time limit. Both messages contain " too ".
         ("guided_grammar", json!(format!("start: R0\n{optional_chain}R9000: \"a\"")), " too "),
         ("guided_grammar", json!("root ::= missing"), "missing"),
         ("guided_grammar", json!("other ::= \"a\""), "root"),

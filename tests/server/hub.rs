@@ -1,4 +1,4 @@
-//! Downloads from the Hub: what it may send in place of a file, what the cache keeps, and revisions.
+//! Downloads from a mock Hub: failed and corrupt responses, the cache, and revisions.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -24,7 +24,7 @@ fn files(prompt: &str) -> BTreeMap<String, Vec<u8>> {
     files.into_iter().chain([(TEMPLATE_FILE.into(), prompt.into())]).collect()
 }
 
-/// The server has that template, and the fixture's weights.
+/// Asserts that the server starts with the fixture's weights and a template that renders `prompt`. Returns its log.
 #[track_caller]
 fn assert_serves(command: Command, prompt: &str) -> String {
     let server = Server::spawn(command);
@@ -34,7 +34,7 @@ fn assert_serves(command: Command, prompt: &str) -> String {
     server.log()
 }
 
-/// Start-up warns, and ends with a line that has these words.
+/// Asserts that start-up logs a warning and then fails with a last line that contains all of `words`.
 #[track_caller]
 fn assert_gives_up(mut command: Command, words: &[&str]) {
     let output = command.output().unwrap();
@@ -43,7 +43,7 @@ fn assert_gives_up(mut command: Command, words: &[&str]) {
     assert!(output.status.code() == Some(1) && log.contains("WARN") && has_words, "{words:?}: {log}");
 }
 
-/// The log names a copy of the replaced file.
+/// Asserts that the log names a backup of the replaced file, and that the backup holds `bytes`.
 #[track_caller]
 fn assert_backed_up(log: &str, bytes: &[u8]) {
     let copy = log.lines().find_map(|line| line.split_once("it is kept as ")).expect(log).1;
@@ -96,7 +96,7 @@ impl Setup {
 
 #[test]
 fn an_error_page_or_corrupt_download_is_never_cached() {
-    // The last has the file's size.
+    // The last body has the right size, so only the checksum can reject it.
     for (status, body, word) in
         [(503, "Service unavailable", "503"), (200, "Log in", "6 bytes"), (200, "the dog", "checksum")]
     {
@@ -170,7 +170,7 @@ fn a_damaged_cache_is_repaired() {
     std::fs::write(setup.cached(TEMPLATE_FILE), "the dog").unwrap();
     assert_backed_up(&assert_serves(setup.serve(&[]), "the cat"), b"the dog");
 
-    // A file is not hashed again while it has its size and time.
+    // A file is not hashed again while its size and modification time are unchanged.
     let time = setup.cached(WEIGHTS).metadata().unwrap().modified().unwrap();
     std::fs::write(setup.cached(WEIGHTS), &weights).unwrap();
     File::options().write(true).open(setup.cached(WEIGHTS)).unwrap().set_modified(time).unwrap();
@@ -204,7 +204,7 @@ fn an_edited_json_file_in_the_cache_is_used_as_edited() {
 fn a_cache_that_cannot_be_written_serves_its_older_commit() {
     let setup = Setup::warm();
     setup.hub.push("main", files("the dog"));
-    // Unlike a folder's mode, a file in its place stops root too.
+    // Replacing the folder with a file makes writes fail even for root, which permissions would not.
     let locks = setup.home.path().join("hub/.locks");
     std::fs::remove_dir_all(&locks).unwrap();
     std::fs::write(locks, "").unwrap();
@@ -238,13 +238,13 @@ fn a_cached_model_starts_while_the_hub_is_down() {
     }
     setup.hub.set_fault(|_, answer| answer.is_silent = true);
     assert_falls_back(setup.serve_with("HF_HUB_ETAG_TIMEOUT", "0.2"), "nothing came");
-    // The near end of a connection has a port that is ours, and where nothing listens.
+    // The client end of a connection occupies a port on which nothing listens, so connecting to it is refused.
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let connection = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let refusing = format!("http://{}", connection.local_addr().unwrap());
     assert_falls_back(setup.serve_with("HF_ENDPOINT", &refusing), "cannot find revision main");
 
-    // A new commit that cannot be had in full leaves the old one in force.
+    // If a new commit cannot be downloaded completely, the cached one is still used.
     let mut newer = files("the dog");
     newer.get_mut(WEIGHTS).unwrap().push(0);
     setup.hub.push("main", newer);
@@ -264,7 +264,7 @@ fn an_unreachable_file_is_not_treated_as_missing() {
     setup.hub.set_fault(|_, answer| answer.replace(503, "Down"));
     assert_command_fails(setup.serve(&[]), &["503", TEMPLATE_FILE, "HF_HUB_OFFLINE=1"]);
     drop(Server::spawn(setup.offline()));
-    // A proxy's 404 is not the Hub's word.
+    // A 404 without the Hub's error code may come from a proxy, so it does not prove that the file is missing.
     setup.hub.set_fault(|request, answer| {
         if request.path.ends_with(TEMPLATE_FILE) {
             answer.replace(404, "");
@@ -272,7 +272,7 @@ fn an_unreachable_file_is_not_treated_as_missing() {
     });
     assert_command_fails(setup.serve(&[]), &["404", TEMPLATE_FILE]);
 
-    // `hf download` leaves a list of the commit's files, and no marks for those that it lacks.
+    // `hf download` writes a list of the commit's files, but no `.no_exist` markers for missing files.
     std::fs::remove_dir_all(setup.in_cache(".no_exist")).unwrap();
     std::fs::create_dir(setup.in_cache("trees")).unwrap();
     let listed: BTreeMap<_, _> = files("").into_keys().map(|name| (name, json!({}))).collect();
@@ -291,7 +291,7 @@ fn a_stalled_download_resumes_or_gives_up() {
     setup.hub.set_fault(|request, answer| answer.stalls_after = request.downloads(WEIGHTS).then_some(0));
     assert_gives_up(setup.serve_with_short_timeout(), &[WEIGHTS, "5 attempts", "nothing came"]);
 
-    // It stalls more often than there are attempts, but gets further each time.
+    // The download stalls more often than there are attempts, but makes progress each time.
     let (piece, seen) = (files("")[WEIGHTS].len() / 7 + 1, Arc::clone(&starts));
     setup.hub.set_fault(move |request, answer| {
         if request.downloads(WEIGHTS) {

@@ -1,4 +1,4 @@
-//! The time before the model is ready, SIGTERM, and the commands that an installation needs.
+//! Behaviour while the model loads, graceful shutdown on SIGTERM, and shell completions.
 
 use std::io::Write;
 use std::net::TcpListener;
@@ -12,7 +12,7 @@ fn request(max_tokens: usize) -> Value {
     json!({ "prompt": "a", "max_tokens": max_tokens, "ignore_eos": true, "seed": 1 })
 }
 
-/// It loads until the test has written its chat template to the path.
+/// Starts a server that stays in the loading state until the test writes a chat template to the returned FIFO.
 fn start_loading(folder: &tempfile::TempDir) -> (Server, PathBuf) {
     let template = make_fifo(folder.path().join("template"));
     let server = start_without_waiting(":", fixture("qwen3"), &["--chat-template", template.to_str().unwrap()]);
@@ -32,7 +32,7 @@ fn every_route_answers_503_until_the_model_has_loaded() {
     }
     assert_eq!(server.send("GET", "/health", &[("Host", "other.example")], "").status(), 403);
     let mut early = open_request(&server, "GET /health HTTP/1.1\r\n");
-    // The first such line is the shell's.
+    // The first "listening on" line comes from the wrapping shell.
     let announcements = || server.log().matches("listening on").count() - 1;
     assert_eq!(announcements(), 0);
     std::fs::write(template, "{{ messages[0].content }}").unwrap();

@@ -1,4 +1,4 @@
-//! Each limit holds exactly at its setting, and files and bodies are read as people save them.
+//! Each limit applies exactly at its configured value, and files and bodies with a BOM or CRLF are accepted.
 
 use std::io::{BufRead, BufReader, Read, Write};
 
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// The request is served at `max`, and refused by the limit's name at one more.
+/// Asserts that `request(max)` is served, and that `request(max + 1)` gets an error that names the limit.
 #[track_caller]
 fn assert_limit(name: &str, max: usize, route: &str, request: impl Fn(usize) -> Value) {
     let config = "[rerank]\nframe = '{query}{document}'\nyes_token = 'a'\nno_token = 'b'";

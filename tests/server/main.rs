@@ -1,4 +1,4 @@
-//! Tests of the real binary over HTTP. They are one program, because each test program takes long to link.
+//! End-to-end tests of the real binary over HTTP. They form one test program, because each program is slow to link.
 
 mod access;
 mod accuracy;

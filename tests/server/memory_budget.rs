@@ -1,4 +1,4 @@
-//! Requests that are within every count limit still cannot take more memory than the budget.
+//! The memory budget holds even for requests that are within every count limit.
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// A server that aborts if its data pass 1 GiB.
+/// Starts a server that aborts if its data segment exceeds 1 GiB.
 fn start_capped(model: impl AsRef<Path>, flags: &[&str]) -> Server {
     let own = ["--device", "cpu", "--threads", "2", "--kv-cache-tokens", "16384", "--chat-template", TEMPLATE];
     Server::spawn(in_shell("ulimit -d 1048576", &sconce("serve", model, &[&own, flags].concat())))
@@ -19,7 +19,7 @@ fn assert_too_large(server: &Server, route: &str, body: &str) {
     assert!(status == 400 && answer.contains("limits.request_memory_mib"), "{status} {answer:.300}");
 }
 
-/// The server still answers, and has released all memory.
+/// Asserts that the server has released all request memory and still serves requests.
 #[track_caller]
 fn assert_recovered(server: &Server) {
     server.await_metric("request_memory_bytes", 0.0);
@@ -143,7 +143,8 @@ fn an_answer_that_cannot_fit_is_refused_at_once_and_one_that_outgrows_the_budget
     assert_too_large(&server, COMPLETIONS, &endless.to_string());
     assert_too_large(&server, GENERATE, &rollouts.to_string());
     assert_eq!(server.metric(&["generation_tokens_total"]), 0.0);
-    // With a stop string, it might have ended in time.
+    // With a stop string the output might end early enough to fit, so the request fails only once it exceeds the
+    // budget.
     assert_too_large(&server, COMPLETIONS, &with(&endless, json!({ "stop": "never" })).to_string());
     assert!(server.metric(&["generation_tokens_total"]) > 0.0);
     assert_recovered(&server);
@@ -169,7 +170,7 @@ fn a_batch_shares_its_sampling_params_but_has_distinct_seeds() {
 #[test]
 fn requests_that_wait_for_the_grammar_compiler_do_not_block_others() {
     let server = start_capped(fixture("qwen3"), &["--limit", "grammar_seconds=100000"]);
-    // Each takes the compiler minutes, and has a body that counts as large.
+    // Each of these requests takes minutes to compile, and its body counts as large.
     let properties = Value::from_iter((0..20_000).map(|at| (format!("p{at}"), json!({}))));
     let request = json!({ "prompt": "a", "guided_json": { "properties": properties } });
     let _waiting: Vec<_> = (0..70).map(|_| server.post_unread(&request)).collect();
@@ -180,7 +181,7 @@ fn requests_that_wait_for_the_grammar_compiler_do_not_block_others() {
 #[test]
 fn request_preparation_stops_when_the_client_disconnects() {
     let server = start_capped(fixture("qwen3"), &["--limit", "grammar_seconds=100000"]);
-    // This takes the compiler minutes.
+    // This schema takes minutes to compile.
     let properties = Value::from_iter((0..20_000).map(|at| (format!("p{at}"), json!({}))));
     let connection = server.post_unread(&json!({ "prompt": "a", "guided_json": { "properties": properties } }));
     eventually(|| (server.metric(&["request_memory_bytes"]) > 3e7).then_some(()));

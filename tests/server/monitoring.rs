@@ -1,4 +1,4 @@
-//! The metrics and the log agree with what clients were told.
+//! The metrics and the access log agree with the responses.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! The server at its process's limits: file descriptors, file sizes and a log that nobody reads.
+//! The server at the operating system's limits: file descriptors, file sizes and a log pipe that nobody reads.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
@@ -18,7 +18,7 @@ fn start_logging_to(script: &str, log: &Path) -> Server {
     server
 }
 
-/// Each request is a line of about 120 bytes.
+/// Sends `count` requests, each of which logs a line of about 120 bytes.
 fn generate_log_lines(server: &Server, count: usize) {
     let mut connection = open_request(server, "");
     for _ in 0..count {
@@ -34,7 +34,7 @@ fn idle_connections_are_evicted_when_file_descriptors_run_out() {
     server.ask("/pause_generation", &json!({}));
     let request = json!({ "prompt": "a", "max_tokens": 3, "ignore_eos": true });
     let oldest = server.open_stream(COMPLETIONS, &request);
-    // Each kind alone would use up the descriptors.
+    // Each kind of idle connection would exhaust the file descriptors by itself.
     let kinds = ["", "GET /hea", "GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"];
     let mut idle = Vec::new();
     for sent in kinds {
@@ -108,7 +108,7 @@ fn a_late_reader_of_the_log_gets_each_line_or_the_number_that_were_dropped() {
         let server = start_logging_to(":", &path);
         let log = BufReader::new(File::open(path).unwrap());
         generate_log_lines(&server, requests);
-        // Where all fit, the reader comes only when the server is leaving.
+        // If all lines fit in the log's buffer, start reading only while the server shuts down.
         if fits {
             server.terminate();
         }

@@ -1,4 +1,4 @@
-//! Quantised safetensors that each format's own tooling wrote, against the weights that the tooling decodes.
+//! Quantised safetensors checkpoints, written by each format's own tools and compared with those tools' dequantisation.
 
 use candle_core::{DType, Tensor};
 use sconce::internals::Checkpoint;
@@ -39,7 +39,7 @@ fn every_format_matches_transformers() {
     assert!(server.log().contains("bf16+int4 weights"), "{}", server.log());
 }
 
-/// The config with `change` at `pointer`, below `quantization_config`.
+/// A copy of a fixture in which `change` is merged into `quantization_config` at the JSON pointer `pointer`.
 fn with_config(name: &str, pointer: &str, change: Value) -> tempfile::TempDir {
     let model = copy_quantized(name);
     let mut config = read_json(model.path().join("config.json"));
@@ -50,7 +50,7 @@ fn with_config(name: &str, pointer: &str, change: Value) -> tempfile::TempDir {
     model
 }
 
-/// Edits the tensors of a module as their bytes, shapes and types.
+/// Calls `edit` with each tensor's name, header entry (dtype and shape) and bytes. A null entry removes the tensor.
 fn edit_raw(model: &tempfile::TempDir, edit: impl Fn(&str, &mut Value, &mut Vec<u8>)) {
     let path = model.path().join("model.safetensors");
     let file = std::fs::read(&path).unwrap();
@@ -78,14 +78,14 @@ fn values(model: &tempfile::TempDir) -> Vec<f32> {
 
 #[test]
 fn gptq_v2_and_other_fp8_scale_types_follow_their_specifications() {
-    // Version 2 of GPTQ stores the zero points themselves. These are all 8.
+    // GPTQ v2 stores the zero points without v1's offset of 1. In this fixture they are all 8.
     let version_2 = with_config("gptq", "", json!({ "checkpoint_format": "gptq_v2" }));
     edit_raw(&version_2, |name, _, bytes| {
         bytes.iter_mut().filter(|_| name.ends_with("qzeros")).for_each(|byte| *byte = 0x88)
     });
     assert!(values(&version_2) == values(&copy_quantized("gptq")));
 
-    // Scales in f32, and as exponents: 2 to the power of 125 less 127.
+    // Compare f32 scales of 1 with E8M0 scales of 2^(125 - 127) = 1/4.
     let scaled = |dtype: &str, scale: &[u8]| {
         let model = copy_quantized("fp8-block");
         edit_raw(&model, |name, info, bytes| {
@@ -138,7 +138,7 @@ fn an_unsupported_or_incomplete_checkpoint_fails_with_a_one_line_error() {
         assert_fails(model.path(), &["--device", "cpu"], &["down_proj", word]);
         assert_fails(model.path(), &["--device", "cpu", "--dtype", "f32"], &["down_proj", word]);
     }
-    // Without its scales, an FP8 checkpoint would write fluent noise.
+    // Loading an FP8 checkpoint without applying its scales would silently give wrong output.
     let model = copy_quantized("fp8-block");
     let config = with(&read_json(model.path().join("config.json")), json!({ "quantization_config": null }));
     std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
@@ -147,7 +147,7 @@ fn an_unsupported_or_incomplete_checkpoint_fails_with_a_one_line_error() {
 
 #[test]
 fn q4_k_m_gives_each_matrix_the_type_that_llama_cpp_does() {
-    // The head and the last eighth of the layers get more bits. Rows of 128 cannot be K types.
+    // The head and the last eighth of the layers get more bits. Rows of 128 weights are too short for K-quants.
     let model = copy_quantized("ct-w4");
     let config = with(&read_json(model.path().join("config.json")), json!({ "quantization_config": null }));
     let parts = Checkpoint::open(model.path().to_str().unwrap()).unwrap();

@@ -1,4 +1,4 @@
-//! What is particular to Qwen3.5: decoding from its states, and finding saved ones again.
+//! Tests for Qwen3.5's recurrent layers: decoding from their state, and prefix cache hits on saved states.
 
 use serde_json::{Value, json};
 
@@ -17,7 +17,8 @@ fn sixty_four_decoded_tokens_match_transformers() {
         assert_eq!(list(&choice["token_ids"]), tokens);
         assert_close(&numbers(&choice["logprobs"]["token_logprobs"]), &logprobs, 1e-3);
 
-        // Sixteen bits may break a near tie, so steps of one token are held to transformers' tokens.
+        // In 16 bits a near tie may go the other way, so score transformers' tokens, one per step, instead of
+        // generating.
         let server = Server::start(fixture(family), &["--max-num-batched-tokens", "1"]);
         assert!(server.log().contains("tuned back end") || device() == "metal");
         let ids = [list(&expected["prompt"]), tokens].concat();
@@ -28,7 +29,7 @@ fn sixty_four_decoded_tokens_match_transformers() {
     }
 }
 
-/// The first choice, and how many of the prompt's tokens were computed.
+/// Returns the first choice, and the number of prompt tokens that were not found in the cache.
 fn complete(server: &Server, request: &Value) -> (Value, u64) {
     let mut answer = server.ask(COMPLETIONS, request);
     let count = |pointer| answer.pointer(pointer).unwrap().as_u64().unwrap();
@@ -58,7 +59,7 @@ fn a_follow_up_and_a_second_turn_hit_the_cache_and_change_no_bit() {
     let base = json!({ "seed": 1, "ignore_eos": true, "return_token_ids": true, "logprobs": 3, "max_tokens": 4 });
     let (first, _) = complete(&server, &with(&base, json!({ "prompt": ids(130, 1), "max_tokens": 70 })));
     let follow_up = [list(&first["prompt_token_ids"]), list(&first["token_ids"]), &[json!(9)]].concat();
-    // A template drops the end of the generation prompt, which here reaches back over a page's edge.
+    // In a second turn, a chat template drops the end of the generation prompt. Here that crosses a page boundary.
     let second_turn = [&ids(130, 1)[..125], &ids(20, 2)].concat();
     for (prompt, expected) in [(json!(follow_up), 201 - 192), (json!(second_turn), 145 - 96)] {
         let request = with(&base, json!({ "prompt": prompt }));

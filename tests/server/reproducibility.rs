@@ -11,7 +11,7 @@ const OUTPUT_TOKENS: usize = 128;
 
 fn requests(extra: &Value) -> Vec<Value> {
     let request = |index: usize| {
-        // Prompts share their starts, and one crosses a block of the attention.
+        // The prompts share prefixes, and the one of 250 tokens crosses an attention block boundary while decoding.
         let prompt: Vec<usize> =
             (0..if index == 9 { 250 } else { 3 + 7 * index }).map(|at| 3 + (at * at + at / 40 * index) % 300).collect();
         let base = json!({
@@ -31,7 +31,8 @@ fn send_concurrently(server: &Server, requests: &[Value]) -> Vec<Value> {
     in_parallel(requests, |request| server.ask(COMPLETIONS, request)["choices"].take())
 }
 
-/// Returns the answers.
+/// Asserts that batching, caching, chunked prefill, thread count and preemption change no bit. Returns each request's
+/// choices.
 fn assert_reproducible(model: &Path, isa: &str, quantize: &str, extra: &Value) -> Vec<Value> {
     let start = |flags: &[&str]| {
         let mut command = sconce("serve", model, &[flags, &["--quantize", quantize]].concat());
@@ -84,7 +85,7 @@ fn assert_reproducible_and_varied(model: &Path, isa: &str, quantize: &str) {
 #[test]
 fn seeded_requests_are_reproducible_under_any_load() {
     instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("qwen3"), isa, "none"));
-    // A GPU's tuned kernels do not take these head sizes.
+    // The tuned GPU kernels do not support these head sizes.
     for family in ["qwen2", "llama-biased"].into_iter().filter(|_| device() == "cpu") {
         assert_reproducible_and_varied(&fixture(family), "", "none");
     }
@@ -123,7 +124,8 @@ fn sampling_with_every_stage_on_is_reproducible() {
 
 #[test]
 fn the_last_page_of_a_large_kv_cache_gives_the_same_logits_as_the_first() {
-    // Many layers make pages large, so that the last lies beyond 2^32 values. Only the pages in use take memory.
+    // With many layers a page is large, so the last page's offset exceeds 2^32 elements. Only the pages in use take
+    // memory.
     let model = copy_fixture("qwen2-yarn");
     let mut config = read_json(model.path().join("config.json"));
     let path = model.path().join("model.safetensors");

@@ -1,4 +1,4 @@
-//! `/v1/rerank`. Its scores are held to transformers in `tests/clients`, with Qwen's own tokenizer.
+//! `/v1/rerank`. `tests/clients` also compares its scores with transformers, using Qwen's real tokenizer.
 
 use serde_json::{Value, json};
 
@@ -59,7 +59,8 @@ fn a_score_is_the_sigmoid_of_the_logit_difference_and_is_batch_invariant() {
     }
 }
 
-/// The last token of a document sets its margin. After `y` come `1`, `2` and the end.
+/// Starts a reranker in which a document's last token sets the logit of `y` minus that of `n`. After `y` the model
+/// generates `1`, `2` and EOS.
 fn start_reranker(flags: &[&str]) -> Server {
     let margins = [("a", 40.0), ("b", 41.0), ("c", 0.5), ("d", 0.0), ("e", -3.0)];
     let table = Table::script(&["y", "1", "2"]);
@@ -71,7 +72,7 @@ fn start_reranker(flags: &[&str]) -> Server {
 
 #[test]
 fn only_returned_documents_that_score_above_one_half_generate_text() {
-    // With one sequence at a time and one page, those that wait for the others lose their pages.
+    // With one sequence at a time, or with one page, documents that wait for the others' scores lose their pages.
     for flags in [&[][..], &["--max-num-seqs", "1"], &["--kv-cache-tokens", "32"]] {
         let server = start_reranker(flags);
         let request =
@@ -91,7 +92,7 @@ fn only_returned_documents_that_score_above_one_half_generate_text() {
             json!([column(&best, "index"), column(&best, "generated_text"), column(&best, "finish_reason")]),
             json!([[4], ["y1"], ["length"]])
         );
-        // The two that lost had their `y` from the pass that scored them, and nothing more.
+        // The two relevant documents outside `top_n` count only the `y` from their scoring pass.
         assert_eq!(best["usage"]["completion_tokens"], 2 + 2);
     }
 }

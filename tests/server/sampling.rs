@@ -1,4 +1,5 @@
-//! Each stage of the pipeline against arithmetic by hand. Processed logprobs show the distribution that was drawn from.
+//! Checks each sampling stage against values worked out by hand. Processed logprobs expose the distribution that was
+//! sampled from.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -12,15 +13,16 @@ fn letters_server() -> Server {
     Table::constant(&LOGITS).serve(&[])
 }
 
-/// Forces `output` after `prompt`, and returns the logit of each surviving letter next, relative to the best and over
-/// the temperature.
+/// Finds a choice that generates `output` after `prompt`. For the next position, returns the processed logit of each
+/// letter that was not masked, minus the largest. The logits are already divided by the temperature.
 #[track_caller]
 fn next_logits(server: &Server, prompt: &str, output: &str, fields: Value) -> BTreeMap<String, f64> {
     let base = json!({
         "prompt": prompt, "max_tokens": output.len() + 1, "logprobs": 20, "logprobs_mode": "processed", "n": 128, "return_token_ids": true,
         "allowed_token_ids": LOGITS.map(|(letter, _)| server.id(letter)),
     });
-    // A hot start makes every short output likely, and some seed gives the wanted one.
+    // A very high temperature at the first positions makes every short output likely, so some seed gives the wanted
+    // one.
     let schedule =
         if output.is_empty() { json!([]) } else { json!([{ "positions": [0, output.len()], "temperature": 100 }]) };
     let request = with(&with(&base, json!({ "sampling_schedule": schedule })), fields);
@@ -51,7 +53,7 @@ fn assert_logits(actual: BTreeMap<String, f64>, expected: &[f64]) {
 #[test]
 fn top_k_top_p_min_p_and_top_n_sigma_keep_the_expected_tokens() {
     let server = letters_server();
-    // The probabilities at temperature 1 are 0.653, 0.240, 0.088, 0.012, …, and the deviation is 2.16.
+    // The probabilities at temperature 1 are 0.653, 0.240, 0.088, 0.012, …, and the logits' standard deviation is 2.16.
     for (fields, expected) in [
         (json!({}), &[3.0, 2.0, 1.0, -1.0, -2.0, -3.0][..]),
         (json!({ "temperature": 2 }), &[1.5, 1.0, 0.5, -0.5, -1.0, -1.5]),
@@ -77,7 +79,7 @@ fn only_tokens_that_pass_truncation_are_sampled() {
     {
         let text = server.text(&with(&json!({ "prompt": "x", "max_tokens": 300, "seed": 1 }), fields));
         assert_eq!(text.chars().collect::<HashSet<_>>(), ['a', 'b'].into());
-        // The share of `a` is e / (e + 1), give or take three deviations.
+        // The expected frequency of `a` is e / (e + 1), and the tolerance is three standard deviations.
         assert_close(&[text.matches('a').count() as f64 / 300.0], &[0.731], 0.077);
     }
 }
@@ -217,7 +219,7 @@ fn adaptive_sampling_sets_the_temperature_and_greedy_gate_of_each_zone() {
     let gated = table.serve_with_config("[adaptive]\nfree_text_gate = 0.8", &[]);
     assert_eq!(gated.text(&json!({ "prompt": "x", "adaptive_sampling": true, "max_tokens": 60 })), "a".repeat(60));
 
-    // Only `a` comes out, so from 32 tokens on, four of at least 114 n-grams are distinct.
+    // Only `a` is generated, so from 32 tokens on, just four of at least 114 n-grams are distinct.
     let temperatures = numbers(&trace_field(&server, json!({ "top_k": 1, "max_tokens": 33 }), "temperature").into());
     assert_close(&temperatures, &[vec![1.0; 7], vec![1.1; 8], vec![1.2; 16], vec![1.3, 1.3 * 1.8]].concat(), 1e-9);
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// The ids that truncation keeps of a raw row, best first, with their renormalised logprobs.
+/// A reference for top-k, top-p and min-p: the kept ids, most likely first, with their renormalised logprobs.
 fn reference_truncation(row: &[f32], settings: &Value) -> Vec<(usize, f64)> {
     let setting = |name: &str, off| settings[name].as_f64().unwrap_or(off);
     let mut kept: Vec<_> =
@@ -120,7 +120,7 @@ fn a_request_over_a_mask_limit_fails_and_releases_its_quota() {
         for _ in 0..3 {
             let (actual, answer) = server.post(COMPLETIONS, &request(3));
             assert!(actual == status && answer.to_string().contains(flag), "{answer}");
-            // A failed request leaves the engine a moment after its answer.
+            // The engine releases a failed request shortly after its response is sent, so retry.
             assert!((0..100).any(|_| server.post(COMPLETIONS, &request(2)).0 == 200));
         }
     }

@@ -1,4 +1,4 @@
-//! Speculation changes the speed and nothing else.
+//! Speculative decoding changes only the speed, never the output.
 
 use std::path::Path;
 
@@ -16,7 +16,7 @@ fn drafts(answer: &Value) -> [u64; 2] {
         .map(|kind| answer["usage"]["completion_tokens_details"][format!("{kind}_prediction_tokens")].as_u64().unwrap())
 }
 
-/// Four for each temperature. Few tokens are likely, so that even a random drafter is sometimes right.
+/// Four requests for each of three temperatures. Few tokens are likely, so even a random drafter is sometimes right.
 fn requests() -> Vec<Value> {
     let variants = [
         json!({ "top_k": 3 }),
@@ -151,7 +151,7 @@ fn the_servers_mtp_drafts_match_the_pytorch_implementation() {
     let best = |logits: Vec<f64>| (0..332).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
     let config = json!({ "method": "mtp", "rejection_sample_method": "synthetic", "synthetic_acceptance_rate": 1 });
     let server = serve(&fixture("qwen3.5"), &config, &["--dtype", "f32", "--max-num-batched-tokens", "70"]);
-    // Drafters ignore constraints, so this holds only the first token, and the drafts are all accepted.
+    // Drafters ignore constraints and all drafts are accepted, so `allowed_token_ids` forces only the first token.
     let (prompt, last) = (&list(&expected["prompt"])[..299], &expected["prompt"][299]);
     let request = json!({
         "prompt": prompt, "max_tokens": 5, "temperature": 0, "return_token_ids": true, "ignore_eos": true,
@@ -159,7 +159,7 @@ fn the_servers_mtp_drafts_match_the_pytorch_implementation() {
     });
     let mut tokens = vec![last.clone()];
     tokens.extend(list(&expected["mtp_logits"]).iter().map(|logits| json!(best(numbers(logits)))));
-    // The second time, the head's cache comes from a hit.
+    // The second request gets the MTP head's KV cache from a prefix cache hit.
     for _ in 0..2 {
         assert_eq!(list(&server.choice(&request)["token_ids"])[..4], tokens);
     }
@@ -179,7 +179,8 @@ fn synthetic_acceptance_gives_the_configured_mean_length() {
         let request =
             json!({ "prompt": "z", "n": 16, "max_tokens": (330.0 * length) as usize, "seed": 1, "temperature": 0 });
         let answer = server.ask(COMPLETIONS, &request);
-        // A step gives one token of its own. The first has no drafts.
+        // Each step samples one token besides its accepted drafts. Each choice's first step has no drafts and is left
+        // out.
         let ([accepted, rejected], tokens) =
             (drafts(&answer), answer["usage"]["completion_tokens"].as_u64().unwrap() - 16);
         let (steps, is_exact) = (tokens - accepted, [1.0, 4.0].contains(&length));

@@ -1,4 +1,4 @@
-//! Phases, the thinking budget and floor, and reasoning in chat.
+//! Output phases, `thinking_token_budget`, `min_thinking_tokens`, and reasoning content in chat.
 
 use serde_json::{Value, json};
 

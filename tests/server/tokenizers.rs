@@ -9,7 +9,7 @@ use crate::support::*;
 const SETTINGS: &str = "tokenizer_config.json";
 const SPACE: u32 = 223;
 
-/// A fixture with these files, each given as JSON or as text. A null removes a file.
+/// A copy of a fixture in which `files` are replaced. Each is given as JSON or as text, and null removes the file.
 fn checkpoint(fixture: &str, files: Value) -> tempfile::TempDir {
     let folder = copy_fixture(fixture);
     for (name, content) in files.as_object().unwrap() {
@@ -93,7 +93,7 @@ fn an_unknown_tokenizer_class_uses_tokenizer_json_unchanged() {
     assert_eq!(server.tokenize("the cafe\u{301}"), [292, 263, 67, 72, 71, 139, 226]);
 }
 
-/// transformers would put Qwen's stages on this vocabulary, so the ids are worked out by hand.
+/// transformers would apply Qwen's byte-level pipeline to this vocabulary, so the expected ids are worked out by hand.
 #[test]
 fn qwen2_keeps_the_stages_of_a_vocabulary_that_is_not_byte_level() {
     let bytes = (0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>"));
@@ -228,7 +228,7 @@ fn a_long_text_takes_little_more_memory_than_its_tokens() {
 }
 
 impl Server {
-    /// A failure does not print the text.
+    /// Like `tokenize`, but does not print the long text on failure.
     fn tokenize_long(&self, text: &str) -> Vec<u32> {
         let (status, mut answer) = self.post("/tokenize", &json!({ "prompt": text }));
         assert_eq!(status, 200, "{answer}");

@@ -1,4 +1,4 @@
-//! Tool calls, as a model writes them freely and as grammars force them.
+//! Tool calls, both parsed from unconstrained output and forced by a grammar.
 
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ fn request(fields: Value) -> Value {
     )
 }
 
-/// Each choice's content, calls and finish reason, after checking that its stream adds up to the same.
+/// Returns each choice's content, tool calls and finish reason, and asserts that the streamed response gives the same.
 #[track_caller]
 fn outcomes(server: &Server, request: &Value) -> Vec<Value> {
     let (answer, chunks) = (server.ask(CHAT, request), server.stream(CHAT, request));
@@ -110,7 +110,7 @@ fn grammars_force_valid_calls_from_a_model_that_writes_random_text() {
     for (template, has_tags) in
         [("json_calls", true), ("element_calls", true), ("json_calls", false), ("element_calls", false)]
     {
-        // It ends a string or an element now and then, and opens a call soon.
+        // These logits make the model sometimes close a string or an XML parameter, and soon open a tool call.
         let logits = [
             ("\"", -26.0),
             ("\n</parameter>\n", -26.0),

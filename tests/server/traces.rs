@@ -18,7 +18,7 @@ fn a_trace_says_why_a_token_was_chosen_and_changes_nothing() {
     });
     let choice = server.choice(&with(&request, json!({ "trace": true })));
     let record = &choice["trace"][1];
-    // Both spellings of the bad word are masked.
+    // The bad word is masked both with and without a leading space.
     assert_eq!(
         record["remaining"],
         json!({ "constraints": 330, "top_n_sigma": 330, "top_k": 5, "top_p": 2, "min_p": 1 })
@@ -130,7 +130,7 @@ fn a_step_with_more_rows_than_the_backlog_is_dumped_whole_unless_the_disk_stalls
     }
     assert!(!server.log().contains("--dump-logits"));
 
-    // A FIFO in the place of a dump stalls the writer. The pause gives the time to put one there.
+    // A FIFO at a dump's path blocks the writer. Pausing the engine gives the test time to create the FIFOs.
     server.ask("/pause_generation", &json!({}));
     let mut answer =
         BufReader::new(server.post_unread(&with(&request, json!({ "stream": true })))).lines().map(Result::unwrap);

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use super::{HANG_TIMEOUT, Server};
 
-/// Reads one whole answer, and gives its status.
+/// Reads one whole response, and returns its status code.
 pub fn read_status(connection: &mut BufReader<TcpStream>) -> u16 {
     let head = Vec::from_iter(connection.lines().map(Result::unwrap).take_while(|line| !line.is_empty()));
     let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).expect("the connection is closed");
@@ -13,7 +13,7 @@ pub fn read_status(connection: &mut BufReader<TcpStream>) -> u16 {
     head[0].split(' ').nth(1).unwrap().parse().unwrap()
 }
 
-/// A new connection on which `sent` has been written.
+/// Opens a connection and writes `sent` to it.
 pub fn open_request(server: &Server, sent: &str) -> BufReader<TcpStream> {
     let mut connection = TcpStream::connect_timeout(&server.address.parse().unwrap(), HANG_TIMEOUT).unwrap();
     connection.set_read_timeout(Some(HANG_TIMEOUT)).unwrap();
@@ -21,7 +21,7 @@ pub fn open_request(server: &Server, sent: &str) -> BufReader<TcpStream> {
     BufReader::new(connection)
 }
 
-/// The status, from a new connection.
+/// The status code of `GET /health` on a new connection.
 pub fn health_status(server: &Server) -> u16 {
     read_status(&mut open_request(server, "GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"))
 }

@@ -24,7 +24,7 @@ impl Gguf {
         path.as_ref().into()
     }
 
-    /// Where the first string that is `text` ends.
+    /// The offset just past the first GGUF string that equals `text`.
     pub fn after(&self, text: &str) -> usize {
         let stored = string(text);
         self.0.windows(stored.len()).position(|bytes| bytes == stored).expect(text) + stored.len()
@@ -42,13 +42,13 @@ impl Gguf {
         self.overwrite(start, new_text.as_bytes())
     }
 
-    /// Sets a key that has 32 bits.
+    /// Sets the value of an existing 32-bit metadata key.
     pub fn set(self, key: &str, value: u32) -> Self {
         let start = self.after(key) + 4;
         self.overwrite(start, &value.to_le_bytes())
     }
 
-    /// Adds a key, and another that keeps the tensors aligned.
+    /// Adds a metadata key, and a padding key that keeps the tensor data aligned.
     pub fn add(mut self, key: &str, value: impl Into<Value>) -> Self {
         let (value_type, bytes): (u32, _) = match value.into() {
             Value::String(text) => (8, string(&text)),

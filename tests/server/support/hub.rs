@@ -1,4 +1,4 @@
-//! A stand-in for the Hugging Face Hub on loopback, with one repository and with faults to order.
+//! A mock Hugging Face Hub on loopback, with one repository and fault injection.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -12,21 +12,21 @@ use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 type Files = BTreeMap<String, Vec<u8>>;
-/// It sees each request, and may change the answer.
+/// A hook that sees each request and may change the response.
 type Fault = Arc<dyn Fn(&Request, &mut Answer) + Send + Sync>;
 
-/// The files of a page of a listing.
+/// The number of files on each page of a repository listing.
 const PAGE: usize = 3;
 
 pub struct Request {
     pub method: String,
     pub path: String,
-    /// In lower case.
+    /// Names and values are in lower case.
     pub headers: BTreeMap<String, String>,
 }
 
 impl Request {
-    /// Whether this asks for the bytes of `file`.
+    /// Whether this request downloads the contents of `file`.
     pub fn downloads(&self, file: &str) -> bool {
         let place = if is_in_lfs(file) { "/storage/" } else { "/resolve/" };
         self.method == "GET" && self.path.contains(place) && self.path.ends_with(&format!("/{file}"))
@@ -38,7 +38,7 @@ pub struct Answer {
     pub status: u16,
     pub headers: Vec<(&'static str, String)>,
     pub body: Vec<u8>,
-    /// So many bytes of the body are sent, and then nothing more.
+    /// If set, only this many bytes of the body are sent, and then the connection stalls.
     pub stalls_after: Option<usize>,
     pub is_silent: bool,
 }
@@ -61,10 +61,10 @@ impl Answer {
 #[derive(Default)]
 struct State {
     id: &'static str,
-    /// Large files are on another origin, as on the Hub.
+    /// The URL of the LFS storage, which is a separate origin, as on the real Hub.
     storage: String,
     commits: BTreeMap<String, Files>,
-    /// By their names in an address.
+    /// The commit of each revision, keyed by the revision's URL-encoded name.
     revisions: BTreeMap<String, String>,
     downloads: Vec<String>,
     fault: Option<Fault>,
@@ -112,7 +112,7 @@ impl Hub {
         self.state.lock().unwrap().fault = None;
     }
 
-    /// The files that were asked for since the last call.
+    /// The files that were downloaded since the last call.
     pub fn take_downloads(&self) -> Vec<String> {
         std::mem::take(&mut self.state.lock().unwrap().downloads)
     }
@@ -157,7 +157,7 @@ fn serve(mut connection: TcpStream, state: &Mutex<State>) -> Option<()> {
         let length = if method == "GET" { stalls_after.unwrap_or(usize::MAX).min(body.len()) } else { 0 };
         connection.write_all(&[head.as_bytes(), &body[..length]].concat()).ok()?;
     }
-    // Until the client leaves.
+    // Keep the connection open until the client closes it.
     connection.read(&mut [0]).ok().map(drop)
 }
 

@@ -1,6 +1,6 @@
-//! Starts servers and talks to them.
+//! Starts servers and sends requests to them.
 //!
-//! Paths start at the working directory, so that the tests can run on a machine that did not build them.
+//! Paths are relative to the working directory, so that the tests can run on a machine that did not build them.
 //! `SCONCE_TEST_COMMAND` replaces the binary with another command line, and `SCONCE_TEST_DEVICE` replaces `cpu`.
 
 mod connection;
@@ -29,7 +29,7 @@ pub const COMPLETIONS: &str = "/v1/completions";
 pub const TEMPLATE: &str = "tests/fixtures/templates/json_calls.jinja";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const GENERATE: &str = "/generate";
-/// Each is a cap, so one that this CPU lacks runs the next below it.
+/// The values of `SCONCE_ISA`. Each is an upper limit, so a CPU that lacks one uses the best that it has below it.
 const INSTRUCTION_SETS: &[&str] = match cfg!(target_arch = "aarch64") {
     true => &["plain", "neon", "neon-dotprod"],
     false => &["plain", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-bf16"],
@@ -40,7 +40,7 @@ pub const QUANTIZED: [&str; 14] = [
     "awq", "gptq", "gptq-desc-act", "gptq-int8", "ct-w4", "ct-w4-asymmetric", "ct-w8", "ct-int8", "ct-fp8",
     "ct-fp8-tensor", "fp8-block", "mlx-4bit", "mlx-8bit", "mlx-qwen3.5",
 ];
-/// Only a hang takes this long.
+/// Long enough that only a hung server reaches it.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn fixture(name: &str) -> PathBuf {
@@ -65,14 +65,14 @@ pub fn copy_fixture_to(name: &str, folder: &Path) {
     }
 }
 
-/// A quantised fixture, with the tokenizer that they all share.
+/// A copy of a quantised fixture, completed with the tokenizer that all of them share.
 pub fn copy_quantized(name: &str) -> tempfile::TempDir {
     let folder = copy_fixture("qwen3");
     copy_fixture_to(&format!("quantized/{name}"), folder.path());
     folder
 }
 
-/// A quantised model gives the logprobs that transformers computed from its decoded weights.
+/// Asserts that a quantised model gives the logprobs that transformers computed from its dequantised weights.
 #[track_caller]
 pub fn assert_matches_on_every_back_end(model: &Path, expected: &Value) {
     let error = Server::start(model, &["--dtype", "f32"]).mean_logprob_error(expected);
@@ -101,7 +101,7 @@ pub fn scale_weights(folder: &Path, name_part: &str, factor: f64) {
     });
 }
 
-/// Start-up ends with one line that has these words.
+/// Asserts that start-up fails with a one-line error that contains all of `words`.
 #[track_caller]
 pub fn assert_fails(model: impl AsRef<Path>, flags: &[&str], words: &[&str]) {
     assert_command_fails(sconce("serve", model, flags), words);
@@ -111,7 +111,7 @@ pub fn assert_fails(model: impl AsRef<Path>, flags: &[&str], words: &[&str]) {
 pub fn assert_command_fails(mut command: Command, words: &[&str]) {
     let output = command.output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
-    // On a GPU, a small head size is warned of first.
+    // On a GPU, a warning about an unsupported head size may precede the error.
     let lines = log.lines().filter(|line| !line.contains("tuned CUDA kernels")).count();
     assert!(
         output.status.code() == Some(1) && lines == 1 && words.iter().all(|word| log.contains(word)),
@@ -119,7 +119,7 @@ pub fn assert_command_fails(mut command: Command, words: &[&str]) {
     );
 }
 
-/// Each request from a client of its own, all at once.
+/// Sends all requests concurrently, each from its own thread.
 pub fn in_parallel<T: Sync>(requests: &[T], send: impl Fn(&T) -> Value + Sync) -> Vec<Value> {
     std::thread::scope(|scope| {
         let clients: Vec<_> = requests.iter().map(|request| scope.spawn(|| send(request))).collect();
@@ -143,7 +143,7 @@ pub fn every_stage() -> Value {
     })
 }
 
-/// `base` with the fields of `more`.
+/// A copy of the object `base` in which the fields of `more` are added or replaced.
 pub fn with(base: &Value, more: Value) -> Value {
     let mut merged = base.clone();
     merged.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
@@ -158,7 +158,7 @@ pub fn numbers(value: &Value) -> Vec<f64> {
     list(value).iter().map(|number| number.as_f64().unwrap()).collect()
 }
 
-/// The strings at `pointer` in the chunks, joined.
+/// Concatenates the strings at the JSON pointer `pointer` in all chunks.
 pub fn joined(chunks: &[Value], pointer: &str) -> String {
     chunks.iter().filter_map(|chunk| chunk.pointer(pointer)?.as_str()).collect()
 }
@@ -234,7 +234,7 @@ impl Server {
         self.log.lock().unwrap().clone()
     }
 
-    /// The log, once it holds `text`.
+    /// Waits until the log contains `text`, and returns the log.
     pub fn await_log(&self, text: &str) -> String {
         let attempts = std::iter::repeat_with(|| self.log()).take(3000);
         let mut attempts = attempts.inspect(|_| std::thread::sleep(Duration::from_millis(10)));
@@ -246,7 +246,7 @@ impl Server {
         (response.status().as_u16(), response.body_mut().read_json().unwrap())
     }
 
-    /// The status, the headers and the body.
+    /// Sends a request with any method and headers, and returns the whole response.
     pub fn send(
         &self,
         method: &str,
@@ -263,7 +263,7 @@ impl Server {
         response.unwrap().map(|mut body| body.read_to_string().unwrap())
     }
 
-    /// The chunks of a stream, as they arrive.
+    /// Starts a streaming request, and yields its chunks as they arrive.
     pub fn open_stream(&self, route: &str, body: &Value) -> impl Iterator<Item = Value> + use<> {
         let body = with(body, json!({ "stream": true })).to_string();
         let response = self.agent.post(format!("http://{}{route}", self.address)).send(body).unwrap();
@@ -278,21 +278,23 @@ impl Server {
         connection
     }
 
-    /// A request of which the test writes and reads the bytes itself. It promises a body of `length` bytes.
+    /// Sends only the headers of a POST with a `Content-Length` of `length`. The test writes the body and reads the
+    /// response.
     pub fn begin_post(&self, route: &str, length: usize) -> TcpStream {
         let mut connection = self.connect();
         write!(connection, "POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n").unwrap();
         connection
     }
 
-    /// A completion whose answer the test need not read.
+    /// Sends a completion request, and returns the connection without reading the response.
     pub fn post_unread(&self, body: &Value) -> TcpStream {
         let mut connection = self.begin_post(COMPLETIONS, body.to_string().len());
         connection.write_all(body.to_string().as_bytes()).unwrap();
         connection
     }
 
-    /// The sum of the series of `/metrics` whose lines have all these parts. The first is the name, without `vllm:`.
+    /// The sum of the `/metrics` series whose lines contain all of `parts`. The first part is the metric's name without
+    /// `vllm:`.
     pub fn metric(&self, parts: &[&str]) -> f64 {
         let (text, start) = (self.send("GET", "/metrics", &[], "").into_body(), format!("vllm:{}{{", parts[0]));
         let lines =
@@ -315,13 +317,13 @@ impl Server {
         self.process.wait().unwrap().code()
     }
 
-    /// The resident memory in KiB, where the system tells it.
+    /// The server's resident memory in KiB, or `None` on a system without `/proc`.
     pub fn resident_memory(&self) -> Option<usize> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).ok()?;
         status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse().ok()
     }
 
-    /// Sends the body as plain text, which must count as JSON all the same.
+    /// Sends the body without a JSON content type. The server must parse it as JSON anyway.
     pub fn post_text(&self, route: &str, body: &str) -> (u16, String) {
         let mut response = self.agent.post(format!("http://{}{route}", self.address)).send(body).unwrap();
         (response.status().as_u16(), response.body_mut().with_config().limit(1 << 30).read_to_string().unwrap())
@@ -358,7 +360,7 @@ impl Server {
         events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
     }
 
-    /// The message of a 400 that blames `field`.
+    /// Asserts that the request gets a 400 that names `field`, and returns the error message.
     #[track_caller]
     pub fn refusal(&self, route: &str, body: &Value, field: &str) -> String {
         let (status, answer) = self.post(route, body);
@@ -369,7 +371,7 @@ impl Server {
         error["message"].as_str().filter(|message| message.contains(field)).unwrap().into()
     }
 
-    /// How far the logprobs of `expected`'s prompt are from its own.
+    /// Scores `expected["prompt"]`, and returns the mean absolute difference from `expected["logprobs"]`.
     pub fn mean_logprob_error(&self, expected: &Value) -> f64 {
         let choice =
             self.choice(&json!({ "prompt": expected["prompt"], "echo": true, "logprobs": 0, "max_tokens": 0 }));

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use super::{Server, sconce};
 
-/// Only a hang takes this long.
+/// Long enough that only a hung server reaches it.
 pub const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Polls `attempt` until it returns a value, and panics after [`HANG_TIMEOUT`].
 #[track_caller]
 pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
@@ -27,7 +28,7 @@ pub fn make_fifo(path: PathBuf) -> PathBuf {
     path
 }
 
-/// Runs `script` in the shell that then becomes the command.
+/// Wraps `command` in a shell that runs `script` first and then `exec`s the command.
 pub fn in_shell(script: &str, command: &Command) -> Command {
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("{script}; exec \"$@\""), "sh"]).arg(command.get_program()).args(command.get_args());
@@ -40,7 +41,8 @@ pub fn in_shell(script: &str, command: &Command) -> Command {
     shell
 }
 
-/// Returns as soon as the port is bound. The shell names the address, since the server's log does so only later.
+/// Starts a server, and returns as soon as its port is bound. The shell prints the "listening on" line, because the
+/// server does so only after it has loaded the model.
 pub fn start_without_waiting(script: &str, model: impl AsRef<Path>, flags: &[&str]) -> Server {
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let command = sconce("serve", model, &[flags, &["--port", &address.port().to_string()]].concat());

@@ -1,5 +1,5 @@
-//! A real checkpoint whose logits depend only on the last token and are set by the test, so results can be worked out
-//! by hand.
+//! Builds a real checkpoint that acts as a bigram model: the test sets the logits that follow each token, so the
+//! expected results can be worked out by hand.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -15,7 +15,7 @@ const HIDDEN_SIZE: usize = 1024;
 const NORM_GAIN: f32 = 32.0;
 const VOCAB_SIZE: usize = 400;
 const HEAD_DIM: usize = 64;
-/// The logit of every token that a row does not name.
+/// The logit of every token that the test does not list.
 const DEFAULT_LOGIT: f32 = -30.0;
 
 pub struct Table {
@@ -26,7 +26,7 @@ pub struct Table {
 }
 
 impl Table {
-    /// The same logits after every token.
+    /// A model that gives the same logits after every token.
     pub fn constant(logits: &[(&str, f32)]) -> Self {
         let tokenizer = Tokenizer::from_file(fixture("qwen3/tokenizer.json")).unwrap();
         let mut table = Self { tokenizer, default_row: Vec::new(), rows: HashMap::new(), nan_token: None };
@@ -34,20 +34,22 @@ impl Table {
         table
     }
 
-    /// After any prompt it says these pieces, each one token and all different, and then ends its turn.
+    /// A model that generates `pieces` after any prompt, and then `<|im_end|>`. Each piece is one token, and all must
+    /// differ.
     pub fn script(pieces: &[&str]) -> Self {
         let followers = pieces[1..].iter().chain(&["<|im_end|>"]);
         let table = Self::constant(&[(pieces[0], 30.0)]);
         pieces.iter().zip(followers).fold(table, |table, (piece, next)| table.after(piece, &[(next, 30.0)]))
     }
 
+    /// Sets the logits that follow the token `piece`.
     pub fn after(mut self, piece: &str, logits: &[(&str, f32)]) -> Self {
         let (id, row) = (self.id(piece), self.row(logits));
         self.rows.insert(id, row);
         self
     }
 
-    /// Takes a token's text out of the tokenizer, by giving its id another.
+    /// Replaces the text of a token, so that the tokenizer no longer has `token`.
     pub fn rename_token(mut self, token: &str, other: &str) -> Self {
         self.tokenizer = self.tokenizer.to_string(false).unwrap().replace(token, other).parse().unwrap();
         self
@@ -63,7 +65,7 @@ impl Table {
         logits.iter().map(|&(piece, logit)| (self.id(piece), logit)).collect()
     }
 
-    /// `#17` is the id 17. Other text that is not yet one token becomes one.
+    /// The id of a piece. `#17` means the id 17. Any other text that is not yet a single token is added as one.
     fn id(&mut self, piece: &str) -> u32 {
         if let Some(id) = piece.strip_prefix('#') {
             return id.parse().unwrap();
@@ -74,7 +76,7 @@ impl Table {
         self.tokenizer.encode(piece, false).unwrap().get_ids()[0]
     }
 
-    /// The ids of a text's bytes, as pieces.
+    /// Tokenizes `text`, and returns its ids as pieces of the form `#17`.
     pub fn pieces_of(text: &str) -> Vec<String> {
         let encoding = Self::constant(&[]).tokenizer.encode(text, false).unwrap();
         encoding.get_ids().iter().map(|id| format!("#{id}")).collect()
