@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, Vocab};
 
-use crate::fields::{FieldError, Fields, OneOrMany, decode};
+use crate::fields::{FieldError, Fields, OneOrMany};
 
 /// The limit on token ids. Tables are indexed by id, so one huge id would exhaust memory. Real vocabularies are far
 /// smaller.
@@ -85,8 +85,9 @@ pub fn take_ids(fields: &mut Fields, name: &str) -> Result<Vec<u32>, FieldError>
 }
 
 impl Definition {
+    /// `json` must be UTF-8 without a byte order mark, so read a file with `fields::read_text`.
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        let definition: Self = serde_json::from_str(&decode(json)?)?;
+        let definition: Self = serde_json::from_slice(json)?;
         for AddedTokenEntry { id, token } in &definition.added_tokens {
             id.map(|id| check_id(&token.content, &id.into())).transpose()?;
         }
