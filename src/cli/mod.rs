@@ -39,10 +39,10 @@ enum Command {
 
 /// Runs the `sconce` command with the process's arguments.
 pub fn main() -> ExitCode {
-    let (mut format, mut log_guard) = (LogFormat::Text, None);
+    let (mut format, mut guard) = (LogFormat::Text, None);
     let result = match Command::parse() {
         Command::Serve(flags) => ignore_sigxfsz().and_then(|()| flags.with_config_file()).and_then(|options| {
-            log_guard = Some(stderr::start()?);
+            guard = Some(stderr::start()?);
             format = options.log_format.unwrap_or_default();
             init_logging(format, || stderr::Writer);
             serve::run(options)
@@ -58,15 +58,13 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => print_completions(shell),
         Command::TryGrammar => grammar::run_trial(),
     };
-    log_guard.iter().for_each(stderr::FlushGuard::prepare_exit);
+    guard.iter().for_each(stderr::FlushGuard::prepare_exit);
     let Err(error) = result else { return ExitCode::SUCCESS };
     // Only the first line of each cause is kept, because candle appends a backtrace when `RUST_BACKTRACE` is set.
     let causes = error.chain().map(|cause| cause.to_string().lines().next().unwrap_or_default().to_owned());
     let message = causes.collect::<Vec<_>>().join(": ");
     match format {
-        LogFormat::Text if log_guard.is_some() => {
-            _ = stderr::Writer.write_all(format!("error: {message}\n").as_bytes())
-        }
+        LogFormat::Text if guard.is_some() => _ = stderr::Writer.write_all(format!("error: {message}\n").as_bytes()),
         LogFormat::Text => eprintln!("error: {message}"),
         LogFormat::Json => tracing::error!("{message}"),
     }

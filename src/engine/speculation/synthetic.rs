@@ -20,23 +20,16 @@ impl Synthetic {
         // `strict` and `probabilistic` are names in some versions of vLLM. Both mean ordinary verification here.
         let known = ["standard", "strict", "probabilistic", "synthetic"];
         let method = fields.take_if(METHOD, "standard or synthetic", |name: &String| known.contains(&name.as_str()))?;
-        let rate = fields.take_in(RATE, 0.0..=1.0)?.map(|rate| (RATE, Self::from_mean_rate(rate, num_drafts)));
-        let length = fields.take_in(LENGTH, 1.0..=num_drafts as f64 + 1.0)?.map(|length| {
-            (
-                LENGTH,
-                Self::from_unconditional(
-                    (1..=num_drafts).map(|index| (length - index as f64).clamp(0.0, 1.0)).collect(),
-                ),
-            )
-        });
-        let expected = format!("{num_drafts} rates from 0 to 1 that do not increase");
-        let rates = fields.take_if(RATES, expected, |rates: &Vec<f64>| {
-            rates.len() == num_drafts
-                && rates.is_sorted_by(|a, b| a >= b)
-                && rates.iter().all(|rate| (0.0..=1.0).contains(rate))
-        })?;
-        let mut given =
-            rate.into_iter().chain(length).chain(rates.map(|rates| (RATES, Self::from_unconditional(rates))));
+        let rate = fields.take_in(RATE, 0.0..=1.0)?;
+        let length = fields.take_in(LENGTH, 1.0..=num_drafts as f64 + 1.0)?;
+        let is_valid = |rates: &Vec<f64>| {
+            let are_fractions = rates.iter().all(|rate| (0.0..=1.0).contains(rate));
+            rates.len() == num_drafts && are_fractions && rates.is_sorted_by(|a, b| a >= b)
+        };
+        let rates = fields.take_if(RATES, format!("{num_drafts} rates from 0 to 1 that do not increase"), is_valid)?;
+        let mut given = (rate.map(|rate| (RATE, Self::from_mean_rate(rate, num_drafts))).into_iter())
+            .chain(length.map(|length| (LENGTH, Self::from_mean_length(length, num_drafts))))
+            .chain(rates.map(|rates| (RATES, Self::from_unconditional(rates))));
         match (method.as_deref() == Some("synthetic"), given.next(), given.next()) {
             (_, Some((first, _)), Some((second, _))) => Err(FieldError::new(second, format!("contradicts {first}"))),
             (true, None, _) => Err(FieldError::new(METHOD, format!("synthetic needs {RATE}, {LENGTH} or {RATES}"))),
@@ -50,6 +43,11 @@ impl Synthetic {
         let previous = std::iter::once(&1.0).chain(&rates);
         let conditional = |(&rate, &previous): (&f64, &f64)| if rate > 0.0 { rate / previous } else { 0.0 };
         Self(rates.iter().zip(previous).map(conditional).collect())
+    }
+
+    /// Makes a step yield `length` tokens on average, and always the whole number just below or above that.
+    fn from_mean_length(length: f64, num_drafts: usize) -> Self {
+        Self::from_unconditional((1..=num_drafts).map(|nth| (length - nth as f64).clamp(0.0, 1.0)).collect())
     }
 
     /// Finds geometrically decaying probabilities that accept the fraction `mean_rate` of the draft tokens on average.
