@@ -35,9 +35,9 @@ fn core() -> EngineCore {
 /// The result must be kept, or the request counts as cancelled.
 fn add(core: &mut EngineCore, request: Request) -> impl Sized + use<> {
     let tracker = RequestTracker::new("bench", Limits::default().unsent_tokens).unwrap();
-    let (sink, updates) = tracker.open(&request, &Arc::default());
-    core.add(&[(request, sink)]);
-    updates
+    let (sender, outputs) = tracker.open(&request, &Arc::default());
+    core.add(&[(request, sender)]);
+    outputs
 }
 
 fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {

@@ -29,7 +29,7 @@ pub enum AuthLevel {
 
 /// The index of the API key that a request came with. It is an extension of the request, and absent without keys.
 #[derive(Clone, Copy, Default)]
-pub struct Caller(pub usize);
+pub struct ApiKeyIndex(pub usize);
 
 #[derive(Clone)]
 pub struct Access {
@@ -111,12 +111,12 @@ impl Access {
             .allow_origin(AllowOrigin::predicate(is_allowed))
             .allow_methods([Method::GET, Method::POST])
             .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers([header::RETRY_AFTER, access_log::REQUEST_ID, super::ignored::HEADER])
+            .expose_headers([header::RETRY_AFTER, access_log::REQUEST_ID, super::unknown_fields::HEADER])
     }
 
     /// In DNS rebinding, a page points its own name at the server, and is then of the same origin. It cannot do so with
     /// an address, or with a name that public DNS cannot give, and it gains nothing where it needs a key.
-    fn knows_host(&self, host: &str) -> bool {
+    fn allows_host(&self, host: &str) -> bool {
         if !self.is_loopback && self.hosts.is_empty() && !self.keys.is_empty() && !self.has_open_admin() {
             return true;
         }
@@ -140,7 +140,7 @@ fn lists(allowed: &[String], name: &str) -> bool {
     allowed.iter().any(|known| known == ANY || known.eq_ignore_ascii_case(name))
 }
 
-pub(super) async fn check_site(
+pub(super) async fn check_origin(
     State(access): State<Arc<Access>>,
     request: Request,
     next: Next,
@@ -148,7 +148,7 @@ pub(super) async fn check_site(
     let refusal = |reason: String| Err(ApiError::new(StatusCode::FORBIDDEN, reason));
     let [host, origin, site] = ["host", "origin", "sec-fetch-site"]
         .map(|name| request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned()));
-    if let Some(host) = host.as_ref().filter(|host| !access.knows_host(host)) {
+    if let Some(host) = host.as_ref().filter(|host| !access.allows_host(host)) {
         return refusal(format!("this server does not answer to the host {host:?}; see --allowed-hosts"));
     }
     // A browser tells where a request comes from, also behind a proxy. Older ones, and plain HTTP, send only `Origin`.
@@ -167,16 +167,16 @@ pub(super) async fn check_site(
 }
 
 pub(super) async fn check_key(
-    State((access, guard)): State<(Arc<Access>, AuthLevel)>,
+    State((access, auth)): State<(Arc<Access>, AuthLevel)>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
     let bearer = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let given = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, given)| given);
-    match guard {
+    match auth {
         AuthLevel::Key if !access.keys.is_empty() => {
             let index = access.keys.find(given).ok_or_else(|| ApiError::unauthorized("--api-key"))?;
-            request.extensions_mut().insert(Caller(index));
+            request.extensions_mut().insert(ApiKeyIndex(index));
         }
         AuthLevel::Admin if !access.admin_key.is_empty() => {
             access.admin_key.find(given).ok_or_else(|| ApiError::unauthorized("--admin-api-key"))?;

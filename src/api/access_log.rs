@@ -8,8 +8,8 @@ use axum::http::{HeaderName, HeaderValue};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use super::ignored;
-use crate::engine::Progress;
+use super::unknown_fields;
+use crate::engine::RequestProgress;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -22,7 +22,7 @@ pub struct AccessLog {
     pub body_bytes: OnceLock<usize>,
     /// The header that names the fields which nothing read.
     pub ignored: OnceLock<Option<HeaderValue>>,
-    pub progress: Arc<Progress>,
+    pub progress: Arc<RequestProgress>,
     status: OnceLock<u16>,
 }
 
@@ -32,8 +32,8 @@ impl AccessLog {
     }
 }
 
-pub async fn keep(mut request: Request, next: Next) -> Response {
-    let record = Arc::new(AccessLog {
+pub async fn log_request(mut request: Request, next: Next) -> Response {
+    let log = Arc::new(AccessLog {
         started: Instant::now(),
         route: request.extensions().get().cloned(),
         id: OnceLock::new(),
@@ -42,11 +42,11 @@ pub async fn keep(mut request: Request, next: Next) -> Response {
         progress: Arc::default(),
         status: OnceLock::new(),
     });
-    request.extensions_mut().insert(Arc::clone(&record));
+    request.extensions_mut().insert(Arc::clone(&log));
     let mut response = next.run(request).await;
-    record.status.get_or_init(|| response.status().as_u16());
-    response.headers_mut().extend(HeaderValue::from_str(record.id()).map(|id| (REQUEST_ID, id)));
-    response.headers_mut().extend(record.ignored.get().cloned().flatten().map(|names| (ignored::HEADER, names)));
+    log.status.get_or_init(|| response.status().as_u16());
+    response.headers_mut().extend(HeaderValue::from_str(log.id()).map(|id| (REQUEST_ID, id)));
+    response.headers_mut().extend(log.ignored.get().cloned().flatten().map(|names| (unknown_fields::HEADER, names)));
     response
 }
 
@@ -63,7 +63,7 @@ impl Drop for AccessLog {
         if stats.choices == 0 {
             return tracing::info!(id, route, status, body_bytes, total_ms, "request");
         }
-        let outcome = match stats.has_failed || stats.was_cut_by_shutdown {
+        let outcome = match stats.has_failed || stats.aborted_by_shutdown {
             true => "failed",
             false if stats.finished == stats.choices => "finished",
             false => "cancelled",

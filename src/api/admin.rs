@@ -15,7 +15,7 @@ use super::body::{Body, Context};
 use super::request_builder::SHORT_NAME;
 use super::routes::Route;
 use super::{ApiError, Server};
-use crate::engine::{ControlCommand, Memory, PauseMode};
+use crate::engine::{ControlCommand, MemoryKinds, PauseMode};
 use crate::fields::{FieldError, Fields, wire};
 
 wire! {
@@ -63,29 +63,30 @@ pub fn routes() -> impl Iterator<Item = Route> {
     let release = handler(|_, fields| Ok(ControlCommand::Release(take_tags(fields)?)));
     let resume = handler(|_, fields| Ok(ControlCommand::Resume(take_tags(fields)?)));
     let routes = [
-        Route::post("/abort_request", handler(abort), "End one request or all").takes::<AbortRequest>(),
+        Route::post("/abort_request", handler(abort), "End one request or all").with_request::<AbortRequest>(),
         Route::post("/pause_generation", pause, "Pause generation. By default this aborts all open requests")
-            .takes::<PauseRequest>(),
+            .with_request::<PauseRequest>(),
         Route::post("/continue_generation", handler(|_, _| Ok(ControlCommand::Continue)), "End a pause"),
         Route::get("/flush_cache", flush, "Empty the prefix cache"),
         Route::post("/flush_cache", flush, "Empty the prefix cache"),
         Route::post("/update_weights_from_disk", handler(update_weights), "Serve other weights")
-            .takes::<UpdateRequest>(),
-        Route::post("/release_memory_occupation", release, "Free the weights or the cache").takes::<MemoryRequest>(),
-        Route::post("/resume_memory_occupation", resume, "Take that memory back").takes::<MemoryRequest>(),
+            .with_request::<UpdateRequest>(),
+        Route::post("/release_memory_occupation", release, "Free the weights or the cache")
+            .with_request::<MemoryRequest>(),
+        Route::post("/resume_memory_occupation", resume, "Take that memory back").with_request::<MemoryRequest>(),
     ];
-    routes.into_iter().map(|route| route.gives::<Done>().guarded_by(AuthLevel::Admin))
+    routes.into_iter().map(|route| route.with_response::<Done>().with_auth(AuthLevel::Admin))
 }
 
 /// Trainers read `success` and `message`, so an error has those beside its usual shape.
 async fn handle_control(body: Body, check: Check) -> Response {
     let server = Arc::clone(&body.call.server);
     let outcome = async {
-        let (_, order) = body
+        let (_, command) = body
             .or_empty()
             .read(None, move |server: &Server, fields: &mut Fields, _: &mut Context| check(server, fields))
             .await?;
-        server.engine.order(order).await.map_err(ApiError::internal)?.map_err(refusal)
+        server.engine.control(command).await.map_err(ApiError::internal)?.map_err(refusal)
     };
     match outcome.await {
         Ok(()) => Json(Done { success: true, message: "done", weight_version: server.engine.status().weight_version })
@@ -134,8 +135,8 @@ enum Tag {
     CudaGraph,
 }
 
-fn take_tags(fields: &mut Fields) -> Result<Memory, FieldError> {
+fn take_tags(fields: &mut Fields) -> Result<MemoryKinds, FieldError> {
     let tags = MemoryRequest::take(fields)?.tags;
     let has = |tag| tags.is_empty() || tags.contains(&tag);
-    Ok(Memory { weights: has(Tag::Weights), cache: has(Tag::KvCache) })
+    Ok(MemoryKinds { weights: has(Tag::Weights), cache: has(Tag::KvCache) })
 }

@@ -42,7 +42,7 @@ impl FromRequest<Arc<Server>> for Body {
         let time = server.limits().request_seconds;
         let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {time}"));
         tokio::time::timeout(time.seconds(), body.receive(request)).await.map_err(too_slow)??;
-        body.call.record.body_bytes.get_or_init(|| body.bytes.len());
+        body.call.log.body_bytes.get_or_init(|| body.bytes.len());
         Ok(body)
     }
 }
@@ -102,7 +102,7 @@ impl Body {
         ids_field: Option<&'static str>,
         read: impl Read<T>,
     ) -> Result<(RequestContext, T), ApiError> {
-        self.call.check_room()?;
+        self.call.check_admission()?;
         self.read(ids_field, read).await
     }
 
@@ -149,7 +149,7 @@ fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, ApiErr
 }
 
 fn check<T>(
-    RequestContext { server, record, .. }: &RequestContext,
+    RequestContext { server, log, .. }: &RequestContext,
     bytes: &[u8],
     ids_field: Option<&str>,
     lane: Option<Lane>,
@@ -162,10 +162,10 @@ fn check<T>(
         let cause: String = error.to_string().chars().take(200).collect();
         ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {cause}"))
     })?;
-    if let Some(asked) = ModelField::take(&mut fields)?.model.filter(|asked| *asked != server.model_name) {
-        return Err(ApiError::model_not_found(&asked, &server.model_name));
+    if let Some(requested) = ModelField::take(&mut fields)?.model.filter(|requested| *requested != server.model_name) {
+        return Err(ApiError::model_not_found(&requested, &server.model_name));
     }
     let checked = read(server, &mut fields, &mut Context { ids, grammars: server.grammars.for_request(lane) })?;
-    record.ignored.get_or_init(|| server.unknown_fields.report(&fields));
+    log.ignored.get_or_init(|| server.unknown_fields.report(&fields));
     Ok(checked)
 }

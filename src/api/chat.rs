@@ -8,10 +8,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::body::{Body, Context};
-use super::envelope::{Format, Part, ReplyFields, ReplyOptions};
-use super::json::List;
+use super::json_writer::List;
+use super::openai_format::{ChoicePart, ReplyFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
-use super::request_builder::{Generation, GenerationFields, OutputLimit};
+use super::request_builder::{GenerationFields, MaxTokens, RequestBuilder};
 use super::transcript::Transcript;
 use super::{ApiError, Server, peers};
 use crate::chat::tools::{CallDelta, CallParser, Parsed, Tools};
@@ -52,26 +52,26 @@ fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<
     let tags = server.sampling_context.tags;
     let mut rendered = server.chat.render(fields)?;
     fields.fill("thinking_token_budget", rendered.thinking_budget.filter(|_| tags.thinking.is_some()));
-    let asked = ChatRequest::take(fields)?;
-    server.limits().logprobs.check("top_logprobs", asked.top_logprobs)?;
-    if asked.top_logprobs > 0 && !asked.logprobs {
+    let requested = ChatRequest::take(fields)?;
+    server.limits().logprobs.check("top_logprobs", requested.top_logprobs)?;
+    if requested.top_logprobs > 0 && !requested.logprobs {
         return Err(FieldError::new("top_logprobs", "needs `logprobs` to be true").into());
     }
     let defaults = &server.defaults.with_model;
-    let limit = OutputLimit::new(asked.max_completion_tokens.or(asked.max_tokens), defaults, usize::MAX);
-    let mut generation = Generation::take(server, fields, defaults, limit)?;
-    let options = ReplyOptions::take(fields, generation.returns_traces)?;
-    generation.params.logprobs = asked.logprobs.then_some(asked.top_logprobs);
-    generation.text.split_reasoning = true;
-    generation.text.ends_with_first_call = rendered.tools.allow_one_call();
+    let limit = MaxTokens::new(requested.max_completion_tokens.or(requested.max_tokens), defaults, usize::MAX);
+    let mut builder = RequestBuilder::take(server, fields, defaults, limit)?;
+    let options = ResponseOptions::take(fields, builder.returns_traces)?;
+    builder.params.logprobs = requested.logprobs.then_some(requested.top_logprobs);
+    builder.text.split_reasoning = true;
+    builder.text.stop_after_first_tool_call = rendered.tools.allow_one_call();
     if let Some(tags) = tags.tool_call.filter(|_| rendered.tools.are_forbidden()) {
-        generation.params.ban(tags.open);
+        builder.params.ban(tags.open);
     }
-    generation.check_text_length(server, "messages", rendered.text())?;
+    builder.check_text_length(server, "messages", rendered.text())?;
     let tokens = rendered.tokens()?;
     let source = rendered.tools.combine_grammar(Source::take(fields, server.limits())?, tags.tool_call)?;
-    generation.set_grammar(&mut context.grammars, source)?;
-    let request = generation.into_request(server, "chatcmpl", "messages", vec![tokens])?;
+    builder.set_grammar(&mut context.grammars, source)?;
+    let request = builder.into_request(server, "chatcmpl", "messages", vec![tokens])?;
 
     let format = ChatCompletion {
         tokenizer: Arc::clone(&server.sampling_context.tokenizer),
@@ -156,7 +156,7 @@ pub struct Content<'a> {
 
 struct ChatCompletion {
     tokenizer: Arc<Tokenizer>,
-    options: ReplyOptions,
+    options: ResponseOptions,
     with_logprobs: bool,
     prompt_token_ids: Option<Arc<Vec<u32>>>,
     tools: Arc<Tools>,
@@ -164,7 +164,7 @@ struct ChatCompletion {
 
 /// A transcript's text, split into reasoning, content and calls.
 #[derive(Default)]
-struct Digest {
+struct Processed {
     is_opening: bool,
     reasoning: String,
     content: String,
@@ -185,10 +185,10 @@ impl ChatCompletion {
     }
 }
 
-impl Format for ChatCompletion {
+impl ResponseFormat for ChatCompletion {
     /// For the reasoning and the answer.
     type State = (Trimmer, CallParser);
-    type Digest = Digest;
+    type Processed = Processed;
     type Content<'a> = Content<'a>;
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
@@ -197,13 +197,13 @@ impl Format for ChatCompletion {
         (Trimmer::default(), CallParser::new(Arc::clone(&self.tools)))
     }
 
-    fn opening(&self) -> Option<Digest> {
-        Some(Digest { is_opening: true, ..Digest::default() })
+    fn opening(&self) -> Option<Processed> {
+        Some(Processed { is_opening: true, ..Processed::default() })
     }
 
-    fn digest(&self, (reasoning, answer): &mut Self::State, _: usize, transcript: &mut Transcript) -> Digest {
+    fn process(&self, (reasoning, answer): &mut Self::State, _: usize, transcript: &mut Transcript) -> Processed {
         let Parsed { content, calls } = answer.push(&std::mem::take(&mut transcript.text), transcript.finish.is_some());
-        Digest {
+        Processed {
             is_opening: false,
             reasoning: reasoning.push(&std::mem::take(&mut transcript.reasoning)),
             calls: calls.into_iter().map(|call| ToolCall::new(call, self.options.stream)).collect(),
@@ -212,8 +212,8 @@ impl Format for ChatCompletion {
         }
     }
 
-    fn content<'a>(&'a self, Part { transcript, digest, .. }: &'a Part<Digest>) -> Content<'a> {
-        let Digest { is_opening, reasoning, content, calls, .. } = digest;
+    fn content<'a>(&'a self, ChoicePart { transcript, processed, .. }: &'a ChoicePart<Processed>) -> Content<'a> {
+        let Processed { is_opening, reasoning, content, calls, .. } = processed;
         let is_start = *is_opening || !self.options.stream;
         let message = Message {
             role: is_start.then_some("assistant"),
@@ -231,8 +231,8 @@ impl Format for ChatCompletion {
         }
     }
 
-    fn stop_name(digest: &Digest) -> &'static str {
-        if digest.has_calls { "tool_calls" } else { "stop" }
+    fn stop_reason_name(processed: &Processed) -> &'static str {
+        if processed.has_calls { "tool_calls" } else { "stop" }
     }
 
     fn prompt_token_ids(&self) -> Option<&[u32]> {

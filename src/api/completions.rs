@@ -7,10 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::body::{Body, Context};
-use super::envelope::{Format, Part, ReplyFields, ReplyOptions};
-use super::json::List;
+use super::json_writer::List;
+use super::openai_format::{ChoicePart, ReplyFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
-use super::request_builder::{Generation, GenerationFields, OutputLimit};
+use super::request_builder::{GenerationFields, MaxTokens, RequestBuilder};
 use super::transcript::Transcript;
 use super::{ApiError, Server, peers};
 use crate::budget;
@@ -56,21 +56,21 @@ fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<
     let (tokenizer, defaults) = (&server.sampling_context.tokenizer, &server.defaults.with_model);
     let CompletionRequest { prompt, max_tokens, logprobs, echo, add_special_tokens } = CompletionRequest::take(fields)?;
     server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
-    let limit = OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
-    let mut generation = Generation::take(server, fields, defaults, limit)?;
-    let options = ReplyOptions::take(fields, generation.returns_traces)?;
-    generation.params.logprobs = logprobs;
-    generation.prompt_logprobs = logprobs.filter(|_| echo);
-    generation.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;
+    let limit = MaxTokens::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
+    let mut builder = RequestBuilder::take(server, fields, defaults, limit)?;
+    let options = ResponseOptions::take(fields, builder.returns_traces)?;
+    builder.params.logprobs = logprobs;
+    builder.prompt_logprobs = logprobs.filter(|_| echo);
+    builder.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;
 
     let encode = |text: String| -> Result<_, ApiError> {
-        generation.check_text_length(server, "prompt", &text)?;
+        builder.check_text_length(server, "prompt", &text)?;
         let invalid = |error| FieldError::new("prompt", error);
         if !echo {
             return Ok((tokenizer.encode(&text, add_special_tokens).map_err(invalid)?, None));
         }
         let Encoded { ids, offsets } = tokenizer.encode_with_offsets(&text, add_special_tokens).map_err(invalid)?;
-        let is_whole = generation.dropped_tokens(ids.len()) == 0;
+        let is_whole = builder.dropped_tokens(ids.len()) == 0;
         Ok((ids, is_whole.then_some(Echo { text, offsets })))
     };
     let prompt = match context.ids.take() {
@@ -91,14 +91,14 @@ fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<
         }
     };
     let (prompts, written): (Vec<_>, Vec<_>) = prompts.into_iter().unzip();
-    let request = generation.into_request(server, "cmpl", "prompt", prompts)?;
+    let request = builder.into_request(server, "cmpl", "prompt", prompts)?;
 
     let mut format = Completion {
         tokenizer: Arc::clone(tokenizer),
         options,
         with_logprobs: logprobs.is_some(),
         skip_special_tokens: request.text.skip_special_tokens,
-        samples: request.samples,
+        n: request.n,
         prompts: Vec::new(),
     };
     for (prompt, written) in request.prompts.iter().zip(written) {
@@ -180,17 +180,17 @@ pub struct Content<'a> {
 
 struct Completion {
     tokenizer: Arc<Tokenizer>,
-    options: ReplyOptions,
+    options: ResponseOptions,
     with_logprobs: bool,
     skip_special_tokens: bool,
-    samples: usize,
+    n: usize,
     prompts: Vec<(Arc<Vec<u32>>, Option<Echo>)>,
 }
 
 impl Completion {
     /// The choice's prompt, if the transcript is at its start.
     fn prompt(&self, choice: usize, transcript: &Transcript) -> Option<(&[u32], Option<&Echo>)> {
-        let (ids, echo) = transcript.prompt.as_ref().map(|_| &self.prompts[choice / self.samples])?;
+        let (ids, echo) = transcript.prompt.as_ref().map(|_| &self.prompts[choice / self.n])?;
         Some((ids, echo.as_ref()))
     }
 
@@ -210,10 +210,10 @@ impl Completion {
     }
 }
 
-impl Format for Completion {
+impl ResponseFormat for Completion {
     type State = Cursor;
     /// The character at which each token starts, if there are logprobs.
-    type Digest = Vec<u32>;
+    type Processed = Vec<u32>;
     type Content<'a> = Content<'a>;
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
@@ -222,7 +222,7 @@ impl Format for Completion {
         Cursor { detokenizer: Detokenizer::default(), characters: 0, skip_special_tokens: self.skip_special_tokens }
     }
 
-    fn digest(&self, cursor: &mut Cursor, choice: usize, transcript: &mut Transcript) -> Vec<u32> {
+    fn process(&self, cursor: &mut Cursor, choice: usize, transcript: &mut Transcript) -> Vec<u32> {
         if !self.with_logprobs {
             return Vec::new();
         }
@@ -232,7 +232,10 @@ impl Format for Completion {
         transcript.ids.iter().map(|&id| cursor.advance(&self.tokenizer, id).0 as u32).collect()
     }
 
-    fn content<'a>(&'a self, Part { choice, transcript, digest: offsets }: &'a Part<Vec<u32>>) -> Content<'a> {
+    fn content<'a>(
+        &'a self,
+        ChoicePart { choice, transcript, processed: offsets }: &'a ChoicePart<Vec<u32>>,
+    ) -> Content<'a> {
         let prompt = self.prompt(*choice, transcript);
         let (echoed_ids, echoed_text, echoed_offsets) = match prompt {
             Some((ids, Some(Echo { text, offsets }))) => (ids, &text[..], &offsets[..]),

@@ -17,9 +17,9 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use super::ApiError;
 
 /// A connection that has been idle for less may have a request on its way.
-const GRACE: Duration = Duration::from_millis(250);
+const EVICTION_GRACE: Duration = Duration::from_millis(250);
 /// How often a full server looks for an idle connection.
-pub const RETRY_TIME: Duration = Duration::from_millis(20);
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -27,8 +27,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub struct Connections {
-    most: usize,
-    /// The setting that decides `most`.
+    max: usize,
+    /// The setting that decides `max`.
     setting: &'static str,
     slots: Arc<Semaphore>,
     /// The signals that evict the idle connections, by the time since which they are idle and their serial number.
@@ -44,11 +44,11 @@ impl Connections {
             .or_else(|_| rlimit::Resource::NOFILE.get_soft())
             .context("cannot read the limit on open files")?;
         let room = files.saturating_sub((files / 4).clamp(32, 256)).max(2) as usize;
-        let (most, setting) = if room < wanted { (room, "ulimit -n") } else { (wanted, "--max-connections") };
+        let (max, setting) = if room < wanted { (room, "ulimit -n") } else { (wanted, "--max-connections") };
         Ok(Arc::new(Self {
-            most,
+            max,
             setting,
-            slots: Arc::new(Semaphore::new(most)),
+            slots: Arc::new(Semaphore::new(max)),
             idle: Mutex::default(),
             serial: AtomicU64::new(0),
             next_warning: Mutex::new(Instant::now()),
@@ -59,16 +59,16 @@ impl Connections {
     pub async fn admit(self: &Arc<Self>) -> Arc<Connection> {
         let slot = loop {
             if self.slots.available_permits() == 0 {
-                self.evict(format_args!("all {} connections are open (see {})", self.most, self.setting));
+                self.evict(format_args!("all {} connections are open (see {})", self.max, self.setting));
             }
-            if let Ok(Ok(slot)) = tokio::time::timeout(RETRY_TIME, Arc::clone(&self.slots).acquire_owned()).await {
+            if let Ok(Ok(slot)) = tokio::time::timeout(RETRY_INTERVAL, Arc::clone(&self.slots).acquire_owned()).await {
                 break slot;
             }
         };
         let connection = Connection {
             all: Arc::clone(self),
             serial: self.serial.fetch_add(1, Relaxed),
-            state: Mutex::new(State::Answering),
+            state: Mutex::new(State::BusyGuard),
             eviction: Arc::default(),
             _slot: slot,
         };
@@ -90,24 +90,24 @@ impl Connections {
 
     /// Set if more than fifteen sixteenths of the connections are busy.
     pub fn overload(&self) -> Option<Overload> {
-        let busy = (self.most - self.slots.available_permits()).saturating_sub(lock(&self.idle).len());
-        let most = (self.most - self.most.div_ceil(16)).max(1);
-        (busy > most).then_some(Overload { most, setting: self.setting })
+        let busy = (self.max - self.slots.available_permits()).saturating_sub(lock(&self.idle).len());
+        let max = (self.max - self.max.div_ceil(16)).max(1);
+        (busy > max).then_some(Overload { max, setting: self.setting })
     }
 }
 
 /// An extension of a request that came when too many connections were busy.
 #[derive(Clone, Copy)]
 pub struct Overload {
-    most: usize,
+    max: usize,
     setting: &'static str,
 }
 
 pub async fn refuse_overload(request: Request) -> Result<Request, ApiError> {
     match request.extensions().get() {
-        Some(Overload { most, setting }) if request.method() == Method::POST => Err(ApiError::new(
+        Some(Overload { max, setting }) if request.method() == Method::POST => Err(ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
-            format!("this server is at its limit of {most} busy connections ({setting}); try again later"),
+            format!("this server is at its limit of {max} busy connections ({setting}); try again later"),
         )),
         _ => Ok(request),
     }
@@ -116,7 +116,7 @@ pub async fn refuse_overload(request: Request) -> Result<Request, ApiError> {
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Idle(Instant),
-    Answering,
+    BusyGuard,
     /// The answer's last bytes are in hyper's buffer.
     Flushing,
 }
@@ -140,12 +140,12 @@ impl Connection {
         }
     }
 
-    pub fn begin_answer(self: &Arc<Self>) -> Answering {
-        self.enter(State::Answering);
-        Answering(Arc::clone(self))
+    pub fn mark_busy(self: &Arc<Self>) -> BusyGuard {
+        self.enter(State::BusyGuard);
+        BusyGuard(Arc::clone(self))
     }
 
-    pub fn note_flush(&self) {
+    pub fn on_flush(&self) {
         if *lock(&self.state) == State::Flushing {
             self.enter(State::Idle(Instant::now()));
         }
@@ -155,7 +155,7 @@ impl Connection {
     pub async fn evicted(&self) {
         loop {
             self.eviction.notified().await;
-            if matches!(*lock(&self.state), State::Idle(since) if since.elapsed() >= GRACE) {
+            if matches!(*lock(&self.state), State::Idle(since) if since.elapsed() >= EVICTION_GRACE) {
                 return;
             }
         }
@@ -165,14 +165,14 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         // Any state but `Idle` takes it off the list.
-        self.enter(State::Answering);
+        self.enter(State::BusyGuard);
     }
 }
 
 /// Lives until hyper has taken the whole answer.
-pub struct Answering(Arc<Connection>);
+pub struct BusyGuard(Arc<Connection>);
 
-impl Drop for Answering {
+impl Drop for BusyGuard {
     fn drop(&mut self) {
         self.0.enter(State::Flushing);
     }

@@ -15,15 +15,15 @@ use tokio::time::{Instant, timeout_at};
 /// The client has `timeout` for the whole body, whether it is read or not.
 pub async fn discard(State(timeout): State<Duration>, request: Request) -> Request {
     let deadline = Instant::now() + timeout;
-    request.map(|body| Body::from_stream(Watched { chunks: body.into_data_stream(), deadline }))
+    request.map(|body| Body::from_stream(DrainOnDrop { chunks: body.into_data_stream(), deadline }))
 }
 
-struct Watched {
+struct DrainOnDrop {
     chunks: BodyDataStream,
     deadline: Instant,
 }
 
-impl Stream for Watched {
+impl Stream for DrainOnDrop {
     type Item = Result<Bytes, axum::Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Self::Item>> {
@@ -31,7 +31,7 @@ impl Stream for Watched {
     }
 }
 
-impl Drop for Watched {
+impl Drop for DrainOnDrop {
     fn drop(&mut self) {
         if !self.chunks.is_end_stream() {
             let mut rest = std::mem::replace(&mut self.chunks, Body::empty().into_data_stream());

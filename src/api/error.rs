@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::budget::Refusal;
-use crate::engine::Failure;
+use crate::engine::EngineError;
 use crate::fields::FieldError;
 use crate::sampling::SamplingError;
 use crate::sampling::grammar::Lane;
@@ -67,9 +67,9 @@ impl ApiError {
         Self { code: Some("context_length_exceeded"), ..FieldError::new(field, reason).into() }
     }
 
-    pub fn model_not_found(asked: &str, served: &str) -> Self {
-        let asked = &asked[..asked.floor_char_boundary(256)];
-        let invalid = FieldError::new("model", format!("this server has {served:?}, not {asked:?}"));
+    pub fn model_not_found(requested: &str, served: &str) -> Self {
+        let requested = &requested[..requested.floor_char_boundary(256)];
+        let invalid = FieldError::new("model", format!("this server has {served:?}, not {requested:?}"));
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..invalid.into() }
     }
 
@@ -100,16 +100,18 @@ impl From<Refusal> for ApiError {
     }
 }
 
-impl From<Failure> for ApiError {
-    fn from(failure: Failure) -> Self {
+impl From<EngineError> for ApiError {
+    fn from(failure: EngineError) -> Self {
         match failure {
-            Failure::Sampling(
+            EngineError::Sampling(
                 SamplingError::NothingLeft { .. } | SamplingError::Grammar(_) | SamplingError::MasksTooLarge(_),
             )
-            | Failure::Unread(_) => Self::new(StatusCode::BAD_REQUEST, failure),
-            Failure::Sampling(SamplingError::MasksFillServer(_)) => Self::new(StatusCode::TOO_MANY_REQUESTS, failure),
-            Failure::Sampling(SamplingError::Budget(refusal)) => refusal.into(),
-            Failure::Sampling(SamplingError::NotFinite) | Failure::Internal(_) => Self::internal(failure),
+            | EngineError::Unread(_) => Self::new(StatusCode::BAD_REQUEST, failure),
+            EngineError::Sampling(SamplingError::MasksFillServer(_)) => {
+                Self::new(StatusCode::TOO_MANY_REQUESTS, failure)
+            }
+            EngineError::Sampling(SamplingError::Budget(refusal)) => refusal.into(),
+            EngineError::Sampling(SamplingError::NotFinite) | EngineError::Internal(_) => Self::internal(failure),
         }
     }
 }

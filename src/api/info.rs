@@ -11,7 +11,7 @@ use axum::response::IntoResponse;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::output::due;
+use super::http_response::due;
 use super::{ApiError, Server};
 use crate::backend::PAGE_TOKENS;
 use crate::engine::{Prompt, Request};
@@ -87,8 +87,8 @@ pub async fn health_generate(State(server): State<Arc<Server>>) -> Result<Json<H
     let request = Request::plain(id, vec![Prompt { tokens: vec![0].into(), max_tokens: 1 }], params);
     tokio::select! {
         biased;
-        () = server.engine.halted() => return Ok(Json(Health { status: "paused" })),
-        update = server.engine.probe(Request { priority: i64::MIN, ..request }) => due(update)?,
+        () = server.engine.suspended() => return Ok(Json(Health { status: "paused" })),
+        output = server.engine.probe(Request { priority: i64::MIN, ..request }) => due(output)?,
     };
     health(State(server)).await
 }
@@ -175,7 +175,7 @@ pub async fn server_info(State(server): State<Arc<Server>>) -> Json<ServerInfo> 
         max_running_requests: capacity.sequences,
         chunked_prefill_size: capacity.tokens,
         page_size: PAGE_TOKENS,
-        incremental_streaming_output: server.streams_increments,
+        incremental_streaming_output: server.incremental_streaming,
         tp_size: 1,
         pp_size: 1,
         dp_size: 1,

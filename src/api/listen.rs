@@ -16,12 +16,12 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::connections::{Connections, RETRY_TIME};
+use super::connections::{Connections, RETRY_INTERVAL};
 use super::{Access, Server, routes, transport};
 use crate::engine::ControlCommand;
 
 /// How long clients get to receive the end of a request that the server cuts short.
-const FAREWELL: Duration = Duration::from_secs(2);
+const FINAL_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Connections that wait to be accepted. The system caps this, at `somaxconn`.
 const BACKLOG: u32 = 32_767;
 /// As much as a main thread has.
@@ -36,7 +36,7 @@ pub struct ListenOptions {
 
 /// What a server is doing before it is ready.
 #[derive(Clone, Copy)]
-pub enum Stage {
+pub enum StartupStage {
     Downloading,
     Loading,
 }
@@ -48,13 +48,13 @@ pub type Loaded = (Server, oneshot::Receiver<Result<()>>);
 pub async fn listen(
     listener: std::net::TcpListener,
     options: ListenOptions,
-    load: impl FnOnce(&dyn Fn(Stage)) -> Result<Loaded> + Send + 'static,
+    load: impl FnOnce(&dyn Fn(StartupStage)) -> Result<Loaded> + Send + 'static,
 ) -> Result<()> {
     let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
     let (address, connections) = (listener.local_addr()?, Connections::new(options.max_connections)?);
     let ListenOptions { access, request_time, drain_time, .. } = options;
     let starting = move |stage| routes::starting(&access, request_time, stage);
-    let router = watch::Sender::new(starting(Stage::Loading));
+    let router = watch::Sender::new(starting(StartupStage::Loading));
     // Each connection holds a receiver, so the channel closes with the last of them.
     let closing = watch::Sender::new(());
     let (outcome, deadline) = {
@@ -81,7 +81,7 @@ pub async fn listen(
     };
     closing.send_replace(());
     tokio::select! {
-        _ = timeout_at(deadline.max(Instant::now() + FAREWELL), closing.closed()) => {}
+        _ = timeout_at(deadline.max(Instant::now() + FINAL_WRITE_TIMEOUT), closing.closed()) => {}
         () = signals.next() => {}
     }
     outcome
@@ -124,7 +124,7 @@ async fn drain(server: &Server, signals: &mut Signals, time: Duration) -> Instan
     }
     tracing::warn!("aborting {} requests", tracker.open_requests());
     // An engine that is stuck must not hold up the exit.
-    let _ = timeout_at(Instant::now() + FAREWELL, server.engine.order(ControlCommand::Shutdown)).await;
+    let _ = timeout_at(Instant::now() + FINAL_WRITE_TIMEOUT, server.engine.control(ControlCommand::Shutdown)).await;
     Instant::now()
 }
 
@@ -139,13 +139,19 @@ async fn accept(
         match listener.accept().await {
             Ok((stream, _)) => {
                 let connection = connections.admit().await;
-                tokio::spawn(transport::serve(stream, connection, router.subscribe(), timeout, closing.subscribe()));
+                tokio::spawn(transport::serve_connection(
+                    stream,
+                    connection,
+                    router.subscribe(),
+                    timeout,
+                    closing.subscribe(),
+                ));
             }
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
             // Something else has used up the file descriptors, or the kernel's memory.
             Err(error) => {
                 connections.evict(format_args!("cannot accept connections: {error}"));
-                sleep(RETRY_TIME).await;
+                sleep(RETRY_INTERVAL).await;
             }
         }
     }

@@ -8,16 +8,15 @@ mod chat;
 mod completions;
 mod connections;
 mod drain_body;
-mod envelope;
 mod error;
-mod ignored;
+mod http_response;
 mod info;
-mod json;
+mod json_writer;
 mod keys;
 mod listen;
+mod openai_format;
 mod openai_response;
 mod openapi;
-mod output;
 mod peers;
 mod playground;
 mod request_builder;
@@ -28,6 +27,7 @@ mod sglang;
 mod tokenize;
 mod transcript;
 mod transport;
+mod unknown_fields;
 mod usage;
 
 use std::sync::Arc;
@@ -35,10 +35,10 @@ use std::sync::atomic::AtomicBool;
 
 pub use access::Access;
 use error::ApiError;
-pub use ignored::UnknownFields;
 pub use keys::Keys;
-pub use listen::{ListenOptions, Loaded, Stage, listen};
-pub use request_builder::Defaults;
+pub use listen::{ListenOptions, Loaded, StartupStage, listen};
+pub use request_builder::SamplingDefaults;
+pub use unknown_fields::UnknownFields;
 
 use crate::backend::Capacity;
 use crate::budget::Budget;
@@ -58,7 +58,7 @@ pub struct Server {
     pub tokenizer_config: TokenizerConfig,
     pub chat: Chat,
     pub grammars: grammar::Compiler,
-    pub defaults: Defaults,
+    pub defaults: SamplingDefaults,
     pub model_name: String,
     /// The folder or Hub id that the model came from.
     pub model_root: String,
@@ -67,7 +67,7 @@ pub struct Server {
     pub access: Access,
     pub weight_source: Option<WeightSource>,
     /// Chunks of `/generate` hold only what is new.
-    pub streams_increments: bool,
+    pub incremental_streaming: bool,
     /// Drafts are accepted by force.
     pub synthetic_acceptance: bool,
     pub fingerprint: String,

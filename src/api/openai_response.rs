@@ -5,21 +5,21 @@ use std::sync::Arc;
 
 use axum::response::Response;
 
-use super::envelope::{Format, Header, Message, Part, ReplyOptions};
-use super::json::Document;
-use super::output::OneVersion;
+use super::http_response::OneVersion;
+use super::json_writer::JsonBody;
+use super::openai_format::{ChoicePart, ResponseFormat, ResponseHeader, ResponseOptions, ResponsePart};
 use super::request_context::RequestContext;
 use super::transcript::Transcript;
 use super::usage::Usage;
-use super::{ApiError, output};
+use super::{ApiError, http_response};
 use crate::engine::{FinishReason, OutputReceiver, Request, TokenOutput};
 
 /// Dropping it, as axum does when the client leaves, cancels the request.
-struct Reply<F: Format> {
-    call: RequestContext,
-    header: Arc<Header<F>>,
-    updates: OutputReceiver,
-    samples: usize,
+struct ResponseWriter<F: ResponseFormat> {
+    context: RequestContext,
+    header: Arc<ResponseHeader<F>>,
+    outputs: OutputReceiver,
+    n: usize,
     unfinished: usize,
     usage: Usage,
     /// That of the latest update.
@@ -27,82 +27,93 @@ struct Reply<F: Format> {
     has_sent: bool,
 }
 
-pub async fn respond<F: Format>(
-    call: RequestContext,
+pub async fn respond<F: ResponseFormat>(
+    context: RequestContext,
     request: Request,
-    options: ReplyOptions,
+    options: ResponseOptions,
     format: F,
 ) -> Result<Response, ApiError> {
     let (id, params) = (Arc::clone(&request.id), Arc::clone(&request.params));
-    let header =
-        Arc::new(Header { server: Arc::clone(&call.server), format, options, id, created: super::now(), params });
-    let choices = request.prompts.len() * request.samples;
-    call.account.charge(choices * 2 * (size_of::<Part<F::Digest>>() + size_of::<F::State>()))?;
+    let header = Arc::new(ResponseHeader {
+        server: Arc::clone(&context.server),
+        format,
+        options,
+        id,
+        created: super::now(),
+        params,
+    });
+    let choices = request.prompts.len() * request.n;
+    context.account.charge(choices * 2 * (size_of::<ChoicePart<F::Processed>>() + size_of::<F::State>()))?;
     if options.stream {
         let states = (0..choices).map(|_| header.format.start()).collect();
-        let reply = Reply::new(&call, &header, &request, call.start(request.clone())?);
-        return Ok(output::streamed(Stream { reply, states, queued: None }, Stream::next));
+        let writer = ResponseWriter::new(&context, &header, &request, context.start(request.clone())?);
+        return Ok(http_response::streamed(Stream { writer, states, queued: None }, Stream::next));
     }
-    let mut transcripts = header.transcripts(&call, &request)?;
-    let (mut updates, mut restarts) = (call.start(request.clone())?, 0);
+    let mut transcripts = header.transcripts(&context, &request)?;
+    let (mut outputs, mut restarts) = (context.start(request.clone())?, 0);
     loop {
         // The logprobs of all prompts must come from the same weights.
         let needs_one_version = request.prompt_logprobs.is_some();
         if let Some(answer) =
-            Reply::new(&call, &header, &request, updates).collect(transcripts, needs_one_version).await?
+            ResponseWriter::new(&context, &header, &request, outputs).collect(transcripts, needs_one_version).await?
         {
-            return output::whole(&call, move |writer| writer.json(&answer.envelope()));
+            return http_response::whole(&context, move |writer| writer.json(&answer.to_json()));
         }
-        (transcripts, updates) = (header.transcripts(&call, &request)?, call.restart(request.clone(), restarts)?);
+        (transcripts, outputs) = (header.transcripts(&context, &request)?, context.restart(request.clone(), restarts)?);
         restarts += 1;
     }
 }
 
-impl<F> Header<F> {
-    fn transcript(&self, call: &RequestContext, certain_tokens: usize) -> Result<Transcript, ApiError> {
-        Transcript::new(&call.account, &self.params, self.options.trace, certain_tokens)
+impl<F> ResponseHeader<F> {
+    fn transcript(&self, context: &RequestContext, guaranteed_tokens: usize) -> Result<Transcript, ApiError> {
+        Transcript::new(&context.account, &self.params, self.options.trace, guaranteed_tokens)
     }
 
-    fn transcripts(&self, call: &RequestContext, request: &Request) -> Result<Vec<Option<Transcript>>, ApiError> {
-        let choices = 0..request.prompts.len() * request.samples;
+    fn transcripts(&self, context: &RequestContext, request: &Request) -> Result<Vec<Option<Transcript>>, ApiError> {
+        let choices = 0..request.prompts.len() * request.n;
         choices
-            .map(|choice| self.transcript(call, request.certain_tokens(choice / request.samples)).map(Some))
+            .map(|choice| self.transcript(context, request.guaranteed_tokens(choice / request.n)).map(Some))
             .collect()
     }
 }
 
-impl<F: Format> Reply<F> {
-    fn new(call: &RequestContext, header: &Arc<Header<F>>, request: &Request, updates: OutputReceiver) -> Self {
+impl<F: ResponseFormat> ResponseWriter<F> {
+    fn new(
+        context: &RequestContext,
+        header: &Arc<ResponseHeader<F>>,
+        request: &Request,
+        outputs: OutputReceiver,
+    ) -> Self {
         Self {
-            call: call.clone(),
+            context: context.clone(),
             header: Arc::clone(header),
-            samples: request.samples,
-            unfinished: request.prompts.len() * request.samples,
+            n: request.n,
+            unfinished: request.prompts.len() * request.n,
             usage: Usage::new(request.prompt_tokens()),
             weight_version: None,
             has_sent: false,
-            updates,
+            outputs,
         }
     }
 
     /// The next update, until all choices have finished.
     async fn next(&mut self) -> Result<Option<TokenOutput>, ApiError> {
         if self.unfinished == 0 {
-            self.call.server.recorder.flush().await;
+            self.context.server.recorder.flush().await;
             return Ok(None);
         }
-        let update = output::due(self.updates.recv().await)?;
-        if update.finish == Some(FinishReason::Shutdown) {
+        let output = http_response::due(self.outputs.recv().await)?;
+        if output.finish == Some(FinishReason::Shutdown) {
             return Err(ApiError::draining());
         }
-        self.usage.count(&update, self.samples);
-        self.weight_version = Some(Arc::clone(&update.weight_version));
-        self.unfinished -= usize::from(update.finish.is_some());
-        Ok(Some(update))
+        self.usage.count(&output, self.n);
+        self.weight_version = Some(Arc::clone(&output.weight_version));
+        self.unfinished -= usize::from(output.finish.is_some());
+        Ok(Some(output))
     }
 
-    fn message(&mut self, parts: Vec<Part<F::Digest>>, with_usage: bool) -> Message<F> {
-        Message {
+    fn message(&mut self, parts: Vec<ChoicePart<F::Processed>>, with_usage: bool) -> ResponsePart<F> {
+        ResponsePart {
             header: Arc::clone(&self.header),
             usage: with_usage.then_some(self.usage),
             weight_version: self.weight_version.clone().unwrap_or_default(),
@@ -116,18 +127,18 @@ impl<F: Format> Reply<F> {
         mut self,
         mut transcripts: Vec<Option<Transcript>>,
         needs_one_version: bool,
-    ) -> Result<Option<Message<F>>, ApiError> {
+    ) -> Result<Option<ResponsePart<F>>, ApiError> {
         let (mut parts, mut version) = (Vec::with_capacity(transcripts.len()), OneVersion::default());
-        while let Some(update) = self.next().await? {
-            if needs_one_version && !version.admit(&update) {
+        while let Some(output) = self.next().await? {
+            if needs_one_version && !version.admit(&output) {
                 return Ok(None);
             }
-            let (choice, format) = (update.choice, &self.header.format);
-            transcripts[choice].as_mut().expect("a finished choice has no updates").push(update)?;
+            let (choice, format) = (output.choice, &self.header.format);
+            transcripts[choice].as_mut().expect("a finished choice has no updates").push(output)?;
             if let Some(mut transcript) = transcripts[choice].take_if(|transcript| transcript.finish.is_some()) {
-                parts.push(Part {
+                parts.push(ChoicePart {
                     choice,
-                    digest: format.digest(&mut format.start(), choice, &mut transcript),
+                    processed: format.process(&mut format.start(), choice, &mut transcript),
                     transcript,
                 });
             }
@@ -137,43 +148,43 @@ impl<F: Format> Reply<F> {
     }
 }
 
-struct Stream<F: Format> {
-    reply: Reply<F>,
+struct Stream<F: ResponseFormat> {
+    writer: ResponseWriter<F>,
     /// For each choice, and none after the last chunk.
     states: Vec<F::State>,
     /// Waits while its choice's opening is sent.
-    queued: Option<Part<F::Digest>>,
+    queued: Option<ChoicePart<F::Processed>>,
 }
 
-impl<F: Format> Stream<F> {
-    async fn next(mut self) -> Result<Option<(Document, Self)>, ApiError> {
-        let options = self.reply.header.options;
+impl<F: ResponseFormat> Stream<F> {
+    async fn next(mut self) -> Result<Option<(JsonBody, Self)>, ApiError> {
+        let options = self.writer.header.options;
         let message = match self.next_part().await? {
-            Some(part) => self.reply.message(vec![part], options.continuous_usage),
+            Some(part) => self.writer.message(vec![part], options.continuous_usage),
             None if options.include_usage && !std::mem::take(&mut self.states).is_empty() => {
-                self.reply.message(Vec::new(), true)
+                self.writer.message(Vec::new(), true)
             }
             None => return Ok(None),
         };
-        Ok(Some((output::event(&self.reply.call, move |writer| writer.json(&message.envelope()))?, self)))
+        Ok(Some((http_response::event(&self.writer.context, move |writer| writer.json(&message.to_json()))?, self)))
     }
 
-    async fn next_part(&mut self) -> Result<Option<Part<F::Digest>>, ApiError> {
+    async fn next_part(&mut self) -> Result<Option<ChoicePart<F::Processed>>, ApiError> {
         if self.queued.is_some() {
             return Ok(self.queued.take());
         }
-        let Some(update) = self.reply.next().await? else { return Ok(None) };
-        let (Reply { header, call, .. }, choice) = (&self.reply, update.choice);
-        let opening = update.prompt.as_ref().and_then(|_| header.format.opening());
-        let mut transcript = header.transcript(call, 0)?;
-        transcript.push(update)?;
-        let part = Part {
+        let Some(output) = self.writer.next().await? else { return Ok(None) };
+        let (ResponseWriter { header, context, .. }, choice) = (&self.writer, output.choice);
+        let opening = output.prompt.as_ref().and_then(|_| header.format.opening());
+        let mut transcript = header.transcript(context, 0)?;
+        transcript.push(output)?;
+        let part = ChoicePart {
             choice,
-            digest: header.format.digest(&mut self.states[choice], choice, &mut transcript),
+            processed: header.format.process(&mut self.states[choice], choice, &mut transcript),
             transcript,
         };
-        let Some(digest) = opening else { return Ok(Some(part)) };
+        let Some(processed) = opening else { return Ok(Some(part)) };
         self.queued = Some(part);
-        Ok(Some(Part { choice, digest, transcript: header.transcript(call, 0)? }))
+        Ok(Some(ChoicePart { choice, processed, transcript: header.transcript(context, 0)? }))
     }
 }

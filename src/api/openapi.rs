@@ -53,13 +53,13 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
     });
     if let Some(describe) = route.request {
         operation["requestBody"] =
-            json!({ "required": route.guard != AuthLevel::Admin, "content": as_json(describe(generator)) });
+            json!({ "required": route.auth != AuthLevel::Admin, "content": as_json(describe(generator)) });
     }
     if route.path.contains("{*model}") {
         operation["parameters"] =
             json!([{ "name": "model", "in": "path", "required": true, "schema": { "type": "string" } }]);
     }
-    if route.guard != AuthLevel::None {
+    if route.auth != AuthLevel::None {
         // The empty choice is for servers that have no key.
         operation["security"] = json!([{ "key": [] }, {}]);
     }

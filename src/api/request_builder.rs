@@ -38,7 +38,7 @@ wire! {
 }
 
 /// The values of the fields that a request leaves out.
-pub struct Defaults {
+pub struct SamplingDefaults {
     /// The config file's, and then the model's.
     pub with_model: DefaultFields,
     /// Only the config file's. Rollouts must not be truncated or penalised without their trainer knowing.
@@ -51,7 +51,7 @@ pub struct DefaultFields {
     max_tokens: Option<usize>,
 }
 
-impl Defaults {
+impl SamplingDefaults {
     /// The config file's `[sampling]` wins over the model's file. Both are checked as a request would be.
     pub fn new(
         mut configured: Fields,
@@ -64,23 +64,23 @@ impl Defaults {
             take_text_options(&mut fields, &sampling_context.limits)?;
             fields.finish()
         };
-        let blame_config =
+        let config_error =
             |error: FieldError| anyhow::anyhow!("the config file must be mended: {}", error.within("sampling"));
-        let blame_model =
+        let model_error =
             |error| anyhow::anyhow!("the model's sampling defaults: {error}; use --generation-config none");
-        let max_tokens = configured.take("max_tokens").map_err(blame_config)?;
+        let max_tokens = configured.take("max_tokens").map_err(config_error)?;
         let mut with_model = DefaultFields {
-            max_tokens: max_tokens.or(from_model.take("max_tokens").map_err(blame_model)?),
+            max_tokens: max_tokens.or(from_model.take("max_tokens").map_err(model_error)?),
             fields: configured.clone(),
         };
-        check(&configured).map_err(blame_config)?;
+        check(&configured).map_err(config_error)?;
         with_model.fields.inherit(&from_model);
-        check(&with_model.fields).map_err(blame_model)?;
+        check(&with_model.fields).map_err(model_error)?;
         Ok(Self { with_model, configured: DefaultFields { fields: configured, max_tokens } })
     }
 }
 
-impl fmt::Display for Defaults {
+impl fmt::Display for SamplingDefaults {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}", self.with_model.fields)?;
         self.with_model.max_tokens.map_or(Ok(()), |max_tokens| write!(out, ", max_tokens {max_tokens}"))
@@ -89,69 +89,72 @@ impl fmt::Display for Defaults {
 
 /// How long an output may be.
 #[derive(Clone, Copy)]
-pub struct OutputLimit {
+pub struct MaxTokens {
     /// The request's own limit, which must fit.
-    pub asked: Option<usize>,
+    pub requested: Option<usize>,
     /// Otherwise this, or the room that the prompt leaves.
     pub default: usize,
 }
 
-impl OutputLimit {
+impl MaxTokens {
     /// A negative `max_tokens` runs to the context's end.
     pub fn new(max_tokens: Option<i64>, defaults: &DefaultFields, route_default: usize) -> Self {
         match max_tokens.map(usize::try_from) {
-            Some(Err(_)) => Self { asked: None, default: usize::MAX },
-            asked => Self { asked: asked.and_then(Result::ok), default: defaults.max_tokens.unwrap_or(route_default) },
+            Some(Err(_)) => Self { requested: None, default: usize::MAX },
+            requested => Self {
+                requested: requested.and_then(Result::ok),
+                default: defaults.max_tokens.unwrap_or(route_default),
+            },
         }
     }
 }
 
 /// A request, short of its prompts.
 #[derive(Clone)]
-pub struct Generation {
+pub struct RequestBuilder {
     pub params: SamplingParams,
     pub text: TextOptions,
     /// The client asked for traces, and not only the trace file.
     pub returns_traces: bool,
     pub prompt_logprobs: Option<usize>,
-    pub limit: OutputLimit,
-    pub samples: usize,
-    keep_last: Option<usize>,
+    pub limit: MaxTokens,
+    pub n: usize,
+    truncate_to: Option<usize>,
     pub cache_salt: Option<Arc<str>>,
     priority: i64,
 }
 
-impl Generation {
+impl RequestBuilder {
     pub fn take(
         server: &Server,
         fields: &mut Fields,
         defaults: &DefaultFields,
-        limit: OutputLimit,
+        limit: MaxTokens,
     ) -> Result<Self, FieldError> {
         let has_own_minimum = fields.get("min_tokens").is_some();
         fields.inherit(&defaults.fields);
         fields.take_value("user");
         peers::refuse_unsupported(fields)?;
-        let GenerationFields { n: samples, truncate_prompt_tokens: keep_last, cache_salt, priority } =
+        let GenerationFields { n, truncate_prompt_tokens: truncate_to, cache_salt, priority } =
             GenerationFields::take(fields)?;
-        server.limits().samples.check("n", samples)?;
+        server.limits().samples.check("n", n)?;
         let mut params = SamplingParams::take(fields, &server.sampling_context)?;
-        if let Some(max_tokens) = limit.asked.filter(|_| !has_own_minimum) {
+        if let Some(max_tokens) = limit.requested.filter(|_| !has_own_minimum) {
             params.min_tokens = params.min_tokens.min(max_tokens);
         }
         let returns_traces = params.trace;
         params.trace |= server.recorder.wants_traces();
-        let all_that_fits = server.capacity.context.saturating_sub(limit.asked.unwrap_or(1)).max(1);
+        let all_that_fits = server.capacity.context.saturating_sub(limit.requested.unwrap_or(1)).max(1);
         Ok(Self {
             text: take_text_options(fields, server.limits())?,
             prompt_logprobs: None,
-            keep_last: keep_last.map(|count| usize::try_from(count).unwrap_or(all_that_fits)),
+            truncate_to: truncate_to.map(|count| usize::try_from(count).unwrap_or(all_that_fits)),
             cache_salt,
             priority,
             params,
             returns_traces,
             limit,
-            samples,
+            n,
         })
     }
 
@@ -163,7 +166,7 @@ impl Generation {
     /// Refuses a text that is too long however it is tokenized, since tokenizing it would take seconds.
     pub fn check_text_length(&self, server: &Server, field: &str, text: &str) -> Result<(), ApiError> {
         match server.sampling_context.tokenizer.fewest_tokens(text) {
-            fewest if fewest > server.capacity.context && self.keep_last.is_none() => {
+            fewest if fewest > server.capacity.context && self.truncate_to.is_none() => {
                 let reason =
                     format!("the context is {} tokens, but the prompt has at least {fewest}", server.capacity.context);
                 Err(ApiError::context_length_exceeded(field, reason))
@@ -174,7 +177,7 @@ impl Generation {
 
     /// How many of a prompt's first tokens `truncate_prompt_tokens` drops.
     pub fn dropped_tokens(&self, length: usize) -> usize {
-        self.keep_last.map_or(0, |keep| length.saturating_sub(keep))
+        self.truncate_to.map_or(0, |keep| length.saturating_sub(keep))
     }
 
     /// `field` is where the prompts came from.
@@ -188,15 +191,15 @@ impl Generation {
         let prompts: Vec<Prompt> =
             prompts.into_iter().map(|tokens| self.check_prompt(server, field, tokens)).collect::<Result<_, _>>()?;
         let tokens: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
-        check_size(server, field, prompts.len() * self.samples, tokens * self.samples)?;
+        check_size(server, field, prompts.len() * self.n, tokens * self.n)?;
         if server.synthetic_acceptance && self.params.grammar.is_some() {
             let reason = "this server forces the acceptance of drafts, so it cannot keep to a grammar";
             return Err(ApiError::new(StatusCode::BAD_REQUEST, reason));
         }
-        let Self { params, text, prompt_logprobs, samples, cache_salt, priority, .. } = self;
+        let Self { params, text, prompt_logprobs, n, cache_salt, priority, .. } = self;
         let id = format!("{id_prefix}-{:032x}", rand::random::<u128>()).into();
         let plain = Request::plain(id, prompts, Arc::new(params));
-        Ok(Request { samples, text, prompt_logprobs, cache_salt, priority, ..plain })
+        Ok(Request { n, text, prompt_logprobs, cache_salt, priority, ..plain })
     }
 
     fn check_prompt(&self, server: &Server, field: &str, mut tokens: Vec<u32>) -> Result<Prompt, ApiError> {
@@ -206,7 +209,7 @@ impl Generation {
             return Err(FieldError::new(field, "a prompt must have at least one token").into());
         }
         let (context, length) = (server.capacity.context, tokens.len());
-        let max_tokens = self.limit.asked.unwrap_or(self.limit.default.min(context.saturating_sub(length).max(1)));
+        let max_tokens = self.limit.requested.unwrap_or(self.limit.default.min(context.saturating_sub(length).max(1)));
         if length.saturating_add(max_tokens) > context {
             let total = length as u128 + max_tokens as u128;
             let reason = format!(
@@ -241,8 +244,8 @@ pub fn check_size(server: &Server, field: &str, choices: usize, tokens: usize) -
 }
 
 fn take_text_options(fields: &mut Fields, limits: &Limits) -> Result<TextOptions, FieldError> {
-    let asked = TextFields::take(fields)?;
-    let stops = asked.stop.map(OneOrMany::into_vec).unwrap_or_default();
+    let requested = TextFields::take(fields)?;
+    let stops = requested.stop.map(OneOrMany::into_vec).unwrap_or_default();
     limits.stop_strings.check("stop", stops.len())?;
     stops.iter().try_for_each(|stop| limits.stop_bytes.check("stop", stop.len()))?;
     if stops.iter().any(String::is_empty) {
@@ -250,9 +253,9 @@ fn take_text_options(fields: &mut Fields, limits: &Limits) -> Result<TextOptions
     }
     Ok(TextOptions {
         stops: stops.into(),
-        include_stop: asked.include_stop_str_in_output,
-        skip_special_tokens: asked.skip_special_tokens,
+        include_stop: requested.include_stop_str_in_output,
+        skip_special_tokens: requested.skip_special_tokens,
         split_reasoning: false,
-        ends_with_first_call: false,
+        stop_after_first_tool_call: false,
     })
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use axum::extract::Request;
 use axum::http::StatusCode;
 
-use super::access::Caller;
+use super::access::ApiKeyIndex;
 use super::access_log::AccessLog;
 use super::{ApiError, Server};
 use crate::budget::Account;
@@ -25,19 +25,19 @@ const MAX_RESTARTS: usize = 4;
 pub struct RequestContext {
     pub server: Arc<Server>,
     pub account: Arc<Account>,
-    caller: Option<Caller>,
-    pub record: Arc<AccessLog>,
+    api_key: Option<ApiKeyIndex>,
+    pub log: Arc<AccessLog>,
 }
 
 impl RequestContext {
     pub fn open(server: &Arc<Server>, request: &Request) -> Result<Self, ApiError> {
-        let record = request.extensions().get().cloned().expect("every route has a record");
+        let log = request.extensions().get().cloned().expect("every route has a record");
         let account = server.budget.open_account();
         account.charge(REQUEST_BYTES)?;
-        Ok(Self { server: Arc::clone(server), caller: request.extensions().get().copied(), account, record })
+        Ok(Self { server: Arc::clone(server), api_key: request.extensions().get().copied(), account, log })
     }
 
-    pub fn check_room(&self) -> Result<(), ApiError> {
+    pub fn check_admission(&self) -> Result<(), ApiError> {
         let limit = self.server.limits().queue_length;
         if self.server.is_draining.load(Ordering::Relaxed) {
             Err(ApiError::draining())
@@ -50,14 +50,14 @@ impl RequestContext {
 
     /// Queues all or none. They may take the queue past its limit, so that no request is too large for an idle server.
     pub fn start_all(&self, mut requests: Vec<engine::Request>) -> Result<Vec<OutputReceiver>, ApiError> {
-        self.check_room()?;
+        self.check_admission()?;
         self.account.charge(requests.iter().map(|request| CHANNEL_BYTES + request.engine_bytes()).sum())?;
         self.account.mark_running();
         for request in &mut requests {
-            self.record.id.get_or_init(|| Arc::clone(&request.id));
+            self.log.id.get_or_init(|| Arc::clone(&request.id));
             self.separate_cache(request);
         }
-        Ok(self.server.engine.generate(requests, &self.record.progress))
+        Ok(self.server.engine.generate(requests, &self.log.progress))
     }
 
     pub fn start(&self, request: engine::Request) -> Result<OutputReceiver, ApiError> {
@@ -71,13 +71,13 @@ impl RequestContext {
             return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason));
         }
         self.separate_cache(&mut request);
-        self.record.progress.stats().forget_choices();
-        Ok(self.server.engine.generate(vec![request], &self.record.progress).remove(0))
+        self.log.progress.stats().reset_for_restart();
+        Ok(self.server.engine.generate(vec![request], &self.log.progress).remove(0))
     }
 
     /// `cached_tokens` would tell a caller what others have sent, so each API key has a prefix cache of its own.
     fn separate_cache(&self, request: &mut engine::Request) {
-        if let Some(Caller(key)) = self.caller {
+        if let Some(ApiKeyIndex(key)) = self.api_key {
             request.cache_salt = Some(format!("{key}:{}", request.cache_salt.as_deref().unwrap_or_default()).into());
         }
     }

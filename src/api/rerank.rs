@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::body::{Body, Context};
-use super::output::OneVersion;
-use super::request_builder::{Generation, GenerationFields, OutputLimit, check_size};
+use super::http_response::OneVersion;
+use super::request_builder::{GenerationFields, MaxTokens, RequestBuilder, check_size};
 use super::request_context::RequestContext;
 use super::usage::Usage;
-use super::{ApiError, Server, output, peers};
+use super::{ApiError, Server, http_response, peers};
 use crate::engine::{FinishReason, OutputReceiver, Request, TokenOutput, Verdict};
 use crate::fields::{AtLeast, FieldError, Fields, wire};
 use crate::sampling::grammar::Source;
@@ -81,21 +81,21 @@ struct Ranked {
 }
 
 impl Ranked {
-    fn absorb(&mut self, update: &TokenOutput) -> Result<(), ApiError> {
-        if update.finish == Some(FinishReason::Shutdown) {
+    fn push(&mut self, output: &TokenOutput) -> Result<(), ApiError> {
+        if output.finish == Some(FinishReason::Shutdown) {
             return Err(ApiError::draining());
         }
-        if update.prompt.is_some() {
+        if output.prompt.is_some() {
             let aborted =
                 || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the request was aborted before it was scored");
-            self.logit = update.margin.ok_or_else(aborted)?;
+            self.logit = output.margin.ok_or_else(aborted)?;
             self.relevance_score = 1.0 / (1.0 + (-self.logit).exp());
             self.finish_reason = None;
-            self.generated_text = update.token.as_ref().map(|_| String::new());
+            self.generated_text = output.token.as_ref().map(|_| String::new());
         }
         if let Some(text) = &mut self.generated_text {
-            *text += &update.text;
-            self.finish_reason = update.finish.as_ref().map(FinishReason::name);
+            *text += &output.text;
+            self.finish_reason = output.finish.as_ref().map(FinishReason::name);
         }
         Ok(())
     }
@@ -106,18 +106,18 @@ pub async fn rerank(body: Body) -> Result<Response, ApiError> {
         peers::translated(fields, &[peers::SAMPLING, peers::RERANK], |fields| check(server, fields))
     };
     let (call, (request, mut results)) = body.admit(None, read).await?;
-    let (mut updates, mut restarts) = (call.start(request.clone())?, 0);
+    let (mut outputs, mut restarts) = (call.start(request.clone())?, 0);
     let (usage, weight_version) = loop {
-        match score(&call, &request, updates, &mut results).await? {
+        match score(&call, &request, outputs, &mut results).await? {
             Some(scored) => break scored,
-            None => (updates, restarts) = (call.restart(request.clone(), restarts)?, restarts + 1),
+            None => (outputs, restarts) = (call.restart(request.clone(), restarts)?, restarts + 1),
         }
     };
     call.server.recorder.flush().await;
     results.sort_by(|a, b| b.logit.partial_cmp(&a.logit).expect("margins are finite"));
     results.truncate(request.verdict.map_or(0, |verdict| verdict.top_n));
     let (server, id, seed) = (Arc::clone(&call.server), request.id, request.params.seed);
-    output::whole(&call, move |writer| {
+    http_response::whole(&call, move |writer| {
         let (model, system_fingerprint) = (&server.model_name, &server.fingerprint);
         writer.json(&Ranking {
             id: &id,
@@ -135,56 +135,59 @@ pub async fn rerank(body: Body) -> Result<Response, ApiError> {
 async fn score(
     call: &RequestContext,
     request: &Request,
-    mut updates: OutputReceiver,
+    mut outputs: OutputReceiver,
     results: &mut [Ranked],
 ) -> Result<Option<(Usage, Arc<str>)>, ApiError> {
     let (mut usage, mut unfinished, mut version) = (Usage::new(request.prompt_tokens()), results.len(), None);
     let mut versions = OneVersion::default();
     while unfinished > 0 {
-        let update = output::due(updates.recv().await)?;
+        let output = http_response::due(outputs.recv().await)?;
         // A text may double as it grows.
-        call.account.charge(2 * update.text.len())?;
-        usage.count(&update, 1);
-        results[update.choice].absorb(&update)?;
-        unfinished -= usize::from(update.finish.is_some());
-        if !versions.admit(&update) {
+        call.account.charge(2 * output.text.len())?;
+        usage.count(&output, 1);
+        results[output.choice].push(&output)?;
+        unfinished -= usize::from(output.finish.is_some());
+        if !versions.admit(&output) {
             return Ok(None);
         }
-        version = Some(update.weight_version);
+        version = Some(output.weight_version);
     }
     Ok(Some((usage, version.unwrap_or_else(|| call.server.engine.status().weight_version))))
 }
 
 fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>), ApiError> {
     let reranker = server.reranker.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, NOT_CONFIGURED))?;
-    let asked = RerankRequest::take(fields)?;
-    let (query, documents, instruction) = (asked.query, asked.documents, asked.instruction.or(asked.instruct));
+    let requested = RerankRequest::take(fields)?;
+    let (query, documents, instruction) =
+        (requested.query, requested.documents, requested.instruction.or(requested.instruct));
     server.limits().documents.check("documents", documents.len())?;
     if instruction.is_some() && !reranker.takes_instruction() {
         return Err(FieldError::new("instruction", "this server's frame has no place for one").into());
     }
     // vLLM's clients send 0 for all.
-    let top_n = asked.top_n.filter(|&count| count > 0).unwrap_or(documents.len());
-    let most_of_document = asked.max_tokens_per_doc.filter(|&count| count > 0).unwrap_or(usize::MAX);
-    let (generates, returns_documents) = (asked.generate, asked.return_documents);
-    let mut generation = take_generation(server, fields, asked.max_tokens)?;
-    generation.check_text_length(server, "query", &query)?;
-    generation.check_text_length(server, "instruction", instruction.as_deref().unwrap_or_default())?;
+    let top_n = requested.top_n.filter(|&count| count > 0).unwrap_or(documents.len());
+    let max_document_tokens = requested.max_tokens_per_doc.filter(|&count| count > 0).unwrap_or(usize::MAX);
+    let (generates, returns_documents) = (requested.generate, requested.return_documents);
+    let mut builder = take_builder(server, fields, requested.max_tokens)?;
+    builder.check_text_length(server, "query", &query)?;
+    builder.check_text_length(server, "instruction", instruction.as_deref().unwrap_or_default())?;
 
     let frame = reranker.frame(&query, instruction.as_deref()).map_err(|error| FieldError::new("query", error))?;
     let (context, framed) = (server.capacity.context, frame.start.len() + frame.ending.len());
     check_size(server, "documents", documents.len(), documents.len() * framed)?;
     // The output has `yes` in front. A default length takes at most half of the room from a long document.
-    let OutputLimit { asked, default } = generation.limit;
-    let output = asked.unwrap_or(default.min(context.saturating_sub(framed) / 2)).saturating_add(1);
-    let output = if generates { output } else { 0 };
-    generation.limit =
-        OutputLimit { asked: (!generates || asked.is_some()).then_some(output), default: default.saturating_add(1) };
-    generation.params.min_tokens *= usize::from(generates);
-    let room = context.saturating_sub(framed).saturating_sub(output).min(most_of_document);
+    let MaxTokens { requested, default } = builder.limit;
+    let output_tokens = requested.unwrap_or(default.min(context.saturating_sub(framed) / 2)).saturating_add(1);
+    let output_tokens = if generates { output_tokens } else { 0 };
+    builder.limit = MaxTokens {
+        requested: (!generates || requested.is_some()).then_some(output_tokens),
+        default: default.saturating_add(1),
+    };
+    builder.params.min_tokens *= usize::from(generates);
+    let room = context.saturating_sub(framed).saturating_sub(output_tokens).min(max_document_tokens);
     if room == 0 {
         let reason = format!(
-            "the context is {context} tokens, but the query and its frame take {framed} and the output {output}, \
+            "the context is {context} tokens, but the query and its frame take {framed} and the output {output_tokens}, \
              which leaves none for a document"
         );
         return Err(ApiError::context_length_exceeded("query", reason));
@@ -197,13 +200,13 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
         let document = returns_documents.then_some(Text { text, _media: () });
         results.push(Ranked { index, document, ..Ranked::default() });
     }
-    let request = generation.into_request(server, "rerank", "documents", prompts)?;
+    let request = builder.into_request(server, "rerank", "documents", prompts)?;
     let verdict = Verdict { yes: reranker.yes, no: reranker.no, top_n, shared_prefix: frame.start.len() };
     Ok((Request { verdict: Some(verdict), ..request }, results))
 }
 
 /// The sampling fields, without those whose results this route has no place for.
-fn take_generation(server: &Server, fields: &mut Fields, max_tokens: Option<i64>) -> Result<Generation, FieldError> {
+fn take_builder(server: &Server, fields: &mut Fields, max_tokens: Option<i64>) -> Result<RequestBuilder, FieldError> {
     for name in ["stream", "trace", "logprobs", "return_sampling_mask", "truncate_prompt_tokens"] {
         fields.refuse(name, &[json!(false)])?;
     }
@@ -213,8 +216,8 @@ fn take_generation(server: &Server, fields: &mut Fields, max_tokens: Option<i64>
         return Err(FieldError::new(source.field, "a grammar is not supported on this route"));
     }
     let defaults = &server.defaults.with_model;
-    let limit = OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
-    let mut generation = Generation::take(server, fields, defaults, limit)?;
-    generation.params.masks = None;
-    Ok(generation)
+    let limit = MaxTokens::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
+    let mut builder = RequestBuilder::take(server, fields, defaults, limit)?;
+    builder.params.masks = None;
+    Ok(builder)
 }

@@ -11,23 +11,23 @@ use axum::routing::{MethodRouter, get, post};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use super::access::{self, Access, AuthLevel};
-use super::envelope::Envelope;
+use super::openai_format::OpenAiResponse;
 use super::{
-    ApiError, Server, Stage, access_log, admin, chat, completions, connections, drain_body, info, openapi, playground,
-    rerank, sglang, tokenize,
+    ApiError, Server, StartupStage, access_log, admin, chat, completions, connections, drain_body, info, openapi,
+    playground, rerank, sglang, tokenize,
 };
 
-pub type Describe = fn(&mut SchemaGenerator) -> Schema;
+pub type SchemaFn = fn(&mut SchemaGenerator) -> Schema;
 
 pub struct Route {
     /// In OpenAPI's spelling.
     pub method: &'static str,
     pub path: &'static str,
     pub summary: &'static str,
-    pub guard: AuthLevel,
-    pub request: Option<Describe>,
+    pub auth: AuthLevel,
+    pub request: Option<SchemaFn>,
     /// Without one, the answer is plain text.
-    pub response: Option<Describe>,
+    pub response: Option<SchemaFn>,
     /// `stream` turns the answer into events of the same shape.
     pub streams: bool,
     handler: MethodRouter<Arc<Server>>,
@@ -40,7 +40,7 @@ impl Route {
             method: "get",
             path,
             summary,
-            guard: AuthLevel::Key,
+            auth: AuthLevel::Key,
             request: None,
             response: None,
             streams: false,
@@ -52,11 +52,11 @@ impl Route {
         Self { method: "post", handler: post(handler.clone()), ..Self::get(path, handler, summary) }
     }
 
-    pub fn takes<T: JsonSchema>(self) -> Self {
+    pub fn with_request<T: JsonSchema>(self) -> Self {
         Self { request: Some(SchemaGenerator::subschema_for::<T>), ..self }
     }
 
-    pub fn gives<T: JsonSchema>(self) -> Self {
+    pub fn with_response<T: JsonSchema>(self) -> Self {
         Self { response: Some(SchemaGenerator::subschema_for::<T>), ..self }
     }
 
@@ -64,60 +64,58 @@ impl Route {
         Self { streams: true, ..self }
     }
 
-    pub fn guarded_by(self, guard: AuthLevel) -> Self {
-        Self { guard, ..self }
+    pub fn with_auth(self, auth: AuthLevel) -> Self {
+        Self { auth, ..self }
     }
 }
 
 pub fn table(server: &Server) -> Vec<Route> {
     let mut routes = vec![
         Route::post("/v1/completions", completions::complete, "Continue prompts")
-            .takes::<completions::CompletionRequest>()
-            .gives::<Envelope<completions::Content>>()
+            .with_request::<completions::CompletionRequest>()
+            .with_response::<OpenAiResponse<completions::Content>>()
             .streams(),
         Route::post("/v1/chat/completions", chat::complete, "Answer a conversation")
-            .takes::<chat::ChatRequest>()
-            .gives::<Envelope<chat::Content>>()
+            .with_request::<chat::ChatRequest>()
+            .with_response::<OpenAiResponse<chat::Content>>()
             .streams(),
         Route::post("/generate", sglang::generate, "Roll out prompts, in SGLang's format")
-            .takes::<sglang::GenerateRequest>()
-            .gives::<sglang::Answer>()
+            .with_request::<sglang::GenerateRequest>()
+            .with_response::<sglang::GenerateResponse>()
             .streams(),
         Route::post("/tokenize", tokenize::tokenize, "Turn a prompt or a conversation into tokens")
-            .takes::<tokenize::TokenizeRequest>()
-            .gives::<tokenize::Tokenized>(),
+            .with_request::<tokenize::TokenizeRequest>()
+            .with_response::<tokenize::Tokenized>(),
         Route::post("/detokenize", tokenize::detokenize, "Turn tokens into text")
-            .takes::<tokenize::DetokenizeRequest>()
-            .gives::<tokenize::Detokenized>(),
+            .with_request::<tokenize::DetokenizeRequest>()
+            .with_response::<tokenize::Detokenized>(),
         Route::get("/tokenizer_info", tokenize::info, "The special tokens and the chat template")
-            .gives::<tokenize::TokenizerInfo>(),
-        Route::get("/v1/models", info::models, "List the served model").gives::<info::ModelList>(),
-        Route::get("/v1/models/{*model}", info::model, "The served model").gives::<info::ModelCard>(),
+            .with_response::<tokenize::TokenizerInfo>(),
+        Route::get("/v1/models", info::models, "List the served model").with_response::<info::ModelList>(),
+        Route::get("/v1/models/{*model}", info::model, "The served model").with_response::<info::ModelCard>(),
         Route::get("/health", info::health, "Whether the server takes requests")
-            .gives::<info::Health>()
-            .guarded_by(AuthLevel::None),
+            .with_response::<info::Health>()
+            .with_auth(AuthLevel::None),
         Route::get("/health_generate", info::health_generate, "Generate one token, unless generation is paused")
-            .gives::<info::Health>(),
-        Route::get("/metrics", info::metrics, "Prometheus metrics").guarded_by(AuthLevel::None),
-        Route::get("/version", info::version, "The server's version").gives::<info::Version>(),
+            .with_response::<info::Health>(),
+        Route::get("/metrics", info::metrics, "Prometheus metrics").with_auth(AuthLevel::None),
+        Route::get("/version", info::version, "The server's version").with_response::<info::Version>(),
         Route::get("/get_weight_version", info::weight_version, "The name of the weights")
-            .gives::<info::WeightVersion>(),
-        Route::get("/openapi.json", openapi::description, "This description").gives::<serde_json::Value>(),
+            .with_response::<info::WeightVersion>(),
+        Route::get("/openapi.json", openapi::description, "This description").with_response::<serde_json::Value>(),
     ];
     routes.extend(["/v1/rerank", "/v2/rerank", "/rerank"].map(|path| {
         Route::post(path, rerank::rerank, "Rank documents by a query")
-            .takes::<rerank::RerankRequest>()
-            .gives::<rerank::Ranking>()
+            .with_request::<rerank::RerankRequest>()
+            .with_response::<rerank::Ranking>()
     }));
     routes.extend(
         ["/model_info", "/get_model_info"]
-            .map(|path| Route::get(path, info::model_info, "The served weights").gives::<info::ModelInfo>()),
+            .map(|path| Route::get(path, info::model_info, "The served weights").with_response::<info::ModelInfo>()),
     );
-    routes.extend(
-        ["/server_info", "/get_server_info"].map(|path| {
-            Route::get(path, info::server_info, "The server's sizes and state").gives::<info::ServerInfo>()
-        }),
-    );
+    routes.extend(["/server_info", "/get_server_info"].map(|path| {
+        Route::get(path, info::server_info, "The server's sizes and state").with_response::<info::ServerInfo>()
+    }));
     if server.access.has_admin {
         routes.extend(admin::routes());
     }
@@ -126,14 +124,14 @@ pub fn table(server: &Server) -> Vec<Route> {
 
 pub fn router(server: &Arc<Server>) -> Router {
     let access = Arc::new(server.access.clone());
-    let check_key = |guard| from_fn_with_state((Arc::clone(&access), guard), access::check_key);
+    let check_key = |auth| from_fn_with_state((Arc::clone(&access), auth), access::check_key);
     let no_route = async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()));
-    let add = |router: Router<_>, Route { path, handler, guard, .. }| {
-        let handler = match guard {
+    let add = |router: Router<_>, Route { path, handler, auth, .. }| {
+        let handler = match auth {
             AuthLevel::Key => handler.layer(map_request(connections::refuse_overload)),
             AuthLevel::None | AuthLevel::Admin => handler,
         };
-        router.route(path, handler.layer(check_key(guard)))
+        router.route(path, handler.layer(check_key(auth)))
     };
     table(server)
         .into_iter()
@@ -143,21 +141,21 @@ pub fn router(server: &Arc<Server>) -> Router {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
         .layer(server.access.cors())
-        .layer(from_fn_with_state(Arc::clone(&access), access::check_site))
-        .layer(axum::middleware::from_fn(access_log::keep))
+        .layer(from_fn_with_state(Arc::clone(&access), access::check_origin))
+        .layer(axum::middleware::from_fn(access_log::log_request))
         .layer(map_request_with_state(server.limits().request_seconds.seconds(), drain_body::discard))
         .with_state(Arc::clone(server))
 }
 
 /// Answers every request until the model is ready. It logs nothing, so a failed start-up stays one line.
-pub fn starting(access: &Access, timeout: Duration, stage: Stage) -> Router {
+pub fn starting(access: &Access, timeout: Duration, stage: StartupStage) -> Router {
     let message = match stage {
-        Stage::Downloading => "the server is downloading its model; try again later",
-        Stage::Loading => "the server is loading its model; try again later",
+        StartupStage::Downloading => "the server is downloading its model; try again later",
+        StartupStage::Loading => "the server is loading its model; try again later",
     };
     Router::new()
         .fallback(async move || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message))
         .layer(access.cors())
-        .layer(from_fn_with_state(Arc::new(access.clone()), access::check_site))
+        .layer(from_fn_with_state(Arc::new(access.clone()), access::check_origin))
         .layer(map_request_with_state(timeout, drain_body::discard))
 }

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::body::{Body, Context, ModelField};
-use super::{ApiError, Server, output, peers};
+use super::{ApiError, Server, http_response, peers};
 use crate::chat::Conversation;
 use crate::fields::{FieldError, Fields, OneOrMany, wire};
 
@@ -58,12 +58,12 @@ pub async fn tokenize(body: Body) -> Result<Response, ApiError> {
         Ok(Tokenized { count: tokens.len(), max_model_len: server.capacity.context, tokens })
     };
     let tables = &[peers::TOKENIZE, peers::CHAT];
-    let (call, answer) = body
+    let (context, answer) = body
         .read(None, move |server: &Server, fields: &mut Fields, _: &mut Context| {
             peers::translated(fields, tables, |fields| check(server, fields))
         })
         .await?;
-    output::whole(&call, move |writer| writer.json(&answer))
+    http_response::whole(&context, move |writer| writer.json(&answer))
 }
 
 wire! {
@@ -90,8 +90,8 @@ pub async fn detokenize(body: Body) -> Result<Response, ApiError> {
         let text = server.sampling_context.tokenizer.decode(&tokens, skip_special_tokens);
         Ok(Detokenized { prompt: text.map_err(|error| FieldError::new("tokens", error))? })
     };
-    let (call, answer) = body.read(Some("tokens"), check).await?;
-    output::whole(&call, move |writer| writer.json(&answer))
+    let (context, answer) = body.read(Some("tokens"), check).await?;
+    http_response::whole(&context, move |writer| writer.json(&answer))
 }
 
 #[derive(Serialize, JsonSchema)]

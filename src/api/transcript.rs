@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::ApiError;
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::budget::{Account, Reservation};
-use crate::engine::{FinishReason, PromptReport, Token, TokenOutput};
+use crate::engine::{FinishReason, OutputToken, PromptOutput, TokenOutput};
 use crate::sampling::{Logprob, LogprobsMode, SamplingMask, SamplingParams, Trace};
 
 pub struct Transcript {
-    pub prompt: Option<Arc<PromptReport>>,
+    pub prompt: Option<Arc<PromptOutput>>,
     pub text: String,
     pub reasoning: String,
     pub ids: Vec<u32>,
@@ -68,26 +68,26 @@ impl Transcript {
         })
     }
 
-    pub fn push(&mut self, mut update: TokenOutput) -> Result<(), ApiError> {
-        self.bytes += 2 * (update.text.len() + update.reasoning.len());
-        if let Some(token) = &mut update.token {
+    pub fn push(&mut self, mut output: TokenOutput) -> Result<(), ApiError> {
+        self.bytes += 2 * (output.text.len() + output.reasoning.len());
+        if let Some(token) = &mut output.token {
             token.trace.take_if(|_| !self.keeps_traces);
             let has_best = token.scores.as_ref().is_some_and(|scores| !scores.best.is_empty());
             self.bytes += token.heap_bytes()
                 + column_bytes(token.scores.is_some(), has_best, token.trace.is_some(), token.mask.is_some());
         }
         self.reservation.grow_to(self.bytes)?;
-        self.text += &update.text;
-        self.reasoning += &update.reasoning;
-        if let Some(Token { id, scores, trace, mask, .. }) = update.token {
+        self.text += &output.text;
+        self.reasoning += &output.reasoning;
+        if let Some(OutputToken { id, scores, trace, mask, .. }) = output.token {
             self.ids.push(id);
             self.logprobs.extend(scores.as_ref().map(|scores| scores.token.logprob));
             self.best.extend(scores.map(|scores| scores.best).filter(|best| !best.is_empty()));
             self.traces.extend(trace);
             self.masks.extend(mask);
         }
-        self.prompt = self.prompt.take().or(update.prompt);
-        (self.finish, self.weight_version) = (update.finish, update.weight_version);
+        self.prompt = self.prompt.take().or(output.prompt);
+        (self.finish, self.weight_version) = (output.finish, output.weight_version);
         Ok(())
     }
 

@@ -19,14 +19,14 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_io_timeout::TimeoutWriter;
 
-use super::connections::{Answering, Connection};
+use super::connections::{BusyGuard, Connection};
 
 /// The size of hyper's buffer in each direction, and so of a request's head.
 const BUFFER_BYTES: usize = 32 << 10;
 
 /// Each request uses the current router: the one that answers 503 while loading, and then the real one.
 /// `closing` changes when the server stops.
-pub async fn serve(
+pub async fn serve_connection(
     stream: TcpStream,
     connection: Arc<Connection>,
     router: watch::Receiver<Router>,
@@ -39,12 +39,12 @@ pub async fn serve(
     stream.set_timeout(Some(timeout));
     let socket = Socket { stream: Box::pin(stream), connection: Arc::clone(&connection) };
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
-        let answering = connection.begin_answer();
+        let busy = connection.mark_busy();
         if let Some(overload) = connection.all.overload() {
             request.extensions_mut().insert(overload);
         }
         let response = TowerToHyperService::new(router.borrow().clone()).call(request);
-        async move { Ok::<_, Infallible>(response.await?.map(|body| Answer { body, _answering: answering })) }
+        async move { Ok::<_, Infallible>(response.await?.map(|body| TrackedBody { body, _busy: busy })) }
     });
     let mut settings = http1::Builder::new();
     settings.timer(TokioTimer::new()).header_read_timeout(timeout).max_buf_size(BUFFER_BYTES);
@@ -59,12 +59,12 @@ pub async fn serve(
     let _ = exchange.await;
 }
 
-struct Answer {
+struct TrackedBody {
     body: Body,
-    _answering: Answering,
+    _busy: BusyGuard,
 }
 
-impl HttpBody for Answer {
+impl HttpBody for TrackedBody {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -118,7 +118,7 @@ impl AsyncWrite for Socket {
 
     /// hyper calls this only when its own buffer is empty.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        self.connection.note_flush();
+        self.connection.on_flush();
         self.stream.as_mut().poll_flush(context)
     }
 

@@ -22,17 +22,17 @@ impl Usage {
         Self { prompt, ..Self::default() }
     }
 
-    /// A prompt counts once for its `samples` choices.
-    pub fn count(&mut self, update: &TokenOutput, samples: usize) {
-        if let Some(prompt) = update.prompt.as_ref().filter(|_| update.choice.is_multiple_of(samples)) {
+    /// A prompt counts once for its `n` choices.
+    pub fn count(&mut self, output: &TokenOutput, n: usize) {
+        if let Some(prompt) = output.prompt.as_ref().filter(|_| output.choice.is_multiple_of(n)) {
             self.cached += prompt.cached_tokens;
         }
-        if let Some(token) = &update.token {
+        if let Some(token) = &output.token {
             self.completion += 1;
             self.reasoning += usize::from(token.is_thinking);
         }
-        self.accepted_drafts += update.accepted_drafts;
-        self.rejected_drafts += update.rejected_drafts;
+        self.accepted_drafts += output.accepted_drafts;
+        self.rejected_drafts += output.rejected_drafts;
     }
 }
 

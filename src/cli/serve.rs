@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::launch::{Launch, Launched};
 use super::options::{DEFAULT_MODEL, GenerationConfig, ServeOptions, count};
-use crate::api::{self, Access, Defaults, Keys, ListenOptions, Loaded, Server, Stage, UnknownFields};
+use crate::api::{self, Access, Keys, ListenOptions, Loaded, SamplingDefaults, Server, StartupStage, UnknownFields};
 use crate::backend::allocator;
 use crate::budget::Budget;
 use crate::chat::{Chat, ChatConfig, ReasoningConfig, Reranker};
@@ -64,11 +64,11 @@ fn open_access(options: &ServeOptions, host: &str, is_loopback: bool) -> Result<
     access.check().map(|()| access)
 }
 
-fn blame_config(table: &'static str) -> impl Fn(FieldError) -> anyhow::Error {
+fn config_error(table: &'static str) -> impl Fn(FieldError) -> anyhow::Error {
     move |error| anyhow!("the config file must be mended: {}", error.within(table))
 }
 
-fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(Stage)) -> Result<Loaded> {
+fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(StartupStage)) -> Result<Loaded> {
     let speculation = options.speculative_config.clone().map(|keys| SpeculativeConfig::read(keys.into())).transpose();
     let speculation =
         speculation.map_err(|error| anyhow!("--speculative-config or [speculative] must be mended: {error}"))?;
@@ -80,15 +80,15 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let recorder = Arc::new(Recorder::open(options.trace_file.as_deref(), options.dump_logits.clone())?);
     let model_root = options.model.as_deref().unwrap_or(DEFAULT_MODEL);
     if !Path::new(model_root).exists() && !model_root.starts_with("ollama:") {
-        enter(Stage::Downloading);
+        enter(StartupStage::Downloading);
     }
     let mut checkpoint = Checkpoint::open_revision(model_root, options.revision.as_deref())?;
-    enter(Stage::Loading);
+    enter(StartupStage::Loading);
     let chat = open_chat(&mut checkpoint, options, limits)?;
     let (sampling_context, defaults) = open_sampling(&checkpoint, options, limits)?;
     let reranker =
         options.rerank.clone().map(|keys| Reranker::read(keys, &checkpoint.tokenizer, sampling_context.vocabulary));
-    let reranker = reranker.transpose().map_err(blame_config("rerank"))?;
+    let reranker = reranker.transpose().map_err(config_error("rerank"))?;
     let uses_mtp = speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp);
     let weight_source = options.weights_root.as_deref().map(|root| WeightSource::new(root, &checkpoint, uses_mtp));
     let weight_source = weight_source.transpose()?;
@@ -116,7 +116,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         tokenizer_config: checkpoint.tokenizer_config,
         model_name: model_name.into(),
         model_root: model_root.into(),
-        streams_increments: options.incremental_streaming_output.unwrap_or(false),
+        incremental_streaming: options.incremental_streaming_output.unwrap_or(false),
         started: api::now(),
         unknown_fields: UnknownFields::default(),
         engine,
@@ -139,10 +139,10 @@ fn open_sampling(
     checkpoint: &Checkpoint,
     options: &ServeOptions,
     limits: Limits,
-) -> Result<(Arc<SamplingContext>, Defaults)> {
+) -> Result<(Arc<SamplingContext>, SamplingDefaults)> {
     let Checkpoint { tokenizer, config, end_tokens, sampling_defaults, .. } = checkpoint;
     let sampling_context = Arc::new(SamplingContext {
-        adaptive: AdaptiveConfig::read(options.adaptive.clone()).map_err(blame_config("adaptive"))?,
+        adaptive: AdaptiveConfig::read(options.adaptive.clone()).map_err(config_error("adaptive"))?,
         force_greedy: options.force_greedy.unwrap_or(false),
         mask_limits: MaskLimits::new(count(options.max_mask_ids), count(options.max_total_mask_ids)),
         limits,
@@ -152,7 +152,7 @@ fn open_sampling(
         GenerationConfig::Auto => sampling_defaults.clone(),
         GenerationConfig::None => Fields::default(),
     };
-    let defaults = Defaults::new(options.sampling.clone(), model_defaults, &sampling_context)?;
+    let defaults = SamplingDefaults::new(options.sampling.clone(), model_defaults, &sampling_context)?;
     Ok((sampling_context, defaults))
 }
 
@@ -161,7 +161,7 @@ fn open_chat(checkpoint: &mut Checkpoint, options: &ServeOptions, limits: Limits
         limits,
         default_kwargs: options.default_chat_template_kwargs.clone().unwrap_or_default(),
         trust_message_tokens: options.trust_message_tokens.unwrap_or(false),
-        reasoning: ReasoningConfig::read(options.reasoning.clone()).map_err(blame_config("reasoning"))?,
+        reasoning: ReasoningConfig::read(options.reasoning.clone()).map_err(config_error("reasoning"))?,
     };
     let template_file = options.chat_template.as_deref();
     if let Some(path) = template_file {

@@ -35,22 +35,22 @@ impl KvCacheManager {
 }
 
 struct Block<Key> {
-    holders: usize,
-    published: Option<(Key, u64)>,
-    /// Its key in `BlockPool::idle`, while it is there.
-    idle_since: u64,
+    ref_count: usize,
+    cached: Option<(Key, u64)>,
+    /// Its key in `BlockPool::evictable`, while it is there.
+    released_at: u64,
 }
 
 /// The map hashes a key and then compares it whole, so a collision of hashes cannot yield a wrong slot.
 pub struct BlockPool<Key> {
     capacity: usize,
     /// Those that were ever used. The others have never been touched.
-    slots: Vec<Block<Key>>,
-    by_content: HashMap<Key, u32>,
+    blocks: Vec<Block<Key>>,
+    by_key: HashMap<Key, u32>,
     /// Used before, and holding nothing of value.
-    blank: Vec<u32>,
+    free: Vec<u32>,
     /// Published and not held, by the time of their release.
-    idle: BTreeMap<u64, u32>,
+    evictable: BTreeMap<u64, u32>,
     clock: u64,
 }
 
@@ -58,99 +58,99 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
     fn new(capacity: usize) -> Self {
         Self {
             capacity,
-            slots: Vec::new(),
-            by_content: HashMap::new(),
-            blank: Vec::new(),
-            idle: BTreeMap::new(),
+            blocks: Vec::new(),
+            by_key: HashMap::new(),
+            free: Vec::new(),
+            evictable: BTreeMap::new(),
             clock: 0,
         }
     }
 
     /// The slots that nobody holds.
-    pub fn available(&self) -> usize {
-        self.capacity - self.slots.len() + self.blank.len() + self.idle.len()
+    pub fn num_available(&self) -> usize {
+        self.capacity - self.blocks.len() + self.free.len() + self.evictable.len()
     }
 
-    pub fn holders(&self, id: u32) -> usize {
-        self.slots[id as usize].holders
+    pub fn ref_count(&self, id: u32) -> usize {
+        self.blocks[id as usize].ref_count
     }
 
-    pub fn is_published(&self, id: u32) -> bool {
-        self.slots[id as usize].published.is_some()
+    pub fn is_cached(&self, id: u32) -> bool {
+        self.blocks[id as usize].cached.is_some()
     }
 
     /// Prefers a blank slot to an untouched one, and either to evicting the one that has been idle longest.
     pub fn allocate(&mut self) -> Option<u32> {
-        let id = match self.blank.pop() {
+        let id = match self.free.pop() {
             Some(id) => id,
-            None if self.slots.len() < self.capacity => {
-                self.slots.push(Block { holders: 0, published: None, idle_since: 0 });
-                self.slots.len() as u32 - 1
+            None if self.blocks.len() < self.capacity => {
+                self.blocks.push(Block { ref_count: 0, cached: None, released_at: 0 });
+                self.blocks.len() as u32 - 1
             }
-            None => self.idle.pop_first()?.1,
+            None => self.evictable.pop_first()?.1,
         };
-        self.withdraw(id);
-        self.slots[id as usize].holders = 1;
+        self.uncache(id);
+        self.blocks[id as usize].ref_count = 1;
         Some(id)
     }
 
-    pub fn hold(&mut self, id: u32) {
-        let slot = &mut self.slots[id as usize];
-        if slot.holders == 0 {
-            self.idle.remove(&slot.idle_since);
+    pub fn add_ref(&mut self, id: u32) {
+        let block = &mut self.blocks[id as usize];
+        if block.ref_count == 0 {
+            self.evictable.remove(&block.released_at);
         }
-        slot.holders += 1;
+        block.ref_count += 1;
     }
 
     pub fn release(&mut self, id: u32) {
-        let slot = &mut self.slots[id as usize];
-        slot.holders -= 1;
-        match slot.holders {
-            0 if slot.published.is_some() => {
+        let block = &mut self.blocks[id as usize];
+        block.ref_count -= 1;
+        match block.ref_count {
+            0 if block.cached.is_some() => {
                 self.clock += 1;
-                slot.idle_since = self.clock;
-                self.idle.insert(self.clock, id);
+                block.released_at = self.clock;
+                self.evictable.insert(self.clock, id);
             }
-            0 => self.blank.push(id),
+            0 => self.free.push(id),
             _ => {}
         }
     }
 
     pub fn find(&self, key: &Key) -> Option<u32> {
-        self.by_content.get(key).copied()
+        self.by_key.get(key).copied()
     }
 
     /// The prefix of whatever follows a published slot.
     pub fn after(&self, id: u32) -> Prefix {
-        Prefix::After(self.slots[id as usize].published.as_ref().expect("only a published page is a prefix").1)
+        Prefix::After(self.blocks[id as usize].cached.as_ref().expect("only a published page is a prefix").1)
     }
 
     /// Makes a held slot findable. If its content is published already, the caller's hold moves to that slot.
     #[must_use]
-    pub fn publish(&mut self, id: u32, key: Key) -> u32 {
+    pub fn cache(&mut self, id: u32, key: Key) -> u32 {
         if let Some(twin) = self.find(&key) {
-            self.hold(twin);
+            self.add_ref(twin);
             self.release(id);
             return twin;
         }
         self.clock += 1;
-        self.slots[id as usize].published = Some((key.clone(), self.clock));
-        self.by_content.insert(key, id);
+        self.blocks[id as usize].cached = Some((key.clone(), self.clock));
+        self.by_key.insert(key, id);
         id
     }
 
     /// Makes a held slot unfindable.
-    pub fn withdraw(&mut self, id: u32) {
-        if let Some((key, _)) = self.slots[id as usize].published.take() {
-            self.by_content.remove(&key);
+    pub fn uncache(&mut self, id: u32) {
+        if let Some((key, _)) = self.blocks[id as usize].cached.take() {
+            self.by_key.remove(&key);
         }
     }
 
     /// Gives up the content with this key, so that its slot is reused before anything is evicted.
-    pub fn discard(&mut self, key: &Key) {
+    pub fn evict(&mut self, key: &Key) {
         if let Some(id) = self.find(key) {
-            self.hold(id);
-            self.withdraw(id);
+            self.add_ref(id);
+            self.uncache(id);
             self.release(id);
         }
     }

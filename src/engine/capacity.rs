@@ -5,9 +5,9 @@ use anyhow::{Result, ensure};
 use crate::backend::{Capacity, DeviceProfile, PAGE_TOKENS};
 use crate::model::ModelRunner;
 
-const DEFAULT_SEQUENCES: usize = 256;
+const DEFAULT_MAX_NUM_SEQS: usize = 256;
 /// Neither reservations nor requests push the default cache below this, so that a server on a crowded host is of use.
-const LEAST_SHARE_BYTES: usize = 128 << 20;
+const MIN_DEFAULT_CACHE_BYTES: usize = 128 << 20;
 
 /// What the operator asked for, and what the defaults must leave alone.
 #[derive(Clone, Copy, Default)]
@@ -28,7 +28,7 @@ impl CapacityOptions {
     pub fn fit(
         self,
         models: &[&dyn ModelRunner],
-        longest_context: usize,
+        model_context: usize,
         free_bytes: usize,
         device: DeviceProfile,
     ) -> Result<Capacity> {
@@ -36,13 +36,13 @@ impl CapacityOptions {
         let (page_bytes, state_bytes) = (sum(&|model| model.page_bytes()), sum(&|model| model.state_bytes()));
         let states = self.states(state_bytes, free_bytes, device)?;
         let free_bytes = free_bytes - states * state_bytes;
-        let length = self.max_model_len.unwrap_or(longest_context);
+        let length = self.max_model_len.unwrap_or(model_context);
         ensure!(
-            length <= longest_context,
-            "the model takes at most {longest_context} tokens, not {length}; lower --max-model-len"
+            length <= model_context,
+            "the model takes at most {model_context} tokens, not {length}; lower --max-model-len"
         );
         // A running sequence has a state, and one that it saved.
-        let default_sequences = if states > 0 { DEFAULT_SEQUENCES.min(states / 2) } else { DEFAULT_SEQUENCES };
+        let default_sequences = if states > 0 { DEFAULT_MAX_NUM_SEQS.min(states / 2) } else { DEFAULT_MAX_NUM_SEQS };
         let sequences = self.max_num_seqs.unwrap_or(default_sequences);
         let mut tokens = self.max_num_batched_tokens.unwrap_or(device.batched_tokens);
         let step_bytes =
@@ -56,11 +56,11 @@ impl CapacityOptions {
         }
         let spare = spare_pages(tokens);
         let sequence_pages = length.div_ceil(PAGE_TOKENS);
-        let share = self.share(spare * page_bytes, device) / page_bytes;
-        let least = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
+        let default_cache_bytes = self.default_cache_bytes(spare * page_bytes, device) / page_bytes;
+        let minimum = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
         let pages = match self.kv_cache_tokens {
             Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
-            None => share.min(sequences * sequence_pages).max(least).max(1),
+            None => default_cache_bytes.min(sequences * sequence_pages).max(minimum).max(1),
         };
         let cache_tokens = pages * PAGE_TOKENS;
         ensure!(
@@ -79,10 +79,10 @@ impl CapacityOptions {
     }
 
     /// The default cache's part of `free_bytes`.
-    fn share(self, free_bytes: usize, device: DeviceProfile) -> usize {
+    fn default_cache_bytes(self, free_bytes: usize, device: DeviceProfile) -> usize {
         let part = |bytes: usize| (bytes as f64 * device.cache_fraction) as usize;
         let ours = free_bytes.saturating_sub(self.reserved_bytes);
-        part(ours).min(ours.saturating_sub(self.request_bytes)).max(part(free_bytes).min(LEAST_SHARE_BYTES))
+        part(ours).min(ours.saturating_sub(self.request_bytes)).max(part(free_bytes).min(MIN_DEFAULT_CACHE_BYTES))
     }
 
     /// By default, recurrent states get half of what the cache would.
@@ -90,11 +90,11 @@ impl CapacityOptions {
         if state_bytes == 0 {
             return Ok(0);
         }
-        let useful = 4 * self.max_num_seqs.unwrap_or(DEFAULT_SEQUENCES).max(DEFAULT_SEQUENCES);
-        let default = (self.share(free_bytes, device) / 2 / state_bytes).clamp(2, useful);
+        let useful = 4 * self.max_num_seqs.unwrap_or(DEFAULT_MAX_NUM_SEQS).max(DEFAULT_MAX_NUM_SEQS);
+        let default = (self.default_cache_bytes(free_bytes, device) / 2 / state_bytes).clamp(2, useful);
         let states = self.state_cache_mib.map_or(default, |mebibytes| (mebibytes << 20) / state_bytes);
-        let least = (2 * state_bytes).div_ceil(1 << 20);
-        ensure!(states >= 2, "two recurrent states need {least} MiB; raise --state-cache-mib");
+        let minimum = (2 * state_bytes).div_ceil(1 << 20);
+        ensure!(states >= 2, "two recurrent states need {minimum} MiB; raise --state-cache-mib");
         ensure!(
             states * state_bytes <= free_bytes,
             "the recurrent states need {} MiB, but {} MiB are left; lower --state-cache-mib or free some memory",

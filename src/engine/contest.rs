@@ -10,7 +10,7 @@ use super::sequence_state::SequenceState;
 pub fn settle(scheduler: &mut Scheduler<SequenceState>, weight_version: &Arc<str>) {
     for index in (0..scheduler.sequences().len()).rev() {
         let sequence = &scheduler.sequences()[index];
-        if !sequence.rank.is_parked && sequence.state.contest.as_ref().is_some_and(|entry| entry.margin.is_some()) {
+        if !sequence.entry.is_parked && sequence.state.contest.as_ref().is_some_and(|entry| entry.margin.is_some()) {
             scheduler.park(index);
         }
     }
@@ -29,7 +29,7 @@ pub fn settle(scheduler: &mut Scheduler<SequenceState>, weight_version: &Arc<str
             if place >= top_n {
                 sequence.abort(&FinishReason::Abort, weight_version);
             } else if is_decided {
-                (sequence.rank.is_parked, sequence.state.contest) = (false, None);
+                (sequence.entry.is_parked, sequence.state.contest) = (false, None);
             }
         }
     }

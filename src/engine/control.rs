@@ -11,23 +11,23 @@ use super::sequence_state::SequenceState;
 use crate::model::WeightMap;
 
 #[derive(Clone, Default)]
-pub struct Status {
+pub struct EngineStatus {
     pub weight_version: Arc<str>,
     /// Where the weights came from.
     pub model_path: Arc<str>,
     pub is_paused: bool,
-    pub released: Memory,
+    pub released: MemoryKinds,
 }
 
-impl Status {
+impl EngineStatus {
     /// Requests are queued, and wait.
-    pub fn is_halted(&self) -> bool {
+    pub fn is_suspended(&self) -> bool {
         self.is_paused || self.released.weights || self.released.cache
     }
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Memory {
+pub struct MemoryKinds {
     pub weights: bool,
     pub cache: bool,
 }
@@ -55,27 +55,27 @@ pub enum ControlCommand {
         path: Arc<str>,
         version: Arc<str>,
     },
-    Release(Memory),
-    Resume(Memory),
+    Release(MemoryKinds),
+    Resume(MemoryKinds),
 }
 
 /// The items of a batch are labelled with its name, `_` and their number.
-fn is_named(stream: &SequenceState, name: &str) -> bool {
+fn is_named(state: &SequenceState, name: &str) -> bool {
     let is_item = |rest: &str| rest.strip_prefix('_').is_some_and(|number| number.parse::<usize>().is_ok());
-    let rest = stream.label.as_deref().and_then(|label| label.strip_prefix(name));
-    rest.is_some_and(|rest| rest.is_empty() || is_item(rest)) || *stream.request_id == *name
+    let rest = state.label.as_deref().and_then(|label| label.strip_prefix(name));
+    rest.is_some_and(|rest| rest.is_empty() || is_item(rest)) || *state.request_id == *name
 }
 
 impl EngineCore {
-    pub(super) fn handle_control(&mut self, order: ControlCommand) -> Result<()> {
-        let outcome = self.carry_out(order);
+    pub(super) fn handle_control(&mut self, command: ControlCommand) -> Result<()> {
+        let outcome = self.execute(command);
         let has_weights = self.models().all(|model| model.has_weights());
         self.status.released.weights = !has_weights;
         outcome
     }
 
-    fn carry_out(&mut self, order: ControlCommand) -> Result<()> {
-        match order {
+    fn execute(&mut self, command: ControlCommand) -> Result<()> {
+        match command {
             ControlCommand::Abort(name) => self.abort(name.as_deref(), &FinishReason::Abort),
             ControlCommand::Shutdown => self.abort(None, &FinishReason::Shutdown),
             ControlCommand::Pause(mode) => {
@@ -90,26 +90,26 @@ impl EngineCore {
             ControlCommand::Flush => {
                 let running = self.scheduler.running();
                 ensure!(running == 0, "{running} sequences still hold pages; pause generation first");
-                self.forget_caches();
+                self.reset_caches();
             }
             ControlCommand::UpdateWeights { parts, path, version } => {
                 self.model.replace_weights(*parts)?;
-                self.forget_caches();
-                self.scheduler.sequences().iter_mut().for_each(Sequence::restart_scoring);
+                self.reset_caches();
+                self.scheduler.sequences().iter_mut().for_each(Sequence::restart_prompt_logprobs);
                 tracing::info!("serving the weights of {path:?} as version {version:?}");
                 (self.status.model_path, self.status.weight_version) = (path, version);
             }
-            ControlCommand::Release(Memory { weights, cache }) => {
+            ControlCommand::Release(MemoryKinds { weights, cache }) => {
                 if weights {
                     self.models().for_each(|model| model.release_weights());
                 }
                 if cache {
                     self.status.released.cache = true;
-                    self.forget_caches();
+                    self.reset_caches();
                     self.models().for_each(|model| model.release_cache());
                 }
             }
-            ControlCommand::Resume(Memory { weights, cache }) => {
+            ControlCommand::Resume(MemoryKinds { weights, cache }) => {
                 if weights {
                     let restored = self.models().try_for_each(|model| model.restore_weights());
                     restored.context("cannot load the weights again; free some memory, or update them from disk")?;
@@ -131,6 +131,6 @@ impl EngineCore {
         }
         self.scheduler.retain(SequenceState::is_open);
         // Those that are still being sampled end later, but need no pages.
-        self.scheduler.retract(|stream| stream.late_abort.is_some());
+        self.scheduler.retract(|state| state.late_abort.is_some());
     }
 }

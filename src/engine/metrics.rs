@@ -29,8 +29,8 @@ pub struct Metrics {
     pub accepted_tokens: IntCounter,
     pub accepted_by_position: IntCounterVec,
     pub first_token_time: Histogram,
-    pub token_gap: Histogram,
-    pub whole_time: Histogram,
+    pub inter_token_latency: Histogram,
+    pub e2e_latency: Histogram,
     pub queue_time: Histogram,
     registry: Registry,
 }
@@ -77,8 +77,8 @@ impl Metrics {
                 "From queueing to a first token.",
                 TOKEN_SECONDS,
             )?,
-            token_gap: histogram("inter_token_latency_seconds", "Between a choice's steps.", TOKEN_SECONDS)?,
-            whole_time: histogram("e2e_request_latency_seconds", "From queueing to a choice's end.", REQUEST_SECONDS)?,
+            inter_token_latency: histogram("inter_token_latency_seconds", "Between a choice's steps.", TOKEN_SECONDS)?,
+            e2e_latency: histogram("e2e_request_latency_seconds", "From queueing to a choice's end.", REQUEST_SECONDS)?,
             queue_time: histogram("request_queue_time_seconds", "From queueing to a first step.", REQUEST_SECONDS)?,
             registry,
         };

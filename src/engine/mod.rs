@@ -1,11 +1,12 @@
 //! The engine: one thread that batches sequences and steps the model. It never waits for a client.
 
-mod background;
+mod background_sampler;
 mod block_pool;
 mod capacity;
 mod choice;
 mod contest;
 mod control;
+mod draft_verifier;
 mod engine_core;
 mod metrics;
 mod output_channel;
@@ -19,7 +20,6 @@ mod sequence_state;
 pub mod speculation;
 #[cfg(test)]
 mod tests;
-mod verifier;
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
@@ -28,31 +28,33 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use capacity::CapacityOptions;
-pub use control::{ControlCommand, Memory, PauseMode, Status};
+pub use control::{ControlCommand, EngineStatus, MemoryKinds, PauseMode};
 pub use engine_core::EngineCore;
 use output_channel::OutputSender;
-pub use output_channel::{Delivery, OutputReceiver, Progress, RequestTracker};
+pub use output_channel::{OutputReceiver, RequestProgress, RequestTracker, ReservedOutput};
 pub use recorder::Recorder;
-pub use request::{Failure, FinishReason, Prompt, PromptReport, Request, TextOptions, Token, TokenOutput, Verdict};
+pub use request::{
+    EngineError, FinishReason, OutputToken, Prompt, PromptOutput, Request, TextOptions, TokenOutput, Verdict,
+};
 use tokio::sync::{oneshot, watch};
 
 /// How often a halted engine looks for requests whose clients have left.
-const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
+const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 enum Command {
     /// The requests of one client.
     Generate(Vec<(Request, Arc<OutputSender>)>),
     Probe(Box<Request>, Arc<OutputSender>),
-    Obey(ControlCommand, oneshot::Sender<Result<()>>),
+    Control(ControlCommand, oneshot::Sender<Result<()>>),
 }
 
 /// A handle to the engine's thread, which ends when the handle is dropped and its work is done.
 pub struct Engine {
     pub tracker: Arc<RequestTracker>,
     commands: Sender<Command>,
-    status: watch::Receiver<Status>,
+    status: watch::Receiver<EngineStatus>,
     thread: JoinHandle<()>,
-    probe_turn: tokio::sync::Mutex<()>,
+    probe_lock: tokio::sync::Mutex<()>,
 }
 
 impl Engine {
@@ -60,52 +62,52 @@ impl Engine {
     pub fn start(core: EngineCore, tracker: Arc<RequestTracker>) -> Result<(Self, oneshot::Receiver<Result<()>>)> {
         let (commands, inbox) = channel();
         let (report, stopped) = oneshot::channel();
-        let (board, status) = watch::channel(core.status.clone());
+        let (status_sender, status) = watch::channel(core.status.clone());
         let shared = Arc::clone(&tracker);
         let thread = std::thread::Builder::new()
             .name("engine".into())
-            .spawn(move || _ = report.send(run(core, inbox, &board, &shared)))?;
-        Ok((Self { tracker, commands, status, thread, probe_turn: Default::default() }, stopped))
+            .spawn(move || _ = report.send(run(core, inbox, &status_sender, &shared)))?;
+        Ok((Self { tracker, commands, status, thread, probe_lock: Default::default() }, stopped))
     }
 
     pub fn is_running(&self) -> bool {
         !self.thread.is_finished()
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> EngineStatus {
         self.status.borrow().clone()
     }
 
     /// The outer error says that the engine has stopped, and the inner one why it refused.
-    pub async fn order(&self, order: ControlCommand) -> Result<Result<()>> {
+    pub async fn control(&self, command: ControlCommand) -> Result<Result<()>> {
         let (reply, outcome) = oneshot::channel();
-        let _ = self.commands.send(Command::Obey(order, reply));
+        let _ = self.commands.send(Command::Control(command, reply));
         outcome.await.context("the engine has stopped")
     }
 
     /// Queues the requests of one client. If the engine has stopped, their updates end early.
-    pub fn generate(&self, requests: Vec<Request>, progress: &Arc<Progress>) -> Vec<OutputReceiver> {
+    pub fn generate(&self, requests: Vec<Request>, progress: &Arc<RequestProgress>) -> Vec<OutputReceiver> {
         let open = |request| {
-            let (sink, updates) = self.tracker.open(&request, progress);
-            ((request, sink), updates)
+            let (sender, outputs) = self.tracker.open(&request, progress);
+            ((request, sender), outputs)
         };
-        let (requests, updates) = requests.into_iter().map(open).unzip();
+        let (requests, outputs) = requests.into_iter().map(open).unzip();
         let _ = self.commands.send(Command::Generate(requests));
-        updates
+        outputs
     }
 
     /// Runs a health probe ahead of the whole queue. Probes run one at a time, so they cannot starve it.
-    pub async fn probe(&self, request: Request) -> Option<Result<Delivery, Failure>> {
-        let _turn = self.probe_turn.lock().await;
-        let (sink, mut updates) = self.tracker.open(&request, &Arc::default());
-        let _ = self.commands.send(Command::Probe(request.into(), sink));
-        updates.recv().await
+    pub async fn probe(&self, request: Request) -> Option<Result<ReservedOutput, EngineError>> {
+        let _turn = self.probe_lock.lock().await;
+        let (sender, mut outputs) = self.tracker.open(&request, &Arc::default());
+        let _ = self.commands.send(Command::Probe(request.into(), sender));
+        outputs.recv().await
     }
 
     /// Resolves once requests have to wait for a trainer.
-    pub async fn halted(&self) {
+    pub async fn suspended(&self) {
         // An engine that has stopped will never halt.
-        if self.status.clone().wait_for(Status::is_halted).await.is_err() {
+        if self.status.clone().wait_for(EngineStatus::is_suspended).await.is_err() {
             std::future::pending().await
         }
     }
@@ -114,13 +116,13 @@ impl Engine {
 fn run(
     mut core: EngineCore,
     inbox: Receiver<Command>,
-    board: &watch::Sender<Status>,
+    status: &watch::Sender<EngineStatus>,
     tracker: &RequestTracker,
 ) -> Result<()> {
     loop {
         let awaited = match (core.is_idle(), core.has_sequences()) {
             (false, _) => Err(RecvTimeoutError::Timeout),
-            (true, true) => inbox.recv_timeout(SWEEP_INTERVAL),
+            (true, true) => inbox.recv_timeout(CANCEL_CHECK_INTERVAL),
             (true, false) => inbox.recv().map_err(RecvTimeoutError::from),
         };
         if matches!(awaited, Err(RecvTimeoutError::Disconnected)) {
@@ -129,15 +131,15 @@ fn run(
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             match command {
                 Command::Generate(requests) => core.add(&requests),
-                Command::Probe(request, sink) => core.add_first(&request, &sink),
-                Command::Obey(order, reply) => {
-                    let outcome = core.handle_control(order);
-                    board.send_replace(core.status.clone());
+                Command::Probe(request, sender) => core.add_to_front(&request, &sender),
+                Command::Control(command, reply) => {
+                    let outcome = core.handle_control(command);
+                    status.send_replace(core.status.clone());
                     let _ = reply.send(outcome);
                 }
             }
         }
         core.step()?;
-        core.report_load(&tracker.metrics);
+        core.update_metrics(&tracker.metrics);
     }
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use tokio::sync::mpsc;
 
 use super::metrics::Metrics;
-use super::request::{Failure, FinishReason, Request, Token, TokenOutput};
+use super::request::{EngineError, FinishReason, OutputToken, Request, TokenOutput};
 use crate::budget::{Account, Reservation};
 use crate::fields::Limit;
 use crate::sampling::SamplingError;
@@ -18,10 +18,10 @@ use crate::sampling::SamplingError;
 const SLOW_SAMPLING: Duration = Duration::from_millis(1);
 
 /// An update, with the memory that it holds until it is read.
-pub type Delivery = Box<(TokenOutput, Reservation)>;
+pub type ReservedOutput = Box<(TokenOutput, Reservation)>;
 
 /// Dropping this cancels the request.
-pub type OutputReceiver = mpsc::Receiver<Result<Delivery, Failure>>;
+pub type OutputReceiver = mpsc::Receiver<Result<ReservedOutput, EngineError>>;
 
 /// What all requests share.
 pub struct RequestTracker {
@@ -47,14 +47,18 @@ impl RequestTracker {
     }
 
     /// Several requests may add to one `progress`.
-    pub fn open(self: &Arc<Self>, request: &Request, progress: &Arc<Progress>) -> (Arc<OutputSender>, OutputReceiver) {
+    pub fn open(
+        self: &Arc<Self>,
+        request: &Request,
+        progress: &Arc<RequestProgress>,
+    ) -> (Arc<OutputSender>, OutputReceiver) {
         // One place more, for the failure.
-        let (sender, updates) = mpsc::channel(self.unsent_tokens.most + 1);
+        let (sender, outputs) = mpsc::channel(self.unsent_tokens.most + 1);
         self.open.fetch_add(1, Relaxed);
         self.queued.fetch_add(request.prompts.len(), Relaxed);
         let mut stats = progress.stats();
         stats.prompt_tokens += request.prompt_tokens();
-        stats.choices += request.prompts.len() * request.samples;
+        stats.choices += request.prompts.len() * request.n;
         let sink = OutputSender {
             sender,
             tracker: Arc::clone(self),
@@ -63,19 +67,19 @@ impl RequestTracker {
             queued: request.prompts.len().into(),
             account: Arc::clone(&request.account),
         };
-        (Arc::new(sink), updates)
+        (Arc::new(sink), outputs)
     }
 }
 
 /// How far the engine has come with what a client asked for.
 #[derive(Default)]
-pub struct Progress {
+pub struct RequestProgress {
     stats: Mutex<RequestStats>,
     /// A moving average of the microseconds that sampling a position takes.
     sampling_time: AtomicU64,
 }
 
-impl Progress {
+impl RequestProgress {
     pub fn stats(&self) -> MutexGuard<'_, RequestStats> {
         self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -86,7 +90,7 @@ pub struct RequestStats {
     pub choices: usize,
     pub finished: usize,
     pub has_failed: bool,
-    pub was_cut_by_shutdown: bool,
+    pub aborted_by_shutdown: bool,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
@@ -96,16 +100,16 @@ pub struct RequestStats {
 
 impl RequestStats {
     /// Resets the counts before the request is restarted.
-    pub fn forget_choices(&mut self) {
+    pub fn reset_for_restart(&mut self) {
         *self = Self { queue_time: self.queue_time, ..Self::default() };
     }
 }
 
 /// The engine's end of a request's channel. It never waits: a client that falls too far behind is cut off.
 pub struct OutputSender {
-    sender: mpsc::Sender<Result<Delivery, Failure>>,
+    sender: mpsc::Sender<Result<ReservedOutput, EngineError>>,
     tracker: Arc<RequestTracker>,
-    progress: Arc<Progress>,
+    progress: Arc<RequestProgress>,
     arrival: Instant,
     /// Its share of [`RequestTracker::queued_prompts`].
     queued: AtomicUsize,
@@ -113,7 +117,7 @@ pub struct OutputSender {
 }
 
 impl OutputSender {
-    pub fn note_sampling_time(&self, time: Duration) {
+    pub fn record_sampling_time(&self, time: Duration) {
         let average = self.sampling_time();
         // The OS may have preempted the thread, so one slow position must not make a request slow.
         let time = time.min(8 * average + 2 * SLOW_SAMPLING);
@@ -140,7 +144,7 @@ impl OutputSender {
     }
 
     /// A prompt gets its first step.
-    pub fn begin(&self, prompt_tokens: usize, cached_tokens: usize) {
+    pub fn record_first_step(&self, prompt_tokens: usize, cached_tokens: usize) {
         let (metrics, waited) = (&self.tracker.metrics, self.arrival.elapsed());
         self.queued.fetch_sub(1, Relaxed);
         self.tracker.queued.fetch_sub(1, Relaxed);
@@ -154,58 +158,58 @@ impl OutputSender {
     }
 
     /// What one step gave one choice, which last had tokens at `previous`.
-    pub fn send(&self, updates: Vec<TokenOutput>, previous: Option<Instant>) {
+    pub fn send(&self, outputs: Vec<TokenOutput>, previous: Option<Instant>) {
         // After a failure, a reader that catches up must not get later tokens.
         if self.is_closed() {
             return;
         }
-        self.count(&updates, previous);
-        for update in updates {
+        self.record_metrics(&outputs, previous);
+        for output in outputs {
             if self.sender.capacity() <= 1 {
-                return self.fail(Failure::Unread(self.tracker.unsent_tokens));
+                return self.fail(EngineError::Unread(self.tracker.unsent_tokens));
             }
-            let texts = update.text.capacity() + update.reasoning.capacity();
-            let bytes = 2 * size_of::<TokenOutput>() + texts + update.token.as_ref().map_or(0, Token::heap_bytes);
+            let texts = output.text.capacity() + output.reasoning.capacity();
+            let bytes = 2 * size_of::<TokenOutput>() + texts + output.token.as_ref().map_or(0, OutputToken::heap_bytes);
             match self.account.reserve(bytes) {
                 // A client that has left is noticed at the next step.
-                Ok(reservation) => _ = self.sender.try_send(Ok(Box::new((update, reservation)))),
+                Ok(reservation) => _ = self.sender.try_send(Ok(Box::new((output, reservation)))),
                 Err(refusal) => return self.fail(SamplingError::from(refusal).into()),
             }
         }
     }
 
-    pub fn fail(&self, failure: Failure) {
+    pub fn fail(&self, error: EngineError) {
         self.progress.stats().has_failed = true;
         // A client that has left, or that has a failure waiting, needs no answer.
-        let _ = self.sender.try_send(Err(failure));
+        let _ = self.sender.try_send(Err(error));
     }
 
-    fn count(&self, updates: &[TokenOutput], previous: Option<Instant>) {
+    fn record_metrics(&self, outputs: &[TokenOutput], previous: Option<Instant>) {
         let (metrics, mut stats, age) = (&self.tracker.metrics, self.progress.stats(), self.arrival.elapsed());
-        let sum = |count: fn(&TokenOutput) -> usize| updates.iter().map(count).sum::<usize>();
-        let tokens = sum(|update| update.token.is_some().into());
+        let sum = |count: fn(&TokenOutput) -> usize| outputs.iter().map(count).sum::<usize>();
+        let tokens = sum(|output| output.token.is_some().into());
         stats.completion_tokens += tokens;
         metrics.generation_tokens.inc_by(tokens as u64);
         match previous {
             _ if tokens == 0 => {}
-            Some(previous) => metrics.token_gap.observe(previous.elapsed().as_secs_f64()),
+            Some(previous) => metrics.inter_token_latency.observe(previous.elapsed().as_secs_f64()),
             None => {
                 metrics.first_token_time.observe(age.as_secs_f64());
                 stats.first_token_time.get_or_insert(age);
             }
         }
-        let (accepted, rejected) = (sum(|update| update.accepted_drafts), sum(|update| update.rejected_drafts));
+        let (accepted, rejected) = (sum(|output| output.accepted_drafts), sum(|output| output.rejected_drafts));
         if accepted + rejected > 0 {
             metrics.drafts.inc();
             metrics.draft_tokens.inc_by((accepted + rejected) as u64);
             metrics.accepted_tokens.inc_by(accepted as u64);
             (0..accepted).for_each(|at| metrics.accepted_by_position.with_label_values(&[at.to_string()]).inc());
         }
-        if let Some(finish) = updates.last().and_then(|update| update.finish.as_ref()) {
+        if let Some(finish) = outputs.last().and_then(|output| output.finish.as_ref()) {
             stats.finished += 1;
-            stats.was_cut_by_shutdown |= *finish == FinishReason::Shutdown;
+            stats.aborted_by_shutdown |= *finish == FinishReason::Shutdown;
             metrics.finished.with_label_values(&[finish.name()]).inc();
-            metrics.whole_time.observe(age.as_secs_f64());
+            metrics.e2e_latency.observe(age.as_secs_f64());
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// Fewer prompt tokens than this take hardly less time.
-const LEAST_TOKENS: usize = 16;
+const MIN_PREFILL_TOKENS: usize = 16;
 /// The streams' contexts grow, so their time is measured again after so many steps with prompts.
 const MAX_AGE: usize = 32;
 /// It is not measured again before so many, or a changing number of streams would leave no step for prompts.
@@ -12,7 +12,7 @@ const MIN_AGE: usize = 3;
 /// The time of a step that only decodes.
 #[derive(Clone, Copy)]
 struct Baseline {
-    streams: usize,
+    num_decoding: usize,
     time: Duration,
     /// The steps since it was measured.
     age: usize,
@@ -28,32 +28,33 @@ pub struct PrefillBudget {
 }
 
 impl PrefillBudget {
-    fn usual_time(&self, streams: usize) -> Option<Duration> {
-        let is_alike = |known: &Baseline| 2 * known.streams.max(streams) <= 3 * known.streams.min(streams);
-        let is_valid = |known: &Baseline| known.age < MIN_AGE || (known.age < MAX_AGE && is_alike(known));
+    fn decode_time(&self, num_decoding: usize) -> Option<Duration> {
+        let is_similar =
+            |known: &Baseline| 2 * known.num_decoding.max(num_decoding) <= 3 * known.num_decoding.min(num_decoding);
+        let is_valid = |known: &Baseline| known.age < MIN_AGE || (known.age < MAX_AGE && is_similar(known));
         self.baseline.filter(is_valid).map(|known| known.time)
     }
 
     /// The most prompt tokens for a step with so many decoding sequences. It is 0 when their time must be measured
     /// first.
-    pub fn prompt_tokens(&self, streams: usize) -> usize {
-        if streams == 0 || self.factor == 0 {
+    pub fn prefill_tokens(&self, num_decoding: usize) -> usize {
+        if num_decoding == 0 || self.factor == 0 {
             return usize::MAX;
         }
-        let Some(usual) = self.usual_time(streams) else { return 0 };
-        let spare = usual.saturating_mul(self.factor - 1);
-        self.per_token.map_or(0, |per_token| spare.div_duration_f64(per_token) as usize).max(LEAST_TOKENS)
+        let Some(decode_time) = self.decode_time(num_decoding) else { return 0 };
+        let spare = decode_time.saturating_mul(self.factor - 1);
+        self.per_token.map_or(0, |per_token| spare.div_duration_f64(per_token) as usize).max(MIN_PREFILL_TOKENS)
     }
 
-    pub fn learn(&mut self, streams: usize, prompt_tokens: usize, time: Duration) {
-        if prompt_tokens >= LEAST_TOKENS {
+    pub fn record_step(&mut self, num_decoding: usize, prefill_tokens: usize, time: Duration) {
+        if prefill_tokens >= MIN_PREFILL_TOKENS {
             // Noise in the baseline must not make prompts look free.
-            let added = time.saturating_sub(self.usual_time(streams).unwrap_or_default()).max(time / 4);
-            self.per_token = Some(added / prompt_tokens as u32);
+            let added = time.saturating_sub(self.decode_time(num_decoding).unwrap_or_default()).max(time / 4);
+            self.per_token = Some(added / prefill_tokens as u32);
         }
-        self.baseline = match (streams, prompt_tokens) {
+        self.baseline = match (num_decoding, prefill_tokens) {
             (0, _) => None,
-            (_, 0) => Some(Baseline { streams, time, age: 0 }),
+            (_, 0) => Some(Baseline { num_decoding, time, age: 0 }),
             _ => self.baseline.map(|known| Baseline { age: known.age + 1, ..known }),
         };
     }
@@ -64,12 +65,12 @@ mod tests {
     use super::*;
 
     /// The longest step in milliseconds and the number of steps, if a stream takes 20 and a prompt token 2 to 6.
-    fn read_prompt(guard: &mut PrefillBudget, streams: usize) -> (usize, usize) {
+    fn run_prefill(budget: &mut PrefillBudget, num_decoding: usize) -> (usize, usize) {
         let (mut position, mut longest, mut steps) = (0, 0, 0);
         while position < 4096 {
-            let tokens = guard.prompt_tokens(streams).min(512);
-            let millis = 20 * streams + tokens * (2000 + position) / 1000;
-            guard.learn(streams, tokens, Duration::from_millis(millis as u64));
+            let tokens = budget.prefill_tokens(num_decoding).min(512);
+            let millis = 20 * num_decoding + tokens * (2000 + position) / 1000;
+            budget.record_step(num_decoding, tokens, Duration::from_millis(millis as u64));
             (position, longest, steps) = (position + tokens, longest.max(millis), steps + 1);
         }
         (longest, steps)
@@ -77,21 +78,21 @@ mod tests {
 
     #[test]
     fn a_prompt_fills_steps_up_to_the_factor_however_the_streams_arrived() {
-        let mut guard = PrefillBudget { factor: 6, ..PrefillBudget::default() };
-        assert_eq!(guard.prompt_tokens(0), usize::MAX);
+        let mut budget = PrefillBudget { factor: 6, ..PrefillBudget::default() };
+        assert_eq!(budget.prefill_tokens(0), usize::MAX);
         // The prompt's 16.6 seconds fill 83 steps of 240 ms beside 2 streams, and 11 of 1,920 ms beside 16.
-        let (longest, steps) = read_prompt(&mut guard, 2);
+        let (longest, steps) = run_prefill(&mut budget, 2);
         assert!((220..260).contains(&longest) && steps < 95, "{longest} {steps}");
-        let (longest, steps) = read_prompt(&mut guard, 16);
+        let (longest, steps) = run_prefill(&mut budget, 16);
         assert!((1800..2400).contains(&longest) && steps < 18, "{longest} {steps}");
     }
 
     #[test]
     fn prompts_get_most_steps_while_the_number_of_streams_jumps() {
-        let mut guard = PrefillBudget { factor: 6, ..PrefillBudget::default() };
-        let step = |&streams: &usize| {
-            let tokens = guard.prompt_tokens(streams);
-            guard.learn(streams, tokens, Duration::from_millis((20 * streams + tokens) as u64));
+        let mut budget = PrefillBudget { factor: 6, ..PrefillBudget::default() };
+        let step = |&num_decoding: &usize| {
+            let tokens = budget.prefill_tokens(num_decoding);
+            budget.record_step(num_decoding, tokens, Duration::from_millis((20 * num_decoding + tokens) as u64));
             tokens
         };
         assert!([2, 9].repeat(20).iter().map(step).filter(|&tokens| tokens > 0).count() >= 30);

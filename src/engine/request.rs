@@ -23,13 +23,13 @@ pub struct Request {
     pub label: Option<Arc<str>>,
     pub prompts: Vec<Prompt>,
     /// The choices for each prompt.
-    pub samples: usize,
+    pub n: usize,
     pub params: Arc<SamplingParams>,
     pub text: TextOptions,
     /// Score the prompt's tokens too, with this many of the best beside each.
     pub prompt_logprobs: Option<usize>,
     /// Only the tokens after this position are scored.
-    pub scored_after: usize,
+    pub prompt_logprobs_start: usize,
     pub verdict: Option<Verdict>,
     pub cache_salt: Option<Arc<str>>,
     pub priority: i64,
@@ -42,10 +42,10 @@ impl Request {
     }
 
     /// How many tokens each choice of this prompt will have, unless it is aborted or fails.
-    pub fn certain_tokens(&self, prompt: usize) -> usize {
+    pub fn guaranteed_tokens(&self, prompt: usize) -> usize {
         let SamplingParams { grammar, ignore_eos, stop_token_ids, min_tokens, .. } = &*self.params;
         match *ignore_eos && stop_token_ids.is_empty() && self.text.stops.is_empty() {
-            _ if grammar.is_some() || self.text.ends_with_first_call => 0,
+            _ if grammar.is_some() || self.text.stop_after_first_tool_call => 0,
             true => self.prompts[prompt].max_tokens,
             false => *min_tokens,
         }
@@ -53,9 +53,9 @@ impl Request {
 
     /// The memory that the engine needs for it, apart from what grows with the output.
     pub fn engine_bytes(&self) -> usize {
-        let scored = self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_sub(self.scored_after));
+        let scored = self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_sub(self.prompt_logprobs_start));
         let scores = self.prompt_logprobs.map_or(0, |count| scored.sum::<usize>() * TokenLogprobs::bytes(count));
-        self.samples * (self.prompts.len() * CHOICE_BYTES + self.prompt_tokens() * TOKEN_BYTES) + scores
+        self.n * (self.prompts.len() * CHOICE_BYTES + self.prompt_tokens() * TOKEN_BYTES) + scores
     }
 
     /// With one choice for each prompt, and nothing else asked.
@@ -64,11 +64,11 @@ impl Request {
             id,
             label: None,
             prompts,
-            samples: 1,
+            n: 1,
             params,
             text: TextOptions::default(),
             prompt_logprobs: None,
-            scored_after: 0,
+            prompt_logprobs_start: 0,
             verdict: None,
             cache_salt: None,
             priority: 0,
@@ -103,7 +103,7 @@ pub struct TextOptions {
     pub skip_special_tokens: bool,
     /// Thinking goes to [`TokenOutput::reasoning`] without its tags, and stop strings apply to the answer alone.
     pub split_reasoning: bool,
-    pub ends_with_first_call: bool,
+    pub stop_after_first_tool_call: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -129,7 +129,7 @@ impl FinishReason {
 }
 
 #[derive(Debug)]
-pub struct Token {
+pub struct OutputToken {
     pub id: u32,
     pub is_thinking: bool,
     pub scores: Option<TokenLogprobs>,
@@ -137,7 +137,7 @@ pub struct Token {
     pub mask: Option<SamplingMask>,
 }
 
-impl Token {
+impl OutputToken {
     /// The size of the lists that it owns.
     pub fn heap_bytes(&self) -> usize {
         let scores = self.scores.iter().map(|scores| list_bytes(&scores.best));
@@ -153,9 +153,9 @@ fn list_bytes<T>(list: &Vec<T>) -> usize {
 
 /// What is known of a prompt once it is computed.
 #[derive(Debug)]
-pub struct PromptReport {
+pub struct PromptOutput {
     pub cached_tokens: usize,
-    /// For each token after `scored_after`, if they were asked for.
+    /// For each token after `prompt_logprobs_start`, if they were asked for.
     pub scores: Vec<TokenLogprobs>,
 }
 
@@ -165,8 +165,8 @@ pub struct TokenOutput {
     /// Prompt index × samples + sample index.
     pub choice: usize,
     /// In a choice's first update.
-    pub prompt: Option<Arc<PromptReport>>,
-    pub token: Option<Token>,
+    pub prompt: Option<Arc<PromptOutput>>,
+    pub token: Option<OutputToken>,
     pub reasoning: String,
     pub text: String,
     pub finish: Option<FinishReason>,
@@ -180,7 +180,7 @@ pub struct TokenOutput {
 
 /// It ends the whole request.
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Failure {
+pub enum EngineError {
     #[error(transparent)]
     Sampling(#[from] SamplingError),
     #[error("the engine failed: {0}")]

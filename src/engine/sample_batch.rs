@@ -5,36 +5,36 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::background::{Background, Pending, Sampled};
+use super::background_sampler::{BackgroundSampler, PendingSamples, SampledChoice};
 use super::choice::Choice;
+use super::draft_verifier::{DraftVerifier, guard};
 use super::output_channel::OutputSender;
-use super::request::{Failure, TokenOutput};
+use super::request::{EngineError, TokenOutput};
 use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
 use super::sequence_state::SequenceState;
-use super::verifier::{Verifier, guard};
 use crate::backend::{LogitsHints, LogitsRow, OwnedLogitsRow, Query, ThreadPool};
 use crate::budget::Reservation;
 use crate::model::ModelRunner;
 use crate::sampling::{SamplingError, TokenLogprobs};
 
 /// A step waits for the background about as long as the model took, within these bounds.
-const LEAST_WAIT: Duration = Duration::from_millis(5);
-const MOST_WAIT: Duration = Duration::from_millis(100);
+const MIN_WAIT: Duration = Duration::from_millis(5);
+const MAX_WAIT: Duration = Duration::from_millis(100);
 
 /// What a share's rows gave.
 #[derive(Default)]
 pub struct SequenceOutput {
     pub scores: Vec<TokenLogprobs>,
     /// A list for each choice, if the share reached the sequence's end. Only drafts make one longer than 1.
-    pub updates: Vec<Vec<TokenOutput>>,
-    pub failure: Option<Failure>,
+    pub outputs: Vec<Vec<TokenOutput>>,
+    pub error: Option<EngineError>,
 }
 
 impl SequenceOutput {
     /// The end of the positions that stand: those of the sequence, and those of the drafts that were followed.
-    pub fn end(&self, share: &ScheduledSequence, drafts: usize) -> usize {
-        share.positions.end - drafts + self.updates.first().map_or(0, |updates| updates.len().saturating_sub(1))
+    pub fn end(&self, batch_index: &ScheduledSequence, drafts: usize) -> usize {
+        batch_index.positions.end - drafts + self.outputs.first().map_or(0, |outputs| outputs.len().saturating_sub(1))
     }
 }
 
@@ -42,11 +42,11 @@ enum Work {
     /// The next token is in the prompt.
     Score { token: u32, count: usize },
     /// Each draft adds a row, which counts if the token before it was that draft.
-    Choose { choice: Box<Choice>, drafts: Vec<u32>, pending: Arc<Pending> },
+    Choose { choice: Box<Choice>, drafts: Vec<u32>, pending: Arc<PendingSamples> },
 }
 
 struct Task {
-    share: usize,
+    batch_index: usize,
     /// Among the plan's wanted rows.
     first_row: usize,
     work: Work,
@@ -66,29 +66,29 @@ impl Task {
 }
 
 enum Outcome {
-    Scored(Result<TokenLogprobs, Failure>),
-    /// The result is in the sequence's [`Pending`].
+    Scored(Result<TokenLogprobs, EngineError>),
+    /// The result is in the sequence's [`PendingSamples`].
     Sampled,
     TooSlow {
         choice: Box<Choice>,
         drafts: Vec<u32>,
-        pending: Arc<Pending>,
+        pending: Arc<PendingSamples>,
     },
 }
 
 /// Copies of a sequence's rows for the background. The choices of a prompt share them.
 struct CopiedRows {
-    share: usize,
+    batch_index: usize,
     rows: Vec<OwnedLogitsRow>,
     _reservation: Reservation,
 }
 
 impl CopiedRows {
-    fn new(share: usize, rows: &[LogitsRow], sink: &OutputSender) -> Result<Arc<Self>, Failure> {
+    fn new(batch_index: usize, rows: &[LogitsRow], sender: &OutputSender) -> Result<Arc<Self>, EngineError> {
         let bytes = rows.len() * size_of_val(rows[0].whole());
-        let reservation = sink.account.reserve(bytes).map_err(SamplingError::from)?;
+        let reservation = sender.account.reserve(bytes).map_err(SamplingError::from)?;
         Ok(Arc::new(Self {
-            share,
+            batch_index,
             rows: rows.iter().map(|row| row.to_owned_row()).collect(),
             _reservation: reservation,
         }))
@@ -96,7 +96,7 @@ impl CopiedRows {
 }
 
 impl Work {
-    fn run(self, verifier: &Verifier, rows: &[LogitsRow]) -> Outcome {
+    fn run(self, verifier: &DraftVerifier, rows: &[LogitsRow]) -> Outcome {
         match self {
             Work::Score { token, count } => {
                 Outcome::Scored(guard(rows[0], || Ok(TokenLogprobs::of_known_token(rows[0], token, count)?)))
@@ -104,12 +104,12 @@ impl Work {
             Work::Choose { choice, drafts, pending }
                 if choice.sampler.has_grammar()
                     || verifier.recorder.dumps_logits()
-                    || pending.sink.samples_slowly() =>
+                    || pending.sender.samples_slowly() =>
             {
                 Outcome::TooSlow { choice, drafts, pending }
             }
             Work::Choose { choice, drafts, pending } => {
-                pending.push(verifier.sample(*choice, &drafts, rows, &pending.sink));
+                pending.push(verifier.sample(*choice, &drafts, rows, &pending.sender));
                 Outcome::Sampled
             }
         }
@@ -118,13 +118,13 @@ impl Work {
 
 pub struct BatchSampler {
     pool: Arc<ThreadPool>,
-    background: Background,
-    verifier: Verifier,
+    background: BackgroundSampler,
+    verifier: DraftVerifier,
 }
 
 impl BatchSampler {
-    pub fn new(pool: Arc<ThreadPool>, verifier: Verifier) -> Self {
-        Self { background: Background::new(pool.threads()), pool, verifier }
+    pub fn new(pool: Arc<ThreadPool>, verifier: DraftVerifier) -> Self {
+        Self { background: BackgroundSampler::new(pool.threads()), pool, verifier }
     }
 
     /// A sequence whose choices are late keeps them in its `pending`, and has no updates here.
@@ -132,12 +132,12 @@ impl BatchSampler {
         &mut self,
         model: &mut dyn ModelRunner,
         sequences: &mut [Sequence<SequenceState>],
-        shares: &[ScheduledSequence],
+        batch: &[ScheduledSequence],
         weight_version: &Arc<str>,
         step_start: Instant,
     ) -> Result<Vec<SequenceOutput>> {
-        let mut tasks = tasks(sequences, shares, weight_version).into_iter().peekable();
-        let mut outputs: Vec<SequenceOutput> = shares.iter().map(|_| SequenceOutput::default()).collect();
+        let mut tasks = tasks(sequences, batch, weight_version).into_iter().peekable();
+        let mut results: Vec<SequenceOutput> = batch.iter().map(|_| SequenceOutput::default()).collect();
         let (mut copied, mut waited): (Option<Arc<CopiedRows>>, _) = (None, Duration::ZERO);
         while tasks.peek().is_some() {
             let (mut batch, mut queries) = (Vec::new(), Vec::new());
@@ -151,39 +151,39 @@ impl BatchSampler {
             // A device prepares a row for one choice's noise, so such a row is not shared.
             let shares_rows = !model.prepares_rows();
             let (rows, mut submitted) = (model.compute_logits(queries)?, Vec::new());
-            let outcomes = self
-                .pool
-                .map(batch, |(task, own)| (task.share, task.work.run(&self.verifier, &rows[own.clone()]), &rows[own]));
-            for (share, outcome, rows) in outcomes {
+            let outcomes = self.pool.map(batch, |(task, own)| {
+                (task.batch_index, task.work.run(&self.verifier, &rows[own.clone()]), &rows[own])
+            });
+            for (batch_index, outcome, rows) in outcomes {
                 match outcome {
                     Outcome::Sampled => {}
-                    Outcome::Scored(Ok(scores)) => outputs[share].scores.push(scores),
-                    Outcome::Scored(Err(failure)) => outputs[share].failure = Some(failure),
+                    Outcome::Scored(Ok(scores)) => results[batch_index].scores.push(scores),
+                    Outcome::Scored(Err(error)) => results[batch_index].error = Some(error),
                     Outcome::TooSlow { choice, drafts, pending } => {
-                        let known = copied.take().filter(|copied| shares_rows && copied.share == share);
-                        match known.map_or_else(|| CopiedRows::new(share, rows, &pending.sink), Ok) {
+                        let known = copied.take().filter(|copied| shares_rows && copied.batch_index == batch_index);
+                        match known.map_or_else(|| CopiedRows::new(batch_index, rows, &pending.sender), Ok) {
                             Ok(rows) => self.submit(*choice, drafts, Arc::clone(copied.insert(rows)), &pending)?,
                             // A full budget must not fail a request that is quick enough to be sampled here.
-                            Err(_) if pending.sink.sampling_time() <= LEAST_WAIT => {
-                                pending.push(self.verifier.sample(*choice, &drafts, rows, &pending.sink));
+                            Err(_) if pending.sender.sampling_time() <= MIN_WAIT => {
+                                pending.push(self.verifier.sample(*choice, &drafts, rows, &pending.sender));
                             }
-                            Err(failure) => {
-                                pending.push(Sampled { choice: *choice, updates: Vec::new(), failure: Some(failure) })
+                            Err(error) => {
+                                pending.push(SampledChoice { choice: *choice, outputs: Vec::new(), error: Some(error) })
                             }
                         }
                         submitted.push(pending);
                     }
                 }
             }
-            let patience = (step_start.elapsed() - waited).clamp(LEAST_WAIT, MOST_WAIT);
-            waited += wait_for(&submitted, patience.saturating_sub(waited), self.pool.threads());
+            let timeout = (step_start.elapsed() - waited).clamp(MIN_WAIT, MAX_WAIT);
+            waited += wait_for(&submitted, timeout.saturating_sub(waited), self.pool.threads());
         }
-        for (share, output) in shares.iter().zip(&mut outputs) {
-            if let Some(sampled) = sequences[share.index].state.take_sampled() {
-                (output.updates, output.failure) = (sampled.updates, sampled.failure.or(output.failure.take()));
+        for (batch_index, result) in batch.iter().zip(&mut results) {
+            if let Some(sampled) = sequences[batch_index.index].state.take_sampled() {
+                (result.outputs, result.error) = (sampled.outputs, sampled.error.or(result.error.take()));
             }
         }
-        Ok(outputs)
+        Ok(results)
     }
 
     fn submit(
@@ -191,22 +191,22 @@ impl BatchSampler {
         choice: Choice,
         drafts: Vec<u32>,
         copied: Arc<CopiedRows>,
-        pending: &Arc<Pending>,
+        pending: &Arc<PendingSamples>,
     ) -> Result<()> {
-        let (verifier, sink) = (self.verifier.clone(), Arc::clone(&pending.sink));
+        let (verifier, sender) = (self.verifier.clone(), Arc::clone(&pending.sender));
         self.background.submit(pending, choice, move |choice| {
-            verifier.sample(choice, &drafts, &Vec::from_iter(copied.rows.iter().map(OwnedLogitsRow::row)), &sink)
+            verifier.sample(choice, &drafts, &Vec::from_iter(copied.rows.iter().map(OwnedLogitsRow::row)), &sender)
         })
     }
 }
 
-/// Waits for the clients whose positions should all be sampled within `patience`, and returns how long that took.
-fn wait_for(submitted: &[Arc<Pending>], patience: Duration, threads: usize) -> Duration {
+/// Waits for the clients whose positions should all be sampled within `timeout`, and returns how long that took.
+fn wait_for(submitted: &[Arc<PendingSamples>], timeout: Duration, threads: usize) -> Duration {
     let start = Instant::now();
     for pending in submitted {
-        let positions = submitted.iter().filter(|other| other.sink.has_same_client(&pending.sink)).count();
-        let is_due = || pending.sink.sampling_time() * positions.div_ceil(threads) as u32 <= patience;
-        while let Some(left) = patience.checked_sub(start.elapsed()).filter(|_| pending.is_running() && is_due()) {
+        let positions = submitted.iter().filter(|other| other.sender.has_same_client(&pending.sender)).count();
+        let is_due = || pending.sender.sampling_time() * positions.div_ceil(threads) as u32 <= timeout;
+        while let Some(left) = timeout.checked_sub(start.elapsed()).filter(|_| pending.is_running() && is_due()) {
             std::thread::park_timeout(left);
         }
     }
@@ -216,25 +216,25 @@ fn wait_for(submitted: &[Arc<Pending>], patience: Duration, threads: usize) -> D
 /// Takes the choices out of the sequences that reach their end.
 fn tasks(
     sequences: &mut [Sequence<SequenceState>],
-    shares: &[ScheduledSequence],
+    batch: &[ScheduledSequence],
     weight_version: &Arc<str>,
 ) -> Vec<Task> {
     let (mut tasks, mut row) = (Vec::new(), 0);
-    for (share, ScheduledSequence { index, wanted, .. }) in shares.iter().enumerate() {
+    for (batch_index, ScheduledSequence { index, wanted, .. }) in batch.iter().enumerate() {
         let Sequence { tokens, drafts, state, .. } = &mut sequences[*index];
         let count = state.prompt_logprobs.unwrap_or(0);
         let known = tokens.iter().skip(wanted.start + 1).take(wanted.len());
         tasks.extend(known.zip(row..).map(|(&token, first_row)| Task {
-            share,
+            batch_index,
             first_row,
             work: Work::Score { token, count },
         }));
         row += wanted.len();
         if wanted.end >= tokens.len() {
             let first_row = row - 1 - drafts.len();
-            let pending = state.pending.insert(Pending::new(&state.sink, weight_version));
+            let pending = state.pending.insert(PendingSamples::new(&state.sender, weight_version));
             tasks.extend(state.choices.drain(..).map(|choice| Task {
-                share,
+                batch_index,
                 first_row,
                 work: Work::Choose { choice: choice.into(), drafts: drafts.clone(), pending: Arc::clone(pending) },
             }));

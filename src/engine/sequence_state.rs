@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::background::Pending;
+use super::background_sampler::PendingSamples;
 use super::choice::Choice;
 use super::output_channel::OutputSender;
-use super::request::{Failure, FinishReason, PromptReport, Request, TokenOutput};
+use super::request::{EngineError, FinishReason, PromptOutput, Request, TokenOutput};
 use super::sequence::Sequence;
-use super::speculation::Acceptance;
+use super::speculation::AcceptanceStats;
 use crate::sampling::TokenLogprobs;
 
 pub struct SequenceState {
-    pub sink: Arc<OutputSender>,
+    pub sender: Arc<OutputSender>,
     is_queued: bool,
     last_sent: Option<Instant>,
     pub request_id: Arc<str>,
@@ -21,7 +21,7 @@ pub struct SequenceState {
     /// All of a prompt's choices until their first token, then one, and none once it has finished.
     pub choices: Vec<Choice>,
     /// It has the choices while they are sampled.
-    pub pending: Option<Arc<Pending>>,
+    pub pending: Option<Arc<PendingSamples>>,
     /// How it ends when the pending choices return.
     pub late_abort: Option<FinishReason>,
     pub prompt_logprobs: Option<usize>,
@@ -29,7 +29,7 @@ pub struct SequenceState {
     pub prompt_scores: Option<Vec<TokenLogprobs>>,
     /// While it competes with its request's other prompts for the right to go on.
     pub contest: Option<Entry>,
-    pub acceptance: Acceptance,
+    pub acceptance: AcceptanceStats,
 }
 
 pub struct Entry {
@@ -41,16 +41,16 @@ pub struct Entry {
 
 /// The updates of each of a sequence's choices.
 pub struct SampledChoices {
-    pub updates: Vec<Vec<TokenOutput>>,
-    pub failure: Option<Failure>,
+    pub outputs: Vec<Vec<TokenOutput>>,
+    pub error: Option<EngineError>,
     pub weight_version: Arc<str>,
 }
 
 impl SequenceState {
-    pub fn new(request: &Request, index: usize, sink: &Arc<OutputSender>) -> Self {
+    pub fn new(request: &Request, index: usize, sender: &Arc<OutputSender>) -> Self {
         let top_n = request.verdict.map(|verdict| verdict.top_n).filter(|&top_n| top_n < request.prompts.len());
         Self {
-            sink: Arc::clone(sink),
+            sender: Arc::clone(sender),
             is_queued: true,
             last_sent: None,
             request_id: Arc::clone(&request.id),
@@ -61,14 +61,14 @@ impl SequenceState {
             prompt_logprobs: request.prompt_logprobs,
             prompt_scores: Some(Vec::new()),
             contest: top_n.map(|top_n| Entry { index, top_n, margin: None }),
-            acceptance: Acceptance::default(),
+            acceptance: AcceptanceStats::default(),
         }
     }
 
     /// The stream of a choice that goes on by itself.
     pub fn fork(&self, choice: Choice) -> Self {
         Self {
-            sink: Arc::clone(&self.sink),
+            sender: Arc::clone(&self.sender),
             request_id: Arc::clone(&self.request_id),
             label: self.label.clone(),
             choices: vec![choice],
@@ -80,8 +80,8 @@ impl SequenceState {
         }
     }
 
-    pub fn fail(&mut self, failure: Failure) {
-        self.sink.fail(failure);
+    pub fn fail(&mut self, error: EngineError) {
+        self.sender.fail(error);
         (self.choices, self.pending) = (Vec::new(), None);
     }
 
@@ -93,11 +93,11 @@ impl SequenceState {
     pub fn take_sampled(&mut self) -> Option<SampledChoices> {
         let all = self.pending.as_ref()?.take()?;
         let weight_version = Arc::clone(&self.pending.take()?.weight_version);
-        let mut result = SampledChoices { updates: Vec::new(), failure: None, weight_version };
+        let mut result = SampledChoices { outputs: Vec::new(), error: None, weight_version };
         for sampled in all {
             self.choices.push(sampled.choice);
-            result.updates.push(sampled.updates);
-            result.failure = result.failure.or(sampled.failure);
+            result.outputs.push(sampled.outputs);
+            result.error = result.error.or(sampled.error);
         }
         Some(result)
     }
@@ -105,24 +105,24 @@ impl SequenceState {
 
 impl Sequence<SequenceState> {
     /// It has a share of the step that starts now.
-    pub fn note_planned(&mut self) {
+    pub fn record_scheduled(&mut self) {
         if std::mem::take(&mut self.state.is_queued) {
-            self.state.sink.begin(self.tokens.len(), self.cached_tokens.unwrap_or(0));
+            self.state.sender.record_first_step(self.tokens.len(), self.num_cached_tokens.unwrap_or(0));
         }
     }
 
-    /// `updates` has a list for each choice.
-    pub fn send(&mut self, updates: Vec<Vec<TokenOutput>>, weight_version: &Arc<str>) {
-        let cached_tokens = self.cached_tokens.unwrap_or(0);
-        let scores = self.state.prompt_scores.take_if(|_| !updates.is_empty());
-        let prompt = scores.map(|scores| Arc::new(PromptReport { cached_tokens, scores }));
+    /// `outputs` has a list for each choice.
+    pub fn send(&mut self, outputs: Vec<Vec<TokenOutput>>, weight_version: &Arc<str>) {
+        let cached_tokens = self.num_cached_tokens.unwrap_or(0);
+        let scores = self.state.prompt_scores.take_if(|_| !outputs.is_empty());
+        let prompt = scores.map(|scores| Arc::new(PromptOutput { cached_tokens, scores }));
         let previous = self.state.last_sent;
-        for mut updates in updates {
-            updates.iter_mut().for_each(|update| update.weight_version = Arc::clone(weight_version));
-            if let Some(first) = updates.first_mut() {
+        for mut outputs in outputs {
+            outputs.iter_mut().for_each(|output| output.weight_version = Arc::clone(weight_version));
+            if let Some(first) = outputs.first_mut() {
                 first.prompt.clone_from(&prompt);
             }
-            self.state.sink.send(updates, previous);
+            self.state.sender.send(outputs, previous);
             self.state.last_sent = Some(Instant::now());
         }
     }
@@ -133,14 +133,14 @@ impl Sequence<SequenceState> {
             pending.is_aborted.store(true, Relaxed);
             self.state.late_abort = Some(finish.clone());
         }
-        let updates = self.state.choices.drain(..).map(|choice| vec![choice.abort(finish.clone())]).collect();
-        self.send(updates, weight_version);
+        let outputs = self.state.choices.drain(..).map(|choice| vec![choice.abort(finish.clone())]).collect();
+        self.send(outputs, weight_version);
     }
 
     /// Drops the prompt logprobs that it has not reported, so that they are computed again.
-    pub fn restart_scoring(&mut self) {
+    pub fn restart_prompt_logprobs(&mut self) {
         if let Some(scores) = self.state.prompt_scores.as_mut().filter(|_| self.state.pending.is_none()) {
-            self.first_wanted -= std::mem::take(scores).len();
+            self.logits_start -= std::mem::take(scores).len();
         }
     }
 }

@@ -17,12 +17,12 @@ const BREAKS_DEVICE: u32 = 12;
 const LOGITS: [f32; 8] = [0.0; 8];
 
 #[derive(Default)]
-struct Fragile {
+struct FaultyModel {
     is_broken: bool,
     state_bytes: usize,
 }
 
-impl ModelRunner for Fragile {
+impl ModelRunner for FaultyModel {
     fn page_bytes(&self) -> usize {
         1 << 20
     }
@@ -80,49 +80,54 @@ fn tracker() -> Arc<RequestTracker> {
 }
 
 /// Queues one request for each token, to be run one at a time.
-fn stepper_with(tokens: &[u32]) -> (EngineCore, Vec<OutputReceiver>) {
+fn core_with(tokens: &[u32]) -> (EngineCore, Vec<OutputReceiver>) {
     let tokenizer = Tokenizer::from_json(include_bytes!("../../tests/fixtures/qwen3/tokenizer.json")).unwrap();
     let sampling_context = Arc::new(SamplingContext::new(Arc::new(tokenizer), LOGITS.len(), Vec::new()));
-    let limits = Capacity { sequences: 1, tokens: 8, pages: 2, states: 0, context: 1024 };
-    let mut core =
-        EngineCore::new(Box::<Fragile>::default(), None, limits, Arc::new(ThreadPool::new(1).unwrap()), Arc::default())
-            .unwrap();
+    let capacity = Capacity { sequences: 1, tokens: 8, pages: 2, states: 0, context: 1024 };
+    let mut core = EngineCore::new(
+        Box::<FaultyModel>::default(),
+        None,
+        capacity,
+        Arc::new(ThreadPool::new(1).unwrap()),
+        Arc::default(),
+    )
+    .unwrap();
     let add = |&token: &u32| {
         let params = Arc::new(SamplingParams::take(&mut Fields::default(), &sampling_context).unwrap());
         let request = Request::plain("test".into(), vec![Prompt { tokens: vec![token].into(), max_tokens: 1 }], params);
-        let (sink, updates) = tracker().open(&request, &Arc::default());
-        core.add(&[(request, sink)]);
-        updates
+        let (sender, outputs) = tracker().open(&request, &Arc::default());
+        core.add(&[(request, sender)]);
+        outputs
     };
-    let updates = tokens.iter().map(add).collect();
-    (core, updates)
+    let outputs = tokens.iter().map(add).collect();
+    (core, outputs)
 }
 
-fn outcomes(core: EngineCore, updates: Vec<OutputReceiver>) -> (Vec<bool>, Result<()>) {
+fn outcomes(core: EngineCore, outputs: Vec<OutputReceiver>) -> (Vec<bool>, Result<()>) {
     let (engine, stopped) = Engine::start(core, tracker()).unwrap();
-    let succeeded = updates.into_iter().map(|mut updates| updates.blocking_recv().unwrap().is_ok()).collect();
+    let succeeded = outputs.into_iter().map(|mut outputs| outputs.blocking_recv().unwrap().is_ok()).collect();
     drop(engine);
     (succeeded, stopped.blocking_recv().unwrap())
 }
 
 #[test]
 fn a_failed_step_fails_its_own_requests() {
-    let (core, updates) = stepper_with(&[FAILS_ONCE, 1, PANICS, 1]);
-    let (succeeded, stopped) = outcomes(core, updates);
+    let (core, outputs) = core_with(&[FAILS_ONCE, 1, PANICS, 1]);
+    let (succeeded, stopped) = outcomes(core, outputs);
     assert!(succeeded == [false, true, false, true] && stopped.is_ok());
 }
 
 #[test]
 fn a_broken_device_fails_all_requests_and_stops_the_engine() {
-    let (core, updates) = stepper_with(&[1, BREAKS_DEVICE, 1]);
-    let (succeeded, stopped) = outcomes(core, updates);
+    let (core, outputs) = core_with(&[1, BREAKS_DEVICE, 1]);
+    let (succeeded, stopped) = outcomes(core, outputs);
     assert!(succeeded == [true, false, false] && stopped.is_err());
 }
 
 #[test]
 fn a_request_whose_client_left_is_gone_after_one_step() {
-    let (mut core, updates) = stepper_with(&[1, 1, 1]);
-    drop(updates);
+    let (mut core, outputs) = core_with(&[1, 1, 1]);
+    drop(outputs);
     core.step().unwrap();
     assert!(core.is_idle());
 }
@@ -130,18 +135,19 @@ fn a_request_whose_client_left_is_gone_after_one_step() {
 #[test]
 fn defaults_shrink_to_a_small_memory() {
     // In 100 MiB, a step of 512 tokens does not fit. One of 256 leaves 36 pages, of which a CPU takes half.
-    let limits = CapacityOptions::default().fit(&[&Fragile::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap();
-    assert_eq!((limits.tokens, limits.pages, limits.sequences, limits.context), (256, 18, 18, 18 * 32));
+    let capacity =
+        CapacityOptions::default().fit(&[&FaultyModel::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap();
+    assert_eq!((capacity.tokens, capacity.pages, capacity.sequences, capacity.context), (256, 18, 18, 18 * 32));
     let wishes = CapacityOptions { max_model_len: Some(30 * 32), ..CapacityOptions::default() };
-    assert_eq!(wishes.fit(&[&Fragile::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap().pages, 30);
+    assert_eq!(wishes.fit(&[&FaultyModel::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap().pages, 30);
 }
 
 #[test]
 fn recurrent_states_come_out_of_the_memory_and_bound_the_sequences() {
     // A quarter of 1,000 MiB holds 13 states of 18. They and a step of 128 leave 638 pages, of which a CPU takes half.
-    let model = Fragile { state_bytes: 18 << 20, ..Fragile::default() };
-    let limits = CapacityOptions::default().fit(&[&model], 40_960, 1000 << 20, DeviceProfile::CPU).unwrap();
-    assert_eq!((limits.states, limits.sequences, limits.pages), (13, 6, 319));
+    let model = FaultyModel { state_bytes: 18 << 20, ..FaultyModel::default() };
+    let capacity = CapacityOptions::default().fit(&[&model], 40_960, 1000 << 20, DeviceProfile::CPU).unwrap();
+    assert_eq!((capacity.states, capacity.sequences, capacity.pages), (13, 6, 319));
     let fit = |mebibytes| {
         CapacityOptions { state_cache_mib: Some(mebibytes), ..CapacityOptions::default() }.fit(
             &[&model],
@@ -150,5 +156,8 @@ fn recurrent_states_come_out_of_the_memory_and_bound_the_sequences() {
             DeviceProfile::CPU,
         )
     };
-    assert_eq!([35, 36, 1100].map(|mebibytes| fit(mebibytes).ok().map(|limits| limits.states)), [None, Some(2), None]);
+    assert_eq!(
+        [35, 36, 1100].map(|mebibytes| fit(mebibytes).ok().map(|capacity| capacity.states)),
+        [None, Some(2), None]
+    );
 }

@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value};
 
 use crate::api::body::{Context, ModelField};
-use crate::api::request_builder::{CACHE_SALT, Generation, GenerationFields, OutputLimit, SHORT_NAME, check_size};
+use crate::api::request_builder::{CACHE_SALT, GenerationFields, MaxTokens, RequestBuilder, SHORT_NAME, check_size};
 use crate::api::{ApiError, Server, peers};
 use crate::budget;
 use crate::engine::Request;
@@ -164,7 +164,7 @@ impl Values {
 /// The checked `sampling_params`, which the items that have the same ones share.
 #[derive(Clone)]
 struct CheckedParams {
-    generation: Generation,
+    builder: RequestBuilder,
     joined_masks: bool,
 }
 
@@ -195,9 +195,9 @@ pub fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Res
                 (_, Values::Each(values)) => own.fill(name, values.next()),
             }
         }
-        let mut asked = ItemFields::take(&mut own)?;
+        let mut requested = ItemFields::take(&mut own)?;
         let is_shared = matches!(columns[0].1, Values::Shared(_));
-        let written = asked.sampling_params.take().unwrap_or_default();
+        let written = requested.sampling_params.take().unwrap_or_default();
         let checked = match last.take().filter(|(known, _)| is_shared || *known == written) {
             Some(known) => last.insert(known),
             None => {
@@ -206,8 +206,8 @@ pub fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Res
                 last.insert((written, checked))
             }
         };
-        let Item { request, .. } = items.push_mut(check_item(server, asked, checked.1.clone(), field, input)?);
-        (choices, tokens) = (choices + request.samples, tokens + request.samples * request.prompt_tokens());
+        let Item { request, .. } = items.push_mut(check_item(server, requested, checked.1.clone(), field, input)?);
+        (choices, tokens) = (choices + request.n, tokens + request.n * request.prompt_tokens());
         check_size(server, field, choices, tokens)?;
     }
     Ok(Batch { items, is_list, stream })
@@ -215,29 +215,29 @@ pub fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Res
 
 fn check_item(
     server: &Server,
-    asked: ItemFields,
+    requested: ItemFields,
     checked: CheckedParams,
     field: &str,
     input: Input,
 ) -> Result<Item, ApiError> {
-    server.limits().logprobs.check("top_logprobs_num", asked.top_logprobs_num)?;
-    let CheckedParams { mut generation, joined_masks } = checked;
-    generation.cache_salt = generation.cache_salt.or(asked.cache_salt);
-    generation.params = generation.params.for_another_prompt();
+    server.limits().logprobs.check("top_logprobs_num", requested.top_logprobs_num)?;
+    let CheckedParams { mut builder, joined_masks } = checked;
+    builder.cache_salt = builder.cache_salt.or(requested.cache_salt);
+    builder.params = builder.params.for_another_prompt();
 
-    let params = &mut generation.params;
-    let masks = params.masks.is_some() || asked.return_sampling_mask == Some(true);
-    params.masks = (masks || joined_masks).then_some(asked.sampling_logprobs_mode);
+    let params = &mut builder.params;
+    let masks = params.masks.is_some() || requested.return_sampling_mask == Some(true);
+    params.masks = (masks || joined_masks).then_some(requested.sampling_logprobs_mode);
     // slime compares these logprobs with its own over the mask.
     params.logprobs_mode.get_or_insert(if joined_masks { LogprobsMode::Processed } else { LogprobsMode::Tempered });
-    params.logprobs = asked.return_logprob.then_some(asked.top_logprobs_num);
-    let scored_after = usize::try_from(asked.logprob_start_len).ok();
-    generation.prompt_logprobs = scored_after.and(params.logprobs);
+    params.logprobs = requested.return_logprob.then_some(requested.top_logprobs_num);
+    let prompt_logprobs_start = usize::try_from(requested.logprob_start_len).ok();
+    builder.prompt_logprobs = prompt_logprobs_start.and(params.logprobs);
 
     let tokens = match input {
         Input::Ids(ids) => ids,
         Input::Text(text) => {
-            generation.check_text_length(server, field, &text)?;
+            builder.check_text_length(server, field, &text)?;
             server.sampling_context.tokenizer.encode(&text, true).map_err(|error| FieldError::new(field, error))?
         }
     };
@@ -246,13 +246,16 @@ fn check_item(
         None => name,
     };
     let options = OutputOptions {
-        token_texts: asked.return_text_in_logprobs,
+        token_texts: requested.return_text_in_logprobs,
         masks,
         joined_masks,
-        trace: generation.returns_traces,
+        trace: builder.returns_traces,
     };
-    let request = generation.into_request(server, "gen", field, vec![tokens]).map_err(|error| error.renamed(rename))?;
-    Ok(Item { request: Request { label: asked.rid, scored_after: scored_after.unwrap_or(0), ..request }, options })
+    let request = builder.into_request(server, "gen", field, vec![tokens]).map_err(|error| error.renamed(rename))?;
+    Ok(Item {
+        request: Request { label: requested.rid, prompt_logprobs_start: prompt_logprobs_start.unwrap_or(0), ..request },
+        options,
+    })
 }
 
 /// The fields that it does not read are added to `unread`.
@@ -276,10 +279,10 @@ fn read_params(
         let custom = CustomParams::take(&mut custom_params).map_err(|error| error.within("custom_params"))?;
         fields.add_unread("custom_params", &custom_params);
         let defaults = &server.defaults.configured;
-        let mut generation =
-            Generation::take(server, fields, defaults, OutputLimit::new(max_tokens, defaults, DEFAULT_MAX_TOKENS))?;
-        generation.set_grammar(grammars, Source::take(fields, server.limits())?)?;
-        Ok(CheckedParams { generation, joined_masks: custom.return_top_p_token_ids })
+        let mut builder =
+            RequestBuilder::take(server, fields, defaults, MaxTokens::new(max_tokens, defaults, DEFAULT_MAX_TOKENS))?;
+        builder.set_grammar(grammars, Source::take(fields, server.limits())?)?;
+        Ok(CheckedParams { builder, joined_masks: custom.return_top_p_token_ids })
     };
     let checked = peers::translated(&mut fields, &[peers::SAMPLING], read);
     unread.add_unread("sampling_params", &fields);

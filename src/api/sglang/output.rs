@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::input::{Item, OutputOptions};
-use crate::api::json::List;
+use crate::api::json_writer::List;
 use crate::api::request_context::RequestContext;
 use crate::api::transcript::Transcript;
 use crate::api::usage::Usage;
@@ -26,7 +26,7 @@ enum MaskLogprob<'a> {
     Support(&'a [f32]),
 }
 
-pub struct Output {
+pub struct OutputBuffers {
     server: Arc<Server>,
     id: Arc<str>,
     params: Arc<SamplingParams>,
@@ -99,29 +99,31 @@ struct JoinedMasks<'a> {
     top_p_token_offsets: List<'a, usize>,
 }
 
-impl Output {
+impl OutputBuffers {
     /// `is_kept` says that it will hold all of its tokens at once.
-    pub fn new(call: &RequestContext, Item { request, options }: &Item, is_kept: bool) -> Result<Self, ApiError> {
-        let certain_tokens = if is_kept { request.certain_tokens(0) } else { 0 };
+    pub fn new(context: &RequestContext, Item { request, options }: &Item, is_kept: bool) -> Result<Self, ApiError> {
+        let guaranteed_tokens = if is_kept { request.guaranteed_tokens(0) } else { 0 };
         Ok(Self {
-            server: Arc::clone(&call.server),
+            server: Arc::clone(&context.server),
             id: Arc::clone(request.label.as_ref().unwrap_or(&request.id)),
             params: Arc::clone(&request.params),
             options: *options,
-            first_scored: request.prompt_logprobs.and(request.prompts[0].tokens.get(request.scored_after).copied()),
+            first_scored: request
+                .prompt_logprobs
+                .and(request.prompts[0].tokens.get(request.prompt_logprobs_start).copied()),
             usage: Usage::new(request.prompt_tokens()),
-            transcript: Transcript::new(&call.account, &request.params, options.trace, certain_tokens)?,
+            transcript: Transcript::new(&context.account, &request.params, options.trace, guaranteed_tokens)?,
         })
     }
 
-    pub fn clear(&mut self, call: &RequestContext) -> Result<(), ApiError> {
-        self.transcript = Transcript::new(&call.account, &self.params, self.options.trace, 0)?;
+    pub fn clear(&mut self, context: &RequestContext) -> Result<(), ApiError> {
+        self.transcript = Transcript::new(&context.account, &self.params, self.options.trace, 0)?;
         Ok(())
     }
 
-    pub fn absorb(&mut self, update: TokenOutput) -> Result<(), ApiError> {
-        self.usage.count(&update, 1);
-        self.transcript.push(update)
+    pub fn push(&mut self, output: TokenOutput) -> Result<(), ApiError> {
+        self.usage.count(&output, 1);
+        self.transcript.push(output)
     }
 
     fn entry(&self, id: u32, logprob: Option<f32>) -> Entry<'_> {

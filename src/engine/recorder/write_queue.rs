@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 /// How long a response waits for its records to be written.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Entry<T> {
     record: T,
@@ -38,7 +38,7 @@ impl Shared {
         self.backlog.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn give_up(&self, cause: impl std::fmt::Display) {
+    fn close_with_warning(&self, cause: impl std::fmt::Display) {
         if !self.has_failed.swap(true, Relaxed) {
             tracing::warn!("{} records nothing more until the next start: {cause}", self.flag);
         }
@@ -50,27 +50,27 @@ pub struct WriteQueue<T> {
     shared: Arc<Shared>,
     entries: Sender<Entry<T>>,
     written: watch::Receiver<u64>,
-    most_bytes: usize,
-    most_lag: Duration,
+    max_bytes: usize,
+    max_lag: Duration,
 }
 
 impl<T: Send + 'static> WriteQueue<T> {
-    /// A record waits for room in a full queue only while the oldest one there is younger than `most_lag`.
+    /// A record waits for room in a full queue only while the oldest one there is younger than `max_lag`.
     pub fn spawn(
         flag: &'static str,
-        most_bytes: usize,
-        most_lag: Duration,
+        max_bytes: usize,
+        max_lag: Duration,
         mut write: impl FnMut(T) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
         let ((entries, inbox), (count, written)) = (channel(), watch::channel(0));
         let backlog = Mutex::new(Backlog { bytes: 0, oldest: Instant::now(), pushed: 0 });
         let shared = Arc::new(Shared { flag, backlog, has_shrunk: Condvar::new(), has_failed: false.into() });
-        let queue = Self { shared: Arc::clone(&shared), entries, written, most_bytes, most_lag };
+        let queue = Self { shared: Arc::clone(&shared), entries, written, max_bytes, max_lag };
         std::thread::Builder::new().name("recorder".into()).spawn(move || {
             for Entry { record, bytes, queued } in inbox {
                 shared.backlog().oldest = queued;
                 if let Err(error) = write(record) {
-                    return shared.give_up(error);
+                    return shared.close_with_warning(error);
                 }
                 shared.backlog().bytes -= bytes;
                 shared.has_shrunk.notify_all();
@@ -87,9 +87,9 @@ impl<T: Send + 'static> WriteQueue<T> {
     /// `heap_bytes` is what the record will own. It is made only once it has room.
     pub fn push(&self, heap_bytes: usize, record: impl FnOnce() -> T) {
         let (bytes, mut backlog) = (size_of::<Entry<T>>() + heap_bytes, self.shared.backlog());
-        while self.is_open() && backlog.bytes > 0 && backlog.bytes + bytes > self.most_bytes {
-            let Some(time) = self.most_lag.checked_sub(backlog.oldest.elapsed()) else {
-                return self.shared.give_up("the disk cannot keep up");
+        while self.is_open() && backlog.bytes > 0 && backlog.bytes + bytes > self.max_bytes {
+            let Some(time) = self.max_lag.checked_sub(backlog.oldest.elapsed()) else {
+                return self.shared.close_with_warning("the disk cannot keep up");
             };
             backlog = self.shared.has_shrunk.wait_timeout(backlog, time).unwrap_or_else(PoisonError::into_inner).0;
         }
@@ -110,7 +110,7 @@ impl<T: Send + 'static> WriteQueue<T> {
     pub async fn flush(&self) {
         let (pushed, mut written) = (self.shared.backlog().pushed, self.written.clone());
         if self.is_open() {
-            let _ = tokio::time::timeout(FLUSH_PATIENCE, written.wait_for(|&count| count >= pushed)).await;
+            let _ = tokio::time::timeout(FLUSH_TIMEOUT, written.wait_for(|&count| count >= pushed)).await;
         }
     }
 }

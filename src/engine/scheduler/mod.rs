@@ -4,7 +4,7 @@
 //! one, which then computes its tokens again. So the first always advances, and every sequence becomes the first in the
 //! end.
 
-mod order;
+mod fair_queue;
 #[cfg(test)]
 mod tests;
 
@@ -28,7 +28,7 @@ pub struct ScheduledSequence {
 }
 
 pub struct Scheduler<T> {
-    limits: Capacity,
+    capacity: Capacity,
     /// How many positions a drafter writes beyond a span.
     lookahead: usize,
     cache: KvCacheManager,
@@ -38,8 +38,15 @@ pub struct Scheduler<T> {
 }
 
 impl<T> Scheduler<T> {
-    pub fn new(limits: Capacity, lookahead: usize) -> Self {
-        Self { limits, lookahead, cache: KvCacheManager::new(limits), queue: Vec::new(), arrivals: 0, preemptions: 0 }
+    pub fn new(capacity: Capacity, lookahead: usize) -> Self {
+        Self {
+            capacity,
+            lookahead,
+            cache: KvCacheManager::new(capacity),
+            queue: Vec::new(),
+            arrivals: 0,
+            preemptions: 0,
+        }
     }
 
     pub fn sequences(&mut self) -> &mut [Sequence<T>] {
@@ -51,7 +58,7 @@ impl<T> Scheduler<T> {
     }
 
     pub fn has_sampling_sequences(&self) -> bool {
-        self.queue.iter().any(|sequence| sequence.rank.is_sampling)
+        self.queue.iter().any(|sequence| sequence.entry.is_sampling)
     }
 
     pub fn preemptions(&self) -> usize {
@@ -62,8 +69,8 @@ impl<T> Scheduler<T> {
         self.queue.len()
     }
 
-    pub fn held_pages(&self) -> usize {
-        self.limits.pages - self.cache.pages.available()
+    pub fn used_pages(&self) -> usize {
+        self.capacity.pages - self.cache.pages.num_available()
     }
 
     /// The sequences that hold pages.
@@ -79,17 +86,17 @@ impl<T> Scheduler<T> {
     }
 
     /// Takes these sequences' pages away. They stay findable.
-    pub fn retract(&mut self, is_meant: impl Fn(&T) -> bool) {
+    pub fn retract(&mut self, is_selected: impl Fn(&T) -> bool) {
         self.queue
             .iter_mut()
-            .filter(|sequence| is_meant(&sequence.state))
+            .filter(|sequence| is_selected(&sequence.state))
             .for_each(|sequence| sequence.release(&mut self.cache));
     }
 
     /// Forgets all that the cache holds. Every sequence computes its tokens again.
-    pub fn forget_cache(&mut self) {
+    pub fn reset_cache(&mut self) {
         self.retract(|_| true);
-        self.cache = KvCacheManager::new(self.limits);
+        self.cache = KvCacheManager::new(self.capacity);
     }
 
     /// Decoding sequences get their token first. Half of the other tokens go to the shortest prompts and half to those
@@ -97,57 +104,64 @@ impl<T> Scheduler<T> {
     /// sequences.
     pub fn plan(&mut self, prompt_limit: impl FnOnce(usize) -> usize) -> (Plan, Vec<ScheduledSequence>) {
         let mut plan = Plan::default();
-        let unparked = (0..self.queue.len()).filter(|&index| !self.queue[index].rank.is_parked);
-        let placed = unparked.take(self.limits.sequences.min(self.limits.tokens));
-        let eligible: Vec<_> = placed.filter(|&index| !self.queue[index].rank.is_sampling).collect();
-        let streams = eligible.iter().filter(|&&at| self.queue[at].is_decoding()).count();
-        let spare = self.limits.tokens - streams;
-        let mut lengths = self.divide(&eligible, spare.min(prompt_limit(streams)), &mut plan.copies);
+        let unparked = (0..self.queue.len()).filter(|&index| !self.queue[index].entry.is_parked);
+        let placed = unparked.take(self.capacity.sequences.min(self.capacity.tokens));
+        let eligible: Vec<_> = placed.filter(|&index| !self.queue[index].entry.is_sampling).collect();
+        let num_decoding = eligible.iter().filter(|&&at| self.queue[at].is_decoding()).count();
+        let spare = self.capacity.tokens - num_decoding;
+        let mut lengths = self.schedule_tokens(&eligible, spare.min(prompt_limit(num_decoding)), &mut plan.copies);
         if lengths.is_empty() {
             // The streams lack pages, so there is nobody to stall.
-            lengths = self.divide(&eligible, spare, &mut plan.copies);
+            lengths = self.schedule_tokens(&eligible, spare, &mut plan.copies);
         }
-        let mut budget = self.limits.tokens - lengths.iter().map(|(_, length)| length).sum::<usize>();
-        let share = |(index, length): (usize, usize)| {
+        let mut budget = self.capacity.tokens - lengths.iter().map(|(_, length)| length).sum::<usize>();
+        let scheduled = |(index, length): (usize, usize)| {
             let sequence = &mut self.queue[index];
             let is_decoding = sequence.is_decoding();
-            sequence.reserve_drafts(&mut self.cache, budget, self.lookahead, self.limits.context);
+            sequence.allocate_drafts(&mut self.cache, budget, self.lookahead, self.capacity.context);
             budget -= sequence.drafts.len();
-            let tokens = [&sequence.tokens[sequence.computed..][..length], &sequence.drafts].concat();
-            let positions = sequence.computed..sequence.computed + tokens.len();
-            let wanted = sequence.first_wanted.min(positions.end)..positions.end;
+            let tokens = [&sequence.tokens[sequence.num_computed_tokens..][..length], &sequence.drafts].concat();
+            let positions = sequence.num_computed_tokens..sequence.num_computed_tokens + tokens.len();
+            let wanted = sequence.logits_start.min(positions.end)..positions.end;
             let span = plan.push_span(&tokens, positions.start, &sequence.pages, wanted.len());
             span.recurrence = sequence.plan_recurrence(&mut self.cache, &positions);
             ScheduledSequence { index, positions, wanted, is_decoding }
         };
-        let shares = lengths.into_iter().map(share).collect();
-        (plan, shares)
+        let batch = lengths.into_iter().map(scheduled).collect();
+        (plan, batch)
     }
 
     /// Reserves pages for the sequences that will run, and returns their places and how many tokens each computes.
-    fn divide(&mut self, eligible: &[usize], prompt_tokens: usize, copies: &mut Vec<PageCopy>) -> Vec<(usize, usize)> {
-        let set_aside = self.set_aside_for_shortest(eligible, prompt_tokens / 2);
-        let mut budget = prompt_tokens - set_aside.values().sum::<usize>();
+    fn schedule_tokens(
+        &mut self,
+        eligible: &[usize],
+        prompt_tokens: usize,
+        copies: &mut Vec<PageCopy>,
+    ) -> Vec<(usize, usize)> {
+        let reserved = self.reserve_for_shortest(eligible, prompt_tokens / 2);
+        let mut budget = prompt_tokens - reserved.values().sum::<usize>();
         let (mut lengths, mut forks, mut is_cache_full) = (Vec::new(), 0, false);
         for &index in eligible {
-            let (sequence, own) = (&self.queue[index], set_aside.get(&index).copied().unwrap_or(0));
-            let (is_decoding, own_forks) = (sequence.is_decoding(), sequence.rank.forks);
+            let (sequence, own) = (&self.queue[index], reserved.get(&index).copied().unwrap_or(0));
+            let (is_decoding, own_forks) = (sequence.is_decoding(), sequence.entry.forks);
             budget += own;
             // Behind a sequence that lacks pages, only a new prompt that needs a single step gets one.
-            let is_blocked = is_cache_full && (sequence.cached_tokens.is_some() || own < sequence.remaining());
+            let is_blocked =
+                is_cache_full && (sequence.num_cached_tokens.is_some() || own < sequence.num_uncomputed_tokens());
             // All choices of a prompt are sampled in one step.
-            let has_too_many_choices = own_forks > 0 && forks >= self.limits.sequences;
+            let has_too_many_choices = own_forks > 0 && forks >= self.capacity.sequences;
             if is_blocked || has_too_many_choices || (!is_decoding && (budget == 0 || self.awaits_leader(index))) {
                 continue;
             }
-            if !self.make_room(index, copies) {
+            if !self.allocate_or_preempt(index, copies) {
                 is_cache_full = true;
                 continue;
             }
-            let weight = self.queue[index].token_weight();
-            let length = if is_decoding { 1 } else { budget.div_ceil(weight).min(self.queue[index].remaining()) };
+            let weight = self.queue[index].budget_per_token();
+            let length =
+                if is_decoding { 1 } else { budget.div_ceil(weight).min(self.queue[index].num_uncomputed_tokens()) };
             budget = if is_decoding { budget } else { budget.saturating_sub(length * weight) };
-            forks += if length == self.queue[index].remaining() { own_forks } else { 0 };
+            forks += if length == self.queue[index].num_uncomputed_tokens() { own_forks } else { 0 };
             lengths.push((index, length));
         }
         lengths
@@ -155,41 +169,40 @@ impl<T> Scheduler<T> {
 
     /// Shares out tokens by the shortest remaining prompt, so that a long prompt does not hold up a short one. Only the
     /// prompts of the next turn compete, or a batch of short ones could take all.
-    fn set_aside_for_shortest(&mut self, eligible: &[usize], mut tokens: usize) -> FxHashMap<usize, usize> {
+    fn reserve_for_shortest(&mut self, eligible: &[usize], mut tokens: usize) -> FxHashMap<usize, usize> {
         let mut prompts: Vec<_> = eligible.iter().copied().filter(|&at| !self.queue[at].is_decoding()).collect();
-        let place = |at: usize| (self.queue[at].rank.priority, self.queue[at].rank.turn);
+        let place = |at: usize| (self.queue[at].entry.priority, self.queue[at].entry.turn);
         let (priority, turn) = prompts.first().map_or((0, 0), |&first| place(first));
         prompts.retain(|&at| place(at) <= (priority, turn + 1));
-        prompts.sort_by_key(|&at| self.queue[at].remaining());
-        let mut set_aside = FxHashMap::default();
+        prompts.sort_by_key(|&at| self.queue[at].num_uncomputed_tokens());
+        let mut reserved = FxHashMap::default();
         for index in prompts {
             if tokens > 0 && !self.awaits_leader(index) {
-                tokens -= *set_aside
-                    .entry(index)
-                    .or_insert(tokens.min(self.queue[index].remaining() * self.queue[index].token_weight()));
+                tokens -= *reserved.entry(index).or_insert(
+                    tokens.min(self.queue[index].num_uncomputed_tokens() * self.queue[index].budget_per_token()),
+                );
             }
         }
-        set_aside
+        reserved
     }
 
     /// Whether a sequence should not start yet, because one ahead is computing their common prefix.
     fn awaits_leader(&mut self, index: usize) -> bool {
         let (ahead, [sequence, ..]) = self.queue.split_at_mut(index) else { return false };
-        sequence.rank.leader = sequence.rank.leader.filter(|&(serial, shared)| {
-            ahead
-                .iter()
-                .rev()
-                .any(|leader| leader.rank.serial == serial && leader.computed < shared && !leader.rank.is_sampling)
-                && sequence.find_cached_prefix(&self.cache).0.len() * PAGE_TOKENS < shared
-        });
-        sequence.rank.leader.is_some()
+        sequence.entry.leader =
+            sequence.entry.leader.filter(|&(id, shared)| {
+                ahead.iter().rev().any(|leader| {
+                    leader.entry.id == id && leader.num_computed_tokens < shared && !leader.entry.is_sampling
+                }) && sequence.find_cached_prefix(&self.cache).0.len() * PAGE_TOKENS < shared
+            });
+        sequence.entry.leader.is_some()
     }
 
     /// Reserves a sequence's pages and state, at the cost of the last sequences that have any.
-    fn make_room(&mut self, index: usize, copies: &mut Vec<PageCopy>) -> bool {
+    fn allocate_or_preempt(&mut self, index: usize, copies: &mut Vec<PageCopy>) -> bool {
         let (sequence, later) = self.queue[index..].split_first_mut().expect("the index is in the queue");
         let mut victims = later.iter_mut().rev().filter(|victim| !victim.pages.is_empty());
-        while !sequence.reserve(&mut self.cache, copies) {
+        while !sequence.allocate(&mut self.cache, copies) {
             let Some(victim) = victims.next() else { return false };
             victim.release(&mut self.cache);
             self.preemptions += 1;
@@ -198,7 +211,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Records that a share was computed, and that its positions before `end` stand.
-    pub fn commit(&mut self, share: &ScheduledSequence, end: usize) {
-        self.queue[share.index].commit(&mut self.cache, end);
+    pub fn commit(&mut self, scheduled: &ScheduledSequence, end: usize) {
+        self.queue[scheduled.index].commit(&mut self.cache, end);
     }
 }

@@ -14,9 +14,9 @@ use crate::model::ModelRunner;
 #[derive(Default)]
 struct DraftSequence {
     /// How many of the sequence's own tokens.
-    known: usize,
+    num_computed_tokens: usize,
     /// The drafts after those.
-    guessed: Vec<u32>,
+    drafts: Vec<u32>,
     pages: Vec<PageId>,
     /// For a recurrent model, the state after the known tokens and after each draft.
     states: Vec<StateId>,
@@ -32,19 +32,19 @@ struct Free {
 
 impl DraftSequence {
     /// Keeps the drafts that came true, short of the last token, whose row is needed.
-    fn settle(&mut self, tokens: &[u32], free: &mut Free) {
-        let later = tokens.get(self.known..tokens.len() - 1).unwrap_or_default();
-        let right = self.guessed.drain(..).zip(later).take_while(|(guess, token)| guess == *token).count();
-        self.known += right;
+    fn commit(&mut self, tokens: &[u32], free: &mut Free) {
+        let later = tokens.get(self.num_computed_tokens..tokens.len() - 1).unwrap_or_default();
+        let accepted = self.drafts.drain(..).zip(later).take_while(|(guess, token)| guess == *token).count();
+        self.num_computed_tokens += accepted;
         if let Some(free) = free.states.as_mut().filter(|_| !self.states.is_empty()) {
-            self.states.swap(0, right);
+            self.states.swap(0, accepted);
             free.extend(self.states.drain(1..));
         }
     }
 
     /// Adds a span of `tokens` to the plan, if there is room. It keeps the state before them only if they are drafts.
-    fn read(&mut self, tokens: &[u32], is_draft: bool, wanted: usize, free: &mut Free, plan: &mut Plan) -> bool {
-        let (position, from) = (self.known + self.guessed.len(), self.states.last().copied());
+    fn add_span(&mut self, tokens: &[u32], is_draft: bool, wanted: usize, free: &mut Free, plan: &mut Plan) -> bool {
+        let (position, from) = (self.num_computed_tokens + self.drafts.len(), self.states.last().copied());
         let missing = (position + tokens.len()).div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len());
         let new_state = free.states.as_mut().filter(|_| is_draft || from.is_none());
         if free.pages.len() < missing || new_state.as_ref().is_some_and(|states| states.is_empty()) {
@@ -55,9 +55,9 @@ impl DraftSequence {
         let saves = self.states.last().map(|&id| (tokens.len(), id)).into_iter().collect();
         plan.push_span(tokens, position, &self.pages, wanted).recurrence = Recurrence { from, saves };
         if is_draft {
-            self.guessed.extend(tokens)
+            self.drafts.extend(tokens)
         } else {
-            self.known += tokens.len()
+            self.num_computed_tokens += tokens.len()
         }
         true
     }
@@ -68,26 +68,30 @@ pub struct DraftModel {
     vocabulary: usize,
     cost: f64,
     step_tokens: usize,
-    readings: FxHashMap<u64, DraftSequence>,
+    sequences: FxHashMap<u64, DraftSequence>,
     free: Free,
 }
 
 impl DraftModel {
     pub fn new(model: Box<dyn ModelRunner>, vocabulary: usize, cost: f64) -> Self {
-        Self { model, vocabulary, cost, step_tokens: 0, readings: FxHashMap::default(), free: Free::default() }
+        Self { model, vocabulary, cost, step_tokens: 0, sequences: FxHashMap::default(), free: Free::default() }
     }
 
     /// Plans to read what the sequences have gained, as far as one step goes. Returns those that it reads to their end.
     fn catch_up(&mut self, inputs: &[DraftInput], plan: &mut Plan) -> Vec<usize> {
         let mut active = Vec::new();
         for (index, input) in inputs.iter().enumerate().filter(|(_, input)| input.count > 0) {
-            let (reading, tokens) = (self.readings.entry(input.serial).or_default(), input.sampler.tokens());
-            reading.settle(tokens, &mut self.free);
+            let (sequence, tokens) = (self.sequences.entry(input.sequence_id).or_default(), input.sampler.tokens());
+            sequence.commit(tokens, &mut self.free);
             // The target may pad its vocabulary further.
-            let unread = tokens[reading.known..].iter().map(|&id| id.min(self.vocabulary as u32 - 1));
-            let chunk: Vec<_> = unread.take(self.step_tokens - plan.tokens.len()).collect();
-            let is_last = reading.known + chunk.len() == tokens.len();
-            if !chunk.is_empty() && reading.read(&chunk, false, usize::from(is_last), &mut self.free, plan) && is_last {
+            let uncomputed =
+                tokens[sequence.num_computed_tokens..].iter().map(|&id| id.min(self.vocabulary as u32 - 1));
+            let chunk: Vec<_> = uncomputed.take(self.step_tokens - plan.tokens.len()).collect();
+            let is_last = sequence.num_computed_tokens + chunk.len() == tokens.len();
+            if !chunk.is_empty()
+                && sequence.add_span(&chunk, false, usize::from(is_last), &mut self.free, plan)
+                && is_last
+            {
                 active.push(index);
             }
         }
@@ -96,10 +100,10 @@ impl DraftModel {
 }
 
 impl Drafter for DraftModel {
-    fn retain(&mut self, present: &FxHashSet<u64>) {
-        for (_, reading) in self.readings.extract_if(|serial, _| !present.contains(serial)) {
-            self.free.pages.extend(reading.pages);
-            self.free.states.iter_mut().for_each(|states| states.extend(&reading.states));
+    fn retain(&mut self, live: &FxHashSet<u64>) {
+        for (_, sequence) in self.sequences.extract_if(|sequence_id, _| !live.contains(sequence_id)) {
+            self.free.pages.extend(sequence.pages);
+            self.free.states.iter_mut().for_each(|states| states.extend(&sequence.states));
         }
     }
 
@@ -110,10 +114,10 @@ impl Drafter for DraftModel {
             self.model.submit(&std::mem::take(&mut plan))?;
             let samplers: Vec<_> = active.iter().map(|&index| (inputs[index].sampler, drafts[index].len())).collect();
             for (index, token) in std::mem::take(&mut active).into_iter().zip(guess(self.model.as_mut(), &samplers)?) {
-                let reading = self.readings.entry(inputs[index].serial).or_default();
+                let sequence = self.sequences.entry(inputs[index].sequence_id).or_default();
                 drafts[index].push(token);
                 if drafts[index].len() < inputs[index].count
-                    && reading.read(&[token], true, 1, &mut self.free, &mut plan)
+                    && sequence.add_span(&[token], true, 1, &mut self.free, &mut plan)
                 {
                     active.push(index);
                 }
@@ -135,6 +139,6 @@ impl Drafter for DraftModel {
         self.free =
             Free { pages: all(capacity.pages), states: (self.model.state_bytes() > 0).then(|| all(capacity.states)) };
         self.step_tokens = capacity.tokens;
-        self.readings.clear();
+        self.sequences.clear();
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 pub use config::{Method, SpeculativeConfig};
-pub use draft_budget::Acceptance;
+pub use draft_budget::AcceptanceStats;
 use draft_budget::DraftBudget;
 pub use draft_model::DraftModel;
 pub use mtp::Mtp;
@@ -21,11 +21,11 @@ pub use ngram::Ngram;
 use rustc_hash::FxHashSet;
 pub use synthetic::Synthetic;
 
+use super::draft_verifier::catch_panic;
 use super::sample_batch::SequenceOutput;
 use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
 use super::sequence_state::SequenceState;
-use super::verifier::contain_panic;
 use crate::backend::{Capacity, DeviceProfile, LogitsHints, LogitsRow, PageId, Query};
 use crate::model::ModelRunner;
 use crate::sampling::Sampler;
@@ -35,7 +35,7 @@ const MAX_SAMPLING_TIME: Duration = Duration::from_millis(4);
 
 /// A sequence that took part in the step.
 pub struct DraftInput<'a> {
-    serial: u64,
+    sequence_id: u64,
     /// Its tokens include those that the step chose.
     sampler: &'a Sampler,
     /// The positions that the step computed and that stand.
@@ -84,7 +84,7 @@ fn guess(model: &mut dyn ModelRunner, samplers: &[(&Sampler, usize)]) -> Result<
         let rows = model.compute_logits(queries.collect())?;
         // A broken row costs only a wrong guess.
         let guess =
-            |(row, &(sampler, ahead)): (LogitsRow, &(&Sampler, _))| contain_panic(|| sampler.guess(row, ahead)).ok()?;
+            |(row, &(sampler, ahead)): (LogitsRow, &(&Sampler, _))| catch_panic(|| sampler.guess(row, ahead)).ok()?;
         guesses.extend(rows.into_iter().zip(batch).map(guess).map(Option::unwrap_or_default));
     }
     Ok(guesses)
@@ -126,27 +126,27 @@ impl Speculator {
         &mut self,
         target: &mut dyn ModelRunner,
         sequences: &mut [Sequence<SequenceState>],
-        shares: &[ScheduledSequence],
-        outputs: &[SequenceOutput],
+        batch: &[ScheduledSequence],
+        results: &[SequenceOutput],
     ) -> Result<Vec<Vec<u32>>> {
-        let counts = self.counts(sequences, shares, outputs);
+        let counts = self.counts(sequences, batch, results);
         let (mut inputs, mut first_row) = (Vec::new(), 0);
-        for ((share, output), count) in shares.iter().zip(outputs).zip(counts) {
-            let Sequence { rank, state, drafts, pages, .. } = &sequences[share.index];
-            let computed = share.positions.start..output.end(share, drafts.len());
+        for ((scheduled, result), count) in batch.iter().zip(results).zip(counts) {
+            let Sequence { entry, state, drafts, pages, .. } = &sequences[scheduled.index];
+            let computed = scheduled.positions.start..result.end(scheduled, drafts.len());
             // A sequence whose token is late has no choice here.
             inputs.extend(state.choices.first().map(|choice| DraftInput {
-                serial: rank.serial,
+                sequence_id: entry.id,
                 sampler: &choice.sampler,
                 computed,
                 first_row,
                 pages,
                 count,
             }));
-            first_row += share.positions.len();
+            first_row += scheduled.positions.len();
         }
-        let late = sequences.iter().filter(|sequence| sequence.state.pending.is_some()).map(|late| late.rank.serial);
-        self.drafter.retain(&inputs.iter().map(|input| input.serial).chain(late).collect());
+        let late = sequences.iter().filter(|sequence| sequence.state.pending.is_some()).map(|late| late.entry.id);
+        self.drafter.retain(&inputs.iter().map(|input| input.sequence_id).chain(late).collect());
         let mut drafts = self.drafter.draft(target, &inputs)?;
         if self.synthetic.is_some() {
             for (drafts, DraftInput { sampler, count, .. }) in drafts.iter_mut().zip(&inputs) {
@@ -154,36 +154,41 @@ impl Speculator {
             }
         }
         let mut drafts = drafts.into_iter();
-        let own = |share: &ScheduledSequence| sequences[share.index].state.choices.first().and_then(|_| drafts.next());
-        Ok(shares.iter().map(own).map(Option::unwrap_or_default).collect())
+        let own = |scheduled: &ScheduledSequence| {
+            sequences[scheduled.index].state.choices.first().and_then(|_| drafts.next())
+        };
+        Ok(batch.iter().map(own).map(Option::unwrap_or_default).collect())
     }
 
     /// Learns from the step, and decides how many drafts each share is worth.
     fn counts(
         &mut self,
         sequences: &mut [Sequence<SequenceState>],
-        shares: &[ScheduledSequence],
-        outputs: &[SequenceOutput],
+        batch: &[ScheduledSequence],
+        results: &[SequenceOutput],
     ) -> Vec<usize> {
         let (mut candidates, mut rows) = (Vec::new(), 0);
-        for (share, output) in shares.iter().zip(outputs) {
-            let Sequence { state: SequenceState { choices, acceptance, sink, .. }, tokens, .. } =
-                &mut sequences[share.index];
-            let updates = if let [updates] = &output.updates[..] { &updates[..] } else { &[] };
-            let goes_on = updates.last().is_some_and(|update| update.finish.is_none()) && output.failure.is_none();
+        for (scheduled, result) in batch.iter().zip(results) {
+            let Sequence { state: SequenceState { choices, acceptance, sender, .. }, tokens, .. } =
+                &mut sequences[scheduled.index];
+            let outputs = if let [outputs] = &result.outputs[..] { &outputs[..] } else { &[] };
+            let continues = outputs.last().is_some_and(|output| output.finish.is_none()) && result.error.is_none();
             // A guess runs much of the pipeline, and on the engine's thread.
-            let goes_on = goes_on && sink.sampling_time() < MAX_SAMPLING_TIME;
-            if let (Some(budget), Some(last)) = (&mut self.budget, updates.last()) {
-                let accepted = updates.iter().map(|update| update.accepted_drafts).sum();
-                budget.learn(acceptance, accepted, last.rejected_drafts > 0);
+            let continues = continues && sender.sampling_time() < MAX_SAMPLING_TIME;
+            if let (Some(budget), Some(last)) = (&mut self.budget, outputs.last()) {
+                let accepted = outputs.iter().map(|output| output.accepted_drafts).sum();
+                budget.record_step(acceptance, accepted, last.rejected_drafts > 0);
             }
             // The step that verifies the drafts chooses one more token.
-            candidates.push((*acceptance, if goes_on { self.most_drafts.min(choices[0].room() - 1) } else { 0 }));
-            rows += tokens.len().saturating_sub(share.positions.end).max(choices.len());
+            candidates.push((
+                *acceptance,
+                if continues { self.most_drafts.min(choices[0].remaining_tokens() - 1) } else { 0 },
+            ));
+            rows += tokens.len().saturating_sub(scheduled.positions.end).max(choices.len());
         }
         match &mut self.budget {
-            Some(budget) => budget.divide(&candidates, rows),
-            None => candidates.into_iter().map(|(_, most)| most).collect(),
+            Some(budget) => budget.allocate(&candidates, rows),
+            None => candidates.into_iter().map(|(_, max_drafts)| max_drafts).collect(),
         }
     }
 }

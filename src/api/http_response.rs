@@ -11,15 +11,15 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 
 use super::ApiError;
-use super::json::{Document, Writer};
+use super::json_writer::{JsonBody, Writer};
 use super::request_context::RequestContext;
-use crate::engine::{Delivery, Failure, FinishReason, TokenOutput};
+use crate::engine::{EngineError, FinishReason, ReservedOutput, TokenOutput};
 
 /// A silent stream gets a comment this often, so that no proxy takes it for dead.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 /// What a request's channel gave, when an update was due.
-pub fn due(received: Option<Result<Delivery, Failure>>) -> Result<TokenOutput, ApiError> {
+pub fn due(received: Option<Result<ReservedOutput, EngineError>>) -> Result<TokenOutput, ApiError> {
     Ok(received.ok_or_else(|| ApiError::internal("the engine has stopped"))??.0)
 }
 
@@ -29,28 +29,28 @@ pub struct OneVersion(Option<Arc<str>>);
 
 impl OneVersion {
     /// Returns `false` for a prompt that other weights scored.
-    pub fn admit(&mut self, update: &TokenOutput) -> bool {
-        let is_scored = update.prompt.is_some() && update.finish != Some(FinishReason::Abort);
-        !is_scored || *self.0.get_or_insert_with(|| Arc::clone(&update.weight_version)) == update.weight_version
+    pub fn admit(&mut self, output: &TokenOutput) -> bool {
+        let is_scored = output.prompt.is_some() && output.finish != Some(FinishReason::Abort);
+        !is_scored || *self.0.get_or_insert_with(|| Arc::clone(&output.weight_version)) == output.weight_version
     }
 }
 
 pub fn whole(
-    call: &RequestContext,
+    context: &RequestContext,
     write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
 ) -> Result<Response, ApiError> {
-    let body = match Document::new(&call.account, write)? {
-        Document::Whole(bytes) => Body::from(bytes),
-        pieces => Body::from_stream(pieces.into_stream().map(Ok::<_, Infallible>)),
+    let body = match JsonBody::new(&context.account, write)? {
+        JsonBody::Whole(bytes) => Body::from(bytes),
+        chunks => Body::from_stream(chunks.into_stream().map(Ok::<_, Infallible>)),
     };
     Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
 pub fn event(
-    call: &RequestContext,
+    context: &RequestContext,
     write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
-) -> Result<Document, ApiError> {
-    Document::new(&call.account, move |writer| {
+) -> Result<JsonBody, ApiError> {
+    JsonBody::new(&context.account, move |writer| {
         writer.write_all(b"data: ")?;
         write(writer)?;
         writer.write_all(b"\n\n")
@@ -61,7 +61,7 @@ pub fn event(
 pub fn streamed<S, F>(state: S, mut next: impl FnMut(S) -> F + Send + 'static) -> Response
 where
     S: Send + 'static,
-    F: Future<Output = Result<Option<(Document, S)>, ApiError>> + Send + 'static,
+    F: Future<Output = Result<Option<(JsonBody, S)>, ApiError>> + Send + 'static,
 {
     let events = stream::unfold(Some(state), move |state| {
         let event = state.map(&mut next);
@@ -69,13 +69,13 @@ where
             match event?.await {
                 Ok(event) => event.map(|(event, state)| (event, Some(state))),
                 Err(error) => {
-                    Some((Document::Whole(format!("data: {}\n\n", serde_json::json!(error.body())).into()), None))
+                    Some((JsonBody::Whole(format!("data: {}\n\n", serde_json::json!(error.body())).into()), None))
                 }
             }
         }
     });
     let done = stream::iter([Bytes::from_static(b"data: [DONE]\n\n")]);
-    let bytes = with_keep_alive(events).flat_map(Document::into_stream).chain(done).map(Ok::<_, Infallible>);
+    let bytes = with_keep_alive(events).flat_map(JsonBody::into_stream).chain(done).map(Ok::<_, Infallible>);
     let headers = [
         (header::CONTENT_TYPE, "text/event-stream"),
         (header::CACHE_CONTROL, "no-cache"),
@@ -85,9 +85,9 @@ where
     (headers, Body::from_stream(bytes)).into_response()
 }
 
-fn with_keep_alive(events: impl Stream<Item = Document>) -> impl Stream<Item = Document> {
+fn with_keep_alive(events: impl Stream<Item = JsonBody>) -> impl Stream<Item = JsonBody> {
     stream::unfold(Box::pin(events), async |mut events| {
-        let comment = |_| Some(Document::Whole(Bytes::from_static(b": keep-alive\n\n")));
+        let comment = |_| Some(JsonBody::Whole(Bytes::from_static(b": keep-alive\n\n")));
         Some((tokio::time::timeout(KEEP_ALIVE, events.next()).await.unwrap_or_else(comment)?, events))
     })
 }

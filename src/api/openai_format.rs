@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Server;
-use super::json::List;
+use super::json_writer::List;
 use super::transcript::Transcript;
 use super::usage::Usage;
 use crate::engine::FinishReason;
@@ -36,7 +36,7 @@ wire! {
 }
 
 #[derive(Clone, Copy)]
-pub struct ReplyOptions {
+pub struct ResponseOptions {
     pub stream: bool,
     pub include_usage: bool,
     pub continuous_usage: bool,
@@ -45,19 +45,19 @@ pub struct ReplyOptions {
     tokens_as_ids: bool,
 }
 
-impl ReplyOptions {
+impl ResponseOptions {
     pub fn take(fields: &mut Fields, trace: bool) -> Result<Self, FieldError> {
-        let mut asked = ReplyFields::take(fields)?;
+        let mut requested = ReplyFields::take(fields)?;
         let in_stream =
-            StreamOptions::take(&mut asked.stream_options).map_err(|error| error.within("stream_options"))?;
-        fields.add_unread("stream_options", &asked.stream_options);
+            StreamOptions::take(&mut requested.stream_options).map_err(|error| error.within("stream_options"))?;
+        fields.add_unread("stream_options", &requested.stream_options);
         Ok(Self {
             include_usage: in_stream.include_usage,
             continuous_usage: in_stream.continuous_usage_stats,
-            stream: asked.stream,
+            stream: requested.stream,
             trace,
-            return_token_ids: asked.return_token_ids,
-            tokens_as_ids: asked.return_tokens_as_token_ids,
+            return_token_ids: requested.return_token_ids,
+            tokens_as_ids: requested.return_tokens_as_token_ids,
         })
     }
 
@@ -73,11 +73,11 @@ impl ReplyOptions {
 }
 
 /// What is particular to a route's choices.
-pub trait Format: Send + Sync + 'static {
+pub trait ResponseFormat: Send + Sync + 'static {
     /// What it keeps of a choice from chunk to chunk.
     type State: Send;
     /// What it has worked out about a transcript.
-    type Digest: Send + 'static;
+    type Processed: Send + 'static;
     type Content<'a>: Serialize;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
@@ -85,16 +85,16 @@ pub trait Format: Send + Sync + 'static {
     fn start(&self) -> Self::State;
 
     /// What a streamed choice starts with, in a chunk of its own that goes out with its first token.
-    fn opening(&self) -> Option<Self::Digest> {
+    fn opening(&self) -> Option<Self::Processed> {
         None
     }
 
     /// It may take the transcript's texts.
-    fn digest(&self, state: &mut Self::State, choice: usize, transcript: &mut Transcript) -> Self::Digest;
-    fn content<'a>(&'a self, part: &'a Part<Self::Digest>) -> Self::Content<'a>;
+    fn process(&self, state: &mut Self::State, choice: usize, transcript: &mut Transcript) -> Self::Processed;
+    fn content<'a>(&'a self, part: &'a ChoicePart<Self::Processed>) -> Self::Content<'a>;
 
     /// The `finish_reason` of a choice that ended before its length.
-    fn stop_name(_: &Self::Digest) -> &'static str {
+    fn stop_reason_name(_: &Self::Processed) -> &'static str {
         "stop"
     }
 
@@ -105,10 +105,10 @@ pub trait Format: Send + Sync + 'static {
 }
 
 /// A whole choice, or what a chunk adds to one.
-pub struct Part<Digest> {
+pub struct ChoicePart<Processed> {
     pub choice: usize,
     pub transcript: Transcript,
-    pub digest: Digest,
+    pub processed: Processed,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -132,7 +132,7 @@ struct Choice<'a, Content> {
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "{Content}Response")]
-pub struct Envelope<'a, Content> {
+pub struct OpenAiResponse<'a, Content> {
     id: &'a str,
     object: &'static str,
     created: u64,
@@ -149,33 +149,33 @@ pub struct Envelope<'a, Content> {
 }
 
 /// What all chunks of an answer have in common.
-pub struct Header<F> {
+pub struct ResponseHeader<F> {
     pub server: Arc<Server>,
     pub format: F,
-    pub options: ReplyOptions,
+    pub options: ResponseOptions,
     pub id: Arc<str>,
     pub created: u64,
     pub params: Arc<SamplingParams>,
 }
 
 /// An unstreamed answer, or a chunk.
-pub struct Message<F: Format> {
-    pub header: Arc<Header<F>>,
-    pub parts: Vec<Part<F::Digest>>,
+pub struct ResponsePart<F: ResponseFormat> {
+    pub header: Arc<ResponseHeader<F>>,
+    pub parts: Vec<ChoicePart<F::Processed>>,
     pub usage: Option<Usage>,
     pub weight_version: Arc<str>,
     pub is_first: bool,
 }
 
-impl<F: Format> Message<F> {
-    fn choice<'a>(&'a self, part: &'a Part<F::Digest>) -> Choice<'a, F::Content<'a>> {
-        let (Header { format, options, params, .. }, transcript) = (&*self.header, &part.transcript);
+impl<F: ResponseFormat> ResponsePart<F> {
+    fn choice<'a>(&'a self, part: &'a ChoicePart<F::Processed>) -> Choice<'a, F::Content<'a>> {
+        let (ResponseHeader { format, options, params, .. }, transcript) = (&*self.header, &part.transcript);
         let masks = || params.masks.map(|_| transcript.masks.iter());
         Choice {
             index: part.choice,
             content: format.content(part),
             finish_reason: transcript.finish.as_ref().map(|finish| match finish.name() {
-                "stop" => F::stop_name(&part.digest),
+                "stop" => F::stop_reason_name(&part.processed),
                 other => other,
             }),
             stop_reason: match &transcript.finish {
@@ -190,9 +190,9 @@ impl<F: Format> Message<F> {
         }
     }
 
-    pub fn envelope(&self) -> Envelope<'_, F::Content<'_>> {
-        let Header { server, format, options, id, created, params } = &*self.header;
-        Envelope {
+    pub fn to_json(&self) -> OpenAiResponse<'_, F::Content<'_>> {
+        let ResponseHeader { server, format, options, id, created, params } = &*self.header;
+        OpenAiResponse {
             id,
             object: if options.stream { F::CHUNK_OBJECT } else { F::OBJECT },
             created: *created,

@@ -16,10 +16,10 @@ use crate::backend::priority::lower_thread_priority;
 use crate::budget::{Account, Reservation};
 
 /// A document up to this size is written at once, and a larger one in pieces of this size.
-const PIECE_BYTES: usize = 128 << 10;
+const CHUNK_BYTES: usize = 128 << 10;
 const STACK_BYTES: usize = 256 << 10;
 /// The thread's stack, and the pieces in the channel and in the connection's buffer.
-const THREAD_BYTES: usize = STACK_BYTES + 6 * PIECE_BYTES;
+const THREAD_BYTES: usize = STACK_BYTES + 6 * CHUNK_BYTES;
 
 /// A list whose items are made as they are written. It can be written once.
 pub struct List<'a, T>(Cell<Option<Box<dyn Iterator<Item = T> + 'a>>>);
@@ -51,7 +51,7 @@ impl<T: JsonSchema> JsonSchema for List<'_, T> {
 }
 
 pub struct Writer {
-    piece: Vec<u8>,
+    chunk: Vec<u8>,
     /// Without one, a full piece is an error.
     sender: Option<mpsc::Sender<Bytes>>,
 }
@@ -64,16 +64,16 @@ impl Writer {
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.piece.len() == PIECE_BYTES {
+        if self.chunk.len() == CHUNK_BYTES {
             self.flush()?;
         }
-        self.piece.write(&bytes[..bytes.len().min(PIECE_BYTES - self.piece.len())])
+        self.chunk.write(&bytes[..bytes.len().min(CHUNK_BYTES - self.chunk.len())])
     }
 
     fn flush(&mut self) -> io::Result<()> {
         let sender = self.sender.as_ref().ok_or(io::ErrorKind::FileTooLarge)?;
-        let piece = std::mem::replace(&mut self.piece, Vec::with_capacity(PIECE_BYTES));
-        sender.blocking_send(piece.into()).map_err(|_| io::ErrorKind::BrokenPipe.into())
+        let chunk = std::mem::replace(&mut self.chunk, Vec::with_capacity(CHUNK_BYTES));
+        sender.blocking_send(chunk.into()).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }
 
@@ -86,24 +86,24 @@ impl AsRef<[u8]> for Reserved {
     }
 }
 
-pub enum Document {
+pub enum JsonBody {
     Whole(Bytes),
-    Pieces(mpsc::Receiver<Bytes>, Reservation),
+    Chunked(mpsc::Receiver<Bytes>, Reservation),
 }
 
-impl Document {
+impl JsonBody {
     /// `write` runs a second time if the document turns out to be large.
     pub fn new(
         account: &Arc<Account>,
         write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
     ) -> Result<Self, ApiError> {
-        let mut writer = Writer { piece: Vec::with_capacity(512), sender: None };
+        let mut writer = Writer { chunk: Vec::with_capacity(512), sender: None };
         if write(&mut writer).is_ok() {
-            let reservation = account.reserve(writer.piece.capacity())?;
-            return Ok(Self::Whole(Bytes::from_owner(Reserved(writer.piece, reservation))));
+            let reservation = account.reserve(writer.chunk.capacity())?;
+            return Ok(Self::Whole(Bytes::from_owner(Reserved(writer.chunk, reservation))));
         }
-        let (reservation, (sender, pieces)) = (account.reserve(THREAD_BYTES)?, mpsc::channel(1));
-        let mut writer = Writer { piece: Vec::with_capacity(PIECE_BYTES), sender: Some(sender) };
+        let (reservation, (sender, chunks)) = (account.reserve(THREAD_BYTES)?, mpsc::channel(1));
+        let mut writer = Writer { chunk: Vec::with_capacity(CHUNK_BYTES), sender: Some(sender) };
         let work = move || {
             lower_thread_priority();
             // It only fails if the client has left.
@@ -117,15 +117,15 @@ impl Document {
             .stack_size(STACK_BYTES)
             .spawn(work)
             .map_err(ApiError::internal)?;
-        Ok(Self::Pieces(pieces, reservation))
+        Ok(Self::Chunked(chunks, reservation))
     }
 
     pub fn into_stream(self) -> impl Stream<Item = Bytes> + Send {
         match self {
             Self::Whole(bytes) => stream::iter([bytes]).left_stream(),
-            Self::Pieces(mut pieces, reservation) => stream::poll_fn(move |context| {
+            Self::Chunked(mut chunks, reservation) => stream::poll_fn(move |context| {
                 let _held = &reservation;
-                pieces.poll_recv(context)
+                chunks.poll_recv(context)
             })
             .right_stream(),
         }

@@ -6,28 +6,34 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 
-use super::background::Sampled;
+use super::background_sampler::SampledChoice;
 use super::choice::Choice;
 use super::output_channel::OutputSender;
 use super::recorder::Recorder;
-use super::request::{Failure, TokenOutput};
+use super::request::{EngineError, TokenOutput};
 use super::speculation::Synthetic;
 use crate::backend::LogitsRow;
 
 /// What sampling a choice takes beside its rows.
 #[derive(Clone)]
-pub struct Verifier {
+pub struct DraftVerifier {
     pub recorder: Arc<Recorder>,
     pub synthetic: Option<Arc<Synthetic>>,
 }
 
-impl Verifier {
+impl DraftVerifier {
     /// Notes the time of a position with the request.
-    pub fn sample(&self, mut choice: Choice, drafts: &[u32], rows: &[LogitsRow], sink: &OutputSender) -> Sampled {
-        let (start, mut updates) = (Instant::now(), Vec::new());
-        let failure = self.verify(&mut choice, drafts, rows, &mut updates).err();
-        sink.note_sampling_time(start.elapsed() / updates.len().max(1) as u32);
-        Sampled { choice, updates, failure }
+    pub fn sample(
+        &self,
+        mut choice: Choice,
+        drafts: &[u32],
+        rows: &[LogitsRow],
+        sender: &OutputSender,
+    ) -> SampledChoice {
+        let (start, mut outputs) = (Instant::now(), Vec::new());
+        let error = self.verify(&mut choice, drafts, rows, &mut outputs).err();
+        sender.record_sampling_time(start.elapsed() / outputs.len().max(1) as u32);
+        SampledChoice { choice, outputs, error }
     }
 
     /// Chooses each position as it would be chosen anyway, until a token differs from its draft.
@@ -36,17 +42,17 @@ impl Verifier {
         choice: &mut Choice,
         drafts: &[u32],
         rows: &[LogitsRow],
-        updates: &mut Vec<TokenOutput>,
-    ) -> Result<(), Failure> {
+        outputs: &mut Vec<TokenOutput>,
+    ) -> Result<(), EngineError> {
         for (index, &row) in rows.iter().enumerate() {
             let draft = drafts.get(index).copied();
             let forced =
                 draft.filter(|_| self.synthetic.as_ref().is_some_and(|coin| coin.accepts(index, &choice.sampler)));
-            let update = updates.push_mut(guard(row, || choice.advance(row, forced, &self.recorder))?);
+            let output = outputs.push_mut(guard(row, || choice.sample(row, forced, &self.recorder))?);
             let expected = if self.synthetic.is_some() { forced } else { draft };
-            update.accepted_drafts = usize::from(update.token.as_ref().is_some_and(|token| Some(token.id) == expected));
-            if update.accepted_drafts == 0 || update.finish.is_some() {
-                update.rejected_drafts = drafts.len() - index - update.accepted_drafts;
+            output.accepted_drafts = usize::from(output.token.as_ref().is_some_and(|token| Some(token.id) == expected));
+            if output.accepted_drafts == 0 || output.finish.is_some() {
+                output.rejected_drafts = drafts.len() - index - output.accepted_drafts;
                 break;
             }
         }
@@ -54,15 +60,15 @@ impl Verifier {
     }
 }
 
-pub fn contain_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|_| anyhow!("an internal error, which the server's log describes"))
 }
 
 /// Makes a panic, or a failed download of the row, the failure of one request.
-pub fn guard<T>(row: LogitsRow, work: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
-    let outcome = contain_panic(work);
+pub fn guard<T>(row: LogitsRow, work: impl FnOnce() -> Result<T, EngineError>) -> Result<T, EngineError> {
+    let outcome = catch_panic(work);
     match row.fault() {
-        Some(fault) => Err(Failure::Internal(fault.into())),
-        None => outcome.unwrap_or_else(|error| Err(Failure::Internal(error.to_string()))),
+        Some(fault) => Err(EngineError::Internal(fault.into())),
+        None => outcome.unwrap_or_else(|error| Err(EngineError::Internal(error.to_string()))),
     }
 }

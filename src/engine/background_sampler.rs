@@ -13,28 +13,28 @@ use anyhow::Result;
 
 use super::choice::Choice;
 use super::output_channel::OutputSender;
-use super::request::{Failure, TokenOutput};
+use super::request::{EngineError, TokenOutput};
 use crate::backend::priority::lower_thread_priority;
 
 /// A request whose positions take longer than this gets few threads.
 const VERY_SLOW: Duration = Duration::from_millis(20);
 
 /// What one choice gave in one step. Only drafts give it more than one update.
-pub struct Sampled {
+pub struct SampledChoice {
     pub choice: Choice,
-    pub updates: Vec<TokenOutput>,
-    pub failure: Option<Failure>,
+    pub outputs: Vec<TokenOutput>,
+    pub error: Option<EngineError>,
 }
 
 /// The choices of a sequence while they are sampled.
-pub struct Pending {
-    pub sink: Arc<OutputSender>,
+pub struct PendingSamples {
+    pub sender: Arc<OutputSender>,
     /// The version of the weights that computed their logits.
     pub weight_version: Arc<str>,
     /// The choices that have not started are returned as they are.
     pub is_aborted: AtomicBool,
     /// The choices that have been sampled, and the number still queued or running in the background.
-    state: Mutex<(Vec<Sampled>, usize)>,
+    state: Mutex<(Vec<SampledChoice>, usize)>,
     engine: Thread,
 }
 
@@ -42,10 +42,10 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Pending {
-    pub fn new(sink: &Arc<OutputSender>, weight_version: &Arc<str>) -> Arc<Self> {
+impl PendingSamples {
+    pub fn new(sender: &Arc<OutputSender>, weight_version: &Arc<str>) -> Arc<Self> {
         Arc::new(Self {
-            sink: Arc::clone(sink),
+            sender: Arc::clone(sender),
             weight_version: Arc::clone(weight_version),
             is_aborted: AtomicBool::new(false),
             state: Mutex::default(),
@@ -53,12 +53,12 @@ impl Pending {
         })
     }
 
-    pub fn push(&self, sampled: Sampled) {
+    pub fn push(&self, sampled: SampledChoice) {
         lock(&self.state).0.push(sampled);
     }
 
     fn is_wanted(&self) -> bool {
-        !self.is_aborted.load(Relaxed) && !self.sink.is_closed()
+        !self.is_aborted.load(Relaxed) && !self.sender.is_closed()
     }
 
     pub fn is_running(&self) -> bool {
@@ -66,7 +66,7 @@ impl Pending {
     }
 
     /// All choices in order, once none is in the background.
-    pub fn take(&self) -> Option<Vec<Sampled>> {
+    pub fn take(&self) -> Option<Vec<SampledChoice>> {
         let (done, running) = &mut *lock(&self.state);
         let mut done = (*running == 0).then(|| std::mem::take(done))?;
         done.sort_unstable_by_key(|sampled| sampled.choice.index);
@@ -75,11 +75,11 @@ impl Pending {
 }
 
 struct Job {
-    pending: Arc<Pending>,
+    pending: Arc<PendingSamples>,
     /// When it would be done if its client had a thread to itself. This is fair queueing.
-    due: Instant,
+    finish_time: Instant,
     choice: Choice,
-    sample: Box<dyn FnOnce(Choice) -> Sampled + Send>,
+    sample: Box<dyn FnOnce(Choice) -> SampledChoice + Send>,
 }
 
 #[derive(Default)]
@@ -94,28 +94,28 @@ impl Queue {
     /// The job that is due first. Very slow requests share a quarter of the cores.
     fn next_job(&mut self, cores: usize) -> Option<Job> {
         let has_slow_place = self.running.iter().filter(|(_, is_slow)| *is_slow).count() < cores.div_ceil(4);
-        let rank = |Job { pending, due, .. }: &Job| {
-            let is_slow = pending.sink.sampling_time() > VERY_SLOW;
-            let own = self.running.iter().filter(|(other, _)| other.has_same_client(&pending.sink)).count();
+        let rank = |Job { pending, finish_time, .. }: &Job| {
+            let is_slow = pending.sender.sampling_time() > VERY_SLOW;
+            let own = self.running.iter().filter(|(other, _)| other.has_same_client(&pending.sender)).count();
             match pending.is_wanted() {
-                true => (own < cores && (has_slow_place || !is_slow)).then_some((Some(*due), is_slow)),
+                true => (own < cores && (has_slow_place || !is_slow)).then_some((Some(*finish_time), is_slow)),
                 false => Some((None, false)),
             }
         };
         let ((_, is_slow), at) = self.jobs.iter().zip(0..).filter_map(|(job, at)| Some((rank(job)?, at))).min()?;
         let job = self.jobs.remove(at);
-        self.running.push((Arc::clone(&job.pending.sink), is_slow));
+        self.running.push((Arc::clone(&job.pending.sender), is_slow));
         Some(job)
     }
 }
 
-pub struct Background {
+pub struct BackgroundSampler {
     shared: Arc<(Mutex<Queue>, Condvar)>,
     cores: usize,
     threads: usize,
 }
 
-impl Background {
+impl BackgroundSampler {
     pub fn new(cores: usize) -> Self {
         Self { shared: Arc::default(), cores, threads: 0 }
     }
@@ -123,9 +123,9 @@ impl Background {
     /// Runs `sample` on another thread, and adds its result to `pending`.
     pub fn submit(
         &mut self,
-        pending: &Arc<Pending>,
+        pending: &Arc<PendingSamples>,
         choice: Choice,
-        sample: impl FnOnce(Choice) -> Sampled + Send + 'static,
+        sample: impl FnOnce(Choice) -> SampledChoice + Send + 'static,
     ) -> Result<()> {
         // One request may use all cores, and the spare threads keep it from blocking the others.
         while self.threads < self.cores + 2 {
@@ -135,15 +135,15 @@ impl Background {
         }
         lock(&pending.state).1 += 1;
         let jobs = &mut lock(&self.shared.0).jobs;
-        let queued = jobs.iter().filter(|job| job.pending.sink.has_same_client(&pending.sink)).count();
-        let due = Instant::now() + pending.sink.sampling_time() * (queued as u32 + 1);
-        jobs.push(Job { pending: Arc::clone(pending), due, choice, sample: Box::new(sample) });
+        let queued = jobs.iter().filter(|job| job.pending.sender.has_same_client(&pending.sender)).count();
+        let finish_time = Instant::now() + pending.sender.sampling_time() * (queued as u32 + 1);
+        jobs.push(Job { pending: Arc::clone(pending), finish_time, choice, sample: Box::new(sample) });
         self.shared.1.notify_one();
         Ok(())
     }
 }
 
-impl Drop for Background {
+impl Drop for BackgroundSampler {
     fn drop(&mut self) {
         lock(&self.shared.0).is_closed = true;
         self.shared.1.notify_all();
@@ -161,11 +161,15 @@ fn work((queue, changed): &(Mutex<Queue>, Condvar), cores: usize) {
         };
         drop(guard);
         let is_wanted = pending.is_wanted();
-        pending.push(if is_wanted { sample(choice) } else { Sampled { choice, updates: Vec::new(), failure: None } });
+        pending.push(if is_wanted {
+            sample(choice)
+        } else {
+            SampledChoice { choice, outputs: Vec::new(), error: None }
+        });
         lock(&pending.state).1 -= 1;
         pending.engine.unpark();
         guard = lock(queue);
-        let own = guard.running.iter().position(|(sink, _)| Arc::ptr_eq(sink, &pending.sink));
+        let own = guard.running.iter().position(|(sender, _)| Arc::ptr_eq(sender, &pending.sender));
         guard.running.swap_remove(own.expect("a running job is listed"));
         // The job's place may be what another thread waits for.
         changed.notify_one();
