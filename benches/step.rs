@@ -7,7 +7,8 @@ use std::sync::Arc;
 use common::{CHECKPOINT, params, random_tokens};
 use divan::Bencher;
 use sconce::internals::{
-    Capacity, DeviceChoice, EngineCore, Hardware, Limits, LoadOptions, Prompt, ReferenceModel, Request, RequestTracker,
+    Capacity, DeviceChoice, EngineCore, Hardware, Limits, LoadOptions, MaxTokens, ReferenceModel, Request,
+    RequestOptions, RequestTracker,
 };
 use serde_json::json;
 
@@ -36,14 +37,16 @@ fn core() -> EngineCore {
 fn add(core: &mut EngineCore, request: Request) -> impl Sized + use<> {
     let tracker = RequestTracker::new("bench", Limits::default().unsent_tokens).unwrap();
     let (sender, outputs) = tracker.open(&request, &Arc::default());
-    core.add(&[(request, sender)]);
+    core.add(&[sender]);
     outputs
 }
 
 fn request(streams: usize, prompt_length: usize, max_tokens: usize) -> Request {
-    let prompts = (0..streams).map(|_| Prompt { tokens: random_tokens(prompt_length).into(), max_tokens }).collect();
+    let prompts = (0..streams).map(|_| random_tokens(prompt_length)).collect();
     let fields = json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "ignore_eos": true });
-    Request::plain("bench".into(), prompts, params(fields))
+    let (params, options) =
+        (Arc::into_inner(params(fields)).unwrap(), RequestOptions::new(MaxTokens::Exact(max_tokens)));
+    Request::new("bench", ("prompt", prompts), params, options, 1024).unwrap()
 }
 
 #[divan::bench(sample_count = 5, sample_size = 1, items_count = PREFILL)]

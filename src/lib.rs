@@ -31,7 +31,7 @@ pub mod internals {
     };
     pub use crate::backend::{HalfType, Isa, ThreadPool};
     pub use crate::cli::reference_model::ReferenceModel;
-    pub use crate::engine::{EngineCore, Prompt, Request, RequestTracker};
+    pub use crate::engine::{EngineCore, MaxTokens, Request, RequestOptions, RequestTracker};
     pub use crate::fields::{Fields, Limits};
     pub use crate::model::{Checkpoint, DTypeChoice, Hardware, LoadOptions};
     pub use crate::sampling::grammar::{Compiler, Source};

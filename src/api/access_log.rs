@@ -56,7 +56,7 @@ impl Drop for AccessLog {
         let milliseconds = |time: Duration| time.as_millis() as u64;
         let (body_bytes, total_ms) = (self.body_bytes.get(), milliseconds(self.started.elapsed()));
         // A copy, so that the engine does not wait for the log.
-        let stats = *self.progress.stats();
+        let stats = *self.progress.stats.lock();
         if status == Some(&200) && matches!(route, Some("/health" | "/health_generate" | "/metrics")) {
             return tracing::trace!(id, route, status, total_ms, "request");
         }

@@ -10,12 +10,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::ApiError;
 use super::access::AuthLevel;
-use super::body::{Body, Context};
+use super::body::{Body, Check, CheckContext};
 use super::request_builder::SHORT_NAME;
-use super::routes::Route;
-use super::{ApiError, Server};
-use crate::engine::{ControlCommand, MemoryKinds, PauseMode};
+use super::route::Route;
+use crate::engine::{ControlCommand, MemoryKinds};
 use crate::fields::{FieldError, Fields, wire};
 
 wire! {
@@ -23,6 +23,26 @@ wire! {
         /// The request's `rid`, or the `id` of its answer.
         optional rid: String;
         optional abort_all: bool = false;
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum PauseMode {
+    Abort,
+    /// Sequences release their KV cache, and continue after the pause.
+    Retract,
+    /// Sequences keep their KV cache.
+    InPlace,
+}
+
+impl PauseMode {
+    fn command(self) -> ControlCommand {
+        match self {
+            Self::Abort => ControlCommand::PauseAndAbort,
+            Self::Retract => ControlCommand::PauseAndRetract,
+            Self::InPlace => ControlCommand::Pause,
+        }
     }
 }
 
@@ -54,11 +74,9 @@ struct Done {
     weight_version: Arc<str>,
 }
 
-type Check = fn(&Server, &mut Fields) -> Result<ControlCommand, ApiError>;
-
 pub fn routes() -> impl Iterator<Item = Route> {
-    let handler = |check: Check| move |body| handle_control(body, check);
-    let pause = handler(|_, fields| Ok(ControlCommand::Pause(PauseRequest::take(fields)?.mode)));
+    let handler = |check: Check<ControlCommand>| move |body| handle_control(body, check);
+    let pause = handler(|_, fields| Ok(PauseRequest::take(fields)?.mode.command()));
     let flush = handler(|_, _| Ok(ControlCommand::Flush));
     let release = handler(|_, fields| Ok(ControlCommand::Release(take_tags(fields)?)));
     let resume = handler(|_, fields| Ok(ControlCommand::Resume(take_tags(fields)?)));
@@ -79,14 +97,11 @@ pub fn routes() -> impl Iterator<Item = Route> {
 }
 
 /// Trainers read `success` and `message`, so an error has those beside its usual shape.
-async fn handle_control(body: Body, check: Check) -> Response {
-    let server = Arc::clone(&body.call.server);
+async fn handle_control(body: Body, check: Check<ControlCommand>) -> Response {
+    let server = Arc::clone(&body.context.server);
     let outcome = async {
-        let (_, command) = body
-            .or_empty()
-            .read(None, move |server: &Server, fields: &mut Fields, _: &mut Context| check(server, fields))
-            .await?;
-        server.engine.control(command).await.map_err(ApiError::internal)?.map_err(refusal)
+        let (_, command) = body.or_empty().read(None, check).await?;
+        server.engine.control(command).await.map_err(|_| ApiError::engine_stopped())?.map_err(refusal)
     };
     match outcome.await {
         Ok(()) => Json(Done { success: true, message: "done", weight_version: server.engine.status().weight_version })
@@ -103,7 +118,7 @@ fn refusal(error: anyhow::Error) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, format!("{error:#}"))
 }
 
-fn abort(_: &Server, fields: &mut Fields) -> Result<ControlCommand, ApiError> {
+fn abort(_: &mut CheckContext, fields: &mut Fields) -> Result<ControlCommand, ApiError> {
     let AbortRequest { rid, abort_all } = AbortRequest::take(fields)?;
     match (abort_all, rid.filter(|rid| !rid.is_empty())) {
         (true, _) => Ok(ControlCommand::Abort(None)),
@@ -112,11 +127,12 @@ fn abort(_: &Server, fields: &mut Fields) -> Result<ControlCommand, ApiError> {
     }
 }
 
-fn update_weights(server: &Server, fields: &mut Fields) -> Result<ControlCommand, ApiError> {
+fn update_weights(context: &mut CheckContext, fields: &mut Fields) -> Result<ControlCommand, ApiError> {
     let UpdateRequest { model_path: path, weight_version: version } = UpdateRequest::take(fields)?;
     fields.refuse("load_format", &[json!("auto"), json!("safetensors")])?;
     fields.refuse("abort_all_requests", &[json!(false)])?;
-    let source = server
+    let source = context
+        .server
         .weight_source
         .as_ref()
         .ok_or_else(|| FieldError::new("model_path", "this server has no --weights-root"))?;

@@ -8,6 +8,8 @@ use futures_util::StreamExt;
 use futures_util::future::OptionFuture;
 use tokio::sync::Semaphore;
 
+use super::access::ApiKeyIndex;
+use super::drain_body::Deadline;
 use super::request_context::RequestContext;
 use super::{ApiError, Server};
 use crate::backend::priority::lower_thread_priority;
@@ -28,7 +30,7 @@ wire! {
 }
 
 pub struct Body {
-    pub call: RequestContext,
+    pub context: RequestContext,
     bytes: Vec<u8>,
     reservation: Reservation,
 }
@@ -37,12 +39,13 @@ impl FromRequest<Arc<Server>> for Body {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, ApiError> {
-        let call = RequestContext::open(server, &request)?;
-        let mut body = Self { reservation: call.account.empty_reservation(), bytes: Vec::new(), call };
-        let time = server.limits().request_seconds;
-        let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {time}"));
-        tokio::time::timeout(time.seconds(), body.receive(request)).await.map_err(too_slow)??;
-        body.call.log.body_bytes.get_or_init(|| body.bytes.len());
+        let context = RequestContext::open(server, &request)?;
+        let mut body = Self { reservation: context.account.empty_reservation(), bytes: Vec::new(), context };
+        let Deadline(deadline) = *request.extensions().get().expect("every request has a deadline");
+        let limit = server.limits().request_seconds;
+        let too_slow = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {limit}"));
+        tokio::time::timeout_at(deadline, body.receive(request)).await.map_err(too_slow)??;
+        body.context.log.body_bytes.get_or_init(|| body.bytes.len());
         Ok(body)
     }
 }
@@ -57,21 +60,21 @@ impl Drop for CloseOnDrop {
 }
 
 /// What a route needs beside the fields to check a request.
-pub struct Context<'a> {
-    /// The token ids of the route's `ids_field`, which were parsed apart from the fields.
+pub struct CheckContext<'a> {
+    pub server: &'a Server,
+    pub api_key: Option<ApiKeyIndex>,
+    /// The token ids of the route's `ids_field`, which are parsed separately from the other fields.
     pub ids: Option<TokenIds>,
     pub grammars: RequestCompiler<'a>,
 }
 
-/// A route's check of its fields. It runs again if it had to wait for the grammar compiler.
-pub trait Read<T>: Fn(&Server, &mut Fields, &mut Context) -> Result<T, ApiError> + Copy + Send + 'static {}
-
-impl<T, F: Fn(&Server, &mut Fields, &mut Context) -> Result<T, ApiError> + Copy + Send + 'static> Read<T> for F {}
+/// A route's function that validates its fields. It runs a second time if it had to wait for the grammar compiler.
+pub type Check<T> = fn(&mut CheckContext, &mut Fields) -> Result<T, ApiError>;
 
 impl Body {
     /// Memory is reserved as the bytes arrive, so that a client cannot hold it by only announcing them.
     async fn receive(&mut self, request: Request) -> Result<(), ApiError> {
-        let limit = self.call.server.limits().body_bytes;
+        let limit = self.context.server.limits().body_bytes;
         let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is past {limit}"));
         let announced =
             request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
@@ -100,10 +103,10 @@ impl Body {
     pub async fn admit<T: Send + 'static>(
         self,
         ids_field: Option<&'static str>,
-        read: impl Read<T>,
+        check: Check<T>,
     ) -> Result<(RequestContext, T), ApiError> {
-        self.call.check_admission()?;
-        self.read(ids_field, read).await
+        self.context.check_admission()?;
+        self.read(ids_field, check).await
     }
 
     /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients'
@@ -112,25 +115,25 @@ impl Body {
     pub async fn read<T: Send + 'static>(
         self,
         ids_field: Option<&'static str>,
-        read: impl Read<T>,
+        check: Check<T>,
     ) -> Result<(RequestContext, T), ApiError> {
         let (body, mut lane) = (Arc::new(self), None);
-        let mut on_leaving = CloseOnDrop(Some(Arc::clone(&body.call.account)));
+        let mut on_leaving = CloseOnDrop(Some(Arc::clone(&body.context.account)));
         loop {
             let readers = LARGE_BODIES.iter().find(|(least, _)| lane.is_none() && body.bytes.len() >= *least);
             let permit = OptionFuture::from(readers.map(|(_, readers)| readers.acquire())).await;
-            let _place = OptionFuture::from(lane.map(|lane| body.call.server.grammars.wait_for(lane))).await;
+            let _place = OptionFuture::from(lane.map(|lane| body.context.server.grammars.wait_for(lane))).await;
             let shared = Arc::clone(&body);
             let work = tokio::task::spawn_blocking(move || {
-                let Self { call, bytes, .. } = &*shared;
-                let work = move || call.account.track(|| check(call, bytes, ids_field, lane, read))?;
+                let Self { context, bytes, .. } = &*shared;
+                let work = move || context.account.track(|| parse(context, bytes, ids_field, lane, check))?;
                 if permit.is_some() || lane.is_some() { at_low_priority(work)? } else { work() }
             });
             match work.await.map_err(ApiError::internal)? {
                 Err(error) if error.awaited_lane.is_some() => lane = error.awaited_lane,
                 outcome => {
                     on_leaving.0 = None;
-                    return Ok((body.call.clone(), outcome?));
+                    return Ok((body.context.clone(), outcome?));
                 }
             }
         }
@@ -148,12 +151,12 @@ fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, ApiErr
     })
 }
 
-fn check<T>(
-    RequestContext { server, log, .. }: &RequestContext,
+fn parse<T>(
+    RequestContext { server, log, api_key, .. }: &RequestContext,
     bytes: &[u8],
     ids_field: Option<&str>,
     lane: Option<Lane>,
-    read: impl Read<T>,
+    check: Check<T>,
 ) -> Result<T, ApiError> {
     // Decoding may copy the body.
     budget::reserve_ahead(bytes.len() * 3 / 2)?;
@@ -165,7 +168,8 @@ fn check<T>(
     if let Some(requested) = ModelField::take(&mut fields)?.model.filter(|requested| *requested != server.model_name) {
         return Err(ApiError::model_not_found(&requested, &server.model_name));
     }
-    let checked = read(server, &mut fields, &mut Context { ids, grammars: server.grammars.for_request(lane) })?;
+    let grammars = server.grammars.for_request(lane);
+    let checked = check(&mut CheckContext { server, api_key: *api_key, ids, grammars }, &mut fields)?;
     log.ignored.get_or_init(|| server.unknown_fields.report(&fields));
     Ok(checked)
 }

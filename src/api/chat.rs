@@ -7,13 +7,13 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
-use super::body::{Body, Context};
+use super::body::{Body, Check, CheckContext};
 use super::json_writer::List;
 use super::openai_format::{ChoicePart, ReplyFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
-use super::request_builder::{GenerationFields, MaxTokens, RequestBuilder};
+use super::request_builder::{GenerationFields, RequestBuilder};
 use super::transcript::Transcript;
-use super::{ApiError, Server, peers};
+use super::{ApiError, peers};
 use crate::chat::tools::{CallDelta, CallParser, Parsed, Tools};
 use crate::chat::{Conversation, Trimmer};
 use crate::engine::Request;
@@ -37,14 +37,14 @@ wire! {
 }
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let read = |server: &Server, fields: &mut Fields, context: &mut Context| {
-        peers::translated(fields, &[peers::SAMPLING, peers::CHAT], |fields| check(server, fields, context))
-    };
-    let (call, (request, format)) = body.admit(None, read).await?;
-    respond(call, request, format.options, format).await
+    let check: Check<_> =
+        |context, fields| peers::translated(fields, &[peers::SAMPLING, peers::CHAT], |fields| check(context, fields));
+    let (context, (request, format)) = body.admit(None, check).await?;
+    respond(context, request, format.options, format).await
 }
 
-fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<(Request, ChatCompletion), ApiError> {
+fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, ChatCompletion), ApiError> {
+    let server = context.server;
     fields.refuse("modalities", &[json!(["text"])])?;
     for name in ["audio", "web_search_options", "echo"] {
         fields.refuse(name, &[json!(false)])?;
@@ -58,20 +58,20 @@ fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<
         return Err(FieldError::new("top_logprobs", "needs `logprobs` to be true").into());
     }
     let defaults = &server.defaults.with_model;
-    let limit = MaxTokens::new(requested.max_completion_tokens.or(requested.max_tokens), defaults, usize::MAX);
-    let mut builder = RequestBuilder::take(server, fields, defaults, limit)?;
+    let max_tokens = defaults.max_tokens(requested.max_completion_tokens.or(requested.max_tokens), usize::MAX);
+    let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
     let options = ResponseOptions::take(fields, builder.returns_traces)?;
     builder.params.logprobs = requested.logprobs.then_some(requested.top_logprobs);
-    builder.text.split_reasoning = true;
-    builder.text.stop_after_first_tool_call = rendered.tools.allow_one_call();
+    builder.options.text.split_reasoning = true;
+    builder.options.text.stop_after_first_tool_call = rendered.tools.allow_one_call();
     if let Some(tags) = tags.tool_call.filter(|_| rendered.tools.are_forbidden()) {
         builder.params.ban(tags.open);
     }
-    builder.check_text_length(server, "messages", rendered.text())?;
+    builder.check_text_length("messages", rendered.text())?;
     let tokens = rendered.tokens()?;
     let source = rendered.tools.combine_grammar(Source::take(fields, server.limits())?, tags.tool_call)?;
     builder.set_grammar(&mut context.grammars, source)?;
-    let request = builder.into_request(server, "chatcmpl", "messages", vec![tokens])?;
+    let request = builder.build("chatcmpl", "messages", vec![tokens])?;
 
     let format = ChatCompletion {
         tokenizer: Arc::clone(&server.sampling_context.tokenizer),

@@ -6,13 +6,13 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::body::{Body, Context};
+use super::body::{Body, Check, CheckContext};
 use super::json_writer::List;
 use super::openai_format::{ChoicePart, ReplyFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
-use super::request_builder::{GenerationFields, MaxTokens, RequestBuilder};
+use super::request_builder::{GenerationFields, RequestBuilder};
 use super::transcript::Transcript;
-use super::{ApiError, Server, peers};
+use super::{ApiError, peers};
 use crate::budget;
 use crate::engine::Request;
 use crate::fields::{AtLeast, FieldError, Fields, OneOrMany, wire};
@@ -45,32 +45,33 @@ pub enum Prompts {
 }
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let read = |server: &Server, fields: &mut Fields, context: &mut Context| {
-        peers::translated(fields, &[peers::SAMPLING, peers::COMPLETIONS], |fields| check(server, fields, context))
+    let check: Check<_> = |context, fields| {
+        peers::translated(fields, &[peers::SAMPLING, peers::COMPLETIONS], |fields| check(context, fields))
     };
-    let (call, (request, format)) = body.admit(Some("prompt"), read).await?;
-    respond(call, request, format.options, format).await
+    let (context, (request, format)) = body.admit(Some("prompt"), check).await?;
+    respond(context, request, format.options, format).await
 }
 
-fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<(Request, Completion), ApiError> {
+fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Completion), ApiError> {
+    let server = context.server;
     let (tokenizer, defaults) = (&server.sampling_context.tokenizer, &server.defaults.with_model);
     let CompletionRequest { prompt, max_tokens, logprobs, echo, add_special_tokens } = CompletionRequest::take(fields)?;
     server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
-    let limit = MaxTokens::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
-    let mut builder = RequestBuilder::take(server, fields, defaults, limit)?;
+    let max_tokens = defaults.max_tokens(max_tokens, DEFAULT_MAX_TOKENS);
+    let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
     let options = ResponseOptions::take(fields, builder.returns_traces)?;
     builder.params.logprobs = logprobs;
-    builder.prompt_logprobs = logprobs.filter(|_| echo);
+    builder.options.prompt_logprobs = logprobs.filter(|_| echo);
     builder.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;
 
     let encode = |text: String| -> Result<_, ApiError> {
-        builder.check_text_length(server, "prompt", &text)?;
+        builder.check_text_length("prompt", &text)?;
         let invalid = |error| FieldError::new("prompt", error);
         if !echo {
             return Ok((tokenizer.encode(&text, add_special_tokens).map_err(invalid)?, None));
         }
         let Encoded { ids, offsets } = tokenizer.encode_with_offsets(&text, add_special_tokens).map_err(invalid)?;
-        let is_whole = builder.dropped_tokens(ids.len()) == 0;
+        let is_whole = ids.len() <= builder.options.truncate_to;
         Ok((ids, is_whole.then_some(Echo { text, offsets })))
     };
     let prompt = match context.ids.take() {
@@ -91,14 +92,14 @@ fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<
         }
     };
     let (prompts, written): (Vec<_>, Vec<_>) = prompts.into_iter().unzip();
-    let request = builder.into_request(server, "cmpl", "prompt", prompts)?;
+    let request = builder.build("cmpl", "prompt", prompts)?;
 
     let mut format = Completion {
         tokenizer: Arc::clone(tokenizer),
         options,
         with_logprobs: logprobs.is_some(),
-        skip_special_tokens: request.text.skip_special_tokens,
-        n: request.n,
+        skip_special_tokens: request.options.text.skip_special_tokens,
+        n: request.options.n,
         prompts: Vec::new(),
     };
     for (prompt, written) in request.prompts.iter().zip(written) {

@@ -4,14 +4,15 @@
 //! work may not make all connections busy, so the health and control routes always find one.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use axum::extract::Request;
 use axum::http::{Method, StatusCode};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::ApiError;
@@ -21,10 +22,6 @@ const EVICTION_GRACE: Duration = Duration::from_millis(250);
 /// How often a full server looks for an idle connection.
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub struct Connections {
     max: usize,
@@ -78,10 +75,10 @@ impl Connections {
 
     /// Asks the connection that has been idle longest to close.
     pub fn evict(&self, cause: std::fmt::Arguments) {
-        if let Some((_, eviction)) = lock(&self.idle).first_key_value() {
+        if let Some((_, eviction)) = self.idle.lock().first_key_value() {
             eviction.notify_one();
         }
-        let (mut next_warning, now) = (lock(&self.next_warning), Instant::now());
+        let (mut next_warning, now) = (self.next_warning.lock(), Instant::now());
         if now >= *next_warning {
             *next_warning = now + WARNING_INTERVAL;
             tracing::warn!("{cause}, so those that have been idle longest are closed");
@@ -90,7 +87,7 @@ impl Connections {
 
     /// Set if more than fifteen sixteenths of the connections are busy.
     pub fn overload(&self) -> Option<Overload> {
-        let busy = (self.max - self.slots.available_permits()).saturating_sub(lock(&self.idle).len());
+        let busy = (self.max - self.slots.available_permits()).saturating_sub(self.idle.lock().len());
         let max = (self.max - self.max.div_ceil(16)).max(1);
         (busy > max).then_some(Overload { max, setting: self.setting })
     }
@@ -131,12 +128,12 @@ pub struct Connection {
 
 impl Connection {
     fn enter(&self, state: State) {
-        let before = std::mem::replace(&mut *lock(&self.state), state);
+        let before = std::mem::replace(&mut *self.state.lock(), state);
         if let State::Idle(since) = before {
-            lock(&self.all.idle).remove(&(since, self.serial));
+            self.all.idle.lock().remove(&(since, self.serial));
         }
         if let State::Idle(since) = state {
-            lock(&self.all.idle).insert((since, self.serial), Arc::clone(&self.eviction));
+            self.all.idle.lock().insert((since, self.serial), Arc::clone(&self.eviction));
         }
     }
 
@@ -146,7 +143,7 @@ impl Connection {
     }
 
     pub fn on_flush(&self) {
-        if *lock(&self.state) == State::Flushing {
+        if *self.state.lock() == State::Flushing {
             self.enter(State::Idle(Instant::now()));
         }
     }
@@ -155,7 +152,7 @@ impl Connection {
     pub async fn evicted(&self) {
         loop {
             self.eviction.notified().await;
-            if matches!(*lock(&self.state), State::Idle(since) if since.elapsed() >= EVICTION_GRACE) {
+            if matches!(*self.state.lock(), State::Idle(since) if since.elapsed() >= EVICTION_GRACE) {
                 return;
             }
         }

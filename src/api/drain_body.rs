@@ -8,14 +8,20 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use futures_util::{Stream, StreamExt};
+use hyper::body::Incoming;
 use tokio::time::{Instant, timeout_at};
 
-/// The client has `timeout` for the whole body, whether it is read or not.
-pub async fn discard(State(timeout): State<Duration>, request: Request) -> Request {
+/// The time by which the client must have sent the whole body, whether it is read or drained. Every request has this
+/// extension.
+#[derive(Clone, Copy)]
+pub struct Deadline(pub Instant);
+
+pub fn wrap(mut request: Request<Incoming>, timeout: Duration) -> Request {
     let deadline = Instant::now() + timeout;
-    request.map(|body| Body::from_stream(DrainOnDrop { chunks: body.into_data_stream(), deadline }))
+    request.extensions_mut().insert(Deadline(deadline));
+    request.map(|body| Body::from_stream(DrainOnDrop { chunks: Body::new(body).into_data_stream(), deadline }))
 }
 
 struct DrainOnDrop {

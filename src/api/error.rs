@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::budget::Refusal;
-use crate::engine::EngineError;
+use crate::engine::{EngineError, ValidationError};
 use crate::fields::FieldError;
 use crate::sampling::SamplingError;
 use crate::sampling::grammar::Lane;
@@ -44,6 +44,10 @@ impl ApiError {
 
     pub fn internal(message: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn engine_stopped() -> Self {
+        Self::internal("the engine has stopped")
     }
 
     pub fn draining() -> Self {
@@ -88,6 +92,15 @@ impl ApiError {
 impl From<FieldError> for ApiError {
     fn from(invalid: FieldError) -> Self {
         Self { param: Some(invalid.field), ..Self::new(StatusCode::BAD_REQUEST, invalid.reason) }
+    }
+}
+
+impl From<ValidationError> for ApiError {
+    fn from(error: ValidationError) -> Self {
+        match error {
+            ValidationError::Field(error) => error.into(),
+            ValidationError::ContextLength(error) => Self::context_length_exceeded(&error.field, error.reason),
+        }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::io::{self, Write};
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
@@ -13,27 +12,9 @@ use futures_util::{Stream, StreamExt, stream};
 use super::ApiError;
 use super::json_writer::{JsonBody, Writer};
 use super::request_context::RequestContext;
-use crate::engine::{EngineError, FinishReason, ReservedOutput, TokenOutput};
 
 /// A silent stream gets a comment this often, so that no proxy takes it for dead.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
-
-/// What a request's channel gave, when an update was due.
-pub fn due(received: Option<Result<ReservedOutput, EngineError>>) -> Result<TokenOutput, ApiError> {
-    Ok(received.ok_or_else(|| ApiError::internal("the engine has stopped"))??.0)
-}
-
-/// The version of the weights that scored a request's first prompt. Scores of two versions cannot be compared.
-#[derive(Default)]
-pub struct OneVersion(Option<Arc<str>>);
-
-impl OneVersion {
-    /// Returns `false` for a prompt that other weights scored.
-    pub fn admit(&mut self, output: &TokenOutput) -> bool {
-        let is_scored = output.prompt.is_some() && output.finish != Some(FinishReason::Abort);
-        !is_scored || *self.0.get_or_insert_with(|| Arc::clone(&output.weight_version)) == output.weight_version
-    }
-}
 
 pub fn whole(
     context: &RequestContext,

@@ -11,10 +11,8 @@ use axum::response::IntoResponse;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::http_response::due;
 use super::{ApiError, Server};
-use crate::backend::PAGE_TOKENS;
-use crate::engine::{Prompt, Request};
+use crate::engine::{MaxTokens, Request, RequestOptions};
 use crate::fields::{FieldError, Fields};
 use crate::sampling::SamplingParams;
 
@@ -38,7 +36,7 @@ fn model_card(server: &Server) -> ModelCard {
         created: server.started,
         owned_by: "sconce",
         root: server.model_root.clone(),
-        max_model_len: server.capacity.context,
+        max_model_len: server.max_model_len(),
     }
 }
 
@@ -70,7 +68,7 @@ pub struct Health {
 
 fn check_health(server: &Server) -> Result<(), ApiError> {
     if !server.engine.is_running() {
-        return Err(ApiError::internal("the engine has stopped"));
+        return Err(ApiError::engine_stopped());
     }
     if server.is_draining.load(Ordering::Relaxed) { Err(ApiError::draining()) } else { Ok(()) }
 }
@@ -82,13 +80,13 @@ pub async fn health(State(server): State<Arc<Server>>) -> Result<Json<Health>, A
 /// Generates one token, ahead of the queue. A server that is told to wait is healthy without one.
 pub async fn health_generate(State(server): State<Arc<Server>>) -> Result<Json<Health>, ApiError> {
     check_health(&server)?;
-    let params = Arc::new(SamplingParams::take(&mut Fields::default(), &server.sampling_context)?);
-    let id = format!("health-{:032x}", rand::random::<u128>()).into();
-    let request = Request::plain(id, vec![Prompt { tokens: vec![0].into(), max_tokens: 1 }], params);
+    let params = SamplingParams::take(&mut Fields::default(), &server.sampling_context)?;
+    let options = RequestOptions { priority: i64::MIN, ..RequestOptions::new(MaxTokens::Exact(1)) };
+    let request = Request::new("health", ("prompt", vec![vec![0]]), params, options, server.max_model_len())?;
     tokio::select! {
         biased;
         () = server.engine.suspended() => return Ok(Json(Health { status: "paused" })),
-        output = server.engine.probe(Request { priority: i64::MIN, ..request }) => due(output)?,
+        output = server.engine.probe(request) => output.ok_or_else(ApiError::engine_stopped)??,
     };
     health(State(server)).await
 }
@@ -161,7 +159,7 @@ struct Released {
 }
 
 pub async fn server_info(State(server): State<Arc<Server>>) -> Json<ServerInfo> {
-    let (status, capacity) = (server.engine.status(), server.capacity);
+    let (status, config) = (server.engine.status(), server.engine.config);
     Json(ServerInfo {
         version: VERSION,
         system_fingerprint: server.fingerprint.clone(),
@@ -170,11 +168,11 @@ pub async fn server_info(State(server): State<Arc<Server>>) -> Json<ServerInfo> 
         weight_version: status.weight_version,
         is_paused: status.is_paused,
         released: Released { weights: status.released.weights, kv_cache: status.released.cache },
-        context_length: capacity.context,
-        max_total_num_tokens: capacity.pages * PAGE_TOKENS,
-        max_running_requests: capacity.sequences,
-        chunked_prefill_size: capacity.tokens,
-        page_size: PAGE_TOKENS,
+        context_length: config.max_model_len,
+        max_total_num_tokens: config.kv_cache_tokens,
+        max_running_requests: config.max_num_seqs,
+        chunked_prefill_size: config.max_num_batched_tokens,
+        page_size: config.cache_granularity,
         incremental_streaming_output: server.incremental_streaming,
         tp_size: 1,
         pp_size: 1,

@@ -11,13 +11,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
+use hyper_util::server::graceful::GracefulShutdown;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::connections::{Connections, RETRY_INTERVAL};
-use super::{Access, Server, routes, transport};
+use super::{Access, Server, StartupStage, routes, transport};
 use crate::engine::ControlCommand;
 
 /// How long clients get to receive the end of a request that the server cuts short.
@@ -34,13 +35,6 @@ pub struct ListenOptions {
     pub drain_time: Duration,
 }
 
-/// What a server is doing before it is ready.
-#[derive(Clone, Copy)]
-pub enum StartupStage {
-    Downloading,
-    Loading,
-}
-
 /// The receiver resolves if the engine ends.
 pub type Loaded = (Server, oneshot::Receiver<Result<()>>);
 
@@ -53,12 +47,11 @@ pub async fn listen(
     let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
     let (address, connections) = (listener.local_addr()?, Connections::new(options.max_connections)?);
     let ListenOptions { access, request_time, drain_time, .. } = options;
-    let starting = move |stage| routes::starting(&access, request_time, stage);
+    let starting = move |stage| routes::starting(&access, stage);
     let router = watch::Sender::new(starting(StartupStage::Loading));
-    // Each connection holds a receiver, so the channel closes with the last of them.
-    let closing = watch::Sender::new(());
+    let shutdown = GracefulShutdown::new();
     let (outcome, deadline) = {
-        let mut accepting = pin!(accept(with_backlog(listener)?, &connections, &router, request_time, &closing));
+        let mut accepting = pin!(accept(with_backlog(listener)?, &connections, &router, request_time, &shutdown));
         let ((report, loaded), shown) = (oneshot::channel(), router.clone());
         let loader = std::thread::Builder::new().name("loader".into()).stack_size(LOADER_STACK_BYTES);
         loader.spawn(move || _ = report.send(load(&|stage| _ = shown.send_replace(starting(stage)))))?;
@@ -79,9 +72,8 @@ pub async fn listen(
             deadline = drain(&server, &mut signals, drain_time) => (Ok(()), deadline),
         }
     };
-    closing.send_replace(());
     tokio::select! {
-        _ = timeout_at(deadline.max(Instant::now() + FINAL_WRITE_TIMEOUT), closing.closed()) => {}
+        _ = timeout_at(deadline.max(Instant::now() + FINAL_WRITE_TIMEOUT), shutdown.shutdown()) => {}
         () = signals.next() => {}
     }
     outcome
@@ -133,7 +125,7 @@ async fn accept(
     connections: &Arc<Connections>,
     router: &watch::Sender<Router>,
     timeout: Duration,
-    closing: &watch::Sender<()>,
+    shutdown: &GracefulShutdown,
 ) -> Infallible {
     loop {
         match listener.accept().await {
@@ -144,7 +136,7 @@ async fn accept(
                     connection,
                     router.subscribe(),
                     timeout,
-                    closing.subscribe(),
+                    shutdown.watcher(),
                 ));
             }
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}

@@ -10,9 +10,9 @@ use super::Server;
 use super::json_writer::List;
 use super::transcript::Transcript;
 use super::usage::Usage;
-use crate::engine::FinishReason;
+use crate::engine::{FinishReason, Request};
 use crate::fields::{FieldError, Fields, wire};
-use crate::sampling::{SamplingParams, Trace};
+use crate::sampling::Trace;
 use crate::text::Tokenizer;
 
 wire! {
@@ -153,9 +153,8 @@ pub struct ResponseHeader<F> {
     pub server: Arc<Server>,
     pub format: F,
     pub options: ResponseOptions,
-    pub id: Arc<str>,
     pub created: u64,
-    pub params: Arc<SamplingParams>,
+    pub request: Request,
 }
 
 /// An unstreamed answer, or a chunk.
@@ -169,8 +168,8 @@ pub struct ResponsePart<F: ResponseFormat> {
 
 impl<F: ResponseFormat> ResponsePart<F> {
     fn choice<'a>(&'a self, part: &'a ChoicePart<F::Processed>) -> Choice<'a, F::Content<'a>> {
-        let (ResponseHeader { format, options, params, .. }, transcript) = (&*self.header, &part.transcript);
-        let masks = || params.masks.map(|_| transcript.masks.iter());
+        let (ResponseHeader { format, options, request, .. }, transcript) = (&*self.header, &part.transcript);
+        let masks = || request.params.masks.map(|_| transcript.masks.iter());
         Choice {
             index: part.choice,
             content: format.content(part),
@@ -191,15 +190,15 @@ impl<F: ResponseFormat> ResponsePart<F> {
     }
 
     pub fn to_json(&self) -> OpenAiResponse<'_, F::Content<'_>> {
-        let ResponseHeader { server, format, options, id, created, params } = &*self.header;
+        let ResponseHeader { server, format, options, created, request } = &*self.header;
         OpenAiResponse {
-            id,
+            id: &request.id,
             object: if options.stream { F::CHUNK_OBJECT } else { F::OBJECT },
             created: *created,
             model: &server.model_name,
             system_fingerprint: &server.fingerprint,
             weight_version: &self.weight_version,
-            seed: self.is_first.then_some(params.seed),
+            seed: self.is_first.then_some(request.params.seed),
             choices: List::of(self.parts.iter().map(|part| self.choice(part))),
             usage: self.usage,
             prompt_token_ids: format.prompt_token_ids().filter(|_| self.is_first),

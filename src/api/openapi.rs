@@ -1,27 +1,22 @@
 //! `GET /openapi.json`, made from the table of routes and the types that read and write their bodies.
 
-use std::sync::Arc;
-
-use axum::Json;
-use axum::extract::State;
 use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use super::Server;
 use super::access::AuthLevel;
 use super::error::ErrorBody;
-use super::routes::{self, Route};
+use super::route::Route;
 
-pub async fn description(State(server): State<Arc<Server>>) -> Json<Value> {
+pub fn description(routes: &[Route]) -> Value {
     let settings = SchemaSettings::draft2020_12().for_serialize();
     let mut generator =
         settings.with(|settings| settings.definitions_path = "/components/schemas".into()).into_generator();
     let mut paths = json!({});
-    for route in routes::table(&server) {
-        paths[route.path.replace("{*", "{")][route.method] = operation(&route, &mut generator);
+    for route in routes {
+        paths[route.path.replace("{*", "{")][route.method] = operation(route, &mut generator);
     }
-    Json(json!({
+    json!({
         "openapi": "3.1.0",
         "info": {
             "title": "sconce", "version": env!("CARGO_PKG_VERSION"), "description": env!("CARGO_PKG_DESCRIPTION"),
@@ -31,7 +26,7 @@ pub async fn description(State(server): State<Arc<Server>>) -> Json<Value> {
             "schemas": generator.take_definitions(true),
             "securitySchemes": { "key": { "type": "http", "scheme": "bearer" } },
         },
-    }))
+    })
 }
 
 fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {

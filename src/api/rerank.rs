@@ -1,5 +1,6 @@
 //! `POST /v1/rerank`.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -8,13 +9,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::body::{Body, Context};
-use super::http_response::OneVersion;
-use super::request_builder::{GenerationFields, MaxTokens, RequestBuilder, check_size};
-use super::request_context::RequestContext;
+use super::body::{Body, Check, CheckContext};
+use super::output_stream::OutputStream;
+use super::request_builder::{GenerationFields, RequestBuilder};
 use super::usage::Usage;
-use super::{ApiError, Server, http_response, peers};
-use crate::engine::{FinishReason, OutputReceiver, Request, TokenOutput, Verdict};
+use super::{ApiError, http_response, peers};
+use crate::engine::{ControlCommand, FinishReason, MaxTokens, Request, Task, TokenOutput, check_size};
 use crate::fields::{AtLeast, FieldError, Fields, wire};
 use crate::sampling::grammar::Source;
 
@@ -82,13 +82,14 @@ struct Ranked {
 
 impl Ranked {
     fn push(&mut self, output: &TokenOutput) -> Result<(), ApiError> {
-        if output.finish == Some(FinishReason::Shutdown) {
-            return Err(ApiError::draining());
-        }
         if output.prompt.is_some() {
-            let aborted =
-                || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the request was aborted before it was scored");
-            self.logit = output.margin.ok_or_else(aborted)?;
+            let [yes, no] = output.logits[..] else {
+                return Err(ApiError::new(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    "the request was aborted before it was scored",
+                ));
+            };
+            self.logit = f64::from(yes) - f64::from(no);
             self.relevance_score = 1.0 / (1.0 + (-self.logit).exp());
             self.finish_reason = None;
             self.generated_text = output.token.as_ref().map(|_| String::new());
@@ -99,63 +100,66 @@ impl Ranked {
         }
         Ok(())
     }
+
+    /// Higher logits come first, and equal ones in the order of the documents.
+    fn compare(&self, other: &Self) -> Ordering {
+        other.logit.partial_cmp(&self.logit).expect("logits are finite").then(self.index.cmp(&other.index))
+    }
 }
 
 pub async fn rerank(body: Body) -> Result<Response, ApiError> {
-    let read = |server: &Server, fields: &mut Fields, _: &mut Context| {
-        peers::translated(fields, &[peers::SAMPLING, peers::RERANK], |fields| check(server, fields))
-    };
-    let (call, (request, mut results)) = body.admit(None, read).await?;
-    let (mut outputs, mut restarts) = (call.start(request.clone())?, 0);
-    let (usage, weight_version) = loop {
-        match score(&call, &request, outputs, &mut results).await? {
-            Some(scored) => break scored,
-            None => (outputs, restarts) = (call.restart(request.clone(), restarts)?, restarts + 1),
-        }
-    };
-    call.server.recorder.flush().await;
-    results.sort_by(|a, b| b.logit.partial_cmp(&a.logit).expect("margins are finite"));
-    results.truncate(request.verdict.map_or(0, |verdict| verdict.top_n));
-    let (server, id, seed) = (Arc::clone(&call.server), request.id, request.params.seed);
-    http_response::whole(&call, move |writer| {
-        let (model, system_fingerprint) = (&server.model_name, &server.fingerprint);
-        writer.json(&Ranking {
-            id: &id,
-            model,
-            system_fingerprint,
-            weight_version: &weight_version,
-            seed,
-            usage,
-            results: &results,
-        })
+    let check: Check<_> =
+        |context, fields| peers::translated(fields, &[peers::SAMPLING, peers::RERANK], |fields| check(context, fields));
+    let (context, (request, mut results, top_n)) = body.admit(None, check).await?;
+    let mut outputs = OutputStream::submit(context, vec![request.clone()])?;
+    collect(&mut outputs, &request, &mut results, top_n).await?;
+    results.sort_by(Ranked::compare);
+    results.truncate(top_n);
+    let OutputStream { context, usage, weight_version, .. } = outputs;
+    let server = Arc::clone(&context.server);
+    http_response::whole(&context, move |writer| {
+        let (id, model, system_fingerprint) = (&request.id, &server.model_name, &server.fingerprint);
+        let (weight_version, seed, results) = (&weight_version, request.params.seed, &results);
+        writer.json(&Ranking { id, model, system_fingerprint, weight_version, seed, usage, results })
     })
 }
 
-/// The usage and the weights' version, or `None` if the weights changed, since scores of two models cannot be compared.
-async fn score(
-    call: &RequestContext,
+/// Reads all outputs into `results`. If only the `top_n` best documents may generate, each waits in the engine after
+/// its first token: it is aborted as soon as `top_n` better ones are known, and woken once all have been scored.
+async fn collect(
+    outputs: &mut OutputStream,
     request: &Request,
-    mut outputs: OutputReceiver,
     results: &mut [Ranked],
-) -> Result<Option<(Usage, Arc<str>)>, ApiError> {
-    let (mut usage, mut unfinished, mut version) = (Usage::new(request.prompt_tokens()), results.len(), None);
-    let mut versions = OneVersion::default();
-    while unfinished > 0 {
-        let output = http_response::due(outputs.recv().await)?;
-        // A text may double as it grows.
-        call.account.charge(2 * output.text.len())?;
-        usage.count(&output, 1);
-        results[output.choice].push(&output)?;
-        unfinished -= usize::from(output.finish.is_some());
-        if !versions.admit(&output) {
-            return Ok(None);
+    top_n: usize,
+) -> Result<(), ApiError> {
+    let (mut unscored, mut waiting) = (results.len(), Vec::new());
+    while let Some(output) = outputs.next().await? {
+        if outputs.restart_if_weights_changed(&output)? {
+            (unscored, waiting) = (results.len(), Vec::new());
+            continue;
         }
-        version = Some(output.weight_version);
+        // A string's capacity may double as it grows.
+        request.account.charge(2 * output.text.len())?;
+        results[output.choice].push(&output)?;
+        if request.options.waits_after_prefill && output.prompt.is_some() {
+            let (engine, id) = (&outputs.context.server.engine, || Arc::clone(&request.id));
+            waiting.extend(output.finish.is_none().then_some(output.choice));
+            waiting.sort_by(|&a, &b| results[a].compare(&results[b]));
+            for loser in waiting.drain(top_n.min(waiting.len())..) {
+                engine.control(ControlCommand::AbortChoice(id(), loser));
+            }
+            unscored -= 1;
+            if unscored == 0 {
+                engine.control(ControlCommand::Wake(id()));
+            }
+        }
     }
-    Ok(Some((usage, version.unwrap_or_else(|| call.server.engine.status().weight_version))))
+    Ok(())
 }
 
-fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>), ApiError> {
+/// The request, an empty result for each document, and `top_n`.
+fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ranked>, usize), ApiError> {
+    let server = context.server;
     let reranker = server.reranker.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, NOT_CONFIGURED))?;
     let requested = RerankRequest::take(fields)?;
     let (query, documents, instruction) =
@@ -168,21 +172,22 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
     let top_n = requested.top_n.filter(|&count| count > 0).unwrap_or(documents.len());
     let max_document_tokens = requested.max_tokens_per_doc.filter(|&count| count > 0).unwrap_or(usize::MAX);
     let (generates, returns_documents) = (requested.generate, requested.return_documents);
-    let mut builder = take_builder(server, fields, requested.max_tokens)?;
-    builder.check_text_length(server, "query", &query)?;
-    builder.check_text_length(server, "instruction", instruction.as_deref().unwrap_or_default())?;
+    let mut builder = take_builder(context, fields, requested.max_tokens)?;
+    builder.check_text_length("query", &query)?;
+    builder.check_text_length("instruction", instruction.as_deref().unwrap_or_default())?;
 
     let frame = reranker.frame(&query, instruction.as_deref()).map_err(|error| FieldError::new("query", error))?;
-    let (context, framed) = (server.capacity.context, frame.start.len() + frame.ending.len());
-    check_size(server, "documents", documents.len(), documents.len() * framed)?;
+    let (context, framed) = (server.max_model_len(), frame.start.len() + frame.ending.len());
+    check_size(server.limits(), "documents", documents.len(), documents.len() * framed)?;
     // The output has `yes` in front. A default length takes at most half of the room from a long document.
-    let MaxTokens { requested, default } = builder.limit;
-    let output_tokens = requested.unwrap_or(default.min(context.saturating_sub(framed) / 2)).saturating_add(1);
-    let output_tokens = if generates { output_tokens } else { 0 };
-    builder.limit = MaxTokens {
-        requested: (!generates || requested.is_some()).then_some(output_tokens),
-        default: default.saturating_add(1),
+    let (max_tokens, output_tokens) = match builder.options.max_tokens {
+        _ if !generates => (MaxTokens::Exact(0), 0),
+        MaxTokens::Exact(count) => (MaxTokens::Exact(count + 1), count + 1),
+        MaxTokens::UpTo(count) => {
+            (MaxTokens::UpTo(count.saturating_add(1)), count.min(context.saturating_sub(framed) / 2) + 1)
+        }
     };
+    builder.options.max_tokens = max_tokens;
     builder.params.min_tokens *= usize::from(generates);
     let room = context.saturating_sub(framed).saturating_sub(output_tokens).min(max_document_tokens);
     if room == 0 {
@@ -200,13 +205,21 @@ fn check(server: &Server, fields: &mut Fields) -> Result<(Request, Vec<Ranked>),
         let document = returns_documents.then_some(Text { text, _media: () });
         results.push(Ranked { index, document, ..Ranked::default() });
     }
-    let request = builder.into_request(server, "rerank", "documents", prompts)?;
-    let verdict = Verdict { yes: reranker.yes, no: reranker.no, top_n, shared_prefix: frame.start.len() };
-    Ok((Request { verdict: Some(verdict), ..request }, results))
+    // Where `yes` beats `no`, the output starts with `yes`.
+    let first_token = |logits: &[f32]| (logits[0] > logits[1]).then_some(0);
+    builder.options.task = Task::Score { token_ids: [reranker.yes, reranker.no].into(), first_token };
+    builder.options.waits_after_prefill = top_n < prompts.len();
+    builder.options.shared_prefix = frame.start.len();
+    Ok((builder.build("rerank", "documents", prompts)?, results, top_n))
 }
 
 /// The sampling fields, without those whose results this route has no place for.
-fn take_builder(server: &Server, fields: &mut Fields, max_tokens: Option<i64>) -> Result<RequestBuilder, FieldError> {
+fn take_builder<'a>(
+    context: &CheckContext<'a>,
+    fields: &mut Fields,
+    max_tokens: Option<i64>,
+) -> Result<RequestBuilder<'a>, FieldError> {
+    let server = context.server;
     for name in ["stream", "trace", "logprobs", "return_sampling_mask", "truncate_prompt_tokens"] {
         fields.refuse(name, &[json!(false)])?;
     }
@@ -216,8 +229,8 @@ fn take_builder(server: &Server, fields: &mut Fields, max_tokens: Option<i64>) -
         return Err(FieldError::new(source.field, "a grammar is not supported on this route"));
     }
     let defaults = &server.defaults.with_model;
-    let limit = MaxTokens::new(max_tokens, defaults, DEFAULT_MAX_TOKENS);
-    let mut builder = RequestBuilder::take(server, fields, defaults, limit)?;
+    let max_tokens = defaults.max_tokens(max_tokens, DEFAULT_MAX_TOKENS);
+    let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
     builder.params.masks = None;
     Ok(builder)
 }

@@ -1,75 +1,23 @@
 //! The table of routes, from which both the router and the OpenAPI description are made.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::Router;
+use axum::extract::State;
 use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::{from_fn_with_state, map_request, map_request_with_state};
-use axum::routing::{MethodRouter, get, post};
-use schemars::{JsonSchema, Schema, SchemaGenerator};
+use axum::middleware::{from_fn_with_state, map_request};
+use axum::{Json, Router};
 
 use super::access::{self, Access, AuthLevel};
 use super::openai_format::OpenAiResponse;
+use super::route::Route;
 use super::{
-    ApiError, Server, StartupStage, access_log, admin, chat, completions, connections, drain_body, info, openapi,
-    playground, rerank, sglang, tokenize,
+    ApiError, Server, access_log, admin, chat, completions, connections, info, openapi, playground, rerank, sglang,
+    tokenize,
 };
 
-pub type SchemaFn = fn(&mut SchemaGenerator) -> Schema;
-
-pub struct Route {
-    /// In OpenAPI's spelling.
-    pub method: &'static str,
-    pub path: &'static str,
-    pub summary: &'static str,
-    pub auth: AuthLevel,
-    pub request: Option<SchemaFn>,
-    /// Without one, the answer is plain text.
-    pub response: Option<SchemaFn>,
-    /// `stream` turns the answer into events of the same shape.
-    pub streams: bool,
-    handler: MethodRouter<Arc<Server>>,
-}
-
-impl Route {
-    pub fn get<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Server>>, summary: &'static str) -> Self {
-        let handler = get(handler);
-        Self {
-            method: "get",
-            path,
-            summary,
-            auth: AuthLevel::Key,
-            request: None,
-            response: None,
-            streams: false,
-            handler,
-        }
-    }
-
-    pub fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Server>>, summary: &'static str) -> Self {
-        Self { method: "post", handler: post(handler.clone()), ..Self::get(path, handler, summary) }
-    }
-
-    pub fn with_request<T: JsonSchema>(self) -> Self {
-        Self { request: Some(SchemaGenerator::subschema_for::<T>), ..self }
-    }
-
-    pub fn with_response<T: JsonSchema>(self) -> Self {
-        Self { response: Some(SchemaGenerator::subschema_for::<T>), ..self }
-    }
-
-    fn streams(self) -> Self {
-        Self { streams: true, ..self }
-    }
-
-    pub fn with_auth(self, auth: AuthLevel) -> Self {
-        Self { auth, ..self }
-    }
-}
-
-pub fn table(server: &Server) -> Vec<Route> {
+fn table(server: &Server) -> Vec<Route> {
+    let describe = async |State(server): State<Arc<Server>>| Json(openapi::description(&table(&server)));
     let mut routes = vec![
         Route::post("/v1/completions", completions::complete, "Continue prompts")
             .with_request::<completions::CompletionRequest>()
@@ -102,7 +50,7 @@ pub fn table(server: &Server) -> Vec<Route> {
         Route::get("/version", info::version, "The server's version").with_response::<info::Version>(),
         Route::get("/get_weight_version", info::weight_version, "The name of the weights")
             .with_response::<info::WeightVersion>(),
-        Route::get("/openapi.json", openapi::description, "This description").with_response::<serde_json::Value>(),
+        Route::get("/openapi.json", describe, "This description").with_response::<serde_json::Value>(),
     ];
     routes.extend(["/v1/rerank", "/v2/rerank", "/rerank"].map(|path| {
         Route::post(path, rerank::rerank, "Rank documents by a query")
@@ -143,12 +91,18 @@ pub fn router(server: &Arc<Server>) -> Router {
         .layer(server.access.cors())
         .layer(from_fn_with_state(Arc::clone(&access), access::check_origin))
         .layer(axum::middleware::from_fn(access_log::log_request))
-        .layer(map_request_with_state(server.limits().request_seconds.seconds(), drain_body::discard))
         .with_state(Arc::clone(server))
 }
 
+/// What a server is doing before it is ready.
+#[derive(Clone, Copy)]
+pub enum StartupStage {
+    Downloading,
+    Loading,
+}
+
 /// Answers every request until the model is ready. It logs nothing, so a failed start-up stays one line.
-pub fn starting(access: &Access, timeout: Duration, stage: StartupStage) -> Router {
+pub fn starting(access: &Access, stage: StartupStage) -> Router {
     let message = match stage {
         StartupStage::Downloading => "the server is downloading its model; try again later",
         StartupStage::Loading => "the server is loading its model; try again later",
@@ -157,5 +111,4 @@ pub fn starting(access: &Access, timeout: Duration, stage: StartupStage) -> Rout
         .fallback(async move || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message))
         .layer(access.cors())
         .layer(from_fn_with_state(Arc::new(access.clone()), access::check_origin))
-        .layer(map_request_with_state(timeout, drain_body::discard))
 }

@@ -8,7 +8,7 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::body::{Body, Context, ModelField};
+use super::body::{Body, Check, ModelField};
 use super::{ApiError, Server, http_response, peers};
 use crate::chat::Conversation;
 use crate::fields::{FieldError, Fields, OneOrMany, wire};
@@ -44,25 +44,24 @@ pub struct Tokenized {
     tokens: Vec<u32>,
 }
 
-pub async fn tokenize(body: Body) -> Result<Response, ApiError> {
-    let check = |server: &Server, fields: &mut Fields| {
-        let tokens = match ["prompt", "messages"].map(|name| fields.get(name).is_some()) {
-            [true, _] => {
-                let PromptToTokenize { prompt, add_special_tokens } = PromptToTokenize::take(fields)?;
-                let tokens = server.sampling_context.tokenizer.encode(&prompt, add_special_tokens);
-                tokens.map_err(|error| FieldError::new("prompt", error))?
-            }
-            [_, true] => server.chat.render(fields)?.tokens()?,
-            _ => return Err(FieldError::new("prompt", "this field or `messages` is required").into()),
-        };
-        Ok(Tokenized { count: tokens.len(), max_model_len: server.capacity.context, tokens })
+fn encode(server: &Server, fields: &mut Fields) -> Result<Tokenized, ApiError> {
+    let tokens = match ["prompt", "messages"].map(|name| fields.get(name).is_some()) {
+        [true, _] => {
+            let PromptToTokenize { prompt, add_special_tokens } = PromptToTokenize::take(fields)?;
+            let tokens = server.sampling_context.tokenizer.encode(&prompt, add_special_tokens);
+            tokens.map_err(|error| FieldError::new("prompt", error))?
+        }
+        [_, true] => server.chat.render(fields)?.tokens()?,
+        _ => return Err(FieldError::new("prompt", "this field or `messages` is required").into()),
     };
-    let tables = &[peers::TOKENIZE, peers::CHAT];
-    let (context, answer) = body
-        .read(None, move |server: &Server, fields: &mut Fields, _: &mut Context| {
-            peers::translated(fields, tables, |fields| check(server, fields))
-        })
-        .await?;
+    Ok(Tokenized { count: tokens.len(), max_model_len: server.max_model_len(), tokens })
+}
+
+pub async fn tokenize(body: Body) -> Result<Response, ApiError> {
+    let check: Check<_> = |context, fields| {
+        peers::translated(fields, &[peers::TOKENIZE, peers::CHAT], |fields| encode(context.server, fields))
+    };
+    let (context, answer) = body.read(None, check).await?;
     http_response::whole(&context, move |writer| writer.json(&answer))
 }
 
@@ -79,7 +78,8 @@ pub struct Detokenized {
 }
 
 pub async fn detokenize(body: Body) -> Result<Response, ApiError> {
-    let check = |server: &Server, fields: &mut Fields, context: &mut Context| {
+    let check: Check<_> = |context, fields| {
+        let server = context.server;
         let DetokenizeRequest { tokens, skip_special_tokens } = DetokenizeRequest::take(fields)?;
         let tokens = match context.ids.take() {
             Some(OneOrMany::One(ids)) => ids,

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::ApiError;
 use crate::backend::allocator::BLOCK_OVERHEAD;
-use crate::budget::{Account, Reservation};
-use crate::engine::{FinishReason, OutputToken, PromptOutput, TokenOutput};
-use crate::sampling::{Logprob, LogprobsMode, SamplingMask, SamplingParams, Trace};
+use crate::budget::Reservation;
+use crate::engine::{FinishReason, OutputToken, PromptOutput, Request, TokenOutput};
+use crate::sampling::{Logprob, LogprobsMode, SamplingMask, Trace};
 
 pub struct Transcript {
     pub prompt: Option<Arc<PromptOutput>>,
@@ -41,18 +41,14 @@ fn column_bytes(has_logprob: bool, has_best: bool, has_trace: bool, has_mask: bo
 impl Transcript {
     /// It reserves at once the memory for `tokens` that are sure to come, so that an answer that cannot fit is refused
     /// before it is generated.
-    pub fn new(
-        account: &Arc<Account>,
-        params: &SamplingParams,
-        keeps_traces: bool,
-        tokens: usize,
-    ) -> Result<Self, ApiError> {
+    pub fn new(request: &Request, keeps_traces: bool, tokens: usize) -> Result<Self, ApiError> {
+        let params = &request.params;
         let listed = params.logprobs.unwrap_or(0);
         let listed = if params.logprobs_mode == Some(LogprobsMode::Processed) { listed.min(1) } else { listed };
         let token_bytes = column_bytes(params.logprobs.is_some(), listed > 0, keeps_traces, params.masks.is_some())
             + listed.min(1) * (BLOCK_OVERHEAD + listed * size_of::<Logprob>());
         Ok(Self {
-            reservation: account.reserve(tokens.saturating_mul(token_bytes))?,
+            reservation: request.account.reserve(tokens.saturating_mul(token_bytes))?,
             prompt: None,
             text: String::new(),
             reasoning: String::new(),

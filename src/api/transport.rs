@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::{self, IoSlice};
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use hyper::body::{Frame, Incoming, SizeHint};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::Watcher;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -20,18 +21,18 @@ use tokio::sync::watch;
 use tokio_io_timeout::TimeoutWriter;
 
 use super::connections::{BusyGuard, Connection};
+use super::drain_body;
 
 /// The size of hyper's buffer in each direction, and so of a request's head.
 const BUFFER_BYTES: usize = 32 << 10;
 
 /// Each request uses the current router: the one that answers 503 while loading, and then the real one.
-/// `closing` changes when the server stops.
 pub async fn serve_connection(
     stream: TcpStream,
     connection: Arc<Connection>,
     router: watch::Receiver<Router>,
     timeout: Duration,
-    mut closing: watch::Receiver<()>,
+    shutdown: Watcher,
 ) {
     // A token is a small write, which Nagle's algorithm would hold back. Without the option it is only late.
     let _ = stream.set_nodelay(true);
@@ -43,20 +44,17 @@ pub async fn serve_connection(
         if let Some(overload) = connection.all.overload() {
             request.extensions_mut().insert(overload);
         }
-        let response = TowerToHyperService::new(router.borrow().clone()).call(request);
+        let response = TowerToHyperService::new(router.borrow().clone()).call(drain_body::wrap(request, timeout));
         async move { Ok::<_, Infallible>(response.await?.map(|body| TrackedBody { body, _busy: busy })) }
     });
     let mut settings = http1::Builder::new();
     settings.timer(TokioTimer::new()).header_read_timeout(timeout).max_buf_size(BUFFER_BYTES);
-    let mut exchange = pin!(settings.serve_connection(TokioIo::new(socket), service));
-    // A connection's errors are its client's own. A request that has just come is read before an eviction is.
+    // A connection's errors concern only its client. A request that has just arrived goes before an eviction.
     tokio::select! {
         biased;
-        _ = exchange.as_mut() => return,
-        () = connection.evicted() => return,
-        _ = closing.changed() => exchange.as_mut().graceful_shutdown(),
+        _ = shutdown.watch(settings.serve_connection(TokioIo::new(socket), service)) => {}
+        () = connection.evicted() => {}
     }
-    let _ = exchange.await;
 }
 
 struct TrackedBody {

@@ -2,9 +2,9 @@
 //! the response. Each is also logged once, in case it is a typo.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, PoisonError};
 
 use axum::http::{HeaderName, HeaderValue};
+use parking_lot::Mutex;
 
 use crate::fields::Fields;
 
@@ -21,7 +21,7 @@ pub struct UnknownFields(Mutex<HashSet<String>>);
 impl UnknownFields {
     /// Logs the new names, and returns the header's value if there are any fields.
     pub fn report(&self, fields: &Fields) -> Option<HeaderValue> {
-        let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut seen = self.0.lock();
         let (mut names, mut bytes) = (Vec::new(), 0);
         for name in fields.names().map(escape) {
             bytes += name.len() + 2;

@@ -8,14 +8,13 @@ use tokio::sync::oneshot;
 use super::options::{ServeOptions, count};
 use crate::backend::device::Reservations;
 use crate::backend::{Capacity, PAGE_TOKENS};
-use crate::engine::speculation::{DraftModel, Drafter, Method, Mtp, Ngram, SpeculativeConfig, Speculator};
-use crate::engine::{CapacityOptions, Engine, EngineCore, Recorder, RequestTracker};
+use crate::engine::speculation::{DraftModel, Drafter, Method, Mtp, Ngram, SpeculativeConfig};
+use crate::engine::{CapacityOptions, Engine, EngineCore, Recorder, RequestTracker, Speculator};
 use crate::model::{Checkpoint, Hardware, ModelRunner, Quantization, WeightMap};
 
 pub struct Launched {
     pub engine: Engine,
     pub stopped: oneshot::Receiver<Result<()>>,
-    pub capacity: Capacity,
     /// All that decides the bits, apart from the weights and the build.
     pub placement: String,
 }
@@ -58,7 +57,7 @@ impl Launch<'_> {
         let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");
         tracing::info!("{sizes}");
-        Ok(Launched { engine, stopped, capacity, placement: placement.fingerprint() })
+        Ok(Launched { engine, stopped, placement: placement.fingerprint() })
     }
 
     fn plan_memory(&self, models: &[&dyn ModelRunner]) -> Result<Capacity> {

@@ -96,7 +96,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let model_name = options.served_model_name.as_deref().unwrap_or(model_root);
     let tracker = RequestTracker::new(model_name, limits.unsent_tokens)?;
     let launch = Launch { options, hardware: &hardware, checkpoint: &checkpoint, model_root };
-    let Launched { engine, stopped, capacity, placement } = launch.run(speculation, &recorder, tracker)?;
+    let Launched { engine, stopped, placement } = launch.run(speculation, &recorder, tracker)?;
     tracing::info!(
         "sampling defaults: {defaults}{}",
         if sampling_context.force_greedy { ", all forced greedy" } else { "" }
@@ -124,7 +124,6 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         chat,
         sampling_context,
         defaults,
-        capacity,
         reranker,
         access,
         is_draining: false.into(),

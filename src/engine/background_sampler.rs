@@ -3,17 +3,18 @@
 //! A position is slow if it needs a grammar's mask, if its logits are dumped, or if its request's last positions were.
 //! The step waits a short while for those, and goes on without the ones that are late.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use parking_lot::{Condvar, Mutex};
 
 use super::choice::Choice;
+use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
-use super::request::{EngineError, TokenOutput};
 use crate::backend::priority::lower_thread_priority;
 
 /// A request whose positions take longer than this gets few threads.
@@ -38,10 +39,6 @@ pub struct PendingSamples {
     engine: Thread,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl PendingSamples {
     pub fn new(sender: &Arc<OutputSender>, weight_version: &Arc<str>) -> Arc<Self> {
         Arc::new(Self {
@@ -54,7 +51,7 @@ impl PendingSamples {
     }
 
     pub fn push(&self, sampled: SampledChoice) {
-        lock(&self.state).0.push(sampled);
+        self.state.lock().0.push(sampled);
     }
 
     fn is_wanted(&self) -> bool {
@@ -62,12 +59,12 @@ impl PendingSamples {
     }
 
     pub fn is_running(&self) -> bool {
-        lock(&self.state).1 > 0
+        self.state.lock().1 > 0
     }
 
     /// All choices in order, once none is in the background.
     pub fn take(&self) -> Option<Vec<SampledChoice>> {
-        let (done, running) = &mut *lock(&self.state);
+        let (done, running) = &mut *self.state.lock();
         let mut done = (*running == 0).then(|| std::mem::take(done))?;
         done.sort_unstable_by_key(|sampled| sampled.choice.index);
         Some(done)
@@ -133,8 +130,8 @@ impl BackgroundSampler {
             std::thread::Builder::new().name("sampler".into()).spawn(move || work(&shared, cores))?;
             self.threads += 1;
         }
-        lock(&pending.state).1 += 1;
-        let jobs = &mut lock(&self.shared.0).jobs;
+        pending.state.lock().1 += 1;
+        let jobs = &mut self.shared.0.lock().jobs;
         let queued = jobs.iter().filter(|job| job.pending.sender.has_same_client(&pending.sender)).count();
         let finish_time = Instant::now() + pending.sender.sampling_time() * (queued as u32 + 1);
         jobs.push(Job { pending: Arc::clone(pending), finish_time, choice, sample: Box::new(sample) });
@@ -145,7 +142,7 @@ impl BackgroundSampler {
 
 impl Drop for BackgroundSampler {
     fn drop(&mut self) {
-        lock(&self.shared.0).is_closed = true;
+        self.shared.0.lock().is_closed = true;
         self.shared.1.notify_all();
     }
 }
@@ -153,10 +150,10 @@ impl Drop for BackgroundSampler {
 fn work((queue, changed): &(Mutex<Queue>, Condvar), cores: usize) {
     // The engine's threads go first. They are idle while a step waits for these jobs.
     lower_thread_priority();
-    let mut guard = lock(queue);
+    let mut guard = queue.lock();
     while !guard.is_closed {
         let Some(Job { pending, choice, sample, .. }) = guard.next_job(cores) else {
-            guard = changed.wait(guard).unwrap_or_else(PoisonError::into_inner);
+            changed.wait(&mut guard);
             continue;
         };
         drop(guard);
@@ -166,9 +163,9 @@ fn work((queue, changed): &(Mutex<Queue>, Condvar), cores: usize) {
         } else {
             SampledChoice { choice, outputs: Vec::new(), error: None }
         });
-        lock(&pending.state).1 -= 1;
+        pending.state.lock().1 -= 1;
         pending.engine.unpark();
-        guard = lock(queue);
+        guard = queue.lock();
         let own = guard.running.iter().position(|(sender, _)| Arc::ptr_eq(sender, &pending.sender));
         guard.running.swap_remove(own.expect("a running job is listed"));
         // The job's place may be what another thread waits for.

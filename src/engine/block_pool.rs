@@ -3,36 +3,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
-use std::sync::Arc;
-
-use crate::backend::{Capacity, PAGE_TOKENS};
-
-/// The tokens up to some page's end.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Prefix {
-    /// None. Sequences with different salts share nothing.
-    Start(Option<Arc<str>>),
-    /// Through the published page with this serial number, which no other content ever gets.
-    After(u64),
-}
-
-pub struct KvCacheManager {
-    /// A page is found by what comes before it and its own tokens.
-    pub pages: BlockPool<(Prefix, [u32; PAGE_TOKENS])>,
-    /// A state is found by the tokens that it has seen. Once their last page is evicted, it only waits for its own
-    /// turn.
-    pub states: BlockPool<Prefix>,
-}
-
-impl KvCacheManager {
-    pub fn new(capacity: Capacity) -> Self {
-        Self { pages: BlockPool::new(capacity.pages), states: BlockPool::new(capacity.states) }
-    }
-
-    pub fn is_recurrent(&self) -> bool {
-        self.states.capacity > 0
-    }
-}
 
 struct Block<Key> {
     ref_count: usize,
@@ -43,7 +13,7 @@ struct Block<Key> {
 
 /// The map hashes a key and then compares it whole, so a collision of hashes cannot yield a wrong slot.
 pub struct BlockPool<Key> {
-    capacity: usize,
+    pub capacity: usize,
     /// Those that were ever used. The others have never been touched.
     blocks: Vec<Block<Key>>,
     by_key: HashMap<Key, u32>,
@@ -55,7 +25,7 @@ pub struct BlockPool<Key> {
 }
 
 impl<Key: Clone + Eq + Hash> BlockPool<Key> {
-    fn new(capacity: usize) -> Self {
+    pub fn new(capacity: usize) -> Self {
         Self {
             capacity,
             blocks: Vec::new(),
@@ -120,9 +90,9 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
         self.by_key.get(key).copied()
     }
 
-    /// The prefix of whatever follows a published slot.
-    pub fn after(&self, id: u32) -> Prefix {
-        Prefix::After(self.blocks[id as usize].cached.as_ref().expect("only a published page is a prefix").1)
+    /// The serial number of a cached block. No other content ever gets the same number.
+    pub fn serial(&self, id: u32) -> u64 {
+        self.blocks[id as usize].cached.as_ref().expect("the block is cached").1
     }
 
     /// Makes a held slot findable. If its content is published already, the caller's hold moves to that slot.

@@ -2,25 +2,20 @@
 
 use std::sync::Arc;
 
+use super::output::{EngineError, FinishReason, OutputToken, TokenOutput};
 use super::recorder::Recorder;
-use super::request::{
-    EngineError, FinishReason, OutputToken, Prompt, Request, TOKEN_BYTES, TextOptions, TokenOutput, Verdict,
-};
+use super::request::{Prompt, Request, TOKEN_BYTES, Task};
 use crate::backend::{LogitsHints, LogitsRow};
 use crate::budget::Reservation;
-use crate::sampling::{Phase, Role, SampledToken, Sampler, SamplingError, SamplingParams};
+use crate::sampling::{Phase, Role, SampledToken, Sampler, SamplingError};
 use crate::text::{Detokenizer, StopMatcher};
 
 pub struct Choice {
-    request_id: Arc<str>,
+    request: Request,
     pub index: usize,
-    params: Arc<SamplingParams>,
     pub sampler: Sampler,
     output_memory: Reservation,
-    /// Until it is given.
-    verdict: Option<Verdict>,
     max_tokens: usize,
-    options: TextOptions,
     detokenizer: Detokenizer,
     stops: StopMatcher,
     /// The role of the text that the detokenizer and the stop matcher hold back.
@@ -30,22 +25,20 @@ pub struct Choice {
 impl Choice {
     /// The choices of the prompt with this index.
     pub fn all_of(request: &Request, index: usize) -> Vec<Self> {
-        let (Prompt { tokens, max_tokens }, first) = (&request.prompts[index], index * request.n);
+        let (Prompt { tokens, max_tokens }, options) = (&request.prompts[index], &request.options);
+        let first = index * options.n;
         let sampler = Sampler::new(Arc::clone(&request.params), first, Arc::clone(tokens));
         let choice = |index| Self {
-            request_id: Arc::clone(&request.id),
+            request: request.clone(),
             index,
-            params: Arc::clone(&request.params),
             sampler: sampler.sibling(index),
             output_memory: request.account.empty_reservation(),
-            verdict: request.verdict,
             max_tokens: *max_tokens,
-            options: request.text.clone(),
             detokenizer: Detokenizer::default(),
-            stops: StopMatcher::new(Arc::clone(&request.text.stops), request.text.include_stop),
+            stops: StopMatcher::new(Arc::clone(&options.text.stops), options.text.include_stop),
             held_role: Role::Answer,
         };
-        (first..first + request.n).map(choice).collect()
+        (first..first + options.n).map(choice).collect()
     }
 
     /// How many more tokens it may have.
@@ -54,8 +47,11 @@ impl Choice {
     }
 
     pub fn needs(&self, ahead: usize) -> LogitsHints {
-        let needs = self.sampler.needs(ahead);
-        self.verdict.map_or(needs.clone(), |verdict| LogitsHints { named: vec![verdict.yes, verdict.no], ..needs })
+        let mut hints = self.sampler.needs(ahead);
+        if let (Task::Score { token_ids, .. }, []) = (&self.request.options.task, self.sampler.output()) {
+            hints.named = token_ids.to_vec();
+        }
+        hints
     }
 
     /// Chooses the next token from its row. `accepted` is a draft that must be taken, and that can end nothing.
@@ -66,17 +62,22 @@ impl Choice {
         recorder: &Recorder,
     ) -> Result<TokenOutput, EngineError> {
         let (mut output, mut forced) = (TokenOutput { choice: self.index, ..TokenOutput::default() }, accepted);
-        if let Some(Verdict { yes, no, .. }) = self.verdict.take() {
-            let margin = f64::from(row.logit(yes)) - f64::from(row.logit(no));
-            output.margin = Some(Some(margin).filter(|margin| margin.is_finite()).ok_or(SamplingError::NotFinite)?);
-            if margin > 0.0 { forced = Some(yes) } else { self.max_tokens = 0 }
-        }
         let position = self.sampler.output().len();
+        if let (Task::Score { token_ids, first_token }, 0) = (&self.request.options.task, position) {
+            output.logits = token_ids.iter().map(|&id| row.logit(id)).collect();
+            if !output.logits.iter().all(|logit| logit.is_finite()) {
+                return Err(SamplingError::NotFinite.into());
+            }
+            match first_token(&output.logits) {
+                Some(index) => forced = Some(token_ids[index]),
+                None => self.max_tokens = 0,
+            }
+        }
         self.output_memory.grow_to((position + 1).next_multiple_of(64) * TOKEN_BYTES).map_err(SamplingError::from)?;
         if position == self.max_tokens {
             output.finish = Some(FinishReason::Length);
         } else if let Some(sampled) = self.sampler.sample(row, forced)? {
-            recorder.record(&self.request_id, self.index, position, row, sampled.trace.as_ref());
+            recorder.record(&self.request.id, self.index, position, row, sampled.trace.as_ref());
             self.emit(sampled, forced.is_none(), &mut output);
         } else {
             output.finish = Some(FinishReason::End);
@@ -95,15 +96,18 @@ impl Choice {
 
     fn emit(&mut self, sampled: SampledToken, may_stop: bool, output: &mut TokenOutput) {
         let SampledToken { id, role, scores, trace, mask, completes_grammar } = sampled;
-        let is_stop = may_stop && self.params.stops_at(id);
-        let stop_string =
-            if is_stop && !self.options.include_stop { None } else { self.write(id, role, may_stop, output) };
+        let is_stop = may_stop && self.request.params.stops_at(id);
+        let stop_string = if is_stop && !self.request.options.text.include_stop {
+            None
+        } else {
+            self.write(id, role, may_stop, output)
+        };
         output.token = Some(OutputToken { id, is_thinking: role.phase() == Phase::Thinking, scores, trace, mask });
         output.finish = match stop_string {
             Some(stop) => Some(FinishReason::StopString(stop)),
-            None if is_stop && self.params.stop_token_ids.contains(&id) => Some(FinishReason::StopToken(id)),
+            None if is_stop && self.request.params.stop_token_ids.contains(&id) => Some(FinishReason::StopToken(id)),
             None if is_stop || completes_grammar => Some(FinishReason::End),
-            None if may_stop && role == Role::ToolCallClose && self.options.stop_after_first_tool_call => {
+            None if may_stop && role == Role::ToolCallClose && self.request.options.text.stop_after_first_tool_call => {
                 Some(FinishReason::End)
             }
             None => (self.sampler.output().len() == self.max_tokens).then_some(FinishReason::Length),
@@ -112,14 +116,14 @@ impl Choice {
 
     /// Adds the token's text to the update, and returns the stop string that it completes.
     fn write(&mut self, id: u32, role: Role, may_stop: bool, output: &mut TokenOutput) -> Option<String> {
-        let role = if self.options.split_reasoning { role } else { Role::Answer };
+        let role = if self.request.options.text.split_reasoning { role } else { Role::Answer };
         if role != self.held_role {
             self.flush(output);
             self.held_role = role;
         }
-        let tokenizer = &self.params.context.tokenizer;
+        let tokenizer = &self.request.params.context.tokenizer;
         let is_tool_tag = matches!(role, Role::ToolCallOpen | Role::ToolCallClose);
-        if self.options.skip_special_tokens && tokenizer.is_special(id) && !is_tool_tag {
+        if self.request.options.text.skip_special_tokens && tokenizer.is_special(id) && !is_tool_tag {
             return None;
         }
         let text = self.detokenizer.push(tokenizer.bytes(id));
@@ -127,7 +131,8 @@ impl Choice {
             self.append_text(&text, output);
             return None;
         }
-        let (released, stop) = self.stops.push(&text, may_stop && self.sampler.output().len() > self.params.min_tokens);
+        let (released, stop) =
+            self.stops.push(&text, may_stop && self.sampler.output().len() > self.request.params.min_tokens);
         output.text += &released;
         stop
     }

@@ -4,50 +4,27 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::EngineCore;
-use super::request::FinishReason;
-use super::sequence::Sequence;
+use super::engine_core::EngineCore;
+use super::output::FinishReason;
+use super::sequence::{Sequence, Wait};
 use super::sequence_state::SequenceState;
+use super::status::MemoryKinds;
 use crate::model::WeightMap;
 
-#[derive(Clone, Default)]
-pub struct EngineStatus {
-    pub weight_version: Arc<str>,
-    /// Where the weights came from.
-    pub model_path: Arc<str>,
-    pub is_paused: bool,
-    pub released: MemoryKinds,
-}
-
-impl EngineStatus {
-    /// Requests are queued, and wait.
-    pub fn is_suspended(&self) -> bool {
-        self.is_paused || self.released.weights || self.released.cache
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct MemoryKinds {
-    pub weights: bool,
-    pub cache: bool,
-}
-
-#[derive(Clone, Copy, serde::Deserialize, schemars::JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum PauseMode {
-    Abort,
-    /// Sequences give up their pages, and go on later.
-    Retract,
-    /// Sequences keep their pages.
-    InPlace,
-}
-
 pub enum ControlCommand {
-    /// The request with this id or label, or all.
+    /// Aborts the requests with this id or alias, or all requests.
     Abort(Option<String>),
-    /// Ends all requests, because the server stops.
+    /// Aborts a waiting choice of the request with this id.
+    AbortChoice(Arc<str>, usize),
+    /// Lets the waiting choices of the request with this id continue.
+    Wake(Arc<str>),
+    /// Aborts all requests, because the server is stopping.
     Shutdown,
-    Pause(PauseMode),
+    /// Sequences keep their pages during this pause.
+    Pause,
+    /// Sequences release their pages, and compute their tokens again after the pause.
+    PauseAndRetract,
+    PauseAndAbort,
     Continue,
     Flush,
     UpdateWeights {
@@ -57,13 +34,6 @@ pub enum ControlCommand {
     },
     Release(MemoryKinds),
     Resume(MemoryKinds),
-}
-
-/// The items of a batch are labelled with its name, `_` and their number.
-fn is_named(state: &SequenceState, name: &str) -> bool {
-    let is_item = |rest: &str| rest.strip_prefix('_').is_some_and(|number| number.parse::<usize>().is_ok());
-    let rest = state.label.as_deref().and_then(|label| label.strip_prefix(name));
-    rest.is_some_and(|rest| rest.is_empty() || is_item(rest)) || *state.request_id == *name
 }
 
 impl EngineCore {
@@ -76,15 +46,28 @@ impl EngineCore {
 
     fn execute(&mut self, command: ControlCommand) -> Result<()> {
         match command {
-            ControlCommand::Abort(name) => self.abort(name.as_deref(), &FinishReason::Abort),
-            ControlCommand::Shutdown => self.abort(None, &FinishReason::Shutdown),
-            ControlCommand::Pause(mode) => {
-                self.status.is_paused = true;
-                match mode {
-                    PauseMode::Abort => self.abort(None, &FinishReason::Abort),
-                    PauseMode::Retract => self.scheduler.retract(|_| true),
-                    PauseMode::InPlace => {}
+            ControlCommand::Abort(None) => self.abort(&FinishReason::Abort, |_| true),
+            ControlCommand::Abort(Some(name)) => self.abort(&FinishReason::Abort, |state| {
+                let request = &state.sender.request;
+                request.options.aliases.iter().chain([&request.id]).any(|own| **own == name)
+            }),
+            ControlCommand::AbortChoice(id, index) => self.abort(&FinishReason::Abort, |state| {
+                state.sender.request.id == id && state.choices.iter().any(|choice| choice.index == index)
+            }),
+            ControlCommand::Wake(id) => {
+                for sequence in self.scheduler.sequences() {
+                    sequence.entry.wait.take_if(|wait| *wait == Wait::Caller && sequence.state.sender.request.id == id);
                 }
+            }
+            ControlCommand::Shutdown => self.abort(&FinishReason::Shutdown, |_| true),
+            ControlCommand::Pause => self.status.is_paused = true,
+            ControlCommand::PauseAndRetract => {
+                self.status.is_paused = true;
+                self.scheduler.retract(|_| true);
+            }
+            ControlCommand::PauseAndAbort => {
+                self.status.is_paused = true;
+                self.abort(&FinishReason::Abort, |_| true);
             }
             ControlCommand::Continue => self.status.is_paused = false,
             ControlCommand::Flush => {
@@ -123,13 +106,11 @@ impl EngineCore {
         Ok(())
     }
 
-    fn abort(&mut self, name: Option<&str>, finish: &FinishReason) {
-        for sequence in self.scheduler.sequences() {
-            if name.is_none_or(|name| is_named(&sequence.state, name)) {
-                sequence.abort(finish, &self.status.weight_version);
-            }
+    fn abort(&mut self, finish: &FinishReason, is_selected: impl Fn(&SequenceState) -> bool) {
+        for sequence in self.scheduler.sequences().iter_mut().filter(|sequence| is_selected(&sequence.state)) {
+            sequence.abort(finish, &self.status.weight_version);
         }
-        self.scheduler.retain(SequenceState::is_open);
+        self.scheduler.retain(SequenceState::is_unfinished);
         // Those that are still being sampled end later, but need no pages.
         self.scheduler.retract(|state| state.late_abort.is_some());
     }

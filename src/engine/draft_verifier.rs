@@ -1,16 +1,14 @@
 //! Samples one choice from its rows, and verifies its drafts on the way.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
-
 use super::background_sampler::SampledChoice;
 use super::choice::Choice;
+use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
+use super::panics::catch_row_error;
 use super::recorder::Recorder;
-use super::request::{EngineError, TokenOutput};
 use super::speculation::Synthetic;
 use crate::backend::LogitsRow;
 
@@ -48,7 +46,7 @@ impl DraftVerifier {
             let draft = drafts.get(index).copied();
             let forced =
                 draft.filter(|_| self.synthetic.as_ref().is_some_and(|coin| coin.accepts(index, &choice.sampler)));
-            let output = outputs.push_mut(guard(row, || choice.sample(row, forced, &self.recorder))?);
+            let output = outputs.push_mut(catch_row_error(row, || choice.sample(row, forced, &self.recorder))?);
             let expected = if self.synthetic.is_some() { forced } else { draft };
             output.accepted_drafts = usize::from(output.token.as_ref().is_some_and(|token| Some(token.id) == expected));
             if output.accepted_drafts == 0 || output.finish.is_some() {
@@ -57,18 +55,5 @@ impl DraftVerifier {
             }
         }
         Ok(())
-    }
-}
-
-pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|_| anyhow!("an internal error, which the server's log describes"))
-}
-
-/// Makes a panic, or a failed download of the row, the failure of one request.
-pub fn guard<T>(row: LogitsRow, work: impl FnOnce() -> Result<T, EngineError>) -> Result<T, EngineError> {
-    let outcome = catch_panic(work);
-    match row.fault() {
-        Some(fault) => Err(EngineError::Internal(fault.into())),
-        None => outcome.unwrap_or_else(|error| Err(EngineError::Internal(error.to_string()))),
     }
 }

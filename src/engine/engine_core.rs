@@ -5,19 +5,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::contest;
-use super::control::EngineStatus;
-use super::draft_verifier::{DraftVerifier, catch_panic};
+use super::draft_verifier::DraftVerifier;
 use super::metrics::Metrics;
+use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
+use super::panics::catch_panic;
 use super::prefill_budget::PrefillBudget;
 use super::recorder::Recorder;
-use super::request::{EngineError, Request, TokenOutput};
-use super::sample_batch::{BatchSampler, SequenceOutput};
+use super::sample_batch::BatchSampler;
 use super::scheduler::{ScheduledSequence, Scheduler};
-use super::sequence::Sequence;
-use super::sequence_state::{SampledChoices, SequenceState};
-use super::speculation::Speculator;
+use super::sequence::{Sequence, Wait};
+use super::sequence_state::{SequenceOutput, SequenceState};
+use super::speculator::Speculator;
+use super::status::EngineStatus;
 use crate::backend::{Capacity, Plan, Query, ThreadPool};
 use crate::model::ModelRunner;
 
@@ -69,16 +69,12 @@ impl EngineCore {
         self.scheduler.is_idle() || self.status.is_suspended()
     }
 
-    pub(super) fn has_sequences(&self) -> bool {
-        !self.scheduler.is_idle()
-    }
-
-    pub(super) fn update_metrics(&self, metrics: &Metrics) {
+    pub(super) fn update_metrics(&mut self, metrics: &Metrics) {
         let running = self.scheduler.running();
         metrics.running.set(running as i64);
-        metrics.waiting.set((self.scheduler.queue_length() - running) as i64);
+        metrics.waiting.set((self.scheduler.sequences().len() - running) as i64);
         metrics.cache_usage.set(self.scheduler.used_pages() as f64 / self.capacity.pages as f64);
-        metrics.preemptions.inc_by(self.scheduler.preemptions() as u64 - metrics.preemptions.get());
+        metrics.preemptions.inc_by(self.scheduler.preemptions as u64 - metrics.preemptions.get());
     }
 
     /// The target, and the draft model if there is one.
@@ -94,7 +90,7 @@ impl EngineCore {
 
     pub(super) fn reset_caches(&mut self) {
         self.scheduler.reset_cache();
-        self.speculator.iter_mut().for_each(|speculator| speculator.reset(self.capacity));
+        self.speculator.iter_mut().for_each(|speculator| speculator.drafter.reset(self.capacity));
     }
 
     /// Runs a step on the first page and the first state, which nobody may hold.
@@ -106,112 +102,96 @@ impl EngineCore {
     }
 
     /// Queues the requests of one client.
-    pub fn add(&mut self, requests: &[(Request, Arc<OutputSender>)]) {
-        self.scheduler.add(requests.iter().flat_map(|(request, sender)| sequences_of(request, sender)).collect());
-    }
-
-    pub(super) fn add_to_front(&mut self, request: &Request, sender: &Arc<OutputSender>) {
-        sequences_of(request, sender).for_each(|sequence| self.scheduler.add_to_front(sequence));
+    pub fn add(&mut self, requests: &[Arc<OutputSender>]) {
+        self.scheduler.add(requests.iter().flat_map(Sequence::all_of).collect());
     }
 
     /// Fails only if the device no longer works, and then every request has been told.
     pub fn step(&mut self) -> Result<()> {
         self.scheduler.retain(|state| !state.sender.is_closed());
-        if self.scheduler.has_sampling_sequences() {
+        if self.scheduler.sequences().iter().any(|sequence| sequence.entry.wait == Some(Wait::Sampler)) {
             self.process_late_outputs();
         }
         if self.is_idle() {
             return Ok(());
         }
-        let (start, preemptions) = (Instant::now(), self.scheduler.preemptions());
+        let (start, preemptions) = (Instant::now(), self.scheduler.preemptions);
         let (plan, batch) = self.scheduler.plan(|num_decoding| self.prefill_budget.prefill_tokens(num_decoding));
         if batch.is_empty() {
             std::thread::park_timeout(BACKGROUND_WAIT);
             return Ok(());
         }
         batch.iter().for_each(|scheduled| self.scheduler.sequences()[scheduled.index].record_scheduled());
-        if self.scheduler.preemptions() > preemptions {
-            tracing::debug!(total = self.scheduler.preemptions(), "preempted a sequence for lack of cache");
+        if self.scheduler.preemptions > preemptions {
+            tracing::debug!(total = self.scheduler.preemptions, "preempted a sequence for lack of cache");
         }
         match catch_panic(|| self.compute(&plan, &batch)).flatten() {
             // From the back, since forks move the later sequences.
-            Ok(results) => {
-                batch.iter().zip(results).rev().for_each(|(scheduled, result)| self.process_output(scheduled, result))
-            }
+            Ok(results) => batch.iter().zip(results).rev().for_each(|(one, result)| self.process_output(one, result)),
             Err(error) => self.recover(&batch, &error)?,
         }
-        self.drop_finished();
-        let (num_decoding, prompts): (Vec<_>, Vec<_>) = batch.iter().partition(|scheduled| scheduled.is_decoding);
-        if start.elapsed() > LONG_STEP {
+        self.update_queue();
+        let (decodes, prefills): (Vec<_>, Vec<_>) = batch.iter().partition(|scheduled| scheduled.is_decoding);
+        let (streams, time) = (decodes.len(), start.elapsed());
+        if time > LONG_STEP {
             let (tokens, rows) = (plan.tokens.len(), plan.wanted.len());
-            tracing::debug!(
-                ms = start.elapsed().as_millis(),
-                num_decoding = num_decoding.len(),
-                tokens,
-                rows,
-                "a long step"
-            );
+            tracing::debug!(ms = time.as_millis(), streams, tokens, rows, "a long step");
         }
-        self.prefill_budget.record_step(
-            num_decoding.len(),
-            prompts.iter().map(|scheduled| scheduled.positions.len()).sum(),
-            start.elapsed(),
-        );
+        self.prefill_budget.record_step(streams, prefills.iter().map(|prefill| prefill.positions.len()).sum(), time);
         Ok(())
     }
 
-    /// Each share's harvest and its next drafts.
-    fn compute(&mut self, plan: &Plan, batch: &[ScheduledSequence]) -> Result<Vec<(SequenceOutput, Vec<u32>)>> {
+    /// Runs the model, the sampler and the drafter, and returns an output for each scheduled sequence.
+    fn compute(&mut self, plan: &Plan, batch: &[ScheduledSequence]) -> Result<Vec<SequenceOutput>> {
         let (model, sequences, start) = (self.model.as_mut(), self.scheduler.sequences(), Instant::now());
         model.submit(plan)?;
-        let results = self.sampler.run(model, sequences, batch, &self.status.weight_version, start)?;
-        let drafts = match &mut self.speculator {
-            Some(speculator) => speculator.draft(model, sequences, batch, &results)?,
-            None => vec![Vec::new(); batch.len()],
-        };
-        Ok(results.into_iter().zip(drafts).collect())
-    }
-
-    fn drop_finished(&mut self) {
-        self.scheduler.retain(SequenceState::is_open);
-        contest::settle(&mut self.scheduler, &self.status.weight_version);
-    }
-
-    fn process_output(&mut self, scheduled: &ScheduledSequence, (result, drafts): (SequenceOutput, Vec<u32>)) {
-        let end = result.end(scheduled, self.scheduler.sequences()[scheduled.index].drafts.len());
-        self.scheduler.commit(scheduled, end);
-        let (sequence, SequenceOutput { scores, outputs, error }) =
-            (&mut self.scheduler.sequences()[scheduled.index], result);
-        if let Some(prompt_scores) = &mut sequence.state.prompt_scores {
-            prompt_scores.extend(scores);
+        let mut results = self.sampler.run(model, sequences, batch, &self.status.weight_version, start)?;
+        if let Some(speculator) = &mut self.speculator {
+            speculator.draft(model, sequences, batch, &mut results)?;
         }
-        (sequence.drafts, sequence.entry.is_sampling) = (drafts, sequence.state.pending.is_some());
-        let weight_version = Arc::clone(&self.status.weight_version);
-        self.send_and_fork(scheduled.index, SampledChoices { outputs, error, weight_version });
+        Ok(results)
     }
 
-    /// Delivers what the background has sampled since its step.
-    fn process_late_outputs(&mut self) {
-        // From the back, since forks move the later sequences.
-        for index in (0..self.scheduler.queue_length()).rev() {
-            let sequence = &mut self.scheduler.sequences()[index];
-            if let Some(sampled) = sequence.state.take_sampled() {
-                sequence.entry.is_sampling = false;
-                self.send_and_fork(index, sampled);
+    /// Drops the finished sequences, and parks those that must wait for their caller now that their prefill is done.
+    fn update_queue(&mut self) {
+        self.scheduler.retain(SequenceState::is_unfinished);
+        for index in (0..self.scheduler.sequences().len()).rev() {
+            let state = &mut self.scheduler.sequences()[index].state;
+            if state.prompt_logprobs.is_none() && std::mem::take(&mut state.will_wait) {
+                self.scheduler.park(index);
             }
         }
-        self.drop_finished();
+    }
+
+    fn process_output(&mut self, scheduled: &ScheduledSequence, mut result: SequenceOutput) {
+        let end = self.scheduler.sequences()[scheduled.index].computed_end(scheduled.positions.end, &result);
+        self.scheduler.commit(scheduled, end);
+        let sequence = &mut self.scheduler.sequences()[scheduled.index];
+        sequence.drafts = std::mem::take(&mut result.drafts);
+        sequence.entry.wait = sequence.state.pending.is_some().then_some(Wait::Sampler);
+        self.send_and_fork(scheduled.index, result);
+    }
+
+    /// Processes the tokens that the background threads have sampled after the end of their step.
+    fn process_late_outputs(&mut self) {
+        // In reverse, because forks shift the later sequences in the queue.
+        for index in (0..self.scheduler.sequences().len()).rev() {
+            let sequence = &mut self.scheduler.sequences()[index];
+            if let Some(result) = sequence.state.take_sampled() {
+                sequence.entry.wait = None;
+                self.send_and_fork(index, result);
+            }
+        }
+        self.update_queue();
     }
 
     /// Sends the updates, and gives each choice that goes on a sequence of its own.
-    fn send_and_fork(&mut self, index: usize, SampledChoices { mut outputs, error, weight_version }: SampledChoices) {
+    fn send_and_fork(&mut self, index: usize, result: SequenceOutput) {
+        let SequenceOutput { mut outputs, error, weight_version, .. } = result;
         let sequence = &mut self.scheduler.sequences()[index];
         // The background samples nothing for a client that has left.
         if sequence.state.sender.is_closed() {
             return sequence.state.choices.clear();
-        }
-        if let Some(entry) = &mut sequence.state.contest {
-            entry.margin = outputs.iter().flatten().find_map(|output| output.margin);
         }
         let is_finished = |outputs: &Vec<TokenOutput>| outputs.last().is_some_and(|output| output.finish.is_some());
         let mut unfinished = Vec::new();
@@ -251,16 +231,4 @@ impl EngineCore {
         }
         outcome.context("the device no longer works")
     }
-}
-
-fn sequences_of(request: &Request, sender: &Arc<OutputSender>) -> impl Iterator<Item = Sequence<SequenceState>> {
-    request.prompts.iter().enumerate().map(move |(index, prompt)| {
-        let (tokens, state) = (prompt.tokens.to_vec(), SequenceState::new(request, index, sender));
-        let logits_start =
-            request.prompt_logprobs.map_or(usize::MAX, |_| request.prompt_logprobs_start).min(tokens.len() - 1);
-        let mut sequence = Sequence::new(tokens, logits_start, request.cache_salt.clone(), request.priority, state);
-        sequence.entry.forks = request.n - 1;
-        request.verdict.iter().for_each(|verdict| sequence.checkpoint_shared_prefix(verdict.shared_prefix));
-        sequence
-    })
 }

@@ -1,16 +1,18 @@
 //! The channel from the engine to each request, and the counts of what passes through.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::metrics::Metrics;
-use super::request::{EngineError, FinishReason, OutputToken, Request, TokenOutput};
-use crate::budget::{Account, Reservation};
+use super::output::{EngineError, FinishReason, OutputToken, TokenOutput};
+use super::request::Request;
+use crate::budget::Reservation;
 use crate::fields::Limit;
 use crate::sampling::SamplingError;
 
@@ -56,16 +58,16 @@ impl RequestTracker {
         let (sender, outputs) = mpsc::channel(self.unsent_tokens.most + 1);
         self.open.fetch_add(1, Relaxed);
         self.queued.fetch_add(request.prompts.len(), Relaxed);
-        let mut stats = progress.stats();
+        let mut stats = progress.stats.lock();
         stats.prompt_tokens += request.prompt_tokens();
-        stats.choices += request.prompts.len() * request.n;
+        stats.choices += request.num_choices();
         let sink = OutputSender {
             sender,
             tracker: Arc::clone(self),
             progress: Arc::clone(progress),
             arrival: Instant::now(),
             queued: request.prompts.len().into(),
-            account: Arc::clone(&request.account),
+            request: request.clone(),
         };
         (Arc::new(sink), outputs)
     }
@@ -74,15 +76,9 @@ impl RequestTracker {
 /// How far the engine has come with what a client asked for.
 #[derive(Default)]
 pub struct RequestProgress {
-    stats: Mutex<RequestStats>,
+    pub stats: Mutex<RequestStats>,
     /// A moving average of the microseconds that sampling a position takes.
     sampling_time: AtomicU64,
-}
-
-impl RequestProgress {
-    pub fn stats(&self) -> MutexGuard<'_, RequestStats> {
-        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -113,7 +109,7 @@ pub struct OutputSender {
     arrival: Instant,
     /// Its share of [`RequestTracker::queued_prompts`].
     queued: AtomicUsize,
-    pub account: Arc<Account>,
+    pub request: Request,
 }
 
 impl OutputSender {
@@ -140,7 +136,7 @@ impl OutputSender {
 
     /// Whether further work would be for nobody.
     pub fn is_closed(&self) -> bool {
-        self.sender.is_closed() || self.progress.stats().has_failed
+        self.sender.is_closed() || self.progress.stats.lock().has_failed
     }
 
     /// A prompt gets its first step.
@@ -152,7 +148,7 @@ impl OutputSender {
         metrics.prompt_tokens.inc_by(prompt_tokens as u64);
         metrics.cache_queries.inc_by(prompt_tokens as u64);
         metrics.cache_hits.inc_by(cached_tokens as u64);
-        let mut stats = self.progress.stats();
+        let mut stats = self.progress.stats.lock();
         stats.queue_time.get_or_insert(waited);
         stats.cached_tokens += cached_tokens;
     }
@@ -170,7 +166,7 @@ impl OutputSender {
             }
             let texts = output.text.capacity() + output.reasoning.capacity();
             let bytes = 2 * size_of::<TokenOutput>() + texts + output.token.as_ref().map_or(0, OutputToken::heap_bytes);
-            match self.account.reserve(bytes) {
+            match self.request.account.reserve(bytes) {
                 // A client that has left is noticed at the next step.
                 Ok(reservation) => _ = self.sender.try_send(Ok(Box::new((output, reservation)))),
                 Err(refusal) => return self.fail(SamplingError::from(refusal).into()),
@@ -179,13 +175,13 @@ impl OutputSender {
     }
 
     pub fn fail(&self, error: EngineError) {
-        self.progress.stats().has_failed = true;
+        self.progress.stats.lock().has_failed = true;
         // A client that has left, or that has a failure waiting, needs no answer.
         let _ = self.sender.try_send(Err(error));
     }
 
     fn record_metrics(&self, outputs: &[TokenOutput], previous: Option<Instant>) {
-        let (metrics, mut stats, age) = (&self.tracker.metrics, self.progress.stats(), self.arrival.elapsed());
+        let (metrics, mut stats, age) = (&self.tracker.metrics, self.progress.stats.lock(), self.arrival.elapsed());
         let sum = |count: fn(&TokenOutput) -> usize| outputs.iter().map(count).sum::<usize>();
         let tokens = sum(|output| output.token.is_some().into());
         stats.completion_tokens += tokens;

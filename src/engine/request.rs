@@ -1,98 +1,78 @@
-//! What goes into the engine, and what comes out.
+//! The engine's request. Every route builds one with [`Request::new`], which validates it, and it cannot change after
+//! that.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::budget::{self, Account};
-use crate::fields::Limit;
-use crate::sampling::{SamplingError, SamplingMask, SamplingParams, TokenLogprobs, Trace};
+use crate::fields::{FieldError, Limits};
+use crate::sampling::{SamplingParams, TokenLogprobs};
 
-/// What the engine holds for a token of a choice: its id in the sequence and in the sampler, with room to grow, and its
-/// share of the page table.
+/// The engine's memory for each token of a choice: its id in the sequence and in the sampler, spare capacity, and its
+/// part of the page table.
 pub(super) const TOKEN_BYTES: usize = 10;
-/// What it holds for a choice beside its tokens, with room for the queue to grow and for a stop string that is held
-/// back.
+/// The engine's other memory for a choice, including spare capacity in the queue and a partly matched stop string.
 const CHOICE_BYTES: usize = 3 << 10;
 
-/// A checked request: every prompt has a token, only ids of the vocabulary, and room for its output.
-#[derive(Clone)]
-pub struct Request {
-    /// Made by the server, so it is safe in file names.
-    pub id: Arc<str>,
-    /// The client's own name for it, by which it can be aborted too.
-    pub label: Option<Arc<str>>,
-    pub prompts: Vec<Prompt>,
-    /// The choices for each prompt.
-    pub n: usize,
-    pub params: Arc<SamplingParams>,
-    pub text: TextOptions,
-    /// Score the prompt's tokens too, with this many of the best beside each.
-    pub prompt_logprobs: Option<usize>,
-    /// Only the tokens after this position are scored.
-    pub prompt_logprobs_start: usize,
-    pub verdict: Option<Verdict>,
-    pub cache_salt: Option<Arc<str>>,
-    pub priority: i64,
-    pub account: Arc<Account>,
+/// What the engine does with each prompt.
+#[derive(Clone, Default)]
+pub enum Task {
+    #[default]
+    Generate,
+    /// Reports the logits of `token_ids` at the position after the prompt. From those logits, `first_token` may pick
+    /// the index of one of these tokens, and generation then continues with that token as far as `max_tokens` allows.
+    Score { token_ids: Arc<[u32]>, first_token: fn(&[f32]) -> Option<usize> },
 }
 
-impl Request {
-    pub fn prompt_tokens(&self) -> usize {
-        self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
-    }
+#[derive(Clone, Copy)]
+pub enum MaxTokens {
+    /// The request fails if this many tokens do not fit in the context after a prompt.
+    Exact(usize),
+    /// This many tokens, or as many as fit.
+    UpTo(usize),
+}
 
-    /// How many tokens each choice of this prompt will have, unless it is aborted or fails.
-    pub fn guaranteed_tokens(&self, prompt: usize) -> usize {
-        let SamplingParams { grammar, ignore_eos, stop_token_ids, min_tokens, .. } = &*self.params;
-        match *ignore_eos && stop_token_ids.is_empty() && self.text.stops.is_empty() {
-            _ if grammar.is_some() || self.text.stop_after_first_tool_call => 0,
-            true => self.prompts[prompt].max_tokens,
-            false => *min_tokens,
-        }
-    }
+#[derive(Clone)]
+pub struct RequestOptions {
+    pub task: Task,
+    /// The number of choices for each prompt.
+    pub n: usize,
+    pub max_tokens: MaxTokens,
+    /// Keep only this many tokens from the end of each prompt.
+    pub truncate_to: usize,
+    pub text: TextOptions,
+    /// Compute the logprobs of the prompt's tokens too, with this many top logprobs for each.
+    pub prompt_logprobs: Option<usize>,
+    /// Prompt logprobs start with the token after this position.
+    pub prompt_logprobs_start: usize,
+    /// After its first token, each choice waits until the caller wakes or aborts it with a control command.
+    pub waits_after_prefill: bool,
+    /// How many leading tokens later requests are expected to share. A recurrent state is cached at that position.
+    pub shared_prefix: usize,
+    /// Names beside its id by which the request can be aborted.
+    pub aliases: Vec<Arc<str>>,
+    pub cache_salt: Option<Arc<str>>,
+    pub priority: i64,
+}
 
-    /// The memory that the engine needs for it, apart from what grows with the output.
-    pub fn engine_bytes(&self) -> usize {
-        let scored = self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_sub(self.prompt_logprobs_start));
-        let scores = self.prompt_logprobs.map_or(0, |count| scored.sum::<usize>() * TokenLogprobs::bytes(count));
-        self.n * (self.prompts.len() * CHOICE_BYTES + self.prompt_tokens() * TOKEN_BYTES) + scores
-    }
-
-    /// With one choice for each prompt, and nothing else asked.
-    pub fn plain(id: Arc<str>, prompts: Vec<Prompt>, params: Arc<SamplingParams>) -> Self {
+impl RequestOptions {
+    /// One generated choice for each prompt.
+    pub fn new(max_tokens: MaxTokens) -> Self {
         Self {
-            id,
-            label: None,
-            prompts,
+            task: Task::Generate,
             n: 1,
-            params,
+            max_tokens,
+            truncate_to: usize::MAX,
             text: TextOptions::default(),
             prompt_logprobs: None,
             prompt_logprobs_start: 0,
-            verdict: None,
+            waits_after_prefill: false,
+            shared_prefix: 0,
+            aliases: Vec::new(),
             cache_salt: None,
             priority: 0,
-            account: budget::current_account(),
         }
     }
-}
-
-/// Judges each prompt by two logits of its last row. Where `yes` wins and `max_tokens` allows, the output starts with
-/// it.
-#[derive(Clone, Copy)]
-pub struct Verdict {
-    pub yes: u32,
-    pub no: u32,
-    /// Only so many of the best prompts go on.
-    pub top_n: usize,
-    /// How many tokens the prompts share with those of later requests.
-    pub shared_prefix: usize,
-}
-
-#[derive(Clone)]
-pub struct Prompt {
-    pub tokens: Arc<Vec<u32>>,
-    pub max_tokens: usize,
 }
 
 /// How an output's tokens become text.
@@ -106,85 +86,131 @@ pub struct TextOptions {
     pub stop_after_first_tool_call: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum FinishReason {
-    Length,
-    /// The model or the grammar ended the output.
-    End,
-    StopToken(u32),
-    StopString(String),
-    Abort,
-    /// The server stopped before the output was complete.
-    Shutdown,
+pub struct Prompt {
+    pub tokens: Arc<Vec<u32>>,
+    pub max_tokens: usize,
 }
 
-impl FinishReason {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Length => "length",
-            Self::Abort | Self::Shutdown => "abort",
-            Self::End | Self::StopToken(_) | Self::StopString(_) => "stop",
+#[derive(Debug)]
+pub enum ValidationError {
+    Field(FieldError),
+    ContextLength(FieldError),
+}
+
+impl From<FieldError> for ValidationError {
+    fn from(error: FieldError) -> Self {
+        Self::Field(error)
+    }
+}
+
+/// A shared, read-only handle to a valid request: every prompt has at least one token, only ids of the vocabulary, and
+/// room for its output.
+#[derive(Clone)]
+pub struct Request(Arc<RequestData>);
+
+pub struct RequestData {
+    /// The server makes the id, so it is safe in file names.
+    pub id: Arc<str>,
+    pub prompts: Vec<Prompt>,
+    pub params: Arc<SamplingParams>,
+    pub options: RequestOptions,
+    pub account: Arc<Account>,
+}
+
+impl Deref for Request {
+    type Target = RequestData;
+
+    fn deref(&self) -> &RequestData {
+        &self.0
+    }
+}
+
+impl Request {
+    /// Errors about the prompts name `field`.
+    pub fn new(
+        id_prefix: &str,
+        (field, prompts): (&str, Vec<Vec<u32>>),
+        params: SamplingParams,
+        options: RequestOptions,
+        max_model_len: usize,
+    ) -> Result<Self, ValidationError> {
+        let validate = |tokens| validate_prompt(field, tokens, &params, &options, max_model_len);
+        let request = RequestData {
+            id: format!("{id_prefix}-{:032x}", rand::random::<u128>()).into(),
+            prompts: prompts.into_iter().map(validate).collect::<Result<_, _>>()?,
+            params: Arc::new(params),
+            options,
+            account: budget::current_account(),
+        };
+        let tokens = request.prompt_tokens() * request.options.n;
+        check_size(&request.params.context.limits, field, request.num_choices(), tokens)?;
+        Ok(Self(Arc::new(request)))
+    }
+}
+
+impl RequestData {
+    pub fn num_choices(&self) -> usize {
+        self.prompts.len() * self.options.n
+    }
+
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(|prompt| prompt.tokens.len()).sum()
+    }
+
+    /// How many tokens this choice will have at least, unless it is aborted or fails.
+    pub fn guaranteed_tokens(&self, choice: usize) -> usize {
+        let SamplingParams { grammar, ignore_eos, stop_token_ids, min_tokens, .. } = &*self.params;
+        match *ignore_eos && stop_token_ids.is_empty() && self.options.text.stops.is_empty() {
+            _ if grammar.is_some() || self.options.text.stop_after_first_tool_call => 0,
+            true => self.prompts[choice / self.options.n].max_tokens,
+            false => *min_tokens,
         }
     }
-}
 
-#[derive(Debug)]
-pub struct OutputToken {
-    pub id: u32,
-    pub is_thinking: bool,
-    pub scores: Option<TokenLogprobs>,
-    pub trace: Option<Trace>,
-    pub mask: Option<SamplingMask>,
-}
-
-impl OutputToken {
-    /// The size of the lists that it owns.
-    pub fn heap_bytes(&self) -> usize {
-        let scores = self.scores.iter().map(|scores| list_bytes(&scores.best));
-        let trace = self.trace.iter().map(|trace| list_bytes(&trace.raw_top) + list_bytes(&trace.final_top));
-        let mask = self.mask.iter().map(|mask| list_bytes(&mask.ids) + list_bytes(&mask.support));
-        scores.chain(trace).chain(mask).sum()
+    /// The memory that the engine needs for the request, apart from what grows with the output.
+    pub fn engine_bytes(&self) -> usize {
+        let RequestOptions { n, prompt_logprobs, prompt_logprobs_start: start, .. } = self.options;
+        let positions: usize = self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_sub(start)).sum();
+        let logprobs = prompt_logprobs.map_or(0, |count| positions * TokenLogprobs::bytes(count));
+        self.num_choices() * CHOICE_BYTES + n * self.prompt_tokens() * TOKEN_BYTES + logprobs
     }
 }
 
-fn list_bytes<T>(list: &Vec<T>) -> usize {
-    if list.capacity() == 0 { 0 } else { list.capacity() * size_of::<T>() + BLOCK_OVERHEAD }
+/// `tokens` counts a prompt once for each of its choices.
+pub fn check_size(limits: &Limits, field: &str, choices: usize, tokens: usize) -> Result<(), FieldError> {
+    limits.choices.check(field, choices)?;
+    limits.prompt_tokens.check(field, tokens)
 }
 
-/// What is known of a prompt once it is computed.
-#[derive(Debug)]
-pub struct PromptOutput {
-    pub cached_tokens: usize,
-    /// For each token after `prompt_logprobs_start`, if they were asked for.
-    pub scores: Vec<TokenLogprobs>,
-}
-
-/// One position of one choice.
-#[derive(Debug, Default)]
-pub struct TokenOutput {
-    /// Prompt index × samples + sample index.
-    pub choice: usize,
-    /// In a choice's first update.
-    pub prompt: Option<Arc<PromptOutput>>,
-    pub token: Option<OutputToken>,
-    pub reasoning: String,
-    pub text: String,
-    pub finish: Option<FinishReason>,
-    /// The logit of `yes` less that of `no`, in the first update of a request with a [`Verdict`].
-    pub margin: Option<f64>,
-    /// The drafts that were settled since the last update.
-    pub accepted_drafts: usize,
-    pub rejected_drafts: usize,
-    pub weight_version: Arc<str>,
-}
-
-/// It ends the whole request.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum EngineError {
-    #[error(transparent)]
-    Sampling(#[from] SamplingError),
-    #[error("the engine failed: {0}")]
-    Internal(String),
-    #[error("the stream was ended, because it went past {0}")]
-    Unread(Limit),
+fn validate_prompt(
+    field: &str,
+    mut tokens: Vec<u32>,
+    params: &SamplingParams,
+    options: &RequestOptions,
+    context: usize,
+) -> Result<Prompt, ValidationError> {
+    params.context.check_ids(field, &tokens)?;
+    tokens.drain(..tokens.len().saturating_sub(options.truncate_to));
+    let length = tokens.len();
+    if length == 0 {
+        return Err(FieldError::new(field, "a prompt must have at least one token").into());
+    }
+    let max_tokens = match options.max_tokens {
+        MaxTokens::Exact(count) => count,
+        MaxTokens::UpTo(count) => count.min(context.saturating_sub(length).max(1)),
+    };
+    let total = length as u128 + max_tokens as u128;
+    if total > context as u128 {
+        let reason = format!(
+            "the context is {context} tokens, but the request needs {total}: {length} in the prompt and {max_tokens} to generate"
+        );
+        let field = if length < context { "max_tokens" } else { field };
+        return Err(ValidationError::ContextLength(FieldError::new(field, reason)));
+    }
+    if params.min_tokens > max_tokens {
+        return Err(FieldError::new("min_tokens", format!("must be at most max_tokens, which is {max_tokens}")).into());
+    }
+    params.check_masks(&tokens, max_tokens)?;
+    tokens.shrink_to_fit();
+    Ok(Prompt { tokens: tokens.into(), max_tokens })
 }

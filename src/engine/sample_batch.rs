@@ -1,5 +1,6 @@
 //! Turns a step's rows of logits into scores and tokens.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,12 +8,13 @@ use anyhow::Result;
 
 use super::background_sampler::{BackgroundSampler, PendingSamples, SampledChoice};
 use super::choice::Choice;
-use super::draft_verifier::{DraftVerifier, guard};
+use super::draft_verifier::DraftVerifier;
+use super::output::EngineError;
 use super::output_channel::OutputSender;
-use super::request::{EngineError, TokenOutput};
+use super::panics::catch_row_error;
 use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
-use super::sequence_state::SequenceState;
+use super::sequence_state::{SequenceOutput, SequenceState};
 use crate::backend::{LogitsHints, LogitsRow, OwnedLogitsRow, Query, ThreadPool};
 use crate::budget::Reservation;
 use crate::model::ModelRunner;
@@ -22,61 +24,65 @@ use crate::sampling::{SamplingError, TokenLogprobs};
 const MIN_WAIT: Duration = Duration::from_millis(5);
 const MAX_WAIT: Duration = Duration::from_millis(100);
 
-/// What a share's rows gave.
-#[derive(Default)]
-pub struct SequenceOutput {
-    pub scores: Vec<TokenLogprobs>,
-    /// A list for each choice, if the share reached the sequence's end. Only drafts make one longer than 1.
-    pub outputs: Vec<Vec<TokenOutput>>,
-    pub error: Option<EngineError>,
-}
-
-impl SequenceOutput {
-    /// The end of the positions that stand: those of the sequence, and those of the drafts that were followed.
-    pub fn end(&self, batch_index: &ScheduledSequence, drafts: usize) -> usize {
-        batch_index.positions.end - drafts + self.outputs.first().map_or(0, |outputs| outputs.len().saturating_sub(1))
-    }
+/// A choice whose next token is sampled. It takes one row of logits, and one more for each draft token.
+struct ChoiceToSample {
+    choice: Choice,
+    drafts: Vec<u32>,
+    pending: Arc<PendingSamples>,
 }
 
 enum Work {
-    /// The next token is in the prompt.
-    Score { token: u32, count: usize },
-    /// Each draft adds a row, which counts if the token before it was that draft.
-    Choose { choice: Box<Choice>, drafts: Vec<u32>, pending: Arc<PendingSamples> },
+    /// Compute the logprob of a prompt's next token, with `count` top logprobs.
+    PromptLogprobs {
+        token: u32,
+        count: usize,
+    },
+    Sample(Box<ChoiceToSample>),
 }
 
-struct Task {
+struct Job {
     batch_index: usize,
-    /// Among the plan's wanted rows.
-    first_row: usize,
+    /// Its rows among those whose logits the plan asks for.
+    rows: Range<usize>,
     work: Work,
 }
 
-impl Task {
-    fn rows(&self) -> usize {
-        if let Work::Choose { drafts, .. } = &self.work { 1 + drafts.len() } else { 1 }
+enum Outcome {
+    PromptLogprobs(Result<TokenLogprobs, EngineError>),
+    /// The result is in the sequence's [`PendingSamples`].
+    Sampled,
+    TooSlow(Box<ChoiceToSample>),
+}
+
+impl Work {
+    fn needs(&self, ahead: usize) -> LogitsHints {
+        match self {
+            Self::PromptLogprobs { token, .. } => LogitsHints { named: vec![*token], ..LogitsHints::default() },
+            Self::Sample(item) => item.choice.needs(ahead),
+        }
     }
 
-    fn needs(&self, ahead: usize) -> LogitsHints {
-        match &self.work {
-            Work::Score { token, .. } => LogitsHints { named: vec![*token], ..LogitsHints::default() },
-            Work::Choose { choice, .. } => choice.needs(ahead),
+    fn run(self, verifier: &DraftVerifier, rows: &[LogitsRow]) -> Outcome {
+        match self {
+            Self::PromptLogprobs { token, count } => Outcome::PromptLogprobs(catch_row_error(rows[0], || {
+                Ok(TokenLogprobs::of_known_token(rows[0], token, count)?)
+            })),
+            Self::Sample(item)
+                if item.choice.sampler.has_grammar()
+                    || verifier.recorder.dumps_logits()
+                    || item.pending.sender.samples_slowly() =>
+            {
+                Outcome::TooSlow(item)
+            }
+            Self::Sample(item) => {
+                item.pending.push(verifier.sample(item.choice, &item.drafts, rows, &item.pending.sender));
+                Outcome::Sampled
+            }
         }
     }
 }
 
-enum Outcome {
-    Scored(Result<TokenLogprobs, EngineError>),
-    /// The result is in the sequence's [`PendingSamples`].
-    Sampled,
-    TooSlow {
-        choice: Box<Choice>,
-        drafts: Vec<u32>,
-        pending: Arc<PendingSamples>,
-    },
-}
-
-/// Copies of a sequence's rows for the background. The choices of a prompt share them.
+/// Copies of a sequence's rows for the background threads. The choices of one prompt share them.
 struct CopiedRows {
     batch_index: usize,
     rows: Vec<OwnedLogitsRow>,
@@ -84,35 +90,9 @@ struct CopiedRows {
 }
 
 impl CopiedRows {
-    fn new(batch_index: usize, rows: &[LogitsRow], sender: &OutputSender) -> Result<Arc<Self>, EngineError> {
-        let bytes = rows.len() * size_of_val(rows[0].whole());
-        let reservation = sender.account.reserve(bytes).map_err(SamplingError::from)?;
-        Ok(Arc::new(Self {
-            batch_index,
-            rows: rows.iter().map(|row| row.to_owned_row()).collect(),
-            _reservation: reservation,
-        }))
-    }
-}
-
-impl Work {
-    fn run(self, verifier: &DraftVerifier, rows: &[LogitsRow]) -> Outcome {
-        match self {
-            Work::Score { token, count } => {
-                Outcome::Scored(guard(rows[0], || Ok(TokenLogprobs::of_known_token(rows[0], token, count)?)))
-            }
-            Work::Choose { choice, drafts, pending }
-                if choice.sampler.has_grammar()
-                    || verifier.recorder.dumps_logits()
-                    || pending.sender.samples_slowly() =>
-            {
-                Outcome::TooSlow { choice, drafts, pending }
-            }
-            Work::Choose { choice, drafts, pending } => {
-                pending.push(verifier.sample(*choice, &drafts, rows, &pending.sender));
-                Outcome::Sampled
-            }
-        }
+    fn new(batch_index: usize, rows: &[LogitsRow], sender: &OutputSender) -> Result<Arc<Self>, SamplingError> {
+        let _reservation = sender.request.account.reserve(rows.len() * size_of_val(rows[0].whole()))?;
+        Ok(Arc::new(Self { batch_index, rows: rows.iter().map(|row| row.to_owned_row()).collect(), _reservation }))
     }
 }
 
@@ -136,67 +116,67 @@ impl BatchSampler {
         weight_version: &Arc<str>,
         step_start: Instant,
     ) -> Result<Vec<SequenceOutput>> {
-        let mut tasks = tasks(sequences, batch, weight_version).into_iter().peekable();
-        let mut results: Vec<SequenceOutput> = batch.iter().map(|_| SequenceOutput::default()).collect();
+        let mut jobs = take_jobs(sequences, batch, weight_version).into_iter().peekable();
+        let mut errors = vec![None; batch.len()];
         let (mut copied, mut waited): (Option<Arc<CopiedRows>>, _) = (None, Duration::ZERO);
-        while tasks.peek().is_some() {
-            let (mut batch, mut queries) = (Vec::new(), Vec::new());
-            while let Some(task) = tasks.next_if(|task| queries.len() + task.rows() <= model.max_queries()) {
-                let needs = |ahead| if model.prepares_rows() { task.needs(ahead) } else { LogitsHints::default() };
+        // A device prepares each row for the noise of one choice, so choices cannot share a copy of such a row.
+        let uses_hints = model.prepares_rows();
+        while jobs.peek().is_some() {
+            let (mut chunk, mut queries) = (Vec::new(), Vec::new());
+            while let Some(job) = jobs.next_if(|job| queries.len() + job.rows.len() <= model.max_queries()) {
+                let needs = |ahead| if uses_hints { job.work.needs(ahead) } else { LogitsHints::default() };
                 let start = queries.len();
-                queries
-                    .extend((0..task.rows()).map(|ahead| Query { row: task.first_row + ahead, needs: needs(ahead) }));
-                batch.push((task, start..queries.len()));
+                queries.extend(job.rows.clone().zip(0..).map(|(row, ahead)| Query { row, needs: needs(ahead) }));
+                chunk.push((job, start..queries.len()));
             }
-            // A device prepares a row for one choice's noise, so such a row is not shared.
-            let shares_rows = !model.prepares_rows();
             let (rows, mut submitted) = (model.compute_logits(queries)?, Vec::new());
-            let outcomes = self.pool.map(batch, |(task, own)| {
-                (task.batch_index, task.work.run(&self.verifier, &rows[own.clone()]), &rows[own])
-            });
-            for (batch_index, outcome, rows) in outcomes {
+            let run = |(job, own): (Job, Range<usize>)| {
+                (job.batch_index, job.work.run(&self.verifier, &rows[own.clone()]), &rows[own])
+            };
+            for (at, outcome, rows) in self.pool.map(chunk, run) {
                 match outcome {
                     Outcome::Sampled => {}
-                    Outcome::Scored(Ok(scores)) => results[batch_index].scores.push(scores),
-                    Outcome::Scored(Err(error)) => results[batch_index].error = Some(error),
-                    Outcome::TooSlow { choice, drafts, pending } => {
-                        let known = copied.take().filter(|copied| shares_rows && copied.batch_index == batch_index);
-                        match known.map_or_else(|| CopiedRows::new(batch_index, rows, &pending.sender), Ok) {
-                            Ok(rows) => self.submit(*choice, drafts, Arc::clone(copied.insert(rows)), &pending)?,
-                            // A full budget must not fail a request that is quick enough to be sampled here.
-                            Err(_) if pending.sender.sampling_time() <= MIN_WAIT => {
-                                pending.push(self.verifier.sample(*choice, &drafts, rows, &pending.sender));
-                            }
-                            Err(error) => {
-                                pending.push(SampledChoice { choice: *choice, outputs: Vec::new(), error: Some(error) })
-                            }
-                        }
-                        submitted.push(pending);
+                    Outcome::PromptLogprobs(Err(error)) => errors[at] = Some(error),
+                    Outcome::PromptLogprobs(Ok(logprobs)) => {
+                        sequences[batch[at].index].state.prompt_logprobs.get_or_insert_default().push(logprobs);
+                    }
+                    Outcome::TooSlow(item) => {
+                        let pending = submitted.push_mut(Arc::clone(&item.pending));
+                        let known = copied.take().filter(|copied| !uses_hints && copied.batch_index == at);
+                        let copy = known.map_or_else(|| CopiedRows::new(at, rows, &pending.sender), Ok);
+                        copied = copy.clone().ok();
+                        self.sample_in_background(*item, rows, copy)?;
                     }
                 }
             }
             let timeout = (step_start.elapsed() - waited).clamp(MIN_WAIT, MAX_WAIT);
             waited += wait_for(&submitted, timeout.saturating_sub(waited), self.pool.threads());
         }
-        for (batch_index, result) in batch.iter().zip(&mut results) {
-            if let Some(sampled) = sequences[batch_index.index].state.take_sampled() {
-                (result.outputs, result.error) = (sampled.outputs, sampled.error.or(result.error.take()));
-            }
-        }
-        Ok(results)
+        let result = |(scheduled, error): (&ScheduledSequence, _)| {
+            let sampled = sequences[scheduled.index].state.take_sampled().unwrap_or_default();
+            SequenceOutput { error: sampled.error.or(error), ..sampled }
+        };
+        Ok(batch.iter().zip(errors).map(result).collect())
     }
 
-    fn submit(
+    fn sample_in_background(
         &mut self,
-        choice: Choice,
-        drafts: Vec<u32>,
-        copied: Arc<CopiedRows>,
-        pending: &Arc<PendingSamples>,
+        ChoiceToSample { choice, drafts, pending }: ChoiceToSample,
+        rows: &[LogitsRow],
+        copy: Result<Arc<CopiedRows>, SamplingError>,
     ) -> Result<()> {
         let (verifier, sender) = (self.verifier.clone(), Arc::clone(&pending.sender));
-        self.background.submit(pending, choice, move |choice| {
-            verifier.sample(choice, &drafts, &Vec::from_iter(copied.rows.iter().map(OwnedLogitsRow::row)), &sender)
-        })
+        match copy {
+            Ok(copy) => self.background.submit(&pending, choice, move |choice| {
+                verifier.sample(choice, &drafts, &Vec::from_iter(copy.rows.iter().map(OwnedLogitsRow::row)), &sender)
+            })?,
+            // A full memory budget must not fail a request that is quick enough to be sampled on this thread.
+            Err(_) if sender.sampling_time() <= MIN_WAIT => {
+                pending.push(verifier.sample(choice, &drafts, rows, &sender))
+            }
+            Err(error) => pending.push(SampledChoice { choice, outputs: Vec::new(), error: Some(error.into()) }),
+        }
+        Ok(())
     }
 }
 
@@ -213,32 +193,23 @@ fn wait_for(submitted: &[Arc<PendingSamples>], timeout: Duration, threads: usize
     start.elapsed()
 }
 
-/// Takes the choices out of the sequences that reach their end.
-fn tasks(
-    sequences: &mut [Sequence<SequenceState>],
-    batch: &[ScheduledSequence],
-    weight_version: &Arc<str>,
-) -> Vec<Task> {
-    let (mut tasks, mut row) = (Vec::new(), 0);
+/// The jobs for a step's rows of logits, in order. Choices that will be sampled are moved out of their sequences.
+fn take_jobs(sequences: &mut [Sequence<SequenceState>], batch: &[ScheduledSequence], version: &Arc<str>) -> Vec<Job> {
+    let (mut jobs, mut row) = (Vec::new(), 0);
     for (batch_index, ScheduledSequence { index, wanted, .. }) in batch.iter().enumerate() {
         let Sequence { tokens, drafts, state, .. } = &mut sequences[*index];
-        let count = state.prompt_logprobs.unwrap_or(0);
-        let known = tokens.iter().skip(wanted.start + 1).take(wanted.len());
-        tasks.extend(known.zip(row..).map(|(&token, first_row)| Task {
-            batch_index,
-            first_row,
-            work: Work::Score { token, count },
-        }));
+        let count = state.sender.request.options.prompt_logprobs.unwrap_or(0);
+        for (&token, row) in tokens.iter().skip(wanted.start + 1).take(wanted.len()).zip(row..) {
+            jobs.push(Job { batch_index, rows: row..row + 1, work: Work::PromptLogprobs { token, count } });
+        }
         row += wanted.len();
         if wanted.end >= tokens.len() {
-            let first_row = row - 1 - drafts.len();
-            let pending = state.pending.insert(PendingSamples::new(&state.sender, weight_version));
-            tasks.extend(state.choices.drain(..).map(|choice| Task {
-                batch_index,
-                first_row,
-                work: Work::Choose { choice: choice.into(), drafts: drafts.clone(), pending: Arc::clone(pending) },
-            }));
+            let pending = state.pending.insert(PendingSamples::new(&state.sender, version));
+            for choice in state.choices.drain(..) {
+                let item = ChoiceToSample { choice, drafts: drafts.clone(), pending: Arc::clone(pending) };
+                jobs.push(Job { batch_index, rows: row - 1 - drafts.len()..row, work: Work::Sample(item.into()) });
+            }
         }
     }
-    tasks
+    jobs
 }

@@ -1,4 +1,4 @@
-//! What the engine keeps with a sequence, and how its updates leave.
+//! What the engine keeps with a sequence beside the scheduler's data: its request, its choices and its output channel.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,78 +6,61 @@ use std::time::Instant;
 
 use super::background_sampler::PendingSamples;
 use super::choice::Choice;
+use super::output::{EngineError, FinishReason, PromptOutput, TokenOutput};
 use super::output_channel::OutputSender;
-use super::request::{EngineError, FinishReason, PromptOutput, Request, TokenOutput};
 use super::sequence::Sequence;
 use super::speculation::AcceptanceStats;
 use crate::sampling::TokenLogprobs;
 
 pub struct SequenceState {
     pub sender: Arc<OutputSender>,
+    /// The sequence has not been scheduled yet.
     is_queued: bool,
     last_sent: Option<Instant>,
-    pub request_id: Arc<str>,
-    pub label: Option<Arc<str>>,
-    /// All of a prompt's choices until their first token, then one, and none once it has finished.
+    /// All choices of the prompt until their first token, then one choice, and none once the sequence has finished.
     pub choices: Vec<Choice>,
-    /// It has the choices while they are sampled.
+    /// Holds the choices while they are being sampled.
     pub pending: Option<Arc<PendingSamples>>,
-    /// How it ends when the pending choices return.
+    /// Set if the sequence was aborted while its choices were pending. They finish when they return.
     pub late_abort: Option<FinishReason>,
-    pub prompt_logprobs: Option<usize>,
-    /// Until they are reported, with the first token.
-    pub prompt_scores: Option<Vec<TokenLogprobs>>,
-    /// While it competes with its request's other prompts for the right to go on.
-    pub contest: Option<Entry>,
+    /// The logprobs that have been computed so far. They are taken when the first output is sent.
+    pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
+    /// The sequence has yet to wait for its caller after its prefill.
+    pub will_wait: bool,
     pub acceptance: AcceptanceStats,
 }
 
-pub struct Entry {
-    /// That of its prompt.
-    pub index: usize,
-    pub top_n: usize,
-    pub margin: Option<f64>,
-}
-
-/// The updates of each of a sequence's choices.
-pub struct SampledChoices {
+/// What one sequence produced in a step.
+#[derive(Default)]
+pub struct SequenceOutput {
+    /// A list for each choice, or nothing if no token was sampled. Only accepted drafts make a list longer than 1.
     pub outputs: Vec<Vec<TokenOutput>>,
     pub error: Option<EngineError>,
+    /// The version of the weights that computed the outputs.
     pub weight_version: Arc<str>,
+    /// The draft tokens for its next step.
+    pub drafts: Vec<u32>,
 }
 
 impl SequenceState {
-    pub fn new(request: &Request, index: usize, sender: &Arc<OutputSender>) -> Self {
-        let top_n = request.verdict.map(|verdict| verdict.top_n).filter(|&top_n| top_n < request.prompts.len());
+    fn new(sender: &Arc<OutputSender>, choices: Vec<Choice>) -> Self {
         Self {
             sender: Arc::clone(sender),
             is_queued: true,
             last_sent: None,
-            request_id: Arc::clone(&request.id),
-            label: request.label.clone(),
-            choices: Choice::all_of(request, index),
+            choices,
             pending: None,
             late_abort: None,
-            prompt_logprobs: request.prompt_logprobs,
-            prompt_scores: Some(Vec::new()),
-            contest: top_n.map(|top_n| Entry { index, top_n, margin: None }),
+            prompt_logprobs: Some(Vec::new()),
+            will_wait: sender.request.options.waits_after_prefill,
             acceptance: AcceptanceStats::default(),
         }
     }
 
-    /// The stream of a choice that goes on by itself.
+    /// The state of a choice that continues in a sequence of its own.
     pub fn fork(&self, choice: Choice) -> Self {
-        Self {
-            sender: Arc::clone(&self.sender),
-            request_id: Arc::clone(&self.request_id),
-            label: self.label.clone(),
-            choices: vec![choice],
-            pending: None,
-            late_abort: None,
-            prompt_scores: None,
-            contest: None,
-            ..*self
-        }
+        let sender = Arc::clone(&self.sender);
+        Self { sender, choices: vec![choice], pending: None, late_abort: None, prompt_logprobs: None, ..*self }
     }
 
     pub fn fail(&mut self, error: EngineError) {
@@ -85,15 +68,15 @@ impl SequenceState {
         (self.choices, self.pending) = (Vec::new(), None);
     }
 
-    pub fn is_open(&self) -> bool {
+    pub fn is_unfinished(&self) -> bool {
         !self.choices.is_empty() || self.pending.is_some()
     }
 
-    /// Takes the pending choices back, if all have been sampled.
-    pub fn take_sampled(&mut self) -> Option<SampledChoices> {
+    /// Takes the pending choices back and returns their outputs, once all of them have been sampled.
+    pub fn take_sampled(&mut self) -> Option<SequenceOutput> {
         let all = self.pending.as_ref()?.take()?;
         let weight_version = Arc::clone(&self.pending.take()?.weight_version);
-        let mut result = SampledChoices { outputs: Vec::new(), error: None, weight_version };
+        let mut result = SequenceOutput { weight_version, ..SequenceOutput::default() };
         for sampled in all {
             self.choices.push(sampled.choice);
             result.outputs.push(sampled.outputs);
@@ -104,17 +87,36 @@ impl SequenceState {
 }
 
 impl Sequence<SequenceState> {
-    /// It has a share of the step that starts now.
+    /// One sequence for each prompt of the sender's request.
+    pub fn all_of(sender: &Arc<OutputSender>) -> impl Iterator<Item = Self> {
+        let (request, options) = (&sender.request, &sender.request.options);
+        request.prompts.iter().enumerate().map(move |(index, prompt)| {
+            let (tokens, state) = (prompt.tokens.to_vec(), SequenceState::new(sender, Choice::all_of(request, index)));
+            let logits_start = options.prompt_logprobs.map_or(usize::MAX, |_| options.prompt_logprobs_start);
+            let logits_start = logits_start.min(tokens.len() - 1);
+            let mut sequence = Self::new(tokens, logits_start, options.cache_salt.clone(), options.priority, state);
+            sequence.entry.forks = options.n - 1;
+            sequence.checkpoint_shared_prefix(options.shared_prefix);
+            sequence
+        })
+    }
+
+    /// Updates the metrics the first time that the sequence is scheduled.
     pub fn record_scheduled(&mut self) {
         if std::mem::take(&mut self.state.is_queued) {
             self.state.sender.record_first_step(self.tokens.len(), self.num_cached_tokens.unwrap_or(0));
         }
     }
 
+    /// The end of the computed tokens after a span that ended at `span_end`, accepted drafts included.
+    pub fn computed_end(&self, span_end: usize, result: &SequenceOutput) -> usize {
+        span_end - self.drafts.len() + result.outputs.first().map_or(0, |outputs| outputs.len().saturating_sub(1))
+    }
+
     /// `outputs` has a list for each choice.
     pub fn send(&mut self, outputs: Vec<Vec<TokenOutput>>, weight_version: &Arc<str>) {
         let cached_tokens = self.num_cached_tokens.unwrap_or(0);
-        let scores = self.state.prompt_scores.take_if(|_| !outputs.is_empty());
+        let scores = self.state.prompt_logprobs.take_if(|_| !outputs.is_empty());
         let prompt = scores.map(|scores| Arc::new(PromptOutput { cached_tokens, scores }));
         let previous = self.state.last_sent;
         for mut outputs in outputs {
@@ -127,7 +129,7 @@ impl Sequence<SequenceState> {
         }
     }
 
-    /// Ends its choices with the tokens that they have. Pending ones end when they return.
+    /// Finishes the choices with the tokens that they have. Pending choices finish when they return.
     pub fn abort(&mut self, finish: &FinishReason, weight_version: &Arc<str>) {
         if let Some(pending) = &self.state.pending {
             pending.is_aborted.store(true, Relaxed);
@@ -137,10 +139,10 @@ impl Sequence<SequenceState> {
         self.send(outputs, weight_version);
     }
 
-    /// Drops the prompt logprobs that it has not reported, so that they are computed again.
+    /// Drops the prompt logprobs that have not been sent, so that they are computed again.
     pub fn restart_prompt_logprobs(&mut self) {
-        if let Some(scores) = self.state.prompt_scores.as_mut().filter(|_| self.state.pending.is_none()) {
-            self.logits_start -= std::mem::take(scores).len();
+        if let Some(logprobs) = self.state.prompt_logprobs.as_mut().filter(|_| self.state.pending.is_none()) {
+            self.logits_start -= std::mem::take(logprobs).len();
         }
     }
 }

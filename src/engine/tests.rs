@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
+use super::output_channel::OutputReceiver;
 use super::*;
 use crate::backend::{Capacity, DeviceProfile, Isa, LogitsRow, Plan, Query, ThreadPool};
 use crate::fields::{Fields, Limits};
@@ -14,7 +15,7 @@ use crate::text::Tokenizer;
 const FAILS_ONCE: u32 = 10;
 const PANICS: u32 = 11;
 const BREAKS_DEVICE: u32 = 12;
-const LOGITS: [f32; 8] = [0.0; 8];
+const LOGITS: [f32; 16] = [0.0; 16];
 
 #[derive(Default)]
 struct FaultyModel {
@@ -93,10 +94,11 @@ fn core_with(tokens: &[u32]) -> (EngineCore, Vec<OutputReceiver>) {
     )
     .unwrap();
     let add = |&token: &u32| {
-        let params = Arc::new(SamplingParams::take(&mut Fields::default(), &sampling_context).unwrap());
-        let request = Request::plain("test".into(), vec![Prompt { tokens: vec![token].into(), max_tokens: 1 }], params);
+        let params = SamplingParams::take(&mut Fields::default(), &sampling_context).unwrap();
+        let options = RequestOptions::new(MaxTokens::Exact(1));
+        let request = Request::new("test", ("prompt", vec![vec![token]]), params, options, capacity.context).unwrap();
         let (sender, outputs) = tracker().open(&request, &Arc::default());
-        core.add(&[(request, sender)]);
+        core.add(&[sender]);
         outputs
     };
     let outputs = tokens.iter().map(add).collect();

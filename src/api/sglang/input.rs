@@ -6,13 +6,13 @@ use std::sync::Arc;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value};
 
-use crate::api::body::{Context, ModelField};
-use crate::api::request_builder::{CACHE_SALT, GenerationFields, MaxTokens, RequestBuilder, SHORT_NAME, check_size};
+use crate::api::body::{CheckContext, ModelField};
+use crate::api::request_builder::{CACHE_SALT, GenerationFields, RequestBuilder, SHORT_NAME};
 use crate::api::{ApiError, Server, peers};
 use crate::budget;
-use crate::engine::Request;
+use crate::engine::{Request, check_size};
 use crate::fields::{AtLeast, FieldError, Fields, OneOrMany, Properties, value_bytes, wire};
-use crate::sampling::grammar::{GrammarFields, RequestCompiler, Source};
+use crate::sampling::grammar::{GrammarFields, Source};
 use crate::sampling::{LogprobsMode, MaskLogprobs};
 
 const DEFAULT_MAX_TOKENS: usize = 128;
@@ -111,7 +111,10 @@ pub struct Batch {
     pub stream: bool,
 }
 
+#[derive(Clone)]
 pub struct Item {
+    /// The `rid` that the client gave, or else the request's id.
+    pub id: Arc<str>,
     pub request: Request,
     pub options: OutputOptions,
 }
@@ -139,7 +142,7 @@ fn wrap_inputs<T>(
     wrap: fn(T) -> Input,
 ) -> Result<(Vec<Input>, bool), FieldError> {
     let (is_list, inputs) = (matches!(inputs, OneOrMany::Many(_)), inputs.into_vec());
-    check_size(server, field, inputs.len(), 0)?;
+    check_size(server.limits(), field, inputs.len(), 0)?;
     Ok((inputs.into_iter().map(wrap).collect(), is_list))
 }
 
@@ -163,12 +166,13 @@ impl Values {
 
 /// The checked `sampling_params`, which the items that have the same ones share.
 #[derive(Clone)]
-struct CheckedParams {
-    builder: RequestBuilder,
+struct CheckedParams<'a> {
+    builder: RequestBuilder<'a>,
     joined_masks: bool,
 }
 
-pub fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Result<Batch, ApiError> {
+pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Batch, ApiError> {
+    let server = context.server;
     let GenerateRequest { text, input_ids, stream } = GenerateRequest::take(fields)?;
     let (field, (inputs, is_list)) = match (text, context.ids.take().or(input_ids)) {
         (Some(texts), None) => ("text", wrap_inputs(server, "text", texts, Input::Text)?),
@@ -189,7 +193,7 @@ pub fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Res
         for (name, values) in &mut columns {
             match (*name, values) {
                 ("sampling_params", Values::Shared(_)) if index > 0 => {}
-                ("sampling_params", Values::Shared(checked)) => own.fill(name, checked.take()),
+                ("sampling_params", Values::Shared(params)) => own.fill(name, params.take()),
                 ("rid", Values::Shared(Value::String(rid))) if is_list => own.fill(name, format!("{rid}_{index}")),
                 (_, Values::Shared(value)) => own.fill(name, value.clone()),
                 (_, Values::Each(values)) => own.fill(name, values.next()),
@@ -202,13 +206,13 @@ pub fn check(server: &Server, fields: &mut Fields, context: &mut Context) -> Res
             Some(known) => last.insert(known),
             None => {
                 budget::reserve_ahead(written.values().map(value_bytes).sum())?;
-                let checked = read_params(server, written.clone(), fields, &mut context.grammars)?;
+                let checked = read_params(context, written.clone(), fields)?;
                 last.insert((written, checked))
             }
         };
         let Item { request, .. } = items.push_mut(check_item(server, requested, checked.1.clone(), field, input)?);
-        (choices, tokens) = (choices + request.n, tokens + request.n * request.prompt_tokens());
-        check_size(server, field, choices, tokens)?;
+        (choices, tokens) = (choices + request.options.n, tokens + request.options.n * request.prompt_tokens());
+        check_size(server.limits(), field, choices, tokens)?;
     }
     Ok(Batch { items, is_list, stream })
 }
@@ -222,7 +226,8 @@ fn check_item(
 ) -> Result<Item, ApiError> {
     server.limits().logprobs.check("top_logprobs_num", requested.top_logprobs_num)?;
     let CheckedParams { mut builder, joined_masks } = checked;
-    builder.cache_salt = builder.cache_salt.or(requested.cache_salt);
+    builder.options.cache_salt = builder.options.cache_salt.or(requested.cache_salt);
+    builder.options.aliases = requested.rid.as_deref().into_iter().flat_map(abort_names).collect();
     builder.params = builder.params.for_another_prompt();
 
     let params = &mut builder.params;
@@ -232,12 +237,13 @@ fn check_item(
     params.logprobs_mode.get_or_insert(if joined_masks { LogprobsMode::Processed } else { LogprobsMode::Tempered });
     params.logprobs = requested.return_logprob.then_some(requested.top_logprobs_num);
     let prompt_logprobs_start = usize::try_from(requested.logprob_start_len).ok();
-    builder.prompt_logprobs = prompt_logprobs_start.and(params.logprobs);
+    builder.options.prompt_logprobs = prompt_logprobs_start.and(params.logprobs);
+    builder.options.prompt_logprobs_start = prompt_logprobs_start.unwrap_or(0);
 
     let tokens = match input {
         Input::Ids(ids) => ids,
         Input::Text(text) => {
-            builder.check_text_length(server, field, &text)?;
+            builder.check_text_length(field, &text)?;
             server.sampling_context.tokenizer.encode(&text, true).map_err(|error| FieldError::new(field, error))?
         }
     };
@@ -251,20 +257,23 @@ fn check_item(
         joined_masks,
         trace: builder.returns_traces,
     };
-    let request = builder.into_request(server, "gen", field, vec![tokens]).map_err(|error| error.renamed(rename))?;
-    Ok(Item {
-        request: Request { label: requested.rid, prompt_logprobs_start: prompt_logprobs_start.unwrap_or(0), ..request },
-        options,
-    })
+    let request = builder.build("gen", field, vec![tokens]).map_err(|error| error.renamed(rename))?;
+    Ok(Item { id: requested.rid.unwrap_or_else(|| Arc::clone(&request.id)), request, options })
+}
+
+/// The items of a batch have its `rid` with `_` and their number appended, and either name aborts them.
+fn abort_names(rid: &str) -> impl Iterator<Item = Arc<str>> {
+    let batch = rid.rsplit_once('_').filter(|(_, number)| number.parse::<usize>().is_ok());
+    batch.map(|(batch, _)| batch).into_iter().chain([rid]).map(Arc::from)
 }
 
 /// The fields that it does not read are added to `unread`.
-fn read_params(
-    server: &Server,
+fn read_params<'a>(
+    context: &mut CheckContext<'a>,
     mut written: Map<String, Value>,
     unread: &mut Fields,
-    grammars: &mut RequestCompiler,
-) -> Result<CheckedParams, ApiError> {
+) -> Result<CheckedParams<'a>, ApiError> {
+    let server = context.server;
     // For SGLang, null is no limit.
     if written.get("max_new_tokens") == Some(&Value::Null) && written.get("max_tokens").is_none_or(Value::is_null) {
         written["max_new_tokens"] = (-1).into();
@@ -279,9 +288,9 @@ fn read_params(
         let custom = CustomParams::take(&mut custom_params).map_err(|error| error.within("custom_params"))?;
         fields.add_unread("custom_params", &custom_params);
         let defaults = &server.defaults.configured;
-        let mut builder =
-            RequestBuilder::take(server, fields, defaults, MaxTokens::new(max_tokens, defaults, DEFAULT_MAX_TOKENS))?;
-        builder.set_grammar(grammars, Source::take(fields, server.limits())?)?;
+        let max_tokens = defaults.max_tokens(max_tokens, DEFAULT_MAX_TOKENS);
+        let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
+        builder.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;
         Ok(CheckedParams { builder, joined_masks: custom.return_top_p_token_ids })
     };
     let checked = peers::translated(&mut fields, &[peers::SAMPLING], read);

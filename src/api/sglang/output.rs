@@ -7,14 +7,13 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::input::{Item, OutputOptions};
+use super::input::Item;
 use crate::api::json_writer::List;
-use crate::api::request_context::RequestContext;
 use crate::api::transcript::Transcript;
 use crate::api::usage::Usage;
 use crate::api::{ApiError, Server};
 use crate::engine::{FinishReason, TokenOutput};
-use crate::sampling::{Logprob, MaskLogprobs, SamplingParams, Trace};
+use crate::sampling::{Logprob, MaskLogprobs, Trace};
 
 /// A logprob, an id and perhaps its text.
 type Entry<'a> = (Option<f32>, u32, Option<Cow<'a, str>>);
@@ -28,11 +27,7 @@ enum MaskLogprob<'a> {
 
 pub struct OutputBuffers {
     server: Arc<Server>,
-    id: Arc<str>,
-    params: Arc<SamplingParams>,
-    options: OutputOptions,
-    /// The prompt's token at `logprob_start_len`.
-    first_scored: Option<u32>,
+    item: Item,
     usage: Usage,
     /// An incremental stream empties it after each chunk.
     transcript: Transcript,
@@ -101,23 +96,15 @@ struct JoinedMasks<'a> {
 
 impl OutputBuffers {
     /// `is_kept` says that it will hold all of its tokens at once.
-    pub fn new(context: &RequestContext, Item { request, options }: &Item, is_kept: bool) -> Result<Self, ApiError> {
-        let guaranteed_tokens = if is_kept { request.guaranteed_tokens(0) } else { 0 };
-        Ok(Self {
-            server: Arc::clone(&context.server),
-            id: Arc::clone(request.label.as_ref().unwrap_or(&request.id)),
-            params: Arc::clone(&request.params),
-            options: *options,
-            first_scored: request
-                .prompt_logprobs
-                .and(request.prompts[0].tokens.get(request.prompt_logprobs_start).copied()),
-            usage: Usage::new(request.prompt_tokens()),
-            transcript: Transcript::new(&context.account, &request.params, options.trace, guaranteed_tokens)?,
-        })
+    pub fn new(server: &Arc<Server>, item: &Item, is_kept: bool) -> Result<Self, ApiError> {
+        let guaranteed_tokens = if is_kept { item.request.guaranteed_tokens(0) } else { 0 };
+        let transcript = Transcript::new(&item.request, item.options.trace, guaranteed_tokens)?;
+        let usage = Usage::new(item.request.prompt_tokens());
+        Ok(Self { server: Arc::clone(server), item: item.clone(), usage, transcript })
     }
 
-    pub fn clear(&mut self, context: &RequestContext) -> Result<(), ApiError> {
-        self.transcript = Transcript::new(&context.account, &self.params, self.options.trace, 0)?;
+    pub fn clear(&mut self) -> Result<(), ApiError> {
+        self.transcript = Transcript::new(&self.item.request, self.item.options.trace, 0)?;
         Ok(())
     }
 
@@ -128,7 +115,7 @@ impl OutputBuffers {
 
     fn entry(&self, id: u32, logprob: Option<f32>) -> Entry<'_> {
         let bytes = self.server.sampling_context.tokenizer.bytes(id);
-        (logprob, id, self.options.token_texts.then(|| String::from_utf8_lossy(bytes)))
+        (logprob, id, self.item.options.token_texts.then(|| String::from_utf8_lossy(bytes)))
     }
 
     fn finish_reason(&self) -> Value {
@@ -140,19 +127,26 @@ impl OutputBuffers {
             }
             Some(FinishReason::StopString(stop)) => json!({ "type": "stop", "matched": stop }),
             Some(FinishReason::StopToken(_) | FinishReason::End) => {
-                json!({ "type": "stop", "matched": self.transcript.ids.last().filter(|&&id| self.params.stops_at(id)) })
+                let stop_token = self.transcript.ids.last().filter(|&&id| self.item.request.params.stops_at(id));
+                json!({ "type": "stop", "matched": stop_token })
             }
         }
     }
 
     pub fn chunk(&self, index: Option<usize>) -> Chunk<'_> {
-        let Self { usage, transcript, params, options, .. } = self;
+        let Self { usage, transcript, item: Item { id, request, options }, .. } = self;
+        let params = &request.params;
         let entry = move |token: &Logprob| self.entry(token.id, Some(token.logprob));
         let entries = move |(_, best): (Logprob, &[Logprob])| Vec::from_iter(best.iter().map(entry));
-        let first_scored = self.first_scored.filter(|_| transcript.prompt.is_some());
+        let has_prompt_logprobs = request.options.prompt_logprobs.is_some() && transcript.prompt.is_some();
+        let first_scored = request.prompts[0]
+            .tokens
+            .get(request.options.prompt_logprobs_start)
+            .filter(|_| has_prompt_logprobs)
+            .copied();
         let masks = || transcript.masks.iter();
         let meta_info = MetaInfo {
-            id: &self.id,
+            id,
             finish_reason: self.finish_reason(),
             prompt_tokens: usage.prompt,
             completion_tokens: usage.completion,

@@ -1,12 +1,13 @@
 //! A queue to a writing thread, bounded in bytes. The first failure closes it for good, with one warning.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
 /// How long a response waits for its records to be written.
@@ -34,10 +35,6 @@ struct Shared {
 }
 
 impl Shared {
-    fn backlog(&self) -> MutexGuard<'_, Backlog> {
-        self.backlog.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn close_with_warning(&self, cause: impl std::fmt::Display) {
         if !self.has_failed.swap(true, Relaxed) {
             tracing::warn!("{} records nothing more until the next start: {cause}", self.flag);
@@ -68,11 +65,11 @@ impl<T: Send + 'static> WriteQueue<T> {
         let queue = Self { shared: Arc::clone(&shared), entries, written, max_bytes, max_lag };
         std::thread::Builder::new().name("recorder".into()).spawn(move || {
             for Entry { record, bytes, queued } in inbox {
-                shared.backlog().oldest = queued;
+                shared.backlog.lock().oldest = queued;
                 if let Err(error) = write(record) {
                     return shared.close_with_warning(error);
                 }
-                shared.backlog().bytes -= bytes;
+                shared.backlog.lock().bytes -= bytes;
                 shared.has_shrunk.notify_all();
                 count.send_modify(|count| *count += 1);
             }
@@ -86,12 +83,12 @@ impl<T: Send + 'static> WriteQueue<T> {
 
     /// `heap_bytes` is what the record will own. It is made only once it has room.
     pub fn push(&self, heap_bytes: usize, record: impl FnOnce() -> T) {
-        let (bytes, mut backlog) = (size_of::<Entry<T>>() + heap_bytes, self.shared.backlog());
+        let (bytes, mut backlog) = (size_of::<Entry<T>>() + heap_bytes, self.shared.backlog.lock());
         while self.is_open() && backlog.bytes > 0 && backlog.bytes + bytes > self.max_bytes {
             let Some(time) = self.max_lag.checked_sub(backlog.oldest.elapsed()) else {
                 return self.shared.close_with_warning("the disk cannot keep up");
             };
-            backlog = self.shared.has_shrunk.wait_timeout(backlog, time).unwrap_or_else(PoisonError::into_inner).0;
+            self.shared.has_shrunk.wait_for(&mut backlog, time);
         }
         if self.is_open() {
             let queued = Instant::now();
@@ -108,7 +105,7 @@ impl<T: Send + 'static> WriteQueue<T> {
 
     /// The response goes out whether or not the disk answers.
     pub async fn flush(&self) {
-        let (pushed, mut written) = (self.shared.backlog().pushed, self.written.clone());
+        let (pushed, mut written) = (self.shared.backlog.lock().pushed, self.written.clone());
         if self.is_open() {
             let _ = tokio::time::timeout(FLUSH_TIMEOUT, written.wait_for(|&count| count >= pushed)).await;
         }

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::ops::Range;
 
 use super::Scheduler;
-use crate::engine::sequence::Sequence;
+use crate::engine::sequence::{Sequence, Wait};
 
 /// After so many arrivals have gone ahead of a sequence by priority, no more do.
 pub(super) const MAX_OVERTAKES: usize = 256;
@@ -80,7 +80,7 @@ impl<T> Scheduler<T> {
     pub fn fork(&mut self, index: usize, children: impl IntoIterator<Item = (u32, T)>) {
         self.queue[index].entry.forks = 0;
         let fork = |((token, state), later): ((u32, T), u64)| {
-            let mut child = self.queue[index].fork(&mut self.cache, token, state);
+            let mut child = self.cache.fork(&self.queue[index], token, state);
             self.arrivals += 1;
             (child.entry.id, child.entry.turn) = (self.arrivals, child.entry.turn + later);
             child
@@ -99,6 +99,6 @@ impl<T> Scheduler<T> {
         let last = self.queue.iter().rposition(|other| other.entry.priority == priority).expect("it is there itself");
         let turn = self.queue[last].entry.turn;
         self.queue[index..=last].rotate_left(1);
-        (self.queue[last].entry.is_parked, self.queue[last].entry.turn) = (true, turn);
+        (self.queue[last].entry.wait, self.queue[last].entry.turn) = (Some(Wait::Caller), turn);
     }
 }

@@ -5,6 +5,7 @@
 //! end.
 
 mod fair_queue;
+mod preemption;
 #[cfg(test)]
 mod tests;
 
@@ -12,8 +13,8 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::block_pool::KvCacheManager;
-use super::sequence::Sequence;
+use super::kv_cache_manager::KvCacheManager;
+use super::sequence::{Sequence, Wait};
 use crate::backend::{Capacity, PAGE_TOKENS, PageCopy, Plan};
 
 /// A sequence's share of a plan.
@@ -34,19 +35,13 @@ pub struct Scheduler<T> {
     cache: KvCacheManager,
     queue: Vec<Sequence<T>>,
     arrivals: u64,
-    preemptions: usize,
+    pub preemptions: usize,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(capacity: Capacity, lookahead: usize) -> Self {
-        Self {
-            capacity,
-            lookahead,
-            cache: KvCacheManager::new(capacity),
-            queue: Vec::new(),
-            arrivals: 0,
-            preemptions: 0,
-        }
+        let cache = KvCacheManager::new(capacity.pages, capacity.states);
+        Self { capacity, lookahead, cache, queue: Vec::new(), arrivals: 0, preemptions: 0 }
     }
 
     pub fn sequences(&mut self) -> &mut [Sequence<T>] {
@@ -55,18 +50,6 @@ impl<T> Scheduler<T> {
 
     pub fn is_idle(&self) -> bool {
         self.queue.is_empty()
-    }
-
-    pub fn has_sampling_sequences(&self) -> bool {
-        self.queue.iter().any(|sequence| sequence.entry.is_sampling)
-    }
-
-    pub fn preemptions(&self) -> usize {
-        self.preemptions
-    }
-
-    pub fn queue_length(&self) -> usize {
-        self.queue.len()
     }
 
     pub fn used_pages(&self) -> usize {
@@ -81,22 +64,8 @@ impl<T> Scheduler<T> {
     /// Drops the other sequences and frees their pages.
     pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
         for mut sequence in self.queue.extract_if(.., |sequence| !keep(&sequence.state)) {
-            sequence.release(&mut self.cache);
+            self.cache.release(&mut sequence);
         }
-    }
-
-    /// Takes these sequences' pages away. They stay findable.
-    pub fn retract(&mut self, is_selected: impl Fn(&T) -> bool) {
-        self.queue
-            .iter_mut()
-            .filter(|sequence| is_selected(&sequence.state))
-            .for_each(|sequence| sequence.release(&mut self.cache));
-    }
-
-    /// Forgets all that the cache holds. Every sequence computes its tokens again.
-    pub fn reset_cache(&mut self) {
-        self.retract(|_| true);
-        self.cache = KvCacheManager::new(self.capacity);
     }
 
     /// Decoding sequences get their token first. Half of the other tokens go to the shortest prompts and half to those
@@ -104,9 +73,9 @@ impl<T> Scheduler<T> {
     /// sequences.
     pub fn plan(&mut self, prompt_limit: impl FnOnce(usize) -> usize) -> (Plan, Vec<ScheduledSequence>) {
         let mut plan = Plan::default();
-        let unparked = (0..self.queue.len()).filter(|&index| !self.queue[index].entry.is_parked);
+        let unparked = (0..self.queue.len()).filter(|&index| self.queue[index].entry.wait != Some(Wait::Caller));
         let placed = unparked.take(self.capacity.sequences.min(self.capacity.tokens));
-        let eligible: Vec<_> = placed.filter(|&index| !self.queue[index].entry.is_sampling).collect();
+        let eligible: Vec<_> = placed.filter(|&index| self.queue[index].entry.wait.is_none()).collect();
         let num_decoding = eligible.iter().filter(|&&at| self.queue[at].is_decoding()).count();
         let spare = self.capacity.tokens - num_decoding;
         let mut lengths = self.schedule_tokens(&eligible, spare.min(prompt_limit(num_decoding)), &mut plan.copies);
@@ -118,13 +87,15 @@ impl<T> Scheduler<T> {
         let scheduled = |(index, length): (usize, usize)| {
             let sequence = &mut self.queue[index];
             let is_decoding = sequence.is_decoding();
-            sequence.allocate_drafts(&mut self.cache, budget, self.lookahead, self.capacity.context);
+            sequence.drafts.truncate(budget);
+            let end = sequence.tokens.len() + sequence.drafts.len() + self.lookahead;
+            self.cache.allocate_drafts(sequence, end.min(self.capacity.context));
             budget -= sequence.drafts.len();
             let tokens = [&sequence.tokens[sequence.num_computed_tokens..][..length], &sequence.drafts].concat();
             let positions = sequence.num_computed_tokens..sequence.num_computed_tokens + tokens.len();
             let wanted = sequence.logits_start.min(positions.end)..positions.end;
             let span = plan.push_span(&tokens, positions.start, &sequence.pages, wanted.len());
-            span.recurrence = sequence.plan_recurrence(&mut self.cache, &positions);
+            span.recurrence = self.cache.plan_recurrence(sequence, &positions);
             ScheduledSequence { index, positions, wanted, is_decoding }
         };
         let batch = lengths.into_iter().map(scheduled).collect();
@@ -157,11 +128,11 @@ impl<T> Scheduler<T> {
                 is_cache_full = true;
                 continue;
             }
-            let weight = self.queue[index].budget_per_token();
-            let length =
-                if is_decoding { 1 } else { budget.div_ceil(weight).min(self.queue[index].num_uncomputed_tokens()) };
+            let (weight, uncomputed) =
+                (self.queue[index].budget_per_token(), self.queue[index].num_uncomputed_tokens());
+            let length = if is_decoding { 1 } else { budget.div_ceil(weight).min(uncomputed) };
             budget = if is_decoding { budget } else { budget.saturating_sub(length * weight) };
-            forks += if length == self.queue[index].num_uncomputed_tokens() { own_forks } else { 0 };
+            forks += if length == uncomputed { own_forks } else { 0 };
             lengths.push((index, length));
         }
         lengths
@@ -178,9 +149,8 @@ impl<T> Scheduler<T> {
         let mut reserved = FxHashMap::default();
         for index in prompts {
             if tokens > 0 && !self.awaits_leader(index) {
-                tokens -= *reserved.entry(index).or_insert(
-                    tokens.min(self.queue[index].num_uncomputed_tokens() * self.queue[index].budget_per_token()),
-                );
+                let needed = self.queue[index].num_uncomputed_tokens() * self.queue[index].budget_per_token();
+                tokens -= *reserved.entry(index).or_insert(tokens.min(needed));
             }
         }
         reserved
@@ -189,29 +159,16 @@ impl<T> Scheduler<T> {
     /// Whether a sequence should not start yet, because one ahead is computing their common prefix.
     fn awaits_leader(&mut self, index: usize) -> bool {
         let (ahead, [sequence, ..]) = self.queue.split_at_mut(index) else { return false };
-        sequence.entry.leader =
-            sequence.entry.leader.filter(|&(id, shared)| {
-                ahead.iter().rev().any(|leader| {
-                    leader.entry.id == id && leader.num_computed_tokens < shared && !leader.entry.is_sampling
-                }) && sequence.find_cached_prefix(&self.cache).0.len() * PAGE_TOKENS < shared
-            });
+        sequence.entry.leader = sequence.entry.leader.filter(|&(id, shared)| {
+            let leader = ahead.iter().rfind(|leader| leader.entry.id == id);
+            leader.is_some_and(|leader| leader.num_computed_tokens < shared && leader.entry.wait != Some(Wait::Sampler))
+                && self.cache.find_cached_prefix(sequence).pages.len() * PAGE_TOKENS < shared
+        });
         sequence.entry.leader.is_some()
-    }
-
-    /// Reserves a sequence's pages and state, at the cost of the last sequences that have any.
-    fn allocate_or_preempt(&mut self, index: usize, copies: &mut Vec<PageCopy>) -> bool {
-        let (sequence, later) = self.queue[index..].split_first_mut().expect("the index is in the queue");
-        let mut victims = later.iter_mut().rev().filter(|victim| !victim.pages.is_empty());
-        while !sequence.allocate(&mut self.cache, copies) {
-            let Some(victim) = victims.next() else { return false };
-            victim.release(&mut self.cache);
-            self.preemptions += 1;
-        }
-        true
     }
 
     /// Records that a share was computed, and that its positions before `end` stand.
     pub fn commit(&mut self, scheduled: &ScheduledSequence, end: usize) {
-        self.queue[scheduled.index].commit(&mut self.cache, end);
+        self.cache.commit(&mut self.queue[scheduled.index], end);
     }
 }

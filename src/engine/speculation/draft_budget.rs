@@ -102,8 +102,6 @@ mod tests {
             budget.record_step(&mut sequence, 0, false);
             budget.allocate(&[(sequence, 4)], 1)[0]
         });
-        assert!(
-            idle_steps.by_ref().take(100).all(|count| count == 0) && idle_steps.take(5000).any(|count| count > 0)
-        );
+        assert!(idle_steps.by_ref().take(100).all(|count| count == 0) && idle_steps.take(5000).any(|count| count > 0));
     }
 }

@@ -6,7 +6,7 @@
 
 use anyhow::Result;
 
-use super::{DraftInput, Drafter, guess};
+use super::drafter::{DraftInput, Drafter, sample_drafts};
 use crate::backend::{PAGE_TOKENS, Plan};
 use crate::model::ModelRunner;
 
@@ -31,7 +31,8 @@ impl Drafter for Mtp {
             target.submit_to_mtp(&plan, &hidden_rows)?;
             let samplers: Vec<_> = active.iter().map(|&index| (inputs[index].sampler, drafts[index].len())).collect();
             (plan, hidden_rows) = Default::default();
-            for ((index, token), row) in std::mem::take(&mut active).into_iter().zip(guess(target, &samplers)?).zip(0..)
+            for ((index, token), row) in
+                std::mem::take(&mut active).into_iter().zip(sample_drafts(target, &samplers)?).zip(0..)
             {
                 let DraftInput { computed, pages, count, .. } = &inputs[index];
                 let position = computed.end + drafts[index].len();

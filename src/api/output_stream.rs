@@ -1,0 +1,108 @@
+//! Submits a client's requests to the engine, and reads their outputs. Every route that generates does so through this.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use futures_util::stream::{self, BoxStream, StreamExt};
+
+use super::ApiError;
+use super::request_context::RequestContext;
+use super::usage::Usage;
+use crate::engine::{EngineError, FinishReason, Request, ReservedOutput, TokenOutput};
+
+/// The memory of an empty output channel.
+const CHANNEL_BYTES: usize = 4 << 10;
+/// How often requests are restarted because the weights changed while their prompts were scored.
+const MAX_RESTARTS: usize = 4;
+
+/// Dropping the stream, as axum does when the client disconnects, cancels the requests.
+pub struct OutputStream {
+    pub context: RequestContext,
+    requests: Vec<Request>,
+    /// Each output comes with the index of its request's first choice, and that request's `n`.
+    outputs: BoxStream<'static, (usize, usize, Result<ReservedOutput, EngineError>)>,
+    unfinished: usize,
+    restarts: usize,
+    /// The version of the weights that scored the first prompt.
+    first_version: Option<Arc<str>>,
+    /// The version of the weights that computed the latest output.
+    pub weight_version: Arc<str>,
+    pub usage: Usage,
+}
+
+impl OutputStream {
+    /// Queues all requests or none. They may take the queue past its limit, so that no batch is too large for an idle
+    /// server.
+    pub fn submit(context: RequestContext, requests: Vec<Request>) -> Result<Self, ApiError> {
+        context.check_admission()?;
+        context.account.charge(requests.iter().map(|request| CHANNEL_BYTES + request.engine_bytes()).sum())?;
+        context.account.mark_running();
+        if let Some(first) = requests.first() {
+            context.log.id.get_or_init(|| Arc::clone(&first.id));
+        }
+        Ok(Self::start(context, requests, 0))
+    }
+
+    fn start(context: RequestContext, requests: Vec<Request>, restarts: usize) -> Self {
+        let (engine, mut choices) = (&context.server.engine, 0);
+        let receivers = engine.submit(&requests, &context.log.progress);
+        let channels = receivers.into_iter().zip(&requests).map(|(mut receiver, request)| {
+            let (first, n) = (choices, request.options.n);
+            choices += request.num_choices();
+            stream::poll_fn(move |task| receiver.poll_recv(task)).map(move |output| (first, n, output))
+        });
+        Self {
+            outputs: stream::select_all(channels).boxed(),
+            unfinished: choices,
+            usage: Usage::new(requests.iter().map(|request| request.prompt_tokens()).sum()),
+            weight_version: engine.status().weight_version,
+            first_version: None,
+            restarts,
+            requests,
+            context,
+        }
+    }
+
+    /// The next output, with the choices numbered across all requests, or `None` once all have finished. A choice that
+    /// the server's shutdown ended is an error.
+    pub async fn next(&mut self) -> Result<Option<TokenOutput>, ApiError> {
+        match self.next_with_shutdown().await? {
+            Some(TokenOutput { finish: Some(FinishReason::Shutdown), .. }) => Err(ApiError::draining()),
+            output => Ok(output),
+        }
+    }
+
+    /// Like [`Self::next`], for protocols that report a shutdown as a finish reason. It is safe to cancel.
+    pub async fn next_with_shutdown(&mut self) -> Result<Option<TokenOutput>, ApiError> {
+        if self.unfinished == 0 {
+            self.context.server.recorder.flush().await;
+            return Ok(None);
+        }
+        let (first, n, output) = self.outputs.next().await.ok_or_else(ApiError::engine_stopped)?;
+        let (mut output, _reservation) = *output?;
+        self.usage.count(&output, n);
+        self.unfinished -= usize::from(output.finish.is_some());
+        self.weight_version = Arc::clone(&output.weight_version);
+        output.choice += first;
+        Ok(Some(output))
+    }
+
+    /// Scores from two versions of the weights cannot be compared. If `output` has a prompt that other weights scored
+    /// than the first one, this runs the requests again, and returns `true`: all earlier outputs are then void.
+    pub fn restart_if_weights_changed(&mut self, output: &TokenOutput) -> Result<bool, ApiError> {
+        let (is_scored, version) =
+            (output.prompt.is_some() && output.finish != Some(FinishReason::Abort), &output.weight_version);
+        if !is_scored || self.first_version.get_or_insert_with(|| Arc::clone(version)) == version {
+            return Ok(false);
+        }
+        if self.restarts == MAX_RESTARTS {
+            let reason = "the weights were updated again and again before all prompts were scored";
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason));
+        }
+        // The old run is cancelled first, so that it adds nothing to the new counts.
+        self.outputs = stream::empty().boxed();
+        self.context.log.progress.stats.lock().reset_for_restart();
+        *self = Self::start(self.context.clone(), std::mem::take(&mut self.requests), self.restarts + 1);
+        Ok(true)
+    }
+}

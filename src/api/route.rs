@@ -1,0 +1,62 @@
+//! One entry of the table of routes: its handler, its key, and the schemas for the OpenAPI description.
+
+use std::sync::Arc;
+
+use axum::handler::Handler;
+use axum::routing::{MethodRouter, get, post};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+
+use super::Server;
+use super::access::AuthLevel;
+
+pub type SchemaFn = fn(&mut SchemaGenerator) -> Schema;
+
+pub struct Route {
+    /// In OpenAPI's spelling.
+    pub method: &'static str,
+    pub path: &'static str,
+    pub summary: &'static str,
+    pub auth: AuthLevel,
+    pub request: Option<SchemaFn>,
+    /// Without one, the answer is plain text.
+    pub response: Option<SchemaFn>,
+    /// `stream` turns the answer into events of the same shape.
+    pub streams: bool,
+    pub handler: MethodRouter<Arc<Server>>,
+}
+
+impl Route {
+    pub fn get<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Server>>, summary: &'static str) -> Self {
+        let handler = get(handler);
+        Self {
+            method: "get",
+            path,
+            summary,
+            auth: AuthLevel::Key,
+            request: None,
+            response: None,
+            streams: false,
+            handler,
+        }
+    }
+
+    pub fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Server>>, summary: &'static str) -> Self {
+        Self { method: "post", handler: post(handler.clone()), ..Self::get(path, handler, summary) }
+    }
+
+    pub fn with_request<T: JsonSchema>(self) -> Self {
+        Self { request: Some(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+
+    pub fn with_response<T: JsonSchema>(self) -> Self {
+        Self { response: Some(SchemaGenerator::subschema_for::<T>), ..self }
+    }
+
+    pub fn streams(self) -> Self {
+        Self { streams: true, ..self }
+    }
+
+    pub fn with_auth(self, auth: AuthLevel) -> Self {
+        Self { auth, ..self }
+    }
+}

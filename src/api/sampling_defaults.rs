@@ -1,0 +1,68 @@
+//! The values of the sampling fields that a request leaves out.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::text_fields::take_text_options;
+use crate::engine::MaxTokens;
+use crate::fields::{FieldError, Fields};
+use crate::sampling::{SamplingContext, SamplingParams};
+
+pub struct SamplingDefaults {
+    /// The config file's, and then the model's.
+    pub with_model: DefaultFields,
+    /// Only the config file's. Rollouts must not be truncated or penalised without their trainer knowing.
+    pub configured: DefaultFields,
+}
+
+pub struct DefaultFields {
+    pub fields: Fields,
+    /// Unlike a request's own, this shrinks to the room that the prompt leaves.
+    max_tokens: Option<usize>,
+}
+
+impl DefaultFields {
+    /// A negative `requested` runs to the end of the context.
+    pub fn max_tokens(&self, requested: Option<i64>, route_default: usize) -> MaxTokens {
+        match requested {
+            Some(count) => usize::try_from(count).map_or(MaxTokens::UpTo(usize::MAX), MaxTokens::Exact),
+            None => MaxTokens::UpTo(self.max_tokens.unwrap_or(route_default)),
+        }
+    }
+}
+
+impl SamplingDefaults {
+    /// The config file's `[sampling]` wins over the model's file. Both are checked as a request would be.
+    pub fn new(
+        mut configured: Fields,
+        mut from_model: Fields,
+        sampling_context: &Arc<SamplingContext>,
+    ) -> anyhow::Result<Self> {
+        let check = |fields: &Fields| {
+            let mut fields = fields.clone();
+            SamplingParams::take(&mut fields, sampling_context)?;
+            take_text_options(&mut fields, &sampling_context.limits)?;
+            fields.finish()
+        };
+        let config_error =
+            |error: FieldError| anyhow::anyhow!("the config file must be mended: {}", error.within("sampling"));
+        let model_error =
+            |error| anyhow::anyhow!("the model's sampling defaults: {error}; use --generation-config none");
+        let max_tokens = configured.take("max_tokens").map_err(config_error)?;
+        let mut with_model = DefaultFields {
+            max_tokens: max_tokens.or(from_model.take("max_tokens").map_err(model_error)?),
+            fields: configured.clone(),
+        };
+        check(&configured).map_err(config_error)?;
+        with_model.fields.inherit(&from_model);
+        check(&with_model.fields).map_err(model_error)?;
+        Ok(Self { with_model, configured: DefaultFields { fields: configured, max_tokens } })
+    }
+}
+
+impl fmt::Display for SamplingDefaults {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", self.with_model.fields)?;
+        self.with_model.max_tokens.map_or(Ok(()), |max_tokens| write!(out, ", max_tokens {max_tokens}"))
+    }
+}

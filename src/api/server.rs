@@ -1,0 +1,56 @@
+//! The state that all routes share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::access::Access;
+use super::sampling_defaults::SamplingDefaults;
+use super::unknown_fields::UnknownFields;
+use crate::budget::Budget;
+use crate::chat::{Chat, Reranker};
+use crate::engine::{Engine, Recorder};
+use crate::fields::Limits;
+use crate::model::WeightSource;
+use crate::sampling::{SamplingContext, grammar};
+use crate::text::TokenizerConfig;
+
+pub struct Server {
+    pub engine: Engine,
+    pub budget: Arc<Budget>,
+    pub recorder: Arc<Recorder>,
+    pub sampling_context: Arc<SamplingContext>,
+    pub tokenizer_config: TokenizerConfig,
+    pub chat: Chat,
+    pub grammars: grammar::Compiler,
+    pub defaults: SamplingDefaults,
+    pub model_name: String,
+    /// The folder or Hub id that the model came from.
+    pub model_root: String,
+    pub reranker: Option<Reranker>,
+    pub access: Access,
+    pub weight_source: Option<WeightSource>,
+    /// Chunks of `/generate` hold only what is new.
+    pub incremental_streaming: bool,
+    /// Drafts are accepted by force.
+    pub synthetic_acceptance: bool,
+    pub fingerprint: String,
+    pub started: u64,
+    pub unknown_fields: UnknownFields,
+    /// It has been told to stop, and takes no new work.
+    pub is_draining: AtomicBool,
+}
+
+impl Server {
+    pub(super) fn max_model_len(&self) -> usize {
+        self.engine.config.max_model_len
+    }
+
+    pub(super) fn limits(&self) -> &Limits {
+        &self.sampling_context.limits
+    }
+}
+
+/// Seconds since 1970.
+pub fn now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}

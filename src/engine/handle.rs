@@ -1,0 +1,122 @@
+//! The engine's thread with its main loop, and the handle through which other threads send it work.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::{oneshot, watch};
+
+use super::control::ControlCommand;
+use super::engine_core::EngineCore;
+use super::output::EngineError;
+use super::output_channel::{OutputReceiver, OutputSender, RequestProgress, RequestTracker, ReservedOutput};
+use super::request::Request;
+use super::sequence::Sequence;
+use super::status::{EngineConfig, EngineStatus};
+
+/// How often a halted engine looks for requests whose clients have left.
+const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+
+enum Command {
+    /// The requests of one client.
+    Add(Vec<Arc<OutputSender>>),
+    Probe(Arc<OutputSender>),
+    Control(ControlCommand, oneshot::Sender<Result<()>>),
+}
+
+/// A handle to the engine's thread, which ends when the handle is dropped and its work is done.
+pub struct Engine {
+    pub config: EngineConfig,
+    pub tracker: Arc<RequestTracker>,
+    commands: Sender<Command>,
+    status: watch::Receiver<EngineStatus>,
+    thread: JoinHandle<()>,
+    probe_lock: tokio::sync::Mutex<()>,
+}
+
+impl Engine {
+    /// The receiver resolves when the engine has stopped, with the cause.
+    pub fn start(core: EngineCore, tracker: Arc<RequestTracker>) -> Result<(Self, oneshot::Receiver<Result<()>>)> {
+        let (commands, inbox) = channel();
+        let (report, stopped) = oneshot::channel();
+        let (status_sender, status) = watch::channel(core.status.clone());
+        let (config, shared) = (core.capacity.into(), Arc::clone(&tracker));
+        let thread = std::thread::Builder::new()
+            .name("engine".into())
+            .spawn(move || _ = report.send(run(core, inbox, &status_sender, &shared)))?;
+        Ok((Self { config, tracker, commands, status, thread, probe_lock: Default::default() }, stopped))
+    }
+
+    pub fn is_running(&self) -> bool {
+        !self.thread.is_finished()
+    }
+
+    pub fn status(&self) -> EngineStatus {
+        self.status.borrow().clone()
+    }
+
+    /// The receiver resolves with the command's result, or fails if the engine has stopped. It may be dropped.
+    pub fn control(&self, command: ControlCommand) -> oneshot::Receiver<Result<()>> {
+        let (reply, outcome) = oneshot::channel();
+        let _ = self.commands.send(Command::Control(command, reply));
+        outcome
+    }
+
+    /// Queues the requests of one client. If the engine has stopped, their updates end early.
+    pub fn submit(&self, requests: &[Request], progress: &Arc<RequestProgress>) -> Vec<OutputReceiver> {
+        let (senders, outputs) = requests.iter().map(|request| self.tracker.open(request, progress)).unzip();
+        let _ = self.commands.send(Command::Add(senders));
+        outputs
+    }
+
+    /// Runs a health probe ahead of the whole queue. Probes run one at a time, so they cannot starve it.
+    pub async fn probe(&self, request: Request) -> Option<Result<ReservedOutput, EngineError>> {
+        let _guard = self.probe_lock.lock().await;
+        let (sender, mut outputs) = self.tracker.open(&request, &Arc::default());
+        let _ = self.commands.send(Command::Probe(sender));
+        outputs.recv().await
+    }
+
+    /// Resolves once requests have to wait for a trainer.
+    pub async fn suspended(&self) {
+        // An engine that has stopped will never halt.
+        if self.status.clone().wait_for(EngineStatus::is_suspended).await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+fn run(
+    mut core: EngineCore,
+    inbox: Receiver<Command>,
+    status: &watch::Sender<EngineStatus>,
+    tracker: &RequestTracker,
+) -> Result<()> {
+    loop {
+        let awaited = match (core.is_idle(), core.scheduler.is_idle()) {
+            (false, _) => Err(RecvTimeoutError::Timeout),
+            (true, false) => inbox.recv_timeout(CANCEL_CHECK_INTERVAL),
+            (true, true) => inbox.recv().map_err(RecvTimeoutError::from),
+        };
+        if matches!(awaited, Err(RecvTimeoutError::Disconnected)) {
+            return Ok(());
+        }
+        for command in awaited.into_iter().chain(inbox.try_iter()) {
+            match command {
+                Command::Add(requests) => core.add(&requests),
+                Command::Probe(request) => {
+                    Sequence::all_of(&request).for_each(|probe| core.scheduler.add_to_front(probe))
+                }
+                Command::Control(command, reply) => {
+                    let outcome = core.handle_control(command);
+                    status.send_replace(core.status.clone());
+                    let _ = reply.send(outcome);
+                }
+            }
+        }
+        core.step()?;
+        core.update_metrics(&tracker.metrics);
+    }
+}

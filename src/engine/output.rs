@@ -1,0 +1,90 @@
+//! What the engine sends back for a request.
+
+use std::sync::Arc;
+
+use crate::backend::allocator::BLOCK_OVERHEAD;
+use crate::fields::Limit;
+use crate::sampling::{SamplingError, SamplingMask, TokenLogprobs, Trace};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum FinishReason {
+    Length,
+    /// The model or the grammar ended the output.
+    End,
+    StopToken(u32),
+    StopString(String),
+    Abort,
+    /// The server stopped before the output was complete.
+    Shutdown,
+}
+
+impl FinishReason {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Length => "length",
+            Self::Abort | Self::Shutdown => "abort",
+            Self::End | Self::StopToken(_) | Self::StopString(_) => "stop",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct OutputToken {
+    pub id: u32,
+    pub is_thinking: bool,
+    pub scores: Option<TokenLogprobs>,
+    pub trace: Option<Trace>,
+    pub mask: Option<SamplingMask>,
+}
+
+impl OutputToken {
+    /// The size of the lists that it owns.
+    pub fn heap_bytes(&self) -> usize {
+        let scores = self.scores.iter().map(|scores| list_bytes(&scores.best));
+        let trace = self.trace.iter().map(|trace| list_bytes(&trace.raw_top) + list_bytes(&trace.final_top));
+        let mask = self.mask.iter().map(|mask| list_bytes(&mask.ids) + list_bytes(&mask.support));
+        scores.chain(trace).chain(mask).sum()
+    }
+}
+
+fn list_bytes<T>(list: &Vec<T>) -> usize {
+    if list.capacity() == 0 { 0 } else { list.capacity() * size_of::<T>() + BLOCK_OVERHEAD }
+}
+
+/// What is known of a prompt once it is computed.
+#[derive(Debug)]
+pub struct PromptOutput {
+    pub cached_tokens: usize,
+    /// For each token after `prompt_logprobs_start`, if they were asked for.
+    pub scores: Vec<TokenLogprobs>,
+}
+
+/// One position of one choice.
+#[derive(Debug, Default)]
+pub struct TokenOutput {
+    /// Prompt index × samples + sample index.
+    pub choice: usize,
+    /// In a choice's first update.
+    pub prompt: Option<Arc<PromptOutput>>,
+    pub token: Option<OutputToken>,
+    pub reasoning: String,
+    pub text: String,
+    pub finish: Option<FinishReason>,
+    /// In the first output of a scoring task, the logits that it asked for.
+    pub logits: Vec<f32>,
+    /// The drafts that were settled since the last update.
+    pub accepted_drafts: usize,
+    pub rejected_drafts: usize,
+    pub weight_version: Arc<str>,
+}
+
+/// It ends the whole request.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum EngineError {
+    #[error(transparent)]
+    Sampling(#[from] SamplingError),
+    #[error("the engine failed: {0}")]
+    Internal(String),
+    #[error("the stream was ended, because it went past {0}")]
+    Unread(Limit),
+}

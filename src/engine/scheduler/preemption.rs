@@ -1,0 +1,34 @@
+//! Preemption by recomputation: a sequence loses its pages, and later computes its tokens again.
+//!
+//! Only an earlier sequence in the queue preempts a later one, so the first sequence always makes progress.
+
+use super::Scheduler;
+use crate::backend::PageCopy;
+use crate::engine::kv_cache_manager::KvCacheManager;
+
+impl<T> Scheduler<T> {
+    /// Allocates for the sequence at `index`, and preempts the last running sequences until it fits.
+    pub(super) fn allocate_or_preempt(&mut self, index: usize, copies: &mut Vec<PageCopy>) -> bool {
+        let (sequence, later) = self.queue[index..].split_first_mut().expect("the index is in the queue");
+        let mut victims = later.iter_mut().rev().filter(|victim| !victim.pages.is_empty());
+        while !self.cache.allocate(sequence, copies) {
+            let Some(victim) = victims.next() else { return false };
+            self.cache.release(victim);
+            self.preemptions += 1;
+        }
+        true
+    }
+
+    /// Releases the pages of the selected sequences. Their full pages stay in the prefix cache.
+    pub fn retract(&mut self, is_selected: impl Fn(&T) -> bool) {
+        for sequence in self.queue.iter_mut().filter(|sequence| is_selected(&sequence.state)) {
+            self.cache.release(sequence);
+        }
+    }
+
+    /// Retracts all sequences and empties the prefix cache.
+    pub fn reset_cache(&mut self) {
+        self.retract(|_| true);
+        self.cache = KvCacheManager::new(self.capacity.pages, self.capacity.states);
+    }
+}

@@ -1,0 +1,108 @@
+//! After each step, decides how many draft tokens each sequence gets, and asks the drafter for them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::choice::Choice;
+use super::scheduler::ScheduledSequence;
+use super::sequence::Sequence;
+use super::sequence_state::{SequenceOutput, SequenceState};
+use super::speculation::{DraftBudget, DraftInput, Drafter, SpeculativeConfig, Synthetic};
+use crate::backend::DeviceProfile;
+use crate::model::ModelRunner;
+
+/// A request whose positions take longer than this to sample gets no drafts.
+const MAX_SAMPLING_TIME: Duration = Duration::from_millis(4);
+
+pub struct Speculator {
+    pub(super) drafter: Box<dyn Drafter>,
+    most_drafts: usize,
+    /// `None` always drafts the most.
+    budget: Option<DraftBudget>,
+    pub(super) synthetic: Option<Arc<Synthetic>>,
+}
+
+impl Speculator {
+    pub fn new(drafter: Box<dyn Drafter>, config: SpeculativeConfig, device: DeviceProfile) -> Self {
+        let SpeculativeConfig { most_drafts, synthetic, backs_off, .. } = config;
+        Self {
+            budget: backs_off.then(|| DraftBudget::new(drafter.cost(), device)),
+            drafter,
+            most_drafts,
+            synthetic: synthetic.map(Arc::new),
+        }
+    }
+
+    pub fn model(&mut self) -> Option<&mut Box<dyn ModelRunner>> {
+        self.drafter.model()
+    }
+
+    pub(super) fn lookahead(&self) -> usize {
+        if self.drafter.shares_pages() { self.most_drafts } else { 0 }
+    }
+
+    /// The drafts for each share's next step.
+    pub(super) fn draft(
+        &mut self,
+        target: &mut dyn ModelRunner,
+        sequences: &mut [Sequence<SequenceState>],
+        batch: &[ScheduledSequence],
+        results: &mut [SequenceOutput],
+    ) -> Result<()> {
+        let counts = self.counts(sequences, batch, results);
+        let (mut inputs, mut drafted, mut first_row) = (Vec::new(), Vec::new(), 0);
+        for ((scheduled, result), count) in batch.iter().zip(results).zip(counts) {
+            let sequence @ Sequence { entry, state, pages, .. } = &sequences[scheduled.index];
+            let computed = scheduled.positions.start..sequence.computed_end(scheduled.positions.end, result);
+            // A sequence has no choice here while its token is sampled in the background.
+            if let Some(Choice { sampler, .. }) = state.choices.first() {
+                inputs.push(DraftInput { sequence_id: entry.id, sampler, computed, first_row, pages, count });
+                drafted.push(result);
+            }
+            first_row += scheduled.positions.len();
+        }
+        let late = sequences.iter().filter(|sequence| sequence.state.pending.is_some()).map(|late| late.entry.id);
+        self.drafter.retain(&inputs.iter().map(|input| input.sequence_id).chain(late).collect());
+        for ((result, input), drafts) in drafted.into_iter().zip(&inputs).zip(self.drafter.draft(target, &inputs)?) {
+            result.drafts = drafts;
+            if self.synthetic.is_some() {
+                result.drafts.resize(input.count, input.sampler.output().last().copied().unwrap_or(0));
+            }
+        }
+        Ok(())
+    }
+
+    /// Learns from the step, and decides how many drafts each share is worth.
+    fn counts(
+        &mut self,
+        sequences: &mut [Sequence<SequenceState>],
+        batch: &[ScheduledSequence],
+        results: &[SequenceOutput],
+    ) -> Vec<usize> {
+        let (mut candidates, mut rows) = (Vec::new(), 0);
+        for (scheduled, result) in batch.iter().zip(results) {
+            let Sequence { state: SequenceState { choices, acceptance, sender, .. }, tokens, .. } =
+                &mut sequences[scheduled.index];
+            let outputs = if let [outputs] = &result.outputs[..] { &outputs[..] } else { &[] };
+            let continues = outputs.last().is_some_and(|output| output.finish.is_none()) && result.error.is_none();
+            // A guess runs much of the pipeline, and on the engine's thread.
+            let continues = continues && sender.sampling_time() < MAX_SAMPLING_TIME;
+            if let (Some(budget), Some(last)) = (&mut self.budget, outputs.last()) {
+                let accepted = outputs.iter().map(|output| output.accepted_drafts).sum();
+                budget.record_step(acceptance, accepted, last.rejected_drafts > 0);
+            }
+            // The step that verifies the drafts chooses one more token.
+            candidates.push((
+                *acceptance,
+                if continues { self.most_drafts.min(choices[0].remaining_tokens() - 1) } else { 0 },
+            ));
+            rows += tokens.len().saturating_sub(scheduled.positions.end).max(choices.len());
+        }
+        match &mut self.budget {
+            Some(budget) => budget.allocate(&candidates, rows),
+            None => candidates.into_iter().map(|(_, max_drafts)| max_drafts).collect(),
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! What the routes can read about the engine without asking its thread.
+
+use std::sync::Arc;
+
+use crate::backend::{Capacity, PAGE_TOKENS};
+
+/// The sizes that were fixed at start-up, under the names of their flags.
+#[derive(Clone, Copy)]
+pub struct EngineConfig {
+    pub max_model_len: usize,
+    pub max_num_seqs: usize,
+    pub max_num_batched_tokens: usize,
+    pub kv_cache_tokens: usize,
+    /// Hits in the prefix cache are multiples of this many tokens.
+    pub cache_granularity: usize,
+}
+
+impl From<Capacity> for EngineConfig {
+    fn from(capacity: Capacity) -> Self {
+        Self {
+            max_model_len: capacity.context,
+            max_num_seqs: capacity.sequences,
+            max_num_batched_tokens: capacity.tokens,
+            kv_cache_tokens: capacity.pages * PAGE_TOKENS,
+            cache_granularity: PAGE_TOKENS,
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct EngineStatus {
+    pub weight_version: Arc<str>,
+    /// Where the weights came from.
+    pub model_path: Arc<str>,
+    pub is_paused: bool,
+    pub released: MemoryKinds,
+}
+
+impl EngineStatus {
+    /// Requests are queued, and wait.
+    pub fn is_suspended(&self) -> bool {
+        self.is_paused || self.released.weights || self.released.cache
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct MemoryKinds {
+    pub weights: bool,
+    pub cache: bool,
+}
