@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use half::f16;
 
 use crate::backend::encoding::{Block, Decode, Encoding, QuantizedRows, Scheme};
@@ -45,9 +45,7 @@ impl TensorType {
             _ => {
                 let name = OTHER_TYPES.iter().find(|other| other.0 == id).map(|other| other.1.into());
                 let name = name.unwrap_or_else(|| format!("of the unknown type {id}"));
-                return Err(anyhow!(
-                    "it is {name}, which is not supported; use a file in Q4_K_M, or Q2_K or Q3_K_M for less memory"
-                ));
+                bail!("it is {name}, which is not supported; use a file in Q4_K_M, or Q2_K or Q3_K_M for less memory")
             }
         })
     }
@@ -70,7 +68,7 @@ impl TensorType {
                 let name = region.name.clone();
                 Ok(Stored::quantized(&name, Blocks { region, scheme, columns, bytes, decode }, scheme, shape))
             }
-            _ => Err(anyhow!("it is quantised, but is no matrix")),
+            _ => bail!("it is quantised, but is no matrix"),
         }
     }
 }
@@ -88,10 +86,9 @@ impl Decode for Blocks {
         let row_bytes = self.columns / self.scheme.block * self.bytes;
         let stored: Vec<u8> = self.region.read(rows.start * row_bytes..rows.end * row_bytes)?;
         let mut decoded = QuantizedRows::zeroed(self.scheme, rows.len(), self.columns);
-        stored
-            .chunks_exact(self.bytes)
-            .zip(decoded.blocks_mut())
-            .for_each(|(bytes, block)| (self.decode)(bytes, block));
+        for (bytes, block) in stored.chunks_exact(self.bytes).zip(decoded.blocks_mut()) {
+            (self.decode)(bytes, block);
+        }
         Ok(decoded)
     }
 }

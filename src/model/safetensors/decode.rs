@@ -55,15 +55,15 @@ pub struct Matrix {
     /// The inputs, group after group, unless that is their natural order.
     pub input_order: Option<Vec<u32>>,
     pub scales: RawTensor,
-    pub rows_per_scale: usize,
-    pub columns_per_scale: usize,
+    /// The rows and the columns that share one scale.
+    pub group_shape: [usize; 2],
     pub offsets: Offsets,
 }
 
 impl Matrix {
     /// The number of scales along the outputs and along the inputs.
     fn counts(&self) -> [usize; 2] {
-        [self.shape[0].div_ceil(self.rows_per_scale), self.shape[1].div_ceil(self.columns_per_scale)]
+        [0, 1].map(|axis| self.shape[axis].div_ceil(self.group_shape[axis]))
     }
 
     fn codes_per_word(&self) -> usize {
@@ -206,7 +206,7 @@ impl Decode for Loaded {
         }
         let starts = rows.flat_map(|row| (0..stride).step_by(matrix.scheme.block).map(move |column| (row, column)));
         for (block, (row, column)) in decoded.blocks_mut().zip(starts) {
-            let (row, group) = (row / matrix.rows_per_scale, column / matrix.columns_per_scale);
+            let (row, group) = (row / matrix.group_shape[0], column / matrix.group_shape[1]);
             let at = if matrix.is_transposed() { group * scale_rows + row } else { row * groups + group };
             (*block.floats, block.integers[0]) = ([self.scales[at], self.offsets[at]], [0, self.zeros[at]]);
         }

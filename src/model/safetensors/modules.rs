@@ -12,6 +12,9 @@ use crate::model::weights::check_shape;
 
 const WORD_BITS: usize = 32;
 
+/// The tensor that holds a module's codes, its layout, and the bits of one code.
+type Codes<'a> = (&'a RawTensor, CodeOrder, usize);
+
 pub struct Module<'a> {
     pub tensors: &'a RawTensors,
     pub name: &'a str,
@@ -42,7 +45,7 @@ impl Module<'_> {
             _ if self.find("weight_packed").is_some() => (self.packed(shape)?, self.find("weight_g_idx")),
             Method::CompressedTensors | Method::Fp8 => (self.bytes(shape)?, self.find("weight_g_idx")),
         };
-        let order = group_index.map(|index| input_order(index, shape[1], matrix.columns_per_scale)).transpose()?;
+        let order = group_index.map(|index| input_order(index, shape[1], matrix.group_shape[1])).transpose()?;
         matrix.input_order = order.clone().filter(|order| !order.is_sorted());
         let (name, scheme) = (matrix.codes.name.clone(), matrix.scheme);
         Ok(Stored::quantized(&name, matrix, scheme, &shape).with_input_order(order.unwrap_or_default()))
@@ -50,30 +53,24 @@ impl Module<'_> {
 
     fn awq(&self, shape @ [outputs, inputs]: [usize; 2]) -> Result<Matrix> {
         let codes = self.words("qweight", [inputs, (4 * outputs).div_ceil(WORD_BITS)])?;
-        self.with_zeros_by_group(shape, codes, CodeOrder::Awq, 4, ZeroOrder::Awq)
+        self.with_zeros_by_group(shape, (codes, CodeOrder::Awq, 4), ZeroOrder::Awq)
     }
 
     fn gptq(&self, shape @ [outputs, inputs]: [usize; 2], is_version_1: bool) -> Result<Matrix> {
         let bits = self.code_bits("qweight", 0, inputs)?;
         let codes = self.words("qweight", [(bits * inputs).div_ceil(WORD_BITS), outputs])?;
-        self.with_zeros_by_group(shape, codes, CodeOrder::Gptq, bits, ZeroOrder::Gptq { is_version_1 })
+        self.with_zeros_by_group(shape, (codes, CodeOrder::Gptq, bits), ZeroOrder::Gptq { is_version_1 })
     }
 
     /// AWQ and GPTQ have a row of scales and of zero points for each group.
-    fn with_zeros_by_group(
-        &self,
-        shape @ [outputs, _]: [usize; 2],
-        codes: &RawTensor,
-        code_order: CodeOrder,
-        bits: usize,
-        zero_order: ZeroOrder,
-    ) -> Result<Matrix> {
+    fn with_zeros_by_group(&self, shape: [usize; 2], codes: Codes, zero_order: ZeroOrder) -> Result<Matrix> {
+        let ([outputs, _], (_, _, bits)) = (shape, codes);
         let scales = self.require("scales")?;
         let groups = scales.shape.first().copied().unwrap_or(0);
         check(scales, &[groups, outputs])?;
         let zeros = self.words("qzeros", [groups, (bits * outputs).div_ceil(WORD_BITS)])?;
         let offsets = Offsets::ZeroPoints(zeros.region.clone(), zero_order);
-        self.matrix(shape, (codes, code_order, bits), (scales, [outputs, groups]), offsets)
+        self.matrix(shape, codes, (scales, [outputs, groups]), offsets)
     }
 
     /// compressed-tensors' `pack-quantized`.
@@ -125,7 +122,7 @@ impl Module<'_> {
     fn matrix(
         &self,
         shape: [usize; 2],
-        (codes, code_order, bits): (&RawTensor, CodeOrder, usize),
+        (codes, code_order, bits): Codes,
         (scales, counts): (&RawTensor, [usize; 2]),
         offsets: Offsets,
     ) -> Result<Matrix> {
@@ -148,18 +145,8 @@ impl Module<'_> {
             Offsets::Floats(_) => symmetric.with_offset(symmetric.name, Offset::Block),
             Offsets::ZeroPoints(..) => symmetric.with_offset(symmetric.name, Offset::ZeroPoint),
         };
-        let (codes, scales) = (codes.region.clone(), scales.clone());
-        Ok(Matrix {
-            scheme,
-            shape,
-            codes,
-            code_order,
-            input_order: None,
-            scales,
-            rows_per_scale,
-            columns_per_scale,
-            offsets,
-        })
+        let (codes, scales, group_shape) = (codes.region.clone(), scales.clone(), [rows_per_scale, columns_per_scale]);
+        Ok(Matrix { scheme, shape, codes, code_order, input_order: None, scales, group_shape, offsets })
     }
 
     /// The size of `count` groups that cover `length`.

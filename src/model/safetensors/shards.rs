@@ -33,14 +33,12 @@ pub struct RawTensor {
 
 impl RawTensor {
     pub fn float_type(&self) -> Result<DType> {
-        let name = &self.region.name;
-        Ok(match self.dtype {
+        let Self { region: Region { name, .. }, dtype, .. } = self;
+        Ok(match dtype {
             Dtype::BF16 => DType::BF16,
             Dtype::F16 => DType::F16,
             Dtype::F32 => DType::F32,
-            other => {
-                bail!("the tensor {name} is {other}, which config.json does not explain; it must be bf16, f16 or f32")
-            }
+            _ => bail!("the tensor {name} is {dtype}, which config.json does not explain; it must be bf16, f16 or f32"),
         })
     }
 
