@@ -16,9 +16,9 @@ pub enum Family {
 
 /// What a layer does between tokens.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LayerKind {
-    Attention,
-    Delta,
+pub enum LayerType {
+    FullAttention,
+    LinearAttention,
 }
 
 #[derive(Clone, Debug)]
@@ -27,17 +27,17 @@ pub struct Config {
     pub vocabulary: usize,
     pub hidden: usize,
     pub intermediate: usize,
-    pub layers: Vec<LayerKind>,
+    pub layer_types: Vec<LayerType>,
     pub attention: AttentionShape,
     pub delta: Option<DeltaShape>,
     pub norm_epsilon: f64,
     pub rope: Rope,
     pub longest_context: usize,
-    pub tied_head: bool,
+    pub tie_word_embeddings: bool,
     pub qkv_bias: bool,
-    pub output_bias: bool,
+    pub o_proj_bias: bool,
     pub mlp_bias: bool,
-    pub head_norms: bool,
+    pub qk_norm: bool,
 }
 
 impl Config {
@@ -47,17 +47,17 @@ impl Config {
         if let Some(text) = fields.take::<Fields>("text_config")? {
             fields.inherit(&text);
         }
-        refuse_missing_features(fields)?;
-        let layers = read_layers(fields, family)?;
-        let count = |kind| layers.iter().filter(|&&layer| layer == kind).count();
-        let delta = Some(count(LayerKind::Delta)).filter(|&count| count > 0);
-        let delta = delta.map(|layers| read_delta(fields, layers)).transpose()?;
+        refuse_unsupported_features(fields)?;
+        let layer_types = read_layer_types(fields, family)?;
+        let count = |kind| layer_types.iter().filter(|&&layer| layer == kind).count();
+        let delta = Some(count(LayerType::LinearAttention)).filter(|&count| count > 0);
+        let delta = delta.map(|layers| read_delta_shape(fields, layers)).transpose()?;
         let mut optional_size = |name| fields.take_in(name, 1..=1usize << 24);
         let [kv_heads, head_size] = [optional_size("num_key_value_heads")?, optional_size("head_dim")?];
         let mut size = |name| optional_size(name)?.ok_or_else(|| FieldError::missing(name));
         let (hidden, query_heads) = (size("hidden_size")?, size("num_attention_heads")?);
         let attention = AttentionShape {
-            layers: count(LayerKind::Attention),
+            layers: count(LayerType::FullAttention),
             query_heads,
             kv_heads: kv_heads.unwrap_or(query_heads),
             head_size: head_size.unwrap_or(match family {
@@ -82,17 +82,17 @@ impl Config {
             vocabulary,
             hidden,
             intermediate,
-            layers,
+            layer_types,
             attention,
             delta,
             norm_epsilon: fields.take_in("rms_norm_eps", 0.0..=1.0)?.unwrap_or(1e-6),
-            longest_context: rope.longest_context(max_positions),
+            longest_context: rope.max_context_len(max_positions),
             rope,
-            tied_head: fields.take_or("tie_word_embeddings", false)?,
+            tie_word_embeddings: fields.take_or("tie_word_embeddings", false)?,
             qkv_bias: family == Family::Qwen2 || attention_bias,
-            output_bias: family != Family::Qwen2 && attention_bias,
+            o_proj_bias: family != Family::Qwen2 && attention_bias,
             mlp_bias: family == Family::Llama && fields.take_or("mlp_bias", false)?,
-            head_norms: matches!(family, Family::Qwen3 | Family::Qwen3_5),
+            qk_norm: matches!(family, Family::Qwen3 | Family::Qwen3_5),
         })
     }
 
@@ -119,50 +119,51 @@ fn read_family(fields: &mut Fields) -> Result<Family, FieldError> {
         other => return Err(unknown("model_type", other)),
     };
     // A classifier has its family's model type, but no head that writes text.
-    let writes_text = |name: &String| {
-        let kinds = ["ForCausalLM", "ForConditionalGeneration", "Model", "TextModel"];
-        kinds.iter().any(|kind| format!("{class_prefix}{kind}").eq_ignore_ascii_case(name))
+    let is_generative = |name: &String| {
+        let suffixes = ["ForCausalLM", "ForConditionalGeneration", "Model", "TextModel"];
+        suffixes.iter().any(|suffix| format!("{class_prefix}{suffix}").eq_ignore_ascii_case(name))
     };
     let architectures: Vec<String> = fields.take_or("architectures", Vec::new())?;
     match architectures.first() {
-        Some(first) if !architectures.iter().any(writes_text) => Err(unknown("architectures", first)),
+        Some(first) if !architectures.iter().any(is_generative) => Err(unknown("architectures", first)),
         _ => Ok(family),
     }
 }
 
-fn refuse_missing_features(fields: &mut Fields) -> Result<(), FieldError> {
+fn refuse_unsupported_features(fields: &mut Fields) -> Result<(), FieldError> {
     fields.refuse("dual_chunk_attention_config", &[])?;
     fields.refuse("hidden_act", &[json!("silu"), json!("swish")])?;
     fields.refuse("is_causal", &[json!(true)])?;
     fields.refuse("num_experts", &[json!(0)])
 }
 
-fn read_layers(fields: &mut Fields, family: Family) -> Result<Vec<LayerKind>, FieldError> {
+fn read_layer_types(fields: &mut Fields, family: Family) -> Result<Vec<LayerType>, FieldError> {
     const COUNT: &str = "num_hidden_layers";
     let count = fields.take_in(COUNT, 1..=1usize << 16)?.ok_or_else(|| FieldError::missing(COUNT))?;
     let kind = |name: &String| match name.as_str() {
-        "full_attention" => Ok(LayerKind::Attention),
-        "linear_attention" if family == Family::Qwen3_5 => Ok(LayerKind::Delta),
+        "full_attention" => Ok(LayerType::FullAttention),
+        "linear_attention" if family == Family::Qwen3_5 => Ok(LayerType::LinearAttention),
         _ => Err(FieldError::new("layer_types", format!("{name:?} is not supported"))),
     };
     let mut layers = match (fields.take::<Vec<String>>("layer_types")?, family) {
         (Some(names), _) => names.iter().map(kind).collect::<Result<_, _>>()?,
         (None, Family::Qwen3_5) => {
             let interval = fields.take_in("full_attention_interval", 1..=1 << 16)?.unwrap_or(4);
-            (1..=count).map(|nth| if nth % interval == 0 { LayerKind::Attention } else { LayerKind::Delta }).collect()
+            let type_of = |nth| if nth % interval == 0 { LayerType::FullAttention } else { LayerType::LinearAttention };
+            (1..=count).map(type_of).collect()
         }
         (None, Family::Llama) => Vec::new(),
         (None, _) => fields.refuse("use_sliding_window", &[json!(false)]).map(|()| Vec::new())?,
     };
-    layers.resize(count, LayerKind::Attention);
-    match layers.contains(&LayerKind::Attention) {
+    layers.resize(count, LayerType::FullAttention);
+    match layers.contains(&LayerType::FullAttention) {
         true => Ok(layers),
         false => Err(FieldError::new("layer_types", "must have at least one full_attention")),
     }
 }
 
-fn read_delta(fields: &mut Fields, layers: usize) -> Result<DeltaShape, FieldError> {
-    let mut size = |name, least, default| Ok(fields.take_in(name, least..=4096)?.unwrap_or(default));
+fn read_delta_shape(fields: &mut Fields, layers: usize) -> Result<DeltaShape, FieldError> {
+    let mut size = |name, min, default| Ok(fields.take_in(name, min..=4096)?.unwrap_or(default));
     let shape = DeltaShape {
         layers,
         key_heads: size("linear_num_key_heads", 1, 16)?,

@@ -2,24 +2,24 @@
 
 use anyhow::Result;
 
-use super::weight_map::{LayerParts, MixerParts, MtpParts, StackParts, WeightMap};
+use super::weight_map::{LayerWeights, MixerParts, MtpWeights, StackWeights, WeightMap};
 use crate::backend::{Backend, HeadNorms, Stored, StoredLinear};
 
 pub enum Mixer<B: Backend> {
     Attention(Option<HeadNorms<B::Norm>>),
-    Delta(B::Delta),
+    GatedDelta(B::Delta),
 }
 
 pub struct Layer<B: Backend> {
     pub mixer_norm: B::Norm,
-    pub input: B::Matrix,
+    pub input_proj: B::Matrix,
     pub mixer: Mixer<B>,
     /// Its number among the layers with this kind of mixer, which is its place in the pages or in the states.
-    pub number: usize,
-    pub output: B::Matrix,
+    pub cache_index: usize,
+    pub output_proj: B::Matrix,
     pub mlp_norm: B::Norm,
-    pub gate_and_up: B::Matrix,
-    pub down: B::Matrix,
+    pub gate_up_proj: B::Matrix,
+    pub down_proj: B::Matrix,
 }
 
 pub struct Stack<B: Backend> {
@@ -33,34 +33,34 @@ pub struct Mtp<B: Backend> {
     pub stack: Stack<B>,
 }
 
-pub struct Network<B: Backend> {
+pub struct Model<B: Backend> {
     embedding: Option<B::Matrix>,
     pub stack: Stack<B>,
-    pub head: B::Matrix,
+    pub lm_head: B::Matrix,
     pub mtp: Option<Mtp<B>>,
 }
 
-impl<B: Backend> Network<B> {
-    pub fn load(backend: &B, parts: &WeightMap, epsilon: f32) -> Result<Self> {
-        let mut loader = Loader { backend, epsilon, attention_layers: 0, delta_layers: 0 };
+impl<B: Backend> Model<B> {
+    pub fn load(backend: &B, weights: &WeightMap, epsilon: f32) -> Result<Self> {
+        let mut loader = Loader { backend, epsilon, num_attention_layers: 0, num_delta_layers: 0 };
         Ok(Self {
-            stack: loader.stack(&parts.stack)?,
-            mtp: parts.mtp.as_ref().map(|mtp| loader.mtp(mtp)).transpose()?,
-            embedding: parts.embedding.as_ref().map(|table| backend.load_embedding(table)).transpose()?,
-            head: backend.load_head(&parts.head)?,
+            stack: loader.stack(&weights.stack)?,
+            mtp: weights.mtp.as_ref().map(|mtp| loader.mtp(mtp)).transpose()?,
+            embedding: weights.embedding.as_ref().map(|table| backend.load_embedding(table)).transpose()?,
+            lm_head: backend.load_head(&weights.head)?,
         })
     }
 
     pub fn embedding(&self) -> &B::Matrix {
-        self.embedding.as_ref().unwrap_or(&self.head)
+        self.embedding.as_ref().unwrap_or(&self.lm_head)
     }
 }
 
 struct Loader<'a, B> {
     backend: &'a B,
     epsilon: f32,
-    attention_layers: usize,
-    delta_layers: usize,
+    num_attention_layers: usize,
+    num_delta_layers: usize,
 }
 
 impl<B: Backend> Loader<'_, B> {
@@ -72,42 +72,42 @@ impl<B: Backend> Loader<'_, B> {
         self.backend.load_linear(std::slice::from_ref(layer))
     }
 
-    fn stack(&mut self, parts: &StackParts) -> Result<Stack<B>> {
-        let layers = parts.layers.iter().map(|layer| self.layer(layer)).collect::<Result<_>>()?;
-        Ok(Stack { layers, norm: self.norm(&parts.norm)? })
+    fn stack(&mut self, weights: &StackWeights) -> Result<Stack<B>> {
+        let layers = weights.layers.iter().map(|layer| self.layer(layer)).collect::<Result<_>>()?;
+        Ok(Stack { layers, norm: self.norm(&weights.norm)? })
     }
 
-    fn layer(&mut self, parts: &LayerParts) -> Result<Layer<B>> {
-        let (mixer, count) = match &parts.mixer {
+    fn layer(&mut self, weights: &LayerWeights) -> Result<Layer<B>> {
+        let (mixer, next_index) = match &weights.mixer {
             MixerParts::Attention(norms) => {
                 let load = |norms: &HeadNorms<Stored>| {
                     anyhow::Ok(HeadNorms { query: self.norm(&norms.query)?, key: self.norm(&norms.key)? })
                 };
-                (Mixer::Attention(norms.as_deref().map(load).transpose()?), &mut self.attention_layers)
+                (Mixer::Attention(norms.as_deref().map(load).transpose()?), &mut self.num_attention_layers)
             }
-            MixerParts::Delta(shape, weights) => {
-                (Mixer::Delta(self.backend.load_delta(shape, weights)?), &mut self.delta_layers)
+            MixerParts::GatedDelta(shape, weights) => {
+                (Mixer::GatedDelta(self.backend.load_delta(shape, weights)?), &mut self.num_delta_layers)
             }
         };
         Ok(Layer {
-            number: std::mem::replace(count, *count + 1),
+            cache_index: std::mem::replace(next_index, *next_index + 1),
             mixer,
-            mixer_norm: self.norm(&parts.mixer_norm)?,
-            input: self.backend.load_linear(&parts.inputs)?,
-            output: self.linear(&parts.output)?,
-            mlp_norm: self.norm(&parts.mlp_norm)?,
-            gate_and_up: self.backend.load_gated(&parts.gate, &parts.up)?,
-            down: self.linear(&parts.down)?,
+            mixer_norm: self.norm(&weights.mixer_norm)?,
+            input_proj: self.backend.load_linear(&weights.inputs)?,
+            output_proj: self.linear(&weights.output)?,
+            mlp_norm: self.norm(&weights.mlp_norm)?,
+            gate_up_proj: self.backend.load_gated(&weights.gate, &weights.up)?,
+            down_proj: self.linear(&weights.down)?,
         })
     }
 
-    fn mtp(&mut self, parts: &MtpParts) -> Result<Mtp<B>> {
-        let hidden = parts.join.rows();
+    fn mtp(&mut self, weights: &MtpWeights) -> Result<Mtp<B>> {
+        let hidden_size = weights.fc.rows();
         let input = |half: usize, norm: &Stored| {
-            let columns = parts.join.read_columns(half * hidden..(half + 1) * hidden)?;
+            let columns = weights.fc.read_columns(half * hidden_size..(half + 1) * hidden_size)?;
             anyhow::Ok((self.norm(norm)?, self.linear(&(&columns).into())?))
         };
-        let inputs = [input(0, &parts.embedding_norm)?, input(1, &parts.hidden_norm)?];
-        Ok(Mtp { inputs, stack: self.stack(&parts.stack)? })
+        let inputs = [input(0, &weights.embedding_norm)?, input(1, &weights.hidden_norm)?];
+        Ok(Mtp { inputs, stack: self.stack(&weights.stack)? })
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::checkpoint::Checkpoint;
 use super::files::{Files, Folder};
-use super::gguf::{self, choose};
+use super::gguf::{self, file_names};
 use super::hub::{self, Snapshot};
 use super::ollama;
 use super::safetensors::{self, INDEX_FILE, SINGLE_FILE};
@@ -46,8 +46,9 @@ fn find_and_open(model: &str, revision: Option<&str>) -> Result<Checkpoint> {
         return ollama::open(name);
     }
     let (id, tag) = model.split_once(':').map_or((model, None), |(id, tag)| (id, Some(tag)));
-    let is_name = |part: &str| {
-        part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    let is_name = |component: &str| {
+        component.starts_with(char::is_alphanumeric)
+            && component.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     match id.split_once('/') {
         // `models/name.gguf` is a mistyped path far more often than a repository.
@@ -79,7 +80,7 @@ pub fn find_on_disk(path: &Path, root: Option<&Path>) -> Result<(Folder, Format)
     if folder.find(SINGLE_FILE)?.or(folder.find(INDEX_FILE)?).is_some() {
         return Ok((folder, Format::Safetensors));
     }
-    match choose::models(&folder.list()?)[..] {
+    match file_names::list_models(&folder.list()?)[..] {
         [] => Ok((folder, Format::Safetensors)),
         [name] => Ok((folder, Format::Gguf(name.into()))),
         ref names => bail!("{} has several GGUF models; name one of {}", path.display(), names.join(", ")),
@@ -96,13 +97,13 @@ fn find_on_hub(snapshot: &Snapshot, tag: Option<&str>) -> Result<Format> {
     if tag.is_none() && names.iter().any(|name| name == SINGLE_FILE || name == INDEX_FILE) {
         return Ok(Format::Safetensors);
     }
-    let models = choose::models(&names);
-    match (choose::by_tag(&models, tag), tag) {
+    let models = file_names::list_models(&names);
+    match (file_names::find_by_tag(&models, tag), tag) {
         (Some(name), _) => Ok(Format::Gguf(name.into())),
         (None, None) => Ok(Format::Safetensors),
         (None, Some(tag)) => {
             let found = if models.is_empty() { "no GGUF file".into() } else { format!("only {}", models.join(", ")) };
-            bail!("no file of {id} is named {tag:?}: it has {found} {}", snapshot.place())
+            bail!("no file of {id} is named {tag:?}: it has {found} {}", snapshot.searched_place())
         }
     }
 }

@@ -35,8 +35,8 @@ pub trait ModelRunner: Send {
     fn state_bytes(&self) -> usize;
     /// The bytes that the largest step needs, beside weights, pages and states.
     fn step_bytes(&self, capacity: Capacity) -> usize;
-    /// Frees the old weights first, and loads them again if the new ones fail. `parts` must fit the model's config.
-    fn replace_weights(&mut self, parts: WeightMap) -> Result<()>;
+    /// Frees the old weights first, and loads them again if the new ones fail. `weight_map` must fit the model's config.
+    fn replace_weights(&mut self, weight_map: WeightMap) -> Result<()>;
     /// Loads the weights again, if they were released.
     fn restore_weights(&mut self) -> Result<()>;
     fn has_weights(&self) -> bool;

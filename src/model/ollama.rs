@@ -58,12 +58,13 @@ pub fn open(name: &str) -> Result<Checkpoint> {
 
 /// Returns the folder that holds the model's blobs, and the model's manifest.
 fn read_manifest(name: &str) -> Result<(PathBuf, Manifest)> {
-    let mut parts: Vec<&str> = name.split('/').collect();
-    let last = parts.pop().unwrap_or_default();
-    parts.extend(<[&str; 2]>::from(last.split_once(':').unwrap_or((last, "latest"))));
-    let is_valid = parts.len() <= 4 && parts.iter().all(|part| !part.is_empty() && !part.starts_with('.'));
+    let mut components: Vec<&str> = name.split('/').collect();
+    let last = components.pop().unwrap_or_default();
+    components.extend(<[&str; 2]>::from(last.split_once(':').unwrap_or((last, "latest"))));
+    let is_valid = components.len() <= 4 && components.iter().all(|part| !part.is_empty() && !part.starts_with('.'));
     ensure!(is_valid, "{name:?} is no name of an Ollama model; write ollama:NAME or ollama:NAME:TAG");
-    let manifest: PathBuf = ["manifests"].iter().chain(&DEFAULT_PATH[..4 - parts.len()]).chain(&parts).collect();
+    let manifest: PathBuf =
+        ["manifests"].iter().chain(&DEFAULT_PATH[..4 - components.len()]).chain(&components).collect();
 
     let in_home = std::env::home_dir().map(|home| home.join(".ollama/models"));
     let roots: Vec<PathBuf> = match std::env::var_os("OLLAMA_MODELS").filter(|root| !root.is_empty()) {

@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
-use super::config::{Config, Family, LayerKind};
+use super::config::{Config, Family, LayerType};
 use super::weights::Weights;
 use crate::backend::{DeltaShape, HeadNorms, Stored, StoredDelta, StoredLinear};
 
-const EMBEDDING: &str = "embed_tokens.weight";
-const HEAD: &str = "lm_head.weight";
+const EMBED_TOKENS: &str = "embed_tokens.weight";
+const LM_HEAD: &str = "lm_head.weight";
 
 pub enum MixerParts {
     Attention(Option<Box<HeadNorms<Stored>>>),
-    Delta(DeltaShape, Box<StoredDelta>),
+    GatedDelta(DeltaShape, Box<StoredDelta>),
 }
 
-pub struct LayerParts {
+pub struct LayerWeights {
     pub mixer_norm: Stored,
     /// Side by side, these give the mixer's input.
     pub inputs: Vec<StoredLinear>,
@@ -28,24 +28,25 @@ pub struct LayerParts {
     pub down: StoredLinear,
 }
 
-impl LayerParts {
+impl LayerWeights {
     /// The parts of each matrix that a back end loads.
     fn fused(&self) -> [Vec<&Stored>; 4] {
         let inputs = self.inputs.iter().map(|input| &input.weight).collect();
         [inputs, vec![&self.output.weight], vec![&self.gate.weight, &self.up.weight], vec![&self.down.weight]]
     }
 
-    fn count(&self) -> usize {
+    fn num_params(&self) -> usize {
         self.fused().iter().flatten().map(|matrix| matrix.count()).sum()
     }
 
     /// This is layer `layer` of `layers`.
     fn matrices_mut(&mut self, layer: usize, layers: usize) -> impl Iterator<Item = (Role, &mut Stored)> {
         // A gated delta layer has its values in one matrix with its queries and keys.
-        let values = if matches!(self.mixer, MixerParts::Attention(_)) { 2 } else { 0 };
+        let v_index = if matches!(self.mixer, MixerParts::Attention(_)) { 2 } else { 0 };
         let inputs = self.inputs.iter_mut().enumerate();
-        let inputs = inputs
-            .map(move |(at, input)| (if at == values { Role::Values { layer, layers } } else { Role::Other }, input));
+        let inputs = inputs.map(move |(index, input)| {
+            (if index == v_index { Role::Values { layer, layers } } else { Role::Other }, input)
+        });
         let others = [&mut self.output, &mut self.gate, &mut self.up].map(|matrix| (Role::Other, matrix));
         let all = inputs.chain(others).chain([(Role::Down { layer, layers }, &mut self.down)]);
         all.map(|(role, matrix)| (role, &mut matrix.weight))
@@ -62,52 +63,52 @@ pub enum Role {
 }
 
 /// Layers, and the norm before the head.
-pub struct StackParts {
-    pub layers: Vec<LayerParts>,
+pub struct StackWeights {
+    pub layers: Vec<LayerWeights>,
     pub norm: Stored,
 }
 
 /// The multi-token prediction head, which guesses a token from the one before it and the hidden state before that.
-pub struct MtpParts {
+pub struct MtpWeights {
     pub embedding_norm: Stored,
     pub hidden_norm: Stored,
     /// It reads the embedding and then the hidden state.
-    pub join: Stored,
-    pub stack: StackParts,
+    pub fc: Stored,
+    pub stack: StackWeights,
 }
 
 pub struct WeightMap {
     /// `None` when the head serves as the embedding.
     pub embedding: Option<Stored>,
-    pub stack: StackParts,
+    pub stack: StackWeights,
     pub head: Stored,
-    pub mtp: Option<MtpParts>,
+    pub mtp: Option<MtpWeights>,
     /// See [`Weights::has_types_by_matrix`].
     pub has_types_by_matrix: bool,
 }
 
 impl WeightMap {
     pub fn find(config: &Config, weights: &dyn Weights, with_mtp: bool) -> Result<Self> {
-        let finder = Finder { config, weights };
+        let finder = WeightFinder { config, weights };
         finder.check_layer_count()?;
         let (head, embedding) = finder.head_and_embedding()?;
         let (mtp, has_types_by_matrix) = (with_mtp.then(|| finder.mtp()).transpose()?, weights.has_types_by_matrix());
-        Ok(Self { stack: finder.stack("", &config.layers)?, embedding, head, mtp, has_types_by_matrix })
+        Ok(Self { stack: finder.stack("", &config.layer_types)?, embedding, head, mtp, has_types_by_matrix })
     }
 
     /// The parts of each matrix that a back end loads, with the head first.
     pub fn fused(&self) -> impl Iterator<Item = Vec<&Stored>> {
         let layers = self.stack.layers.iter().chain(self.mtp.iter().flat_map(|mtp| &mtp.stack.layers));
-        let alone = [&self.head].into_iter().chain(&self.embedding).chain(self.mtp.as_ref().map(|mtp| &mtp.join));
-        alone.map(|matrix| vec![matrix]).chain(layers.flat_map(LayerParts::fused))
+        let unfused = [&self.head].into_iter().chain(&self.embedding).chain(self.mtp.as_ref().map(|mtp| &mtp.fc));
+        unfused.map(|matrix| vec![matrix]).chain(layers.flat_map(LayerWeights::fused))
     }
 
     pub fn matrices_mut(&mut self) -> impl Iterator<Item = (Role, &mut Stored)> {
-        let (join, mtp_layers) = self.mtp.as_mut().map(|mtp| (&mut mtp.join, &mut mtp.stack.layers)).unzip();
+        let (fc, mtp_layers) = self.mtp.as_mut().map(|mtp| (&mut mtp.fc, &mut mtp.stack.layers)).unzip();
         // An MTP head counts as one more layer, and changes nothing for the others.
         let count = self.stack.layers.len();
         let layers = self.stack.layers.iter_mut().chain(mtp_layers.into_iter().flatten()).enumerate();
-        let others = self.embedding.iter_mut().chain(join).map(|matrix| (Role::Other, matrix));
+        let others = self.embedding.iter_mut().chain(fc).map(|matrix| (Role::Other, matrix));
         let layers = layers.flat_map(move |(index, layer)| layer.matrices_mut(index, count));
         [(Role::Head, &mut self.head)].into_iter().chain(others).chain(layers)
     }
@@ -128,24 +129,24 @@ impl WeightMap {
     }
 
     pub fn layer_params(&self) -> usize {
-        self.stack.layers.iter().map(LayerParts::count).sum()
+        self.stack.layers.iter().map(LayerWeights::num_params).sum()
     }
 
     pub fn mtp_params(&self) -> usize {
-        self.mtp.as_ref().map_or(0, |mtp| mtp.join.count() + mtp.stack.layers[0].count())
+        self.mtp.as_ref().map_or(0, |mtp| mtp.fc.count() + mtp.stack.layers[0].num_params())
     }
 }
 
-struct Finder<'a> {
+struct WeightFinder<'a> {
     config: &'a Config,
     weights: &'a dyn Weights,
 }
 
-impl Finder<'_> {
+impl WeightFinder<'_> {
     /// The first layers alone would run, and give nonsense.
     fn check_layer_count(&self) -> Result<()> {
         let has = |layer: usize, module| self.weights.has(&format!("layers.{layer}.{module}.weight"));
-        let count = self.config.layers.len();
+        let count = self.config.layer_types.len();
         // Some checkpoints number an MTP layer after the model's own.
         let extra = (count..).take_while(|&layer| has(layer, "input_layernorm") && !has(layer, "eh_proj")).count();
         ensure!(
@@ -165,13 +166,13 @@ impl Finder<'_> {
     /// The head, and the embedding unless it is the head. As in transformers, tied tensors that differ stay apart.
     fn head_and_embedding(&self) -> Result<(Stored, Option<Stored>)> {
         let tensor = |name| self.weights.tensor(name, &[self.config.vocabulary, self.config.hidden]);
-        for (missing, other) in [(HEAD, EMBEDDING), (EMBEDDING, HEAD)] {
-            if self.config.tied_head && !self.weights.has(missing) {
+        for (missing, other) in [(LM_HEAD, EMBED_TOKENS), (EMBED_TOKENS, LM_HEAD)] {
+            if self.config.tie_word_embeddings && !self.weights.has(missing) {
                 return Ok((tensor(other)?, None));
             }
         }
-        let (head, embedding) = (tensor(HEAD)?, tensor(EMBEDDING)?);
-        let is_shared = self.config.tied_head && are_equal(&head, &embedding)?;
+        let (head, embedding) = (tensor(LM_HEAD)?, tensor(EMBED_TOKENS)?);
+        let is_shared = self.config.tie_word_embeddings && are_equal(&head, &embedding)?;
         Ok((head, (!is_shared).then_some(embedding)))
     }
 
@@ -183,20 +184,21 @@ impl Finder<'_> {
         Ok(Stored::from_values(&stored.values()?.iter().map(|weight| 1.0 + weight).collect::<Vec<_>>(), &[width]))
     }
 
-    fn stack(&self, prefix: &str, kinds: &[LayerKind]) -> Result<StackParts> {
-        let layer = |(index, kind): (usize, &LayerKind)| self.layer(&format!("{prefix}layers.{index}"), *kind);
-        let layers = kinds.iter().enumerate().map(layer).collect::<Result<_>>()?;
-        Ok(StackParts { layers, norm: self.norm(&format!("{prefix}norm"), self.config.hidden)? })
+    fn stack(&self, prefix: &str, layer_types: &[LayerType]) -> Result<StackWeights> {
+        let layer =
+            |(index, layer_type): (usize, &LayerType)| self.layer(&format!("{prefix}layers.{index}"), *layer_type);
+        let layers = layer_types.iter().enumerate().map(layer).collect::<Result<_>>()?;
+        Ok(StackWeights { layers, norm: self.norm(&format!("{prefix}norm"), self.config.hidden)? })
     }
 
-    fn layer(&self, name: &str, kind: LayerKind) -> Result<LayerParts> {
+    fn layer(&self, name: &str, layer_type: LayerType) -> Result<LayerWeights> {
         let Config { hidden, intermediate, mlp_bias, delta, .. } = *self.config;
-        let mlp = |part, outputs, inputs| self.linear(&format!("{name}.mlp.{part}"), outputs, inputs, mlp_bias);
-        let (inputs, mixer, output) = match delta.filter(|_| kind == LayerKind::Delta) {
+        let mlp = |module, outputs, inputs| self.linear(&format!("{name}.mlp.{module}"), outputs, inputs, mlp_bias);
+        let (inputs, mixer, output) = match delta.filter(|_| layer_type == LayerType::LinearAttention) {
             Some(shape) => self.delta(&format!("{name}.linear_attn"), shape)?,
             None => self.attention(&format!("{name}.self_attn"))?,
         };
-        Ok(LayerParts {
+        Ok(LayerWeights {
             mixer_norm: self.norm(&format!("{name}.input_layernorm"), hidden)?,
             mlp_norm: self.norm(&format!("{name}.post_attention_layernorm"), hidden)?,
             gate: mlp("gate_proj", intermediate, hidden)?,
@@ -209,9 +211,9 @@ impl Finder<'_> {
     }
 
     fn attention(&self, name: &str) -> Result<(Vec<StoredLinear>, MixerParts, StoredLinear)> {
-        let Config { hidden, qkv_bias, output_bias, attention, family, .. } = *self.config;
+        let Config { hidden, qkv_bias, o_proj_bias, attention, family, .. } = *self.config;
         let ((query, kv), size) = (self.config.query_and_kv_widths(), attention.head_size);
-        let input = |part, outputs| self.linear(&format!("{name}.{part}"), outputs, hidden, qkv_bias);
+        let input = |module, outputs| self.linear(&format!("{name}.{module}"), outputs, hidden, qkv_bias);
         let (queries, gates) = if family == Family::Qwen3_5 {
             // Each head's query is followed by its gate. The back ends want the gates last.
             let both = input("q_proj", 2 * query)?;
@@ -225,19 +227,19 @@ impl Finder<'_> {
         } else {
             (input("q_proj", query)?, None)
         };
-        let norm = |part| self.norm(&format!("{name}.{part}"), size);
+        let norm = |module| self.norm(&format!("{name}.{module}"), size);
         let norms = || anyhow::Ok(Box::new(HeadNorms { query: norm("q_norm")?, key: norm("k_norm")? }));
         Ok((
             [queries, input("k_proj", kv)?, input("v_proj", kv)?].into_iter().chain(gates).collect(),
-            MixerParts::Attention(self.config.head_norms.then(norms).transpose()?),
-            self.linear(&format!("{name}.o_proj"), hidden, query, output_bias)?,
+            MixerParts::Attention(self.config.qk_norm.then(norms).transpose()?),
+            self.linear(&format!("{name}.o_proj"), hidden, query, o_proj_bias)?,
         ))
     }
 
     fn delta(&self, name: &str, shape: DeltaShape) -> Result<(Vec<StoredLinear>, MixerParts, StoredLinear)> {
         let (hidden, heads) = (self.config.hidden, shape.value_heads);
-        let tensor = |part, sizes: &[usize]| self.weights.tensor(&format!("{name}.{part}"), sizes);
-        let input = |(part, outputs)| self.linear(&format!("{name}.in_proj_{part}"), outputs, hidden, false);
+        let tensor = |module, sizes: &[usize]| self.weights.tensor(&format!("{name}.{module}"), sizes);
+        let input = |(module, outputs)| self.linear(&format!("{name}.in_proj_{module}"), outputs, hidden, false);
         let inputs = [("qkv", shape.channels()), ("z", shape.output_width()), ("b", heads), ("a", heads)].map(input);
         let weights = StoredDelta {
             convolution: tensor("conv1d.weight", &[shape.channels(), 1, shape.conv_kernel_size])?,
@@ -248,20 +250,20 @@ impl Finder<'_> {
         };
         Ok((
             inputs.into_iter().collect::<Result<_>>()?,
-            MixerParts::Delta(shape, Box::new(weights)),
+            MixerParts::GatedDelta(shape, Box::new(weights)),
             self.linear(&format!("{name}.out_proj"), hidden, shape.output_width(), false)?,
         ))
     }
 
-    fn mtp(&self) -> Result<MtpParts> {
-        const JOIN: &str = "mtp.fc.weight";
+    fn mtp(&self) -> Result<MtpWeights> {
+        const FC: &str = "mtp.fc.weight";
         let hidden = self.config.hidden;
-        ensure!(self.weights.has(JOIN), "the checkpoint has no MTP head (no {JOIN}); use another speculative method");
-        Ok(MtpParts {
+        ensure!(self.weights.has(FC), "the checkpoint has no MTP head (no {FC}); use another speculative method");
+        Ok(MtpWeights {
             embedding_norm: self.norm("mtp.pre_fc_norm_embedding", hidden)?,
             hidden_norm: self.norm("mtp.pre_fc_norm_hidden", hidden)?,
-            join: self.weights.tensor(JOIN, &[hidden, 2 * hidden])?,
-            stack: self.stack("mtp.", &[LayerKind::Attention])?,
+            fc: self.weights.tensor(FC, &[hidden, 2 * hidden])?,
+            stack: self.stack("mtp.", &[LayerType::FullAttention])?,
         })
     }
 }

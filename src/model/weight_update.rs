@@ -19,12 +19,12 @@ pub struct WeightSource {
 }
 
 /// What an update must keep, because the memory and the fingerprint depend on it.
-fn describe_encodings(parts: &WeightMap) -> String {
-    if !parts.has_types_by_matrix {
+fn describe_encodings(weight_map: &WeightMap) -> String {
+    if !weight_map.has_types_by_matrix {
         return "the floats of a plain checkpoint".into();
     }
-    let bytes: usize = parts.fused().flatten().map(|matrix| matrix.encoding().bytes(matrix.count())).sum();
-    format!("{bytes} bytes of {}", parts.encodings().join("+"))
+    let bytes: usize = weight_map.fused().flatten().map(|matrix| matrix.encoding().bytes(matrix.count())).sum();
+    format!("{bytes} bytes of {}", weight_map.encodings().join("+"))
 }
 
 impl WeightSource {
@@ -49,10 +49,10 @@ impl WeightSource {
             _ => safetensors::open_weights(&Folder { path, root: Some(self.root.clone()) })?,
         };
         check_same_config(&config, &self.config)?;
-        let parts = WeightMap::find(&config, &*weights, self.with_mtp)?;
-        let (new, served) = (describe_encodings(&parts), &self.encodings);
+        let weight_map = WeightMap::find(&config, &*weights, self.with_mtp)?;
+        let (new, served) = (describe_encodings(&weight_map), &self.encodings);
         ensure!(new == *served, "its weights are {new}, where the served ones are {served}");
-        Ok(parts)
+        Ok(weight_map)
     }
 }
 
@@ -66,13 +66,13 @@ fn check_same_config(new: &Config, served: &Config) -> Result<()> {
         };
     }
     check_same("family", &new.family, &served.family)?;
-    check_same("num_hidden_layers", &new.layers.len(), &served.layers.len())?;
+    check_same("num_hidden_layers", &new.layer_types.len(), &served.layer_types.len())?;
     compare!(new, served, Config {
-        vocabulary, hidden, intermediate, layers, norm_epsilon, longest_context, tied_head, qkv_bias, output_bias,
-        mlp_bias, head_norms; family, attention, rope, delta
+        vocabulary, hidden, intermediate, layer_types, norm_epsilon, longest_context, tie_word_embeddings, qkv_bias, o_proj_bias,
+        mlp_bias, qk_norm; family, attention, rope, delta
     });
     compare!(&new.attention, served.attention, AttentionShape { layers, query_heads, kv_heads, head_size });
-    compare!(&new.rope, served.rope, Rope { theta, scaling, width });
+    compare!(&new.rope, served.rope, Rope { theta, scaling, rotary_dim });
     // The layer types are equal, so either both configs have this shape or neither has.
     if let (Some(new), Some(served)) = (&new.delta, &served.delta) {
         compare!(new, served, DeltaShape { layers, key_heads, value_heads, key_size, value_size, conv_kernel_size });

@@ -41,21 +41,21 @@ fn a_repository_with_both_formats_gives_safetensors_unless_a_tag_is_named() {
 
 #[test]
 fn the_hub_gives_only_the_named_file_and_the_cache_keeps_it() {
-    let part = |number| format!("qwen2-0000{number}-of-00003");
-    let parts = [1, 2, 3].map(|number| (format!("F16/{}.gguf", part(number)), part(number)));
+    let shard = |number| format!("qwen2-0000{number}-of-00003");
+    let shards = [1, 2, 3].map(|number| (format!("F16/{}.gguf", shard(number)), shard(number)));
     let whole = [
         ("tiny-BF16.gguf", "qwen3"),
         ("tiny-Q4_K_M.gguf", "mixed"),
         ("mmproj-Q4_K_M.gguf", "blocks"),
         ("config.json", "blocks"),
     ];
-    let files = whole.map(|(name, file)| (name.into(), file.into())).into_iter().chain(parts.clone());
+    let files = whole.map(|(name, file)| (name.into(), file.into())).into_iter().chain(shards.clone());
     let hub = Hub::start("owner/tiny-GGUF", files.map(|(name, file)| (name, Gguf::open(&file).0)).collect());
     let cache = tempfile::tempdir().unwrap();
     let command = |model: &str, offline: &str| serve_from(&hub, cache.path(), model, offline);
     for (tag, family, downloads) in [
         (":bf16", "Qwen3", vec!["tiny-BF16.gguf".to_owned()]),
-        (":F16", "Qwen2", parts.map(|part| part.0).into()),
+        (":F16", "Qwen2", shards.map(|shard| shard.0).into()),
         ("", "Llama", vec!["tiny-Q4_K_M.gguf".into()]),
         (":Q4_K_M", "Llama", Vec::new()),
     ] {
@@ -102,7 +102,7 @@ fn a_model_that_ollama_pulled_comes_with_its_parameters() {
     let logged =
         [r#""temperature":0.3"#, r#""top_p":0.8"#, r#""repetition_penalty":1.2"#, r#"_window":64"#, "mirostat"];
     assert!(
-        logged.iter().all(|part| server.log().contains(part)) && !server.log().contains("num_ctx"),
+        logged.iter().all(|text| server.log().contains(text)) && !server.log().contains("num_ctx"),
         "{}",
         server.log()
     );

@@ -51,7 +51,7 @@ pub fn read(metadata: &mut Fields, tensors: &RawTensors) -> Result<(Config, bool
     let has_bias =
         |layer: &str| tensors.keys().any(|name| name.starts_with("blk.") && name.ends_with(&format!(".{layer}.bias")));
     config.qkv_bias |= has_bias("attn_q") || has_bias("attn_qkv");
-    (config.output_bias, config.mlp_bias) = (has_bias("attn_output"), has_bias("ffn_down"));
+    (config.o_proj_bias, config.mlp_bias) = (has_bias("attn_output"), has_bias("ffn_down"));
     Ok((config, has_tiled_value_heads))
 }
 
@@ -63,7 +63,7 @@ fn to_config_json(keys: &mut Fields, model_type: &str) -> Result<Value, FieldErr
     let mtp_layers = keys.take("nextn_predict_layers")?.unwrap_or(0);
     let layers = require_size(keys, "block_count")?.saturating_sub(mtp_layers);
     let context = require_size(keys, "context_length")?;
-    refuse_missing_features(keys, head_size, context)?;
+    refuse_unsupported_features(keys, head_size, context)?;
     let mut config = json!({
         "model_type": model_type,
         "hidden_size": hidden,
@@ -104,7 +104,7 @@ fn require_layer_size(keys: &mut Fields, key: &str) -> Result<usize, FieldError>
     take_layer_sizes(keys, key)?.0.filter(|&size| size > 0).ok_or_else(|| FieldError::missing(key))
 }
 
-fn refuse_missing_features(keys: &mut Fields, head_size: usize, context: usize) -> Result<(), FieldError> {
+fn refuse_unsupported_features(keys: &mut Fields, head_size: usize, context: usize) -> Result<(), FieldError> {
     let is_off = |&window: &usize| window == 0 || window >= context;
     keys.take_if("attention.sliding_window", "0, as sliding windows are not supported", is_off)?;
     keys.refuse("attention.value_length", &[head_size.into()])?;
@@ -116,12 +116,12 @@ fn read_rope(keys: &mut Fields, head_size: usize) -> Result<Value, FieldError> {
     let factor =
         keys.take::<f64>("rope.scaling.factor")?.or(keys.take("rope.scale_linear")?).filter(|&factor| factor != 0.0);
     let kind = keys.take::<String>("rope.scaling.type")?.unwrap_or_else(|| "linear".into());
-    let turning = take_size(keys, "rope.dimension_count")?.unwrap_or(head_size);
+    let rotary_dim = take_size(keys, "rope.dimension_count")?.unwrap_or(head_size);
     let mut rope = json!({
         "rope_type": if kind == "none" || (kind == "linear" && factor.is_none()) { "default" } else { &kind },
         "factor": factor,
         // The half keeps the product from rounding down.
-        "partial_rotary_factor": if turning == head_size { 1.0 } else { (turning as f64 + 0.5) / head_size as f64 },
+        "partial_rotary_factor": if rotary_dim == head_size { 1.0 } else { (rotary_dim as f64 + 0.5) / head_size as f64 },
     });
     for (field, key) in [
         ("rope_theta", "rope.freq_base"),

@@ -9,10 +9,10 @@ use serde_json::{Map, Value};
 use super::types::TensorType;
 
 /// The largest vocabularies take about a tenth of each.
-const MOST_BYTES: u64 = 128 << 20;
-const MOST_VALUES: u64 = 1 << 23;
-const MOST_TENSORS: u64 = 1 << 18;
-const MOST_DIMENSIONS: u32 = 8;
+const MAX_HEADER_BYTES: u64 = 128 << 20;
+const MAX_VALUES: u64 = 1 << 23;
+const MAX_TENSORS: u64 = 1 << 18;
+const MAX_DIMENSIONS: u32 = 8;
 const DEFAULT_ALIGNMENT: u64 = 32;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -35,12 +35,12 @@ pub struct Header {
 impl Header {
     /// Every tensor of a supported type lies within the `file_bytes`, apart from all others.
     pub fn read(input: impl Read, file_bytes: u64) -> Result<Self> {
-        let mut reader = Reader { input, file_bytes, position: 0, values_left: MOST_VALUES };
+        let mut reader = Reader { input, file_bytes, position: 0, values_left: MAX_VALUES };
         ensure!(reader.bytes().is_ok_and(|magic| magic == *b"GGUF"), "it does not start as a GGUF file does");
         let version = u32::from_le_bytes(reader.bytes()?);
         ensure!(matches!(version, 2 | 3), "its version is {version}, and only little-endian 2 and 3 are supported");
         let (tensor_count, key_count) = (reader.count("tensors", 24)?, reader.count("metadata keys", 13)?);
-        ensure!(tensor_count <= MOST_TENSORS, "it claims {tensor_count} tensors");
+        ensure!(tensor_count <= MAX_TENSORS, "it claims {tensor_count} tensors");
 
         let mut metadata = Map::new();
         for _ in 0..key_count {
@@ -81,7 +81,7 @@ impl<R: Read> Reader<R> {
     fn advance(&mut self, bytes: u64) -> Result<()> {
         ensure!(bytes <= self.file_bytes - self.position, "it is cut short in its header, at byte {}", self.file_bytes);
         self.position += bytes;
-        ensure!(self.position <= MOST_BYTES, "its header has over {} MiB", MOST_BYTES >> 20);
+        ensure!(self.position <= MAX_HEADER_BYTES, "its header has over {} MiB", MAX_HEADER_BYTES >> 20);
         Ok(())
     }
 
@@ -141,7 +141,7 @@ impl<R: Read> Reader<R> {
 
     fn tensor(&mut self) -> Result<TensorInfo> {
         let (name, rank) = (self.name()?, u32::from_le_bytes(self.bytes()?));
-        ensure!(rank <= MOST_DIMENSIONS, "the tensor {name:?} claims {rank} dimensions");
+        ensure!(rank <= MAX_DIMENSIONS, "the tensor {name:?} claims {rank} dimensions");
         let mut shape = Vec::new();
         for _ in 0..rank {
             shape.insert(0, usize::try_from(u64::from_le_bytes(self.bytes()?))?);

@@ -1,7 +1,7 @@
 //! GGUF files, which hold a whole model: its config, tokenizer, chat template, sampling defaults and weights.
 
-pub mod choose;
 mod config;
+pub mod file_names;
 mod header;
 mod shards;
 #[cfg(test)]
@@ -23,7 +23,7 @@ use crate::fields::{FieldError, Fields};
 
 /// `name` is that of the file, or of any of its parts.
 pub fn open(files: &dyn Files, name: &str) -> Result<Checkpoint> {
-    let shards::Contents { mut metadata, tensors, path } = shards::open(files, name)?;
+    let shards::GgufFile { mut metadata, tensors, path } = shards::open(files, name)?;
     let read = || {
         let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
         let tokenizer::Vocabulary { tokenizer, config: tokenizer_config, end_tokens } = tokenizer::read(&mut metadata)?;
@@ -35,7 +35,7 @@ pub fn open(files: &dyn Files, name: &str) -> Result<Checkpoint> {
 }
 
 pub fn open_weights(files: &dyn Files, name: &str) -> Result<(Config, Box<dyn Weights>)> {
-    let shards::Contents { mut metadata, tensors, .. } = shards::open(files, name)?;
+    let shards::GgufFile { mut metadata, tensors, .. } = shards::open(files, name)?;
     let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
     Ok((config, Box::new(weights)))
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::choose::{part_name, split_name};
+use super::file_names::{parse_shard_name, shard_name};
 use super::header::Header;
 use crate::backend::{Bytes, Region};
 use crate::fields::Fields;
@@ -22,7 +22,7 @@ pub struct RawTensor {
 
 pub type RawTensors = BTreeMap<String, RawTensor>;
 
-pub struct Contents {
+pub struct GgufFile {
     /// Only the first part has the model's metadata.
     pub metadata: Fields,
     pub tensors: RawTensors,
@@ -30,15 +30,15 @@ pub struct Contents {
     pub path: PathBuf,
 }
 
-pub fn open(files: &dyn Files, name: &str) -> Result<Contents> {
-    let names = match split_name(name) {
-        Some((stem, _, count)) if count > 0 => (1..=count).map(|number| part_name(stem, number, count)).collect(),
+pub fn open(files: &dyn Files, name: &str) -> Result<GgufFile> {
+    let names = match parse_shard_name(name) {
+        Some((stem, _, count)) if count > 0 => (1..=count).map(|number| shard_name(stem, number, count)).collect(),
         _ => vec![name.to_owned()],
     };
     let (mut first, mut tensors) = (None, RawTensors::new());
     for (index, name) in names.iter().enumerate() {
         let path = files.require(name)?;
-        let mut metadata = add_part(&path, &mut tensors)
+        let mut metadata = add_shard(&path, &mut tensors)
             .with_context(|| format!("cannot read {} as GGUF; if it is damaged, download it again", path.display()))?;
         let (number, count) = (metadata.take_or("split.no", 0u16)?, metadata.take_or("split.count", 1u16)?.max(1));
         ensure!(
@@ -54,11 +54,11 @@ pub fn open(files: &dyn Files, name: &str) -> Result<Contents> {
     if let Some(count) = metadata.take::<usize>("split.tensors.count")?.filter(|&count| count != tensors.len()) {
         bail!("the parts of {} have {} tensors, not {count}; download them again", path.display(), tensors.len());
     }
-    Ok(Contents { metadata, tensors, path })
+    Ok(GgufFile { metadata, tensors, path })
 }
 
 /// Returns its metadata.
-fn add_part(path: &Path, tensors: &mut RawTensors) -> Result<Fields> {
+fn add_shard(path: &Path, tensors: &mut RawTensors) -> Result<Fields> {
     let file = File::open(path)?;
     let header = Header::read(BufReader::with_capacity(1 << 16, &file), file.metadata()?.len())?;
     let bytes = Bytes::of_file(file)?;

@@ -31,8 +31,8 @@ fn a_vocabulary_with_endless_merges_is_refused() {
         "tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": vec![1; 599], "tokenizer.ggml.scores": vec![0; 599],
     }));
-    let vocabulary = super::tokenizer::read(metadata.as_mut().unwrap());
-    assert!(vocabulary.is_err_and(|error| error.to_string().contains("too many ways")));
+    let result = super::tokenizer::read(metadata.as_mut().unwrap());
+    assert!(result.is_err_and(|error| error.to_string().contains("too many ways")));
 }
 
 fn string(text: &str) -> Vec<u8> {

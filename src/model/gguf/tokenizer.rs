@@ -15,9 +15,9 @@ const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
 /// It only pads the vocabulary.
 const UNUSED: i32 = 5;
-const LONGEST_TOKEN: usize = 1024;
+const MAX_TOKEN_BYTES: usize = 1024;
 /// Of the merges that follow from a SentencePiece vocabulary. Real ones have a few MB.
-const MOST_MERGE_BYTES: usize = 16 << 20;
+const MAX_MERGE_BYTES: usize = 16 << 20;
 
 /// A file has room for only a few ids that end an answer, so control tokens with these names end one too.
 const END_TOKENS: [&str; 8] =
@@ -53,7 +53,7 @@ impl Tokens {
         let texts: Vec<String> = metadata.require(&key("tokens"))?;
         let types: Vec<i32> = metadata.require(&key("token_type"))?;
         ensure!(texts.len() == types.len(), "it has {} tokens, but types for {}", texts.len(), types.len());
-        ensure!(texts.iter().all(|text| text.len() <= LONGEST_TOKEN), "a token has over {LONGEST_TOKEN} bytes");
+        ensure!(texts.iter().all(|text| text.len() <= MAX_TOKEN_BYTES), "a token has over {MAX_TOKEN_BYTES} bytes");
         Ok(Self { texts, types })
     }
 
@@ -102,8 +102,8 @@ pub fn read(metadata: &mut Fields) -> Result<Vocabulary> {
     let mut named = |name| tokens.take_named(metadata, name);
     let [bos, eos, padding, unknown] = [named("bos")?, named("eos")?, named("padding")?, named("unknown")?];
     // Files from SentencePiece need not name its usual tokens.
-    let usual = |text| ids.get_key_value(text).filter(|_| model == "llama").map(|(&text, &id)| (id, text));
-    let (bos, eos) = (bos.or(usual("<s>")), eos.or(usual("</s>")));
+    let default_token = |text| ids.get_key_value(text).filter(|_| model == "llama").map(|(&text, &id)| (id, text));
+    let (bos, eos) = (bos.or(default_token("<s>")), eos.or(default_token("</s>")));
     let mut end_tokens: Vec<u32> = [eos, named("eot")?, named("eom")?].iter().flatten().map(|token| token.0).collect();
     // Ollama lists them all.
     end_tokens.extend(definition::take_ids(metadata, &key("eos_token_ids"))?);
@@ -144,7 +144,7 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
         bail!("it does not name its pre-tokenizer ({}); use a file from a newer converter", key("pre"))
     };
     // Qwen's tokenizers normalise to NFC. Llama 3's and Mistral's take a word that is a token without merging.
-    let (pre_tokenizer, is_nfc, takes_whole_words) = match name.as_str() {
+    let (pre_tokenizer, is_nfc, ignore_merges) = match name.as_str() {
         "qwen2" | "deepseek-r1-qwen" => (words(QWEN2_SPLIT_REGEX), true, false),
         "qwen35" => (words(QWEN3_5_SPLIT_REGEX), true, false),
         "llama-bpe" | "llama3" | "llama-v3" => (words(LLAMA3_SPLIT_REGEX), false, true),
@@ -167,9 +167,9 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
         "normalizer": metadata.take_or(&key("normalizer.nfc"), is_nfc)?.then(|| json!({ "type": "NFC" })),
         "pre_tokenizer": pre_tokenizer,
         "decoder": bytes(false),
-        "model": { "merges": pairs.collect::<Result<Vec<_>>>()?, "ignore_merges": takes_whole_words },
+        "model": { "merges": pairs.collect::<Result<Vec<_>>>()?, "ignore_merges": ignore_merges },
     });
-    Ok(Pipeline { json, adds_bos: takes_whole_words })
+    Ok(Pipeline { json, adds_bos: ignore_merges })
 }
 
 /// SentencePiece's BPE, which merges whichever neighbours make the token of the highest score.
@@ -181,10 +181,10 @@ fn sentence_piece(metadata: &mut Fields, tokens: &Tokens, ids: &HashMap<&str, u3
     let (mut merges, mut bytes) = (Vec::new(), 0);
     for (&text, id) in ids.iter().filter(|(_, id)| is_text(id)) {
         for (left, right) in text.char_indices().skip(1).map(|(at, _)| text.split_at(at)) {
-            if let Some(parts) = ids.get(left).zip(ids.get(right)) {
-                merges.push((scores[*id as usize], parts, [left, right]));
+            if let Some(pair_ids) = ids.get(left).zip(ids.get(right)) {
+                merges.push((scores[*id as usize], pair_ids, [left, right]));
                 bytes += text.len();
-                ensure!(bytes <= MOST_MERGE_BYTES, "its tokens can be split in too many ways");
+                ensure!(bytes <= MAX_MERGE_BYTES, "its tokens can be split in too many ways");
             }
         }
     }

@@ -16,7 +16,7 @@ pub enum TensorType {
 
 /// The types that are not supported, for errors.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 20] = [
+const UNSUPPORTED_TYPES: [(u32, &str); 20] = [
     (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"),
     (22, "IQ2_S"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"), (34, "TQ1_0"),
     (35, "TQ2_0"), (40, "NVFP4"), (41, "Q1_0"), (42, "Q2_0"), (43, "F8_E4M3"),
@@ -29,21 +29,21 @@ impl TensorType {
             0 => Self::Float(DType::F32),
             1 => Self::Float(DType::F16),
             30 => Self::Float(DType::BF16),
-            2 => blocks(Scheme::Q4_0, 18, small_block::<1, false>),
-            3 => blocks(Scheme::Q4_1, 20, small_block::<2, false>),
-            6 => blocks(Scheme::Q5_0, 22, small_block::<1, true>),
-            7 => blocks(Scheme::Q5_1, 24, small_block::<2, true>),
+            2 => blocks(Scheme::Q4_0, 18, block_of_32::<1, false>),
+            3 => blocks(Scheme::Q4_1, 20, block_of_32::<2, false>),
+            6 => blocks(Scheme::Q5_0, 22, block_of_32::<1, true>),
+            7 => blocks(Scheme::Q5_1, 24, block_of_32::<2, true>),
             8 => blocks(Scheme::Q8_0, 34, q8_0),
             10 => blocks(Scheme::Q2_K, 84, q2_k),
             11 => blocks(Scheme::Q3_K, 110, q3_k),
             12 => blocks(Scheme::Q4_K, 144, q4_k_or_q5_k::<false>),
             13 => blocks(Scheme::Q5_K, 176, q4_k_or_q5_k::<true>),
             14 => blocks(Scheme::Q6_K, 210, q6_k),
-            20 => blocks(Scheme::IQ4_NL, 18, small_block::<1, false>),
+            20 => blocks(Scheme::IQ4_NL, 18, block_of_32::<1, false>),
             23 => blocks(Scheme::IQ4_XS, 136, iq4_xs),
             39 => blocks(Scheme::MXFP4, 17, mxfp4),
             _ => {
-                let name = OTHER_TYPES.iter().find(|other| other.0 == id).map(|other| other.1.into());
+                let name = UNSUPPORTED_TYPES.iter().find(|other| other.0 == id).map(|other| other.1.into());
                 let name = name.unwrap_or_else(|| format!("of the unknown type {id}"));
                 bail!("it is {name}, which is not supported; use a file in Q4_K_M, or Q2_K or Q3_K_M for less memory")
             }
@@ -94,14 +94,14 @@ impl Decode for Blocks {
 }
 
 #[inline(always)]
-fn half(bytes: &[u8]) -> f32 {
+fn read_f16(bytes: &[u8]) -> f32 {
     f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const()
 }
 
 /// Adds fields of `BITS` bits to zeroed `codes`, `shift` bits up. Each run of `RUN` bytes gives `RUN` consecutive codes
 /// from its lowest fields, then as many from the next, and so on.
 #[inline(always)]
-fn add_fields<const BITS: usize, const RUN: usize>(bytes: &[u8], codes: &mut [u8], shift: usize) {
+fn unpack_bits<const BITS: usize, const RUN: usize>(bytes: &[u8], codes: &mut [u8], shift: usize) {
     for (run, codes) in bytes.as_chunks::<RUN>().0.iter().zip(codes.chunks_exact_mut(8 / BITS * RUN)) {
         for (field, codes) in codes.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
             for (code, byte) in codes.iter_mut().zip(*run) {
@@ -112,65 +112,65 @@ fn add_fields<const BITS: usize, const RUN: usize>(bytes: &[u8], codes: &mut [u8
 }
 
 /// A scale and perhaps an offset, perhaps the fifth bits, and then the nibbles of 32 weights.
-fn small_block<const FLOATS: usize, const HAS_FIFTH_BITS: bool>(bytes: &[u8], block: Block) {
-    (0..FLOATS).for_each(|which| block.floats[which] = half(&bytes[2 * which..]));
-    let (fifth_bits, nibbles) = bytes[2 * FLOATS..].split_at(if HAS_FIFTH_BITS { 4 } else { 0 });
-    add_fields::<4, 16>(&nibbles[..16], &mut block.codes[..32], 0);
-    add_fields::<1, 1>(fifth_bits, &mut block.codes[..32], 4);
+fn block_of_32<const FLOATS: usize, const HAS_HIGH_BITS: bool>(bytes: &[u8], block: Block) {
+    (0..FLOATS).for_each(|which| block.floats[which] = read_f16(&bytes[2 * which..]));
+    let (high_bits, nibbles) = bytes[2 * FLOATS..].split_at(if HAS_HIGH_BITS { 4 } else { 0 });
+    unpack_bits::<4, 16>(&nibbles[..16], &mut block.codes[..32], 0);
+    unpack_bits::<1, 1>(high_bits, &mut block.codes[..32], 4);
 }
 
 fn q8_0(bytes: &[u8], block: Block) {
-    block.floats[0] = half(bytes);
+    block.floats[0] = read_f16(bytes);
     block.codes[..32].iter_mut().zip(&bytes[2..34]).for_each(|(code, byte)| *code = byte ^ 128);
 }
 
 fn q2_k(bytes: &[u8], block: Block) {
     block.integers.iter_mut().zip(&bytes[..16]).for_each(|(integers, byte)| *integers = [byte & 15, byte >> 4]);
-    add_fields::<2, 32>(&bytes[16..80], block.codes, 0);
-    *block.floats = [half(&bytes[80..]), -half(&bytes[82..])];
+    unpack_bits::<2, 32>(&bytes[16..80], block.codes, 0);
+    *block.floats = [read_f16(&bytes[80..]), -read_f16(&bytes[82..])];
 }
 
 fn q3_k(bytes: &[u8], block: Block) {
-    add_fields::<1, 32>(&bytes[..32], block.codes, 2);
-    add_fields::<2, 32>(&bytes[32..96], block.codes, 0);
+    unpack_bits::<1, 32>(&bytes[..32], block.codes, 2);
+    unpack_bits::<2, 32>(&bytes[32..96], block.codes, 0);
     let mut scales = [0; 16];
-    add_fields::<4, 8>(&bytes[96..104], &mut scales, 0);
-    add_fields::<2, 4>(&bytes[104..108], &mut scales, 4);
+    unpack_bits::<4, 8>(&bytes[96..104], &mut scales, 0);
+    unpack_bits::<2, 4>(&bytes[104..108], &mut scales, 4);
     block.integers.copy_from_slice(&scales.map(|scale| [scale, 0]));
-    block.floats[0] = half(&bytes[108..]);
+    block.floats[0] = read_f16(&bytes[108..]);
 }
 
-fn q4_k_or_q5_k<const HAS_FIFTH_BITS: bool>(bytes: &[u8], block: Block) {
-    *block.floats = [half(bytes), -half(&bytes[2..])];
+fn q4_k_or_q5_k<const HAS_HIGH_BITS: bool>(bytes: &[u8], block: Block) {
+    *block.floats = [read_f16(bytes), -read_f16(&bytes[2..])];
     // The first four groups have a byte for each integer. Its top bits go with a nibble to a group of the last four.
     for group in 0..4 {
         let (scale, offset, nibbles) = (bytes[4 + group], bytes[8 + group], bytes[12 + group]);
         block.integers[group] = [scale & 63, offset & 63];
         block.integers[4 + group] = [scale >> 6 << 4 | nibbles & 15, offset >> 6 << 4 | nibbles >> 4];
     }
-    let (fifth_bits, nibbles) = bytes[16..].split_at(if HAS_FIFTH_BITS { 32 } else { 0 });
-    add_fields::<4, 32>(nibbles, block.codes, 0);
-    add_fields::<1, 32>(fifth_bits, block.codes, 4);
+    let (high_bits, nibbles) = bytes[16..].split_at(if HAS_HIGH_BITS { 32 } else { 0 });
+    unpack_bits::<4, 32>(nibbles, block.codes, 0);
+    unpack_bits::<1, 32>(high_bits, block.codes, 4);
 }
 
 fn q6_k(bytes: &[u8], block: Block) {
-    add_fields::<4, 64>(&bytes[..128], block.codes, 0);
-    add_fields::<2, 32>(&bytes[128..192], block.codes, 4);
+    unpack_bits::<4, 64>(&bytes[..128], block.codes, 0);
+    unpack_bits::<2, 32>(&bytes[128..192], block.codes, 4);
     block.integers.iter_mut().zip(&bytes[192..208]).for_each(|(integers, byte)| integers[0] = byte ^ 128);
-    block.floats[0] = half(&bytes[208..]);
+    block.floats[0] = read_f16(&bytes[208..]);
 }
 
 fn iq4_xs(bytes: &[u8], block: Block) {
-    block.floats[0] = half(bytes);
+    block.floats[0] = read_f16(bytes);
     let mut scales = [0; 8];
-    add_fields::<2, 1>(&bytes[2..4], &mut scales, 4);
-    add_fields::<4, 1>(&bytes[4..8], &mut scales, 0);
+    unpack_bits::<2, 1>(&bytes[2..4], &mut scales, 4);
+    unpack_bits::<4, 1>(&bytes[4..8], &mut scales, 0);
     block.integers.copy_from_slice(&scales.map(|scale| [scale, 0]));
-    add_fields::<4, 16>(&bytes[8..], block.codes, 0);
+    unpack_bits::<4, 16>(&bytes[8..], block.codes, 0);
 }
 
 fn mxfp4(bytes: &[u8], block: Block) {
     // 2 to the power of the first byte less 128. The two smallest are subnormal.
     block.floats[0] = f32::from_bits(if bytes[0] < 2 { 1 << (21 + bytes[0]) } else { u32::from(bytes[0] - 1) << 23 });
-    add_fields::<4, 16>(&bytes[1..], block.codes, 0);
+    unpack_bits::<4, 16>(&bytes[1..], block.codes, 0);
 }

@@ -16,7 +16,7 @@ use crate::model::weight_map::WeightMap;
 use crate::model::weights::{Weights, check_shape};
 
 /// Llama 3's rotary scaling, as a divisor for each frequency.
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
+const ROPE_FREQS: &str = "rope_freqs.weight";
 
 /// transformers' name of a layer's module, and the file's.
 const LAYER_MODULES: [(&str, &str); 19] = [
@@ -46,18 +46,18 @@ const MTP_MODULES: [(&str, &str); 4] = [
     ("mtp.pre_fc_norm_hidden", "nextn.hnorm"),
     ("mtp.norm", "nextn.shared_head_norm"),
 ];
-const OUTER_MODULES: [(&str, &str); 3] =
+const TOP_LEVEL_MODULES: [(&str, &str); 3] =
     [("embed_tokens", "token_embd"), ("lm_head", "output"), ("norm", "output_norm")];
 
 /// A tensor's name in the file is `{prefix}{module}.{kind}`.
-struct Name<'a> {
+struct GgufName<'a> {
     prefix: String,
     module: &'static str,
     kind: &'a str,
 }
 
-impl Name<'_> {
-    fn of(&self, module: &str) -> String {
+impl GgufName<'_> {
+    fn with_module(&self, module: &str) -> String {
         format!("{}{module}.{}", self.prefix, self.kind)
     }
 }
@@ -76,21 +76,22 @@ impl GgufWeights {
         let (config, has_tiled_value_heads) = config::read(metadata, &tensors)?;
         let mut weights = Self { tensors, config, has_tiled_value_heads, used: Mutex::default() };
         WeightMap::find(&weights.config, &weights, false)?;
-        if weights.tensors.contains_key(ROPE_DIVISORS) {
-            let divisors = weights.raw(ROPE_DIVISORS, &[weights.config.rope.pairs()])?.values()?;
-            let is_valid = matches!(weights.config.rope.scaling, Scaling::None) && divisors.iter().all(|d| *d > 0.0);
-            ensure!(is_valid, "{ROPE_DIVISORS} must be above 0, and the only rotary scaling");
-            weights.config.rope.scaling = Scaling::Divisors(divisors);
+        if weights.tensors.contains_key(ROPE_FREQS) {
+            let freq_factors = weights.stored_tensor(ROPE_FREQS, &[weights.config.rope.num_frequencies()])?.values()?;
+            let is_valid =
+                matches!(weights.config.rope.scaling, Scaling::None) && freq_factors.iter().all(|d| *d > 0.0);
+            ensure!(is_valid, "{ROPE_FREQS} must be above 0, and the only rotary scaling");
+            weights.config.rope.scaling = Scaling::FreqFactors(freq_factors);
         }
         // An MTP head only drafts, and Ollama keeps a vision tower in the same file.
-        let mtp = format!("blk.{}.", weights.config.layers.len());
+        let mtp = format!("blk.{}.", weights.config.layer_types.len());
         let has_mtp = weights.has("mtp.fc.weight");
         let is_optional = |name: &str| {
             ["v.", "mm.", "mtp."].iter().any(|start| name.starts_with(start)) || has_mtp && name.starts_with(&mtp)
         };
         let used = weights.used.get_mut().unwrap_or_else(PoisonError::into_inner);
         if let Some(name) = weights.tensors.keys().find(|name| !used.contains(*name) && !is_optional(name)) {
-            let (family, layers) = (weights.config.family, weights.config.layers.len());
+            let (family, layers) = (weights.config.family, weights.config.layer_types.len());
             let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
             ensure!(
                 layer.is_none_or(|layer| layer < layers),
@@ -101,16 +102,16 @@ impl GgufWeights {
         Ok((weights.config.clone(), weights))
     }
 
-    fn translate<'a>(&self, name: &'a str) -> Option<Name<'a>> {
+    fn translate<'a>(&self, name: &'a str) -> Option<GgufName<'a>> {
         let (module, kind) = name.rsplit_once('.')?;
         let find =
             |table: &[(&str, &'static str)], module| table.iter().find(|pair| pair.0 == module).map(|pair| pair.1);
-        let (first_mtp_layer, in_layer) = (self.config.layers.len(), |layer| format!("blk.{layer}."));
-        if let Some(module) = find(&OUTER_MODULES, module) {
-            return Some(Name { prefix: String::new(), module, kind });
+        let (first_mtp_layer, in_layer) = (self.config.layer_types.len(), |layer| format!("blk.{layer}."));
+        if let Some(module) = find(&TOP_LEVEL_MODULES, module) {
+            return Some(GgufName { prefix: String::new(), module, kind });
         }
         if let Some(module) = find(&MTP_MODULES, module) {
-            return Some(Name { prefix: in_layer(first_mtp_layer), module, kind });
+            return Some(GgufName { prefix: in_layer(first_mtp_layer), module, kind });
         }
         let (first_layer, module) = module.strip_prefix("mtp.").map_or((0, module), |rest| (first_mtp_layer, rest));
         let (layer, module) = module.strip_prefix("layers.")?.split_once('.')?;
@@ -120,10 +121,10 @@ impl GgufWeights {
         };
         // The block after the model's last layer is the MTP head's, and has no other name.
         let layer = layer.parse::<usize>().ok().filter(|&layer| layer < first_mtp_layer)?;
-        Some(Name { prefix: in_layer(first_layer + layer), module, kind })
+        Some(GgufName { prefix: in_layer(first_layer + layer), module, kind })
     }
 
-    fn raw(&self, name: &str, shape: &[usize]) -> Result<Stored> {
+    fn stored_tensor(&self, name: &str, shape: &[usize]) -> Result<Stored> {
         let tensor = self.tensors.get(name).with_context(|| format!("it has no tensor {name}"))?;
         self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
         check_shape(name, &tensor.shape, shape, "the file's metadata")?;
@@ -132,29 +133,29 @@ impl GgufWeights {
     }
 
     /// The tensor, or its rows of the fused one that some files have in its place.
-    fn own_or_fused(&self, name: &Name, shape: &[usize], is_recurrent: bool) -> Result<Stored> {
+    fn separate_or_fused(&self, name: &GgufName, shape: &[usize], is_recurrent: bool) -> Result<Stored> {
         let (query, kv) = self.config.query_and_kv_widths();
         let query = if self.config.family == Family::Qwen3_5 { 2 * query } else { query };
-        let (fused, parts): (_, &[(&str, usize)]) = match self.config.delta.filter(|_| is_recurrent) {
+        let (fused, members): (_, &[(&str, usize)]) = match self.config.delta.filter(|_| is_recurrent) {
             None => ("attn_qkv", &[("attn_q", query), ("attn_k", kv), ("attn_v", kv)]),
             Some(DeltaShape { value_heads, .. }) if name.module.starts_with("ssm") => {
                 ("ssm_beta_alpha", &[("ssm_beta", value_heads), ("ssm_alpha", value_heads)])
             }
             Some(delta) => ("attn_qkv_gate", &[("attn_qkv", delta.channels()), ("attn_gate", delta.output_width())]),
         };
-        let (own, fused) = (name.of(name.module), name.of(fused));
-        let place = parts.iter().position(|part| part.0 == name.module);
-        let Some(place) = place.filter(|_| !self.tensors.contains_key(&own) && self.tensors.contains_key(&fused))
+        let (separate, fused) = (name.with_module(name.module), name.with_module(fused));
+        let index = members.iter().position(|member| member.0 == name.module);
+        let Some(index) = index.filter(|_| !self.tensors.contains_key(&separate) && self.tensors.contains_key(&fused))
         else {
-            return self.raw(&own, shape);
+            return self.stored_tensor(&separate, shape);
         };
-        let rows = |parts: &[(&str, usize)]| parts.iter().map(|part| part.1).sum::<usize>();
-        let whole = self.raw(&fused, &[&[rows(parts)], &shape[1..]].concat())?;
-        Ok(whole.slice(rows(&parts[..place])..rows(&parts[..=place])))
+        let rows = |members: &[(&str, usize)]| members.iter().map(|member| member.1).sum::<usize>();
+        let whole = self.stored_tensor(&fused, &[&[rows(members)], &shape[1..]].concat())?;
+        Ok(whole.slice(rows(&members[..index])..rows(&members[..=index])))
     }
 
     /// The converter puts the two dimensions that rotate together next to each other.
-    fn restore_rotary_order(&self, stored: &Stored) -> Stored {
+    fn undo_rope_permutation(&self, stored: &Stored) -> Stored {
         let size = self.config.attention.head_size;
         stored.select_rows(
             (0..stored.rows()).map(|row| row / size * size + row % (size / 2) * 2 + row % size / (size / 2)),
@@ -162,58 +163,60 @@ impl GgufWeights {
     }
 
     /// With `K` key heads of `r` value heads each, the converter moves value head `k * r + j` to `j * K + k`.
-    fn recurrent(&self, name: &Name, shape: &[usize], delta: DeltaShape) -> Result<Stored> {
-        let Name { prefix, module, kind } = name;
+    fn linear_attention_tensor(&self, name: &GgufName, shape: &[usize], delta: DeltaShape) -> Result<Stored> {
+        let GgufName { prefix, module, kind } = name;
         let stored = match (*module, *kind) {
             ("ssm", "A_log") => {
-                let rates = self.raw(&format!("{prefix}ssm_a"), shape)?.values()?;
+                let rates = self.stored_tensor(&format!("{prefix}ssm_a"), shape)?.values()?;
                 ensure!(rates.iter().all(|rate| *rate <= 0.0), "the tensor {prefix}ssm_a must be negative");
                 Stored::from_values(&rates.iter().map(|rate| (-rate).ln()).collect::<Vec<_>>(), shape)
             }
             // Ollama leaves out `.bias`.
             ("ssm", _) if self.tensors.contains_key(&format!("{prefix}ssm_dt")) => {
-                self.raw(&format!("{prefix}ssm_dt"), shape)?
+                self.stored_tensor(&format!("{prefix}ssm_dt"), shape)?
             }
-            ("ssm", _) => self.raw(&format!("{prefix}ssm_dt.bias"), shape)?,
-            ("ssm_conv1d", _) => {
-                Stored::from_values(&self.raw(&name.of(module), &[shape[0], shape[2]])?.values()?, shape)
-            }
-            _ => self.own_or_fused(name, shape, true)?,
+            ("ssm", _) => self.stored_tensor(&format!("{prefix}ssm_dt.bias"), shape)?,
+            ("ssm_conv1d", _) => Stored::from_values(
+                &self.stored_tensor(&name.with_module(module), &[shape[0], shape[2]])?.values()?,
+                shape,
+            ),
+            _ => self.separate_or_fused(name, shape, true)?,
         };
         let DeltaShape { key_heads, value_heads, value_size, .. } = delta;
         let (key_heads, group) =
             if self.has_tiled_value_heads { (key_heads, value_heads / key_heads) } else { (1, value_heads) };
-        let moved = |at: usize, size: usize| (at / size % group * key_heads + at / size / group) * size + at % size;
+        let file_index =
+            |at: usize, size: usize| (at / size % group * key_heads + at / size / group) * size + at % size;
         let (first, size) = match *module {
             _ if key_heads == 1 || group == 1 => return Ok(stored),
             "ssm_norm" => return Ok(stored),
             // These columns cannot move, since that would cut the blocks of a quantised matrix.
             "ssm_out" => {
                 let mut order = vec![0; delta.output_width()];
-                (0..order.len()).for_each(|input| order[moved(input, value_size)] = input as u32);
+                (0..order.len()).for_each(|input| order[file_index(input, value_size)] = input as u32);
                 return Ok(stored.with_input_order(order));
             }
             "attn_qkv" | "ssm_conv1d" => (delta.channels() - delta.output_width(), value_size),
             "attn_gate" => (0, value_size),
             _ => (0, 1),
         };
-        Ok(stored.select_rows((0..first).chain((0..value_heads * size).map(|row| first + moved(row, size)))))
+        Ok(stored.select_rows((0..first).chain((0..value_heads * size).map(|row| first + file_index(row, size)))))
     }
 }
 
 impl Weights for GgufWeights {
     fn has(&self, name: &str) -> bool {
-        self.translate(name).is_some_and(|name| self.tensors.contains_key(&name.of(name.module)))
+        self.translate(name).is_some_and(|name| self.tensors.contains_key(&name.with_module(name.module)))
     }
 
     fn tensor(&self, name: &str, shape: &[usize]) -> Result<Stored> {
         let translated = self.translate(name).with_context(|| format!("GGUF has no name for the tensor {name}"))?;
         if let Some(delta) = self.config.delta.filter(|_| name.contains(".linear_attn.")) {
-            return self.recurrent(&translated, shape, delta);
+            return self.linear_attention_tensor(&translated, shape, delta);
         }
-        let stored = self.own_or_fused(&translated, shape, false)?;
+        let stored = self.separate_or_fused(&translated, shape, false)?;
         let is_permuted = self.config.family == Family::Llama && matches!(translated.module, "attn_q" | "attn_k");
-        Ok(if is_permuted { self.restore_rotary_order(&stored) } else { stored })
+        Ok(if is_permuted { self.undo_rope_permutation(&stored) } else { stored })
     }
 
     fn norms_include_one(&self) -> bool {

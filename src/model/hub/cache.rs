@@ -15,13 +15,13 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::checksum::{self, is_checksum, is_commit};
+use super::checksum::{self, is_checksum, is_commit_hash};
 use super::client::RemoteFile;
 use crate::fields::read_text;
 use crate::model::files::read_json;
 
 /// The extension of a blob that is being downloaded.
-pub const PARTIAL: &str = "incomplete";
+pub const INCOMPLETE: &str = "incomplete";
 const STAMP_VERSION: u32 = 1;
 /// Hashing a larger file takes long enough to be noticed, and nobody edits one by hand.
 const LARGE_FILE_BYTES: u64 = 64 << 20;
@@ -30,7 +30,7 @@ const ERROR_FIELDS: [&str; 7] = ["code", "detail", "errors", "message", "status"
 
 /// What the cache knows of a file.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Cached {
+pub enum CacheStatus {
     Intact,
     /// See [`may_be_edited`].
     Edited,
@@ -71,18 +71,18 @@ impl Cache {
     /// The commit that `revision` last named, if any of its files is here.
     pub fn commit(&self, revision: &str) -> Option<String> {
         let named = || Some(read_text(&self.folder.join("refs").join(revision)).ok()?.trim().to_owned());
-        let commit = if is_commit(revision) { revision.into() } else { named()? };
-        (is_commit(&commit) && self.path(&commit, "").is_dir()).then_some(commit)
+        let commit = if is_commit_hash(revision) { revision.into() } else { named()? };
+        (is_commit_hash(&commit) && self.path(&commit, "").is_dir()).then_some(commit)
     }
 
     pub fn set_commit(&self, revision: &str, commit: &str) {
-        if !is_commit(revision) && self.commit(revision).is_none_or(|known| known != commit) {
+        if !is_commit_hash(revision) && self.commit(revision).is_none_or(|known| known != commit) {
             self.write_best_effort(&self.folder.join("refs").join(revision), commit);
         }
     }
 
     pub fn mark_not_in_commit(&self, commit: &str, file: &str) {
-        self.write_best_effort(&self.marker(commit, file), "");
+        self.write_best_effort(&self.no_exist_path(commit, file), "");
     }
 
     pub fn list(&self, commit: &str) -> Vec<String> {
@@ -100,26 +100,26 @@ impl Cache {
         files
     }
 
-    pub fn look_up(&self, commit: &str, file: &str) -> Result<Cached> {
+    pub fn look_up(&self, commit: &str, file: &str) -> Result<CacheStatus> {
         let path = self.path(commit, file);
         let etag = path.read_link().ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned()));
         Ok(match (path.is_file(), etag) {
-            (true, Some(etag)) if is_checksum(&etag) && self.verify(&path, &etag)? => Cached::Intact,
-            (true, Some(etag)) if is_checksum(&etag) && may_be_edited(file, &path) => Cached::Edited,
-            (true, Some(etag)) if is_checksum(&etag) => Cached::Damaged,
-            (true, _) => Cached::Unchecked,
-            (false, Some(_)) => Cached::NotDownloaded,
+            (true, Some(etag)) if is_checksum(&etag) && self.verify(&path, &etag)? => CacheStatus::Intact,
+            (true, Some(etag)) if is_checksum(&etag) && may_be_edited(file, &path) => CacheStatus::Edited,
+            (true, Some(etag)) if is_checksum(&etag) => CacheStatus::Damaged,
+            (true, _) => CacheStatus::Unchecked,
+            (false, Some(_)) => CacheStatus::NotDownloaded,
             (false, None) => match read_json::<Tree>(&self.folder.join(format!("trees/{commit}.json"))) {
-                Ok(Tree { format_version: 1, files }) if files.contains_key(file) => Cached::NotDownloaded,
-                Ok(Tree { format_version: 1, .. }) => Cached::NotInCommit,
-                _ if self.marker(commit, file).is_file() => Cached::NotInCommit,
-                _ => Cached::Unknown,
+                Ok(Tree { format_version: 1, files }) if files.contains_key(file) => CacheStatus::NotDownloaded,
+                Ok(Tree { format_version: 1, .. }) => CacheStatus::NotInCommit,
+                _ if self.no_exist_path(commit, file).is_file() => CacheStatus::NotInCommit,
+                _ => CacheStatus::Unknown,
             },
         })
     }
 
     /// Whether `path` is the file that the Hub described.
-    pub fn holds(&self, path: &Path, remote: &RemoteFile) -> Result<bool> {
+    pub fn matches_remote(&self, path: &Path, remote: &RemoteFile) -> Result<bool> {
         let has_size = path.metadata().is_ok_and(|found| remote.size.is_none_or(|size| size == found.len()));
         Ok(has_size && (!is_checksum(&remote.etag) || self.verify(path, &remote.etag)?))
     }
@@ -134,7 +134,7 @@ impl Cache {
         }
         if found.len() > LARGE_FILE_BYTES {
             // A read-only cache keeps no stamps, so every start would hash all weights.
-            if !self.write_best_effort(&stamp_path, "") && path.extension().is_none_or(|end| end != PARTIAL) {
+            if !self.write_best_effort(&stamp_path, "") && path.extension().is_none_or(|end| end != INCOMPLETE) {
                 return Ok(true);
             }
             tracing::info!("verifying {} ({} MiB)", path.display(), found.len() >> 20);
@@ -172,7 +172,7 @@ impl Cache {
         fs::create_dir_all(&self.locks).and_then(|()| open()).with_context(|| unwritable(&path))
     }
 
-    fn marker(&self, commit: &str, file: &str) -> PathBuf {
+    fn no_exist_path(&self, commit: &str, file: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 

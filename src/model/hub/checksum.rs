@@ -11,7 +11,7 @@ fn is_hex(text: &str, length: usize) -> bool {
     text.len() == length && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
-pub fn is_commit(text: &str) -> bool {
+pub fn is_commit_hash(text: &str) -> bool {
     is_hex(text, 40)
 }
 

@@ -12,11 +12,11 @@ use serde::de::DeserializeOwned;
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
-use super::checksum::is_commit;
-use super::settings::{self, DEFAULT_TIMEOUT};
+use super::checksum::is_commit_hash;
+use super::environment::{self, DEFAULT_TIMEOUT};
 use crate::model::files::stays_inside;
 
-pub const ATTEMPTS: u32 = 5;
+pub const MAX_ATTEMPTS: u32 = 5;
 const MAX_REDIRECTS: usize = 10;
 /// The longest wait that the log does not tell of.
 pub const STALL_WARNING_AFTER: Duration = Duration::from_secs(20);
@@ -63,10 +63,10 @@ impl Client {
         let http = reqwest::Client::builder().user_agent(concat!("sconce/", env!("CARGO_PKG_VERSION")));
         Ok(Self {
             id: id.into(),
-            endpoint: settings::endpoint()?,
-            token: settings::token(),
-            metadata_timeout: settings::timeout("HF_HUB_ETAG_TIMEOUT")?,
-            download_timeout: settings::timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
+            endpoint: environment::endpoint()?,
+            token: environment::token(),
+            metadata_timeout: environment::timeout("HF_HUB_ETAG_TIMEOUT")?,
+            download_timeout: environment::timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
             http: http.redirect(redirect::Policy::none()).build().map_err(network_error)?,
             runtime: Some(tokio::runtime::Builder::new_current_thread().enable_all().build()?),
             listing: OnceCell::new(),
@@ -84,9 +84,9 @@ impl Client {
                 None if response.status() == StatusCode::NOT_FOUND => {
                     self.get_json::<Revision>(self.api_url("revision", revision))?.0.sha
                 }
-                None => check(response).map(|_| String::new())?,
+                None => check_status(response).map(|_| String::new())?,
             };
-            is_commit(&commit).then_some(commit).ok_or_else(|| transient("the answer names no commit"))
+            is_commit_hash(&commit).then_some(commit).ok_or_else(|| transient("the answer names no commit"))
         };
         let task = format!("find revision {revision} of {}", self.id);
         self.retry(&task, attempts, self.metadata_timeout, attempt)
@@ -106,7 +106,7 @@ impl Client {
         let (mut files, mut page) = (Vec::new(), Some(first));
         while let Some(url) = page {
             let entries: Vec<Entry>;
-            (entries, page) = self.retry(&task, ATTEMPTS, self.metadata_timeout, |_| self.get_json(url.clone()))?;
+            (entries, page) = self.retry(&task, MAX_ATTEMPTS, self.metadata_timeout, |_| self.get_json(url.clone()))?;
             let paths = entries.into_iter().filter(|entry| entry.r#type == "file").map(|entry| entry.path);
             files.extend(paths.filter(|path| stays_inside(path)));
         }
@@ -116,7 +116,7 @@ impl Client {
     /// `None` if the commit has no such file.
     pub fn head(&self, commit: &str, file: &str) -> Result<Option<RemoteFile>> {
         let url = self.file_url(commit, file);
-        self.retry(&format!("find {file} of {}", self.id), ATTEMPTS, self.metadata_timeout, |_| {
+        self.retry(&format!("find {file} of {}", self.id), MAX_ATTEMPTS, self.metadata_timeout, |_| {
             let response = self.send(Method::HEAD, url.clone(), None, self.metadata_timeout)?;
             if response.status() == StatusCode::NOT_FOUND {
                 let is_missing = match header(&response, "x-error-code") {
@@ -127,7 +127,7 @@ impl Client {
                     return Ok(None);
                 }
             }
-            let response = check(response)?;
+            let response = check_status(response)?;
             let etag = header(&response, "x-linked-etag").or(header(&response, ETAG.as_str())).unwrap_or_default();
             let etag = etag.trim_start_matches("W/").trim_matches('"');
             if etag.is_empty() || etag.contains('/') || !stays_inside(etag) {
@@ -152,12 +152,12 @@ impl Client {
     }
 
     pub fn get(&self, url: &Url, range: Option<&str>) -> Result<Response> {
-        check(self.send(Method::GET, url.clone(), range, self.download_timeout)?)
+        check_status(self.send(Method::GET, url.clone(), range, self.download_timeout)?)
     }
 
-    /// Calls `attempt` until it succeeds, or has failed `ATTEMPTS` times in a row without setting its flag of progress.
+    /// Calls `attempt` until it succeeds, or has failed `MAX_ATTEMPTS` times in a row without setting its flag of progress.
     pub fn retry_download<T>(&self, file: &str, attempt: impl FnMut(&Cell<bool>) -> Result<T>) -> Result<T> {
-        self.retry(&format!("download {file} of {}", self.id), ATTEMPTS, self.download_timeout, attempt)
+        self.retry(&format!("download {file} of {}", self.id), MAX_ATTEMPTS, self.download_timeout, attempt)
     }
 
     fn retry<T>(
@@ -181,13 +181,13 @@ impl Client {
                 let tries = if failures > 1 { format!(" in {failures} attempts") } else { String::new() };
                 return Err(error.context(format!("cannot {task} at {hub}{tries}")));
             }
-            let pause = timeout.min(DEFAULT_TIMEOUT) / 10 * (1 << (failures - 1));
-            tracing::warn!("cannot {task}: {error}; trying again in {pause:?}");
-            std::thread::sleep(pause);
+            let backoff = timeout.min(DEFAULT_TIMEOUT) / 10 * (1 << (failures - 1));
+            tracing::warn!("cannot {task}: {error}; trying again in {backoff:?}");
+            std::thread::sleep(backoff);
         }
     }
 
-    pub fn wait<T>(&self, limit: Duration, future: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
+    pub fn block_on<T>(&self, limit: Duration, future: impl Future<Output = reqwest::Result<T>>) -> Result<T> {
         self.runtime.as_ref().context("the client is closed")?.block_on(async {
             let mut future = pin!(timeout(limit, future));
             let outcome = match timeout(STALL_WARNING_AFTER, &mut future).await {
@@ -203,12 +203,12 @@ impl Client {
 
     /// With the address of the next page.
     fn get_json<T: DeserializeOwned>(&self, url: Url) -> Result<(T, Option<Url>)> {
-        let mut response = check(self.send(Method::GET, url, None, self.metadata_timeout)?)?;
+        let mut response = check_status(self.send(Method::GET, url, None, self.metadata_timeout)?)?;
         let mut links = header(&response, LINK.as_str()).unwrap_or_default().split('<');
         let next = links.find_map(|link| link.split_once('>').filter(|link| link.1.contains("rel=\"next\"")));
         let next = next.and_then(|(url, _)| response.url().join(url).ok());
         let mut body = Vec::new();
-        while let Some(bytes) = self.wait(self.metadata_timeout, response.chunk())? {
+        while let Some(bytes) = self.block_on(self.metadata_timeout, response.chunk())? {
             body.extend(bytes);
         }
         Ok((serde_json::from_slice(&body).map_err(|error| transient(format!("its JSON is wrong: {error}")))?, next))
@@ -224,7 +224,7 @@ impl Client {
             if let Some(range) = range {
                 request = request.header(RANGE, range);
             }
-            let response = self.wait(limit, async { request.send().await })?;
+            let response = self.block_on(limit, async { request.send().await })?;
             let location = header(&response, LOCATION.as_str()).filter(|_| response.status().is_redirection());
             let Some(next) = location.and_then(|location| url.join(location).ok()) else { return Ok(response) };
             let is_storage = header(&response, "x-linked-size").is_some()
@@ -265,7 +265,7 @@ pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-fn check(response: Response) -> Result<Response> {
+fn check_status(response: Response) -> Result<Response> {
     let status = response.status();
     match status.as_u16() {
         ..400 => Ok(response),

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use reqwest::StatusCode;
 
-use super::cache::{Cache, PARTIAL, unwritable};
+use super::cache::{Cache, INCOMPLETE, unwritable};
 use super::checksum::is_checksum;
 use super::client::{Client, RemoteFile, STALL_WARNING_AFTER, header, transient};
 
@@ -20,26 +20,26 @@ const MAX_RANGE_BYTES: u64 = 16 << 30;
 pub fn download(client: &Client, cache: &Cache, remote: &RemoteFile) -> Result<()> {
     let RemoteFile { name, etag, .. } = remote;
     let blob = cache.blob(etag);
-    if cache.holds(&blob, remote)? {
+    if cache.matches_remote(&blob, remote)? {
         return Ok(());
     }
     let lock = cache.open_lock(etag)?;
     // On a file system without locks, each process downloads for itself.
-    let own = if wait_for(&lock, name) { String::new() } else { format!(".{:x}", rand::random::<u32>()) };
-    if cache.holds(&blob, remote)? {
+    let suffix = if wait_for_lock(&lock, name) { String::new() } else { format!(".{:x}", rand::random::<u32>()) };
+    if cache.matches_remote(&blob, remote)? {
         return Ok(());
     }
-    let path = cache.blob(&format!("{etag}{own}.{PARTIAL}"));
+    let path = cache.blob(&format!("{etag}{suffix}.{INCOMPLETE}"));
     // What an earlier start left is kept only if a checksum will vouch for it.
     let open = || File::options().write(true).create(true).truncate(!is_checksum(etag)).open(&path);
     let file = fs::create_dir_all(cache.blob("")).and_then(|()| open()).with_context(|| unwritable(&path))?;
     for _ in 0..2 {
         let length = file.metadata()?.len();
         let bar = progress_bar(remote, length)?;
-        let mut transfer = Transfer { client, remote, path: &path, file: &file, length, longest: length, bar };
+        let mut transfer = Transfer { client, remote, path: &path, file: &file, length, max_length: length, bar };
         client.retry_download(name, |has_progressed| transfer.run(has_progressed))?;
         file.sync_all().with_context(|| unwritable(&path))?;
-        if cache.holds(&path, remote)? {
+        if cache.matches_remote(&path, remote)? {
             return fs::rename(&path, &blob).with_context(|| unwritable(&blob));
         }
         tracing::warn!("the download of {name} has the wrong size or checksum, and is thrown away");
@@ -49,16 +49,16 @@ pub fn download(client: &Client, cache: &Cache, remote: &RemoteFile) -> Result<(
 }
 
 /// Whether the file system has locks. The holder's own timeouts bound the wait.
-fn wait_for(lock: &File, name: &str) -> bool {
-    let mut next_line = Instant::now() + Duration::from_secs(1);
+fn wait_for_lock(lock: &File, name: &str) -> bool {
+    let mut next_log_time = Instant::now() + Duration::from_secs(1);
     loop {
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(50)),
             outcome => return outcome.is_ok(),
         }
-        if Instant::now() >= next_line {
+        if Instant::now() >= next_log_time {
             tracing::info!("waiting for another process, which is downloading {name}");
-            next_line += STALL_WARNING_AFTER;
+            next_log_time += STALL_WARNING_AFTER;
         }
     }
 }
@@ -70,7 +70,7 @@ struct Transfer<'a> {
     file: &'a File,
     length: u64,
     /// Only what goes beyond this is progress, since a server may ignore ranges and break off at one place each time.
-    longest: u64,
+    max_length: u64,
     bar: ProgressBar,
 }
 
@@ -91,10 +91,10 @@ impl Transfer<'_> {
     fn receive(&mut self, range: Option<String>, has_progressed: &Cell<bool>) -> Result<()> {
         let Self { client, remote, path, file, .. } = *self;
         let mut response = client.get(&remote.url, range.as_deref())?;
-        let goes_on = |range: &str| range.starts_with(&format!("bytes {}-", self.length));
+        let resumes = |range: &str| range.starts_with(&format!("bytes {}-", self.length));
         let lengths = response.content_length().zip(remote.size);
         match (response.status(), lengths.filter(|(length, size)| length != size)) {
-            (StatusCode::PARTIAL_CONTENT, _) if header(&response, "content-range").is_some_and(goes_on) => {}
+            (StatusCode::PARTIAL_CONTENT, _) if header(&response, "content-range").is_some_and(resumes) => {}
             (StatusCode::OK, None) => {
                 self.length = 0;
                 file.set_len(0).with_context(|| unwritable(path))?;
@@ -104,20 +104,20 @@ impl Transfer<'_> {
             }
             (status, _) => return Err(transient(format!("the answer, {status}, is not what was asked for"))),
         }
-        while let Some(bytes) = client.wait(client.download_timeout, response.chunk())? {
+        while let Some(bytes) = client.block_on(client.download_timeout, response.chunk())? {
             let length = self.length + bytes.len() as u64;
             if remote.size.is_some_and(|size| length > size) {
                 return Err(transient("the answer is longer than the file"));
             }
             file.write_all_at(&bytes, self.length).with_context(|| unwritable(path))?;
-            has_progressed.set(has_progressed.get() || length > self.longest);
-            (self.length, self.longest) = (length, length.max(self.longest));
-            self.show();
+            has_progressed.set(has_progressed.get() || length > self.max_length);
+            (self.length, self.max_length) = (length, length.max(self.max_length));
+            self.report_progress();
         }
         Ok(())
     }
 
-    fn show(&self) {
+    fn report_progress(&self) {
         // A log file gets no bar, so it gets a line for each tenth of a large file.
         if let Some(size) = self.remote.size.filter(|&size| self.bar.is_hidden() && size > 50 << 20) {
             let [before, now] = [self.bar.position(), self.length].map(|bytes| bytes * 10 / size);

@@ -4,20 +4,20 @@ mod cache;
 mod checksum;
 mod client;
 mod download;
-mod settings;
+mod environment;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use cache::{Cache, Cached, Unwritable, may_be_edited};
+use cache::{Cache, CacheStatus, Unwritable, may_be_edited};
 use client::{Client, HubError};
 
 use super::files::{Files, stays_inside};
 
 /// Files that a cache often knows nothing of, and that seldom add to the others. Each is a name or a folder.
-const MINOR_FILES: [&str; 4] =
+const OPTIONAL_TOKENIZER_FILES: [&str; 4] =
     ["added_tokens.json", "additional_chat_templates/", "chat_template.json", "special_tokens_map.json"];
 
 pub struct Snapshot {
@@ -44,7 +44,7 @@ enum Source {
 /// `open` gets the commit that the cache has under that name, so the files of two commits never mix.
 pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(&Snapshot) -> Result<T>) -> Result<T> {
     ensure!(!revision.is_empty() && stays_inside(revision), "--revision {revision:?} is no branch, tag or commit");
-    let cache = Cache::new(&settings::cache_folder(), id);
+    let cache = Cache::new(&environment::cache_folder(), id);
     let cached = cache.commit(revision);
     let open_commit = |commit: &str, source| {
         let snapshot = Snapshot {
@@ -66,7 +66,7 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(&Snapshot) -> Re
         tracing::info!("revision {revision} of {id} is commit {commit}");
         anyhow::Ok(opened)
     };
-    if settings::is_offline() {
+    if environment::is_offline() {
         let Some(commit) = &cached else {
             bail!("revision {revision} of {id} is not in the cache; unset HF_HUB_OFFLINE to download it")
         };
@@ -77,7 +77,7 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(&Snapshot) -> Re
             Some(commit) if commit == revision => commit.clone(),
             // With a model in the cache, a Hub that is down is not worth a long wait.
             Some(_) => client.resolve(revision, 1)?,
-            None => client.resolve(revision, client::ATTEMPTS)?,
+            None => client.resolve(revision, client::MAX_ATTEMPTS)?,
         };
         open_commit(&commit, Source::Hub(Box::new(client)))
     });
@@ -107,38 +107,40 @@ impl Files for Snapshot {
         ensure!(stays_inside(file), "{file:?} is outside the repository {id}");
         let path = cache.path(commit, file);
         match (cache.look_up(commit, file)?, source) {
-            (Cached::Intact, _) => Ok(Some(path)),
-            (Cached::NotInCommit, _) => Ok(None),
-            (Cached::Edited, _) => {
+            (CacheStatus::Intact, _) => Ok(Some(path)),
+            (CacheStatus::NotInCommit, _) => Ok(None),
+            (CacheStatus::Edited, _) => {
                 self.warn_of_edit(file);
                 Ok(Some(path))
             }
             (_, Source::Hub(client)) => Ok(self.fetch(client, file)?.then_some(path)),
-            (Cached::Unchecked, _) => Ok(Some(path)),
-            (Cached::Damaged, Source::Offline) => {
+            (CacheStatus::Unchecked, _) => Ok(Some(path)),
+            (CacheStatus::Damaged, Source::Offline) => {
                 bail!("{} is damaged; unset HF_HUB_OFFLINE to download it again", path.display())
             }
-            (Cached::Damaged, Source::Fallback) => bail!("{} is damaged", path.display()),
-            (Cached::NotDownloaded, _) => bail!("{id} has {file}, but it is not {}", self.place()),
-            (Cached::Unknown, Source::Offline) => Ok(None),
-            (Cached::Unknown, Source::Fallback) if MINOR_FILES.iter().any(|name| file.starts_with(name)) => {
+            (CacheStatus::Damaged, Source::Fallback) => bail!("{} is damaged", path.display()),
+            (CacheStatus::NotDownloaded, _) => bail!("{id} has {file}, but it is not {}", self.searched_place()),
+            (CacheStatus::Unknown, Source::Offline) => Ok(None),
+            (CacheStatus::Unknown, Source::Fallback)
+                if OPTIONAL_TOKENIZER_FILES.iter().any(|name| file.starts_with(name)) =>
+            {
                 self.assumed_absent.borrow_mut().insert(file.into());
                 Ok(None)
             }
-            (Cached::Unknown, Source::Fallback) => {
+            (CacheStatus::Unknown, Source::Fallback) => {
                 bail!("it does not tell whether {id} has {file}; set HF_HUB_OFFLINE=1 to use just the cached files")
             }
         }
     }
 
     fn missing_message(&self, file: &str) -> String {
-        format!("{} has no {file} {}; check the model's id", self.id, self.place())
+        format!("{} has no {file} {}; check the model's id", self.id, self.searched_place())
     }
 }
 
 impl Snapshot {
     /// Where [`Files::list`] looks, for errors.
-    pub fn place(&self) -> &'static str {
+    pub fn searched_place(&self) -> &'static str {
         match self.source {
             Source::Hub(_) => "on the Hub",
             Source::Offline => "in the cache, and HF_HUB_OFFLINE is set",
@@ -155,7 +157,7 @@ impl Snapshot {
         };
         let (path, blob) = (cache.path(commit, file), cache.blob(&remote.etag));
         if path.is_file() {
-            if cache.holds(&path, &remote)? {
+            if cache.matches_remote(&path, &remote)? {
                 return Ok(true);
             }
             // Some editors put a file in the link's place.
@@ -168,7 +170,7 @@ impl Snapshot {
             }
         }
         // Others write through the link, into a blob that later commits share.
-        if blob.is_file() && !cache.holds(&blob, &remote)? {
+        if blob.is_file() && !cache.matches_remote(&blob, &remote)? {
             if may_be_edited(file, &blob) {
                 cache.link(commit, file, &remote.etag)?;
                 self.warn_of_edit(file);
@@ -181,8 +183,8 @@ impl Snapshot {
         if let Some(previous) = &self.previous
             && let old = cache.path(previous, file)
             && may_be_edited(file, &old)
-            && cache.look_up(previous, file)? != Cached::Intact
-            && !cache.holds(&old, &remote)?
+            && cache.look_up(previous, file)? != CacheStatus::Intact
+            && !cache.matches_remote(&old, &remote)?
         {
             tracing::warn!(
                 "a newer commit serves without any edits in {}; --revision {previous} keeps them",

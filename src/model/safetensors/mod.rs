@@ -1,18 +1,18 @@
 //! Checkpoints in transformers' and MLX's layout: `config.json`, a tokenizer's files and safetensors.
 
-mod decode;
-mod generation;
-mod method;
-mod modules;
+mod generation_config;
+mod quantization_config;
+mod quantized_module;
 mod shards;
 mod tokenizer;
 mod tokenizer_class;
+mod unpack;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use method::Quantization;
-use modules::Module;
+use quantization_config::QuantizationConfig;
+use quantized_module::QuantizedModule;
 pub use shards::{INDEX_FILE, SINGLE_FILE};
 use shards::{RawTensor, RawTensors};
 
@@ -33,7 +33,7 @@ pub fn open(files: &dyn Files) -> Result<Checkpoint> {
     end_tokens.extend(tokenizer_config.special_token("eos_token").and_then(|token| tokenizer.id(token)));
 
     let weights = Box::new(Safetensors { tensors: shards::open(files)?, quantization });
-    let sampling_defaults = generation::sampling_defaults(generation_config);
+    let sampling_defaults = generation_config::sampling_defaults(generation_config);
     Ok(Checkpoint { config, weights, tokenizer: Arc::new(tokenizer), tokenizer_config, end_tokens, sampling_defaults })
 }
 
@@ -42,11 +42,11 @@ pub fn open_weights(files: &dyn Files) -> Result<(Config, Box<dyn Weights>)> {
     Ok((config, Box::new(Safetensors { tensors: shards::open(files)?, quantization })))
 }
 
-fn read_config(files: &dyn Files) -> Result<(Config, Option<Quantization>, Vec<u32>)> {
+fn read_config(files: &dyn Files) -> Result<(Config, Option<QuantizationConfig>, Vec<u32>)> {
     let path = files.require("config.json")?;
     let mut fields: Fields = read_json(&path)?;
     let mut read = || {
-        let (config, quantization) = (Config::read(&mut fields)?, Quantization::take(&mut fields)?);
+        let (config, quantization) = (Config::read(&mut fields)?, QuantizationConfig::take(&mut fields)?);
         anyhow::Ok((config, quantization, take_ids(&mut fields, "eos_token_id")?))
     };
     read().with_context(|| format!("cannot run the model of {}", path.display()))
@@ -54,14 +54,14 @@ fn read_config(files: &dyn Files) -> Result<(Config, Option<Quantization>, Vec<u
 
 struct Safetensors {
     tensors: RawTensors,
-    quantization: Option<Quantization>,
+    quantization: Option<QuantizationConfig>,
 }
 
 impl Safetensors {
     /// Returns the module that the weight `name` belongs to, if that module is quantised.
-    fn quantized_module<'a>(&'a self, name: &'a str) -> Option<Module<'a>> {
+    fn quantized_module<'a>(&'a self, name: &'a str) -> Option<QuantizedModule<'a>> {
         let (name, config) = (name.strip_suffix(".weight")?, self.quantization.as_ref()?);
-        Some(Module { tensors: &self.tensors, name, config }).filter(Module::is_quantized)
+        Some(QuantizedModule { tensors: &self.tensors, name, config }).filter(QuantizedModule::is_quantized)
     }
 }
 

@@ -76,8 +76,8 @@ pub fn open(files: &dyn Files) -> Result<RawTensors> {
         let shard = open_shard(&path)
             .with_context(|| format!("{} is truncated or damaged and must be downloaded again", path.display()))?;
         for tensor in shard {
-            let home = index.as_ref().and_then(|index| index.weight_map.get(&tensor.region.name));
-            if home.is_none_or(|home| home == name) {
+            let indexed_shard = index.as_ref().and_then(|index| index.weight_map.get(&tensor.region.name));
+            if indexed_shard.is_none_or(|indexed_shard| indexed_shard == name) {
                 tensors.insert(tensor.region.name.clone(), tensor);
             }
         }

@@ -7,14 +7,14 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
-use super::tokenizer_class::Class;
+use super::tokenizer_class::TokenizerClass;
 use crate::fields::read_text;
 use crate::model::files::{Files, read_file, read_json};
 use crate::text::definition::{AddedTokenEntry, Definition, Merge, check_id};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 const SETTINGS_FILE: &str = "tokenizer_config.json";
-const USUAL_NAMES: [&str; 7] =
+const STANDARD_TOKEN_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const EXTRA: &str = "extra_special_tokens";
 /// The older name of [`EXTRA`].
@@ -24,8 +24,8 @@ type Settings = Map<String, Value>;
 
 pub fn open(files: &dyn Files) -> Result<(Tokenizer, TokenizerConfig)> {
     let mut settings: Settings = files.find_json(SETTINGS_FILE)?.unwrap_or_default();
-    let blame_settings = || format!("cannot follow {SETTINGS_FILE}");
-    refuse_unsupported(&settings).with_context(blame_settings)?;
+    let settings_context = || format!("cannot follow {SETTINGS_FILE}");
+    refuse_unsupported(&settings).with_context(settings_context)?;
     let damaged = |path: &str| format!("{path} is damaged or of a kind that is not supported");
     let tokenizer_json = files.find("tokenizer.json")?.map(|path| {
         let read = || Definition::from_json(read_text(&path)?.as_bytes());
@@ -34,8 +34,8 @@ pub fn open(files: &dyn Files) -> Result<(Tokenizer, TokenizerConfig)> {
     });
     let tokenizer_json = tokenizer_json.transpose()?;
     let model: Value = read_json(&files.require("config.json")?)?;
-    let class =
-        Class::choose(&model, &settings, tokenizer_json.as_ref().map(|(file, _)| file)).with_context(blame_settings)?;
+    let class = TokenizerClass::detect(&model, &settings, tokenizer_json.as_ref().map(|(file, _)| file))
+        .with_context(settings_context)?;
     let (file, source) = match tokenizer_json {
         Some(found) => {
             // The file's post-processor decides.
@@ -47,13 +47,13 @@ pub fn open(files: &dyn Files) -> Result<(Tokenizer, TokenizerConfig)> {
 
     let model_specific = take_model_specific_tokens(&mut settings);
     let listed = match settings.get("added_tokens_decoder") {
-        Some(tokens) => read_added_tokens_decoder(tokens).with_context(blame_settings)?,
-        None => read_older_files(files, &mut settings, &file)?,
+        Some(tokens) => read_added_tokens_decoder(tokens).with_context(settings_context)?,
+        None => read_legacy_files(files, &mut settings, &file)?,
     };
     for &(name, text) in class.default_tokens() {
         settings.entry(name).or_insert(text.into());
     }
-    let special = SpecialTokens::read(&settings, model_specific).with_context(blame_settings)?;
+    let special = SpecialTokens::read(&settings, model_specific).with_context(settings_context)?;
     let mut definition = class.rebuild(file, &settings);
     special.add_to(&mut definition.added_tokens, listed, class);
     let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
@@ -61,10 +61,10 @@ pub fn open(files: &dyn Files) -> Result<(Tokenizer, TokenizerConfig)> {
 
     let declared_tokens = definition.added_tokens.clone();
     let mut tokenizer = Tokenizer::new(definition).with_context(|| damaged(&source))?;
-    warn_of_moved_tokens(&declared_tokens, &tokenizer);
+    warn_of_renumbered_tokens(&declared_tokens, &tokenizer);
     let names = special.named.into_iter().map(|(name, token)| (name, token.content));
     let config = TokenizerConfig::new(names, read_templates(files, &settings)?);
-    let adds = [flag("add_bos_token").or((class == Class::CodeLlama).then_some(true)), flag("add_eos_token")];
+    let adds = [flag("add_bos_token").or((class == TokenizerClass::CodeLlama).then_some(true)), flag("add_eos_token")];
     if adds != [None, None] {
         let id = |name, adds: Option<bool>| tokenizer.id(config.special_token(name).filter(|_| adds == Some(true))?);
         tokenizer.set_bos_eos(id("bos_token", adds[0]), id("eos_token", adds[1]));
@@ -89,13 +89,13 @@ fn is_truthy(value: &Value) -> bool {
 }
 
 /// The tokenizer of a checkpoint without `tokenizer.json`, and the names of its files.
-fn read_vocabulary_and_merges(files: &dyn Files, class: Class) -> Result<(Definition, String)> {
-    let vocabulary = if class.reads_merges_file() { files.find("vocab.json")? } else { None };
-    let vocabulary = vocabulary.map_or_else(|| files.require("tokenizer.json"), Ok)?;
+fn read_vocabulary_and_merges(files: &dyn Files, class: TokenizerClass) -> Result<(Definition, String)> {
+    let vocab_path = if class.reads_merges_file() { files.find("vocab.json")? } else { None };
+    let vocab_path = vocab_path.map_or_else(|| files.require("tokenizer.json"), Ok)?;
     let (mut definition, merges) = (Definition::default(), files.require("merges.txt")?);
-    definition.model.vocab = read_json(&vocabulary)?;
+    definition.model.vocab = read_json(&vocab_path)?;
     definition.model.merges = read_file(&merges)?.lines().map(|line| Merge::Line(line.into())).collect();
-    Ok((definition, format!("{} or its merges.txt", vocabulary.display())))
+    Ok((definition, format!("{} or its merges.txt", vocab_path.display())))
 }
 
 /// Takes the tokens that have names of the model's own, such as `image_token`. No other file overrides these.
@@ -105,14 +105,16 @@ fn take_model_specific_tokens(settings: &mut Settings) -> Settings {
     {
         settings.insert(EXTRA.into(), tokens);
     }
-    let mut own: Settings = settings.clone();
-    own.retain(|name, text| name.ends_with("_token") && text.is_string() && !USUAL_NAMES.contains(&name.as_str()));
-    settings.retain(|name, _| !own.contains_key(name));
+    let mut model_specific: Settings = settings.clone();
+    model_specific.retain(|name, text| {
+        name.ends_with("_token") && text.is_string() && !STANDARD_TOKEN_NAMES.contains(&name.as_str())
+    });
+    settings.retain(|name, _| !model_specific.contains_key(name));
     if let Some(Value::Object(named)) = settings.get(EXTRA).cloned() {
         settings.shift_remove(EXTRA);
-        own.extend(named);
+        model_specific.extend(named);
     }
-    own
+    model_specific
 }
 
 /// A bare text is a special token. In an object, `normalized` is by default the opposite of `special`.
@@ -133,7 +135,7 @@ fn read_added_tokens_decoder(tokens: &Value) -> Result<BTreeMap<u32, Value>> {
 }
 
 /// Without `added_tokens_decoder`, two more files are read, and the added tokens of `tokenizer.json` win over theirs.
-fn read_older_files(files: &dyn Files, settings: &mut Settings, file: &Definition) -> Result<BTreeMap<u32, Value>> {
+fn read_legacy_files(files: &dyn Files, settings: &mut Settings, file: &Definition) -> Result<BTreeMap<u32, Value>> {
     for (name, mut value) in files.find_json::<Settings>("special_tokens_map.json")?.unwrap_or_default() {
         let mark =
             |token: &mut Value| _ = token.as_object_mut().map(|token| token.insert("special".into(), true.into()));
@@ -149,7 +151,7 @@ fn read_older_files(files: &dyn Files, settings: &mut Settings, file: &Definitio
         settings.insert(name, value);
     }
     let extra = settings.get(EXTRA).and_then(Value::as_array).into_iter().flatten();
-    let special = USUAL_NAMES.iter().filter_map(|&name| settings.get(name)).chain(extra);
+    let special = STANDARD_TOKEN_NAMES.iter().filter_map(|&name| settings.get(name)).chain(extra);
     let special: HashSet<_> = special.filter_map(|token| Some(read_token(token, true).ok()?.content)).collect();
     let mut tokens = BTreeMap::new();
     for (text, id) in files.find_json::<Settings>("added_tokens.json")?.unwrap_or_default() {
@@ -172,7 +174,7 @@ struct SpecialTokens {
 impl SpecialTokens {
     fn read(settings: &Settings, model_specific: Settings) -> Result<Self> {
         let entry = |name: &str| Some((name.to_owned(), settings.get(name)?.clone()));
-        let mut named: Settings = USUAL_NAMES.into_iter().filter_map(entry).collect();
+        let mut named: Settings = STANDARD_TOKEN_NAMES.into_iter().filter_map(entry).collect();
         let is_token = |value: &Value| value.is_string() || value["content"].is_string();
         let others = settings.iter().filter(|(name, value)| name.ends_with("_token") && is_token(value));
         named.extend(others.filter_map(|(name, _)| entry(name)).chain(model_specific));
@@ -185,7 +187,7 @@ impl SpecialTokens {
     }
 
     /// Appends `listed`, and then the special tokens that no list has. Of two entries for a text, the later one counts.
-    fn add_to(&self, tokens: &mut Vec<AddedTokenEntry>, listed: BTreeMap<u32, Value>, class: Class) {
+    fn add_to(&self, tokens: &mut Vec<AddedTokenEntry>, listed: BTreeMap<u32, Value>, class: TokenizerClass) {
         let is_named = |text: &Value| self.named.iter().any(|(_, token)| *text == token.content);
         tokens.extend(listed.into_iter().filter_map(|(id, json)| {
             Some(AddedTokenEntry { id: Some(id.into()), token: read_token(&json, is_named(&json["content"])).ok()? })
@@ -195,19 +197,19 @@ impl SpecialTokens {
         let unlisted = |token| AddedTokenEntry { id: None, token };
         tokens.extend(all().filter(|token| known.insert(token.content.clone())).cloned().map(unlisted));
         // This class adds them all once more, as special tokens without other flags.
-        if class == Class::Qwen2 {
+        if class == TokenizerClass::Qwen2 {
             tokens.extend(all().map(|token| unlisted(AddedToken::from(&token.content, true))));
         }
     }
 }
 
 /// transformers numbers added tokens in turn, whatever ids the files give them, and the model may not expect that.
-fn warn_of_moved_tokens(declared_tokens: &[AddedTokenEntry], tokenizer: &Tokenizer) {
-    let moved = declared_tokens.iter().find_map(|AddedTokenEntry { id, token }| {
+fn warn_of_renumbered_tokens(declared_tokens: &[AddedTokenEntry], tokenizer: &Tokenizer) {
+    let renumbered = declared_tokens.iter().find_map(|AddedTokenEntry { id, token }| {
         let (claimed, given) = ((*id)?, tokenizer.id(&token.content)?);
         (claimed != u64::from(given)).then_some((&token.content, claimed, given))
     });
-    if let Some((text, claimed, given)) = moved {
+    if let Some((text, claimed, given)) = renumbered {
         tracing::warn!("the tokenizer's files give {text:?} the id {claimed}, but as in transformers it gets {given}");
     }
 }

@@ -18,7 +18,7 @@ const LLAMA_TOKENS: [(&str, &str); 8] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Class {
+pub enum TokenizerClass {
     /// `TokenizersBackend`, which runs `tokenizer.json` as it is.
     Generic,
     Qwen2,
@@ -28,14 +28,14 @@ pub enum Class {
     CodeLlama,
 }
 
-impl Class {
+impl TokenizerClass {
     /// `model` is `config.json`, and `settings` is `tokenizer_config.json`.
-    pub fn choose(model: &Value, settings: &Map<String, Value>, file: Option<&Definition>) -> Result<Self> {
+    pub fn detect(model: &Value, settings: &Map<String, Value>, file: Option<&Definition>) -> Result<Self> {
         let model_type = model["model_type"].as_str().unwrap_or_default();
         let is_byte_level = |file: &Definition| {
             [&file.pre_tokenizer, &file.decoder].iter().any(|stage| stage.to_string().contains("\"ByteLevel\""))
         };
-        let usual = match model_type {
+        let default_class = match model_type {
             // Qwen's stages would garble another kind of vocabulary.
             "qwen2" | "qwen3_5" if !file.is_none_or(is_byte_level) => Self::Generic,
             "qwen2" | "qwen3" => Self::Qwen2,
@@ -43,10 +43,11 @@ impl Class {
             _ => Self::Generic,
         };
         let declared = settings.get("tokenizer_class").and_then(Value::as_str).or(model["tokenizer_class"].as_str());
-        let has_code = settings.get("auto_map").is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
+        let has_remote_code =
+            settings.get("auto_map").is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
         // Many checkpoints of these types name a wrong class, so transformers does not believe them.
-        let is_overruled = matches!(model_type, "qwen2" | "qwen3_5") && !has_code;
-        let Some(declared) = declared.filter(|_| !is_overruled) else { return Ok(usual) };
+        let ignores_declared = matches!(model_type, "qwen2" | "qwen3_5") && !has_remote_code;
+        let Some(declared) = declared.filter(|_| !ignores_declared) else { return Ok(default_class) };
         Ok(match declared.strip_suffix("Fast").unwrap_or(declared) {
             "TokenizersBackend" | "PreTrainedTokenizer" | "PythonBackend" | "BloomTokenizer" => Self::Generic,
             "LlamaTokenizer" if file.is_some_and(is_byte_level) => Self::Generic,

@@ -13,7 +13,7 @@ use crate::backend::encoding::{Decode, QuantizedRows, Scheme};
 const AWQ_NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum CodeOrder {
+pub enum CodeLayout {
     /// A row of words for each output.
     Words,
     SignedBytes,
@@ -25,7 +25,7 @@ pub enum CodeOrder {
 }
 
 #[derive(Clone, Copy)]
-pub enum ZeroOrder {
+pub enum ZeroLayout {
     /// A row for each group, whose words hold consecutive outputs.
     Gptq {
         is_version_1: bool,
@@ -42,16 +42,16 @@ pub enum Offsets {
     None,
     /// In the order of the scales.
     Floats(RawTensor),
-    ZeroPoints(Region, ZeroOrder),
+    ZeroPoints(Region, ZeroLayout),
 }
 
 /// Its tensors have been checked against its sizes.
 #[derive(Clone)]
-pub struct Matrix {
+pub struct PackedMatrix {
     pub scheme: Scheme,
     pub shape: [usize; 2],
     pub codes: Region,
-    pub code_order: CodeOrder,
+    pub code_layout: CodeLayout,
     /// The inputs, group after group, unless that is their natural order.
     pub input_order: Option<Vec<u32>>,
     pub scales: RawTensor,
@@ -60,9 +60,9 @@ pub struct Matrix {
     pub offsets: Offsets,
 }
 
-impl Matrix {
+impl PackedMatrix {
     /// The number of scales along the outputs and along the inputs.
-    fn counts(&self) -> [usize; 2] {
+    fn scale_counts(&self) -> [usize; 2] {
         [0, 1].map(|axis| self.shape[axis].div_ceil(self.group_shape[axis]))
     }
 
@@ -71,18 +71,18 @@ impl Matrix {
     }
 
     fn is_transposed(&self) -> bool {
-        matches!(self.code_order, CodeOrder::Gptq | CodeOrder::Awq)
+        matches!(self.code_layout, CodeLayout::Gptq | CodeLayout::Awq)
     }
 
-    fn code_in(&self, word: u32, place: usize) -> u8 {
-        (word >> (place * self.scheme.bits) & ((1 << self.scheme.bits) - 1)) as u8
+    fn code_in(&self, word: u32, position: usize) -> u8 {
+        (word >> (position * self.scheme.bits) & ((1 << self.scheme.bits) - 1)) as u8
     }
 
-    fn load(&self) -> Result<Loaded> {
-        let ([outputs, inputs], [rows, groups], per_word) = (self.shape, self.counts(), self.codes_per_word());
+    fn load(&self) -> Result<BufferedMatrix> {
+        let ([outputs, inputs], [rows, groups], per_word) = (self.shape, self.scale_counts(), self.codes_per_word());
         let scales = match self.scales.floats(&[rows, groups]) {
             Ok(floats) => floats.values()?,
-            Err(_) => self.scales.region.read::<u8>(0..rows * groups)?.into_iter().map(power_of_two).collect(),
+            Err(_) => self.scales.region.read::<u8>(0..rows * groups)?.into_iter().map(decode_e8m0).collect(),
         };
         let (mut offsets, mut zeros) = (vec![0.0; scales.len()], vec![0; scales.len()]);
         match &self.offsets {
@@ -90,18 +90,18 @@ impl Matrix {
             Offsets::Floats(tensor) => offsets = tensor.floats(&[rows, groups])?.values()?,
             Offsets::ZeroPoints(region, order) => zeros = self.read_zeros(region, *order)?,
         }
-        let word_count = match self.code_order {
-            CodeOrder::Gptq => inputs.div_ceil(per_word) * outputs,
-            CodeOrder::Awq => inputs * outputs.div_ceil(per_word),
+        let word_count = match self.code_layout {
+            CodeLayout::Gptq => inputs.div_ceil(per_word) * outputs,
+            CodeLayout::Awq => inputs * outputs.div_ceil(per_word),
             _ => 0,
         };
-        Ok(Loaded { matrix: self.clone(), words: self.codes.read(0..word_count)?, scales, offsets, zeros })
+        Ok(BufferedMatrix { matrix: self.clone(), words: self.codes.read(0..word_count)?, scales, offsets, zeros })
     }
 
     /// In the order of the scales.
-    fn read_zeros(&self, region: &Region, order: ZeroOrder) -> Result<Vec<u8>> {
-        let ([rows, groups], per_word) = (self.counts(), self.codes_per_word());
-        if let ZeroOrder::SignedBytes = order {
+    fn read_zeros(&self, region: &Region, order: ZeroLayout) -> Result<Vec<u8>> {
+        let ([rows, groups], per_word) = (self.scale_counts(), self.codes_per_word());
+        if let ZeroLayout::SignedBytes = order {
             return Ok(region.read::<u8>(0..rows * groups)?.iter().map(|zero| zero ^ 128).collect());
         }
         let row_words = rows.div_ceil(per_word);
@@ -112,9 +112,9 @@ impl Matrix {
             let (group, row) = if self.is_transposed() { (at / rows, at % rows) } else { (at % groups, at / groups) };
             let by_group = || words[group * row_words + row / per_word];
             match order {
-                ZeroOrder::Gptq { is_version_1: true } => self.code_in(by_group().wrapping_add(ones), row % per_word),
-                ZeroOrder::Gptq { .. } => self.code_in(by_group(), row % per_word),
-                ZeroOrder::Awq => self.code_in(by_group(), AWQ_NIBBLES[row % per_word]),
+                ZeroLayout::Gptq { is_version_1: true } => self.code_in(by_group().wrapping_add(ones), row % per_word),
+                ZeroLayout::Gptq { .. } => self.code_in(by_group(), row % per_word),
+                ZeroLayout::Awq => self.code_in(by_group(), AWQ_NIBBLES[row % per_word]),
                 _ => self.code_in(words[row / per_word * groups + group], row % per_word),
             }
         };
@@ -123,11 +123,11 @@ impl Matrix {
 }
 
 /// E8M0, whose largest code is NaN.
-fn power_of_two(code: u8) -> f32 {
+fn decode_e8m0(code: u8) -> f32 {
     if code == u8::MAX { f32::NAN } else { 2f64.powi(i32::from(code) - 127) as f32 }
 }
 
-impl Decode for Matrix {
+impl Decode for PackedMatrix {
     fn decode(&self, rows: Range<usize>) -> Result<QuantizedRows> {
         self.load()?.decode(rows)
     }
@@ -138,34 +138,37 @@ impl Decode for Matrix {
 }
 
 /// A matrix whose scales are in memory, and whose codes are too if they are transposed.
-struct Loaded {
-    matrix: Matrix,
+struct BufferedMatrix {
+    matrix: PackedMatrix,
     words: Vec<u32>,
     scales: Vec<f32>,
     offsets: Vec<f32>,
     zeros: Vec<u8>,
 }
 
-impl Loaded {
+impl BufferedMatrix {
     /// `codes` has `stride` bytes for each of `rows`.
     fn read_codes(&self, rows: Range<usize>, codes: &mut [u8], stride: usize) -> Result<()> {
         let (matrix, per_word) = (&self.matrix, self.matrix.codes_per_word());
         let [outputs, inputs] = matrix.shape;
-        let spread = |word: u32, codes: &mut [u8]| match per_word {
+        let unpack_word = |word: u32, codes: &mut [u8]| match per_word {
             4 => codes.copy_from_slice(&word.to_le_bytes()),
-            _ => codes[..8].iter_mut().enumerate().for_each(|(place, code)| *code = (word >> (4 * place)) as u8 & 15),
+            _ => codes[..8]
+                .iter_mut()
+                .enumerate()
+                .for_each(|(position, code)| *code = (word >> (4 * position)) as u8 & 15),
         };
-        match matrix.code_order {
-            CodeOrder::Words => {
+        match matrix.code_layout {
+            CodeLayout::Words => {
                 let row_words = inputs.div_ceil(per_word);
                 let words: Vec<u32> = matrix.codes.read(rows.start * row_words..rows.end * row_words)?;
                 for (codes, words) in codes.chunks_mut(stride).zip(words.chunks(row_words)) {
-                    codes.chunks_exact_mut(per_word).zip(words).for_each(|(codes, &word)| spread(word, codes));
+                    codes.chunks_exact_mut(per_word).zip(words).for_each(|(codes, &word)| unpack_word(word, codes));
                 }
             }
-            CodeOrder::SignedBytes | CodeOrder::Fp8 => {
+            CodeLayout::SignedBytes | CodeLayout::Fp8 => {
                 let bytes: Vec<u8> = matrix.codes.read(rows.start * inputs..rows.end * inputs)?;
-                let is_fp8 = matrix.code_order == CodeOrder::Fp8;
+                let is_fp8 = matrix.code_layout == CodeLayout::Fp8;
                 let has_nan = is_fp8 && bytes.iter().fold(false, |found, byte| found | (byte & 127 == 127));
                 ensure!(!has_nan, "the tensor {} has weights that are not finite", matrix.codes.name);
                 let flip = if is_fp8 { 0 } else { 128 };
@@ -173,14 +176,14 @@ impl Loaded {
                     codes.iter_mut().zip(bytes).for_each(|(code, byte)| *code = byte ^ flip);
                 }
             }
-            CodeOrder::Gptq => {
+            CodeLayout::Gptq => {
                 for (index, words) in self.words.chunks(outputs).enumerate() {
                     for (codes, &word) in codes.chunks_mut(stride).zip(&words[rows.clone()]) {
-                        spread(word, &mut codes[index * per_word..][..per_word]);
+                        unpack_word(word, &mut codes[index * per_word..][..per_word]);
                     }
                 }
             }
-            CodeOrder::Awq => {
+            CodeLayout::Awq => {
                 for (input, words) in self.words.chunks(outputs.div_ceil(8)).enumerate() {
                     for (at, row) in rows.clone().enumerate() {
                         codes[at * stride + input] = (words[row / 8] >> (4 * AWQ_NIBBLES[row % 8])) as u8 & 15;
@@ -192,9 +195,9 @@ impl Loaded {
     }
 }
 
-impl Decode for Loaded {
+impl Decode for BufferedMatrix {
     fn decode(&self, rows: Range<usize>) -> Result<QuantizedRows> {
-        let (matrix, [scale_rows, groups]) = (&self.matrix, self.matrix.counts());
+        let (matrix, [scale_rows, groups]) = (&self.matrix, self.matrix.scale_counts());
         let mut decoded = QuantizedRows::zeroed(matrix.scheme, rows.len(), matrix.shape[1]);
         let stride = decoded.padded_columns();
         self.read_codes(rows.clone(), &mut decoded.codes, stride)?;

@@ -4,7 +4,7 @@
 const DEFAULT_TAGS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 
 /// The name without `-00001-of-00003.gguf`, and those two numbers.
-pub fn split_name(name: &str) -> Option<(&str, usize, usize)> {
+pub fn parse_shard_name(name: &str) -> Option<(&str, usize, usize)> {
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, number) = rest.rsplit_once('-')?;
     let parse = |digits: &str| digits.parse().ok().filter(|_| digits.len() == 5);
@@ -12,17 +12,17 @@ pub fn split_name(name: &str) -> Option<(&str, usize, usize)> {
 }
 
 /// `number` counts from 1.
-pub fn part_name(stem: &str, number: usize, count: usize) -> String {
+pub fn shard_name(stem: &str, number: usize, count: usize) -> String {
     format!("{stem}-{number:05}-of-{count:05}.gguf")
 }
 
 /// One file of each language model among `names`, sorted.
-pub fn models(names: &[String]) -> Vec<&str> {
+pub fn list_models(names: &[String]) -> Vec<&str> {
     let is_model = |name: &&str| {
         let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
         let is_draft = ["mtp-", "eagle3-", "dflash-", "draft-"].iter().any(|start| file.starts_with(start));
         // A model that was quantised with one may say so, beside its type.
-        let names_a_type = file.as_bytes().windows(3).any(|part| matches!(part, [b'q', b'0'..=b'9', b'_']));
+        let names_a_type = file.as_bytes().windows(3).any(|window| matches!(window, [b'q', b'0'..=b'9', b'_']));
         let is_importance_matrix = file.contains("imatrix") && !names_a_type;
         file.ends_with(".gguf")
             && !file.starts_with('.')
@@ -32,15 +32,15 @@ pub fn models(names: &[String]) -> Vec<&str> {
     };
     let mut models: Vec<&str> = names.iter().map(String::as_str).filter(is_model).collect();
     models.sort_unstable();
-    let stem = |name| split_name(name).map(|(stem, ..)| stem);
+    let stem = |name| parse_shard_name(name).map(|(stem, ..)| stem);
     models.dedup_by(|a, b| stem(a).is_some() && stem(a) == stem(b));
     models
 }
 
 /// The model with the shortest name that has `tag` as a whole part, in any case.
-pub fn by_tag<'a>(models: &[&'a str], tag: Option<&str>) -> Option<&'a str> {
+pub fn find_by_tag<'a>(models: &[&'a str], tag: Option<&str>) -> Option<&'a str> {
     let Some(tag) = tag.map(str::to_lowercase) else {
-        return DEFAULT_TAGS.iter().find_map(|tag| by_tag(models, Some(tag))).or(models.first().copied());
+        return DEFAULT_TAGS.iter().find_map(|tag| find_by_tag(models, Some(tag))).or(models.first().copied());
     };
     let has_tag = |name: &&str| {
         let name = name.to_lowercase();
@@ -57,7 +57,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_tag_is_a_whole_part_of_a_models_name() {
+    fn a_tag_matches_a_whole_component_of_a_file_name() {
         let names = [
             "README.md",
             "m-BF16.gguf",
@@ -72,7 +72,7 @@ mod tests {
             "mtp-m-Q6_K.gguf",
         ]
         .map(String::from);
-        let models = models(&names);
+        let models = list_models(&names);
         assert_eq!(models.len(), 6);
         for (tag, expected) in [
             (None, Some("m-Q4_K_M.gguf")),
@@ -85,9 +85,9 @@ mod tests {
             (Some("Q6_K"), None),
             (Some(""), None),
         ] {
-            assert_eq!(by_tag(&models, tag), expected, "{tag:?}");
+            assert_eq!(find_by_tag(&models, tag), expected, "{tag:?}");
         }
-        assert_eq!(by_tag(&["a-F16.gguf", "a-Q8_0.gguf"], None), Some("a-Q8_0.gguf"));
-        assert_eq!(by_tag(&["a-F16.gguf"], None), Some("a-F16.gguf"));
+        assert_eq!(find_by_tag(&["a-F16.gguf", "a-Q8_0.gguf"], None), Some("a-Q8_0.gguf"));
+        assert_eq!(find_by_tag(&["a-F16.gguf"], None), Some("a-F16.gguf"));
     }
 }

@@ -23,10 +23,10 @@ pub fn sampling_defaults(mut file: Fields) -> Fields {
         file.take_value("sequence_bias");
         defaults.fill("logit_bias", biases);
     }
-    let lacking = lacking_settings().into_iter().filter_map(|(name, off)| file.refuse(&name, &[off]).err());
-    let lacking: Vec<_> = lacking.map(|refusal| refusal.field).collect();
-    if !lacking.is_empty() {
-        tracing::warn!("generation_config.json sets {}, but answers are sampled without that", lacking.join(", "));
+    let unsupported = unsupported_settings().into_iter().filter_map(|(name, off)| file.refuse(&name, &[off]).err());
+    let unsupported: Vec<_> = unsupported.map(|refusal| refusal.field).collect();
+    if !unsupported.is_empty() {
+        tracing::warn!("generation_config.json sets {}, but answers are sampled without that", unsupported.join(", "));
     }
     keep_sampling_fields(defaults)
 }
@@ -46,7 +46,7 @@ fn as_logit_bias(biases: Value) -> Option<Map<String, Value>> {
 }
 
 /// The settings that change transformers' answers but not ours, each with the value that turns it off.
-fn lacking_settings() -> Map<String, Value> {
+fn unsupported_settings() -> Map<String, Value> {
     let Value::Object(settings) = json!({
         "do_sample": true, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "penalty_alpha": 0,
         "dola_layers": null, "guidance_scale": 1, "token_healing": false, "watermarking_config": null,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::fields::{FieldError, Fields, OneOrMany};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Method {
+pub enum QuantMethod {
     Awq,
     /// Version 1 stores each zero point less 1.
     Gptq {
@@ -18,13 +18,13 @@ pub enum Method {
     Mlx,
 }
 
-pub struct Quantization {
-    pub method: Method,
+pub struct QuantizationConfig {
+    pub method: QuantMethod,
     /// The sizes of groups and blocks that the config names. A tensor's shape cannot show a last one that is cut short.
-    pub sizes: Vec<usize>,
+    pub group_sizes: Vec<usize>,
 }
 
-impl Quantization {
+impl QuantizationConfig {
     pub fn take(config: &mut Fields) -> Result<Option<Self>, FieldError> {
         for section in ["quantization", "quantization_config"] {
             if let Some(mut fields) = config.take::<Fields>(section)? {
@@ -35,34 +35,36 @@ impl Quantization {
     }
 
     fn read(fields: &mut Fields) -> Result<Self, FieldError> {
-        let mut sizes = take_sizes(fields)?;
+        let mut group_sizes = take_group_sizes(fields)?;
         let method = match fields.take::<String>("quant_method")?.map(|name| name.to_lowercase()).as_deref() {
             Some("awq") => {
                 fields.refuse("backend", &["auto", "autoawq"].map(Value::from))?;
                 for key in ["version", "format"] {
-                    take_choice(fields, key, &["gemm"])?;
+                    take_one_of(fields, key, &["gemm"])?;
                 }
                 take_bits(fields, "bits", &[4])?;
-                Method::Awq
+                QuantMethod::Awq
             }
             Some("gptq") => {
                 fields.refuse("is_marlin_format", &[json!(false)])?;
                 fields.refuse("adapter", &[json!({})])?;
                 fields.refuse("rotation", &[])?;
-                take_choice(fields, "pack_dtype", &["int32"])?;
+                take_one_of(fields, "pack_dtype", &["int32"])?;
                 take_bits(fields, "bits", &[4, 8])?;
-                let mut format = |key| take_choice(fields, key, &["gptq", "gptq_v2"]);
-                Method::Gptq { is_version_1: format("checkpoint_format")?.or(format("format")?) != Some("gptq_v2") }
+                let mut format = |key| take_one_of(fields, key, &["gptq", "gptq_v2"]);
+                QuantMethod::Gptq {
+                    is_version_1: format("checkpoint_format")?.or(format("format")?) != Some("gptq_v2"),
+                }
             }
             Some("compressed-tensors") => {
-                sizes.extend(read_compressed_tensors(fields)?);
-                Method::CompressedTensors
+                group_sizes.extend(read_compressed_tensors(fields)?);
+                QuantMethod::CompressedTensors
             }
-            Some("fp8") => take_choice(fields, "fmt", &["e4m3"]).map(|_| Method::Fp8)?,
+            Some("fp8") => take_one_of(fields, "fmt", &["e4m3"]).map(|_| QuantMethod::Fp8)?,
             // MLX names no method.
             None if fields.names().any(|name| name == "bits") => {
-                take_choice(fields, "mode", &["affine"])?;
-                Method::Mlx
+                take_one_of(fields, "mode", &["affine"])?;
+                QuantMethod::Mlx
             }
             None => return Err(FieldError::missing("quant_method")),
             Some(other) => {
@@ -70,7 +72,7 @@ impl Quantization {
                 return Err(FieldError::new("quant_method", reason));
             }
         };
-        Ok(Self { method, sizes })
+        Ok(Self { method, group_sizes })
     }
 }
 
@@ -78,35 +80,35 @@ impl Quantization {
 fn read_compressed_tensors(fields: &mut Fields) -> Result<Vec<usize>, FieldError> {
     const FORMATS: [&str; 5] =
         ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"];
-    take_choice(fields, "format", &FORMATS)?.ok_or_else(|| FieldError::missing("format"))?;
+    take_one_of(fields, "format", &FORMATS)?.ok_or_else(|| FieldError::missing("format"))?;
     fields.refuse("transform_config", &[json!({})])?;
     let mut sparsity: Fields = fields.take_or("sparsity_config", Fields::default())?;
-    take_choice(&mut sparsity, "format", &["dense"]).map_err(|error| error.within("sparsity_config"))?;
-    let mut sizes = Vec::new();
+    take_one_of(&mut sparsity, "format", &["dense"]).map_err(|error| error.within("sparsity_config"))?;
+    let mut group_sizes = Vec::new();
     for (name, mut group) in fields.require::<BTreeMap<String, Fields>>("config_groups")? {
         let mut read = || {
-            take_choice(&mut group, "format", &FORMATS)?;
+            take_one_of(&mut group, "format", &FORMATS)?;
             let Some(mut weights) = group.take::<Fields>("weights")? else { return Ok(Vec::new()) };
-            let is_float = take_choice(&mut weights, "type", &["int", "float"])? == Some("float");
+            let is_float = take_one_of(&mut weights, "type", &["int", "float"])? == Some("float");
             take_bits(&mut weights, "num_bits", if is_float { &[8] } else { &[4, 8] })?;
-            take_sizes(&mut weights)
+            take_group_sizes(&mut weights)
         };
-        sizes.extend(read().map_err(|error: FieldError| error.within(&format!("config_groups.{name}")))?);
+        group_sizes.extend(read().map_err(|error: FieldError| error.within(&format!("config_groups.{name}")))?);
     }
-    Ok(sizes)
+    Ok(group_sizes)
 }
 
-fn take_sizes(fields: &mut Fields) -> Result<Vec<usize>, FieldError> {
-    let mut sizes = Vec::new();
+fn take_group_sizes(fields: &mut Fields) -> Result<Vec<usize>, FieldError> {
+    let mut group_sizes = Vec::new();
     for key in ["group_size", "weight_block_size", "block_structure"] {
         let named = fields.take::<OneOrMany<i64>>(key)?.map(OneOrMany::into_vec).unwrap_or_default();
         // -1 means a whole row.
-        sizes.extend(named.into_iter().filter(|&size| size > 0).map(|size| size as usize));
+        group_sizes.extend(named.into_iter().filter(|&size| size > 0).map(|size| size as usize));
     }
-    Ok(sizes)
+    Ok(group_sizes)
 }
 
-fn take_choice(fields: &mut Fields, key: &str, known: &[&'static str]) -> Result<Option<&'static str>, FieldError> {
+fn take_one_of(fields: &mut Fields, key: &str, known: &[&'static str]) -> Result<Option<&'static str>, FieldError> {
     let Some(name) = fields.take::<String>(key)? else { return Ok(None) };
     let unknown = || FieldError::new(key, format!("{name:?} is not supported; use {}", known.join(" or ")));
     known.iter().copied().find(|known| known.eq_ignore_ascii_case(&name)).map(Some).ok_or_else(unknown)
