@@ -43,10 +43,8 @@ impl LayerWeights {
     fn matrices_mut(&mut self, layer: usize, layers: usize) -> impl Iterator<Item = (Role, &mut Stored)> {
         // A gated delta layer has its values in one matrix with its queries and keys.
         let v_index = if matches!(self.mixer, MixerParts::Attention(_)) { 2 } else { 0 };
-        let inputs = self.inputs.iter_mut().enumerate();
-        let inputs = inputs.map(move |(index, input)| {
-            (if index == v_index { Role::Values { layer, layers } } else { Role::Other }, input)
-        });
+        let role = move |index| if index == v_index { Role::Values { layer, layers } } else { Role::Other };
+        let inputs = (0..).map(role).zip(&mut self.inputs);
         let others = [&mut self.output, &mut self.gate, &mut self.up].map(|matrix| (Role::Other, matrix));
         let all = inputs.chain(others).chain([(Role::Down { layer, layers }, &mut self.down)]);
         all.map(|(role, matrix)| (role, &mut matrix.weight))
@@ -185,8 +183,7 @@ impl WeightFinder<'_> {
     }
 
     fn stack(&self, prefix: &str, layer_types: &[LayerType]) -> Result<StackWeights> {
-        let layer =
-            |(index, layer_type): (usize, &LayerType)| self.layer(&format!("{prefix}layers.{index}"), *layer_type);
+        let layer = |(index, &layer_type)| self.layer(&format!("{prefix}layers.{index}"), layer_type);
         let layers = layer_types.iter().enumerate().map(layer).collect::<Result<_>>()?;
         Ok(StackWeights { layers, norm: self.norm(&format!("{prefix}norm"), self.config.hidden)? })
     }

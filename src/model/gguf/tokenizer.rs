@@ -33,12 +33,6 @@ const TEKKEN_SPLIT_REGEX: &str = concat!(
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-pub struct Vocabulary {
-    pub tokenizer: Tokenizer,
-    pub config: TokenizerConfig,
-    pub end_tokens: Vec<u32>,
-}
-
 fn key(name: &str) -> String {
     format!("tokenizer.ggml.{name}")
 }
@@ -78,7 +72,8 @@ struct Pipeline {
     adds_bos: bool,
 }
 
-pub fn read(metadata: &mut Fields) -> Result<Vocabulary> {
+/// Returns the tokenizer, its config, and the ids of the tokens that end an answer.
+pub fn read(metadata: &mut Fields) -> Result<(Tokenizer, TokenizerConfig, Vec<u32>)> {
     let model: String = metadata.require(&key("model"))?;
     let is_supported = matches!(&model[..], "gpt2" | "llama");
     ensure!(is_supported, "its tokenizer model {model:?} is not supported; only gpt2 and llama are");
@@ -125,7 +120,7 @@ pub fn read(metadata: &mut Fields) -> Result<Vocabulary> {
         "bos_token": text(bos), "eos_token": text(eos), "pad_token": text(padding), "unk_token": text(unknown),
         "chat_template": take_templates(metadata)?,
     });
-    Ok(Vocabulary { tokenizer, config: serde_json::from_value(config)?, end_tokens })
+    Ok((tokenizer, serde_json::from_value(config)?, end_tokens))
 }
 
 fn take_templates(metadata: &mut Fields) -> Result<Vec<Value>, FieldError> {

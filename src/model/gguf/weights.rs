@@ -77,11 +77,10 @@ impl GgufWeights {
         let mut weights = Self { tensors, config, has_tiled_value_heads, used: Mutex::default() };
         WeightMap::find(&weights.config, &weights, false)?;
         if weights.tensors.contains_key(ROPE_FREQS) {
-            let freq_factors = weights.stored_tensor(ROPE_FREQS, &[weights.config.rope.num_frequencies()])?.values()?;
-            let is_valid =
-                matches!(weights.config.rope.scaling, Scaling::None) && freq_factors.iter().all(|d| *d > 0.0);
+            let factors = weights.stored(ROPE_FREQS, &[weights.config.rope.num_frequencies()])?.values()?;
+            let is_valid = matches!(weights.config.rope.scaling, Scaling::None) && factors.iter().all(|d| *d > 0.0);
             ensure!(is_valid, "{ROPE_FREQS} must be above 0, and the only rotary scaling");
-            weights.config.rope.scaling = Scaling::FreqFactors(freq_factors);
+            weights.config.rope.scaling = Scaling::FreqFactors(factors);
         }
         // An MTP head only drafts, and Ollama keeps a vision tower in the same file.
         let mtp = format!("blk.{}.", weights.config.layer_types.len());
@@ -124,7 +123,7 @@ impl GgufWeights {
         Some(GgufName { prefix: in_layer(first_layer + layer), module, kind })
     }
 
-    fn stored_tensor(&self, name: &str, shape: &[usize]) -> Result<Stored> {
+    fn stored(&self, name: &str, shape: &[usize]) -> Result<Stored> {
         let tensor = self.tensors.get(name).with_context(|| format!("it has no tensor {name}"))?;
         self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
         check_shape(name, &tensor.shape, shape, "the file's metadata")?;
@@ -147,10 +146,10 @@ impl GgufWeights {
         let index = members.iter().position(|member| member.0 == name.module);
         let Some(index) = index.filter(|_| !self.tensors.contains_key(&separate) && self.tensors.contains_key(&fused))
         else {
-            return self.stored_tensor(&separate, shape);
+            return self.stored(&separate, shape);
         };
         let rows = |members: &[(&str, usize)]| members.iter().map(|member| member.1).sum::<usize>();
-        let whole = self.stored_tensor(&fused, &[&[rows(members)], &shape[1..]].concat())?;
+        let whole = self.stored(&fused, &[&[rows(members)], &shape[1..]].concat())?;
         Ok(whole.slice(rows(&members[..index])..rows(&members[..=index])))
     }
 
@@ -167,40 +166,39 @@ impl GgufWeights {
         let GgufName { prefix, module, kind } = name;
         let stored = match (*module, *kind) {
             ("ssm", "A_log") => {
-                let rates = self.stored_tensor(&format!("{prefix}ssm_a"), shape)?.values()?;
+                let rates = self.stored(&format!("{prefix}ssm_a"), shape)?.values()?;
                 ensure!(rates.iter().all(|rate| *rate <= 0.0), "the tensor {prefix}ssm_a must be negative");
                 Stored::from_values(&rates.iter().map(|rate| (-rate).ln()).collect::<Vec<_>>(), shape)
             }
             // Ollama leaves out `.bias`.
-            ("ssm", _) if self.tensors.contains_key(&format!("{prefix}ssm_dt")) => {
-                self.stored_tensor(&format!("{prefix}ssm_dt"), shape)?
+            ("ssm", _) => {
+                let suffix = if self.tensors.contains_key(&format!("{prefix}ssm_dt")) { "" } else { ".bias" };
+                self.stored(&format!("{prefix}ssm_dt{suffix}"), shape)?
             }
-            ("ssm", _) => self.stored_tensor(&format!("{prefix}ssm_dt.bias"), shape)?,
-            ("ssm_conv1d", _) => Stored::from_values(
-                &self.stored_tensor(&name.with_module(module), &[shape[0], shape[2]])?.values()?,
-                shape,
-            ),
+            ("ssm_conv1d", _) => {
+                let kernels = self.stored(&name.with_module(module), &[shape[0], shape[2]])?;
+                Stored::from_values(&kernels.values()?, shape)
+            }
             _ => self.separate_or_fused(name, shape, true)?,
         };
         let DeltaShape { key_heads, value_heads, value_size, .. } = delta;
         let (key_heads, group) =
             if self.has_tiled_value_heads { (key_heads, value_heads / key_heads) } else { (1, value_heads) };
-        let file_index =
-            |at: usize, size: usize| (at / size % group * key_heads + at / size / group) * size + at % size;
+        let tiled = |at: usize, size: usize| (at / size % group * key_heads + at / size / group) * size + at % size;
         let (first, size) = match *module {
             _ if key_heads == 1 || group == 1 => return Ok(stored),
             "ssm_norm" => return Ok(stored),
             // These columns cannot move, since that would cut the blocks of a quantised matrix.
             "ssm_out" => {
                 let mut order = vec![0; delta.output_width()];
-                (0..order.len()).for_each(|input| order[file_index(input, value_size)] = input as u32);
+                (0..order.len()).for_each(|input| order[tiled(input, value_size)] = input as u32);
                 return Ok(stored.with_input_order(order));
             }
             "attn_qkv" | "ssm_conv1d" => (delta.channels() - delta.output_width(), value_size),
             "attn_gate" => (0, value_size),
             _ => (0, 1),
         };
-        Ok(stored.select_rows((0..first).chain((0..value_heads * size).map(|row| first + file_index(row, size)))))
+        Ok(stored.select_rows((0..first).chain((0..value_heads * size).map(|row| first + tiled(row, size)))))
     }
 }
 

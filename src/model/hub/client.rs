@@ -34,11 +34,6 @@ pub fn transient(cause: impl Into<String>) -> anyhow::Error {
     HubError::Transient(cause.into()).into()
 }
 
-#[derive(Deserialize)]
-struct Revision {
-    sha: String,
-}
-
 pub struct RemoteFile {
     pub name: String,
     pub url: Url,
@@ -75,6 +70,10 @@ impl Client {
 
     /// The commit that `revision` names now.
     pub fn resolve(&self, revision: &str, attempts: u32) -> Result<String> {
+        #[derive(Deserialize)]
+        struct Revision {
+            sha: String,
+        }
         let attempt = |_: &Cell<bool>| {
             let response =
                 self.send(Method::HEAD, self.file_url(revision, "config.json"), None, self.metadata_timeout)?;

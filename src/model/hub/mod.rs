@@ -17,7 +17,7 @@ use client::{Client, HubError};
 use super::files::{Files, stays_inside};
 
 /// Files that a cache often knows nothing of, and that seldom add to the others. Each is a name or a folder.
-const OPTIONAL_TOKENIZER_FILES: [&str; 4] =
+const OPTIONAL_FILES: [&str; 4] =
     ["added_tokens.json", "additional_chat_templates/", "chat_template.json", "special_tokens_map.json"];
 
 pub struct Snapshot {
@@ -121,9 +121,7 @@ impl Files for Snapshot {
             (CacheStatus::Damaged, Source::Fallback) => bail!("{} is damaged", path.display()),
             (CacheStatus::NotDownloaded, _) => bail!("{id} has {file}, but it is not {}", self.searched_place()),
             (CacheStatus::Unknown, Source::Offline) => Ok(None),
-            (CacheStatus::Unknown, Source::Fallback)
-                if OPTIONAL_TOKENIZER_FILES.iter().any(|name| file.starts_with(name)) =>
-            {
+            (CacheStatus::Unknown, Source::Fallback) if OPTIONAL_FILES.iter().any(|name| file.starts_with(name)) => {
                 self.assumed_absent.borrow_mut().insert(file.into());
                 Ok(None)
             }

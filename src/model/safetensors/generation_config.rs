@@ -47,7 +47,7 @@ fn as_logit_bias(biases: Value) -> Option<Map<String, Value>> {
 
 /// The settings that change transformers' answers but not ours, each with the value that turns it off.
 fn unsupported_settings() -> Map<String, Value> {
-    let Value::Object(settings) = json!({
+    let settings = json!({
         "do_sample": true, "num_beams": 1, "num_beam_groups": 1, "num_return_sequences": 1, "penalty_alpha": 0,
         "dola_layers": null, "guidance_scale": 1, "token_healing": false, "watermarking_config": null,
         "typical_p": 1, "top_h": null, "epsilon_cutoff": 0, "eta_cutoff": 0,
@@ -57,8 +57,6 @@ fn unsupported_settings() -> Map<String, Value> {
         "max_length": 20,
         "bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": [], "sequence_bias": [],
         "force_words_ids": [], "constraints": [], "forced_bos_token_id": null, "forced_eos_token_id": null,
-    }) else {
-        unreachable!("it is an object")
-    };
-    settings
+    });
+    serde_json::from_value(settings).expect("the settings are an object")
 }

@@ -11,7 +11,7 @@ pub enum QuantMethod {
     Awq,
     /// Version 1 stores each zero point less 1.
     Gptq {
-        is_version_1: bool,
+        is_v1: bool,
     },
     CompressedTensors,
     Fp8,
@@ -52,9 +52,7 @@ impl QuantizationConfig {
                 take_one_of(fields, "pack_dtype", &["int32"])?;
                 take_bits(fields, "bits", &[4, 8])?;
                 let mut format = |key| take_one_of(fields, key, &["gptq", "gptq_v2"]);
-                QuantMethod::Gptq {
-                    is_version_1: format("checkpoint_format")?.or(format("format")?) != Some("gptq_v2"),
-                }
+                QuantMethod::Gptq { is_v1: format("checkpoint_format")?.or(format("format")?) != Some("gptq_v2") }
             }
             Some("compressed-tensors") => {
                 group_sizes.extend(read_compressed_tensors(fields)?);

@@ -40,7 +40,7 @@ impl QuantizedModule<'_> {
     pub fn open(&self, shape: [usize; 2]) -> Result<Stored> {
         let (mut matrix, group_index) = match self.config.method {
             QuantMethod::Awq => (self.awq(shape)?, None),
-            QuantMethod::Gptq { is_version_1 } => (self.gptq(shape, is_version_1)?, self.find("g_idx")),
+            QuantMethod::Gptq { is_v1 } => (self.gptq(shape, is_v1)?, self.find("g_idx")),
             QuantMethod::Mlx => (self.mlx(shape)?, None),
             _ if self.find("weight_packed").is_some() => (self.pack_quantized(shape)?, self.find("weight_g_idx")),
             QuantMethod::CompressedTensors | QuantMethod::Fp8 => (self.int8_or_fp8(shape)?, self.find("weight_g_idx")),
@@ -56,10 +56,10 @@ impl QuantizedModule<'_> {
         self.with_zeros_by_group(shape, (codes, CodeLayout::Awq, 4), ZeroLayout::Awq)
     }
 
-    fn gptq(&self, shape @ [outputs, inputs]: [usize; 2], is_version_1: bool) -> Result<PackedMatrix> {
+    fn gptq(&self, shape @ [outputs, inputs]: [usize; 2], is_v1: bool) -> Result<PackedMatrix> {
         let bits = self.code_bits("qweight", 0, inputs)?;
         let codes = self.packed_tensor("qweight", [(bits * inputs).div_ceil(WORD_BITS), outputs])?;
-        self.with_zeros_by_group(shape, (codes, CodeLayout::Gptq, bits), ZeroLayout::Gptq { is_version_1 })
+        self.with_zeros_by_group(shape, (codes, CodeLayout::Gptq, bits), ZeroLayout::Gptq { is_v1 })
     }
 
     /// AWQ and GPTQ have a row of scales and of zero points for each group.
@@ -77,14 +77,13 @@ impl QuantizedModule<'_> {
     fn pack_quantized(&self, shape @ [outputs, inputs]: [usize; 2]) -> Result<PackedMatrix> {
         let bits = self.code_bits("weight_packed", 1, inputs)?;
         let codes = self.packed_tensor("weight_packed", [outputs, (bits * inputs).div_ceil(WORD_BITS)])?;
-        let (scales, scale_counts) = self.scales_by_row("weight_scale")?;
+        let (scales, grid) = self.scales_by_row("weight_scale")?;
         let mut offsets = Offsets::None;
         if self.find("weight_zero_point").is_some() {
-            let zeros = self
-                .packed_tensor("weight_zero_point", [(bits * scale_counts[0]).div_ceil(WORD_BITS), scale_counts[1]])?;
+            let zeros = self.packed_tensor("weight_zero_point", [(bits * grid[0]).div_ceil(WORD_BITS), grid[1]])?;
             offsets = Offsets::ZeroPoints(zeros.region.clone(), ZeroLayout::RowsInWords);
         }
-        self.matrix(shape, (codes, CodeLayout::Words, bits), (scales, scale_counts), offsets)
+        self.matrix(shape, (codes, CodeLayout::Words, bits), (scales, grid), offsets)
     }
 
     /// A signed integer or an FP8 value for each weight.
@@ -93,7 +92,7 @@ impl QuantizedModule<'_> {
         check(codes, &shape)?;
         // Despite its name, `weight_scale_inv` multiplies.
         let name = if self.find("weight_scale_inv").is_some() { "weight_scale_inv" } else { "weight_scale" };
-        let (scales, scale_counts) = self.scales_by_row(name)?;
+        let (scales, grid) = self.scales_by_row(name)?;
         let (order, offsets) = match (codes.dtype, self.find("weight_zero_point")) {
             (Dtype::F8_E4M3, _) => (CodeLayout::Fp8, Offsets::None),
             (Dtype::I8, None) => (CodeLayout::SignedBytes, Offsets::None),
@@ -106,38 +105,35 @@ impl QuantizedModule<'_> {
                 bail!("the tensor {} is {other}; beside a scale, it must be I8 or F8_E4M3", codes.region.name)
             }
         };
-        self.matrix(shape, (codes, order, 8), (scales, scale_counts), offsets)
+        self.matrix(shape, (codes, order, 8), (scales, grid), offsets)
     }
 
     fn mlx(&self, shape @ [outputs, inputs]: [usize; 2]) -> Result<PackedMatrix> {
         let bits = self.code_bits("weight", 1, inputs)?;
         let codes = self.packed_tensor("weight", [outputs, (bits * inputs).div_ceil(WORD_BITS)])?;
-        let ((scales, scale_counts), biases) = (self.scales_by_row("scales")?, self.require("biases")?);
+        let ((scales, grid), biases) = (self.scales_by_row("scales")?, self.require("biases")?);
         check(biases, &scales.shape)?;
         check_type(biases, &[scales.dtype])?;
         let offsets = Offsets::Floats(biases.clone());
-        self.matrix(shape, (codes, CodeLayout::Words, bits), (scales, scale_counts), offsets)
+        self.matrix(shape, (codes, CodeLayout::Words, bits), (scales, grid), offsets)
     }
 
-    /// `scale_counts` are the scales along the outputs and along the inputs.
+    /// `grid` are the scales along the outputs and along the inputs.
     fn matrix(
         &self,
         shape: [usize; 2],
         (codes, code_layout, bits): Codes,
-        (scales, scale_counts): (&RawTensor, [usize; 2]),
+        (scales, grid): (&RawTensor, [usize; 2]),
         offsets: Offsets,
     ) -> Result<PackedMatrix> {
         let name = &scales.region.name;
         let [Some(rows_per_scale), Some(columns_per_scale)] =
-            [0, 1].map(|axis| self.group_size(shape[axis], scale_counts[axis]))
+            [0, 1].map(|axis| self.group_size(shape[axis], grid[axis]))
         else {
             bail!("the tensor {name} has the shape {:?}, which does not fit weights of {shape:?}", scales.shape)
         };
-        let block = if scale_counts[1] == 1 {
-            LARGEST_BLOCK
-        } else {
-            LARGEST_BLOCK.min(1 << columns_per_scale.trailing_zeros())
-        };
+        let block =
+            if grid[1] == 1 { LARGEST_BLOCK } else { LARGEST_BLOCK.min(1 << columns_per_scale.trailing_zeros()) };
         ensure!(block >= 32, "the tensor {name} has groups of {columns_per_scale}; use a multiple of 32, such as 128");
         // An exponent alone is a power of two, which bf16 holds exactly.
         let is_exponent = code_layout == CodeLayout::Fp8 && matches!(scales.dtype, Dtype::F8_E8M0 | Dtype::U8);
@@ -162,12 +158,12 @@ impl QuantizedModule<'_> {
     /// One scale for the tensor, for each row, or for each group or block.
     fn scales_by_row(&self, suffix: &str) -> Result<(&RawTensor, [usize; 2])> {
         let scales = self.require(suffix)?;
-        let scale_counts = match scales.shape[..] {
+        let grid = match scales.shape[..] {
             [] | [_] => [scales.shape.iter().product(), 1],
             [rows, columns] => [rows, columns],
             _ => bail!("the tensor {} has the shape {:?}, which is no matrix", scales.region.name, scales.shape),
         };
-        Ok((scales, scale_counts))
+        Ok((scales, grid))
     }
 
     /// From the number of words along `axis`, since a config may give single modules other bits.
@@ -200,8 +196,7 @@ fn input_order(index: &RawTensor, inputs: usize, group_size: usize) -> Result<Ve
     let groups: Vec<u32> = index.region.read(0..inputs)?;
     let mut order: Vec<u32> = (0..inputs as u32).collect();
     order.sort_by_key(|&input| groups[input as usize]);
-    let has_equal_groups =
-        order.iter().enumerate().all(|(at, &input)| groups[input as usize] as usize == at / group_size);
-    ensure!(has_equal_groups, "the tensor {} does not give each group {group_size} inputs", index.region.name);
+    let is_uniform = order.iter().enumerate().all(|(at, &input)| groups[input as usize] as usize == at / group_size);
+    ensure!(is_uniform, "the tensor {} does not give each group {group_size} inputs", index.region.name);
     Ok(order)
 }

@@ -14,7 +14,7 @@ use crate::text::definition::{AddedTokenEntry, Definition, Merge, check_id};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 const SETTINGS_FILE: &str = "tokenizer_config.json";
-const STANDARD_TOKEN_NAMES: [&str; 7] =
+const STANDARD_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const EXTRA: &str = "extra_special_tokens";
 /// The older name of [`EXTRA`].
@@ -105,16 +105,14 @@ fn take_model_specific_tokens(settings: &mut Settings) -> Settings {
     {
         settings.insert(EXTRA.into(), tokens);
     }
-    let mut model_specific: Settings = settings.clone();
-    model_specific.retain(|name, text| {
-        name.ends_with("_token") && text.is_string() && !STANDARD_TOKEN_NAMES.contains(&name.as_str())
-    });
-    settings.retain(|name, _| !model_specific.contains_key(name));
+    let mut taken: Settings = settings.clone();
+    taken.retain(|name, text| name.ends_with("_token") && text.is_string() && !STANDARD_NAMES.contains(&name.as_str()));
+    settings.retain(|name, _| !taken.contains_key(name));
     if let Some(Value::Object(named)) = settings.get(EXTRA).cloned() {
         settings.shift_remove(EXTRA);
-        model_specific.extend(named);
+        taken.extend(named);
     }
-    model_specific
+    taken
 }
 
 /// A bare text is a special token. In an object, `normalized` is by default the opposite of `special`.
@@ -151,7 +149,7 @@ fn read_legacy_files(files: &dyn Files, settings: &mut Settings, file: &Definiti
         settings.insert(name, value);
     }
     let extra = settings.get(EXTRA).and_then(Value::as_array).into_iter().flatten();
-    let special = STANDARD_TOKEN_NAMES.iter().filter_map(|&name| settings.get(name)).chain(extra);
+    let special = STANDARD_NAMES.iter().filter_map(|&name| settings.get(name)).chain(extra);
     let special: HashSet<_> = special.filter_map(|token| Some(read_token(token, true).ok()?.content)).collect();
     let mut tokens = BTreeMap::new();
     for (text, id) in files.find_json::<Settings>("added_tokens.json")?.unwrap_or_default() {
@@ -174,7 +172,7 @@ struct SpecialTokens {
 impl SpecialTokens {
     fn read(settings: &Settings, model_specific: Settings) -> Result<Self> {
         let entry = |name: &str| Some((name.to_owned(), settings.get(name)?.clone()));
-        let mut named: Settings = STANDARD_TOKEN_NAMES.into_iter().filter_map(entry).collect();
+        let mut named: Settings = STANDARD_NAMES.into_iter().filter_map(entry).collect();
         let is_token = |value: &Value| value.is_string() || value["content"].is_string();
         let others = settings.iter().filter(|(name, value)| name.ends_with("_token") && is_token(value));
         named.extend(others.filter_map(|(name, _)| entry(name)).chain(model_specific));

@@ -43,8 +43,8 @@ impl TokenizerClass {
             _ => Self::Generic,
         };
         let declared = settings.get("tokenizer_class").and_then(Value::as_str).or(model["tokenizer_class"].as_str());
-        let has_remote_code =
-            settings.get("auto_map").is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
+        let auto_map = settings.get("auto_map");
+        let has_remote_code = auto_map.is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
         // Many checkpoints of these types name a wrong class, so transformers does not believe them.
         let ignores_declared = matches!(model_type, "qwen2" | "qwen3_5") && !has_remote_code;
         let Some(declared) = declared.filter(|_| !ignores_declared) else { return Ok(default_class) };

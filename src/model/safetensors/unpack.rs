@@ -28,7 +28,7 @@ pub enum CodeLayout {
 pub enum ZeroLayout {
     /// A row for each group, whose words hold consecutive outputs.
     Gptq {
-        is_version_1: bool,
+        is_v1: bool,
     },
     Awq,
     /// A word holds consecutive outputs, and a row has such a word for each group.
@@ -62,7 +62,7 @@ pub struct PackedMatrix {
 
 impl PackedMatrix {
     /// The number of scales along the outputs and along the inputs.
-    fn scale_counts(&self) -> [usize; 2] {
+    fn scale_grid(&self) -> [usize; 2] {
         [0, 1].map(|axis| self.shape[axis].div_ceil(self.group_shape[axis]))
     }
 
@@ -79,7 +79,7 @@ impl PackedMatrix {
     }
 
     fn load(&self) -> Result<BufferedMatrix> {
-        let ([outputs, inputs], [rows, groups], per_word) = (self.shape, self.scale_counts(), self.codes_per_word());
+        let ([outputs, inputs], [rows, groups], per_word) = (self.shape, self.scale_grid(), self.codes_per_word());
         let scales = match self.scales.floats(&[rows, groups]) {
             Ok(floats) => floats.values()?,
             Err(_) => self.scales.region.read::<u8>(0..rows * groups)?.into_iter().map(decode_e8m0).collect(),
@@ -100,7 +100,7 @@ impl PackedMatrix {
 
     /// In the order of the scales.
     fn read_zeros(&self, region: &Region, order: ZeroLayout) -> Result<Vec<u8>> {
-        let ([rows, groups], per_word) = (self.scale_counts(), self.codes_per_word());
+        let ([rows, groups], per_word) = (self.scale_grid(), self.codes_per_word());
         if let ZeroLayout::SignedBytes = order {
             return Ok(region.read::<u8>(0..rows * groups)?.iter().map(|zero| zero ^ 128).collect());
         }
@@ -112,7 +112,7 @@ impl PackedMatrix {
             let (group, row) = if self.is_transposed() { (at / rows, at % rows) } else { (at % groups, at / groups) };
             let by_group = || words[group * row_words + row / per_word];
             match order {
-                ZeroLayout::Gptq { is_version_1: true } => self.code_in(by_group().wrapping_add(ones), row % per_word),
+                ZeroLayout::Gptq { is_v1: true } => self.code_in(by_group().wrapping_add(ones), row % per_word),
                 ZeroLayout::Gptq { .. } => self.code_in(by_group(), row % per_word),
                 ZeroLayout::Awq => self.code_in(by_group(), AWQ_NIBBLES[row % per_word]),
                 _ => self.code_in(words[row / per_word * groups + group], row % per_word),
@@ -153,10 +153,7 @@ impl BufferedMatrix {
         let [outputs, inputs] = matrix.shape;
         let unpack_word = |word: u32, codes: &mut [u8]| match per_word {
             4 => codes.copy_from_slice(&word.to_le_bytes()),
-            _ => codes[..8]
-                .iter_mut()
-                .enumerate()
-                .for_each(|(position, code)| *code = (word >> (4 * position)) as u8 & 15),
+            _ => codes[..8].iter_mut().enumerate().for_each(|(index, code)| *code = (word >> (4 * index)) as u8 & 15),
         };
         match matrix.code_layout {
             CodeLayout::Words => {
@@ -197,7 +194,7 @@ impl BufferedMatrix {
 
 impl Decode for BufferedMatrix {
     fn decode(&self, rows: Range<usize>) -> Result<QuantizedRows> {
-        let (matrix, [scale_rows, groups]) = (&self.matrix, self.matrix.scale_counts());
+        let (matrix, [scale_rows, groups]) = (&self.matrix, self.matrix.scale_grid());
         let mut decoded = QuantizedRows::zeroed(matrix.scheme, rows.len(), matrix.shape[1]);
         let stride = decoded.padded_columns();
         self.read_codes(rows.clone(), &mut decoded.codes, stride)?;
