@@ -1,4 +1,4 @@
-//! All that a model's files say, short of the weights' values.
+//! Everything that a model's files describe. The values of the matrices are read later, when a back end loads them.
 
 use std::sync::Arc;
 
@@ -15,13 +15,14 @@ pub struct Checkpoint {
     pub weights: Box<dyn Weights>,
     pub tokenizer: Arc<Tokenizer>,
     pub tokenizer_config: TokenizerConfig,
-    /// The tokens that end an answer, from all the places that may name one.
+    /// The ids of the EOS tokens, collected from every file that may name one.
     pub end_tokens: Vec<u32>,
-    /// The settings that the model's author chose, as a request's fields.
+    /// The sampling settings that the model's author chose, under the names of a request's fields.
     pub sampling_defaults: Fields,
 }
 
 impl Checkpoint {
+    /// Finds the tensors that the decoder needs and checks their shapes. `with_mtp` includes the MTP head.
     pub fn parts(&self, with_mtp: bool) -> Result<WeightMap> {
         WeightMap::find(&self.config, &*self.weights, with_mtp)
     }

@@ -1,4 +1,4 @@
-//! `config.json`, read with transformers' defaults. A feature that the decoder lacks is refused by name.
+//! Reads `config.json` with transformers' defaults. A feature that the decoder lacks gives an error that names it.
 
 use serde_json::json;
 
@@ -14,7 +14,7 @@ pub enum Family {
     Qwen3_5,
 }
 
-/// What a layer does between tokens.
+/// An entry of transformers' `layer_types`. Linear attention is Qwen3.5's Gated DeltaNet.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LayerType {
     FullAttention,
@@ -29,19 +29,22 @@ pub struct Config {
     pub intermediate: usize,
     pub layer_types: Vec<LayerType>,
     pub attention: AttentionShape,
+    /// The shape of the Gated DeltaNet layers, if the model has any.
     pub delta: Option<DeltaShape>,
     pub norm_epsilon: f64,
     pub rope: Rope,
+    /// The longest context that the model supports: `max_position_embeddings`, or more with YaRN.
     pub longest_context: usize,
     pub tie_word_embeddings: bool,
     pub qkv_bias: bool,
     pub o_proj_bias: bool,
     pub mlp_bias: bool,
+    /// Whether each head's query and key go through an RMSNorm.
     pub qk_norm: bool,
 }
 
 impl Config {
-    /// The settings in `text_config` move to the top of `fields`.
+    /// Takes the model's settings out of `fields`. Those in `text_config` are first moved to the top level.
     pub fn read(fields: &mut Fields) -> Result<Self, FieldError> {
         let family = read_family(fields)?;
         if let Some(text) = fields.take::<Fields>("text_config")? {
@@ -96,7 +99,7 @@ impl Config {
         })
     }
 
-    /// The outputs of the query projection, and of each of the key and value projections.
+    /// The output size of the query projection, and that of the key projection, which the value projection shares.
     pub fn query_and_kv_widths(&self) -> (usize, usize) {
         let AttentionShape { query_heads, kv_heads, head_size, .. } = self.attention;
         (query_heads * head_size, kv_heads * head_size)
@@ -118,7 +121,7 @@ fn read_family(fields: &mut Fields) -> Result<Family, FieldError> {
         }
         other => return Err(unknown("model_type", other)),
     };
-    // A classifier has its family's model type, but no head that writes text.
+    // A classifier has the same `model_type` as its family's language models, but no LM head.
     let is_generative = |name: &String| {
         let suffixes = ["ForCausalLM", "ForConditionalGeneration", "Model", "TextModel"];
         suffixes.iter().any(|suffix| format!("{class_prefix}{suffix}").eq_ignore_ascii_case(name))

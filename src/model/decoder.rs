@@ -1,4 +1,4 @@
-//! The decoder of every family, written once over [`Backend`].
+//! The forward pass of every model family, written once over [`Backend`].
 
 use anyhow::{Context, Result};
 
@@ -11,34 +11,35 @@ use crate::backend::{AttentionShape, Backend, Capacity, LogitsRow, Plan, Query, 
 const NO_WEIGHTS: &str = "the weights are not loaded";
 const NO_CACHE: &str = "the cache is not allocated";
 
-/// Kept from step to step, so that their memory is reused.
+/// The activation buffers. They are kept between steps so that their memory is reused.
 #[derive(Default)]
 struct Buffers<Activations> {
     residual: Activations,
-    /// What the last block adds to the residual.
+    /// The output of the latest mixer or MLP, which the next `add_norm` adds to the residual.
     block_output: Activations,
-    /// After a pass, its final hidden states.
+    /// The output of the latest norm. After a forward pass, these are the final hidden states.
     normed: Activations,
-    /// A mixer's input, or the MLP's inner rows.
+    /// The output of a mixer's input projection, or the MLP's intermediate activations.
     projected: Activations,
     mixer_output: Activations,
-    /// The wanted rows of `residual` and `mixer_output`, in the last layer.
+    /// In the last layer, the wanted rows of `residual` and `mixer_output`. The MTP head also keeps its two inputs
+    /// here.
     selected: [Activations; 2],
     lm_head_input: Activations,
 }
 
-/// All that a model holds beside its weights.
+/// The memory that a running model holds besides its weights.
 struct RunnerState<B: Backend> {
     cache: B::Cache,
     states: Option<B::States>,
     buffers: Buffers<B::Activations>,
-    /// Where the last plan's wanted rows are in `buffers.normed`.
+    /// The indices in `buffers.normed` of the last plan's wanted rows.
     wanted: Vec<u32>,
 }
 
 impl<B: Backend> RunnerState<B> {
-    /// Takes `buffers.residual`, plus `buffers.block_output` if `has_block_output`, through the layers. With `keeps_all`, every row gets
-    /// its hidden state, and otherwise only the wanted ones do.
+    /// Runs the layers. Their input is `buffers.residual`, plus `buffers.block_output` if `has_block_output` is set.
+    /// With `keeps_all`, every row gets its final hidden state, and otherwise only the wanted rows do.
     fn forward(
         &mut self,
         backend: &B,
@@ -64,7 +65,7 @@ impl<B: Backend> RunnerState<B> {
                 }
             }
             let is_last = index + 1 == stack.layers.len();
-            // The cache is now complete, so the rest of the last layer matters only to the wanted rows.
+            // The cache is now complete, so the rest of the last layer is needed only for the wanted rows.
             let [residual, mixer_output] = match plan.wanted.len() {
                 count if !is_last || keeps_all || count == plan.tokens.len() => [&mut *residual, &mut *mixer_output],
                 0 => break,
@@ -89,19 +90,19 @@ impl<B: Backend> RunnerState<B> {
 pub struct Decoder<B: Backend> {
     backend: B,
     config: Config,
-    /// With a layer for the MTP head, if there is one.
+    /// The shape of the KV cache. It has one more layer than the config if there is an MTP head.
     attention: AttentionShape,
     rotary: Rotary,
-    /// Where the weights came from.
+    /// Views of the checkpoint's tensors, kept so that released weights can be loaded again.
     weight_map: WeightMap,
-    /// What was done to them, and is done to those of an update.
+    /// The conversion that was applied to the weights. A weight update gets the same one.
     conversion: Conversion,
     model: Option<Model<B>>,
     state: Option<RunnerState<B>>,
 }
 
 impl<B: Backend> Decoder<B> {
-    /// `conversion` has been applied to `weight_map`.
+    /// The caller has already applied `conversion` to `weight_map`.
     pub fn load(backend: B, config: &Config, weight_map: WeightMap, conversion: Conversion) -> Result<Self> {
         let layers = config.attention.layers + usize::from(weight_map.mtp.is_some());
         let mut decoder = Self {
@@ -136,7 +137,7 @@ impl<B: Backend> ModelRunner for Decoder<B> {
         let (query, kv) = self.config.query_and_kv_widths();
         let recurrent = delta.map_or(0, |shape| query + shape.input_width() + shape.output_width());
         let values_per_token = 4 * hidden + 2 * query + 2 * kv + recurrent + 3 * intermediate;
-        // Twice the live values, for conversions and temporaries.
+        // The factor of 2 leaves room for conversions and temporary buffers.
         let values = 2 * (capacity.tokens * values_per_token + B::LOGIT_ROWS * vocabulary);
         values * size_of::<f32>() + self.backend.attention_scratch_bytes(&self.attention, capacity)
     }

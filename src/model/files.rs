@@ -9,7 +9,7 @@ use crate::fields::read_text;
 
 /// The files of one model: a local folder, or a commit of a repository on the Hugging Face Hub.
 pub trait Files {
-    /// Returns the names of the files. A folder leaves out its subfolders, and a repository does not.
+    /// Returns the names of the files. Only a repository includes those in subfolders.
     fn list(&self) -> Result<Vec<String>>;
     /// Returns the file's path, after downloading it if need be, or `None` if the model has no such file.
     fn find(&self, file: &str) -> Result<Option<PathBuf>>;

@@ -1,10 +1,11 @@
-//! A model's weights, loaded onto a back end.
+//! A model's layers, with their weights loaded onto a back end.
 
 use anyhow::Result;
 
 use super::weight_map::{LayerWeights, MixerParts, MtpWeights, StackWeights, WeightMap};
 use crate::backend::{Backend, HeadNorms, Stored, StoredLinear};
 
+/// The part of a layer that mixes information between tokens.
 pub enum Mixer<B: Backend> {
     Attention(Option<HeadNorms<B::Norm>>),
     GatedDelta(B::Delta),
@@ -14,7 +15,8 @@ pub struct Layer<B: Backend> {
     pub mixer_norm: B::Norm,
     pub input_proj: B::Matrix,
     pub mixer: Mixer<B>,
-    /// Its number among the layers with this kind of mixer, which is its place in the pages or in the states.
+    /// The layer's index among those with the same kind of mixer. It selects the layer's part of the KV cache or of the
+    /// recurrent states.
     pub cache_index: usize,
     pub output_proj: B::Matrix,
     pub mlp_norm: B::Norm,
@@ -22,18 +24,22 @@ pub struct Layer<B: Backend> {
     pub down_proj: B::Matrix,
 }
 
+/// A run of layers and the final norm after them.
 pub struct Stack<B: Backend> {
     pub layers: Vec<Layer<B>>,
     pub norm: B::Norm,
 }
 
+/// The multi-token prediction (MTP) head.
 pub struct Mtp<B: Backend> {
-    /// A norm and a matrix for the embedding, and then for the hidden state. The sum of their results enters the stack.
+    /// A norm and a projection for the token's embedding, and another pair for the hidden state. The two projections
+    /// are the halves of `mtp.fc`, and the sum of their outputs is the stack's input.
     pub inputs: [(B::Norm, B::Matrix); 2],
     pub stack: Stack<B>,
 }
 
 pub struct Model<B: Backend> {
+    /// `None` if the embedding is tied to the LM head.
     embedding: Option<B::Matrix>,
     pub stack: Stack<B>,
     pub lm_head: B::Matrix,

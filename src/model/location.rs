@@ -1,4 +1,5 @@
-//! What `--model` names: a folder, a GGUF file, a repository on the Hub, or a model that Ollama has pulled.
+//! Resolves `--model` to a folder, a GGUF file, a repository on the Hub or a model that Ollama has pulled, and opens
+//! it.
 
 use std::path::Path;
 
@@ -13,7 +14,7 @@ use super::safetensors::{self, INDEX_FILE, SINGLE_FILE};
 
 pub enum Format {
     Safetensors,
-    /// With the name of the file, or of any of its parts.
+    /// Holds the name of the file, or of any of its shards.
     Gguf(String),
 }
 
@@ -69,7 +70,8 @@ fn open(files: &dyn Files, format: Format) -> Result<Checkpoint> {
     }
 }
 
-/// A file is a GGUF file, whatever its name. In a folder, safetensors win.
+/// Finds the model at a local path. A file is read as GGUF whatever its name, and in a folder safetensors take
+/// precedence over GGUF. For `root`, see [`Folder::root`].
 pub fn find_on_disk(path: &Path, root: Option<&Path>) -> Result<(Folder, Format)> {
     let folder_at = |path: &Path| Folder { path: path.into(), root: root.map(Path::to_path_buf) };
     if let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| path.is_file()) {
@@ -87,9 +89,10 @@ pub fn find_on_disk(path: &Path, root: Option<&Path>) -> Result<(Folder, Format)
     }
 }
 
+/// Picks the model in a repository. `tag` is the quantisation type after the colon in `--model`, such as `Q4_K_M`.
 fn find_on_hub(snapshot: &Snapshot, tag: Option<&str>) -> Result<Format> {
     let id = &snapshot.id;
-    // Some repositories of GGUF files have a config.json too, but few have a tokenizer.
+    // Some repositories of GGUF files have a config.json too, but few have a tokenizer.json.
     if tag.is_none() && !id.to_lowercase().contains("gguf") && snapshot.find("tokenizer.json")?.is_some() {
         return Ok(Format::Safetensors);
     }

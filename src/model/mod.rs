@@ -1,4 +1,5 @@
-//! Checkpoints, and the one decoder that runs every family.
+//! Reads checkpoints (safetensors and GGUF, from a folder, the Hub or Ollama), and runs every model family with one
+//! decoder.
 
 mod checkpoint;
 mod config;
@@ -28,33 +29,38 @@ pub use weight_update::WeightSource;
 
 use crate::backend::{Capacity, LogitsRow, Plan, Query};
 
-/// A decoder on some back end.
+/// Runs a model on one back end. The engine sees a model only through this trait.
 pub trait ModelRunner: Send {
+    /// The bytes of one page of the KV cache.
     fn page_bytes(&self) -> usize;
-    /// 0 for a model without recurrent states.
+    /// The bytes of one recurrent state, or 0 for a model that has none.
     fn state_bytes(&self) -> usize;
-    /// The bytes that the largest step needs, beside weights, pages and states.
+    /// The bytes of activations and scratch memory that the largest step needs.
     fn step_bytes(&self, capacity: Capacity) -> usize;
-    /// Frees the old weights first, and loads them again if the new ones fail. `weight_map` must fit the model's config.
+    /// Frees the old weights before it loads the new ones, and reloads the old ones if that fails. `weight_map` must
+    /// match the model's config.
     fn replace_weights(&mut self, weight_map: WeightMap) -> Result<()>;
     /// Loads the weights again, if they were released.
     fn restore_weights(&mut self) -> Result<()>;
     fn has_weights(&self) -> bool;
     fn release_weights(&mut self);
-    /// Replaces the cache with an empty one.
+    /// Replaces the KV cache and the recurrent states with empty ones.
     fn allocate_cache(&mut self, capacity: Capacity) -> Result<()>;
     fn release_cache(&mut self);
-    /// Computes the plan's tokens into the cache, and keeps the hidden states of its wanted rows.
+    /// Runs the forward pass over the plan's tokens. It fills the KV cache, and keeps the hidden states of the rows
+    /// that the plan wants logits for.
     fn submit(&mut self, plan: &Plan) -> Result<()>;
-    /// Like [`ModelRunner::submit`], for the MTP head. Each token comes with the hidden state before it: after `submit` these
-    /// are counted among the plan's rows, and after this among its wanted ones.
+    /// Like [`ModelRunner::submit`], but runs the multi-token prediction (MTP) head. For each token, `hidden_rows`
+    /// names the hidden state of the position before it. After `submit`, these are indices into all rows of the last
+    /// plan. After `submit_to_mtp`, they are indices into its wanted rows.
     fn submit_to_mtp(&mut self, plan: &Plan, hidden_rows: &[u32]) -> Result<()>;
-    /// The most queries that one [`ModelRunner::compute_logits`] takes.
+    /// The maximum number of queries in one call of [`ModelRunner::compute_logits`].
     fn max_queries(&self) -> usize;
-    /// Whether a query's `needs` are of any use.
+    /// Whether the back end uses the hints in a [`Query`] to prepare its row of logits.
     fn prepares_rows(&self) -> bool {
         false
     }
-    /// A row of logits for each query. Queries count the last plan's wanted rows, in order and without gaps.
+    /// Runs the LM head, and returns a row of logits for each query. A query's row is an index into the last plan's
+    /// wanted rows, and the queries must be in order and leave no gaps.
     fn compute_logits(&mut self, queries: Vec<Query>) -> Result<Vec<LogitsRow<'_>>>;
 }

@@ -1,4 +1,4 @@
-//! A model that Ollama has pulled: a manifest that lists a GGUF file and its parameters.
+//! Opens a model that Ollama has pulled. Its manifest lists blobs, among them a GGUF file and the sampling parameters.
 
 use std::path::{Path, PathBuf};
 
@@ -10,11 +10,11 @@ use super::files::{Folder, read_json};
 use super::gguf;
 use crate::fields::{FieldError, Fields};
 
-/// The folders that a short name leaves out.
+/// The registry and the owner that a short model name leaves out.
 const DEFAULT_PATH: [&str; 2] = ["registry.ollama.ai", "library"];
-/// Where Ollama's service on Linux keeps its models.
+/// The folder in which Ollama's Linux service keeps its models.
 const SERVICE_FOLDER: &str = "/usr/share/ollama/.ollama/models";
-/// These only set up Ollama's own engine.
+/// Parameters that only configure Ollama's own engine, and so are ignored without a warning.
 const ENGINE_PARAMETERS: [&str; 7] =
     ["num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"];
 
@@ -33,7 +33,7 @@ struct Layer {
 /// `name` is `[HOST/][OWNER/]NAME[:TAG]`.
 pub fn open(name: &str) -> Result<Checkpoint> {
     let (blobs, manifest) = read_manifest(name)?;
-    // The file name of the layer of this kind.
+    // Returns the file name of the blob of this kind, if the manifest lists one.
     let blob = |kind: &str| {
         let is_wanted = |layer: &&Layer| layer.media_type.strip_prefix("application/vnd.ollama.image.") == Some(kind);
         let Some(Layer { digest, .. }) = manifest.layers.iter().find(is_wanted) else { return Ok(None) };
@@ -77,7 +77,7 @@ fn read_manifest(name: &str) -> Result<(PathBuf, Manifest)> {
     Ok((root.join("blobs"), read_json(&root.join(manifest))?))
 }
 
-/// They win over the file's own defaults.
+/// Makes Ollama's parameters the sampling defaults. They override the defaults in the GGUF file.
 fn apply_parameters(path: &Path, checkpoint: &mut Checkpoint) -> Result<()> {
     let (mut parameters, mut defaults): (Fields, _) = (read_json(path)?, Fields::default());
     let mut read = || {
@@ -93,7 +93,7 @@ fn apply_parameters(path: &Path, checkpoint: &mut Checkpoint) -> Result<()> {
     };
     let mut stops =
         read().map_err(|error: FieldError| anyhow::anyhow!("Ollama's parameters in {}: {error}", path.display()))?;
-    // A control token has no text that a stop string could match.
+    // A special token produces no text that a stop string could match, so it becomes an EOS token.
     stops.retain(|stop| {
         let id = checkpoint.tokenizer.id(stop).filter(|&id| checkpoint.tokenizer.is_special(id));
         checkpoint.end_tokens.extend(id);

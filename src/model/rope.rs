@@ -1,4 +1,4 @@
-//! The rotary frequencies that a config asks for.
+//! Reads the settings of the rotary position embedding (RoPE), and computes its frequencies.
 
 use std::f64::consts::TAU;
 
@@ -18,7 +18,7 @@ pub enum Scaling {
         trained_length: usize,
     },
     Yarn(Yarn),
-    /// One for each frequency.
+    /// A divisor for each frequency, from a GGUF file's `rope_freqs` tensor.
     FreqFactors(Vec<f32>),
 }
 
@@ -36,7 +36,7 @@ pub struct Yarn {
 pub struct Rope {
     pub theta: f64,
     pub scaling: Scaling,
-    /// How many of a head's first dimensions turn.
+    /// The number of leading dimensions of each head that are rotated.
     pub rotary_dim: usize,
 }
 
@@ -49,8 +49,8 @@ fn require_positive(fields: &mut Fields, name: &str) -> Result<f64, FieldError> 
 }
 
 impl Rope {
-    /// Reads the older spelling, at the top of the config, and the newer one, inside `rope_parameters`.
-    /// With `is_partial`, only a part of a head turns, by default a quarter.
+    /// Reads both the older keys (`rope_theta` and `rope_scaling`) and the newer `rope_parameters`. With `is_partial`,
+    /// only a fraction of each head is rotated, which is a quarter by default.
     pub fn read(
         config: &mut Fields,
         max_positions: usize,
@@ -87,15 +87,15 @@ impl Rope {
         }
     }
 
-    /// The number of frequencies.
     pub fn num_frequencies(&self) -> usize {
         self.rotary_dim / 2
     }
 
     pub fn rotary(&self) -> Rotary {
         let frequency = |pair: usize| {
-            // In f32, as in training.
+            // This is computed in f32, as it was in training.
             let inv_freq = f64::from((self.theta as f32).powf((2 * pair) as f32 / self.rotary_dim as f32).recip());
+            // An `interpolation` of 0 keeps the frequency, and one of 1 divides it by `factor`.
             let (factor, interpolation) = match self.scaling {
                 Scaling::None => (1.0, 0.0),
                 Scaling::Linear { factor } => (factor, 1.0),
@@ -152,8 +152,8 @@ impl Yarn {
         })
     }
 
-    /// Runs from 0 at the pair that turns `beta_fast` times in the trained length, to 1 at the one that turns
-    /// `beta_slow` times.
+    /// YaRN's linear ramp, before clamping. It is 0 at the pair of dimensions that makes `beta_fast` rotations over the
+    /// original context length, and 1 at the pair that makes `beta_slow` rotations.
     fn ramp(&self, pair: usize, rotary_dim: usize, theta: f64) -> f64 {
         let correction_dim = |rotations: f64| {
             rotary_dim as f64 * (self.trained_length as f64 / (rotations * TAU)).ln() / (2.0 * theta.ln())

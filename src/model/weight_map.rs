@@ -1,4 +1,5 @@
-//! A checkpoint's tensors, found by name, checked against the config and arranged for the decoder. No matrix is read.
+//! Finds a checkpoint's tensors by name, checks them against the config, and arranges them for the decoder. The
+//! matrices stay on disk until a back end loads them.
 
 use std::collections::BTreeSet;
 
@@ -11,6 +12,7 @@ use crate::backend::{DeltaShape, HeadNorms, Stored, StoredDelta, StoredLinear};
 const EMBED_TOKENS: &str = "embed_tokens.weight";
 const LM_HEAD: &str = "lm_head.weight";
 
+/// The weights of a layer's attention or Gated DeltaNet, apart from its input and output projections.
 pub enum MixerParts {
     Attention(Option<Box<HeadNorms<Stored>>>),
     GatedDelta(DeltaShape, Box<StoredDelta>),
@@ -18,7 +20,7 @@ pub enum MixerParts {
 
 pub struct LayerWeights {
     pub mixer_norm: Stored,
-    /// Side by side, these give the mixer's input.
+    /// The mixer's input projections, such as Q, K and V. A back end fuses them into one matrix, in this order.
     pub inputs: Vec<StoredLinear>,
     pub mixer: MixerParts,
     pub output: StoredLinear,
@@ -29,7 +31,7 @@ pub struct LayerWeights {
 }
 
 impl LayerWeights {
-    /// The parts of each matrix that a back end loads.
+    /// The layer's matrices, in the groups that a back end fuses.
     fn fused(&self) -> [Vec<&Stored>; 4] {
         let inputs = self.inputs.iter().map(|input| &input.weight).collect();
         [inputs, vec![&self.output.weight], vec![&self.gate.weight, &self.up.weight], vec![&self.down.weight]]
@@ -39,9 +41,9 @@ impl LayerWeights {
         self.fused().iter().flatten().map(|matrix| matrix.count()).sum()
     }
 
-    /// This is layer `layer` of `layers`.
+    /// Returns each matrix with its role. `layer` is this layer's index, and `layers` is the number of layers.
     fn matrices_mut(&mut self, layer: usize, layers: usize) -> impl Iterator<Item = (Role, &mut Stored)> {
-        // A gated delta layer has its values in one matrix with its queries and keys.
+        // A Gated DeltaNet layer has its value projection in its first matrix, with the queries and keys.
         let v_index = if matches!(self.mixer, MixerParts::Attention(_)) { 2 } else { 0 };
         let role = move |index| if index == v_index { Role::Values { layer, layers } } else { Role::Other };
         let inputs = (0..).map(role).zip(&mut self.inputs);
@@ -51,7 +53,7 @@ impl LayerWeights {
     }
 }
 
-/// What a quantisation may give more bits to.
+/// A matrix's role in the model. `--quantize q4_k_m` gives more bits to some roles.
 #[derive(Clone, Copy)]
 pub enum Role {
     Head,
@@ -60,23 +62,24 @@ pub enum Role {
     Other,
 }
 
-/// Layers, and the norm before the head.
+/// A run of layers, and the final norm before the LM head.
 pub struct StackWeights {
     pub layers: Vec<LayerWeights>,
     pub norm: Stored,
 }
 
-/// The multi-token prediction head, which guesses a token from the one before it and the hidden state before that.
+/// The multi-token prediction (MTP) head. It drafts the next token from a token's embedding and the hidden state of the
+/// position before that token.
 pub struct MtpWeights {
     pub embedding_norm: Stored,
     pub hidden_norm: Stored,
-    /// It reads the embedding and then the hidden state.
+    /// A projection of the embedding and the hidden state, concatenated in that order.
     pub fc: Stored,
     pub stack: StackWeights,
 }
 
 pub struct WeightMap {
-    /// `None` when the head serves as the embedding.
+    /// `None` if the embedding is tied to the LM head.
     pub embedding: Option<Stored>,
     pub stack: StackWeights,
     pub head: Stored,
@@ -94,7 +97,7 @@ impl WeightMap {
         Ok(Self { stack: finder.stack("", &config.layer_types)?, embedding, head, mtp, has_types_by_matrix })
     }
 
-    /// The parts of each matrix that a back end loads, with the head first.
+    /// All matrices, in the groups that a back end fuses. The LM head comes first.
     pub fn fused(&self) -> impl Iterator<Item = Vec<&Stored>> {
         let layers = self.stack.layers.iter().chain(self.mtp.iter().flat_map(|mtp| &mtp.stack.layers));
         let unfused = [&self.head].into_iter().chain(&self.embedding).chain(self.mtp.as_ref().map(|mtp| &mtp.fc));
@@ -103,7 +106,7 @@ impl WeightMap {
 
     pub fn matrices_mut(&mut self) -> impl Iterator<Item = (Role, &mut Stored)> {
         let (fc, mtp_layers) = self.mtp.as_mut().map(|mtp| (&mut mtp.fc, &mut mtp.stack.layers)).unzip();
-        // An MTP head counts as one more layer, and changes nothing for the others.
+        // The MTP layer comes after the last layer but is left out of the count, so the other layers keep their roles.
         let count = self.stack.layers.len();
         let layers = self.stack.layers.iter_mut().chain(mtp_layers.into_iter().flatten()).enumerate();
         let others = self.embedding.iter_mut().chain(fc).map(|matrix| (Role::Other, matrix));
@@ -111,7 +114,7 @@ impl WeightMap {
         [(Role::Head, &mut self.head)].into_iter().chain(others).chain(layers)
     }
 
-    /// The names of the matrices' encodings, each once and sorted.
+    /// The sorted names of the encodings that the matrices have, without duplicates.
     pub fn encodings(&self) -> Vec<String> {
         let names: BTreeSet<_> = self.fused().flatten().map(|matrix| matrix.encoding().to_string()).collect();
         names.into_iter().collect()
@@ -121,7 +124,7 @@ impl WeightMap {
         self.fused().flatten().any(|matrix| matrix.encoding().is_quantized())
     }
 
-    /// The weights of the head, which every step reads.
+    /// The number of parameters in the LM head, which every step reads.
     pub fn head_params(&self) -> usize {
         self.head.count()
     }
@@ -141,11 +144,11 @@ struct WeightFinder<'a> {
 }
 
 impl WeightFinder<'_> {
-    /// The first layers alone would run, and give nonsense.
+    /// Fails if the checkpoint has more layers than the config. Its first layers alone would run, but give nonsense.
     fn check_layer_count(&self) -> Result<()> {
         let has = |layer: usize, module| self.weights.has(&format!("layers.{layer}.{module}.weight"));
         let count = self.config.layer_types.len();
-        // Some checkpoints number an MTP layer after the model's own.
+        // Some checkpoints store an MTP layer, which has `eh_proj`, under the index after the model's last layer.
         let extra = (count..).take_while(|&layer| has(layer, "input_layernorm") && !has(layer, "eh_proj")).count();
         ensure!(
             extra == 0,
@@ -161,7 +164,8 @@ impl WeightFinder<'_> {
         Ok(StoredLinear { weight, bias })
     }
 
-    /// The head, and the embedding unless it is the head. As in transformers, tied tensors that differ stay apart.
+    /// Returns the LM head, and the embedding unless the two are tied. As in transformers, two tensors that differ stay
+    /// separate even if the config ties them.
     fn head_and_embedding(&self) -> Result<(Stored, Option<Stored>)> {
         let tensor = |name| self.weights.tensor(name, &[self.config.vocabulary, self.config.hidden]);
         for (missing, other) in [(LM_HEAD, EMBED_TOKENS), (EMBED_TOKENS, LM_HEAD)] {
@@ -212,7 +216,7 @@ impl WeightFinder<'_> {
         let ((query, kv), size) = (self.config.query_and_kv_widths(), attention.head_size);
         let input = |module, outputs| self.linear(&format!("{name}.{module}"), outputs, hidden, qkv_bias);
         let (queries, gates) = if family == Family::Qwen3_5 {
-            // Each head's query is followed by its gate. The back ends want the gates last.
+            // In `q_proj`, each head's query is followed by its output gate. The back ends expect all gates last.
             let both = input("q_proj", 2 * query)?;
             let half = |first: usize| {
                 let select = |tensor: &Stored| {

@@ -1,4 +1,4 @@
-//! Finds and checks the weights that are to replace a running model's.
+//! Opens the checkpoint of a weight update, and checks that it can replace the running model's weights.
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use super::rope::Rope;
 use super::{Checkpoint, Config, WeightMap, gguf, safetensors};
 use crate::backend::{AttentionShape, DeltaShape};
 
+/// The folder that `--weights-root` names, and the properties of the served model that new weights must share.
 pub struct WeightSource {
     root: PathBuf,
     config: Config,
@@ -18,7 +19,8 @@ pub struct WeightSource {
     encodings: String,
 }
 
-/// What an update must keep, because the memory and the fingerprint depend on it.
+/// Summarises the matrices' encodings. An update must keep them, because the memory plan and the fingerprint depend on
+/// them.
 fn describe_encodings(weight_map: &WeightMap) -> String {
     if !weight_map.has_types_by_matrix {
         return "the floats of a plain checkpoint".into();
@@ -38,11 +40,11 @@ impl WeightSource {
         })
     }
 
-    /// `path` is a folder or a GGUF file, and a relative one starts at the root. All that can be wrong with a
-    /// checkpoint, short of its values and a failing disk, shows here, while the old weights still serve.
+    /// `path` is a folder or a GGUF file, and a relative path starts at the root. Every fault of a checkpoint except
+    /// bad values and read errors is found here, while the old weights are still being served.
     pub fn open(&self, path: &Path) -> Result<WeightMap> {
         let path = self.root.join(path);
-        // What lies outside looks like an empty folder, whatever it is.
+        // Any path outside the root gives the error of an empty folder, so that the error reveals nothing about it.
         let is_inside = path.canonicalize().is_ok_and(|path| path.starts_with(&self.root));
         let (config, weights) = match is_inside.then(|| find_on_disk(&path, Some(&self.root))).transpose()? {
             Some((folder, Format::Gguf(name))) => gguf::open_weights(&folder, &name)?,
@@ -58,7 +60,7 @@ impl WeightSource {
 
 /// Fails with the name and both values of the first field that differs.
 fn check_same_config(new: &Config, served: &Config) -> Result<()> {
-    // The pattern has no `..`, so a new field does not compile until it is listed. Fields after `;` are compared apart.
+    // The pattern has no `..`, so a new field must be listed here. The fields after `;` are compared separately.
     macro_rules! compare {
         ($new:expr, $served:expr, $type:ident { $($field:ident),* $(; $($nested:ident),*)? }) => {
             let $type { $($field,)* $($($nested: _,)*)? } = $new;

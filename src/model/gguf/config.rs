@@ -15,7 +15,7 @@ const UNSUPPORTED_KEYS: [(&str, u8); 9] = [
     ("final_logit_softcapping", 0), ("rope.scaling.yarn_log_multiplier", 0),
 ];
 
-/// The config, and whether the file has Qwen3.5's value heads in llama.cpp's order.
+/// Returns the config, and whether the file has Qwen3.5's value heads in llama.cpp's tiled order.
 pub fn read(metadata: &mut Fields, tensors: &RawTensors) -> Result<(Config, bool)> {
     if let Some(kind) = metadata.take::<String>("general.type")?.filter(|kind| kind != "model") {
         bail!("it is of the type {kind:?}; give --model the file of a language model");
@@ -90,7 +90,8 @@ fn require_size(keys: &mut Fields, key: &str) -> Result<usize, FieldError> {
     take_size(keys, key)?.ok_or_else(|| FieldError::missing(key))
 }
 
-/// A size that a file may list for each layer, with 0 for a layer that has no use for it.
+/// Takes a size that is given either once or for each layer, with 0 for a layer that does not use it. Returns the
+/// common size and the list.
 fn take_layer_sizes(keys: &mut Fields, key: &str) -> Result<(Option<usize>, Vec<usize>), FieldError> {
     let all = keys.take::<OneOrMany<usize>>(key)?.map(OneOrMany::into_vec).unwrap_or_default();
     let size = all.iter().copied().max();
@@ -120,7 +121,7 @@ fn read_rope(keys: &mut Fields, head_size: usize) -> Result<Value, FieldError> {
     let mut rope = json!({
         "rope_type": if kind == "none" || (kind == "linear" && factor.is_none()) { "default" } else { &kind },
         "factor": factor,
-        // The half keeps the product from rounding down.
+        // Adding 0.5 keeps `head_size * factor` from rounding down to one dimension too few.
         "partial_rotary_factor": if rotary_dim == head_size { 1.0 } else { (rotary_dim as f64 + 0.5) / head_size as f64 },
     });
     for (field, key) in [
@@ -132,7 +133,7 @@ fn read_rope(keys: &mut Fields, head_size: usize) -> Result<Value, FieldError> {
     ] {
         rope[field] = keys.take(key)?.unwrap_or_default();
     }
-    // The converter writes both an absolute factor and a relative one to this key, and llama.cpp reads neither.
+    // The converter writes either an absolute or a relative factor to this key, and llama.cpp ignores it.
     if let Some(factor) = keys.take::<f64>("rope.scaling.yarn_attn_factor")? {
         tracing::warn!("as in llama.cpp, YaRN has its usual attention factor, and not the file's {factor}");
     }

@@ -1,9 +1,9 @@
-//! The names of GGUF files: which are models, which has a quantisation, and which are parts of one model.
+//! Interprets the names of GGUF files, to tell models from other files and to find quantisation types and shards.
 
-/// Without a tag, these are tried in order.
+/// The quantisation types that are tried, in order, when the user names none.
 const DEFAULT_TAGS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 
-/// The name without `-00001-of-00003.gguf`, and those two numbers.
+/// Splits `STEM-00001-of-00003.gguf` into the stem, the shard's number and the number of shards.
 pub fn parse_shard_name(name: &str) -> Option<(&str, usize, usize)> {
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, number) = rest.rsplit_once('-')?;
@@ -16,12 +16,13 @@ pub fn shard_name(stem: &str, number: usize, count: usize) -> String {
     format!("{stem}-{number:05}-of-{count:05}.gguf")
 }
 
-/// One file of each language model among `names`, sorted.
+/// Returns the language models among `names`, sorted. A sharded model is listed once, by its first shard.
 pub fn list_models(names: &[String]) -> Vec<&str> {
     let is_model = |name: &&str| {
         let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
         let is_draft = ["mtp-", "eagle3-", "dflash-", "draft-"].iter().any(|start| file.starts_with(start));
-        // A model that was quantised with one may say so, beside its type.
+        // A model that was quantised with an importance matrix may have "imatrix" in its name, but then it names a type
+        // too.
         let names_a_type = file.as_bytes().windows(3).any(|window| matches!(window, [b'q', b'0'..=b'9', b'_']));
         let is_importance_matrix = file.contains("imatrix") && !names_a_type;
         file.ends_with(".gguf")
@@ -37,7 +38,7 @@ pub fn list_models(names: &[String]) -> Vec<&str> {
     models
 }
 
-/// The model with the shortest name that has `tag` as a whole part, in any case.
+/// Returns the model with the shortest name that has `tag` between separators, ignoring case.
 pub fn find_by_tag<'a>(models: &[&'a str], tag: Option<&str>) -> Option<&'a str> {
     let Some(tag) = tag.map(str::to_lowercase) else {
         return DEFAULT_TAGS.iter().find_map(|tag| find_by_tag(models, Some(tag))).or(models.first().copied());

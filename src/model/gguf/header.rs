@@ -1,5 +1,5 @@
-//! The header of one GGUF file: its metadata, and where its tensors are. No count in it is believed until its items
-//! have been read.
+//! Parses the header of one GGUF file: its metadata and the positions of its tensors. A count in the file may be wrong,
+//! so no list is allocated before its items have been read.
 
 use std::io::Read;
 
@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::types::TensorType;
 
-/// The largest vocabularies take about a tenth of each.
+/// The largest real vocabularies take about a tenth of this limit and of [`MAX_VALUES`].
 const MAX_HEADER_BYTES: u64 = 128 << 20;
 const MAX_VALUES: u64 = 1 << 23;
 const MAX_TENSORS: u64 = 1 << 18;
@@ -18,22 +18,22 @@ const DEFAULT_ALIGNMENT: u64 = 32;
 #[derive(Clone, Debug, PartialEq)]
 pub struct TensorInfo {
     pub name: String,
-    /// In transformers' order, which is the reverse of the file's.
+    /// The dimensions in transformers' order, which is the reverse of the file's.
     pub shape: Vec<usize>,
     pub type_id: u32,
-    /// From the start of the file.
+    /// The byte offset from the start of the file.
     pub offset: u64,
 }
 
 #[derive(Debug)]
 pub struct Header {
-    /// A string that is not UTF-8 is null, and a float that is not finite is a string.
+    /// A string that is not UTF-8 becomes null, and a float that is not finite becomes a string.
     pub metadata: Map<String, Value>,
     pub tensors: Vec<TensorInfo>,
 }
 
 impl Header {
-    /// Every tensor of a supported type lies within the `file_bytes`, apart from all others.
+    /// Also checks that every tensor of a supported type lies within the file and overlaps no other tensor.
     pub fn read(input: impl Read, file_bytes: u64) -> Result<Self> {
         let mut reader = Reader { input, file_bytes, position: 0, values_left: MAX_VALUES };
         ensure!(reader.bytes().is_ok_and(|magic| magic == *b"GGUF"), "it does not start as a GGUF file does");
@@ -59,7 +59,7 @@ impl Header {
         let mut end = 0;
         for TensorInfo { name, shape, type_id, offset } in &mut tensors {
             ensure!(*offset >= end && offset.is_multiple_of(alignment), "the tensor {name:?} has an impossible offset");
-            // A tensor of another type is refused when it is asked for, so its size does not matter.
+            // A tensor of an unsupported type is refused when it is loaded, so its size does not matter here.
             let bytes = TensorType::from_id(*type_id).map_or(Ok(0), |known| known.bytes(shape));
             end = offset.saturating_add(bytes.with_context(|| format!("the tensor {name:?} has the shape {shape:?}"))?);
             let needed = data_start.saturating_add(end);
@@ -92,7 +92,7 @@ impl<R: Read> Reader<R> {
         Ok(bytes)
     }
 
-    /// The number of items that follow, each of at least `item_bytes`.
+    /// Reads a count, and checks that the rest of the file can hold that many items of at least `item_bytes` each.
     fn count(&mut self, items: &str, item_bytes: u64) -> Result<u64> {
         let count = u64::from_le_bytes(self.bytes()?);
         let (left, size) = (self.file_bytes - self.position, self.file_bytes);
@@ -123,7 +123,8 @@ impl<R: Read> Reader<R> {
             3 => i16::from_le_bytes(self.bytes()?).into(),
             4 => u32::from_le_bytes(self.bytes()?).into(),
             5 => i32::from_le_bytes(self.bytes()?).into(),
-            // Through its shortest decimal, so that a temperature of 0.6 is the one that a request would send.
+            // An f32 is widened through its shortest decimal form, so that a temperature of 0.6 equals the 0.6 of a
+            // request.
             6 => float(f32::from_le_bytes(self.bytes()?).to_string().parse()?),
             7 => (self.bytes()? != [0]).into(),
             8 => self.string()?.into(),

@@ -1,4 +1,4 @@
-//! GGUF files, which hold a whole model: its config, tokenizer, chat template, sampling defaults and weights.
+//! Reads GGUF files, which hold a whole model: its config, tokenizer, chat template, sampling defaults and weights.
 
 mod config;
 pub mod file_names;
@@ -21,7 +21,7 @@ use super::files::Files;
 use super::weights::Weights;
 use crate::fields::{FieldError, Fields};
 
-/// `name` is that of the file, or of any of its parts.
+/// `name` is the name of the file, or of any of its shards.
 pub fn open(files: &dyn Files, name: &str) -> Result<Checkpoint> {
     let shards::GgufFile { mut metadata, tensors, path } = shards::open(files, name)?;
     let read = || {
@@ -54,7 +54,7 @@ fn take_sampling_defaults(metadata: &mut Fields) -> Result<Fields, FieldError> {
     Ok(defaults)
 }
 
-/// In llama.cpp and Ollama, a window of 0 turns the penalty off, and one of -1 is the whole context.
+/// In llama.cpp and Ollama, a window of 0 turns the penalty off, and a window of -1 means the whole context.
 pub fn fill_repetition_penalty(defaults: &mut Fields, penalty: Option<f64>, window: Option<i64>) {
     defaults.fill("repetition_penalty", if window == Some(0) { Some(1.0) } else { penalty });
     defaults.fill("repetition_penalty_window", window.filter(|&tokens| tokens > 0));

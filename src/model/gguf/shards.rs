@@ -1,4 +1,4 @@
-//! Opens a GGUF file, with all its parts if it is split.
+//! Opens a GGUF file, with all its shards if it is split.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -23,10 +23,10 @@ pub struct RawTensor {
 pub type RawTensors = BTreeMap<String, RawTensor>;
 
 pub struct GgufFile {
-    /// Only the first part has the model's metadata.
+    /// The metadata of the first shard, which is the only one that describes the model.
     pub metadata: Fields,
     pub tensors: RawTensors,
-    /// That of the first part.
+    /// The path of the first shard.
     pub path: PathBuf,
 }
 
@@ -57,7 +57,7 @@ pub fn open(files: &dyn Files, name: &str) -> Result<GgufFile> {
     Ok(GgufFile { metadata, tensors, path })
 }
 
-/// Returns its metadata.
+/// Adds a shard's tensors to `tensors`, and returns the shard's metadata.
 fn add_shard(path: &Path, tensors: &mut RawTensors) -> Result<Fields> {
     let file = File::open(path)?;
     let header = Header::read(BufReader::with_capacity(1 << 16, &file), file.metadata()?.len())?;

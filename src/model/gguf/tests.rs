@@ -39,7 +39,7 @@ fn string(text: &str) -> Vec<u8> {
     [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
 }
 
-/// A value's type, its bytes, and what it stands for.
+/// Generates the bytes of a scalar of this type, and the JSON value that they encode.
 fn scalar(value_type: u32) -> BoxedStrategy<(Vec<u8>, Value)> {
     macro_rules! number {
         ($type:ty) => {
@@ -64,7 +64,7 @@ fn scalar(value_type: u32) -> BoxedStrategy<(Vec<u8>, Value)> {
     }
 }
 
-/// The bytes of a value with its type, and what they stand for.
+/// Generates the bytes of a type tag with its scalar or array, and the JSON value that they encode.
 fn value() -> impl Strategy<Value = (Vec<u8>, Value)> {
     prop::sample::select(&[0u32, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12][..]).prop_flat_map(|value_type| {
         let one = scalar(value_type)
@@ -114,7 +114,7 @@ proptest! {
         prop_assert!(Header::read(&file[..length], length as u64).is_err());
     }
 
-    /// Whatever opens has tensors that can be read, and a tokenizer that runs.
+    /// If a damaged file still opens, neither reading its tensors nor running its tokenizer panics.
     #[test]
     fn a_damaged_header_never_panics(
         name in prop::sample::select(&["mixed", "recurrent", "sentencepiece"][..]),

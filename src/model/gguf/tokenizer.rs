@@ -9,17 +9,18 @@ use crate::fields::{FieldError, Fields};
 use crate::text::definition::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, replace};
 use crate::text::{Tokenizer, TokenizerConfig};
 
+// The values of `tokenizer.ggml.token_type` that need special handling.
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
-/// Matched whole like a control token, but printed.
+/// Such a token is matched whole in a prompt like a control token, but it is printed in the output.
 const USER_DEFINED: i32 = 4;
-/// It only pads the vocabulary.
+/// Such a token only pads the vocabulary.
 const UNUSED: i32 = 5;
 const MAX_TOKEN_BYTES: usize = 1024;
-/// Of the merges that follow from a SentencePiece vocabulary. Real ones have a few MB.
+/// The limit on the total size of the merges derived from a SentencePiece vocabulary. Real ones have a few MB.
 const MAX_MERGE_BYTES: usize = 16 << 20;
 
-/// A file has room for only a few ids that end an answer, so control tokens with these names end one too.
+/// GGUF has keys for only a few EOS ids, so control tokens with these names end an answer too.
 const END_TOKENS: [&str; 8] =
     ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>", "</s>"];
 
@@ -51,22 +52,22 @@ impl Tokens {
         Ok(Self { texts, types })
     }
 
-    /// Where two tokens have one text, the first is kept.
+    /// Maps each token's text to its id. If two tokens have the same text, the lower id is kept.
     fn ids(&self) -> HashMap<&str, u32> {
         let used = self.texts.iter().enumerate().filter(|&(id, text)| self.types[id] != UNUSED && !text.is_empty());
         used.rev().map(|(id, text)| (text.as_str(), id as u32)).collect()
     }
 
-    /// The id and the text of a token such as `bos`.
+    /// Returns the id and the text of a named special token, such as `bos`.
     fn take_named(&self, metadata: &mut Fields, name: &str) -> Result<Option<(u32, &str)>, FieldError> {
-        // Some converters write -1 for none.
+        // Some converters write -1, signed or unsigned, for a token that the model lacks.
         let is_valid = |&id: &i64| id < self.texts.len() as i64 || id == i64::from(u32::MAX);
         let id = metadata.take_if(&key(&format!("{name}_token_id")), "the id of a token", is_valid)?;
         Ok(id.and_then(|id| Some((id as u32, self.texts.get(usize::try_from(id).ok()?)?.as_str()))))
     }
 }
 
-/// The parts of `tokenizer.json` that depend on the kind of tokenizer.
+/// The parts of `tokenizer.json` that depend on the kind of tokenizer, and whether that kind adds BOS by default.
 struct Pipeline {
     json: Value,
     adds_bos: bool,
@@ -96,11 +97,11 @@ pub fn read(metadata: &mut Fields) -> Result<(Tokenizer, TokenizerConfig, Vec<u3
 
     let mut named = |name| tokens.take_named(metadata, name);
     let [bos, eos, padding, unknown] = [named("bos")?, named("eos")?, named("padding")?, named("unknown")?];
-    // Files from SentencePiece need not name its usual tokens.
+    // A SentencePiece file may leave out the ids of `<s>` and `</s>`.
     let default_token = |text| ids.get_key_value(text).filter(|_| model == "llama").map(|(&text, &id)| (id, text));
     let (bos, eos) = (bos.or(default_token("<s>")), eos.or(default_token("</s>")));
     let mut end_tokens: Vec<u32> = [eos, named("eot")?, named("eom")?].iter().flatten().map(|token| token.0).collect();
-    // Ollama lists them all.
+    // Ollama lists all EOS ids under this key.
     end_tokens.extend(definition::take_ids(metadata, &key("eos_token_ids"))?);
     end_tokens
         .extend(END_TOKENS.iter().filter_map(|text| ids.get(text)).filter(|&&id| tokens.types[id as usize] == CONTROL));
@@ -110,7 +111,7 @@ pub fn read(metadata: &mut Fields) -> Result<(Tokenizer, TokenizerConfig, Vec<u3
     ensure!(!adds_bos || bos.is_some(), "its prompts start with a BOS token, but it names none");
     json["model"]["type"] = "BPE".into();
     json["model"]["vocab"] = json!(ids);
-    // As bytes, so that the value is gone before the tokenizer builds its own.
+    // Serialising consumes the JSON value, so that it is freed before the tokenizer is built.
     let json = serde_json::to_vec(&{ json })?;
     let mut tokenizer = Tokenizer::from_json(&json).context("its tokenizer is damaged")?;
     tokenizer.set_bos_eos(bos.filter(|_| adds_bos).map(|bos| bos.0), eos.filter(|_| adds_eos).map(|eos| eos.0));
@@ -131,14 +132,14 @@ fn take_templates(metadata: &mut Fields) -> Result<Vec<Value>, FieldError> {
     Ok(templates)
 }
 
-/// BPE over bytes. The file only names how the text is split first.
+/// Builds byte-level BPE. The file gives only the name of its pre-tokenizer, so the regexes are listed here.
 fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipeline> {
     let bytes = |splits| definition::byte_level(splits, false);
     let words = |pattern| definition::byte_level_words(pattern, false);
     let Some(name) = metadata.take::<String>(&key("pre"))? else {
         bail!("it does not name its pre-tokenizer ({}); use a file from a newer converter", key("pre"))
     };
-    // Qwen's tokenizers normalise to NFC. Llama 3's and Mistral's take a word that is a token without merging.
+    // Qwen's tokenizers normalise to NFC. Llama 3's and Mistral's skip the merges for a word that is in the vocabulary.
     let (pre_tokenizer, is_nfc, ignore_merges) = match name.as_str() {
         "qwen2" | "deepseek-r1-qwen" => (words(QWEN2_SPLIT_REGEX), true, false),
         "qwen35" => (words(QWEN3_5_SPLIT_REGEX), true, false),
@@ -167,7 +168,8 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
     Ok(Pipeline { json, adds_bos: ignore_merges })
 }
 
-/// SentencePiece's BPE, which merges whichever neighbours make the token of the highest score.
+/// Builds SentencePiece's BPE, which always merges the two neighbours that form the token with the highest score. The
+/// file has no list of merges, so one is derived from the scores.
 fn sentence_piece(metadata: &mut Fields, tokens: &Tokens, ids: &HashMap<&str, u32>) -> Result<Pipeline> {
     let scores: Vec<f64> = metadata.require(&key("scores"))?;
     let count = tokens.texts.len();

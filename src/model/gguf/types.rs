@@ -1,4 +1,4 @@
-//! ggml's tensor types, and how each lays out a block.
+//! ggml's tensor types, and a decoder for the block layout of each quantised type.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ pub enum TensorType {
     Blocks { scheme: Scheme, bytes: usize, decode: fn(&[u8], Block) },
 }
 
-/// The types that are not supported, for errors.
+/// The ids and names of the unsupported types, for error messages.
 #[rustfmt::skip]
 const UNSUPPORTED_TYPES: [(u32, &str); 20] = [
     (9, "Q8_1"), (15, "Q8_K"), (16, "IQ2_XXS"), (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (21, "IQ3_S"),
@@ -60,7 +60,7 @@ impl TensorType {
         count.and_then(|count| (count / block).checked_mul(bytes)).map(|bytes| bytes as u64).context("it is too large")
     }
 
-    /// `shape` has been checked by [`TensorType::bytes`].
+    /// The caller must have checked `shape` with [`TensorType::bytes`].
     pub fn stored(self, region: Region, shape: &[usize]) -> Result<Stored> {
         match (self, shape) {
             (Self::Float(dtype), _) => Ok(Stored::float(region, dtype, shape)),
@@ -98,8 +98,8 @@ fn read_f16(bytes: &[u8]) -> f32 {
     f16::from_le_bytes([bytes[0], bytes[1]]).to_f32_const()
 }
 
-/// Adds fields of `BITS` bits to zeroed `codes`, `shift` bits up. Each run of `RUN` bytes gives `RUN` consecutive codes
-/// from its lowest fields, then as many from the next, and so on.
+/// Unpacks bit fields of `BITS` bits, and ORs each into one of `codes`, shifted left by `shift`. A run of `RUN` bytes
+/// gives `RUN` consecutive codes from its lowest fields, then `RUN` more from the next fields, and so on.
 #[inline(always)]
 fn unpack_bits<const BITS: usize, const RUN: usize>(bytes: &[u8], codes: &mut [u8], shift: usize) {
     for (run, codes) in bytes.as_chunks::<RUN>().0.iter().zip(codes.chunks_exact_mut(8 / BITS * RUN)) {
@@ -111,7 +111,8 @@ fn unpack_bits<const BITS: usize, const RUN: usize>(bytes: &[u8], codes: &mut [u
     }
 }
 
-/// A scale and perhaps an offset, perhaps the fifth bits, and then the nibbles of 32 weights.
+/// Decodes Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL. A block has a scale, an offset if `FLOATS` is 2, the fifth bits of the
+/// 5-bit types, and then the low nibbles of its 32 weights.
 fn block_of_32<const FLOATS: usize, const HAS_HIGH_BITS: bool>(bytes: &[u8], block: Block) {
     (0..FLOATS).for_each(|which| block.floats[which] = read_f16(&bytes[2 * which..]));
     let (high_bits, nibbles) = bytes[2 * FLOATS..].split_at(if HAS_HIGH_BITS { 4 } else { 0 });
@@ -142,7 +143,8 @@ fn q3_k(bytes: &[u8], block: Block) {
 
 fn q4_k_or_q5_k<const HAS_HIGH_BITS: bool>(bytes: &[u8], block: Block) {
     *block.floats = [read_f16(bytes), -read_f16(&bytes[2..])];
-    // The first four groups have a byte for each integer. Its top bits go with a nibble to a group of the last four.
+    // Scales and mins have 6 bits. Those of groups 0 to 3 are the low bits of a byte each. Those of groups 4 to 7 are
+    // made of the top two bits of the same bytes and a nibble.
     for group in 0..4 {
         let (scale, offset, nibbles) = (bytes[4 + group], bytes[8 + group], bytes[12 + group]);
         block.integers[group] = [scale & 63, offset & 63];
@@ -170,7 +172,7 @@ fn iq4_xs(bytes: &[u8], block: Block) {
 }
 
 fn mxfp4(bytes: &[u8], block: Block) {
-    // 2 to the power of the first byte less 128. The two smallest are subnormal.
+    // The scale is 2^(e - 128), where e is the first byte. It is subnormal for an e of 0 or 1.
     block.floats[0] = f32::from_bits(if bytes[0] < 2 { 1 << (21 + bytes[0]) } else { u32::from(bytes[0] - 1) << 23 });
     unpack_bits::<4, 16>(&bytes[1..], block.codes, 0);
 }

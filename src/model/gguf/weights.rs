@@ -1,4 +1,5 @@
-//! Finds a GGUF file's tensors by transformers' names, and undoes what llama.cpp's converter did to them.
+//! Finds a GGUF file's tensors by transformers' names, and undoes the permutations and fusions of llama.cpp's
+//! converter.
 
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
@@ -15,10 +16,10 @@ use crate::model::rope::Scaling;
 use crate::model::weight_map::WeightMap;
 use crate::model::weights::{Weights, check_shape};
 
-/// Llama 3's rotary scaling, as a divisor for each frequency.
+/// The tensor that holds Llama 3's RoPE scaling, as a divisor for each frequency.
 const ROPE_FREQS: &str = "rope_freqs.weight";
 
-/// transformers' name of a layer's module, and the file's.
+/// Each pair has transformers' name for a module of a layer, and GGUF's.
 const LAYER_MODULES: [(&str, &str); 19] = [
     ("input_layernorm", "attn_norm"),
     ("post_attention_layernorm", "ffn_norm"),
@@ -66,12 +67,12 @@ pub struct GgufWeights {
     tensors: RawTensors,
     config: Config,
     has_tiled_value_heads: bool,
-    /// The tensors that have been asked for.
+    /// The names of the tensors that have been requested, from which `open` finds the unused ones.
     used: Mutex<BTreeSet<String>>,
 }
 
 impl GgufWeights {
-    /// Fails unless the file has all that the model needs, and nothing more that could change its answers.
+    /// Fails if the file lacks a tensor that the model needs, or has an unused one that could change the answers.
     pub fn open(metadata: &mut Fields, tensors: RawTensors) -> Result<(Config, Self)> {
         let (config, has_tiled_value_heads) = config::read(metadata, &tensors)?;
         let mut weights = Self { tensors, config, has_tiled_value_heads, used: Mutex::default() };
@@ -82,7 +83,7 @@ impl GgufWeights {
             ensure!(is_valid, "{ROPE_FREQS} must be above 0, and the only rotary scaling");
             weights.config.rope.scaling = Scaling::FreqFactors(factors);
         }
-        // An MTP head only drafts, and Ollama keeps a vision tower in the same file.
+        // Some tensors may be unused: an MTP head only drafts, and Ollama keeps a vision tower in the same file.
         let mtp = format!("blk.{}.", weights.config.layer_types.len());
         let has_mtp = weights.has("mtp.fc.weight");
         let is_optional = |name: &str| {
@@ -101,6 +102,7 @@ impl GgufWeights {
         Ok((weights.config.clone(), weights))
     }
 
+    /// Translates one of transformers' tensor names to the GGUF name.
     fn translate<'a>(&self, name: &'a str) -> Option<GgufName<'a>> {
         let (module, kind) = name.rsplit_once('.')?;
         let find =
@@ -118,7 +120,7 @@ impl GgufWeights {
             "ffn_norm" if self.config.family == Family::Qwen3_5 => "post_attention_norm",
             module => module,
         };
-        // The block after the model's last layer is the MTP head's, and has no other name.
+        // The block after the model's last layer belongs to the MTP head, and is found only under the `mtp.` names.
         let layer = layer.parse::<usize>().ok().filter(|&layer| layer < first_mtp_layer)?;
         Some(GgufName { prefix: in_layer(first_layer + layer), module, kind })
     }
@@ -131,7 +133,7 @@ impl GgufWeights {
         stored.with_context(|| format!("cannot load the tensor {name}"))
     }
 
-    /// The tensor, or its rows of the fused one that some files have in its place.
+    /// Returns the tensor itself or, if the file has a fused tensor in its place, the matching rows of that one.
     fn separate_or_fused(&self, name: &GgufName, shape: &[usize], is_recurrent: bool) -> Result<Stored> {
         let (query, kv) = self.config.query_and_kv_widths();
         let query = if self.config.family == Family::Qwen3_5 { 2 * query } else { query };
@@ -153,7 +155,8 @@ impl GgufWeights {
         Ok(whole.slice(rows(&members[..index])..rows(&members[..=index])))
     }
 
-    /// The converter puts the two dimensions that rotate together next to each other.
+    /// The converter interleaves the two halves of each Q and K head, so that dimensions that rotate together are
+    /// adjacent. This restores transformers' order.
     fn undo_rope_permutation(&self, stored: &Stored) -> Stored {
         let size = self.config.attention.head_size;
         stored.select_rows(
@@ -161,7 +164,8 @@ impl GgufWeights {
         )
     }
 
-    /// With `K` key heads of `r` value heads each, the converter moves value head `k * r + j` to `j * K + k`.
+    /// Returns a tensor of a Gated DeltaNet layer in transformers' form. With `K` key heads of `r` value heads each,
+    /// the converter has moved value head `k * r + j` to `j * K + k`, which is the tiled order.
     fn linear_attention_tensor(&self, name: &GgufName, shape: &[usize], delta: DeltaShape) -> Result<Stored> {
         let GgufName { prefix, module, kind } = name;
         let stored = match (*module, *kind) {
@@ -170,7 +174,7 @@ impl GgufWeights {
                 ensure!(rates.iter().all(|rate| *rate <= 0.0), "the tensor {prefix}ssm_a must be negative");
                 Stored::from_values(&rates.iter().map(|rate| (-rate).ln()).collect::<Vec<_>>(), shape)
             }
-            // Ollama leaves out `.bias`.
+            // Ollama's name for this tensor has no `.bias`.
             ("ssm", _) => {
                 let suffix = if self.tensors.contains_key(&format!("{prefix}ssm_dt")) { "" } else { ".bias" };
                 self.stored(&format!("{prefix}ssm_dt{suffix}"), shape)?
@@ -188,7 +192,7 @@ impl GgufWeights {
         let (first, size) = match *module {
             _ if key_heads == 1 || group == 1 => return Ok(stored),
             "ssm_norm" => return Ok(stored),
-            // These columns cannot move, since that would cut the blocks of a quantised matrix.
+            // Moving these columns would split the blocks of a quantised matrix, so the inputs are reordered.
             "ssm_out" => {
                 let mut order = vec![0; delta.output_width()];
                 (0..order.len()).for_each(|input| order[tiled(input, value_size)] = input as u32);

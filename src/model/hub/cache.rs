@@ -1,9 +1,15 @@
 //! A repository's folder in the cache that sconce shares with huggingface_hub.
 //!
-//! `blobs/ETAG` holds a file, `snapshots/COMMIT/NAME` links to it, and `refs/REVISION` names a commit.
-//! `.no_exist/COMMIT/NAME` says that a commit lacks a file, and `trees/COMMIT.json` lists all that it has.
-//! Two folders are ours. `.sconce-verified/ETAG` has the size and time that a blob had when its checksum was right, and
-//! `.sconce-replaced` has copies of the files that downloads replaced.
+//! huggingface_hub defines these entries:
+//!
+//! - `blobs/ETAG` holds a file's contents, and `snapshots/COMMIT/NAME` is a symlink to it.
+//! - `refs/REVISION` names a commit.
+//! - `.no_exist/COMMIT/NAME` records that a commit lacks a file, and `trees/COMMIT.json` lists a commit's files.
+//!
+//! sconce adds two folders:
+//!
+//! - `.sconce-verified/ETAG` is a stamp: the size and mtime that a blob had when its checksum was verified.
+//! - `.sconce-replaced` keeps copies of the files that downloads have replaced.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
@@ -20,25 +26,27 @@ use super::client::RemoteFile;
 use crate::fields::read_text;
 use crate::model::files::read_json;
 
-/// The extension of a blob that is being downloaded.
+/// The extension of a blob that is still being downloaded.
 pub const INCOMPLETE: &str = "incomplete";
 const STAMP_VERSION: u32 = 1;
-/// Hashing a larger file takes long enough to be noticed, and nobody edits one by hand.
+/// A file above this size takes a noticeable time to hash, and is never edited by hand.
 const LARGE_FILE_BYTES: u64 = 64 << 20;
-/// The fields of the errors that servers and proxies send as JSON, beside `error`.
+/// The fields, besides `error`, of the JSON errors that servers and proxies send.
 const ERROR_FIELDS: [&str; 7] = ["code", "detail", "errors", "message", "status", "title", "type"];
 
-/// What the cache knows of a file.
+/// The state of one file of a commit in the cache.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CacheStatus {
     Intact,
-    /// See [`may_be_edited`].
+    /// The file differs from the Hub's, and [`may_be_edited`] holds for it.
     Edited,
     Damaged,
-    /// It is there, without a checksum.
+    /// The file is in the cache, but there is no checksum to verify it with.
     Unchecked,
+    /// The commit has the file, but the cache does not.
     NotDownloaded,
     NotInCommit,
+    /// The cache has no record of whether the commit has the file.
     Unknown,
 }
 
@@ -68,7 +76,7 @@ impl Cache {
         self.folder.join("blobs").join(name)
     }
 
-    /// The commit that `revision` last named, if any of its files is here.
+    /// Returns the commit that `revision` last named, if the cache has a snapshot of it.
     pub fn commit(&self, revision: &str) -> Option<String> {
         let named = || Some(read_text(&self.folder.join("refs").join(revision)).ok()?.trim().to_owned());
         let commit = if is_commit_hash(revision) { revision.into() } else { named()? };
@@ -118,13 +126,14 @@ impl Cache {
         })
     }
 
-    /// Whether `path` is the file that the Hub described.
+    /// Whether the file at `path` has the size and the checksum that the Hub gave, as far as it gave them.
     pub fn matches_remote(&self, path: &Path, remote: &RemoteFile) -> Result<bool> {
         let has_size = path.metadata().is_ok_and(|found| remote.size.is_none_or(|size| size == found.len()));
         Ok(has_size && (!is_checksum(&remote.etag) || self.verify(path, &remote.etag)?))
     }
 
-    /// Hashes the file, unless it has not changed since it was last found right.
+    /// Whether the file has this checksum. Hashing is skipped if its size and mtime match the stamp of an earlier
+    /// check.
     fn verify(&self, path: &Path, checksum: &str) -> Result<bool> {
         let unreadable = || format!("cannot read {}", path.display());
         let found = path.metadata().with_context(unreadable)?;
@@ -133,7 +142,8 @@ impl Cache {
             return Ok(true);
         }
         if found.len() > LARGE_FILE_BYTES {
-            // A read-only cache keeps no stamps, so every start would hash all weights.
+            // A read-only cache cannot store stamps. Its large files are trusted, or every start would hash all
+            // weights.
             if !self.write_best_effort(&stamp_path, "") && path.extension().is_none_or(|end| end != INCOMPLETE) {
                 return Ok(true);
             }
@@ -146,7 +156,7 @@ impl Cache {
         Ok(is_intact)
     }
 
-    /// Copies a file that a download is about to replace, since it may hold someone's work.
+    /// Keeps a copy of a file that a download is about to replace, because it may hold someone's edits.
     pub fn back_up(&self, path: &Path, file: &str) -> Result<()> {
         let found = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
         if found.len() > LARGE_FILE_BYTES {
@@ -164,10 +174,10 @@ impl Cache {
         self.replace(&path, |link| symlink(format!("{up}blobs/{etag}"), link)).with_context(|| unwritable(&path))
     }
 
-    /// The file whose lock is held while this blob is downloaded.
+    /// Opens the lock file that a process holds while it downloads this blob.
     pub fn open_lock(&self, etag: &str) -> Result<File> {
         let path = self.locks.join(format!("{etag}.lock"));
-        // Another user's file can be locked too.
+        // A lock file that belongs to another user can still be locked if it is opened for reading.
         let open = || File::options().append(true).create(true).open(&path).or_else(|e| File::open(&path).or(Err(e)));
         fs::create_dir_all(&self.locks).and_then(|()| open()).with_context(|| unwritable(&path))
     }
@@ -176,12 +186,13 @@ impl Cache {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
-    /// Writes what only helps a later start, and says whether that worked. A read-only cache serves all the same.
+    /// Writes a file that only helps a later start, and returns whether that worked. A failure is no error, so that a
+    /// read-only cache is usable.
     fn write_best_effort(&self, path: &Path, text: &str) -> bool {
         self.replace(path, |file| fs::write(file, text)).is_ok()
     }
 
-    /// Other processes see the old entry or the new one, and nothing between.
+    /// Replaces `path` atomically, so that other processes see either the old entry or the new one.
     fn replace(&self, path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
         let temporary = self.folder.join(format!(".{:x}.tmp", rand::random::<u64>()));
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
@@ -195,7 +206,8 @@ fn stamp(file: &Metadata) -> String {
     format!("{STAMP_VERSION} {} {}.{:09}", file.len(), file.mtime(), file.mtime_nsec())
 }
 
-/// Whether a file that is not the Hub's looks edited and not damaged: a small JSON object that is no error page.
+/// Whether a file that differs from the Hub's looks edited rather than damaged. That is so for a small JSON object that
+/// is not a server's error response.
 pub fn may_be_edited(file: &str, path: &Path) -> bool {
     let is_error = |fields: &BTreeMap<String, IgnoredAny>| {
         let has_no_other = fields.keys().all(|name| ERROR_FIELDS.contains(&name.to_lowercase().as_str()));

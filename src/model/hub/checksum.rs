@@ -1,4 +1,5 @@
-//! The checksums that the Hub gives as ETags: SHA-256 for a file in LFS, and otherwise git's SHA-1.
+//! Recognises commit hashes, and verifies the checksums that the Hub gives as ETags: SHA-256 for a file in LFS, and
+//! otherwise git's SHA-1 of the blob.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Result};
@@ -15,7 +16,7 @@ pub fn is_commit_hash(text: &str) -> bool {
     is_hex(text, 40)
 }
 
-/// A mirror may have ETags of another kind.
+/// Whether an ETag is a checksum. A mirror may send ETags of another kind.
 pub fn is_checksum(etag: &str) -> bool {
     is_hex(etag, 40) || is_hex(etag, 64)
 }
@@ -25,7 +26,7 @@ pub fn matches(path: &Path, checksum: &str) -> Result<bool> {
         return hashes_to(Sha256::new(), path, checksum);
     }
     let git = Sha1::new_with_prefix(format!("blob {}\0", path.metadata()?.len()));
-    // A mirror may also give the SHA-1 of the bytes alone.
+    // A mirror may also give the SHA-1 of the contents without git's header.
     Ok(hashes_to(git, path, checksum)? || hashes_to(Sha1::new(), path, checksum)?)
 }
 

@@ -1,4 +1,4 @@
-//! Requests to the Hub about one repository. Each has a timeout, and is repeated if its failure may pass.
+//! An HTTP client for one repository on the Hub. Every request has a timeout, and is retried after a transient failure.
 
 use std::cell::{Cell, OnceCell};
 use std::pin::pin;
@@ -18,10 +18,10 @@ use crate::model::files::stays_inside;
 
 pub const MAX_ATTEMPTS: u32 = 5;
 const MAX_REDIRECTS: usize = 10;
-/// The longest wait that the log does not tell of.
+/// A wait that lasts longer than this is logged.
 pub const STALL_WARNING_AFTER: Duration = Duration::from_secs(20);
 
-/// A failure of the Hub or the network, as against one of the model or the disk.
+/// A failure of the Hub or the network, as opposed to one of the model or the disk.
 #[derive(Debug, thiserror::Error)]
 pub enum HubError {
     #[error("{0}")]
@@ -48,7 +48,7 @@ pub struct Client {
     metadata_timeout: Duration,
     pub download_timeout: Duration,
     http: reqwest::Client,
-    /// `None` only while it is dropped.
+    /// This is `None` only while the client is being dropped.
     runtime: Option<Runtime>,
     listing: OnceCell<Vec<String>>,
 }
@@ -68,7 +68,7 @@ impl Client {
         })
     }
 
-    /// The commit that `revision` names now.
+    /// Returns the commit that `revision` names now.
     pub fn resolve(&self, revision: &str, attempts: u32) -> Result<String> {
         #[derive(Deserialize)]
         struct Revision {
@@ -112,7 +112,7 @@ impl Client {
         Ok(self.listing.get_or_init(|| files).clone())
     }
 
-    /// `None` if the commit has no such file.
+    /// Returns the file's ETag and size, or `None` if the commit has no such file.
     pub fn head(&self, commit: &str, file: &str) -> Result<Option<RemoteFile>> {
         let url = self.file_url(commit, file);
         self.retry(&format!("find {file} of {}", self.id), MAX_ATTEMPTS, self.metadata_timeout, |_| {
@@ -138,8 +138,8 @@ impl Client {
         })
     }
 
-    /// A bare 404 may come from a broken proxy, so the listing decides. A mirror without listings must at least still
-    /// know the commit.
+    /// A 404 without the Hub's headers may come from a broken proxy, so this checks the commit's file list. If a mirror
+    /// gives no file lists, it must at least still know the commit.
     fn confirms_missing(&self, commit: &str, file: &str) -> Result<bool> {
         match self.list(commit) {
             Ok(files) => Ok(files.iter().all(|name| name != file)),
@@ -154,7 +154,8 @@ impl Client {
         check_status(self.send(Method::GET, url.clone(), range, self.download_timeout)?)
     }
 
-    /// Calls `attempt` until it succeeds, or has failed `MAX_ATTEMPTS` times in a row without setting its flag of progress.
+    /// Calls `attempt` until it succeeds or has failed [`MAX_ATTEMPTS`] times in a row. An attempt that sets its flag
+    /// has made progress, which restarts the count.
     pub fn retry_download<T>(&self, file: &str, attempt: impl FnMut(&Cell<bool>) -> Result<T>) -> Result<T> {
         self.retry(&format!("download {file} of {}", self.id), MAX_ATTEMPTS, self.download_timeout, attempt)
     }
@@ -173,7 +174,7 @@ impl Client {
                 Err(error) => error,
             };
             failures = if has_progressed.take() { 1 } else { failures + 1 };
-            // An error with a cause has been through a retry of its own.
+            // An error with a source comes from a nested call of `retry`, which has used up its own attempts.
             let is_retryable = matches!(error.downcast_ref(), Some(HubError::Transient(_))) && error.source().is_none();
             if !is_retryable || failures == attempts {
                 let hub = self.endpoint.origin().ascii_serialization();
@@ -200,7 +201,7 @@ impl Client {
         })
     }
 
-    /// With the address of the next page.
+    /// Returns the parsed body, and the URL of the next page if there is one.
     fn get_json<T: DeserializeOwned>(&self, url: Url) -> Result<(T, Option<Url>)> {
         let mut response = check_status(self.send(Method::GET, url, None, self.metadata_timeout)?)?;
         let mut links = header(&response, LINK.as_str()).unwrap_or_default().split('<');
@@ -213,7 +214,8 @@ impl Client {
         Ok((serde_json::from_slice(&body).map_err(|error| transient(format!("its JSON is wrong: {error}")))?, next))
     }
 
-    /// Follows redirects, but not that of a HEAD to a file's storage: only the Hub tells the checksum.
+    /// Follows redirects, except when a HEAD request is redirected to a file's storage, because only the Hub's own
+    /// response has the checksum.
     fn send(&self, method: Method, mut url: Url, range: Option<&str>, limit: Duration) -> Result<Response> {
         for _ in 0..MAX_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
@@ -252,7 +254,7 @@ impl Client {
 }
 
 impl Drop for Client {
-    /// A plain drop would wait for a DNS lookup that hangs.
+    /// Dropping the runtime normally would wait for a DNS lookup that hangs.
     fn drop(&mut self) {
         if let Some(runtime) = self.runtime.take() {
             runtime.shutdown_background();
@@ -276,7 +278,7 @@ fn check_status(response: Response) -> Result<Response> {
     }
 }
 
-/// Without the address, which may be a signed one.
+/// Leaves the URL out of the error, because it may contain a signature.
 fn network_error(error: reqwest::Error) -> anyhow::Error {
     transient(format!("{:#}", anyhow!(error.without_url())))
 }

@@ -1,4 +1,4 @@
-//! Downloads a blob into the cache. It gets its name only once its size and checksum are right.
+//! Downloads a blob into the cache. The file gets its final name only once its size and checksum have been verified.
 
 use std::cell::Cell;
 use std::fs::{self, File, TryLockError};
@@ -14,7 +14,7 @@ use super::cache::{Cache, INCOMPLETE, unwritable};
 use super::checksum::is_checksum;
 use super::client::{Client, RemoteFile, STALL_WARNING_AFTER, header, transient};
 
-/// The Hub does not send its largest files in one answer.
+/// The Hub does not send its largest files in one response, so they are requested in ranges of this size.
 const MAX_RANGE_BYTES: u64 = 16 << 30;
 
 pub fn download(client: &Client, cache: &Cache, remote: &RemoteFile) -> Result<()> {
@@ -24,13 +24,13 @@ pub fn download(client: &Client, cache: &Cache, remote: &RemoteFile) -> Result<(
         return Ok(());
     }
     let lock = cache.open_lock(etag)?;
-    // On a file system without locks, each process downloads for itself.
+    // On a file system without locks, each process downloads to a file of its own.
     let suffix = if wait_for_lock(&lock, name) { String::new() } else { format!(".{:x}", rand::random::<u32>()) };
     if cache.matches_remote(&blob, remote)? {
         return Ok(());
     }
     let path = cache.blob(&format!("{etag}{suffix}.{INCOMPLETE}"));
-    // What an earlier start left is kept only if a checksum will vouch for it.
+    // A partial download from an earlier start is resumed only if a checksum can verify the result.
     let open = || File::options().write(true).create(true).truncate(!is_checksum(etag)).open(&path);
     let file = fs::create_dir_all(cache.blob("")).and_then(|()| open()).with_context(|| unwritable(&path))?;
     for _ in 0..2 {
@@ -48,7 +48,7 @@ pub fn download(client: &Client, cache: &Cache, remote: &RemoteFile) -> Result<(
     Err(transient(format!("{name} came twice with the wrong size or checksum; check the proxy and HF_ENDPOINT")))
 }
 
-/// Whether the file system has locks. The holder's own timeouts bound the wait.
+/// Waits for the lock, and returns false if the file system has no locks. The holder's own timeouts bound the wait.
 fn wait_for_lock(lock: &File, name: &str) -> bool {
     let mut next_log_time = Instant::now() + Duration::from_secs(1);
     loop {
@@ -69,13 +69,14 @@ struct Transfer<'a> {
     path: &'a Path,
     file: &'a File,
     length: u64,
-    /// Only what goes beyond this is progress, since a server may ignore ranges and break off at one place each time.
+    /// The greatest length that the file has had. Only bytes beyond it count as progress, because a server may ignore
+    /// ranges and drop the connection at the same offset each time.
     max_length: u64,
     bar: ProgressBar,
 }
 
 impl Transfer<'_> {
-    /// Goes on from the end of the file.
+    /// Resumes the download from the current end of the file.
     fn run(&mut self, has_progressed: &Cell<bool>) -> Result<()> {
         let Some(size) = self.remote.size else { return self.receive(None, has_progressed) };
         while self.length < size {
@@ -118,7 +119,7 @@ impl Transfer<'_> {
     }
 
     fn report_progress(&self) {
-        // A log file gets no bar, so it gets a line for each tenth of a large file.
+        // The progress bar is hidden without a terminal, so each tenth of a large file is logged.
         if let Some(size) = self.remote.size.filter(|&size| self.bar.is_hidden() && size > 50 << 20) {
             let [before, now] = [self.bar.position(), self.length].map(|bytes| bytes * 10 / size);
             if now > before && self.length < size {

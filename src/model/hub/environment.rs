@@ -1,4 +1,4 @@
-//! The environment variables of huggingface_hub, with its defaults.
+//! Reads huggingface_hub's environment variables, with its defaults.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -51,7 +51,7 @@ pub fn token() -> Option<String> {
     (!token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")).then_some(token)
 }
 
-/// As in huggingface_hub, 0 means the default.
+/// Reads a timeout in seconds from the variable `name`. As in huggingface_hub, 0 means the default.
 pub fn timeout(name: &str) -> Result<Duration> {
     let Some(text) = variable(name) else { return Ok(DEFAULT_TIMEOUT) };
     let time = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());

@@ -1,4 +1,4 @@
-//! One commit of a repository on the Hugging Face Hub, with its files in the cache.
+//! Gives the files of one commit of a repository on the Hugging Face Hub, and downloads them into the cache as needed.
 
 mod cache;
 mod checksum;
@@ -16,7 +16,8 @@ use client::{Client, HubError};
 
 use super::files::{Files, stays_inside};
 
-/// Files that a cache often knows nothing of, and that seldom add to the others. Each is a name or a folder.
+/// When the Hub is down and the cache has no record of one of these files, the file is assumed absent. Caches often
+/// lack such a record, and the files seldom matter. An entry is a file name or a folder.
 const OPTIONAL_FILES: [&str; 4] =
     ["added_tokens.json", "additional_chat_templates/", "chat_template.json", "special_tokens_map.json"];
 
@@ -25,23 +26,24 @@ pub struct Snapshot {
     commit: String,
     cache: Cache,
     source: Source,
-    /// The commit that the revision named at the last start, if it has moved since.
+    /// The commit that the revision named at the last start, if it now names another.
     previous: Option<String>,
-    /// The files that serve as someone edited them.
+    /// The edited files that a warning has been logged for.
     edited: RefCell<BTreeSet<String>>,
+    /// The [`OPTIONAL_FILES`] that were assumed absent, for a warning.
     assumed_absent: RefCell<BTreeSet<String>>,
 }
 
 enum Source {
     Hub(Box<Client>),
-    /// The operator asked for the cache alone.
+    /// `HF_HUB_OFFLINE` is set, so only the cache is used.
     Offline,
-    /// A download failed, and the cache stands in for the Hub.
+    /// The Hub failed or the cache could not be written, so the cached commit is used.
     Fallback,
 }
 
 /// Calls `open` with the commit that `revision` names. If the Hub fails at any point, or the cache cannot be written,
-/// `open` gets the commit that the cache has under that name, so the files of two commits never mix.
+/// `open` is called again with the commit that the cache has for that revision. So the files of two commits never mix.
 pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(&Snapshot) -> Result<T>) -> Result<T> {
     ensure!(!revision.is_empty() && stays_inside(revision), "--revision {revision:?} is no branch, tag or commit");
     let cache = Cache::new(&environment::cache_folder(), id);
@@ -61,7 +63,7 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(&Snapshot) -> Re
         if !absent.is_empty() {
             tracing::warn!("the cache does not tell whether {id} has {absent}, so they count as absent");
         }
-        // Only now, so that a download that breaks off does not hide the last whole commit.
+        // The ref is updated last, so that an interrupted download does not hide the last complete commit.
         cache.set_commit(revision, commit);
         tracing::info!("revision {revision} of {id} is commit {commit}");
         anyhow::Ok(opened)
@@ -75,7 +77,7 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(&Snapshot) -> Re
     let online = Client::new(id).and_then(|client| {
         let commit = match &cached {
             Some(commit) if commit == revision => commit.clone(),
-            // With a model in the cache, a Hub that is down is not worth a long wait.
+            // With a commit in the cache to fall back on, it is not worth retrying a Hub that is down.
             Some(_) => client.resolve(revision, 1)?,
             None => client.resolve(revision, client::MAX_ATTEMPTS)?,
         };
@@ -94,7 +96,7 @@ pub fn with_snapshot<T>(id: &str, revision: &str, open: impl Fn(&Snapshot) -> Re
 }
 
 impl Files for Snapshot {
-    /// All files of the commit or, without the Hub, those in the cache.
+    /// Lists all files of the commit or, without the Hub, only those in the cache.
     fn list(&self) -> Result<Vec<String>> {
         match &self.source {
             Source::Hub(client) => client.list(&self.commit),
@@ -137,7 +139,7 @@ impl Files for Snapshot {
 }
 
 impl Snapshot {
-    /// Where [`Files::list`] looks, for errors.
+    /// Says where files are looked for, for error messages.
     pub fn searched_place(&self) -> &'static str {
         match self.source {
             Source::Hub(_) => "on the Hub",
@@ -146,7 +148,8 @@ impl Snapshot {
         }
     }
 
-    /// Whether the commit has the file, which is then in the cache.
+    /// Downloads the file into the cache, unless an intact or edited copy is there. Returns whether the commit has the
+    /// file.
     fn fetch(&self, client: &Client, file: &str) -> Result<bool> {
         let Self { commit, cache, .. } = self;
         let Some(remote) = client.head(commit, file)? else {
@@ -158,7 +161,7 @@ impl Snapshot {
             if cache.matches_remote(&path, &remote)? {
                 return Ok(true);
             }
-            // Some editors put a file in the link's place.
+            // Some editors save by replacing the symlink with a regular file.
             if may_be_edited(file, &path) {
                 self.warn_of_edit(file);
                 return Ok(true);
@@ -167,7 +170,7 @@ impl Snapshot {
                 cache.back_up(&path, file)?;
             }
         }
-        // Others write through the link, into a blob that later commits share.
+        // Other editors write through the symlink, into a blob that later commits share.
         if blob.is_file() && !cache.matches_remote(&blob, &remote)? {
             if may_be_edited(file, &blob) {
                 cache.link(commit, file, &remote.etag)?;

@@ -1,13 +1,14 @@
-//! The sampling defaults in `generation_config.json`.
+//! Reads the sampling defaults in `generation_config.json`.
 
 use serde_json::{Map, Value, json};
 
 use crate::fields::{Fields, Properties};
 use crate::sampling::SamplingFields;
 
-/// These say what an answer reports, which is not for the model to decide.
+/// These fields control what a response reports, which is not for the model to decide.
 const REPORTING_FIELDS: [&str; 3] = ["trace", "logprobs_mode", "return_sampling_mask"];
 
+/// Translates transformers' settings to a request's fields, and warns of those that have no equivalent.
 pub fn sampling_defaults(mut file: Fields) -> Fields {
     // The file may use our names too. Of two names for one setting, the one that is filled in first counts.
     let mut defaults = Fields::default();
@@ -15,7 +16,8 @@ pub fn sampling_defaults(mut file: Fields) -> Fields {
     defaults.fill("stop", file.take_value("stop_strings"));
     defaults.inherit(&file);
     defaults.fill("min_tokens", file.take_value("min_new_tokens"));
-    // transformers adds this bias before the repetition penalty, and ours comes after it.
+    // transformers adds `sequence_bias` before the repetition penalty and we add `logit_bias` after it, so the two are
+    // equivalent only without a penalty.
     if let Some(biases) = file.get("sequence_bias").cloned().and_then(as_logit_bias)
         && file.get("repetition_penalty").is_none_or(|penalty| *penalty == 1.0)
         && file.get("logit_bias").is_none()
@@ -39,7 +41,7 @@ fn keep_sampling_fields(mut fields: Fields) -> Fields {
     kept
 }
 
-/// `logit_bias` has only single tokens, and a range.
+/// Converts `sequence_bias`. Returns `None` unless every entry is a single token with a bias in `logit_bias`'s range.
 fn as_logit_bias(biases: Value) -> Option<Map<String, Value>> {
     let biases: Vec<([u32; 1], f64)> = serde_json::from_value(biases).ok()?;
     biases.into_iter().map(|([id], bias)| (bias.abs() <= 100.0).then(|| (id.to_string(), bias.into()))).collect()

@@ -1,4 +1,4 @@
-//! Checkpoints in transformers' and MLX's layout: `config.json`, a tokenizer's files and safetensors.
+//! Reads checkpoints in transformers' and MLX's layout: `config.json`, the tokenizer's files and safetensors.
 
 mod generation_config;
 mod quantization_config;
@@ -42,6 +42,7 @@ pub fn open_weights(files: &dyn Files) -> Result<(Config, Box<dyn Weights>)> {
     Ok((config, Box::new(Safetensors { tensors: shards::open(files)?, quantization })))
 }
 
+/// Returns the model's config, its quantisation config and its EOS ids, which are all in `config.json`.
 fn read_config(files: &dyn Files) -> Result<(Config, Option<QuantizationConfig>, Vec<u32>)> {
     let path = files.require("config.json")?;
     let mut fields: Fields = read_json(&path)?;
@@ -65,7 +66,8 @@ impl Safetensors {
     }
 }
 
-/// MLX stores `[channels, conv_kernel_size, 1]`, where transformers has the same values as `[channels, 1, conv_kernel_size]`.
+/// MLX stores a convolution as `[channels, kernel_size, 1]`, and transformers stores the same values as
+/// `[channels, 1, kernel_size]`.
 fn is_mlx_convolution(tensor: &RawTensor) -> bool {
     tensor.region.name.ends_with("conv1d.weight") && matches!(tensor.shape[..], [_, _, 1])
 }
@@ -89,7 +91,7 @@ impl Weights for Safetensors {
         tensor.floats(shape)
     }
 
-    /// MLX's converter adds the 1 as it transposes the convolution.
+    /// MLX's converter adds 1 to the norms whenever it transposes the convolutions.
     fn norms_include_one(&self) -> bool {
         self.tensors.0.values().any(is_mlx_convolution)
     }

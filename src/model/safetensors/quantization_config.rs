@@ -1,4 +1,5 @@
-//! `quantization_config`. It names the method; the tensors themselves show which modules are quantised, and how finely.
+//! Reads `quantization_config`, which names the method. The tensors themselves show which modules are quantised, with
+//! how many bits, and in how many groups.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,7 @@ use crate::fields::{FieldError, Fields, OneOrMany};
 #[derive(Clone, Copy, PartialEq)]
 pub enum QuantMethod {
     Awq,
-    /// Version 1 stores each zero point less 1.
+    /// Version 1 of the format stores each zero point minus 1.
     Gptq {
         is_v1: bool,
     },
@@ -20,7 +21,8 @@ pub enum QuantMethod {
 
 pub struct QuantizationConfig {
     pub method: QuantMethod,
-    /// The sizes of groups and blocks that the config names. A tensor's shape cannot show a last one that is cut short.
+    /// The group and block sizes that the config names. They are needed because the shape of the scales does not give
+    /// the size when the last group is shorter.
     pub group_sizes: Vec<usize>,
 }
 
@@ -59,7 +61,7 @@ impl QuantizationConfig {
                 QuantMethod::CompressedTensors
             }
             Some("fp8") => take_one_of(fields, "fmt", &["e4m3"]).map(|_| QuantMethod::Fp8)?,
-            // MLX names no method.
+            // MLX's config has no `quant_method`.
             None if fields.names().any(|name| name == "bits") => {
                 take_one_of(fields, "mode", &["affine"])?;
                 QuantMethod::Mlx
@@ -74,7 +76,7 @@ impl QuantizationConfig {
     }
 }
 
-/// Returns the sizes that its groups of modules name.
+/// Checks a compressed-tensors config, and returns the group sizes in its `config_groups`.
 fn read_compressed_tensors(fields: &mut Fields) -> Result<Vec<usize>, FieldError> {
     const FORMATS: [&str; 5] =
         ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"];
@@ -100,7 +102,7 @@ fn take_group_sizes(fields: &mut Fields) -> Result<Vec<usize>, FieldError> {
     let mut group_sizes = Vec::new();
     for key in ["group_size", "weight_block_size", "block_structure"] {
         let named = fields.take::<OneOrMany<i64>>(key)?.map(OneOrMany::into_vec).unwrap_or_default();
-        // -1 means a whole row.
+        // A size of -1 means one group for the whole row.
         group_sizes.extend(named.into_iter().filter(|&size| size > 0).map(|size| size as usize));
     }
     Ok(group_sizes)

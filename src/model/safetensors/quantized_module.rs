@@ -1,4 +1,5 @@
-//! Finds the tensors of a quantised module, checks their shapes, and says how they encode its weights.
+//! Finds the tensors of a quantised linear module (AWQ, GPTQ, compressed-tensors, FP8 or MLX), checks their shapes, and
+//! describes how they encode the weights.
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
@@ -30,7 +31,8 @@ impl QuantizedModule<'_> {
         self.tensors.require(&format!("{}.{suffix}", self.name))
     }
 
-    /// Any one of a format's tensors counts, so that a module that lacks another is an error and not a float one.
+    /// Any one tensor of a quantised format is enough. A module that lacks the others then gives an error, and is not
+    /// mistaken for a float module.
     pub fn is_quantized(&self) -> bool {
         let suffixes = ["qweight", "weight_packed", "scales", "weight_scale", "weight_scale_inv"];
         suffixes.iter().any(|suffix| self.find(suffix).is_some())
@@ -73,7 +75,7 @@ impl QuantizedModule<'_> {
         self.matrix(shape, codes, (scales, [outputs, groups]), offsets)
     }
 
-    /// compressed-tensors' `pack-quantized`.
+    /// Reads compressed-tensors' `pack-quantized` format.
     fn pack_quantized(&self, shape @ [outputs, inputs]: [usize; 2]) -> Result<PackedMatrix> {
         let bits = self.code_bits("weight_packed", 1, inputs)?;
         let codes = self.packed_tensor("weight_packed", [outputs, (bits * inputs).div_ceil(WORD_BITS)])?;
@@ -86,11 +88,11 @@ impl QuantizedModule<'_> {
         self.matrix(shape, (codes, CodeLayout::Words, bits), (scales, grid), offsets)
     }
 
-    /// A signed integer or an FP8 value for each weight.
+    /// Reads the formats that store one byte for each weight.
     fn int8_or_fp8(&self, shape: [usize; 2]) -> Result<PackedMatrix> {
         let codes = self.require("weight")?;
         check(codes, &shape)?;
-        // Despite its name, `weight_scale_inv` multiplies.
+        // Despite its name, `weight_scale_inv` is multiplied with the codes.
         let name = if self.find("weight_scale_inv").is_some() { "weight_scale_inv" } else { "weight_scale" };
         let (scales, grid) = self.scales_by_row(name)?;
         let (order, offsets) = match (codes.dtype, self.find("weight_zero_point")) {
@@ -118,7 +120,7 @@ impl QuantizedModule<'_> {
         self.matrix(shape, (codes, CodeLayout::Words, bits), (scales, grid), offsets)
     }
 
-    /// `grid` are the scales along the outputs and along the inputs.
+    /// `grid` holds the number of scales along the outputs and along the inputs.
     fn matrix(
         &self,
         shape: [usize; 2],
@@ -135,7 +137,7 @@ impl QuantizedModule<'_> {
         let block =
             if grid[1] == 1 { LARGEST_BLOCK } else { LARGEST_BLOCK.min(1 << columns_per_scale.trailing_zeros()) };
         ensure!(block >= 32, "the tensor {name} has groups of {columns_per_scale}; use a multiple of 32, such as 128");
-        // An exponent alone is a power of two, which bf16 holds exactly.
+        // An E8M0 scale is a power of two, which bf16 holds exactly.
         let is_exponent = code_layout == CodeLayout::Fp8 && matches!(scales.dtype, Dtype::F8_E8M0 | Dtype::U8);
         let float = if is_exponent { DType::BF16 } else { scales.float_type()? };
         let symmetric = Scheme::symmetric(if bits == 4 { "int4" } else { "int8" }, bits, block, float);
@@ -149,13 +151,14 @@ impl QuantizedModule<'_> {
         Ok(PackedMatrix { scheme, shape, codes, code_layout, input_order: None, scales, group_shape, offsets })
     }
 
-    /// The size of `count` groups that cover `length`.
+    /// Returns the group size at which `count` groups cover `length`, if there is one.
     fn group_size(&self, length: usize, count: usize) -> Option<usize> {
         let named = self.config.group_sizes.iter().copied().find(|&size| length.div_ceil(size) == count);
         named.or_else(|| length.checked_div(count).filter(|size| size * count == length))
     }
 
-    /// One scale for the tensor, for each row, or for each group or block.
+    /// Returns the scales and their number along each axis. There may be one for the tensor, for each row, or for each
+    /// group or block.
     fn scales_by_row(&self, suffix: &str) -> Result<(&RawTensor, [usize; 2])> {
         let scales = self.require(suffix)?;
         let grid = match scales.shape[..] {
@@ -166,7 +169,8 @@ impl QuantizedModule<'_> {
         Ok((scales, grid))
     }
 
-    /// From the number of words along `axis`, since a config may give single modules other bits.
+    /// Infers the bits of a code from the number of words along `axis`, because a config may override the bits of
+    /// single modules.
     fn code_bits(&self, suffix: &str, axis: usize, inputs: usize) -> Result<usize> {
         let RawTensor { region: Region { name, .. }, shape, .. } = self.require(suffix)?;
         let fits = |bits: &usize| shape.get(axis) == Some(&(bits * inputs).div_ceil(WORD_BITS));
@@ -190,7 +194,8 @@ fn check_type(tensor: &RawTensor, types: &[Dtype]) -> Result<()> {
     Ok(())
 }
 
-/// The inputs, group after group. `index` has each input's group, which activation ordering scatters.
+/// Returns the inputs sorted by group. `index` is `g_idx`, which gives each input's group. With activation ordering
+/// (`desc_act`), a group's inputs are not adjacent.
 fn input_order(index: &RawTensor, inputs: usize, group_size: usize) -> Result<Vec<u32>> {
     check_type(index, &[Dtype::I32]).and(check(index, &[inputs]))?;
     let groups: Vec<u32> = index.region.read(0..inputs)?;

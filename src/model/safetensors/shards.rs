@@ -1,4 +1,4 @@
-//! The tensors of a checkpoint's safetensors files, as they are stored.
+//! Reads the headers of a checkpoint's safetensors shards, and lists the tensors as they are stored.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -16,7 +16,8 @@ use crate::model::files::{Files, stays_inside};
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
-/// Those of a language model, of one that also has a vision tower, of each without its head, and MLX's.
+/// The prefixes of tensor names in a language model, in a model with a vision tower, in each of these when saved
+/// without its LM head, and in MLX's conversions.
 const PREFIXES: [&str; 5] = ["model.", "model.language_model.", "", "language_model.", "language_model.model."];
 
 #[derive(Deserialize)]
@@ -47,7 +48,7 @@ impl RawTensor {
     }
 }
 
-/// By their whole names.
+/// The tensors of all shards, by their full names.
 pub struct RawTensors(pub BTreeMap<String, RawTensor>);
 
 impl RawTensors {
@@ -63,7 +64,7 @@ impl RawTensors {
 }
 
 pub fn open(files: &dyn Files) -> Result<RawTensors> {
-    // As in transformers, a single file wins over an index.
+    // As in transformers, a single file takes precedence over an index.
     let index: Option<Index> = if files.find(SINGLE_FILE)?.is_some() { None } else { files.find_json(INDEX_FILE)? };
     let names: BTreeSet<&str> = match &index {
         Some(index) => index.weight_map.values().map(String::as_str).collect(),

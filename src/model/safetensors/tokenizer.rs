@@ -38,7 +38,7 @@ pub fn open(files: &dyn Files) -> Result<(Tokenizer, TokenizerConfig)> {
         .with_context(settings_context)?;
     let (file, source) = match tokenizer_json {
         Some(found) => {
-            // The file's post-processor decides.
+            // The post-processor in tokenizer.json decides on BOS and EOS, and not these settings.
             settings.retain(|name, _| name != "add_bos_token" && name != "add_eos_token");
             found
         }
@@ -88,7 +88,7 @@ fn is_truthy(value: &Value) -> bool {
     }
 }
 
-/// The tokenizer of a checkpoint without `tokenizer.json`, and the names of its files.
+/// Builds the tokenizer of a checkpoint without `tokenizer.json`. Also returns the names of its files, for errors.
 fn read_vocabulary_and_merges(files: &dyn Files, class: TokenizerClass) -> Result<(Definition, String)> {
     let vocab_path = if class.reads_merges_file() { files.find("vocab.json")? } else { None };
     let vocab_path = vocab_path.map_or_else(|| files.require("tokenizer.json"), Ok)?;
@@ -98,7 +98,8 @@ fn read_vocabulary_and_merges(files: &dyn Files, class: TokenizerClass) -> Resul
     Ok((definition, format!("{} or its merges.txt", vocab_path.display())))
 }
 
-/// Takes the tokens that have names of the model's own, such as `image_token`. No other file overrides these.
+/// Removes and returns the special tokens with model-specific names, such as `image_token`. No other file can override
+/// them.
 fn take_model_specific_tokens(settings: &mut Settings) -> Settings {
     if !settings.get(EXTRA).is_some_and(is_truthy)
         && let Some(tokens) = settings.shift_remove(ADDITIONAL)
@@ -115,7 +116,8 @@ fn take_model_specific_tokens(settings: &mut Settings) -> Settings {
     taken
 }
 
-/// A bare text is a special token. In an object, `normalized` is by default the opposite of `special`.
+/// Reads a token that is given as a string or as an object. A string is always a special token. In an object,
+/// `normalized` defaults to the opposite of `special`.
 fn read_token(json: &Value, is_special: bool) -> Result<AddedToken> {
     let content = json.as_str().or(json["content"].as_str()).with_context(|| format!("{json} is no token"))?;
     let flag = |name: &str| json[name] == true;
@@ -132,7 +134,8 @@ fn read_added_tokens_decoder(tokens: &Value) -> Result<BTreeMap<u32, Value>> {
     Settings::deserialize(tokens).context("added_tokens_decoder")?.into_iter().map(read).collect()
 }
 
-/// Without `added_tokens_decoder`, two more files are read, and the added tokens of `tokenizer.json` win over theirs.
+/// Reads `special_tokens_map.json` and `added_tokens.json`, which transformers uses only if there is no
+/// `added_tokens_decoder`. The added tokens of `tokenizer.json` take precedence over theirs.
 fn read_legacy_files(files: &dyn Files, settings: &mut Settings, file: &Definition) -> Result<BTreeMap<u32, Value>> {
     for (name, mut value) in files.find_json::<Settings>("special_tokens_map.json")?.unwrap_or_default() {
         let mark =
@@ -163,7 +166,7 @@ fn read_legacy_files(files: &dyn Files, settings: &mut Settings, file: &Definiti
     Ok(tokens)
 }
 
-/// In the order in which those that are new get their ids.
+/// The special tokens, in the order in which new ones are assigned their ids.
 struct SpecialTokens {
     named: Vec<(String, AddedToken)>,
     unnamed: Vec<AddedToken>,
@@ -184,7 +187,8 @@ impl SpecialTokens {
         Ok(Self { named: named.collect::<Result<_>>()?, unnamed: unnamed.collect::<Result<_>>().context(EXTRA)? })
     }
 
-    /// Appends `listed`, and then the special tokens that no list has. Of two entries for a text, the later one counts.
+    /// Appends `listed` to `tokens`, and then the special tokens that are not in it yet. If two entries have the same
+    /// text, the later one counts.
     fn add_to(&self, tokens: &mut Vec<AddedTokenEntry>, listed: BTreeMap<u32, Value>, class: TokenizerClass) {
         let is_named = |text: &Value| self.named.iter().any(|(_, token)| *text == token.content);
         tokens.extend(listed.into_iter().filter_map(|(id, json)| {
@@ -194,14 +198,14 @@ impl SpecialTokens {
         let all = || self.named.iter().map(|(_, token)| token).chain(&self.unnamed);
         let unlisted = |token| AddedTokenEntry { id: None, token };
         tokens.extend(all().filter(|token| known.insert(token.content.clone())).cloned().map(unlisted));
-        // This class adds them all once more, as special tokens without other flags.
+        // transformers' `Qwen2Tokenizer` adds all of them again, as special tokens without other flags.
         if class == TokenizerClass::Qwen2 {
             tokens.extend(all().map(|token| unlisted(AddedToken::from(&token.content, true))));
         }
     }
 }
 
-/// transformers numbers added tokens in turn, whatever ids the files give them, and the model may not expect that.
+/// transformers numbers added tokens consecutively and ignores the ids in the files, which the model may not expect.
 fn warn_of_renumbered_tokens(declared_tokens: &[AddedTokenEntry], tokenizer: &Tokenizer) {
     let renumbered = declared_tokens.iter().find_map(|AddedTokenEntry { id, token }| {
         let (claimed, given) = ((*id)?, tokenizer.id(&token.content)?);
@@ -212,7 +216,8 @@ fn warn_of_renumbered_tokens(declared_tokens: &[AddedTokenEntry], tokenizer: &To
     }
 }
 
-/// Files win over the templates in `tokenizer_config.json`, and a processor's `chat_template.json` comes last.
+/// Template files take precedence over the templates in `tokenizer_config.json`, and those over a processor's
+/// `chat_template.json`.
 fn read_templates(files: &dyn Files, settings: &Settings) -> Result<Value> {
     let mut templates = Map::new();
     for (name, file) in [

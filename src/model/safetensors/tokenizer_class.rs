@@ -1,5 +1,5 @@
-//! The class that transformers' `AutoTokenizer` picks. Most classes keep only the vocabulary, the merges and the
-//! post-processor of `tokenizer.json`, and bring the other stages themselves.
+//! Finds the class that transformers' `AutoTokenizer` would pick. Most classes keep only the vocabulary, the merges and
+//! the post-processor of `tokenizer.json`, and define the other stages themselves.
 
 use anyhow::{Result, bail};
 use serde_json::{Map, Value, json};
@@ -12,7 +12,7 @@ const END_OF_TEXT: &str = "<|endoftext|>";
 #[rustfmt::skip]
 const LLAMA_TOKENS: [(&str, &str); 8] = [
     ("unk_token", "<unk>"), ("bos_token", "<s>"), ("eos_token", "</s>"),
-    // Code Llama's.
+    // The remaining tokens are only Code Llama's.
     ("prefix_token", "▁<PRE>"), ("middle_token", "▁<MID>"), ("suffix_token", "▁<SUF>"), ("eot_token", "▁<EOT>"),
     ("fill_token", "<FILL_ME>"),
 ];
@@ -36,7 +36,7 @@ impl TokenizerClass {
             [&file.pre_tokenizer, &file.decoder].iter().any(|stage| stage.to_string().contains("\"ByteLevel\""))
         };
         let default_class = match model_type {
-            // Qwen's stages would garble another kind of vocabulary.
+            // Qwen's pre-tokenizer and decoder would garble a vocabulary that is not byte-level.
             "qwen2" | "qwen3_5" if !file.is_none_or(is_byte_level) => Self::Generic,
             "qwen2" | "qwen3" => Self::Qwen2,
             "qwen3_5" | "qwen3_5_text" => Self::Qwen3_5,
@@ -45,7 +45,7 @@ impl TokenizerClass {
         let declared = settings.get("tokenizer_class").and_then(Value::as_str).or(model["tokenizer_class"].as_str());
         let auto_map = settings.get("auto_map");
         let has_remote_code = auto_map.is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
-        // Many checkpoints of these types name a wrong class, so transformers does not believe them.
+        // Many checkpoints of these types declare a wrong class, so transformers ignores what they declare.
         let ignores_declared = matches!(model_type, "qwen2" | "qwen3_5") && !has_remote_code;
         let Some(declared) = declared.filter(|_| !ignores_declared) else { return Ok(default_class) };
         Ok(match declared.strip_suffix("Fast").unwrap_or(declared) {
@@ -64,12 +64,12 @@ impl TokenizerClass {
         })
     }
 
-    /// Whether `vocab.json` and `merges.txt` can stand in for `tokenizer.json`.
+    /// Whether the class can be built from `vocab.json` and `merges.txt` when there is no `tokenizer.json`.
     pub fn reads_merges_file(self) -> bool {
         matches!(self, Self::Qwen2 | Self::Qwen3_5 | Self::Gpt2)
     }
 
-    /// The named tokens that it has unless a file says otherwise.
+    /// The class's default special tokens, which the checkpoint's files may override.
     pub fn default_tokens(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Generic => &[],
@@ -82,7 +82,7 @@ impl TokenizerClass {
         }
     }
 
-    /// Replaces the parts of `tokenizer.json` that the class brings itself.
+    /// Replaces the parts of `tokenizer.json` that the class defines itself.
     pub fn rebuild(self, file: Definition, settings: &Map<String, Value>) -> Definition {
         let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
         let is_llama = matches!(self, Self::Llama | Self::CodeLlama);

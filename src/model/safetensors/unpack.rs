@@ -1,4 +1,4 @@
-//! Unpacks the codes, scales and zero points of quantised safetensors. Within a word, low bits come first.
+//! Unpacks the codes, scales and zero points of quantised safetensors. A word has 32 bits, and its low bits come first.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,45 +14,45 @@ const AWQ_NIBBLES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum CodeLayout {
-    /// A row of words for each output.
+    /// Each output has a row of words, and a word holds consecutive inputs.
     Words,
     SignedBytes,
     Fp8,
     /// A word holds consecutive inputs of one output, and a row has such a word for each output.
     Gptq,
-    /// A row for each input, whose words hold eight outputs.
+    /// Each input has a row of words, and a word holds eight outputs.
     Awq,
 }
 
 #[derive(Clone, Copy)]
 pub enum ZeroLayout {
-    /// A row for each group, whose words hold consecutive outputs.
+    /// Each group has a row of words, and a word holds consecutive outputs.
     Gptq {
         is_v1: bool,
     },
     Awq,
     /// A word holds consecutive outputs, and a row has such a word for each group.
     RowsInWords,
-    /// In the order of the scales.
+    /// One byte for each scale, in the same order as the scales.
     SignedBytes,
 }
 
 #[derive(Clone)]
 pub enum Offsets {
     None,
-    /// In the order of the scales.
+    /// MLX's `biases`, in the same order as the scales.
     Floats(RawTensor),
     ZeroPoints(Region, ZeroLayout),
 }
 
-/// Its tensors have been checked against its sizes.
+/// A quantised matrix on disk. The shapes of its tensors have been checked against `shape`.
 #[derive(Clone)]
 pub struct PackedMatrix {
     pub scheme: Scheme,
     pub shape: [usize; 2],
     pub codes: Region,
     pub code_layout: CodeLayout,
-    /// The inputs, group after group, unless that is their natural order.
+    /// The inputs sorted by group, or `None` if that is their natural order.
     pub input_order: Option<Vec<u32>>,
     pub scales: RawTensor,
     /// The rows and the columns that share one scale.
@@ -98,7 +98,7 @@ impl PackedMatrix {
         Ok(BufferedMatrix { matrix: self.clone(), words: self.codes.read(0..word_count)?, scales, offsets, zeros })
     }
 
-    /// In the order of the scales.
+    /// Returns the zero points in the same order as the scales.
     fn read_zeros(&self, region: &Region, order: ZeroLayout) -> Result<Vec<u8>> {
         let ([rows, groups], per_word) = (self.scale_grid(), self.codes_per_word());
         if let ZeroLayout::SignedBytes = order {
@@ -106,7 +106,8 @@ impl PackedMatrix {
         }
         let row_words = rows.div_ceil(per_word);
         let words: Vec<u32> = region.read(0..row_words * groups)?;
-        // The 1s were taken off whole words, so a zero point of 0 has borrowed from its neighbour.
+        // GPTQ version 1 subtracts the 1s from whole words, so a zero point of 0 has borrowed from its neighbour.
+        // Adding them back to the whole word undoes that.
         let ones = u32::MAX / ((1 << self.scheme.bits) - 1);
         let zero = |at: usize| {
             let (group, row) = if self.is_transposed() { (at / rows, at % rows) } else { (at % groups, at / groups) };
@@ -122,7 +123,7 @@ impl PackedMatrix {
     }
 }
 
-/// E8M0, whose largest code is NaN.
+/// An E8M0 code is a biased exponent, and the largest code is NaN.
 fn decode_e8m0(code: u8) -> f32 {
     if code == u8::MAX { f32::NAN } else { 2f64.powi(i32::from(code) - 127) as f32 }
 }
@@ -137,7 +138,7 @@ impl Decode for PackedMatrix {
     }
 }
 
-/// A matrix whose scales are in memory, and whose codes are too if they are transposed.
+/// A matrix whose scales and offsets have been read into memory. Transposed codes are in memory too, in `words`.
 struct BufferedMatrix {
     matrix: PackedMatrix,
     words: Vec<u32>,
@@ -147,7 +148,7 @@ struct BufferedMatrix {
 }
 
 impl BufferedMatrix {
-    /// `codes` has `stride` bytes for each of `rows`.
+    /// Unpacks the codes of `rows` into `codes`, which has `stride` bytes for each row.
     fn read_codes(&self, rows: Range<usize>, codes: &mut [u8], stride: usize) -> Result<()> {
         let (matrix, per_word) = (&self.matrix, self.matrix.codes_per_word());
         let [outputs, inputs] = matrix.shape;
