@@ -70,8 +70,8 @@ fn check_same_config(new: &Config, served: &Config) -> Result<()> {
     check_same("family", &new.family, &served.family)?;
     check_same("num_hidden_layers", &new.layer_types.len(), &served.layer_types.len())?;
     compare!(new, served, Config {
-        vocabulary, hidden, intermediate, layer_types, norm_epsilon, longest_context, tie_word_embeddings, qkv_bias, o_proj_bias,
-        mlp_bias, qk_norm; family, attention, rope, delta
+        vocabulary, hidden, intermediate, layer_types, norm_epsilon, longest_context,
+        tie_word_embeddings, qkv_bias, o_proj_bias, mlp_bias, qk_norm; family, attention, rope, delta
     });
     compare!(&new.attention, served.attention, AttentionShape { layers, query_heads, kv_heads, head_size });
     compare!(&new.rope, served.rope, Rope { theta, scaling, rotary_dim });

@@ -118,11 +118,12 @@ fn read_rope(keys: &mut Fields, head_size: usize) -> Result<Value, FieldError> {
         keys.take::<f64>("rope.scaling.factor")?.or(keys.take("rope.scale_linear")?).filter(|&factor| factor != 0.0);
     let kind = keys.take::<String>("rope.scaling.type")?.unwrap_or_else(|| "linear".into());
     let rotary_dim = take_size(keys, "rope.dimension_count")?.unwrap_or(head_size);
+    // Adding 0.5 keeps `head_size * fraction` from rounding down to one dimension too few.
+    let fraction = if rotary_dim == head_size { 1.0 } else { (rotary_dim as f64 + 0.5) / head_size as f64 };
     let mut rope = json!({
         "rope_type": if kind == "none" || (kind == "linear" && factor.is_none()) { "default" } else { &kind },
         "factor": factor,
-        // Adding 0.5 keeps `head_size * factor` from rounding down to one dimension too few.
-        "partial_rotary_factor": if rotary_dim == head_size { 1.0 } else { (rotary_dim as f64 + 0.5) / head_size as f64 },
+        "partial_rotary_factor": fraction,
     });
     for (field, key) in [
         ("rope_theta", "rope.freq_base"),
