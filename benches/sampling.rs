@@ -31,7 +31,7 @@ fn time_positions(bencher: Bencher, request: Value, prompt_length: usize, skippe
     let mut rows = rows.iter().cycle().enumerate();
     let mut position = || {
         let (number, row) = rows.next().unwrap();
-        if sampler.sample(LogitsRow::new(row, isa), None).unwrap().is_none_or(|decision| decision.completes_grammar) {
+        if sampler.sample(LogitsRow::new(row, isa), None).unwrap().is_none_or(|token| token.completes_grammar) {
             sampler = Sampler::new(Arc::clone(&params), number, Arc::clone(&prompt));
         }
     };

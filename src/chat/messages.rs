@@ -34,7 +34,7 @@ pub enum Role {
 #[serde(untagged, expecting = "must be a string or a list of text parts")]
 pub enum InputContent {
     Text(String),
-    WeightMap(#[schemars(with = "Vec<ContentPart>")] Vec<Fields>),
+    Parts(#[schemars(with = "Vec<ContentPart>")] Vec<Fields>),
 }
 
 wire! {
@@ -94,7 +94,7 @@ fn read_message(mut fields: Fields, depth: Limit) -> Result<Value, FieldError> {
         None if role == "assistant" => String::new(),
         None => return Err(FieldError::missing("content")),
         Some(InputContent::Text(text)) => text,
-        Some(InputContent::WeightMap(parts)) => read_each("content", parts, read_part)?.join("\n"),
+        Some(InputContent::Parts(parts)) => read_each("content", parts, read_part)?.join("\n"),
     };
     let mut message = json!({ "role": role, "content": content });
     let reasoning = input.reasoning.or(input.reasoning_content);

@@ -113,40 +113,41 @@ impl Chat {
         // The conversation is copied as it is normalised, marked and handed to the template.
         let copies = 4 * fields.bytes_of(Conversation::NAMES);
         budget::reserve_ahead(copies).map_err(messages_error)?;
-        let asked = Conversation::take(fields)?;
-        let (mut messages, definitions) = (messages::read(asked.messages, self.config.limits.json_depth)?, asked.tools);
+        let request = Conversation::take(fields)?;
+        let (mut messages, definitions) =
+            (messages::read(request.messages, self.config.limits.json_depth)?, request.tools);
         self.config.limits.tools.check("tools", definitions.len())?;
         let template = self.template_for(!definitions.is_empty())?;
-        let tools = Tools::take(fields, &definitions, template.call_style)?;
+        let tools = Tools::take(fields, &definitions, template.tool_dialect)?;
         fields.refuse("chat_template", &[])?;
 
-        let is_continued = asked.continue_final_message;
-        let add_generation_prompt = asked.add_generation_prompt.unwrap_or(!is_continued);
+        let is_continued = request.continue_final_message;
+        let add_generation_prompt = request.add_generation_prompt.unwrap_or(!is_continued);
         if is_continued && add_generation_prompt {
             let reason = "cannot be true together with add_generation_prompt";
             return Err(FieldError::new("continue_final_message", reason));
         }
         let mut variables = self.config.default_kwargs.clone();
-        let thinking_budget = self.config.reasoning.apply_effort(asked.reasoning_effort, &mut variables)?;
-        variables.extend(asked.enable_thinking.map(|enabled| ("enable_thinking".into(), enabled.into())));
+        let thinking_budget = self.config.reasoning.apply_effort(request.reasoning_effort, &mut variables)?;
+        variables.extend(request.enable_thinking.map(|enabled| ("enable_thinking".into(), enabled.into())));
 
         let guard = SpecialTokenGuard::new(Arc::clone(&self.tokenizer), self.config.trust_message_tokens);
-        let mut from_client = asked.chat_template_kwargs;
+        let mut from_client = request.chat_template_kwargs;
         from_client.retain(|_, value| !value.is_null());
         let tools_value = if definitions.is_empty() { Value::Null } else { definitions.into() };
-        let own = [
+        let reserved = [
             ("messages".into(), Value::Null),
             ("tools".into(), tools_value),
-            ("documents".into(), asked.documents),
+            ("documents".into(), request.documents),
             ("add_generation_prompt".into(), add_generation_prompt.into()),
         ];
-        for (name, value) in own.iter().map(|(name, value)| (name, value)).chain(&self.special_tokens) {
+        for (name, value) in reserved.iter().map(|(name, value)| (name, value)).chain(&self.special_tokens) {
             if from_client.get(name).is_some_and(|given| given != value) {
                 let field = format!("chat_template_kwargs.{name}");
                 return Err(FieldError::new(field, "is set by the server or by its own field"));
             }
         }
-        from_client.extend(own);
+        from_client.extend(reserved);
         variables.extend(from_client.into_iter().map(|(name, value)| (name, guard.mark(value))));
         // Arguments that came as strings are trees now.
         let copies = 3 * messages.iter().map(value_bytes).sum::<usize>();
@@ -162,13 +163,13 @@ impl Chat {
         if is_continued {
             cut_after_final_message(&mut marked_text)?;
         }
-        Ok(Rendered { guard, marked_text, add_special_tokens: asked.add_special_tokens, tools, thinking_budget })
+        Ok(Rendered { guard, marked_text, add_special_tokens: request.add_special_tokens, tools, thinking_budget })
     }
 
     fn template_for(&self, has_tools: bool) -> Result<&Template, FieldError> {
         let remedy = "start the server with --chat-template FILE, or use /v1/completions";
         let template = self.tool_template.as_ref().filter(|_| has_tools).map_or(self.template.as_ref(), Ok);
-        template.map_err(|problem| messages_error(format!("{problem}; {remedy}")))
+        template.map_err(|error| messages_error(format!("{error}; {remedy}")))
     }
 }
 

@@ -16,12 +16,12 @@ pub const MARK: char = '\u{fdd0}';
 
 pub struct SpecialTokenGuard {
     tokenizer: Arc<Tokenizer>,
-    is_trusting: bool,
+    is_disabled: bool,
 }
 
 impl SpecialTokenGuard {
-    pub fn new(tokenizer: Arc<Tokenizer>, is_trusting: bool) -> Self {
-        Self { tokenizer, is_trusting }
+    pub fn new(tokenizer: Arc<Tokenizer>, is_disabled: bool) -> Self {
+        Self { tokenizer, is_disabled }
     }
 
     /// Marks the special tokens in every string and key.
@@ -42,7 +42,7 @@ impl SpecialTokenGuard {
 
     fn mark_value(&self, value: Value, all_added: bool) -> Value {
         match value {
-            _ if self.is_trusting => value,
+            _ if self.is_disabled => value,
             Value::String(text) => self.mark_text(&text, all_added).into(),
             Value::Array(items) => items.into_iter().map(|item| self.mark_value(item, all_added)).collect(),
             Value::Object(entries) => entries
@@ -54,43 +54,43 @@ impl SpecialTokenGuard {
     }
 
     fn mark_text(&self, text: &str, all_added: bool) -> String {
-        let mut places = Vec::new();
+        let mut offsets = Vec::new();
         let trimmed = text.trim_end();
         for token in self.tokenizer.added_tokens().iter().filter(|token| all_added || token.special) {
             // The start of a token at the end of a text could be finished by whatever the template writes next.
             let unfinished = Some(partial_suffix(trimmed, &token.content)).filter(|&length| length > 0);
             let starts = text.match_indices(&token.content).map(|(start, _)| start);
             let starts = starts.chain(unfinished.map(|length| trimmed.len() - length));
-            places.extend(starts.map(|start| text.ceil_char_boundary(start + 1)));
+            offsets.extend(starts.map(|start| text.ceil_char_boundary(start + 1)));
         }
-        places.extend(text.match_indices(MARK).map(|(at, _)| at));
-        places.sort_unstable();
-        places.dedup();
+        offsets.extend(text.match_indices(MARK).map(|(at, _)| at));
+        offsets.sort_unstable();
+        offsets.dedup();
         let (mut marked, mut copied) = (String::with_capacity(text.len()), 0);
-        for place in places {
-            marked += &text[copied..place];
+        for offset in offsets {
+            marked += &text[copied..offset];
             marked.push(MARK);
-            copied = place;
+            copied = offset;
         }
         marked + &text[copied..]
     }
 
     pub fn encode(&self, marked: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let marks = if self.is_trusting { 0 } else { marked.matches(MARK).count() };
+        let marks = if self.is_disabled { 0 } else { marked.matches(MARK).count() };
         if marks == 0 {
             return self.tokenizer.encode(marked, add_special_tokens);
         }
         reserve_ahead(marked.len() + marks * size_of::<usize>())?;
-        let (mut text, mut places) = (String::with_capacity(marked.len()), Vec::with_capacity(marks));
+        let (mut text, mut offsets) = (String::with_capacity(marked.len()), Vec::with_capacity(marks));
         let mut characters = marked.chars().peekable();
         while let Some(character) = characters.next() {
             if character == MARK {
-                places.push(text.len());
+                offsets.push(text.len());
             }
             if character != MARK || characters.next_if_eq(&MARK).is_some() {
                 text.push(character);
             }
         }
-        self.tokenizer.encoder().encode_as_text_at(&text, &places, add_special_tokens)
+        self.tokenizer.encoder().encode_as_text_at(&text, &offsets, add_special_tokens)
     }
 }

@@ -17,7 +17,7 @@ const NAME: &str = "chat template";
 pub struct Template {
     environment: Environment<'static>,
     steps: Limit,
-    pub call_style: Option<ToolDialect>,
+    pub tool_dialect: Option<ToolDialect>,
 }
 
 impl Template {
@@ -35,7 +35,7 @@ impl Template {
         // Jinja reads every line ending as a line feed.
         let normalized = without_generation_tags(&source.replace("\r\n", "\n"));
         environment.add_template_owned(NAME, normalized).context("the chat template is not valid")?;
-        Ok(Self { environment, steps, call_style: ToolDialect::of_template(source) })
+        Ok(Self { environment, steps, tool_dialect: ToolDialect::of_template(source) })
     }
 
     pub fn render(&self, variables: &serde_json::Map<String, serde_json::Value>) -> Result<String> {
@@ -68,9 +68,9 @@ impl io::Write for Output {
 /// `{% generation %}` marks the assistant's text for trainers and writes nothing, like a block that is always taken.
 fn without_generation_tags(source: &str) -> String {
     let mut source = source.to_owned();
-    for (tag, stand_in) in [("generation", "if true"), ("endgeneration", "endif")] {
+    for (tag, replacement) in [("generation", "if true"), ("endgeneration", "endif")] {
         for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
-            source = source.replace(&format!("{open} {tag} {close}"), &format!("{open} {stand_in} {close}"));
+            source = source.replace(&format!("{open} {tag} {close}"), &format!("{open} {replacement} {close}"));
         }
     }
     source

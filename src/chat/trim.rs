@@ -15,9 +15,9 @@ impl Trimmer {
 
     pub fn push(&mut self, text: &str) -> String {
         let text = if self.keeps_leading { text } else { text.trim_start() };
-        let (solid, trailing) = text.split_at(text.trim_end().len());
-        let released = if solid.is_empty() { String::new() } else { self.take_held() + solid };
-        self.keeps_leading |= !solid.is_empty();
+        let (trimmed, trailing) = text.split_at(text.trim_end().len());
+        let released = if trimmed.is_empty() { String::new() } else { self.take_held() + trimmed };
+        self.keeps_leading |= !trimmed.is_empty();
         self.held += trailing;
         released
     }

@@ -2,16 +2,16 @@
 
 use llguidance::toktrie::SimpleVob;
 
-use super::grammar::{Parser, Scope};
+use super::grammar::{GrammarMatcher, Scope};
 use super::phase_tracker::PhaseTracker;
-use super::token_mask::Mask;
+use super::token_mask::TokenMask;
 use super::{Phase, Role, SamplingError, SamplingParams};
 
 /// One output's place in its grammar.
 #[derive(Default)]
 pub struct Constraints {
     /// From when the grammar starts.
-    parser: Option<Parser>,
+    matcher: Option<GrammarMatcher>,
 }
 
 impl Constraints {
@@ -29,17 +29,17 @@ impl Constraints {
         phase: &PhaseTracker,
         tokens: &[u32],
         position: usize,
-    ) -> Result<Option<Mask>, SamplingError> {
+    ) -> Result<Option<TokenMask>, SamplingError> {
         let context = &params.context;
-        let mut mask = Mask::open(context);
+        let mut mask = TokenMask::unconstrained(context);
         // The constraints that removed a token, for the error message if none is left.
         let mut causes = Vec::new();
         let mut record = |cause: &'static str, removed: usize| causes.extend((removed > 0).then_some(cause));
         let eos_tokens = || context.end_tokens.iter().copied();
 
         if let Some(grammar) = params.grammar.as_ref().filter(|_| Self::is_grammar_active(params, phase)) {
-            let parser = self.parser.take().map_or_else(|| grammar.start(), Ok)?;
-            let Some(set) = grammar_tokens(self.parser.insert(parser), params, phase, grammar.scope)? else {
+            let matcher = self.matcher.take().map_or_else(|| grammar.start(), Ok)?;
+            let Some(set) = grammar_tokens(self.matcher.insert(matcher), params, phase, grammar.scope)? else {
                 return Ok(None);
             };
             record("the grammar", mask.keep_only(set));
@@ -56,11 +56,11 @@ impl Constraints {
             record("`min_tokens`", mask.ban(eos_tokens().chain(params.stop_token_ids.iter().copied())));
         }
         if let Some(tags) = context.tags.thinking.filter(|_| phase.phase() == Phase::Thinking) {
-            if params.thinking_token_budget.is_some_and(|budget| phase.thoughts >= budget) {
+            if params.thinking_token_budget.is_some_and(|budget| phase.num_thinking_tokens >= budget) {
                 let mut close = context.token_set();
                 close.allow_token(tags.close);
                 record("`thinking_token_budget`", mask.keep_only(close));
-            } else if phase.thoughts < params.min_thinking_tokens {
+            } else if phase.num_thinking_tokens < params.min_thinking_tokens {
                 record("`min_thinking_tokens`", mask.ban([tags.close]));
             }
             // An output that ended while thinking would lack the answer that the grammar requires.
@@ -68,7 +68,7 @@ impl Constraints {
                 record("the grammar", mask.ban(eos_tokens()));
             }
         }
-        if mask.count == 0 {
+        if mask.num_allowed == 0 {
             return Err(SamplingError::NothingLeft { position, causes: causes.join(" and ") });
         }
         Ok(Some(mask))
@@ -76,13 +76,13 @@ impl Constraints {
 
     /// Whether the token completes a grammar that covers the whole answer.
     pub fn advance(&mut self, params: &SamplingParams, role: Role, id: u32) -> Result<bool, SamplingError> {
-        let (Some(grammar), Some(parser)) = (&params.grammar, &mut self.parser) else { return Ok(false) };
+        let (Some(grammar), Some(matcher)) = (&params.grammar, &mut self.matcher) else { return Ok(false) };
         if role.phase() == Phase::Thinking || role == Role::Gap || params.context.end_tokens.contains(&id) {
             return Ok(false);
         }
-        let is_complete = parser.consume(id)?;
+        let is_complete = matcher.accept_token(id)?;
         if grammar.scope == Scope::ToolCall && role == Role::ToolCallClose {
-            self.parser = None;
+            self.matcher = None;
             return Ok(false);
         }
         Ok(is_complete)
@@ -91,24 +91,24 @@ impl Constraints {
 
 /// The tokens that may come next under the grammar, or `None` if it is complete.
 fn grammar_tokens(
-    parser: &mut Parser,
+    matcher: &mut GrammarMatcher,
     params: &SamplingParams,
     phase: &PhaseTracker,
     scope: Scope,
 ) -> Result<Option<SimpleVob>, SamplingError> {
     let context = &params.context;
     let mut set = context.token_set();
-    parser.fill_mask(&mut set)?;
-    let end_mark = context.known() as u32;
-    let could_end = set.is_allowed(end_mark);
-    set.disallow_token(end_mark);
+    matcher.fill_mask(&mut set)?;
+    let end_marker = context.num_valid_ids() as u32;
+    let could_end = set.is_allowed(end_marker);
+    set.disallow_token(end_marker);
     if could_end && set.is_zero() {
         return Ok(None);
     }
     let may_end = could_end && scope == Scope::Answer && !params.ignore_eos;
-    context.end_tokens.iter().filter(|&&id| id < end_mark).for_each(|&id| set.set(id as usize, may_end));
+    context.end_tokens.iter().filter(|&&id| id < end_marker).for_each(|&id| set.set(id as usize, may_end));
     if let Some(tags) = context.tags.thinking {
-        set.set(tags.open as usize, phase.is_opening());
+        set.set(tags.open as usize, phase.may_start_thinking());
     }
     if phase.is_in_gap() {
         context.whitespace.iter().for_each(|&id| set.allow_token(id));

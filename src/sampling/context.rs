@@ -41,7 +41,7 @@ impl SamplingContext {
     }
 
     /// No id from this one on can be chosen.
-    pub fn known(&self) -> usize {
+    pub fn num_valid_ids(&self) -> usize {
         self.vocabulary.min(self.tokenizer.size())
     }
 
@@ -52,6 +52,6 @@ impl SamplingContext {
 
     /// An empty set of tokens, with room for the id by which grammars mark their end.
     pub fn token_set(&self) -> SimpleVob {
-        SimpleVob::alloc(self.known() + 1)
+        SimpleVob::alloc(self.num_valid_ids() + 1)
     }
 }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::processed_logits::{Edited, keep_best};
+use super::processed_logits::{ProcessedLogits, keep_top_k};
 use super::top_k_top_p::{Remaining, Survivors, UNIT_WEIGHT, weight};
 use super::{Phase, SamplingError};
 use crate::backend::allocator::BLOCK_OVERHEAD;
@@ -12,7 +12,7 @@ use crate::backend::{Candidate, LogitsRow, Summary};
 /// How many of the best tokens a trace lists.
 pub const TRACE_CANDIDATES: usize = 5;
 /// Stands for minus infinity, which JSON lacks.
-const LEAST_LOGPROB: f64 = -9999.0;
+const MIN_LOGPROB: f64 = -9999.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Logprob {
@@ -56,29 +56,35 @@ impl Distribution {
     }
 
     /// The distribution that was drawn from, with its best `count` tokens.
-    pub fn processed(survivors: &Survivors, edited: &Edited, best: Candidate, temperature: f64, count: usize) -> Self {
+    pub fn processed(
+        survivors: &Survivors,
+        processed: &ProcessedLogits,
+        best: Candidate,
+        temperature: f64,
+        count: usize,
+    ) -> Self {
         let (mut listed, mass) = match survivors {
             Survivors::Listed(listed) => {
                 let total: u64 = listed.iter().map(|candidate| weight(candidate, best, temperature)).sum();
                 (listed.clone(), total as f64 / UNIT_WEIGHT)
             }
-            Survivors::All => (edited.best(count), edited.mass(best, temperature, f32::MIN)),
+            Survivors::All => (processed.top_k(count), processed.mass(best, temperature, f32::MIN)),
         };
-        keep_best(&mut listed, count);
+        keep_top_k(&mut listed, count);
         listed.sort_unstable_by(Candidate::rank);
         Self { best: listed, origin: best.logit.into(), temperature, log_mass: mass.ln() }
     }
 
     /// Renormalised among `candidates`, which are in order. It lists none of them.
-    pub fn among(candidates: &[Candidate], edited: &Edited, temperature: f64) -> Self {
+    pub fn renormalized(candidates: &[Candidate], processed: &ProcessedLogits, temperature: f64) -> Self {
         let logits: Vec<f32> = candidates.iter().map(|candidate| candidate.logit).collect();
-        let mass = edited.raw.with_logits(&logits).mass(logits[0], temperature as f32, f32::MIN);
+        let mass = processed.raw.with_logits(&logits).mass(logits[0], temperature as f32, f32::MIN);
         Self { best: Vec::new(), origin: logits[0].into(), temperature, log_mass: mass.ln() }
     }
 
     pub fn logprob(&self, Candidate { id, logit }: Candidate) -> Logprob {
         let logprob = (f64::from(logit) - self.origin) / self.temperature - self.log_mass;
-        Logprob { id, logprob: logprob.clamp(LEAST_LOGPROB, 0.0) as f32 }
+        Logprob { id, logprob: logprob.clamp(MIN_LOGPROB, 0.0) as f32 }
     }
 
     pub fn best(&self, count: usize) -> Vec<Logprob> {

@@ -10,13 +10,13 @@ use super::SamplingError;
 pub struct MaskLimits {
     per_request: usize,
     total: usize,
-    held: Arc<AtomicUsize>,
+    in_use: Arc<AtomicUsize>,
 }
 
 impl MaskLimits {
     pub fn new(per_request: Option<usize>, total: Option<usize>) -> Self {
         let per_request = per_request.unwrap_or(1 << 24);
-        Self { per_request, total: total.unwrap_or(8 * per_request), held: Arc::default() }
+        Self { per_request, total: total.unwrap_or(8 * per_request), in_use: Arc::default() }
     }
 }
 
@@ -32,10 +32,10 @@ impl MaskCount {
     }
 
     pub fn add(&self, ids: usize) -> Result<(), SamplingError> {
-        let MaskLimits { per_request, total, ref held } = self.limits;
-        match (self.ids.fetch_add(ids, Relaxed) + ids, held.fetch_add(ids, Relaxed) + ids) {
-            (own, _) if own > per_request => Err(SamplingError::MasksTooLarge(per_request)),
-            (_, all) if all > total => Err(SamplingError::MasksFillServer(total)),
+        let MaskLimits { per_request, total, ref in_use } = self.limits;
+        match (self.ids.fetch_add(ids, Relaxed) + ids, in_use.fetch_add(ids, Relaxed) + ids) {
+            (of_request, _) if of_request > per_request => Err(SamplingError::MasksTooLarge(per_request)),
+            (_, of_server) if of_server > total => Err(SamplingError::MasksFillServer(total)),
             _ => Ok(()),
         }
     }
@@ -50,6 +50,6 @@ impl Clone for MaskCount {
 
 impl Drop for MaskCount {
     fn drop(&mut self) {
-        self.limits.held.fetch_sub(*self.ids.get_mut(), Relaxed);
+        self.limits.in_use.fetch_sub(*self.ids.get_mut(), Relaxed);
     }
 }

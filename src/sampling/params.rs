@@ -67,7 +67,7 @@ pub struct SamplingParams {
     pub context: Arc<SamplingContext>,
     /// As the client wrote it, or as it was picked.
     pub seed: i128,
-    has_own_seed: bool,
+    has_explicit_seed: bool,
     /// How many of the best tokens are reported beside the chosen one.
     pub logprobs: Option<usize>,
     /// Raw unless it is set.
@@ -92,38 +92,41 @@ pub struct SamplingParams {
 }
 
 /// It must survive a client that reads numbers as doubles.
-fn fresh_seed() -> i128 {
+fn random_seed() -> i128 {
     (rand::random::<u64>() >> 11).into()
 }
 
 impl SamplingParams {
     /// Takes the sampling fields that all routes spell alike. Logprobs and the grammar are left to the caller.
     pub fn take(fields: &mut Fields, context: &Arc<SamplingContext>) -> Result<Self, FieldError> {
-        let asked = SamplingFields::take(fields)?;
-        let not_whole = || FieldError::new("seed", "must be a signed or unsigned 64-bit integer");
-        let seed =
-            asked.seed.map(|number| number.as_i128().ok_or_else(not_whole)).transpose()?.filter(|&seed| seed != -1);
-        context.check_ids("stop_token_ids", &asked.stop_token_ids)?;
+        let request = SamplingFields::take(fields)?;
+        let not_an_integer = || FieldError::new("seed", "must be a signed or unsigned 64-bit integer");
+        let seed = request
+            .seed
+            .map(|number| number.as_i128().ok_or_else(not_an_integer))
+            .transpose()?
+            .filter(|&seed| seed != -1);
+        context.check_ids("stop_token_ids", &request.stop_token_ids)?;
         let mut params = Self {
             context: Arc::clone(context),
-            seed: seed.unwrap_or_else(fresh_seed),
-            has_own_seed: seed.is_some(),
+            seed: seed.unwrap_or_else(random_seed),
+            has_explicit_seed: seed.is_some(),
             logprobs: None,
-            trace: asked.trace,
+            trace: request.trace,
             grammar: None,
-            min_tokens: asked.min_tokens,
-            ignore_eos: asked.ignore_eos,
-            stop_token_ids: BTreeSet::from_iter(asked.stop_token_ids).into_iter().collect(),
-            thinking_token_budget: asked.thinking_token_budget,
-            min_thinking_tokens: asked.min_thinking_tokens,
+            min_tokens: request.min_tokens,
+            ignore_eos: request.ignore_eos,
+            stop_token_ids: BTreeSet::from_iter(request.stop_token_ids).into_iter().collect(),
+            thinking_token_budget: request.thinking_token_budget,
+            min_thinking_tokens: request.min_thinking_tokens,
             schedule: Schedule::take(fields, &context.tags, context.limits.schedule_rules)?.into(),
-            logit_bias: read_logit_bias(asked.logit_bias, context)?.into(),
-            allowed_tokens: asked.allowed_token_ids.map(|ids| read_allowed_tokens(&ids, context)).transpose()?,
-            bad_words: read_bad_words(&asked.bad_words, context)?.into(),
-            adaptive: asked.adaptive_sampling,
-            greedy_threshold: asked.greedy_threshold,
-            logprobs_mode: asked.logprobs_mode,
-            masks: asked.return_sampling_mask.then_some(MaskLogprobs::Selected),
+            logit_bias: read_logit_bias(request.logit_bias, context)?.into(),
+            allowed_tokens: request.allowed_token_ids.map(|ids| read_allowed_tokens(&ids, context)).transpose()?,
+            bad_words: read_bad_words(&request.bad_words, context)?.into(),
+            adaptive: request.adaptive_sampling,
+            greedy_threshold: request.greedy_threshold,
+            logprobs_mode: request.logprobs_mode,
+            masks: request.return_sampling_mask.then_some(MaskLogprobs::Selected),
             mask_count: MaskCount::new(&context.mask_limits),
         };
         if params.thinking_token_budget.is_some() {
@@ -140,7 +143,7 @@ impl SamplingParams {
 
     /// The program of another prompt with the same fields. Unless they name a seed, it has a new one.
     pub fn for_another_prompt(&self) -> Self {
-        Self { seed: if self.has_own_seed { self.seed } else { fresh_seed() }, ..self.clone() }
+        Self { seed: if self.has_explicit_seed { self.seed } else { random_seed() }, ..self.clone() }
     }
 
     /// Keeps a token out of the output.
@@ -154,10 +157,10 @@ impl SamplingParams {
     }
 
     pub(super) fn needs_summary(&self) -> bool {
-        self.trace || self.adaptive || self.reports(LogprobsMode::Raw)
+        self.trace || self.adaptive || self.returns_logprobs(LogprobsMode::Raw)
     }
 
-    pub(super) fn reports(&self, mode: LogprobsMode) -> bool {
+    pub(super) fn returns_logprobs(&self, mode: LogprobsMode) -> bool {
         self.logprobs.is_some() && self.logprobs_mode.unwrap_or(LogprobsMode::Raw) == mode
     }
 
@@ -166,11 +169,11 @@ impl SamplingParams {
     }
 }
 
-fn read_logit_bias(asked: BTreeMap<String, f64>, context: &SamplingContext) -> Result<Vec<(u32, f64)>, FieldError> {
+fn read_logit_bias(entries: BTreeMap<String, f64>, context: &SamplingContext) -> Result<Vec<(u32, f64)>, FieldError> {
     const FIELD: &str = "logit_bias";
-    context.limits.bias_entries.check(FIELD, asked.len())?;
+    context.limits.bias_entries.check(FIELD, entries.len())?;
     let mut biases = BTreeMap::new();
-    for (key, bias) in asked {
+    for (key, bias) in entries {
         let id = key.parse().map_err(|_| FieldError::new(FIELD, format!("the key {key:?} is not a token id")))?;
         context.check_ids(FIELD, &[id])?;
         if !(-100.0..=100.0).contains(&bias) {

@@ -50,8 +50,8 @@ pub struct Tags {
 }
 
 impl Tags {
-    pub fn find(tokenizer: &Tokenizer, vocabulary: usize) -> Self {
-        let id = |token| tokenizer.id(token).filter(|&id| (id as usize) < vocabulary);
+    pub fn find(tokenizer: &Tokenizer, vocab_size: usize) -> Self {
+        let id = |token| tokenizer.id(token).filter(|&id| (id as usize) < vocab_size);
         let pair = |open, close| Some(TagPair { open: id(open)?, close: id(close)? });
         Self { thinking: pair("<think>", "</think>"), tool_call: pair("<tool_call>", "</tool_call>") }
     }

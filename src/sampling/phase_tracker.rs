@@ -7,12 +7,12 @@ use crate::text::Tokenizer;
 const TURN_START: &str = "<|im_start|>";
 const ASSISTANT_HEADER: &[u8] = b"assistant\n";
 /// After this many whitespace tokens, the answer starts whatever follows.
-const MAX_GAP: usize = 4;
+const MAX_GAP_TOKENS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
     /// The prompt ends at the assistant header, so the model may still open its thinking.
-    Opening,
+    BeforeThinking,
     Thinking,
     /// So many whitespace tokens have followed the thinking.
     Gap(usize),
@@ -26,32 +26,32 @@ pub struct PhaseTracker {
     /// The output tokens since the entry into this phase.
     pub position: usize,
     /// The output tokens inside thinking tags.
-    pub thoughts: usize,
+    pub num_thinking_tokens: usize,
 }
 
 impl PhaseTracker {
     /// Only the assistant's open turn counts, so tags in other turns set nothing.
     pub fn after_prompt(context: &SamplingContext, prompt: &[u32]) -> Self {
-        let mut tracker = Self { state: State::Answer, position: 0, thoughts: 0 };
+        let mut tracker = Self { state: State::Answer, position: 0, num_thinking_tokens: 0 };
         match open_assistant_turn(&context.tokenizer, prompt) {
-            Some([]) if context.tags.thinking.is_some() => tracker.state = State::Opening,
+            Some([]) if context.tags.thinking.is_some() => tracker.state = State::BeforeThinking,
             Some(turn) => turn.iter().for_each(|&id| _ = tracker.advance(context, id)),
             None => {}
         }
         let state = if matches!(tracker.state, State::Gap(1..)) { State::Answer } else { tracker.state };
-        Self { state, position: 0, thoughts: 0 }
+        Self { state, position: 0, num_thinking_tokens: 0 }
     }
 
     pub fn phase(&self) -> Phase {
         match self.state {
             State::Thinking => Phase::Thinking,
             State::ToolCall => Phase::ToolCall,
-            State::Opening | State::Gap(_) | State::Answer => Phase::Answer,
+            State::BeforeThinking | State::Gap(_) | State::Answer => Phase::Answer,
         }
     }
 
-    pub fn is_opening(&self) -> bool {
-        self.state == State::Opening
+    pub fn may_start_thinking(&self) -> bool {
+        self.state == State::BeforeThinking
     }
 
     pub fn is_in_gap(&self) -> bool {
@@ -70,11 +70,15 @@ impl PhaseTracker {
             _ if opens(thinking) => (Role::ThinkingTag, State::Thinking, 1),
             _ if opens(tool_call) => (Role::ToolCallOpen, State::ToolCall, 1),
             State::Gap(length) if context.whitespace.binary_search(&id).is_ok() => {
-                (Role::Gap, if length + 1 < MAX_GAP { State::Gap(length + 1) } else { State::Answer }, 0)
+                (Role::Gap, if length + 1 < MAX_GAP_TOKENS { State::Gap(length + 1) } else { State::Answer }, 0)
             }
             _ => (Role::Answer, State::Answer, self.position + 1),
         };
-        *self = Self { state, position, thoughts: self.thoughts + usize::from(role == Role::Thought) };
+        *self = Self {
+            state,
+            position,
+            num_thinking_tokens: self.num_thinking_tokens + usize::from(role == Role::Thought),
+        };
         role
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 /// right.
 pub fn distribution(
     logits: &[f32],
-    known: usize,
+    num_valid_ids: usize,
     request: &Value,
     prompt: &[u32],
     output: &[u32],
@@ -48,7 +48,7 @@ pub fn distribution(
     };
     let is_allowed =
         |id: &u32| request["allowed_token_ids"].as_array().is_none_or(|ids| ids.contains(&Value::from(*id)));
-    let mut row: Vec<(u32, f64)> = (0..known as u32)
+    let mut row: Vec<(u32, f64)> = (0..num_valid_ids as u32)
         .filter(is_allowed)
         .map(|id| (id, adjusted(id)))
         .filter(|(_, logit)| logit.is_finite())

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::constraints::Constraints;
-use super::gumbel::Draw;
+use super::gumbel::GumbelMax;
 use super::logprobs::{DecidedBy, Distribution, TRACE_CANDIDATES};
 use super::penalties::LogitAdjustments;
 use super::phase_tracker::PhaseTracker;
-use super::processed_logits::{Edited, SORT_LIMIT};
-use super::settings::{GREEDY_BELOW, Settings};
-use super::token_mask::Mask;
+use super::processed_logits::{MAX_SORTED, ProcessedLogits};
+use super::settings::{MIN_TEMPERATURE, Settings};
+use super::token_mask::TokenMask;
 use super::top_k_top_p::{Remaining, Survivors, Truncation};
 use super::{LogprobsMode, Phase, Role, SamplingError, SamplingMask, SamplingParams, TokenLogprobs, Trace};
 use crate::backend::{Candidate, LogitsHints, LogitsRow, MAX_NAMED, Noise, Summary};
@@ -46,7 +46,7 @@ pub struct Sampler {
     phase: PhaseTracker,
     constraints: Constraints,
     /// The positions in a row, up to the last one, whose entropy was low.
-    calm_run: usize,
+    low_entropy_run: usize,
     /// Overrides the shortlist's width, on which no result may depend.
     pub(super) forced_width: Option<usize>,
 }
@@ -58,7 +58,7 @@ impl Sampler {
             constraints: Constraints::default(),
             prompt_length: prompt.len(),
             tokens: prompt,
-            calm_run: 0,
+            low_entropy_run: 0,
             forced_width: None,
             params,
             choice,
@@ -96,22 +96,23 @@ impl Sampler {
     pub fn needs(&self, ahead: usize) -> LogitsHints {
         let params = &self.params;
         let settings = params.schedule.resolve(self.output().len(), &self.phase, ahead);
-        let is_open = settings.temperature >= GREEDY_BELOW && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
-        let rewards =
+        let needs_full_softmax =
+            settings.temperature >= MIN_TEMPERATURE && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
+        let raises_logits =
             settings.repetition_penalty < 1.0 || settings.presence_penalty < 0.0 || settings.frequency_penalty < 0.0;
         let short_allow_list = params.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED);
         let mut named: Vec<u32> = match short_allow_list {
             Some(allowed) => allowed.to_list(),
             None if params.logit_bias.len() > 8 * MAX_NAMED => Vec::new(),
-            None if rewards => self.changes(&settings).raised().collect(),
+            None if raises_logits => self.adjustments(&settings).raised().collect(),
             None => params.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|(id, _)| *id).collect(),
         };
-        named.retain(|&id| (id as usize) < params.context.known());
+        named.retain(|&id| (id as usize) < params.context.num_valid_ids());
         LogitsHints {
-            known: params.context.known(),
-            temperature: if settings.temperature < GREEDY_BELOW { 1.0 } else { settings.temperature },
-            mass: params.reports(LogprobsMode::Tempered)
-                || (is_open && (settings.top_p < 1.0 || params.reports(LogprobsMode::Processed))),
+            known: params.context.num_valid_ids(),
+            temperature: if settings.temperature < MIN_TEMPERATURE { 1.0 } else { settings.temperature },
+            mass: params.returns_logprobs(LogprobsMode::Tempered)
+                || (needs_full_softmax && (settings.top_p < 1.0 || params.returns_logprobs(LogprobsMode::Processed))),
             noise: settings.is_untruncated().then(|| self.noise(ahead)),
             named: if named.len() <= MAX_NAMED { named } else { Vec::new() },
         }
@@ -121,7 +122,7 @@ impl Sampler {
         Noise::new(self.params.seed, self.choice, self.tokens.len() + ahead)
     }
 
-    fn changes(&self, settings: &Settings) -> LogitAdjustments {
+    fn adjustments(&self, settings: &Settings) -> LogitAdjustments {
         let SamplingParams { logit_bias, context, .. } = &*self.params;
         let is_structured = self.in_grammar() || self.phase.phase() == Phase::ToolCall;
         LogitAdjustments::new(settings, logit_bias, &self.tokens, self.output(), is_structured, &context.tokenizer)
@@ -135,31 +136,32 @@ impl Sampler {
     /// draw, so similar rows give the same token. It ignores constraints.
     pub fn guess(&self, row: LogitsRow, ahead: usize) -> Option<u32> {
         let settings = self.params.schedule.resolve(self.output().len(), &self.phase, ahead);
-        let (mask, changes) = (Mask::open(&self.params.context), self.changes(&settings));
-        let shortlist = row.shortlist(1, self.width(&settings, mask.is_open() && changes.is_empty()))?;
-        let edited = Edited::new(row, &shortlist, &mask, &changes);
-        let (best, temperature) = (*edited.best(1).first()?, settings.temperature);
-        if temperature < GREEDY_BELOW {
+        let (mask, adjustments) = (TokenMask::unconstrained(&self.params.context), self.adjustments(&settings));
+        let shortlist = row.shortlist(1, self.shortlist_width(&settings, &mask, &adjustments))?;
+        let processed = ProcessedLogits::new(row, &shortlist, &mask, &adjustments);
+        let (best, temperature) = (*processed.top_k(1).first()?, settings.temperature);
+        if temperature < MIN_TEMPERATURE {
             return Some(best.id);
         }
-        let (survivors, _) = Truncation { edited: &edited, settings: &settings, temperature, best }.run(false);
-        Some(Draw { noise: self.noise(ahead), temperature, best }.among_survivors(&survivors, &edited).id)
+        let (survivors, _) = Truncation { processed: &processed, settings: &settings, temperature, best }.run(false);
+        Some(GumbelMax { noise: self.noise(ahead), temperature, best }.draw(&survivors, &processed).id)
     }
 
-    /// The next token, or `None` if the grammar is complete without one. A `dictated` token replaces the one that is
+    /// The next token, or `None` if the grammar is complete without one. A `forced_token` token replaces the one that is
     /// drawn, and must not meet a grammar.
-    pub fn sample(&mut self, row: LogitsRow, dictated: Option<u32>) -> Result<Option<SampledToken>, SamplingError> {
+    pub fn sample(&mut self, row: LogitsRow, forced_token: Option<u32>) -> Result<Option<SampledToken>, SamplingError> {
         let params = Arc::clone(&self.params);
         let position = self.output().len();
         let settings = params.schedule.resolve(position, &self.phase, 0);
         let Some(mask) = self.constraints.mask(&params, &self.phase, &self.tokens, position)? else { return Ok(None) };
-        let changes = self.changes(&settings);
+        let adjustments = self.adjustments(&settings);
 
-        let width = self.forced_width.unwrap_or_else(|| self.width(&settings, mask.is_open() && changes.is_empty()));
-        let shortlist = row.shortlist(self.reported(), width).ok_or(SamplingError::NotFinite)?;
-        let edited = Edited::new(row, &shortlist, &mask, &changes);
+        let width = self.forced_width.unwrap_or_else(|| self.shortlist_width(&settings, &mask, &adjustments));
+        let num_top = params.logprobs.unwrap_or(0).max(if params.trace { TRACE_CANDIDATES } else { 1 });
+        let shortlist = row.shortlist(num_top, width).ok_or(SamplingError::NotFinite)?;
+        let processed = ProcessedLogits::new(row, &shortlist, &mask, &adjustments);
         let shortlist = &shortlist.candidates;
-        let best = *edited.best(1).first().ok_or(SamplingError::NotFinite)?;
+        let best = *processed.top_k(1).first().ok_or(SamplingError::NotFinite)?;
         let summary = params.needs_summary().then(|| row.summary(shortlist[0].logit));
 
         let (temperature, gated) = match summary {
@@ -167,42 +169,39 @@ impl Sampler {
             _ => (settings.temperature, false),
         };
         let threshold = params.greedy_threshold;
-        let is_below_threshold = || threshold > 0.0 && edited.mass(best, 1.0, f32::MIN).recip() < threshold;
+        let is_below_threshold = || threshold > 0.0 && processed.mass(best, 1.0, f32::MIN).recip() < threshold;
         let decided_by = match () {
-            () if mask.count == 1 => DecidedBy::Forced,
-            () if temperature < GREEDY_BELOW => DecidedBy::Greedy,
+            () if mask.num_allowed == 1 => DecidedBy::Forced,
+            () if temperature < MIN_TEMPERATURE => DecidedBy::Greedy,
             () if gated || is_below_threshold() => DecidedBy::Gate,
             () => DecidedBy::Sample,
         };
+        let truncation = Truncation { processed: &processed, settings: &settings, temperature, best };
         let (survivors, remaining) = match decided_by {
-            DecidedBy::Sample => {
-                Truncation { edited: &edited, settings: &settings, temperature, best }.run(params.trace)
-            }
+            DecidedBy::Sample => truncation.run(params.trace),
             _ => (Survivors::Listed(vec![best]), None),
         };
-        let drawn = Draw { noise: self.noise(0), temperature, best }.among_survivors(&survivors, &edited);
-        let (chosen, decided_by) = match dictated {
-            Some(id) => (Candidate { id, logit: changes.adjust(id, row.logit(id)) }, DecidedBy::Forced),
+        let drawn = GumbelMax { noise: self.noise(0), temperature, best }.draw(&survivors, &processed);
+        let (chosen, decided_by) = match forced_token {
+            Some(id) => (Candidate { id, logit: adjustments.adjust(id, row.logit(id)) }, DecidedBy::Forced),
             None => (drawn, decided_by),
         };
-        let drawn_at = if decided_by == DecidedBy::Sample { temperature } else { 1.0 };
+        let draw_temperature = if decided_by == DecidedBy::Sample { temperature } else { 1.0 };
 
         let role = self.phase.advance(&params.context, chosen.id);
         let completes_grammar = self.constraints.advance(&params, role, chosen.id)?;
         push_token(Arc::make_mut(&mut self.tokens), chosen.id);
 
-        let raw = summary.map(|summary| (summary, Distribution::raw(shortlist, summary)));
-        let among = |survivors| Distribution::processed(survivors, &edited, best, drawn_at, self.reported());
-        let processed = (params.trace || params.reports(LogprobsMode::Processed)).then(|| among(&survivors));
-        let scores = params.logprobs.and_then(|count| match params.logprobs_mode {
-            Some(LogprobsMode::Processed) => processed.as_ref().map(|processed| processed.scores(chosen, count)),
-            Some(LogprobsMode::Tempered) => Some(among(&Survivors::All).scores(chosen, count)),
-            Some(LogprobsMode::Raw) | None => {
-                raw.as_ref().map(|(_, raw)| raw.scores(Candidate { logit: row.logit(chosen.id), ..chosen }, count))
-            }
+        let raw = summary.map(|summary| Distribution::raw(shortlist, summary));
+        let softmax = |survivors| Distribution::processed(survivors, &processed, best, draw_temperature, num_top);
+        let truncated = (params.trace || params.returns_logprobs(LogprobsMode::Processed)).then(|| softmax(&survivors));
+        let scores = params.logprobs.and_then(|count| match params.logprobs_mode.unwrap_or(LogprobsMode::Raw) {
+            LogprobsMode::Raw => Some(raw.as_ref()?.scores(Candidate { logit: row.logit(chosen.id), ..chosen }, count)),
+            LogprobsMode::Processed => Some(truncated.as_ref()?.scores(chosen, count)),
+            LogprobsMode::Tempered => Some(softmax(&Survivors::All).scores(chosen, count)),
         });
-        let only_best = Remaining { constraints: mask.count, top_n_sigma: 1, top_k: 1, top_p: 1, min_p: 1 };
-        let trace = raw.zip(processed).filter(|_| params.trace).map(|((summary, raw), processed)| Trace {
+        let only_best = Remaining { constraints: mask.num_allowed, top_n_sigma: 1, top_k: 1, top_p: 1, min_p: 1 };
+        let trace = summary.zip(raw).zip(truncated).filter(|_| params.trace).map(|((summary, raw), truncated)| Trace {
             id: chosen.id,
             position,
             phase: role.phase(),
@@ -210,41 +209,39 @@ impl Sampler {
             entropy: summary.entropy as f32,
             bias: params.bias_of(chosen.id),
             raw_top: raw.best(TRACE_CANDIDATES),
-            final_top: processed.best(TRACE_CANDIDATES),
+            final_top: truncated.best(TRACE_CANDIDATES),
             remaining: remaining.unwrap_or(only_best),
             decided_by,
         });
-        let survivors = if dictated.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };
-        let mask =
-            params.masks.map(|_| SamplingMask::new(&params, survivors, &edited, chosen, drawn_at)).transpose()?;
-        Ok(Some(SampledToken { id: chosen.id, role, scores, trace, mask, completes_grammar }))
-    }
-
-    /// How many of the best tokens are reported.
-    fn reported(&self) -> usize {
-        self.params.logprobs.unwrap_or(0).max(if self.params.trace { TRACE_CANDIDATES } else { 1 })
+        let survivors = if forced_token.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };
+        let mask = params.masks.map(|_| SamplingMask::new(&params, survivors, &processed, chosen, draw_temperature));
+        Ok(Some(SampledToken { id: chosen.id, role, scores, trace, mask: mask.transpose()?, completes_grammar }))
     }
 
     /// A width that is likely to settle the position.
-    fn width(&self, settings: &Settings, is_unedited: bool) -> usize {
-        let deciding = match settings.top_k() {
-            _ if settings.temperature < GREEDY_BELOW => 1,
-            Some(top_k) => top_k.min(SORT_LIMIT),
+    fn shortlist_width(&self, settings: &Settings, mask: &TokenMask, adjustments: &LogitAdjustments) -> usize {
+        let num_candidates = match settings.top_k() {
+            _ if settings.temperature < MIN_TEMPERATURE => 1,
+            Some(top_k) => top_k.min(MAX_SORTED),
             None if settings.top_p < 1.0 || settings.min_p > 0.0 => SHORTLIST_WIDTH,
             None => 1,
         };
-        if is_unedited { deciding } else { deciding + SHORTLIST_WIDTH }
+        if mask.is_unconstrained() && adjustments.is_empty() {
+            num_candidates
+        } else {
+            num_candidates + SHORTLIST_WIDTH
+        }
     }
 
     /// Applies adaptive sampling. Returns the temperature to draw at, and whether the gate makes the position greedy.
     fn adapt(&mut self, temperature: f64, summary: Summary, raw_best: Candidate, best: Candidate) -> (f64, bool) {
         let config = &self.params.context.adaptive;
-        self.calm_run = if summary.entropy < config.low_entropy { self.calm_run + 1 } else { 0 };
-        if temperature < GREEDY_BELOW {
+        self.low_entropy_run = if summary.entropy < config.low_entropy { self.low_entropy_run + 1 } else { 0 };
+        if temperature < MIN_TEMPERATURE {
             return (temperature, false);
         }
         let (adapted, gate) =
-            config.adapt(temperature, self.phase.phase(), self.in_grammar(), self.calm_run, self.output());
+            config.adapt(temperature, self.phase.phase(), self.in_grammar(), self.low_entropy_run, self.output());
         (adapted, raw_best.id == best.id && (f64::from(raw_best.logit) - summary.log_sum_exp).exp() >= gate)
     }
 }

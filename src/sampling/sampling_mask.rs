@@ -3,7 +3,7 @@
 use super::grammar::Scope;
 use super::logprobs::Distribution;
 use super::phase_tracker::PhaseTracker;
-use super::processed_logits::Edited;
+use super::processed_logits::ProcessedLogits;
 use super::top_k_top_p::Survivors;
 use super::{MaskLogprobs, Phase, SamplingError, SamplingParams};
 use crate::backend::Candidate;
@@ -26,14 +26,15 @@ impl SamplingParams {
             return Ok(());
         }
         let (tags, start) = (self.context.tags, PhaseTracker::after_prompt(&self.context, prompt));
-        let is_free = |phase| match (self.grammar.as_ref().map(|grammar| grammar.scope), phase) {
-            (Some(Scope::Answer), Phase::Thinking) => start.is_opening() || start.phase() == Phase::Thinking,
+        let is_unconstrained = |phase| match (self.grammar.as_ref().map(|grammar| grammar.scope), phase) {
+            (Some(Scope::Answer), Phase::Thinking) => start.may_start_thinking() || start.phase() == Phase::Thinking,
             (Some(Scope::Answer), _) | (Some(Scope::ToolCall), Phase::ToolCall) => false,
             _ => tags.require(phase, "").is_ok(),
         };
         let has_phases = tags.ids().next().is_some();
-        let mut free = [Phase::Thinking, Phase::ToolCall, Phase::Answer].into_iter().filter(|&phase| is_free(phase));
-        match free.any(|phase| self.schedule.may_be_untruncated(phase, max_tokens, has_phases)) {
+        let mut unconstrained =
+            [Phase::Thinking, Phase::ToolCall, Phase::Answer].into_iter().filter(|&phase| is_unconstrained(phase));
+        match unconstrained.any(|phase| self.schedule.may_be_untruncated(phase, max_tokens, has_phases)) {
             true => Err(FieldError::new(
                 "return_sampling_mask",
                 "a mask would be the whole vocabulary, because some position is sampled with no truncation; \
@@ -48,17 +49,17 @@ impl SamplingMask {
     pub(super) fn new(
         params: &SamplingParams,
         survivors: Survivors,
-        edited: &Edited,
+        processed: &ProcessedLogits,
         chosen: Candidate,
         temperature: f64,
     ) -> Result<Self, SamplingError> {
         let mut candidates = match survivors {
             Survivors::Listed(listed) => listed,
-            Survivors::All => edited.at_least(f32::MIN),
+            Survivors::All => processed.at_least(f32::MIN),
         };
         params.mask_count.add(candidates.len())?;
         candidates.sort_unstable_by_key(Candidate::sort_key);
-        let distribution = Distribution::among(&candidates, edited, temperature);
+        let distribution = Distribution::renormalized(&candidates, processed, temperature);
         let listed = if params.masks == Some(MaskLogprobs::Support) { &candidates[..] } else { &[] };
         Ok(Self {
             ids: candidates.iter().map(|candidate| candidate.id).collect(),

@@ -59,17 +59,17 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn take(fields: &mut Fields, tags: &Tags, most_rules: Limit) -> Result<Self, FieldError> {
+    pub fn take(fields: &mut Fields, tags: &Tags, max_rules: Limit) -> Result<Self, FieldError> {
         let mut base = Settings::default();
         Overrides::take(fields)?.apply(&mut base);
         let ScheduleFields { sampling_schedule: listed, greedy_first_token } = ScheduleFields::take(fields)?;
-        most_rules.check("sampling_schedule", listed.len())?;
+        max_rules.check("sampling_schedule", listed.len())?;
         let mut rules = Vec::new();
         for (index, rule) in listed.into_iter().enumerate() {
-            let place = format!("sampling_schedule[{index}]");
-            let rule = Rule::read(rule, tags).map_err(|error| error.within(&place))?;
+            let field = format!("sampling_schedule[{index}]");
+            let rule = Rule::read(rule, tags).map_err(|error| error.within(&field))?;
             if rule.overrides == Overrides::default() {
-                return Err(FieldError::new(place, "sets nothing"));
+                return Err(FieldError::new(field, "sets nothing"));
             }
             rules.push(rule);
         }
@@ -93,9 +93,9 @@ impl Schedule {
             let edges = rules.flat_map(|rule| [rule.positions.start, rule.positions.end]);
             edges.chain([0]).filter(|&at| at < length).collect()
         };
-        let (outer, inner) = (edges(None), edges(Some(phase)));
-        outer.iter().zip(outer.iter().skip(1).chain([&length])).any(|(&start, &end)| {
-            let mut in_phase = inner.range(if has_phases { 0 } else { start }..end);
+        let (output_edges, phase_edges) = (edges(None), edges(Some(phase)));
+        output_edges.iter().zip(output_edges.iter().skip(1).chain([&length])).any(|(&start, &end)| {
+            let mut in_phase = phase_edges.range(if has_phases { 0 } else { start }..end);
             in_phase.any(|&in_phase| self.resolve_at(start, phase, in_phase).is_untruncated())
         })
     }
@@ -110,7 +110,7 @@ impl Schedule {
         for rule in &self.rules {
             let applies = match rule.phase {
                 None => rule.positions.contains(&position),
-                Some(own) => own == phase && rule.positions.contains(&in_phase),
+                Some(rule_phase) => rule_phase == phase && rule.positions.contains(&in_phase),
             };
             if applies {
                 rule.overrides.apply(settings.to_mut());

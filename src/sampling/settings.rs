@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::fields::{AtLeast, Must, wire};
 
 /// A lower temperature is greedy.
-pub const GREEDY_BELOW: f64 = 1e-5;
+pub const MIN_TEMPERATURE: f64 = 1e-5;
 
 macro_rules! settings {
     ($(#[doc = $doc:literal] $name:ident: $type:ty = $off:expr $(, $rule:expr)?;)*) => {
@@ -81,7 +81,7 @@ impl Settings {
 
     /// Whether a draw is among all tokens.
     pub fn is_untruncated(&self) -> bool {
-        let is_uncut = self.top_k().is_none() && self.top_n_sigma == 0.0 && self.top_p == 1.0 && self.min_p == 0.0;
-        is_uncut && self.temperature >= GREEDY_BELOW
+        let keeps_all = self.top_k().is_none() && self.top_n_sigma == 0.0 && self.top_p == 1.0 && self.min_p == 0.0;
+        keeps_all && self.temperature >= MIN_TEMPERATURE
     }
 }

@@ -5,33 +5,34 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
-use super::gumbel::Draw;
+use super::gumbel::GumbelMax;
 use super::*;
 use crate::backend::{Candidate, Isa, LogitsRow, Noise};
 use crate::fields::Fields;
 use crate::text::Tokenizer;
 
 /// More than the pipeline ever sorts.
-const KNOWN: usize = 1500;
-const VOCABULARY: usize = KNOWN + 7;
+const NUM_VALID_IDS: usize = 1500;
+const VOCAB_SIZE: usize = NUM_VALID_IDS + 7;
 /// The tests' histories are made of the first few ids, and this one is a colon.
 const BREAKER: u32 = 3;
 
-static ENVIRONMENT: LazyLock<Arc<SamplingContext>> = LazyLock::new(|| {
-    let vocabulary: serde_json::Map<_, _> =
-        (0..KNOWN as u32).map(|id| (if id == BREAKER { ":".into() } else { format!("t{id}") }, id.into())).collect();
+static CONTEXT: LazyLock<Arc<SamplingContext>> = LazyLock::new(|| {
+    let vocabulary: serde_json::Map<_, _> = (0..NUM_VALID_IDS as u32)
+        .map(|id| (if id == BREAKER { ":".into() } else { format!("t{id}") }, id.into()))
+        .collect();
     let decoder = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
     let file = json!({ "decoder": decoder, "model": { "type": "BPE", "vocab": vocabulary, "merges": [] } });
     Arc::new(SamplingContext::new(
         Arc::new(Tokenizer::from_json(file.to_string().as_bytes()).unwrap()),
-        VOCABULARY,
+        VOCAB_SIZE,
         Vec::new(),
     ))
 });
 
 fn params(request: &Value, logprobs: Option<usize>) -> Arc<SamplingParams> {
     let mut fields: Fields = serde_json::from_value(request.clone()).unwrap();
-    let mut params = SamplingParams::take(&mut fields, &ENVIRONMENT).unwrap();
+    let mut params = SamplingParams::take(&mut fields, &CONTEXT).unwrap();
     params.logprobs = logprobs;
     fields.finish().unwrap();
     Arc::new(params)
@@ -39,16 +40,16 @@ fn params(request: &Value, logprobs: Option<usize>) -> Arc<SamplingParams> {
 
 /// Peaked or flat, smooth or full of ties, with or without infinities. The tokens of histories are among the best.
 fn random_row(random: &mut StdRng) -> Vec<f32> {
-    let (spread, step, holes) = (
-        *[0.3, 3.0, 12.0].choose(random).unwrap(),
-        *[0.0, 0.0, 1.0].choose(random).unwrap(),
-        *[0.0, 0.0, 0.5, 0.97].choose(random).unwrap(),
+    let (spread, step, masked_share) = (
+        *[0.3, 3.0, 12.0].sample(random).unwrap(),
+        *[0.0, 0.0, 1.0].sample(random).unwrap(),
+        *[0.0, 0.0, 0.5, 0.97].sample(random).unwrap(),
     );
     let logit = |id: usize| {
         let value: f32 = spread
             * (random.random::<f32>() + random.random::<f32>() + random.random::<f32>()
                 - if id < 6 { 0.5 } else { 1.5 });
-        if random.random_bool(holes) {
+        if random.random_bool(masked_share) {
             f32::NEG_INFINITY
         } else if step > 0.0 {
             value.round()
@@ -56,7 +57,7 @@ fn random_row(random: &mut StdRng) -> Vec<f32> {
             value
         }
     };
-    (0..VOCABULARY).map(logit).collect()
+    (0..VOCAB_SIZE).map(logit).collect()
 }
 
 fn random_request(random: &mut StdRng) -> Value {
@@ -65,19 +66,19 @@ fn random_request(random: &mut StdRng) -> Value {
         "top_n_sigma": [0.7, 3.1], "repetition_penalty": [0.5, 1.25], "presence_penalty": [-1.5, 0.5], "frequency_penalty": [-0.25, 0.25],
         "repetition_penalty_window": [1, 7], "lz_penalty": [0.125], "dry_multiplier": [0.5], "dry_base": [1, 1.5], "dry_allowed_length": [1, 3],
         "logit_bias": [{ "0": -100, "1400": 4 }, { "2": 0.5, "900": 100, "1503": 100 }],
-        "allowed_token_ids": [[1], [0, 2, 700, 1503], (0..KNOWN).step_by(2).collect::<Vec<_>>(), (2..KNOWN - 99).collect::<Vec<_>>()],
+        "allowed_token_ids": [[1], [0, 2, 700, 1503], (0..NUM_VALID_IDS).step_by(2).collect::<Vec<_>>(), (2..NUM_VALID_IDS - 99).collect::<Vec<_>>()],
     });
     let mut request = json!({ "seed": random.random::<u32>(), "logprobs_mode": "processed" });
     for (name, values) in options.as_object().unwrap() {
         if random.random_bool(0.3) {
-            request[name] = values.as_array().unwrap().choose(random).unwrap().clone();
+            request[name] = values.as_array().unwrap().sample(random).unwrap().clone();
         }
     }
     request
 }
 
 #[test]
-fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
+fn survivors_probabilities_and_draws_match_the_reference_at_every_shortlist_width() {
     let mut random = StdRng::seed_from_u64(1);
     let isas: Vec<_> = Isa::present().collect();
     let (mut compared, mut wide) = (0, 0);
@@ -87,24 +88,25 @@ fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
         let length = prompt_length + if case % 50 == 0 { 300 } else { random.random_range(0..25) };
         let tokens: Vec<u32> = (0..length).map(|_| random.random_range(0..alphabet)).collect();
         let (prompt, output) = tokens.split_at(prompt_length);
-        let choose = |width, logprobs| {
+        let sample = |width, logprobs| {
             let mut sampler = Sampler::new(params(&request, logprobs), 0, prompt.to_vec().into());
             (sampler.tokens, sampler.forced_width) = (Arc::new(tokens.clone()), width);
             sampler
                 .sample(LogitsRow::new(&row, isas[case % isas.len()]), None)
                 .ok()
                 .flatten()
-                .map(|decision| (decision.id, decision.scores))
+                .map(|token| (token.id, token.scores))
         };
-        let chosen = choose(None, Some(1));
-        for width in [1, 8, 128, VOCABULARY] {
-            assert_eq!(choose(Some(width), Some(1)), chosen, "case {case}, width {width}: {request}");
+        let chosen = sample(None, Some(1));
+        for width in [1, 8, 128, VOCAB_SIZE] {
+            assert_eq!(sample(Some(width), Some(1)), chosen, "case {case}, width {width}: {request}");
         }
 
-        let Some(expected) = reference::distribution(&row, KNOWN, &request, prompt, output, |id| id == BREAKER) else {
+        let Some(expected) = reference::distribution(&row, NUM_VALID_IDS, &request, prompt, output, |id| id == BREAKER)
+        else {
             continue;
         };
-        let Some((id, Some(scores))) = choose(None, Some(VOCABULARY)) else {
+        let Some((id, Some(scores))) = sample(None, Some(VOCAB_SIZE)) else {
             assert!(expected.is_empty(), "case {case}: {request}");
             continue;
         };
@@ -118,7 +120,7 @@ fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
                 .best
                 .iter()
                 .zip(&expected)
-                .all(|(ours, naive)| (f64::from(ours.logprob).exp() - naive.1).abs() < 2e-6),
+                .all(|(ours, reference)| (f64::from(ours.logprob).exp() - reference.1).abs() < 2e-6),
             "case {case}"
         );
         let noise = Noise::new(request["seed"].as_i64().unwrap().into(), 0, tokens.len());
@@ -130,14 +132,14 @@ fn survivors_probabilities_and_draws_match_the_naive_pipeline_at_every_width() {
         );
         assert_eq!(chosen.map(|(id, _)| id), Some(id));
         compared += 1;
-        wide += usize::from(request.get("top_p").is_some() && expected.len() > processed_logits::SORT_LIMIT);
+        wide += usize::from(request.get("top_p").is_some() && expected.len() > processed_logits::MAX_SORTED);
     }
     assert!(compared > 2200 && wide > 10, "{compared} compared, {wide} wide nuclei");
 }
 
 #[test]
 fn a_nucleus_that_ends_exactly_at_a_tie_takes_the_lower_ids() {
-    let mut row = vec![f32::NEG_INFINITY; VOCABULARY];
+    let mut row = vec![f32::NEG_INFINITY; VOCAB_SIZE];
     row[100..110].fill(1.5);
     for (top_p, top_k) in [(0.3, 0), (0.7, 0), (0.3, 10), (0.7, 10)] {
         let params = params(&json!({ "top_p": top_p, "top_k": top_k, "logprobs_mode": "processed" }), Some(20));
@@ -155,8 +157,8 @@ fn a_nucleus_that_ends_exactly_at_a_tie_takes_the_lower_ids() {
 #[test]
 fn a_logit_that_is_not_finite_is_found_anywhere_in_the_row() {
     for (isa, bad) in Isa::present().flat_map(|isa| [(isa, f32::NAN), (isa, f32::INFINITY)]) {
-        for at in [0, 17, 800, VOCABULARY - 1] {
-            let mut row = vec![0.0; VOCABULARY];
+        for at in [0, 17, 800, VOCAB_SIZE - 1] {
+            let mut row = vec![0.0; VOCAB_SIZE];
             row[at] = bad;
             let outcome = Sampler::new(params(&json!({ "allowed_token_ids": [5] }), None), 0, vec![0].into())
                 .sample(LogitsRow::new(&row, isa), None);
@@ -181,13 +183,13 @@ fn assert_fits(counts: &[usize], probabilities: &[f64]) {
 #[test]
 fn draws_follow_the_probabilities() {
     let row: Vec<f32> =
-        (0..VOCABULARY).map(|id| if id < 12 { 7.0 - 0.3 * id as f32 } else { (id % 5) as f32 / 4.0 }).collect();
+        (0..VOCAB_SIZE).map(|id| if id < 12 { 7.0 - 0.3 * id as f32 } else { (id % 5) as f32 / 4.0 }).collect();
     for request in [
         json!({ "seed": 1 }),
         json!({ "seed": 2, "temperature": 1.5, "top_p": 0.9 }),
         json!({ "seed": 3, "temperature": 0.7, "top_k": 9, "min_p": 0.05 }),
     ] {
-        let expected = reference::distribution(&row, KNOWN, &request, &[0], &[], |_| false).unwrap();
+        let expected = reference::distribution(&row, NUM_VALID_IDS, &request, &[0], &[], |_| false).unwrap();
         // The tail is pooled by id, so that every cell expects enough draws.
         let cell = |id: u32| if id < 12 { id as usize } else { 12 + id as usize % 20 };
         let mut probabilities = vec![0.0; expected.iter().map(|(id, _)| cell(*id) + 1).max().unwrap()];
@@ -205,12 +207,12 @@ fn draws_follow_the_probabilities() {
 fn neighbouring_seeds_choices_and_positions_are_independent() {
     let candidates = [0, 1, 2, 3, 4, 5].map(|id| Candidate { id, logit: 0.0 });
     let draw = |[seed, choice, position]: [i64; 3]| {
-        Draw {
+        GumbelMax {
             noise: Noise::new(seed.into(), choice as usize, position as usize),
             temperature: 1.0,
             best: candidates[0],
         }
-        .among(candidates.into_iter())
+        .argmax(candidates.into_iter())
         .id as usize
     };
     for step in [[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, -1, 0], [1, 0, -1], [0, 1, -1]] {

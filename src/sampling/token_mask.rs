@@ -4,38 +4,38 @@ use llguidance::toktrie::SimpleVob;
 
 use super::SamplingContext;
 
-pub struct Mask {
+pub struct TokenMask {
     /// The ids below this one are the only ones that the mask may allow.
-    pub known: usize,
+    pub num_valid_ids: usize,
     /// `None` allows every known id that is not banned.
     allowed: Option<SimpleVob>,
     /// Ascending, and empty when `allowed` is set.
     banned: Vec<u32>,
     /// The number of allowed ids.
-    pub count: usize,
+    pub num_allowed: usize,
 }
 
-impl Mask {
-    pub fn open(context: &SamplingContext) -> Self {
-        let known = context.known();
-        let mut mask = Self { known, allowed: None, banned: Vec::new(), count: known };
+impl TokenMask {
+    pub fn unconstrained(context: &SamplingContext) -> Self {
+        let num_valid_ids = context.num_valid_ids();
+        let mut mask = Self { num_valid_ids, allowed: None, banned: Vec::new(), num_allowed: num_valid_ids };
         mask.ban(context.tokenizer.missing().iter().copied());
         mask
     }
 
-    pub fn is_open(&self) -> bool {
-        self.count == self.known
+    pub fn is_unconstrained(&self) -> bool {
+        self.num_allowed == self.num_valid_ids
     }
 
     pub fn allows(&self, id: u32) -> bool {
-        (id as usize) < self.known
+        (id as usize) < self.num_valid_ids
             && self.banned.binary_search(&id).is_err()
             && self.allowed.as_ref().is_none_or(|allowed| allowed.is_allowed(id))
     }
 
     /// The allowed ids, if they are a list of at most `limit`.
-    pub fn few(&self, limit: usize) -> Option<Vec<u32>> {
-        self.allowed.as_ref().filter(|_| self.count <= limit).map(SimpleVob::to_list)
+    pub fn allowed_ids_if_few(&self, limit: usize) -> Option<Vec<u32>> {
+        self.allowed.as_ref().filter(|_| self.num_allowed <= limit).map(SimpleVob::to_list)
     }
 
     /// Sets the logits of the other tokens to minus infinity.
@@ -61,7 +61,7 @@ impl Mask {
                 self.banned.sort_unstable();
             }
         }
-        self.count -= ids.len();
+        self.num_allowed -= ids.len();
         ids.len()
     }
 
@@ -71,8 +71,8 @@ impl Mask {
         if let Some(allowed) = &self.allowed {
             set.and(allowed);
         }
-        let previous_count = std::mem::replace(&mut self.count, set.num_set());
+        let previous_count = std::mem::replace(&mut self.num_allowed, set.num_set());
         self.allowed = Some(set);
-        previous_count.saturating_sub(self.count)
+        previous_count.saturating_sub(self.num_allowed)
     }
 }

@@ -1,6 +1,6 @@
 //! Top-n-sigma, top-k, top-p and min-p, in that order. Each keeps a best-first prefix of what the last one left.
 
-use super::processed_logits::Edited;
+use super::processed_logits::ProcessedLogits;
 use super::settings::Settings;
 use crate::backend::Candidate;
 
@@ -28,7 +28,7 @@ pub struct Remaining {
 }
 
 pub struct Truncation<'a> {
-    pub edited: &'a Edited<'a>,
+    pub processed: &'a ProcessedLogits<'a>,
     pub settings: &'a Settings,
     pub temperature: f64,
     pub best: Candidate,
@@ -36,57 +36,59 @@ pub struct Truncation<'a> {
 
 impl Truncation<'_> {
     /// Counting reads the whole row, and changes no survivor.
-    pub fn run(&self, count: bool) -> (Survivors, Option<Remaining>) {
+    pub fn run(&self, count_remaining: bool) -> (Survivors, Option<Remaining>) {
         let Settings { top_p, min_p, .. } = *self.settings;
-        let sigma_floor = self.sigma_floor();
-        let min_p_floor = self.floor(self.temperature * min_p.ln());
-        let mut listed = match self.settings.top_k() {
+        let sigma_cutoff = self.sigma_cutoff();
+        let min_p_cutoff = self.cutoff(self.temperature * min_p.ln());
+        let mut kept = match self.settings.top_k() {
             Some(top_k) => {
-                let mut listed = self.edited.best(top_k);
-                listed.retain(|candidate| candidate.logit >= sigma_floor);
+                let mut kept = self.processed.top_k(top_k);
+                kept.retain(|candidate| candidate.logit >= sigma_cutoff);
                 if top_p < 1.0 {
-                    let total = self.total_weight(&listed);
-                    self.keep_nucleus(&mut listed, self.target(total as f64));
+                    let total = self.total_weight(&kept);
+                    self.keep_top_p(&mut kept, self.target(total as f64));
                 }
-                Some(listed)
+                Some(kept)
             }
-            None if top_p < 1.0 => Some(self.nucleus(sigma_floor, if count { f32::MIN } else { min_p_floor })),
+            None if top_p < 1.0 => {
+                Some(self.top_p_without_top_k(sigma_cutoff, if count_remaining { f32::MIN } else { min_p_cutoff }))
+            }
             None => None,
         };
-        let after_top_p = listed.as_ref().map(Vec::len);
-        let floor = sigma_floor.max(min_p_floor);
-        match &mut listed {
-            Some(listed) => listed.retain(|candidate| candidate.logit >= floor),
-            None if floor > f32::MIN => listed = Some(self.edited.at_least(floor)),
+        let after_top_p = kept.as_ref().map(Vec::len);
+        let cutoff = sigma_cutoff.max(min_p_cutoff);
+        match &mut kept {
+            Some(kept) => kept.retain(|candidate| candidate.logit >= cutoff),
+            None if cutoff > f32::MIN => kept = Some(self.processed.at_least(cutoff)),
             None => {}
         }
-        let counts = count.then(|| {
-            let top_n_sigma = self.edited.candidates().filter(|candidate| candidate.logit >= sigma_floor).count();
+        let counts = count_remaining.then(|| {
+            let top_n_sigma = self.processed.candidates().filter(|candidate| candidate.logit >= sigma_cutoff).count();
             let top_k = top_n_sigma.min(self.settings.top_k().unwrap_or(usize::MAX));
             let top_p = after_top_p.unwrap_or(top_k);
-            let min_p = listed.as_ref().map_or(top_p, Vec::len);
-            Remaining { constraints: self.edited.mask.count, top_n_sigma, top_k, top_p, min_p }
+            let min_p = kept.as_ref().map_or(top_p, Vec::len);
+            Remaining { constraints: self.processed.mask.num_allowed, top_n_sigma, top_k, top_p, min_p }
         });
-        (listed.map_or(Survivors::All, Survivors::Listed), counts)
+        (kept.map_or(Survivors::All, Survivors::Listed), counts)
     }
 
     /// The least finite logit that is at least `best + gap`.
-    fn floor(&self, gap: f64) -> f32 {
+    fn cutoff(&self, gap: f64) -> f32 {
         let exact = f64::from(self.best.logit) + gap;
         let rounded = exact as f32;
         if f64::from(rounded) < exact { rounded.next_up() } else { rounded.max(f32::MIN) }
     }
 
-    fn sigma_floor(&self) -> f32 {
+    fn sigma_cutoff(&self) -> f32 {
         if self.settings.top_n_sigma == 0.0 {
             return f32::MIN;
         }
         // Gaps from the best keep the squares small.
-        let gaps = self.edited.candidates().map(|candidate| f64::from(candidate.logit) - f64::from(self.best.logit));
+        let gaps = self.processed.candidates().map(|candidate| f64::from(candidate.logit) - f64::from(self.best.logit));
         let (count, sum, squares) =
             gaps.fold((0.0, 0.0, 0.0), |(count, sum, squares), gap| (count + 1.0, sum + gap, squares + gap * gap));
         let variance: f64 = squares / count - (sum / count) * (sum / count);
-        self.floor(-self.settings.top_n_sigma * variance.max(0.0).sqrt())
+        self.cutoff(-self.settings.top_n_sigma * variance.max(0.0).sqrt())
     }
 
     fn total_weight(&self, candidates: &[Candidate]) -> u64 {
@@ -97,54 +99,54 @@ impl Truncation<'_> {
         ((self.settings.top_p * total_weight).round() as u64).max(1)
     }
 
-    /// Top-p over all that reach `floor`. The result may lack tokens below `later_floor`, which a later stage would
+    /// Top-p over all that reach `cutoff`. The result may lack tokens below `later_cutoff`, which a later stage would
     /// drop.
-    fn nucleus(&self, floor: f32, later_floor: f32) -> Vec<Candidate> {
-        let mass = self.edited.mass(self.best, self.temperature, floor);
+    fn top_p_without_top_k(&self, cutoff: f32, later_cutoff: f32) -> Vec<Candidate> {
+        let mass = self.processed.mass(self.best, self.temperature, cutoff);
         let target = self.target(mass * UNIT_WEIGHT);
         // Four million tokens below this weight would together weigh less than what top-p leaves out.
-        let negligible = self.floor(self.temperature * ((1.0 - self.settings.top_p) / 4e6).ln());
-        let floor = floor.max(later_floor).max(negligible);
-        let Edited { proven, is_complete, .. } = self.edited;
-        let mut listed: Vec<_> = proven.iter().copied().take_while(|candidate| candidate.logit >= floor).collect();
-        if !is_complete && listed.len() == proven.len() && self.total_weight(&listed) < target {
-            listed = self.edited.at_least(self.raise_floor(floor, target));
+        let negligible = self.cutoff(self.temperature * ((1.0 - self.settings.top_p) / 4e6).ln());
+        let cutoff = cutoff.max(later_cutoff).max(negligible);
+        let ProcessedLogits { exact_top, is_complete, .. } = self.processed;
+        let mut kept: Vec<_> = exact_top.iter().copied().take_while(|candidate| candidate.logit >= cutoff).collect();
+        if !is_complete && kept.len() == exact_top.len() && self.total_weight(&kept) < target {
+            kept = self.processed.at_least(self.raise_cutoff(cutoff, target));
         }
-        self.keep_nucleus(&mut listed, target);
-        listed
+        self.keep_top_p(&mut kept, target);
+        kept
     }
 
     /// A higher floor above which the tokens still weigh `target`. A vector sum over the whole row costs less than
     /// listing and weighing a few thousand tokens.
-    fn raise_floor(&self, mut floor: f32, target: u64) -> f32 {
+    fn raise_cutoff(&self, mut cutoff: f32, target: u64) -> f32 {
         // Far more than the error of a vector sum.
         const MARGIN: f64 = 1.001;
         let mut too_high = self.best.logit;
         for _ in 0..4 {
-            let middle = floor.midpoint(too_high);
-            if self.edited.mass(self.best, self.temperature, middle) * UNIT_WEIGHT > target as f64 * MARGIN {
-                floor = middle;
+            let middle = cutoff.midpoint(too_high);
+            if self.processed.mass(self.best, self.temperature, middle) * UNIT_WEIGHT > target as f64 * MARGIN {
+                cutoff = middle;
             } else {
                 too_high = middle;
             }
         }
-        floor
+        cutoff
     }
 
     /// Keeps the fewest best tokens whose weights reach `target`. It halves the doubtful range, so it sorts nothing.
-    fn keep_nucleus(&self, candidates: &mut Vec<Candidate>, mut target: u64) {
-        let mut doubtful = 0..candidates.len();
-        while doubtful.len() > 1 {
-            let half = doubtful.len() / 2;
-            let (better, ..) = candidates[doubtful.clone()].select_nth_unstable_by(half, Candidate::rank);
+    fn keep_top_p(&self, candidates: &mut Vec<Candidate>, mut target: u64) {
+        let mut undecided = 0..candidates.len();
+        while undecided.len() > 1 {
+            let half = undecided.len() / 2;
+            let (better, ..) = candidates[undecided.clone()].select_nth_unstable_by(half, Candidate::rank);
             let weight = self.total_weight(better);
             if weight >= target {
-                doubtful.end = doubtful.start + half;
+                undecided.end = undecided.start + half;
             } else {
                 target -= weight;
-                doubtful.start += half;
+                undecided.start += half;
             }
         }
-        candidates.truncate(doubtful.end);
+        candidates.truncate(undecided.end);
     }
 }

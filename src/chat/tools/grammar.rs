@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::spelling::{Spelling, constraining_keywords};
+use super::value_format::{ValueFormat, constraining_keywords};
 use super::xml::VALUE_END;
 use super::{CLOSE, Function, OPEN, ToolChoiceMode, ToolDialect, Tools, is_plain_name};
 use crate::fields::FieldError;
@@ -19,24 +19,25 @@ impl Tools {
         answer: Option<Source>,
         tags: Option<TagPair>,
     ) -> Result<Option<Source>, FieldError> {
-        if self.demand == ToolChoiceMode::Never {
+        if self.mode == ToolChoiceMode::None {
             return Ok(answer);
         }
         let reason = "the chat template has no <tool_call> format; start the server with a --chat-template that has";
-        let style = self.style.ok_or_else(|| FieldError::new("tools", reason))?;
-        if answer.is_none() && !self.is_guarded {
+        let dialect = self.dialect.ok_or_else(|| FieldError::new("tools", reason))?;
+        if answer.is_none() && !self.has_grammar {
             return Ok(None);
         }
-        self.is_guarded = true;
+        self.has_grammar = true;
         let (open, close) = match tags {
             Some(TagPair { open, close }) => (format!("<[{open}]>"), format!("<[{close}]>")),
             None => (literal(OPEN), literal(CLOSE)),
         };
-        let calls = if self.is_single { format!("{open} call") } else { format!(r#"{open} call ("\n" {open} call)*"#) };
+        let calls =
+            if self.is_single_call { format!("{open} call") } else { format!(r#"{open} call ("\n" {open} call)*"#) };
         let (start, scope) = match answer {
-            _ if self.demand == ToolChoiceMode::Required => (calls, Scope::Answer),
+            _ if self.mode == ToolChoiceMode::Required => (calls, Scope::Answer),
             Some(answer) => {
-                self.is_either_or = true;
+                self.is_calls_or_answer = true;
                 let reason =
                     "cannot be combined with tools; use a JSON schema, a regex or a choice, or tool_choice none";
                 let (Lark::Expression(expression) | Lark::Terminal(expression)) = answer.lark else {
@@ -46,22 +47,22 @@ impl Tools {
             }
             None if tags.is_some() => ("call".into(), Scope::ToolCall),
             None => {
-                let body = if self.is_single { "lead call | ANY" } else { "(lead call)* ANY" };
+                let body = if self.is_single_call { "lead call | ANY" } else { "(lead call)* ANY" };
                 (format!("{body}\nlead[lazy]: ANY {open}\nANY: {ANY_TEXT}"), Scope::Answer)
             }
         };
         let mut rules = Vec::new();
         let mut bodies = Vec::new();
-        for (number, function) in self.functions.iter().enumerate() {
-            let body = match style {
-                ToolDialect::Json => json_call(function, number, &mut rules),
-                ToolDialect::Elements => elements_call(function, number, &mut rules),
+        for (function_index, function) in self.functions.iter().enumerate() {
+            let body = match dialect {
+                ToolDialect::Json => json_call(function, function_index, &mut rules),
+                ToolDialect::Xml => xml_call(function, function_index, &mut rules),
             };
             bodies.push(body.map_err(|reason| {
                 FieldError::new("tools", format!("the parameters of {:?}: {reason}", function.name))
             })?);
         }
-        if style == ToolDialect::Elements {
+        if dialect == ToolDialect::Xml {
             rules.push(format!("text[lazy]: {ANY_TEXT} {}", literal(&format!("{VALUE_END}\n"))));
         }
         let lark = format!("start: {start}\ncall: ({}) {close}\n{}", bodies.join(" | "), rules.join("\n"));
@@ -69,32 +70,32 @@ impl Tools {
     }
 }
 
-fn json_call(function: &Function, number: usize, rules: &mut Vec<String>) -> Result<String, String> {
+fn json_call(function: &Function, function_index: usize, rules: &mut Vec<String>) -> Result<String, String> {
     let arguments = match function.is_enforced {
-        true if function.takes_nothing() => literal("{}"),
+        true if function.has_no_parameters() => literal("{}"),
         true => json_rule(&function.parameters)?,
         false => json_rule(&json!({ "type": "object" }))?,
     };
-    rules.push(format!("arguments_{number}: {arguments}"));
+    rules.push(format!("arguments_{function_index}: {arguments}"));
     let head = literal(&format!("\n{{\"name\": \"{}\", \"arguments\": ", function.name));
-    Ok(format!(r#"{head} arguments_{number} "}}\n""#))
+    Ok(format!(r#"{head} arguments_{function_index} "}}\n""#))
 }
 
 /// Parameters come in the schema's order.
-fn elements_call(function: &Function, number: usize, rules: &mut Vec<String>) -> Result<String, String> {
+fn xml_call(function: &Function, function_index: usize, rules: &mut Vec<String>) -> Result<String, String> {
     let Function { name, parameters, is_enforced } = function;
     let mut items = vec![literal(&format!("\n<function={name}>\n"))];
     if *is_enforced {
         check_expressible(parameters)?;
         let required: Vec<&str> =
             parameters["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-        let described = parameters["properties"].as_object().into_iter().flatten().map(|(key, _)| key.as_str());
-        let undescribed = required.iter().copied().filter(|key| parameters["properties"].get(key).is_none());
-        for (index, key) in described.chain(undescribed).enumerate() {
+        let declared = parameters["properties"].as_object().into_iter().flatten().map(|(key, _)| key.as_str());
+        let undeclared = required.iter().copied().filter(|key| parameters["properties"].get(key).is_none());
+        for (index, key) in declared.chain(undeclared).enumerate() {
             if !is_plain_name(key) {
                 return Err(format!("the name {key:?} cannot stand in a <parameter> tag"));
             }
-            let value = element_value(parameters, key, &format!("value_{number}_{index}"), rules)?;
+            let value = xml_value(parameters, key, &format!("value_{function_index}_{index}"), rules)?;
             let optional = if required.contains(&key) { "" } else { "?" };
             items.push(format!("({} ({value})){optional}", literal(&format!("<parameter={key}>\n"))));
         }
@@ -106,16 +107,16 @@ fn elements_call(function: &Function, number: usize, rules: &mut Vec<String>) ->
 }
 
 /// The value and the end of its element.
-fn element_value(parameters: &Value, key: &str, rule: &str, rules: &mut Vec<String>) -> Result<String, String> {
+fn xml_value(parameters: &Value, key: &str, rule: &str, rules: &mut Vec<String>) -> Result<String, String> {
     let ended = |text: &str| literal(&format!("{text}{VALUE_END}\n"));
     let mut options = Vec::new();
-    match Spelling::of(parameters, key) {
-        Spelling::Text { choices: None, .. } => options.push("text".into()),
-        Spelling::Text { choices: Some(choices), is_nullable } => {
+    match ValueFormat::of(parameters, key) {
+        ValueFormat::Text { choices: None, .. } => options.push("text".into()),
+        ValueFormat::Text { choices: Some(choices), is_nullable } => {
             let writable = choices.into_iter().filter(|choice| !choice.contains(VALUE_END));
             options.extend(writable.chain(is_nullable.then_some("None")).map(ended));
         }
-        Spelling::Json { types } => {
+        ValueFormat::Json { types } => {
             let mut schema = parameters["properties"].get(key).unwrap_or(&parameters["additionalProperties"]).clone();
             if schema.is_null() {
                 schema = json!({});

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::Tools;
-use super::scan::{Scan, ScanError, after};
+use super::scan::{PartialCall, ScanError, strip_expected};
 
 #[derive(Deserialize)]
 struct Call<'a> {
@@ -15,9 +15,9 @@ struct Call<'a> {
 }
 
 /// Returns the text after the call's object.
-pub fn scan<'a>(text: &'a str, tools: &Tools, scan: &mut Scan) -> Result<&'a str, ScanError> {
-    if tools.is_guarded {
-        return scan_guarded(text, scan);
+pub fn scan<'a>(text: &'a str, tools: &Tools, partial: &mut PartialCall) -> Result<&'a str, ScanError> {
+    if tools.has_grammar {
+        return scan_constrained(text, partial);
     }
     let (object, rest) = split_object(text.trim_start())?;
     let call: Call = serde_json::from_str(object).map_err(|_| ScanError::Malformed)?;
@@ -27,23 +27,23 @@ pub fn scan<'a>(text: &'a str, tools: &Tools, scan: &mut Scan) -> Result<&'a str
     if !serde_json::from_str::<&RawValue>(&arguments).is_ok_and(|value| value.get().starts_with('{')) {
         return Err(ScanError::Malformed);
     }
-    *scan = Scan { name: Some(call.name), arguments };
+    *partial = PartialCall { name: Some(call.name), arguments };
     Ok(rest)
 }
 
 /// Reads the one layout that the grammar allows.
-fn scan_guarded<'a>(text: &'a str, scan: &mut Scan) -> Result<&'a str, ScanError> {
-    let (name, rest) = after(text, r#"{"name": ""#)?.split_once('"').ok_or(ScanError::Unfinished)?;
-    scan.name = Some(name.into());
-    let arguments = after(rest, r#", "arguments":"#)?.trim_start();
+fn scan_constrained<'a>(text: &'a str, partial: &mut PartialCall) -> Result<&'a str, ScanError> {
+    let (name, rest) = strip_expected(text, r#"{"name": ""#)?.split_once('"').ok_or(ScanError::Unfinished)?;
+    partial.name = Some(name.into());
+    let arguments = strip_expected(rest, r#", "arguments":"#)?.trim_start();
     let split = split_object(arguments);
-    scan.arguments = split.as_ref().map_or(arguments, |(object, _)| object).into();
-    after(split?.1, "}")
+    partial.arguments = split.as_ref().map_or(arguments, |(object, _)| object).into();
+    strip_expected(split?.1, "}")
 }
 
 /// Splits after the brace that closes the first one. It checks nothing else.
 fn split_object(text: &str) -> Result<(&str, &str), ScanError> {
-    after(text, "{")?;
+    strip_expected(text, "{")?;
     let (mut depth, mut in_string, mut is_escaped) = (0, false, false);
     for (at, byte) in text.bytes().enumerate() {
         match byte {

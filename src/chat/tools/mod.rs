@@ -4,9 +4,9 @@ mod grammar;
 mod json;
 mod parser;
 mod scan;
-mod spelling;
 #[cfg(test)]
 mod tests;
+mod value_format;
 mod xml;
 
 use std::collections::HashSet;
@@ -15,7 +15,7 @@ pub use parser::{CallDelta, CallParser, Parsed};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use spelling::constraining_keywords;
+use value_format::constraining_keywords;
 
 use super::messages::read_each;
 use crate::fields::{FieldError, Fields, Must, wire};
@@ -68,12 +68,12 @@ pub enum ToolDialect {
     /// A JSON object with `name` and `arguments`.
     Json,
     /// `<function=NAME>` with a `<parameter=KEY>` element for each argument.
-    Elements,
+    Xml,
 }
 
 impl ToolDialect {
     pub fn of_template(source: &str) -> Option<Self> {
-        source.contains(OPEN).then(|| if source.contains("<function=") { Self::Elements } else { Self::Json })
+        source.contains(OPEN).then(|| if source.contains("<function=") { Self::Xml } else { Self::Json })
     }
 }
 
@@ -87,7 +87,7 @@ struct Function {
 
 impl Function {
     /// A schema that names nothing means a function without parameters, though it would allow any.
-    fn takes_nothing(&self) -> bool {
+    fn has_no_parameters(&self) -> bool {
         constraining_keywords(&self.parameters).all(|(key, value)| match key {
             "properties" => *value == json!({}),
             "required" => *value == json!([]),
@@ -100,8 +100,7 @@ impl Function {
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ToolChoiceMode {
-    #[serde(rename = "none")]
-    Never,
+    None,
     Auto,
     Required,
 }
@@ -110,51 +109,51 @@ pub enum ToolChoiceMode {
 pub struct Tools {
     /// Those that may be called.
     functions: Vec<Function>,
-    demand: ToolChoiceMode,
-    is_single: bool,
+    mode: ToolChoiceMode,
+    is_single_call: bool,
     /// `None` if the template knows no tools.
-    style: Option<ToolDialect>,
+    dialect: Option<ToolDialect>,
     /// A grammar makes every call well-formed, so a call can be streamed before its end is seen.
-    is_guarded: bool,
+    has_grammar: bool,
     /// The output is either calls or an answer under another grammar, whose text must not be searched for calls.
-    is_either_or: bool,
+    is_calls_or_answer: bool,
 }
 
 impl Tools {
     pub(super) fn take(
         fields: &mut Fields,
         definitions: &[Value],
-        style: Option<ToolDialect>,
+        dialect: Option<ToolDialect>,
     ) -> Result<Self, FieldError> {
         fields.refuse("functions", &[json!([])])?;
         fields.refuse("function_call", &[json!("none")])?;
         let mut functions = read_functions(definitions)?;
         let ToolFields { tool_choice, parallel_tool_calls } = ToolFields::take(fields)?;
-        let is_single = !parallel_tool_calls || matches!(tool_choice, ToolChoice::Named { .. });
-        let demand = match tool_choice {
-            ToolChoice::Mode(ToolChoiceMode::Auto) if functions.is_empty() => ToolChoiceMode::Never,
-            ToolChoice::Mode(demand) => demand,
+        let is_single_call = !parallel_tool_calls || matches!(tool_choice, ToolChoice::Named { .. });
+        let mode = match tool_choice {
+            ToolChoice::Mode(ToolChoiceMode::Auto) if functions.is_empty() => ToolChoiceMode::None,
+            ToolChoice::Mode(mode) => mode,
             ToolChoice::Named { function: named } => {
                 functions.retain(|function| function.name == named.name);
                 ToolChoiceMode::Required
             }
         };
-        if demand == ToolChoiceMode::Required && functions.is_empty() {
+        if mode == ToolChoiceMode::Required && functions.is_empty() {
             return Err(FieldError::new("tool_choice", "demands a call, but matches nothing in `tools`"));
         }
-        functions.iter_mut().for_each(|function| function.is_enforced |= demand == ToolChoiceMode::Required);
-        let is_guarded = demand != ToolChoiceMode::Never && functions.iter().any(|function| function.is_enforced);
-        Ok(Self { functions, demand, is_single, style, is_guarded, is_either_or: false })
+        functions.iter_mut().for_each(|function| function.is_enforced |= mode == ToolChoiceMode::Required);
+        let has_grammar = mode != ToolChoiceMode::None && functions.iter().any(|function| function.is_enforced);
+        Ok(Self { functions, mode, is_single_call, dialect, has_grammar, is_calls_or_answer: false })
     }
 
     /// Tools are in the prompt, but none may be called.
     pub fn are_forbidden(&self) -> bool {
-        self.demand == ToolChoiceMode::Never && !self.functions.is_empty()
+        self.mode == ToolChoiceMode::None && !self.functions.is_empty()
     }
 
     /// The output must end with its first call.
     pub fn allow_one_call(&self) -> bool {
-        self.demand != ToolChoiceMode::Never && self.is_single
+        self.mode != ToolChoiceMode::None && self.is_single_call
     }
 }
 
@@ -165,8 +164,8 @@ fn read_functions(definitions: &[Value]) -> Result<Vec<Function>, FieldError> {
         read_function(function).map_err(|error| error.within("function"))
     })?;
     let mut names = HashSet::new();
-    if let Some(twice) = functions.iter().find(|function| !names.insert(&function.name)) {
-        return Err(FieldError::new("tools", format!("the name {:?} is used twice", twice.name)));
+    if let Some(duplicate) = functions.iter().find(|function| !names.insert(&function.name)) {
+        return Err(FieldError::new("tools", format!("the name {:?} is used twice", duplicate.name)));
     }
     Ok(functions)
 }

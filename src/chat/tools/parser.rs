@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::scan::{Scan, ScanError, after};
+use super::scan::{PartialCall, ScanError, strip_expected};
 use super::{CLOSE, OPEN, ToolChoiceMode, ToolDialect, Tools, json, xml};
 use crate::chat::Trimmer;
 use crate::text::partial_suffix;
@@ -37,7 +37,7 @@ pub struct CallParser {
 impl CallParser {
     pub fn new(tools: Arc<Tools>) -> Self {
         Self {
-            is_searching: tools.demand != ToolChoiceMode::Never,
+            is_searching: tools.mode != ToolChoiceMode::None,
             tools,
             pending: String::new(),
             in_call: false,
@@ -65,12 +65,12 @@ impl CallParser {
 
     /// Returns whether a call begins.
     fn read_content(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
-        if self.tools.is_either_or && matches!(after(&self.pending, OPEN), Err(ScanError::Malformed)) {
+        if self.tools.is_calls_or_answer && matches!(strip_expected(&self.pending, OPEN), Err(ScanError::Malformed)) {
             self.is_searching = false;
         }
         let start = self.pending.find(OPEN).filter(|_| self.is_searching);
-        let doubtful = if self.is_searching && !is_last { partial_suffix(&self.pending, OPEN) } else { 0 };
-        let end = start.unwrap_or(self.pending.len() - doubtful);
+        let held_back = if self.is_searching && !is_last { partial_suffix(&self.pending, OPEN) } else { 0 };
+        let end = start.unwrap_or(self.pending.len() - held_back);
         parsed.content += &self.content.push(&self.pending[..end]);
         self.pending.drain(..start.map_or(end, |start| start + OPEN.len()));
         self.in_call = start.is_some();
@@ -79,26 +79,28 @@ impl CallParser {
 
     /// Returns whether the call is over.
     fn read_call(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
-        let mut scan = Scan::default();
-        let body = match self.tools.style {
-            Some(ToolDialect::Json) | None => json::scan(&self.pending, &self.tools, &mut scan),
-            Some(ToolDialect::Elements) => xml::scan(&self.pending, &self.tools, &mut scan),
+        let mut partial = PartialCall::default();
+        let body = match self.tools.dialect {
+            Some(ToolDialect::Json) | None => json::scan(&self.pending, &self.tools, &mut partial),
+            Some(ToolDialect::Xml) => xml::scan(&self.pending, &self.tools, &mut partial),
         };
         // An output may end without the closing tag.
-        let rest = body.and_then(|rest| match after(rest, CLOSE) {
+        let rest = body.and_then(|rest| match strip_expected(rest, CLOSE) {
             Err(ScanError::Unfinished) if is_last => Ok(""),
             rest => rest,
         });
         match rest.map(str::len) {
             Ok(rest) => {
-                self.send(scan, parsed);
+                self.send(partial, parsed);
                 self.pending.drain(..self.pending.len() - rest);
                 (self.finished_calls, self.sent, self.content) = (self.finished_calls + 1, None, Trimmer::default());
-                self.is_searching = !self.tools.is_single;
+                self.is_searching = !self.tools.is_single_call;
             }
             // What was streamed cannot be taken back, so only a call that is sure to be well-formed is sent early.
-            Err(halt) if self.tools.is_guarded && (scan.name.is_some() || matches!(halt, ScanError::Unfinished)) => {
-                self.send(scan, parsed);
+            Err(error)
+                if self.tools.has_grammar && (partial.name.is_some() || matches!(error, ScanError::Unfinished)) =>
+            {
+                self.send(partial, parsed);
                 return false;
             }
             Err(ScanError::Unfinished) if !is_last => return false,
@@ -108,7 +110,7 @@ impl CallParser {
         true
     }
 
-    fn send(&mut self, Scan { name, arguments }: Scan, parsed: &mut Parsed) {
+    fn send(&mut self, PartialCall { name, arguments }: PartialCall, parsed: &mut Parsed) {
         if name.is_some() && self.sent.is_none_or(|sent| sent < arguments.len()) {
             let unsent = arguments.get(self.sent.unwrap_or(0)..).unwrap_or_default().to_owned();
             let name = name.filter(|_| self.sent.is_none());

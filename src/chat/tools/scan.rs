@@ -2,7 +2,7 @@
 
 /// How much of a call there is. Scanning more text only ever extends `arguments`.
 #[derive(Default)]
-pub struct Scan {
+pub struct PartialCall {
     pub name: Option<String>,
     pub arguments: String,
 }
@@ -14,7 +14,7 @@ pub enum ScanError {
 }
 
 /// The text after `expected` and the whitespace before it.
-pub fn after<'a>(text: &'a str, expected: &str) -> Result<&'a str, ScanError> {
+pub fn strip_expected<'a>(text: &'a str, expected: &str) -> Result<&'a str, ScanError> {
     let text = text.trim_start();
     let error = if expected.starts_with(text) { ScanError::Unfinished } else { ScanError::Malformed };
     text.strip_prefix(expected).ok_or(error)

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-fn tools(style: ToolDialect, choice: &str) -> Arc<Tools> {
+fn tools(dialect: ToolDialect, choice: &str) -> Arc<Tools> {
     let properties = json!({
         "text": { "type": "string" },
         "count": { "type": "integer" },
@@ -17,7 +17,7 @@ fn tools(style: ToolDialect, choice: &str) -> Arc<Tools> {
         json!({ "properties": properties, "$defs": { "Code": { "type": "string", "pattern": "^[0-9]+$" } } });
     let definition = json!({ "type": "function", "function": { "name": "f", "parameters": parameters } });
     let mut fields = serde_json::from_value(json!({ "tool_choice": choice })).unwrap();
-    Arc::new(Tools::take(&mut fields, &[definition], Some(style)).unwrap())
+    Arc::new(Tools::take(&mut fields, &[definition], Some(dialect)).unwrap())
 }
 
 /// The content, and each call's name and arguments.
@@ -36,7 +36,7 @@ fn parse(tools: &Arc<Tools>, pieces: &[String]) -> (String, Vec<(String, String)
     (content, calls)
 }
 
-fn cut(text: &str, lengths: &[usize]) -> Vec<String> {
+fn split(text: &str, lengths: &[usize]) -> Vec<String> {
     let mut characters = text.chars();
     let mut pieces: Vec<String> = Vec::new();
     for &length in lengths.iter().cycle().take(text.len()) {
@@ -47,10 +47,10 @@ fn cut(text: &str, lengths: &[usize]) -> Vec<String> {
 }
 
 #[track_caller]
-fn expect(style: ToolDialect, choice: &str, text: &str, content: &str, arguments: &[&str]) {
+fn expect(dialect: ToolDialect, choice: &str, text: &str, content: &str, arguments: &[&str]) {
     let expected = (content.to_owned(), arguments.iter().map(|text| ("f".to_owned(), text.to_string())).collect());
     for lengths in [&[1][..], &[3, 1, 7], &[1000]] {
-        assert_eq!(parse(&tools(style, choice), &cut(text, lengths)), expected);
+        assert_eq!(parse(&tools(dialect, choice), &split(text, lengths)), expected);
     }
 }
 
@@ -85,7 +85,7 @@ fn json_calls() {
 }
 
 #[test]
-fn element_calls_are_typed_by_the_schema() {
+fn xml_calls_are_typed_by_the_schema() {
     let call = |parameters: &[(&str, &str)]| {
         let elements: String =
             parameters.iter().map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).collect();
@@ -100,9 +100,9 @@ fn element_calls_are_typed_by_the_schema() {
     ]);
     let expected = r#"{"text": "\n12\n</param\n", "count": 12, "flag": true, "note": null, "list": [1, null]}"#;
     for choice in ["auto", "required"] {
-        expect(ToolDialect::Elements, choice, &format!("{all}\n{}", call(&[])), "", &[expected, "{}"]);
+        expect(ToolDialect::Xml, choice, &format!("{all}\n{}", call(&[])), "", &[expected, "{}"]);
         expect(
-            ToolDialect::Elements,
+            ToolDialect::Xml,
             choice,
             &call(&[("text", ""), ("flag", "false"), ("note", "7")]),
             "",
@@ -110,15 +110,15 @@ fn element_calls_are_typed_by_the_schema() {
         );
     }
     expect(
-        ToolDialect::Elements,
+        ToolDialect::Xml,
         "auto",
         &call(&[("code", "123"), ("count", "many")]),
         "",
         &[r#"{"code": "123", "count": "many"}"#],
     );
-    expect(ToolDialect::Elements, "required", &call(&[("code", r#""123""#)]), "", &[r#"{"code": "123"}"#]);
+    expect(ToolDialect::Xml, "required", &call(&[("code", r#""123""#)]), "", &[r#"{"code": "123"}"#]);
     let broken = "<tool_call>\n<function=f>\n<parameter=text>\nno end\n</function>\n</tool_call>";
-    expect(ToolDialect::Elements, "auto", broken, broken, &[]);
+    expect(ToolDialect::Xml, "auto", broken, broken, &[]);
 }
 
 const FRAGMENTS: [&str; 22] = [
@@ -150,18 +150,18 @@ proptest! {
     #![proptest_config(crate::testing::cases(20_000))]
 
     #[test]
-    fn no_cut_changes_the_result(
+    fn the_result_does_not_depend_on_chunk_boundaries(
         fragments in prop::collection::vec(prop::sample::select(&FRAGMENTS[..]), 0..10),
         lengths in prop::collection::vec(1..9usize, 1..5),
-        style in prop::sample::select(&[ToolDialect::Json, ToolDialect::Elements][..]),
+        dialect in prop::sample::select(&[ToolDialect::Json, ToolDialect::Xml][..]),
     ) {
         let text = fragments.concat();
-        let auto = tools(style, "auto");
+        let auto = tools(dialect, "auto");
         let (content, calls) = parse(&auto, std::slice::from_ref(&text));
         prop_assert!(calls.iter().all(|(_, arguments)| serde_json::from_str::<Value>(arguments).unwrap().is_object()));
         prop_assert!(!calls.is_empty() || content == text, "text was lost");
-        prop_assert_eq!(parse(&auto, &cut(&text, &lengths)), (content, calls));
+        prop_assert_eq!(parse(&auto, &split(&text, &lengths)), (content, calls));
         // No grammar wrote this text, so all that holds here is that the deltas are in order.
-        parse(&tools(style, "required"), &cut(&text, &lengths));
+        parse(&tools(dialect, "required"), &split(&text, &lengths));
     }
 }

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::scan::{Scan, ScanError, after};
-use super::spelling::Spelling;
+use super::scan::{PartialCall, ScanError, strip_expected};
+use super::value_format::ValueFormat;
 use super::{Tools, is_plain_name};
 use crate::text::partial_suffix;
 
@@ -11,17 +11,17 @@ use crate::text::partial_suffix;
 pub const VALUE_END: &str = "\n</parameter>";
 
 /// Returns the text after `</function>`.
-pub fn scan<'a>(text: &'a str, tools: &Tools, scan: &mut Scan) -> Result<&'a str, ScanError> {
+pub fn scan<'a>(text: &'a str, tools: &Tools, partial: &mut PartialCall) -> Result<&'a str, ScanError> {
     let (name, mut rest) = named_tag(text, "<function=")?;
-    scan.name = Some(name.into());
+    partial.name = Some(name.into());
     let function = tools.functions.iter().find(|function| function.name == name);
     let (parameters, is_enforced) =
         function.map_or((&Value::Null, false), |function| (&function.parameters, function.is_enforced));
     // A model on its own may leave out the newline.
-    let value_end = if tools.is_guarded { VALUE_END } else { VALUE_END.trim_start() };
-    scan.arguments.push('{');
+    let value_end = if tools.has_grammar { VALUE_END } else { VALUE_END.trim_start() };
+    partial.arguments.push('{');
     for separator in std::iter::once("").chain(std::iter::repeat(", ")) {
-        match after(rest, "</function>") {
+        match strip_expected(rest, "</function>") {
             Err(ScanError::Malformed) => {}
             end => {
                 rest = end?;
@@ -30,26 +30,26 @@ pub fn scan<'a>(text: &'a str, tools: &Tools, scan: &mut Scan) -> Result<&'a str
         }
         let (key, value) = named_tag(rest, "<parameter=")?;
         let value = value.strip_prefix('\n').unwrap_or(value);
-        let spelling = Spelling::of(parameters, key);
-        scan.arguments += &format!("{separator}{}: ", Value::from(key));
+        let format = ValueFormat::of(parameters, key);
+        partial.arguments += &format!("{separator}{}: ", Value::from(key));
         let Some((value, next)) = value.split_once(value_end) else {
-            if spelling.is_verbatim() {
+            if format.is_verbatim() {
                 let mut certain = Value::from(&value[..value.len() - partial_suffix(value, VALUE_END)]).to_string();
                 certain.pop();
-                scan.arguments += &certain;
+                partial.arguments += &certain;
             }
             return Err(ScanError::Unfinished);
         };
-        let value = if tools.is_guarded { value } else { value.strip_suffix('\n').unwrap_or(value) };
-        scan.arguments += &spelling.to_json(value, is_enforced);
+        let value = if tools.has_grammar { value } else { value.strip_suffix('\n').unwrap_or(value) };
+        partial.arguments += &format.to_json(value, is_enforced);
         rest = next;
     }
-    scan.arguments.push('}');
+    partial.arguments.push('}');
     Ok(rest)
 }
 
 /// Reads `<function=NAME>` or `<parameter=NAME>`.
 fn named_tag<'a>(text: &'a str, start: &str) -> Result<(&'a str, &'a str), ScanError> {
-    let (name, rest) = after(text, start)?.split_once('>').ok_or(ScanError::Unfinished)?;
+    let (name, rest) = strip_expected(text, start)?.split_once('>').ok_or(ScanError::Unfinished)?;
     if is_plain_name(name) { Ok((name, rest)) } else { Err(ScanError::Malformed) }
 }

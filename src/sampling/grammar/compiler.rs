@@ -10,16 +10,16 @@ use llguidance::{Matcher, ParserFactory};
 use lru::LruCache;
 
 use super::lark::check_size;
-use super::matcher::{Compiled, describe};
-use super::sandbox::Trials;
-use super::token_env::{spellings, token_environment};
+use super::matcher::{CompiledGrammar, error_message};
+use super::sandbox::Sandbox;
+use super::token_env::{token_bytes, token_environment};
 use super::{CompileError, Grammar, Lane, Source};
 use crate::backend::allocator::{net_bytes, uncounted};
 use crate::fields::Limits;
 use crate::sampling::SamplingContext;
 
-const CACHED_GRAMMARS: usize = 64;
-const CACHE_BYTES: usize = 64 << 20;
+const MAX_CACHED_GRAMMARS: usize = 64;
+const MAX_CACHE_BYTES: usize = 64 << 20;
 /// The stack beyond what a grammar's trial had.
 const SPARE_STACK_BYTES: usize = 4 << 20;
 
@@ -27,28 +27,28 @@ pub struct Compiler {
     context: Arc<SamplingContext>,
     /// Built for the first grammar, since it takes a moment and much memory.
     factory: OnceLock<Result<ParserFactory, String>>,
-    trials: Option<Trials>,
-    cache: Mutex<LruCache<String, Arc<Compiled>>>,
+    sandbox: Option<Sandbox>,
+    cache: Mutex<LruCache<String, Arc<CompiledGrammar>>>,
 }
 
 impl Compiler {
     /// For grammars that are known to be harmless.
     #[cfg(any(test, feature = "internals"))]
     pub fn without_trials(context: Arc<SamplingContext>) -> Self {
-        Self { context, factory: OnceLock::new(), trials: None, cache: Mutex::new(LruCache::unbounded()) }
+        Self { context, factory: OnceLock::new(), sandbox: None, cache: Mutex::new(LruCache::unbounded()) }
     }
 
     /// The running program must be `sconce`, which it starts to try each new grammar.
     pub fn new(context: Arc<SamplingContext>) -> Result<Self> {
-        let is_special = |(_, spelling): &(usize, Vec<u8>)| spelling.starts_with(&[TokTrie::SPECIAL_TOKEN_MARKER]);
-        let special_tokens = spellings(&context).enumerate().filter(is_special).collect();
-        let trials = Some(Trials::new(special_tokens, context.known() + 1)?);
-        Ok(Self { context, factory: OnceLock::new(), trials, cache: Mutex::new(LruCache::unbounded()) })
+        let is_special = |(_, bytes): &(usize, Vec<u8>)| bytes.starts_with(&[TokTrie::SPECIAL_TOKEN_MARKER]);
+        let special_tokens = token_bytes(&context).enumerate().filter(is_special).collect();
+        let sandbox = Some(Sandbox::new(special_tokens, context.num_valid_ids() + 1)?);
+        Ok(Self { context, factory: OnceLock::new(), sandbox, cache: Mutex::new(LruCache::unbounded()) })
     }
 
     /// Waits for a place to try grammars in, which is held until the result is dropped.
     pub async fn wait_for(&self, lane: Lane) -> Option<impl Sized + use<'_>> {
-        Some(self.trials.as_ref()?.wait_for(lane).await)
+        Some(self.sandbox.as_ref()?.wait_for(lane).await)
     }
 
     /// `lane` is where the request holds a place.
@@ -56,25 +56,25 @@ impl Compiler {
         RequestCompiler { compiler: self, lane, grammars: HashMap::new() }
     }
 
-    fn find_or_compile(&self, lark: &str, lane: Option<Lane>) -> Result<Arc<Compiled>, CompileError> {
+    fn find_or_compile(&self, lark: &str, lane: Option<Lane>) -> Result<Arc<CompiledGrammar>, CompileError> {
         let Limits { grammar_bytes, grammar_seconds, .. } = self.context.limits;
         check_size(lark, grammar_bytes).map_err(|error| CompileError::FieldError(error.to_string()))?;
         let cached = self.cache.lock().unwrap_or_else(PoisonError::into_inner).get(lark).cloned();
-        match (cached, &self.trials) {
+        match (cached, &self.sandbox) {
             (Some(compiled), _) => Ok(compiled),
             (None, None) => self.compile_and_cache(lark, 0),
-            (None, Some(trials)) => {
-                trials.run(lark, grammar_seconds, lane, |stack_bytes| self.compile_and_cache(lark, stack_bytes))
+            (None, Some(sandbox)) => {
+                sandbox.run(lark, grammar_seconds, lane, |stack_bytes| self.compile_and_cache(lark, stack_bytes))
             }
         }
     }
 
-    fn compile_and_cache(&self, lark: &str, stack_bytes: usize) -> Result<Arc<Compiled>, CompileError> {
+    fn compile_and_cache(&self, lark: &str, stack_bytes: usize) -> Result<Arc<CompiledGrammar>, CompileError> {
         let compile = || {
             let factory = self.factory.get_or_init(|| new_factory(&self.context).map_err(|error| error.to_string()));
             let (factory, before) = (factory.as_ref().map_err(String::clone)?, net_bytes());
             let matcher = build(factory, lark.into()).map_err(|error| error.to_string())?;
-            Ok(Arc::new(Compiled { matcher, bytes: (net_bytes() - before).max(0) as usize + lark.len() }))
+            Ok(Arc::new(CompiledGrammar { matcher, bytes: (net_bytes() - before).max(0) as usize + lark.len() }))
         };
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(stack_bytes + SPARE_STACK_BYTES);
         let outcome = std::thread::scope(|scope| thread.spawn_scoped(scope, compile).map(|thread| thread.join()));
@@ -85,7 +85,7 @@ impl Compiler {
             let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
             cache.put(lark.into(), Arc::clone(&compiled));
             let mut bytes: usize = cache.iter().map(|(_, compiled)| compiled.bytes).sum();
-            while bytes > CACHE_BYTES || cache.len() > CACHED_GRAMMARS {
+            while bytes > MAX_CACHE_BYTES || cache.len() > MAX_CACHED_GRAMMARS {
                 bytes -= cache.pop_lru().map_or(0, |(_, evicted)| evicted.bytes);
             }
         });
@@ -119,12 +119,12 @@ fn build(factory: &ParserFactory, lark: String) -> Result<Matcher> {
         bail!("the grammar cannot be enforced exactly: {warning}");
     }
     // The first mask shows a grammar that nothing matches, and warms the lexer for every copy.
-    matcher.compute_mask_or_eos().map_err(|error| anyhow!(describe(&error)))?;
+    matcher.compute_mask_or_eos().map_err(|error| anyhow!(error_message(&error)))?;
     Ok(matcher)
 }
 
 fn new_factory(context: &SamplingContext) -> Result<ParserFactory> {
-    let mut factory = ParserFactory::new_simple(&token_environment(&Vec::from_iter(spellings(context))))?;
+    let mut factory = ParserFactory::new_simple(&token_environment(&Vec::from_iter(token_bytes(context))))?;
     factory.quiet().limits_mut().verbose_errors = false;
     Ok(factory)
 }

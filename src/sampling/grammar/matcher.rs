@@ -23,7 +23,7 @@ pub enum Scope {
     ToolCall,
 }
 
-pub struct Compiled {
+pub struct CompiledGrammar {
     pub matcher: Matcher,
     /// With its source.
     pub bytes: usize,
@@ -37,7 +37,7 @@ pub struct Grammar {
 }
 
 struct Shared {
-    compiled: Arc<Compiled>,
+    compiled: Arc<CompiledGrammar>,
     _compiled_memory: Reservation,
     /// Deep copies, so that no lock and no limit of the lexer is shared with other requests.
     lexers: Box<[OnceLock<Matcher>]>,
@@ -61,7 +61,7 @@ impl Shared {
 }
 
 impl Grammar {
-    pub(super) fn new(compiled: Arc<Compiled>, scope: Scope) -> Result<Self, Refusal> {
+    pub(super) fn new(compiled: Arc<CompiledGrammar>, scope: Scope) -> Result<Self, Refusal> {
         let (account, copies) = (budget::current_account(), LEXER_COPIES_BYTES / compiled.bytes.max(1));
         let shared = Shared {
             lexers: (0..copies.clamp(1, MAX_LEXER_COPIES)).map(|_| OnceLock::new()).collect(),
@@ -75,25 +75,25 @@ impl Grammar {
         Ok(Self { shared: Arc::new(shared), scope })
     }
 
-    pub(in crate::sampling) fn start(&self) -> Result<Parser, SamplingError> {
+    pub(in crate::sampling) fn start(&self) -> Result<GrammarMatcher, SamplingError> {
         let Shared { compiled, lexers, started, account, .. } = &*self.shared;
         let lexer = &lexers[started.fetch_add(1, Ordering::Relaxed) % lexers.len()];
-        let _for_the_copy = account.reserve(if lexer.get().is_none() { compiled.bytes } else { 0 })?;
+        let _copy_memory = account.reserve(if lexer.get().is_none() { compiled.bytes } else { 0 })?;
         let matcher = self.shared.measure(|| Box::new(lexer.get_or_init(|| compiled.matcher.deep_clone()).clone()))?;
-        Ok(Parser { matcher: Some(matcher), shared: Arc::clone(&self.shared) })
+        Ok(GrammarMatcher { matcher: Some(matcher), shared: Arc::clone(&self.shared) })
     }
 }
 
-pub struct Parser {
+pub struct GrammarMatcher {
     /// `None` only while it is dropped.
     matcher: Option<Box<Matcher>>,
     shared: Arc<Shared>,
 }
 
-impl Parser {
+impl GrammarMatcher {
     fn run<T>(&mut self, work: impl FnOnce(&mut Matcher) -> anyhow::Result<T>) -> Result<T, SamplingError> {
         let matcher = self.matcher.as_mut().expect("it is not dropped yet");
-        self.shared.measure(|| work(matcher))?.map_err(|error| SamplingError::Grammar(describe(&error)))
+        self.shared.measure(|| work(matcher))?.map_err(|error| SamplingError::Grammar(error_message(&error)))
     }
 
     /// Adds the tokens that may come next to `allowed`.
@@ -102,12 +102,12 @@ impl Parser {
     }
 
     /// Returns whether the grammar can take nothing after this token.
-    pub fn consume(&mut self, id: u32) -> Result<bool, SamplingError> {
+    pub fn accept_token(&mut self, id: u32) -> Result<bool, SamplingError> {
         self.run(|matcher| matcher.consume_token(id).map(|()| matcher.is_stopped()))
     }
 }
 
-impl Drop for Parser {
+impl Drop for GrammarMatcher {
     fn drop(&mut self) {
         // Freeing memory is refused only if the request is past its budget already.
         let _ = self.shared.measure(|| self.matcher = None);
@@ -115,7 +115,7 @@ impl Drop for Parser {
 }
 
 /// A matcher's error, without llguidance's dump of its state.
-pub fn describe(error: &anyhow::Error) -> String {
+pub fn error_message(error: &anyhow::Error) -> String {
     match error.to_string().lines().next().unwrap_or_default() {
         "NoExtensionBias" => "no token can go on under this grammar".into(),
         cause => cause.into(),

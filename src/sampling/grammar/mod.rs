@@ -12,6 +12,6 @@ mod token_env;
 pub use compiler::{Compiler, RequestCompiler};
 pub use error::{CompileError, Lane};
 pub use lark::{Lark, json_rule, literal};
-pub use matcher::{Grammar, Parser, Scope};
+pub use matcher::{Grammar, GrammarMatcher, Scope};
 pub use sandbox::{TRIAL_COMMAND, run_trial};
 pub use source::{GrammarFields, Source};

@@ -25,9 +25,9 @@ use crate::fields::Limit;
 /// The hidden subcommand that calls [`run_trial`].
 pub const TRIAL_COMMAND: &str = "try-grammar";
 /// Nearly all grammars compile in this time. Only the others compete for the few slow trials.
-const QUICK_TIME: Duration = Duration::from_millis(250);
-const QUICK_TRIALS: usize = 4;
-const SLOW_TRIALS: usize = 1;
+const QUICK_TIMEOUT: Duration = Duration::from_millis(250);
+const QUICK_PERMITS: usize = 4;
+const SLOW_PERMITS: usize = 1;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What the child process reads from its standard input.
@@ -36,19 +36,19 @@ struct Input {
     lark: String,
     /// A grammar can name special tokens and ids. The other tokens' text does not matter for compiling it.
     special_tokens: Vec<(usize, Vec<u8>)>,
-    vocabulary: usize,
+    vocab_size: usize,
     heap_bytes: usize,
     stack_bytes: usize,
-    time: Duration,
+    timeout: Duration,
 }
 
 /// The child process. It succeeds if the compiler ends within its limits, whether or not the grammar is valid.
 pub fn run_trial() -> Result<()> {
     rlimit::Resource::CORE.set(0, 0)?;
     let input: Input = serde_json::from_reader(std::io::stdin().lock())?;
-    let mut spellings = vec![Vec::new(); input.vocabulary];
-    input.special_tokens.into_iter().for_each(|(id, spelling)| spellings[id] = spelling);
-    let mut factory = ParserFactory::new(&token_environment(&spellings), Default::default(), &[])?;
+    let mut token_bytes = vec![Vec::new(); input.vocab_size];
+    input.special_tokens.into_iter().for_each(|(id, bytes)| token_bytes[id] = bytes);
+    let mut factory = ParserFactory::new(&token_environment(&token_bytes), Default::default(), &[])?;
     factory.quiet();
     let (done, ended) = mpsc::channel();
     std::thread::Builder::new().stack_size(input.stack_bytes).spawn(move || {
@@ -57,37 +57,37 @@ pub fn run_trial() -> Result<()> {
         done.send(())
     })?;
     // The server normally kills it before this, but the server may be gone.
-    Ok(ended.recv_timeout(2 * input.time)?)
+    Ok(ended.recv_timeout(2 * input.timeout)?)
 }
 
 enum Outcome {
     Passed,
     OutOfMemory,
-    OutOfTime,
+    TimedOut,
 }
 
-pub struct Trials {
+pub struct Sandbox {
     program: PathBuf,
     special_tokens: Vec<(usize, Vec<u8>)>,
-    vocabulary: usize,
+    vocab_size: usize,
     quick: Semaphore,
     slow: Semaphore,
 }
 
-impl Trials {
-    pub fn new(special_tokens: Vec<(usize, Vec<u8>)>, vocabulary: usize) -> Result<Self> {
+impl Sandbox {
+    pub fn new(special_tokens: Vec<(usize, Vec<u8>)>, vocab_size: usize) -> Result<Self> {
         // Linux's link works even after an upgrade has replaced the file.
         let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
-        let (quick, slow) = (Semaphore::new(QUICK_TRIALS), Semaphore::new(SLOW_TRIALS));
-        Ok(Self { program, special_tokens, vocabulary, quick, slow })
+        let (quick, slow) = (Semaphore::new(QUICK_PERMITS), Semaphore::new(SLOW_PERMITS));
+        Ok(Self { program, special_tokens, vocab_size, quick, slow })
     }
 
-    fn places(&self, lane: Lane) -> &Semaphore {
+    fn semaphore(&self, lane: Lane) -> &Semaphore {
         if lane == Lane::Quick { &self.quick } else { &self.slow }
     }
 
     pub async fn wait_for(&self, lane: Lane) -> SemaphorePermit<'_> {
-        self.places(lane).acquire().await.expect("it is never closed")
+        self.semaphore(lane).acquire().await.expect("it is never closed")
     }
 
     /// Tries growing shares of the request's memory, and calls `compile` with the stack size of the first that is
@@ -101,24 +101,24 @@ impl Trials {
     ) -> Result<T, CompileError> {
         let too_complex = |cause: String| Err(CompileError::FieldError(format!("the grammar is too complex: {cause}")));
         let account = budget::current_account();
-        let largest = (account.limit() / 4 * 3).min(2 << 30);
-        let (mut bytes, mut lane) = (largest / 16, held.unwrap_or(Lane::Quick));
-        while bytes <= largest {
-            let place = (held < Some(lane)).then(|| self.places(lane).try_acquire()).transpose();
-            let _place = place.map_err(|_| CompileError::Busy(lane))?;
+        let max_bytes = (account.limit() / 4 * 3).min(2 << 30);
+        let (mut bytes, mut lane) = (max_bytes / 16, held.unwrap_or(Lane::Quick));
+        while bytes <= max_bytes {
+            let permit = (held < Some(lane)).then(|| self.semaphore(lane).try_acquire()).transpose();
+            let _permit = permit.map_err(|_| CompileError::Busy(lane))?;
             let (_reservation, stack_bytes) = (account.reserve(bytes)?, bytes / 4);
             let input = Input {
                 lark: lark.into(),
                 special_tokens: self.special_tokens.clone(),
-                vocabulary: self.vocabulary,
+                vocab_size: self.vocab_size,
                 heap_bytes: bytes - stack_bytes,
                 stack_bytes,
-                time: if lane == Lane::Quick { QUICK_TIME } else { seconds.seconds() },
+                timeout: if lane == Lane::Quick { QUICK_TIMEOUT } else { seconds.seconds() },
             };
             match self.try_once(&input, &account)? {
                 Outcome::Passed => return compile(stack_bytes),
-                Outcome::OutOfTime if lane == Lane::Slow => return too_complex(format!("it went past {seconds}")),
-                Outcome::OutOfTime => {}
+                Outcome::TimedOut if lane == Lane::Slow => return too_complex(format!("it went past {seconds}")),
+                Outcome::TimedOut => {}
                 Outcome::OutOfMemory => bytes *= 4,
             }
             lane = Lane::Slow;
@@ -132,7 +132,7 @@ impl Trials {
         let mut child = command.spawn().context("cannot start the process that tries grammars")?;
         let mut watch = || {
             child.stdin.take().context("it has no input")?.write_all(&serde_json::to_vec(input)?)?;
-            let deadline = Instant::now() + input.time;
+            let deadline = Instant::now() + input.timeout;
             while Instant::now() < deadline && account.check_open().is_ok() {
                 if let Some(status) = child.try_wait()? {
                     // A failed allocation and a stack overflow both end it by a signal.
@@ -141,7 +141,7 @@ impl Trials {
                 }
                 std::thread::sleep(POLL_INTERVAL);
             }
-            Ok(Outcome::OutOfTime)
+            Ok(Outcome::TimedOut)
         };
         let outcome = watch().context("the process that tries grammars failed");
         // Both only fail if it has been waited for already.

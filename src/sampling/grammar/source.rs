@@ -62,21 +62,21 @@ impl Source {
         // Escapes can make Lark six times as long as the text that it spells, and it is copied once.
         budget::reserve_ahead(12 * fields.bytes_of(GrammarFields::NAMES))
             .map_err(|refusal| FieldError::new("response_format", refusal))?;
-        let asked = GrammarFields::take(fields)?;
-        let format = asked.response_format.map_or(Ok(None), read_format);
+        let request = GrammarFields::take(fields)?;
+        let format = request.response_format.map_or(Ok(None), read_format);
         let format = format.map_err(|error| error.within("response_format"))?;
         let mut found = Vec::from_iter(format.map(|lark| ("response_format".into(), lark)));
         let structured =
-            read_structured(asked.structured_outputs).map_err(|error| error.within("structured_outputs"))?;
-        let older = StructuredOutputs {
-            json: asked.guided_json,
-            regex: asked.guided_regex,
-            choice: asked.guided_choice,
-            grammar: asked.guided_grammar,
+            read_structured(request.structured_outputs).map_err(|error| error.within("structured_outputs"))?;
+        let guided = StructuredOutputs {
+            json: request.guided_json,
+            regex: request.guided_regex,
+            choice: request.guided_choice,
+            grammar: request.guided_grammar,
             json_object: false,
         };
-        for (prefix, spelling) in [("structured_outputs.", structured), ("guided_", older)] {
-            for (kind, lark) in spelling.into_larks(limits) {
+        for (prefix, options) in [("structured_outputs.", structured), ("guided_", guided)] {
+            for (kind, lark) in options.into_larks(limits) {
                 let field = format!("{prefix}{kind}");
                 let lark = lark.map_err(|reason| FieldError::new(&field, reason))?;
                 found.push((field, lark));

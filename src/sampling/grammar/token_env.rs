@@ -8,20 +8,20 @@ use crate::sampling::SamplingContext;
 
 /// Special tokens and tags spell no text, so a grammar allows them only by naming them. One more id marks the grammar's
 /// end.
-pub fn spellings(context: &SamplingContext) -> impl Iterator<Item = Vec<u8>> {
+pub fn token_bytes(context: &SamplingContext) -> impl Iterator<Item = Vec<u8>> {
     let SamplingContext { tokenizer, end_tokens, tags, .. } = context;
     let marked = |bytes: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat();
-    let spelling = move |id: u32| match tokenizer.bytes(id) {
+    let bytes_of = move |id: u32| match tokenizer.bytes(id) {
         bytes if tokenizer.is_special(id) || end_tokens.contains(&id) || tags.ids().any(|tag| tag == id) => {
             marked(bytes)
         }
         bytes => bytes.to_vec(),
     };
-    (0..context.known() as u32).map(spelling).chain([marked(b"<end of grammar>")])
+    (0..context.num_valid_ids() as u32).map(bytes_of).chain([marked(b"<end of grammar>")])
 }
 
 /// Without a canonical tokenizer llguidance allows every way to spell the text, which is the exact constraint.
-pub fn token_environment(spellings: &[Vec<u8>]) -> TokEnv {
-    let count = spellings.len() as u32;
-    Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(count, count - 1), spellings)))
+pub fn token_environment(token_bytes: &[Vec<u8>]) -> TokEnv {
+    let count = token_bytes.len() as u32;
+    Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(count, count - 1), token_bytes)))
 }

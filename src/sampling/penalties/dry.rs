@@ -7,9 +7,9 @@ use crate::sampling::settings::Settings;
 use crate::text::Tokenizer;
 
 /// Far beyond any logit, and far from overflow.
-const LARGEST_LOSS: f64 = 1e15;
+const MAX_PENALTY: f64 = 1e15;
 
-pub fn losses(tokens: &[u32], settings: &Settings, tokenizer: &Tokenizer) -> impl Iterator<Item = (u32, f64)> {
+pub fn penalties(tokens: &[u32], settings: &Settings, tokenizer: &Tokenizer) -> impl Iterator<Item = (u32, f64)> {
     let is_breaker = |id: u32| {
         let contains =
             |breaker: &String| tokenizer.bytes(id).windows(breaker.len()).any(|part| part == breaker.as_bytes());
@@ -22,14 +22,14 @@ pub fn losses(tokens: &[u32], settings: &Settings, tokenizer: &Tokenizer) -> imp
     let unbroken = reversed[..longest].iter().position(|&id| is_breaker(id)).unwrap_or(longest);
 
     let mut longest_by_token = FxHashMap::<u32, usize>::default();
-    for (&follower, &length) in reversed.iter().zip(matches.iter().skip(1)) {
+    for (&next_token, &length) in reversed.iter().zip(matches.iter().skip(1)) {
         if let Some(excess) = length.min(unbroken).checked_sub(settings.dry_allowed_length) {
-            let longest = longest_by_token.entry(follower).or_default();
+            let longest = longest_by_token.entry(next_token).or_default();
             *longest = excess.max(*longest);
         }
     }
-    let loss = |excess: usize| (settings.dry_multiplier * settings.dry_base.powf(excess as f64)).min(LARGEST_LOSS);
-    longest_by_token.into_iter().map(move |(id, excess)| (id, loss(excess)))
+    let penalty = |excess: usize| (settings.dry_multiplier * settings.dry_base.powf(excess as f64)).min(MAX_PENALTY);
+    longest_by_token.into_iter().map(move |(id, excess)| (id, penalty(excess)))
 }
 
 /// For each start after 0, how far the tokens from there match those from 0. This is the Z algorithm, in linear time.

@@ -2,13 +2,13 @@
 //! 5.
 
 const WINDOW: usize = 256;
-const LONGEST_NGRAM: usize = 5;
+const MAX_NGRAM: usize = 5;
 
 /// A token may be named more than once, and its losses add up.
-pub fn losses(output: &[u32], penalty: f64) -> impl Iterator<Item = (u32, f64)> {
+pub fn penalties(output: &[u32], penalty: f64) -> impl Iterator<Item = (u32, f64)> {
     let window = &output[output.len().saturating_sub(WINDOW)..];
     (2..window.len()).filter_map(move |at| {
-        let before = window[..at].iter().rev().zip(window.iter().rev()).take(LONGEST_NGRAM - 1);
+        let before = window[..at].iter().rev().zip(window.iter().rev()).take(MAX_NGRAM - 1);
         let matched = before.take_while(|(earlier, recent)| earlier == recent).count();
         let weight: usize = (3..=matched + 1).map(|n| n - 2).sum();
         (weight > 0).then_some((window[at], penalty * weight as f64))

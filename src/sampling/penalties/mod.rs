@@ -9,7 +9,7 @@ use super::settings::Settings;
 use crate::text::Tokenizer;
 
 #[derive(Clone, Copy, Default)]
-struct Change {
+struct Adjustment {
     /// The repetition penalty applies.
     is_repeated: bool,
     /// The presence penalty is in `shift`.
@@ -18,7 +18,7 @@ struct Change {
 }
 
 pub struct LogitAdjustments {
-    by_token: FxHashMap<u32, Change>,
+    by_token: FxHashMap<u32, Adjustment>,
     repetition_penalty: f64,
 }
 
@@ -33,31 +33,32 @@ impl LogitAdjustments {
         is_structured: bool,
         tokenizer: &Tokenizer,
     ) -> Self {
-        let mut changes = Self { by_token: FxHashMap::default(), repetition_penalty: settings.repetition_penalty };
+        let mut adjustments = Self { by_token: FxHashMap::default(), repetition_penalty: settings.repetition_penalty };
         let window = Some(settings.repetition_penalty_window).filter(|&window| window > 0).unwrap_or(usize::MAX);
         if settings.repetition_penalty != 1.0 {
-            changes.by_token.reserve(last(tokens, window).len().min(4096));
-            last(tokens, window).iter().for_each(|&id| changes.of(id).is_repeated = true);
+            adjustments.by_token.reserve(last(tokens, window).len().min(4096));
+            last(tokens, window).iter().for_each(|&id| adjustments.entry(id).is_repeated = true);
         }
         if settings.presence_penalty != 0.0 || settings.frequency_penalty != 0.0 {
             for &id in last(output, window) {
-                let change = changes.of(id);
+                let adjustment = adjustments.entry(id);
                 let presence =
-                    if std::mem::replace(&mut change.is_present, true) { 0.0 } else { settings.presence_penalty };
-                change.shift -= presence + settings.frequency_penalty;
+                    if std::mem::replace(&mut adjustment.is_present, true) { 0.0 } else { settings.presence_penalty };
+                adjustment.shift -= presence + settings.frequency_penalty;
             }
         }
         if settings.lz_penalty != 0.0 && !is_structured {
-            lz::losses(output, settings.lz_penalty).for_each(|(id, loss)| changes.of(id).shift -= loss);
+            lz::penalties(output, settings.lz_penalty).for_each(|(id, penalty)| adjustments.entry(id).shift -= penalty);
         }
         if settings.dry_multiplier != 0.0 && !is_structured {
-            dry::losses(tokens, settings, tokenizer).for_each(|(id, loss)| changes.of(id).shift -= loss);
+            dry::penalties(tokens, settings, tokenizer)
+                .for_each(|(id, penalty)| adjustments.entry(id).shift -= penalty);
         }
-        bias.iter().for_each(|&(id, bias)| changes.of(id).shift += bias);
-        changes
+        bias.iter().for_each(|&(id, bias)| adjustments.entry(id).shift += bias);
+        adjustments
     }
 
-    fn of(&mut self, id: u32) -> &mut Change {
+    fn entry(&mut self, id: u32) -> &mut Adjustment {
         self.by_token.entry(id).or_default()
     }
 
@@ -67,38 +68,38 @@ impl LogitAdjustments {
 
     /// Whether the token's logit may have risen, so that no bound on raw logits holds for it.
     pub fn may_raise(&self, id: u32) -> bool {
-        self.by_token.get(&id).is_some_and(|change| self.raises(change))
+        self.by_token.get(&id).is_some_and(|adjustment| self.raises(adjustment))
     }
 
     pub fn raised(&self) -> impl Iterator<Item = u32> {
-        self.by_token.iter().filter(|(_, change)| self.raises(change)).map(|(&id, _)| id)
+        self.by_token.iter().filter(|(_, adjustment)| self.raises(adjustment)).map(|(&id, _)| id)
     }
 
-    fn raises(&self, change: &Change) -> bool {
-        change.shift > 0.0 || (change.is_repeated && self.repetition_penalty < 1.0)
+    fn raises(&self, adjustment: &Adjustment) -> bool {
+        adjustment.shift > 0.0 || (adjustment.is_repeated && self.repetition_penalty < 1.0)
     }
 
     pub fn adjust(&self, id: u32, logit: f32) -> f32 {
-        self.by_token.get(&id).map_or(logit, |change| self.changed(change, logit))
+        self.by_token.get(&id).map_or(logit, |adjustment| self.adjusted(adjustment, logit))
     }
 
     pub fn apply(&self, logits: &mut [f32]) {
-        for (&id, change) in &self.by_token {
+        for (&id, adjustment) in &self.by_token {
             if let Some(logit) = logits.get_mut(id as usize) {
-                *logit = self.changed(change, *logit);
+                *logit = self.adjusted(adjustment, *logit);
             }
         }
     }
 
     /// A finite logit stays finite.
-    fn changed(&self, change: &Change, logit: f32) -> f32 {
+    fn adjusted(&self, adjustment: &Adjustment, logit: f32) -> f32 {
         let scaled = match f64::from(logit) {
             f64::NEG_INFINITY => return logit,
-            logit if !change.is_repeated => logit,
+            logit if !adjustment.is_repeated => logit,
             logit if logit > 0.0 => logit / self.repetition_penalty,
             logit => logit * self.repetition_penalty,
         };
-        ((scaled + change.shift) as f32).clamp(f32::MIN, f32::MAX)
+        ((scaled + adjustment.shift) as f32).clamp(f32::MIN, f32::MAX)
     }
 }
 

@@ -18,18 +18,18 @@ pub fn is_gbnf(text: &str) -> bool {
     Parser(text).rule_head().is_some()
 }
 
-pub fn to_lark(text: &str, size: Limit) -> Result<Lark> {
-    check_size(text, size)?;
+pub fn to_lark(text: &str, limit: Limit) -> Result<Lark> {
+    check_size(text, limit)?;
     let rules = Parser::rules(text)?;
-    let mut numbers = HashMap::new();
-    for (number, (name, _)) in rules.iter().enumerate() {
-        ensure!(numbers.insert(*name, number).is_none(), "the GBNF rule {name} is defined twice");
+    let mut indices = HashMap::new();
+    for (index, (name, _)) in rules.iter().enumerate() {
+        ensure!(indices.insert(*name, index).is_none(), "the GBNF rule {name} is defined twice");
     }
-    ensure!(numbers.contains_key("root"), "a GBNF grammar needs a rule named root");
-    let mut writer = Writer { is_regular: find_regular(&rules, &numbers)?, numbers, lark: String::new(), terminals: 0 };
+    ensure!(indices.contains_key("root"), "a GBNF grammar needs a rule named root");
+    let mut writer = Writer { is_regular: find_regular(&rules, &indices)?, indices, lark: String::new(), terminals: 0 };
     writer.lark = format!("start: {}\n", writer.name("root"));
-    for (number, (name, node)) in rules.iter().enumerate() {
-        let body = writer.expression(node, !writer.is_regular[number]);
+    for (index, (name, node)) in rules.iter().enumerate() {
+        let body = writer.expression(node, !writer.is_regular[index]);
         let name = writer.name(name);
         writeln!(writer.lark, "{name}: {body}")?;
     }
@@ -46,29 +46,29 @@ fn references<'a>(node: &Node<'a>, found: &mut Vec<&'a str>) {
 }
 
 /// Which rules lead to no cycle: those that a topological sort reaches.
-fn find_regular(rules: &[(&str, Node)], numbers: &HashMap<&str, usize>) -> Result<Vec<bool>> {
+fn find_regular(rules: &[(&str, Node)], indices: &HashMap<&str, usize>) -> Result<Vec<bool>> {
     let mut users = vec![Vec::new(); rules.len()];
-    let mut unsettled = Vec::new();
+    let mut in_degree = Vec::new();
     for (user, (_, node)) in rules.iter().enumerate() {
         let mut used = Vec::new();
         references(node, &mut used);
-        unsettled.push(used.len());
+        in_degree.push(used.len());
         for name in used {
-            users[*numbers.get(name).with_context(|| format!("the GBNF rule {name} is not defined"))?].push(user);
+            users[*indices.get(name).with_context(|| format!("the GBNF rule {name} is not defined"))?].push(user);
         }
     }
-    let mut ready: Vec<usize> = (0..rules.len()).filter(|&rule| unsettled[rule] == 0).collect();
+    let mut ready: Vec<usize> = (0..rules.len()).filter(|&rule| in_degree[rule] == 0).collect();
     while let Some(rule) = ready.pop() {
         for &user in &users[rule] {
-            unsettled[user] -= 1;
-            ready.extend((unsettled[user] == 0).then_some(user));
+            in_degree[user] -= 1;
+            ready.extend((in_degree[user] == 0).then_some(user));
         }
     }
-    Ok(unsettled.into_iter().map(|count| count == 0).collect())
+    Ok(in_degree.into_iter().map(|count| count == 0).collect())
 }
 
 struct Writer<'a> {
-    numbers: HashMap<&'a str, usize>,
+    indices: HashMap<&'a str, usize>,
     is_regular: Vec<bool>,
     lark: String,
     /// How many terminals were cut out of recursive rules.
@@ -78,14 +78,14 @@ struct Writer<'a> {
 impl Writer<'_> {
     /// Lark tells terminals from rules by case.
     fn name(&self, rule: &str) -> String {
-        let number = self.numbers[rule];
-        if self.is_regular[number] { format!("R{number}") } else { format!("r{number}") }
+        let index = self.indices[rule];
+        if self.is_regular[index] { format!("R{index}") } else { format!("r{index}") }
     }
 
     fn is_regular(&self, node: &Node) -> bool {
         let mut used = Vec::new();
         references(node, &mut used);
-        used.iter().all(|name| self.is_regular[self.numbers[name]])
+        used.iter().all(|name| self.is_regular[self.indices[name]])
     }
 
     /// With `in_rule`, each run of regular items is moved to a terminal of its own.
@@ -104,22 +104,22 @@ impl Writer<'_> {
             Node::Sequence(nodes) if nodes.is_empty() => literal(""),
             Node::Sequence(nodes) => {
                 let marked: Vec<_> = nodes.iter().map(|node| (node, in_rule && self.is_regular(node))).collect();
-                marked.chunk_by(|a, b| a.1 == b.1).map(|run| self.run(run, in_rule)).collect::<Vec<_>>().join(" ")
+                marked.chunk_by(|a, b| a.1 == b.1).map(|group| self.group(group, in_rule)).collect::<Vec<_>>().join(" ")
             }
-            Node::Repeat { most: Some(0), .. } => literal(""),
-            Node::Repeat { node, least, most } => {
+            Node::Repeat { max: Some(0), .. } => literal(""),
+            Node::Repeat { node, min, max } => {
                 let inner = self.expression(node, in_rule);
                 let inner = if matches!(**node, Node::Repeat { .. }) { format!("({inner})") } else { inner };
-                format!("{inner}{{{least},{}}}", most.map(|most| most.to_string()).unwrap_or_default())
+                format!("{inner}{{{min},{}}}", max.map(|max| max.to_string()).unwrap_or_default())
             }
         }
     }
 
-    fn run(&mut self, run: &[(&Node, bool)], in_rule: bool) -> String {
-        let is_moved = run[0].1;
+    fn group(&mut self, group: &[(&Node, bool)], in_rule: bool) -> String {
+        let is_terminal = group[0].1;
         let items =
-            run.iter().map(|(node, _)| self.expression(node, in_rule && !is_moved)).collect::<Vec<_>>().join(" ");
-        if !is_moved {
+            group.iter().map(|(node, _)| self.expression(node, in_rule && !is_terminal)).collect::<Vec<_>>().join(" ");
+        if !is_terminal {
             return items;
         }
         self.terminals += 1;

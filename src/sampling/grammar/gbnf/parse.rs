@@ -10,7 +10,7 @@ pub enum Node<'a> {
     Rule(&'a str),
     Sequence(Vec<Node<'a>>),
     Choice(Vec<Node<'a>>),
-    Repeat { node: Box<Node<'a>>, least: u32, most: Option<u32> },
+    Repeat { node: Box<Node<'a>>, min: u32, max: Option<u32> },
 }
 
 /// The text that is still to read.
@@ -86,26 +86,24 @@ impl<'a> Parser<'a> {
             if !self.skip_space().starts_with(['*', '+', '?', '{']) {
                 return Ok(node);
             }
-            let (least, most) = match self.next()? {
+            let (min, max) = match self.next()? {
                 '*' => (0, None),
                 '+' => (1, None),
                 '?' => (0, Some(1)),
                 _ => self.bounds()?,
             };
-            node = Node::Repeat { node: Box::new(node), least, most };
+            node = Node::Repeat { node: Box::new(node), min, max };
         }
         bail!("repetitions nest more than {MAX_DEPTH} deep")
     }
 
     fn bounds(&mut self) -> Result<(u32, Option<u32>)> {
         let inside = self.take_while(|c| c != '}');
-        let (least, most) = inside.split_once(',').unwrap_or((inside, inside));
+        let (min, max) = inside.split_once(',').unwrap_or((inside, inside));
         let number = |text: &str| Some(text.trim()).filter(|text| !text.is_empty()).map(str::parse::<u32>).transpose();
-        match (number(least), number(most)) {
-            (Ok(least), Ok(most))
-                if self.eat("}") && least.or(most).is_some() && most.is_none_or(|most| least <= Some(most)) =>
-            {
-                Ok((least.unwrap_or(0), most))
+        match (number(min), number(max)) {
+            (Ok(min), Ok(max)) if self.eat("}") && min.or(max).is_some() && max.is_none_or(|max| min <= Some(max)) => {
+                Ok((min.unwrap_or(0), max))
             }
             _ => bail!("a repetition must be {{m}}, {{m,}} or {{m,n}} with m at most n"),
         }

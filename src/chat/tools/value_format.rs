@@ -8,7 +8,7 @@ const ANNOTATIONS: [&str; 8] =
 const MAX_ALTERNATIVES: usize = 64;
 
 #[derive(Debug, PartialEq)]
-pub enum Spelling<'a> {
+pub enum ValueFormat<'a> {
     /// Raw text: any, or one of `choices`.
     Text { choices: Option<Vec<&'a str>>, is_nullable: bool },
     /// JSON, or Python's `True`, `False` and `None`. Under a grammar this includes strings with a pattern, a format or
@@ -16,20 +16,20 @@ pub enum Spelling<'a> {
     Json { types: Vec<&'a str> },
 }
 
-impl<'a> Spelling<'a> {
+impl<'a> ValueFormat<'a> {
     /// `parameters` is the function's whole schema.
     pub fn of(parameters: &'a Value, key: &str) -> Self {
         let alternatives = alternatives(parameters, &parameters["properties"][key]);
         let types: Vec<&str> = alternatives.iter().flat_map(|schema| types(schema)).collect();
-        let mut solid = alternatives.iter().filter(|schema| schema["type"] != "null");
+        let mut non_null = alternatives.iter().filter(|schema| schema["type"] != "null");
         let is_plain = |schema| constraining_keywords(schema).all(|(key, _)| ["type", "enum", "const"].contains(&key));
-        match (solid.next(), solid.next()) {
+        match (non_null.next(), non_null.next()) {
             (Some(schema @ Value::Object(_)), None)
                 if is_plain(schema)
                     && types.contains(&"string")
                     && types.iter().all(|kind| ["string", "null"].contains(kind)) =>
             {
-                let choices = listed(schema).map(|values| values.iter().filter_map(Value::as_str).collect());
+                let choices = enum_values(schema).map(|values| values.iter().filter_map(Value::as_str).collect());
                 Self::Text { choices, is_nullable: types.contains(&"null") }
             }
             _ => Self::Json { types },
@@ -72,24 +72,25 @@ pub fn constraining_keywords(schema: &Value) -> impl Iterator<Item = (&str, &Val
 
 /// Follows references and opens unions, where nothing stands beside them.
 fn alternatives<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
-    let (mut open, mut found) = (vec![schema], Vec::new());
+    let (mut unvisited, mut found) = (vec![schema], Vec::new());
     // The bound ends a cycle of references.
     for _ in 0..MAX_ALTERNATIVES {
-        let Some(schema) = open.pop() else { break };
+        let Some(schema) = unvisited.pop() else { break };
         let mut keywords = constraining_keywords(schema);
         match (keywords.next(), keywords.next()) {
-            (Some(("anyOf", Value::Array(options))), None) => open.extend(options),
+            (Some(("anyOf", Value::Array(options))), None) => unvisited.extend(options),
             (Some(("$ref", Value::String(target))), None) => {
-                open.push(target.strip_prefix('#').and_then(|pointer| root.pointer(pointer)).unwrap_or(&Value::Null));
+                unvisited
+                    .push(target.strip_prefix('#').and_then(|pointer| root.pointer(pointer)).unwrap_or(&Value::Null));
             }
             _ => found.push(schema),
         }
     }
-    found.extend(open);
+    found.extend(unvisited);
     found
 }
 
-fn listed(schema: &Value) -> Option<&[Value]> {
+fn enum_values(schema: &Value) -> Option<&[Value]> {
     schema.get("const").map(std::slice::from_ref).or_else(|| Some(schema["enum"].as_array()?))
 }
 
@@ -97,10 +98,10 @@ fn types(schema: &Value) -> Vec<&str> {
     let declared: Vec<&str> = match &schema["type"] {
         Value::String(kind) => vec![kind],
         Value::Array(kinds) => kinds.iter().filter_map(Value::as_str).collect(),
-        _ if listed(schema).is_some() => vec!["string", "number", "boolean", "null", "array", "object"],
+        _ if enum_values(schema).is_some() => vec!["string", "number", "boolean", "null", "array", "object"],
         _ => Vec::new(),
     };
-    let is_possible = |kind: &&str| listed(schema).is_none_or(|all| all.iter().any(|value| has_type(value, kind)));
+    let is_possible = |kind: &&str| enum_values(schema).is_none_or(|all| all.iter().any(|value| has_type(value, kind)));
     declared.into_iter().filter(is_possible).collect()
 }
 
