@@ -1,4 +1,4 @@
-//! One position of the pipeline, beside candle-transformers' `LogitsProcessor`. The row is as wide as the model's.
+//! Times sampling one token, compared with candle-transformers' `LogitsProcessor`, at the model's vocabulary size.
 
 mod common;
 
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 const HISTORY: usize = 4096;
 
-/// Normal logits, with about the spread of a trained model's.
+/// Normally distributed logits, with about the standard deviation of a trained model's.
 static ROWS: LazyLock<Vec<Tensor>> = LazyLock::new(|| {
     (0..4).map(|_| Tensor::randn(0f32, 3.0, CHECKPOINT.config.vocabulary, &Device::Cpu).unwrap()).collect()
 });

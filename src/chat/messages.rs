@@ -1,4 +1,4 @@
-//! OpenAI's messages, in the shape that chat templates expect.
+//! Converts OpenAI's messages to the form that chat templates expect.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,7 +9,7 @@ use crate::fields::{FieldError, Fields, Limit, parse_json, wire};
 wire! {
     pub struct InputMessage {
         required role: Role;
-        /// Only an assistant's message may go without.
+        /// Required, except in an assistant's message.
         optional content: InputContent;
         optional name: String;
         optional tool_call_id: String;
@@ -39,7 +39,7 @@ pub enum InputContent {
 
 wire! {
     struct ContentPart {
-        /// `text` or `refusal`: the field that has the text.
+        /// `text` or `refusal`, which is also the name of the field that holds the text.
         required r#type: String;
         optional text: String;
         optional refusal: String;
@@ -61,7 +61,7 @@ wire! {
     }
 }
 
-/// Reads each object of a list, and names the one that is at fault.
+/// Reads each object of a list. An error names the index of the invalid object.
 pub fn read_each<T>(
     field: &str,
     items: Vec<Fields>,
@@ -71,7 +71,7 @@ pub fn read_each<T>(
     items.into_iter().enumerate().map(read).collect()
 }
 
-/// `depth` bounds the JSON in the arguments of calls.
+/// Reads a conversation. `depth` limits the nesting of the JSON in tool-call arguments.
 pub fn read(messages: Vec<Fields>, depth: Limit) -> Result<Vec<Value>, FieldError> {
     if messages.is_empty() {
         return Err(FieldError::new("messages", "must hold at least one message"));
@@ -80,7 +80,7 @@ pub fn read(messages: Vec<Fields>, depth: Limit) -> Result<Vec<Value>, FieldErro
 }
 
 fn read_message(mut fields: Fields, depth: Limit) -> Result<Value, FieldError> {
-    // Ollama's name.
+    // Ollama calls the reasoning `thinking`.
     let thinking = fields.take_value("thinking");
     fields.fill("reasoning", thinking);
     let input = InputMessage::take(&mut fields)?;

@@ -1,4 +1,4 @@
-//! Conversations: from messages to a prompt's tokens, and from an output's text to tool calls.
+//! Chat: renders messages to a prompt with the model's chat template, and parses tool calls from the output.
 
 mod messages;
 mod python_json;
@@ -24,31 +24,31 @@ use crate::budget;
 use crate::fields::{FieldError, Fields, Limits, value_bytes, wire};
 use crate::text::{Tokenizer, TokenizerConfig};
 
-/// Ends the final message, so that its end can be found in the rendered text. The space shows whether the template
-/// trims.
+/// A sentinel that is appended to the final message for `continue_final_message`, so that the message's end can be
+/// found in the rendered text. Its trailing space reveals whether the template trims the content.
 const FINAL_MESSAGE_END: &str = "\u{fdd1}\u{fdd2} ";
 
 wire! {
     pub struct Conversation includes ToolFields {
         required messages: Vec<Fields> as Vec<messages::InputMessage>;
         optional tools: Vec<Value> as Vec<Tool> = Vec::new();
-        /// Go on with the last message, in place of answering it.
+        /// Continue the last message instead of answering it.
         optional continue_final_message: bool = false;
         optional add_generation_prompt: bool;
         /// `none` turns thinking off. `minimal`, `low`, `medium` and `high` turn it on with a budget, and `xhigh` and
         /// `max` without one.
         optional reasoning_effort: String;
         optional enable_thinking: bool;
-        /// Variables for the chat template, beside those that have fields of their own.
+        /// Extra variables for the chat template, other than those that have their own fields.
         optional chat_template_kwargs: Map<String, Value> = Map::new();
-        /// For templates that have a place for them.
+        /// Documents for retrieval-augmented generation, if the chat template uses them.
         optional documents: Value = Value::Null;
-        /// Templates write their own BOS, so this is off by default.
+        /// Off by default, because chat templates write the BOS token themselves.
         optional add_special_tokens: bool = false;
     }
 }
 
-/// What the operator decides.
+/// The server's chat options, from its flags and config file.
 pub struct ChatConfig {
     pub default_kwargs: Map<String, Value>,
     pub trust_message_tokens: bool,
@@ -60,7 +60,7 @@ pub struct Chat {
     config: ChatConfig,
     tokenizer: Arc<Tokenizer>,
     special_tokens: Map<String, Value>,
-    /// Why there is none, if so.
+    /// The default template, or the reason why the model has no usable one.
     template: Result<Template, String>,
     /// Some models have a second template for conversations with tools.
     tool_template: Option<Template>,
@@ -72,12 +72,12 @@ pub struct Rendered {
     marked_text: String,
     add_special_tokens: bool,
     pub tools: Tools,
-    /// What `reasoning_effort` allows.
+    /// The thinking budget in tokens that `reasoning_effort` implies.
     pub thinking_budget: Option<usize>,
 }
 
 impl Rendered {
-    /// The prompt, give or take a few marks.
+    /// The prompt's text. It may still contain the marks that escape special tokens.
     pub fn text(&self) -> &str {
         &self.marked_text
     }
@@ -88,7 +88,7 @@ impl Rendered {
 }
 
 impl Chat {
-    /// A model whose template is missing or broken can still serve completions, so that is an error only in chat.
+    /// A missing or invalid template is reported only to chat requests, since the model can still serve completions.
     pub fn new(tokenizer: Arc<Tokenizer>, tokenizer_config: &TokenizerConfig, config: ChatConfig) -> Self {
         let compile = |name| {
             let source = tokenizer_config.chat_template(name).context("this model has no chat template")?;
@@ -103,14 +103,14 @@ impl Chat {
         }
     }
 
-    /// Why chat cannot work.
+    /// The reason why the model has no usable chat template, if it has none.
     pub fn problem(&self) -> Option<&str> {
         self.template.as_ref().err().map(String::as_str)
     }
 
-    /// Takes the fields that make the prompt.
+    /// Takes the conversation's fields from a request, and renders them with the chat template.
     pub fn render(&self, fields: &mut Fields) -> Result<Rendered, FieldError> {
-        // The conversation is copied as it is normalised, marked and handed to the template.
+        // The conversation is copied several times as it is normalised, escaped and passed to the template.
         let copies = 4 * fields.bytes_of(Conversation::NAMES);
         budget::reserve_ahead(copies).map_err(messages_error)?;
         let request = Conversation::take(fields)?;
@@ -149,7 +149,7 @@ impl Chat {
         }
         from_client.extend(reserved);
         variables.extend(from_client.into_iter().map(|(name, value)| (name, guard.mark(value))));
-        // Arguments that came as strings are trees now.
+        // Tool-call arguments that arrived as strings have been parsed into JSON values, which take more memory.
         let copies = 3 * messages.iter().map(value_bytes).sum::<usize>();
         budget::reserve_ahead(copies).map_err(messages_error)?;
         messages = messages.into_iter().map(|message| guard.mark_message(message)).collect();
@@ -177,6 +177,7 @@ fn messages_error(reason: impl std::fmt::Display) -> FieldError {
     FieldError::new("messages", reason)
 }
 
+/// Removes [`FINAL_MESSAGE_END`] and all that the template wrote after it.
 fn cut_after_final_message(text: &mut String) -> Result<(), FieldError> {
     let end = (text.rfind(FINAL_MESSAGE_END.trim_end())).ok_or_else(|| {
         FieldError::new("continue_final_message", "the chat template does not write the final message's content")

@@ -1,4 +1,5 @@
-//! The `tojson` filter. Models were trained on what Python's `json.dumps` prints, so this prints the same.
+//! The `tojson` template filter. Models were trained on the output of Python's `json.dumps`, so this matches it
+//! exactly.
 
 use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};
@@ -24,9 +25,10 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(writer.out)
 }
 
-/// A finite float as Python's `repr` writes it.
+/// Formats a finite float as Python's `repr` does.
 pub fn float(value: f64) -> String {
-    // Rust's debug form changes to an exponent at the same sizes, but without its sign and padding.
+    // Rust's `Debug` switches to an exponent at the same magnitudes, but omits the exponent's plus sign and zero
+    // padding.
     let text = format!("{value:?}");
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
         Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),

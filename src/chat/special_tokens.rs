@@ -1,7 +1,8 @@
-//! Keeps clients' text from becoming control tokens.
+//! Prevents special-token injection: text from a client is never tokenized as a special token.
 //!
-//! Before rendering, a mark goes into each spelling of a control token in that text. Afterwards the marks come out, and
-//! their places tell the tokenizer which spellings are plain text. Text without such spellings is left as it is.
+//! Before the template is rendered, a [`MARK`] is inserted into each occurrence of a special token in the client's
+//! text. Afterwards the marks are removed, and their offsets tell the tokenizer which occurrences to encode as plain
+//! text. Text without special tokens is not changed.
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use serde_json::Value;
 use crate::budget::reserve_ahead;
 use crate::text::{Tokenizer, partial_suffix};
 
-/// A noncharacter. Where a text really has it, it is doubled.
+/// A Unicode noncharacter. Where a client's text contains it, it is escaped by doubling.
 pub const MARK: char = '\u{fdd0}';
 
 pub struct SpecialTokenGuard {
@@ -29,13 +30,13 @@ impl SpecialTokenGuard {
         self.mark_value(value, false)
     }
 
-    /// A tool's result comes from outside the conversation, so in it every added token is plain text.
+    /// Marks a message. A tool's result is untrusted, so all added tokens in it are marked, not only the special ones.
     pub fn mark_message(&self, message: Value) -> Value {
         let is_tool_result = message["role"] == "tool";
         self.mark_value(message, is_tool_result)
     }
 
-    /// Marks every added token, for text that is no part of a conversation.
+    /// Marks all added tokens, in text that is not part of a conversation.
     pub fn mark_plain(&self, text: &str) -> String {
         self.mark_text(text, true)
     }
@@ -57,7 +58,7 @@ impl SpecialTokenGuard {
         let mut offsets = Vec::new();
         let trimmed = text.trim_end();
         for token in self.tokenizer.added_tokens().iter().filter(|token| all_added || token.special) {
-            // The start of a token at the end of a text could be finished by whatever the template writes next.
+            // If the text ends with a prefix of the token, what the template writes next could complete that token.
             let unfinished = Some(partial_suffix(trimmed, &token.content)).filter(|&length| length > 0);
             let starts = text.match_indices(&token.content).map(|(start, _)| start);
             let starts = starts.chain(unfinished.map(|length| trimmed.len() - length));
@@ -75,6 +76,7 @@ impl SpecialTokenGuard {
         marked + &text[copied..]
     }
 
+    /// Removes the marks and tokenizes the text. A token that contained a mark is encoded as plain text.
     pub fn encode(&self, marked: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let marks = if self.is_disabled { 0 } else { marked.matches(MARK).count() };
         if marks == 0 {

@@ -1,4 +1,4 @@
-//! A Jinja chat template, in the environment that transformers gives it.
+//! A Jinja chat template, with the settings, filters and functions that transformers provides.
 
 use std::io;
 
@@ -51,7 +51,8 @@ impl Template {
     }
 }
 
-/// Stops a template whose text outgrows the request's memory budget, or whose client has left.
+/// Collects the rendered text. A write fails once the text exceeds the request's memory budget or the client has
+/// disconnected.
 struct Output(Vec<u8>);
 
 impl io::Write for Output {
@@ -65,7 +66,8 @@ impl io::Write for Output {
     }
 }
 
-/// `{% generation %}` marks the assistant's text for trainers and writes nothing, like a block that is always taken.
+/// Replaces `{% generation %}` blocks with `{% if true %}`. In transformers they only mark the assistant's text for
+/// training, and minijinja does not know them.
 fn without_generation_tags(source: &str) -> String {
     let mut source = source.to_owned();
     for (tag, replacement) in [("generation", "if true"), ("endgeneration", "endif")] {
@@ -76,6 +78,7 @@ fn without_generation_tags(source: &str) -> String {
     source
 }
 
+/// The `string` filter, which formats floats as Python does.
 fn string(value: &Value) -> String {
     match f64::try_from(value.clone()) {
         Ok(number) if value.kind() == ValueKind::Number && !value.is_integer() && number.is_finite() => float(number),
@@ -83,7 +86,7 @@ fn string(value: &Value) -> String {
     }
 }
 
-/// In UTC.
+/// Formats the current time in UTC.
 fn strftime_now(format: &str) -> Result<String, Error> {
     jiff::fmt::strtime::format(format, jiff::Timestamp::now())
         .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))

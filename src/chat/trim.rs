@@ -1,10 +1,10 @@
-//! Trims a text that arrives in pieces.
+//! Trims whitespace from the ends of streamed text.
 
-/// Holds whitespace back until more text follows it.
+/// Holds trailing whitespace back until other text follows it.
 #[derive(Default)]
 pub struct Trimmer {
     held: String,
-    /// Whitespace before the next text is kept.
+    /// Whether whitespace before the next text is kept. It always is once some text has been released.
     keeps_leading: bool,
 }
 
@@ -13,6 +13,7 @@ impl Trimmer {
         Self { held: String::new(), keeps_leading: true }
     }
 
+    /// Adds a piece of text, and returns the text that can be sent now.
     pub fn push(&mut self, text: &str) -> String {
         let text = if self.keeps_leading { text } else { text.trim_start() };
         let (trimmed, trailing) = text.split_at(text.trim_end().len());

@@ -1,4 +1,5 @@
-//! Which tokens a position may have at all.
+//! Computes the token mask of a position from the grammar, `allowed_token_ids`, `bad_words`, `min_tokens` and the
+//! thinking limits.
 
 use llguidance::toktrie::SimpleVob;
 
@@ -7,10 +8,10 @@ use super::phase_tracker::PhaseTracker;
 use super::token_mask::TokenMask;
 use super::{Phase, Role, SamplingError, SamplingParams};
 
-/// One output's place in its grammar.
+/// The constraint state of one output. Only the grammar has any.
 #[derive(Default)]
 pub struct Constraints {
-    /// From when the grammar starts.
+    /// `None` until the grammar becomes active, and between tool calls.
     matcher: Option<GrammarMatcher>,
 }
 
@@ -22,7 +23,8 @@ impl Constraints {
         })
     }
 
-    /// `tokens` are the prompt and the output, and `position` counts the output.
+    /// Returns the tokens that are allowed next, or `None` if the grammar is complete. `tokens` holds the prompt and
+    /// the output, and `position` is the length of the output.
     pub fn mask(
         &mut self,
         params: &SamplingParams,
@@ -74,7 +76,7 @@ impl Constraints {
         Ok(Some(mask))
     }
 
-    /// Whether the token completes a grammar that covers the whole answer.
+    /// Advances the grammar by an emitted token. Returns whether that completes a grammar that covers the whole answer.
     pub fn advance(&mut self, params: &SamplingParams, role: Role, id: u32) -> Result<bool, SamplingError> {
         let (Some(grammar), Some(matcher)) = (&params.grammar, &mut self.matcher) else { return Ok(false) };
         if role.phase() == Phase::Thinking || role == Role::Gap || params.context.end_tokens.contains(&id) {
@@ -89,7 +91,8 @@ impl Constraints {
     }
 }
 
-/// The tokens that may come next under the grammar, or `None` if it is complete.
+/// Returns the tokens that may come next under the grammar, or `None` if it is complete. EOS is allowed where the
+/// answer could end, and the opening thinking tag and whitespace are allowed where they can precede the answer.
 fn grammar_tokens(
     matcher: &mut GrammarMatcher,
     params: &SamplingParams,

@@ -9,14 +9,14 @@ use super::{AdaptiveConfig, MaskLimits};
 use crate::fields::{FieldError, Limits};
 use crate::text::Tokenizer;
 
-/// What all requests to one server share.
+/// The sampling state that all requests to one server share.
 pub struct SamplingContext {
     pub tokenizer: Arc<Tokenizer>,
-    /// The width of a row of logits.
+    /// The number of logits in a row, which may include padding ids that the tokenizer lacks.
     pub vocabulary: usize,
     pub end_tokens: Vec<u32>,
     pub tags: Tags,
-    /// The tokens that are only whitespace, ascending.
+    /// The ids of the tokens that consist only of whitespace, in ascending order.
     pub whitespace: Vec<u32>,
     pub adaptive: AdaptiveConfig,
     pub force_greedy: bool,
@@ -40,17 +40,18 @@ impl SamplingContext {
         }
     }
 
-    /// No id from this one on can be chosen.
+    /// The number of ids that both the model and the tokenizer have. No higher id can be sampled.
     pub fn num_valid_ids(&self) -> usize {
         self.vocabulary.min(self.tokenizer.size())
     }
 
+    /// Returns an error for `field` if an id is outside the model's vocabulary.
     pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<(), FieldError> {
         let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) else { return Ok(()) };
         Err(FieldError::new(field, format!("the token id {id} is outside the vocabulary of {}", self.vocabulary)))
     }
 
-    /// An empty set of tokens, with room for the id by which grammars mark their end.
+    /// Returns an empty bit set of tokens, with room for the extra id that marks the end of a grammar.
     pub fn token_set(&self) -> SimpleVob {
         SimpleVob::alloc(self.num_valid_ids() + 1)
     }

@@ -2,7 +2,7 @@
 
 use crate::budget::Refusal;
 
-/// Why a position has no token. It fails one request and no other.
+/// Why no token could be sampled. The error fails only its own request.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum SamplingError {
     #[error("the model produced a logit that is not finite; with f16 weights, try --dtype bf16")]

@@ -1,16 +1,17 @@
-//! The draw: the argmax of `logit / temperature + gumbel(seed, choice, position, token)`.
+//! Samples with the Gumbel-max trick: the token is the argmax of the score `logit / temperature + gumbel(seed, choice,
+//! position, token)`.
 
 use super::processed_logits::ProcessedLogits;
 use super::top_k_top_p::Survivors;
 use crate::backend::{Candidate, Noise};
 
-/// A device's scores are within this of ours, relative to their size plus one.
+/// A bound on the difference between a score on the GPU and on the host, relative to the score's magnitude plus one.
 const DEVICE_ERROR: f64 = 1e-4;
 
 pub struct GumbelMax {
     pub noise: Noise,
     pub temperature: f64,
-    /// The best of the candidates.
+    /// The candidate with the highest logit.
     pub best: Candidate,
 }
 
@@ -22,12 +23,13 @@ impl GumbelMax {
         }
     }
 
+    /// Returns the token with the highest score among `candidates` and `self.best`. A tie goes to the lower id.
     pub fn argmax(&self, candidates: impl Iterator<Item = Candidate>) -> Candidate {
         let Self { noise, best, .. } = *self;
         let mut winner = (best, noise.gumbel(best.id));
         for candidate in candidates {
             let (scaled_logit, id) = (self.scaled_logit(candidate.logit), candidate.id);
-            // These bounds spare nearly all logarithms.
+            // These cheap upper bounds on the noise avoid its logarithms for nearly all candidates.
             let could_win = scaled_logit + Noise::LIMIT >= winner.1 && scaled_logit + noise.ceiling([id]) >= winner.1;
             if could_win && id != best.id {
                 let score = scaled_logit + noise.gumbel(id);
@@ -39,8 +41,8 @@ impl GumbelMax {
         winner.0
     }
 
-    /// The untruncated draw. A device only proposes contenders, and the winner counts if no other token could reach its
-    /// score.
+    /// Samples from the whole vocabulary. A GPU proposes the tokens with the highest scores, and bounds the scores of
+    /// the rest. The host's winner among those is accepted only if it exceeds that bound by more than the GPU's error.
     fn draw_untruncated(&self, processed: &ProcessedLogits) -> Candidate {
         if processed.is_complete {
             return self.argmax(processed.exact_top.iter().copied());
@@ -54,7 +56,8 @@ impl GumbelMax {
         from_device.unwrap_or_else(|| self.draw_from_full_row(processed))
     }
 
-    /// Skips each run of tokens whose best logit with its best noise would still lose to the shortlist's winner.
+    /// Scans the full row in chunks. A chunk is skipped if its highest logit plus its highest noise would still lose to
+    /// the shortlist's winner.
     fn draw_from_full_row(&self, processed: &ProcessedLogits) -> Candidate {
         const CHUNK: usize = 16;
         let leader = self.argmax(processed.exact_top.iter().copied());

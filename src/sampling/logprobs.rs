@@ -1,4 +1,4 @@
-//! What the pipeline tells about a position: logprobs and traces.
+//! Logprobs and traces: what the pipeline reports about a position.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -9,9 +9,9 @@ use super::{Phase, SamplingError};
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::backend::{Candidate, LogitsRow, Summary};
 
-/// How many of the best tokens a trace lists.
+/// How many top tokens a trace lists.
 pub const TRACE_CANDIDATES: usize = 5;
-/// Stands for minus infinity, which JSON lacks.
+/// Replaces minus infinity, which JSON cannot represent.
 const MIN_LOGPROB: f64 = -9999.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -20,7 +20,7 @@ pub struct Logprob {
     pub logprob: f32,
 }
 
-/// A token's logprob, and the best tokens' at its position.
+/// A token's logprob, and the top logprobs at its position.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprobs {
     pub token: Logprob,
@@ -28,12 +28,12 @@ pub struct TokenLogprobs {
 }
 
 impl TokenLogprobs {
-    /// The memory of one with `count` best tokens, in a list that may double.
+    /// The memory that a value with `count` top logprobs takes, allowing for a `Vec` of them that doubles as it grows.
     pub fn bytes(count: usize) -> usize {
         2 * size_of::<Self>() + if count > 0 { count * size_of::<Logprob>() + BLOCK_OVERHEAD } else { 0 }
     }
 
-    /// Scores a token that is already in the prompt, with the very arithmetic that scores a generated one.
+    /// Computes a prompt token's logprobs, with the same arithmetic as for a generated token, so that the bits match.
     pub fn of_known_token(row: LogitsRow, id: u32, count: usize) -> Result<Self, SamplingError> {
         let shortlist = row.shortlist(count, count).ok_or(SamplingError::NotFinite)?.candidates;
         let summary = row.summary(shortlist.first().ok_or(SamplingError::NotFinite)?.logit);
@@ -41,9 +41,9 @@ impl TokenLogprobs {
     }
 }
 
-/// `logprob = (logit - origin) / temperature - log_mass`.
+/// A softmax distribution, in which `logprob = (logit - origin) / temperature - log_mass`.
 pub struct Distribution {
-    /// In order.
+    /// The top tokens, best first.
     best: Vec<Candidate>,
     origin: f64,
     temperature: f64,
@@ -51,11 +51,12 @@ pub struct Distribution {
 }
 
 impl Distribution {
+    /// The model's own distribution, at temperature 1.
     pub fn raw(shortlist: &[Candidate], summary: Summary) -> Self {
         Self { best: shortlist.to_vec(), origin: 0.0, temperature: 1.0, log_mass: summary.log_sum_exp }
     }
 
-    /// The distribution that was drawn from, with its best `count` tokens.
+    /// The distribution over `survivors` at `temperature`, with its top `count` tokens.
     pub fn processed(
         survivors: &Survivors,
         processed: &ProcessedLogits,
@@ -75,7 +76,7 @@ impl Distribution {
         Self { best: listed, origin: best.logit.into(), temperature, log_mass: mass.ln() }
     }
 
-    /// Renormalised among `candidates`, which are in order. It lists none of them.
+    /// The distribution over `candidates`, which must be sorted best first. It lists no top tokens.
     pub fn renormalized(candidates: &[Candidate], processed: &ProcessedLogits, temperature: f64) -> Self {
         let logits: Vec<f32> = candidates.iter().map(|candidate| candidate.logit).collect();
         let mass = processed.raw.with_logits(&logits).mass(logits[0], temperature as f32, f32::MIN);
@@ -105,8 +106,8 @@ pub enum DecidedBy {
     Forced,
 }
 
-/// Why a token was chosen.
-// Trace files store this, so a change to it needs a new format version.
+/// A record of why a token was chosen.
+// Trace files store this struct, so a change to it needs a new version of their format.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Trace {
     pub id: u32,

@@ -1,11 +1,12 @@
 //! Limits on the total size of sampling masks, which stay in memory until their responses have been sent.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::SamplingError;
 
-/// Clones share one count.
+/// The maximum numbers of token ids in masks, for one request and for the server. Clones share the server's count.
 #[derive(Clone)]
 pub struct MaskLimits {
     per_request: usize,
@@ -20,7 +21,7 @@ impl MaskLimits {
     }
 }
 
-/// The ids that one program's masks have had. They count against the server's limit until it is dropped.
+/// Counts the token ids in one request's masks. They count against the server's limit until this value is dropped.
 pub struct MaskCount {
     ids: AtomicUsize,
     limits: MaskLimits,
@@ -41,7 +42,7 @@ impl MaskCount {
     }
 }
 
-/// A copy of a program has no masks yet.
+/// A clone belongs to another request, so its count starts at zero.
 impl Clone for MaskCount {
     fn clone(&self) -> Self {
         Self::new(&self.limits)

@@ -1,4 +1,4 @@
-//! A request's sampling fields, checked.
+//! A request's sampling fields, and the validated parameters that are made from them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,29 +16,30 @@ use crate::fields::{FieldError, Fields, wire};
 
 wire! {
     pub struct SamplingFields includes ScheduleFields {
-        /// Any signed or unsigned 64-bit integer, or -1 for a fresh one. The response has the one that was used.
+        /// Any signed or unsigned 64-bit integer, or -1 for a random seed. The response has the seed that was used.
         optional seed: serde_json::Number as i128;
-        /// Tell why each token was chosen.
+        /// Return a trace that explains why each token was chosen.
         optional trace: bool = false;
-        /// Until so many tokens, end tokens are masked and stop strings are ordinary text. A complete grammar still
-        /// ends the output.
+        /// Until the output has this many tokens, end tokens are masked and stop strings are ordinary text. A complete
+        /// grammar still ends the output.
         optional min_tokens: usize = 0;
         optional ignore_eos: bool = false;
         optional stop_token_ids: Vec<u32> = Vec::new();
-        /// Close the thinking after so many tokens.
+        /// Force the end of the thinking phase after this many tokens.
         optional thinking_token_budget: usize;
         optional min_thinking_tokens: usize = 0;
-        /// Token ids, and what is added to their logits, from -100 to 100.
+        /// Maps token ids to a bias from -100 to 100, which is added to their logits.
         optional logit_bias: BTreeMap<String, f64> = BTreeMap::new();
         optional allowed_token_ids: Vec<u32>;
         optional bad_words: Vec<String> = Vec::new();
-        /// Set the temperature by the phase, the entropy and the repetition of the output, and take a sure token
-        /// without a draw.
+        /// Adapt the temperature to the output's phase, entropy and repetition, and decode greedily where the top token
+        /// is very likely.
         optional adaptive_sampling: bool = false;
-        /// Take the best token where its probability is below this, after penalties and at temperature 1. 0 is off.
+        /// Decode greedily where the top token's probability, after penalties and at temperature 1, is below this
+        /// value. 0 is off.
         optional greedy_threshold: f64 = 0.0, 0.0..=1.0;
         optional logprobs_mode: LogprobsMode;
-        /// Return the tokens that each position could have drawn.
+        /// For each position, return the tokens that could have been sampled.
         optional return_sampling_mask: bool = false;
     }
 }
@@ -48,56 +49,59 @@ wire! {
 pub enum LogprobsMode {
     Raw,
     Processed,
-    /// After constraints, penalties and temperature, with no truncation.
+    /// The logprobs after constraints, penalties and temperature, but before truncation.
     Tempered,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum MaskLogprobs {
-    /// Of the chosen token.
+    /// Return the logprob of the chosen token.
     Selected,
-    /// Of each token in the mask, in place of the chosen token's alone.
+    /// Return the logprob of every token in the mask instead.
     Support,
 }
 
-/// How the choices of one request are sampled. Copies share all that is large.
+/// The validated sampling parameters of one request. Large fields are shared, so a clone is cheap.
 #[derive(Clone)]
 pub struct SamplingParams {
     pub context: Arc<SamplingContext>,
-    /// As the client wrote it, or as it was picked.
+    /// The client's seed, or a random one if the client gave none.
     pub seed: i128,
     has_explicit_seed: bool,
-    /// How many of the best tokens are reported beside the chosen one.
+    /// How many top logprobs are returned with each token's own. `None` turns logprobs off.
     pub logprobs: Option<usize>,
-    /// Raw unless it is set.
+    /// `None` means raw logprobs.
     pub logprobs_mode: Option<LogprobsMode>,
+    /// Which logprobs come with the sampling masks. `None` if no masks were requested.
     pub masks: Option<MaskLogprobs>,
     pub trace: bool,
     pub grammar: Option<Grammar>,
     pub min_tokens: usize,
     pub ignore_eos: bool,
-    /// Ascending.
+    /// In ascending order.
     pub stop_token_ids: Arc<[u32]>,
     pub thinking_token_budget: Option<usize>,
     pub(super) min_thinking_tokens: usize,
     pub(super) schedule: Arc<Schedule>,
-    /// By ascending id.
+    /// In ascending order of token id.
     pub(super) logit_bias: Arc<[(u32, f64)]>,
     pub(super) allowed_tokens: Option<Arc<SimpleVob>>,
+    /// Token sequences that must not be generated. A sequence's last token is masked wherever the others precede it.
     pub(super) bad_words: Arc<Vec<Vec<u32>>>,
     pub(super) adaptive: bool,
     pub(super) greedy_threshold: f64,
     pub(super) mask_count: MaskCount,
 }
 
-/// It must survive a client that reads numbers as doubles.
+/// Returns a seed below 2^53, so that a client that reads JSON numbers as doubles can send it back unchanged.
 fn random_seed() -> i128 {
     (rand::random::<u64>() >> 11).into()
 }
 
 impl SamplingParams {
-    /// Takes the sampling fields that all routes spell alike. Logprobs and the grammar are left to the caller.
+    /// Takes and validates the sampling fields that are the same on all routes. The caller sets `logprobs` and
+    /// `grammar`, whose fields differ between routes.
     pub fn take(fields: &mut Fields, context: &Arc<SamplingContext>) -> Result<Self, FieldError> {
         let request = SamplingFields::take(fields)?;
         let not_an_integer = || FieldError::new("seed", "must be a signed or unsigned 64-bit integer");
@@ -141,21 +145,22 @@ impl SamplingParams {
         Ok(params)
     }
 
-    /// The program of another prompt with the same fields. Unless they name a seed, it has a new one.
+    /// Returns the parameters for another item of a batch, with a new random seed unless the client gave a seed.
     pub fn for_another_prompt(&self) -> Self {
         Self { seed: if self.has_explicit_seed { self.seed } else { random_seed() }, ..self.clone() }
     }
 
-    /// Keeps a token out of the output.
+    /// Prevents a token from being generated.
     pub fn ban(&mut self, id: u32) {
         Arc::make_mut(&mut self.bad_words).push(vec![id]);
     }
 
-    /// Whether the token ends an output.
+    /// Whether the token is a stop token, or an EOS token that is not ignored.
     pub fn stops_at(&self, id: u32) -> bool {
         self.stop_token_ids.binary_search(&id).is_ok() || (!self.ignore_eos && self.context.end_tokens.contains(&id))
     }
 
+    /// Whether each position needs the log-sum-exp and the entropy of its raw logits.
     pub(super) fn needs_summary(&self) -> bool {
         self.trace || self.adaptive || self.returns_logprobs(LogprobsMode::Raw)
     }
@@ -195,7 +200,7 @@ fn read_allowed_tokens(ids: &[u32], context: &SamplingContext) -> Result<Arc<Sim
     Ok(Arc::new(allowed))
 }
 
-/// Each word as written, at the start of a text, and after a space.
+/// Tokenizes each word as it is written, without its leading spaces, and with one leading space.
 fn read_bad_words(words: &[String], context: &SamplingContext) -> Result<Vec<Vec<u32>>, FieldError> {
     const FIELD: &str = "bad_words";
     context.limits.bad_words.check(FIELD, words.len())?;

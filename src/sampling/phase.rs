@@ -1,4 +1,4 @@
-//! Whether an output is thinking, calling a tool or answering, as its tokens tell.
+//! The phases of an output (thinking, tool call and answer), and the tags that delimit them.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ pub enum Phase {
     Answer,
 }
 
-/// What a token is in its output.
+/// The part of the output that a token belongs to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     ThinkingTag,
@@ -42,7 +42,7 @@ pub struct TagPair {
     pub close: u32,
 }
 
-/// The tokens that delimit phases, where the tokenizer has them.
+/// The ids of the tags that delimit phases. A pair is `None` if the tokenizer lacks either tag.
 #[derive(Clone, Copy, Debug)]
 pub struct Tags {
     pub thinking: Option<TagPair>,
@@ -60,7 +60,7 @@ impl Tags {
         self.thinking.into_iter().chain(self.tool_call).flat_map(|pair| [pair.open, pair.close])
     }
 
-    /// Refuses `field` if this model can never be in `phase`.
+    /// Returns an error for `field` if the model lacks the tags of `phase`.
     pub fn require(&self, phase: Phase, field: &str) -> Result<(), FieldError> {
         let tag = match phase {
             Phase::Thinking if self.thinking.is_none() => "<think>",

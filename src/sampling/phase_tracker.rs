@@ -6,15 +6,15 @@ use crate::text::Tokenizer;
 
 const TURN_START: &str = "<|im_start|>";
 const ASSISTANT_HEADER: &[u8] = b"assistant\n";
-/// After this many whitespace tokens, the answer starts whatever follows.
+/// After this many whitespace tokens behind the thinking, the answer starts even if more whitespace follows.
 const MAX_GAP_TOKENS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum State {
-    /// The prompt ends at the assistant header, so the model may still open its thinking.
+    /// The prompt ends at the assistant header, so the next token may open the thinking phase.
     BeforeThinking,
     Thinking,
-    /// So many whitespace tokens have followed the thinking.
+    /// The thinking has ended, and only this many whitespace tokens have followed it.
     Gap(usize),
     ToolCall,
     Answer,
@@ -23,14 +23,15 @@ enum State {
 #[derive(Clone)]
 pub struct PhaseTracker {
     state: State,
-    /// The output tokens since the entry into this phase.
+    /// The number of output tokens since the current phase began.
     pub position: usize,
-    /// The output tokens inside thinking tags.
+    /// The number of output tokens between thinking tags.
     pub num_thinking_tokens: usize,
 }
 
 impl PhaseTracker {
-    /// Only the assistant's open turn counts, so tags in other turns set nothing.
+    /// Finds the phase in which the output starts. Only an unfinished assistant turn at the prompt's end is read, so
+    /// tags in other turns have no effect.
     pub fn after_prompt(context: &SamplingContext, prompt: &[u32]) -> Self {
         let mut tracker = Self { state: State::Answer, position: 0, num_thinking_tokens: 0 };
         match open_assistant_turn(&context.tokenizer, prompt) {
@@ -54,10 +55,12 @@ impl PhaseTracker {
         self.state == State::BeforeThinking
     }
 
+    /// Whether the thinking has ended and the answer has not begun yet.
     pub fn is_in_gap(&self) -> bool {
         matches!(self.state, State::Gap(_))
     }
 
+    /// Moves past a token, and returns the token's role.
     pub fn advance(&mut self, context: &SamplingContext, id: u32) -> Role {
         let Tags { thinking, tool_call } = context.tags;
         let opens = |pair: Option<TagPair>| pair.is_some_and(|pair| pair.open == id);
@@ -83,7 +86,7 @@ impl PhaseTracker {
     }
 }
 
-/// The tokens after the header of the prompt's last turn, if that is the assistant's.
+/// Returns the tokens after the header of the prompt's last turn, if that turn is the assistant's.
 fn open_assistant_turn<'a>(tokenizer: &Tokenizer, prompt: &'a [u32]) -> Option<&'a [u32]> {
     let turn_start = tokenizer.id(TURN_START)?;
     let mut turn = &prompt[prompt.iter().rposition(|&id| id == turn_start)? + 1..];

@@ -1,5 +1,7 @@
-//! A row after constraints, penalties and bias. It answers from the shortlist when that proves the answer, and from the
-//! whole row otherwise, with the same result.
+//! A row of logits after constraints, penalties and bias.
+//!
+//! A query is answered from the back end's shortlist of top tokens when that is provably enough, and from the full row
+//! otherwise. Both ways give the same result.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -8,22 +10,23 @@ use super::penalties::LogitAdjustments;
 use super::token_mask::TokenMask;
 use crate::backend::{Candidate, LogitsRow, Shortlist};
 
-/// No more tokens than this are ever sorted.
+/// The maximum number of tokens that are kept in sorted order.
 pub const MAX_SORTED: usize = 1024;
 
 pub struct ProcessedLogits<'a> {
     pub raw: LogitsRow<'a>,
     pub mask: &'a TokenMask,
     adjustments: &'a LogitAdjustments,
-    /// The best tokens in order, as far as they are certain.
+    /// The top tokens, best first, as far as the shortlist proves that no other token ranks among them.
     pub exact_top: Vec<Candidate>,
-    /// `exact_top` holds every token that is left.
+    /// Whether `exact_top` holds every allowed token with a finite logit.
     pub is_complete: bool,
+    /// The full processed row, which is computed on first use.
     full_logits: OnceCell<Cow<'a, [f32]>>,
 }
 
 impl<'a> ProcessedLogits<'a> {
-    /// `shortlist` is that of the raw row.
+    /// `shortlist` holds the top tokens of `raw`.
     pub fn new(
         raw: LogitsRow<'a>,
         shortlist: &Shortlist,
@@ -37,13 +40,13 @@ impl<'a> ProcessedLogits<'a> {
                 let kept =
                     shortlist.candidates.iter().copied().filter(|candidate| !adjustments.may_raise(candidate.id));
                 let kept = kept.filter(|candidate| mask.allows(candidate.id));
-                // The mask comes first, since a drafter's row may lack the target's padding ids.
+                // The mask is checked before a logit is read, since a drafter's row may lack the target's padding ids.
                 let all = kept.chain(adjustments.raised().filter(|&id| mask.allows(id)).map(with_raw_logit));
                 (all.collect(), shortlist.candidates.last().filter(|_| !shortlist.is_whole))
             }
         };
-        // Every other token ranks after the bound and was not raised, so whatever still ranks before it is in its true
-        // place.
+        // Every token outside this list ranks after `bound` and was not raised. So a token that still ranks before
+        // `bound` after its adjustment has its true rank.
         exact_top.retain_mut(|candidate| {
             candidate.logit = adjustments.adjust(candidate.id, candidate.logit);
             candidate.logit.is_finite() && bound.is_none_or(|bound| candidate.rank(bound).is_le())
@@ -54,13 +57,13 @@ impl<'a> ProcessedLogits<'a> {
         Self { raw, mask, adjustments, exact_top, is_complete, full_logits: OnceCell::new() }
     }
 
-    /// The best `count` tokens, in order if they are no more than [`MAX_SORTED`].
+    /// Returns the top `count` tokens. They are sorted best first if `count` is at most [`MAX_SORTED`].
     pub fn top_k(&self, count: usize) -> Vec<Candidate> {
         if self.is_complete || count <= self.exact_top.len() {
             return self.exact_top[..count.min(self.exact_top.len())].to_vec();
         }
         if count <= MAX_SORTED {
-            // The raw row passed the same test, and edits make no NaN.
+            // `shortlist` fails only on NaN or plus infinity. The raw row had neither, and processing creates none.
             return self.full_row().shortlist(count, count).map(|list| list.candidates).unwrap_or_default();
         }
         let mut all = self.candidates().collect();
@@ -68,7 +71,7 @@ impl<'a> ProcessedLogits<'a> {
         all
     }
 
-    /// The tokens whose logit reaches `cutoff`, in any order.
+    /// Returns the tokens whose logit is at least `cutoff`, in any order.
     pub fn at_least(&self, cutoff: f32) -> Vec<Candidate> {
         let reaches = |candidate: &Candidate| candidate.logit >= cutoff;
         if self.is_complete || self.exact_top.last().is_some_and(|last| !reaches(last)) {
@@ -77,18 +80,18 @@ impl<'a> ProcessedLogits<'a> {
         self.candidates().filter(reaches).collect()
     }
 
-    /// The whole row, with minus infinity for the tokens that are out.
+    /// The full row, with minus infinity for masked tokens.
     pub fn logits(&self) -> &[f32] {
         self.full_row().whole()
     }
 
-    /// Every token that is left, by id.
+    /// Every allowed token with a finite logit, in order of id.
     pub fn candidates(&self) -> impl Iterator<Item = Candidate> {
         let logits = self.logits().iter().zip(0..);
         logits.filter(|(logit, _)| **logit > f32::NEG_INFINITY).map(|(&logit, id)| Candidate { id, logit })
     }
 
-    /// The sum of `exp((logit - best) / temperature)` over the tokens that reach `cutoff`.
+    /// The softmax denominator: the sum of `exp((logit - best) / temperature)` over the logits of at least `cutoff`.
     pub fn mass(&self, best: Candidate, temperature: f64, cutoff: f32) -> f64 {
         let prepared = self.raw.prepared_mass(best.logit, temperature).filter(|_| self.is_raw() && cutoff == f32::MIN);
         prepared.unwrap_or_else(|| self.full_row().mass(best.logit, temperature as f32, cutoff))
@@ -118,7 +121,7 @@ impl<'a> ProcessedLogits<'a> {
     }
 }
 
-/// Keeps the best `count`, in any order.
+/// Keeps the top `count` candidates, in any order.
 pub fn keep_top_k(candidates: &mut Vec<Candidate>, count: usize) {
     if count < candidates.len() {
         candidates.select_nth_unstable_by(count, Candidate::rank);

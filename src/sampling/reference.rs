@@ -1,9 +1,9 @@
-//! The pipeline as its definition reads: f64, the whole row, a full sort. Tests hold the real one against it.
+//! A naive reference implementation of the pipeline, in f64 and with a full sort. Tests compare the real one with it.
 
 use serde_json::Value;
 
-/// The survivors with their probabilities, best first. `None` when rounding could move a cut, so that both answers are
-/// right.
+/// Returns the tokens that survive truncation with their probabilities, best first. Returns `None` if a cutoff is so
+/// close to a token that rounding could decide it either way.
 pub fn distribution(
     logits: &[f32],
     num_valid_ids: usize,
@@ -43,7 +43,7 @@ pub fn distribution(
             logit -= number("dry_multiplier", 0.0)
                 * number("dry_base", 1.75).powf(longest - number("dry_allowed_length", 2.0));
         }
-        // Logits are f32 by definition, which decides what ties.
+        // The pipeline's logits are f32, and that rounding decides which tokens tie.
         f64::from((logit + request["logit_bias"][id.to_string()].as_f64().unwrap_or(0.0)) as f32)
     };
     let is_allowed =

@@ -14,10 +14,10 @@ use super::top_k_top_p::{Remaining, Survivors, Truncation};
 use super::{LogprobsMode, Phase, Role, SamplingError, SamplingMask, SamplingParams, TokenLogprobs, Trace};
 use crate::backend::{Candidate, LogitsHints, LogitsRow, MAX_NAMED, Noise, Summary};
 
-/// How many tokens the back end shortlists when the pipeline cannot tell how many will matter.
+/// How many top tokens the back end shortlists when the number that will matter is unknown.
 const SHORTLIST_WIDTH: usize = 128;
 
-/// Grows a list by an eighth where `push` would double it, since it may start with a long prompt.
+/// Appends a token. A full list grows by an eighth instead of doubling, since it may hold a long prompt.
 pub fn push_token(tokens: &mut Vec<u32>, id: u32) {
     if tokens.len() == tokens.capacity() {
         tokens.reserve_exact(tokens.len() / 8 + 32);
@@ -25,29 +25,31 @@ pub fn push_token(tokens: &mut Vec<u32>, id: u32) {
     tokens.push(id);
 }
 
+/// A generated token, with the reports that its request asked for.
 pub struct SampledToken {
     pub id: u32,
     pub role: Role,
     pub scores: Option<TokenLogprobs>,
     pub trace: Option<Trace>,
     pub mask: Option<SamplingMask>,
-    /// The grammar can take nothing after this token.
+    /// Whether the grammar accepts no further token after this one.
     pub completes_grammar: bool,
 }
 
-/// Chooses the tokens of one output. Its state advances only with a chosen token, so nothing ever rolls back.
+/// Samples the tokens of one choice. Its state advances only when a token is emitted, so a rejected draft token needs
+/// no rollback.
 pub struct Sampler {
     params: Arc<SamplingParams>,
-    /// The choice's index on the wire.
+    /// The choice's index in the response.
     choice: usize,
-    /// The prompt and the output. Until its first token, it shares them with the prompt's other choices.
+    /// The prompt and the output. The choices of a prompt share this list until they generate their first token.
     pub(super) tokens: Arc<Vec<u32>>,
     prompt_length: usize,
     phase: PhaseTracker,
     constraints: Constraints,
-    /// The positions in a row, up to the last one, whose entropy was low.
+    /// How many consecutive positions, up to the latest, had low entropy. Adaptive sampling uses this.
     low_entropy_run: usize,
-    /// Overrides the shortlist's width, on which no result may depend.
+    /// Tests set the shortlist's width here, to check that no result depends on it.
     pub(super) forced_width: Option<usize>,
 }
 
@@ -65,7 +67,7 @@ impl Sampler {
         }
     }
 
-    /// The sampler of another choice of the same prompt. This one must not have started.
+    /// Returns the sampler for another choice of the same prompt. `self` must not have sampled a token yet.
     pub fn sibling(&self, choice: usize) -> Self {
         Self {
             params: Arc::clone(&self.params),
@@ -77,7 +79,7 @@ impl Sampler {
         }
     }
 
-    /// Whether a position may need a grammar's mask, whose time has no useful bound.
+    /// Whether sampling may have to compute a grammar's token mask, which can take arbitrarily long.
     pub fn has_grammar(&self) -> bool {
         self.params.grammar.is_some()
     }
@@ -91,8 +93,8 @@ impl Sampler {
         &self.tokens[self.prompt_length..]
     }
 
-    /// What the position `ahead` of the next is likely to ask of its row. A wrong guess costs a download, and changes
-    /// nothing.
+    /// Predicts which reductions of its logits the position `ahead` tokens after the next will need, so that a GPU can
+    /// compute them. A wrong prediction costs a download of the row, but does not change the result.
     pub fn needs(&self, ahead: usize) -> LogitsHints {
         let params = &self.params;
         let settings = params.schedule.resolve(self.output().len(), &self.phase, ahead);
@@ -118,6 +120,7 @@ impl Sampler {
         }
     }
 
+    /// The Gumbel noise of the position `ahead` tokens after the next.
     pub fn noise(&self, ahead: usize) -> Noise {
         Noise::new(self.params.seed, self.choice, self.tokens.len() + ahead)
     }
@@ -132,8 +135,8 @@ impl Sampler {
         Constraints::is_grammar_active(&self.params, &self.phase)
     }
 
-    /// What would be drawn from a drafter's row, `ahead` positions after the next. It shares the noise of the real
-    /// draw, so similar rows give the same token. It ignores constraints.
+    /// Samples a draft token from a drafter's logits, for the position `ahead` tokens after the next. It uses the same
+    /// Gumbel noise as the target model's draw, so similar logits give the same token. Constraints are ignored.
     pub fn guess(&self, row: LogitsRow, ahead: usize) -> Option<u32> {
         let settings = self.params.schedule.resolve(self.output().len(), &self.phase, ahead);
         let (mask, adjustments) = (TokenMask::unconstrained(&self.params.context), self.adjustments(&settings));
@@ -147,8 +150,9 @@ impl Sampler {
         Some(GumbelMax { noise: self.noise(ahead), temperature, best }.draw(&survivors, &processed).id)
     }
 
-    /// The next token, or `None` if the grammar is complete without one. A `forced_token` token replaces the one that is
-    /// drawn, and must not meet a grammar.
+    /// Samples and emits the next token, or returns `None` if the grammar is complete without another.
+    ///
+    /// `forced_token` replaces the sampled token, for synthetic acceptance. It must not be used with a grammar.
     pub fn sample(&mut self, row: LogitsRow, forced_token: Option<u32>) -> Result<Option<SampledToken>, SamplingError> {
         let params = Arc::clone(&self.params);
         let position = self.output().len();
@@ -218,7 +222,7 @@ impl Sampler {
         Ok(Some(SampledToken { id: chosen.id, role, scores, trace, mask: mask.transpose()?, completes_grammar }))
     }
 
-    /// A width that is likely to settle the position.
+    /// A shortlist width that is likely to decide the token without reading the full row.
     fn shortlist_width(&self, settings: &Settings, mask: &TokenMask, adjustments: &LogitAdjustments) -> usize {
         let num_candidates = match settings.top_k() {
             _ if settings.temperature < MIN_TEMPERATURE => 1,

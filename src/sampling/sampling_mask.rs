@@ -1,4 +1,5 @@
-//! Sampling masks: the tokens that a position could have drawn, for trainers that replay the truncation.
+//! Sampling masks: the tokens that could have been sampled at a position. RL trainers use them to replay the
+//! truncation.
 
 use super::grammar::Scope;
 use super::logprobs::Distribution;
@@ -11,16 +12,16 @@ use crate::fields::FieldError;
 
 #[derive(Debug)]
 pub struct SamplingMask {
-    /// Best first.
+    /// The token ids, best first.
     pub ids: Vec<u32>,
-    /// The chosen token's, among these.
+    /// The chosen token's logprob, renormalised over `ids`.
     pub logprob: f32,
-    /// Empty unless they were asked for.
+    /// The renormalised logprob of each token in `ids`. Empty unless the request asked for [`MaskLogprobs::Support`].
     pub support: Vec<f32>,
 }
 
 impl SamplingParams {
-    /// Refuses masks where one could be the whole vocabulary.
+    /// Rejects a request for sampling masks if the mask of some position could be the whole vocabulary.
     pub fn check_masks(&self, prompt: &[u32], max_tokens: usize) -> Result<(), FieldError> {
         if self.masks.is_none() || self.allowed_tokens.is_some() {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Rules that change the settings by output position and by phase.
+//! The sampling schedule: rules that change the settings by output position and by phase.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -13,7 +13,7 @@ wire! {
     pub struct ScheduleFields includes Overrides {
         /// Rules that change the settings by position and phase. A later rule wins.
         optional sampling_schedule: Vec<Fields> as Vec<ScheduleRule> = Vec::new();
-        /// Take the best token first, and then sample.
+        /// Decode the first token greedily, and sample the rest.
         optional greedy_first_token: bool = false;
     }
 }
@@ -21,8 +21,8 @@ wire! {
 wire! {
     struct ScheduleRule includes Overrides {
         optional phase: Phase;
-        /// `[start]` or `[start, end]` in output tokens, without the end. With a phase, they count from each entry to
-        /// it.
+        /// `[start]` or `[start, end]` in output tokens, where `end` is exclusive. With a phase, positions count from
+        /// each start of that phase.
         optional positions: Vec<usize>;
     }
 }
@@ -80,13 +80,14 @@ impl Schedule {
         Ok(Self { base, rules })
     }
 
-    /// No sampling and no penalties, anywhere.
+    /// Greedy decoding without penalties at every position.
     pub fn greedy() -> Self {
         Self { base: Settings { temperature: 0.0, ..Settings::default() }, rules: Vec::new() }
     }
 
-    /// Whether some position of `phase` among the first `length` is drawn from all tokens. With `has_phases`, a phase
-    /// may start anywhere.
+    /// Whether any of the first `length` positions could be sampled without truncation while in `phase`. If the model
+    /// `has_phases`, a phase may start at any position. The settings change only at the edges of the rules' ranges, so
+    /// only those positions are tested.
     pub fn may_be_untruncated(&self, phase: Phase, length: usize, has_phases: bool) -> bool {
         let edges = |of: Option<Phase>| -> BTreeSet<usize> {
             let rules = self.rules.iter().filter(|rule| rule.phase == of || !has_phases);
@@ -100,7 +101,7 @@ impl Schedule {
         })
     }
 
-    /// The settings `ahead` positions from now, if the phase lasts.
+    /// The settings for the position `ahead` tokens after `position`, assuming that the phase does not change.
     pub fn resolve(&self, position: usize, tracker: &PhaseTracker, ahead: usize) -> Cow<'_, Settings> {
         self.resolve_at(position + ahead, tracker.phase(), tracker.position + ahead)
     }

@@ -11,10 +11,10 @@ use crate::backend::{Candidate, Isa, LogitsRow, Noise};
 use crate::fields::Fields;
 use crate::text::Tokenizer;
 
-/// More than the pipeline ever sorts.
+/// More tokens than the pipeline ever sorts.
 const NUM_VALID_IDS: usize = 1500;
 const VOCAB_SIZE: usize = NUM_VALID_IDS + 7;
-/// The tests' histories are made of the first few ids, and this one is a colon.
+/// The id of a colon, which is a DRY sequence breaker. The tests' histories consist of the first few ids.
 const BREAKER: u32 = 3;
 
 static CONTEXT: LazyLock<Arc<SamplingContext>> = LazyLock::new(|| {
@@ -38,7 +38,8 @@ fn params(request: &Value, logprobs: Option<usize>) -> Arc<SamplingParams> {
     Arc::new(params)
 }
 
-/// Peaked or flat, smooth or full of ties, with or without infinities. The tokens of histories are among the best.
+/// Returns logits that are peaked or flat, with or without ties and minus infinities. The tokens that occur in
+/// histories are among the most likely.
 fn random_row(random: &mut StdRng) -> Vec<f32> {
     let (spread, step, masked_share) = (
         *[0.3, 3.0, 12.0].sample(random).unwrap(),
@@ -167,7 +168,7 @@ fn a_logit_that_is_not_finite_is_found_anywhere_in_the_row() {
     }
 }
 
-/// Fails when the statistic is more than four standard deviations from what chance gives, on either side.
+/// A chi-square test, which fails if the statistic is more than four standard deviations from its mean on either side.
 #[track_caller]
 fn assert_fits(counts: &[usize], probabilities: &[f64]) {
     let draws = counts.iter().sum::<usize>() as f64;
@@ -190,7 +191,7 @@ fn draws_follow_the_probabilities() {
         json!({ "seed": 3, "temperature": 0.7, "top_k": 9, "min_p": 0.05 }),
     ] {
         let expected = reference::distribution(&row, NUM_VALID_IDS, &request, &[0], &[], |_| false).unwrap();
-        // The tail is pooled by id, so that every cell expects enough draws.
+        // The unlikely tokens are pooled by id, so that every cell has a large enough expected count.
         let cell = |id: u32| if id < 12 { id as usize } else { 12 + id as usize % 20 };
         let mut probabilities = vec![0.0; expected.iter().map(|(id, _)| cell(*id) + 1).max().unwrap()];
         expected.iter().for_each(|(id, probability)| probabilities[cell(*id)] += probability);

@@ -5,17 +5,18 @@ use llguidance::toktrie::SimpleVob;
 use super::SamplingContext;
 
 pub struct TokenMask {
-    /// The ids below this one are the only ones that the mask may allow.
+    /// The mask never allows an id at or above this number.
     pub num_valid_ids: usize,
-    /// `None` allows every known id that is not banned.
+    /// `None` allows every valid id that is not in `banned`.
     allowed: Option<SimpleVob>,
-    /// Ascending, and empty when `allowed` is set.
+    /// In ascending order. This list is empty when `allowed` is set.
     banned: Vec<u32>,
     /// The number of allowed ids.
     pub num_allowed: usize,
 }
 
 impl TokenMask {
+    /// Allows every token that the tokenizer has.
     pub fn unconstrained(context: &SamplingContext) -> Self {
         let num_valid_ids = context.num_valid_ids();
         let mut mask = Self { num_valid_ids, allowed: None, banned: Vec::new(), num_allowed: num_valid_ids };
@@ -23,6 +24,7 @@ impl TokenMask {
         mask
     }
 
+    /// Whether every id below `num_valid_ids` is allowed.
     pub fn is_unconstrained(&self) -> bool {
         self.num_allowed == self.num_valid_ids
     }
@@ -33,12 +35,12 @@ impl TokenMask {
             && self.allowed.as_ref().is_none_or(|allowed| allowed.is_allowed(id))
     }
 
-    /// The allowed ids, if they are a list of at most `limit`.
+    /// Returns the allowed ids, if the mask has an allow-list of at most `limit` tokens.
     pub fn allowed_ids_if_few(&self, limit: usize) -> Option<Vec<u32>> {
         self.allowed.as_ref().filter(|_| self.num_allowed <= limit).map(SimpleVob::to_list)
     }
 
-    /// Sets the logits of the other tokens to minus infinity.
+    /// Sets the logits of the tokens that are not allowed to minus infinity.
     pub fn apply(&self, logits: &mut [f32]) {
         self.banned.iter().for_each(|&id| logits[id as usize] = f32::NEG_INFINITY);
         let words = self.allowed.as_ref().map_or(&[][..], SimpleVob::as_slice);

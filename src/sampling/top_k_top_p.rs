@@ -1,18 +1,21 @@
-//! Top-n-sigma, top-k, top-p and min-p, in that order. Each keeps a best-first prefix of what the last one left.
+//! Truncation: top-n-sigma, top-k, top-p (nucleus sampling) and min-p, in that order. Each stage keeps the top tokens
+//! of those that the previous stage kept.
 
 use super::processed_logits::ProcessedLogits;
 use super::settings::Settings;
 use crate::backend::Candidate;
 
-/// The best token's weight. Weights are integers, so that a sum does not depend on the order of its terms.
+/// The weight of the top token. A weight is an unnormalised probability in fixed point, so that a sum of weights does
+/// not depend on the order of its terms.
 pub const UNIT_WEIGHT: f64 = (1u64 << 40) as f64;
 
 pub fn weight(candidate: &Candidate, best: Candidate, temperature: f64) -> u64 {
     (((f64::from(candidate.logit) - f64::from(best.logit)) / temperature).exp() * UNIT_WEIGHT).round() as u64
 }
 
+/// The tokens that truncation keeps.
 pub enum Survivors {
-    /// In any order, and never none.
+    /// At least one token, in any order.
     Listed(Vec<Candidate>),
     All,
 }
@@ -35,7 +38,8 @@ pub struct Truncation<'a> {
 }
 
 impl Truncation<'_> {
-    /// Counting reads the whole row, and changes no survivor.
+    /// Applies all stages. `count_remaining` also counts the tokens after each stage for a trace, which reads the full
+    /// row but does not change the survivors.
     pub fn run(&self, count_remaining: bool) -> (Survivors, Option<Remaining>) {
         let Settings { top_p, min_p, .. } = *self.settings;
         let sigma_cutoff = self.sigma_cutoff();
@@ -72,18 +76,19 @@ impl Truncation<'_> {
         (kept.map_or(Survivors::All, Survivors::Listed), counts)
     }
 
-    /// The least finite logit that is at least `best + gap`.
+    /// The smallest finite f32 that is at least the top logit plus `gap`.
     fn cutoff(&self, gap: f64) -> f32 {
         let exact = f64::from(self.best.logit) + gap;
         let rounded = exact as f32;
         if f64::from(rounded) < exact { rounded.next_up() } else { rounded.max(f32::MIN) }
     }
 
+    /// The lowest logit that top-n-sigma keeps.
     fn sigma_cutoff(&self) -> f32 {
         if self.settings.top_n_sigma == 0.0 {
             return f32::MIN;
         }
-        // Gaps from the best keep the squares small.
+        // Logits are taken relative to the top logit, which keeps their squares small and the variance accurate.
         let gaps = self.processed.candidates().map(|candidate| f64::from(candidate.logit) - f64::from(self.best.logit));
         let (count, sum, squares) =
             gaps.fold((0.0, 0.0, 0.0), |(count, sum, squares), gap| (count + 1.0, sum + gap, squares + gap * gap));
@@ -95,16 +100,17 @@ impl Truncation<'_> {
         candidates.iter().map(|candidate| weight(candidate, self.best, self.temperature)).sum()
     }
 
+    /// The weight that the tokens kept by top-p must reach.
     fn target(&self, total_weight: f64) -> u64 {
         ((self.settings.top_p * total_weight).round() as u64).max(1)
     }
 
-    /// Top-p over all that reach `cutoff`. The result may lack tokens below `later_cutoff`, which a later stage would
-    /// drop.
+    /// Applies top-p to all tokens whose logit is at least `cutoff`. The result may omit tokens below `later_cutoff`,
+    /// which min-p would drop anyway.
     fn top_p_without_top_k(&self, cutoff: f32, later_cutoff: f32) -> Vec<Candidate> {
         let mass = self.processed.mass(self.best, self.temperature, cutoff);
         let target = self.target(mass * UNIT_WEIGHT);
-        // Four million tokens below this weight would together weigh less than what top-p leaves out.
+        // Even four million tokens below this logit would together weigh less than the tail that top-p drops.
         let negligible = self.cutoff(self.temperature * ((1.0 - self.settings.top_p) / 4e6).ln());
         let cutoff = cutoff.max(later_cutoff).max(negligible);
         let ProcessedLogits { exact_top, is_complete, .. } = self.processed;
@@ -116,10 +122,10 @@ impl Truncation<'_> {
         kept
     }
 
-    /// A higher floor above which the tokens still weigh `target`. A vector sum over the whole row costs less than
-    /// listing and weighing a few thousand tokens.
+    /// Bisects for a higher cutoff above which the tokens still weigh at least `target`. A SIMD sum over the full row
+    /// costs less than collecting and weighing a few thousand tokens.
     fn raise_cutoff(&self, mut cutoff: f32, target: u64) -> f32 {
-        // Far more than the error of a vector sum.
+        // This margin is far larger than the rounding error of the SIMD sum.
         const MARGIN: f64 = 1.001;
         let mut too_high = self.best.logit;
         for _ in 0..4 {
@@ -133,7 +139,8 @@ impl Truncation<'_> {
         cutoff
     }
 
-    /// Keeps the fewest best tokens whose weights reach `target`. It halves the doubtful range, so it sorts nothing.
+    /// Keeps the fewest top tokens whose weights reach `target`. Each round partitions the undecided range at its
+    /// median, as quickselect does, so no sort is needed.
     fn keep_top_p(&self, candidates: &mut Vec<Candidate>, mut target: u64) {
         let mut undecided = 0..candidates.len();
         while undecided.len() > 1 {

@@ -1,4 +1,4 @@
-//! The grammar that makes calls name a known function and fit its schema.
+//! Builds the grammar that makes each tool call name a known function and match that function's schema.
 
 use serde_json::{Value, json};
 
@@ -12,8 +12,8 @@ use crate::sampling::grammar::{Lark, Scope, Source, json_rule, literal};
 const ANY_TEXT: &str = "/(?s:.*)/";
 
 impl Tools {
-    /// The request's one grammar: that of the calls, of the `answer`, or of either. `tags` are the tokens for the
-    /// call's tags; a tokenizer without them spells the tags out.
+    /// Returns the request's grammar, which allows tool calls, the `answer` grammar, or a choice of both. `tags` holds
+    /// the ids of the tool-call tags. If the tokenizer has no such tokens, the grammar matches the tags as text.
     pub fn combine_grammar(
         &mut self,
         answer: Option<Source>,
@@ -70,6 +70,7 @@ impl Tools {
     }
 }
 
+/// Returns the expression for a call in the JSON dialect, and appends the rules that it uses to `rules`.
 fn json_call(function: &Function, function_index: usize, rules: &mut Vec<String>) -> Result<String, String> {
     let arguments = match function.is_enforced {
         true if function.has_no_parameters() => literal("{}"),
@@ -81,7 +82,7 @@ fn json_call(function: &Function, function_index: usize, rules: &mut Vec<String>
     Ok(format!(r#"{head} arguments_{function_index} "}}\n""#))
 }
 
-/// Parameters come in the schema's order.
+/// Like [`json_call`], for the XML dialect. The parameters must come in the schema's order.
 fn xml_call(function: &Function, function_index: usize, rules: &mut Vec<String>) -> Result<String, String> {
     let Function { name, parameters, is_enforced } = function;
     let mut items = vec![literal(&format!("\n<function={name}>\n"))];
@@ -106,7 +107,7 @@ fn xml_call(function: &Function, function_index: usize, rules: &mut Vec<String>)
     Ok(items.join(" "))
 }
 
-/// The value and the end of its element.
+/// Returns the expression for a parameter's value and its closing tag.
 fn xml_value(parameters: &Value, key: &str, rule: &str, rules: &mut Vec<String>) -> Result<String, String> {
     let ended = |text: &str| literal(&format!("{text}{VALUE_END}\n"));
     let mut options = Vec::new();
@@ -135,7 +136,8 @@ fn xml_value(parameters: &Value, key: &str, rule: &str, rules: &mut Vec<String>)
     Ok(options.join(" | "))
 }
 
-/// Each parameter is enforced alone, so nothing may tie parameters together or point back at the whole.
+/// Rejects a schema that the XML dialect cannot enforce. Each parameter is enforced separately, so no keyword may
+/// relate several parameters, and a `$ref` may point only to a definition.
 fn check_expressible(parameters: &Value) -> Result<(), String> {
     let is_known = |key: &str| ["type", "properties", "required", "additionalProperties"].contains(&key);
     if let Some((key, _)) = constraining_keywords(parameters).find(|(key, _)| !is_known(key)) {

@@ -1,4 +1,4 @@
-//! Calls of the form `{"name": …, "arguments": {…}}`.
+//! Scans tool calls of the form `{"name": …, "arguments": {…}}`.
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -9,12 +9,12 @@ use super::scan::{PartialCall, ScanError, strip_expected};
 #[derive(Deserialize)]
 struct Call<'a> {
     name: String,
-    /// Kept as written, so that no number is rounded.
+    /// The arguments stay unparsed, so that no number is rounded.
     #[serde(borrow, alias = "parameters")]
     arguments: Option<&'a RawValue>,
 }
 
-/// Returns the text after the call's object.
+/// Scans a call into `partial`, and returns the text after the call's object.
 pub fn scan<'a>(text: &'a str, tools: &Tools, partial: &mut PartialCall) -> Result<&'a str, ScanError> {
     if tools.has_grammar {
         return scan_constrained(text, partial);
@@ -31,7 +31,7 @@ pub fn scan<'a>(text: &'a str, tools: &Tools, partial: &mut PartialCall) -> Resu
     Ok(rest)
 }
 
-/// Reads the one layout that the grammar allows.
+/// Scans a call that was generated under the grammar. Its layout is fixed, so an unfinished call can be read too.
 fn scan_constrained<'a>(text: &'a str, partial: &mut PartialCall) -> Result<&'a str, ScanError> {
     let (name, rest) = strip_expected(text, r#"{"name": ""#)?.split_once('"').ok_or(ScanError::Unfinished)?;
     partial.name = Some(name.into());
@@ -41,7 +41,7 @@ fn scan_constrained<'a>(text: &'a str, partial: &mut PartialCall) -> Result<&'a 
     strip_expected(split?.1, "}")
 }
 
-/// Splits after the brace that closes the first one. It checks nothing else.
+/// Splits `text` after the brace that matches its opening brace. This does not validate the JSON in between.
 fn split_object(text: &str) -> Result<(&str, &str), ScanError> {
     strip_expected(text, "{")?;
     let (mut depth, mut in_string, mut is_escaped) = (0, false, false);

@@ -1,4 +1,5 @@
-//! Tools: what a request offers and demands, and the calls in an output.
+//! Tool calling. This file reads `tools` and `tool_choice`, `grammar` constrains the calls, and `parser` extracts them
+//! from the output.
 
 mod grammar;
 mod json;
@@ -57,12 +58,12 @@ wire! {
         );
         /// A JSON schema.
         optional parameters: Map<String, Value> = Map::new();
-        /// Hold the arguments to that schema with a grammar. A call that `tool_choice` demands is held to it anyway.
+        /// Enforce that schema on the arguments with a grammar. It is always enforced if `tool_choice` requires a call.
         optional strict: bool = false;
     }
 }
 
-/// How a model writes a call between the tags.
+/// The format in which a model writes a call between `<tool_call>` and `</tool_call>`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ToolDialect {
     /// A JSON object with `name` and `arguments`.
@@ -72,6 +73,7 @@ pub enum ToolDialect {
 }
 
 impl ToolDialect {
+    /// Detects the dialect from a chat template's source.
     pub fn of_template(source: &str) -> Option<Self> {
         source.contains(OPEN).then(|| if source.contains("<function=") { Self::Xml } else { Self::Json })
     }
@@ -81,12 +83,13 @@ impl ToolDialect {
 struct Function {
     name: String,
     parameters: Value,
-    /// A grammar holds its arguments to `parameters`.
+    /// Whether a grammar enforces the `parameters` schema on the arguments.
     is_enforced: bool,
 }
 
 impl Function {
-    /// A schema that names nothing means a function without parameters, though it would allow any.
+    /// Whether the schema declares no parameters. That means a function without arguments, although as JSON Schema it
+    /// may allow any.
     fn has_no_parameters(&self) -> bool {
         constraining_keywords(&self.parameters).all(|(key, value)| match key {
             "properties" => *value == json!({}),
@@ -105,17 +108,19 @@ pub enum ToolChoiceMode {
     Required,
 }
 
+/// A request's validated tools and `tool_choice`.
 #[derive(Debug)]
 pub struct Tools {
-    /// Those that may be called.
+    /// The request's functions, or only the one that `tool_choice` names.
     functions: Vec<Function>,
     mode: ToolChoiceMode,
     is_single_call: bool,
-    /// `None` if the template knows no tools.
+    /// `None` if the chat template has no tool-call format.
     dialect: Option<ToolDialect>,
-    /// A grammar makes every call well-formed, so a call can be streamed before its end is seen.
+    /// Whether a grammar guarantees well-formed calls, so that a call can be streamed before it is complete.
     has_grammar: bool,
-    /// The output is either calls or an answer under another grammar, whose text must not be searched for calls.
+    /// Whether the output is either tool calls or an answer in a `response_format`. Such an answer must not be searched
+    /// for calls.
     is_calls_or_answer: bool,
 }
 
@@ -146,12 +151,12 @@ impl Tools {
         Ok(Self { functions, mode, is_single_call, dialect, has_grammar, is_calls_or_answer: false })
     }
 
-    /// Tools are in the prompt, but none may be called.
+    /// Whether tools are in the prompt, but `tool_choice` is `none`.
     pub fn are_forbidden(&self) -> bool {
         self.mode == ToolChoiceMode::None && !self.functions.is_empty()
     }
 
-    /// The output must end with its first call.
+    /// Whether the output must end after its first call.
     pub fn allow_one_call(&self) -> bool {
         self.mode != ToolChoiceMode::None && self.is_single_call
     }
@@ -178,7 +183,7 @@ fn read_function(mut fields: Fields) -> Result<Function, FieldError> {
     Ok(Function { name, parameters: parameters.into(), is_enforced: strict })
 }
 
-/// Whether a name can stand inside an element's tag.
+/// Whether a name can be written inside a `<function=…>` or `<parameter=…>` tag.
 fn is_plain_name(name: &str) -> bool {
     (1..=256).contains(&name.len()) && !name.contains(|c: char| c.is_control() || c == '<' || c == '>')
 }

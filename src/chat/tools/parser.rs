@@ -1,4 +1,5 @@
-//! Splits an answer into content and tool calls as it arrives. The result does not depend on how the text is cut.
+//! The streaming tool-call parser, which splits an answer into content and tool calls. The result does not depend on
+//! how the text is divided into chunks.
 
 use std::sync::Arc;
 
@@ -10,11 +11,12 @@ use crate::text::partial_suffix;
 #[derive(Debug, PartialEq)]
 pub struct CallDelta {
     pub index: usize,
-    /// In a call's first delta.
+    /// Set only in a call's first delta.
     pub name: Option<String>,
     pub arguments: String,
 }
 
+/// The content and the tool-call deltas that one chunk of text yields.
 #[derive(Debug, Default)]
 pub struct Parsed {
     pub content: String,
@@ -23,14 +25,15 @@ pub struct Parsed {
 
 pub struct CallParser {
     tools: Arc<Tools>,
+    /// Whether another call may still begin.
     is_searching: bool,
-    /// What is not yet decided. In a call, it starts after the opening tag.
+    /// The text that has not been classified yet. Inside a call, it starts after the opening tag.
     pending: String,
     in_call: bool,
-    /// The bytes of this call's arguments that were sent, once its name was.
+    /// How many bytes of the current call's arguments have been sent. `None` until the call's name has been sent.
     sent: Option<usize>,
     finished_calls: usize,
-    /// Whitespace next to a call only lays it out.
+    /// Drops the whitespace next to a call, which is only formatting.
     content: Trimmer,
 }
 
@@ -63,7 +66,7 @@ impl CallParser {
         parsed
     }
 
-    /// Returns whether a call begins.
+    /// Moves pending text to the content, up to the next opening tag. Returns whether a call begins there.
     fn read_content(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
         if self.tools.is_calls_or_answer && matches!(strip_expected(&self.pending, OPEN), Err(ScanError::Malformed)) {
             self.is_searching = false;
@@ -77,7 +80,7 @@ impl CallParser {
         self.in_call
     }
 
-    /// Returns whether the call is over.
+    /// Scans the pending call, and returns whether it has ended. Without a grammar, a malformed call becomes content.
     fn read_call(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
         let mut partial = PartialCall::default();
         let body = match self.tools.dialect {
@@ -96,7 +99,7 @@ impl CallParser {
                 (self.finished_calls, self.sent, self.content) = (self.finished_calls + 1, None, Trimmer::default());
                 self.is_searching = !self.tools.is_single_call;
             }
-            // What was streamed cannot be taken back, so only a call that is sure to be well-formed is sent early.
+            // Streamed text cannot be retracted, so an unfinished call is sent only if a grammar makes it well-formed.
             Err(error)
                 if self.tools.has_grammar && (partial.name.is_some() || matches!(error, ScanError::Unfinished)) =>
             {

@@ -1,6 +1,6 @@
 //! What the scanners of the JSON and XML dialects share.
 
-/// How much of a call there is. Scanning more text only ever extends `arguments`.
+/// The part of a tool call that has been scanned so far. Scanning more text only appends to `arguments`.
 #[derive(Default)]
 pub struct PartialCall {
     pub name: Option<String>,
@@ -13,7 +13,7 @@ pub enum ScanError {
     Malformed,
 }
 
-/// The text after `expected` and the whitespace before it.
+/// Skips leading whitespace and `expected`, and returns the rest. Text that ends within `expected` is unfinished.
 pub fn strip_expected<'a>(text: &'a str, expected: &str) -> Result<&'a str, ScanError> {
     let text = text.trim_start();
     let error = if expected.starts_with(text) { ScanError::Unfinished } else { ScanError::Malformed };

@@ -20,7 +20,7 @@ fn tools(dialect: ToolDialect, choice: &str) -> Arc<Tools> {
     Arc::new(Tools::take(&mut fields, &[definition], Some(dialect)).unwrap())
 }
 
-/// The content, and each call's name and arguments.
+/// Streams `pieces` through the parser, and returns the content and each call's name and arguments.
 fn parse(tools: &Arc<Tools>, pieces: &[String]) -> (String, Vec<(String, String)>) {
     let mut parser = CallParser::new(Arc::clone(tools));
     let (mut content, mut calls) = (String::new(), Vec::<(String, String)>::new());
@@ -161,7 +161,7 @@ proptest! {
         prop_assert!(calls.iter().all(|(_, arguments)| serde_json::from_str::<Value>(arguments).unwrap().is_object()));
         prop_assert!(!calls.is_empty() || content == text, "text was lost");
         prop_assert_eq!(parse(&auto, &split(&text, &lengths)), (content, calls));
-        // No grammar wrote this text, so all that holds here is that the deltas are in order.
+        // This text was not generated under a grammar, so only the order of the deltas is checked, by `parse`.
         parse(&tools(dialect, "required"), &split(&text, &lengths));
     }
 }

@@ -1,23 +1,24 @@
-//! How an argument is written inside a `<parameter>` element, by its schema. The grammar and the parser share this.
+//! How a parameter's schema decides the format of its value in the XML dialect. The grammar and the parser both use
+//! this.
 
 use serde_json::Value;
 
-/// Keywords that constrain nothing.
+/// JSON Schema keywords that do not constrain a value.
 const ANNOTATIONS: [&str; 8] =
     ["title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"];
 const MAX_ALTERNATIVES: usize = 64;
 
 #[derive(Debug, PartialEq)]
 pub enum ValueFormat<'a> {
-    /// Raw text: any, or one of `choices`.
+    /// An unquoted string, which must be one of `choices` if those are given.
     Text { choices: Option<Vec<&'a str>>, is_nullable: bool },
-    /// JSON, or Python's `True`, `False` and `None`. Under a grammar this includes strings with a pattern, a format or
-    /// a length, since only their quoted form can be enforced.
+    /// JSON, or Python's `True`, `False` and `None`. Under a grammar, strings with a pattern, format or length limit
+    /// use this format too, since those can be enforced only on a quoted string.
     Json { types: Vec<&'a str> },
 }
 
 impl<'a> ValueFormat<'a> {
-    /// `parameters` is the function's whole schema.
+    /// Returns the format of the parameter `key`. `parameters` is the function's whole schema.
     pub fn of(parameters: &'a Value, key: &str) -> Self {
         let alternatives = alternatives(parameters, &parameters["properties"][key]);
         let types: Vec<&str> = alternatives.iter().flat_map(|schema| types(schema)).collect();
@@ -36,12 +37,12 @@ impl<'a> ValueFormat<'a> {
         }
     }
 
-    /// Whether the text is the value, so that it can be sent before its end.
+    /// Whether the text is always the string value itself, so that it can be streamed before it is complete.
     pub fn is_verbatim(&self) -> bool {
         matches!(self, Self::Text { is_nullable: false, .. })
     }
 
-    /// The value as JSON text. `is_enforced` says that a grammar wrote it.
+    /// Converts a value's text to JSON. `is_enforced` means that the text was generated under the schema's grammar.
     pub fn to_json(&self, text: &str, is_enforced: bool) -> String {
         let as_string = || Value::from(text).to_string();
         let json = match text.trim() {
@@ -70,10 +71,10 @@ pub fn constraining_keywords(schema: &Value) -> impl Iterator<Item = (&str, &Val
     keywords.filter(|(key, _)| !ANNOTATIONS.contains(key))
 }
 
-/// Follows references and opens unions, where nothing stands beside them.
+/// Flattens a schema into its alternatives, by expanding each `$ref` or `anyOf` that is its schema's only constraint.
 fn alternatives<'a>(root: &'a Value, schema: &'a Value) -> Vec<&'a Value> {
     let (mut unvisited, mut found) = (vec![schema], Vec::new());
-    // The bound ends a cycle of references.
+    // The bound on iterations stops a cycle of references.
     for _ in 0..MAX_ALTERNATIVES {
         let Some(schema) = unvisited.pop() else { break };
         let mut keywords = constraining_keywords(schema);
@@ -94,6 +95,7 @@ fn enum_values(schema: &Value) -> Option<&[Value]> {
     schema.get("const").map(std::slice::from_ref).or_else(|| Some(schema["enum"].as_array()?))
 }
 
+/// The JSON types that a schema declares, narrowed to those of its `enum` or `const` values if it has any.
 fn types(schema: &Value) -> Vec<&str> {
     let declared: Vec<&str> = match &schema["type"] {
         Value::String(kind) => vec![kind],

@@ -1,4 +1,5 @@
-//! Calls of the form `<function=NAME><parameter=KEY>VALUE</parameter>…</function>`, turned into JSON arguments.
+//! Scans tool calls of the form `<function=NAME><parameter=KEY>VALUE</parameter>…</function>`, and converts their
+//! arguments to JSON.
 
 use serde_json::Value;
 
@@ -7,17 +8,17 @@ use super::value_format::ValueFormat;
 use super::{Tools, is_plain_name};
 use crate::text::partial_suffix;
 
-/// As the template and the grammar write it. A JSON value cannot contain it.
+/// The end of a parameter, as the template and the grammar write it. A JSON value cannot contain this text.
 pub const VALUE_END: &str = "\n</parameter>";
 
-/// Returns the text after `</function>`.
+/// Scans a call into `partial`, and returns the text after `</function>`.
 pub fn scan<'a>(text: &'a str, tools: &Tools, partial: &mut PartialCall) -> Result<&'a str, ScanError> {
     let (name, mut rest) = named_tag(text, "<function=")?;
     partial.name = Some(name.into());
     let function = tools.functions.iter().find(|function| function.name == name);
     let (parameters, is_enforced) =
         function.map_or((&Value::Null, false), |function| (&function.parameters, function.is_enforced));
-    // A model on its own may leave out the newline.
+    // Without a grammar, a model may omit the newline.
     let value_end = if tools.has_grammar { VALUE_END } else { VALUE_END.trim_start() };
     partial.arguments.push('{');
     for separator in std::iter::once("").chain(std::iter::repeat(", ")) {

@@ -20,25 +20,26 @@ use crate::sampling::SamplingContext;
 
 const MAX_CACHED_GRAMMARS: usize = 64;
 const MAX_CACHE_BYTES: usize = 64 << 20;
-/// The stack beyond what a grammar's trial had.
+/// How much more stack the compiler's thread gets than was enough in the sandbox.
 const SPARE_STACK_BYTES: usize = 4 << 20;
 
+/// The server's grammar compiler, with an LRU cache keyed by Lark text.
 pub struct Compiler {
     context: Arc<SamplingContext>,
-    /// Built for the first grammar, since it takes a moment and much memory.
+    /// Built on first use, since that takes noticeable time and much memory.
     factory: OnceLock<Result<ParserFactory, String>>,
     sandbox: Option<Sandbox>,
     cache: Mutex<LruCache<String, Arc<CompiledGrammar>>>,
 }
 
 impl Compiler {
-    /// For grammars that are known to be harmless.
+    /// Creates a compiler without a sandbox, for grammars that are known to be harmless.
     #[cfg(any(test, feature = "internals"))]
     pub fn without_trials(context: Arc<SamplingContext>) -> Self {
         Self { context, factory: OnceLock::new(), sandbox: None, cache: Mutex::new(LruCache::unbounded()) }
     }
 
-    /// The running program must be `sconce`, which it starts to try each new grammar.
+    /// The running executable must be `sconce`, because the sandbox starts it as a child process for each new grammar.
     pub fn new(context: Arc<SamplingContext>) -> Result<Self> {
         let is_special = |(_, bytes): &(usize, Vec<u8>)| bytes.starts_with(&[TokTrie::SPECIAL_TOKEN_MARKER]);
         let special_tokens = token_bytes(&context).enumerate().filter(is_special).collect();
@@ -46,12 +47,12 @@ impl Compiler {
         Ok(Self { context, factory: OnceLock::new(), sandbox, cache: Mutex::new(LruCache::unbounded()) })
     }
 
-    /// Waits for a place to try grammars in, which is held until the result is dropped.
+    /// Waits for a permit to use the sandbox in `lane`. The permit is held until the result is dropped.
     pub async fn wait_for(&self, lane: Lane) -> Option<impl Sized + use<'_>> {
         Some(self.sandbox.as_ref()?.wait_for(lane).await)
     }
 
-    /// `lane` is where the request holds a place.
+    /// `lane` is the lane in which the request already holds a permit, if any.
     pub fn for_request(&self, lane: Option<Lane>) -> RequestCompiler<'_> {
         RequestCompiler { compiler: self, lane, grammars: HashMap::new() }
     }
@@ -93,7 +94,7 @@ impl Compiler {
     }
 }
 
-/// Compiles the grammars of one request. Its items share those that are the same.
+/// Compiles the grammars of one request. Items of a batch that have the same grammar share it.
 pub struct RequestCompiler<'a> {
     compiler: &'a Compiler,
     lane: Option<Lane>,
@@ -101,7 +102,7 @@ pub struct RequestCompiler<'a> {
 }
 
 impl RequestCompiler<'_> {
-    /// This can take seconds, so it must not run on the engine's thread.
+    /// Compiling can take seconds, so this must not run on the engine's thread.
     pub fn compile(&mut self, Source { lark, scope, .. }: &Source) -> Result<Grammar, CompileError> {
         let lark = lark.text();
         if let Some(grammar) = self.grammars.get(&lark).filter(|grammar| grammar.scope == *scope) {
@@ -118,7 +119,7 @@ fn build(factory: &ParserFactory, lark: String) -> Result<Matcher> {
     if let Some(warning) = matcher.grammar_warnings().first() {
         bail!("the grammar cannot be enforced exactly: {warning}");
     }
-    // The first mask shows a grammar that nothing matches, and warms the lexer for every copy.
+    // Computing the first mask detects a grammar that matches nothing, and warms up the lexer for all its clones.
     matcher.compute_mask_or_eos().map_err(|error| anyhow!(error_message(&error)))?;
     Ok(matcher)
 }

@@ -6,7 +6,8 @@ use crate::budget::Refusal;
 pub enum CompileError {
     #[error("{0}")]
     FieldError(String),
-    /// The caller waits with [`Compiler::wait_for`], and tries again.
+    /// The sandbox has no free permit. The caller should wait with [`Compiler::wait_for`](super::Compiler::wait_for)
+    /// and retry.
     #[error("other grammars are being tried")]
     Busy(Lane),
     #[error(transparent)]
@@ -15,7 +16,7 @@ pub enum CompileError {
     Internal(#[from] anyhow::Error),
 }
 
-/// The two queues of trials. A place in the slow one is good for both kinds.
+/// The sandbox's two queues, with a short and a long timeout. A permit for the slow lane also covers a quick run.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Lane {
     Quick,

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::budget;
 use crate::fields::{Limit, value_bytes};
 
-/// The whitespace that JSON may have between two tokens. It is bounded, or a model could fill its output with it.
+/// The whitespace that is allowed between two JSON tokens. Its length is bounded, or a model could fill its whole
+/// output with it.
 const JSON_WHITESPACE: &str = r"[ \t\n\r]{1,24}";
 
 /// A grammar in Lark. The first two forms can be embedded in another grammar.
@@ -34,13 +35,13 @@ pub fn check_size(grammar: &str, limit: Limit) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A Lark expression for exactly this text.
+/// Returns a Lark expression that matches exactly `text`.
 pub fn literal(text: &str) -> String {
-    // Lark's strings are JSON's, except that it refuses a raw DEL.
+    // Lark's string literals are like JSON's, except that a raw DEL character is an error.
     Value::from(text).to_string().replace('\x7f', r"\u007f")
 }
 
-/// A Lark expression for the JSON values that fit `schema`.
+/// Returns a Lark expression that matches the JSON values that are valid under `schema`.
 pub fn json_rule(schema: &Value) -> Result<String, String> {
     budget::reserve_ahead(2 * value_bytes(schema)).map_err(|refusal| refusal.to_string())?;
     let mut schema = match schema {
@@ -48,7 +49,7 @@ pub fn json_rule(schema: &Value) -> Result<String, String> {
         Value::Bool(true) => serde_json::Map::new(),
         _ => return Err("the schema must be a JSON object".into()),
     };
-    // This replaces the client's own options, which could switch enforcement off.
+    // This overwrites any `x-guidance` options from the client, which could turn enforcement off.
     schema.insert("x-guidance".into(), json!({ "whitespace_pattern": JSON_WHITESPACE }));
     Ok(format!("%json {}", Value::Object(schema)))
 }

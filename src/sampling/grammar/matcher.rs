@@ -1,4 +1,4 @@
-//! One output's place in its grammar, and the memory that a request's parsers hold together.
+//! Matches an output against a compiled grammar, and charges the matchers' memory to their request.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -10,14 +10,15 @@ use crate::backend::allocator::net_bytes;
 use crate::budget::{self, Account, Refusal, Reservation};
 use crate::sampling::SamplingError;
 
-/// A lexer has a lock and grows as it is used. A request's choices share a few copies, which take about this much.
+/// llguidance's lexer has a lock and grows as it is used. To limit both contention and memory, a request's choices
+/// share a few copies, which together start at about this size.
 const LEXER_COPIES_BYTES: usize = 16 << 20;
 const MAX_LEXER_COPIES: usize = 16;
 
-/// The part of an output that a grammar governs.
+/// The part of an output that a grammar constrains.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
-    /// All that is not thinking.
+    /// Everything outside the thinking phase.
     Answer,
     /// Each tool call, from after its opening tag through its closing tag.
     ToolCall,
@@ -25,11 +26,11 @@ pub enum Scope {
 
 pub struct CompiledGrammar {
     pub matcher: Matcher,
-    /// With its source.
+    /// The memory that the matcher and its Lark text take.
     pub bytes: usize,
 }
 
-/// A compiled grammar in the hands of one request.
+/// One request's handle on a compiled grammar.
 #[derive(Clone)]
 pub struct Grammar {
     shared: Arc<Shared>,
@@ -39,16 +40,18 @@ pub struct Grammar {
 struct Shared {
     compiled: Arc<CompiledGrammar>,
     _compiled_memory: Reservation,
-    /// Deep copies, so that no lock and no limit of the lexer is shared with other requests.
+    /// Deep clones of the compiled matcher, so that no lexer's lock or size limit is shared with another request.
     lexers: Box<[OnceLock<Matcher>]>,
+    /// The number of matchers started so far. They use the lexers in round-robin order.
     started: AtomicUsize,
     account: Arc<Account>,
-    /// The measured size of the copies and the parsers, and its reservation.
+    /// The measured bytes of the lexers and the matchers, and the reservation that covers them.
     memory: Mutex<(isize, Reservation)>,
 }
 
 impl Shared {
-    /// Runs `work` and charges the request for what it leaves allocated. llguidance bounds that for each call.
+    /// Runs `work`, and charges the request for the memory that stays allocated. llguidance limits how much one call
+    /// can allocate.
     fn measure<T>(&self, work: impl FnOnce() -> T) -> Result<T, SamplingError> {
         let before = net_bytes();
         let result = work();
@@ -67,7 +70,7 @@ impl Grammar {
             lexers: (0..copies.clamp(1, MAX_LEXER_COPIES)).map(|_| OnceLock::new()).collect(),
             started: AtomicUsize::new(0),
             memory: Mutex::new((0, account.empty_reservation())),
-            // The request keeps it alive after the cache has dropped it.
+            // The request pays for the compiled grammar, since it keeps it alive even after eviction from the cache.
             _compiled_memory: account.reserve(compiled.bytes)?,
             account,
             compiled,
@@ -75,6 +78,7 @@ impl Grammar {
         Ok(Self { shared: Arc::new(shared), scope })
     }
 
+    /// Returns a matcher at the start of the grammar.
     pub(in crate::sampling) fn start(&self) -> Result<GrammarMatcher, SamplingError> {
         let Shared { compiled, lexers, started, account, .. } = &*self.shared;
         let lexer = &lexers[started.fetch_add(1, Ordering::Relaxed) % lexers.len()];
@@ -84,15 +88,16 @@ impl Grammar {
     }
 }
 
+/// One output's position in its grammar.
 pub struct GrammarMatcher {
-    /// `None` only while it is dropped.
+    /// `None` only during `drop`, which measures the memory that is freed.
     matcher: Option<Box<Matcher>>,
     shared: Arc<Shared>,
 }
 
 impl GrammarMatcher {
     fn run<T>(&mut self, work: impl FnOnce(&mut Matcher) -> anyhow::Result<T>) -> Result<T, SamplingError> {
-        let matcher = self.matcher.as_mut().expect("it is not dropped yet");
+        let matcher = self.matcher.as_mut().expect("the matcher is only taken in drop");
         self.shared.measure(|| work(matcher))?.map_err(|error| SamplingError::Grammar(error_message(&error)))
     }
 
@@ -101,7 +106,7 @@ impl GrammarMatcher {
         self.run(|matcher| matcher.compute_mask_or_eos().map(|mask| allowed.or(&mask)))
     }
 
-    /// Returns whether the grammar can take nothing after this token.
+    /// Advances by one token, and returns whether the grammar accepts no further token.
     pub fn accept_token(&mut self, id: u32) -> Result<bool, SamplingError> {
         self.run(|matcher| matcher.consume_token(id).map(|()| matcher.is_stopped()))
     }
@@ -109,12 +114,12 @@ impl GrammarMatcher {
 
 impl Drop for GrammarMatcher {
     fn drop(&mut self) {
-        // Freeing memory is refused only if the request is past its budget already.
+        // Shrinking the reservation fails only if the request is over its budget already.
         let _ = self.shared.measure(|| self.matcher = None);
     }
 }
 
-/// A matcher's error, without llguidance's dump of its state.
+/// Returns a matcher's error message without llguidance's dump of its state.
 pub fn error_message(error: &anyhow::Error) -> String {
     match error.to_string().lines().next().unwrap_or_default() {
         "NoExtensionBias" => "no token can go on under this grammar".into(),

@@ -1,8 +1,7 @@
-//! Finds out in a child process what compiling a grammar takes.
+//! Test-compiles each new grammar in a child process, under limits on time and memory.
 //!
-//! llguidance's compiler cannot be interrupted, and some small grammars take it minutes, gigabytes or a very deep
-//! stack. A process can be killed, so each new grammar is compiled there first. The server compiles only those that
-//! passed.
+//! llguidance's compiler cannot be interrupted, and some small grammars need minutes, gigabytes or a very deep stack. A
+//! child process can be killed, so the server itself compiles only the grammars that stayed within the limits there.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -24,7 +23,7 @@ use crate::fields::Limit;
 
 /// The hidden subcommand that calls [`run_trial`].
 pub const TRIAL_COMMAND: &str = "try-grammar";
-/// Nearly all grammars compile in this time. Only the others compete for the few slow trials.
+/// Nearly all grammars compile within this time. Only the others compete for the slow lane's permits.
 const QUICK_TIMEOUT: Duration = Duration::from_millis(250);
 const QUICK_PERMITS: usize = 4;
 const SLOW_PERMITS: usize = 1;
@@ -34,7 +33,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 #[derive(Serialize, Deserialize)]
 struct Input {
     lark: String,
-    /// A grammar can name special tokens and ids. The other tokens' text does not matter for compiling it.
+    /// The ids and bytes of the special tokens, which a grammar can name. Compiling does not depend on the bytes of
+    /// other tokens.
     special_tokens: Vec<(usize, Vec<u8>)>,
     vocab_size: usize,
     heap_bytes: usize,
@@ -42,7 +42,7 @@ struct Input {
     timeout: Duration,
 }
 
-/// The child process. It succeeds if the compiler ends within its limits, whether or not the grammar is valid.
+/// The child process's main function. It succeeds if compiling ends within the limits, even if the grammar is invalid.
 pub fn run_trial() -> Result<()> {
     rlimit::Resource::CORE.set(0, 0)?;
     let input: Input = serde_json::from_reader(std::io::stdin().lock())?;
@@ -56,7 +56,7 @@ pub fn run_trial() -> Result<()> {
         let _outcome = factory.create_parser(TopLevelGrammar::from_lark(input.lark));
         done.send(())
     })?;
-    // The server normally kills it before this, but the server may be gone.
+    // The server normally kills this process sooner. The timeout covers the case that the server has died.
     Ok(ended.recv_timeout(2 * input.timeout)?)
 }
 
@@ -76,7 +76,7 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new(special_tokens: Vec<(usize, Vec<u8>)>, vocab_size: usize) -> Result<Self> {
-        // Linux's link works even after an upgrade has replaced the file.
+        // On Linux, this link works even after an upgrade has replaced the executable.
         let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
         let (quick, slow) = (Semaphore::new(QUICK_PERMITS), Semaphore::new(SLOW_PERMITS));
         Ok(Self { program, special_tokens, vocab_size, quick, slow })
@@ -87,11 +87,14 @@ impl Sandbox {
     }
 
     pub async fn wait_for(&self, lane: Lane) -> SemaphorePermit<'_> {
-        self.semaphore(lane).acquire().await.expect("it is never closed")
+        self.semaphore(lane).acquire().await.expect("the semaphore is never closed")
     }
 
-    /// Tries growing shares of the request's memory, and calls `compile` with the stack size of the first that is
-    /// enough. It never waits for a place. The caller has one in `held`, or else it takes one that is free.
+    /// Test-compiles `lark` with growing shares of the request's memory budget, and calls `compile` with the stack size
+    /// of the first run that passes.
+    ///
+    /// `held` is the lane in which the caller holds a permit. If another permit is needed and none is free, this
+    /// function returns [`CompileError::Busy`] instead of waiting.
     pub fn run<T>(
         &self,
         lark: &str,
@@ -135,7 +138,7 @@ impl Sandbox {
             let deadline = Instant::now() + input.timeout;
             while Instant::now() < deadline && account.check_open().is_ok() {
                 if let Some(status) = child.try_wait()? {
-                    // A failed allocation and a stack overflow both end it by a signal.
+                    // A failed allocation and a stack overflow both end the child with a signal.
                     ensure!(status.success() || status.code().is_none(), "it ended with {status}");
                     return Ok(if status.success() { Outcome::Passed } else { Outcome::OutOfMemory });
                 }
@@ -144,7 +147,7 @@ impl Sandbox {
             Ok(Outcome::TimedOut)
         };
         let outcome = watch().context("the process that tries grammars failed");
-        // Both only fail if it has been waited for already.
+        // Both calls can fail only if the child has been reaped already.
         let _ = (child.kill(), child.wait());
         Ok(outcome?)
     }

@@ -1,4 +1,4 @@
-//! The fields in which clients send grammars, turned into Lark.
+//! Reads the request fields that can hold a grammar, and translates the grammar to Lark.
 
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ wire! {
         /// `text`, `json_object` or `json_schema`.
         required r#type: String;
         optional json_schema: Fields as NamedSchema;
-        /// llama.cpp's place for the schema, with `json_object` or `json_schema`.
+        /// The schema as llama.cpp takes it, with the type `json_object` or `json_schema`.
         optional schema: Value;
     }
 }
@@ -43,23 +43,24 @@ wire! {
         optional json: Value;
         optional regex: String;
         optional choice: Vec<String>;
-        /// In Lark or GBNF.
+        /// A grammar in Lark or GBNF.
         optional grammar: String;
         optional json_object: bool = false;
     }
 }
 
+/// A grammar that has not been compiled yet.
 pub struct Source {
-    /// The request field to blame.
+    /// The request field that errors about this grammar name.
     pub field: String,
     pub lark: Lark,
     pub scope: Scope,
 }
 
 impl Source {
-    /// The request's one grammar, in whichever spelling.
+    /// Takes the request's grammar from whichever field holds it. More than one grammar is an error.
     pub fn take(fields: &mut Fields, limits: &Limits) -> Result<Option<Self>, FieldError> {
-        // Escapes can make Lark six times as long as the text that it spells, and it is copied once.
+        // Escaping can make the Lark text six times as long as the input, and the text is copied once.
         budget::reserve_ahead(12 * fields.bytes_of(GrammarFields::NAMES))
             .map_err(|refusal| FieldError::new("response_format", refusal))?;
         let request = GrammarFields::take(fields)?;
@@ -110,7 +111,7 @@ fn read_format(mut fields: Fields) -> Result<Option<Lark>, FieldError> {
             return Err(FieldError::new("schema", "differs from `json_schema.schema`; give only one"));
         }
         (Some(named), _) => ("json_schema.schema", Some(named.schema)),
-        // For llama.cpp, an empty schema is any object.
+        // In llama.cpp, an empty schema means any JSON object.
         (None, schema) => {
             ("schema", schema.map(|schema| if schema == json!({}) { json!({ "type": "object" }) } else { schema }))
         }
@@ -129,7 +130,7 @@ fn read_format(mut fields: Fields) -> Result<Option<Lark>, FieldError> {
 }
 
 impl StructuredOutputs {
-    /// Each kind that is set, with its grammar or with what is wrong.
+    /// Returns the name of each field that is set, with its grammar or the reason why it is invalid.
     fn into_larks(self, limits: &Limits) -> impl Iterator<Item = (&'static str, Result<Lark, String>)> {
         let json = self.json.map(|schema| match schema {
             Value::String(text) => {
@@ -141,7 +142,7 @@ impl StructuredOutputs {
             "" => Ok(Lark::Expression(literal(""))),
             _ => Ok(Lark::Expression(format!("/{}/", llguidance::regex_to_lark(&regex, "")))),
         });
-        // As one terminal, the choices cannot be confused by the lexer when one begins another.
+        // The choices form one terminal, or the greedy lexer could go wrong when one choice is a prefix of another.
         let choice = self.choice.map(|choices| match Vec::from_iter(choices.iter().map(|choice| literal(choice))) {
             literals if literals.is_empty() => Err("must be a list of at least one string".into()),
             literals => Ok(Lark::Terminal(literals.join(" | "))),

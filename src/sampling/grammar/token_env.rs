@@ -6,8 +6,8 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
 use crate::sampling::SamplingContext;
 
-/// Special tokens and tags spell no text, so a grammar allows them only by naming them. One more id marks the grammar's
-/// end.
+/// Returns the bytes of each token as llguidance sees them. Special tokens, EOS tokens and phase tags are marked so
+/// that they match no text, and a grammar allows them only by naming them. One extra id marks the grammar's end.
 pub fn token_bytes(context: &SamplingContext) -> impl Iterator<Item = Vec<u8>> {
     let SamplingContext { tokenizer, end_tokens, tags, .. } = context;
     let marked = |bytes: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat();
@@ -20,7 +20,8 @@ pub fn token_bytes(context: &SamplingContext) -> impl Iterator<Item = Vec<u8>> {
     (0..context.num_valid_ids() as u32).map(bytes_of).chain([marked(b"<end of grammar>")])
 }
 
-/// Without a canonical tokenizer llguidance allows every way to spell the text, which is the exact constraint.
+/// The environment has no canonical tokenizer, so llguidance allows every tokenization of the grammar's text. That is
+/// the exact constraint.
 pub fn token_environment(token_bytes: &[Vec<u8>]) -> TokEnv {
     let count = token_bytes.len() as u32;
     Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(count, count - 1), token_bytes)))

@@ -1,14 +1,15 @@
-//! DRY: a token that would extend a repeat of earlier text loses an amount that grows exponentially with the repeat's
-//! length.
+//! The DRY ("don't repeat yourself") penalty. A token that would extend a repeat of earlier text is penalised by an
+//! amount that grows exponentially with the repeat's length.
 
 use rustc_hash::FxHashMap;
 
 use crate::sampling::settings::Settings;
 use crate::text::Tokenizer;
 
-/// Far beyond any logit, and far from overflow.
+/// Caps the penalty at a value that is far larger than any logit, but cannot overflow an f32.
 const MAX_PENALTY: f64 = 1e15;
 
+/// Returns each penalised token with the amount to subtract from its logit.
 pub fn penalties(tokens: &[u32], settings: &Settings, tokenizer: &Tokenizer) -> impl Iterator<Item = (u32, f64)> {
     let is_breaker = |id: u32| {
         let contains =
@@ -17,7 +18,7 @@ pub fn penalties(tokens: &[u32], settings: &Settings, tokenizer: &Tokenizer) -> 
     };
     let reversed: Vec<u32> = tokens.iter().rev().copied().collect();
     let matches = match_lengths(&reversed);
-    // Both sides of a match hold the same tokens, so only the suffix needs testing for breakers.
+    // A match and the current suffix hold the same tokens, so only the suffix is searched for sequence breakers.
     let longest = matches.iter().copied().max().unwrap_or(0);
     let unbroken = reversed[..longest].iter().position(|&id| is_breaker(id)).unwrap_or(longest);
 
@@ -32,7 +33,8 @@ pub fn penalties(tokens: &[u32], settings: &Settings, tokenizer: &Tokenizer) -> 
     longest_by_token.into_iter().map(move |(id, excess)| (id, penalty(excess)))
 }
 
-/// For each start after 0, how far the tokens from there match those from 0. This is the Z algorithm, in linear time.
+/// For each start after 0, returns the length of the longest common prefix of `tokens[start..]` and `tokens`. This is
+/// the Z algorithm, which takes linear time.
 fn match_lengths(tokens: &[u32]) -> Vec<usize> {
     let mut lengths = vec![0; tokens.len()];
     let mut furthest = 0..0;

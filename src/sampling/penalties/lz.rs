@@ -1,10 +1,11 @@
-//! A token loses `penalty × (n − 2)` for each earlier occurrence of the n-gram that it would complete, for n from 3 to
-//! 5.
+//! The LZ penalty. A token's logit falls by `penalty × (n − 2)` for each earlier occurrence of the n-gram that the
+//! token would complete, for n from 3 to 5.
 
 const WINDOW: usize = 256;
 const MAX_NGRAM: usize = 5;
 
-/// A token may be named more than once, and its losses add up.
+/// Returns tokens with the amounts to subtract from their logits. A token may occur several times, and its amounts add
+/// up.
 pub fn penalties(output: &[u32], penalty: f64) -> impl Iterator<Item = (u32, f64)> {
     let window = &output[output.len().saturating_sub(WINDOW)..];
     (2..window.len()).filter_map(move |at| {

@@ -1,4 +1,4 @@
-//! Penalties and bias, as changes to the logits of named tokens.
+//! The repetition, presence, frequency, LZ and DRY penalties and `logit_bias`, as sparse adjustments to the logits.
 
 mod dry;
 mod lz;
@@ -10,10 +10,11 @@ use crate::text::Tokenizer;
 
 #[derive(Clone, Copy, Default)]
 struct Adjustment {
-    /// The repetition penalty applies.
+    /// Whether the repetition penalty applies to the token.
     is_repeated: bool,
-    /// The presence penalty is in `shift`.
+    /// Whether `shift` includes the presence penalty already.
     is_present: bool,
+    /// The sum of the additive penalties and the bias, which is added after the repetition penalty.
     shift: f64,
 }
 
@@ -23,8 +24,8 @@ pub struct LogitAdjustments {
 }
 
 impl LogitAdjustments {
-    /// The last `output_length` of `tokens` are the output. Structured text must repeat itself, so LZ and DRY rest
-    /// there.
+    /// `tokens` holds the prompt and the output. `is_structured` turns LZ and DRY off, because text under a grammar or
+    /// in a tool call has to repeat itself.
     pub fn new(
         settings: &Settings,
         bias: &[(u32, f64)],
@@ -66,11 +67,12 @@ impl LogitAdjustments {
         self.by_token.is_empty()
     }
 
-    /// Whether the token's logit may have risen, so that no bound on raw logits holds for it.
+    /// Whether the adjustment may increase the token's logit, so that a bound on the raw logits does not hold for it.
     pub fn may_raise(&self, id: u32) -> bool {
         self.by_token.get(&id).is_some_and(|adjustment| self.raises(adjustment))
     }
 
+    /// The tokens whose logits may increase.
     pub fn raised(&self) -> impl Iterator<Item = u32> {
         self.by_token.iter().filter(|(_, adjustment)| self.raises(adjustment)).map(|(&id, _)| id)
     }
@@ -91,7 +93,7 @@ impl LogitAdjustments {
         }
     }
 
-    /// A finite logit stays finite.
+    /// Applies an adjustment. The result is clamped, so that a finite logit stays finite.
     fn adjusted(&self, adjustment: &Adjustment, logit: f32) -> f32 {
         let scaled = match f64::from(logit) {
             f64::NEG_INFINITY => return logit,

@@ -1,7 +1,7 @@
 //! Translates GBNF to Lark.
 //!
-//! GBNF has no lexer, and parsing character by character would exceed llguidance's limits. So all that involves no
-//! recursion becomes a terminal, which the lexer matches as one regular expression.
+//! GBNF has no lexer, and parsing character by character would exceed llguidance's limits. So every part of the grammar
+//! that involves no recursion becomes a Lark terminal, which the lexer matches as one regular expression.
 
 mod parse;
 
@@ -36,6 +36,7 @@ pub fn to_lark(text: &str, limit: Limit) -> Result<Lark> {
     Ok(Lark::Rules(writer.lark))
 }
 
+/// Collects the names of the rules that `node` uses in `found`.
 fn references<'a>(node: &Node<'a>, found: &mut Vec<&'a str>) {
     match node {
         Node::Text(_) | Node::Class { .. } => {}
@@ -45,7 +46,8 @@ fn references<'a>(node: &Node<'a>, found: &mut Vec<&'a str>) {
     }
 }
 
-/// Which rules lead to no cycle: those that a topological sort reaches.
+/// Returns for each rule whether it is regular, which here means that no recursion is reachable from it. Those are the
+/// rules that a topological sort reaches.
 fn find_regular(rules: &[(&str, Node)], indices: &HashMap<&str, usize>) -> Result<Vec<bool>> {
     let mut users = vec![Vec::new(); rules.len()];
     let mut in_degree = Vec::new();
@@ -71,12 +73,12 @@ struct Writer<'a> {
     indices: HashMap<&'a str, usize>,
     is_regular: Vec<bool>,
     lark: String,
-    /// How many terminals were cut out of recursive rules.
+    /// How many terminals have been extracted from recursive rules.
     terminals: usize,
 }
 
 impl Writer<'_> {
-    /// Lark tells terminals from rules by case.
+    /// Returns a rule's name in Lark, where terminals are upper case and rules are lower case.
     fn name(&self, rule: &str) -> String {
         let index = self.indices[rule];
         if self.is_regular[index] { format!("R{index}") } else { format!("r{index}") }
@@ -88,7 +90,8 @@ impl Writer<'_> {
         used.iter().all(|name| self.is_regular[self.indices[name]])
     }
 
-    /// With `in_rule`, each run of regular items is moved to a terminal of its own.
+    /// Translates `node`. With `in_rule`, the result is part of a Lark rule, and each group of consecutive regular
+    /// items is extracted into a new terminal.
     fn expression(&mut self, node: &Node, in_rule: bool) -> String {
         match node {
             Node::Text(text) => literal(text),

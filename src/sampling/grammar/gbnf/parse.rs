@@ -13,7 +13,7 @@ pub enum Node<'a> {
     Repeat { node: Box<Node<'a>>, min: u32, max: Option<u32> },
 }
 
-/// The text that is still to read.
+/// A recursive-descent parser, which holds the text that it has not read yet.
 #[derive(Clone, Copy)]
 pub struct Parser<'a>(pub &'a str);
 
@@ -68,7 +68,7 @@ impl<'a> Parser<'a> {
         let mut alternatives = Vec::new();
         loop {
             let mut items = Vec::new();
-            // A rule runs until the next one begins.
+            // A rule has no terminator, so it ends where the next `name ::=` begins.
             while !self.skip_space().is_empty() && !self.0.starts_with(['|', ')']) && self.clone().rule_head().is_none()
             {
                 items.push(self.repeated(depth)?);
