@@ -66,11 +66,11 @@ impl GumbelMax {
             let top = chunk.iter().fold(f32::NEG_INFINITY, |top, &logit| if logit > top { logit } else { top });
             self.scaled_logit(top) + self.noise.ceiling(first..first + CHUNK as u32) >= leader_score
         });
-        self.argmax(
-            chunks.flat_map(|(chunk, first)| chunk.iter().zip(first..).map(|(&logit, id)| Candidate { id, logit })),
-        )
+        let tokens = chunks.flat_map(|(chunk, first)| chunk.iter().zip(first..));
+        self.argmax(tokens.map(|(&logit, id)| Candidate { id, logit }))
     }
 
+    /// A score without its noise, relative to the highest logit.
     fn scaled_logit(&self, logit: f32) -> f64 {
         (f64::from(logit) - f64::from(self.best.logit)) * self.temperature.recip()
     }

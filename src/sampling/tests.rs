@@ -42,9 +42,9 @@ fn params(request: &Value, logprobs: Option<usize>) -> Arc<SamplingParams> {
 /// histories are among the most likely.
 fn random_row(random: &mut StdRng) -> Vec<f32> {
     let (spread, step, masked_share) = (
-        *[0.3, 3.0, 12.0].sample(random).unwrap(),
-        *[0.0, 0.0, 1.0].sample(random).unwrap(),
-        *[0.0, 0.0, 0.5, 0.97].sample(random).unwrap(),
+        *[0.3, 3.0, 12.0].choose(random).unwrap(),
+        *[0.0, 0.0, 1.0].choose(random).unwrap(),
+        *[0.0, 0.0, 0.5, 0.97].choose(random).unwrap(),
     );
     let logit = |id: usize| {
         let value: f32 = spread
@@ -63,16 +63,20 @@ fn random_row(random: &mut StdRng) -> Vec<f32> {
 
 fn random_request(random: &mut StdRng) -> Value {
     let options = json!({
-        "temperature": [0, 0.05, 0.7, 2], "top_k": [1, 2, 20, 200, 1100, 9999], "top_p": [0, 0.31, 0.83, 0.9931], "min_p": [0.001, 0.2, 1],
-        "top_n_sigma": [0.7, 3.1], "repetition_penalty": [0.5, 1.25], "presence_penalty": [-1.5, 0.5], "frequency_penalty": [-0.25, 0.25],
-        "repetition_penalty_window": [1, 7], "lz_penalty": [0.125], "dry_multiplier": [0.5], "dry_base": [1, 1.5], "dry_allowed_length": [1, 3],
+        "temperature": [0, 0.05, 0.7, 2], "top_k": [1, 2, 20, 200, 1100, 9999], "top_p": [0, 0.31, 0.83, 0.9931],
+        "min_p": [0.001, 0.2, 1], "top_n_sigma": [0.7, 3.1], "repetition_penalty": [0.5, 1.25],
+        "presence_penalty": [-1.5, 0.5], "frequency_penalty": [-0.25, 0.25], "repetition_penalty_window": [1, 7],
+        "lz_penalty": [0.125], "dry_multiplier": [0.5], "dry_base": [1, 1.5], "dry_allowed_length": [1, 3],
         "logit_bias": [{ "0": -100, "1400": 4 }, { "2": 0.5, "900": 100, "1503": 100 }],
-        "allowed_token_ids": [[1], [0, 2, 700, 1503], (0..NUM_VALID_IDS).step_by(2).collect::<Vec<_>>(), (2..NUM_VALID_IDS - 99).collect::<Vec<_>>()],
+        "allowed_token_ids": [
+            [1], [0, 2, 700, 1503], Vec::from_iter((0..NUM_VALID_IDS).step_by(2)),
+            Vec::from_iter(2..NUM_VALID_IDS - 99),
+        ],
     });
     let mut request = json!({ "seed": random.random::<u32>(), "logprobs_mode": "processed" });
     for (name, values) in options.as_object().unwrap() {
         if random.random_bool(0.3) {
-            request[name] = values.as_array().unwrap().sample(random).unwrap().clone();
+            request[name] = values.as_array().unwrap().choose(random).unwrap().clone();
         }
     }
     request
