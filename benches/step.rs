@@ -1,4 +1,4 @@
-//! One engine step, sampling included, beside candle-transformers' model in f32. An item is a token.
+//! Times one engine step, sampling included, against candle-transformers' model in f32. Items are tokens.
 
 mod common;
 
@@ -33,7 +33,7 @@ fn core() -> EngineCore {
     .unwrap()
 }
 
-/// The result must be kept, or the request counts as cancelled.
+/// The caller must keep the result, because dropping it cancels the request.
 fn add(core: &mut EngineCore, request: Request) -> impl Sized + use<> {
     let tracker = RequestTracker::new("bench", Limits::default().unsent_tokens).unwrap();
     let (sender, outputs) = tracker.open(&request, &Arc::default());

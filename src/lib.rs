@@ -1,4 +1,4 @@
-//! sconce is an OpenAI-compatible LLM inference server. This library is its command, and offers nothing else.
+//! sconce is an OpenAI-compatible LLM inference server. This library only provides the command's `main`.
 
 #![deny(unsafe_code)]
 #![warn(clippy::undocumented_unsafe_blocks)]
@@ -19,7 +19,7 @@ mod text;
 
 pub use cli::main;
 
-/// What the benchmarks measure. None of it is a stable interface.
+/// The items that the benchmarks and tests use. They are not a stable interface.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {

@@ -1,4 +1,4 @@
-//! The model of the benchmarks that need one: `SCONCE_BENCH_MODEL`, or a small one from the Hub.
+//! The model for the benchmarks that need one: `SCONCE_BENCH_MODEL`, or else a small model from the Hub.
 
 use std::sync::{Arc, LazyLock};
 
@@ -10,7 +10,7 @@ pub static CHECKPOINT: LazyLock<Checkpoint> = LazyLock::new(|| {
     Checkpoint::open(&model).unwrap()
 });
 
-/// The program of a request with these fields.
+/// The sampling parameters of a request with these fields.
 pub fn params(request: Value) -> Arc<SamplingParams> {
     let Checkpoint { tokenizer, config, end_tokens, .. } = &*CHECKPOINT;
     let sampling_context = Arc::new(SamplingContext::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone()));

@@ -1,4 +1,5 @@
-//! Who may call the server: keys, and the checks that keep other sites' pages out of a server that a browser can reach.
+//! Access control: API keys, CORS, and the checks of `Host` and `Origin` that keep other sites' pages away from a
+//! server that a browser can reach.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -15,33 +16,33 @@ use super::keys::Keys;
 use super::{ApiError, access_log, playground};
 
 const ANY: &str = "*";
-/// Public DNS has no names under these.
+/// Public DNS has no names in these domains.
 const PRIVATE_DOMAINS: [&str; 4] = [".internal", ".local", ".localhost", ".svc"];
 
-/// The key that a route needs, where the server has one.
+/// The key that a route requires, if the server has such a key.
 #[derive(Clone, Copy, PartialEq)]
 pub enum AuthLevel {
     None,
     Key,
-    /// Only the admin key.
     Admin,
 }
 
-/// The index of the API key that a request came with. It is an extension of the request, and absent without keys.
+/// The index of the API key that authenticated a request. It is a request extension, and is absent if the server has no
+/// keys.
 #[derive(Clone, Copy, Default)]
 pub struct ApiKeyIndex(pub usize);
 
 #[derive(Clone)]
 pub struct Access {
     pub keys: Keys,
-    /// The routes that change state exist.
+    /// Whether the control routes are enabled.
     pub has_admin: bool,
-    /// At most one.
+    /// This set holds at most one key.
     pub admin_key: Keys,
     pub admin_without_key: bool,
     pub origins: Vec<String>,
     pub hosts: Vec<String>,
-    /// As `--host` names it.
+    /// The value of `--host`.
     pub own_host: String,
     pub is_loopback: bool,
 }
@@ -70,7 +71,7 @@ impl Access {
 
     fn check_admin(&self) -> Result<()> {
         if self.admin_key.is_empty() {
-            // Behind a proxy every caller is local, so loopback does not keep the holders of API keys out.
+            // Behind a proxy every client is local, so listening on loopback does not keep the holders of API keys out.
             ensure!(
                 self.admin_without_key || (self.is_loopback && self.keys.is_empty()),
                 "with an API key, or off loopback, --enable-admin needs --admin-api-key; \
@@ -87,7 +88,7 @@ impl Access {
         self.has_admin && self.admin_key.is_empty()
     }
 
-    /// Tells the operator who may call.
+    /// Logs which keys are required.
     pub fn log(&self) {
         match self.keys.len() {
             0 if self.is_loopback => tracing::info!("no API key is needed; see --api-key"),
@@ -114,15 +115,16 @@ impl Access {
             .expose_headers([header::RETRY_AFTER, access_log::REQUEST_ID, super::unknown_fields::HEADER])
     }
 
-    /// In DNS rebinding, a page points its own name at the server, and is then of the same origin. It cannot do so with
-    /// an address, or with a name that public DNS cannot give, and it gains nothing where it needs a key.
+    /// Guards against DNS rebinding, in which a page points its own domain name at the server and so becomes
+    /// same-origin. That attack cannot use an IP address or a name outside public DNS, and it gains nothing if a key is
+    /// required.
     fn allows_host(&self, host: &str) -> bool {
         if !self.is_loopback && self.hosts.is_empty() && !self.keys.is_empty() && !self.has_open_admin() {
             return true;
         }
         let Ok(authority) = host.parse::<Authority>() else { return false };
         let name = canonical_name(authority.host());
-        // With its trailing dot, a single label is a top-level domain.
+        // A name without a dot is local. With a trailing dot, a single label would be a top-level domain.
         !authority.host().contains('.')
             || name == "localhost"
             || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
@@ -151,7 +153,8 @@ pub(super) async fn check_origin(
     if let Some(host) = host.as_ref().filter(|host| !access.allows_host(host)) {
         return refusal(format!("this server does not answer to the host {host:?}; see --allowed-hosts"));
     }
-    // A browser tells where a request comes from, also behind a proxy. Older ones, and plain HTTP, send only `Origin`.
+    // `Sec-Fetch-Site` is reliable behind a proxy too. Older browsers, and all browsers over plain HTTP, send only
+    // `Origin`.
     let is_foreign = match site.as_deref() {
         Some(site) => site != "same-origin" && site != "none",
         None => origin

@@ -1,4 +1,4 @@
-//! The log's one line for each request. It has sizes and times, and nothing that the client wrote.
+//! The access log: one line for each request, with sizes and times, and nothing that the client wrote.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -13,14 +13,14 @@ use crate::engine::RequestProgress;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
-/// Writes its line when it is dropped. A stream keeps it until its end.
+/// The line is written when this is dropped, which for a stream is at its end.
 pub struct AccessLog {
     started: Instant,
     route: Option<MatchedPath>,
-    /// That of the answer, if the request got so far.
+    /// The response's id, once the request has reached the engine.
     pub id: OnceLock<Arc<str>>,
     pub body_bytes: OnceLock<usize>,
-    /// The header that names the fields which nothing read.
+    /// The value of the header that lists the unknown fields.
     pub ignored: OnceLock<Option<HeaderValue>>,
     pub progress: Arc<RequestProgress>,
     status: OnceLock<u16>,
@@ -55,7 +55,7 @@ impl Drop for AccessLog {
         let (id, route, status) = (self.id(), self.route.as_ref().map(MatchedPath::as_str), self.status.get());
         let milliseconds = |time: Duration| time.as_millis() as u64;
         let (body_bytes, total_ms) = (self.body_bytes.get(), milliseconds(self.started.elapsed()));
-        // A copy, so that the engine does not wait for the log.
+        // The statistics are copied, so that the engine does not wait for their lock while the line is written.
         let stats = *self.progress.stats.lock();
         if status == Some(&200) && matches!(route, Some("/health" | "/health_generate" | "/metrics")) {
             return tracing::trace!(id, route, status, total_ms, "request");

@@ -1,4 +1,4 @@
-//! The routes by which a trainer changes the server's state, under SGLang's names.
+//! The control routes that RL trainers use, under SGLang's names.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::fields::{FieldError, Fields, wire};
 
 wire! {
     struct AbortRequest {
-        /// The request's `rid`, or the `id` of its answer.
+        /// The request's `rid`, or the `id` of its response.
         optional rid: String;
         optional abort_all: bool = false;
     }
@@ -96,7 +96,7 @@ pub fn routes() -> impl Iterator<Item = Route> {
     routes.into_iter().map(|route| route.with_response::<Done>().with_auth(AuthLevel::Admin))
 }
 
-/// Trainers read `success` and `message`, so an error has those beside its usual shape.
+/// Trainers read `success` and `message`, so an error has those fields beside the usual `error`.
 async fn handle_control(body: Body, check: Check<ControlCommand>) -> Response {
     let server = Arc::clone(&body.context.server);
     let outcome = async {
@@ -137,7 +137,7 @@ fn update_weights(context: &mut CheckContext, fields: &mut Fields) -> Result<Con
         .as_ref()
         .ok_or_else(|| FieldError::new("model_path", "this server has no --weights-root"))?;
     let parts = source.open(&path).map_err(|error| FieldError::new("model_path", format!("{error:#}")))?;
-    // Two sets of weights must never share a name by default.
+    // The default name is random, so that two sets of weights never share a version by accident.
     let version = version.unwrap_or_else(|| format!("update-{:08x}", rand::random::<u32>()).into());
     Ok(ControlCommand::UpdateWeights { parts: parts.into(), path: path.to_string_lossy().into(), version })
 }
@@ -147,7 +147,7 @@ fn update_weights(context: &mut CheckContext, fields: &mut Fields) -> Result<Con
 enum Tag {
     Weights,
     KvCache,
-    /// Trainers send it with the cache. Ours hold no memory to speak of.
+    /// Trainers send this tag along with the cache's. It has no effect, since our CUDA graphs hold little memory.
     CudaGraph,
 }
 

@@ -1,4 +1,4 @@
-//! A request's JSON body, whatever its content type: receiving it, parsing it and having its route check it.
+//! Receives a request's body, parses it as JSON whatever its content type, and has its route validate the fields.
 
 use std::sync::Arc;
 
@@ -17,8 +17,8 @@ use crate::budget::{self, Account, Reservation};
 use crate::fields::{Fields, TokenIds, decode, parse_body, wire};
 use crate::sampling::grammar::{Lane, RequestCompiler};
 
-/// Reading a large body takes long and much memory, so only a few of each size are read at a time. Small ones never
-/// wait.
+/// Parsing a large body takes much time and memory, so each size class has a limit on how many are parsed at once.
+/// Small bodies never wait.
 static LARGE_BODIES: [(usize, Semaphore); 2] =
     [(2 << 20, Semaphore::const_new(2)), (64 << 10, Semaphore::const_new(4))];
 
@@ -50,7 +50,8 @@ impl FromRequest<Arc<Server>> for Body {
     }
 }
 
-/// Closes an account if its request's task is dropped, as it is when the client leaves.
+/// Closes the account when the request's task is dropped, which happens when the client disconnects. That stops the
+/// work on the blocking thread.
 struct CloseOnDrop(Option<Arc<Account>>);
 
 impl Drop for CloseOnDrop {
@@ -59,7 +60,7 @@ impl Drop for CloseOnDrop {
     }
 }
 
-/// What a route needs beside the fields to check a request.
+/// What a route needs, beside the fields, to validate a request.
 pub struct CheckContext<'a> {
     pub server: &'a Server,
     pub api_key: Option<ApiKeyIndex>,
@@ -72,7 +73,7 @@ pub struct CheckContext<'a> {
 pub type Check<T> = fn(&mut CheckContext, &mut Fields) -> Result<T, ApiError>;
 
 impl Body {
-    /// Memory is reserved as the bytes arrive, so that a client cannot hold it by only announcing them.
+    /// Memory is reserved as the bytes arrive, so that a client cannot hold memory with `Content-Length` alone.
     async fn receive(&mut self, request: Request) -> Result<(), ApiError> {
         let limit = self.context.server.limits().body_bytes;
         let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is past {limit}"));
@@ -94,12 +95,12 @@ impl Body {
         Ok(())
     }
 
-    /// For routes that need no field.
+    /// Treats an empty body as `{}`, for routes without required fields.
     pub fn or_empty(self) -> Self {
         if self.bytes.is_empty() { Self { bytes: b"{}".into(), ..self } } else { self }
     }
 
-    /// The same as [`Self::read`], for a route that generates. A full server refuses before it does that work.
+    /// Like [`Self::read`], for a route that generates. A server whose queue is full refuses before it parses the body.
     pub async fn admit<T: Send + 'static>(
         self,
         ids_field: Option<&'static str>,
@@ -109,9 +110,9 @@ impl Body {
         self.read(ids_field, check).await
     }
 
-    /// Runs `read` on a blocking thread, because parsing, tokenizing and compiling would hold up other clients'
-    /// streams. The request is charged for what the result holds. All waiting is done here, where it occupies no
-    /// thread.
+    /// Parses the body and runs `check` on a blocking thread, because parsing, tokenizing and compiling would delay
+    /// other clients' streams. The request is charged for the memory that the result holds. All waiting happens here,
+    /// in async code, where it occupies no thread.
     pub async fn read<T: Send + 'static>(
         self,
         ids_field: Option<&'static str>,
@@ -140,7 +141,7 @@ impl Body {
     }
 }
 
-/// On a thread of its own, since a priority cannot be raised again.
+/// Runs `work` on a new thread, because a thread's priority cannot be raised again once it is lowered.
 fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, ApiError> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().name("reader".into()).spawn_scoped(scope, || {
@@ -158,7 +159,7 @@ fn parse<T>(
     lane: Option<Lane>,
     check: Check<T>,
 ) -> Result<T, ApiError> {
-    // Decoding may copy the body.
+    // Decoding to UTF-8 may copy the body.
     budget::reserve_ahead(bytes.len() * 3 / 2)?;
     let parsed = decode(bytes).and_then(|text| parse_body(&text, server.limits().json_depth, ids_field));
     let (mut fields, ids) = parsed.map_err(|error| {

@@ -26,12 +26,13 @@ const OUTPUT_LENGTH: Must<i64> = Must("at least 1, or -1", |&tokens| tokens >= 1
 
 wire! {
     pub struct ChatRequest includes Conversation, GenerationFields, ReplyFields, GrammarFields {
-        /// With -1, or without this and a default of the server, the output may run to the context's end.
+        /// The output may run to the end of the context if this is -1, or if it is absent and the server has no
+        /// default.
         optional max_completion_tokens: i64, OUTPUT_LENGTH;
         /// The older name of `max_completion_tokens`.
         optional max_tokens: i64, OUTPUT_LENGTH;
         optional logprobs: bool = false;
-        /// How many of the best tokens are reported at each position. It needs `logprobs`.
+        /// How many of the most likely tokens are reported at each position. It needs `logprobs`.
         optional top_logprobs: usize = 0;
     }
 }
@@ -90,7 +91,7 @@ struct Function {
     arguments: String,
 }
 
-/// The SDKs join repeated strings, so all but the arguments is sent once.
+/// The SDKs concatenate the strings of a stream's chunks, so everything except the arguments is sent only once.
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ToolCall")]
 struct ToolCall {
@@ -162,14 +163,14 @@ struct ChatCompletion {
     tools: Arc<Tools>,
 }
 
-/// A transcript's text, split into reasoning, content and calls.
+/// A transcript's text, split into reasoning, content and tool calls.
 #[derive(Default)]
 struct Processed {
     is_opening: bool,
     reasoning: String,
     content: String,
     calls: Vec<ToolCall>,
-    /// The choice has a complete call so far.
+    /// Whether the choice has had a complete tool call so far.
     has_calls: bool,
 }
 
@@ -186,7 +187,7 @@ impl ChatCompletion {
 }
 
 impl ResponseFormat for ChatCompletion {
-    /// For the reasoning and the answer.
+    /// The trimmer is for the reasoning, and the parser for the answer.
     type State = (Trimmer, CallParser);
     type Processed = Processed;
     type Content<'a> = Content<'a>;

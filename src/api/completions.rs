@@ -25,11 +25,11 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 wire! {
     pub struct CompletionRequest includes GenerationFields, ReplyFields, GrammarFields {
         required prompt: Prompts;
-        /// The server's default, or else 16. 0 generates nothing, and -1 runs to the context's end.
+        /// The default is the server's, or else 16. 0 generates nothing, and -1 runs to the end of the context.
         optional max_tokens: i64, AtLeast(-1);
-        /// How many of the best tokens are reported at each position, beside the chosen one.
+        /// How many of the most likely tokens are reported at each position, beside the sampled one.
         optional logprobs: usize;
-        /// Put the prompt before the output. With `logprobs`, score it too.
+        /// Put the prompt before the output. With `logprobs`, report the prompt's logprobs too.
         optional echo: bool = false;
         optional add_special_tokens: bool = true;
     }
@@ -109,13 +109,14 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
     Ok((request, format))
 }
 
-/// A prompt as text, and the character at which each of its tokens starts.
+/// A prompt as text, and the character offset of each of its tokens.
 struct Echo {
     text: String,
     offsets: Vec<usize>,
 }
 
-/// Counts the characters of a choice's tokens. The choice's own text can lag, since stop strings hold it back.
+/// Computes the character offsets of a choice's tokens. The choice's own text cannot be used for that, because the stop
+/// matcher holds parts of it back.
 struct Cursor {
     detokenizer: Detokenizer,
     characters: usize,
@@ -123,7 +124,7 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Where the token starts, and the text that it completes.
+    /// Returns the token's offset, and the text that the token completes.
     fn advance(&mut self, tokenizer: &Tokenizer, id: u32) -> (usize, String) {
         let is_skipped = self.skip_special_tokens && tokenizer.is_special(id);
         let text = self.detokenizer.push(if is_skipped { &[] } else { tokenizer.bytes(id) });
@@ -133,7 +134,7 @@ impl Cursor {
     }
 
     fn echo(mut self, tokenizer: &Tokenizer, ids: &[u32]) -> Result<Echo, ApiError> {
-        // A byte may become a replacement character, and the text may double as it grows.
+        // A byte may become a three-byte replacement character, and the string's capacity may double as it grows.
         budget::reserve_ahead(ids.iter().map(|&id| size_of::<usize>() + 6 * tokenizer.bytes(id).len()).sum())?;
         let (offsets, text): (_, String) = ids.iter().map(|&id| self.advance(tokenizer, id)).unzip();
         Ok(Echo { text: text + &self.detokenizer.flush(), offsets })
@@ -189,7 +190,7 @@ struct Completion {
 }
 
 impl Completion {
-    /// The choice's prompt, if the transcript is at its start.
+    /// The choice's prompt and its echo, if the transcript holds the choice's first output.
     fn prompt(&self, choice: usize, transcript: &Transcript) -> Option<(&[u32], Option<&Echo>)> {
         let (ids, echo) = transcript.prompt.as_ref().map(|_| &self.prompts[choice / self.n])?;
         Some((ids, echo.as_ref()))
@@ -213,7 +214,7 @@ impl Completion {
 
 impl ResponseFormat for Completion {
     type State = Cursor;
-    /// The character at which each token starts, if there are logprobs.
+    /// The character offset of each token, if logprobs were requested.
     type Processed = Vec<u32>;
     type Content<'a> = Content<'a>;
     const OBJECT: &str = "text_completion";
@@ -242,7 +243,7 @@ impl ResponseFormat for Completion {
             Some((ids, Some(Echo { text, offsets }))) => (ids, &text[..], &offsets[..]),
             _ => Default::default(),
         };
-        // An aborted prompt is listed as far as it was scored. Its first token has no logprob.
+        // The first token has no logprob. If the prompt was aborted, it is listed as far as its logprobs were computed.
         let listed = echoed_ids.len().min(1 + transcript.prompt_scores().count());
         let scores = || {
             let of_prompt = std::iter::once(None).chain(transcript.prompt_scores().map(Some)).take(listed);

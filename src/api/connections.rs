@@ -1,7 +1,7 @@
-//! Bounds the number of connections, and makes room for a new one by closing the one that has been idle longest.
+//! Limits the number of connections, and makes room for a new one by closing the one that has been idle longest.
 //!
-//! A connection is busy from a request's whole head until the last byte of its answer is with the kernel. Requests for
-//! work may not make all connections busy, so the health and control routes always find one.
+//! A connection is busy from the end of a request's headers until the last byte of the response is in the kernel's
+//! buffer. Inference requests may not make all connections busy, so the health and control routes can always get one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::ApiError;
 
-/// A connection that has been idle for less may have a request on its way.
+/// A connection that has been idle for less than this is not evicted, since a request may be on its way.
 const EVICTION_GRACE: Duration = Duration::from_millis(250);
 /// How often a full server looks for an idle connection.
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(20);
@@ -25,17 +25,18 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Connections {
     max: usize,
-    /// The setting that decides `max`.
+    /// The name of the setting that determined `max`, for messages.
     setting: &'static str,
     slots: Arc<Semaphore>,
-    /// The signals that evict the idle connections, by the time since which they are idle and their serial number.
+    /// The eviction signal of each idle connection, ordered by the time at which it became idle and by its serial
+    /// number.
     idle: Mutex<BTreeMap<(Instant, u64), Arc<Notify>>>,
     serial: AtomicU64,
     next_warning: Mutex<Instant>,
 }
 
 impl Connections {
-    /// Raises the soft limit on file descriptors, and leaves some of them for weights, dumps and the device.
+    /// Raises the soft limit on file descriptors, and keeps some of them free for weights, dumps and the device.
     pub fn new(wanted: usize) -> Result<Arc<Self>> {
         let files = rlimit::increase_nofile_limit(u32::MAX.into())
             .or_else(|_| rlimit::Resource::NOFILE.get_soft())
@@ -65,7 +66,7 @@ impl Connections {
         let connection = Connection {
             all: Arc::clone(self),
             serial: self.serial.fetch_add(1, Relaxed),
-            state: Mutex::new(State::BusyGuard),
+            state: Mutex::new(State::Busy),
             eviction: Arc::default(),
             _slot: slot,
         };
@@ -85,7 +86,7 @@ impl Connections {
         }
     }
 
-    /// Set if more than fifteen sixteenths of the connections are busy.
+    /// Returns `Some` if more than 15/16 of the connections are busy.
     pub fn overload(&self) -> Option<Overload> {
         let busy = (self.max - self.slots.available_permits()).saturating_sub(self.idle.lock().len());
         let max = (self.max - self.max.div_ceil(16)).max(1);
@@ -93,7 +94,7 @@ impl Connections {
     }
 }
 
-/// An extension of a request that came when too many connections were busy.
+/// A request extension, set if the request arrived while too many connections were busy.
 #[derive(Clone, Copy)]
 pub struct Overload {
     max: usize,
@@ -113,8 +114,8 @@ pub async fn refuse_overload(request: Request) -> Result<Request, ApiError> {
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Idle(Instant),
-    BusyGuard,
-    /// The answer's last bytes are in hyper's buffer.
+    Busy,
+    /// The response's last bytes are still in hyper's buffer.
     Flushing,
 }
 
@@ -138,7 +139,7 @@ impl Connection {
     }
 
     pub fn mark_busy(self: &Arc<Self>) -> BusyGuard {
-        self.enter(State::BusyGuard);
+        self.enter(State::Busy);
         BusyGuard(Arc::clone(self))
     }
 
@@ -161,12 +162,12 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        // Any state but `Idle` takes it off the list.
-        self.enter(State::BusyGuard);
+        // Entering any state except `Idle` removes the connection from the list of idle ones.
+        self.enter(State::Busy);
     }
 }
 
-/// Lives until hyper has taken the whole answer.
+/// Keeps a connection busy until hyper has taken the whole response.
 pub struct BusyGuard(Arc<Connection>);
 
 impl Drop for BusyGuard {

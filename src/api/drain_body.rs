@@ -1,7 +1,8 @@
-//! Throws away the part of a request's body that nobody read.
+//! Reads and discards the part of a request's body that no route read.
 //!
-//! Otherwise hyper closes the connection after an early answer, such as a 401, without saying so. A client that is
-//! still sending then gets a reset in place of the answer, and one that reuses the connection loses its next request.
+//! Otherwise hyper closes the connection after an early response, such as a 401, without a `Connection: close` header.
+//! A client that is still sending then gets a TCP reset in place of the response, and a client that reuses the
+//! connection loses its next request.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};

@@ -1,4 +1,4 @@
-//! Errors in OpenAI's shape. The SDKs retry a 5xx, so only our own faults get one.
+//! Errors in OpenAI's format. The SDKs retry a 5xx, so only faults of the server get one.
 
 use axum::Json;
 use axum::http::{StatusCode, header};
@@ -15,11 +15,12 @@ use crate::sampling::grammar::Lane;
 #[derive(Debug)]
 pub struct ApiError {
     pub status: StatusCode,
-    /// Without the field's name.
+    /// The message without the field's name.
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
-    /// The request is not refused yet. It is read again once it has a place in this lane.
+    /// If this is set, the request has not failed: it is validated again once it has a place in this queue of the
+    /// grammar compiler.
     pub awaited_lane: Option<Lane>,
 }
 
@@ -61,7 +62,7 @@ impl ApiError {
         }
     }
 
-    /// `flag` is where the key was set.
+    /// `flag` names the option that sets the key.
     pub fn unauthorized(flag: &str) -> Self {
         let message = format!("this route needs the header `Authorization: Bearer KEY`, with the key of {flag}");
         Self { code: Some("invalid_api_key"), ..Self::new(StatusCode::UNAUTHORIZED, message) }
@@ -77,7 +78,7 @@ impl ApiError {
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..invalid.into() }
     }
 
-    /// The same fault, under the name by which the client knows the field.
+    /// Renames the error's field to the name that the client used.
     pub fn renamed(self, rename: impl FnOnce(String) -> String) -> Self {
         Self { param: self.param.map(rename), ..self }
     }

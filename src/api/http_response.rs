@@ -1,4 +1,4 @@
-//! Sends an answer, whole or as server-sent events.
+//! Builds HTTP responses: one JSON document, or a stream of server-sent events.
 
 use std::convert::Infallible;
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ use super::ApiError;
 use super::json_writer::{JsonBody, Writer};
 use super::request_context::RequestContext;
 
-/// A silent stream gets a comment this often, so that no proxy takes it for dead.
+/// A silent stream gets an SSE comment this often, so that no proxy times it out.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 pub fn whole(
@@ -38,7 +38,8 @@ pub fn event(
     })
 }
 
-/// Sends the events that `next` makes from `state`, until it has no more or fails. The state is dropped at once then.
+/// Streams the events that `next` produces from `state`, until it returns `None` or an error. The state is then dropped
+/// at once.
 pub fn streamed<S, F>(state: S, mut next: impl FnMut(S) -> F + Send + 'static) -> Response
 where
     S: Send + 'static,
@@ -60,7 +61,7 @@ where
     let headers = [
         (header::CONTENT_TYPE, "text/event-stream"),
         (header::CACHE_CONTROL, "no-cache"),
-        // Otherwise nginx holds the events back.
+        // Without this header, nginx buffers the events.
         (HeaderName::from_static("x-accel-buffering"), "no"),
     ];
     (headers, Body::from_stream(bytes)).into_response()

@@ -1,4 +1,4 @@
-//! The routes that tell what is served and whether it works.
+//! The routes for health, metrics and information about the model and the server.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -77,7 +77,7 @@ pub async fn health(State(server): State<Arc<Server>>) -> Result<Json<Health>, A
     check_health(&server).map(|()| Json(Health { status: "ok" }))
 }
 
-/// Generates one token, ahead of the queue. A server that is told to wait is healthy without one.
+/// Generates one token, ahead of the queue. A paused server counts as healthy without generating.
 pub async fn health_generate(State(server): State<Arc<Server>>) -> Result<Json<Health>, ApiError> {
     check_health(&server)?;
     let params = SamplingParams::take(&mut Fields::default(), &server.sampling_context)?;
@@ -145,7 +145,7 @@ pub struct ServerInfo {
     chunked_prefill_size: usize,
     page_size: usize,
     incremental_streaming_output: bool,
-    // Trainers and gateways read the ways in which a model is split.
+    // Trainers and gateways read the degrees of tensor, pipeline and data parallelism.
     tp_size: usize,
     pp_size: usize,
     dp_size: usize,

@@ -1,4 +1,4 @@
-//! Writes JSON with bounded memory. A large document is written on a thread of its own, as fast as the client reads it.
+//! Writes JSON with bounded memory. A large body is serialised on a thread of its own, as fast as the client reads it.
 
 use std::borrow::Cow;
 use std::cell::Cell;
@@ -15,13 +15,13 @@ use super::ApiError;
 use crate::backend::priority::lower_thread_priority;
 use crate::budget::{Account, Reservation};
 
-/// A document up to this size is written at once, and a larger one in pieces of this size.
+/// A body up to this size is written at once, and a larger one in chunks of this size.
 const CHUNK_BYTES: usize = 128 << 10;
 const STACK_BYTES: usize = 256 << 10;
-/// The thread's stack, and the pieces in the channel and in the connection's buffer.
+/// The thread's stack, plus the chunks in the channel and in the connection's buffer.
 const THREAD_BYTES: usize = STACK_BYTES + 6 * CHUNK_BYTES;
 
-/// A list whose items are made as they are written. It can be written once.
+/// A JSON array that is serialised from an iterator, so it can be serialised only once.
 pub struct List<'a, T>(Cell<Option<Box<dyn Iterator<Item = T> + 'a>>>);
 
 impl<'a, T> List<'a, T> {
@@ -52,7 +52,7 @@ impl<T: JsonSchema> JsonSchema for List<'_, T> {
 
 pub struct Writer {
     chunk: Vec<u8>,
-    /// Without one, a full piece is an error.
+    /// Without a sender, output beyond one chunk is an error.
     sender: Option<mpsc::Sender<Bytes>>,
 }
 
@@ -92,7 +92,7 @@ pub enum JsonBody {
 }
 
 impl JsonBody {
-    /// `write` runs a second time if the document turns out to be large.
+    /// `write` runs a second time if the body turns out to be larger than one chunk.
     pub fn new(
         account: &Arc<Account>,
         write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
@@ -106,9 +106,10 @@ impl JsonBody {
         let mut writer = Writer { chunk: Vec::with_capacity(CHUNK_BYTES), sender: Some(sender) };
         let work = move || {
             lower_thread_priority();
-            // It only fails if the client has left.
+            // Writing fails only if the client has disconnected.
             let _ = write(&mut writer).and_then(|()| writer.flush());
-            // The end of the pieces tells the reader that what `write` shared with it is its own again.
+            // `write` must be dropped before the channel closes, because the receiver then expects to be the only owner
+            // of the data that `write` captured.
             drop(write);
             drop(writer);
         };

@@ -8,12 +8,12 @@ use subtle::{ConditionallySelectable, ConstantTimeEq};
 
 use crate::fields::read_text;
 
-/// It holds digests, so that the time of a comparison does not even tell a key's length.
+/// The keys are stored as digests, so that the time of a comparison does not reveal even a key's length.
 #[derive(Clone, Default)]
 pub struct Keys(Vec<[u8; 32]>);
 
 impl Keys {
-    /// `source` says where the key was set. No error shows the key.
+    /// `source` tells the operator where the key was set. No error message contains the key.
     pub fn add(&mut self, key: &str, source: &str) -> Result<()> {
         ensure!(!key.is_empty(), "{source} must not be empty");
         ensure!(
@@ -50,7 +50,7 @@ impl Keys {
         other.0.iter().any(|digest| self.0.contains(digest))
     }
 
-    /// The key's index, in constant time.
+    /// Returns the key's index. The search takes constant time.
     pub fn find(&self, given: &str) -> Option<usize> {
         let (given, mut found) = (Sha256::digest(given), u64::MAX);
         for (index, digest) in (0..).zip(&self.0) {

@@ -1,5 +1,5 @@
-//! Accepts connections from before the model loads until a signal or the engine's end, and then lets the open requests
-//! finish.
+//! The accept loop and graceful shutdown. The server accepts connections while the model loads, and until a signal
+//! arrives or the engine stops. It then lets the open requests finish.
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
@@ -21,11 +21,11 @@ use super::connections::{Connections, RETRY_INTERVAL};
 use super::{Access, Server, StartupStage, routes, transport};
 use crate::engine::ControlCommand;
 
-/// How long clients get to receive the end of a request that the server cuts short.
+/// How long clients get to receive the end of a response that the shutdown aborted.
 const FINAL_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
-/// Connections that wait to be accepted. The system caps this, at `somaxconn`.
+/// The listen backlog. The system caps it at `somaxconn`.
 const BACKLOG: u32 = 32_767;
-/// As much as a main thread has.
+/// The usual stack size of a main thread.
 const LOADER_STACK_BYTES: usize = 8 << 20;
 
 pub struct ListenOptions {
@@ -35,10 +35,11 @@ pub struct ListenOptions {
     pub drain_time: Duration,
 }
 
-/// The receiver resolves if the engine ends.
+/// The receiver resolves if the engine stops.
 pub type Loaded = (Server, oneshot::Receiver<Result<()>>);
 
-/// `load` runs on a thread of its own, which a signal does not wait for. It reports its stage through its argument.
+/// `load` runs on a thread of its own, so that a signal stops the server without waiting for it. It reports its stage
+/// through its argument.
 pub async fn listen(
     listener: std::net::TcpListener,
     options: ListenOptions,
@@ -79,7 +80,7 @@ pub async fn listen(
     outcome
 }
 
-/// A second `listen` replaces the standard library's small backlog.
+/// Calling `listen` again replaces the standard library's small backlog.
 fn with_backlog(listener: std::net::TcpListener) -> io::Result<TcpListener> {
     listener.set_nonblocking(true)?;
     TcpSocket::from_std_stream(OwnedFd::from(listener).into()).listen(BACKLOG)
@@ -97,7 +98,7 @@ impl Signals {
     }
 }
 
-/// Waits for a signal, and then for the engine's work. The result is the time until which answers may still be sent.
+/// Waits for a signal, and then for the open requests to finish. Returns the deadline for sending their responses.
 async fn drain(server: &Server, signals: &mut Signals, time: Duration) -> Instant {
     signals.next().await;
     server.is_draining.store(true, Ordering::Relaxed);
@@ -115,7 +116,7 @@ async fn drain(server: &Server, signals: &mut Signals, time: Duration) -> Instan
         () = signals.next() => {}
     }
     tracing::warn!("aborting {} requests", tracker.open_requests());
-    // An engine that is stuck must not hold up the exit.
+    // A stuck engine must not delay the exit.
     let _ = timeout_at(Instant::now() + FINAL_WRITE_TIMEOUT, server.engine.control(ControlCommand::Shutdown)).await;
     Instant::now()
 }
@@ -140,7 +141,7 @@ async fn accept(
                 ));
             }
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
-            // Something else has used up the file descriptors, or the kernel's memory.
+            // The process has run out of file descriptors, or the kernel out of memory.
             Err(error) => {
                 connections.evict(format_args!("cannot accept connections: {error}"));
                 sleep(RETRY_INTERVAL).await;

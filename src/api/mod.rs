@@ -1,4 +1,4 @@
-//! The HTTP routes. This is the only module that knows HTTP.
+//! The HTTP server and its routes. No other module serves HTTP.
 
 mod access;
 mod access_log;

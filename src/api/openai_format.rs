@@ -1,4 +1,4 @@
-//! The shape that completions and chat share in OpenAI's format, for whole answers and for chunks.
+//! The JSON that completions and chat completions share in OpenAI's format, for whole responses and for chunks.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::text::Tokenizer;
 
 wire! {
     pub struct ReplyFields {
-        /// Answer with server-sent events.
+        /// Respond with server-sent events.
         optional stream: bool = false;
         optional stream_options: Fields as StreamOptions = Fields::default();
         optional return_token_ids: bool = false;
@@ -61,7 +61,7 @@ impl ResponseOptions {
         })
     }
 
-    /// A token as logprobs name it. Parts of a character are escaped, so that different tokens have different names.
+    /// A token's name in logprobs. Incomplete UTF-8 is escaped, so that different tokens have different names.
     pub fn token_name(&self, tokenizer: &Tokenizer, id: u32) -> String {
         let bytes = tokenizer.bytes(id);
         match std::str::from_utf8(bytes) {
@@ -72,11 +72,11 @@ impl ResponseOptions {
     }
 }
 
-/// What is particular to a route's choices.
+/// The part of a response that differs between completions and chat completions.
 pub trait ResponseFormat: Send + Sync + 'static {
-    /// What it keeps of a choice from chunk to chunk.
+    /// What the format keeps for each choice from one chunk to the next.
     type State: Send;
-    /// What it has worked out about a transcript.
+    /// What the format derives from a transcript before it is serialised.
     type Processed: Send + 'static;
     type Content<'a>: Serialize;
     const OBJECT: &str;
@@ -84,21 +84,21 @@ pub trait ResponseFormat: Send + Sync + 'static {
 
     fn start(&self) -> Self::State;
 
-    /// What a streamed choice starts with, in a chunk of its own that goes out with its first token.
+    /// The chunk that opens a streamed choice, if any. It is sent just before the choice's first token.
     fn opening(&self) -> Option<Self::Processed> {
         None
     }
 
-    /// It may take the transcript's texts.
+    /// This may move the text out of the transcript.
     fn process(&self, state: &mut Self::State, choice: usize, transcript: &mut Transcript) -> Self::Processed;
     fn content<'a>(&'a self, part: &'a ChoicePart<Self::Processed>) -> Self::Content<'a>;
 
-    /// The `finish_reason` of a choice that ended before its length.
+    /// The `finish_reason` of a choice that stopped before `max_tokens`.
     fn stop_reason_name(_: &Self::Processed) -> &'static str {
         "stop"
     }
 
-    /// For the top of the response, or of its first chunk.
+    /// The ids for the top level of the response, or of its first chunk.
     fn prompt_token_ids(&self) -> Option<&[u32]> {
         None
     }
@@ -118,7 +118,7 @@ struct Choice<'a, Content> {
     #[serde(flatten)]
     content: Content,
     finish_reason: Option<&'static str>,
-    /// The stop string, or the id from `stop_token_ids`, that ended it.
+    /// The stop string, or the id from `stop_token_ids`, that ended the choice.
     stop_reason: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<&'a [u32]>,
@@ -148,7 +148,7 @@ pub struct OpenAiResponse<'a, Content> {
     prompt_token_ids: Option<&'a [u32]>,
 }
 
-/// What all chunks of an answer have in common.
+/// What all chunks of a response have in common.
 pub struct ResponseHeader<F> {
     pub server: Arc<Server>,
     pub format: F,
@@ -157,7 +157,7 @@ pub struct ResponseHeader<F> {
     pub request: Request,
 }
 
-/// An unstreamed answer, or a chunk.
+/// A whole response, or one chunk of a stream.
 pub struct ResponsePart<F: ResponseFormat> {
     pub header: Arc<ResponseHeader<F>>,
     pub parts: Vec<ChoicePart<F::Processed>>,

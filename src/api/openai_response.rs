@@ -1,5 +1,5 @@
-//! Turns the engine's updates into an answer in OpenAI's format. A chunk of a stream is written from one update, and an
-//! unstreamed answer in the same way from all of them.
+//! Turns the engine's outputs into a response in OpenAI's format. A stream's chunk is written from one output, and a
+//! whole response is written in the same way from all of them.
 
 use std::sync::Arc;
 

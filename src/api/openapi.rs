@@ -1,4 +1,4 @@
-//! `GET /openapi.json`, made from the table of routes and the types that read and write their bodies.
+//! The OpenAPI description, generated from the table of routes and from their request and response types.
 
 use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
@@ -55,7 +55,7 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
             json!([{ "name": "model", "in": "path", "required": true, "schema": { "type": "string" } }]);
     }
     if route.auth != AuthLevel::None {
-        // The empty choice is for servers that have no key.
+        // The empty alternative is for servers that have no key.
         operation["security"] = json!([{ "key": [] }, {}]);
     }
     operation

@@ -1,4 +1,4 @@
-//! The fields that all generating routes share, and the checks that turn them into the engine's request.
+//! Reads the fields that all generating routes share, and builds the engine's request from them.
 
 use std::sync::Arc;
 
@@ -19,13 +19,13 @@ pub const CACHE_SALT: Must<Arc<str>> = Must("1 to 1024 bytes", |salt| (1..=1024)
 
 wire! {
     pub struct GenerationFields includes ModelField, SamplingFields, TextFields {
-        /// The choices for each prompt.
+        /// The number of choices for each prompt.
         optional n: usize = 1, AtLeast(1);
-        /// Keep the prompt's last so many tokens. -1 keeps what fits beside `max_tokens`.
+        /// Keep only this many tokens from the end of the prompt. -1 keeps as many as fit beside `max_tokens`.
         optional truncate_prompt_tokens: i64, Must("above 0, or -1", |&count: &i64| count > 0 || count == -1);
-        /// Requests with different salts share no cached page.
+        /// Requests with different salts share nothing in the prefix cache.
         optional cache_salt: Arc<str>, CACHE_SALT;
-        /// Lower runs first.
+        /// Requests with a lower value run first.
         optional priority: i64 = 0;
     }
 }

@@ -1,4 +1,4 @@
-//! Admits a checked request and submits it to the engine.
+//! The state of one HTTP request: its memory account, its API key and its log line.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -11,9 +11,8 @@ use super::access_log::AccessLog;
 use super::{ApiError, Server};
 use crate::budget::Account;
 
-/// What any request holds in its task and its record.
+/// The memory of any request's task and log entry.
 const REQUEST_BYTES: usize = 8 << 10;
-/// One client's request, for as long as it is answered.
 #[derive(Clone)]
 pub struct RequestContext {
     pub server: Arc<Server>,

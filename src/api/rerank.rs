@@ -29,13 +29,13 @@ wire! {
         optional instruction: String;
         /// Another name for `instruction`.
         optional instruct: String;
-        /// Return only so many of the best. 0 is all.
+        /// Return only this many of the best documents. 0 returns all.
         optional top_n: usize;
         optional max_tokens_per_doc: usize;
         optional return_documents: bool = true;
-        /// For each returned document that scores above 0.5, write `yes` and let the model go on.
+        /// For each returned document that scores above 0.5, write `yes` and let the model continue.
         optional generate: bool = false;
-        /// For the text after `yes`: the server's default, or else 2,048.
+        /// The limit for the text after `yes`. The default is the server's, or else 2,048.
         optional max_tokens: i64, AtLeast(0);
     }
 }
@@ -50,7 +50,8 @@ pub enum Document {
 #[derive(Deserialize, Serialize, JsonSchema)]
 pub struct Text {
     text: String,
-    /// A document's own keys, such as a title or an id, do no harm. Its media would be dropped in silence.
+    /// Unknown keys of a document, such as a title or an id, are ignored. Media is refused, because ignoring it would
+    /// change the score.
     #[serde(default, skip_serializing, rename = "image", alias = "image_url", alias = "video", alias = "video_url")]
     _media: (),
 }
@@ -179,7 +180,7 @@ fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ra
     let frame = reranker.frame(&query, instruction.as_deref()).map_err(|error| FieldError::new("query", error))?;
     let (context, framed) = (server.max_model_len(), frame.start.len() + frame.ending.len());
     check_size(server.limits(), "documents", documents.len(), documents.len() * framed)?;
-    // The output has `yes` in front. A default length takes at most half of the room from a long document.
+    // The output needs one more token for `yes`. A default length takes at most half of the room from a long document.
     let (max_tokens, output_tokens) = match builder.options.max_tokens {
         _ if !generates => (MaxTokens::Exact(0), 0),
         MaxTokens::Exact(count) => (MaxTokens::Exact(count + 1), count + 1),
@@ -213,7 +214,7 @@ fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ra
     Ok((builder.build("rerank", "documents", prompts)?, results, top_n))
 }
 
-/// The sampling fields, without those whose results this route has no place for.
+/// Reads the sampling fields, and refuses those whose results a rerank response has no place for.
 fn take_builder<'a>(
     context: &CheckContext<'a>,
     fields: &mut Fields,

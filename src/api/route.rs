@@ -12,15 +12,15 @@ use super::access::AuthLevel;
 pub type SchemaFn = fn(&mut SchemaGenerator) -> Schema;
 
 pub struct Route {
-    /// In OpenAPI's spelling.
+    /// In lowercase, as OpenAPI spells it.
     pub method: &'static str,
     pub path: &'static str,
     pub summary: &'static str,
     pub auth: AuthLevel,
     pub request: Option<SchemaFn>,
-    /// Without one, the answer is plain text.
+    /// `None` means that the response is plain text.
     pub response: Option<SchemaFn>,
-    /// `stream` turns the answer into events of the same shape.
+    /// Whether the field `stream` turns the response into events with the same schema.
     pub streams: bool,
     pub handler: MethodRouter<Arc<Server>>,
 }

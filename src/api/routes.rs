@@ -1,4 +1,4 @@
-//! The table of routes, from which both the router and the OpenAPI description are made.
+//! The table of routes, from which both the router and the OpenAPI description are built.
 
 use std::sync::Arc;
 
@@ -101,7 +101,8 @@ pub enum StartupStage {
     Loading,
 }
 
-/// Answers every request until the model is ready. It logs nothing, so a failed start-up stays one line.
+/// The router that answers every request with 503 until the model is ready. It logs nothing, so that a failed start-up
+/// prints only its error.
 pub fn starting(access: &Access, stage: StartupStage) -> Router {
     let message = match stage {
         StartupStage::Downloading => "the server is downloading its model; try again later",

@@ -9,15 +9,16 @@ use crate::fields::{FieldError, Fields};
 use crate::sampling::{SamplingContext, SamplingParams};
 
 pub struct SamplingDefaults {
-    /// The config file's, and then the model's.
+    /// The config file's defaults, and for the other fields the model's.
     pub with_model: DefaultFields,
-    /// Only the config file's. Rollouts must not be truncated or penalised without their trainer knowing.
+    /// Only the config file's defaults, for RL rollouts: a model's defaults must not truncate or penalise them without
+    /// the trainer knowing.
     pub configured: DefaultFields,
 }
 
 pub struct DefaultFields {
     pub fields: Fields,
-    /// Unlike a request's own, this shrinks to the room that the prompt leaves.
+    /// Unlike a request's own `max_tokens`, this one shrinks to the room that the prompt leaves.
     max_tokens: Option<usize>,
 }
 
@@ -32,7 +33,8 @@ impl DefaultFields {
 }
 
 impl SamplingDefaults {
-    /// The config file's `[sampling]` wins over the model's file. Both are checked as a request would be.
+    /// The config file's `[sampling]` overrides the model's generation config. Both are validated as a request would
+    /// be.
     pub fn new(
         mut configured: Fields,
         mut from_model: Fields,

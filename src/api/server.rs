@@ -29,14 +29,14 @@ pub struct Server {
     pub reranker: Option<Reranker>,
     pub access: Access,
     pub weight_source: Option<WeightSource>,
-    /// Chunks of `/generate` hold only what is new.
+    /// Each chunk of `/generate` holds only the new tokens, and not the whole output so far.
     pub incremental_streaming: bool,
-    /// Drafts are accepted by force.
+    /// Drafts are accepted at a fixed rate, for benchmarks.
     pub synthetic_acceptance: bool,
     pub fingerprint: String,
     pub started: u64,
     pub unknown_fields: UnknownFields,
-    /// It has been told to stop, and takes no new work.
+    /// The server is shutting down, and admits no new requests.
     pub is_draining: AtomicBool,
 }
 
@@ -50,7 +50,7 @@ impl Server {
     }
 }
 
-/// Seconds since 1970.
+/// The Unix time in seconds.
 pub fn now() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }

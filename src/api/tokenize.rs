@@ -1,4 +1,4 @@
-//! The routes of the tokenizer.
+//! `/tokenize`, `/detokenize` and `/tokenizer_info`.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! A choice's updates in compact columns. Answers are written from these, so no tree of JSON is ever held.
+//! One choice's outputs, stored as compact columns. Responses are serialised straight from these, so no JSON tree is
+//! built.
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ pub struct Transcript {
     pub text: String,
     pub reasoning: String,
     pub ids: Vec<u32>,
-    /// These four are empty unless they were asked for.
+    /// This column and the next three are empty unless they were requested.
     logprobs: Vec<f32>,
     best: Vec<Vec<Logprob>>,
     pub traces: Vec<Trace>,
@@ -25,7 +26,7 @@ pub struct Transcript {
     reservation: Reservation,
 }
 
-/// The memory of a token in the columns, which may double, without the lists that it owns.
+/// The memory that one token takes in the columns, whose capacity may double. Its own heap memory is not included.
 fn column_bytes(has_logprob: bool, has_best: bool, has_trace: bool, has_mask: bool) -> usize {
     let columns = [
         (true, size_of::<u32>()),
@@ -39,8 +40,8 @@ fn column_bytes(has_logprob: bool, has_best: bool, has_trace: bool, has_mask: bo
 }
 
 impl Transcript {
-    /// It reserves at once the memory for `tokens` that are sure to come, so that an answer that cannot fit is refused
-    /// before it is generated.
+    /// Reserves the memory for `tokens` tokens at once, so that a response that cannot fit is refused before it is
+    /// generated.
     pub fn new(request: &Request, keeps_traces: bool, tokens: usize) -> Result<Self, ApiError> {
         let params = &request.params;
         let listed = params.logprobs.unwrap_or(0);
@@ -87,13 +88,13 @@ impl Transcript {
         Ok(())
     }
 
-    /// Each token's logprob and those of the best tokens at its position.
+    /// Each token's logprob, with the top logprobs at its position.
     pub fn scores(&self) -> impl Iterator<Item = (Logprob, &[Logprob])> {
         let tokens = self.ids.iter().zip(&self.logprobs).map(|(&id, &logprob)| Logprob { id, logprob });
         tokens.enumerate().map(|(at, token)| (token, self.best.get(at).map_or(&[][..], Vec::as_slice)))
     }
 
-    /// The same for the prompt's tokens after the first that is reported.
+    /// The same for the prompt's tokens after `prompt_logprobs_start`.
     pub fn prompt_scores(&self) -> impl Iterator<Item = (Logprob, &[Logprob])> {
         self.prompt.iter().flat_map(|prompt| &prompt.scores).map(|scores| (scores.token, &scores.best[..]))
     }

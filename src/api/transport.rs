@@ -1,4 +1,4 @@
-//! Speaks HTTP/1.1 on one connection, with bounded buffers and a time limit on reading heads and writing answers.
+//! Serves HTTP/1.1 on one connection, with bounded buffers and timeouts for reading headers and writing responses.
 
 use std::convert::Infallible;
 use std::io::{self, IoSlice};
@@ -23,10 +23,10 @@ use tokio_io_timeout::TimeoutWriter;
 use super::connections::{BusyGuard, Connection};
 use super::drain_body;
 
-/// The size of hyper's buffer in each direction, and so of a request's head.
+/// The size of hyper's buffer in each direction, which also limits the size of a request's headers.
 const BUFFER_BYTES: usize = 32 << 10;
 
-/// Each request uses the current router: the one that answers 503 while loading, and then the real one.
+/// Each request uses the current router: first the one that answers 503 while the model loads, and then the real one.
 pub async fn serve_connection(
     stream: TcpStream,
     connection: Arc<Connection>,
@@ -34,7 +34,7 @@ pub async fn serve_connection(
     timeout: Duration,
     shutdown: Watcher,
 ) {
-    // A token is a small write, which Nagle's algorithm would hold back. Without the option it is only late.
+    // Nagle's algorithm would delay the small write of each token. If this call fails, tokens only arrive later.
     let _ = stream.set_nodelay(true);
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(timeout));
@@ -103,13 +103,13 @@ impl AsyncWrite for Socket {
         let written = self.stream.as_mut().poll_write_vectored(context, parts);
         if matches!(&written, Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::TimedOut) {
             tracing::info!("dropping an answer that its client does not read (limits.request_seconds)");
-            // A reset frees the kernel's buffer too.
+            // With a zero linger time, closing sends a reset, which frees the kernel's buffer too.
             let _ = TimeoutWriter::get_ref(&self.stream).set_zero_linger();
         }
         written
     }
 
-    /// Otherwise hyper copies each answer into a buffer that it keeps.
+    /// Without vectored writes, hyper copies each response into a buffer that it never shrinks.
     fn is_write_vectored(&self) -> bool {
         true
     }

@@ -1,5 +1,5 @@
-//! Request fields that nothing read. Routers add fields of their own, so these are accepted, and named in a header of
-//! the response. Each is also logged once, in case it is a typo.
+//! Reports request fields that no route reads. Gateways add fields of their own, so unknown fields are accepted, and
+//! listed in a response header. Each is also logged once, in case it is a typo.
 
 use std::collections::HashSet;
 
@@ -9,17 +9,17 @@ use parking_lot::Mutex;
 use crate::fields::Fields;
 
 pub const HEADER: HeaderName = HeaderName::from_static("x-sconce-ignored");
-/// The log names no more fields than this.
+/// At most this many distinct fields are logged.
 const MAX_LOGGED: usize = 100;
 const MAX_NAME_BYTES: usize = 80;
-/// Proxies refuse headers of more than 4 KiB together.
+/// Proxies refuse responses whose headers exceed 4 KiB in total.
 const MAX_HEADER_BYTES: usize = 2048;
 
 #[derive(Default)]
 pub struct UnknownFields(Mutex<HashSet<String>>);
 
 impl UnknownFields {
-    /// Logs the new names, and returns the header's value if there are any fields.
+    /// Logs the names that have not been seen before, and returns the header's value if there are any unknown fields.
     pub fn report(&self, fields: &Fields) -> Option<HeaderValue> {
         let mut seen = self.0.lock();
         let (mut names, mut bytes) = (Vec::new(), 0);
@@ -38,7 +38,7 @@ impl UnknownFields {
     }
 }
 
-/// Percent-encodes all that could end a name or a header.
+/// Percent-encodes every byte that could end a name or the header.
 fn escape(name: &str) -> String {
     let escape = |byte: u8| match byte {
         _ if byte.is_ascii_alphanumeric() || b"_-.".contains(&byte) => char::from(byte).to_string(),

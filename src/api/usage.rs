@@ -1,4 +1,4 @@
-//! The token counts of an answer.
+//! The token counts of a response.
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -22,7 +22,7 @@ impl Usage {
         Self { prompt, ..Self::default() }
     }
 
-    /// A prompt counts once for its `n` choices.
+    /// A prompt's cached tokens count once for all its `n` choices.
     pub fn count(&mut self, output: &TokenOutput, n: usize) {
         if let Some(prompt) = output.prompt.as_ref().filter(|_| output.choice.is_multiple_of(n)) {
             self.cached += prompt.cached_tokens;

@@ -1,4 +1,4 @@
-//! Loads the models, fits the cache to the memory and starts the engine.
+//! Loads the models, sizes the KV cache to the free memory and starts the engine.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use crate::model::{Checkpoint, Hardware, ModelRunner, Quantization, WeightMap};
 pub struct Launched {
     pub engine: Engine,
     pub stopped: oneshot::Receiver<Result<()>>,
-    /// All that decides the bits, apart from the weights and the build.
+    /// The device, kernels and types. Together with the weights and the build, they determine every bit of the output.
     pub placement: String,
 }
 
@@ -26,7 +26,7 @@ pub struct Launch<'a> {
     pub model_root: &'a str,
 }
 
-/// The weights that a step reads.
+/// The number of parameters that a step reads.
 fn step_weights(parts: &WeightMap) -> f64 {
     (parts.layer_params() + parts.head_params()) as f64
 }
@@ -71,11 +71,11 @@ impl Launch<'_> {
             kv_cache_tokens: count(options.kv_cache_tokens),
             state_cache_mib: count(options.state_cache_mib),
             reserved_bytes: reservations.as_ref().map_or(0, |others| free_bytes.saturating_sub(others.unreserved())),
-            // Half as much again is for what the allocator and the connections hold.
+            // The extra half covers the overhead of the allocator and the connections' buffers.
             request_bytes: if hardware.is_cpu() { (options.limits()?.total_memory_mib.most << 20) / 2 * 3 } else { 0 },
         };
         let capacity = wishes.fit(models, checkpoint.config.longest_context, free_bytes, hardware.profile())?;
-        // A GPU's cache takes its memory at once, so others see it as used.
+        // A GPU's cache is allocated at once, so other servers see that memory as used without a reservation.
         if let Some(reservations) = reservations.filter(|_| hardware.is_cpu()) {
             let bytes =
                 |model: &&dyn ModelRunner| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes();

@@ -19,12 +19,12 @@ use crate::fields::{FieldError, Fields, Limits, read_text};
 use crate::model::{Checkpoint, Hardware, WeightSource};
 use crate::sampling::{AdaptiveConfig, MaskLimits, SamplingContext, grammar};
 
-/// The threads that parse, tokenize and compile. Large bodies and new grammars can occupy 11 of them.
+/// The threads that parse, tokenize and compile grammars. Large bodies and new grammars can occupy up to 11 of them.
 const BLOCKING_THREADS: usize = 24;
 
 pub fn run(options: ServeOptions) -> Result<()> {
     allocator::limit_fragmentation();
-    // Before the model loads, so that a taken port is reported at once.
+    // The port is bound before the model loads, so that a port in use is reported at once.
     let (host, port) = (options.host.as_deref().unwrap_or("127.0.0.1"), options.port.unwrap_or(8000));
     let listener = TcpListener::bind((host, port))
         .map_err(|error| anyhow!("cannot listen on {host} port {port}: {error}; choose another --port or --host"))?;
@@ -40,7 +40,7 @@ pub fn run(options: ServeOptions) -> Result<()> {
     let runtime = runtime.worker_threads(2).max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
     let outcome =
         runtime.block_on(api::listen(listener, listen_options, move |enter| start(&options, access, limits, enter)));
-    // A request may still be tokenizing for a client that is gone.
+    // A blocking thread may still be tokenizing for a client that has disconnected.
     runtime.shutdown_timeout(Duration::from_millis(100));
     outcome
 }

@@ -1,7 +1,8 @@
-//! Samples slow positions on other threads, so that they hold up only their own sequences.
+//! Samples slow positions on background threads, so that they delay only their own sequences.
 //!
-//! A position is slow if it needs a grammar's mask, if its logits are dumped, or if its request's last positions were.
-//! The step waits a short while for those, and goes on without the ones that are late.
+//! A position counts as slow if it needs a grammar's mask, if its logits are dumped, or if its request's recent
+//! positions were slow. The step waits briefly for these positions, and then continues without the sequences that are
+//! late.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -17,24 +18,24 @@ use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
 use crate::backend::priority::lower_thread_priority;
 
-/// A request whose positions take longer than this gets few threads.
+/// Requests whose positions take longer than this to sample are limited to a quarter of the cores.
 const VERY_SLOW: Duration = Duration::from_millis(20);
 
-/// What one choice gave in one step. Only drafts give it more than one update.
+/// A choice and what it produced in one step. It has more than one output only if drafts were accepted.
 pub struct SampledChoice {
     pub choice: Choice,
     pub outputs: Vec<TokenOutput>,
     pub error: Option<EngineError>,
 }
 
-/// The choices of a sequence while they are sampled.
+/// Collects the choices of one sequence while they are being sampled.
 pub struct PendingSamples {
     pub sender: Arc<OutputSender>,
-    /// The version of the weights that computed their logits.
+    /// The version of the weights that computed the logits.
     pub weight_version: Arc<str>,
-    /// The choices that have not started are returned as they are.
+    /// After an abort, choices whose job has not started are returned without being sampled.
     pub is_aborted: AtomicBool,
-    /// The choices that have been sampled, and the number still queued or running in the background.
+    /// The choices that have been sampled, and the number of jobs that are still queued or running.
     state: Mutex<(Vec<SampledChoice>, usize)>,
     engine: Thread,
 }
@@ -62,7 +63,7 @@ impl PendingSamples {
         self.state.lock().1 > 0
     }
 
-    /// All choices in order, once none is in the background.
+    /// Returns all choices in order, or `None` while a job is still queued or running.
     pub fn take(&self) -> Option<Vec<SampledChoice>> {
         let (done, running) = &mut *self.state.lock();
         let mut done = (*running == 0).then(|| std::mem::take(done))?;
@@ -73,7 +74,7 @@ impl PendingSamples {
 
 struct Job {
     pending: Arc<PendingSamples>,
-    /// When it would be done if its client had a thread to itself. This is fair queueing.
+    /// The virtual finish time of fair queueing: when the job would be done if its client had a thread to itself.
     finish_time: Instant,
     choice: Choice,
     sample: Box<dyn FnOnce(Choice) -> SampledChoice + Send>,
@@ -82,13 +83,13 @@ struct Job {
 #[derive(Default)]
 struct Queue {
     jobs: Vec<Job>,
-    /// The request of each running job, and whether it was very slow when the job started.
+    /// The request of each running job, and whether that request was very slow when the job started.
     running: Vec<(Arc<OutputSender>, bool)>,
     is_closed: bool,
 }
 
 impl Queue {
-    /// The job that is due first. Very slow requests share a quarter of the cores.
+    /// Takes the job with the earliest finish time that may run now. Cancelled jobs go first, since they take no time.
     fn next_job(&mut self, cores: usize) -> Option<Job> {
         let has_slow_place = self.running.iter().filter(|(_, is_slow)| *is_slow).count() < cores.div_ceil(4);
         let rank = |Job { pending, finish_time, .. }: &Job| {
@@ -124,7 +125,7 @@ impl BackgroundSampler {
         choice: Choice,
         sample: impl FnOnce(Choice) -> SampledChoice + Send + 'static,
     ) -> Result<()> {
-        // One request may use all cores, and the spare threads keep it from blocking the others.
+        // One request may use all cores. The two extra threads keep it from blocking the other requests.
         while self.threads < self.cores + 2 {
             let (shared, cores) = (Arc::clone(&self.shared), self.cores);
             std::thread::Builder::new().name("sampler".into()).spawn(move || work(&shared, cores))?;
@@ -148,7 +149,7 @@ impl Drop for BackgroundSampler {
 }
 
 fn work((queue, changed): &(Mutex<Queue>, Condvar), cores: usize) {
-    // The engine's threads go first. They are idle while a step waits for these jobs.
+    // The engine's threads have priority. They are idle while a step waits for these jobs.
     lower_thread_priority();
     let mut guard = queue.lock();
     while !guard.is_closed {
@@ -168,7 +169,7 @@ fn work((queue, changed): &(Mutex<Queue>, Condvar), cores: usize) {
         guard = queue.lock();
         let own = guard.running.iter().position(|(sender, _)| Arc::ptr_eq(sender, &pending.sender));
         guard.running.swap_remove(own.expect("a running job is listed"));
-        // The job's place may be what another thread waits for.
+        // Another thread may be waiting for a job that could not run until this one finished.
         changed.notify_one();
     }
 }

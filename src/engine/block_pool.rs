@@ -1,5 +1,6 @@
-//! The cache's book-keeping: who holds each page or recurrent state, and which can be found again by their content. It
-//! holds no tensors.
+//! A pool of reference-counted blocks with LRU eviction. A block is the id of a KV cache page or of a recurrent state.
+//!
+//! A block can be cached under a key. It then stays findable after its last reference is released, until it is evicted.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
@@ -7,19 +8,19 @@ use std::hash::Hash;
 struct Block<Key> {
     ref_count: usize,
     cached: Option<(Key, u64)>,
-    /// Its key in `BlockPool::evictable`, while it is there.
+    /// The block's key in `BlockPool::evictable`, while it is there.
     released_at: u64,
 }
 
-/// The map hashes a key and then compares it whole, so a collision of hashes cannot yield a wrong slot.
+/// Keys are compared whole, so a hash collision cannot return the wrong block.
 pub struct BlockPool<Key> {
     pub capacity: usize,
-    /// Those that were ever used. The others have never been touched.
+    /// The blocks that have ever been allocated. The memory of the others has never been touched.
     blocks: Vec<Block<Key>>,
     by_key: HashMap<Key, u32>,
-    /// Used before, and holding nothing of value.
+    /// Unreferenced blocks that are not cached.
     free: Vec<u32>,
-    /// Published and not held, by the time of their release.
+    /// Unreferenced blocks that are cached, by the time of their release.
     evictable: BTreeMap<u64, u32>,
     clock: u64,
 }
@@ -36,7 +37,7 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
         }
     }
 
-    /// The slots that nobody holds.
+    /// The number of blocks that have no reference.
     pub fn num_available(&self) -> usize {
         self.capacity - self.blocks.len() + self.free.len() + self.evictable.len()
     }
@@ -49,7 +50,7 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
         self.blocks[id as usize].cached.is_some()
     }
 
-    /// Prefers a blank slot to an untouched one, and either to evicting the one that has been idle longest.
+    /// Takes a free block, or else one that has never been used, or else evicts the least recently used cached block.
     pub fn allocate(&mut self) -> Option<u32> {
         let id = match self.free.pop() {
             Some(id) => id,
@@ -95,7 +96,8 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
         self.blocks[id as usize].cached.as_ref().expect("the block is cached").1
     }
 
-    /// Makes a held slot findable. If its content is published already, the caller's hold moves to that slot.
+    /// Caches a referenced block under `key`. If another block has that key already, the caller's reference moves to
+    /// that block, whose id is returned.
     #[must_use]
     pub fn cache(&mut self, id: u32, key: Key) -> u32 {
         if let Some(twin) = self.find(&key) {
@@ -109,14 +111,14 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
         id
     }
 
-    /// Makes a held slot unfindable.
+    /// Removes a referenced block from the cache.
     pub fn uncache(&mut self, id: u32) {
         if let Some((key, _)) = self.blocks[id as usize].cached.take() {
             self.by_key.remove(&key);
         }
     }
 
-    /// Gives up the content with this key, so that its slot is reused before anything is evicted.
+    /// Removes the block with this key from the cache, so that it is reused before any other block is evicted.
     pub fn evict(&mut self, key: &Key) {
         if let Some(id) = self.find(key) {
             self.add_ref(id);

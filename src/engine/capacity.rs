@@ -1,4 +1,4 @@
-//! Fits the cache, the longest context and the batch to the memory.
+//! Sizes the KV cache, the context and the batch to the free memory.
 
 use anyhow::{Result, ensure};
 
@@ -6,10 +6,11 @@ use crate::backend::{Capacity, DeviceProfile, PAGE_TOKENS};
 use crate::model::ModelRunner;
 
 const DEFAULT_MAX_NUM_SEQS: usize = 256;
-/// Neither reservations nor requests push the default cache below this, so that a server on a crowded host is of use.
+/// Other servers' reservations and the requests' budget do not shrink the default cache below this, so that a server on
+/// a crowded host is still usable.
 const MIN_DEFAULT_CACHE_BYTES: usize = 128 << 20;
 
-/// What the operator asked for, and what the defaults must leave alone.
+/// The operator's flags, and the memory that the default cache must leave to others.
 #[derive(Clone, Copy, Default)]
 pub struct CapacityOptions {
     pub max_model_len: Option<usize>,
@@ -17,14 +18,14 @@ pub struct CapacityOptions {
     pub max_num_batched_tokens: Option<usize>,
     pub kv_cache_tokens: Option<usize>,
     pub state_cache_mib: Option<usize>,
-    /// The part of the free memory that others will take.
+    /// The part of the free memory that other servers have reserved.
     pub reserved_bytes: usize,
-    /// What requests may hold of the same memory.
+    /// The memory budget of requests, if they use the same memory as the cache.
     pub request_bytes: usize,
 }
 
 impl CapacityOptions {
-    /// `free_bytes` is what the device has left for us after the weights. Each of `models` gets the same capacity.
+    /// `free_bytes` is the device memory that is left after the weights. All of `models` get the same capacity.
     pub fn fit(
         self,
         models: &[&dyn ModelRunner],
@@ -41,7 +42,7 @@ impl CapacityOptions {
             length <= model_context,
             "the model takes at most {model_context} tokens, not {length}; lower --max-model-len"
         );
-        // A running sequence has a state, and one that it saved.
+        // A running sequence needs two states: its current one and a checkpoint.
         let default_sequences = if states > 0 { DEFAULT_MAX_NUM_SEQS.min(states / 2) } else { DEFAULT_MAX_NUM_SEQS };
         let sequences = self.max_num_seqs.unwrap_or(default_sequences);
         let mut tokens = self.max_num_batched_tokens.unwrap_or(device.batched_tokens);
@@ -78,14 +79,14 @@ impl CapacityOptions {
         Ok(Capacity { sequences: sequences.min(pages), tokens, pages, states, context: length.min(cache_tokens) })
     }
 
-    /// The default cache's part of `free_bytes`.
+    /// How much of `free_bytes` the cache takes by default.
     fn default_cache_bytes(self, free_bytes: usize, device: DeviceProfile) -> usize {
         let part = |bytes: usize| (bytes as f64 * device.cache_fraction) as usize;
         let ours = free_bytes.saturating_sub(self.reserved_bytes);
         part(ours).min(ours.saturating_sub(self.request_bytes)).max(part(free_bytes).min(MIN_DEFAULT_CACHE_BYTES))
     }
 
-    /// By default, recurrent states get half of what the cache would.
+    /// The number of recurrent states. By default they get half of the cache's memory.
     fn states(self, state_bytes: usize, free_bytes: usize, device: DeviceProfile) -> Result<usize> {
         if state_bytes == 0 {
             return Ok(0);

@@ -1,4 +1,4 @@
-//! One output of a request: its sampler, its text, and what ends it.
+//! One of a request's `n` outputs for a prompt: its sampler, its detokenizer and its stop conditions.
 
 use std::sync::Arc;
 
@@ -18,12 +18,12 @@ pub struct Choice {
     max_tokens: usize,
     detokenizer: Detokenizer,
     stops: StopMatcher,
-    /// The role of the text that the detokenizer and the stop matcher hold back.
+    /// The role of the text that the detokenizer and the stop matcher are holding back.
     held_role: Role,
 }
 
 impl Choice {
-    /// The choices of the prompt with this index.
+    /// Creates the choices for the prompt with this index.
     pub fn all_of(request: &Request, index: usize) -> Vec<Self> {
         let (Prompt { tokens, max_tokens }, options) = (&request.prompts[index], &request.options);
         let first = index * options.n;
@@ -41,7 +41,7 @@ impl Choice {
         (first..first + options.n).map(choice).collect()
     }
 
-    /// How many more tokens it may have.
+    /// How many more tokens the choice may generate.
     pub fn remaining_tokens(&self) -> usize {
         self.max_tokens - self.sampler.output().len()
     }
@@ -54,7 +54,8 @@ impl Choice {
         hints
     }
 
-    /// Chooses the next token from its row. `accepted` is a draft that must be taken, and that can end nothing.
+    /// Samples the next token. `accepted` is a draft that synthetic acceptance forces, and such a token never stops the
+    /// output.
     pub fn sample(
         &mut self,
         row: LogitsRow,
@@ -114,7 +115,7 @@ impl Choice {
         };
     }
 
-    /// Adds the token's text to the update, and returns the stop string that it completes.
+    /// Adds the token's text to the output, and returns the stop string that the token completes, if any.
     fn write(&mut self, id: u32, role: Role, may_stop: bool, output: &mut TokenOutput) -> Option<String> {
         let role = if self.request.options.text.split_reasoning { role } else { Role::Answer };
         if role != self.held_role {

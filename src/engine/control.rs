@@ -1,4 +1,4 @@
-//! What a trainer can order between steps: to abort, to pause, to flush, to change the weights and to free memory.
+//! The commands that run between steps: abort, wake, pause, flush the cache, update the weights and release memory.
 
 use std::sync::Arc;
 
@@ -111,7 +111,7 @@ impl EngineCore {
             sequence.abort(finish, &self.status.weight_version);
         }
         self.scheduler.retain(SequenceState::is_unfinished);
-        // Those that are still being sampled end later, but need no pages.
+        // A sequence that is still being sampled in the background finishes later, but it needs no pages for that.
         self.scheduler.retract(|state| state.late_abort.is_some());
     }
 }

@@ -1,4 +1,4 @@
-//! Samples one choice from its rows, and verifies its drafts on the way.
+//! Samples a choice's tokens for one step, and verifies its draft tokens. A choice without drafts takes the same path.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,7 +12,6 @@ use super::recorder::Recorder;
 use super::speculation::Synthetic;
 use crate::backend::LogitsRow;
 
-/// What sampling a choice takes beside its rows.
 #[derive(Clone)]
 pub struct DraftVerifier {
     pub recorder: Arc<Recorder>,
@@ -20,7 +19,7 @@ pub struct DraftVerifier {
 }
 
 impl DraftVerifier {
-    /// Notes the time of a position with the request.
+    /// Also records the time per position, from which later steps decide whether to sample in the background.
     pub fn sample(
         &self,
         mut choice: Choice,
@@ -34,7 +33,8 @@ impl DraftVerifier {
         SampledChoice { choice, outputs, error }
     }
 
-    /// Chooses each position as it would be chosen anyway, until a token differs from its draft.
+    /// Samples each position exactly as it would be sampled without speculation, and stops at the first token that
+    /// differs from its draft.
     fn verify(
         &self,
         choice: &mut Choice,

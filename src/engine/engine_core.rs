@@ -1,4 +1,4 @@
-//! One step: plan, submit, collect, choose, draft.
+//! The engine's step: schedule, run the model, sample, draft, and send the outputs.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ use super::status::EngineStatus;
 use crate::backend::{Capacity, Plan, Query, ThreadPool};
 use crate::model::ModelRunner;
 
-/// How long a step without work waits for the background, before it looks for new commands.
+/// How long a step sleeps if all sequences are waiting, before the engine checks for new commands.
 const BACKGROUND_WAIT: Duration = Duration::from_millis(2);
 
 const LONG_STEP: Duration = Duration::from_millis(250);
@@ -44,7 +44,7 @@ impl EngineCore {
         pool: Arc<ThreadPool>,
         recorder: Arc<Recorder>,
     ) -> Result<Self> {
-        // The states may be for the draft model alone.
+        // The capacity may have recurrent states only because the draft model needs them.
         let states = if model.state_bytes() > 0 { capacity.states } else { 0 };
         let scheduler =
             Scheduler::new(Capacity { states, ..capacity }, speculator.as_ref().map_or(0, Speculator::lookahead));
@@ -58,7 +58,7 @@ impl EngineCore {
             prefill_budget: PrefillBudget::default(),
             sampler: BatchSampler::new(pool, DraftVerifier { recorder, synthetic }),
         };
-        // A first step makes the back end take all the memory that it will need.
+        // A warm-up step makes the back end allocate all the memory that it will need.
         let ready = core.allocate_caches().and_then(|()| core.run_dummy_step(capacity.tokens.min(2)));
         ready.context("cannot run a first step; lower --kv-cache-tokens or --max-num-batched-tokens")?;
         Ok(core)
@@ -77,7 +77,7 @@ impl EngineCore {
         metrics.preemptions.inc_by(self.scheduler.preemptions as u64 - metrics.preemptions.get());
     }
 
-    /// The target, and the draft model if there is one.
+    /// The target model, and the draft model if there is one.
     pub(super) fn models(&mut self) -> impl Iterator<Item = &mut Box<dyn ModelRunner>> {
         std::iter::once(&mut self.model).chain(self.speculator.as_mut().and_then(Speculator::model))
     }
@@ -93,7 +93,7 @@ impl EngineCore {
         self.speculator.iter_mut().for_each(|speculator| speculator.drafter.reset(self.capacity));
     }
 
-    /// Runs a step on the first page and the first state, which nobody may hold.
+    /// Runs `count` tokens on page 0 and state 0, so no sequence may hold those.
     fn run_dummy_step(&mut self, count: usize) -> Result<()> {
         self.models().try_for_each(|model| {
             model.submit(&Plan::alone(&vec![0; count], 0, 1))?;
@@ -106,7 +106,7 @@ impl EngineCore {
         self.scheduler.add(requests.iter().flat_map(Sequence::all_of).collect());
     }
 
-    /// Fails only if the device no longer works, and then every request has been told.
+    /// Returns an error only if the device no longer works. All requests have been failed by then.
     pub fn step(&mut self) -> Result<()> {
         self.scheduler.retain(|state| !state.sender.is_closed());
         if self.scheduler.sequences().iter().any(|sequence| sequence.entry.wait == Some(Wait::Sampler)) {
@@ -126,7 +126,7 @@ impl EngineCore {
             tracing::debug!(total = self.scheduler.preemptions, "preempted a sequence for lack of cache");
         }
         match catch_panic(|| self.compute(&plan, &batch)).flatten() {
-            // From the back, since forks move the later sequences.
+            // In reverse, because forks shift the later sequences in the queue.
             Ok(results) => batch.iter().zip(results).rev().for_each(|(one, result)| self.process_output(one, result)),
             Err(error) => self.recover(&batch, &error)?,
         }
@@ -185,11 +185,11 @@ impl EngineCore {
         self.update_queue();
     }
 
-    /// Sends the updates, and gives each choice that goes on a sequence of its own.
+    /// Sends the outputs, and forks the sequence so that each unfinished choice has a sequence of its own.
     fn send_and_fork(&mut self, index: usize, result: SequenceOutput) {
         let SequenceOutput { mut outputs, error, weight_version, .. } = result;
         let sequence = &mut self.scheduler.sequences()[index];
-        // The background samples nothing for a client that has left.
+        // The background threads skip the choices of a cancelled request, so those have no new token.
         if sequence.state.sender.is_closed() {
             return sequence.state.choices.clear();
         }
@@ -214,12 +214,13 @@ impl EngineCore {
             unfinished.map(|choice| (choice.sampler.tokens()[length], sequence.state.fork(choice))).collect();
         self.scheduler.fork(index, forks);
         let sequence = &mut self.scheduler.sequences()[index];
-        // After a late result, these include the drafts that were accepted.
+        // If the token was sampled late, the new tokens include the accepted drafts.
         sequence.extend(&first.sampler.tokens()[length..]);
         sequence.state.choices.push(first);
     }
 
-    /// Fails the step's requests, distrusts the cache, and tries one token to see whether the device still works.
+    /// Fails the step's requests, resets the cache, whose contents may be corrupt, and runs one token to see whether
+    /// the device still works.
     fn recover(&mut self, batch: &[ScheduledSequence], error: &anyhow::Error) -> Result<()> {
         tracing::error!("a step failed: {error:#}");
         let error = EngineError::Internal(format!("{error:#}"));

@@ -16,7 +16,7 @@ use super::request::Request;
 use super::sequence::Sequence;
 use super::status::{EngineConfig, EngineStatus};
 
-/// How often a halted engine looks for requests whose clients have left.
+/// How often a suspended engine checks for cancelled requests.
 const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 enum Command {
@@ -26,7 +26,7 @@ enum Command {
     Control(ControlCommand, oneshot::Sender<Result<()>>),
 }
 
-/// A handle to the engine's thread, which ends when the handle is dropped and its work is done.
+/// A handle to the engine's thread. The thread ends when the handle has been dropped and all work is done.
 pub struct Engine {
     pub config: EngineConfig,
     pub tracker: Arc<RequestTracker>,
@@ -37,7 +37,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// The receiver resolves when the engine has stopped, with the cause.
+    /// The receiver resolves when the thread ends, with the error that ended it, if any.
     pub fn start(core: EngineCore, tracker: Arc<RequestTracker>) -> Result<(Self, oneshot::Receiver<Result<()>>)> {
         let (commands, inbox) = channel();
         let (report, stopped) = oneshot::channel();
@@ -64,7 +64,7 @@ impl Engine {
         outcome
     }
 
-    /// Queues the requests of one client. If the engine has stopped, their updates end early.
+    /// Queues the requests of one client. If the engine has stopped, their channels close without an output.
     pub fn submit(&self, requests: &[Request], progress: &Arc<RequestProgress>) -> Vec<OutputReceiver> {
         let (senders, outputs) = requests.iter().map(|request| self.tracker.open(request, progress)).unzip();
         let _ = self.commands.send(Command::Add(senders));
@@ -79,9 +79,9 @@ impl Engine {
         outputs.recv().await
     }
 
-    /// Resolves once requests have to wait for a trainer.
+    /// Resolves once the engine is paused or has released memory.
     pub async fn suspended(&self) {
-        // An engine that has stopped will never halt.
+        // An engine that has stopped will never be suspended.
         if self.status.clone().wait_for(EngineStatus::is_suspended).await.is_err() {
             std::future::pending().await
         }

@@ -82,7 +82,7 @@ impl Metrics {
             queue_time: histogram("request_queue_time_seconds", "From queueing to a first step.", REQUEST_SECONDS)?,
             registry,
         };
-        // A series that starts at 0 gives a rate from its first event on.
+        // These series start at 0, so that Prometheus can compute a rate from their first event.
         for reason in ["stop", "length", "abort"] {
             metrics.finished.with_label_values(&[reason]);
         }

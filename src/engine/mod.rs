@@ -1,4 +1,4 @@
-//! The engine: one thread that batches sequences and steps the model. It never waits for a client.
+//! The engine: one thread that batches sequences and runs the model step by step. It never waits for a client.
 
 mod background_sampler;
 mod block_pool;

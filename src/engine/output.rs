@@ -9,7 +9,7 @@ use crate::sampling::{SamplingError, SamplingMask, TokenLogprobs, Trace};
 #[derive(Clone, Debug, PartialEq)]
 pub enum FinishReason {
     Length,
-    /// The model or the grammar ended the output.
+    /// The model produced an end token, or the grammar is complete.
     End,
     StopToken(u32),
     StopString(String),
@@ -38,7 +38,7 @@ pub struct OutputToken {
 }
 
 impl OutputToken {
-    /// The size of the lists that it owns.
+    /// The heap memory of the token's logprobs, trace and mask.
     pub fn heap_bytes(&self) -> usize {
         let scores = self.scores.iter().map(|scores| list_bytes(&scores.best));
         let trace = self.trace.iter().map(|trace| list_bytes(&trace.raw_top) + list_bytes(&trace.final_top));
@@ -51,20 +51,20 @@ fn list_bytes<T>(list: &Vec<T>) -> usize {
     if list.capacity() == 0 { 0 } else { list.capacity() * size_of::<T>() + BLOCK_OVERHEAD }
 }
 
-/// What is known of a prompt once it is computed.
+/// What is reported about a prompt once its prefill is done.
 #[derive(Debug)]
 pub struct PromptOutput {
     pub cached_tokens: usize,
-    /// For each token after `prompt_logprobs_start`, if they were asked for.
+    /// The logprobs of each token after `prompt_logprobs_start`, if they were requested.
     pub scores: Vec<TokenLogprobs>,
 }
 
-/// One position of one choice.
+/// What one choice produced at one position.
 #[derive(Debug, Default)]
 pub struct TokenOutput {
-    /// Prompt index × samples + sample index.
+    /// The prompt's index × `n`, plus the choice's index within that prompt.
     pub choice: usize,
-    /// In a choice's first update.
+    /// Set in a choice's first output.
     pub prompt: Option<Arc<PromptOutput>>,
     pub token: Option<OutputToken>,
     pub reasoning: String,
@@ -72,13 +72,13 @@ pub struct TokenOutput {
     pub finish: Option<FinishReason>,
     /// In the first output of a scoring task, the logits that it asked for.
     pub logits: Vec<f32>,
-    /// The drafts that were settled since the last update.
+    /// The drafts that were accepted and rejected since the previous output.
     pub accepted_drafts: usize,
     pub rejected_drafts: usize,
     pub weight_version: Arc<str>,
 }
 
-/// It ends the whole request.
+/// An error that ends a whole request, with all its choices.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum EngineError {
     #[error(transparent)]

@@ -1,4 +1,4 @@
-//! The channel from the engine to each request, and the counts of what passes through.
+//! The channel from the engine to each request, and the statistics of the outputs that it carries.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,16 +16,17 @@ use crate::budget::Reservation;
 use crate::fields::Limit;
 use crate::sampling::SamplingError;
 
-/// Positions that take longer than this to sample would add up to a long step.
+/// A request whose positions take longer than this to sample is sampled in the background, since many such positions
+/// would make a step long.
 const SLOW_SAMPLING: Duration = Duration::from_millis(1);
 
-/// An update, with the memory that it holds until it is read.
+/// An output, with the reservation for its memory until it is read.
 pub type ReservedOutput = Box<(TokenOutput, Reservation)>;
 
 /// Dropping this cancels the request.
 pub type OutputReceiver = mpsc::Receiver<Result<ReservedOutput, EngineError>>;
 
-/// What all requests share.
+/// Opens the channels, and counts the requests that are in the engine.
 pub struct RequestTracker {
     pub metrics: Metrics,
     unsent_tokens: Limit,
@@ -38,23 +39,23 @@ impl RequestTracker {
         Ok(Arc::new(Self { metrics: Metrics::new(model_name)?, unsent_tokens, open: 0.into(), queued: 0.into() }))
     }
 
-    /// The requests that the engine has not ended.
+    /// The number of requests that the engine has not finished.
     pub fn open_requests(&self) -> usize {
         self.open.load(Relaxed)
     }
 
-    /// The prompts that have had no step yet.
+    /// The number of prompts that have not been scheduled yet.
     pub fn queued_prompts(&self) -> usize {
         self.queued.load(Relaxed)
     }
 
-    /// Several requests may add to one `progress`.
+    /// The requests of one batch share their `progress`.
     pub fn open(
         self: &Arc<Self>,
         request: &Request,
         progress: &Arc<RequestProgress>,
     ) -> (Arc<OutputSender>, OutputReceiver) {
-        // One place more, for the failure.
+        // The extra slot is for an error.
         let (sender, outputs) = mpsc::channel(self.unsent_tokens.most + 1);
         self.open.fetch_add(1, Relaxed);
         self.queued.fetch_add(request.prompts.len(), Relaxed);
@@ -73,11 +74,11 @@ impl RequestTracker {
     }
 }
 
-/// How far the engine has come with what a client asked for.
+/// The progress of one HTTP request, which may be a batch of several engine requests.
 #[derive(Default)]
 pub struct RequestProgress {
     pub stats: Mutex<RequestStats>,
-    /// A moving average of the microseconds that sampling a position takes.
+    /// An exponential moving average of the time to sample one position, in microseconds.
     sampling_time: AtomicU64,
 }
 
@@ -101,13 +102,13 @@ impl RequestStats {
     }
 }
 
-/// The engine's end of a request's channel. It never waits: a client that falls too far behind is cut off.
+/// The engine's end of a request's channel. It never blocks: a request whose client reads too slowly fails.
 pub struct OutputSender {
     sender: mpsc::Sender<Result<ReservedOutput, EngineError>>,
     tracker: Arc<RequestTracker>,
     progress: Arc<RequestProgress>,
     arrival: Instant,
-    /// Its share of [`RequestTracker::queued_prompts`].
+    /// This request's part of [`RequestTracker::queued_prompts`].
     queued: AtomicUsize,
     pub request: Request,
 }
@@ -115,12 +116,12 @@ pub struct OutputSender {
 impl OutputSender {
     pub fn record_sampling_time(&self, time: Duration) {
         let average = self.sampling_time();
-        // The OS may have preempted the thread, so one slow position must not make a request slow.
+        // The OS may have preempted the thread, so a single outlier is clamped.
         let time = time.min(8 * average + 2 * SLOW_SAMPLING);
         self.progress.sampling_time.store(((3 * average + time) / 4).as_micros() as u64, Relaxed);
     }
 
-    /// The average time that sampling one of the client's recent positions took.
+    /// The average time to sample one of the client's recent positions.
     pub fn sampling_time(&self) -> Duration {
         Duration::from_micros(self.progress.sampling_time.load(Relaxed))
     }
@@ -129,17 +130,17 @@ impl OutputSender {
         self.sampling_time() > SLOW_SAMPLING
     }
 
-    /// The items of a batch have sinks of their own.
+    /// The items of a batch have senders of their own, but belong to one client.
     pub fn has_same_client(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.progress, &other.progress)
     }
 
-    /// Whether further work would be for nobody.
+    /// Whether the request was cancelled or has failed.
     pub fn is_closed(&self) -> bool {
         self.sender.is_closed() || self.progress.stats.lock().has_failed
     }
 
-    /// A prompt gets its first step.
+    /// Records that a prompt is scheduled for the first time.
     pub fn record_first_step(&self, prompt_tokens: usize, cached_tokens: usize) {
         let (metrics, waited) = (&self.tracker.metrics, self.arrival.elapsed());
         self.queued.fetch_sub(1, Relaxed);
@@ -153,9 +154,9 @@ impl OutputSender {
         stats.cached_tokens += cached_tokens;
     }
 
-    /// What one step gave one choice, which last had tokens at `previous`.
+    /// Sends the outputs of one choice from one step. `previous` is when that choice last sent any.
     pub fn send(&self, outputs: Vec<TokenOutput>, previous: Option<Instant>) {
-        // After a failure, a reader that catches up must not get later tokens.
+        // After an error, a slow reader that catches up must not get later tokens.
         if self.is_closed() {
             return;
         }
@@ -167,7 +168,7 @@ impl OutputSender {
             let texts = output.text.capacity() + output.reasoning.capacity();
             let bytes = 2 * size_of::<TokenOutput>() + texts + output.token.as_ref().map_or(0, OutputToken::heap_bytes);
             match self.request.account.reserve(bytes) {
-                // A client that has left is noticed at the next step.
+                // If the client has disconnected, the next step cancels the request.
                 Ok(reservation) => _ = self.sender.try_send(Ok(Box::new((output, reservation)))),
                 Err(refusal) => return self.fail(SamplingError::from(refusal).into()),
             }
@@ -176,7 +177,7 @@ impl OutputSender {
 
     pub fn fail(&self, error: EngineError) {
         self.progress.stats.lock().has_failed = true;
-        // A client that has left, or that has a failure waiting, needs no answer.
+        // This fails only if the client has disconnected, or if an earlier error is waiting to be read.
         let _ = self.sender.try_send(Err(error));
     }
 

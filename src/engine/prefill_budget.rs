@@ -1,29 +1,31 @@
-//! Keeps a long prompt from stalling the streams that are decoding, by timing steps.
+//! Limits the prefill tokens in a step, so that a long prompt does not stall the decoding sequences (`--max-stall`).
+//! The limit comes from the measured time of earlier steps.
 
 use std::time::Duration;
 
-/// Fewer prompt tokens than this take hardly less time.
+/// A step with fewer prefill tokens than this is hardly faster.
 const MIN_PREFILL_TOKENS: usize = 16;
-/// The streams' contexts grow, so their time is measured again after so many steps with prompts.
+/// Decoding slows down as contexts grow, so the baseline is measured again after this many steps with prefill.
 const MAX_AGE: usize = 32;
-/// It is not measured again before so many, or a changing number of streams would leave no step for prompts.
+/// The baseline is kept for at least this many steps. Otherwise a changing number of decoding sequences would leave no
+/// step for prefill.
 const MIN_AGE: usize = 3;
 
-/// The time of a step that only decodes.
+/// The measured time of a step that only decodes.
 #[derive(Clone, Copy)]
 struct Baseline {
     num_decoding: usize,
     time: Duration,
-    /// The steps since it was measured.
+    /// The number of steps since the measurement.
     age: usize,
 }
 
 #[derive(Default)]
 pub struct PrefillBudget {
-    /// How many usual steps one with prompt tokens may last. 0 is any number.
+    /// A step with prefill may take this many times as long as one that only decodes. 0 is no limit.
     pub factor: u32,
     baseline: Option<Baseline>,
-    /// What a prompt token added to its step last time.
+    /// The time that each prefill token added to the last step that had any.
     per_token: Option<Duration>,
 }
 
@@ -35,8 +37,8 @@ impl PrefillBudget {
         self.baseline.filter(is_valid).map(|known| known.time)
     }
 
-    /// The most prompt tokens for a step with so many decoding sequences. It is 0 when their time must be measured
-    /// first.
+    /// The maximum of prefill tokens for a step with this many decoding sequences. It is 0 if the baseline must be
+    /// measured first.
     pub fn prefill_tokens(&self, num_decoding: usize) -> usize {
         if num_decoding == 0 || self.factor == 0 {
             return usize::MAX;
@@ -48,7 +50,7 @@ impl PrefillBudget {
 
     pub fn record_step(&mut self, num_decoding: usize, prefill_tokens: usize, time: Duration) {
         if prefill_tokens >= MIN_PREFILL_TOKENS {
-            // Noise in the baseline must not make prompts look free.
+            // The lower bound keeps noise in the baseline from making prefill look free.
             let added = time.saturating_sub(self.decode_time(num_decoding).unwrap_or_default()).max(time / 4);
             self.per_token = Some(added / prefill_tokens as u32);
         }
@@ -64,7 +66,8 @@ impl PrefillBudget {
 mod tests {
     use super::*;
 
-    /// The longest step in milliseconds and the number of steps, if a stream takes 20 and a prompt token 2 to 6.
+    /// Returns the longest step in ms and the number of steps. A decoding sequence takes 20 ms, and a prefill token 2
+    /// to 6.
     fn run_prefill(budget: &mut PrefillBudget, num_decoding: usize) -> (usize, usize) {
         let (mut position, mut longest, mut steps) = (0, 0, 0);
         while position < 4096 {
@@ -80,7 +83,7 @@ mod tests {
     fn a_prompt_fills_steps_up_to_the_factor_however_the_streams_arrived() {
         let mut budget = PrefillBudget { factor: 6, ..PrefillBudget::default() };
         assert_eq!(budget.prefill_tokens(0), usize::MAX);
-        // The prompt's 16.6 seconds fill 83 steps of 240 ms beside 2 streams, and 11 of 1,920 ms beside 16.
+        // The prefill takes 16.6 s: 83 steps of 240 ms beside 2 decoding sequences, or 11 steps of 1,920 ms beside 16.
         let (longest, steps) = run_prefill(&mut budget, 2);
         assert!((220..260).contains(&longest) && steps < 95, "{longest} {steps}");
         let (longest, steps) = run_prefill(&mut budget, 16);

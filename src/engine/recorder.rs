@@ -1,4 +1,5 @@
-//! Writes the trace file and the logit dumps, on a thread of its own so that a slow or full disk holds up no request.
+//! Writes the trace file and the logit dumps. Each has a thread of its own, so that a slow or full disk delays no
+//! request.
 
 mod write_queue;
 
@@ -18,14 +19,14 @@ use crate::sampling::Trace;
 
 const TRACE_VERSION: u32 = 1;
 const DUMP_VERSION: u32 = 1;
-/// The `.npy` header is padded to this, so that it can be rewritten in place as rows are added.
+/// The `.npy` header is padded to this size, so that it can be rewritten in place as rows are added.
 const NPY_HEADER_BYTES: usize = 128;
 const TRACE_BACKLOG_BYTES: usize = 16 << 20;
 const DUMP_BACKLOG_BYTES: usize = 48 << 20;
-/// One step can bring more rows than the backlog holds, and faster than any disk takes them. They wait for room as long
-/// as the disk is less than this far behind.
+/// One step can produce more rows than the queue holds, and faster than any disk writes them. The rows wait for room as
+/// long as the writer is less than this far behind.
 const DUMP_LAG: Duration = Duration::from_secs(1);
-/// Records tell what clients sent and got, so only the server's user may read them.
+/// The files reveal prompts and outputs, so only the server's user may read them.
 const PRIVATE_FILE: u32 = 0o600;
 const PRIVATE_FOLDER: u32 = 0o700;
 
@@ -74,7 +75,7 @@ impl Recorder {
         self.traces.as_ref().is_some_and(WriteQueue::is_open)
     }
 
-    /// Recording may then wait for the disk, so it must not happen on the engine's threads.
+    /// If logits are dumped, recording may wait for the disk, so sampling must then run in the background.
     pub fn dumps_logits(&self) -> bool {
         self.dumps.as_ref().is_some_and(WriteQueue::is_open)
     }
@@ -99,7 +100,8 @@ impl Recorder {
         }
     }
 
-    /// Waits a short while for what was recorded so far, so that a client that has its answer finds the files complete.
+    /// Waits briefly until all records so far are written, so that the files are complete when a client has its
+    /// response.
     pub async fn flush(&self) {
         if let Some(traces) = &self.traces {
             traces.flush().await;
@@ -110,7 +112,7 @@ impl Recorder {
     }
 }
 
-/// A file that exists is made private too. A device or a FIFO stores nothing and may be shared, so it keeps its mode.
+/// An existing file is made private too. A device or a FIFO stores nothing and may be shared, so it keeps its mode.
 fn open_trace_file(path: &Path) -> io::Result<File> {
     let file = OpenOptions::new().create(true).append(true).mode(PRIVATE_FILE).open(path)?;
     let metadata = file.metadata()?;
@@ -124,7 +126,7 @@ fn append_line(mut file: &File, line: &TraceLine) -> io::Result<()> {
     let mut bytes = serde_json::to_vec(line)?;
     bytes.push(b'\n');
     let length = file.metadata()?.len();
-    // Half a line would spoil the first line of the next run too.
+    // A partly written line is cut off, or it would corrupt the first line of the next run too.
     file.write_all(&bytes).inspect_err(|_| _ = file.set_len(length))
 }
 

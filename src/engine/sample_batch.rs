@@ -1,4 +1,4 @@
-//! Turns a step's rows of logits into scores and tokens.
+//! Turns a step's logits into sampled tokens and prompt logprobs, in parallel.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::budget::Reservation;
 use crate::model::ModelRunner;
 use crate::sampling::{SamplingError, TokenLogprobs};
 
-/// A step waits for the background about as long as the model took, within these bounds.
+/// A step waits for the background threads about as long as its forward pass took, within these bounds.
 const MIN_WAIT: Duration = Duration::from_millis(5);
 const MAX_WAIT: Duration = Duration::from_millis(100);
 
@@ -107,7 +107,8 @@ impl BatchSampler {
         Self { background: BackgroundSampler::new(pool.threads()), pool, verifier }
     }
 
-    /// A sequence whose choices are late keeps them in its `pending`, and has no updates here.
+    /// Returns an output for each scheduled sequence. A sequence whose background sampling is late has no tokens in it,
+    /// and its choices stay in its `pending`.
     pub fn run(
         &mut self,
         model: &mut dyn ModelRunner,
@@ -180,7 +181,7 @@ impl BatchSampler {
     }
 }
 
-/// Waits for the clients whose positions should all be sampled within `timeout`, and returns how long that took.
+/// Waits for the background jobs of those clients that are expected to finish within `timeout`. Returns the time spent.
 fn wait_for(submitted: &[Arc<PendingSamples>], timeout: Duration, threads: usize) -> Duration {
     let start = Instant::now();
     for pending in submitted {

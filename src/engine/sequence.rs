@@ -5,38 +5,39 @@ use std::sync::Arc;
 use crate::backend::{PAGE_TOKENS, PageId, StateId};
 use crate::sampling::push_token;
 
-/// A chat's next turn parts from this one inside the generation prompt, which is shorter than this.
+/// A chat's next turn diverges from this prompt inside the generation prompt, which has fewer tokens than this.
 const GENERATION_PROMPT_TOKENS: usize = 16;
 
 pub struct Sequence<T> {
     pub tokens: Vec<u32>,
-    /// Guesses at the tokens that follow, for the next step to verify.
+    /// The draft tokens that the next step verifies.
     pub drafts: Vec<u32>,
-    /// How many of the tokens are in the cache.
+    /// How many of the tokens have their keys and values in the cache.
     pub num_computed_tokens: usize,
     /// The first position whose logits are still needed.
     pub logits_start: usize,
-    /// None while it waits; otherwise enough for all its tokens as of the last plan.
+    /// The page table. It is empty while the sequence is not running, and otherwise covers all tokens as of the last
+    /// plan.
     pub pages: Vec<PageId>,
     pub recurrent: RecurrentStates,
     pub salt: Option<Arc<str>>,
     pub entry: QueueEntry,
-    /// How many tokens the cache supplied when it first ran.
+    /// How many tokens came from the prefix cache when the sequence was first scheduled.
     pub num_cached_tokens: Option<usize>,
     pub state: T,
 }
 
-/// What the scheduler notes about a sequence.
+/// What decides a sequence's place in the queue, and whether it can be scheduled.
 #[derive(Clone, Copy, Default)]
 pub struct QueueEntry {
     pub id: u64,
     pub priority: i64,
     pub overtakes: usize,
-    /// Orders equal priorities. A client's choices have successive turns, so clients alternate.
+    /// The order within a priority. A client's choices get successive turns, so clients alternate.
     pub turn: u64,
-    /// How many choices will fork from it, beside its own.
+    /// How many further choices will fork from the sequence after its prefill.
     pub forks: usize,
-    /// The serial of a sequence ahead, and how many of this one's tokens it is about to compute.
+    /// The id of an earlier sequence that is computing a prefix of this one, and the length of that prefix.
     pub leader: Option<(u64, usize)>,
     /// A waiting sequence is left out of plans. It keeps its pages unless it is preempted.
     pub wait: Option<Wait>,
@@ -54,12 +55,13 @@ pub enum Wait {
 pub struct RecurrentStates {
     /// The state after the computed tokens.
     pub current: Option<StateId>,
-    /// The states that the planned step writes, by the tokens that they will have seen. It holds each, even `current`.
+    /// The states that the planned step writes, each with the number of tokens that it will have seen. The sequence
+    /// holds a reference for each entry, even if it is also `current`.
     pub planned: Vec<(usize, StateId)>,
-    /// The positions at which states are worth keeping.
+    /// The positions in the prompt at which a state is cached.
     checkpoints: Vec<usize>,
     pub prompt_length: usize,
-    /// Each state that is kept in the output replaces the last.
+    /// The key of the latest state that was cached within the output. The next such state replaces it.
     pub last_in_output: Option<u64>,
 }
 
@@ -91,25 +93,26 @@ impl<T> Sequence<T> {
         }
     }
 
-    /// Notes that other prompts start with so many of its tokens.
+    /// Asks for a cached state at the end of a prefix that other prompts share.
     pub fn checkpoint_shared_prefix(&mut self, length: usize) {
         if !self.recurrent.checkpoints.contains(&page_start(length)) {
             self.recurrent.checkpoints.push(page_start(length));
         }
     }
 
-    /// Adds tokens that were sampled after its last one. Only the logits after the last of them are wanted.
+    /// Appends sampled tokens. Only the logits after the last of them are needed.
     pub fn extend(&mut self, tokens: &[u32]) {
         tokens.iter().for_each(|&token| push_token(&mut self.tokens, token));
         self.logits_start = self.tokens.len() - 1;
     }
 
-    /// The tokens that it must compute before it gets a new one.
+    /// The number of tokens to compute before the next one can be sampled.
     pub fn num_uncomputed_tokens(&self) -> usize {
         self.tokens.len() - self.num_computed_tokens
     }
 
-    /// How much of a step's budget each of its tokens takes. One that is scored needs a whole row of logits too.
+    /// How much of a step's token budget each token takes. With prompt logprobs it counts twice, since it needs a row
+    /// of logits too.
     pub fn budget_per_token(&self) -> usize {
         1 + usize::from(self.logits_start + 1 < self.tokens.len())
     }
@@ -118,7 +121,7 @@ impl<T> Sequence<T> {
         !self.pages.is_empty() && self.num_uncomputed_tokens() == 1
     }
 
-    /// The tokens, in whole pages, that it could take from `other` once that is computed.
+    /// The length of the common prefix, in whole pages, that this sequence can reuse once `other` is computed.
     pub fn common_prefix_tokens(&self, other: &Self) -> usize {
         let pairs =
             self.tokens[..self.logits_start].as_chunks::<PAGE_TOKENS>().0.iter().zip(other.tokens.as_chunks().0);

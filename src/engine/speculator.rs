@@ -19,7 +19,7 @@ const MAX_SAMPLING_TIME: Duration = Duration::from_millis(4);
 pub struct Speculator {
     pub(super) drafter: Box<dyn Drafter>,
     most_drafts: usize,
-    /// `None` always drafts the most.
+    /// `None` if drafting never backs off.
     budget: Option<DraftBudget>,
     pub(super) synthetic: Option<Arc<Synthetic>>,
 }
@@ -43,7 +43,7 @@ impl Speculator {
         if self.drafter.shares_pages() { self.most_drafts } else { 0 }
     }
 
-    /// The drafts for each share's next step.
+    /// Sets the draft tokens in each of `results`.
     pub(super) fn draft(
         &mut self,
         target: &mut dyn ModelRunner,
@@ -74,7 +74,7 @@ impl Speculator {
         Ok(())
     }
 
-    /// Learns from the step, and decides how many drafts each share is worth.
+    /// Updates the acceptance statistics, and returns the number of drafts for each scheduled sequence.
     fn counts(
         &mut self,
         sequences: &mut [Sequence<SequenceState>],
@@ -87,13 +87,13 @@ impl Speculator {
                 &mut sequences[scheduled.index];
             let outputs = if let [outputs] = &result.outputs[..] { &outputs[..] } else { &[] };
             let continues = outputs.last().is_some_and(|output| output.finish.is_none()) && result.error.is_none();
-            // A guess runs much of the pipeline, and on the engine's thread.
+            // Sampling a draft runs much of the pipeline on the engine's thread, so slow requests get none.
             let continues = continues && sender.sampling_time() < MAX_SAMPLING_TIME;
             if let (Some(budget), Some(last)) = (&mut self.budget, outputs.last()) {
                 let accepted = outputs.iter().map(|output| output.accepted_drafts).sum();
                 budget.record_step(acceptance, accepted, last.rejected_drafts > 0);
             }
-            // The step that verifies the drafts chooses one more token.
+            // The step that verifies the drafts samples one more token, so one place is left for it.
             candidates.push((
                 *acceptance,
                 if continues { self.most_drafts.min(choices[0].remaining_tokens() - 1) } else { 0 },

@@ -30,14 +30,14 @@ impl From<Capacity> for EngineConfig {
 #[derive(Clone, Default)]
 pub struct EngineStatus {
     pub weight_version: Arc<str>,
-    /// Where the weights came from.
+    /// The path that the current weights were loaded from.
     pub model_path: Arc<str>,
     pub is_paused: bool,
     pub released: MemoryKinds,
 }
 
 impl EngineStatus {
-    /// Requests are queued, and wait.
+    /// A suspended engine queues requests, but does not run them.
     pub fn is_suspended(&self) -> bool {
         self.is_paused || self.released.weights || self.released.cache
     }

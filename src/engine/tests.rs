@@ -1,4 +1,4 @@
-//! The engine over a model that fails, which no checkpoint can be made to do.
+//! Tests the engine with a fake model, since no real checkpoint can be made to fail on demand.
 
 use std::sync::Arc;
 
@@ -80,7 +80,7 @@ fn tracker() -> Arc<RequestTracker> {
     RequestTracker::new("test", Limits::default().unsent_tokens).unwrap()
 }
 
-/// Queues one request for each token, to be run one at a time.
+/// Queues one request for each token. The engine runs one request per step.
 fn core_with(tokens: &[u32]) -> (EngineCore, Vec<OutputReceiver>) {
     let tokenizer = Tokenizer::from_json(include_bytes!("../../tests/fixtures/qwen3/tokenizer.json")).unwrap();
     let sampling_context = Arc::new(SamplingContext::new(Arc::new(tokenizer), LOGITS.len(), Vec::new()));
@@ -136,7 +136,7 @@ fn a_request_whose_client_left_is_gone_after_one_step() {
 
 #[test]
 fn defaults_shrink_to_a_small_memory() {
-    // In 100 MiB, a step of 512 tokens does not fit. One of 256 leaves 36 pages, of which a CPU takes half.
+    // In 100 MiB, a step of 512 tokens does not fit. A step of 256 leaves room for 36 pages, of which a CPU takes half.
     let capacity =
         CapacityOptions::default().fit(&[&FaultyModel::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap();
     assert_eq!((capacity.tokens, capacity.pages, capacity.sequences, capacity.context), (256, 18, 18, 18 * 32));
@@ -146,7 +146,8 @@ fn defaults_shrink_to_a_small_memory() {
 
 #[test]
 fn recurrent_states_come_out_of_the_memory_and_bound_the_sequences() {
-    // A quarter of 1,000 MiB holds 13 states of 18. They and a step of 128 leave 638 pages, of which a CPU takes half.
+    // A quarter of 1,000 MiB holds 13 states of 18 MiB. With a step of 128 MiB, 638 pages are left, of which a CPU
+    // takes half.
     let model = FaultyModel { state_bytes: 18 << 20, ..FaultyModel::default() };
     let capacity = CapacityOptions::default().fit(&[&model], 40_960, 1000 << 20, DeviceProfile::CPU).unwrap();
     assert_eq!((capacity.states, capacity.sequences, capacity.pages), (13, 6, 319));

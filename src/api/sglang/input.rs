@@ -1,4 +1,4 @@
-//! Translates a body of `/generate` into checked requests.
+//! Translates a body of `/generate` into the engine's requests.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::sampling::grammar::{GrammarFields, Source};
 use crate::sampling::{LogprobsMode, MaskLogprobs};
 
 const DEFAULT_MAX_TOKENS: usize = 128;
-/// SGLang's names in `sampling_params`, and ours.
+/// Pairs of SGLang's name in `sampling_params` and our name.
 const NAMES: [(&str, &str); 7] = [
     ("max_new_tokens", "max_tokens"),
     ("min_new_tokens", "min_tokens"),
@@ -31,21 +31,21 @@ wire! {
     pub struct GenerateRequest includes ModelField, ForEachItem {
         /// One prompt or a batch.
         optional text: OneOrMany<String>;
-        /// In place of `text`.
+        /// Token ids in place of `text`.
         optional input_ids: OneOrMany<Vec<u32>>;
         optional stream: bool = false;
     }
 }
 
 wire! {
-    /// Each item of a batch has these, from one value or from a list.
+    /// The fields of each item of a batch. Each is given once for all items, or as a list with one value per item.
     struct ItemFields {
         optional sampling_params: Map<String, Value> as SamplingParamsSchema;
         /// A name by which the request can be aborted.
         optional rid: Arc<str>, SHORT_NAME;
         optional return_logprob: bool = false;
-        /// With `return_logprob`, list the prompt's tokens from this position on. The first has no logprob. -1 lists
-        /// none.
+        /// With `return_logprob`, list the prompt's tokens from this position on. The first of them has no logprob. -1
+        /// lists none.
         optional logprob_start_len: i64 = -1, AtLeast(-1);
         optional top_logprobs_num: usize = 0;
         optional return_text_in_logprobs: bool = false;
@@ -57,7 +57,7 @@ wire! {
 
 wire! {
     struct ParamFields includes GenerationFields, GrammarFields {
-        /// The server's default, or else 128. -1, or null for `max_new_tokens`, runs to the context's end.
+        /// The default is the server's, or else 128. -1, or null for `max_new_tokens`, runs to the end of the context.
         optional max_tokens: i64, AtLeast(-1);
         optional custom_params: Fields as CustomParams = Fields::default();
     }
@@ -71,7 +71,7 @@ wire! {
     }
 }
 
-/// The schema of [`ItemFields`], with a list in place of any value.
+/// The schema of [`ItemFields`], in which each field may also be a list.
 struct ForEachItem;
 
 impl JsonSchema for ForEachItem {
@@ -88,7 +88,7 @@ impl JsonSchema for ForEachItem {
     }
 }
 
-/// The schema of [`ParamFields`], with SGLang's names too.
+/// The schema of [`ParamFields`], with SGLang's names added.
 struct SamplingParamsSchema;
 
 impl JsonSchema for SamplingParamsSchema {
@@ -119,12 +119,12 @@ pub struct Item {
     pub options: OutputOptions,
 }
 
-/// What an output shows, beside what its program makes.
+/// The optional parts of a response that the sampling parameters do not determine.
 #[derive(Clone, Copy)]
 pub struct OutputOptions {
     pub token_texts: bool,
     pub masks: bool,
-    /// The masks in slime's spelling.
+    /// Return the sampling masks in slime's format.
     pub joined_masks: bool,
     pub trace: bool,
 }
@@ -134,7 +134,7 @@ enum Input {
     Ids(Vec<u32>),
 }
 
-/// Also tells whether they are a list.
+/// Also returns whether the inputs were given as a list.
 fn wrap_inputs<T>(
     server: &Server,
     field: &str,
@@ -146,7 +146,7 @@ fn wrap_inputs<T>(
     Ok((inputs.into_iter().map(wrap).collect(), is_list))
 }
 
-/// A field's one value for all items, or its values for those that are left.
+/// A field's one value for all items, or an iterator over its values for the remaining items.
 enum Values {
     Shared(Value),
     Each(std::vec::IntoIter<Value>),
@@ -164,7 +164,7 @@ impl Values {
     }
 }
 
-/// The checked `sampling_params`, which the items that have the same ones share.
+/// Validated `sampling_params`. Consecutive items with equal parameters share them, so their grammar compiles once.
 #[derive(Clone)]
 struct CheckedParams<'a> {
     builder: RequestBuilder<'a>,
@@ -233,7 +233,7 @@ fn check_item(
     let params = &mut builder.params;
     let masks = params.masks.is_some() || requested.return_sampling_mask == Some(true);
     params.masks = (masks || joined_masks).then_some(requested.sampling_logprobs_mode);
-    // slime compares these logprobs with its own over the mask.
+    // slime compares these logprobs with its own, which it normalises over the sampling mask.
     params.logprobs_mode.get_or_insert(if joined_masks { LogprobsMode::Processed } else { LogprobsMode::Tempered });
     params.logprobs = requested.return_logprob.then_some(requested.top_logprobs_num);
     let prompt_logprobs_start = usize::try_from(requested.logprob_start_len).ok();
@@ -267,22 +267,22 @@ fn abort_names(rid: &str) -> impl Iterator<Item = Arc<str>> {
     batch.map(|(batch, _)| batch).into_iter().chain([rid]).map(Arc::from)
 }
 
-/// The fields that it does not read are added to `unread`.
+/// Reads `sampling_params`, and adds its unknown fields to `unread`.
 fn read_params<'a>(
     context: &mut CheckContext<'a>,
     mut written: Map<String, Value>,
     unread: &mut Fields,
 ) -> Result<CheckedParams<'a>, ApiError> {
     let server = context.server;
-    // For SGLang, null is no limit.
+    // For SGLang, null means no limit.
     if written.get("max_new_tokens") == Some(&Value::Null) && written.get("max_tokens").is_none_or(Value::is_null) {
         written["max_new_tokens"] = (-1).into();
     }
-    // It also takes an empty schema for none, where llama-server takes it for any object.
+    // SGLang also treats an empty schema as no schema, while llama-server treats it as any object.
     written.retain(|name, value| name != "json_schema" || value.as_object().is_none_or(|schema| !schema.is_empty()));
     let mut fields = Fields::from(written);
     let read = |fields: &mut Fields| {
-        // No tokenizer that loads here puts spaces between special tokens.
+        // This field has no effect, because no supported tokenizer puts spaces between special tokens.
         fields.take::<bool>("spaces_between_special_tokens")?;
         let ParamFields { max_tokens, mut custom_params } = ParamFields::take(fields)?;
         let custom = CustomParams::take(&mut custom_params).map_err(|error| error.within("custom_params"))?;

@@ -17,7 +17,7 @@ use super::http_response::{event, streamed, whole};
 use super::json_writer::{JsonBody, List};
 use super::output_stream::OutputStream;
 
-/// A stream's chunk takes up to so many updates that are ready, so that a slow reader gets fewer cumulative chunks.
+/// A chunk covers up to this many outputs that are ready, so that a slow reader gets fewer cumulative chunks.
 const OUTPUTS_PER_CHUNK: usize = 4096;
 
 #[derive(serde::Serialize, schemars::JsonSchema)]

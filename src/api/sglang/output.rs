@@ -1,4 +1,4 @@
-//! One output of `/generate`, as it grows.
+//! Collects one choice's outputs, and writes them in the format of `/generate`.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::api::{ApiError, Server};
 use crate::engine::{FinishReason, TokenOutput};
 use crate::sampling::{Logprob, MaskLogprobs, Trace};
 
-/// A logprob, an id and perhaps its text.
+/// A logprob, a token id, and the token's text if it was requested.
 type Entry<'a> = (Option<f32>, u32, Option<Cow<'a, str>>);
 
 #[derive(Serialize, JsonSchema)]
@@ -29,7 +29,7 @@ pub struct OutputBuffers {
     server: Arc<Server>,
     item: Item,
     usage: Usage,
-    /// An incremental stream empties it after each chunk.
+    /// With incremental streaming, this is emptied after each chunk.
     transcript: Transcript,
 }
 
@@ -67,7 +67,7 @@ struct MetaInfo<'a> {
     trace: Option<&'a [Trace]>,
 }
 
-/// The `_length` fields count from the output's start, also in an incremental stream.
+/// The `_length` fields count from the start of the output, also in an incremental stream.
 #[derive(Serialize, JsonSchema)]
 struct Logprobs<'a> {
     input_token_logprobs: List<'a, Entry<'a>>,
@@ -95,7 +95,7 @@ struct JoinedMasks<'a> {
 }
 
 impl OutputBuffers {
-    /// `is_kept` says that it will hold all of its tokens at once.
+    /// `is_kept` says that the buffers will hold the whole output at once.
     pub fn new(server: &Arc<Server>, item: &Item, is_kept: bool) -> Result<Self, ApiError> {
         let guaranteed_tokens = if is_kept { item.request.guaranteed_tokens(0) } else { 0 };
         let transcript = Transcript::new(&item.request, item.options.trace, guaranteed_tokens)?;

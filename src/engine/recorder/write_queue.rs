@@ -1,4 +1,4 @@
-//! A queue to a writing thread, bounded in bytes. The first failure closes it for good, with one warning.
+//! A queue to a writer thread, bounded in bytes. The first error closes it permanently, with one warning.
 
 use std::io;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ struct Backlog {
     bytes: usize,
     /// When the record that is being written was queued.
     oldest: Instant,
-    /// All records so far.
+    /// The number of records that have ever been pushed.
     pushed: u64,
 }
 
@@ -52,7 +52,7 @@ pub struct WriteQueue<T> {
 }
 
 impl<T: Send + 'static> WriteQueue<T> {
-    /// A record waits for room in a full queue only while the oldest one there is younger than `max_lag`.
+    /// If the queue is full, a record waits for room only while the oldest queued record is younger than `max_lag`.
     pub fn spawn(
         flag: &'static str,
         max_bytes: usize,
@@ -81,7 +81,7 @@ impl<T: Send + 'static> WriteQueue<T> {
         !self.shared.has_failed.load(Relaxed)
     }
 
-    /// `heap_bytes` is what the record will own. It is made only once it has room.
+    /// `heap_bytes` is the memory that the record will own. `record` is called only once there is room for it.
     pub fn push(&self, heap_bytes: usize, record: impl FnOnce() -> T) {
         let (bytes, mut backlog) = (size_of::<Entry<T>>() + heap_bytes, self.shared.backlog.lock());
         while self.is_open() && backlog.bytes > 0 && backlog.bytes + bytes > self.max_bytes {
@@ -98,12 +98,12 @@ impl<T: Send + 'static> WriteQueue<T> {
             backlog.bytes += bytes;
             backlog.pushed += 1;
             drop(backlog);
-            // It fails only if the thread has given up.
+            // Sending fails only if the thread has ended after a write error.
             let _ = self.entries.send(Entry { record: record(), bytes, queued });
         }
     }
 
-    /// The response goes out whether or not the disk answers.
+    /// Waits for the records pushed so far, but no longer than [`FLUSH_TIMEOUT`].
     pub async fn flush(&self) {
         let (pushed, mut written) = (self.shared.backlog.lock().pushed, self.written.clone());
         if self.is_open() {

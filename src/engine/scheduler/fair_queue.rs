@@ -1,4 +1,5 @@
-//! Where sequences stand in the queue: by priority, and among equals by turns, which is start-time fair queueing.
+//! The order of the queue: by priority, and within a priority by turn. Turns are the start tags of start-time fair
+//! queueing.
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -6,20 +7,21 @@ use std::ops::Range;
 use super::Scheduler;
 use crate::engine::sequence::{Sequence, Wait};
 
-/// After so many arrivals have gone ahead of a sequence by priority, no more do.
+/// Once this many later sequences have overtaken a sequence by priority, no more can. This prevents starvation.
 pub(super) const MAX_OVERTAKES: usize = 256;
-/// An arrival looks for its prefix in so many of the prompts ahead of it.
+/// A new sequence looks for a common prefix in this many of the prompts ahead of it.
 const LEADER_CANDIDATES: usize = 16;
 
 impl<T> Scheduler<T> {
-    /// Queues one client's sequences. A lower priority goes first, and among equals the clients alternate. Each
-    /// sequence must fit the cache on its own, up to its last token.
+    /// Queues one client's sequences. A lower priority value goes first, and clients with equal priority alternate.
+    /// Each sequence must fit in the cache on its own, up to its last token.
     pub fn add(&mut self, mut sequences: Vec<Sequence<T>>) {
         sequences.sort_by_key(|sequence| sequence.entry.priority);
         let earlier_arrivals = self.arrivals;
         for equals in sequences.chunk_by_mut(|a, b| a.entry.priority == b.entry.priority) {
             let head = self.queue.iter().find(|ahead| ahead.entry.priority == equals[0].entry.priority);
-            // Nobody gets the head's own turn, or a stream of arrivals could hold all later turns back.
+            // New sequences start one turn after the head. With the head's own turn, a steady flow of them would starve
+            // all later turns.
             let mut turn = head.map_or(0, |head| head.entry.turn + 1);
             for Sequence { entry, .. } in equals {
                 self.arrivals += 1;
@@ -35,14 +37,15 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Queues a sequence ahead of all others, whatever they have waited.
+    /// Queues a sequence ahead of all others, however long they have waited.
     pub fn add_to_front(&mut self, mut sequence: Sequence<T>) {
         self.arrivals += 1;
         sequence.entry.id = self.arrivals;
         self.queue.insert(0, sequence);
     }
 
-    /// Merges sorted `arrivals` into a part of the queue, from its back. Returns the place of the first.
+    /// Merges the sorted `arrivals` into `part` of the queue, starting from the back. Returns the index of the first
+    /// one.
     fn merge(&mut self, part: Range<usize>, mut arrivals: Vec<Sequence<T>>) -> usize {
         let mut reversed: Vec<_> = self.queue.drain(part.end..).rev().collect();
         while let Some(&Sequence { entry, .. }) = arrivals.last() {
@@ -62,12 +65,13 @@ impl<T> Scheduler<T> {
         first
     }
 
-    /// Lets a new sequence wait for the prompt ahead of it with which it shares the most.
+    /// Picks as a new sequence's leader the prompt ahead of it with the longest common prefix. The sequence waits until
+    /// its leader has computed that prefix, and then takes it from the prefix cache.
     fn choose_leader(&mut self, index: usize) {
         let (ahead, [sequence, ..]) = self.queue.split_at_mut(index) else { return };
         let prompts = ahead.iter_mut().rev().filter(|ahead| !ahead.is_decoding());
         let sharing = prompts.take(LEADER_CANDIDATES).map(|ahead| (sequence.common_prefix_tokens(ahead), ahead));
-        // Of equals this takes the last, which is the furthest ahead.
+        // On a tie, `max_by_key` takes the last candidate, which is the one nearest to the front.
         let best =
             sharing.filter(|(shared, ahead)| *shared > ahead.num_computed_tokens).max_by_key(|(shared, _)| *shared);
         if let Some((shared, leader)) = best {
@@ -76,7 +80,7 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Puts sequences behind the one at `index`, each with that one's tokens and pages and then a token of its own.
+    /// Forks the sequence at `index`. Each child shares its tokens and pages, adds one token, and is queued behind it.
     pub fn fork(&mut self, index: usize, children: impl IntoIterator<Item = (u32, T)>) {
         self.queue[index].entry.forks = 0;
         let fork = |((token, state), later): ((u32, T), u64)| {
@@ -92,8 +96,8 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Keeps a sequence out of plans until its `is_parked` is cleared. It moves behind its equals, for which it may
-    /// wait.
+    /// Makes a sequence wait for its caller. It moves behind all sequences of its priority, so that those can preempt
+    /// it: the caller may need their results first.
     pub fn park(&mut self, index: usize) {
         let priority = self.queue[index].entry.priority;
         let last = self.queue.iter().rposition(|other| other.entry.priority == priority).expect("it is there itself");

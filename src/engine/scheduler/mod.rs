@@ -1,8 +1,8 @@
-//! Decides what each step computes. It holds no tensors, and knows nothing of sampling.
+//! Decides what each step computes: continuous batching with chunked prefill. It holds no tensors, and knows nothing of
+//! sampling.
 //!
-//! Sequences stand in one queue, in order of precedence. An earlier one may take the pages and the state of a later
-//! one, which then computes its tokens again. So the first always advances, and every sequence becomes the first in the
-//! end.
+//! Running and waiting sequences are in one queue. Those at the front get tokens and pages first, and every sequence
+//! reaches the front in the end.
 
 mod fair_queue;
 mod preemption;
@@ -17,11 +17,11 @@ use super::kv_cache_manager::KvCacheManager;
 use super::sequence::{Sequence, Wait};
 use crate::backend::{Capacity, PAGE_TOKENS, PageCopy, Plan};
 
-/// A sequence's share of a plan.
+/// One sequence's part of a plan.
 pub struct ScheduledSequence {
-    /// Its place in the queue, until the queue next changes.
+    /// The sequence's index in the queue, which is valid until the queue changes.
     pub index: usize,
-    /// Drafts included.
+    /// The positions that the step computes, drafts included.
     pub positions: Range<usize>,
     /// The positions whose logits the plan asks for.
     pub wanted: Range<usize>,
@@ -30,7 +30,7 @@ pub struct ScheduledSequence {
 
 pub struct Scheduler<T> {
     capacity: Capacity,
-    /// How many positions a drafter writes beyond a span.
+    /// How many positions beyond its drafts a sequence needs pages for, because the drafter writes there.
     lookahead: usize,
     cache: KvCacheManager,
     queue: Vec<Sequence<T>>,
@@ -56,21 +56,21 @@ impl<T> Scheduler<T> {
         self.capacity.pages - self.cache.pages.num_available()
     }
 
-    /// The sequences that hold pages.
+    /// The number of sequences that hold pages.
     pub fn running(&self) -> usize {
         self.queue.iter().filter(|sequence| !sequence.pages.is_empty()).count()
     }
 
-    /// Drops the other sequences and frees their pages.
+    /// Removes the sequences for which `keep` is false, and releases their pages.
     pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
         for mut sequence in self.queue.extract_if(.., |sequence| !keep(&sequence.state)) {
             self.cache.release(&mut sequence);
         }
     }
 
-    /// Decoding sequences get their token first. Half of the other tokens go to the shortest prompts and half to those
-    /// at the front, and drafts get what is left. `prompt_limit` bounds the prompts' tokens by the number of decoding
-    /// sequences.
+    /// Each decoding sequence gets its token first. Half of the remaining token budget goes to the shortest prompts and
+    /// half to the prompts at the front, and drafts get what is left. `prompt_limit` gets the number of decoding
+    /// sequences, and returns the maximum of prefill tokens.
     pub fn plan(&mut self, prompt_limit: impl FnOnce(usize) -> usize) -> (Plan, Vec<ScheduledSequence>) {
         let mut plan = Plan::default();
         let unparked = (0..self.queue.len()).filter(|&index| self.queue[index].entry.wait != Some(Wait::Caller));
@@ -80,7 +80,7 @@ impl<T> Scheduler<T> {
         let spare = self.capacity.tokens - num_decoding;
         let mut lengths = self.schedule_tokens(&eligible, spare.min(prompt_limit(num_decoding)), &mut plan.copies);
         if lengths.is_empty() {
-            // The streams lack pages, so there is nobody to stall.
+            // No decoding sequence could get a page, so a long prefill stalls none of them.
             lengths = self.schedule_tokens(&eligible, spare, &mut plan.copies);
         }
         let mut budget = self.capacity.tokens - lengths.iter().map(|(_, length)| length).sum::<usize>();
@@ -102,7 +102,7 @@ impl<T> Scheduler<T> {
         (plan, batch)
     }
 
-    /// Reserves pages for the sequences that will run, and returns their places and how many tokens each computes.
+    /// Allocates pages for the sequences that will run. Returns the queue index and the number of tokens of each.
     fn schedule_tokens(
         &mut self,
         eligible: &[usize],
@@ -116,10 +116,12 @@ impl<T> Scheduler<T> {
             let (sequence, own) = (&self.queue[index], reserved.get(&index).copied().unwrap_or(0));
             let (is_decoding, own_forks) = (sequence.is_decoding(), sequence.entry.forks);
             budget += own;
-            // Behind a sequence that lacks pages, only a new prompt that needs a single step gets one.
+            // Once a sequence has failed to get pages, a later one runs only if it is a new prompt that fits in this
+            // step.
             let is_blocked =
                 is_cache_full && (sequence.num_cached_tokens.is_some() || own < sequence.num_uncomputed_tokens());
-            // All choices of a prompt are sampled in one step.
+            // All choices of a prompt are sampled in one step, so a step finishes only a limited number of such
+            // prompts.
             let has_too_many_choices = own_forks > 0 && forks >= self.capacity.sequences;
             if is_blocked || has_too_many_choices || (!is_decoding && (budget == 0 || self.awaits_leader(index))) {
                 continue;
@@ -138,8 +140,9 @@ impl<T> Scheduler<T> {
         lengths
     }
 
-    /// Shares out tokens by the shortest remaining prompt, so that a long prompt does not hold up a short one. Only the
-    /// prompts of the next turn compete, or a batch of short ones could take all.
+    /// Reserves tokens for the prompts with the least left to compute, so that a long prompt does not delay a short
+    /// one. Only prompts up to the next turn take part, or else one client's batch of short prompts could take all
+    /// tokens.
     fn reserve_for_shortest(&mut self, eligible: &[usize], mut tokens: usize) -> FxHashMap<usize, usize> {
         let mut prompts: Vec<_> = eligible.iter().copied().filter(|&at| !self.queue[at].is_decoding()).collect();
         let place = |at: usize| (self.queue[at].entry.priority, self.queue[at].entry.turn);
@@ -156,7 +159,7 @@ impl<T> Scheduler<T> {
         reserved
     }
 
-    /// Whether a sequence should not start yet, because one ahead is computing their common prefix.
+    /// Whether a sequence should not start yet, because its leader is still computing their common prefix.
     fn awaits_leader(&mut self, index: usize) -> bool {
         let (ahead, [sequence, ..]) = self.queue.split_at_mut(index) else { return false };
         sequence.entry.leader = sequence.entry.leader.filter(|&(id, shared)| {
@@ -167,7 +170,7 @@ impl<T> Scheduler<T> {
         sequence.entry.leader.is_some()
     }
 
-    /// Records that a share was computed, and that its positions before `end` stand.
+    /// Records that a scheduled sequence is computed up to `end`, which excludes its rejected drafts.
     pub fn commit(&mut self, scheduled: &ScheduledSequence, end: usize) {
         self.cache.commit(&mut self.queue[scheduled.index], end);
     }

@@ -1,5 +1,5 @@
-//! The scheduler against a cache in which each slot and each state remembers the whole prefix that it was computed
-//! from.
+//! Tests the scheduler against a simulated cache, in which each slot and each state records the whole prefix that it
+//! was computed from.
 
 use std::sync::Arc;
 
@@ -114,7 +114,7 @@ impl Simulation {
         }
     }
 
-    /// Every output is zeros, so drafts stand up to their first other token.
+    /// The simulated model always samples token 0, so drafts are accepted up to the first other token.
     fn consume(&mut self, scheduled: &ScheduledSequence) {
         let drafts = &self.scheduler.queue[scheduled.index].drafts;
         let end = scheduled.positions.end - drafts.iter().skip_while(|&&draft| draft == 0).count();
@@ -153,7 +153,7 @@ impl Simulation {
         assert_eq!(states.num_available(), self.capacity.states - held);
     }
 
-    /// How many tokens it takes to answer these prompts together.
+    /// The number of tokens that are computed when these prompts run together.
     fn cost(&mut self, prompts: &[Vec<u32>], output: usize) -> usize {
         self.computed = 0;
         prompts.iter().for_each(|prompt| self.add(0, prompt.clone(), output, 0, 0));
@@ -310,7 +310,7 @@ fn a_recurrent_model_resumes_near_a_prompts_end_in_an_output_and_where_prompts_p
     // The output's last full page ends at 288, and the page before the generation prompt at 160.
     assert_eq!(simulation.cost(&[prompt(&[(1, 200), (0, 100), (2, 5)])], 1), 305 - 288);
     assert_eq!(simulation.cost(&[prompt(&[(1, 190), (3, 30)])], 1), 220 - 160);
-    // The first prompt that parts at 70 finds no state there, and leaves one for the next.
+    // The first prompt that diverges at position 70 finds no state there, and saves one for the next.
     assert_eq!(simulation.cost(&[prompt(&[(1, 70), (4, 90)])], 1), 160);
     assert_eq!(simulation.cost(&[prompt(&[(1, 70), (5, 90)])], 1), 160 - 64);
 }

@@ -1,20 +1,20 @@
-//! Decides how many drafts are worth verifying, from how often they were right and how full the step is.
+//! Decides how many draft tokens are worth verifying, from the acceptance rate and the size of the step.
 
 use crate::backend::DeviceProfile;
 
-/// Drafting must promise this much more speed, since the costs are rough.
+/// Drafting must be expected to give at least this speedup, since the cost model is rough.
 const MIN_SPEEDUP: f64 = 1.08;
-/// What is expected before anything is known, and how many trials that counts for.
+/// The acceptance rate that is assumed without data, and the number of trials that this prior counts for.
 const PRIOR_ACCEPTANCE: f64 = 0.8;
 const PRIOR_TRIALS: f64 = 3.0;
-/// The share of their weight that past trials keep: after a stream's step with drafts, after one without, and the same
-/// for the trials of all streams. Forgetting is what makes a stream try again.
+/// The factors by which past trials decay after a step with drafts and after one without, for each sequence and for all
+/// sequences together. The decay without drafts is what makes a sequence try drafting again.
 const SEQUENCE_DECAY: f64 = 0.85;
 const SEQUENCE_IDLE_DECAY: f64 = 0.98;
 const OVERALL_DECAY: f64 = 0.98;
 const OVERALL_IDLE_DECAY: f64 = 0.998;
 
-/// Recent drafts. Those after a rejected one were never tried.
+/// Decayed counts of draft tokens. Drafts after a rejected one do not count as tried.
 #[derive(Clone, Copy, Default)]
 pub struct AcceptanceStats {
     accepted: f64,
@@ -52,13 +52,14 @@ impl DraftBudget {
         }
     }
 
-    /// The time of a step with so many rows, where reading the weights takes 1.
+    /// The estimated time of a step with this many rows, relative to the time to read the weights.
     fn step_time(&self, rows: usize) -> f64 {
         (rows as f64 / self.memory_bound_tokens).hypot(1.0)
     }
 
-    /// How many drafts each stream gets, of the most that it can take, in a step that has `rows` anyway. Drafts are
-    /// added from the likeliest down, and the count with the most tokens for its time wins.
+    /// Returns the number of drafts for each sequence, given its statistics and its maximum, in a step that has `rows`
+    /// without drafts. Drafts are added in order of their chance of acceptance, and the total with the highest expected
+    /// tokens per time is taken.
     pub fn allocate(&mut self, sequences: &[(AcceptanceStats, usize)], rows: usize) -> Vec<usize> {
         self.overall.add(0, 0, OVERALL_IDLE_DECAY);
         let mut drafts = Vec::new();

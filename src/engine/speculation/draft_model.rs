@@ -1,7 +1,7 @@
-//! Drafts with a smaller model that has the same tokens.
+//! Drafts with a smaller model that has the same tokenizer.
 //!
-//! It has a cache of its own, and reads a sequence only when drafts are wanted for it, so it costs nothing while it
-//! rests.
+//! The draft model has its own KV cache, and computes a sequence only when drafts are wanted for it, so it costs
+//! nothing while drafting is backed off.
 
 use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -11,15 +11,15 @@ use crate::backend::{Capacity, PAGE_TOKENS, PageId, Plan, Recurrence, StateId};
 use crate::engine::kv_cache_manager::KvCacheManager;
 use crate::model::ModelRunner;
 
-/// What the model has read of one sequence.
+/// The draft model's cache for one sequence.
 #[derive(Default)]
 struct DraftSequence {
-    /// How many of the sequence's own tokens.
+    /// How many of the sequence's tokens the draft model has computed.
     num_computed_tokens: usize,
-    /// The drafts after those.
+    /// The drafts that it has computed after those tokens.
     drafts: Vec<u32>,
     pages: Vec<PageId>,
-    /// For a recurrent model, the state after the known tokens and after each draft.
+    /// For a recurrent model, the state after the computed tokens and the state after each draft.
     states: Vec<StateId>,
 }
 
@@ -84,13 +84,14 @@ impl DraftModel {
         }
     }
 
-    /// Plans to read what the sequences have gained, as far as one step goes. Returns those that it reads to their end.
+    /// Plans the tokens that the draft model has not computed yet, as many as fit in one step. Returns the inputs that
+    /// are then fully computed.
     fn catch_up(&mut self, inputs: &[DraftInput], plan: &mut Plan) -> Vec<usize> {
         let mut active = Vec::new();
         for (index, input) in inputs.iter().enumerate().filter(|(_, input)| input.count > 0) {
             let (sequence, tokens) = (self.sequences.entry(input.sequence_id).or_default(), input.sampler.tokens());
             sequence.commit(tokens, &mut self.cache);
-            // The target may pad its vocabulary further.
+            // The target's vocabulary may have more padding, so ids beyond the draft model's are clamped.
             let uncomputed =
                 tokens[sequence.num_computed_tokens..].iter().map(|&id| id.min(self.vocabulary as u32 - 1));
             let chunk: Vec<_> = uncomputed.take(self.step_tokens - plan.tokens.len()).collect();

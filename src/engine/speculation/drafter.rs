@@ -1,4 +1,4 @@
-//! What all methods of drafting have in common.
+//! The interface that all drafting methods implement.
 
 use std::ops::Range;
 
@@ -10,47 +10,48 @@ use crate::engine::panics::catch_panic;
 use crate::model::ModelRunner;
 use crate::sampling::Sampler;
 
-/// A sequence that took part in the step.
+/// A sequence that was computed in this step.
 pub struct DraftInput<'a> {
     pub sequence_id: u64,
-    /// Its tokens include those that the step chose.
+    /// The sampler's tokens include those that this step sampled.
     pub sampler: &'a Sampler,
-    /// The positions that the step computed and that stand.
+    /// The positions that this step computed, without rejected drafts.
     pub computed: Range<usize>,
-    /// Where they start among the plan's rows.
+    /// The index of the first of these positions among the plan's rows.
     pub first_row: usize,
     pub pages: &'a [PageId],
-    /// The most drafts that are wanted.
+    /// The maximum number of draft tokens.
     pub count: usize,
 }
 
 pub trait Drafter: Send {
-    /// Guesses how each subject goes on. `target` has just run the step.
+    /// Returns the draft tokens for each input. `target` has just run the step.
     fn draft(&mut self, target: &mut dyn ModelRunner, inputs: &[DraftInput]) -> Result<Vec<Vec<u32>>>;
 
-    /// The time of one round of drafts, as a share of the target's step.
+    /// The time to draft one token for all sequences, as a fraction of a step of the target model.
     fn cost(&self) -> f64 {
         0.0
     }
 
-    /// Whether it keeps its cache in the target's pages.
+    /// Whether the drafter keeps its keys and values in the target's pages.
     fn shares_pages(&self) -> bool {
         false
     }
 
-    /// Its own model, whose memory the engine manages.
+    /// The drafter's own model, if it has one. The engine manages that model's memory.
     fn model(&mut self) -> Option<&mut Box<dyn ModelRunner>> {
         None
     }
 
-    /// Frees what it holds for other sequences than those with these serial numbers.
+    /// Frees the cache of all sequences except those with these ids.
     fn retain(&mut self, _: &FxHashSet<u64>) {}
 
-    /// Forgets what its cache holds.
+    /// Empties the drafter's cache.
     fn reset(&mut self, _: Capacity) {}
 }
 
-/// A guess from each row that `model` was asked for. Each sampler comes with the drafts that it has already.
+/// Samples one draft token from each row of logits of the model's last plan. Each sampler is paired with the number of
+/// drafts that its sequence has already.
 pub fn sample_drafts(model: &mut dyn ModelRunner, samplers: &[(&Sampler, usize)]) -> Result<Vec<u32>> {
     let (mut guesses, prepares_rows) = (Vec::new(), model.prepares_rows());
     for batch in samplers.chunks(model.max_queries()) {
@@ -59,7 +60,7 @@ pub fn sample_drafts(model: &mut dyn ModelRunner, samplers: &[(&Sampler, usize)]
         };
         let queries = batch.iter().map(needs).zip(guesses.len()..).map(|(needs, row)| Query { row, needs });
         let rows = model.compute_logits(queries.collect())?;
-        // A broken row costs only a wrong guess.
+        // If sampling fails, token 0 is drafted, which costs only a rejection.
         let guess =
             |(row, &(sampler, ahead)): (LogitsRow, &(&Sampler, _))| catch_panic(|| sampler.guess(row, ahead)).ok()?;
         guesses.extend(rows.into_iter().zip(batch).map(guess).map(Option::unwrap_or_default));

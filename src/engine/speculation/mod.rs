@@ -1,4 +1,5 @@
-//! Speculation. A drafter only guesses tokens; the ordinary pipeline chooses them, so the output never changes.
+//! Speculative decoding. A drafter only proposes tokens, and the ordinary sampling pipeline verifies them in
+//! `engine::draft_verifier`, so the output never changes.
 
 mod config;
 mod draft_budget;

@@ -1,8 +1,8 @@
-//! Drafts with the target's own multi-token prediction head.
+//! Drafts with the target model's own multi-token prediction (MTP) head.
 //!
-//! The head's keys and values are one more layer of the target's pages, so cache hits and forks cover them. Its
-//! position t holds token t + 1, so the last slot of a shared page may stem from another continuation. That can only
-//! cost a guess.
+//! The head's keys and values are one more layer in the target's pages, so prefix cache hits and forks cover them. The
+//! head's position t is computed from token t + 1, so the last slot of a shared page may come from another
+//! continuation. That can only cause a rejected draft.
 
 use anyhow::Result;
 
@@ -17,7 +17,7 @@ pub struct Mtp {
 impl Drafter for Mtp {
     fn draft(&mut self, target: &mut dyn ModelRunner, inputs: &[DraftInput]) -> Result<Vec<Vec<u32>>> {
         let mut drafts = vec![Vec::new(); inputs.len()];
-        // Every computed position enters the head's cache, whether or not drafts are wanted now.
+        // The head computes every position into its cache, whether or not drafts are wanted now.
         let (mut plan, mut hidden_rows, mut active) = (Plan::default(), Vec::new(), Vec::new());
         for (index, DraftInput { sampler, computed, first_row, pages, count, .. }) in inputs.iter().enumerate() {
             let next_tokens = &sampler.tokens()[computed.start + 1..sampler.tokens().len().min(computed.end + 1)];

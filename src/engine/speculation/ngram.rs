@@ -1,4 +1,4 @@
-//! Drafts what followed the last time that the text ended as it does now.
+//! Prompt lookup: finds an earlier occurrence of the sequence's last n tokens, and drafts the tokens that followed it.
 
 use std::ops::RangeInclusive;
 
@@ -7,11 +7,11 @@ use anyhow::Result;
 use super::{DraftInput, Drafter};
 use crate::model::ModelRunner;
 
-/// With the lengths of the text's end that are looked up.
+/// The range of n.
 pub struct Ngram(pub RangeInclusive<usize>);
 
 impl Ngram {
-    /// The longest match wins, and of those the latest.
+    /// Takes the longest match, and among equally long ones the latest.
     fn lookup(&self, tokens: &[u32], count: usize) -> Vec<u32> {
         let (mut longest, mut start) = (self.0.start() - 1, None);
         for end in (1..if count > 0 { tokens.len() } else { 0 }).rev() {
@@ -24,7 +24,7 @@ impl Ngram {
                 break;
             }
         }
-        // A match that runs into the text's end repeats.
+        // If the continuation reaches the end of the sequence, it is repeated.
         start.map_or(Vec::new(), |start| tokens[start..].iter().copied().cycle().take(count).collect())
     }
 }
