@@ -6,11 +6,12 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::cache::{Cache, KEY_PANELS, VALUE_DEPTH, Writer};
-use super::memory::{Activations, copy_padded};
-use super::microkernel::{MicroKernel, Strided, pairs, row_tiles};
+use super::activations::{Activations, copy_padded};
+use super::kv_cache::{Cache, KEY_PANELS, VALUE_DEPTH, Writer};
+use super::matmul::{MicroKernel, pairs};
 use super::norm::Norm;
 use super::prefetch::{Bursts, Lookahead, Scattered};
+use super::tile::{Strided, row_tiles};
 use crate::backend::disjoint::Disjoint;
 use crate::backend::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_run};
 use crate::backend::thread_pool::ThreadPool;

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::memory::{Activations, Lines, copy_padded};
+use super::activations::{Activations, copy_padded};
+use super::memory::Lines;
 use super::norm::Norm;
 use crate::backend::disjoint::Disjoint;
 use crate::backend::gated_delta::LENGTH_EPSILON;

@@ -3,47 +3,42 @@
 // Tiles are indexed by constant bounds, which is what lets the compiler keep them in registers.
 #![allow(clippy::needless_range_loop)]
 
+mod activations;
 mod attention;
-mod cache;
-mod epilogue;
-mod floats;
 mod gated_delta;
-mod gemm_loop;
-mod linear;
-mod matrix;
+mod kv_cache;
+mod matmul;
 mod memory;
-mod microkernel;
 mod norm;
-mod packing;
 mod prefetch;
-mod quantized;
 #[cfg(feature = "internals")]
 pub mod roofline;
 #[cfg(test)]
 mod tests;
+mod tile;
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::ThreadPool;
-use super::simd::{CacheLine, HalfType, Isa, Target};
+use activations::Activations;
 use anyhow::Result;
 use attention::{Attention, Step};
-use cache::{Cache, Layout};
-use matrix::Matrix;
-use memory::{Activations, Arena};
+use kv_cache::{Cache, Layout};
+use matmul::Matrix;
+use memory::Arena;
 use norm::Norm;
 
+use super::simd::{CacheLine, HalfType, Isa, Target};
 use super::{
     AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, Plan, Query, Rotary, Stored, StoredDelta,
-    StoredLinear,
+    StoredLinear, ThreadPool,
 };
 
 pub struct Cpu {
     target: Target,
     pool: Arc<ThreadPool>,
     arena: RefCell<Arena>,
-    scratch: RefCell<linear::Scratch>,
+    scratch: RefCell<matmul::Scratch>,
     logits: Activations,
 }
 
@@ -144,7 +139,7 @@ impl Backend for Cpu {
     }
 
     fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        linear::multiply(self.target.isa, &self.pool, &mut self.scratch.borrow_mut(), input, matrix, output);
+        matmul::multiply(self.target.isa, &self.pool, &mut self.scratch.borrow_mut(), input, matrix, output);
         Ok(())
     }
 
@@ -187,7 +182,7 @@ impl Backend for Cpu {
     }
 
     fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
-        linear::multiply(self.target.isa, &self.pool, self.scratch.get_mut(), input, matrix, &mut self.logits);
+        matmul::multiply(self.target.isa, &self.pool, self.scratch.get_mut(), input, matrix, &mut self.logits);
         Ok(queries.iter().map(|query| LogitsRow::new(self.logits.row(query.row), self.target.isa)).collect())
     }
 }

@@ -1,7 +1,6 @@
 //! RMS norm, alone and fused with the residual sum.
 
-use super::linear::ROWS_PER_TASK;
-use super::memory::Activations;
+use super::activations::{Activations, ROWS_PER_TASK};
 use crate::backend::disjoint::Disjoint;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector};
 use crate::backend::thread_pool::ThreadPool;

@@ -5,7 +5,7 @@
 //! An AMD core does best with one. Those with AVX-512 also gain up to a third if lines are fetched from further
 //! ahead, and only into the second-level cache.
 
-use super::microkernel::TILE_PANELS;
+use super::tile::TILE_PANELS;
 use crate::backend::simd::{CacheLine, Vector, is_amd, prefetch, prefetch_run, prefetch_soon};
 
 const LINE: usize = size_of::<CacheLine>();

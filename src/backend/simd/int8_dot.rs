@@ -1,25 +1,9 @@
 //! Integer vectors, and products of bytes. They are exact, so every instruction set gives the same sums.
 
-use super::{CacheLine, Vector};
+use super::Vector;
 
 /// An 8-bit weight is stored with this added, because the x86 instructions take one unsigned operand.
 pub const WEIGHT_OFFSET: i32 = 128;
-
-/// 32 bits for each of 16 columns: a sum, packed scales, or the codes of four consecutive depths.
-pub trait Words: Copy {
-    fn splat(word: u32) -> Self;
-    fn load(line: &CacheLine) -> Self;
-    fn line(self) -> CacheLine;
-    /// `bits` is below 32.
-    fn shift_left(self, bits: usize) -> Self;
-    /// `bits` is below 32. Zeros come in.
-    fn shift_right(self, bits: usize) -> Self;
-    fn and(self, other: Self) -> Self;
-    fn or(self, other: Self) -> Self;
-    fn add(self, other: Self) -> Self;
-    /// Replaces each byte, which is below 16, with that entry of `table`.
-    fn look_up(self, table: &[u8; 16]) -> Self;
-}
 
 pub type WordsOf<I> = <<I as Int8Dot>::Vector as Vector>::Words;
 

@@ -4,10 +4,10 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 
-use super::dot::{Bf16, F16, Narrow, Widening};
+use super::float_dot::{Bf16, F16, Narrow, Widening};
 #[cfg(target_arch = "aarch64")]
 use super::neon;
-use super::plain::Plain;
+use super::scalar::Plain;
 #[cfg(target_arch = "x86_64")]
 use super::x86;
 use super::{HalfType, IntegerKernel, Kernel};

@@ -5,7 +5,7 @@ use std::arch::asm;
 
 use bytemuck::cast;
 
-use super::dot::{Narrow, Widening};
+use super::float_dot::{Narrow, Widening};
 use super::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
 
 pub fn has_dot_product() -> bool {

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use crate::backend::simd::dot::{Narrow, Widening};
+use crate::backend::simd::float_dot::{Narrow, Widening};
 use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
 
 #[target_feature(enable = "avx2,fma,f16c,bmi1")]

@@ -6,7 +6,7 @@ use std::mem::transmute;
 
 use bytemuck::cast;
 
-use crate::backend::simd::dot::{Narrow, Widening};
+use crate::backend::simd::float_dot::{Narrow, Widening};
 use crate::backend::simd::{
     CacheLine, Dot, HalfType, Int8Dot, IntegerKernel, Kernel, LANES, Lanes, Step, Vector, Words,
 };

@@ -3,9 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::layout::{Layout, QUADS, STRIPE};
-use crate::backend::cpu::linear::ROWS_PER_TASK;
-use crate::backend::cpu::memory::Activations;
-use crate::backend::cpu::microkernel::Strided;
+use crate::backend::cpu::activations::{Activations, ROWS_PER_TASK};
+use crate::backend::cpu::tile::Strided;
 use crate::backend::q8;
 use crate::backend::simd::{Dot, Int8Dot, IntegerKernel, Isa, Kernel};
 use crate::backend::thread_pool::ThreadPool;

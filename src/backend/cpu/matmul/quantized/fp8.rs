@@ -5,13 +5,15 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
+use super::gemm::Scratch;
 use super::layout::{Layout, Panels, STRIPE};
-use super::{Scratch, scales};
-use crate::backend::cpu::floats::Operands;
-use crate::backend::cpu::gemm_loop::{Sweep, Tiles};
-use crate::backend::cpu::memory::Activations;
-use crate::backend::cpu::microkernel::{Strided, TILE_PANELS, TILE_ROWS, pairs};
+use super::scales;
+use crate::backend::cpu::activations::Activations;
+use crate::backend::cpu::matmul::float_gemm::Operands;
+use crate::backend::cpu::matmul::float_microkernel::pairs;
+use crate::backend::cpu::matmul::gemm_loop::{Sweep, Tiles};
 use crate::backend::cpu::prefetch::Lookahead;
+use crate::backend::cpu::tile::{Strided, TILE_PANELS, TILE_ROWS};
 use crate::backend::simd::{CacheLine, Dot, Float32, Isa, Kernel, Lanes, Vector, Words};
 
 pub struct Block<'a> {

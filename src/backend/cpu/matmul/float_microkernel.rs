@@ -1,49 +1,9 @@
 //! The register tile that linear layers and attention share: a few rows times a few panels.
 
-use std::ops::Range;
-
-use super::memory::Activations;
-use super::prefetch::Lookahead;
+use crate::backend::cpu::activations::Activations;
+use crate::backend::cpu::prefetch::Lookahead;
+use crate::backend::cpu::tile::{Strided, TILE_PANELS, TILE_ROWS, across};
 use crate::backend::simd::{CacheLine, Lanes, Step, Vector};
-
-/// The most rows in a tile.
-pub const TILE_ROWS: usize = 6;
-/// The most panels in a tile.
-pub const TILE_PANELS: usize = 4;
-
-/// Cuts `rows` into the fewest tiles, as evenly as possible.
-pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    even_tiles(rows, TILE_ROWS)
-}
-
-pub fn even_tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let tiles = rows.div_ceil(most);
-    (0..tiles).map(move |tile| tile * rows / tiles..(tile + 1) * rows / tiles)
-}
-
-/// Rows of `T` that start `stride` elements apart.
-#[derive(Clone, Copy)]
-pub struct Strided<'a, T> {
-    pub data: &'a [T],
-    pub stride: usize,
-}
-
-impl<'a, T> Strided<'a, T> {
-    /// The same rows from `row` on, without their first `skip` elements.
-    #[inline(always)]
-    pub fn from(self, row: usize, skip: usize) -> Self {
-        Self { data: &self.data[row * self.stride + skip..], stride: self.stride }
-    }
-
-    #[inline(always)]
-    pub fn first<const N: usize>(self, length: usize) -> [&'a [T]; N] {
-        let mut rows = [&self.data[..length]; N];
-        for (index, row) in rows.iter_mut().enumerate() {
-            *row = &self.data[index * self.stride..][..length];
-        }
-        rows
-    }
-}
 
 /// Rows that hold activations in the form that `D` reads.
 #[inline(always)]
@@ -52,16 +12,6 @@ pub fn pairs<D: Step>(rows: &Activations) -> Strided<'_, D::Pair> {
         data: bytemuck::cast_slice(rows.vectors()),
         stride: rows.stride() * size_of::<Lanes>() / size_of::<D::Pair>(),
     }
-}
-
-/// Element `at` of each row.
-#[inline(always)]
-pub fn across<T, LogitsRow: AsRef<[T]> + ?Sized, const N: usize>(rows: [&LogitsRow; N], at: usize) -> [&T; N] {
-    let mut elements = [&rows[0].as_ref()[at]; N];
-    for index in 0..N {
-        elements[index] = &rows[index].as_ref()[at];
-    }
-    elements
 }
 
 /// The product of `rows` rows of activations and `panels` panels, over `depth` lines.

@@ -8,7 +8,7 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::backend::cpu::Cpu;
-use crate::backend::cpu::memory::Activations;
+use crate::backend::cpu::activations::Activations;
 use crate::backend::encoding::{Offset, QuantizedRows, Scheme, Values};
 use crate::backend::{Backend, DType, HalfType, Isa, Stored, StoredLinear, ThreadPool};
 

@@ -1,23 +1,35 @@
 //! Several rows times one block of panels, whose codes and scales are unpacked a chunk or a slab at a time.
 
 use std::array::from_mut;
+use std::cell::RefCell;
 use std::hint::black_box;
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::activations::{QuantizedActivations, QuantizedInput};
+use super::activations::QuantizedInput;
+use super::int8_microkernel::{Form, Stripe};
 use super::layout::{Layout, Panels, QUADS, STRIPE};
-use super::microkernel::{Form, Tile};
 use super::scales::GroupScales;
-use super::{Scratch, codes, scales};
-use crate::backend::cpu::gemm_loop::{CHUNK_LINES, Sweep, Tiles};
-use crate::backend::cpu::microkernel::{TILE_PANELS, TILE_ROWS, across};
+use super::{codes, scales};
+use crate::backend::cpu::matmul::gemm_loop::{CHUNK_LINES, Sweep, Tiles};
 use crate::backend::cpu::prefetch::Lookahead;
-use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Isa, Lanes, Vector, Words, WordsOf};
+use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, across};
+use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Isa, Lanes, Vector};
 
 const _: () = assert!(CHUNK_LINES.is_multiple_of(STRIPE), "a chunk is whole stripes, of quads or of single depths");
+
+/// A chunk or a slab of a block, unpacked.
+#[derive(Default)]
+pub struct Scratch {
+    pub weights: Vec<CacheLine>,
+    pub scales: Vec<GroupScales>,
+}
+
+thread_local! {
+    pub static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
 
 /// Tiles are cut evenly, so some sizes never occur, and need not be compiled. One row alone goes to `gemv`.
 const fn fewest_rows(most: usize, is_slab: bool) -> usize {
@@ -133,53 +145,6 @@ impl<I: Int8Dot, F: Form> Operands<'_, I, F> {
             black_box(&mut *sums);
             for panel in 0..TILE_PANELS {
                 stripe.add_to::<I, F, 1>(panel, sums.each_mut().map(|sums| from_mut(&mut sums[panel])), lookahead);
-            }
-        }
-    }
-}
-
-/// One stripe of `R` rows and of a block.
-struct Stripe<'a, const R: usize> {
-    activations: [&'a QuantizedActivations; R],
-    panels: Panels<'a>,
-    number: usize,
-    scales: &'a [GroupScales],
-}
-
-impl<const R: usize> Stripe<'_, R> {
-    /// Adds the product with `P` panels, from `panel` on.
-    #[inline(always)]
-    fn add_to<I: Int8Dot, F: Form, const P: usize>(
-        &self,
-        panel: usize,
-        sums: [&mut [Lanes; P]; R],
-        lookahead: &mut impl Lookahead,
-    ) {
-        let mut lines = [&[][..]; P];
-        for p in 0..P {
-            lines[p] = self.panels.stripe(8, panel + p, self.number);
-        }
-        for group in 0..STRIPE / F::GROUP {
-            let mut tile = Tile::<I, F, R, P>::new(self.activations, group);
-            unroll!(|step| {
-                if step < F::GROUP_QUADS {
-                    let (quad, mut weights) = (group * F::GROUP_QUADS + step, [WordsOf::<I>::splat(0); P]);
-                    for p in 0..P {
-                        weights[p] = Words::load(&lines[p][quad]);
-                    }
-                    // The lookahead is told of four lines at a time, however many panels they are from.
-                    if step.is_multiple_of(TILE_PANELS / P) {
-                        lookahead.step::<TILE_PANELS>();
-                    }
-                    tile.multiply(quad, weights);
-                }
-            });
-            let GroupScales { scales, offsets } = &self.scales[group];
-            for p in 0..P {
-                let scales = [I::Vector::load(&scales[panel + p]), I::Vector::load(&offsets[panel + p])];
-                for r in 0..R {
-                    sums[r][p] = tile.add_to(I::Vector::load(&sums[r][p]), [r, p], scales).lanes();
-                }
             }
         }
     }

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::epilogue::OutputTile;
-use super::microkernel::{TILE_PANELS, TILE_ROWS, even_tiles};
-use super::prefetch::{LaterChunk, Lookahead, NextBlock, Streaming};
+use crate::backend::cpu::prefetch::{LaterChunk, Lookahead, NextBlock, Streaming};
+use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, even_tiles};
 use crate::backend::simd::{CacheLine, Lanes, Vector};
 
 /// Up to so many tiles, the time goes into waiting for the weights.

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use super::float_microkernel::{MicroKernel, pairs};
 use super::gemm_loop::{Sweep, Tiles};
-use super::memory::Activations;
-use super::microkernel::{MicroKernel, Strided, TILE_PANELS, TILE_ROWS, pairs};
-use super::prefetch::Lookahead;
+use crate::backend::cpu::activations::Activations;
+use crate::backend::cpu::prefetch::Lookahead;
+use crate::backend::cpu::tile::{Strided, TILE_PANELS, TILE_ROWS};
 use crate::backend::simd::{CacheLine, Dot, Float32, Kernel, Lanes, Step};
 
 /// The weights have 32 bits if `IS_F32`, and otherwise the format of the kernel's [`Dot`].

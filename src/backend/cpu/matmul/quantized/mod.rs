@@ -23,35 +23,23 @@ mod codes;
 mod fp8;
 mod gemm;
 mod gemv;
+mod int8_microkernel;
 mod layout;
-mod microkernel;
+mod packing;
 mod scales;
 #[cfg(test)]
 mod tests;
 
-use std::cell::RefCell;
-
 pub use activations::QuantizedInput;
-use gemm::Gemm;
+use gemm::{Gemm, SCRATCH};
 use gemv::{Gemv, Known};
+use int8_microkernel::Arithmetic;
 pub use layout::Layout;
-use microkernel::Arithmetic;
 
 use super::gemm_loop::Sweep;
-use super::memory::Activations;
+use crate::backend::cpu::activations::Activations;
 use crate::backend::encoding::Scheme;
-use crate::backend::simd::{CacheLine, Isa};
-
-/// A chunk or a slab of a block, unpacked.
-#[derive(Default)]
-struct Scratch {
-    weights: Vec<CacheLine>,
-    scales: Vec<scales::GroupScales>,
-}
-
-thread_local! {
-    static SCRATCH: RefCell<Scratch> = RefCell::default();
-}
+use crate::backend::simd::Isa;
 
 /// All rows times one block of integer codes.
 pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep) {

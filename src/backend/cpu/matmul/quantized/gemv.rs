@@ -3,12 +3,12 @@
 use std::marker::PhantomData;
 
 use super::activations::{QuantizedActivations, QuantizedInput};
+use super::int8_microkernel::{Form, Tile};
 use super::layout::{Layout, STRIPE, STRIPES};
-use super::microkernel::{Form, Tile};
 use super::{codes, scales};
-use crate::backend::cpu::gemm_loop::Sweep;
-use crate::backend::cpu::microkernel::TILE_PANELS;
+use crate::backend::cpu::matmul::gemm_loop::Sweep;
 use crate::backend::cpu::prefetch::{PanelsInTurn, Streaming};
+use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Vector, Words, WordsOf};
 
 /// A layout that is known when the kernel is compiled, or `()`.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::microkernel::TILE_PANELS;
+use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::disjoint::Disjoint;
 use crate::backend::simd::{LANES, Lanes, Vector, prefetch_to_write};
 

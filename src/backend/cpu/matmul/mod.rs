@@ -1,19 +1,26 @@
 //! Linear layers: puts the input into the form that each run of a matrix reads, and shares out the run's blocks.
 
-use super::epilogue::OutputTile;
-use super::floats;
-use super::gemm_loop::Sweep;
-use super::matrix::{Matrix, Run};
-use super::memory::Activations;
-use super::packing::Packing;
-use super::quantized::{self, QuantizedInput};
+mod epilogue;
+mod float_gemm;
+mod float_microkernel;
+mod gemm_loop;
+mod matrix;
+mod packing;
+mod quantized;
+
+use epilogue::OutputTile;
+pub use float_microkernel::{MicroKernel, pairs};
+use gemm_loop::Sweep;
+pub use matrix::Matrix;
+use matrix::Run;
+use packing::Packing;
+use quantized::QuantizedInput;
+
+use super::activations::{Activations, ROWS_PER_TASK};
 use crate::backend::disjoint::Disjoint;
 use crate::backend::encoding::Values;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Target};
 use crate::backend::thread_pool::ThreadPool;
-
-/// Rows for one task of a row-by-row operation. Fewer are not worth waking a worker.
-pub const ROWS_PER_TASK: usize = 16;
 
 /// The input of a linear layer, in the forms that are multiplied.
 #[derive(Default)]
@@ -44,9 +51,11 @@ pub fn multiply(
                 &Packing::Half(format) => {
                     let target = Target { isa, format };
                     let input = if target.run(RoundsActivations) { round(target, pool, input, rounded) } else { input };
-                    pool.run(blocks, |block| target.run(floats::Block::<false> { input, sweep: sweep(block) }));
+                    pool.run(blocks, |block| target.run(float_gemm::Block::<false> { input, sweep: sweep(block) }));
                 }
-                Packing::F32 => pool.run(blocks, |block| isa.run(floats::Block::<true> { input, sweep: sweep(block) })),
+                Packing::F32 => {
+                    pool.run(blocks, |block| isa.run(float_gemm::Block::<true> { input, sweep: sweep(block) }))
+                }
                 Packing::Quantized(layout) if layout.scheme.values == Values::E4M3 => {
                     pool.run(blocks, |block| quantized::multiply_fp8(isa, layout, input, sweep(block)));
                 }

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 
 use super::layout::{Layout, STRIPE, SUPERBLOCK};
 use crate::backend::DType;
-use crate::backend::cpu::microkernel::TILE_PANELS;
+use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::encoding::{Offset, Scheme};
 use crate::backend::simd::{CacheLine, Dot, Kernel, Lanes, Vector, Words};
 

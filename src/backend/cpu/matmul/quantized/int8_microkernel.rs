@@ -3,7 +3,11 @@
 use std::marker::PhantomData;
 
 use super::activations::QuantizedActivations;
-use crate::backend::simd::{Int8Dot, Vector, Words, WordsOf};
+use super::layout::{Panels, STRIPE};
+use super::scales::GroupScales;
+use crate::backend::cpu::prefetch::Lookahead;
+use crate::backend::cpu::tile::TILE_PANELS;
+use crate::backend::simd::{Int8Dot, Lanes, Vector, Words, WordsOf};
 
 /// What a tile is compiled for: the results of the methods of [`super::Layout`] that have these names.
 pub trait Form {
@@ -86,5 +90,52 @@ impl<'a, I: Int8Dot, F: Form, const R: usize, const P: usize> Tile<'a, I, F, R, 
             sum = offset.mul_add(I::Vector::splat(activations.sums[self.group]), sum);
         }
         I::Vector::from_integers(integers).mul_add(scale.mul(I::Vector::splat(activations.scale)), sum)
+    }
+}
+
+/// One stripe of `R` rows and of a block.
+pub struct Stripe<'a, const R: usize> {
+    pub activations: [&'a QuantizedActivations; R],
+    pub panels: Panels<'a>,
+    pub number: usize,
+    pub scales: &'a [GroupScales],
+}
+
+impl<const R: usize> Stripe<'_, R> {
+    /// Adds the product with `P` panels, from `panel` on.
+    #[inline(always)]
+    pub fn add_to<I: Int8Dot, F: Form, const P: usize>(
+        &self,
+        panel: usize,
+        sums: [&mut [Lanes; P]; R],
+        lookahead: &mut impl Lookahead,
+    ) {
+        let mut lines = [&[][..]; P];
+        for p in 0..P {
+            lines[p] = self.panels.stripe(8, panel + p, self.number);
+        }
+        for group in 0..STRIPE / F::GROUP {
+            let mut tile = Tile::<I, F, R, P>::new(self.activations, group);
+            unroll!(|step| {
+                if step < F::GROUP_QUADS {
+                    let (quad, mut weights) = (group * F::GROUP_QUADS + step, [WordsOf::<I>::splat(0); P]);
+                    for p in 0..P {
+                        weights[p] = Words::load(&lines[p][quad]);
+                    }
+                    // The lookahead is told of four lines at a time, however many panels they are from.
+                    if step.is_multiple_of(TILE_PANELS / P) {
+                        lookahead.step::<TILE_PANELS>();
+                    }
+                    tile.multiply(quad, weights);
+                }
+            });
+            let GroupScales { scales, offsets } = &self.scales[group];
+            for p in 0..P {
+                let scales = [I::Vector::load(&scales[panel + p]), I::Vector::load(&offsets[panel + p])];
+                for r in 0..R {
+                    sums[r][p] = tile.add_to(I::Vector::load(&sums[r][p]), [r, p], scales).lanes();
+                }
+            }
+        }
     }
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::epilogue::Epilogue;
-use super::memory::{Arena, Lines};
-use super::microkernel::TILE_PANELS;
 use super::packing::Packing;
 use crate::backend::StoredLinear;
+use crate::backend::cpu::memory::{Arena, Lines};
+use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::simd::{CacheLine, LANES, Lanes};
 use crate::backend::thread_pool::ThreadPool;
 

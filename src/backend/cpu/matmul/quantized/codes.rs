@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::layout::{Layout, Panels, QUADS};
-use crate::backend::cpu::microkernel::TILE_PANELS;
+use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::simd::{CacheLine, Dot, Kernel, Vector, Words};
 
 /// Some bits of a quad's four codes.
