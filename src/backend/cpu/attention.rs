@@ -357,11 +357,8 @@ impl Read<'_> {
                     panels: self.cache.layout.value_panels(),
                     depth: VALUE_DEPTH,
                 };
-                product.add_to(
-                    &mut scratch.sums.vectors_mut()[queries.start * sum_stride..],
-                    sum_stride,
-                    &mut lookahead,
-                );
+                let sums = &mut scratch.sums.vectors_mut()[queries.start * sum_stride..];
+                product.add_to(sums, sum_stride, &mut lookahead);
             }
         }
     }

@@ -46,27 +46,11 @@ impl<V: Vector> Step for Float32<V> {
     }
 }
 
-/// [`HalfType`] as a type.
-pub trait Narrow {
-    const FORMAT: HalfType;
-}
-
-pub struct Bf16;
-pub struct F16;
-
-impl Narrow for Bf16 {
-    const FORMAT: HalfType = HalfType::Bf16;
-}
-
-impl Narrow for F16 {
-    const FORMAT: HalfType = HalfType::F16;
-}
-
 /// Widens the packed values in registers and multiplies in f32.
-pub struct Widening<V, N>(PhantomData<(V, N)>);
+pub struct Widening<V, const IS_BF16: bool>(PhantomData<V>);
 
-impl<V: Vector, N: Narrow> Dot for Widening<V, N> {
-    const FORMAT: HalfType = N::FORMAT;
+impl<V: Vector, const IS_BF16: bool> Dot for Widening<V, IS_BF16> {
+    const FORMAT: HalfType = if IS_BF16 { HalfType::Bf16 } else { HalfType::F16 };
 
     #[inline(always)]
     fn to_pairs(values: &Lanes, pairs: &mut [[f32; 2]; LANES / 2]) {
@@ -74,7 +58,7 @@ impl<V: Vector, N: Narrow> Dot for Widening<V, N> {
     }
 }
 
-impl<V: Vector, N: Narrow> Step for Widening<V, N> {
+impl<V: Vector, const IS_BF16: bool> Step for Widening<V, IS_BF16> {
     type Vector = V;
     type Pair = [f32; 2];
 
@@ -89,7 +73,7 @@ impl<V: Vector, N: Narrow> Step for Widening<V, N> {
     }
 }
 
-impl<V: Vector, N: Narrow> Widening<V, N> {
+impl<V: Vector, const IS_BF16: bool> Widening<V, IS_BF16> {
     #[inline(always)]
     fn half_step<const R: usize, const P: usize>(
         sums: &mut [[V; P]; R],
@@ -99,10 +83,7 @@ impl<V: Vector, N: Narrow> Widening<V, N> {
     ) {
         let mut weights = [V::splat(0.0); P];
         for p in 0..P {
-            weights[p] = match N::FORMAT {
-                HalfType::Bf16 => V::widen_bf16(lines[p], half),
-                HalfType::F16 => V::widen_f16(lines[p], half),
-            };
+            weights[p] = if IS_BF16 { V::widen_bf16(lines[p], half) } else { V::widen_f16(lines[p], half) };
         }
         for r in 0..R {
             let activation = V::splat(pairs[r][half]);

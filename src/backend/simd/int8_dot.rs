@@ -1,6 +1,6 @@
 //! Integer vectors, and products of bytes. They are exact, so every instruction set gives the same sums.
 
-use super::Vector;
+use super::{Vector, Words};
 
 /// An 8-bit weight is stored with this added, because the x86 instructions take one unsigned operand.
 pub const WEIGHT_OFFSET: i32 = 128;
@@ -19,13 +19,21 @@ pub trait Int8Dot {
     const HAS_SHORT_SUMS: bool = false;
 
     /// `correction` cancels the offset of 8-bit weights over a group, for those that do not remove it from the weights.
-    fn start(correction: i32) -> WordsOf<Self>;
+    #[inline(always)]
+    fn start(correction: i32) -> WordsOf<Self> {
+        Words::splat(correction as u32)
+    }
+
     /// Takes 8-bit weights, which have [`WEIGHT_OFFSET`] added.
     fn prepare(weights: WordsOf<Self>) -> Self::Weights;
     fn add(sums: WordsOf<Self>, weights: Self::Weights, activations: i32) -> WordsOf<Self>;
 
     /// Takes unsigned weights below 64, which need no preparation. Short sums wrap.
-    fn add_small(sums: WordsOf<Self>, weights: WordsOf<Self>, activations: i32) -> WordsOf<Self>;
+    #[inline(always)]
+    fn add_small(sums: WordsOf<Self>, weights: WordsOf<Self>, activations: i32) -> WordsOf<Self> {
+        Self::add(sums, Self::prepare(weights), activations)
+    }
+
     /// Turns the sums of [`Int8Dot::add_small`] into one `i32` for each column.
     #[inline(always)]
     fn finish_small(sums: WordsOf<Self>) -> WordsOf<Self> {

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 
-use super::float_dot::{Bf16, F16, Narrow, Widening};
+use super::float_dot::Widening;
 #[cfg(target_arch = "aarch64")]
 use super::neon;
 use super::scalar::Plain;
@@ -24,6 +24,12 @@ enum Level {
     Avx512Bf16,
 }
 
+/// Whether the CPU has all of these features.
+#[cfg(target_arch = "x86_64")]
+macro_rules! has {
+    ($($feature:tt),+) => { $(is_x86_feature_detected!($feature))&&+ };
+}
+
 impl Level {
     const NAMES: [(Level, &str); 8] = [
         (Self::Plain, "plain"),
@@ -39,17 +45,17 @@ impl Level {
     fn is_present(self) -> bool {
         #[cfg(target_arch = "x86_64")]
         match self {
-            Self::Avx2 => return x86::has_avx2(),
-            Self::AvxVnni => return x86::has_avx_vnni(),
-            Self::Avx512 => return x86::has_avx512(),
-            Self::Avx512Vnni => return x86::has_avx512_vnni(),
-            Self::Avx512Bf16 => return x86::has_avx512_bf16(),
+            Self::Avx2 => return has!("avx2", "fma", "f16c", "bmi1"),
+            Self::AvxVnni => return Self::Avx2.is_present() && has!("avxvnni"),
+            Self::Avx512 => return Self::Avx2.is_present() && has!("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+            Self::Avx512Vnni => return Self::Avx512.is_present() && has!("avx512vnni"),
+            Self::Avx512Bf16 => return Self::Avx512Vnni.is_present() && has!("avx512bf16"),
             _ => {}
         }
         #[cfg(target_arch = "aarch64")]
         match self {
             Self::Neon => return true,
-            Self::NeonDot => return neon::has_dot_product(),
+            Self::NeonDot => return std::arch::is_aarch64_feature_detected!("dotprod"),
             _ => {}
         }
         self == Self::Plain
@@ -76,32 +82,34 @@ impl Isa {
 
     /// The best that this CPU has and that `SCONCE_ISA` allows.
     pub fn detect() -> Result<Self> {
-        let cap = match std::env::var("SCONCE_ISA") {
-            Ok(name) if !name.is_empty() => {
-                (Level::NAMES.iter().find(|(_, known)| *known == name)).map(|(level, _)| *level).with_context(|| {
-                    format!("SCONCE_ISA is {name:?}; use one of {:?}", Level::NAMES.map(|(_, name)| name))
-                })?
-            }
-            _ => return Ok(Self::best()),
+        let Some(name) = std::env::var("SCONCE_ISA").ok().filter(|name| !name.is_empty()) else {
+            return Ok(Self::best());
         };
-        Ok(Self::best_up_to(cap))
+        match Level::NAMES.into_iter().find(|(_, known)| *known == name) {
+            Some((cap, _)) => Ok(Self::best_up_to(cap)),
+            None => bail!("SCONCE_ISA is {name:?}; use one of {:?}", Level::NAMES.map(|(_, name)| name)),
+        }
     }
 
     /// Runs a kernel that reads no weights.
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        self.run_widening::<Bf16, K>(kernel)
+        self.run_widening::<true, K>(kernel)
     }
 
-    fn run_widening<N: Narrow, K: Kernel>(self, kernel: K) -> K::Output {
+    fn run_widening<const IS_BF16: bool, K: Kernel>(self, kernel: K) -> K::Output {
         match self.0 {
-            Level::Plain => kernel.run::<Widening<Plain, N>>(),
+            Level::Plain => kernel.run::<Widening<Plain, IS_BF16>>(),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: an `Isa` exists only for instruction sets that were detected, and each includes the earlier ones.
             level => unsafe {
-                if level < Level::Avx512 { x86::run_avx2::<N, K>(kernel) } else { x86::run_avx512::<N, K>(kernel) }
+                if level < Level::Avx512 {
+                    x86::run_avx2::<IS_BF16, K>(kernel)
+                } else {
+                    x86::run_avx512::<IS_BF16, K>(kernel)
+                }
             },
             #[cfg(target_arch = "aarch64")]
-            _ => neon::run::<N, K>(kernel),
+            _ => neon::run::<IS_BF16, K>(kernel),
             #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
             _ => unreachable!("only the plain level is present"),
         }
@@ -142,13 +150,18 @@ pub struct Target {
 }
 
 impl Target {
+    /// Whether this target's [`Dot`](super::Dot) reads activations that are rounded to bf16.
+    pub fn rounds_activations(self) -> bool {
+        (self.isa.0, self.format) == (Level::Avx512Bf16, HalfType::Bf16)
+    }
+
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
         match (self.isa.0, self.format) {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: an `Isa` exists only for instruction sets that were detected.
             (Level::Avx512Bf16, HalfType::Bf16) => unsafe { x86::run_avx512_bf16(kernel) },
-            (_, HalfType::Bf16) => self.isa.run_widening::<Bf16, K>(kernel),
-            (_, HalfType::F16) => self.isa.run_widening::<F16, K>(kernel),
+            (_, HalfType::Bf16) => self.isa.run_widening::<true, K>(kernel),
+            (_, HalfType::F16) => self.isa.run_widening::<false, K>(kernel),
         }
     }
 }

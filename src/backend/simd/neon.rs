@@ -5,16 +5,12 @@ use std::arch::asm;
 
 use bytemuck::cast;
 
-use super::float_dot::{Narrow, Widening};
+use super::float_dot::Widening;
 use super::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
 
-pub fn has_dot_product() -> bool {
-    std::arch::is_aarch64_feature_detected!("dotprod")
-}
-
 /// Every 64-bit Arm CPU has NEON.
-pub fn run<N: Narrow, K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<Widening<Neon, N>>()
+pub fn run<const IS_BF16: bool, K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Widening<Neon, IS_BF16>>()
 }
 
 #[target_feature(enable = "dotprod")]
@@ -32,24 +28,10 @@ struct Neon([float32x4_t; 4]);
 /// An array of an expression's values for each quarter of a vector.
 macro_rules! quarters {
     (|$at:ident| $value:expr) => {
-        [
-            {
-                let $at = 0;
-                $value
-            },
-            {
-                let $at = 1;
-                $value
-            },
-            {
-                let $at = 2;
-                $value
-            },
-            {
-                let $at = 3;
-                $value
-            },
-        ]
+        quarters!($at, $value, 0 1 2 3)
+    };
+    ($at:ident, $value:expr, $($index:literal)*) => {
+        [$({ let $at = $index; $value }),*]
     };
 }
 
@@ -100,13 +82,8 @@ impl Vector for Neon {
             Self(quarters!(|at| cast(vbicq_u32(cast(self.0[at]), vcltq_f32(value.0[at], floor.0[at])))))
         }
         fn exceeds(self, bound: Self) -> u16 {
-            let places: [uint32x4_t; 4] = cast(const {
-                let (mut places, mut lane) = ([0u32; 16], 0);
-                while lane < 16 {
-                    (places[lane], lane) = (1 << lane, lane + 1);
-                }
-                places
-            });
+            const PLACES: [u32; 16] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768];
+            let places: [uint32x4_t; 4] = cast(PLACES);
             let [a, b, c, d] = quarters!(|at| vbicq_u32(places[at], vcleq_f32(self.0[at], bound.0[at])));
             vaddvq_u32(vorrq_u32(vorrq_u32(a, b), vorrq_u32(c, d))) as u16
         }

@@ -2,8 +2,7 @@
 
 use std::array::from_fn;
 
-use half::slice::HalfBitsSliceExt;
-use half::slice::HalfFloatSliceExt;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 use super::{CacheLine, Int8Dot, LANES, Lanes, Vector, Words};
 
@@ -144,11 +143,6 @@ impl Int8Dot for Plain {
     const IS_SIMD: bool = false;
 
     #[inline(always)]
-    fn start(correction: i32) -> [u32; LANES] {
-        [correction as u32; LANES]
-    }
-
-    #[inline(always)]
     fn prepare(weights: [u32; LANES]) -> Self::Weights {
         weights
     }
@@ -164,10 +158,5 @@ impl Int8Dot for Plain {
             }
         }
         bytemuck::cast(sums)
-    }
-
-    #[inline(always)]
-    fn add_small(sums: [u32; LANES], weights: [u32; LANES], activations: i32) -> [u32; LANES] {
-        <Self as Int8Dot>::add(sums, weights, activations)
     }
 }

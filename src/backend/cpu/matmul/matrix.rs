@@ -82,13 +82,6 @@ fn panels_in_order(parts: &[StoredLinear]) -> Vec<Vec<Source<'_>>> {
     panels
 }
 
-/// A panel of each part in turn, so that one tile holds both factors of a gated output.
-fn panels_in_turn(parts: &[StoredLinear]) -> Vec<Vec<Source<'_>>> {
-    let outputs = parts[0].weight.rows();
-    let panel = |layer, start: usize| vec![Source { layer, columns: start..outputs.min(start + LANES), lane: 0 }];
-    (0..outputs).step_by(LANES).flat_map(|start| parts.iter().map(move |layer| panel(layer, start))).collect()
-}
-
 /// Outputs that have one encoding, as panels of 16 columns, padded with zeros to whole blocks of [`TILE_PANELS`].
 pub struct Run {
     lines: Lines,
@@ -114,7 +107,9 @@ impl Run {
         let parts = parts.iter().map(buffered).collect::<Result<Vec<_>>>()?;
         let (first, rows) = (&parts[0].weight, parts.iter().map(|part| part.weight.rows()).sum());
         let (panels, outputs) = if finish == Epilogue::Gate {
-            (panels_in_turn(&parts), first.rows())
+            // Gate and up panels alternate, so that one tile holds both factors of an output.
+            let pairs = panels_in_order(&parts[..1]).into_iter().zip(panels_in_order(&parts[1..]));
+            (pairs.flat_map(|(gate, up)| [gate, up]).collect(), first.rows())
         } else {
             (panels_in_order(&parts), rows)
         };

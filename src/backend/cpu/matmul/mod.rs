@@ -50,7 +50,7 @@ pub fn multiply(
             match &run.packing {
                 &Packing::Half(format) => {
                     let target = Target { isa, format };
-                    let input = if target.run(RoundsActivations) { round(target, pool, input, rounded) } else { input };
+                    let input = if target.rounds_activations() { round(target, pool, input, rounded) } else { input };
                     pool.run(blocks, |block| target.run(float_gemm::Block::<false> { input, sweep: sweep(block) }));
                 }
                 Packing::F32 => {
@@ -75,22 +75,17 @@ fn sweep<'a>(run: &'a Run, block: usize, rows: usize, output: &'a Disjoint<'a, f
     Sweep { rows, block, bias, sink: OutputTile { columns, finish: run.finish, output, stride } }
 }
 
-fn reorder<'a>(
-    pool: &ThreadPool,
-    input: &Activations,
-    order: &[u32],
-    reordered: &'a mut Activations,
-) -> &'a Activations {
-    reordered.reshape(input.count(), input.width());
-    let stride = reordered.stride();
-    pool.for_each_chunk(reordered.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
-        for (output, row) in output.chunks_mut(stride).zip(task * ROWS_PER_TASK..) {
+fn reorder<'a>(pool: &ThreadPool, input: &Activations, order: &[u32], output: &'a mut Activations) -> &'a Activations {
+    output.reshape(input.count(), input.width());
+    let stride = output.stride();
+    pool.for_each_chunk(output.vectors_mut(), ROWS_PER_TASK * stride, |task, rows| {
+        for (output, row) in rows.chunks_mut(stride).zip(task * ROWS_PER_TASK..) {
             let ((output, padding), row) = (output.as_flattened_mut().split_at_mut(order.len()), input.row(row));
             output.iter_mut().zip(order).for_each(|(output, &at)| *output = row[at as usize]);
             padding.fill(0.0);
         }
     });
-    reordered
+    output
 }
 
 fn round<'a>(target: Target, pool: &ThreadPool, input: &Activations, rounded: &'a mut Activations) -> &'a Activations {
@@ -100,16 +95,6 @@ fn round<'a>(target: Target, pool: &ThreadPool, input: &Activations, rounded: &'
         target.run(Round { input, first_row: task * ROWS_PER_TASK, output, stride });
     });
     rounded
-}
-
-struct RoundsActivations;
-
-impl Kernel for RoundsActivations {
-    type Output = bool;
-
-    fn run<D: Dot>(self) -> bool {
-        size_of::<D::Pair>() < size_of::<[f32; 2]>()
-    }
 }
 
 struct Round<'a> {

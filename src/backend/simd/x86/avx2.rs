@@ -5,12 +5,12 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use crate::backend::simd::float_dot::{Narrow, Widening};
+use crate::backend::simd::float_dot::Widening;
 use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
 
 #[target_feature(enable = "avx2,fma,f16c,bmi1")]
-pub fn run_avx2<N: Narrow, K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<Widening<Avx2, N>>()
+pub fn run_avx2<const IS_BF16: bool, K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Widening<Avx2, IS_BF16>>()
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -162,10 +162,19 @@ struct AvxVnni;
 
 impl Int8Dot for AvxVnni {
     type Vector = Avx2;
+    type Weights = Avx2Words;
     const ROWS: usize = 6;
 
-    vnni_methods!(Avx2Words, |sums, weights, four| [
-        in_register(_mm256_dpbusd_avx_epi32(sums[0], weights[0], four[0])),
-        in_register(_mm256_dpbusd_avx_epi32(sums[1], weights[1], four[1])),
-    ]);
+    #[inline(always)]
+    fn prepare(weights: Avx2Words) -> Avx2Words {
+        weights
+    }
+
+    intrinsic_methods! {
+        fn add(sums: Avx2Words, weights: Avx2Words, activations: i32) -> Avx2Words {
+            let four = Avx2Words::splat(activations as u32).0;
+            let low = in_register(_mm256_dpbusd_avx_epi32(sums.0[0], weights.0[0], four[0]));
+            Avx2Words([low, in_register(_mm256_dpbusd_avx_epi32(sums.0[1], weights.0[1], four[1]))])
+        }
+    }
 }

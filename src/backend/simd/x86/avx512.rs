@@ -6,14 +6,14 @@ use std::mem::transmute;
 
 use bytemuck::cast;
 
-use crate::backend::simd::float_dot::{Narrow, Widening};
+use crate::backend::simd::float_dot::Widening;
 use crate::backend::simd::{
     CacheLine, Dot, HalfType, Int8Dot, IntegerKernel, Kernel, LANES, Lanes, Step, Vector, Words,
 };
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1")]
-pub fn run_avx512<N: Narrow, K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<Widening<Avx512, N>>()
+pub fn run_avx512<const IS_BF16: bool, K: Kernel>(kernel: K) -> K::Output {
+    kernel.run::<Widening<Avx512, IS_BF16>>()
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1,avx512bf16")]
@@ -33,19 +33,10 @@ impl Vector for Avx512 {
     type Words = Avx512Words;
     const REGISTERS: usize = 32;
 
-    #[inline(always)]
-    fn load(lanes: &Lanes) -> Self {
-        // SAFETY: any 16 `f32` are a vector.
-        Self(unsafe { transmute::<Lanes, __m512>(*lanes) })
-    }
-
-    #[inline(always)]
-    fn lanes(self) -> Lanes {
-        // SAFETY: a vector is 16 `f32`.
-        unsafe { transmute::<__m512, Lanes>(self.0) }
-    }
-
+    // Each `transmute` below is between types of 64 bytes for which any bits are valid.
     intrinsic_methods! {
+        fn load(lanes: &Lanes) -> Self { Self(transmute::<Lanes, __m512>(*lanes)) }
+        fn lanes(self) -> Lanes { transmute::<__m512, Lanes>(self.0) }
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
         fn from_integers(words: Avx512Words) -> Self { Self(_mm512_cvtepi32_ps(words.0)) }
         fn add(self, other: Self) -> Self { Self(_mm512_add_ps(self.0, other.0)) }
@@ -133,7 +124,18 @@ fn in_wide_register(mut sums: __m512i) -> __m512i {
 
 impl Int8Dot for Avx512 {
     type Vector = Self;
+    type Weights = Avx512Words;
     const ROWS: usize = 6;
 
-    vnni_methods!(Avx512Words, |sums, weights, four| in_wide_register(_mm512_dpbusd_epi32(sums, weights, four)));
+    #[inline(always)]
+    fn prepare(weights: Avx512Words) -> Avx512Words {
+        weights
+    }
+
+    intrinsic_methods! {
+        fn add(sums: Avx512Words, weights: Avx512Words, activations: i32) -> Avx512Words {
+            let four = Avx512Words::splat(activations as u32).0;
+            Avx512Words(in_wide_register(_mm512_dpbusd_epi32(sums.0, weights.0, four)))
+        }
+    }
 }

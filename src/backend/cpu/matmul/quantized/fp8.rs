@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::gemm::Scratch;
+use super::gemm::{SCRATCH, Scratch};
 use super::layout::{Layout, Panels, STRIPE};
 use super::scales;
 use crate::backend::cpu::activations::Activations;
@@ -16,12 +16,17 @@ use crate::backend::cpu::prefetch::Lookahead;
 use crate::backend::cpu::tile::{Strided, TILE_PANELS, TILE_ROWS};
 use crate::backend::simd::{CacheLine, Dot, Float32, Isa, Kernel, Lanes, Vector, Words};
 
-pub struct Block<'a> {
-    pub isa: Isa,
-    pub layout: &'a Layout,
-    pub input: &'a Activations,
-    pub sweep: Sweep<'a>,
-    pub scratch: &'a mut Scratch,
+/// All rows times one block of FP8 codes.
+pub fn multiply_fp8(isa: Isa, layout: &Layout, input: &Activations, sweep: Sweep) {
+    SCRATCH.with_borrow_mut(|scratch| isa.run(Block { isa, layout, input, sweep, scratch }));
+}
+
+struct Block<'a> {
+    isa: Isa,
+    layout: &'a Layout,
+    input: &'a Activations,
+    sweep: Sweep<'a>,
+    scratch: &'a mut Scratch,
 }
 
 impl Kernel for Block<'_> {

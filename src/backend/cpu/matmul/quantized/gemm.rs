@@ -36,19 +36,15 @@ const fn fewest_rows(most: usize, is_slab: bool) -> usize {
     if is_slab || most == 2 { most - 1 } else { 2 }
 }
 
-pub struct Gemm<'a, F>(Operands<'a, (), F>, Sweep<'a>);
-
-impl<'a, F> Gemm<'a, F> {
-    pub fn new(
-        isa: Isa,
-        layout: &'a Layout,
-        input: &'a QuantizedInput,
-        sweep: Sweep<'a>,
-        scratch: &'a mut Scratch,
-    ) -> Self {
-        Self(Operands { isa, layout, input, block: sweep.block, scratch, types: PhantomData }, sweep)
-    }
+/// Runs one task with the micro-kernel that is compiled for `F`.
+pub fn multiply<F: Form>(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep) {
+    SCRATCH.with_borrow_mut(|scratch| {
+        let operands = Operands { isa, layout, input, block: sweep.block, scratch, types: PhantomData };
+        isa.run_integers(Gemm::<F>(operands, sweep));
+    });
 }
+
+struct Gemm<'a, F>(Operands<'a, (), F>, Sweep<'a>);
 
 impl<F: Form> IntegerKernel for Gemm<'_, F> {
     #[inline(always)]
@@ -73,8 +69,8 @@ impl<I: Int8Dot, F: Form> Tiles for Operands<'_, I, F> {
 
     #[inline(always)]
     fn prepare(&mut self, quads: Range<usize>) {
-        let (Self { isa, layout, block, .. }, stripes) = (&*self, quads.start / QUADS..quads.end / QUADS);
-        let (isa, layout, block) = (*isa, *layout, *block);
+        let Self { isa, layout, block, .. } = *self;
+        let stripes = quads.start / QUADS..quads.end / QUADS;
         isa.run(scales::Expand { layout, block, stripes: stripes.clone(), output: &mut self.scratch.scales });
         if layout.scheme.bits < 8 {
             let output = &mut self.scratch.weights;

@@ -31,13 +31,12 @@ mod scales;
 mod tests;
 
 pub use activations::QuantizedInput;
-use gemm::{Gemm, SCRATCH};
+pub use fp8::multiply_fp8;
 use gemv::{Gemv, Known};
 use int8_microkernel::Arithmetic;
 pub use layout::Layout;
 
 use super::gemm_loop::Sweep;
-use crate::backend::cpu::activations::Activations;
 use crate::backend::encoding::Scheme;
 use crate::backend::simd::Isa;
 
@@ -67,9 +66,7 @@ pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep)
                     $(if sweep.rows == 1 && layout.scheme.bits == $code_bits {
                         return isa.run_integers(Gemv::<Own, (), $code_bits>::new(layout, input, sweep));
                     })?
-                    SCRATCH.with_borrow_mut(|scratch| {
-                        isa.run_integers(Gemm::<Own>::new(isa, layout, input, sweep, scratch));
-                    })
+                    gemm::multiply::<Own>(isa, layout, input, sweep)
                 })*
                 _ => unreachable!("no kernel takes {:?}", layout.scheme),
             }
@@ -84,9 +81,4 @@ pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep)
         8, 32, false, one row: 8;
         8, 32, true, one row: 8;
     }
-}
-
-/// All rows times one block of FP8 codes.
-pub fn multiply_fp8(isa: Isa, layout: &Layout, input: &Activations, sweep: Sweep) {
-    SCRATCH.with_borrow_mut(|scratch| isa.run(fp8::Block { isa, layout, input, sweep, scratch }));
 }
