@@ -12,19 +12,17 @@ const CACHE_VALUES: f64 = 2.0 * 8.0 * 128.0 * 28.0;
 
 fn main() -> anyhow::Result<()> {
     let Hardware { isa, pool, .. } = Hardware::open(DeviceChoice::Cpu, None)?;
-    let (bandwidth, flops) = (roofline::bandwidth(isa, &pool)?, roofline::arithmetic(isa, &pool));
-    let (byte_operations, small_operations) =
-        (roofline::integer_arithmetic::<false>(isa, &pool), roofline::integer_arithmetic::<true>(isa, &pool));
-    let [gigabytes, gigaflops, bytes, small] =
-        [bandwidth, flops, byte_operations, small_operations].map(|rate| rate / 1e9);
+    let (bandwidth, flops) = (roofline::bandwidth(isa, &pool)?, roofline::peak_flops(isa, &pool));
+    let (int8_ops, low_bit_ops) =
+        (roofline::peak_int8_ops::<false>(isa, &pool), roofline::peak_int8_ops::<true>(isa, &pool));
+    let [gigabytes, gigaflops, bytes, low_bit] = [bandwidth, flops, int8_ops, low_bit_ops].map(|rate| rate / 1e9);
     println!(
         "{isa}, {} threads: {gigabytes:.1} GB/s, {gigaflops:.0} GFLOP/s, {bytes:.0} GOP/s with 8-bit weights, \
-         {small:.0} with narrower ones",
+         {low_bit:.0} with narrower ones",
         pool.threads()
     );
 
-    let formats =
-        [("q4_k_m", Q4_K_M_BYTES, small_operations), ("q8_0", 34.0 / 32.0, byte_operations), ("bf16", 2.0, flops)];
+    let formats = [("q4_k_m", Q4_K_M_BYTES, low_bit_ops), ("q8_0", 34.0 / 32.0, int8_ops), ("bf16", 2.0, flops)];
     for (format, weight_bytes, operations) in formats {
         // A weight costs a token two operations. A cache value costs four, since two query heads read it.
         let token_seconds =

@@ -5,7 +5,7 @@ use crate::backend::Candidate;
 
 /// The best `width` tokens in order, without those at minus infinity. `None` if the row holds NaN or plus infinity.
 pub fn shortlist(isa: Isa, logits: &[f32], width: usize) -> Option<Vec<Candidate>> {
-    isa.run(Shortlist { logits, width: width.clamp(1, logits.len().max(1)) })
+    isa.run(TopK { logits, width: width.clamp(1, logits.len().max(1)) })
 }
 
 /// With `gap = (logit - best) * scale`, the sums of `e^gap` and of `gap * e^gap` over the logits that reach `floor`.
@@ -15,30 +15,30 @@ pub fn exp_sums(isa: Isa, logits: &[f32], best: f32, scale: f32, floor: f32) -> 
 
 /// The whole vectors, and the rest padded with minus infinity.
 #[inline(always)]
-fn split(logits: &[f32]) -> (&[Lanes], [Lanes; 1]) {
+fn split_padded(logits: &[f32]) -> (&[Lanes], [Lanes; 1]) {
     let (vectors, rest) = logits.as_chunks();
     let mut last = [f32::NEG_INFINITY; LANES];
     last[..rest.len()].copy_from_slice(rest);
     (vectors, [last])
 }
 
-struct Shortlist<'a> {
+struct TopK<'a> {
     logits: &'a [f32],
     width: usize,
 }
 
-impl Kernel for Shortlist<'_> {
+impl Kernel for TopK<'_> {
     type Output = Option<Vec<Candidate>>;
 
     /// Collects what beats the worst of the best so far, and raises that bar whenever the list has doubled.
     #[inline(always)]
     fn run<D: Dot>(self) -> Self::Output {
         let mut best = Vec::with_capacity(2 * self.width + LANES);
-        let mut bar = D::Vector::splat(f32::NEG_INFINITY);
-        let (vectors, last) = split(self.logits);
+        let mut threshold = D::Vector::splat(f32::NEG_INFINITY);
+        let (vectors, last) = split_padded(self.logits);
         for (part, start) in [(vectors, 0), (&last, vectors.len())] {
             for (index, lanes) in part.iter().enumerate() {
-                let mut above = D::Vector::load(lanes).exceeds(bar);
+                let mut above = D::Vector::load(lanes).mask_above(threshold);
                 if above == 0 {
                     continue;
                 }
@@ -51,7 +51,7 @@ impl Kernel for Shortlist<'_> {
                     above &= above - 1;
                 }
                 if best.len() >= 2 * self.width {
-                    bar = D::Vector::splat(best.select_nth_unstable_by(self.width - 1, Candidate::rank).1.logit);
+                    threshold = D::Vector::splat(best.select_nth_unstable_by(self.width - 1, Candidate::rank).1.logit);
                     best.truncate(self.width);
                 }
             }
@@ -75,12 +75,12 @@ impl Kernel for ExpSums<'_> {
     #[inline(always)]
     fn run<D: Dot>(self) -> (f64, f64) {
         let splat = D::Vector::splat;
-        let (vectors, last) = split(self.logits);
+        let (vectors, last) = split_padded(self.logits);
         let mut totals = [[0.0; LANES]; 2];
         // Short runs are summed in f32 and the runs in f64, so that the best token does not swallow the tail.
-        for run in vectors.chunks(16).chain([&last[..]]) {
+        for chunk in vectors.chunks(16).chain([&last[..]]) {
             let (mut mass, mut weighted) = (splat(0.0), splat(0.0));
-            for lanes in run {
+            for lanes in chunk {
                 let logits = D::Vector::load(lanes);
                 let gap = logits.sub(splat(self.best)).mul(splat(self.scale)).max(splat(-100.0));
                 let weight = gap.exp().zero_where_below(logits, splat(self.floor));

@@ -15,7 +15,7 @@ const SPIN_TIME: Duration = Duration::from_millis(2);
 /// Keeps a counter on a cache line of its own.
 #[derive(Default)]
 #[repr(align(128))]
-struct Counter(AtomicUsize);
+struct PaddedCounter(AtomicUsize);
 
 /// What every thread runs, given its number.
 struct Job<'a>(&'a (dyn Fn(usize) + Sync));
@@ -23,26 +23,26 @@ struct Job<'a>(&'a (dyn Fn(usize) + Sync));
 #[derive(Default)]
 struct Shared {
     /// Counts the jobs, so that a worker notices a new one.
-    epoch: Counter,
+    epoch: PaddedCounter,
     /// The workers that may be looking at `job`.
-    inside: Counter,
+    active_workers: PaddedCounter,
     /// Null between jobs.
     job: AtomicPtr<Job<'static>>,
     worker_panicked: AtomicBool,
-    closing: AtomicBool,
+    is_shutting_down: AtomicBool,
 }
 
 pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     /// The next task in each thread's share. The lock admits one job at a time.
-    cursors: Mutex<Vec<Counter>>,
+    cursors: Mutex<Vec<PaddedCounter>>,
 }
 
 impl ThreadPool {
     /// `threads` counts the caller, which works too.
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let cursors = Mutex::new((0..threads).map(|_| Counter::default()).collect());
+        let cursors = Mutex::new((0..threads).map(|_| PaddedCounter::default()).collect());
         let mut pool = Self { shared: Arc::default(), workers: Vec::new(), cursors };
         for number in 1..threads {
             let shared = Arc::clone(&pool.shared);
@@ -65,12 +65,12 @@ impl ThreadPool {
         }
         let threads = self.threads();
         let cursors = self.cursors.lock().unwrap_or_else(PoisonError::into_inner);
-        let share_start = |thread: usize| thread * tasks / threads;
-        cursors.iter().enumerate().for_each(|(thread, cursor)| cursor.0.store(share_start(thread), Relaxed));
-        self.broadcast(&|me| {
-            for owner in (me..threads).chain(0..me) {
+        let partition_start = |thread: usize| thread * tasks / threads;
+        cursors.iter().enumerate().for_each(|(thread, cursor)| cursor.0.store(partition_start(thread), Relaxed));
+        self.broadcast(&|thread| {
+            for owner in (thread..threads).chain(0..thread) {
                 let claims = std::iter::repeat_with(|| cursors[owner].0.fetch_add(1, Relaxed));
-                claims.take_while(|&number| number < share_start(owner + 1)).for_each(&task);
+                claims.take_while(|&number| number < partition_start(owner + 1)).for_each(&task);
             }
         });
     }
@@ -100,7 +100,7 @@ impl ThreadPool {
         self.wake_workers();
         let outcome = catch_unwind(AssertUnwindSafe(|| work(0)));
         shared.job.store(std::ptr::null_mut(), SeqCst);
-        while !spin_until(|| shared.inside.0.load(SeqCst) == 0) {}
+        while !spin_until(|| shared.active_workers.0.load(SeqCst) == 0) {}
         let worker_panicked = shared.worker_panicked.swap(false, Relaxed);
         if let Err(panic) = outcome {
             resume_unwind(panic);
@@ -116,7 +116,7 @@ impl ThreadPool {
 
 impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.shared.closing.store(true, SeqCst);
+        self.shared.is_shutting_down.store(true, SeqCst);
         self.wake_workers();
         for worker in self.workers.drain(..) {
             // Workers catch their tasks' panics, so there is nothing to report.
@@ -128,22 +128,22 @@ impl Drop for ThreadPool {
 impl Shared {
     fn work(&self, number: usize) {
         let mut seen = 0;
-        while !self.closing.load(SeqCst) {
+        while !self.is_shutting_down.load(SeqCst) {
             let idle_since = Instant::now();
-            while !spin_until(|| self.epoch.0.load(SeqCst) != seen || self.closing.load(Relaxed)) {
+            while !spin_until(|| self.epoch.0.load(SeqCst) != seen || self.is_shutting_down.load(Relaxed)) {
                 if idle_since.elapsed() > SPIN_TIME {
                     thread::park();
                 }
             }
             seen = self.epoch.0.load(SeqCst);
-            self.inside.0.fetch_add(1, SeqCst);
-            // SAFETY: `broadcast` clears the pointer and then waits for `inside` to reach 0 before the job goes away.
+            self.active_workers.0.fetch_add(1, SeqCst);
+            // SAFETY: `broadcast` clears the pointer and then waits for `active_workers` to reach 0 before the job goes away.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() }
                 && catch_unwind(AssertUnwindSafe(|| job.0(number))).is_err()
             {
                 self.worker_panicked.store(true, Relaxed);
             }
-            self.inside.0.fetch_sub(1, SeqCst);
+            self.active_workers.0.fetch_sub(1, SeqCst);
         }
     }
 }
@@ -177,7 +177,7 @@ mod tests {
     }
 
     #[test]
-    fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
+    fn a_panic_reaches_the_caller_and_the_pool_stays_usable() {
         let pool = ThreadPool::new(3).unwrap();
         for failing in 0..30 {
             assert!(catch_unwind(AssertUnwindSafe(|| pool.run(30, |task| assert_ne!(task, failing)))).is_err());

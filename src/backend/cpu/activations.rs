@@ -60,7 +60,7 @@ impl Activations {
     }
 
     /// Gives it this shape, for threads that write single values, and returns the distance between rows too.
-    pub fn share(&mut self, count: usize, width: usize) -> (Disjoint<'_, f32>, usize) {
+    pub fn reshape_shared(&mut self, count: usize, width: usize) -> (Disjoint<'_, f32>, usize) {
         self.reshape(count, width);
         let stride = self.stride() * LANES;
         self.vectors_mut().as_flattened_mut().chunks_mut(stride).for_each(|row| row[width..].fill(0.0));
@@ -68,7 +68,7 @@ impl Activations {
     }
 
     /// Zeroes the padding and returns the rest.
-    pub fn start_row(&mut self, row: usize) -> &mut [f32] {
+    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
         let (stride, width) = (self.stride(), self.width);
         let (values, padding) = self.vectors_mut()[row * stride..][..stride].as_flattened_mut().split_at_mut(width);
         padding.fill(0.0);

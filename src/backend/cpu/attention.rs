@@ -7,13 +7,13 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::activations::{Activations, copy_padded};
-use super::kv_cache::{Cache, KEY_PANELS, VALUE_DEPTH, Writer};
+use super::kv_cache::{KEY_PANELS, KvCache, KvWriter, VALUE_DEPTH};
 use super::matmul::{MicroKernel, pairs};
 use super::norm::Norm;
-use super::prefetch::{Bursts, Lookahead, Scattered};
+use super::prefetch::{BurstPrefetcher, PagePrefetcher, Prefetcher};
 use super::tile::{Strided, row_tiles};
 use crate::backend::disjoint::Disjoint;
-use crate::backend::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_run};
+use crate::backend::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_range};
 use crate::backend::thread_pool::ThreadPool;
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary, Span};
 
@@ -25,21 +25,21 @@ const SCORE_STRIDE: usize = BLOCK_TOKENS / LANES + 1;
 /// About this many queries share each load of a page.
 const QUERIES_PER_TASK: usize = 48;
 /// From so many tiles of queries on, arithmetic takes far longer than reading the cache.
-const BURST_PASSES: usize = 4;
+const BURST_MIN_TILES: usize = 4;
 
 /// A plan, cut into tasks.
-pub struct Step {
+pub struct AttentionMetadata {
     spans: Vec<Span>,
     slots: Vec<usize>,
-    cosines: Vec<f32>,
-    sines: Vec<f32>,
+    cos: Vec<f32>,
+    sin: Vec<f32>,
     /// Runs of rows that write to one page each.
     writes: Vec<Range<usize>>,
     /// A span's index and a run of its rows that attend together.
     reads: Vec<(usize, Range<usize>)>,
 }
 
-impl Step {
+impl AttentionMetadata {
     pub fn new(plan: &Plan, rotary: &Rotary, shape: &AttentionShape) -> Self {
         let slots: Vec<usize> = plan.slots().collect();
         let mut writes: Vec<Range<usize>> = Vec::new();
@@ -57,8 +57,8 @@ impl Step {
         for (index, Span { rows, .. }) in plan.spans.iter().enumerate() {
             reads.extend(rows.clone().step_by(tokens).map(|start| (index, start..rows.end.min(start + tokens))));
         }
-        let (cosines, sines) = rotary.table(plan.positions());
-        Self { spans: plan.spans.clone(), slots, cosines, sines, writes, reads }
+        let (cos, sin) = rotary.table(plan.positions());
+        Self { spans: plan.spans.clone(), slots, cos, sin, writes, reads }
     }
 
     fn task(&self, number: usize) -> Task<'_> {
@@ -83,7 +83,7 @@ struct Task<'a> {
 /// One layer's attention.
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
-    pub step: &'a Step,
+    pub metadata: &'a AttentionMetadata,
     pub shape: AttentionShape,
     pub layer: usize,
     pub norms: Option<&'a HeadNorms<Norm>>,
@@ -91,21 +91,21 @@ pub struct Attention<'a> {
 }
 
 impl Attention<'_> {
-    pub fn run(self, target: Target, pool: &ThreadPool, cache: &mut Cache, output: &mut Activations) {
-        let Self { step, shape, .. } = self;
+    pub fn run(self, target: Target, pool: &ThreadPool, cache: &mut KvCache, output: &mut Activations) {
+        let Self { metadata, shape, .. } = self;
         let writer = &cache.writer(self.layer);
         let write = |task: usize| {
-            let (head, rows) = (task % shape.kv_heads, step.writes[task / shape.kv_heads].clone());
-            SCRATCH.with_borrow_mut(|scratch| target.run(Write { attention: self, writer, head, rows, scratch }));
+            let (head, rows) = (task % shape.kv_heads, metadata.writes[task / shape.kv_heads].clone());
+            SCRATCH.with_borrow_mut(|scratch| target.run(WriteKv { attention: self, writer, head, rows, scratch }));
         };
-        pool.run(step.writes.len() * shape.kv_heads, write);
+        pool.run(metadata.writes.len() * shape.kv_heads, write);
 
-        let (ref output, stride) = output.share(self.qkv.count(), shape.query_heads * shape.head_size);
-        let tasks = step.reads.len() * shape.kv_heads;
+        let (ref output, stride) = output.reshape_shared(self.qkv.count(), shape.query_heads * shape.head_size);
+        let tasks = metadata.reads.len() * shape.kv_heads;
         pool.run(tasks, |task| {
-            let (task, next) = (step.task(task), step.task((task + 1) % tasks));
-            let read = Read { attention: self, cache, task, next, output, stride };
-            SCRATCH.with_borrow_mut(|scratch| target.run((&read, scratch)));
+            let (task, next) = (metadata.task(task), metadata.task((task + 1) % tasks));
+            let kernel = FlashAttention { attention: self, cache, task, next, output, stride };
+            SCRATCH.with_borrow_mut(|scratch| target.run((&kernel, scratch)));
         });
     }
 
@@ -115,7 +115,7 @@ impl Attention<'_> {
         let size = self.shape.head_size;
         let stored = &self.qkv.row(row)[head * size..][..size];
         // Rows are too far apart for the CPU to foresee the next.
-        prefetch_run(stored.as_ptr().wrapping_add(2 * self.qkv.stride() * LANES).cast(), size_of_val(stored));
+        prefetch_range(stored.as_ptr().wrapping_add(2 * self.qkv.stride() * LANES).cast(), size_of_val(stored));
         copy_padded(stored, values);
     }
 
@@ -125,12 +125,11 @@ impl Attention<'_> {
         if let Some(norm) = norm {
             norm.apply::<V>(values);
         }
-        let half = self.step.cosines.len() / self.step.slots.len();
-        let (cosines, sines) = (&self.step.cosines[row * half..][..half], &self.step.sines[row * half..][..half]);
+        let half = self.metadata.cos.len() / self.metadata.slots.len();
+        let (cos, sin) = (&self.metadata.cos[row * half..][..half], &self.metadata.sin[row * half..][..half]);
         let (first, second) = values.as_flattened_mut()[..2 * half].split_at_mut(half);
         for i in 0..half {
-            (first[i], second[i]) =
-                (first[i] * cosines[i] - second[i] * sines[i], second[i] * cosines[i] + first[i] * sines[i]);
+            (first[i], second[i]) = (first[i] * cos[i] - second[i] * sin[i], second[i] * cos[i] + first[i] * sin[i]);
         }
     }
 }
@@ -141,9 +140,9 @@ struct Scratch {
     bits: Vec<u16>,
     queries: Activations,
     scores: Activations,
-    weights: Activations,
+    probs: Activations,
     sums: Activations,
-    softmax: Vec<Softmax>,
+    softmax: Vec<OnlineSoftmax>,
 }
 
 thread_local! {
@@ -151,15 +150,15 @@ thread_local! {
 }
 
 /// Stores one head's keys and values for rows that share a page.
-struct Write<'a> {
+struct WriteKv<'a> {
     attention: Attention<'a>,
-    writer: &'a Writer<'a>,
+    writer: &'a KvWriter<'a>,
     head: usize,
     rows: Range<usize>,
     scratch: &'a mut Scratch,
 }
 
-impl Kernel for Write<'_> {
+impl Kernel for WriteKv<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -181,48 +180,48 @@ impl Kernel for Write<'_> {
             }
             D::FORMAT.narrow(scratch.head.as_flattened(), &mut scratch.bits);
             let (key, value) = scratch.bits.split_at(vectors * LANES);
-            // SAFETY: `Step::new` checked that no other run of rows has this page, and each head of a run is one task.
-            unsafe { self.writer.write(attention.step.slots[row], head, D::FORMAT, &key[..head_size], value) };
+            // SAFETY: `AttentionMetadata::new` checked that no other run of rows has this page, and each head of a run is one task.
+            unsafe { self.writer.write(attention.metadata.slots[row], head, D::FORMAT, &key[..head_size], value) };
         }
     }
 }
 
 /// A query's softmax over the blocks so far.
 #[derive(Clone, Copy)]
-struct Softmax {
-    largest: f32,
-    total: f32,
+struct OnlineSoftmax {
+    max: f32,
+    sum: f32,
 }
 
-impl Softmax {
+impl OnlineSoftmax {
     /// Turns a block's scores into weights, and rescales the sums so far to match.
     #[inline(always)]
-    fn absorb<D: Dot>(&mut self, scores: &[Lanes], scale: f32, weights: &mut [D::Pair], sums: &mut [Lanes]) {
+    fn update<D: Dot>(&mut self, scores: &[Lanes], scale: f32, probs: &mut [D::Pair], sums: &mut [Lanes]) {
         let splat = D::Vector::splat;
-        let mut largest = splat(self.largest);
+        let mut max = splat(self.max);
         for scores in scores {
-            largest = D::Vector::load(scores).max(largest);
+            max = D::Vector::load(scores).max(max);
         }
-        let largest = splat(largest.largest());
-        let shrink = splat(self.largest).sub(largest).mul(splat(scale)).exp();
-        let mut total = splat(0.0);
-        for (scores, weights) in scores.iter().zip(weights.as_chunks_mut().0) {
-            let weight = D::Vector::load(scores).sub(largest).mul(splat(scale)).exp();
-            total = total.add(weight);
-            D::to_pairs(&weight.lanes(), weights);
+        let max = splat(max.reduce_max());
+        let rescale = splat(self.max).sub(max).mul(splat(scale)).exp();
+        let mut sum = splat(0.0);
+        for (scores, probs) in scores.iter().zip(probs.as_chunks_mut().0) {
+            let prob = D::Vector::load(scores).sub(max).mul(splat(scale)).exp();
+            sum = sum.add(prob);
+            D::to_pairs(&prob.lanes(), probs);
         }
-        for sum in sums {
-            *sum = D::Vector::load(sum).mul(shrink).lanes();
+        for output in sums {
+            *output = D::Vector::load(output).mul(rescale).lanes();
         }
-        *self = Self { largest: largest.lanes()[0], total: self.total * shrink.lanes()[0] + total.sum() };
+        *self = Self { max: max.lanes()[0], sum: self.sum * rescale.lanes()[0] + sum.reduce_sum() };
     }
 }
 
 /// Attends with all the query heads of one key head, for a run of rows. Query `q` is head `q % group` of row `q /
 /// group`.
-struct Read<'a> {
+struct FlashAttention<'a> {
     attention: Attention<'a>,
-    cache: &'a Cache,
+    cache: &'a KvCache,
     task: Task<'a>,
     /// What this thread is likely to do afterwards.
     next: Task<'a>,
@@ -230,27 +229,28 @@ struct Read<'a> {
     stride: usize,
 }
 
-impl Kernel for (&Read<'_>, &mut Scratch) {
+impl Kernel for (&FlashAttention<'_>, &mut Scratch) {
     type Output = ();
 
     #[inline(always)]
     fn run<D: Dot>(self) {
-        let (read, scratch) = self;
-        read.prepare::<D>(scratch);
-        let (pages, passes) = (read.task.pages.len(), row_tiles(read.queries()).len());
+        let (this, scratch) = self;
+        this.load_queries::<D>(scratch);
+        let (pages, tiles) = (this.task.pages.len(), row_tiles(this.queries()).len());
         for first in (0..pages).step_by(BLOCK_PAGES) {
             let block = first..pages.min(first + BLOCK_PAGES);
-            let reads = block.len() * passes;
-            let values = Scattered::<BLOCK_PAGES>::new(read.block(&read.task, first).map(|(_, values)| values), reads);
-            let next = if block.end < pages { read.block(&read.task, block.end) } else { read.block(&read.next, 0) };
-            let next_keys = Scattered::<BLOCK_PAGES>::new(next.map(|(keys, _)| keys), reads);
-            if passes < BURST_PASSES {
-                read.add_block::<D>(block, scratch, [values, next_keys]);
+            let reads = block.len() * tiles;
+            let values =
+                PagePrefetcher::<BLOCK_PAGES>::new(this.block(&this.task, first).map(|(_, values)| values), reads);
+            let next = if block.end < pages { this.block(&this.task, block.end) } else { this.block(&this.next, 0) };
+            let next_keys = PagePrefetcher::<BLOCK_PAGES>::new(next.map(|(keys, _)| keys), reads);
+            if tiles < BURST_MIN_TILES {
+                this.add_block::<D>(block, scratch, [values, next_keys]);
             } else {
-                read.add_block::<D>(block, scratch, [Bursts(values), Bursts(next_keys)]);
+                this.add_block::<D>(block, scratch, [BurstPrefetcher(values), BurstPrefetcher(next_keys)]);
             }
         }
-        read.store::<D::Vector>(scratch);
+        this.store::<D::Vector>(scratch);
     }
 }
 
@@ -260,7 +260,7 @@ fn pairs_of_row<D: Dot>(rows: &mut Activations, row: usize) -> &mut [D::Pair] {
     bytemuck::cast_slice_mut(&mut rows.vectors_mut()[row * stride..][..stride])
 }
 
-impl Read<'_> {
+impl FlashAttention<'_> {
     fn queries(&self) -> usize {
         self.task.rows.len() * self.attention.shape.group()
     }
@@ -278,21 +278,21 @@ impl Read<'_> {
     }
 
     #[inline(always)]
-    fn prepare<D: Dot>(&self, scratch: &mut Scratch) {
+    fn load_queries<D: Dot>(&self, scratch: &mut Scratch) {
         let (queries, size) = (self.queries(), self.attention.shape.head_size);
         scratch.head.resize(size.div_ceil(LANES), [0.0; LANES]);
         scratch.queries.reshape(queries, size);
         scratch.scores.reshape(queries, BLOCK_TOKENS);
-        scratch.weights.reshape(queries, BLOCK_TOKENS);
+        scratch.probs.reshape(queries, BLOCK_TOKENS);
         scratch.sums.reshape(queries, size);
         scratch.sums.vectors_mut().fill([0.0; LANES]);
         scratch.softmax.clear();
-        scratch.softmax.resize(queries, Softmax { largest: f32::NEG_INFINITY, total: 0.0 });
+        scratch.softmax.resize(queries, OnlineSoftmax { max: f32::NEG_INFINITY, sum: 0.0 });
         let norm = self.attention.norms.map(|norms| &norms.query);
         for query in 0..queries {
             let (row, head) = self.locate(query);
             self.attention.load_rotated::<D::Vector>(row, head, norm, &mut scratch.head);
-            prefetch_run(self.output.address(row * self.stride + head * size), size * size_of::<f32>());
+            prefetch_range(self.output.address(row * self.stride + head * size), size * size_of::<f32>());
             let pairs = pairs_of_row::<D>(&mut scratch.queries, query).as_chunks_mut().0;
             for (values, pairs) in scratch.head.iter().zip(pairs) {
                 D::to_pairs(values, pairs);
@@ -302,35 +302,35 @@ impl Read<'_> {
 
     /// The block's values are fetched while its keys are read, and the next keys while its values are.
     #[inline(always)]
-    fn add_block<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, [values, next_keys]: [impl Lookahead; 2]) {
-        self.score::<D>(block.clone(), scratch, values);
-        self.weigh::<D>(block.clone(), scratch);
-        self.add_values::<D>(block, scratch, next_keys);
+    fn add_block<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, [values, next_keys]: [impl Prefetcher; 2]) {
+        self.compute_scores::<D>(block.clone(), scratch, values);
+        self.update_softmax::<D>(block.clone(), scratch);
+        self.accumulate_values::<D>(block, scratch, next_keys);
     }
 
     #[inline(always)]
-    fn score<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, mut lookahead: impl Lookahead) {
+    fn compute_scores<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, mut prefetcher: impl Prefetcher) {
         debug_assert_eq!(scratch.scores.stride(), SCORE_STRIDE);
         let depth = self.cache.layout.key_depth();
         let scores = scratch.scores.vectors_mut();
         scores.fill([0.0; LANES]);
         for (index, (keys, _)) in self.block(&self.task, block.start).enumerate() {
             for queries in row_tiles(self.queries()) {
-                let product = MicroKernel::<D> {
-                    activations: pairs::<D>(&scratch.queries).from(queries.start, 0),
+                let kernel = MicroKernel::<D> {
+                    activations: pairs::<D>(&scratch.queries).offset(queries.start, 0),
                     rows: queries.len(),
                     weights: Strided { data: keys, stride: depth },
                     panels: KEY_PANELS,
                     depth,
                 };
                 let scores = &mut scores[queries.start * SCORE_STRIDE + index * KEY_PANELS..];
-                product.add_to(scores, SCORE_STRIDE, &mut lookahead);
+                kernel.add_to(scores, SCORE_STRIDE, &mut prefetcher);
             }
         }
     }
 
     #[inline(always)]
-    fn weigh<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch) {
+    fn update_softmax<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch) {
         let scale = (self.attention.shape.head_size as f32).sqrt().recip();
         let sum_stride = scratch.sums.stride();
         for (query, softmax) in scratch.softmax.iter_mut().enumerate() {
@@ -341,24 +341,24 @@ impl Read<'_> {
                 masked.fill(f32::NEG_INFINITY);
             }
             let sums = &mut scratch.sums.vectors_mut()[query * sum_stride..][..self.cache.layout.value_panels()];
-            softmax.absorb::<D>(scores, scale, pairs_of_row::<D>(&mut scratch.weights, query), sums);
+            softmax.update::<D>(scores, scale, pairs_of_row::<D>(&mut scratch.probs, query), sums);
         }
     }
 
     #[inline(always)]
-    fn add_values<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, mut lookahead: impl Lookahead) {
+    fn accumulate_values<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, mut prefetcher: impl Prefetcher) {
         let sum_stride = scratch.sums.stride();
         for (index, (_, values)) in self.block(&self.task, block.start).enumerate() {
             for queries in row_tiles(self.queries()) {
-                let product = MicroKernel::<D> {
-                    activations: pairs::<D>(&scratch.weights).from(queries.start, index * VALUE_DEPTH),
+                let kernel = MicroKernel::<D> {
+                    activations: pairs::<D>(&scratch.probs).offset(queries.start, index * VALUE_DEPTH),
                     rows: queries.len(),
                     weights: Strided { data: values, stride: VALUE_DEPTH },
                     panels: self.cache.layout.value_panels(),
                     depth: VALUE_DEPTH,
                 };
                 let sums = &mut scratch.sums.vectors_mut()[queries.start * sum_stride..];
-                product.add_to(sums, sum_stride, &mut lookahead);
+                kernel.add_to(sums, sum_stride, &mut prefetcher);
             }
         }
     }
@@ -377,9 +377,9 @@ impl Read<'_> {
                 }
             }
             let start = row * self.stride + head * size;
-            // SAFETY: `Step::new` put each row in one run, and each head of a run is one task.
+            // SAFETY: `AttentionMetadata::new` put each row in one run, and each head of a run is one task.
             let output = unsafe { self.output.slice(start..start + size) };
-            let scale = softmax.total.recip();
+            let scale = softmax.sum.recip();
             for (output, sum) in output.iter_mut().zip(sums.as_flattened()) {
                 *output = sum * scale;
             }

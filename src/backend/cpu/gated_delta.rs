@@ -6,16 +6,16 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::activations::{Activations, copy_padded};
-use super::memory::Lines;
+use super::memory::MappedLines;
 use super::norm::Norm;
 use crate::backend::disjoint::Disjoint;
 use crate::backend::gated_delta::LENGTH_EPSILON;
-use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector, prefetch};
+use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector, prefetch_l2};
 use crate::backend::thread_pool::ThreadPool;
 use crate::backend::{DeltaShape, Plan, Recurrence, StateId, StoredDelta};
 
 /// So many tokens pass over a few columns of the state while those are in the nearest cache.
-const RUN_TOKENS: usize = 32;
+const CHUNK_TOKENS: usize = 32;
 
 /// Sizes in vectors. A head's state is its last inputs, and then its matrix in panels of 16 value columns.
 #[derive(Clone, Copy)]
@@ -35,19 +35,19 @@ impl Layout {
         2 * self.key() + self.value()
     }
 
-    fn history(self) -> usize {
+    fn conv_state(self) -> usize {
         (self.0.conv_kernel_size - 1) * self.token()
     }
 
     fn head(self) -> usize {
-        self.history() + self.value() * self.0.key_size
+        self.conv_state() + self.value() * self.0.key_size
     }
 
     pub fn state(self) -> usize {
         self.0.layers * self.0.value_heads * self.head()
     }
 
-    fn place(self, state: StateId, layer: usize, head: usize) -> Range<usize> {
+    fn range(self, state: StateId, layer: usize, head: usize) -> Range<usize> {
         let start = state as usize * self.state() + (layer * self.0.value_heads + head) * self.head();
         start..start + self.head()
     }
@@ -87,7 +87,7 @@ impl Weights {
 }
 
 pub struct States {
-    vectors: Lines,
+    vectors: MappedLines,
     layout: Layout,
     count: usize,
     spans: Vec<(Range<usize>, Recurrence)>,
@@ -96,7 +96,7 @@ pub struct States {
 impl States {
     pub fn new(shape: DeltaShape, count: usize) -> Result<Self> {
         let layout = Layout(shape);
-        Ok(Self { vectors: Lines::zeroed(count * layout.state())?, layout, count, spans: Vec::new() })
+        Ok(Self { vectors: MappedLines::zeroed(count * layout.state())?, layout, count, spans: Vec::new() })
     }
 
     pub fn begin(&mut self, plan: &Plan) -> Result<()> {
@@ -117,29 +117,29 @@ impl States {
         let Self { layout, ref spans, .. } = *self;
         let heads = layout.0.value_heads;
         let states = &Disjoint::new(bytemuck::cast_slice_mut::<_, Lanes>(&mut self.vectors));
-        let (ref output, stride) = output.share(input.count(), layout.0.output_width());
+        let (ref output, stride) = output.reshape_shared(input.count(), layout.0.output_width());
         pool.run(spans.len() * heads, |task| {
             let ((rows, Recurrence { from, saves }), head) = (&spans[task / heads], task % heads);
-            let (place, last) = (|state| layout.place(state, layer, head), saves[saves.len() - 1].1);
+            let (range, last) = (|state| layout.range(state, layer, head), saves[saves.len() - 1].1);
             // SAFETY: `begin` checked that only this span uses the states that it saves, and each head is one task.
-            let state = unsafe { states.slice(place(last)) };
+            let state = unsafe { states.slice(range(last)) };
             match *from {
                 // SAFETY: `begin` checked that nobody writes it.
-                Some(from) if from != last => state.copy_from_slice(unsafe { states.shared(place(from)) }),
+                Some(from) if from != last => state.copy_from_slice(unsafe { states.shared(range(from)) }),
                 Some(_) => {}
                 None => state.fill([0.0; LANES]),
             }
             let mut done = rows.start;
             for &(count, id) in saves {
-                for start in (done..rows.start + count).step_by(RUN_TOKENS) {
-                    let rows = start..(rows.start + count).min(start + RUN_TOKENS);
-                    let run = Run { layout, weights, input, head, rows, output, stride };
-                    SCRATCH.with_borrow_mut(|scratch| isa.run((&run, &mut *state, scratch)));
+                for start in (done..rows.start + count).step_by(CHUNK_TOKENS) {
+                    let rows = start..(rows.start + count).min(start + CHUNK_TOKENS);
+                    let chunk = Chunk { layout, weights, input, head, rows, output, stride };
+                    SCRATCH.with_borrow_mut(|scratch| isa.run((&chunk, &mut *state, scratch)));
                 }
                 done = rows.start + count;
                 if id != last {
                     // SAFETY: as for the last save.
-                    unsafe { states.slice(place(id)) }.copy_from_slice(state);
+                    unsafe { states.slice(range(id)) }.copy_from_slice(state);
                 }
             }
         });
@@ -153,7 +153,7 @@ struct Scratch {
     /// Queries, keys and values. Each value is replaced by its output.
     tokens: Vec<Lanes>,
     /// Each token's decay and write strength.
-    factors: Vec<(f32, f32)>,
+    decay_beta: Vec<(f32, f32)>,
 }
 
 thread_local! {
@@ -161,7 +161,7 @@ thread_local! {
 }
 
 /// Some tokens of one head.
-struct Run<'a> {
+struct Chunk<'a> {
     layout: Layout,
     weights: &'a Weights,
     input: &'a Activations,
@@ -171,49 +171,49 @@ struct Run<'a> {
     stride: usize,
 }
 
-impl Kernel for (&Run<'_>, &mut [Lanes], &mut Scratch) {
+impl Kernel for (&Chunk<'_>, &mut [Lanes], &mut Scratch) {
     type Output = ();
 
     #[inline(always)]
     fn run<D: Dot>(self) {
-        let (run, state, scratch) = self;
-        let (history, matrix) = state.split_at_mut(run.layout.history());
-        run.convolve::<D::Vector>(history, scratch);
-        run.read_factors(scratch);
+        let (chunk, state, scratch) = self;
+        let (conv_state, matrix) = state.split_at_mut(chunk.layout.conv_state());
+        chunk.convolve::<D::Vector>(conv_state, scratch);
+        chunk.compute_decay_beta(scratch);
         let mut panel = 0;
-        while panel < run.layout.value() {
-            panel += match const { D::Vector::REGISTERS > 16 } && panel + 2 <= run.layout.value() {
-                true => run.recur::<D::Vector, 2>(matrix, panel, scratch),
-                false => run.recur::<D::Vector, 1>(matrix, panel, scratch),
+        while panel < chunk.layout.value() {
+            panel += match const { D::Vector::REGISTERS > 16 } && panel + 2 <= chunk.layout.value() {
+                true => chunk.scan::<D::Vector, 2>(matrix, panel, scratch),
+                false => chunk.scan::<D::Vector, 1>(matrix, panel, scratch),
             };
         }
-        run.store::<D::Vector>(scratch);
+        chunk.store::<D::Vector>(scratch);
     }
 }
 
 #[inline(always)]
-fn scale_to_length<V: Vector>(vectors: &mut [Lanes], length: f32) {
+fn l2_normalize<V: Vector>(vectors: &mut [Lanes], length: f32) {
     let mut squares = V::splat(0.0);
     for values in &*vectors {
         squares = V::load(values).mul_add(V::load(values), squares);
     }
-    let scale = V::splat(length / (squares.sum() + LENGTH_EPSILON).sqrt());
+    let scale = V::splat(length / (squares.reduce_sum() + LENGTH_EPSILON).sqrt());
     for values in vectors {
         *values = V::load(values).mul(scale).lanes();
     }
 }
 
-impl Run<'_> {
+impl Chunk<'_> {
     #[inline(always)]
-    fn convolve<V: Vector>(&self, history: &mut [Lanes], Scratch { window, tokens, .. }: &mut Scratch) {
+    fn convolve<V: Vector>(&self, conv_state: &mut [Lanes], Scratch { window, tokens, .. }: &mut Scratch) {
         let (layout, width, conv_kernel_size) = (self.layout, self.layout.token(), self.layout.0.conv_kernel_size);
         tokens.resize(self.rows.len() * width, [0.0; LANES]);
-        window.resize(history.len() + tokens.len(), [0.0; LANES]);
-        window[..history.len()].copy_from_slice(history);
-        for (row, token) in self.rows.clone().zip(window[history.len()..].chunks_mut(width)) {
+        window.resize(conv_state.len() + tokens.len(), [0.0; LANES]);
+        window[..conv_state.len()].copy_from_slice(conv_state);
+        for (row, token) in self.rows.clone().zip(window[conv_state.len()..].chunks_mut(width)) {
             layout.gather(self.input.row(row), self.head, token);
         }
-        history.copy_from_slice(&window[tokens.len()..]);
+        conv_state.copy_from_slice(&window[tokens.len()..]);
         let weights = &self.weights.convolution[self.head * conv_kernel_size * width..][..conv_kernel_size * width];
         for (index, token) in tokens.chunks_mut(width).enumerate() {
             let inputs = &window[index * width..][..weights.len()];
@@ -224,57 +224,57 @@ impl Run<'_> {
                 }
                 *values = sum.silu().lanes();
             }
-            scale_to_length::<V>(&mut token[..layout.key()], (layout.0.key_size as f32).sqrt().recip());
-            scale_to_length::<V>(&mut token[layout.key()..2 * layout.key()], 1.0);
+            l2_normalize::<V>(&mut token[..layout.key()], (layout.0.key_size as f32).sqrt().recip());
+            l2_normalize::<V>(&mut token[layout.key()..2 * layout.key()], 1.0);
         }
     }
 
     #[inline(always)]
-    fn read_factors(&self, scratch: &mut Scratch) {
+    fn compute_decay_beta(&self, scratch: &mut Scratch) {
         let Self { layout: Layout(shape), weights, head, .. } = *self;
-        scratch.factors.clear();
+        scratch.decay_beta.clear();
         for row in self.rows.clone() {
             let scalars = &self.input.row(row)[shape.channels() + shape.output_width()..];
-            let time = scalars[shape.value_heads + head] + weights.time_biases[head];
-            let softplus = time.max(0.0) + (-time.abs()).exp().ln_1p();
-            scratch.factors.push(((weights.rates[head] * softplus).exp(), (1.0 + (-scalars[head]).exp()).recip()));
+            let dt = scalars[shape.value_heads + head] + weights.time_biases[head];
+            let softplus = dt.max(0.0) + (-dt.abs()).exp().ln_1p();
+            scratch.decay_beta.push(((weights.rates[head] * softplus).exp(), (1.0 + (-scalars[head]).exp()).recip()));
         }
     }
 
     /// Takes `P` panels through all tokens. The pass that updates them for one token also reads them for the next.
     #[inline(always)]
-    fn recur<V: Vector, const P: usize>(&self, matrix: &mut [Lanes], panel: usize, scratch: &mut Scratch) -> usize {
+    fn scan<V: Vector, const P: usize>(&self, matrix: &mut [Lanes], panel: usize, scratch: &mut Scratch) -> usize {
         let (layout, depth, width) = (self.layout, self.layout.0.key_size, self.layout.token());
         let columns = &mut matrix[panel * depth..][..P * depth];
-        let mut recalled = [V::splat(0.0); P];
+        let mut kv_mem = [V::splat(0.0); P];
         for (i, &key) in scratch.tokens[layout.key()..].as_flattened()[..depth].iter().enumerate() {
             for p in 0..P {
-                recalled[p] = V::splat(key).mul_add(V::load(&columns[p * depth + i]), recalled[p]);
+                kv_mem[p] = V::splat(key).mul_add(V::load(&columns[p * depth + i]), kv_mem[p]);
             }
         }
-        for (index, &(decay, strength)) in scratch.factors.iter().enumerate() {
+        for (index, &(decay, beta)) in scratch.decay_beta.iter().enumerate() {
             let (start, decay) = (index * width, V::splat(decay));
-            let next = if index + 1 < scratch.factors.len() { start + width } else { start };
+            let next = if index + 1 < scratch.decay_beta.len() { start + width } else { start };
             let query = &scratch.tokens[start..].as_flattened()[..depth];
             let key = &scratch.tokens[start + layout.key()..].as_flattened()[..depth];
             let next_key = &scratch.tokens[next + layout.key()..].as_flattened()[..depth];
             let values = start + 2 * layout.key() + panel;
-            let (mut change, mut output) = ([V::splat(0.0); P], [V::splat(0.0); P]);
+            let (mut delta, mut output) = ([V::splat(0.0); P], [V::splat(0.0); P]);
             for p in 0..P {
-                change[p] = V::load(&scratch.tokens[values + p]).sub(recalled[p].mul(decay)).mul(V::splat(strength));
-                recalled[p] = V::splat(0.0);
+                delta[p] = V::load(&scratch.tokens[values + p]).sub(kv_mem[p].mul(decay)).mul(V::splat(beta));
+                kv_mem[p] = V::splat(0.0);
             }
             // While decoding, the next panels come from memory meanwhile.
-            let ahead = columns.as_ptr_range().end;
+            let next_panels = columns.as_ptr_range().end;
             for i in 0..depth {
                 for p in 0..P {
                     if index == 0 {
-                        prefetch(ahead.wrapping_add(i * P + p).cast());
+                        prefetch_l2(next_panels.wrapping_add(i * P + p).cast());
                     }
-                    let cell = V::splat(key[i]).mul_add(change[p], V::load(&columns[p * depth + i]).mul(decay));
+                    let cell = V::splat(key[i]).mul_add(delta[p], V::load(&columns[p * depth + i]).mul(decay));
                     columns[p * depth + i] = cell.lanes();
                     output[p] = V::splat(query[i]).mul_add(cell, output[p]);
-                    recalled[p] = V::splat(next_key[i]).mul_add(cell, recalled[p]);
+                    kv_mem[p] = V::splat(next_key[i]).mul_add(cell, kv_mem[p]);
                 }
             }
             for p in 0..P {

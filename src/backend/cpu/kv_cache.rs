@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::memory::Lines;
+use super::memory::MappedLines;
 use crate::backend::disjoint::Disjoint;
 use crate::backend::simd::{CacheLine, HalfType, LANES};
 use crate::backend::{AttentionShape, PAGE_TOKENS, PageCopy, PageId};
@@ -45,15 +45,15 @@ impl Layout {
     }
 }
 
-pub struct Cache {
-    lines: Lines,
+pub struct KvCache {
+    lines: MappedLines,
     pub layout: Layout,
 }
 
-impl Cache {
+impl KvCache {
     pub fn new(shape: AttentionShape, pages: usize) -> Result<Self> {
         let layout = Layout(shape);
-        Ok(Self { lines: Lines::zeroed(pages * layout.page_lines())?, layout })
+        Ok(Self { lines: MappedLines::zeroed(pages * layout.page_lines())?, layout })
     }
 
     pub fn copy_page(&mut self, PageCopy { from, to }: PageCopy) {
@@ -67,19 +67,19 @@ impl Cache {
         self.lines[self.layout.head(page as usize, layer, head)].split_at(self.layout.key_lines())
     }
 
-    pub fn writer(&mut self, layer: usize) -> Writer<'_> {
-        Writer { lines: Disjoint::new(&mut self.lines), layout: self.layout, layer }
+    pub fn writer(&mut self, layer: usize) -> KvWriter<'_> {
+        KvWriter { lines: Disjoint::new(&mut self.lines), layout: self.layout, layer }
     }
 }
 
 /// Lets several threads write one layer.
-pub struct Writer<'a> {
+pub struct KvWriter<'a> {
     lines: Disjoint<'a, CacheLine>,
     layout: Layout,
     layer: usize,
 }
 
-impl Writer<'_> {
+impl KvWriter<'_> {
     /// Stores one token's key and value, given as the bits of `format`.
     ///
     /// # Safety
@@ -92,12 +92,12 @@ impl Writer<'_> {
         let lines = unsafe { self.lines.slice(layout.head(slot / PAGE_TOKENS, self.layer, head)) };
         let (keys, values) = lines.split_at_mut(layout.key_lines());
         for (line, &[first, second]) in keys[token / LANES * layout.key_depth()..].iter_mut().zip(key.as_chunks().0) {
-            line.0[format.place(token % LANES, 0)] = first;
-            line.0[format.place(token % LANES, 1)] = second;
+            line.0[format.index(token % LANES, 0)] = first;
+            line.0[format.index(token % LANES, 1)] = second;
         }
         for (panel, dimensions) in values.chunks_mut(VALUE_DEPTH).zip(value.chunks(LANES)) {
             for (lane, &bits) in dimensions.iter().enumerate() {
-                panel[token / 2].0[format.place(lane, token)] = bits;
+                panel[token / 2].0[format.index(lane, token)] = bits;
             }
         }
     }

@@ -12,13 +12,13 @@ use crate::backend::simd::CacheLine;
 const ARENA_LINES: usize = (64 << 20) / size_of::<CacheLine>();
 const HUGE_PAGE_LINES: usize = (2 << 20) / size_of::<CacheLine>();
 
-/// Zeroed lines that take memory only once they are written. No other `Lines` has any of them.
-pub struct Lines {
+/// Zeroed lines that take memory only once they are written. No other `MappedLines` has any of them.
+pub struct MappedLines {
     map: Arc<MmapRaw>,
     range: Range<usize>,
 }
 
-impl Lines {
+impl MappedLines {
     pub fn zeroed(count: usize) -> Result<Self> {
         Ok(Self { map: map_lines(count)?, range: 0..count })
     }
@@ -38,7 +38,7 @@ fn map_lines(count: usize) -> Result<Arc<MmapRaw>> {
     Ok(Arc::new(map.into()))
 }
 
-impl Deref for Lines {
+impl Deref for MappedLines {
     type Target = [CacheLine];
 
     fn deref(&self) -> &[CacheLine] {
@@ -47,7 +47,7 @@ impl Deref for Lines {
     }
 }
 
-impl DerefMut for Lines {
+impl DerefMut for MappedLines {
     fn deref_mut(&mut self) -> &mut [CacheLine] {
         // SAFETY: as above, and these lines belong to `self` alone.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.range.len()) }
@@ -63,7 +63,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub fn zeroed(&mut self, count: usize) -> Result<Lines> {
+    pub fn zeroed(&mut self, count: usize) -> Result<MappedLines> {
         let map = match self.map.upgrade().filter(|map| self.used + count <= map.len() / size_of::<CacheLine>()) {
             Some(map) => map,
             None => {
@@ -73,6 +73,6 @@ impl Arena {
             }
         };
         self.used += count;
-        Ok(Lines { map, range: self.used - count..self.used })
+        Ok(MappedLines { map, range: self.used - count..self.used })
     }
 }

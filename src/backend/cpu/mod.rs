@@ -22,8 +22,8 @@ use std::sync::Arc;
 
 use activations::Activations;
 use anyhow::Result;
-use attention::{Attention, Step};
-use kv_cache::{Cache, Layout};
+use attention::{Attention, AttentionMetadata};
+use kv_cache::{KvCache, Layout};
 use matmul::Matrix;
 use memory::Arena;
 use norm::Norm;
@@ -59,8 +59,8 @@ impl Backend for Cpu {
     type Matrix = Matrix;
     type Norm = Norm;
     type Activations = Activations;
-    type Cache = Cache;
-    type Step = Step;
+    type Cache = KvCache;
+    type Step = AttentionMetadata;
     type Delta = gated_delta::Weights;
     type States = gated_delta::States;
     const KEEPS_ENCODINGS: bool = true;
@@ -98,8 +98,8 @@ impl Backend for Cpu {
         self.pool.threads() << 19
     }
 
-    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
-        Cache::new(*shape, capacity.pages)
+    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<KvCache> {
+        KvCache::new(*shape, capacity.pages)
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
@@ -110,9 +110,9 @@ impl Backend for Cpu {
         gated_delta::States::new(*shape, count)
     }
 
-    fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
+    fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut KvCache) -> Result<AttentionMetadata> {
         plan.copies.iter().for_each(|&copy| cache.copy_page(copy));
-        Ok(Step::new(plan, rotary, &cache.layout.0))
+        Ok(AttentionMetadata::new(plan, rotary, &cache.layout.0))
     }
 
     fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
@@ -122,7 +122,7 @@ impl Backend for Cpu {
     fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Activations) -> Result<()> {
         output.reshape(tokens.len(), table.inputs);
         for (row, &token) in tokens.iter().enumerate() {
-            table.read_column(token as usize, output.start_row(row));
+            table.read_column(token as usize, output.row_mut(row));
         }
         Ok(())
     }
@@ -150,14 +150,14 @@ impl Backend for Cpu {
 
     fn attention(
         &self,
-        step: &Step,
-        cache: &mut Cache,
+        metadata: &AttentionMetadata,
+        cache: &mut KvCache,
         layer: usize,
         norms: Option<&HeadNorms<Norm>>,
         qkv: &Activations,
         output: &mut Activations,
     ) -> Result<()> {
-        Attention { step, shape: cache.layout.0, layer, norms, qkv }.run(self.target, &self.pool, cache, output);
+        Attention { metadata, shape: cache.layout.0, layer, norms, qkv }.run(self.target, &self.pool, cache, output);
         Ok(())
     }
 
@@ -176,7 +176,7 @@ impl Backend for Cpu {
     fn select(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
         output.reshape(rows.len(), input.width());
         for (index, &row) in rows.iter().enumerate() {
-            output.start_row(index).copy_from_slice(input.row(row as usize));
+            output.row_mut(index).copy_from_slice(input.row(row as usize));
         }
         Ok(())
     }

@@ -26,7 +26,7 @@ impl Norm {
         for values in &row[..self.weight.len()] {
             squares = V::load(values).mul_add(V::load(values), squares);
         }
-        let scale = V::splat((squares.sum() / self.width as f32 + self.epsilon).sqrt().recip());
+        let scale = V::splat((squares.reduce_sum() / self.width as f32 + self.epsilon).sqrt().recip());
         for (values, weight) in row.iter_mut().zip(&self.weight) {
             *values = V::load(values).mul(scale).mul(V::load(weight)).lanes();
         }

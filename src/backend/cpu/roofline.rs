@@ -6,10 +6,10 @@ use std::time::Instant;
 use anyhow::Result;
 use bytemuck::Zeroable;
 
-use super::memory::Lines;
+use super::memory::MappedLines;
 use crate::backend::simd::{
-    CacheLine, Dot, HalfType, Int8Dot, IntegerKernel, Isa, Kernel, LANES, Target, Vector, Words, prefetch,
-    prefetch_soon,
+    CacheLine, Dot, HalfType, Int8Dot, IntVector, IntegerKernel, Isa, Kernel, LANES, Target, Vector, prefetch_l1,
+    prefetch_l2,
 };
 use crate::backend::thread_pool::ThreadPool;
 
@@ -26,33 +26,33 @@ fn best_time(work: impl Fn()) -> f64 {
 }
 
 /// Floating-point operations per second of all threads, on registers alone.
-pub fn arithmetic(isa: Isa, pool: &ThreadPool) -> f64 {
+pub fn peak_flops(isa: Isa, pool: &ThreadPool) -> f64 {
     const STEPS: usize = 10_000_000;
     let target = Target { isa, format: HalfType::Bf16 };
-    let seconds = best_time(|| pool.run(pool.threads(), |_| _ = black_box(target.run(Multiply(STEPS)))));
-    (pool.threads() * target.run(Multiply(1)).0 * STEPS) as f64 / seconds
+    let seconds = best_time(|| pool.run(pool.threads(), |_| _ = black_box(target.run(FloatOps(STEPS)))));
+    (pool.threads() * target.run(FloatOps(1)).0 * STEPS) as f64 / seconds
 }
 
 /// The same for integers. Weights of 6 bits or fewer are small.
-pub fn integer_arithmetic<const IS_SMALL: bool>(isa: Isa, pool: &ThreadPool) -> f64 {
+pub fn peak_int8_ops<const IS_LOW_BIT: bool>(isa: Isa, pool: &ThreadPool) -> f64 {
     const PRODUCTS: usize = 60_000_000;
-    let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(MultiplyBytes::<IS_SMALL>(PRODUCTS))));
+    let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(Int8Ops::<IS_LOW_BIT>(PRODUCTS))));
     (pool.threads() * PRODUCTS * LANES * 8) as f64 / seconds
 }
 
-struct MultiplyBytes<const IS_SMALL: bool>(usize);
+struct Int8Ops<const IS_LOW_BIT: bool>(usize);
 
-impl<const IS_SMALL: bool> MultiplyBytes<IS_SMALL> {
+impl<const IS_LOW_BIT: bool> Int8Ops<IS_LOW_BIT> {
     #[inline(always)]
     fn with_sums<I: Int8Dot, const SUMS: usize>(self) {
-        let (weights, mut sums) = (Words::load(&black_box(CacheLine::zeroed())), [I::start(0); SUMS]);
+        let (weights, mut sums) = (IntVector::load(&black_box(CacheLine::zeroed())), [I::init_sums(0); SUMS]);
         let prepared = I::prepare(weights);
         let activations = black_box([1; 32]);
         for step in 0..self.0 / SUMS {
             for at in 0..SUMS {
-                let four = activations[step % 8 + at];
+                let quad = activations[step % 8 + at];
                 sums[at] =
-                    if IS_SMALL { I::add_small(sums[at], weights, four) } else { I::add(sums[at], prepared, four) };
+                    if IS_LOW_BIT { I::dot_low_bit(sums[at], weights, quad) } else { I::dot(sums[at], prepared, quad) };
             }
         }
         for sum in sums {
@@ -61,7 +61,7 @@ impl<const IS_SMALL: bool> MultiplyBytes<IS_SMALL> {
     }
 }
 
-impl<const IS_SMALL: bool> IntegerKernel for MultiplyBytes<IS_SMALL> {
+impl<const IS_LOW_BIT: bool> IntegerKernel for Int8Ops<IS_LOW_BIT> {
     /// Takes enough sums to hide an instruction's latency, and no more than the registers hold.
     #[inline(always)]
     fn run<I: Int8Dot>(self) {
@@ -71,20 +71,20 @@ impl<const IS_SMALL: bool> IntegerKernel for MultiplyBytes<IS_SMALL> {
 
 /// Bytes per second that all threads read from memory, with the best number of streams and the better prefetch.
 pub fn bandwidth(isa: Isa, pool: &ThreadPool) -> Result<f64> {
-    let mut lines = Lines::zeroed(1 << 24)?;
+    let mut lines = MappedLines::zeroed(1 << 24)?;
     lines.fill(CacheLine([1; 2 * LANES]));
-    let shares: Vec<_> = lines.chunks(lines.len().div_ceil(pool.threads())).collect();
-    let time = |streams, is_soon| {
-        let sum = |share| Sum { lines: shares[share], streams, is_soon };
-        best_time(|| pool.run(shares.len(), |share| _ = black_box(isa.run(sum(share)))))
+    let parts: Vec<_> = lines.chunks(lines.len().div_ceil(pool.threads())).collect();
+    let time = |streams, to_l1| {
+        let sum = |part| ReadMemory { lines: parts[part], streams, to_l1 };
+        best_time(|| pool.run(parts.len(), |part| _ = black_box(isa.run(sum(part)))))
     };
     let times = [1, 2, 4, 8].map(|streams| time(streams, false).min(time(streams, true)));
     Ok(size_of_val(&lines[..]) as f64 / times.into_iter().fold(f64::INFINITY, f64::min))
 }
 
-struct Multiply(usize);
+struct FloatOps(usize);
 
-impl Multiply {
+impl FloatOps {
     /// The operations in one step, and a result that keeps the work alive.
     #[inline(always)]
     fn tile<D: Dot, const R: usize, const P: usize>(self) -> (usize, f32) {
@@ -94,17 +94,17 @@ impl Multiply {
             *sum = D::Vector::splat(black_box(0.0));
         }
         for _ in 0..self.0 {
-            D::step(&mut sums, [&pair; R], [&line; P]);
+            D::fma(&mut sums, [&pair; R], [&line; P]);
         }
         let mut total = D::Vector::splat(0.0);
         for sum in sums.as_flattened() {
             total = total.add(*sum);
         }
-        (R * P * LANES * 4, total.sum())
+        (R * P * LANES * 4, total.reduce_sum())
     }
 }
 
-impl Kernel for Multiply {
+impl Kernel for FloatOps {
     type Output = (usize, f32);
 
     #[inline(always)]
@@ -113,13 +113,13 @@ impl Kernel for Multiply {
     }
 }
 
-struct Sum<'a> {
+struct ReadMemory<'a> {
     lines: &'a [CacheLine],
     streams: usize,
-    is_soon: bool,
+    to_l1: bool,
 }
 
-impl Kernel for Sum<'_> {
+impl Kernel for ReadMemory<'_> {
     type Output = f32;
 
     #[inline(always)]
@@ -130,14 +130,14 @@ impl Kernel for Sum<'_> {
             for stream in 0..self.streams {
                 let line = &self.lines[stream * length + at];
                 let ahead = std::ptr::from_ref(line).wrapping_add(32).cast();
-                if self.is_soon {
-                    prefetch_soon(ahead)
+                if self.to_l1 {
+                    prefetch_l1(ahead)
                 } else {
-                    prefetch(ahead)
+                    prefetch_l2(ahead)
                 }
                 largest = largest.max(D::Vector::widen_bf16(line, 1));
             }
         }
-        largest.sum()
+        largest.reduce_sum()
     }
 }

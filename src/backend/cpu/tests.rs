@@ -41,7 +41,7 @@ proptest! {
     #![proptest_config(crate::testing::cases(24))]
 
     #[test]
-    fn linear_layers_and_norms_agree_and_a_row_ignores_its_company(
+    fn linear_layers_and_norms_agree_and_are_batch_invariant(
         seed: u64, hidden in 24..150usize, inner in 8..150usize, extra in 1..20usize, tokens in prop::collection::vec(0..40u32, 1..45)
     ) {
         let sizes = [hidden, inner, extra];
@@ -60,7 +60,7 @@ proptest! {
     }
 
     #[test]
-    fn q8_0_agrees_with_candles_and_a_row_ignores_its_company(
+    fn q8_0_agrees_with_candle_and_is_batch_invariant(
         seed: u64, hidden in 24..150usize, inner in 8..150usize, extra in 1..20usize, tokens in prop::collection::vec(0..40u32, 1..45)
     ) {
         let (sizes, half) = ([hidden, inner, extra], tokens.len() / 2);
@@ -73,7 +73,7 @@ proptest! {
     }
 
     #[test]
-    fn attention_agrees_and_ignores_how_a_sequence_is_cut(
+    fn attention_agrees_and_is_independent_of_chunking(
         seed: u64, kv_heads in 1..3usize, group in 1..8usize, head_size in prop::sample::select(&[6, 24, 64, 80][..]),
         lengths in prop::collection::vec(1..330usize, 1..3), chunk in 20..70usize,
     ) {
@@ -87,7 +87,7 @@ proptest! {
     }
 
     #[test]
-    fn gated_delta_agrees_and_ignores_how_a_sequence_is_cut(
+    fn gated_delta_agrees_and_is_independent_of_chunking(
         seed: u64, key_heads in 1..3usize, group in 1..4usize, key_size in 4..40usize, value_size in 4..60usize,
         conv_kernel_size in 2..6usize, lengths in prop::collection::vec(1..150usize, 1..4), chunk in 1..40usize,
     ) {

@@ -12,8 +12,8 @@ pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     even_tiles(rows, TILE_ROWS)
 }
 
-pub fn even_tiles(rows: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let tiles = rows.div_ceil(most);
+pub fn even_tiles(rows: usize, max_rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let tiles = rows.div_ceil(max_rows);
     (0..tiles).map(move |tile| tile * rows / tiles..(tile + 1) * rows / tiles)
 }
 
@@ -27,12 +27,12 @@ pub struct Strided<'a, T> {
 impl<'a, T> Strided<'a, T> {
     /// The same rows from `row` on, without their first `skip` elements.
     #[inline(always)]
-    pub fn from(self, row: usize, skip: usize) -> Self {
+    pub fn offset(self, row: usize, skip: usize) -> Self {
         Self { data: &self.data[row * self.stride + skip..], stride: self.stride }
     }
 
     #[inline(always)]
-    pub fn first<const N: usize>(self, length: usize) -> [&'a [T]; N] {
+    pub fn rows<const N: usize>(self, length: usize) -> [&'a [T]; N] {
         let mut rows = [&self.data[..length]; N];
         for (index, row) in rows.iter_mut().enumerate() {
             *row = &self.data[index * self.stride..][..length];
@@ -43,7 +43,7 @@ impl<'a, T> Strided<'a, T> {
 
 /// Element `at` of each row.
 #[inline(always)]
-pub fn across<T, Row: AsRef<[T]> + ?Sized, const N: usize>(rows: [&Row; N], at: usize) -> [&T; N] {
+pub fn column<T, Row: AsRef<[T]> + ?Sized, const N: usize>(rows: [&Row; N], at: usize) -> [&T; N] {
     let mut elements = [&rows[0].as_ref()[at]; N];
     for index in 0..N {
         elements[index] = &rows[index].as_ref()[at];

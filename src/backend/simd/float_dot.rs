@@ -8,21 +8,21 @@ use bytemuck::Pod;
 use super::{CacheLine, HalfType, LANES, Lanes, Vector};
 
 /// A way to multiply activations by lines of floats.
-pub trait Step {
+pub trait FloatDot {
     type Vector: Vector;
-    /// The activations at a line's depths, in the form that [`Step::step`] reads. A 16-bit line has two.
+    /// The activations at a line's depths, in the form that [`FloatDot::fma`] reads. A 16-bit line has two.
     type Pair: Pod + Send + Sync;
 
     /// Adds `pairs[r] · lines[p]` to `sums[r][p]`.
-    fn step<const R: usize, const P: usize>(
+    fn fma<const R: usize, const P: usize>(
         sums: &mut [[Self::Vector; P]; R],
         pairs: [&Self::Pair; R],
         lines: [&CacheLine; P],
     );
 }
 
-/// A [`Step`] for 16-bit values.
-pub trait Dot: Step {
+/// A [`FloatDot`] for 16-bit values.
+pub trait Dot: FloatDot {
     const FORMAT: HalfType;
 
     /// Writes 16 activations as 8 pairs.
@@ -30,14 +30,14 @@ pub trait Dot: Step {
 }
 
 /// Multiplies lines that hold one depth in f32.
-pub struct Float32<V>(PhantomData<V>);
+pub struct F32Dot<V>(PhantomData<V>);
 
-impl<V: Vector> Step for Float32<V> {
+impl<V: Vector> FloatDot for F32Dot<V> {
     type Vector = V;
     type Pair = f32;
 
     #[inline(always)]
-    fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], activations: [&f32; R], lines: [&CacheLine; P]) {
+    fn fma<const R: usize, const P: usize>(sums: &mut [[V; P]; R], activations: [&f32; R], lines: [&CacheLine; P]) {
         for r in 0..R {
             for p in 0..P {
                 sums[r][p] = V::splat(*activations[r]).mul_add(V::load(bytemuck::cast_ref(lines[p])), sums[r][p]);
@@ -47,9 +47,9 @@ impl<V: Vector> Step for Float32<V> {
 }
 
 /// Widens the packed values in registers and multiplies in f32.
-pub struct Widening<V, const IS_BF16: bool>(PhantomData<V>);
+pub struct WideningDot<V, const IS_BF16: bool>(PhantomData<V>);
 
-impl<V: Vector, const IS_BF16: bool> Dot for Widening<V, IS_BF16> {
+impl<V: Vector, const IS_BF16: bool> Dot for WideningDot<V, IS_BF16> {
     const FORMAT: HalfType = if IS_BF16 { HalfType::Bf16 } else { HalfType::F16 };
 
     #[inline(always)]
@@ -58,24 +58,24 @@ impl<V: Vector, const IS_BF16: bool> Dot for Widening<V, IS_BF16> {
     }
 }
 
-impl<V: Vector, const IS_BF16: bool> Step for Widening<V, IS_BF16> {
+impl<V: Vector, const IS_BF16: bool> FloatDot for WideningDot<V, IS_BF16> {
     type Vector = V;
     type Pair = [f32; 2];
 
     #[inline(always)]
-    fn step<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&CacheLine; P]) {
-        Self::half_step(sums, pairs, lines, 0);
+    fn fma<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&CacheLine; P]) {
+        Self::fma_half(sums, pairs, lines, 0);
         if const { R * P >= 20 } {
             // This makes the compiler load the lines again. To keep them in registers, it would spill sums.
             compiler_fence(Ordering::SeqCst);
         }
-        Self::half_step(sums, pairs, lines, 1);
+        Self::fma_half(sums, pairs, lines, 1);
     }
 }
 
-impl<V: Vector, const IS_BF16: bool> Widening<V, IS_BF16> {
+impl<V: Vector, const IS_BF16: bool> WideningDot<V, IS_BF16> {
     #[inline(always)]
-    fn half_step<const R: usize, const P: usize>(
+    fn fma_half<const R: usize, const P: usize>(
         sums: &mut [[V; P]; R],
         pairs: [&[f32; 2]; R],
         lines: [&CacheLine; P],

@@ -33,7 +33,7 @@ impl HalfType {
     /// Where in its line a column's value at `depth` is. bf16 pairs are adjacent, as the bf16 instructions want them;
     /// f16 values are widened a run at a time.
     #[inline(always)]
-    pub fn place(self, column: usize, depth: usize) -> usize {
+    pub fn index(self, column: usize, depth: usize) -> usize {
         match self {
             Self::Bf16 => 2 * column + depth % 2,
             Self::F16 => LANES * (depth % 2) + column,

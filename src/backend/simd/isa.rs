@@ -4,10 +4,10 @@ use std::fmt;
 
 use anyhow::{Result, bail};
 
-use super::float_dot::Widening;
+use super::float_dot::WideningDot;
 #[cfg(target_arch = "aarch64")]
 use super::neon;
-use super::scalar::Plain;
+use super::scalar::Scalar;
 #[cfg(target_arch = "x86_64")]
 use super::x86;
 use super::{HalfType, IntegerKernel, Kernel};
@@ -98,7 +98,7 @@ impl Isa {
 
     fn run_widening<const IS_BF16: bool, K: Kernel>(self, kernel: K) -> K::Output {
         match self.0 {
-            Level::Plain => kernel.run::<Widening<Plain, IS_BF16>>(),
+            Level::Plain => kernel.run::<WideningDot<Scalar, IS_BF16>>(),
             #[cfg(target_arch = "x86_64")]
             // SAFETY: an `Isa` exists only for instruction sets that were detected, and each includes the earlier ones.
             level => unsafe {
@@ -131,7 +131,7 @@ impl Isa {
             Level::NeonDot => unsafe { neon::run_dot_product(kernel) },
             #[cfg(target_arch = "aarch64")]
             Level::Neon => neon::run_integers(kernel),
-            _ => kernel.run::<Plain>(),
+            _ => kernel.run::<Scalar>(),
         }
     }
 }

@@ -31,9 +31,9 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use float_dot::{Dot, Float32, Kernel, Step};
+pub use float_dot::{Dot, F32Dot, FloatDot, Kernel};
 pub use half_type::HalfType;
-pub use int8_dot::{Int8Dot, IntegerKernel, WEIGHT_OFFSET, WordsOf};
+pub use int8_dot::{Int8Dot, IntOf, IntegerKernel, WEIGHT_OFFSET};
 pub use isa::{Isa, Target};
-pub use prefetch::{is_amd, prefetch, prefetch_run, prefetch_soon, prefetch_to_write};
-pub use vector::{CacheLine, LANES, Lanes, Vector, Words};
+pub use prefetch::{is_amd, prefetch_for_write, prefetch_l1, prefetch_l2, prefetch_range};
+pub use vector::{CacheLine, IntVector, LANES, Lanes, Vector};

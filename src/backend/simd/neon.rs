@@ -5,21 +5,21 @@ use std::arch::asm;
 
 use bytemuck::cast;
 
-use super::float_dot::Widening;
-use super::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
+use super::float_dot::WideningDot;
+use super::{CacheLine, Int8Dot, IntVector, IntegerKernel, Kernel, Lanes, Vector};
 
 /// Every 64-bit Arm CPU has NEON.
 pub fn run<const IS_BF16: bool, K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<Widening<Neon, IS_BF16>>()
+    kernel.run::<WideningDot<Neon, IS_BF16>>()
 }
 
 #[target_feature(enable = "dotprod")]
 pub fn run_dot_product(kernel: impl IntegerKernel) {
-    kernel.run::<Products<true>>();
+    kernel.run::<NeonInt8Dot<true>>();
 }
 
 pub fn run_integers(kernel: impl IntegerKernel) {
-    kernel.run::<Products<false>>();
+    kernel.run::<NeonInt8Dot<false>>();
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ macro_rules! quarters {
 }
 
 impl Vector for Neon {
-    type Words = NeonWords;
+    type Int = NeonInt;
     const REGISTERS: usize = 8;
 
     #[inline(always)]
@@ -51,7 +51,7 @@ impl Vector for Neon {
 
     intrinsic_methods! {
         fn splat(value: f32) -> Self { Self([vdupq_n_f32(value); 4]) }
-        fn from_integers(words: NeonWords) -> Self { Self(quarters!(|at| vcvtq_f32_s32(cast(words.0[at])))) }
+        fn from_integers(words: NeonInt) -> Self { Self(quarters!(|at| vcvtq_f32_s32(cast(words.0[at])))) }
         fn add(self, other: Self) -> Self { Self(quarters!(|at| vaddq_f32(self.0[at], other.0[at]))) }
         fn sub(self, other: Self) -> Self { Self(quarters!(|at| vsubq_f32(self.0[at], other.0[at]))) }
         fn mul(self, other: Self) -> Self { Self(quarters!(|at| vmulq_f32(self.0[at], other.0[at]))) }
@@ -81,19 +81,19 @@ impl Vector for Neon {
         fn zero_where_below(self, value: Self, floor: Self) -> Self {
             Self(quarters!(|at| cast(vbicq_u32(cast(self.0[at]), vcltq_f32(value.0[at], floor.0[at])))))
         }
-        fn exceeds(self, bound: Self) -> u16 {
-            const PLACES: [u32; 16] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768];
-            let places: [uint32x4_t; 4] = cast(PLACES);
-            let [a, b, c, d] = quarters!(|at| vbicq_u32(places[at], vcleq_f32(self.0[at], bound.0[at])));
+        fn mask_above(self, bound: Self) -> u16 {
+            const LANE_BITS: [u32; 16] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768];
+            let bits: [uint32x4_t; 4] = cast(LANE_BITS);
+            let [a, b, c, d] = quarters!(|at| vbicq_u32(bits[at], vcleq_f32(self.0[at], bound.0[at])));
             vaddvq_u32(vorrq_u32(vorrq_u32(a, b), vorrq_u32(c, d))) as u16
         }
     }
 }
 
 #[derive(Clone, Copy)]
-struct NeonWords([uint32x4_t; 4]);
+struct NeonInt([uint32x4_t; 4]);
 
-impl Words for NeonWords {
+impl IntVector for NeonInt {
     #[inline(always)]
     fn load(line: &CacheLine) -> Self {
         Self(cast(*line))
@@ -115,40 +115,40 @@ impl Words for NeonWords {
         fn and(self, other: Self) -> Self { Self(quarters!(|at| vandq_u32(self.0[at], other.0[at]))) }
         fn or(self, other: Self) -> Self { Self(quarters!(|at| vorrq_u32(self.0[at], other.0[at]))) }
         fn add(self, other: Self) -> Self { Self(quarters!(|at| vaddq_u32(self.0[at], other.0[at]))) }
-        fn look_up(self, table: &[u8; 16]) -> Self {
+        fn lookup(self, table: &[u8; 16]) -> Self {
             Self(quarters!(|at| cast(vqtbl1q_u8(cast(*table), cast(self.0[at])))))
         }
     }
 }
 
 /// Both ways take signed weights, which small unsigned ones already are.
-struct Products<const HAS_DOT_PRODUCT: bool>;
+struct NeonInt8Dot<const HAS_DOT_PRODUCT: bool>;
 
-impl<const HAS_DOT_PRODUCT: bool> Int8Dot for Products<HAS_DOT_PRODUCT> {
+impl<const HAS_DOT_PRODUCT: bool> Int8Dot for NeonInt8Dot<HAS_DOT_PRODUCT> {
     type Vector = Neon;
-    type Weights = NeonWords;
-    const ROWS: usize = if HAS_DOT_PRODUCT { 6 } else { 4 };
+    type Weights = NeonInt;
+    const MAX_ROWS: usize = if HAS_DOT_PRODUCT { 6 } else { 4 };
 
     #[inline(always)]
-    fn add(sums: NeonWords, weights: NeonWords, activations: i32) -> NeonWords {
-        Self::add_small(sums, weights, activations)
+    fn dot(sums: NeonInt, weights: NeonInt, activations: i32) -> NeonInt {
+        Self::dot_low_bit(sums, weights, activations)
     }
 
     intrinsic_methods! {
-        fn start(_correction: i32) -> NeonWords { NeonWords([vdupq_n_u32(0); 4]) }
-        fn prepare(weights: NeonWords) -> NeonWords {
-            NeonWords(quarters!(|at| veorq_u32(weights.0[at], vdupq_n_u32(0x8080_8080))))
+        fn init_sums(_correction: i32) -> NeonInt { NeonInt([vdupq_n_u32(0); 4]) }
+        fn prepare(weights: NeonInt) -> NeonInt {
+            NeonInt(quarters!(|at| veorq_u32(weights.0[at], vdupq_n_u32(0x8080_8080))))
         }
-        fn add_small(sums: NeonWords, weights: NeonWords, activations: i32) -> NeonWords {
-            let four = vdupq_n_s32(activations);
-            NeonWords(quarters!(|at| {
+        fn dot_low_bit(sums: NeonInt, weights: NeonInt, activations: i32) -> NeonInt {
+            let quad = vdupq_n_s32(activations);
+            NeonInt(quarters!(|at| {
                 let (sums, weights): (int32x4_t, int8x16_t) = (cast(sums.0[at]), cast(weights.0[at]));
                 cast(if HAS_DOT_PRODUCT {
-                    signed_dot(sums, weights, four)
+                    signed_dot(sums, weights, quad)
                 } else {
                     // No activation is -128, so a sum of two products fits 16 bits.
-                    let low = vmull_s8(vget_low_s8(weights), vget_low_s8(cast(four)));
-                    vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(weights, cast(four))))
+                    let low = vmull_s8(vget_low_s8(weights), vget_low_s8(cast(quad)));
+                    vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(weights, cast(quad))))
                 })
             }))
         }

@@ -13,7 +13,7 @@ pub fn is_amd() -> bool {
 
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch_l2(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
     unsafe {
@@ -29,30 +29,30 @@ pub fn prefetch(address: *const u8) {
 
 /// The same, but into the first-level cache.
 #[inline(always)]
-pub fn prefetch_soon(address: *const u8) {
+pub fn prefetch_l1(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
-    prefetch(address);
+    prefetch_l2(address);
 }
 
 /// The same for a line that will be written, which another core may hold.
 #[inline(always)]
-pub fn prefetch_to_write(address: *const u8) {
+pub fn prefetch_for_write(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and the x86-64 CPUs that lack this one skip it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
     #[cfg(not(target_arch = "x86_64"))]
-    prefetch(address);
+    prefetch_l2(address);
 }
 
 #[inline(always)]
-pub fn prefetch_run(start: *const u8, bytes: usize) {
+pub fn prefetch_range(start: *const u8, bytes: usize) {
     (0..bytes.div_ceil(size_of::<CacheLine>()))
-        .for_each(|line| prefetch(start.wrapping_add(line * size_of::<CacheLine>())));
+        .for_each(|line| prefetch_l2(start.wrapping_add(line * size_of::<CacheLine>())));
 }

@@ -4,10 +4,10 @@ use std::array::from_fn;
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
-use super::{CacheLine, Int8Dot, LANES, Lanes, Vector, Words};
+use super::{CacheLine, Int8Dot, IntVector, LANES, Lanes, Vector};
 
 #[derive(Clone, Copy)]
-pub struct Plain(Lanes);
+pub struct Scalar(Lanes);
 
 macro_rules! lanewise {
     ($($name:ident: |$a:ident, $b:ident| $value:expr;)*) => {$(
@@ -22,8 +22,8 @@ macro_rules! lanewise {
     )*};
 }
 
-impl Vector for Plain {
-    type Words = [u32; LANES];
+impl Vector for Scalar {
+    type Int = [u32; LANES];
     const REGISTERS: usize = 8;
 
     lanewise! {
@@ -50,7 +50,7 @@ impl Vector for Plain {
     }
 
     #[inline(always)]
-    fn from_integers(words: Self::Words) -> Self {
+    fn from_integers(words: Self::Int) -> Self {
         Self(words.map(|word| word as i32 as f32))
     }
 
@@ -84,12 +84,12 @@ impl Vector for Plain {
     }
 
     #[inline(always)]
-    fn exceeds(self, bound: Self) -> u16 {
+    fn mask_above(self, bound: Self) -> u16 {
         !(0..LANES).fold(0, |bits, lane| bits | u16::from(self.0[lane] <= bound.0[lane]) << lane)
     }
 }
 
-impl Words for [u32; LANES] {
+impl IntVector for [u32; LANES] {
     #[inline(always)]
     fn splat(word: u32) -> Self {
         [word; LANES]
@@ -131,15 +131,15 @@ impl Words for [u32; LANES] {
     }
 
     #[inline(always)]
-    fn look_up(self, table: &[u8; 16]) -> Self {
+    fn lookup(self, table: &[u8; 16]) -> Self {
         self.map(|word| u32::from_le_bytes(word.to_le_bytes().map(|code| table[usize::from(code & 15)])))
     }
 }
 
-impl Int8Dot for Plain {
+impl Int8Dot for Scalar {
     type Vector = Self;
     type Weights = [u32; LANES];
-    const ROWS: usize = 2;
+    const MAX_ROWS: usize = 2;
     const IS_SIMD: bool = false;
 
     #[inline(always)]
@@ -149,7 +149,7 @@ impl Int8Dot for Plain {
 
     /// This is about a hundred instructions, and inlining it into every kernel would double their compile time.
     #[inline(never)]
-    fn add(sums: [u32; LANES], weights: Self::Weights, activations: i32) -> [u32; LANES] {
+    fn dot(sums: [u32; LANES], weights: Self::Weights, activations: i32) -> [u32; LANES] {
         let (mut sums, weights): ([i32; LANES], [[u8; 4]; LANES]) = (bytemuck::cast(sums), bytemuck::cast(weights));
         let activations: [i8; 4] = bytemuck::cast(activations);
         for lane in 0..LANES {

@@ -14,7 +14,7 @@ pub type Lanes = [f32; LANES];
 pub struct CacheLine(pub [u16; 2 * LANES]);
 
 pub trait Vector: Copy {
-    type Words: Words;
+    type Int: IntVector;
     /// How many of these vectors the registers hold.
     const REGISTERS: usize;
 
@@ -22,7 +22,7 @@ pub trait Vector: Copy {
     fn load(lanes: &Lanes) -> Self;
     fn lanes(self) -> Lanes;
     /// The values of signed integers.
-    fn from_integers(words: Self::Words) -> Self;
+    fn from_integers(words: Self::Int) -> Self;
     /// The first (`half` 0) or second value of each column of a bf16 line.
     fn widen_bf16(line: &CacheLine, half: usize) -> Self;
     /// The first (`half` 0) or second value of each column of an f16 line.
@@ -40,7 +40,7 @@ pub trait Vector: Copy {
     /// `self`, with 0 in the lanes where `value < floor`.
     fn zero_where_below(self, value: Self, floor: Self) -> Self;
     /// One bit for each lane that is above `bound` or NaN.
-    fn exceeds(self, bound: Self) -> u16;
+    fn mask_above(self, bound: Self) -> u16;
 
     /// `e^self` for lanes below 88, within two units in the last place. Lanes below -87 give exactly 0, and NaN stays.
     #[inline(always)]
@@ -50,11 +50,11 @@ pub trait Vector: Copy {
         const LN_2_HIGH: f32 = 355.0 / 512.0;
         const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
         let shifted = self.mul_add(Self::splat(std::f32::consts::LOG2_E), Self::splat(ROUNDER));
-        let twos = shifted.sub(Self::splat(ROUNDER));
-        let rest = twos.mul_add(Self::splat(-LN_2_LOW), twos.mul_add(Self::splat(-LN_2_HIGH), self));
+        let exponent = shifted.sub(Self::splat(ROUNDER));
+        let remainder = exponent.mul_add(Self::splat(-LN_2_LOW), exponent.mul_add(Self::splat(-LN_2_HIGH), self));
         let mut series = Self::splat(1.0 / 5040.0);
         for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-            series = series.mul_add(rest, Self::splat(1.0 / factorial));
+            series = series.mul_add(remainder, Self::splat(1.0 / factorial));
         }
         series.mul(shifted.low_bits_as_exponent()).zero_where_below(self, Self::splat(-87.0))
     }
@@ -73,7 +73,7 @@ pub trait Vector: Copy {
 
     /// The sum of the lanes, in a fixed order.
     #[inline(always)]
-    fn sum(self) -> f32 {
+    fn reduce_sum(self) -> f32 {
         let mut lanes = self.lanes();
         for width in [8, 4, 2, 1] {
             for lane in 0..width {
@@ -84,7 +84,7 @@ pub trait Vector: Copy {
     }
 
     #[inline(always)]
-    fn largest(self) -> f32 {
+    fn reduce_max(self) -> f32 {
         let mut lanes = self.lanes();
         for width in [8, 4, 2, 1] {
             for lane in 0..width {
@@ -96,7 +96,7 @@ pub trait Vector: Copy {
 }
 
 /// 32 bits for each of 16 columns: a sum, packed scales, or the codes of four consecutive depths.
-pub trait Words: Copy {
+pub trait IntVector: Copy {
     fn splat(word: u32) -> Self;
     fn load(line: &CacheLine) -> Self;
     fn line(self) -> CacheLine;
@@ -108,5 +108,5 @@ pub trait Words: Copy {
     fn or(self, other: Self) -> Self;
     fn add(self, other: Self) -> Self;
     /// Replaces each byte, which is below 16, with that entry of `table`.
-    fn look_up(self, table: &[u8; 16]) -> Self;
+    fn lookup(self, table: &[u8; 16]) -> Self;
 }

@@ -4,30 +4,30 @@ use std::ops::Range;
 
 use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::disjoint::Disjoint;
-use crate::backend::simd::{LANES, Lanes, Vector, prefetch_to_write};
+use crate::backend::simd::{LANES, Lanes, Vector, prefetch_for_write};
 
 /// What becomes of a tile's sums.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Epilogue {
     Store,
     /// Panels alternate between gate and up; store `silu(gate) * up`.
-    Gate,
+    SwiGlu,
     /// The output holds the gate, and the sums are up; store the same.
-    GateStored,
+    SwiGluInPlace,
 }
 
 impl Epilogue {
     /// The outputs that one block makes.
     pub fn block_outputs(self) -> usize {
-        TILE_PANELS * LANES / if self == Self::Gate { 2 } else { 1 }
+        TILE_PANELS * LANES / if self == Self::SwiGlu { 2 } else { 1 }
     }
 
     #[inline(always)]
     fn apply<V: Vector>(self, sums: &[Lanes; TILE_PANELS], vector: usize, output: &mut Lanes) {
         *output = match self {
             Self::Store => V::load(&sums[vector]),
-            Self::Gate => V::load(&sums[2 * vector]).silu().mul(V::load(&sums[2 * vector + 1])),
-            Self::GateStored => V::load(output).silu().mul(V::load(&sums[vector])),
+            Self::SwiGlu => V::load(&sums[2 * vector]).silu().mul(V::load(&sums[2 * vector + 1])),
+            Self::SwiGluInPlace => V::load(output).silu().mul(V::load(&sums[vector])),
         }
         .lanes();
     }
@@ -36,22 +36,22 @@ impl Epilogue {
 /// The columns of the output that one block makes.
 pub struct OutputTile<'a> {
     pub columns: Range<usize>,
-    pub finish: Epilogue,
+    pub epilogue: Epilogue,
     pub output: &'a Disjoint<'a, f32>,
     pub stride: usize,
 }
 
 impl OutputTile<'_> {
     #[inline(always)]
-    fn place(&self, row: usize) -> Range<usize> {
+    fn range(&self, row: usize) -> Range<usize> {
         row * self.stride + self.columns.start..row * self.stride + self.columns.end
     }
 
     /// A long prompt's output is far larger than the cache, so its lines are fetched while their sums are made.
     #[inline(always)]
     pub fn prefetch(&self, rows: Range<usize>) {
-        for place in rows.map(|row| self.place(row)) {
-            place.step_by(LANES).for_each(|at| prefetch_to_write(self.output.address(at)));
+        for range in rows.map(|row| self.range(row)) {
+            range.step_by(LANES).for_each(|at| prefetch_for_write(self.output.address(at)));
         }
     }
 
@@ -59,15 +59,15 @@ impl OutputTile<'_> {
     pub fn store<V: Vector>(&self, rows: Range<usize>, sums: &[[Lanes; TILE_PANELS]]) {
         for (row, sums) in rows.zip(sums) {
             // SAFETY: these columns belong to this block, and each block of a run is one task.
-            let (vectors, rest) = unsafe { self.output.slice(self.place(row)) }.as_chunks_mut();
+            let (vectors, rest) = unsafe { self.output.slice(self.range(row)) }.as_chunks_mut();
             // `copy_from_slice` would call `memcpy` for these four vectors.
             for (vector, output) in vectors.iter_mut().enumerate() {
-                self.finish.apply::<V>(sums, vector, output);
+                self.epilogue.apply::<V>(sums, vector, output);
             }
             if !rest.is_empty() {
                 let mut padded = [0.0; LANES];
                 padded[..rest.len()].copy_from_slice(rest);
-                self.finish.apply::<V>(sums, vectors.len(), &mut padded);
+                self.epilogue.apply::<V>(sums, vectors.len(), &mut padded);
                 rest.copy_from_slice(&padded[..rest.len()]);
             }
         }

@@ -8,16 +8,13 @@ mod matrix;
 mod packing;
 mod quantized;
 
-use epilogue::OutputTile;
+use float_gemm::FloatGemm;
 pub use float_microkernel::{MicroKernel, pairs};
-use gemm_loop::Sweep;
 pub use matrix::Matrix;
-use matrix::Run;
 use packing::Packing;
 use quantized::QuantizedInput;
 
 use super::activations::{Activations, ROWS_PER_TASK};
-use crate::backend::disjoint::Disjoint;
 use crate::backend::encoding::Values;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Target};
 use crate::backend::thread_pool::ThreadPool;
@@ -39,40 +36,31 @@ pub fn multiply(
     output: &mut Activations,
 ) {
     assert_eq!(input.width(), matrix.inputs);
-    let (ref output, stride) = output.share(input.count(), matrix.outputs);
+    let (ref output, stride) = output.reshape_shared(input.count(), matrix.outputs);
     let Scratch { reordered, rounded, quantized } = scratch;
-    for runs in matrix.runs.chunk_by(|a, b| a.input_order == b.input_order) {
-        let input = runs[0].input_order.as_ref().map_or(input, |order| reorder(pool, input, order, reordered));
+    for segments in matrix.segments.chunk_by(|a, b| a.input_order == b.input_order) {
+        let input = segments[0].input_order.as_ref().map_or(input, |order| reorder(pool, input, order, reordered));
         let mut is_quantized = false;
-        for run in runs {
-            let sweep = |block| sweep(run, block, input.count(), output, stride);
-            let blocks = run.blocks();
-            match &run.packing {
+        for segment in segments {
+            let task = |block| segment.task(block, input.count(), output, stride);
+            let blocks = segment.blocks();
+            match &segment.packing {
                 &Packing::Half(format) => {
                     let target = Target { isa, format };
                     let input = if target.rounds_activations() { round(target, pool, input, rounded) } else { input };
-                    pool.run(blocks, |block| target.run(float_gemm::Block::<false> { input, sweep: sweep(block) }));
+                    pool.run(blocks, |block| target.run(FloatGemm::<false> { input, task: task(block) }));
                 }
-                Packing::F32 => {
-                    pool.run(blocks, |block| isa.run(float_gemm::Block::<true> { input, sweep: sweep(block) }))
-                }
+                Packing::F32 => pool.run(blocks, |block| isa.run(FloatGemm::<true> { input, task: task(block) })),
                 Packing::Quantized(layout) if layout.scheme.values == Values::E4M3 => {
-                    pool.run(blocks, |block| quantized::multiply_fp8(isa, layout, input, sweep(block)));
+                    pool.run(blocks, |block| quantized::multiply_fp8(isa, layout, input, task(block)));
                 }
                 Packing::Quantized(layout) => {
                     quantized.fill(isa, pool, input, layout, std::mem::replace(&mut is_quantized, true));
-                    pool.run(blocks, |block| quantized::multiply(isa, layout, quantized, sweep(block)));
+                    pool.run(blocks, |block| quantized::multiply(isa, layout, quantized, task(block)));
                 }
             }
         }
     }
-}
-
-fn sweep<'a>(run: &'a Run, block: usize, rows: usize, output: &'a Disjoint<'a, f32>, stride: usize) -> Sweep<'a> {
-    let start = run.outputs.start + block * run.finish.block_outputs();
-    let columns = start..run.outputs.end.min(start + run.finish.block_outputs());
-    let (block, bias) = run.block(block);
-    Sweep { rows, block, bias, sink: OutputTile { columns, finish: run.finish, output, stride } }
 }
 
 fn reorder<'a>(pool: &ThreadPool, input: &Activations, order: &[u32], output: &'a mut Activations) -> &'a Activations {
@@ -92,19 +80,19 @@ fn round<'a>(target: Target, pool: &ThreadPool, input: &Activations, rounded: &'
     rounded.reshape(input.count(), input.width().next_multiple_of(LANES) / 2);
     let stride = rounded.stride();
     pool.for_each_chunk(rounded.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
-        target.run(Round { input, first_row: task * ROWS_PER_TASK, output, stride });
+        target.run(RoundToBf16 { input, first_row: task * ROWS_PER_TASK, output, stride });
     });
     rounded
 }
 
-struct Round<'a> {
+struct RoundToBf16<'a> {
     input: &'a Activations,
     first_row: usize,
     output: &'a mut [Lanes],
     stride: usize,
 }
 
-impl Kernel for Round<'_> {
+impl Kernel for RoundToBf16<'_> {
     type Output = ();
 
     #[inline(always)]

@@ -37,7 +37,7 @@ impl Packing {
         match self {
             Self::Half(format) => {
                 for (column, lane) in weights.read_bits(*format)?.chunks(weights.columns()).zip(first_lane..) {
-                    let (first, second) = (format.place(lane, 0), format.place(lane, 1));
+                    let (first, second) = (format.index(lane, 0), format.index(lane, 1));
                     let (pairs, odd) = column.as_chunks::<2>();
                     for (line, pair) in panel.iter_mut().zip(pairs) {
                         (line.0[first], line.0[second]) = (pair[0], pair[1]);
@@ -63,7 +63,7 @@ impl Packing {
         match self {
             Self::Half(format) => {
                 for (input, value) in values.iter_mut().enumerate() {
-                    *value = format.widen(panel[input / 2].0[format.place(lane, input)]);
+                    *value = format.widen(panel[input / 2].0[format.index(lane, input)]);
                 }
             }
             Self::F32 => {

@@ -5,12 +5,12 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use crate::backend::simd::float_dot::Widening;
-use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Kernel, Lanes, Vector, Words};
+use crate::backend::simd::float_dot::WideningDot;
+use crate::backend::simd::{CacheLine, Int8Dot, IntVector, IntegerKernel, Kernel, Lanes, Vector};
 
 #[target_feature(enable = "avx2,fma,f16c,bmi1")]
 pub fn run_avx2<const IS_BF16: bool, K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<Widening<Avx2, IS_BF16>>()
+    kernel.run::<WideningDot<Avx2, IS_BF16>>()
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -34,7 +34,7 @@ macro_rules! halves {
 }
 
 impl Vector for Avx2 {
-    type Words = Avx2Words;
+    type Int = Avx2Int;
     const REGISTERS: usize = 8;
 
     #[inline(always)]
@@ -49,7 +49,7 @@ impl Vector for Avx2 {
 
     intrinsic_methods! {
         fn splat(value: f32) -> Self { Self([_mm256_set1_ps(value); 2]) }
-        fn from_integers(words: Avx2Words) -> Self { halves!(_mm256_cvtepi32_ps, words) }
+        fn from_integers(words: Avx2Int) -> Self { halves!(_mm256_cvtepi32_ps, words) }
         fn add(self, other: Self) -> Self { halves!(_mm256_add_ps, self, other) }
         fn sub(self, other: Self) -> Self { halves!(_mm256_sub_ps, self, other) }
         fn mul(self, other: Self) -> Self { halves!(_mm256_mul_ps, self, other) }
@@ -76,7 +76,7 @@ impl Vector for Avx2 {
             let below = halves!(_mm256_cmp_ps::<_CMP_LT_OQ>, value, floor);
             halves!(_mm256_andnot_ps, below, self)
         }
-        fn exceeds(self, bound: Self) -> u16 {
+        fn mask_above(self, bound: Self) -> u16 {
             let [low, high] = halves!(_mm256_cmp_ps::<_CMP_NLE_UQ>, self, bound).0;
             (_mm256_movemask_ps(low) | _mm256_movemask_ps(high) << 8) as u16
         }
@@ -84,9 +84,9 @@ impl Vector for Avx2 {
 }
 
 #[derive(Clone, Copy)]
-struct Avx2Words([__m256i; 2]);
+struct Avx2Int([__m256i; 2]);
 
-impl Words for Avx2Words {
+impl IntVector for Avx2Int {
     #[inline(always)]
     fn load(line: &CacheLine) -> Self {
         Self(cast(*line))
@@ -104,7 +104,7 @@ impl Words for Avx2Words {
         fn and(self, other: Self) -> Self { halves!(_mm256_and_si256, self, other) }
         fn or(self, other: Self) -> Self { halves!(_mm256_or_si256, self, other) }
         fn add(self, other: Self) -> Self { halves!(_mm256_add_epi32, self, other) }
-        fn look_up(self, table: &[u8; 16]) -> Self {
+        fn lookup(self, table: &[u8; 16]) -> Self {
             halves!(_mm256_shuffle_epi8, Self([_mm256_broadcastsi128_si256(cast(*table)); 2]), self)
         }
     }
@@ -115,17 +115,17 @@ impl Int8Dot for Avx2 {
     type Vector = Self;
     /// The signed weights, and their magnitudes.
     type Weights = [(__m256i, __m256i); 2];
-    const ROWS: usize = 4;
-    const HAS_SHORT_SUMS: bool = true;
+    const MAX_ROWS: usize = 4;
+    const HAS_I16_SUMS: bool = true;
 
     intrinsic_methods! {
-        fn start(_correction: i32) -> Avx2Words { Avx2Words([_mm256_setzero_si256(); 2]) }
-        fn prepare(weights: Avx2Words) -> Self::Weights {
+        fn init_sums(_correction: i32) -> Avx2Int { Avx2Int([_mm256_setzero_si256(); 2]) }
+        fn prepare(weights: Avx2Int) -> Self::Weights {
             let offset = _mm256_set1_epi8(i8::MIN);
             let (low, high) = (_mm256_xor_si256(weights.0[0], offset), _mm256_xor_si256(weights.0[1], offset));
             [(low, _mm256_abs_epi8(low)), (high, _mm256_abs_epi8(high))]
         }
-        fn add(mut sums: Avx2Words, weights: Self::Weights, activations: i32) -> Avx2Words {
+        fn dot(mut sums: Avx2Int, weights: Self::Weights, activations: i32) -> Avx2Int {
             for half in 0..2 {
                 let signed = _mm256_sign_epi8(_mm256_set1_epi32(activations), weights[half].0);
                 let pairs = _mm256_maddubs_epi16(weights[half].1, signed);
@@ -134,16 +134,16 @@ impl Int8Dot for Avx2 {
             }
             sums
         }
-        fn add_small(mut sums: Avx2Words, weights: Avx2Words, activations: i32) -> Avx2Words {
+        fn dot_low_bit(mut sums: Avx2Int, weights: Avx2Int, activations: i32) -> Avx2Int {
             for half in 0..2 {
                 let pairs = _mm256_maddubs_epi16(weights.0[half], _mm256_set1_epi32(activations));
                 sums.0[half] = in_register(_mm256_add_epi16(sums.0[half], pairs));
             }
             sums
         }
-        fn finish_small(sums: Avx2Words) -> Avx2Words {
+        fn widen_sums(sums: Avx2Int) -> Avx2Int {
             let ones = _mm256_set1_epi16(1);
-            Avx2Words([_mm256_madd_epi16(sums.0[0], ones), _mm256_madd_epi16(sums.0[1], ones)])
+            Avx2Int([_mm256_madd_epi16(sums.0[0], ones), _mm256_madd_epi16(sums.0[1], ones)])
         }
     }
 }
@@ -162,19 +162,19 @@ struct AvxVnni;
 
 impl Int8Dot for AvxVnni {
     type Vector = Avx2;
-    type Weights = Avx2Words;
-    const ROWS: usize = 6;
+    type Weights = Avx2Int;
+    const MAX_ROWS: usize = 6;
 
     #[inline(always)]
-    fn prepare(weights: Avx2Words) -> Avx2Words {
+    fn prepare(weights: Avx2Int) -> Avx2Int {
         weights
     }
 
     intrinsic_methods! {
-        fn add(sums: Avx2Words, weights: Avx2Words, activations: i32) -> Avx2Words {
-            let four = Avx2Words::splat(activations as u32).0;
-            let low = in_register(_mm256_dpbusd_avx_epi32(sums.0[0], weights.0[0], four[0]));
-            Avx2Words([low, in_register(_mm256_dpbusd_avx_epi32(sums.0[1], weights.0[1], four[1]))])
+        fn dot(sums: Avx2Int, weights: Avx2Int, activations: i32) -> Avx2Int {
+            let quad = Avx2Int::splat(activations as u32).0;
+            let low = in_register(_mm256_dpbusd_avx_epi32(sums.0[0], weights.0[0], quad[0]));
+            Avx2Int([low, in_register(_mm256_dpbusd_avx_epi32(sums.0[1], weights.0[1], quad[1]))])
         }
     }
 }

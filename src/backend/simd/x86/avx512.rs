@@ -6,19 +6,19 @@ use std::mem::transmute;
 
 use bytemuck::cast;
 
-use crate::backend::simd::float_dot::Widening;
+use crate::backend::simd::float_dot::WideningDot;
 use crate::backend::simd::{
-    CacheLine, Dot, HalfType, Int8Dot, IntegerKernel, Kernel, LANES, Lanes, Step, Vector, Words,
+    CacheLine, Dot, FloatDot, HalfType, Int8Dot, IntVector, IntegerKernel, Kernel, LANES, Lanes, Vector,
 };
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1")]
 pub fn run_avx512<const IS_BF16: bool, K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<Widening<Avx512, IS_BF16>>()
+    kernel.run::<WideningDot<Avx512, IS_BF16>>()
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1,avx512bf16")]
 pub fn run_avx512_bf16<K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<NativeBf16>()
+    kernel.run::<Avx512Bf16Dot>()
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
@@ -30,7 +30,7 @@ pub fn run_avx512_vnni(kernel: impl IntegerKernel) {
 struct Avx512(__m512);
 
 impl Vector for Avx512 {
-    type Words = Avx512Words;
+    type Int = Avx512Int;
     const REGISTERS: usize = 32;
 
     // Each `transmute` below is between types of 64 bytes for which any bits are valid.
@@ -38,7 +38,7 @@ impl Vector for Avx512 {
         fn load(lanes: &Lanes) -> Self { Self(transmute::<Lanes, __m512>(*lanes)) }
         fn lanes(self) -> Lanes { transmute::<__m512, Lanes>(self.0) }
         fn splat(value: f32) -> Self { Self(_mm512_set1_ps(value)) }
-        fn from_integers(words: Avx512Words) -> Self { Self(_mm512_cvtepi32_ps(words.0)) }
+        fn from_integers(words: Avx512Int) -> Self { Self(_mm512_cvtepi32_ps(words.0)) }
         fn add(self, other: Self) -> Self { Self(_mm512_add_ps(self.0, other.0)) }
         fn sub(self, other: Self) -> Self { Self(_mm512_sub_ps(self.0, other.0)) }
         fn mul(self, other: Self) -> Self { Self(_mm512_mul_ps(self.0, other.0)) }
@@ -59,14 +59,14 @@ impl Vector for Avx512 {
         fn zero_where_below(self, value: Self, floor: Self) -> Self {
             Self(_mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(value.0, floor.0), self.0))
         }
-        fn exceeds(self, bound: Self) -> u16 { _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(self.0, bound.0) }
+        fn mask_above(self, bound: Self) -> u16 { _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(self.0, bound.0) }
     }
 }
 
 /// Rounds activations to bf16 and multiplies two depths in one instruction.
-struct NativeBf16;
+struct Avx512Bf16Dot;
 
-impl Dot for NativeBf16 {
+impl Dot for Avx512Bf16Dot {
     const FORMAT: HalfType = HalfType::Bf16;
 
     #[inline(always)]
@@ -76,12 +76,12 @@ impl Dot for NativeBf16 {
     }
 }
 
-impl Step for NativeBf16 {
+impl FloatDot for Avx512Bf16Dot {
     type Vector = Avx512;
     type Pair = u32;
 
     #[inline(always)]
-    fn step<const R: usize, const P: usize>(sums: &mut [[Avx512; P]; R], pairs: [&u32; R], lines: [&CacheLine; P]) {
+    fn fma<const R: usize, const P: usize>(sums: &mut [[Avx512; P]; R], pairs: [&u32; R], lines: [&CacheLine; P]) {
         for r in 0..R {
             for p in 0..P {
                 // SAFETY: the type is used only under `run_avx512_bf16`, and any 64 bytes are 32 bf16 values.
@@ -95,9 +95,9 @@ impl Step for NativeBf16 {
 }
 
 #[derive(Clone, Copy)]
-struct Avx512Words(__m512i);
+struct Avx512Int(__m512i);
 
-impl Words for Avx512Words {
+impl IntVector for Avx512Int {
     intrinsic_methods! {
         fn load(line: &CacheLine) -> Self { Self(transmute::<CacheLine, __m512i>(*line)) }
         fn line(self) -> CacheLine { transmute::<__m512i, CacheLine>(self.0) }
@@ -107,7 +107,7 @@ impl Words for Avx512Words {
         fn and(self, other: Self) -> Self { Self(_mm512_and_si512(self.0, other.0)) }
         fn or(self, other: Self) -> Self { Self(_mm512_or_si512(self.0, other.0)) }
         fn add(self, other: Self) -> Self { Self(_mm512_add_epi32(self.0, other.0)) }
-        fn look_up(self, table: &[u8; 16]) -> Self {
+        fn lookup(self, table: &[u8; 16]) -> Self {
             Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), self.0))
         }
     }
@@ -124,18 +124,18 @@ fn in_wide_register(mut sums: __m512i) -> __m512i {
 
 impl Int8Dot for Avx512 {
     type Vector = Self;
-    type Weights = Avx512Words;
-    const ROWS: usize = 6;
+    type Weights = Avx512Int;
+    const MAX_ROWS: usize = 6;
 
     #[inline(always)]
-    fn prepare(weights: Avx512Words) -> Avx512Words {
+    fn prepare(weights: Avx512Int) -> Avx512Int {
         weights
     }
 
     intrinsic_methods! {
-        fn add(sums: Avx512Words, weights: Avx512Words, activations: i32) -> Avx512Words {
-            let four = Avx512Words::splat(activations as u32).0;
-            Avx512Words(in_wide_register(_mm512_dpbusd_epi32(sums.0, weights.0, four)))
+        fn dot(sums: Avx512Int, weights: Avx512Int, activations: i32) -> Avx512Int {
+            let quad = Avx512Int::splat(activations as u32).0;
+            Avx512Int(in_wide_register(_mm512_dpbusd_epi32(sums.0, weights.0, quad)))
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::layout::{Layout, QUADS, STRIPE};
+use super::layout::{Layout, QUADS, SUBBLOCK};
 use crate::backend::cpu::activations::{Activations, ROWS_PER_TASK};
 use crate::backend::cpu::tile::Strided;
 use crate::backend::q8;
@@ -23,18 +23,18 @@ pub struct QuantizedActivations {
 
 #[derive(Default)]
 pub struct QuantizedInput {
-    all: Vec<QuantizedActivations>,
-    pub stripes: usize,
+    data: Vec<QuantizedActivations>,
+    pub subblocks: usize,
 }
 
 impl QuantizedInput {
     /// Prepares `input` for weights of this layout. With `is_quantized`, it was prepared for another just before.
     pub fn fill(&mut self, isa: Isa, pool: &ThreadPool, input: &Activations, layout: &Layout, is_quantized: bool) {
-        self.stripes = input.width().div_ceil(STRIPE);
-        let used = input.count() * self.stripes;
-        self.all.resize(self.all.len().max(used), QuantizedActivations::zeroed());
+        self.subblocks = input.width().div_ceil(SUBBLOCK);
+        let used = input.count() * self.subblocks;
+        self.data.resize(self.data.len().max(used), QuantizedActivations::zeroed());
         // Half as many rows, since this is more work for each.
-        pool.for_each_chunk(&mut self.all[..used], ROWS_PER_TASK / 2 * self.stripes, |task, output| {
+        pool.for_each_chunk(&mut self.data[..used], ROWS_PER_TASK / 2 * self.subblocks, |task, output| {
             if !is_quantized {
                 isa.run(Quantize { input, first_row: task * ROWS_PER_TASK / 2, output });
             }
@@ -44,7 +44,7 @@ impl QuantizedInput {
 
     #[inline(always)]
     pub fn rows(&self) -> Strided<'_, QuantizedActivations> {
-        Strided { data: &self.all, stride: self.stripes }
+        Strided { data: &self.data, stride: self.subblocks }
     }
 }
 
@@ -59,8 +59,8 @@ impl Kernel for Quantize<'_> {
 
     #[inline(always)]
     fn run<D: Dot>(self) {
-        for (output, row) in self.output.chunks_mut(self.input.width().div_ceil(STRIPE)).zip(self.first_row..) {
-            for (output, values) in output.iter_mut().zip(self.input.row(row).chunks(STRIPE)) {
+        for (output, row) in self.output.chunks_mut(self.input.width().div_ceil(SUBBLOCK)).zip(self.first_row..) {
+            for (output, values) in output.iter_mut().zip(self.input.row(row).chunks(SUBBLOCK)) {
                 let (scale, bytes) = q8::quantize(values);
                 (output.quads, output.scale) = (bytemuck::cast(bytes), scale);
             }
@@ -76,30 +76,30 @@ struct SumGroups<'a> {
 impl IntegerKernel for SumGroups<'_> {
     #[inline(always)]
     fn run<I: Int8Dot>(self) {
-        let is_short = I::HAS_SHORT_SUMS && self.layout.weight_bits() < 8 && !self.layout.has_offsets();
-        match (self.layout.group(), is_short) {
-            (STRIPE, false) => self.sum::<STRIPE, false>(),
-            (STRIPE, true) => self.sum::<STRIPE, true>(),
-            (_, false) => self.sum::<{ STRIPE / 2 }, false>(),
-            (_, true) => self.sum::<{ STRIPE / 2 }, true>(),
+        let is_i16 = I::HAS_I16_SUMS && self.layout.weight_bits() < 8 && !self.layout.has_offsets();
+        match (self.layout.group(), is_i16) {
+            (SUBBLOCK, false) => self.sum::<SUBBLOCK, false>(),
+            (SUBBLOCK, true) => self.sum::<SUBBLOCK, true>(),
+            (_, false) => self.sum::<{ SUBBLOCK / 2 }, false>(),
+            (_, true) => self.sum::<{ SUBBLOCK / 2 }, true>(),
         }
     }
 }
 
 impl SumGroups<'_> {
-    /// With `IS_SHORT`, a correction is two of 16 bits: for the first two depths of each quad, and for the last two.
+    /// With `IS_I16`, a correction is two of 16 bits: for the first two depths of each quad, and for the last two.
     #[inline(always)]
-    fn sum<const GROUP: usize, const IS_SHORT: bool>(self) {
+    fn sum<const GROUP: usize, const IS_I16: bool>(self) {
         let minus_zero = -i32::from(self.layout.zero);
         for QuantizedActivations { quads, scale, corrections, sums } in self.output {
             for (group, bytes) in bytemuck::cast_slice::<_, i8>(quads).as_chunks::<GROUP>().0.iter().enumerate() {
                 let [mut total, mut last_two] = [0; 2];
                 for depth in 0..GROUP {
                     total += i32::from(bytes[depth]);
-                    last_two += i32::from(if IS_SHORT && depth % 4 >= 2 { bytes[depth] } else { 0 });
+                    last_two += i32::from(if IS_I16 && depth % 4 >= 2 { bytes[depth] } else { 0 });
                 }
                 let short = bytemuck::cast([total - last_two, last_two].map(|sum| (minus_zero * sum) as i16));
-                corrections[group] = if IS_SHORT { short } else { minus_zero * total };
+                corrections[group] = if IS_I16 { short } else { minus_zero * total };
                 sums[group] = total as f32 * *scale;
             }
         }

@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use super::layout::{Layout, Panels, QUADS};
 use crate::backend::cpu::tile::TILE_PANELS;
-use crate::backend::simd::{CacheLine, Dot, Kernel, Vector, Words};
+use crate::backend::simd::{CacheLine, Dot, IntVector, Kernel, Vector};
 
 /// Some bits of a quad's four codes.
 #[derive(Clone, Copy)]
-struct Piece {
+struct BitField {
     line: usize,
     /// How far they lie above their place in the codes.
     shift: usize,
@@ -20,28 +20,28 @@ struct Piece {
 }
 
 /// By the bits of a code, and then by quad.
-const PIECES: [[[Piece; 3]; QUADS]; 9] = {
+const BIT_FIELDS: [[[BitField; 3]; QUADS]; 9] = {
     const fn mask(bits: usize) -> u32 {
         ((1 << bits) - 1) * 0x0101_0101
     }
-    let mut pieces = [[[Piece { line: 0, shift: 0, mask: 0 }; 3]; QUADS]; 9];
+    let mut fields = [[[BitField { line: 0, shift: 0, mask: 0 }; 3]; QUADS]; 9];
     let mut index = 2 * QUADS;
     while index < 9 * QUADS {
         let (bits, quad) = (index / QUADS, index % QUADS);
         if quad < bits {
-            pieces[bits][quad][0] = Piece { line: quad, shift: 0, mask: mask(bits) };
+            fields[bits][quad][0] = BitField { line: quad, shift: 0, mask: mask(bits) };
         }
         let (spare, mut done, mut count) = (8 - bits, 0, 0);
         while quad >= bits && bits != 7 && done < bits {
             let at = (quad - bits) * bits + done;
             let length = if bits - done < spare - at % spare { bits - done } else { spare - at % spare };
-            pieces[bits][quad][count] =
-                Piece { line: at / spare, shift: bits + at % spare - done, mask: mask(length) << done };
+            fields[bits][quad][count] =
+                BitField { line: at / spare, shift: bits + at % spare - done, mask: mask(length) << done };
             (done, count) = (done + length, count + 1);
         }
         index += 1;
     }
-    pieces
+    fields
 };
 
 /// One column's words, of which the first `BITS` count.
@@ -49,8 +49,8 @@ const PIECES: [[[Piece; 3]; QUADS]; 9] = {
 pub fn pack<const BITS: usize>(quads: [u32; QUADS]) -> [u32; QUADS] {
     let mut words = [0; QUADS];
     unroll!(|quad| {
-        for piece in PIECES[BITS][quad] {
-            words[piece.line] |= (quads[quad] & piece.mask) << piece.shift;
+        for field in BIT_FIELDS[BITS][quad] {
+            words[field.line] |= (quads[quad] & field.mask) << field.shift;
         }
     });
     words
@@ -58,16 +58,16 @@ pub fn pack<const BITS: usize>(quads: [u32; QUADS]) -> [u32; QUADS] {
 
 /// The inverse of [`pack`], for one quad.
 pub fn unpack_word(bits: usize, quad: usize, word: impl Fn(usize) -> u32) -> u32 {
-    PIECES[bits][quad].iter().fold(0, |codes, piece| codes | word(piece.line) >> piece.shift & piece.mask)
+    BIT_FIELDS[bits][quad].iter().fold(0, |codes, field| codes | word(field.line) >> field.shift & field.mask)
 }
 
 /// The same for all 16 columns.
 #[inline(always)]
-pub fn unpack<W: Words>(bits: usize, quad: usize, lines: &[CacheLine]) -> W {
+pub fn unpack<W: IntVector>(bits: usize, quad: usize, lines: &[CacheLine]) -> W {
     if bits == 8 {
         return W::load(&lines[quad]);
     }
-    let [first, second, third] = PIECES[bits][quad];
+    let [first, second, third] = BIT_FIELDS[bits][quad];
     let mut codes = first.read::<W>(lines);
     if second.mask != 0 {
         codes = codes.or(second.read(lines));
@@ -78,49 +78,49 @@ pub fn unpack<W: Words>(bits: usize, quad: usize, lines: &[CacheLine]) -> W {
     codes
 }
 
-impl Piece {
+impl BitField {
     #[inline(always)]
-    fn read<W: Words>(self, lines: &[CacheLine]) -> W {
+    fn read<W: IntVector>(self, lines: &[CacheLine]) -> W {
         W::load(&lines[self.line]).shift_right(self.shift).and(W::splat(self.mask))
     }
 }
 
 /// Unpacks stripes of a block into one byte for each weight, panel after panel.
-pub struct Expand<'a> {
+pub struct Unpack<'a> {
     pub layout: &'a Layout,
     pub block: &'a [CacheLine],
-    pub stripes: Range<usize>,
+    pub subblocks: Range<usize>,
     pub output: &'a mut [CacheLine],
 }
 
-impl Kernel for Expand<'_> {
+impl Kernel for Unpack<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<D: Dot>(self) {
-        match (self.layout.scheme.bits, self.layout.book.is_some()) {
-            (2, _) => self.expand::<<D::Vector as Vector>::Words, 2, false>(),
-            (3, _) => self.expand::<<D::Vector as Vector>::Words, 3, false>(),
-            (4, false) => self.expand::<<D::Vector as Vector>::Words, 4, false>(),
-            (4, true) => self.expand::<<D::Vector as Vector>::Words, 4, true>(),
-            (5, _) => self.expand::<<D::Vector as Vector>::Words, 5, false>(),
-            (6, _) => self.expand::<<D::Vector as Vector>::Words, 6, false>(),
+        match (self.layout.scheme.bits, self.layout.codebook.is_some()) {
+            (2, _) => self.unpack_all::<<D::Vector as Vector>::Int, 2, false>(),
+            (3, _) => self.unpack_all::<<D::Vector as Vector>::Int, 3, false>(),
+            (4, false) => self.unpack_all::<<D::Vector as Vector>::Int, 4, false>(),
+            (4, true) => self.unpack_all::<<D::Vector as Vector>::Int, 4, true>(),
+            (5, _) => self.unpack_all::<<D::Vector as Vector>::Int, 5, false>(),
+            (6, _) => self.unpack_all::<<D::Vector as Vector>::Int, 6, false>(),
             (bits, _) => unreachable!("codes of {bits} bits are not unpacked"),
         }
     }
 }
 
-impl Expand<'_> {
+impl Unpack<'_> {
     #[inline(always)]
-    fn expand<W: Words, const BITS: usize, const HAS_BOOK: bool>(self) {
-        let (panels, book) = (Panels::packed(self.layout, self.block), self.layout.book.unwrap_or_default());
+    fn unpack_all<W: IntVector, const BITS: usize, const HAS_CODEBOOK: bool>(self) {
+        let (panels, codebook) = (Panels::packed(self.layout, self.block), self.layout.codebook.unwrap_or_default());
         let mut outputs = self.output.as_chunks_mut::<QUADS>().0.iter_mut();
         for panel in 0..TILE_PANELS {
-            for (stripe, output) in self.stripes.clone().zip(&mut outputs) {
-                let lines = panels.stripe(BITS, panel, stripe);
+            for (subblock, output) in self.subblocks.clone().zip(&mut outputs) {
+                let lines = panels.subblock(BITS, panel, subblock);
                 unroll!(|quad| {
                     let codes = unpack::<W>(BITS, quad, lines);
-                    output[quad] = if HAS_BOOK { codes.look_up(&book) } else { codes }.line();
+                    output[quad] = if HAS_CODEBOOK { codes.lookup(&codebook) } else { codes }.line();
                 });
             }
         }

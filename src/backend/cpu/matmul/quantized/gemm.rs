@@ -9,16 +9,16 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 
 use super::activations::QuantizedInput;
-use super::int8_microkernel::{Form, Stripe};
-use super::layout::{Layout, Panels, QUADS, STRIPE};
+use super::int8_microkernel::{MicroKernel, QuantParams};
+use super::layout::{Layout, Panels, QUADS, SUBBLOCK};
 use super::scales::GroupScales;
 use super::{codes, scales};
-use crate::backend::cpu::matmul::gemm_loop::{CHUNK_LINES, Sweep, Tiles};
-use crate::backend::cpu::prefetch::Lookahead;
-use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, across};
+use crate::backend::cpu::matmul::gemm_loop::{GemmOperands, GemmTask, KC_L1};
+use crate::backend::cpu::prefetch::Prefetcher;
+use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, column};
 use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Isa, Lanes, Vector};
 
-const _: () = assert!(CHUNK_LINES.is_multiple_of(STRIPE), "a chunk is whole stripes, of quads or of single depths");
+const _: () = assert!(KC_L1.is_multiple_of(SUBBLOCK), "a chunk is whole stripes, of quads or of single depths");
 
 /// A chunk or a slab of a block, unpacked.
 #[derive(Default)]
@@ -32,67 +32,67 @@ thread_local! {
 }
 
 /// Tiles are cut evenly, so some sizes never occur, and need not be compiled. One row alone goes to `gemv`.
-const fn fewest_rows(most: usize, is_slab: bool) -> usize {
-    if is_slab || most == 2 { most - 1 } else { 2 }
+const fn min_rows(max_rows: usize, is_compute_bound: bool) -> usize {
+    if is_compute_bound || max_rows == 2 { max_rows - 1 } else { 2 }
 }
 
-/// Runs one task with the micro-kernel that is compiled for `F`.
-pub fn multiply<F: Form>(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep) {
+/// Runs one task with the micro-kernel that is compiled for `Q`.
+pub fn multiply<Q: QuantParams>(isa: Isa, layout: &Layout, input: &QuantizedInput, task: GemmTask) {
     SCRATCH.with_borrow_mut(|scratch| {
-        let operands = Operands { isa, layout, input, block: sweep.block, scratch, types: PhantomData };
-        isa.run_integers(Gemm::<F>(operands, sweep));
+        let operands = Operands { isa, layout, input, block: task.block, scratch, types: PhantomData };
+        isa.run_integers(Gemm::<Q>(operands, task));
     });
 }
 
-struct Gemm<'a, F>(Operands<'a, (), F>, Sweep<'a>);
+struct Gemm<'a, Q>(Operands<'a, (), Q>, GemmTask<'a>);
 
-impl<F: Form> IntegerKernel for Gemm<'_, F> {
+impl<Q: QuantParams> IntegerKernel for Gemm<'_, Q> {
     #[inline(always)]
     fn run<I: Int8Dot>(self) {
-        let Self(Operands { isa, layout, input, block, scratch, .. }, sweep) = self;
-        sweep.run(input.stripes * QUADS, Operands::<I, F> { isa, layout, input, block, scratch, types: PhantomData });
+        let Self(Operands { isa, layout, input, block, scratch, .. }, task) = self;
+        task.run(input.subblocks * QUADS, Operands::<I, Q> { isa, layout, input, block, scratch, types: PhantomData });
     }
 }
 
-struct Operands<'a, I, F> {
+struct Operands<'a, I, Q> {
     isa: Isa,
     layout: &'a Layout,
     input: &'a QuantizedInput,
     block: &'a [CacheLine],
     scratch: &'a mut Scratch,
-    types: PhantomData<(I, F)>,
+    types: PhantomData<(I, Q)>,
 }
 
-impl<I: Int8Dot, F: Form> Tiles for Operands<'_, I, F> {
+impl<I: Int8Dot, Q: QuantParams> GemmOperands for Operands<'_, I, Q> {
     type Vector = I::Vector;
-    const ROWS: usize = I::ROWS;
+    const MAX_ROWS: usize = I::MAX_ROWS;
 
     #[inline(always)]
-    fn prepare(&mut self, quads: Range<usize>) {
+    fn unpack(&mut self, quads: Range<usize>) {
         let Self { isa, layout, block, .. } = *self;
-        let stripes = quads.start / QUADS..quads.end / QUADS;
-        isa.run(scales::Expand { layout, block, stripes: stripes.clone(), output: &mut self.scratch.scales });
+        let subblocks = quads.start / QUADS..quads.end / QUADS;
+        isa.run(scales::Unpack { layout, block, subblocks: subblocks.clone(), output: &mut self.scratch.scales });
         if layout.scheme.bits < 8 {
             let output = &mut self.scratch.weights;
             output.resize(output.len().max(TILE_PANELS * quads.len()), CacheLine::zeroed());
-            isa.run(codes::Expand { layout, block, stripes, output });
+            isa.run(codes::Unpack { layout, block, subblocks, output });
         }
     }
 
     #[inline(always)]
-    fn add<const IS_SLAB: bool>(
+    fn add_tile<const IS_COMPUTE_BOUND: bool>(
         &self,
         rows: Range<usize>,
         quads: Range<usize>,
         sums: &mut [[Lanes; TILE_PANELS]],
-        lookahead: &mut impl Lookahead,
+        prefetcher: &mut impl Prefetcher,
     ) {
-        let stripes = quads.start / QUADS..quads.end / QUADS;
+        let subblocks = quads.start / QUADS..quads.end / QUADS;
         macro_rules! add_rows {
             ($($count:expr),*) => {$(
-                if const { $count <= Self::ROWS && $count >= fewest_rows(Self::ROWS, IS_SLAB) } {
+                if const { $count <= Self::MAX_ROWS && $count >= min_rows(Self::MAX_ROWS, IS_COMPUTE_BOUND) } {
                     if rows.len() == $count {
-                        return self.add_rows::<{ $count }>(rows.start, stripes, sums, lookahead);
+                        return self.add_rows::<{ $count }>(rows.start, subblocks, sums, prefetcher);
                     }
                 }
             )*};
@@ -102,45 +102,50 @@ impl<I: Int8Dot, F: Form> Tiles for Operands<'_, I, F> {
     }
 }
 
-impl<I: Int8Dot, F: Form> Operands<'_, I, F> {
+impl<I: Int8Dot, Q: QuantParams> Operands<'_, I, Q> {
     #[inline(always)]
     fn add_rows<const R: usize>(
         &self,
         first_row: usize,
-        stripes: Range<usize>,
+        subblocks: Range<usize>,
         sums: &mut [[Lanes; TILE_PANELS]],
-        lookahead: &mut impl Lookahead,
+        prefetcher: &mut impl Prefetcher,
     ) {
-        let rows = self.input.rows().from(first_row, stripes.start).first::<R>(stripes.len());
-        let panels = if F::WEIGHT_BITS == 8 && self.layout.scheme.bits == 8 {
+        let rows = self.input.rows().offset(first_row, subblocks.start).rows::<R>(subblocks.len());
+        let panels = if Q::WEIGHT_BITS == 8 && self.layout.scheme.bits == 8 {
             Panels::packed(self.layout, self.block)
         } else {
-            Panels::expanded(&self.scratch.weights[..TILE_PANELS * QUADS * stripes.len()], stripes.start)
+            Panels::unpacked(&self.scratch.weights[..TILE_PANELS * QUADS * subblocks.len()], subblocks.start)
         };
-        lookahead.begin(0, TILE_PANELS * QUADS * stripes.len());
+        prefetcher.begin(0, TILE_PANELS * QUADS * subblocks.len());
         let sums = sums.first_chunk_mut::<R>().expect("each row has sums");
-        let scales = self.scratch.scales.chunks_exact(STRIPE / F::GROUP).take(stripes.len()).enumerate();
-        if const { I::Vector::REGISTERS > 2 * 2 * I::ROWS } {
+        let scales = self.scratch.scales.chunks_exact(SUBBLOCK / Q::GROUP).take(subblocks.len()).enumerate();
+        if const { I::Vector::REGISTERS > 2 * 2 * I::MAX_ROWS } {
             // The registers hold the integer and the float sums of two panels.
             for pair in 0..TILE_PANELS / 2 {
-                let mut own = [[Lanes::default(); 2]; R];
-                (0..R).for_each(|r| own[r] = sums[r].as_chunks().0[pair]);
+                let mut acc = [[Lanes::default(); 2]; R];
+                (0..R).for_each(|r| acc[r] = sums[r].as_chunks().0[pair]);
                 for (index, scales) in scales.clone() {
-                    let stripe =
-                        Stripe { activations: across(rows, index), panels, number: stripes.start + index, scales };
-                    stripe.add_to::<I, F, 2>(2 * pair, own.each_mut(), lookahead);
+                    let kernel = MicroKernel {
+                        activations: column(rows, index),
+                        panels,
+                        index: subblocks.start + index,
+                        scales,
+                    };
+                    kernel.add_to::<I, Q, 2>(2 * pair, acc.each_mut(), prefetcher);
                 }
-                (0..R).for_each(|r| sums[r].as_chunks_mut().0[pair] = own[r]);
+                (0..R).for_each(|r| sums[r].as_chunks_mut().0[pair] = acc[r]);
             }
             return;
         }
         // The registers are full of one panel's integer sums, so the others are loaded and stored for each group.
         for (index, scales) in scales {
-            let stripe = Stripe { activations: across(rows, index), panels, number: stripes.start + index, scales };
+            let kernel =
+                MicroKernel { activations: column(rows, index), panels, index: subblocks.start + index, scales };
             // Otherwise the compiler carries them in registers too, and spills each of them a second time.
             black_box(&mut *sums);
             for panel in 0..TILE_PANELS {
-                stripe.add_to::<I, F, 1>(panel, sums.each_mut().map(|sums| from_mut(&mut sums[panel])), lookahead);
+                kernel.add_to::<I, Q, 1>(panel, sums.each_mut().map(|sums| from_mut(&mut sums[panel])), prefetcher);
             }
         }
     }

@@ -9,16 +9,16 @@ use crate::backend::encoding::{LARGEST_BLOCK, Offset, Scheme, Values};
 use crate::backend::simd::{CacheLine, WEIGHT_OFFSET};
 use crate::backend::{DType, q8};
 
-pub const STRIPE: usize = q8::BLOCK;
-pub const QUADS: usize = STRIPE / 4;
+pub const SUBBLOCK: usize = q8::BLOCK;
+pub const QUADS: usize = SUBBLOCK / 4;
 pub const SUPERBLOCK: usize = LARGEST_BLOCK;
-pub const STRIPES: usize = SUPERBLOCK / STRIPE;
+pub const SUBBLOCKS: usize = SUPERBLOCK / SUBBLOCK;
 
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub scheme: Scheme,
     /// The scheme's code book, with `zero` added.
-    pub book: Option<[u8; 16]>,
+    pub codebook: Option<[u8; 16]>,
     /// What a kernel takes off each unsigned weight, in integers.
     pub zero: u8,
     pub float_lines: usize,
@@ -28,7 +28,7 @@ pub struct Layout {
 impl Layout {
     #[inline(always)]
     pub const fn new(scheme: Scheme) -> Self {
-        let (book, zero) = match scheme.values {
+        let (codebook, zero) = match scheme.values {
             Values::Integer { zero } => (None, if scheme.bits == 8 { WEIGHT_OFFSET as u8 } else { zero }),
             Values::E4M3 => (None, 0),
             Values::Book(values) => {
@@ -37,12 +37,12 @@ impl Layout {
                     largest = if values[at].unsigned_abs() > largest { values[at].unsigned_abs() } else { largest };
                     at += 1;
                 }
-                let (zero, mut book) = (if largest < 16 { largest } else { WEIGHT_OFFSET as u8 }, [0; 16]);
+                let (zero, mut codebook) = (if largest < 16 { largest } else { WEIGHT_OFFSET as u8 }, [0; 16]);
                 while at > 0 {
                     at -= 1;
-                    book[at] = zero.wrapping_add_signed(values[at]);
+                    codebook[at] = zero.wrapping_add_signed(values[at]);
                 }
-                (Some(book), zero)
+                (Some(codebook), zero)
             }
         };
         let float_bits = if matches!(scheme.float, DType::F32) { 32 } else { 16 };
@@ -51,14 +51,14 @@ impl Layout {
         let integer_bits = SUPERBLOCK / scheme.group * (scale_bits + offset_bits);
         assert!(integer_bits <= 128, "the integers of a superblock are packed as one number");
         let header_lines = float_lines + integer_bits.div_ceil(32);
-        Self { scheme, book, zero, float_lines, header_lines }
+        Self { scheme, codebook, zero, float_lines, header_lines }
     }
 
     /// The bits that a kernel allows for an unsigned weight. Schemes share a kernel where more bits cost nothing.
     pub const fn weight_bits(&self) -> usize {
         match (self.zero as i32, self.has_offsets()) {
             (WEIGHT_OFFSET, _) => 8,
-            (_, false) if self.group() < STRIPE => 6,
+            (_, false) if self.group() < SUBBLOCK => 6,
             (_, false) => 5,
             (_, true) if self.scheme.bits < 4 => 4,
             (_, true) => self.scheme.bits,
@@ -68,7 +68,7 @@ impl Layout {
     /// The depths that a kernel sums before it scales them.
     #[inline(always)]
     pub const fn group(&self) -> usize {
-        if self.scheme.group < STRIPE { self.scheme.group } else { STRIPE }
+        if self.scheme.group < SUBBLOCK { self.scheme.group } else { SUBBLOCK }
     }
 
     #[inline(always)]
@@ -78,16 +78,16 @@ impl Layout {
 
     #[inline(always)]
     pub fn superblock_lines(&self) -> usize {
-        self.header_lines + STRIPES * self.scheme.bits
+        self.header_lines + SUBBLOCKS * self.scheme.bits
     }
 
     pub fn panel_lines(&self, inputs: usize) -> usize {
-        inputs.div_ceil(SUPERBLOCK) * self.header_lines + inputs.div_ceil(STRIPE) * self.scheme.bits
+        inputs.div_ceil(SUPERBLOCK) * self.header_lines + inputs.div_ceil(SUBBLOCK) * self.scheme.bits
     }
 
     /// Where the scale (`which` 0) or the offset of the block at `depth` is: its line, and its half of a 16-bit line.
     #[inline(always)]
-    pub fn float_place(&self, depth: usize, which: usize) -> (usize, usize) {
+    pub fn float_position(&self, depth: usize, which: usize) -> (usize, usize) {
         let slot = ((depth % SUPERBLOCK) >> self.scheme.block.trailing_zeros()) * self.scheme.floats() + which;
         let first = depth / SUPERBLOCK * self.superblock_lines();
         if self.scheme.float == DType::F32 { (first + slot, 0) } else { (first + slot / 2, slot % 2) }
@@ -96,7 +96,7 @@ impl Layout {
     /// Where the integers of the group at `depth` start: a line, and a bit of the column's word. The scale comes first,
     /// and bits that do not fit the word go on in the next line.
     #[inline(always)]
-    pub fn integer_place(&self, depth: usize) -> (usize, usize) {
+    pub fn integer_position(&self, depth: usize) -> (usize, usize) {
         let [scale_bits, offset_bits] = self.scheme.group_bits();
         let bit = ((depth % SUPERBLOCK) >> self.scheme.group.trailing_zeros()) * (scale_bits + offset_bits);
         (depth / SUPERBLOCK * self.superblock_lines() + self.float_lines + bit / 32, bit % 32)
@@ -109,24 +109,24 @@ pub struct Panels<'a> {
     lines: &'a [CacheLine],
     header_lines: usize,
     /// The stripe that `lines` starts with.
-    first_stripe: usize,
+    first_subblock: usize,
 }
 
 impl<'a> Panels<'a> {
     #[inline(always)]
     pub fn packed(layout: &Layout, block: &'a [CacheLine]) -> Self {
-        Self { lines: block, header_lines: layout.header_lines, first_stripe: 0 }
+        Self { lines: block, header_lines: layout.header_lines, first_subblock: 0 }
     }
 
-    /// What [`codes::Expand`] wrote.
+    /// What [`codes::Unpack`] wrote.
     #[inline(always)]
-    pub fn expanded(lines: &'a [CacheLine], first_stripe: usize) -> Self {
-        Self { lines, header_lines: 0, first_stripe }
+    pub fn unpacked(lines: &'a [CacheLine], first_subblock: usize) -> Self {
+        Self { lines, header_lines: 0, first_subblock }
     }
 
     #[inline(always)]
-    pub fn stripe(&self, bits: usize, panel: usize, stripe: usize) -> &'a [CacheLine] {
-        let within = (stripe / STRIPES + 1) * self.header_lines + (stripe - self.first_stripe) * bits;
+    pub fn subblock(&self, bits: usize, panel: usize, subblock: usize) -> &'a [CacheLine] {
+        let within = (subblock / SUBBLOCKS + 1) * self.header_lines + (subblock - self.first_subblock) * bits;
         &self.lines[panel * (self.lines.len() / TILE_PANELS) + within..][..bits]
     }
 }

@@ -32,41 +32,41 @@ mod tests;
 
 pub use activations::QuantizedInput;
 pub use fp8::multiply_fp8;
-use gemv::{Gemv, Known};
-use int8_microkernel::Arithmetic;
+use gemv::{Gemv, StaticLayout};
+use int8_microkernel::ConstParams;
 pub use layout::Layout;
 
-use super::gemm_loop::Sweep;
+use super::gemm_loop::GemmTask;
 use crate::backend::encoding::Scheme;
 use crate::backend::simd::Isa;
 
 /// All rows times one block of integer codes.
-pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, sweep: Sweep) {
+pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, task: GemmTask) {
     // For one row, reading the scales is a third of the work, so GGUF's types have their layouts compiled in.
-    macro_rules! known_layouts {
+    macro_rules! static_layouts {
         ($($scheme:ident)*) => {$(
-            if sweep.rows == 1 && layout.scheme == Scheme::$scheme {
+            if task.rows == 1 && layout.scheme == Scheme::$scheme {
                 const LAYOUT: Layout = Layout::new(Scheme::$scheme);
                 struct Compiled;
-                impl Known for Compiled {
+                impl StaticLayout for Compiled {
                     const LAYOUT: Option<Layout> = Some(LAYOUT);
                 }
-                type Own = Arithmetic<{ LAYOUT.weight_bits() }, { LAYOUT.group() }, { LAYOUT.has_offsets() }>;
-                return isa.run_integers(Gemv::<Own, Compiled, { LAYOUT.scheme.bits }>::new(layout, input, sweep));
+                type Params = ConstParams<{ LAYOUT.weight_bits() }, { LAYOUT.group() }, { LAYOUT.has_offsets() }>;
+                return isa.run_integers(Gemv::<Params, Compiled, { LAYOUT.scheme.bits }>::new(layout, input, task));
             }
         )*};
     }
-    known_layouts!(Q4_K Q6_K Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q5_K Q3_K Q2_K IQ4_XS IQ4_NL MXFP4);
+    static_layouts!(Q4_K Q6_K Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q5_K Q3_K Q2_K IQ4_XS IQ4_NL MXFP4);
 
     macro_rules! kernels {
         ($($bits:literal, $group:literal, $has_offsets:literal $(, one row: $code_bits:literal)?;)*) => {
             match (layout.weight_bits(), layout.group(), layout.has_offsets()) {
                 $(($bits, $group, $has_offsets) => {
-                    type Own = Arithmetic<$bits, $group, $has_offsets>;
-                    $(if sweep.rows == 1 && layout.scheme.bits == $code_bits {
-                        return isa.run_integers(Gemv::<Own, (), $code_bits>::new(layout, input, sweep));
+                    type Params = ConstParams<$bits, $group, $has_offsets>;
+                    $(if task.rows == 1 && layout.scheme.bits == $code_bits {
+                        return isa.run_integers(Gemv::<Params, (), $code_bits>::new(layout, input, task));
                     })?
-                    gemm::multiply::<Own>(isa, layout, input, sweep)
+                    gemm::multiply::<Params>(isa, layout, input, task)
                 })*
                 _ => unreachable!("no kernel takes {:?}", layout.scheme),
             }

@@ -1,7 +1,7 @@
 //! Packs quantised weights into a panel when they load, and reads one column back.
 
 use super::codes;
-use super::layout::{Layout, Panels, QUADS, STRIPE, SUPERBLOCK};
+use super::layout::{Layout, Panels, QUADS, SUBBLOCK, SUPERBLOCK};
 use crate::backend::encoding::{QuantizedRows, Scheme};
 use crate::backend::simd::{CacheLine, HalfType, LANES};
 
@@ -16,13 +16,13 @@ impl Layout {
         for (lines, start) in panel.chunks_mut(self.superblock_lines()).zip((0..padded).step_by(SUPERBLOCK)) {
             let end = padded.min(start + SUPERBLOCK);
             let (blocks, groups) = (start / block..end / block, start / group..end / group);
-            let depths = start..end.min(rows.columns.next_multiple_of(STRIPE));
+            let depths = start..end.min(rows.columns.next_multiple_of(SUBBLOCK));
             for (row, lane) in (0..rows.rows()).zip(first_lane..) {
                 for (number, index) in blocks.clone().map(|index| row * row_blocks + index).enumerate() {
                     for which in 0..self.scheme.floats() {
-                        let (line, half) = self.float_place(number * block, which);
+                        let (line, half) = self.float_position(number * block, which);
                         match HalfType::of(float) {
-                            Some(format) => lines[line].0[format.place(lane, half)] = narrow[2 * index + which],
+                            Some(format) => lines[line].0[format.index(lane, half)] = narrow[2 * index + which],
                             None => words_mut(lines)[line][lane] = floats[2 * index + which].to_bits(),
                         }
                     }
@@ -30,14 +30,14 @@ impl Layout {
                 let (header, words) = words_mut(lines).split_at_mut(self.header_lines);
                 let integers = &rows.integers[row * row_groups..][groups.clone()];
                 self.pack_integers(integers, &mut header[self.float_lines..], lane);
-                let stripes = rows.codes[row * padded..][depths.clone()].as_chunks().0;
+                let subblocks = rows.codes[row * padded..][depths.clone()].as_chunks().0;
                 match bits {
-                    2 => pack_codes::<2>(stripes, words, lane),
-                    3 => pack_codes::<3>(stripes, words, lane),
-                    4 => pack_codes::<4>(stripes, words, lane),
-                    5 => pack_codes::<5>(stripes, words, lane),
-                    6 => pack_codes::<6>(stripes, words, lane),
-                    _ => pack_codes::<8>(stripes, words, lane),
+                    2 => pack_codes::<2>(subblocks, words, lane),
+                    3 => pack_codes::<3>(subblocks, words, lane),
+                    4 => pack_codes::<4>(subblocks, words, lane),
+                    5 => pack_codes::<5>(subblocks, words, lane),
+                    6 => pack_codes::<6>(subblocks, words, lane),
+                    _ => pack_codes::<8>(subblocks, words, lane),
                 }
             }
         }
@@ -62,30 +62,30 @@ impl Layout {
         let word = |line: &CacheLine| bytemuck::cast_ref::<_, [u32; LANES]>(line)[lane];
         for (index, floats) in row.floats.iter_mut().enumerate() {
             for (which, value) in floats[..self.scheme.floats()].iter_mut().enumerate() {
-                let (line, half) = self.float_place(index * block, which);
+                let (line, half) = self.float_position(index * block, which);
                 *value = match HalfType::of(float) {
-                    Some(format) => format.widen(panel[line].0[format.place(lane, half)]),
+                    Some(format) => format.widen(panel[line].0[format.index(lane, half)]),
                     None => f32::from_bits(word(&panel[line])),
                 };
             }
         }
         let [scale_bits, offset_bits] = self.scheme.group_bits();
         for (index, integers) in row.integers.iter_mut().enumerate() {
-            let (line, bit) = self.integer_place(index * group);
+            let (line, bit) = self.integer_position(index * group);
             let both = (u64::from(word(&panel[line])) | u64::from(word(&panel[line + 1])) << 32) >> bit;
             *integers = [both % (1 << scale_bits), (both >> scale_bits) % (1 << offset_bits)].map(|value| value as u8);
         }
-        for (index, quad) in row.codes[..inputs.next_multiple_of(STRIPE)].as_chunks_mut().0.iter_mut().enumerate() {
-            let lines = Panels::packed(self, panel).stripe(bits, 0, index / QUADS);
+        for (index, quad) in row.codes[..inputs.next_multiple_of(SUBBLOCK)].as_chunks_mut().0.iter_mut().enumerate() {
+            let lines = Panels::packed(self, panel).subblock(bits, 0, index / QUADS);
             *quad = codes::unpack_word(bits, index % QUADS, |line| word(&lines[line])).to_ne_bytes();
         }
         row
     }
 }
 
-fn pack_codes<const BITS: usize>(stripes: &[[u8; STRIPE]], lines: &mut [[u32; LANES]], lane: usize) {
-    for (lines, &stripe) in lines.as_chunks_mut::<BITS>().0.iter_mut().zip(stripes) {
-        lines.iter_mut().zip(codes::pack::<BITS>(bytemuck::cast(stripe))).for_each(|(line, word)| line[lane] = word);
+fn pack_codes<const BITS: usize>(subblocks: &[[u8; SUBBLOCK]], lines: &mut [[u32; LANES]], lane: usize) {
+    for (lines, &subblock) in lines.as_chunks_mut::<BITS>().0.iter_mut().zip(subblocks) {
+        lines.iter_mut().zip(codes::pack::<BITS>(bytemuck::cast(subblock))).for_each(|(line, word)| line[lane] = word);
     }
 }
 

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::layout::{Layout, STRIPE, SUPERBLOCK};
+use super::layout::{Layout, SUBBLOCK, SUPERBLOCK};
 use crate::backend::DType;
 use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::encoding::{Offset, Scheme};
-use crate::backend::simd::{CacheLine, Dot, Kernel, Lanes, Vector, Words};
+use crate::backend::simd::{CacheLine, Dot, IntVector, Kernel, Lanes, Vector};
 
 /// For each panel. A weight is its scale times the integer that a kernel multiplies, plus its offset.
 #[derive(Clone, Copy, Zeroable)]
@@ -18,39 +18,39 @@ pub struct GroupScales {
     pub offsets: [Lanes; TILE_PANELS],
 }
 
-pub struct Expand<'a> {
+pub struct Unpack<'a> {
     pub layout: &'a Layout,
     pub block: &'a [CacheLine],
-    pub stripes: Range<usize>,
+    pub subblocks: Range<usize>,
     pub output: &'a mut Vec<GroupScales>,
 }
 
-impl Kernel for Expand<'_> {
+impl Kernel for Unpack<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<D: Dot>(self) {
         // For a few rows this is much of the work, so the commonest schemes get code without its branches.
-        macro_rules! known_layouts {
+        macro_rules! static_layouts {
             ($($scheme:ident)*) => {$(
                 if self.layout.scheme == Scheme::$scheme {
-                    return self.expand::<D::Vector>(&const { Layout::new(Scheme::$scheme) });
+                    return self.unpack_all::<D::Vector>(&const { Layout::new(Scheme::$scheme) });
                 }
             )*};
         }
-        known_layouts!(Q4_K Q6_K Q8_0 Q4_0 Q5_0 Q5_K);
+        static_layouts!(Q4_K Q6_K Q8_0 Q4_0 Q5_0 Q5_K);
         let layout = *self.layout;
-        self.expand::<D::Vector>(&layout);
+        self.unpack_all::<D::Vector>(&layout);
     }
 }
 
-impl Expand<'_> {
+impl Unpack<'_> {
     #[inline(always)]
-    fn expand<V: Vector>(self, layout: &Layout) {
-        let groups = self.stripes.len() * (STRIPE / layout.group());
+    fn unpack_all<V: Vector>(self, layout: &Layout) {
+        let groups = self.subblocks.len() * (SUBBLOCK / layout.group());
         self.output.resize(self.output.len().max(groups), GroupScales::zeroed());
         for (index, output) in self.output[..groups].iter_mut().enumerate() {
-            let depth = self.stripes.start * STRIPE + index * layout.group();
+            let depth = self.subblocks.start * SUBBLOCK + index * layout.group();
             for panel in 0..TILE_PANELS {
                 let first_line =
                     panel * (self.block.len() / TILE_PANELS) + depth / SUPERBLOCK * layout.superblock_lines();
@@ -68,18 +68,18 @@ impl Expand<'_> {
 /// The scales and the offsets of the group at `depth` of a superblock.
 #[inline(always)]
 pub fn read<V: Vector>(layout: &Layout, header: &[CacheLine], depth: usize) -> [V; 2] {
-    let (scheme, (line, bit)) = (&layout.scheme, layout.integer_place(depth));
+    let (scheme, (line, bit)) = (&layout.scheme, layout.integer_position(depth));
     let [scale_bits, offset_bits] = scheme.group_bits();
-    let mut integers = V::Words::splat(0);
+    let mut integers = V::Int::splat(0);
     if scale_bits + offset_bits > 0 {
-        integers = V::Words::load(&header[line]).shift_right(bit);
+        integers = V::Int::load(&header[line]).shift_right(bit);
         if !(scale_bits + offset_bits).is_power_of_two() && bit + scale_bits + offset_bits > 32 {
-            integers = integers.or(V::Words::load(&header[line + 1]).shift_left(32 - bit));
+            integers = integers.or(V::Int::load(&header[line + 1]).shift_left(32 - bit));
         }
     }
     let mut scale = float::<V>(layout, header, depth, 0);
-    if let Some(own) = scheme.group_scale {
-        let signed = low_bits(integers, own.bits).add(V::Words::splat(u32::from(own.zero).wrapping_neg()));
+    if let Some(group) = scheme.group_scale {
+        let signed = low_bits(integers, group.bits).add(V::Int::splat(u32::from(group.zero).wrapping_neg()));
         scale = scale.mul(V::from_integers(signed));
     }
     let integer = V::from_integers(low_bits(integers.shift_right(scale_bits), offset_bits));
@@ -96,13 +96,13 @@ pub fn read<V: Vector>(layout: &Layout, header: &[CacheLine], depth: usize) -> [
 }
 
 #[inline(always)]
-fn low_bits<W: Words>(words: W, bits: usize) -> W {
+fn low_bits<W: IntVector>(words: W, bits: usize) -> W {
     words.and(W::splat((1 << bits) - 1))
 }
 
 #[inline(always)]
 fn float<V: Vector>(layout: &Layout, panel: &[CacheLine], depth: usize, which: usize) -> V {
-    let (line, half) = layout.float_place(depth, which);
+    let (line, half) = layout.float_position(depth, which);
     match layout.scheme.float {
         DType::F16 => V::widen_f16(&panel[line], half),
         DType::BF16 => V::widen_bf16(&panel[line], half),

@@ -17,8 +17,8 @@ fn schemes() -> Vec<Scheme> {
     let mut all = vec![S::Q4_0, S::Q4_1, S::Q5_0, S::Q5_1, S::Q8_0, S::IQ4_NL, S::IQ4_XS, S::MXFP4];
     all.extend([S::Q2_K, S::Q3_K, S::Q4_K, S::Q5_K, S::Q6_K]);
     for (block, float) in [(32, DType::F32), (64, DType::BF16), (128, DType::F16), (256, DType::F32)] {
-        for plain in [4, 8].map(|bits| S::symmetric("int", bits, block, float)) {
-            all.extend([plain, plain.with_offset("int", Offset::Block), plain.with_offset("int", Offset::ZeroPoint)]);
+        for base in [4, 8].map(|bits| S::symmetric("int", bits, block, float)) {
+            all.extend([base, base.with_offset("int", Offset::Block), base.with_offset("int", Offset::ZeroPoint)]);
         }
         all.push(S::fp8(block, float));
     }
@@ -47,7 +47,7 @@ fn random_input(random: &mut StdRng, count: usize, width: usize, order: &[u32]) 
     let mut rows = Activations::default();
     rows.reshape(count, width);
     for row in 0..count {
-        let (values, step) = (rows.start_row(row), [1.0, -0.25, 8.0][row % 3]);
+        let (values, step) = (rows.row_mut(row), [1.0, -0.25, 8.0][row % 3]);
         for (depth, &input) in order.iter().enumerate() {
             let whole = if depth % 32 == 0 || row % 4 == 1 { 127 } else { random.random_range(-127..128) };
             values[input as usize] = whole as f32 * step;
@@ -57,7 +57,7 @@ fn random_input(random: &mut StdRng, count: usize, width: usize, order: &[u32]) 
 }
 
 /// Each product, and the error that it may have.
-fn naive(input: &[f32], matrix: &Stored) -> Vec<(f64, f64)> {
+fn reference(input: &[f32], matrix: &Stored) -> Vec<(f64, f64)> {
     let weights = matrix.values().unwrap();
     let largest = weights.iter().fold(0f64, |largest, weight| largest.max(weight.abs().into()));
     let tolerance = 2e-5 * largest * input.iter().map(|value| f64::from(value.abs())).sum::<f64>();
@@ -89,14 +89,14 @@ fn backends() -> impl Iterator<Item = Cpu> {
 }
 
 #[test]
-fn every_scheme_is_unpacked_exactly_and_multiplied_rightly_in_any_batch() {
+fn every_scheme_is_unpacked_exactly_and_multiplied_correctly_in_any_batch() {
     // One width that ends within a stripe, and one that takes two slabs.
     for (seed, scheme) in schemes().into_iter().enumerate() {
         for (outputs, inputs) in [(70, 300), (17, 2304)] {
             let random = &mut StdRng::seed_from_u64(seed as u64);
             let stored = random_matrix(random, scheme, outputs, inputs);
             let input = random_input(random, 29, inputs, &(0..inputs as u32).collect::<Vec<_>>());
-            let expected: Vec<_> = (0..input.count()).map(|row| naive(input.row(row), &stored)).collect();
+            let expected: Vec<_> = (0..input.count()).map(|row| reference(input.row(row), &stored)).collect();
             for cpu in backends() {
                 let (matrix, mut rows) = (cpu.load_head(&stored).unwrap(), Activations::default());
                 cpu.embed(&matrix, &(0..outputs as u32).collect::<Vec<_>>(), &mut rows).unwrap();
@@ -139,7 +139,7 @@ proptest! {
             let gated = multiply_in_any_batch(&cpu, &input, &cpu.load_gated(&gate, &up).unwrap());
             let (gates, ups) = (alone(&gate), alone(&up));
             for row in 0..input.count() {
-                let expected: Vec<_> = parts.iter().flat_map(|part| naive(input.row(row), &part.weight)).collect();
+                let expected: Vec<_> = parts.iter().flat_map(|part| reference(input.row(row), &part.weight)).collect();
                 prop_assert_eq!(fused[row].len(), expected.len());
                 for (&actual, (expected, tolerance)) in fused[row].iter().zip(expected) {
                     prop_assert!((f64::from(actual) - expected).abs() <= tolerance);
