@@ -1,4 +1,5 @@
-//! The CPU kernels at Qwen3-0.6B's sizes, beside candle's f32 matmul. An item is a floating-point operation.
+//! Benchmarks the CPU kernels at Qwen3-0.6B's sizes, with candle's f32 matmul as a baseline. In the output, an item is
+//! one floating-point operation.
 
 use candle_core::{Device, Tensor};
 use divan::Bencher;
@@ -11,7 +12,7 @@ use sconce::internals::{
 const BF16: Encoding = Encoding::Float(DType::BF16);
 const HIDDEN: usize = 1024;
 const QKV: usize = 4096;
-/// Enough matrices or cache layers to outgrow the CPU's caches, as a model does.
+/// With this many weight matrices or KV cache layers, the data exceeds the CPU's caches, as a real model's does.
 const LAYERS: usize = 28;
 const SHAPE: AttentionShape = AttentionShape { layers: LAYERS, query_heads: 16, kv_heads: 8, head_size: 128 };
 
@@ -73,7 +74,7 @@ linear_benches! {
 
 fn multiply(bencher: Bencher, cpu: &Cpu, rows: usize, encoding: Encoding) {
     let (layer, matrix_bytes) = ([random_layer(QKV, HIDDEN, encoding)], encoding.bytes(QKV * HIDDEN));
-    // Few rows wait for memory, so even narrow weights must be far more than the last-level cache holds.
+    // A matmul with few rows is memory-bound, so even low-bit weights must total far more than the last-level cache.
     let layers = if rows < 64 { (256usize << 20).div_ceil(matrix_bytes) } else { LAYERS };
     let matrices: Vec<_> = (0..layers).map(|_| cpu.load_linear(&layer).unwrap()).collect();
     let (input, mut output) = (random_rows(cpu, rows, HIDDEN), Default::default());
@@ -92,7 +93,7 @@ fn linear_in_candle(bencher: Bencher, rows: usize) {
         .bench_local(|| matrices.iter().for_each(|matrix| drop(input.matmul(matrix).unwrap())));
 }
 
-/// The arguments are sequences, new tokens in each, and the context that they end.
+/// The arguments are the number of sequences, the new tokens in each, and each one's length with those tokens.
 #[divan::bench(args = [[1, 1, 4096], [16, 1, 128], [1, 512, 512], [1, 128, 4096]], sample_count = 15)]
 fn attention(bencher: Bencher, [sequences, tokens, context]: [usize; 3]) {
     let cpu = backend();

@@ -1,13 +1,13 @@
-//! Measures this CPU's memory bandwidth and arithmetic, and prints the token rates that they allow for Qwen3-0.6B's
-//! shape.
+//! The roofline model: measures this CPU's memory bandwidth and peak arithmetic, and prints the token rates that they
+//! allow for a model of Qwen3-0.6B's shape.
 
 use sconce::internals::{DeviceChoice, Hardware, roofline};
 
 const LAYER_WEIGHTS: f64 = 440e6;
 const HEAD_WEIGHTS: f64 = 156e6;
-/// The mean bytes of a weight in that shape's Q4_K_M file.
+/// The mean bytes per weight in a Q4_K_M file of that shape.
 const Q4_K_M_BYTES: f64 = 0.655;
-/// The cache values of one token: keys and values of 8 heads of 128 in 28 layers.
+/// The KV cache elements per token: a key and a value for 8 heads of size 128 in 28 layers.
 const CACHE_VALUES: f64 = 2.0 * 8.0 * 128.0 * 28.0;
 
 fn main() -> anyhow::Result<()> {
@@ -24,7 +24,7 @@ fn main() -> anyhow::Result<()> {
 
     let formats = [("q4_k_m", Q4_K_M_BYTES, low_bit_ops), ("q8_0", 34.0 / 32.0, int8_ops), ("bf16", 2.0, flops)];
     for (format, weight_bytes, operations) in formats {
-        // A weight costs a token two operations. A cache value costs four, since two query heads read it.
+        // Per token, a weight costs two operations. A KV cache element costs four, since two query heads read it.
         let token_seconds =
             |weights: f64, context: f64| 2.0 * weights / operations + 4.0 * CACHE_VALUES * context / flops;
         let prefill_seconds = |tokens: f64| tokens * token_seconds(LAYER_WEIGHTS, tokens / 2.0);

@@ -1,19 +1,21 @@
-//! Vector passes over a row of logits.
+//! SIMD reductions over a row of logits: top-k, and the sums for softmax and entropy.
 
 use super::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector};
 use crate::backend::Candidate;
 
-/// The best `width` tokens in order, without those at minus infinity. `None` if the row holds NaN or plus infinity.
+/// Returns the top `width` tokens, best first, without those whose logit is minus infinity. Returns `None` if the row
+/// holds NaN or plus infinity.
 pub fn shortlist(isa: Isa, logits: &[f32], width: usize) -> Option<Vec<Candidate>> {
     isa.run(TopK { logits, width: width.clamp(1, logits.len().max(1)) })
 }
 
-/// With `gap = (logit - best) * scale`, the sums of `e^gap` and of `gap * e^gap` over the logits that reach `floor`.
+/// Returns the sums of `e^gap` and of `gap * e^gap`, where `gap = (logit - best) * scale`. Logits below `floor` are
+/// left out.
 pub fn exp_sums(isa: Isa, logits: &[f32], best: f32, scale: f32, floor: f32) -> (f64, f64) {
     isa.run(ExpSums { logits, best, scale, floor })
 }
 
-/// The whole vectors, and the rest padded with minus infinity.
+/// Splits the logits into whole vectors and one last vector, which is padded with minus infinity.
 #[inline(always)]
 fn split_padded(logits: &[f32]) -> (&[Lanes], [Lanes; 1]) {
     let (vectors, rest) = logits.as_chunks();
@@ -30,7 +32,8 @@ struct TopK<'a> {
 impl Kernel for TopK<'_> {
     type Output = Option<Vec<Candidate>>;
 
-    /// Collects what beats the worst of the best so far, and raises that bar whenever the list has doubled.
+    /// Collects the logits above a threshold. Whenever the list holds twice `width`, it is cut back to the top `width`,
+    /// and the lowest of those becomes the threshold.
     #[inline(always)]
     fn run<D: Dot>(self) -> Self::Output {
         let mut best = Vec::with_capacity(2 * self.width + LANES);
@@ -77,7 +80,7 @@ impl Kernel for ExpSums<'_> {
         let splat = D::Vector::splat;
         let (vectors, last) = split_padded(self.logits);
         let mut totals = [[0.0; LANES]; 2];
-        // Short runs are summed in f32 and the runs in f64, so that the best token does not swallow the tail.
+        // Each chunk is summed in f32 and the chunks in f64, so that small terms are not lost beside the top token's.
         for chunk in vectors.chunks(16).chain([&last[..]]) {
             let (mut mass, mut weighted) = (splat(0.0), splat(0.0));
             for lanes in chunk {

@@ -1,4 +1,5 @@
-//! The one thread pool. Workers spin between the operations of a step and sleep when the server is idle.
+//! The thread pool for all parallel computation. Workers spin between the operations of a step, and sleep when the
+//! server is idle.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -9,24 +10,24 @@ use std::time::{Duration, Instant};
 
 use super::disjoint::Disjoint;
 
-/// Longer than the gaps within a step and between steps.
+/// How long a worker spins before it sleeps. This is longer than the gaps within a step and between steps.
 const SPIN_TIME: Duration = Duration::from_millis(2);
 
-/// Keeps a counter on a cache line of its own.
+/// A counter on its own cache line, to avoid false sharing.
 #[derive(Default)]
 #[repr(align(128))]
 struct PaddedCounter(AtomicUsize);
 
-/// What every thread runs, given its number.
+/// The function that every thread calls with its own index.
 struct Job<'a>(&'a (dyn Fn(usize) + Sync));
 
 #[derive(Default)]
 struct Shared {
-    /// Counts the jobs, so that a worker notices a new one.
+    /// Incremented for each job, so that workers notice a new one.
     epoch: PaddedCounter,
-    /// The workers that may be looking at `job`.
+    /// The number of workers that may be using `job`.
     active_workers: PaddedCounter,
-    /// Null between jobs.
+    /// The current job, or null between jobs.
     job: AtomicPtr<Job<'static>>,
     worker_panicked: AtomicBool,
     is_shutting_down: AtomicBool,
@@ -35,12 +36,12 @@ struct Shared {
 pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    /// The next task in each thread's share. The lock admits one job at a time.
+    /// The next task in each thread's partition. The lock also ensures that only one job runs at a time.
     cursors: Mutex<Vec<PaddedCounter>>,
 }
 
 impl ThreadPool {
-    /// `threads` counts the caller, which works too.
+    /// `threads` includes the calling thread, which also runs tasks.
     pub fn new(threads: usize) -> std::io::Result<Self> {
         let cursors = Mutex::new((0..threads).map(|_| PaddedCounter::default()).collect());
         let mut pool = Self { shared: Arc::default(), workers: Vec::new(), cursors };
@@ -56,9 +57,10 @@ impl ThreadPool {
         self.workers.len() + 1
     }
 
-    /// Calls `task` once for each number below `tasks`. A task must not use the pool.
+    /// Calls `task` once for each index below `tasks`. A task must not use the pool.
     ///
-    /// Each thread walks a contiguous share, so that it streams through memory, and then helps with the others'.
+    /// Each thread first runs a contiguous partition of the tasks, so that it reads memory sequentially, and then
+    /// steals tasks from the other partitions.
     pub fn run(&self, tasks: usize, task: impl Fn(usize) + Sync) {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(task);
@@ -75,12 +77,12 @@ impl ThreadPool {
         });
     }
 
-    /// Calls `task` with the number and the contents of each chunk of `items`.
+    /// Calls `task` with the index and the contents of each chunk of `items`.
     pub fn for_each_chunk<T: Send>(&self, items: &mut [T], size: usize, task: impl Fn(usize, &mut [T]) + Sync) {
         let length = items.len();
         let items = Disjoint::new(items);
         self.run(length.div_ceil(size), |chunk| {
-            // SAFETY: chunks do not overlap, and `run` gives out each number once.
+            // SAFETY: chunks do not overlap, and `run` passes each index once.
             task(chunk, unsafe { items.slice(chunk * size..length.min((chunk + 1) * size)) });
         });
     }
@@ -91,8 +93,8 @@ impl ThreadPool {
         slots.into_iter().filter_map(|(_, output)| output).collect()
     }
 
-    /// Runs `work` here and on every worker that turns up meanwhile. A worker that the system has put aside is not
-    /// awaited.
+    /// Runs `work` on this thread and on every worker that joins before it returns. A worker that the OS has
+    /// descheduled before it joined is not waited for.
     fn broadcast(&self, work: &(dyn Fn(usize) + Sync)) {
         let job = Job(work);
         let shared = &self.shared;
@@ -137,7 +139,8 @@ impl Shared {
             }
             seen = self.epoch.0.load(SeqCst);
             self.active_workers.0.fetch_add(1, SeqCst);
-            // SAFETY: `broadcast` clears the pointer and then waits for `active_workers` to reach 0 before the job goes away.
+            // SAFETY: `broadcast` clears the pointer and then waits for `active_workers` to reach 0 before it drops the
+            // job.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() }
                 && catch_unwind(AssertUnwindSafe(|| job.0(number))).is_err()
             {
@@ -148,7 +151,7 @@ impl Shared {
     }
 }
 
-/// Spins for some microseconds, and offers the core to other threads if that was in vain.
+/// Spins for a few microseconds until `done` holds. If it still does not, yields the core and returns false.
 fn spin_until(done: impl Fn() -> bool) -> bool {
     for _ in 0..512 {
         if done() {

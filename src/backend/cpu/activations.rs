@@ -4,12 +4,13 @@ use super::tile::TILE_PANELS;
 use crate::backend::disjoint::Disjoint;
 use crate::backend::simd::{CacheLine, LANES, Lanes};
 
-/// Rows for one task of a row-by-row operation. Fewer are not worth waking a worker.
+/// The rows in one task of a row-wise operation. Fewer rows are not worth waking a worker thread for.
 pub const ROWS_PER_TASK: usize = 16;
 
-/// f32 activations, one row for each token.
+/// A matrix of f32 activations, with one row for each token.
 ///
-/// Rows are padded so that kernels work on whole tiles. Whoever writes a row sets the rest of its last vector to zero.
+/// Rows are padded so that kernels can work on whole tiles. Code that writes a row must set the unused lanes of the
+/// row's last vector to zero.
 #[derive(Default)]
 pub struct Activations {
     storage: Vec<CacheLine>,
@@ -18,7 +19,7 @@ pub struct Activations {
 }
 
 impl Activations {
-    /// Leaves the contents unspecified.
+    /// Sets the number of rows and their width. The contents are unspecified afterwards.
     pub fn reshape(&mut self, count: usize, width: usize) {
         (self.count, self.width) = (count, width);
         let needed = count * self.stride();
@@ -35,7 +36,7 @@ impl Activations {
         self.width
     }
 
-    /// The distance between rows, in vectors. The extra one keeps rows out of each other's cache sets.
+    /// The distance between rows, in vectors. One extra vector keeps rows from mapping to the same CPU cache sets.
     pub fn stride(&self) -> usize {
         self.width.div_ceil(LANES).next_multiple_of(TILE_PANELS) + 1
     }
@@ -50,7 +51,7 @@ impl Activations {
         bytemuck::cast_slice_mut(&mut self.storage[..length])
     }
 
-    /// The vectors that hold a row.
+    /// The vectors that hold a row's values.
     pub fn row_vectors(&self, row: usize) -> &[Lanes] {
         &self.vectors()[row * self.stride()..][..self.width.div_ceil(LANES)]
     }
@@ -59,7 +60,8 @@ impl Activations {
         &self.row_vectors(row).as_flattened()[..self.width]
     }
 
-    /// Gives it this shape, for threads that write single values, and returns the distance between rows too.
+    /// Sets the shape and zeroes the padding, so that several threads can fill in the values. Also returns the distance
+    /// between rows, in values.
     pub fn reshape_shared(&mut self, count: usize, width: usize) -> (Disjoint<'_, f32>, usize) {
         self.reshape(count, width);
         let stride = self.stride() * LANES;
@@ -67,7 +69,7 @@ impl Activations {
         (Disjoint::new(self.vectors_mut().as_flattened_mut()), stride)
     }
 
-    /// Zeroes the padding and returns the rest.
+    /// Zeroes a row's padding and returns its values for writing.
     pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
         let (stride, width) = (self.stride(), self.width);
         let (values, padding) = self.vectors_mut()[row * stride..][..stride].as_flattened_mut().split_at_mut(width);
@@ -76,7 +78,7 @@ impl Activations {
     }
 }
 
-/// Fills `vectors` with `values` and then with zeros.
+/// Copies `values` to the start of `vectors`, and fills the remainder with zeros.
 #[inline(always)]
 pub fn copy_padded(values: &[f32], vectors: &mut [Lanes]) {
     let (own, padding) = vectors.as_flattened_mut().split_at_mut(values.len());

@@ -1,7 +1,7 @@
-//! Paged attention for spans of any length, with rotation and the cache write before it.
+//! Paged flash attention for spans of any length. RoPE and the write to the KV cache come first.
 //!
-//! A query's result depends only on its own position: keys are taken in blocks at absolute positions, and a masked
-//! key has the weight 0 and a finite value, so it adds exactly nothing.
+//! Attention is batch-invariant. The online softmax takes keys in blocks that start at fixed absolute positions, and a
+//! masked key has probability 0 and a finite value, so it adds exactly nothing.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -17,25 +17,27 @@ use crate::backend::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector,
 use crate::backend::thread_pool::ThreadPool;
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary, Span};
 
-/// The pages between two updates of the running softmax.
+/// The pages in one block of keys. The online softmax is updated once for each block.
 const BLOCK_PAGES: usize = 8;
 const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
 /// The distance between rows of scores, in vectors.
 const SCORE_STRIDE: usize = BLOCK_TOKENS / LANES + 1;
-/// About this many queries share each load of a page.
+/// A task has about this many queries, which share each load of a page.
 const QUERIES_PER_TASK: usize = 48;
-/// From so many tiles of queries on, arithmetic takes far longer than reading the cache.
+/// With at least this many tiles of queries, a task is compute-bound and prefetches in bursts.
 const BURST_MIN_TILES: usize = 4;
 
-/// A plan, cut into tasks.
+/// What attention needs from a step's plan, prepared once for all layers and split into tasks.
 pub struct AttentionMetadata {
     spans: Vec<Span>,
+    /// The KV cache slot of each row: its page times `PAGE_TOKENS`, plus its offset in the page.
     slots: Vec<usize>,
+    /// The cosines and sines of the RoPE angles, row after row.
     cos: Vec<f32>,
     sin: Vec<f32>,
-    /// Runs of rows that write to one page each.
+    /// Ranges of rows that each write to one page.
     writes: Vec<Range<usize>>,
-    /// A span's index and a run of its rows that attend together.
+    /// Ranges of rows that attend together, each with the index of its span.
     reads: Vec<(usize, Range<usize>)>,
 }
 
@@ -70,17 +72,17 @@ impl AttentionMetadata {
     }
 }
 
-/// One key head, for a run of rows.
+/// The unit of parallel work: one KV head and a range of rows.
 struct Task<'a> {
     head: usize,
     rows: Range<usize>,
-    /// The first row's position.
+    /// The first row's position in its sequence.
     position: usize,
-    /// Those that the last row sees.
+    /// The pages that the last row attends to.
     pages: &'a [PageId],
 }
 
-/// One layer's attention.
+/// The inputs of one layer's attention.
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
     pub metadata: &'a AttentionMetadata,
@@ -109,16 +111,18 @@ impl Attention<'_> {
         });
     }
 
-    /// Copies head `head` of a row of `qkv`, counting through queries, keys, values and gates, and pads it.
+    /// Copies one head of a row of `qkv` into `values`, padded with zeros. `head` counts through the query, key, value
+    /// and gate heads in that order.
     #[inline(always)]
     fn load_head(&self, row: usize, head: usize, values: &mut [Lanes]) {
         let size = self.shape.head_size;
         let stored = &self.qkv.row(row)[head * size..][..size];
-        // Rows are too far apart for the CPU to foresee the next.
+        // Rows are too far apart for the hardware prefetcher, so prefetch this head two rows ahead.
         prefetch_range(stored.as_ptr().wrapping_add(2 * self.qkv.stride() * LANES).cast(), size_of_val(stored));
         copy_padded(stored, values);
     }
 
+    /// Loads a query or key head, and applies its norm, if any, and RoPE.
     #[inline(always)]
     fn load_rotated<V: Vector>(&self, row: usize, head: usize, norm: Option<&Norm>, values: &mut [Lanes]) {
         self.load_head(row, head, values);
@@ -149,7 +153,7 @@ thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
-/// Stores one head's keys and values for rows that share a page.
+/// Writes one head's keys and values to the KV cache, for rows that share a page.
 struct WriteKv<'a> {
     attention: Attention<'a>,
     writer: &'a KvWriter<'a>,
@@ -173,20 +177,22 @@ impl Kernel for WriteKv<'_> {
             let (key, value) = scratch.head.split_at_mut(vectors);
             attention.load_rotated::<D::Vector>(row, query_heads + head, attention.norms.map(|norms| &norms.key), key);
             attention.load_head(row, query_heads + kv_heads + head, value);
-            // A value that is not finite would reach queries that mask it, so its key carries the fault instead.
+            // A non-finite value would also corrupt the queries that mask it, because 0 * NaN is NaN. Store a zero
+            // value and a NaN key instead, which affects only the queries that attend to this token.
             if !value.as_flattened().iter().fold(true, |finite, x| finite & (x.abs() <= limit)) {
                 value.fill([0.0; LANES]);
                 key.fill([f32::NAN; LANES]);
             }
             D::FORMAT.narrow(scratch.head.as_flattened(), &mut scratch.bits);
             let (key, value) = scratch.bits.split_at(vectors * LANES);
-            // SAFETY: `AttentionMetadata::new` checked that no other run of rows has this page, and each head of a run is one task.
+            // SAFETY: `AttentionMetadata::new` checked that no other range of rows writes this page, and each head of a
+            // range is one task.
             unsafe { self.writer.write(attention.metadata.slots[row], head, D::FORMAT, &key[..head_size], value) };
         }
     }
 }
 
-/// A query's softmax over the blocks so far.
+/// The running maximum score and softmax denominator of one query, over the blocks of keys so far.
 #[derive(Clone, Copy)]
 struct OnlineSoftmax {
     max: f32,
@@ -194,7 +200,7 @@ struct OnlineSoftmax {
 }
 
 impl OnlineSoftmax {
-    /// Turns a block's scores into weights, and rescales the sums so far to match.
+    /// Turns a block's scores into unnormalised probabilities, and rescales the output `sums` to the new maximum.
     #[inline(always)]
     fn update<D: Dot>(&mut self, scores: &[Lanes], scale: f32, probs: &mut [D::Pair], sums: &mut [Lanes]) {
         let splat = D::Vector::splat;
@@ -217,13 +223,13 @@ impl OnlineSoftmax {
     }
 }
 
-/// Attends with all the query heads of one key head, for a run of rows. Query `q` is head `q % group` of row `q /
-/// group`.
+/// Computes attention for all query heads that share one KV head, over a range of rows. Query `q` is head `q % group`
+/// of row `q / group`.
 struct FlashAttention<'a> {
     attention: Attention<'a>,
     cache: &'a KvCache,
     task: Task<'a>,
-    /// What this thread is likely to do afterwards.
+    /// The task that this thread will probably run next, whose first keys are prefetched.
     next: Task<'a>,
     output: &'a Disjoint<'a, f32>,
     stride: usize,
@@ -265,13 +271,13 @@ impl FlashAttention<'_> {
         self.task.rows.len() * self.attention.shape.group()
     }
 
-    /// A query's row in the step, and its head.
+    /// Returns a query's row in the step and its query head.
     fn locate(&self, query: usize) -> (usize, usize) {
         let group = self.attention.shape.group();
         (self.task.rows.start + query / group, self.task.head * group + query % group)
     }
 
-    /// The keys and the values of a task's block that starts at page `first`.
+    /// Returns the keys and values of each page in the block that starts at a task's page `first`.
     #[inline(always)]
     fn block(&self, task: &Task, first: usize) -> impl ExactSizeIterator<Item = (&[CacheLine], &[CacheLine])> {
         task.pages[first..].iter().take(BLOCK_PAGES).map(|&page| self.cache.read(page, self.attention.layer, task.head))
@@ -300,7 +306,8 @@ impl FlashAttention<'_> {
         }
     }
 
-    /// The block's values are fetched while its keys are read, and the next keys while its values are.
+    /// Adds one block of keys and values to the output. The block's values are prefetched during `Q·K`, and the next
+    /// block's keys during `P·V`.
     #[inline(always)]
     fn add_block<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch, [values, next_keys]: [impl Prefetcher; 2]) {
         self.compute_scores::<D>(block.clone(), scratch, values);
@@ -329,6 +336,7 @@ impl FlashAttention<'_> {
         }
     }
 
+    /// Applies the causal mask to a block's scores, and updates each query's online softmax.
     #[inline(always)]
     fn update_softmax<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch) {
         let scale = (self.attention.shape.head_size as f32).sqrt().recip();
@@ -363,6 +371,7 @@ impl FlashAttention<'_> {
         }
     }
 
+    /// Applies the output gate, if `qkv` has one, divides by the softmax denominator, and writes the output.
     #[inline(always)]
     fn store<V: Vector>(&self, scratch: &mut Scratch) {
         let Attention { shape, qkv, .. } = self.attention;
@@ -377,7 +386,7 @@ impl FlashAttention<'_> {
                 }
             }
             let start = row * self.stride + head * size;
-            // SAFETY: `AttentionMetadata::new` put each row in one run, and each head of a run is one task.
+            // SAFETY: `AttentionMetadata::new` put each row in one range, and each head of a range is one task.
             let output = unsafe { self.output.slice(start..start + size) };
             let scale = softmax.sum.recip();
             for (output, sum) in output.iter_mut().zip(sums.as_flattened()) {

@@ -1,4 +1,5 @@
-//! Gated delta layers. One task takes one value head of one span, token by token, so no cut can change a bit.
+//! Gated DeltaNet layers. One task runs one value head of one span token by token, so the results do not depend on how
+//! a sequence is split into steps.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -14,10 +15,11 @@ use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector, prefetch_l2};
 use crate::backend::thread_pool::ThreadPool;
 use crate::backend::{DeltaShape, Plan, Recurrence, StateId, StoredDelta};
 
-/// So many tokens pass over a few columns of the state while those are in the nearest cache.
+/// The tokens that are applied to a few columns of the state matrix while those columns are in the L1 cache.
 const CHUNK_TOKENS: usize = 32;
 
-/// Sizes in vectors. A head's state is its last inputs, and then its matrix in panels of 16 value columns.
+/// The layout of a recurrent state. All sizes are in vectors. Each head has its convolution state (the last inputs),
+/// followed by its state matrix in panels of 16 value columns.
 #[derive(Clone, Copy)]
 pub struct Layout(pub DeltaShape);
 
@@ -30,7 +32,7 @@ impl Layout {
         self.0.value_size.div_ceil(LANES)
     }
 
-    /// A token's query, key and value.
+    /// The size of one token's query, key and value together.
     fn token(self) -> usize {
         2 * self.key() + self.value()
     }
@@ -52,7 +54,7 @@ impl Layout {
         start..start + self.head()
     }
 
-    /// Copies a head's part of a row of channels.
+    /// Copies one head's query, key and value out of a row of channels, and pads each to whole vectors.
     #[inline(always)]
     fn gather(self, row: &[f32], head: usize, token: &mut [Lanes]) {
         let (query, rest) = token.split_at_mut(self.key());
@@ -64,7 +66,7 @@ impl Layout {
 }
 
 pub struct Weights {
-    /// By head and tap.
+    /// The convolution's weights, ordered by head and then by tap.
     convolution: Vec<Lanes>,
     rates: Vec<f32>,
     time_biases: Vec<f32>,
@@ -124,7 +126,7 @@ impl States {
             // SAFETY: `begin` checked that only this span uses the states that it saves, and each head is one task.
             let state = unsafe { states.slice(range(last)) };
             match *from {
-                // SAFETY: `begin` checked that nobody writes it.
+                // SAFETY: `begin` checked that no span writes this state.
                 Some(from) if from != last => state.copy_from_slice(unsafe { states.shared(range(from)) }),
                 Some(_) => {}
                 None => state.fill([0.0; LANES]),
@@ -138,7 +140,7 @@ impl States {
                 }
                 done = rows.start + count;
                 if id != last {
-                    // SAFETY: as for the last save.
+                    // SAFETY: `begin` checked that only this span uses the states that it saves.
                     unsafe { states.slice(range(id)) }.copy_from_slice(state);
                 }
             }
@@ -148,11 +150,11 @@ impl States {
 
 #[derive(Default)]
 struct Scratch {
-    /// The history and then the run's inputs.
+    /// The convolution's input: its saved state, followed by the chunk's tokens.
     window: Vec<Lanes>,
-    /// Queries, keys and values. Each value is replaced by its output.
+    /// Each token's query, key and value after the convolution. The value is later replaced by the output.
     tokens: Vec<Lanes>,
-    /// Each token's decay and write strength.
+    /// Each token's decay factor and beta, the strength with which it writes to the state.
     decay_beta: Vec<(f32, f32)>,
 }
 
@@ -160,7 +162,7 @@ thread_local! {
     static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
-/// Some tokens of one head.
+/// Consecutive tokens of one head, at most [`CHUNK_TOKENS`] of them.
 struct Chunk<'a> {
     layout: Layout,
     weights: &'a Weights,
@@ -191,6 +193,7 @@ impl Kernel for (&Chunk<'_>, &mut [Lanes], &mut Scratch) {
     }
 }
 
+/// Scales a vector so that its L2 norm is `length`.
 #[inline(always)]
 fn l2_normalize<V: Vector>(vectors: &mut [Lanes], length: f32) {
     let mut squares = V::splat(0.0);
@@ -204,6 +207,7 @@ fn l2_normalize<V: Vector>(vectors: &mut [Lanes], length: f32) {
 }
 
 impl Chunk<'_> {
+    /// Applies the causal convolution and SiLU, normalises queries and keys, and updates the convolution state.
     #[inline(always)]
     fn convolve<V: Vector>(&self, conv_state: &mut [Lanes], Scratch { window, tokens, .. }: &mut Scratch) {
         let (layout, width, conv_kernel_size) = (self.layout, self.layout.token(), self.layout.0.conv_kernel_size);
@@ -241,7 +245,8 @@ impl Chunk<'_> {
         }
     }
 
-    /// Takes `P` panels through all tokens. The pass that updates them for one token also reads them for the next.
+    /// Applies the delta rule for all of the chunk's tokens to `P` panels of the state matrix, and returns `P`. The
+    /// pass that updates the state for one token also computes `kv_mem`, which is `key·state`, for the next token.
     #[inline(always)]
     fn scan<V: Vector, const P: usize>(&self, matrix: &mut [Lanes], panel: usize, scratch: &mut Scratch) -> usize {
         let (layout, depth, width) = (self.layout, self.layout.0.key_size, self.layout.token());
@@ -264,7 +269,7 @@ impl Chunk<'_> {
                 delta[p] = V::load(&scratch.tokens[values + p]).sub(kv_mem[p].mul(decay)).mul(V::splat(beta));
                 kv_mem[p] = V::splat(0.0);
             }
-            // While decoding, the next panels come from memory meanwhile.
+            // Decoding is memory-bound, so the first token's pass prefetches the next panels.
             let next_panels = columns.as_ptr_range().end;
             for i in 0..depth {
                 for p in 0..P {
@@ -284,6 +289,7 @@ impl Chunk<'_> {
         P
     }
 
+    /// Applies the output norm and the gate, and writes the output.
     #[inline(always)]
     fn store<V: Vector>(&self, Scratch { window, tokens, .. }: &mut Scratch) {
         let (layout, size) = (self.layout, self.layout.0.value_size);

@@ -1,4 +1,4 @@
-//! The paged cache of keys and values, packed so that attention multiplies it like a weight matrix.
+//! The paged KV cache. Keys and values are packed into panels, so that attention can use the matmul's micro-kernel.
 
 use std::ops::Range;
 
@@ -9,12 +9,13 @@ use crate::backend::disjoint::Disjoint;
 use crate::backend::simd::{CacheLine, HalfType, LANES};
 use crate::backend::{AttentionShape, PAGE_TOKENS, PageCopy, PageId};
 
-/// A page's keys are panels of 16 tokens, as deep as a head.
+/// The key panels of one head in a page. Each panel has 16 tokens as its columns, and the head size as its depth.
 pub const KEY_PANELS: usize = PAGE_TOKENS / LANES;
-/// A page's values are panels of 16 dimensions, as deep as a page.
+/// The cache lines in a value panel, which has 16 head dimensions as its columns and the page's tokens as its depth.
 pub const VALUE_DEPTH: usize = PAGE_TOKENS / 2;
 
-/// The order is page, layer, head, then keys and values, so that the pages in use are the only memory touched.
+/// The cache is ordered by page, layer and head, with a head's keys before its values. Each page is contiguous, so only
+/// the pages in use take physical memory.
 #[derive(Clone, Copy)]
 pub struct Layout(pub AttentionShape);
 
@@ -61,7 +62,7 @@ impl KvCache {
         self.lines.copy_within(from as usize * length..(from as usize + 1) * length, to as usize * length);
     }
 
-    /// One head's keys and values in a page.
+    /// Returns one head's keys and values in a page.
     #[inline(always)]
     pub fn read(&self, page: PageId, layer: usize, head: usize) -> (&[CacheLine], &[CacheLine]) {
         self.lines[self.layout.head(page as usize, layer, head)].split_at(self.layout.key_lines())
@@ -72,7 +73,7 @@ impl KvCache {
     }
 }
 
-/// Lets several threads write one layer.
+/// Lets several threads write to one layer of the cache.
 pub struct KvWriter<'a> {
     lines: Disjoint<'a, CacheLine>,
     layout: Layout,
@@ -84,11 +85,11 @@ impl KvWriter<'_> {
     ///
     /// # Safety
     ///
-    /// No other thread may write this head of the slot's page meanwhile.
+    /// No other thread may write this head of the slot's page during the call.
     #[inline(always)]
     pub unsafe fn write(&self, slot: usize, head: usize, format: HalfType, key: &[u16], value: &[u16]) {
         let (layout, token) = (self.layout, slot % PAGE_TOKENS);
-        // SAFETY: the caller has this range to itself.
+        // SAFETY: the caller guarantees exclusive access to this range.
         let lines = unsafe { self.lines.slice(layout.head(slot / PAGE_TOKENS, self.layer, head)) };
         let (keys, values) = lines.split_at_mut(layout.key_lines());
         for (line, &[first, second]) in keys[token / LANES * layout.key_depth()..].iter_mut().zip(key.as_chunks().0) {

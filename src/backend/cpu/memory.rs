@@ -1,4 +1,4 @@
-//! Memory for weights, cache and activations.
+//! Anonymous memory maps for the weights, the KV cache and the recurrent states.
 
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, Weak};
@@ -8,11 +8,11 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use crate::backend::simd::CacheLine;
 
-/// The least that an [`Arena`] maps at once.
+/// The minimum size of one of an [`Arena`]'s maps.
 const ARENA_LINES: usize = (64 << 20) / size_of::<CacheLine>();
 const HUGE_PAGE_LINES: usize = (2 << 20) / size_of::<CacheLine>();
 
-/// Zeroed lines that take memory only once they are written. No other `MappedLines` has any of them.
+/// Zeroed cache lines, which take physical memory only once they are written. No two `MappedLines` overlap.
 pub struct MappedLines {
     map: Arc<MmapRaw>,
     range: Range<usize>,
@@ -32,7 +32,7 @@ fn map_lines(count: usize) -> Result<Arc<MmapRaw>> {
     let bytes = count * size_of::<CacheLine>();
     let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
     let map = map.with_context(|| format!("cannot reserve {bytes} bytes"))?;
-    // Huge pages only make streaming faster, so a refusal does not matter.
+    // Huge pages only make reading faster, so it does not matter if the kernel refuses them.
     #[cfg(target_os = "linux")]
     let _ = map.advise(memmap2::Advice::HugePage);
     Ok(Arc::new(map.into()))
@@ -42,20 +42,21 @@ impl Deref for MappedLines {
     type Target = [CacheLine];
 
     fn deref(&self) -> &[CacheLine] {
-        // SAFETY: the range lies in a map that `self` keeps alive, a map starts at a page, and any bytes are a line.
+        // SAFETY: the range lies in a map that `self` keeps alive, a map is page-aligned, and any 64 bytes are a valid
+        // `CacheLine`.
         unsafe { std::slice::from_raw_parts(self.start(), self.range.len()) }
     }
 }
 
 impl DerefMut for MappedLines {
     fn deref_mut(&mut self) -> &mut [CacheLine] {
-        // SAFETY: as above, and these lines belong to `self` alone.
+        // SAFETY: as in `deref`, and no other `MappedLines` overlaps these lines.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.range.len()) }
     }
 }
 
-/// Puts matrices one after the other, because most are too small to get huge pages by themselves. A map is freed with
-/// the last of its matrices.
+/// A bump allocator for weight matrices, most of which are too small to get huge pages of their own. A map is freed
+/// when the last matrix in it is dropped.
 #[derive(Default)]
 pub struct Arena {
     map: Weak<MmapRaw>,

@@ -1,6 +1,6 @@
 //! The tuned CPU back end: our SIMD kernels over packed weights.
 
-// Tiles are indexed by constant bounds, which is what lets the compiler keep them in registers.
+// The loops over a tile have constant bounds and use indices, which lets the compiler keep the tile in registers.
 #![allow(clippy::needless_range_loop)]
 
 mod activations;
@@ -43,7 +43,7 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// `format` is that of the cache.
+    /// `format` is the type of the KV cache's elements.
     pub fn new(isa: Isa, format: HalfType, pool: Arc<ThreadPool>) -> Self {
         Self {
             target: Target { isa, format },
@@ -94,7 +94,7 @@ impl Backend for Cpu {
     }
 
     fn attention_scratch_bytes(&self, _: &AttentionShape, _: Capacity) -> usize {
-        // Each thread holds one block of scores and sums, whatever the step.
+        // Each thread holds the scores and sums of one task, whose size does not depend on the step.
         self.pool.threads() << 19
     }
 
@@ -143,7 +143,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    /// The matrix knows that it is gated.
+    /// The gate is part of the matrix's epilogue, so this is an ordinary matmul.
     fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
         self.linear(input, matrix, output)
     }

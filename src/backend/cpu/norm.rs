@@ -1,4 +1,4 @@
-//! RMS norm, alone and fused with the residual sum.
+//! RMSNorm, alone and fused with the residual addition.
 
 use super::activations::{Activations, ROWS_PER_TASK};
 use crate::backend::disjoint::Disjoint;
@@ -6,7 +6,7 @@ use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector};
 use crate::backend::thread_pool::ThreadPool;
 
 pub struct Norm {
-    /// Padded with zeros.
+    /// The weights, padded with zeros to whole vectors.
     weight: Vec<Lanes>,
     width: usize,
     epsilon: f32,
@@ -19,7 +19,7 @@ impl Norm {
         Self { weight, width: values.len(), epsilon }
     }
 
-    /// Normalises one row, whose padding is zero.
+    /// Normalises one row in place. Its padding must be zero.
     #[inline(always)]
     pub fn apply<V: Vector>(&self, row: &mut [Lanes]) {
         let mut squares = V::splat(0.0);
@@ -32,6 +32,7 @@ impl Norm {
         }
     }
 
+    /// Adds `update` to `residual`, and writes the normalised sum to `output`.
     pub fn add_and_apply(
         &self,
         isa: Isa,
@@ -47,7 +48,7 @@ impl Norm {
             let start = task * ROWS_PER_TASK * stride;
             let range = start..start + residual.len();
             let update = update.map(|update| &update.vectors()[range.clone()]);
-            // SAFETY: the range is that of the residual's chunk, and chunks do not overlap.
+            // SAFETY: the output's range is the same as that of the residual's chunk, and chunks do not overlap.
             isa.run(AddNorm { norm: self, residual, update, output: unsafe { output.slice(range) }, stride });
         });
     }

@@ -1,26 +1,27 @@
-//! Ways to fetch what will be read later, a little for each line that is multiplied now, so that memory and arithmetic
-//! overlap. They change no result.
+//! Software prefetchers for the micro-kernels. Each prefetches a little for every line that is multiplied, so that
+//! memory access overlaps with arithmetic. None of them changes a result.
 //!
-//! An Intel core reaches its full bandwidth only with several ascending runs at once, each in a 4 kB page of its own.
-//! An AMD core does best with one. Those with AVX-512 also gain up to a third if lines are fetched from further
-//! ahead, and only into the second-level cache.
+//! An Intel core reaches its full bandwidth only with several ascending streams at once, each in its own 4 kB page. An
+//! AMD core does best with one stream. AMD cores with AVX-512 also gain up to a third if lines are prefetched from
+//! further ahead, and only into the L2 cache.
 
 use super::tile::TILE_PANELS;
 use crate::backend::simd::{CacheLine, Vector, is_amd, prefetch_l1, prefetch_l2, prefetch_range};
 
 const LINE: usize = size_of::<CacheLine>();
 
-/// How weights are fetched while a few rows stream through them.
+/// How a memory-bound matmul prefetches its weights on this CPU.
 #[derive(Clone, Copy)]
 pub struct PrefetchPolicy {
-    /// The panels that one row reads side by side.
+    /// The number of panels that the GEMV reads side by side.
     pub streams: usize,
+    /// The prefetch distance, in bytes.
     pub distance: usize,
     to_l1: bool,
 }
 
 impl PrefetchPolicy {
-    /// For narrower vectors the cache level is a constant, because a branch would slow their small tiles.
+    /// For vectors narrower than AVX-512, the cache level is a constant, because a branch would slow their small tiles.
     #[inline(always)]
     pub fn new<V: Vector>() -> Self {
         let is_amd_avx512 = V::REGISTERS > 16 && is_amd();
@@ -35,19 +36,21 @@ impl PrefetchPolicy {
     }
 }
 
+/// The hooks through which a micro-kernel reports its progress.
 pub trait Prefetcher {
-    /// A tile starts, which reads so many lines of the panels from `_panel` on.
+    /// Called before a tile, which will read `_lines` lines in all from the panels that start at `_panel`.
     #[inline(always)]
     fn begin(&mut self, _panel: usize, _lines: usize) {}
 
-    /// The tile reads one line of each of its `P` panels.
+    /// Called each time that the tile reads one line from each of its `P` panels.
     fn step<const P: usize>(&mut self);
 }
 
-/// For a *chunk*, the same depths of each panel, that is read in a few passes. Spreads a later chunk over them.
+/// The prefetcher of the memory-bound GEMM. Each tile that reads the current k-block prefetches its share of a later
+/// one.
 pub struct KBlockPrefetcher {
     policy: PrefetchPolicy,
-    /// Where this pass starts to fetch the first panel.
+    /// The start of this tile's share, in the first panel.
     start: *const u8,
     address: *const u8,
     panel_bytes: usize,
@@ -55,7 +58,6 @@ pub struct KBlockPrefetcher {
 }
 
 impl KBlockPrefetcher {
-    /// `start` is in the first of the panels.
     #[inline(always)]
     pub fn new(policy: PrefetchPolicy, start: *const u8, panel_bytes: usize, bytes_per_line: usize) -> Self {
         Self { policy, start, address: start, panel_bytes, bytes_per_line }
@@ -75,32 +77,33 @@ impl Prefetcher for KBlockPrefetcher {
     }
 }
 
-/// For a block that one row reads, one panel at a time or all four side by side. Each step fetches its share of one.
+/// The prefetcher of the GEMV, which reads a block's panels one at a time or all four side by side. Each step (one
+/// sub-block) prefetches as much as it reads.
 #[derive(Clone, Copy)]
 pub struct GemvPrefetcher {
     policy: PrefetchPolicy,
     start: *const u8,
-    /// From one step to the next in a round of four, and from one round to the next.
+    /// Steps come in rounds of four. These are the bytes between steps within a round, and between rounds.
     step_stride: usize,
     round_stride: usize,
 }
 
 impl GemvPrefetcher {
-    /// For a few steps that each read `step_bytes`, once `done` bytes of the block have been read.
+    /// Prepares for a few steps that each read `step_bytes`, after `done` bytes of the block have been read.
     #[inline(always)]
     pub fn new(policy: PrefetchPolicy, block: &[CacheLine], done: usize, step_bytes: usize) -> Self {
         let panel_bytes = size_of_val(block) / TILE_PANELS;
         let (offset, step_stride, round_stride) = if policy.streams == 1 {
             (done + policy.distance, step_bytes, TILE_PANELS * step_bytes)
         } else {
-            // Past a panel's end comes the same panel of the next block.
+            // Past the end of a panel, the stream continues in the same panel of the next block.
             let offset = done / TILE_PANELS + policy.distance.min(panel_bytes);
             (offset + if offset < panel_bytes { 0 } else { (TILE_PANELS - 1) * panel_bytes }, panel_bytes, step_bytes)
         };
         Self { policy, start: block.as_ptr().cast::<u8>().wrapping_add(offset), step_stride, round_stride }
     }
 
-    /// A step reads at most so many lines.
+    /// Prefetches for step number `step`, which reads at most `lines` lines.
     #[inline(always)]
     pub fn step(self, step: usize, lines: usize) {
         let offset = step % TILE_PANELS * self.step_stride + step / TILE_PANELS * self.round_stride;
@@ -108,14 +111,15 @@ impl GemvPrefetcher {
     }
 }
 
-/// For a block that is read in many passes. Spreads the next block over them, with one prefetch in a step.
+/// The prefetcher of the compute-bound GEMM. It spreads the next block over all tiles of the current one, with one
+/// prefetch per step.
 pub struct NextBlockPrefetcher {
     address: *const u8,
     bytes_per_line: usize,
 }
 
 impl NextBlockPrefetcher {
-    /// `reads` is the number of lines in all steps together.
+    /// `reads` is the number of lines that all tiles of `block` will read in total.
     #[inline(always)]
     pub fn new(block: &[CacheLine], reads: usize) -> Self {
         Self { address: block.as_ptr_range().end.cast(), bytes_per_line: size_of_val(block).div_ceil(reads) }
@@ -130,9 +134,9 @@ impl Prefetcher for NextBlockPrefetcher {
     }
 }
 
-/// For up to `PAGES` runs anywhere in memory, which take turns.
+/// The prefetcher of attention. It prefetches the keys or values of up to `PAGES` KV cache pages, in round-robin order.
 pub struct PagePrefetcher<const PAGES: usize> {
-    /// How far each has come.
+    /// The next address to prefetch in each page.
     addresses: [*const u8; PAGES],
     count: usize,
     current: usize,
@@ -140,7 +144,8 @@ pub struct PagePrefetcher<const PAGES: usize> {
 }
 
 impl<const PAGES: usize> PagePrefetcher<PAGES> {
-    /// Covers `pages` while `reads` runs of their length are read, or as much of them as goes at that pace.
+    /// Paces the prefetches to cover `pages` during `reads` passes over a page of the same length. It never prefetches
+    /// faster than the kernel reads, so it may cover only part of them.
     #[inline(always)]
     pub fn new<'a>(pages: impl ExactSizeIterator<Item = &'a [CacheLine]>, reads: usize) -> Self {
         let (count, mut addresses) = (pages.len(), [std::ptr::null(); PAGES]);
@@ -159,7 +164,8 @@ impl<const PAGES: usize> Prefetcher for PagePrefetcher<PAGES> {
     }
 }
 
-/// Fetches a tile's whole share before it starts. With many passes that is little, and the tile's loop stays lean.
+/// Prefetches a tile's whole share before the tile starts, which keeps prefetches out of the inner loop. With many
+/// tiles, each share is small.
 pub struct BurstPrefetcher<const PAGES: usize>(pub PagePrefetcher<PAGES>);
 
 impl<const PAGES: usize> Prefetcher for BurstPrefetcher<PAGES> {

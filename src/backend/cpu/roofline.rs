@@ -1,4 +1,4 @@
-//! What this CPU can do at best, to hold the kernels' figures against.
+//! Measures this CPU's peak arithmetic and memory bandwidth: the roofline that the kernels are compared with.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -15,7 +15,7 @@ use crate::backend::thread_pool::ThreadPool;
 
 const ROUNDS: usize = 7;
 
-/// The shortest of several runs, in seconds.
+/// Returns the shortest time of several runs, in seconds.
 fn best_time(work: impl Fn()) -> f64 {
     let time = |_| {
         let start = Instant::now();
@@ -25,7 +25,7 @@ fn best_time(work: impl Fn()) -> f64 {
     (0..ROUNDS).map(time).fold(f64::INFINITY, f64::min)
 }
 
-/// Floating-point operations per second of all threads, on registers alone.
+/// Measures the floating-point operations per second of all threads, with all operands in registers.
 pub fn peak_flops(isa: Isa, pool: &ThreadPool) -> f64 {
     const STEPS: usize = 10_000_000;
     let target = Target { isa, format: HalfType::Bf16 };
@@ -33,7 +33,8 @@ pub fn peak_flops(isa: Isa, pool: &ThreadPool) -> f64 {
     (pool.threads() * target.run(FloatOps(1)).0 * STEPS) as f64 / seconds
 }
 
-/// The same for integers. Weights of 6 bits or fewer are small.
+/// Measures the int8 operations per second of all threads. `IS_LOW_BIT` selects the instructions for weights of at most
+/// 6 bits.
 pub fn peak_int8_ops<const IS_LOW_BIT: bool>(isa: Isa, pool: &ThreadPool) -> f64 {
     const PRODUCTS: usize = 60_000_000;
     let seconds = best_time(|| pool.run(pool.threads(), |_| isa.run_integers(Int8Ops::<IS_LOW_BIT>(PRODUCTS))));
@@ -62,14 +63,14 @@ impl<const IS_LOW_BIT: bool> Int8Ops<IS_LOW_BIT> {
 }
 
 impl<const IS_LOW_BIT: bool> IntegerKernel for Int8Ops<IS_LOW_BIT> {
-    /// Takes enough sums to hide an instruction's latency, and no more than the registers hold.
+    /// Uses enough accumulators to hide an instruction's latency, but no more than fit in the registers.
     #[inline(always)]
     fn run<I: Int8Dot>(self) {
         if I::Vector::REGISTERS > 16 { self.with_sums::<I, 20>() } else { self.with_sums::<I, 6>() }
     }
 }
 
-/// Bytes per second that all threads read from memory, with the best number of streams and the better prefetch.
+/// Measures the bytes per second that all threads read from memory, with the best stream count and prefetch level.
 pub fn bandwidth(isa: Isa, pool: &ThreadPool) -> Result<f64> {
     let mut lines = MappedLines::zeroed(1 << 24)?;
     lines.fill(CacheLine([1; 2 * LANES]));
@@ -85,7 +86,7 @@ pub fn bandwidth(isa: Isa, pool: &ThreadPool) -> Result<f64> {
 struct FloatOps(usize);
 
 impl FloatOps {
-    /// The operations in one step, and a result that keeps the work alive.
+    /// Returns the operations per step, and a result that keeps the compiler from removing the work.
     #[inline(always)]
     fn tile<D: Dot, const R: usize, const P: usize>(self) -> (usize, f32) {
         let (pair, line) = black_box((D::Pair::zeroed(), CacheLine::zeroed()));

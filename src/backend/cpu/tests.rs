@@ -1,4 +1,4 @@
-//! Every instruction set of this CPU against the portable back end, on random shapes that no tile divides.
+//! Tests every instruction set of this CPU against the portable back end, on random shapes with partial tiles.
 
 use proptest::prelude::*;
 
@@ -18,7 +18,7 @@ const Q8_0: Encoding = Encoding::Quantized(Scheme::Q8_0);
 
 #[test]
 fn q8_0_is_exact_on_the_largest_bytes() {
-    // Each block has a 127, so its scale is 1. Runs of 127 and -127 would overflow a careless 16-bit sum.
+    // Each block has a 127, so its scale is 1. The runs of 127 and -127 provoke overflow in 16-bit sums.
     let value = |row: usize, at: usize| {
         if at % 32 < 4 + row % 29 { 127 - 254 * (row % 2) as i32 } else { (row * at % 255) as i32 - 127 }
     };
@@ -42,7 +42,8 @@ proptest! {
 
     #[test]
     fn linear_layers_and_norms_agree_and_are_batch_invariant(
-        seed: u64, hidden in 24..150usize, inner in 8..150usize, extra in 1..20usize, tokens in prop::collection::vec(0..40u32, 1..45)
+        seed: u64, hidden in 24..150usize, inner in 8..150usize, extra in 1..20usize,
+        tokens in prop::collection::vec(0..40u32, 1..45)
     ) {
         let sizes = [hidden, inner, extra];
         let [bf16, f16, f32] = [DType::BF16, DType::F16, DType::F32].map(Encoding::Float);
@@ -61,7 +62,8 @@ proptest! {
 
     #[test]
     fn q8_0_agrees_with_candle_and_is_batch_invariant(
-        seed: u64, hidden in 24..150usize, inner in 8..150usize, extra in 1..20usize, tokens in prop::collection::vec(0..40u32, 1..45)
+        seed: u64, hidden in 24..150usize, inner in 8..150usize, extra in 1..20usize,
+        tokens in prop::collection::vec(0..40u32, 1..45)
     ) {
         let (sizes, half) = ([hidden, inner, extra], tokens.len() / 2);
         let expected = mlp(&mut portable(Isa::best()), seed, sizes, &tokens, &[Q8_0]).unwrap();
@@ -91,7 +93,8 @@ proptest! {
         seed: u64, key_heads in 1..3usize, group in 1..4usize, key_size in 4..40usize, value_size in 4..60usize,
         conv_kernel_size in 2..6usize, lengths in prop::collection::vec(1..150usize, 1..4), chunk in 1..40usize,
     ) {
-        let shape = DeltaShape { layers: 2, key_heads, value_heads: key_heads * group, key_size, value_size, conv_kernel_size };
+        let value_heads = key_heads * group;
+        let shape = DeltaShape { layers: 2, key_heads, value_heads, key_size, value_size, conv_kernel_size };
         let expected = recur(&mut portable(Isa::detect().unwrap()), seed, shape, &lengths, 100).unwrap();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
             let rows = recur(&mut cpu, seed, shape, &lengths, 1000).unwrap();

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-/// The most rows in a tile.
+/// The maximum number of rows in a tile (MR in BLIS).
 pub const TILE_ROWS: usize = 6;
-/// The most panels in a tile.
+/// The maximum number of panels in a tile. Each has 16 columns, so BLIS's NR is 64.
 pub const TILE_PANELS: usize = 4;
 
-/// Cuts `rows` into the fewest tiles, as evenly as possible.
+/// Splits `rows` into the fewest tiles, whose sizes differ by at most one.
 pub fn row_tiles(rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     even_tiles(rows, TILE_ROWS)
 }
@@ -25,12 +25,13 @@ pub struct Strided<'a, T> {
 }
 
 impl<'a, T> Strided<'a, T> {
-    /// The same rows from `row` on, without their first `skip` elements.
+    /// Returns the view that starts at `row` and skips the first `skip` elements of each row.
     #[inline(always)]
     pub fn offset(self, row: usize, skip: usize) -> Self {
         Self { data: &self.data[row * self.stride + skip..], stride: self.stride }
     }
 
+    /// Returns the first `length` elements of each of the first `N` rows.
     #[inline(always)]
     pub fn rows<const N: usize>(self, length: usize) -> [&'a [T]; N] {
         let mut rows = [&self.data[..length]; N];
@@ -41,7 +42,7 @@ impl<'a, T> Strided<'a, T> {
     }
 }
 
-/// Element `at` of each row.
+/// Returns element `at` of each row.
 #[inline(always)]
 pub fn column<T, Row: AsRef<[T]> + ?Sized, const N: usize>(rows: [&Row; N], at: usize) -> [&T; N] {
     let mut elements = [&rows[0].as_ref()[at]; N];

@@ -1,4 +1,4 @@
-//! The packed form of 16-bit values, and one step of a product with them.
+//! Multiply-accumulate operations on packed float weights, and the trait for kernels that use them.
 
 use std::marker::PhantomData;
 use std::sync::atomic::{Ordering, compiler_fence};
@@ -7,10 +7,11 @@ use bytemuck::Pod;
 
 use super::{CacheLine, HalfType, LANES, Lanes, Vector};
 
-/// A way to multiply activations by lines of floats.
+/// Multiplies activations by cache lines of float weights, with one instruction set and one weight type.
 pub trait FloatDot {
     type Vector: Vector;
-    /// The activations at a line's depths, in the form that [`FloatDot::fma`] reads. A 16-bit line has two.
+    /// The activations for one cache line, in the form that [`FloatDot::fma`] reads: two values for 16-bit weights, and
+    /// one for f32.
     type Pair: Pod + Send + Sync;
 
     /// Adds `pairs[r] · lines[p]` to `sums[r][p]`.
@@ -21,15 +22,15 @@ pub trait FloatDot {
     );
 }
 
-/// A [`FloatDot`] for 16-bit values.
+/// A [`FloatDot`] for bf16 or f16 weights.
 pub trait Dot: FloatDot {
     const FORMAT: HalfType;
 
-    /// Writes 16 activations as 8 pairs.
+    /// Converts 16 activations to 8 pairs.
     fn to_pairs(values: &Lanes, pairs: &mut [Self::Pair; LANES / 2]);
 }
 
-/// Multiplies lines that hold one depth in f32.
+/// Multiplies f32 weights, of which a cache line holds one depth.
 pub struct F32Dot<V>(PhantomData<V>);
 
 impl<V: Vector> FloatDot for F32Dot<V> {
@@ -46,7 +47,7 @@ impl<V: Vector> FloatDot for F32Dot<V> {
     }
 }
 
-/// Widens the packed values in registers and multiplies in f32.
+/// Widens bf16 or f16 weights to f32 in registers, and multiplies in f32.
 pub struct WideningDot<V, const IS_BF16: bool>(PhantomData<V>);
 
 impl<V: Vector, const IS_BF16: bool> Dot for WideningDot<V, IS_BF16> {
@@ -66,7 +67,7 @@ impl<V: Vector, const IS_BF16: bool> FloatDot for WideningDot<V, IS_BF16> {
     fn fma<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&CacheLine; P]) {
         Self::fma_half(sums, pairs, lines, 0);
         if const { R * P >= 20 } {
-            // This makes the compiler load the lines again. To keep them in registers, it would spill sums.
+            // The fence makes the compiler reload the lines. Keeping them in registers would spill accumulators.
             compiler_fence(Ordering::SeqCst);
         }
         Self::fma_half(sums, pairs, lines, 1);
@@ -94,7 +95,7 @@ impl<V: Vector, const IS_BF16: bool> WideningDot<V, IS_BF16> {
     }
 }
 
-/// Work that is compiled once for each instruction set and weight format.
+/// A computation that is compiled once for each instruction set and 16-bit weight type.
 pub trait Kernel {
     type Output;
 

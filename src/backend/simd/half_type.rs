@@ -13,7 +13,7 @@ pub enum HalfType {
 }
 
 impl HalfType {
-    /// `None` for a type that has not 16 bits.
+    /// Returns `None` if `dtype` is neither bf16 nor f16.
     #[inline(always)]
     pub fn of(dtype: DType) -> Option<Self> {
         match dtype {
@@ -30,8 +30,9 @@ impl HalfType {
         }
     }
 
-    /// Where in its line a column's value at `depth` is. bf16 pairs are adjacent, as the bf16 instructions want them;
-    /// f16 values are widened a run at a time.
+    /// Returns the index in a cache line of a column's value at `depth`. A column's two bf16 values are adjacent, as
+    /// the bf16 dot product instruction requires. The 16 f16 values of one depth are adjacent, so that they can be
+    /// widened together.
     #[inline(always)]
     pub fn index(self, column: usize, depth: usize) -> usize {
         match self {
@@ -40,6 +41,7 @@ impl HalfType {
         }
     }
 
+    /// Rounds f32 values to this type, and writes their bits.
     #[inline(always)]
     pub fn narrow(self, values: &[f32], bits: &mut [u16]) {
         match self {
@@ -48,6 +50,7 @@ impl HalfType {
         }
     }
 
+    /// Converts the bits of a value of this type to f32.
     pub fn widen(self, bits: u16) -> f32 {
         match self {
             Self::Bf16 => bf16::from_bits(bits).to_f32(),

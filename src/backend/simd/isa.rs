@@ -1,4 +1,4 @@
-//! The run-time choice among instruction sets.
+//! Detects the CPU's instruction sets, and dispatches kernels to them at run time.
 
 use std::fmt;
 
@@ -62,12 +62,12 @@ impl Level {
     }
 }
 
-/// An instruction set that this CPU has. Nothing else can be constructed, which is what makes running a kernel safe.
+/// An instruction set that this CPU supports. No other can be constructed, which makes running a kernel safe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Isa(Level);
 
 impl Isa {
-    /// All that this CPU has, slowest first.
+    /// Returns all instruction sets that this CPU supports, slowest first.
     pub fn present() -> impl Iterator<Item = Self> {
         Level::NAMES.into_iter().filter(|(level, _)| level.is_present()).map(|(level, _)| Self(level))
     }
@@ -80,7 +80,7 @@ impl Isa {
         Self::present().filter(|isa| isa.0 <= cap).last().unwrap_or(Self(Level::Plain))
     }
 
-    /// The best that this CPU has and that `SCONCE_ISA` allows.
+    /// Returns the best instruction set that this CPU supports and that `SCONCE_ISA` allows.
     pub fn detect() -> Result<Self> {
         let Some(name) = std::env::var("SCONCE_ISA").ok().filter(|name| !name.is_empty()) else {
             return Ok(Self::best());
@@ -91,7 +91,7 @@ impl Isa {
         }
     }
 
-    /// Runs a kernel that reads no weights.
+    /// Runs a kernel that reads no 16-bit weights, so that their type does not matter.
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
         self.run_widening::<true, K>(kernel)
     }
@@ -100,7 +100,8 @@ impl Isa {
         match self.0 {
             Level::Plain => kernel.run::<WideningDot<Scalar, IS_BF16>>(),
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: an `Isa` exists only for instruction sets that were detected, and each includes the earlier ones.
+            // SAFETY: an `Isa` exists only for a detected instruction set. Every x86 level includes AVX2, and every
+            // level from `Avx512` on includes AVX-512.
             level => unsafe {
                 if level < Level::Avx512 {
                     x86::run_avx2::<IS_BF16, K>(kernel)
@@ -142,7 +143,7 @@ impl fmt::Display for Isa {
     }
 }
 
-/// An instruction set and the format of the cache and of 16-bit weights.
+/// An instruction set, and the 16-bit type of the weights or the KV cache that a kernel reads.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     pub isa: Isa,

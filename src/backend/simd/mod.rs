@@ -1,19 +1,20 @@
-//! A 16-lane vector for each instruction set, and the run-time choice among them.
+//! A 16-lane SIMD vector for each instruction set, and run-time dispatch among them.
 //!
-//! Kernels are written once over [`Vector`] and [`Dot`], and reach a concrete type only through [`Target::run`].
-//! All that a kernel calls with vectors must be `#[inline(always)]`, and no closure may hold vector code: either would
-//! be compiled without the instruction set.
+//! Kernels are written once over [`Vector`], [`Dot`] and [`Int8Dot`], and get concrete types only from the `run`
+//! methods of [`Isa`] and [`Target`]. Every function that a kernel calls with vectors must be `#[inline(always)]`, and
+//! no closure may contain vector code. Otherwise that code would be compiled without the instruction set.
 
-// Vectors are indexed by constant bounds, which lets the compiler keep them in registers.
+// The loops over vectors have constant bounds and use indices, which lets the compiler keep them in registers.
 #![allow(clippy::needless_range_loop)]
 
-/// Defines methods whose bodies are register-only intrinsics of the implementing type's instruction set.
+/// Defines inlined methods whose bodies use only register intrinsics of the implementing type's instruction set.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsic_methods {
     ($(fn $name:ident($($parameters:tt)*) -> $output:ty $body:block)*) => {$(
         #[inline(always)]
         fn $name($($parameters)*) -> $output {
-            // SAFETY: the body touches no memory, and the type is used only under its `run_*` function.
+            // SAFETY: the body dereferences no raw pointer. The type is used only under its `run_*` function, which is
+            // called only if the CPU has the instruction set.
             unsafe { $body }
         }
     )*};

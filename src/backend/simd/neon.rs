@@ -1,4 +1,4 @@
-//! NEON vectors. Their types are private, so only the `run_*` functions can give them to a kernel.
+//! The NEON vectors. Their types are private, so a kernel can get them only from the `run*` functions.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
@@ -8,7 +8,7 @@ use bytemuck::cast;
 use super::float_dot::WideningDot;
 use super::{CacheLine, Int8Dot, IntVector, IntegerKernel, Kernel, Lanes, Vector};
 
-/// Every 64-bit Arm CPU has NEON.
+/// This is safe to call without detection, because every 64-bit Arm CPU has NEON.
 pub fn run<const IS_BF16: bool, K: Kernel>(kernel: K) -> K::Output {
     kernel.run::<WideningDot<Neon, IS_BF16>>()
 }
@@ -25,7 +25,7 @@ pub fn run_integers(kernel: impl IntegerKernel) {
 #[derive(Clone, Copy)]
 struct Neon([float32x4_t; 4]);
 
-/// An array of an expression's values for each quarter of a vector.
+/// Builds an array by evaluating an expression for each of a vector's four registers.
 macro_rules! quarters {
     (|$at:ident| $value:expr) => {
         quarters!($at, $value, 0 1 2 3)
@@ -121,7 +121,8 @@ impl IntVector for NeonInt {
     }
 }
 
-/// Both ways take signed weights, which small unsigned ones already are.
+/// Multiplies with `sdot` if `HAS_DOT_PRODUCT`, and otherwise with widening multiplies. Both take signed weights, so
+/// low-bit unsigned weights need no conversion.
 struct NeonInt8Dot<const HAS_DOT_PRODUCT: bool>;
 
 impl<const HAS_DOT_PRODUCT: bool> Int8Dot for NeonInt8Dot<HAS_DOT_PRODUCT> {
@@ -146,7 +147,7 @@ impl<const HAS_DOT_PRODUCT: bool> Int8Dot for NeonInt8Dot<HAS_DOT_PRODUCT> {
                 cast(if HAS_DOT_PRODUCT {
                     signed_dot(sums, weights, quad)
                 } else {
-                    // No activation is -128, so a sum of two products fits 16 bits.
+                    // No activation is -128, so a sum of two products fits in 16 bits.
                     let low = vmull_s8(vget_low_s8(weights), vget_low_s8(cast(quad)));
                     vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(weights, cast(quad))))
                 })
@@ -155,11 +156,11 @@ impl<const HAS_DOT_PRODUCT: bool> Int8Dot for NeonInt8Dot<HAS_DOT_PRODUCT> {
     }
 }
 
-/// Stable Rust has no intrinsic for this instruction.
+/// The `sdot` instruction, for which stable Rust has no intrinsic.
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn signed_dot(mut sums: int32x4_t, weights: int8x16_t, activations: int32x4_t) -> int32x4_t {
-    // SAFETY: it touches only these registers, and the function's feature is that of the instruction.
+    // SAFETY: the instruction touches only these registers, and this function enables the feature that it needs.
     unsafe {
         asm!(
             "sdot {:v}.4s, {:v}.16b, {:v}.16b",

@@ -2,7 +2,7 @@
 
 use super::CacheLine;
 
-/// It decides only how memory is fetched, which changes no result.
+/// Whether the CPU is AMD's. This only selects the prefetch policy.
 #[inline(always)]
 pub fn is_amd() -> bool {
     #[cfg(target_arch = "x86_64")]
@@ -11,7 +11,7 @@ pub fn is_amd() -> bool {
     false
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address` into the L2 cache. The address need not be valid.
 #[inline(always)]
 pub fn prefetch_l2(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -27,7 +27,7 @@ pub fn prefetch_l2(address: *const u8) {
     let _ = address;
 }
 
-/// The same, but into the first-level cache.
+/// Prefetches into the L1 cache on x86, and into the L2 cache elsewhere.
 #[inline(always)]
 pub fn prefetch_l1(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -39,11 +39,11 @@ pub fn prefetch_l1(address: *const u8) {
     prefetch_l2(address);
 }
 
-/// The same for a line that will be written, which another core may hold.
+/// Prefetches a cache line that will be written, and that another core may hold.
 #[inline(always)]
 pub fn prefetch_for_write(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and the x86-64 CPUs that lack this one skip it.
+    // SAFETY: a prefetch never faults, and x86-64 CPUs without this instruction treat it as a no-op.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }

@@ -1,4 +1,5 @@
-//! The vector of a CPU without AVX2 or NEON: an array, which the compiler vectorises as far as the target allows.
+//! The fallback for a CPU without AVX2 or NEON, which `SCONCE_ISA` calls `plain`. A vector is an array, which the
+//! compiler auto-vectorises as far as the target allows.
 
 use std::array::from_fn;
 
@@ -67,7 +68,7 @@ impl Vector for Scalar {
         Self(lanes)
     }
 
-    /// Not fused: without the instruction, that would be a library call for each lane.
+    /// The operation is not fused, because without an FMA instruction that would take a library call for each lane.
     #[inline(always)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         Vector::add(self.mul(factor), addend)
@@ -147,7 +148,7 @@ impl Int8Dot for Scalar {
         weights
     }
 
-    /// This is about a hundred instructions, and inlining it into every kernel would double their compile time.
+    /// This compiles to about a hundred instructions, and inlining it would double the kernels' compile time.
     #[inline(never)]
     fn dot(sums: [u32; LANES], weights: Self::Weights, activations: i32) -> [u32; LANES] {
         let (mut sums, weights): ([i32; LANES], [[u8; 4]; LANES]) = (bytemuck::cast(sums), bytemuck::cast(weights));

@@ -5,27 +5,29 @@ use bytemuck::{Pod, Zeroable};
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
 
-/// One cache line: two consecutive depths of 16 output columns. A run of lines is a *panel*.
+/// One cache line of packed weights. For 16-bit weights, it holds two consecutive depths of 16 output columns. A
+/// *panel* is a sequence of such lines along the depth.
 ///
-/// A column stays in its lane, so a product needs no horizontal sum and adds its terms in depth order. That is why
-/// neither the tile shape, nor the number of rows, nor the threads can change a bit.
+/// A column stays in its lane, so a product needs no horizontal sum and adds its terms in depth order. The result
+/// therefore does not depend on the tile shape, the number of rows or the number of threads.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct CacheLine(pub [u16; 2 * LANES]);
 
+/// 16 lanes of f32, in one or more SIMD registers.
 pub trait Vector: Copy {
     type Int: IntVector;
-    /// How many of these vectors the registers hold.
+    /// The number of these vectors that fit in the register file.
     const REGISTERS: usize;
 
     fn splat(value: f32) -> Self;
     fn load(lanes: &Lanes) -> Self;
     fn lanes(self) -> Lanes;
-    /// The values of signed integers.
+    /// Converts signed 32-bit integers to f32.
     fn from_integers(words: Self::Int) -> Self;
-    /// The first (`half` 0) or second value of each column of a bf16 line.
+    /// Converts the first (`half` 0) or second depth of a bf16 line to f32.
     fn widen_bf16(line: &CacheLine, half: usize) -> Self;
-    /// The first (`half` 0) or second value of each column of an f16 line.
+    /// Converts the first (`half` 0) or second depth of an f16 line to f32.
     fn widen_f16(line: &CacheLine, half: usize) -> Self;
     fn add(self, other: Self) -> Self;
     fn sub(self, other: Self) -> Self;
@@ -35,14 +37,14 @@ pub trait Vector: Copy {
     fn max(self, other: Self) -> Self;
     /// `self * factor + addend`.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// Moves each lane's lowest bits into the place of the exponent.
+    /// Shifts each lane's lowest bits into the exponent field.
     fn low_bits_as_exponent(self) -> Self;
     /// `self`, with 0 in the lanes where `value < floor`.
     fn zero_where_below(self, value: Self, floor: Self) -> Self;
-    /// One bit for each lane that is above `bound` or NaN.
+    /// Returns a bit mask of the lanes that are above `bound` or NaN.
     fn mask_above(self, bound: Self) -> u16;
 
-    /// `e^self` for lanes below 88, within two units in the last place. Lanes below -87 give exactly 0, and NaN stays.
+    /// Computes `e^self` for lanes below 88, to within 2 ULP. Lanes below -87 give exactly 0, and NaN gives NaN.
     #[inline(always)]
     fn exp(self) -> Self {
         // Adding 1.5 × 2^23 rounds to an integer and leaves it in the lowest bits; 127 is the exponent's bias.
@@ -62,7 +64,7 @@ pub trait Vector: Copy {
     /// `factor * sigmoid(self)`.
     #[inline(always)]
     fn sigmoid_times(self, factor: Self) -> Self {
-        // The floor keeps `exp` in its range; below it the result is as good as zero.
+        // Clamping at -87 keeps `exp` in its range. Below that, the result is practically zero anyway.
         factor.div(Self::splat(1.0).add(Self::splat(0.0).sub(Self::splat(-87.0).max(self)).exp()))
     }
 
@@ -95,18 +97,18 @@ pub trait Vector: Copy {
     }
 }
 
-/// 32 bits for each of 16 columns: a sum, packed scales, or the codes of four consecutive depths.
+/// 16 lanes of 32-bit integers. A lane holds one column's sum, its packed scales, or its codes at four depths.
 pub trait IntVector: Copy {
     fn splat(word: u32) -> Self;
     fn load(line: &CacheLine) -> Self;
     fn line(self) -> CacheLine;
-    /// `bits` is below 32.
+    /// `bits` must be below 32.
     fn shift_left(self, bits: usize) -> Self;
-    /// `bits` is below 32. Zeros come in.
+    /// A logical shift. `bits` must be below 32.
     fn shift_right(self, bits: usize) -> Self;
     fn and(self, other: Self) -> Self;
     fn or(self, other: Self) -> Self;
     fn add(self, other: Self) -> Self;
-    /// Replaces each byte, which is below 16, with that entry of `table`.
+    /// Replaces each byte, which must be below 16, with that entry of `table`.
     fn lookup(self, table: &[u8; 16]) -> Self;
 }

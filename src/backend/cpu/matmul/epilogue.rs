@@ -1,4 +1,4 @@
-//! Where the sums of a linear layer go.
+//! The matmul's epilogue, which applies a fused activation to the finished sums and stores them.
 
 use std::ops::Range;
 
@@ -6,18 +6,18 @@ use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::disjoint::Disjoint;
 use crate::backend::simd::{LANES, Lanes, Vector, prefetch_for_write};
 
-/// What becomes of a tile's sums.
+/// The operation that turns a tile's sums into output values.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Epilogue {
     Store,
-    /// Panels alternate between gate and up; store `silu(gate) * up`.
+    /// The panels alternate between gate and up weights, and the output is `silu(gate) * up`.
     SwiGlu,
-    /// The output holds the gate, and the sums are up; store the same.
+    /// The output already holds `gate`, the sums are `up`, and the output becomes `silu(gate) * up`.
     SwiGluInPlace,
 }
 
 impl Epilogue {
-    /// The outputs that one block makes.
+    /// The number of output columns that one block of panels produces.
     pub fn block_outputs(self) -> usize {
         TILE_PANELS * LANES / if self == Self::SwiGlu { 2 } else { 1 }
     }
@@ -33,7 +33,7 @@ impl Epilogue {
     }
 }
 
-/// The columns of the output that one block makes.
+/// The output columns that one block of panels writes, in all rows.
 pub struct OutputTile<'a> {
     pub columns: Range<usize>,
     pub epilogue: Epilogue,
@@ -47,7 +47,8 @@ impl OutputTile<'_> {
         row * self.stride + self.columns.start..row * self.stride + self.columns.end
     }
 
-    /// A long prompt's output is far larger than the cache, so its lines are fetched while their sums are made.
+    /// Prefetches the output of `rows` while their sums are computed. A long prompt's output is far larger than the
+    /// CPU's caches.
     #[inline(always)]
     pub fn prefetch(&self, rows: Range<usize>) {
         for range in rows.map(|row| self.range(row)) {
@@ -58,9 +59,9 @@ impl OutputTile<'_> {
     #[inline(always)]
     pub fn store<V: Vector>(&self, rows: Range<usize>, sums: &[[Lanes; TILE_PANELS]]) {
         for (row, sums) in rows.zip(sums) {
-            // SAFETY: these columns belong to this block, and each block of a run is one task.
+            // SAFETY: these columns belong to this block, and each block of a segment is one task.
             let (vectors, rest) = unsafe { self.output.slice(self.range(row)) }.as_chunks_mut();
-            // `copy_from_slice` would call `memcpy` for these four vectors.
+            // An explicit loop, because `copy_from_slice` would call `memcpy` for at most four vectors.
             for (vector, output) in vectors.iter_mut().enumerate() {
                 self.epilogue.apply::<V>(sums, vector, output);
             }

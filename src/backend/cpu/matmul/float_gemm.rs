@@ -1,4 +1,4 @@
-//! All rows times one block of float panels.
+//! The GEMM for bf16, f16 and f32 weights, which connects the loops of `gemm_loop` to the float micro-kernel.
 
 use std::ops::Range;
 
@@ -9,7 +9,8 @@ use crate::backend::cpu::prefetch::Prefetcher;
 use crate::backend::cpu::tile::{Strided, TILE_PANELS, TILE_ROWS};
 use crate::backend::simd::{CacheLine, Dot, F32Dot, FloatDot, Kernel, Lanes};
 
-/// The weights have 32 bits if `IS_F32`, and otherwise the format of the kernel's [`Dot`].
+/// Runs one task with float weights. The weights are f32 if `IS_F32`, and otherwise have the format of the kernel's
+/// [`Dot`].
 pub struct FloatGemm<'a, const IS_F32: bool> {
     pub input: &'a Activations,
     pub task: GemmTask<'a>,

@@ -1,11 +1,12 @@
-//! The register tile that linear layers and attention share: a few rows times a few panels.
+//! The float micro-kernel: the inner loop of the matmul and of attention. It multiplies a few rows by a few panels,
+//! with the accumulators in registers.
 
 use crate::backend::cpu::activations::Activations;
 use crate::backend::cpu::prefetch::Prefetcher;
 use crate::backend::cpu::tile::{Strided, TILE_PANELS, TILE_ROWS, column};
 use crate::backend::simd::{CacheLine, FloatDot, Lanes, Vector};
 
-/// Rows that hold activations in the form that `D` reads.
+/// Views activations as rows of `D::Pair`. The rows must already be in the form that `D` reads.
 #[inline(always)]
 pub fn pairs<D: FloatDot>(rows: &Activations) -> Strided<'_, D::Pair> {
     Strided {
@@ -14,7 +15,7 @@ pub fn pairs<D: FloatDot>(rows: &Activations) -> Strided<'_, D::Pair> {
     }
 }
 
-/// The product of `rows` rows of activations and `panels` panels, over `depth` lines.
+/// The product of `rows` rows of activations and `panels` panels of weights, over `depth` cache lines of each panel.
 pub struct MicroKernel<'a, D: FloatDot> {
     pub activations: Strided<'a, D::Pair>,
     pub rows: usize,
@@ -37,7 +38,7 @@ impl<D: FloatDot> MicroKernel<'_, D> {
         }
     }
 
-    /// Takes as many panels at once as leave registers for the operands.
+    /// Multiplies `R` rows by all panels, taking as many panels at once as leaves enough registers for the operands.
     #[inline(always)]
     fn add_rows<const R: usize>(&self, sums: &mut [Lanes], stride: usize, prefetcher: &mut impl Prefetcher) {
         let mut panel = 0;
@@ -53,6 +54,7 @@ impl<D: FloatDot> MicroKernel<'_, D> {
         }
     }
 
+    /// The inner loop, for a tile of `R` rows and the `P` panels from `panel` on. Returns `P`.
     #[inline(always)]
     fn add_tile<const R: usize, const P: usize>(
         &self,

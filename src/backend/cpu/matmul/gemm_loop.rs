@@ -1,4 +1,5 @@
-//! The order in which tiles of rows go through a block of weights, for every encoding.
+//! The cache-blocking loops around the micro-kernels, shared by all encodings. They split the depth into k-blocks and
+//! the rows into tiles.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -8,31 +9,34 @@ use crate::backend::cpu::prefetch::{KBlockPrefetcher, NextBlockPrefetcher, Prefe
 use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, even_tiles};
 use crate::backend::simd::{CacheLine, Lanes, Vector};
 
-/// Up to so many tiles, the time goes into waiting for the weights.
+/// With at most this many tiles of rows, a matmul is memory-bound.
 const MEMORY_BOUND_TILES: usize = 4;
-const _: () = assert!(MEMORY_BOUND_TILES + 2 >= TILE_ROWS, "more tiles than a few are full, give or take a row");
-/// Two chunks of four panels take half of a small first-level cache.
+const _: () = assert!(MEMORY_BOUND_TILES + 2 >= TILE_ROWS, "compute-bound tiles lack at most one row");
+/// The cache lines per panel in a k-block of the memory-bound loop. Two such k-blocks fill half of a small L1 cache.
 pub const KC_L1: usize = 32;
-/// A slab of four panels takes a quarter of a small second-level cache.
+/// The cache lines per panel in a k-block of the compute-bound loop. One such k-block fills a quarter of a small L2
+/// cache.
 const KC_L2: usize = 16 * KC_L1;
 
 thread_local! {
-    /// For each row, a line of sums for each panel.
+    /// The partial sums between k-blocks: one vector for each row and panel.
     static SUMS: Cell<Vec<[CacheLine; TILE_PANELS]>> = Cell::default();
 }
 
-/// Multiplies the rows of an input by one block. Depths are counted in the lines that a tile reads of a panel.
+/// The activations and one block of weights, in one encoding. Depths are counted in the cache lines that the
+/// micro-kernel reads from a panel.
 pub trait GemmOperands {
     type Vector: Vector;
-    /// The most rows in a tile.
+    /// The maximum number of rows in a tile.
     const MAX_ROWS: usize;
 
-    /// Unpacks what the next calls of [`GemmOperands::add`] share. The range starts with a chunk, and is no longer than a
-    /// slab.
+    /// Unpacks one k-block of the weights for the following calls of [`GemmOperands::add_tile`]. The range starts at a
+    /// multiple of [`KC_L1`] and has at most [`KC_L2`] lines.
     #[inline(always)]
     fn unpack(&mut self, _lines: Range<usize>) {}
 
-    /// Adds the product of `rows` and these lines of each panel to `sums`. A slab's tile lacks at most one row.
+    /// Adds the product of `rows` and the k-block `lines` to `sums`. If `IS_COMPUTE_BOUND`, there are `MAX_ROWS` or
+    /// `MAX_ROWS - 1` rows.
     fn add_tile<const IS_COMPUTE_BOUND: bool>(
         &self,
         rows: Range<usize>,
@@ -42,17 +46,18 @@ pub trait GemmOperands {
     );
 }
 
+/// The unit of parallel work: all rows of the input times one block of panels.
 pub struct GemmTask<'a> {
     pub rows: usize,
-    /// Its panels, one after the other.
+    /// The block's panels, one after the other.
     pub block: &'a [CacheLine],
     pub bias: [Lanes; TILE_PANELS],
     pub output: OutputTile<'a>,
 }
 
 impl GemmTask<'_> {
-    /// A panel has `depth` lines once it is unpacked. Either order adds a row's terms by depth, so the number of rows
-    /// changes no bit.
+    /// Runs the task. `depth` is the number of lines in an unpacked panel. Both loops add a row's terms in depth order,
+    /// so the result is batch-invariant.
     #[inline(always)]
     pub fn run<T: GemmOperands>(self, depth: usize, operands: T) {
         let mut lines = SUMS.take();
@@ -66,7 +71,7 @@ impl GemmTask<'_> {
         SUMS.set(lines);
     }
 
-    /// The weights stream past once, and each chunk serves every tile from the first-level cache.
+    /// The loop for few rows. The weights stream from memory once, and all tiles read each k-block from the L1 cache.
     #[inline(always)]
     fn run_memory_bound<T: GemmOperands>(self, depth: usize, mut operands: T, sums: &mut [[Lanes; TILE_PANELS]]) {
         let (tiles, panel_bytes) = (self.rows.div_ceil(T::MAX_ROWS), size_of_val(self.block) / TILE_PANELS);
@@ -78,7 +83,7 @@ impl GemmTask<'_> {
         for (index, start) in (0..depth).step_by(KC_L1).enumerate() {
             let k_block = start..depth.min(start + KC_L1);
             operands.unpack(k_block.clone());
-            // The last chunk is followed by the first of the next block.
+            // The prefetch runs ahead of the reads. Past the last k-block, it continues in the next block of panels.
             let offset = (index + ahead).checked_sub(k_blocks);
             let offset =
                 offset.map_or((index + ahead) * k_block_bytes, |index| size_of_val(self.block) + index * k_block_bytes);
@@ -92,7 +97,8 @@ impl GemmTask<'_> {
         self.output.store::<T::Vector>(0..self.rows, sums);
     }
 
-    /// A slab stays in the second-level cache, while each tile goes through it with its sums in registers.
+    /// The loop for many rows. A k-block stays in the L2 cache, while each tile runs through it with its accumulators
+    /// in registers.
     #[inline(always)]
     fn run_compute_bound<T: GemmOperands>(self, depth: usize, mut operands: T, sums: &mut [[Lanes; TILE_PANELS]]) {
         let mut prefetcher =
@@ -101,7 +107,7 @@ impl GemmTask<'_> {
             let k_block = start..depth.min(start + KC_L2);
             operands.unpack(k_block.clone());
             for rows in even_tiles(self.rows, T::MAX_ROWS) {
-                // With one slab, no sums outlive their tile, so all tiles use the same few.
+                // With a single k-block, a tile's sums are stored at once, so all tiles reuse the same buffer rows.
                 let sums = if k_block.len() == depth { &mut sums[..rows.len()] } else { &mut sums[rows.clone()] };
                 if k_block.start == 0 {
                     sums.fill(self.bias);

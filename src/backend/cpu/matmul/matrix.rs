@@ -1,4 +1,4 @@
-//! Weight matrices, packed into panels as they load.
+//! Weight matrices, which are packed into panels when they are loaded.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use crate::backend::disjoint::Disjoint;
 use crate::backend::simd::{CacheLine, LANES, Lanes};
 use crate::backend::thread_pool::ThreadPool;
 
+/// One or more linear layers that read the same input, fused into one matrix.
 pub struct Matrix {
     pub segments: Vec<Segment>,
     pub inputs: usize,
@@ -22,7 +23,7 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// Packs the outputs of `parts` one after the other.
+    /// Packs `parts` into a matrix whose output is their outputs side by side.
     pub fn concatenate(parts: &[StoredLinear], pool: &ThreadPool, arena: &mut Arena) -> Result<Self> {
         let mut matrix = Self { segments: Vec::new(), inputs: parts[0].weight.columns(), outputs: 0 };
         for parts in parts.chunk_by(can_share_segment) {
@@ -33,7 +34,7 @@ impl Matrix {
         Ok(matrix)
     }
 
-    /// Its product is `silu(gate) * up`.
+    /// Packs a matrix whose output is `silu(gate) * up`.
     pub fn gated(gate: &StoredLinear, up: &StoredLinear, pool: &ThreadPool, arena: &mut Arena) -> Result<Self> {
         let parts = [gate.clone(), up.clone()];
         let segments = if can_share_segment(gate, up) {
@@ -47,7 +48,8 @@ impl Matrix {
         Ok(Self { segments, inputs: gate.weight.columns(), outputs: gate.weight.rows() })
     }
 
-    /// Unpacks the weights of one output of a matrix with one part. This is how a tied embedding reads the head.
+    /// Unpacks the weights of one output column, which is how an embedding is looked up. The matrix must have been made
+    /// from a single part.
     pub fn read_column(&self, column: usize, values: &mut [f32]) {
         let Segment { lines, packing, panel_lines, input_order, .. } = &self.segments[0];
         packing.unpack(&lines[column / LANES * panel_lines..][..*panel_lines], column % LANES, values);
@@ -61,13 +63,14 @@ fn can_share_segment(a: &StoredLinear, b: &StoredLinear) -> bool {
     a.weight.encoding() == b.weight.encoding() && a.weight.input_order() == b.weight.input_order()
 }
 
-/// Output columns of a stored layer that go side by side into a panel, from `lane` on.
+/// A range of a stored layer's output columns, which is packed into one panel from `lane` on.
 struct PanelSource<'a> {
     layer: &'a StoredLinear,
     columns: Range<usize>,
     lane: usize,
 }
 
+/// Splits the concatenated output columns of `parts` into panels of 16, and returns the sources of each panel.
 fn assign_to_panels(parts: &[StoredLinear]) -> Vec<Vec<PanelSource<'_>>> {
     let (mut panels, mut packed) = (Vec::<Vec<PanelSource>>::new(), 0);
     for layer in parts {
@@ -84,14 +87,15 @@ fn assign_to_panels(parts: &[StoredLinear]) -> Vec<Vec<PanelSource<'_>>> {
     panels
 }
 
-/// Outputs that have one encoding, as panels of 16 columns, padded with zeros to whole blocks of [`TILE_PANELS`].
+/// Output columns of a matrix that share an encoding and an input order. They are stored as panels, padded with zeros
+/// to whole blocks of [`TILE_PANELS`].
 pub struct Segment {
     lines: MappedLines,
     panel_lines: usize,
-    /// One vector for each panel, or none at all.
+    /// One vector for each panel. It is empty if no part has a bias.
     bias: Vec<Lanes>,
     pub packing: Packing,
-    /// Depth `d` multiplies input `input_order[d]`.
+    /// If present, the weights at depth `d` multiply input `input_order[d]`.
     pub input_order: Option<Arc<[u32]>>,
     outputs: Range<usize>,
     epilogue: Epilogue,

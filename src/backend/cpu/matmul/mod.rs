@@ -1,4 +1,10 @@
-//! Linear layers: puts the input into the form that each run of a matrix reads, and shares out the run's blocks.
+//! The matmul of linear layers. This file converts the input to the form that each encoding needs, and distributes the
+//! work over the threads.
+//!
+//! Weights are packed when they are loaded. A *panel* holds 16 output columns, one in each SIMD lane, as a run of cache
+//! lines along the *depth* (the k dimension). A *block* is four panels, and one task multiplies all rows by one block.
+//! `gemm_loop` splits a task into k-blocks and *tiles* of a few rows. The inner loops are in `float_microkernel` and
+//! `quantized::int8_microkernel`.
 
 mod epilogue;
 mod float_gemm;
@@ -19,7 +25,7 @@ use crate::backend::encoding::Values;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Target};
 use crate::backend::thread_pool::ThreadPool;
 
-/// The input of a linear layer, in the forms that are multiplied.
+/// Reusable buffers for the converted forms of a linear layer's input.
 #[derive(Default)]
 pub struct Scratch {
     reordered: Activations,
@@ -63,6 +69,7 @@ pub fn multiply(
     }
 }
 
+/// Permutes each row's columns into the order of the weights' inputs, as GPTQ's `desc_act` needs.
 fn reorder<'a>(pool: &ThreadPool, input: &Activations, order: &[u32], output: &'a mut Activations) -> &'a Activations {
     output.reshape(input.count(), input.width());
     let stride = output.stride();
@@ -76,6 +83,7 @@ fn reorder<'a>(pool: &ThreadPool, input: &Activations, order: &[u32], output: &'
     output
 }
 
+/// Rounds the input to bf16 pairs, for a target that multiplies in bf16.
 fn round<'a>(target: Target, pool: &ThreadPool, input: &Activations, rounded: &'a mut Activations) -> &'a Activations {
     rounded.reshape(input.count(), input.width().next_multiple_of(LANES) / 2);
     let stride = rounded.stride();

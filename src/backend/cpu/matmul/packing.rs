@@ -1,4 +1,4 @@
-//! A panel of 16 output columns, in each encoding.
+//! Packs weights into panels of 16 output columns, in each encoding.
 
 use anyhow::Result;
 
@@ -9,9 +9,9 @@ use crate::backend::simd::{CacheLine, HalfType, Lanes};
 
 #[derive(Clone, Copy)]
 pub enum Packing {
-    /// A line has two depths.
+    /// Each cache line holds two depths.
     Half(HalfType),
-    /// A line has one depth.
+    /// Each cache line holds one depth.
     F32,
     Quantized(Layout),
 }
@@ -32,7 +32,7 @@ impl Packing {
         }
     }
 
-    /// Puts the rows of `weights` side by side into a zeroed panel, from `first_lane` on.
+    /// Packs each row of `weights` into one lane of a zeroed panel, from `first_lane` on.
     pub fn pack(&self, weights: &Stored, panel: &mut [CacheLine], first_lane: usize) -> Result<()> {
         match self {
             Self::Half(format) => {
@@ -58,7 +58,7 @@ impl Packing {
         Ok(())
     }
 
-    /// The weights of one column.
+    /// Unpacks the weights in one lane of a panel to f32.
     pub fn unpack(&self, panel: &[CacheLine], lane: usize, values: &mut [f32]) {
         match self {
             Self::Half(format) => {

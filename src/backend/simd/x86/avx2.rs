@@ -1,4 +1,4 @@
-//! 16 lanes in two AVX2 registers, and integer products with and without AVX-VNNI.
+//! The AVX2 vectors, with 16 lanes in two registers, and int8 dot products with and without AVX-VNNI.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -110,7 +110,8 @@ impl IntVector for Avx2Int {
     }
 }
 
-/// Sums of two products must fit 16 bits, so 8-bit weights go in as magnitudes and pass their signs to the activations.
+/// `maddubs` saturates each sum of two products at 16 bits. To stay within that, 8-bit weights are passed as
+/// magnitudes, and their signs are moved to the activations.
 impl Int8Dot for Avx2 {
     type Vector = Self;
     /// The signed weights, and their magnitudes.
@@ -148,12 +149,12 @@ impl Int8Dot for Avx2 {
     }
 }
 
-/// Keeps a tile's additions in the order in which they are written. Otherwise the compiler regroups them, or loads the
-/// activations of all rows first, and runs out of registers.
+/// An optimisation barrier that keeps a tile's additions in source order. Without it, the compiler regroups them or
+/// loads the activations of all rows first, and runs out of registers.
 #[inline]
 #[target_feature(enable = "avx")]
 fn in_register(mut sums: __m256i) -> __m256i {
-    // SAFETY: there is no instruction.
+    // SAFETY: the assembly contains no instruction.
     unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
     sums
 }

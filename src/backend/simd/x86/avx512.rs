@@ -1,4 +1,4 @@
-//! 16 lanes in one AVX-512 register, with its bf16 and VNNI products.
+//! The AVX-512 vectors, with 16 lanes in one register, and the bf16 and VNNI dot products.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -33,7 +33,7 @@ impl Vector for Avx512 {
     type Int = Avx512Int;
     const REGISTERS: usize = 32;
 
-    // Each `transmute` below is between types of 64 bytes for which any bits are valid.
+    // Each `transmute` in these methods is between 64-byte types for which any bits are valid.
     intrinsic_methods! {
         fn load(lanes: &Lanes) -> Self { Self(transmute::<Lanes, __m512>(*lanes)) }
         fn lanes(self) -> Lanes { transmute::<__m512, Lanes>(self.0) }
@@ -52,7 +52,9 @@ impl Vector for Avx512 {
                 _ => _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)),
             }))
         }
-        fn widen_f16(line: &CacheLine, half: usize) -> Self { Self(_mm512_cvtph_ps(cast::<_, [__m256i; 2]>(*line)[half])) }
+        fn widen_f16(line: &CacheLine, half: usize) -> Self {
+            Self(_mm512_cvtph_ps(cast::<_, [__m256i; 2]>(*line)[half]))
+        }
         fn low_bits_as_exponent(self) -> Self {
             Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
         }
@@ -113,11 +115,11 @@ impl IntVector for Avx512Int {
     }
 }
 
-/// Keeps a tile's additions in the order in which they are written, as `in_register` does for AVX2.
+/// An optimisation barrier that keeps a tile's additions in source order, as `in_register` does for AVX2.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn in_wide_register(mut sums: __m512i) -> __m512i {
-    // SAFETY: there is no instruction.
+    // SAFETY: the assembly contains no instruction.
     unsafe { asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
     sums
 }

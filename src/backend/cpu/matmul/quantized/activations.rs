@@ -1,4 +1,4 @@
-//! Activations in q8_0, with the sums that the weights' zeros and offsets multiply.
+//! Quantises activations to q8_0, and computes the group sums that the weights' zero points and offsets need.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -9,15 +9,15 @@ use crate::backend::q8;
 use crate::backend::simd::{Dot, Int8Dot, IntegerKernel, Isa, Kernel};
 use crate::backend::thread_pool::ThreadPool;
 
-/// One stripe of a row.
+/// The 32 activations of one sub-block of a row.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct QuantizedActivations {
     pub quads: [i32; QUADS],
     pub scale: f32,
-    /// For each group, what the integer sums start from to cancel the zero of the weights.
+    /// For each group, the initial value of the integer accumulators, which cancels the weights' zero point.
     pub corrections: [i32; 2],
-    /// For each group, the sum of the rounded values.
+    /// For each group, the sum of the dequantised activations, which the weights' offset multiplies.
     pub sums: [f32; 2],
 }
 
@@ -28,12 +28,13 @@ pub struct QuantizedInput {
 }
 
 impl QuantizedInput {
-    /// Prepares `input` for weights of this layout. With `is_quantized`, it was prepared for another just before.
+    /// Quantises `input` for weights of this layout. `is_quantized` says that the previous call had the same input, so
+    /// that only the group sums need to be computed again.
     pub fn fill(&mut self, isa: Isa, pool: &ThreadPool, input: &Activations, layout: &Layout, is_quantized: bool) {
         self.subblocks = input.width().div_ceil(SUBBLOCK);
         let used = input.count() * self.subblocks;
         self.data.resize(self.data.len().max(used), QuantizedActivations::zeroed());
-        // Half as many rows, since this is more work for each.
+        // Tasks have half the usual rows, because quantising costs more per row.
         pool.for_each_chunk(&mut self.data[..used], ROWS_PER_TASK / 2 * self.subblocks, |task, output| {
             if !is_quantized {
                 isa.run(Quantize { input, first_row: task * ROWS_PER_TASK / 2, output });
@@ -87,7 +88,8 @@ impl IntegerKernel for SumGroups<'_> {
 }
 
 impl SumGroups<'_> {
-    /// With `IS_I16`, a correction is two of 16 bits: for the first two depths of each quad, and for the last two.
+    /// With `IS_I16`, a correction is two 16-bit values: one for the first two depths of each quad, and one for the
+    /// last two.
     #[inline(always)]
     fn sum<const GROUP: usize, const IS_I16: bool>(self) {
         let minus_zero = -i32::from(self.layout.zero);

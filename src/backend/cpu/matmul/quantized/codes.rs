@@ -1,7 +1,7 @@
-//! The codes of a stripe, in as many lines as a code has bits.
+//! The bit packing of quantised codes. A sub-block of `b`-bit codes takes `b` cache lines.
 //!
-//! The first quads lie in the low bits of a line's bytes, where one mask frees them. The others are cut into pieces
-//! that fill the high bits.
+//! The first `b` quads are in the low bits of the lines' bytes, so one mask extracts each. The other quads are split
+//! into bit fields that fill the high bits.
 
 use std::ops::Range;
 
@@ -9,17 +9,17 @@ use super::layout::{Layout, Panels, QUADS};
 use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::simd::{CacheLine, Dot, IntVector, Kernel, Vector};
 
-/// Some bits of a quad's four codes.
+/// A range of bits from each of a quad's four codes, and where it is stored.
 #[derive(Clone, Copy)]
 struct BitField {
     line: usize,
-    /// How far they lie above their place in the codes.
+    /// How far the bits are shifted left from their position in the codes.
     shift: usize,
-    /// Their place in the codes. It is 0 for a piece that is not needed.
+    /// The bits' position in the codes. An unused field has the mask 0.
     mask: u32,
 }
 
-/// By the bits of a code, and then by quad.
+/// The fields that make up each quad, indexed by the bits per code and then by the quad.
 const BIT_FIELDS: [[[BitField; 3]; QUADS]; 9] = {
     const fn mask(bits: usize) -> u32 {
         ((1 << bits) - 1) * 0x0101_0101
@@ -44,7 +44,7 @@ const BIT_FIELDS: [[[BitField; 3]; QUADS]; 9] = {
     fields
 };
 
-/// One column's words, of which the first `BITS` count.
+/// Packs one column's sub-block into the first `BITS` words of the result.
 #[inline(always)]
 pub fn pack<const BITS: usize>(quads: [u32; QUADS]) -> [u32; QUADS] {
     let mut words = [0; QUADS];
@@ -61,7 +61,7 @@ pub fn unpack_word(bits: usize, quad: usize, word: impl Fn(usize) -> u32) -> u32
     BIT_FIELDS[bits][quad].iter().fold(0, |codes, field| codes | word(field.line) >> field.shift & field.mask)
 }
 
-/// The same for all 16 columns.
+/// Unpacks one quad of all 16 columns, into one byte for each code.
 #[inline(always)]
 pub fn unpack<W: IntVector>(bits: usize, quad: usize, lines: &[CacheLine]) -> W {
     if bits == 8 {
@@ -85,7 +85,7 @@ impl BitField {
     }
 }
 
-/// Unpacks stripes of a block into one byte for each weight, panel after panel.
+/// Unpacks a range of sub-blocks into one byte for each weight, for each panel of a block in turn.
 pub struct Unpack<'a> {
     pub layout: &'a Layout,
     pub block: &'a [CacheLine],

@@ -1,4 +1,5 @@
-//! FP8 weights. Their values are no small integers, so they are widened to f32 as they are needed.
+//! The GEMM for FP8 weights. They are not small integers, so each k-block is converted to f32 for the float
+//! micro-kernel.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -16,7 +17,7 @@ use crate::backend::cpu::prefetch::Prefetcher;
 use crate::backend::cpu::tile::{Strided, TILE_PANELS, TILE_ROWS};
 use crate::backend::simd::{CacheLine, Dot, F32Dot, IntVector, Isa, Kernel, Lanes, Vector};
 
-/// All rows times one block of FP8 codes.
+/// Runs one task with FP8 weights.
 pub fn multiply_fp8(isa: Isa, layout: &Layout, input: &Activations, task: GemmTask) {
     SCRATCH.with_borrow_mut(|scratch| isa.run(Fp8Gemm { isa, layout, input, task, scratch }));
 }
@@ -90,14 +91,16 @@ impl<V: Vector> GemmOperands for Fp8Operands<'_, V> {
     }
 }
 
-/// The values of the E4M3 codes in the highest byte of each word. No step has a subnormal, which would be slow.
+/// Converts the E4M3 code in the highest byte of each word to f32. No intermediate value is subnormal, which would be
+/// slow.
 #[inline(always)]
 fn widen<V: Vector>(words: V::Int) -> V {
     const SIGN: u32 = 1 << 31;
-    // With 112 added to its exponent, a normal code reads as its magnitude over 256. This is the negative of that.
+    // With 112 added to its exponent, a normal code reads as its magnitude / 256. The sign bit is set, to negate it.
     let fields = words.shift_right(4).and(V::Int::splat(0x7f << 20)).or(V::Int::splat(SIGN | 112 << 23));
     let normal = V::load(&bytemuck::cast(fields.line()));
-    // A subnormal code has no leading 1 and twice the step. For such codes alone, this is the greater of the two.
+    // A subnormal code has no implicit leading 1, and twice the step size. The second operand is its negated value, and
+    // is the greater of the two only for subnormal codes.
     let negative = normal.max(normal.mul_add(V::splat(2.0), V::splat(1.0 / 16384.0)));
     let factor = words.and(V::Int::splat(SIGN)).add(V::Int::splat((-256f32).to_bits()));
     negative.mul(V::load(&bytemuck::cast(factor.line())))

@@ -1,4 +1,5 @@
-//! Several rows times one block of panels, whose codes and scales are unpacked a chunk or a slab at a time.
+//! The quantised GEMM, for several rows. It unpacks each k-block's codes and scales once, and runs the int8
+//! micro-kernel on them for each tile of rows.
 
 use std::array::from_mut;
 use std::cell::RefCell;
@@ -18,9 +19,9 @@ use crate::backend::cpu::prefetch::Prefetcher;
 use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, column};
 use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Isa, Lanes, Vector};
 
-const _: () = assert!(KC_L1.is_multiple_of(SUBBLOCK), "a chunk is whole stripes, of quads or of single depths");
+const _: () = assert!(KC_L1.is_multiple_of(SUBBLOCK), "a k-block is whole sub-blocks, in quads or in single depths");
 
-/// A chunk or a slab of a block, unpacked.
+/// The unpacked weights and scales of one k-block.
 #[derive(Default)]
 pub struct Scratch {
     pub weights: Vec<CacheLine>,
@@ -31,7 +32,8 @@ thread_local! {
     pub static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
-/// Tiles are cut evenly, so some sizes never occur, and need not be compiled. One row alone goes to `gemv`.
+/// The smallest tile that can occur, so that smaller ones need not be compiled. Rows are split evenly into tiles, and a
+/// single row normally goes to `gemv`.
 const fn min_rows(max_rows: usize, is_compute_bound: bool) -> usize {
     if is_compute_bound || max_rows == 2 { max_rows - 1 } else { 2 }
 }
@@ -121,7 +123,7 @@ impl<I: Int8Dot, Q: QuantParams> Operands<'_, I, Q> {
         let sums = sums.first_chunk_mut::<R>().expect("each row has sums");
         let scales = self.scratch.scales.chunks_exact(SUBBLOCK / Q::GROUP).take(subblocks.len()).enumerate();
         if const { I::Vector::REGISTERS > 2 * 2 * I::MAX_ROWS } {
-            // The registers hold the integer and the float sums of two panels.
+            // There are enough registers for the integer and the float accumulators of two panels.
             for pair in 0..TILE_PANELS / 2 {
                 let mut acc = [[Lanes::default(); 2]; R];
                 (0..R).for_each(|r| acc[r] = sums[r].as_chunks().0[pair]);
@@ -138,11 +140,11 @@ impl<I: Int8Dot, Q: QuantParams> Operands<'_, I, Q> {
             }
             return;
         }
-        // The registers are full of one panel's integer sums, so the others are loaded and stored for each group.
+        // One panel's integer accumulators fill the registers, so the float sums are loaded and stored for each group.
         for (index, scales) in scales {
             let kernel =
                 MicroKernel { activations: column(rows, index), panels, index: subblocks.start + index, scales };
-            // Otherwise the compiler carries them in registers too, and spills each of them a second time.
+            // Without this, the compiler also keeps the float sums in registers, and then spills a second copy of each.
             black_box(&mut *sums);
             for panel in 0..TILE_PANELS {
                 kernel.add_to::<I, Q, 1>(panel, sums.each_mut().map(|sums| from_mut(&mut sums[panel])), prefetcher);

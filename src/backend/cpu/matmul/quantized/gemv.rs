@@ -1,4 +1,4 @@
-//! One row times one block of panels, straight from the packed codes.
+//! The quantised GEMV, for a single row as in decoding. It unpacks codes and scales in registers.
 
 use std::marker::PhantomData;
 
@@ -11,7 +11,7 @@ use crate::backend::cpu::prefetch::{GemvPrefetcher, PrefetchPolicy};
 use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::simd::{CacheLine, Int8Dot, IntOf, IntVector, IntegerKernel, Vector};
 
-/// A layout that is known when the kernel is compiled, or `()`.
+/// Gives a kernel its layout at compile time. With `()`, the kernel reads the layout at run time.
 pub trait StaticLayout {
     const LAYOUT: Option<Layout>;
 }
@@ -20,7 +20,7 @@ impl StaticLayout for () {
     const LAYOUT: Option<Layout> = None;
 }
 
-/// A code has `BITS` bits.
+/// Runs one task that has a single row, with codes of `BITS` bits.
 pub struct Gemv<'a, Q, K, const BITS: usize> {
     layout: &'a Layout,
     input: &'a QuantizedInput,
@@ -59,7 +59,7 @@ impl<Q: QuantParams, K: StaticLayout, const BITS: usize> IntegerKernel for Gemv<
     }
 }
 
-/// One superblock of a panel, and the row's stripes there.
+/// One superblock of a panel, and the activations that it is multiplied by.
 struct Superblock<'a, Q, K, const BITS: usize> {
     layout: &'a Layout,
     header: &'a [CacheLine],
@@ -71,7 +71,7 @@ struct Superblock<'a, Q, K, const BITS: usize> {
 impl<Q: QuantParams, K: StaticLayout, const BITS: usize> Superblock<'_, Q, K, BITS> {
     #[inline(always)]
     fn add_to<I: Int8Dot>(&self, mut sum: I::Vector, prefetcher: GemvPrefetcher) -> I::Vector {
-        // Unrolled, the places of the groups' integers are constants. Only SIMD code gains enough to be worth its size.
+        // Unrolling makes the positions of the group scales constants. Only SIMD code gains enough to justify the size.
         if const { I::IS_SIMD && matches!(K::LAYOUT, Some(layout) if layout.scheme.group_scale.is_some()) }
             && self.activations.len() == SUBBLOCKS
             && self.codes.len() >= SUBBLOCKS * BITS

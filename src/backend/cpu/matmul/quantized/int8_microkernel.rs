@@ -1,4 +1,5 @@
-//! The register tile of integer products: a few rows times a few panels, over one group.
+//! The int8 micro-kernel: the inner loop of the quantised matmul. `gemm` calls [`MicroKernel`], and `gemv` uses the
+//! same [`Accumulators`] directly.
 
 use std::marker::PhantomData;
 
@@ -9,7 +10,8 @@ use crate::backend::cpu::prefetch::Prefetcher;
 use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::simd::{Int8Dot, IntOf, IntVector, Lanes, Vector};
 
-/// What a tile is compiled for: the results of the methods of [`super::Layout`] that have these names.
+/// The properties of a layout that a kernel is compiled for. Each is the result of the [`super::Layout`] method of the
+/// same name.
 pub trait QuantParams {
     const WEIGHT_BITS: usize;
     const GROUP: usize;
@@ -25,13 +27,13 @@ impl<const W: usize, const G: usize, const O: bool> QuantParams for ConstParams<
     const HAS_OFFSETS: bool = O;
 }
 
-/// The integer sums of `R` rows and `P` panels.
+/// The integer accumulators of `R` rows and `P` panels, over one group of weights.
 pub struct Accumulators<'a, I: Int8Dot, Q, const R: usize, const P: usize> {
     activations: [&'a QuantizedActivations; R],
-    /// Its number within the stripe.
+    /// The group's index within its sub-block.
     group: usize,
     sums: [[IntOf<I>; P]; R],
-    /// The short sums that could hold no more.
+    /// The 16-bit sums that were widened to 32 bits before they could overflow.
     widened: [[IntOf<I>; P]; R],
     params: PhantomData<Q>,
 }
@@ -39,8 +41,8 @@ pub struct Accumulators<'a, I: Int8Dot, Q, const R: usize, const P: usize> {
 impl<'a, I: Int8Dot, Q: QuantParams, const R: usize, const P: usize> Accumulators<'a, I, Q, R, P> {
     const IS_LOW_BIT: bool = Q::WEIGHT_BITS < 8;
     pub const HAS_I16_SUMS: bool = Self::IS_LOW_BIT && I::HAS_I16_SUMS;
-    /// The quads that a short sum holds. Weights around zero have half the magnitude, and their sum may wrap on its
-    /// way.
+    /// The number of quads that a 16-bit sum can hold. Weights without offsets are centred on zero and have half the
+    /// magnitude, so twice as many fit. Their partial sums may wrap, which does not affect the total.
     const I16_QUADS: usize =
         if Self::HAS_I16_SUMS { (if Q::HAS_OFFSETS { 128 } else { 256 }) >> Q::WEIGHT_BITS } else { 8 };
 
@@ -59,7 +61,7 @@ impl<'a, I: Int8Dot, Q: QuantParams, const R: usize, const P: usize> Accumulator
         Self { activations, group, sums, widened: zeros, params: PhantomData }
     }
 
-    /// `quad` counts from the start of the stripe.
+    /// Adds the products of one quad to the accumulators. `quad` counts from the start of the sub-block.
     #[inline(always)]
     pub fn multiply(&mut self, quad: usize, weights: [IntOf<I>; P]) {
         let is_full = Self::I16_QUADS < Q::GROUP_QUADS && quad == Self::I16_QUADS;
@@ -77,15 +79,16 @@ impl<'a, I: Int8Dot, Q: QuantParams, const R: usize, const P: usize> Accumulator
         }
     }
 
-    /// `sum` plus the group's product of row `r` and panel `p`. Both kernels round here, and nowhere else.
+    /// Returns `sum` plus the group's scaled product of row `r` and panel `p`. This is the only place where `gemm` and
+    /// `gemv` round a product, so they give the same bits.
     #[inline(always)]
     pub fn add_to(&self, mut sum: I::Vector, [r, p]: [usize; 2], [scale, offset]: [I::Vector; 2]) -> I::Vector {
-        const { assert!(2 * Self::I16_QUADS >= Q::GROUP_QUADS, "a group is carried at most once") };
+        const { assert!(2 * Self::I16_QUADS >= Q::GROUP_QUADS, "a group is widened at most once") };
         let (activations, mut integers) = (self.activations[r], self.sums[r][p]);
         if Self::HAS_I16_SUMS {
             integers = self.widened[r][p].add(I::widen_sums(integers));
         }
-        // The offset goes first, since it need not wait for the integers.
+        // The offset is added first, because it does not depend on the integer sums.
         if Q::HAS_OFFSETS {
             sum = offset.mul_add(I::Vector::splat(activations.sums[self.group]), sum);
         }
@@ -93,7 +96,7 @@ impl<'a, I: Int8Dot, Q: QuantParams, const R: usize, const P: usize> Accumulator
     }
 }
 
-/// One stripe of `R` rows and of a block.
+/// The operands for sub-block `index` of `R` rows and of one block of panels.
 pub struct MicroKernel<'a, const R: usize> {
     pub activations: [&'a QuantizedActivations; R],
     pub panels: Panels<'a>,
@@ -102,7 +105,7 @@ pub struct MicroKernel<'a, const R: usize> {
 }
 
 impl<const R: usize> MicroKernel<'_, R> {
-    /// Adds the product with `P` panels, from `panel` on.
+    /// Adds the product of the rows and the `P` panels from `panel` on to `sums`.
     #[inline(always)]
     pub fn add_to<I: Int8Dot, Q: QuantParams, const P: usize>(
         &self,
@@ -122,7 +125,7 @@ impl<const R: usize> MicroKernel<'_, R> {
                     for p in 0..P {
                         weights[p] = IntVector::load(&lines[p][quad]);
                     }
-                    // The lookahead is told of four lines at a time, however many panels they are from.
+                    // The prefetcher advances by four lines at a time, however many panels those lines come from.
                     if step.is_multiple_of(TILE_PANELS / P) {
                         prefetcher.step::<TILE_PANELS>();
                     }

@@ -1,8 +1,8 @@
-//! A panel of quantised weights, which takes about as many bytes as they do in a file.
+//! The layout of a panel of quantised weights, which takes about as many bytes as the weights do in a file.
 //!
-//! A *quad* is four depths, a *stripe* 32, and a *superblock* 256. A panel is a run of superblocks. Each has the floats
-//! of its blocks, then the integers of its groups, and then the codes of its stripes. In all of these a column keeps
-//! its lane.
+//! A *quad* is 4 consecutive depths, a *sub-block* 32 and a *superblock* 256. A panel is a sequence of superblocks.
+//! Each has a header, followed by the codes of its sub-blocks. The header holds the float scales and offsets of the
+//! scheme's blocks, and then the integer scales and offsets of its groups. A column is in the same lane throughout.
 
 use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::encoding::{LARGEST_BLOCK, Offset, Scheme, Values};
@@ -17,9 +17,9 @@ pub const SUBBLOCKS: usize = SUPERBLOCK / SUBBLOCK;
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub scheme: Scheme,
-    /// The scheme's code book, with `zero` added.
+    /// The scheme's code book, with `zero` added to each entry to make it unsigned.
     pub codebook: Option<[u8; 16]>,
-    /// What a kernel takes off each unsigned weight, in integers.
+    /// The zero point, which a kernel subtracts from each unsigned weight in integer arithmetic.
     pub zero: u8,
     pub float_lines: usize,
     pub header_lines: usize,
@@ -54,7 +54,8 @@ impl Layout {
         Self { scheme, codebook, zero, float_lines, header_lines }
     }
 
-    /// The bits that a kernel allows for an unsigned weight. Schemes share a kernel where more bits cost nothing.
+    /// The bits per unsigned weight that this layout's kernel is compiled for. Schemes share a kernel with more bits
+    /// than they need where that costs no speed.
     pub const fn weight_bits(&self) -> usize {
         match (self.zero as i32, self.has_offsets()) {
             (WEIGHT_OFFSET, _) => 8,
@@ -65,7 +66,7 @@ impl Layout {
         }
     }
 
-    /// The depths that a kernel sums before it scales them.
+    /// The number of depths that a kernel sums as integers before it applies a scale.
     #[inline(always)]
     pub const fn group(&self) -> usize {
         if self.scheme.group < SUBBLOCK { self.scheme.group } else { SUBBLOCK }
@@ -85,7 +86,8 @@ impl Layout {
         inputs.div_ceil(SUPERBLOCK) * self.header_lines + inputs.div_ceil(SUBBLOCK) * self.scheme.bits
     }
 
-    /// Where the scale (`which` 0) or the offset of the block at `depth` is: its line, and its half of a 16-bit line.
+    /// Locates the float scale (`which` 0) or offset (`which` 1) of the quantisation block at `depth`. Returns its line
+    /// and, for 16-bit floats, which of the column's two values in that line it is.
     #[inline(always)]
     pub fn float_position(&self, depth: usize, which: usize) -> (usize, usize) {
         let slot = ((depth % SUPERBLOCK) >> self.scheme.block.trailing_zeros()) * self.scheme.floats() + which;
@@ -93,8 +95,8 @@ impl Layout {
         if self.scheme.float == DType::F32 { (first + slot, 0) } else { (first + slot / 2, slot % 2) }
     }
 
-    /// Where the integers of the group at `depth` start: a line, and a bit of the column's word. The scale comes first,
-    /// and bits that do not fit the word go on in the next line.
+    /// Locates the integer scale and offset of the group at `depth`. Returns a line and the first bit in the column's
+    /// word. The scale comes first, and bits that do not fit in the word continue in the next line.
     #[inline(always)]
     pub fn integer_position(&self, depth: usize) -> (usize, usize) {
         let [scale_bits, offset_bits] = self.scheme.group_bits();
@@ -103,12 +105,12 @@ impl Layout {
     }
 }
 
-/// The codes of a block's panels.
+/// A view of the codes in a block of panels, either packed or unpacked.
 #[derive(Clone, Copy)]
 pub struct Panels<'a> {
     lines: &'a [CacheLine],
     header_lines: usize,
-    /// The stripe that `lines` starts with.
+    /// The index of the first sub-block in `lines`.
     first_subblock: usize,
 }
 
@@ -118,12 +120,13 @@ impl<'a> Panels<'a> {
         Self { lines: block, header_lines: layout.header_lines, first_subblock: 0 }
     }
 
-    /// What [`codes::Unpack`] wrote.
+    /// Views the output of [`super::codes::Unpack`], which has no headers and 8 bits per code.
     #[inline(always)]
     pub fn unpacked(lines: &'a [CacheLine], first_subblock: usize) -> Self {
         Self { lines, header_lines: 0, first_subblock }
     }
 
+    /// Returns the `bits` lines that hold the codes of one sub-block of one panel.
     #[inline(always)]
     pub fn subblock(&self, bits: usize, panel: usize, subblock: usize) -> &'a [CacheLine] {
         let within = (subblock / SUBBLOCKS + 1) * self.header_lines + (subblock - self.first_subblock) * bits;

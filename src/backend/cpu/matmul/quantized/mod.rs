@@ -1,13 +1,13 @@
-//! Products with quantised weights.
+//! The matmul for quantised weights.
 //!
-//! Integer codes are multiplied by activations that are quantised to q8_0. The products are batch-invariant: each row
-//! is quantised alone, the sum over a group is an exact integer, and the groups are scaled and added in depth order.
+//! Integer codes are multiplied by activations that are quantised to q8_0. The result is batch-invariant: each row is
+//! quantised alone, the sum over a group is an exact integer, and the groups are scaled and added in depth order.
 //!
-//! One row waits for memory, so `gemv` unpacks codes and scales in registers. In `gemm`, several rows share one
-//! unpacking into bytes and f32.
+//! A single row is memory-bound, so `gemv` unpacks codes and scales in registers. In `gemm`, several rows share one
+//! unpacking into bytes and f32 scales.
 
-/// Repeats a block for the eight quads of a stripe or the eight stripes of a superblock, so that all that depends on
-/// the index is a constant.
+/// Unrolls a loop over the eight quads of a sub-block or the eight sub-blocks of a superblock, so that everything that
+/// depends on the index is a constant.
 macro_rules! unroll {
     (|$index:ident| $body:block) => {
         unroll!($index, $body, 0 1 2 3 4 5 6 7)
@@ -40,9 +40,9 @@ use super::gemm_loop::GemmTask;
 use crate::backend::encoding::Scheme;
 use crate::backend::simd::Isa;
 
-/// All rows times one block of integer codes.
+/// Runs one task with integer codes, choosing the kernel that is compiled for their layout.
 pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, task: GemmTask) {
-    // For one row, reading the scales is a third of the work, so GGUF's types have their layouts compiled in.
+    // Decoding the scales is a third of a GEMV's work, so each GGUF type has a GEMV with its layout compiled in.
     macro_rules! static_layouts {
         ($($scheme:ident)*) => {$(
             if task.rows == 1 && layout.scheme == Scheme::$scheme {
@@ -72,6 +72,7 @@ pub fn multiply(isa: Isa, layout: &Layout, input: &QuantizedInput, task: GemmTas
             }
         };
     }
+    // Each line has the weight bits, the group size, whether there are offsets, and the code bits of its GEMV, if any.
     kernels! {
         4, 16, true;
         6, 16, false;

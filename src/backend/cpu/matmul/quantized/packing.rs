@@ -1,4 +1,4 @@
-//! Packs quantised weights into a panel when they load, and reads one column back.
+//! Packs quantised weights into a panel when they are loaded, and unpacks single columns.
 
 use super::codes;
 use super::layout::{Layout, Panels, QUADS, SUBBLOCK, SUPERBLOCK};
@@ -6,13 +6,13 @@ use crate::backend::encoding::{QuantizedRows, Scheme};
 use crate::backend::simd::{CacheLine, HalfType, LANES};
 
 impl Layout {
-    /// Puts `rows` side by side into a zeroed panel, from `first_lane` on.
+    /// Packs each of `rows` into one lane of a zeroed panel, from `first_lane` on.
     pub fn pack(&self, rows: &QuantizedRows, panel: &mut [CacheLine], first_lane: usize) {
         let (Scheme { block, group, bits, float, .. }, padded) = (self.scheme, rows.padded_columns());
         let (mut narrow, floats) = (vec![0; 2 * rows.floats.len()], rows.floats.as_flattened());
         HalfType::of(float).into_iter().for_each(|format| format.narrow(floats, &mut narrow));
         let (row_blocks, row_groups) = (padded / block, padded / group);
-        // A superblock gets all its lanes while it is in the first-level cache.
+        // All lanes of a superblock are written together, while it is in the L1 cache.
         for (lines, start) in panel.chunks_mut(self.superblock_lines()).zip((0..padded).step_by(SUPERBLOCK)) {
             let end = padded.min(start + SUPERBLOCK);
             let (blocks, groups) = (start / block..end / block, start / group..end / group);

@@ -1,4 +1,4 @@
-//! Unpacks the scales and offsets of a block's groups into f32, whatever the scheme.
+//! Unpacks the scales and offsets of groups of weights to f32, for every scheme.
 
 use std::ops::Range;
 
@@ -10,7 +10,8 @@ use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::encoding::{Offset, Scheme};
 use crate::backend::simd::{CacheLine, Dot, IntVector, Kernel, Lanes, Vector};
 
-/// For each panel. A weight is its scale times the integer that a kernel multiplies, plus its offset.
+/// One group's scales and offsets, for each panel of a block. A weight is its scale times the integer that the kernel
+/// multiplies, plus its offset.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(64))]
 pub struct GroupScales {
@@ -18,6 +19,7 @@ pub struct GroupScales {
     pub offsets: [Lanes; TILE_PANELS],
 }
 
+/// Unpacks the scales and offsets of a range of sub-blocks, for all panels of a block.
 pub struct Unpack<'a> {
     pub layout: &'a Layout,
     pub block: &'a [CacheLine],
@@ -30,7 +32,7 @@ impl Kernel for Unpack<'_> {
 
     #[inline(always)]
     fn run<D: Dot>(self) {
-        // For a few rows this is much of the work, so the commonest schemes get code without its branches.
+        // With few rows this is much of the work, so the commonest schemes get branch-free code for their layout.
         macro_rules! static_layouts {
             ($($scheme:ident)*) => {$(
                 if self.layout.scheme == Scheme::$scheme {
@@ -65,7 +67,7 @@ impl Unpack<'_> {
     }
 }
 
-/// The scales and the offsets of the group at `depth` of a superblock.
+/// Reads the scales and offsets of all 16 columns, for the group at `depth` within a superblock.
 #[inline(always)]
 pub fn read<V: Vector>(layout: &Layout, header: &[CacheLine], depth: usize) -> [V; 2] {
     let (scheme, (line, bit)) = (&layout.scheme, layout.integer_position(depth));
@@ -83,7 +85,8 @@ pub fn read<V: Vector>(layout: &Layout, header: &[CacheLine], depth: usize) -> [
         scale = scale.mul(V::from_integers(signed));
     }
     let integer = V::from_integers(low_bits(integers.shift_right(scale_bits), offset_bits));
-    // The kernel takes this off each weight, though a code with an offset counts up from 0.
+    // The kernel subtracts the zero point from each weight, but codes with an offset count up from 0, so the offset
+    // must add it back.
     let zero = V::splat(layout.zero.into());
     let offset = match scheme.offset {
         Offset::None => V::splat(0.0),

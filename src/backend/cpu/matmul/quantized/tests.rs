@@ -1,4 +1,4 @@
-//! Every scheme on every instruction set of this CPU, against sums in f64.
+//! Tests every scheme on every instruction set of this CPU, against sums in f64.
 
 use std::sync::Arc;
 
@@ -25,7 +25,7 @@ fn schemes() -> Vec<Scheme> {
     all
 }
 
-/// Every third row has only the largest code or only the smallest, which a careless 16-bit sum would overflow on.
+/// Every third row has only the largest code or only the smallest, to provoke overflow in 16-bit sums.
 fn random_matrix(random: &mut StdRng, scheme: Scheme, outputs: usize, inputs: usize) -> Stored {
     let mut rows = QuantizedRows::zeroed(scheme, outputs, inputs);
     let codes: Vec<u8> =
@@ -36,13 +36,13 @@ fn random_matrix(random: &mut StdRng, scheme: Scheme, outputs: usize, inputs: us
     for (index, row) in rows.codes.chunks_mut(padded).enumerate() {
         row.fill_with(|| if index % 3 == 0 { extremes[index % 2] } else { codes[random.random_range(0..codes.len())] });
     }
-    // Every float type holds these exactly.
+    // These values are exact in every float type.
     rows.floats.fill_with(|| [(); 2].map(|()| random.random_range(-127..128) as f32 / 4096.0));
     rows.integers.fill_with(|| scheme.group_bits().map(|bits| random.random_range(0..1u16 << bits) as u8));
     Stored::quantized("random", rows, scheme, &[outputs, inputs])
 }
 
-/// Whole numbers with a 127 among any 32 of them, or else all 127, so that quantising them changes nothing.
+/// Makes rows that q8_0 represents exactly: scaled integers with a 127 in each block of 32. Some rows are all 127.
 fn random_input(random: &mut StdRng, count: usize, width: usize, order: &[u32]) -> Activations {
     let mut rows = Activations::default();
     rows.reshape(count, width);
@@ -56,7 +56,7 @@ fn random_input(random: &mut StdRng, count: usize, width: usize, order: &[u32]) 
     rows
 }
 
-/// Each product, and the error that it may have.
+/// Returns each output in f64, with the error that is tolerated in it.
 fn reference(input: &[f32], matrix: &Stored) -> Vec<(f64, f64)> {
     let weights = matrix.values().unwrap();
     let largest = weights.iter().fold(0f64, |largest, weight| largest.max(weight.abs().into()));
@@ -65,7 +65,7 @@ fn reference(input: &[f32], matrix: &Stored) -> Vec<(f64, f64)> {
     weights.chunks(input.len()).map(|row| (product(row), tolerance)).collect()
 }
 
-/// The bits of each row of the product.
+/// Multiplies the listed rows by `matrix`, and returns the bits of each output row.
 fn multiply(cpu: &Cpu, input: &Activations, rows: &[u32], matrix: &<Cpu as Backend>::Matrix) -> Vec<Vec<u32>> {
     let [mut selected, mut output] = Default::default();
     cpu.select(input, rows, &mut selected).unwrap();
@@ -73,7 +73,7 @@ fn multiply(cpu: &Cpu, input: &Activations, rows: &[u32], matrix: &<Cpu as Backe
     (0..rows.len()).map(|row| bytemuck::cast_slice(output.row(row)).to_vec()).collect()
 }
 
-/// Returns the product of all rows, once it has been seen not to depend on how they are batched.
+/// Returns the product of all rows, after checking that smaller batches give the same bits.
 fn multiply_in_any_batch(cpu: &Cpu, input: &Activations, matrix: &<Cpu as Backend>::Matrix) -> Vec<Vec<f32>> {
     let all: Vec<u32> = (0..input.count() as u32).collect();
     let together = multiply(cpu, input, &all, matrix);
@@ -90,7 +90,7 @@ fn backends() -> impl Iterator<Item = Cpu> {
 
 #[test]
 fn every_scheme_is_unpacked_exactly_and_multiplied_correctly_in_any_batch() {
-    // One width that ends within a stripe, and one that takes two slabs.
+    // The first width ends within a sub-block, and the second spans two k-blocks of the compute-bound loop.
     for (seed, scheme) in schemes().into_iter().enumerate() {
         for (outputs, inputs) in [(70, 300), (17, 2304)] {
             let random = &mut StdRng::seed_from_u64(seed as u64);
