@@ -1,13 +1,12 @@
 //! Writes JSON with bounded memory. A large body is serialised on a thread of its own, as fast as the client reads it.
 
-use std::borrow::Cow;
 use std::cell::Cell;
 use std::io::{self, Write};
 use std::sync::Arc;
 
 use axum::body::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use schemars::{JsonSchema, Schema, SchemaGenerator};
+use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 use tokio::sync::mpsc;
 
@@ -21,8 +20,10 @@ const STACK_BYTES: usize = 256 << 10;
 /// The thread's stack, plus the chunks in the channel and in the connection's buffer.
 const THREAD_BYTES: usize = STACK_BYTES + 6 * CHUNK_BYTES;
 
-/// A JSON array that is serialised from an iterator, so it can be serialised only once.
-pub struct List<'a, T>(Cell<Option<Box<dyn Iterator<Item = T> + 'a>>>);
+// A JSON array that is serialised from an iterator, so it can be serialised only once.
+#[derive(JsonSchema)]
+#[schemars(transparent, inline)]
+pub struct List<'a, T>(#[schemars(with = "Vec<T>")] Cell<Option<Box<dyn Iterator<Item = T> + 'a>>>);
 
 impl<'a, T> List<'a, T> {
     pub fn of(items: impl IntoIterator<Item = T> + 'a) -> Self {
@@ -33,20 +34,6 @@ impl<'a, T> List<'a, T> {
 impl<T: Serialize> Serialize for List<'_, T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(self.0.take().expect("a list is written once"))
-    }
-}
-
-impl<T: JsonSchema> JsonSchema for List<'_, T> {
-    fn inline_schema() -> bool {
-        true
-    }
-
-    fn schema_name() -> Cow<'static, str> {
-        Vec::<T>::schema_name()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        Vec::<T>::json_schema(generator)
     }
 }
 

@@ -8,8 +8,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::Router;
-use axum::body::{Body, Bytes, HttpBody};
-use hyper::body::{Frame, Incoming, SizeHint};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -20,7 +20,7 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_io_timeout::TimeoutWriter;
 
-use super::connections::{BusyGuard, Connection};
+use super::connections::Connection;
 use super::drain_body;
 
 /// The size of hyper's buffer in each direction, which also limits the size of a request's headers.
@@ -45,7 +45,12 @@ pub async fn serve_connection(
             request.extensions_mut().insert(overload);
         }
         let response = TowerToHyperService::new(router.borrow().clone()).call(drain_body::wrap(request, timeout));
-        async move { Ok::<_, Infallible>(response.await?.map(|body| TrackedBody { body, _busy: busy })) }
+        // The body owns the guard. Unlike `map_frame`, `map_err` keeps the body's length.
+        let keep_busy = move |error| {
+            let _busy = &busy;
+            error
+        };
+        async move { Ok::<_, Infallible>(response.await?.map(|body| body.map_err(keep_busy))) }
     });
     let mut settings = http1::Builder::new();
     settings.timer(TokioTimer::new()).header_read_timeout(timeout).max_buf_size(BUFFER_BYTES);
@@ -54,28 +59,6 @@ pub async fn serve_connection(
         biased;
         _ = shutdown.watch(settings.serve_connection(TokioIo::new(socket), service)) => {}
         () = connection.evicted() => {}
-    }
-}
-
-struct TrackedBody {
-    body: Body,
-    _busy: BusyGuard,
-}
-
-impl HttpBody for TrackedBody {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        Pin::new(&mut self.body).poll_frame(context)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
     }
 }
 
