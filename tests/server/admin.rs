@@ -72,6 +72,26 @@ fn an_aborted_rollout_resumes_with_the_tokens_of_an_uninterrupted_one() {
 }
 
 #[test]
+fn a_batch_is_aborted_by_its_rid_and_an_item_by_its_own() {
+    let server = serve("qwen3.5", Path::new("."), &["--incremental-streaming-output"]);
+    let params = json!({ "max_new_tokens": 4000, "ignore_eos": true, "n": 8 });
+    let request = json!({ "input_ids": [[5], [6], [7]], "rid": "run_a", "sampling_params": params });
+    let mut chunks = server.open_stream(GENERATE, &request).peekable();
+    chunks.peek();
+    let mut finished = chunks.filter(|chunk| !chunk["meta_info"]["finish_reason"].is_null());
+    // `run` is a prefix of the rid, but not the batch's name.
+    for (rid, expected) in [("run", &[][..]), ("run_a_1", &["run_a_1"]), ("run_a", &["run_a_0", "run_a_2"])] {
+        assert_succeeds(&server, "/abort_request", json!({ "rid": rid }));
+        let ends = finished.by_ref().take(8 * expected.len()).map(|chunk| chunk["meta_info"].clone());
+        let mut ids: Vec<_> = ends.map(|end| format!("{} {}", end["id"], end["finish_reason"]["type"])).collect();
+        ids.sort();
+        ids.dedup();
+        assert_eq!(ids, Vec::from_iter(expected.iter().map(|id| format!("{id:?} \"abort\""))));
+    }
+    assert!(finished.next().is_none());
+}
+
+#[test]
 fn retracting_flushing_and_releasing_memory_lose_no_request_and_change_no_bit() {
     let server = serve("qwen3.5", Path::new("."), &["--incremental-streaming-output"]);
     let request = rollout(&[json!(5)], 150);
