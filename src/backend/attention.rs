@@ -15,6 +15,11 @@ impl AttentionShape {
         self.query_heads / self.kv_heads
     }
 
+    /// The width of a token's output, which is also that of its queries.
+    pub fn output_width(&self) -> usize {
+        self.query_heads * self.head_size
+    }
+
     /// The queries, keys and values of a token.
     pub fn qkv_width(&self) -> usize {
         (self.query_heads + 2 * self.kv_heads) * self.head_size

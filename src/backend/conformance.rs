@@ -28,10 +28,6 @@ impl Random {
             (0..shape.iter().product()).map(|_| self.0.random_range(-127..128) as f32 / 64.0).collect();
         Stored::from_values(&values, shape)
     }
-
-    fn layer(&mut self, outputs: usize, inputs: usize, has_bias: bool) -> StoredLinear {
-        StoredLinear { weight: self.tensor(&[outputs, inputs]), bias: has_bias.then(|| self.tensor(&[outputs])) }
-    }
 }
 
 pub fn portable(isa: Isa) -> Portable {
@@ -44,10 +40,8 @@ pub fn assert_agree(format: HalfType, actual: &[Vec<f32>], expected: &[Vec<f32>]
     let share = if format == HalfType::Bf16 { 0.03 } else { 0.004 };
     let tolerance = share * expected.iter().fold(1f32, |largest, value| largest.max(value.abs()));
     let wrong = actual.iter().zip(&expected).find(|(a, b)| a.is_nan() || (*a - *b).abs() > tolerance);
-    ensure!(
-        actual.len() == expected.len() && wrong.is_none(),
-        "in {format:?}, a value and its reference are {wrong:?}"
-    );
+    let agree = actual.len() == expected.len() && wrong.is_none();
+    ensure!(agree, "in {format:?}, a value and its reference are {wrong:?}");
     Ok(())
 }
 
@@ -75,11 +69,12 @@ pub fn mlp<B: Backend>(
     tokens: &[u32],
     encodings: &[Encoding],
 ) -> Result<Table> {
-    let (mut random, mut turns) = (Random::new(seed), 0..);
+    let (mut random, mut turn) = (Random::new(seed), 0);
     let mut layer = |outputs, inputs| {
-        let mut layer = random.layer(outputs, inputs, seed.is_multiple_of(2));
-        layer.weight.convert(encodings[turns.next().unwrap_or(0) % encodings.len()]);
-        layer
+        let mut weight = random.tensor(&[outputs, inputs]);
+        weight.convert(encodings[turn % encodings.len()]);
+        turn += 1;
+        StoredLinear { weight, bias: seed.is_multiple_of(2).then(|| random.tensor(&[outputs])) }
     };
     let table = backend.load_embedding(&layer(40, hidden).weight)?;
     let gated = backend.load_gated(&layer(inner, hidden), &layer(inner, hidden))?;
@@ -94,6 +89,11 @@ pub fn mlp<B: Backend>(
     read(backend, &normed, tokens.len(), hidden)
 }
 
+/// The made-up tokens of a sequence at these positions. Their ids are below 97.
+fn token_ids(sequence: usize, positions: std::ops::Range<usize>) -> Vec<u32> {
+    positions.map(|at| ((at * at + sequence) % 97) as u32).collect()
+}
+
 /// Attends in layer 1 over sequences of these lengths on scattered pages, with at most `chunk` tokens of each in a
 /// step. An even seed gives the heads norms, and a multiple of 3 gives them gates and rotates only their first half.
 pub fn attend<B: Backend>(
@@ -105,7 +105,7 @@ pub fn attend<B: Backend>(
 ) -> Result<Table> {
     let mut random = Random::new(seed);
     let (gates, pairs) = match seed % 3 {
-        0 => (shape.query_heads * shape.head_size, shape.head_size / 4),
+        0 => (shape.output_width(), shape.head_size / 4),
         _ => (0, shape.head_size / 2),
     };
     let table = backend.load_embedding(&random.tensor(&[97, shape.qkv_width() + gates]))?;
@@ -123,21 +123,14 @@ pub fn attend<B: Backend>(
     let [mut qkv, mut output] = Default::default();
     for start in (0..context).step_by(chunk) {
         let (mut plan, mut owners) = (Plan::default(), Vec::new());
-        for (sequence, pages) in pages.chunks(pages_each).enumerate().filter(|(sequence, _)| start < lengths[*sequence])
-        {
-            let positions = start..lengths[sequence].min(start + chunk);
-            plan.push_span(
-                &positions.map(|at| ((at * at + sequence) % 97) as u32).collect::<Vec<_>>(),
-                start,
-                pages,
-                0,
-            );
+        for (sequence, pages) in pages.chunks(pages_each).enumerate().filter(|(index, _)| start < lengths[*index]) {
+            plan.push_span(&token_ids(sequence, start..lengths[sequence].min(start + chunk)), start, pages, 0);
             owners.resize(plan.tokens.len(), sequence);
         }
         let step = backend.begin(&plan, &rotary, &mut cache)?;
         backend.embed(&table, &plan.tokens, &mut qkv)?;
         backend.attention(&step, &mut cache, 1, norms.as_ref(), &qkv, &mut output)?;
-        let rows = read(backend, &output, owners.len(), shape.query_heads * shape.head_size)?;
+        let rows = read(backend, &output, owners.len(), shape.output_width())?;
         rows.into_iter().zip(owners).for_each(|(row, owner)| results[owner].push(row));
     }
     Ok(results.concat())
@@ -170,8 +163,7 @@ pub fn recur<B: Backend>(
         let (mut plan, mut owners) = (Plan::default(), Vec::new());
         for (sequence, &length) in lengths.iter().enumerate() {
             let (start, [own, spare]) = (results[sequence].len(), places[sequence]);
-            let tokens: Vec<_> =
-                (start..length.min(start + chunk)).map(|at| ((at * at + sequence) % 97) as u32).collect();
+            let tokens = token_ids(sequence, start..length.min(start + chunk));
             let Some(before_last) = tokens.len().checked_sub(1) else { continue };
             let saves = [(before_last, spare), (tokens.len(), own)].into_iter().filter(|save| save.0 > 0).collect();
             plan.push_span(&tokens, 0, &vec![0; tokens.len()], 0).recurrence =
@@ -188,9 +180,8 @@ pub fn recur<B: Backend>(
         backend.embed(&table, &plan.tokens, &mut input)?;
         backend.gated_delta(&mut states, 1, &weights, &input, &mut output)?;
         let rows = read(backend, &output, owners.len(), shape.output_width())?;
-        rows.into_iter()
-            .zip(owners)
-            .for_each(|(row, owner)| owner.into_iter().for_each(|at| results[at].push(row.clone())));
+        let kept = rows.into_iter().zip(owners).filter_map(|(row, owner)| Some((row, owner?)));
+        kept.for_each(|(row, owner)| results[owner].push(row));
     }
     Ok(results.concat())
 }

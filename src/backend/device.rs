@@ -80,7 +80,15 @@ impl DeviceChoice {
             }
             Self::Cuda(index) => Device::new_cuda(index)
                 .with_context(|| format!("cannot open {self}; check the driver with nvidia-smi or use --device cpu"))?,
-            Self::Metal => open_metal()?,
+            Self::Metal if !cfg!(feature = "metal") => {
+                bail!("this build has no Metal support; rebuild on a Mac with `--features metal` or use --device cpu")
+            }
+            // candle panics when there is no device.
+            #[cfg(feature = "metal")]
+            Self::Metal if candle_metal_kernels::metal::Device::all().is_empty() => {
+                bail!("this machine has no Metal device; use --device cpu")
+            }
+            Self::Metal => Device::new_metal(0)?,
         };
         Ok((self, device))
     }
@@ -101,7 +109,7 @@ pub fn has_bf16(device: &Device) -> bool {
 }
 
 /// The tuned back end of a GPU, if it has one that can run this model. The log says why not.
-#[cfg(feature = "cuda")]
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
 pub fn open_tuned_gpu(
     device: &Device,
     shape: &AttentionShape,
@@ -109,36 +117,12 @@ pub fn open_tuned_gpu(
     format: HalfType,
     isa: Isa,
 ) -> Option<impl Backend + use<>> {
-    super::cuda::Cuda::open(device, shape, delta, format, isa)
-        .inspect_err(|error| {
-            tracing::warn!("the portable back end serves in place of the tuned CUDA kernels: {error:#}")
-        })
-        .ok()
-}
-
-#[cfg(not(feature = "cuda"))]
-pub fn open_tuned_gpu(
-    _: &Device,
-    _: &AttentionShape,
-    _: Option<&DeltaShape>,
-    _: HalfType,
-    _: Isa,
-) -> Option<impl Backend + use<>> {
+    #[cfg(feature = "cuda")]
+    return super::cuda::Cuda::open(device, shape, delta, format, isa)
+        .inspect_err(|why| tracing::warn!("the portable back end serves in place of the tuned CUDA kernels: {why:#}"))
+        .ok();
+    #[cfg(not(feature = "cuda"))]
     None::<super::portable::Portable>
-}
-
-#[cfg(feature = "metal")]
-fn open_metal() -> Result<Device> {
-    // candle panics when there is no device.
-    if candle_metal_kernels::metal::Device::all().is_empty() {
-        bail!("this machine has no Metal device; use --device cpu");
-    }
-    Ok(Device::new_metal(0)?)
-}
-
-#[cfg(not(feature = "metal"))]
-fn open_metal() -> Result<Device> {
-    bail!("this build has no Metal support; rebuild on a Mac with `--features metal` or use --device cpu")
 }
 
 /// The memory that this process may take on a device.

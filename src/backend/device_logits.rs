@@ -55,11 +55,7 @@ impl Remote {
 
     pub fn reported_logit(&self, id: u32) -> Option<f32> {
         let contenders = self.contenders.iter().flat_map(|contenders| &contenders.candidates);
-        self.named
-            .iter()
-            .chain(contenders)
-            .chain(&self.list)
-            .find(|candidate| candidate.id == id)
-            .map(|candidate| candidate.logit)
+        let mut reported = self.named.iter().chain(contenders).chain(&self.list);
+        reported.find(|candidate| candidate.id == id).map(|candidate| candidate.logit)
     }
 }

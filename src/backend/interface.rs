@@ -40,7 +40,9 @@ pub trait Backend: Send + 'static {
     /// differ.
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Self::Matrix>;
     /// Loads the matrix of [`Backend::gated_linear`].
-    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Self::Matrix>;
+    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Self::Matrix> {
+        self.load_linear(&[gate.clone(), up.clone()])
+    }
     /// Loads the matrix of [`Backend::head`].
     fn load_head(&self, weight: &Stored) -> Result<Self::Matrix>;
     /// Loads a table for [`Backend::embed`] alone.

@@ -101,10 +101,8 @@ impl Plan {
         }
         for Recurrence { from, saves } in self.spans.iter().map(|span| &span.recurrence) {
             let is_stable = |from| !written.contains(&from) || saves.last().is_some_and(|save| save.1 == from);
-            ensure!(
-                from.is_none_or(|from| (from as usize) < states && is_stable(from)),
-                "a state is lost while in use"
-            );
+            let is_kept = from.is_none_or(|from| (from as usize) < states && is_stable(from));
+            ensure!(is_kept, "a state is lost while in use");
         }
         Ok(())
     }

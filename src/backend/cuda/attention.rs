@@ -50,7 +50,7 @@ fn partial_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
 }
 
 fn query_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
-    pad_rows(capacity.tokens) * shape.query_heads * shape.head_size * 2
+    pad_rows(capacity.tokens) * shape.output_width() * 2
 }
 
 /// The most words that a step's page tables, copies, tiles and jobs take.
@@ -65,7 +65,7 @@ pub fn scratch_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
 }
 
 pub struct Cache {
-    shape: AttentionShape,
+    pub shape: AttentionShape,
     capacity: Capacity,
     /// Zeroed, since a masked slot still enters the product with the values.
     pages: Buffer,
@@ -93,26 +93,20 @@ impl Cache {
         })
     }
 
-    pub fn output_width(&self) -> usize {
-        self.shape.query_heads * self.shape.head_size
-    }
-
     /// Stages the plan, after checking all that the kernels take on trust.
     pub fn begin(&self, queue: &mut Queue, plan: &Plan, rotary: &Rotary) -> Result<Step> {
         let copies: Vec<[u32; 2]> = plan.copies.iter().map(|copy| [copy.from, copy.to]).collect();
         let mut pages = plan.spans.iter().flat_map(|span| &span.pages).chain(copies.as_flattened());
         ensure!(pages.all(|&page| (page as usize) < self.capacity.pages), "a page is outside the cache");
-        ensure!(
-            plan.tokens.len() <= self.capacity.tokens && plan.spans.len() <= self.capacity.sequences,
-            "the step is too large"
-        );
+        let Capacity { tokens, sequences, .. } = self.capacity;
+        ensure!(plan.tokens.len() <= tokens && plan.spans.len() <= sequences, "the step is too large");
         ensure!(rotary.frequencies.len() <= self.shape.head_size / 2, "the rotation is wider than a head");
         if !copies.is_empty() {
             let list = [queue.list(&copies)?, copies.len() as u32];
             let arguments =
                 [self.pages.address, queue.lists(), queue.array(&list, 2, 0)?, page_bytes(&self.shape) as u64 / 16];
             // SAFETY: the pages are in the cache, which outlives the step.
-            unsafe { queue.launch(Kernel::CopyPages, [64, 1], 256, arguments) };
+            unsafe { queue.launch(Kernel::CopyPages, [64, 1], 256, &arguments) };
         }
         let rows = pad_rows(plan.tokens.len());
         let places: Vec<_> =
@@ -169,25 +163,16 @@ impl Cache {
         let head_grid = [step.rows, (query_heads + kv_heads).div_ceil(BLOCK_WARPS)];
         // The grid may depend only on the padded rows. Its warps share whatever jobs there are.
         let job_grid = [(step.rows * self.shape.group() / TILE_QUERIES).clamp(32, 256), kv_heads];
-        let rotate = [
-            qkv.address,
-            qkv.stride() as u64,
-            step.places,
-            step.rotary,
-            step.pairs as u64,
-            norms[0],
-            norms[1],
-            queries,
-            cache,
-            page_values,
-        ];
-        let finish = [data, step.lists, partials, gates, qkv.stride() as u64, output.address];
+        let (stride, pairs, [q_norm, k_norm]) = (qkv.stride() as u64, step.pairs as u64, norms);
+        let rotate =
+            [qkv.address, stride, step.places, step.rotary, pairs, q_norm, k_norm, queries, cache, page_values];
+        let finish = [data, step.lists, partials, gates, stride, output.address];
         // SAFETY: `begin` held the plan to the capacity that the scratch was made for, and the sizes were checked
         // above.
         unsafe {
-            queue.launch(Kernel::RotateAndStore, head_grid, THREADS, rotate);
-            queue.launch(Kernel::Attend, job_grid, THREADS, [data, step.lists, queries, cache, page_values, partials]);
-            queue.launch(Kernel::FinishAttention, job_grid, THREADS, finish);
+            queue.launch(Kernel::RotateAndStore, head_grid, THREADS, &rotate);
+            queue.launch(Kernel::Attend, job_grid, THREADS, &[data, step.lists, queries, cache, page_values, partials]);
+            queue.launch(Kernel::FinishAttention, job_grid, THREADS, &finish);
         }
     }
 }

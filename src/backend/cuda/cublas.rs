@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::cuda::cudarc::cublas::{CudaBlas, result, sys};
+use sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+use sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
 
 use super::gpu::{Address, Buffer, Gpu};
 use crate::backend::HalfType;
@@ -19,11 +21,11 @@ pub struct Gemm {
     pub rows: usize,
     pub depth: usize,
     pub width: usize,
-    pub format: HalfType,
 }
 
 pub struct Blas {
     handle: CudaBlas,
+    input_type: sys::cudaDataType_t,
     /// cuBLAS needs an address for its workspace, even for an empty one.
     _workspace: Buffer,
 }
@@ -34,25 +36,23 @@ impl Blas {
         // SAFETY: the workspace lives as long as the handle. With no room there, cuBLAS cannot split sums by the
         // batch's size.
         unsafe { sys::cublasSetWorkspace_v2(*handle.handle(), workspace.address as _, 0) }.result()?;
-        Ok(Self { handle, _workspace: workspace })
+        let input_type = if gpu.format == HalfType::Bf16 { CUDA_R_16BF } else { CUDA_R_16F };
+        Ok(Self { handle, input_type, _workspace: workspace })
     }
 
     /// # Safety
     ///
     /// The product's memory must have its sizes, and live until the stream has run it.
     pub unsafe fn multiply(&self, product: &Gemm) -> Result<()> {
-        use sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
-        use sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
-        let narrow = if product.format == HalfType::Bf16 { CUDA_R_16BF } else { CUDA_R_16F };
-        let (rows, depth, width, one, zero) =
-            (product.rows as i32, product.depth as i32, product.width as i32, 1f32, 0f32);
+        let [rows, depth, width] = [product.rows, product.depth, product.width].map(|size| size as i32);
+        let (one, zero) = (1f32, 0f32);
         // SAFETY: the caller vouches for the memory. cuBLAS is column-major, so this asks for the transposed product.
         #[rustfmt::skip]
         unsafe {
             result::gemm_ex(
                 *self.handle.handle(), CUBLAS_OP_T, CUBLAS_OP_N, width, rows, depth, (&raw const one).cast(),
-                product.weight as _, narrow, depth,
-                product.input as _, narrow, depth, (&raw const zero).cast(),
+                product.weight as _, self.input_type, depth,
+                product.input as _, self.input_type, depth, (&raw const zero).cast(),
                 product.output as _, CUDA_R_32F, width,
                 sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             )

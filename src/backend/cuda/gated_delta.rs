@@ -23,9 +23,8 @@ pub fn check_shape(&DeltaShape { key_size, value_size, conv_kernel_size, .. }: &
     Ok(())
 }
 
-pub fn state_bytes(
-    &DeltaShape { layers, value_heads, key_size, value_size, conv_kernel_size, .. }: &DeltaShape,
-) -> usize {
+pub fn state_bytes(shape: &DeltaShape) -> usize {
+    let DeltaShape { layers, value_heads, key_size, value_size, conv_kernel_size, .. } = *shape;
     4 * layers * value_heads * ((conv_kernel_size - 1) * (2 * key_size + value_size) + key_size * value_size)
 }
 
@@ -81,9 +80,8 @@ impl States {
             output.address,
             output.stride() as u64,
         ];
+        let grid = [input.rows.min(256), shape.value_heads];
         // SAFETY: `begin` checked the states, the spans lie in the step's rows, and the width was checked above.
-        unsafe {
-            queue.launch(Kernel::GatedDelta, [input.rows.min(256), shape.value_heads], 4 * shape.value_size, arguments)
-        };
+        unsafe { queue.launch(Kernel::GatedDelta, grid, 4 * shape.value_size, &arguments) };
     }
 }

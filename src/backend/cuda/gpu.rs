@@ -1,12 +1,15 @@
 //! One card: its stream, its memory and our compiled kernels.
 
-use std::ffi::{CString, c_void};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytemuck::Pod;
-use candle_core::cuda::cudarc::driver::{CudaContext, CudaStream, result, sys};
-use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
+use candle_core::cuda::cudarc::driver::{
+    CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, result, sys,
+};
+use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, Ptx, compile_ptx_with_opts};
+
+use crate::backend::HalfType;
 
 /// In the order in which they build on each other.
 const SOURCES: [&str; 9] = [
@@ -65,56 +68,50 @@ pub fn check_driver() -> Result<()> {
 
 fn check_versions(driver: u32, build: u32) -> Result<()> {
     let show = |version: u32| format!("{}.{}", version / 1000, version % 1000 / 10);
-    ensure!(
-        driver >= build,
-        "the NVIDIA driver supports CUDA {}, but this build needs {}; update the driver, rebuild with that toolkit, or use --device cpu",
-        show(driver),
-        show(build)
-    );
+    let advice = "update the driver, rebuild with that toolkit, or use --device cpu";
+    let (has, needs) = (show(driver), show(build));
+    ensure!(driver >= build, "the NVIDIA driver supports CUDA {has}, but this build needs {needs}; {advice}");
     Ok(())
 }
 
 /// PTX for compute capability 8.0, which the driver turns into code for any later card.
-pub fn compile(macros: &[(&str, usize)]) -> Result<String> {
+pub fn compile(macros: &[(&str, usize)]) -> Result<Ptx> {
     let options = macros.iter().map(|(name, value)| format!("-D{name}={value}")).chain(["-std=c++17".into()]).collect();
-    match compile_ptx_with_opts(
-        SOURCES.concat(),
-        CompileOptions { arch: Some("compute_80"), options, ..Default::default() },
-    ) {
-        Ok(ptx) => Ok(ptx.to_src()),
-        Err(CompileError::CompileError { log, .. }) => {
-            Err(anyhow!("the kernels do not compile: {}", log.to_string_lossy()))
-        }
-        Err(error) => Err(error.into()),
-    }
+    let options = CompileOptions { arch: Some("compute_80"), options, ..Default::default() };
+    compile_ptx_with_opts(SOURCES.concat(), options).map_err(|error| match error {
+        CompileError::CompileError { log, .. } => anyhow!("the kernels do not compile: {}", log.to_string_lossy()),
+        error => error.into(),
+    })
 }
 
+pub const MAX_ARGUMENTS: usize = 10;
+
+/// One call of a kernel. The arguments are padded with zeros, which the driver does not read.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct KernelLaunch {
+    pub kernel: Kernel,
+    pub grid: [u32; 2],
+    pub threads: u32,
+    pub arguments: [u64; MAX_ARGUMENTS],
+}
+
+/// Every buffer holds the `Gpu` and waits for the stream when it is dropped, so no kernel is unloaded while it runs.
 pub struct Gpu {
     pub stream: Arc<CudaStream>,
-    module: sys::CUmodule,
-    functions: Vec<sys::CUfunction>,
+    /// The 16-bit type that the kernels were compiled for.
+    pub format: HalfType,
+    functions: Vec<CudaFunction>,
 }
 
-// SAFETY: the driver's handles may be used from any thread that has bound the context, which every method here does.
-unsafe impl Send for Gpu {}
-// SAFETY: as above, and the driver locks for itself.
-unsafe impl Sync for Gpu {}
-
 impl Gpu {
-    pub fn open(context: &Arc<CudaContext>, ptx: &str) -> Result<Self> {
-        let (stream, ptx) = (context.new_stream()?, CString::new(ptx)?);
-        // SAFETY: the image is PTX that ends with a zero byte.
-        let module =
-            unsafe { result::module::load_data(ptx.as_ptr().cast()) }.context("the driver cannot load the kernels")?;
-        let mut gpu = Self { stream, module, functions: Vec::new() };
-        for name in KERNEL_NAMES {
-            // SAFETY: the module is loaded.
-            gpu.functions.push(unsafe { result::module::get_function(module, CString::new(*name)?) }?);
-        }
-        Ok(gpu)
+    pub fn open(context: &Arc<CudaContext>, ptx: Ptx, format: HalfType) -> Result<Arc<Self>> {
+        let stream = context.new_stream()?;
+        let module = context.load_module(ptx).context("the driver cannot load the kernels")?;
+        let functions = KERNEL_NAMES.iter().map(|name| module.load_function(name)).collect::<Result<_, _>>()?;
+        Ok(Arc::new(Self { stream, format, functions }))
     }
 
-    pub fn bind(&self) -> Result<sys::CUstream> {
+    fn bind(&self) -> Result<sys::CUstream> {
         self.stream.context().bind_to_thread()?;
         Ok(self.stream.cu_stream())
     }
@@ -122,20 +119,12 @@ impl Gpu {
     /// # Safety
     ///
     /// `arguments` must be the kernel's parameters, and their memory must live until the stream has run it.
-    pub unsafe fn launch(&self, kernel: Kernel, grid: [u32; 2], threads: u32, arguments: &[u64]) -> Result<()> {
-        let mut pointers: Vec<*mut c_void> =
-            arguments.iter().map(|argument| std::ptr::from_ref(argument).cast_mut().cast()).collect();
-        let (function, stream) = (self.functions[kernel as usize], self.bind()?);
+    pub unsafe fn launch(&self, KernelLaunch { kernel, grid, threads, arguments }: &KernelLaunch) -> Result<()> {
+        let mut builder = self.stream.launch_builder(&self.functions[*kernel as usize]);
+        arguments.iter().for_each(|argument| _ = builder.arg(argument));
+        let config = LaunchConfig { grid_dim: (grid[0], grid[1], 1), block_dim: (*threads, 1, 1), shared_mem_bytes: 0 };
         // SAFETY: the caller vouches for the arguments, and the driver copies them before it returns.
-        unsafe { result::launch_kernel(function, (grid[0], grid[1], 1), (threads, 1, 1), 0, stream, &mut pointers) }
-            .with_context(|| format!("cannot launch {kernel:?}"))
-    }
-}
-
-impl Drop for Gpu {
-    fn drop(&mut self) {
-        // SAFETY: all that can launch a kernel holds this `Gpu`, so none is left. A failure cannot be acted on here.
-        let _ = self.stream.synchronize().and_then(|()| unsafe { result::module::unload(self.module) });
+        unsafe { builder.launch(config) }.map(drop).with_context(|| format!("cannot launch {kernel:?}"))
     }
 }
 

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::gpu::{Buffer, Gpu, Kernel, Pinned};
 use super::queue::Queue;
-use super::rows::{Activations, PADDING, pad_rows};
+use super::rows::{PADDING, View, pad_rows};
 use crate::backend::device_logits::{Contenders, Remote};
 use crate::backend::{Candidate, LogitsHints, MAX_NAMED, Query};
 
@@ -56,15 +56,12 @@ pub struct Reporter {
 
 impl Reporter {
     pub fn new(gpu: &Arc<Gpu>, queries: usize) -> Result<Self> {
-        Ok(Self {
-            device: Buffer::zeroed(gpu, queries * size_of::<ReduceResult>())?,
-            host: Pinned::zeroed(gpu, queries)?,
-        })
+        let device = Buffer::zeroed(gpu, queries * size_of::<ReduceResult>())?;
+        Ok(Self { device, host: Pinned::zeroed(gpu, queries)? })
     }
 
     /// Runs the queue, which must end by making `logits`.
-    pub fn report(&mut self, queue: &mut Queue, logits: &Activations, queries: &[Query]) -> Result<Vec<Remote>> {
-        let view = logits.view;
+    pub fn report(&mut self, queue: &mut Queue, view: View, queries: &[Query]) -> Result<Vec<Remote>> {
         let answers = self.host.as_mut_slice().get_mut(..queries.len()).context("too many rows are wanted at once")?;
         let mut questions = Vec::new();
         for Query { row, needs: LogitsHints { known, temperature, mass, noise, named } } in queries {
@@ -86,7 +83,7 @@ impl Reporter {
         let arguments =
             [view.address, view.width as u64, view.stride() as u64, questions, queue.lists(), self.device.address];
         // SAFETY: the rows and ids were checked, and there is an answer for each question that is not padding.
-        unsafe { queue.launch(Kernel::ReportRows, [blocks, 1], threads(view.width), arguments) };
+        unsafe { queue.launch(Kernel::ReportRows, [blocks, 1], threads(view.width), &arguments) };
         queue.run(|| self.device.read(0, answers))?;
         tracing::trace!(bytes = size_of_val(answers), rows = queries.len(), "downloaded shortlists");
         Ok(answers.iter().zip(queries).map(|(answer, query)| answer.interpret(query, view.width)).collect())
@@ -95,10 +92,9 @@ impl Reporter {
 
 impl ReduceResult {
     fn interpret(&self, Query { row, needs }: &Query, width: usize) -> Remote {
-        let mut list = self.list.get(..self.listed as usize).unwrap_or_default().to_vec();
         let is_broken = self.is_broken != 0;
         // NaN has no order.
-        list.retain(|_| !is_broken);
+        let mut list = self.list.get(..self.listed as usize).filter(|_| !is_broken).unwrap_or_default().to_vec();
         list.sort_unstable_by(Candidate::rank);
         let contenders = needs.noise.filter(|_| !is_broken).map(|_| Contenders {
             candidates: (self.contenders.into_iter().take(threads(width) / 32))

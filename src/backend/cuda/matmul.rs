@@ -8,9 +8,9 @@ use anyhow::Result;
 use super::cublas::Gemm;
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
-use super::rows::{PADDED_ROWS, pad_width};
+use super::rows::{MAX_GEMM_ROWS, PADDED_ROWS, pad_width};
 use crate::backend::encoding::{Encoding, Scheme};
-use crate::backend::{HalfType, StoredLinear, q8};
+use crate::backend::{StoredLinear, q8};
 
 /// `[outputs, inputs]`, both padded with zeros.
 pub struct Matrix {
@@ -24,11 +24,12 @@ pub struct Matrix {
 
 impl Matrix {
     /// Only q8_0 stays narrow. Every other encoding is widened to `format`.
-    pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear], format: HalfType) -> Result<Self> {
+    pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear]) -> Result<Self> {
         let (inputs, outputs) = (parts[0].weight.columns(), parts.iter().map(|part| part.weight.rows()).sum());
         let (depth, count) = (pad_width(inputs), pad_width(inputs) * pad_width(outputs));
         let is_quantized = q8::is_uniform(parts.iter().map(|part| &part.weight));
-        let encoding = if is_quantized { Encoding::Quantized(Scheme::Q8_0) } else { Encoding::Float(format.dtype()) };
+        let encoding =
+            if is_quantized { Encoding::Quantized(Scheme::Q8_0) } else { Encoding::Float(gpu.format.dtype()) };
         let weight = Buffer::zeroed(gpu, encoding.bytes(count))?;
         let (mut bias, mut first) = (Vec::<f32>::new(), 0);
         for part in parts {
@@ -41,7 +42,7 @@ impl Matrix {
                     weight.write(at, &bytes)?;
                     weight.write(count + 2 * at / q8::BLOCK, &scales)?;
                 } else {
-                    weight.write(2 * at, &pad_rows_to(depth, slab.read_bits(format)?.chunks(inputs)))?;
+                    weight.write(2 * at, &pad_rows_to(depth, slab.read_bits(gpu.format)?.chunks(inputs)))?;
                 }
                 at += slab.rows() * depth;
             }
@@ -74,11 +75,10 @@ pub enum GemmProvider {
 /// The memory must have these sizes, and live until the queue has run or been cleared.
 pub unsafe fn enqueue(product: Gemm, method: GemmProvider, queue: &mut Queue) {
     // Pieces have the sizes that were probed.
-    let largest = PADDED_ROWS[PADDED_ROWS.len() - 1];
-    for first in (0..product.rows).step_by(largest) {
+    for first in (0..product.rows).step_by(MAX_GEMM_ROWS) {
         let Gemm { weight, scales, depth, width, .. } = product;
         let (input, output) = (product.input + (2 * first * depth) as u64, product.output + (4 * first * width) as u64);
-        let rows = largest.min(product.rows - first);
+        let rows = MAX_GEMM_ROWS.min(product.rows - first);
         // Small tiles give few rows enough blocks to fill the card, and large ones reuse what they load.
         let (kernel, tile_rows, tile_width) = match (rows, scales) {
             (..=32, 0) => (Kernel::Matmul16x8, 16, 8),
@@ -93,7 +93,7 @@ pub unsafe fn enqueue(product: Gemm, method: GemmProvider, queue: &mut Queue) {
         unsafe {
             match method {
                 GemmProvider::Cublas => queue.launch_blas(Gemm { input, output, rows, ..product }),
-                GemmProvider::Own => queue.launch(kernel, [width / tile_width, rows / tile_rows], 128, arguments),
+                GemmProvider::Own => queue.launch(kernel, [width / tile_width, rows / tile_rows], 128, &arguments),
             }
         }
     }
@@ -103,11 +103,11 @@ pub unsafe fn enqueue(product: Gemm, method: GemmProvider, queue: &mut Queue) {
 pub type Shapes = BTreeMap<(usize, usize), usize>;
 
 /// Whether cuBLAS gives a row the same bits at every padded size and place, for each shape, on this card.
-pub fn cublas_keeps_bits(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes, format: HalfType) -> Result<bool> {
+pub fn cublas_keeps_bits(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes) -> Result<bool> {
     let random_bits = |count: usize| {
-        let (values, mut bits): (Vec<_>, _) =
-            ((0..count).map(|_| rand::random_range(-1.0..1.0)).collect(), vec![0; count]);
-        format.narrow(&values, &mut bits);
+        let values: Vec<f32> = (0..count).map(|_| rand::random_range(-1.0..1.0)).collect();
+        let mut bits = vec![0; count];
+        gpu.format.narrow(&values, &mut bits);
         bits
     };
     for (&(depth, width), &most_rows) in shapes {
@@ -116,16 +116,8 @@ pub fn cublas_keeps_bits(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes, for
         let output = Buffer::zeroed(gpu, 4 * most_rows * width)?;
         let mut first_seen = None;
         for rows in PADDED_ROWS.into_iter().filter(|&rows| rows <= most_rows) {
-            let product = Gemm {
-                input: input.address,
-                weight: weight.address,
-                scales: 0,
-                output: output.address,
-                rows,
-                depth,
-                width,
-                format,
-            };
+            let [input, weight, output_address] = [&input, &weight, &output].map(|buffer| buffer.address);
+            let product = Gemm { input, weight, scales: 0, output: output_address, rows, depth, width };
             // SAFETY: the three buffers have these sizes, and the queue runs at once.
             unsafe { queue.launch_blas(product) };
             queue.run(|| Ok(()))?;

@@ -15,7 +15,7 @@ mod tests;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use attention::{Cache, Step};
 use candle_core::Device;
 use cublas::Gemm;
@@ -24,9 +24,9 @@ use gpu::{Address, Buffer, Gpu, Kernel};
 use logits_reduce::Reporter;
 use matmul::{GemmProvider, Matrix, Shapes};
 use queue::Queue;
-use rows::{Activations, PADDED_ROWS, Precision, View, pad_rows, pad_width};
+use rows::{Activations, MAX_GEMM_ROWS, Precision, View, pad_rows, pad_width};
 
-use super::device_logits::{Download, Remote};
+use super::device_logits::Remote;
 use super::{
     AttentionShape, Backend, Capacity, DeltaShape, HalfType, HeadNorms, Isa, LogitsRow, MAX_NAMED, Plan, Query, Rotary,
     Stored, StoredDelta, StoredLinear,
@@ -37,7 +37,6 @@ const ROW_THREADS: usize = 256;
 
 pub struct Cuda {
     gpu: Arc<Gpu>,
-    format: HalfType,
     /// Reduces the rows that are downloaded.
     isa: Isa,
     card: String,
@@ -53,9 +52,6 @@ pub struct Cuda {
     reporter: Reporter,
     remotes: Vec<Remote>,
 }
-
-/// The weight, and then the epsilon.
-pub struct Norm(Buffer);
 
 fn macros(shape: &AttentionShape, delta: &DeltaShape, format: HalfType) -> [(&'static str, usize); 12] {
     [
@@ -89,8 +85,8 @@ impl Cuda {
         ensure!(HEAD_SIZES.contains(&size), "they take head sizes of {HEAD_SIZES:?}, and this model has {size}");
         delta.map_or(Ok(()), gated_delta::check_shape)?;
         let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&gated_delta::SMALLEST), format))?;
-        let gpu = Arc::new(Gpu::open(stream.context(), &ptx)?);
-        let checked = |method| Self::new(&gpu, format, isa, Some(method), true);
+        let gpu = Gpu::open(stream.context(), ptx, format)?;
+        let checked = |method| Self::new(&gpu, isa, Some(method), true);
         self_check::run([checked(GemmProvider::Cublas)?, checked(GemmProvider::Own)?], shape, delta, format, isa)?;
         let method = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
             Ok("cublas") => Some(GemmProvider::Cublas),
@@ -98,22 +94,15 @@ impl Cuda {
             Ok("") | Err(_) => None,
             Ok(other) => bail!("SCONCE_CUDA_MATMUL is {other:?}; use cublas or own"),
         };
-        Self::new(&gpu, format, isa, method, std::env::var("SCONCE_CUDA_GRAPHS").as_deref() != Ok("0"))
+        Self::new(&gpu, isa, method, std::env::var("SCONCE_CUDA_GRAPHS").as_deref() != Ok("0"))
     }
 
-    fn new(
-        gpu: &Arc<Gpu>,
-        format: HalfType,
-        isa: Isa,
-        method: Option<GemmProvider>,
-        uses_graphs: bool,
-    ) -> Result<Self> {
+    fn new(gpu: &Arc<Gpu>, isa: Isa, method: Option<GemmProvider>, uses_graphs: bool) -> Result<Self> {
         Ok(Self {
             card: gpu.stream.context().name()?.to_lowercase().replace(' ', "-"),
             queue: RefCell::new(Queue::new(gpu, uses_graphs, Self::array_words(0), Self::LOGIT_ROWS * MAX_NAMED)?),
             reporter: Reporter::new(gpu, Self::LOGIT_ROWS)?,
             gpu: Arc::clone(gpu),
-            format,
             isa,
             method,
             shapes: RefCell::default(),
@@ -131,7 +120,7 @@ impl Cuda {
     }
 
     fn load(&self, parts: &[StoredLinear], most_rows: usize) -> Result<Matrix> {
-        let matrix = Matrix::load(&self.gpu, parts, self.format)?;
+        let matrix = Matrix::load(&self.gpu, parts)?;
         if matrix.scales == 0 {
             let mut shapes = self.shapes.borrow_mut();
             let rows = shapes.entry((pad_width(matrix.inputs), pad_width(matrix.outputs))).or_default();
@@ -141,7 +130,7 @@ impl Cuda {
     }
 
     fn reshape(&self, output: &mut Activations, rows: usize, width: usize, precision: Precision) -> Result<View> {
-        output.reshape(&self.gpu, rows, width, precision, self.most_rows.get())
+        output.reshape(&self.gpu, View { address: 0, rows, width, precision }, self.most_rows.get())
     }
 
     /// Copies these rows of a narrow table, or of a q8_0 one if it has `scales`.
@@ -152,7 +141,7 @@ impl Cuda {
         let arguments =
             [table.address, scales, queue.array(rows, output.rows, 0)?, output.address, output.stride() as u64];
         // SAFETY: the rows are in the table, which has the output's stride.
-        unsafe { queue.launch(Kernel::Embed, [output.rows, 1], ROW_THREADS, arguments) };
+        unsafe { queue.launch(Kernel::Embed, [output.rows, 1], ROW_THREADS, &arguments) };
         Ok(())
     }
 
@@ -160,22 +149,14 @@ impl Cuda {
     fn multiply(&self, input: &Activations, matrix: &Matrix, output: View) {
         let (input, queue) = (input.view.expect(Precision::Narrow), &mut self.queue.borrow_mut());
         assert!(input.width == matrix.inputs && (output.rows, output.width) == (input.rows, matrix.outputs));
-        let (rows, depth, width, format) = (input.rows, input.stride(), output.stride(), self.format);
-        let product = Gemm {
-            input: input.address,
-            weight: matrix.weight.address,
-            scales: matrix.scales,
-            output: output.address,
-            rows,
-            depth,
-            width,
-            format,
-        };
+        let (rows, depth, width) = (input.rows, input.stride(), output.stride());
+        let (weight, scales) = (matrix.weight.address, matrix.scales);
+        let product = Gemm { input: input.address, weight, scales, output: output.address, rows, depth, width };
         // SAFETY: the sizes were checked, and the decoder keeps weights and rows for as long as the back end.
         unsafe {
             matmul::enqueue(product, self.method.filter(|_| matrix.scales == 0).unwrap_or(GemmProvider::Own), queue);
             if let Some(bias) = &matrix.bias {
-                queue.launch(Kernel::AddBias, [rows, 1], ROW_THREADS, [output.address, bias.address, width as u64]);
+                queue.launch(Kernel::AddBias, [rows, 1], ROW_THREADS, &[output.address, bias.address, width as u64]);
             }
         }
     }
@@ -183,7 +164,8 @@ impl Cuda {
 
 impl Backend for Cuda {
     type Matrix = Matrix;
-    type Norm = Norm;
+    /// The weight, and then the epsilon.
+    type Norm = Buffer;
     type Activations = Activations;
     type Cache = Cache;
     type Step = Step;
@@ -197,11 +179,7 @@ impl Backend for Cuda {
     }
 
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
-        self.load(parts, PADDED_ROWS[PADDED_ROWS.len() - 1])
-    }
-
-    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Matrix> {
-        self.load_linear(&[gate.clone(), up.clone()])
+        self.load(parts, MAX_GEMM_ROWS)
     }
 
     fn load_head(&self, weight: &Stored) -> Result<Matrix> {
@@ -209,11 +187,11 @@ impl Backend for Cuda {
     }
 
     fn load_embedding(&self, weight: &Stored) -> Result<Matrix> {
-        Matrix::load(&self.gpu, &[weight.into()], self.format)
+        Matrix::load(&self.gpu, &[weight.into()])
     }
 
-    fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
-        Ok(Norm(Buffer::holding(&self.gpu, &[weight.values()?, vec![epsilon]].concat())?))
+    fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Buffer> {
+        Buffer::holding(&self.gpu, &[weight.values()?, vec![epsilon]].concat())
     }
 
     fn load_delta(&self, _: &DeltaShape, weights: &StoredDelta) -> Result<Buffer> {
@@ -225,8 +203,7 @@ impl Backend for Cuda {
         if self.shapes.get_mut().is_empty() {
             self.method = Some(GemmProvider::Own);
         } else if self.method.is_none() {
-            let keeps_bits =
-                matmul::cublas_keeps_bits(&self.gpu, self.queue.get_mut(), self.shapes.get_mut(), self.format)?;
+            let keeps_bits = matmul::cublas_keeps_bits(&self.gpu, self.queue.get_mut(), self.shapes.get_mut())?;
             self.method = Some(if keeps_bits { GemmProvider::Cublas } else { GemmProvider::Own });
         }
         Ok(())
@@ -275,25 +252,18 @@ impl Backend for Cuda {
         &self,
         residual: &mut Activations,
         update: Option<&Activations>,
-        norm: &Norm,
+        norm: &Buffer,
         output: &mut Activations,
     ) -> Result<()> {
         let View { address, rows, width, .. } = residual.view.expect(Precision::Wide);
         let update = update.map(|update| update.view.expect(Precision::Wide));
-        assert!(
-            norm.0.bytes == 4 * (width + 1) && update.is_none_or(|update| (update.rows, update.width) == (rows, width))
-        );
+        assert!(norm.bytes == 4 * (width + 1));
+        assert!(update.is_none_or(|update| (update.rows, update.width) == (rows, width)));
         let output = self.reshape(output, rows, width, Precision::Narrow)?;
-        let arguments = [
-            address,
-            update.map_or(0, |update| update.address),
-            norm.0.address,
-            output.address,
-            width as u64,
-            output.stride() as u64,
-        ];
+        let update = update.map_or(0, |update| update.address);
+        let arguments = [address, update, norm.address, output.address, width as u64, output.stride() as u64];
         // SAFETY: all four have the same width, as checked.
-        unsafe { self.queue.borrow_mut().launch(Kernel::AddNorm, [rows, 1], ROW_THREADS, arguments) };
+        unsafe { self.queue.borrow_mut().launch(Kernel::AddNorm, [rows, 1], ROW_THREADS, &arguments) };
         Ok(())
     }
 
@@ -308,15 +278,9 @@ impl Backend for Cuda {
         let output = self.reshape(output, input.view.rows, matrix.outputs / 2, Precision::Narrow)?;
         let arguments =
             [both.view.address, output.address, output.width as u64, both.view.stride() as u64, output.stride() as u64];
+        let grid = [output.rows, output.width.div_ceil(ROW_THREADS)];
         // SAFETY: the input is twice as wide as the output, and has as many rows.
-        unsafe {
-            self.queue.borrow_mut().launch(
-                Kernel::Gate,
-                [output.rows, output.width.div_ceil(ROW_THREADS)],
-                ROW_THREADS,
-                arguments,
-            )
-        };
+        unsafe { self.queue.borrow_mut().launch(Kernel::Gate, grid, ROW_THREADS, &arguments) };
         Ok(())
     }
 
@@ -325,12 +289,12 @@ impl Backend for Cuda {
         step: &Step,
         cache: &mut Cache,
         layer: usize,
-        norms: Option<&HeadNorms<Norm>>,
+        norms: Option<&HeadNorms<Buffer>>,
         qkv: &Activations,
         output: &mut Activations,
     ) -> Result<()> {
-        let output = self.reshape(output, qkv.view.rows, cache.output_width(), Precision::Narrow)?;
-        let norms = norms.map_or([0; 2], |norms| [norms.query.0.address, norms.key.0.address]);
+        let output = self.reshape(output, qkv.view.rows, cache.shape.output_width(), Precision::Narrow)?;
+        let norms = norms.map_or([0; 2], |norms| [norms.query.address, norms.key.address]);
         cache.attend(&mut self.queue.borrow_mut(), step, layer, norms, qkv.view.expect(Precision::Wide), output);
         Ok(())
     }
@@ -356,7 +320,7 @@ impl Backend for Cuda {
         let arguments =
             [input.address, queue.array(rows, output.rows, 0)?, output.address, output.row_bytes() as u64 / 16];
         // SAFETY: the rows exist, and both views have the same row size.
-        unsafe { queue.launch(Kernel::SelectRows, [output.rows, 1], ROW_THREADS, arguments) };
+        unsafe { queue.launch(Kernel::SelectRows, [output.rows, 1], ROW_THREADS, &arguments) };
         Ok(())
     }
 
@@ -370,16 +334,10 @@ impl Backend for Cuda {
 
     fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
         let most_rows = self.most_rows.get().min(Self::LOGIT_ROWS);
-        let output = self.logits.reshape(&self.gpu, input.view.rows, matrix.outputs, Precision::Wide, most_rows)?;
+        let shape = View { width: matrix.outputs, precision: Precision::Wide, ..input.view };
+        let output = self.logits.reshape(&self.gpu, shape, most_rows)?;
         self.multiply(input, matrix, output);
-        self.remotes = self.reporter.report(self.queue.get_mut(), &self.logits, queries)?;
+        self.remotes = self.reporter.report(self.queue.get_mut(), output, queries)?;
         Ok(self.remotes.iter().map(|remote| LogitsRow::remote(remote, &self.logits, self.isa)).collect())
-    }
-}
-
-impl Download for Activations {
-    fn download(&self, row: usize, logits: &mut [f32]) -> Result<()> {
-        tracing::trace!(bytes = size_of_val(logits), "downloaded a whole row");
-        self.buffer().context("there are no logits")?.read(row * self.view.row_bytes(), logits)
     }
 }

@@ -12,14 +12,14 @@ use lru::LruCache;
 use rustc_hash::FxBuildHasher;
 
 use super::cublas::{Blas, Gemm};
-use super::gpu::{Address, Buffer, Gpu, Kernel, Pinned};
+use super::gpu::{Address, Buffer, Gpu, Kernel, KernelLaunch, MAX_ARGUMENTS, Pinned};
 
-const MAX_ARGUMENTS: usize = 10;
+const STAGING_IS_FULL: &str = "the step is larger than was planned for";
 const KEPT_GRAPHS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Launch {
-    Kernel { kernel: Kernel, grid: [u32; 2], threads: u32, arguments: [u64; MAX_ARGUMENTS] },
+    Kernel(KernelLaunch),
     Blas(Gemm),
 }
 
@@ -50,12 +50,8 @@ pub struct Queue {
 impl Staging {
     fn new(gpu: &Arc<Gpu>, array_words: usize, list_words: usize) -> Result<Self> {
         let (middle, words) = (array_words, array_words + list_words);
-        Ok(Self {
-            host: Pinned::zeroed(gpu, words)?,
-            device: Buffer::zeroed(gpu, 4 * words)?,
-            middle,
-            used: middle..middle,
-        })
+        let (host, device) = (Pinned::zeroed(gpu, words)?, Buffer::zeroed(gpu, 4 * words)?);
+        Ok(Self { host, device, middle, used: middle..middle })
     }
 }
 
@@ -91,10 +87,9 @@ impl Queue {
     /// Stages an array, padded to `length` items with `padding`.
     pub fn array<T: Pod>(&mut self, items: &[T], length: usize, padding: T) -> Result<Address> {
         let Staging { host, device, used, .. } = &mut self.staging;
-        let start =
-            used.start.checked_sub(length * size_of::<T>() / 4).context("the step is larger than was planned for")?;
-        let (own, rest) =
-            bytemuck::cast_slice_mut::<u32, T>(&mut host.as_mut_slice()[start..used.start]).split_at_mut(items.len());
+        let start = used.start.checked_sub(length * size_of::<T>() / 4).context(STAGING_IS_FULL)?;
+        let array: &mut [T] = bytemuck::cast_slice_mut(&mut host.as_mut_slice()[start..used.start]);
+        let (own, rest) = array.split_at_mut(items.len());
         own.copy_from_slice(items);
         rest.fill(padding);
         used.start = start;
@@ -105,7 +100,7 @@ impl Queue {
     pub fn list<T: Pod>(&mut self, items: &[T]) -> Result<u32> {
         let Staging { host, middle, used, .. } = &mut self.staging;
         let (words, start): (&[u32], _) = (bytemuck::cast_slice(items), used.end);
-        ensure!(start + words.len() <= host.as_mut_slice().len(), "the step is larger than was planned for");
+        ensure!(start + words.len() <= host.as_mut_slice().len(), STAGING_IS_FULL);
         used.end += words.len();
         host.as_mut_slice()[start..used.end].copy_from_slice(words);
         Ok((start - *middle) as u32)
@@ -118,21 +113,11 @@ impl Queue {
     /// # Safety
     ///
     /// `arguments` must be the kernel's parameters, and their memory must live until the queue has run or been cleared.
-    pub unsafe fn launch<const N: usize>(
-        &mut self,
-        kernel: Kernel,
-        grid: [usize; 2],
-        threads: usize,
-        arguments: [u64; N],
-    ) {
-        let mut padded = [0; MAX_ARGUMENTS];
-        padded[..N].copy_from_slice(&arguments);
-        self.launches.push(Launch::Kernel {
-            kernel,
-            grid: grid.map(|size| size as u32),
-            threads: threads as u32,
-            arguments: padded,
-        });
+    pub unsafe fn launch(&mut self, kernel: Kernel, grid: [usize; 2], threads: usize, arguments: &[u64]) {
+        let (grid, threads) = (grid.map(|size| size as u32), threads as u32);
+        let mut launch = KernelLaunch { kernel, grid, threads, arguments: [0; MAX_ARGUMENTS] };
+        launch.arguments[..arguments.len()].copy_from_slice(arguments);
+        self.launches.push(Launch::Kernel(launch));
     }
 
     /// # Safety
@@ -153,19 +138,16 @@ impl Queue {
 
     fn start(&mut self) -> Result<()> {
         let Self { gpu, blas, launches, staging, graphs } = self;
-        if !staging.used.is_empty() {
+        let Staging { host, device, used, .. } = staging;
+        if used.start < used.end {
             // SAFETY: `run` waits for the stream before anything is staged again.
-            unsafe {
-                staging.device.start_write(4 * staging.used.start, &staging.host.as_mut_slice()[staging.used.clone()])
-            }?;
+            unsafe { device.start_write(4 * used.start, &host.as_mut_slice()[used.clone()]) }?;
         }
         let launch_all = || {
             // SAFETY: those who queued the launches vouched for them.
             launches.iter().try_for_each(|launch| unsafe {
                 match launch {
-                    Launch::Kernel { kernel, grid, threads, arguments } => {
-                        gpu.launch(*kernel, *grid, *threads, arguments)
-                    }
+                    Launch::Kernel(launch) => gpu.launch(launch),
                     Launch::Blas(product) => blas.multiply(product),
                 }
             })

@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::gpu::{Address, Buffer, Gpu};
+use crate::backend::device_logits::Download;
 
 /// Marks a row or a query that only pads a step.
 pub const PADDING: u32 = u32::MAX;
 pub const PADDED_ROWS: [usize; 12] = [16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 1536, 2048];
+pub const MAX_GEMM_ROWS: usize = PADDED_ROWS[PADDED_ROWS.len() - 1];
 
 /// Beyond the largest size, rows are a multiple of it and then one of the sizes.
 pub fn pad_rows(rows: usize) -> usize {
-    let largest = PADDED_ROWS[PADDED_ROWS.len() - 1];
-    let rest = PADDED_ROWS.into_iter().find(|&size| size >= rows % largest).filter(|_| !rows.is_multiple_of(largest));
-    rows / largest * largest + rest.unwrap_or(0)
+    let rest = rows % MAX_GEMM_ROWS;
+    rows - rest + PADDED_ROWS.into_iter().find(|&size| rest > 0 && size >= rest).unwrap_or(0)
 }
 
 pub fn pad_width(width: usize) -> usize {
@@ -61,39 +62,28 @@ impl View {
 /// Keeps a buffer for each width, so that the padding of narrow rows stays zero and no queued address goes stale.
 #[derive(Default)]
 pub struct Activations {
-    buffers: Vec<(usize, Precision, Buffer)>,
+    buffers: Vec<((usize, Precision), Buffer)>,
     pub view: View,
 }
 
 impl Activations {
-    /// A new buffer gets room for `most_rows`, so that only the first step allocates.
-    pub fn reshape(
-        &mut self,
-        gpu: &Arc<Gpu>,
-        rows: usize,
-        width: usize,
-        precision: Precision,
-        most_rows: usize,
-    ) -> Result<View> {
-        let view = View { address: 0, rows, width, precision };
-        let fits = |entry: &&(usize, Precision, Buffer)| {
-            (entry.0, entry.1) == (width, precision) && entry.2.bytes >= rows * view.row_bytes()
+    /// Gives the activations the size and precision of `shape`, whose address is ignored. A new buffer gets room for
+    /// `most_rows`, so that only the first step allocates.
+    pub fn reshape(&mut self, gpu: &Arc<Gpu>, shape: View, most_rows: usize) -> Result<View> {
+        let (layout, bytes) = ((shape.width, shape.precision), shape.rows * shape.row_bytes());
+        let (_, buffer) = match self.buffers.iter().find(|(other, buffer)| *other == layout && buffer.bytes >= bytes) {
+            Some(entry) => entry,
+            None => self.buffers.push_mut((layout, Buffer::zeroed(gpu, bytes.max(most_rows * shape.row_bytes()))?)),
         };
-        let address = match self.buffers.iter().find(fits) {
-            Some((_, _, buffer)) => buffer.address,
-            None => {
-                self.buffers
-                    .push_mut((width, precision, Buffer::zeroed(gpu, rows.max(most_rows) * view.row_bytes())?))
-                    .2
-                    .address
-            }
-        };
-        self.view = View { address, ..view };
+        self.view = View { address: buffer.address, ..shape };
         Ok(self.view)
     }
+}
 
-    /// The buffer behind the view.
-    pub fn buffer(&self) -> Option<&Buffer> {
-        self.buffers.iter().map(|(_, _, buffer)| buffer).find(|buffer| buffer.address == self.view.address)
+impl Download for Activations {
+    fn download(&self, row: usize, logits: &mut [f32]) -> Result<()> {
+        tracing::trace!(bytes = size_of_val(logits), "downloaded a whole row");
+        let current = self.buffers.iter().map(|(_, buffer)| buffer).find(|buffer| buffer.address == self.view.address);
+        current.context("there are no logits")?.read(row * self.view.row_bytes(), logits)
     }
 }

@@ -45,14 +45,9 @@ pub fn check_reports<B: Backend>(cuda: &mut B, seed: u64, width: usize) -> Resul
     let (norm, head) = (cuda.load_norm(&random.tensor(&[16]), 1e-5)?, cuda.load_head(&random.tensor(&[width, 16]))?);
     let [mut residual, mut normed] = Default::default();
     let (known, temperature) = (width - 7, 1.5);
-    let needs = |row| LogitsHints {
-        known,
-        temperature,
-        mass: true,
-        noise: Some(Noise::new(seed.into(), row, 0)),
-        named: vec![1, 5],
-    };
-    let queries = [0, 3].map(|row| Query { row, needs: needs(row) });
+    let hints = LogitsHints { known, temperature, mass: true, noise: None, named: vec![1, 5] };
+    let noise = |row| Some(Noise::new(seed.into(), row, 0));
+    let queries = [0, 3].map(|row| Query { row, needs: LogitsHints { noise: noise(row), ..hints.clone() } });
     // The same buffers make the same launches, so the rows that are checked come from a graph.
     let mut prepare = |cuda: &B, tokens: [u32; 4], normed: &mut _| {
         cuda.embed(&table, &tokens, &mut residual)?;
@@ -67,10 +62,8 @@ pub fn check_reports<B: Backend>(cuda: &mut B, seed: u64, width: usize) -> Resul
         let reported = remote.shortlist(1, 1).context("a logit is not finite")?.candidates;
         let (best, named) = (reported[0].logit, [1, 5].map(|id| remote.logit(id)));
         let host = remote.with_logits(remote.whole());
-        ensure!(
-            host.shortlist(reported.len(), reported.len()).is_some_and(|list| list.candidates == reported),
-            "in the best tokens"
-        );
+        let expected = host.shortlist(reported.len(), reported.len());
+        ensure!(expected.is_some_and(|list| list.candidates == reported), "in the best tokens");
         ensure!(named == [1, 5].map(|id| host.logit(id)), "in the named logits");
         let (ours, theirs) = (remote.summary(best), host.summary(best));
         let mass = host.with_logits(&host.whole()[..known]).mass(best, temperature as f32, f32::MIN);

@@ -26,11 +26,9 @@ fn backend(shape: &AttentionShape, format: HalfType, method: GemmProvider) -> Cu
 
 fn backend_with(shape: &AttentionShape, delta: &DeltaShape, format: HalfType, method: GemmProvider) -> Cuda {
     let device = Device::new_cuda(0).unwrap();
-    let gpu = Gpu::open(
-        device.as_cuda_device().unwrap().cuda_stream().context(),
-        &gpu::compile(&macros(shape, delta, format)).unwrap(),
-    );
-    Cuda::new(&Arc::new(gpu.unwrap()), format, Isa::detect().unwrap(), Some(method), true).unwrap()
+    let ptx = gpu::compile(&macros(shape, delta, format)).unwrap();
+    let gpu = Gpu::open(device.as_cuda_device().unwrap().cuda_stream().context(), ptx, format).unwrap();
+    Cuda::new(&gpu, Isa::detect().unwrap(), Some(method), true).unwrap()
 }
 
 #[test]
@@ -103,8 +101,8 @@ fn reports_agree_with_whole_rows() {
 fn no_kernel_spills_registers() {
     let folder = tempfile::tempdir().unwrap();
     for ((shape, format), delta) in shapes().zip(DELTA_SHAPES.iter().cycle()) {
-        std::fs::write(folder.path().join("kernels.ptx"), gpu::compile(&macros(&shape, delta, format)).unwrap())
-            .unwrap();
+        let ptx = gpu::compile(&macros(&shape, delta, format)).unwrap();
+        std::fs::write(folder.path().join("kernels.ptx"), ptx.to_src()).unwrap();
         for card in ["sm_80", "sm_90"] {
             let output = Command::new("ptxas").args(["-v", "-arch", card, "kernels.ptx"]).current_dir(&folder).output();
             let report = String::from_utf8(output.expect("the toolkit's ptxas is on the PATH").stderr).unwrap();

@@ -77,9 +77,8 @@ impl QuantizedRows {
         let (scheme, padded) = (&self.scheme, self.padded_columns());
         let table: Vec<f32> = (0..1 << scheme.bits).map(|code: usize| scheme.values.of(code as u8)).collect();
         let mut weights = Vec::with_capacity(self.rows() * self.columns);
-        for (group, (codes, &[group_scale, group_offset])) in
-            self.codes.chunks(scheme.group).zip(&self.integers).enumerate()
-        {
+        for (group, codes) in self.codes.chunks(scheme.group).enumerate() {
+            let [group_scale, group_offset] = self.integers[group];
             let [scale, offset] = self.floats[group * scheme.group / scheme.block];
             let scale = scheme.group_scale.map_or(scale, |own| scale * (f32::from(group_scale) - f32::from(own.zero)));
             let (zero_point, offset) = match scheme.offset {

@@ -78,9 +78,8 @@ impl Batch {
         let context = pieces.iter().map(|piece| piece.context).max().unwrap_or(0);
         let (mut slots, mut mask) = (Vec::new(), Vec::new());
         for piece in pieces {
-            slots.extend(
-                (0..context).map(|at| if at < piece.context { slot(piece.pages, at) as u32 } else { u32::MAX }),
-            );
+            slots.extend((0..piece.context).map(|at| slot(piece.pages, at) as u32));
+            slots.extend((piece.context..context).map(|_| u32::MAX));
             for position in piece.context - length..piece.context {
                 mask.extend((0..context).map(|at| if at <= position { 0.0 } else { MASKED }));
             }
@@ -169,11 +168,8 @@ impl Step {
         let values = heads.narrow(1, query_heads + kv_heads, kv_heads)?;
         let tables = &cache.layers[layer];
         for (table, rows) in tables.iter().zip([keys, values]) {
-            scatter_rows(
-                table,
-                &self.scatter_ids,
-                &rows.to_dtype(table.dtype())?.contiguous()?.flatten_from(D::Minus2)?,
-            )?;
+            let rows = rows.to_dtype(table.dtype())?.contiguous()?.flatten_from(D::Minus2)?;
+            scatter_rows(table, &self.scatter_ids, &rows)?;
         }
         let queries = (queries / (head_size as f64).sqrt())?;
         let outputs = self.batches.iter().map(|batch| batch.attend(&queries, tables, &cache.shape));
@@ -191,10 +187,9 @@ impl Step {
         let (size, turned) = (heads.dim(2)?, 2 * self.cosines.dim(1)?);
         let first = heads.narrow(2, 0, turned)?.contiguous()?.unsqueeze(0)?;
         let first = candle_nn::rotary_emb::rope_thd(&first, &self.cosines, &self.sines)?.squeeze(0)?;
-        Ok(if turned == size {
-            first
-        } else {
-            Tensor::cat(&[first, heads.narrow(2, turned, size - turned)?.contiguous()?], 2)?
-        })
+        if turned == size {
+            return Ok(first);
+        }
+        Ok(Tensor::cat(&[first, heads.narrow(2, turned, size - turned)?.contiguous()?], 2)?)
     }
 }

@@ -76,23 +76,19 @@ impl Portable {
         Self { device, dtype, isa, logits: Vec::new() }
     }
 
-    /// On Metal, candle rounds the buffer of each result up to a power of two.
-    fn rounding(&self) -> usize {
-        if self.device.is_metal() { 2 } else { 1 }
-    }
-
     fn load(&self, parts: &[StoredLinear], dtype: DType) -> Result<Matrix> {
         let join = |parts: Vec<&Stored>, dtype| {
-            anyhow::Ok(Tensor::cat(&parts.iter().map(|part| part.read(dtype)).collect::<Result<Vec<_>>>()?, 0)?)
+            let tensors = parts.iter().map(|part| part.read(dtype)).collect::<Result<Vec<_>>>()?;
+            anyhow::Ok(Tensor::cat(&tensors, 0)?.to_device(&self.device)?)
         };
         let weights: Vec<_> = parts.iter().map(|part| &part.weight).collect();
         let weight = if q8::is_uniform(weights.iter().copied()) {
             Weight::Quantized(self.load_q8_0(&weights)?)
         } else {
-            Weight::Plain(join(weights, dtype)?.to_device(&self.device)?)
+            Weight::Plain(join(weights, dtype)?)
         };
         let biases: Vec<_> = parts.iter().flat_map(|part| &part.bias).collect();
-        let bias = if biases.is_empty() { None } else { Some(join(biases, DType::F32)?.to_device(&self.device)?) };
+        let bias = (!biases.is_empty()).then(|| join(biases, DType::F32)).transpose()?;
         Ok(Matrix { weight, inputs: parts[0].weight.columns(), bias })
     }
 
@@ -134,10 +130,6 @@ impl Backend for Portable {
         self.load(parts, self.dtype)
     }
 
-    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Matrix> {
-        self.load_linear(&[gate.clone(), up.clone()])
-    }
-
     /// In f32 whatever the dtype, because candle's matmul returns its operands' type and 16-bit logits tie.
     fn load_head(&self, weight: &Stored) -> Result<Matrix> {
         self.load(&[weight.into()], DType::F32)
@@ -164,7 +156,9 @@ impl Backend for Portable {
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
-        self.rounding() * gated_delta::state_values(shape) * size_of::<f32>()
+        // On Metal, candle rounds the buffer of each result up to a power of two.
+        let rounding = if self.device.is_metal() { 2 } else { 1 };
+        rounding * gated_delta::state_values(shape) * size_of::<f32>()
     }
 
     fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<gated_delta::States> {
