@@ -50,7 +50,7 @@ pub fn limit_fragmentation() {
 }
 
 /// Returns whether the thread is still within its limit.
-fn count(bytes: isize) -> bool {
+fn track(bytes: isize) -> bool {
     NET_BYTES.set(NET_BYTES.get().wrapping_add(bytes));
     NET_BYTES.get() <= LIMIT.get()
 }
@@ -59,32 +59,32 @@ fn block_bytes(layout: Layout) -> isize {
     (layout.size() as isize).wrapping_add_unsigned(BLOCK_OVERHEAD)
 }
 
-struct Counting;
+struct CountingAllocator;
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 // SAFETY: every call either goes to the system's allocator unchanged or returns null, which any allocation may. The
 // counters have no destructor and allocate nothing.
-unsafe impl GlobalAlloc for Counting {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's contract is the same as that of `System`.
-        if count(block_bytes(layout)) { unsafe { System.alloc(layout) } } else { std::ptr::null_mut() }
+        if track(block_bytes(layout)) { unsafe { System.alloc(layout) } } else { std::ptr::null_mut() }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as in `alloc`.
-        if count(block_bytes(layout)) { unsafe { System.alloc_zeroed(layout) } } else { std::ptr::null_mut() }
+        if track(block_bytes(layout)) { unsafe { System.alloc_zeroed(layout) } } else { std::ptr::null_mut() }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        let is_allowed = count(size as isize - layout.size() as isize);
+        let is_allowed = track(size as isize - layout.size() as isize);
         // SAFETY: as in `alloc`, and the block came from `System`.
         if is_allowed { unsafe { System.realloc(block, layout, size) } } else { std::ptr::null_mut() }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        count(-block_bytes(layout));
+        track(-block_bytes(layout));
         // SAFETY: as in `realloc`.
         unsafe { System.dealloc(block, layout) }
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::memory_limit::{Limit, Scope};
 
 /// The files of one version of control groups.
-struct Layout {
+struct CgroupFiles {
     controller: &'static str,
     limits: &'static [&'static str],
     usage: &'static str,
@@ -14,14 +14,14 @@ struct Layout {
     reclaimable: &'static [&'static str],
 }
 
-const V1: Layout = Layout {
+const V1: CgroupFiles = CgroupFiles {
     controller: "memory",
     limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
     reclaimable: &["total_active_file", "total_inactive_file"],
 };
 /// Above `memory.high`, the kernel slows a group down to a crawl.
-const V2: Layout = Layout {
+const V2: CgroupFiles = CgroupFiles {
     controller: "",
     limits: &["memory.max", "memory.high"],
     usage: "memory.current",
@@ -34,16 +34,16 @@ pub fn limits(root: &Path) -> Vec<Limit> {
     let groups = std::fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut limits = Vec::new();
     for (controllers, group) in groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
-        for layout in [V1, V2].iter().filter(|layout| controllers.split(',').any(|name| name == layout.controller)) {
+        for files in [V1, V2].iter().filter(|files| controllers.split(',').any(|name| name == files.controller)) {
             // Where a container has its own group mounted as the root, only the last of these exists.
-            let mount = root.join("sys/fs/cgroup").join(layout.controller);
-            limits.extend(Path::new(group).ancestors().filter_map(|group| layout.read(mount.join(group))));
+            let mount = root.join("sys/fs/cgroup").join(files.controller);
+            limits.extend(Path::new(group).ancestors().filter_map(|group| files.read(mount.join(group))));
         }
     }
     limits
 }
 
-impl Layout {
+impl CgroupFiles {
     fn read(&self, folder: PathBuf) -> Option<Limit> {
         let text = |file: &str| std::fs::read_to_string(folder.join(file)).unwrap_or_default();
         let (number, stat) = (|file: &str| text(file).trim().parse::<usize>().ok(), text("memory.stat"));
@@ -54,8 +54,8 @@ impl Layout {
         let reclaimable = self.reclaimable.iter().filter_map(|key| value(key)).reduce(|sum, bytes| sum + bytes);
         // Some sandboxes have no statistics, and their usage may be all file cache.
         let used = number(self.usage).zip(reclaimable).map_or(0, |(usage, cache)| usage.saturating_sub(cache));
-        let found = folder.metadata().ok()?;
-        Some(Limit { scope: Scope::Cgroup((found.dev(), found.ino())), total, used })
+        let metadata = folder.metadata().ok()?;
+        Some(Limit { scope: Scope::Cgroup((metadata.dev(), metadata.ino())), total, used })
     }
 }
 
@@ -97,7 +97,7 @@ mod tests {
     }
 
     #[test]
-    fn a_group_is_known_by_its_folder_and_not_by_its_path() {
+    fn a_cgroup_is_identified_by_its_inode_and_not_by_its_path() {
         let root = tempfile::tempdir().unwrap();
         let [own, moved] = ["own", "moved"].map(|name| root.path().join(name));
         let create = || {

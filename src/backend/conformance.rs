@@ -35,22 +35,22 @@ pub fn portable(isa: Isa) -> Portable {
 }
 
 /// The tolerance is a share of the largest expected value, by the rounding of the format.
-pub fn assert_agree(format: HalfType, actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Result<()> {
+pub fn assert_agree(half_type: HalfType, actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Result<()> {
     let (actual, expected) = (actual.concat(), expected.concat());
-    let share = if format == HalfType::Bf16 { 0.03 } else { 0.004 };
-    let tolerance = share * expected.iter().fold(1f32, |largest, value| largest.max(value.abs()));
-    let wrong = actual.iter().zip(&expected).find(|(a, b)| a.is_nan() || (*a - *b).abs() > tolerance);
-    let agree = actual.len() == expected.len() && wrong.is_none();
-    ensure!(agree, "in {format:?}, a value and its reference are {wrong:?}");
+    let fraction = if half_type == HalfType::Bf16 { 0.03 } else { 0.004 };
+    let tolerance = fraction * expected.iter().fold(1f32, |max, value| max.max(value.abs()));
+    let mismatch = actual.iter().zip(&expected).find(|(a, b)| a.is_nan() || (*a - *b).abs() > tolerance);
+    let agree = actual.len() == expected.len() && mismatch.is_none();
+    ensure!(agree, "in {half_type:?}, a value and its reference are {mismatch:?}");
     Ok(())
 }
 
 /// Reads rows through the trait, by a head that picks up to 256 evenly spread columns.
-fn read<B: Backend>(backend: &mut B, rows: &B::Activations, count: usize, width: usize) -> Result<Table> {
+fn read_activations<B: Backend>(backend: &mut B, rows: &B::Activations, count: usize, width: usize) -> Result<Table> {
     let columns: Vec<usize> = (0..width).step_by(width.div_ceil(256) | 1).collect();
-    let picks: Vec<f32> =
+    let one_hot: Vec<f32> =
         columns.iter().flat_map(|&column| (0..width).map(move |at| f32::from(at == column))).collect();
-    let head = backend.load_head(&Stored::from_values(&picks, &[columns.len(), width]))?;
+    let head = backend.load_head(&Stored::from_values(&one_hot, &[columns.len(), width]))?;
     let (mut table, mut selected) = (Table::new(), B::Activations::default());
     for batch in (0..count as u32).collect::<Vec<_>>().chunks(B::LOGIT_ROWS) {
         backend.select(rows, batch, &mut selected)?;
@@ -65,7 +65,7 @@ fn read<B: Backend>(backend: &mut B, rows: &B::Activations, count: usize, width:
 pub fn mlp<B: Backend>(
     backend: &mut B,
     seed: u64,
-    [hidden, inner, extra]: [usize; 3],
+    [hidden, ffn, extra]: [usize; 3],
     tokens: &[u32],
     encodings: &[Encoding],
 ) -> Result<Table> {
@@ -77,16 +77,16 @@ pub fn mlp<B: Backend>(
         StoredLinear { weight, bias: seed.is_multiple_of(2).then(|| random.tensor(&[outputs])) }
     };
     let table = backend.load_embedding(&layer(40, hidden).weight)?;
-    let gated = backend.load_gated(&layer(inner, hidden), &layer(inner, hidden))?;
-    let down = backend.load_linear(&[layer(extra, inner), layer(3, inner), layer(hidden - extra - 3, inner)])?;
+    let gated = backend.load_gated(&layer(ffn, hidden), &layer(ffn, hidden))?;
+    let down = backend.load_linear(&[layer(extra, ffn), layer(3, ffn), layer(hidden - extra - 3, ffn)])?;
     let norm = backend.load_norm(&random.tensor(&[hidden]), 1e-5)?;
-    let [mut residual, mut normed, mut wide, mut update] = Default::default();
+    let [mut residual, mut normed, mut intermediate, mut update] = Default::default();
     backend.embed(&table, tokens, &mut residual)?;
     backend.add_norm(&mut residual, None, &norm, &mut normed)?;
-    backend.gated_linear(&normed, &gated, &mut wide)?;
-    backend.linear(&wide, &down, &mut update)?;
+    backend.gated_linear(&normed, &gated, &mut intermediate)?;
+    backend.linear(&intermediate, &down, &mut update)?;
     backend.add_norm(&mut residual, Some(&update), &norm, &mut normed)?;
-    read(backend, &normed, tokens.len(), hidden)
+    read_activations(backend, &normed, tokens.len(), hidden)
 }
 
 /// The made-up tokens of a sequence at these positions. Their ids are below 97.
@@ -113,8 +113,8 @@ pub fn attend<B: Backend>(
     let norms = Some(HeadNorms { query: norm()?, key: norm()? }).filter(|_| seed.is_multiple_of(2));
     let rotary = Rotary { frequencies: (0..pairs).map(|pair| 0.7f32.powi(pair as i32)).collect(), scale: 1.0 };
     let context = lengths.iter().copied().max().unwrap_or(0);
-    let pages_each = context.div_ceil(PAGE_TOKENS);
-    let mut pages: Vec<PageId> = (0..(pages_each * lengths.len()) as PageId).collect();
+    let max_pages = context.div_ceil(PAGE_TOKENS);
+    let mut pages: Vec<PageId> = (0..(max_pages * lengths.len()) as PageId).collect();
     pages.shuffle(&mut random.0);
     let capacity =
         Capacity { pages: pages.len(), states: 0, tokens: lengths.iter().sum(), sequences: lengths.len(), context };
@@ -123,14 +123,14 @@ pub fn attend<B: Backend>(
     let [mut qkv, mut output] = Default::default();
     for start in (0..context).step_by(chunk) {
         let (mut plan, mut owners) = (Plan::default(), Vec::new());
-        for (sequence, pages) in pages.chunks(pages_each).enumerate().filter(|(index, _)| start < lengths[*index]) {
+        for (sequence, pages) in pages.chunks(max_pages).enumerate().filter(|(index, _)| start < lengths[*index]) {
             plan.push_span(&token_ids(sequence, start..lengths[sequence].min(start + chunk)), start, pages, 0);
             owners.resize(plan.tokens.len(), sequence);
         }
         let step = backend.begin(&plan, &rotary, &mut cache)?;
         backend.embed(&table, &plan.tokens, &mut qkv)?;
         backend.attention(&step, &mut cache, 1, norms.as_ref(), &qkv, &mut output)?;
-        let rows = read(backend, &output, owners.len(), shape.output_width())?;
+        let rows = read_activations(backend, &output, owners.len(), shape.output_width())?;
         rows.into_iter().zip(owners).for_each(|(row, owner)| results[owner].push(row));
     }
     Ok(results.concat())
@@ -157,20 +157,20 @@ pub fn recur<B: Backend>(
     };
     let (weights, mut states) = (backend.load_delta(&shape, &stored)?, backend.new_states(&shape, 2 * lengths.len())?);
     let mut results = vec![Table::new(); lengths.len()];
-    let mut places: Vec<_> = (0..lengths.len() as StateId).map(|sequence| [2 * sequence, 2 * sequence + 1]).collect();
+    let mut slots: Vec<_> = (0..lengths.len() as StateId).map(|sequence| [2 * sequence, 2 * sequence + 1]).collect();
     let [mut input, mut output] = Default::default();
-    for goes_back in [true, false].into_iter().cycle() {
+    for rolls_back in [true, false].into_iter().cycle() {
         let (mut plan, mut owners) = (Plan::default(), Vec::new());
         for (sequence, &length) in lengths.iter().enumerate() {
-            let (start, [own, spare]) = (results[sequence].len(), places[sequence]);
+            let (start, [own, spare]) = (results[sequence].len(), slots[sequence]);
             let tokens = token_ids(sequence, start..length.min(start + chunk));
             let Some(before_last) = tokens.len().checked_sub(1) else { continue };
             let saves = [(before_last, spare), (tokens.len(), own)].into_iter().filter(|save| save.0 > 0).collect();
             plan.push_span(&tokens, 0, &vec![0; tokens.len()], 0).recurrence =
                 Recurrence { from: (start > 0).then_some(own), saves };
             owners.resize(plan.tokens.len(), Some(sequence));
-            if goes_back && before_last > 0 {
-                (places[sequence], owners[plan.tokens.len() - 1]) = ([spare, own], None);
+            if rolls_back && before_last > 0 {
+                (slots[sequence], owners[plan.tokens.len() - 1]) = ([spare, own], None);
             }
         }
         if owners.is_empty() {
@@ -179,7 +179,7 @@ pub fn recur<B: Backend>(
         backend.begin_recurrences(&plan, &mut states)?;
         backend.embed(&table, &plan.tokens, &mut input)?;
         backend.gated_delta(&mut states, 1, &weights, &input, &mut output)?;
-        let rows = read(backend, &output, owners.len(), shape.output_width())?;
+        let rows = read_activations(backend, &output, owners.len(), shape.output_width())?;
         let kept = rows.into_iter().zip(owners).filter_map(|(row, owner)| Some((row, owner?)));
         kept.for_each(|(row, owner)| results[owner].push(row));
     }

@@ -8,8 +8,8 @@ pub use candle_core::Device;
 use candle_core::{DType, Tensor};
 use serde::Deserialize;
 
-use super::host::free_host_memory;
-pub use super::host::total_host_memory;
+use super::host_memory::free_host_memory;
+pub use super::host_memory::total_host_memory;
 pub use super::reservations::Reservations;
 use super::{AttentionShape, Backend, DeltaShape, HalfType, Isa};
 
@@ -114,11 +114,11 @@ pub fn open_tuned_gpu(
     device: &Device,
     shape: &AttentionShape,
     delta: Option<&DeltaShape>,
-    format: HalfType,
+    half_type: HalfType,
     isa: Isa,
 ) -> Option<impl Backend + use<>> {
     #[cfg(feature = "cuda")]
-    return super::cuda::Cuda::open(device, shape, delta, format, isa)
+    return super::cuda::Cuda::open(device, shape, delta, half_type, isa)
         .inspect_err(|why| tracing::warn!("the portable back end serves in place of the tuned CUDA kernels: {why:#}"))
         .ok();
     #[cfg(not(feature = "cuda"))]
@@ -148,7 +148,9 @@ impl MemoryBudget {
     /// The bytes that we can still allocate.
     pub fn left(&self) -> Result<usize> {
         Ok(match gpu_memory(&self.device)?.zip(self.gpu) {
-            Some(((free, _), (share, free_before))) => free.min(share.saturating_sub(free_before.saturating_sub(free))),
+            Some(((free, _), (allowance, free_before))) => {
+                free.min(allowance.saturating_sub(free_before.saturating_sub(free)))
+            }
             None => free_host_memory(),
         })
     }

@@ -23,39 +23,39 @@ pub struct Contenders {
 }
 
 #[derive(Clone)]
-pub struct Remote {
+pub struct DeviceLogits {
     pub row: usize,
-    pub width: usize,
+    pub vocab_size: usize,
     /// It holds NaN or plus infinity.
-    pub is_broken: bool,
+    pub is_invalid: bool,
     /// The best tokens in order, and whether they are all that are finite.
-    pub list: Vec<Candidate>,
-    pub is_whole: bool,
-    pub best: f32,
-    /// With `gap = logit - best`, the sums of `e^gap` and of `gap * e^gap`.
+    pub shortlist: Vec<Candidate>,
+    pub is_complete: bool,
+    pub max_logit: f32,
+    /// With `gap = logit - max_logit`, the sums of `e^gap` and of `gap * e^gap`.
     pub exp_sums: (f64, f64),
     /// That of `tempered_mass` and `contenders`.
     pub temperature: f64,
     pub tempered_mass: Option<f64>,
     pub contenders: Option<Contenders>,
-    pub named: Vec<Candidate>,
+    pub requested: Vec<Candidate>,
     /// The logits, and what went wrong if they are only zeros.
-    pub whole: OnceLock<(Vec<f32>, Option<String>)>,
+    pub downloaded: OnceLock<(Vec<f32>, Option<String>)>,
 }
 
-impl Remote {
+impl DeviceLogits {
     pub fn fetch(&self, source: &dyn Download) -> &[f32] {
         let download = || {
-            let mut logits = vec![0.0; self.width];
-            let fault = source.download(self.row, &mut logits).err().map(|error| format!("{error:#}"));
-            (logits, fault)
+            let mut logits = vec![0.0; self.vocab_size];
+            let error = source.download(self.row, &mut logits).err().map(|error| format!("{error:#}"));
+            (logits, error)
         };
-        &self.whole.get_or_init(download).0
+        &self.downloaded.get_or_init(download).0
     }
 
-    pub fn reported_logit(&self, id: u32) -> Option<f32> {
+    pub fn known_logit(&self, id: u32) -> Option<f32> {
         let contenders = self.contenders.iter().flat_map(|contenders| &contenders.candidates);
-        let mut reported = self.named.iter().chain(contenders).chain(&self.list);
-        reported.find(|candidate| candidate.id == id).map(|candidate| candidate.logit)
+        let mut known = self.requested.iter().chain(contenders).chain(&self.shortlist);
+        known.find(|candidate| candidate.id == id).map(|candidate| candidate.logit)
     }
 }

@@ -1,6 +1,6 @@
 //! A row of logits, and the reductions that spare the sampling pipeline from reading all of it.
 
-use super::device_logits::{Contenders, Download, Remote};
+use super::device_logits::{Contenders, DeviceLogits, Download};
 use super::{Candidate, Isa, Noise, reduce};
 
 /// The most ids that [`LogitsHints`] may name.
@@ -54,21 +54,21 @@ pub struct Summary {
 #[derive(Clone, Copy)]
 enum Source<'a> {
     Host(&'a [f32]),
-    Device(&'a Remote, &'a dyn Download),
+    Device(&'a DeviceLogits, &'a dyn Download),
 }
 
 /// A copy of a row that outlives its step, and gives the same bits.
 pub struct OwnedLogitsRow {
     logits: Vec<f32>,
     /// What a device reported, whose sums may round differently from the host's.
-    report: Option<Remote>,
+    device_logits: Option<DeviceLogits>,
     isa: Isa,
 }
 
 impl OwnedLogitsRow {
     pub fn row(&self) -> LogitsRow<'_> {
-        match &self.report {
-            Some(report) => LogitsRow::remote(report, self, self.isa),
+        match &self.device_logits {
+            Some(device_logits) => LogitsRow::on_device(device_logits, self, self.isa),
             None => LogitsRow::new(&self.logits, self.isa),
         }
     }
@@ -91,8 +91,8 @@ impl<'a> LogitsRow<'a> {
         Self { source: Source::Host(logits), isa }
     }
 
-    pub fn remote(remote: &'a Remote, source: &'a dyn Download, isa: Isa) -> Self {
-        Self { source: Source::Device(remote, source), isa }
+    pub fn on_device(device: &'a DeviceLogits, source: &'a dyn Download, isa: Isa) -> Self {
+        Self { source: Source::Device(device, source), isa }
     }
 
     /// Another row that is reduced by the same kernels.
@@ -102,14 +102,15 @@ impl<'a> LogitsRow<'a> {
 
     /// Downloads the row if it is on a device.
     pub fn to_owned_row(self) -> OwnedLogitsRow {
-        let (logits, report) = (self.whole(), self.report().cloned());
-        OwnedLogitsRow { logits: if report.is_some() { Vec::new() } else { logits.to_vec() }, report, isa: self.isa }
+        let (logits, device_logits) = (self.whole(), self.device_logits().cloned());
+        let logits = if device_logits.is_some() { Vec::new() } else { logits.to_vec() };
+        OwnedLogitsRow { logits, device_logits, isa: self.isa }
     }
 
-    fn report(&self) -> Option<&'a Remote> {
+    fn device_logits(&self) -> Option<&'a DeviceLogits> {
         match self.source {
             Source::Host(_) => None,
-            Source::Device(remote, _) => Some(remote),
+            Source::Device(device, _) => Some(device),
         }
     }
 
@@ -117,56 +118,56 @@ impl<'a> LogitsRow<'a> {
     pub fn whole(&self) -> &'a [f32] {
         match self.source {
             Source::Host(logits) => logits,
-            Source::Device(remote, source) => remote.fetch(source),
+            Source::Device(device, source) => device.fetch(source),
         }
     }
 
     /// Why a download failed. Whatever was computed from the row is then worthless.
     pub fn fault(&self) -> Option<&'a str> {
-        self.report()?.whole.get()?.1.as_deref()
+        self.device_logits()?.downloaded.get()?.1.as_deref()
     }
 
     pub fn logit(&self, id: u32) -> f32 {
-        self.report().and_then(|remote| remote.reported_logit(id)).unwrap_or_else(|| self.whole()[id as usize])
+        self.device_logits().and_then(|device| device.known_logit(id)).unwrap_or_else(|| self.whole()[id as usize])
     }
 
-    /// At least the best `needed` tokens, and about `wished`. `None` if the row holds NaN or plus infinity.
-    pub fn shortlist(&self, needed: usize, wished: usize) -> Option<Shortlist> {
-        match self.report() {
-            Some(remote) if remote.is_broken => None,
-            Some(remote) if remote.is_whole || remote.list.len() >= needed.max(1) => {
-                Some(Shortlist { candidates: remote.list.clone(), is_whole: remote.is_whole })
+    /// At least the best `min_count` tokens, and about `preferred_count`. `None` if the row holds NaN or plus infinity.
+    pub fn shortlist(&self, min_count: usize, preferred_count: usize) -> Option<Shortlist> {
+        match self.device_logits() {
+            Some(device) if device.is_invalid => None,
+            Some(device) if device.is_complete || device.shortlist.len() >= min_count.max(1) => {
+                Some(Shortlist { candidates: device.shortlist.clone(), is_whole: device.is_complete })
             }
             _ => {
-                let width = needed.max(wished).max(1);
-                let candidates = reduce::shortlist(self.isa, self.whole(), width)?;
-                Some(Shortlist { is_whole: candidates.len() < width, candidates })
+                let count = min_count.max(preferred_count).max(1);
+                let candidates = reduce::shortlist(self.isa, self.whole(), count)?;
+                Some(Shortlist { is_whole: candidates.len() < count, candidates })
             }
         }
     }
 
-    /// `best` is the row's largest logit.
-    pub fn summary(&self, best: f32) -> Summary {
-        let on_host = || reduce::exp_sums(self.isa, self.whole(), best, 1.0, f32::MIN);
-        let (mass, weighted_gap) = self.report().map_or_else(on_host, |remote| remote.exp_sums);
-        Summary { log_sum_exp: f64::from(best) + mass.ln(), entropy: mass.ln() - weighted_gap / mass }
+    /// `max_logit` is the row's largest logit.
+    pub fn summary(&self, max_logit: f32) -> Summary {
+        let on_host = || reduce::exp_sums(self.isa, self.whole(), max_logit, 1.0, f32::MIN);
+        let (mass, weighted_gap) = self.device_logits().map_or_else(on_host, |device| device.exp_sums);
+        Summary { log_sum_exp: f64::from(max_logit) + mass.ln(), entropy: mass.ln() - weighted_gap / mass }
     }
 
-    /// The sum of `exp((logit - best) / temperature)` over the logits that reach `floor`.
-    pub fn mass(&self, best: f32, temperature: f32, floor: f32) -> f64 {
-        reduce::exp_sums(self.isa, self.whole(), best, temperature.recip(), floor).0
+    /// The sum of `exp((logit - max_logit) / temperature)` over the logits that reach `min_logit`.
+    pub fn mass(&self, max_logit: f32, temperature: f32, min_logit: f32) -> f64 {
+        reduce::exp_sums(self.isa, self.whole(), max_logit, temperature.recip(), min_logit).0
     }
 
     /// That sum over the known ids, if the device has made it.
-    pub fn prepared_mass(&self, best: f32, temperature: f64) -> Option<f64> {
-        let remote = self.report().filter(|remote| remote.temperature == temperature)?;
+    pub fn prepared_mass(&self, max_logit: f32, temperature: f64) -> Option<f64> {
+        let device = self.device_logits().filter(|device| device.temperature == temperature)?;
         // The device measured from the best of the whole row, which may be an unknown id. From too far, its terms
         // underflowed.
-        let lead = (f64::from(remote.best) - f64::from(best)) / temperature;
-        remote.tempered_mass.filter(|_| lead < 30.0).map(|mass| mass * lead.exp())
+        let shift = (f64::from(device.max_logit) - f64::from(max_logit)) / temperature;
+        device.tempered_mass.filter(|_| shift < 30.0).map(|mass| mass * shift.exp())
     }
 
     pub fn contenders(&self, temperature: f64) -> Option<&'a Contenders> {
-        self.report().filter(|remote| remote.temperature == temperature)?.contenders.as_ref()
+        self.device_logits().filter(|device| device.temperature == temperature)?.contenders.as_ref()
     }
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 
-use super::host;
+use super::host_memory;
 use super::memory_limit::{CgroupId, Limit, Scope};
 
 const VERSION: u32 = 1;
@@ -31,17 +31,17 @@ struct Record {
 
 impl Record {
     /// The bytes that are still to be taken, given the process's resident bytes if we can see them.
-    fn untouched(&self, resident: Option<usize>) -> usize {
+    fn pending_bytes(&self, resident: Option<usize>) -> usize {
         self.bytes.saturating_sub(resident.map_or(0, |now| now.saturating_sub(self.resident)))
     }
 
     fn resident_now(&self) -> Option<usize> {
         // In another container, the same number is another process.
         let is_same = |process: &Process| self.pid != std::process::id() && process.start_time() == self.start_time;
-        inspect(self.pid, |process| is_same(process).then(|| process.memory() as usize))
+        with_process(self.pid, |process| is_same(process).then(|| process.memory() as usize))
     }
 
-    fn is_under(&self, limit: &Limit) -> bool {
+    fn counts_against(&self, limit: &Limit) -> bool {
         match &limit.scope {
             Scope::Machine => true,
             Scope::Cgroup(id) => self.cgroups.contains(id),
@@ -63,16 +63,16 @@ impl Reservations {
     /// The host's free bytes that no other server has reserved.
     pub fn unreserved(&self) -> usize {
         let records = self.folder.iter().flat_map(|(folder, _)| live_records(folder));
-        let records: Vec<_> = records.map(|record| (record.untouched(record.resident_now()), record)).collect();
-        unreserved(&host::limits(), &records)
+        let records: Vec<_> = records.map(|record| (record.pending_bytes(record.resident_now()), record)).collect();
+        unreserved(&host_memory::limits(), &records)
     }
 
     /// Reserves `bytes` beyond what this process has now, until it ends.
     pub fn reserve(self, bytes: usize) -> Result<()> {
         let ((folder, _lock), pid) = (self.folder?, std::process::id());
-        let own = inspect(pid, |process| Some((process.start_time(), process.memory() as usize)));
+        let own = with_process(pid, |process| Some((process.start_time(), process.memory() as usize)));
         let (start_time, resident) = own.unwrap_or_default();
-        let cgroups = host::limits().into_iter().filter_map(|limit| match limit.scope {
+        let cgroups = host_memory::limits().into_iter().filter_map(|limit| match limit.scope {
             Scope::Cgroup(id) => Some(id),
             _ => None,
         });
@@ -89,22 +89,22 @@ impl Reservations {
 
 /// Each record comes with its untouched bytes.
 fn unreserved(limits: &[Limit], records: &[(usize, Record)]) -> usize {
-    let left = |limit: &Limit| {
-        let under = records.iter().filter(|(_, record)| record.is_under(limit));
-        under.fold(limit.free(), |free, (bytes, _)| free.saturating_sub(*bytes))
+    let free = |limit: &Limit| {
+        let counted = records.iter().filter(|(_, record)| record.counts_against(limit));
+        counted.fold(limit.free(), |free, (bytes, _)| free.saturating_sub(*bytes))
     };
-    limits.iter().map(left).min().unwrap_or(usize::MAX)
+    limits.iter().map(free).min().unwrap_or(usize::MAX)
 }
 
 fn lock_folder() -> Result<(PathBuf, File)> {
-    let user = inspect(std::process::id(), |process| process.effective_user_id().map(|id| **id));
+    let user = with_process(std::process::id(), |process| process.effective_user_id().map(|id| **id));
     let user = user.context("this process's user is unknown")?;
     let folder = std::env::temp_dir().join(format!("sconce-memory-{user}"));
     let created = DirBuilder::new().mode(0o700).create(&folder);
-    let found = folder.symlink_metadata().map_err(|error| created.err().unwrap_or(error));
-    let found = found.with_context(|| format!("cannot create {}", folder.display()))?;
+    let metadata = folder.symlink_metadata().map_err(|error| created.err().unwrap_or(error));
+    let metadata = metadata.with_context(|| format!("cannot create {}", folder.display()))?;
     // Otherwise another user could shrink our cache, or have us delete files.
-    let is_private = found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0;
+    let is_private = metadata.is_dir() && metadata.uid() == user && metadata.mode() & 0o077 == 0;
     ensure!(is_private, "{} is not a private folder of this user", folder.display());
     let (lock, deadline) = (File::open(&folder)?, Instant::now() + LOCK_TIMEOUT);
     while matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) && Instant::now() < deadline {
@@ -126,10 +126,10 @@ fn live_records(folder: &Path) -> Vec<Record> {
     folder.read_dir().into_iter().flatten().flatten().filter_map(|entry| read(entry.path())).collect()
 }
 
-fn inspect<T>(pid: u32, read: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
+fn with_process<T>(pid: u32, read: impl FnOnce(&Process) -> Option<T>) -> Option<T> {
     let (mut system, pid) = (System::new(), Pid::from_u32(pid));
-    let wanted = ProcessRefreshKind::nothing().without_tasks().with_memory().with_user(UpdateKind::Always);
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, wanted);
+    let refresh_kind = ProcessRefreshKind::nothing().without_tasks().with_memory().with_user(UpdateKind::Always);
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, refresh_kind);
     read(system.process(pid)?)
 }
 
@@ -143,19 +143,20 @@ mod tests {
 
     #[test]
     fn a_reservation_shrinks_as_its_cache_fills() {
-        let untouched = [None, Some(20), Some(130), Some(900)].map(|resident| record(50, &[]).untouched(resident));
-        assert_eq!(untouched, [50, 50, 20, 0]);
+        let pending_bytes =
+            [None, Some(20), Some(130), Some(900)].map(|resident| record(50, &[]).pending_bytes(resident));
+        assert_eq!(pending_bytes, [50, 50, 20, 0]);
     }
 
     #[test]
-    fn a_reservation_counts_only_under_the_limits_that_it_shares() {
+    fn a_reservation_counts_only_against_the_limits_that_it_shares() {
         let (pod, other) = ((1, 2), (1, 3));
         let limits = [
             Limit { scope: Scope::Machine, total: 1000, used: 200 },
             Limit { scope: Scope::Cgroup(pod), total: 500, used: 100 },
             Limit { scope: Scope::Process, total: 400, used: 50 },
         ];
-        let left = |bytes, cgroup| unreserved(&limits, &[(bytes, record(bytes, &[cgroup]))]);
-        assert_eq!([left(300, other), left(300, pod), left(600, other), left(600, pod)], [350, 100, 200, 0]);
+        let free = |bytes, cgroup| unreserved(&limits, &[(bytes, record(bytes, &[cgroup]))]);
+        assert_eq!([free(300, other), free(300, pod), free(600, other), free(600, pod)], [350, 100, 200, 0]);
     }
 }

@@ -102,11 +102,11 @@ impl Stored {
     /// The order in which [`Stored::read_quantized`] has the inputs, unless it is the natural one. Codes cannot leave
     /// their blocks, so a back end must reorder the activations.
     pub fn input_order(&self) -> Option<&Arc<[u32]>> {
-        self.input_order.as_ref().filter(|_| self.own_codes().is_some())
+        self.input_order.as_ref().filter(|_| self.native_decoder().is_some())
     }
 
     /// The decoder, if a back end is to hold the file's own codes.
-    fn own_codes(&self) -> Option<&dyn Decode> {
+    fn native_decoder(&self) -> Option<&dyn Decode> {
         match &self.source {
             Source::Quantized(decoder, scheme) if self.encoding == Encoding::Quantized(*scheme) => Some(&**decoder),
             _ => None,
@@ -122,8 +122,8 @@ impl Stored {
 
     /// Slices that are small enough to be converted at once.
     pub fn slabs(&self) -> Result<impl Iterator<Item = Self>> {
-        let (whole, rows) = (self.buffered()?, SLAB_WEIGHTS.div_ceil(self.columns()));
-        Ok((0..self.rows()).step_by(rows).map(move |start| whole.slice(start..whole.rows().min(start + rows))))
+        let (buffered, rows) = (self.buffered()?, SLAB_WEIGHTS.div_ceil(self.columns()));
+        Ok((0..self.rows()).step_by(rows).map(move |start| buffered.slice(start..buffered.rows().min(start + rows))))
     }
 
     /// A copy of these columns of a matrix, in memory. Codes become f32 where the range would cut a block.
@@ -138,7 +138,7 @@ impl Stored {
         }
         let values = self.values()?;
         let values: Vec<f32> = values.chunks(self.columns()).flat_map(|row| &row[columns.clone()]).copied().collect();
-        let encoding = if self.own_codes().is_some() { Encoding::Float(DType::F32) } else { self.encoding };
+        let encoding = if self.native_decoder().is_some() { Encoding::Float(DType::F32) } else { self.encoding };
         Ok(Self { encoding, ..Self::from_values(&values, &shape) })
     }
 
@@ -187,30 +187,30 @@ impl Stored {
     }
 
     /// What a back end that cannot hold the encoding holds in its place: the same weights as floats.
-    fn widened(&self) -> Result<Vec<f32>> {
-        if self.encoding.is_quantized() && self.own_codes().is_none() {
+    fn encoded_values(&self) -> Result<Vec<f32>> {
+        if self.encoding.is_quantized() && self.native_decoder().is_none() {
             return Ok(self.read_quantized()?.dequantize());
         }
         self.values()
     }
 
-    /// The weights as the bits of `format`.
-    pub fn read_bits(&self, format: HalfType) -> Result<Vec<u16>> {
+    /// The weights as the bits of `half_type`.
+    pub fn read_bits(&self, half_type: HalfType) -> Result<Vec<u16>> {
         if let Source::Float(region, dtype) = &self.source
-            && *dtype == format.dtype()
+            && *dtype == half_type.dtype()
             && !self.encoding.is_quantized()
         {
             return self.read_floats(region);
         }
-        let values = self.widened()?;
+        let values = self.encoded_values()?;
         let mut bits = vec![0; values.len()];
-        format.narrow(&values, &mut bits);
+        half_type.narrow(&values, &mut bits);
         Ok(bits)
     }
 
     /// The codes of a tensor whose encoding is quantised.
     pub fn read_quantized(&self) -> Result<QuantizedRows> {
-        match (self.own_codes(), self.encoding) {
+        match (self.native_decoder(), self.encoding) {
             (Some(decoder), _) => self.read_codes(decoder),
             (None, Encoding::Quantized(scheme)) => self.check_finite(quantize(scheme, &self.values()?, self.columns())),
             (None, Encoding::Float(_)) => unreachable!("{} is not quantised", self.name),
@@ -227,7 +227,7 @@ impl Stored {
     pub fn read(&self, dtype: DType) -> Result<Tensor> {
         let slabs = self
             .slabs()?
-            .map(|slab| Ok(Tensor::from_vec(slab.widened()?, &slab.shape[..], &Device::Cpu)?.to_dtype(dtype)?));
+            .map(|slab| Ok(Tensor::from_vec(slab.encoded_values()?, &slab.shape[..], &Device::Cpu)?.to_dtype(dtype)?));
         Ok(Tensor::cat(&slabs.collect::<Result<Vec<_>>>()?, 0)?)
     }
 }

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
+use super::activations::{PADDING, View, pad_rows};
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
-use super::rows::{PADDING, View, pad_rows};
 use crate::backend::{AttentionShape, Capacity, PAGE_TOKENS, Plan, Rotary};
 
 pub const SEGMENT_PAGES: usize = 4;
 const TILE_QUERIES: usize = 16;
 /// Contexts are split among warps until there are so many more jobs than tiles. By then the card is full.
-const SPLIT_JOBS: usize = 1024;
+const MAX_SPLIT_JOBS: usize = 1024;
 const BLOCK_WARPS: usize = 4;
 const THREADS: usize = 32 * BLOCK_WARPS;
 
@@ -41,12 +41,12 @@ pub fn page_bytes(shape: &AttentionShape) -> usize {
     shape.layers * shape.kv_heads * 2 * PAGE_TOKENS * shape.head_size * 2
 }
 
-fn most_jobs(shape: &AttentionShape, capacity: Capacity) -> usize {
-    capacity.sequences.min(capacity.tokens) + capacity.tokens * shape.group() / TILE_QUERIES + SPLIT_JOBS
+fn max_jobs(shape: &AttentionShape, capacity: Capacity) -> usize {
+    capacity.sequences.min(capacity.tokens) + capacity.tokens * shape.group() / TILE_QUERIES + MAX_SPLIT_JOBS
 }
 
 fn partial_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
-    most_jobs(shape, capacity) * shape.kv_heads * TILE_QUERIES * (shape.head_size + 4) * 4
+    max_jobs(shape, capacity) * shape.kv_heads * TILE_QUERIES * (shape.head_size + 4) * 4
 }
 
 fn query_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
@@ -57,7 +57,7 @@ fn query_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
 pub fn list_words(shape: &AttentionShape, capacity: Capacity) -> usize {
     let per_sequence = capacity.context.div_ceil(PAGE_TOKENS) + 2;
     capacity.sequences.min(capacity.tokens) * per_sequence
-        + most_jobs(shape, capacity) * (size_of::<Tile>() + size_of::<Job>()) / 4
+        + max_jobs(shape, capacity) * (size_of::<Tile>() + size_of::<Job>()) / 4
 }
 
 pub fn scratch_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
@@ -76,7 +76,7 @@ pub struct Cache {
 /// Where a step's data will be.
 pub struct Step {
     rows: usize,
-    places: Address,
+    token_slots: Address,
     rotary: Address,
     pairs: usize,
     lists: Address,
@@ -109,13 +109,13 @@ impl Cache {
             unsafe { queue.launch(Kernel::CopyPages, [64, 1], 256, &arguments) };
         }
         let rows = pad_rows(plan.tokens.len());
-        let places: Vec<_> =
+        let token_slots: Vec<_> =
             plan.slots().zip(plan.positions()).map(|(slot, position)| [slot as u32, position as u32]).collect();
-        let (tiles, jobs) = self.divide(queue, plan)?;
+        let (tiles, jobs) = self.partition(queue, plan)?;
         let lists = [queue.list(&tiles)?, tiles.len() as u32, queue.list(&jobs)?, jobs.len() as u32];
         Ok(Step {
             rows,
-            places: queue.array(&places, rows, [PADDING; 2])?,
+            token_slots: queue.array(&token_slots, rows, [PADDING; 2])?,
             rotary: queue.array(&rotary.frequencies, rotary.frequencies.len() + 1, rotary.scale)?,
             pairs: rotary.frequencies.len(),
             lists: queue.array(&lists, lists.len(), 0)?,
@@ -123,14 +123,14 @@ impl Cache {
     }
 
     /// Stages the page tables too.
-    fn divide(&self, queue: &mut Queue, plan: &Plan) -> Result<(Vec<Tile>, Vec<Job>)> {
+    fn partition(&self, queue: &mut Queue, plan: &Plan) -> Result<(Vec<Tile>, Vec<Job>)> {
         let (mut tiles, mut jobs, group) = (Vec::new(), Vec::new(), self.shape.group());
         for span in &plan.spans {
             let (pages, queries) = (queue.list(&span.pages)?, span.rows.len() * group);
             for first_query in (0..queries).step_by(TILE_QUERIES) {
                 let end_query = queries.min(first_query + TILE_QUERIES);
                 let page_count = (span.position + end_query.div_ceil(group)).div_ceil(PAGE_TOKENS);
-                let is_split = jobs.len() - tiles.len() + page_count.div_ceil(SEGMENT_PAGES) <= SPLIT_JOBS;
+                let is_split = jobs.len() - tiles.len() + page_count.div_ceil(SEGMENT_PAGES) <= MAX_SPLIT_JOBS;
                 let (first_job, length) = (jobs.len(), if is_split { SEGMENT_PAGES } else { page_count });
                 jobs.extend((0..page_count).step_by(length).map(|first| Job {
                     tile: tiles.len() as u32,
@@ -164,15 +164,20 @@ impl Cache {
         // The grid may depend only on the padded rows. Its warps share whatever jobs there are.
         let job_grid = [(step.rows * self.shape.group() / TILE_QUERIES).clamp(32, 256), kv_heads];
         let (stride, pairs, [q_norm, k_norm]) = (qkv.stride() as u64, step.pairs as u64, norms);
-        let rotate =
-            [qkv.address, stride, step.places, step.rotary, pairs, q_norm, k_norm, queries, cache, page_values];
-        let finish = [data, step.lists, partials, gates, stride, output.address];
+        let rope =
+            [qkv.address, stride, step.token_slots, step.rotary, pairs, q_norm, k_norm, queries, cache, page_values];
+        let reduce = [data, step.lists, partials, gates, stride, output.address];
         // SAFETY: `begin` held the plan to the capacity that the scratch was made for, and the sizes were checked
         // above.
         unsafe {
-            queue.launch(Kernel::RotateAndStore, head_grid, THREADS, &rotate);
-            queue.launch(Kernel::Attend, job_grid, THREADS, &[data, step.lists, queries, cache, page_values, partials]);
-            queue.launch(Kernel::FinishAttention, job_grid, THREADS, &finish);
+            queue.launch(Kernel::RopeAndCache, head_grid, THREADS, &rope);
+            queue.launch(
+                Kernel::PagedAttention,
+                job_grid,
+                THREADS,
+                &[data, step.lists, queries, cache, page_values, partials],
+            );
+            queue.launch(Kernel::PagedAttentionReduce, job_grid, THREADS, &reduce);
         }
     }
 }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
+use super::activations::{PADDING, View};
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
-use super::rows::{PADDING, View};
 use crate::backend::{Capacity, DeltaShape, Plan, StoredDelta};
 
 /// Stands in when a model has no gated delta layer, so that all kernels always compile.
-pub const SMALLEST: DeltaShape =
+pub const PLACEHOLDER_SHAPE: DeltaShape =
     DeltaShape { layers: 2, key_heads: 1, value_heads: 1, key_size: 16, value_size: 16, conv_kernel_size: 2 };
 
 /// Whether a head's matrix fits the registers of a block.
@@ -37,7 +37,7 @@ pub fn list_words(capacity: Capacity) -> usize {
 pub fn load(gpu: &Arc<Gpu>, stored: &StoredDelta) -> Result<Buffer> {
     let StoredDelta { convolution, time_bias, norm, epsilon, .. } = stored;
     let parts = [convolution.values()?, stored.rates()?, time_bias.values()?, norm.values()?, vec![*epsilon]];
-    Buffer::holding(gpu, &parts.concat())
+    Buffer::from_slice(gpu, &parts.concat())
 }
 
 pub struct States {

@@ -14,7 +14,7 @@ use crate::backend::HalfType;
 /// In the order in which they build on each other.
 const SOURCES: [&str; 9] = [
     include_str!("kernels/common.cu"),
-    include_str!("kernels/rows.cu"),
+    include_str!("kernels/row_ops.cu"),
     include_str!("kernels/norm.cu"),
     include_str!("kernels/activation.cu"),
     include_str!("kernels/cache.cu"),
@@ -39,12 +39,12 @@ kernels! {
     Embed = "embed",
     SelectRows = "select_rows",
     AddBias = "add_bias",
-    AddNorm = "add_norm",
-    Gate = "gate",
+    AddRmsNorm = "add_rms_norm",
+    SiluAndMul = "silu_and_mul",
     CopyPages = "copy_pages",
-    RotateAndStore = "rotate_and_store",
-    Attend = "attend",
-    FinishAttention = "finish_attention",
+    RopeAndCache = "rope_and_cache",
+    PagedAttention = "paged_attention",
+    PagedAttentionReduce = "paged_attention_reduce",
     GatedDelta = "gated_delta",
     Matmul16x8 = "matmul_16x8",
     Matmul32x32 = "matmul_32x32",
@@ -52,7 +52,7 @@ kernels! {
     MatmulQ8_16x8 = "matmul_q8_16x8",
     MatmulQ8_32x32 = "matmul_q8_32x32",
     MatmulQ8_64x32 = "matmul_q8_64x32",
-    ReportRows = "report_rows",
+    ReduceLogits = "reduce_logits",
 }
 
 /// An address on the device.
@@ -99,16 +99,16 @@ pub struct KernelLaunch {
 pub struct Gpu {
     pub stream: Arc<CudaStream>,
     /// The 16-bit type that the kernels were compiled for.
-    pub format: HalfType,
+    pub half_type: HalfType,
     functions: Vec<CudaFunction>,
 }
 
 impl Gpu {
-    pub fn open(context: &Arc<CudaContext>, ptx: Ptx, format: HalfType) -> Result<Arc<Self>> {
+    pub fn open(context: &Arc<CudaContext>, ptx: Ptx, half_type: HalfType) -> Result<Arc<Self>> {
         let stream = context.new_stream()?;
         let module = context.load_module(ptx).context("the driver cannot load the kernels")?;
         let functions = KERNEL_NAMES.iter().map(|name| module.load_function(name)).collect::<Result<_, _>>()?;
-        Ok(Arc::new(Self { stream, format, functions }))
+        Ok(Arc::new(Self { stream, half_type, functions }))
     }
 
     fn bind(&self) -> Result<sys::CUstream> {
@@ -148,7 +148,7 @@ impl Buffer {
         Ok(buffer)
     }
 
-    pub fn holding<T: Pod>(gpu: &Arc<Gpu>, values: &[T]) -> Result<Self> {
+    pub fn from_slice<T: Pod>(gpu: &Arc<Gpu>, values: &[T]) -> Result<Self> {
         let buffer = Self::zeroed(gpu, size_of_val(values))?;
         buffer.write(0, values).map(|()| buffer)
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::activations::{MAX_GEMM_ROWS, PADDED_ROWS, pad_width};
 use super::cublas::Gemm;
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
-use super::rows::{MAX_GEMM_ROWS, PADDED_ROWS, pad_width};
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::{StoredLinear, q8};
 
@@ -23,28 +23,28 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// Only q8_0 stays narrow. Every other encoding is widened to `format`.
+    /// Only q8_0 stays narrow. Every other encoding is widened to `half_type`.
     pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear]) -> Result<Self> {
         let (inputs, outputs) = (parts[0].weight.columns(), parts.iter().map(|part| part.weight.rows()).sum());
-        let (depth, count) = (pad_width(inputs), pad_width(inputs) * pad_width(outputs));
+        let (stride, count) = (pad_width(inputs), pad_width(inputs) * pad_width(outputs));
         let is_quantized = q8::is_uniform(parts.iter().map(|part| &part.weight));
         let encoding =
-            if is_quantized { Encoding::Quantized(Scheme::Q8_0) } else { Encoding::Float(gpu.format.dtype()) };
+            if is_quantized { Encoding::Quantized(Scheme::Q8_0) } else { Encoding::Float(gpu.half_type.dtype()) };
         let weight = Buffer::zeroed(gpu, encoding.bytes(count))?;
         let (mut bias, mut first) = (Vec::<f32>::new(), 0);
         for part in parts {
-            let mut at = first * depth;
+            let mut at = first * stride;
             for slab in part.weight.slabs()? {
                 if is_quantized {
                     let blocks = q8::read_blocks(&slab)?;
-                    let blocks = pad_rows_to(depth / q8::BLOCK, blocks.chunks(inputs.div_ceil(q8::BLOCK)));
+                    let blocks = pad_rows_to(stride / q8::BLOCK, blocks.chunks(inputs.div_ceil(q8::BLOCK)));
                     let (scales, bytes): (Vec<_>, Vec<_>) = blocks.into_iter().unzip();
                     weight.write(at, &bytes)?;
                     weight.write(count + 2 * at / q8::BLOCK, &scales)?;
                 } else {
-                    weight.write(2 * at, &pad_rows_to(depth, slab.read_bits(gpu.format)?.chunks(inputs)))?;
+                    weight.write(2 * at, &pad_rows_to(stride, slab.read_bits(gpu.half_type)?.chunks(inputs)))?;
                 }
-                at += slab.rows() * depth;
+                at += slab.rows() * stride;
             }
             if let Some(stored) = &part.bias {
                 bias.resize(pad_width(outputs), 0.0);
@@ -52,7 +52,7 @@ impl Matrix {
             }
             first += part.weight.rows();
         }
-        let bias = (!bias.is_empty()).then(|| Buffer::holding(gpu, &bias)).transpose()?;
+        let bias = (!bias.is_empty()).then(|| Buffer::from_slice(gpu, &bias)).transpose()?;
         let scales = if is_quantized { weight.address + count as u64 } else { 0 };
         Ok(Self { weight, scales, bias, inputs, outputs })
     }
@@ -67,20 +67,20 @@ fn pad_rows_to<T: Copy + Default>(width: usize, rows: std::slice::Chunks<T>) -> 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GemmProvider {
     Cublas,
-    Own,
+    Custom,
 }
 
 /// # Safety
 ///
 /// The memory must have these sizes, and live until the queue has run or been cleared.
-pub unsafe fn enqueue(product: Gemm, method: GemmProvider, queue: &mut Queue) {
+pub unsafe fn enqueue(gemm: Gemm, provider: GemmProvider, queue: &mut Queue) {
     // Pieces have the sizes that were probed.
-    for first in (0..product.rows).step_by(MAX_GEMM_ROWS) {
-        let Gemm { weight, scales, depth, width, .. } = product;
-        let (input, output) = (product.input + (2 * first * depth) as u64, product.output + (4 * first * width) as u64);
-        let rows = MAX_GEMM_ROWS.min(product.rows - first);
+    for first in (0..gemm.m).step_by(MAX_GEMM_ROWS) {
+        let Gemm { weight, scales, k, n, .. } = gemm;
+        let (input, output) = (gemm.input + (2 * first * k) as u64, gemm.output + (4 * first * n) as u64);
+        let m = MAX_GEMM_ROWS.min(gemm.m - first);
         // Small tiles give few rows enough blocks to fill the card, and large ones reuse what they load.
-        let (kernel, tile_rows, tile_width) = match (rows, scales) {
+        let (kernel, tile_m, tile_n) = match (m, scales) {
             (..=32, 0) => (Kernel::Matmul16x8, 16, 8),
             (..=256, 0) => (Kernel::Matmul32x32, 32, 32),
             (_, 0) => (Kernel::Matmul64x64, 64, 64),
@@ -88,42 +88,42 @@ pub unsafe fn enqueue(product: Gemm, method: GemmProvider, queue: &mut Queue) {
             (..=256, _) => (Kernel::MatmulQ8_32x32, 32, 32),
             _ => (Kernel::MatmulQ8_64x32, 64, 32),
         };
-        let arguments = [input, weight, scales, output, depth as u64, width as u64];
+        let arguments = [input, weight, scales, output, k as u64, n as u64];
         // SAFETY: the piece lies within the caller's memory, and padded sizes are whole tiles.
         unsafe {
-            match method {
-                GemmProvider::Cublas => queue.launch_blas(Gemm { input, output, rows, ..product }),
-                GemmProvider::Own => queue.launch(kernel, [width / tile_width, rows / tile_rows], 128, &arguments),
+            match provider {
+                GemmProvider::Cublas => queue.launch_blas(Gemm { input, output, m, ..gemm }),
+                GemmProvider::Custom => queue.launch(kernel, [n / tile_n, m / tile_m], 128, &arguments),
             }
         }
     }
 }
 
-/// The shapes of a model's matrices, as `(depth, width)`, with the most rows that each is multiplied by.
+/// The shapes of a model's matrices, as `(k, n)`, with the most rows that each is multiplied by.
 pub type Shapes = BTreeMap<(usize, usize), usize>;
 
 /// Whether cuBLAS gives a row the same bits at every padded size and place, for each shape, on this card.
-pub fn cublas_keeps_bits(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes) -> Result<bool> {
+pub fn cublas_is_batch_invariant(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes) -> Result<bool> {
     let random_bits = |count: usize| {
         let values: Vec<f32> = (0..count).map(|_| rand::random_range(-1.0..1.0)).collect();
         let mut bits = vec![0; count];
-        gpu.format.narrow(&values, &mut bits);
+        gpu.half_type.narrow(&values, &mut bits);
         bits
     };
-    for (&(depth, width), &most_rows) in shapes {
-        let weight = Buffer::holding(gpu, &random_bits(pad_width(1) * depth).repeat(width / pad_width(1)))?;
-        let input = Buffer::holding(gpu, &random_bits(depth).repeat(most_rows))?;
-        let output = Buffer::zeroed(gpu, 4 * most_rows * width)?;
+    for (&(k, n), &max_rows) in shapes {
+        let weight = Buffer::from_slice(gpu, &random_bits(pad_width(1) * k).repeat(n / pad_width(1)))?;
+        let input = Buffer::from_slice(gpu, &random_bits(k).repeat(max_rows))?;
+        let output = Buffer::zeroed(gpu, 4 * max_rows * n)?;
         let mut first_seen = None;
-        for rows in PADDED_ROWS.into_iter().filter(|&rows| rows <= most_rows) {
+        for m in PADDED_ROWS.into_iter().filter(|&m| m <= max_rows) {
             let [input, weight, output_address] = [&input, &weight, &output].map(|buffer| buffer.address);
-            let product = Gemm { input, weight, scales: 0, output: output_address, rows, depth, width };
+            let gemm = Gemm { input, weight, scales: 0, output: output_address, m, k, n };
             // SAFETY: the three buffers have these sizes, and the queue runs at once.
-            unsafe { queue.launch_blas(product) };
+            unsafe { queue.launch_blas(gemm) };
             queue.run(|| Ok(()))?;
-            for row in [0, 1, rows / 2, rows - 1] {
-                let mut bits = vec![0u32; width];
-                output.read(4 * row * width, &mut bits)?;
+            for row in [0, 1, m / 2, m - 1] {
+                let mut bits = vec![0u32; n];
+                output.read(4 * row * n, &mut bits)?;
                 if *first_seen.get_or_insert_with(|| bits.clone()) != bits {
                     return Ok(false);
                 }

@@ -1,5 +1,6 @@
 //! The tuned CUDA back end. Operations only queue launches; a step runs, as one graph, when its result is needed.
 
+mod activations;
 mod attention;
 mod cublas;
 mod gated_delta;
@@ -7,7 +8,6 @@ mod gpu;
 mod logits_reduce;
 mod matmul;
 mod queue;
-mod rows;
 mod self_check;
 #[cfg(test)]
 mod tests;
@@ -15,18 +15,18 @@ mod tests;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
+use activations::{Activations, MAX_GEMM_ROWS, Precision, View, pad_rows, pad_width};
 use anyhow::{Result, bail, ensure};
 use attention::{Cache, Step};
 use candle_core::Device;
 use cublas::Gemm;
 pub use gpu::check_driver;
 use gpu::{Address, Buffer, Gpu, Kernel};
-use logits_reduce::Reporter;
+use logits_reduce::LogitsReducer;
 use matmul::{GemmProvider, Matrix, Shapes};
 use queue::Queue;
-use rows::{Activations, MAX_GEMM_ROWS, Precision, View, pad_rows, pad_width};
 
-use super::device_logits::Remote;
+use super::device_logits::DeviceLogits;
 use super::{
     AttentionShape, Backend, Capacity, DeltaShape, HalfType, HeadNorms, Isa, LogitsRow, MAX_NAMED, Plan, Query, Rotary,
     Stored, StoredDelta, StoredLinear,
@@ -42,20 +42,20 @@ pub struct Cuda {
     card: String,
     queue: RefCell<Queue>,
     /// Set by `SCONCE_CUDA_MATMUL`, or else by the probe when the weights are loaded.
-    method: Option<GemmProvider>,
+    provider: Option<GemmProvider>,
     /// Those of the matrices that cuBLAS could multiply.
     shapes: RefCell<Shapes>,
     /// The padded rows of the largest step.
-    most_rows: Cell<usize>,
+    max_rows: Cell<usize>,
     gate_and_up: RefCell<Activations>,
     logits: Activations,
-    reporter: Reporter,
-    remotes: Vec<Remote>,
+    reducer: LogitsReducer,
+    device_logits: Vec<DeviceLogits>,
 }
 
-fn macros(shape: &AttentionShape, delta: &DeltaShape, format: HalfType) -> [(&'static str, usize); 12] {
+fn macros(shape: &AttentionShape, delta: &DeltaShape, half_type: HalfType) -> [(&'static str, usize); 12] {
     [
-        ("IS_BF16", usize::from(format == HalfType::Bf16)),
+        ("IS_BF16", usize::from(half_type == HalfType::Bf16)),
         ("HEAD_SIZE", shape.head_size),
         ("QUERY_HEADS", shape.query_heads),
         ("KV_HEADS", shape.kv_heads),
@@ -63,10 +63,10 @@ fn macros(shape: &AttentionShape, delta: &DeltaShape, format: HalfType) -> [(&'s
         ("VALUE_HEADS", delta.value_heads),
         ("KEY_SIZE", delta.key_size),
         ("VALUE_SIZE", delta.value_size),
-        ("TAPS", delta.conv_kernel_size),
+        ("CONV_SIZE", delta.conv_kernel_size),
         ("SEGMENT_PAGES", attention::SEGMENT_PAGES),
-        ("LIST_ROOM", logits_reduce::LIST_ROOM),
-        ("NAMED_ROOM", MAX_NAMED),
+        ("MAX_SHORTLIST", logits_reduce::MAX_SHORTLIST),
+        ("MAX_REQUESTED", MAX_NAMED),
     ]
 }
 
@@ -76,7 +76,7 @@ impl Cuda {
         device: &Device,
         shape: &AttentionShape,
         delta: Option<&DeltaShape>,
-        format: HalfType,
+        half_type: HalfType,
         isa: Isa,
     ) -> Result<Self> {
         let stream = device.as_cuda_device()?.cuda_stream();
@@ -84,32 +84,38 @@ impl Cuda {
         ensure!(major >= 8, "they need compute capability 8.0, and this card has {major}.{minor}");
         ensure!(HEAD_SIZES.contains(&size), "they take head sizes of {HEAD_SIZES:?}, and this model has {size}");
         delta.map_or(Ok(()), gated_delta::check_shape)?;
-        let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&gated_delta::SMALLEST), format))?;
-        let gpu = Gpu::open(stream.context(), ptx, format)?;
-        let checked = |method| Self::new(&gpu, isa, Some(method), true);
-        self_check::run([checked(GemmProvider::Cublas)?, checked(GemmProvider::Own)?], shape, delta, format, isa)?;
-        let method = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
+        let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&gated_delta::PLACEHOLDER_SHAPE), half_type))?;
+        let gpu = Gpu::open(stream.context(), ptx, half_type)?;
+        let for_check = |provider| Self::new(&gpu, isa, Some(provider), true);
+        self_check::run(
+            [for_check(GemmProvider::Cublas)?, for_check(GemmProvider::Custom)?],
+            shape,
+            delta,
+            half_type,
+            isa,
+        )?;
+        let provider = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
             Ok("cublas") => Some(GemmProvider::Cublas),
-            Ok("own") => Some(GemmProvider::Own),
+            Ok("own") => Some(GemmProvider::Custom),
             Ok("") | Err(_) => None,
             Ok(other) => bail!("SCONCE_CUDA_MATMUL is {other:?}; use cublas or own"),
         };
-        Self::new(&gpu, isa, method, std::env::var("SCONCE_CUDA_GRAPHS").as_deref() != Ok("0"))
+        Self::new(&gpu, isa, provider, std::env::var("SCONCE_CUDA_GRAPHS").as_deref() != Ok("0"))
     }
 
-    fn new(gpu: &Arc<Gpu>, isa: Isa, method: Option<GemmProvider>, uses_graphs: bool) -> Result<Self> {
+    fn new(gpu: &Arc<Gpu>, isa: Isa, provider: Option<GemmProvider>, uses_graphs: bool) -> Result<Self> {
         Ok(Self {
             card: gpu.stream.context().name()?.to_lowercase().replace(' ', "-"),
             queue: RefCell::new(Queue::new(gpu, uses_graphs, Self::array_words(0), Self::LOGIT_ROWS * MAX_NAMED)?),
-            reporter: Reporter::new(gpu, Self::LOGIT_ROWS)?,
+            reducer: LogitsReducer::new(gpu, Self::LOGIT_ROWS)?,
             gpu: Arc::clone(gpu),
             isa,
-            method,
+            provider,
             shapes: RefCell::default(),
-            most_rows: Cell::new(0),
+            max_rows: Cell::new(0),
             gate_and_up: RefCell::default(),
             logits: Activations::default(),
-            remotes: Vec::new(),
+            device_logits: Vec::new(),
         })
     }
 
@@ -119,24 +125,24 @@ impl Cuda {
         6 * rows + 9 * Self::LOGIT_ROWS + 4096
     }
 
-    fn load(&self, parts: &[StoredLinear], most_rows: usize) -> Result<Matrix> {
+    fn load(&self, parts: &[StoredLinear], max_rows: usize) -> Result<Matrix> {
         let matrix = Matrix::load(&self.gpu, parts)?;
         if matrix.scales == 0 {
             let mut shapes = self.shapes.borrow_mut();
             let rows = shapes.entry((pad_width(matrix.inputs), pad_width(matrix.outputs))).or_default();
-            *rows = most_rows.max(*rows);
+            *rows = max_rows.max(*rows);
         }
         Ok(matrix)
     }
 
     fn reshape(&self, output: &mut Activations, rows: usize, width: usize, precision: Precision) -> Result<View> {
-        output.reshape(&self.gpu, View { address: 0, rows, width, precision }, self.most_rows.get())
+        output.reshape(&self.gpu, View { address: 0, rows, width, precision }, self.max_rows.get())
     }
 
     /// Copies these rows of a narrow table, or of a q8_0 one if it has `scales`.
-    fn widen(&self, table: View, scales: Address, rows: &[u32], output: &mut Activations) -> Result<()> {
+    fn gather_to_f32(&self, table: View, scales: Address, rows: &[u32], output: &mut Activations) -> Result<()> {
         ensure!(rows.iter().all(|&row| (row as usize) < table.rows), "a token or a row does not exist");
-        let output = self.reshape(output, pad_rows(rows.len()), table.width, Precision::Wide)?;
+        let output = self.reshape(output, pad_rows(rows.len()), table.width, Precision::F32)?;
         let queue = &mut self.queue.borrow_mut();
         let arguments =
             [table.address, scales, queue.array(rows, output.rows, 0)?, output.address, output.stride() as u64];
@@ -146,17 +152,17 @@ impl Cuda {
     }
 
     /// `output` has the input's rows and the matrix's outputs.
-    fn multiply(&self, input: &Activations, matrix: &Matrix, output: View) {
-        let (input, queue) = (input.view.expect(Precision::Narrow), &mut self.queue.borrow_mut());
+    fn matmul(&self, input: &Activations, matrix: &Matrix, output: View) {
+        let (input, queue) = (input.view.expect(Precision::Half), &mut self.queue.borrow_mut());
         assert!(input.width == matrix.inputs && (output.rows, output.width) == (input.rows, matrix.outputs));
-        let (rows, depth, width) = (input.rows, input.stride(), output.stride());
+        let (m, k, n) = (input.rows, input.stride(), output.stride());
         let (weight, scales) = (matrix.weight.address, matrix.scales);
-        let product = Gemm { input: input.address, weight, scales, output: output.address, rows, depth, width };
+        let gemm = Gemm { input: input.address, weight, scales, output: output.address, m, k, n };
         // SAFETY: the sizes were checked, and the decoder keeps weights and rows for as long as the back end.
         unsafe {
-            matmul::enqueue(product, self.method.filter(|_| matrix.scales == 0).unwrap_or(GemmProvider::Own), queue);
+            matmul::enqueue(gemm, self.provider.filter(|_| matrix.scales == 0).unwrap_or(GemmProvider::Custom), queue);
             if let Some(bias) = &matrix.bias {
-                queue.launch(Kernel::AddBias, [rows, 1], ROW_THREADS, &[output.address, bias.address, width as u64]);
+                queue.launch(Kernel::AddBias, [m, 1], ROW_THREADS, &[output.address, bias.address, n as u64]);
             }
         }
     }
@@ -175,7 +181,7 @@ impl Backend for Cuda {
     const PREPARES_ROWS: bool = true;
 
     fn variant(&self) -> String {
-        format!("{}-{}", self.card, if self.method == Some(GemmProvider::Cublas) { "cublas" } else { "own-matmul" })
+        format!("{}-{}", self.card, if self.provider == Some(GemmProvider::Cublas) { "cublas" } else { "own-matmul" })
     }
 
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
@@ -191,7 +197,7 @@ impl Backend for Cuda {
     }
 
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Buffer> {
-        Buffer::holding(&self.gpu, &[weight.values()?, vec![epsilon]].concat())
+        Buffer::from_slice(&self.gpu, &[weight.values()?, vec![epsilon]].concat())
     }
 
     fn load_delta(&self, _: &DeltaShape, weights: &StoredDelta) -> Result<Buffer> {
@@ -199,12 +205,13 @@ impl Backend for Cuda {
     }
 
     fn finish_loading(&mut self) -> Result<()> {
-        self.queue.get_mut().forget_graphs();
+        self.queue.get_mut().clear_graphs();
         if self.shapes.get_mut().is_empty() {
-            self.method = Some(GemmProvider::Own);
-        } else if self.method.is_none() {
-            let keeps_bits = matmul::cublas_keeps_bits(&self.gpu, self.queue.get_mut(), self.shapes.get_mut())?;
-            self.method = Some(if keeps_bits { GemmProvider::Cublas } else { GemmProvider::Own });
+            self.provider = Some(GemmProvider::Custom);
+        } else if self.provider.is_none() {
+            let is_invariant =
+                matmul::cublas_is_batch_invariant(&self.gpu, self.queue.get_mut(), self.shapes.get_mut())?;
+            self.provider = Some(if is_invariant { GemmProvider::Cublas } else { GemmProvider::Custom });
         }
         Ok(())
     }
@@ -218,10 +225,10 @@ impl Backend for Cuda {
     }
 
     fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
-        self.most_rows.set(pad_rows(capacity.tokens));
+        self.max_rows.set(pad_rows(capacity.tokens));
         let list_words =
             attention::list_words(shape, capacity) + gated_delta::list_words(capacity) + Self::LOGIT_ROWS * MAX_NAMED;
-        self.queue.borrow_mut().resize(Self::array_words(self.most_rows.get()), list_words)?;
+        self.queue.borrow_mut().resize(Self::array_words(self.max_rows.get()), list_words)?;
         Cache::new(&self.gpu, *shape, capacity)
     }
 
@@ -244,8 +251,13 @@ impl Backend for Cuda {
     }
 
     fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Activations) -> Result<()> {
-        let (address, precision) = (table.weight.address, Precision::Narrow);
-        self.widen(View { address, rows: table.outputs, width: table.inputs, precision }, table.scales, tokens, output)
+        let (address, precision) = (table.weight.address, Precision::Half);
+        self.gather_to_f32(
+            View { address, rows: table.outputs, width: table.inputs, precision },
+            table.scales,
+            tokens,
+            output,
+        )
     }
 
     fn add_norm(
@@ -255,32 +267,37 @@ impl Backend for Cuda {
         norm: &Buffer,
         output: &mut Activations,
     ) -> Result<()> {
-        let View { address, rows, width, .. } = residual.view.expect(Precision::Wide);
-        let update = update.map(|update| update.view.expect(Precision::Wide));
+        let View { address, rows, width, .. } = residual.view.expect(Precision::F32);
+        let update = update.map(|update| update.view.expect(Precision::F32));
         assert!(norm.bytes == 4 * (width + 1));
         assert!(update.is_none_or(|update| (update.rows, update.width) == (rows, width)));
-        let output = self.reshape(output, rows, width, Precision::Narrow)?;
+        let output = self.reshape(output, rows, width, Precision::Half)?;
         let update = update.map_or(0, |update| update.address);
         let arguments = [address, update, norm.address, output.address, width as u64, output.stride() as u64];
         // SAFETY: all four have the same width, as checked.
-        unsafe { self.queue.borrow_mut().launch(Kernel::AddNorm, [rows, 1], ROW_THREADS, &arguments) };
+        unsafe { self.queue.borrow_mut().launch(Kernel::AddRmsNorm, [rows, 1], ROW_THREADS, &arguments) };
         Ok(())
     }
 
     fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        self.multiply(input, matrix, self.reshape(output, input.view.rows, matrix.outputs, Precision::Wide)?);
+        self.matmul(input, matrix, self.reshape(output, input.view.rows, matrix.outputs, Precision::F32)?);
         Ok(())
     }
 
     fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        let both = &mut self.gate_and_up.borrow_mut();
-        self.linear(input, matrix, both)?;
-        let output = self.reshape(output, input.view.rows, matrix.outputs / 2, Precision::Narrow)?;
-        let arguments =
-            [both.view.address, output.address, output.width as u64, both.view.stride() as u64, output.stride() as u64];
+        let gate_up = &mut self.gate_and_up.borrow_mut();
+        self.linear(input, matrix, gate_up)?;
+        let output = self.reshape(output, input.view.rows, matrix.outputs / 2, Precision::Half)?;
+        let arguments = [
+            gate_up.view.address,
+            output.address,
+            output.width as u64,
+            gate_up.view.stride() as u64,
+            output.stride() as u64,
+        ];
         let grid = [output.rows, output.width.div_ceil(ROW_THREADS)];
         // SAFETY: the input is twice as wide as the output, and has as many rows.
-        unsafe { self.queue.borrow_mut().launch(Kernel::Gate, grid, ROW_THREADS, &arguments) };
+        unsafe { self.queue.borrow_mut().launch(Kernel::SiluAndMul, grid, ROW_THREADS, &arguments) };
         Ok(())
     }
 
@@ -293,9 +310,9 @@ impl Backend for Cuda {
         qkv: &Activations,
         output: &mut Activations,
     ) -> Result<()> {
-        let output = self.reshape(output, qkv.view.rows, cache.shape.output_width(), Precision::Narrow)?;
+        let output = self.reshape(output, qkv.view.rows, cache.shape.output_width(), Precision::Half)?;
         let norms = norms.map_or([0; 2], |norms| [norms.query.address, norms.key.address]);
-        cache.attend(&mut self.queue.borrow_mut(), step, layer, norms, qkv.view.expect(Precision::Wide), output);
+        cache.attend(&mut self.queue.borrow_mut(), step, layer, norms, qkv.view.expect(Precision::F32), output);
         Ok(())
     }
 
@@ -307,8 +324,8 @@ impl Backend for Cuda {
         input: &Activations,
         output: &mut Activations,
     ) -> Result<()> {
-        let output = self.reshape(output, input.view.rows, states.shape.output_width(), Precision::Narrow)?;
-        states.run(&mut self.queue.borrow_mut(), layer, weights, input.view.expect(Precision::Wide), output);
+        let output = self.reshape(output, input.view.rows, states.shape.output_width(), Precision::Half)?;
+        states.run(&mut self.queue.borrow_mut(), layer, weights, input.view.expect(Precision::F32), output);
         Ok(())
     }
 
@@ -325,7 +342,7 @@ impl Backend for Cuda {
     }
 
     fn select_as_residual(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
-        self.widen(input.view.expect(Precision::Narrow), 0, rows, output)
+        self.gather_to_f32(input.view.expect(Precision::Half), 0, rows, output)
     }
 
     fn finish_without_head(&self) -> Result<()> {
@@ -333,11 +350,11 @@ impl Backend for Cuda {
     }
 
     fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
-        let most_rows = self.most_rows.get().min(Self::LOGIT_ROWS);
-        let shape = View { width: matrix.outputs, precision: Precision::Wide, ..input.view };
-        let output = self.logits.reshape(&self.gpu, shape, most_rows)?;
-        self.multiply(input, matrix, output);
-        self.remotes = self.reporter.report(self.queue.get_mut(), output, queries)?;
-        Ok(self.remotes.iter().map(|remote| LogitsRow::remote(remote, &self.logits, self.isa)).collect())
+        let max_rows = self.max_rows.get().min(Self::LOGIT_ROWS);
+        let shape = View { width: matrix.outputs, precision: Precision::F32, ..input.view };
+        let output = self.logits.reshape(&self.gpu, shape, max_rows)?;
+        self.matmul(input, matrix, output);
+        self.device_logits = self.reducer.reduce(self.queue.get_mut(), output, queries)?;
+        Ok(self.device_logits.iter().map(|row| LogitsRow::on_device(row, &self.logits, self.isa)).collect())
     }
 }

@@ -15,7 +15,7 @@ use super::cublas::{Blas, Gemm};
 use super::gpu::{Address, Buffer, Gpu, Kernel, KernelLaunch, MAX_ARGUMENTS, Pinned};
 
 const STAGING_IS_FULL: &str = "the step is larger than was planned for";
-const KEPT_GRAPHS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+const MAX_GRAPHS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Launch {
@@ -62,17 +62,17 @@ impl Queue {
             blas: Blas::new(gpu)?,
             launches: Vec::new(),
             staging: Staging::new(gpu, array_words, list_words)?,
-            graphs: uses_graphs.then(|| LruCache::with_hasher(KEPT_GRAPHS, FxBuildHasher)),
+            graphs: uses_graphs.then(|| LruCache::with_hasher(MAX_GRAPHS, FxBuildHasher)),
         })
     }
 
-    pub fn forget_graphs(&mut self) {
+    pub fn clear_graphs(&mut self) {
         self.graphs.iter_mut().for_each(LruCache::clear);
     }
 
     /// Makes room for larger steps, and forgets all that refers to the old room.
     pub fn resize(&mut self, array_words: usize, list_words: usize) -> Result<()> {
-        self.forget_graphs();
+        self.clear_graphs();
         self.staging = Staging::new(&self.gpu, array_words, list_words)?;
         self.launches.clear();
         Ok(())
@@ -89,8 +89,8 @@ impl Queue {
         let Staging { host, device, used, .. } = &mut self.staging;
         let start = used.start.checked_sub(length * size_of::<T>() / 4).context(STAGING_IS_FULL)?;
         let array: &mut [T] = bytemuck::cast_slice_mut(&mut host.as_mut_slice()[start..used.start]);
-        let (own, rest) = array.split_at_mut(items.len());
-        own.copy_from_slice(items);
+        let (filled, rest) = array.split_at_mut(items.len());
+        filled.copy_from_slice(items);
         rest.fill(padding);
         used.start = start;
         Ok(device.address + 4 * start as u64)
@@ -123,8 +123,8 @@ impl Queue {
     /// # Safety
     ///
     /// The product's memory must have its sizes, and live until the queue has run or been cleared.
-    pub unsafe fn launch_blas(&mut self, product: Gemm) {
-        self.launches.push(Launch::Blas(product));
+    pub unsafe fn launch_blas(&mut self, gemm: Gemm) {
+        self.launches.push(Launch::Blas(gemm));
     }
 
     /// Runs all that was queued, and then `download`, and waits for both.
@@ -148,7 +148,7 @@ impl Queue {
             launches.iter().try_for_each(|launch| unsafe {
                 match launch {
                     Launch::Kernel(launch) => gpu.launch(launch),
-                    Launch::Blas(product) => blas.multiply(product),
+                    Launch::Blas(gemm) => blas.gemm(gemm),
                 }
             })
         };

@@ -20,32 +20,33 @@ const DELTA_SHAPES: [DeltaShape; 2] = [
     DeltaShape { layers: 2, key_heads: 2, value_heads: 6, key_size: 48, value_size: 16, conv_kernel_size: 3 },
 ];
 
-fn backend(shape: &AttentionShape, format: HalfType, method: GemmProvider) -> Cuda {
-    backend_with(shape, &gated_delta::SMALLEST, format, method)
+fn backend(shape: &AttentionShape, half_type: HalfType, provider: GemmProvider) -> Cuda {
+    backend_with(shape, &gated_delta::PLACEHOLDER_SHAPE, half_type, provider)
 }
 
-fn backend_with(shape: &AttentionShape, delta: &DeltaShape, format: HalfType, method: GemmProvider) -> Cuda {
+fn backend_with(shape: &AttentionShape, delta: &DeltaShape, half_type: HalfType, provider: GemmProvider) -> Cuda {
     let device = Device::new_cuda(0).unwrap();
-    let ptx = gpu::compile(&macros(shape, delta, format)).unwrap();
-    let gpu = Gpu::open(device.as_cuda_device().unwrap().cuda_stream().context(), ptx, format).unwrap();
-    Cuda::new(&gpu, Isa::detect().unwrap(), Some(method), true).unwrap()
+    let ptx = gpu::compile(&macros(shape, delta, half_type)).unwrap();
+    let gpu = Gpu::open(device.as_cuda_device().unwrap().cuda_stream().context(), ptx, half_type).unwrap();
+    Cuda::new(&gpu, Isa::detect().unwrap(), Some(provider), true).unwrap()
 }
 
 #[test]
-fn linear_layers_agree_and_our_matmul_keeps_a_rows_bits_in_every_tile() {
-    for (seed, (shape, format)) in (0..2).zip(shapes()) {
+fn linear_layers_agree_and_the_custom_matmul_is_batch_invariant() {
+    for (seed, (shape, half_type)) in (0..2).zip(shapes()) {
         let (sizes, tokens): (_, Vec<u32>) = ([203, 141, 5], (0..2100).map(|row| row * 7 % 40).collect());
-        let float = [Encoding::Float(format.dtype())];
+        let float = [Encoding::Float(half_type.dtype())];
         let reference = |encodings| {
             conformance::mlp(&mut conformance::portable(Isa::best()), seed, sizes, &tokens, encodings).unwrap()
         };
         let rows =
-            conformance::mlp(&mut backend(&shape, format, GemmProvider::Cublas), seed, sizes, &tokens, &float).unwrap();
-        assert_agree(format, &rows, &reference(&float)).unwrap();
+            conformance::mlp(&mut backend(&shape, half_type, GemmProvider::Cublas), seed, sizes, &tokens, &float)
+                .unwrap();
+        assert_agree(half_type, &rows, &reference(&float)).unwrap();
         let q8_0 = [Encoding::Quantized(Scheme::Q8_0)];
         let mixed = [Scheme::Q8_0, Scheme::Q4_K, Scheme::Q6_K, Scheme::Q8_0].map(Encoding::Quantized);
-        for (encodings, tolerance) in [(&float[..], format), (&q8_0, HalfType::Bf16), (&mixed, HalfType::Bf16)] {
-            let mut cuda = backend(&shape, format, GemmProvider::Own);
+        for (encodings, tolerance) in [(&float[..], half_type), (&q8_0, HalfType::Bf16), (&mixed, HalfType::Bf16)] {
+            let mut cuda = backend(&shape, half_type, GemmProvider::Custom);
             let rows = conformance::mlp(&mut cuda, seed, sizes, &tokens, encodings).unwrap();
             assert_agree(tolerance, &rows, &reference(encodings)).unwrap();
             for count in [1, 20, 70, 300] {
@@ -59,29 +60,29 @@ fn linear_layers_agree_and_our_matmul_keeps_a_rows_bits_in_every_tile() {
 }
 
 #[test]
-fn attention_agrees_and_ignores_how_a_sequence_is_cut_or_split() {
-    for (seed, (shape, format)) in (0..).zip(shapes()) {
+fn attention_agrees_and_is_invariant_to_chunking_and_split_kv() {
+    for (seed, (shape, half_type)) in (0..).zip(shapes()) {
         // With 20 heads in a group, the whole prompt has too many tiles to split them all.
         let lengths = [if shape.group() == 20 { 600 } else { 270 }, 1, 33, 128];
         let expected =
             conformance::attend(&mut conformance::portable(Isa::detect().unwrap()), seed, shape, &lengths, 200)
                 .unwrap();
-        let mut cuda = backend(&shape, format, GemmProvider::Own);
+        let mut cuda = backend(&shape, half_type, GemmProvider::Custom);
         let rows = conformance::attend(&mut cuda, seed, shape, &lengths, 1000).unwrap();
-        assert_agree(format, &rows, &expected).unwrap();
+        assert_agree(half_type, &rows, &expected).unwrap();
         assert!(conformance::attend(&mut cuda, seed, shape, &lengths, 43).unwrap() == rows);
     }
 }
 
 #[test]
-fn gated_delta_agrees_and_ignores_how_a_sequence_is_cut() {
-    for ((shape, format), delta) in shapes().zip(DELTA_SHAPES) {
+fn gated_delta_agrees_and_is_invariant_to_chunking() {
+    for ((shape, half_type), delta) in shapes().zip(DELTA_SHAPES) {
         let lengths = [70, 1, 17];
         let expected =
             conformance::recur(&mut conformance::portable(Isa::detect().unwrap()), 1, delta, &lengths, 100).unwrap();
-        let mut cuda = backend_with(&shape, &delta, format, GemmProvider::Own);
+        let mut cuda = backend_with(&shape, &delta, half_type, GemmProvider::Custom);
         let rows = conformance::recur(&mut cuda, 1, delta, &lengths, 1000).unwrap();
-        assert_agree(format, &rows, &expected).unwrap();
+        assert_agree(half_type, &rows, &expected).unwrap();
         for chunk in [1, 9] {
             assert!(conformance::recur(&mut cuda, 1, delta, &lengths, chunk).unwrap() == rows);
         }
@@ -89,19 +90,19 @@ fn gated_delta_agrees_and_ignores_how_a_sequence_is_cut() {
 }
 
 #[test]
-fn reports_agree_with_whole_rows() {
-    let (shape, format) = shapes().next().unwrap();
-    let mut cuda = backend(&shape, format, GemmProvider::Cublas);
+fn logits_reductions_agree_with_the_host() {
+    let (shape, half_type) = shapes().next().unwrap();
+    let mut cuda = backend(&shape, half_type, GemmProvider::Cublas);
     for (seed, width) in (0..).zip([100, 341, 1025, 151_936]) {
-        self_check::check_reports(&mut cuda, seed, width).unwrap();
+        self_check::check_logits_reduction(&mut cuda, seed, width).unwrap();
     }
 }
 
 #[test]
 fn no_kernel_spills_registers() {
     let folder = tempfile::tempdir().unwrap();
-    for ((shape, format), delta) in shapes().zip(DELTA_SHAPES.iter().cycle()) {
-        let ptx = gpu::compile(&macros(&shape, delta, format)).unwrap();
+    for ((shape, half_type), delta) in shapes().zip(DELTA_SHAPES.iter().cycle()) {
+        let ptx = gpu::compile(&macros(&shape, delta, half_type)).unwrap();
         std::fs::write(folder.path().join("kernels.ptx"), ptx.to_src()).unwrap();
         for card in ["sm_80", "sm_90"] {
             let output = Command::new("ptxas").args(["-v", "-arch", card, "kernels.ptx"]).current_dir(&folder).output();

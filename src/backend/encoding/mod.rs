@@ -1,14 +1,14 @@
 //! How a matrix's weights are stored. Nothing here knows a file format or a back end's layout.
 
 mod quantize;
-mod rows;
+mod quantized_rows;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
 
 pub use quantize::{Q8_BLOCK, quantize, quantize_q8_block};
-pub use rows::{Block, Decode, QuantizedRows};
+pub use quantized_rows::{Block, Decode, QuantizedRows};
 
 use super::DType;
 
@@ -95,9 +95,9 @@ pub enum Offset {
     ZeroPoint,
 }
 
-const IQ4_BOOK: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// Twice the values of E2M1, which makes them integers.
-const E2M1_BOOK: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+const E2M1_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 impl Scheme {
     pub const Q4_0: Self = Self::symmetric("q4_0", 4, 32, DType::F16);
@@ -105,15 +105,16 @@ impl Scheme {
     pub const Q5_0: Self = Self::symmetric("q5_0", 5, 32, DType::F16);
     pub const Q5_1: Self = Self::Q5_0.with_offset("q5_1", Offset::Block);
     pub const Q8_0: Self = Self::symmetric("q8_0", 8, 32, DType::F16);
-    pub const Q2_K: Self = Self::two_levels("q2_k", 2, 16, 4, 0).with_offset("q2_k", Offset::Group { bits: 4 });
-    pub const Q3_K: Self = Self::two_levels("q3_k", 3, 16, 6, 32);
-    pub const Q4_K: Self = Self::two_levels("q4_k", 4, 32, 6, 0).with_offset("q4_k", Offset::Group { bits: 6 });
+    pub const Q2_K: Self = Self::k_quant("q2_k", 2, 16, 4, 0).with_offset("q2_k", Offset::Group { bits: 4 });
+    pub const Q3_K: Self = Self::k_quant("q3_k", 3, 16, 6, 32);
+    pub const Q4_K: Self = Self::k_quant("q4_k", 4, 32, 6, 0).with_offset("q4_k", Offset::Group { bits: 6 });
     pub const Q5_K: Self = Self { name: "q5_k", bits: 5, ..Self::Q4_K };
-    pub const Q6_K: Self = Self::two_levels("q6_k", 6, 16, 8, 128);
-    pub const IQ4_NL: Self = Self { name: "iq4_nl", values: Values::Book(&IQ4_BOOK), ..Self::Q4_0 };
-    pub const IQ4_XS: Self = Self { values: Values::Book(&IQ4_BOOK), ..Self::two_levels("iq4_xs", 4, 32, 6, 32) };
+    pub const Q6_K: Self = Self::k_quant("q6_k", 6, 16, 8, 128);
+    pub const IQ4_NL: Self = Self { name: "iq4_nl", values: Values::Book(&IQ4_VALUES), ..Self::Q4_0 };
+    pub const IQ4_XS: Self = Self { values: Values::Book(&IQ4_VALUES), ..Self::k_quant("iq4_xs", 4, 32, 6, 32) };
     /// Its scales are powers of two, which bf16 holds exactly.
-    pub const MXFP4: Self = Self { name: "mxfp4", values: Values::Book(&E2M1_BOOK), float: DType::BF16, ..Self::Q4_0 };
+    pub const MXFP4: Self =
+        Self { name: "mxfp4", values: Values::Book(&E2M1_VALUES), float: DType::BF16, ..Self::Q4_0 };
 
     /// One scale for each block, and integers around zero.
     pub const fn symmetric(name: &'static str, bits: usize, block: usize, float: DType) -> Self {
@@ -130,7 +131,7 @@ impl Scheme {
         Self { values: Values::E4M3, ..Self::symmetric("fp8", 8, block, float) }
     }
 
-    const fn two_levels(name: &'static str, bits: usize, group: usize, scale_bits: usize, scale_zero: u8) -> Self {
+    const fn k_quant(name: &'static str, bits: usize, group: usize, scale_bits: usize, scale_zero: u8) -> Self {
         let group_scale = Some(GroupScale { bits: scale_bits, zero: scale_zero });
         Self { group, group_scale, ..Self::symmetric(name, bits, LARGEST_BLOCK, DType::F16) }
     }
@@ -162,10 +163,10 @@ impl Values {
     pub fn of(self, code: u8) -> f32 {
         match self {
             Self::Integer { zero } => f32::from(code) - f32::from(zero),
-            Self::Book(book) => book[usize::from(code)].into(),
+            Self::Book(codebook) => codebook[usize::from(code)].into(),
             Self::E4M3 => {
-                let (exponent, fraction) = (code >> 3 & 15, u32::from(code & 7));
-                let steps = if exponent == 0 { fraction } else { (8 + fraction) << (exponent - 1) };
+                let (exponent, mantissa) = (code >> 3 & 15, u32::from(code & 7));
+                let steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
                 steps as f32 / if code < 128 { 512.0 } else { -512.0 }
             }
         }

@@ -32,15 +32,15 @@ pub fn quantize_q8_block(values: &[f32]) -> (f32, [i8; Q8_BLOCK]) {
         padded
     });
     // Magnitudes sort as their bits do, with NaN last.
-    let mut largest = 0;
+    let mut max_bits = 0;
     for value in block {
-        largest = largest.max(value.abs().to_bits() as i32);
+        max_bits = max_bits.max(value.abs().to_bits() as i32);
     }
-    let scale = f32::from_bits(largest as u32) / 127.0;
+    let scale = f32::from_bits(max_bits as u32) / 127.0;
     let inverse = if scale.is_normal() { scale.recip() } else { 0.0 };
     let mut bytes = [0; Q8_BLOCK];
     for (byte, value) in bytes.iter_mut().zip(block) {
-        *byte = (value * inverse + ROUNDER).to_bits() as i8;
+        *byte = (value * inverse + ROUNDING_BIAS).to_bits() as i8;
     }
     (scale, bytes)
 }
@@ -66,7 +66,7 @@ impl Kernel for Quantize<'_> {
             }
             return;
         }
-        let search = Search::new(scheme);
+        let search = ScaleSearch::new(scheme);
         for (band, values) in values.chunks(LANES * columns).enumerate() {
             for start in (0..columns).step_by(scheme.block) {
                 let mut weights = [[0.0; LANES]; LARGEST_BLOCK];
@@ -79,8 +79,8 @@ impl Kernel for Quantize<'_> {
                 for lane in 0..values.len() / columns {
                     let first = (band * LANES + lane) * padded + start;
                     // The search skips over NaN, so a block that has one must be marked.
-                    let own = &values[lane * columns..][..columns][start..columns.min(start + scheme.block)];
-                    let is_finite = own.iter().fold(true, |all, value| all & value.is_finite());
+                    let block = &values[lane * columns..][..columns][start..columns.min(start + scheme.block)];
+                    let is_finite = block.iter().fold(true, |all, value| all & value.is_finite());
                     let scale = if is_finite { floats.scale[lane] } else { f32::NAN };
                     rows.floats[first / scheme.block] = [scale, floats.offset[lane]];
                     for group in 0..scheme.block / scheme.group {
@@ -88,7 +88,7 @@ impl Kernel for Quantize<'_> {
                         rows.integers[first / scheme.group + group] = [scale[lane] as u8, offset[lane] as u8];
                     }
                     for (code, weights) in rows.codes[first..][..scheme.block].iter_mut().zip(&weights) {
-                        *code = (weights[lane] + ROUNDER).to_bits() as u8;
+                        *code = (weights[lane] + ROUNDING_BIAS).to_bits() as u8;
                     }
                 }
             }
@@ -97,29 +97,29 @@ impl Kernel for Quantize<'_> {
 }
 
 /// Adding this rounds to an integer and leaves it in the lowest bits.
-const ROUNDER: f32 = 12_582_912.0;
-const MOST_GROUPS: usize = LARGEST_BLOCK / 16;
+const ROUNDING_BIAS: f32 = 12_582_912.0;
+const MAX_GROUPS: usize = LARGEST_BLOCK / 16;
 
 #[inline(always)]
-fn round_within(value: f32, [low, high]: [f32; 2]) -> f32 {
+fn round_clamp(value: f32, [low, high]: [f32; 2]) -> f32 {
     let value = if value > low { value } else { low };
-    (if value < high { value } else { high }) + ROUNDER - ROUNDER
+    (if value < high { value } else { high }) + ROUNDING_BIAS - ROUNDING_BIAS
 }
 
 /// 0 where the divisor is.
 #[inline(always)]
-fn divide(value: f32, divisor: f32) -> f32 {
+fn safe_div(value: f32, divisor: f32) -> f32 {
     if divisor == 0.0 { 0.0 } else { value / divisor }
 }
 
 /// In each lane, the value of the largest magnitude, with its sign.
 #[inline(always)]
-fn extreme<'a>(values: impl Iterator<Item = &'a Lanes>) -> Lanes {
-    let mut extreme = [0f32; LANES];
+fn absmax<'a>(values: impl Iterator<Item = &'a Lanes>) -> Lanes {
+    let mut absmax = [0f32; LANES];
     for values in values {
-        extreme = from_fn(|lane| if values[lane].abs() > extreme[lane].abs() { values[lane] } else { extreme[lane] });
+        absmax = from_fn(|lane| if values[lane].abs() > absmax[lane].abs() { values[lane] } else { absmax[lane] });
     }
-    extreme
+    absmax
 }
 
 /// Maps an integer to a weight.
@@ -130,34 +130,33 @@ struct Affine {
 }
 
 /// The candidate with the least error so far.
-struct Best {
-    choice: Affine,
+struct BestFit {
+    fit: Affine,
     error: Lanes,
 }
 
-impl Best {
+impl BestFit {
     #[inline(always)]
     fn new() -> Self {
-        Self { choice: Affine::default(), error: [f32::INFINITY; LANES] }
+        Self { fit: Affine::default(), error: [f32::INFINITY; LANES] }
     }
 
     #[inline(always)]
-    fn offer(&mut self, candidate: &Affine, error: Lanes) {
+    fn consider(&mut self, candidate: &Affine, error: Lanes) {
         let pick = |new: &Lanes, old: &Lanes| from_fn(|l| if error[l] < self.error[l] { new[l] } else { old[l] });
-        let (scale, offset) =
-            (pick(&candidate.scale, &self.choice.scale), pick(&candidate.offset, &self.choice.offset));
-        *self = Self { choice: Affine { scale, offset }, error: pick(&error, &self.error) };
+        let (scale, offset) = (pick(&candidate.scale, &self.fit.scale), pick(&candidate.offset, &self.fit.offset));
+        *self = Self { fit: Affine { scale, offset }, error: pick(&error, &self.error) };
     }
 }
 
-struct Search {
+struct ScaleSearch {
     scheme: Scheme,
     has_offset: bool,
     /// The least and the greatest value of a code.
     range: [f32; 2],
 }
 
-impl Search {
+impl ScaleSearch {
     #[inline(always)]
     fn new(scheme: Scheme) -> Self {
         let (Values::Integer { .. }, Offset::None | Offset::Group { .. }, DType::F16) =
@@ -171,51 +170,51 @@ impl Search {
 
     /// Returns the block's floats and its groups' integers.
     #[inline(always)]
-    fn replace_with_codes(&self, weights: &mut [Lanes]) -> (Affine, [Affine; MOST_GROUPS]) {
+    fn replace_with_codes(&self, weights: &mut [Lanes]) -> (Affine, [Affine; MAX_GROUPS]) {
         let Scheme { group, group_scale, .. } = self.scheme;
-        let mut groups = [Affine::default(); MOST_GROUPS];
+        let mut groups = [Affine::default(); MAX_GROUPS];
         for (fit, weights) in groups.iter_mut().zip(weights.chunks(group)) {
             *fit = self.fit(weights);
         }
         // A scheme without group scales has the one group scale 1.
-        let (zero, scale_range) = group_scale.map_or((0.0, [1.0; 2]), |own| {
-            (f32::from(own.zero), [0, (1 << own.bits) - 1].map(|code| code as f32 - f32::from(own.zero)))
+        let (zero, scale_range) = group_scale.map_or((0.0, [1.0; 2]), |spec| {
+            (f32::from(spec.zero), [0, (1 << spec.bits) - 1].map(|code| code as f32 - f32::from(spec.zero)))
         });
         let offset_range = [0.0, ((1 << self.scheme.group_bits()[1]) - 1) as f32];
-        let step = |extreme: Lanes, [low, high]: [f32; 2]| {
-            extreme.map(|value| f16::from_f32_const(divide(value, if low < 0.0 { low } else { high })).to_f32_const())
+        let step = |absmax: Lanes, [low, high]: [f32; 2]| {
+            absmax.map(|value| f16::from_f32_const(safe_div(value, if low < 0.0 { low } else { high })).to_f32_const())
         };
         let floats = Affine {
-            scale: step(extreme(groups.iter().map(|fit| &fit.scale)), scale_range),
-            offset: step(extreme(groups.iter().map(|fit| &fit.offset)), offset_range),
+            scale: step(absmax(groups.iter().map(|fit| &fit.scale)), scale_range),
+            offset: step(absmax(groups.iter().map(|fit| &fit.offset)), offset_range),
         };
         let times_floats = |integers: &Affine| Affine {
             scale: from_fn(|lane| floats.scale[lane] * integers.scale[lane]),
             offset: from_fn(|lane| floats.offset[lane] * integers.offset[lane]),
         };
-        let nudges = |is_free: bool| if is_free { &[0.0, -1.0, 1.0][..] } else { &[0.0] };
+        let deltas = |is_free: bool| if is_free { &[0.0, -1.0, 1.0][..] } else { &[0.0] };
         for (fit, weights) in groups.iter_mut().zip(weights.chunks_mut(group)) {
             // The nearest integers are not always the best, because the codes move with them.
-            let mut best = Best::new();
-            for scale_nudge in nudges(group_scale.is_some()) {
-                for offset_nudge in nudges(self.has_offset) {
+            let mut best = BestFit::new();
+            for scale_delta in deltas(group_scale.is_some()) {
+                for offset_delta in deltas(self.has_offset) {
                     let candidate = Affine {
                         scale: from_fn(|l| {
-                            round_within(divide(fit.scale[l], floats.scale[l]) + scale_nudge, scale_range)
+                            round_clamp(safe_div(fit.scale[l], floats.scale[l]) + scale_delta, scale_range)
                         }),
                         offset: from_fn(|l| {
-                            round_within(divide(fit.offset[l], floats.offset[l]) + offset_nudge, offset_range)
+                            round_clamp(safe_div(fit.offset[l], floats.offset[l]) + offset_delta, offset_range)
                         }),
                     };
-                    best.offer(&candidate, self.error(weights, &times_floats(&candidate)));
+                    best.consider(&candidate, self.error(weights, &times_floats(&candidate)));
                 }
             }
-            let Affine { scale, offset } = times_floats(&best.choice);
-            let inverse = scale.map(|scale| divide(1.0, scale));
+            let Affine { scale, offset } = times_floats(&best.fit);
+            let inverse = scale.map(|scale| safe_div(1.0, scale));
             for weight in weights {
-                *weight = from_fn(|l| round_within((weight[l] - offset[l]) * inverse[l], self.range) - self.range[0]);
+                *weight = from_fn(|l| round_clamp((weight[l] - offset[l]) * inverse[l], self.range) - self.range[0]);
             }
-            *fit = Affine { scale: best.choice.scale.map(|scale| scale + zero), ..best.choice };
+            *fit = Affine { scale: best.fit.scale.map(|scale| scale + zero), ..best.fit };
         }
         (floats, groups)
     }
@@ -223,7 +222,7 @@ impl Search {
     /// The best of several grids that span a group, each improved by least squares. An offset is never above 0.
     #[inline(always)]
     fn fit(&self, weights: &[Lanes]) -> Affine {
-        let mut best = Best::new();
+        let mut best = BestFit::new();
         if self.has_offset {
             let (mut low, mut high) = ([0f32; LANES], weights[0]);
             for weight in weights {
@@ -236,27 +235,27 @@ impl Search {
                 for above in OVERHANGS {
                     let scale: Lanes = from_fn(|lane| (high[lane] - low[lane]) / (self.range[1] + below + above));
                     let offset = from_fn(|lane| low[lane] + below * scale[lane]);
-                    self.offer_refitted(weights, &Affine { scale, offset }, &mut best);
+                    self.refit(weights, &Affine { scale, offset }, &mut best);
                 }
             }
         } else {
-            let extreme = extreme(weights.iter());
+            let absmax = absmax(weights.iter());
             for overhang in -12..=4 {
-                let scale = extreme.map(|value| value / (self.range[0] - 0.2 * overhang as f32));
-                self.offer_refitted(weights, &Affine { scale, offset: [0.0; LANES] }, &mut best);
+                let scale = absmax.map(|value| value / (self.range[0] - 0.2 * overhang as f32));
+                self.refit(weights, &Affine { scale, offset: [0.0; LANES] }, &mut best);
             }
         }
-        best.choice
+        best.fit
     }
 
     /// Takes the codes that `grid` gives, and offers the scale and the offset that suit those codes best.
     #[inline(always)]
-    fn offer_refitted(&self, weights: &[Lanes], grid: &Affine, best: &mut Best) {
-        let inverse = grid.scale.map(|scale| divide(1.0, scale));
+    fn refit(&self, weights: &[Lanes], grid: &Affine, best: &mut BestFit) {
+        let inverse = grid.scale.map(|scale| safe_div(1.0, scale));
         let [mut codes, mut squares, mut products, mut total] = [[0f32; LANES]; 4];
         for weight in weights {
             for lane in 0..LANES {
-                let code = round_within((weight[lane] - grid.offset[lane]) * inverse[lane], self.range);
+                let code = round_clamp((weight[lane] - grid.offset[lane]) * inverse[lane], self.range);
                 codes[lane] += code;
                 squares[lane] += code * code;
                 products[lane] += code * weight[lane];
@@ -266,25 +265,25 @@ impl Search {
         let (count, mut fit, mut error) = (weights.len() as f32, Affine::default(), [0.0; LANES]);
         for l in 0..LANES {
             let offset =
-                divide(squares[l] * total[l] - codes[l] * products[l], count * squares[l] - codes[l] * codes[l]);
+                safe_div(squares[l] * total[l] - codes[l] * products[l], count * squares[l] - codes[l] * codes[l]);
             // With one code for all weights, the offset alone must stand for them.
             let offset = if squares[l] == 0.0 { total[l] / count } else { offset };
             fit.offset[l] = if self.has_offset & (offset < 0.0) { offset } else { 0.0 };
-            fit.scale[l] = divide(products[l] - fit.offset[l] * codes[l], squares[l]);
+            fit.scale[l] = safe_div(products[l] - fit.offset[l] * codes[l], squares[l]);
             // The squared error, less the squares of the weights.
             error[l] = -(fit.scale[l] * products[l] + fit.offset[l] * total[l]);
         }
-        best.offer(&fit, error);
+        best.consider(&fit, error);
     }
 
     #[inline(always)]
     fn error(&self, weights: &[Lanes], grid: &Affine) -> Lanes {
-        let (inverse, mut error) = (grid.scale.map(|scale| divide(1.0, scale)), [0.0; LANES]);
+        let (inverse, mut error) = (grid.scale.map(|scale| safe_div(1.0, scale)), [0.0; LANES]);
         for weight in weights {
             for lane in 0..LANES {
                 let shifted = weight[lane] - grid.offset[lane];
-                let miss = shifted - grid.scale[lane] * round_within(shifted * inverse[lane], self.range);
-                error[lane] += miss * miss;
+                let residual = shifted - grid.scale[lane] * round_clamp(shifted * inverse[lane], self.range);
+                error[lane] += residual * residual;
             }
         }
         error

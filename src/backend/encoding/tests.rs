@@ -19,7 +19,7 @@ fn squared_error(a: &[f32], b: &[f32]) -> f64 {
 }
 
 #[test]
-fn e4m3_has_the_values_of_candles() {
+fn e4m3_values_match_candle() {
     let codes: Vec<u8> = (0..=255).filter(|code| code & 127 < 127).collect();
     let theirs = Tensor::from_raw_buffer(&codes, DType::F8E4M3, &[codes.len()], &Device::Cpu).unwrap();
     let ours: Vec<f32> = codes.iter().map(|&code| Values::E4M3.of(code)).collect();
@@ -27,7 +27,7 @@ fn e4m3_has_the_values_of_candles() {
 }
 
 #[test]
-fn quantizing_takes_the_bytes_of_candles_and_is_no_less_accurate() {
+fn quantizing_matches_candle_in_size_and_is_no_less_accurate() {
     let mut random = StdRng::seed_from_u64(1);
     // Bell-shaped, with a few outliers, as trained weights are.
     let mut weight = |at: usize| {
@@ -46,7 +46,7 @@ fn quantizing_takes_the_bytes_of_candles_and_is_no_less_accurate() {
 }
 
 #[test]
-fn constant_rows_stay_and_weights_that_do_not_fit_are_refused() {
+fn constant_rows_round_trip_and_out_of_range_weights_are_refused() {
     for (scheme, _) in QUANTIZED_TO {
         let read = |values: &[f32]| {
             let mut stored = Stored::from_values(values, &[1, 256]);

@@ -5,18 +5,18 @@ use std::ops::Range;
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 
-use super::metal_rules::{gather_rows, matmul, scatter_rows};
+use super::metal_limits::{gather_rows, matmul, scatter_rows};
 use super::norm::Norm;
 use crate::backend::plan::slot;
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary};
 
 /// The most values that a batch gathers or scores at once, unless a single query needs more.
-const BATCH_VALUES: usize = 1 << 23;
+const MAX_BATCH_VALUES: usize = 1 << 23;
 /// Finite, because Metal compiles with fast math.
 const MASKED: f32 = -1e30;
 
 pub fn scratch_bytes(shape: &AttentionShape, tokens: usize, context: usize) -> usize {
-    let batch = BATCH_VALUES.max(context * shape.kv_heads * shape.head_size);
+    let batch = MAX_BATCH_VALUES.max(context * shape.kv_heads * shape.head_size);
     // Keys and values as gathered, widened and transposed; scores as computed, masked and normalised; all masks and
     // slots.
     (9 * batch + 2 * tokens * context) * size_of::<f32>()
@@ -31,9 +31,9 @@ pub struct Cache {
 impl Cache {
     pub fn new(shape: AttentionShape, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
         // On Metal, candle rounds a buffer of zeros up to a power of two, but gives an upload its exact size.
-        let home = if device.is_metal() { &Device::Cpu } else { device };
+        let zeros_device = if device.is_metal() { &Device::Cpu } else { device };
         let size = (pages * PAGE_TOKENS, shape.kv_heads * shape.head_size);
-        let zeros = || Tensor::zeros(size, dtype, home)?.to_device(device);
+        let zeros = || Tensor::zeros(size, dtype, zeros_device)?.to_device(device);
         let layers = (0..shape.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
         Ok(Self { layers, shape })
     }
@@ -57,7 +57,7 @@ impl Cache {
 }
 
 /// Consecutive rows of one sequence.
-struct Piece<'a> {
+struct QueryBlock<'a> {
     rows: Range<usize>,
     /// The positions that its last row sees.
     context: usize,
@@ -68,47 +68,47 @@ struct Piece<'a> {
 struct Batch {
     rows: Tensor,
     slots: Tensor,
-    /// `[pieces, 1, length, context]`.
+    /// `[blocks, 1, length, context]`.
     mask: Tensor,
 }
 
 impl Batch {
-    fn new(pieces: &[Piece], device: &Device) -> Result<Self> {
-        let length = pieces[0].rows.len();
-        let context = pieces.iter().map(|piece| piece.context).max().unwrap_or(0);
+    fn new(blocks: &[QueryBlock], device: &Device) -> Result<Self> {
+        let length = blocks[0].rows.len();
+        let context = blocks.iter().map(|block| block.context).max().unwrap_or(0);
         let (mut slots, mut mask) = (Vec::new(), Vec::new());
-        for piece in pieces {
-            slots.extend((0..piece.context).map(|at| slot(piece.pages, at) as u32));
-            slots.extend((piece.context..context).map(|_| u32::MAX));
-            for position in piece.context - length..piece.context {
+        for block in blocks {
+            slots.extend((0..block.context).map(|at| slot(block.pages, at) as u32));
+            slots.extend((block.context..context).map(|_| u32::MAX));
+            for position in block.context - length..block.context {
                 mask.extend((0..context).map(|at| if at <= position { 0.0 } else { MASKED }));
             }
         }
         Ok(Self {
-            rows: Tensor::from_iter(pieces.iter().flat_map(|piece| piece.rows.clone()).map(|row| row as u32), device)?,
+            rows: Tensor::from_iter(blocks.iter().flat_map(|block| block.rows.clone()).map(|row| row as u32), device)?,
             slots: Tensor::from_iter(slots, device)?,
-            mask: Tensor::from_vec(mask, (pieces.len(), 1, length, context), device)?,
+            mask: Tensor::from_vec(mask, (blocks.len(), 1, length, context), device)?,
         })
     }
 
     /// `queries` is `[tokens, query heads, head size]`, and the result `[rows, query heads × head size]`.
     fn attend(&self, queries: &Tensor, [keys, values]: &[Tensor; 2], shape: &AttentionShape) -> Result<Tensor> {
         let AttentionShape { query_heads, kv_heads, head_size, .. } = *shape;
-        let (pieces, _, length, context) = self.mask.dims4()?;
+        let (blocks, _, length, context) = self.mask.dims4()?;
         let by_head = |rows: Tensor, heads: usize| -> Result<Tensor> {
-            let rows = rows.to_dtype(DType::F32)?.reshape((pieces, (), heads, head_size))?;
+            let rows = rows.to_dtype(DType::F32)?.reshape((blocks, (), heads, head_size))?;
             // Folding by key head puts a group's queries into the rows of one matmul.
-            Ok(rows.transpose(1, 2)?.contiguous()?.reshape((pieces * kv_heads, (), head_size))?)
+            Ok(rows.transpose(1, 2)?.contiguous()?.reshape((blocks * kv_heads, (), head_size))?)
         };
         let queries = by_head(gather_rows(queries, &self.rows)?, query_heads)?;
         let keys = by_head(gather_rows(keys, &self.slots)?, kv_heads)?;
         let values = by_head(gather_rows(values, &self.slots)?, kv_heads)?;
 
-        let scores = matmul(&queries, &keys.t()?)?.reshape((pieces, query_heads, length, context))?;
+        let scores = matmul(&queries, &keys.t()?)?.reshape((blocks, query_heads, length, context))?;
         let weights = candle_nn::ops::softmax_last_dim(&scores.broadcast_add(&self.mask)?)?;
-        let output = matmul(&weights.reshape((pieces * kv_heads, (), context))?, &values)?;
-        let output = output.reshape((pieces, query_heads, length, head_size))?.transpose(1, 2)?;
-        Ok(output.contiguous()?.reshape((pieces * length, ()))?)
+        let output = matmul(&weights.reshape((blocks * kv_heads, (), context))?, &values)?;
+        let output = output.reshape((blocks, query_heads, length, head_size))?.transpose(1, 2)?;
+        Ok(output.contiguous()?.reshape((blocks * length, ()))?)
     }
 }
 
@@ -125,28 +125,29 @@ impl Step {
     pub fn new(plan: &Plan, rotary: &Rotary, cache: &Cache, device: &Device) -> Result<Self> {
         cache.copy_pages(plan, device)?;
         let AttentionShape { query_heads, kv_heads, head_size, .. } = cache.shape;
-        let mut pieces = Vec::new();
+        let mut blocks = Vec::new();
         for span in &plan.spans {
-            let length = (BATCH_VALUES / (query_heads * span.positions().end)).max(1);
+            let length = (MAX_BATCH_VALUES / (query_heads * span.positions().end)).max(1);
             for start in span.rows.clone().step_by(length) {
                 let rows = start..span.rows.end.min(start + length);
-                pieces.push(Piece { context: span.position + rows.end - span.rows.start, rows, pages: &span.pages });
+                let context = span.position + rows.end - span.rows.start;
+                blocks.push(QueryBlock { rows, context, pages: &span.pages });
             }
         }
         // Within a bucket, padding at most doubles a context.
-        let bucket = |piece: &Piece| (piece.rows.len(), piece.context.next_power_of_two().max(256));
-        pieces.sort_by_key(bucket);
+        let bucket = |block: &QueryBlock| (block.rows.len(), block.context.next_power_of_two().max(256));
+        blocks.sort_by_key(bucket);
         let mut batches = Vec::new();
-        for alike in pieces.chunk_by(|a, b| bucket(a) == bucket(b)) {
-            let (length, context) = bucket(&alike[0]);
+        for group in blocks.chunk_by(|a, b| bucket(a) == bucket(b)) {
+            let (length, context) = bucket(&group[0]);
             let values = context * (kv_heads * head_size).max(query_heads * length);
-            for batch in alike.chunks((BATCH_VALUES / values).max(1)) {
+            for batch in group.chunks((MAX_BATCH_VALUES / values).max(1)) {
                 batches.push(Batch::new(batch, device)?);
             }
         }
         let mut order = vec![0; plan.tokens.len()];
-        for (row, place) in pieces.iter().flat_map(|piece| piece.rows.clone()).zip(0u32..) {
-            order[row] = place;
+        for (row, index) in blocks.iter().flat_map(|block| block.rows.clone()).zip(0u32..) {
+            order[row] = index;
         }
         let (cosines, sines) = rotary.table(plan.positions());
         let angles = (plan.tokens.len(), rotary.frequencies.len());
@@ -163,8 +164,8 @@ impl Step {
         let AttentionShape { query_heads, kv_heads, head_size, .. } = cache.shape;
         let tokens = qkv.dim(0)?;
         let heads = qkv.reshape((tokens, (), head_size))?;
-        let queries = self.rotate(&heads.narrow(1, 0, query_heads)?, norms.map(|norms| &norms.query))?;
-        let keys = self.rotate(&heads.narrow(1, query_heads, kv_heads)?, norms.map(|norms| &norms.key))?;
+        let queries = self.apply_rope(&heads.narrow(1, 0, query_heads)?, norms.map(|norms| &norms.query))?;
+        let keys = self.apply_rope(&heads.narrow(1, query_heads, kv_heads)?, norms.map(|norms| &norms.key))?;
         let values = heads.narrow(1, query_heads + kv_heads, kv_heads)?;
         let tables = &cache.layers[layer];
         for (table, rows) in tables.iter().zip([keys, values]) {
@@ -181,15 +182,15 @@ impl Step {
         Ok((output * candle_nn::ops::sigmoid(&gates)?)?)
     }
 
-    fn rotate(&self, heads: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
+    fn apply_rope(&self, heads: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
         let heads = heads.contiguous()?;
         let heads = norm.map_or(Ok(heads.clone()), |norm| norm.apply(&heads))?;
-        let (size, turned) = (heads.dim(2)?, 2 * self.cosines.dim(1)?);
-        let first = heads.narrow(2, 0, turned)?.contiguous()?.unsqueeze(0)?;
-        let first = candle_nn::rotary_emb::rope_thd(&first, &self.cosines, &self.sines)?.squeeze(0)?;
-        if turned == size {
-            return Ok(first);
+        let (size, rotary_dim) = (heads.dim(2)?, 2 * self.cosines.dim(1)?);
+        let rotated = heads.narrow(2, 0, rotary_dim)?.contiguous()?.unsqueeze(0)?;
+        let rotated = candle_nn::rotary_emb::rope_thd(&rotated, &self.cosines, &self.sines)?.squeeze(0)?;
+        if rotary_dim == size {
+            return Ok(rotated);
         }
-        Ok(Tensor::cat(&[first, heads.narrow(2, turned, size - turned)?.contiguous()?], 2)?)
+        Ok(Tensor::cat(&[rotated, heads.narrow(2, rotary_dim, size - rotary_dim)?.contiguous()?], 2)?)
     }
 }

@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops::sigmoid;
 
-use super::metal_rules::{gather_rows, matmul};
+use super::metal_limits::{gather_rows, matmul};
 use super::norm::Norm;
 use crate::backend::gated_delta::LENGTH_EPSILON;
 use crate::backend::{DeltaShape, Plan, StateId, StoredDelta};
 
 const CHUNK_TOKENS: usize = 64;
 /// The most values of state matrices that a batch joins, unless one has more.
-const BATCH_VALUES: usize = 1 << 22;
+const MAX_BATCH_VALUES: usize = 1 << 22;
 
 pub fn state_values(shape: &DeltaShape) -> usize {
     shape.layers * ((shape.conv_kernel_size - 1) * shape.channels() + shape.key_size * shape.output_width())
@@ -22,9 +22,9 @@ pub fn state_values(shape: &DeltaShape) -> usize {
 
 pub struct Weights {
     /// One `[channels]` for each tap.
-    taps: Vec<Tensor>,
+    conv_weights: Vec<Tensor>,
     rates: Tensor,
-    time_biases: Tensor,
+    dt_bias: Tensor,
     norm: Norm,
 }
 
@@ -33,9 +33,9 @@ impl Weights {
         let convolution = stored.convolution.read(DType::F32)?;
         let tap = |tap| convolution.narrow(2, tap, 1)?.force_contiguous()?.flatten_all()?.to_device(device);
         Ok(Self {
-            taps: (0..convolution.dim(2)?).map(tap).collect::<Result<_, _>>()?,
+            conv_weights: (0..convolution.dim(2)?).map(tap).collect::<Result<_, _>>()?,
             rates: Tensor::new(stored.rates()?, device)?,
-            time_biases: Tensor::new(stored.time_bias.values()?, device)?,
+            dt_bias: Tensor::new(stored.time_bias.values()?, device)?,
             norm: Norm::load(&stored.norm, stored.epsilon, device)?,
         })
     }
@@ -45,9 +45,9 @@ impl Weights {
 #[derive(Clone)]
 struct State {
     /// `[sequences, conv_kernel_size - 1, channels]`.
-    history: Tensor,
+    conv_state: Tensor,
     /// `[sequences × value heads, key size, value size]`.
-    matrices: Tensor,
+    recurrent: Tensor,
 }
 
 /// Some tokens of a span, and where the state after them is saved.
@@ -114,8 +114,8 @@ pub struct States {
 impl States {
     pub fn new(shape: DeltaShape, count: usize, device: &Device) -> Result<Self> {
         let zero = State {
-            history: Tensor::zeros((1, shape.conv_kernel_size - 1, shape.channels()), DType::F32, device)?,
-            matrices: Tensor::zeros((shape.value_heads, shape.key_size, shape.value_size), DType::F32, device)?,
+            conv_state: Tensor::zeros((1, shape.conv_kernel_size - 1, shape.channels()), DType::F32, device)?,
+            recurrent: Tensor::zeros((shape.value_heads, shape.key_size, shape.value_size), DType::F32, device)?,
         };
         let saved = vec![vec![zero.clone(); count]; shape.layers];
         Ok(Self { shape, zero, saved, starts: Vec::new(), batches: Vec::new(), order: None })
@@ -123,7 +123,7 @@ impl States {
 
     pub fn begin(&mut self, plan: &Plan, device: &Device) -> Result<()> {
         plan.check_recurrences(self.saved[0].len())?;
-        let mut alike: BTreeMap<(usize, usize), Vec<Chunk>> = BTreeMap::new();
+        let mut groups: BTreeMap<(usize, usize), Vec<Chunk>> = BTreeMap::new();
         for (index, span) in plan.spans.iter().enumerate() {
             let (mut start, mut round) = (span.rows.start, 0);
             for &(count, id) in &span.recurrence.saves {
@@ -132,18 +132,18 @@ impl States {
                     let rows = start..end.min(start + CHUNK_TOKENS);
                     (start, round) = (rows.end, round + 1);
                     let save = (rows.end == end).then_some(id);
-                    alike.entry((round, rows.len())).or_default().push(Chunk { span: index, rows, save });
+                    groups.entry((round, rows.len())).or_default().push(Chunk { span: index, rows, save });
                 }
             }
         }
         self.starts = plan.spans.iter().map(|span| span.recurrence.from).collect();
         self.batches.clear();
-        let (mut order, mut places) = (vec![0; plan.tokens.len()], 0u32..);
-        for ((_, length), chunks) in alike {
+        let (mut order, mut indices) = (vec![0; plan.tokens.len()], 0u32..);
+        for ((_, length), chunks) in groups {
             let masks = Masks::new(length, device)?;
-            for chunks in chunks.chunks((BATCH_VALUES / self.zero.matrices.elem_count()).max(1)) {
+            for chunks in chunks.chunks((MAX_BATCH_VALUES / self.zero.recurrent.elem_count()).max(1)) {
                 let rows = || chunks.iter().flat_map(|chunk| chunk.rows.clone());
-                rows().zip(places.by_ref()).for_each(|(row, place)| order[row] = place);
+                rows().zip(indices.by_ref()).for_each(|(row, index)| order[row] = index);
                 let rows = Tensor::from_iter(rows().map(|row| row as u32), device)?;
                 self.batches.push(Batch { chunks: chunks.into(), rows, masks: masks.clone() });
             }
@@ -160,14 +160,15 @@ impl States {
             let join = |part: fn(&State) -> &Tensor| {
                 Tensor::cat(&chunks.iter().map(|chunk| part(&current[chunk.span])).collect::<Vec<_>>(), 0)
             };
-            let mut state = State { history: join(|state| &state.history)?, matrices: join(|state| &state.matrices)? };
+            let mut state =
+                State { conv_state: join(|state| &state.conv_state)?, recurrent: join(|state| &state.recurrent)? };
             let input = gather_rows(input, rows)?.reshape((chunks.len(), (), self.shape.input_width()))?;
             outputs.push(state.advance(&self.shape, weights, masks, &input)?);
             for (index, chunk) in chunks.iter().enumerate() {
                 // A view would keep the whole batch's memory.
                 current[chunk.span] = State {
-                    history: state.history.narrow(0, index, 1)?.force_contiguous()?,
-                    matrices: state.matrices.narrow(0, index * heads, heads)?.force_contiguous()?,
+                    conv_state: state.conv_state.narrow(0, index, 1)?.force_contiguous()?,
+                    recurrent: state.recurrent.narrow(0, index * heads, heads)?.force_contiguous()?,
                 };
                 if let Some(id) = chunk.save {
                     saved[id as usize] = current[chunk.span].clone();
@@ -190,20 +191,20 @@ impl State {
             let rows = rows.broadcast_as((sequences, heads, value_heads / heads, tokens, rows.dim(4)?))?;
             rows.contiguous()?.reshape((sequences * value_heads, tokens, ()))
         };
-        let unit =
+        let l2_norm =
             |rows: Tensor| rows.broadcast_div(&(rows.sqr()?.sum_keepdim(2)? + f64::from(LENGTH_EPSILON))?.sqrt()?);
 
         let (mixed, key_width) = (self.convolve(weights, &columns(input, 0, shape.channels())?)?, key_heads * key_size);
-        let queries = (unit(by_head(columns(&mixed, 0, key_width)?, key_heads)?)? / (key_size as f64).sqrt())?;
-        let keys = unit(by_head(columns(&mixed, key_width, key_width)?, key_heads)?)?;
+        let queries = (l2_norm(by_head(columns(&mixed, 0, key_width)?, key_heads)?)? / (key_size as f64).sqrt())?;
+        let keys = l2_norm(by_head(columns(&mixed, key_width, key_width)?, key_heads)?)?;
         let values = by_head(columns(&mixed, 2 * key_width, shape.output_width())?, value_heads)?;
         let scalars = shape.channels() + shape.output_width();
-        let strengths = by_head(sigmoid(&columns(input, scalars, value_heads)?)?, value_heads)?;
-        let times = columns(input, scalars + value_heads, value_heads)?.broadcast_add(&weights.time_biases)?;
-        let softplus = (times.relu()? + (times.abs()?.neg()?.exp()? + 1.0)?.log()?)?;
+        let betas = by_head(sigmoid(&columns(input, scalars, value_heads)?)?, value_heads)?;
+        let dt = columns(input, scalars + value_heads, value_heads)?.broadcast_add(&weights.dt_bias)?;
+        let softplus = (dt.relu()? + (dt.abs()?.neg()?.exp()? + 1.0)?.log()?)?;
         let log_decays = by_head(softplus.broadcast_mul(&weights.rates)?, value_heads)?;
 
-        let output = self.recur(masks, [&queries, &keys, &values], &strengths, &log_decays)?;
+        let output = self.delta_rule(masks, [&queries, &keys, &values], &betas, &log_decays)?;
         let output = weights.norm.apply(&output)?.reshape((sequences, value_heads, tokens, value_size))?;
         let output = output.transpose(1, 2)?.contiguous()?.flatten_from(D::Minus2)?;
         Ok((output * columns(input, shape.channels(), shape.output_width())?.silu()?)?.flatten_to(1)?)
@@ -211,34 +212,34 @@ impl State {
 
     /// Shifted multiply-adds, because a grouped `conv1d` runs once for each channel.
     fn convolve(&mut self, weights: &Weights, inputs: &Tensor) -> Result<Tensor> {
-        let (window, tokens) = (Tensor::cat(&[&self.history, inputs], 1)?, inputs.dim(1)?);
-        self.history = window.narrow(1, tokens, weights.taps.len() - 1)?;
-        let term = |tap: usize| window.narrow(1, tap, tokens)?.broadcast_mul(&weights.taps[tap]);
-        Ok((1..weights.taps.len()).try_fold(term(0)?, |sum, tap| sum + term(tap)?)?.silu()?)
+        let (window, tokens) = (Tensor::cat(&[&self.conv_state, inputs], 1)?, inputs.dim(1)?);
+        self.conv_state = window.narrow(1, tokens, weights.conv_weights.len() - 1)?;
+        let term = |tap: usize| window.narrow(1, tap, tokens)?.broadcast_mul(&weights.conv_weights[tap]);
+        Ok((1..weights.conv_weights.len()).try_fold(term(0)?, |sum, tap| sum + term(tap)?)?.silu()?)
     }
 
     /// Each token's change to the state depends linearly on the earlier ones, so all solve one triangular system.
-    fn recur(
+    fn delta_rule(
         &mut self,
         masks: &Masks,
         [queries, keys, values]: [&Tensor; 3],
-        strengths: &Tensor,
+        betas: &Tensor,
         log_decays: &Tensor,
     ) -> Result<Tensor> {
         let (heads, tokens, _) = keys.dims3()?;
         let running_sum = masks.causal.broadcast_as((heads, tokens, tokens))?.contiguous()?;
         // The decay from the chunk's start to each token, and from each token to each later one.
-        let since_start = matmul(&running_sum, log_decays)?.exp()?;
+        let from_start = matmul(&running_sum, log_decays)?.exp()?;
         let between = (matmul(&running_sum, &log_decays.broadcast_mul(&masks.below)?)?.exp()? * &running_sum)?;
 
-        let recall = |rows| Ok::<_, anyhow::Error>(matmul(rows, &self.matrices)?.broadcast_mul(&since_start)?);
-        let system = (matmul(keys, &keys.t()?)? * &between)?.broadcast_mul(strengths)?;
-        let changes = matmul(&masks.invert(&system)?, &(values - recall(keys)?)?.broadcast_mul(strengths)?)?;
-        let output = (recall(queries)? + matmul(&(matmul(queries, &keys.t()?)? * &between)?, &changes)?)?;
+        let read_state = |rows| Ok::<_, anyhow::Error>(matmul(rows, &self.recurrent)?.broadcast_mul(&from_start)?);
+        let system = (matmul(keys, &keys.t()?)? * &between)?.broadcast_mul(betas)?;
+        let deltas = matmul(&masks.invert(&system)?, &(values - read_state(keys)?)?.broadcast_mul(betas)?)?;
+        let output = (read_state(queries)? + matmul(&(matmul(queries, &keys.t()?)? * &between)?, &deltas)?)?;
 
-        let until_end = between.narrow(1, tokens - 1, 1)?.contiguous()?.reshape((heads, tokens, 1))?;
-        let written = matmul(&keys.broadcast_mul(&until_end)?.t()?, &changes)?;
-        self.matrices = (self.matrices.broadcast_mul(&since_start.narrow(1, tokens - 1, 1)?)? + written)?;
+        let to_end = between.narrow(1, tokens - 1, 1)?.contiguous()?.reshape((heads, tokens, 1))?;
+        let update = matmul(&keys.broadcast_mul(&to_end)?.t()?, &deltas)?;
+        self.recurrent = (self.recurrent.broadcast_mul(&from_start.narrow(1, tokens - 1, 1)?)? + update)?;
         Ok(output)
     }
 }

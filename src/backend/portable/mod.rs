@@ -5,7 +5,7 @@
 
 mod attention;
 mod gated_delta;
-mod metal_rules;
+mod metal_limits;
 mod norm;
 
 use anyhow::{Context, Result};
@@ -13,7 +13,7 @@ use attention::{Cache, Step};
 use candle_core::quantized::ggml_file::qtensor_from_ggml;
 use candle_core::quantized::{GgmlDType, QMatMul};
 use candle_core::{DType, Device, Module, Tensor};
-use metal_rules::{gather_rows, matmul};
+use metal_limits::{gather_rows, matmul};
 use norm::Norm;
 
 use super::{

@@ -1,14 +1,14 @@
-// Gated delta layers, as `backend/delta.rs` describes them. A block takes one value head of one span, token by token, so
-// no cut can change a bit. Its state matrix stays in registers, with four threads to each value column.
+// Gated delta layers, as `backend/delta.rs` describes them. A block takes one value head of one span, token by token,
+// so no cut can change a bit. Its state matrix stays in registers, with four threads to each value column.
 
-constexpr u32 DELTA_THREADS = 4 * VALUE_SIZE, OWN_KEYS = KEY_SIZE / 4;
+constexpr u32 DELTA_THREADS = 4 * VALUE_SIZE, THREAD_KEYS = KEY_SIZE / 4;
 // So many tokens are convolved at once, between two barriers.
-constexpr u32 RUN = 16;
+constexpr u32 CHUNK = 16;
 // A token's query, key and value, for one head and for all.
 constexpr u32 HEAD_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE;
 constexpr u32 CHANNELS = 2 * KEY_HEADS * KEY_SIZE + VALUE_HEADS * VALUE_SIZE;
 // A head's state is its last inputs and then its matrix.
-constexpr u32 HISTORY = (TAPS - 1) * HEAD_CHANNELS, HEAD_STATE = HISTORY + KEY_SIZE * VALUE_SIZE;
+constexpr u32 CONV_STATE = (CONV_SIZE - 1) * HEAD_CHANNELS, HEAD_STATE = CONV_STATE + KEY_SIZE * VALUE_SIZE;
 
 struct Save {
   u32 end_row, state;
@@ -20,13 +20,13 @@ struct DeltaSpan {
 };
 
 struct DeltaWeights {
-  float convolution[CHANNELS][TAPS], rates[VALUE_HEADS], time_biases[VALUE_HEADS], norm[VALUE_SIZE], epsilon;
+  float convolution[CHANNELS][CONV_SIZE], rates[VALUE_HEADS], dt_bias[VALUE_HEADS], norm[VALUE_SIZE], epsilon;
 };
 
-struct Run {
+struct Chunk {
   // Each value is replaced by its output.
-  alignas(16) float tokens[RUN][HEAD_CHANNELS];
-  float history[TAPS - 1][HEAD_CHANNELS], decays[RUN], strengths[RUN];
+  alignas(16) float tokens[CHUNK][HEAD_CHANNELS];
+  float conv_state[CONV_SIZE - 1][HEAD_CHANNELS], decays[CHUNK], betas[CHUNK];
 };
 
 __device__ u32 channel_of(u32 at) {
@@ -36,89 +36,90 @@ __device__ u32 channel_of(u32 at) {
 }
 
 // A channel always belongs to the same thread, so its history needs no barrier.
-__device__ void convolve(Run& run, const DeltaWeights& weights, const float* input, u64 stride, u32 count) {
+__device__ void convolve(Chunk& chunk, const DeltaWeights& weights, const float* input, u64 stride, u32 count) {
   for (u32 at = threadIdx.x; at < HEAD_CHANNELS; at += DELTA_THREADS) {
     const u32 channel = channel_of(at);
-    float window[TAPS];
+    float window[CONV_SIZE];
 #pragma unroll
-    for (u32 tap = 1; tap < TAPS; tap++) window[tap] = run.history[tap - 1][at];
+    for (u32 tap = 1; tap < CONV_SIZE; tap++) window[tap] = chunk.conv_state[tap - 1][at];
 #pragma unroll 1
     for (u32 token = 0; token < count; token++) {
       float sum = 0.0f;
 #pragma unroll
-      for (u32 tap = 0; tap < TAPS; tap++) {
-        window[tap] = tap + 1 < TAPS ? window[(tap + 1) % TAPS] : input[token * stride + channel];
+      for (u32 tap = 0; tap < CONV_SIZE; tap++) {
+        window[tap] = tap + 1 < CONV_SIZE ? window[(tap + 1) % CONV_SIZE] : input[token * stride + channel];
         sum = __fmaf_rn(window[tap], weights.convolution[channel][tap], sum);
       }
-      run.tokens[token][at] = sum * sigmoid(sum);
+      chunk.tokens[token][at] = sum * sigmoid(sum);
     }
 #pragma unroll
-    for (u32 tap = 1; tap < TAPS; tap++) run.history[tap - 1][at] = window[tap];
+    for (u32 tap = 1; tap < CONV_SIZE; tap++) chunk.conv_state[tap - 1][at] = window[tap];
   }
   if (threadIdx.x < count) {
     const float* scalars = input + threadIdx.x * stride + CHANNELS + VALUE_HEADS * VALUE_SIZE + blockIdx.y;
-    const float time = scalars[VALUE_HEADS] + weights.time_biases[blockIdx.y];
-    run.decays[threadIdx.x] = expf(weights.rates[blockIdx.y] * (fmaxf(time, 0.0f) + log1pf(expf(-fabsf(time)))));
-    run.strengths[threadIdx.x] = sigmoid(scalars[0]);
+    const float dt = scalars[VALUE_HEADS] + weights.dt_bias[blockIdx.y];
+    chunk.decays[threadIdx.x] = expf(weights.rates[blockIdx.y] * (fmaxf(dt, 0.0f) + log1pf(expf(-fabsf(dt)))));
+    chunk.betas[threadIdx.x] = sigmoid(scalars[0]);
   }
 }
 
-__device__ float squares_by_warp(const float* values, u32 size) {
+__device__ float warp_sum_squares(const float* values, u32 size) {
   float squares = 0.0f;
   for (u32 at = threadIdx.x % WARP; at < size; at += WARP) squares = __fmaf_rn(values[at], values[at], squares);
-  return sum_of_warp(squares);
+  return warp_reduce_sum(squares);
 }
 
 // A warp takes a query or a key.
-__device__ void scale_to_length(Run& run, u32 count) {
+__device__ void l2_normalize(Chunk& chunk, u32 count) {
 #pragma unroll 1
   for (u32 task = threadIdx.x / WARP; task < 2 * count; task += DELTA_THREADS / WARP) {
-    float* values = run.tokens[task / 2] + task % 2 * KEY_SIZE;
-    const float scale = rsqrtf((squares_by_warp(values, KEY_SIZE) + 1e-6f) * (task % 2 ? 1 : KEY_SIZE));
+    float* values = chunk.tokens[task / 2] + task % 2 * KEY_SIZE;
+    const float scale = rsqrtf((warp_sum_squares(values, KEY_SIZE) + 1e-6f) * (task % 2 ? 1 : KEY_SIZE));
     for (u32 at = threadIdx.x % WARP; at < KEY_SIZE; at += WARP) values[at] *= scale;
   }
 }
 
-__device__ float sum_of_quad(float value) {
-  value += __shfl_xor_sync(ALL_LANES, value, 1);
-  return value + __shfl_xor_sync(ALL_LANES, value, 2);
+__device__ float quad_reduce_sum(float value) {
+  value += __shfl_xor_sync(FULL_MASK, value, 1);
+  return value + __shfl_xor_sync(FULL_MASK, value, 2);
 }
 
 // A quad's threads take turns at four key dimensions, so that their loads do not collide.
 __device__ u32 key_dimension(u32 i) { return i / 4 * 16 + quad_lane() * 4 + i % 4; }
 
-__device__ void recur(Run& run, float (&cells)[OWN_KEYS], u32 count) {
+__device__ void delta_rule(Chunk& chunk, float (&state)[THREAD_KEYS], u32 count) {
 #pragma unroll 1
   for (u32 token = 0; token < count; token++) {
-    const float *query = run.tokens[token], *key = query + KEY_SIZE, decay = run.decays[token];
-    float& value = run.tokens[token][2 * KEY_SIZE + threadIdx.x / 4];
+    const float *query = chunk.tokens[token], *key = query + KEY_SIZE, decay = chunk.decays[token];
+    float& value = chunk.tokens[token][2 * KEY_SIZE + threadIdx.x / 4];
     const float target = value;
-    float recalled = 0.0f, output = 0.0f;
+    float kv_memory = 0.0f, output = 0.0f;
 #pragma unroll
-    for (u32 i = 0; i < OWN_KEYS; i++) recalled = __fmaf_rn(key[key_dimension(i)], cells[i], recalled);
-    const float change = __fmaf_rn(-decay, sum_of_quad(recalled), target) * run.strengths[token];
+    for (u32 i = 0; i < THREAD_KEYS; i++) kv_memory = __fmaf_rn(key[key_dimension(i)], state[i], kv_memory);
+    const float delta = __fmaf_rn(-decay, quad_reduce_sum(kv_memory), target) * chunk.betas[token];
 #pragma unroll
-    for (u32 i = 0; i < OWN_KEYS; i++) {
-      cells[i] = __fmaf_rn(key[key_dimension(i)], change, __fmul_rn(cells[i], decay));
-      output = __fmaf_rn(query[key_dimension(i)], cells[i], output);
+    for (u32 i = 0; i < THREAD_KEYS; i++) {
+      state[i] = __fmaf_rn(key[key_dimension(i)], delta, __fmul_rn(state[i], decay));
+      output = __fmaf_rn(query[key_dimension(i)], state[i], output);
     }
-    output = sum_of_quad(output);
+    output = quad_reduce_sum(output);
     if (quad_lane() == 0) value = output;
   }
 }
 
 // A warp takes a token.
 __device__ void norm_and_gate(
-    const Run& run, const DeltaWeights& weights, const float* input, u64 input_stride, u16* output, u64 output_stride,
-    u32 count) {
+    const Chunk& chunk, const DeltaWeights& weights, const float* input, u64 input_stride, u16* output,
+    u64 output_stride, u32 count) {
 #pragma unroll 1
   for (u32 token = threadIdx.x / WARP; token < count; token += DELTA_THREADS / WARP) {
-    const float* values = run.tokens[token] + 2 * KEY_SIZE;
-    const float scale = rsqrtf(squares_by_warp(values, VALUE_SIZE) / VALUE_SIZE + weights.epsilon);
+    const float* values = chunk.tokens[token] + 2 * KEY_SIZE;
+    const float scale = rsqrtf(warp_sum_squares(values, VALUE_SIZE) / VALUE_SIZE + weights.epsilon);
     for (u32 at = threadIdx.x % WARP; at < VALUE_SIZE; at += WARP) {
       const u32 column = blockIdx.y * VALUE_SIZE + at;
       const float gate = input[token * input_stride + CHANNELS + column];
-      output[token * output_stride + column] = narrow(values[at] * scale * weights.norm[at] * gate * sigmoid(gate));
+      output[token * output_stride + column] =
+          f32_to_half(values[at] * scale * weights.norm[at] * gate * sigmoid(gate));
     }
   }
 }
@@ -128,38 +129,39 @@ __device__ void norm_and_gate(
 extern "C" __global__ void __launch_bounds__(DELTA_THREADS, 1) gated_delta(
     const u32* data, const u32* list, const DeltaWeights* weights, const float* input, u64 input_stride, float* states,
     u64 state_values, u16* output, u64 output_stride) {
-  __shared__ Run run;
+  __shared__ Chunk chunk;
   states += blockIdx.y * HEAD_STATE;
-  for (u32 number = blockIdx.x; number < list[1]; number += gridDim.x) {
-    const DeltaSpan span = reinterpret_cast<const DeltaSpan*>(data + list[0])[number];
+  for (u32 span_index = blockIdx.x; span_index < list[1]; span_index += gridDim.x) {
+    const DeltaSpan span = reinterpret_cast<const DeltaSpan*>(data + list[0])[span_index];
     const float* from = span.from == PADDING ? nullptr : states + span.from * state_values;
-    float cells[OWN_KEYS];
+    float state[THREAD_KEYS];
 #pragma unroll
-    for (u32 i = 0; i < OWN_KEYS; i++) cells[i] = from ? from[HISTORY + i * DELTA_THREADS + threadIdx.x] : 0.0f;
+    for (u32 i = 0; i < THREAD_KEYS; i++) state[i] = from ? from[CONV_STATE + i * DELTA_THREADS + threadIdx.x] : 0.0f;
     for (u32 at = threadIdx.x; at < HEAD_CHANNELS; at += DELTA_THREADS)
-      for (u32 tap = 0; tap < TAPS - 1; tap++) run.history[tap][at] = from ? from[tap * HEAD_CHANNELS + at] : 0.0f;
+      for (u32 tap = 0; tap < CONV_SIZE - 1; tap++)
+        chunk.conv_state[tap][at] = from ? from[tap * HEAD_CHANNELS + at] : 0.0f;
 
     u32 row = span.first_row;
     for (u32 index = 0; index < span.save_count; index++) {
       const Save save = reinterpret_cast<const Save*>(data + span.saves)[index];
       while (row < save.end_row) {
-        const u32 count = min(RUN, save.end_row - row);
+        const u32 count = min(CHUNK, save.end_row - row);
         const float* inputs = input + row * input_stride;
-        convolve(run, *weights, inputs, input_stride, count);
+        convolve(chunk, *weights, inputs, input_stride, count);
         __syncthreads();
-        scale_to_length(run, count);
+        l2_normalize(chunk, count);
         __syncthreads();
-        recur(run, cells, count);
+        delta_rule(chunk, state, count);
         __syncthreads();
-        norm_and_gate(run, *weights, inputs, input_stride, output + row * output_stride, output_stride, count);
+        norm_and_gate(chunk, *weights, inputs, input_stride, output + row * output_stride, output_stride, count);
         __syncthreads();
         row += count;
       }
       float* to = states + save.state * state_values;
 #pragma unroll
-      for (u32 i = 0; i < OWN_KEYS; i++) to[HISTORY + i * DELTA_THREADS + threadIdx.x] = cells[i];
+      for (u32 i = 0; i < THREAD_KEYS; i++) to[CONV_STATE + i * DELTA_THREADS + threadIdx.x] = state[i];
       for (u32 at = threadIdx.x; at < HEAD_CHANNELS; at += DELTA_THREADS)
-        for (u32 tap = 0; tap < TAPS - 1; tap++) to[tap * HEAD_CHANNELS + at] = run.history[tap][at];
+        for (u32 tap = 0; tap < CONV_SIZE - 1; tap++) to[tap * HEAD_CHANNELS + at] = chunk.conv_state[tap][at];
     }
   }
 }

@@ -3,38 +3,39 @@
 // Warp w of four takes every fourth run of 32 depths, and their sums are added in the order of the warps. All sizes are
 // padded to whole tiles.
 
-constexpr u32 DEPTH_SHARES = 4;
+constexpr u32 K_SPLITS = 4;
 
 // Both 16-bit formats hold a byte exactly.
-__device__ u32 narrow_bytes(u32 bytes) { return narrow_pair((signed char)bytes, (signed char)(bytes >> 8)); }
+__device__ u32 int8x2_to_half2(u32 bytes) { return pack_half2((signed char)bytes, (signed char)(bytes >> 8)); }
 
 // A block makes ROWS x 16 rows of COLUMNS x 8 columns. Grid: tiles of columns by tiles of rows.
 // With IS_Q8, the weights are bytes, and a run of 32 depths is one of their blocks. The input is not quantised.
 template <u32 ROWS, u32 COLUMNS, bool IS_Q8>
-__device__ void multiply_tile(
-    const uint4* input, const void* weights, const u16* scales, float* output, u64 depth, u64 width) {
-  const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, stride = depth / 8, runs = stride / 4;
+__device__ void matmul_tile(const uint4* input, const void* weights, const u16* scales, float* output, u64 k, u64 n) {
+  const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, stride = k / 8, k_blocks = stride / 4;
   const uint4* rows = input + u64(blockIdx.y * ROWS * 16 + quad()) * stride;
   const u64 first_column = u64(blockIdx.x * COLUMNS * 8 + quad()) * stride;
-  if (IS_Q8) scales += u64(blockIdx.x * COLUMNS * 8 + 2 * quad_lane()) * runs;
-  Sums sums[ROWS][COLUMNS] = {};
+  if (IS_Q8) scales += u64(blockIdx.x * COLUMNS * 8 + 2 * quad_lane()) * k_blocks;
+  Accumulator sums[ROWS][COLUMNS] = {};
 #pragma unroll(ROWS == 1 ? 8 : 1)
-  for (u32 run = warp; run < runs; run += DEPTH_SHARES) {
-    const u32 at = 4 * run + quad_lane();
-    uint4 eights[2 * ROWS];
+  for (u32 k_block = warp; k_block < k_blocks; k_block += K_SPLITS) {
+    const u32 at = 4 * k_block + quad_lane();
+    uint4 inputs[2 * ROWS];
 #pragma unroll
-    for (u32 r = 0; r < 2 * ROWS; r++) eights[r] = rows[r * 8 * stride + at];
+    for (u32 r = 0; r < 2 * ROWS; r++) inputs[r] = rows[r * 8 * stride + at];
 #pragma unroll
     for (u32 c = 0; c < COLUMNS; c++) {
       if constexpr (IS_Q8) {
         const uint2 bytes = (static_cast<const uint2*>(weights) + first_column)[c * 8 * stride + at];
         const uint4 column = {
-            narrow_bytes(bytes.x), narrow_bytes(bytes.x >> 16), narrow_bytes(bytes.y), narrow_bytes(bytes.y >> 16)};
-        const float scale[2] = {widen_f16(scales[c * 8 * runs + run]), widen_f16(scales[(c * 8 + 1) * runs + run])};
+            int8x2_to_half2(bytes.x), int8x2_to_half2(bytes.x >> 16), int8x2_to_half2(bytes.y),
+            int8x2_to_half2(bytes.y >> 16)};
+        const float scale[2] = {
+            f16_to_f32(scales[c * 8 * k_blocks + k_block]), f16_to_f32(scales[(c * 8 + 1) * k_blocks + k_block])};
 #pragma unroll
         for (u32 r = 0; r < ROWS; r++) {
-          Sums block = {};
-          multiply_32(block, eights[2 * r], eights[2 * r + 1], column);
+          Accumulator block = {};
+          mma_k32(block, inputs[2 * r], inputs[2 * r + 1], column);
 #pragma unroll
           for (u32 i = 0; i < 4; i++)
             sums[r][c].at[i / 2][i % 2] = __fmaf_rn(block.at[i / 2][i % 2], scale[i % 2], sums[r][c].at[i / 2][i % 2]);
@@ -42,38 +43,38 @@ __device__ void multiply_tile(
       } else {
         const uint4 column = (static_cast<const uint4*>(weights) + first_column)[c * 8 * stride + at];
 #pragma unroll
-        for (u32 r = 0; r < ROWS; r++) multiply_32(sums[r][c], eights[2 * r], eights[2 * r + 1], column);
+        for (u32 r = 0; r < ROWS; r++) mma_k32(sums[r][c], inputs[2 * r], inputs[2 * r + 1], column);
       }
     }
   }
 
-  __shared__ float4 shares[DEPTH_SHARES][COLUMNS][WARP];
+  __shared__ float4 partials[K_SPLITS][COLUMNS][WARP];
 #pragma unroll
   for (u32 r = 0; r < ROWS; r++) {
 #pragma unroll
     for (u32 c = 0; c < COLUMNS; c++)
-      shares[warp][c][lane] = {sums[r][c].at[0][0], sums[r][c].at[0][1], sums[r][c].at[1][0], sums[r][c].at[1][1]};
+      partials[warp][c][lane] = {sums[r][c].at[0][0], sums[r][c].at[0][1], sums[r][c].at[1][0], sums[r][c].at[1][1]};
     __syncthreads();
-    for (u32 c = warp; c < COLUMNS; c += DEPTH_SHARES) {
-      float4 total = shares[0][c][lane];
+    for (u32 c = warp; c < COLUMNS; c += K_SPLITS) {
+      float4 total = partials[0][c][lane];
 #pragma unroll
-      for (u32 other = 1; other < DEPTH_SHARES; other++) {
-        const float4 share = shares[other][c][lane];
-        total = {total.x + share.x, total.y + share.y, total.z + share.z, total.w + share.w};
+      for (u32 other = 1; other < K_SPLITS; other++) {
+        const float4 partial = partials[other][c][lane];
+        total = {total.x + partial.x, total.y + partial.y, total.z + partial.z, total.w + partial.w};
       }
       float* top =
-          output + ((blockIdx.y * ROWS + r) * 16 + quad()) * width + (blockIdx.x * COLUMNS + c) * 8 + 2 * quad_lane();
+          output + ((blockIdx.y * ROWS + r) * 16 + quad()) * n + (blockIdx.x * COLUMNS + c) * 8 + 2 * quad_lane();
       *reinterpret_cast<float2*>(top) = {total.x, total.y};
-      *reinterpret_cast<float2*>(top + 8 * width) = {total.z, total.w};
+      *reinterpret_cast<float2*>(top + 8 * n) = {total.z, total.w};
     }
     __syncthreads();
   }
 }
 
-#define MATMUL(name, rows, columns, is_q8)                                                                    \
-  extern "C" __global__ void __launch_bounds__(DEPTH_SHARES* WARP)                                            \
-      name(const uint4* input, const void* weights, const u16* scales, float* output, u64 depth, u64 width) { \
-    multiply_tile<rows, columns, is_q8>(input, weights, scales, output, depth, width);                        \
+#define MATMUL(name, rows, columns, is_q8)                                                            \
+  extern "C" __global__ void __launch_bounds__(K_SPLITS* WARP)                                        \
+      name(const uint4* input, const void* weights, const u16* scales, float* output, u64 k, u64 n) { \
+    matmul_tile<rows, columns, is_q8>(input, weights, scales, output, k, n);                          \
   }
 
 MATMUL(matmul_16x8, 1, 1, false)

@@ -1,6 +1,6 @@
 // The residual sum and the RMS norm. One block takes one row. `update` may be null, and `weight` ends with the epsilon.
 
-extern "C" __global__ void add_norm(
+extern "C" __global__ void add_rms_norm(
     float* residual, const float* update, const float* weight, u16* output, u64 width, u64 stride) {
   const u64 row = blockIdx.x * stride;
   float squares = 0.0f;
@@ -9,7 +9,7 @@ extern "C" __global__ void add_norm(
     residual[row + at] = sum;
     squares += sum * sum;
   }
-  const float scale = rsqrtf(sum_of_block(squares) / width + weight[width]);
+  const float scale = rsqrtf(block_reduce_sum(squares) / width + weight[width]);
   for (u32 at = threadIdx.x; at < width; at += blockDim.x)
-    output[row + at] = narrow(residual[row + at] * scale * weight[at]);
+    output[row + at] = f32_to_half(residual[row + at] * scale * weight[at]);
 }

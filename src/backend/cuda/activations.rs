@@ -26,9 +26,9 @@ pub fn pad_width(width: usize) -> usize {
 pub enum Precision {
     /// The residual, and the results of products.
     #[default]
-    Wide,
+    F32,
     /// The inputs of products.
-    Narrow,
+    Half,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -47,7 +47,7 @@ impl View {
     }
 
     pub fn row_bytes(&self) -> usize {
-        self.stride() * if self.precision == Precision::Wide { 4 } else { 2 }
+        self.stride() * if self.precision == Precision::F32 { 4 } else { 2 }
     }
 
     /// For a kernel that reads this view: panics unless it has been written, with the precision that the kernel
@@ -68,12 +68,12 @@ pub struct Activations {
 
 impl Activations {
     /// Gives the activations the size and precision of `shape`, whose address is ignored. A new buffer gets room for
-    /// `most_rows`, so that only the first step allocates.
-    pub fn reshape(&mut self, gpu: &Arc<Gpu>, shape: View, most_rows: usize) -> Result<View> {
+    /// `max_rows`, so that only the first step allocates.
+    pub fn reshape(&mut self, gpu: &Arc<Gpu>, shape: View, max_rows: usize) -> Result<View> {
         let (layout, bytes) = ((shape.width, shape.precision), shape.rows * shape.row_bytes());
         let (_, buffer) = match self.buffers.iter().find(|(other, buffer)| *other == layout && buffer.bytes >= bytes) {
             Some(entry) => entry,
-            None => self.buffers.push_mut((layout, Buffer::zeroed(gpu, bytes.max(most_rows * shape.row_bytes()))?)),
+            None => self.buffers.push_mut((layout, Buffer::zeroed(gpu, bytes.max(max_rows * shape.row_bytes()))?)),
         };
         self.view = View { address: buffer.address, ..shape };
         Ok(self.view)

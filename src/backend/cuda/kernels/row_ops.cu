@@ -5,8 +5,8 @@ extern "C" __global__ void embed(const u16* table, const u16* scales, const u32*
   for (u32 at = threadIdx.x; at < stride; at += blockDim.x) {
     const u64 source = tokens[blockIdx.x] * stride + at;
     output[blockIdx.x * stride + at] =
-        scales ? reinterpret_cast<const signed char*>(table)[source] * widen_f16(scales[source / 32])
-               : widen(table[source]);
+        scales ? reinterpret_cast<const signed char*>(table)[source] * f16_to_f32(scales[source / 32])
+               : half_to_f32(table[source]);
   }
 }
 

@@ -80,7 +80,7 @@ impl QuantizedRows {
         for (group, codes) in self.codes.chunks(scheme.group).enumerate() {
             let [group_scale, group_offset] = self.integers[group];
             let [scale, offset] = self.floats[group * scheme.group / scheme.block];
-            let scale = scheme.group_scale.map_or(scale, |own| scale * (f32::from(group_scale) - f32::from(own.zero)));
+            let scale = scheme.group_scale.map_or(scale, |s| scale * (f32::from(group_scale) - f32::from(s.zero)));
             let (zero_point, offset) = match scheme.offset {
                 Offset::None => (0.0, 0.0),
                 Offset::Block => (0.0, offset),
