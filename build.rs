@@ -1,4 +1,4 @@
-//! Names the build after its sources, dependencies and compiler, for `system_fingerprint`.
+//! Hashes the sources, the dependencies and the compiler version into the build id in `system_fingerprint`.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;

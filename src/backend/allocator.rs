@@ -1,9 +1,10 @@
-//! The system's allocator, with a count for each thread. It measures the memory of libraries that do not report theirs.
+//! The global allocator: the system's, plus a byte counter for each thread. The counter measures the memory of
+//! libraries that do not report their own.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-/// What `malloc` adds to a block, at most.
+/// The maximum number of bytes that `malloc` adds to an allocation.
 pub const BLOCK_OVERHEAD: usize = 24;
 
 thread_local! {
@@ -11,12 +12,13 @@ thread_local! {
     static LIMIT: Cell<isize> = const { Cell::new(isize::MAX) };
 }
 
-/// The bytes that this thread has allocated, less those that it has freed. Only differences have a meaning.
+/// The bytes that this thread has allocated, minus those that it has freed. Only the difference between two readings is
+/// meaningful.
 pub fn net_bytes() -> isize {
     NET_BYTES.get()
 }
 
-/// Leaves `work` out of [`net_bytes`].
+/// Runs `work` without counting its allocations and frees in [`net_bytes`].
 pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
     let before = NET_BYTES.get();
     let result = work();
@@ -24,7 +26,7 @@ pub fn uncounted<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Makes allocation fail, which aborts the process, once this thread holds `bytes` more than it does now.
+/// Limits this thread to `bytes` more than it holds now. An allocation beyond that fails, which aborts the process.
 pub fn limit_thread(bytes: usize) {
     LIMIT.set(NET_BYTES.get().saturating_add_unsigned(bytes));
 }
@@ -43,13 +45,13 @@ pub fn limit_fragmentation() {
         const M_ARENA_MAX: i32 = -8;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         mallopt(M_ARENA_MAX, cores.div_ceil(4) as i32);
-        // A row of logits, which sampling may copy at each position, is smaller than this.
+        // The threshold is above the size of a row of logits, so copying one at every position does not call `mmap`.
         mallopt(M_MMAP_THRESHOLD, 4 << 20);
         mallopt(M_TRIM_THRESHOLD, 32 << 20);
     }
 }
 
-/// Returns whether the thread is still within its limit.
+/// Adds `bytes` to this thread's counter, and returns whether the thread is still within its limit.
 fn track(bytes: isize) -> bool {
     NET_BYTES.set(NET_BYTES.get().wrapping_add(bytes));
     NET_BYTES.get() <= LIMIT.get()

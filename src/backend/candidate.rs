@@ -13,16 +13,16 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// The one order of tokens: higher logits first, and among equals the lower id.
+    /// The order in which tokens are ranked everywhere: higher logits first, and the lower id first on a tie.
     #[inline]
     pub fn rank(&self, other: &Self) -> Ordering {
         self.sort_key().cmp(&other.sort_key())
     }
 
-    /// [`Candidate::rank`] as an integer, which sorts without branches.
+    /// An integer that sorts like [`Candidate::rank`], and can be compared without branches.
     #[inline]
     pub fn sort_key(&self) -> u64 {
-        // Adding zero makes the two zeros one.
+        // Adding zero turns -0.0 into 0.0, so that the two are a tie.
         let bits = (self.logit + 0.0).to_bits();
         u64::from(bits ^ (!(bits as i32 >> 31) as u32 >> 1)) << 32 | u64::from(self.id)
     }

@@ -1,16 +1,16 @@
-//! The memory limits that Linux's control groups put on this process.
+//! Reads the memory limits that Linux's control groups (cgroups) put on this process.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::memory_limit::{Limit, Scope};
 
-/// The files of one version of control groups.
+/// The names under which one version of cgroups reports memory.
 struct CgroupFiles {
     controller: &'static str,
     limits: &'static [&'static str],
     usage: &'static str,
-    /// Keys of `memory.stat`.
+    /// The keys of `memory.stat` that count memory which the kernel can reclaim.
     reclaimable: &'static [&'static str],
 }
 
@@ -20,7 +20,7 @@ const V1: CgroupFiles = CgroupFiles {
     usage: "memory.usage_in_bytes",
     reclaimable: &["total_active_file", "total_inactive_file"],
 };
-/// Above `memory.high`, the kernel slows a group down to a crawl.
+/// `memory.high` counts as a limit, because the kernel heavily throttles a cgroup that exceeds it.
 const V2: CgroupFiles = CgroupFiles {
     controller: "",
     limits: &["memory.max", "memory.high"],
@@ -28,14 +28,14 @@ const V2: CgroupFiles = CgroupFiles {
     reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
 };
 
-/// The limits of this process's group and of every group above it, each with what all groups below it use. `root`
-/// is `/`, except in tests.
+/// The limits of this process's cgroup and of its ancestors. Each limit's usage includes all descendants of that
+/// cgroup. `root` is `/`, except in tests.
 pub fn limits(root: &Path) -> Vec<Limit> {
     let groups = std::fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut limits = Vec::new();
     for (controllers, group) in groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
         for files in [V1, V2].iter().filter(|files| controllers.split(',').any(|name| name == files.controller)) {
-            // Where a container has its own group mounted as the root, only the last of these exists.
+            // A container may have its own cgroup mounted as the root. Then only the last ancestor's folder exists.
             let mount = root.join("sys/fs/cgroup").join(files.controller);
             limits.extend(Path::new(group).ancestors().filter_map(|group| files.read(mount.join(group))));
         }
@@ -48,11 +48,11 @@ impl CgroupFiles {
         let text = |file: &str| std::fs::read_to_string(folder.join(file)).unwrap_or_default();
         let (number, stat) = (|file: &str| text(file).trim().parse::<usize>().ok(), text("memory.stat"));
         let value = |key: &str| stat.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
-        // Version 1 also tells the limit of parents that a container cannot see.
+        // Version 1 also reports the limit of ancestors that a container cannot see.
         let total =
             self.limits.iter().filter_map(|file| number(file)).chain(value("hierarchical_memory_limit")).min()?;
         let reclaimable = self.reclaimable.iter().filter_map(|key| value(key)).reduce(|sum, bytes| sum + bytes);
-        // Some sandboxes have no statistics, and their usage may be all file cache.
+        // Some sandboxes have no `memory.stat`. Their usage may be all page cache, so it is taken as 0.
         let used = number(self.usage).zip(reclaimable).map_or(0, |(usage, cache)| usage.saturating_sub(cache));
         let metadata = folder.metadata().ok()?;
         Some(Limit { scope: Scope::Cgroup((metadata.dev(), metadata.ino())), total, used })
@@ -63,7 +63,7 @@ impl CgroupFiles {
 mod tests {
     use super::*;
 
-    /// The total and the free bytes under each limit of a made-up tree.
+    /// Builds a fake cgroup tree, and returns the total and the free bytes of each limit in it.
     fn limits_of(groups: &str, files: &[(&str, &str)]) -> Vec<(usize, usize)> {
         let root = tempfile::tempdir().unwrap();
         let files = files.iter().map(|&(name, text)| (format!("sys/fs/cgroup/{name}"), text));
@@ -85,7 +85,7 @@ mod tests {
             ("pod/memory.max", "1000"),
             ("pod/memory.high", "max"),
             ("pod/memory.current", "950"),
-            // Shared memory counts as a file, but cannot be given up.
+            // Shared memory is counted under `file`, but cannot be reclaimed.
             (
                 "pod/memory.stat",
                 "anon 600\nfile 340\nshmem 200\ninactive_file 100\nactive_file 40\nslab_reclaimable 10",

@@ -1,4 +1,4 @@
-//! Small random computations that any back end can run, to hold one against another.
+//! Small random computations that run on any back end, so that two back ends can be compared.
 
 use anyhow::{Result, ensure};
 use candle_core::Device;
@@ -22,7 +22,7 @@ impl Random {
         Self(StdRng::seed_from_u64(seed))
     }
 
-    /// Multiples of 1/64 below 2, which both 16-bit formats hold exactly.
+    /// A tensor of multiples of 1/64 between -2 and 2, which both bf16 and f16 represent exactly.
     pub fn tensor(&mut self, shape: &[usize]) -> Stored {
         let values: Vec<f32> =
             (0..shape.iter().product()).map(|_| self.0.random_range(-127..128) as f32 / 64.0).collect();
@@ -30,11 +30,13 @@ impl Random {
     }
 }
 
+/// The reference: the portable back end, in f32 on the CPU.
 pub fn portable(isa: Isa) -> Portable {
     Portable::new(Device::Cpu, DType::F32, isa)
 }
 
-/// The tolerance is a share of the largest expected value, by the rounding of the format.
+/// Fails unless the two tables are close. The tolerance is a fraction of the largest expected magnitude, and depends on
+/// the precision of `half_type`.
 pub fn assert_agree(half_type: HalfType, actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Result<()> {
     let (actual, expected) = (actual.concat(), expected.concat());
     let fraction = if half_type == HalfType::Bf16 { 0.03 } else { 0.004 };
@@ -45,7 +47,8 @@ pub fn assert_agree(half_type: HalfType, actual: &[Vec<f32>], expected: &[Vec<f3
     Ok(())
 }
 
-/// Reads rows through the trait, by a head that picks up to 256 evenly spread columns.
+/// Copies up to 256 evenly spaced columns of the activations to the host. The trait only returns logits, so this uses
+/// an LM head with one-hot rows.
 fn read_activations<B: Backend>(backend: &mut B, rows: &B::Activations, count: usize, width: usize) -> Result<Table> {
     let columns: Vec<usize> = (0..width).step_by(width.div_ceil(256) | 1).collect();
     let one_hot: Vec<f32> =
@@ -60,8 +63,9 @@ fn read_activations<B: Backend>(backend: &mut B, rows: &B::Activations, count: u
     Ok(table)
 }
 
-/// Embeds `tokens`, which are below 40, and runs a residual MLP block on them. An even seed gives the layers a bias.
-/// The matrices take `encodings` in turn.
+/// Embeds `tokens`, whose ids are below 40, and runs a residual MLP block on them. The down projection is fused from
+/// three parts, the first with `extra` outputs. An even seed gives the layers a bias. The matrices cycle through
+/// `encodings`.
 pub fn mlp<B: Backend>(
     backend: &mut B,
     seed: u64,
@@ -94,8 +98,9 @@ fn token_ids(sequence: usize, positions: std::ops::Range<usize>) -> Vec<u32> {
     positions.map(|at| ((at * at + sequence) % 97) as u32).collect()
 }
 
-/// Attends in layer 1 over sequences of these lengths on scattered pages, with at most `chunk` tokens of each in a
-/// step. An even seed gives the heads norms, and a multiple of 3 gives them gates and rotates only their first half.
+/// Runs attention layer 1 over sequences of the given lengths, on shuffled pages. A step takes at most `chunk` tokens
+/// of each sequence. An even seed adds QK norm. A multiple of 3 adds an output gate, and applies RoPE to only the first
+/// half of each head.
 pub fn attend<B: Backend>(
     backend: &mut B,
     seed: u64,
@@ -136,8 +141,8 @@ pub fn attend<B: Backend>(
     Ok(results.concat())
 }
 
-/// Runs gated delta layer 1 over sequences of these lengths, with at most `chunk` tokens of each in a step. A step also
-/// saves the state before its last token, and every other step goes on from there.
+/// Runs gated delta layer 1 over sequences of the given lengths. A step takes at most `chunk` tokens of each sequence,
+/// and also saves the state before the last of them. Every other step is rolled back to that state.
 pub fn recur<B: Backend>(
     backend: &mut B,
     seed: u64,
@@ -149,7 +154,7 @@ pub fn recur<B: Backend>(
     let table = backend.load_embedding(&random.tensor(&[97, shape.input_width()]))?;
     let stored = StoredDelta {
         convolution: random.tensor(&[shape.channels(), 1, shape.conv_kernel_size]),
-        // Slow enough that a state from many tokens ago still counts.
+        // The decay is slow enough that tokens from long ago still affect the output.
         log_rate: Stored::from_values(&vec![-3.0; shape.value_heads], &[shape.value_heads]),
         time_bias: random.tensor(&[shape.value_heads]),
         norm: random.tensor(&[shape.value_size]),

@@ -1,4 +1,4 @@
-//! Finding a device, and how much memory it has left.
+//! Opens a device, and tracks how much of its memory this process may still use.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,7 +13,7 @@ pub use super::host_memory::total_host_memory;
 pub use super::reservations::Reservations;
 use super::{AttentionShape, Backend, DeltaShape, HalfType, Isa};
 
-/// A device as the operator names it.
+/// The value of `--device`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum DeviceChoice {
@@ -59,9 +59,9 @@ impl fmt::Display for DeviceChoice {
 }
 
 impl DeviceChoice {
-    /// Opens the device. The choice that comes back is never `Auto`.
+    /// Opens the device. The returned choice names the device that was opened, and is never `Auto`.
     pub fn open(self) -> Result<(Self, Device)> {
-        // An old driver is a mistake to mend, also where `Auto` could take the CPU.
+        // An outdated driver is an error even under `Auto`: the operator should fix it, not get the CPU silently.
         #[cfg(feature = "cuda")]
         if matches!(self, Self::Auto | Self::Cuda(_)) {
             super::cuda::check_driver()?;
@@ -101,14 +101,14 @@ impl DeviceChoice {
     }
 }
 
-/// Whether candle has bf16 kernels there, which it lacks for older cards and Macs.
+/// Whether candle has bf16 kernels for the device. It has none for older cards and Macs.
 pub fn has_bf16(device: &Device) -> bool {
     let square =
         |ones: Tensor| ones.to_device(device)?.matmul(&ones.to_device(device)?)?.to_dtype(DType::F32)?.to_vec2::<f32>();
     Tensor::ones((2, 2), DType::BF16, &Device::Cpu).and_then(square).is_ok()
 }
 
-/// The tuned back end of a GPU, if it has one that can run this model. The log says why not.
+/// Opens the GPU's tuned back end, if this build has one that can run the model. Otherwise a CUDA build logs why not.
 #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
 pub fn open_tuned_gpu(
     device: &Device,
@@ -125,27 +125,28 @@ pub fn open_tuned_gpu(
     None::<super::portable::Portable>
 }
 
-/// The memory that this process may take on a device.
+/// The memory that this process may use on a device.
 #[derive(Clone)]
 pub struct MemoryBudget {
     device: Device,
-    /// Our share of a GPU, and what was free there before we took any of it.
+    /// For a GPU, the bytes that this process may use, and the bytes that were free before it allocated any.
     gpu: Option<(usize, usize)>,
 }
 
 impl MemoryBudget {
-    /// `utilization` is our share of a GPU's whole memory. What other processes hold does not count against it.
+    /// `utilization` is the fraction of a GPU's total memory that this process may use. The memory of other processes
+    /// does not count against it.
     pub fn new(device: &Device, utilization: f64) -> Result<Self> {
         let gpu = gpu_memory(device)?.map(|(free, total)| ((total as f64 * utilization) as usize, free));
         Ok(Self { device: device.clone(), gpu })
     }
 
-    /// Whether the device's memory is the host's.
+    /// Whether the device uses the host's memory, as the CPU and Metal do.
     pub fn is_shared_with_host(&self) -> bool {
         !self.device.is_cuda()
     }
 
-    /// The bytes that we can still allocate.
+    /// The bytes that this process can still allocate.
     pub fn left(&self) -> Result<usize> {
         Ok(match gpu_memory(&self.device)?.zip(self.gpu) {
             Some(((free, _), (allowance, free_before))) => {
@@ -156,7 +157,7 @@ impl MemoryBudget {
     }
 }
 
-/// A GPU's free and total bytes.
+/// The free and the total bytes of a GPU, or `None` for the CPU.
 fn gpu_memory(device: &Device) -> Result<Option<(usize, usize)>> {
     match device {
         #[cfg(feature = "cuda")]

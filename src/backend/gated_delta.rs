@@ -1,10 +1,10 @@
-//! The sizes and weights of a gated delta layer.
+//! The shape and weights of a gated delta layer (Gated DeltaNet), the linear attention of Qwen3.5.
 //!
-//! Its input row holds all queries, keys and values, then the output gates, and then a write strength and a time step
-//! for each value head. Queries, keys and values pass a causal convolution and SiLU, and the first two are scaled to
-//! length 1. Each value head has a state matrix `S`, and for each token:
+//! An input row holds all queries, keys and values, then the output gates, and then `b` and the time step `dt` for each
+//! value head. Queries, keys and values pass through a causal convolution and SiLU, and the queries and keys are then
+//! L2-normalised. Each value head has a state matrix `S`. With `beta = sigmoid(b)`, each token does:
 //!
-//! `S = decay * S`, then `S += key ⊗ strength * (value - key·S)`, and the output is `query·S / sqrt(key size)`.
+//! `S = decay * S`, then `S += key ⊗ beta * (value - key·S)`, and the output is `query·S / sqrt(key_size)`.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use anyhow::Result;
 
 use super::Stored;
 
-/// Added to the squared length of a query or a key.
+/// The epsilon of the L2 norm of queries and keys. It is added to the sum of squares.
 pub const LENGTH_EPSILON: f32 = 1e-6;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,12 +22,12 @@ pub struct DeltaShape {
     pub value_heads: usize,
     pub key_size: usize,
     pub value_size: usize,
-    /// How many tokens the convolution sees.
+    /// The number of tokens that the causal convolution spans.
     pub conv_kernel_size: usize,
 }
 
 impl DeltaShape {
-    /// The inputs that are convolved.
+    /// The number of convolution channels: all queries, keys and values.
     pub fn channels(&self) -> usize {
         2 * self.key_heads * self.key_size + self.output_width()
     }
@@ -40,7 +40,7 @@ impl DeltaShape {
         self.channels() + self.output_width() + 2 * self.value_heads
     }
 
-    /// Where a value head's query, key and value are in an input row.
+    /// The columns of an input row that hold the query, the key and the value of a value head.
     pub fn columns(&self, head: usize) -> [Range<usize>; 3] {
         let (keys, key_head) = (self.key_heads * self.key_size, head / (self.value_heads / self.key_heads));
         let (query, value) = (key_head * self.key_size, 2 * keys + head * self.value_size);
@@ -48,20 +48,20 @@ impl DeltaShape {
     }
 }
 
-/// The weights between a layer's two matrices.
+/// The weights of a gated delta layer, apart from its input and output projections.
 pub struct StoredDelta {
-    /// `[channels, 1, conv_kernel_size]`, with the newest token's tap last.
+    /// `[channels, 1, conv_kernel_size]`. The last weight of a channel multiplies the newest token.
     pub convolution: Stored,
-    /// For each value head, `decay = exp(-exp(log_rate) * softplus(time step + time_bias))`.
+    /// transformers' `A_log`. For each value head, `decay = exp(-exp(log_rate) * softplus(dt + time_bias))`.
     pub log_rate: Stored,
     pub time_bias: Stored,
-    /// Of each head's output, before its gate.
+    /// The weight of the RMSNorm that is applied to each head's output, before the gate.
     pub norm: Stored,
     pub epsilon: f32,
 }
 
 impl StoredDelta {
-    /// What multiplies each head's softplus.
+    /// Returns `-exp(log_rate)` for each value head, which is the factor of the softplus in the log of the decay.
     pub fn rates(&self) -> Result<Vec<f32>> {
         Ok(self.log_rate.values()?.into_iter().map(|log_rate| -log_rate.exp()).collect())
     }

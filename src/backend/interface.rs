@@ -5,74 +5,75 @@ use anyhow::Result;
 use super::{AttentionShape, Capacity, DeltaShape, HeadNorms, LogitsRow, Plan, Query, Rotary};
 use super::{Stored, StoredDelta, StoredLinear};
 
-/// A device and its kernels. It owns the layout of weights, activations and the cache.
+/// A device and its kernels. A back end chooses the memory layout of weights, activations and the KV cache.
 ///
-/// Operations write into `Activations` that the caller keeps, so that a step can reuse the last one's buffers.
+/// Operations write into `Activations` that the caller keeps, so that a step can reuse the previous step's buffers.
 pub trait Backend: Send + 'static {
     /// A weight matrix with its bias.
     type Matrix: Send;
-    /// An RMS norm's weight and epsilon.
+    /// An RMSNorm's weight and epsilon.
     type Norm: Send;
-    /// Activations: one row for each token of the step.
+    /// A matrix with one row for each token of the step.
     type Activations: Default + Send;
-    /// The keys and values of all layers, in pages.
+    /// The paged KV cache of all layers.
     type Cache: Send;
-    /// What attention needs to know of a plan, prepared once for all layers.
+    /// The attention metadata of a plan, which is prepared once for all layers.
     type Step;
     /// The weights of [`Backend::gated_delta`].
     type Delta: Send;
-    /// The recurrent states of all gated delta layers, and the current step's use of them.
+    /// The recurrent states of all gated delta layers, and which of them the current step reads and writes.
     type States: Send;
-    /// The most rows of logits that exist at once.
+    /// The maximum number of rows of logits in one call of [`Backend::head`].
     const LOGIT_ROWS: usize = 64;
 
-    /// Whether [`Backend::head`] reads its queries' [`super::LogitsHints`].
+    /// Whether [`Backend::head`] uses the [`super::LogitsHints`] of its queries.
     const PREPARES_ROWS: bool = false;
 
-    /// Whether every matrix stays in its encoding. Otherwise only those of [`super::q8::is_uniform`] do, and the rest take the
-    /// back end's dtype.
+    /// Whether every matrix stays in its encoding. If not, only uniform q8_0 matrices do (see
+    /// [`super::q8::is_uniform`]), and all others are converted to the back end's dtype.
     const KEEPS_ENCODINGS: bool = false;
 
-    /// What decides this back end's bits, beside the build and the dtype: an instruction set or a card.
+    /// Names the instruction set or the card. With the build and the dtype, it determines the exact bits of the
+    /// results.
     fn variant(&self) -> String;
 
-    /// Loads layers that read the same input as one matrix, with their outputs side by side. Their encodings may
-    /// differ.
+    /// Fuses linear layers that read the same input into one matrix, with their outputs side by side. Their encodings
+    /// may differ.
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Self::Matrix>;
-    /// Loads the matrix of [`Backend::gated_linear`].
+    /// Loads the gate and up projections of [`Backend::gated_linear`].
     fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Self::Matrix> {
         self.load_linear(&[gate.clone(), up.clone()])
     }
-    /// Loads the matrix of [`Backend::head`].
+    /// Loads the LM head of [`Backend::head`].
     fn load_head(&self, weight: &Stored) -> Result<Self::Matrix>;
-    /// Loads a table for [`Backend::embed`] alone.
+    /// Loads an embedding table that is used only by [`Backend::embed`].
     fn load_embedding(&self, weight: &Stored) -> Result<Self::Matrix> {
         self.load_linear(&[weight.into()])
     }
     fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Self::Norm>;
     fn load_delta(&self, shape: &DeltaShape, weights: &StoredDelta) -> Result<Self::Delta>;
-    /// Called once all weights are loaded.
+    /// Is called once, after all weights have been loaded.
     fn finish_loading(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// The bytes of one cache page.
+    /// The size of one page of the KV cache, over all layers.
     fn page_bytes(&self, shape: &AttentionShape) -> usize;
     /// The scratch bytes that attention needs for the largest step.
     fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize;
     fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Self::Cache>;
 
-    /// The bytes of one recurrent state.
+    /// The size of one recurrent state, over all layers.
     fn state_bytes(&self, shape: &DeltaShape) -> usize;
     fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<Self::States>;
 
-    /// Makes the plan's page copies and prepares its positions.
+    /// Starts a step: performs the plan's page copies, and prepares its attention metadata.
     fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Self::Cache) -> Result<Self::Step>;
-    /// Prepares the plan's recurrences, after [`Backend::begin`].
+    /// Prepares the step's reads and writes of recurrent states. Call it after [`Backend::begin`].
     fn begin_recurrences(&self, plan: &Plan, states: &mut Self::States) -> Result<()>;
-    /// Looks up the weights of output `token` of `table`, for each token.
+    /// Looks up each token's embedding, which is row `token` of the `[outputs, inputs]` matrix `table`.
     fn embed(&self, table: &Self::Matrix, tokens: &[u32], output: &mut Self::Activations) -> Result<()>;
-    /// Adds `update` to `residual` and writes the normalised sum to `output`.
+    /// Fused add and RMSNorm: adds `update` to `residual` in place, and writes the normalised sum to `output`.
     fn add_norm(
         &self,
         residual: &mut Self::Activations,
@@ -81,15 +82,15 @@ pub trait Backend: Send + 'static {
         output: &mut Self::Activations,
     ) -> Result<()>;
     fn linear(&self, input: &Self::Activations, matrix: &Self::Matrix, output: &mut Self::Activations) -> Result<()>;
-    /// `silu(gate(input)) * up(input)`.
+    /// SwiGLU: `silu(gate(input)) * up(input)`.
     fn gated_linear(
         &self,
         input: &Self::Activations,
         matrix: &Self::Matrix,
         output: &mut Self::Activations,
     ) -> Result<()>;
-    /// Rotates queries and keys, writes keys and values to the cache, and attends causally. If `qkv` goes on
-    /// after the values, the output is multiplied by the sigmoid of those columns.
+    /// Applies RoPE to the queries and keys, writes the keys and values to the cache, and computes causal attention. If
+    /// `qkv` has more columns after the values, they are an output gate: the output is multiplied by their sigmoid.
     fn attention(
         &self,
         step: &Self::Step,
@@ -99,7 +100,7 @@ pub trait Backend: Send + 'static {
         qkv: &Self::Activations,
         output: &mut Self::Activations,
     ) -> Result<()>;
-    /// Runs the recurrence that [`DeltaShape`] describes, with its convolution, norm and gate.
+    /// Runs a gated delta layer between its two projections: the convolution, the delta rule, the norm and the gate.
     fn gated_delta(
         &self,
         states: &mut Self::States,
@@ -108,9 +109,10 @@ pub trait Backend: Send + 'static {
         input: &Self::Activations,
         output: &mut Self::Activations,
     ) -> Result<()>;
-    /// Copies the listed rows, of which there is at least one.
+    /// Gathers the listed rows of `input`. `rows` must not be empty.
     fn select(&self, input: &Self::Activations, rows: &[u32], output: &mut Self::Activations) -> Result<()>;
-    /// Copies rows that [`Backend::add_norm`] wrote, into rows that can be its `residual`.
+    /// Like [`Backend::select`] on an output of [`Backend::add_norm`], but the result can be used as a `residual`. A
+    /// back end may store the two in different precisions.
     fn select_as_residual(
         &self,
         input: &Self::Activations,
@@ -119,11 +121,11 @@ pub trait Backend: Send + 'static {
     ) -> Result<()> {
         self.select(input, rows, output)
     }
-    /// Ends a step that wants no logits. A back end may put its work off until this or [`Backend::head`].
+    /// Ends a step that needs no logits. A back end may defer all of a step's work until this or [`Backend::head`].
     fn finish_without_head(&self) -> Result<()> {
         Ok(())
     }
-    /// The logits of each query's input row. This is the one operation whose result reaches the host.
+    /// Applies the LM head, and returns the logits of each query's row. No other operation returns data to the host.
     fn head(
         &mut self,
         input: &Self::Activations,

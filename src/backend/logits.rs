@@ -1,28 +1,28 @@
-//! A row of logits, and the reductions that spare the sampling pipeline from reading all of it.
+//! A row of logits on the host or on a GPU, and the reductions that let sampling avoid reading the whole row.
 
 use super::device_logits::{Contenders, DeviceLogits, Download};
 use super::{Candidate, Isa, Noise, reduce};
 
-/// The most ids that [`LogitsHints`] may name.
+/// The maximum number of ids whose logits [`LogitsHints`] can request.
 pub const MAX_NAMED: usize = 512;
 
-/// What will be asked of a row beyond its shortlist and summary. A device prepares it, so that the row need not be
-/// downloaded.
+/// What the sampler will ask of a row, besides its shortlist and summary. A GPU computes these in advance, so that the
+/// row need not be downloaded.
 #[derive(Clone, Default)]
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct LogitsHints {
-    /// The mass and the draw cover the ids below this.
+    /// The number of ids that can be sampled. The mass and the contenders cover only the ids below it.
     pub known: usize,
     pub temperature: f64,
-    /// For [`LogitsRow::prepared_mass`].
+    /// Whether to compute [`LogitsRow::prepared_mass`].
     pub mass: bool,
-    /// For [`LogitsRow::contenders`].
+    /// The noise with which to compute [`LogitsRow::contenders`].
     pub noise: Option<Noise>,
-    /// For [`LogitsRow::logit`].
+    /// The ids that will be passed to [`LogitsRow::logit`].
     pub named: Vec<u32>,
 }
 
-/// One use of a row. The choices of a prompt each have a query of its last row.
+/// A request for the logits of one row. A row can have several: each choice of a prompt queries the prompt's last row.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct Query {
@@ -36,18 +36,18 @@ impl Query {
     }
 }
 
-/// The best tokens in order, without those at minus infinity.
+/// The top tokens of a row, in rank order. Tokens whose logit is minus infinity are left out.
 pub struct Shortlist {
     pub candidates: Vec<Candidate>,
-    /// No other token is finite.
+    /// Whether `candidates` has every token with a finite logit.
     pub is_whole: bool,
 }
 
-/// A row's distribution at temperature 1.
+/// Statistics of a row's softmax at temperature 1.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
     pub log_sum_exp: f64,
-    /// In nats.
+    /// The entropy in nats.
     pub entropy: f64,
 }
 
@@ -57,10 +57,11 @@ enum Source<'a> {
     Device(&'a DeviceLogits, &'a dyn Download),
 }
 
-/// A copy of a row that outlives its step, and gives the same bits.
+/// A copy of a row that can outlive its step. Its reductions are bit-identical to those of the original.
 pub struct OwnedLogitsRow {
     logits: Vec<f32>,
-    /// What a device reported, whose sums may round differently from the host's.
+    /// For a row from a GPU, the logits and the GPU's reductions, whose sums may round differently from the host's.
+    /// `logits` is then empty.
     device_logits: Option<DeviceLogits>,
     isa: Isa,
 }
@@ -76,10 +77,11 @@ impl OwnedLogitsRow {
 
 impl Download for OwnedLogitsRow {
     fn download(&self, _: usize, _: &mut [f32]) -> anyhow::Result<()> {
-        unreachable!("the report was copied with its logits")
+        unreachable!("the row was downloaded before it was copied")
     }
 }
 
+/// One position's logits.
 #[derive(Clone, Copy)]
 pub struct LogitsRow<'a> {
     source: Source<'a>,
@@ -95,12 +97,12 @@ impl<'a> LogitsRow<'a> {
         Self { source: Source::Device(device, source), isa }
     }
 
-    /// Another row that is reduced by the same kernels.
+    /// Wraps other logits on the host, to be reduced with the same instruction set as this row.
     pub fn with_logits<'b>(&self, logits: &'b [f32]) -> LogitsRow<'b> {
         LogitsRow::new(logits, self.isa)
     }
 
-    /// Downloads the row if it is on a device.
+    /// Copies the row, and downloads it first if it is on a GPU.
     pub fn to_owned_row(self) -> OwnedLogitsRow {
         let (logits, device_logits) = (self.whole(), self.device_logits().cloned());
         let logits = if device_logits.is_some() { Vec::new() } else { logits.to_vec() };
@@ -114,7 +116,7 @@ impl<'a> LogitsRow<'a> {
         }
     }
 
-    /// Downloads the row if it is on a device. See [`LogitsRow::fault`].
+    /// Returns all logits, and downloads them first if they are on a GPU. [`LogitsRow::fault`] reports a failure.
     pub fn whole(&self) -> &'a [f32] {
         match self.source {
             Source::Host(logits) => logits,
@@ -122,7 +124,7 @@ impl<'a> LogitsRow<'a> {
         }
     }
 
-    /// Why a download failed. Whatever was computed from the row is then worthless.
+    /// The error of a failed download. If there is one, everything that was computed from the row must be discarded.
     pub fn fault(&self) -> Option<&'a str> {
         self.device_logits()?.downloaded.get()?.1.as_deref()
     }
@@ -131,7 +133,8 @@ impl<'a> LogitsRow<'a> {
         self.device_logits().and_then(|device| device.known_logit(id)).unwrap_or_else(|| self.whole()[id as usize])
     }
 
-    /// At least the best `min_count` tokens, and about `preferred_count`. `None` if the row holds NaN or plus infinity.
+    /// Returns the top tokens: at least `min_count` if that many are finite, and `preferred_count` if they have to be
+    /// selected on the host. Returns `None` if the row contains NaN or plus infinity.
     pub fn shortlist(&self, min_count: usize, preferred_count: usize) -> Option<Shortlist> {
         match self.device_logits() {
             Some(device) if device.is_invalid => None,
@@ -146,27 +149,29 @@ impl<'a> LogitsRow<'a> {
         }
     }
 
-    /// `max_logit` is the row's largest logit.
+    /// `max_logit` must be the row's largest logit.
     pub fn summary(&self, max_logit: f32) -> Summary {
         let on_host = || reduce::exp_sums(self.isa, self.whole(), max_logit, 1.0, f32::MIN);
         let (mass, weighted_gap) = self.device_logits().map_or_else(on_host, |device| device.exp_sums);
         Summary { log_sum_exp: f64::from(max_logit) + mass.ln(), entropy: mass.ln() - weighted_gap / mass }
     }
 
-    /// The sum of `exp((logit - max_logit) / temperature)` over the logits that reach `min_logit`.
+    /// The softmax denominator: the sum of `exp((logit - max_logit) / temperature)` over all logits of at least
+    /// `min_logit`.
     pub fn mass(&self, max_logit: f32, temperature: f32, min_logit: f32) -> f64 {
         reduce::exp_sums(self.isa, self.whole(), max_logit, temperature.recip(), min_logit).0
     }
 
-    /// That sum over the known ids, if the device has made it.
+    /// [`LogitsRow::mass`] over all ids that can be sampled, if the GPU has computed it at this temperature.
     pub fn prepared_mass(&self, max_logit: f32, temperature: f64) -> Option<f64> {
         let device = self.device_logits().filter(|device| device.temperature == temperature)?;
-        // The device measured from the best of the whole row, which may be an unknown id. From too far, its terms
-        // underflowed.
+        // The GPU subtracted the maximum of the whole row, which may belong to an id that cannot be sampled. If that is
+        // far above `max_logit`, the terms of the GPU's sum have underflowed.
         let shift = (f64::from(device.max_logit) - f64::from(max_logit)) / temperature;
         device.tempered_mass.filter(|_| shift < 30.0).map(|mass| mass * shift.exp())
     }
 
+    /// The tokens that could win Gumbel-max sampling, if the GPU has found them at this temperature.
     pub fn contenders(&self, temperature: f64) -> Option<&'a Contenders> {
         self.device_logits().filter(|device| device.temperature == temperature)?.contenders.as_ref()
     }

@@ -1,6 +1,7 @@
 //! One limit on the host memory that this process can use.
 
-/// The device and inode of a group's folder. Its path would not do: every container sees its own as `/sys/fs/cgroup`.
+/// The device and inode numbers of a cgroup's folder. A path cannot identify a cgroup, because every container sees its
+/// own as `/sys/fs/cgroup`.
 pub type CgroupId = (u64, u64);
 
 /// Which processes a memory limit covers.
@@ -15,7 +16,7 @@ pub enum Scope {
 pub struct Limit {
     pub scope: Scope,
     pub total: usize,
-    /// Without the file cache, which the kernel would give up.
+    /// The bytes in use, not counting the page cache, which the kernel can reclaim.
     pub used: usize,
 }
 

@@ -1,4 +1,4 @@
-//! The few coarse operations that the decoder is written over, and the back ends that provide them.
+//! The back ends, the `Backend` trait that they implement, and the types that they share.
 //!
 //! This is the only module that may use `unsafe` or a device `cfg`.
 

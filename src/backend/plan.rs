@@ -1,50 +1,51 @@
-//! One step of work, as plain data.
+//! The plan: the batch of one step, as plain data.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-/// The number of tokens in a cache page.
+/// The number of tokens in a page of the KV cache, which vLLM calls the block size.
 pub const PAGE_TOKENS: usize = 32;
 
 pub type PageId = u32;
-/// A place for the recurrent state of all gated delta layers.
+/// The index of a slot that holds one recurrent state, for all gated delta layers.
 pub type StateId = u32;
 
-/// The size of the cache, and bounds on every plan.
+/// The size of the KV cache, and the limits that every plan stays within.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub pages: usize,
-    /// Places for recurrent states, or 0 for a model without any.
+    /// The number of slots for recurrent states, or 0 for a model without gated delta layers.
     pub states: usize,
-    /// The most tokens in a step.
+    /// The maximum number of tokens in a step.
     pub tokens: usize,
-    /// The most sequences in a step.
+    /// The maximum number of sequences in a step.
     pub sequences: usize,
-    /// The most tokens in a sequence.
+    /// The maximum length of a sequence.
     pub context: usize,
 }
 
-/// Consecutive tokens of one sequence.
+/// The consecutive tokens that one sequence computes in a step.
 #[derive(Clone, Debug)]
 pub struct Span {
-    /// Where the tokens are in [`Plan::tokens`].
+    /// The span's range in [`Plan::tokens`], which is also its range of rows in the activations.
     pub rows: Range<usize>,
     /// The position of the first token in its sequence.
     pub position: usize,
-    /// The sequence's pages, through the one that holds the span's last token.
+    /// The sequence's page table, up to the page that holds the span's last token.
     pub pages: Vec<PageId>,
     pub recurrence: Recurrence,
 }
 
-/// Where a span's recurrent state comes from and goes to. Models without gated delta layers ignore it.
+/// The slots from which a span loads its recurrent state and to which it saves it. Models without gated delta layers
+/// ignore this.
 #[derive(Clone, Debug, Default)]
 pub struct Recurrence {
-    /// `None` at the start of a sequence.
+    /// The slot of the initial state, or `None` at the start of a sequence, where the state is zero.
     pub from: Option<StateId>,
-    /// The state after so many of the span's tokens goes to this place. They ascend to the span's length. No other span
-    /// uses these places, and only the last may be `from`.
+    /// Each `(count, slot)` saves the state after the span's first `count` tokens. The counts ascend, and the last is
+    /// the span's length. No other span may use these slots, and only the last slot may equal `from`.
     pub saves: Vec<(usize, StateId)>,
 }
 
@@ -60,19 +61,19 @@ pub struct PageCopy {
     pub to: PageId,
 }
 
-/// All that varies from step to step.
+/// Everything that a back end needs to know about one step.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub tokens: Vec<u32>,
     pub spans: Vec<Span>,
-    /// The rows whose logits are wanted, ascending.
+    /// The rows for which logits are computed, in ascending order.
     pub wanted: Vec<u32>,
-    /// Copies to make, in this order, before anything is computed.
+    /// The page copies to perform, in this order, before anything is computed.
     pub copies: Vec<PageCopy>,
 }
 
 impl Plan {
-    /// Appends `tokens`, which start at `position`, and asks for the logits of the last `wanted` of them.
+    /// Appends a span of `tokens` that starts at `position`, and requests the logits of its last `wanted` tokens.
     pub fn push_span(&mut self, tokens: &[u32], position: usize, pages: &[PageId], wanted: usize) -> &mut Span {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
@@ -81,7 +82,7 @@ impl Plan {
         self.spans.push_mut(Span { rows, position, pages, recurrence: Recurrence::default() })
     }
 
-    /// A plan for a sequence that has the first pages and the first state to itself.
+    /// A plan for a single sequence that uses pages 0, 1, 2 and so on, and state slot 0.
     pub fn alone(tokens: &[u32], position: usize, wanted: usize) -> Self {
         let pages: Vec<PageId> = (0..(position + tokens.len()).div_ceil(PAGE_TOKENS) as PageId).collect();
         let mut plan = Self::default();
@@ -90,7 +91,7 @@ impl Plan {
         plan
     }
 
-    /// Checks what [`Recurrence`] promises, which kernels take on trust.
+    /// Checks the rules of [`Recurrence`], which the kernels rely on without checking. There are `states` slots.
     pub fn check_recurrences(&self, states: usize) -> Result<()> {
         ensure!(self.spans.is_sorted_by(|a, b| a.rows.end <= b.rows.start), "two spans share rows");
         let mut written = HashSet::new();
@@ -115,13 +116,13 @@ impl Plan {
         self.spans.iter().flat_map(Span::positions)
     }
 
-    /// Each row's place in the cache: its page × [`PAGE_TOKENS`] + its offset there.
+    /// The slot mapping: each row's slot in the KV cache, which is its page × [`PAGE_TOKENS`] + its offset in the page.
     pub fn slots(&self) -> impl Iterator<Item = usize> {
         self.spans.iter().flat_map(|span| span.positions().map(|position| slot(&span.pages, position)))
     }
 }
 
-/// The cache slot of a position in a sequence that holds `pages`.
+/// The KV cache slot of `position` in a sequence whose page table is `pages`.
 pub fn slot(pages: &[PageId], position: usize) -> usize {
     pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
 }

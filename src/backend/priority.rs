@@ -1,11 +1,11 @@
-//! Lets long work for one request yield the cores to the engine.
+//! Lowers the priority of threads that do long work for one request, so that they do not slow the engine down.
 
-/// Such a thread gets a quarter of a core that it shares with one of the engine's.
+/// At this niceness, a thread gets a quarter of a core that it shares with an engine thread.
 #[cfg(target_os = "linux")]
 const NICENESS: i32 = 5;
 
-/// Lowers the priority of this thread, and of the threads and processes that it starts, for good. Only Linux has a
-/// niceness for each thread, so elsewhere it does nothing.
+/// Permanently lowers the priority of this thread, and of the threads and processes that it starts. Only Linux has a
+/// niceness for each thread, so this does nothing on other systems.
 pub fn lower_thread_priority() {
     #[cfg(target_os = "linux")]
     {

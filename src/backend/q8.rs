@@ -1,4 +1,4 @@
-//! The q8_0 format: blocks of 32 values, each a signed byte times its block's scale.
+//! ggml's q8_0 format: blocks of 32 values, where each value is a signed byte times the block's scale.
 
 use anyhow::Result;
 use half::f16;
@@ -7,12 +7,12 @@ use super::Stored;
 use super::encoding::{Encoding, Scheme};
 pub use super::encoding::{Q8_BLOCK as BLOCK, quantize_q8_block as quantize};
 
-/// Whether all parts of a matrix are q8_0, with their inputs in the natural order.
+/// Whether all parts of a fused matrix are q8_0, and none has permuted inputs.
 pub fn is_uniform<'a>(parts: impl IntoIterator<Item = &'a Stored>) -> bool {
     parts.into_iter().all(|part| part.encoding() == Encoding::Quantized(Scheme::Q8_0) && part.input_order().is_none())
 }
 
-/// The blocks of a q8_0 matrix, row after row.
+/// Reads the scale and the bytes of every block of a q8_0 matrix, in row-major order.
 pub fn read_blocks(matrix: &Stored) -> Result<Vec<(f16, [i8; BLOCK])>> {
     let rows = matrix.read_quantized()?;
     let blocks = rows.floats.iter().zip(rows.codes.as_chunks::<BLOCK>().0);

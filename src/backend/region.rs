@@ -11,7 +11,7 @@ use bytemuck::Pod;
 
 #[derive(Debug)]
 pub enum Bytes {
-    /// It is read a few rows at a time and never mapped, so loading does not hold the weights twice.
+    /// The file is read a few rows at a time and never mapped, so that loading does not hold the weights twice.
     File {
         file: File,
         modified: SystemTime,
@@ -27,7 +27,7 @@ impl Bytes {
 
 #[derive(Clone, Debug)]
 pub struct Region {
-    /// The tensor's name, for errors.
+    /// The tensor's name, for error messages.
     pub name: String,
     pub bytes: Arc<Bytes>,
     pub offset: u64,
@@ -38,7 +38,7 @@ impl Region {
         Self { name: "in memory".into(), bytes: Arc::new(Bytes::Memory(bytes)), offset: 0 }
     }
 
-    /// These elements, counted from the region's start.
+    /// Reads a range of elements, whose indices count from the region's start.
     pub fn read<T: Pod>(&self, elements: Range<usize>) -> Result<Vec<T>> {
         let mut items = bytemuck::zeroed_vec(elements.len());
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut items);
@@ -46,7 +46,8 @@ impl Region {
         match &*self.bytes {
             Bytes::File { file, modified } => {
                 let read = file.read_exact_at(bytes, start);
-                // The file stays open, so deleting or replacing it does no harm, but writing into it does.
+                // The file stays open, so deleting or replacing it is harmless. Writing to it in place would corrupt
+                // the weights.
                 ensure!(file.metadata()?.modified()? == *modified, "the file of {} was overwritten", self.name);
                 read.with_context(|| format!("cannot read the tensor {}", self.name))?;
             }

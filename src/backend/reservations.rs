@@ -1,6 +1,6 @@
-//! Lets the servers of one user on one host count each other's caches, which take memory only as they fill.
+//! Lets one user's servers on a host account for each other's KV caches, which only take memory as they fill.
 //!
-//! Each server keeps a record in a private temporary folder, and holds its lock for as long as it lives.
+//! Each server writes a record to a private temporary folder, and keeps the record's file locked while it runs.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -15,7 +15,7 @@ use super::host_memory;
 use super::memory_limit::{CgroupId, Limit, Scope};
 
 const VERSION: u32 = 1;
-/// Planning takes a moment, so whoever holds the folder's lock for longer is stuck.
+/// Sizing a cache is quick, so a server that holds the folder's lock for longer is taken to be stuck.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
@@ -23,20 +23,21 @@ struct Record {
     version: u32,
     pid: u32,
     start_time: u64,
-    /// The process's resident bytes before it had a cache.
+    /// The process's resident bytes before it allocated its cache.
     resident: usize,
     bytes: usize,
     cgroups: Vec<CgroupId>,
 }
 
 impl Record {
-    /// The bytes that are still to be taken, given the process's resident bytes if we can see them.
+    /// The reserved bytes that the process has not touched yet. `resident` is its current resident size, if that is
+    /// visible.
     fn pending_bytes(&self, resident: Option<usize>) -> usize {
         self.bytes.saturating_sub(resident.map_or(0, |now| now.saturating_sub(self.resident)))
     }
 
     fn resident_now(&self) -> Option<usize> {
-        // In another container, the same number is another process.
+        // A pid from another container may belong to a different process here, so the start time must match too.
         let is_same = |process: &Process| self.pid != std::process::id() && process.start_time() == self.start_time;
         with_process(self.pid, |process| is_same(process).then(|| process.memory() as usize))
     }
@@ -50,7 +51,7 @@ impl Record {
     }
 }
 
-/// While this exists, no other server plans its cache.
+/// A lock on the folder of records. While it is held, no other server sizes its cache.
 pub struct Reservations {
     folder: Result<(PathBuf, File)>,
 }
@@ -67,7 +68,7 @@ impl Reservations {
         unreserved(&host_memory::limits(), &records)
     }
 
-    /// Reserves `bytes` beyond what this process has now, until it ends.
+    /// Reserves `bytes` on top of this process's current resident size, until the process exits.
     pub fn reserve(self, bytes: usize) -> Result<()> {
         let ((folder, _lock), pid) = (self.folder?, std::process::id());
         let own = with_process(pid, |process| Some((process.start_time(), process.memory() as usize)));
@@ -81,13 +82,14 @@ impl Reservations {
         let file = File::create_new(&path).with_context(|| format!("cannot write {}", path.display()))?;
         file.try_lock()?;
         serde_json::to_writer(&file, &record)?;
-        // The kernel releases the lock, however the process ends.
+        // The file stays open and locked. The kernel releases the lock when the process exits, even after a crash.
         std::mem::forget(file);
         Ok(())
     }
 }
 
-/// Each record comes with its untouched bytes.
+/// The bytes that are free under the tightest limit, after the reservations. Each record is paired with its pending
+/// bytes.
 fn unreserved(limits: &[Limit], records: &[(usize, Record)]) -> usize {
     let free = |limit: &Limit| {
         let counted = records.iter().filter(|(_, record)| record.counts_against(limit));
@@ -103,7 +105,7 @@ fn lock_folder() -> Result<(PathBuf, File)> {
     let created = DirBuilder::new().mode(0o700).create(&folder);
     let metadata = folder.symlink_metadata().map_err(|error| created.err().unwrap_or(error));
     let metadata = metadata.with_context(|| format!("cannot create {}", folder.display()))?;
-    // Otherwise another user could shrink our cache, or have us delete files.
+    // If the folder were not private, another user could shrink this server's cache or make it delete files.
     let is_private = metadata.is_dir() && metadata.uid() == user && metadata.mode() & 0o077 == 0;
     ensure!(is_private, "{} is not a private folder of this user", folder.display());
     let (lock, deadline) = (File::open(&folder)?, Instant::now() + LOCK_TIMEOUT);
@@ -113,7 +115,7 @@ fn lock_folder() -> Result<(PathBuf, File)> {
     Ok((folder, lock))
 }
 
-/// Deletes the records of servers that have ended.
+/// Reads the records of running servers, and deletes those of servers that have exited.
 fn live_records(folder: &Path) -> Vec<Record> {
     let read = |path: PathBuf| {
         let file = File::open(&path).ok()?;

@@ -1,15 +1,16 @@
-//! The angles of rotary position embedding.
+//! The angles of rotary position embedding (RoPE).
 
-/// Dimension `i` of a head turns with dimension `i + half`, by `position × frequencies[i]`.
+/// NeoX-style RoPE: dimensions `i` and `i + frequencies.len()` of a head are rotated as a pair, by the angle
+/// `position × frequencies[i]`.
 #[derive(Clone, Debug)]
 pub struct Rotary {
     pub frequencies: Vec<f32>,
-    /// Multiplies cosines and sines. Only YaRN makes it differ from 1.
+    /// The attention factor, which multiplies the cosines and sines. It is 1 except with YaRN.
     pub scale: f32,
 }
 
 impl Rotary {
-    /// The cosines and the sines for these positions, one run of `frequencies.len()` values for each.
+    /// Returns the cosines and the sines for `positions`, with `frequencies.len()` values for each position.
     pub fn table(&self, positions: impl Iterator<Item = usize>) -> (Vec<f32>, Vec<f32>) {
         // The product is taken in f32, because the models were trained with that rounding.
         positions

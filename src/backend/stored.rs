@@ -1,4 +1,4 @@
-//! A tensor that no back end has loaded yet.
+//! Lazy views of a checkpoint's tensors, from which the back ends load their weights.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::HalfType;
 use super::encoding::{Decode, Encoding, QuantizedRows, Scheme, quantize};
 use super::region::Region;
 
-/// The weights that are converted at once, where a whole tensor is wanted.
+/// The number of weights that are converted at a time, which bounds the temporary memory of loading a tensor.
 const SLAB_WEIGHTS: usize = 1 << 20;
 
 #[derive(Clone)]
@@ -22,15 +22,17 @@ enum Source {
     Quantized(Arc<dyn Decode>, Scheme),
 }
 
-/// A view of some rows of a file's tensor. Making one reads nothing.
+/// A view of some rows of a checkpoint's tensor. Creating or slicing a view reads no data.
 #[derive(Clone)]
 pub struct Stored {
     pub name: String,
     pub shape: Vec<usize>,
-    /// What a back end is to hold. It is the file's own unless [`Stored::convert`] changed it.
+    /// The encoding in which a back end should hold the weights. It is the file's, unless [`Stored::convert`] changed
+    /// it.
     encoding: Encoding,
     source: Source,
-    /// Row `r` is the source's row `first_row + r`, or the one that `row_order` lists there.
+    /// Row `r` of the view is row `first_row + r` of the source, or row `row_order[first_row + r]` if there is a row
+    /// order.
     first_row: usize,
     row_order: Option<Arc<[usize]>>,
     /// The source's column `c` multiplies input `input_order[c]`.
@@ -71,7 +73,8 @@ impl Stored {
         self.encoding
     }
 
-    /// Has back ends round or widen the weights as they load them. Only floats can be quantised.
+    /// Sets the encoding to which the weights are converted when a back end loads them. Weights that are already
+    /// quantised cannot be quantised again.
     pub fn convert(&mut self, encoding: Encoding) {
         assert!(!encoding.is_quantized() || !self.encoding.is_quantized(), "{} is quantised already", self.name);
         self.encoding = encoding;
@@ -94,18 +97,18 @@ impl Stored {
         Self { first_row: 0, row_order: Some(Arc::clone(&order)), ..self.with_rows(order.len()) }
     }
 
-    /// Says that the file's column `c` multiplies input `order[c]`. `order` is a permutation.
+    /// Declares that the file's column `c` multiplies input `order[c]`. `order` must be a permutation.
     pub fn with_input_order(self, order: Vec<u32>) -> Self {
         Self { input_order: (!order.is_sorted()).then(|| order.into()), ..self }
     }
 
-    /// The order in which [`Stored::read_quantized`] has the inputs, unless it is the natural one. Codes cannot leave
-    /// their blocks, so a back end must reorder the activations.
+    /// The permutation of the columns that [`Stored::read_quantized`] returns, or `None` if they are in order. Codes
+    /// cannot be moved out of their blocks, so the back end must permute the activations instead.
     pub fn input_order(&self) -> Option<&Arc<[u32]>> {
         self.input_order.as_ref().filter(|_| self.native_decoder().is_some())
     }
 
-    /// The decoder, if a back end is to hold the file's own codes.
+    /// The file's decoder, if the tensor is quantised in the file and has not been converted to another encoding.
     fn native_decoder(&self) -> Option<&dyn Decode> {
         match &self.source {
             Source::Quantized(decoder, scheme) if self.encoding == Encoding::Quantized(*scheme) => Some(&**decoder),
@@ -113,20 +116,22 @@ impl Stored {
         }
     }
 
-    /// The same tensor, ready to be read a few rows at a time. The result may hold all of it in memory.
+    /// Returns the same tensor in a form that is cheap to read a few rows at a time. For some formats, this reads the
+    /// whole tensor into memory.
     pub fn buffered(&self) -> Result<Self> {
         let Source::Quantized(decoder, scheme) = &self.source else { return Ok(self.clone()) };
         let decoder = decoder.buffered()?.unwrap_or_else(|| Arc::clone(decoder));
         Ok(Self { source: Source::Quantized(decoder, *scheme), ..self.clone() })
     }
 
-    /// Slices that are small enough to be converted at once.
+    /// Splits the tensor into slices of rows that are small enough to convert at once.
     pub fn slabs(&self) -> Result<impl Iterator<Item = Self>> {
         let (buffered, rows) = (self.buffered()?, SLAB_WEIGHTS.div_ceil(self.columns()));
         Ok((0..self.rows()).step_by(rows).map(move |start| buffered.slice(start..buffered.rows().min(start + rows))))
     }
 
-    /// A copy of these columns of a matrix, in memory. Codes become f32 where the range would cut a block.
+    /// Copies a range of a matrix's columns into memory. The file's codes are dequantised to f32 if the range starts
+    /// inside a block, or if the inputs are permuted.
     pub fn read_columns(&self, columns: Range<usize>) -> Result<Self> {
         let shape = [self.rows(), columns.len()];
         if let Encoding::Quantized(scheme) = self.encoding
@@ -142,7 +147,7 @@ impl Stored {
         Ok(Self { encoding, ..Self::from_values(&values, &shape) })
     }
 
-    /// The source's rows from the first to the last that this view has.
+    /// The smallest range of source rows that contains every row of this view.
     fn covered_rows(&self) -> Range<usize> {
         let rows = || (0..self.rows()).map(|row| self.source_row(row));
         rows().min().unwrap_or(0)..rows().max().map_or(0, |last| last + 1)
@@ -174,7 +179,7 @@ impl Stored {
         restored
     }
 
-    /// The file's weights, exactly.
+    /// The file's exact weights as f32, regardless of [`Stored::convert`].
     pub fn values(&self) -> Result<Vec<f32>> {
         Ok(match &self.source {
             Source::Float(region, DType::BF16) => {
@@ -186,7 +191,8 @@ impl Stored {
         })
     }
 
-    /// What a back end that cannot hold the encoding holds in its place: the same weights as floats.
+    /// The weights as f32, after any quantisation that [`Stored::convert`] asked for. A back end that does not support
+    /// the encoding loads these instead.
     fn encoded_values(&self) -> Result<Vec<f32>> {
         if self.encoding.is_quantized() && self.native_decoder().is_none() {
             return Ok(self.read_quantized()?.dequantize());
@@ -194,7 +200,7 @@ impl Stored {
         self.values()
     }
 
-    /// The weights as the bits of `half_type`.
+    /// Reads the weights as the raw bits of `half_type`.
     pub fn read_bits(&self, half_type: HalfType) -> Result<Vec<u16>> {
         if let Source::Float(region, dtype) = &self.source
             && *dtype == half_type.dtype()
@@ -208,7 +214,7 @@ impl Stored {
         Ok(bits)
     }
 
-    /// The codes of a tensor whose encoding is quantised.
+    /// Reads the codes and scales of a tensor whose encoding is quantised. Float weights are quantised here.
     pub fn read_quantized(&self) -> Result<QuantizedRows> {
         match (self.native_decoder(), self.encoding) {
             (Some(decoder), _) => self.read_codes(decoder),
@@ -223,7 +229,7 @@ impl Stored {
         Ok(rows)
     }
 
-    /// A tensor of `dtype` on the host.
+    /// Reads the weights into a candle tensor of `dtype` on the host.
     pub fn read(&self, dtype: DType) -> Result<Tensor> {
         let slabs = self
             .slabs()?
@@ -232,7 +238,7 @@ impl Stored {
     }
 }
 
-/// A linear layer as the checkpoint holds it: a weight of shape `[outputs, inputs]` and perhaps a bias.
+/// A linear layer in the checkpoint: a weight of shape `[outputs, inputs]`, and an optional bias.
 #[derive(Clone)]
 pub struct StoredLinear {
     pub weight: Stored,

@@ -1,4 +1,4 @@
-//! Activations on the device, padded to a few sizes so that steps recur and can be replayed.
+//! Activations on the GPU. Their row count is padded to one of a few sizes, so that steps can reuse CUDA graphs.
 
 use std::sync::Arc;
 
@@ -7,12 +7,13 @@ use anyhow::{Context, Result};
 use super::gpu::{Address, Buffer, Gpu};
 use crate::backend::device_logits::Download;
 
-/// Marks a row or a query that only pads a step.
+/// The sentinel for "none" in the kernels' data. It marks, for example, the rows and queries that only pad a step.
 pub const PADDING: u32 = u32::MAX;
 pub const PADDED_ROWS: [usize; 12] = [16, 32, 64, 96, 128, 192, 256, 384, 512, 1024, 1536, 2048];
 pub const MAX_GEMM_ROWS: usize = PADDED_ROWS[PADDED_ROWS.len() - 1];
 
-/// Beyond the largest size, rows are a multiple of it and then one of the sizes.
+/// Rounds up to the next of [`PADDED_ROWS`]. A larger count becomes a multiple of [`MAX_GEMM_ROWS`] plus one of those
+/// sizes.
 pub fn pad_rows(rows: usize) -> usize {
     let rest = rows % MAX_GEMM_ROWS;
     rows - rest + PADDED_ROWS.into_iter().find(|&size| rest > 0 && size >= rest).unwrap_or(0)
@@ -24,24 +25,25 @@ pub fn pad_width(width: usize) -> usize {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Precision {
-    /// The residual, and the results of products.
+    /// The precision of the residual and of matmul outputs.
     #[default]
     F32,
-    /// The inputs of products.
+    /// The precision of matmul inputs: bf16 or f16.
     Half,
 }
 
+/// The address and the shape of a matrix on the GPU.
 #[derive(Clone, Copy, Default)]
 pub struct View {
     pub address: Address,
-    /// Padded. Rows of padding hold anything, and no other row depends on them.
+    /// The padded row count. Padding rows may hold anything, and no other row depends on them.
     pub rows: usize,
     pub width: usize,
     pub precision: Precision,
 }
 
 impl View {
-    /// In values.
+    /// The distance between rows, in elements.
     pub fn stride(&self) -> usize {
         pad_width(self.width)
     }
@@ -50,8 +52,7 @@ impl View {
         self.stride() * if self.precision == Precision::F32 { 4 } else { 2 }
     }
 
-    /// For a kernel that reads this view: panics unless it has been written, with the precision that the kernel
-    /// assumes.
+    /// Checks a kernel's input: panics unless the view has been written, and has the precision that the kernel assumes.
     #[track_caller]
     pub fn expect(self, precision: Precision) -> Self {
         assert!(self.address != 0 && self.precision == precision);
@@ -59,7 +60,8 @@ impl View {
     }
 }
 
-/// Keeps a buffer for each width, so that the padding of narrow rows stays zero and no queued address goes stale.
+/// A reusable activation matrix. It keeps a separate buffer for each width and precision and frees none, so the padding
+/// columns of 16-bit rows stay zero, and addresses in queued launches stay valid.
 #[derive(Default)]
 pub struct Activations {
     buffers: Vec<((usize, Precision), Buffer)>,

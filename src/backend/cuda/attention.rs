@@ -1,4 +1,4 @@
-//! The cache, and the division of a step's attention among warps. `kernels/attention.cu` explains the method.
+//! The KV cache, and the partition of a step's attention among warps. `kernels/attention.cu` explains the method.
 
 use std::sync::Arc;
 
@@ -10,13 +10,15 @@ use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
 use crate::backend::{AttentionShape, Capacity, PAGE_TOKENS, Plan, Rotary};
 
+/// The number of pages in a segment, which is the unit of context that gets its own softmax.
 pub const SEGMENT_PAGES: usize = 4;
 const TILE_QUERIES: usize = 16;
-/// Contexts are split among warps until there are so many more jobs than tiles. By then the card is full.
+/// Contexts are split among warps (split-KV) until there are this many more jobs than tiles, which fills the GPU.
 const MAX_SPLIT_JOBS: usize = 1024;
 const BLOCK_WARPS: usize = 4;
 const THREADS: usize = 32 * BLOCK_WARPS;
 
+/// Mirrors `Tile` in `kernels/attention.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Tile {
@@ -29,6 +31,7 @@ struct Tile {
     jobs: u32,
 }
 
+/// Mirrors `Job` in `kernels/attention.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Job {
@@ -53,7 +56,7 @@ fn query_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
     pad_rows(capacity.tokens) * shape.output_width() * 2
 }
 
-/// The most words that a step's page tables, copies, tiles and jobs take.
+/// The maximum number of 32-bit words that a step stages for its page tables, copies, tiles and jobs.
 pub fn list_words(shape: &AttentionShape, capacity: Capacity) -> usize {
     let per_sequence = capacity.context.div_ceil(PAGE_TOKENS) + 2;
     capacity.sequences.min(capacity.tokens) * per_sequence
@@ -67,13 +70,14 @@ pub fn scratch_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
 pub struct Cache {
     pub shape: AttentionShape,
     capacity: Capacity,
-    /// Zeroed, since a masked slot still enters the product with the values.
+    /// The pages start zeroed, because a masked slot's value is still multiplied by its zero weight, and must be
+    /// finite.
     pages: Buffer,
     queries: Buffer,
     partials: Buffer,
 }
 
-/// Where a step's data will be.
+/// A step's attention metadata: mostly the device addresses to which the queue will upload it.
 pub struct Step {
     rows: usize,
     token_slots: Address,
@@ -93,7 +97,7 @@ impl Cache {
         })
     }
 
-    /// Stages the plan, after checking all that the kernels take on trust.
+    /// Checks the bounds that the kernels rely on, queues the page copies, and stages the step's metadata.
     pub fn begin(&self, queue: &mut Queue, plan: &Plan, rotary: &Rotary) -> Result<Step> {
         let copies: Vec<[u32; 2]> = plan.copies.iter().map(|copy| [copy.from, copy.to]).collect();
         let mut pages = plan.spans.iter().flat_map(|span| &span.pages).chain(copies.as_flattened());
@@ -122,7 +126,7 @@ impl Cache {
         })
     }
 
-    /// Stages the page tables too.
+    /// Divides the step's queries into tiles, and each tile's context into jobs. It also stages the page tables.
     fn partition(&self, queue: &mut Queue, plan: &Plan) -> Result<(Vec<Tile>, Vec<Job>)> {
         let (mut tiles, mut jobs, group) = (Vec::new(), Vec::new(), self.shape.group());
         for span in &plan.spans {
@@ -151,7 +155,7 @@ impl Cache {
         Ok((tiles, jobs))
     }
 
-    /// `norms` are those of queries and keys, or null.
+    /// Queues one layer's attention. `norms` are the addresses of the query norm and the key norm, or null.
     pub fn attend(&self, queue: &mut Queue, step: &Step, layer: usize, norms: [Address; 2], qkv: View, output: View) {
         let AttentionShape { layers, query_heads, kv_heads, .. } = self.shape;
         let gate_width = qkv.width - self.shape.qkv_width();
@@ -161,14 +165,14 @@ impl Cache {
         let cache = self.pages.address + (layer * page_bytes(&self.shape) / layers) as u64;
         let (queries, partials, data) = (self.queries.address, self.partials.address, queue.lists());
         let head_grid = [step.rows, (query_heads + kv_heads).div_ceil(BLOCK_WARPS)];
-        // The grid may depend only on the padded rows. Its warps share whatever jobs there are.
+        // To reuse a CUDA graph, the grid may depend only on the padded row count. Its warps loop over the jobs.
         let job_grid = [(step.rows * self.shape.group() / TILE_QUERIES).clamp(32, 256), kv_heads];
         let (stride, pairs, [q_norm, k_norm]) = (qkv.stride() as u64, step.pairs as u64, norms);
         let rope =
             [qkv.address, stride, step.token_slots, step.rotary, pairs, q_norm, k_norm, queries, cache, page_values];
         let reduce = [data, step.lists, partials, gates, stride, output.address];
-        // SAFETY: `begin` held the plan to the capacity that the scratch was made for, and the sizes were checked
-        // above.
+        // SAFETY: `begin` checked the plan against the capacity for which the scratch buffers were allocated, and the
+        // sizes were checked above.
         unsafe {
             queue.launch(Kernel::RopeAndCache, head_grid, THREADS, &rope);
             queue.launch(

@@ -1,4 +1,4 @@
-//! The operands of a matrix product, and the cuBLAS call that computes it.
+//! The operands of a GEMM, and the cuBLAS call that computes it.
 
 use std::sync::Arc;
 
@@ -10,12 +10,12 @@ use sys::cudaDataType_t::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
 use super::gpu::{Address, Buffer, Gpu};
 use crate::backend::HalfType;
 
-/// f32 `[m, n]` from 16-bit `[m, k]` and `[n, k]`. All sizes are padded.
+/// A GEMM with a 16-bit `[m, k]` input, an `[n, k]` weight and an f32 `[m, n]` output. All sizes are padded.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Gemm {
     pub input: Address,
     pub weight: Address,
-    /// Null unless the weight is q8_0, which only our matmul takes.
+    /// The scales of a q8_0 weight, which only the custom matmul supports. For a 16-bit weight, this is null.
     pub scales: Address,
     pub output: Address,
     pub m: usize,
@@ -33,8 +33,8 @@ pub struct Blas {
 impl Blas {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let (handle, workspace) = (CudaBlas::new(Arc::clone(&gpu.stream))?, Buffer::zeroed(gpu, 256)?);
-        // SAFETY: the workspace lives as long as the handle. With no room there, cuBLAS cannot split sums by the
-        // batch's size.
+        // SAFETY: the workspace lives as long as the handle. Its size is given as 0, so that cuBLAS cannot choose a
+        // split-K that depends on the batch size.
         unsafe { sys::cublasSetWorkspace_v2(*handle.handle(), workspace.address as _, 0) }.result()?;
         let input_type = if gpu.half_type == HalfType::Bf16 { CUDA_R_16BF } else { CUDA_R_16F };
         Ok(Self { handle, input_type, _workspace: workspace })
@@ -42,11 +42,11 @@ impl Blas {
 
     /// # Safety
     ///
-    /// The product's memory must have its sizes, and live until the stream has run it.
+    /// The operands must have the sizes that `gemm` states, and must live until the stream has run it.
     pub unsafe fn gemm(&self, gemm: &Gemm) -> Result<()> {
         let [m, k, n] = [gemm.m, gemm.k, gemm.n].map(|size| size as i32);
         let (one, zero) = (1f32, 0f32);
-        // SAFETY: the caller vouches for the memory. cuBLAS is column-major, so this asks for the transposed product.
+        // SAFETY: the caller guarantees the operands. cuBLAS is column-major, so this asks for the transposed product.
         #[rustfmt::skip]
         unsafe {
             result::gemm_ex(

@@ -1,4 +1,4 @@
-//! The recurrent states, and the launch of `kernels/gated_delta.cu`.
+//! The recurrent states on the GPU, and the launch of `kernels/gated_delta.cu`.
 
 use std::sync::Arc;
 
@@ -9,11 +9,11 @@ use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
 use crate::backend::{Capacity, DeltaShape, Plan, StoredDelta};
 
-/// Stands in when a model has no gated delta layer, so that all kernels always compile.
+/// The shape that is compiled in when a model has no gated delta layer, so that all kernels always compile.
 pub const PLACEHOLDER_SHAPE: DeltaShape =
     DeltaShape { layers: 2, key_heads: 1, value_heads: 1, key_size: 16, value_size: 16, conv_kernel_size: 2 };
 
-/// Whether a head's matrix fits the registers of a block.
+/// Checks that the kernel supports the shape. A head's state matrix must fit in the registers of one thread block.
 pub fn check_shape(&DeltaShape { key_size, value_size, conv_kernel_size, .. }: &DeltaShape) -> Result<()> {
     ensure!(
         [key_size, value_size].iter().all(|size| size.is_multiple_of(16) && *size <= 128) && conv_kernel_size <= 8,
@@ -28,12 +28,12 @@ pub fn state_bytes(shape: &DeltaShape) -> usize {
     4 * layers * value_heads * ((conv_kernel_size - 1) * (2 * key_size + value_size) + key_size * value_size)
 }
 
-/// The most words that a step's spans and saves take.
+/// The maximum number of 32-bit words that a step stages for its spans and saves.
 pub fn list_words(capacity: Capacity) -> usize {
     4 * capacity.sequences.min(capacity.tokens) + 2 * capacity.tokens
 }
 
-/// `DeltaWeights` in the kernel.
+/// Uploads a layer's weights in the layout of the kernel's `DeltaWeights`.
 pub fn load(gpu: &Arc<Gpu>, stored: &StoredDelta) -> Result<Buffer> {
     let StoredDelta { convolution, time_bias, norm, epsilon, .. } = stored;
     let parts = [convolution.values()?, stored.rates()?, time_bias.values()?, norm.values()?, vec![*epsilon]];
@@ -43,7 +43,7 @@ pub fn load(gpu: &Arc<Gpu>, stored: &StoredDelta) -> Result<Buffer> {
 pub struct States {
     pub shape: DeltaShape,
     values: Buffer,
-    /// Where the step's data will tell of its spans.
+    /// The device address of two words: the offset and the length of the step's list of spans.
     list: Address,
 }
 

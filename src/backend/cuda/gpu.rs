@@ -1,4 +1,4 @@
-//! One card: its stream, its memory and our compiled kernels.
+//! One GPU: its stream, its memory, and the kernels, which NVRTC compiles at start-up.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, Ptx, compil
 
 use crate::backend::HalfType;
 
-/// In the order in which they build on each other.
+/// The sources are concatenated in this order, so each may use what the earlier ones define.
 const SOURCES: [&str; 9] = [
     include_str!("kernels/common.cu"),
     include_str!("kernels/row_ops.cu"),
@@ -58,7 +58,7 @@ kernels! {
 /// An address on the device.
 pub type Address = u64;
 
-/// Fails if the driver is older than the toolkit of this build, since it could not load the kernels.
+/// Fails if the driver is older than this build's CUDA toolkit, because it could not load the kernels.
 pub fn check_driver() -> Result<()> {
     let mut driver = 0;
     // SAFETY: the call writes one integer, and needs no context.
@@ -74,7 +74,7 @@ fn check_versions(driver: u32, build: u32) -> Result<()> {
     Ok(())
 }
 
-/// PTX for compute capability 8.0, which the driver turns into code for any later card.
+/// Compiles the kernels to PTX for compute capability 8.0, which the driver can translate for any later card.
 pub fn compile(macros: &[(&str, usize)]) -> Result<Ptx> {
     let options = macros.iter().map(|(name, value)| format!("-D{name}={value}")).chain(["-std=c++17".into()]).collect();
     let options = CompileOptions { arch: Some("compute_80"), options, ..Default::default() };
@@ -86,7 +86,7 @@ pub fn compile(macros: &[(&str, usize)]) -> Result<Ptx> {
 
 pub const MAX_ARGUMENTS: usize = 10;
 
-/// One call of a kernel. The arguments are padded with zeros, which the driver does not read.
+/// One launch of a kernel. The arguments are padded with zeros, which the driver does not read.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct KernelLaunch {
     pub kernel: Kernel,
@@ -118,17 +118,18 @@ impl Gpu {
 
     /// # Safety
     ///
-    /// `arguments` must be the kernel's parameters, and their memory must live until the stream has run it.
+    /// `arguments` must match the kernel's parameters, and the memory that they point to must live until the stream has
+    /// run the kernel.
     pub unsafe fn launch(&self, KernelLaunch { kernel, grid, threads, arguments }: &KernelLaunch) -> Result<()> {
         let mut builder = self.stream.launch_builder(&self.functions[*kernel as usize]);
         arguments.iter().for_each(|argument| _ = builder.arg(argument));
         let config = LaunchConfig { grid_dim: (grid[0], grid[1], 1), block_dim: (*threads, 1, 1), shared_mem_bytes: 0 };
-        // SAFETY: the caller vouches for the arguments, and the driver copies them before it returns.
+        // SAFETY: the caller guarantees the arguments, and the driver copies them before it returns.
         unsafe { builder.launch(config) }.map(drop).with_context(|| format!("cannot launch {kernel:?}"))
     }
 }
 
-/// Memory on the device.
+/// An allocation of device memory.
 pub struct Buffer {
     gpu: Arc<Gpu>,
     pub address: Address,
@@ -153,26 +154,26 @@ impl Buffer {
         buffer.write(0, values).map(|()| buffer)
     }
 
-    /// Writes from the byte `offset` on, and waits for that.
+    /// Uploads `values` to the byte `offset`, and waits for the copy.
     pub fn write<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
-        // SAFETY: `values` outlives the wait.
+        // SAFETY: `values` is borrowed until the stream has been synchronised below.
         unsafe { self.start_write(offset, values) }?;
         Ok(self.gpu.stream.synchronize()?)
     }
 
     /// # Safety
     ///
-    /// `values` must stay as they are until the stream has been waited for.
+    /// `values` must stay alive and unchanged until the stream has been synchronised.
     pub unsafe fn start_write<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
         assert!(offset + size_of_val(values) <= self.bytes);
-        // SAFETY: the range is in bounds, and the caller keeps the source.
+        // SAFETY: the range is in bounds, and the caller keeps `values` alive.
         Ok(unsafe { result::memcpy_htod_async(self.address + offset as u64, values, self.gpu.bind()?) }?)
     }
 
-    /// Reads from the byte `offset` on, after all earlier work.
+    /// Downloads `values` from the byte `offset`, after all earlier work on the stream.
     pub fn read<T: Pod>(&self, offset: usize, values: &mut [T]) -> Result<()> {
         assert!(offset + size_of_val(values) <= self.bytes);
-        // SAFETY: the range is in bounds, any bits are a `T`, and `values` outlives the wait.
+        // SAFETY: the range is in bounds, any bits are a valid `T`, and `values` is borrowed until the copy ends.
         unsafe { result::memcpy_dtoh_async(values, self.address + offset as u64, self.gpu.bind()?) }?;
         Ok(self.gpu.stream.synchronize()?)
     }
@@ -180,26 +181,26 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: after the wait, no work uses the memory. A failure cannot be acted on here.
+        // SAFETY: once the stream is synchronised, no work uses the memory. `drop` cannot report a failure.
         let _ = self.gpu.stream.synchronize().and_then(|()| unsafe { result::free_sync(self.address) });
     }
 }
 
-/// Host memory that the device copies to and from directly.
+/// Pinned (page-locked) host memory, which the GPU copies to and from directly.
 pub struct Pinned<T: Pod> {
     gpu: Arc<Gpu>,
     start: *mut T,
     length: usize,
 }
 
-// SAFETY: it owns its memory, like a `Vec`.
+// SAFETY: `Pinned` owns its memory, like a `Vec`.
 unsafe impl<T: Pod + Send> Send for Pinned<T> {}
 
 impl<T: Pod> Pinned<T> {
     pub fn zeroed(gpu: &Arc<Gpu>, length: usize) -> Result<Self> {
         gpu.bind()?;
-        // SAFETY: the allocation is page-aligned, and is zeroed here. Without flags it is not write-combined, so it
-        // reads fast.
+        // SAFETY: the allocation is page-aligned, and is zeroed here. No flags are passed, because write-combined
+        // memory is slow to read.
         let start = unsafe {
             let start = result::malloc_host(length * size_of::<T>(), 0)?.cast::<T>();
             start.write_bytes(0, length);
@@ -216,7 +217,7 @@ impl<T: Pod> Pinned<T> {
 
 impl<T: Pod> Drop for Pinned<T> {
     fn drop(&mut self) {
-        // SAFETY: after the wait, no copy uses the memory. A failure cannot be acted on here.
+        // SAFETY: once the stream is synchronised, no copy uses the memory. `drop` cannot report a failure.
         let _ = self.gpu.stream.synchronize().and_then(|()| unsafe { result::free_host(self.start.cast()) });
     }
 }

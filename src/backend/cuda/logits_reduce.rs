@@ -1,4 +1,4 @@
-//! Reduces rows of logits on the device, and downloads only the results.
+//! Reduces rows of logits on the GPU, and downloads only the results.
 
 use std::iter::zip;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub const MAX_SHORTLIST: usize = 256;
 const COMPUTE_MASS: u32 = 1;
 const COMPUTE_CONTENDERS: u32 = 2;
 
-/// `Query` and `Report` in `kernels/logits_reduce.cu`.
+/// Mirrors `ReduceQuery` in `kernels/logits_reduce.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct ReduceQuery {
@@ -29,6 +29,7 @@ struct ReduceQuery {
     requested_count: u32,
 }
 
+/// Mirrors `ReduceResult` in `kernels/logits_reduce.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct ReduceResult {
@@ -45,7 +46,7 @@ struct ReduceResult {
     requested: [f32; MAX_NAMED],
 }
 
-/// A thread for each logit of a narrow row, and never fewer than the rank of the list's threshold.
+/// The kernel's block size: one thread for each logit, up to 1024. It is never below the kernel's `THRESHOLD_RANK`.
 fn threads(width: usize) -> usize {
     width.next_multiple_of(32).clamp(192, 1024)
 }
@@ -61,7 +62,7 @@ impl LogitsReducer {
         Ok(Self { device, host: Pinned::zeroed(gpu, queries)? })
     }
 
-    /// Runs the queue, which must end by making `logits`.
+    /// Queues the reduction of the logits in `view`, runs the whole queue, and downloads one result for each query.
     pub fn reduce(&mut self, queue: &mut Queue, view: View, queries: &[Query]) -> Result<Vec<DeviceLogits>> {
         let results = self.host.as_mut_slice().get_mut(..queries.len()).context("too many rows are wanted at once")?;
         let mut packed = Vec::new();
@@ -83,7 +84,7 @@ impl LogitsReducer {
         let packed = queue.array(&packed, blocks, ReduceQuery { row: PADDING, ..Zeroable::zeroed() })?;
         let arguments =
             [view.address, view.width as u64, view.stride() as u64, packed, queue.lists(), self.device.address];
-        // SAFETY: the rows and ids were checked, and there is an answer for each question that is not padding.
+        // SAFETY: the rows and ids were checked, and `device` has room for the result of every query but the padding.
         unsafe { queue.launch(Kernel::ReduceLogits, [blocks, 1], threads(view.width), &arguments) };
         queue.run(|| self.device.read(0, results))?;
         tracing::trace!(bytes = size_of_val(results), rows = queries.len(), "downloaded shortlists");
@@ -94,7 +95,7 @@ impl LogitsReducer {
 impl ReduceResult {
     fn decode(&self, Query { row, needs }: &Query, width: usize) -> DeviceLogits {
         let is_invalid = self.is_invalid != 0;
-        // NaN has no order.
+        // An invalid row gets an empty shortlist, because NaN cannot be ranked.
         let mut shortlist =
             self.shortlist.get(..self.shortlist_len as usize).filter(|_| !is_invalid).unwrap_or_default().to_vec();
         shortlist.sort_unstable_by(Candidate::rank);

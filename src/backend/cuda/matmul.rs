@@ -1,4 +1,4 @@
-//! Weight matrices, and products in which a row's bits do not depend on the number of rows.
+//! Weight matrices on the GPU, and batch-invariant matmuls: a row's result does not depend on the number of rows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,10 +12,10 @@ use super::queue::Queue;
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::{StoredLinear, q8};
 
-/// `[outputs, inputs]`, both padded with zeros.
+/// A weight of shape `[outputs, inputs]`, with both dimensions padded with zeros, and its bias.
 pub struct Matrix {
     pub weight: Buffer,
-    /// For q8_0, where in `weight` the blocks' scales follow the bytes. Otherwise null.
+    /// For q8_0, the address of the block scales, which follow the bytes in `weight`. Otherwise this is null.
     pub scales: Address,
     pub bias: Option<Buffer>,
     pub inputs: usize,
@@ -23,7 +23,8 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// Only q8_0 stays narrow. Every other encoding is widened to `half_type`.
+    /// Uploads `parts` as one fused matrix. Only q8_0 stays quantised; every other encoding is converted to the GPU's
+    /// 16-bit type.
     pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear]) -> Result<Self> {
         let (inputs, outputs) = (parts[0].weight.columns(), parts.iter().map(|part| part.weight.rows()).sum());
         let (stride, count) = (pad_width(inputs), pad_width(inputs) * pad_width(outputs));
@@ -64,6 +65,7 @@ fn pad_rows_to<T: Copy + Default>(width: usize, rows: std::slice::Chunks<T>) -> 
     padded
 }
 
+/// Which code multiplies 16-bit matrices: cuBLAS, or the kernels in `kernels/matmul.cu`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GemmProvider {
     Cublas,
@@ -72,14 +74,15 @@ pub enum GemmProvider {
 
 /// # Safety
 ///
-/// The memory must have these sizes, and live until the queue has run or been cleared.
+/// The operands must have the sizes that `gemm` states, and must live until the queue has run or been cleared.
 pub unsafe fn enqueue(gemm: Gemm, provider: GemmProvider, queue: &mut Queue) {
-    // Pieces have the sizes that were probed.
+    // A large GEMM is split by rows, so that every piece has one of the row counts at which cuBLAS was probed.
     for first in (0..gemm.m).step_by(MAX_GEMM_ROWS) {
         let Gemm { weight, scales, k, n, .. } = gemm;
         let (input, output) = (gemm.input + (2 * first * k) as u64, gemm.output + (4 * first * n) as u64);
         let m = MAX_GEMM_ROWS.min(gemm.m - first);
-        // Small tiles give few rows enough blocks to fill the card, and large ones reuse what they load.
+        // With few rows, small tiles give enough thread blocks to fill the GPU. With many, large tiles reuse their
+        // loads.
         let (kernel, tile_m, tile_n) = match (m, scales) {
             (..=32, 0) => (Kernel::Matmul16x8, 16, 8),
             (..=256, 0) => (Kernel::Matmul32x32, 32, 32),
@@ -89,7 +92,7 @@ pub unsafe fn enqueue(gemm: Gemm, provider: GemmProvider, queue: &mut Queue) {
             _ => (Kernel::MatmulQ8_64x32, 64, 32),
         };
         let arguments = [input, weight, scales, output, k as u64, n as u64];
-        // SAFETY: the piece lies within the caller's memory, and padded sizes are whole tiles.
+        // SAFETY: the piece lies within the caller's operands, and the padded sizes are multiples of the tile.
         unsafe {
             match provider {
                 GemmProvider::Cublas => queue.launch_blas(Gemm { input, output, m, ..gemm }),
@@ -99,10 +102,11 @@ pub unsafe fn enqueue(gemm: Gemm, provider: GemmProvider, queue: &mut Queue) {
     }
 }
 
-/// The shapes of a model's matrices, as `(k, n)`, with the most rows that each is multiplied by.
+/// Maps the `(k, n)` of each of a model's matrices to the maximum number of rows that it is multiplied with.
 pub type Shapes = BTreeMap<(usize, usize), usize>;
 
-/// Whether cuBLAS gives a row the same bits at every padded size and place, for each shape, on this card.
+/// Probes whether cuBLAS is batch-invariant on this GPU: for each shape, a row must get the same bits at every padded
+/// row count and at several places in the batch.
 pub fn cublas_is_batch_invariant(gpu: &Arc<Gpu>, queue: &mut Queue, shapes: &Shapes) -> Result<bool> {
     let random_bits = |count: usize| {
         let values: Vec<f32> = (0..count).map(|_| rand::random_range(-1.0..1.0)).collect();

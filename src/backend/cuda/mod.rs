@@ -1,4 +1,5 @@
-//! The tuned CUDA back end. Operations only queue launches; a step runs, as one graph, when its result is needed.
+//! The tuned CUDA back end. Operations only queue kernel launches. The step runs when its result is needed, as one CUDA
+//! graph if the same launches have run before.
 
 mod activations;
 mod attention;
@@ -37,15 +38,15 @@ const ROW_THREADS: usize = 256;
 
 pub struct Cuda {
     gpu: Arc<Gpu>,
-    /// Reduces the rows that are downloaded.
+    /// The instruction set with which the host reduces the rows of logits that it downloads.
     isa: Isa,
     card: String,
     queue: RefCell<Queue>,
-    /// Set by `SCONCE_CUDA_MATMUL`, or else by the probe when the weights are loaded.
+    /// `SCONCE_CUDA_MATMUL` sets this. Otherwise `finish_loading` sets it, by probing cuBLAS.
     provider: Option<GemmProvider>,
-    /// Those of the matrices that cuBLAS could multiply.
+    /// The shapes of the 16-bit matrices, with which cuBLAS is probed.
     shapes: RefCell<Shapes>,
-    /// The padded rows of the largest step.
+    /// The padded row count of the largest step.
     max_rows: Cell<usize>,
     gate_and_up: RefCell<Activations>,
     logits: Activations,
@@ -53,6 +54,7 @@ pub struct Cuda {
     device_logits: Vec<DeviceLogits>,
 }
 
+/// The macros with which the kernels are compiled.
 fn macros(shape: &AttentionShape, delta: &DeltaShape, half_type: HalfType) -> [(&'static str, usize); 12] {
     [
         ("IS_BF16", usize::from(half_type == HalfType::Bf16)),
@@ -119,8 +121,9 @@ impl Cuda {
         })
     }
 
-    /// A row takes a token, a place and three selections, and a query eight words and a selection. The rest is for
-    /// small arrays.
+    /// The number of 32-bit words that a step with `rows` rows may stage as arrays. Each row takes a token id, a cache
+    /// slot, a position and three indices for `select`. Each query takes eight words and one such index. The rest is
+    /// for small arrays.
     fn array_words(rows: usize) -> usize {
         6 * rows + 9 * Self::LOGIT_ROWS + 4096
     }
@@ -139,7 +142,7 @@ impl Cuda {
         output.reshape(&self.gpu, View { address: 0, rows, width, precision }, self.max_rows.get())
     }
 
-    /// Copies these rows of a narrow table, or of a q8_0 one if it has `scales`.
+    /// Gathers `rows` of a table as f32. The table is q8_0 if `scales` is not null, and 16-bit otherwise.
     fn gather_to_f32(&self, table: View, scales: Address, rows: &[u32], output: &mut Activations) -> Result<()> {
         ensure!(rows.iter().all(|&row| (row as usize) < table.rows), "a token or a row does not exist");
         let output = self.reshape(output, pad_rows(rows.len()), table.width, Precision::F32)?;
@@ -151,7 +154,7 @@ impl Cuda {
         Ok(())
     }
 
-    /// `output` has the input's rows and the matrix's outputs.
+    /// Queues `input × matrix + bias`. `output` must have the input's row count and the matrix's output width.
     fn matmul(&self, input: &Activations, matrix: &Matrix, output: View) {
         let (input, queue) = (input.view.expect(Precision::Half), &mut self.queue.borrow_mut());
         assert!(input.width == matrix.inputs && (output.rows, output.width) == (input.rows, matrix.outputs));
@@ -170,7 +173,7 @@ impl Cuda {
 
 impl Backend for Cuda {
     type Matrix = Matrix;
-    /// The weight, and then the epsilon.
+    /// The buffer holds the weight, followed by the epsilon.
     type Norm = Buffer;
     type Activations = Activations;
     type Cache = Cache;
@@ -274,7 +277,7 @@ impl Backend for Cuda {
         let output = self.reshape(output, rows, width, Precision::Half)?;
         let update = update.map_or(0, |update| update.address);
         let arguments = [address, update, norm.address, output.address, width as u64, output.stride() as u64];
-        // SAFETY: all four have the same width, as checked.
+        // SAFETY: the residual, the update, the norm and the output have the same width, as checked above.
         unsafe { self.queue.borrow_mut().launch(Kernel::AddRmsNorm, [rows, 1], ROW_THREADS, &arguments) };
         Ok(())
     }

@@ -1,6 +1,8 @@
-//! Collects a step's launches and its data, then uploads the data once and replays the launches as a graph.
+//! Collects a step's launches and their input data, uploads the data in one copy, and replays the launches as a CUDA
+//! graph.
 //!
-//! A graph is found by its whole list of launches, arguments included, so a replay cannot differ from plain launches.
+//! The key of a cached graph is its whole list of launches, arguments included, so a replay cannot differ from
+//! launching them one by one.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -28,9 +30,11 @@ struct Graph(CudaGraph);
 // SAFETY: a graph may move between threads as long as only one uses it at a time, which `&mut Queue` ensures.
 unsafe impl Send for Graph {}
 
-/// The step's data, in words. Arrays whose size follows from the padded rows grow down from the middle, so their
-/// addresses recur from step to step. Lists of any length grow up from it, and kernels find them by offset. What is
-/// used is one range.
+/// The staging buffer for a step's input data, in 32-bit words.
+///
+/// Arrays, whose sizes depend only on the padded row count, grow down from `middle`, so their addresses repeat from
+/// step to step. Lists, which have any length, grow up from `middle`, and kernels find them by offset. The used words
+/// thus form one range, which a single copy uploads.
 struct Staging {
     host: Pinned<u32>,
     device: Buffer,
@@ -43,7 +47,7 @@ pub struct Queue {
     blas: Blas,
     launches: Vec<Launch>,
     staging: Staging,
-    /// A list of launches gets its graph when it comes a second time. `None` turns graphs off.
+    /// The graph cache, or `None` if graphs are disabled. A list of launches is captured the second time that it runs.
     graphs: Option<LruCache<Vec<Launch>, Option<Graph>, FxBuildHasher>>,
 }
 
@@ -70,7 +74,7 @@ impl Queue {
         self.graphs.iter_mut().for_each(LruCache::clear);
     }
 
-    /// Makes room for larger steps, and forgets all that refers to the old room.
+    /// Reallocates the staging buffer, and drops the graphs and launches that point into the old one.
     pub fn resize(&mut self, array_words: usize, list_words: usize) -> Result<()> {
         self.clear_graphs();
         self.staging = Staging::new(&self.gpu, array_words, list_words)?;
@@ -78,13 +82,13 @@ impl Queue {
         Ok(())
     }
 
-    /// Drops what a failed step left behind.
+    /// Drops the queued launches and the staged data, such as those that a failed step left behind.
     pub fn clear(&mut self) {
         self.launches.clear();
         self.staging.used = self.staging.middle..self.staging.middle;
     }
 
-    /// Stages an array, padded to `length` items with `padding`.
+    /// Stages an array, padded to `length` items with `padding`, and returns its device address.
     pub fn array<T: Pod>(&mut self, items: &[T], length: usize, padding: T) -> Result<Address> {
         let Staging { host, device, used, .. } = &mut self.staging;
         let start = used.start.checked_sub(length * size_of::<T>() / 4).context(STAGING_IS_FULL)?;
@@ -106,13 +110,15 @@ impl Queue {
         Ok((start - *middle) as u32)
     }
 
+    /// The device address from which the offsets of lists count.
     pub fn lists(&self) -> Address {
         self.staging.device.address + 4 * self.staging.middle as u64
     }
 
     /// # Safety
     ///
-    /// `arguments` must be the kernel's parameters, and their memory must live until the queue has run or been cleared.
+    /// `arguments` must match the kernel's parameters, and the memory that they point to must live until the queue has
+    /// run or been cleared.
     pub unsafe fn launch(&mut self, kernel: Kernel, grid: [usize; 2], threads: usize, arguments: &[u64]) {
         let (grid, threads) = (grid.map(|size| size as u32), threads as u32);
         let mut launch = KernelLaunch { kernel, grid, threads, arguments: [0; MAX_ARGUMENTS] };
@@ -122,15 +128,15 @@ impl Queue {
 
     /// # Safety
     ///
-    /// The product's memory must have its sizes, and live until the queue has run or been cleared.
+    /// The operands must have the sizes that `gemm` states, and must live until the queue has run or been cleared.
     pub unsafe fn launch_blas(&mut self, gemm: Gemm) {
         self.launches.push(Launch::Blas(gemm));
     }
 
-    /// Runs all that was queued, and then `download`, and waits for both.
+    /// Runs all queued launches and then `download`, and waits for both.
     pub fn run(&mut self, download: impl FnOnce() -> Result<()>) -> Result<()> {
         let outcome = self.start().and_then(|()| download());
-        // Also after a failure, since the upload may still be reading the staged data.
+        // This waits after a failure too, because the upload may still be reading the staged data.
         let waited = self.gpu.stream.synchronize();
         self.clear();
         outcome.and(waited.map_err(Into::into))
@@ -144,7 +150,7 @@ impl Queue {
             unsafe { device.start_write(4 * used.start, &host.as_mut_slice()[used.clone()]) }?;
         }
         let launch_all = || {
-            // SAFETY: those who queued the launches vouched for them.
+            // SAFETY: the callers of `launch` and `launch_blas` guaranteed the arguments.
             launches.iter().try_for_each(|launch| unsafe {
                 match launch {
                     Launch::Kernel(launch) => gpu.launch(launch),

@@ -1,4 +1,4 @@
-//! Runs every kernel on a small input at start-up, against the portable back end on the CPU.
+//! The start-up check: runs every kernel on a small input, and compares it with the portable back end on the CPU.
 
 use anyhow::{Context, Result, ensure};
 
@@ -6,7 +6,7 @@ use crate::backend::conformance::{self, assert_agree};
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::{AttentionShape, Backend, DeltaShape, HalfType, Isa, LogitsHints, Noise, Query};
 
-/// `candidates` has a back end for cuBLAS and one for our matmul.
+/// `candidates` are two CUDA back ends: the first uses cuBLAS, and the second the custom matmul.
 pub fn run(
     mut candidates: [impl Backend; 2],
     shape: &AttentionShape,
@@ -16,11 +16,11 @@ pub fn run(
 ) -> Result<()> {
     let mut portable = conformance::portable(isa);
     let (float, q8_0) = (Encoding::Float(half_type.dtype()), Encoding::Quantized(Scheme::Q8_0));
-    // One size for each tile of our matmul.
+    // Each row count selects a different tile size of the custom matmul.
     for rows in [260, 40, 3] {
         let tokens: Vec<u32> = (0..rows).map(|row| row % 40).collect();
         let expected = conformance::mlp(&mut portable, 0, [70, 50, 9], &tokens, &[float])?;
-        // q8_0 is about as coarse as bf16.
+        // q8_0 is about as precise as bf16, so it gets the same tolerance.
         for (candidate, encoding, tolerance) in
             [(0, float, half_type), (1, float, half_type), (1, q8_0, HalfType::Bf16)]
         {
@@ -40,7 +40,7 @@ pub fn run(
     check_logits_reduction(cuda, 0, 3000).context("the shortlists disagree")
 }
 
-/// Holds what the device reports of random rows against the same rows on the host.
+/// Compares the GPU's reductions of random rows of logits with the host's reductions of the same rows.
 pub fn check_logits_reduction<B: Backend>(cuda: &mut B, seed: u64, width: usize) -> Result<()> {
     let mut random = conformance::Random::new(seed);
     let table = cuda.load_embedding(&random.tensor(&[4, 16]))?;
@@ -50,7 +50,7 @@ pub fn check_logits_reduction<B: Backend>(cuda: &mut B, seed: u64, width: usize)
     let hints = LogitsHints { known, temperature, mass: true, noise: None, named: vec![1, 5] };
     let noise = |row| Some(Noise::new(seed.into(), row, 0));
     let queries = [0, 3].map(|row| Query { row, needs: LogitsHints { noise: noise(row), ..hints.clone() } });
-    // The same buffers make the same launches, so the rows that are checked come from a graph.
+    // Reusing the buffers repeats the same launches, so the second run, which is checked, replays a CUDA graph.
     let mut prepare = |cuda: &B, tokens: [u32; 4], normed: &mut _| {
         cuda.embed(&table, &tokens, &mut residual)?;
         cuda.add_norm(&mut residual, None, &norm, normed)

@@ -1,4 +1,4 @@
-//! Each kernel against the portable back end. These need a GPU, or an emulator of one.
+//! Compares each kernel with the portable back end. These tests need a GPU, or an emulator of one.
 
 use std::process::Command;
 
@@ -14,7 +14,7 @@ fn shapes() -> impl Iterator<Item = (AttentionShape, HalfType)> {
     SHAPES.map(shape).into_iter().zip([HalfType::Bf16, HalfType::F16].into_iter().cycle())
 }
 
-/// The published heads, and small ones with several value heads for each key head.
+/// The head size of the published models, and small heads with several value heads for each key head.
 const DELTA_SHAPES: [DeltaShape; 2] = [
     DeltaShape { layers: 2, key_heads: 1, value_heads: 1, key_size: 128, value_size: 128, conv_kernel_size: 4 },
     DeltaShape { layers: 2, key_heads: 2, value_heads: 6, key_size: 48, value_size: 16, conv_kernel_size: 3 },
@@ -62,7 +62,7 @@ fn linear_layers_agree_and_the_custom_matmul_is_batch_invariant() {
 #[test]
 fn attention_agrees_and_is_invariant_to_chunking_and_split_kv() {
     for (seed, (shape, half_type)) in (0..).zip(shapes()) {
-        // With 20 heads in a group, the whole prompt has too many tiles to split them all.
+        // With 20 query heads for each KV head, the prompt has too many tiles for all of them to use split-KV.
         let lengths = [if shape.group() == 20 { 600 } else { 270 }, 1, 33, 128];
         let expected =
             conformance::attend(&mut conformance::portable(Isa::detect().unwrap()), seed, shape, &lengths, 200)

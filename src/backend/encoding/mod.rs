@@ -1,4 +1,5 @@
-//! How a matrix's weights are stored. Nothing here knows a file format or a back end's layout.
+//! Encodings: the float types and quantisation schemes of weights. Nothing here depends on a file format or on a back
+//! end's layout.
 
 mod quantize;
 mod quantized_rows;
@@ -20,7 +21,7 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    /// The bytes of so many weights, with their scales.
+    /// The number of bytes that `weights` weights take, including their scales and offsets.
     pub fn bytes(&self, weights: usize) -> usize {
         match self {
             Self::Float(dtype) => weights * dtype.size_in_bytes(),
@@ -42,20 +43,21 @@ impl fmt::Display for Encoding {
     }
 }
 
-/// The most weights in a block. A file's wider blocks are read as several with the same scale.
+/// The maximum number of weights in a block. A wider block in a file is read as several blocks with the same scale.
 pub const LARGEST_BLOCK: usize = 256;
 
-/// A quantisation type. A row is cut into blocks and a block into groups, and a weight is
+/// A quantisation scheme. A row is divided into blocks, and a block into groups. In the k-quants, ggml calls these
+/// super-blocks and blocks. A weight is
 ///
 /// `block scale * group scale * value(code) + offset`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Scheme {
-    /// The bits of a code.
+    /// The number of bits in a code, which is one quantised weight.
     pub bits: usize,
     pub values: Values,
-    /// The weights that share a float scale: 32, 64, 128 or 256.
+    /// The number of weights that share a float scale: 32, 64, 128 or 256.
     pub block: usize,
-    /// The weights that share an integer scale and an integer offset: 16, 32 or the whole block.
+    /// The number of weights that share an integer scale and an integer offset: 16, 32 or the whole block.
     pub group: usize,
     /// The type of a block's scale and offset.
     pub float: DType,
@@ -64,18 +66,18 @@ pub struct Scheme {
     pub name: &'static str,
 }
 
-/// What a code stands for.
+/// How a code is mapped to its value before scaling.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Values {
-    /// `code - zero`.
+    /// The value is `code - zero`.
     Integer { zero: u8 },
-    /// An entry of a code book, for codes of 4 bits.
+    /// The 4-bit code is an index into a codebook.
     Book(&'static [i8; 16]),
-    /// An 8-bit float with four bits of exponent and no infinities.
+    /// The code is an FP8 number with four exponent bits and no infinities.
     E4M3,
 }
 
-/// An unsigned integer of so many bits, less `zero`.
+/// The format of a group's scale: an unsigned integer of `bits` bits, minus `zero`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GroupScale {
     pub bits: usize,
@@ -85,18 +87,18 @@ pub struct GroupScale {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Offset {
     None,
-    /// The block's float.
+    /// The offset is the block's float offset.
     Block,
-    /// The block's float times the group's unsigned integer of so many bits.
+    /// The offset is the block's float offset times the group's unsigned integer of `bits` bits.
     Group {
         bits: usize,
     },
-    /// Minus the scale times the group's zero point, which has the bits of a code.
+    /// The offset is minus the scale times the group's zero point, which has as many bits as a code.
     ZeroPoint,
 }
 
 const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-/// Twice the values of E2M1, which makes them integers.
+/// The values of FP4 (E2M1), doubled so that they are integers.
 const E2M1_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 impl Scheme {
@@ -112,17 +114,17 @@ impl Scheme {
     pub const Q6_K: Self = Self::k_quant("q6_k", 6, 16, 8, 128);
     pub const IQ4_NL: Self = Self { name: "iq4_nl", values: Values::Book(&IQ4_VALUES), ..Self::Q4_0 };
     pub const IQ4_XS: Self = Self { values: Values::Book(&IQ4_VALUES), ..Self::k_quant("iq4_xs", 4, 32, 6, 32) };
-    /// Its scales are powers of two, which bf16 holds exactly.
+    /// MXFP4's scales are powers of two, which bf16 represents exactly.
     pub const MXFP4: Self =
         Self { name: "mxfp4", values: Values::Book(&E2M1_VALUES), float: DType::BF16, ..Self::Q4_0 };
 
-    /// One scale for each block, and integers around zero.
+    /// A scheme with one scale for each block, and integer values centred on zero.
     pub const fn symmetric(name: &'static str, bits: usize, block: usize, float: DType) -> Self {
         let values = Values::Integer { zero: 1 << (bits - 1) };
         Self { name, bits, values, block, group: block, float, group_scale: None, offset: Offset::None }
     }
 
-    /// The same, with codes that count up from an offset.
+    /// The asymmetric version of this scheme, whose codes are unsigned and count up from `offset`.
     pub const fn with_offset(self, name: &'static str, offset: Offset) -> Self {
         Self { name, offset, values: Values::Integer { zero: 0 }, ..self }
     }
@@ -136,13 +138,13 @@ impl Scheme {
         Self { group, group_scale, ..Self::symmetric(name, bits, LARGEST_BLOCK, DType::F16) }
     }
 
-    /// The floats of a block: its scale, and perhaps its offset.
+    /// The number of floats in a block: the scale, and the offset if there is one.
     #[inline(always)]
     pub const fn floats(&self) -> usize {
         if matches!(self.offset, Offset::Block | Offset::Group { .. }) { 2 } else { 1 }
     }
 
-    /// The bits of a group's integer scale, and of its integer offset.
+    /// The number of bits in a group's integer scale, and in its integer offset.
     #[inline(always)]
     pub const fn group_bits(&self) -> [usize; 2] {
         let offset = match self.offset {

@@ -1,9 +1,9 @@
-//! Rounds float weights to a scheme with integer codes, for `--quantize`.
+//! Quantises float weights to a scheme with integer codes, for `--quantize`.
 //!
-//! Below 8 bits, scales and offsets are searched for the least squared error. The search runs on 16 rows at once, one
-//! in each lane, and uses only correctly rounded operations, so every instruction set finds the same codes.
+//! Below 8 bits, a search finds the scales and offsets with the lowest squared error. It runs on 16 rows at once, one
+//! in each SIMD lane. It uses only correctly rounded operations, so every instruction set finds the same codes.
 
-// Loops over lanes are what the compiler turns into vector code.
+// Indexed loops over lanes are the form that the compiler vectorises.
 #![allow(clippy::needless_range_loop)]
 
 use std::array::from_fn;
@@ -14,7 +14,8 @@ use super::{LARGEST_BLOCK, Offset, QuantizedRows, Scheme, Values};
 use crate::backend::DType;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes};
 
-/// `values` are rows of `columns` weights. The scheme has f16 scales, and no offset or one for each group.
+/// Quantises `values`, which are rows of `columns` weights. The scheme must have f16 scales, and either no offset or
+/// one for each group.
 pub fn quantize(scheme: Scheme, values: &[f32], columns: usize) -> QuantizedRows {
     let mut rows = QuantizedRows::zeroed(scheme, values.len() / columns, columns);
     Isa::best().run(Quantize { values, rows: &mut rows });
@@ -23,7 +24,8 @@ pub fn quantize(scheme: Scheme, values: &[f32], columns: usize) -> QuantizedRows
 
 pub const Q8_BLOCK: usize = 32;
 
-/// A block's scale and bytes. The scale is not finite if a value is not. Fewer than 32 values are padded with zeros.
+/// Quantises one q8_0 block, and returns its scale and its bytes. If any value is not finite, neither is the scale.
+/// Fewer than 32 values are padded with zeros.
 #[inline(always)]
 pub fn quantize_q8_block(values: &[f32]) -> (f32, [i8; Q8_BLOCK]) {
     let block = <[f32; Q8_BLOCK]>::try_from(values).unwrap_or_else(|_| {
@@ -31,7 +33,7 @@ pub fn quantize_q8_block(values: &[f32]) -> (f32, [i8; Q8_BLOCK]) {
         padded[..values.len()].copy_from_slice(values);
         padded
     });
-    // Magnitudes sort as their bits do, with NaN last.
+    // Absolute values compare like their bit patterns, and NaN is then the largest.
     let mut max_bits = 0;
     for value in block {
         max_bits = max_bits.max(value.abs().to_bits() as i32);
@@ -78,7 +80,7 @@ impl Kernel for Quantize<'_> {
                 let (floats, integers) = search.replace_with_codes(&mut weights[..scheme.block]);
                 for lane in 0..values.len() / columns {
                     let first = (band * LANES + lane) * padded + start;
-                    // The search skips over NaN, so a block that has one must be marked.
+                    // The search ignores NaN, so a block with a value that is not finite is marked by a NaN scale.
                     let block = &values[lane * columns..][..columns][start..columns.min(start + scheme.block)];
                     let is_finite = block.iter().fold(true, |all, value| all & value.is_finite());
                     let scale = if is_finite { floats.scale[lane] } else { f32::NAN };
@@ -96,7 +98,7 @@ impl Kernel for Quantize<'_> {
     }
 }
 
-/// Adding this rounds to an integer and leaves it in the lowest bits.
+/// 1.5 × 2^23. Adding it to an f32 rounds that to an integer, which ends up in the lowest bits of the sum.
 const ROUNDING_BIAS: f32 = 12_582_912.0;
 const MAX_GROUPS: usize = LARGEST_BLOCK / 16;
 
@@ -106,13 +108,13 @@ fn round_clamp(value: f32, [low, high]: [f32; 2]) -> f32 {
     (if value < high { value } else { high }) + ROUNDING_BIAS - ROUNDING_BIAS
 }
 
-/// 0 where the divisor is.
+/// Divides, but returns 0 if the divisor is 0.
 #[inline(always)]
 fn safe_div(value: f32, divisor: f32) -> f32 {
     if divisor == 0.0 { 0.0 } else { value / divisor }
 }
 
-/// In each lane, the value of the largest magnitude, with its sign.
+/// Returns the value with the largest magnitude in each lane, and keeps its sign.
 #[inline(always)]
 fn absmax<'a>(values: impl Iterator<Item = &'a Lanes>) -> Lanes {
     let mut absmax = [0f32; LANES];
@@ -122,14 +124,14 @@ fn absmax<'a>(values: impl Iterator<Item = &'a Lanes>) -> Lanes {
     absmax
 }
 
-/// Maps an integer to a weight.
+/// The map `scale * integer + offset` in each lane.
 #[derive(Clone, Copy, Default)]
 struct Affine {
     scale: Lanes,
     offset: Lanes,
 }
 
-/// The candidate with the least error so far.
+/// In each lane, the candidate with the lowest error so far.
 struct BestFit {
     fit: Affine,
     error: Lanes,
@@ -152,7 +154,7 @@ impl BestFit {
 struct ScaleSearch {
     scheme: Scheme,
     has_offset: bool,
-    /// The least and the greatest value of a code.
+    /// The minimum and the maximum value of a code.
     range: [f32; 2],
 }
 
@@ -168,7 +170,7 @@ impl ScaleSearch {
         Self { scheme, has_offset: scheme.offset != Offset::None, range }
     }
 
-    /// Returns the block's floats and its groups' integers.
+    /// Quantises one block in place. Returns the block's float scale and offset, and each group's integer ones.
     #[inline(always)]
     fn replace_with_codes(&self, weights: &mut [Lanes]) -> (Affine, [Affine; MAX_GROUPS]) {
         let Scheme { group, group_scale, .. } = self.scheme;
@@ -176,7 +178,7 @@ impl ScaleSearch {
         for (fit, weights) in groups.iter_mut().zip(weights.chunks(group)) {
             *fit = self.fit(weights);
         }
-        // A scheme without group scales has the one group scale 1.
+        // In a scheme without group scales, every group scale is 1.
         let (zero, scale_range) = group_scale.map_or((0.0, [1.0; 2]), |spec| {
             (f32::from(spec.zero), [0, (1 << spec.bits) - 1].map(|code| code as f32 - f32::from(spec.zero)))
         });
@@ -194,7 +196,8 @@ impl ScaleSearch {
         };
         let deltas = |is_free: bool| if is_free { &[0.0, -1.0, 1.0][..] } else { &[0.0] };
         for (fit, weights) in groups.iter_mut().zip(weights.chunks_mut(group)) {
-            // The nearest integers are not always the best, because the codes move with them.
+            // Rounding to the nearest integers is not always best, because the codes change with the scale and the
+            // offset. So the neighbouring integers are tried too.
             let mut best = BestFit::new();
             for scale_delta in deltas(group_scale.is_some()) {
                 for offset_delta in deltas(self.has_offset) {
@@ -219,7 +222,8 @@ impl ScaleSearch {
         (floats, groups)
     }
 
-    /// The best of several grids that span a group, each improved by least squares. An offset is never above 0.
+    /// Finds the scale and the offset of one group. It tries several grids that span the weights, refines each by least
+    /// squares, and returns the best. The offset is never positive.
     #[inline(always)]
     fn fit(&self, weights: &[Lanes]) -> Affine {
         let mut best = BestFit::new();
@@ -229,7 +233,7 @@ impl ScaleSearch {
                 low = from_fn(|lane| if weight[lane] < low[lane] { weight[lane] } else { low[lane] });
                 high = from_fn(|lane| if weight[lane] > high[lane] { weight[lane] } else { high[lane] });
             }
-            // How far the least and the greatest weight lie outside the grid, in steps.
+            // How far the minimum and the maximum weight lie outside the grid, in grid steps.
             const OVERHANGS: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
             for below in OVERHANGS {
                 for above in OVERHANGS {
@@ -248,7 +252,8 @@ impl ScaleSearch {
         best.fit
     }
 
-    /// Takes the codes that `grid` gives, and offers the scale and the offset that suit those codes best.
+    /// Rounds the weights to `grid`, fits a scale and an offset to the resulting codes by least squares, and keeps the
+    /// fit in `best` if its error is lower.
     #[inline(always)]
     fn refit(&self, weights: &[Lanes], grid: &Affine, best: &mut BestFit) {
         let inverse = grid.scale.map(|scale| safe_div(1.0, scale));
@@ -266,16 +271,17 @@ impl ScaleSearch {
         for l in 0..LANES {
             let offset =
                 safe_div(squares[l] * total[l] - codes[l] * products[l], count * squares[l] - codes[l] * codes[l]);
-            // With one code for all weights, the offset alone must stand for them.
+            // If all codes are 0, only the offset can represent the weights, so it is their mean.
             let offset = if squares[l] == 0.0 { total[l] / count } else { offset };
             fit.offset[l] = if self.has_offset & (offset < 0.0) { offset } else { 0.0 };
             fit.scale[l] = safe_div(products[l] - fit.offset[l] * codes[l], squares[l]);
-            // The squared error, less the squares of the weights.
+            // This is the squared error minus the sum of the squared weights, which is the same for all fits.
             error[l] = -(fit.scale[l] * products[l] + fit.offset[l] * total[l]);
         }
         best.consider(&fit, error);
     }
 
+    /// The squared error of rounding the weights to `grid`.
     #[inline(always)]
     fn error(&self, weights: &[Lanes], grid: &Affine) -> Lanes {
         let (inverse, mut error) = (grid.scale.map(|scale| safe_div(1.0, scale)), [0.0; LANES]);

@@ -1,4 +1,4 @@
-//! Quantised weights on their way from a file to a back end, with one byte for each code.
+//! The intermediate form of quantised weights between a file format and a back end, with one byte for each code.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,21 +7,21 @@ use anyhow::Result;
 
 use super::{Offset, Scheme};
 
-/// Reads one format's matrix. It only moves bits, so no weight changes.
+/// Reads a quantised matrix from one file format. Decoding only unpacks bits, so it is lossless.
 pub trait Decode: Send + Sync {
     fn decode(&self, rows: Range<usize>) -> Result<QuantizedRows>;
 
-    /// A copy in memory, if the format spreads each row over the whole tensor.
+    /// Returns a copy of the tensor in memory, if the format scatters each row across the whole tensor.
     fn buffered(&self) -> Result<Option<Arc<dyn Decode>>> {
         Ok(None)
     }
 }
 
-/// Each row is padded to whole blocks.
+/// Rows of a quantised matrix. Each row is padded to a whole number of blocks.
 #[derive(Clone, Debug, PartialEq)]
 pub struct QuantizedRows {
     pub scheme: Scheme,
-    /// The weights in a row, without the padding.
+    /// The number of weights in a row, without the padding.
     pub columns: usize,
     pub codes: Vec<u8>,
     /// The scale and the offset of each block.
@@ -30,7 +30,7 @@ pub struct QuantizedRows {
     pub integers: Vec<[u8; 2]>,
 }
 
-/// One block of [`QuantizedRows`], to be written.
+/// A mutable view of one block of [`QuantizedRows`].
 pub struct Block<'a> {
     pub codes: &'a mut [u8],
     pub floats: &'a mut [f32; 2],
@@ -52,14 +52,14 @@ impl QuantizedRows {
         self.codes.len() / self.padded_columns()
     }
 
-    /// Row after row.
+    /// Iterates over the blocks in row-major order.
     pub fn blocks_mut(&mut self) -> impl Iterator<Item = Block<'_>> {
         let integers = self.integers.chunks_exact_mut(self.scheme.block / self.scheme.group);
         let parts = self.codes.chunks_exact_mut(self.scheme.block).zip(&mut self.floats).zip(integers);
         parts.map(|((codes, floats), integers)| Block { codes, floats, integers })
     }
 
-    /// These columns of these rows. `columns` starts with a block.
+    /// Copies the given columns of the given rows. `columns` must start at a block boundary.
     pub fn select(&self, rows: impl Iterator<Item = usize>, columns: Range<usize>) -> Self {
         let Scheme { block, group, .. } = self.scheme;
         let mut selected = Self::zeroed(self.scheme, 0, columns.len());
@@ -72,7 +72,7 @@ impl QuantizedRows {
         selected
     }
 
-    /// The weights, row after row and without padding.
+    /// Returns the weights as f32, in row-major order and without the padding.
     pub fn dequantize(&self) -> Vec<f32> {
         let (scheme, padded) = (&self.scheme, self.padded_columns());
         let table: Vec<f32> = (0..1 << scheme.bits).map(|code: usize| scheme.values.of(code as u8)).collect();

@@ -29,7 +29,7 @@ fn e4m3_values_match_candle() {
 #[test]
 fn quantizing_matches_candle_in_size_and_is_no_less_accurate() {
     let mut random = StdRng::seed_from_u64(1);
-    // Bell-shaped, with a few outliers, as trained weights are.
+    // The weights are roughly normal with a few outliers, like trained ones.
     let mut weight = |at: usize| {
         (0..6).map(|_| random.random_range(-0.02..0.02)).sum::<f32>() * if at.is_multiple_of(301) { 5.0 } else { 1.0 }
     };

@@ -1,4 +1,4 @@
-//! Paged attention from gathers and batched matmuls.
+//! Paged attention, built from gathers and batched matmuls.
 
 use std::ops::Range;
 
@@ -10,19 +10,19 @@ use super::norm::Norm;
 use crate::backend::plan::slot;
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary};
 
-/// The most values that a batch gathers or scores at once, unless a single query needs more.
+/// The maximum number of elements in a batch's keys or scores. A batch with a single query may exceed it.
 const MAX_BATCH_VALUES: usize = 1 << 23;
-/// Finite, because Metal compiles with fast math.
+/// The score of a masked position. It is finite because Metal compiles with fast math.
 const MASKED: f32 = -1e30;
 
 pub fn scratch_bytes(shape: &AttentionShape, tokens: usize, context: usize) -> usize {
     let batch = MAX_BATCH_VALUES.max(context * shape.kv_heads * shape.head_size);
-    // Keys and values as gathered, widened and transposed; scores as computed, masked and normalised; all masks and
-    // slots.
+    // Nine buffers have a batch's size: three copies each of the keys and the values (gathered, converted to f32 and
+    // transposed), and three of the scores (raw, masked and after softmax). The rest is for all masks and slots.
     (9 * batch + 2 * tokens * context) * size_of::<f32>()
 }
 
-/// One `[slots, kv heads × head size]` tensor for each layer's keys, and one for its values.
+/// The KV cache. Each layer has one `[slots, kv heads × head size]` tensor for its keys, and one for its values.
 pub struct Cache {
     layers: Vec<[Tensor; 2]>,
     shape: AttentionShape,
@@ -30,7 +30,7 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(shape: AttentionShape, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
-        // On Metal, candle rounds a buffer of zeros up to a power of two, but gives an upload its exact size.
+        // On Metal, candle rounds the size of a zeroed buffer up to a power of two, but not that of an upload.
         let zeros_device = if device.is_metal() { &Device::Cpu } else { device };
         let size = (pages * PAGE_TOKENS, shape.kv_heads * shape.head_size);
         let zeros = || Tensor::zeros(size, dtype, zeros_device)?.to_device(device);
@@ -47,8 +47,8 @@ impl Cache {
         if plan.copies.is_empty() {
             return Ok(());
         }
-        // All sources are read before any is overwritten, which equals the plan's order: no copy reads another's
-        // result.
+        // All sources are read before any destination is written. This equals copying in the plan's order, because no
+        // copy reads the result of another.
         let slots = |page: PageId| (0..PAGE_TOKENS).map(move |position| slot(&[page], position) as u32);
         let from = Tensor::from_iter(plan.copies.iter().flat_map(|copy| slots(copy.from)), device)?;
         let to = self.scatter_ids(&Tensor::from_iter(plan.copies.iter().flat_map(|copy| slots(copy.to)), device)?)?;
@@ -56,19 +56,19 @@ impl Cache {
     }
 }
 
-/// Consecutive rows of one sequence.
+/// Consecutive query rows of one sequence.
 struct QueryBlock<'a> {
     rows: Range<usize>,
-    /// The positions that its last row sees.
+    /// The number of positions that the last row attends to.
     context: usize,
     pages: &'a [PageId],
 }
 
-/// Pieces of one length that attend together, padded to the longest context.
+/// Query blocks of equal length that are computed in one batched matmul. All are padded to the longest context.
 struct Batch {
     rows: Tensor,
     slots: Tensor,
-    /// `[blocks, 1, length, context]`.
+    /// The additive causal mask, of shape `[blocks, 1, length, context]`.
     mask: Tensor,
 }
 
@@ -97,7 +97,7 @@ impl Batch {
         let (blocks, _, length, context) = self.mask.dims4()?;
         let by_head = |rows: Tensor, heads: usize| -> Result<Tensor> {
             let rows = rows.to_dtype(DType::F32)?.reshape((blocks, (), heads, head_size))?;
-            // Folding by key head puts a group's queries into the rows of one matmul.
+            // The queries that share a KV head become the rows of one matmul, so keys and values are not repeated.
             Ok(rows.transpose(1, 2)?.contiguous()?.reshape((blocks * kv_heads, (), head_size))?)
         };
         let queries = by_head(gather_rows(queries, &self.rows)?, query_heads)?;
@@ -117,7 +117,7 @@ pub struct Step {
     sines: Tensor,
     scatter_ids: Tensor,
     batches: Vec<Batch>,
-    /// For each row of the step, where the batches' joined results hold it.
+    /// For each row of the step, its index in the concatenated outputs of the batches.
     order: Tensor,
 }
 
@@ -134,7 +134,7 @@ impl Step {
                 blocks.push(QueryBlock { rows, context, pages: &span.pages });
             }
         }
-        // Within a bucket, padding at most doubles a context.
+        // Blocks are batched by bucket, so padding at most doubles a context or brings it to 256.
         let bucket = |block: &QueryBlock| (block.rows.len(), block.context.next_power_of_two().max(256));
         blocks.sort_by_key(bucket);
         let mut batches = Vec::new();

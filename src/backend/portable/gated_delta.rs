@@ -1,4 +1,4 @@
-//! Gated delta layers by the chunked algorithm, which takes many tokens in a few matmuls.
+//! Gated delta layers by the chunked delta rule, which processes many tokens in a few matmuls.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use crate::backend::gated_delta::LENGTH_EPSILON;
 use crate::backend::{DeltaShape, Plan, StateId, StoredDelta};
 
 const CHUNK_TOKENS: usize = 64;
-/// The most values of state matrices that a batch joins, unless one has more.
+/// The maximum number of elements in the recurrent states of a batch. A batch of one sequence may exceed it.
 const MAX_BATCH_VALUES: usize = 1 << 22;
 
 pub fn state_values(shape: &DeltaShape) -> usize {
@@ -21,7 +21,7 @@ pub fn state_values(shape: &DeltaShape) -> usize {
 }
 
 pub struct Weights {
-    /// One `[channels]` for each tap.
+    /// One `[channels]` tensor for each position of the convolution kernel.
     conv_weights: Vec<Tensor>,
     rates: Tensor,
     dt_bias: Tensor,
@@ -41,16 +41,16 @@ impl Weights {
     }
 }
 
-/// One layer's state of one or more sequences. Its tensors are never written, so they can be shared.
+/// One layer's state for one or more sequences. The tensors are never modified in place, so clones can share them.
 #[derive(Clone)]
 struct State {
-    /// `[sequences, conv_kernel_size - 1, channels]`.
+    /// The convolution's last inputs, of shape `[sequences, conv_kernel_size - 1, channels]`.
     conv_state: Tensor,
-    /// `[sequences × value heads, key size, value size]`.
+    /// The state matrices, of shape `[sequences × value heads, key size, value size]`.
     recurrent: Tensor,
 }
 
-/// Some tokens of a span, and where the state after them is saved.
+/// Consecutive tokens of a span, and the slot in which the state after them is saved, if any.
 #[derive(Clone)]
 struct Chunk {
     span: usize,
@@ -58,20 +58,20 @@ struct Chunk {
     save: Option<StateId>,
 }
 
-/// Chunks of one length from different spans.
+/// Chunks of equal length from different spans, which are computed together.
 struct Batch {
     chunks: Vec<Chunk>,
     rows: Tensor,
     masks: Masks,
 }
 
-/// Square matrices of ones and zeros over the tokens of a chunk.
+/// Square 0/1 matrices with one row and one column for each token of a chunk.
 #[derive(Clone)]
 struct Masks {
     diagonal: Tensor,
     below: Tensor,
     causal: Tensor,
-    /// For blocks of 2, 4, 8 and so on along the diagonal, their lower left quarters.
+    /// Mask `i` selects the lower left quarter of each diagonal block of size `2^(i + 1)`.
     corners: Vec<Tensor>,
 }
 
@@ -90,8 +90,8 @@ impl Masks {
         })
     }
 
-    /// The inverse of the identity plus the part of `system` below the diagonal. It joins inverted blocks in pairs,
-    /// because a power series would cancel badly when keys repeat.
+    /// Inverts the identity plus the strictly lower triangle of `system`. It merges the inverses of diagonal blocks in
+    /// pairs, because a power series would suffer from cancellation when keys repeat.
     fn invert(&self, system: &Tensor) -> Result<Tensor> {
         self.corners.iter().try_fold(self.diagonal.broadcast_as(system.shape())?.contiguous()?, |inverse, corner| {
             Ok((&inverse - matmul(&matmul(&inverse, &system.broadcast_mul(corner)?)?, &inverse)?)?)
@@ -102,12 +102,13 @@ impl Masks {
 pub struct States {
     shape: DeltaShape,
     zero: State,
-    /// By layer and place.
+    /// The saved states, indexed by layer and then by slot.
     saved: Vec<Vec<State>>,
+    /// The slot of each span's initial state.
     starts: Vec<Option<StateId>>,
-    /// In an order that keeps each span's chunks in theirs.
+    /// The step's batches, ordered so that each span's chunks run in sequence.
     batches: Vec<Batch>,
-    /// For each row of the step, where the batches' joined results hold it.
+    /// For each row of the step, its index in the concatenated outputs of the batches.
     order: Option<Tensor>,
 }
 
@@ -165,7 +166,7 @@ impl States {
             let input = gather_rows(input, rows)?.reshape((chunks.len(), (), self.shape.input_width()))?;
             outputs.push(state.advance(&self.shape, weights, masks, &input)?);
             for (index, chunk) in chunks.iter().enumerate() {
-                // A view would keep the whole batch's memory.
+                // The slices are copied, because a view would keep the whole batch's memory alive.
                 current[chunk.span] = State {
                     conv_state: state.conv_state.narrow(0, index, 1)?.force_contiguous()?,
                     recurrent: state.recurrent.narrow(0, index * heads, heads)?.force_contiguous()?,
@@ -185,7 +186,7 @@ impl State {
         let DeltaShape { key_heads, value_heads, key_size, value_size, .. } = *shape;
         let (sequences, tokens, _) = input.dims3()?;
         let columns = |rows: &Tensor, start, width| rows.narrow(2, start, width)?.contiguous();
-        // To `[sequences × value heads, tokens, size]`, with each key head repeated for its value heads.
+        // Reshapes to `[sequences × value heads, tokens, size]`, and repeats each key head for its value heads.
         let by_head = |rows: Tensor, heads: usize| {
             let rows = rows.reshape((sequences, tokens, heads, 1, ()))?.permute((0, 2, 3, 1, 4))?;
             let rows = rows.broadcast_as((sequences, heads, value_heads / heads, tokens, rows.dim(4)?))?;
@@ -210,7 +211,8 @@ impl State {
         Ok((output * columns(input, shape.channels(), shape.output_width())?.silu()?)?.flatten_to(1)?)
     }
 
-    /// Shifted multiply-adds, because a grouped `conv1d` runs once for each channel.
+    /// The causal convolution and SiLU. It uses shifted multiply-adds, because candle's grouped `conv1d` runs once for
+    /// each channel.
     fn convolve(&mut self, weights: &Weights, inputs: &Tensor) -> Result<Tensor> {
         let (window, tokens) = (Tensor::cat(&[&self.conv_state, inputs], 1)?, inputs.dim(1)?);
         self.conv_state = window.narrow(1, tokens, weights.conv_weights.len() - 1)?;
@@ -218,7 +220,8 @@ impl State {
         Ok((1..weights.conv_weights.len()).try_fold(term(0)?, |sum, tap| sum + term(tap)?)?.silu()?)
     }
 
-    /// Each token's change to the state depends linearly on the earlier ones, so all solve one triangular system.
+    /// Applies the delta rule to a chunk. Each token's update of the state depends linearly on the earlier updates, so
+    /// one triangular system gives them all.
     fn delta_rule(
         &mut self,
         masks: &Masks,
@@ -228,7 +231,7 @@ impl State {
     ) -> Result<Tensor> {
         let (heads, tokens, _) = keys.dims3()?;
         let running_sum = masks.causal.broadcast_as((heads, tokens, tokens))?.contiguous()?;
-        // The decay from the chunk's start to each token, and from each token to each later one.
+        // These are the decays from the chunk's start to each token, and from each token to each later one.
         let from_start = matmul(&running_sum, log_decays)?.exp()?;
         let between = (matmul(&running_sum, &log_decays.broadcast_mul(&masks.below)?)?.exp()? * &running_sum)?;
 

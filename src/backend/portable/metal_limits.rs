@@ -1,5 +1,5 @@
-//! candle calls that refuse, on every device, what Metal would refuse or misread. Tests on the CPU then fail where a
-//! Mac would.
+//! Wrappers of candle calls that reject, on every device, the inputs that Metal would reject or misread. Tests on the
+//! CPU then fail where a Mac would.
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Tensor};
@@ -13,7 +13,7 @@ pub fn matmul(left: &Tensor, right: &Tensor) -> Result<Tensor> {
     Ok(left.matmul(right)?)
 }
 
-/// The rows `ids` of `table`. The id `u32::MAX` gives zeros.
+/// Gathers the rows `ids` of `table`. The id `u32::MAX` gives a row of zeros.
 pub fn gather_rows(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
     check_ids(ids)?;
     ensure!(table.is_contiguous(), "Metal gathers from contiguous tensors");

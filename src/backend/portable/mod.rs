@@ -1,7 +1,8 @@
 //! The portable back end: plain candle calls on any device. It is the reference that the tuned kernels are tested
 //! against.
 //!
-//! The cache and all weights but q8_0 ones have the chosen dtype. Activations are f32 between matmuls.
+//! The KV cache and the weights have the chosen dtype, except that q8_0 weights stay quantised. Activations are f32
+//! between matmuls.
 
 mod attention;
 mod gated_delta;
@@ -24,15 +25,15 @@ use super::{
 pub struct Portable {
     device: Device,
     dtype: DType,
-    /// Reduces the downloaded rows.
+    /// The instruction set with which the host reduces rows of logits.
     isa: Isa,
     logits: Vec<f32>,
 }
 
-/// `[outputs, inputs]`.
+/// A weight of shape `[outputs, inputs]`.
 enum Weight {
     Plain(Tensor),
-    /// Its inputs are padded to whole blocks.
+    /// A q8_0 weight, whose rows are padded to whole blocks.
     Quantized(QMatMul),
 }
 
@@ -93,7 +94,7 @@ impl Portable {
     }
 
     fn load_q8_0(&self, parts: &[&Stored]) -> Result<QMatMul> {
-        // Words of 16 bits, because candle reads the scales in place.
+        // The buffer is of `u16` for its alignment, because candle reads the f16 scales in place.
         let mut words = Vec::<u16>::new();
         for part in parts {
             for slab in part.slabs()? {
@@ -130,7 +131,7 @@ impl Backend for Portable {
         self.load(parts, self.dtype)
     }
 
-    /// In f32 whatever the dtype, because candle's matmul returns its operands' type and 16-bit logits tie.
+    /// The head is f32 whatever the dtype. candle's matmul returns its operands' type, and 16-bit logits often tie.
     fn load_head(&self, weight: &Stored) -> Result<Matrix> {
         self.load(&[weight.into()], DType::F32)
     }

@@ -1,4 +1,4 @@
-//! RMSNorm.
+//! RMSNorm for the portable back end.
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};

@@ -1,4 +1,5 @@
-// silu(gate) * up, where a row holds its gates and then its ups. Grid: rows by pieces of a row.
+// SwiGLU: silu(gate) * up, where an input row holds all gate values and then all up values. The grid is (rows, blocks
+// in a row).
 
 extern "C" __global__ void silu_and_mul(
     const float* input, u16* output, u64 width, u64 input_stride, u64 output_stride) {

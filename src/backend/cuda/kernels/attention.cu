@@ -1,39 +1,41 @@
-// Paged attention for spans of any length.
+// Paged attention for spans of any length, with an online softmax as in FlashAttention.
 //
-// A context is cut into segments at absolute positions. Each gets a softmax of its own, and these are folded from the
-// first to the last. One warp may fold all of a tile's segments, which suits a prompt, or many warps may take one each
-// and leave the folding to `paged_attention_reduce`, which suits one stream at a long context. Both ways give the same
-// bits.
+// A context is divided into segments at absolute positions. Each segment gets its own softmax, and the segments are
+// merged from first to last. One warp may merge all segments of a tile, which suits prefill. Or many warps may take one
+// segment each and leave the merge to `paged_attention_reduce` (split-KV), which suits decoding with a long context.
+// Both ways give the same bits.
 
 constexpr u32 GROUP = QUERY_HEADS / KV_HEADS, TILE = 16;
-// A query's partial result: its sums, its peak, its mass, and room to align the next.
+// The floats in a query's partial result: the weighted sum of values, max_score, exp_sum, and two for alignment.
 constexpr u32 PARTIAL = HEAD_SIZE + 4;
-// The sums of a large head do not fit the registers, so two warps take a job: each all scores, and a part of the
-// values.
+// The accumulators of a large head do not fit in one warp's registers, so two warps share a job. Each computes all
+// scores, and half of the output dimensions.
 constexpr u32 PARTS = HEAD_SIZE > 128 ? 2 : 1, PART = HEAD_SIZE / PARTS;
 constexpr float MASKED = -1e30f;
 
-// Up to 16 queries of a span that share a key head. Query q of a span is head q % GROUP of its token q / GROUP.
+// Up to 16 queries of a span that share a KV head. Query q of a span is head q % GROUP of token q / GROUP.
 struct Tile {
   u32 span_row, span_position, pages, first_query, queries, first_job, jobs;
 };
 
-// Pages of a tile for one warp, from the start of a segment. Job j writes partial result j.
+// The range of pages that one warp processes for a tile. It starts at a segment boundary. Job j writes partial result
+// j.
 struct Job {
   u32 tile, first_page, end_page;
 };
 
-// Where in the step's data its lists are.
+// The offsets and lengths of the lists of tiles and jobs in the step's data.
 struct Lists {
   u32 tiles, tile_count, jobs, job_count;
 };
 
-// Scores are in units of log 2.
+// The running state of an online softmax. Scores are multiplied by log2(e), so that exp2f can be used.
 struct Softmax {
   float max_score, exp_sum;
 };
 
-// The arithmetic is spelled out, so that the compiler cannot round it differently in the two kernels.
+// Merges two softmax states, and then rescales sums to match. The arithmetic uses explicit intrinsics, so that the
+// compiler cannot round it differently in the two kernels.
 struct SoftmaxMerge {
   float old_scale, new_scale;
 
@@ -61,7 +63,8 @@ __device__ u64 query_offset(const Tile& tile, u32 query) {
   return (u64(tile.span_row + in_span / GROUP) * QUERY_HEADS + blockIdx.y * GROUP + in_span % GROUP) * HEAD_SIZE;
 }
 
-// Turns a query's scores of one page into weights. The first `visible` tokens of the page count.
+// Updates a query's softmax with one page's scores, of which the first `visible` are not masked. Returns the 16-bit
+// weights, and sets `rescale` to the factor for the earlier sums.
 __device__ uint4
 online_softmax(const Accumulator (&scores)[4], u32 half, int visible, Softmax& softmax, float& rescale) {
   const float scale = 1.44269504f * rsqrtf(float(HEAD_SIZE));
@@ -89,7 +92,8 @@ online_softmax(const Accumulator (&scores)[4], u32 half, int visible, Softmax& s
       pack_half2(weights[6], weights[7])};
 }
 
-// Each lane serves the queries quad() and quad() + 8, its two halves.
+// Adds one page to a tile's softmax and sums. Each lane works on the queries quad() and quad() + 8, which `half`
+// indexes.
 __device__ void attend_page(
     const uint4* head, u32 part, const uint4* (&queries)[2], const int (&visible)[2], Softmax (&softmax)[2],
     Accumulator (&sums)[PART / 8]) {
@@ -126,7 +130,7 @@ __device__ void merge_segment(
   if (quad_lane() == 0 && part == 0) stored[HEAD_SIZE / 2] = {total.max_score, total.exp_sum};
 }
 
-// The warps of a column of the grid share the jobs among them. Grid: any number of blocks by key heads.
+// The grid is (any number of blocks, KV heads). The warps of one KV head loop over the jobs.
 extern "C" __global__ void __launch_bounds__(4 * WARP) paged_attention(
     const u32* data, const Lists* lists, const u16* queries, const u16* cache, u64 page_values, float* partials) {
   for (u32 task = warp_in_grid(); task < lists->job_count * PARTS; task += warps_in_grid()) {
@@ -137,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARP) paged_attention(
     int context[2];
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
-      // Lanes beyond the tile's end repeat its last query, and store nothing.
+      // Lanes beyond the end of the tile repeat its last query, and store nothing.
       const u32 query = min(quad() + 8 * half, tile.queries - 1);
       lane_queries[half] = reinterpret_cast<const uint4*>(queries + query_offset(tile, query)) + quad_lane();
       context[half] = tile.span_position + (tile.first_query + query) / GROUP + 1;
@@ -164,8 +168,8 @@ extern "C" __global__ void __launch_bounds__(4 * WARP) paged_attention(
   }
 }
 
-// Folds each query's partial results and normalises them. A warp takes a query. Grid: as for `paged_attention`.
-// `gates` may be null.
+// Merges each query's partial results, and normalises them. One warp handles one query, and the grid is that of
+// `paged_attention`. `gates` may be null.
 extern "C" __global__ void paged_attention_reduce(
     const u32* data, const Lists* lists, const float* partials, const float* gates, u64 gate_stride, u16* output) {
   const u32 lane = threadIdx.x % WARP;

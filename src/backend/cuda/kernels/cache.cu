@@ -1,7 +1,7 @@
-// The cache's layout, and all that writes to it.
+// The layout of the KV cache, and the kernels that write to it.
 //
-// A page holds each layer's heads, and a head its keys and then its values. Both are in the order in which a warp feeds
-// them to `mma_k32`, so that each of its loads is 512 consecutive bytes.
+// A page holds the KV heads of every layer, and each head holds its keys and then its values. Both are stored in the
+// order in which a warp passes them to `mma_k32`, so each load of a warp reads 512 consecutive bytes.
 
 constexpr u32 PAGE = 32, HEAD_VALUES = PAGE * HEAD_SIZE, PER_LANE = HEAD_SIZE / WARP;
 
@@ -9,17 +9,18 @@ __device__ u64 head_offset(u32 page, u64 page_values, u32 kv_head) {
   return page * page_values + kv_head * 2 * HEAD_VALUES;
 }
 
-// By eight tokens, then 32 dimensions, then token.
+// Keys are stored in tiles of 8 tokens by 32 dimensions, ordered by token and then by dimension.
 __device__ u32 key_offset(u32 token, u32 dimension) {
   return ((token / 8 * (HEAD_SIZE / 32) + dimension / 32) * 8 + token % 8) * 32 + dimension % 32;
 }
 
-// By dimension, then by the lane that holds the token's score.
+// Values are ordered by dimension, and then by the lane that holds the token's score.
 __device__ u32 value_offset(u32 token, u32 dimension) {
   return HEAD_VALUES + dimension * PAGE + token % 8 / 2 * 8 + token / 8 * 2 + token % 2;
 }
 
-// A thread takes the same part of every copy, so the copies happen in their order. `copies` are pairs of from and to.
+// Copies pages. `list` has the offset in `data` and the number of the (from, to) pairs. A thread handles the same part
+// of every page, so the copies take effect in order.
 extern "C" __global__ void copy_pages(uint4* cache, const u32* data, const u32* list, u64 page_length) {
   const u32* copies = data + list[0];
   for (u64 at = blockIdx.x * blockDim.x + threadIdx.x; at < page_length; at += gridDim.x * blockDim.x)
@@ -31,8 +32,8 @@ struct TokenSlot {
   u32 slot, position;
 };
 
-// Normalises a head, if there is a `norm`, and rotates its first `pairs` dimensions with the next so many. A lane holds
-// dimensions lane, lane + 32 and so on.
+// Loads a head, applies RMSNorm if `norm` is not null, and applies RoPE: dimension i < pairs is rotated with dimension
+// i + pairs. A lane holds the dimensions lane, lane + 32 and so on.
 __device__ void load_with_rope(
     float (&head)[PER_LANE], const float* source, const float* norm, const float* rotary, u32 pairs, u32 position) {
   const u32 lane = threadIdx.x % WARP;
@@ -52,8 +53,9 @@ __device__ void load_with_rope(
   }
 }
 
-// A warp takes one query head of a row, or one key head with its value. Grid: rows by groups of heads.
-// `rotary` is the frequencies and then the magnitude, and `cache` starts at this layer.
+// Applies RoPE, writes the queries to `queries`, and writes the keys and values to the cache. One warp handles one
+// query head or one KV head of a row. The grid is (rows, groups of heads). `rotary` holds the frequencies and then the
+// scale, and `cache` points to this layer.
 extern "C" __global__ void rope_and_cache(
     const float* qkv, u64 stride, const TokenSlot* token_slots, const float* rotary, u64 pairs, const float* query_norm,
     const float* key_norm, u16* queries, u16* cache, u64 page_values) {
@@ -74,7 +76,8 @@ extern "C" __global__ void rope_and_cache(
   for (u32 i = 0; i < PER_LANE; i++) {
     const u32 dimension = lane + WARP * i;
     const float value = source[KV_HEADS * HEAD_SIZE + dimension];
-    // A value that is not finite would reach queries that mask it, so its key carries the fault instead.
+    // A value that is not finite would give NaN even in queries that mask it. So it is stored as 0, and its key as NaN,
+    // which affects only the queries that attend to it.
     const bool is_finite = fabsf(value) <= HALF_MAX;
     target[key_offset(token.slot % PAGE, dimension)] = is_finite ? f32_to_half(rotated[i]) : u16(0x7fff);
     target[value_offset(token.slot % PAGE, dimension)] = is_finite ? f32_to_half(value) : u16(0);

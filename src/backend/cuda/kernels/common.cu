@@ -1,5 +1,5 @@
-// What all kernels share. The files are joined and compiled at start-up, with the model's sizes as macros. They include
-// nothing, so a user's machine needs no headers. Every kernel parameter is 64 bits wide.
+// Helpers for all kernels. The files are concatenated and compiled at start-up, with the model's sizes as macros. They
+// include no headers, so a user's machine needs none. Every kernel parameter is 64 bits wide.
 
 using u16 = unsigned short;
 using u32 = unsigned;
@@ -7,7 +7,7 @@ using u64 = unsigned long long;
 
 constexpr int WARP = 32;
 constexpr u32 FULL_MASK = 0xffffffff;
-// Marks a row, or a query, that only pads the step to a size that has a graph.
+// The sentinel for "none". It marks, for example, the rows and queries that only pad a step to a CUDA graph's size.
 constexpr u32 PADDING = 0xffffffff;
 
 __device__ float f16_to_f32(u16 bits) {
@@ -47,7 +47,7 @@ __device__ float warp_reduce_max(float value) {
   return value;
 }
 
-// Gives lane i the value of warp i, or `otherwise` if there is no such warp. The whole block must call it.
+// Gives lane i the value of warp i, or `otherwise` if there is no such warp. All threads of the block must call it.
 __device__ float gather_warp_values(float warp_value, float otherwise) {
   __shared__ float values[WARP];
   const u32 lane = threadIdx.x % WARP;
@@ -62,7 +62,8 @@ __device__ float block_reduce_sum(float value) {
   return warp_reduce_sum(gather_warp_values(warp_reduce_sum(value), 0.0f));
 }
 
-// One lane's share of a 16 x 8 tile of sums: columns 2 * quad_lane() and the next, of row quad() and of row quad() + 8.
+// One lane's fragment of a 16 x 8 mma accumulator: columns 2 * quad_lane() and 2 * quad_lane() + 1, of rows quad() and
+// quad() + 8. A quad is four consecutive lanes.
 struct Accumulator {
   float at[2][2];
 };
@@ -78,8 +79,9 @@ __device__ void mma_k16(
       : "r"(top_a), "r"(top_b), "r"(bottom_a), "r"(bottom_b), "r"(column_a), "r"(column_b));
 }
 
-// Adds a product of depth 32. The four lanes of a quad each bring eight depths: of rows quad() and quad() + 8, and of
-// column quad(). Which eight does not matter as long as the operands agree, so a lane can load 16 bytes at once.
+// Accumulates a tensor-core product with k = 32. Each lane of a quad supplies eight values of k, for rows quad() and
+// quad() + 8 and for column quad(). Any eight will do as long as both operands agree, so a lane can load 16 consecutive
+// bytes.
 __device__ void mma_k32(Accumulator& sums, uint4 top, uint4 bottom, uint4 column) {
   mma_k16(sums, top.x, top.y, bottom.x, bottom.y, column.x, column.y);
   mma_k16(sums, top.z, top.w, bottom.z, bottom.w, column.z, column.w);

@@ -1,20 +1,21 @@
-// Gated delta layers, as `backend/delta.rs` describes them. A block takes one value head of one span, token by token,
-// so no cut can change a bit. Its state matrix stays in registers, with four threads to each value column.
+// Gated delta layers, as `backend/gated_delta.rs` describes them. One block runs one value head of one span, token by
+// token, so the result does not depend on how a prompt is chunked. The state matrix stays in registers, with four
+// threads (a quad) for each value column.
 
 constexpr u32 DELTA_THREADS = 4 * VALUE_SIZE, THREAD_KEYS = KEY_SIZE / 4;
-// So many tokens are convolved at once, between two barriers.
+// The number of tokens that each stage processes between two barriers.
 constexpr u32 CHUNK = 16;
-// A token's query, key and value, for one head and for all.
+// The width of a token's query, key and value: for one head, and for all heads.
 constexpr u32 HEAD_CHANNELS = 2 * KEY_SIZE + VALUE_SIZE;
 constexpr u32 CHANNELS = 2 * KEY_HEADS * KEY_SIZE + VALUE_HEADS * VALUE_SIZE;
-// A head's state is its last inputs and then its matrix.
+// A head's saved state is the convolution's last inputs, followed by the state matrix.
 constexpr u32 CONV_STATE = (CONV_SIZE - 1) * HEAD_CHANNELS, HEAD_STATE = CONV_STATE + KEY_SIZE * VALUE_SIZE;
 
 struct Save {
   u32 end_row, state;
 };
 
-// `from` is PADDING at the start of a sequence.
+// `from` is the slot of the initial state, or PADDING at the start of a sequence.
 struct DeltaSpan {
   u32 first_row, from, saves, save_count;
 };
@@ -24,7 +25,7 @@ struct DeltaWeights {
 };
 
 struct Chunk {
-  // Each value is replaced by its output.
+  // Each token's query, key and value. The delta rule overwrites the value with the output.
   alignas(16) float tokens[CHUNK][HEAD_CHANNELS];
   float conv_state[CONV_SIZE - 1][HEAD_CHANNELS], decays[CHUNK], betas[CHUNK];
 };
@@ -35,7 +36,8 @@ __device__ u32 channel_of(u32 at) {
                            : 2 * KEY_HEADS * KEY_SIZE + blockIdx.y * VALUE_SIZE + at - 2 * KEY_SIZE;
 }
 
-// A channel always belongs to the same thread, so its history needs no barrier.
+// Applies the causal convolution and SiLU, and computes each token's decay and beta. A channel always belongs to the
+// same thread, so `conv_state` needs no barrier.
 __device__ void convolve(Chunk& chunk, const DeltaWeights& weights, const float* input, u64 stride, u32 count) {
   for (u32 at = threadIdx.x; at < HEAD_CHANNELS; at += DELTA_THREADS) {
     const u32 channel = channel_of(at);
@@ -69,7 +71,7 @@ __device__ float warp_sum_squares(const float* values, u32 size) {
   return warp_reduce_sum(squares);
 }
 
-// A warp takes a query or a key.
+// One warp normalises one query or one key. A query is also divided by sqrt(KEY_SIZE).
 __device__ void l2_normalize(Chunk& chunk, u32 count) {
 #pragma unroll 1
   for (u32 task = threadIdx.x / WARP; task < 2 * count; task += DELTA_THREADS / WARP) {
@@ -84,7 +86,7 @@ __device__ float quad_reduce_sum(float value) {
   return value + __shfl_xor_sync(FULL_MASK, value, 2);
 }
 
-// A quad's threads take turns at four key dimensions, so that their loads do not collide.
+// The threads of a quad take four key dimensions each in turn, which avoids bank conflicts in shared memory.
 __device__ u32 key_dimension(u32 i) { return i / 4 * 16 + quad_lane() * 4 + i % 4; }
 
 __device__ void delta_rule(Chunk& chunk, float (&state)[THREAD_KEYS], u32 count) {
@@ -107,7 +109,7 @@ __device__ void delta_rule(Chunk& chunk, float (&state)[THREAD_KEYS], u32 count)
   }
 }
 
-// A warp takes a token.
+// Applies RMSNorm and the SiLU output gate. One warp handles one token.
 __device__ void norm_and_gate(
     const Chunk& chunk, const DeltaWeights& weights, const float* input, u64 input_stride, u16* output,
     u64 output_stride, u32 count) {
@@ -124,8 +126,8 @@ __device__ void norm_and_gate(
   }
 }
 
-// `list` is where the spans are in `data`, and their number. `states` starts at this layer. Grid: any number of blocks
-// by value heads.
+// `list` has the offset in `data` and the number of the spans. `states` points to this layer. The grid is (any number
+// of blocks, value heads).
 extern "C" __global__ void __launch_bounds__(DELTA_THREADS, 1) gated_delta(
     const u32* data, const u32* list, const DeltaWeights* weights, const float* input, u64 input_stride, float* states,
     u64 state_values, u16* output, u64 output_stride) {

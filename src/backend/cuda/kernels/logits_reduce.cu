@@ -1,8 +1,9 @@
-// What the sampling pipeline needs of a row of logits, so that the row can stay on the device. One block answers one
-// query.
+// Computes what the sampling pipeline needs from a row of logits, so that the row can stay on the GPU. One block
+// handles one query.
 
 constexpr u32 MAX_REDUCE_THREADS = 1024;
-// The list holds all that beats the best logit of the thread with this rank: about that many tokens, and a tenth more.
+// Each thread finds the maximum of its logits, and the maximum with this rank is the threshold. The shortlist is every
+// token above the threshold, which is about a tenth more tokens than the rank.
 constexpr u32 THRESHOLD_RANK = 160;
 constexpr u32 COMPUTE_MASS = 1, COMPUTE_CONTENDERS = 2;
 
@@ -18,7 +19,7 @@ struct Candidate {
 };
 
 struct ReduceResult {
-  // `shortlist_len` may exceed the list's room, and then the list is of no use.
+  // `shortlist_len` may exceed MAX_SHORTLIST, and the shortlist is then unusable.
   u32 shortlist_len, is_complete, is_invalid;
   float max_logit, mass, weighted_gap, tempered_mass, noise_bound;
   Candidate shortlist[MAX_SHORTLIST], contenders[MAX_REDUCE_THREADS / WARP];
@@ -31,7 +32,8 @@ __device__ float block_reduce_max(float value) {
   return warp_reduce_max(gather_warp_values(warp_reduce_max(value), minus_infinity()));
 }
 
-// The value of the thread with this rank, from 1. It bisects over integers that sort as the floats do.
+// Returns the `rank`-th largest of the threads' values, counting from 1. It bisects over integers that sort like the
+// floats.
 __device__ float block_kth_largest(float value, u32 rank) {
   const u32 bits = __float_as_uint(value), key = bits >> 31 ? ~bits : bits | 1u << 31;
   u32 found = 0;
@@ -40,19 +42,19 @@ __device__ float block_kth_largest(float value, u32 rank) {
   return __uint_as_float(found >> 31 ? found & ~(1u << 31) : ~found);
 }
 
-// The host's noise, in f32. The hash is that of `backend/noise.rs`.
+// The host's Gumbel noise, computed in f32. The hash must match `backend/gumbel_noise.rs`.
 __device__ float gumbel(u64 key, u32 id) {
   u64 bits = key ^ (u64(id) + 1) * 0x9e3779b97f4a7c15;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
   bits ^= bits >> 31;
-  // A uniform near 1 is precise only as its distance from 1.
+  // A uniform number near 1 is represented by its distance from 1, which keeps its precision.
   const bool is_high = bits >> 63;
   const float distance = __ull2float_rn((is_high ? ~bits : bits) >> 11 | 1) * 0x1p-53f;
   return -logf(-(is_high ? log1pf(-distance) : logf(distance)));
 }
 
-// Each warp's winner by logit plus noise, and a bound on the scores of all other tokens.
+// Finds each warp's best token by Gumbel-max score, and an upper bound on the scores of all other tokens.
 __device__ void find_contenders(const float* row, const ReduceQuery& query, float max_logit, ReduceResult& result) {
   Candidate winner = {PADDING, 0.0f};
   float top = minus_infinity(), runner_up = minus_infinity();
@@ -95,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(MAX_REDUCE_THREADS) reduce_logits(
     mass += weight;
     weighted_gap += weight > 0.0f ? weight * gap : 0.0f;
     if (query.flags & COMPUTE_MASS && id < query.vocab_size) tempered_mass += expf(gap * query.inverse_temperature);
-    // The order of the list varies from run to run, and the host sorts it.
+    // The order of the shortlist varies from run to run, so the host sorts it.
     if (logit > threshold) {
       const u32 index = atomicAdd(&shortlist_len, 1);
       if (index < MAX_SHORTLIST) result.shortlist[index] = {id, logit};

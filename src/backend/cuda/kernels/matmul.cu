@@ -1,15 +1,15 @@
-// output = input x weights transposed, with one order of summation for every size of tile.
+// A batch-invariant GEMM, output = input x transpose(weights): every tile size sums in the same order.
 //
-// Warp w of four takes every fourth run of 32 depths, and their sums are added in the order of the warps. All sizes are
-// padded to whole tiles.
+// k is divided into blocks of 32. Each of the four warps takes every fourth block, and the warps' partial sums are
+// added in warp order. All sizes are padded to whole tiles.
 
 constexpr u32 K_SPLITS = 4;
 
-// Both 16-bit formats hold a byte exactly.
+// Converts two signed bytes to 16-bit floats. Both bf16 and f16 represent them exactly.
 __device__ u32 int8x2_to_half2(u32 bytes) { return pack_half2((signed char)bytes, (signed char)(bytes >> 8)); }
 
-// A block makes ROWS x 16 rows of COLUMNS x 8 columns. Grid: tiles of columns by tiles of rows.
-// With IS_Q8, the weights are bytes, and a run of 32 depths is one of their blocks. The input is not quantised.
+// One thread block computes 16 * ROWS rows by 8 * COLUMNS columns. The grid is (column tiles, row tiles). With IS_Q8,
+// the weights are q8_0, and each block of k is one of their blocks. The input is never quantised.
 template <u32 ROWS, u32 COLUMNS, bool IS_Q8>
 __device__ void matmul_tile(const uint4* input, const void* weights, const u16* scales, float* output, u64 k, u64 n) {
   const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, stride = k / 8, k_blocks = stride / 4;

@@ -1,4 +1,4 @@
-// The residual sum and the RMS norm. One block takes one row. `update` may be null, and `weight` ends with the epsilon.
+// Fused residual add and RMSNorm. One block handles one row. `update` may be null, and the epsilon follows `weight`.
 
 extern "C" __global__ void add_rms_norm(
     float* residual, const float* update, const float* weight, u16* output, u64 width, u64 stride) {

@@ -1,6 +1,6 @@
-// Moving whole rows. One block makes one row of the output.
+// Operations on whole rows. One block writes one row of the output.
 
-// With `scales`, the table is q8_0.
+// Gathers rows as f32. The table is q8_0 if `scales` is not null, and 16-bit otherwise.
 extern "C" __global__ void embed(const u16* table, const u16* scales, const u32* tokens, float* output, u64 stride) {
   for (u32 at = threadIdx.x; at < stride; at += blockDim.x) {
     const u64 source = tokens[blockIdx.x] * stride + at;
