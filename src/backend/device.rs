@@ -8,6 +8,8 @@ pub use candle_core::Device;
 use candle_core::{DType, Tensor};
 use serde::Deserialize;
 
+#[cfg(feature = "cuda")]
+use super::cuda;
 use super::host_memory::free_host_memory;
 pub use super::host_memory::total_host_memory;
 pub use super::reservations::Reservations;
@@ -64,7 +66,7 @@ impl DeviceChoice {
         // An outdated driver is an error even under `Auto`: the operator should fix it, not get the CPU silently.
         #[cfg(feature = "cuda")]
         if matches!(self, Self::Auto | Self::Cuda(_)) {
-            super::cuda::check_driver()?;
+            cuda::check_driver()?;
         }
         self.open_device()
     }
@@ -118,7 +120,7 @@ pub fn open_tuned_gpu(
     isa: Isa,
 ) -> Option<impl Backend + use<>> {
     #[cfg(feature = "cuda")]
-    return super::cuda::Cuda::open(device, shape, delta, half_type, isa)
+    return cuda::Cuda::open(device, cuda::KernelConfig { attention: *shape, delta: delta.copied(), half_type }, isa)
         .inspect_err(|why| tracing::warn!("the portable back end serves in place of the tuned CUDA kernels: {why:#}"))
         .ok();
     #[cfg(not(feature = "cuda"))]
@@ -148,12 +150,10 @@ impl MemoryBudget {
 
     /// The bytes that this process can still allocate.
     pub fn left(&self) -> Result<usize> {
-        Ok(match gpu_memory(&self.device)?.zip(self.gpu) {
-            Some(((free, _), (allowance, free_before))) => {
-                free.min(allowance.saturating_sub(free_before.saturating_sub(free)))
-            }
-            None => free_host_memory(),
-        })
+        let Some(((free, _), (allowance, free_before))) = gpu_memory(&self.device)?.zip(self.gpu) else {
+            return Ok(free_host_memory());
+        };
+        Ok(free.min(allowance.saturating_sub(free_before.saturating_sub(free))))
     }
 }
 

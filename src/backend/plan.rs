@@ -97,10 +97,8 @@ impl Plan {
         let mut written = HashSet::new();
         for Span { rows, recurrence: Recurrence { saves, .. }, .. } in &self.spans {
             let is_ascending = saves.is_sorted_by(|a, b| a.0 < b.0) && saves.first().is_some_and(|save| save.0 > 0);
-            ensure!(
-                is_ascending && saves.last().is_some_and(|save| save.0 == rows.len()),
-                "a span's saves are out of order"
-            );
+            let reaches_end = saves.last().is_some_and(|save| save.0 == rows.len());
+            ensure!(is_ascending && reaches_end, "a span's saves are out of order");
             ensure!(saves.iter().all(|save| (save.1 as usize) < states && written.insert(save.1)), "saves collide");
         }
         for Recurrence { from, saves } in self.spans.iter().map(|span| &span.recurrence) {

@@ -11,17 +11,15 @@ use bytemuck::Pod;
 
 #[derive(Debug)]
 pub enum Bytes {
-    /// The file is read a few rows at a time and never mapped, so that loading does not hold the weights twice.
-    File {
-        file: File,
-        modified: SystemTime,
-    },
+    /// An open file, with its modification time when it was opened. It is read a few rows at a time and never mapped,
+    /// so that loading does not hold the weights twice.
+    File(SystemTime, File),
     Memory(Vec<u8>),
 }
 
 impl Bytes {
     pub fn of_file(file: File) -> std::io::Result<Arc<Self>> {
-        Ok(Arc::new(Self::File { modified: file.metadata()?.modified()?, file }))
+        Ok(Arc::new(Self::File(file.metadata()?.modified()?, file)))
     }
 }
 
@@ -44,7 +42,7 @@ impl Region {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut items);
         let start = self.offset + (elements.start * size_of::<T>()) as u64;
         match &*self.bytes {
-            Bytes::File { file, modified } => {
+            Bytes::File(modified, file) => {
                 let read = file.read_exact_at(bytes, start);
                 // The file stays open, so deleting or replacing it is harmless. Writing to it in place would corrupt
                 // the weights.

@@ -170,17 +170,13 @@ impl Cache {
         let (stride, pairs, [q_norm, k_norm]) = (qkv.stride() as u64, step.pairs as u64, norms);
         let rope =
             [qkv.address, stride, step.token_slots, step.rotary, pairs, q_norm, k_norm, queries, cache, page_values];
+        let attend = [data, step.lists, queries, cache, page_values, partials];
         let reduce = [data, step.lists, partials, gates, stride, output.address];
         // SAFETY: `begin` checked the plan against the capacity for which the scratch buffers were allocated, and the
         // sizes were checked above.
         unsafe {
             queue.launch(Kernel::RopeAndCache, head_grid, THREADS, &rope);
-            queue.launch(
-                Kernel::PagedAttention,
-                job_grid,
-                THREADS,
-                &[data, step.lists, queries, cache, page_values, partials],
-            );
+            queue.launch(Kernel::PagedAttention, job_grid, THREADS, &attend);
             queue.launch(Kernel::PagedAttentionReduce, job_grid, THREADS, &reduce);
         }
     }

@@ -9,7 +9,7 @@ use candle_core::cuda::cudarc::driver::{
 };
 use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, Ptx, compile_ptx_with_opts};
 
-use crate::backend::HalfType;
+use crate::backend::{AttentionShape, DeltaShape, HalfType};
 
 /// The sources are concatenated in this order, so each may use what the earlier ones define.
 const SOURCES: [&str; 9] = [
@@ -53,6 +53,14 @@ kernels! {
     MatmulQ8_32x32 = "matmul_q8_32x32",
     MatmulQ8_64x32 = "matmul_q8_64x32",
     ReduceLogits = "reduce_logits",
+}
+
+/// The facts about a model that the kernels are compiled for.
+#[derive(Clone, Copy)]
+pub struct KernelConfig {
+    pub attention: AttentionShape,
+    pub delta: Option<DeltaShape>,
+    pub half_type: HalfType,
 }
 
 /// An address on the device.

@@ -21,8 +21,8 @@ use anyhow::{Result, bail, ensure};
 use attention::{Cache, Step};
 use candle_core::Device;
 use cublas::Gemm;
-pub use gpu::check_driver;
 use gpu::{Address, Buffer, Gpu, Kernel};
+pub use gpu::{KernelConfig, check_driver};
 use logits_reduce::LogitsReducer;
 use matmul::{GemmProvider, Matrix, Shapes};
 use queue::Queue;
@@ -55,7 +55,8 @@ pub struct Cuda {
 }
 
 /// The macros with which the kernels are compiled.
-fn macros(shape: &AttentionShape, delta: &DeltaShape, half_type: HalfType) -> [(&'static str, usize); 12] {
+fn macros(KernelConfig { attention: shape, delta, half_type }: KernelConfig) -> [(&'static str, usize); 12] {
+    let delta = delta.unwrap_or(gated_delta::PLACEHOLDER_SHAPE);
     [
         ("IS_BF16", usize::from(half_type == HalfType::Bf16)),
         ("HEAD_SIZE", shape.head_size),
@@ -73,29 +74,16 @@ fn macros(shape: &AttentionShape, delta: &DeltaShape, half_type: HalfType) -> [(
 }
 
 impl Cuda {
-    /// Compiles the kernels for this shape, and checks them against the portable back end.
-    pub fn open(
-        device: &Device,
-        shape: &AttentionShape,
-        delta: Option<&DeltaShape>,
-        half_type: HalfType,
-        isa: Isa,
-    ) -> Result<Self> {
+    /// Compiles the kernels for `config`, and checks them against the portable back end.
+    pub fn open(device: &Device, config: KernelConfig, isa: Isa) -> Result<Self> {
         let stream = device.as_cuda_device()?.cuda_stream();
-        let ((major, minor), size) = (stream.context().compute_capability()?, shape.head_size);
+        let ((major, minor), size) = (stream.context().compute_capability()?, config.attention.head_size);
         ensure!(major >= 8, "they need compute capability 8.0, and this card has {major}.{minor}");
         ensure!(HEAD_SIZES.contains(&size), "they take head sizes of {HEAD_SIZES:?}, and this model has {size}");
-        delta.map_or(Ok(()), gated_delta::check_shape)?;
-        let ptx = gpu::compile(&macros(shape, delta.unwrap_or(&gated_delta::PLACEHOLDER_SHAPE), half_type))?;
-        let gpu = Gpu::open(stream.context(), ptx, half_type)?;
+        config.delta.as_ref().map_or(Ok(()), gated_delta::check_shape)?;
+        let gpu = Gpu::open(stream.context(), gpu::compile(&macros(config))?, config.half_type)?;
         let for_check = |provider| Self::new(&gpu, isa, Some(provider), true);
-        self_check::run(
-            [for_check(GemmProvider::Cublas)?, for_check(GemmProvider::Custom)?],
-            shape,
-            delta,
-            half_type,
-            isa,
-        )?;
+        self_check::run([for_check(GemmProvider::Cublas)?, for_check(GemmProvider::Custom)?], config, isa)?;
         let provider = match std::env::var("SCONCE_CUDA_MATMUL").as_deref() {
             Ok("cublas") => Some(GemmProvider::Cublas),
             Ok("own") => Some(GemmProvider::Custom),
@@ -208,12 +196,12 @@ impl Backend for Cuda {
     }
 
     fn finish_loading(&mut self) -> Result<()> {
-        self.queue.get_mut().clear_graphs();
-        if self.shapes.get_mut().is_empty() {
+        let (queue, shapes) = (self.queue.get_mut(), self.shapes.get_mut());
+        queue.clear_graphs();
+        if shapes.is_empty() {
             self.provider = Some(GemmProvider::Custom);
         } else if self.provider.is_none() {
-            let is_invariant =
-                matmul::cublas_is_batch_invariant(&self.gpu, self.queue.get_mut(), self.shapes.get_mut())?;
+            let is_invariant = matmul::cublas_is_batch_invariant(&self.gpu, queue, shapes)?;
             self.provider = Some(if is_invariant { GemmProvider::Cublas } else { GemmProvider::Custom });
         }
         Ok(())
@@ -255,12 +243,8 @@ impl Backend for Cuda {
 
     fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Activations) -> Result<()> {
         let (address, precision) = (table.weight.address, Precision::Half);
-        self.gather_to_f32(
-            View { address, rows: table.outputs, width: table.inputs, precision },
-            table.scales,
-            tokens,
-            output,
-        )
+        let view = View { address, rows: table.outputs, width: table.inputs, precision };
+        self.gather_to_f32(view, table.scales, tokens, output)
     }
 
     fn add_norm(
@@ -291,13 +275,8 @@ impl Backend for Cuda {
         let gate_up = &mut self.gate_and_up.borrow_mut();
         self.linear(input, matrix, gate_up)?;
         let output = self.reshape(output, input.view.rows, matrix.outputs / 2, Precision::Half)?;
-        let arguments = [
-            gate_up.view.address,
-            output.address,
-            output.width as u64,
-            gate_up.view.stride() as u64,
-            output.stride() as u64,
-        ];
+        let [width, input_stride, stride] = [output.width, gate_up.view.stride(), output.stride()].map(|n| n as u64);
+        let arguments = [gate_up.view.address, output.address, width, input_stride, stride];
         let grid = [output.rows, output.width.div_ceil(ROW_THREADS)];
         // SAFETY: the input is twice as wide as the output, and has as many rows.
         unsafe { self.queue.borrow_mut().launch(Kernel::SiluAndMul, grid, ROW_THREADS, &arguments) };

@@ -2,18 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 
+use super::gpu::KernelConfig;
 use crate::backend::conformance::{self, assert_agree};
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::{AttentionShape, Backend, DeltaShape, HalfType, Isa, LogitsHints, Noise, Query};
 
-/// `candidates` are two CUDA back ends: the first uses cuBLAS, and the second the custom matmul.
-pub fn run(
-    mut candidates: [impl Backend; 2],
-    shape: &AttentionShape,
-    delta: Option<&DeltaShape>,
-    half_type: HalfType,
-    isa: Isa,
-) -> Result<()> {
+/// `backends` are two CUDA back ends: the first uses cuBLAS, and the second the custom matmul.
+pub fn run(mut backends: [impl Backend; 2], config: KernelConfig, isa: Isa) -> Result<()> {
+    let KernelConfig { attention, delta, half_type } = config;
     let mut portable = conformance::portable(isa);
     let (float, q8_0) = (Encoding::Float(half_type.dtype()), Encoding::Quantized(Scheme::Q8_0));
     // Each row count selects a different tile size of the custom matmul.
@@ -21,18 +17,16 @@ pub fn run(
         let tokens: Vec<u32> = (0..rows).map(|row| row % 40).collect();
         let expected = conformance::mlp(&mut portable, 0, [70, 50, 9], &tokens, &[float])?;
         // q8_0 is about as precise as bf16, so it gets the same tolerance.
-        for (candidate, encoding, tolerance) in
-            [(0, float, half_type), (1, float, half_type), (1, q8_0, HalfType::Bf16)]
-        {
-            let rows = conformance::mlp(&mut candidates[candidate], 0, [70, 50, 9], &tokens, &[encoding])?;
+        for (index, encoding, tolerance) in [(0, float, half_type), (1, float, half_type), (1, q8_0, HalfType::Bf16)] {
+            let rows = conformance::mlp(&mut backends[index], 0, [70, 50, 9], &tokens, &[encoding])?;
             assert_agree(tolerance, &rows, &expected).context("the linear layers disagree")?;
         }
     }
-    let ([cuda, ..], shape) = (&mut candidates, AttentionShape { layers: 2, ..*shape });
+    let ([cuda, ..], shape) = (&mut backends, AttentionShape { layers: 2, ..attention });
     let expected = conformance::attend(&mut portable, 0, shape, &[131, 5], 130)?;
     assert_agree(half_type, &conformance::attend(cuda, 0, shape, &[131, 5], 130)?, &expected)
         .context("the attention disagrees")?;
-    if let Some(shape) = delta.map(|delta| DeltaShape { layers: 2, ..*delta }) {
+    if let Some(shape) = delta.map(|delta| DeltaShape { layers: 2, ..delta }) {
         let expected = conformance::recur(&mut portable, 0, shape, &[21, 2], 19)?;
         assert_agree(half_type, &conformance::recur(cuda, 0, shape, &[21, 2], 19)?, &expected)
             .context("the gated delta layers disagree")?;

@@ -26,7 +26,7 @@ fn backend(shape: &AttentionShape, half_type: HalfType, provider: GemmProvider) 
 
 fn backend_with(shape: &AttentionShape, delta: &DeltaShape, half_type: HalfType, provider: GemmProvider) -> Cuda {
     let device = Device::new_cuda(0).unwrap();
-    let ptx = gpu::compile(&macros(shape, delta, half_type)).unwrap();
+    let ptx = gpu::compile(&macros(KernelConfig { attention: *shape, delta: Some(*delta), half_type })).unwrap();
     let gpu = Gpu::open(device.as_cuda_device().unwrap().cuda_stream().context(), ptx, half_type).unwrap();
     Cuda::new(&gpu, Isa::detect().unwrap(), Some(provider), true).unwrap()
 }
@@ -102,7 +102,7 @@ fn logits_reductions_agree_with_the_host() {
 fn no_kernel_spills_registers() {
     let folder = tempfile::tempdir().unwrap();
     for ((shape, half_type), delta) in shapes().zip(DELTA_SHAPES.iter().cycle()) {
-        let ptx = gpu::compile(&macros(&shape, delta, half_type)).unwrap();
+        let ptx = gpu::compile(&macros(KernelConfig { attention: shape, delta: Some(*delta), half_type })).unwrap();
         std::fs::write(folder.path().join("kernels.ptx"), ptx.to_src()).unwrap();
         for card in ["sm_80", "sm_90"] {
             let output = Command::new("ptxas").args(["-v", "-arch", card, "kernels.ptx"]).current_dir(&folder).output();

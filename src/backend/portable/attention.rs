@@ -178,7 +178,7 @@ impl Step {
         if qkv.dim(1)? == cache.shape.qkv_width() {
             return Ok(output);
         }
-        let gates = qkv.narrow(1, cache.shape.qkv_width(), query_heads * head_size)?.contiguous()?;
+        let gates = qkv.narrow(1, cache.shape.qkv_width(), cache.shape.output_width())?.contiguous()?;
         Ok((output * candle_nn::ops::sigmoid(&gates)?)?)
     }
 

@@ -83,8 +83,7 @@ online_softmax(const Accumulator (&scores)[4], u32 half, int visible, Softmax& s
     weights[i] = exp2f(weights[i] - max_score);
     exp_sum += weights[i];
   }
-  exp_sum += __shfl_xor_sync(FULL_MASK, exp_sum, 1);
-  exp_sum += __shfl_xor_sync(FULL_MASK, exp_sum, 2);
+  exp_sum = quad_reduce_sum(exp_sum);
   rescale = exp2f(softmax.max_score - max_score);
   softmax = {max_score, softmax.exp_sum * rescale + exp_sum};
   return {

@@ -71,6 +71,11 @@ struct Accumulator {
 __device__ u32 quad() { return threadIdx.x % WARP / 4; }
 __device__ u32 quad_lane() { return threadIdx.x % 4; }
 
+__device__ float quad_reduce_sum(float value) {
+  value += __shfl_xor_sync(FULL_MASK, value, 1);
+  return value + __shfl_xor_sync(FULL_MASK, value, 2);
+}
+
 __device__ void mma_k16(
     Accumulator& sums, u32 top_a, u32 top_b, u32 bottom_a, u32 bottom_b, u32 column_a, u32 column_b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_TYPE "." HALF_TYPE

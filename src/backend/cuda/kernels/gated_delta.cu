@@ -81,11 +81,6 @@ __device__ void l2_normalize(Chunk& chunk, u32 count) {
   }
 }
 
-__device__ float quad_reduce_sum(float value) {
-  value += __shfl_xor_sync(FULL_MASK, value, 1);
-  return value + __shfl_xor_sync(FULL_MASK, value, 2);
-}
-
 // The threads of a quad take four key dimensions each in turn, which avoids bank conflicts in shared memory.
 __device__ u32 key_dimension(u32 i) { return i / 4 * 16 + quad_lane() * 4 + i % 4; }
 
