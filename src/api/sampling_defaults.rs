@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use super::text_fields::take_text_options;
 use crate::engine::MaxTokens;
-use crate::fields::{FieldError, Fields};
-use crate::sampling::{SamplingContext, SamplingParams};
+use crate::fields::{FieldError, Fields, Properties};
+use crate::sampling::{SamplingContext, SamplingFields, SamplingParams};
+
+/// These fields control what a response reports, which is not for the model to decide.
+const REPORTING_FIELDS: [&str; 3] = ["trace", "logprobs_mode", "return_sampling_mask"];
 
 pub struct SamplingDefaults {
     /// The config file's defaults, and for the other fields the model's.
@@ -37,9 +40,10 @@ impl SamplingDefaults {
     /// be.
     pub fn new(
         mut configured: Fields,
-        mut from_model: Fields,
+        from_model: Fields,
         sampling_context: &Arc<SamplingContext>,
     ) -> anyhow::Result<Self> {
+        let mut from_model = keep_sampling_fields(from_model);
         let check = |fields: &Fields| {
             let mut fields = fields.clone();
             SamplingParams::take(&mut fields, sampling_context)?;
@@ -67,4 +71,12 @@ impl fmt::Display for SamplingDefaults {
         write!(out, "{}", self.with_model.fields)?;
         self.with_model.max_tokens.map_or(Ok(()), |max_tokens| write!(out, ", max_tokens {max_tokens}"))
     }
+}
+
+/// Drops the fields that are not sampling settings, and those that a model must not set.
+fn keep_sampling_fields(mut fields: Fields) -> Fields {
+    let (schema, mut kept) = (schemars::schema_for!(SamplingFields), Fields::default());
+    let names = Properties::of(&schema).map(|(name, _)| name.as_str()).chain(["max_tokens", "stop"]);
+    names.filter(|name| !REPORTING_FIELDS.contains(name)).for_each(|name| kept.fill(name, fields.take_value(name)));
+    kept
 }

@@ -17,7 +17,8 @@ pub struct Checkpoint {
     pub tokenizer_config: TokenizerConfig,
     /// The ids of the EOS tokens, collected from every file that may name one.
     pub end_tokens: Vec<u32>,
-    /// The sampling settings that the model's author chose, under the names of a request's fields.
+    /// The sampling settings that the model's author chose, under the names of a request's fields. Keys that are
+    /// not sampling settings may be among them.
     pub sampling_defaults: Fields,
 }
 

@@ -47,7 +47,9 @@ wire! {
 #[derive(Clone, Copy, Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub enum LogprobsMode {
+    #[serde(alias = "raw_logprobs")]
     Raw,
+    #[serde(alias = "processed_logprobs")]
     Processed,
     /// The logprobs after constraints, penalties and temperature, but before truncation.
     Tempered,

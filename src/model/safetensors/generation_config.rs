@@ -2,13 +2,10 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::fields::{Fields, Properties};
-use crate::sampling::SamplingFields;
-
-/// These fields control what a response reports, which is not for the model to decide.
-const REPORTING_FIELDS: [&str; 3] = ["trace", "logprobs_mode", "return_sampling_mask"];
+use crate::fields::Fields;
 
 /// Translates transformers' settings to a request's fields, and warns of those that have no equivalent.
+/// All other keys are passed on as they are.
 pub fn sampling_defaults(mut file: Fields) -> Fields {
     // The file may use our names too. Of two names for one setting, the one that is filled in first counts.
     let mut defaults = Fields::default();
@@ -30,15 +27,7 @@ pub fn sampling_defaults(mut file: Fields) -> Fields {
     if !unsupported.is_empty() {
         tracing::warn!("generation_config.json sets {}, but answers are sampled without that", unsupported.join(", "));
     }
-    keep_sampling_fields(defaults)
-}
-
-/// Drops the fields that are not sampling settings, and those that a model must not set.
-fn keep_sampling_fields(mut fields: Fields) -> Fields {
-    let (schema, mut kept) = (schemars::schema_for!(SamplingFields), Fields::default());
-    let names = Properties::of(&schema).map(|(name, _)| name.as_str()).chain(["max_tokens", "stop"]);
-    names.filter(|name| !REPORTING_FIELDS.contains(name)).for_each(|name| kept.fill(name, fields.take_value(name)));
-    kept
+    defaults
 }
 
 /// Converts `sequence_bias`. Returns `None` unless every entry is a single token with a bias in `logit_bias`'s range.
