@@ -6,7 +6,7 @@ use divan::Bencher;
 use divan::counter::{BytesCount, ItemsCount};
 use sconce::internals::{
     AttentionShape, Backend, Capacity, Cpu, DType, DeviceChoice, Encoding, HalfType, Hardware, PAGE_TOKENS, Plan,
-    QuantizedRows, Rotary, Scheme, Stored, StoredLinear,
+    QuantizedRows, Rotary, Scheme, StoredLinear, StoredTensor,
 };
 
 const BF16: Encoding = Encoding::Float(DType::BF16);
@@ -28,7 +28,7 @@ fn backend() -> Cpu {
 fn random_layer(outputs: usize, inputs: usize, encoding: Encoding) -> StoredLinear {
     let Encoding::Quantized(scheme) = encoding else {
         let values: Vec<f32> = (0..outputs * inputs).map(|_| rand::random::<f32>() - 0.5).collect();
-        let mut weight = Stored::from_values(&values, &[outputs, inputs]);
+        let mut weight = StoredTensor::from_values(&values, &[outputs, inputs]);
         weight.convert(encoding);
         return StoredLinear { weight, bias: None };
     };
@@ -36,7 +36,7 @@ fn random_layer(outputs: usize, inputs: usize, encoding: Encoding) -> StoredLine
     rows.codes.fill_with(|| rand::random::<u8>() >> (8 - scheme.bits));
     rows.floats.fill([0.125; 2]);
     rows.integers.fill(scheme.group_bits().map(|bits| bits.min(1) as u8));
-    StoredLinear { weight: Stored::quantized("random", rows, scheme, &[outputs, inputs]), bias: None }
+    StoredLinear { weight: StoredTensor::quantized("random", rows, scheme, &[outputs, inputs]), bias: None }
 }
 
 fn random_rows(cpu: &Cpu, count: usize, width: usize) -> <Cpu as Backend>::Activations {

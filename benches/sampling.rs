@@ -15,7 +15,7 @@ const HISTORY: usize = 4096;
 
 /// Normally distributed logits, with about the standard deviation of a trained model's.
 static ROWS: LazyLock<Vec<Tensor>> = LazyLock::new(|| {
-    (0..4).map(|_| Tensor::randn(0f32, 3.0, CHECKPOINT.config.vocabulary, &Device::Cpu).unwrap()).collect()
+    (0..4).map(|_| Tensor::randn(0f32, 3.0, CHECKPOINT.config.vocab_size, &Device::Cpu).unwrap()).collect()
 });
 
 fn main() {

@@ -22,7 +22,7 @@ fn main() {
 fn core() -> EngineCore {
     let hardware = Hardware::open(DeviceChoice::Auto, None).unwrap();
     let (model, _) =
-        hardware.load(&CHECKPOINT.config, CHECKPOINT.parts(false).unwrap(), LoadOptions::default()).unwrap();
+        hardware.load(&CHECKPOINT.config, CHECKPOINT.weight_map(false).unwrap(), LoadOptions::default()).unwrap();
     EngineCore::new(
         model,
         None,

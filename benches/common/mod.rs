@@ -12,17 +12,18 @@ pub static CHECKPOINT: LazyLock<Checkpoint> = LazyLock::new(|| {
 
 /// The sampling parameters of a request with these fields.
 pub fn params(request: Value) -> Arc<SamplingParams> {
-    let Checkpoint { tokenizer, config, end_tokens, .. } = &*CHECKPOINT;
-    let sampling_context = Arc::new(SamplingContext::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone()));
+    let Checkpoint { tokenizer, config, eos_token_ids, .. } = &*CHECKPOINT;
+    let sampling_context =
+        Arc::new(SamplingContext::new(Arc::clone(tokenizer), config.vocab_size, eos_token_ids.clone()));
     let mut fields: Fields = serde_json::from_value(request).unwrap();
     let mut params = SamplingParams::take(&mut fields, &sampling_context).unwrap();
     params.grammar = Source::take(&mut fields, &sampling_context.limits)
         .unwrap()
-        .map(|source| Compiler::without_trials(sampling_context).for_request(None).compile(&source).unwrap());
+        .map(|source| Compiler::without_sandbox(sampling_context).for_request(None).compile(&source).unwrap());
     fields.finish().unwrap();
     Arc::new(params)
 }
 
 pub fn random_tokens(count: usize) -> Vec<u32> {
-    (0..count).map(|_| rand::random_range(0..CHECKPOINT.tokenizer.size().min(30_000) as u32)).collect()
+    (0..count).map(|_| rand::random_range(0..CHECKPOINT.tokenizer.vocab_size().min(30_000) as u32)).collect()
 }

@@ -136,10 +136,10 @@ fn update_weights(context: &mut CheckContext, fields: &mut Fields) -> Result<Con
         .weight_source
         .as_ref()
         .ok_or_else(|| FieldError::new("model_path", "this server has no --weights-root"))?;
-    let parts = source.open(&path).map_err(|error| FieldError::new("model_path", format!("{error:#}")))?;
+    let weights = source.open(&path).map_err(|error| FieldError::new("model_path", format!("{error:#}")))?;
     // The default name is random, so that two sets of weights never share a version by accident.
     let version = version.unwrap_or_else(|| format!("update-{:08x}", rand::random::<u32>()).into());
-    Ok(ControlCommand::UpdateWeights { parts: parts.into(), path: path.to_string_lossy().into(), version })
+    Ok(ControlCommand::UpdateWeights { weights: weights.into(), path: path.to_string_lossy().into(), version })
 }
 
 #[derive(Deserialize, JsonSchema, PartialEq)]

@@ -79,7 +79,7 @@ impl Body {
         let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is past {limit}"));
         let announced =
             request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-        let most = Some(announced.unwrap_or(limit.most)).filter(|&most| most <= limit.most).ok_or_else(too_large)?;
+        let most = Some(announced.unwrap_or(limit.max)).filter(|&most| most <= limit.max).ok_or_else(too_large)?;
         let mut chunks = request.into_body().into_data_stream();
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk

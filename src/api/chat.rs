@@ -14,7 +14,7 @@ use super::openai_response::respond;
 use super::request_builder::{GenerationFields, RequestBuilder};
 use super::transcript::Transcript;
 use super::{ApiError, peers};
-use crate::chat::tools::{CallDelta, CallParser, Parsed, Tools};
+use crate::chat::tools::{Parsed, ToolCallDelta, ToolCallParser, Tools};
 use crate::chat::{Conversation, Trimmer};
 use crate::engine::Request;
 use crate::fields::{FieldError, Fields, Must, wire};
@@ -64,7 +64,7 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Ch
     let options = ResponseOptions::take(fields, builder.returns_traces)?;
     builder.params.logprobs = requested.logprobs.then_some(requested.top_logprobs);
     builder.options.text.split_reasoning = true;
-    builder.options.text.stop_after_first_tool_call = rendered.tools.allow_one_call();
+    builder.options.text.stop_after_first_tool_call = rendered.tools.ends_after_first_call();
     if let Some(tags) = tags.tool_call.filter(|_| rendered.tools.are_forbidden()) {
         builder.params.ban(tags.open);
     }
@@ -105,7 +105,7 @@ struct ToolCall {
 }
 
 impl ToolCall {
-    fn new(CallDelta { index, name, arguments }: CallDelta, is_streamed: bool) -> Self {
+    fn new(ToolCallDelta { index, name, arguments }: ToolCallDelta, is_streamed: bool) -> Self {
         Self {
             index: is_streamed.then_some(index),
             id: name.is_some().then(|| format!("call_{:024x}", rand::random::<u128>() >> 32)),
@@ -175,27 +175,27 @@ struct Processed {
 }
 
 impl ChatCompletion {
-    fn entry(&self, (token, best): (Logprob, &[Logprob])) -> Entry<'_> {
+    fn entry(&self, (token, top): (Logprob, &[Logprob])) -> Entry<'_> {
         let plain = |&Logprob { id, logprob }: &Logprob| Entry {
             token: self.options.token_name(&self.tokenizer, id),
             logprob,
             bytes: self.tokenizer.bytes(id),
             top_logprobs: None,
         };
-        Entry { top_logprobs: Some(best.iter().map(plain).collect()), ..plain(&token) }
+        Entry { top_logprobs: Some(top.iter().map(plain).collect()), ..plain(&token) }
     }
 }
 
 impl ResponseFormat for ChatCompletion {
     /// The trimmer is for the reasoning, and the parser for the answer.
-    type State = (Trimmer, CallParser);
+    type State = (Trimmer, ToolCallParser);
     type Processed = Processed;
     type Content<'a> = Content<'a>;
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
     fn start(&self) -> Self::State {
-        (Trimmer::default(), CallParser::new(Arc::clone(&self.tools)))
+        (Trimmer::default(), ToolCallParser::new(Arc::clone(&self.tools)))
     }
 
     fn opening(&self) -> Option<Processed> {
@@ -225,7 +225,7 @@ impl ResponseFormat for ChatCompletion {
         };
         // The Python SDK counts the logprobs of a choice's first chunk twice, so that chunk has none.
         let logprobs = (self.with_logprobs && !is_opening)
-            .then(|| Logprobs { content: List::of(transcript.scores().map(|scores| self.entry(scores))) });
+            .then(|| Logprobs { content: List::of(transcript.logprobs().map(|scores| self.entry(scores))) });
         match self.options.stream {
             true => Content { delta: Some(message), message: None, logprobs },
             false => Content { delta: None, message: Some(message), logprobs },

@@ -244,10 +244,10 @@ impl ResponseFormat for Completion {
             _ => Default::default(),
         };
         // The first token has no logprob. If the prompt was aborted, it is listed as far as its logprobs were computed.
-        let listed = echoed_ids.len().min(1 + transcript.prompt_scores().count());
+        let listed = echoed_ids.len().min(1 + transcript.prompt_logprobs().count());
         let scores = || {
-            let of_prompt = std::iter::once(None).chain(transcript.prompt_scores().map(Some)).take(listed);
-            of_prompt.chain(transcript.scores().map(Some))
+            let of_prompt = std::iter::once(None).chain(transcript.prompt_logprobs().map(Some)).take(listed);
+            of_prompt.chain(transcript.logprobs().map(Some))
         };
         let logprobs = self.with_logprobs.then(|| Logprobs {
             tokens: List::of(echoed_ids[..listed].iter().chain(&transcript.ids).map(|&id| self.name(id))),

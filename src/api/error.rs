@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::budget::Refusal;
+use crate::budget::BudgetError;
 use crate::engine::{EngineError, ValidationError};
 use crate::fields::FieldError;
 use crate::sampling::SamplingError;
@@ -105,11 +105,11 @@ impl From<ValidationError> for ApiError {
     }
 }
 
-impl From<Refusal> for ApiError {
-    fn from(refusal: Refusal) -> Self {
+impl From<BudgetError> for ApiError {
+    fn from(refusal: BudgetError) -> Self {
         match refusal {
-            Refusal::TooLarge(_) | Refusal::ClientLeft => Self::new(StatusCode::BAD_REQUEST, refusal),
-            Refusal::Full(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, refusal),
+            BudgetError::TooLarge(_) | BudgetError::ClientLeft => Self::new(StatusCode::BAD_REQUEST, refusal),
+            BudgetError::Full(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, refusal),
         }
     }
 }

@@ -16,7 +16,7 @@ use super::request_context::RequestContext;
 /// A silent stream gets an SSE comment this often, so that no proxy times it out.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
-pub fn whole(
+pub fn json_response(
     context: &RequestContext,
     write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
 ) -> Result<Response, ApiError> {
@@ -27,7 +27,7 @@ pub fn whole(
     Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
-pub fn event(
+pub fn sse_event(
     context: &RequestContext,
     write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
 ) -> Result<JsonBody, ApiError> {
@@ -40,7 +40,7 @@ pub fn event(
 
 /// Streams the events that `next` produces from `state`, until it returns `None` or an error. The state is then dropped
 /// at once.
-pub fn streamed<S, F>(state: S, mut next: impl FnMut(S) -> F + Send + 'static) -> Response
+pub fn sse_response<S, F>(state: S, mut next: impl FnMut(S) -> F + Send + 'static) -> Response
 where
     S: Send + 'static,
     F: Future<Output = Result<Option<(JsonBody, S)>, ApiError>> + Send + 'static,

@@ -24,11 +24,11 @@ pub async fn respond<F: ResponseFormat>(
     let header = Arc::new(ResponseHeader { server, format, options, request: request.clone(), created: super::now() });
     if !options.stream {
         let response = collect(&context, header).await?;
-        return http_response::whole(&context, move |writer| writer.json(&response.to_json()));
+        return http_response::json_response(&context, move |writer| writer.json(&response.to_json()));
     }
     let states = (0..choices).map(|_| header.format.start()).collect();
     let outputs = OutputStream::submit(context, vec![request])?;
-    Ok(http_response::streamed(Chunks { header, outputs, states, queued: None, has_sent: false }, Chunks::next))
+    Ok(http_response::sse_response(Chunks { header, outputs, states, queued: None, has_sent: false }, Chunks::next))
 }
 
 impl<F> ResponseHeader<F> {
@@ -100,7 +100,7 @@ impl<F: ResponseFormat> Chunks<F> {
             is_first: !std::mem::replace(&mut self.has_sent, true),
             parts,
         };
-        Ok(Some((http_response::event(&self.outputs.context, move |writer| writer.json(&chunk.to_json()))?, self)))
+        Ok(Some((http_response::sse_event(&self.outputs.context, move |writer| writer.json(&chunk.to_json()))?, self)))
     }
 
     async fn next_part(&mut self) -> Result<Option<ChoicePart<F::Processed>>, ApiError> {

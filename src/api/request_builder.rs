@@ -71,7 +71,7 @@ impl<'a> RequestBuilder<'a> {
     pub fn set_grammar(&mut self, compiler: &mut RequestCompiler, source: Option<Source>) -> Result<(), ApiError> {
         let Some(source) = source else { return Ok(()) };
         self.params.grammar = Some(compiler.compile(&source).map_err(|error| match error {
-            CompileError::FieldError(reason) => FieldError::new(&source.field, reason).into(),
+            CompileError::Invalid(reason) => FieldError::new(&source.field, reason).into(),
             CompileError::Budget(refusal) => refusal.into(),
             CompileError::Busy(lane) => ApiError::awaiting(lane),
             CompileError::Internal(_) => ApiError::internal(error),
@@ -82,7 +82,7 @@ impl<'a> RequestBuilder<'a> {
     /// Refuses a text that is too long however it is tokenized, since tokenizing it would take seconds.
     pub fn check_text_length(&self, field: &str, text: &str) -> Result<(), ApiError> {
         let (context, fewest) =
-            (self.server.max_model_len(), self.server.sampling_context.tokenizer.fewest_tokens(text));
+            (self.server.max_model_len(), self.server.sampling_context.tokenizer.min_token_count(text));
         if fewest > context && self.options.truncate_to == usize::MAX {
             let reason = format!("the context is {context} tokens, but the prompt has at least {fewest}");
             return Err(ApiError::context_length_exceeded(field, reason));

@@ -33,7 +33,7 @@ impl RequestContext {
         let limit = self.server.limits().queue_length;
         if self.server.is_draining.load(Ordering::Relaxed) {
             Err(ApiError::draining())
-        } else if self.server.engine.tracker.queued_prompts() >= limit.most {
+        } else if self.server.engine.tracker.queued_prompts() >= limit.max {
             Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("the queue is at {limit}; try again later")))
         } else {
             Ok(())

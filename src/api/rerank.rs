@@ -118,7 +118,7 @@ pub async fn rerank(body: Body) -> Result<Response, ApiError> {
     results.truncate(top_n);
     let OutputStream { context, usage, weight_version, .. } = outputs;
     let server = Arc::clone(&context.server);
-    http_response::whole(&context, move |writer| {
+    http_response::json_response(&context, move |writer| {
         let (id, model, system_fingerprint) = (&request.id, &server.model_name, &server.fingerprint);
         let (weight_version, seed, results) = (&weight_version, request.params.seed, &results);
         writer.json(&Ranking { id, model, system_fingerprint, weight_version, seed, usage, results })
@@ -201,7 +201,7 @@ fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ra
 
     let (mut prompts, mut results) = (Vec::new(), Vec::new());
     for (index, Document::Text(text) | Document::Object(Text { text, .. })) in documents.into_iter().enumerate() {
-        let prompt = frame.around(server.sampling_context.tokenizer.enough_for(&text, room), room);
+        let prompt = frame.around(server.sampling_context.tokenizer.prefix_with_tokens(&text, room), room);
         prompts.push(prompt.map_err(|error| FieldError::new(format!("documents[{index}]"), error))?);
         let document = returns_documents.then_some(Text { text, _media: () });
         results.push(Ranked { index, document, ..Ranked::default() });

@@ -62,7 +62,7 @@ pub async fn tokenize(body: Body) -> Result<Response, ApiError> {
         peers::translated(fields, &[peers::TOKENIZE, peers::CHAT], |fields| encode(context.server, fields))
     };
     let (context, answer) = body.read(None, check).await?;
-    http_response::whole(&context, move |writer| writer.json(&answer))
+    http_response::json_response(&context, move |writer| writer.json(&answer))
 }
 
 wire! {
@@ -91,7 +91,7 @@ pub async fn detokenize(body: Body) -> Result<Response, ApiError> {
         Ok(Detokenized { prompt: text.map_err(|error| FieldError::new("tokens", error))? })
     };
     let (context, answer) = body.read(Some("tokens"), check).await?;
-    http_response::whole(&context, move |writer| writer.json(&answer))
+    http_response::json_response(&context, move |writer| writer.json(&answer))
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -16,7 +16,7 @@ pub struct Transcript {
     pub ids: Vec<u32>,
     /// This column and the next three are empty unless they were requested.
     logprobs: Vec<f32>,
-    best: Vec<Vec<Logprob>>,
+    top: Vec<Vec<Logprob>>,
     pub traces: Vec<Trace>,
     pub masks: Vec<SamplingMask>,
     pub finish: Option<FinishReason>,
@@ -27,12 +27,12 @@ pub struct Transcript {
 }
 
 /// The memory that one token takes in the columns, whose capacity may double. Its own heap memory is not included.
-fn column_bytes(has_logprob: bool, has_best: bool, has_trace: bool, has_mask: bool) -> usize {
+fn column_bytes(has_logprob: bool, has_top: bool, has_trace: bool, has_mask: bool) -> usize {
     let columns = [
         (true, size_of::<u32>()),
         // Completions add an offset to each logprob.
         (has_logprob, size_of::<f32>() + size_of::<u32>() / 2),
-        (has_best, size_of::<Vec<Logprob>>()),
+        (has_top, size_of::<Vec<Logprob>>()),
         (has_trace, size_of::<Trace>()),
         (has_mask, size_of::<SamplingMask>()),
     ];
@@ -55,7 +55,7 @@ impl Transcript {
             reasoning: String::new(),
             ids: Vec::new(),
             logprobs: Vec::new(),
-            best: Vec::new(),
+            top: Vec::new(),
             traces: Vec::new(),
             masks: Vec::new(),
             finish: None,
@@ -69,17 +69,17 @@ impl Transcript {
         self.bytes += 2 * (output.text.len() + output.reasoning.len());
         if let Some(token) = &mut output.token {
             token.trace.take_if(|_| !self.keeps_traces);
-            let has_best = token.scores.as_ref().is_some_and(|scores| !scores.best.is_empty());
+            let has_top = token.logprobs.as_ref().is_some_and(|logprobs| !logprobs.top.is_empty());
             self.bytes += token.heap_bytes()
-                + column_bytes(token.scores.is_some(), has_best, token.trace.is_some(), token.mask.is_some());
+                + column_bytes(token.logprobs.is_some(), has_top, token.trace.is_some(), token.mask.is_some());
         }
         self.reservation.grow_to(self.bytes)?;
         self.text += &output.text;
         self.reasoning += &output.reasoning;
-        if let Some(OutputToken { id, scores, trace, mask, .. }) = output.token {
+        if let Some(OutputToken { id, logprobs, trace, mask, .. }) = output.token {
             self.ids.push(id);
-            self.logprobs.extend(scores.as_ref().map(|scores| scores.token.logprob));
-            self.best.extend(scores.map(|scores| scores.best).filter(|best| !best.is_empty()));
+            self.logprobs.extend(logprobs.as_ref().map(|logprobs| logprobs.token.logprob));
+            self.top.extend(logprobs.map(|logprobs| logprobs.top).filter(|top| !top.is_empty()));
             self.traces.extend(trace);
             self.masks.extend(mask);
         }
@@ -89,13 +89,13 @@ impl Transcript {
     }
 
     /// Each token's logprob, with the top logprobs at its position.
-    pub fn scores(&self) -> impl Iterator<Item = (Logprob, &[Logprob])> {
+    pub fn logprobs(&self) -> impl Iterator<Item = (Logprob, &[Logprob])> {
         let tokens = self.ids.iter().zip(&self.logprobs).map(|(&id, &logprob)| Logprob { id, logprob });
-        tokens.enumerate().map(|(at, token)| (token, self.best.get(at).map_or(&[][..], Vec::as_slice)))
+        tokens.enumerate().map(|(at, token)| (token, self.top.get(at).map_or(&[][..], Vec::as_slice)))
     }
 
     /// The same for the prompt's tokens after `prompt_logprobs_start`.
-    pub fn prompt_scores(&self) -> impl Iterator<Item = (Logprob, &[Logprob])> {
-        self.prompt.iter().flat_map(|prompt| &prompt.scores).map(|scores| (scores.token, &scores.best[..]))
+    pub fn prompt_logprobs(&self) -> impl Iterator<Item = (Logprob, &[Logprob])> {
+        self.prompt.iter().flat_map(|prompt| &prompt.logprobs).map(|logprobs| (logprobs.token, &logprobs.top[..]))
     }
 }

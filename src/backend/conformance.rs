@@ -10,7 +10,7 @@ use super::encoding::Encoding;
 use super::portable::Portable;
 use super::{
     AttentionShape, Backend, Capacity, DType, DeltaShape, HalfType, HeadNorms, Isa, PAGE_TOKENS, PageId, Plan, Query,
-    Recurrence, Rotary, StateId, Stored, StoredDelta, StoredLinear,
+    Recurrence, Rotary, StateId, StoredDelta, StoredLinear, StoredTensor,
 };
 
 type Table = Vec<Vec<f32>>;
@@ -23,10 +23,10 @@ impl Random {
     }
 
     /// A tensor of multiples of 1/64 between -2 and 2, which both bf16 and f16 represent exactly.
-    pub fn tensor(&mut self, shape: &[usize]) -> Stored {
+    pub fn tensor(&mut self, shape: &[usize]) -> StoredTensor {
         let values: Vec<f32> =
             (0..shape.iter().product()).map(|_| self.0.random_range(-127..128) as f32 / 64.0).collect();
-        Stored::from_values(&values, shape)
+        StoredTensor::from_values(&values, shape)
     }
 }
 
@@ -37,7 +37,7 @@ pub fn portable(isa: Isa) -> Portable {
 
 /// Fails unless the two tables are close. The tolerance is a fraction of the largest expected magnitude, and depends on
 /// the precision of `half_type`.
-pub fn assert_agree(half_type: HalfType, actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Result<()> {
+pub fn ensure_close(half_type: HalfType, actual: &[Vec<f32>], expected: &[Vec<f32>]) -> Result<()> {
     let (actual, expected) = (actual.concat(), expected.concat());
     let fraction = if half_type == HalfType::Bf16 { 0.03 } else { 0.004 };
     let tolerance = fraction * expected.iter().fold(1f32, |max, value| max.max(value.abs()));
@@ -53,12 +53,12 @@ fn read_activations<B: Backend>(backend: &mut B, rows: &B::Activations, count: u
     let columns: Vec<usize> = (0..width).step_by(width.div_ceil(256) | 1).collect();
     let one_hot: Vec<f32> =
         columns.iter().flat_map(|&column| (0..width).map(move |at| f32::from(at == column))).collect();
-    let head = backend.load_head(&Stored::from_values(&one_hot, &[columns.len(), width]))?;
+    let head = backend.load_head(&StoredTensor::from_values(&one_hot, &[columns.len(), width]))?;
     let (mut table, mut selected) = (Table::new(), B::Activations::default());
-    for batch in (0..count as u32).collect::<Vec<_>>().chunks(B::LOGIT_ROWS) {
+    for batch in (0..count as u32).collect::<Vec<_>>().chunks(B::MAX_LOGIT_ROWS) {
         backend.select(rows, batch, &mut selected)?;
         let queries: Vec<_> = (0..batch.len()).map(Query::plain).collect();
-        table.extend(backend.head(&selected, &head, &queries)?.iter().map(|row| row.whole().to_vec()));
+        table.extend(backend.head(&selected, &head, &queries)?.iter().map(|row| row.logits().to_vec()));
     }
     Ok(table)
 }
@@ -101,7 +101,7 @@ fn token_ids(sequence: usize, positions: std::ops::Range<usize>) -> Vec<u32> {
 /// Runs attention layer 1 over sequences of the given lengths, on shuffled pages. A step takes at most `chunk` tokens
 /// of each sequence. An even seed adds QK norm. A multiple of 3 adds an output gate, and applies RoPE to only the first
 /// half of each head.
-pub fn attend<B: Backend>(
+pub fn attention<B: Backend>(
     backend: &mut B,
     seed: u64,
     shape: AttentionShape,
@@ -143,7 +143,7 @@ pub fn attend<B: Backend>(
 
 /// Runs gated delta layer 1 over sequences of the given lengths. A step takes at most `chunk` tokens of each sequence,
 /// and also saves the state before the last of them. Every other step is rolled back to that state.
-pub fn recur<B: Backend>(
+pub fn gated_delta<B: Backend>(
     backend: &mut B,
     seed: u64,
     shape: DeltaShape,
@@ -155,8 +155,8 @@ pub fn recur<B: Backend>(
     let stored = StoredDelta {
         convolution: random.tensor(&[shape.channels(), 1, shape.conv_kernel_size]),
         // The decay is slow enough that tokens from long ago still affect the output.
-        log_rate: Stored::from_values(&vec![-3.0; shape.value_heads], &[shape.value_heads]),
-        time_bias: random.tensor(&[shape.value_heads]),
+        a_log: StoredTensor::from_values(&vec![-3.0; shape.value_heads], &[shape.value_heads]),
+        dt_bias: random.tensor(&[shape.value_heads]),
         norm: random.tensor(&[shape.value_size]),
         epsilon: 1e-5,
     };

@@ -149,7 +149,7 @@ impl MemoryBudget {
     }
 
     /// The bytes that this process can still allocate.
-    pub fn left(&self) -> Result<usize> {
+    pub fn available(&self) -> Result<usize> {
         let Some(((free, _), (allowance, free_before))) = gpu_memory(&self.device)?.zip(self.gpu) else {
             return Ok(free_host_memory());
         };

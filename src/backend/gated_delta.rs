@@ -10,10 +10,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::Stored;
+use super::StoredTensor;
 
 /// The epsilon of the L2 norm of queries and keys. It is added to the sum of squares.
-pub const LENGTH_EPSILON: f32 = 1e-6;
+pub const L2_NORM_EPSILON: f32 = 1e-6;
 
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaShape {
@@ -51,18 +51,18 @@ impl DeltaShape {
 /// The weights of a gated delta layer, apart from its input and output projections.
 pub struct StoredDelta {
     /// `[channels, 1, conv_kernel_size]`. The last weight of a channel multiplies the newest token.
-    pub convolution: Stored,
-    /// transformers' `A_log`. For each value head, `decay = exp(-exp(log_rate) * softplus(dt + time_bias))`.
-    pub log_rate: Stored,
-    pub time_bias: Stored,
+    pub convolution: StoredTensor,
+    /// transformers' `A_log`. For each value head, `decay = exp(-exp(a_log) * softplus(dt + dt_bias))`.
+    pub a_log: StoredTensor,
+    pub dt_bias: StoredTensor,
     /// The weight of the RMSNorm that is applied to each head's output, before the gate.
-    pub norm: Stored,
+    pub norm: StoredTensor,
     pub epsilon: f32,
 }
 
 impl StoredDelta {
-    /// Returns `-exp(log_rate)` for each value head, which is the factor of the softplus in the log of the decay.
+    /// Returns `-exp(a_log)` for each value head, which is the factor of the softplus in the log of the decay.
     pub fn rates(&self) -> Result<Vec<f32>> {
-        Ok(self.log_rate.values()?.into_iter().map(|log_rate| -log_rate.exp()).collect())
+        Ok(self.a_log.values()?.into_iter().map(|a_log| -a_log.exp()).collect())
     }
 }

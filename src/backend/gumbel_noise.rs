@@ -22,7 +22,7 @@ pub struct Noise(u64);
 
 impl Noise {
     /// A strict upper bound on [`Noise::gumbel`].
-    pub const LIMIT: f64 = (UNIFORM_BITS + 2) as f64 * std::f64::consts::LN_2;
+    pub const MAX: f64 = (UNIFORM_BITS + 2) as f64 * std::f64::consts::LN_2;
 
     /// `position` includes the prompt's tokens. A negative seed is taken in two's complement.
     pub fn new(seed: i128, choice: usize, position: usize) -> Self {
@@ -44,7 +44,7 @@ impl Noise {
 
     /// An upper bound on the [`Noise::gumbel`] of all `ids`, computed without a logarithm. The Gumbel noise is below
     /// `-ln(1 - uniform)`, and the number of leading ones in the uniform's bits bounds that.
-    pub fn ceiling(self, ids: impl IntoIterator<Item = u32>) -> f64 {
+    pub fn upper_bound(self, ids: impl IntoIterator<Item = u32>) -> f64 {
         let max_hash = ids.into_iter().map(|id| hash_combine(self.key(), id.into())).fold(0, u64::max);
         f64::from(max_hash.leading_ones() + 1) * std::f64::consts::LN_2
     }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{AttentionShape, Capacity, DeltaShape, HeadNorms, LogitsRow, Plan, Query, Rotary};
-use super::{Stored, StoredDelta, StoredLinear};
+use super::{StoredDelta, StoredLinear, StoredTensor};
 
 /// A device and its kernels. A back end chooses the memory layout of weights, activations and the KV cache.
 ///
@@ -24,10 +24,10 @@ pub trait Backend: Send + 'static {
     /// The recurrent states of all gated delta layers, and which of them the current step reads and writes.
     type States: Send;
     /// The maximum number of rows of logits in one call of [`Backend::head`].
-    const LOGIT_ROWS: usize = 64;
+    const MAX_LOGIT_ROWS: usize = 64;
 
     /// Whether [`Backend::head`] uses the [`super::LogitsHints`] of its queries.
-    const PREPARES_ROWS: bool = false;
+    const USES_LOGITS_HINTS: bool = false;
 
     /// Whether every matrix stays in its encoding. If not, only uniform q8_0 matrices do (see
     /// [`super::q8::is_uniform`]), and all others are converted to the back end's dtype.
@@ -45,12 +45,12 @@ pub trait Backend: Send + 'static {
         self.load_linear(&[gate.clone(), up.clone()])
     }
     /// Loads the LM head of [`Backend::head`].
-    fn load_head(&self, weight: &Stored) -> Result<Self::Matrix>;
+    fn load_head(&self, weight: &StoredTensor) -> Result<Self::Matrix>;
     /// Loads an embedding table that is used only by [`Backend::embed`].
-    fn load_embedding(&self, weight: &Stored) -> Result<Self::Matrix> {
+    fn load_embedding(&self, weight: &StoredTensor) -> Result<Self::Matrix> {
         self.load_linear(&[weight.into()])
     }
-    fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Self::Norm>;
+    fn load_norm(&self, weight: &StoredTensor, epsilon: f32) -> Result<Self::Norm>;
     fn load_delta(&self, shape: &DeltaShape, weights: &StoredDelta) -> Result<Self::Delta>;
     /// Is called once, after all weights have been loaded.
     fn finish_loading(&mut self) -> Result<()> {

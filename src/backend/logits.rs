@@ -4,7 +4,7 @@ use super::device_logits::{Contenders, DeviceLogits, Download};
 use super::{Candidate, Isa, Noise, reduce};
 
 /// The maximum number of ids whose logits [`LogitsHints`] can request.
-pub const MAX_NAMED: usize = 512;
+pub const MAX_REQUESTED_IDS: usize = 512;
 
 /// What the sampler will ask of a row, besides its shortlist and summary. A GPU computes these in advance, so that the
 /// row need not be downloaded.
@@ -12,14 +12,14 @@ pub const MAX_NAMED: usize = 512;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct LogitsHints {
     /// The number of ids that can be sampled. The mass and the contenders cover only the ids below it.
-    pub known: usize,
+    pub vocab_size: usize,
     pub temperature: f64,
-    /// Whether to compute [`LogitsRow::prepared_mass`].
-    pub mass: bool,
+    /// Whether to compute [`LogitsRow::device_mass`].
+    pub needs_mass: bool,
     /// The noise with which to compute [`LogitsRow::contenders`].
     pub noise: Option<Noise>,
     /// The ids that will be passed to [`LogitsRow::logit`].
-    pub named: Vec<u32>,
+    pub requested_ids: Vec<u32>,
 }
 
 /// A request for the logits of one row. A row can have several: each choice of a prompt queries the prompt's last row.
@@ -27,12 +27,12 @@ pub struct LogitsHints {
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct Query {
     pub row: usize,
-    pub needs: LogitsHints,
+    pub hints: LogitsHints,
 }
 
 impl Query {
     pub fn plain(row: usize) -> Self {
-        Self { row, needs: LogitsHints::default() }
+        Self { row, hints: LogitsHints::default() }
     }
 }
 
@@ -40,7 +40,7 @@ impl Query {
 pub struct Shortlist {
     pub candidates: Vec<Candidate>,
     /// Whether `candidates` has every token with a finite logit.
-    pub is_whole: bool,
+    pub is_complete: bool,
 }
 
 /// Statistics of a row's softmax at temperature 1.
@@ -104,7 +104,7 @@ impl<'a> LogitsRow<'a> {
 
     /// Copies the row, and downloads it first if it is on a GPU.
     pub fn to_owned_row(self) -> OwnedLogitsRow {
-        let (logits, device_logits) = (self.whole(), self.device_logits().cloned());
+        let (logits, device_logits) = (self.logits(), self.device_logits().cloned());
         let logits = if device_logits.is_some() { Vec::new() } else { logits.to_vec() };
         OwnedLogitsRow { logits, device_logits, isa: self.isa }
     }
@@ -117,7 +117,7 @@ impl<'a> LogitsRow<'a> {
     }
 
     /// Returns all logits, and downloads them first if they are on a GPU. [`LogitsRow::fault`] reports a failure.
-    pub fn whole(&self) -> &'a [f32] {
+    pub fn logits(&self) -> &'a [f32] {
         match self.source {
             Source::Host(logits) => logits,
             Source::Device(device, source) => device.fetch(source),
@@ -125,12 +125,12 @@ impl<'a> LogitsRow<'a> {
     }
 
     /// The error of a failed download. If there is one, everything that was computed from the row must be discarded.
-    pub fn fault(&self) -> Option<&'a str> {
+    pub fn download_error(&self) -> Option<&'a str> {
         self.device_logits()?.downloaded.get()?.1.as_deref()
     }
 
     pub fn logit(&self, id: u32) -> f32 {
-        self.device_logits().and_then(|device| device.known_logit(id)).unwrap_or_else(|| self.whole()[id as usize])
+        self.device_logits().and_then(|device| device.known_logit(id)).unwrap_or_else(|| self.logits()[id as usize])
     }
 
     /// Returns the top tokens: at least `min_count` if that many are finite, and `preferred_count` if they have to be
@@ -139,19 +139,19 @@ impl<'a> LogitsRow<'a> {
         match self.device_logits() {
             Some(device) if device.is_invalid => None,
             Some(device) if device.is_complete || device.shortlist.len() >= min_count.max(1) => {
-                Some(Shortlist { candidates: device.shortlist.clone(), is_whole: device.is_complete })
+                Some(Shortlist { candidates: device.shortlist.clone(), is_complete: device.is_complete })
             }
             _ => {
                 let count = min_count.max(preferred_count).max(1);
-                let candidates = reduce::shortlist(self.isa, self.whole(), count)?;
-                Some(Shortlist { is_whole: candidates.len() < count, candidates })
+                let candidates = reduce::shortlist(self.isa, self.logits(), count)?;
+                Some(Shortlist { is_complete: candidates.len() < count, candidates })
             }
         }
     }
 
     /// `max_logit` must be the row's largest logit.
     pub fn summary(&self, max_logit: f32) -> Summary {
-        let on_host = || reduce::exp_sums(self.isa, self.whole(), max_logit, 1.0, f32::MIN);
+        let on_host = || reduce::exp_sums(self.isa, self.logits(), max_logit, 1.0, f32::MIN);
         let (mass, weighted_gap) = self.device_logits().map_or_else(on_host, |device| device.exp_sums);
         Summary { log_sum_exp: f64::from(max_logit) + mass.ln(), entropy: mass.ln() - weighted_gap / mass }
     }
@@ -159,11 +159,11 @@ impl<'a> LogitsRow<'a> {
     /// The softmax denominator: the sum of `exp((logit - max_logit) / temperature)` over all logits of at least
     /// `min_logit`.
     pub fn mass(&self, max_logit: f32, temperature: f32, min_logit: f32) -> f64 {
-        reduce::exp_sums(self.isa, self.whole(), max_logit, temperature.recip(), min_logit).0
+        reduce::exp_sums(self.isa, self.logits(), max_logit, temperature.recip(), min_logit).0
     }
 
     /// [`LogitsRow::mass`] over all ids that can be sampled, if the GPU has computed it at this temperature.
-    pub fn prepared_mass(&self, max_logit: f32, temperature: f64) -> Option<f64> {
+    pub fn device_mass(&self, max_logit: f32, temperature: f64) -> Option<f64> {
         let device = self.device_logits().filter(|device| device.temperature == temperature)?;
         // The GPU subtracted the maximum of the whole row, which may belong to an id that cannot be sampled. If that is
         // far above `max_logit`, the terms of the GPU's sum have underflowed.

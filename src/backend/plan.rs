@@ -67,26 +67,26 @@ pub struct Plan {
     pub tokens: Vec<u32>,
     pub spans: Vec<Span>,
     /// The rows for which logits are computed, in ascending order.
-    pub wanted: Vec<u32>,
+    pub logits_rows: Vec<u32>,
     /// The page copies to perform, in this order, before anything is computed.
     pub copies: Vec<PageCopy>,
 }
 
 impl Plan {
-    /// Appends a span of `tokens` that starts at `position`, and requests the logits of its last `wanted` tokens.
-    pub fn push_span(&mut self, tokens: &[u32], position: usize, pages: &[PageId], wanted: usize) -> &mut Span {
+    /// Appends a span of `tokens` that starts at `position`, and requests the logits of its last `num_logits` tokens.
+    pub fn push_span(&mut self, tokens: &[u32], position: usize, pages: &[PageId], num_logits: usize) -> &mut Span {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
-        self.wanted.extend((rows.end - wanted) as u32..rows.end as u32);
+        self.logits_rows.extend((rows.end - num_logits) as u32..rows.end as u32);
         let pages = pages[..(position + tokens.len()).div_ceil(PAGE_TOKENS)].to_vec();
         self.spans.push_mut(Span { rows, position, pages, recurrence: Recurrence::default() })
     }
 
     /// A plan for a single sequence that uses pages 0, 1, 2 and so on, and state slot 0.
-    pub fn alone(tokens: &[u32], position: usize, wanted: usize) -> Self {
+    pub fn single_sequence(tokens: &[u32], position: usize, num_logits: usize) -> Self {
         let pages: Vec<PageId> = (0..(position + tokens.len()).div_ceil(PAGE_TOKENS) as PageId).collect();
         let mut plan = Self::default();
-        plan.push_span(tokens, position, &pages, wanted).recurrence =
+        plan.push_span(tokens, position, &pages, num_logits).recurrence =
             Recurrence { from: (position > 0).then_some(0), saves: vec![(tokens.len(), 0)] };
         plan
     }

@@ -24,10 +24,10 @@ enum Source {
 
 /// A view of some rows of a checkpoint's tensor. Creating or slicing a view reads no data.
 #[derive(Clone)]
-pub struct Stored {
+pub struct StoredTensor {
     pub name: String,
     pub shape: Vec<usize>,
-    /// The encoding in which a back end should hold the weights. It is the file's, unless [`Stored::convert`] changed
+    /// The encoding in which a back end should hold the weights. It is the file's, unless [`StoredTensor::convert`] changed
     /// it.
     encoding: Encoding,
     source: Source,
@@ -39,7 +39,7 @@ pub struct Stored {
     input_order: Option<Arc<[u32]>>,
 }
 
-impl Stored {
+impl StoredTensor {
     fn new(name: String, source: Source, encoding: Encoding, shape: &[usize]) -> Self {
         Self { name, shape: shape.into(), encoding, source, first_row: 0, row_order: None, input_order: None }
     }
@@ -102,7 +102,7 @@ impl Stored {
         Self { input_order: (!order.is_sorted()).then(|| order.into()), ..self }
     }
 
-    /// The permutation of the columns that [`Stored::read_quantized`] returns, or `None` if they are in order. Codes
+    /// The permutation of the columns that [`StoredTensor::read_quantized`] returns, or `None` if they are in order. Codes
     /// cannot be moved out of their blocks, so the back end must permute the activations instead.
     pub fn input_order(&self) -> Option<&Arc<[u32]>> {
         self.input_order.as_ref().filter(|_| self.native_decoder().is_some())
@@ -179,7 +179,7 @@ impl Stored {
         restored
     }
 
-    /// The file's exact weights as f32, regardless of [`Stored::convert`].
+    /// The file's exact weights as f32, regardless of [`StoredTensor::convert`].
     pub fn values(&self) -> Result<Vec<f32>> {
         Ok(match &self.source {
             Source::Float(region, DType::BF16) => {
@@ -191,7 +191,7 @@ impl Stored {
         })
     }
 
-    /// The weights as f32, after any quantisation that [`Stored::convert`] asked for. A back end that does not support
+    /// The weights as f32, after any quantisation that [`StoredTensor::convert`] asked for. A back end that does not support
     /// the encoding loads these instead.
     fn encoded_values(&self) -> Result<Vec<f32>> {
         if self.encoding.is_quantized() && self.native_decoder().is_none() {
@@ -241,12 +241,12 @@ impl Stored {
 /// A linear layer in the checkpoint: a weight of shape `[outputs, inputs]`, and an optional bias.
 #[derive(Clone)]
 pub struct StoredLinear {
-    pub weight: Stored,
-    pub bias: Option<Stored>,
+    pub weight: StoredTensor,
+    pub bias: Option<StoredTensor>,
 }
 
-impl From<&Stored> for StoredLinear {
-    fn from(weight: &Stored) -> Self {
+impl From<&StoredTensor> for StoredLinear {
+    fn from(weight: &StoredTensor) -> Self {
         Self { weight: weight.clone(), bias: None }
     }
 }

@@ -16,7 +16,7 @@ pub use scope::{current_account, extend, reserve, reserve_ahead};
 const SMALL_REQUEST_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum BudgetError {
     #[error("the request needs more than this server's limit of {0} MiB for a request (limits.request_memory_mib)")]
     TooLarge(usize),
     #[error("open requests fill this server's limit of {0} MiB for all (limits.total_memory_mib); try again later")]
@@ -35,7 +35,7 @@ impl Budget {
     pub fn new(request_mib: usize, total_mib: usize) -> Arc<Self> {
         let mut budget = Self { per_request: request_mib << 20, total: total_mib << 20, held: AtomicUsize::new(0) };
         // A request that even an idle server could not fit must fail as too large, and not be told to retry.
-        budget.per_request = budget.per_request.min(budget.ceiling(true, true));
+        budget.per_request = budget.per_request.min(budget.upper_bound(true, true));
         Arc::new(budget)
     }
 
@@ -50,7 +50,7 @@ impl Budget {
 
     /// The total usage up to which a request may reserve memory. As the budget fills, large requests are refused before
     /// small ones, and new requests before running ones.
-    fn ceiling(&self, is_large: bool, is_new: bool) -> usize {
+    fn upper_bound(&self, is_large: bool, is_new: bool) -> usize {
         self.total / 16 * (16 - 2 * usize::from(is_large) - usize::from(is_new))
     }
 }
@@ -78,21 +78,21 @@ impl Account {
         Reservation { account: Arc::clone(self), bytes: 0 }
     }
 
-    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Reservation, Refusal> {
+    pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Reservation, BudgetError> {
         self.charge(bytes).map(|()| Reservation { account: Arc::clone(self), bytes })
     }
 
     /// Reserves `bytes` until the account itself is dropped.
-    pub fn charge(&self, bytes: usize) -> Result<(), Refusal> {
+    pub fn charge(&self, bytes: usize) -> Result<(), BudgetError> {
         let Budget { per_request, total, ref held } = *self.budget;
         let add = |counter: &AtomicUsize, max: usize| {
             counter.fetch_update(Relaxed, Relaxed, |held| held.checked_add(bytes).filter(|&sum| sum <= max))
         };
-        let own = add(&self.held, per_request).map_err(|_| Refusal::TooLarge(per_request >> 20))? + bytes;
-        let ceiling = self.budget.ceiling(own > SMALL_REQUEST_BYTES, !self.is_running.load(Relaxed));
+        let own = add(&self.held, per_request).map_err(|_| BudgetError::TooLarge(per_request >> 20))? + bytes;
+        let ceiling = self.budget.upper_bound(own > SMALL_REQUEST_BYTES, !self.is_running.load(Relaxed));
         if add(held, ceiling).is_err() {
             self.held.fetch_sub(bytes, Relaxed);
-            return Err(Refusal::Full(total >> 20));
+            return Err(BudgetError::Full(total >> 20));
         }
         Ok(())
     }
@@ -113,8 +113,8 @@ impl Account {
         self.is_closed.store(true, Relaxed);
     }
 
-    pub fn check_open(&self) -> Result<(), Refusal> {
-        if self.is_closed.load(Relaxed) { Err(Refusal::ClientLeft) } else { Ok(()) }
+    pub fn check_open(&self) -> Result<(), BudgetError> {
+        if self.is_closed.load(Relaxed) { Err(BudgetError::ClientLeft) } else { Ok(()) }
     }
 }
 
@@ -131,7 +131,7 @@ pub struct Reservation {
 
 impl Reservation {
     /// Grows the reservation to `bytes`. Does nothing if it is already at least that large.
-    pub fn grow_to(&mut self, bytes: usize) -> Result<(), Refusal> {
+    pub fn grow_to(&mut self, bytes: usize) -> Result<(), BudgetError> {
         if bytes > self.bytes {
             self.account.charge(bytes - self.bytes)?;
             self.bytes = bytes;
@@ -139,7 +139,7 @@ impl Reservation {
         Ok(())
     }
 
-    pub fn resize(&mut self, bytes: usize) -> Result<(), Refusal> {
+    pub fn resize(&mut self, bytes: usize) -> Result<(), BudgetError> {
         self.grow_to(bytes)?;
         self.account.release(std::mem::replace(&mut self.bytes, bytes) - bytes);
         Ok(())
@@ -164,14 +164,14 @@ mod tests {
     fn large_new_requests_are_refused_first() {
         let budget = Budget::new(100, 160);
         let [first, second, small] = [(); 3].map(|()| budget.open_account());
-        assert_eq!(first.charge(100 * MIB + 1), Err(Refusal::TooLarge(100)));
+        assert_eq!(first.charge(100 * MIB + 1), Err(BudgetError::TooLarge(100)));
         // The ceiling is 13/16 of 160 = 130 MiB for a large new request, and 14/16 = 140 MiB for a large running one.
         assert_eq!([first.charge(100 * MIB), second.charge(30 * MIB)], [Ok(()); 2]);
-        assert_eq!(second.charge(1), Err(Refusal::Full(160)));
+        assert_eq!(second.charge(1), Err(BudgetError::Full(160)));
         second.mark_running();
-        assert_eq!([second.charge(10 * MIB), second.charge(1)], [Ok(()), Err(Refusal::Full(160))]);
-        assert_eq!([small.charge(MIB), small.charge(1)], [Ok(()), Err(Refusal::Full(160))]);
-        assert_eq!(Budget::new(100, 16).open_account().charge(14 * MIB), Err(Refusal::TooLarge(13)));
+        assert_eq!([second.charge(10 * MIB), second.charge(1)], [Ok(()), Err(BudgetError::Full(160))]);
+        assert_eq!([small.charge(MIB), small.charge(1)], [Ok(()), Err(BudgetError::Full(160))]);
+        assert_eq!(Budget::new(100, 16).open_account().charge(14 * MIB), Err(BudgetError::TooLarge(13)));
     }
 
     #[test]
@@ -184,9 +184,9 @@ mod tests {
             std::hint::black_box(vec![1u8; 3 * MIB])
         });
         assert!(kept.is_ok() && (3 * MIB..3 * MIB + 999).contains(&budget.held()));
-        assert_eq!(account.track(|| reserve_ahead(6 * MIB).is_ok()), Err(Refusal::TooLarge(8)));
+        assert_eq!(account.track(|| reserve_ahead(6 * MIB).is_ok()), Err(BudgetError::TooLarge(8)));
         account.close();
-        assert_eq!(account.track(|| reserve_ahead(1).is_ok()), Err(Refusal::ClientLeft));
+        assert_eq!(account.track(|| reserve_ahead(1).is_ok()), Err(BudgetError::ClientLeft));
         drop(account);
         assert_eq!(budget.held(), 0);
     }

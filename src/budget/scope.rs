@@ -6,14 +6,14 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::{Account, Refusal, Reservation};
+use super::{Account, BudgetError, Reservation};
 use crate::backend::allocator::net_bytes;
 
 struct Scope {
     /// The thread's net allocated bytes when the scope began.
     start: isize,
     reservation: Reservation,
-    refusal: Option<Refusal>,
+    refusal: Option<BudgetError>,
 }
 
 impl Scope {
@@ -39,7 +39,7 @@ impl Account {
     /// Runs `work` with this thread's allocations charged to the account. The memory that is still allocated afterwards
     /// stays charged. If a reservation inside `work` was refused, that refusal is returned whatever `work` returned, so
     /// code in between may wrap it in its own error type.
-    pub fn track<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> Result<T, Refusal> {
+    pub fn track<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> Result<T, BudgetError> {
         self.check_open()?;
         let _guard = ScopeGuard;
         SCOPE.set(Some(Scope { start: net_bytes(), reservation: self.empty_reservation(), refusal: None }));
@@ -54,7 +54,7 @@ impl Account {
 
 /// Reserves `bytes` on top of what this thread has allocated in the current [`Account::track`] call, until that call
 /// ends. It fails if the budget is exceeded or the client has disconnected. Outside of `track` it does nothing.
-pub fn reserve_ahead(bytes: usize) -> Result<(), Refusal> {
+pub fn reserve_ahead(bytes: usize) -> Result<(), BudgetError> {
     SCOPE.with_borrow_mut(|scope| {
         let Some(scope) = scope else { return Ok(()) };
         let needed = scope.held().saturating_add(bytes);
@@ -64,7 +64,7 @@ pub fn reserve_ahead(bytes: usize) -> Result<(), Refusal> {
 }
 
 /// Like `Vec::reserve`, but within the budget. The capacity grows by a quarter, so that little of it is unused.
-pub fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<(), Refusal> {
+pub fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<(), BudgetError> {
     if list.len() + more > list.capacity() {
         let capacity = (list.len() + more).max(list.capacity() / 4 * 5 + 64);
         // While reallocating, the old and the new block may both exist, so the whole new capacity is reserved.
@@ -75,7 +75,7 @@ pub fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<(), Refusal> {
 }
 
 /// Like `Vec::extend_from_slice`, but within the budget.
-pub fn extend<T: Copy>(list: &mut Vec<T>, items: &[T]) -> Result<(), Refusal> {
+pub fn extend<T: Copy>(list: &mut Vec<T>, items: &[T]) -> Result<(), BudgetError> {
     reserve(list, items.len()).map(|()| list.extend_from_slice(items))
 }
 

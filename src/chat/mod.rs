@@ -104,7 +104,7 @@ impl Chat {
     }
 
     /// The reason why the model has no usable chat template, if it has none.
-    pub fn problem(&self) -> Option<&str> {
+    pub fn template_error(&self) -> Option<&str> {
         self.template.as_ref().err().map(String::as_str)
     }
 

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use crate::budget::reserve_ahead;
-use crate::text::{Tokenizer, partial_suffix};
+use crate::text::{Tokenizer, partial_match_len};
 
 /// A Unicode noncharacter. Where a client's text contains it, it is escaped by doubling.
 pub const MARK: char = '\u{fdd0}';
@@ -59,7 +59,7 @@ impl SpecialTokenGuard {
         let trimmed = text.trim_end();
         for token in self.tokenizer.added_tokens().iter().filter(|token| all_added || token.special) {
             // If the text ends with a prefix of the token, what the template writes next could complete that token.
-            let unfinished = Some(partial_suffix(trimmed, &token.content)).filter(|&length| length > 0);
+            let unfinished = Some(partial_match_len(trimmed, &token.content)).filter(|&length| length > 0);
             let starts = text.match_indices(&token.content).map(|(start, _)| start);
             let starts = starts.chain(unfinished.map(|length| trimmed.len() - length));
             offsets.extend(starts.map(|start| text.ceil_char_boundary(start + 1)));
@@ -93,6 +93,6 @@ impl SpecialTokenGuard {
                 text.push(character);
             }
         }
-        self.tokenizer.encoder().encode_as_text_at(&text, &offsets, add_special_tokens)
+        self.tokenizer.encoder().encode_with_literals(&text, &offsets, add_special_tokens)
     }
 }

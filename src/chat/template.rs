@@ -25,7 +25,7 @@ impl Template {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.set_fuel(Some(steps.most as u64));
+        environment.set_fuel(Some(steps.max as u64));
         environment.add_filter("tojson", tojson);
         environment.add_filter("string", string);
         environment.add_function("raise_exception", |message: String| {

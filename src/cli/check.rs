@@ -51,8 +51,8 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let mut prompts = Vec::new();
     for text in PROMPTS {
         let mut ids = checkpoint.tokenizer.encode(text, true)?;
-        ids.retain(|&id| (id as usize) < checkpoint.config.vocabulary);
-        ids.truncate(checkpoint.config.longest_context);
+        ids.retain(|&id| (id as usize) < checkpoint.config.vocab_size);
+        ids.truncate(checkpoint.config.max_context_len);
         prompts.push(ids);
     }
     let max_length = prompts.iter().map(Vec::len).max().unwrap_or(0);
@@ -61,7 +61,7 @@ pub fn run(options: CheckOptions) -> Result<()> {
     // Each model is dropped before the next one loads, to save memory.
     let run_model = |hardware: &Hardware, backend, dtype, quantization| -> Result<_> {
         let options = LoadOptions { backend, dtype, quantization };
-        let (mut model, placement) = hardware.load(&checkpoint.config, checkpoint.parts(false)?, options)?;
+        let (mut model, placement) = hardware.load(&checkpoint.config, checkpoint.weight_map(false)?, options)?;
         model.allocate_cache(capacity)?;
         Ok((compute_logprobs(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))
     };
@@ -93,8 +93,8 @@ pub fn run(options: CheckOptions) -> Result<()> {
 }
 
 fn forward(model: &mut dyn ModelRunner, tokens: &[u32], position: usize) -> Result<Vec<f32>> {
-    model.submit(&Plan::alone(tokens, position, 1))?;
-    Ok(model.compute_logits(vec![Query::plain(0)])?[0].whole().to_vec())
+    model.submit(&Plan::single_sequence(tokens, position, 1))?;
+    Ok(model.compute_logits(vec![Query::plain(0)])?[0].logits().to_vec())
 }
 
 /// Prefills the start of each prompt, decodes the rest, and returns the log-softmax of the logits after each call.

@@ -27,8 +27,8 @@ pub struct Launch<'a> {
 }
 
 /// The number of parameters that a step reads.
-fn step_weights(parts: &WeightMap) -> f64 {
-    (parts.layer_params() + parts.head_params()) as f64
+fn step_weights(weights: &WeightMap) -> f64 {
+    (weights.layer_params() + weights.head_params()) as f64
 }
 
 impl Launch<'_> {
@@ -39,9 +39,9 @@ impl Launch<'_> {
         tracker: Arc<RequestTracker>,
     ) -> Result<Launched> {
         let Self { options, hardware, checkpoint, model_root } = self;
-        let parts = checkpoint.parts(speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp))?;
-        let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &parts)).transpose()?;
-        let (model, placement) = hardware.load(&checkpoint.config, parts, options.load_options())?;
+        let weights = checkpoint.weight_map(speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp))?;
+        let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &weights)).transpose()?;
+        let (model, placement) = hardware.load(&checkpoint.config, weights, options.load_options())?;
         let mut speculator =
             drafter.zip(speculation).map(|(drafter, config)| Speculator::new(drafter, config, hardware.profile()));
 
@@ -63,7 +63,7 @@ impl Launch<'_> {
     fn plan_memory(&self, models: &[&dyn ModelRunner]) -> Result<Capacity> {
         let Self { options, hardware, checkpoint, .. } = self;
         let reservations = hardware.memory.is_shared_with_host().then(Reservations::lock);
-        let free_bytes = hardware.memory.left()?;
+        let free_bytes = hardware.memory.available()?;
         let wishes = CapacityOptions {
             max_model_len: count(options.max_model_len),
             max_num_seqs: count(options.max_num_seqs),
@@ -72,9 +72,9 @@ impl Launch<'_> {
             state_cache_mib: count(options.state_cache_mib),
             reserved_bytes: reservations.as_ref().map_or(0, |others| free_bytes.saturating_sub(others.unreserved())),
             // The extra half covers the overhead of the allocator and the connections' buffers.
-            request_bytes: if hardware.is_cpu() { (options.limits()?.total_memory_mib.most << 20) / 2 * 3 } else { 0 },
+            request_bytes: if hardware.is_cpu() { (options.limits()?.total_memory_mib.max << 20) / 2 * 3 } else { 0 },
         };
-        let capacity = wishes.fit(models, checkpoint.config.longest_context, free_bytes, hardware.profile())?;
+        let capacity = wishes.fit(models, checkpoint.config.max_context_len, free_bytes, hardware.profile())?;
         // A GPU's cache is allocated at once, so other servers see that memory as used without a reservation.
         if let Some(reservations) = reservations.filter(|_| hardware.is_cpu()) {
             let bytes =
@@ -102,17 +102,17 @@ impl Launch<'_> {
         let (draft, Checkpoint { tokenizer, config, .. }) = (Checkpoint::open(name)?, self.checkpoint);
         ensure!(
             draft.tokenizer.has_same_tokens(tokenizer)
-                && draft.config.vocabulary >= config.vocabulary.min(tokenizer.size()),
+                && draft.config.vocab_size >= config.vocab_size.min(tokenizer.vocab_size()),
             "it has another tokenizer than the served model; take one of the same family, or the method ngram"
         );
-        let parts = draft.parts(false)?;
-        let cost = step_weights(&parts) / step_weights(target);
+        let weights = draft.weight_map(false)?;
+        let cost = step_weights(&weights) / step_weights(target);
         let mut choice = self.options.load_options();
-        if parts.is_quantized() {
+        if weights.is_quantized() {
             choice.quantization = Quantization::None;
         }
-        let (model, _) = self.hardware.load(&draft.config, parts, choice)?;
-        Ok(DraftModel::new(model, draft.config.vocabulary, cost))
+        let (model, _) = self.hardware.load(&draft.config, weights, choice)?;
+        Ok(DraftModel::new(model, draft.config.vocab_size, cost))
     }
 }
 

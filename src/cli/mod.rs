@@ -33,7 +33,7 @@ enum Command {
     /// Print a shell's completions for this command
     Completions { shell: clap_complete::Shell },
     /// The server runs this to find out what compiling a grammar takes
-    #[command(name = grammar::TRIAL_COMMAND, hide = true)]
+    #[command(name = grammar::SANDBOX_COMMAND, hide = true)]
     TryGrammar,
 }
 
@@ -56,7 +56,7 @@ pub fn main() -> ExitCode {
             bench::run(options)
         }
         Command::Completions { shell } => print_completions(shell),
-        Command::TryGrammar => grammar::run_trial(),
+        Command::TryGrammar => grammar::run_sandbox(),
     };
     guard.iter().for_each(stderr::FlushGuard::prepare_exit);
     let Err(error) = result else { return ExitCode::SUCCESS };

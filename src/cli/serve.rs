@@ -87,7 +87,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let chat = open_chat(&mut checkpoint, options, limits)?;
     let (sampling_context, defaults) = open_sampling(&checkpoint, options, limits)?;
     let reranker =
-        options.rerank.clone().map(|keys| Reranker::read(keys, &checkpoint.tokenizer, sampling_context.vocabulary));
+        options.rerank.clone().map(|keys| Reranker::read(keys, &checkpoint.tokenizer, sampling_context.vocab_size));
     let reranker = reranker.transpose().map_err(config_error("rerank"))?;
     let uses_mtp = speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp);
     let weight_source = options.weights_root.as_deref().map(|root| WeightSource::new(root, &checkpoint, uses_mtp));
@@ -101,7 +101,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         "sampling defaults: {defaults}{}",
         if sampling_context.force_greedy { ", all forced greedy" } else { "" }
     );
-    if let Some(problem) = chat.problem() {
+    if let Some(problem) = chat.template_error() {
         tracing::warn!("chat needs --chat-template, because {problem}");
     }
     access.log();
@@ -112,7 +112,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     }
     let server = Server {
         grammars: grammar::Compiler::new(Arc::clone(&sampling_context))?,
-        budget: Budget::new(limits.request_memory_mib.most, limits.total_memory_mib.most),
+        budget: Budget::new(limits.request_memory_mib.max, limits.total_memory_mib.max),
         tokenizer_config: checkpoint.tokenizer_config,
         model_name: model_name.into(),
         model_root: model_root.into(),
@@ -139,13 +139,13 @@ fn open_sampling(
     options: &ServeOptions,
     limits: Limits,
 ) -> Result<(Arc<SamplingContext>, SamplingDefaults)> {
-    let Checkpoint { tokenizer, config, end_tokens, sampling_defaults, .. } = checkpoint;
+    let Checkpoint { tokenizer, config, eos_token_ids, sampling_defaults, .. } = checkpoint;
     let sampling_context = Arc::new(SamplingContext {
         adaptive: AdaptiveConfig::read(options.adaptive.clone()).map_err(config_error("adaptive"))?,
         force_greedy: options.force_greedy.unwrap_or(false),
         mask_limits: MaskLimits::new(count(options.max_mask_ids), count(options.max_total_mask_ids)),
         limits,
-        ..SamplingContext::new(Arc::clone(tokenizer), config.vocabulary, end_tokens.clone())
+        ..SamplingContext::new(Arc::clone(tokenizer), config.vocab_size, eos_token_ids.clone())
     });
     let model_defaults = match options.generation_config.unwrap_or_default() {
         GenerationConfig::Auto => sampling_defaults.clone(),
@@ -169,7 +169,7 @@ fn open_chat(checkpoint: &mut Checkpoint, options: &ServeOptions, limits: Limits
         checkpoint.tokenizer_config.set_chat_template(source);
     }
     let chat = Chat::new(Arc::clone(&checkpoint.tokenizer), &checkpoint.tokenizer_config, config);
-    if let (Some(problem), Some(path)) = (chat.problem(), template_file) {
+    if let (Some(problem), Some(path)) = (chat.template_error(), template_file) {
         bail!("{}: {problem}; mend it, or leave out --chat-template", path.display());
     }
     Ok(chat)

@@ -31,7 +31,7 @@ impl Choice {
         let choice = |index| Self {
             request: request.clone(),
             index,
-            sampler: sampler.sibling(index),
+            sampler: sampler.fork(index),
             output_memory: request.account.empty_reservation(),
             max_tokens: *max_tokens,
             detokenizer: Detokenizer::default(),
@@ -46,10 +46,10 @@ impl Choice {
         self.max_tokens - self.sampler.output().len()
     }
 
-    pub fn needs(&self, ahead: usize) -> LogitsHints {
-        let mut hints = self.sampler.needs(ahead);
+    pub fn hints(&self, ahead: usize) -> LogitsHints {
+        let mut hints = self.sampler.hints(ahead);
         if let (Task::Score { token_ids, .. }, []) = (&self.request.options.task, self.sampler.output()) {
-            hints.named = token_ids.to_vec();
+            hints.requested_ids = token_ids.to_vec();
         }
         hints
     }
@@ -96,14 +96,14 @@ impl Choice {
     }
 
     fn emit(&mut self, sampled: SampledToken, may_stop: bool, output: &mut TokenOutput) {
-        let SampledToken { id, role, scores, trace, mask, completes_grammar } = sampled;
-        let is_stop = may_stop && self.request.params.stops_at(id);
+        let SampledToken { id, role, logprobs, trace, mask, completes_grammar } = sampled;
+        let is_stop = may_stop && self.request.params.is_stop_token(id);
         let stop_string = if is_stop && !self.request.options.text.include_stop {
             None
         } else {
             self.write(id, role, may_stop, output)
         };
-        output.token = Some(OutputToken { id, is_thinking: role.phase() == Phase::Thinking, scores, trace, mask });
+        output.token = Some(OutputToken { id, is_thinking: role.phase() == Phase::Thinking, logprobs, trace, mask });
         output.finish = match stop_string {
             Some(stop) => Some(FinishReason::StopString(stop)),
             None if is_stop && self.request.params.stop_token_ids.contains(&id) => Some(FinishReason::StopToken(id)),
@@ -146,7 +146,7 @@ impl Choice {
     fn append_text(&self, text: &str, output: &mut TokenOutput) {
         match self.held_role {
             Role::ThinkingTag | Role::Gap => {}
-            Role::Thought => output.reasoning += text,
+            Role::Thinking => output.reasoning += text,
             _ => output.text += text,
         }
     }

@@ -28,7 +28,7 @@ pub enum ControlCommand {
     Continue,
     Flush,
     UpdateWeights {
-        parts: Box<WeightMap>,
+        weights: Box<WeightMap>,
         path: Arc<str>,
         version: Arc<str>,
     },
@@ -75,8 +75,8 @@ impl EngineCore {
                 ensure!(running == 0, "{running} sequences still hold pages; pause generation first");
                 self.reset_caches();
             }
-            ControlCommand::UpdateWeights { parts, path, version } => {
-                self.model.replace_weights(*parts)?;
+            ControlCommand::UpdateWeights { weights, path, version } => {
+                self.model.replace_weights(*weights)?;
                 self.reset_caches();
                 self.scheduler.sequences().iter_mut().for_each(Sequence::restart_prompt_logprobs);
                 tracing::info!("serving the weights of {path:?} as version {version:?}");

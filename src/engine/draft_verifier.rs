@@ -9,13 +9,13 @@ use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
 use super::panics::catch_row_error;
 use super::recorder::Recorder;
-use super::speculation::Synthetic;
+use super::speculation::SyntheticAcceptance;
 use crate::backend::LogitsRow;
 
 #[derive(Clone)]
 pub struct DraftVerifier {
     pub recorder: Arc<Recorder>,
-    pub synthetic: Option<Arc<Synthetic>>,
+    pub synthetic: Option<Arc<SyntheticAcceptance>>,
 }
 
 impl DraftVerifier {

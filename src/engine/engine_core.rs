@@ -96,7 +96,7 @@ impl EngineCore {
     /// Runs `count` tokens on page 0 and state 0, so no sequence may hold those.
     fn run_dummy_step(&mut self, count: usize) -> Result<()> {
         self.models().try_for_each(|model| {
-            model.submit(&Plan::alone(&vec![0; count], 0, 1))?;
+            model.submit(&Plan::single_sequence(&vec![0; count], 0, 1))?;
             model.compute_logits(vec![Query::plain(0)]).map(drop)
         })
     }
@@ -134,7 +134,7 @@ impl EngineCore {
         let (decodes, prefills): (Vec<_>, Vec<_>) = batch.iter().partition(|scheduled| scheduled.is_decoding);
         let (streams, time) = (decodes.len(), start.elapsed());
         if time > LONG_STEP {
-            let (tokens, rows) = (plan.tokens.len(), plan.wanted.len());
+            let (tokens, rows) = (plan.tokens.len(), plan.logits_rows.len());
             tracing::debug!(ms = time.as_millis(), streams, tokens, rows, "a long step");
         }
         self.prefill_budget.record_step(streams, prefills.iter().map(|prefill| prefill.positions.len()).sum(), time);

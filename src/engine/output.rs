@@ -32,7 +32,7 @@ impl FinishReason {
 pub struct OutputToken {
     pub id: u32,
     pub is_thinking: bool,
-    pub scores: Option<TokenLogprobs>,
+    pub logprobs: Option<TokenLogprobs>,
     pub trace: Option<Trace>,
     pub mask: Option<SamplingMask>,
 }
@@ -40,10 +40,10 @@ pub struct OutputToken {
 impl OutputToken {
     /// The heap memory of the token's logprobs, trace and mask.
     pub fn heap_bytes(&self) -> usize {
-        let scores = self.scores.iter().map(|scores| list_bytes(&scores.best));
+        let logprobs = self.logprobs.iter().map(|logprobs| list_bytes(&logprobs.top));
         let trace = self.trace.iter().map(|trace| list_bytes(&trace.raw_top) + list_bytes(&trace.final_top));
         let mask = self.mask.iter().map(|mask| list_bytes(&mask.ids) + list_bytes(&mask.support));
-        scores.chain(trace).chain(mask).sum()
+        logprobs.chain(trace).chain(mask).sum()
     }
 }
 
@@ -56,7 +56,7 @@ fn list_bytes<T>(list: &Vec<T>) -> usize {
 pub struct PromptOutput {
     pub cached_tokens: usize,
     /// The logprobs of each token after `prompt_logprobs_start`, if they were requested.
-    pub scores: Vec<TokenLogprobs>,
+    pub logprobs: Vec<TokenLogprobs>,
 }
 
 /// What one choice produced at one position.

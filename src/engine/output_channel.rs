@@ -56,7 +56,7 @@ impl RequestTracker {
         progress: &Arc<RequestProgress>,
     ) -> (Arc<OutputSender>, OutputReceiver) {
         // The extra slot is for an error.
-        let (sender, outputs) = mpsc::channel(self.unsent_tokens.most + 1);
+        let (sender, outputs) = mpsc::channel(self.unsent_tokens.max + 1);
         self.open.fetch_add(1, Relaxed);
         self.queued.fetch_add(request.prompts.len(), Relaxed);
         let mut stats = progress.stats.lock();

@@ -14,7 +14,7 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
 /// Makes a panic, or a failed download of the row, the failure of one request.
 pub fn catch_row_error<T>(row: LogitsRow, work: impl FnOnce() -> Result<T, EngineError>) -> Result<T, EngineError> {
     let outcome = catch_panic(work);
-    match row.fault() {
+    match row.download_error() {
         Some(fault) => Err(EngineError::Internal(fault.into())),
         None => outcome.unwrap_or_else(|error| Err(EngineError::Internal(error.to_string()))),
     }

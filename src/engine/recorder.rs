@@ -91,7 +91,7 @@ impl Recorder {
             traces.push(size_of_val(&trace.raw_top[..]) + size_of_val(&trace.final_top[..]), line);
         }
         if let Some(dumps) = self.dumps.as_ref().filter(|dumps| dumps.is_open()) {
-            let (file_name, logits) = (format!("{request_id}-{choice}.v{DUMP_VERSION}.npy"), row.whole());
+            let (file_name, logits) = (format!("{request_id}-{choice}.v{DUMP_VERSION}.npy"), row.logits());
             dumps.push(file_name.len() + size_of_val(logits), || DumpRow {
                 file_name,
                 position,

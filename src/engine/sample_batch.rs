@@ -55,17 +55,17 @@ enum Outcome {
 }
 
 impl Work {
-    fn needs(&self, ahead: usize) -> LogitsHints {
+    fn hints(&self, ahead: usize) -> LogitsHints {
         match self {
-            Self::PromptLogprobs { token, .. } => LogitsHints { named: vec![*token], ..LogitsHints::default() },
-            Self::Sample(item) => item.choice.needs(ahead),
+            Self::PromptLogprobs { token, .. } => LogitsHints { requested_ids: vec![*token], ..LogitsHints::default() },
+            Self::Sample(item) => item.choice.hints(ahead),
         }
     }
 
     fn run(self, verifier: &DraftVerifier, rows: &[LogitsRow]) -> Outcome {
         match self {
             Self::PromptLogprobs { token, count } => Outcome::PromptLogprobs(catch_row_error(rows[0], || {
-                Ok(TokenLogprobs::of_known_token(rows[0], token, count)?)
+                Ok(TokenLogprobs::of_prompt_token(rows[0], token, count)?)
             })),
             Self::Sample(item)
                 if item.choice.sampler.has_grammar()
@@ -91,7 +91,7 @@ struct CopiedRows {
 
 impl CopiedRows {
     fn new(batch_index: usize, rows: &[LogitsRow], sender: &OutputSender) -> Result<Arc<Self>, SamplingError> {
-        let _reservation = sender.request.account.reserve(rows.len() * size_of_val(rows[0].whole()))?;
+        let _reservation = sender.request.account.reserve(rows.len() * size_of_val(rows[0].logits()))?;
         Ok(Arc::new(Self { batch_index, rows: rows.iter().map(|row| row.to_owned_row()).collect(), _reservation }))
     }
 }
@@ -121,13 +121,13 @@ impl BatchSampler {
         let mut errors = vec![None; batch.len()];
         let (mut copied, mut waited): (Option<Arc<CopiedRows>>, _) = (None, Duration::ZERO);
         // A device prepares each row for the noise of one choice, so choices cannot share a copy of such a row.
-        let uses_hints = model.prepares_rows();
+        let uses_hints = model.uses_logits_hints();
         while jobs.peek().is_some() {
             let (mut chunk, mut queries) = (Vec::new(), Vec::new());
             while let Some(job) = jobs.next_if(|job| queries.len() + job.rows.len() <= model.max_queries()) {
-                let needs = |ahead| if uses_hints { job.work.needs(ahead) } else { LogitsHints::default() };
+                let hints = |ahead| if uses_hints { job.work.hints(ahead) } else { LogitsHints::default() };
                 let start = queries.len();
-                queries.extend(job.rows.clone().zip(0..).map(|(row, ahead)| Query { row, needs: needs(ahead) }));
+                queries.extend(job.rows.clone().zip(0..).map(|(row, ahead)| Query { row, hints: hints(ahead) }));
                 chunk.push((job, start..queries.len()));
             }
             let (rows, mut submitted) = (model.compute_logits(queries)?, Vec::new());
@@ -197,14 +197,14 @@ fn wait_for(submitted: &[Arc<PendingSamples>], timeout: Duration, threads: usize
 /// The jobs for a step's rows of logits, in order. Choices that will be sampled are moved out of their sequences.
 fn take_jobs(sequences: &mut [Sequence<SequenceState>], batch: &[ScheduledSequence], version: &Arc<str>) -> Vec<Job> {
     let (mut jobs, mut row) = (Vec::new(), 0);
-    for (batch_index, ScheduledSequence { index, wanted, .. }) in batch.iter().enumerate() {
+    for (batch_index, ScheduledSequence { index, logits_positions, .. }) in batch.iter().enumerate() {
         let Sequence { tokens, drafts, state, .. } = &mut sequences[*index];
         let count = state.sender.request.options.prompt_logprobs.unwrap_or(0);
-        for (&token, row) in tokens.iter().skip(wanted.start + 1).take(wanted.len()).zip(row..) {
+        for (&token, row) in tokens.iter().skip(logits_positions.start + 1).take(logits_positions.len()).zip(row..) {
             jobs.push(Job { batch_index, rows: row..row + 1, work: Work::PromptLogprobs { token, count } });
         }
-        row += wanted.len();
-        if wanted.end >= tokens.len() {
+        row += logits_positions.len();
+        if logits_positions.end >= tokens.len() {
             let pending = state.pending.insert(PendingSamples::new(&state.sender, version));
             for choice in state.choices.drain(..) {
                 let item = ChoiceToSample { choice, drafts: drafts.clone(), pending: Arc::clone(pending) };

@@ -116,8 +116,8 @@ impl Sequence<SequenceState> {
     /// `outputs` has a list for each choice.
     pub fn send(&mut self, outputs: Vec<Vec<TokenOutput>>, weight_version: &Arc<str>) {
         let cached_tokens = self.num_cached_tokens.unwrap_or(0);
-        let scores = self.state.prompt_logprobs.take_if(|_| !outputs.is_empty());
-        let prompt = scores.map(|scores| Arc::new(PromptOutput { cached_tokens, scores }));
+        let logprobs = self.state.prompt_logprobs.take_if(|_| !outputs.is_empty());
+        let prompt = logprobs.map(|logprobs| Arc::new(PromptOutput { cached_tokens, logprobs }));
         let previous = self.state.last_sent;
         for mut outputs in outputs {
             outputs.iter_mut().for_each(|output| output.weight_version = Arc::clone(weight_version));

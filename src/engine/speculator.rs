@@ -9,7 +9,7 @@ use super::choice::Choice;
 use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
 use super::sequence_state::{SequenceOutput, SequenceState};
-use super::speculation::{DraftBudget, DraftInput, Drafter, SpeculativeConfig, Synthetic};
+use super::speculation::{DraftBudget, DraftInput, Drafter, SpeculativeConfig, SyntheticAcceptance};
 use crate::backend::DeviceProfile;
 use crate::model::ModelRunner;
 
@@ -18,19 +18,19 @@ const MAX_SAMPLING_TIME: Duration = Duration::from_millis(4);
 
 pub struct Speculator {
     pub(super) drafter: Box<dyn Drafter>,
-    most_drafts: usize,
+    max_drafts: usize,
     /// `None` if drafting never backs off.
     budget: Option<DraftBudget>,
-    pub(super) synthetic: Option<Arc<Synthetic>>,
+    pub(super) synthetic: Option<Arc<SyntheticAcceptance>>,
 }
 
 impl Speculator {
     pub fn new(drafter: Box<dyn Drafter>, config: SpeculativeConfig, device: DeviceProfile) -> Self {
-        let SpeculativeConfig { most_drafts, synthetic, backs_off, .. } = config;
+        let SpeculativeConfig { max_drafts, synthetic, back_off, .. } = config;
         Self {
-            budget: backs_off.then(|| DraftBudget::new(drafter.cost(), device)),
+            budget: back_off.then(|| DraftBudget::new(drafter.cost(), device)),
             drafter,
-            most_drafts,
+            max_drafts,
             synthetic: synthetic.map(Arc::new),
         }
     }
@@ -40,7 +40,7 @@ impl Speculator {
     }
 
     pub(super) fn lookahead(&self) -> usize {
-        if self.drafter.shares_pages() { self.most_drafts } else { 0 }
+        if self.drafter.shares_pages() { self.max_drafts } else { 0 }
     }
 
     /// Sets the draft tokens in each of `results`.
@@ -53,12 +53,12 @@ impl Speculator {
     ) -> Result<()> {
         let counts = self.counts(sequences, batch, results);
         let (mut inputs, mut drafted, mut first_row) = (Vec::new(), Vec::new(), 0);
-        for ((scheduled, result), count) in batch.iter().zip(results).zip(counts) {
+        for ((scheduled, result), max_drafts) in batch.iter().zip(results).zip(counts) {
             let sequence @ Sequence { entry, state, pages, .. } = &sequences[scheduled.index];
             let computed = scheduled.positions.start..sequence.computed_end(scheduled.positions.end, result);
             // A sequence has no choice here while its token is sampled in the background.
             if let Some(Choice { sampler, .. }) = state.choices.first() {
-                inputs.push(DraftInput { sequence_id: entry.id, sampler, computed, first_row, pages, count });
+                inputs.push(DraftInput { sequence_id: entry.id, sampler, computed, first_row, pages, max_drafts });
                 drafted.push(result);
             }
             first_row += scheduled.positions.len();
@@ -68,7 +68,7 @@ impl Speculator {
         for ((result, input), drafts) in drafted.into_iter().zip(&inputs).zip(self.drafter.draft(target, &inputs)?) {
             result.drafts = drafts;
             if self.synthetic.is_some() {
-                result.drafts.resize(input.count, input.sampler.output().last().copied().unwrap_or(0));
+                result.drafts.resize(input.max_drafts, input.sampler.output().last().copied().unwrap_or(0));
             }
         }
         Ok(())
@@ -96,7 +96,7 @@ impl Speculator {
             // The step that verifies the drafts samples one more token, so one place is left for it.
             candidates.push((
                 *acceptance,
-                if continues { self.most_drafts.min(choices[0].remaining_tokens() - 1) } else { 0 },
+                if continues { self.max_drafts.min(choices[0].remaining_tokens() - 1) } else { 0 },
             ));
             rows += tokens.len().saturating_sub(scheduled.positions.end).max(choices.len());
         }

@@ -7,24 +7,24 @@ use super::{FieldError, Fields};
 /// One limit, with the key and the unit that its error messages show.
 #[derive(Clone, Copy, Debug)]
 pub struct Limit {
-    pub most: usize,
+    pub max: usize,
     name: &'static str,
     unit: &'static str,
 }
 
 impl Limit {
     pub fn check(self, field: &str, count: usize) -> Result<(), FieldError> {
-        if count > self.most { Err(FieldError::new(field, format!("{count} is past {self}"))) } else { Ok(()) }
+        if count > self.max { Err(FieldError::new(field, format!("{count} is past {self}"))) } else { Ok(()) }
     }
 
     pub fn seconds(self) -> std::time::Duration {
-        std::time::Duration::from_secs(self.most as u64)
+        std::time::Duration::from_secs(self.max as u64)
     }
 }
 
 impl fmt::Display for Limit {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "this server's limit of {} {} (limits.{})", self.most, self.unit, self.name)
+        write!(out, "this server's limit of {} {} (limits.{})", self.max, self.unit, self.name)
     }
 }
 
@@ -38,7 +38,7 @@ macro_rules! limits {
 
         impl Default for Limits {
             fn default() -> Self {
-                Self { $($name: Limit { most: $default, name: stringify!($name), unit: $unit },)* }
+                Self { $($name: Limit { max: $default, name: stringify!($name), unit: $unit },)* }
             }
         }
 
@@ -46,10 +46,10 @@ macro_rules! limits {
             pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
                 let mut limits = Self::default();
                 let has_total = fields.names().any(|name| name == "total_memory_mib");
-                $(limits.$name.most = fields.take_in(stringify!($name), 1..=$bound)?.unwrap_or(limits.$name.most);)*
+                $(limits.$name.max = fields.take_in(stringify!($name), 1..=$bound)?.unwrap_or(limits.$name.max);)*
                 // The default total grows with the limit for one request, so that two of the largest requests fit.
                 if !has_total {
-                    limits.total_memory_mib.most = limits.total_memory_mib.most.max(2 * limits.request_memory_mib.most);
+                    limits.total_memory_mib.max = limits.total_memory_mib.max.max(2 * limits.request_memory_mib.max);
                 }
                 let names = [$(stringify!($name)),*].join(", ");
                 fields.finish().map_err(|error| FieldError::new(error.field, format!("is not one of {names}")))?;

@@ -109,7 +109,7 @@ impl Fields {
     /// Takes a field for an unsupported feature, and fails unless it has one of the `neutral` values, which ask for
     /// what happens anyway.
     pub fn refuse(&mut self, name: &str, neutral: &[Value]) -> Result<(), FieldError> {
-        self.refuse_unless(name, |value| neutral.iter().any(|known| is_same(known, value)))
+        self.refuse_unless(name, |value| neutral.iter().any(|known| json_eq(known, value)))
     }
 
     /// Like [`Self::refuse`], but a predicate decides which values are neutral.
@@ -165,7 +165,7 @@ fn whole_float_to_integer(value: Value) -> Value {
 }
 
 /// Compares two values as JSON does, where 1 equals 1.0. `Value`'s own equality tells them apart.
-pub fn is_same(a: &Value, b: &Value) -> bool {
+pub fn json_eq(a: &Value, b: &Value) -> bool {
     a == b || (a.is_number() && a.as_f64() == b.as_f64())
 }
 

@@ -85,7 +85,7 @@ impl StrictParser<'_> {
     /// Returns the parser for the items of a list or an object, or an error if they would be nested too deeply.
     fn nested<E: Error>(self) -> Result<Self, E> {
         let depth = self.depth + 1;
-        if depth > self.limit.most {
+        if depth > self.limit.max {
             Err(E::custom(format!("it goes past {}", self.limit)))
         } else {
             Ok(Self { depth, ids: None, ..self })

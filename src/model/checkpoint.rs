@@ -16,7 +16,7 @@ pub struct Checkpoint {
     pub tokenizer: Arc<Tokenizer>,
     pub tokenizer_config: TokenizerConfig,
     /// The ids of the EOS tokens, collected from every file that may name one.
-    pub end_tokens: Vec<u32>,
+    pub eos_token_ids: Vec<u32>,
     /// The sampling settings that the model's author chose, under the names of a request's fields. Keys that are
     /// not sampling settings may be among them.
     pub sampling_defaults: Fields,
@@ -24,7 +24,7 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Finds the tensors that the decoder needs and checks their shapes. `with_mtp` includes the MTP head.
-    pub fn parts(&self, with_mtp: bool) -> Result<WeightMap> {
+    pub fn weight_map(&self, with_mtp: bool) -> Result<WeightMap> {
         WeightMap::find(&self.config, &*self.weights, with_mtp)
     }
 }

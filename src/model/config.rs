@@ -24,17 +24,17 @@ pub enum LayerType {
 #[derive(Clone, Debug)]
 pub struct Config {
     pub family: Family,
-    pub vocabulary: usize,
-    pub hidden: usize,
-    pub intermediate: usize,
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
     pub layer_types: Vec<LayerType>,
     pub attention: AttentionShape,
     /// The shape of the Gated DeltaNet layers, if the model has any.
     pub delta: Option<DeltaShape>,
-    pub norm_epsilon: f64,
+    pub rms_norm_eps: f64,
     pub rope: Rope,
     /// The longest context that the model supports: `max_position_embeddings`, or more with YaRN.
-    pub longest_context: usize,
+    pub max_context_len: usize,
     pub tie_word_embeddings: bool,
     pub qkv_bias: bool,
     pub o_proj_bias: bool,
@@ -58,7 +58,7 @@ impl Config {
         let mut optional_size = |name| fields.take_in(name, 1..=1usize << 24);
         let [kv_heads, head_size] = [optional_size("num_key_value_heads")?, optional_size("head_dim")?];
         let mut size = |name| optional_size(name)?.ok_or_else(|| FieldError::missing(name));
-        let (hidden, query_heads) = (size("hidden_size")?, size("num_attention_heads")?);
+        let (hidden_size, query_heads) = (size("hidden_size")?, size("num_attention_heads")?);
         let attention = AttentionShape {
             layers: count(LayerType::FullAttention),
             query_heads,
@@ -66,7 +66,7 @@ impl Config {
             head_size: head_size.unwrap_or(match family {
                 Family::Qwen3 => 128,
                 Family::Qwen3_5 => 256,
-                _ => hidden / query_heads,
+                _ => hidden_size / query_heads,
             }),
         };
         if !query_heads.is_multiple_of(attention.kv_heads) {
@@ -75,21 +75,21 @@ impl Config {
         if attention.head_size == 0 || attention.head_size % 2 == 1 {
             return Err(FieldError::new("head_dim", format!("must be even and above 0, not {}", attention.head_size)));
         }
-        let (vocabulary, intermediate) = (size("vocab_size")?, size("intermediate_size")?);
+        let (vocab_size, intermediate_size) = (size("vocab_size")?, size("intermediate_size")?);
         let default_positions = if family == Family::Llama { 2048 } else { 32768 };
         let max_positions = fields.take_in("max_position_embeddings", 1..=1 << 30)?.unwrap_or(default_positions);
         let rope = Rope::read(fields, max_positions, attention.head_size, family == Family::Qwen3_5)?;
         let attention_bias = fields.take_or("attention_bias", false)?;
         Ok(Self {
             family,
-            vocabulary,
-            hidden,
-            intermediate,
+            vocab_size,
+            hidden_size,
+            intermediate_size,
             layer_types,
             attention,
             delta,
-            norm_epsilon: fields.take_in("rms_norm_eps", 0.0..=1.0)?.unwrap_or(1e-6),
-            longest_context: rope.max_context_len(max_positions),
+            rms_norm_eps: fields.take_in("rms_norm_eps", 0.0..=1.0)?.unwrap_or(1e-6),
+            max_context_len: rope.max_context_len(max_positions),
             rope,
             tie_word_embeddings: fields.take_or("tie_word_embeddings", false)?,
             qkv_bias: family == Family::Qwen2 || attention_bias,

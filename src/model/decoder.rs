@@ -49,10 +49,10 @@ impl<B: Backend> RunnerState<B> {
         [has_block_output, keeps_all]: [bool; 2],
     ) -> Result<()> {
         let Buffers { residual, block_output, normed, projected, mixer_output, selected, .. } = &mut self.buffers;
-        self.wanted = if keeps_all { plan.wanted.clone() } else { (0..plan.wanted.len() as u32).collect() };
+        self.wanted = if keeps_all { plan.logits_rows.clone() } else { (0..plan.logits_rows.len() as u32).collect() };
         for (index, layer) in stack.layers.iter().enumerate() {
             let addend = (index > 0 || has_block_output).then_some(&*block_output);
-            backend.add_norm(residual, addend, &layer.mixer_norm, normed)?;
+            backend.add_norm(residual, addend, &layer.input_norm, normed)?;
             backend.linear(normed, &layer.input_proj, projected)?;
             match &layer.mixer {
                 Mixer::Attention(norms) => {
@@ -66,12 +66,12 @@ impl<B: Backend> RunnerState<B> {
             }
             let is_last = index + 1 == stack.layers.len();
             // The cache is now complete, so the rest of the last layer is needed only for the wanted rows.
-            let [residual, mixer_output] = match plan.wanted.len() {
+            let [residual, mixer_output] = match plan.logits_rows.len() {
                 count if !is_last || keeps_all || count == plan.tokens.len() => [&mut *residual, &mut *mixer_output],
                 0 => break,
                 _ => {
-                    backend.select(residual, &plan.wanted, &mut selected[0])?;
-                    backend.select(mixer_output, &plan.wanted, &mut selected[1])?;
+                    backend.select(residual, &plan.logits_rows, &mut selected[0])?;
+                    backend.select(mixer_output, &plan.logits_rows, &mut selected[1])?;
                     selected.each_mut()
                 }
             };
@@ -83,7 +83,7 @@ impl<B: Backend> RunnerState<B> {
                 backend.add_norm(residual, Some(block_output), &stack.norm, normed)?;
             }
         }
-        if plan.wanted.is_empty() { backend.finish_without_head() } else { Ok(()) }
+        if plan.logits_rows.is_empty() { backend.finish_without_head() } else { Ok(()) }
     }
 }
 
@@ -133,12 +133,12 @@ impl<B: Backend> ModelRunner for Decoder<B> {
     }
 
     fn step_bytes(&self, capacity: Capacity) -> usize {
-        let Config { hidden, intermediate, vocabulary, delta, .. } = &self.config;
+        let Config { hidden_size, intermediate_size, vocab_size, delta, .. } = &self.config;
         let (query, kv) = self.config.query_and_kv_widths();
         let recurrent = delta.map_or(0, |shape| query + shape.input_width() + shape.output_width());
-        let values_per_token = 4 * hidden + 2 * query + 2 * kv + recurrent + 3 * intermediate;
+        let values_per_token = 4 * hidden_size + 2 * query + 2 * kv + recurrent + 3 * intermediate_size;
         // The factor of 2 leaves room for conversions and temporary buffers.
-        let values = 2 * (capacity.tokens * values_per_token + B::LOGIT_ROWS * vocabulary);
+        let values = 2 * (capacity.tokens * values_per_token + B::MAX_LOGIT_ROWS * vocab_size);
         values * size_of::<f32>() + self.backend.attention_scratch_bytes(&self.attention, capacity)
     }
 
@@ -155,7 +155,7 @@ impl<B: Backend> ModelRunner for Decoder<B> {
 
     fn restore_weights(&mut self) -> Result<()> {
         if self.model.is_none() {
-            let model = Model::load(&self.backend, &self.weight_map, self.config.norm_epsilon as f32)?;
+            let model = Model::load(&self.backend, &self.weight_map, self.config.rms_norm_eps as f32)?;
             self.backend.finish_loading()?;
             self.model = Some(model);
         }
@@ -212,11 +212,11 @@ impl<B: Backend> ModelRunner for Decoder<B> {
     }
 
     fn max_queries(&self) -> usize {
-        B::LOGIT_ROWS
+        B::MAX_LOGIT_ROWS
     }
 
-    fn prepares_rows(&self) -> bool {
-        B::PREPARES_ROWS
+    fn uses_logits_hints(&self) -> bool {
+        B::USES_LOGITS_HINTS
     }
 
     fn compute_logits(&mut self, mut queries: Vec<Query>) -> Result<Vec<LogitsRow<'_>>> {

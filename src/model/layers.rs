@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::weight_map::{LayerWeights, MixerParts, MtpWeights, StackWeights, WeightMap};
-use crate::backend::{Backend, HeadNorms, Stored, StoredLinear};
+use super::weight_map::{LayerWeights, MixerWeights, MtpWeights, StackWeights, WeightMap};
+use crate::backend::{Backend, HeadNorms, StoredLinear, StoredTensor};
 
 /// The part of a layer that mixes information between tokens.
 pub enum Mixer<B: Backend> {
@@ -12,7 +12,7 @@ pub enum Mixer<B: Backend> {
 }
 
 pub struct Layer<B: Backend> {
-    pub mixer_norm: B::Norm,
+    pub input_norm: B::Norm,
     pub input_proj: B::Matrix,
     pub mixer: Mixer<B>,
     /// The layer's index among those with the same kind of mixer. It selects the layer's part of the KV cache or of the
@@ -53,7 +53,7 @@ impl<B: Backend> Model<B> {
             stack: loader.stack(&weights.stack)?,
             mtp: weights.mtp.as_ref().map(|mtp| loader.mtp(mtp)).transpose()?,
             embedding: weights.embedding.as_ref().map(|table| backend.load_embedding(table)).transpose()?,
-            lm_head: backend.load_head(&weights.head)?,
+            lm_head: backend.load_head(&weights.lm_head)?,
         })
     }
 
@@ -70,7 +70,7 @@ struct Loader<'a, B> {
 }
 
 impl<B: Backend> Loader<'_, B> {
-    fn norm(&self, weight: &Stored) -> Result<B::Norm> {
+    fn norm(&self, weight: &StoredTensor) -> Result<B::Norm> {
         self.backend.load_norm(weight, self.epsilon)
     }
 
@@ -85,31 +85,31 @@ impl<B: Backend> Loader<'_, B> {
 
     fn layer(&mut self, weights: &LayerWeights) -> Result<Layer<B>> {
         let (mixer, next_index) = match &weights.mixer {
-            MixerParts::Attention(norms) => {
-                let load = |norms: &HeadNorms<Stored>| {
+            MixerWeights::Attention(norms) => {
+                let load = |norms: &HeadNorms<StoredTensor>| {
                     anyhow::Ok(HeadNorms { query: self.norm(&norms.query)?, key: self.norm(&norms.key)? })
                 };
                 (Mixer::Attention(norms.as_deref().map(load).transpose()?), &mut self.num_attention_layers)
             }
-            MixerParts::GatedDelta(shape, weights) => {
+            MixerWeights::GatedDelta(shape, weights) => {
                 (Mixer::GatedDelta(self.backend.load_delta(shape, weights)?), &mut self.num_delta_layers)
             }
         };
         Ok(Layer {
             cache_index: std::mem::replace(next_index, *next_index + 1),
             mixer,
-            mixer_norm: self.norm(&weights.mixer_norm)?,
+            input_norm: self.norm(&weights.input_norm)?,
             input_proj: self.backend.load_linear(&weights.inputs)?,
             output_proj: self.linear(&weights.output)?,
             mlp_norm: self.norm(&weights.mlp_norm)?,
-            gate_up_proj: self.backend.load_gated(&weights.gate, &weights.up)?,
-            down_proj: self.linear(&weights.down)?,
+            gate_up_proj: self.backend.load_gated(&weights.gate_proj, &weights.up_proj)?,
+            down_proj: self.linear(&weights.down_proj)?,
         })
     }
 
     fn mtp(&mut self, weights: &MtpWeights) -> Result<Mtp<B>> {
         let hidden_size = weights.fc.rows();
-        let input = |half: usize, norm: &Stored| {
+        let input = |half: usize, norm: &StoredTensor| {
             let columns = weights.fc.read_columns(half * hidden_size..(half + 1) * hidden_size)?;
             anyhow::Ok((self.norm(norm)?, self.linear(&(&columns).into())?))
         };

@@ -13,7 +13,7 @@ use crate::backend::cpu::Cpu;
 use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16, open_tuned_gpu};
 use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
-use crate::backend::{Backend, DType, DeviceProfile, HalfType, Isa, Stored, ThreadPool, q8};
+use crate::backend::{Backend, DType, DeviceProfile, HalfType, Isa, StoredTensor, ThreadPool, q8};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -112,7 +112,7 @@ impl PendingLoad<'_> {
     /// Converts the weights, checks that they fit in memory, and loads them onto `backend`.
     fn load_on<B: Backend>(self, backend: B, kernels: Kernels, dtype: DType) -> Result<LoadedModel> {
         let Self { hardware, config, weights, options } = self;
-        let keeps_floats = B::KEEPS_ENCODINGS && options.dtype == DTypeChoice::Auto && weights.has_types_by_matrix;
+        let keeps_floats = B::KEEPS_ENCODINGS && options.dtype == DTypeChoice::Auto && weights.has_per_tensor_types;
         let conversion = Conversion {
             float_dtype: (!keeps_floats).then_some(dtype),
             dequantize: options.dtype == DTypeChoice::F32,
@@ -122,7 +122,7 @@ impl PendingLoad<'_> {
         // The portable back end keeps the LM head in f32.
         let head_dtype = if kernels == Kernels::Portable { DType::F32 } else { dtype };
         let [needed, encoded] = weight_bytes::<B>(&weights, head_dtype, dtype);
-        let (device, left) = (hardware.name, hardware.memory.left()?);
+        let (device, left) = (hardware.name, hardware.memory.available()?);
         let advice = if hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
         let quantize = if weights.is_quantized() { "" } else { " --quantize q8_0," };
         ensure!(
@@ -131,7 +131,7 @@ impl PendingLoad<'_> {
             needed >> 20,
             left >> 20
         );
-        let is_quantized = |matrix: &Stored| matrix.encoding().is_quantized();
+        let is_quantized = |matrix: &StoredTensor| matrix.encoding().is_quantized();
         if weights.fused().filter(|fused| is_dequantized::<B>(fused)).flatten().any(is_quantized) {
             tracing::warn!(
                 "this back end has no kernels for {} weights and widens them to {}: \
@@ -150,7 +150,7 @@ impl PendingLoad<'_> {
 }
 
 /// Whether the back end stores this fused matrix as floats in its own dtype, whatever the matrix's encoding.
-fn is_dequantized<B: Backend>(fused: &[&Stored]) -> bool {
+fn is_dequantized<B: Backend>(fused: &[&StoredTensor]) -> bool {
     !B::KEEPS_ENCODINGS && !q8::is_uniform(fused.iter().copied())
 }
 
@@ -207,7 +207,7 @@ impl Hardware {
             "the weights are {} already, and --quantize would round them again; leave it out",
             weights.encodings().join("+")
         );
-        let preferred = match (dtype, weights.head.encoding()) {
+        let preferred = match (dtype, weights.lm_head.encoding()) {
             (DTypeChoice::Auto, Encoding::Float(stored)) => stored,
             (DTypeChoice::Auto | DTypeChoice::Bf16, _) => DType::BF16,
             (DTypeChoice::F16, _) => DType::F16,

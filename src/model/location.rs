@@ -27,9 +27,9 @@ impl Checkpoint {
     /// `revision` is the value of `--revision`.
     pub fn open_revision(model: &str, revision: Option<&str>) -> Result<Self> {
         let mut checkpoint = find_and_open(model, revision)?;
-        checkpoint.end_tokens.retain(|&id| (id as usize) < checkpoint.config.vocabulary);
-        checkpoint.end_tokens.sort_unstable();
-        checkpoint.end_tokens.dedup();
+        checkpoint.eos_token_ids.retain(|&id| (id as usize) < checkpoint.config.vocab_size);
+        checkpoint.eos_token_ids.sort_unstable();
+        checkpoint.eos_token_ids.dedup();
         Ok(checkpoint)
     }
 }

@@ -23,8 +23,8 @@ pub use checkpoint::Checkpoint;
 pub use config::{Config, Family};
 pub use conversion::Quantization;
 pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadOptions};
-pub use rope::Scaling;
-pub use weight_map::{MixerParts, WeightMap};
+pub use rope::RopeScaling;
+pub use weight_map::{MixerWeights, WeightMap};
 pub use weight_update::WeightSource;
 
 use crate::backend::{Capacity, LogitsRow, Plan, Query};
@@ -57,7 +57,7 @@ pub trait ModelRunner: Send {
     /// The maximum number of queries in one call of [`ModelRunner::compute_logits`].
     fn max_queries(&self) -> usize;
     /// Whether the back end uses the hints in a [`Query`] to prepare its row of logits.
-    fn prepares_rows(&self) -> bool {
+    fn uses_logits_hints(&self) -> bool {
         false
     }
     /// Runs the LM head, and returns a row of logits for each query. A query's row is an index into the last plan's

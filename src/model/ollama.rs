@@ -96,7 +96,7 @@ fn apply_parameters(path: &Path, checkpoint: &mut Checkpoint) -> Result<()> {
     // A special token produces no text that a stop string could match, so it becomes an EOS token.
     stops.retain(|stop| {
         let id = checkpoint.tokenizer.id(stop).filter(|&id| checkpoint.tokenizer.is_special(id));
-        checkpoint.end_tokens.extend(id);
+        checkpoint.eos_token_ids.extend(id);
         id.is_none() && !stop.is_empty()
     });
     defaults.fill("stop", Some(stops).filter(|stops| !stops.is_empty()));

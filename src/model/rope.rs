@@ -6,16 +6,16 @@ use crate::backend::Rotary;
 use crate::fields::{FieldError, Fields};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Scaling {
+pub enum RopeScaling {
     None,
     Linear {
         factor: f64,
     },
     Llama3 {
         factor: f64,
-        low_frequency_factor: f64,
-        high_frequency_factor: f64,
-        trained_length: usize,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+        original_length: usize,
     },
     Yarn(Yarn),
     /// A divisor for each frequency, from a GGUF file's `rope_freqs` tensor.
@@ -25,7 +25,7 @@ pub enum Scaling {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Yarn {
     factor: f64,
-    trained_length: usize,
+    original_length: usize,
     attention_factor: f64,
     beta_fast: f64,
     beta_slow: f64,
@@ -35,7 +35,7 @@ pub struct Yarn {
 #[derive(Clone, Debug)]
 pub struct Rope {
     pub theta: f64,
-    pub scaling: Scaling,
+    pub scaling: RopeScaling,
     /// The number of leading dimensions of each head that are rotated.
     pub rotary_dim: usize,
 }
@@ -74,15 +74,15 @@ impl Rope {
             let rotary_dim = rotary_dim_for(take_fraction(&mut fields)?.or(outer_fraction).unwrap_or(0.25));
             let theta = take_positive(&mut fields, "rope_theta")?.or(outer_theta).unwrap_or(10_000.0);
             let length = fields.take_in("original_max_position_embeddings", 1..=1 << 30)?;
-            let trained_length = outer_length.or(length).unwrap_or(max_positions);
-            Ok(Self { theta, rotary_dim, scaling: Scaling::read(&mut fields, trained_length, max_positions)? })
+            let original_length = outer_length.or(length).unwrap_or(max_positions);
+            Ok(Self { theta, rotary_dim, scaling: RopeScaling::read(&mut fields, original_length, max_positions)? })
         };
         read().map_err(|error: FieldError| error.within(section))
     }
 
     pub fn max_context_len(&self, max_positions: usize) -> usize {
         match self.scaling {
-            Scaling::Yarn(yarn) => max_positions.max((yarn.trained_length as f64 * yarn.factor) as usize),
+            RopeScaling::Yarn(yarn) => max_positions.max((yarn.original_length as f64 * yarn.factor) as usize),
             _ => max_positions,
         }
     }
@@ -97,34 +97,34 @@ impl Rope {
             let inv_freq = f64::from((self.theta as f32).powf((2 * pair) as f32 / self.rotary_dim as f32).recip());
             // An `interpolation` of 0 keeps the frequency, and one of 1 divides it by `factor`.
             let (factor, interpolation) = match self.scaling {
-                Scaling::None => (1.0, 0.0),
-                Scaling::Linear { factor } => (factor, 1.0),
-                Scaling::Llama3 { factor, low_frequency_factor: low, high_frequency_factor: high, trained_length } => {
-                    (factor, (high - trained_length as f64 * inv_freq / TAU) / (high - low))
+                RopeScaling::None => (1.0, 0.0),
+                RopeScaling::Linear { factor } => (factor, 1.0),
+                RopeScaling::Llama3 { factor, low_freq_factor: low, high_freq_factor: high, original_length } => {
+                    (factor, (high - original_length as f64 * inv_freq / TAU) / (high - low))
                 }
-                Scaling::Yarn(yarn) => (yarn.factor, yarn.ramp(pair, self.rotary_dim, self.theta)),
-                Scaling::FreqFactors(ref freq_factors) => (freq_factors[pair].into(), 1.0),
+                RopeScaling::Yarn(yarn) => (yarn.factor, yarn.ramp(pair, self.rotary_dim, self.theta)),
+                RopeScaling::FreqFactors(ref freq_factors) => (freq_factors[pair].into(), 1.0),
             };
             (inv_freq + (inv_freq / factor - inv_freq) * interpolation.clamp(0.0, 1.0)) as f32
         };
-        let scale = if let Scaling::Yarn(yarn) = self.scaling { yarn.attention_factor as f32 } else { 1.0 };
+        let scale = if let RopeScaling::Yarn(yarn) = self.scaling { yarn.attention_factor as f32 } else { 1.0 };
         Rotary { frequencies: (0..self.num_frequencies()).map(frequency).collect(), scale }
     }
 }
 
-impl Scaling {
-    fn read(fields: &mut Fields, trained_length: usize, max_positions: usize) -> Result<Self, FieldError> {
+impl RopeScaling {
+    fn read(fields: &mut Fields, original_length: usize, max_positions: usize) -> Result<Self, FieldError> {
         let kind: Option<String> = fields.take("rope_type")?.or(fields.take("type")?);
         match kind.as_deref().unwrap_or("default") {
             "default" => Ok(Self::None),
             "linear" => Ok(Self::Linear { factor: require_positive(fields, "factor")? }),
             "llama3" => Ok(Self::Llama3 {
                 factor: require_positive(fields, "factor")?,
-                low_frequency_factor: require_positive(fields, "low_freq_factor")?,
-                high_frequency_factor: require_positive(fields, "high_freq_factor")?,
-                trained_length,
+                low_freq_factor: require_positive(fields, "low_freq_factor")?,
+                high_freq_factor: require_positive(fields, "high_freq_factor")?,
+                original_length,
             }),
-            "yarn" => Yarn::read(fields, trained_length, max_positions).map(Self::Yarn),
+            "yarn" => Yarn::read(fields, original_length, max_positions).map(Self::Yarn),
             other => {
                 let reason = format!("{other:?} is not supported; use default, linear, llama3 or yarn");
                 Err(FieldError::new("rope_type", reason))
@@ -134,8 +134,8 @@ impl Scaling {
 }
 
 impl Yarn {
-    fn read(fields: &mut Fields, trained_length: usize, max_positions: usize) -> Result<Self, FieldError> {
-        let factor = take_positive(fields, "factor")?.unwrap_or(max_positions as f64 / trained_length as f64);
+    fn read(fields: &mut Fields, original_length: usize, max_positions: usize) -> Result<Self, FieldError> {
+        let factor = take_positive(fields, "factor")?.unwrap_or(max_positions as f64 / original_length as f64);
         let mut nonzero = |name| fields.take::<f64>(name).map(|value| value.filter(|&value| value != 0.0));
         let get_mscale = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
         let derived = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
@@ -144,7 +144,7 @@ impl Yarn {
         };
         Ok(Self {
             factor,
-            trained_length,
+            original_length,
             beta_fast: nonzero("beta_fast")?.unwrap_or(32.0),
             beta_slow: nonzero("beta_slow")?.unwrap_or(1.0),
             attention_factor: take_positive(fields, "attention_factor")?.unwrap_or(derived),
@@ -156,7 +156,7 @@ impl Yarn {
     /// original context length, and 1 at the pair that makes `beta_slow` rotations.
     fn ramp(&self, pair: usize, rotary_dim: usize, theta: f64) -> f64 {
         let correction_dim = |rotations: f64| {
-            rotary_dim as f64 * (self.trained_length as f64 / (rotations * TAU)).ln() / (2.0 * theta.ln())
+            rotary_dim as f64 * (self.original_length as f64 / (rotations * TAU)).ln() / (2.0 * theta.ln())
         };
         let (low, high) = (correction_dim(self.beta_fast), correction_dim(self.beta_slow));
         let (low, high) = if self.truncate { (low.floor(), high.ceil()) } else { (low, high) };

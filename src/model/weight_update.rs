@@ -22,7 +22,7 @@ pub struct WeightSource {
 /// Summarises the matrices' encodings. An update must keep them, because the memory plan and the fingerprint depend on
 /// them.
 fn describe_encodings(weight_map: &WeightMap) -> String {
-    if !weight_map.has_types_by_matrix {
+    if !weight_map.has_per_tensor_types {
         return "the floats of a plain checkpoint".into();
     }
     let bytes: usize = weight_map.fused().flatten().map(|matrix| matrix.encoding().bytes(matrix.count())).sum();
@@ -35,7 +35,7 @@ impl WeightSource {
         Ok(Self {
             root: root.context("--weights-root must be a folder that exists")?,
             config: served.config.clone(),
-            encodings: describe_encodings(&served.parts(with_mtp)?),
+            encodings: describe_encodings(&served.weight_map(with_mtp)?),
             with_mtp,
         })
     }
@@ -70,7 +70,7 @@ fn check_same_config(new: &Config, served: &Config) -> Result<()> {
     check_same("family", &new.family, &served.family)?;
     check_same("num_hidden_layers", &new.layer_types.len(), &served.layer_types.len())?;
     compare!(new, served, Config {
-        vocabulary, hidden, intermediate, layer_types, norm_epsilon, longest_context,
+        vocab_size, hidden_size, intermediate_size, layer_types, rms_norm_eps, max_context_len,
         tie_word_embeddings, qkv_bias, o_proj_bias, mlp_bias, qk_norm; family, attention, rope, delta
     });
     compare!(&new.attention, served.attention, AttentionShape { layers, query_heads, kv_heads, head_size });

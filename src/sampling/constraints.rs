@@ -37,7 +37,7 @@ impl Constraints {
         // The constraints that removed a token, for the error message if none is left.
         let mut causes = Vec::new();
         let mut record = |cause: &'static str, removed: usize| causes.extend((removed > 0).then_some(cause));
-        let eos_tokens = || context.end_tokens.iter().copied();
+        let eos_tokens = || context.eos_token_ids.iter().copied();
 
         if let Some(grammar) = params.grammar.as_ref().filter(|_| Self::is_grammar_active(params, phase)) {
             let matcher = self.matcher.take().map_or_else(|| grammar.start(), Ok)?;
@@ -79,7 +79,7 @@ impl Constraints {
     /// Advances the grammar by an emitted token. Returns whether that completes a grammar that covers the whole answer.
     pub fn advance(&mut self, params: &SamplingParams, role: Role, id: u32) -> Result<bool, SamplingError> {
         let (Some(grammar), Some(matcher)) = (&params.grammar, &mut self.matcher) else { return Ok(false) };
-        if role.phase() == Phase::Thinking || role == Role::Gap || params.context.end_tokens.contains(&id) {
+        if role.phase() == Phase::Thinking || role == Role::Gap || params.context.eos_token_ids.contains(&id) {
             return Ok(false);
         }
         let is_complete = matcher.accept_token(id)?;
@@ -109,7 +109,7 @@ fn grammar_tokens(
         return Ok(None);
     }
     let may_end = could_end && scope == Scope::Answer && !params.ignore_eos;
-    context.end_tokens.iter().filter(|&&id| id < end_marker).for_each(|&id| set.set(id as usize, may_end));
+    context.eos_token_ids.iter().filter(|&&id| id < end_marker).for_each(|&id| set.set(id as usize, may_end));
     if let Some(tags) = context.tags.thinking {
         set.set(tags.open as usize, phase.may_start_thinking());
     }

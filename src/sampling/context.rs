@@ -13,8 +13,8 @@ use crate::text::Tokenizer;
 pub struct SamplingContext {
     pub tokenizer: Arc<Tokenizer>,
     /// The number of logits in a row, which may include padding ids that the tokenizer lacks.
-    pub vocabulary: usize,
-    pub end_tokens: Vec<u32>,
+    pub vocab_size: usize,
+    pub eos_token_ids: Vec<u32>,
     pub tags: Tags,
     /// The ids of the tokens that consist only of whitespace, in ascending order.
     pub whitespace: Vec<u32>,
@@ -25,30 +25,30 @@ pub struct SamplingContext {
 }
 
 impl SamplingContext {
-    pub fn new(tokenizer: Arc<Tokenizer>, vocabulary: usize, end_tokens: Vec<u32>) -> Self {
+    pub fn new(tokenizer: Arc<Tokenizer>, vocab_size: usize, eos_token_ids: Vec<u32>) -> Self {
         let is_whitespace = |&id: &u32| !tokenizer.bytes(id).is_empty() && tokenizer.bytes(id).trim_ascii().is_empty();
         Self {
-            tags: Tags::find(&tokenizer, vocabulary),
-            whitespace: (0..vocabulary as u32).filter(is_whitespace).collect(),
+            tags: Tags::find(&tokenizer, vocab_size),
+            whitespace: (0..vocab_size as u32).filter(is_whitespace).collect(),
             adaptive: AdaptiveConfig::default(),
             force_greedy: false,
             mask_limits: MaskLimits::new(None, None),
             limits: Limits::default(),
             tokenizer,
-            vocabulary,
-            end_tokens,
+            vocab_size,
+            eos_token_ids,
         }
     }
 
     /// The number of ids that both the model and the tokenizer have. No higher id can be sampled.
     pub fn num_valid_ids(&self) -> usize {
-        self.vocabulary.min(self.tokenizer.size())
+        self.vocab_size.min(self.tokenizer.vocab_size())
     }
 
     /// Returns an error for `field` if an id is outside the model's vocabulary.
     pub fn check_ids(&self, field: &str, ids: &[u32]) -> Result<(), FieldError> {
-        let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocabulary) else { return Ok(()) };
-        Err(FieldError::new(field, format!("the token id {id} is outside the vocabulary of {}", self.vocabulary)))
+        let Some(id) = ids.iter().find(|&&id| id as usize >= self.vocab_size) else { return Ok(()) };
+        Err(FieldError::new(field, format!("the token id {id} is outside the vocabulary of {}", self.vocab_size)))
     }
 
     /// Returns an empty bit set of tokens, with room for the extra id that marks the end of a grammar.

@@ -1,6 +1,6 @@
 //! The errors that sampling a token can give.
 
-use crate::budget::Refusal;
+use crate::budget::BudgetError;
 
 /// Why no token could be sampled. The error fails only its own request.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -16,5 +16,5 @@ pub enum SamplingError {
     #[error("the sampling masks of all open requests pass the limit of {0} ids (--max-total-mask-ids); try again")]
     MasksFillServer(usize),
     #[error(transparent)]
-    Budget(#[from] Refusal),
+    Budget(#[from] BudgetError),
 }

@@ -30,7 +30,7 @@ impl GumbelMax {
         for candidate in candidates {
             let (scaled_logit, id) = (self.scaled_logit(candidate.logit), candidate.id);
             // These cheap upper bounds on the noise avoid its logarithms for nearly all candidates.
-            let could_win = scaled_logit + Noise::LIMIT >= winner.1 && scaled_logit + noise.ceiling([id]) >= winner.1;
+            let could_win = scaled_logit + Noise::MAX >= winner.1 && scaled_logit + noise.upper_bound([id]) >= winner.1;
             if could_win && id != best.id {
                 let score = scaled_logit + noise.gumbel(id);
                 if score > winner.1 || (score == winner.1 && id < winner.0.id) {
@@ -51,7 +51,7 @@ impl GumbelMax {
             let (origin, bound) = (f64::from(contenders.origin), f64::from(contenders.bound));
             let winner = self.argmax(processed.with_raised(&contenders.candidates));
             let score = (f64::from(winner.logit) - origin) / self.temperature + self.noise.gumbel(winner.id);
-            (score - DEVICE_ERROR * (1.0 + score.abs() + Noise::LIMIT) > bound).then_some(winner)
+            (score - DEVICE_ERROR * (1.0 + score.abs() + Noise::MAX) > bound).then_some(winner)
         });
         from_device.unwrap_or_else(|| self.draw_from_full_row(processed))
     }
@@ -64,7 +64,7 @@ impl GumbelMax {
         let leader_score = self.scaled_logit(leader.logit) + self.noise.gumbel(leader.id);
         let chunks = processed.logits().chunks(CHUNK).zip((0..).step_by(CHUNK)).filter(|&(chunk, first)| {
             let top = chunk.iter().fold(f32::NEG_INFINITY, |top, &logit| if logit > top { logit } else { top });
-            self.scaled_logit(top) + self.noise.ceiling(first..first + CHUNK as u32) >= leader_score
+            self.scaled_logit(top) + self.noise.upper_bound(first..first + CHUNK as u32) >= leader_score
         });
         let tokens = chunks.flat_map(|(chunk, first)| chunk.iter().zip(first..));
         self.argmax(tokens.map(|(&logit, id)| Candidate { id, logit }))

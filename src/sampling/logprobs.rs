@@ -24,7 +24,7 @@ pub struct Logprob {
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprobs {
     pub token: Logprob,
-    pub best: Vec<Logprob>,
+    pub top: Vec<Logprob>,
 }
 
 impl TokenLogprobs {
@@ -34,10 +34,10 @@ impl TokenLogprobs {
     }
 
     /// Computes a prompt token's logprobs, with the same arithmetic as for a generated token, so that the bits match.
-    pub fn of_known_token(row: LogitsRow, id: u32, count: usize) -> Result<Self, SamplingError> {
+    pub fn of_prompt_token(row: LogitsRow, id: u32, count: usize) -> Result<Self, SamplingError> {
         let shortlist = row.shortlist(count, count).ok_or(SamplingError::NotFinite)?.candidates;
         let summary = row.summary(shortlist.first().ok_or(SamplingError::NotFinite)?.logit);
-        Ok(Distribution::raw(&shortlist, summary).scores(Candidate { id, logit: row.logit(id) }, count))
+        Ok(Distribution::raw(&shortlist, summary).logprobs(Candidate { id, logit: row.logit(id) }, count))
     }
 }
 
@@ -92,8 +92,8 @@ impl Distribution {
         self.best.iter().take(count).map(|&candidate| self.logprob(candidate)).collect()
     }
 
-    pub fn scores(&self, token: Candidate, count: usize) -> TokenLogprobs {
-        TokenLogprobs { token: self.logprob(token), best: self.best(count) }
+    pub fn logprobs(&self, token: Candidate, count: usize) -> TokenLogprobs {
+        TokenLogprobs { token: self.logprob(token), top: self.best(count) }
     }
 }
 

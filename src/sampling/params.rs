@@ -148,7 +148,7 @@ impl SamplingParams {
     }
 
     /// Returns the parameters for another item of a batch, with a new random seed unless the client gave a seed.
-    pub fn for_another_prompt(&self) -> Self {
+    pub fn for_batch_item(&self) -> Self {
         Self { seed: if self.has_explicit_seed { self.seed } else { random_seed() }, ..self.clone() }
     }
 
@@ -158,8 +158,8 @@ impl SamplingParams {
     }
 
     /// Whether the token is a stop token, or an EOS token that is not ignored.
-    pub fn stops_at(&self, id: u32) -> bool {
-        self.stop_token_ids.binary_search(&id).is_ok() || (!self.ignore_eos && self.context.end_tokens.contains(&id))
+    pub fn is_stop_token(&self, id: u32) -> bool {
+        self.stop_token_ids.binary_search(&id).is_ok() || (!self.ignore_eos && self.context.eos_token_ids.contains(&id))
     }
 
     /// Whether each position needs the log-sum-exp and the entropy of its raw logits.

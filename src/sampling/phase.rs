@@ -17,7 +17,7 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     ThinkingTag,
-    Thought,
+    Thinking,
     /// Whitespace between the thinking and the answer.
     Gap,
     ToolCallOpen,
@@ -29,7 +29,7 @@ pub enum Role {
 impl Role {
     pub fn phase(self) -> Phase {
         match self {
-            Self::ThinkingTag | Self::Thought => Phase::Thinking,
+            Self::ThinkingTag | Self::Thinking => Phase::Thinking,
             Self::ToolCallOpen | Self::ToolCall | Self::ToolCallClose => Phase::ToolCall,
             Self::Gap | Self::Answer => Phase::Answer,
         }

@@ -67,7 +67,7 @@ impl PhaseTracker {
         let closes = |pair: Option<TagPair>| pair.is_some_and(|pair| pair.close == id);
         let (role, state, position) = match self.state {
             State::Thinking if closes(thinking) => (Role::ThinkingTag, State::Gap(0), 0),
-            State::Thinking => (Role::Thought, State::Thinking, self.position + 1),
+            State::Thinking => (Role::Thinking, State::Thinking, self.position + 1),
             State::ToolCall if closes(tool_call) => (Role::ToolCallClose, State::Answer, 0),
             State::ToolCall => (Role::ToolCall, State::ToolCall, self.position + 1),
             _ if opens(thinking) => (Role::ThinkingTag, State::Thinking, 1),
@@ -80,7 +80,7 @@ impl PhaseTracker {
         *self = Self {
             state,
             position,
-            num_thinking_tokens: self.num_thinking_tokens + usize::from(role == Role::Thought),
+            num_thinking_tokens: self.num_thinking_tokens + usize::from(role == Role::Thinking),
         };
         role
     }

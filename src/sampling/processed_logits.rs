@@ -42,7 +42,7 @@ impl<'a> ProcessedLogits<'a> {
                 let kept = kept.filter(|candidate| mask.allows(candidate.id));
                 // The mask is checked before a logit is read, since a drafter's row may lack the target's padding ids.
                 let all = kept.chain(adjustments.raised().filter(|&id| mask.allows(id)).map(with_raw_logit));
-                (all.collect(), shortlist.candidates.last().filter(|_| !shortlist.is_whole))
+                (all.collect(), shortlist.candidates.last().filter(|_| !shortlist.is_complete))
             }
         };
         // Every token outside this list ranks after `bound` and was not raised. So a token that still ranks before
@@ -82,7 +82,7 @@ impl<'a> ProcessedLogits<'a> {
 
     /// The full row, with minus infinity for masked tokens.
     pub fn logits(&self) -> &[f32] {
-        self.full_row().whole()
+        self.full_row().logits()
     }
 
     /// Every allowed token with a finite logit, in order of id.
@@ -93,7 +93,7 @@ impl<'a> ProcessedLogits<'a> {
 
     /// The softmax denominator: the sum of `exp((logit - best) / temperature)` over the logits of at least `cutoff`.
     pub fn mass(&self, best: Candidate, temperature: f64, cutoff: f32) -> f64 {
-        let prepared = self.raw.prepared_mass(best.logit, temperature).filter(|_| self.is_raw() && cutoff == f32::MIN);
+        let prepared = self.raw.device_mass(best.logit, temperature).filter(|_| self.is_raw() && cutoff == f32::MIN);
         prepared.unwrap_or_else(|| self.full_row().mass(best.logit, temperature as f32, cutoff))
     }
 
@@ -111,7 +111,7 @@ impl<'a> ProcessedLogits<'a> {
 
     fn full_row(&self) -> LogitsRow<'_> {
         self.raw.with_logits(self.full_logits.get_or_init(|| {
-            let mut logits = Cow::Borrowed(&self.raw.whole()[..self.mask.num_valid_ids]);
+            let mut logits = Cow::Borrowed(&self.raw.logits()[..self.mask.num_valid_ids]);
             if !self.is_raw() {
                 self.mask.apply(logits.to_mut());
                 self.adjustments.apply(logits.to_mut());

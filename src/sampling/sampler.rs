@@ -12,7 +12,7 @@ use super::settings::{MIN_TEMPERATURE, Settings};
 use super::token_mask::TokenMask;
 use super::top_k_top_p::{Remaining, Survivors, Truncation};
 use super::{LogprobsMode, Phase, Role, SamplingError, SamplingMask, SamplingParams, TokenLogprobs, Trace};
-use crate::backend::{Candidate, LogitsHints, LogitsRow, MAX_NAMED, Noise, Summary};
+use crate::backend::{Candidate, LogitsHints, LogitsRow, MAX_REQUESTED_IDS, Noise, Summary};
 
 /// How many top tokens the back end shortlists when the number that will matter is unknown.
 const SHORTLIST_WIDTH: usize = 128;
@@ -29,7 +29,7 @@ pub fn push_token(tokens: &mut Vec<u32>, id: u32) {
 pub struct SampledToken {
     pub id: u32,
     pub role: Role,
-    pub scores: Option<TokenLogprobs>,
+    pub logprobs: Option<TokenLogprobs>,
     pub trace: Option<Trace>,
     pub mask: Option<SamplingMask>,
     /// Whether the grammar accepts no further token after this one.
@@ -68,7 +68,7 @@ impl Sampler {
     }
 
     /// Returns the sampler for another choice of the same prompt. `self` must not have sampled a token yet.
-    pub fn sibling(&self, choice: usize) -> Self {
+    pub fn fork(&self, choice: usize) -> Self {
         Self {
             params: Arc::clone(&self.params),
             tokens: Arc::clone(&self.tokens),
@@ -95,28 +95,28 @@ impl Sampler {
 
     /// Predicts which reductions of its logits the position `ahead` tokens after the next will need, so that a GPU can
     /// compute them. A wrong prediction costs a download of the row, but does not change the result.
-    pub fn needs(&self, ahead: usize) -> LogitsHints {
+    pub fn hints(&self, ahead: usize) -> LogitsHints {
         let params = &self.params;
         let settings = params.schedule.resolve(self.output().len(), &self.phase, ahead);
         let needs_full_softmax =
             settings.temperature >= MIN_TEMPERATURE && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
         let raises_logits =
             settings.repetition_penalty < 1.0 || settings.presence_penalty < 0.0 || settings.frequency_penalty < 0.0;
-        let short_allow_list = params.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_NAMED);
-        let mut named: Vec<u32> = match short_allow_list {
+        let short_allow_list = params.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_REQUESTED_IDS);
+        let mut requested_ids: Vec<u32> = match short_allow_list {
             Some(allowed) => allowed.to_list(),
-            None if params.logit_bias.len() > 8 * MAX_NAMED => Vec::new(),
+            None if params.logit_bias.len() > 8 * MAX_REQUESTED_IDS => Vec::new(),
             None if raises_logits => self.adjustments(&settings).raised().collect(),
             None => params.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|(id, _)| *id).collect(),
         };
-        named.retain(|&id| (id as usize) < params.context.num_valid_ids());
+        requested_ids.retain(|&id| (id as usize) < params.context.num_valid_ids());
         LogitsHints {
-            known: params.context.num_valid_ids(),
+            vocab_size: params.context.num_valid_ids(),
             temperature: if settings.temperature < MIN_TEMPERATURE { 1.0 } else { settings.temperature },
-            mass: params.returns_logprobs(LogprobsMode::Tempered)
+            needs_mass: params.returns_logprobs(LogprobsMode::Tempered)
                 || (needs_full_softmax && (settings.top_p < 1.0 || params.returns_logprobs(LogprobsMode::Processed))),
             noise: settings.is_untruncated().then(|| self.noise(ahead)),
-            named: if named.len() <= MAX_NAMED { named } else { Vec::new() },
+            requested_ids: if requested_ids.len() <= MAX_REQUESTED_IDS { requested_ids } else { Vec::new() },
         }
     }
 
@@ -137,7 +137,7 @@ impl Sampler {
 
     /// Samples a draft token from a drafter's logits, for the position `ahead` tokens after the next. It uses the same
     /// Gumbel noise as the target model's draw, so similar logits give the same token. Constraints are ignored.
-    pub fn guess(&self, row: LogitsRow, ahead: usize) -> Option<u32> {
+    pub fn sample_draft(&self, row: LogitsRow, ahead: usize) -> Option<u32> {
         let settings = self.params.schedule.resolve(self.output().len(), &self.phase, ahead);
         let (mask, adjustments) = (TokenMask::unconstrained(&self.params.context), self.adjustments(&settings));
         let shortlist = row.shortlist(1, self.shortlist_width(&settings, &mask, &adjustments))?;
@@ -199,10 +199,12 @@ impl Sampler {
         let raw = summary.map(|summary| Distribution::raw(shortlist, summary));
         let softmax = |survivors| Distribution::processed(survivors, &processed, best, draw_temperature, num_top);
         let truncated = (params.trace || params.returns_logprobs(LogprobsMode::Processed)).then(|| softmax(&survivors));
-        let scores = params.logprobs.and_then(|count| match params.logprobs_mode.unwrap_or(LogprobsMode::Raw) {
-            LogprobsMode::Raw => Some(raw.as_ref()?.scores(Candidate { logit: row.logit(chosen.id), ..chosen }, count)),
-            LogprobsMode::Processed => Some(truncated.as_ref()?.scores(chosen, count)),
-            LogprobsMode::Tempered => Some(softmax(&Survivors::All).scores(chosen, count)),
+        let logprobs = params.logprobs.and_then(|count| match params.logprobs_mode.unwrap_or(LogprobsMode::Raw) {
+            LogprobsMode::Raw => {
+                Some(raw.as_ref()?.logprobs(Candidate { logit: row.logit(chosen.id), ..chosen }, count))
+            }
+            LogprobsMode::Processed => Some(truncated.as_ref()?.logprobs(chosen, count)),
+            LogprobsMode::Tempered => Some(softmax(&Survivors::All).logprobs(chosen, count)),
         });
         let only_best = Remaining { constraints: mask.num_allowed, top_n_sigma: 1, top_k: 1, top_p: 1, min_p: 1 };
         let trace = summary.zip(raw).zip(truncated).filter(|_| params.trace).map(|((summary, raw), truncated)| Trace {
@@ -219,7 +221,7 @@ impl Sampler {
         });
         let survivors = if forced_token.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };
         let mask = params.masks.map(|_| SamplingMask::new(&params, survivors, &processed, chosen, draw_temperature));
-        Ok(Some(SampledToken { id: chosen.id, role, scores, trace, mask: mask.transpose()?, completes_grammar }))
+        Ok(Some(SampledToken { id: chosen.id, role, logprobs, trace, mask: mask.transpose()?, completes_grammar }))
     }
 
     /// A shortlist width that is likely to decide the token without reading the full row.

@@ -18,11 +18,11 @@ const VOCAB_SIZE: usize = NUM_VALID_IDS + 7;
 const BREAKER: u32 = 3;
 
 static CONTEXT: LazyLock<Arc<SamplingContext>> = LazyLock::new(|| {
-    let vocabulary: serde_json::Map<_, _> = (0..NUM_VALID_IDS as u32)
+    let vocab_size: serde_json::Map<_, _> = (0..NUM_VALID_IDS as u32)
         .map(|id| (if id == BREAKER { ":".into() } else { format!("t{id}") }, id.into()))
         .collect();
     let decoder = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
-    let file = json!({ "decoder": decoder, "model": { "type": "BPE", "vocab": vocabulary, "merges": [] } });
+    let file = json!({ "decoder": decoder, "model": { "type": "BPE", "vocab": vocab_size, "merges": [] } });
     Arc::new(SamplingContext::new(
         Arc::new(Tokenizer::from_json(file.to_string().as_bytes()).unwrap()),
         VOCAB_SIZE,
@@ -100,7 +100,7 @@ fn survivors_probabilities_and_draws_match_the_reference_at_every_shortlist_widt
                 .sample(LogitsRow::new(&row, isas[case % isas.len()]), None)
                 .ok()
                 .flatten()
-                .map(|token| (token.id, token.scores))
+                .map(|token| (token.id, token.logprobs))
         };
         let chosen = sample(None, Some(1));
         for width in [1, 8, 128, VOCAB_SIZE] {
@@ -111,18 +111,18 @@ fn survivors_probabilities_and_draws_match_the_reference_at_every_shortlist_widt
         else {
             continue;
         };
-        let Some((id, Some(scores))) = sample(None, Some(VOCAB_SIZE)) else {
+        let Some((id, Some(logprobs))) = sample(None, Some(VOCAB_SIZE)) else {
             assert!(expected.is_empty(), "case {case}: {request}");
             continue;
         };
         assert_eq!(
-            scores.best.iter().map(|entry| entry.id).collect::<Vec<_>>(),
+            logprobs.top.iter().map(|entry| entry.id).collect::<Vec<_>>(),
             expected.iter().map(|entry| entry.0).collect::<Vec<_>>(),
             "case {case}: {request}"
         );
         assert!(
-            scores
-                .best
+            logprobs
+                .top
                 .iter()
                 .zip(&expected)
                 .all(|(ours, reference)| (f64::from(ours.logprob).exp() - reference.1).abs() < 2e-6),
@@ -152,9 +152,9 @@ fn a_nucleus_that_ends_exactly_at_a_tie_takes_the_lower_ids() {
             .sample(LogitsRow::new(&row, Isa::detect().unwrap()), None)
             .unwrap()
             .unwrap()
-            .scores
+            .logprobs
             .unwrap()
-            .best;
+            .top;
         assert!(best.iter().map(|entry| entry.id).eq(100..100 + (top_p * 10.0) as u32));
     }
 }

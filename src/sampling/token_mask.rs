@@ -20,7 +20,7 @@ impl TokenMask {
     pub fn unconstrained(context: &SamplingContext) -> Self {
         let num_valid_ids = context.num_valid_ids();
         let mut mask = Self { num_valid_ids, allowed: None, banned: Vec::new(), num_allowed: num_valid_ids };
-        mask.ban(context.tokenizer.missing().iter().copied());
+        mask.ban(context.tokenizer.unused_ids().iter().copied());
         mask
     }
 

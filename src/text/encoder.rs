@@ -55,7 +55,7 @@ impl Encoder {
 
     /// Encodes `text`, but tokenizes an added token as plain text if one of `literal_offsets` lies strictly inside it.
     /// The offsets are in bytes and must be ascending.
-    pub fn encode_as_text_at(&self, text: &str, literal_offsets: &[usize], add_special: bool) -> Result<Vec<u32>> {
+    pub fn encode_with_literals(&self, text: &str, literal_offsets: &[usize], add_special: bool) -> Result<Vec<u32>> {
         Ok(self.run(text, literal_offsets, add_special, false)?.ids)
     }
 

@@ -16,5 +16,5 @@ mod tokenizer;
 pub use config::TokenizerConfig;
 pub use detokenizer::Detokenizer;
 pub use encoder::Encoded;
-pub use stop::{StopMatcher, partial_suffix};
+pub use stop::{StopMatcher, partial_match_len};
 pub use tokenizer::Tokenizer;

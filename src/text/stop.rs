@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 /// The length of the longest suffix of `text` that is a proper prefix of `pattern`.
-pub fn partial_suffix(text: &str, pattern: &str) -> usize {
+pub fn partial_match_len(text: &str, pattern: &str) -> usize {
     let max_len = text.len().min(pattern.len().saturating_sub(1));
     (1..=max_len).rfind(|&length| text.as_bytes().ends_with(&pattern.as_bytes()[..length])).unwrap_or(0)
 }
@@ -38,7 +38,7 @@ impl StopMatcher {
             self.held.truncate(if self.keep_stop { end } else { start });
             return (self.flush(), Some(stop));
         }
-        let partial_len = self.stops.iter().map(|stop| partial_suffix(&self.held, stop)).max().unwrap_or(0);
+        let partial_len = self.stops.iter().map(|stop| partial_match_len(&self.held, stop)).max().unwrap_or(0);
         (self.held.drain(..self.held.len() - partial_len).collect(), None)
     }
 

@@ -8,7 +8,7 @@ use super::Tokenizer;
 use super::definition::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, byte_level, byte_level_words, replace};
 use super::encoder::WINDOW;
 use super::stages::BYTES_TO_UNICODE;
-use crate::budget::{Account, Budget, Refusal};
+use crate::budget::{Account, Budget, BudgetError};
 
 #[rustfmt::skip]
 const FRAGMENTS: [&str; 48] = [
@@ -135,7 +135,7 @@ fn encoding_and_decoding_match_the_tokenizers_crate_at_any_window_size() {
             assert_eq!(encoded.offsets, tokenizer.encode_with_offsets(&text, adds_special).unwrap().offsets, "{case}");
 
             let mut ids = encoded.ids;
-            ids.extend((0..9).map(|_| rng.random_range(0..tokenizer.size() as u32 + 2)));
+            ids.extend((0..9).map(|_| rng.random_range(0..tokenizer.vocab_size() as u32 + 2)));
             ids.rotate_right(rng.random_range(0..3));
             assert_eq!(
                 tokenizer.decode(&ids, adds_special).unwrap(),
@@ -184,7 +184,8 @@ fn offsets_and_literal_offsets_are_mapped_through_the_normalizer() {
             let (plain, end) = (encode_plain(&reference, &text), "<|im_end|>");
             let twice = [&text[..], end, &text].concat();
             let literal_offsets = twice.match_indices('<').map(|(at, _)| at + 1).filter(|&at| at != text.len() + 1);
-            let ids = tokenizer.encoder.encode_as_text_at(&twice, &literal_offsets.collect::<Vec<_>>(), false).unwrap();
+            let ids =
+                tokenizer.encoder.encode_with_literals(&twice, &literal_offsets.collect::<Vec<_>>(), false).unwrap();
             assert_eq!(ids, [&plain[..], &[tokenizer.id(end).unwrap()], &plain].concat(), "{text:?}");
         }
     }
@@ -213,6 +214,6 @@ fn encoding_and_decoding_stop_when_the_client_has_disconnected() {
             account.close();
             assert!(tokenizer.encode("the cat", true).is_err() && tokenizer.decode(&[70], true).is_err());
         });
-        assert_eq!(outcome, Err(Refusal::ClientLeft));
+        assert_eq!(outcome, Err(BudgetError::ClientLeft));
     }
 }

@@ -91,7 +91,7 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        self.encoder.encode_as_text_at(text, &[], add_special_tokens)
+        self.encoder.encode_with_literals(text, &[], add_special_tokens)
     }
 
     pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoded> {
@@ -103,12 +103,12 @@ impl Tokenizer {
     }
 
     /// A lower bound on the number of tokens in `text`, computed without tokenizing it.
-    pub fn fewest_tokens(&self, text: &str) -> usize {
+    pub fn min_token_count(&self, text: &str) -> usize {
         text.len() / self.max_token_len
     }
 
     /// A prefix of `text` that is long enough to contain its first `count` tokens, computed without tokenizing it.
-    pub fn enough_for<'a>(&self, text: &'a str, count: usize) -> &'a str {
+    pub fn prefix_with_tokens<'a>(&self, text: &'a str, count: usize) -> &'a str {
         &text[..text.ceil_char_boundary((count + 2) * self.max_token_len)]
     }
 
@@ -131,7 +131,7 @@ impl Tokenizer {
     }
 
     /// The vocabulary size: the highest id plus one. A model's embedding table is often padded beyond it.
-    pub fn size(&self) -> usize {
+    pub fn vocab_size(&self) -> usize {
         self.bytes.len()
     }
 
@@ -140,7 +140,7 @@ impl Tokenizer {
     }
 
     /// The ids below the vocabulary size that have no token.
-    pub fn missing(&self) -> &[u32] {
+    pub fn unused_ids(&self) -> &[u32] {
         &self.missing
     }
 }

@@ -208,7 +208,7 @@ fn a_bad_checkpoint_leaves_the_old_weights_serving() {
         ("incomplete", "norm.weight"),
         ("reshaped", "down_proj"),
         ("other", "Llama"),
-        ("rescaled", "norm_epsilon: 0.5"),
+        ("rescaled", "rms_norm_eps: 0.5"),
         ("linked", "--weights-root"),
         ("linked-file", "--weights-root"),
         (via_parent.to_str().unwrap(), "--weights-root"),

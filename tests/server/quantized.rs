@@ -11,7 +11,7 @@ fn every_weight_matches_the_dequantization_of_the_formats_own_tools() {
     for name in QUANTIZED {
         let (model, expected) = (copy_quantized(name), read_json(fixture(&format!("quantized/{name}/expected.json"))));
         let checkpoint = Checkpoint::open(model.path().to_str().unwrap()).unwrap();
-        let parts = checkpoint.parts(false).unwrap();
+        let parts = checkpoint.weight_map(false).unwrap();
         let quantized = parts.fused().flatten().filter(|matrix| matrix.encoding().is_quantized());
         let names: std::collections::BTreeMap<_, _> =
             quantized.map(|matrix| (matrix.name.clone(), matrix.columns())).collect();
@@ -69,8 +69,8 @@ fn edit_raw(model: &tempfile::TempDir, edit: impl Fn(&str, &mut Value, &mut Vec<
 }
 
 fn values(model: &tempfile::TempDir) -> Vec<f32> {
-    Checkpoint::open(model.path().to_str().unwrap()).unwrap().parts(false).unwrap().stack.layers[0]
-        .down
+    Checkpoint::open(model.path().to_str().unwrap()).unwrap().weight_map(false).unwrap().stack.layers[0]
+        .down_proj
         .weight
         .values()
         .unwrap()

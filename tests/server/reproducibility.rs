@@ -142,7 +142,7 @@ fn the_last_page_of_a_large_kv_cache_gives_the_same_logits_as_the_first() {
     let checkpoint = Checkpoint::open(model.path().to_str().unwrap()).unwrap();
     let hardware = Hardware::open(DeviceChoice::Cpu, Some(1)).unwrap();
     let (mut model, _) =
-        hardware.load(&checkpoint.config, checkpoint.parts(false).unwrap(), LoadOptions::default()).unwrap();
+        hardware.load(&checkpoint.config, checkpoint.weight_map(false).unwrap(), LoadOptions::default()).unwrap();
     let last_page = (1 << 33) / model.page_bytes() + 1;
     model.allocate_cache(Capacity { pages: last_page + 1, states: 0, tokens: 9, sequences: 3, context: 3 }).unwrap();
     let mut plan = Plan::default();
@@ -151,5 +151,5 @@ fn the_last_page_of_a_large_kv_cache_gives_the_same_logits_as_the_first() {
     }
     model.submit(&plan).unwrap();
     let rows = model.compute_logits((0..3).map(Query::plain).collect()).unwrap();
-    assert!(rows[0].whole() == rows[2].whole() && rows[0].whole() != rows[1].whole());
+    assert!(rows[0].logits() == rows[2].logits() && rows[0].logits() != rows[1].logits());
 }

@@ -131,16 +131,16 @@ fn assert_mtp_matches(model: &str, expected: &str, f16_tolerance: f64) {
     let hardware = Hardware::open(device().parse().unwrap(), Some(2)).unwrap();
     for (dtype, tolerance) in [(DTypeChoice::F32, 1e-3), (DTypeChoice::F16, f16_tolerance)] {
         let choice = LoadOptions { dtype, ..LoadOptions::default() };
-        let (mut model, _) = hardware.load(&checkpoint.config, checkpoint.parts(true).unwrap(), choice).unwrap();
+        let (mut model, _) = hardware.load(&checkpoint.config, checkpoint.weight_map(true).unwrap(), choice).unwrap();
         model.allocate_cache(Capacity { pages: 10, states: 1, tokens: 300, sequences: 1, context: 320 }).unwrap();
-        model.submit(&Plan::alone(&prompt[..299], 0, 0)).unwrap();
-        let (mut plan, mut hidden_rows) = (Plan::alone(&prompt[1..], 0, 1), (0..299).collect::<Vec<_>>());
+        model.submit(&Plan::single_sequence(&prompt[..299], 0, 0)).unwrap();
+        let (mut plan, mut hidden_rows) = (Plan::single_sequence(&prompt[1..], 0, 1), (0..299).collect::<Vec<_>>());
         for (draft, logits) in list(&expected["mtp_logits"]).iter().map(numbers).enumerate() {
             model.submit_to_mtp(&plan, &hidden_rows).unwrap();
-            let row = model.compute_logits(vec![Query::plain(0)]).unwrap()[0].whole().to_vec();
+            let row = model.compute_logits(vec![Query::plain(0)]).unwrap()[0].logits().to_vec();
             assert_close(&numbers(&row.into()), &logits, tolerance);
             let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
-            (plan, hidden_rows) = (Plan::alone(&[best as u32], 299 + draft, 1), vec![0]);
+            (plan, hidden_rows) = (Plan::single_sequence(&[best as u32], 299 + draft, 1), vec![0]);
         }
     }
 }

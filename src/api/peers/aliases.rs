@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::api::ApiError;
-use crate::fields::{FieldError, Fields, is_same};
+use crate::fields::{FieldError, Fields, json_eq};
 
 /// The fields that replace a peer's field. An empty list drops it, and `None` means that its value is unsupported.
 type Translated = Option<Vec<(&'static str, Value)>>;
@@ -131,7 +131,7 @@ impl Translator<'_> {
     /// Sets our field. Some clients send one setting under several names, which is accepted if the values agree.
     fn put(&mut self, theirs: &str, ours: &str, value: Value) -> Result<(), FieldError> {
         match self.fields.get(ours) {
-            Some(given) if is_same(given, &value) => {}
+            Some(given) if json_eq(given, &value) => {}
             Some(_) => {
                 return Err(FieldError::new(
                     theirs,

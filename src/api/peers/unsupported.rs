@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::sampler_order::check_sampler_order;
-use crate::fields::{FieldError, Fields, is_same};
+use crate::fields::{FieldError, Fields, json_eq};
 
 /// These fields are accepted only as 0, `false`, or an empty string, list or object.
 #[rustfmt::skip]
@@ -40,7 +40,7 @@ const NEUTRAL_AT_ONE: &[&str] = &[
 ];
 
 fn is_off(value: &Value) -> bool {
-    [json!(0), json!(false), json!(""), json!([]), json!({})].iter().any(|off| is_same(off, value))
+    [json!(0), json!(false), json!(""), json!([]), json!({})].iter().any(|off| json_eq(off, value))
 }
 
 /// Takes every unsupported field, and fails on the first whose value is not neutral. `fields` must already hold the

@@ -228,7 +228,7 @@ fn check_item(
     let CheckedParams { mut builder, joined_masks } = checked;
     builder.options.cache_salt = builder.options.cache_salt.or(requested.cache_salt);
     builder.options.aliases = requested.rid.as_deref().into_iter().flat_map(abort_names).collect();
-    builder.params = builder.params.for_another_prompt();
+    builder.params = builder.params.for_batch_item();
 
     let params = &mut builder.params;
     let masks = params.masks.is_some() || requested.return_sampling_mask == Some(true);

@@ -13,7 +13,7 @@ use output::{Chunk, OutputBuffers};
 
 use super::ApiError;
 use super::body::Body;
-use super::http_response::{event, streamed, whole};
+use super::http_response::{json_response, sse_event, sse_response};
 use super::json_writer::{JsonBody, List};
 use super::output_stream::OutputStream;
 
@@ -38,12 +38,15 @@ pub async fn generate(body: Body) -> Result<Response, ApiError> {
     }
     let mut outputs = OutputStream::submit(context, items.into_iter().map(|item| item.request).collect())?;
     if stream {
-        return Ok(streamed(Chunks { outputs, buffers, updated: BTreeSet::new(), sent: None, is_list }, Chunks::next));
+        return Ok(sse_response(
+            Chunks { outputs, buffers, updated: BTreeSet::new(), sent: None, is_list },
+            Chunks::next,
+        ));
     }
     while let Some(output) = outputs.next_with_shutdown().await? {
         exclusive(&mut buffers[output.choice]).push(output)?;
     }
-    whole(&outputs.context, move |writer| match &buffers[..] {
+    json_response(&outputs.context, move |writer| match &buffers[..] {
         [only] if !is_list => writer.json(&GenerateResponse::One(only.chunk(None).into())),
         _ => writer.json(&GenerateResponse::Batch(List::of(buffers.iter().map(|buffers| buffers.chunk(None))))),
     })
@@ -85,7 +88,7 @@ impl Chunks {
         let Some(index) = self.sent else { return Ok(None) };
         let numbered = (self.is_list || self.buffers.len() > 1).then_some(index);
         let buffers = Arc::clone(&self.buffers[index]);
-        Ok(Some((event(&self.outputs.context, move |writer| writer.json(&buffers.chunk(numbered)))?, self)))
+        Ok(Some((sse_event(&self.outputs.context, move |writer| writer.json(&buffers.chunk(numbered)))?, self)))
     }
 }
 

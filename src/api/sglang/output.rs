@@ -127,7 +127,7 @@ impl OutputBuffers {
             }
             Some(FinishReason::StopString(stop)) => json!({ "type": "stop", "matched": stop }),
             Some(FinishReason::StopToken(_) | FinishReason::End) => {
-                let stop_token = self.transcript.ids.last().filter(|&&id| self.item.request.params.stops_at(id));
+                let stop_token = self.transcript.ids.last().filter(|&&id| self.item.request.params.is_stop_token(id));
                 json!({ "type": "stop", "matched": stop_token })
             }
         }
@@ -159,16 +159,16 @@ impl OutputBuffers {
             logprobs: params.logprobs.map(|_| Logprobs {
                 input_token_logprobs: List::of(
                     (first_scored.map(|id| self.entry(id, None)).into_iter())
-                        .chain(transcript.prompt_scores().map(move |(token, _)| entry(&token))),
+                        .chain(transcript.prompt_logprobs().map(move |(token, _)| entry(&token))),
                 ),
-                output_token_logprobs: List::of(transcript.scores().map(move |(token, _)| entry(&token))),
+                output_token_logprobs: List::of(transcript.logprobs().map(move |(token, _)| entry(&token))),
                 output_token_logprobs_length: usage.completion,
             }),
             top_logprobs: (params.logprobs > Some(0)).then(|| TopLogprobs {
                 input_top_logprobs: List::of(
-                    first_scored.map(|_| None).into_iter().chain(transcript.prompt_scores().map(entries).map(Some)),
+                    first_scored.map(|_| None).into_iter().chain(transcript.prompt_logprobs().map(entries).map(Some)),
                 ),
-                output_top_logprobs: List::of(transcript.scores().map(entries)),
+                output_top_logprobs: List::of(transcript.logprobs().map(entries)),
             }),
             masks: options.masks.then(|| Masks {
                 output_token_sampling_mask: List::of(masks().map(|mask| &mask.ids[..])),

@@ -10,7 +10,7 @@ use super::activations::{Activations, copy_padded};
 use super::memory::MappedLines;
 use super::norm::Norm;
 use crate::backend::disjoint::Disjoint;
-use crate::backend::gated_delta::LENGTH_EPSILON;
+use crate::backend::gated_delta::L2_NORM_EPSILON;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector, prefetch_l2};
 use crate::backend::thread_pool::ThreadPool;
 use crate::backend::{DeltaShape, Plan, Recurrence, StateId, StoredDelta};
@@ -84,7 +84,7 @@ impl Weights {
             layout.gather(&by_tap[index % shape.conv_kernel_size], index / shape.conv_kernel_size, token);
         }
         let norm = Norm::new(&stored.norm.values()?, stored.epsilon);
-        Ok(Self { convolution, rates: stored.rates()?, time_biases: stored.time_bias.values()?, norm })
+        Ok(Self { convolution, rates: stored.rates()?, time_biases: stored.dt_bias.values()?, norm })
     }
 }
 
@@ -200,7 +200,7 @@ fn l2_normalize<V: Vector>(vectors: &mut [Lanes], length: f32) {
     for values in &*vectors {
         squares = V::load(values).mul_add(V::load(values), squares);
     }
-    let scale = V::splat(length / (squares.reduce_sum() + LENGTH_EPSILON).sqrt());
+    let scale = V::splat(length / (squares.reduce_sum() + L2_NORM_EPSILON).sqrt());
     for values in vectors {
         *values = V::load(values).mul(scale).lanes();
     }

@@ -30,8 +30,8 @@ use norm::Norm;
 
 use super::simd::{CacheLine, HalfType, Isa, Target};
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, Plan, Query, Rotary, Stored, StoredDelta,
-    StoredLinear, ThreadPool,
+    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, Plan, Query, Rotary, StoredDelta,
+    StoredLinear, StoredTensor, ThreadPool,
 };
 
 pub struct Cpu {
@@ -77,11 +77,11 @@ impl Backend for Cpu {
         Matrix::gated(gate, up, &self.pool, &mut self.arena.borrow_mut())
     }
 
-    fn load_head(&self, weight: &Stored) -> Result<Matrix> {
+    fn load_head(&self, weight: &StoredTensor) -> Result<Matrix> {
         self.load_linear(&[weight.into()])
     }
 
-    fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
+    fn load_norm(&self, weight: &StoredTensor, epsilon: f32) -> Result<Norm> {
         Ok(Norm::new(&weight.values()?, epsilon))
     }
 

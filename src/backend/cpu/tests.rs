@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::backend::DType;
-use crate::backend::conformance::{assert_agree, attend, mlp, portable, recur};
+use crate::backend::conformance::{attention, ensure_close, gated_delta, mlp, portable};
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::simd::{Dot, Kernel, Vector};
 
@@ -24,7 +24,7 @@ fn q8_0_is_exact_on_the_largest_bytes() {
     };
     let values: Vec<f32> = (0..70 * 100).map(|at| value(at / 100, at % 100) as f32).collect();
     let expected = |a, b| (0..100).map(|at| value(a, at) * value(b, at)).sum::<i32>() as f32;
-    let mut stored = Stored::from_values(&values, &[70, 100]);
+    let mut stored = StoredTensor::from_values(&values, &[70, 100]);
     stored.convert(Q8_0);
     for mut cpu in tuned_backends(2) {
         let (matrix, mut rows) = (cpu.load_head(&stored).unwrap(), Activations::default());
@@ -32,7 +32,7 @@ fn q8_0_is_exact_on_the_largest_bytes() {
         for (a, row) in
             cpu.head(&rows, &matrix, &(0..13).map(Query::plain).collect::<Vec<_>>()).unwrap().iter().enumerate()
         {
-            assert_eq!(row.whole(), (0..70).map(|b| expected(a, b)).collect::<Vec<_>>());
+            assert_eq!(row.logits(), (0..70).map(|b| expected(a, b)).collect::<Vec<_>>());
         }
     }
 }
@@ -53,7 +53,7 @@ proptest! {
             let (own, mixed) = ([Encoding::Float(format.dtype())], [f32, f16, bf16, f32]);
             for (encodings, tolerance) in [(&own[..], format), (&mixed, HalfType::Bf16)] {
                 let rows = mlp(&mut cpu, seed, sizes, &tokens, encodings).unwrap();
-                assert_agree(tolerance, &rows, &expected).unwrap();
+                ensure_close(tolerance, &rows, &expected).unwrap();
                 let half = tokens.len() / 2;
                 prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[half..], encodings).unwrap()[..], &rows[half..]);
             }
@@ -69,7 +69,7 @@ proptest! {
         let expected = mlp(&mut portable(Isa::best()), seed, sizes, &tokens, &[Q8_0]).unwrap();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)).step_by(2) {
             let rows = mlp(&mut cpu, seed, sizes, &tokens, &[Q8_0]).unwrap();
-            assert_agree(HalfType::Bf16, &rows, &expected).unwrap();
+            ensure_close(HalfType::Bf16, &rows, &expected).unwrap();
             prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[half..], &[Q8_0]).unwrap()[..], &rows[half..]);
         }
     }
@@ -80,11 +80,11 @@ proptest! {
         lengths in prop::collection::vec(1..330usize, 1..3), chunk in 20..70usize,
     ) {
         let shape = AttentionShape { layers: 2, query_heads: kv_heads * group, kv_heads, head_size };
-        let expected = attend(&mut portable(Isa::detect().unwrap()), seed, shape, &lengths, 200).unwrap();
+        let expected = attention(&mut portable(Isa::detect().unwrap()), seed, shape, &lengths, 200).unwrap();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
-            let rows = attend(&mut cpu, seed, shape, &lengths, 1000).unwrap();
-            assert_agree(cpu.target.format, &rows, &expected).unwrap();
-            prop_assert!(attend(&mut alone, seed, shape, &lengths, chunk).unwrap() == rows);
+            let rows = attention(&mut cpu, seed, shape, &lengths, 1000).unwrap();
+            ensure_close(cpu.target.format, &rows, &expected).unwrap();
+            prop_assert!(attention(&mut alone, seed, shape, &lengths, chunk).unwrap() == rows);
         }
     }
 
@@ -95,11 +95,11 @@ proptest! {
     ) {
         let value_heads = key_heads * group;
         let shape = DeltaShape { layers: 2, key_heads, value_heads, key_size, value_size, conv_kernel_size };
-        let expected = recur(&mut portable(Isa::detect().unwrap()), seed, shape, &lengths, 100).unwrap();
+        let expected = gated_delta(&mut portable(Isa::detect().unwrap()), seed, shape, &lengths, 100).unwrap();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
-            let rows = recur(&mut cpu, seed, shape, &lengths, 1000).unwrap();
-            assert_agree(cpu.target.format, &rows, &expected).unwrap();
-            prop_assert!(recur(&mut alone, seed, shape, &lengths, chunk).unwrap() == rows);
+            let rows = gated_delta(&mut cpu, seed, shape, &lengths, 1000).unwrap();
+            ensure_close(cpu.target.format, &rows, &expected).unwrap();
+            prop_assert!(gated_delta(&mut alone, seed, shape, &lengths, chunk).unwrap() == rows);
         }
     }
 }

@@ -35,8 +35,8 @@ pub fn list_words(capacity: Capacity) -> usize {
 
 /// Uploads a layer's weights in the layout of the kernel's `DeltaWeights`.
 pub fn load(gpu: &Arc<Gpu>, stored: &StoredDelta) -> Result<Buffer> {
-    let StoredDelta { convolution, time_bias, norm, epsilon, .. } = stored;
-    let parts = [convolution.values()?, stored.rates()?, time_bias.values()?, norm.values()?, vec![*epsilon]];
+    let StoredDelta { convolution, dt_bias, norm, epsilon, .. } = stored;
+    let parts = [convolution.values()?, stored.rates()?, dt_bias.values()?, norm.values()?, vec![*epsilon]];
     Buffer::from_slice(gpu, &parts.concat())
 }
 

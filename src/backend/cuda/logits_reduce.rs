@@ -10,7 +10,7 @@ use super::activations::{PADDING, View, pad_rows};
 use super::gpu::{Buffer, Gpu, Kernel, Pinned};
 use super::queue::Queue;
 use crate::backend::device_logits::{Contenders, DeviceLogits};
-use crate::backend::{Candidate, LogitsHints, MAX_NAMED, Query};
+use crate::backend::{Candidate, LogitsHints, MAX_REQUESTED_IDS, Query};
 
 pub const MAX_SHORTLIST: usize = 256;
 const COMPUTE_MASS: u32 = 1;
@@ -43,7 +43,7 @@ struct ReduceResult {
     noise_bound: f32,
     shortlist: [Candidate; MAX_SHORTLIST],
     contenders: [Candidate; 32],
-    requested: [f32; MAX_NAMED],
+    requested: [f32; MAX_REQUESTED_IDS],
 }
 
 /// The kernel's block size: one thread for each logit, up to 1024. It is never below the kernel's `THRESHOLD_RANK`.
@@ -66,18 +66,19 @@ impl LogitsReducer {
     pub fn reduce(&mut self, queue: &mut Queue, view: View, queries: &[Query]) -> Result<Vec<DeviceLogits>> {
         let results = self.host.as_mut_slice().get_mut(..queries.len()).context("too many rows are wanted at once")?;
         let mut packed = Vec::new();
-        for Query { row, needs: LogitsHints { known, temperature, mass, noise, named } } in queries {
-            let is_in_bounds =
-                *row < view.rows && *known <= view.width && named.iter().all(|&id| (id as usize) < view.width);
-            ensure!(is_in_bounds && named.len() <= MAX_NAMED, "a query is outside the logits");
+        for Query { row, hints: LogitsHints { vocab_size, temperature, needs_mass, noise, requested_ids } } in queries {
+            let is_in_bounds = *row < view.rows
+                && *vocab_size <= view.width
+                && requested_ids.iter().all(|&id| (id as usize) < view.width);
+            ensure!(is_in_bounds && requested_ids.len() <= MAX_REQUESTED_IDS, "a query is outside the logits");
             packed.push(ReduceQuery {
                 row: *row as u32,
-                vocab_size: *known as u32,
-                flags: if *mass { COMPUTE_MASS } else { 0 } | noise.map_or(0, |_| COMPUTE_CONTENDERS),
+                vocab_size: *vocab_size as u32,
+                flags: if *needs_mass { COMPUTE_MASS } else { 0 } | noise.map_or(0, |_| COMPUTE_CONTENDERS),
                 inverse_temperature: (*temperature as f32).recip(),
                 noise: bytemuck::cast(noise.map_or(0, |noise| noise.key())),
-                requested: queue.list(named)?,
-                requested_count: named.len() as u32,
+                requested: queue.list(requested_ids)?,
+                requested_count: requested_ids.len() as u32,
             });
         }
         let blocks = pad_rows(queries.len());
@@ -93,13 +94,13 @@ impl LogitsReducer {
 }
 
 impl ReduceResult {
-    fn decode(&self, Query { row, needs }: &Query, width: usize) -> DeviceLogits {
+    fn decode(&self, Query { row, hints }: &Query, width: usize) -> DeviceLogits {
         let is_invalid = self.is_invalid != 0;
         // An invalid row gets an empty shortlist, because NaN cannot be ranked.
         let mut shortlist =
             self.shortlist.get(..self.shortlist_len as usize).filter(|_| !is_invalid).unwrap_or_default().to_vec();
         shortlist.sort_unstable_by(Candidate::rank);
-        let contenders = needs.noise.filter(|_| !is_invalid).map(|_| Contenders {
+        let contenders = hints.noise.filter(|_| !is_invalid).map(|_| Contenders {
             candidates: (self.contenders.into_iter().take(threads(width) / 32))
                 .filter(|candidate| candidate.id != PADDING)
                 .collect(),
@@ -114,10 +115,10 @@ impl ReduceResult {
             shortlist,
             max_logit: self.max_logit,
             exp_sums: (self.mass.into(), self.weighted_gap.into()),
-            temperature: needs.temperature,
-            tempered_mass: needs.mass.then_some(self.tempered_mass.into()),
+            temperature: hints.temperature,
+            tempered_mass: hints.needs_mass.then_some(self.tempered_mass.into()),
             contenders,
-            requested: zip(&needs.named, self.requested).map(|(&id, logit)| Candidate { id, logit }).collect(),
+            requested: zip(&hints.requested_ids, self.requested).map(|(&id, logit)| Candidate { id, logit }).collect(),
             downloaded: Default::default(),
         }
     }

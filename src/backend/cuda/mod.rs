@@ -29,8 +29,8 @@ use queue::Queue;
 
 use super::device_logits::DeviceLogits;
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HalfType, HeadNorms, Isa, LogitsRow, MAX_NAMED, Plan, Query, Rotary,
-    Stored, StoredDelta, StoredLinear,
+    AttentionShape, Backend, Capacity, DeltaShape, HalfType, HeadNorms, Isa, LogitsRow, MAX_REQUESTED_IDS, Plan, Query,
+    Rotary, StoredDelta, StoredLinear, StoredTensor,
 };
 
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];
@@ -69,7 +69,7 @@ fn macros(KernelConfig { attention: shape, delta, half_type }: KernelConfig) -> 
         ("CONV_SIZE", delta.conv_kernel_size),
         ("SEGMENT_PAGES", attention::SEGMENT_PAGES),
         ("MAX_SHORTLIST", logits_reduce::MAX_SHORTLIST),
-        ("MAX_REQUESTED", MAX_NAMED),
+        ("MAX_REQUESTED", MAX_REQUESTED_IDS),
     ]
 }
 
@@ -96,8 +96,13 @@ impl Cuda {
     fn new(gpu: &Arc<Gpu>, isa: Isa, provider: Option<GemmProvider>, uses_graphs: bool) -> Result<Self> {
         Ok(Self {
             card: gpu.stream.context().name()?.to_lowercase().replace(' ', "-"),
-            queue: RefCell::new(Queue::new(gpu, uses_graphs, Self::array_words(0), Self::LOGIT_ROWS * MAX_NAMED)?),
-            reducer: LogitsReducer::new(gpu, Self::LOGIT_ROWS)?,
+            queue: RefCell::new(Queue::new(
+                gpu,
+                uses_graphs,
+                Self::array_words(0),
+                Self::MAX_LOGIT_ROWS * MAX_REQUESTED_IDS,
+            )?),
+            reducer: LogitsReducer::new(gpu, Self::MAX_LOGIT_ROWS)?,
             gpu: Arc::clone(gpu),
             isa,
             provider,
@@ -113,7 +118,7 @@ impl Cuda {
     /// slot, a position and three indices for `select`. Each query takes eight words and one such index. The rest is
     /// for small arrays.
     fn array_words(rows: usize) -> usize {
-        6 * rows + 9 * Self::LOGIT_ROWS + 4096
+        6 * rows + 9 * Self::MAX_LOGIT_ROWS + 4096
     }
 
     fn load(&self, parts: &[StoredLinear], max_rows: usize) -> Result<Matrix> {
@@ -168,8 +173,8 @@ impl Backend for Cuda {
     type Step = Step;
     type Delta = Buffer;
     type States = gated_delta::States;
-    const LOGIT_ROWS: usize = 256;
-    const PREPARES_ROWS: bool = true;
+    const MAX_LOGIT_ROWS: usize = 256;
+    const USES_LOGITS_HINTS: bool = true;
 
     fn variant(&self) -> String {
         format!("{}-{}", self.card, if self.provider == Some(GemmProvider::Cublas) { "cublas" } else { "own-matmul" })
@@ -179,15 +184,15 @@ impl Backend for Cuda {
         self.load(parts, MAX_GEMM_ROWS)
     }
 
-    fn load_head(&self, weight: &Stored) -> Result<Matrix> {
-        self.load(&[weight.into()], Self::LOGIT_ROWS)
+    fn load_head(&self, weight: &StoredTensor) -> Result<Matrix> {
+        self.load(&[weight.into()], Self::MAX_LOGIT_ROWS)
     }
 
-    fn load_embedding(&self, weight: &Stored) -> Result<Matrix> {
+    fn load_embedding(&self, weight: &StoredTensor) -> Result<Matrix> {
         Matrix::load(&self.gpu, &[weight.into()])
     }
 
-    fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Buffer> {
+    fn load_norm(&self, weight: &StoredTensor, epsilon: f32) -> Result<Buffer> {
         Buffer::from_slice(&self.gpu, &[weight.values()?, vec![epsilon]].concat())
     }
 
@@ -217,8 +222,9 @@ impl Backend for Cuda {
 
     fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
         self.max_rows.set(pad_rows(capacity.tokens));
-        let list_words =
-            attention::list_words(shape, capacity) + gated_delta::list_words(capacity) + Self::LOGIT_ROWS * MAX_NAMED;
+        let list_words = attention::list_words(shape, capacity)
+            + gated_delta::list_words(capacity)
+            + Self::MAX_LOGIT_ROWS * MAX_REQUESTED_IDS;
         self.queue.borrow_mut().resize(Self::array_words(self.max_rows.get()), list_words)?;
         Cache::new(&self.gpu, *shape, capacity)
     }
@@ -332,7 +338,7 @@ impl Backend for Cuda {
     }
 
     fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
-        let max_rows = self.max_rows.get().min(Self::LOGIT_ROWS);
+        let max_rows = self.max_rows.get().min(Self::MAX_LOGIT_ROWS);
         let shape = View { width: matrix.outputs, precision: Precision::F32, ..input.view };
         let output = self.logits.reshape(&self.gpu, shape, max_rows)?;
         self.matmul(input, matrix, output);

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::gpu::KernelConfig;
-use crate::backend::conformance::{self, assert_agree};
+use crate::backend::conformance::{self, ensure_close};
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::{AttentionShape, Backend, DeltaShape, HalfType, Isa, LogitsHints, Noise, Query};
 
@@ -19,16 +19,16 @@ pub fn run(mut backends: [impl Backend; 2], config: KernelConfig, isa: Isa) -> R
         // q8_0 is about as precise as bf16, so it gets the same tolerance.
         for (index, encoding, tolerance) in [(0, float, half_type), (1, float, half_type), (1, q8_0, HalfType::Bf16)] {
             let rows = conformance::mlp(&mut backends[index], 0, [70, 50, 9], &tokens, &[encoding])?;
-            assert_agree(tolerance, &rows, &expected).context("the linear layers disagree")?;
+            ensure_close(tolerance, &rows, &expected).context("the linear layers disagree")?;
         }
     }
     let ([cuda, ..], shape) = (&mut backends, AttentionShape { layers: 2, ..attention });
-    let expected = conformance::attend(&mut portable, 0, shape, &[131, 5], 130)?;
-    assert_agree(half_type, &conformance::attend(cuda, 0, shape, &[131, 5], 130)?, &expected)
+    let expected = conformance::attention(&mut portable, 0, shape, &[131, 5], 130)?;
+    ensure_close(half_type, &conformance::attention(cuda, 0, shape, &[131, 5], 130)?, &expected)
         .context("the attention disagrees")?;
     if let Some(shape) = delta.map(|delta| DeltaShape { layers: 2, ..delta }) {
-        let expected = conformance::recur(&mut portable, 0, shape, &[21, 2], 19)?;
-        assert_agree(half_type, &conformance::recur(cuda, 0, shape, &[21, 2], 19)?, &expected)
+        let expected = conformance::gated_delta(&mut portable, 0, shape, &[21, 2], 19)?;
+        ensure_close(half_type, &conformance::gated_delta(cuda, 0, shape, &[21, 2], 19)?, &expected)
             .context("the gated delta layers disagree")?;
     }
     check_logits_reduction(cuda, 0, 3000).context("the shortlists disagree")
@@ -40,35 +40,36 @@ pub fn check_logits_reduction<B: Backend>(cuda: &mut B, seed: u64, width: usize)
     let table = cuda.load_embedding(&random.tensor(&[4, 16]))?;
     let (norm, head) = (cuda.load_norm(&random.tensor(&[16]), 1e-5)?, cuda.load_head(&random.tensor(&[width, 16]))?);
     let [mut residual, mut normed] = Default::default();
-    let (known, temperature) = (width - 7, 1.5);
-    let hints = LogitsHints { known, temperature, mass: true, noise: None, named: vec![1, 5] };
+    let (vocab_size, temperature) = (width - 7, 1.5);
+    let hints = LogitsHints { vocab_size, temperature, needs_mass: true, noise: None, requested_ids: vec![1, 5] };
     let noise = |row| Some(Noise::new(seed.into(), row, 0));
-    let queries = [0, 3].map(|row| Query { row, needs: LogitsHints { noise: noise(row), ..hints.clone() } });
+    let queries = [0, 3].map(|row| Query { row, hints: LogitsHints { noise: noise(row), ..hints.clone() } });
     // Reusing the buffers repeats the same launches, so the second run, which is checked, replays a CUDA graph.
     let mut prepare = |cuda: &B, tokens: [u32; 4], normed: &mut _| {
         cuda.embed(&table, &tokens, &mut residual)?;
         cuda.add_norm(&mut residual, None, &norm, normed)
     };
     prepare(cuda, [3, 2, 1, 0], &mut normed)?;
-    let reversed = cuda.head(&normed, &head, &queries)?[1].whole().to_vec();
+    let reversed = cuda.head(&normed, &head, &queries)?[1].logits().to_vec();
     prepare(cuda, [0, 1, 2, 3], &mut normed)?;
     let device_logits = cuda.head(&normed, &head, &queries)?;
-    ensure!(device_logits[0].whole() == reversed, "in a graph");
+    ensure!(device_logits[0].logits() == reversed, "in a graph");
     for (device, query) in device_logits.into_iter().zip(&queries) {
         let shortlist = device.shortlist(1, 1).context("a logit is not finite")?.candidates;
-        let (max_logit, named) = (shortlist[0].logit, [1, 5].map(|id| device.logit(id)));
-        let host = device.with_logits(device.whole());
+        let (max_logit, requested) = (shortlist[0].logit, [1, 5].map(|id| device.logit(id)));
+        let host = device.with_logits(device.logits());
         let expected = host.shortlist(shortlist.len(), shortlist.len());
         ensure!(expected.is_some_and(|list| list.candidates == shortlist), "in the best tokens");
-        ensure!(named == [1, 5].map(|id| host.logit(id)), "in the named logits");
+        ensure!(requested == [1, 5].map(|id| host.logit(id)), "in the named logits");
         let (ours, theirs) = (device.summary(max_logit), host.summary(max_logit));
-        let mass = host.with_logits(&host.whole()[..known]).mass(max_logit, temperature as f32, f32::MIN);
-        let mass_ratio = device.prepared_mass(max_logit, temperature).unwrap_or(0.0) / mass;
+        let mass = host.with_logits(&host.logits()[..vocab_size]).mass(max_logit, temperature as f32, f32::MIN);
+        let mass_ratio = device.device_mass(max_logit, temperature).unwrap_or(0.0) / mass;
         let errors = [ours.log_sum_exp - theirs.log_sum_exp, ours.entropy - theirs.entropy, mass_ratio - 1.0];
         ensure!(errors.iter().all(|error| error.abs() < 1e-4), "in the sums");
 
-        let (contenders, noise) = device.contenders(temperature).zip(query.needs.noise).context("in the draw")?;
-        let others = (0..known as u32).filter(|&id| contenders.candidates.iter().all(|candidate| candidate.id != id));
+        let (contenders, noise) = device.contenders(temperature).zip(query.hints.noise).context("in the draw")?;
+        let others =
+            (0..vocab_size as u32).filter(|&id| contenders.candidates.iter().all(|candidate| candidate.id != id));
         let bound = others
             .map(|id| f64::from(host.logit(id) - max_logit) / temperature + noise.gumbel(id))
             .fold(f64::MIN, f64::max);

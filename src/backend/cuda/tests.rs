@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::*;
-use crate::backend::conformance::{self, assert_agree};
+use crate::backend::conformance::{self, ensure_close};
 use crate::backend::encoding::{Encoding, Scheme};
 
 const SHAPES: [(usize, usize, usize); 4] = [(64, 1, 7), (128, 2, 2), (256, 1, 1), (64, 1, 20)];
@@ -42,13 +42,13 @@ fn linear_layers_agree_and_the_custom_matmul_is_batch_invariant() {
         let rows =
             conformance::mlp(&mut backend(&shape, half_type, GemmProvider::Cublas), seed, sizes, &tokens, &float)
                 .unwrap();
-        assert_agree(half_type, &rows, &reference(&float)).unwrap();
+        ensure_close(half_type, &rows, &reference(&float)).unwrap();
         let q8_0 = [Encoding::Quantized(Scheme::Q8_0)];
         let mixed = [Scheme::Q8_0, Scheme::Q4_K, Scheme::Q6_K, Scheme::Q8_0].map(Encoding::Quantized);
         for (encodings, tolerance) in [(&float[..], half_type), (&q8_0, HalfType::Bf16), (&mixed, HalfType::Bf16)] {
             let mut cuda = backend(&shape, half_type, GemmProvider::Custom);
             let rows = conformance::mlp(&mut cuda, seed, sizes, &tokens, encodings).unwrap();
-            assert_agree(tolerance, &rows, &reference(encodings)).unwrap();
+            ensure_close(tolerance, &rows, &reference(encodings)).unwrap();
             for count in [1, 20, 70, 300] {
                 assert!(
                     conformance::mlp(&mut cuda, seed, sizes, &tokens[9..9 + count], encodings).unwrap()
@@ -65,12 +65,12 @@ fn attention_agrees_and_is_invariant_to_chunking_and_split_kv() {
         // With 20 query heads for each KV head, the prompt has too many tiles for all of them to use split-KV.
         let lengths = [if shape.group() == 20 { 600 } else { 270 }, 1, 33, 128];
         let expected =
-            conformance::attend(&mut conformance::portable(Isa::detect().unwrap()), seed, shape, &lengths, 200)
+            conformance::attention(&mut conformance::portable(Isa::detect().unwrap()), seed, shape, &lengths, 200)
                 .unwrap();
         let mut cuda = backend(&shape, half_type, GemmProvider::Custom);
-        let rows = conformance::attend(&mut cuda, seed, shape, &lengths, 1000).unwrap();
-        assert_agree(half_type, &rows, &expected).unwrap();
-        assert!(conformance::attend(&mut cuda, seed, shape, &lengths, 43).unwrap() == rows);
+        let rows = conformance::attention(&mut cuda, seed, shape, &lengths, 1000).unwrap();
+        ensure_close(half_type, &rows, &expected).unwrap();
+        assert!(conformance::attention(&mut cuda, seed, shape, &lengths, 43).unwrap() == rows);
     }
 }
 
@@ -79,12 +79,13 @@ fn gated_delta_agrees_and_is_invariant_to_chunking() {
     for ((shape, half_type), delta) in shapes().zip(DELTA_SHAPES) {
         let lengths = [70, 1, 17];
         let expected =
-            conformance::recur(&mut conformance::portable(Isa::detect().unwrap()), 1, delta, &lengths, 100).unwrap();
+            conformance::gated_delta(&mut conformance::portable(Isa::detect().unwrap()), 1, delta, &lengths, 100)
+                .unwrap();
         let mut cuda = backend_with(&shape, &delta, half_type, GemmProvider::Custom);
-        let rows = conformance::recur(&mut cuda, 1, delta, &lengths, 1000).unwrap();
-        assert_agree(half_type, &rows, &expected).unwrap();
+        let rows = conformance::gated_delta(&mut cuda, 1, delta, &lengths, 1000).unwrap();
+        ensure_close(half_type, &rows, &expected).unwrap();
         for chunk in [1, 9] {
-            assert!(conformance::recur(&mut cuda, 1, delta, &lengths, chunk).unwrap() == rows);
+            assert!(conformance::gated_delta(&mut cuda, 1, delta, &lengths, chunk).unwrap() == rows);
         }
     }
 }

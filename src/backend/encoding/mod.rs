@@ -44,7 +44,7 @@ impl fmt::Display for Encoding {
 }
 
 /// The maximum number of weights in a block. A wider block in a file is read as several blocks with the same scale.
-pub const LARGEST_BLOCK: usize = 256;
+pub const MAX_BLOCK: usize = 256;
 
 /// A quantisation scheme. A row is divided into blocks, and a block into groups. In the k-quants, ggml calls these
 /// super-blocks and blocks. A weight is
@@ -72,7 +72,7 @@ pub enum Values {
     /// The value is `code - zero`.
     Integer { zero: u8 },
     /// The 4-bit code is an index into a codebook.
-    Book(&'static [i8; 16]),
+    Codebook(&'static [i8; 16]),
     /// The code is an FP8 number with four exponent bits and no infinities.
     E4M3,
 }
@@ -112,11 +112,11 @@ impl Scheme {
     pub const Q4_K: Self = Self::k_quant("q4_k", 4, 32, 6, 0).with_offset("q4_k", Offset::Group { bits: 6 });
     pub const Q5_K: Self = Self { name: "q5_k", bits: 5, ..Self::Q4_K };
     pub const Q6_K: Self = Self::k_quant("q6_k", 6, 16, 8, 128);
-    pub const IQ4_NL: Self = Self { name: "iq4_nl", values: Values::Book(&IQ4_VALUES), ..Self::Q4_0 };
-    pub const IQ4_XS: Self = Self { values: Values::Book(&IQ4_VALUES), ..Self::k_quant("iq4_xs", 4, 32, 6, 32) };
+    pub const IQ4_NL: Self = Self { name: "iq4_nl", values: Values::Codebook(&IQ4_VALUES), ..Self::Q4_0 };
+    pub const IQ4_XS: Self = Self { values: Values::Codebook(&IQ4_VALUES), ..Self::k_quant("iq4_xs", 4, 32, 6, 32) };
     /// MXFP4's scales are powers of two, which bf16 represents exactly.
     pub const MXFP4: Self =
-        Self { name: "mxfp4", values: Values::Book(&E2M1_VALUES), float: DType::BF16, ..Self::Q4_0 };
+        Self { name: "mxfp4", values: Values::Codebook(&E2M1_VALUES), float: DType::BF16, ..Self::Q4_0 };
 
     /// A scheme with one scale for each block, and integer values centred on zero.
     pub const fn symmetric(name: &'static str, bits: usize, block: usize, float: DType) -> Self {
@@ -135,7 +135,7 @@ impl Scheme {
 
     const fn k_quant(name: &'static str, bits: usize, group: usize, scale_bits: usize, scale_zero: u8) -> Self {
         let group_scale = Some(GroupScale { bits: scale_bits, zero: scale_zero });
-        Self { group, group_scale, ..Self::symmetric(name, bits, LARGEST_BLOCK, DType::F16) }
+        Self { group, group_scale, ..Self::symmetric(name, bits, MAX_BLOCK, DType::F16) }
     }
 
     /// The number of floats in a block: the scale, and the offset if there is one.
@@ -165,7 +165,7 @@ impl Values {
     pub fn of(self, code: u8) -> f32 {
         match self {
             Self::Integer { zero } => f32::from(code) - f32::from(zero),
-            Self::Book(codebook) => codebook[usize::from(code)].into(),
+            Self::Codebook(codebook) => codebook[usize::from(code)].into(),
             Self::E4M3 => {
                 let (exponent, mantissa) = (code >> 3 & 15, u32::from(code & 7));
                 let steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };

@@ -10,7 +10,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{LARGEST_BLOCK, Offset, QuantizedRows, Scheme, Values};
+use super::{MAX_BLOCK, Offset, QuantizedRows, Scheme, Values};
 use crate::backend::DType;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes};
 
@@ -71,7 +71,7 @@ impl Kernel for Quantize<'_> {
         let search = ScaleSearch::new(scheme);
         for (band, values) in values.chunks(LANES * columns).enumerate() {
             for start in (0..columns).step_by(scheme.block) {
-                let mut weights = [[0.0; LANES]; LARGEST_BLOCK];
+                let mut weights = [[0.0; LANES]; MAX_BLOCK];
                 for (lane, row) in values.chunks(columns).enumerate() {
                     for (weights, &value) in weights[..scheme.block].iter_mut().zip(&row[start..]) {
                         weights[lane] = value;
@@ -100,7 +100,7 @@ impl Kernel for Quantize<'_> {
 
 /// 1.5 × 2^23. Adding it to an f32 rounds that to an integer, which ends up in the lowest bits of the sum.
 const ROUNDING_BIAS: f32 = 12_582_912.0;
-const MAX_GROUPS: usize = LARGEST_BLOCK / 16;
+const MAX_GROUPS: usize = MAX_BLOCK / 16;
 
 #[inline(always)]
 fn round_clamp(value: f32, [low, high]: [f32; 2]) -> f32 {

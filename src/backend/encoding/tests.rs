@@ -4,7 +4,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
-use crate::backend::Stored;
+use crate::backend::StoredTensor;
 
 const QUANTIZED_TO: [(Scheme, GgmlDType); 4] = [
     (Scheme::Q4_K, GgmlDType::Q4K),
@@ -49,7 +49,7 @@ fn quantizing_matches_candle_in_size_and_is_no_less_accurate() {
 fn constant_rows_round_trip_and_out_of_range_weights_are_refused() {
     for (scheme, _) in QUANTIZED_TO {
         let read = |values: &[f32]| {
-            let mut stored = Stored::from_values(values, &[1, 256]);
+            let mut stored = StoredTensor::from_values(values, &[1, 256]);
             stored.convert(Encoding::Quantized(scheme));
             stored.read_quantized()
         };

@@ -9,7 +9,7 @@ use candle_nn::ops::sigmoid;
 
 use super::metal_limits::{gather_rows, matmul};
 use super::norm::Norm;
-use crate::backend::gated_delta::LENGTH_EPSILON;
+use crate::backend::gated_delta::L2_NORM_EPSILON;
 use crate::backend::{DeltaShape, Plan, StateId, StoredDelta};
 
 const CHUNK_TOKENS: usize = 64;
@@ -35,7 +35,7 @@ impl Weights {
         Ok(Self {
             conv_weights: (0..convolution.dim(2)?).map(tap).collect::<Result<_, _>>()?,
             rates: Tensor::new(stored.rates()?, device)?,
-            dt_bias: Tensor::new(stored.time_bias.values()?, device)?,
+            dt_bias: Tensor::new(stored.dt_bias.values()?, device)?,
             norm: Norm::load(&stored.norm, stored.epsilon, device)?,
         })
     }
@@ -193,7 +193,7 @@ impl State {
             rows.contiguous()?.reshape((sequences * value_heads, tokens, ()))
         };
         let l2_norm =
-            |rows: Tensor| rows.broadcast_div(&(rows.sqr()?.sum_keepdim(2)? + f64::from(LENGTH_EPSILON))?.sqrt()?);
+            |rows: Tensor| rows.broadcast_div(&(rows.sqr()?.sum_keepdim(2)? + f64::from(L2_NORM_EPSILON))?.sqrt()?);
 
         let (mixed, key_width) = (self.convolve(weights, &columns(input, 0, shape.channels())?)?, key_heads * key_size);
         let queries = (l2_norm(by_head(columns(&mixed, 0, key_width)?, key_heads)?)? / (key_size as f64).sqrt())?;

@@ -18,8 +18,8 @@ use metal_limits::{gather_rows, matmul};
 use norm::Norm;
 
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, Isa, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Stored,
-    StoredDelta, StoredLinear, q8,
+    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, Isa, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary,
+    StoredDelta, StoredLinear, StoredTensor, q8,
 };
 
 pub struct Portable {
@@ -78,7 +78,7 @@ impl Portable {
     }
 
     fn load(&self, parts: &[StoredLinear], dtype: DType) -> Result<Matrix> {
-        let join = |parts: Vec<&Stored>, dtype| {
+        let join = |parts: Vec<&StoredTensor>, dtype| {
             let tensors = parts.iter().map(|part| part.read(dtype)).collect::<Result<Vec<_>>>()?;
             anyhow::Ok(Tensor::cat(&tensors, 0)?.to_device(&self.device)?)
         };
@@ -93,7 +93,7 @@ impl Portable {
         Ok(Matrix { weight, inputs: parts[0].weight.columns(), bias })
     }
 
-    fn load_q8_0(&self, parts: &[&Stored]) -> Result<QMatMul> {
+    fn load_q8_0(&self, parts: &[&StoredTensor]) -> Result<QMatMul> {
         // The buffer is of `u16` for its alignment, because candle reads the f16 scales in place.
         let mut words = Vec::<u16>::new();
         for part in parts {
@@ -132,11 +132,11 @@ impl Backend for Portable {
     }
 
     /// The head is f32 whatever the dtype. candle's matmul returns its operands' type, and 16-bit logits often tie.
-    fn load_head(&self, weight: &Stored) -> Result<Matrix> {
+    fn load_head(&self, weight: &StoredTensor) -> Result<Matrix> {
         self.load(&[weight.into()], DType::F32)
     }
 
-    fn load_norm(&self, weight: &Stored, epsilon: f32) -> Result<Norm> {
+    fn load_norm(&self, weight: &StoredTensor, epsilon: f32) -> Result<Norm> {
         Norm::load(weight, epsilon, &self.device)
     }
 

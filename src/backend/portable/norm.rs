@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::{Device, Tensor};
 
-use crate::backend::Stored;
+use crate::backend::StoredTensor;
 
 pub struct Norm {
     weight: Tensor,
@@ -11,7 +11,7 @@ pub struct Norm {
 }
 
 impl Norm {
-    pub fn load(weight: &Stored, epsilon: f32, device: &Device) -> Result<Self> {
+    pub fn load(weight: &StoredTensor, epsilon: f32, device: &Device) -> Result<Self> {
         Ok(Self { weight: Tensor::new(weight.values()?, device)?, epsilon })
     }
 

@@ -12,7 +12,7 @@ mod xml;
 
 use std::collections::HashSet;
 
-pub use parser::{CallDelta, CallParser, Parsed};
+pub use parser::{Parsed, ToolCallDelta, ToolCallParser};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -102,6 +102,7 @@ impl Function {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "Demand")]
 pub enum ToolChoiceMode {
     None,
     Auto,
@@ -157,7 +158,7 @@ impl Tools {
     }
 
     /// Whether the output must end after its first call.
-    pub fn allow_one_call(&self) -> bool {
+    pub fn ends_after_first_call(&self) -> bool {
         self.mode != ToolChoiceMode::None && self.is_single_call
     }
 }

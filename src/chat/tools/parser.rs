@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::scan::{PartialCall, ScanError, strip_expected};
 use super::{CLOSE, OPEN, ToolChoiceMode, ToolDialect, Tools, json, xml};
 use crate::chat::Trimmer;
-use crate::text::partial_suffix;
+use crate::text::partial_match_len;
 
 #[derive(Debug, PartialEq)]
-pub struct CallDelta {
+pub struct ToolCallDelta {
     pub index: usize,
     /// Set only in a call's first delta.
     pub name: Option<String>,
@@ -20,10 +20,10 @@ pub struct CallDelta {
 #[derive(Debug, Default)]
 pub struct Parsed {
     pub content: String,
-    pub calls: Vec<CallDelta>,
+    pub calls: Vec<ToolCallDelta>,
 }
 
-pub struct CallParser {
+pub struct ToolCallParser {
     tools: Arc<Tools>,
     /// Whether another call may still begin.
     is_searching: bool,
@@ -37,7 +37,7 @@ pub struct CallParser {
     content: Trimmer,
 }
 
-impl CallParser {
+impl ToolCallParser {
     pub fn new(tools: Arc<Tools>) -> Self {
         Self {
             is_searching: tools.mode != ToolChoiceMode::None,
@@ -72,7 +72,7 @@ impl CallParser {
             self.is_searching = false;
         }
         let start = self.pending.find(OPEN).filter(|_| self.is_searching);
-        let held_back = if self.is_searching && !is_last { partial_suffix(&self.pending, OPEN) } else { 0 };
+        let held_back = if self.is_searching && !is_last { partial_match_len(&self.pending, OPEN) } else { 0 };
         let end = start.unwrap_or(self.pending.len() - held_back);
         parsed.content += &self.content.push(&self.pending[..end]);
         self.pending.drain(..start.map_or(end, |start| start + OPEN.len()));
@@ -117,7 +117,7 @@ impl CallParser {
         if name.is_some() && self.sent.is_none_or(|sent| sent < arguments.len()) {
             let unsent = arguments.get(self.sent.unwrap_or(0)..).unwrap_or_default().to_owned();
             let name = name.filter(|_| self.sent.is_none());
-            parsed.calls.push(CallDelta { index: self.finished_calls, name, arguments: unsent });
+            parsed.calls.push(ToolCallDelta { index: self.finished_calls, name, arguments: unsent });
             (self.sent, self.content) = (Some(arguments.len()), Trimmer::default());
         }
     }

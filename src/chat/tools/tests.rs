@@ -22,12 +22,12 @@ fn tools(dialect: ToolDialect, choice: &str) -> Arc<Tools> {
 
 /// Streams `pieces` through the parser, and returns the content and each call's name and arguments.
 fn parse(tools: &Arc<Tools>, pieces: &[String]) -> (String, Vec<(String, String)>) {
-    let mut parser = CallParser::new(Arc::clone(tools));
+    let mut parser = ToolCallParser::new(Arc::clone(tools));
     let (mut content, mut calls) = (String::new(), Vec::<(String, String)>::new());
     for (index, piece) in pieces.iter().enumerate() {
         let parsed = parser.push(piece, index + 1 == pieces.len());
         content += &parsed.content;
-        for CallDelta { index, name, arguments } in parsed.calls {
+        for ToolCallDelta { index, name, arguments } in parsed.calls {
             calls.extend(name.map(|name| (name, String::new())));
             assert_eq!(index + 1, calls.len(), "a name comes once, first, and indexes have no gaps");
             calls[index].1 += &arguments;

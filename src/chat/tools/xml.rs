@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::scan::{PartialCall, ScanError, strip_expected};
 use super::value_format::ValueFormat;
 use super::{Tools, is_plain_name};
-use crate::text::partial_suffix;
+use crate::text::partial_match_len;
 
 /// The end of a parameter, as the template and the grammar write it. A JSON value cannot contain this text.
 pub const VALUE_END: &str = "\n</parameter>";
@@ -35,7 +35,7 @@ pub fn scan<'a>(text: &'a str, tools: &Tools, partial: &mut PartialCall) -> Resu
         partial.arguments += &format!("{separator}{}: ", Value::from(key));
         let Some((value, next)) = value.split_once(value_end) else {
             if format.is_verbatim() {
-                let mut certain = Value::from(&value[..value.len() - partial_suffix(value, VALUE_END)]).to_string();
+                let mut certain = Value::from(&value[..value.len() - partial_match_len(value, VALUE_END)]).to_string();
                 certain.pop();
                 partial.arguments += &certain;
             }

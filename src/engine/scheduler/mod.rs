@@ -24,7 +24,7 @@ pub struct ScheduledSequence {
     /// The positions that the step computes, drafts included.
     pub positions: Range<usize>,
     /// The positions whose logits the plan asks for.
-    pub wanted: Range<usize>,
+    pub logits_positions: Range<usize>,
     pub is_decoding: bool,
 }
 
@@ -93,10 +93,10 @@ impl<T> Scheduler<T> {
             budget -= sequence.drafts.len();
             let tokens = [&sequence.tokens[sequence.num_computed_tokens..][..length], &sequence.drafts].concat();
             let positions = sequence.num_computed_tokens..sequence.num_computed_tokens + tokens.len();
-            let wanted = sequence.logits_start.min(positions.end)..positions.end;
-            let span = plan.push_span(&tokens, positions.start, &sequence.pages, wanted.len());
+            let logits_positions = sequence.logits_start.min(positions.end)..positions.end;
+            let span = plan.push_span(&tokens, positions.start, &sequence.pages, logits_positions.len());
             span.recurrence = self.cache.plan_recurrence(sequence, &positions);
-            ScheduledSequence { index, positions, wanted, is_decoding }
+            ScheduledSequence { index, positions, logits_positions, is_decoding }
         };
         let batch = lengths.into_iter().map(scheduled).collect();
         (plan, batch)

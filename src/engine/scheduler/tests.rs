@@ -73,7 +73,10 @@ impl Simulation {
         let (plan, batch) = self.scheduler.plan(|_| self.prompt_limit);
         assert_eq!(plan.tokens.is_empty(), self.scheduler.is_idle());
         assert!(plan.tokens.len() <= self.capacity.tokens && plan.spans.len() <= self.capacity.sequences);
-        assert_eq!(plan.wanted.len(), batch.iter().map(|scheduled| scheduled.wanted.len()).sum::<usize>());
+        assert_eq!(
+            plan.logits_rows.len(),
+            batch.iter().map(|scheduled| scheduled.logits_positions.len()).sum::<usize>()
+        );
         self.computed += plan.tokens.len();
         for (order, copy) in plan.copies.iter().enumerate() {
             assert!(plan.copies[..order].iter().all(|earlier| earlier.to != copy.from));
@@ -119,11 +122,14 @@ impl Simulation {
         let drafts = &self.scheduler.queue[scheduled.index].drafts;
         let end = scheduled.positions.end - drafts.iter().skip_while(|&&draft| draft == 0).count();
         self.scheduler.commit(scheduled, end);
-        if scheduled.wanted.is_empty() {
+        if scheduled.logits_positions.is_empty() {
             return;
         }
         let sequence = &mut self.scheduler.queue[scheduled.index];
-        assert_eq!(scheduled.wanted.start, sequence.state.next_wanted, "each row is delivered once, in order");
+        assert_eq!(
+            scheduled.logits_positions.start, sequence.state.next_wanted,
+            "each row is delivered once, in order"
+        );
         sequence.state.next_wanted = end;
         if end < sequence.tokens.len() {
             return;

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::Synthetic;
+use super::SyntheticAcceptance;
 use crate::fields::{FieldError, Fields};
 
 /// The logits for all of a sequence's draft tokens must fit in one batch.
@@ -20,10 +20,10 @@ pub enum Method {
 
 pub struct SpeculativeConfig {
     pub method: Method,
-    pub most_drafts: usize,
+    pub max_drafts: usize,
     /// Whether fewer tokens are drafted when drafts are rejected or the batch is compute-bound.
-    pub backs_off: bool,
-    pub synthetic: Option<Synthetic>,
+    pub back_off: bool,
+    pub synthetic: Option<SyntheticAcceptance>,
 }
 
 impl SpeculativeConfig {
@@ -46,12 +46,12 @@ impl SpeculativeConfig {
             _ => return Err(FieldError::new("method", "must be ngram, draft_model or mtp")),
         };
         let default = if matches!(method, Method::Ngram(_)) { 7 } else { 3 };
-        let most_drafts = fields.take_in("num_speculative_tokens", 1..=MAX_DRAFT_TOKENS)?.unwrap_or(default);
-        let synthetic = Synthetic::take(&mut fields, most_drafts)?;
-        let backs_off =
+        let max_drafts = fields.take_in("num_speculative_tokens", 1..=MAX_DRAFT_TOKENS)?.unwrap_or(default);
+        let synthetic = SyntheticAcceptance::take(&mut fields, max_drafts)?;
+        let back_off =
             fields.take_if("back_off", "false with forced acceptance", |&on: &bool| !on || synthetic.is_none())?;
         fields.finish()?;
-        Ok(Self { method, most_drafts, backs_off: backs_off.unwrap_or(synthetic.is_none()), synthetic })
+        Ok(Self { method, max_drafts, back_off: back_off.unwrap_or(synthetic.is_none()), synthetic })
     }
 }
 

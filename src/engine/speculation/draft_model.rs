@@ -40,7 +40,7 @@ impl DraftSequence {
         &mut self,
         tokens: &[u32],
         is_draft: bool,
-        wanted: usize,
+        num_logits: usize,
         cache: &mut KvCacheManager,
         plan: &mut Plan,
     ) -> bool {
@@ -53,7 +53,7 @@ impl DraftSequence {
         self.states.extend((0..new_states).map_while(|_| cache.states.allocate()));
         self.pages.extend((0..missing).map_while(|_| cache.pages.allocate()));
         let saves = self.states.last().map(|&id| (tokens.len(), id)).into_iter().collect();
-        plan.push_span(tokens, position, &self.pages, wanted).recurrence = Recurrence { from, saves };
+        plan.push_span(tokens, position, &self.pages, num_logits).recurrence = Recurrence { from, saves };
         if is_draft {
             self.drafts.extend(tokens)
         } else {
@@ -65,7 +65,7 @@ impl DraftSequence {
 
 pub struct DraftModel {
     model: Box<dyn ModelRunner>,
-    vocabulary: usize,
+    vocab_size: usize,
     cost: f64,
     step_tokens: usize,
     sequences: FxHashMap<u64, DraftSequence>,
@@ -73,10 +73,10 @@ pub struct DraftModel {
 }
 
 impl DraftModel {
-    pub fn new(model: Box<dyn ModelRunner>, vocabulary: usize, cost: f64) -> Self {
+    pub fn new(model: Box<dyn ModelRunner>, vocab_size: usize, cost: f64) -> Self {
         Self {
             model,
-            vocabulary,
+            vocab_size,
             cost,
             step_tokens: 0,
             sequences: FxHashMap::default(),
@@ -88,12 +88,12 @@ impl DraftModel {
     /// are then fully computed.
     fn catch_up(&mut self, inputs: &[DraftInput], plan: &mut Plan) -> Vec<usize> {
         let mut active = Vec::new();
-        for (index, input) in inputs.iter().enumerate().filter(|(_, input)| input.count > 0) {
+        for (index, input) in inputs.iter().enumerate().filter(|(_, input)| input.max_drafts > 0) {
             let (sequence, tokens) = (self.sequences.entry(input.sequence_id).or_default(), input.sampler.tokens());
             sequence.commit(tokens, &mut self.cache);
             // The target's vocabulary may have more padding, so ids beyond the draft model's are clamped.
             let uncomputed =
-                tokens[sequence.num_computed_tokens..].iter().map(|&id| id.min(self.vocabulary as u32 - 1));
+                tokens[sequence.num_computed_tokens..].iter().map(|&id| id.min(self.vocab_size as u32 - 1));
             let chunk: Vec<_> = uncomputed.take(self.step_tokens - plan.tokens.len()).collect();
             let is_last = sequence.num_computed_tokens + chunk.len() == tokens.len();
             if !chunk.is_empty()
@@ -126,7 +126,7 @@ impl Drafter for DraftModel {
             {
                 let sequence = self.sequences.entry(inputs[index].sequence_id).or_default();
                 drafts[index].push(token);
-                if drafts[index].len() < inputs[index].count
+                if drafts[index].len() < inputs[index].max_drafts
                     && sequence.add_span(&[token], true, 1, &mut self.cache, &mut plan)
                 {
                     active.push(index);

@@ -15,4 +15,4 @@ pub use draft_model::DraftModel;
 pub use drafter::{DraftInput, Drafter};
 pub use mtp::Mtp;
 pub use ngram::Ngram;
-pub use synthetic::Synthetic;
+pub use synthetic::SyntheticAcceptance;

@@ -31,7 +31,7 @@ impl Ngram {
 
 impl Drafter for Ngram {
     fn draft(&mut self, _: &mut dyn ModelRunner, inputs: &[DraftInput]) -> Result<Vec<Vec<u32>>> {
-        Ok(inputs.iter().map(|input| self.lookup(input.sampler.tokens(), input.count)).collect())
+        Ok(inputs.iter().map(|input| self.lookup(input.sampler.tokens(), input.max_drafts)).collect())
     }
 }
 

@@ -13,9 +13,9 @@ const MIN_DECAY: f64 = 0.85;
 
 /// The probability that each draft token is accepted, given that all earlier ones were accepted.
 #[derive(Debug)]
-pub struct Synthetic(Vec<f64>);
+pub struct SyntheticAcceptance(Vec<f64>);
 
-impl Synthetic {
+impl SyntheticAcceptance {
     pub fn take(fields: &mut Fields, num_drafts: usize) -> Result<Option<Self>, FieldError> {
         // `strict` and `probabilistic` are names in some versions of vLLM. Both mean ordinary verification here.
         let known = ["standard", "strict", "probabilistic", "synthetic"];
@@ -91,7 +91,7 @@ mod tests {
         for (mean_rate, first, decay) in
             [(0.5, 0.753853, 0.85), (0.9, 1.0, 0.920371f64), (0.0, 0.0, 0.85), (1.0, 1.0, 1.0)]
         {
-            let probabilities = Synthetic::from_mean_rate(mean_rate, 3).0;
+            let probabilities = SyntheticAcceptance::from_mean_rate(mean_rate, 3).0;
             assert!(
                 (0..3).all(|index| (probabilities[index] - first * decay.powi(index as i32)).abs() < 2e-6),
                 "{probabilities:?}"

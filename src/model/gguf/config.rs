@@ -57,16 +57,17 @@ pub fn read(metadata: &mut Fields, tensors: &RawTensors) -> Result<(Config, bool
 
 /// `keys` holds the metadata whose names start with the architecture's name, without that prefix.
 fn to_config_json(keys: &mut Fields, model_type: &str) -> Result<Value, FieldError> {
-    let (hidden, heads) = (require_size(keys, "embedding_length")?, require_layer_size(keys, "attention.head_count")?);
+    let (hidden_size, heads) =
+        (require_size(keys, "embedding_length")?, require_layer_size(keys, "attention.head_count")?);
     let (kv_heads, kv_heads_by_layer) = take_layer_sizes(keys, "attention.head_count_kv")?;
-    let head_size = take_size(keys, "attention.key_length")?.unwrap_or(hidden / heads);
+    let head_size = take_size(keys, "attention.key_length")?.unwrap_or(hidden_size / heads);
     let mtp_layers = keys.take("nextn_predict_layers")?.unwrap_or(0);
     let layers = require_size(keys, "block_count")?.saturating_sub(mtp_layers);
     let context = require_size(keys, "context_length")?;
     refuse_unsupported_features(keys, head_size, context)?;
     let mut config = json!({
         "model_type": model_type,
-        "hidden_size": hidden,
+        "hidden_size": hidden_size,
         "intermediate_size": require_layer_size(keys, "feed_forward_length")?,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,

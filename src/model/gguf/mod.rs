@@ -26,10 +26,10 @@ pub fn open(files: &dyn Files, name: &str) -> Result<Checkpoint> {
     let shards::GgufFile { mut metadata, tensors, path } = shards::open(files, name)?;
     let read = || {
         let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
-        let (tokenizer, tokenizer_config, end_tokens) = tokenizer::read(&mut metadata)?;
+        let (tokenizer, tokenizer_config, eos_token_ids) = tokenizer::read(&mut metadata)?;
         let (weights, tokenizer) = (Box::new(weights), Arc::new(tokenizer));
         let sampling_defaults = take_sampling_defaults(&mut metadata)?;
-        anyhow::Ok(Checkpoint { config, weights, tokenizer, tokenizer_config, end_tokens, sampling_defaults })
+        anyhow::Ok(Checkpoint { config, weights, tokenizer, tokenizer_config, eos_token_ids, sampling_defaults })
     };
     read().with_context(|| format!("cannot run the model of {}", path.display()))
 }

@@ -127,7 +127,7 @@ proptest! {
         std::fs::write(folder.path().join("damaged"), file).unwrap();
         if let Ok(checkpoint) = super::open(&Folder::new(folder.path()), "damaged") {
             let _ = checkpoint.tokenizer.encode("the cat 猫", true);
-            for matrix in checkpoint.parts(false).unwrap().fused().flatten() {
+            for matrix in checkpoint.weight_map(false).unwrap().fused().flatten() {
                 prop_assert!(matrix.values().map_or(true, |values| values.len() == matrix.count()));
             }
         }

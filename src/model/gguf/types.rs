@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use half::f16;
 
 use crate::backend::encoding::{Block, Decode, Encoding, QuantizedRows, Scheme};
-use crate::backend::{DType, Region, Stored};
+use crate::backend::{DType, Region, StoredTensor};
 
 #[derive(Clone, Copy)]
 pub enum TensorType {
@@ -61,12 +61,12 @@ impl TensorType {
     }
 
     /// The caller must have checked `shape` with [`TensorType::bytes`].
-    pub fn stored(self, region: Region, shape: &[usize]) -> Result<Stored> {
+    pub fn stored(self, region: Region, shape: &[usize]) -> Result<StoredTensor> {
         match (self, shape) {
-            (Self::Float(dtype), _) => Ok(Stored::float(region, dtype, shape)),
+            (Self::Float(dtype), _) => Ok(StoredTensor::float(region, dtype, shape)),
             (Self::Blocks { scheme, bytes, decode }, &[_, columns]) => {
                 let name = region.name.clone();
-                Ok(Stored::quantized(&name, Blocks { region, scheme, columns, bytes, decode }, scheme, shape))
+                Ok(StoredTensor::quantized(&name, Blocks { region, scheme, columns, bytes, decode }, scheme, shape))
             }
             _ => bail!("it is quantised, but is no matrix"),
         }

@@ -9,10 +9,10 @@ use anyhow::{Context, Result, bail, ensure};
 use super::config;
 use super::shards::RawTensors;
 use super::types::TensorType;
-use crate::backend::{DeltaShape, Stored};
+use crate::backend::{DeltaShape, StoredTensor};
 use crate::fields::Fields;
 use crate::model::config::{Config, Family};
-use crate::model::rope::Scaling;
+use crate::model::rope::RopeScaling;
 use crate::model::weight_map::WeightMap;
 use crate::model::weights::{Weights, check_shape};
 
@@ -79,9 +79,9 @@ impl GgufWeights {
         WeightMap::find(&weights.config, &weights, false)?;
         if weights.tensors.contains_key(ROPE_FREQS) {
             let factors = weights.stored(ROPE_FREQS, &[weights.config.rope.num_frequencies()])?.values()?;
-            let is_valid = matches!(weights.config.rope.scaling, Scaling::None) && factors.iter().all(|d| *d > 0.0);
+            let is_valid = matches!(weights.config.rope.scaling, RopeScaling::None) && factors.iter().all(|d| *d > 0.0);
             ensure!(is_valid, "{ROPE_FREQS} must be above 0, and the only rotary scaling");
-            weights.config.rope.scaling = Scaling::FreqFactors(factors);
+            weights.config.rope.scaling = RopeScaling::FreqFactors(factors);
         }
         // Some tensors may be unused: an MTP head only drafts, and Ollama keeps a vision tower in the same file.
         let mtp = format!("blk.{}.", weights.config.layer_types.len());
@@ -125,7 +125,7 @@ impl GgufWeights {
         Some(GgufName { prefix: in_layer(first_layer + layer), module, kind })
     }
 
-    fn stored(&self, name: &str, shape: &[usize]) -> Result<Stored> {
+    fn stored(&self, name: &str, shape: &[usize]) -> Result<StoredTensor> {
         let tensor = self.tensors.get(name).with_context(|| format!("it has no tensor {name}"))?;
         self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
         check_shape(name, &tensor.shape, shape, "the file's metadata")?;
@@ -134,7 +134,7 @@ impl GgufWeights {
     }
 
     /// Returns the tensor itself or, if the file has a fused tensor in its place, the matching rows of that one.
-    fn separate_or_fused(&self, name: &GgufName, shape: &[usize], is_recurrent: bool) -> Result<Stored> {
+    fn separate_or_fused(&self, name: &GgufName, shape: &[usize], is_recurrent: bool) -> Result<StoredTensor> {
         let (query, kv) = self.config.query_and_kv_widths();
         let query = if self.config.family == Family::Qwen3_5 { 2 * query } else { query };
         let (fused, members): (_, &[(&str, usize)]) = match self.config.delta.filter(|_| is_recurrent) {
@@ -157,7 +157,7 @@ impl GgufWeights {
 
     /// The converter interleaves the two halves of each Q and K head, so that dimensions that rotate together are
     /// adjacent. This restores transformers' order.
-    fn undo_rope_permutation(&self, stored: &Stored) -> Stored {
+    fn undo_rope_permutation(&self, stored: &StoredTensor) -> StoredTensor {
         let size = self.config.attention.head_size;
         stored.select_rows(
             (0..stored.rows()).map(|row| row / size * size + row % (size / 2) * 2 + row % size / (size / 2)),
@@ -166,13 +166,13 @@ impl GgufWeights {
 
     /// Returns a tensor of a Gated DeltaNet layer in transformers' form. With `K` key heads of `r` value heads each,
     /// the converter has moved value head `k * r + j` to `j * K + k`, which is the tiled order.
-    fn linear_attention_tensor(&self, name: &GgufName, shape: &[usize], delta: DeltaShape) -> Result<Stored> {
+    fn linear_attention_tensor(&self, name: &GgufName, shape: &[usize], delta: DeltaShape) -> Result<StoredTensor> {
         let GgufName { prefix, module, kind } = name;
         let stored = match (*module, *kind) {
             ("ssm", "A_log") => {
                 let rates = self.stored(&format!("{prefix}ssm_a"), shape)?.values()?;
                 ensure!(rates.iter().all(|rate| *rate <= 0.0), "the tensor {prefix}ssm_a must be negative");
-                Stored::from_values(&rates.iter().map(|rate| (-rate).ln()).collect::<Vec<_>>(), shape)
+                StoredTensor::from_values(&rates.iter().map(|rate| (-rate).ln()).collect::<Vec<_>>(), shape)
             }
             // Ollama's name for this tensor has no `.bias`.
             ("ssm", _) => {
@@ -181,7 +181,7 @@ impl GgufWeights {
             }
             ("ssm_conv1d", _) => {
                 let kernels = self.stored(&name.with_module(module), &[shape[0], shape[2]])?;
-                Stored::from_values(&kernels.values()?, shape)
+                StoredTensor::from_values(&kernels.values()?, shape)
             }
             _ => self.separate_or_fused(name, shape, true)?,
         };
@@ -211,7 +211,7 @@ impl Weights for GgufWeights {
         self.translate(name).is_some_and(|name| self.tensors.contains_key(&name.with_module(name.module)))
     }
 
-    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Stored> {
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor> {
         let translated = self.translate(name).with_context(|| format!("GGUF has no name for the tensor {name}"))?;
         if let Some(delta) = self.config.delta.filter(|_| name.contains(".linear_attn.")) {
             return self.linear_attention_tensor(&translated, shape, delta);
@@ -225,7 +225,7 @@ impl Weights for GgufWeights {
         true
     }
 
-    fn has_types_by_matrix(&self) -> bool {
+    fn has_per_tensor_types(&self) -> bool {
         true
     }
 }

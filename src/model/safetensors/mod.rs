@@ -20,21 +20,28 @@ use super::checkpoint::Checkpoint;
 use super::config::Config;
 use super::files::{Files, read_json};
 use super::weights::{Weights, check_shape};
-use crate::backend::Stored;
+use crate::backend::StoredTensor;
 use crate::fields::Fields;
 use crate::text::definition::take_ids;
 
 pub fn open(files: &dyn Files) -> Result<Checkpoint> {
-    let (config, quantization, mut end_tokens) = read_config(files)?;
+    let (config, quantization, mut eos_token_ids) = read_config(files)?;
     let mut generation_config: Fields = files.find_json("generation_config.json")?.unwrap_or_default();
-    end_tokens
+    eos_token_ids
         .extend(take_ids(&mut generation_config, "eos_token_id").context("generation_config.json must be mended")?);
     let (tokenizer, tokenizer_config) = tokenizer::open(files)?;
-    end_tokens.extend(tokenizer_config.special_token("eos_token").and_then(|token| tokenizer.id(token)));
+    eos_token_ids.extend(tokenizer_config.special_token("eos_token").and_then(|token| tokenizer.id(token)));
 
     let weights = Box::new(Safetensors { tensors: shards::open(files)?, quantization });
     let sampling_defaults = generation_config::sampling_defaults(generation_config);
-    Ok(Checkpoint { config, weights, tokenizer: Arc::new(tokenizer), tokenizer_config, end_tokens, sampling_defaults })
+    Ok(Checkpoint {
+        config,
+        weights,
+        tokenizer: Arc::new(tokenizer),
+        tokenizer_config,
+        eos_token_ids,
+        sampling_defaults,
+    })
 }
 
 pub fn open_weights(files: &dyn Files) -> Result<(Config, Box<dyn Weights>)> {
@@ -77,7 +84,7 @@ impl Weights for Safetensors {
         self.tensors.find(name).is_some() || self.quantized_module(name).is_some()
     }
 
-    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Stored> {
+    fn tensor(&self, name: &str, shape: &[usize]) -> Result<StoredTensor> {
         if let (Some(module), &[outputs, inputs]) = (self.quantized_module(name), shape) {
             return module.open([outputs, inputs]);
         }
@@ -96,7 +103,7 @@ impl Weights for Safetensors {
         self.tensors.0.values().any(is_mlx_convolution)
     }
 
-    fn has_types_by_matrix(&self) -> bool {
+    fn has_per_tensor_types(&self) -> bool {
         self.quantization.is_some()
     }
 }

@@ -7,8 +7,8 @@ use safetensors::Dtype;
 use super::quantization_config::{QuantMethod, QuantizationConfig};
 use super::shards::{RawTensor, RawTensors};
 use super::unpack::{CodeLayout, Offsets, PackedMatrix, ZeroLayout};
-use crate::backend::encoding::{LARGEST_BLOCK, Offset, Scheme};
-use crate::backend::{DType, Region, Stored};
+use crate::backend::encoding::{MAX_BLOCK, Offset, Scheme};
+use crate::backend::{DType, Region, StoredTensor};
 use crate::model::weights::check_shape;
 
 const WORD_BITS: usize = 32;
@@ -39,7 +39,7 @@ impl QuantizedModule<'_> {
             || self.find("weight").is_some_and(|weight| weight.float_type().is_err())
     }
 
-    pub fn open(&self, shape: [usize; 2]) -> Result<Stored> {
+    pub fn open(&self, shape: [usize; 2]) -> Result<StoredTensor> {
         let (mut matrix, group_index) = match self.config.method {
             QuantMethod::Awq => (self.awq(shape)?, None),
             QuantMethod::Gptq { is_v1 } => (self.gptq(shape, is_v1)?, self.find("g_idx")),
@@ -50,7 +50,7 @@ impl QuantizedModule<'_> {
         let order = group_index.map(|index| input_order(index, shape[1], matrix.group_shape[1])).transpose()?;
         matrix.input_order = order.clone().filter(|order| !order.is_sorted());
         let (name, scheme) = (matrix.codes.name.clone(), matrix.scheme);
-        Ok(Stored::quantized(&name, matrix, scheme, &shape).with_input_order(order.unwrap_or_default()))
+        Ok(StoredTensor::quantized(&name, matrix, scheme, &shape).with_input_order(order.unwrap_or_default()))
     }
 
     fn awq(&self, shape @ [outputs, inputs]: [usize; 2]) -> Result<PackedMatrix> {
@@ -134,8 +134,7 @@ impl QuantizedModule<'_> {
         else {
             bail!("the tensor {name} has the shape {:?}, which does not fit weights of {shape:?}", scales.shape)
         };
-        let block =
-            if grid[1] == 1 { LARGEST_BLOCK } else { LARGEST_BLOCK.min(1 << columns_per_scale.trailing_zeros()) };
+        let block = if grid[1] == 1 { MAX_BLOCK } else { MAX_BLOCK.min(1 << columns_per_scale.trailing_zeros()) };
         ensure!(block >= 32, "the tensor {name} has groups of {columns_per_scale}; use a multiple of 32, such as 128");
         // An E8M0 scale is a power of two, which bf16 holds exactly.
         let is_exponent = code_layout == CodeLayout::Fp8 && matches!(scales.dtype, Dtype::F8_E8M0 | Dtype::U8);

@@ -11,7 +11,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use crate::backend::{Bytes, DType, Region, Stored};
+use crate::backend::{Bytes, DType, Region, StoredTensor};
 use crate::model::files::{Files, stays_inside};
 
 pub const SINGLE_FILE: &str = "model.safetensors";
@@ -43,8 +43,8 @@ impl RawTensor {
         })
     }
 
-    pub fn floats(&self, shape: &[usize]) -> Result<Stored> {
-        Ok(Stored::float(self.region.clone(), self.float_type()?, shape))
+    pub fn floats(&self, shape: &[usize]) -> Result<StoredTensor> {
+        Ok(StoredTensor::float(self.region.clone(), self.float_type()?, shape))
     }
 }
 

@@ -35,7 +35,7 @@ pub struct Compiler {
 impl Compiler {
     /// Creates a compiler without a sandbox, for grammars that are known to be harmless.
     #[cfg(any(test, feature = "internals"))]
-    pub fn without_trials(context: Arc<SamplingContext>) -> Self {
+    pub fn without_sandbox(context: Arc<SamplingContext>) -> Self {
         Self { context, factory: OnceLock::new(), sandbox: None, cache: Mutex::new(LruCache::unbounded()) }
     }
 
@@ -59,7 +59,7 @@ impl Compiler {
 
     fn find_or_compile(&self, lark: &str, lane: Option<Lane>) -> Result<Arc<CompiledGrammar>, CompileError> {
         let Limits { grammar_bytes, grammar_seconds, .. } = self.context.limits;
-        check_size(lark, grammar_bytes).map_err(|error| CompileError::FieldError(error.to_string()))?;
+        check_size(lark, grammar_bytes).map_err(|error| CompileError::Invalid(error.to_string()))?;
         let cached = self.cache.lock().unwrap_or_else(PoisonError::into_inner).get(lark).cloned();
         match (cached, &self.sandbox) {
             (Some(compiled), _) => Ok(compiled),
@@ -81,7 +81,7 @@ impl Compiler {
         let outcome = std::thread::scope(|scope| thread.spawn_scoped(scope, compile).map(|thread| thread.join()));
         let outcome = outcome.context("cannot start the grammar compiler")?;
         let compiled =
-            outcome.unwrap_or(Err("the grammar cannot be compiled".into())).map_err(CompileError::FieldError)?;
+            outcome.unwrap_or(Err("the grammar cannot be compiled".into())).map_err(CompileError::Invalid)?;
         uncounted(|| {
             let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
             cache.put(lark.into(), Arc::clone(&compiled));

@@ -1,17 +1,17 @@
 //! The errors that compiling a grammar can give.
 
-use crate::budget::Refusal;
+use crate::budget::BudgetError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CompileError {
     #[error("{0}")]
-    FieldError(String),
+    Invalid(String),
     /// The sandbox has no free permit. The caller should wait with [`Compiler::wait_for`](super::Compiler::wait_for)
     /// and retry.
     #[error("other grammars are being tried")]
     Busy(Lane),
     #[error(transparent)]
-    Budget(#[from] Refusal),
+    Budget(#[from] BudgetError),
     #[error("{0:#}")]
     Internal(#[from] anyhow::Error),
 }

@@ -31,7 +31,7 @@ impl Lark {
 }
 
 pub fn check_size(grammar: &str, limit: Limit) -> anyhow::Result<()> {
-    anyhow::ensure!(grammar.len() <= limit.most, "the grammar is too large: {} is past {limit}", grammar.len());
+    anyhow::ensure!(grammar.len() <= limit.max, "the grammar is too large: {} is past {limit}", grammar.len());
     Ok(())
 }
 

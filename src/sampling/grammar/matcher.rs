@@ -7,7 +7,7 @@ use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 
 use crate::backend::allocator::net_bytes;
-use crate::budget::{self, Account, Refusal, Reservation};
+use crate::budget::{self, Account, BudgetError, Reservation};
 use crate::sampling::SamplingError;
 
 /// llguidance's lexer has a lock and grows as it is used. To limit both contention and memory, a request's choices
@@ -64,7 +64,7 @@ impl Shared {
 }
 
 impl Grammar {
-    pub(super) fn new(compiled: Arc<CompiledGrammar>, scope: Scope) -> Result<Self, Refusal> {
+    pub(super) fn new(compiled: Arc<CompiledGrammar>, scope: Scope) -> Result<Self, BudgetError> {
         let (account, copies) = (budget::current_account(), LEXER_COPIES_BYTES / compiled.bytes.max(1));
         let shared = Shared {
             lexers: (0..copies.clamp(1, MAX_LEXER_COPIES)).map(|_| OnceLock::new()).collect(),

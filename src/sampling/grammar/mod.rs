@@ -13,5 +13,5 @@ pub use compiler::{Compiler, RequestCompiler};
 pub use error::{CompileError, Lane};
 pub use lark::{Lark, json_rule, literal};
 pub use matcher::{Grammar, GrammarMatcher, Scope};
-pub use sandbox::{TRIAL_COMMAND, run_trial};
+pub use sandbox::{SANDBOX_COMMAND, run_sandbox};
 pub use source::{GrammarFields, Source};

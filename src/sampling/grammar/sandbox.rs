@@ -21,8 +21,8 @@ use crate::backend::allocator;
 use crate::budget::{self, Account};
 use crate::fields::Limit;
 
-/// The hidden subcommand that calls [`run_trial`].
-pub const TRIAL_COMMAND: &str = "try-grammar";
+/// The hidden subcommand that calls [`run_sandbox`].
+pub const SANDBOX_COMMAND: &str = "try-grammar";
 /// Nearly all grammars compile within this time. Only the others compete for the slow lane's permits.
 const QUICK_TIMEOUT: Duration = Duration::from_millis(250);
 const QUICK_PERMITS: usize = 4;
@@ -43,7 +43,7 @@ struct Input {
 }
 
 /// The child process's main function. It succeeds if compiling ends within the limits, even if the grammar is invalid.
-pub fn run_trial() -> Result<()> {
+pub fn run_sandbox() -> Result<()> {
     rlimit::Resource::CORE.set(0, 0)?;
     let input: Input = serde_json::from_reader(std::io::stdin().lock())?;
     let mut token_bytes = vec![Vec::new(); input.vocab_size];
@@ -102,7 +102,7 @@ impl Sandbox {
         held: Option<Lane>,
         compile: impl FnOnce(usize) -> Result<T, CompileError>,
     ) -> Result<T, CompileError> {
-        let too_complex = |cause: String| Err(CompileError::FieldError(format!("the grammar is too complex: {cause}")));
+        let too_complex = |cause: String| Err(CompileError::Invalid(format!("the grammar is too complex: {cause}")));
         let account = budget::current_account();
         let max_bytes = (account.limit() / 4 * 3).min(2 << 30);
         let (mut bytes, mut lane) = (max_bytes / 16, held.unwrap_or(Lane::Quick));
@@ -126,12 +126,12 @@ impl Sandbox {
             }
             lane = Lane::Slow;
         }
-        too_complex(budget::Refusal::TooLarge(account.limit() >> 20).to_string())
+        too_complex(budget::BudgetError::TooLarge(account.limit() >> 20).to_string())
     }
 
     fn try_once(&self, input: &Input, account: &Arc<Account>) -> Result<Outcome, CompileError> {
         let mut command = Command::new(&self.program);
-        command.arg(TRIAL_COMMAND).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        command.arg(SANDBOX_COMMAND).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         let mut child = command.spawn().context("cannot start the process that tries grammars")?;
         let mut watch = || {
             child.stdin.take().context("it has no input")?.write_all(&serde_json::to_vec(input)?)?;

@@ -9,10 +9,10 @@ use crate::sampling::SamplingContext;
 /// Returns the bytes of each token as llguidance sees them. Special tokens, EOS tokens and phase tags are marked so
 /// that they match no text, and a grammar allows them only by naming them. One extra id marks the grammar's end.
 pub fn token_bytes(context: &SamplingContext) -> impl Iterator<Item = Vec<u8>> {
-    let SamplingContext { tokenizer, end_tokens, tags, .. } = context;
+    let SamplingContext { tokenizer, eos_token_ids, tags, .. } = context;
     let marked = |bytes: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat();
     let bytes_of = move |id: u32| match tokenizer.bytes(id) {
-        bytes if tokenizer.is_special(id) || end_tokens.contains(&id) || tags.ids().any(|tag| tag == id) => {
+        bytes if tokenizer.is_special(id) || eos_token_ids.contains(&id) || tags.ids().any(|tag| tag == id) => {
             marked(bytes)
         }
         bytes => bytes.to_vec(),

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::quantized::Layout;
-use crate::backend::Stored;
+use crate::backend::StoredTensor;
 use crate::backend::encoding::Encoding;
 use crate::backend::simd::{CacheLine, HalfType, Lanes};
 
@@ -33,7 +33,7 @@ impl Packing {
     }
 
     /// Packs each row of `weights` into one lane of a zeroed panel, from `first_lane` on.
-    pub fn pack(&self, weights: &Stored, panel: &mut [CacheLine], first_lane: usize) -> Result<()> {
+    pub fn pack(&self, weights: &StoredTensor, panel: &mut [CacheLine], first_lane: usize) -> Result<()> {
         match self {
             Self::Half(format) => {
                 for (column, lane) in weights.read_bits(*format)?.chunks(weights.columns()).zip(first_lane..) {

@@ -5,13 +5,13 @@
 //! scheme's blocks, and then the integer scales and offsets of its groups. A column is in the same lane throughout.
 
 use crate::backend::cpu::tile::TILE_PANELS;
-use crate::backend::encoding::{LARGEST_BLOCK, Offset, Scheme, Values};
+use crate::backend::encoding::{MAX_BLOCK, Offset, Scheme, Values};
 use crate::backend::simd::{CacheLine, WEIGHT_OFFSET};
 use crate::backend::{DType, q8};
 
 pub const SUBBLOCK: usize = q8::BLOCK;
 pub const QUADS: usize = SUBBLOCK / 4;
-pub const SUPERBLOCK: usize = LARGEST_BLOCK;
+pub const SUPERBLOCK: usize = MAX_BLOCK;
 pub const SUBBLOCKS: usize = SUPERBLOCK / SUBBLOCK;
 
 #[derive(Clone, Copy)]
@@ -31,7 +31,7 @@ impl Layout {
         let (codebook, zero) = match scheme.values {
             Values::Integer { zero } => (None, if scheme.bits == 8 { WEIGHT_OFFSET as u8 } else { zero }),
             Values::E4M3 => (None, 0),
-            Values::Book(values) => {
+            Values::Codebook(values) => {
                 let (mut largest, mut at) = (0, 0);
                 while at < 16 {
                     largest = if values[at].unsigned_abs() > largest { values[at].unsigned_abs() } else { largest };

@@ -10,7 +10,7 @@ use rand::{Rng, SeedableRng};
 use crate::backend::cpu::Cpu;
 use crate::backend::cpu::activations::Activations;
 use crate::backend::encoding::{Offset, QuantizedRows, Scheme, Values};
-use crate::backend::{Backend, DType, HalfType, Isa, Stored, StoredLinear, ThreadPool};
+use crate::backend::{Backend, DType, HalfType, Isa, StoredLinear, StoredTensor, ThreadPool};
 
 fn schemes() -> Vec<Scheme> {
     use Scheme as S;
@@ -26,7 +26,7 @@ fn schemes() -> Vec<Scheme> {
 }
 
 /// Every third row has only the largest code or only the smallest, to provoke overflow in 16-bit sums.
-fn random_matrix(random: &mut StdRng, scheme: Scheme, outputs: usize, inputs: usize) -> Stored {
+fn random_matrix(random: &mut StdRng, scheme: Scheme, outputs: usize, inputs: usize) -> StoredTensor {
     let mut rows = QuantizedRows::zeroed(scheme, outputs, inputs);
     let codes: Vec<u8> =
         (0..=u8::MAX >> (8 - scheme.bits)).filter(|code| scheme.values != Values::E4M3 || code & 127 < 127).collect();
@@ -39,7 +39,7 @@ fn random_matrix(random: &mut StdRng, scheme: Scheme, outputs: usize, inputs: us
     // These values are exact in every float type.
     rows.floats.fill_with(|| [(); 2].map(|()| random.random_range(-127..128) as f32 / 4096.0));
     rows.integers.fill_with(|| scheme.group_bits().map(|bits| random.random_range(0..1u16 << bits) as u8));
-    Stored::quantized("random", rows, scheme, &[outputs, inputs])
+    StoredTensor::quantized("random", rows, scheme, &[outputs, inputs])
 }
 
 /// Makes rows that q8_0 represents exactly: scaled integers with a 127 in each block of 32. Some rows are all 127.
@@ -57,7 +57,7 @@ fn random_input(random: &mut StdRng, count: usize, width: usize, order: &[u32]) 
 }
 
 /// Returns each output in f64, with the error that is tolerated in it.
-fn reference(input: &[f32], matrix: &Stored) -> Vec<(f64, f64)> {
+fn reference(input: &[f32], matrix: &StoredTensor) -> Vec<(f64, f64)> {
     let weights = matrix.values().unwrap();
     let largest = weights.iter().fold(0f64, |largest, weight| largest.max(weight.abs().into()));
     let tolerance = 2e-5 * largest * input.iter().map(|value| f64::from(value.abs())).sum::<f64>();
