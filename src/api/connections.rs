@@ -1,7 +1,8 @@
 //! Limits the number of connections, and makes room for a new one by closing the one that has been idle longest.
 //!
 //! A connection is busy from the end of a request's headers until the last byte of the response is in the kernel's
-//! buffer. Inference requests may not make all connections busy, so the health and control routes can always get one.
+//! buffer. Inference requests may keep only 15/16 of the connections busy, so that the health and control routes can
+//! always get one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

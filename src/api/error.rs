@@ -1,4 +1,4 @@
-//! Errors in OpenAI's format. The SDKs retry a 5xx, so only faults of the server get one.
+//! Errors in OpenAI's format. The SDKs retry a 5xx, so a client's mistake never gets one.
 
 use axum::Json;
 use axum::http::{StatusCode, header};

@@ -93,7 +93,7 @@ pub trait ResponseFormat: Send + Sync + 'static {
     fn process(&self, state: &mut Self::State, choice: usize, transcript: &mut Transcript) -> Self::Processed;
     fn content<'a>(&'a self, part: &'a ChoicePart<Self::Processed>) -> Self::Content<'a>;
 
-    /// The `finish_reason` of a choice that stopped before `max_tokens`.
+    /// The `finish_reason` of a choice that ended with EOS or another stop condition.
     fn stop_reason_name(_: &Self::Processed) -> &'static str {
         "stop"
     }

@@ -1,4 +1,4 @@
-//! Submits a client's requests to the engine, and reads their outputs. Every route that generates does so through this.
+//! Submits a client's requests to the engine, and reads their outputs.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::engine::{EngineError, FinishReason, Request, ReservedOutput, TokenOut
 
 /// The memory of an empty output channel.
 const CHANNEL_BYTES: usize = 4 << 10;
-/// How often requests are restarted because the weights changed while their prompts were scored.
+/// The maximum number of restarts because the weights changed while the prompts were scored.
 const MAX_RESTARTS: usize = 4;
 
 /// Dropping the stream, as axum does when the client disconnects, cancels the requests.
@@ -87,8 +87,8 @@ impl OutputStream {
         Ok(Some(output))
     }
 
-    /// Scores from two versions of the weights cannot be compared. If `output` has a prompt that other weights scored
-    /// than the first one, this runs the requests again, and returns `true`: all earlier outputs are then void.
+    /// Scores from two versions of the weights cannot be compared. If this output's prompt was scored with different
+    /// weights than the first prompt, this restarts all requests and returns `true`.
     pub fn restart_if_weights_changed(&mut self, output: &TokenOutput) -> Result<bool, ApiError> {
         let (is_scored, version) =
             (output.prompt.is_some() && output.finish != Some(FinishReason::Abort), &output.weight_version);

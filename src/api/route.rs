@@ -1,4 +1,4 @@
-//! One entry of the table of routes: its handler, its key, and the schemas for the OpenAPI description.
+//! One entry of the table of routes: its handler, its auth level, and the schemas for the OpenAPI description.
 
 use std::sync::Arc;
 

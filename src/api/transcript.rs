@@ -30,7 +30,7 @@ pub struct Transcript {
 fn column_bytes(has_logprob: bool, has_top: bool, has_trace: bool, has_mask: bool) -> usize {
     let columns = [
         (true, size_of::<u32>()),
-        // Completions add an offset to each logprob.
+        // Completions add an offset to each logprob. That list is sized exactly, so it is not doubled.
         (has_logprob, size_of::<f32>() + size_of::<u32>() / 2),
         (has_top, size_of::<Vec<Logprob>>()),
         (has_trace, size_of::<Trace>()),

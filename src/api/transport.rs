@@ -45,7 +45,7 @@ pub async fn serve_connection(
             request.extensions_mut().insert(overload);
         }
         let response = TowerToHyperService::new(router.borrow().clone()).call(drain_body::wrap(request, timeout));
-        // The body owns the guard. Unlike `map_frame`, `map_err` keeps the body's length.
+        // `map_err` only ties the guard to the body. With `map_frame`, the body would lose its length.
         let keep_busy = move |error| {
             let _busy = &busy;
             error

@@ -18,7 +18,7 @@ use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
 use crate::backend::priority::lower_thread_priority;
 
-/// Requests whose positions take longer than this to sample are limited to a quarter of the cores.
+/// Requests whose positions take longer than this to sample together get a quarter of the cores.
 const VERY_SLOW: Duration = Duration::from_millis(20);
 
 /// A choice and what it produced in one step. It has more than one output only if drafts were accepted.
@@ -125,7 +125,7 @@ impl BackgroundSampler {
         choice: Choice,
         sample: impl FnOnce(Choice) -> SampledChoice + Send + 'static,
     ) -> Result<()> {
-        // One request may use all cores. The two extra threads keep it from blocking the other requests.
+        // One client may use all cores. The two extra threads keep it from blocking the other clients.
         while self.threads < self.cores + 2 {
             let (shared, cores) = (Arc::clone(&self.shared), self.cores);
             std::thread::Builder::new().name("sampler".into()).spawn(move || work(&shared, cores))?;

@@ -111,7 +111,7 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
         id
     }
 
-    /// Removes a referenced block from the cache.
+    /// Removes the block's key. The block must not be in `evictable`.
     pub fn uncache(&mut self, id: u32) {
         if let Some((key, _)) = self.blocks[id as usize].cached.take() {
             self.by_key.remove(&key);

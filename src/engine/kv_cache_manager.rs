@@ -67,7 +67,8 @@ impl KvCacheManager {
         true
     }
 
-    /// The step updates the current state in place, unless that state is shared, or is cached and another is available.
+    /// Picks the state that the step writes: the current one if it is neither shared nor cached, and otherwise a new
+    /// one. A cached state is overwritten only if no other is available.
     fn allocate_state(&mut self, recurrent: &mut RecurrentStates, hit: Option<StateId>) {
         let states = &mut self.states;
         hit.iter().for_each(|&id| states.add_ref(id));
@@ -103,7 +104,8 @@ impl KvCacheManager {
         recurrent.planned.splice(..0, saves);
     }
 
-    /// Tells the back end which states to read and write for a span. Checkpoints are added as far as states are free.
+    /// Tells the back end which states to read and write for a span. Checkpoints are added while a state can be
+    /// allocated, which may evict a cached one.
     pub fn plan_recurrence<T>(&mut self, sequence: &mut Sequence<T>, positions: &Range<usize>) -> Recurrence {
         let (recurrent, end) = (&mut sequence.recurrent, positions.end.min(sequence.tokens.len()));
         let Some(last) = recurrent.planned.last_mut() else { return Recurrence::default() };

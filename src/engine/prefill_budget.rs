@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-/// A step with fewer prefill tokens than this is hardly faster.
+/// The smallest prefill chunk. A smaller one would save almost no time.
 const MIN_PREFILL_TOKENS: usize = 16;
 /// Decoding slows down as contexts grow, so the baseline is measured again after this many steps with prefill.
 const MAX_AGE: usize = 32;
@@ -25,7 +25,7 @@ pub struct PrefillBudget {
     /// A step with prefill may take this many times as long as one that only decodes. 0 is no limit.
     pub factor: u32,
     baseline: Option<Baseline>,
-    /// The time that each prefill token added to the last step that had any.
+    /// The time that each prefill token added to the last step that had at least [`MIN_PREFILL_TOKENS`].
     per_token: Option<Duration>,
 }
 

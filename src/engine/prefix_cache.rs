@@ -1,4 +1,5 @@
 //! Automatic prefix caching: a full page stays findable by its content, so later sequences need not compute it again.
+//! The keys are defined in `kv_cache_manager`, and the LRU is in `block_pool`.
 //!
 //! A recurrent state cannot be rolled back, so for such a model a hit ends at the last page after which a state was
 //! saved. States are saved near a prompt's end, where a new prompt diverges from a cached one, and at the last full
@@ -19,7 +20,7 @@ pub struct CacheHit {
 }
 
 impl KvCacheManager {
-    /// The key of the sequence's page that follows the page `previous`, or of its first page.
+    /// The first half of a page's key: for the page after `previous`, or for the sequence's first page.
     fn prefix<T>(&self, sequence: &Sequence<T>, previous: Option<&PageId>) -> Prefix {
         previous.map_or_else(|| Prefix::Start(sequence.salt.clone()), |&page| Prefix::After(self.pages.serial(page)))
     }

@@ -82,7 +82,7 @@ impl Work {
     }
 }
 
-/// Copies of a sequence's rows for the background threads. The choices of one prompt share them.
+/// Copies of a sequence's rows for the background threads. The choices of one prompt share them where they can.
 struct CopiedRows {
     batch_index: usize,
     rows: Vec<OwnedLogitsRow>,
@@ -120,7 +120,7 @@ impl BatchSampler {
         let mut jobs = take_jobs(sequences, batch, weight_version).into_iter().peekable();
         let mut errors = vec![None; batch.len()];
         let (mut copied, mut waited): (Option<Arc<CopiedRows>>, _) = (None, Duration::ZERO);
-        // A device prepares each row for the noise of one choice, so choices cannot share a copy of such a row.
+        // A GPU reduces each row with one choice's Gumbel noise, so each choice then needs a copy of its own.
         let uses_hints = model.uses_logits_hints();
         while jobs.peek().is_some() {
             let (mut chunk, mut queries) = (Vec::new(), Vec::new());

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use crate::backend::{PAGE_TOKENS, PageId, StateId};
 use crate::sampling::push_token;
 
-/// A chat's next turn diverges from this prompt inside the generation prompt, which has fewer tokens than this.
+/// An upper bound on the length of a chat template's generation prompt. The chat's next turn diverges there, so a state
+/// is saved before it.
 const GENERATION_PROMPT_TOKENS: usize = 16;
 
 pub struct Sequence<T> {
@@ -39,7 +40,7 @@ pub struct QueueEntry {
     pub forks: usize,
     /// The id of an earlier sequence that is computing a prefix of this one, and the length of that prefix.
     pub leader: Option<(u64, usize)>,
-    /// A waiting sequence is left out of plans. It keeps its pages unless it is preempted.
+    /// While this is set, the sequence is left out of plans. It keeps its pages unless it is preempted.
     pub wait: Option<Wait>,
 }
 

@@ -23,9 +23,9 @@ pub struct SequenceState {
     pub pending: Option<Arc<PendingSamples>>,
     /// Set if the sequence was aborted while its choices were pending. They finish when they return.
     pub late_abort: Option<FinishReason>,
-    /// The logprobs that have been computed so far. They are taken when the first output is sent.
+    /// The prompt logprobs so far. This is `Some` until the first output is sent, even if none were requested.
     pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
-    /// The sequence has yet to wait for its caller after its prefill.
+    /// The sequence will be parked after its prefill.
     pub will_wait: bool,
     pub acceptance: AcceptanceStats,
 }

@@ -93,7 +93,7 @@ impl Speculator {
                 let accepted = outputs.iter().map(|output| output.accepted_drafts).sum();
                 budget.record_step(acceptance, accepted, last.rejected_drafts > 0);
             }
-            // The step that verifies the drafts samples one more token, so one place is left for it.
+            // One token is left for the bonus token that follows the accepted drafts.
             candidates.push((
                 *acceptance,
                 if continues { self.max_drafts.min(choices[0].remaining_tokens() - 1) } else { 0 },

@@ -261,7 +261,7 @@ fn check_item(
     Ok(Item { id: requested.rid.unwrap_or_else(|| Arc::clone(&request.id)), request, options })
 }
 
-/// The items of a batch have its `rid` with `_` and their number appended, and either name aborts them.
+/// Item `i` of the batch `rid` is named `rid_i`, and either name aborts it.
 fn abort_names(rid: &str) -> impl Iterator<Item = Arc<str>> {
     let batch = rid.rsplit_once('_').filter(|(_, number)| number.parse::<usize>().is_ok());
     batch.map(|(batch, _)| batch).into_iter().chain([rid]).map(Arc::from)

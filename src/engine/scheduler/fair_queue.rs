@@ -20,8 +20,7 @@ impl<T> Scheduler<T> {
         let earlier_arrivals = self.arrivals;
         for equals in sequences.chunk_by_mut(|a, b| a.entry.priority == b.entry.priority) {
             let head = self.queue.iter().find(|ahead| ahead.entry.priority == equals[0].entry.priority);
-            // New sequences start one turn after the head. With the head's own turn, a steady flow of them would starve
-            // all later turns.
+            // New sequences start at the head's turn + 1, or else a steady flow of them would starve all later turns.
             let mut turn = head.map_or(0, |head| head.entry.turn + 1);
             for Sequence { entry, .. } in equals {
                 self.arrivals += 1;

@@ -116,12 +116,12 @@ impl<T> Scheduler<T> {
             let (sequence, own) = (&self.queue[index], reserved.get(&index).copied().unwrap_or(0));
             let (is_decoding, own_forks) = (sequence.is_decoding(), sequence.entry.forks);
             budget += own;
-            // Once a sequence has failed to get pages, a later one runs only if it is a new prompt that fits in this
-            // step.
+            // Once a sequence has failed to get pages, a later one runs only if it is a new prompt that its reserved
+            // tokens cover.
             let is_blocked =
                 is_cache_full && (sequence.num_cached_tokens.is_some() || own < sequence.num_uncomputed_tokens());
-            // All choices of a prompt are sampled in one step, so a step finishes only a limited number of such
-            // prompts.
+            // A prompt's choices are all sampled in one step, so once this step has `--max-num-seqs` forks, it takes no
+            // more prompts with `n` > 1.
             let has_too_many_choices = own_forks > 0 && forks >= self.capacity.sequences;
             if is_blocked || has_too_many_choices || (!is_decoding && (budget == 0 || self.awaits_leader(index))) {
                 continue;
@@ -141,8 +141,8 @@ impl<T> Scheduler<T> {
     }
 
     /// Reserves tokens for the prompts with the least left to compute, so that a long prompt does not delay a short
-    /// one. Only prompts up to the next turn take part, or else one client's batch of short prompts could take all
-    /// tokens.
+    /// one. Only prompts within one turn of the first prompt qualify, or else one client's batch of short prompts could
+    /// take all tokens.
     fn reserve_for_shortest(&mut self, eligible: &[usize], mut tokens: usize) -> FxHashMap<usize, usize> {
         let mut prompts: Vec<_> = eligible.iter().copied().filter(|&at| !self.queue[at].is_decoding()).collect();
         let place = |at: usize| (self.queue[at].entry.priority, self.queue[at].entry.turn);

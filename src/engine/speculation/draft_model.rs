@@ -24,7 +24,7 @@ struct DraftSequence {
 }
 
 impl DraftSequence {
-    /// Keeps the drafts that were accepted, short of the sequence's last token, whose logits are needed.
+    /// Keeps the accepted drafts. The sequence's last token stays uncomputed, because its logits are needed.
     fn commit(&mut self, tokens: &[u32], cache: &mut KvCacheManager) {
         let later = tokens.get(self.num_computed_tokens..tokens.len() - 1).unwrap_or_default();
         let accepted = self.drafts.drain(..).zip(later).take_while(|(draft, token)| draft == *token).count();

@@ -1,5 +1,5 @@
 //! Speculative decoding. A drafter only proposes tokens, and the ordinary sampling pipeline verifies them in
-//! `engine::draft_verifier`, so the output never changes.
+//! `engine::draft_verifier`, so the output never changes, except with synthetic acceptance.
 
 mod config;
 mod draft_budget;
