@@ -79,7 +79,7 @@ impl Drop for AccessLog {
             cached_tokens = stats.cached_tokens,
             completion_tokens = stats.completion_tokens,
             queue_ms = stats.queue_time.map(milliseconds),
-            first_token_ms = stats.first_token_time.map(milliseconds),
+            first_token_ms = stats.time_to_first_token.map(milliseconds),
             total_ms,
             "request"
         );

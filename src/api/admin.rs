@@ -77,9 +77,9 @@ struct Done {
 pub fn routes() -> impl Iterator<Item = Route> {
     let handler = |check: Check<ControlCommand>| move |body| handle_control(body, check);
     let pause = handler(|_, fields| Ok(PauseRequest::take(fields)?.mode.command()));
-    let flush = handler(|_, _| Ok(ControlCommand::Flush));
-    let release = handler(|_, fields| Ok(ControlCommand::Release(take_tags(fields)?)));
-    let resume = handler(|_, fields| Ok(ControlCommand::Resume(take_tags(fields)?)));
+    let flush = handler(|_, _| Ok(ControlCommand::ResetPrefixCache));
+    let release = handler(|_, fields| Ok(ControlCommand::ReleaseMemory(take_tags(fields)?)));
+    let resume = handler(|_, fields| Ok(ControlCommand::ResumeMemory(take_tags(fields)?)));
     let routes = [
         Route::post("/abort_request", handler(abort), "End one request or all").with_request::<AbortRequest>(),
         Route::post("/pause_generation", pause, "Pause generation. By default this aborts all open requests")

@@ -119,11 +119,11 @@ impl Body {
         check: Check<T>,
     ) -> Result<(RequestContext, T), ApiError> {
         let (body, mut lane) = (Arc::new(self), None);
-        let mut on_leaving = CloseOnDrop(Some(Arc::clone(&body.context.account)));
+        let mut disconnect_guard = CloseOnDrop(Some(Arc::clone(&body.context.account)));
         loop {
             let readers = LARGE_BODIES.iter().find(|(least, _)| lane.is_none() && body.bytes.len() >= *least);
             let permit = OptionFuture::from(readers.map(|(_, readers)| readers.acquire())).await;
-            let _place = OptionFuture::from(lane.map(|lane| body.context.server.grammars.wait_for(lane))).await;
+            let _permit = OptionFuture::from(lane.map(|lane| body.context.server.grammars.wait_for(lane))).await;
             let shared = Arc::clone(&body);
             let work = tokio::task::spawn_blocking(move || {
                 let Self { context, bytes, .. } = &*shared;
@@ -133,7 +133,7 @@ impl Body {
             match work.await.map_err(ApiError::internal)? {
                 Err(error) if error.awaited_lane.is_some() => lane = error.awaited_lane,
                 outcome => {
-                    on_leaving.0 = None;
+                    disconnect_guard.0 = None;
                     return Ok((body.context.clone(), outcome?));
                 }
             }

@@ -8,12 +8,12 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::body::{Body, Check, CheckContext};
+use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
-use super::openai_format::{ChoicePart, ReplyFields, ResponseFormat, ResponseOptions};
+use super::openai_format::{ChoicePart, ResponseFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
 use super::request_builder::{GenerationFields, RequestBuilder};
-use super::transcript::Transcript;
-use super::{ApiError, peers};
+use super::{ApiError, compat};
 use crate::chat::tools::{Parsed, ToolCallDelta, ToolCallParser, Tools};
 use crate::chat::{Conversation, Trimmer};
 use crate::engine::Request;
@@ -25,7 +25,7 @@ use crate::text::Tokenizer;
 const OUTPUT_LENGTH: Must<i64> = Must("at least 1, or -1", |&tokens| tokens >= 1 || tokens == -1);
 
 wire! {
-    pub struct ChatRequest includes Conversation, GenerationFields, ReplyFields, GrammarFields {
+    pub struct ChatRequest includes Conversation, GenerationFields, ResponseFields, GrammarFields {
         /// The output may run to the end of the context if this is -1, or if it is absent and the server has no
         /// default.
         optional max_completion_tokens: i64, OUTPUT_LENGTH;
@@ -38,8 +38,9 @@ wire! {
 }
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let check: Check<_> =
-        |context, fields| peers::translated(fields, &[peers::SAMPLING, peers::CHAT], |fields| check(context, fields));
+    let check: Check<_> = |context, fields| {
+        compat::translated(fields, &[compat::SAMPLING, compat::CHAT], |fields| check(context, fields))
+    };
     let (context, (request, format)) = body.admit(None, check).await?;
     respond(context, request, format.options, format).await
 }
@@ -163,7 +164,7 @@ struct ChatCompletion {
     tools: Arc<Tools>,
 }
 
-/// A transcript's text, split into reasoning, content and tool calls.
+/// A buffer's text, split into reasoning, content and tool calls.
 #[derive(Default)]
 struct Processed {
     is_opening: bool,
@@ -202,18 +203,18 @@ impl ResponseFormat for ChatCompletion {
         Some(Processed { is_opening: true, ..Processed::default() })
     }
 
-    fn process(&self, (reasoning, answer): &mut Self::State, _: usize, transcript: &mut Transcript) -> Processed {
-        let Parsed { content, calls } = answer.push(&std::mem::take(&mut transcript.text), transcript.finish.is_some());
+    fn process(&self, (reasoning, answer): &mut Self::State, _: usize, buffer: &mut ChoiceBuffer) -> Processed {
+        let Parsed { content, calls } = answer.push(&std::mem::take(&mut buffer.text), buffer.finish.is_some());
         Processed {
             is_opening: false,
-            reasoning: reasoning.push(&std::mem::take(&mut transcript.reasoning)),
+            reasoning: reasoning.push(&std::mem::take(&mut buffer.reasoning)),
             calls: calls.into_iter().map(|call| ToolCall::new(call, self.options.stream)).collect(),
             has_calls: answer.has_calls(),
             content,
         }
     }
 
-    fn content<'a>(&'a self, ChoicePart { transcript, processed, .. }: &'a ChoicePart<Processed>) -> Content<'a> {
+    fn content<'a>(&'a self, ChoicePart { buffer, processed, .. }: &'a ChoicePart<Processed>) -> Content<'a> {
         let Processed { is_opening, reasoning, content, calls, .. } = processed;
         let is_start = *is_opening || !self.options.stream;
         let message = Message {
@@ -225,14 +226,14 @@ impl ResponseFormat for ChatCompletion {
         };
         // The Python SDK counts the logprobs of a choice's first chunk twice, so that chunk has none.
         let logprobs = (self.with_logprobs && !is_opening)
-            .then(|| Logprobs { content: List::of(transcript.logprobs().map(|scores| self.entry(scores))) });
+            .then(|| Logprobs { content: List::of(buffer.logprobs().map(|scores| self.entry(scores))) });
         match self.options.stream {
             true => Content { delta: Some(message), message: None, logprobs },
             false => Content { delta: None, message: Some(message), logprobs },
         }
     }
 
-    fn stop_reason_name(processed: &Processed) -> &'static str {
+    fn finish_reason_on_stop(processed: &Processed) -> &'static str {
         if processed.has_calls { "tool_calls" } else { "stop" }
     }
 

@@ -7,12 +7,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::body::{Body, Check, CheckContext};
+use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
-use super::openai_format::{ChoicePart, ReplyFields, ResponseFormat, ResponseOptions};
+use super::openai_format::{ChoicePart, ResponseFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
 use super::request_builder::{GenerationFields, RequestBuilder};
-use super::transcript::Transcript;
-use super::{ApiError, peers};
+use super::{ApiError, compat};
 use crate::budget;
 use crate::engine::Request;
 use crate::fields::{AtLeast, FieldError, Fields, OneOrMany, wire};
@@ -23,7 +23,7 @@ use crate::text::{Detokenizer, Encoded, Tokenizer};
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 wire! {
-    pub struct CompletionRequest includes GenerationFields, ReplyFields, GrammarFields {
+    pub struct CompletionRequest includes GenerationFields, ResponseFields, GrammarFields {
         required prompt: Prompts;
         /// The default is the server's, or else 16. 0 generates nothing, and -1 runs to the end of the context.
         optional max_tokens: i64, AtLeast(-1);
@@ -46,7 +46,7 @@ pub enum Prompts {
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
     let check: Check<_> = |context, fields| {
-        peers::translated(fields, &[peers::SAMPLING, peers::COMPLETIONS], |fields| check(context, fields))
+        compat::translated(fields, &[compat::SAMPLING, compat::COMPLETIONS], |fields| check(context, fields))
     };
     let (context, (request, format)) = body.admit(Some("prompt"), check).await?;
     respond(context, request, format.options, format).await
@@ -91,7 +91,7 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
             lists.into_iter().map(|ids| (ids, None)).collect()
         }
     };
-    let (prompts, written): (Vec<_>, Vec<_>) = prompts.into_iter().unzip();
+    let (prompts, original): (Vec<_>, Vec<_>) = prompts.into_iter().unzip();
     let request = builder.build("cmpl", "prompt", prompts)?;
 
     let mut format = Completion {
@@ -102,9 +102,9 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
         n: request.options.n,
         prompts: Vec::new(),
     };
-    for (prompt, written) in request.prompts.iter().zip(written) {
-        let spelled = (echo && written.is_none()).then(|| format.start().echo(tokenizer, &prompt.tokens));
-        format.prompts.push((Arc::clone(&prompt.tokens), written.or(spelled.transpose()?)));
+    for (prompt, original) in request.prompts.iter().zip(original) {
+        let detokenized = (echo && original.is_none()).then(|| format.start().echo(tokenizer, &prompt.tokens));
+        format.prompts.push((Arc::clone(&prompt.tokens), original.or(detokenized.transpose()?)));
     }
     Ok((request, format))
 }
@@ -190,9 +190,9 @@ struct Completion {
 }
 
 impl Completion {
-    /// The choice's prompt and its echo, if the transcript holds the choice's first output.
-    fn prompt(&self, choice: usize, transcript: &Transcript) -> Option<(&[u32], Option<&Echo>)> {
-        let (ids, echo) = transcript.prompt.as_ref().map(|_| &self.prompts[choice / self.n])?;
+    /// The choice's prompt and its echo, if the buffer holds the choice's first output.
+    fn prompt(&self, choice: usize, buffer: &ChoiceBuffer) -> Option<(&[u32], Option<&Echo>)> {
+        let (ids, echo) = buffer.prompt.as_ref().map(|_| &self.prompts[choice / self.n])?;
         Some((ids, echo.as_ref()))
     }
 
@@ -224,33 +224,33 @@ impl ResponseFormat for Completion {
         Cursor { detokenizer: Detokenizer::default(), characters: 0, skip_special_tokens: self.skip_special_tokens }
     }
 
-    fn process(&self, cursor: &mut Cursor, choice: usize, transcript: &mut Transcript) -> Vec<u32> {
+    fn process(&self, cursor: &mut Cursor, choice: usize, buffer: &mut ChoiceBuffer) -> Vec<u32> {
         if !self.with_logprobs {
             return Vec::new();
         }
-        if let Some((_, Some(echo))) = self.prompt(choice, transcript) {
+        if let Some((_, Some(echo))) = self.prompt(choice, buffer) {
             cursor.characters = echo.text.chars().count();
         }
-        transcript.ids.iter().map(|&id| cursor.advance(&self.tokenizer, id).0 as u32).collect()
+        buffer.ids.iter().map(|&id| cursor.advance(&self.tokenizer, id).0 as u32).collect()
     }
 
     fn content<'a>(
         &'a self,
-        ChoicePart { choice, transcript, processed: offsets }: &'a ChoicePart<Vec<u32>>,
+        ChoicePart { choice, buffer, processed: offsets }: &'a ChoicePart<Vec<u32>>,
     ) -> Content<'a> {
-        let prompt = self.prompt(*choice, transcript);
+        let prompt = self.prompt(*choice, buffer);
         let (echoed_ids, echoed_text, echoed_offsets) = match prompt {
             Some((ids, Some(Echo { text, offsets }))) => (ids, &text[..], &offsets[..]),
             _ => Default::default(),
         };
         // The first token has no logprob. If the prompt was aborted, it is listed as far as its logprobs were computed.
-        let listed = echoed_ids.len().min(1 + transcript.prompt_logprobs().count());
+        let listed = echoed_ids.len().min(1 + buffer.prompt_logprobs().count());
         let scores = || {
-            let of_prompt = std::iter::once(None).chain(transcript.prompt_logprobs().map(Some)).take(listed);
-            of_prompt.chain(transcript.logprobs().map(Some))
+            let of_prompt = std::iter::once(None).chain(buffer.prompt_logprobs().map(Some)).take(listed);
+            of_prompt.chain(buffer.logprobs().map(Some))
         };
         let logprobs = self.with_logprobs.then(|| Logprobs {
-            tokens: List::of(echoed_ids[..listed].iter().chain(&transcript.ids).map(|&id| self.name(id))),
+            tokens: List::of(echoed_ids[..listed].iter().chain(&buffer.ids).map(|&id| self.name(id))),
             token_logprobs: List::of(scores().map(|scores| Some(scores?.0.logprob))),
             top_logprobs: List::of(scores().map(|scores| Some(self.top_logprobs(scores?)))),
             text_offset: List::of(
@@ -258,6 +258,6 @@ impl ResponseFormat for Completion {
             ),
         });
         let prompt_token_ids = prompt.filter(|_| self.options.return_token_ids).map(|(ids, _)| ids);
-        Content { text: Text(echoed_text, &transcript.text), logprobs, prompt_token_ids }
+        Content { text: Text(echoed_text, &buffer.text), logprobs, prompt_token_ids }
     }
 }

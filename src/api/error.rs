@@ -120,7 +120,7 @@ impl From<EngineError> for ApiError {
             EngineError::Sampling(
                 SamplingError::NothingLeft { .. } | SamplingError::Grammar(_) | SamplingError::MasksTooLarge(_),
             )
-            | EngineError::Unread(_) => Self::new(StatusCode::BAD_REQUEST, failure),
+            | EngineError::SlowClient(_) => Self::new(StatusCode::BAD_REQUEST, failure),
             EngineError::Sampling(SamplingError::MasksFillServer(_)) => {
                 Self::new(StatusCode::TOO_MANY_REQUESTS, failure)
             }
@@ -132,12 +132,12 @@ impl From<EngineError> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let advice = match self.status {
+        let headers = match self.status {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some([(header::RETRY_AFTER, "1")]),
             StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
             StatusCode::REQUEST_TIMEOUT => Some([(header::CONNECTION, "close")]),
             _ => None,
         };
-        (self.status, advice, Json(self.body())).into_response()
+        (self.status, headers, Json(self.body())).into_response()
     }
 }

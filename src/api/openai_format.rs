@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Server;
+use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
-use super::transcript::Transcript;
 use super::usage::Usage;
 use crate::engine::{FinishReason, Request};
 use crate::fields::{FieldError, Fields, wire};
@@ -16,7 +16,7 @@ use crate::sampling::Trace;
 use crate::text::Tokenizer;
 
 wire! {
-    pub struct ReplyFields {
+    pub struct ResponseFields {
         /// Respond with server-sent events.
         optional stream: bool = false;
         optional stream_options: Fields as StreamOptions = Fields::default();
@@ -47,7 +47,7 @@ pub struct ResponseOptions {
 
 impl ResponseOptions {
     pub fn take(fields: &mut Fields, trace: bool) -> Result<Self, FieldError> {
-        let mut requested = ReplyFields::take(fields)?;
+        let mut requested = ResponseFields::take(fields)?;
         let in_stream =
             StreamOptions::take(&mut requested.stream_options).map_err(|error| error.within("stream_options"))?;
         fields.add_unread("stream_options", &requested.stream_options);
@@ -76,7 +76,7 @@ impl ResponseOptions {
 pub trait ResponseFormat: Send + Sync + 'static {
     /// What the format keeps for each choice from one chunk to the next.
     type State: Send;
-    /// What the format derives from a transcript before it is serialised.
+    /// What the format derives from a buffer before it is serialised.
     type Processed: Send + 'static;
     type Content<'a>: Serialize;
     const OBJECT: &str;
@@ -89,12 +89,12 @@ pub trait ResponseFormat: Send + Sync + 'static {
         None
     }
 
-    /// This may move the text out of the transcript.
-    fn process(&self, state: &mut Self::State, choice: usize, transcript: &mut Transcript) -> Self::Processed;
+    /// This may move the text out of the buffer.
+    fn process(&self, state: &mut Self::State, choice: usize, buffer: &mut ChoiceBuffer) -> Self::Processed;
     fn content<'a>(&'a self, part: &'a ChoicePart<Self::Processed>) -> Self::Content<'a>;
 
     /// The `finish_reason` of a choice that ended with EOS or another stop condition.
-    fn stop_reason_name(_: &Self::Processed) -> &'static str {
+    fn finish_reason_on_stop(_: &Self::Processed) -> &'static str {
         "stop"
     }
 
@@ -107,7 +107,7 @@ pub trait ResponseFormat: Send + Sync + 'static {
 /// A whole choice, or what a chunk adds to one.
 pub struct ChoicePart<Processed> {
     pub choice: usize,
-    pub transcript: Transcript,
+    pub buffer: ChoiceBuffer,
     pub processed: Processed,
 }
 
@@ -149,7 +149,7 @@ pub struct OpenAiResponse<'a, Content> {
 }
 
 /// What all chunks of a response have in common.
-pub struct ResponseHeader<F> {
+pub struct ResponseMeta<F> {
     pub server: Arc<Server>,
     pub format: F,
     pub options: ResponseOptions,
@@ -159,7 +159,7 @@ pub struct ResponseHeader<F> {
 
 /// A whole response, or one chunk of a stream.
 pub struct ResponsePart<F: ResponseFormat> {
-    pub header: Arc<ResponseHeader<F>>,
+    pub meta: Arc<ResponseMeta<F>>,
     pub parts: Vec<ChoicePart<F::Processed>>,
     pub usage: Option<Usage>,
     pub weight_version: Arc<str>,
@@ -168,29 +168,29 @@ pub struct ResponsePart<F: ResponseFormat> {
 
 impl<F: ResponseFormat> ResponsePart<F> {
     fn choice<'a>(&'a self, part: &'a ChoicePart<F::Processed>) -> Choice<'a, F::Content<'a>> {
-        let (ResponseHeader { format, options, request, .. }, transcript) = (&*self.header, &part.transcript);
-        let masks = || request.params.masks.map(|_| transcript.masks.iter());
+        let (ResponseMeta { format, options, request, .. }, buffer) = (&*self.meta, &part.buffer);
+        let masks = || request.params.masks.map(|_| buffer.masks.iter());
         Choice {
             index: part.choice,
             content: format.content(part),
-            finish_reason: transcript.finish.as_ref().map(|finish| match finish.name() {
-                "stop" => F::stop_reason_name(&part.processed),
+            finish_reason: buffer.finish.as_ref().map(|finish| match finish.name() {
+                "stop" => F::finish_reason_on_stop(&part.processed),
                 other => other,
             }),
-            stop_reason: match &transcript.finish {
+            stop_reason: match &buffer.finish {
                 Some(FinishReason::StopString(stop)) => stop.as_str().into(),
                 Some(FinishReason::StopToken(id)) => (*id).into(),
                 _ => Value::Null,
             },
-            token_ids: options.return_token_ids.then_some(&transcript.ids),
-            trace: options.trace.then_some(&transcript.traces),
+            token_ids: options.return_token_ids.then_some(&buffer.ids),
+            trace: options.trace.then_some(&buffer.traces),
             sampling_mask: masks().map(|masks| List::of(masks.map(|mask| &mask.ids[..]))),
             sampling_logprobs: masks().map(|masks| List::of(masks.map(|mask| mask.logprob))),
         }
     }
 
     pub fn to_json(&self) -> OpenAiResponse<'_, F::Content<'_>> {
-        let ResponseHeader { server, format, options, created, request } = &*self.header;
+        let ResponseMeta { server, format, options, created, request } = &*self.meta;
         OpenAiResponse {
             id: &request.id,
             object: if options.stream { F::CHUNK_OBJECT } else { F::OBJECT },

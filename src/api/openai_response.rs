@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use axum::response::Response;
 
+use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::JsonBody;
-use super::openai_format::{ChoicePart, ResponseFormat, ResponseHeader, ResponseOptions, ResponsePart};
+use super::openai_format::{ChoicePart, ResponseFormat, ResponseMeta, ResponseOptions, ResponsePart};
 use super::output_stream::OutputStream;
 use super::request_context::RequestContext;
-use super::transcript::Transcript;
 use super::{ApiError, http_response};
 use crate::engine::Request;
 
@@ -21,62 +21,54 @@ pub async fn respond<F: ResponseFormat>(
 ) -> Result<Response, ApiError> {
     let (server, choices) = (Arc::clone(&context.server), request.num_choices());
     context.account.charge(choices * 2 * (size_of::<ChoicePart<F::Processed>>() + size_of::<F::State>()))?;
-    let header = Arc::new(ResponseHeader { server, format, options, request: request.clone(), created: super::now() });
+    let meta = Arc::new(ResponseMeta { server, format, options, request: request.clone(), created: super::now() });
     if !options.stream {
-        let response = collect(&context, header).await?;
+        let response = collect(&context, meta).await?;
         return http_response::json_response(&context, move |writer| writer.json(&response.to_json()));
     }
-    let states = (0..choices).map(|_| header.format.start()).collect();
+    let states = (0..choices).map(|_| meta.format.start()).collect();
     let outputs = OutputStream::submit(context, vec![request])?;
-    Ok(http_response::sse_response(Chunks { header, outputs, states, queued: None, has_sent: false }, Chunks::next))
+    Ok(http_response::sse_response(Chunks { meta, outputs, states, queued: None, has_sent: false }, Chunks::next))
 }
 
-impl<F> ResponseHeader<F> {
-    fn transcript(&self, guaranteed_tokens: usize) -> Result<Transcript, ApiError> {
-        Transcript::new(&self.request, self.options.trace, guaranteed_tokens)
+impl<F> ResponseMeta<F> {
+    fn buffer(&self, guaranteed_tokens: usize) -> Result<ChoiceBuffer, ApiError> {
+        ChoiceBuffer::new(&self.request, self.options.trace, guaranteed_tokens)
     }
 }
 
 async fn collect<F: ResponseFormat>(
     context: &RequestContext,
-    header: Arc<ResponseHeader<F>>,
+    meta: Arc<ResponseMeta<F>>,
 ) -> Result<ResponsePart<F>, ApiError> {
-    let ResponseHeader { request, format, .. } = &*header;
-    let new_transcripts = || -> Result<Vec<_>, _> {
-        (0..request.num_choices())
-            .map(|choice| header.transcript(request.guaranteed_tokens(choice)).map(Some))
-            .collect()
+    let ResponseMeta { request, format, .. } = &*meta;
+    let new_buffers = || -> Result<Vec<_>, _> {
+        (0..request.num_choices()).map(|choice| meta.buffer(request.guaranteed_tokens(choice)).map(Some)).collect()
     };
-    // The transcripts reserve their memory before the engine does any work.
-    let (mut transcripts, mut parts) = (new_transcripts()?, Vec::with_capacity(request.num_choices()));
+    // The buffers reserve their memory before the engine does any work.
+    let (mut buffers, mut parts) = (new_buffers()?, Vec::with_capacity(request.num_choices()));
     let mut outputs = OutputStream::submit(context.clone(), vec![request.clone()])?;
     while let Some(output) = outputs.next().await? {
         if request.options.prompt_logprobs.is_some() && outputs.restart_if_weights_changed(&output)? {
             parts.clear();
-            transcripts.clear();
-            transcripts = new_transcripts()?;
+            buffers.clear();
+            buffers = new_buffers()?;
             continue;
         }
         let choice = output.choice;
-        transcripts[choice].as_mut().expect("a finished choice has no outputs").push(output)?;
-        if let Some(mut transcript) = transcripts[choice].take_if(|transcript| transcript.finish.is_some()) {
-            let processed = format.process(&mut format.start(), choice, &mut transcript);
-            parts.push(ChoicePart { choice, processed, transcript });
+        buffers[choice].as_mut().expect("a finished choice has no outputs").push(output)?;
+        if let Some(mut buffer) = buffers[choice].take_if(|buffer| buffer.finish.is_some()) {
+            let processed = format.process(&mut format.start(), choice, &mut buffer);
+            parts.push(ChoicePart { choice, processed, buffer });
         }
     }
     parts.sort_unstable_by_key(|part| part.choice);
-    Ok(ResponsePart {
-        header,
-        parts,
-        usage: Some(outputs.usage),
-        weight_version: outputs.weight_version,
-        is_first: true,
-    })
+    Ok(ResponsePart { meta, parts, usage: Some(outputs.usage), weight_version: outputs.weight_version, is_first: true })
 }
 
 /// The state of a streamed response.
 struct Chunks<F: ResponseFormat> {
-    header: Arc<ResponseHeader<F>>,
+    meta: Arc<ResponseMeta<F>>,
     outputs: OutputStream,
     /// The format's state for each choice. It is emptied when the last chunk is sent.
     states: Vec<F::State>,
@@ -87,14 +79,14 @@ struct Chunks<F: ResponseFormat> {
 
 impl<F: ResponseFormat> Chunks<F> {
     async fn next(mut self) -> Result<Option<(JsonBody, Self)>, ApiError> {
-        let options = self.header.options;
+        let options = self.meta.options;
         let (parts, has_usage) = match self.next_part().await? {
             Some(part) => (vec![part], options.continuous_usage),
             None if options.include_usage && !std::mem::take(&mut self.states).is_empty() => (Vec::new(), true),
             None => return Ok(None),
         };
         let chunk = ResponsePart {
-            header: Arc::clone(&self.header),
+            meta: Arc::clone(&self.meta),
             usage: has_usage.then_some(self.outputs.usage),
             weight_version: Arc::clone(&self.outputs.weight_version),
             is_first: !std::mem::replace(&mut self.has_sent, true),
@@ -108,14 +100,14 @@ impl<F: ResponseFormat> Chunks<F> {
             return Ok(self.queued.take());
         }
         let Some(output) = self.outputs.next().await? else { return Ok(None) };
-        let (header, choice) = (&self.header, output.choice);
-        let opening = output.prompt.as_ref().and_then(|_| header.format.opening());
-        let mut transcript = header.transcript(0)?;
-        transcript.push(output)?;
-        let processed = header.format.process(&mut self.states[choice], choice, &mut transcript);
-        let part = ChoicePart { choice, processed, transcript };
+        let (meta, choice) = (&self.meta, output.choice);
+        let opening = output.prompt.as_ref().and_then(|_| meta.format.opening());
+        let mut buffer = meta.buffer(0)?;
+        buffer.push(output)?;
+        let processed = meta.format.process(&mut self.states[choice], choice, &mut buffer);
+        let part = ChoicePart { choice, processed, buffer };
         let Some(processed) = opening else { return Ok(Some(part)) };
         self.queued = Some(part);
-        Ok(Some(ChoicePart { choice, processed, transcript: header.transcript(0)? }))
+        Ok(Some(ChoicePart { choice, processed, buffer: meta.buffer(0)? }))
     }
 }

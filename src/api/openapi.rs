@@ -31,18 +31,18 @@ pub fn description(routes: &[Route]) -> Value {
 
 fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
     let as_json = |schema| json!({ "application/json": { "schema": schema } });
-    let mut answer = match route.response {
+    let mut response = match route.response {
         Some(describe) => as_json(describe(generator)),
         None => json!({ "text/plain": {} }),
     };
     if route.streams {
-        answer["text/event-stream"] = json!({});
+        response["text/event-stream"] = json!({});
     }
     let mut operation = json!({
         "operationId": format!("{}{}", route.method, route.path.replace("{*model}", "one").replace(['/', '.'], "_")),
         "summary": route.summary,
         "responses": {
-            "200": { "description": "The answer", "content": answer },
+            "200": { "description": "The answer", "content": response },
             "default": { "description": "An error", "content": as_json(generator.subschema_for::<ErrorBody>()) },
         },
     });

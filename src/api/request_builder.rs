@@ -8,7 +8,7 @@ use super::access::ApiKeyIndex;
 use super::body::{CheckContext, ModelField};
 use super::sampling_defaults::DefaultFields;
 use super::text_fields::{TextFields, take_text_options};
-use super::{ApiError, Server, peers};
+use super::{ApiError, Server, compat};
 use crate::engine::{MaxTokens, Request, RequestOptions};
 use crate::fields::{AtLeast, FieldError, Fields, Must, wire};
 use crate::sampling::grammar::{CompileError, RequestCompiler, Source};
@@ -51,7 +51,7 @@ impl<'a> RequestBuilder<'a> {
         let has_own_minimum = fields.get("min_tokens").is_some();
         fields.inherit(&defaults.fields);
         fields.take_value("user");
-        peers::refuse_unsupported(fields)?;
+        compat::refuse_unsupported(fields)?;
         let GenerationFields { n, truncate_prompt_tokens, cache_salt, priority } = GenerationFields::take(fields)?;
         server.limits().samples.check("n", n)?;
         let mut params = SamplingParams::take(fields, &server.sampling_context)?;

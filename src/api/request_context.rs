@@ -23,7 +23,7 @@ pub struct RequestContext {
 
 impl RequestContext {
     pub fn open(server: &Arc<Server>, request: &Request) -> Result<Self, ApiError> {
-        let log = request.extensions().get().cloned().expect("every route has a record");
+        let log = request.extensions().get().cloned().expect("every route has an access log");
         let account = server.budget.open_account();
         account.charge(REQUEST_BYTES)?;
         Ok(Self { server: Arc::clone(server), api_key: request.extensions().get().copied(), account, log })

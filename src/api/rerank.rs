@@ -13,7 +13,7 @@ use super::body::{Body, Check, CheckContext};
 use super::output_stream::OutputStream;
 use super::request_builder::{GenerationFields, RequestBuilder};
 use super::usage::Usage;
-use super::{ApiError, http_response, peers};
+use super::{ApiError, compat, http_response};
 use crate::engine::{ControlCommand, FinishReason, MaxTokens, Request, Task, TokenOutput, check_size};
 use crate::fields::{AtLeast, FieldError, Fields, wire};
 use crate::sampling::grammar::Source;
@@ -109,8 +109,9 @@ impl Ranked {
 }
 
 pub async fn rerank(body: Body) -> Result<Response, ApiError> {
-    let check: Check<_> =
-        |context, fields| peers::translated(fields, &[peers::SAMPLING, peers::RERANK], |fields| check(context, fields));
+    let check: Check<_> = |context, fields| {
+        compat::translated(fields, &[compat::SAMPLING, compat::RERANK], |fields| check(context, fields))
+    };
     let (context, (request, mut results, top_n)) = body.admit(None, check).await?;
     let mut outputs = OutputStream::submit(context, vec![request.clone()])?;
     collect(&mut outputs, &request, &mut results, top_n).await?;

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::body::{Body, Check, ModelField};
-use super::{ApiError, Server, http_response, peers};
+use super::{ApiError, Server, compat, http_response};
 use crate::chat::Conversation;
 use crate::fields::{FieldError, Fields, OneOrMany, wire};
 
@@ -59,10 +59,10 @@ fn encode(server: &Server, fields: &mut Fields) -> Result<Tokenized, ApiError> {
 
 pub async fn tokenize(body: Body) -> Result<Response, ApiError> {
     let check: Check<_> = |context, fields| {
-        peers::translated(fields, &[peers::TOKENIZE, peers::CHAT], |fields| encode(context.server, fields))
+        compat::translated(fields, &[compat::TOKENIZE, compat::CHAT], |fields| encode(context.server, fields))
     };
-    let (context, answer) = body.read(None, check).await?;
-    http_response::json_response(&context, move |writer| writer.json(&answer))
+    let (context, response) = body.read(None, check).await?;
+    http_response::json_response(&context, move |writer| writer.json(&response))
 }
 
 wire! {
@@ -90,8 +90,8 @@ pub async fn detokenize(body: Body) -> Result<Response, ApiError> {
         let text = server.sampling_context.tokenizer.decode(&tokens, skip_special_tokens);
         Ok(Detokenized { prompt: text.map_err(|error| FieldError::new("tokens", error))? })
     };
-    let (context, answer) = body.read(Some("tokens"), check).await?;
-    http_response::json_response(&context, move |writer| writer.json(&answer))
+    let (context, response) = body.read(Some("tokens"), check).await?;
+    http_response::json_response(&context, move |writer| writer.json(&response))
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -63,7 +63,7 @@ impl DeviceLogits {
     /// The logit of `id`, if it came to the host with the reductions.
     pub fn known_logit(&self, id: u32) -> Option<f32> {
         let contenders = self.contenders.iter().flat_map(|contenders| &contenders.candidates);
-        let mut vocab_size = self.requested.iter().chain(contenders).chain(&self.shortlist);
-        vocab_size.find(|candidate| candidate.id == id).map(|candidate| candidate.logit)
+        let mut known = self.requested.iter().chain(contenders).chain(&self.shortlist);
+        known.find(|candidate| candidate.id == id).map(|candidate| candidate.logit)
     }
 }

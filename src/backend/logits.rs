@@ -1,7 +1,7 @@
 //! A row of logits on the host or on a GPU, and the reductions that let sampling avoid reading the whole row.
 
 use super::device_logits::{Contenders, DeviceLogits, Download};
-use super::{Candidate, Isa, Noise, reduce};
+use super::{Candidate, Isa, Noise, logits_reduce};
 
 /// The maximum number of ids whose logits [`LogitsHints`] can request.
 pub const MAX_REQUESTED_IDS: usize = 512;
@@ -12,7 +12,7 @@ pub const MAX_REQUESTED_IDS: usize = 512;
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 pub struct LogitsHints {
     /// The number of ids that can be sampled. The mass and the contenders cover only the ids below it.
-    pub vocab_size: usize,
+    pub num_valid_ids: usize,
     pub temperature: f64,
     /// Whether to compute [`LogitsRow::device_mass`].
     pub needs_mass: bool,
@@ -143,7 +143,7 @@ impl<'a> LogitsRow<'a> {
             }
             _ => {
                 let count = min_count.max(preferred_count).max(1);
-                let candidates = reduce::shortlist(self.isa, self.logits(), count)?;
+                let candidates = logits_reduce::shortlist(self.isa, self.logits(), count)?;
                 Some(Shortlist { is_complete: candidates.len() < count, candidates })
             }
         }
@@ -151,7 +151,7 @@ impl<'a> LogitsRow<'a> {
 
     /// `max_logit` must be the row's largest logit.
     pub fn summary(&self, max_logit: f32) -> Summary {
-        let on_host = || reduce::exp_sums(self.isa, self.logits(), max_logit, 1.0, f32::MIN);
+        let on_host = || logits_reduce::exp_sums(self.isa, self.logits(), max_logit, 1.0, f32::MIN);
         let (mass, weighted_gap) = self.device_logits().map_or_else(on_host, |device| device.exp_sums);
         Summary { log_sum_exp: f64::from(max_logit) + mass.ln(), entropy: mass.ln() - weighted_gap / mass }
     }
@@ -159,7 +159,7 @@ impl<'a> LogitsRow<'a> {
     /// The softmax denominator: the sum of `exp((logit - max_logit) / temperature)` over all logits of at least
     /// `min_logit`.
     pub fn mass(&self, max_logit: f32, temperature: f32, min_logit: f32) -> f64 {
-        reduce::exp_sums(self.isa, self.logits(), max_logit, temperature.recip(), min_logit).0
+        logits_reduce::exp_sums(self.isa, self.logits(), max_logit, temperature.recip(), min_logit).0
     }
 
     /// [`LogitsRow::mass`] over all ids that can be sampled, if the GPU has computed it at this temperature.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::disjoint::Disjoint;
+use super::disjoint_slice::Disjoint;
 
 /// How long a worker spins before it sleeps. This is longer than the gaps within a step and between steps.
 const SPIN_TIME: Duration = Duration::from_millis(2);

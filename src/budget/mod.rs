@@ -35,7 +35,7 @@ impl Budget {
     pub fn new(request_mib: usize, total_mib: usize) -> Arc<Self> {
         let mut budget = Self { per_request: request_mib << 20, total: total_mib << 20, held: AtomicUsize::new(0) };
         // A request that even an idle server could not fit must fail as too large, and not be told to retry.
-        budget.per_request = budget.per_request.min(budget.upper_bound(true, true));
+        budget.per_request = budget.per_request.min(budget.ceiling(true, true));
         Arc::new(budget)
     }
 
@@ -50,7 +50,7 @@ impl Budget {
 
     /// The total usage up to which a request may reserve memory. As the budget fills, large requests are refused before
     /// small ones, and new requests before running ones.
-    fn upper_bound(&self, is_large: bool, is_new: bool) -> usize {
+    fn ceiling(&self, is_large: bool, is_new: bool) -> usize {
         self.total / 16 * (16 - 2 * usize::from(is_large) - usize::from(is_new))
     }
 }
@@ -89,7 +89,7 @@ impl Account {
             counter.fetch_update(Relaxed, Relaxed, |held| held.checked_add(bytes).filter(|&sum| sum <= max))
         };
         let own = add(&self.held, per_request).map_err(|_| BudgetError::TooLarge(per_request >> 20))? + bytes;
-        let ceiling = self.budget.upper_bound(own > SMALL_REQUEST_BYTES, !self.is_running.load(Relaxed));
+        let ceiling = self.budget.ceiling(own > SMALL_REQUEST_BYTES, !self.is_running.load(Relaxed));
         if add(held, ceiling).is_err() {
             self.held.fetch_sub(bytes, Relaxed);
             return Err(BudgetError::Full(total >> 20));

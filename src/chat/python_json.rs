@@ -1,5 +1,5 @@
-//! The `tojson` template filter. Models were trained on the output of Python's `json.dumps`, so this matches it
-//! exactly.
+//! The `tojson` template filter. Models were trained on the output of Python's `json.dumps`, so this matches it, except
+//! that `indent` is at most 16 and that NaN and infinity become `null`.
 
 use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};

@@ -100,10 +100,10 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
     /// that block, whose id is returned.
     #[must_use]
     pub fn cache(&mut self, id: u32, key: Key) -> u32 {
-        if let Some(twin) = self.find(&key) {
-            self.add_ref(twin);
+        if let Some(existing) = self.find(&key) {
+            self.add_ref(existing);
             self.release(id);
-            return twin;
+            return existing;
         }
         self.clock += 1;
         self.blocks[id as usize].cached = Some((key.clone(), self.clock));

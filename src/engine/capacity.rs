@@ -57,11 +57,11 @@ impl CapacityOptions {
         }
         let spare = spare_pages(tokens);
         let sequence_pages = length.div_ceil(PAGE_TOKENS);
-        let default_cache_bytes = self.default_cache_bytes(spare * page_bytes, device) / page_bytes;
+        let default_pages = self.default_cache_bytes(spare * page_bytes, device) / page_bytes;
         let minimum = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
         let pages = match self.kv_cache_tokens {
             Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
-            None => default_cache_bytes.min(sequences * sequence_pages).max(minimum).max(1),
+            None => default_pages.min(sequences * sequence_pages).max(minimum).max(1),
         };
         let cache_tokens = pages * PAGE_TOKENS;
         ensure!(

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::output::{EngineError, FinishReason, OutputToken, TokenOutput};
-use super::recorder::Recorder;
+use super::output::{EngineError, FinishReason, GeneratedToken, TokenOutput};
 use super::request::{Prompt, Request, TOKEN_BYTES, Task};
+use super::trace_recorder::Recorder;
 use crate::backend::{LogitsHints, LogitsRow};
 use crate::budget::Reservation;
 use crate::sampling::{Phase, Role, SampledToken, Sampler, SamplingError};
@@ -54,15 +54,15 @@ impl Choice {
         hints
     }
 
-    /// Samples the next token. `accepted` is a draft that synthetic acceptance forces, and such a token never stops the
+    /// Samples the next token. `forced_token` is a draft that synthetic acceptance forces, and such a token never stops the
     /// output.
     pub fn sample(
         &mut self,
         row: LogitsRow,
-        accepted: Option<u32>,
+        forced_token: Option<u32>,
         recorder: &Recorder,
     ) -> Result<TokenOutput, EngineError> {
-        let (mut output, mut forced) = (TokenOutput { choice: self.index, ..TokenOutput::default() }, accepted);
+        let (mut output, mut forced) = (TokenOutput { choice: self.index, ..TokenOutput::default() }, forced_token);
         let position = self.sampler.output().len();
         if let (Task::Score { token_ids, first_token }, 0) = (&self.request.options.task, position) {
             output.logits = token_ids.iter().map(|&id| row.logit(id)).collect();
@@ -103,7 +103,7 @@ impl Choice {
         } else {
             self.write(id, role, may_stop, output)
         };
-        output.token = Some(OutputToken { id, is_thinking: role.phase() == Phase::Thinking, logprobs, trace, mask });
+        output.token = Some(GeneratedToken { id, is_thinking: role.phase() == Phase::Thinking, logprobs, trace, mask });
         output.finish = match stop_string {
             Some(stop) => Some(FinishReason::StopString(stop)),
             None if is_stop && self.request.params.stop_token_ids.contains(&id) => Some(FinishReason::StopToken(id)),

@@ -26,14 +26,14 @@ pub enum ControlCommand {
     PauseAndRetract,
     PauseAndAbort,
     Continue,
-    Flush,
+    ResetPrefixCache,
     UpdateWeights {
         weights: Box<WeightMap>,
         path: Arc<str>,
         version: Arc<str>,
     },
-    Release(MemoryKinds),
-    Resume(MemoryKinds),
+    ReleaseMemory(MemoryKinds),
+    ResumeMemory(MemoryKinds),
 }
 
 impl EngineCore {
@@ -70,7 +70,7 @@ impl EngineCore {
                 self.abort(&FinishReason::Abort, |_| true);
             }
             ControlCommand::Continue => self.status.is_paused = false,
-            ControlCommand::Flush => {
+            ControlCommand::ResetPrefixCache => {
                 let running = self.scheduler.running();
                 ensure!(running == 0, "{running} sequences still hold pages; pause generation first");
                 self.reset_caches();
@@ -82,7 +82,7 @@ impl EngineCore {
                 tracing::info!("serving the weights of {path:?} as version {version:?}");
                 (self.status.model_path, self.status.weight_version) = (path, version);
             }
-            ControlCommand::Release(MemoryKinds { weights, cache }) => {
+            ControlCommand::ReleaseMemory(MemoryKinds { weights, cache }) => {
                 if weights {
                     self.models().for_each(|model| model.release_weights());
                 }
@@ -92,7 +92,7 @@ impl EngineCore {
                     self.models().for_each(|model| model.release_cache());
                 }
             }
-            ControlCommand::Resume(MemoryKinds { weights, cache }) => {
+            ControlCommand::ResumeMemory(MemoryKinds { weights, cache }) => {
                 if weights {
                     let restored = self.models().try_for_each(|model| model.restore_weights());
                     restored.context("cannot load the weights again; free some memory, or update them from disk")?;

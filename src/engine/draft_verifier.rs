@@ -8,8 +8,8 @@ use super::choice::Choice;
 use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
 use super::panics::catch_row_error;
-use super::recorder::Recorder;
 use super::speculation::SyntheticAcceptance;
+use super::trace_recorder::Recorder;
 use crate::backend::LogitsRow;
 
 #[derive(Clone)]
@@ -44,8 +44,8 @@ impl DraftVerifier {
     ) -> Result<(), EngineError> {
         for (index, &row) in rows.iter().enumerate() {
             let draft = drafts.get(index).copied();
-            let forced =
-                draft.filter(|_| self.synthetic.as_ref().is_some_and(|coin| coin.accepts(index, &choice.sampler)));
+            let forced = draft
+                .filter(|_| self.synthetic.as_ref().is_some_and(|synthetic| synthetic.accepts(index, &choice.sampler)));
             let output = outputs.push_mut(catch_row_error(row, || choice.sample(row, forced, &self.recorder))?);
             let expected = if self.synthetic.is_some() { forced } else { draft };
             output.accepted_drafts = usize::from(output.token.as_ref().is_some_and(|token| Some(token.id) == expected));

@@ -11,13 +11,13 @@ use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
 use super::panics::catch_panic;
 use super::prefill_budget::PrefillBudget;
-use super::recorder::Recorder;
 use super::sample_batch::BatchSampler;
 use super::scheduler::{ScheduledSequence, Scheduler};
 use super::sequence::{Sequence, Wait};
 use super::sequence_state::{SequenceOutput, SequenceState};
 use super::speculator::Speculator;
 use super::status::EngineStatus;
+use super::trace_recorder::Recorder;
 use crate::backend::{Capacity, Plan, Query, ThreadPool};
 use crate::model::ModelRunner;
 
@@ -116,7 +116,7 @@ impl EngineCore {
             return Ok(());
         }
         let (start, preemptions) = (Instant::now(), self.scheduler.preemptions);
-        let (plan, batch) = self.scheduler.plan(|num_decoding| self.prefill_budget.prefill_tokens(num_decoding));
+        let (plan, batch) = self.scheduler.schedule(|num_decoding| self.prefill_budget.prefill_tokens(num_decoding));
         if batch.is_empty() {
             std::thread::park_timeout(BACKGROUND_WAIT);
             return Ok(());

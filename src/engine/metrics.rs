@@ -28,7 +28,7 @@ pub struct Metrics {
     pub draft_tokens: IntCounter,
     pub accepted_tokens: IntCounter,
     pub accepted_by_position: IntCounterVec,
-    pub first_token_time: Histogram,
+    pub time_to_first_token: Histogram,
     pub inter_token_latency: Histogram,
     pub e2e_latency: Histogram,
     pub queue_time: Histogram,
@@ -72,7 +72,7 @@ impl Metrics {
                 "Accepted draft tokens, by their place in the run.",
                 "position",
             )?,
-            first_token_time: histogram(
+            time_to_first_token: histogram(
                 "time_to_first_token_seconds",
                 "From queueing to a first token.",
                 TOKEN_SECONDS,

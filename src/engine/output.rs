@@ -29,7 +29,7 @@ impl FinishReason {
 }
 
 #[derive(Debug)]
-pub struct OutputToken {
+pub struct GeneratedToken {
     pub id: u32,
     pub is_thinking: bool,
     pub logprobs: Option<TokenLogprobs>,
@@ -37,7 +37,7 @@ pub struct OutputToken {
     pub mask: Option<SamplingMask>,
 }
 
-impl OutputToken {
+impl GeneratedToken {
     /// The heap memory of the token's logprobs, trace and mask.
     pub fn heap_bytes(&self) -> usize {
         let logprobs = self.logprobs.iter().map(|logprobs| list_bytes(&logprobs.top));
@@ -66,7 +66,7 @@ pub struct TokenOutput {
     pub choice: usize,
     /// Set in a choice's first output.
     pub prompt: Option<Arc<PromptOutput>>,
-    pub token: Option<OutputToken>,
+    pub token: Option<GeneratedToken>,
     pub reasoning: String,
     pub text: String,
     pub finish: Option<FinishReason>,
@@ -86,5 +86,5 @@ pub enum EngineError {
     #[error("the engine failed: {0}")]
     Internal(String),
     #[error("the stream was ended, because it went past {0}")]
-    Unread(Limit),
+    SlowClient(Limit),
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::metrics::Metrics;
-use super::output::{EngineError, FinishReason, OutputToken, TokenOutput};
+use super::output::{EngineError, FinishReason, GeneratedToken, TokenOutput};
 use super::request::Request;
 use crate::budget::Reservation;
 use crate::fields::Limit;
@@ -62,7 +62,7 @@ impl RequestTracker {
         let mut stats = progress.stats.lock();
         stats.prompt_tokens += request.prompt_tokens();
         stats.choices += request.num_choices();
-        let sink = OutputSender {
+        let output_sender = OutputSender {
             sender,
             tracker: Arc::clone(self),
             progress: Arc::clone(progress),
@@ -70,7 +70,7 @@ impl RequestTracker {
             queued: request.prompts.len().into(),
             request: request.clone(),
         };
-        (Arc::new(sink), outputs)
+        (Arc::new(output_sender), outputs)
     }
 }
 
@@ -92,7 +92,7 @@ pub struct RequestStats {
     pub cached_tokens: usize,
     pub completion_tokens: usize,
     pub queue_time: Option<Duration>,
-    pub first_token_time: Option<Duration>,
+    pub time_to_first_token: Option<Duration>,
 }
 
 impl RequestStats {
@@ -163,10 +163,11 @@ impl OutputSender {
         self.record_metrics(&outputs, previous);
         for output in outputs {
             if self.sender.capacity() <= 1 {
-                return self.fail(EngineError::Unread(self.tracker.unsent_tokens));
+                return self.fail(EngineError::SlowClient(self.tracker.unsent_tokens));
             }
             let texts = output.text.capacity() + output.reasoning.capacity();
-            let bytes = 2 * size_of::<TokenOutput>() + texts + output.token.as_ref().map_or(0, OutputToken::heap_bytes);
+            let bytes =
+                2 * size_of::<TokenOutput>() + texts + output.token.as_ref().map_or(0, GeneratedToken::heap_bytes);
             match self.request.account.reserve(bytes) {
                 // If the client has disconnected, the next step cancels the request.
                 Ok(reservation) => _ = self.sender.try_send(Ok(Box::new((output, reservation)))),
@@ -191,8 +192,8 @@ impl OutputSender {
             _ if tokens == 0 => {}
             Some(previous) => metrics.inter_token_latency.observe(previous.elapsed().as_secs_f64()),
             None => {
-                metrics.first_token_time.observe(age.as_secs_f64());
-                stats.first_token_time.get_or_insert(age);
+                metrics.time_to_first_token.observe(age.as_secs_f64());
+                stats.time_to_first_token.get_or_insert(age);
             }
         }
         let (accepted, rejected) = (sum(|output| output.accepted_drafts), sum(|output| output.rejected_drafts));

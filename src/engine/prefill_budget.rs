@@ -80,7 +80,7 @@ mod tests {
     }
 
     #[test]
-    fn a_prompt_fills_steps_up_to_the_factor_however_the_streams_arrived() {
+    fn a_prompt_fills_steps_up_to_the_factor_however_many_sequences_decode() {
         let mut budget = PrefillBudget { factor: 6, ..PrefillBudget::default() };
         assert_eq!(budget.prefill_tokens(0), usize::MAX);
         // The prefill takes 16.6 s: 83 steps of 240 ms beside 2 decoding sequences, or 11 steps of 1,920 ms beside 16.
@@ -91,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn prompts_get_most_steps_while_the_number_of_streams_jumps() {
+    fn prompts_get_most_steps_while_the_number_of_decoding_sequences_jumps() {
         let mut budget = PrefillBudget { factor: 6, ..PrefillBudget::default() };
         let step = |&num_decoding: &usize| {
             let tokens = budget.prefill_tokens(num_decoding);

@@ -81,7 +81,7 @@ pub struct TextOptions {
     pub stops: Arc<[String]>,
     pub include_stop: bool,
     pub skip_special_tokens: bool,
-    /// Thinking goes to [`TokenOutput::reasoning`] without its tags, and stop strings apply to the answer alone.
+    /// Thinking goes to the output's `reasoning` without its tags, and stop strings apply to the answer alone.
     pub split_reasoning: bool,
     pub stop_after_first_tool_call: bool,
 }

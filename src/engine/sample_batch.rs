@@ -51,7 +51,7 @@ enum Outcome {
     PromptLogprobs(Result<TokenLogprobs, EngineError>),
     /// The result is in the sequence's [`PendingSamples`].
     Sampled,
-    TooSlow(Box<ChoiceToSample>),
+    Deferred(Box<ChoiceToSample>),
 }
 
 impl Work {
@@ -72,7 +72,7 @@ impl Work {
                     || verifier.recorder.dumps_logits()
                     || item.pending.sender.samples_slowly() =>
             {
-                Outcome::TooSlow(item)
+                Outcome::Deferred(item)
             }
             Self::Sample(item) => {
                 item.pending.push(verifier.sample(item.choice, &item.drafts, rows, &item.pending.sender));
@@ -124,7 +124,7 @@ impl BatchSampler {
         let uses_hints = model.uses_logits_hints();
         while jobs.peek().is_some() {
             let (mut chunk, mut queries) = (Vec::new(), Vec::new());
-            while let Some(job) = jobs.next_if(|job| queries.len() + job.rows.len() <= model.max_queries()) {
+            while let Some(job) = jobs.next_if(|job| queries.len() + job.rows.len() <= model.max_logits_rows()) {
                 let hints = |ahead| if uses_hints { job.work.hints(ahead) } else { LogitsHints::default() };
                 let start = queries.len();
                 queries.extend(job.rows.clone().zip(0..).map(|(row, ahead)| Query { row, hints: hints(ahead) }));
@@ -141,7 +141,7 @@ impl BatchSampler {
                     Outcome::PromptLogprobs(Ok(logprobs)) => {
                         sequences[batch[at].index].state.prompt_logprobs.get_or_insert_default().push(logprobs);
                     }
-                    Outcome::TooSlow(item) => {
+                    Outcome::Deferred(item) => {
                         let pending = submitted.push_mut(Arc::clone(&item.pending));
                         let known = copied.take().filter(|copied| !uses_hints && copied.batch_index == at);
                         let copy = known.map_or_else(|| CopiedRows::new(at, rows, &pending.sender), Ok);

@@ -56,7 +56,7 @@ impl ModelRunner for FaultyModel {
         capacity.tokens << 18
     }
 
-    fn max_queries(&self) -> usize {
+    fn max_logits_rows(&self) -> usize {
         1
     }
 
@@ -140,8 +140,8 @@ fn defaults_shrink_to_a_small_memory() {
     let capacity =
         CapacityOptions::default().fit(&[&FaultyModel::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap();
     assert_eq!((capacity.tokens, capacity.pages, capacity.sequences, capacity.context), (256, 18, 18, 18 * 32));
-    let wishes = CapacityOptions { max_model_len: Some(30 * 32), ..CapacityOptions::default() };
-    assert_eq!(wishes.fit(&[&FaultyModel::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap().pages, 30);
+    let options = CapacityOptions { max_model_len: Some(30 * 32), ..CapacityOptions::default() };
+    assert_eq!(options.fit(&[&FaultyModel::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap().pages, 30);
 }
 
 #[test]

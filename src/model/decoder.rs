@@ -211,7 +211,7 @@ impl<B: Backend> ModelRunner for Decoder<B> {
         state.forward(backend, &mtp.stack, &step, plan, [true, false])
     }
 
-    fn max_queries(&self) -> usize {
+    fn max_logits_rows(&self) -> usize {
         B::MAX_LOGIT_ROWS
     }
 

@@ -55,7 +55,7 @@ pub trait ModelRunner: Send {
     /// plan. After `submit_to_mtp`, they are indices into its wanted rows.
     fn submit_to_mtp(&mut self, plan: &Plan, hidden_rows: &[u32]) -> Result<()>;
     /// The maximum number of queries in one call of [`ModelRunner::compute_logits`].
-    fn max_queries(&self) -> usize;
+    fn max_logits_rows(&self) -> usize;
     /// Whether the back end uses the hints in a [`Query`] to prepare its row of logits.
     fn uses_logits_hints(&self) -> bool {
         false

@@ -111,7 +111,7 @@ impl Sampler {
         };
         requested_ids.retain(|&id| (id as usize) < params.context.num_valid_ids());
         LogitsHints {
-            vocab_size: params.context.num_valid_ids(),
+            num_valid_ids: params.context.num_valid_ids(),
             temperature: if settings.temperature < MIN_TEMPERATURE { 1.0 } else { settings.temperature },
             needs_mass: params.returns_logprobs(LogprobsMode::Tempered)
                 || (needs_full_softmax && (settings.top_p < 1.0 || params.returns_logprobs(LogprobsMode::Processed))),

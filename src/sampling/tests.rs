@@ -18,11 +18,11 @@ const VOCAB_SIZE: usize = NUM_VALID_IDS + 7;
 const BREAKER: u32 = 3;
 
 static CONTEXT: LazyLock<Arc<SamplingContext>> = LazyLock::new(|| {
-    let vocab_size: serde_json::Map<_, _> = (0..NUM_VALID_IDS as u32)
+    let vocab: serde_json::Map<_, _> = (0..NUM_VALID_IDS as u32)
         .map(|id| (if id == BREAKER { ":".into() } else { format!("t{id}") }, id.into()))
         .collect();
     let decoder = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false });
-    let file = json!({ "decoder": decoder, "model": { "type": "BPE", "vocab": vocab_size, "merges": [] } });
+    let file = json!({ "decoder": decoder, "model": { "type": "BPE", "vocab": vocab, "merges": [] } });
     Arc::new(SamplingContext::new(
         Arc::new(Tokenizer::from_json(file.to_string().as_bytes()).unwrap()),
         VOCAB_SIZE,

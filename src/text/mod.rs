@@ -3,7 +3,6 @@
 mod added_tokens;
 mod config;
 mod decoder;
-pub mod definition;
 mod detokenizer;
 mod encoder;
 mod pattern;
@@ -12,6 +11,7 @@ mod stop;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+pub mod tokenizer_json;
 
 pub use config::TokenizerConfig;
 pub use detokenizer::Detokenizer;

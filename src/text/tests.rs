@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use tokenizers::{Model, NormalizedString, Normalizer, OffsetType, PreTokenizedString, PreTokenizer};
 
 use super::Tokenizer;
-use super::definition::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, byte_level, byte_level_words, replace};
 use super::encoder::WINDOW;
 use super::stages::BYTES_TO_UNICODE;
+use super::tokenizer_json::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, byte_level, byte_level_words, replace};
 use crate::budget::{Account, Budget, BudgetError};
 
 #[rustfmt::skip]
@@ -87,7 +87,8 @@ fn random_tokenizer(rng: &mut StdRng) -> Value {
         })
     });
     let pre_tokenizers = Vec::from_iter(pre_tokenizers.into_iter().flatten());
-    let decoder = if is_byte_level { byte_level(false, false) } else { definition::sentence_piece_decoder(adds_space) };
+    let decoder =
+        if is_byte_level { byte_level(false, false) } else { tokenizer_json::sentence_piece_decoder(adds_space) };
     json!({
         "added_tokens": added, "model": random_model(rng, is_byte_level),
         "normalizer": { "type": "Sequence", "normalizers": normalizers },
@@ -155,7 +156,7 @@ fn common_tokenizers(rng: &mut StdRng) -> Vec<Value> {
     let prepend = json!({ "type": "Prepend", "prepend": "▁" });
     let llama = json!({
         "normalizer": { "type": "Sequence", "normalizers": [prepend, replace(" ", "▁")] },
-        "model": random_model(rng, false), "decoder": definition::sentence_piece_decoder(true),
+        "model": random_model(rng, false), "decoder": tokenizer_json::sentence_piece_decoder(true),
     });
     let added = [("<|im_end|>", false), ("<think>", true)].map(|(content, normalized)| {
         json!({

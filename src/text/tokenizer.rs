@@ -9,9 +9,9 @@ use tokenizers::{AddedToken, AddedVocabulary, Model, NormalizerWrapper};
 
 use super::added_tokens::AddedTokens;
 use super::decoder::{Decoder, Vocabulary};
-use super::definition::{Definition, read_post_processor};
 use super::encoder::{Encoded, Encoder, WINDOW};
 use super::stages::{Stage, read_normalizer, read_pre_tokenizer};
+use super::tokenizer_json::{Definition, read_post_processor};
 
 pub struct Tokenizer {
     pub(super) encoder: Encoder,
@@ -22,7 +22,7 @@ pub struct Tokenizer {
     bytes: Vec<Box<[u8]>>,
     is_special: Vec<bool>,
     /// The ids below the vocabulary size that have no token.
-    missing: Vec<u32>,
+    unused_ids: Vec<u32>,
     max_token_len: usize,
 }
 
@@ -73,7 +73,7 @@ impl Tokenizer {
             encoder: Encoder { stages, model, bos_eos, window: WINDOW, min_window },
             decoder: Decoder::from_json(&definition.decoder)?,
             added_tokens: tokens.into_iter().map(|(_, token)| token).collect(),
-            missing: (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect(),
+            unused_ids: (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect(),
             added,
             bytes,
             is_special,
@@ -141,7 +141,7 @@ impl Tokenizer {
 
     /// The ids below the vocabulary size that have no token.
     pub fn unused_ids(&self) -> &[u32] {
-        &self.missing
+        &self.unused_ids
     }
 }
 

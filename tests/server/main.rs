@@ -6,6 +6,7 @@ mod admin;
 mod bad_requests;
 mod bench;
 mod chat;
+mod compat;
 mod completions;
 mod connections;
 #[cfg(feature = "cuda")]
@@ -20,7 +21,6 @@ mod limits;
 mod memory_budget;
 mod model_sources;
 mod monitoring;
-mod peers;
 mod process_limits;
 mod quantized;
 mod recurrent;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::api::body::{CheckContext, ModelField};
 use crate::api::request_builder::{CACHE_SALT, GenerationFields, RequestBuilder, SHORT_NAME};
-use crate::api::{ApiError, Server, peers};
+use crate::api::{ApiError, Server, compat};
 use crate::budget;
 use crate::engine::{Request, check_size};
 use crate::fields::{AtLeast, FieldError, Fields, OneOrMany, Properties, value_bytes, wire};
@@ -184,7 +184,7 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Batch, A
     }
     let columns = ItemFields::NAMES.iter().map(|&name| Ok((name, Values::take(fields, name, inputs.len())?)));
     let mut columns = columns.collect::<Result<Vec<_>, FieldError>>()?;
-    peers::refuse_unsupported(fields)?;
+    compat::refuse_unsupported(fields)?;
 
     let (mut items, mut choices, mut tokens) = (Vec::new(), 0, 0);
     let mut last: Option<(Map<String, Value>, CheckedParams)> = None;
@@ -201,13 +201,13 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Batch, A
         }
         let mut requested = ItemFields::take(&mut own)?;
         let is_shared = matches!(columns[0].1, Values::Shared(_));
-        let written = requested.sampling_params.take().unwrap_or_default();
-        let checked = match last.take().filter(|(known, _)| is_shared || *known == written) {
+        let raw_params = requested.sampling_params.take().unwrap_or_default();
+        let checked = match last.take().filter(|(known, _)| is_shared || *known == raw_params) {
             Some(known) => last.insert(known),
             None => {
-                budget::reserve_ahead(written.values().map(value_bytes).sum())?;
-                let checked = read_params(context, written.clone(), fields)?;
-                last.insert((written, checked))
+                budget::reserve_ahead(raw_params.values().map(value_bytes).sum())?;
+                let checked = read_params(context, raw_params.clone(), fields)?;
+                last.insert((raw_params, checked))
             }
         };
         let Item { request, .. } = items.push_mut(check_item(server, requested, checked.1.clone(), field, input)?);
@@ -270,17 +270,18 @@ fn abort_names(rid: &str) -> impl Iterator<Item = Arc<str>> {
 /// Reads `sampling_params`, and adds its unknown fields to `unread`.
 fn read_params<'a>(
     context: &mut CheckContext<'a>,
-    mut written: Map<String, Value>,
+    mut raw_params: Map<String, Value>,
     unread: &mut Fields,
 ) -> Result<CheckedParams<'a>, ApiError> {
     let server = context.server;
     // For SGLang, null means no limit.
-    if written.get("max_new_tokens") == Some(&Value::Null) && written.get("max_tokens").is_none_or(Value::is_null) {
-        written["max_new_tokens"] = (-1).into();
+    if raw_params.get("max_new_tokens") == Some(&Value::Null) && raw_params.get("max_tokens").is_none_or(Value::is_null)
+    {
+        raw_params["max_new_tokens"] = (-1).into();
     }
     // SGLang also treats an empty schema as no schema, while llama-server treats it as any object.
-    written.retain(|name, value| name != "json_schema" || value.as_object().is_none_or(|schema| !schema.is_empty()));
-    let mut fields = Fields::from(written);
+    raw_params.retain(|name, value| name != "json_schema" || value.as_object().is_none_or(|schema| !schema.is_empty()));
+    let mut fields = Fields::from(raw_params);
     let read = |fields: &mut Fields| {
         // This field has no effect, because no supported tokenizer puts spaces between special tokens.
         fields.take::<bool>("spaces_between_special_tokens")?;
@@ -293,7 +294,7 @@ fn read_params<'a>(
         builder.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;
         Ok(CheckedParams { builder, joined_masks: custom.return_top_p_token_ids })
     };
-    let checked = peers::translated(&mut fields, &[peers::SAMPLING], read);
+    let checked = compat::translated(&mut fields, &[compat::SAMPLING], read);
     unread.add_unread("sampling_params", &fields);
     checked.map_err(|error| error.renamed(|name| format!("sampling_params.{name}")))
 }

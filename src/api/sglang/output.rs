@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::input::Item;
+use crate::api::choice_buffer::ChoiceBuffer;
 use crate::api::json_writer::List;
-use crate::api::transcript::Transcript;
 use crate::api::usage::Usage;
 use crate::api::{ApiError, Server};
 use crate::engine::{FinishReason, TokenOutput};
@@ -30,7 +30,7 @@ pub struct OutputBuffers {
     item: Item,
     usage: Usage,
     /// With incremental streaming, this is emptied after each chunk.
-    transcript: Transcript,
+    buffer: ChoiceBuffer,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -98,19 +98,19 @@ impl OutputBuffers {
     /// `is_kept` says that the buffers will hold the whole output at once.
     pub fn new(server: &Arc<Server>, item: &Item, is_kept: bool) -> Result<Self, ApiError> {
         let guaranteed_tokens = if is_kept { item.request.guaranteed_tokens(0) } else { 0 };
-        let transcript = Transcript::new(&item.request, item.options.trace, guaranteed_tokens)?;
+        let buffer = ChoiceBuffer::new(&item.request, item.options.trace, guaranteed_tokens)?;
         let usage = Usage::new(item.request.prompt_tokens());
-        Ok(Self { server: Arc::clone(server), item: item.clone(), usage, transcript })
+        Ok(Self { server: Arc::clone(server), item: item.clone(), usage, buffer })
     }
 
     pub fn clear(&mut self) -> Result<(), ApiError> {
-        self.transcript = Transcript::new(&self.item.request, self.item.options.trace, 0)?;
+        self.buffer = ChoiceBuffer::new(&self.item.request, self.item.options.trace, 0)?;
         Ok(())
     }
 
     pub fn push(&mut self, output: TokenOutput) -> Result<(), ApiError> {
         self.usage.count(&output, 1);
-        self.transcript.push(output)
+        self.buffer.push(output)
     }
 
     fn entry(&self, id: u32, logprob: Option<f32>) -> Entry<'_> {
@@ -119,7 +119,7 @@ impl OutputBuffers {
     }
 
     fn finish_reason(&self) -> Value {
-        match &self.transcript.finish {
+        match &self.buffer.finish {
             None => Value::Null,
             Some(FinishReason::Length) => json!({ "type": "length", "length": self.usage.completion }),
             Some(FinishReason::Abort | FinishReason::Shutdown) => {
@@ -127,31 +127,31 @@ impl OutputBuffers {
             }
             Some(FinishReason::StopString(stop)) => json!({ "type": "stop", "matched": stop }),
             Some(FinishReason::StopToken(_) | FinishReason::End) => {
-                let stop_token = self.transcript.ids.last().filter(|&&id| self.item.request.params.is_stop_token(id));
+                let stop_token = self.buffer.ids.last().filter(|&&id| self.item.request.params.is_stop_token(id));
                 json!({ "type": "stop", "matched": stop_token })
             }
         }
     }
 
     pub fn chunk(&self, index: Option<usize>) -> Chunk<'_> {
-        let Self { usage, transcript, item: Item { id, request, options }, .. } = self;
+        let Self { usage, buffer, item: Item { id, request, options }, .. } = self;
         let params = &request.params;
         let entry = move |token: &Logprob| self.entry(token.id, Some(token.logprob));
         let entries = move |(_, best): (Logprob, &[Logprob])| Vec::from_iter(best.iter().map(entry));
-        let has_prompt_logprobs = request.options.prompt_logprobs.is_some() && transcript.prompt.is_some();
+        let has_prompt_logprobs = request.options.prompt_logprobs.is_some() && buffer.prompt.is_some();
         let first_scored = request.prompts[0]
             .tokens
             .get(request.options.prompt_logprobs_start)
             .filter(|_| has_prompt_logprobs)
             .copied();
-        let masks = || transcript.masks.iter();
+        let masks = || buffer.masks.iter();
         let meta_info = MetaInfo {
             id,
             finish_reason: self.finish_reason(),
             prompt_tokens: usage.prompt,
             completion_tokens: usage.completion,
             cached_tokens: usage.cached,
-            weight_version: &transcript.weight_version,
+            weight_version: &buffer.weight_version,
             system_fingerprint: &self.server.fingerprint,
             seed: params.seed,
             accepted_prediction_tokens: usage.accepted_drafts,
@@ -159,16 +159,16 @@ impl OutputBuffers {
             logprobs: params.logprobs.map(|_| Logprobs {
                 input_token_logprobs: List::of(
                     (first_scored.map(|id| self.entry(id, None)).into_iter())
-                        .chain(transcript.prompt_logprobs().map(move |(token, _)| entry(&token))),
+                        .chain(buffer.prompt_logprobs().map(move |(token, _)| entry(&token))),
                 ),
-                output_token_logprobs: List::of(transcript.logprobs().map(move |(token, _)| entry(&token))),
+                output_token_logprobs: List::of(buffer.logprobs().map(move |(token, _)| entry(&token))),
                 output_token_logprobs_length: usage.completion,
             }),
             top_logprobs: (params.logprobs > Some(0)).then(|| TopLogprobs {
                 input_top_logprobs: List::of(
-                    first_scored.map(|_| None).into_iter().chain(transcript.prompt_logprobs().map(entries).map(Some)),
+                    first_scored.map(|_| None).into_iter().chain(buffer.prompt_logprobs().map(entries).map(Some)),
                 ),
-                output_top_logprobs: List::of(transcript.logprobs().map(entries)),
+                output_top_logprobs: List::of(buffer.logprobs().map(entries)),
             }),
             masks: options.masks.then(|| Masks {
                 output_token_sampling_mask: List::of(masks().map(|mask| &mask.ids[..])),
@@ -185,8 +185,8 @@ impl OutputBuffers {
                     Some(*end)
                 }))),
             }),
-            trace: options.trace.then_some(&transcript.traces),
+            trace: options.trace.then_some(&buffer.traces),
         };
-        Chunk { text: &transcript.text, output_ids: &transcript.ids, meta_info, index }
+        Chunk { text: &buffer.text, output_ids: &buffer.ids, meta_info, index }
     }
 }

@@ -1,7 +1,7 @@
 //! The f32 activations that pass between operations.
 
 use super::tile::TILE_PANELS;
-use crate::backend::disjoint::Disjoint;
+use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{CacheLine, LANES, Lanes};
 
 /// The rows in one task of a row-wise operation. Fewer rows are not worth waking a worker thread for.

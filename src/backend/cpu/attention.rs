@@ -12,7 +12,7 @@ use super::matmul::{MicroKernel, pairs};
 use super::norm::Norm;
 use super::prefetch::{BurstPrefetcher, PagePrefetcher, Prefetcher};
 use super::tile::{Strided, row_tiles};
-use crate::backend::disjoint::Disjoint;
+use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_range};
 use crate::backend::thread_pool::ThreadPool;
 use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary, Span};

@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::activations::{Activations, copy_padded};
 use super::memory::MappedLines;
 use super::norm::Norm;
-use crate::backend::disjoint::Disjoint;
+use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::gated_delta::L2_NORM_EPSILON;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector, prefetch_l2};
 use crate::backend::thread_pool::ThreadPool;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::memory::MappedLines;
-use crate::backend::disjoint::Disjoint;
+use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{CacheLine, HalfType, LANES};
 use crate::backend::{AttentionShape, PAGE_TOKENS, PageCopy, PageId};
 

@@ -1,7 +1,7 @@
 //! RMSNorm, alone and fused with the residual addition.
 
 use super::activations::{Activations, ROWS_PER_TASK};
-use crate::backend::disjoint::Disjoint;
+use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector};
 use crate::backend::thread_pool::ThreadPool;
 

@@ -66,14 +66,16 @@ impl LogitsReducer {
     pub fn reduce(&mut self, queue: &mut Queue, view: View, queries: &[Query]) -> Result<Vec<DeviceLogits>> {
         let results = self.host.as_mut_slice().get_mut(..queries.len()).context("too many rows are wanted at once")?;
         let mut packed = Vec::new();
-        for Query { row, hints: LogitsHints { vocab_size, temperature, needs_mass, noise, requested_ids } } in queries {
+        for Query { row, hints: LogitsHints { num_valid_ids, temperature, needs_mass, noise, requested_ids } } in
+            queries
+        {
             let is_in_bounds = *row < view.rows
-                && *vocab_size <= view.width
+                && *num_valid_ids <= view.width
                 && requested_ids.iter().all(|&id| (id as usize) < view.width);
             ensure!(is_in_bounds && requested_ids.len() <= MAX_REQUESTED_IDS, "a query is outside the logits");
             packed.push(ReduceQuery {
                 row: *row as u32,
-                vocab_size: *vocab_size as u32,
+                vocab_size: *num_valid_ids as u32,
                 flags: if *needs_mass { COMPUTE_MASS } else { 0 } | noise.map_or(0, |_| COMPUTE_CONTENDERS),
                 inverse_temperature: (*temperature as f32).recip(),
                 noise: bytemuck::cast(noise.map_or(0, |noise| noise.key())),

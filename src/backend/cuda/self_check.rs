@@ -40,8 +40,8 @@ pub fn check_logits_reduction<B: Backend>(cuda: &mut B, seed: u64, width: usize)
     let table = cuda.load_embedding(&random.tensor(&[4, 16]))?;
     let (norm, head) = (cuda.load_norm(&random.tensor(&[16]), 1e-5)?, cuda.load_head(&random.tensor(&[width, 16]))?);
     let [mut residual, mut normed] = Default::default();
-    let (vocab_size, temperature) = (width - 7, 1.5);
-    let hints = LogitsHints { vocab_size, temperature, needs_mass: true, noise: None, requested_ids: vec![1, 5] };
+    let (num_valid_ids, temperature) = (width - 7, 1.5);
+    let hints = LogitsHints { num_valid_ids, temperature, needs_mass: true, noise: None, requested_ids: vec![1, 5] };
     let noise = |row| Some(Noise::new(seed.into(), row, 0));
     let queries = [0, 3].map(|row| Query { row, hints: LogitsHints { noise: noise(row), ..hints.clone() } });
     // Reusing the buffers repeats the same launches, so the second run, which is checked, replays a CUDA graph.
@@ -62,14 +62,14 @@ pub fn check_logits_reduction<B: Backend>(cuda: &mut B, seed: u64, width: usize)
         ensure!(expected.is_some_and(|list| list.candidates == shortlist), "in the best tokens");
         ensure!(requested == [1, 5].map(|id| host.logit(id)), "in the named logits");
         let (ours, theirs) = (device.summary(max_logit), host.summary(max_logit));
-        let mass = host.with_logits(&host.logits()[..vocab_size]).mass(max_logit, temperature as f32, f32::MIN);
+        let mass = host.with_logits(&host.logits()[..num_valid_ids]).mass(max_logit, temperature as f32, f32::MIN);
         let mass_ratio = device.device_mass(max_logit, temperature).unwrap_or(0.0) / mass;
         let errors = [ours.log_sum_exp - theirs.log_sum_exp, ours.entropy - theirs.entropy, mass_ratio - 1.0];
         ensure!(errors.iter().all(|error| error.abs() < 1e-4), "in the sums");
 
         let (contenders, noise) = device.contenders(temperature).zip(query.hints.noise).context("in the draw")?;
         let others =
-            (0..vocab_size as u32).filter(|&id| contenders.candidates.iter().all(|candidate| candidate.id != id));
+            (0..num_valid_ids as u32).filter(|&id| contenders.candidates.iter().all(|candidate| candidate.id != id));
         let bound = others
             .map(|id| f64::from(host.logit(id) - max_logit) / temperature + noise.gumbel(id))
             .fold(f64::MIN, f64::max);

@@ -102,6 +102,7 @@ impl Function {
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+// Clients that are generated from `/openapi.json` know it by this name.
 #[schemars(rename = "Demand")]
 pub enum ToolChoiceMode {
     None,

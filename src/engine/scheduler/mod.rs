@@ -69,16 +69,16 @@ impl<T> Scheduler<T> {
     }
 
     /// Each decoding sequence gets its token first. Half of the remaining token budget goes to the shortest prompts and
-    /// half to the prompts at the front, and drafts get what is left. `prompt_limit` gets the number of decoding
+    /// half to the prompts at the front, and drafts get what is left. `prefill_budget` gets the number of decoding
     /// sequences, and returns the maximum of prefill tokens.
-    pub fn plan(&mut self, prompt_limit: impl FnOnce(usize) -> usize) -> (Plan, Vec<ScheduledSequence>) {
+    pub fn schedule(&mut self, prefill_budget: impl FnOnce(usize) -> usize) -> (Plan, Vec<ScheduledSequence>) {
         let mut plan = Plan::default();
         let unparked = (0..self.queue.len()).filter(|&index| self.queue[index].entry.wait != Some(Wait::Caller));
         let placed = unparked.take(self.capacity.sequences.min(self.capacity.tokens));
         let eligible: Vec<_> = placed.filter(|&index| self.queue[index].entry.wait.is_none()).collect();
         let num_decoding = eligible.iter().filter(|&&at| self.queue[at].is_decoding()).count();
         let spare = self.capacity.tokens - num_decoding;
-        let mut lengths = self.schedule_tokens(&eligible, spare.min(prompt_limit(num_decoding)), &mut plan.copies);
+        let mut lengths = self.schedule_tokens(&eligible, spare.min(prefill_budget(num_decoding)), &mut plan.copies);
         if lengths.is_empty() {
             // No decoding sequence could get a page, so a long prefill stalls none of them.
             lengths = self.schedule_tokens(&eligible, spare, &mut plan.copies);
@@ -106,20 +106,20 @@ impl<T> Scheduler<T> {
     fn schedule_tokens(
         &mut self,
         eligible: &[usize],
-        prompt_tokens: usize,
+        token_budget: usize,
         copies: &mut Vec<PageCopy>,
     ) -> Vec<(usize, usize)> {
-        let reserved = self.reserve_for_shortest(eligible, prompt_tokens / 2);
-        let mut budget = prompt_tokens - reserved.values().sum::<usize>();
+        let reserved = self.reserve_for_shortest(eligible, token_budget / 2);
+        let mut budget = token_budget - reserved.values().sum::<usize>();
         let (mut lengths, mut forks, mut is_cache_full) = (Vec::new(), 0, false);
         for &index in eligible {
-            let (sequence, own) = (&self.queue[index], reserved.get(&index).copied().unwrap_or(0));
+            let (sequence, reserved_tokens) = (&self.queue[index], reserved.get(&index).copied().unwrap_or(0));
             let (is_decoding, own_forks) = (sequence.is_decoding(), sequence.entry.forks);
-            budget += own;
+            budget += reserved_tokens;
             // Once a sequence has failed to get pages, a later one runs only if it is a new prompt that its reserved
             // tokens cover.
-            let is_blocked =
-                is_cache_full && (sequence.num_cached_tokens.is_some() || own < sequence.num_uncomputed_tokens());
+            let is_blocked = is_cache_full
+                && (sequence.num_cached_tokens.is_some() || reserved_tokens < sequence.num_uncomputed_tokens());
             // A prompt's choices are all sampled in one step, so once this step has `--max-num-seqs` forks, it takes no
             // more prompts with `n` > 1.
             let has_too_many_choices = own_forks > 0 && forks >= self.capacity.sequences;
@@ -130,10 +130,9 @@ impl<T> Scheduler<T> {
                 is_cache_full = true;
                 continue;
             }
-            let (weight, uncomputed) =
-                (self.queue[index].budget_per_token(), self.queue[index].num_uncomputed_tokens());
-            let length = if is_decoding { 1 } else { budget.div_ceil(weight).min(uncomputed) };
-            budget = if is_decoding { budget } else { budget.saturating_sub(length * weight) };
+            let (cost, uncomputed) = (self.queue[index].budget_per_token(), self.queue[index].num_uncomputed_tokens());
+            let length = if is_decoding { 1 } else { budget.div_ceil(cost).min(uncomputed) };
+            budget = if is_decoding { budget } else { budget.saturating_sub(length * cost) };
             forks += if length == uncomputed { own_forks } else { 0 };
             lengths.push((index, length));
         }

@@ -31,7 +31,7 @@ struct Simulation {
     slots: Vec<Option<Content>>,
     states: Vec<Option<Content>>,
     speculates: bool,
-    prompt_limit: usize,
+    prefill_budget: usize,
     computed: usize,
     finished: Vec<usize>,
 }
@@ -46,7 +46,7 @@ impl Simulation {
             slots,
             states,
             speculates: false,
-            prompt_limit: usize::MAX,
+            prefill_budget: usize::MAX,
             computed: 0,
             finished: Vec::new(),
         }
@@ -70,7 +70,7 @@ impl Simulation {
     }
 
     fn step(&mut self) {
-        let (plan, batch) = self.scheduler.plan(|_| self.prompt_limit);
+        let (plan, batch) = self.scheduler.schedule(|_| self.prefill_budget);
         assert_eq!(plan.tokens.is_empty(), self.scheduler.is_idle());
         assert!(plan.tokens.len() <= self.capacity.tokens && plan.spans.len() <= self.capacity.sequences);
         assert_eq!(
@@ -202,9 +202,9 @@ proptest! {
     #[test]
     fn every_span_reads_its_own_prefix_and_everything_finishes(
         sequences in 1..8usize, tokens in 1..70usize, pages in 4..14usize, states in 0..9usize, speculates: bool,
-        prompt_limit in 0..80usize, operations in prop::collection::vec(operation(), 1..30)
+        prefill_budget in 0..80usize, operations in prop::collection::vec(operation(), 1..30)
     ) {
-        let mut simulation = Simulation { speculates, prompt_limit, ..Simulation::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7)) };
+        let mut simulation = Simulation { speculates, prefill_budget, ..Simulation::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7)) };
         let mut expected = Vec::new();
         for (id, operation) in operations.into_iter().enumerate() {
             match operation {
@@ -244,9 +244,9 @@ fn a_long_prompt_does_not_stall_decoding() {
     simulation.add(0, vec![1; 4], 50, 0, 0);
     simulation.step();
     simulation.add(1, vec![2; 200], 1, 0, -1);
-    let (plan, _) = simulation.scheduler.plan(|_| usize::MAX);
+    let (plan, _) = simulation.scheduler.schedule(|_| usize::MAX);
     assert_eq!(plan.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(), [15, 1]);
-    let (plan, _) = simulation.scheduler.plan(|_| 4);
+    let (plan, _) = simulation.scheduler.schedule(|_| 4);
     assert_eq!(plan.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(), [4, 1]);
 }
 

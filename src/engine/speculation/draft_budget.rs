@@ -7,10 +7,11 @@ const MIN_SPEEDUP: f64 = 1.08;
 /// The acceptance rate that is assumed without data, and the number of trials that this prior counts for.
 const PRIOR_ACCEPTANCE: f64 = 0.8;
 const PRIOR_TRIALS: f64 = 3.0;
-/// The factors by which past trials decay after a step with drafts and after one without, for each sequence and for all
-/// sequences together. The decay without drafts is what makes a sequence try drafting again.
+/// The decay of a sequence's counts after a step with drafts.
 const SEQUENCE_DECAY: f64 = 0.85;
+/// Its decay after a step without drafts. This is what makes a sequence try drafting again.
 const SEQUENCE_IDLE_DECAY: f64 = 0.98;
+/// The same two decays for the counts of all sequences together.
 const OVERALL_DECAY: f64 = 0.98;
 const OVERALL_IDLE_DECAY: f64 = 0.998;
 

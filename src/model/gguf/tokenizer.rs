@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::fields::{FieldError, Fields};
-use crate::text::definition::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, replace};
+use crate::text::tokenizer_json::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, replace};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 // The values of `tokenizer.ggml.token_type` that need special handling.
@@ -102,7 +102,7 @@ pub fn read(metadata: &mut Fields) -> Result<(Tokenizer, TokenizerConfig, Vec<u3
     let (bos, eos) = (bos.or(default_token("<s>")), eos.or(default_token("</s>")));
     let mut end_tokens: Vec<u32> = [eos, named("eot")?, named("eom")?].iter().flatten().map(|token| token.0).collect();
     // Ollama lists all EOS ids under this key.
-    end_tokens.extend(definition::take_ids(metadata, &key("eos_token_ids"))?);
+    end_tokens.extend(tokenizer_json::take_ids(metadata, &key("eos_token_ids"))?);
     end_tokens
         .extend(END_TOKENS.iter().filter_map(|text| ids.get(text)).filter(|&&id| tokens.types[id as usize] == CONTROL));
 
@@ -134,8 +134,8 @@ fn take_templates(metadata: &mut Fields) -> Result<Vec<Value>, FieldError> {
 
 /// Builds byte-level BPE. The file gives only the name of its pre-tokenizer, so the regexes are listed here.
 fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipeline> {
-    let bytes = |splits| definition::byte_level(splits, false);
-    let words = |pattern| definition::byte_level_words(pattern, false);
+    let bytes = |splits| tokenizer_json::byte_level(splits, false);
+    let words = |pattern| tokenizer_json::byte_level_words(pattern, false);
     let Some(name) = metadata.take::<String>(&key("pre"))? else {
         bail!("it does not name its pre-tokenizer ({}); use a file from a newer converter", key("pre"))
     };
@@ -194,7 +194,7 @@ fn sentence_piece(metadata: &mut Fields, tokens: &Tokens, ids: &HashMap<&str, u3
     let merges: Vec<_> = merges.into_iter().map(|merge| merge.2).collect();
     let json = json!({
         "normalizer": { "type": "Sequence", "normalizers": normalizers },
-        "decoder": definition::sentence_piece_decoder(adds_space),
+        "decoder": tokenizer_json::sentence_piece_decoder(adds_space),
         "model": { "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown },
     });
     Ok(Pipeline { json, adds_bos: true })

@@ -7,7 +7,8 @@ use crate::fields::Fields;
 /// Translates transformers' settings to a request's fields, and warns of those that have no equivalent.
 /// All other keys are passed on as they are.
 pub fn sampling_defaults(mut file: Fields) -> Fields {
-    // The file may use our names too. Of two names for one setting, the one that is filled in first counts.
+    // The file may use our names too. `max_new_tokens` and `stop_strings` win over ours, and `min_tokens` wins over
+    // `min_new_tokens`.
     let mut defaults = Fields::default();
     defaults.fill("max_tokens", file.take_value("max_new_tokens"));
     defaults.fill("stop", file.take_value("stop_strings"));

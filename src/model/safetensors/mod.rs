@@ -22,7 +22,7 @@ use super::files::{Files, read_json};
 use super::weights::{Weights, check_shape};
 use crate::backend::StoredTensor;
 use crate::fields::Fields;
-use crate::text::definition::take_ids;
+use crate::text::tokenizer_json::take_ids;
 
 pub fn open(files: &dyn Files) -> Result<Checkpoint> {
     let (config, quantization, mut eos_token_ids) = read_config(files)?;

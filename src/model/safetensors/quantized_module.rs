@@ -95,7 +95,7 @@ impl QuantizedModule<'_> {
         // Despite its name, `weight_scale_inv` is multiplied with the codes.
         let name = if self.find("weight_scale_inv").is_some() { "weight_scale_inv" } else { "weight_scale" };
         let (scales, grid) = self.scales_by_row(name)?;
-        let (order, offsets) = match (codes.dtype, self.find("weight_zero_point")) {
+        let (layout, offsets) = match (codes.dtype, self.find("weight_zero_point")) {
             (Dtype::F8_E4M3, _) => (CodeLayout::Fp8, Offsets::None),
             (Dtype::I8, None) => (CodeLayout::SignedBytes, Offsets::None),
             (Dtype::I8, Some(zeros)) => {
@@ -107,7 +107,7 @@ impl QuantizedModule<'_> {
                 bail!("the tensor {} is {other}; beside a scale, it must be I8 or F8_E4M3", codes.region.name)
             }
         };
-        self.matrix(shape, (codes, order, 8), (scales, grid), offsets)
+        self.matrix(shape, (codes, layout, 8), (scales, grid), offsets)
     }
 
     fn mlx(&self, shape @ [outputs, inputs]: [usize; 2]) -> Result<PackedMatrix> {

@@ -10,7 +10,7 @@ use tokenizers::AddedToken;
 use super::tokenizer_class::TokenizerClass;
 use crate::fields::read_text;
 use crate::model::files::{Files, read_file, read_json};
-use crate::text::definition::{AddedTokenEntry, Definition, Merge, check_id};
+use crate::text::tokenizer_json::{AddedTokenEntry, Definition, Merge, check_id};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 const SETTINGS_FILE: &str = "tokenizer_config.json";

@@ -4,7 +4,7 @@
 use anyhow::{Result, bail};
 use serde_json::{Map, Value, json};
 
-use crate::text::definition::{
+use crate::text::tokenizer_json::{
     Definition, Model, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, byte_level, byte_level_words, sentence_piece_decoder,
 };
 

@@ -88,7 +88,7 @@ impl PackedMatrix {
         match &self.offsets {
             Offsets::None => {}
             Offsets::Floats(tensor) => offsets = tensor.floats(&[rows, groups])?.values()?,
-            Offsets::ZeroPoints(region, order) => zeros = self.read_zeros(region, *order)?,
+            Offsets::ZeroPoints(region, layout) => zeros = self.read_zeros(region, *layout)?,
         }
         let word_count = match self.code_layout {
             CodeLayout::Gptq => inputs.div_ceil(per_word) * outputs,
@@ -99,9 +99,9 @@ impl PackedMatrix {
     }
 
     /// Returns the zero points in the same order as the scales.
-    fn read_zeros(&self, region: &Region, order: ZeroLayout) -> Result<Vec<u8>> {
+    fn read_zeros(&self, region: &Region, layout: ZeroLayout) -> Result<Vec<u8>> {
         let ([rows, groups], per_word) = (self.scale_grid(), self.codes_per_word());
-        if let ZeroLayout::SignedBytes = order {
+        if let ZeroLayout::SignedBytes = layout {
             return Ok(region.read::<u8>(0..rows * groups)?.iter().map(|zero| zero ^ 128).collect());
         }
         let row_words = rows.div_ceil(per_word);
@@ -112,7 +112,7 @@ impl PackedMatrix {
         let zero = |at: usize| {
             let (group, row) = if self.is_transposed() { (at / rows, at % rows) } else { (at % groups, at / groups) };
             let by_group = || words[group * row_words + row / per_word];
-            match order {
+            match layout {
                 ZeroLayout::Gptq { is_v1: true } => self.code_in(by_group().wrapping_add(ones), row % per_word),
                 ZeroLayout::Gptq { .. } => self.code_in(by_group(), row % per_word),
                 ZeroLayout::Awq => self.code_in(by_group(), AWQ_NIBBLES[row % per_word]),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::backend::cpu::tile::TILE_PANELS;
-use crate::backend::disjoint::Disjoint;
+use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{LANES, Lanes, Vector, prefetch_for_write};
 
 /// The operation that turns a tile's sums into output values.

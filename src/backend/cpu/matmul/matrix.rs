@@ -11,7 +11,7 @@ use super::packing::Packing;
 use crate::backend::StoredLinear;
 use crate::backend::cpu::memory::{Arena, MappedLines};
 use crate::backend::cpu::tile::TILE_PANELS;
-use crate::backend::disjoint::Disjoint;
+use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{CacheLine, LANES, Lanes};
 use crate::backend::thread_pool::ThreadPool;
 

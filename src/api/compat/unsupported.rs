@@ -1,4 +1,4 @@
-//! Refuses other servers' features that we lack. They would change the answer, so they must not be ignored silently.
+//! Refuses other servers' features that we lack. They would change the output, so they must not be ignored silently.
 
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ const NEUTRAL_AT_ZERO: &[&str] = &[
     "response_prefix", "context", "memory", "raw", "images", "image_data", "video_data", "audio_data", "prompt_embeds",
     "input_embeds", "input_ids", "prompt_token_ids", "positional_embed_overrides", "lora", "lora_path", "lora_id",
     "lora_request", "session_params", "moderation", "max_tokens_per_query", "raw_scores",
-    // The shape of the answer.
+    // The shape of the response.
     "post_sampling_probs", "return_tokens", "response_fields", "logprob_token_ids", "token_ids_logprob",
     "return_prompt_text", "return_prompt_token_ids", "return_token_offsets", "return_weight_versions",
     "return_hidden_states", "return_routed_experts", "return_indexer_topk", "return_entropy", "return_bytes",

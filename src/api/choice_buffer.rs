@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::ApiError;
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::budget::Reservation;
-use crate::engine::{FinishReason, OutputToken, PromptOutput, Request, TokenOutput};
+use crate::engine::{FinishReason, GeneratedToken, PromptOutput, Request, TokenOutput};
 use crate::sampling::{Logprob, LogprobsMode, SamplingMask, Trace};
 
-pub struct Transcript {
+pub struct ChoiceBuffer {
     pub prompt: Option<Arc<PromptOutput>>,
     pub text: String,
     pub reasoning: String,
@@ -39,7 +39,7 @@ fn column_bytes(has_logprob: bool, has_top: bool, has_trace: bool, has_mask: boo
     columns.into_iter().map(|(is_kept, bytes)| usize::from(is_kept) * 2 * bytes).sum()
 }
 
-impl Transcript {
+impl ChoiceBuffer {
     /// Reserves the memory for `tokens` tokens at once, so that a response that cannot fit is refused before it is
     /// generated.
     pub fn new(request: &Request, keeps_traces: bool, tokens: usize) -> Result<Self, ApiError> {
@@ -76,7 +76,7 @@ impl Transcript {
         self.reservation.grow_to(self.bytes)?;
         self.text += &output.text;
         self.reasoning += &output.reasoning;
-        if let Some(OutputToken { id, logprobs, trace, mask, .. }) = output.token {
+        if let Some(GeneratedToken { id, logprobs, trace, mask, .. }) = output.token {
             self.ids.push(id);
             self.logprobs.extend(logprobs.as_ref().map(|logprobs| logprobs.token.logprob));
             self.top.extend(logprobs.map(|logprobs| logprobs.top).filter(|top| !top.is_empty()));
