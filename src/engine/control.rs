@@ -51,9 +51,15 @@ impl EngineCore {
                 let request = &state.sender.request;
                 request.options.aliases.iter().chain([&request.id]).any(|own| **own == name)
             }),
-            ControlCommand::AbortChoice(id, index) => self.abort(&FinishReason::Abort, |state| {
-                state.sender.request.id == id && state.choices.iter().any(|choice| choice.index == index)
-            }),
+            ControlCommand::AbortChoice(id, index) => {
+                let is_target = |state: &SequenceState| {
+                    state.choices.iter().any(|choice| choice.index == index) && state.sender.request.id == id
+                };
+                // Waiting sequences are at the back. The next step removes this one, with any others, in one pass.
+                if let Some(sequence) = self.scheduler.sequences().iter_mut().rfind(|one| is_target(&one.state)) {
+                    sequence.abort(&FinishReason::Abort, &self.status.weight_version);
+                }
+            }
             ControlCommand::Wake(id) => {
                 for sequence in self.scheduler.sequences() {
                     sequence.entry.wait.take_if(|wait| *wait == Wait::Caller && sequence.state.sender.request.id == id);

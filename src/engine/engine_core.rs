@@ -108,7 +108,7 @@ impl EngineCore {
 
     /// Returns an error only if the device no longer works. All requests have been failed by then.
     pub fn step(&mut self) -> Result<()> {
-        self.scheduler.retain(|state| !state.sender.is_closed());
+        self.scheduler.retain(|state| state.is_unfinished() && !state.sender.is_closed());
         if self.scheduler.sequences().iter().any(|sequence| sequence.entry.wait == Some(Wait::Sampler)) {
             self.process_late_outputs();
         }

@@ -61,6 +61,8 @@ impl Engine {
     pub fn control(&self, command: ControlCommand) -> oneshot::Receiver<Result<()>> {
         let (reply, outcome) = oneshot::channel();
         let _ = self.commands.send(Command::Control(command, reply));
+        // A step sleeps briefly if all sequences are waiting.
+        self.thread.thread().unpark();
         outcome
     }
 
