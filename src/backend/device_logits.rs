@@ -21,14 +21,14 @@ pub trait Download: Sync {
 pub struct Contenders {
     pub candidates: Vec<Candidate>,
     pub origin: f32,
-    /// An upper bound on the score of every token that is not among `candidates`.
+    /// An upper bound on the score of every other token that can be sampled.
     pub bound: f32,
 }
 
 #[derive(Clone)]
 pub struct DeviceLogits {
     pub row: usize,
-    pub vocab_size: usize,
+    pub width: usize,
     /// Whether the row contains NaN or plus infinity.
     pub is_invalid: bool,
     /// The top tokens, in rank order.
@@ -53,7 +53,7 @@ impl DeviceLogits {
     /// Returns the full row. Only the first call downloads it.
     pub fn fetch(&self, source: &dyn Download) -> &[f32] {
         let download = || {
-            let mut logits = vec![0.0; self.vocab_size];
+            let mut logits = vec![0.0; self.width];
             let error = source.download(self.row, &mut logits).err().map(|error| format!("{error:#}"));
             (logits, error)
         };

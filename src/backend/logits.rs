@@ -116,7 +116,8 @@ impl<'a> LogitsRow<'a> {
         }
     }
 
-    /// Returns all logits, and downloads them first if they are on a GPU. [`LogitsRow::fault`] reports a failure.
+    /// Returns all logits, and downloads them first if they are on a GPU. [`LogitsRow::download_error`] reports a
+    /// failure.
     pub fn logits(&self) -> &'a [f32] {
         match self.source {
             Source::Host(logits) => logits,

@@ -38,8 +38,9 @@ impl Record {
 
     fn resident_now(&self) -> Option<usize> {
         // A pid from another container may belong to a different process here, so the start time must match too.
-        let json_eq = |process: &Process| self.pid != std::process::id() && process.start_time() == self.start_time;
-        with_process(self.pid, |process| json_eq(process).then(|| process.memory() as usize))
+        let is_same_process =
+            |process: &Process| self.pid != std::process::id() && process.start_time() == self.start_time;
+        with_process(self.pid, |process| is_same_process(process).then(|| process.memory() as usize))
     }
 
     fn counts_against(&self, limit: &Limit) -> bool {

@@ -27,8 +27,8 @@ enum Source {
 pub struct StoredTensor {
     pub name: String,
     pub shape: Vec<usize>,
-    /// The encoding in which a back end should hold the weights. It is the file's, unless [`StoredTensor::convert`] changed
-    /// it.
+    /// The encoding in which a back end should hold the weights. It is the file's, unless [`StoredTensor::convert`]
+    /// changed it.
     encoding: Encoding,
     source: Source,
     /// Row `r` of the view is row `first_row + r` of the source, or row `row_order[first_row + r]` if there is a row
@@ -102,8 +102,8 @@ impl StoredTensor {
         Self { input_order: (!order.is_sorted()).then(|| order.into()), ..self }
     }
 
-    /// The permutation of the columns that [`StoredTensor::read_quantized`] returns, or `None` if they are in order. Codes
-    /// cannot be moved out of their blocks, so the back end must permute the activations instead.
+    /// The permutation of the columns that [`StoredTensor::read_quantized`] returns, or `None` if they are in order.
+    /// Codes cannot be moved out of their blocks, so the back end must permute the activations instead.
     pub fn input_order(&self) -> Option<&Arc<[u32]>> {
         self.input_order.as_ref().filter(|_| self.native_decoder().is_some())
     }
@@ -191,8 +191,8 @@ impl StoredTensor {
         })
     }
 
-    /// The weights as f32, after any quantisation that [`StoredTensor::convert`] asked for. A back end that does not support
-    /// the encoding loads these instead.
+    /// The weights as f32, after any quantisation that [`StoredTensor::convert`] asked for. A back end that does not
+    /// support the encoding loads these instead.
     fn encoded_values(&self) -> Result<Vec<f32>> {
         if self.encoding.is_quantized() && self.native_decoder().is_none() {
             return Ok(self.read_quantized()?.dequantize());

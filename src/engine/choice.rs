@@ -54,8 +54,8 @@ impl Choice {
         hints
     }
 
-    /// Samples the next token. `forced_token` is a draft that synthetic acceptance forces, and such a token never stops the
-    /// output.
+    /// Samples the next token. `forced_token` is a draft that synthetic acceptance forces, and such a token never stops
+    /// the output.
     pub fn sample(
         &mut self,
         row: LogitsRow,

@@ -1,4 +1,5 @@
-//! Allocates KV cache pages and recurrent states to sequences. It only keeps the books: the tensors are in the back end.
+//! Allocates KV cache pages and recurrent states to sequences. It only keeps the books: the tensors are in the back
+//! end.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -69,7 +69,7 @@ pub struct Weights {
     /// The convolution's weights, ordered by head and then by tap.
     convolution: Vec<Lanes>,
     rates: Vec<f32>,
-    time_biases: Vec<f32>,
+    dt_biases: Vec<f32>,
     norm: Norm,
 }
 
@@ -84,7 +84,7 @@ impl Weights {
             layout.gather(&by_tap[index % shape.conv_kernel_size], index / shape.conv_kernel_size, token);
         }
         let norm = Norm::new(&stored.norm.values()?, stored.epsilon);
-        Ok(Self { convolution, rates: stored.rates()?, time_biases: stored.dt_bias.values()?, norm })
+        Ok(Self { convolution, rates: stored.rates()?, dt_biases: stored.dt_bias.values()?, norm })
     }
 }
 
@@ -239,7 +239,7 @@ impl Chunk<'_> {
         scratch.decay_beta.clear();
         for row in self.rows.clone() {
             let scalars = &self.input.row(row)[shape.channels() + shape.output_width()..];
-            let dt = scalars[shape.value_heads + head] + weights.time_biases[head];
+            let dt = scalars[shape.value_heads + head] + weights.dt_biases[head];
             let softplus = dt.max(0.0) + (-dt.abs()).exp().ln_1p();
             scratch.decay_beta.push(((weights.rates[head] * softplus).exp(), (1.0 + (-scalars[head]).exp()).recip()));
         }

@@ -77,8 +77,8 @@ pub fn check_driver() -> Result<()> {
 fn check_versions(driver: u32, build: u32) -> Result<()> {
     let show = |version: u32| format!("{}.{}", version / 1000, version % 1000 / 10);
     let advice = "update the driver, rebuild with that toolkit, or use --device cpu";
-    let (has, hints) = (show(driver), show(build));
-    ensure!(driver >= build, "the NVIDIA driver supports CUDA {has}, but this build needs {hints}; {advice}");
+    let (has, needed) = (show(driver), show(build));
+    ensure!(driver >= build, "the NVIDIA driver supports CUDA {has}, but this build needs {needed}; {advice}");
     Ok(())
 }
 

@@ -111,7 +111,7 @@ impl ReduceResult {
         });
         DeviceLogits {
             row: *row,
-            vocab_size: width,
+            width,
             is_invalid,
             is_complete: self.is_complete != 0 && self.shortlist_len as usize <= MAX_SHORTLIST,
             shortlist,

@@ -60,7 +60,7 @@ pub fn check_logits_reduction<B: Backend>(cuda: &mut B, seed: u64, width: usize)
         let host = device.with_logits(device.logits());
         let expected = host.shortlist(shortlist.len(), shortlist.len());
         ensure!(expected.is_some_and(|list| list.candidates == shortlist), "in the best tokens");
-        ensure!(requested == [1, 5].map(|id| host.logit(id)), "in the named logits");
+        ensure!(requested == [1, 5].map(|id| host.logit(id)), "in the requested logits");
         let (ours, theirs) = (device.summary(max_logit), host.summary(max_logit));
         let mass = host.with_logits(&host.logits()[..num_valid_ids]).mass(max_logit, temperature as f32, f32::MIN);
         let mass_ratio = device.device_mass(max_logit, temperature).unwrap_or(0.0) / mass;
