@@ -131,14 +131,8 @@ async fn accept(
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
-                let connection = connections.admit().await;
-                tokio::spawn(transport::serve_connection(
-                    stream,
-                    connection,
-                    router.subscribe(),
-                    timeout,
-                    shutdown.watcher(),
-                ));
+                let (connection, router) = (connections.admit().await, router.subscribe());
+                tokio::spawn(transport::serve_connection(stream, connection, router, timeout, shutdown.watcher()));
             }
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset) => {}
             // The process has run out of file descriptors, or the kernel out of memory.

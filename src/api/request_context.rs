@@ -13,6 +13,7 @@ use crate::budget::Account;
 
 /// The memory of any request's task and log entry.
 const REQUEST_BYTES: usize = 8 << 10;
+
 #[derive(Clone)]
 pub struct RequestContext {
     pub server: Arc<Server>,

@@ -98,17 +98,15 @@ impl Choice {
     fn emit(&mut self, sampled: SampledToken, may_stop: bool, output: &mut TokenOutput) {
         let SampledToken { id, role, logprobs, trace, mask, completes_grammar } = sampled;
         let is_stop = may_stop && self.request.params.is_stop_token(id);
-        let stop_string = if is_stop && !self.request.options.text.include_stop {
-            None
-        } else {
-            self.write(id, role, may_stop, output)
-        };
+        let has_text = !is_stop || self.request.options.text.include_stop;
+        let stop_string = if has_text { self.write(id, role, may_stop, output) } else { None };
+        let (params, options) = (&self.request.params, &self.request.options.text);
         output.token = Some(GeneratedToken { id, is_thinking: role.phase() == Phase::Thinking, logprobs, trace, mask });
         output.finish = match stop_string {
             Some(stop) => Some(FinishReason::StopString(stop)),
-            None if is_stop && self.request.params.stop_token_ids.contains(&id) => Some(FinishReason::StopToken(id)),
+            None if is_stop && params.stop_token_ids.contains(&id) => Some(FinishReason::StopToken(id)),
             None if is_stop || completes_grammar => Some(FinishReason::End),
-            None if may_stop && role == Role::ToolCallClose && self.request.options.text.stop_after_first_tool_call => {
+            None if may_stop && role == Role::ToolCallClose && options.stop_after_first_tool_call => {
                 Some(FinishReason::End)
             }
             None => (self.sampler.output().len() == self.max_tokens).then_some(FinishReason::Length),

@@ -94,10 +94,8 @@ impl Speculator {
                 budget.record_step(acceptance, accepted, last.rejected_drafts > 0);
             }
             // One token is left for the bonus token that follows the accepted drafts.
-            candidates.push((
-                *acceptance,
-                if continues { self.max_drafts.min(choices[0].remaining_tokens() - 1) } else { 0 },
-            ));
+            let max_drafts = if continues { self.max_drafts.min(choices[0].remaining_tokens() - 1) } else { 0 };
+            candidates.push((*acceptance, max_drafts));
             rows += tokens.len().saturating_sub(scheduled.positions.end).max(choices.len());
         }
         match &mut self.budget {
