@@ -79,14 +79,16 @@ impl Body {
         let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is past {limit}"));
         let announced =
             request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-        let most = Some(announced.unwrap_or(limit.max)).filter(|&most| most <= limit.max).ok_or_else(too_large)?;
+        let max_bytes =
+            Some(announced.unwrap_or(limit.max)).filter(|&max_bytes| max_bytes <= limit.max).ok_or_else(too_large)?;
         let mut chunks = request.into_body().into_data_stream();
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk
                 .map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("cannot read the body: {error}")))?;
-            let length = Some(self.bytes.len() + chunk.len()).filter(|&length| length <= most).ok_or_else(too_large)?;
+            let length =
+                Some(self.bytes.len() + chunk.len()).filter(|&length| length <= max_bytes).ok_or_else(too_large)?;
             if length > self.bytes.capacity() {
-                let capacity = (2 * length).min(most);
+                let capacity = (2 * length).min(max_bytes);
                 self.reservation.grow_to(capacity)?;
                 self.bytes.reserve_exact(capacity - self.bytes.len());
             }

@@ -22,7 +22,7 @@ use crate::backend::{Capacity, Plan, Query, ThreadPool};
 use crate::model::ModelRunner;
 
 /// How long a step sleeps if all sequences are waiting, before the engine checks for new commands.
-const BACKGROUND_WAIT: Duration = Duration::from_millis(2);
+const WAITING_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 const LONG_STEP: Duration = Duration::from_millis(250);
 
@@ -101,9 +101,9 @@ impl EngineCore {
         })
     }
 
-    /// Queues the requests of one client.
-    pub fn add(&mut self, requests: &[Arc<OutputSender>]) {
-        self.scheduler.add(requests.iter().flat_map(Sequence::all_of).collect());
+    /// Queues the requests of one client. Each sender holds its request.
+    pub fn add(&mut self, senders: &[Arc<OutputSender>]) {
+        self.scheduler.add(senders.iter().flat_map(Sequence::all_of).collect());
     }
 
     /// Returns an error only if the device no longer works. All requests have been failed by then.
@@ -118,7 +118,7 @@ impl EngineCore {
         let (start, preemptions) = (Instant::now(), self.scheduler.preemptions);
         let (plan, batch) = self.scheduler.schedule(|num_decoding| self.prefill_budget.prefill_tokens(num_decoding));
         if batch.is_empty() {
-            std::thread::park_timeout(BACKGROUND_WAIT);
+            std::thread::park_timeout(WAITING_POLL_INTERVAL);
             return Ok(());
         }
         batch.iter().for_each(|scheduled| self.scheduler.sequences()[scheduled.index].record_scheduled());
@@ -157,7 +157,7 @@ impl EngineCore {
         self.scheduler.retain(SequenceState::is_unfinished);
         for index in (0..self.scheduler.sequences().len()).rev() {
             let state = &mut self.scheduler.sequences()[index].state;
-            if state.prompt_logprobs.is_none() && std::mem::take(&mut state.will_wait) {
+            if state.has_sent_output() && std::mem::take(&mut state.will_wait) {
                 self.scheduler.park(index);
             }
         }

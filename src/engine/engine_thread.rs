@@ -20,7 +20,7 @@ use super::status::{EngineConfig, EngineStatus};
 const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 enum Command {
-    /// The requests of one client.
+    /// The requests of one client. Each sender holds its request.
     Add(Vec<Arc<OutputSender>>),
     Probe(Arc<OutputSender>),
     Control(ControlCommand, oneshot::Sender<Result<()>>),
@@ -61,7 +61,7 @@ impl Engine {
     pub fn control(&self, command: ControlCommand) -> oneshot::Receiver<Result<()>> {
         let (reply, outcome) = oneshot::channel();
         let _ = self.commands.send(Command::Control(command, reply));
-        // A step sleeps briefly if all sequences are waiting.
+        // If all sequences are waiting, the engine sleeps between steps. This wakes it for the command.
         self.thread.thread().unpark();
         outcome
     }
@@ -107,9 +107,9 @@ fn run(
         }
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             match command {
-                Command::Add(requests) => core.add(&requests),
-                Command::Probe(request) => {
-                    Sequence::all_of(&request).for_each(|probe| core.scheduler.add_to_front(probe))
+                Command::Add(senders) => core.add(&senders),
+                Command::Probe(sender) => {
+                    Sequence::all_of(&sender).for_each(|probe| core.scheduler.add_to_front(probe))
                 }
                 Command::Control(command, reply) => {
                     let outcome = core.handle_control(command);

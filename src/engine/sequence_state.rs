@@ -68,6 +68,10 @@ impl SequenceState {
         (self.choices, self.pending) = (Vec::new(), None);
     }
 
+    pub fn has_sent_output(&self) -> bool {
+        self.last_sent.is_some()
+    }
+
     pub fn is_unfinished(&self) -> bool {
         !self.choices.is_empty() || self.pending.is_some()
     }

@@ -37,7 +37,7 @@ pub struct BenchOptions {
     /// The most open requests [default: 1, or any number with --rate]
     #[arg(long, value_name = "N")]
     pub concurrency: Option<NonZeroUsize>,
-    /// Requests arrive at random, so many each second on average
+    /// Send requests as a Poisson process, at this many per second
     #[arg(long, value_name = "PER_SECOND")]
     pub rate: Option<f64>,
     /// The requests of one round [default: the concurrency, or 32 with --rate]
