@@ -2,8 +2,15 @@
 
 use anyhow::Result;
 
-use super::{AttentionShape, Capacity, DeltaShape, HeadNorms, LogitsRow, Plan, Query, Rotary};
-use super::{StoredDelta, StoredLinear, StoredTensor};
+use super::{Activation, AttentionLayer, AttentionShape, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape};
+use super::{LogitsRow, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor};
+
+/// What [`Backend::add_norm`] adds to the residual: `scale * norm(rows)`, or `scale * rows` if there is no norm.
+pub struct Update<'a, B: Backend + ?Sized> {
+    pub rows: &'a B::Activations,
+    pub norm: Option<&'a B::Norm>,
+    pub scale: f32,
+}
 
 /// A device and its kernels. A back end chooses the memory layout of weights, activations and the KV cache.
 ///
@@ -23,6 +30,10 @@ pub trait Backend: Send + 'static {
     type Delta: Send;
     /// The recurrent states of all gated delta layers, and which of them the current step reads and writes.
     type States: Send;
+    /// The weights of [`Backend::experts`].
+    type Experts: Send;
+    /// The experts that each token of the current step was routed to, in all layers.
+    type Routes: Send;
     /// The maximum number of rows of logits in one call of [`Backend::head`].
     const MAX_LOGIT_ROWS: usize = 64;
 
@@ -41,9 +52,7 @@ pub trait Backend: Send + 'static {
     /// may differ.
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Self::Matrix>;
     /// Loads the gate and up projections of [`Backend::gated_linear`].
-    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Self::Matrix> {
-        self.load_linear(&[gate.clone(), up.clone()])
-    }
+    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear, activation: Activation) -> Result<Self::Matrix>;
     /// Loads the LM head of [`Backend::head`].
     fn load_head(&self, weight: &StoredTensor) -> Result<Self::Matrix>;
     /// Loads an embedding table that is used only by [`Backend::embed`].
@@ -52,51 +61,74 @@ pub trait Backend: Send + 'static {
     }
     fn load_norm(&self, weight: &StoredTensor, epsilon: f32) -> Result<Self::Norm>;
     fn load_delta(&self, shape: &DeltaShape, weights: &StoredDelta) -> Result<Self::Delta>;
+    fn load_experts(&self, weights: &StoredExperts) -> Result<Self::Experts>;
     /// Is called once, after all weights have been loaded.
     fn finish_loading(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// The size of one page of the KV cache, over all layers.
+    /// The size of one page of the KV cache, over all layers of a group.
     fn page_bytes(&self, shape: &AttentionShape) -> usize;
     /// The scratch bytes that attention needs for the largest step.
-    fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize;
-    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Self::Cache>;
+    fn attention_scratch_bytes(&self, spec: &CacheSpec, capacity: Capacity) -> usize;
+    /// Allocates `capacity.pages` pages for each group.
+    fn new_cache(&self, spec: &CacheSpec, capacity: Capacity) -> Result<Self::Cache>;
 
     /// The size of one recurrent state, over all layers.
     fn state_bytes(&self, shape: &DeltaShape) -> usize;
     fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<Self::States>;
 
-    /// Starts a step: performs the plan's page copies, and prepares its attention metadata.
-    fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Self::Cache) -> Result<Self::Step>;
+    /// The scratch bytes that [`Backend::experts`] needs for the largest step.
+    fn experts_scratch_bytes(&self, shape: &ExpertsShape, capacity: Capacity) -> usize;
+    /// Allocates a record of routes for a model with this many `layers`, the dense ones included.
+    fn new_routes(&self, layers: usize, top_k: usize, capacity: Capacity) -> Result<Self::Routes>;
+    /// Returns the routes of the step's `tokens` rows, with the shape `[tokens, layers, top_k]`. A token's experts are
+    /// in descending order of their logits, and a dense layer's are 0. Call it once the step has run, which is after
+    /// [`Backend::head`] or [`Backend::finish_without_head`].
+    fn read_routes(&self, routes: &Self::Routes, tokens: usize) -> Result<Vec<ExpertId>>;
+
+    /// Starts a step: performs the plan's page copies, and prepares its attention metadata. `rotaries` are the model's
+    /// rotary embeddings, and the same in every step.
+    fn begin(&self, plan: &Plan, rotaries: &[Rotary], cache: &mut Self::Cache) -> Result<Self::Step>;
     /// Prepares the step's reads and writes of recurrent states. Call it after [`Backend::begin`].
     fn begin_recurrences(&self, plan: &Plan, states: &mut Self::States) -> Result<()>;
-    /// Looks up each token's embedding, which is row `token` of the `[outputs, inputs]` matrix `table`.
-    fn embed(&self, table: &Self::Matrix, tokens: &[u32], output: &mut Self::Activations) -> Result<()>;
+    /// Looks up each token's embedding, which is row `token` of the `[outputs, inputs]` matrix `table`, and multiplies
+    /// it by `scale`.
+    fn embed(&self, table: &Self::Matrix, tokens: &[u32], scale: f32, output: &mut Self::Activations) -> Result<()>;
     /// Fused add and RMSNorm: adds `update` to `residual` in place, and writes the normalised sum to `output`.
     fn add_norm(
         &self,
         residual: &mut Self::Activations,
-        update: Option<&Self::Activations>,
+        update: Option<Update<Self>>,
         norm: &Self::Norm,
         output: &mut Self::Activations,
     ) -> Result<()>;
     fn linear(&self, input: &Self::Activations, matrix: &Self::Matrix, output: &mut Self::Activations) -> Result<()>;
-    /// SwiGLU: `silu(gate(input)) * up(input)`.
+    /// SwiGLU or GeGLU: `activation(gate(input)) * up(input)`.
     fn gated_linear(
         &self,
         input: &Self::Activations,
         matrix: &Self::Matrix,
         output: &mut Self::Activations,
     ) -> Result<()>;
-    /// Applies RoPE to the queries and keys, writes the keys and values to the cache, and computes causal attention. If
-    /// `qkv` has more columns after the values, they are an output gate: the output is multiplied by their sigmoid.
+    /// A mixture of experts. It routes each row of `input`, an output of [`Backend::add_norm`], as
+    /// [`ExpertsShape::route`] does, and sums the weighted outputs of its experts, best first, and then of the shared
+    /// expert. It reads each chosen expert once and no other. If `routes` is given, the choices are recorded there,
+    /// under that layer.
+    fn experts(
+        &self,
+        input: &Self::Activations,
+        weights: &Self::Experts,
+        routes: Option<(&mut Self::Routes, usize)>,
+        output: &mut Self::Activations,
+    ) -> Result<()>;
+    /// Applies RoPE to the queries and keys, writes the keys and values to the cache, and computes causal attention
+    /// within the layer's window.
     fn attention(
         &self,
         step: &Self::Step,
         cache: &mut Self::Cache,
-        layer: usize,
-        norms: Option<&HeadNorms<Self::Norm>>,
+        layer: &AttentionLayer<Self::Norm>,
         qkv: &Self::Activations,
         output: &mut Self::Activations,
     ) -> Result<()>;
@@ -125,7 +157,7 @@ pub trait Backend: Send + 'static {
     fn finish_without_head(&self) -> Result<()> {
         Ok(())
     }
-    /// Applies the LM head, and returns the logits of each query's row. No other operation returns data to the host.
+    /// Applies the LM head, and returns the logits of each query's row.
     fn head(
         &mut self,
         input: &Self::Activations,

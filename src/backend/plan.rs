@@ -15,6 +15,7 @@ pub type StateId = u32;
 /// The size of the KV cache, and the limits that every plan stays within.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
+    /// The number of pages for each group of layers. The groups share one pool of `pages` × groups pages.
     pub pages: usize,
     /// The number of slots for recurrent states, or 0 for a model without gated delta layers.
     pub states: usize,
@@ -26,6 +27,42 @@ pub struct Capacity {
     pub context: usize,
 }
 
+/// The pages of one sequence in one group of layers.
+#[derive(Clone, Debug, Default)]
+pub struct PageTable {
+    /// The index in the sequence of `pages[0]`. The pages before it have left the group's sliding window.
+    pub first: usize,
+    pub pages: Vec<PageId>,
+}
+
+impl PageTable {
+    /// The index in the sequence of the page after the last.
+    pub fn end(&self) -> usize {
+        self.first + self.pages.len()
+    }
+
+    /// The pages with these indices in the sequence.
+    pub fn slice(&self, indices: Range<usize>) -> &[PageId] {
+        &self.pages[indices.start - self.first..indices.end - self.first]
+    }
+
+    /// The KV cache slot of `position`, which is its page × [`PAGE_TOKENS`] + its offset in the page.
+    pub fn slot(&self, position: usize) -> usize {
+        self.pages[position / PAGE_TOKENS - self.first] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+    }
+
+    /// A copy without the pages that come after the sequence's first `tokens`.
+    pub fn up_to(&self, tokens: usize) -> Self {
+        Self { first: self.first, pages: self.slice(self.first..tokens.div_ceil(PAGE_TOKENS)).to_vec() }
+    }
+}
+
+impl From<Vec<PageId>> for PageTable {
+    fn from(pages: Vec<PageId>) -> Self {
+        Self { first: 0, pages }
+    }
+}
+
 /// The consecutive tokens that one sequence computes in a step.
 #[derive(Clone, Debug)]
 pub struct Span {
@@ -33,8 +70,9 @@ pub struct Span {
     pub rows: Range<usize>,
     /// The position of the first token in its sequence.
     pub position: usize,
-    /// The sequence's page table, up to the page that holds the span's last token.
-    pub pages: Vec<PageId>,
+    /// The sequence's page table for each group of layers. A table starts no later than the window of the span's first
+    /// token, and ends with the page of its last token.
+    pub page_tables: Vec<PageTable>,
     pub recurrence: Recurrence,
 }
 
@@ -74,19 +112,20 @@ pub struct Plan {
 
 impl Plan {
     /// Appends a span of `tokens` that starts at `position`, and requests the logits of its last `num_logits` tokens.
-    pub fn push_span(&mut self, tokens: &[u32], position: usize, pages: &[PageId], num_logits: usize) -> &mut Span {
+    pub fn push_span(&mut self, tokens: &[u32], position: usize, tables: &[PageTable], num_logits: usize) -> &mut Span {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
         self.logits_rows.extend((rows.end - num_logits) as u32..rows.end as u32);
-        let pages = pages[..(position + tokens.len()).div_ceil(PAGE_TOKENS)].to_vec();
-        self.spans.push_mut(Span { rows, position, pages, recurrence: Recurrence::default() })
+        let page_tables = tables.iter().map(|table| table.up_to(position + tokens.len())).collect();
+        self.spans.push_mut(Span { rows, position, page_tables, recurrence: Recurrence::default() })
     }
 
-    /// A plan for a single sequence that uses pages 0, 1, 2 and so on, and state slot 0.
-    pub fn single_sequence(tokens: &[u32], position: usize, num_logits: usize) -> Self {
-        let pages: Vec<PageId> = (0..(position + tokens.len()).div_ceil(PAGE_TOKENS) as PageId).collect();
+    /// A plan for a single sequence that uses state slot 0, and the first pages of the pool for its `groups` tables.
+    pub fn single_sequence(tokens: &[u32], position: usize, num_logits: usize, groups: usize) -> Self {
+        let end = (groups * (position + tokens.len()).div_ceil(PAGE_TOKENS)) as PageId;
+        let table = |group| PageTable::from(Vec::from_iter((group as PageId..end).step_by(groups)));
         let mut plan = Self::default();
-        plan.push_span(tokens, position, &pages, num_logits).recurrence =
+        plan.push_span(tokens, position, &Vec::from_iter((0..groups).map(table)), num_logits).recurrence =
             Recurrence { from: (position > 0).then_some(0), saves: vec![(tokens.len(), 0)] };
         plan
     }
@@ -114,13 +153,8 @@ impl Plan {
         self.spans.iter().flat_map(Span::positions)
     }
 
-    /// The slot mapping: each row's slot in the KV cache, which is its page × [`PAGE_TOKENS`] + its offset in the page.
-    pub fn slots(&self) -> impl Iterator<Item = usize> {
-        self.spans.iter().flat_map(|span| span.positions().map(|position| slot(&span.pages, position)))
+    /// The slot mapping of one group of layers: each row's slot in the KV cache.
+    pub fn slots(&self, group: usize) -> impl Iterator<Item = usize> {
+        self.spans.iter().flat_map(move |span| span.positions().map(move |at| span.page_tables[group].slot(at)))
     }
-}
-
-/// The KV cache slot of `position` in a sequence whose page table is `pages`.
-pub fn slot(pages: &[PageId], position: usize) -> usize {
-    pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
 }

@@ -101,7 +101,8 @@ impl Choice {
         let has_text = !is_stop || self.request.options.text.include_stop;
         let stop_string = if has_text { self.write(id, role, may_stop, output) } else { None };
         let (params, options) = (&self.request.params, &self.request.options.text);
-        output.token = Some(GeneratedToken { id, is_thinking: role.phase() == Phase::Thinking, logprobs, trace, mask });
+        let is_thinking = role.phase() == Phase::Thinking;
+        output.token = Some(GeneratedToken { id, is_thinking, logprobs, trace, mask, routes: Vec::new() });
         output.finish = match stop_string {
             Some(stop) => Some(FinishReason::StopString(stop)),
             None if is_stop && params.stop_token_ids.contains(&id) => Some(FinishReason::StopToken(id)),

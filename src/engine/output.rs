@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::backend::ExpertId;
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::fields::Limit;
 use crate::sampling::{SamplingError, SamplingMask, TokenLogprobs, Trace};
@@ -35,15 +36,18 @@ pub struct GeneratedToken {
     pub logprobs: Option<TokenLogprobs>,
     pub trace: Option<Trace>,
     pub mask: Option<SamplingMask>,
+    /// If routes were requested, those of the token before this one, with the shape `[layers, top k]`. The first token
+    /// has none, since that row is the last of [`PromptOutput::routes`].
+    pub routes: Vec<ExpertId>,
 }
 
 impl GeneratedToken {
-    /// The heap memory of the token's logprobs, trace and mask.
+    /// The heap memory of the token's logprobs, trace, mask and routes.
     pub fn heap_bytes(&self) -> usize {
         let logprobs = self.logprobs.iter().map(|logprobs| list_bytes(&logprobs.top));
         let trace = self.trace.iter().map(|trace| list_bytes(&trace.raw_top) + list_bytes(&trace.final_top));
         let mask = self.mask.iter().map(|mask| list_bytes(&mask.ids) + list_bytes(&mask.support));
-        logprobs.chain(trace).chain(mask).sum()
+        logprobs.chain(trace).chain(mask).sum::<usize>() + list_bytes(&self.routes)
     }
 }
 
@@ -57,6 +61,9 @@ pub struct PromptOutput {
     pub cached_tokens: usize,
     /// The logprobs of each token after `prompt_logprobs_start`, if they were requested.
     pub logprobs: Vec<TokenLogprobs>,
+    /// If routes were requested, those of the prompt's tokens from the requested start on, with the shape
+    /// `[tokens, layers, top k]`. If the choice was aborted during its prefill, later tokens are missing.
+    pub routes: Vec<ExpertId>,
 }
 
 /// What one choice produced at one position.

@@ -9,8 +9,8 @@ use crate::fields::{FieldError, Limits};
 use crate::sampling::{SamplingParams, TokenLogprobs};
 
 /// The engine's memory for each token of a choice: its id in the sequence and in the sampler, spare capacity, and its
-/// part of the page table.
-pub(super) const TOKEN_BYTES: usize = 10;
+/// part of the page tables and of the pages' hashes.
+pub(super) const TOKEN_BYTES: usize = 12;
 /// The engine's other memory for a choice, including spare capacity in the queue and a partly matched stop string.
 const CHOICE_BYTES: usize = 3 << 10;
 
@@ -32,6 +32,15 @@ pub enum MaxTokens {
     UpTo(usize),
 }
 
+/// Asks for the experts that each token was routed to. The engine's model must record them.
+#[derive(Clone, Copy)]
+pub struct RoutesOptions {
+    /// The first position whose routes are reported. It is at most the length of the shortest prompt.
+    pub start: usize,
+    pub layers: usize,
+    pub top_k: usize,
+}
+
 #[derive(Clone)]
 pub struct RequestOptions {
     pub task: Task,
@@ -45,6 +54,7 @@ pub struct RequestOptions {
     pub prompt_logprobs: Option<usize>,
     /// Prompt logprobs start with the token after this position.
     pub prompt_logprobs_start: usize,
+    pub routes: Option<RoutesOptions>,
     /// After its first token, each choice waits until the caller wakes or aborts it with a control command.
     pub waits_after_prefill: bool,
     /// How many leading tokens later requests are expected to share. A recurrent state is cached at that position.
@@ -66,6 +76,7 @@ impl RequestOptions {
             text: TextOptions::default(),
             prompt_logprobs: None,
             prompt_logprobs_start: 0,
+            routes: None,
             waits_after_prefill: false,
             shared_prefix: 0,
             aliases: Vec::new(),

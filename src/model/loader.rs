@@ -33,12 +33,14 @@ pub enum DTypeChoice {
     F32,
 }
 
-/// The values of `--backend`, `--dtype` and `--quantize`.
+/// The values of `--backend`, `--dtype`, `--quantize` and `--enable-return-routed-experts`.
 #[derive(Clone, Copy, Default)]
 pub struct LoadOptions {
     pub backend: BackendChoice,
     pub dtype: DTypeChoice,
     pub quantization: Quantization,
+    /// Whether each step records the experts that its tokens are routed to. It fails for a model without experts.
+    pub records_routes: bool,
 }
 
 /// The device, memory budget, instruction set and thread pool that models run on.

@@ -27,11 +27,13 @@ pub use rope::RopeScaling;
 pub use weight_map::{MixerWeights, WeightMap};
 pub use weight_update::WeightSource;
 
-use crate::backend::{Capacity, LogitsRow, Plan, Query};
+use crate::backend::{Capacity, ExpertId, LogitsRow, Plan, Query, Window};
 
 /// Runs a model on one back end. The engine sees a model only through this trait.
 pub trait ModelRunner: Send {
-    /// The bytes of one page of the KV cache.
+    /// The window of each group of layers that has a page table of its own.
+    fn windows(&self) -> &[Window];
+    /// The bytes of one page of the KV cache in every group together, with the routes that are kept for its tokens.
     fn page_bytes(&self) -> usize;
     /// The bytes of one recurrent state, or 0 for a model that has none.
     fn state_bytes(&self) -> usize;
@@ -54,6 +56,16 @@ pub trait ModelRunner: Send {
     /// names the hidden state of the position before it. After `submit`, these are indices into all rows of the last
     /// plan. After `submit_to_mtp`, they are indices into its wanted rows.
     fn submit_to_mtp(&mut self, plan: &Plan, hidden_rows: &[u32]) -> Result<()>;
+    /// The number of expert ids that a step records for each token, which is layers × top k. It is 0 unless the model
+    /// was loaded with [`LoadOptions::records_routes`].
+    fn routes_per_token(&self) -> usize {
+        0
+    }
+    /// The routes of all tokens of the last [`ModelRunner::submit`], with the shape `[tokens, layers, top k]`. If its
+    /// plan wants logits, call this after [`ModelRunner::compute_logits`].
+    fn routes(&self) -> Result<Vec<ExpertId>> {
+        Ok(Vec::new())
+    }
     /// The maximum number of queries in one call of [`ModelRunner::compute_logits`].
     fn max_logits_rows(&self) -> usize;
     /// Whether the back end uses the hints in a [`Query`] to prepare its row of logits.
