@@ -9,8 +9,9 @@ use rand::{Rng, SeedableRng};
 use super::encoding::Encoding;
 use super::portable::Portable;
 use super::{
-    AttentionShape, Backend, Capacity, DType, DeltaShape, HalfType, HeadNorms, Isa, PAGE_TOKENS, PageId, Plan, Query,
-    Recurrence, Rotary, StateId, StoredDelta, StoredLinear, StoredTensor,
+    Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DType, DeltaShape, ExpertId,
+    ExpertsShape, HalfType, HeadNorms, Isa, PAGE_TOKENS, PageId, PageTable, Plan, Query, Recurrence, Rotary, StateId,
+    StoredDelta, StoredExperts, StoredLinear, StoredMlp, StoredSharedExpert, StoredTensor, Update, Window,
 };
 
 type Table = Vec<Vec<f32>>;
@@ -64,8 +65,8 @@ fn read_activations<B: Backend>(backend: &mut B, rows: &B::Activations, count: u
 }
 
 /// Embeds `tokens`, whose ids are below 40, and runs a residual MLP block on them. The down projection is fused from
-/// three parts, the first with `extra` outputs. An even seed gives the layers a bias. The matrices cycle through
-/// `encodings`.
+/// three parts, the first with `extra` outputs. An even seed gives the layers a bias. A multiple of 3 adds Gemma's and
+/// Granite's features: GeGLU, a norm after the block, and scales. The matrices cycle through `encodings`.
 pub fn mlp<B: Backend>(
     backend: &mut B,
     seed: u64,
@@ -81,16 +82,68 @@ pub fn mlp<B: Backend>(
         StoredLinear { weight, bias: seed.is_multiple_of(2).then(|| random.tensor(&[outputs])) }
     };
     let table = backend.load_embedding(&layer(40, hidden).weight)?;
-    let gated = backend.load_gated(&layer(ffn, hidden), &layer(ffn, hidden))?;
+    let has_extras = seed.is_multiple_of(3);
+    let (activation, scale) = if has_extras { (Activation::GeluTanh, 0.6) } else { (Activation::Silu, 1.0) };
+    let gated = backend.load_gated(&layer(ffn, hidden), &layer(ffn, hidden), activation)?;
     let down = backend.load_linear(&[layer(extra, ffn), layer(3, ffn), layer(hidden - extra - 3, ffn)])?;
     let norm = backend.load_norm(&random.tensor(&[hidden]), 1e-5)?;
+    let post_norm = has_extras.then(|| backend.load_norm(&random.tensor(&[hidden]), 1e-5)).transpose()?;
     let [mut residual, mut normed, mut intermediate, mut update] = Default::default();
-    backend.embed(&table, tokens, &mut residual)?;
+    backend.embed(&table, tokens, 1.0 / scale, &mut residual)?;
     backend.add_norm(&mut residual, None, &norm, &mut normed)?;
     backend.gated_linear(&normed, &gated, &mut intermediate)?;
     backend.linear(&intermediate, &down, &mut update)?;
-    backend.add_norm(&mut residual, Some(&update), &norm, &mut normed)?;
+    backend.add_norm(
+        &mut residual,
+        Some(Update { rows: &update, norm: post_norm.as_ref(), scale }),
+        &norm,
+        &mut normed,
+    )?;
     read_activations(backend, &normed, tokens.len(), hidden)
+}
+
+/// Embeds `tokens`, whose ids are below 40, and runs a mixture of experts on them as layer 1 of 3. Returns the normalised
+/// sum with the residual, and the recorded routes. The experts' matrices cycle through `encodings`.
+pub fn experts<B: Backend>(
+    backend: &mut B,
+    seed: u64,
+    shape: ExpertsShape,
+    tokens: &[u32],
+    encodings: &[Encoding],
+) -> Result<(Table, Vec<ExpertId>)> {
+    let (mut random, mut turn, hidden) = (Random::new(seed), 0, shape.hidden_size);
+    let mut mlp = |width| {
+        let [gate, up, down] = [[width, hidden], [width, hidden], [hidden, width]].map(|shape| {
+            let mut weight = random.tensor(&shape);
+            weight.convert(encodings[turn % encodings.len()]);
+            turn += 1;
+            StoredLinear { weight, bias: None }
+        });
+        StoredMlp { gate, up, down }
+    };
+    let experts = (0..shape.num_experts).map(|_| mlp(shape.intermediate_size)).collect();
+    let shared = shape.shared_intermediate_size.map(mlp);
+    // The norm leaves embeddings of ±1 as they are, so every back end gets exactly the same logits, with many ties.
+    let mut signs = |rows: usize, size: f32| {
+        let values: Vec<f32> = (0..rows * hidden).map(|_| if random.0.random() { size } else { -size }).collect();
+        StoredTensor::from_values(&values, &[rows, hidden])
+    };
+    let shared = shared.map(|mlp| StoredSharedExpert { mlp, gate: signs(1, 0.125) });
+    let weights =
+        backend.load_experts(&StoredExperts { shape, router: signs(shape.num_experts, 0.125), experts, shared })?;
+    let table = backend.load_embedding(&signs(40, 1.0))?;
+    let norm = backend.load_norm(&StoredTensor::from_values(&vec![1.0; hidden], &[hidden]), 0.0)?;
+    let capacity = Capacity { pages: 0, states: 0, tokens: tokens.len(), sequences: 1, context: tokens.len() };
+    let mut routes = backend.new_routes(3, shape.top_k, capacity)?;
+    let [mut residual, mut normed, mut update] = Default::default();
+    backend.embed(&table, tokens, 1.0, &mut residual)?;
+    backend.add_norm(&mut residual, None, &norm, &mut normed)?;
+    backend.experts(&normed, &weights, Some((&mut routes, 1)), &mut update)?;
+    // The output grows with the layer's sizes. At this scale it is about as large as the residual, so errors in its size show.
+    let scale = (hidden as f32 * (shape.intermediate_size as f32).sqrt()).recip();
+    backend.add_norm(&mut residual, Some(Update { rows: &update, norm: None, scale }), &norm, &mut normed)?;
+    let rows = read_activations(backend, &normed, tokens.len(), hidden)?;
+    Ok((rows, backend.read_routes(&routes, tokens.len())?))
 }
 
 /// The made-up tokens of a sequence at these positions. Their ids are below 97.
@@ -98,13 +151,14 @@ fn token_ids(sequence: usize, positions: std::ops::Range<usize>) -> Vec<u32> {
     positions.map(|at| ((at * at + sequence) % 97) as u32).collect()
 }
 
-/// Runs attention layer 1 over sequences of the given lengths, on shuffled pages. A step takes at most `chunk` tokens
-/// of each sequence. An even seed adds QK norm. A multiple of 3 adds an output gate, and applies RoPE to only the first
-/// half of each head.
+/// Runs attention in layer 1 of group 1 over sequences of the given lengths, on shuffled pages. A step takes at most
+/// `chunk` tokens of each sequence, and gets no page that has left the window. An even seed adds QK norm. A multiple of
+/// 3 adds an output gate, and applies RoPE to only the first half of each head. A seed of 4 modulo 5 has no RoPE.
 pub fn attention<B: Backend>(
     backend: &mut B,
     seed: u64,
     shape: AttentionShape,
+    window: Window,
     lengths: &[usize],
     chunk: usize,
 ) -> Result<Table> {
@@ -116,25 +170,30 @@ pub fn attention<B: Backend>(
     let table = backend.load_embedding(&random.tensor(&[97, shape.qkv_width() + gates]))?;
     let mut norm = || backend.load_norm(&random.tensor(&[shape.head_size]), 1e-5);
     let norms = Some(HeadNorms { query: norm()?, key: norm()? }).filter(|_| seed.is_multiple_of(2));
-    let rotary = Rotary { frequencies: (0..pairs).map(|pair| 0.7f32.powi(pair as i32)).collect(), scale: 1.0 };
-    let context = lengths.iter().copied().max().unwrap_or(0);
+    let (rotary, scale) = ((seed % 5 != 4).then_some(1), 0.8 / (shape.head_size as f32).sqrt());
+    let layer = AttentionLayer { cache_group: 1, cache_index: 1, rotary, scale, has_output_gate: gates > 0, norms };
+    let rotaries = [0.2f32, 0.7]
+        .map(|base| Rotary { frequencies: (0..pairs).map(|pair| base.powi(pair as i32)).collect(), scale: 1.0 });
+    let (context, sequences) = (lengths.iter().copied().max().unwrap_or(0), lengths.len());
     let max_pages = context.div_ceil(PAGE_TOKENS);
-    let mut pages: Vec<PageId> = (0..(max_pages * lengths.len()) as PageId).collect();
+    let mut pages: Vec<PageId> = (0..(2 * max_pages * sequences) as PageId).collect();
     pages.shuffle(&mut random.0);
     let capacity =
-        Capacity { pages: pages.len(), states: 0, tokens: lengths.iter().sum(), sequences: lengths.len(), context };
-    let mut cache = backend.new_cache(&shape, capacity)?;
+        Capacity { pages: max_pages * sequences, states: 0, tokens: lengths.iter().sum(), sequences, context };
+    let mut cache = backend.new_cache(&CacheSpec { shape, windows: vec![Window::Full, window] }, capacity)?;
     let mut results = vec![Table::new(); lengths.len()];
     let [mut qkv, mut output] = Default::default();
     for start in (0..context).step_by(chunk) {
         let (mut plan, mut owners) = (Plan::default(), Vec::new());
-        for (sequence, pages) in pages.chunks(max_pages).enumerate().filter(|(index, _)| start < lengths[*index]) {
-            plan.push_span(&token_ids(sequence, start..lengths[sequence].min(start + chunk)), start, pages, 0);
+        for (sequence, pages) in pages.chunks(2 * max_pages).enumerate().filter(|(index, _)| start < lengths[*index]) {
+            let ((full, own), first) = (pages.split_at(max_pages), window.first_page(start));
+            let tables = [full.to_vec().into(), PageTable { first, pages: own[first..].to_vec() }];
+            plan.push_span(&token_ids(sequence, start..lengths[sequence].min(start + chunk)), start, &tables, 0);
             owners.resize(plan.tokens.len(), sequence);
         }
-        let step = backend.begin(&plan, &rotary, &mut cache)?;
-        backend.embed(&table, &plan.tokens, &mut qkv)?;
-        backend.attention(&step, &mut cache, 1, norms.as_ref(), &qkv, &mut output)?;
+        let step = backend.begin(&plan, &rotaries, &mut cache)?;
+        backend.embed(&table, &plan.tokens, 1.0, &mut qkv)?;
+        backend.attention(&step, &mut cache, &layer, &qkv, &mut output)?;
         let rows = read_activations(backend, &output, owners.len(), shape.output_width())?;
         rows.into_iter().zip(owners).for_each(|(row, owner)| results[owner].push(row));
     }
@@ -171,8 +230,7 @@ pub fn gated_delta<B: Backend>(
             let tokens = token_ids(sequence, start..length.min(start + chunk));
             let Some(before_last) = tokens.len().checked_sub(1) else { continue };
             let saves = [(before_last, spare), (tokens.len(), own)].into_iter().filter(|save| save.0 > 0).collect();
-            plan.push_span(&tokens, 0, &vec![0; tokens.len()], 0).recurrence =
-                Recurrence { from: (start > 0).then_some(own), saves };
+            plan.push_span(&tokens, 0, &[], 0).recurrence = Recurrence { from: (start > 0).then_some(own), saves };
             owners.resize(plan.tokens.len(), Some(sequence));
             if rolls_back && before_last > 0 {
                 (slots[sequence], owners[plan.tokens.len() - 1]) = ([spare, own], None);
@@ -182,7 +240,7 @@ pub fn gated_delta<B: Backend>(
             break;
         }
         backend.begin_recurrences(&plan, &mut states)?;
-        backend.embed(&table, &plan.tokens, &mut input)?;
+        backend.embed(&table, &plan.tokens, 1.0, &mut input)?;
         backend.gated_delta(&mut states, 1, &weights, &input, &mut output)?;
         let rows = read_activations(backend, &output, owners.len(), shape.output_width())?;
         let kept = rows.into_iter().zip(owners).filter_map(|(row, owner)| Some((row, owner?)));

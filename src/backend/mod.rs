@@ -31,6 +31,7 @@ pub mod q8;
 mod region;
 mod reservations;
 mod rotary;
+mod routing;
 mod simd;
 mod stored_tensor;
 mod thread_pool;

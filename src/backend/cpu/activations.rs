@@ -2,7 +2,7 @@
 
 use super::tile::TILE_PANELS;
 use crate::backend::disjoint_slice::Disjoint;
-use crate::backend::simd::{CacheLine, LANES, Lanes};
+use crate::backend::simd::{CacheLine, LANES, Lanes, Vector};
 
 /// The rows in one task of a row-wise operation. Fewer rows are not worth waking a worker thread for.
 pub const ROWS_PER_TASK: usize = 16;
@@ -65,8 +65,15 @@ impl Activations {
     pub fn reshape_shared(&mut self, count: usize, width: usize) -> (Disjoint<'_, f32>, usize) {
         self.reshape(count, width);
         let stride = self.stride() * LANES;
-        self.vectors_mut().as_flattened_mut().chunks_mut(stride).for_each(|row| row[width..].fill(0.0));
+        let padding = width..width.next_multiple_of(LANES);
+        self.vectors_mut().as_flattened_mut().chunks_mut(stride).for_each(|row| row[padding.clone()].fill(0.0));
         (Disjoint::new(self.vectors_mut().as_flattened_mut()), stride)
+    }
+
+    /// Becomes a copy of some rows of `input`.
+    pub fn gather(&mut self, input: &Self, rows: impl ExactSizeIterator<Item = usize>) {
+        self.reshape(rows.len(), input.width);
+        rows.enumerate().for_each(|(index, row)| self.row_mut(index).copy_from_slice(input.row(row)));
     }
 
     /// Zeroes a row's padding and returns its values for writing.
@@ -84,4 +91,12 @@ pub fn copy_padded(values: &[f32], vectors: &mut [Lanes]) {
     let (own, padding) = vectors.as_flattened_mut().split_at_mut(values.len());
     own.copy_from_slice(values);
     padding.fill(0.0);
+}
+
+/// Adds `scale * values` to `sums`.
+#[inline(always)]
+pub fn add_scaled<V: Vector>(sums: &mut [Lanes], values: &[Lanes], scale: f32) {
+    for (sum, values) in sums.iter_mut().zip(values) {
+        *sum = V::load(values).mul_add(V::splat(scale), V::load(sum)).lanes();
+    }
 }

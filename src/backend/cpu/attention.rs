@@ -1,7 +1,8 @@
 //! Paged flash attention for spans of any length. RoPE and the write to the KV cache come first.
 //!
 //! Attention is batch-invariant. The online softmax takes keys in blocks that start at fixed absolute positions, and a
-//! masked key has probability 0 and a finite value, so it adds exactly nothing.
+//! masked key has probability 0 and a finite value, so it adds exactly nothing. For the same reason, skipping the
+//! pages before a sliding window changes no bit.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -15,7 +16,7 @@ use super::tile::{Strided, row_tiles};
 use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_range};
 use crate::backend::thread_pool::ThreadPool;
-use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary, Span};
+use crate::backend::{AttentionLayer, AttentionShape, PAGE_TOKENS, PageTable, Plan, Rotary, Span, Window};
 
 /// The pages in one block of keys. The online softmax is updated once for each block.
 const BLOCK_PAGES: usize = 8;
@@ -30,11 +31,10 @@ const BURST_MIN_TILES: usize = 4;
 /// What attention needs from a step's plan, prepared once for all layers and split into tasks.
 pub struct AttentionMetadata {
     spans: Vec<Span>,
-    /// The KV cache slot of each row: its page times `PAGE_TOKENS`, plus its offset in the page.
-    slots: Vec<usize>,
-    /// The cosines and sines of the RoPE angles, row after row.
-    cos: Vec<f32>,
-    sin: Vec<f32>,
+    /// For each group of layers, the KV cache slot of each row.
+    slots: Vec<Vec<usize>>,
+    /// For each rotary embedding, the cosines and sines of its angles, row after row.
+    angles: Vec<(Vec<f32>, Vec<f32>)>,
     /// Ranges of rows that each write to one page.
     writes: Vec<Range<usize>>,
     /// Ranges of rows that attend together, each with the index of its span.
@@ -42,33 +42,34 @@ pub struct AttentionMetadata {
 }
 
 impl AttentionMetadata {
-    pub fn new(plan: &Plan, rotary: &Rotary, shape: &AttentionShape) -> Self {
-        let slots: Vec<usize> = plan.slots().collect();
+    pub fn new(plan: &Plan, rotaries: &[Rotary], cache: &KvCache) -> Self {
+        let slots: Vec<Vec<usize>> = (0..cache.windows.len()).map(|group| plan.slots(group).collect()).collect();
         let mut writes: Vec<Range<usize>> = Vec::new();
-        for run in slots.chunk_by(|a, b| a / PAGE_TOKENS == b / PAGE_TOKENS) {
-            let start = writes.last().map_or(0, |last| last.end);
-            writes.push(start..start + run.len());
+        for Span { rows, position, .. } in &plan.spans {
+            let starts = rows.clone().zip(*position..).filter(|&(row, at)| row == rows.start || at % PAGE_TOKENS == 0);
+            writes.extend(starts.map(|(row, at)| row..rows.end.min(row + PAGE_TOKENS - at % PAGE_TOKENS)));
         }
-        let mut pages: Vec<usize> = writes.iter().map(|run| slots[run.start] / PAGE_TOKENS).collect();
+        let pages = slots.iter().flat_map(|slots| writes.iter().map(|run| slots[run.start] / PAGE_TOKENS));
+        let mut pages: Vec<usize> = pages.collect();
         pages.sort_unstable();
         assert!(pages.is_sorted_by(|a, b| a < b), "two spans write to one page");
         assert!(plan.spans.is_sorted_by(|a, b| a.rows.end <= b.rows.start), "two spans share rows");
 
-        let tokens = QUERIES_PER_TASK.div_ceil(shape.group());
+        let tokens = QUERIES_PER_TASK.div_ceil(cache.layout.0.group());
         let mut reads = Vec::new();
         for (index, Span { rows, .. }) in plan.spans.iter().enumerate() {
             reads.extend(rows.clone().step_by(tokens).map(|start| (index, start..rows.end.min(start + tokens))));
         }
-        let (cos, sin) = rotary.table(plan.positions());
-        Self { spans: plan.spans.clone(), slots, cos, sin, writes, reads }
+        let angles = rotaries.iter().map(|rotary| rotary.table(plan.positions())).collect();
+        Self { spans: plan.spans.clone(), slots, angles, writes, reads }
     }
 
-    fn task(&self, number: usize) -> Task<'_> {
+    fn task(&self, number: usize, group: usize, window: Window) -> Task<'_> {
         let (span, rows) = self.reads[number % self.reads.len()].clone();
         let span = &self.spans[span];
         let position = span.position + rows.start - span.rows.start;
-        let pages = &span.pages[..(position + rows.len()).div_ceil(PAGE_TOKENS)];
-        Task { head: number / self.reads.len(), rows, position, pages }
+        let pages = window.first_page(position)..(position + rows.len()).div_ceil(PAGE_TOKENS);
+        Task { head: number / self.reads.len(), rows, position, window, pages, table: &span.page_tables[group] }
     }
 }
 
@@ -78,8 +79,17 @@ struct Task<'a> {
     rows: Range<usize>,
     /// The first row's position in its sequence.
     position: usize,
-    /// The pages that the last row attends to.
-    pages: &'a [PageId],
+    window: Window,
+    /// The indices in the sequence of the pages that any of the rows attends to.
+    pages: Range<usize>,
+    table: &'a PageTable,
+}
+
+impl Task<'_> {
+    /// The task's pages from `first` to the end of that page's block.
+    fn block(&self, first: usize) -> Range<usize> {
+        first..self.pages.end.min((first + 1).next_multiple_of(BLOCK_PAGES))
+    }
 }
 
 /// The inputs of one layer's attention.
@@ -87,15 +97,14 @@ struct Task<'a> {
 pub struct Attention<'a> {
     pub metadata: &'a AttentionMetadata,
     pub shape: AttentionShape,
-    pub layer: usize,
-    pub norms: Option<&'a HeadNorms<Norm>>,
+    pub layer: &'a AttentionLayer<Norm>,
     pub qkv: &'a Activations,
 }
 
 impl Attention<'_> {
     pub fn run(self, target: Target, pool: &ThreadPool, cache: &mut KvCache, output: &mut Activations) {
-        let Self { metadata, shape, .. } = self;
-        let writer = &cache.writer(self.layer);
+        let Self { metadata, shape, layer, .. } = self;
+        let writer = &cache.writer(layer.cache_index);
         let write = |task: usize| {
             let (head, rows) = (task % shape.kv_heads, metadata.writes[task / shape.kv_heads].clone());
             SCRATCH.with_borrow_mut(|scratch| target.run(WriteKv { attention: self, writer, head, rows, scratch }));
@@ -103,9 +112,9 @@ impl Attention<'_> {
         pool.run(metadata.writes.len() * shape.kv_heads, write);
 
         let (ref output, stride) = output.reshape_shared(self.qkv.count(), shape.query_heads * shape.head_size);
-        let tasks = metadata.reads.len() * shape.kv_heads;
+        let (tasks, window) = (metadata.reads.len() * shape.kv_heads, cache.windows[layer.cache_group]);
         pool.run(tasks, |task| {
-            let (task, next) = (metadata.task(task), metadata.task((task + 1) % tasks));
+            let [task, next] = [task, (task + 1) % tasks].map(|task| metadata.task(task, layer.cache_group, window));
             let kernel = FlashAttention { attention: self, cache, task, next, output, stride };
             SCRATCH.with_borrow_mut(|scratch| target.run((&kernel, scratch)));
         });
@@ -122,15 +131,16 @@ impl Attention<'_> {
         copy_padded(stored, values);
     }
 
-    /// Loads a query or key head, and applies its norm, if any, and RoPE.
+    /// Loads a query or key head, and applies its norm and RoPE, if the layer has them.
     #[inline(always)]
     fn load_rotated<V: Vector>(&self, row: usize, head: usize, norm: Option<&Norm>, values: &mut [Lanes]) {
         self.load_head(row, head, values);
         if let Some(norm) = norm {
             norm.apply::<V>(values);
         }
-        let half = self.metadata.cos.len() / self.metadata.slots.len();
-        let (cos, sin) = (&self.metadata.cos[row * half..][..half], &self.metadata.sin[row * half..][..half]);
+        let Some((cos, sin)) = self.layer.rotary.map(|index| &self.metadata.angles[index]) else { return };
+        let half = cos.len() / self.qkv.count();
+        let (cos, sin) = (&cos[row * half..][..half], &sin[row * half..][..half]);
         let (first, second) = values.as_flattened_mut()[..2 * half].split_at_mut(half);
         for i in 0..half {
             (first[i], second[i]) = (first[i] * cos[i] - second[i] * sin[i], second[i] * cos[i] + first[i] * sin[i]);
@@ -172,10 +182,11 @@ impl Kernel for WriteKv<'_> {
         let vectors = head_size.div_ceil(LANES);
         scratch.head.resize(2 * vectors, [0.0; LANES]);
         scratch.bits.resize(2 * vectors * LANES, 0);
-        let limit = D::FORMAT.largest_finite();
+        let (limit, slots) = (D::FORMAT.largest_finite(), &attention.metadata.slots[attention.layer.cache_group]);
+        let key_norm = attention.layer.norms.as_ref().map(|norms| &norms.key);
         for row in self.rows {
             let (key, value) = scratch.head.split_at_mut(vectors);
-            attention.load_rotated::<D::Vector>(row, query_heads + head, attention.norms.map(|norms| &norms.key), key);
+            attention.load_rotated::<D::Vector>(row, query_heads + head, key_norm, key);
             attention.load_head(row, query_heads + kv_heads + head, value);
             // A non-finite value would also corrupt the queries that mask it, because 0 * NaN is NaN. Store a zero
             // value and a NaN key instead, which affects only the queries that attend to this token.
@@ -187,7 +198,7 @@ impl Kernel for WriteKv<'_> {
             let (key, value) = scratch.bits.split_at(vectors * LANES);
             // SAFETY: `AttentionMetadata::new` checked that no other range of rows writes this page, and each head of a
             // range is one task.
-            unsafe { self.writer.write(attention.metadata.slots[row], head, D::FORMAT, &key[..head_size], value) };
+            unsafe { self.writer.write(slots[row], head, D::FORMAT, &key[..head_size], value) };
         }
     }
 }
@@ -242,13 +253,18 @@ impl Kernel for (&FlashAttention<'_>, &mut Scratch) {
     fn run<D: Dot>(self) {
         let (this, scratch) = self;
         this.load_queries::<D>(scratch);
-        let (pages, tiles) = (this.task.pages.len(), row_tiles(this.queries()).len());
-        for first in (0..pages).step_by(BLOCK_PAGES) {
-            let block = first..pages.min(first + BLOCK_PAGES);
+        let (task, tiles) = (&this.task, row_tiles(this.queries()).len());
+        let mut first = task.pages.start;
+        while first < task.pages.end {
+            let block = task.block(first);
             let reads = block.len() * tiles;
-            let values =
-                PagePrefetcher::<BLOCK_PAGES>::new(this.block(&this.task, first).map(|(_, values)| values), reads);
-            let next = if block.end < pages { this.block(&this.task, block.end) } else { this.block(&this.next, 0) };
+            let values = PagePrefetcher::<BLOCK_PAGES>::new(this.block(task, first).map(|(_, values)| values), reads);
+            first = block.end;
+            let next = if first < task.pages.end {
+                this.block(task, first)
+            } else {
+                this.block(&this.next, this.next.pages.start)
+            };
             let next_keys = PagePrefetcher::<BLOCK_PAGES>::new(next.map(|(keys, _)| keys), reads);
             if tiles < BURST_MIN_TILES {
                 this.add_block::<D>(block, scratch, [values, next_keys]);
@@ -280,7 +296,8 @@ impl FlashAttention<'_> {
     /// Returns the keys and values of each page in the block that starts at a task's page `first`.
     #[inline(always)]
     fn block(&self, task: &Task, first: usize) -> impl ExactSizeIterator<Item = (&[CacheLine], &[CacheLine])> {
-        task.pages[first..].iter().take(BLOCK_PAGES).map(|&page| self.cache.read(page, self.attention.layer, task.head))
+        let layer = self.attention.layer.cache_index;
+        task.table.slice(task.block(first)).iter().map(move |&page| self.cache.read(page, layer, task.head))
     }
 
     #[inline(always)]
@@ -293,8 +310,9 @@ impl FlashAttention<'_> {
         scratch.sums.reshape(queries, size);
         scratch.sums.vectors_mut().fill([0.0; LANES]);
         scratch.softmax.clear();
-        scratch.softmax.resize(queries, OnlineSoftmax { max: f32::NEG_INFINITY, sum: 0.0 });
-        let norm = self.attention.norms.map(|norms| &norms.query);
+        // The maximum starts finite, because a query's first block may lie wholly before its window.
+        scratch.softmax.resize(queries, OnlineSoftmax { max: f32::MIN, sum: 0.0 });
+        let norm = self.attention.layer.norms.as_ref().map(|norms| &norms.query);
         for query in 0..queries {
             let (row, head) = self.locate(query);
             self.attention.load_rotated::<D::Vector>(row, head, norm, &mut scratch.head);
@@ -326,7 +344,7 @@ impl FlashAttention<'_> {
                 let kernel = MicroKernel::<D> {
                     activations: pairs::<D>(&scratch.queries).offset(queries.start, 0),
                     rows: queries.len(),
-                    weights: Strided { data: keys, stride: depth },
+                    weights: Strided::new(keys, depth),
                     panels: KEY_PANELS,
                     depth,
                 };
@@ -336,11 +354,10 @@ impl FlashAttention<'_> {
         }
     }
 
-    /// Applies the causal mask to a block's scores, and updates each query's online softmax.
+    /// Applies the causal mask and the window to a block's scores, and updates each query's online softmax.
     #[inline(always)]
     fn update_softmax<D: Dot>(&self, block: Range<usize>, scratch: &mut Scratch) {
-        let scale = (self.attention.shape.head_size as f32).sqrt().recip();
-        let sum_stride = scratch.sums.stride();
+        let (scale, sum_stride) = (self.attention.layer.scale, scratch.sums.stride());
         for (query, softmax) in scratch.softmax.iter_mut().enumerate() {
             let scores = &mut scratch.scores.vectors_mut()[query * SCORE_STRIDE..][..block.len() * KEY_PANELS];
             let position = self.task.position + query / self.attention.shape.group();
@@ -348,6 +365,8 @@ impl FlashAttention<'_> {
             if let Some(masked) = scores.as_flattened_mut().get_mut(visible..) {
                 masked.fill(f32::NEG_INFINITY);
             }
+            let expired = self.task.window.first_position(position).saturating_sub(block.start * PAGE_TOKENS);
+            scores.as_flattened_mut()[..expired.min(block.len() * PAGE_TOKENS)].fill(f32::NEG_INFINITY);
             let sums = &mut scratch.sums.vectors_mut()[query * sum_stride..][..self.cache.layout.value_panels()];
             softmax.update::<D>(scores, scale, pairs_of_row::<D>(&mut scratch.probs, query), sums);
         }
@@ -361,7 +380,7 @@ impl FlashAttention<'_> {
                 let kernel = MicroKernel::<D> {
                     activations: pairs::<D>(&scratch.probs).offset(queries.start, index * VALUE_DEPTH),
                     rows: queries.len(),
-                    weights: Strided { data: values, stride: VALUE_DEPTH },
+                    weights: Strided::new(values, VALUE_DEPTH),
                     panels: self.cache.layout.value_panels(),
                     depth: VALUE_DEPTH,
                 };
@@ -371,15 +390,15 @@ impl FlashAttention<'_> {
         }
     }
 
-    /// Applies the output gate, if `qkv` has one, divides by the softmax denominator, and writes the output.
+    /// Applies the output gate, if the layer has one, divides by the softmax denominator, and writes the output.
     #[inline(always)]
     fn store<V: Vector>(&self, scratch: &mut Scratch) {
-        let Attention { shape, qkv, .. } = self.attention;
+        let Attention { shape, layer, .. } = self.attention;
         let (size, sum_stride) = (shape.head_size, scratch.sums.stride());
         for (query, softmax) in scratch.softmax.iter().enumerate() {
             let (row, head) = self.locate(query);
             let sums = &mut scratch.sums.vectors_mut()[query * sum_stride..][..scratch.head.len()];
-            if qkv.width() > shape.qkv_width() {
+            if layer.has_output_gate {
                 self.attention.load_head(row, shape.qkv_width() / size + head, &mut scratch.head);
                 for (sum, gate) in sums.iter_mut().zip(&scratch.head) {
                     *sum = V::load(gate).sigmoid_times(V::load(sum)).lanes();

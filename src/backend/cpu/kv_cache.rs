@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::memory::MappedLines;
 use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{CacheLine, HalfType, LANES};
-use crate::backend::{AttentionShape, PAGE_TOKENS, PageCopy, PageId};
+use crate::backend::{AttentionShape, CacheSpec, PAGE_TOKENS, PageCopy, PageId, Window};
 
 /// The key panels of one head in a page. Each panel has 16 tokens as its columns, and the head size as its depth.
 pub const KEY_PANELS: usize = PAGE_TOKENS / LANES;
@@ -49,12 +49,15 @@ impl Layout {
 pub struct KvCache {
     lines: MappedLines,
     pub layout: Layout,
+    pub windows: Vec<Window>,
 }
 
 impl KvCache {
-    pub fn new(shape: AttentionShape, pages: usize) -> Result<Self> {
-        let layout = Layout(shape);
-        Ok(Self { lines: MappedLines::zeroed(pages * layout.page_lines())?, layout })
+    /// Allocates `pages` for each group.
+    pub fn new(CacheSpec { shape, windows }: &CacheSpec, pages: usize) -> Result<Self> {
+        let layout = Layout(*shape);
+        let lines = MappedLines::zeroed(pages * windows.len() * layout.page_lines())?;
+        Ok(Self { lines, layout, windows: windows.clone() })
     }
 
     pub fn copy_page(&mut self, PageCopy { from, to }: PageCopy) {

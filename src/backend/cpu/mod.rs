@@ -5,6 +5,7 @@
 
 mod activations;
 mod attention;
+mod experts;
 mod gated_delta;
 mod kv_cache;
 mod matmul;
@@ -13,6 +14,7 @@ mod norm;
 mod prefetch;
 #[cfg(feature = "internals")]
 pub mod roofline;
+mod router;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -23,15 +25,17 @@ use std::sync::Arc;
 use activations::Activations;
 use anyhow::Result;
 use attention::{Attention, AttentionMetadata};
+use experts::Experts;
 use kv_cache::{KvCache, Layout};
-use matmul::Matrix;
+use matmul::{Matmul, Matrix};
 use memory::Arena;
 use norm::Norm;
 
+use super::routing::HostRoutes;
 use super::simd::{CacheLine, HalfType, Isa, Target};
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, LogitsRow, Plan, Query, Rotary, StoredDelta,
-    StoredLinear, StoredTensor, ThreadPool,
+    Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape,
+    LogitsRow, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor, ThreadPool, Update,
 };
 
 pub struct Cpu {
@@ -39,6 +43,7 @@ pub struct Cpu {
     pool: Arc<ThreadPool>,
     arena: RefCell<Arena>,
     scratch: RefCell<matmul::Scratch>,
+    experts_scratch: RefCell<experts::Scratch>,
     logits: Activations,
 }
 
@@ -50,6 +55,7 @@ impl Cpu {
             pool,
             arena: RefCell::default(),
             scratch: RefCell::default(),
+            experts_scratch: RefCell::default(),
             logits: Activations::default(),
         }
     }
@@ -63,6 +69,8 @@ impl Backend for Cpu {
     type Step = AttentionMetadata;
     type Delta = gated_delta::Weights;
     type States = gated_delta::States;
+    type Experts = Experts;
+    type Routes = HostRoutes;
     const KEEPS_ENCODINGS: bool = true;
 
     fn variant(&self) -> String {
@@ -73,8 +81,8 @@ impl Backend for Cpu {
         Matrix::concatenate(parts, &self.pool, &mut self.arena.borrow_mut())
     }
 
-    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear) -> Result<Matrix> {
-        Matrix::gated(gate, up, &self.pool, &mut self.arena.borrow_mut())
+    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear, activation: Activation) -> Result<Matrix> {
+        Matrix::gated(gate, up, activation, &self.pool, &mut self.arena.borrow_mut())
     }
 
     fn load_head(&self, weight: &StoredTensor) -> Result<Matrix> {
@@ -89,17 +97,21 @@ impl Backend for Cpu {
         gated_delta::Weights::load(shape, weights)
     }
 
+    fn load_experts(&self, weights: &StoredExperts) -> Result<Experts> {
+        Experts::load(weights, &self.pool, &mut self.arena.borrow_mut())
+    }
+
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
         Layout(*shape).page_lines() * size_of::<CacheLine>()
     }
 
-    fn attention_scratch_bytes(&self, _: &AttentionShape, _: Capacity) -> usize {
+    fn attention_scratch_bytes(&self, _: &CacheSpec, _: Capacity) -> usize {
         // Each thread holds the scores and sums of one task, whose size does not depend on the step.
         self.pool.threads() << 19
     }
 
-    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<KvCache> {
-        KvCache::new(*shape, capacity.pages)
+    fn new_cache(&self, spec: &CacheSpec, capacity: Capacity) -> Result<KvCache> {
+        KvCache::new(spec, capacity.pages)
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
@@ -110,19 +122,33 @@ impl Backend for Cpu {
         gated_delta::States::new(*shape, count)
     }
 
-    fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut KvCache) -> Result<AttentionMetadata> {
+    fn experts_scratch_bytes(&self, shape: &ExpertsShape, capacity: Capacity) -> usize {
+        capacity.tokens * experts::Scratch::bytes_per_token(shape)
+    }
+
+    fn new_routes(&self, layers: usize, top_k: usize, capacity: Capacity) -> Result<HostRoutes> {
+        Ok(HostRoutes::new(layers, top_k, capacity.tokens))
+    }
+
+    fn read_routes(&self, routes: &HostRoutes, tokens: usize) -> Result<Vec<ExpertId>> {
+        Ok(routes.read(tokens))
+    }
+
+    fn begin(&self, plan: &Plan, rotaries: &[Rotary], cache: &mut KvCache) -> Result<AttentionMetadata> {
         plan.copies.iter().for_each(|&copy| cache.copy_page(copy));
-        Ok(AttentionMetadata::new(plan, rotary, &cache.layout.0))
+        Ok(AttentionMetadata::new(plan, rotaries, cache))
     }
 
     fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
         states.begin(plan)
     }
 
-    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Activations) -> Result<()> {
+    fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32, output: &mut Activations) -> Result<()> {
         output.reshape(tokens.len(), table.inputs);
         for (row, &token) in tokens.iter().enumerate() {
-            table.read_column(token as usize, output.row_mut(row));
+            let values = output.row_mut(row);
+            table.read_column(token as usize, values);
+            values.iter_mut().for_each(|value| *value *= scale);
         }
         Ok(())
     }
@@ -130,16 +156,18 @@ impl Backend for Cpu {
     fn add_norm(
         &self,
         residual: &mut Activations,
-        update: Option<&Activations>,
+        update: Option<Update<Self>>,
         norm: &Norm,
         output: &mut Activations,
     ) -> Result<()> {
+        let update = update.map(|Update { rows, norm, scale }| (rows, norm, scale));
         norm.add_and_apply(self.target.isa, &self.pool, residual, update, output);
         Ok(())
     }
 
     fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        matmul::multiply(self.target.isa, &self.pool, &mut self.scratch.borrow_mut(), input, matrix, output);
+        let scratch = &mut self.scratch.borrow_mut();
+        Matmul { isa: self.target.isa, pool: &self.pool, scratch }.multiply(input, matrix, output);
         Ok(())
     }
 
@@ -148,16 +176,30 @@ impl Backend for Cpu {
         self.linear(input, matrix, output)
     }
 
+    fn experts(
+        &self,
+        input: &Activations,
+        weights: &Experts,
+        routes: Option<(&mut HostRoutes, usize)>,
+        output: &mut Activations,
+    ) -> Result<()> {
+        let (scratch, experts_scratch) = (&mut self.scratch.borrow_mut(), &mut self.experts_scratch.borrow_mut());
+        weights.run(Matmul { isa: self.target.isa, pool: &self.pool, scratch }, experts_scratch, input, output);
+        if let Some((routes, layer)) = routes {
+            routes.record(layer, experts_scratch.expert_ids());
+        }
+        Ok(())
+    }
+
     fn attention(
         &self,
         metadata: &AttentionMetadata,
         cache: &mut KvCache,
-        layer: usize,
-        norms: Option<&HeadNorms<Norm>>,
+        layer: &AttentionLayer<Norm>,
         qkv: &Activations,
         output: &mut Activations,
     ) -> Result<()> {
-        Attention { metadata, shape: cache.layout.0, layer, norms, qkv }.run(self.target, &self.pool, cache, output);
+        Attention { metadata, shape: cache.layout.0, layer, qkv }.run(self.target, &self.pool, cache, output);
         Ok(())
     }
 
@@ -174,15 +216,13 @@ impl Backend for Cpu {
     }
 
     fn select(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
-        output.reshape(rows.len(), input.width());
-        for (index, &row) in rows.iter().enumerate() {
-            output.row_mut(index).copy_from_slice(input.row(row as usize));
-        }
+        output.gather(input, rows.iter().map(|&row| row as usize));
         Ok(())
     }
 
     fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
-        matmul::multiply(self.target.isa, &self.pool, self.scratch.get_mut(), input, matrix, &mut self.logits);
+        let scratch = self.scratch.get_mut();
+        Matmul { isa: self.target.isa, pool: &self.pool, scratch }.multiply(input, matrix, &mut self.logits);
         Ok(queries.iter().map(|query| LogitsRow::new(self.logits.row(query.row), self.target.isa)).collect())
     }
 }

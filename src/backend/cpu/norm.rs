@@ -1,6 +1,6 @@
 //! RMSNorm, alone and fused with the residual addition.
 
-use super::activations::{Activations, ROWS_PER_TASK};
+use super::activations::{Activations, ROWS_PER_TASK, add_scaled};
 use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Vector};
 use crate::backend::thread_pool::ThreadPool;
@@ -32,13 +32,13 @@ impl Norm {
         }
     }
 
-    /// Adds `update` to `residual`, and writes the normalised sum to `output`.
+    /// Adds the update's rows to `residual`, after their own norm and scale, and writes the normalised sum to `output`.
     pub fn add_and_apply(
         &self,
         isa: Isa,
         pool: &ThreadPool,
         residual: &mut Activations,
-        update: Option<&Activations>,
+        update: Option<(&Activations, Option<&Self>, f32)>,
         output: &mut Activations,
     ) {
         output.reshape(residual.count(), residual.width());
@@ -47,7 +47,7 @@ impl Norm {
         pool.for_each_chunk(residual.vectors_mut(), ROWS_PER_TASK * stride, |task, residual| {
             let start = task * ROWS_PER_TASK * stride;
             let range = start..start + residual.len();
-            let update = update.map(|update| &update.vectors()[range.clone()]);
+            let update = update.map(|(rows, norm, scale)| (&rows.vectors()[range.clone()], norm, scale));
             // SAFETY: the output's range is the same as that of the residual's chunk, and chunks do not overlap.
             isa.run(AddNorm { norm: self, residual, update, output: unsafe { output.slice(range) }, stride });
         });
@@ -57,7 +57,7 @@ impl Norm {
 struct AddNorm<'a> {
     norm: &'a Norm,
     residual: &'a mut [Lanes],
-    update: Option<&'a [Lanes]>,
+    update: Option<(&'a [Lanes], Option<&'a Norm>, f32)>,
     output: &'a mut [Lanes],
     stride: usize,
 }
@@ -69,13 +69,16 @@ impl Kernel for AddNorm<'_> {
     fn run<D: Dot>(self) {
         for start in (0..self.residual.len()).step_by(self.stride) {
             let row = start..start + self.norm.weight.len();
-            let residual = &mut self.residual[row.clone()];
-            if let Some(update) = self.update {
-                for (sum, update) in residual.iter_mut().zip(&update[row.clone()]) {
-                    *sum = D::Vector::load(sum).add(D::Vector::load(update)).lanes();
+            let (residual, output) = (&mut self.residual[row.clone()], &mut self.output[row.clone()]);
+            match self.update {
+                Some((update, Some(norm), scale)) => {
+                    output.copy_from_slice(&update[row]);
+                    norm.apply::<D::Vector>(output);
+                    add_scaled::<D::Vector>(residual, output, scale);
                 }
+                Some((update, None, scale)) => add_scaled::<D::Vector>(residual, &update[row], scale),
+                None => {}
             }
-            let output = &mut self.output[row];
             output.copy_from_slice(residual);
             self.norm.apply::<D::Vector>(output);
         }

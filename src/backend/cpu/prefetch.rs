@@ -46,6 +46,14 @@ pub trait Prefetcher {
     fn step<const P: usize>(&mut self);
 }
 
+/// Leaves prefetching to the hardware.
+pub struct NoPrefetcher;
+
+impl Prefetcher for NoPrefetcher {
+    #[inline(always)]
+    fn step<const P: usize>(&mut self) {}
+}
+
 /// The prefetcher of the memory-bound GEMM. Each tile that reads the current k-block prefetches its share of a later
 /// one.
 pub struct KBlockPrefetcher {

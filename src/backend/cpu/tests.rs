@@ -3,10 +3,10 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::backend::DType;
-use crate::backend::conformance::{attention, ensure_close, gated_delta, mlp, portable};
+use crate::backend::conformance::{attention, ensure_close, experts, gated_delta, mlp, portable};
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::simd::{Dot, Kernel, Vector};
+use crate::backend::{DType, Window};
 
 fn tuned_backends(threads: usize) -> impl Iterator<Item = Cpu> {
     let pool = Arc::new(ThreadPool::new(threads).unwrap());
@@ -28,7 +28,7 @@ fn q8_0_is_exact_on_the_largest_bytes() {
     stored.convert(Q8_0);
     for mut cpu in tuned_backends(2) {
         let (matrix, mut rows) = (cpu.load_head(&stored).unwrap(), Activations::default());
-        cpu.embed(&matrix, &(0..13).collect::<Vec<_>>(), &mut rows).unwrap();
+        cpu.embed(&matrix, &(0..13).collect::<Vec<_>>(), 1.0, &mut rows).unwrap();
         for (a, row) in
             cpu.head(&rows, &matrix, &(0..13).map(Query::plain).collect::<Vec<_>>()).unwrap().iter().enumerate()
         {
@@ -75,16 +75,41 @@ proptest! {
     }
 
     #[test]
+    fn experts_agree_and_are_batch_invariant(
+        seed: u64, num_experts in 1..70usize, top_k in 1..9usize, hidden_size in 24..100usize,
+        intermediate_size in 8..80usize, shared_intermediate_size in prop::option::of(8..80usize), renormalize: bool,
+        tokens in prop::collection::vec(0..40u32, 1..90)
+    ) {
+        let (top_k, last) = (top_k.min(num_experts), tokens.len() - 1);
+        let shape =
+            ExpertsShape { num_experts, top_k, hidden_size, intermediate_size, shared_intermediate_size, renormalize };
+        let [bf16, f32] = [DType::BF16, DType::F32].map(Encoding::Float);
+        let (expected, routes) = experts(&mut portable(Isa::best()), seed, shape, &tokens, &[f32]).unwrap();
+        for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)).step_by(2) {
+            for encodings in [&[bf16][..], &[Q8_0], &[Q8_0, Q8_0, bf16, f32, f32]] {
+                let (rows, own_routes) = experts(&mut cpu, seed, shape, &tokens, encodings).unwrap();
+                prop_assert_eq!(&own_routes, &routes);
+                ensure_close(HalfType::Bf16, &rows, &expected).unwrap();
+                for first in [last / 2, last] {
+                    let (fewer, _) = experts(&mut alone, seed, shape, &tokens[first..], encodings).unwrap();
+                    prop_assert!(fewer == rows[first..]);
+                }
+            }
+        }
+    }
+
+    #[test]
     fn attention_agrees_and_is_independent_of_chunking(
         seed: u64, kv_heads in 1..3usize, group in 1..8usize, head_size in prop::sample::select(&[6, 24, 64, 80][..]),
         lengths in prop::collection::vec(1..330usize, 1..3), chunk in 20..70usize,
+        window in prop_oneof![Just(Window::Full), (1..40usize).prop_map(Window::Sliding), (40..300usize).prop_map(Window::Sliding)],
     ) {
         let shape = AttentionShape { layers: 2, query_heads: kv_heads * group, kv_heads, head_size };
-        let expected = attention(&mut portable(Isa::detect().unwrap()), seed, shape, &lengths, 200).unwrap();
+        let expected = attention(&mut portable(Isa::detect().unwrap()), seed, shape, window, &lengths, 200).unwrap();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
-            let rows = attention(&mut cpu, seed, shape, &lengths, 1000).unwrap();
+            let rows = attention(&mut cpu, seed, shape, window, &lengths, 1000).unwrap();
             ensure_close(cpu.target.format, &rows, &expected).unwrap();
-            prop_assert!(attention(&mut alone, seed, shape, &lengths, chunk).unwrap() == rows);
+            prop_assert!(attention(&mut alone, seed, shape, window, &lengths, chunk).unwrap() == rows);
         }
     }
 

@@ -17,18 +17,46 @@ pub fn even_tiles(rows: usize, max_rows: usize) -> impl ExactSizeIterator<Item =
     (0..tiles).map(move |tile| tile * rows / tiles..(tile + 1) * rows / tiles)
 }
 
+/// The rows of its input that a matmul multiplies.
+#[derive(Clone, Copy)]
+pub enum InputRows<'a> {
+    /// Consecutive rows, from this one on.
+    From(usize),
+    /// These rows, such as the tokens that were routed to one expert.
+    Listed(&'a [u32]),
+}
+
 /// Rows of `T` that start `stride` elements apart.
 #[derive(Clone, Copy)]
 pub struct Strided<'a, T> {
-    pub data: &'a [T],
-    pub stride: usize,
+    data: &'a [T],
+    stride: usize,
+    /// If present, row `r` of the view is row `indices[r]` of the data.
+    indices: Option<&'a [u32]>,
 }
 
 impl<'a, T> Strided<'a, T> {
+    #[inline(always)]
+    pub fn new(data: &'a [T], stride: usize) -> Self {
+        Self { data, stride, indices: None }
+    }
+
+    /// Returns the view of some rows of this view, which must have all its rows.
+    #[inline(always)]
+    pub fn select(self, rows: InputRows<'a>) -> Self {
+        match rows {
+            InputRows::From(first) => self.offset(first, 0),
+            InputRows::Listed(indices) => Self { indices: Some(indices), ..self },
+        }
+    }
+
     /// Returns the view that starts at `row` and skips the first `skip` elements of each row.
     #[inline(always)]
     pub fn offset(self, row: usize, skip: usize) -> Self {
-        Self { data: &self.data[row * self.stride + skip..], stride: self.stride }
+        match self.indices {
+            None => Self { data: &self.data[row * self.stride + skip..], ..self },
+            Some(indices) => Self { data: &self.data[skip..], indices: Some(&indices[row..]), ..self },
+        }
     }
 
     /// Returns the first `length` elements of each of the first `N` rows.
@@ -36,6 +64,7 @@ impl<'a, T> Strided<'a, T> {
     pub fn rows<const N: usize>(self, length: usize) -> [&'a [T]; N] {
         let mut rows = [&self.data[..length]; N];
         for (index, row) in rows.iter_mut().enumerate() {
+            let index = self.indices.map_or(index, |indices| indices[index] as usize);
             *row = &self.data[index * self.stride..][..length];
         }
         rows

@@ -7,35 +7,37 @@ use candle_core::{D, DType, Device, Tensor};
 
 use super::metal_limits::{gather_rows, matmul, scatter_rows};
 use super::norm::Norm;
-use crate::backend::plan::slot;
-use crate::backend::{AttentionShape, HeadNorms, PAGE_TOKENS, PageId, Plan, Rotary};
+use crate::backend::{AttentionLayer, AttentionShape, CacheSpec, PAGE_TOKENS, PageId, PageTable, Plan, Rotary, Window};
 
 /// The maximum number of elements in a batch's keys or scores. A batch with a single query may exceed it.
 const MAX_BATCH_VALUES: usize = 1 << 23;
 /// The score of a masked position. It is finite because Metal compiles with fast math.
 const MASKED: f32 = -1e30;
 
-pub fn scratch_bytes(shape: &AttentionShape, tokens: usize, context: usize) -> usize {
+pub fn scratch_bytes(CacheSpec { shape, windows }: &CacheSpec, tokens: usize, context: usize) -> usize {
     let batch = MAX_BATCH_VALUES.max(context * shape.kv_heads * shape.head_size);
     // Nine buffers have a batch's size: three copies each of the keys and the values (gathered, converted to f32 and
     // transposed), and three of the scores (raw, masked and after softmax). The rest is for all masks and slots.
-    (9 * batch + 2 * tokens * context) * size_of::<f32>()
+    let visible = windows.iter().map(|window| context.min(context - window.first_position(context) + tokens));
+    (9 * batch + 2 * tokens * visible.sum::<usize>()) * size_of::<f32>()
 }
 
-/// The KV cache. Each layer has one `[slots, kv heads × head size]` tensor for its keys, and one for its values.
+/// The KV cache. Each layer of a page has one `[slots, kv heads × head size]` tensor for its keys, and one for its values.
 pub struct Cache {
     layers: Vec<[Tensor; 2]>,
     shape: AttentionShape,
+    windows: Vec<Window>,
 }
 
 impl Cache {
-    pub fn new(shape: AttentionShape, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
+    /// Allocates `pages` for each group.
+    pub fn new(CacheSpec { shape, windows }: &CacheSpec, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
         // On Metal, candle rounds the size of a zeroed buffer up to a power of two, but not that of an upload.
         let zeros_device = if device.is_metal() { &Device::Cpu } else { device };
-        let size = (pages * PAGE_TOKENS, shape.kv_heads * shape.head_size);
+        let size = (pages * windows.len() * PAGE_TOKENS, shape.kv_heads * shape.head_size);
         let zeros = || Tensor::zeros(size, dtype, zeros_device)?.to_device(device);
         let layers = (0..shape.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
-        Ok(Self { layers, shape })
+        Ok(Self { layers, shape: *shape, windows: windows.clone() })
     }
 
     fn scatter_ids(&self, slots: &Tensor) -> Result<Tensor> {
@@ -49,7 +51,7 @@ impl Cache {
         }
         // All sources are read before any destination is written. This equals copying in the plan's order, because no
         // copy reads the result of another.
-        let slots = |page: PageId| (0..PAGE_TOKENS).map(move |position| slot(&[page], position) as u32);
+        let slots = |page: PageId| page * PAGE_TOKENS as u32..(page + 1) * PAGE_TOKENS as u32;
         let from = Tensor::from_iter(plan.copies.iter().flat_map(|copy| slots(copy.from)), device)?;
         let to = self.scatter_ids(&Tensor::from_iter(plan.copies.iter().flat_map(|copy| slots(copy.to)), device)?)?;
         self.layers.iter().flatten().try_for_each(|table| scatter_rows(table, &to, &gather_rows(table, &from)?))
@@ -59,29 +61,30 @@ impl Cache {
 /// Consecutive query rows of one sequence.
 struct QueryBlock<'a> {
     rows: Range<usize>,
-    /// The number of positions that the last row attends to.
-    context: usize,
-    pages: &'a [PageId],
+    /// The positions that any of the rows attends to. The last is that of the last row.
+    context: Range<usize>,
+    table: &'a PageTable,
 }
 
 /// Query blocks of equal length that are computed in one batched matmul. All are padded to the longest context.
 struct Batch {
     rows: Tensor,
     slots: Tensor,
-    /// The additive causal mask, of shape `[blocks, 1, length, context]`.
+    /// The additive mask of causality and the window, of shape `[blocks, 1, length, context]`.
     mask: Tensor,
 }
 
 impl Batch {
-    fn new(blocks: &[QueryBlock], device: &Device) -> Result<Self> {
+    fn new(blocks: &[QueryBlock], window: Window, device: &Device) -> Result<Self> {
         let length = blocks[0].rows.len();
-        let context = blocks.iter().map(|block| block.context).max().unwrap_or(0);
+        let context = blocks.iter().map(|block| block.context.len()).max().unwrap_or(0);
         let (mut slots, mut mask) = (Vec::new(), Vec::new());
         for block in blocks {
-            slots.extend((0..block.context).map(|at| slot(block.pages, at) as u32));
-            slots.extend((block.context..context).map(|_| u32::MAX));
-            for position in block.context - length..block.context {
-                mask.extend((0..context).map(|at| if at <= position { 0.0 } else { MASKED }));
+            slots.extend(block.context.clone().map(|at| block.table.slot(at) as u32));
+            slots.extend((block.context.len()..context).map(|_| u32::MAX));
+            for position in block.context.end - length..block.context.end {
+                let (visible, all) = (window.first_position(position)..=position, block.context.start..);
+                mask.extend(all.take(context).map(|at| if visible.contains(&at) { 0.0 } else { MASKED }));
             }
         }
         Ok(Self {
@@ -112,85 +115,98 @@ impl Batch {
     }
 }
 
-pub struct Step {
-    cosines: Tensor,
-    sines: Tensor,
+/// A step's metadata for one group of layers.
+struct GroupStep {
     scatter_ids: Tensor,
     batches: Vec<Batch>,
     /// For each row of the step, its index in the concatenated outputs of the batches.
     order: Tensor,
 }
 
-impl Step {
-    pub fn new(plan: &Plan, rotary: &Rotary, cache: &Cache, device: &Device) -> Result<Self> {
-        cache.copy_pages(plan, device)?;
-        let AttentionShape { query_heads, kv_heads, head_size, .. } = cache.shape;
+impl GroupStep {
+    fn new(plan: &Plan, group: usize, cache: &Cache, device: &Device) -> Result<Self> {
+        let (AttentionShape { query_heads, kv_heads, head_size, .. }, window) = (cache.shape, cache.windows[group]);
         let mut blocks = Vec::new();
         for span in &plan.spans {
-            let length = (MAX_BATCH_VALUES / (query_heads * span.positions().end)).max(1);
+            let visible = span.positions().end - window.first_position(span.position);
+            let length = (MAX_BATCH_VALUES / (query_heads * visible)).max(1);
             for start in span.rows.clone().step_by(length) {
-                let rows = start..span.rows.end.min(start + length);
-                let context = span.position + rows.end - span.rows.start;
-                blocks.push(QueryBlock { rows, context, pages: &span.pages });
+                let (rows, position) =
+                    (start..span.rows.end.min(start + length), span.position + start - span.rows.start);
+                let context = window.first_position(position)..position + rows.len();
+                blocks.push(QueryBlock { rows, context, table: &span.page_tables[group] });
             }
         }
         // Blocks are batched by bucket, so padding at most doubles a context or brings it to 256.
-        let bucket = |block: &QueryBlock| (block.rows.len(), block.context.next_power_of_two().max(256));
+        let bucket = |block: &QueryBlock| (block.rows.len(), block.context.len().next_power_of_two().max(256));
         blocks.sort_by_key(bucket);
         let mut batches = Vec::new();
-        for group in blocks.chunk_by(|a, b| bucket(a) == bucket(b)) {
-            let (length, context) = bucket(&group[0]);
+        for equals in blocks.chunk_by(|a, b| bucket(a) == bucket(b)) {
+            let (length, context) = bucket(&equals[0]);
             let values = context * (kv_heads * head_size).max(query_heads * length);
-            for batch in group.chunks((MAX_BATCH_VALUES / values).max(1)) {
-                batches.push(Batch::new(batch, device)?);
+            for batch in equals.chunks((MAX_BATCH_VALUES / values).max(1)) {
+                batches.push(Batch::new(batch, window, device)?);
             }
         }
         let mut order = vec![0; plan.tokens.len()];
         for (row, index) in blocks.iter().flat_map(|block| block.rows.clone()).zip(0u32..) {
             order[row] = index;
         }
-        let (cosines, sines) = rotary.table(plan.positions());
-        let angles = (plan.tokens.len(), rotary.frequencies.len());
-        Ok(Self {
-            cosines: Tensor::from_vec(cosines, angles, device)?,
-            sines: Tensor::from_vec(sines, angles, device)?,
-            scatter_ids: cache.scatter_ids(&Tensor::from_iter(plan.slots().map(|slot| slot as u32), device)?)?,
-            batches,
-            order: Tensor::from_iter(order, device)?,
-        })
+        let slots = Tensor::from_iter(plan.slots(group).map(|slot| slot as u32), device)?;
+        Ok(Self { scatter_ids: cache.scatter_ids(&slots)?, batches, order: Tensor::from_iter(order, device)? })
+    }
+}
+
+pub struct Step {
+    /// The cosines and the sines of each rotary embedding.
+    angles: Vec<[Tensor; 2]>,
+    groups: Vec<GroupStep>,
+}
+
+impl Step {
+    pub fn new(plan: &Plan, rotaries: &[Rotary], cache: &Cache, device: &Device) -> Result<Self> {
+        cache.copy_pages(plan, device)?;
+        let angles = |rotary: &Rotary| {
+            let ((cosines, sines), shape) =
+                (rotary.table(plan.positions()), (plan.tokens.len(), rotary.frequencies.len()));
+            Ok([Tensor::from_vec(cosines, shape, device)?, Tensor::from_vec(sines, shape, device)?])
+        };
+        let groups = (0..cache.windows.len()).map(|group| GroupStep::new(plan, group, cache, device));
+        Ok(Self { angles: rotaries.iter().map(angles).collect::<Result<_>>()?, groups: groups.collect::<Result<_>>()? })
     }
 
-    pub fn attend(&self, cache: &Cache, layer: usize, norms: Option<&HeadNorms<Norm>>, qkv: &Tensor) -> Result<Tensor> {
+    pub fn attend(&self, cache: &Cache, layer: &AttentionLayer<Norm>, qkv: &Tensor) -> Result<Tensor> {
         let AttentionShape { query_heads, kv_heads, head_size, .. } = cache.shape;
-        let tokens = qkv.dim(0)?;
-        let heads = qkv.reshape((tokens, (), head_size))?;
-        let queries = self.apply_rope(&heads.narrow(1, 0, query_heads)?, norms.map(|norms| &norms.query))?;
-        let keys = self.apply_rope(&heads.narrow(1, query_heads, kv_heads)?, norms.map(|norms| &norms.key))?;
+        let (group, tables) = (&self.groups[layer.cache_group], &cache.layers[layer.cache_index]);
+        let (norms, angles) = (layer.norms.as_ref(), layer.rotary.map(|index| &self.angles[index]));
+        let heads = qkv.reshape((qkv.dim(0)?, (), head_size))?;
+        let queries = norm_and_rope(&heads.narrow(1, 0, query_heads)?, norms.map(|norms| &norms.query), angles)?;
+        let keys = norm_and_rope(&heads.narrow(1, query_heads, kv_heads)?, norms.map(|norms| &norms.key), angles)?;
         let values = heads.narrow(1, query_heads + kv_heads, kv_heads)?;
-        let tables = &cache.layers[layer];
         for (table, rows) in tables.iter().zip([keys, values]) {
             let rows = rows.to_dtype(table.dtype())?.contiguous()?.flatten_from(D::Minus2)?;
-            scatter_rows(table, &self.scatter_ids, &rows)?;
+            scatter_rows(table, &group.scatter_ids, &rows)?;
         }
-        let queries = (queries / (head_size as f64).sqrt())?;
-        let outputs = self.batches.iter().map(|batch| batch.attend(&queries, tables, &cache.shape));
-        let output = gather_rows(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?, &self.order)?;
-        if qkv.dim(1)? == cache.shape.qkv_width() {
+        let queries = (queries * f64::from(layer.scale))?;
+        let outputs = group.batches.iter().map(|batch| batch.attend(&queries, tables, &cache.shape));
+        let output = gather_rows(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?, &group.order)?;
+        if !layer.has_output_gate {
             return Ok(output);
         }
         let gates = qkv.narrow(1, cache.shape.qkv_width(), cache.shape.output_width())?.contiguous()?;
         Ok((output * candle_nn::ops::sigmoid(&gates)?)?)
     }
+}
 
-    fn apply_rope(&self, heads: &Tensor, norm: Option<&Norm>) -> Result<Tensor> {
-        let heads = heads.contiguous()?;
-        let heads = norm.map_or(Ok(heads.clone()), |norm| norm.apply(&heads))?;
-        let (size, rotary_dim) = (heads.dim(2)?, 2 * self.cosines.dim(1)?);
-        let rotated = heads.narrow(2, 0, rotary_dim)?.contiguous()?.unsqueeze(0)?;
-        let rotated = candle_nn::rotary_emb::rope_thd(&rotated, &self.cosines, &self.sines)?.squeeze(0)?;
-        if rotary_dim == size {
-            return Ok(rotated);
-        }
-        Ok(Tensor::cat(&[rotated, heads.narrow(2, rotary_dim, size - rotary_dim)?.contiguous()?], 2)?)
+fn norm_and_rope(heads: &Tensor, norm: Option<&Norm>, angles: Option<&[Tensor; 2]>) -> Result<Tensor> {
+    let heads = heads.contiguous()?;
+    let heads = norm.map_or(Ok(heads.clone()), |norm| norm.apply(&heads))?;
+    let Some([cosines, sines]) = angles else { return Ok(heads) };
+    let (size, rotary_dim) = (heads.dim(2)?, 2 * cosines.dim(1)?);
+    let rotated = heads.narrow(2, 0, rotary_dim)?.contiguous()?.unsqueeze(0)?;
+    let rotated = candle_nn::rotary_emb::rope_thd(&rotated, cosines, sines)?.squeeze(0)?;
+    if rotary_dim == size {
+        return Ok(rotated);
     }
+    Ok(Tensor::cat(&[rotated, heads.narrow(2, rotary_dim, size - rotary_dim)?.contiguous()?], 2)?)
 }

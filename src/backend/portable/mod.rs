@@ -5,21 +5,24 @@
 //! between matmuls.
 
 mod attention;
+mod experts;
 mod gated_delta;
+mod matrix;
 mod metal_limits;
 mod norm;
 
 use anyhow::{Context, Result};
 use attention::{Cache, Step};
-use candle_core::quantized::ggml_file::qtensor_from_ggml;
-use candle_core::quantized::{GgmlDType, QMatMul};
-use candle_core::{DType, Device, Module, Tensor};
-use metal_limits::{gather_rows, matmul};
+use candle_core::{DType, Device, Tensor};
+use experts::Experts;
+use matrix::Matrix;
+use metal_limits::gather_rows;
 use norm::Norm;
 
+use super::routing::HostRoutes;
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HeadNorms, Isa, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary,
-    StoredDelta, StoredLinear, StoredTensor, q8,
+    Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape, Isa,
+    LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor, Update,
 };
 
 pub struct Portable {
@@ -28,34 +31,6 @@ pub struct Portable {
     /// The instruction set with which the host reduces rows of logits.
     isa: Isa,
     logits: Vec<f32>,
-}
-
-/// A weight of shape `[outputs, inputs]`.
-enum Weight {
-    Plain(Tensor),
-    /// A q8_0 weight, whose rows are padded to whole blocks.
-    Quantized(QMatMul),
-}
-
-pub struct Matrix {
-    weight: Weight,
-    inputs: usize,
-    bias: Option<Tensor>,
-}
-
-impl Matrix {
-    fn apply(&self, input: &Activations) -> Result<Tensor> {
-        let product = match &self.weight {
-            Weight::Plain(weight) => {
-                matmul(&input.tensor()?.to_dtype(weight.dtype())?, &weight.t()?)?.to_dtype(DType::F32)?
-            }
-            Weight::Quantized(weight) => weight.forward(&pad_to_blocks(input.tensor()?)?)?,
-        };
-        Ok(match &self.bias {
-            Some(bias) => product.broadcast_add(bias)?,
-            None => product,
-        })
-    }
 }
 
 #[derive(Default)]
@@ -76,42 +51,11 @@ impl Portable {
     pub fn new(device: Device, dtype: DType, isa: Isa) -> Self {
         Self { device, dtype, isa, logits: Vec::new() }
     }
-
-    fn load(&self, parts: &[StoredLinear], dtype: DType) -> Result<Matrix> {
-        let join = |parts: Vec<&StoredTensor>, dtype| {
-            let tensors = parts.iter().map(|part| part.read(dtype)).collect::<Result<Vec<_>>>()?;
-            anyhow::Ok(Tensor::cat(&tensors, 0)?.to_device(&self.device)?)
-        };
-        let weights: Vec<_> = parts.iter().map(|part| &part.weight).collect();
-        let weight = if q8::is_uniform(weights.iter().copied()) {
-            Weight::Quantized(self.load_q8_0(&weights)?)
-        } else {
-            Weight::Plain(join(weights, dtype)?)
-        };
-        let biases: Vec<_> = parts.iter().flat_map(|part| &part.bias).collect();
-        let bias = (!biases.is_empty()).then(|| join(biases, DType::F32)).transpose()?;
-        Ok(Matrix { weight, inputs: parts[0].weight.columns(), bias })
-    }
-
-    fn load_q8_0(&self, parts: &[&StoredTensor]) -> Result<QMatMul> {
-        // The buffer is of `u16` for its alignment, because candle reads the f16 scales in place.
-        let mut words = Vec::<u16>::new();
-        for part in parts {
-            for slab in part.slabs()? {
-                for (scale, bytes) in q8::read_blocks(&slab)? {
-                    words.push(scale.to_bits());
-                    words.extend(bytemuck::cast::<_, [u16; q8::BLOCK / 2]>(bytes));
-                }
-            }
-        }
-        let shape = vec![parts.iter().map(|part| part.rows()).sum(), parts[0].columns().next_multiple_of(q8::BLOCK)];
-        let tensor = qtensor_from_ggml(GgmlDType::Q8_0, bytemuck::cast_slice(&words), shape, &self.device)?;
-        Ok(QMatMul::from_qtensor(tensor)?)
-    }
 }
 
-fn pad_to_blocks(rows: &Tensor) -> Result<Tensor> {
-    Ok(rows.pad_with_zeros(1, 0, rows.dim(1)?.next_multiple_of(q8::BLOCK) - rows.dim(1)?)?.contiguous()?)
+/// Most models' scales are 1, which needs no kernel launch.
+fn scaled(rows: Tensor, scale: f32) -> Result<Tensor> {
+    Ok(if scale == 1.0 { rows } else { (rows * f64::from(scale))? })
 }
 
 impl Backend for Portable {
@@ -122,18 +66,24 @@ impl Backend for Portable {
     type Step = Step;
     type Delta = gated_delta::Weights;
     type States = gated_delta::States;
+    type Experts = Experts;
+    type Routes = HostRoutes;
 
     fn variant(&self) -> String {
         self.isa.to_string()
     }
 
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
-        self.load(parts, self.dtype)
+        Matrix::load(parts, self.dtype, &self.device)
+    }
+
+    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear, activation: Activation) -> Result<Matrix> {
+        Matrix::load_gated([gate, up], activation, self.dtype, &self.device)
     }
 
     /// The head is f32 whatever the dtype. candle's matmul returns its operands' type, and 16-bit logits often tie.
     fn load_head(&self, weight: &StoredTensor) -> Result<Matrix> {
-        self.load(&[weight.into()], DType::F32)
+        Matrix::load(&[weight.into()], DType::F32, &self.device)
     }
 
     fn load_norm(&self, weight: &StoredTensor, epsilon: f32) -> Result<Norm> {
@@ -144,16 +94,20 @@ impl Backend for Portable {
         gated_delta::Weights::load(weights, &self.device)
     }
 
+    fn load_experts(&self, weights: &StoredExperts) -> Result<Experts> {
+        Experts::load(weights, self.dtype, &self.device)
+    }
+
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
         2 * shape.layers * PAGE_TOKENS * shape.kv_heads * shape.head_size * self.dtype.size_in_bytes()
     }
 
-    fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize {
-        attention::scratch_bytes(shape, capacity.tokens, capacity.context)
+    fn attention_scratch_bytes(&self, spec: &CacheSpec, capacity: Capacity) -> usize {
+        attention::scratch_bytes(spec, capacity.tokens, capacity.context)
     }
 
-    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
-        Cache::new(*shape, capacity.pages, self.dtype, &self.device)
+    fn new_cache(&self, spec: &CacheSpec, capacity: Capacity) -> Result<Cache> {
+        Cache::new(spec, capacity.pages, self.dtype, &self.device)
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
@@ -166,54 +120,76 @@ impl Backend for Portable {
         gated_delta::States::new(*shape, count, &self.device)
     }
 
-    fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
-        Step::new(plan, rotary, cache, &self.device)
+    fn experts_scratch_bytes(&self, shape: &ExpertsShape, capacity: Capacity) -> usize {
+        capacity.tokens * experts::scratch_bytes_per_token(shape)
+    }
+
+    fn new_routes(&self, layers: usize, top_k: usize, capacity: Capacity) -> Result<HostRoutes> {
+        Ok(HostRoutes::new(layers, top_k, capacity.tokens))
+    }
+
+    fn read_routes(&self, routes: &HostRoutes, tokens: usize) -> Result<Vec<ExpertId>> {
+        Ok(routes.read(tokens))
+    }
+
+    fn begin(&self, plan: &Plan, rotaries: &[Rotary], cache: &mut Cache) -> Result<Step> {
+        Step::new(plan, rotaries, cache, &self.device)
     }
 
     fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
         states.begin(plan, &self.device)
     }
 
-    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Activations) -> Result<()> {
-        let ids = Tensor::new(tokens, &self.device)?;
-        output.set(match &table.weight {
-            Weight::Plain(weight) => gather_rows(weight, &ids)?.to_dtype(DType::F32)?,
-            Weight::Quantized(weight) => weight.embedding(&ids)?.narrow(1, 0, table.inputs)?.contiguous()?,
-        })
+    fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32, output: &mut Activations) -> Result<()> {
+        output.set(scaled(table.embed(&Tensor::new(tokens, &self.device)?)?, scale)?)
     }
 
     fn add_norm(
         &self,
         residual: &mut Activations,
-        update: Option<&Activations>,
+        update: Option<Update<Self>>,
         norm: &Norm,
         output: &mut Activations,
     ) -> Result<()> {
-        if let Some(update) = update {
-            residual.set((residual.tensor()? + update.tensor()?)?)?;
+        if let Some(Update { rows, norm, scale }) = update {
+            let rows = rows.tensor()?;
+            let rows = norm.map_or_else(|| Ok(rows.clone()), |norm| norm.apply(rows))?;
+            residual.set((residual.tensor()? + scaled(rows, scale)?)?)?;
         }
         output.set(norm.apply(residual.tensor()?)?)
     }
 
     fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        output.set(matrix.apply(input)?)
+        output.set(matrix.apply(input.tensor()?)?)
     }
 
     fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        let halves = matrix.apply(input)?.chunk(2, 1)?;
-        output.set((halves[0].silu()? * &halves[1])?)
+        self.linear(input, matrix, output)
+    }
+
+    fn experts(
+        &self,
+        input: &Activations,
+        weights: &Experts,
+        routes: Option<(&mut HostRoutes, usize)>,
+        output: &mut Activations,
+    ) -> Result<()> {
+        let (sums, ids) = weights.run(input.tensor()?)?;
+        if let Some((routes, layer)) = routes {
+            routes.record(layer, &ids);
+        }
+        output.set(sums)
     }
 
     fn attention(
         &self,
         step: &Step,
         cache: &mut Cache,
-        layer: usize,
-        norms: Option<&HeadNorms<Norm>>,
+        layer: &AttentionLayer<Norm>,
         qkv: &Activations,
         output: &mut Activations,
     ) -> Result<()> {
-        output.set(step.attend(cache, layer, norms, qkv.tensor()?)?)
+        output.set(step.attend(cache, layer, qkv.tensor()?)?)
     }
 
     fn gated_delta(
@@ -232,7 +208,7 @@ impl Backend for Portable {
     }
 
     fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
-        let logits = matrix.apply(input)?;
+        let logits = matrix.apply(input.tensor()?)?;
         let width = logits.dim(1)?;
         self.logits = logits.flatten_all()?.to_vec1()?;
         Ok(queries.iter().map(|query| LogitsRow::new(&self.logits[query.row * width..][..width], self.isa)).collect())

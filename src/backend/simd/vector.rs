@@ -73,6 +73,15 @@ pub trait Vector: Copy {
         self.sigmoid_times(Self::splat(-87.0).max(self))
     }
 
+    /// The tanh approximation of GELU. Below -8 it gives 0 for values under 1e-20, so that no product is subnormal.
+    #[inline(always)]
+    fn gelu_tanh(self) -> Self {
+        // (1 + tanh(u)) / 2 is sigmoid(2u), and this is 2√(2/π).
+        const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+        let argument = self.mul(self.mul(self).mul_add(Self::splat(0.044715 * SLOPE), Self::splat(SLOPE)));
+        argument.sigmoid_times(self).zero_where_below(self, Self::splat(-8.0))
+    }
+
     /// The sum of the lanes, in a fixed order.
     #[inline(always)]
     fn reduce_sum(self) -> f32 {

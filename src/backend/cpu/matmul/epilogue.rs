@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::backend::Activation;
 use crate::backend::cpu::tile::TILE_PANELS;
 use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::simd::{LANES, Lanes, Vector, prefetch_for_write};
@@ -10,31 +11,36 @@ use crate::backend::simd::{LANES, Lanes, Vector, prefetch_for_write};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Epilogue {
     Store,
-    /// The panels alternate between gate and up weights, and the output is `silu(gate) * up`.
-    SwiGlu,
-    /// The output already holds `gate`, the sums are `up`, and the output becomes `silu(gate) * up`.
-    SwiGluInPlace,
+    /// The panels alternate between gate and up weights, and the output is `activation(gate) * up`.
+    Glu(Activation),
+    /// The output already holds `gate`, the sums are `up`, and the output becomes `activation(gate) * up`.
+    GluInPlace(Activation),
 }
 
 impl Epilogue {
     /// The number of output columns that one block of panels produces.
     pub fn block_outputs(self) -> usize {
-        TILE_PANELS * LANES / if self == Self::SwiGlu { 2 } else { 1 }
+        TILE_PANELS * LANES / if matches!(self, Self::Glu(_)) { 2 } else { 1 }
     }
 
     #[inline(always)]
     fn apply<V: Vector>(self, sums: &[Lanes; TILE_PANELS], vector: usize, output: &mut Lanes) {
-        *output = match self {
-            Self::Store => V::load(&sums[vector]),
-            Self::SwiGlu => V::load(&sums[2 * vector]).silu().mul(V::load(&sums[2 * vector + 1])),
-            Self::SwiGluInPlace => V::load(output).silu().mul(V::load(&sums[vector])),
-        }
-        .lanes();
+        let (activation, gate, up) = match self {
+            Self::Store => return *output = V::load(&sums[vector]).lanes(),
+            Self::Glu(activation) => (activation, V::load(&sums[2 * vector]), V::load(&sums[2 * vector + 1])),
+            Self::GluInPlace(activation) => (activation, V::load(output), V::load(&sums[vector])),
+        };
+        let gate = match activation {
+            Activation::Silu => gate.silu(),
+            Activation::GeluTanh => gate.gelu_tanh(),
+        };
+        *output = gate.mul(up).lanes();
     }
 }
 
-/// The output columns that one block of panels writes, in all rows.
+/// The output columns that one block of panels writes, in all of its task's rows.
 pub struct OutputTile<'a> {
+    pub first_row: usize,
     pub columns: Range<usize>,
     pub epilogue: Epilogue,
     pub output: &'a Disjoint<'a, f32>,
@@ -44,7 +50,8 @@ pub struct OutputTile<'a> {
 impl OutputTile<'_> {
     #[inline(always)]
     fn range(&self, row: usize) -> Range<usize> {
-        row * self.stride + self.columns.start..row * self.stride + self.columns.end
+        let start = (self.first_row + row) * self.stride;
+        start + self.columns.start..start + self.columns.end
     }
 
     /// Prefetches the output of `rows` while their sums are computed. A long prompt's output is far larger than the
@@ -59,7 +66,7 @@ impl OutputTile<'_> {
     #[inline(always)]
     pub fn store<V: Vector>(&self, rows: Range<usize>, sums: &[[Lanes; TILE_PANELS]]) {
         for (row, sums) in rows.zip(sums) {
-            // SAFETY: these columns belong to this block, and each block of a segment is one task.
+            // SAFETY: these columns belong to this block and these rows to its matrix, and each block is one task.
             let (vectors, rest) = unsafe { self.output.slice(self.range(row)) }.as_chunks_mut();
             // An explicit loop, because `copy_from_slice` would call `memcpy` for at most four vectors.
             for (vector, output) in vectors.iter_mut().enumerate() {

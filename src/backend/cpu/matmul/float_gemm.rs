@@ -28,8 +28,9 @@ impl<const IS_F32: bool> Kernel for FloatGemm<'_, IS_F32> {
 impl<const IS_F32: bool> FloatGemm<'_, IS_F32> {
     #[inline(always)]
     fn multiply<S: FloatDot>(self) {
-        let weights = Strided { data: self.task.block, stride: self.task.block.len() / TILE_PANELS };
-        self.task.run(weights.stride, Operands::<S> { activations: pairs::<S>(self.input), weights });
+        let (block, activations) = (self.task.block, pairs::<S>(self.input).select(self.task.input_rows));
+        let depth = block.len() / TILE_PANELS;
+        self.task.run(depth, Operands::<S> { activations, weights: Strided::new(block, depth) });
     }
 }
 

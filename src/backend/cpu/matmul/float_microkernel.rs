@@ -9,10 +9,7 @@ use crate::backend::simd::{CacheLine, FloatDot, Lanes, Vector};
 /// Views activations as rows of `D::Pair`. The rows must already be in the form that `D` reads.
 #[inline(always)]
 pub fn pairs<D: FloatDot>(rows: &Activations) -> Strided<'_, D::Pair> {
-    Strided {
-        data: bytemuck::cast_slice(rows.vectors()),
-        stride: rows.stride() * size_of::<Lanes>() / size_of::<D::Pair>(),
-    }
+    Strided::new(bytemuck::cast_slice(rows.vectors()), rows.stride() * size_of::<Lanes>() / size_of::<D::Pair>())
 }
 
 /// The product of `rows` rows of activations and `panels` panels of weights, over `depth` cache lines of each panel.

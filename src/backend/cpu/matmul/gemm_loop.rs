@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::epilogue::OutputTile;
 use crate::backend::cpu::prefetch::{KBlockPrefetcher, NextBlockPrefetcher, PrefetchPolicy, Prefetcher};
-use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, even_tiles};
+use crate::backend::cpu::tile::{InputRows, TILE_PANELS, TILE_ROWS, even_tiles};
 use crate::backend::simd::{CacheLine, Lanes, Vector};
 
 /// With at most this many tiles of rows, a matmul is memory-bound.
@@ -46,9 +46,10 @@ pub trait GemmOperands {
     );
 }
 
-/// The unit of parallel work: all rows of the input times one block of panels.
+/// The unit of parallel work: all rows that a matrix is multiplied with, times one block of its panels.
 pub struct GemmTask<'a> {
     pub rows: usize,
+    pub input_rows: InputRows<'a>,
     /// The block's panels, one after the other.
     pub block: &'a [CacheLine],
     pub bias: [Lanes; TILE_PANELS],

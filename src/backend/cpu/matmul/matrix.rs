@@ -8,12 +8,13 @@ use anyhow::Result;
 use super::epilogue::{Epilogue, OutputTile};
 use super::gemm_loop::GemmTask;
 use super::packing::Packing;
-use crate::backend::StoredLinear;
 use crate::backend::cpu::memory::{Arena, MappedLines};
-use crate::backend::cpu::tile::TILE_PANELS;
+use crate::backend::cpu::tile::{InputRows, TILE_PANELS};
 use crate::backend::disjoint_slice::Disjoint;
+use crate::backend::encoding::Encoding;
 use crate::backend::simd::{CacheLine, LANES, Lanes};
 use crate::backend::thread_pool::ThreadPool;
+use crate::backend::{Activation, StoredLinear};
 
 /// One or more linear layers that read the same input, fused into one matrix.
 pub struct Matrix {
@@ -34,18 +35,29 @@ impl Matrix {
         Ok(matrix)
     }
 
-    /// Packs a matrix whose output is `silu(gate) * up`.
-    pub fn gated(gate: &StoredLinear, up: &StoredLinear, pool: &ThreadPool, arena: &mut Arena) -> Result<Self> {
+    /// Packs a matrix whose output is `activation(gate) * up`.
+    pub fn gated(
+        gate: &StoredLinear,
+        up: &StoredLinear,
+        activation: Activation,
+        pool: &ThreadPool,
+        arena: &mut Arena,
+    ) -> Result<Self> {
         let parts = [gate.clone(), up.clone()];
         let segments = if can_share_segment(gate, up) {
-            vec![Segment::new(&parts, 0, Epilogue::SwiGlu, pool, arena)?]
+            vec![Segment::new(&parts, 0, Epilogue::Glu(activation), pool, arena)?]
         } else {
             vec![
                 Segment::new(&parts[..1], 0, Epilogue::Store, pool, arena)?,
-                Segment::new(&parts[1..], 0, Epilogue::SwiGluInPlace, pool, arena)?,
+                Segment::new(&parts[1..], 0, Epilogue::GluInPlace(activation), pool, arena)?,
             ]
         };
         Ok(Self { segments, inputs: gate.weight.columns(), outputs: gate.weight.rows() })
+    }
+
+    /// Whether two matrices of the same size have the same segments, and so read the same converted input.
+    pub fn has_same_form(&self, other: &Self) -> bool {
+        self.segments.iter().map(Segment::form).eq(other.segments.iter().map(Segment::form))
     }
 
     /// Unpacks the weights of one output column, which is how an embedding is looked up. The matrix must have been made
@@ -94,6 +106,7 @@ pub struct Segment {
     panel_lines: usize,
     /// One vector for each panel. It is empty if no part has a bias.
     bias: Vec<Lanes>,
+    encoding: Encoding,
     pub packing: Packing,
     /// If present, the weights at depth `d` multiply input `input_order[d]`.
     pub input_order: Option<Arc<[u32]>>,
@@ -112,7 +125,7 @@ impl Segment {
         let buffered = |part: &StoredLinear| Ok(StoredLinear { weight: part.weight.buffered()?, ..part.clone() });
         let parts = parts.iter().map(buffered).collect::<Result<Vec<_>>>()?;
         let (first, rows) = (&parts[0].weight, parts.iter().map(|part| part.weight.rows()).sum());
-        let (panels, outputs) = if epilogue == Epilogue::SwiGlu {
+        let (panels, outputs) = if matches!(epilogue, Epilogue::Glu(_)) {
             // Gate and up panels alternate, so that one tile holds both factors of an output.
             let pairs = assign_to_panels(&parts[..1]).into_iter().zip(assign_to_panels(&parts[1..]));
             (pairs.flat_map(|(gate, up)| [gate, up]).collect(), first.rows())
@@ -143,20 +156,30 @@ impl Segment {
             }
         }
         let (input_order, outputs) = (first.input_order().cloned(), first_output..first_output + outputs);
-        Ok(Self { lines, panel_lines, bias, packing, input_order, outputs, epilogue })
+        Ok(Self { lines, panel_lines, bias, encoding: first.encoding(), packing, input_order, outputs, epilogue })
+    }
+
+    fn form(&self) -> (Encoding, &Option<Arc<[u32]>>, &Range<usize>) {
+        (self.encoding, &self.input_order, &self.outputs)
     }
 
     pub fn blocks(&self) -> usize {
         self.lines.len() / (TILE_PANELS * self.panel_lines)
     }
 
-    /// The task that multiplies `rows` rows by one block. Rows of `output` start `stride` values apart.
-    pub fn task<'a>(&'a self, block: usize, rows: usize, output: &'a Disjoint<'a, f32>, stride: usize) -> GemmTask<'a> {
+    /// The task that multiplies `input_rows` by one block, and writes the rows `output_rows`. Rows of `output` start
+    /// `stride` values apart.
+    pub fn task<'a>(
+        &'a self,
+        block: usize,
+        (input_rows, output_rows): (InputRows<'a>, Range<usize>),
+        (output, stride): &'a (Disjoint<'a, f32>, usize),
+    ) -> GemmTask<'a> {
         let (epilogue, length) = (self.epilogue, TILE_PANELS * self.panel_lines);
         let start = self.outputs.start + block * epilogue.block_outputs();
         let columns = start..self.outputs.end.min(start + epilogue.block_outputs());
         let bias = self.bias.as_chunks().0.get(block).copied().unwrap_or_default();
-        let output = OutputTile { columns, epilogue, output, stride };
-        GemmTask { rows, block: &self.lines[block * length..][..length], bias, output }
+        let output = OutputTile { first_row: output_rows.start, columns, epilogue, output, stride: *stride };
+        GemmTask { rows: output_rows.len(), input_rows, block: &self.lines[block * length..][..length], bias, output }
     }
 }

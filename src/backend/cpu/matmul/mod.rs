@@ -1,4 +1,4 @@
-//! The matmul of linear layers. This file converts the input to the form that each encoding needs, and distributes the
+//! The matmul of linear layers and experts. This file converts the input to the form that each encoding needs, and distributes the
 //! work over the threads.
 //!
 //! Weights are packed when they are loaded. A *panel* holds 16 output columns, one in each SIMD lane, as a run of cache
@@ -14,55 +14,119 @@ mod matrix;
 mod packing;
 mod quantized;
 
+use std::mem::{replace, take};
+use std::ops::Range;
+
 use float_gemm::FloatGemm;
 pub use float_microkernel::{MicroKernel, pairs};
 pub use matrix::Matrix;
+use matrix::Segment;
 use packing::Packing;
 use quantized::QuantizedInput;
 
 use super::activations::{Activations, ROWS_PER_TASK};
+use super::tile::InputRows;
+use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::encoding::Values;
 use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Target};
 use crate::backend::thread_pool::ThreadPool;
 
-/// Reusable buffers for the converted forms of a linear layer's input.
+/// Reusable buffers for the converted forms of a matmul's input.
 #[derive(Default)]
 pub struct Scratch {
+    gathered: Activations,
     reordered: Activations,
     rounded: Activations,
     quantized: QuantizedInput,
 }
 
-pub fn multiply(
-    isa: Isa,
-    pool: &ThreadPool,
-    scratch: &mut Scratch,
-    input: &Activations,
-    matrix: &Matrix,
-    output: &mut Activations,
-) {
-    assert_eq!(input.width(), matrix.inputs);
-    let (ref output, stride) = output.reshape_shared(input.count(), matrix.outputs);
-    let Scratch { reordered, rounded, quantized } = scratch;
-    for segments in matrix.segments.chunk_by(|a, b| a.input_order == b.input_order) {
-        let input = segments[0].input_order.as_ref().map_or(input, |order| reorder(pool, input, order, reordered));
-        let mut is_quantized = false;
-        for segment in segments {
-            let task = |block| segment.task(block, input.count(), output, stride);
-            let blocks = segment.blocks();
-            match &segment.packing {
-                &Packing::Half(format) => {
-                    let target = Target { isa, format };
-                    let input = if target.rounds_activations() { round(target, pool, input, rounded) } else { input };
-                    pool.run(blocks, |block| target.run(FloatGemm::<false> { input, task: task(block) }));
-                }
-                Packing::F32 => pool.run(blocks, |block| isa.run(FloatGemm::<true> { input, task: task(block) })),
-                Packing::Quantized(layout) if layout.scheme.values == Values::E4M3 => {
-                    pool.run(blocks, |block| quantized::multiply_fp8(isa, layout, input, task(block)));
-                }
-                Packing::Quantized(layout) => {
-                    quantized.fill(isa, pool, input, layout, std::mem::replace(&mut is_quantized, true));
-                    pool.run(blocks, |block| quantized::multiply(isa, layout, quantized, task(block)));
+/// One matrix of a grouped matmul, and the rows of the output that it computes.
+pub struct Group<'a> {
+    pub matrix: &'a Matrix,
+    pub rows: Range<usize>,
+}
+
+/// Everything that a matmul needs besides its operands.
+pub struct Matmul<'a> {
+    pub isa: Isa,
+    pub pool: &'a ThreadPool,
+    pub scratch: &'a mut Scratch,
+}
+
+impl Matmul<'_> {
+    pub fn multiply(&mut self, input: &Activations, matrix: &Matrix, output: &mut Activations) {
+        self.multiply_grouped(input, None, &[Group { matrix, rows: 0..input.count() }], output);
+    }
+
+    /// The grouped matmul of a mixture of experts. Row `r` of the output is row `sources[r]` of the input, or else row
+    /// `r`, times the matrix of its group. The matrices have the same size, and the groups cover the rows in order.
+    pub fn multiply_grouped(
+        &mut self,
+        input: &Activations,
+        sources: Option<&[u32]>,
+        groups: &[Group],
+        output: &mut Activations,
+    ) {
+        assert!(groups.is_sorted_by(|a, b| a.rows.end == b.rows.start && a.matrix.outputs == b.matrix.outputs));
+        let output = output.reshape_shared(groups[groups.len() - 1].rows.end, groups[0].matrix.outputs);
+        for run in groups.chunk_by(|a, b| a.matrix.has_same_form(b.matrix)) {
+            if run.len() == groups.len() {
+                let listed = |rows: Range<usize>| sources.map(|sources| InputRows::Listed(&sources[rows]));
+                return self.run(
+                    input,
+                    |rows| listed(rows.clone()).unwrap_or(InputRows::From(rows.start)),
+                    run,
+                    &output,
+                );
+            }
+            // Each form converts the input in its own way, as each expert does with GPTQ's `desc_act`. Gathering the
+            // rows first keeps it from converting those of the others.
+            let (rows, mut gathered) =
+                (run[0].rows.start..run[run.len() - 1].rows.end, take(&mut self.scratch.gathered));
+            gathered.gather(input, rows.clone().map(|row| sources.map_or(row, |sources| sources[row] as usize)));
+            self.run(&gathered, |own| InputRows::From(own.start - rows.start), run, &output);
+            self.scratch.gathered = gathered;
+        }
+    }
+
+    /// Multiplies groups whose matrices have the same form. The blocks of all of them are the tasks of one parallel
+    /// loop, so the threads have work even if each group has a single row. `input_rows` maps a group's rows of the output
+    /// to those of the input.
+    fn run<'r>(
+        &mut self,
+        input: &Activations,
+        input_rows: impl Fn(Range<usize>) -> InputRows<'r> + Sync,
+        groups: &[Group],
+        output: &(Disjoint<f32>, usize),
+    ) {
+        let (isa, pool, Scratch { reordered, rounded, quantized, .. }) = (self.isa, self.pool, &mut *self.scratch);
+        assert_eq!(input.width(), groups[0].matrix.inputs);
+        let mut indices = 0..;
+        for segments in groups[0].matrix.segments.chunk_by(|a, b| a.input_order == b.input_order) {
+            let input = segments[0].input_order.as_ref().map_or(input, |order| reorder(pool, input, order, reordered));
+            let mut is_quantized = false;
+            for (segment, index) in segments.iter().zip(&mut indices) {
+                let (blocks, tasks) = (segment.blocks(), segment.blocks() * groups.len());
+                let task = |number: usize| {
+                    let Group { matrix, rows } = &groups[number / blocks];
+                    let segment: &Segment = &matrix.segments[index];
+                    segment.task(number % blocks, (input_rows(rows.clone()), rows.clone()), output)
+                };
+                match &segment.packing {
+                    &Packing::Half(format) => {
+                        let target = Target { isa, format };
+                        let input =
+                            if target.rounds_activations() { round(target, pool, input, rounded) } else { input };
+                        pool.run(tasks, |number| target.run(FloatGemm::<false> { input, task: task(number) }));
+                    }
+                    Packing::F32 => pool.run(tasks, |number| isa.run(FloatGemm::<true> { input, task: task(number) })),
+                    Packing::Quantized(layout) if layout.scheme.values == Values::E4M3 => {
+                        pool.run(tasks, |number| quantized::multiply_fp8(isa, layout, input, task(number)));
+                    }
+                    Packing::Quantized(layout) => {
+                        quantized.fill(isa, pool, input, layout, replace(&mut is_quantized, true));
+                        pool.run(tasks, |number| quantized::multiply(isa, layout, quantized, task(number)));
+                    }
                 }
             }
         }

@@ -45,7 +45,7 @@ impl QuantizedInput {
 
     #[inline(always)]
     pub fn rows(&self) -> Strided<'_, QuantizedActivations> {
-        Strided { data: &self.data, stride: self.subblocks }
+        Strided::new(&self.data, self.subblocks)
     }
 }
 

@@ -36,15 +36,16 @@ impl Kernel for Fp8Gemm<'_> {
     #[inline(always)]
     fn run<D: Dot>(self) {
         let Self { isa, layout, input, task, scratch } = self;
-        let accs = Fp8Operands::<D::Vector> { isa, layout, input, block: task.block, scratch, vector: PhantomData };
-        task.run(input.width(), accs);
+        let (block, activations) = (task.block, pairs::<F32Dot<D::Vector>>(input).select(task.input_rows));
+        let operands = Fp8Operands::<D::Vector> { isa, layout, activations, block, scratch, vector: PhantomData };
+        task.run(input.width(), operands);
     }
 }
 
 struct Fp8Operands<'a, V> {
     isa: Isa,
     layout: &'a Layout,
-    input: &'a Activations,
+    activations: Strided<'a, f32>,
     block: &'a [CacheLine],
     scratch: &'a mut Scratch,
     vector: PhantomData<V>,
@@ -84,8 +85,8 @@ impl<V: Vector> GemmOperands for Fp8Operands<'_, V> {
         prefetcher: &mut impl Prefetcher,
     ) {
         let operands = Operands::<F32Dot<V>> {
-            activations: pairs::<F32Dot<V>>(self.input).offset(0, depths.start),
-            weights: Strided { data: &self.scratch.weights, stride: depths.len().next_multiple_of(SUBBLOCK) },
+            activations: self.activations.offset(0, depths.start),
+            weights: Strided::new(&self.scratch.weights, depths.len().next_multiple_of(SUBBLOCK)),
         };
         operands.add_tile::<IS_COMPUTE_BOUND>(rows, 0..depths.len(), sums, prefetcher);
     }

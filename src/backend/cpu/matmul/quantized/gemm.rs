@@ -9,14 +9,14 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::activations::QuantizedInput;
+use super::activations::{QuantizedActivations, QuantizedInput};
 use super::int8_microkernel::{MicroKernel, QuantParams};
 use super::layout::{Layout, Panels, QUADS, SUBBLOCK};
 use super::scales::GroupScales;
 use super::{codes, scales};
 use crate::backend::cpu::matmul::gemm_loop::{GemmOperands, GemmTask, KC_L1};
 use crate::backend::cpu::prefetch::Prefetcher;
-use crate::backend::cpu::tile::{TILE_PANELS, TILE_ROWS, column};
+use crate::backend::cpu::tile::{Strided, TILE_PANELS, TILE_ROWS, column};
 use crate::backend::simd::{CacheLine, Int8Dot, IntegerKernel, Isa, Lanes, Vector};
 
 const _: () = assert!(KC_L1.is_multiple_of(SUBBLOCK), "a k-block is whole sub-blocks, in quads or in single depths");
@@ -41,25 +41,30 @@ const fn min_rows(max_rows: usize, is_compute_bound: bool) -> usize {
 /// Runs one task with the micro-kernel that is compiled for `Q`.
 pub fn multiply<Q: QuantParams>(isa: Isa, layout: &Layout, input: &QuantizedInput, task: GemmTask) {
     SCRATCH.with_borrow_mut(|scratch| {
+        let (depth, input) = (input.subblocks * QUADS, input.rows().select(task.input_rows));
         let operands = Operands { isa, layout, input, block: task.block, scratch, types: PhantomData };
-        isa.run_integers(Gemm::<Q>(operands, task));
+        isa.run_integers(Gemm::<Q> { operands, depth, task });
     });
 }
 
-struct Gemm<'a, Q>(Operands<'a, (), Q>, GemmTask<'a>);
+struct Gemm<'a, Q> {
+    operands: Operands<'a, (), Q>,
+    depth: usize,
+    task: GemmTask<'a>,
+}
 
 impl<Q: QuantParams> IntegerKernel for Gemm<'_, Q> {
     #[inline(always)]
     fn run<I: Int8Dot>(self) {
-        let Self(Operands { isa, layout, input, block, scratch, .. }, task) = self;
-        task.run(input.subblocks * QUADS, Operands::<I, Q> { isa, layout, input, block, scratch, types: PhantomData });
+        let Self { operands: Operands { isa, layout, input, block, scratch, .. }, depth, task } = self;
+        task.run(depth, Operands::<I, Q> { isa, layout, input, block, scratch, types: PhantomData });
     }
 }
 
 struct Operands<'a, I, Q> {
     isa: Isa,
     layout: &'a Layout,
-    input: &'a QuantizedInput,
+    input: Strided<'a, QuantizedActivations>,
     block: &'a [CacheLine],
     scratch: &'a mut Scratch,
     types: PhantomData<(I, Q)>,
@@ -113,7 +118,7 @@ impl<I: Int8Dot, Q: QuantParams> Operands<'_, I, Q> {
         sums: &mut [[Lanes; TILE_PANELS]],
         prefetcher: &mut impl Prefetcher,
     ) {
-        let rows = self.input.rows().offset(first_row, subblocks.start).rows::<R>(subblocks.len());
+        let rows = self.input.offset(first_row, subblocks.start).rows::<R>(subblocks.len());
         let panels = if Q::WEIGHT_BITS == 8 && self.layout.scheme.bits == 8 {
             Panels::packed(self.layout, self.block)
         } else {

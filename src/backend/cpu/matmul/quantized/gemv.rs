@@ -37,8 +37,9 @@ impl<'a, Q, K, const BITS: usize> Gemv<'a, Q, K, BITS> {
 impl<Q: QuantParams, K: StaticLayout, const BITS: usize> IntegerKernel for Gemv<'_, Q, K, BITS> {
     #[inline(always)]
     fn run<I: Int8Dot>(self) {
-        let (layout, GemmTask { block, bias: mut sums, output, .. }) = (&K::LAYOUT.unwrap_or(*self.layout), self.task);
-        let (row, panel_lines) = (&self.input.rows().data[..self.input.subblocks], block.len() / TILE_PANELS);
+        let GemmTask { input_rows, block, bias: mut sums, output, .. } = self.task;
+        let [row] = self.input.rows().select(input_rows).rows(self.input.subblocks);
+        let (layout, panel_lines) = (&K::LAYOUT.unwrap_or(*self.layout), block.len() / TILE_PANELS);
         let policy = PrefetchPolicy::new::<I::Vector>();
         let (streams, step_bytes, mut done) = (policy.streams, size_of_val(block) / (TILE_PANELS * row.len()), 0);
         output.prefetch(0..1);
