@@ -12,6 +12,7 @@ class MtpHead:
         self.config = json.loads((folder / "config.json").read_text())["text_config"]
         self.weights = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
         self.embedding = self.weights["model.language_model.embed_tokens.weight"]
+        self.lm_head = self.weights.get("lm_head.weight", self.embedding)
 
     def norm(self, name: str, rows: torch.Tensor) -> torch.Tensor:
         scale = torch.rsqrt(rows.square().mean(-1, keepdim=True) + 1e-6)
@@ -40,13 +41,24 @@ class MtpHead:
         )
         return self.linear(f"{name}.o_proj", (mixed.transpose(0, 1) * gates.sigmoid()).flatten(1))
 
+    def mlp(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        gate, up = (self.linear(f"{name}.{part}_proj", rows) for part in ["gate", "up"])
+        return self.linear(f"{name}.down_proj", torch.nn.functional.silu(gate) * up)
+
+    def experts(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        logits, ids = self.linear(f"{name}.gate", rows).topk(self.config["num_experts_per_tok"])
+        outputs = torch.stack([self.mlp(f"{name}.experts.{at}", rows) for at in range(self.config["num_experts"])], 1)
+        routed = (outputs.take_along_dim(ids[..., None], 1) * logits.softmax(-1)[..., None]).sum(1)
+        shared = self.mlp(f"{name}.shared_expert", rows)
+        return routed + self.linear(f"{name}.shared_expert_gate", rows).sigmoid() * shared
+
     def forward(self, hidden: torch.Tensor, next_tokens: torch.Tensor) -> torch.Tensor:
         embedded = self.norm("pre_fc_norm_embedding", self.embedding[next_tokens])
         rows = self.linear("fc", torch.cat([embedded, self.norm("pre_fc_norm_hidden", hidden)], -1))
         rows = rows + self.attend(self.norm("layers.0.input_layernorm", rows))
         normed = self.norm("layers.0.post_attention_layernorm", rows)
-        gate, up = (self.linear(f"layers.0.mlp.{part}_proj", normed) for part in ["gate", "up"])
-        return self.norm("norm", rows + self.linear("layers.0.mlp.down_proj", torch.nn.functional.silu(gate) * up))
+        feed_forward = self.experts if "num_experts" in self.config else self.mlp
+        return self.norm("norm", rows + feed_forward("layers.0.mlp", normed))
 
 
 def draft(folder: Path, hidden: torch.Tensor, tokens: torch.Tensor, count: int) -> list[torch.Tensor]:
@@ -55,6 +67,6 @@ def draft(folder: Path, hidden: torch.Tensor, tokens: torch.Tensor, count: int) 
     hidden, tokens = hidden[:-1], tokens[1:]
     for _ in range(count):
         output = head.forward(hidden, tokens)[-1:]
-        rows.append(head.embedding @ output[0])
+        rows.append(head.lm_head @ output[0])
         hidden, tokens = torch.cat([hidden, output]), torch.cat([tokens, rows[-1].argmax()[None]])
     return rows
