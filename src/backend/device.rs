@@ -13,7 +13,7 @@ use super::cuda;
 use super::host_memory::free_host_memory;
 pub use super::host_memory::total_host_memory;
 pub use super::reservations::Reservations;
-use super::{AttentionShape, Backend, DeltaShape, HalfType, Isa};
+use super::{AttentionShape, Backend, DeltaShape, ExpertsShape, HalfType, Isa};
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -116,11 +116,14 @@ pub fn open_tuned_gpu(
     device: &Device,
     shape: &AttentionShape,
     delta: Option<&DeltaShape>,
+    experts: Option<&ExpertsShape>,
     half_type: HalfType,
     isa: Isa,
 ) -> Option<impl Backend + use<>> {
     #[cfg(feature = "cuda")]
-    return cuda::Cuda::open(device, cuda::KernelConfig { attention: *shape, delta: delta.copied(), half_type }, isa)
+    let config = cuda::KernelConfig { attention: *shape, delta: delta.copied(), experts: experts.copied(), half_type };
+    #[cfg(feature = "cuda")]
+    return cuda::Cuda::open(device, config, isa)
         .inspect_err(|why| tracing::warn!("the portable back end serves in place of the tuned CUDA kernels: {why:#}"))
         .ok();
     #[cfg(not(feature = "cuda"))]

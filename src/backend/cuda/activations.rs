@@ -38,6 +38,8 @@ pub struct View {
     pub address: Address,
     /// The padded row count. Padding rows may hold anything, and no other row depends on them.
     pub rows: usize,
+    /// The number of rows that are not padding.
+    pub used_rows: usize,
     pub width: usize,
     pub precision: Precision,
 }

@@ -9,10 +9,10 @@ use candle_core::cuda::cudarc::driver::{
 };
 use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, Ptx, compile_ptx_with_opts};
 
-use crate::backend::{AttentionShape, DeltaShape, HalfType};
+use crate::backend::{AttentionShape, DeltaShape, ExpertsShape, HalfType};
 
 /// The sources are concatenated in this order, so each may use what the earlier ones define.
-const SOURCES: [&str; 9] = [
+const SOURCES: [&str; 11] = [
     include_str!("kernels/common.cu"),
     include_str!("kernels/row_ops.cu"),
     include_str!("kernels/norm.cu"),
@@ -21,6 +21,8 @@ const SOURCES: [&str; 9] = [
     include_str!("kernels/attention.cu"),
     include_str!("kernels/gated_delta.cu"),
     include_str!("kernels/matmul.cu"),
+    include_str!("kernels/routing.cu"),
+    include_str!("kernels/experts.cu"),
     include_str!("kernels/logits_reduce.cu"),
 ];
 
@@ -31,7 +33,7 @@ macro_rules! kernels {
             $($variant,)*
         }
 
-        const KERNEL_NAMES: &[&str] = &[$($name,)*];
+        pub const KERNEL_NAMES: &[&str] = &[$($name,)*];
     };
 }
 
@@ -40,7 +42,7 @@ kernels! {
     SelectRows = "select_rows",
     AddBias = "add_bias",
     AddRmsNorm = "add_rms_norm",
-    SiluAndMul = "silu_and_mul",
+    ActivationAndMul = "activation_and_mul",
     CopyPages = "copy_pages",
     RopeAndCache = "rope_and_cache",
     PagedAttention = "paged_attention",
@@ -52,14 +54,22 @@ kernels! {
     MatmulQ8_16x8 = "matmul_q8_16x8",
     MatmulQ8_32x32 = "matmul_q8_32x32",
     MatmulQ8_64x32 = "matmul_q8_64x32",
+    RouterLogits = "router_logits",
+    RouteTokens = "route_tokens",
+    GroupByExpert = "group_by_expert",
+    GroupedMatmul16x8 = "grouped_matmul_16x8",
+    GroupedMatmul32x32 = "grouped_matmul_32x32",
+    GroupedMatmul64x64 = "grouped_matmul_64x64",
+    SumExperts = "sum_experts",
     ReduceLogits = "reduce_logits",
 }
 
-/// The facts about a model that the kernels are compiled for.
+/// The facts about a model that the kernels are compiled and checked for.
 #[derive(Clone, Copy)]
 pub struct KernelConfig {
     pub attention: AttentionShape,
     pub delta: Option<DeltaShape>,
+    pub experts: Option<ExpertsShape>,
     pub half_type: HalfType,
 }
 
@@ -92,7 +102,12 @@ pub fn compile(macros: &[(&str, usize)]) -> Result<Ptx> {
     })
 }
 
-pub const MAX_ARGUMENTS: usize = 10;
+pub const MAX_ARGUMENTS: usize = 11;
+
+/// Encodes an argument that the kernel reads with `float_parameter`.
+pub fn float_argument(value: f32) -> u64 {
+    value.to_bits().into()
+}
 
 /// One launch of a kernel. The arguments are padded with zeros, which the driver does not read.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

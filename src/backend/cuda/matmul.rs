@@ -9,57 +9,89 @@ use super::activations::{MAX_GEMM_ROWS, PADDED_ROWS, pad_width};
 use super::cublas::Gemm;
 use super::gpu::{Address, Buffer, Gpu, Kernel};
 use super::queue::Queue;
-use crate::backend::encoding::{Encoding, Scheme};
-use crate::backend::{StoredLinear, q8};
+use crate::backend::{Activation, StoredLinear, StoredTensor, q8};
 
-/// A weight of shape `[outputs, inputs]`, with both dimensions padded with zeros, and its bias.
+/// How the parts of a fused matrix lie in memory: as one weight of shape `[outputs, inputs]`, with both dimensions
+/// padded with zeros. Only q8_0 stays quantised, with its block scales after all its bytes. Every other encoding is
+/// converted to the GPU's 16-bit type.
+pub struct WeightLayout<'a> {
+    parts: Vec<&'a StoredTensor>,
+    inputs: usize,
+    outputs: usize,
+    is_quantized: bool,
+}
+
+impl<'a> WeightLayout<'a> {
+    pub fn new(parts: impl IntoIterator<Item = &'a StoredLinear>) -> Self {
+        let parts: Vec<_> = parts.into_iter().map(|part| &part.weight).collect();
+        let (inputs, outputs) = (parts[0].columns(), parts.iter().map(|part| part.rows()).sum());
+        Self { is_quantized: q8::is_uniform(parts.iter().copied()), parts, inputs, outputs }
+    }
+
+    fn padded_count(&self) -> usize {
+        pad_width(self.inputs) * pad_width(self.outputs)
+    }
+
+    /// The size in memory, which is a multiple of 256.
+    pub fn bytes(&self) -> usize {
+        let count = self.padded_count();
+        if self.is_quantized { count + 2 * count / q8::BLOCK } else { 2 * count }
+    }
+
+    /// Uploads the weight to the byte `offset` of a zeroed buffer. Returns the address of its scales, or null.
+    pub fn upload(&self, gpu: &Gpu, buffer: &Buffer, offset: usize) -> Result<Address> {
+        let (stride, scales_offset, mut at) = (pad_width(self.inputs), offset + self.padded_count(), 0);
+        for part in &self.parts {
+            for slab in part.slabs()? {
+                if self.is_quantized {
+                    let blocks = q8::read_blocks(&slab)?;
+                    let blocks = pad_rows_to(stride / q8::BLOCK, blocks.chunks(self.inputs.div_ceil(q8::BLOCK)));
+                    let (scales, bytes): (Vec<_>, Vec<_>) = blocks.into_iter().unzip();
+                    buffer.write(offset + at, &bytes)?;
+                    buffer.write(scales_offset + 2 * at / q8::BLOCK, &scales)?;
+                } else {
+                    let bits = slab.read_bits(gpu.half_type)?;
+                    buffer.write(offset + 2 * at, &pad_rows_to(stride, bits.chunks(self.inputs)))?;
+                }
+                at += slab.rows() * stride;
+            }
+        }
+        Ok(if self.is_quantized { buffer.address + scales_offset as u64 } else { 0 })
+    }
+}
+
+/// A weight in a [`WeightLayout`], and its bias.
 pub struct Matrix {
     pub weight: Buffer,
-    /// For q8_0, the address of the block scales, which follow the bytes in `weight`. Otherwise this is null.
+    /// For q8_0, the address of the block scales. Otherwise this is null.
     pub scales: Address,
     pub bias: Option<Buffer>,
     pub inputs: usize,
     pub outputs: usize,
+    /// For a fused gate and up projection, the activation of the gate.
+    pub activation: Option<Activation>,
 }
 
 impl Matrix {
-    /// Uploads `parts` as one fused matrix. Only q8_0 stays quantised; every other encoding is converted to the GPU's
-    /// 16-bit type.
+    /// Uploads `parts` as one fused matrix.
     pub fn load(gpu: &Arc<Gpu>, parts: &[StoredLinear]) -> Result<Self> {
-        let (inputs, outputs) = (parts[0].weight.columns(), parts.iter().map(|part| part.weight.rows()).sum());
-        let (stride, count) = (pad_width(inputs), pad_width(inputs) * pad_width(outputs));
-        let is_quantized = q8::is_uniform(parts.iter().map(|part| &part.weight));
-        let encoding =
-            if is_quantized { Encoding::Quantized(Scheme::Q8_0) } else { Encoding::Float(gpu.half_type.dtype()) };
-        let weight = Buffer::zeroed(gpu, encoding.bytes(count))?;
+        let layout = WeightLayout::new(parts);
+        let weight = Buffer::zeroed(gpu, layout.bytes())?;
+        let scales = layout.upload(gpu, &weight, 0)?;
         let (mut bias, mut first) = (Vec::<f32>::new(), 0);
         for part in parts {
-            let mut at = first * stride;
-            for slab in part.weight.slabs()? {
-                if is_quantized {
-                    let blocks = q8::read_blocks(&slab)?;
-                    let blocks = pad_rows_to(stride / q8::BLOCK, blocks.chunks(inputs.div_ceil(q8::BLOCK)));
-                    let (scales, bytes): (Vec<_>, Vec<_>) = blocks.into_iter().unzip();
-                    weight.write(at, &bytes)?;
-                    weight.write(count + 2 * at / q8::BLOCK, &scales)?;
-                } else {
-                    weight.write(2 * at, &pad_rows_to(stride, slab.read_bits(gpu.half_type)?.chunks(inputs)))?;
-                }
-                at += slab.rows() * stride;
-            }
             if let Some(stored) = &part.bias {
-                bias.resize(pad_width(outputs), 0.0);
+                bias.resize(pad_width(layout.outputs), 0.0);
                 bias[first..][..stored.rows()].copy_from_slice(&stored.values()?);
             }
             first += part.weight.rows();
         }
         let bias = (!bias.is_empty()).then(|| Buffer::from_slice(gpu, &bias)).transpose()?;
-        let scales = if is_quantized { weight.address + count as u64 } else { 0 };
-        Ok(Self { weight, scales, bias, inputs, outputs })
+        Ok(Self { weight, scales, bias, inputs: layout.inputs, outputs: layout.outputs, activation: None })
     }
 }
 
-fn pad_rows_to<T: Copy + Default>(width: usize, rows: std::slice::Chunks<T>) -> Vec<T> {
+pub fn pad_rows_to<T: Copy + Default>(width: usize, rows: std::slice::Chunks<T>) -> Vec<T> {
     let mut padded = vec![T::default(); rows.len() * width];
     padded.chunks_mut(width).zip(rows).for_each(|(padded, row)| padded[..row.len()].copy_from_slice(row));
     padded

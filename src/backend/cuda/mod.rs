@@ -4,6 +4,7 @@
 mod activations;
 mod attention;
 mod cublas;
+mod experts;
 mod gated_delta;
 mod gpu;
 mod logits_reduce;
@@ -17,11 +18,12 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use activations::{Activations, MAX_GEMM_ROWS, Precision, View, pad_rows, pad_width};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use attention::{Cache, Step};
 use candle_core::Device;
 use cublas::Gemm;
-use gpu::{Address, Buffer, Gpu, Kernel};
+use experts::{Experts, Routes};
+use gpu::{Address, Buffer, Gpu, Kernel, float_argument};
 pub use gpu::{KernelConfig, check_driver};
 use logits_reduce::LogitsReducer;
 use matmul::{GemmProvider, Matrix, Shapes};
@@ -29,8 +31,9 @@ use queue::Queue;
 
 use super::device_logits::DeviceLogits;
 use super::{
-    AttentionShape, Backend, Capacity, DeltaShape, HalfType, HeadNorms, Isa, LogitsRow, MAX_REQUESTED_IDS, Plan, Query,
-    Rotary, StoredDelta, StoredLinear, StoredTensor,
+    Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape,
+    HalfType, Isa, LogitsRow, MAX_REQUESTED_IDS, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear,
+    StoredMlp, StoredTensor, Update,
 };
 
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];
@@ -49,13 +52,17 @@ pub struct Cuda {
     /// The padded row count of the largest step.
     max_rows: Cell<usize>,
     gate_and_up: RefCell<Activations>,
+    /// The shared expert's intermediate activations and output.
+    shared_expert: RefCell<[Activations; 2]>,
+    /// Like the buffers of [`Activations`], none of these is freed, so addresses in queued launches stay valid.
+    experts_scratch: RefCell<Vec<experts::Scratch>>,
     logits: Activations,
     reducer: LogitsReducer,
     device_logits: Vec<DeviceLogits>,
 }
 
 /// The macros with which the kernels are compiled.
-fn macros(KernelConfig { attention: shape, delta, half_type }: KernelConfig) -> [(&'static str, usize); 12] {
+fn macros(KernelConfig { attention: shape, delta, half_type, .. }: KernelConfig) -> [(&'static str, usize); 14] {
     let delta = delta.unwrap_or(gated_delta::PLACEHOLDER_SHAPE);
     [
         ("IS_BF16", usize::from(half_type == HalfType::Bf16)),
@@ -68,6 +75,8 @@ fn macros(KernelConfig { attention: shape, delta, half_type }: KernelConfig) -> 
         ("VALUE_SIZE", delta.value_size),
         ("CONV_SIZE", delta.conv_kernel_size),
         ("SEGMENT_PAGES", attention::SEGMENT_PAGES),
+        ("MAX_EXPERTS", experts::MAX_EXPERTS),
+        ("ROUTER_ROWS", experts::ROUTER_ROWS),
         ("MAX_SHORTLIST", logits_reduce::MAX_SHORTLIST),
         ("MAX_REQUESTED", MAX_REQUESTED_IDS),
     ]
@@ -81,6 +90,7 @@ impl Cuda {
         ensure!(major >= 8, "they need compute capability 8.0, and this card has {major}.{minor}");
         ensure!(HEAD_SIZES.contains(&size), "they take head sizes of {HEAD_SIZES:?}, and this model has {size}");
         config.delta.as_ref().map_or(Ok(()), gated_delta::check_shape)?;
+        config.experts.as_ref().map_or(Ok(()), experts::check_shape)?;
         let gpu = Gpu::open(stream.context(), gpu::compile(&macros(config))?, config.half_type)?;
         let for_check = |provider| Self::new(&gpu, isa, Some(provider), true);
         self_check::run([for_check(GemmProvider::Cublas)?, for_check(GemmProvider::Custom)?], config, isa)?;
@@ -109,16 +119,18 @@ impl Cuda {
             shapes: RefCell::default(),
             max_rows: Cell::new(0),
             gate_and_up: RefCell::default(),
+            shared_expert: RefCell::default(),
+            experts_scratch: RefCell::default(),
             logits: Activations::default(),
             device_logits: Vec::new(),
         })
     }
 
-    /// The number of 32-bit words that a step with `rows` rows may stage as arrays. Each row takes a token id, a cache
-    /// slot, a position and three indices for `select`. Each query takes eight words and one such index. The rest is
-    /// for small arrays.
+    /// The number of 32-bit words that a step with `rows` rows may stage as arrays, besides those of attention. Each
+    /// row takes a token id and three indices for `select`. Each query takes eight words and one such index. The rest
+    /// is for small arrays.
     fn array_words(rows: usize) -> usize {
-        6 * rows + 9 * Self::MAX_LOGIT_ROWS + 4096
+        4 * rows + 9 * Self::MAX_LOGIT_ROWS + 4096
     }
 
     fn load(&self, parts: &[StoredLinear], max_rows: usize) -> Result<Matrix> {
@@ -131,17 +143,25 @@ impl Cuda {
         Ok(matrix)
     }
 
-    fn reshape(&self, output: &mut Activations, rows: usize, width: usize, precision: Precision) -> Result<View> {
-        output.reshape(&self.gpu, View { address: 0, rows, width, precision }, self.max_rows.get())
+    fn reshape(&self, output: &mut Activations, used_rows: usize, width: usize, precision: Precision) -> Result<View> {
+        let shape = View { address: 0, rows: pad_rows(used_rows), used_rows, width, precision };
+        output.reshape(&self.gpu, shape, self.max_rows.get())
     }
 
-    /// Gathers `rows` of a table as f32. The table is q8_0 if `scales` is not null, and 16-bit otherwise.
-    fn gather_to_f32(&self, table: View, scales: Address, rows: &[u32], output: &mut Activations) -> Result<()> {
+    /// Gathers `rows` of a table as f32, times `factor`. The table is q8_0 if `scales` is not null, and 16-bit otherwise.
+    fn gather_to_f32(
+        &self,
+        table: View,
+        scales: Address,
+        rows: &[u32],
+        factor: f32,
+        output: &mut Activations,
+    ) -> Result<()> {
         ensure!(rows.iter().all(|&row| (row as usize) < table.rows), "a token or a row does not exist");
-        let output = self.reshape(output, pad_rows(rows.len()), table.width, Precision::F32)?;
+        let output = self.reshape(output, rows.len(), table.width, Precision::F32)?;
         let queue = &mut self.queue.borrow_mut();
-        let arguments =
-            [table.address, scales, queue.array(rows, output.rows, 0)?, output.address, output.stride() as u64];
+        let rows = queue.array(rows, output.rows, 0)?;
+        let arguments = [table.address, scales, rows, float_argument(factor), output.address, output.stride() as u64];
         // SAFETY: the rows are in the table, which has the output's stride.
         unsafe { queue.launch(Kernel::Embed, [output.rows, 1], ROW_THREADS, &arguments) };
         Ok(())
@@ -173,6 +193,8 @@ impl Backend for Cuda {
     type Step = Step;
     type Delta = Buffer;
     type States = gated_delta::States;
+    type Experts = Experts;
+    type Routes = Routes;
     const MAX_LOGIT_ROWS: usize = 256;
     const USES_LOGITS_HINTS: bool = true;
 
@@ -182,6 +204,10 @@ impl Backend for Cuda {
 
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Matrix> {
         self.load(parts, MAX_GEMM_ROWS)
+    }
+
+    fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear, activation: Activation) -> Result<Matrix> {
+        Ok(Matrix { activation: Some(activation), ..self.load_linear(&[gate.clone(), up.clone()])? })
     }
 
     fn load_head(&self, weight: &StoredTensor) -> Result<Matrix> {
@@ -200,6 +226,13 @@ impl Backend for Cuda {
         gated_delta::load(&self.gpu, weights)
     }
 
+    fn load_experts(&self, weights: &StoredExperts) -> Result<Experts> {
+        let load_mlp = |StoredMlp { gate, up, down }: &StoredMlp| -> Result<_> {
+            Ok([self.load_gated(gate, up, Activation::Silu)?, self.load_linear(std::slice::from_ref(down))?])
+        };
+        Experts::load(&self.gpu, weights, weights.shared.as_ref().map(|shared| load_mlp(&shared.mlp)).transpose()?)
+    }
+
     fn finish_loading(&mut self) -> Result<()> {
         let (queue, shapes) = (self.queue.get_mut(), self.shapes.get_mut());
         queue.clear_graphs();
@@ -216,17 +249,18 @@ impl Backend for Cuda {
         attention::page_bytes(shape)
     }
 
-    fn attention_scratch_bytes(&self, shape: &AttentionShape, capacity: Capacity) -> usize {
-        attention::scratch_bytes(shape, capacity)
+    fn attention_scratch_bytes(&self, spec: &CacheSpec, capacity: Capacity) -> usize {
+        attention::scratch_bytes(spec, capacity)
     }
 
-    fn new_cache(&self, shape: &AttentionShape, capacity: Capacity) -> Result<Cache> {
+    fn new_cache(&self, spec: &CacheSpec, capacity: Capacity) -> Result<Cache> {
         self.max_rows.set(pad_rows(capacity.tokens));
-        let list_words = attention::list_words(shape, capacity)
+        let list_words = attention::list_words(spec, capacity)
             + gated_delta::list_words(capacity)
             + Self::MAX_LOGIT_ROWS * MAX_REQUESTED_IDS;
-        self.queue.borrow_mut().resize(Self::array_words(self.max_rows.get()), list_words)?;
-        Cache::new(&self.gpu, *shape, capacity)
+        let array_words = Self::array_words(self.max_rows.get()) + attention::array_words(spec, capacity);
+        self.queue.borrow_mut().resize(array_words, list_words)?;
+        Cache::new(&self.gpu, spec, capacity)
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
@@ -237,70 +271,109 @@ impl Backend for Cuda {
         gated_delta::States::new(&self.gpu, *shape, count)
     }
 
-    fn begin(&self, plan: &Plan, rotary: &Rotary, cache: &mut Cache) -> Result<Step> {
+    fn experts_scratch_bytes(&self, shape: &ExpertsShape, capacity: Capacity) -> usize {
+        experts::scratch_bytes(shape, capacity)
+    }
+
+    fn new_routes(&self, layers: usize, top_k: usize, capacity: Capacity) -> Result<Routes> {
+        Routes::new(&self.gpu, layers, top_k, capacity.tokens)
+    }
+
+    fn read_routes(&self, routes: &Routes, tokens: usize) -> Result<Vec<ExpertId>> {
+        routes.download(tokens)
+    }
+
+    fn begin(&self, plan: &Plan, rotaries: &[Rotary], cache: &mut Cache) -> Result<Step> {
         let queue = &mut self.queue.borrow_mut();
         queue.clear();
-        cache.begin(queue, plan, rotary)
+        cache.begin(queue, plan, rotaries)
     }
 
     fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
         states.begin(&mut self.queue.borrow_mut(), plan)
     }
 
-    fn embed(&self, table: &Matrix, tokens: &[u32], output: &mut Activations) -> Result<()> {
+    fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32, output: &mut Activations) -> Result<()> {
         let (address, precision) = (table.weight.address, Precision::Half);
-        let view = View { address, rows: table.outputs, width: table.inputs, precision };
-        self.gather_to_f32(view, table.scales, tokens, output)
+        let view = View { address, rows: table.outputs, used_rows: table.outputs, width: table.inputs, precision };
+        self.gather_to_f32(view, table.scales, tokens, scale, output)
     }
 
     fn add_norm(
         &self,
         residual: &mut Activations,
-        update: Option<&Activations>,
+        update: Option<Update<Self>>,
         norm: &Buffer,
         output: &mut Activations,
     ) -> Result<()> {
-        let View { address, rows, width, .. } = residual.view.expect(Precision::F32);
-        let update = update.map(|update| update.view.expect(Precision::F32));
-        assert!(norm.bytes == 4 * (width + 1));
-        assert!(update.is_none_or(|update| (update.rows, update.width) == (rows, width)));
-        let output = self.reshape(output, rows, width, Precision::Half)?;
-        let update = update.map_or(0, |update| update.address);
-        let arguments = [address, update, norm.address, output.address, width as u64, output.stride() as u64];
-        // SAFETY: the residual, the update, the norm and the output have the same width, as checked above.
+        let View { address, rows, used_rows, width, .. } = residual.view.expect(Precision::F32);
+        let norm_address = |norm: &Buffer| {
+            assert!(norm.bytes == 4 * (width + 1));
+            norm.address
+        };
+        let [update, update_norm, scale] = update.map_or([0; 3], |update| {
+            let view = update.rows.view.expect(Precision::F32);
+            assert!((view.rows, view.width) == (rows, width));
+            [view.address, update.norm.map_or(0, norm_address), float_argument(update.scale)]
+        });
+        let output = self.reshape(output, used_rows, width, Precision::Half)?;
+        let (norm, stride) = (norm_address(norm), output.stride() as u64);
+        let arguments = [address, update, update_norm, scale, norm, output.address, width as u64, stride];
+        // SAFETY: the residual, the update, the norms and the output have the same width, as checked above.
         unsafe { self.queue.borrow_mut().launch(Kernel::AddRmsNorm, [rows, 1], ROW_THREADS, &arguments) };
         Ok(())
     }
 
     fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        self.matmul(input, matrix, self.reshape(output, input.view.rows, matrix.outputs, Precision::F32)?);
+        self.matmul(input, matrix, self.reshape(output, input.view.used_rows, matrix.outputs, Precision::F32)?);
         Ok(())
     }
 
     fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
+        let is_gelu = matrix.activation.context("the matrix is not gated")? == Activation::GeluTanh;
         let gate_up = &mut self.gate_and_up.borrow_mut();
         self.linear(input, matrix, gate_up)?;
-        let output = self.reshape(output, input.view.rows, matrix.outputs / 2, Precision::Half)?;
+        let output = self.reshape(output, input.view.used_rows, matrix.outputs / 2, Precision::Half)?;
         let [width, input_stride, stride] = [output.width, gate_up.view.stride(), output.stride()].map(|n| n as u64);
-        let arguments = [gate_up.view.address, output.address, width, input_stride, stride];
+        let arguments = [gate_up.view.address, output.address, width, input_stride, stride, is_gelu.into()];
         let grid = [output.rows, output.width.div_ceil(ROW_THREADS)];
         // SAFETY: the input is twice as wide as the output, and has as many rows.
-        unsafe { self.queue.borrow_mut().launch(Kernel::SiluAndMul, grid, ROW_THREADS, &arguments) };
+        unsafe { self.queue.borrow_mut().launch(Kernel::ActivationAndMul, grid, ROW_THREADS, &arguments) };
         Ok(())
+    }
+
+    fn experts(
+        &self,
+        input: &Activations,
+        weights: &Experts,
+        routes: Option<(&mut Routes, usize)>,
+        output: &mut Activations,
+    ) -> Result<()> {
+        let [intermediate, shared] = &mut *self.shared_expert.borrow_mut();
+        if let Some([gated, down]) = &weights.shared {
+            self.gated_linear(input, gated, intermediate)?;
+            self.linear(intermediate, down, shared)?;
+        }
+        let (input, shared) = (input.view.expect(Precision::Half), weights.shared.as_ref().map(|_| shared.view));
+        let output = self.reshape(output, input.used_rows, input.width, Precision::F32)?;
+        let (all, max_rows) = (&mut *self.experts_scratch.borrow_mut(), self.max_rows.get().max(input.rows));
+        let scratch = match all.iter().find(|scratch| scratch.fits(&weights.shape, input.rows)) {
+            Some(scratch) => scratch,
+            None => all.push_mut(experts::Scratch::new(&self.gpu, weights.shape, max_rows)?),
+        };
+        weights.run(&mut self.queue.borrow_mut(), scratch, routes, input, shared, output)
     }
 
     fn attention(
         &self,
         step: &Step,
         cache: &mut Cache,
-        layer: usize,
-        norms: Option<&HeadNorms<Buffer>>,
+        layer: &AttentionLayer<Buffer>,
         qkv: &Activations,
         output: &mut Activations,
     ) -> Result<()> {
-        let output = self.reshape(output, qkv.view.rows, cache.shape.output_width(), Precision::Half)?;
-        let norms = norms.map_or([0; 2], |norms| [norms.query.address, norms.key.address]);
-        cache.attend(&mut self.queue.borrow_mut(), step, layer, norms, qkv.view.expect(Precision::F32), output);
+        let output = self.reshape(output, qkv.view.used_rows, cache.shape.output_width(), Precision::Half)?;
+        cache.attend(&mut self.queue.borrow_mut(), step, layer, qkv.view.expect(Precision::F32), output);
         Ok(())
     }
 
@@ -312,7 +385,7 @@ impl Backend for Cuda {
         input: &Activations,
         output: &mut Activations,
     ) -> Result<()> {
-        let output = self.reshape(output, input.view.rows, states.shape.output_width(), Precision::Half)?;
+        let output = self.reshape(output, input.view.used_rows, states.shape.output_width(), Precision::Half)?;
         states.run(&mut self.queue.borrow_mut(), layer, weights, input.view.expect(Precision::F32), output);
         Ok(())
     }
@@ -320,7 +393,7 @@ impl Backend for Cuda {
     fn select(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
         let input = input.view;
         ensure!(rows.iter().all(|&row| (row as usize) < input.rows), "a selected row does not exist");
-        let output = self.reshape(output, pad_rows(rows.len()), input.width, input.precision)?;
+        let output = self.reshape(output, rows.len(), input.width, input.precision)?;
         let queue = &mut self.queue.borrow_mut();
         let arguments =
             [input.address, queue.array(rows, output.rows, 0)?, output.address, output.row_bytes() as u64 / 16];
@@ -330,7 +403,7 @@ impl Backend for Cuda {
     }
 
     fn select_as_residual(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
-        self.gather_to_f32(input.view.expect(Precision::Half), 0, rows, output)
+        self.gather_to_f32(input.view.expect(Precision::Half), 0, rows, 1.0, output)
     }
 
     fn finish_without_head(&self) -> Result<()> {

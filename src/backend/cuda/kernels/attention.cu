@@ -4,6 +4,10 @@
 // merged from first to last. One warp may merge all segments of a tile, which suits prefill. Or many warps may take one
 // segment each and leave the merge to `paged_attention_reduce` (split-KV), which suits decoding with a long context.
 // Both ways give the same bits.
+//
+// With a sliding window, a tile starts at the first page that its first query sees, which may be inside a segment. Its
+// later queries may then meet pages, or whole segments, that are all masked. Those get weights of exactly 0 and leave
+// max_score at MASKED, so a query's bits do not depend on where its tile starts.
 
 constexpr u32 GROUP = QUERY_HEADS / KV_HEADS, TILE = 16;
 // The floats in a query's partial result: the weighted sum of values, max_score, exp_sum, and two for alignment.
@@ -13,13 +17,14 @@ constexpr u32 PARTIAL = HEAD_SIZE + 4;
 constexpr u32 PARTS = HEAD_SIZE > 128 ? 2 : 1, PART = HEAD_SIZE / PARTS;
 constexpr float MASKED = -1e30f;
 
-// Up to 16 queries of a span that share a KV head. Query q of a span is head q % GROUP of token q / GROUP.
+// Up to 16 queries of a span that share a KV head. Query q of a span is head q % GROUP of token q / GROUP. Page p of
+// the sequence is at `pages` + p in the step's data, modulo 2^32, because a table may start after page 0.
 struct Tile {
   u32 span_row, span_position, pages, first_query, queries, first_job, jobs;
 };
 
-// The range of pages that one warp processes for a tile. It starts at a segment boundary. Job j writes partial result
-// j.
+// The range of pages that one warp processes for a tile. A tile's jobs meet at segment boundaries. Job j writes partial
+// result j.
 struct Job {
   u32 tile, first_page, end_page;
 };
@@ -27,6 +32,12 @@ struct Job {
 // The offsets and lengths of the lists of tiles and jobs in the step's data.
 struct Lists {
   u32 tiles, tile_count, jobs, job_count;
+};
+
+// A layer's scores are multiplied by `scale`, and a query sees `window` positions, which include its own.
+struct Scoring {
+  float scale;
+  u32 window;
 };
 
 // The running state of an online softmax. Scores are multiplied by log2(e), so that exp2f can be used.
@@ -51,9 +62,6 @@ struct SoftmaxMerge {
   }
 };
 
-__device__ u32 warp_in_grid() { return (blockIdx.x * blockDim.x + threadIdx.x) / WARP; }
-__device__ u32 warps_in_grid() { return gridDim.x * blockDim.x / WARP; }
-
 __device__ u64 partial_offset(u32 job, u32 query) {
   return ((u64(job) * KV_HEADS + blockIdx.y) * TILE + query) * PARTIAL;
 }
@@ -63,16 +71,16 @@ __device__ u64 query_offset(const Tile& tile, u32 query) {
   return (u64(tile.span_row + in_span / GROUP) * QUERY_HEADS + blockIdx.y * GROUP + in_span % GROUP) * HEAD_SIZE;
 }
 
-// Updates a query's softmax with one page's scores, of which the first `visible` are not masked. Returns the 16-bit
-// weights, and sets `rescale` to the factor for the earlier sums.
-__device__ uint4
-online_softmax(const Accumulator (&scores)[4], u32 half, int visible, Softmax& softmax, float& rescale) {
-  const float scale = 1.44269504f * rsqrtf(float(HEAD_SIZE));
+// Updates a query's softmax with one page's scores. The query is `distance` positions after the page's first. Returns
+// the 16-bit weights, and sets `rescale` to the factor for the earlier sums.
+__device__ uint4 online_softmax(
+    const Accumulator (&scores)[4], Scoring scoring, u32 half, u32 distance, Softmax& softmax, float& rescale) {
   float weights[8], max_score = softmax.max_score;
 #pragma unroll
   for (int i = 0; i < 8; i++) {
-    const bool is_visible = i / 2 * 8 + 2 * int(quad_lane()) + i % 2 < visible;
-    weights[i] = is_visible ? scores[i / 2].at[half][i % 2] * scale : 2 * MASKED;
+    // The distance to a later position wraps around, and so exceeds every window.
+    const bool is_visible = distance - (i / 2 * 8 + 2 * quad_lane() + i % 2) < scoring.window;
+    weights[i] = is_visible ? scores[i / 2].at[half][i % 2] * scoring.scale : 2 * MASKED;
     max_score = fmaxf(max_score, weights[i]);
   }
   max_score = fmaxf(max_score, __shfl_xor_sync(FULL_MASK, max_score, 1));
@@ -94,8 +102,8 @@ online_softmax(const Accumulator (&scores)[4], u32 half, int visible, Softmax& s
 // Adds one page to a tile's softmax and sums. Each lane works on the queries quad() and quad() + 8, which `half`
 // indexes.
 __device__ void attend_page(
-    const uint4* head, u32 part, const uint4* (&queries)[2], const int (&visible)[2], Softmax (&softmax)[2],
-    Accumulator (&sums)[PART / 8]) {
+    const uint4* head, u32 part, const uint4* (&queries)[2], Scoring scoring, const u32 (&distance)[2],
+    Softmax (&softmax)[2], Accumulator (&sums)[PART / 8]) {
   const uint4 *keys = head + threadIdx.x % WARP, *values = keys + (HEAD_VALUES + part * PART * PAGE) / 8;
   Accumulator scores[4] = {};
 #pragma unroll 4
@@ -106,8 +114,8 @@ __device__ void attend_page(
       mma_k32(scores[n_tile], top, bottom, keys[(n_tile * (HEAD_SIZE / 32) + depth) * WARP]);
   }
   float rescale[2];
-  const uint4 top = online_softmax(scores, 0, visible[0], softmax[0], rescale[0]),
-              bottom = online_softmax(scores, 1, visible[1], softmax[1], rescale[1]);
+  const uint4 top = online_softmax(scores, scoring, 0, distance[0], softmax[0], rescale[0]),
+              bottom = online_softmax(scores, scoring, 1, distance[1], softmax[1], rescale[1]);
 #pragma unroll
   for (u32 n_tile = 0; n_tile < PART / 8; n_tile++) {
 #pragma unroll
@@ -131,29 +139,31 @@ __device__ void merge_segment(
 
 // The grid is (any number of blocks, KV heads). The warps of one KV head loop over the jobs.
 extern "C" __global__ void __launch_bounds__(4 * WARP) paged_attention(
-    const u32* data, const Lists* lists, const u16* queries, const u16* cache, u64 page_values, float* partials) {
+    const u32* data, const Lists* lists, const u16* queries, const u16* cache, u64 page_values, u64 scale, u64 window,
+    float* partials) {
+  const Scoring scoring = {1.44269504f * float_parameter(scale), u32(window)};
   for (u32 task = warp_in_grid(); task < lists->job_count * PARTS; task += warps_in_grid()) {
     const u32 index = task / PARTS, part = task % PARTS;
     const Job job = reinterpret_cast<const Job*>(data + lists->jobs)[index];
     const Tile tile = reinterpret_cast<const Tile*>(data + lists->tiles)[job.tile];
     const uint4* lane_queries[2];
-    int context[2];
+    u32 position[2];
 #pragma unroll
     for (u32 half = 0; half < 2; half++) {
       // Lanes beyond the end of the tile repeat its last query, and store nothing.
       const u32 query = min(quad() + 8 * half, tile.queries - 1);
       lane_queries[half] = reinterpret_cast<const uint4*>(queries + query_offset(tile, query)) + quad_lane();
-      context[half] = tile.span_position + (tile.first_query + query) / GROUP + 1;
+      position[half] = tile.span_position + (tile.first_query + query) / GROUP;
     }
     Softmax total[2] = {{MASKED, 0.0f}, {MASKED, 0.0f}};
-    for (u32 first = job.first_page; first < job.end_page; first += SEGMENT_PAGES) {
+    for (u32 first = job.first_page / SEGMENT_PAGES * SEGMENT_PAGES; first < job.end_page; first += SEGMENT_PAGES) {
       Softmax segment[2] = {{MASKED, 0.0f}, {MASKED, 0.0f}};
       Accumulator sums[PART / 8] = {};
 #pragma unroll 1
-      for (u32 page = first; page < min(first + SEGMENT_PAGES, job.end_page); page++) {
+      for (u32 page = max(first, job.first_page); page < min(first + SEGMENT_PAGES, job.end_page); page++) {
         const u16* head = cache + head_offset(data[tile.pages + page], page_values, blockIdx.y);
-        const int visible[2] = {context[0] - int(page * PAGE), context[1] - int(page * PAGE)};
-        attend_page(reinterpret_cast<const uint4*>(head), part, lane_queries, visible, segment, sums);
+        const u32 distance[2] = {position[0] - page * PAGE, position[1] - page * PAGE};
+        attend_page(reinterpret_cast<const uint4*>(head), part, lane_queries, scoring, distance, segment, sums);
       }
 #pragma unroll
       for (u32 half = 0; half < 2; half++) {
@@ -161,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(4 * WARP) paged_attention(
         if (query >= tile.queries) continue;
         merge_segment(
             partials + partial_offset(index, query), part, total[half], segment[half], sums, half,
-            first == job.first_page);
+            first <= job.first_page);
       }
     }
   }

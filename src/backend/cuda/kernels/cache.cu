@@ -1,7 +1,7 @@
 // The layout of the KV cache, and the kernels that write to it.
 //
-// A page holds the KV heads of every layer, and each head holds its keys and then its values. Both are stored in the
-// order in which a warp passes them to `mma_k32`, so each load of a warp reads 512 consecutive bytes.
+// A page holds the KV heads of a group's layers, and each head holds its keys and then its values. Both are stored in
+// the order in which a warp passes them to `mma_k32`, so each load of a warp reads 512 consecutive bytes.
 
 constexpr u32 PAGE = 32, HEAD_VALUES = PAGE * HEAD_SIZE, PER_LANE = HEAD_SIZE / WARP;
 
@@ -55,7 +55,7 @@ __device__ void load_with_rope(
 
 // Applies RoPE, writes the queries to `queries`, and writes the keys and values to the cache. One warp handles one
 // query head or one KV head of a row. The grid is (rows, groups of heads). `rotary` holds the frequencies and then the
-// scale, and `cache` points to this layer.
+// scale. Without RoPE, it is null and `pairs` is 0. `cache` points to this layer.
 extern "C" __global__ void rope_and_cache(
     const float* qkv, u64 stride, const TokenSlot* token_slots, const float* rotary, u64 pairs, const float* query_norm,
     const float* key_norm, u16* queries, u16* cache, u64 page_values) {

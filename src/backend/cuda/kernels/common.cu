@@ -10,6 +10,9 @@ constexpr u32 FULL_MASK = 0xffffffff;
 // The sentinel for "none". It marks, for example, the rows and queries that only pad a step to a CUDA graph's size.
 constexpr u32 PADDING = 0xffffffff;
 
+// A float parameter is passed as its bits.
+__device__ float float_parameter(u64 bits) { return __uint_as_float(u32(bits)); }
+
 __device__ float f16_to_f32(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -35,6 +38,9 @@ __device__ u16 f32_to_half(float value) {
 __device__ u32 pack_half2(float first, float second) { return f32_to_half(first) | u32(f32_to_half(second)) << 16; }
 
 __device__ float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
+
+__device__ u32 warp_in_grid() { return (blockIdx.x * blockDim.x + threadIdx.x) / WARP; }
+__device__ u32 warps_in_grid() { return gridDim.x * blockDim.x / WARP; }
 
 __device__ float warp_reduce_sum(float value) {
   for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(FULL_MASK, value, distance);

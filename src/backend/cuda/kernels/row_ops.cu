@@ -1,12 +1,13 @@
 // Operations on whole rows. One block writes one row of the output.
 
-// Gathers rows as f32. The table is q8_0 if `scales` is not null, and 16-bit otherwise.
-extern "C" __global__ void embed(const u16* table, const u16* scales, const u32* tokens, float* output, u64 stride) {
+// Gathers rows as f32, times `factor`. The table is q8_0 if `scales` is not null, and 16-bit otherwise.
+extern "C" __global__ void embed(
+    const u16* table, const u16* scales, const u32* tokens, u64 factor, float* output, u64 stride) {
   for (u32 at = threadIdx.x; at < stride; at += blockDim.x) {
     const u64 source = tokens[blockIdx.x] * stride + at;
-    output[blockIdx.x * stride + at] =
-        scales ? reinterpret_cast<const signed char*>(table)[source] * f16_to_f32(scales[source / 32])
-               : half_to_f32(table[source]);
+    const float value = scales ? reinterpret_cast<const signed char*>(table)[source] * f16_to_f32(scales[source / 32])
+                               : half_to_f32(table[source]);
+    output[blockIdx.x * stride + at] = value * float_parameter(factor);
   }
 }
 
