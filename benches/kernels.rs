@@ -5,8 +5,8 @@ use candle_core::{Device, Tensor};
 use divan::Bencher;
 use divan::counter::{BytesCount, ItemsCount};
 use sconce::internals::{
-    AttentionShape, Backend, Capacity, Cpu, DType, DeviceChoice, Encoding, HalfType, Hardware, PAGE_TOKENS, Plan,
-    QuantizedRows, Rotary, Scheme, StoredLinear, StoredTensor,
+    AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, Cpu, DType, DeviceChoice, Encoding, HalfType,
+    Hardware, PAGE_TOKENS, Plan, QuantizedRows, Rotary, Scheme, StoredLinear, StoredTensor, Window,
 };
 
 const BF16: Encoding = Encoding::Float(DType::BF16);
@@ -42,7 +42,7 @@ fn random_layer(outputs: usize, inputs: usize, encoding: Encoding) -> StoredLine
 fn random_rows(cpu: &Cpu, count: usize, width: usize) -> <Cpu as Backend>::Activations {
     let table = cpu.load_linear(&[random_layer(count, width, BF16)]).unwrap();
     let mut rows = Default::default();
-    cpu.embed(&table, &(0..count as u32).collect::<Vec<_>>(), &mut rows).unwrap();
+    cpu.embed(&table, &(0..count as u32).collect::<Vec<_>>(), 1.0, &mut rows).unwrap();
     rows
 }
 
@@ -101,7 +101,7 @@ fn attention(bencher: Bencher, [sequences, tokens, context]: [usize; 3]) {
     let pages: Vec<u32> = (0..(sequences * context / PAGE_TOKENS) as u32).collect();
     let (mut cache, mut output) = (
         cpu.new_cache(
-            &SHAPE,
+            &CacheSpec { shape: SHAPE, windows: vec![Window::Full] },
             Capacity { pages: pages.len(), states: 0, tokens: sequences * context, sequences, context },
         )
         .unwrap(),
@@ -111,9 +111,14 @@ fn attention(bencher: Bencher, [sequences, tokens, context]: [usize; 3]) {
         let mut plan = Plan::default();
         pages
             .chunks(context / PAGE_TOKENS)
-            .for_each(|pages| _ = plan.push_span(&vec![0; tokens], context - tokens, pages, 0));
-        let step = cpu.begin(&plan, &rotary, &mut cache).unwrap();
-        (0..LAYERS).for_each(|layer| cpu.attention(&step, &mut cache, layer, None, qkv, &mut output).unwrap());
+            .for_each(|pages| _ = plan.push_span(&vec![0; tokens], context - tokens, &[pages.to_vec().into()], 0));
+        let step = cpu.begin(&plan, std::slice::from_ref(&rotary), &mut cache).unwrap();
+        for cache_index in 0..LAYERS {
+            let (rotary, scale) = (Some(0), (SHAPE.head_size as f32).sqrt().recip());
+            let layer =
+                AttentionLayer { cache_group: 0, cache_index, rotary, scale, has_output_gate: false, norms: None };
+            cpu.attention(&step, &mut cache, &layer, qkv, &mut output).unwrap();
+        }
     };
     attend(context, &random_rows(&cpu, sequences * context, QKV));
     let qkv = random_rows(&cpu, sequences * tokens, QKV);

@@ -60,7 +60,7 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let capacity = Capacity { pages, states: 1, tokens: max_length, sequences: 1, context: max_length };
     // Each model is dropped before the next one loads, to save memory.
     let run_model = |hardware: &Hardware, backend, dtype, quantization| -> Result<_> {
-        let options = LoadOptions { backend, dtype, quantization };
+        let options = LoadOptions { backend, dtype, quantization, records_routes: false };
         let (mut model, placement) = hardware.load(&checkpoint.config, checkpoint.weight_map(false)?, options)?;
         model.allocate_cache(capacity)?;
         Ok((compute_logprobs(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))
@@ -93,7 +93,8 @@ pub fn run(options: CheckOptions) -> Result<()> {
 }
 
 fn forward(model: &mut dyn ModelRunner, tokens: &[u32], position: usize) -> Result<Vec<f32>> {
-    model.submit(&Plan::single_sequence(tokens, position, 1))?;
+    let plan = Plan::single_sequence(tokens, position, 1, model.windows().len());
+    model.submit(&plan)?;
     Ok(model.compute_logits(vec![Query::plain(0)])?[0].logits().to_vec())
 }
 

@@ -8,9 +8,9 @@ use tokio::sync::oneshot;
 use super::options::{ServeOptions, count};
 use crate::backend::device::Reservations;
 use crate::backend::{Capacity, PAGE_TOKENS};
-use crate::engine::speculation::{DraftModel, Drafter, Method, Mtp, Ngram, SpeculativeConfig};
+use crate::engine::speculation::{DraftModel, Drafter, ExpertReads, Method, Mtp, Ngram, SpeculativeConfig};
 use crate::engine::{CapacityOptions, Engine, EngineCore, Recorder, RequestTracker, Speculator};
-use crate::model::{Checkpoint, Hardware, ModelRunner, Quantization, WeightMap};
+use crate::model::{Checkpoint, Hardware, LoadOptions, ModelRunner, Quantization, WeightMap};
 
 pub struct Launched {
     pub engine: Engine,
@@ -26,7 +26,7 @@ pub struct Launch<'a> {
     pub model_root: &'a str,
 }
 
-/// The number of parameters that a step reads.
+/// The number of parameters that a step of one token reads.
 fn step_weights(weights: &WeightMap) -> f64 {
     (weights.layer_params() + weights.head_params()) as f64
 }
@@ -41,9 +41,14 @@ impl Launch<'_> {
         let Self { options, hardware, checkpoint, model_root } = self;
         let weights = checkpoint.weight_map(speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp))?;
         let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &weights)).transpose()?;
+        let experts = checkpoint.config.experts.map_or_else(ExpertReads::default, |shape| ExpertReads {
+            total: weights.routed_expert_params() as f64 / step_weights(&weights),
+            chosen: shape.top_k as f64 / shape.num_experts as f64,
+        });
         let (model, placement) = hardware.load(&checkpoint.config, weights, options.load_options())?;
-        let mut speculator =
-            drafter.zip(speculation).map(|(drafter, config)| Speculator::new(drafter, config, hardware.profile()));
+        let mut speculator = drafter
+            .zip(speculation)
+            .map(|(drafter, config)| Speculator::new(drafter, config, hardware.profile(), experts));
 
         let draft_model = speculator.as_mut().and_then(Speculator::model).map(|model| &**model);
         let models: Vec<&dyn ModelRunner> = std::iter::once(&*model).chain(draft_model).collect();
@@ -107,7 +112,7 @@ impl Launch<'_> {
         );
         let weights = draft.weight_map(false)?;
         let cost = step_weights(&weights) / step_weights(target);
-        let mut choice = self.options.load_options();
+        let mut choice = LoadOptions { records_routes: false, ..self.options.load_options() };
         if weights.is_quantized() {
             choice.quantization = Quantization::None;
         }

@@ -7,12 +7,11 @@ use std::hash::Hash;
 
 struct Block<Key> {
     ref_count: usize,
-    cached: Option<(Key, u64)>,
+    key: Option<Key>,
     /// The block's key in `BlockPool::evictable`, while it is there.
     released_at: u64,
 }
 
-/// Keys are compared whole, so a hash collision cannot return the wrong block.
 pub struct BlockPool<Key> {
     pub capacity: usize,
     /// The blocks that have ever been allocated. The memory of the others has never been touched.
@@ -47,7 +46,7 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
     }
 
     pub fn is_cached(&self, id: u32) -> bool {
-        self.blocks[id as usize].cached.is_some()
+        self.blocks[id as usize].key.is_some()
     }
 
     /// Takes a free block, or else one that has never been used, or else evicts the least recently used cached block.
@@ -55,7 +54,7 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
         let id = match self.free.pop() {
             Some(id) => id,
             None if self.blocks.len() < self.capacity => {
-                self.blocks.push(Block { ref_count: 0, cached: None, released_at: 0 });
+                self.blocks.push(Block { ref_count: 0, key: None, released_at: 0 });
                 self.blocks.len() as u32 - 1
             }
             None => self.evictable.pop_first()?.1,
@@ -77,7 +76,7 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
         let block = &mut self.blocks[id as usize];
         block.ref_count -= 1;
         match block.ref_count {
-            0 if block.cached.is_some() => {
+            0 if block.key.is_some() => {
                 self.clock += 1;
                 block.released_at = self.clock;
                 self.evictable.insert(self.clock, id);
@@ -91,11 +90,6 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
         self.by_key.get(key).copied()
     }
 
-    /// The serial number of a cached block. No other content ever gets the same number.
-    pub fn serial(&self, id: u32) -> u64 {
-        self.blocks[id as usize].cached.as_ref().expect("the block is cached").1
-    }
-
     /// Caches a referenced block under `key`. If another block has that key already, the caller's reference moves to
     /// that block, whose id is returned.
     #[must_use]
@@ -105,15 +99,14 @@ impl<Key: Clone + Eq + Hash> BlockPool<Key> {
             self.release(id);
             return existing;
         }
-        self.clock += 1;
-        self.blocks[id as usize].cached = Some((key.clone(), self.clock));
+        self.blocks[id as usize].key = Some(key.clone());
         self.by_key.insert(key, id);
         id
     }
 
     /// Removes the block's key. The block must not be in `evictable`.
     pub fn uncache(&mut self, id: u32) {
-        if let Some((key, _)) = self.blocks[id as usize].cached.take() {
+        if let Some(key) = self.blocks[id as usize].key.take() {
             self.by_key.remove(&key);
         }
     }

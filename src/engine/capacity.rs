@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::kv_cache_manager::max_pages;
 use crate::backend::{Capacity, DeviceProfile, PAGE_TOKENS};
 use crate::model::ModelRunner;
 
@@ -25,7 +26,8 @@ pub struct CapacityOptions {
 }
 
 impl CapacityOptions {
-    /// `free_bytes` is the device memory that is left after the weights. All of `models` get the same capacity.
+    /// `free_bytes` is the device memory that is left after the weights. All of `models` get the same capacity. The
+    /// first is the served model, and a draft model only drafts as far as its pages reach.
     pub fn fit(
         self,
         models: &[&dyn ModelRunner],
@@ -56,7 +58,12 @@ impl CapacityOptions {
             tokens /= 2;
         }
         let spare = spare_pages(tokens);
-        let sequence_pages = length.div_ceil(PAGE_TOKENS);
+        // The pages for each group that one sequence needs. What a sliding window saves is left to the other groups.
+        let windows = models[0].windows();
+        let pages_for = |length| {
+            windows.iter().map(|&window| max_pages(window, length, tokens)).sum::<usize>().div_ceil(windows.len())
+        };
+        let sequence_pages = pages_for(length);
         let default_pages = self.default_cache_bytes(spare * page_bytes, device) / page_bytes;
         let minimum = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
         let pages = match self.kv_cache_tokens {
@@ -73,10 +80,14 @@ impl CapacityOptions {
             free_bytes >> 20
         );
         ensure!(
-            self.max_model_len.is_none_or(|length| length <= cache_tokens),
+            self.max_model_len.is_none() || sequence_pages <= pages,
             "a sequence of {length} tokens does not fit a cache of {cache_tokens}; lower --max-model-len or raise --kv-cache-tokens"
         );
-        Ok(Capacity { sequences: sequences.min(pages), tokens, pages, states, context: length.min(cache_tokens) })
+        // The longest context that fits is found a bit at a time, from the highest.
+        let with_bit =
+            |context: usize, bit| Some(context | 1 << bit).filter(|&more| more <= length && pages_for(more) <= pages);
+        let context = (0..=length.ilog2()).rev().fold(0, |context, bit| with_bit(context, bit).unwrap_or(context));
+        Ok(Capacity { sequences: sequences.min(pages), tokens, pages, states, context })
     }
 
     /// How much of `free_bytes` the cache takes by default.

@@ -84,7 +84,7 @@ impl EngineCore {
             ControlCommand::UpdateWeights { weights, path, version } => {
                 self.model.replace_weights(*weights)?;
                 self.reset_caches();
-                self.scheduler.sequences().iter_mut().for_each(Sequence::restart_prompt_logprobs);
+                self.scheduler.sequences().iter_mut().for_each(Sequence::restart_prompt_outputs);
                 tracing::info!("serving the weights of {path:?} as version {version:?}");
                 (self.status.model_path, self.status.weight_version) = (path, version);
             }

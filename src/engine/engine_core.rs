@@ -18,7 +18,7 @@ use super::sequence_state::{SequenceOutput, SequenceState};
 use super::speculator::Speculator;
 use super::status::EngineStatus;
 use super::trace_recorder::Recorder;
-use crate::backend::{Capacity, Plan, Query, ThreadPool};
+use crate::backend::{Capacity, ExpertId, Plan, Query, ThreadPool};
 use crate::model::ModelRunner;
 
 /// How long a step sleeps if all sequences are waiting, before the engine checks for new commands.
@@ -46,8 +46,9 @@ impl EngineCore {
     ) -> Result<Self> {
         // The capacity may have recurrent states only because the draft model needs them.
         let states = if model.state_bytes() > 0 { capacity.states } else { 0 };
+        let lookahead = speculator.as_ref().map_or(0, Speculator::lookahead);
         let scheduler =
-            Scheduler::new(Capacity { states, ..capacity }, speculator.as_ref().map_or(0, Speculator::lookahead));
+            Scheduler::new(Capacity { states, ..capacity }, model.windows(), lookahead, model.routes_per_token());
         let synthetic = speculator.as_ref().and_then(|speculator| speculator.synthetic.clone());
         let mut core = Self {
             model,
@@ -73,7 +74,7 @@ impl EngineCore {
         let running = self.scheduler.running();
         metrics.running.set(running as i64);
         metrics.waiting.set((self.scheduler.sequences().len() - running) as i64);
-        metrics.cache_usage.set(self.scheduler.used_pages() as f64 / self.capacity.pages as f64);
+        metrics.cache_usage.set(self.scheduler.cache_usage());
         metrics.preemptions.inc_by(self.scheduler.preemptions as u64 - metrics.preemptions.get());
     }
 
@@ -93,10 +94,11 @@ impl EngineCore {
         self.speculator.iter_mut().for_each(|speculator| speculator.drafter.reset(self.capacity));
     }
 
-    /// Runs `count` tokens on page 0 and state 0, so no sequence may hold those.
+    /// Runs `count` tokens on the first pages and state 0, so no sequence may hold those.
     fn run_dummy_step(&mut self, count: usize) -> Result<()> {
         self.models().try_for_each(|model| {
-            model.submit(&Plan::single_sequence(&vec![0; count], 0, 1))?;
+            let plan = Plan::single_sequence(&vec![0; count], 0, 1, model.windows().len());
+            model.submit(&plan)?;
             model.compute_logits(vec![Query::plain(0)]).map(drop)
         })
     }
@@ -126,8 +128,10 @@ impl EngineCore {
             tracing::debug!(total = self.scheduler.preemptions, "preempted a sequence for lack of cache");
         }
         match catch_panic(|| self.compute(&plan, &batch)).flatten() {
-            // In reverse, because forks shift the later sequences in the queue.
-            Ok(results) => batch.iter().zip(results).rev().for_each(|(one, result)| self.process_output(one, result)),
+            Ok((results, routes)) => {
+                // In reverse, because forks shift the later sequences in the queue.
+                batch.iter().zip(results).rev().for_each(|(one, result)| self.process_output(one, result, &routes));
+            }
             Err(error) => self.recover(&batch, &error)?,
         }
         self.update_queue();
@@ -141,15 +145,17 @@ impl EngineCore {
         Ok(())
     }
 
-    /// Runs the model, the sampler and the drafter, and returns an output for each scheduled sequence.
-    fn compute(&mut self, plan: &Plan, batch: &[ScheduledSequence]) -> Result<Vec<SequenceOutput>> {
+    /// Runs the model, the sampler and the drafter, and returns an output for each scheduled sequence. It also
+    /// returns the step's routes, if the model records them.
+    fn compute(&mut self, plan: &Plan, batch: &[ScheduledSequence]) -> Result<(Vec<SequenceOutput>, Vec<ExpertId>)> {
         let (model, sequences, start) = (self.model.as_mut(), self.scheduler.sequences(), Instant::now());
         model.submit(plan)?;
         let mut results = self.sampler.run(model, sequences, batch, &self.status.weight_version, start)?;
+        let routes = model.routes()?;
         if let Some(speculator) = &mut self.speculator {
             speculator.draft(model, sequences, batch, &mut results)?;
         }
-        Ok(results)
+        Ok((results, routes))
     }
 
     /// Drops the finished sequences, and parks those that must wait for their caller now that their prefill is done.
@@ -163,9 +169,9 @@ impl EngineCore {
         }
     }
 
-    fn process_output(&mut self, scheduled: &ScheduledSequence, mut result: SequenceOutput) {
+    fn process_output(&mut self, scheduled: &ScheduledSequence, mut result: SequenceOutput, routes: &[ExpertId]) {
         let end = self.scheduler.sequences()[scheduled.index].computed_end(scheduled.positions.end, &result);
-        self.scheduler.commit(scheduled, end);
+        self.scheduler.commit(scheduled, end, routes);
         let sequence = &mut self.scheduler.sequences()[scheduled.index];
         sequence.drafts = std::mem::take(&mut result.drafts);
         sequence.entry.wait = sequence.state.pending.is_some().then_some(Wait::Sampler);

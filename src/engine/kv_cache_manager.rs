@@ -2,70 +2,131 @@
 //! end.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::block_pool::BlockPool;
-use super::sequence::{RecurrentStates, Sequence};
-use crate::backend::{PAGE_TOKENS, PageCopy, Recurrence, StateId};
-
-/// Identifies all tokens before a page.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Prefix {
-    /// There are no tokens before the page. Sequences with different salts share nothing.
-    Start(Option<Arc<str>>),
-    /// The tokens through the cached page with this serial number.
-    After(u64),
-}
+use super::page_hash::PageHash;
+use super::routes::RouteCache;
+use super::sequence::{RecurrentStates, Sequence, page_start};
+use crate::backend::{PAGE_TOKENS, PageCopy, PageTable, Recurrence, StateId, Window};
 
 pub struct KvCacheManager {
-    /// A page is cached under its prefix and its own tokens.
-    pub pages: BlockPool<(Prefix, [u32; PAGE_TOKENS])>,
-    /// A state is cached under the serial number of the last page that it has seen. Once that page is evicted, the
-    /// state can no longer be found, and stays until the LRU evicts it too.
-    pub states: BlockPool<u64>,
+    /// The window of each group of layers.
+    pub windows: Vec<Window>,
+    /// A page is cached under its group and its hash.
+    pub pages: BlockPool<(usize, PageHash)>,
+    /// A state is cached under the hash of the last page that it has seen.
+    pub states: BlockPool<PageHash>,
+    pub routes: RouteCache,
+}
+
+/// The most pages that a sequence of `length` tokens holds in a group, if a step has at most `step_tokens` tokens.
+pub fn max_pages(window: Window, length: usize, step_tokens: usize) -> usize {
+    let pages = |tokens: usize| tokens.div_ceil(PAGE_TOKENS);
+    match window {
+        Window::Full => pages(length),
+        // These are the window before the step's first page, and a step that starts at the end of that page.
+        Window::Sliding(size) => pages(length).min(pages(size - 1) + pages(step_tokens + PAGE_TOKENS - 1)),
+    }
 }
 
 impl KvCacheManager {
-    pub fn new(pages: usize, states: usize) -> Self {
-        Self { pages: BlockPool::new(pages), states: BlockPool::new(states) }
+    /// There are `pages` pages for each group. `routes_per_token` is 0 unless the model records its routes.
+    pub fn new(windows: &[Window], pages: usize, states: usize, routes_per_token: usize) -> Self {
+        Self {
+            windows: windows.to_vec(),
+            pages: BlockPool::new(pages * windows.len()),
+            states: BlockPool::new(states),
+            routes: RouteCache::new(routes_per_token),
+        }
     }
 
     pub fn is_recurrent(&self) -> bool {
         self.states.capacity > 0
     }
 
-    /// Gives a sequence pages for all its tokens, starting with hits in the prefix cache, and a state to write. A
-    /// shared page that it must write is copied. Returns `false`, with nothing changed, if there is not enough room.
-    pub fn allocate<T>(&mut self, sequence: &mut Sequence<T>, copies: &mut Vec<PageCopy>) -> bool {
-        let hit = if sequence.pages.is_empty() { self.find_cached_prefix(sequence) } else { Default::default() };
-        let shared = Some(sequence.num_computed_tokens / PAGE_TOKENS)
-            .filter(|&at| sequence.pages.get(at).is_some_and(|&page| self.pages.ref_count(page) > 1));
-        let missing =
-            sequence.tokens.len().div_ceil(PAGE_TOKENS).saturating_sub(sequence.pages.len() + hit.pages.len());
-        let evictable_hits = hit.pages.iter().filter(|&&page| self.pages.ref_count(page) == 0).count();
+    /// Gives a sequence what it needs to compute up to `step_tokens` tokens: hits in the prefix cache, pages, and a state
+    /// to write. A group with full attention gets pages for all tokens, and one with a window only for those of the
+    /// step. A shared page that it must write is copied. Returns `false`, with nothing changed, if there is not enough
+    /// room.
+    pub fn allocate<T>(&mut self, sequence: &mut Sequence<T>, step_tokens: usize, copies: &mut Vec<PageCopy>) -> bool {
+        let hit = (!sequence.is_running()).then(|| self.find_cached_prefix(sequence));
+        let (start, tables) =
+            hit.as_ref().map_or((sequence.num_computed_tokens, &sequence.page_tables), |hit| (hit.tokens, &hit.tables));
+        let length = sequence.tokens.len();
+        let end = |window| if window == Window::Full { length } else { length.min(start + step_tokens) };
+        let end_page = |window| end(window).div_ceil(PAGE_TOKENS);
+        let mut needed = 0;
+        for (table, &window) in tables.iter().zip(&self.windows) {
+            needed += end_page(window).saturating_sub(table.end()) + usize::from(self.is_shared(table, start));
+            needed += hit.iter().flat_map(|_| &table.pages).filter(|&&page| self.pages.ref_count(page) == 0).count();
+        }
         let owns_state = sequence.recurrent.current.is_some_and(|id| self.states.ref_count(id) == 1);
-        if self.pages.num_available() < evictable_hits + missing + usize::from(shared.is_some())
+        if self.pages.num_available() < needed
             || (self.is_recurrent() && !owns_state && self.states.num_available() == 0)
         {
             return false;
         }
-        hit.pages.iter().for_each(|&page| self.pages.add_ref(page));
-        sequence.num_computed_tokens += hit.pages.len() * PAGE_TOKENS;
-        sequence.num_cached_tokens.get_or_insert(sequence.num_computed_tokens);
-        sequence.pages.extend(hit.pages);
-        sequence.pages.extend((0..missing).map(|_| self.pages.allocate().expect("the pages were counted")));
-        if let Some(at) = shared {
-            let copy =
-                PageCopy { from: sequence.pages[at], to: self.pages.allocate().expect("the pages were counted") };
-            self.pages.release(copy.from);
-            sequence.pages[at] = copy.to;
-            copies.push(copy);
+        let (matching_tokens, state) = hit.as_ref().map_or((0, None), |hit| (hit.matching_tokens, hit.state));
+        if let Some(hit) = hit {
+            self.take_cached_prefix(sequence, hit);
+        }
+        for (group, table) in sequence.page_tables.iter_mut().enumerate() {
+            let missing = table.end()..end_page(self.windows[group]);
+            table.pages.extend(missing.map(|_| self.pages.allocate().expect("the pages were counted")));
+            if self.is_shared(table, start) {
+                let page = &mut table.pages[start / PAGE_TOKENS - table.first];
+                let copy = PageCopy { from: *page, to: self.pages.allocate().expect("the pages were counted") };
+                self.pages.release(std::mem::replace(page, copy.to));
+                copies.push(copy);
+                if group == 0 {
+                    self.routes.copy_page(copy);
+                }
+            }
         }
         if self.is_recurrent() {
-            sequence.checkpoint_shared_prefix(hit.matching_tokens);
-            self.allocate_state(&mut sequence.recurrent, hit.state);
+            sequence.checkpoint_shared_prefix(matching_tokens);
+            self.allocate_state(&mut sequence.recurrent, state);
         }
         true
+    }
+
+    /// Whether the table has a page for `position` that another sequence holds too.
+    fn is_shared(&self, table: &PageTable, position: usize) -> bool {
+        table.pages.get(position / PAGE_TOKENS - table.first).is_some_and(|&page| self.pages.ref_count(page) > 1)
+    }
+
+    /// Extends all tables to cover `tokens` tokens, a page at a time, as far as pages are available. Returns the number
+    /// of tokens that they all cover.
+    pub fn extend_tables(&mut self, tables: &mut [PageTable], tokens: usize) -> usize {
+        loop {
+            let end = tables.iter().map(PageTable::end).min().unwrap_or(0);
+            let shortest = tables.iter().filter(|table| table.end() == end).count();
+            if end * PAGE_TOKENS >= tokens || self.pages.num_available() < shortest {
+                return end * PAGE_TOKENS;
+            }
+            for table in tables.iter_mut().filter(|table| table.end() == end) {
+                table.pages.extend(self.pages.allocate());
+            }
+        }
+    }
+
+    /// Releases the pages that have left their group's window once `computed` tokens are computed. The window before
+    /// the current page is kept, so that the sequence can resume from the prefix cache after a preemption.
+    pub fn release_expired(&mut self, tables: &mut [PageTable], computed: usize) {
+        for (table, window) in tables.iter_mut().zip(&self.windows) {
+            let first = window.first_page(page_start(computed));
+            table.pages.drain(..first - table.first).for_each(|page| self.pages.release(page));
+            table.first = first;
+        }
+    }
+
+    /// Later pages are released first, in all groups, so that the LRU shortens a cached prefix from its end.
+    pub fn release_tables(&mut self, mut tables: Vec<PageTable>) {
+        while let Some(table) =
+            tables.iter_mut().filter(|table| !table.pages.is_empty()).max_by_key(|table| table.end())
+        {
+            table.pages.pop().into_iter().for_each(|page| self.pages.release(page));
+        }
     }
 
     /// Picks the state that the step writes: the current one if it is neither shared nor cached, and otherwise a new
@@ -91,12 +152,10 @@ impl KvCacheManager {
     /// dropped.
     pub fn allocate_drafts<T>(
         &mut self,
-        Sequence { tokens, drafts, pages, recurrent, .. }: &mut Sequence<T>,
+        Sequence { tokens, drafts, page_tables, recurrent, .. }: &mut Sequence<T>,
         end: usize,
     ) {
-        let missing = end.div_ceil(PAGE_TOKENS).saturating_sub(pages.len());
-        pages.extend((0..missing).map_while(|_| self.pages.allocate()));
-        drafts.truncate(pages.len() * PAGE_TOKENS - tokens.len());
+        drafts.truncate(self.extend_tables(page_tables, end).saturating_sub(tokens.len()));
         if self.is_recurrent() {
             drafts.truncate(self.states.num_available());
         }
@@ -123,27 +182,27 @@ impl KvCacheManager {
 
     /// A new sequence with the parent's tokens and then `token`. It shares the parent's pages and recurrent state.
     pub fn fork<T>(&mut self, parent: &Sequence<T>, token: u32, state: T) -> Sequence<T> {
-        let pages = parent.pages[..parent.num_computed_tokens.div_ceil(PAGE_TOKENS)].to_vec();
-        pages.iter().for_each(|&page| self.pages.add_ref(page));
+        let page_tables: Vec<_> =
+            parent.page_tables.iter().map(|table| table.up_to(parent.num_computed_tokens)).collect();
+        page_tables.iter().flat_map(|table| &table.pages).for_each(|&page| self.pages.add_ref(page));
         let mut recurrent = parent.recurrent.clone();
         recurrent.current.iter().for_each(|&id| self.states.add_ref(id));
         recurrent.last_in_output = None;
-        let (tokens, salt) = ([&parent.tokens[..], &[token]].concat(), parent.salt.clone());
         Sequence {
-            tokens,
+            tokens: [&parent.tokens[..], &[token]].concat(),
             logits_start: parent.tokens.len(),
             drafts: Vec::new(),
-            pages,
+            page_tables,
+            page_hashes: parent.page_hashes.clone(),
             recurrent,
-            salt,
+            routes: parent.routes.clone(),
             state,
             ..*parent
         }
     }
 
-    /// Later pages are released first, so that they are evicted before the pages through which they are found.
     pub fn release<T>(&mut self, sequence: &mut Sequence<T>) {
-        sequence.pages.drain(..).rev().for_each(|page| self.pages.release(page));
+        self.release_tables(std::mem::take(&mut sequence.page_tables));
         let RecurrentStates { current, planned, .. } = &mut sequence.recurrent;
         planned.drain(..).map(|(_, id)| id).chain(current.take()).for_each(|id| self.states.release(id));
         sequence.drafts.clear();

@@ -1,52 +1,96 @@
 //! Automatic prefix caching: a full page stays findable by its content, so later sequences need not compute it again.
-//! The keys are defined in `kv_cache_manager`, and the LRU is in `block_pool`.
+//! The keys are defined in `page_hash`, and the LRU is in `block_pool`.
+//!
+//! A group of layers with a sliding window needs only the pages of the window before a hit's end. Pages that a window has
+//! released stay cached like any others.
 //!
 //! A recurrent state cannot be rolled back, so for such a model a hit ends at the last page after which a state was
 //! saved. States are saved near a prompt's end, where a new prompt diverges from a cached one, and at the last full
 //! page of an output.
 
-use super::kv_cache_manager::{KvCacheManager, Prefix};
+use super::kv_cache_manager::KvCacheManager;
 use super::sequence::Sequence;
-use crate::backend::{PAGE_TOKENS, PageId, StateId};
+use crate::backend::{ExpertId, PAGE_TOKENS, PageTable, StateId, Window};
 use crate::sampling::push_token;
 
-#[derive(Default)]
 pub struct CacheHit {
-    pub pages: Vec<PageId>,
-    /// The recurrent state after those pages.
+    /// The length of the prefix.
+    pub tokens: usize,
+    pub tables: Vec<PageTable>,
+    /// The recurrent state after the prefix.
     pub state: Option<StateId>,
     /// The tokens of all matching pages, including those that cannot be used because no state follows them.
     pub matching_tokens: usize,
 }
 
 impl KvCacheManager {
-    /// The first half of a page's key: for the page after `previous`, or for the sequence's first page.
-    fn prefix<T>(&self, sequence: &Sequence<T>, previous: Option<&PageId>) -> Prefix {
-        previous.map_or_else(|| Prefix::Start(sequence.salt.clone()), |&page| Prefix::After(self.pages.serial(page)))
-    }
-
     /// The longest cached prefix that ends before the first position whose logits are needed.
-    pub fn find_cached_prefix<T>(&self, sequence: &Sequence<T>) -> CacheHit {
-        let mut pages = Vec::new();
-        for tokens in sequence.tokens[..sequence.logits_start].as_chunks().0 {
-            let Some(page) = self.pages.find(&(self.prefix(sequence, pages.last()), *tokens)) else { break };
-            pages.push(page);
+    pub fn find_cached_prefix<T>(&self, sequence: &mut Sequence<T>) -> CacheHit {
+        let first_routes_page = sequence.routes.as_ref().map_or(usize::MAX, |routes| routes.next / PAGE_TOKENS);
+        let (mut tokens, mut state, mut matching_tokens) = (0, None, 0);
+        // For each group, the index after the last page that is missing.
+        let mut gap_ends = vec![0; self.windows.len()];
+        'pages: for index in 0..sequence.logits_start / PAGE_TOKENS {
+            let (hash, end, mut is_complete) = (sequence.page_hash(index), (index + 1) * PAGE_TOKENS, true);
+            for (group, (&window, gap_end)) in self.windows.iter().zip(&mut gap_ends).enumerate() {
+                if self.pages.find(&(group, hash)).is_none() {
+                    // The first group's pages also hold the routes, of which a client may want all.
+                    if window == Window::Full || (group == 0 && index >= first_routes_page) {
+                        break 'pages;
+                    }
+                    *gap_end = index + 1;
+                }
+                is_complete &= *gap_end <= window.first_page(end);
+            }
+            if is_complete {
+                matching_tokens = end;
+                let found = self.states.find(&hash);
+                if found.is_some() || !self.is_recurrent() {
+                    (tokens, state) = (end, found);
+                }
+            }
         }
-        let matching_tokens = pages.len() * PAGE_TOKENS;
-        let state_after = |page: &PageId| self.states.find(&self.pages.serial(*page));
-        while self.is_recurrent() && pages.pop_if(|page| state_after(page).is_none()).is_some() {}
-        CacheHit { state: pages.last().and_then(state_after), pages, matching_tokens }
+        let table = |(group, window): (usize, &Window)| {
+            let first = window.first_page(tokens);
+            let pages =
+                (first..tokens / PAGE_TOKENS).flat_map(|index| self.pages.find(&(group, sequence.page_hash(index))));
+            PageTable { first, pages: pages.collect() }
+        };
+        CacheHit { tokens, tables: self.windows.iter().enumerate().map(table).collect(), state, matching_tokens }
     }
 
-    /// Records that the sequence is computed up to `end`, accepted drafts included, and caches the pages and the
-    /// checkpoint states that are now complete.
-    pub fn commit<T>(&mut self, sequence: &mut Sequence<T>, end: usize) {
+    /// Starts a sequence after a hit that was just found.
+    pub(super) fn take_cached_prefix<T>(&mut self, sequence: &mut Sequence<T>, hit: CacheHit) {
+        hit.tables.iter().flat_map(|table| &table.pages).for_each(|&page| self.pages.add_ref(page));
+        (sequence.num_computed_tokens, sequence.page_tables) = (hit.tokens, hit.tables);
+        sequence.num_cached_tokens.get_or_insert(hit.tokens);
+        let Sequence { routes: Some(routes), page_hashes, tokens, .. } = sequence else { return };
+        for index in routes.next / PAGE_TOKENS..hit.tokens / PAGE_TOKENS {
+            let page = self.pages.find(&(0, page_hashes.get(tokens, index))).expect("a hit has the wanted routes");
+            routes.collect(index * PAGE_TOKENS, self.routes.page(page), tokens.len());
+        }
+    }
+
+    /// Records that the sequence is computed up to `end`, accepted drafts included. It caches the pages and the
+    /// checkpoint states that are now complete, and releases the pages that have left a window. `routes` has a row for
+    /// each token of the sequence's span, or is empty if the model records none.
+    pub fn commit<T>(&mut self, sequence: &mut Sequence<T>, end: usize, routes: &[ExpertId]) {
+        let start = sequence.num_computed_tokens;
+        if !routes.is_empty() {
+            self.routes.write(&sequence.page_tables[0], start, routes);
+            // The drafts' rows are collected too, since a background thread may still accept them.
+            sequence.routes.iter_mut().for_each(|unsent| unsent.collect(start, routes, sequence.tokens.len()));
+        }
         let accepted = end.saturating_sub(sequence.tokens.len());
         sequence.drafts.drain(..).take(accepted).for_each(|token| push_token(&mut sequence.tokens, token));
-        for page in sequence.num_computed_tokens / PAGE_TOKENS..end / PAGE_TOKENS {
-            let key = (self.prefix(sequence, sequence.pages[..page].last()), sequence.tokens.as_chunks().0[page]);
-            sequence.pages[page] = self.pages.cache(sequence.pages[page], key);
+        for index in start / PAGE_TOKENS..end / PAGE_TOKENS {
+            let hash = sequence.page_hash(index);
+            for (group, table) in sequence.page_tables.iter_mut().enumerate() {
+                let page = &mut table.pages[index - table.first];
+                *page = self.pages.cache(*page, (group, hash));
+            }
         }
+        self.release_expired(&mut sequence.page_tables, end);
         (sequence.num_computed_tokens, sequence.logits_start) = (end, sequence.logits_start.max(end));
         sequence.recurrent.current.take().into_iter().for_each(|id| self.states.release(id));
         for (position, mut id) in std::mem::take(&mut sequence.recurrent.planned) {
@@ -58,7 +102,7 @@ impl KvCacheManager {
     }
 
     fn cache_state<T>(&mut self, sequence: &mut Sequence<T>, position: usize, id: StateId) -> StateId {
-        let key = self.pages.serial(sequence.pages[position / PAGE_TOKENS - 1]);
+        let key = sequence.page_hash(position / PAGE_TOKENS - 1);
         // A state that was cached already belongs to another sequence, so this one must not evict it later.
         if position > sequence.recurrent.prompt_length
             && self.states.find(&key).is_none()

@@ -1,8 +1,8 @@
 //! What the scheduler knows of a sequence: its tokens, its pages, its recurrent states and its place in the queue.
 
-use std::sync::Arc;
-
-use crate::backend::{PAGE_TOKENS, PageId, StateId};
+use super::page_hash::{PageHash, PageHashes};
+use super::routes::UnsentRoutes;
+use crate::backend::{PAGE_TOKENS, PageTable, StateId};
 use crate::sampling::push_token;
 
 /// An upper bound on the length of a chat template's generation prompt. The chat's next turn diverges there, so a state
@@ -17,11 +17,13 @@ pub struct Sequence<T> {
     pub num_computed_tokens: usize,
     /// The first position whose logits are still needed.
     pub logits_start: usize,
-    /// The page table. It is empty while the sequence is not running, and otherwise covers all tokens as of the last
-    /// plan.
-    pub pages: Vec<PageId>,
+    /// A page table for each group of layers, or none while the sequence is not running. As of the last plan, a table
+    /// covers all tokens or, with a sliding window, only those that the plan reads.
+    pub page_tables: Vec<PageTable>,
+    pub page_hashes: PageHashes,
     pub recurrent: RecurrentStates,
-    pub salt: Option<Arc<str>>,
+    /// `None` unless the client asked for the routed experts.
+    pub routes: Option<UnsentRoutes>,
     pub entry: QueueEntry,
     /// How many tokens came from the prefix cache when the sequence was first scheduled.
     pub num_cached_tokens: Option<usize>,
@@ -63,7 +65,7 @@ pub struct RecurrentStates {
     checkpoints: Vec<usize>,
     pub prompt_length: usize,
     /// The key of the latest state that was cached within the output. The next such state replaces it.
-    pub last_in_output: Option<u64>,
+    pub last_in_output: Option<PageHash>,
 }
 
 impl RecurrentStates {
@@ -72,12 +74,12 @@ impl RecurrentStates {
     }
 }
 
-fn page_start(position: usize) -> usize {
+pub fn page_start(position: usize) -> usize {
     position / PAGE_TOKENS * PAGE_TOKENS
 }
 
 impl<T> Sequence<T> {
-    pub fn new(tokens: Vec<u32>, logits_start: usize, salt: Option<Arc<str>>, priority: i64, state: T) -> Self {
+    pub fn new(tokens: Vec<u32>, logits_start: usize, salt: Option<&str>, priority: i64, state: T) -> Self {
         assert!(logits_start < tokens.len());
         let checkpoints = vec![page_start(tokens.len().saturating_sub(GENERATION_PROMPT_TOKENS))];
         Self {
@@ -86,8 +88,9 @@ impl<T> Sequence<T> {
             drafts: Vec::new(),
             num_computed_tokens: 0,
             logits_start,
-            pages: Vec::new(),
-            salt,
+            page_tables: Vec::new(),
+            page_hashes: PageHashes::new(salt),
+            routes: None,
             entry: QueueEntry { priority, ..QueueEntry::default() },
             num_cached_tokens: None,
             state,
@@ -118,14 +121,25 @@ impl<T> Sequence<T> {
         1 + usize::from(self.logits_start + 1 < self.tokens.len())
     }
 
+    /// The hash of the full page with this index.
+    pub fn page_hash(&mut self, index: usize) -> PageHash {
+        self.page_hashes.get(&self.tokens, index)
+    }
+
+    /// Whether the sequence holds pages.
+    pub fn is_running(&self) -> bool {
+        !self.page_tables.is_empty()
+    }
+
     pub fn is_decoding(&self) -> bool {
-        !self.pages.is_empty() && self.num_uncomputed_tokens() == 1
+        self.is_running() && self.num_uncomputed_tokens() == 1
     }
 
     /// The length of the common prefix, in whole pages, that this sequence can reuse once `other` is computed.
     pub fn common_prefix_tokens(&self, other: &Self) -> usize {
         let pairs =
             self.tokens[..self.logits_start].as_chunks::<PAGE_TOKENS>().0.iter().zip(other.tokens.as_chunks().0);
-        PAGE_TOKENS * pairs.take_while(|(own, theirs)| self.salt == other.salt && own == theirs).count()
+        let has_same_salt = self.page_hashes.has_same_salt(&other.page_hashes);
+        PAGE_TOKENS * pairs.take_while(|(own, theirs)| has_same_salt && own == theirs).count()
     }
 }

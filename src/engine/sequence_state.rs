@@ -8,6 +8,7 @@ use super::background_sampler::PendingSamples;
 use super::choice::Choice;
 use super::output::{EngineError, FinishReason, PromptOutput, TokenOutput};
 use super::output_channel::OutputSender;
+use super::routes::UnsentRoutes;
 use super::sequence::Sequence;
 use super::speculation::AcceptanceStats;
 use crate::sampling::TokenLogprobs;
@@ -98,8 +99,10 @@ impl Sequence<SequenceState> {
             let (tokens, state) = (prompt.tokens.to_vec(), SequenceState::new(sender, Choice::all_of(request, index)));
             let logits_start = options.prompt_logprobs.map_or(usize::MAX, |_| options.prompt_logprobs_start);
             let logits_start = logits_start.min(tokens.len() - 1);
-            let mut sequence = Self::new(tokens, logits_start, options.cache_salt.clone(), options.priority, state);
+            let mut sequence = Self::new(tokens, logits_start, options.cache_salt.as_deref(), options.priority, state);
             sequence.entry.forks = options.n - 1;
+            sequence.routes =
+                options.routes.map(|routes| UnsentRoutes::new(routes.start, routes.layers * routes.top_k));
             sequence.checkpoint_shared_prefix(options.shared_prefix);
             sequence
         })
@@ -121,10 +124,14 @@ impl Sequence<SequenceState> {
     pub fn send(&mut self, outputs: Vec<Vec<TokenOutput>>, weight_version: &Arc<str>) {
         let cached_tokens = self.num_cached_tokens.unwrap_or(0);
         let logprobs = self.state.prompt_logprobs.take_if(|_| !outputs.is_empty());
-        let prompt = logprobs.map(|logprobs| Arc::new(PromptOutput { cached_tokens, logprobs }));
+        let prompt = logprobs.map(|logprobs| {
+            let routes = self.routes.as_mut().map(UnsentRoutes::take_all).unwrap_or_default();
+            Arc::new(PromptOutput { cached_tokens, logprobs, routes })
+        });
         let previous = self.state.last_sent;
         for mut outputs in outputs {
             outputs.iter_mut().for_each(|output| output.weight_version = Arc::clone(weight_version));
+            self.routes.iter_mut().for_each(|routes| routes.attach(&mut outputs));
             if let Some(first) = outputs.first_mut() {
                 first.prompt.clone_from(&prompt);
             }
@@ -143,10 +150,11 @@ impl Sequence<SequenceState> {
         self.send(outputs, weight_version);
     }
 
-    /// Drops the prompt logprobs that have not been sent, so that they are computed again.
-    pub fn restart_prompt_logprobs(&mut self) {
+    /// Drops the prompt's logprobs and routes that have not been sent, so that they are computed again.
+    pub fn restart_prompt_outputs(&mut self) {
         if let Some(logprobs) = self.state.prompt_logprobs.as_mut().filter(|_| self.state.pending.is_none()) {
             self.logits_start -= std::mem::take(logprobs).len();
+            self.routes.iter_mut().for_each(UnsentRoutes::restart);
         }
     }
 }

@@ -9,7 +9,7 @@ use super::choice::Choice;
 use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
 use super::sequence_state::{SequenceOutput, SequenceState};
-use super::speculation::{DraftBudget, DraftInput, Drafter, SpeculativeConfig, SyntheticAcceptance};
+use super::speculation::{DraftBudget, DraftInput, Drafter, ExpertReads, SpeculativeConfig, SyntheticAcceptance};
 use crate::backend::DeviceProfile;
 use crate::model::ModelRunner;
 
@@ -25,10 +25,15 @@ pub struct Speculator {
 }
 
 impl Speculator {
-    pub fn new(drafter: Box<dyn Drafter>, config: SpeculativeConfig, device: DeviceProfile) -> Self {
+    pub fn new(
+        drafter: Box<dyn Drafter>,
+        config: SpeculativeConfig,
+        device: DeviceProfile,
+        experts: ExpertReads,
+    ) -> Self {
         let SpeculativeConfig { max_drafts, synthetic, back_off, .. } = config;
         Self {
-            budget: back_off.then(|| DraftBudget::new(drafter.cost(), device)),
+            budget: back_off.then(|| DraftBudget::new(drafter.cost(), device, experts)),
             drafter,
             max_drafts,
             synthetic: synthetic.map(Arc::new),
@@ -52,16 +57,16 @@ impl Speculator {
         results: &mut [SequenceOutput],
     ) -> Result<()> {
         let counts = self.counts(sequences, batch, results);
-        let (mut inputs, mut drafted, mut first_row) = (Vec::new(), Vec::new(), 0);
+        let (mut inputs, mut drafted) = (Vec::new(), Vec::new());
         for ((scheduled, result), max_drafts) in batch.iter().zip(results).zip(counts) {
-            let sequence @ Sequence { entry, state, pages, .. } = &sequences[scheduled.index];
+            let sequence @ Sequence { entry, state, page_tables, .. } = &sequences[scheduled.index];
             let computed = scheduled.positions.start..sequence.computed_end(scheduled.positions.end, result);
             // A sequence has no choice here while its token is sampled in the background.
             if let Some(Choice { sampler, .. }) = state.choices.first() {
-                inputs.push(DraftInput { sequence_id: entry.id, sampler, computed, first_row, pages, max_drafts });
+                let (sequence_id, first_row) = (entry.id, scheduled.rows.start);
+                inputs.push(DraftInput { sequence_id, sampler, computed, first_row, page_tables, max_drafts });
                 drafted.push(result);
             }
-            first_row += scheduled.positions.len();
         }
         let late = sequences.iter().filter(|sequence| sequence.state.pending.is_some()).map(|late| late.entry.id);
         self.drafter.retain(&inputs.iter().map(|input| input.sequence_id).chain(late).collect());

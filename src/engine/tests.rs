@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::output_channel::OutputReceiver;
 use super::*;
-use crate::backend::{Capacity, DeviceProfile, Isa, LogitsRow, Plan, Query, ThreadPool};
+use crate::backend::{Capacity, DeviceProfile, Isa, LogitsRow, Plan, Query, ThreadPool, Window};
 use crate::fields::{Fields, Limits};
 use crate::model::{ModelRunner, WeightMap};
 use crate::sampling::{SamplingContext, SamplingParams};
@@ -21,9 +21,14 @@ const LOGITS: [f32; 16] = [0.0; 16];
 struct FaultyModel {
     is_broken: bool,
     state_bytes: usize,
+    windows: Option<Vec<Window>>,
 }
 
 impl ModelRunner for FaultyModel {
+    fn windows(&self) -> &[Window] {
+        self.windows.as_deref().unwrap_or(&[Window::Full])
+    }
+
     fn page_bytes(&self) -> usize {
         1 << 20
     }
@@ -142,6 +147,21 @@ fn defaults_shrink_to_a_small_memory() {
     assert_eq!((capacity.tokens, capacity.pages, capacity.sequences, capacity.context), (256, 18, 18, 18 * 32));
     let options = CapacityOptions { max_model_len: Some(30 * 32), ..CapacityOptions::default() };
     assert_eq!(options.fit(&[&FaultyModel::default()], 40_960, 100 << 20, DeviceProfile::CPU).unwrap().pages, 30);
+}
+
+#[test]
+fn sliding_windows_leave_room_for_a_longer_context() {
+    let context = |windows: &[Window], pages: usize| {
+        let model = FaultyModel { windows: Some(windows.to_vec()), ..FaultyModel::default() };
+        let (kv_cache_tokens, max_num_batched_tokens) = (Some(pages * 32), Some(33));
+        let options = CapacityOptions { kv_cache_tokens, max_num_batched_tokens, ..CapacityOptions::default() };
+        options.fit(&[&model], 40_000, 100 << 20, DeviceProfile::CPU).unwrap().context
+    };
+    // A window of 65 reaches two pages back, and a step of 33 tokens touches two more.
+    let sliding = Window::Sliding(65);
+    assert_eq!([3, 4].map(|pages| context(&[sliding], pages)), [3 * 32, 40_000]);
+    // Of 3 × 10 pages, two windows take 8.
+    assert_eq!(context(&[Window::Full, sliding, sliding], 10), 22 * 32);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 
 use super::kv_cache_manager::KvCacheManager;
 use super::sequence::{Sequence, Wait};
-use crate::backend::{Capacity, PAGE_TOKENS, PageCopy, Plan};
+use crate::backend::{Capacity, ExpertId, PageCopy, Plan, Window};
 
 /// One sequence's part of a plan.
 pub struct ScheduledSequence {
@@ -23,6 +23,8 @@ pub struct ScheduledSequence {
     pub index: usize,
     /// The positions that the step computes, drafts included.
     pub positions: Range<usize>,
+    /// The rows of those positions in the plan.
+    pub rows: Range<usize>,
     /// The positions whose logits the plan asks for.
     pub logits_positions: Range<usize>,
     pub is_decoding: bool,
@@ -39,8 +41,8 @@ pub struct Scheduler<T> {
 }
 
 impl<T> Scheduler<T> {
-    pub fn new(capacity: Capacity, lookahead: usize) -> Self {
-        let cache = KvCacheManager::new(capacity.pages, capacity.states);
+    pub fn new(capacity: Capacity, windows: &[Window], lookahead: usize, routes_per_token: usize) -> Self {
+        let cache = KvCacheManager::new(windows, capacity.pages, capacity.states, routes_per_token);
         Self { capacity, lookahead, cache, queue: Vec::new(), arrivals: 0, preemptions: 0 }
     }
 
@@ -52,13 +54,15 @@ impl<T> Scheduler<T> {
         self.queue.is_empty()
     }
 
-    pub fn used_pages(&self) -> usize {
-        self.capacity.pages - self.cache.pages.num_available()
+    /// The fraction of all pages that sequences hold.
+    pub fn cache_usage(&self) -> f64 {
+        let pages = &self.cache.pages;
+        (pages.capacity - pages.num_available()) as f64 / pages.capacity as f64
     }
 
     /// The number of sequences that hold pages.
     pub fn running(&self) -> usize {
-        self.queue.iter().filter(|sequence| !sequence.pages.is_empty()).count()
+        self.queue.iter().filter(|sequence| sequence.is_running()).count()
     }
 
     /// Removes the sequences for which `keep` is false, and releases their pages.
@@ -88,15 +92,15 @@ impl<T> Scheduler<T> {
             let sequence = &mut self.queue[index];
             let is_decoding = sequence.is_decoding();
             sequence.drafts.truncate(budget);
-            let end = sequence.tokens.len() + sequence.drafts.len() + self.lookahead;
+            let end = sequence.num_computed_tokens + length + sequence.drafts.len() + self.lookahead;
             self.cache.allocate_drafts(sequence, end.min(self.capacity.context));
             budget -= sequence.drafts.len();
             let tokens = [&sequence.tokens[sequence.num_computed_tokens..][..length], &sequence.drafts].concat();
             let positions = sequence.num_computed_tokens..sequence.num_computed_tokens + tokens.len();
             let logits_positions = sequence.logits_start.min(positions.end)..positions.end;
-            let span = plan.push_span(&tokens, positions.start, &sequence.pages, logits_positions.len());
+            let span = plan.push_span(&tokens, positions.start, &sequence.page_tables, logits_positions.len());
             span.recurrence = self.cache.plan_recurrence(sequence, &positions);
-            ScheduledSequence { index, positions, logits_positions, is_decoding }
+            ScheduledSequence { index, positions, rows: span.rows.clone(), logits_positions, is_decoding }
         };
         let batch = lengths.into_iter().map(scheduled).collect();
         (plan, batch)
@@ -126,12 +130,14 @@ impl<T> Scheduler<T> {
             if is_blocked || has_too_many_choices || (!is_decoding && (budget == 0 || self.awaits_leader(index))) {
                 continue;
             }
-            if !self.allocate_or_preempt(index, copies) {
+            let cost = self.queue[index].budget_per_token();
+            let max_length = if is_decoding { 1 } else { budget.div_ceil(cost) };
+            if !self.allocate_or_preempt(index, max_length, copies) {
                 is_cache_full = true;
                 continue;
             }
-            let (cost, uncomputed) = (self.queue[index].budget_per_token(), self.queue[index].num_uncomputed_tokens());
-            let length = if is_decoding { 1 } else { budget.div_ceil(cost).min(uncomputed) };
+            let uncomputed = self.queue[index].num_uncomputed_tokens();
+            let length = max_length.min(uncomputed);
             budget = if is_decoding { budget } else { budget.saturating_sub(length * cost) };
             forks += if length == uncomputed { own_forks } else { 0 };
             lengths.push((index, length));
@@ -164,13 +170,15 @@ impl<T> Scheduler<T> {
         sequence.entry.leader = sequence.entry.leader.filter(|&(id, shared)| {
             let leader = ahead.iter().rfind(|leader| leader.entry.id == id);
             leader.is_some_and(|leader| leader.num_computed_tokens < shared && leader.entry.wait != Some(Wait::Sampler))
-                && self.cache.find_cached_prefix(sequence).pages.len() * PAGE_TOKENS < shared
+                && self.cache.find_cached_prefix(sequence).tokens < shared
         });
         sequence.entry.leader.is_some()
     }
 
-    /// Records that a scheduled sequence is computed up to `end`, which excludes its rejected drafts.
-    pub fn commit(&mut self, scheduled: &ScheduledSequence, end: usize) {
-        self.cache.commit(&mut self.queue[scheduled.index], end);
+    /// Records that a scheduled sequence is computed up to `end`, which excludes its rejected drafts. `routes` are
+    /// those of the whole step, if the model records them.
+    pub fn commit(&mut self, scheduled: &ScheduledSequence, end: usize, routes: &[ExpertId]) {
+        let (rows, row_len) = (&scheduled.rows, self.cache.routes.row_len);
+        self.cache.commit(&mut self.queue[scheduled.index], end, &routes[rows.start * row_len..rows.end * row_len]);
     }
 }

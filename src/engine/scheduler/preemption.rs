@@ -7,11 +7,11 @@ use crate::backend::PageCopy;
 use crate::engine::kv_cache_manager::KvCacheManager;
 
 impl<T> Scheduler<T> {
-    /// Allocates for the sequence at `index`, and preempts the last running sequences until it fits.
-    pub(super) fn allocate_or_preempt(&mut self, index: usize, copies: &mut Vec<PageCopy>) -> bool {
+    /// Allocates for `tokens` tokens of the sequence at `index`, and preempts the last running sequences until it fits.
+    pub(super) fn allocate_or_preempt(&mut self, index: usize, tokens: usize, copies: &mut Vec<PageCopy>) -> bool {
         let (sequence, later) = self.queue[index..].split_first_mut().expect("the index is in the queue");
-        let mut victims = later.iter_mut().rev().filter(|victim| !victim.pages.is_empty());
-        while !self.cache.allocate(sequence, copies) {
+        let mut victims = later.iter_mut().rev().filter(|victim| victim.is_running());
+        while !self.cache.allocate(sequence, tokens, copies) {
             let Some(victim) = victims.next() else { return false };
             self.cache.release(victim);
             self.preemptions += 1;
@@ -29,6 +29,7 @@ impl<T> Scheduler<T> {
     /// Retracts all sequences and empties the prefix cache.
     pub fn reset_cache(&mut self) {
         self.retract(|_| true);
-        self.cache = KvCacheManager::new(self.capacity.pages, self.capacity.states);
+        let KvCacheManager { windows, routes, .. } = &self.cache;
+        self.cache = KvCacheManager::new(windows, self.capacity.pages, self.capacity.states, routes.row_len);
     }
 }

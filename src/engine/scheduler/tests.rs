@@ -7,7 +7,10 @@ use proptest::prelude::*;
 
 use super::fair_queue::MAX_OVERTAKES;
 use super::*;
-use crate::backend::{Recurrence, Span};
+use crate::backend::{PAGE_TOKENS, Recurrence, Span};
+use crate::engine::kv_cache_manager::max_pages;
+use crate::engine::output::{GeneratedToken, TokenOutput};
+use crate::engine::routes::UnsentRoutes;
 
 fn capacity(sequences: usize, tokens: usize, pages: usize, states: usize) -> Capacity {
     Capacity { sequences, tokens, pages, states, context: 1024 }
@@ -21,9 +24,17 @@ struct Job {
     salt: Option<Arc<str>>,
     next_wanted: usize,
     is_done: bool,
+    /// The first position whose route has not been delivered.
+    next_route: usize,
 }
 
-type Content = (Option<Arc<str>>, Vec<u32>);
+/// A salt, a group of layers, and the tokens.
+type Content = (Option<Arc<str>>, usize, Vec<u32>);
+
+/// The simulated route of the last of `tokens`, which depends on them all.
+fn route(tokens: &[u32]) -> ExpertId {
+    tokens.iter().fold(0, |route: ExpertId, &token| route.wrapping_mul(31).wrapping_add(token as ExpertId + 1))
+}
 
 struct Simulation {
     scheduler: Scheduler<Job>,
@@ -38,8 +49,14 @@ struct Simulation {
 
 impl Simulation {
     fn new(capacity: Capacity) -> Self {
-        let slots = vec![None; capacity.pages * PAGE_TOKENS];
-        let (scheduler, states) = (Scheduler::new(capacity, 3), vec![None; capacity.states]);
+        Self::with_windows(capacity, &[Window::Full])
+    }
+
+    fn with_windows(capacity: Capacity, windows: &[Window]) -> Self {
+        let slots = vec![None; capacity.pages * windows.len() * PAGE_TOKENS];
+        // Only an MTP head looks ahead, and no model has both that and a sliding window.
+        let lookahead = if windows == [Window::Full] { 3 } else { 0 };
+        let (scheduler, states) = (Scheduler::new(capacity, windows, lookahead, 1), vec![None; capacity.states]);
         Self {
             scheduler,
             capacity,
@@ -59,10 +76,12 @@ impl Simulation {
     fn add_batch(&mut self, id: usize, prompts: &[Vec<u32>], output: usize, forks: usize, priority: i64) {
         let sequence = |prompt: &Vec<u32>| {
             let next_wanted = if id % 5 == 4 { 0 } else { prompt.len() - 1 };
-            let salt = (id % 7 == 6).then(|| "salt".into());
+            let (salt, final_length) = ((id % 7 == 6).then_some("salt"), prompt.len() + output);
+            let next_route = prompt.len() * (id % 4) / 3;
             let job =
-                Job { id, final_length: prompt.len() + output, forks, salt: salt.clone(), next_wanted, is_done: false };
+                Job { id, final_length, forks, salt: salt.map(Arc::from), next_wanted, is_done: false, next_route };
             let mut sequence = Sequence::new(prompt.clone(), next_wanted, salt, priority, job);
+            sequence.routes = (id % 3 > 0).then(|| UnsentRoutes::new(next_route, 1));
             sequence.entry.forks = forks;
             sequence
         };
@@ -88,40 +107,44 @@ impl Simulation {
         if self.capacity.states > 0 {
             plan.check_recurrences(self.capacity.states).unwrap();
         }
+        let mut routes = Vec::new();
         for is_writing in [true, false] {
             for (span, scheduled) in plan.spans.iter().zip(&batch) {
                 let sequence = &self.scheduler.queue[scheduled.index];
                 let (salt, tokens) = (sequence.state.salt.clone(), [&sequence.tokens[..], &sequence.drafts].concat());
                 assert_eq!(plan.tokens[span.rows.clone()], tokens[span.positions()]);
-                self.compute(span, is_writing, |length| Some((salt.clone(), tokens[..length].to_vec())));
+                self.compute(span, is_writing, |group, length| Some((salt.clone(), group, tokens[..length].to_vec())));
+                routes.extend(span.positions().filter(|_| is_writing).map(|position| route(&tokens[..=position])));
             }
         }
-        batch.iter().rev().for_each(|scheduled| self.consume(scheduled));
+        batch.iter().rev().for_each(|scheduled| self.consume(scheduled, &routes));
         self.scheduler.retain(|job| !job.is_done);
         self.check_ref_counts();
     }
 
-    fn compute(&mut self, span: &Span, is_writing: bool, content: impl Fn(usize) -> Option<Content>) {
-        for position in if is_writing { span.positions() } else { 0..span.positions().end } {
-            let slot =
-                &mut self.slots[span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS];
-            if is_writing { *slot = content(position + 1) } else { assert_eq!(*slot, content(position + 1)) }
+    fn compute(&mut self, span: &Span, is_writing: bool, content: impl Fn(usize, usize) -> Option<Content>) {
+        for (group, (table, window)) in span.page_tables.iter().zip(&self.scheduler.cache.windows).enumerate() {
+            let first = if is_writing { span.position } else { window.first_position(span.position) };
+            for position in first..span.positions().end {
+                let (slot, content) = (&mut self.slots[table.slot(position)], content(group, position + 1));
+                if is_writing { *slot = content } else { assert_eq!(*slot, content) }
+            }
         }
         if is_writing && self.capacity.states > 0 {
             let Recurrence { from, saves } = &span.recurrence;
             assert_eq!(
                 from.map(|id| self.states[id as usize].clone()),
-                (span.position > 0).then(|| content(span.position))
+                (span.position > 0).then(|| content(0, span.position))
             );
-            saves.iter().for_each(|&(count, id)| self.states[id as usize] = content(span.position + count));
+            saves.iter().for_each(|&(count, id)| self.states[id as usize] = content(0, span.position + count));
         }
     }
 
     /// The simulated model always samples token 0, so drafts are accepted up to the first other token.
-    fn consume(&mut self, scheduled: &ScheduledSequence) {
+    fn consume(&mut self, scheduled: &ScheduledSequence, routes: &[ExpertId]) {
         let drafts = &self.scheduler.queue[scheduled.index].drafts;
         let end = scheduled.positions.end - drafts.iter().skip_while(|&&draft| draft == 0).count();
-        self.scheduler.commit(scheduled, end);
+        self.scheduler.commit(scheduled, end, routes);
         if scheduled.logits_positions.is_empty() {
             return;
         }
@@ -133,6 +156,11 @@ impl Simulation {
         sequence.state.next_wanted = end;
         if end < sequence.tokens.len() {
             return;
+        }
+        if let Some(unsent) = &mut sequence.routes {
+            let first = std::mem::replace(&mut sequence.state.next_route, end);
+            let expected: Vec<_> = (first..end).map(|position| route(&sequence.tokens[..=position])).collect();
+            assert_eq!(deliver(unsent, expected.len()), expected, "each route is delivered once, in order");
         }
         let forks = std::mem::take(&mut sequence.state.forks);
         let room = sequence.state.final_length - sequence.tokens.len() - 1;
@@ -147,13 +175,14 @@ impl Simulation {
     }
 
     fn check_ref_counts(&self) {
-        let (KvCacheManager { pages, states }, queue) = (&self.scheduler.cache, &self.scheduler.queue);
+        let (KvCacheManager { pages, states, .. }, queue) = (&self.scheduler.cache, &self.scheduler.queue);
         let count = |mut held: Vec<u32>, ref_count: &dyn Fn(u32) -> usize| {
             held.sort_unstable();
             held.chunk_by(|a, b| a == b).inspect(|run| assert_eq!(ref_count(run[0]), run.len())).count()
         };
-        let held = count(queue.iter().flat_map(|sequence| sequence.pages.clone()).collect(), &|id| pages.ref_count(id));
-        assert_eq!(pages.num_available(), self.capacity.pages - held);
+        let tables = queue.iter().flat_map(|sequence| &sequence.page_tables);
+        let held = count(tables.flat_map(|table| table.pages.clone()).collect(), &|id| pages.ref_count(id));
+        assert_eq!(pages.num_available(), pages.capacity - held);
         let held =
             count(queue.iter().flat_map(|sequence| sequence.recurrent.current).collect(), &|id| states.ref_count(id));
         assert_eq!(states.num_available(), self.capacity.states - held);
@@ -176,6 +205,15 @@ impl Simulation {
         }
         panic!("the queue does not drain");
     }
+}
+
+/// The routes that `count` tokens get.
+fn deliver(unsent: &mut UnsentRoutes, count: usize) -> Vec<ExpertId> {
+    let token =
+        || GeneratedToken { id: 0, is_thinking: false, logprobs: None, trace: None, mask: None, routes: Vec::new() };
+    let mut outputs: Vec<_> = (0..count).map(|_| TokenOutput { token: Some(token()), ..Default::default() }).collect();
+    unsent.attach(&mut outputs);
+    outputs.into_iter().flat_map(|output| output.token.unwrap().routes).collect()
 }
 
 #[derive(Clone, Debug)]
@@ -204,26 +242,44 @@ proptest! {
         sequences in 1..8usize, tokens in 1..70usize, pages in 4..14usize, states in 0..9usize, speculates: bool,
         prefill_budget in 0..80usize, operations in prop::collection::vec(operation(), 1..30)
     ) {
-        let mut simulation = Simulation { speculates, prefill_budget, ..Simulation::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7)) };
-        let mut expected = Vec::new();
-        for (id, operation) in operations.into_iter().enumerate() {
-            match operation {
-                Operation::Add { branch, length, output, forks, priority, prompts } => {
-                    let prompt = |own| (0..length / own).map(|at| u32::from(at == branch * 25)).chain([0]).collect();
-                    simulation.add_batch(id, &Vec::from_iter((1..=prompts).map(prompt)), output, forks, priority);
-                    expected.push(id);
-                }
-                Operation::Cancel(id) => {
-                    simulation.scheduler.retain(|job| job.id != id);
-                    expected.retain(|&other| other != id);
-                }
-                Operation::ResetCache => simulation.scheduler.reset_cache(),
-                Operation::Steps(count) => (0..count).for_each(|_| simulation.step()),
-            }
-        }
-        simulation.drain();
-        prop_assert!(expected.iter().all(|id| simulation.finished.contains(id)));
+        let simulation = Simulation::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7));
+        run(Simulation { speculates, prefill_budget, ..simulation }, operations, 1);
     }
+
+    #[test]
+    fn sliding_windows_read_their_own_tokens_in_the_smallest_cache_that_they_fit(
+        sequences in 1..8usize, tokens in 1..70usize, spare_pages in 0..4usize, speculates: bool,
+        windows in prop::collection::vec(prop::option::weighted(0.7, 1..70usize), 1..4),
+        prefill_budget in 0..80usize, operations in prop::collection::vec(operation(), 1..16)
+    ) {
+        let windows: Vec<_> = windows.into_iter().map(|size| size.map_or(Window::Full, Window::Sliding)).collect();
+        let needed: usize = windows.iter().map(|&window| max_pages(window, 2 * 128, tokens)).sum();
+        let capacity = capacity(sequences, tokens, needed.div_ceil(windows.len()) + spare_pages, 0);
+        run(Simulation { speculates, prefill_budget, ..Simulation::with_windows(capacity, &windows) }, operations, 2);
+    }
+}
+
+/// Runs the operations, with prompts and outputs that are `stretch` times as long, and checks that all jobs finish.
+fn run(mut simulation: Simulation, operations: Vec<Operation>, stretch: usize) {
+    let mut expected = Vec::new();
+    for (id, operation) in operations.into_iter().enumerate() {
+        match operation {
+            Operation::Add { branch, length, output, forks, priority, prompts } => {
+                let prompt =
+                    |own| (0..stretch * length / own).map(|at| u32::from(at == branch * 25)).chain([0]).collect();
+                simulation.add_batch(id, &Vec::from_iter((1..=prompts).map(prompt)), stretch * output, forks, priority);
+                expected.push(id);
+            }
+            Operation::Cancel(id) => {
+                simulation.scheduler.retain(|job| job.id != id);
+                expected.retain(|&other| other != id);
+            }
+            Operation::ResetCache => simulation.scheduler.reset_cache(),
+            Operation::Steps(count) => (0..count).for_each(|_| simulation.step()),
+        }
+    }
+    simulation.drain();
+    assert!(expected.iter().all(|id| simulation.finished.contains(id)));
 }
 
 #[test]
@@ -319,4 +375,17 @@ fn a_recurrent_model_resumes_near_a_prompts_end_in_an_output_and_where_prompts_p
     // The first prompt that diverges at position 70 finds no state there, and saves one for the next.
     assert_eq!(simulation.cost(&[prompt(&[(1, 70), (4, 90)])], 1), 160);
     assert_eq!(simulation.cost(&[prompt(&[(1, 70), (5, 90)])], 1), 160 - 64);
+}
+
+#[test]
+fn a_sliding_window_hits_the_prefix_cache_after_its_early_pages_were_evicted() {
+    let mut simulation = Simulation::with_windows(capacity(4, 32, 8, 0), &[Window::Sliding(40)]);
+    assert_eq!(simulation.cost(&[prompt(&[(1, 900)])], 1), 900);
+    assert_eq!(simulation.cost(&[prompt(&[(1, 900), (2, 20)])], 1), 920 - 896);
+    // A prompt that diverges early needs pages that eight pages of cache no longer have.
+    assert_eq!(simulation.cost(&[prompt(&[(1, 100), (2, 20)])], 1), 120);
+    // In a larger cache they are still there.
+    let mut simulation = Simulation::with_windows(capacity(4, 32, 40, 0), &[Window::Full, Window::Sliding(40)]);
+    simulation.cost(&[prompt(&[(1, 900)])], 1);
+    assert_eq!(simulation.cost(&[prompt(&[(1, 100), (2, 20)])], 1), 120 - 96);
 }

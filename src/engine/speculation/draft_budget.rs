@@ -32,15 +32,38 @@ impl AcceptanceStats {
     }
 }
 
+/// How the weights that a step reads grow with its tokens, because they choose different experts. The default is that of
+/// a dense model.
+#[derive(Clone, Copy, Default)]
+pub struct ExpertReads {
+    /// The parameters of all routed experts, relative to all that a step of one token reads.
+    pub total: f64,
+    /// The fraction of the routed experts that one token chooses.
+    pub chosen: f64,
+}
+
+impl ExpertReads {
+    /// The weights that a step reads, relative to a step of one token, if its tokens choose their experts at random.
+    fn relative(self, tokens: usize) -> f64 {
+        1.0 + self.total * (1.0 - self.chosen - (1.0 - self.chosen).powi(tokens as i32))
+    }
+}
+
 pub struct DraftBudget {
+    experts: ExpertReads,
     draft_cost: f64,
     memory_bound_tokens: f64,
     overall: AcceptanceStats,
 }
 
 impl DraftBudget {
-    pub fn new(draft_cost: f64, device: DeviceProfile) -> Self {
-        Self { draft_cost, memory_bound_tokens: device.memory_bound_tokens, overall: AcceptanceStats::default() }
+    pub fn new(draft_cost: f64, device: DeviceProfile, experts: ExpertReads) -> Self {
+        Self {
+            experts,
+            draft_cost,
+            memory_bound_tokens: device.memory_bound_tokens,
+            overall: AcceptanceStats::default(),
+        }
     }
 
     pub fn record_step(&mut self, sequence: &mut AcceptanceStats, accepted: usize, was_rejected: bool) {
@@ -53,9 +76,9 @@ impl DraftBudget {
         }
     }
 
-    /// The estimated time of a step with this many rows, relative to the time to read the weights.
+    /// The estimated time of a step with this many rows, relative to the time to read the weights for one token.
     fn step_time(&self, rows: usize) -> f64 {
-        (rows as f64 / self.memory_bound_tokens).hypot(1.0)
+        (rows as f64 / self.memory_bound_tokens).hypot(self.experts.relative(rows))
     }
 
     /// Returns the number of drafts for each sequence, given its statistics and its maximum, in a step that has `rows`
@@ -93,8 +116,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_mixture_of_experts_needs_better_drafts() {
+        // A token reads 8 of 128 experts, which are 60% of its weights, so a second token adds 56%.
+        let experts = ExpertReads { total: 0.6 * 16.0, chosen: 1.0 / 16.0 };
+        assert_eq!([1, 2].map(|tokens| (100.0 * experts.relative(tokens)).round()), [100.0, 156.0]);
+        let half_accepted = AcceptanceStats { accepted: 500.0, tried: 1000.0 };
+        let drafts = |experts| DraftBudget::new(0.0, DeviceProfile::CPU, experts).allocate(&[(half_accepted, 4)], 1)[0];
+        assert!(drafts(ExpertReads::default()) > 1 && drafts(experts) == 0);
+    }
+
+    #[test]
     fn drafts_back_off_when_they_fail_or_the_step_is_full_and_come_back_later() {
-        let (mut budget, mut sequence) = (DraftBudget::new(0.3, DeviceProfile::CPU), AcceptanceStats::default());
+        let (mut budget, mut sequence) =
+            (DraftBudget::new(0.3, DeviceProfile::CPU, ExpertReads::default()), AcceptanceStats::default());
         (0..20).for_each(|_| budget.record_step(&mut sequence, 4, false));
         assert_eq!(budget.allocate(&[(sequence, 4)], 1), [4]);
         assert_eq!(budget.allocate(&[(sequence, 4); 32], 32), [0; 32]);

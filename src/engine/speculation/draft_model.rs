@@ -7,7 +7,7 @@ use anyhow::Result;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::drafter::{DraftInput, Drafter, sample_drafts};
-use crate::backend::{Capacity, PAGE_TOKENS, PageId, Plan, Recurrence, StateId};
+use crate::backend::{Capacity, PAGE_TOKENS, PageTable, Plan, Recurrence, StateId};
 use crate::engine::kv_cache_manager::KvCacheManager;
 use crate::model::ModelRunner;
 
@@ -18,7 +18,7 @@ struct DraftSequence {
     num_computed_tokens: usize,
     /// The drafts that it has computed after those tokens.
     drafts: Vec<u32>,
-    pages: Vec<PageId>,
+    page_tables: Vec<PageTable>,
     /// For a recurrent model, the state after the computed tokens and the state after each draft.
     states: Vec<StateId>,
 }
@@ -29,6 +29,8 @@ impl DraftSequence {
         let later = tokens.get(self.num_computed_tokens..tokens.len() - 1).unwrap_or_default();
         let accepted = self.drafts.drain(..).zip(later).take_while(|(draft, token)| draft == *token).count();
         self.num_computed_tokens += accepted;
+        self.page_tables.resize(cache.windows.len(), PageTable::default());
+        cache.release_expired(&mut self.page_tables, self.num_computed_tokens);
         if !self.states.is_empty() {
             self.states.swap(0, accepted);
             self.states.drain(1..).for_each(|id| cache.states.release(id));
@@ -45,15 +47,16 @@ impl DraftSequence {
         plan: &mut Plan,
     ) -> bool {
         let (position, from) = (self.num_computed_tokens + self.drafts.len(), self.states.last().copied());
-        let missing = (position + tokens.len()).div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len());
+        let end = position + tokens.len();
+        let missing = self.page_tables.iter().map(|table| end.div_ceil(PAGE_TOKENS).saturating_sub(table.end()));
         let new_states = usize::from(cache.is_recurrent() && (is_draft || from.is_none()));
-        if cache.pages.num_available() < missing || cache.states.num_available() < new_states {
+        if cache.pages.num_available() < missing.sum() || cache.states.num_available() < new_states {
             return false;
         }
         self.states.extend((0..new_states).map_while(|_| cache.states.allocate()));
-        self.pages.extend((0..missing).map_while(|_| cache.pages.allocate()));
+        cache.extend_tables(&mut self.page_tables, end);
         let saves = self.states.last().map(|&id| (tokens.len(), id)).into_iter().collect();
-        plan.push_span(tokens, position, &self.pages, num_logits).recurrence = Recurrence { from, saves };
+        plan.push_span(tokens, position, &self.page_tables, num_logits).recurrence = Recurrence { from, saves };
         if is_draft {
             self.drafts.extend(tokens)
         } else {
@@ -80,7 +83,7 @@ impl DraftModel {
             cost,
             step_tokens: 0,
             sequences: FxHashMap::default(),
-            cache: KvCacheManager::new(0, 0),
+            cache: KvCacheManager::new(&[], 0, 0, 0),
         }
     }
 
@@ -110,7 +113,7 @@ impl DraftModel {
 impl Drafter for DraftModel {
     fn retain(&mut self, live: &FxHashSet<u64>) {
         for (_, sequence) in self.sequences.extract_if(|sequence_id, _| !live.contains(sequence_id)) {
-            sequence.pages.into_iter().for_each(|page| self.cache.pages.release(page));
+            self.cache.release_tables(sequence.page_tables);
             sequence.states.into_iter().for_each(|id| self.cache.states.release(id));
         }
     }
@@ -145,8 +148,8 @@ impl Drafter for DraftModel {
     }
 
     fn reset(&mut self, capacity: Capacity) {
-        self.cache =
-            KvCacheManager::new(capacity.pages, if self.model.state_bytes() > 0 { capacity.states } else { 0 });
+        let states = if self.model.state_bytes() > 0 { capacity.states } else { 0 };
+        self.cache = KvCacheManager::new(self.model.windows(), capacity.pages, states, 0);
         self.step_tokens = capacity.tokens;
         self.sequences.clear();
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use rustc_hash::FxHashSet;
 
-use crate::backend::{Capacity, LogitsHints, LogitsRow, PageId, Query};
+use crate::backend::{Capacity, LogitsHints, LogitsRow, PageTable, Query};
 use crate::engine::panics::catch_panic;
 use crate::model::ModelRunner;
 use crate::sampling::Sampler;
@@ -19,7 +19,7 @@ pub struct DraftInput<'a> {
     pub computed: Range<usize>,
     /// The index of the first of these positions among the plan's rows.
     pub first_row: usize,
-    pub pages: &'a [PageId],
+    pub page_tables: &'a [PageTable],
     /// The maximum number of draft tokens.
     pub max_drafts: usize,
 }

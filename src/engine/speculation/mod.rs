@@ -10,7 +10,7 @@ mod ngram;
 mod synthetic;
 
 pub use config::{Method, SpeculativeConfig};
-pub use draft_budget::{AcceptanceStats, DraftBudget};
+pub use draft_budget::{AcceptanceStats, DraftBudget, ExpertReads};
 pub use draft_model::DraftModel;
 pub use drafter::{DraftInput, Drafter};
 pub use mtp::Mtp;

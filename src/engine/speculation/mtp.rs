@@ -19,10 +19,12 @@ impl Drafter for Mtp {
         let mut drafts = vec![Vec::new(); inputs.len()];
         // The head computes every position into its cache, whether or not drafts are wanted now.
         let (mut plan, mut hidden_rows, mut active) = (Plan::default(), Vec::new(), Vec::new());
-        for (index, DraftInput { sampler, computed, first_row, pages, max_drafts, .. }) in inputs.iter().enumerate() {
+        for (index, DraftInput { sampler, computed, first_row, page_tables, max_drafts, .. }) in
+            inputs.iter().enumerate()
+        {
             let next_tokens = &sampler.tokens()[computed.start + 1..sampler.tokens().len().min(computed.end + 1)];
             if !next_tokens.is_empty() {
-                plan.push_span(next_tokens, computed.start, pages, usize::from(*max_drafts > 0));
+                plan.push_span(next_tokens, computed.start, page_tables, usize::from(*max_drafts > 0));
                 hidden_rows.extend(*first_row as u32..(first_row + next_tokens.len()) as u32);
                 active.extend((*max_drafts > 0).then_some(index));
             }
@@ -34,11 +36,13 @@ impl Drafter for Mtp {
             for ((index, token), row) in
                 std::mem::take(&mut active).into_iter().zip(sample_drafts(target, &samplers)?).zip(0..)
             {
-                let DraftInput { computed, pages, max_drafts, .. } = &inputs[index];
+                let DraftInput { computed, page_tables, max_drafts, .. } = &inputs[index];
                 let position = computed.end + drafts[index].len();
                 drafts[index].push(token);
-                if drafts[index].len() < *max_drafts && position < pages.len() * PAGE_TOKENS {
-                    plan.push_span(&[token], position, pages, 1);
+                if drafts[index].len() < *max_drafts
+                    && page_tables.iter().all(|table| position < table.end() * PAGE_TOKENS)
+                {
+                    plan.push_span(&[token], position, page_tables, 1);
                     hidden_rows.push(row);
                     active.push(index);
                 }

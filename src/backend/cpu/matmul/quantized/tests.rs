@@ -10,7 +10,7 @@ use rand::{Rng, SeedableRng};
 use crate::backend::cpu::Cpu;
 use crate::backend::cpu::activations::Activations;
 use crate::backend::encoding::{Offset, QuantizedRows, Scheme, Values};
-use crate::backend::{Backend, DType, HalfType, Isa, StoredLinear, StoredTensor, ThreadPool};
+use crate::backend::{Activation, Backend, DType, HalfType, Isa, StoredLinear, StoredTensor, ThreadPool};
 
 fn schemes() -> Vec<Scheme> {
     use Scheme as S;
@@ -99,7 +99,7 @@ fn every_scheme_is_unpacked_exactly_and_multiplied_correctly_in_any_batch() {
             let expected: Vec<_> = (0..input.count()).map(|row| reference(input.row(row), &stored)).collect();
             for cpu in backends() {
                 let (matrix, mut rows) = (cpu.load_head(&stored).unwrap(), Activations::default());
-                cpu.embed(&matrix, &(0..outputs as u32).collect::<Vec<_>>(), &mut rows).unwrap();
+                cpu.embed(&matrix, &(0..outputs as u32).collect::<Vec<_>>(), 1.0, &mut rows).unwrap();
                 let unpacked: Vec<f32> = (0..outputs).flat_map(|row| rows.row(row).to_vec()).collect();
                 assert!(unpacked == stored.values().unwrap(), "{scheme:?}");
                 let products = multiply_in_any_batch(&cpu, &input, &matrix).concat();
@@ -136,7 +136,7 @@ proptest! {
             let alone =
                 |part: &StoredLinear| multiply_in_any_batch(&cpu, &input, &cpu.load_head(&part.weight).unwrap());
             let fused = multiply_in_any_batch(&cpu, &input, &cpu.load_linear(&parts).unwrap());
-            let gated = multiply_in_any_batch(&cpu, &input, &cpu.load_gated(&gate, &up).unwrap());
+            let gated = multiply_in_any_batch(&cpu, &input, &cpu.load_gated(&gate, &up, Activation::Silu).unwrap());
             let (gates, ups) = (alone(&gate), alone(&up));
             for row in 0..input.count() {
                 let expected: Vec<_> = parts.iter().flat_map(|part| reference(input.row(row), &part.weight)).collect();
