@@ -5,8 +5,9 @@ use candle_core::{Device, Tensor};
 use divan::Bencher;
 use divan::counter::{BytesCount, ItemsCount};
 use sconce::internals::{
-    AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, Cpu, DType, DeviceChoice, Encoding, HalfType,
-    Hardware, PAGE_TOKENS, Plan, QuantizedRows, Rotary, Scheme, StoredLinear, StoredTensor, Window,
+    AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, Cpu, DType, DeviceChoice, Encoding, ExpertsShape,
+    HalfType, Hardware, PAGE_TOKENS, Plan, QuantizedRows, Rotary, Scheme, StoredExperts, StoredLinear, StoredMlp,
+    StoredTensor, Window,
 };
 
 const BF16: Encoding = Encoding::Float(DType::BF16);
@@ -82,6 +83,30 @@ fn multiply(bencher: Bencher, cpu: &Cpu, rows: usize, encoding: Encoding) {
         .counter(ItemsCount::new(2 * rows * layers * QKV * HIDDEN))
         .counter(BytesCount::new(layers * matrix_bytes))
         .bench_local(|| matrices.iter().for_each(|matrix| cpu.linear(&input, matrix, &mut output).unwrap()));
+}
+
+/// Experts of Granite 3.1 1B-A400M's sizes in Q4_K. The bytes are those of the experts that random routing reads.
+#[divan::bench(args = [1, 4, 16, 64, 512], sample_count = 15)]
+fn experts(bencher: Bencher, rows: usize) {
+    let (cpu, encoding, [num_experts, top_k, width]) = (backend(), Encoding::Quantized(Scheme::Q4_K), [32, 8, 512]);
+    let shape = ExpertsShape {
+        num_experts,
+        top_k,
+        hidden_size: HIDDEN,
+        intermediate_size: width,
+        shared_intermediate_size: None,
+        renormalize: true,
+    };
+    let (up, down) = (random_layer(width, HIDDEN, encoding), random_layer(HIDDEN, width, encoding));
+    let (router, mlp) = (random_layer(num_experts, HIDDEN, BF16).weight, StoredMlp { gate: up.clone(), up, down });
+    let weights = StoredExperts { shape, router, experts: vec![mlp; num_experts], shared: None };
+    let layers: Vec<_> = (0..LAYERS).map(|_| cpu.load_experts(&weights).unwrap()).collect();
+    let (input, mut output) = (random_rows(&cpu, rows, HIDDEN), Default::default());
+    let chosen = num_experts as f64 * (1.0 - (1.0 - top_k as f64 / num_experts as f64).powi(rows as i32));
+    bencher
+        .counter(ItemsCount::new(2 * rows * top_k * LAYERS * 3 * width * HIDDEN))
+        .counter(BytesCount::new((chosen * encoding.bytes(LAYERS * 3 * width * HIDDEN) as f64) as usize))
+        .bench_local(|| layers.iter().for_each(|layer| cpu.experts(&input, layer, None, &mut output).unwrap()));
 }
 
 #[divan::bench(args = [1, 16, 512], sample_count = 5)]

@@ -1,14 +1,58 @@
 //! The roofline model: measures this CPU's memory bandwidth and peak arithmetic, and prints the token rates that they
-//! allow for a model of Qwen3-0.6B's shape.
+//! allow for some models' shapes.
 
 use sconce::internals::{DeviceChoice, Hardware, roofline};
 
-const LAYER_WEIGHTS: f64 = 440e6;
-const HEAD_WEIGHTS: f64 = 156e6;
-/// The mean bytes per weight in a Q4_K_M file of that shape.
-const Q4_K_M_BYTES: f64 = 0.655;
-/// The KV cache elements per token: a key and a value for 8 heads of size 128 in 28 layers.
-const CACHE_VALUES: f64 = 2.0 * 8.0 * 128.0 * 28.0;
+struct Shape {
+    name: &'static str,
+    /// The weights of the layers that every token reads.
+    dense_weights: f64,
+    /// The weights of all routed experts, and the fraction of them that a token chooses.
+    expert_weights: f64,
+    chosen: f64,
+    head_weights: f64,
+    /// The KV cache elements per token: 2 × KV heads × head size × layers.
+    cache_values: f64,
+    /// The query heads that read each KV head.
+    group: f64,
+}
+
+const SHAPES: [Shape; 3] = [
+    Shape {
+        name: "Qwen3-0.6B",
+        dense_weights: 440e6,
+        expert_weights: 0.0,
+        chosen: 0.0,
+        head_weights: 156e6,
+        cache_values: 2.0 * 8.0 * 128.0 * 28.0,
+        group: 2.0,
+    },
+    Shape {
+        name: "Granite 3.1 1B-A400M",
+        dense_weights: 75.5e6,
+        expert_weights: 1208e6,
+        chosen: 8.0 / 32.0,
+        head_weights: 50.3e6,
+        cache_values: 2.0 * 8.0 * 64.0 * 24.0,
+        group: 2.0,
+    },
+    Shape {
+        name: "Four layers of Qwen3-30B-A3B",
+        dense_weights: 75.5e6,
+        expert_weights: 2416e6,
+        chosen: 8.0 / 128.0,
+        head_weights: 311e6,
+        cache_values: 2.0 * 4.0 * 128.0 * 4.0,
+        group: 8.0,
+    },
+];
+
+/// A format's mean bytes per weight in the layers and in the head, and the CPU's operations per second with it.
+struct Format {
+    name: &'static str,
+    bytes: [f64; 2],
+    operations: f64,
+}
 
 fn main() -> anyhow::Result<()> {
     let Hardware { isa, pool, .. } = Hardware::open(DeviceChoice::Cpu, None)?;
@@ -22,23 +66,38 @@ fn main() -> anyhow::Result<()> {
         pool.threads()
     );
 
-    let formats = [("q4_k_m", Q4_K_M_BYTES, low_bit_ops), ("q8_0", 34.0 / 32.0, int8_ops), ("bf16", 2.0, flops)];
-    for (format, weight_bytes, operations) in formats {
-        // Per token, a weight costs two operations. A KV cache element costs four, since two query heads read it.
-        let token_seconds =
-            |weights: f64, context: f64| 2.0 * weights / operations + 4.0 * CACHE_VALUES * context / flops;
-        let prefill_seconds = |tokens: f64| tokens * token_seconds(LAYER_WEIGHTS, tokens / 2.0);
-        let step_seconds = |streams: f64, context: f64| {
-            let reading = weight_bytes * (LAYER_WEIGHTS + HEAD_WEIGHTS) + 2.0 * streams * context * CACHE_VALUES;
-            (reading / bandwidth).max(streams * token_seconds(LAYER_WEIGHTS + HEAD_WEIGHTS, context))
-        };
-        println!(
-            "{format} tokens/s: prefill {:.1}, single {:.1}, batch {:.1}, long {:.1}",
-            512.0 / prefill_seconds(512.0),
-            step_seconds(1.0, 64.0).recip(),
-            1024.0 / (16.0 * prefill_seconds(64.0) + 63.0 * step_seconds(16.0, 96.0)),
-            step_seconds(1.0, 4112.0).recip()
-        );
+    let formats = [
+        Format { name: "q4_k_m", bytes: [0.6, 210.0 / 256.0], operations: low_bit_ops },
+        Format { name: "q8_0", bytes: [34.0 / 32.0; 2], operations: int8_ops },
+        Format { name: "bf16", bytes: [2.0; 2], operations: flops },
+    ];
+    for shape in &SHAPES {
+        println!("{}", shape.name);
+        formats.iter().for_each(|format| print_limits(shape, format, bandwidth, flops));
     }
     Ok(())
+}
+
+fn print_limits(shape: &Shape, format: &Format, bandwidth: f64, flops: f64) {
+    let &Shape { dense_weights, expert_weights, chosen, head_weights, cache_values, group, .. } = shape;
+    let active_weights = dense_weights + chosen * expert_weights;
+    // Per token, a weight costs two operations, and a KV cache element two for each query head that reads it.
+    let token_seconds =
+        |weights: f64, context: f64| 2.0 * weights / format.operations + 2.0 * group * cache_values * context / flops;
+    let prefill_seconds = |tokens: f64| tokens * token_seconds(active_weights, tokens / 2.0);
+    let step_seconds = |streams: f64, context: f64| {
+        // Tokens are taken to choose their experts at random. Those that agree more often can exceed this limit.
+        let layer_weights = dense_weights + (1.0 - (1.0 - chosen).powf(streams)) * expert_weights;
+        let weight_bytes = format.bytes[0] * layer_weights + format.bytes[1] * head_weights;
+        let reading = (weight_bytes + 2.0 * streams * context * cache_values) / bandwidth;
+        reading.max(streams * token_seconds(active_weights + head_weights, context))
+    };
+    println!(
+        "  {} tokens/s: prefill {:.1}, single {:.1}, batch {:.1}, long {:.1}",
+        format.name,
+        512.0 / prefill_seconds(512.0),
+        step_seconds(1.0, 64.0).recip(),
+        1024.0 / (16.0 * prefill_seconds(64.0) + 63.0 * step_seconds(16.0, 96.0)),
+        step_seconds(1.0, 4112.0).recip()
+    );
 }

@@ -27,8 +27,8 @@ pub mod internals {
     pub use crate::backend::device::DeviceChoice;
     pub use crate::backend::encoding::{Encoding, QuantizedRows, Scheme};
     pub use crate::backend::{
-        AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DType, LogitsRow, PAGE_TOKENS, PageTable, Plan,
-        Query, Rotary, StoredLinear, StoredTensor, Window,
+        AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DType, ExpertsShape, LogitsRow, PAGE_TOKENS,
+        PageTable, Plan, Query, Rotary, StoredExperts, StoredLinear, StoredMlp, StoredTensor, Window,
     };
     pub use crate::backend::{HalfType, Isa, ThreadPool};
     pub use crate::cli::reference_model::ReferenceModel;
