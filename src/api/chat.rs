@@ -62,7 +62,7 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Ch
     let defaults = &server.defaults.with_model;
     let max_tokens = defaults.max_tokens(requested.max_completion_tokens.or(requested.max_tokens), usize::MAX);
     let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
-    let options = ResponseOptions::take(fields, builder.returns_traces)?;
+    let options = ResponseOptions::take(fields, &mut builder)?;
     builder.params.logprobs = requested.logprobs.then_some(requested.top_logprobs);
     builder.options.text.split_reasoning = true;
     builder.options.text.stop_after_first_tool_call = rendered.tools.ends_after_first_call();

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::ApiError;
+use super::routed_experts::RoutesBuffer;
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::budget::Reservation;
 use crate::engine::{FinishReason, GeneratedToken, PromptOutput, Request, TokenOutput};
@@ -19,6 +20,8 @@ pub struct ChoiceBuffer {
     top: Vec<Vec<Logprob>>,
     pub traces: Vec<Trace>,
     pub masks: Vec<SamplingMask>,
+    /// It covers the whole choice, so a stream hands it on from the buffer of one chunk to that of the next.
+    pub routes: Option<Box<RoutesBuffer>>,
     pub finish: Option<FinishReason>,
     pub weight_version: Arc<str>,
     keeps_traces: bool,
@@ -58,6 +61,7 @@ impl ChoiceBuffer {
             top: Vec::new(),
             traces: Vec::new(),
             masks: Vec::new(),
+            routes: None,
             finish: None,
             weight_version: Arc::default(),
             keeps_traces,
@@ -67,7 +71,9 @@ impl ChoiceBuffer {
 
     pub fn push(&mut self, mut output: TokenOutput) -> Result<(), ApiError> {
         self.bytes += 2 * (output.text.len() + output.reasoning.len());
+        self.routes.iter_mut().try_for_each(|routes| routes.push(&mut output))?;
         if let Some(token) = &mut output.token {
+            token.routes = Vec::new();
             token.trace.take_if(|_| !self.keeps_traces);
             let has_top = token.logprobs.as_ref().is_some_and(|logprobs| !logprobs.top.is_empty());
             self.bytes += token.heap_bytes()

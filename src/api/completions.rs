@@ -59,7 +59,7 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
     server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
     let max_tokens = defaults.max_tokens(max_tokens, DEFAULT_MAX_TOKENS);
     let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
-    let options = ResponseOptions::take(fields, builder.returns_traces)?;
+    let options = ResponseOptions::take(fields, &mut builder)?;
     builder.params.logprobs = logprobs;
     builder.options.prompt_logprobs = logprobs.filter(|_| echo);
     builder.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;

@@ -145,6 +145,7 @@ pub struct ServerInfo {
     chunked_prefill_size: usize,
     page_size: usize,
     incremental_streaming_output: bool,
+    enable_return_routed_experts: bool,
     // Trainers and gateways read the degrees of tensor, pipeline and data parallelism.
     tp_size: usize,
     pp_size: usize,
@@ -174,6 +175,7 @@ pub async fn server_info(State(server): State<Arc<Server>>) -> Json<ServerInfo> 
         chunked_prefill_size: config.max_num_batched_tokens,
         page_size: config.cache_granularity,
         incremental_streaming_output: server.incremental_streaming,
+        enable_return_routed_experts: server.routes_shape.is_some(),
         tp_size: 1,
         pp_size: 1,
         dp_size: 1,

@@ -9,6 +9,8 @@ use serde_json::Value;
 use super::Server;
 use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
+use super::request_builder::RequestBuilder;
+use super::routed_experts::{EncodedRoutes, RoutesBuffer, RoutesFields, RoutesRequest};
 use super::usage::Usage;
 use crate::engine::{FinishReason, Request};
 use crate::fields::{FieldError, Fields, wire};
@@ -16,7 +18,7 @@ use crate::sampling::Trace;
 use crate::text::Tokenizer;
 
 wire! {
-    pub struct ResponseFields {
+    pub struct ResponseFields includes RoutesFields {
         /// Respond with server-sent events.
         optional stream: bool = false;
         optional stream_options: Fields as StreamOptions = Fields::default();
@@ -42,20 +44,24 @@ pub struct ResponseOptions {
     pub continuous_usage: bool,
     pub trace: bool,
     pub return_token_ids: bool,
+    pub routes: Option<RoutesRequest>,
     tokens_as_ids: bool,
 }
 
 impl ResponseOptions {
-    pub fn take(fields: &mut Fields, trace: bool) -> Result<Self, FieldError> {
+    /// Also tells `builder` which routes the response needs.
+    pub fn take(fields: &mut Fields, builder: &mut RequestBuilder) -> Result<Self, FieldError> {
         let mut requested = ResponseFields::take(fields)?;
         let in_stream =
             StreamOptions::take(&mut requested.stream_options).map_err(|error| error.within("stream_options"))?;
         fields.add_unread("stream_options", &requested.stream_options);
+        builder.routes = RoutesRequest::take(builder.server.routes_shape, fields, requested.stream)?;
         Ok(Self {
             include_usage: in_stream.include_usage,
             continuous_usage: in_stream.continuous_usage_stats,
             stream: requested.stream,
-            trace,
+            trace: builder.returns_traces,
+            routes: builder.routes,
             return_token_ids: requested.return_token_ids,
             tokens_as_ids: requested.return_tokens_as_token_ids,
         })
@@ -128,6 +134,17 @@ struct Choice<'a, Content> {
     sampling_mask: Option<List<'a, &'a [u32]>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     sampling_logprobs: Option<List<'a, f32>>,
+    /// A `.npy` file in base64, with the shape [prompt + output - 1 - start, layers, top k]. It is in a stream's last
+    /// chunk for the choice, and null if the choice was aborted before its prompt was computed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<Option<EncodedRoutes<'a>>>,
+}
+
+/// SGLang's additions to a response.
+#[derive(Serialize, JsonSchema)]
+struct SglExt<'a> {
+    /// The first choice's routed experts: int32 in base64, with the shape [prompt + output - 1 - start, layers, top k].
+    routed_experts: EncodedRoutes<'a>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -146,6 +163,8 @@ pub struct OpenAiResponse<'a, Content> {
     usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sglext: Option<SglExt<'a>>,
 }
 
 /// What all chunks of a response have in common.
@@ -164,6 +183,7 @@ pub struct ResponsePart<F: ResponseFormat> {
     pub usage: Option<Usage>,
     pub weight_version: Arc<str>,
     pub is_first: bool,
+    pub sglext_routes: Option<Box<RoutesBuffer>>,
 }
 
 impl<F: ResponseFormat> ResponsePart<F> {
@@ -186,11 +206,13 @@ impl<F: ResponseFormat> ResponsePart<F> {
             trace: options.trace.then_some(&buffer.traces),
             sampling_mask: masks().map(|masks| List::of(masks.map(|mask| &mask.ids[..]))),
             sampling_logprobs: masks().map(|masks| List::of(masks.map(|mask| mask.logprob))),
+            routed_experts: buffer.routes.as_deref().map(RoutesBuffer::encoded),
         }
     }
 
     pub fn to_json(&self) -> OpenAiResponse<'_, F::Content<'_>> {
         let ResponseMeta { server, format, options, created, request } = &*self.meta;
+        let sglext_routes = self.sglext_routes.as_deref().and_then(RoutesBuffer::encoded);
         OpenAiResponse {
             id: &request.id,
             object: if options.stream { F::CHUNK_OBJECT } else { F::OBJECT },
@@ -202,6 +224,7 @@ impl<F: ResponseFormat> ResponsePart<F> {
             choices: List::of(self.parts.iter().map(|part| self.choice(part))),
             usage: self.usage,
             prompt_token_ids: format.prompt_token_ids().filter(|_| self.is_first),
+            sglext: sglext_routes.map(|routed_experts| SglExt { routed_experts }),
         }
     }
 }

@@ -6,6 +6,7 @@ use axum::http::StatusCode;
 
 use super::access::ApiKeyIndex;
 use super::body::{CheckContext, ModelField};
+use super::routed_experts::RoutesRequest;
 use super::sampling_defaults::DefaultFields;
 use super::text_fields::{TextFields, take_text_options};
 use super::{ApiError, Server, compat};
@@ -33,12 +34,13 @@ wire! {
 /// A request without its prompts. A route sets all that it needs here, because the built request cannot be changed.
 #[derive(Clone)]
 pub struct RequestBuilder<'a> {
-    server: &'a Server,
+    pub server: &'a Server,
     api_key: Option<ApiKeyIndex>,
     pub params: SamplingParams,
     pub options: RequestOptions,
     /// The client asked for traces. `params.trace` is also set for the trace file.
     pub returns_traces: bool,
+    pub routes: Option<RoutesRequest>,
 }
 
 impl<'a> RequestBuilder<'a> {
@@ -65,7 +67,7 @@ impl<'a> RequestBuilder<'a> {
         let truncate_to = truncate_prompt_tokens.map_or(usize::MAX, |count| count.try_into().unwrap_or(all_that_fits));
         let text = take_text_options(fields, server.limits())?;
         let options = RequestOptions { n, truncate_to, text, cache_salt, priority, ..RequestOptions::new(max_tokens) };
-        Ok(Self { server, api_key, params, options, returns_traces })
+        Ok(Self { server, api_key, params, options, returns_traces, routes: None })
     }
 
     pub fn set_grammar(&mut self, compiler: &mut RequestCompiler, source: Option<Source>) -> Result<(), ApiError> {
@@ -92,12 +94,18 @@ impl<'a> RequestBuilder<'a> {
 
     /// `field` is the field that the prompts came from.
     pub fn build(self, id_prefix: &str, field: &str, prompts: Vec<Vec<u32>>) -> Result<Request, ApiError> {
-        let Self { server, api_key, params, mut options, .. } = self;
+        let Self { server, api_key, params, mut options, routes, .. } = self;
         // `cached_tokens` would tell a client what others have sent, so each API key has a prefix cache of its own.
         if let Some(ApiKeyIndex(key)) = api_key {
             options.cache_salt = Some(format!("{key}:{}", options.cache_salt.unwrap_or_default()).into());
         }
-        let request = Request::new(id_prefix, (field, prompts), params, options, server.max_model_len())?;
+        let shortest = || prompts.iter().map(Vec::len).fold(options.truncate_to, usize::min);
+        options.routes = routes.map(|routes| routes.options(shortest()));
+        let request = Request::new(id_prefix, (field, prompts), params, options, server.max_model_len());
+        let request = request.map_err(|error| match routes {
+            Some(routes) => ApiError::from(error).renamed(|field| routes.client_name(field)),
+            None => error.into(),
+        })?;
         if server.synthetic_acceptance && request.params.grammar.is_some() {
             let reason = "this server forces the acceptance of drafts, so it cannot keep to a grammar";
             return Err(ApiError::new(StatusCode::BAD_REQUEST, reason));

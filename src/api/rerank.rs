@@ -163,6 +163,7 @@ async fn collect(
 fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ranked>, usize), ApiError> {
     let server = context.server;
     let reranker = server.reranker.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, NOT_CONFIGURED))?;
+    fields.refuse("return_routed_experts", &[false.into()])?;
     let requested = RerankRequest::take(fields)?;
     let (query, documents, instruction) =
         (requested.query, requested.documents, requested.instruction.or(requested.instruct));

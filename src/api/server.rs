@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use super::access::Access;
+use super::routed_experts::RoutesShape;
 use super::sampling_defaults::SamplingDefaults;
 use super::unknown_fields::UnknownFields;
 use crate::budget::Budget;
@@ -29,6 +30,8 @@ pub struct Server {
     pub reranker: Option<Reranker>,
     pub access: Access,
     pub weight_source: Option<WeightSource>,
+    /// It is set if the model records the experts that its tokens are routed to.
+    pub routes_shape: Option<RoutesShape>,
     /// Each chunk of `/generate` holds only the new tokens, and not the whole output so far.
     pub incremental_streaming: bool,
     /// Drafts are accepted at a fixed rate, for benchmarks.

@@ -184,6 +184,9 @@ serve_options! {
     /// Let each chunk of /generate hold only what is new [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     incremental_streaming_output: bool,
+    /// Record the experts that each token is routed to, and return them for routing replay [default: false]
+    #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    enable_return_routed_experts: bool,
     /// Serve the routes that abort, pause, flush, update weights and release memory [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     enable_admin: bool,
@@ -213,6 +216,7 @@ impl ServeOptions {
             backend: self.backend.unwrap_or_default(),
             dtype: self.dtype.unwrap_or_default(),
             quantization: self.quantize.unwrap_or_default(),
+            records_routes: self.enable_return_routed_experts.unwrap_or(false),
         }
     }
 

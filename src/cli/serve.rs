@@ -9,7 +9,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::launch::{Launch, Launched};
 use super::options::{DEFAULT_MODEL, GenerationConfig, ServeOptions, count};
-use crate::api::{self, Access, Keys, ListenOptions, Loaded, SamplingDefaults, Server, StartupStage, UnknownFields};
+use crate::api::{
+    self, Access, Keys, ListenOptions, Loaded, RoutesShape, SamplingDefaults, Server, StartupStage, UnknownFields,
+};
 use crate::backend::allocator;
 use crate::budget::Budget;
 use crate::chat::{Chat, ChatConfig, ReasoningConfig, Reranker};
@@ -110,7 +112,14 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         tracing::warn!("drafts are accepted by force, so all text is invalid; use this server only for benchmarks");
         fingerprint += "-synthetic-invalid-text";
     }
+    let experts = checkpoint.config.experts.filter(|_| options.load_options().records_routes);
+    let routes_shape = experts.zip(checkpoint.config.routes_shape());
     let server = Server {
+        routes_shape: routes_shape.map(|(experts, [layers, top_k])| RoutesShape {
+            layers,
+            top_k,
+            num_experts: experts.num_experts,
+        }),
         grammars: grammar::Compiler::new(Arc::clone(&sampling_context))?,
         budget: Budget::new(limits.request_memory_mib.max, limits.total_memory_mib.max),
         tokenizer_config: checkpoint.tokenizer_config,

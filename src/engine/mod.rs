@@ -35,7 +35,9 @@ pub use engine_core::EngineCore;
 pub use engine_thread::Engine;
 pub use output::{EngineError, FinishReason, GeneratedToken, PromptOutput, TokenOutput};
 pub use output_channel::{RequestProgress, RequestTracker, ReservedOutput};
-pub use request::{MaxTokens, Request, RequestOptions, RoutesOptions, Task, TextOptions, ValidationError, check_size};
+pub use request::{
+    ExpertId, MaxTokens, Request, RequestOptions, RoutesOptions, Task, TextOptions, ValidationError, check_size,
+};
 pub use speculator::Speculator;
 pub use status::MemoryKinds;
 pub use trace_recorder::Recorder;

@@ -32,6 +32,9 @@ pub enum MaxTokens {
     UpTo(usize),
 }
 
+/// An entry of the routes, for callers that may not import the back end.
+pub type ExpertId = crate::backend::ExpertId;
+
 /// Asks for the experts that each token was routed to. The engine's model must record them.
 #[derive(Clone, Copy)]
 pub struct RoutesOptions {
@@ -39,6 +42,11 @@ pub struct RoutesOptions {
     pub start: usize,
     pub layers: usize,
     pub top_k: usize,
+}
+
+impl RoutesOptions {
+    /// The field that an error about `start` names.
+    pub const START_FIELD: &str = "routed_experts_start_len";
 }
 
 #[derive(Clone)]
@@ -180,10 +188,14 @@ impl RequestData {
 
     /// The memory that the engine needs for the request, apart from what grows with the output.
     pub fn engine_bytes(&self) -> usize {
-        let RequestOptions { n, prompt_logprobs, prompt_logprobs_start: start, .. } = self.options;
-        let positions: usize = self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_sub(start)).sum();
-        let logprobs = prompt_logprobs.map_or(0, |count| positions * TokenLogprobs::bytes(count));
-        self.num_choices() * CHOICE_BYTES + n * self.prompt_tokens() * TOKEN_BYTES + logprobs
+        let RequestOptions { n, prompt_logprobs, prompt_logprobs_start, routes, .. } = self.options;
+        let positions =
+            |start| self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_sub(start)).sum::<usize>();
+        let logprobs =
+            prompt_logprobs.map_or(0, |count| positions(prompt_logprobs_start) * TokenLogprobs::bytes(count));
+        let route_ids = routes.map_or(0, |RoutesOptions { start, layers, top_k }| positions(start) * layers * top_k);
+        let tokens = n * self.prompt_tokens() * TOKEN_BYTES;
+        self.num_choices() * CHOICE_BYTES + tokens + logprobs + route_ids * size_of::<ExpertId>()
     }
 }
 
@@ -205,6 +217,10 @@ fn validate_prompt(
     let length = tokens.len();
     if length == 0 {
         return Err(FieldError::new(field, "a prompt must have at least one token").into());
+    }
+    if let Some(RoutesOptions { start, .. }) = options.routes.filter(|routes| routes.start > length) {
+        let reason = format!("must be at most the prompt's length, which is {length}, not {start}");
+        return Err(FieldError::new(RoutesOptions::START_FIELD, reason).into());
     }
     let max_tokens = match options.max_tokens {
         MaxTokens::Exact(count) => count,

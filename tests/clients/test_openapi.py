@@ -5,8 +5,9 @@ import urllib.request
 
 import jsonschema
 import pytest
-from conftest import TEMPLATE, TINY_MODEL, serve
+from conftest import ROOT, TEMPLATE, serve
 
+MODEL = ROOT / "tests/fixtures/qwen3-moe"
 ALL = {"seed": 1, "top_k": 5, "n": 2, "max_tokens": 3, "trace": True, "return_sampling_mask": True}
 MESSAGES = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
 REQUESTS = [
@@ -14,13 +15,15 @@ REQUESTS = [
     ("/v1/chat/completions", ALL | {"messages": MESSAGES, "logprobs": True, "top_logprobs": 2, "stop": ["x"]}),
     ("/generate", {"text": ["a"], "sampling_params": ALL, "return_logprob": True, "logprob_start_len": 0}),
     ("/generate", {"input_ids": [5], "sampling_params": {"max_new_tokens": 2}, "top_logprobs_num": 1}),
+    ("/generate", {"input_ids": [[5, 6]], "return_routed_experts": [True], "routed_experts_start_len": -1}),
+    ("/v1/completions", {"prompt": [5, 6], "return_routed_experts": True, "routed_experts_start_len": 1}),
     ("/tokenize", {"messages": MESSAGES}),
 ]
 
 
 @pytest.fixture(scope="module")
 def address():
-    with serve("--chat-template", TEMPLATE, model=TINY_MODEL) as client:
+    with serve("--chat-template", TEMPLATE, "--enable-return-routed-experts", model=MODEL) as client:
         yield client.address
 
 

@@ -1,5 +1,8 @@
-"""Sampling masks on trained weights, and the example trainer."""
+"""Sampling masks on trained weights, routed experts, and the example trainer."""
 
+import base64
+import io
+import json
 import subprocess
 import sys
 
@@ -23,6 +26,24 @@ def test_a_top_p_mask_with_thousands_of_tokens_is_complete(tmp_path):
         size = np.searchsorted(weights.cumsum(), 0.95 * weights.sum()) + 1
         assert mask == order[:size].tolist()
         assert abs(logprob - np.log(weights[mask.index(token)] / weights[:size].sum())) < 1e-5
+
+
+def test_numpy_reads_the_routed_experts_of_transformers_from_both_forms():
+    model = ROOT / "tests/fixtures/qwen3-moe"
+    expected = json.loads((model / "expected.json").read_text())
+    request = {"model": "test", "prompt": expected["prompt"], "max_tokens": 1}
+    with serve("--enable-return-routed-experts", "--dtype", "f32", model=model) as client:
+        vllm = client.completions.create(**request, extra_body={"routed_experts_prompt_start": 3})
+        sglang = client.completions.create(**request, extra_body={"return_routed_experts": True})
+        *_, last = client.completions.create(**request, extra_body={"return_routed_experts": True}, stream=True)
+    routes, saved = np.array(expected["routes"], np.uint8), io.BytesIO()
+    file = base64.b64decode(vllm.choices[0].routed_experts)
+    np.testing.assert_array_equal(np.load(io.BytesIO(file)), routes[3:], strict=True)
+    np.save(saved, routes[3:])
+    assert file == saved.getvalue()
+    flat = np.frombuffer(base64.b64decode(sglang.sglext["routed_experts"]), np.int32)
+    np.testing.assert_array_equal(flat.reshape(routes.shape), routes)
+    assert last.sglext == sglang.sglext
 
 
 def test_the_example_trainer_updates_the_server_and_its_logprobs_agree(tmp_path):

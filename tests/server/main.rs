@@ -26,6 +26,7 @@ mod quantized;
 mod recurrent;
 mod reproducibility;
 mod rerank;
+mod routed_experts;
 mod sampling;
 mod sampling_masks;
 mod sglang;

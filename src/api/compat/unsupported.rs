@@ -26,8 +26,8 @@ const NEUTRAL_AT_ZERO: &[&str] = &[
     // The shape of the response.
     "post_sampling_probs", "return_tokens", "response_fields", "logprob_token_ids", "token_ids_logprob",
     "return_prompt_text", "return_prompt_token_ids", "return_token_offsets", "return_weight_versions",
-    "return_hidden_states", "return_routed_experts", "return_indexer_topk", "return_entropy", "return_bytes",
-    "return_meta_info", "return_context_logits", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs",
+    "return_hidden_states", "return_indexer_topk", "return_entropy", "return_bytes", "return_meta_info",
+    "return_context_logits", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs",
     "return_flat_raw_sampling_mask",
 ];
 

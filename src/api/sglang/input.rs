@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::api::body::{CheckContext, ModelField};
 use crate::api::request_builder::{CACHE_SALT, GenerationFields, RequestBuilder, SHORT_NAME};
+use crate::api::routed_experts::{RoutesRequest, START_LEN};
 use crate::api::{ApiError, Server, compat};
 use crate::budget;
 use crate::engine::{Request, check_size};
@@ -51,6 +52,10 @@ wire! {
         optional return_text_in_logprobs: bool = false;
         optional return_sampling_mask: bool;
         optional sampling_logprobs_mode: MaskLogprobs = MaskLogprobs::Selected;
+        /// Return the experts that each token was routed to. The server needs `--enable-return-routed-experts`.
+        optional return_routed_experts: bool = false;
+        /// With `return_routed_experts`, leave out this many tokens. -1 starts at the prompt's last token.
+        optional routed_experts_start_len: i64 = 0, START_LEN;
         optional cache_salt: Arc<str>, CACHE_SALT;
     }
 }
@@ -127,6 +132,7 @@ pub struct OutputOptions {
     /// Return the sampling masks in slime's format.
     pub joined_masks: bool,
     pub trace: bool,
+    pub routes: Option<RoutesRequest>,
 }
 
 enum Input {
@@ -229,6 +235,9 @@ fn check_item(
     builder.options.cache_salt = builder.options.cache_salt.or(requested.cache_salt);
     builder.options.aliases = requested.rid.as_deref().into_iter().flat_map(abort_names).collect();
     builder.params = builder.params.for_batch_item();
+    if requested.return_routed_experts {
+        builder.routes = Some(RoutesRequest::sglang(server.routes_shape, requested.routed_experts_start_len)?);
+    }
 
     let params = &mut builder.params;
     let masks = params.masks.is_some() || requested.return_sampling_mask == Some(true);
@@ -256,6 +265,7 @@ fn check_item(
         masks,
         joined_masks,
         trace: builder.returns_traces,
+        routes: builder.routes,
     };
     let request = builder.build("gen", field, vec![tokens]).map_err(|error| error.renamed(rename))?;
     Ok(Item { id: requested.rid.unwrap_or_else(|| Arc::clone(&request.id)), request, options })
@@ -285,6 +295,7 @@ fn read_params<'a>(
     let read = |fields: &mut Fields| {
         // This field has no effect, because no supported tokenizer puts spaces between special tokens.
         fields.take::<bool>("spaces_between_special_tokens")?;
+        fields.refuse("return_routed_experts", &[false.into()])?;
         let ParamFields { max_tokens, mut custom_params } = ParamFields::take(fields)?;
         let custom = CustomParams::take(&mut custom_params).map_err(|error| error.within("custom_params"))?;
         fields.add_unread("custom_params", &custom_params);

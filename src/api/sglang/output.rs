@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::input::Item;
 use crate::api::choice_buffer::ChoiceBuffer;
 use crate::api::json_writer::List;
+use crate::api::routed_experts::{EncodedRoutes, RoutesBuffer};
 use crate::api::usage::Usage;
 use crate::api::{ApiError, Server};
 use crate::engine::{FinishReason, TokenOutput};
@@ -65,6 +66,10 @@ struct MetaInfo<'a> {
     joined_masks: Option<JoinedMasks<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     trace: Option<&'a [Trace]>,
+    /// int32 in base64, with the shape [prompt + output - 1 - start, layers, top k]. Only the last chunk has it, and
+    /// not if the choice was aborted before its prompt was computed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routed_experts: Option<EncodedRoutes<'a>>,
 }
 
 /// The `_length` fields count from the start of the output, also in an incremental stream.
@@ -98,13 +103,16 @@ impl OutputBuffers {
     /// `is_kept` says that the buffers will hold the whole output at once.
     pub fn new(server: &Arc<Server>, item: &Item, is_kept: bool) -> Result<Self, ApiError> {
         let guaranteed_tokens = if is_kept { item.request.guaranteed_tokens(0) } else { 0 };
-        let buffer = ChoiceBuffer::new(&item.request, item.options.trace, guaranteed_tokens)?;
+        let mut buffer = ChoiceBuffer::new(&item.request, item.options.trace, guaranteed_tokens)?;
+        buffer.routes = item.options.routes.map(|routes| RoutesBuffer::new(routes, &item.request, 0)).transpose()?;
         let usage = Usage::new(item.request.prompt_tokens());
         Ok(Self { server: Arc::clone(server), item: item.clone(), usage, buffer })
     }
 
     pub fn clear(&mut self) -> Result<(), ApiError> {
+        let routes = self.buffer.routes.take().filter(|_| self.buffer.finish.is_none());
         self.buffer = ChoiceBuffer::new(&self.item.request, self.item.options.trace, 0)?;
+        self.buffer.routes = routes;
         Ok(())
     }
 
@@ -186,6 +194,7 @@ impl OutputBuffers {
                 }))),
             }),
             trace: options.trace.then_some(&buffer.traces),
+            routed_experts: buffer.finish.as_ref().and(buffer.routes.as_deref()).and_then(RoutesBuffer::encoded),
         };
         Chunk { text: &buffer.text, output_ids: &buffer.ids, meta_info, index }
     }
