@@ -137,8 +137,9 @@ __device__ void merge_segment(
   if (quad_lane() == 0 && part == 0) stored[HEAD_SIZE / 2] = {total.max_score, total.exp_sum};
 }
 
-// The grid is (any number of blocks, KV heads). The warps of one KV head loop over the jobs.
-extern "C" __global__ void __launch_bounds__(4 * WARP) paged_attention(
+// The grid is (any number of blocks, KV heads). The warps of one KV head loop over the jobs. Without the second
+// launch bound, ptxas spills registers at head size 128 to fit a third block on a multiprocessor.
+extern "C" __global__ void __launch_bounds__(4 * WARP, 2) paged_attention(
     const u32* data, const Lists* lists, const u16* queries, const u16* cache, u64 page_values, u64 scale, u64 window,
     float* partials) {
   const Scoring scoring = {1.44269504f * float_parameter(scale), u32(window)};
@@ -156,22 +157,21 @@ extern "C" __global__ void __launch_bounds__(4 * WARP) paged_attention(
       position[half] = tile.span_position + (tile.first_query + query) / GROUP;
     }
     Softmax total[2] = {{MASKED, 0.0f}, {MASKED, 0.0f}};
-    for (u32 first = job.first_page / SEGMENT_PAGES * SEGMENT_PAGES; first < job.end_page; first += SEGMENT_PAGES) {
+    bool is_first = true;
+    for (u32 page = job.first_page; page < job.end_page; is_first = false) {
       Softmax segment[2] = {{MASKED, 0.0f}, {MASKED, 0.0f}};
       Accumulator sums[PART / 8] = {};
 #pragma unroll 1
-      for (u32 page = max(first, job.first_page); page < min(first + SEGMENT_PAGES, job.end_page); page++) {
+      do {
         const u16* head = cache + head_offset(data[tile.pages + page], page_values, blockIdx.y);
         const u32 distance[2] = {position[0] - page * PAGE, position[1] - page * PAGE};
         attend_page(reinterpret_cast<const uint4*>(head), part, lane_queries, scoring, distance, segment, sums);
-      }
+      } while (++page % SEGMENT_PAGES != 0 && page < job.end_page);
 #pragma unroll
       for (u32 half = 0; half < 2; half++) {
         const u32 query = quad() + 8 * half;
         if (query >= tile.queries) continue;
-        merge_segment(
-            partials + partial_offset(index, query), part, total[half], segment[half], sums, half,
-            first <= job.first_page);
+        merge_segment(partials + partial_offset(index, query), part, total[half], segment[half], sums, half, is_first);
       }
     }
   }

@@ -12,7 +12,8 @@ struct ExpertMatrix {
 //
 // If `gate_width` is 0, this is the down projection: the input has a row for each assignment too, and the output is
 // f32. Otherwise the input has a row for each token, the matrix holds the gate and then the up projection, and the
-// output is their 16-bit SwiGLU. A gate's column and its up column are then neighbours in the tile, so one lane has both.
+// output is their 16-bit SwiGLU. A gate's column and its up column are then neighbours in the tile, so one lane has
+// both.
 struct GroupedMatmul {
   const ExpertTile* tiles;
   const u32 *tile_count, *sorted;
@@ -56,22 +57,24 @@ struct GroupedMatmul {
         continue;
       }
 #pragma unroll 1
-      for (u32 c = 0; c < COLUMNS; c += Q8_COLUMNS) multiply<ROWS, Q8_COLUMNS, true>(tile, matrix, first_column + 8 * c);
+      for (u32 c = 0; c < COLUMNS; c += Q8_COLUMNS)
+        multiply<ROWS, Q8_COLUMNS, true>(tile, matrix, first_column + 8 * c);
     }
   }
 };
 
-#define GROUPED_MATMUL(name, rows, columns) \
-  extern "C" __global__ void __launch_bounds__(K_SPLITS* WARP) name( \
-      const ExpertTile* tiles, const u32* tile_count, const u32* sorted, const ExpertMatrix* matrices, \
-      const uint4* input, void* output, u64 k, u64 n, u64 top_k, u64 gate_width, u64 output_stride) { \
+// `blocks` is the number that should fit on a multiprocessor. Without it, ptxas spills registers to fit more.
+#define GROUPED_MATMUL(name, rows, columns, blocks)                                                           \
+  extern "C" __global__ void __launch_bounds__(K_SPLITS* WARP, blocks) name(                                  \
+      const ExpertTile* tiles, const u32* tile_count, const u32* sorted, const ExpertMatrix* matrices,        \
+      const uint4* input, void* output, u64 k, u64 n, u64 top_k, u64 gate_width, u64 output_stride) {         \
     GroupedMatmul{tiles, tile_count, sorted, matrices, input, output, k, n, top_k, gate_width, output_stride} \
-        .run<rows, columns>(); \
+        .run<rows, columns>();                                                                                \
   }
 
-GROUPED_MATMUL(grouped_matmul_16x8, 1, 1)
-GROUPED_MATMUL(grouped_matmul_32x32, 2, 4)
-GROUPED_MATMUL(grouped_matmul_64x64, 4, 8)
+GROUPED_MATMUL(grouped_matmul_16x8, 1, 1, 6)
+GROUPED_MATMUL(grouped_matmul_32x32, 2, 4, 3)
+GROUPED_MATMUL(grouped_matmul_64x64, 4, 8, 2)
 
 // Sums each token's weighted results, best expert first, and then adds the shared expert's if `shared` is not null. Its
 // gate is the last of a token's logits. The grid is (rows, blocks in a row).

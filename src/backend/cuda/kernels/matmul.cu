@@ -23,9 +23,10 @@ __device__ void matmul_tile(
     const uint4* input, InputRow input_row, const void* weights, const u16* scales, WeightRows weight_rows, u32 k,
     Store store) {
   const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, stride = k / 8, k_blocks = stride / 4;
-  const uint4* rows[2 * ROWS];
+  // Offsets take half as many registers as pointers would.
+  u32 rows[2 * ROWS];
 #pragma unroll
-  for (u32 r = 0; r < 2 * ROWS; r++) rows[r] = input + u64(input_row(8 * r + quad())) * stride;
+  for (u32 r = 0; r < 2 * ROWS; r++) rows[r] = input_row(8 * r + quad()) * stride;
   const u64 first_column = weight_rows[quad()] * stride;
   // The number of weight rows from a column to the one 8 further.
   const u32 step = 4 * weight_rows.pair_step;
@@ -36,11 +37,11 @@ __device__ void matmul_tile(
     const u32 at = 4 * k_block + quad_lane();
     uint4 inputs[2 * ROWS];
 #pragma unroll
-    for (u32 r = 0; r < 2 * ROWS; r++) inputs[r] = rows[r][at];
+    for (u32 r = 0; r < 2 * ROWS; r++) inputs[r] = input[rows[r] + at];
 #pragma unroll
     for (u32 c = 0; c < COLUMNS; c++) {
       if constexpr (IS_Q8) {
-        const uint2 bytes = (static_cast<const uint2*>(weights) + first_column)[c * step * stride + at];
+        const uint2 bytes = __ldg(static_cast<const uint2*>(weights) + first_column + (c * step * stride + at));
         const uint4 column = {
             int8x2_to_half2(bytes.x), int8x2_to_half2(bytes.x >> 16), int8x2_to_half2(bytes.y),
             int8x2_to_half2(bytes.y >> 16)};
@@ -56,7 +57,7 @@ __device__ void matmul_tile(
             sums[r][c].at[i / 2][i % 2] = __fmaf_rn(block.at[i / 2][i % 2], scale[i % 2], sums[r][c].at[i / 2][i % 2]);
         }
       } else {
-        const uint4 column = (static_cast<const uint4*>(weights) + first_column)[c * step * stride + at];
+        const uint4 column = __ldg(static_cast<const uint4*>(weights) + first_column + (c * step * stride + at));
 #pragma unroll
         for (u32 r = 0; r < ROWS; r++) mma_k32(sums[r][c], inputs[2 * r], inputs[2 * r + 1], column);
       }
