@@ -2,100 +2,88 @@
 
 use serde_json::json;
 
+use super::family::{Biases, ExpertsTraits, Family, Rotaries, Scales};
+use super::layer_spec::{LayerSpec, MixerSpec};
 use super::rope::Rope;
-use crate::backend::{AttentionShape, DeltaShape};
+use crate::backend::{Activation, AttentionShape, DeltaShape, ExpertsShape};
 use crate::fields::{FieldError, Fields};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    Llama,
-    Qwen2,
-    Qwen3,
-    Qwen3_5,
-}
-
-/// An entry of transformers' `layer_types`. Linear attention is Qwen3.5's Gated DeltaNet.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LayerType {
-    FullAttention,
-    LinearAttention,
-}
+const MAX_EXPERTS: usize = 4096;
+const MAX_TOP_K: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub family: Family,
+    pub family: &'static Family,
     pub vocab_size: usize,
     pub hidden_size: usize,
+    /// The width of a dense MLP, or 0 if every layer has experts.
     pub intermediate_size: usize,
-    pub layer_types: Vec<LayerType>,
+    pub layers: Vec<LayerSpec>,
+    /// The shape of attention. Its `layers` counts all layers that have attention.
     pub attention: AttentionShape,
     /// The shape of the Gated DeltaNet layers, if the model has any.
     pub delta: Option<DeltaShape>,
+    /// The shape of the mixture-of-experts layers, if the model has any.
+    pub experts: Option<ExpertsShape>,
     pub rms_norm_eps: f64,
-    pub rope: Rope,
+    /// The rotary embedding, and after it that of the sliding layers if they have their own.
+    pub ropes: Vec<Rope>,
+    pub multipliers: Multipliers,
     /// The longest context that the model supports: `max_position_embeddings`, or more with YaRN.
     pub max_context_len: usize,
     pub tie_word_embeddings: bool,
     pub qkv_bias: bool,
     pub o_proj_bias: bool,
     pub mlp_bias: bool,
-    /// Whether each head's query and key go through an RMSNorm.
-    pub qk_norm: bool,
+}
+
+/// The constant factors of the forward pass, under Granite's names.
+#[derive(Clone, Copy, Debug)]
+pub struct Multipliers {
+    pub embedding_multiplier: f32,
+    /// The factor of the attention scores.
+    pub attention_multiplier: f32,
+    /// The factor of what attention and the MLP add to the residual.
+    pub residual_multiplier: f32,
+    /// The divisor of the logits.
+    pub logits_scaling: f32,
 }
 
 impl Config {
-    /// Takes the model's settings out of `fields`. Those in `text_config` are first moved to the top level.
-    pub fn read(fields: &mut Fields) -> Result<Self, FieldError> {
-        let family = read_family(fields)?;
-        if let Some(text) = fields.take::<Fields>("text_config")? {
-            fields.inherit(&text);
-        }
-        refuse_unsupported_features(fields)?;
-        let layer_types = read_layer_types(fields, family)?;
-        let count = |kind| layer_types.iter().filter(|&&layer| layer == kind).count();
-        let delta = Some(count(LayerType::LinearAttention)).filter(|&count| count > 0);
-        let delta = delta.map(|layers| read_delta_shape(fields, layers)).transpose()?;
-        let mut optional_size = |name| fields.take_in(name, 1..=1usize << 24);
-        let [kv_heads, head_size] = [optional_size("num_key_value_heads")?, optional_size("head_dim")?];
-        let mut size = |name| optional_size(name)?.ok_or_else(|| FieldError::missing(name));
-        let (hidden_size, query_heads) = (size("hidden_size")?, size("num_attention_heads")?);
-        let attention = AttentionShape {
-            layers: count(LayerType::FullAttention),
-            query_heads,
-            kv_heads: kv_heads.unwrap_or(query_heads),
-            head_size: head_size.unwrap_or(match family {
-                Family::Qwen3 => 128,
-                Family::Qwen3_5 => 256,
-                _ => hidden_size / query_heads,
-            }),
+    /// Takes the model's settings out of `fields`, which [`super::config_json::flatten`] gives.
+    pub fn read(family: &'static Family, fields: &mut Fields) -> Result<Self, FieldError> {
+        refuse_unsupported_features(fields, family)?;
+        let hidden_size = require_size(fields, "hidden_size")?;
+        let attention = read_attention_shape(fields, hidden_size)?;
+        let max_positions = fields.take_in("max_position_embeddings", 1..=1 << 30)?.unwrap_or(2048);
+        let ropes = match family.rotaries {
+            Rotaries::GlobalAndLocal => Rope::read_global_and_local(fields, max_positions, attention.head_size)?,
+            other => vec![Rope::read(fields, max_positions, attention.head_size, other == Rotaries::Partial)?],
         };
-        if !query_heads.is_multiple_of(attention.kv_heads) {
-            return Err(FieldError::new("num_key_value_heads", "must divide num_attention_heads"));
-        }
-        if attention.head_size == 0 || attention.head_size % 2 == 1 {
-            return Err(FieldError::new("head_dim", format!("must be even and above 0, not {}", attention.head_size)));
-        }
-        let (vocab_size, intermediate_size) = (size("vocab_size")?, size("intermediate_size")?);
-        let default_positions = if family == Family::Llama { 2048 } else { 32768 };
-        let max_positions = fields.take_in("max_position_embeddings", 1..=1 << 30)?.unwrap_or(default_positions);
-        let rope = Rope::read(fields, max_positions, attention.head_size, family == Family::Qwen3_5)?;
-        let attention_bias = fields.take_or("attention_bias", false)?;
+        let max_context_len = ropes[0].max_context_len(max_positions);
+        let layers = LayerSpec::read_all(fields, family, max_context_len)?;
+        let delta_layers = layers.iter().filter(|layer| layer.mixer == MixerSpec::GatedDelta).count();
+        let experts = family.experts.as_ref().filter(|_| layers.iter().any(|layer| layer.has_experts));
+        let has_dense_layers = layers.iter().any(|layer| !layer.has_experts);
+        let attention_bias = matches!(family.biases, Biases::Attention | Biases::AttentionAndMlp)
+            && fields.take_or("attention_bias", false)?;
         Ok(Self {
             family,
-            vocab_size,
+            vocab_size: require_size(fields, "vocab_size")?,
             hidden_size,
-            intermediate_size,
-            layer_types,
-            attention,
-            delta,
+            intermediate_size: if has_dense_layers { require_size(fields, "intermediate_size")? } else { 0 },
+            attention: AttentionShape { layers: layers.len() - delta_layers, ..attention },
+            delta: (delta_layers > 0).then(|| read_delta_shape(fields, delta_layers)).transpose()?,
+            experts: experts.map(|traits| read_experts_shape(fields, traits, hidden_size)).transpose()?,
+            layers,
             rms_norm_eps: fields.take_in("rms_norm_eps", 0.0..=1.0)?.unwrap_or(1e-6),
-            max_context_len: rope.max_context_len(max_positions),
-            rope,
+            ropes,
+            multipliers: read_multipliers(fields, family.scales, hidden_size, attention.head_size)?,
+            max_context_len,
             tie_word_embeddings: fields.take_or("tie_word_embeddings", false)?,
-            qkv_bias: family == Family::Qwen2 || attention_bias,
-            o_proj_bias: family != Family::Qwen2 && attention_bias,
-            mlp_bias: family == Family::Llama && fields.take_or("mlp_bias", false)?,
-            qk_norm: matches!(family, Family::Qwen3 | Family::Qwen3_5),
+            qkv_bias: family.biases == Biases::Qkv || attention_bias,
+            o_proj_bias: attention_bias,
+            mlp_bias: family.biases == Biases::AttentionAndMlp && fields.take_or("mlp_bias", false)?,
         })
     }
 
@@ -104,65 +92,87 @@ impl Config {
         let AttentionShape { query_heads, kv_heads, head_size, .. } = self.attention;
         (query_heads * head_size, kv_heads * head_size)
     }
-}
 
-fn read_family(fields: &mut Fields) -> Result<Family, FieldError> {
-    let unknown = |field, name: &str| {
-        let advice = "use a dense Qwen3.5, Qwen3, Qwen2 or Llama language model";
-        FieldError::new(field, format!("the architecture {name:?} is not supported; {advice}"))
-    };
-    let (family, class_prefix) = match fields.require::<String>("model_type")?.as_str() {
-        "llama" => (Family::Llama, "Llama"),
-        "qwen2" => (Family::Qwen2, "Qwen2"),
-        "qwen3" => (Family::Qwen3, "Qwen3"),
-        "qwen3_5" | "qwen3_5_text" => (Family::Qwen3_5, "Qwen3_5"),
-        other if other.contains("moe") => {
-            return Err(FieldError::new("model_type", format!("{other:?} is a mixture of experts; use a dense model")));
-        }
-        other => return Err(unknown("model_type", other)),
-    };
-    // A classifier has the same `model_type` as its family's language models, but no LM head.
-    let is_generative = |name: &String| {
-        let suffixes = ["ForCausalLM", "ForConditionalGeneration", "Model", "TextModel"];
-        suffixes.iter().any(|suffix| format!("{class_prefix}{suffix}").eq_ignore_ascii_case(name))
-    };
-    let architectures: Vec<String> = fields.take_or("architectures", Vec::new())?;
-    match architectures.first() {
-        Some(first) if !architectures.iter().any(is_generative) => Err(unknown("architectures", first)),
-        _ => Ok(family),
+    /// The shape of one token's routes, which is `[layers, top k]`, or `None` for a model without experts.
+    pub fn routes_shape(&self) -> Option<[usize; 2]> {
+        self.experts.map(|experts| [self.layers.len(), experts.top_k])
     }
 }
 
-fn refuse_unsupported_features(fields: &mut Fields) -> Result<(), FieldError> {
-    fields.refuse("dual_chunk_attention_config", &[])?;
-    fields.refuse("hidden_act", &[json!("silu"), json!("swish")])?;
+fn take_size(fields: &mut Fields, name: &str) -> Result<Option<usize>, FieldError> {
+    fields.take_in(name, 1..=1 << 24)
+}
+
+fn require_size(fields: &mut Fields, name: &str) -> Result<usize, FieldError> {
+    take_size(fields, name)?.ok_or_else(|| FieldError::missing(name))
+}
+
+fn refuse_unsupported_features(fields: &mut Fields, family: &Family) -> Result<(), FieldError> {
+    for key in ["dual_chunk_attention_config", "attn_logit_softcapping", "final_logit_softcapping"] {
+        fields.refuse(key, &[])?;
+    }
+    match family.activation {
+        (key, Activation::Silu) => fields.refuse(key, &[json!("silu"), json!("swish")])?,
+        (key, Activation::GeluTanh) => fields.refuse(key, &[json!("gelu_pytorch_tanh"), json!("gelu_new")])?,
+    }
     fields.refuse("is_causal", &[json!(true)])?;
-    fields.refuse("num_experts", &[json!(0)])
+    fields.refuse("use_bidirectional_attention", &[json!(false)])?;
+    if family.experts.is_none() { fields.refuse("num_experts", &[json!(0)]) } else { Ok(()) }
 }
 
-fn read_layer_types(fields: &mut Fields, family: Family) -> Result<Vec<LayerType>, FieldError> {
-    const COUNT: &str = "num_hidden_layers";
-    let count = fields.take_in(COUNT, 1..=1usize << 16)?.ok_or_else(|| FieldError::missing(COUNT))?;
-    let kind = |name: &String| match name.as_str() {
-        "full_attention" => Ok(LayerType::FullAttention),
-        "linear_attention" if family == Family::Qwen3_5 => Ok(LayerType::LinearAttention),
-        _ => Err(FieldError::new("layer_types", format!("{name:?} is not supported"))),
-    };
-    let mut layers = match (fields.take::<Vec<String>>("layer_types")?, family) {
-        (Some(names), _) => names.iter().map(kind).collect::<Result<_, _>>()?,
-        (None, Family::Qwen3_5) => {
-            let interval = fields.take_in("full_attention_interval", 1..=1 << 16)?.unwrap_or(4);
-            let type_of = |nth| if nth % interval == 0 { LayerType::FullAttention } else { LayerType::LinearAttention };
-            (1..=count).map(type_of).collect()
-        }
-        (None, Family::Llama) => Vec::new(),
-        (None, _) => fields.refuse("use_sliding_window", &[json!(false)]).map(|()| Vec::new())?,
-    };
-    layers.resize(count, LayerType::FullAttention);
-    match layers.contains(&LayerType::FullAttention) {
-        true => Ok(layers),
-        false => Err(FieldError::new("layer_types", "must have at least one full_attention")),
+/// The result's `layers` is 0.
+fn read_attention_shape(fields: &mut Fields, hidden_size: usize) -> Result<AttentionShape, FieldError> {
+    let query_heads = require_size(fields, "num_attention_heads")?;
+    let kv_heads = take_size(fields, "num_key_value_heads")?.unwrap_or(query_heads);
+    let head_size = take_size(fields, "head_dim")?.unwrap_or(hidden_size / query_heads);
+    if !query_heads.is_multiple_of(kv_heads) {
+        return Err(FieldError::new("num_key_value_heads", "must divide num_attention_heads"));
     }
+    if head_size == 0 || head_size % 2 == 1 {
+        return Err(FieldError::new("head_dim", format!("must be even and above 0, not {head_size}")));
+    }
+    Ok(AttentionShape { layers: 0, query_heads, kv_heads, head_size })
+}
+
+fn read_multipliers(
+    fields: &mut Fields,
+    scales: Scales,
+    hidden_size: usize,
+    head_size: usize,
+) -> Result<Multipliers, FieldError> {
+    let mut factor = |name| Ok::<f32, FieldError>(fields.take_in(name, 1e-9..=1e9)?.unwrap_or(1.0));
+    let [embedding_multiplier, attention_multiplier, residual_multiplier, logits_scaling] = match scales {
+        Scales::HeadSize => [1.0, (head_size as f32).sqrt().recip(), 1.0, 1.0],
+        Scales::QueryScalar => [(hidden_size as f32).sqrt(), factor("query_pre_attn_scalar")?.sqrt().recip(), 1.0, 1.0],
+        Scales::Multipliers => [
+            factor("embedding_multiplier")?,
+            factor("attention_multiplier")?,
+            factor("residual_multiplier")?,
+            factor("logits_scaling")?,
+        ],
+    };
+    Ok(Multipliers { embedding_multiplier, attention_multiplier, residual_multiplier, logits_scaling })
+}
+
+fn read_experts_shape(
+    fields: &mut Fields,
+    traits: &ExpertsTraits,
+    hidden_size: usize,
+) -> Result<ExpertsShape, FieldError> {
+    // The count has two names. The families' defaults use the second, so that the first wins over them.
+    let count_key = if fields.get("num_local_experts").is_some() { "num_local_experts" } else { "num_experts" };
+    let mut count = |name, max: usize| fields.take_in(name, 1..=max)?.ok_or_else(|| FieldError::missing(name));
+    let num_experts = count(count_key, MAX_EXPERTS)?;
+    let top_k = count("num_experts_per_tok", num_experts.min(MAX_TOP_K))?;
+    let shared = traits.has_shared_expert.then(|| require_size(fields, "shared_expert_intermediate_size"));
+    Ok(ExpertsShape {
+        num_experts,
+        top_k,
+        hidden_size,
+        intermediate_size: require_size(fields, traits.width_key)?,
+        shared_intermediate_size: shared.transpose()?,
+        renormalize: traits.always_renormalizes || fields.take_or("norm_topk_prob", false)?,
+    })
 }
 
 fn read_delta_shape(fields: &mut Fields, layers: usize) -> Result<DeltaShape, FieldError> {

@@ -28,11 +28,12 @@ pub struct Conversion {
 
 impl Conversion {
     pub fn apply(&self, mut weights: WeightMap) -> WeightMap {
+        let num_experts = weights.num_experts();
         for (role, matrix) in weights.matrices_mut() {
             let is_float = !matrix.encoding().is_quantized();
             let scheme = match self.quantization {
                 Quantization::Q8_0 if is_float => Some(Scheme::Q8_0),
-                Quantization::Q4KM if is_float => q4_k_m(role, matrix.columns()),
+                Quantization::Q4KM if is_float => q4_k_m(role, matrix.columns(), num_experts),
                 _ => None,
             };
             let float = self.float_dtype.filter(|_| is_float || self.dequantize).map(Encoding::Float);
@@ -47,15 +48,19 @@ impl Conversion {
 /// Returns the type that llama.cpp's Q4_K_M gives a matrix, so that the model has the size of such a file. If the row
 /// length is not a multiple of that type's block size, a type with smaller blocks is used, or else the matrix stays
 /// float.
-fn q4_k_m(role: Role, columns: usize) -> Option<Scheme> {
-    let use_more_bits = match role {
-        Role::Head => true,
-        // The first and the last eighth of the layers get more bits, and so does every third layer in between.
-        Role::Values { layer, layers } | Role::Down { layer, layers } => {
-            layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
+fn q4_k_m(role: Role, columns: usize, num_experts: usize) -> Option<Scheme> {
+    // The first and the last eighth of the layers get more bits, and so does every third layer in between.
+    let use_more_bits =
+        |layer: usize, layers: usize| layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
+    let candidates = match role {
+        // llama.cpp knows Mixtral by its 8 experts. Attention is so small a part of it that more bits cost little.
+        Role::Keys | Role::Values { .. } if num_experts == 8 => [Scheme::Q8_0; 2],
+        Role::AttentionOutput if num_experts == 8 => [Scheme::Q5_K, Scheme::Q5_0],
+        Role::Values { layer, layers } | Role::Down { layer, layers } if use_more_bits(layer, layers) => {
+            [Scheme::Q6_K, Scheme::Q8_0]
         }
-        Role::Other => false,
+        Role::Head => [Scheme::Q6_K, Scheme::Q8_0],
+        _ => [Scheme::Q4_K, Scheme::Q5_0],
     };
-    let candidates = if use_more_bits { [Scheme::Q6_K, Scheme::Q8_0] } else { [Scheme::Q4_K, Scheme::Q5_0] };
     candidates.into_iter().find(|scheme| columns.is_multiple_of(scheme.block))
 }

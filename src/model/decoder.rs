@@ -2,11 +2,13 @@
 
 use anyhow::{Context, Result};
 
+use super::cache_groups::CacheGroups;
 use super::conversion::Conversion;
-use super::layers::{Mixer, Model, Stack};
+use super::layers::{Mixer, Mlp, Model, Stack};
+use super::rope::Rope;
 use super::weight_map::WeightMap;
 use super::{Config, ModelRunner};
-use crate::backend::{AttentionShape, Backend, Capacity, LogitsRow, Plan, Query, Rotary};
+use crate::backend::{Backend, Capacity, ExpertId, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Update, Window};
 
 const NO_WEIGHTS: &str = "the weights are not loaded";
 const NO_CACHE: &str = "the cache is not allocated";
@@ -35,33 +37,37 @@ struct RunnerState<B: Backend> {
     buffers: Buffers<B::Activations>,
     /// The indices in `buffers.normed` of the last plan's wanted rows.
     wanted: Vec<u32>,
+    /// The record of routes, if they are recorded, and the number of tokens in it.
+    routes: Option<(B::Routes, usize)>,
+}
+
+/// The layers that a forward pass runs.
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    /// The main stack, whose input is `buffers.residual`. With `keeps_all`, every row gets its final hidden state, and
+    /// otherwise only the wanted rows do.
+    Main { keeps_all: bool },
+    /// The MTP head, whose input is `buffers.residual` plus `buffers.block_output`. It records no routes.
+    Mtp,
 }
 
 impl<B: Backend> RunnerState<B> {
-    /// Runs the layers. Their input is `buffers.residual`, plus `buffers.block_output` if `has_block_output` is set.
-    /// With `keeps_all`, every row gets its final hidden state, and otherwise only the wanted rows do.
-    fn forward(
-        &mut self,
-        backend: &B,
-        stack: &Stack<B>,
-        step: &B::Step,
-        plan: &Plan,
-        [has_block_output, keeps_all]: [bool; 2],
-    ) -> Result<()> {
+    fn forward(&mut self, backend: &B, stack: &Stack<B>, step: &B::Step, plan: &Plan, pass: Pass) -> Result<()> {
         let Buffers { residual, block_output, normed, projected, mixer_output, selected, .. } = &mut self.buffers;
+        let (keeps_all, scale) = (pass == Pass::Main { keeps_all: true }, stack.residual_multiplier);
         self.wanted = if keeps_all { plan.logits_rows.clone() } else { (0..plan.logits_rows.len() as u32).collect() };
         for (index, layer) in stack.layers.iter().enumerate() {
-            let addend = (index > 0 || has_block_output).then_some(&*block_output);
-            backend.add_norm(residual, addend, &layer.input_norm, normed)?;
+            let update = match stack.layers[..index].last() {
+                Some(previous) => Some(Update { rows: &*block_output, norm: previous.mlp_output_norm.as_ref(), scale }),
+                None => (pass == Pass::Mtp).then_some(Update { rows: &*block_output, norm: None, scale: 1.0 }),
+            };
+            backend.add_norm(residual, update, &layer.input_norm, normed)?;
             backend.linear(normed, &layer.input_proj, projected)?;
             match &layer.mixer {
-                Mixer::Attention(norms) => {
-                    let (cache, norms) = (&mut self.cache, norms.as_ref());
-                    backend.attention(step, cache, layer.cache_index, norms, projected, mixer_output)?;
-                }
-                Mixer::GatedDelta(weights) => {
+                Mixer::Attention(layer) => backend.attention(step, &mut self.cache, layer, projected, mixer_output)?,
+                Mixer::GatedDelta(state_index, weights) => {
                     let states = self.states.as_mut().context(NO_CACHE)?;
-                    backend.gated_delta(states, layer.cache_index, weights, projected, mixer_output)?;
+                    backend.gated_delta(states, *state_index, weights, projected, mixer_output)?;
                 }
             }
             let is_last = index + 1 == stack.layers.len();
@@ -76,11 +82,21 @@ impl<B: Backend> RunnerState<B> {
                 }
             };
             backend.linear(mixer_output, &layer.output_proj, block_output)?;
-            backend.add_norm(residual, Some(block_output), &layer.mlp_norm, normed)?;
-            backend.gated_linear(normed, &layer.gate_up_proj, projected)?;
-            backend.linear(projected, &layer.down_proj, block_output)?;
+            let update = Update { rows: &*block_output, norm: layer.mixer_output_norm.as_ref(), scale };
+            backend.add_norm(residual, Some(update), &layer.mlp_norm, normed)?;
+            match &layer.mlp {
+                Mlp::Dense { gate_up_proj, down_proj } => {
+                    backend.gated_linear(normed, gate_up_proj, projected)?;
+                    backend.linear(projected, down_proj, block_output)?;
+                }
+                Mlp::Experts(weights) => {
+                    let routes = self.routes.as_mut().filter(|_| pass != Pass::Mtp);
+                    backend.experts(normed, weights, routes.map(|(routes, _)| (routes, index)), block_output)?;
+                }
+            }
             if is_last {
-                backend.add_norm(residual, Some(block_output), &stack.norm, normed)?;
+                let update = Update { rows: &*block_output, norm: layer.mlp_output_norm.as_ref(), scale };
+                backend.add_norm(residual, Some(update), &stack.norm, normed)?;
             }
         }
         if plan.logits_rows.is_empty() { backend.finish_without_head() } else { Ok(()) }
@@ -90,9 +106,11 @@ impl<B: Backend> RunnerState<B> {
 pub struct Decoder<B: Backend> {
     backend: B,
     config: Config,
-    /// The shape of the KV cache. It has one more layer than the config if there is an MTP head.
-    attention: AttentionShape,
-    rotary: Rotary,
+    /// The layout of the KV cache, in which an MTP head is one more layer.
+    groups: CacheGroups,
+    rotaries: Vec<Rotary>,
+    /// The shape of a token's routes, if they are recorded.
+    routes_shape: Option<[usize; 2]>,
     /// Views of the checkpoint's tensors, kept so that released weights can be loaded again.
     weight_map: WeightMap,
     /// The conversion that was applied to the weights. A weight update gets the same one.
@@ -103,11 +121,18 @@ pub struct Decoder<B: Backend> {
 
 impl<B: Backend> Decoder<B> {
     /// The caller has already applied `conversion` to `weight_map`.
-    pub fn load(backend: B, config: &Config, weight_map: WeightMap, conversion: Conversion) -> Result<Self> {
-        let layers = config.attention.layers + usize::from(weight_map.mtp.is_some());
+    pub fn load(
+        backend: B,
+        config: &Config,
+        weight_map: WeightMap,
+        conversion: Conversion,
+        records_routes: bool,
+    ) -> Result<Self> {
+        let windows: Vec<_> = weight_map.all_layers().filter_map(|layer| layer.spec.window()).collect();
         let mut decoder = Self {
-            attention: AttentionShape { layers, ..config.attention },
-            rotary: config.rope.rotary(),
+            groups: CacheGroups::new(config.attention, &windows, config.max_context_len),
+            rotaries: config.ropes.iter().map(Rope::rotary).collect(),
+            routes_shape: config.routes_shape().filter(|_| records_routes),
             config: config.clone(),
             weight_map,
             conversion,
@@ -124,8 +149,13 @@ impl<B: Backend> Decoder<B> {
 }
 
 impl<B: Backend> ModelRunner for Decoder<B> {
+    fn windows(&self) -> &[Window] {
+        &self.groups.spec.windows
+    }
+
     fn page_bytes(&self) -> usize {
-        self.backend.page_bytes(&self.attention)
+        let routes = PAGE_TOKENS * self.routes_per_token() * size_of::<ExpertId>();
+        (self.backend.page_bytes(&self.groups.spec.shape) + routes) * self.windows().len()
     }
 
     fn state_bytes(&self) -> usize {
@@ -133,13 +163,16 @@ impl<B: Backend> ModelRunner for Decoder<B> {
     }
 
     fn step_bytes(&self, capacity: Capacity) -> usize {
-        let Config { hidden_size, intermediate_size, vocab_size, delta, .. } = &self.config;
+        let Config { hidden_size, intermediate_size, vocab_size, delta, experts, .. } = &self.config;
         let (query, kv) = self.config.query_and_kv_widths();
         let recurrent = delta.map_or(0, |shape| query + shape.input_width() + shape.output_width());
         let values_per_token = 4 * hidden_size + 2 * query + 2 * kv + recurrent + 3 * intermediate_size;
         // The factor of 2 leaves room for conversions and temporary buffers.
         let values = 2 * (capacity.tokens * values_per_token + B::MAX_LOGIT_ROWS * vocab_size);
-        values * size_of::<f32>() + self.backend.attention_scratch_bytes(&self.attention, capacity)
+        // The routes are held on the device, where an id may take 4 bytes, and once more on the host.
+        let routes = capacity.tokens * self.routes_per_token() * (size_of::<u32>() + size_of::<ExpertId>());
+        let experts = experts.map_or(0, |shape| self.backend.experts_scratch_bytes(&shape, capacity));
+        values * size_of::<f32>() + self.backend.attention_scratch_bytes(&self.groups.spec, capacity) + experts + routes
     }
 
     fn replace_weights(&mut self, weight_map: WeightMap) -> Result<()> {
@@ -155,7 +188,7 @@ impl<B: Backend> ModelRunner for Decoder<B> {
 
     fn restore_weights(&mut self) -> Result<()> {
         if self.model.is_none() {
-            let model = Model::load(&self.backend, &self.weight_map, self.config.rms_norm_eps as f32)?;
+            let model = Model::load(&self.backend, &self.config, &self.weight_map, &self.groups.places)?;
             self.backend.finish_loading()?;
             self.model = Some(model);
         }
@@ -172,8 +205,10 @@ impl<B: Backend> ModelRunner for Decoder<B> {
 
     fn allocate_cache(&mut self, capacity: Capacity) -> Result<()> {
         self.release_cache();
+        let routes = self.routes_shape.map(|[layers, top_k]| self.backend.new_routes(layers, top_k, capacity));
         self.state = Some(RunnerState {
-            cache: self.backend.new_cache(&self.attention, capacity)?,
+            routes: routes.transpose()?.map(|routes| (routes, 0)),
+            cache: self.backend.new_cache(&self.groups.spec, capacity)?,
             states: self.config.delta.map(|shape| self.backend.new_states(&shape, capacity.states)).transpose()?,
             buffers: Buffers::default(),
             wanted: Vec::new(),
@@ -188,27 +223,42 @@ impl<B: Backend> ModelRunner for Decoder<B> {
     fn submit(&mut self, plan: &Plan) -> Result<()> {
         let (backend, model) = (&self.backend, self.model.as_ref().context(NO_WEIGHTS)?);
         let state = self.state.as_mut().context(NO_CACHE)?;
-        let step = backend.begin(plan, &self.rotary, &mut state.cache)?;
+        let step = backend.begin(plan, &self.rotaries, &mut state.cache)?;
         if let Some(states) = &mut state.states {
             backend.begin_recurrences(plan, states)?;
         }
-        backend.embed(model.embedding(), &plan.tokens, &mut state.buffers.residual)?;
-        state.forward(backend, &model.stack, &step, plan, [false, model.mtp.is_some()])
+        if let Some((_, tokens)) = &mut state.routes {
+            *tokens = plan.tokens.len();
+        }
+        let scale = self.config.multipliers.embedding_multiplier;
+        backend.embed(model.embedding(), &plan.tokens, scale, &mut state.buffers.residual)?;
+        // The MTP head reads every row's hidden state, and every row needs its routes in the last layer too.
+        let keeps_all = model.mtp.is_some() || state.routes.is_some();
+        state.forward(backend, &model.stack, &step, plan, Pass::Main { keeps_all })
     }
 
     fn submit_to_mtp(&mut self, plan: &Plan, hidden_rows: &[u32]) -> Result<()> {
         let (backend, model) = (&self.backend, self.model.as_ref().context(NO_WEIGHTS)?);
         let (state, mtp) = (self.state.as_mut().context(NO_CACHE)?, model.mtp.as_ref().context(NO_WEIGHTS)?);
-        let step = backend.begin(plan, &self.rotary, &mut state.cache)?;
+        let step = backend.begin(plan, &self.rotaries, &mut state.cache)?;
         let Buffers { residual, block_output, normed, selected: [embedded, hidden_states], .. } = &mut state.buffers;
         backend.select_as_residual(normed, hidden_rows, hidden_states)?;
-        backend.embed(model.embedding(), &plan.tokens, embedded)?;
+        backend.embed(model.embedding(), &plan.tokens, self.config.multipliers.embedding_multiplier, embedded)?;
         let branches = [(embedded, residual), (hidden_states, block_output)];
         for ((norm, matrix), (input, output)) in mtp.inputs.iter().zip(branches) {
             backend.add_norm(input, None, norm, normed)?;
             backend.linear(normed, matrix, output)?;
         }
-        state.forward(backend, &mtp.stack, &step, plan, [true, false])
+        state.forward(backend, &mtp.stack, &step, plan, Pass::Mtp)
+    }
+
+    fn routes_per_token(&self) -> usize {
+        self.routes_shape.map_or(0, |[layers, top_k]| layers * top_k)
+    }
+
+    fn routes(&self) -> Result<Vec<ExpertId>> {
+        let routes = self.state.as_ref().context(NO_CACHE)?.routes.as_ref();
+        routes.map_or(Ok(Vec::new()), |(routes, tokens)| self.backend.read_routes(routes, *tokens))
     }
 
     fn max_logits_rows(&self) -> usize {

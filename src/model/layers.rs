@@ -2,32 +2,40 @@
 
 use anyhow::Result;
 
-use super::weight_map::{LayerWeights, MixerWeights, MtpWeights, StackWeights, WeightMap};
-use crate::backend::{Backend, HeadNorms, StoredLinear, StoredTensor};
+use super::config::Config;
+use super::layer_spec::MixerSpec;
+use super::weight_map::{LayerWeights, MixerWeights, MlpWeights, MtpWeights, StackWeights, WeightMap};
+use crate::backend::{AttentionLayer, Backend, HeadNorms, StoredLinear, StoredTensor};
 
 /// The part of a layer that mixes information between tokens.
 pub enum Mixer<B: Backend> {
-    Attention(Option<HeadNorms<B::Norm>>),
-    GatedDelta(B::Delta),
+    Attention(AttentionLayer<B::Norm>),
+    /// The layer's index in a recurrent state, and its weights.
+    GatedDelta(usize, B::Delta),
+}
+
+pub enum Mlp<B: Backend> {
+    Dense { gate_up_proj: B::Matrix, down_proj: B::Matrix },
+    Experts(B::Experts),
 }
 
 pub struct Layer<B: Backend> {
     pub input_norm: B::Norm,
     pub input_proj: B::Matrix,
     pub mixer: Mixer<B>,
-    /// The layer's index among those with the same kind of mixer. It selects the layer's part of the KV cache or of the
-    /// recurrent states.
-    pub cache_index: usize,
     pub output_proj: B::Matrix,
+    pub mixer_output_norm: Option<B::Norm>,
     pub mlp_norm: B::Norm,
-    pub gate_up_proj: B::Matrix,
-    pub down_proj: B::Matrix,
+    pub mlp: Mlp<B>,
+    pub mlp_output_norm: Option<B::Norm>,
 }
 
 /// A run of layers and the final norm after them.
 pub struct Stack<B: Backend> {
     pub layers: Vec<Layer<B>>,
     pub norm: B::Norm,
+    /// The factor of what each mixer and each MLP adds to the residual.
+    pub residual_multiplier: f32,
 }
 
 /// The multi-token prediction (MTP) head.
@@ -47,8 +55,9 @@ pub struct Model<B: Backend> {
 }
 
 impl<B: Backend> Model<B> {
-    pub fn load(backend: &B, weights: &WeightMap, epsilon: f32) -> Result<Self> {
-        let mut loader = Loader { backend, epsilon, num_attention_layers: 0, num_delta_layers: 0 };
+    /// `cache_places` has the cache group of each attention layer, and the layer's index within that group.
+    pub fn load(backend: &B, config: &Config, weights: &WeightMap, cache_places: &[[usize; 2]]) -> Result<Self> {
+        let mut loader = Loader { backend, config, cache_places, num_attention_layers: 0, num_delta_layers: 0 };
         Ok(Self {
             stack: loader.stack(&weights.stack)?,
             mtp: weights.mtp.as_ref().map(|mtp| loader.mtp(mtp)).transpose()?,
@@ -64,14 +73,15 @@ impl<B: Backend> Model<B> {
 
 struct Loader<'a, B> {
     backend: &'a B,
-    epsilon: f32,
+    config: &'a Config,
+    cache_places: &'a [[usize; 2]],
     num_attention_layers: usize,
     num_delta_layers: usize,
 }
 
 impl<B: Backend> Loader<'_, B> {
     fn norm(&self, weight: &StoredTensor) -> Result<B::Norm> {
-        self.backend.load_norm(weight, self.epsilon)
+        self.backend.load_norm(weight, self.config.rms_norm_eps as f32)
     }
 
     fn linear(&self, layer: &StoredLinear) -> Result<B::Matrix> {
@@ -80,30 +90,53 @@ impl<B: Backend> Loader<'_, B> {
 
     fn stack(&mut self, weights: &StackWeights) -> Result<Stack<B>> {
         let layers = weights.layers.iter().map(|layer| self.layer(layer)).collect::<Result<_>>()?;
-        Ok(Stack { layers, norm: self.norm(&weights.norm)? })
+        let residual_multiplier = self.config.multipliers.residual_multiplier;
+        Ok(Stack { layers, norm: self.norm(&weights.norm)?, residual_multiplier })
     }
 
-    fn layer(&mut self, weights: &LayerWeights) -> Result<Layer<B>> {
-        let (mixer, next_index) = match &weights.mixer {
+    fn mixer(&mut self, weights: &LayerWeights) -> Result<Mixer<B>> {
+        Ok(match &weights.mixer {
             MixerWeights::Attention(norms) => {
+                let [cache_group, cache_index] = self.cache_places[self.num_attention_layers];
+                self.num_attention_layers += 1;
                 let load = |norms: &HeadNorms<StoredTensor>| {
                     anyhow::Ok(HeadNorms { query: self.norm(&norms.query)?, key: self.norm(&norms.key)? })
                 };
-                (Mixer::Attention(norms.as_deref().map(load).transpose()?), &mut self.num_attention_layers)
+                Mixer::Attention(AttentionLayer {
+                    cache_group,
+                    cache_index,
+                    rotary: if let MixerSpec::Attention { rotary, .. } = weights.spec.mixer { rotary } else { None },
+                    scale: self.config.multipliers.attention_multiplier,
+                    has_output_gate: self.config.family.has_output_gate,
+                    norms: norms.as_deref().map(load).transpose()?,
+                })
             }
             MixerWeights::GatedDelta(shape, weights) => {
-                (Mixer::GatedDelta(self.backend.load_delta(shape, weights)?), &mut self.num_delta_layers)
+                self.num_delta_layers += 1;
+                Mixer::GatedDelta(self.num_delta_layers - 1, self.backend.load_delta(shape, weights)?)
             }
-        };
+        })
+    }
+
+    fn layer(&mut self, weights: &LayerWeights) -> Result<Layer<B>> {
+        let mixer = self.mixer(weights)?;
+        let output_norm =
+            |index: usize| weights.output_norms.as_ref().map(|norms| self.norm(&norms[index])).transpose();
         Ok(Layer {
-            cache_index: std::mem::replace(next_index, *next_index + 1),
             mixer,
             input_norm: self.norm(&weights.input_norm)?,
             input_proj: self.backend.load_linear(&weights.inputs)?,
             output_proj: self.linear(&weights.output)?,
+            mixer_output_norm: output_norm(0)?,
             mlp_norm: self.norm(&weights.mlp_norm)?,
-            gate_up_proj: self.backend.load_gated(&weights.gate_proj, &weights.up_proj)?,
-            down_proj: self.linear(&weights.down_proj)?,
+            mlp: match &weights.mlp {
+                MlpWeights::Dense(mlp) => Mlp::Dense {
+                    gate_up_proj: self.backend.load_gated(&mlp.gate, &mlp.up, self.config.family.activation.1)?,
+                    down_proj: self.linear(&mlp.down)?,
+                },
+                MlpWeights::Experts(experts) => Mlp::Experts(self.backend.load_experts(experts)?),
+            },
+            mlp_output_norm: output_norm(1)?,
         })
     }
 

@@ -8,12 +8,13 @@ use serde::Deserialize;
 
 use super::conversion::{Conversion, Quantization};
 use super::decoder::Decoder;
+use super::footprint::Storage;
 use super::{Config, ModelRunner, WeightMap};
 use crate::backend::cpu::Cpu;
 use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16, open_tuned_gpu};
 use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
-use crate::backend::{Backend, DType, DeviceProfile, HalfType, Isa, StoredTensor, ThreadPool, q8};
+use crate::backend::{Backend, DType, DeviceProfile, HalfType, Isa, StoredTensor, ThreadPool};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -120,21 +121,28 @@ impl PendingLoad<'_> {
             dequantize: options.dtype == DTypeChoice::F32,
             quantization: options.quantization,
         };
+        let is_float = !weights.is_quantized();
         let weights = conversion.apply(weights);
         // The portable back end keeps the LM head in f32.
         let head_dtype = if kernels == Kernels::Portable { DType::F32 } else { dtype };
-        let [needed, encoded] = weight_bytes::<B>(&weights, head_dtype, dtype);
+        let storage = Storage { keeps_encodings: B::KEEPS_ENCODINGS, dtype, head_dtype };
+        let [needed, encoded] = storage.weight_bytes(&weights);
         let (device, left) = (hardware.name, hardware.memory.available()?);
-        let advice = if hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
-        let quantize = if weights.is_quantized() { "" } else { " --quantize q8_0," };
-        ensure!(
-            needed <= left,
-            "the weights need {} MiB, but {device} has {} MiB for us; use a smaller model,{quantize} or {advice}",
-            needed >> 20,
-            left >> 20
-        );
+        if needed > left {
+            let quantization = match conversion.dequantize && !is_float {
+                true => "--dtype f32 widens them, so leave it out".into(),
+                false => storage.quantization_advice(weights, is_float, left),
+            };
+            let advice = if hardware.is_cpu() { "free some memory" } else { "raise --gpu-memory-utilization" };
+            bail!(
+                "the weights need {} MiB, but {device} has {} MiB for us; {quantization}; \
+                 otherwise use a smaller model, or {advice}",
+                needed >> 20,
+                left >> 20
+            );
+        }
         let is_quantized = |matrix: &StoredTensor| matrix.encoding().is_quantized();
-        if weights.fused().filter(|fused| is_dequantized::<B>(fused)).flatten().any(is_quantized) {
+        if weights.fused().filter(|fused| storage.is_dequantized(fused)).flatten().any(is_quantized) {
             tracing::warn!(
                 "this back end has no kernels for {} weights and widens them to {}: \
                  they take {:.1} MiB in place of {:.1}, and each step reads that much",
@@ -145,29 +153,10 @@ impl PendingLoad<'_> {
             );
         }
         let encodings = Some(weights.encodings()).filter(|names| *names != [dtype.as_str()]).unwrap_or_default();
-        let decoder = Decoder::load(backend, config, weights, conversion)?;
+        let decoder = Decoder::load(backend, config, weights, conversion, options.records_routes)?;
         let placement = Placement { device, kernels, variant: decoder.variant(), dtype, encodings };
         Ok((Box::new(decoder), placement))
     }
-}
-
-/// Whether the back end stores this fused matrix as floats in its own dtype, whatever the matrix's encoding.
-fn is_dequantized<B: Backend>(fused: &[&StoredTensor]) -> bool {
-    !B::KEEPS_ENCODINGS && !q8::is_uniform(fused.iter().copied())
-}
-
-/// Returns the bytes that the matrices take on this back end, and the bytes that they take in their own encodings.
-fn weight_bytes<B: Backend>(weights: &WeightMap, head_dtype: DType, dtype: DType) -> [usize; 2] {
-    let [mut resident, mut encoded] = [0; 2];
-    for (index, fused) in weights.fused().enumerate() {
-        let dequantized =
-            is_dequantized::<B>(&fused).then_some(Encoding::Float(if index == 0 { head_dtype } else { dtype }));
-        for matrix in fused {
-            resident += dequantized.unwrap_or(matrix.encoding()).bytes(matrix.count());
-            encoded += matrix.encoding().bytes(matrix.count());
-        }
-    }
-    [resident, encoded]
 }
 
 impl Hardware {
@@ -203,7 +192,12 @@ impl Hardware {
     }
 
     pub fn load(&self, config: &Config, weights: WeightMap, options: LoadOptions) -> Result<LoadedModel> {
-        let LoadOptions { backend, dtype, quantization } = options;
+        let LoadOptions { backend, dtype, quantization, records_routes } = options;
+        ensure!(
+            !records_routes || config.experts.is_some(),
+            "this {:?} model has no experts, and so no routes to return; leave out --enable-return-routed-experts",
+            config.family
+        );
         ensure!(
             quantization == Quantization::None || !weights.is_quantized(),
             "the weights are {} already, and --quantize would round them again; leave it out",
@@ -224,8 +218,8 @@ impl Hardware {
                 let cpu = Cpu::new(self.isa, half_type, Arc::clone(&self.pool));
                 return pending.load_on(cpu, Kernels::Tuned, half_type.dtype());
             }
-            let gpu = open_tuned_gpu(&self.device, &config.attention, config.delta.as_ref(), half_type, self.isa);
-            if let Some(gpu) = gpu {
+            let (delta, experts) = (config.delta.as_ref(), config.experts.as_ref());
+            if let Some(gpu) = open_tuned_gpu(&self.device, &config.attention, delta, experts, half_type, self.isa) {
                 return pending.load_on(gpu, Kernels::Tuned, half_type.dtype());
             }
         }

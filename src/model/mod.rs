@@ -1,30 +1,37 @@
 //! Reads checkpoints (safetensors and GGUF, from a folder, the Hub or Ollama), and runs every model family with one
 //! decoder.
 
+mod cache_groups;
 mod checkpoint;
 mod config;
+mod config_json;
 mod conversion;
 mod decoder;
+mod family;
 mod files;
+mod footprint;
 mod gguf;
 mod hub;
+mod layer_spec;
 mod layers;
 mod loader;
 mod location;
 mod ollama;
 mod rope;
 mod safetensors;
+mod weight_finder;
 mod weight_map;
 mod weight_update;
 mod weights;
 
 use anyhow::Result;
 pub use checkpoint::Checkpoint;
-pub use config::{Config, Family};
+pub use config::Config;
 pub use conversion::Quantization;
+pub use layer_spec::MixerSpec;
 pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadOptions};
 pub use rope::RopeScaling;
-pub use weight_map::{MixerWeights, WeightMap};
+pub use weight_map::{MixerWeights, MlpWeights, WeightMap};
 pub use weight_update::WeightSource;
 
 use crate::backend::{Capacity, ExpertId, LogitsRow, Plan, Query, Window};

@@ -59,7 +59,37 @@ impl Rope {
     ) -> Result<Self, FieldError> {
         let legacy = config.take::<Fields>("rope_scaling")?.filter(|fields| fields.names().next().is_some());
         let section = if legacy.is_some() { "rope_scaling" } else { "rope_parameters" };
-        let mut fields = legacy.or(config.take("rope_parameters")?).unwrap_or_default();
+        let fields = legacy.or(config.take("rope_parameters")?).unwrap_or_default();
+        Self::read_section(config, (section, fields), "rope_theta", max_positions, head_size, is_partial)
+    }
+
+    /// Reads the rotary embedding of the full layers, and that of the sliding ones. `rope_parameters` has a section for
+    /// each. The older `rope_scaling` and `rope_theta` apply only to the first.
+    pub fn read_global_and_local(
+        config: &mut Fields,
+        max_positions: usize,
+        head_size: usize,
+    ) -> Result<Vec<Self>, FieldError> {
+        let mut sections: Fields = config.take_or("rope_parameters", Fields::default())?;
+        let mut global: Fields = config.take_or("rope_scaling", Fields::default())?;
+        let name = if global == Fields::default() { "rope_parameters.full_attention" } else { "rope_scaling" };
+        global.inherit(&sections.take_or("full_attention", Fields::default())?);
+        let local = ("rope_parameters.sliding_attention", sections.take_or("sliding_attention", Fields::default())?);
+        sections.finish().map_err(|error| error.within("rope_parameters"))?;
+        let mut read =
+            |section, theta_key| Self::read_section(config, section, theta_key, max_positions, head_size, false);
+        Ok(vec![read((name, global), "rope_theta")?, read(local, "rope_local_base_freq")?])
+    }
+
+    /// What the section lacks is looked for in `config`, where the base is under `theta_key`.
+    fn read_section(
+        config: &mut Fields,
+        (section, mut fields): (&str, Fields),
+        theta_key: &str,
+        max_positions: usize,
+        head_size: usize,
+        is_partial: bool,
+    ) -> Result<Self, FieldError> {
         let rotary_dim_for = |fraction: f64| (head_size as f64 * fraction) as usize;
         let take_fraction = |fields: &mut Fields| match is_partial {
             true => fields.take_if("partial_rotary_factor", "a share that turns whole pairs", |&fraction| {
@@ -68,9 +98,12 @@ impl Rope {
             false => fields.refuse("partial_rotary_factor", &[1.into()]).map(|()| Some(1.0)),
         };
         let outer_fraction = take_fraction(config)?;
-        let outer_theta = take_positive(config, "rope_theta")?;
+        let outer_theta = take_positive(config, theta_key)?;
         let outer_length = config.take_in("original_max_position_embeddings", 1..=1 << 30)?;
         let mut read = || {
+            // Ministral 3 scales its queries by their position.
+            fields.refuse("llama_4_scaling_beta", &[0.into()])?;
+            ["full_attention", "sliding_attention"].into_iter().try_for_each(|nested| fields.refuse(nested, &[]))?;
             let rotary_dim = rotary_dim_for(take_fraction(&mut fields)?.or(outer_fraction).unwrap_or(0.25));
             let theta = take_positive(&mut fields, "rope_theta")?.or(outer_theta).unwrap_or(10_000.0);
             let length = fields.take_in("original_max_position_embeddings", 1..=1 << 30)?;

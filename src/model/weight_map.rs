@@ -1,16 +1,9 @@
-//! Finds a checkpoint's tensors by name, checks them against the config, and arranges them for the decoder. The
-//! matrices stay on disk until a back end loads them.
+//! A checkpoint's tensors, arranged for the decoder. The matrices stay on disk until a back end loads them.
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
-
-use super::config::{Config, Family, LayerType};
-use super::weights::Weights;
-use crate::backend::{DeltaShape, HeadNorms, StoredDelta, StoredLinear, StoredTensor};
-
-const EMBED_TOKENS: &str = "embed_tokens.weight";
-const LM_HEAD: &str = "lm_head.weight";
+use super::layer_spec::LayerSpec;
+use crate::backend::{DeltaShape, HeadNorms, StoredDelta, StoredExperts, StoredLinear, StoredMlp, StoredTensor};
 
 /// The weights of a layer's attention or Gated DeltaNet, apart from its input and output projections.
 pub enum MixerWeights {
@@ -18,42 +11,85 @@ pub enum MixerWeights {
     GatedDelta(DeltaShape, Box<StoredDelta>),
 }
 
+pub enum MlpWeights {
+    Dense(Box<StoredMlp>),
+    Experts(Box<StoredExperts>),
+}
+
+impl MlpWeights {
+    /// The routed experts, and the MLP that every token goes through: the dense one, or the shared expert.
+    fn routed_and_common(&self) -> (&[StoredMlp], Option<&StoredMlp>) {
+        match self {
+            Self::Dense(mlp) => (&[], Some(mlp)),
+            Self::Experts(layer) => (&layer.experts, layer.shared.as_ref().map(|shared| &shared.mlp)),
+        }
+    }
+
+    fn all_mut(&mut self) -> Vec<&mut StoredMlp> {
+        match self {
+            Self::Dense(mlp) => vec![mlp],
+            Self::Experts(layer) => {
+                layer.experts.iter_mut().chain(layer.shared.as_mut().map(|shared| &mut shared.mlp)).collect()
+            }
+        }
+    }
+
+    fn experts(&self) -> Option<&StoredExperts> {
+        if let Self::Experts(layer) = self { Some(layer) } else { None }
+    }
+}
+
+fn mlp_params(mlp: &StoredMlp) -> usize {
+    3 * mlp.down.weight.count()
+}
+
+/// The parameters of the router, and of the shared expert's gate.
+fn router_params(layer: &StoredExperts) -> usize {
+    layer.router.count() + layer.shared.as_ref().map_or(0, |shared| shared.gate.count())
+}
+
 pub struct LayerWeights {
+    pub spec: LayerSpec,
     pub input_norm: StoredTensor,
     /// The mixer's input projections, such as Q, K and V. A back end fuses them into one matrix, in this order.
     pub inputs: Vec<StoredLinear>,
     pub mixer: MixerWeights,
     pub output: StoredLinear,
     pub mlp_norm: StoredTensor,
-    pub gate_proj: StoredLinear,
-    pub up_proj: StoredLinear,
-    pub down_proj: StoredLinear,
+    pub mlp: MlpWeights,
+    /// Sandwich norms: one for the output of the mixer, and one for that of the MLP.
+    pub output_norms: Option<[StoredTensor; 2]>,
 }
 
 impl LayerWeights {
     /// The layer's matrices, in the groups that a back end fuses.
-    fn fused(&self) -> [Vec<&StoredTensor>; 4] {
-        let inputs = self.inputs.iter().map(|input| &input.weight).collect();
-        [
-            inputs,
-            vec![&self.output.weight],
-            vec![&self.gate_proj.weight, &self.up_proj.weight],
-            vec![&self.down_proj.weight],
-        ]
+    fn fused(&self) -> impl Iterator<Item = Vec<&StoredTensor>> {
+        let (routed, common) = self.mlp.routed_and_common();
+        let mlps = routed.iter().chain(common);
+        let mlps = mlps.flat_map(|mlp| [vec![&mlp.gate.weight, &mlp.up.weight], vec![&mlp.down.weight]]);
+        [self.inputs.iter().map(|input| &input.weight).collect(), vec![&self.output.weight]].into_iter().chain(mlps)
     }
 
-    fn num_params(&self) -> usize {
-        self.fused().iter().flatten().map(|matrix| matrix.count()).sum()
+    /// The number of parameters that one token reads.
+    fn active_params(&self) -> usize {
+        let mixer: usize = self.inputs.iter().chain([&self.output]).map(|linear| linear.weight.count()).sum();
+        let chosen = |layer: &StoredExperts| router_params(layer) + layer.shape.top_k * mlp_params(&layer.experts[0]);
+        mixer + self.mlp.routed_and_common().1.map_or(0, mlp_params) + self.mlp.experts().map_or(0, chosen)
     }
 
     /// Returns each matrix with its role. `layer` is this layer's index, and `layers` is the number of layers.
     fn matrices_mut(&mut self, layer: usize, layers: usize) -> impl Iterator<Item = (Role, &mut StoredTensor)> {
-        // A Gated DeltaNet layer has its value projection in its first matrix, with the queries and keys.
-        let v_index = if matches!(self.mixer, MixerWeights::Attention(_)) { 2 } else { 0 };
-        let role = move |index| if index == v_index { Role::Values { layer, layers } } else { Role::Other };
-        let inputs = (0..).map(role).zip(&mut self.inputs);
-        let others = [&mut self.output, &mut self.gate_proj, &mut self.up_proj].map(|matrix| (Role::Other, matrix));
-        let all = inputs.chain(others).chain([(Role::Down { layer, layers }, &mut self.down_proj)]);
+        let values = Role::Values { layer, layers };
+        let roles = match self.mixer {
+            MixerWeights::Attention(_) => [Role::Other, Role::Keys, values, Role::Other],
+            // A Gated DeltaNet layer has its value projection in its first matrix, with the queries and keys.
+            MixerWeights::GatedDelta(..) => [values, Role::Other, Role::Other, Role::Other],
+        };
+        let output = if self.spec.window().is_some() { Role::AttentionOutput } else { Role::Other };
+        let mlps = self.mlp.all_mut().into_iter().flat_map(move |StoredMlp { gate, up, down }| {
+            [(Role::Other, gate), (Role::Other, up), (Role::Down { layer, layers }, down)]
+        });
+        let all = roles.into_iter().zip(&mut self.inputs).chain([(output, &mut self.output)]).chain(mlps);
         all.map(|(role, matrix)| (role, &mut matrix.weight))
     }
 }
@@ -62,7 +98,9 @@ impl LayerWeights {
 #[derive(Clone, Copy)]
 pub enum Role {
     Head,
+    Keys,
     Values { layer: usize, layers: usize },
+    AttentionOutput,
     Down { layer: usize, layers: usize },
     Other,
 }
@@ -89,26 +127,23 @@ pub struct WeightMap {
     pub stack: StackWeights,
     pub lm_head: StoredTensor,
     pub mtp: Option<MtpWeights>,
-    /// See [`Weights::has_per_tensor_types`].
+    /// See [`super::weights::Weights::has_per_tensor_types`].
     pub has_per_tensor_types: bool,
 }
 
 impl WeightMap {
-    pub fn find(config: &Config, weights: &dyn Weights, with_mtp: bool) -> Result<Self> {
-        let finder = WeightFinder { config, weights };
-        finder.check_layer_count()?;
-        let (lm_head, embedding) = finder.head_and_embedding()?;
-        let (mtp, has_per_tensor_types) = (with_mtp.then(|| finder.mtp()).transpose()?, weights.has_per_tensor_types());
-        Ok(Self { stack: finder.stack("", &config.layer_types)?, embedding, lm_head, mtp, has_per_tensor_types })
+    /// The layers of the main stack, and then that of the MTP head.
+    pub fn all_layers(&self) -> impl Iterator<Item = &LayerWeights> {
+        self.stack.layers.iter().chain(self.mtp.iter().flat_map(|mtp| &mtp.stack.layers))
     }
 
-    /// All matrices, in the groups that a back end fuses. The LM head comes first.
+    /// All matrices but the routers, in the groups that a back end fuses. The LM head comes first.
     pub fn fused(&self) -> impl Iterator<Item = Vec<&StoredTensor>> {
-        let layers = self.stack.layers.iter().chain(self.mtp.iter().flat_map(|mtp| &mtp.stack.layers));
         let unfused = [&self.lm_head].into_iter().chain(&self.embedding).chain(self.mtp.as_ref().map(|mtp| &mtp.fc));
-        unfused.map(|matrix| vec![matrix]).chain(layers.flat_map(LayerWeights::fused))
+        unfused.map(|matrix| vec![matrix]).chain(self.all_layers().flat_map(LayerWeights::fused))
     }
 
+    /// All matrices but the routers, which no conversion applies to.
     pub fn matrices_mut(&mut self) -> impl Iterator<Item = (Role, &mut StoredTensor)> {
         let (fc, mtp_layers) = self.mtp.as_mut().map(|mtp| (&mut mtp.fc, &mut mtp.stack.layers)).unzip();
         // The MTP layer comes after the last layer but is left out of the count, so the other layers keep their roles.
@@ -134,154 +169,28 @@ impl WeightMap {
         self.lm_head.count()
     }
 
+    /// The number of parameters that one token reads in the main stack. Only its top k experts count.
     pub fn layer_params(&self) -> usize {
-        self.stack.layers.iter().map(LayerWeights::num_params).sum()
+        self.stack.layers.iter().map(LayerWeights::active_params).sum()
     }
 
+    /// Like [`WeightMap::layer_params`], for the MTP head.
     pub fn mtp_params(&self) -> usize {
-        self.mtp.as_ref().map_or(0, |mtp| mtp.fc.count() + mtp.stack.layers[0].num_params())
-    }
-}
-
-struct WeightFinder<'a> {
-    config: &'a Config,
-    weights: &'a dyn Weights,
-}
-
-impl WeightFinder<'_> {
-    /// Fails if the checkpoint has more layers than the config. Its first layers alone would run, but give nonsense.
-    fn check_layer_count(&self) -> Result<()> {
-        let has = |layer: usize, module| self.weights.has(&format!("layers.{layer}.{module}.weight"));
-        let count = self.config.layer_types.len();
-        // Some checkpoints store an MTP layer, which has `eh_proj`, under the index after the model's last layer.
-        let extra = (count..).take_while(|&layer| has(layer, "input_layernorm") && !has(layer, "eh_proj")).count();
-        ensure!(
-            extra == 0,
-            "the weights have {} layers, but num_hidden_layers is {count}; use the config.json that belongs to them",
-            count + extra
-        );
-        Ok(())
+        self.mtp.as_ref().map_or(0, |mtp| mtp.fc.count() + mtp.stack.layers[0].active_params())
     }
 
-    fn linear(&self, name: &str, outputs: usize, inputs: usize, has_bias: bool) -> Result<StoredLinear> {
-        let weight = self.weights.tensor(&format!("{name}.weight"), &[outputs, inputs])?;
-        let bias = has_bias.then(|| self.weights.tensor(&format!("{name}.bias"), &[outputs])).transpose()?;
-        Ok(StoredLinear { weight, bias })
+    /// The number of parameters in all routed experts of the main stack.
+    pub fn routed_expert_params(&self) -> usize {
+        self.stack.layers.iter().flat_map(|layer| layer.mlp.routed_and_common().0).map(mlp_params).sum()
     }
 
-    /// Returns the LM head, and the embedding unless the two are tied. As in transformers, two tensors that differ stay
-    /// separate even if the config ties them.
-    fn head_and_embedding(&self) -> Result<(StoredTensor, Option<StoredTensor>)> {
-        let tensor = |name| self.weights.tensor(name, &[self.config.vocab_size, self.config.hidden_size]);
-        for (missing, other) in [(LM_HEAD, EMBED_TOKENS), (EMBED_TOKENS, LM_HEAD)] {
-            if self.config.tie_word_embeddings && !self.weights.has(missing) {
-                return Ok((tensor(other)?, None));
-            }
-        }
-        let (lm_head, embedding) = (tensor(LM_HEAD)?, tensor(EMBED_TOKENS)?);
-        let is_shared = self.config.tie_word_embeddings && are_equal(&lm_head, &embedding)?;
-        Ok((lm_head, (!is_shared).then_some(embedding)))
+    /// The number of parameters in all routers, which every back end keeps in f32.
+    pub fn router_params(&self) -> usize {
+        self.all_layers().filter_map(|layer| layer.mlp.experts()).map(router_params).sum()
     }
 
-    fn norm(&self, name: &str, width: usize) -> Result<StoredTensor> {
-        let stored = self.weights.tensor(&format!("{name}.weight"), &[width])?;
-        if self.config.family != Family::Qwen3_5 || self.weights.norms_include_one() {
-            return Ok(stored);
-        }
-        Ok(StoredTensor::from_values(&stored.values()?.iter().map(|weight| 1.0 + weight).collect::<Vec<_>>(), &[width]))
+    /// The number of routed experts in a layer that has any.
+    pub fn num_experts(&self) -> usize {
+        self.all_layers().find_map(|layer| layer.mlp.experts()).map_or(0, |layer| layer.shape.num_experts)
     }
-
-    fn stack(&self, prefix: &str, layer_types: &[LayerType]) -> Result<StackWeights> {
-        let layer = |(index, &layer_type)| self.layer(&format!("{prefix}layers.{index}"), layer_type);
-        let layers = layer_types.iter().enumerate().map(layer).collect::<Result<_>>()?;
-        Ok(StackWeights { layers, norm: self.norm(&format!("{prefix}norm"), self.config.hidden_size)? })
-    }
-
-    fn layer(&self, name: &str, layer_type: LayerType) -> Result<LayerWeights> {
-        let Config { hidden_size, intermediate_size, mlp_bias, delta, .. } = *self.config;
-        let mlp = |module, outputs, inputs| self.linear(&format!("{name}.mlp.{module}"), outputs, inputs, mlp_bias);
-        let (inputs, mixer, output) = match delta.filter(|_| layer_type == LayerType::LinearAttention) {
-            Some(shape) => self.delta(&format!("{name}.linear_attn"), shape)?,
-            None => self.attention(&format!("{name}.self_attn"))?,
-        };
-        Ok(LayerWeights {
-            input_norm: self.norm(&format!("{name}.input_layernorm"), hidden_size)?,
-            mlp_norm: self.norm(&format!("{name}.post_attention_layernorm"), hidden_size)?,
-            gate_proj: mlp("gate_proj", intermediate_size, hidden_size)?,
-            up_proj: mlp("up_proj", intermediate_size, hidden_size)?,
-            down_proj: mlp("down_proj", hidden_size, intermediate_size)?,
-            inputs,
-            mixer,
-            output,
-        })
-    }
-
-    fn attention(&self, name: &str) -> Result<(Vec<StoredLinear>, MixerWeights, StoredLinear)> {
-        let Config { hidden_size, qkv_bias, o_proj_bias, attention, family, .. } = *self.config;
-        let ((query, kv), size) = (self.config.query_and_kv_widths(), attention.head_size);
-        let input = |module, outputs| self.linear(&format!("{name}.{module}"), outputs, hidden_size, qkv_bias);
-        let (queries, gates) = if family == Family::Qwen3_5 {
-            // In `q_proj`, each head's query is followed by its output gate. The back ends expect all gates last.
-            let both = input("q_proj", 2 * query)?;
-            let half = |first: usize| {
-                let select = |tensor: &StoredTensor| {
-                    tensor.select_rows((0..query).map(|row| first + row / size * 2 * size + row % size))
-                };
-                StoredLinear { weight: select(&both.weight), bias: both.bias.as_ref().map(select) }
-            };
-            (half(0), Some(half(size)))
-        } else {
-            (input("q_proj", query)?, None)
-        };
-        let norm = |module| self.norm(&format!("{name}.{module}"), size);
-        let norms = || anyhow::Ok(Box::new(HeadNorms { query: norm("q_norm")?, key: norm("k_norm")? }));
-        Ok((
-            [queries, input("k_proj", kv)?, input("v_proj", kv)?].into_iter().chain(gates).collect(),
-            MixerWeights::Attention(self.config.qk_norm.then(norms).transpose()?),
-            self.linear(&format!("{name}.o_proj"), hidden_size, query, o_proj_bias)?,
-        ))
-    }
-
-    fn delta(&self, name: &str, shape: DeltaShape) -> Result<(Vec<StoredLinear>, MixerWeights, StoredLinear)> {
-        let (hidden_size, heads) = (self.config.hidden_size, shape.value_heads);
-        let tensor = |module, sizes: &[usize]| self.weights.tensor(&format!("{name}.{module}"), sizes);
-        let input = |(module, outputs)| self.linear(&format!("{name}.in_proj_{module}"), outputs, hidden_size, false);
-        let inputs = [("qkv", shape.channels()), ("z", shape.output_width()), ("b", heads), ("a", heads)].map(input);
-        let weights = StoredDelta {
-            convolution: tensor("conv1d.weight", &[shape.channels(), 1, shape.conv_kernel_size])?,
-            a_log: tensor("A_log", &[heads])?,
-            dt_bias: tensor("dt_bias", &[heads])?,
-            norm: tensor("norm.weight", &[shape.value_size])?,
-            epsilon: self.config.rms_norm_eps as f32,
-        };
-        Ok((
-            inputs.into_iter().collect::<Result<_>>()?,
-            MixerWeights::GatedDelta(shape, Box::new(weights)),
-            self.linear(&format!("{name}.out_proj"), hidden_size, shape.output_width(), false)?,
-        ))
-    }
-
-    fn mtp(&self) -> Result<MtpWeights> {
-        const FC: &str = "mtp.fc.weight";
-        let hidden_size = self.config.hidden_size;
-        ensure!(self.weights.has(FC), "the checkpoint has no MTP head (no {FC}); use another speculative method");
-        Ok(MtpWeights {
-            embedding_norm: self.norm("mtp.pre_fc_norm_embedding", hidden_size)?,
-            hidden_norm: self.norm("mtp.pre_fc_norm_hidden", hidden_size)?,
-            fc: self.weights.tensor(FC, &[hidden_size, 2 * hidden_size])?,
-            stack: self.stack("mtp.", &[LayerType::FullAttention])?,
-        })
-    }
-}
-
-fn are_equal(a: &StoredTensor, b: &StoredTensor) -> Result<bool> {
-    if a.encoding() != b.encoding() {
-        return Ok(false);
-    }
-    for (a, b) in a.slabs()?.zip(b.slabs()?) {
-        if bytemuck::cast_slice::<_, u32>(&a.values()?) != bytemuck::cast_slice::<_, u32>(&b.values()?) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::config::Multipliers;
 use super::files::Folder;
 use super::location::{Format, find_on_disk};
 use super::rope::Rope;
 use super::{Checkpoint, Config, WeightMap, gguf, safetensors};
-use crate::backend::{AttentionShape, DeltaShape};
+use crate::backend::{AttentionShape, DeltaShape, ExpertsShape};
 
 /// The folder that `--weights-root` names, and the properties of the served model that new weights must share.
 pub struct WeightSource {
@@ -68,14 +69,31 @@ fn check_same_config(new: &Config, served: &Config) -> Result<()> {
         };
     }
     check_same("family", &new.family, &served.family)?;
-    check_same("num_hidden_layers", &new.layer_types.len(), &served.layer_types.len())?;
+    check_same("num_hidden_layers", &new.layers.len(), &served.layers.len())?;
+    for (index, (new, served)) in new.layers.iter().zip(&served.layers).enumerate() {
+        check_same(&format!("layers[{index}]"), new, served)?;
+    }
     compare!(new, served, Config {
-        vocab_size, hidden_size, intermediate_size, layer_types, rms_norm_eps, max_context_len,
-        tie_word_embeddings, qkv_bias, o_proj_bias, mlp_bias, qk_norm; family, attention, rope, delta
+        vocab_size, hidden_size, intermediate_size, rms_norm_eps, max_context_len, tie_word_embeddings, qkv_bias,
+        o_proj_bias, mlp_bias; family, layers, attention, delta, experts, ropes, multipliers
     });
     compare!(&new.attention, served.attention, AttentionShape { layers, query_heads, kv_heads, head_size });
-    compare!(&new.rope, served.rope, Rope { theta, scaling, rotary_dim });
-    // The layer types are equal, so either both configs have this shape or neither has.
+    compare!(
+        &new.multipliers,
+        served.multipliers,
+        Multipliers { embedding_multiplier, attention_multiplier, residual_multiplier, logits_scaling }
+    );
+    // The families and the layers are equal, so both configs have the same rotary embeddings and kinds of layers.
+    for (new, served) in new.ropes.iter().zip(&served.ropes) {
+        compare!(new, served, Rope { theta, scaling, rotary_dim });
+    }
+    if let (Some(new), Some(served)) = (&new.experts, &served.experts) {
+        compare!(
+            new,
+            served,
+            ExpertsShape { num_experts, top_k, hidden_size, intermediate_size, shared_intermediate_size, renormalize }
+        );
+    }
     if let (Some(new), Some(served)) = (&new.delta, &served.delta) {
         compare!(new, served, DeltaShape { layers, key_heads, value_heads, key_size, value_size, conv_kernel_size });
     }

@@ -9,18 +9,18 @@ use anyhow::{Context, Result, bail, ensure};
 use super::config;
 use super::shards::RawTensors;
 use super::types::TensorType;
-use crate::backend::{DeltaShape, StoredTensor};
+use crate::backend::{DeltaShape, ExpertsShape, StoredMlp, StoredTensor};
 use crate::fields::Fields;
-use crate::model::config::{Config, Family};
+use crate::model::config::Config;
 use crate::model::rope::RopeScaling;
 use crate::model::weight_map::WeightMap;
-use crate::model::weights::{Weights, check_shape};
+use crate::model::weights::{Weights, check_shape, collect_experts};
 
 /// The tensor that holds Llama 3's RoPE scaling, as a divisor for each frequency.
 const ROPE_FREQS: &str = "rope_freqs.weight";
 
 /// Each pair has transformers' name for a module of a layer, and GGUF's.
-const LAYER_MODULES: [(&str, &str); 19] = [
+const LAYER_MODULES: [(&str, &str); 23] = [
     ("input_layernorm", "attn_norm"),
     ("post_attention_layernorm", "ffn_norm"),
     ("self_attn.q_proj", "attn_q"),
@@ -32,6 +32,10 @@ const LAYER_MODULES: [(&str, &str); 19] = [
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
+    ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
+    ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
     ("linear_attn.in_proj_qkv", "attn_qkv"),
     ("linear_attn.in_proj_z", "attn_gate"),
     ("linear_attn.in_proj_b", "ssm_beta"),
@@ -78,20 +82,21 @@ impl GgufWeights {
         let mut weights = Self { tensors, config, has_tiled_value_heads, used: Mutex::default() };
         WeightMap::find(&weights.config, &weights, false)?;
         if weights.tensors.contains_key(ROPE_FREQS) {
-            let factors = weights.stored(ROPE_FREQS, &[weights.config.rope.num_frequencies()])?.values()?;
-            let is_valid = matches!(weights.config.rope.scaling, RopeScaling::None) && factors.iter().all(|d| *d > 0.0);
+            let factors = weights.stored(ROPE_FREQS, &[weights.config.ropes[0].num_frequencies()])?.values()?;
+            let is_valid =
+                matches!(weights.config.ropes[0].scaling, RopeScaling::None) && factors.iter().all(|d| *d > 0.0);
             ensure!(is_valid, "{ROPE_FREQS} must be above 0, and the only rotary scaling");
-            weights.config.rope.scaling = RopeScaling::FreqFactors(factors);
+            weights.config.ropes[0].scaling = RopeScaling::FreqFactors(factors);
         }
         // Some tensors may be unused: an MTP head only drafts, and Ollama keeps a vision tower in the same file.
-        let mtp = format!("blk.{}.", weights.config.layer_types.len());
+        let mtp = format!("blk.{}.", weights.config.layers.len());
         let has_mtp = weights.has("mtp.fc.weight");
         let is_optional = |name: &str| {
             ["v.", "mm.", "mtp."].iter().any(|start| name.starts_with(start)) || has_mtp && name.starts_with(&mtp)
         };
         let used = weights.used.get_mut().unwrap_or_else(PoisonError::into_inner);
         if let Some(name) = weights.tensors.keys().find(|name| !used.contains(*name) && !is_optional(name)) {
-            let (family, layers) = (weights.config.family, weights.config.layer_types.len());
+            let (family, layers) = (weights.config.family, weights.config.layers.len());
             let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
             ensure!(
                 layer.is_none_or(|layer| layer < layers),
@@ -107,28 +112,40 @@ impl GgufWeights {
         let (module, kind) = name.rsplit_once('.')?;
         let find =
             |table: &[(&str, &'static str)], module| table.iter().find(|pair| pair.0 == module).map(|pair| pair.1);
-        let (first_mtp_layer, in_layer) = (self.config.layer_types.len(), |layer| format!("blk.{layer}."));
         if let Some(module) = find(&TOP_LEVEL_MODULES, module) {
             return Some(GgufName { prefix: String::new(), module, kind });
         }
         if let Some(module) = find(&MTP_MODULES, module) {
-            return Some(GgufName { prefix: in_layer(first_mtp_layer), module, kind });
+            return Some(GgufName { prefix: format!("blk.{}.", self.config.layers.len()), module, kind });
         }
+        let ((prefix, module), family) = (self.split_layer(module)?, self.config.family);
+        let router =
+            family.experts.as_ref().filter(|experts| experts.routers.contains(&module)).map(|_| "ffn_gate_inp");
+        let module = router.or_else(|| find(family.gguf.modules, module)).or_else(|| find(&LAYER_MODULES, module))?;
+        Some(GgufName { prefix, module, kind })
+    }
+
+    /// Splits transformers' name of a module into GGUF's prefix for its layer, and the name within that layer.
+    fn split_layer<'a>(&self, module: &'a str) -> Option<(String, &'a str)> {
+        let first_mtp_layer = self.config.layers.len();
         let (first_layer, module) = module.strip_prefix("mtp.").map_or((0, module), |rest| (first_mtp_layer, rest));
         let (layer, module) = module.strip_prefix("layers.")?.split_once('.')?;
-        let module = match find(&LAYER_MODULES, module)? {
-            "ffn_norm" if self.config.family == Family::Qwen3_5 => "post_attention_norm",
-            module => module,
-        };
         // The block after the model's last layer belongs to the MTP head, and is found only under the `mtp.` names.
         let layer = layer.parse::<usize>().ok().filter(|&layer| layer < first_mtp_layer)?;
-        Some(GgufName { prefix: in_layer(first_layer + layer), module, kind })
+        Some((format!("blk.{}.", first_layer + layer), module))
     }
 
     fn stored(&self, name: &str, shape: &[usize]) -> Result<StoredTensor> {
+        // ggml writes a matrix with one row, such as the gate of a shared expert, as a vector.
+        let is_row = matches!(shape, [1, _]) && self.tensors.get(name).is_some_and(|tensor| tensor.shape.len() == 1);
+        self.reshaped(name, &shape[usize::from(is_row)..], shape)
+    }
+
+    /// Returns a tensor that has `stored_shape` in the file as one of `shape`, which has the same rows.
+    fn reshaped(&self, name: &str, stored_shape: &[usize], shape: &[usize]) -> Result<StoredTensor> {
         let tensor = self.tensors.get(name).with_context(|| format!("it has no tensor {name}"))?;
         self.used.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
-        check_shape(name, &tensor.shape, shape, "the file's metadata")?;
+        check_shape(name, &tensor.shape, stored_shape, "the file's metadata")?;
         let stored = TensorType::from_id(tensor.type_id).and_then(|known| known.stored(tensor.region.clone(), shape));
         stored.with_context(|| format!("cannot load the tensor {name}"))
     }
@@ -136,7 +153,7 @@ impl GgufWeights {
     /// Returns the tensor itself or, if the file has a fused tensor in its place, the matching rows of that one.
     fn separate_or_fused(&self, name: &GgufName, shape: &[usize], is_recurrent: bool) -> Result<StoredTensor> {
         let (query, kv) = self.config.query_and_kv_widths();
-        let query = if self.config.family == Family::Qwen3_5 { 2 * query } else { query };
+        let query = if self.config.family.has_output_gate { 2 * query } else { query };
         let (fused, members): (_, &[(&str, usize)]) = match self.config.delta.filter(|_| is_recurrent) {
             None => ("attn_qkv", &[("attn_q", query), ("attn_k", kv), ("attn_v", kv)]),
             Some(DeltaShape { value_heads, .. }) if name.module.starts_with("ssm") => {
@@ -217,8 +234,26 @@ impl Weights for GgufWeights {
             return self.linear_attention_tensor(&translated, shape, delta);
         }
         let stored = self.separate_or_fused(&translated, shape, false)?;
-        let is_permuted = self.config.family == Family::Llama && matches!(translated.module, "attn_q" | "attn_k");
+        let is_permuted = self.config.family.gguf.permutes_qk && matches!(translated.module, "attn_q" | "attn_k");
         Ok(if is_permuted { self.undo_rope_permutation(&stored) } else { stored })
+    }
+
+    fn experts(&self, block: &str, shape: &ExpertsShape) -> Result<Vec<StoredMlp>> {
+        let (prefix, _) =
+            self.split_layer(block).with_context(|| format!("GGUF has no name for the module {block}"))?;
+        let has = |module: &str| self.tensors.contains_key(&format!("{prefix}ffn_{module}.weight"));
+        let (is_fused, count) = (has("gate_up_exps"), shape.num_experts);
+        collect_experts(shape, is_fused, |projection, [rows, columns]| {
+            let name = [if is_fused { "gate_up" } else { "gate" }, "up", "down"][projection];
+            // The first files of Mixtral have a tensor for each expert.
+            if has(&format!("{name}.0")) {
+                let tensor = |expert| self.stored(&format!("{prefix}ffn_{name}.{expert}.weight"), &[rows, columns]);
+                return (0..count).map(tensor).collect();
+            }
+            let name = format!("{prefix}ffn_{name}_exps.weight");
+            let stacked = self.reshaped(&name, &[count, rows, columns], &[count * rows, columns])?;
+            Ok((0..count).map(|expert| stacked.slice(expert * rows..(expert + 1) * rows)).collect())
+        })
     }
 
     fn norms_include_one(&self) -> bool {

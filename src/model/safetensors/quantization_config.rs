@@ -19,6 +19,7 @@ pub enum QuantMethod {
     Mlx,
 }
 
+#[derive(Clone)]
 pub struct QuantizationConfig {
     pub method: QuantMethod,
     /// The group and block sizes that the config names. They are needed because the shape of the scales does not give
