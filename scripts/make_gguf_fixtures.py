@@ -29,6 +29,8 @@ from make_fixtures import (
     FIXTURES,
     VOCAB_SIZE,
     Fixture,
+    choose_prompt,
+    load,
     rounded,
     write_json,
     write_tokenizer,
@@ -36,7 +38,7 @@ from make_fixtures import (
 )
 from reference_mtp import draft
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoTokenizer
 
 OUTPUT = FIXTURES / "gguf"
 Type = gguf.GGMLQuantizationType
@@ -44,10 +46,16 @@ QUANTIZED_TYPES = [
     "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4",
 ]  # fmt: skip
 CLASSES = {
+    "granite": "GraniteForCausalLM",
+    "granitemoe": "GraniteMoeForCausalLM",
     "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
 }
 CONVERTER_FLAGS = {
     "qwen3": ["--outtype", "bf16"],
@@ -55,7 +63,24 @@ CONVERTER_FLAGS = {
     "qwen2-yarn": ["--outtype", "bf16"],
     "llama": ["--outtype", "f32"],
     "qwen3.5": ["--outtype", "bf16"],
+    "qwen3.5-moe": ["--outtype", "bf16"],
+    "mixtral": ["--outtype", "bf16"],
+    "granite": ["--outtype", "bf16"],
+    "granite-moe": ["--outtype", "bf16"],
+    "smollm3": ["--outtype", "bf16"],
 }
+# These checkpoints are converted with a SentencePiece tokenizer: its class in transformers, and how it is trained.
+SENTENCE_PIECE: dict[str, tuple[str, dict[str, Any]]] = {
+    "mistral": ("LlamaTokenizer", {}),
+    "gemma3-multimodal": (
+        "GemmaTokenizer",
+        {
+            "add_dummy_prefix": False, "pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>",
+            "bos_piece": "<bos>", "user_defined_symbols": ["<mask>", "\n", "\n\n"],
+        },
+    ),
+}  # fmt: skip
+TEXTS = ["the cat sat on the mat", "  two spaces\nand a line", "naïve 猫 🙂 1234", "catcatcat that the mat", "a"]
 
 # A model whose hidden size is a multiple of the K-quants' block size. Its fused matrices mix types, and every supported
 # type occurs.
@@ -86,6 +111,21 @@ RECURRENT = Fixture(
     stores_head=False,
     is_multimodal=True,
 )  # fmt: skip
+# The converter takes no dense layers in a Qwen3-MoE, so this stands in for that checkpoint. The types of the experts'
+# projections differ, as they do in published files.
+EXPERTS = Fixture(
+    CHECKPOINTS["qwen3-moe"].config | {
+        "vocab_size": VOCAB_SIZE, "max_position_embeddings": 4096, "hidden_size": 256, "num_hidden_layers": 2,
+        "mlp_only_layers": [], "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+    },
+    torch.bfloat16,
+)  # fmt: skip
+EXPERTS_TYPES = {
+    "token_embd": "Q2_K", "output": "Q3_K",
+    **{f"blk.{layer}.attn_{part}": "Q4_0" for layer in range(2) for part in ["q", "k", "v", "output"]},
+    "blk.0.ffn_gate_exps": "Q4_K", "blk.0.ffn_up_exps": "Q4_K", "blk.0.ffn_down_exps": "Q8_0",
+    "blk.1.ffn_gate_exps": "IQ4_XS", "blk.1.ffn_up_exps": "Q6_K", "blk.1.ffn_down_exps": "Q5_0",
+}  # fmt: skip
 
 
 def convert(checkpoint: Path, output: Path, flags: list[str]) -> None:
@@ -106,7 +146,10 @@ def quantize(values: np.ndarray, kind: Any) -> np.ndarray:
     ggml = ctypes.CDLL(str(Path(llama_cpp.__file__).parent / "lib" / "libggml-base.so"))
     values = np.ascontiguousarray(values, np.float32)
     blocks = np.zeros(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
-    pointers, sizes = [ctypes.c_void_p(array.ctypes.data) for array in (values, blocks)], (0, *values.shape)
+    pointers, sizes = (
+        [ctypes.c_void_p(array.ctypes.data) for array in (values, blocks)],
+        (0, values.size // values.shape[-1], values.shape[-1]),
+    )
     ggml.ggml_quantize_chunk(int(kind), *pointers, *map(ctypes.c_int64, sizes), None)
     return blocks
 
@@ -144,7 +187,7 @@ def write_expected(name: str, fixture: Fixture, types: dict[str, str] | None) ->
         write_weights(folder, fixture)
         convert(folder, wide, ["--outtype", "f32"])
         is_matrix = {
-            tensor.name: len(tensor.shape) == 2 and "conv1d" not in tensor.name
+            tensor.name: len(tensor.shape) >= 2 and "conv1d" not in tensor.name
             for tensor in gguf.GGUFReader(wide).tensors
         }
         requantize(wide, output, types or {key.removesuffix(".weight"): "Q5_0" for key in is_matrix if is_matrix[key]})
@@ -168,16 +211,12 @@ def write_expected(name: str, fixture: Fixture, types: dict[str, str] | None) ->
                 decoded[indices.data.astype(int)] = gguf.dequantize(tensor.data, tensor.tensor_type)
         save(torch.from_numpy(decoded))
 
-        prompt = torch.randint(0, VOCAB_SIZE, (300,))
-        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(prompt[None]).logits[0]
+        prompt = choose_prompt(folder)
+        logits = load(folder)(prompt[None]).logits[0]
         logprobs = logits.log_softmax(-1)[torch.arange(len(prompt) - 1), prompt[1:]]
         expected = {"prompt": prompt.tolist(), "logprobs": rounded(logprobs)}
         if fixture.is_multimodal:
-            hidden = (
-                AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-                .model(prompt[None])
-                .last_hidden_state[0]
-            )
+            hidden = load(folder).model(prompt[None]).last_hidden_state[0]
             expected["mtp_logits"] = [rounded(row) for row in draft(folder, hidden, prompt, 3)]
         write_json(OUTPUT / f"{name}.json", expected)
 
@@ -197,22 +236,36 @@ def write_blocks() -> None:
     write_and_close(writer)
 
 
+def train_sentence_piece(folder: Path, options: dict[str, Any]) -> None:
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS.split("\n\n")), model_prefix=folder / "tokenizer", model_type="bpe",
+        vocab_size=330, byte_fallback=True, normalization_rule_name="identity", remove_extra_whitespaces=False,
+        minloglevel=2, **options,
+    )  # fmt: skip
+
+
 def write_sentence_piece() -> None:
     """A tiny Llama with a SentencePiece tokenizer, and the ids that SentencePiece itself gives."""
-    texts = ["the cat sat on the mat", "  two spaces\nand a line", "naïve 猫 🙂 1234", "catcatcat that the mat", "a"]
     with tempfile.TemporaryDirectory() as work:
         folder = Path(work)
         config = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 4}
         write_json(folder / "config.json", MIXED.config | config | {"vocab_size": 330})
         write_weights(folder, MIXED)
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(CORPUS.split("\n\n")), model_prefix=folder / "tokenizer", model_type="bpe",
-            vocab_size=330, byte_fallback=True, normalization_rule_name="identity", remove_extra_whitespaces=False,
-            minloglevel=2,
-        )  # fmt: skip
+        train_sentence_piece(folder, {})
         convert(folder, OUTPUT / "sentencepiece.gguf", ["--outtype", "f16"])
         tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
-        write_json(OUTPUT / "sentencepiece.json", {text: tokenizer.encode(text, add_bos=True) for text in texts})
+        write_json(OUTPUT / "sentencepiece.json", {text: tokenizer.encode(text, add_bos=True) for text in TEXTS})
+
+
+def convert_with_sentence_piece(name: str, tokenizer_class: str, options: dict[str, Any]) -> None:
+    """Convert a checkpoint with a new SentencePiece tokenizer, and write the ids that transformers gives."""
+    with tempfile.TemporaryDirectory() as work:
+        folder = shutil.copytree(FIXTURES / name, Path(work) / name, ignore=shutil.ignore_patterns("tokenizer*"))
+        train_sentence_piece(folder, options)
+        write_json(folder / "tokenizer_config.json", {"tokenizer_class": tokenizer_class, "add_bos_token": True})
+        convert(folder, OUTPUT / f"{name}.gguf", ["--outtype", "bf16"])
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        write_json(OUTPUT / f"{name}.json", {text: tokenizer.encode(text) for text in [*TEXTS, "the  cat\n\n\nsat "]})
 
 
 @torch.no_grad()
@@ -228,6 +281,10 @@ def main() -> None:
     write_expected("recurrent", RECURRENT, None)
     write_blocks()
     write_sentence_piece()
+    for name, (tokenizer_class, options) in SENTENCE_PIECE.items():
+        convert_with_sentence_piece(name, tokenizer_class, options)
+    torch.manual_seed(1)
+    write_expected("experts", EXPERTS, EXPERTS_TYPES)
 
 
 if __name__ == "__main__":
