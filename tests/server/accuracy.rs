@@ -1,4 +1,6 @@
 //! Compares the tiny checkpoints' outputs with those that transformers computed.
+//!
+//! The prompts of models with experts keep every router far from a tie, so these need no looser bounds than dense ones.
 
 use serde_json::{Value, json};
 
@@ -7,6 +9,11 @@ use crate::support::*;
 /// The mean error of the prompt's logprobs, in units of transformers' own error in bf16.
 fn relative_error(server: &Server, expected: &Value) -> f64 {
     server.mean_logprob_error(expected) / expected["mean_bf16_error"].as_f64().unwrap()
+}
+
+fn bf16_limit() -> f64 {
+    // On a GPU every matmul's result is rounded too.
+    if device() == "cpu" { 1.0 } else { 2.0 }
 }
 
 #[test]
@@ -36,9 +43,31 @@ fn f32_matches_transformers_with_and_without_chunked_prefill() {
 }
 
 #[test]
+fn the_portable_back_end_matches_transformers() {
+    for family in FAMILIES {
+        let flags = ["--backend", "portable", "--dtype", "f32", "--max-num-batched-tokens", "53"];
+        let expected = read_json(fixture(family).join("expected.json"));
+        let error = relative_error(&Server::start(fixture(family), &flags), &expected);
+        assert!(error < 0.002, "{family}: {error}");
+    }
+}
+
+#[test]
+fn other_configs_of_the_same_weights_match_transformers() {
+    for family in ["qwen3-moe", "mixtral", "smollm3", "mistral", "gemma3", "gemma3-multimodal"] {
+        for (name, expected) in read_json(fixture(family).join("variants.json")).as_object().unwrap() {
+            let model = copy_with_config(family, &expected["config"]);
+            for (dtype, limit) in [("f32", 0.002), ("bf16", bf16_limit())] {
+                let error = relative_error(&Server::start(model.path(), &["--dtype", dtype]), expected);
+                assert!(error < limit, "{family} {name} {dtype}: {error}");
+            }
+        }
+    }
+}
+
+#[test]
 fn bf16_and_f16_are_as_accurate_as_transformers_bf16_on_every_instruction_set() {
-    // On a GPU every matmul's result is rounded too.
-    let limit = if device() == "cpu" { 1.0 } else { 2.0 };
+    let limit = bf16_limit();
     for family in FAMILIES {
         let expected = read_json(fixture(family).join("expected.json"));
         for (isa, dtype) in instruction_sets().iter().flat_map(|isa| [(isa, "bf16"), (isa, "f16")]) {
@@ -52,10 +81,11 @@ fn bf16_and_f16_are_as_accurate_as_transformers_bf16_on_every_instruction_set() 
 
 #[test]
 fn q8_0_stays_near_transformers_on_every_instruction_set_and_back_end() {
-    for family in ["qwen3", "qwen2", "llama-biased", "qwen3.5"] {
+    for family in ["qwen3", "qwen2", "llama-biased", "qwen3.5", "qwen3-moe", "qwen3.5-moe", "gemma3"] {
         let expected = read_json(fixture(family).join("expected.json"));
         // On CUDA, candle's quantised matmul needs a real card, which the tests may lack.
-        let tuned = instruction_sets().iter().filter(|_| device() != "cuda" || family.starts_with("qwen3"));
+        let tuned =
+            instruction_sets().iter().filter(|_| device() != "cuda" || !["qwen2", "llama-biased"].contains(&family));
         let setups = tuned.map(|&isa| (isa, &[][..])).chain([("", &["--backend", "portable", "--device", "cpu"][..])]);
         for (isa, flags) in setups {
             let mut command = sconce("serve", fixture(family), &[flags, &["--quantize", "q8_0"]].concat());
@@ -70,7 +100,7 @@ fn q8_0_stays_near_transformers_on_every_instruction_set_and_back_end() {
 
 #[test]
 fn portable_decoding_of_forks_agrees_with_scoring() {
-    ["qwen3", "qwen3.5"].into_iter().for_each(assert_decoding_agrees_with_scoring);
+    ["qwen3", "qwen3.5", "mixtral", "gemma3"].into_iter().for_each(assert_decoding_agrees_with_scoring);
 }
 
 fn assert_decoding_agrees_with_scoring(family: &str) {
@@ -89,12 +119,12 @@ fn assert_decoding_agrees_with_scoring(family: &str) {
 
 #[test]
 fn check_passes_and_says_why_it_skips_the_reference_model() {
-    for (family, last_line) in
-        FAMILIES.into_iter().zip([": ok", ": ok", "rope_scaling", ": ok", "biases", "gated layers", "gated layers"])
-    {
+    let last_lines = [": ok", ": ok", "rope_scaling", ": ok", "biases", "gated layers", "gated layers"];
+    for (index, family) in FAMILIES.into_iter().enumerate() {
         let output = sconce("check", fixture(family), &[]).output().unwrap();
         let report = String::from_utf8(output.stdout).unwrap();
-        assert!(output.status.success() && report.trim_end().ends_with(last_line), "{family}: {report}");
+        assert!(output.status.success() && report.contains(": ok"), "{family}: {report}");
+        assert!(last_lines.get(index).is_none_or(|line| report.trim_end().ends_with(line)), "{family}: {report}");
     }
 }
 

@@ -1,26 +1,38 @@
 //! GGUF files from llama.cpp's converter: their accuracy, their metadata, and the errors for damaged ones.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-const CONVERTED: [(&str, &str); 5] = [
+const CONVERTED: [(&str, &str); 9] = [
     ("qwen3", "qwen3.gguf"),
     ("qwen2", "qwen2-00001-of-00003.gguf"),
     ("qwen2-yarn", "qwen2-yarn.gguf"),
     ("llama", "llama.gguf"),
     ("qwen3.5", "qwen3.5.gguf"),
+    ("qwen3.5-moe", "qwen3.5-moe.gguf"),
+    ("granite", "granite.gguf"),
+    ("granite-moe", "granite-moe.gguf"),
+    ("smollm3", "smollm3.gguf"),
 ];
+
+/// Asserts that the file matches transformers in f32 and in its own type, and returns its server in f32.
+fn assert_matches_transformers(path: &Path, expected: &Value) -> Server {
+    let unit = expected["mean_bf16_error"].as_f64().unwrap();
+    let server = Server::start(path, &["--dtype", "f32"]);
+    assert!(server.mean_logprob_error(expected) < 0.002 * unit, "{path:?}");
+    let limit = if device() == "cpu" { unit } else { 2.0 * unit };
+    assert!(Server::start(path, &[]).mean_logprob_error(expected) < limit, "{path:?}");
+    server
+}
 
 #[test]
 fn a_converted_checkpoint_matches_its_safetensors_original() {
     for (family, file) in CONVERTED {
         let (expected, path) = (read_json(fixture(family).join("expected.json")), fixture("gguf").join(file));
-        let unit = expected["mean_bf16_error"].as_f64().unwrap();
-        let server = Server::start(&path, &["--dtype", "f32"]);
-        assert!(server.mean_logprob_error(&expected) < 0.002 * unit, "{family}");
-        let limit = if device() == "cpu" { unit } else { 2.0 * unit };
-        assert!(Server::start(&path, &[]).mean_logprob_error(&expected) < limit, "{family}");
+        let server = assert_matches_transformers(&path, &expected);
 
         // Both must tokenize alike, and must mask the same unused ids when sampling.
         let original = Server::start(fixture(family), &["--dtype", "f32"]);
@@ -29,6 +41,27 @@ fn a_converted_checkpoint_matches_its_safetensors_original() {
         let request = json!({ "prompt": "the", "seed": 1, "temperature": 2, "max_tokens": 60, "ignore_eos": true });
         assert_eq!(server.text(&request), original.text(&request), "{family}");
     }
+}
+
+/// The converter writes neither the window of Mistral and Mixtral nor Gemma's `query_pre_attn_scalar`.
+#[test]
+fn a_converted_checkpoint_matches_its_original_without_the_settings_that_the_converter_drops() {
+    for (family, variant) in
+        [("mistral", "unwindowed"), ("mixtral", "unwindowed"), ("gemma3-multimodal", "usual-scale")]
+    {
+        let variants = read_json(fixture(family).join("variants.json"));
+        assert_matches_transformers(&fixture(&format!("gguf/{family}.gguf")), &variants[variant]);
+    }
+}
+
+#[test]
+fn a_sliding_window_in_the_file_is_applied() {
+    let (folder, file) =
+        (tempfile::tempdir().unwrap(), Gguf::open("mistral").add("llama.attention.sliding_window", 45));
+    assert_matches_transformers(
+        &file.save(folder.path().join("model.gguf")),
+        &read_json(fixture("mistral/expected.json")),
+    );
 }
 
 #[test]
@@ -51,7 +84,7 @@ fn float_tensors_keep_their_stored_type_unless_dtype_is_set() {
 
 #[test]
 fn every_quantization_type_matches_the_gguf_package() {
-    for name in ["mixed", "recurrent"] {
+    for name in ["mixed", "recurrent", "experts"] {
         let (path, expected) =
             (fixture(&format!("gguf/{name}.gguf")), read_json(fixture(&format!("gguf/{name}.json"))));
         assert_matches_on_every_back_end(&path, &expected);
@@ -74,6 +107,16 @@ fn sentence_piece_ids_match_the_sentencepiece_library() {
     for (text, ids) in read_json(fixture("gguf/sentencepiece.json")).as_object().unwrap() {
         assert_eq!(&server.ask("/tokenize", &json!({ "prompt": text }))["tokens"], ids, "{text}");
         assert_eq!(server.ask("/detokenize", &json!({ "tokens": list(ids)[1..] }))["prompt"], json!(text));
+    }
+}
+
+#[test]
+fn the_sentence_piece_ids_of_mistral_and_gemma_match_transformers() {
+    for family in ["mistral", "gemma3-multimodal"] {
+        let server = Server::start(fixture(&format!("gguf/{family}.gguf")), &[]);
+        for (text, ids) in read_json(fixture(&format!("gguf/{family}.json"))).as_object().unwrap() {
+            assert_eq!(&server.ask("/tokenize", &json!({ "prompt": text }))["tokens"], ids, "{family}: {text:?}");
+        }
     }
 }
 
@@ -139,8 +182,7 @@ fn a_damaged_or_unsupported_file_fails_with_a_one_line_error() {
         (edit().set("tokenizer.ggml.eos_token_id", 341), &["eos_token_id"]),
         (edit().rename("llama.context_length", "llama.context_lengtx"), &["llama.context_length", "required"]),
         (edit().rename("llama", "mamba"), &["architecture", "mamba"]),
-        (edit().add("llama.expert_count", 8), &["mixture of experts"]),
-        (edit().add("llama.attention.sliding_window", 128), &["sliding"]),
+        (edit().add("llama.expert_count", 8), &["expert_used_count"]),
         (edit().add("llama.rope.scaling.type", "longrope"), &["longrope"]),
         (edit().rename("gpt2", "rwkv"), &["tokenizer model", "rwkv"]),
         (edit().rename("gpt-2", "bloom"), &["pre-tokenizer", "bloom"]),

@@ -30,6 +30,7 @@ mod routed_experts;
 mod sampling;
 mod sampling_masks;
 mod sglang;
+mod sliding_window;
 mod speculation;
 mod startup;
 mod support;

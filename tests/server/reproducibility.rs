@@ -97,6 +97,32 @@ fn a_recurrent_model_is_reproducible() {
 }
 
 #[test]
+fn experts_are_reproducible() {
+    instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("qwen3-moe"), isa, "none"));
+    for family in ["qwen3.5-moe", "granite-moe"] {
+        assert_reproducible_and_varied(&fixture(family), "", "none");
+    }
+}
+
+#[test]
+fn quantized_experts_are_reproducible() {
+    instruction_sets()
+        .iter()
+        .for_each(|isa| assert_reproducible_and_varied(&fixture("gguf/experts.gguf"), isa, "none"));
+    for (family, quantize) in [("qwen3.5-moe", "q8_0"), ("mixtral", "q8_0"), ("granite-moe", "q4_k_m")] {
+        assert_reproducible_and_varied(&fixture(family), "", quantize);
+    }
+}
+
+#[test]
+fn sliding_windows_are_reproducible() {
+    instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("mistral"), isa, "none"));
+    for (family, quantize) in [("gemma3", "none"), ("gemma3-multimodal", "q8_0")] {
+        assert_reproducible_and_varied(&fixture(family), "", quantize);
+    }
+}
+
+#[test]
 fn q8_0_is_reproducible() {
     instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("qwen3"), isa, "q8_0"));
 }
@@ -147,7 +173,7 @@ fn the_last_page_of_a_large_kv_cache_gives_the_same_logits_as_the_first() {
     model.allocate_cache(Capacity { pages: last_page + 1, states: 0, tokens: 9, sequences: 3, context: 3 }).unwrap();
     let mut plan = Plan::default();
     for (page, tokens) in [(0, [5, 6, 7]), (1, [8, 9, 9]), (last_page, [5, 6, 7])] {
-        plan.push_span(&tokens, 0, &[page as u32], 1);
+        plan.push_span(&tokens, 0, &[vec![page as u32].into()], 1);
     }
     model.submit(&plan).unwrap();
     let rows = model.compute_logits((0..3).map(Query::plain).collect()).unwrap();

@@ -87,8 +87,27 @@ fn no_drafter_changes_an_output_of_a_recurrent_model() {
 }
 
 #[test]
+fn no_drafter_changes_an_output_of_a_model_with_experts() {
+    let ngram = json!({ "method": "ngram", "prompt_lookup_min": 1 });
+    let windowed = copy_with_config("qwen3-moe", &json!({ "use_sliding_window": true, "sliding_window": 19 }));
+    assert_speculation_changes_no_output("qwen3-moe", &[ngram, json!({ "model": windowed.path() })]);
+    assert_speculation_changes_no_output("qwen3.5-moe", &[json!({ "method": "mtp" })]);
+}
+
+#[test]
+fn no_drafter_changes_an_output_of_a_model_with_sliding_windows() {
+    let ngram = json!({ "method": "ngram", "prompt_lookup_min": 1 });
+    // The targets' windows are 21 and 41.
+    for (family, windows) in [("mixtral", [json!(13), Value::Null]), ("gemma3", [json!(9), json!(75)])] {
+        let models = windows.map(|window| copy_with_config(family, &json!({ "sliding_window": window })));
+        let [narrower, wider] = models.each_ref().map(|model| json!({ "model": model.path() }));
+        assert_speculation_changes_no_output(family, &[ngram.clone(), narrower, wider]);
+    }
+}
+
+#[test]
 fn a_model_that_drafts_for_itself_is_always_accepted_because_the_gumbel_noise_is_shared() {
-    for family in ["qwen3", "qwen3.5"] {
+    for family in ["qwen3", "qwen3.5", "mixtral", "gemma3-multimodal"] {
         let config = json!({ "model": fixture(family), "num_speculative_tokens": 3, "back_off": false });
         let server = serve(&fixture(family), &config, &[]);
         for fields in [json!({}), json!({ "top_p": 0.9, "temperature": 1.5 })] {
@@ -120,6 +139,8 @@ fn thinking_and_stops_may_end_among_accepted_drafts() {
 fn the_mtp_head_matches_an_implementation_in_pytorch() {
     assert_mtp_matches("qwen3.5", "qwen3.5/expected.json", 0.03);
     assert_mtp_matches("gguf/qwen3.5.gguf", "qwen3.5/expected.json", 0.03);
+    assert_mtp_matches("qwen3.5-moe", "qwen3.5-moe/expected.json", 0.03);
+    assert_mtp_matches("gguf/qwen3.5-moe.gguf", "qwen3.5-moe/expected.json", 0.03);
     // Here the activations are quantised too.
     assert_mtp_matches("gguf/recurrent.gguf", "gguf/recurrent.json", 0.25);
 }
@@ -133,24 +154,28 @@ fn assert_mtp_matches(model: &str, expected: &str, f16_tolerance: f64) {
         let choice = LoadOptions { dtype, ..LoadOptions::default() };
         let (mut model, _) = hardware.load(&checkpoint.config, checkpoint.weight_map(true).unwrap(), choice).unwrap();
         model.allocate_cache(Capacity { pages: 10, states: 1, tokens: 300, sequences: 1, context: 320 }).unwrap();
-        model.submit(&Plan::single_sequence(&prompt[..299], 0, 0)).unwrap();
-        let (mut plan, mut hidden_rows) = (Plan::single_sequence(&prompt[1..], 0, 1), (0..299).collect::<Vec<_>>());
+        model.submit(&Plan::single_sequence(&prompt[..299], 0, 0, 1)).unwrap();
+        let (mut plan, mut hidden_rows) = (Plan::single_sequence(&prompt[1..], 0, 1, 1), (0..299).collect::<Vec<_>>());
         for (draft, logits) in list(&expected["mtp_logits"]).iter().map(numbers).enumerate() {
             model.submit_to_mtp(&plan, &hidden_rows).unwrap();
             let row = model.compute_logits(vec![Query::plain(0)]).unwrap()[0].logits().to_vec();
             assert_close(&numbers(&row.into()), &logits, tolerance);
             let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
-            (plan, hidden_rows) = (Plan::single_sequence(&[best as u32], 299 + draft, 1), vec![0]);
+            (plan, hidden_rows) = (Plan::single_sequence(&[best as u32], 299 + draft, 1, 1), vec![0]);
         }
     }
 }
 
 #[test]
 fn the_servers_mtp_drafts_match_the_pytorch_implementation() {
-    let expected = read_json(fixture("qwen3.5/expected.json"));
+    ["qwen3.5", "qwen3.5-moe"].into_iter().for_each(assert_served_drafts_match);
+}
+
+fn assert_served_drafts_match(family: &str) {
+    let expected = read_json(fixture(family).join("expected.json"));
     let best = |logits: Vec<f64>| (0..332).max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap();
     let config = json!({ "method": "mtp", "rejection_sample_method": "synthetic", "synthetic_acceptance_rate": 1 });
-    let server = serve(&fixture("qwen3.5"), &config, &["--dtype", "f32", "--max-num-batched-tokens", "70"]);
+    let server = serve(&fixture(family), &config, &["--dtype", "f32", "--max-num-batched-tokens", "70"]);
     // Drafters ignore constraints and all drafts are accepted, so `allowed_token_ids` forces only the first token.
     let (prompt, last) = (&list(&expected["prompt"])[..299], &expected["prompt"][299]);
     let request = json!({

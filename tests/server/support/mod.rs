@@ -34,7 +34,11 @@ const INSTRUCTION_SETS: &[&str] = match cfg!(target_arch = "aarch64") {
     true => &["plain", "neon", "neon-dotprod"],
     false => &["plain", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-bf16"],
 };
-pub const FAMILIES: [&str; 7] = ["qwen3", "qwen2", "qwen2-yarn", "llama", "llama-biased", "qwen3.5", "qwen3.5-text"];
+#[rustfmt::skip]
+pub const FAMILIES: [&str; 17] = [
+    "qwen3", "qwen2", "qwen2-yarn", "llama", "llama-biased", "qwen3.5", "qwen3.5-text", "qwen3-moe", "qwen3.5-moe",
+    "mixtral", "granite", "granite-moe", "smollm3", "mistral", "gemma3", "gemma3-multimodal", "qwen2-window",
+];
 #[rustfmt::skip]
 pub const QUANTIZED: [&str; 14] = [
     "awq", "gptq", "gptq-desc-act", "gptq-int8", "ct-w4", "ct-w4-asymmetric", "ct-w8", "ct-int8", "ct-fp8",
@@ -63,6 +67,17 @@ pub fn copy_fixture_to(name: &str, folder: &Path) {
     for entry in fixture(name).read_dir().unwrap().map(Result::unwrap) {
         std::fs::copy(entry.path(), folder.join(entry.file_name())).unwrap();
     }
+}
+
+/// A copy of a fixture in whose config, or text config if it has one, the keys of `changes` are added or replaced.
+pub fn copy_with_config(name: &str, changes: &Value) -> tempfile::TempDir {
+    let folder = copy_fixture(name);
+    let path = folder.path().join("config.json");
+    let mut config = read_json(&path);
+    let text = if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
+    *text = with(text, changes.clone());
+    std::fs::write(path, config.to_string()).unwrap();
+    folder
 }
 
 /// A copy of a quantised fixture, completed with the tokenizer that all of them share.
