@@ -2,6 +2,7 @@
 
 mod messages;
 mod python_json;
+mod python_str;
 mod reasoning;
 mod rerank;
 mod special_tokens;
@@ -15,7 +16,7 @@ use anyhow::Context;
 pub use reasoning::ReasoningConfig;
 pub use rerank::Reranker;
 use serde_json::{Map, Value};
-use special_tokens::SpecialTokenGuard;
+use special_tokens::{SpecialTokenGuard, is_space};
 use template::Template;
 use tools::{Tool, ToolDialect, ToolFields, Tools};
 pub use trim::Trimmer;
@@ -118,7 +119,7 @@ impl Chat {
             (messages::read(request.messages, self.config.limits.json_depth)?, request.tools);
         self.config.limits.tools.check("tools", definitions.len())?;
         let template = self.template_for(!definitions.is_empty())?;
-        let tools = Tools::take(fields, &definitions, template.tool_dialect)?;
+        let mut tools = Tools::take(fields, &definitions, template.tool_dialect)?;
         fields.refuse("chat_template", &[])?;
 
         let is_continued = request.continue_final_message;
@@ -127,6 +128,7 @@ impl Chat {
             let reason = "cannot be true together with add_generation_prompt";
             return Err(FieldError::new("continue_final_message", reason));
         }
+        tools.strips_leading_space = self.tokenizer.strips_leading_space() && !is_continued;
         let mut variables = self.config.default_kwargs.clone();
         let thinking_budget = self.config.reasoning.apply_effort(request.reasoning_effort, &mut variables)?;
         variables.extend(request.enable_thinking.map(|enabled| ("enable_thinking".into(), enabled.into())));
@@ -153,6 +155,9 @@ impl Chat {
         let copies = 3 * messages.iter().map(value_bytes).sum::<usize>();
         budget::reserve_ahead(copies).map_err(messages_error)?;
         messages = messages.into_iter().map(|message| guard.mark_message(message)).collect();
+        if template.tool_dialect == Some(ToolDialect::Json) && !template.writes_calls {
+            messages.iter_mut().for_each(tools::move_calls_to_content);
+        }
         if is_continued && let Some(Value::String(content)) = messages.last_mut().map(|last| &mut last["content"]) {
             content.push_str(FINAL_MESSAGE_END);
         }
@@ -183,6 +188,6 @@ fn cut_after_final_message(text: &mut String) -> Result<(), FieldError> {
         FieldError::new("continue_final_message", "the chat template does not write the final message's content")
     })?;
     let is_trimmed = !text[end..].starts_with(FINAL_MESSAGE_END);
-    text.truncate(if is_trimmed { text[..end].trim_end().len() } else { end });
+    text.truncate(if is_trimmed { text[..end].trim_end_matches(is_space).len() } else { end });
     Ok(())
 }

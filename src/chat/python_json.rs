@@ -25,6 +25,14 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(writer.out)
 }
 
+/// Python's `json.dumps`, with `ensure_ascii` off.
+pub fn dumps(value: &Value) -> String {
+    let (item_separator, key_separator) = (", ".into(), ": ".into());
+    let mut writer = Writer { indent: None, item_separator, key_separator, ensure_ascii: false, out: String::new() };
+    writer.value(value, 0);
+    writer.out
+}
+
 /// Formats a finite float as Python's `repr` does.
 pub fn float(value: f64) -> String {
     // Rust's `Debug` switches to an exponent at the same magnitudes, but omits the exponent's plus sign and zero

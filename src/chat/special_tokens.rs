@@ -8,21 +8,37 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::Value;
+use tokenizers::AddedToken;
 
 use crate::budget::reserve_ahead;
-use crate::text::{Tokenizer, partial_match_len};
+use crate::text::Tokenizer;
 
 /// A Unicode noncharacter. Where a client's text contains it, it is escaped by doubling.
 pub const MARK: char = '\u{fdd0}';
 
+/// Whether a template trims this character. Python's whitespace is Unicode's, and four separators.
+pub fn is_space(character: char) -> bool {
+    character.is_whitespace() || matches!(character, '\x1c'..='\x1f')
+}
+
+/// Gemma has added tokens for runs of whitespace. They control nothing, and a mark would keep a template from trimming.
+fn is_guarded(token: &AddedToken, all_added: bool) -> bool {
+    token.special || (all_added && !token.content.chars().all(is_space))
+}
+
 pub struct SpecialTokenGuard {
     tokenizer: Arc<Tokenizer>,
     is_disabled: bool,
+    /// For each byte, whether a token that may be guarded starts with it.
+    starts_token: [bool; 256],
 }
 
 impl SpecialTokenGuard {
     pub fn new(tokenizer: Arc<Tokenizer>, is_disabled: bool) -> Self {
-        Self { tokenizer, is_disabled }
+        let mut starts_token = [false; 256];
+        let tokens = tokenizer.added_tokens().iter().filter(|token| is_guarded(token, true));
+        tokens.filter_map(|token| token.content.bytes().next()).for_each(|byte| starts_token[usize::from(byte)] = true);
+        Self { tokenizer, is_disabled, starts_token }
     }
 
     /// Marks the special tokens in every string and key.
@@ -54,16 +70,29 @@ impl SpecialTokenGuard {
         }
     }
 
+    /// A tokenizer can have thousands of added tokens, so each position narrows their sorted list byte by byte.
     fn mark_text(&self, text: &str, all_added: bool) -> String {
-        let mut offsets = Vec::new();
-        let trimmed = text.trim_end();
-        for token in self.tokenizer.added_tokens().iter().filter(|token| all_added || token.special) {
-            // If the text ends with a prefix of the token, what the template writes next could complete that token.
-            let unfinished = Some(partial_match_len(trimmed, &token.content)).filter(|&length| length > 0);
-            let starts = text.match_indices(&token.content).map(|(start, _)| start);
-            let starts = starts.chain(unfinished.map(|length| trimmed.len() - length));
-            offsets.extend(starts.map(|start| text.ceil_char_boundary(start + 1)));
-        }
+        let is_guarded = |token: &AddedToken| is_guarded(token, all_added);
+        let (tokens, trimmed) = (self.tokenizer.added_tokens(), text.trim_end_matches(is_space));
+        let starts = text.char_indices().map(|(start, _)| start);
+        let starts = starts.filter(|&start| self.starts_token[usize::from(text.as_bytes()[start])]);
+        let starts = starts.filter(|&start| {
+            let mut candidates = tokens;
+            for (index, byte) in text[start..].bytes().enumerate() {
+                let byte_of = |token: &AddedToken| token.content.as_bytes().get(index).copied();
+                candidates = &candidates[candidates.partition_point(|token| byte_of(token) < Some(byte))..];
+                candidates = &candidates[..candidates.partition_point(|token| byte_of(token) == Some(byte))];
+                let Some(shortest) = candidates.first() else { break };
+                // If the text ends with a prefix of a token, what the template writes next could complete that token.
+                if (shortest.content.len() == index + 1 && is_guarded(shortest))
+                    || (start + index + 1 == trimmed.len() && candidates.iter().any(is_guarded))
+                {
+                    return true;
+                }
+            }
+            false
+        });
+        let mut offsets: Vec<_> = starts.map(|start| text.ceil_char_boundary(start + 1)).collect();
         offsets.extend(text.match_indices(MARK).map(|(at, _)| at));
         offsets.sort_unstable();
         offsets.dedup();

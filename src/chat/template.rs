@@ -5,10 +5,12 @@ use std::io;
 use anyhow::{Context, Result, anyhow};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::{Environment, Error, ErrorKind, State, Value, escape_formatter};
 
 use super::ToolDialect;
-use super::python_json::{float, tojson};
+use super::python_json::tojson;
+use super::python_str::string;
+use super::special_tokens::is_space;
 use crate::budget;
 use crate::fields::Limit;
 
@@ -17,17 +19,28 @@ const NAME: &str = "chat template";
 pub struct Template {
     environment: Environment<'static>,
     steps: Limit,
+    /// `None` if the template does not show tools to the model.
     pub tool_dialect: Option<ToolDialect>,
+    /// Whether the template writes the `tool_calls` of earlier turns. SmolLM3's expects them in the content.
+    pub writes_calls: bool,
 }
 
 impl Template {
     pub fn compile(source: &str, steps: Limit) -> Result<Self> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_unknown_method_callback(call_method);
+        environment.set_formatter(|output, state, value| match value.kind() {
+            ValueKind::Seq | ValueKind::Map | ValueKind::Number => {
+                escape_formatter(output, state, &string(value).into())
+            }
+            _ => escape_formatter(output, state, value),
+        });
         environment.set_fuel(Some(steps.max as u64));
         environment.add_filter("tojson", tojson);
         environment.add_filter("string", string);
+        environment
+            .add_filter("trim", |value: &Value, characters: Option<&str>| strip("strip", &string(value), characters));
         environment.add_function("raise_exception", |message: String| {
             Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -35,7 +48,12 @@ impl Template {
         // Jinja reads every line ending as a line feed.
         let normalized = without_generation_tags(&source.replace("\r\n", "\n"));
         environment.add_template_owned(NAME, normalized).context("the chat template is not valid")?;
-        Ok(Self { environment, steps, tool_dialect: ToolDialect::of_template(source) })
+        Ok(Self {
+            environment,
+            steps,
+            tool_dialect: ToolDialect::of_template(source),
+            writes_calls: source.contains("tool_calls"),
+        })
     }
 
     pub fn render(&self, variables: &serde_json::Map<String, serde_json::Value>) -> Result<String> {
@@ -78,11 +96,17 @@ fn without_generation_tags(source: &str) -> String {
     source
 }
 
-/// The `string` filter, which formats floats as Python does.
-fn string(value: &Value) -> String {
-    match f64::try_from(value.clone()) {
-        Ok(number) if value.kind() == ValueKind::Number && !value.is_integer() && number.is_finite() => float(number),
-        _ => value.to_string(),
+/// Python's `strip`, `lstrip` and `rstrip`, by the name of the `method`.
+fn strip(method: &str, text: &str, characters: Option<&str>) -> String {
+    let is_stripped = |character| characters.map_or(is_space(character), |characters| characters.contains(character));
+    let text = if method == "rstrip" { text } else { text.trim_start_matches(is_stripped) };
+    if method == "lstrip" { text } else { text.trim_end_matches(is_stripped) }.into()
+}
+
+fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
+    match (value.as_str(), method, arguments) {
+        (Some(text), "strip" | "lstrip" | "rstrip", []) => Ok(strip(method, text, None).into()),
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
     }
 }
 

@@ -61,6 +61,14 @@ impl Decoder {
         })
     }
 
+    /// The text of an added token, such as Gemma's `▁▁`.
+    pub fn added_text(&self, content: &str) -> String {
+        match self {
+            Self::SentencePiece { space, .. } => content.replace(space, " "),
+            _ => content.into(),
+        }
+    }
+
     pub fn decode(&self, vocabulary: Vocabulary, ids: &[u32], skip_special: bool) -> Result<String> {
         let Vocabulary { model, added, bytes } = vocabulary;
         let bytes_of = |id: u32| bytes.get(id as usize).map_or(&[][..], |bytes| bytes);

@@ -88,7 +88,7 @@ fn flatten<'a>(json: &'a Value, key: &str) -> Vec<&'a Value> {
     }
 }
 
-fn prefix(text: impl Into<String>, unless_present: bool, only_first: bool) -> Stage {
+pub fn prefix(text: impl Into<String>, unless_present: bool, only_first: bool) -> Stage {
     Stage::Rewrite(Rewrite::Prefix { text: text.into(), unless_present, only_first })
 }
 

@@ -10,7 +10,7 @@ use tokenizers::{AddedToken, AddedVocabulary, Model, NormalizerWrapper};
 use super::added_tokens::AddedTokens;
 use super::decoder::{Decoder, Vocabulary};
 use super::encoder::{Encoded, Encoder, WINDOW};
-use super::stages::{Stage, read_normalizer, read_pre_tokenizer};
+use super::stages::{Stage, prefix, read_normalizer, read_pre_tokenizer};
 use super::tokenizer_json::{Definition, read_post_processor};
 
 pub struct Tokenizer {
@@ -53,10 +53,13 @@ impl Tokenizer {
         stages.extend(read_normalizer(&definition.normalizer)?);
         stages.extend(find_added(true)?.map(Stage::Added));
         stages.extend(read_pre_tokenizer(&definition.pre_tokenizer)?);
+        stages.extend(definition.prompt_prefix.map(|text| prefix(text, false, true)));
 
         check_byte_tokens(&definition.decoder, &definition.model.vocab)?;
-        let listed =
-            tokens.iter().map(|(id, token)| json!({ "id": id, "content": token.content, "special": token.special }));
+        let decoder = Decoder::from_json(&definition.decoder)?;
+        let listed = (tokens.iter()).map(
+            |(id, token)| json!({ "id": id, "content": decoder.added_text(&token.content), "special": token.special }),
+        );
         let mut vocab_json = json!({ "decoder": definition.decoder, "added_tokens": Value::from_iter(listed) });
         vocab_json["model"]["vocab"] = definition.model.vocab.into();
         let (bytes, is_special): (Vec<Box<[u8]>>, _) = (llguidance::token_bytes_from_tokenizer_json(&vocab_json)?)
@@ -69,10 +72,12 @@ impl Tokenizer {
         let max_token_len = bytes.iter().map(|bytes| bytes.len()).max().unwrap_or(1);
         let min_window = min_window(&model, max_token_len);
         let bos_eos = read_post_processor(&definition.post_processor)?;
+        let mut added_tokens: Vec<_> = tokens.into_iter().map(|(_, token)| token).collect();
+        added_tokens.sort_unstable_by(|a, b| a.content.cmp(&b.content));
         Ok(Self {
             encoder: Encoder { stages, model, bos_eos, window: WINDOW, min_window },
-            decoder: Decoder::from_json(&definition.decoder)?,
-            added_tokens: tokens.into_iter().map(|(_, token)| token).collect(),
+            decoder,
+            added_tokens,
             unused_ids: (0..bytes.len() as u32).filter(|&id| bytes[id as usize].is_empty()).collect(),
             added,
             bytes,
@@ -98,6 +103,7 @@ impl Tokenizer {
         self.encoder.encode_with_offsets(text, add_special_tokens)
     }
 
+    /// The added tokens, sorted by their text.
     pub fn added_tokens(&self) -> &[AddedToken] {
         &self.added_tokens
     }
@@ -115,6 +121,11 @@ impl Tokenizer {
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
         let vocabulary = Vocabulary { model: &self.encoder.model, added: &self.added, bytes: &self.bytes };
         self.decoder.decode(vocabulary, ids, skip_special_tokens)
+    }
+
+    /// Whether decoding removes a space from the start of a text, because encoding adds one.
+    pub fn strips_leading_space(&self) -> bool {
+        matches!(self.decoder, Decoder::SentencePiece { stripped: 1.., .. })
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {

@@ -21,6 +21,11 @@ pub const QWEN3_5_SPLIT_REGEX: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|",
     r"\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+pub const TEKKEN_SPLIT_REGEX: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 
 /// The fields of `tokenizer.json` that we use. Its padding and truncation settings are ignored: they are left over from
 /// training, and would change every prompt.
@@ -36,6 +41,9 @@ pub struct Definition {
     /// Whether special tokens are tokenized as plain text in every prompt.
     #[serde(skip)]
     pub split_special_tokens: bool,
+    /// What is put before a prompt that does not start with an added token, after the pre-tokenizer.
+    #[serde(skip)]
+    pub prompt_prefix: Option<&'static str>,
 }
 
 /// An entry of `added_tokens`. Its `id` is not binding: as in transformers, a token that is not in the vocabulary gets
@@ -179,6 +187,11 @@ pub fn byte_level(splits: bool, add_prefix_space: bool) -> Value {
 pub fn byte_level_words(pattern: &str, add_prefix_space: bool) -> Value {
     let split = json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
     json!({ "type": "Sequence", "pretokenizers": [split, byte_level(false, add_prefix_space)] })
+}
+
+/// The JSON of a pre-tokenizer that writes spaces as `▁`, and does not split.
+pub fn metaspace(prepend_scheme: &str) -> Value {
+    json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": false })
 }
 
 /// The JSON of a `Replace` normalizer or decoder.

@@ -19,6 +19,7 @@ use serde_json::{Map, Value, json};
 use value_format::constraining_keywords;
 
 use super::messages::read_each;
+use super::python_json::dumps;
 use crate::fields::{FieldError, Fields, Must, wire};
 
 const OPEN: &str = "<tool_call>";
@@ -70,12 +71,28 @@ pub enum ToolDialect {
     Json,
     /// `<function=NAME>` with a `<parameter=KEY>` element for each argument.
     Xml,
+    /// A format without those tags, such as Granite's or Mistral's. Its calls cannot be parsed.
+    Other,
 }
 
 impl ToolDialect {
     /// Detects the dialect from a chat template's source.
     pub fn of_template(source: &str) -> Option<Self> {
-        source.contains(OPEN).then(|| if source.contains("<function=") { Self::Xml } else { Self::Json })
+        match source.contains(OPEN) {
+            true => Some(if source.contains("<function=") { Self::Xml } else { Self::Json }),
+            false => source.contains("tools").then_some(Self::Other),
+        }
+    }
+}
+
+/// Appends a message's `tool_calls` to its content, as the model wrote them in the JSON dialect.
+pub(super) fn move_calls_to_content(message: &mut Value) {
+    let calls = message.as_object_mut().and_then(|message| message.shift_remove("tool_calls"));
+    if let (Some(Value::Array(calls)), Value::String(content)) = (calls, &mut message["content"]) {
+        for call in calls {
+            let separator = if content.is_empty() { "" } else { "\n" };
+            *content += &format!("{separator}{OPEN}\n{}\n{CLOSE}", dumps(&call["function"]));
+        }
     }
 }
 
@@ -124,6 +141,8 @@ pub struct Tools {
     /// Whether the output is either tool calls or an answer in a `response_format`. Such an answer must not be searched
     /// for calls.
     is_calls_or_answer: bool,
+    /// Whether a space at the start of the content is only SentencePiece's prefix, which the parser then drops.
+    pub(super) strips_leading_space: bool,
 }
 
 impl Tools {
@@ -150,7 +169,15 @@ impl Tools {
         }
         functions.iter_mut().for_each(|function| function.is_enforced |= mode == ToolChoiceMode::Required);
         let has_grammar = mode != ToolChoiceMode::None && functions.iter().any(|function| function.is_enforced);
-        Ok(Self { functions, mode, is_single_call, dialect, has_grammar, is_calls_or_answer: false })
+        Ok(Self {
+            functions,
+            mode,
+            is_single_call,
+            dialect,
+            has_grammar,
+            is_calls_or_answer: false,
+            strips_leading_space: false,
+        })
     }
 
     /// Whether tools are in the prompt, but `tool_choice` is `none`.

@@ -27,6 +27,8 @@ pub struct ToolCallParser {
     tools: Arc<Tools>,
     /// Whether another call may still begin.
     is_searching: bool,
+    /// Whether no text has arrived yet, and a space at its start is to be dropped.
+    strips_space: bool,
     /// The text that has not been classified yet. Inside a call, it starts after the opening tag.
     pending: String,
     in_call: bool,
@@ -41,6 +43,7 @@ impl ToolCallParser {
     pub fn new(tools: Arc<Tools>) -> Self {
         Self {
             is_searching: tools.mode != ToolChoiceMode::None,
+            strips_space: tools.strips_leading_space,
             tools,
             pending: String::new(),
             in_call: false,
@@ -56,7 +59,8 @@ impl ToolCallParser {
 
     pub fn push(&mut self, text: &str, is_last: bool) -> Parsed {
         let mut parsed = Parsed::default();
-        self.pending += text;
+        self.pending += text.strip_prefix(' ').filter(|_| self.strips_space).unwrap_or(text);
+        self.strips_space &= text.is_empty();
         while if self.in_call { self.read_call(is_last, &mut parsed) } else { self.read_content(is_last, &mut parsed) }
         {
         }
@@ -84,8 +88,8 @@ impl ToolCallParser {
     fn read_call(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
         let mut partial = PartialCall::default();
         let body = match self.tools.dialect {
-            Some(ToolDialect::Json) | None => json::scan(&self.pending, &self.tools, &mut partial),
             Some(ToolDialect::Xml) => xml::scan(&self.pending, &self.tools, &mut partial),
+            _ => json::scan(&self.pending, &self.tools, &mut partial),
         };
         // An output may end without the closing tag.
         let rest = body.and_then(|rest| match strip_expected(rest, CLOSE) {

@@ -1,21 +1,27 @@
 //! Turns a GGUF file's vocabulary back into the `tokenizer.json` and `tokenizer_config.json` that it came from.
 
-use std::collections::HashMap;
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
+use tokenizers::AddedToken;
 
 use crate::fields::{FieldError, Fields};
-use crate::text::tokenizer_json::{self, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, replace};
+use crate::text::tokenizer_json::{
+    self, AddedTokenEntry, Definition, Merge, Model, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, TEKKEN_SPLIT_REGEX,
+};
 use crate::text::{Tokenizer, TokenizerConfig};
 
 // The values of `tokenizer.ggml.token_type` that need special handling.
+const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 /// Such a token is matched whole in a prompt like a control token, but it is printed in the output.
 const USER_DEFINED: i32 = 4;
 /// Such a token only pads the vocabulary.
 const UNUSED: i32 = 5;
+const BYTE: i32 = 6;
 const MAX_TOKEN_BYTES: usize = 1024;
 /// The limit on the total size of the merges derived from a SentencePiece vocabulary. Real ones have a few MB.
 const MAX_MERGE_BYTES: usize = 16 << 20;
@@ -28,14 +34,13 @@ const LLAMA3_SPLIT_REGEX: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|",
     r"\s*[\r\n]+|\s+(?!\S)|\s+",
 );
-const TEKKEN_SPLIT_REGEX: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
-    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
 
 fn key(name: &str) -> String {
     format!("tokenizer.ggml.{name}")
+}
+
+fn is_run_of(character: char, text: &str) -> bool {
+    text.chars().all(|other| other == character)
 }
 
 struct Tokens {
@@ -50,6 +55,30 @@ impl Tokens {
         ensure!(texts.len() == types.len(), "it has {} tokens, but types for {}", texts.len(), types.len());
         ensure!(texts.iter().all(|text| text.len() <= MAX_TOKEN_BYTES), "a token has over {MAX_TOKEN_BYTES} bytes");
         Ok(Self { texts, types })
+    }
+
+    /// Gives a SentencePiece vocabulary's tokens the texts and the types that they had before a converter changed them.
+    fn restore_pieces(&mut self) {
+        // Without `tokenizer.model`, the converter misses control tokens such as Mistral's `[INST]`. SentencePiece puts
+        // them before the bytes, and all characters after.
+        let before_bytes = self.types.iter().position(|&kind| kind == BYTE).unwrap_or(0);
+        let has_characters = self.texts[..before_bytes].iter().any(|text| text.chars().count() == 1);
+        let reserved = if has_characters { 0 } else { before_bytes };
+        let runs: HashSet<_> =
+            self.texts.iter().filter(|text| is_run_of('▁', text)).map(|text| text.chars().count()).collect();
+        for (id, (text, kind)) in self.texts.iter_mut().zip(&mut self.types).enumerate() {
+            match (*kind, text.as_str()) {
+                (NORMAL, _) if id < reserved => *kind = CONTROL,
+                // Some Gemma files have these as plain text.
+                (NORMAL | USER_DEFINED, "<start_of_turn>" | "<end_of_turn>") => *kind = CONTROL,
+                (CONTROL, name) if name.starts_with("<unused") => *kind = USER_DEFINED,
+                // The converter writes Gemma's runs of `▁` as spaces.
+                (USER_DEFINED, run) if is_run_of(' ', run) && !runs.contains(&run.len()) => {
+                    *text = "▁".repeat(run.len())
+                }
+                _ => {}
+            }
+        }
     }
 
     /// Maps each token's text to its id. If two tokens have the same text, the lower id is kept.
@@ -69,7 +98,7 @@ impl Tokens {
 
 /// The parts of `tokenizer.json` that depend on the kind of tokenizer, and whether that kind adds BOS by default.
 struct Pipeline {
-    json: Value,
+    definition: Definition,
     adds_bos: bool,
 }
 
@@ -79,21 +108,24 @@ pub fn read(metadata: &mut Fields) -> Result<(Tokenizer, TokenizerConfig, Vec<u3
     let is_supported = matches!(&model[..], "gpt2" | "llama");
     ensure!(is_supported, "its tokenizer model {model:?} is not supported; only gpt2 and llama are");
     metadata.refuse(&key("normalizer.lowercase"), &[json!(false)])?;
-    let tokens = Tokens::take(metadata)?;
+    let (mut tokens, templates) = (Tokens::take(metadata)?, take_templates(metadata)?);
+    if model == "llama" {
+        tokens.restore_pieces();
+    }
     let ids = tokens.ids();
-    let Pipeline { mut json, adds_bos } =
-        if model == "gpt2" { byte_level(metadata, &ids)? } else { sentence_piece(metadata, &tokens, &ids)? };
+    let Pipeline { mut definition, adds_bos } = match model.as_str() {
+        "gpt2" => byte_level(metadata, &ids)?,
+        _ => sentence_piece(metadata, &tokens, &ids, !templates.is_empty())?,
+    };
 
     let mut added: Vec<_> =
         ids.iter().filter(|&(_, &id)| matches!(tokens.types[id as usize], UNKNOWN..=USER_DEFINED)).collect();
     added.sort_by_key(|&(_, id)| id);
-    let added = added.into_iter().map(|(text, &id)| {
-        json!({
-            "id": id, "content": text, "special": tokens.types[id as usize] != USER_DEFINED,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        })
+    let added = added.into_iter().map(|(&text, &id)| AddedTokenEntry {
+        id: Some(id.into()),
+        token: AddedToken::from(text, tokens.types[id as usize] != USER_DEFINED).normalized(false),
     });
-    json["added_tokens"] = added.collect();
+    definition.added_tokens = added.collect();
 
     let mut named = |name| tokens.take_named(metadata, name);
     let [bos, eos, padding, unknown] = [named("bos")?, named("eos")?, named("padding")?, named("unknown")?];
@@ -109,17 +141,14 @@ pub fn read(metadata: &mut Fields) -> Result<(Tokenizer, TokenizerConfig, Vec<u3
     let (adds_bos, adds_eos) =
         (metadata.take_or(&key("add_bos_token"), adds_bos)?, metadata.take_or(&key("add_eos_token"), false)?);
     ensure!(!adds_bos || bos.is_some(), "its prompts start with a BOS token, but it names none");
-    json["model"]["type"] = "BPE".into();
-    json["model"]["vocab"] = json!(ids);
-    // Serialising consumes the JSON value, so that it is freed before the tokenizer is built.
-    let json = serde_json::to_vec(&{ json })?;
-    let mut tokenizer = Tokenizer::from_json(&json).context("its tokenizer is damaged")?;
+    definition.model.vocab = ids.iter().map(|(&text, &id)| (text.into(), id.into())).collect();
+    let mut tokenizer = Tokenizer::new(definition).context("its tokenizer is damaged")?;
     tokenizer.set_bos_eos(bos.filter(|_| adds_bos).map(|bos| bos.0), eos.filter(|_| adds_eos).map(|eos| eos.0));
 
     let text = |token: Option<(u32, &str)>| json!(token.map(|token| token.1));
     let config = json!({
         "bos_token": text(bos), "eos_token": text(eos), "pad_token": text(padding), "unk_token": text(unknown),
-        "chat_template": take_templates(metadata)?,
+        "chat_template": templates,
     });
     Ok((tokenizer, serde_json::from_value(config)?, end_tokens))
 }
@@ -127,7 +156,9 @@ pub fn read(metadata: &mut Fields) -> Result<(Tokenizer, TokenizerConfig, Vec<u3
 fn take_templates(metadata: &mut Fields) -> Result<Vec<Value>, FieldError> {
     let mut templates = Vec::new();
     for (name, key) in [("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use")] {
-        templates.extend(metadata.take::<String>(key)?.map(|template| json!({ "name": name, "template": template })));
+        // For Mistral's own format, the converter writes only the name of a template that is built into llama.cpp.
+        let template = metadata.take::<String>(key)?.filter(|text| !text.starts_with("mistral-v"));
+        templates.extend(template.map(|template| json!({ "name": name, "template": template })));
     }
     Ok(templates)
 }
@@ -143,9 +174,11 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
     let (pre_tokenizer, is_nfc, ignore_merges) = match name.as_str() {
         "qwen2" | "deepseek-r1-qwen" => (words(QWEN2_SPLIT_REGEX), true, false),
         "qwen35" => (words(QWEN3_5_SPLIT_REGEX), true, false),
-        "llama-bpe" | "llama3" | "llama-v3" => (words(LLAMA3_SPLIT_REGEX), false, true),
-        "smaug-bpe" | "dbrx" => (words(LLAMA3_SPLIT_REGEX), false, false),
+        "llama-bpe" | "llama3" | "llama-v3" | "smaug-bpe" => (words(LLAMA3_SPLIT_REGEX), false, true),
+        "dbrx" => (words(LLAMA3_SPLIT_REGEX), false, false),
         "tekken" | "pixtral" => (words(TEKKEN_SPLIT_REGEX), false, true),
+        // The converter cannot tell Granite 3 from Refact, but Granite does not isolate digits.
+        "refact" if ids.contains_key("<|start_of_role|>") => (bytes(true), false, false),
         "smollm" | "refact" | "starcoder" => {
             let digits = json!({ "type": "Digits", "individual_digits": true });
             (json!({ "type": "Sequence", "pretokenizers": [digits, bytes(true)] }), false, false)
@@ -157,45 +190,72 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
     let pairs = merges.iter().map(|merge| {
         let pair =
             merge.split_once(' ').filter(|&(a, b)| [a, b, &[a, b].concat()].iter().all(|text| ids.contains_key(text)));
+        let pair = pair.map(|(left, right)| Merge::Pair(left.into(), right.into()));
         pair.with_context(|| format!("its merge {:?} is not of its tokens", &merge[..merge.floor_char_boundary(100)]))
     });
-    let json = json!({
-        "normalizer": metadata.take_or(&key("normalizer.nfc"), is_nfc)?.then(|| json!({ "type": "NFC" })),
-        "pre_tokenizer": pre_tokenizer,
-        "decoder": bytes(false),
-        "model": { "merges": pairs.collect::<Result<Vec<_>>>()?, "ignore_merges": ignore_merges },
-    });
-    Ok(Pipeline { json, adds_bos: ignore_merges })
+    let definition = Definition {
+        normalizer: json!(metadata.take_or(&key("normalizer.nfc"), is_nfc)?.then(|| json!({ "type": "NFC" }))),
+        pre_tokenizer,
+        decoder: bytes(false),
+        model: Model { merges: pairs.collect::<Result<_>>()?, ignore_merges: Some(ignore_merges), ..Model::default() },
+        ..Definition::default()
+    };
+    // SmolLM3 has the name `smaug-bpe`, for Llama 3's tokenizer without its BOS.
+    Ok(Pipeline { definition, adds_bos: ignore_merges && name != "smaug-bpe" })
 }
 
-/// Builds SentencePiece's BPE, which always merges the two neighbours that form the token with the highest score. The
-/// file has no list of merges, so one is derived from the scores.
-fn sentence_piece(metadata: &mut Fields, tokens: &Tokens, ids: &HashMap<&str, u32>) -> Result<Pipeline> {
-    let scores: Vec<f64> = metadata.require(&key("scores"))?;
+/// Builds SentencePiece's BPE. As in transformers, only the prompt's start gets a space prefix, and not the text after
+/// a special token: Mistral's templates write those spaces themselves.
+fn sentence_piece(
+    metadata: &mut Fields,
+    tokens: &Tokens,
+    ids: &HashMap<&str, u32>,
+    has_template: bool,
+) -> Result<Pipeline> {
+    let merges = derive_merges(tokens, ids, metadata.require(&key("scores"))?)?;
+    let add_space_prefix: Option<bool> = metadata.take(&key("add_space_prefix"))?;
+    let adds_space = add_space_prefix != Some(false);
+    // transformers adds no prefix to a prompt that starts with a space, and SentencePiece does. A file with none of
+    // transformers' settings follows SentencePiece.
+    let is_bare = add_space_prefix.is_none() && !has_template;
+    let unk_token = tokens.types.iter().position(|&kind| kind == UNKNOWN).map(|id| tokens.texts[id].clone());
+    let definition = Definition {
+        pre_tokenizer: tokenizer_json::metaspace(if adds_space && !is_bare { "first" } else { "never" }),
+        prompt_prefix: is_bare.then_some("▁"),
+        decoder: tokenizer_json::sentence_piece_decoder(adds_space),
+        model: Model { merges, unk_token, byte_fallback: Some(true), fuse_unk: Some(true), ..Model::default() },
+        ..Definition::default()
+    };
+    Ok(Pipeline { definition, adds_bos: true })
+}
+
+/// SentencePiece always merges the two neighbours that form the token with the highest score. This lists all such pairs
+/// in that order. Of equal scores it takes the leftmost, so a run of spaces grows by its longest pair first.
+fn derive_merges(tokens: &Tokens, ids: &HashMap<&str, u32>, scores: Vec<f64>) -> Result<Vec<Merge>> {
     let count = tokens.texts.len();
     ensure!(scores.len() == count, "it has {count} tokens, but scores for {}", scores.len());
-    let is_text = |id: &u32| !matches!(tokens.types[*id as usize], UNKNOWN | CONTROL);
+    // Without `tokenizer.model`, the converter gives all tokens one score. They are then in the order of their scores,
+    // except that SentencePiece merges runs of spaces last.
+    let has_scores = scores.iter().any(|&score| score != scores[0]);
     let (mut merges, mut bytes) = (Vec::new(), 0);
-    for (&text, id) in ids.iter().filter(|(_, id)| is_text(id)) {
-        for (left, right) in text.char_indices().skip(1).map(|(at, _)| text.split_at(at)) {
-            if let Some(pair_ids) = ids.get(left).zip(ids.get(right)) {
-                merges.push((scores[*id as usize], pair_ids, [left, right]));
+    for (&text, &id) in ids {
+        let score = match tokens.types[id as usize] {
+            // A prompt has spaces where such a token has `▁`, so only merges can make it.
+            USER_DEFINED if text.chars().all(|character| character == '▁' || character.is_whitespace()) => f64::MAX,
+            UNKNOWN..=USER_DEFINED => continue,
+            _ if has_scores => scores[id as usize],
+            _ if is_run_of('▁', text) => f64::MIN,
+            _ => -f64::from(id),
+        };
+        for (length, (at, _)) in text.char_indices().enumerate().skip(1) {
+            let (left, right) = text.split_at(at);
+            if ids.contains_key(left) && ids.contains_key(right) {
+                merges.push((score, (Reverse((length, right.chars().count())), id), left, right));
                 bytes += text.len();
                 ensure!(bytes <= MAX_MERGE_BYTES, "its tokens can be split in too many ways");
             }
         }
     }
-    merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
-
-    let adds_space = metadata.take_or(&key("add_space_prefix"), true)?;
-    let mut normalizers = Vec::from_iter(adds_space.then(|| json!({ "type": "Prepend", "prepend": "▁" })));
-    normalizers.push(replace(" ", "▁"));
-    let unknown = tokens.types.iter().position(|&kind| kind == UNKNOWN).map(|id| &tokens.texts[id]);
-    let merges: Vec<_> = merges.into_iter().map(|merge| merge.2).collect();
-    let json = json!({
-        "normalizer": { "type": "Sequence", "normalizers": normalizers },
-        "decoder": tokenizer_json::sentence_piece_decoder(adds_space),
-        "model": { "merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown },
-    });
-    Ok(Pipeline { json, adds_bos: true })
+    merges.sort_unstable_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
+    Ok(merges.into_iter().map(|(_, _, left, right)| Merge::Pair(left.into(), right.into())).collect())
 }

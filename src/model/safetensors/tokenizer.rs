@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
-use super::tokenizer_class::TokenizerClass;
+use super::tokenizer_class::{TokenizerClass, fix_mistral_regex};
 use crate::fields::read_text;
 use crate::model::files::{Files, read_file, read_json};
 use crate::text::tokenizer_json::{AddedTokenEntry, Definition, Merge, check_id};
@@ -58,6 +58,9 @@ pub fn open(files: &dyn Files) -> Result<(Tokenizer, TokenizerConfig)> {
     special.add_to(&mut definition.added_tokens, listed, class);
     let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
     definition.split_special_tokens = flag("split_special_tokens") == Some(true);
+    if flag("fix_mistral_regex") == Some(true) {
+        fix_mistral_regex(&mut definition, &model);
+    }
 
     let declared_tokens = definition.added_tokens.clone();
     let mut tokenizer = Tokenizer::new(definition).with_context(|| damaged(&source))?;

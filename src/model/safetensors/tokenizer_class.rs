@@ -5,7 +5,8 @@ use anyhow::{Result, bail};
 use serde_json::{Map, Value, json};
 
 use crate::text::tokenizer_json::{
-    Definition, Model, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, byte_level, byte_level_words, sentence_piece_decoder,
+    Definition, Model, QWEN2_SPLIT_REGEX, QWEN3_5_SPLIT_REGEX, TEKKEN_SPLIT_REGEX, byte_level, byte_level_words,
+    metaspace, replace, sentence_piece_decoder,
 };
 
 const END_OF_TEXT: &str = "<|endoftext|>";
@@ -15,6 +16,11 @@ const LLAMA_TOKENS: [(&str, &str); 8] = [
     // The remaining tokens are only Code Llama's.
     ("prefix_token", "▁<PRE>"), ("middle_token", "▁<MID>"), ("suffix_token", "▁<SUF>"), ("eot_token", "▁<EOT>"),
     ("fill_token", "<FILL_ME>"),
+];
+#[rustfmt::skip]
+const GEMMA_TOKENS: [(&str, &str); 5] = [
+    ("unk_token", "<unk>"), ("bos_token", "<bos>"), ("eos_token", "<eos>"), ("pad_token", "<pad>"),
+    ("mask_token", "<mask>"),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,6 +32,7 @@ pub enum TokenizerClass {
     Gpt2,
     Llama,
     CodeLlama,
+    Gemma,
 }
 
 impl TokenizerClass {
@@ -35,19 +42,27 @@ impl TokenizerClass {
         let is_byte_level = |file: &Definition| {
             [&file.pre_tokenizer, &file.decoder].iter().any(|stage| stage.to_string().contains("\"ByteLevel\""))
         };
-        let default_class = match model_type {
-            // Qwen's pre-tokenizer and decoder would garble a vocabulary that is not byte-level.
-            "qwen2" | "qwen3_5" if !file.is_none_or(is_byte_level) => Self::Generic,
-            "qwen2" | "qwen3" => Self::Qwen2,
-            "qwen3_5" | "qwen3_5_text" => Self::Qwen3_5,
-            _ => Self::Generic,
+        // Many checkpoints of some types declare a wrong class, so transformers ignores what those declare.
+        let (default_class, ignores_declared) = match model_type {
+            "qwen2" => (Self::Qwen2, true),
+            "qwen3" | "qwen3_moe" => (Self::Qwen2, false),
+            "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" => (Self::Qwen3_5, true),
+            "qwen3_5_text" => (Self::Qwen3_5, false),
+            "gemma3" | "gemma3_text" if !file.is_some_and(is_byte_level) => (Self::Gemma, false),
+            "granite" | "granitemoe" | "mistral" | "mistral3" | "ministral" | "mixtral" => {
+                (Self::Generic, file.is_some())
+            }
+            _ => (Self::Generic, false),
         };
+        // Qwen's pre-tokenizer and decoder would garble a vocabulary that is not byte-level.
+        let default_class =
+            if ignores_declared && !file.is_none_or(is_byte_level) { Self::Generic } else { default_class };
         let declared = settings.get("tokenizer_class").and_then(Value::as_str).or(model["tokenizer_class"].as_str());
         let auto_map = settings.get("auto_map");
         let has_remote_code = auto_map.is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null());
-        // Many checkpoints of these types declare a wrong class, so transformers ignores what they declare.
-        let ignores_declared = matches!(model_type, "qwen2" | "qwen3_5") && !has_remote_code;
-        let Some(declared) = declared.filter(|_| !ignores_declared) else { return Ok(default_class) };
+        let Some(declared) = declared.filter(|_| has_remote_code || !ignores_declared) else {
+            return Ok(default_class);
+        };
         Ok(match declared.strip_suffix("Fast").unwrap_or(declared) {
             "TokenizersBackend" | "PreTrainedTokenizer" | "PythonBackend" | "BloomTokenizer" => Self::Generic,
             "LlamaTokenizer" if file.is_some_and(is_byte_level) => Self::Generic,
@@ -56,6 +71,7 @@ impl TokenizerClass {
             "Qwen2Tokenizer" => Self::Qwen2,
             "Qwen3_5Tokenizer" => Self::Qwen3_5,
             "GPT2Tokenizer" => Self::Gpt2,
+            "GemmaTokenizer" => Self::Gemma,
             _ if file.is_some() => {
                 tracing::warn!("the tokenizer_class {declared:?} is unknown, so tokenizer.json runs as it is");
                 Self::Generic
@@ -79,6 +95,7 @@ impl TokenizerClass {
             Self::Gpt2 => &[("unk_token", END_OF_TEXT), ("bos_token", END_OF_TEXT), ("eos_token", END_OF_TEXT)],
             Self::Llama => &LLAMA_TOKENS[..3],
             Self::CodeLlama => &LLAMA_TOKENS,
+            Self::Gemma => &GEMMA_TOKENS,
         }
     }
 
@@ -98,17 +115,35 @@ impl TokenizerClass {
                     true => "first",
                     false => "never",
                 };
-                let metaspace =
-                    json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false });
-                (Value::Null, metaspace)
+                (Value::Null, metaspace(scheme))
             }
+            // Its pre-tokenizer splits at spaces, of which the normalizer leaves none.
+            Self::Gemma => (replace(" ", "▁"), Value::Null),
         };
-        let decoder = match is_llama {
-            true => sentence_piece_decoder(adds_space || self == Self::CodeLlama),
-            false => byte_level(false, false),
+        let decoder = match self {
+            Self::Llama => sentence_piece_decoder(adds_space),
+            Self::CodeLlama | Self::Gemma => sentence_piece_decoder(self == Self::CodeLlama),
+            _ => byte_level(false, false),
         };
         let Model { vocab, merges, kind, .. } = file.model;
-        let model = Model { vocab, merges, kind, byte_fallback: Some(is_llama), ..Model::default() };
+        let byte_fallback = Some(is_llama || self == Self::Gemma);
+        let mut model = Model { vocab, merges, kind, byte_fallback, ..Model::default() };
+        if self == Self::Gemma {
+            let unknown = settings.get("unk_token").and_then(|token| token.as_str().or(token["content"].as_str()));
+            (model.unk_token, model.fuse_unk) = (unknown.map(String::from), Some(true));
+        }
         Definition { added_tokens: Vec::new(), normalizer, pre_tokenizer, decoder, model, ..file }
+    }
+}
+
+/// Follows `fix_mistral_regex`, which mends the pre-tokenizer that Mistral's checkpoints had before transformers 5.
+pub fn fix_mistral_regex(definition: &mut Definition, model: &Value) {
+    let major_version = model["transformers_version"].as_str().and_then(|text| text.split('.').next()?.parse().ok());
+    if matches!(model["model_type"].as_str(), Some("mistral" | "mistral3" | "ministral"))
+        && major_version.is_none_or(|major: u32| major < 5)
+        && definition.model.vocab.len() > 100_000
+        && let Some(split) = definition.pre_tokenizer.pointer_mut("/pretokenizers/0")
+    {
+        *split = byte_level_words(TEKKEN_SPLIT_REGEX, false)["pretokenizers"][0].take();
     }
 }
