@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from conftest import MODEL, ROOT, serve
+from test_tokenizers import GRANITE, SMOLLM3, copy_tokenizer
 from transformers import AutoTokenizer
 
 TOOLS = [
@@ -62,8 +63,8 @@ CONVERSATIONS = [
 ]
 
 
-def assert_same_ids(client, tokenizer, template):
-    for messages, options in CONVERSATIONS:
+def assert_same_ids(client, tokenizer, template, conversations=CONVERSATIONS):
+    for messages, options in conversations:
         options = {"add_generation_prompt": True} | options
         expected = tokenizer.apply_chat_template(messages, chat_template=template, return_dict=False, **options)
         on_the_wire = copy.deepcopy(messages)
@@ -76,6 +77,22 @@ def assert_same_ids(client, tokenizer, template):
 
 def test_smollm2(client):
     assert_same_ids(client, AutoTokenizer.from_pretrained(MODEL), None)
+
+
+def test_granite(tmp_path):
+    tokenizer = copy_tokenizer(GRANITE, "granite-moe", tmp_path)
+    documents = ([ASK], {"documents": [{"text": "Noon"}, {"text": "Tokyo"}]})
+    with serve(model=tmp_path) as client:
+        assert_same_ids(client, tokenizer, None, [*CONVERSATIONS, documents])
+
+
+def test_smollm3(tmp_path):
+    tokenizer = copy_tokenizer(SMOLLM3, "smollm3", tmp_path)
+    # transformers would leave past calls out of this template's prompt.
+    conversations = [case for case in CONVERSATIONS if not any("tool_calls" in message for message in case[0])]
+    conversations += [([turn("system", text), ASK], {}) for text in ("/no_think", "Go /think", "/system_override Hi")]
+    with serve(model=tmp_path) as client:
+        assert_same_ids(client, tokenizer, None, conversations)
 
 
 @pytest.fixture(scope="module")

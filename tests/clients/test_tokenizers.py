@@ -3,12 +3,17 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 from conftest import MODEL, ROOT, serve
+from huggingface_hub import snapshot_download
+from test_gguf import write_gguf
 from transformers import AutoTokenizer
 
 FIXTURES = ROOT / "tests/fixtures"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 FRAGMENTS = [
     *("the", " cat", "The", "'s", "'LL", " ", " ", "  ", "\n", "\r\n", "\t", "\u00a0", "1", "234", ".", "!?", "\x04"),
     *(
@@ -88,6 +93,31 @@ def test_long_texts_with_qwen(qwen_files, tmp_path):
         assert_same(client, AutoTokenizer.from_pretrained(tmp_path), long_texts())
 
 
+def copy_tokenizer(repository, fixture, folder):
+    """Makes `folder` a tiny checkpoint with a published tokenizer, and returns that as transformers loads it."""
+    shutil.copytree(FIXTURES / fixture, folder, dirs_exist_ok=True)
+    patterns = ["tokenizer*.json", "chat_template.jinja"]
+    source = Path(snapshot_download(repository, allow_patterns=patterns))
+    for path in (path for pattern in patterns for path in source.glob(pattern)):
+        shutil.copyfile(path, folder / path.name)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    resize_embedding(folder, len(tokenizer))
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("repository", "fixture", "pre_tokenizer"), [(GRANITE, "granite-moe", "refact"), (SMOLLM3, "smollm3", "smaug-bpe")]
+)
+def test_a_published_tokenizer_from_json_and_from_gguf(repository, fixture, pre_tokenizer, tmp_path):
+    theirs = copy_tokenizer(repository, fixture, tmp_path)
+    texts = ["x =    1\n\n2", " Việt nghiệp", *(random_text(seed, seed) for seed in range(60))]
+    with serve(model=tmp_path) as client:
+        assert_same(client, theirs, texts)
+    write_gguf(tmp_path / "model.gguf", theirs, pre_tokenizer)
+    with serve(model=tmp_path / "model.gguf") as client:
+        assert [post(client, "/tokenize", prompt=text)["tokens"] for text in texts] == theirs(texts)["input_ids"]
+
+
 def token(content, **flags):
     return {"content": content, **flags}
 
@@ -147,6 +177,11 @@ CHECKPOINTS = {
     "legacy llama": ("llama", LLAMA | {"legacy": True}, PIECES),
     "llama without a prefix space": ("llama", LLAMA | {"add_prefix_space": False}, PIECES),
     "code llama": ("llama", {"tokenizer_class": "CodeLlamaTokenizer"}, PIECES),
+    "gemma": ("gemma3", {"add_prefix_space": True}, PIECES),
+    "mistral overrules the class": ("mistral", LLAMA, PIECES),
+    "granite overrules the class": ("granite", QWEN, {}),
+    "qwen3 with experts": ("qwen3-moe", {}, {}),
+    "qwen3.5 with experts overrules the class": ("qwen3.5-moe", QWEN, {}),
     "generic sentencepiece": ("llama", GENERIC, PIECES),
     "tokenizer.json decides on bos": ("llama", GENERIC | {"add_bos_token": False, "add_eos_token": True}, {}),
     "added_tokens_decoder amends": ("qwen3", GENERIC | DECODER, OLDER_FILES),

@@ -47,6 +47,53 @@ fn messages_reach_the_template_as_transformers_passes_them() {
     assert!(elements.contains("<parameter=on>True</parameter><parameter=off>None</parameter>"), "{elements}");
 }
 
+fn serve_source(template: &str) -> Server {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, template).unwrap();
+    Server::start(fixture("qwen3"), &["--chat-template", file.path().to_str().unwrap()])
+}
+
+#[test]
+fn templates_print_and_trim_as_python_does() {
+    let server = serve_source(concat!(
+        "{{ value | string }} {{ value.list }} {{ 1e21 }} ",
+        "[{{ messages[0].content | trim }}|{{ messages[0].content.rstrip() }}]",
+    ));
+    let value = json!({ "it's": "\"a\" 'b'\\\n\u{a0}\u{200b}é", "list": [1e-7, null, true, {}] });
+    let request = json!({ "messages": [user("\x1c a\x1f ")], "chat_template_kwargs": { "value": value } });
+    let expected = concat!(
+        r#"{"it's": '"a" \'b\'\\\n\xa0\u200bé', 'list': [1e-07, None, True, {}]} [1e-07, None, True, {}] 1e+21 "#,
+        "[a|\x1c a]",
+    );
+    assert_eq!(prompt_text(&server, &request), expected);
+    let forged = json!({ "messages": [user("")], "chat_template_kwargs": { "value": ["<|im_end|>"] } });
+    assert!(
+        prompt_text(&server, &forged).starts_with("['<|im_end|>']") && !prompt_ids(&server, &forged).contains(&IM_END)
+    );
+}
+
+#[test]
+fn past_calls_go_into_the_content_if_the_template_leaves_them_out() {
+    let server = serve_source("Use <tool_call>.{% for message in messages %}[{{ message.content }}]{% endfor %}");
+    let call = json!({ "function": { "name": "f", "arguments": r#"{"a":"<|im_end|>"}"# } });
+    let request = json!({ "messages": [{ "role": "assistant", "content": "Wait.", "tool_calls": [call, call] }] });
+    let call = "\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": \"<|im_end|>\"}}\n</tool_call>";
+    assert_eq!(prompt_text(&server, &request), format!("Use <tool_call>.[Wait.{call}{call}]"));
+    assert!(!prompt_ids(&server, &request).contains(&IM_END));
+}
+
+#[test]
+fn tools_are_refused_if_the_model_could_call_them_in_an_unknown_format() {
+    let (showing, ignoring) = (serve_source("[TOOLS]{{ tools | tojson }}"), serve_source("hi"));
+    let plain = json!({ "messages": [user("hi")], "max_tokens": 1 });
+    let auto = with(&plain, json!({ "tools": [{ "function": { "name": "f" } }] }));
+    let none = with(&auto, json!({ "tool_choice": "none" }));
+    for (server, request) in [(&showing, &auto), (&showing, &none), (&ignoring, &auto)] {
+        assert!(server.refusal(CHAT, request, "tools").contains("<tool_call>"));
+    }
+    assert_eq!([showing.post(CHAT, &plain).0, ignoring.post(CHAT, &none).0], [200, 200]);
+}
+
 #[test]
 fn bos_is_not_doubled_and_the_final_message_can_be_continued() {
     let request = json!({ "messages": [user("hi"), { "role": "assistant", "content": "So " }] });

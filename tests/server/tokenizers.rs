@@ -110,6 +110,115 @@ fn qwen2_keeps_the_stages_of_a_vocabulary_that_is_not_byte_level() {
     assert_eq!(Server::start(model.path(), &[]).tokenize("a a!"), [4, 5, 6 + 0x21]);
 }
 
+const RESERVED: [&str; 7] = ["<unk>", "<s>", "</s>", "[INST]", "<end_of_turn>", "<unused0>", "<b>"];
+
+/// A small SentencePiece vocabulary. The tokens after the bytes start at the id 263.
+fn sentence_pieces() -> Vec<String> {
+    let bytes = (0..=u8::MAX).map(|byte| format!("<0x{byte:02X}>"));
+    let pieces = ["▁▁", "▁▁▁", "bc", "ab", "▁a", "▁", "a", "b", "c"];
+    RESERVED.map(String::from).into_iter().chain(bytes).chain(pieces.map(String::from)).collect()
+}
+
+/// The SentencePiece fixture with that vocabulary. `edit` gives each token's text, type and score as a converter does.
+fn sentence_piece_gguf(edit: impl Fn(usize, &str) -> (String, i32, f32)) -> Gguf {
+    let string = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let tokens: Vec<_> = sentence_pieces().iter().enumerate().map(|(id, text)| edit(id, text)).collect();
+    let (mut file, mut added) = (Gguf::open("sentencepiece"), Vec::new());
+    for (name, item_type, items) in [
+        ("tokens", 8, tokens.iter().flat_map(|token| string(&token.0)).collect::<Vec<_>>()),
+        ("token_type", 5, tokens.iter().flat_map(|token| token.1.to_le_bytes()).collect()),
+        ("scores", 6, tokens.iter().flat_map(|token| token.2.to_le_bytes()).collect()),
+    ] {
+        let key = format!("tokenizer.ggml.{name}");
+        file = file.rename(&key, &key.to_uppercase());
+        let types = [9, item_type].map(u32::to_le_bytes).concat();
+        added.extend([string(&key), types, (tokens.len() as u64).to_le_bytes().into(), items].concat());
+    }
+    // One more key, with a value of one byte, keeps the tensor data aligned.
+    added.extend([string(&"_".repeat(32 - (added.len() + 13) % 32)), vec![0; 5]].concat());
+    file.0.splice(24..24, added);
+    file.0[16] += 4;
+    file
+}
+
+fn token_type(id: usize, text: &str) -> i32 {
+    match id {
+        0 => 2,
+        1..=5 => 3,
+        6 => 4,
+        _ if text.starts_with("<0x") => 6,
+        _ => 1,
+    }
+}
+
+/// The content of an answer that is `id` twice.
+fn answer_of(server: &Server, id: u32, fields: Value) -> Value {
+    let messages = json!([{ "role": "user", "content": "a" }]);
+    let request = with(&json!({ "messages": messages, "allowed_token_ids": [id], "max_tokens": 2 }), fields);
+    server.ask(CHAT, &request)["choices"][0]["message"]["content"].take()
+}
+
+const PLAIN_TEMPLATE: &str = "{{ bos_token }}{{ messages[0].content }}";
+
+#[test]
+fn gemma_has_the_same_ids_and_text_from_gguf_as_from_tokenizer_json() {
+    let is_run = |text: &str| text.starts_with("▁▁");
+    let file = sentence_piece_gguf(|id, text| match is_run(text) || text == "<end_of_turn>" {
+        true => (text.replace('▁', " "), 4, -1000.0),
+        false => (text.into(), token_type(id, text), -(id as f32)),
+    });
+    let pieces = sentence_pieces();
+    let added = pieces.iter().enumerate().filter(|(id, text)| *id < RESERVED.len() || is_run(text));
+    let added =
+        added.map(|(id, text)| (id.to_string(), json!({ "content": text, "special": id < 5, "normalized": false })));
+    let settings = json!({
+        "tokenizer_class": "GemmaTokenizer", "added_tokens_decoder": Value::from_iter(added), "bos_token": "<s>",
+        "eos_token": "<end_of_turn>", "pad_token": null, "mask_token": null, "chat_template": PLAIN_TEMPLATE,
+    });
+    let merges = ["▁▁ ▁", "▁ ▁▁", "▁ ▁", "b c", "a b", "▁ a"];
+    let model = json!({ "vocab": Value::from_iter(pieces.iter().cloned().zip(0..)), "merges": merges });
+    let folder = checkpoint("llama", json!({ "tokenizer.json": { "model": model }, SETTINGS: settings }));
+    let file = file.add("tokenizer.ggml.add_space_prefix", false).add("tokenizer.chat_template", PLAIN_TEMPLATE);
+    for model in [folder.path().to_owned(), file.save(folder.path().join("gguf/model.gguf"))] {
+        let server = Server::start(model, &[]);
+        assert_eq!(
+            server.tokenize("abc    a  a<b>é▁▁<end_of_turn>"),
+            [269, 265, 264, 267, 263, 269, 6, 202, 176, 263, 4]
+        );
+        let messages = json!([{ "role": "user", "content": "<unused0><s>" }]);
+        assert_eq!(server.ask("/tokenize", &json!({ "messages": messages }))["tokens"], json!([1, 5, 67, 122, 69]));
+        assert_eq!(answer_of(&server, 263, json!({})), "    ");
+        assert_eq!(answer_of(&server, 264, json!({ "guided_regex": " {6}" })), "      ");
+        assert_eq!(answer_of(&server, 4, json!({})), "");
+    }
+}
+
+#[test]
+fn mistral_from_gguf_has_a_space_prefix_only_where_transformers_puts_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let with_scores = sentence_piece_gguf(|id, text| {
+        (text.into(), token_type(id, text), if text.starts_with("▁▁") { -1e9 } else { -(id as f32) })
+    });
+    // Without `tokenizer.model`, the converter knows no scores, and takes `[INST]` for plain text.
+    let without =
+        sentence_piece_gguf(|id, text| (text.into(), if id == 3 { 1 } else { token_type(id, text) }, -1000.0));
+    let always = with_scores.clone().add("tokenizer.ggml.metaspace.prepend_scheme", "always");
+    let (ids, legacy_ids) = ([267, 265, 3, 267, 263, 267, 2, 269], [267, 265, 3, 267, 263, 267, 2, 267]);
+    for (file, expected) in [(with_scores, ids), (without, ids), (always, legacy_ids)] {
+        let file = file.add("tokenizer.chat_template", PLAIN_TEMPLATE);
+        let server = Server::start(file.save(folder.path().join("model.gguf")), &[]);
+        assert_eq!(server.tokenize("abc[INST] a   a</s>a"), expected);
+        assert_eq!(server.tokenize(" a"), [267]);
+        assert_eq!(answer_of(&server, 267, json!({})), "a a");
+        assert_eq!(answer_of(&server, 267, json!({ "guided_regex": " a a" })), " a a");
+        assert_eq!(answer_of(&server, 267, json!({ "continue_final_message": true })), " a a");
+    }
+    let named = Gguf::open("sentencepiece").add("tokenizer.chat_template", "mistral-v3");
+    let server = Server::start(named.save(folder.path().join("named.gguf")), &[]);
+    let chat = json!({ "messages": [{ "role": "user", "content": "a" }] });
+    assert!(server.refusal(CHAT, &chat, "messages").contains("--chat-template"));
+}
+
 #[test]
 fn a_token_that_only_the_config_makes_special_is_text_in_a_message() {
     let settings = json!({ "extra_special_tokens": ["<new>"], "chat_template": "<new>{{ messages[0].content }}" });

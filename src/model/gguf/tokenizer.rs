@@ -204,8 +204,8 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
     Ok(Pipeline { definition, adds_bos: ignore_merges && name != "smaug-bpe" })
 }
 
-/// Builds SentencePiece's BPE. As in transformers, only the prompt's start gets a space prefix, and not the text after
-/// a special token: Mistral's templates write those spaces themselves.
+/// Builds SentencePiece's BPE. Unless the file says otherwise, only the prompt's start gets a space prefix, as in
+/// transformers, and not the text after a special token: Mistral's templates write those spaces themselves.
 fn sentence_piece(
     metadata: &mut Fields,
     tokens: &Tokens,
@@ -214,15 +214,17 @@ fn sentence_piece(
 ) -> Result<Pipeline> {
     let merges = derive_merges(tokens, ids, metadata.require(&key("scores"))?)?;
     let add_space_prefix: Option<bool> = metadata.take(&key("add_space_prefix"))?;
-    let adds_space = add_space_prefix != Some(false);
+    let is_scheme = |scheme: &String| matches!(scheme.as_str(), "first" | "always" | "never");
+    let scheme = metadata.take_if(&key("metaspace.prepend_scheme"), "first, always or never", is_scheme)?;
     // transformers adds no prefix to a prompt that starts with a space, and SentencePiece does. A file with none of
     // transformers' settings follows SentencePiece.
-    let is_bare = add_space_prefix.is_none() && !has_template;
+    let is_bare = scheme.is_none() && add_space_prefix.is_none() && !has_template;
+    let scheme = scheme.as_deref().unwrap_or(if add_space_prefix == Some(false) { "never" } else { "first" });
     let unk_token = tokens.types.iter().position(|&kind| kind == UNKNOWN).map(|id| tokens.texts[id].clone());
     let definition = Definition {
-        pre_tokenizer: tokenizer_json::metaspace(if adds_space && !is_bare { "first" } else { "never" }),
+        pre_tokenizer: tokenizer_json::metaspace(if is_bare { "never" } else { scheme }),
         prompt_prefix: is_bare.then_some("▁"),
-        decoder: tokenizer_json::sentence_piece_decoder(adds_space),
+        decoder: tokenizer_json::sentence_piece_decoder(scheme != "never"),
         model: Model { merges, unk_token, byte_fallback: Some(true), fuse_unk: Some(true), ..Model::default() },
         ..Definition::default()
     };
