@@ -13,6 +13,7 @@ mod connections;
 mod cuda;
 mod disconnects;
 mod fairness;
+mod families;
 mod gguf;
 mod grammars;
 mod hub;

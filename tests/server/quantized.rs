@@ -1,5 +1,7 @@
 //! Quantised safetensors checkpoints, written by each format's own tools and compared with those tools' dequantisation.
 
+use std::collections::BTreeMap;
+
 use candle_core::{DType, Tensor};
 use sconce::internals::Checkpoint;
 use serde_json::{Value, json};
@@ -13,8 +15,7 @@ fn every_weight_matches_the_dequantization_of_the_formats_own_tools() {
         let checkpoint = Checkpoint::open(model.path().to_str().unwrap()).unwrap();
         let parts = checkpoint.weight_map(false).unwrap();
         let quantized = parts.fused().flatten().filter(|matrix| matrix.encoding().is_quantized());
-        let names: std::collections::BTreeMap<_, _> =
-            quantized.map(|matrix| (matrix.name.clone(), matrix.columns())).collect();
+        let names: BTreeMap<_, _> = quantized.map(|matrix| (matrix.name.clone(), matrix.columns())).collect();
         let projections = expected["projections"].as_object().unwrap();
         assert_eq!(names.len(), projections.len(), "{name}");
         for (tensor, sums) in projections {
@@ -50,30 +51,177 @@ fn with_config(name: &str, pointer: &str, change: Value) -> tempfile::TempDir {
     model
 }
 
-/// Calls `edit` with each tensor's name, header entry (dtype and shape) and bytes. A null entry removes the tensor.
-fn edit_raw(model: &tempfile::TempDir, edit: impl Fn(&str, &mut Value, &mut Vec<u8>)) {
+/// Each tensor's header entry (dtype and shape) and bytes, by its name.
+type RawTensors = BTreeMap<String, (Value, Vec<u8>)>;
+
+/// A tensor whose entry becomes null is removed.
+fn edit_tensors(model: &tempfile::TempDir, edit: impl FnOnce(&mut RawTensors)) {
     let path = model.path().join("model.safetensors");
-    let file = std::fs::read(&path).unwrap();
-    let (mut header, mut data) = (json!({}), Vec::new());
+    let (file, mut tensors) = (std::fs::read(&path).unwrap(), RawTensors::new());
     for (name, tensor) in safetensors::SafeTensors::deserialize(&file).unwrap().iter() {
-        let (mut info, mut bytes) =
-            (json!({ "dtype": tensor.dtype(), "shape": tensor.shape() }), tensor.data().to_vec());
-        edit(name, &mut info, &mut bytes);
-        if !info.is_null() {
-            header[name] = with(&info, json!({ "data_offsets": [data.len(), data.len() + bytes.len()] }));
-            data.extend(bytes);
-        }
+        tensors
+            .insert(name.into(), (json!({ "dtype": tensor.dtype(), "shape": tensor.shape() }), tensor.data().into()));
+    }
+    edit(&mut tensors);
+    let (mut header, mut data) = (json!({}), Vec::new());
+    for (name, (info, bytes)) in tensors.into_iter().filter(|(_, (info, _))| !info.is_null()) {
+        header[name] = with(&info, json!({ "data_offsets": [data.len(), data.len() + bytes.len()] }));
+        data.extend(bytes);
     }
     let header = header.to_string().into_bytes();
     std::fs::write(path, [(header.len() as u64).to_le_bytes().into(), header, data].concat()).unwrap();
 }
 
+/// Calls `edit` with each tensor's name, header entry and bytes.
+fn edit_raw(model: &tempfile::TempDir, edit: impl Fn(&str, &mut Value, &mut Vec<u8>)) {
+    edit_tensors(model, |tensors| tensors.iter_mut().for_each(|(name, (info, bytes))| edit(name, info, bytes)));
+}
+
+/// The weights of the MLP's gate, up or down projection.
+fn mlp_values(model: &tempfile::TempDir, name: &str) -> Vec<f32> {
+    let weights = Checkpoint::open(model.path().to_str().unwrap()).unwrap().weights;
+    let shape = if name == "down" { [128, 256] } else { [256, 128] };
+    weights.tensor(&format!("layers.0.mlp.{name}_proj.weight"), &shape).unwrap().values().unwrap()
+}
+
 fn values(model: &tempfile::TempDir) -> Vec<f32> {
-    Checkpoint::open(model.path().to_str().unwrap()).unwrap().weight_map(false).unwrap().stack.layers[0]
-        .down_proj
-        .weight
-        .values()
-        .unwrap()
+    mlp_values(model, "down")
+}
+
+/// The dense MLP's projections that serve as the gate, up and down projection of each expert in [`as_mixtral`].
+const EXPERTS: [[&str; 3]; 3] = [["gate", "up", "down"], ["up", "gate", "down"], ["up", "up", "down"]];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Layout {
+    Dequantized,
+    PerExpert,
+    Stacked,
+    Fused,
+}
+
+fn floats(values: &[f32], shape: &[usize]) -> (Value, Vec<u8>) {
+    (json!({ "dtype": "F32", "shape": shape }), values.iter().flat_map(|value| value.to_le_bytes()).collect())
+}
+
+/// Turns a quantised fixture into a Mixtral with [`EXPERTS`]. A token takes all of them, so no rounding changes a route.
+fn as_mixtral(name: &str, layout: Layout) -> tempfile::TempDir {
+    const MLP: &str = "model.layers.0.mlp";
+    let model = copy_quantized(name);
+    edit_tensors(&model, |tensors| {
+        let dense = tensors.clone();
+        let router: Vec<_> = (0..3 * 128).map(|at| ((at * at) as f32).sin() / 8.0).collect();
+        tensors.insert(format!("{MLP}.gate.weight"), floats(&router, &[3, 128]));
+        for (index, projection) in ["gate", "up", "down"].into_iter().enumerate() {
+            let prefix = format!("{MLP}.{projection}_proj.");
+            for suffix in dense.keys().filter_map(|name| name.strip_prefix(&prefix)) {
+                let part = |source: &str| &dense[&format!("{MLP}.{source}_proj.{suffix}")];
+                // Stacks the experts, each of which is made of the rows of these projections.
+                let stack = |projections: &[usize]| {
+                    let (info, mut shape) = (&part(projection).0, list(&part(projection).0["shape"]).to_vec());
+                    let rows = shape.drain(..shape.len().min(1)).next().map_or(1, |rows| rows.as_u64().unwrap());
+                    shape.splice(..0, [json!(3), json!(rows * projections.len() as u64)]);
+                    let sources = EXPERTS.iter().flat_map(|expert| projections.iter().map(|&index| expert[index]));
+                    (with(info, json!({ "shape": shape })), sources.flat_map(|source| part(source).1.clone()).collect())
+                };
+                let bare = suffix.trim_start_matches("weight");
+                let per_expert = |id: usize, suffix: &str| format!("{MLP}.experts.{id}.{projection}_proj.{suffix}");
+                let shape = if index == 2 { [128, 256] } else { [256, 128] };
+                let dequantized = |id: usize| floats(&mlp_values(&model, EXPERTS[id][index]), &shape);
+                tensors.extend(match (layout, projection) {
+                    (Layout::Dequantized, _) => (0..3).map(|id| (per_expert(id, "weight"), dequantized(id))).collect(),
+                    (Layout::PerExpert, _) => {
+                        (0..3).map(|id| (per_expert(id, suffix), part(EXPERTS[id][index]).clone())).collect()
+                    }
+                    (Layout::Stacked, _) => {
+                        vec![(format!("{MLP}.switch_mlp.{projection}_proj.{suffix}"), stack(&[index]))]
+                    }
+                    (Layout::Fused, "down") => vec![(format!("{MLP}.experts.down_proj{bare}"), stack(&[2]))],
+                    (Layout::Fused, _) => vec![(format!("{MLP}.experts.gate_up_proj{bare}"), stack(&[0, 1]))],
+                });
+            }
+        }
+    });
+    let path = model.path().join("config.json");
+    let change = json!({ "model_type": "mixtral", "architectures": null, "num_experts": 3, "num_experts_per_tok": 3 });
+    std::fs::write(&path, with(&read_json(&path), change).to_string()).unwrap();
+    model
+}
+
+#[test]
+fn experts_have_their_weights_in_every_format_and_layout() {
+    for name in QUANTIZED.into_iter().filter(|name| !name.contains("qwen3.5")) {
+        let dense = copy_quantized(name);
+        let expected: Vec<_> = EXPERTS.as_flattened().iter().map(|source| mlp_values(&dense, source)).collect();
+        let fused = (name.starts_with("ct-") || name.starts_with("fp8")).then_some(Layout::Fused);
+        for layout in [Layout::PerExpert, Layout::Stacked].into_iter().chain(fused) {
+            let model = as_mixtral(name, layout);
+            let weights = Checkpoint::open(model.path().to_str().unwrap()).unwrap().weight_map(false).unwrap();
+            // The experts' matrices come last.
+            let matrices: Vec<_> = weights.fused().flatten().collect();
+            let experts = &matrices[matrices.len() - expected.len()..];
+            assert!(experts.iter().all(|matrix| matrix.encoding().is_quantized()), "{name} {layout:?}");
+            let values: Vec<_> = experts.iter().map(|matrix| matrix.values().unwrap()).collect();
+            assert!(values == expected, "{name} {layout:?}");
+        }
+    }
+}
+
+#[test]
+fn quantized_experts_give_the_logprobs_of_their_dequantized_twins() {
+    let request = json!({ "prompt": ids(64, 1), "echo": true, "logprobs": 0, "max_tokens": 0 });
+    for (name, layout) in [
+        ("awq", Layout::PerExpert),
+        ("gptq-desc-act", Layout::PerExpert),
+        ("fp8-block", Layout::Fused),
+        ("mlx-4bit", Layout::Stacked),
+    ] {
+        let twin = Server::start(as_mixtral(name, Layout::Dequantized).path(), &["--dtype", "f32"]).choice(&request);
+        let logprobs = &list(&twin["logprobs"]["token_logprobs"])[1..];
+        let expected = json!({ "prompt": request["prompt"], "logprobs": logprobs });
+        assert_matches_on_every_back_end(as_mixtral(name, layout).path(), &expected);
+    }
+    let model = as_mixtral("fp8-block", Layout::Fused);
+    edit_tensors(&model, |tensors| drop(tensors.remove("model.layers.0.mlp.experts.down_proj_scale_inv")));
+    assert_fails(model.path(), &[], &["no tensor", "experts.down_proj.weight_scale"]);
+}
+
+#[test]
+fn q4_k_m_gives_attention_more_bits_beside_eight_experts_and_leaves_routers_alone() {
+    for (count, types) in [(7, " q4_k+q6_k weights"), (8, " q4_k+q5_k+q6_k+q8_0 weights")] {
+        let model = copy_fixture("mixtral");
+        let config = json!({
+            "model_type": "mixtral", "vocab_size": 341, "hidden_size": 256, "intermediate_size": 256,
+            "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4, "tie_word_embeddings": true,
+            "num_local_experts": count, "num_experts_per_tok": count,
+        });
+        std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+        edit_tensors(&model, |tensors| {
+            tensors.clear();
+            let mut add = |name: &str, shape: &[usize]| {
+                let (size, seed) = (if shape.len() == 1 { 1.0 } else { 0.1 }, tensors.len());
+                let random = |at: usize| size * ((at * at + seed * at) as f64).sin() as f32;
+                tensors.insert(name.into(), floats(&Vec::from_iter((0..shape.iter().product()).map(random)), shape));
+            };
+            add("embed_tokens.weight", &[341, 256]);
+            for name in ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"] {
+                add(&format!("{name}.weight"), &[256]);
+            }
+            for name in ["q", "k", "v", "o"] {
+                add(&format!("layers.0.self_attn.{name}_proj.weight"), &[256, 256]);
+            }
+            add("layers.0.mlp.gate.weight", &[count, 256]);
+            add("layers.0.mlp.experts.gate_up_proj", &[count, 512, 256]);
+            add("layers.0.mlp.experts.down_proj", &[count, 256, 256]);
+        });
+        let request = json!({ "prompt": ids(64, 1), "echo": true, "logprobs": 0, "max_tokens": 0 });
+        let exact = Server::start(model.path(), &["--dtype", "f32"]).choice(&request);
+        let logprobs = &list(&exact["logprobs"]["token_logprobs"])[1..];
+        let server = Server::start(model.path(), &["--quantize", "q4_k_m"]);
+        let error = server.mean_logprob_error(&json!({ "prompt": request["prompt"], "logprobs": logprobs }));
+        assert!(server.log().contains(types) && error < 0.2, "{error}: {}", server.log());
+        // This also runs candle-transformers' Mixtral.
+        assert!(sconce("check", model.path(), &["--quantize", "q4_k_m"]).output().unwrap().status.success());
+    }
 }
 
 #[test]

@@ -28,11 +28,11 @@ fn a_broken_checkpoint_fails_with_one_line() {
 fn an_unsupported_model_feature_is_refused_by_name() {
     for (change, word) in [
         (json!({ "model_type": "mamba" }), "mamba"),
-        (json!({ "model_type": "qwen3_5_moe" }), "mixture of experts"),
+        (json!({ "model_type": "qwen2_moe" }), "qwen2_moe"),
+        (json!({ "num_experts": 8 }), "num_experts"),
         (json!({ "architectures": ["Qwen2ForSequenceClassification"] }), "Classification"),
         (json!({ "quantization_config": { "quant_method": "hqq" } }), "hqq"),
-        (json!({ "use_sliding_window": true }), "use_sliding_window"),
-        (json!({ "layer_types": ["full_attention", "sliding_attention"] }), "sliding_attention"),
+        (json!({ "layer_types": ["full_attention", "sliding_attention"] }), "use_sliding_window"),
         (json!({ "hidden_act": "gelu" }), "hidden_act"),
         (json!({ "rope_scaling": { "rope_type": "longrope" } }), "longrope"),
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
@@ -140,6 +140,7 @@ fn invalid_settings_fail_with_one_line() {
     std::fs::write(path, "{% for %}").unwrap();
     assert_fails(&model, &["--chat-template", path], &["not valid", "--chat-template"]);
     assert_fails(&model, &["--config", "/no/such.toml"], &["/no/such.toml"]);
+    assert_fails(&model, &["--enable-return-routed-experts"], &["no experts", "--enable-return-routed-experts"]);
     assert_fails(&model, &["--trace-file", "/no/such/trace"], &["--trace-file"]);
     assert_fails(&model, &["--max-model-len", "4097"], &["4096", "--max-model-len"]);
     assert_fails(&model, &["--max-model-len", "100", "--kv-cache-tokens", "64"], &["100", "64"]);
