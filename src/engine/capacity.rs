@@ -84,8 +84,9 @@ impl CapacityOptions {
             "a sequence of {length} tokens does not fit a cache of {cache_tokens}; lower --max-model-len or raise --kv-cache-tokens"
         );
         // The longest context that fits is found a bit at a time, from the highest.
-        let with_bit =
-            |context: usize, bit| Some(context | 1 << bit).filter(|&more| more <= length && pages_for(more) <= pages);
+        let with_bit = |context: usize, bit: u32| {
+            Some(context | 1 << bit).filter(|&more| more <= length && pages_for(more) <= pages)
+        };
         let context = (0..=length.ilog2()).rev().fold(0, |context, bit| with_bit(context, bit).unwrap_or(context));
         Ok(Capacity { sequences: sequences.min(pages), tokens, pages, states, context })
     }
