@@ -81,7 +81,7 @@ impl Simulation {
             let job =
                 Job { id, final_length, forks, salt: salt.map(Arc::from), next_wanted, is_done: false, next_route };
             let mut sequence = Sequence::new(prompt.clone(), next_wanted, salt, priority, job);
-            sequence.routes = (id % 3 > 0).then(|| UnsentRoutes::new(next_route, 1));
+            sequence.routes = (!id.is_multiple_of(3)).then(|| UnsentRoutes::new(next_route, 1));
             sequence.entry.forks = forks;
             sequence
         };
