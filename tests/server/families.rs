@@ -94,6 +94,20 @@ fn the_text_model_of_a_multimodal_mistral_runs() {
 }
 
 #[test]
+fn ollamas_file_of_gemma_gets_the_rotary_scaling_that_it_lacks_and_no_logit_cap() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = Gguf::open("gemma3-multimodal").add("gemma3.final_logit_softcapping", 30);
+    assert_fails(file.save(folder.path().join("capped.gguf")), &[], &["final_logit_softcapping"]);
+    let file = file.add("gemma3.rope.global.freq_base", 1_000_000).set("gemma3.context_length", 131_072);
+    let lacking =
+        ["rope.scaling.type", "rope.scaling.factor", "rope.freq_base_swa", "rope.freq_base", "layer_norm_rms"];
+    let file = lacking.iter().fold(file, |file, key| file.rename(key, &key.to_uppercase()));
+    let server =
+        Server::start(file.save(folder.path().join("ollama.gguf")), &["--dtype", "f32", "--max-model-len", "999"]);
+    assert!(server.mean_logprob_error(&read_json(fixture("gemma3-multimodal/variants.json"))["usual-scale"]) < 1e-4);
+}
+
+#[test]
 fn a_weight_update_replaces_experts_and_keeps_every_setting() {
     let request = json!({ "prompt": ids(60, 1), "echo": true, "logprobs": 0, "max_tokens": 0 });
     for (family, changes) in [

@@ -5,7 +5,11 @@ use proptest::sample::Index;
 use serde_json::{Map, Value, json};
 
 use super::header::{Header, TensorInfo};
+use super::shards::{GgufFile, RawTensor, RawTensors};
 use super::types::TensorType;
+use super::weights::GgufWeights;
+use crate::backend::Region;
+use crate::model::WeightMap;
 use crate::model::files::Folder;
 
 const FIXTURES: &str = "tests/fixtures/gguf";
@@ -22,6 +26,41 @@ fn random_blocks_of_every_type_have_the_values_that_the_gguf_package_gives() {
     for name in names {
         assert_eq!(values(name), values(&format!("{name}.values")), "{name}");
     }
+}
+
+#[test]
+fn fused_experts_and_experts_with_tensors_of_their_own_equal_stacked_ones() {
+    let read = |edit: &dyn Fn(&mut RawTensors)| {
+        let GgufFile { mut metadata, mut tensors, .. } =
+            super::shards::open(&Folder::new(FIXTURES), "mixtral.gguf").unwrap();
+        edit(&mut tensors);
+        let (config, weights) = GgufWeights::open(&mut metadata, tensors).unwrap();
+        let map = WeightMap::find(&config, &weights, false).unwrap();
+        map.fused().flatten().map(|matrix| matrix.values().unwrap()).collect::<Vec<_>>()
+    };
+    let take_experts = |tensors: &mut RawTensors, name: &str| {
+        let RawTensor { region, shape, type_id } = tensors.remove(&format!("blk.1.ffn_{name}_exps.weight")).unwrap();
+        let bytes = TensorType::from_id(type_id).unwrap().bytes(&shape).unwrap() as usize;
+        let experts: Vec<_> =
+            region.read::<u8>(0..bytes).unwrap().chunks(bytes / shape[0]).map(<[u8]>::to_vec).collect();
+        (experts, shape, type_id)
+    };
+    let fused = read(&|tensors| {
+        let [(gates, mut shape, type_id), (ups, ..)] = ["gate", "up"].map(|name| take_experts(tensors, name));
+        let region = Region::in_memory(gates.into_iter().zip(ups).flat_map(|(gate, up)| [gate, up].concat()).collect());
+        shape[1] *= 2;
+        tensors.insert("blk.1.ffn_gate_up_exps.weight".into(), RawTensor { region, shape, type_id });
+    });
+    let separate = read(&|tensors| {
+        for name in ["gate", "up", "down"] {
+            let (experts, shape, type_id) = take_experts(tensors, name);
+            for (id, bytes) in experts.into_iter().enumerate() {
+                let tensor = RawTensor { region: Region::in_memory(bytes), shape: shape[1..].into(), type_id };
+                tensors.insert(format!("blk.1.ffn_{name}.{id}.weight"), tensor);
+            }
+        }
+    });
+    assert!(fused == separate && fused == read(&|_| ()));
 }
 
 #[test]
@@ -117,7 +156,7 @@ proptest! {
     /// If a damaged file still opens, neither reading its tensors nor running its tokenizer panics.
     #[test]
     fn a_damaged_header_never_panics(
-        name in prop::sample::select(&["mixed", "recurrent", "sentencepiece"][..]),
+        name in prop::sample::select(&["mixed", "recurrent", "sentencepiece", "experts", "gemma3-multimodal"][..]),
         damage in prop::collection::vec((any::<Index>(), prop_oneof![0..3u8, Just(255), any::<u8>()]), 1..3),
     ) {
         let mut file = std::fs::read(Path::new(FIXTURES).join(format!("{name}.gguf"))).unwrap();
