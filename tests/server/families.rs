@@ -99,9 +99,9 @@ fn ollamas_file_of_gemma_gets_the_rotary_scaling_that_it_lacks_and_no_logit_cap(
     let file = Gguf::open("gemma3-multimodal").add("gemma3.final_logit_softcapping", 30);
     assert_fails(file.save(folder.path().join("capped.gguf")), &[], &["final_logit_softcapping"]);
     let file = file.add("gemma3.rope.global.freq_base", 1_000_000).set("gemma3.context_length", 131_072);
-    let lacking =
-        ["rope.scaling.type", "rope.scaling.factor", "rope.freq_base_swa", "rope.freq_base", "layer_norm_rms"];
-    let file = lacking.iter().fold(file, |file, key| file.rename(key, &key.to_uppercase()));
+    let rope = ["scaling.type", "scaling.factor", "freq_base_swa", "freq_base"].map(|key| format!("gemma3.rope.{key}"));
+    let lacking = rope.into_iter().chain(["gemma3.attention.layer_norm_rms_epsilon".into()]);
+    let file = lacking.fold(file, |file, key| file.rename(&key, &key.to_uppercase()));
     let server =
         Server::start(file.save(folder.path().join("ollama.gguf")), &["--dtype", "f32", "--max-model-len", "999"]);
     assert!(server.mean_logprob_error(&read_json(fixture("gemma3-multimodal/variants.json"))["usual-scale"]) < 1e-4);

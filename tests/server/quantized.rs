@@ -103,7 +103,7 @@ fn floats(values: &[f32], shape: &[usize]) -> (Value, Vec<u8>) {
     (json!({ "dtype": "F32", "shape": shape }), values.iter().flat_map(|value| value.to_le_bytes()).collect())
 }
 
-/// Turns a quantised fixture into a Mixtral with [`EXPERTS`]. A token takes all of them, so no rounding changes a route.
+/// Turns a quantised fixture into a Mixtral with [`EXPERTS`]. A token takes them all, so rounding changes no route.
 fn as_mixtral(name: &str, layout: Layout) -> tempfile::TempDir {
     const MLP: &str = "model.layers.0.mlp";
     let model = copy_quantized(name);
