@@ -93,6 +93,21 @@ fn draft_verification_replays_graphs_and_allocates_nothing() {
 }
 
 #[test]
+fn steps_with_experts_and_windows_replay_graphs_that_match_eager_launches() {
+    // The output leaves the first pages behind the window, and its tokens choose other experts from step to step.
+    let request = request(json!({ "prompt": ids(50, 1), "n": 1, "max_tokens": 50 }));
+    let with_routes = ["--enable-return-routed-experts"];
+    for (model, flags) in [("qwen3.5-moe", &[][..]), ("mixtral", &with_routes), ("gemma3", &[])] {
+        let [server, eager] = ["1", "0"].map(|graphs| serve(model, &[("SCONCE_CUDA_GRAPHS", graphs)], flags));
+        assert!(!server.log().contains("portable back end"), "{}", server.log());
+        assert_eq!(server.choice(&request), eager.choice(&request), "{model}");
+        let log = log_of(&server, &with(&request, json!({ "cache_salt": "new", "seed": 2 })));
+        assert!(log.matches("replaying a graph").count() >= 49 && !log.contains("allocated on the device"), "{log}");
+        assert_eq!(log.contains("downloaded routes"), !flags.is_empty(), "{log}");
+    }
+}
+
+#[test]
 fn other_head_sizes_take_the_portable_back_end() {
     let server = serve("llama", &[], &[]);
     assert!(server.log().contains("this model has 16") && server.log().contains("portable back end, "));
