@@ -39,7 +39,8 @@ def run_transformers(
 ) -> tuple[Scores, dict[int, torch.Tensor]]:
     """Also returns the router's logits in each layer with experts."""
     gc.collect()
-    model, tokens = AutoModelForCausalLM.from_pretrained(name, dtype=dtype), torch.tensor(ids)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, experts_implementation="eager")
+    tokens = torch.tensor(ids)
     with record_router_logits(model) as routers:
         logits = model(tokens[None], use_cache=False).logits[0, :-1].float()
     routes = torch.stack(list(routers.values()), 1).topk(top_k).indices if routers else None
