@@ -10,6 +10,7 @@ mod engine_core;
 mod engine_thread;
 mod kv_cache_manager;
 mod metrics;
+pub mod npy;
 mod output;
 mod output_channel;
 mod page_hash;

@@ -14,13 +14,12 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use self::write_queue::WriteQueue;
+use super::npy;
 use crate::backend::LogitsRow;
 use crate::sampling::Trace;
 
 const TRACE_VERSION: u32 = 1;
 const DUMP_VERSION: u32 = 1;
-/// The `.npy` header is padded to this size, so that it can be rewritten in place as rows are added.
-const NPY_HEADER_BYTES: usize = 128;
 const TRACE_BACKLOG_BYTES: usize = 16 << 20;
 const DUMP_BACKLOG_BYTES: usize = 48 << 20;
 /// One step can produce more rows than the queue holds, and faster than any disk writes them. The rows wait for room as
@@ -135,12 +134,6 @@ fn append_row(folder: &Path, row: &DumpRow) -> io::Result<()> {
     let path = folder.join(&row.file_name);
     let file = OpenOptions::new().create(true).write(true).truncate(false).mode(PRIVATE_FILE).open(path)?;
     let bytes: &[u8] = bytemuck::cast_slice(&row.logits);
-    file.write_all_at(bytes, (NPY_HEADER_BYTES + row.position * bytes.len()) as u64)?;
-    let description =
-        format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {}), }}", row.position + 1, row.logits.len());
-    let width = NPY_HEADER_BYTES - 11;
-    let header =
-        [b"\x93NUMPY\x01\x00", &(width as u16 + 1).to_le_bytes()[..], format!("{description:width$}\n").as_bytes()]
-            .concat();
-    file.write_all_at(&header, 0)
+    file.write_all_at(bytes, (npy::HEADER_BYTES + row.position * bytes.len()) as u64)?;
+    file.write_all_at(&npy::header("<f4", &[row.position + 1, row.logits.len()]), 0)
 }

@@ -11,12 +11,10 @@ use serde::{Serialize, Serializer};
 use super::fields::{RoutesForm, RoutesRequest, RoutesShape};
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::budget::{BudgetError, Reservation};
-use crate::engine::{ExpertId, PromptOutput, Request, TokenOutput};
+use crate::engine::{ExpertId, PromptOutput, Request, TokenOutput, npy};
 
 /// How many ids are encoded at a time.
 const BLOCK_IDS: usize = 768;
-/// The length of the header that numpy writes for an array of three dimensions.
-const NPY_HEADER_BYTES: usize = 128;
 
 pub struct RoutesBuffer {
     requested: RoutesRequest,
@@ -102,11 +100,7 @@ impl Array<'_> {
     fn npy_header(&self, dtype: &str) -> Vec<u8> {
         let RoutesShape { layers, top_k, .. } = self.shape;
         let rows = self.prompt.len() / (layers * top_k) + self.rows.len();
-        let description =
-            format!("{{'descr': '{dtype}', 'fortran_order': False, 'shape': ({rows}, {layers}, {top_k}), }}");
-        let width = NPY_HEADER_BYTES - 11;
-        [b"\x93NUMPY\x01\x00", &(width as u16 + 1).to_le_bytes()[..], format!("{description:width$}\n").as_bytes()]
-            .concat()
+        npy::header(dtype, &[rows, layers, top_k])
     }
 }
 

@@ -6,8 +6,9 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::backend::StoredTensor;
 
-const QUANTIZED_TO: [(Scheme, GgmlDType); 4] = [
+const QUANTIZED_TO: [(Scheme, GgmlDType); 5] = [
     (Scheme::Q4_K, GgmlDType::Q4K),
+    (Scheme::Q5_K, GgmlDType::Q5K),
     (Scheme::Q6_K, GgmlDType::Q6K),
     (Scheme::Q5_0, GgmlDType::Q5_0),
     (Scheme::Q8_0, GgmlDType::Q8_0),
