@@ -263,8 +263,10 @@ def convert_with_sentence_piece(name: str, tokenizer_class: str, options: dict[s
         folder = shutil.copytree(FIXTURES / name, Path(work) / name, ignore=shutil.ignore_patterns("tokenizer*"))
         train_sentence_piece(folder, options)
         write_json(folder / "tokenizer_config.json", {"tokenizer_class": tokenizer_class, "add_bos_token": True})
-        convert(folder, OUTPUT / f"{name}.gguf", ["--outtype", "bf16"])
         tokenizer = AutoTokenizer.from_pretrained(folder)
+        # The converter finds the special tokens' ids in tokenizer.json, which published checkpoints have too.
+        tokenizer.save_pretrained(folder)
+        convert(folder, OUTPUT / f"{name}.gguf", ["--outtype", "bf16"])
         write_json(OUTPUT / f"{name}.json", {text: tokenizer.encode(text) for text in [*TEXTS, "the  cat\n\n\nsat "]})
 
 

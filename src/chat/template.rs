@@ -19,7 +19,6 @@ const NAME: &str = "chat template";
 pub struct Template {
     environment: Environment<'static>,
     steps: Limit,
-    /// `None` if the template does not show tools to the model.
     pub tool_dialect: Option<ToolDialect>,
     /// Whether the template writes the `tool_calls` of earlier turns. SmolLM3's expects them in the content.
     pub writes_calls: bool,

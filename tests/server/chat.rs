@@ -83,18 +83,6 @@ fn past_calls_go_into_the_content_if_the_template_leaves_them_out() {
 }
 
 #[test]
-fn tools_are_refused_if_the_model_could_call_them_in_an_unknown_format() {
-    let (showing, ignoring) = (serve_source("[TOOLS]{{ tools | tojson }}"), serve_source("hi"));
-    let plain = json!({ "messages": [user("hi")], "max_tokens": 1 });
-    let auto = with(&plain, json!({ "tools": [{ "function": { "name": "f" } }] }));
-    let none = with(&auto, json!({ "tool_choice": "none" }));
-    for (server, request) in [(&showing, &auto), (&showing, &none), (&ignoring, &auto)] {
-        assert!(server.refusal(CHAT, request, "tools").contains("<tool_call>"));
-    }
-    assert_eq!([showing.post(CHAT, &plain).0, ignoring.post(CHAT, &none).0], [200, 200]);
-}
-
-#[test]
 fn bos_is_not_doubled_and_the_final_message_can_be_continued() {
     let request = json!({ "messages": [user("hi"), { "role": "assistant", "content": "So " }] });
     let start = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\nSo";

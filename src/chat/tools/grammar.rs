@@ -21,13 +21,11 @@ impl Tools {
     ) -> Result<Option<Source>, FieldError> {
         // A space that a grammar asks for is part of the answer.
         self.strips_leading_space &= answer.is_none();
-        // A model that sees tools in another format could not be kept from calling one.
-        let may_call = self.dialect == Some(ToolDialect::Other) && !self.functions.is_empty();
-        if self.mode == ToolChoiceMode::None && !may_call {
+        if self.mode == ToolChoiceMode::None {
             return Ok(answer);
         }
         let reason = "the chat template has no <tool_call> format; start the server with a --chat-template that has";
-        let dialect = self.dialect.filter(|_| !may_call).ok_or_else(|| FieldError::new("tools", reason))?;
+        let dialect = self.dialect.ok_or_else(|| FieldError::new("tools", reason))?;
         if answer.is_none() && !self.has_grammar {
             return Ok(None);
         }
@@ -59,8 +57,8 @@ impl Tools {
         let mut bodies = Vec::new();
         for (function_index, function) in self.functions.iter().enumerate() {
             let body = match dialect {
+                ToolDialect::Json => json_call(function, function_index, &mut rules),
                 ToolDialect::Xml => xml_call(function, function_index, &mut rules),
-                _ => json_call(function, function_index, &mut rules),
             };
             bodies.push(body.map_err(|reason| {
                 FieldError::new("tools", format!("the parameters of {:?}: {reason}", function.name))

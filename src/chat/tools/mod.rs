@@ -71,17 +71,12 @@ pub enum ToolDialect {
     Json,
     /// `<function=NAME>` with a `<parameter=KEY>` element for each argument.
     Xml,
-    /// A format without those tags, such as Granite's or Mistral's. Its calls cannot be parsed.
-    Other,
 }
 
 impl ToolDialect {
     /// Detects the dialect from a chat template's source.
     pub fn of_template(source: &str) -> Option<Self> {
-        match source.contains(OPEN) {
-            true => Some(if source.contains("<function=") { Self::Xml } else { Self::Json }),
-            false => source.contains("tools").then_some(Self::Other),
-        }
+        source.contains(OPEN).then(|| if source.contains("<function=") { Self::Xml } else { Self::Json })
     }
 }
 

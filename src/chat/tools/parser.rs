@@ -88,8 +88,8 @@ impl ToolCallParser {
     fn read_call(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
         let mut partial = PartialCall::default();
         let body = match self.tools.dialect {
+            Some(ToolDialect::Json) | None => json::scan(&self.pending, &self.tools, &mut partial),
             Some(ToolDialect::Xml) => xml::scan(&self.pending, &self.tools, &mut partial),
-            _ => json::scan(&self.pending, &self.tools, &mut partial),
         };
         // An output may end without the closing tag.
         let rest = body.and_then(|rest| match strip_expected(rest, CLOSE) {
