@@ -263,10 +263,11 @@ def convert_with_sentence_piece(name: str, tokenizer_class: str, options: dict[s
         folder = shutil.copytree(FIXTURES / name, Path(work) / name, ignore=shutil.ignore_patterns("tokenizer*"))
         train_sentence_piece(folder, options)
         write_json(folder / "tokenizer_config.json", {"tokenizer_class": tokenizer_class, "add_bos_token": True})
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-        # The converter finds the special tokens' ids in tokenizer.json, which published checkpoints have too.
-        tokenizer.save_pretrained(folder)
+        if "bos_id" in options:
+            # The converter finds the ids of such special tokens only in tokenizer.json.
+            AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
         convert(folder, OUTPUT / f"{name}.gguf", ["--outtype", "bf16"])
+        tokenizer = AutoTokenizer.from_pretrained(folder)
         write_json(OUTPUT / f"{name}.json", {text: tokenizer.encode(text) for text in [*TEXTS, "the  cat\n\n\nsat "]})
 
 
