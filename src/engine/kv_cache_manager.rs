@@ -1,5 +1,4 @@
-//! Allocates KV cache pages and recurrent states to sequences. It only keeps the books: the tensors are in the back
-//! end.
+//! Allocates KV cache pages and recurrent states to sequences. The tensors themselves are in the back end.
 
 use std::ops::Range;
 
@@ -29,6 +28,15 @@ pub fn max_pages(window: Window, length: usize, step_tokens: usize) -> usize {
     }
 }
 
+/// The page up to which a table must reach for a step that ends at `step_end`, in a sequence of `length` tokens.
+///
+/// A sequence takes all that it is sure to need when it starts, so that it does not stall in its prefill. With full
+/// attention, that is every page. With a sliding window, it is one window, which then moves on step by step.
+fn end_page(table: &PageTable, window: Window, step_end: usize, length: usize) -> usize {
+    let window_end = table.first + max_pages(window, length, 1);
+    window_end.max(step_end.div_ceil(PAGE_TOKENS)).min(length.div_ceil(PAGE_TOKENS))
+}
+
 impl KvCacheManager {
     /// There are `pages` pages for each group. `routes_per_token` is 0 unless the model records its routes.
     pub fn new(windows: &[Window], pages: usize, states: usize, routes_per_token: usize) -> Self {
@@ -44,34 +52,43 @@ impl KvCacheManager {
         self.states.capacity > 0
     }
 
-    /// Gives a sequence what it needs to compute up to `step_tokens` tokens: hits in the prefix cache, pages, and a state
-    /// to write. A group with full attention gets pages for all tokens, and one with a window only for those of the
-    /// step. A shared page that it must write is copied. Returns `false`, with nothing changed, if there is not enough
-    /// room.
-    pub fn allocate<T>(&mut self, sequence: &mut Sequence<T>, step_tokens: usize, copies: &mut Vec<PageCopy>) -> bool {
+    /// Gives a sequence what it needs to compute up to `max_tokens` tokens: hits in the prefix cache, pages, and a state
+    /// to write. A shared page that it must write is copied. Returns how many tokens it may compute, which is fewer if
+    /// a sliding window's pages are scarce, or `None`, with nothing changed, if there is no room for any.
+    pub fn allocate<T>(
+        &mut self,
+        sequence: &mut Sequence<T>,
+        max_tokens: usize,
+        copies: &mut Vec<PageCopy>,
+    ) -> Option<usize> {
         let hit = (!sequence.is_running()).then(|| self.find_cached_prefix(sequence));
         let (start, tables) =
             hit.as_ref().map_or((sequence.num_computed_tokens, &sequence.page_tables), |hit| (hit.tokens, &hit.tables));
         let length = sequence.tokens.len();
-        let end = |window| if window == Window::Full { length } else { length.min(start + step_tokens) };
-        let end_page = |window| end(window).div_ceil(PAGE_TOKENS);
-        let mut needed = 0;
-        for (table, &window) in tables.iter().zip(&self.windows) {
-            needed += end_page(window).saturating_sub(table.end()) + usize::from(self.is_shared(table, start));
-            needed += hit.iter().flat_map(|_| &table.pages).filter(|&&page| self.pages.ref_count(page) == 0).count();
-        }
+        let evictable_hits = hit
+            .iter()
+            .flat_map(|hit| &hit.tables)
+            .flat_map(|table| &table.pages)
+            .filter(|&&page| self.pages.ref_count(page) == 0);
+        let available = self.pages.num_available().checked_sub(evictable_hits.count())?;
+        let fits = |&tokens: &usize| {
+            let needed = tables.iter().zip(&self.windows).map(|(table, &window)| {
+                end_page(table, window, start + tokens, length).saturating_sub(table.end())
+                    + usize::from(self.is_shared(table, start))
+            });
+            needed.sum::<usize>() <= available
+        };
+        let halves =
+            std::iter::successors(Some(max_tokens.min(length - start)), |&tokens| (tokens > 1).then_some(tokens / 2));
         let owns_state = sequence.recurrent.current.is_some_and(|id| self.states.ref_count(id) == 1);
-        if self.pages.num_available() < needed
-            || (self.is_recurrent() && !owns_state && self.states.num_available() == 0)
-        {
-            return false;
-        }
+        let has_state = !self.is_recurrent() || owns_state || self.states.num_available() > 0;
+        let tokens = halves.filter(|_| has_state).find(fits)?;
         let (matching_tokens, state) = hit.as_ref().map_or((0, None), |hit| (hit.matching_tokens, hit.state));
         if let Some(hit) = hit {
             self.take_cached_prefix(sequence, hit);
         }
         for (group, table) in sequence.page_tables.iter_mut().enumerate() {
-            let missing = table.end()..end_page(self.windows[group]);
+            let missing = table.end()..end_page(table, self.windows[group], start + tokens, length);
             table.pages.extend(missing.map(|_| self.pages.allocate().expect("the pages were counted")));
             if self.is_shared(table, start) {
                 let page = &mut table.pages[start / PAGE_TOKENS - table.first];
@@ -87,7 +104,7 @@ impl KvCacheManager {
             sequence.checkpoint_shared_prefix(matching_tokens);
             self.allocate_state(&mut sequence.recurrent, state);
         }
-        true
+        Some(tokens)
     }
 
     /// Whether the table has a page for `position` that another sequence holds too.
@@ -111,7 +128,7 @@ impl KvCacheManager {
     }
 
     /// Releases the pages that have left their group's window once `computed` tokens are computed. The window before
-    /// the current page is kept, so that the sequence can resume from the prefix cache after a preemption.
+    /// the current page is kept, because a hit in the prefix cache that ends there needs it.
     pub fn release_expired(&mut self, tables: &mut [PageTable], computed: usize) {
         for (table, window) in tables.iter_mut().zip(&self.windows) {
             let first = window.first_page(page_start(computed));
@@ -120,7 +137,7 @@ impl KvCacheManager {
         }
     }
 
-    /// Later pages are released first, in all groups, so that the LRU shortens a cached prefix from its end.
+    /// Later pages are released first, in all groups, so that the LRU evicts the end of a cached prefix before its start.
     pub fn release_tables(&mut self, mut tables: Vec<PageTable>) {
         while let Some(table) =
             tables.iter_mut().filter(|table| !table.pages.is_empty()).max_by_key(|table| table.end())

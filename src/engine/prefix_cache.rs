@@ -2,16 +2,22 @@
 //! The keys are defined in `page_hash`, and the LRU is in `block_pool`.
 //!
 //! A group of layers with a sliding window needs only the pages of the window before a hit's end. Pages that a window has
-//! released stay cached like any others.
+//! released stay cached.
 //!
 //! A recurrent state cannot be rolled back, so for such a model a hit ends at the last page after which a state was
 //! saved. States are saved near a prompt's end, where a new prompt diverges from a cached one, and at the last full
 //! page of an output.
 
+use std::ops::Range;
+
 use super::kv_cache_manager::KvCacheManager;
 use super::sequence::Sequence;
 use crate::backend::{ExpertId, PAGE_TOKENS, PageTable, StateId, Window};
 use crate::sampling::push_token;
+
+/// The least that stays cached before a sliding window, so that a short window does not lose the hits of ordinary
+/// conversations.
+const MIN_KEPT_TOKENS: usize = 1024;
 
 pub struct CacheHit {
     /// The length of the prefix.
@@ -91,6 +97,9 @@ impl KvCacheManager {
             }
         }
         self.release_expired(&mut sequence.page_tables, end);
+        if !self.windows.contains(&Window::Full) {
+            self.evict_stale(sequence, start..end);
+        }
         (sequence.num_computed_tokens, sequence.logits_start) = (end, sequence.logits_start.max(end));
         sequence.recurrent.current.take().into_iter().for_each(|id| self.states.release(id));
         for (position, mut id) in std::mem::take(&mut sequence.recurrent.planned) {
@@ -98,6 +107,23 @@ impl KvCacheManager {
                 id = self.cache_state(sequence, position, id);
             }
             if position == end { sequence.recurrent.current = Some(id) } else { self.states.release(id) }
+        }
+    }
+
+    /// With only sliding windows, a sequence must not fill the cache as it grows. So the pages that it computed are
+    /// evicted once they lie a further window behind, after `computed` positions have moved it on. Until then, a prompt
+    /// that diverges near its end still finds the window before that point.
+    fn evict_stale<T>(&mut self, sequence: &mut Sequence<T>, computed: Range<usize>) {
+        let first_own = sequence.num_cached_tokens.unwrap_or(0) / PAGE_TOKENS;
+        for (group, &window) in self.windows.iter().enumerate() {
+            let Window::Sliding(size) = window else { continue };
+            let first_kept = |end: usize| window.first_page(end.saturating_sub(size.max(MIN_KEPT_TOKENS)));
+            for index in first_kept(computed.start).max(first_own)..first_kept(computed.end) {
+                let key = (group, sequence.page_hash(index));
+                if self.pages.find(&key).is_some_and(|page| self.pages.ref_count(page) == 0) {
+                    self.pages.evict(&key);
+                }
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
 
 use super::metal_limits::{gather_rows, matmul, scatter_rows};
@@ -35,6 +35,11 @@ impl Cache {
         // On Metal, candle rounds the size of a zeroed buffer up to a power of two, but not that of an upload.
         let zeros_device = if device.is_metal() { &Device::Cpu } else { device };
         let size = (pages * windows.len() * PAGE_TOKENS, shape.kv_heads * shape.head_size);
+        // candle's gather on CUDA has 32-bit offsets, which would wrap around into other sequences' pages.
+        ensure!(
+            !device.is_cuda() || size.0 * size.1 <= 1 << 32,
+            "the portable back end cannot address so large a cache"
+        );
         let zeros = || Tensor::zeros(size, dtype, zeros_device)?.to_device(device);
         let layers = (0..shape.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
         Ok(Self { layers, shape: *shape, windows: windows.clone() })

@@ -132,12 +132,11 @@ impl<T> Scheduler<T> {
             }
             let cost = self.queue[index].budget_per_token();
             let max_length = if is_decoding { 1 } else { budget.div_ceil(cost) };
-            if !self.allocate_or_preempt(index, max_length, copies) {
+            let Some(length) = self.allocate_or_preempt(index, max_length, copies) else {
                 is_cache_full = true;
                 continue;
-            }
+            };
             let uncomputed = self.queue[index].num_uncomputed_tokens();
-            let length = max_length.min(uncomputed);
             budget = if is_decoding { budget } else { budget.saturating_sub(length * cost) };
             forks += if length == uncomputed { own_forks } else { 0 };
             lengths.push((index, length));

@@ -7,16 +7,23 @@ use crate::backend::PageCopy;
 use crate::engine::kv_cache_manager::KvCacheManager;
 
 impl<T> Scheduler<T> {
-    /// Allocates for `tokens` tokens of the sequence at `index`, and preempts the last running sequences until it fits.
-    pub(super) fn allocate_or_preempt(&mut self, index: usize, tokens: usize, copies: &mut Vec<PageCopy>) -> bool {
+    /// Allocates for up to `max_tokens` tokens of the sequence at `index`, and preempts the last running sequences until
+    /// some fit. Returns their number.
+    pub(super) fn allocate_or_preempt(
+        &mut self,
+        index: usize,
+        max_tokens: usize,
+        copies: &mut Vec<PageCopy>,
+    ) -> Option<usize> {
         let (sequence, later) = self.queue[index..].split_first_mut().expect("the index is in the queue");
         let mut victims = later.iter_mut().rev().filter(|victim| victim.is_running());
-        while !self.cache.allocate(sequence, tokens, copies) {
-            let Some(victim) = victims.next() else { return false };
-            self.cache.release(victim);
+        loop {
+            if let Some(tokens) = self.cache.allocate(sequence, max_tokens, copies) {
+                return Some(tokens);
+            }
+            self.cache.release(victims.next()?);
             self.preemptions += 1;
         }
-        true
     }
 
     /// Releases the pages of the selected sequences. Their full pages stay in the prefix cache.

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use proptest::prelude::*;
+use rustc_hash::FxHashSet;
 
 use super::fair_queue::MAX_OVERTAKES;
 use super::*;
@@ -388,4 +389,31 @@ fn a_sliding_window_hits_the_prefix_cache_after_its_early_pages_were_evicted() {
     let mut simulation = Simulation::with_windows(capacity(4, 32, 40, 0), &[Window::Full, Window::Sliding(40)]);
     simulation.cost(&[prompt(&[(1, 900)])], 1);
     assert_eq!(simulation.cost(&[prompt(&[(1, 100), (2, 20)])], 1), 120 - 96);
+}
+
+#[test]
+fn with_only_sliding_windows_a_sequence_touches_no_more_pages_as_it_grows() {
+    let touched = |length: usize| {
+        let (capacity, mut pages) = (capacity(4, 64, 1000, 0), FxHashSet::default());
+        let mut scheduler = Scheduler::new(Capacity { context: length, ..capacity }, &[Window::Sliding(1024)], 0, 0);
+        scheduler.add(vec![Sequence::new((0..length as u32).collect(), length - 1, None, 0, ())]);
+        for _ in 0..length / 64 {
+            let (plan, batch) = scheduler.schedule(|_| usize::MAX);
+            pages.extend(plan.slots(0).map(|slot| slot / PAGE_TOKENS));
+            scheduler.commit(&batch[0], batch[0].positions.end, &[]);
+        }
+        pages.len()
+    };
+    // Two windows are 64 pages, and a step writes two more.
+    assert_eq!([2, 3, 10].map(|windows| touched(windows * 1024)), [64, 66, 66]);
+}
+
+#[test]
+fn a_windowed_prefill_takes_smaller_chunks_before_it_preempts() {
+    // The long prompt's window takes 5 pages, and a whole chunk would take 8 more. The short one takes 4.
+    let mut simulation = Simulation::with_windows(capacity(4, 256, 13, 0), &[Window::Sliding(129)]);
+    simulation.add(0, prompt(&[(1, 1000)]), 1, 0, 0);
+    simulation.add(1, prompt(&[(2, 100)]), 20, 0, 0);
+    simulation.drain();
+    assert_eq!((simulation.scheduler.preemptions, simulation.computed), (0, 1000 + 100 + 19));
 }

@@ -81,6 +81,11 @@ impl DraftBudget {
         (rows as f64 / self.memory_bound_tokens).hypot(self.experts.relative(rows))
     }
 
+    /// The estimated time of a round of drafting for this many sequences. A drafter does not read the target's experts.
+    fn round_time(&self, rows: usize) -> f64 {
+        if rows == 0 { 0.0 } else { self.draft_cost * (rows as f64 / self.memory_bound_tokens).hypot(1.0) }
+    }
+
     /// Returns the number of drafts for each sequence, given its statistics and its maximum, in a step that has `rows`
     /// without drafts. Drafts are added in order of their chance of acceptance, and the total with the highest expected
     /// tokens per time is taken.
@@ -97,9 +102,8 @@ impl DraftBudget {
         for (&(chance, _, round), count) in drafts.iter().zip(1..) {
             rounds.resize(rounds.len().max(round + 1), 0);
             rounds[round] += 1;
-            let before = if rounds[round] > 1 { self.step_time(rounds[round] - 1) } else { 0.0 };
-            (tokens, drafting) =
-                (tokens + chance, drafting + self.draft_cost * (self.step_time(rounds[round]) - before));
+            tokens += chance;
+            drafting += self.round_time(rounds[round]) - self.round_time(rounds[round] - 1);
             let speed = tokens / (self.step_time(rows + count) + drafting);
             if speed > best_speed {
                 (best_speed, best_count) = (speed, count);

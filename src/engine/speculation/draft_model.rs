@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::drafter::{DraftInput, Drafter, sample_drafts};
 use crate::backend::{Capacity, PAGE_TOKENS, PageTable, Plan, Recurrence, StateId};
-use crate::engine::kv_cache_manager::KvCacheManager;
+use crate::engine::kv_cache_manager::{KvCacheManager, max_pages};
 use crate::model::ModelRunner;
 
 /// The draft model's cache for one sequence.
@@ -35,6 +35,11 @@ impl DraftSequence {
             self.states.swap(0, accepted);
             self.states.drain(1..).for_each(|id| cache.states.release(id));
         }
+    }
+
+    fn release(self, cache: &mut KvCacheManager) {
+        cache.release_tables(self.page_tables);
+        self.states.into_iter().for_each(|id| cache.states.release(id));
     }
 
     /// Adds a span of `tokens` to the plan, if the cache has room. The state before a draft is kept for a rollback.
@@ -93,6 +98,12 @@ impl DraftModel {
         let mut active = Vec::new();
         for (index, input) in inputs.iter().enumerate().filter(|(_, input)| input.max_drafts > 0) {
             let (sequence, tokens) = (self.sequences.entry(input.sequence_id).or_default(), input.sampler.tokens());
+            // A target with sliding windows can outgrow the draft model's cache. Other sequences then get the pages.
+            let needed = self.cache.windows.iter().map(|&window| max_pages(window, tokens.len(), self.step_tokens));
+            if needed.sum::<usize>() > self.cache.pages.capacity {
+                std::mem::take(sequence).release(&mut self.cache);
+                continue;
+            }
             sequence.commit(tokens, &mut self.cache);
             // The target's vocabulary may have more padding, so ids beyond the draft model's are clamped.
             let uncomputed =
@@ -113,8 +124,7 @@ impl DraftModel {
 impl Drafter for DraftModel {
     fn retain(&mut self, live: &FxHashSet<u64>) {
         for (_, sequence) in self.sequences.extract_if(|sequence_id, _| !live.contains(sequence_id)) {
-            self.cache.release_tables(sequence.page_tables);
-            sequence.states.into_iter().for_each(|id| self.cache.states.release(id));
+            sequence.release(&mut self.cache);
         }
     }
 

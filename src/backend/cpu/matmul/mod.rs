@@ -2,7 +2,8 @@
 //! work over the threads.
 //!
 //! Weights are packed when they are loaded. A *panel* holds 16 output columns, one in each SIMD lane, as a run of cache
-//! lines along the *depth* (the k dimension). A *block* is four panels, and one task multiplies all rows by one block.
+//! lines along the *depth* (the k dimension). A *block* is four panels, and one task multiplies one block by all rows
+//! that its matrix is given.
 //! `gemm_loop` splits a task into k-blocks and *tiles* of a few rows. The inner loops are in `float_microkernel` and
 //! `quantized::int8_microkernel`.
 
