@@ -22,6 +22,15 @@ pub struct LogitsHints {
     pub requested_ids: Vec<u32>,
 }
 
+impl LogitsHints {
+    /// Leaves out the ids that a row of `width` logits lacks.
+    pub fn below(mut self, width: usize) -> Self {
+        self.num_valid_ids = self.num_valid_ids.min(width);
+        self.requested_ids.retain(|&id| (id as usize) < width);
+        self
+    }
+}
+
 /// A request for the logits of one row. A row can have several: each choice of a prompt queries the prompt's last row.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]

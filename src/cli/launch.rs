@@ -106,8 +106,7 @@ impl Launch<'_> {
     fn draft_model(&self, name: &str, target: &WeightMap) -> Result<DraftModel> {
         let (draft, Checkpoint { tokenizer, config, .. }) = (Checkpoint::open(name)?, self.checkpoint);
         ensure!(
-            draft.tokenizer.has_same_tokens(tokenizer)
-                && draft.config.vocab_size >= config.vocab_size.min(tokenizer.vocab_size()),
+            draft.tokenizer.has_same_tokens(draft.config.vocab_size, tokenizer, config.vocab_size),
             "it has another tokenizer than the served model; take one of the same family, or the method ngram"
         );
         let weights = draft.weight_map(false)?;

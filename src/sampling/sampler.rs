@@ -137,9 +137,9 @@ impl Sampler {
 
     /// Samples a draft token from a drafter's logits, for the position `ahead` tokens after the next. It uses the same
     /// Gumbel noise as the target model's draw, so similar logits give the same token. Constraints are ignored.
-    pub fn sample_draft(&self, row: LogitsRow, ahead: usize) -> Option<u32> {
+    pub fn sample_draft(&self, row: LogitsRow, width: usize, ahead: usize) -> Option<u32> {
         let settings = self.params.schedule.resolve(self.output().len(), &self.phase, ahead);
-        let (mask, adjustments) = (TokenMask::unconstrained(&self.params.context), self.adjustments(&settings));
+        let (mask, adjustments) = (TokenMask::below(&self.params.context, width), self.adjustments(&settings));
         let shortlist = row.shortlist(1, self.shortlist_width(&settings, &mask, &adjustments))?;
         let processed = ProcessedLogits::new(row, &shortlist, &mask, &adjustments);
         let (best, temperature) = (*processed.top_k(1).first()?, settings.temperature);

@@ -18,7 +18,12 @@ pub struct TokenMask {
 impl TokenMask {
     /// Allows every token that the tokenizer has.
     pub fn unconstrained(context: &SamplingContext) -> Self {
-        let num_valid_ids = context.num_valid_ids();
+        Self::below(context, usize::MAX)
+    }
+
+    /// Allows every token that the tokenizer has, up to the end of a row of `width` logits.
+    pub fn below(context: &SamplingContext, width: usize) -> Self {
+        let num_valid_ids = context.num_valid_ids().min(width);
         let mut mask = Self { num_valid_ids, allowed: None, banned: Vec::new(), num_allowed: num_valid_ids };
         mask.ban(context.tokenizer.unused_ids().iter().copied());
         mask

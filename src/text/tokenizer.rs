@@ -146,8 +146,14 @@ impl Tokenizer {
         self.bytes.len()
     }
 
-    pub fn has_same_tokens(&self, other: &Self) -> bool {
-        self.bytes == other.bytes
+    /// Whether a model with this tokenizer and `rows` logits has the tokens of one with `other` and `other_rows`.
+    /// Either may lack added tokens of the other, and have more padding.
+    pub fn has_same_tokens(&self, rows: usize, other: &Self, other_rows: usize) -> bool {
+        (0..other_rows as u32).all(|id| {
+            let (ours, theirs) = (if (id as usize) < rows { self.bytes(id) } else { &[] }, other.bytes(id));
+            let is_added = |tokenizer: &Self| tokenizer.added.get_added_tokens_decoder().contains_key(&id);
+            ours == theirs || (ours.is_empty() && is_added(other)) || (theirs.is_empty() && is_added(self))
+        })
     }
 
     /// The ids below the vocabulary size that have no token.

@@ -224,6 +224,38 @@ fn synthetic_acceptance_gives_the_configured_mean_length() {
 }
 
 #[test]
+fn a_draft_model_may_lack_added_tokens_or_have_more_padding() {
+    // The fixture has 341 rows, and its added tokens have the ids from 326 to 331.
+    let with_rows = |rows: usize| {
+        let model = copy_with_config("qwen3", &json!({ "vocab_size": rows }));
+        edit_weights(model.path(), |tensors| {
+            let embedding = tensors.get_mut("model.embed_tokens.weight").unwrap();
+            *embedding = embedding.repeat((2, 1)).unwrap().narrow(0, 0, rows).unwrap();
+        });
+        model
+    };
+    let (short, long, fewer_tokens) = (with_rows(329), with_rows(400), with_rows(341));
+    let mut tokenizer = read_json(fewer_tokens.path().join("tokenizer.json"));
+    tokenizer["added_tokens"].as_array_mut().unwrap().pop();
+    std::fs::write(fewer_tokens.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let request = json!({
+        "prompt": [40, 331, 41], "seed": 1, "temperature": 1, "max_tokens": 60, "ignore_eos": true,
+        "logit_bias": { "331": 1, "330": -1 }, "repetition_penalty": 1.1, "return_token_ids": true,
+    });
+    let expected = Server::start(fixture("qwen3"), &[]).choice(&request);
+    for draft in [short, long, fewer_tokens] {
+        let config = json!({ "model": draft.path(), "back_off": false, "num_speculative_tokens": 2 });
+        let server = serve(&fixture("qwen3"), &config, &[]);
+        let answer = server.ask(COMPLETIONS, &request);
+        assert!(answer["choices"][0] == expected && drafts(&answer)[0] > 0, "{answer}");
+        assert!(!server.log().contains("panic"), "{}", server.log());
+    }
+    let too_short = with_rows(300);
+    let config = json!({ "model": too_short.path() });
+    assert_fails(fixture("qwen3"), &["--speculative-config", &config.to_string()], &["another tokenizer"]);
+}
+
+#[test]
 fn an_invalid_speculative_config_fails_startup_with_the_reason() {
     let other = copy_fixture("qwen3");
     let tokenizer = std::fs::read_to_string(other.path().join("tokenizer.json")).unwrap();

@@ -105,7 +105,7 @@ impl DraftModel {
                 continue;
             }
             sequence.commit(tokens, &mut self.cache);
-            // The target's vocabulary may have more padding, so ids beyond the draft model's are clamped.
+            // The target may have more padding or added tokens, so ids beyond the draft model's are clamped.
             let uncomputed =
                 tokens[sequence.num_computed_tokens..].iter().map(|&id| id.min(self.vocab_size as u32 - 1));
             let chunk: Vec<_> = uncomputed.take(self.step_tokens - plan.tokens.len()).collect();
@@ -134,9 +134,11 @@ impl Drafter for DraftModel {
         while !plan.tokens.is_empty() {
             self.model.submit(&std::mem::take(&mut plan))?;
             let samplers: Vec<_> = active.iter().map(|&index| (inputs[index].sampler, drafts[index].len())).collect();
-            for (index, token) in
-                std::mem::take(&mut active).into_iter().zip(sample_drafts(self.model.as_mut(), &samplers)?)
-            {
+            for (index, token) in std::mem::take(&mut active).into_iter().zip(sample_drafts(
+                self.model.as_mut(),
+                self.vocab_size,
+                &samplers,
+            )?) {
                 let sequence = self.sequences.entry(inputs[index].sequence_id).or_default();
                 drafts[index].push(token);
                 if drafts[index].len() < inputs[index].max_drafts

@@ -51,18 +51,19 @@ pub trait Drafter: Send {
 }
 
 /// Samples one draft token from each row of logits of the model's last plan. Each sampler is paired with the number of
-/// drafts that its sequence has already.
-pub fn sample_drafts(model: &mut dyn ModelRunner, samplers: &[(&Sampler, usize)]) -> Result<Vec<u32>> {
+/// drafts that its sequence has already. No id from `width` on is drafted, since a draft model's rows may be shorter
+/// than the target's.
+pub fn sample_drafts(model: &mut dyn ModelRunner, width: usize, samplers: &[(&Sampler, usize)]) -> Result<Vec<u32>> {
     let (mut draft_tokens, uses_logits_hints) = (Vec::new(), model.uses_logits_hints());
     for batch in samplers.chunks(model.max_logits_rows()) {
         let hints = |&(sampler, ahead): &(&Sampler, _)| {
-            if uses_logits_hints { sampler.hints(ahead) } else { LogitsHints::default() }
+            if uses_logits_hints { sampler.hints(ahead).below(width) } else { LogitsHints::default() }
         };
         let queries = batch.iter().map(hints).zip(draft_tokens.len()..).map(|(hints, row)| Query { row, hints });
         let rows = model.compute_logits(queries.collect())?;
         // If sampling fails, token 0 is drafted, which costs only a rejection.
         let sample = |(row, &(sampler, ahead)): (LogitsRow, &(&Sampler, _))| {
-            catch_panic(|| sampler.sample_draft(row, ahead)).ok()?
+            catch_panic(|| sampler.sample_draft(row, width, ahead)).ok()?
         };
         draft_tokens.extend(rows.into_iter().zip(batch).map(sample).map(Option::unwrap_or_default));
     }

@@ -34,7 +34,7 @@ impl Drafter for Mtp {
             let samplers: Vec<_> = active.iter().map(|&index| (inputs[index].sampler, drafts[index].len())).collect();
             (plan, hidden_rows) = Default::default();
             for ((index, token), row) in
-                std::mem::take(&mut active).into_iter().zip(sample_drafts(target, &samplers)?).zip(0..)
+                std::mem::take(&mut active).into_iter().zip(sample_drafts(target, usize::MAX, &samplers)?).zip(0..)
             {
                 let DraftInput { computed, page_tables, max_drafts, .. } = &inputs[index];
                 let position = computed.end + drafts[index].len();
