@@ -109,6 +109,9 @@ fn read_layer_types(fields: &mut Fields, family: &Family, has_rope: &[bool]) -> 
             _ => Err(FieldError::new("layer_types", format!("{name:?} is not supported in a {family:?} model"))),
         };
         let mut types = names.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+        if types.len() < count && (family.windows != Windows::Never || family.has_linear_attention) {
+            return Err(FieldError::new("layer_types", format!("must have an entry for each of the {count} layers")));
+        }
         types.resize(count, LayerType::Full);
         return Ok(types);
     }

@@ -33,6 +33,8 @@ fn a_feature_that_a_family_lacks_or_an_impossible_size_is_refused_by_name() {
         ("mistral", json!({ "rope_parameters": { "llama_4_scaling_beta": 0.1 } }), "llama_4_scaling_beta"),
         ("mistral", json!({ "sliding_window": 0 }), "sliding_window"),
         ("mistral", json!({ "layer_types": ["chunked_attention"] }), "chunked_attention"),
+        ("gemma3", json!({ "layer_types": ["sliding_attention", "full_attention"] }), "each of the 5 layers"),
+        ("qwen3.5", json!({ "layer_types": ["linear_attention"] }), "each of the 4 layers"),
         ("mixtral", json!({ "num_experts_per_tok": 6 }), "num_experts_per_tok"),
         ("mixtral", json!({ "num_local_experts": 4096, "num_experts_per_tok": 65 }), "num_experts_per_tok"),
         ("mixtral", json!({ "num_local_experts": 4097 }), "num_local_experts"),

@@ -49,6 +49,25 @@ fn an_unsupported_model_feature_is_refused_by_name() {
 }
 
 #[test]
+fn an_index_of_other_shards_gives_way_only_to_one_complete_set() {
+    let model = copy_fixture("qwen2");
+    let path = |name: &str| model.path().join(name);
+    let index = path("model.safetensors.index.json");
+    std::fs::write(&index, std::fs::read_to_string(&index).unwrap().replace("-of-00002", "-of-00005")).unwrap();
+    let server = Server::start(model.path(), &["--dtype", "f32"]);
+    server.await_log("none of the shards");
+    assert!(server.mean_logprob_error(&read_json(path("expected.json"))) < 1e-4);
+    drop(server);
+    for other in ["model-00001-of-00001.safetensors", "model-00002-of-00005.safetensors"] {
+        std::fs::write(path(other), "").unwrap();
+        assert_fails(model.path(), &[], &["has no model-00001-of-00005"]);
+        std::fs::remove_file(path(other)).unwrap();
+    }
+    std::fs::remove_file(path("model-00002-of-00002.safetensors")).unwrap();
+    assert_fails(model.path(), &[], &["has no model-00001-of-00005"]);
+}
+
+#[test]
 fn weights_with_more_layers_than_the_config_are_refused() {
     let model = copy_fixture("qwen3");
     let path = model.path().join("config.json");

@@ -110,6 +110,20 @@ fn qwen2_keeps_the_stages_of_a_vocabulary_that_is_not_byte_level() {
     assert_eq!(Server::start(model.path(), &[]).tokenize("a a!"), [4, 5, 6 + 0x21]);
 }
 
+#[test]
+fn mistrals_wrong_regex_gets_a_warning_unless_the_config_decides() {
+    let mut file = tokenizer_json();
+    file["model"]["vocab"].as_object_mut().unwrap().extend((326..100_001).map(|id| (format!("w{id}"), json!(id))));
+    file["added_tokens"].as_array_mut().unwrap().truncate(3);
+    let split = json!({ "type": "Split", "pattern": { "Regex": r"\s+" }, "behavior": "Isolated", "invert": false });
+    file["pre_tokenizer"] = json!({ "type": "Sequence", "pretokenizers": [split, file["pre_tokenizer"]] });
+    for setting in [Value::Null, json!(true), json!(false)] {
+        let model =
+            checkpoint("mistral", json!({ "tokenizer.json": file, SETTINGS: { "fix_mistral_regex": setting } }));
+        assert_eq!(Server::start(model.path(), &[]).log().contains("fix_mistral_regex"), setting.is_null());
+    }
+}
+
 const RESERVED: [&str; 7] = ["<unk>", "<s>", "</s>", "[INST]", "<end_of_turn>", "<unused0>", "<b>"];
 
 /// A small SentencePiece vocabulary. The tokens after the bytes start at the id 263.
@@ -264,6 +278,7 @@ fn unsupported_or_invalid_tokenizer_files_fail_with_the_file_name() {
             [SETTINGS, "NewTokenizer"],
         ),
         (json!({ SETTINGS: { "fast_tokenizer_files": ["tokenizer.4.0.json"] } }), [SETTINGS, "fast_tokenizer_files"]),
+        (json!({ "tokenizer.json": null, "tekken.json": {} }), ["tekken.json", "GGUF"]),
         (json!({ SETTINGS: { "eos_token": 2 } }), [SETTINGS, "eos_token"]),
         (json!({ "tokenizer.json": long_merge }), ["tokenizer.json", "merge"]),
         (with(&legacy_layout(), json!({ "merges.txt": "the\n" })), ["merges.txt", "two tokens"]),

@@ -12,12 +12,12 @@ use crate::model::family::{self, FAMILIES, Family, Rotaries, Scales, Windows};
 /// The keys of features that the decoder lacks or that the file's family does not read, each with the value that turns
 /// its feature off.
 #[rustfmt::skip]
-const UNSUPPORTED_KEYS: [(&str, u8); 14] = [
+const UNSUPPORTED_KEYS: [(&str, u8); 15] = [
     ("embedding_scale", 1), ("residual_scale", 1), ("logit_scale", 1), ("rope.scaling.attn_factor", 1),
     ("rope.scaling.yarn_ext_factor", 1), ("attention.scale", 0), ("attn_logit_softcapping", 0),
     ("final_logit_softcapping", 0), ("attention.temperature_scale", 0), ("rope.scaling_beta", 0),
     ("rope.scaling.yarn_log_multiplier", 0), ("expert_weights_scale", 1), ("expert_gating_func", 1),
-    ("expert_group_count", 1),
+    ("expert_group_count", 1), ("rope.scaling.extrapolation_factor", 1),
 ];
 const WINDOW: &str = "attention.sliding_window";
 const EPSILON: &str = "attention.layer_norm_rms_epsilon";
@@ -81,8 +81,15 @@ fn mend_ollama_gemma(keys: &mut Fields, tensors: &RawTensors) {
     keys.fill("rope.freq_base", global.unwrap_or(json!(1e6)));
     keys.fill("rope.freq_base_swa", local);
     keys.fill(EPSILON, 1e-6);
-    if is_ollamas && keys.get("context_length").and_then(Value::as_u64) >= Some(131_072) {
+    // The 4B, 12B and 27B models have the scaling. The first files of them give a context of 8,192 in error.
+    let size = |key| keys.get(key).and_then(Value::as_u64);
+    let (is_large, context) = (has_vision || matches!(size("block_count"), Some(34 | 48 | 62)), size("context_length"));
+    if is_ollamas && (is_large || context >= Some(131_072)) {
         keys.fill("rope.scaling.factor", 8);
+        if context == Some(8192) {
+            keys.take_value("context_length");
+            keys.fill("context_length", 131_072);
+        }
     }
 }
 
@@ -220,7 +227,9 @@ fn refuse_unsupported_features(keys: &mut Fields, head_size: usize) -> Result<()
 fn read_rope(keys: &mut Fields, head_size: usize) -> Result<Value, FieldError> {
     let factor =
         keys.take::<f64>("rope.scaling.factor")?.or(keys.take("rope.scale_linear")?).filter(|&factor| factor != 0.0);
-    let kind = keys.take::<String>("rope.scaling.type")?.unwrap_or_else(|| "linear".into());
+    // Ollama writes an empty type for a model without scaling.
+    let kind =
+        keys.take::<String>("rope.scaling.type")?.filter(|kind| !kind.is_empty()).unwrap_or_else(|| "linear".into());
     let rotary_dim = take_size(keys, "rope.dimension_count")?.unwrap_or(head_size);
     // Adding 0.5 keeps `head_size * fraction` from rounding down to one dimension too few.
     let fraction = if rotary_dim == head_size { 1.0 } else { (rotary_dim as f64 + 0.5) / head_size as f64 };
@@ -237,6 +246,12 @@ fn read_rope(keys: &mut Fields, head_size: usize) -> Result<Value, FieldError> {
         ("truncate", "rope.scaling.yarn_truncate"),
     ] {
         rope[field] = keys.take(key)?.unwrap_or_default();
+    }
+    // Ollama writes these under transformers' names.
+    for field in ["beta_fast", "beta_slow", "mscale", "mscale_all_dim"] {
+        if let Some(value) = keys.take_value(&format!("rope.scaling.{field}")) {
+            rope[field] = value;
+        }
     }
     // The converter writes either an absolute or a relative factor to this key, and llama.cpp ignores it.
     if let Some(factor) = keys.take::<f64>("rope.scaling.yarn_attn_factor")? {

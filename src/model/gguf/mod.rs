@@ -25,8 +25,10 @@ use crate::fields::{FieldError, Fields};
 pub fn open(files: &dyn Files, name: &str) -> Result<Checkpoint> {
     let shards::GgufFile { mut metadata, tensors, path } = shards::open(files, name)?;
     let read = || {
+        let architecture = metadata.get("general.architecture").cloned().unwrap_or_default();
         let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
-        let (tokenizer, tokenizer_config, eos_token_ids) = tokenizer::read(&mut metadata)?;
+        let (tokenizer, tokenizer_config, eos_token_ids) =
+            tokenizer::read(&mut metadata, architecture.as_str().unwrap_or_default())?;
         let (weights, tokenizer) = (Box::new(weights), Arc::new(tokenizer));
         let sampling_defaults = take_sampling_defaults(&mut metadata)?;
         anyhow::Ok(Checkpoint { config, weights, tokenizer, tokenizer_config, eos_token_ids, sampling_defaults })

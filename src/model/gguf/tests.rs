@@ -9,8 +9,13 @@ use super::shards::{GgufFile, RawTensor, RawTensors};
 use super::types::TensorType;
 use super::weights::GgufWeights;
 use crate::backend::Region;
+use crate::fields::Fields;
 use crate::model::WeightMap;
+use crate::model::config::Config;
 use crate::model::files::Folder;
+use crate::model::rope::{Rope, RopeScaling};
+use crate::model::weights::Weights;
+use crate::text::Tokenizer;
 
 const FIXTURES: &str = "tests/fixtures/gguf";
 
@@ -64,13 +69,167 @@ fn fused_experts_and_experts_with_tensors_of_their_own_equal_stacked_ones() {
 }
 
 #[test]
+fn an_mtp_head_in_ollamas_older_layout_equals_one_in_llama_cpps() {
+    for (file, block) in [("qwen3.5.gguf", "blk.4."), ("qwen3.5-moe.gguf", "blk.2.")] {
+        let read = |edit: &dyn Fn(&mut RawTensors)| {
+            let GgufFile { mut metadata, mut tensors, .. } = super::shards::open(&Folder::new(FIXTURES), file).unwrap();
+            edit(&mut tensors);
+            let (config, weights) = GgufWeights::open(&mut metadata, tensors).unwrap();
+            let map = WeightMap::find(&config, &weights, true).unwrap();
+            let (mtp, head_size) = (map.mtp.as_ref().unwrap(), config.attention.head_size);
+            let norms = [("input_layernorm", config.hidden_size), ("self_attn.k_norm", head_size)]
+                .map(|(name, width)| weights.tensor(&format!("mtp.layers.0.{name}.weight"), &[width]).unwrap());
+            let norms = norms.iter().chain([&mtp.embedding_norm, &mtp.hidden_norm, &mtp.stack.norm]);
+            let matrices = map.fused().flatten().flat_map(|matrix| matrix.values().unwrap());
+            matrices.chain(norms.flat_map(|norm| norm.values().unwrap())).collect::<Vec<_>>()
+        };
+        let older = read(&|tensors| {
+            let modules = tensors.keys().filter_map(|name| name.strip_prefix(block)?.strip_suffix(".weight"));
+            for module in modules.map(String::from).collect::<Vec<_>>() {
+                let mut tensor = tensors.remove(&format!("{block}{module}.weight")).unwrap();
+                let kind = TensorType::from_id(tensor.type_id).unwrap();
+                if module.ends_with("norm") {
+                    let values = kind.stored(tensor.region.clone(), &tensor.shape).unwrap().values().unwrap();
+                    let bytes = values.iter().flat_map(|weight| (weight - 1.0).to_le_bytes()).collect();
+                    (tensor.region, tensor.type_id) = (Region::in_memory(bytes), 0);
+                }
+                if let Some(projection) = module.strip_prefix("ffn_").and_then(|rest| rest.strip_suffix("_exps")) {
+                    let RawTensor { region, shape, type_id } = tensor;
+                    let bytes = region.read::<u8>(0..kind.bytes(&shape).unwrap() as usize).unwrap();
+                    for (id, expert) in bytes.chunks(bytes.len() / shape[0]).enumerate() {
+                        let (region, shape) = (Region::in_memory(expert.to_vec()), shape[1..].into());
+                        let name = format!("mtp.layers.0.mlp.experts.{id}.{projection}_proj.weight");
+                        tensors.insert(name, RawTensor { region, shape, type_id });
+                    }
+                    continue;
+                }
+                let name = match module.as_str() {
+                    "nextn.eh_proj" => "fc",
+                    "nextn.enorm" => "pre_fc_norm_embedding",
+                    "nextn.hnorm" => "pre_fc_norm_hidden",
+                    "nextn.shared_head_norm" => "norm",
+                    _ => &format!("layers.0.{module}"),
+                };
+                tensors.insert(format!("mtp.{name}.weight"), tensor);
+            }
+        });
+        let newer = read(&|_| ());
+        assert!(older.len() == newer.len() && older.iter().zip(newer).all(|(a, b)| (a - b).abs() < 1e-6), "{file}");
+    }
+}
+
+/// Reads the config of a fixture, with the keys of `changes` replaced, or removed where they are null.
+fn config_with(file: &str, changes: Value) -> anyhow::Result<Config> {
+    let GgufFile { mut metadata, tensors, .. } = super::shards::open(&Folder::new(FIXTURES), file).unwrap();
+    for (key, value) in changes.as_object().unwrap() {
+        metadata.take_value(key);
+        metadata.fill(key, value.clone());
+    }
+    Ok(super::config::read(&mut metadata, &tensors)?.0)
+}
+
+#[test]
+fn ollamas_first_files_of_gemma_get_the_scaling_and_the_context_of_their_size() {
+    for (layers, is_large) in [(26, false), (34, true), (48, true), (62, true)] {
+        let changes = json!({
+            "gemma3.block_count": layers, "gemma3.context_length": 8192, "gemma3.rope.local.freq_base": 1e4,
+            "gemma3.rope.scaling.type": null, "gemma3.rope.scaling.factor": null,
+        });
+        let config = config_with("gemma3-multimodal.gguf", changes).unwrap();
+        assert_eq!(matches!(config.ropes[0].scaling, RopeScaling::Linear { factor: 8.0 }), is_large);
+        assert_eq!(config.max_context_len, if is_large { 131_072 } else { 8192 });
+    }
+    let short = json!({ "gemma3.attention.sliding_window_pattern": [true, false] });
+    let error = config_with("gemma3-multimodal.gguf", short).err().unwrap();
+    assert!(format!("{error:#}").contains("each of the 7 layers"));
+}
+
+#[test]
+fn ollamas_rotary_keys_mean_what_they_do_in_transformers() {
+    let unscaled = json!({
+        "llama.rope.scaling.type": "", "llama.rope.scaling.factor": 0, "llama.rope.scaling.beta_fast": 0,
+    });
+    assert!(matches!(config_with("mistral.gguf", unscaled).unwrap().ropes[0].scaling, RopeScaling::None));
+    let yarn = json!({ "factor": 4, "beta_fast": 8, "beta_slow": 2, "mscale": 1, "mscale_all_dim": 0.5 });
+    let mut changes: Value = yarn
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(key, value)| (format!("llama.rope.scaling.{key}"), value.clone()))
+        .collect();
+    changes["llama.rope.scaling.type"] = "yarn".into();
+    let mut config = json!({ "rope_scaling": yarn, "rope_theta": 1e4 });
+    config["rope_scaling"]["rope_type"] = "yarn".into();
+    let expected = Rope::read(&mut serde_json::from_value(config).unwrap(), 4096, 64, false).unwrap();
+    assert_eq!(config_with("mistral.gguf", changes).unwrap().ropes[0].scaling, expected.scaling);
+}
+
+/// Reads a SentencePiece vocabulary in which all pieces are marked normal, as Ollama does.
+fn sentence_piece(architecture: &str, reserved: &[&str], template: Option<&str>) -> Tokenizer {
+    let mut tokens = Vec::from_iter(reserved.iter().map(|&text| (text.to_owned(), 1)));
+    tokens.splice(..0, [("<unk>".into(), 2), ("<s>".into(), 3)]);
+    tokens.extend((0..=u8::MAX).map(|byte| (format!("<0x{byte:02X}>"), 6)));
+    tokens.extend(["▁a", "▁", "a", "<unused99>"].map(|text| (text.into(), 1)));
+    let (texts, types): (Vec<_>, Vec<_>) = tokens.into_iter().unzip();
+    let mut metadata: Fields = serde_json::from_value(json!({
+        "tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": texts, "tokenizer.ggml.token_type": types,
+        "tokenizer.ggml.scores": vec![0; texts.len()],
+    }))
+    .unwrap();
+    metadata.fill("tokenizer.chat_template", template);
+    super::tokenizer::read(&mut metadata, architecture).unwrap().0
+}
+
+fn assert_pieces(tokenizer: &Tokenizer, text: &str, pieces: &[&str]) {
+    let expected: Vec<_> = pieces.iter().map(|piece| tokenizer.id(piece).unwrap()).collect();
+    assert_eq!(tokenizer.encode(text, false).unwrap(), expected, "{text:?}");
+}
+
+#[test]
+fn a_space_follows_a_special_token_unless_mistrals_template_writes_it() {
+    for template in [None, Some("{{ bos_token }}{{ '[INST] ' + messages[0].content + ' [/INST]' }}")] {
+        assert_pieces(&sentence_piece("llama", &[], template), "a<s>a<s> a", &["▁a", "<s>", "▁a", "<s>", "▁", "▁a"]);
+    }
+    for (reserved, template) in [
+        (&[][..], Some("{{ bos_token }}{{ ' [INST] ' + messages[0].content + ' [/INST]' }}")),
+        (&["[INST]"], Some("{{ bos_token }}{{ '[INST] ' + messages[0].content + '[/INST]' }}")),
+        (&["[INST]"], None),
+    ] {
+        assert_pieces(&sentence_piece("llama", reserved, template), "a<s>a<s> a", &["▁a", "<s>", "a", "<s>", "▁a"]);
+    }
+}
+
+#[test]
+fn ollamas_gemma_has_no_space_prefix_and_matches_user_defined_pieces_whole() {
+    let tokenizer = sentence_piece("gemma3", &["<start_of_turn>", "\n", "<table>"], None);
+    assert_pieces(&tokenizer, "a<table>a\n<unused99>", &["a", "<table>", "a", "\n", "<unused99>"]);
+    let is_special = |text| tokenizer.is_special(tokenizer.id(text).unwrap());
+    assert_eq!(["<start_of_turn>", "<table>", "<unused99>"].map(is_special), [true, false, false]);
+}
+
+#[test]
+fn ollamas_mistral_small_has_the_tekken_pre_tokenizer() {
+    for name in [None, Some("default")] {
+        let mut metadata: Fields = serde_json::from_value(json!({
+            "tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": ["a", "B", "aB"],
+            "tokenizer.ggml.token_type": [1, 1, 1], "tokenizer.ggml.merges": ["a B"],
+            "tokenizer.ggml.add_bos_token": false,
+        }))
+        .unwrap();
+        metadata.fill("tokenizer.ggml.pre", name);
+        // Only Tekken's regex starts a word at a capital letter.
+        assert_pieces(&super::tokenizer::read(&mut metadata, "mistral3").unwrap().0, "aB", &["a", "B"]);
+    }
+}
+
+#[test]
 fn a_vocabulary_with_endless_merges_is_refused() {
     let tokens: Vec<String> = (1..600).map(|length| "~".repeat(length)).collect();
     let mut metadata = serde_json::from_value(json!({
         "tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": vec![1; 599], "tokenizer.ggml.scores": vec![0; 599],
     }));
-    let result = super::tokenizer::read(metadata.as_mut().unwrap());
+    let result = super::tokenizer::read(metadata.as_mut().unwrap(), "llama");
     assert!(result.is_err_and(|error| error.to_string().contains("too many ways")));
 }
 

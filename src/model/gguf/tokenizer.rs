@@ -58,20 +58,26 @@ impl Tokens {
     }
 
     /// Gives a SentencePiece vocabulary's tokens the texts and the types that they had before a converter changed them.
-    fn restore_pieces(&mut self) {
+    fn restore_pieces(&mut self, is_gemma: bool) {
         // Without `tokenizer.model`, the converter misses control tokens such as Mistral's `[INST]`. SentencePiece puts
         // them before the bytes, and all characters after.
         let before_bytes = self.types.iter().position(|&kind| kind == BYTE).unwrap_or(0);
         let has_characters = self.texts[..before_bytes].iter().any(|text| text.chars().count() == 1);
         let reserved = if has_characters { 0 } else { before_bytes };
+        let is_unused = |name: &str| name.starts_with("<unused");
         let runs: HashSet<_> =
             self.texts.iter().filter(|text| is_run_of('▁', text)).map(|text| text.chars().count()).collect();
         for (id, (text, kind)) in self.texts.iter_mut().zip(&mut self.types).enumerate() {
             match (*kind, text.as_str()) {
-                (NORMAL, _) if id < reserved => *kind = CONTROL,
                 // Some Gemma files have these as plain text.
                 (NORMAL | USER_DEFINED, "<start_of_turn>" | "<end_of_turn>") => *kind = CONTROL,
-                (CONTROL, name) if name.starts_with("<unused") => *kind = USER_DEFINED,
+                (_, "<start_of_image>" | "<end_of_image>" | "<image_soft_token>") if is_gemma => *kind = CONTROL,
+                // Ollama marks no piece as user-defined. Gemma has them before the bytes and at the vocabulary's end.
+                (NORMAL, name) if is_gemma && (id < before_bytes || is_run_of('\t', name) || is_unused(name)) => {
+                    *kind = USER_DEFINED
+                }
+                (NORMAL, _) if id < reserved => *kind = CONTROL,
+                (CONTROL, name) if is_unused(name) => *kind = USER_DEFINED,
                 // The converter writes Gemma's runs of `▁` as spaces.
                 (USER_DEFINED, run) if is_run_of(' ', run) && !runs.contains(&run.len()) => {
                     *text = "▁".repeat(run.len())
@@ -103,19 +109,27 @@ struct Pipeline {
 }
 
 /// Returns the tokenizer, its config, and the ids of the tokens that end an answer.
-pub fn read(metadata: &mut Fields) -> Result<(Tokenizer, TokenizerConfig, Vec<u32>)> {
+pub fn read(metadata: &mut Fields, architecture: &str) -> Result<(Tokenizer, TokenizerConfig, Vec<u32>)> {
     let model: String = metadata.require(&key("model"))?;
     let is_supported = matches!(&model[..], "gpt2" | "llama");
     ensure!(is_supported, "its tokenizer model {model:?} is not supported; only gpt2 and llama are");
     metadata.refuse(&key("normalizer.lowercase"), &[json!(false)])?;
     let (mut tokens, templates) = (Tokens::take(metadata)?, take_templates(metadata)?);
+    // Ollama's files lack these settings, which its own code knows by the architecture.
+    let is_gemma = architecture == "gemma3";
+    if is_gemma {
+        metadata.fill(&key("add_space_prefix"), false);
+    } else if architecture == "mistral3" && metadata.get(&key("pre")).is_none_or(|name| name == "default") {
+        metadata.take_value(&key("pre"));
+        metadata.fill(&key("pre"), "tekken");
+    }
     if model == "llama" {
-        tokens.restore_pieces();
+        tokens.restore_pieces(is_gemma);
     }
     let ids = tokens.ids();
     let Pipeline { mut definition, adds_bos } = match model.as_str() {
         "gpt2" => byte_level(metadata, &ids)?,
-        _ => sentence_piece(metadata, &tokens, &ids, !templates.is_empty())?,
+        _ => sentence_piece(metadata, &tokens, &ids, &templates)?,
     };
 
     let mut added: Vec<_> =
@@ -204,27 +218,44 @@ fn byte_level(metadata: &mut Fields, ids: &HashMap<&str, u32>) -> Result<Pipelin
     Ok(Pipeline { definition, adds_bos: ignore_merges && name != "smaug-bpe" })
 }
 
-/// Builds SentencePiece's BPE. Unless the file says otherwise, only the prompt's start gets a space prefix, as in
-/// transformers, and not the text after a special token: Mistral's templates write those spaces themselves.
+/// Builds SentencePiece's BPE. Unless the file says otherwise, a space goes before the prompt and after each special
+/// token, as in llama.cpp. Mistral's later tokenizers put one only before the prompt, and their templates write the
+/// others.
 fn sentence_piece(
     metadata: &mut Fields,
     tokens: &Tokens,
     ids: &HashMap<&str, u32>,
-    has_template: bool,
+    templates: &[Value],
 ) -> Result<Pipeline> {
     let merges = derive_merges(tokens, ids, metadata.require(&key("scores"))?)?;
     let add_space_prefix: Option<bool> = metadata.take(&key("add_space_prefix"))?;
     let is_scheme = |scheme: &String| matches!(scheme.as_str(), "first" | "always" | "never");
     let scheme = metadata.take_if(&key("metaspace.prepend_scheme"), "first, always or never", is_scheme)?;
-    // transformers adds no prefix to a prompt that starts with a space, and SentencePiece does. A file with none of
-    // transformers' settings follows SentencePiece.
-    let is_bare = scheme.is_none() && add_space_prefix.is_none() && !has_template;
-    let scheme = scheme.as_deref().unwrap_or(if add_space_prefix == Some(false) { "never" } else { "first" });
+    let writes_spaces = ids.contains_key("[INST]")
+        || templates.iter().filter_map(|entry| entry["template"].as_str()).any(|text| text.contains(" [INST]"));
+    // Metaspace adds no prefix to a text that starts with a space, and the other two ways do.
+    let (mut normalizer, mut prompt_prefix) = (Value::Null, None);
+    let scheme = match (scheme.as_deref(), add_space_prefix) {
+        (Some(scheme), _) => scheme,
+        (None, Some(false)) => "never",
+        (None, _) if !writes_spaces => {
+            normalizer = json!({ "type": "Prepend", "prepend": "▁" });
+            "never"
+        }
+        // A file with none of transformers' settings follows SentencePiece.
+        (None, None) if templates.is_empty() => {
+            prompt_prefix = Some("▁");
+            "never"
+        }
+        (None, _) => "first",
+    };
+    let adds_space = scheme != "never" || !normalizer.is_null() || prompt_prefix.is_some();
     let unk_token = tokens.types.iter().position(|&kind| kind == UNKNOWN).map(|id| tokens.texts[id].clone());
     let definition = Definition {
-        pre_tokenizer: tokenizer_json::metaspace(if is_bare { "never" } else { scheme }),
-        prompt_prefix: is_bare.then_some("▁"),
-        decoder: tokenizer_json::sentence_piece_decoder(scheme != "never"),
+        normalizer,
+        pre_tokenizer: tokenizer_json::metaspace(scheme),
+        prompt_prefix,
+        decoder: tokenizer_json::sentence_piece_decoder(adds_space),
         model: Model { merges, unk_token, byte_fallback: Some(true), fuse_unk: Some(true), ..Model::default() },
         ..Definition::default()
     };

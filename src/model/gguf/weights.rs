@@ -7,9 +7,9 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::config;
-use super::shards::RawTensors;
+use super::shards::{RawTensor, RawTensors};
 use super::types::TensorType;
-use crate::backend::{DeltaShape, ExpertsShape, StoredMlp, StoredTensor};
+use crate::backend::{DeltaShape, ExpertsShape, Region, StoredMlp, StoredTensor};
 use crate::fields::Fields;
 use crate::model::config::Config;
 use crate::model::rope::RopeScaling;
@@ -18,6 +18,7 @@ use crate::model::weights::{Weights, check_shape, collect_experts};
 
 /// The tensor that holds Llama 3's RoPE scaling, as a divisor for each frequency.
 const ROPE_FREQS: &str = "rope_freqs.weight";
+const F32_TYPE_ID: u32 = 0;
 
 /// Each pair has transformers' name for a module of a layer, and GGUF's.
 const LAYER_MODULES: [(&str, &str); 23] = [
@@ -80,6 +81,7 @@ impl GgufWeights {
     pub fn open(metadata: &mut Fields, tensors: RawTensors) -> Result<(Config, Self)> {
         let (config, has_tiled_value_heads) = config::read(metadata, &tensors)?;
         let mut weights = Self { tensors, config, has_tiled_value_heads, used: Mutex::default() };
+        weights.convert_ollama_mtp()?;
         WeightMap::find(&weights.config, &weights, false)?;
         if weights.tensors.contains_key(ROPE_FREQS) {
             let factors = weights.stored(ROPE_FREQS, &[weights.config.ropes[0].num_frequencies()])?.values()?;
@@ -105,6 +107,42 @@ impl GgufWeights {
             bail!("it has the tensor {name:?}, which a {family:?} language model has no use for");
         }
         Ok((weights.config.clone(), weights))
+    }
+
+    /// Ollama's older files of Qwen3.5 keep the MTP head under `mtp.`, with a tensor for each expert, and with norms
+    /// that lack the added 1. This gives the head llama.cpp's layout.
+    fn convert_ollama_mtp(&mut self) -> Result<()> {
+        const FC: &str = "mtp.fc.weight";
+        if !self.tensors.contains_key(FC) || self.has(FC) {
+            return Ok(());
+        }
+        let module_of = |name: &str| {
+            let name = name.strip_suffix(".weight")?;
+            let Some(module) = name.strip_prefix("mtp.layers.0.") else {
+                return MTP_MODULES.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
+            };
+            let expert =
+                module.strip_prefix("mlp.experts.").and_then(|rest| rest.strip_suffix("_proj")?.split_once('.'));
+            Some(expert.map_or(module.to_owned(), |(id, projection)| format!("ffn_{projection}.{id}")))
+        };
+        let modules: Vec<_> = self.tensors.keys().filter_map(|name| Some((name.clone(), module_of(name)?))).collect();
+        let Config { hidden_size, attention, layers, .. } = &self.config;
+        for (name, module) in modules {
+            let tensor = if module.ends_with("norm") {
+                let shape = vec![if matches!(&module[..], "attn_q_norm" | "attn_k_norm") {
+                    attention.head_size
+                } else {
+                    *hidden_size
+                }];
+                let values = self.stored(&name, &shape)?.values()?;
+                let bytes = values.iter().flat_map(|weight| (1.0 + weight).to_le_bytes()).collect();
+                Some(RawTensor { region: Region::in_memory(bytes), shape, type_id: F32_TYPE_ID })
+            } else {
+                self.tensors.remove(&name)
+            };
+            self.tensors.extend(tensor.map(|tensor| (format!("blk.{}.{module}.weight", layers.len()), tensor)));
+        }
+        Ok(())
     }
 
     /// Translates one of transformers' tensor names to the GGUF name.

@@ -65,14 +65,25 @@ impl RawTensors {
 
 pub fn open(files: &dyn Files) -> Result<RawTensors> {
     // As in transformers, a single file takes precedence over an index.
-    let index: Option<Index> = if files.find(SINGLE_FILE)?.is_some() { None } else { files.find_json(INDEX_FILE)? };
-    let names: BTreeSet<&str> = match &index {
-        Some(index) => index.weight_map.values().map(String::as_str).collect(),
-        None => [SINGLE_FILE].into(),
+    let mut index: Option<Index> =
+        if files.find(SINGLE_FILE)?.is_some() { None } else { files.find_json(INDEX_FILE)? };
+    let mut names: BTreeSet<String> = match &index {
+        Some(index) => index.weight_map.values().cloned().collect(),
+        None => [SINGLE_FILE.into()].into(),
     };
+    if let Some(name) = names.iter().find(|name| !stays_inside(name)) {
+        bail!("{INDEX_FILE} names {name:?}, which is outside the checkpoint; mend the index");
+    }
+    // Some of MLX's conversions ship the index of the checkpoint that they were made from.
+    if let Some(first) = names.first().filter(|_| index.is_some())
+        && files.find(first)?.is_none()
+        && let Some(shards) = files.list().ok().and_then(|listed| unindexed_shards(listed, &names))
+    {
+        tracing::warn!("none of the shards in {INDEX_FILE} exists, so these are read in their place: {shards:?}");
+        (index, names) = (None, shards);
+    }
     let mut tensors = BTreeMap::new();
-    for name in names {
-        ensure!(stays_inside(name), "{INDEX_FILE} names {name:?}, which is outside the checkpoint; mend the index");
+    for name in &names {
         let path = files.require(name)?;
         let shard = open_shard(&path)
             .with_context(|| format!("{} is truncated or damaged and must be downloaded again", path.display()))?;
@@ -84,6 +95,17 @@ pub fn open(files: &dyn Files) -> Result<RawTensors> {
         }
     }
     Ok(RawTensors(tensors))
+}
+
+/// Returns the one complete set of `model-*-of-N` shards among the `listed` files, if these have no `indexed` shard.
+fn unindexed_shards(listed: Vec<String>, indexed: &BTreeSet<String>) -> Option<BTreeSet<String>> {
+    let listed = BTreeSet::from_iter(listed);
+    let mut sets = listed.iter().filter_map(|name| {
+        let count: usize = name.strip_prefix("model-00001-of-")?.strip_suffix(".safetensors")?.parse().ok()?;
+        let names = (1..=count.max(1)).map(|nth| format!("model-{nth:05}-of-{count:05}.safetensors"));
+        names.map(|name| listed.contains(&name).then_some(name)).collect::<Option<BTreeSet<_>>>()
+    });
+    sets.next().filter(|_| sets.next().is_none() && listed.is_disjoint(indexed))
 }
 
 fn open_shard(path: &Path) -> Result<Vec<RawTensor>> {

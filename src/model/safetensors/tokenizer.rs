@@ -58,9 +58,7 @@ pub fn open(files: &dyn Files) -> Result<(Tokenizer, TokenizerConfig)> {
     special.add_to(&mut definition.added_tokens, listed, class);
     let flag = |name: &str| settings.get(name).and_then(Value::as_bool);
     definition.split_special_tokens = flag("split_special_tokens") == Some(true);
-    if flag("fix_mistral_regex") == Some(true) {
-        fix_mistral_regex(&mut definition, &model);
-    }
+    fix_mistral_regex(&mut definition, &model, flag("fix_mistral_regex"));
 
     let declared_tokens = definition.added_tokens.clone();
     let mut tokenizer = Tokenizer::new(definition).with_context(|| damaged(&source))?;
@@ -94,6 +92,10 @@ fn is_truthy(value: &Value) -> bool {
 /// Builds the tokenizer of a checkpoint without `tokenizer.json`. Also returns the names of its files, for errors.
 fn read_vocabulary_and_merges(files: &dyn Files, class: TokenizerClass) -> Result<(Definition, String)> {
     let vocab_path = if class.reads_merges_file() { files.find("vocab.json")? } else { None };
+    ensure!(
+        vocab_path.is_some() || !files.list().is_ok_and(|names| names.iter().any(|name| name == "tekken.json")),
+        "the checkpoint has no tokenizer.json, and its tekken.json is not supported; use a GGUF file of this model"
+    );
     let vocab_path = vocab_path.map_or_else(|| files.require("tokenizer.json"), Ok)?;
     let (mut definition, merges) = (Definition::default(), files.require("merges.txt")?);
     definition.model.vocab = read_json(&vocab_path)?;

@@ -137,13 +137,21 @@ impl TokenizerClass {
 }
 
 /// Follows `fix_mistral_regex`, which mends the pre-tokenizer that Mistral's checkpoints had before transformers 5.
-pub fn fix_mistral_regex(definition: &mut Definition, model: &Value) {
+/// Without that `setting`, a wrong regex stays, with a warning.
+pub fn fix_mistral_regex(definition: &mut Definition, model: &Value, setting: Option<bool>) {
     let major_version = model["transformers_version"].as_str().and_then(|text| text.split('.').next()?.parse().ok());
     if matches!(model["model_type"].as_str(), Some("mistral" | "mistral3" | "ministral"))
         && major_version.is_none_or(|major: u32| major < 5)
         && definition.model.vocab.len() > 100_000
         && let Some(split) = definition.pre_tokenizer.pointer_mut("/pretokenizers/0")
     {
-        *split = byte_level_words(TEKKEN_SPLIT_REGEX, false)["pretokenizers"][0].take();
+        match setting {
+            Some(true) => *split = byte_level_words(TEKKEN_SPLIT_REGEX, false)["pretokenizers"][0].take(),
+            None if split["pattern"]["Regex"] != TEKKEN_SPLIT_REGEX => tracing::warn!(
+                "tokenizer.json does not have Mistral's regex, so some texts get other tokens than in training; set \
+                 fix_mistral_regex to true in tokenizer_config.json to mend that"
+            ),
+            _ => {}
+        }
     }
 }
