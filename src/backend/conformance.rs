@@ -102,8 +102,8 @@ pub fn mlp<B: Backend>(
     read_activations(backend, &normed, tokens.len(), hidden)
 }
 
-/// Embeds `tokens`, whose ids are below 40, and runs a mixture of experts on them as layer 1 of 3. Returns the normalised
-/// sum with the residual, and the recorded routes. The experts' matrices cycle through `encodings`.
+/// Embeds `tokens`, whose ids are below 40, and runs a mixture of experts on them as layer 1 of 3. Returns the
+/// normalised sum with the residual, and the recorded routes. The experts' matrices cycle through `encodings`.
 pub fn experts<B: Backend>(
     backend: &mut B,
     seed: u64,
@@ -139,7 +139,8 @@ pub fn experts<B: Backend>(
     backend.embed(&table, tokens, 1.0, &mut residual)?;
     backend.add_norm(&mut residual, None, &norm, &mut normed)?;
     backend.experts(&normed, &weights, Some((&mut routes, 1)), &mut update)?;
-    // The output grows with the layer's sizes. At this scale it is about as large as the residual, so errors in its size show.
+    // The output grows with the layer's sizes. At this scale it is about as large as the residual, so errors in its
+    // size show.
     let scale = (hidden as f32 * (shape.intermediate_size as f32).sqrt()).recip();
     backend.add_norm(&mut residual, Some(Update { rows: &update, norm: None, scale }), &norm, &mut normed)?;
     let rows = read_activations(backend, &normed, tokens.len(), hidden)?;

@@ -52,9 +52,9 @@ impl KvCacheManager {
         self.states.capacity > 0
     }
 
-    /// Gives a sequence what it needs to compute up to `max_tokens` tokens: hits in the prefix cache, pages, and a state
-    /// to write. A shared page that it must write is copied. Returns how many tokens it may compute, which is fewer if
-    /// a sliding window's pages are scarce, or `None`, with nothing changed, if there is no room for any.
+    /// Gives a sequence what it needs to compute up to `max_tokens` tokens: hits in the prefix cache, pages, and a
+    /// state to write. A shared page that it must write is copied. Returns how many tokens it may compute, which is
+    /// fewer if a sliding window's pages are scarce, or `None`, with nothing changed, if there is no room for any.
     pub fn allocate<T>(
         &mut self,
         sequence: &mut Sequence<T>,
@@ -65,12 +65,9 @@ impl KvCacheManager {
         let (start, tables) =
             hit.as_ref().map_or((sequence.num_computed_tokens, &sequence.page_tables), |hit| (hit.tokens, &hit.tables));
         let length = sequence.tokens.len();
-        let evictable_hits = hit
-            .iter()
-            .flat_map(|hit| &hit.tables)
-            .flat_map(|table| &table.pages)
-            .filter(|&&page| self.pages.ref_count(page) == 0);
-        let available = self.pages.num_available().checked_sub(evictable_hits.count())?;
+        let hit_pages = hit.iter().flat_map(|hit| &hit.tables).flat_map(|table| &table.pages);
+        let evictable_hits = hit_pages.filter(|&&page| self.pages.ref_count(page) == 0).count();
+        let available = self.pages.num_available() - evictable_hits;
         let fits = |&tokens: &usize| {
             let needed = tables.iter().zip(&self.windows).map(|(table, &window)| {
                 end_page(table, window, start + tokens, length).saturating_sub(table.end())
@@ -137,7 +134,8 @@ impl KvCacheManager {
         }
     }
 
-    /// Later pages are released first, in all groups, so that the LRU evicts the end of a cached prefix before its start.
+    /// Later pages are released first, in all groups, so that the LRU evicts the end of a cached prefix before its
+    /// start.
     pub fn release_tables(&mut self, mut tables: Vec<PageTable>) {
         while let Some(table) =
             tables.iter_mut().filter(|table| !table.pages.is_empty()).max_by_key(|table| table.end())

@@ -1,8 +1,8 @@
 //! Automatic prefix caching: a full page stays findable by its content, so later sequences need not compute it again.
 //! The keys are defined in `page_hash`, and the LRU is in `block_pool`.
 //!
-//! A group of layers with a sliding window needs only the pages of the window before a hit's end. Pages that a window has
-//! released stay cached.
+//! A group of layers with a sliding window needs only the pages of the window before a hit's end. Pages that a window
+//! has released stay cached.
 //!
 //! A recurrent state cannot be rolled back, so for such a model a hit ends at the last page after which a state was
 //! saved. States are saved near a prompt's end, where a new prompt diverges from a cached one, and at the last full

@@ -5,8 +5,8 @@
 use super::output::TokenOutput;
 use crate::backend::{ExpertId, PAGE_TOKENS, PageCopy, PageId, PageTable};
 
-/// The rows of the tokens in the KV cache, so that a hit in the prefix cache can report them too. They are stored by the
-/// pages of the first group of layers.
+/// The rows of the tokens in the KV cache, so that a hit in the prefix cache can report them too. They are stored by
+/// the pages of the first group of layers.
 pub struct RouteCache {
     /// The number of ids in a row. It is 0 if the model records none.
     pub row_len: usize,

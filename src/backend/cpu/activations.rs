@@ -60,8 +60,8 @@ impl Activations {
         &self.row_vectors(row).as_flattened()[..self.width]
     }
 
-    /// Sets the shape and zeroes the unused lanes, so that several threads can fill in the values. Also returns the distance
-    /// between rows, in values.
+    /// Sets the shape and zeroes the unused lanes, so that several threads can fill in the values. Also returns the
+    /// distance between rows, in values.
     pub fn reshape_shared(&mut self, count: usize, width: usize) -> (Disjoint<'_, f32>, usize) {
         self.reshape(count, width);
         let stride = self.stride() * LANES;

@@ -5,6 +5,7 @@
 
 mod activations;
 mod attention;
+mod attention_metadata;
 mod experts;
 mod gated_delta;
 mod kv_cache;
@@ -24,7 +25,8 @@ use std::sync::Arc;
 
 use activations::Activations;
 use anyhow::Result;
-use attention::{Attention, AttentionMetadata};
+use attention::Attention;
+use attention_metadata::AttentionMetadata;
 use experts::Experts;
 use kv_cache::{KvCache, Layout};
 use matmul::{Matmul, Matrix};

@@ -65,8 +65,8 @@ impl Router {
         (1.0 + (-routing.logits.row(row)[self.shape.num_experts]).exp()).recip()
     }
 
-    /// A linear layer's tasks are blocks of 64 columns, which would leave this matmul to one or two threads. Here a task
-    /// is a tile of rows and, if there are few tiles, fewer panels.
+    /// A linear layer's tasks are blocks of 64 columns, which would leave this matmul to one or two threads. Here a
+    /// task is a tile of rows and, if there are few tiles, fewer panels.
     fn compute_logits(&self, isa: Isa, pool: &ThreadPool, input: &Activations, logits: &mut Activations) {
         let (tiles, panels) = (input.count().div_ceil(TILE_ROWS), self.columns.div_ceil(LANES));
         let task_panels = (tiles * panels / pool.threads()).clamp(1, TILE_PANELS);

@@ -37,7 +37,8 @@ fn router_outputs(shape: &ExpertsShape) -> usize {
     shape.num_experts + usize::from(shape.shared_intermediate_size.is_some())
 }
 
-/// The most tiles of `tile_rows` that the assignments of `rows` tokens can form. Each expert may leave one partly empty.
+/// The most tiles of `tile_rows` that the assignments of `rows` tokens can form. Each expert may leave one partly
+/// empty.
 fn max_tiles(shape: &ExpertsShape, rows: usize, tile_rows: usize) -> usize {
     (rows * shape.top_k).min(rows * shape.top_k / tile_rows + shape.num_experts)
 }

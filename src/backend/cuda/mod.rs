@@ -148,7 +148,8 @@ impl Cuda {
         output.reshape(&self.gpu, shape, self.max_rows.get())
     }
 
-    /// Gathers `rows` of a table as f32, times `factor`. The table is q8_0 if `scales` is not null, and 16-bit otherwise.
+    /// Gathers `rows` of a table as f32, times `factor`. The table is q8_0 if `scales` is not null, and 16-bit
+    /// otherwise.
     fn gather_to_f32(
         &self,
         table: View,

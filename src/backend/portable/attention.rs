@@ -22,7 +22,8 @@ pub fn scratch_bytes(CacheSpec { shape, windows }: &CacheSpec, tokens: usize, co
     (9 * batch + 2 * tokens * visible.sum::<usize>()) * size_of::<f32>()
 }
 
-/// The KV cache. Each layer of a page has one `[slots, kv heads × head size]` tensor for its keys, and one for its values.
+/// The KV cache. Each layer of a page has one `[slots, kv heads × head size]` tensor for its keys, and one for its
+/// values.
 pub struct Cache {
     layers: Vec<[Tensor; 2]>,
     shape: AttentionShape,

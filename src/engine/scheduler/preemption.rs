@@ -7,8 +7,8 @@ use crate::backend::PageCopy;
 use crate::engine::kv_cache_manager::KvCacheManager;
 
 impl<T> Scheduler<T> {
-    /// Allocates for up to `max_tokens` tokens of the sequence at `index`, and preempts the last running sequences until
-    /// some fit. Returns their number.
+    /// Allocates for up to `max_tokens` tokens of the sequence at `index`, and preempts the last running sequences
+    /// until some fit. Returns their number.
     pub(super) fn allocate_or_preempt(
         &mut self,
         index: usize,

@@ -32,8 +32,8 @@ impl AcceptanceStats {
     }
 }
 
-/// How the weights that a step reads grow with its tokens, because they choose different experts. The default is that of
-/// a dense model.
+/// How the weights that a step reads grow with its tokens, because they choose different experts. The default is that
+/// of a dense model.
 #[derive(Clone, Copy, Default)]
 pub struct ExpertReads {
     /// The parameters of all routed experts, relative to all that a step of one token reads.

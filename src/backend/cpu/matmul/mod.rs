@@ -1,5 +1,5 @@
-//! The matmul of linear layers and experts. This file converts the input to the form that each encoding needs, and distributes the
-//! work over the threads.
+//! The matmul of linear layers and experts. This file converts the input to the form that each encoding needs, and
+//! distributes the work over the threads.
 //!
 //! Weights are packed when they are loaded. A *panel* holds 16 output columns, one in each SIMD lane, as a run of cache
 //! lines along the *depth* (the k dimension). A *block* is four panels, and one task multiplies one block by all rows
@@ -91,8 +91,8 @@ impl Matmul<'_> {
     }
 
     /// Multiplies groups whose matrices have the same form. The blocks of all of them are the tasks of one parallel
-    /// loop, so the threads have work even if each group has a single row. `input_rows` maps a group's rows of the output
-    /// to those of the input.
+    /// loop, so the threads have work even if each group has a single row. `input_rows` maps a group's rows of the
+    /// output to those of the input.
     fn run<'r>(
         &mut self,
         input: &Activations,
