@@ -27,6 +27,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    #[cfg(test)]
     pub fn from_json(json: &[u8]) -> Result<Self> {
         Self::new(Definition::from_json(json)?)
     }
