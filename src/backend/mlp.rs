@@ -1,5 +1,7 @@
 //! What a back end is told about gated MLPs and mixtures of experts.
 
+use anyhow::Result;
+
 use super::{StoredLinear, StoredTensor};
 
 /// The index of a routed expert within its layer.
@@ -46,6 +48,17 @@ pub struct StoredExperts {
     /// Their encodings may differ, even within one expert.
     pub experts: Vec<StoredMlp>,
     pub shared: Option<StoredSharedExpert>,
+}
+
+impl StoredExperts {
+    /// The router's rows, followed by the shared expert's gate if there is one, so that one matmul gives all logits.
+    pub fn router_values(&self) -> Result<Vec<f32>> {
+        let mut values = self.router.values()?;
+        if let Some(shared) = &self.shared {
+            values.extend(shared.gate.values()?);
+        }
+        Ok(values)
+    }
 }
 
 /// An expert that every token goes through. Its weight in the sum is `sigmoid(gate · x)`.

@@ -60,9 +60,7 @@ impl CapacityOptions {
         let spare = spare_pages(tokens);
         // The pages for each group that one sequence needs. What a sliding window saves is left to the other groups.
         let windows = models[0].windows();
-        let pages_for = |length| {
-            windows.iter().map(|&window| max_pages(window, length, tokens)).sum::<usize>().div_ceil(windows.len())
-        };
+        let pages_for = |length| max_pages(windows, length, tokens).div_ceil(windows.len());
         let sequence_pages = pages_for(length);
         let default_pages = self.default_cache_bytes(spare * page_bytes, device) / page_bytes;
         let minimum = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
@@ -83,7 +81,7 @@ impl CapacityOptions {
             self.max_model_len.is_none() || sequence_pages <= pages,
             "a sequence of {length} tokens does not fit a cache of {cache_tokens}; lower --max-model-len or raise --kv-cache-tokens"
         );
-        // The longest context that fits is found a bit at a time, from the highest.
+        // A binary search finds the longest context that fits.
         let with_bit = |context: usize, bit: u32| {
             Some(context | 1 << bit).filter(|&more| more <= length && pages_for(more) <= pages)
         };

@@ -19,7 +19,7 @@ pub struct KvCacheManager {
 }
 
 /// The most pages that a sequence of `length` tokens holds in a group, if a step has at most `step_tokens` tokens.
-pub fn max_pages(window: Window, length: usize, step_tokens: usize) -> usize {
+fn max_group_pages(window: Window, length: usize, step_tokens: usize) -> usize {
     let pages = |tokens: usize| tokens.div_ceil(PAGE_TOKENS);
     match window {
         Window::Full => pages(length),
@@ -28,12 +28,17 @@ pub fn max_pages(window: Window, length: usize, step_tokens: usize) -> usize {
     }
 }
 
+/// The most pages that such a sequence holds in all groups together.
+pub fn max_pages(windows: &[Window], length: usize, step_tokens: usize) -> usize {
+    windows.iter().map(|&window| max_group_pages(window, length, step_tokens)).sum()
+}
+
 /// The page up to which a table must reach for a step that ends at `step_end`, in a sequence of `length` tokens.
 ///
 /// A sequence takes all that it is sure to need when it starts, so that it does not stall in its prefill. With full
 /// attention, that is every page. With a sliding window, it is one window, which then moves on step by step.
 fn end_page(table: &PageTable, window: Window, step_end: usize, length: usize) -> usize {
-    let window_end = table.first + max_pages(window, length, 1);
+    let window_end = table.first + max_group_pages(window, length, 1);
     window_end.max(step_end.div_ceil(PAGE_TOKENS)).min(length.div_ceil(PAGE_TOKENS))
 }
 

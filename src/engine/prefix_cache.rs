@@ -2,7 +2,7 @@
 //! The keys are defined in `page_hash`, and the LRU is in `block_pool`.
 //!
 //! A group of layers with a sliding window needs only the pages of the window before a hit's end. Pages that a window
-//! has released stay cached.
+//! has released stay cached, but with only sliding windows not for long; see `evict_stale`.
 //!
 //! A recurrent state cannot be rolled back, so for such a model a hit ends at the last page after which a state was
 //! saved. States are saved near a prompt's end, where a new prompt diverges from a cached one, and at the last full
@@ -15,8 +15,8 @@ use super::sequence::Sequence;
 use crate::backend::{ExpertId, PAGE_TOKENS, PageTable, StateId, Window};
 use crate::sampling::push_token;
 
-/// The least that stays cached before a sliding window, so that a short window does not lose the hits of ordinary
-/// conversations.
+/// At least this many tokens before a sliding window stay in the prefix cache, so that a model with a short window
+/// still gets hits in ordinary conversations.
 const MIN_KEPT_TOKENS: usize = 1024;
 
 pub struct CacheHit {

@@ -1,6 +1,7 @@
 //! A mixture of experts: the tokens are routed, grouped by expert, multiplied and summed.
 //!
-//! It is batch-invariant. The matmuls are, whichever rows share an expert, and a token's experts are added best first.
+//! It is batch-invariant: a row's product does not depend on which other rows share its expert, and a token's experts
+//! are added in the order of their logits.
 
 use anyhow::Result;
 

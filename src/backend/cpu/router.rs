@@ -30,18 +30,15 @@ pub struct Routing {
 }
 
 impl Router {
-    pub fn load(StoredExperts { shape, router, shared, .. }: &StoredExperts) -> Result<Self> {
-        let mut values = router.values()?;
-        if let Some(shared) = shared {
-            values.extend(shared.gate.values()?);
-        }
+    pub fn load(weights: &StoredExperts) -> Result<Self> {
+        let (shape, values) = (weights.shape, weights.router_values()?);
         let (depth, columns) = (shape.hidden_size, values.len() / shape.hidden_size);
         let mut lines: Vec<CacheLine> = bytemuck::zeroed_vec(columns.div_ceil(LANES) * depth);
         for (column, values) in values.chunks(depth).enumerate() {
             let panel: &mut [Lanes] = bytemuck::cast_slice_mut(&mut lines[column / LANES * depth..]);
             panel.iter_mut().zip(values).for_each(|(line, &value)| line[column % LANES] = value);
         }
-        Ok(Self { shape: *shape, lines, columns })
+        Ok(Self { shape, lines, columns })
     }
 
     pub fn route(&self, isa: Isa, pool: &ThreadPool, input: &Activations, routing: &mut Routing) {

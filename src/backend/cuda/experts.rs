@@ -115,10 +115,7 @@ impl Experts {
         let StoredExperts { shape, experts, .. } = stored;
         let (hidden, width) = (shape.hidden_size, shape.intermediate_size);
         check_shape(shape)?;
-        let mut router = stored.router.values()?;
-        if let Some(shared) = &stored.shared {
-            router.extend(shared.gate.values()?);
-        }
+        let router = stored.router_values()?;
         let has_shape = experts.len() == shape.num_experts
             && shared.is_some() == shape.shared_intermediate_size.is_some()
             && router.len() == router_outputs(shape) * hidden

@@ -254,7 +254,7 @@ proptest! {
         prefill_budget in 0..80usize, operations in prop::collection::vec(operation(), 1..16)
     ) {
         let windows: Vec<_> = windows.into_iter().map(|size| size.map_or(Window::Full, Window::Sliding)).collect();
-        let needed: usize = windows.iter().map(|&window| max_pages(window, 2 * 128, tokens)).sum();
+        let needed = max_pages(&windows, 2 * 128, tokens);
         let capacity = capacity(sequences, tokens, needed.div_ceil(windows.len()) + spare_pages, 0);
         run(Simulation { speculates, prefill_budget, ..Simulation::with_windows(capacity, &windows) }, operations, 2);
     }

@@ -99,8 +99,7 @@ impl DraftModel {
         for (index, input) in inputs.iter().enumerate().filter(|(_, input)| input.max_drafts > 0) {
             let (sequence, tokens) = (self.sequences.entry(input.sequence_id).or_default(), input.sampler.tokens());
             // A target with sliding windows can outgrow the draft model's cache. Other sequences then get the pages.
-            let needed = self.cache.windows.iter().map(|&window| max_pages(window, tokens.len(), self.step_tokens));
-            if needed.sum::<usize>() > self.cache.pages.capacity {
+            if max_pages(&self.cache.windows, tokens.len(), self.step_tokens) > self.cache.pages.capacity {
                 std::mem::take(sequence).release(&mut self.cache);
                 continue;
             }

@@ -55,9 +55,10 @@ impl Matrix {
         Ok(Self { segments, inputs: gate.weight.columns(), outputs: gate.weight.rows() })
     }
 
-    /// Whether two matrices of the same size have the same segments, and so read the same converted input.
-    pub fn has_same_form(&self, other: &Self) -> bool {
-        self.segments.iter().map(Segment::form).eq(other.segments.iter().map(Segment::form))
+    /// Whether two matrices of the same size have the same encodings and input orders in the same columns, and so can
+    /// share one converted input.
+    pub fn has_same_encodings(&self, other: &Self) -> bool {
+        self.segments.iter().map(Segment::layout).eq(other.segments.iter().map(Segment::layout))
     }
 
     /// Unpacks the weights of one output column, which is how an embedding is looked up. The matrix must have been made
@@ -159,7 +160,7 @@ impl Segment {
         Ok(Self { lines, panel_lines, bias, encoding: first.encoding(), packing, input_order, outputs, epilogue })
     }
 
-    fn form(&self) -> (Encoding, &Option<Arc<[u32]>>, &Range<usize>) {
+    fn layout(&self) -> (Encoding, &Option<Arc<[u32]>>, &Range<usize>) {
         (self.encoding, &self.input_order, &self.outputs)
     }
 

@@ -3,9 +3,8 @@
 //!
 //! Weights are packed when they are loaded. A *panel* holds 16 output columns, one in each SIMD lane, as a run of cache
 //! lines along the *depth* (the k dimension). A *block* is four panels, and one task multiplies one block by all rows
-//! that its matrix is given.
-//! `gemm_loop` splits a task into k-blocks and *tiles* of a few rows. The inner loops are in `float_microkernel` and
-//! `quantized::int8_microkernel`.
+//! that its matrix is given. `gemm_loop` splits a task into k-blocks and *tiles* of a few rows. The inner loops are in
+//! `float_microkernel` and `quantized::int8_microkernel`.
 
 mod epilogue;
 mod float_gemm;
@@ -70,18 +69,16 @@ impl Matmul<'_> {
     ) {
         assert!(groups.is_sorted_by(|a, b| a.rows.end == b.rows.start && a.matrix.outputs == b.matrix.outputs));
         let output = output.reshape_shared(groups[groups.len() - 1].rows.end, groups[0].matrix.outputs);
-        for run in groups.chunk_by(|a, b| a.matrix.has_same_form(b.matrix)) {
-            if run.len() == groups.len() {
-                let listed = |rows: Range<usize>| sources.map(|sources| InputRows::Listed(&sources[rows]));
-                return self.run(
-                    input,
-                    |rows| listed(rows.clone()).unwrap_or(InputRows::From(rows.start)),
-                    run,
-                    &output,
-                );
-            }
-            // Each form converts the input in its own way, as each expert does with GPTQ's `desc_act`. Gathering the
-            // rows first keeps it from converting those of the others.
+        if groups.iter().all(|group| group.matrix.has_same_encodings(groups[0].matrix)) {
+            let input_rows = |rows: Range<usize>| match sources {
+                Some(sources) => InputRows::Listed(&sources[rows]),
+                None => InputRows::From(rows.start),
+            };
+            return self.run(input, input_rows, groups, &output);
+        }
+        // Experts with different encodings or input orders, as with GPTQ's `desc_act`, need differently converted
+        // inputs. Each run of equal ones gathers its rows first, so that it converts only those.
+        for run in groups.chunk_by(|a, b| a.matrix.has_same_encodings(b.matrix)) {
             let (rows, mut gathered) =
                 (run[0].rows.start..run[run.len() - 1].rows.end, take(&mut self.scratch.gathered));
             gathered.gather(input, rows.clone().map(|row| sources.map_or(row, |sources| sources[row] as usize)));
@@ -90,7 +87,7 @@ impl Matmul<'_> {
         }
     }
 
-    /// Multiplies groups whose matrices have the same form. The blocks of all of them are the tasks of one parallel
+    /// Multiplies groups whose matrices have the same encodings. All their blocks are the tasks of one parallel
     /// loop, so the threads have work even if each group has a single row. `input_rows` maps a group's rows of the
     /// output to those of the input.
     fn run<'r>(
