@@ -7,19 +7,21 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
+use super::answer::read_events;
 use super::body::{Body, Check, CheckContext};
+use super::chat_input::{Conversation, take_conversation};
+use super::chat_prompt::{ChatPrompt, call_id};
 use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
 use super::openai_format::{ChoicePart, ResponseFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
-use super::request_builder::{GenerationFields, RequestBuilder};
+use super::request_builder::GenerationFields;
 use super::{ApiError, compat};
-use crate::chat::tools::{Parsed, ToolCallDelta, ToolCallParser, Tools};
-use crate::chat::{Conversation, Trimmer};
+use crate::chat::{AnswerParser, Event};
 use crate::engine::Request;
 use crate::fields::{FieldError, Fields, Must, wire};
 use crate::sampling::Logprob;
-use crate::sampling::grammar::{GrammarFields, Source};
+use crate::sampling::grammar::GrammarFields;
 use crate::text::Tokenizer;
 
 const OUTPUT_LENGTH: Must<i64> = Must("at least 1, or -1", |&tokens| tokens >= 1 || tokens == -1);
@@ -51,9 +53,7 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Ch
     for name in ["audio", "web_search_options", "echo"] {
         fields.refuse(name, &[json!(false)])?;
     }
-    let tags = server.sampling_context.tags;
-    let mut rendered = server.chat.render(fields)?;
-    fields.fill("thinking_token_budget", rendered.thinking_budget.filter(|_| tags.thinking.is_some()));
+    let conversation = take_conversation(fields, server.limits())?;
     let requested = ChatRequest::take(fields)?;
     server.limits().logprobs.check("top_logprobs", requested.top_logprobs)?;
     if requested.top_logprobs > 0 && !requested.logprobs {
@@ -61,18 +61,9 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Ch
     }
     let defaults = &server.defaults.with_model;
     let max_tokens = defaults.max_tokens(requested.max_completion_tokens.or(requested.max_tokens), usize::MAX);
-    let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
+    let ChatPrompt { mut builder, tokens, parser } = ChatPrompt::take(context, fields, conversation, max_tokens)?;
     let options = ResponseOptions::take(fields, &mut builder)?;
     builder.params.logprobs = requested.logprobs.then_some(requested.top_logprobs);
-    builder.options.text.split_reasoning = true;
-    builder.options.text.stop_after_first_tool_call = rendered.tools.ends_after_first_call();
-    if let Some(tags) = tags.tool_call.filter(|_| rendered.tools.are_forbidden()) {
-        builder.params.ban(tags.open);
-    }
-    builder.check_text_length("messages", rendered.text())?;
-    let tokens = rendered.tokens()?;
-    let source = rendered.tools.combine_grammar(Source::take(fields, server.limits())?, tags.tool_call)?;
-    builder.set_grammar(&mut context.grammars, source)?;
     let request = builder.build("chatcmpl", "messages", vec![tokens])?;
 
     let format = ChatCompletion {
@@ -80,7 +71,7 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Ch
         options,
         with_logprobs: request.params.logprobs.is_some(),
         prompt_token_ids: options.return_token_ids.then(|| Arc::clone(&request.prompts[0].tokens)),
-        tools: Arc::new(rendered.tools),
+        parser,
     };
     Ok((request, format))
 }
@@ -106,12 +97,13 @@ struct ToolCall {
 }
 
 impl ToolCall {
-    fn new(ToolCallDelta { index, name, arguments }: ToolCallDelta, is_streamed: bool) -> Self {
+    /// The call with this index in its choice, without arguments. Only its first chunk has a `name`.
+    fn new(index: usize, name: Option<String>, is_streamed: bool) -> Self {
         Self {
             index: is_streamed.then_some(index),
-            id: name.is_some().then(|| format!("call_{:024x}", rand::random::<u128>() >> 32)),
+            id: name.is_some().then(call_id),
             kind: name.is_some().then_some("function"),
-            function: Function { name, arguments },
+            function: Function { name, arguments: String::new() },
         }
     }
 }
@@ -161,7 +153,7 @@ struct ChatCompletion {
     options: ResponseOptions,
     with_logprobs: bool,
     prompt_token_ids: Option<Arc<Vec<u32>>>,
-    tools: Arc<Tools>,
+    parser: AnswerParser,
 }
 
 /// A buffer's text, split into reasoning, content and tool calls.
@@ -188,30 +180,41 @@ impl ChatCompletion {
 }
 
 impl ResponseFormat for ChatCompletion {
-    /// The trimmer is for the reasoning, and the parser for the answer.
-    type State = (Trimmer, ToolCallParser);
+    /// The parser, and the number of calls that have begun.
+    type State = (AnswerParser, usize);
     type Processed = Processed;
     type Content<'a> = Content<'a>;
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
     fn start(&self) -> Self::State {
-        (Trimmer::default(), ToolCallParser::new(Arc::clone(&self.tools)))
+        (self.parser.clone(), 0)
     }
 
     fn opening(&self) -> Option<Processed> {
         Some(Processed { is_opening: true, ..Processed::default() })
     }
 
-    fn process(&self, (reasoning, answer): &mut Self::State, _: usize, buffer: &mut ChoiceBuffer) -> Processed {
-        let Parsed { content, calls } = answer.push(&std::mem::take(&mut buffer.text), buffer.finish.is_some());
-        Processed {
-            is_opening: false,
-            reasoning: reasoning.push(&std::mem::take(&mut buffer.reasoning)),
-            calls: calls.into_iter().map(|call| ToolCall::new(call, self.options.stream)).collect(),
-            has_calls: answer.has_calls(),
-            content,
+    fn process(&self, (parser, num_calls): &mut Self::State, _: usize, buffer: &mut ChoiceBuffer) -> Processed {
+        let (mut processed, is_streamed) = (Processed::default(), self.options.stream);
+        for event in read_events(parser, buffer) {
+            match event {
+                Event::Reasoning(text) => processed.reasoning += &text,
+                Event::Text(text) => processed.content += &text,
+                Event::CallStart(name) => {
+                    processed.calls.push(ToolCall::new(*num_calls, Some(name), is_streamed));
+                    *num_calls += 1;
+                }
+                Event::Arguments(text) => {
+                    let mut call =
+                        processed.calls.pop().unwrap_or_else(|| ToolCall::new(*num_calls - 1, None, is_streamed));
+                    call.function.arguments += &text;
+                    processed.calls.push(call);
+                }
+                Event::CallEnd => {}
+            }
         }
+        Processed { has_calls: parser.has_calls(), ..processed }
     }
 
     fn content<'a>(&'a self, ChoicePart { buffer, processed, .. }: &'a ChoicePart<Processed>) -> Content<'a> {

@@ -62,7 +62,8 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
     let options = ResponseOptions::take(fields, &mut builder)?;
     builder.params.logprobs = logprobs;
     builder.options.prompt_logprobs = logprobs.filter(|_| echo);
-    builder.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;
+    let source = Source::take(fields, server.limits())?;
+    builder.set_grammar(&mut context.grammars, fields, source)?;
 
     let encode = |text: String| -> Result<_, ApiError> {
         builder.check_text_length("prompt", &text)?;

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::budget::BudgetError;
-use crate::engine::{EngineError, ValidationError};
+use crate::engine::{EngineError, Overflow, ValidationError};
 use crate::fields::FieldError;
 use crate::sampling::SamplingError;
 use crate::sampling::grammar::Lane;
@@ -22,6 +22,8 @@ pub struct ApiError {
     /// If this is set, the request has not failed: it is validated again once it has a place in this queue of the
     /// grammar compiler.
     pub awaited_lane: Option<Lane>,
+    /// If the request does not fit in the context: how many tokens it needs, and how many the context has.
+    pub overflow: Option<(u64, usize)>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -40,7 +42,7 @@ pub struct ErrorDetail {
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), param: None, code: None, awaited_lane: None }
+        Self { status, message: message.to_string(), param: None, code: None, awaited_lane: None, overflow: None }
     }
 
     pub fn internal(message: impl ToString) -> Self {
@@ -68,10 +70,6 @@ impl ApiError {
         Self { code: Some("invalid_api_key"), ..Self::new(StatusCode::UNAUTHORIZED, message) }
     }
 
-    pub fn context_length_exceeded(field: &str, reason: String) -> Self {
-        Self { code: Some("context_length_exceeded"), ..FieldError::new(field, reason).into() }
-    }
-
     pub fn model_not_found(requested: &str, served: &str) -> Self {
         let requested = &requested[..requested.floor_char_boundary(256)];
         let invalid = FieldError::new("model", format!("this server has {served:?}, not {requested:?}"));
@@ -96,11 +94,20 @@ impl From<FieldError> for ApiError {
     }
 }
 
+impl From<Overflow> for ApiError {
+    /// LiteLLM and other clients recognise an overflow by OpenAI's first sentence.
+    fn from(Overflow { field, context, needed, cause }: Overflow) -> Self {
+        let reason = format!("This model's maximum context length is {context} tokens. However, {cause}");
+        let overflow = Some((needed.try_into().unwrap_or(u64::MAX), context));
+        Self { code: Some("context_length_exceeded"), overflow, ..FieldError::new(field, reason).into() }
+    }
+}
+
 impl From<ValidationError> for ApiError {
     fn from(error: ValidationError) -> Self {
         match error {
             ValidationError::Field(error) => error.into(),
-            ValidationError::ContextLength(error) => Self::context_length_exceeded(&error.field, error.reason),
+            ValidationError::ContextLength(error) => error.into(),
         }
     }
 }

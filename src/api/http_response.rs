@@ -13,8 +13,8 @@ use super::ApiError;
 use super::json_writer::{JsonBody, Writer};
 use super::request_context::RequestContext;
 
-/// A silent stream gets an SSE comment this often, so that no proxy times it out.
-const KEEP_ALIVE: Duration = Duration::from_secs(10);
+/// A silent stream gets a sign of life this often, so that no proxy or client times it out.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
 pub fn json_response(
     context: &RequestContext,
@@ -38,8 +38,21 @@ pub fn sse_event(
     })
 }
 
-/// Streams the events that `next` produces from `state`, until it returns `None` or an error. The state is then dropped
-/// at once.
+/// An event with an `event:` line, which names its type.
+pub fn named_sse_event(
+    context: &RequestContext,
+    name: &'static str,
+    write: impl Fn(&mut Writer) -> io::Result<()> + Send + 'static,
+) -> Result<JsonBody, ApiError> {
+    JsonBody::new(&context.account, move |writer| {
+        write!(writer, "event: {name}\ndata: ")?;
+        write(writer)?;
+        writer.write_all(b"\n\n")
+    })
+}
+
+/// Streams the events that `next` produces from `state`, until it returns `None` or an error, and then `[DONE]`. The
+/// state is dropped as soon as it has ended.
 pub fn sse_response<S, F>(state: S, mut next: impl FnMut(S) -> F + Send + 'static) -> Response
 where
     S: Send + 'static,
@@ -56,15 +69,19 @@ where
             }
         }
     });
-    let done = stream::iter([Bytes::from_static(b"data: [DONE]\n\n")]);
-    let bytes = with_keep_alive(events).flat_map(JsonBody::into_stream).chain(done).map(Ok::<_, Infallible>);
+    let done = stream::iter([JsonBody::Whole(Bytes::from_static(b"data: [DONE]\n\n"))]);
+    event_stream(with_keep_alive(events).chain(done))
+}
+
+/// Streams these events, and nothing else.
+pub fn event_stream(events: impl Stream<Item = JsonBody> + Send + 'static) -> Response {
     let headers = [
         (header::CONTENT_TYPE, "text/event-stream"),
         (header::CACHE_CONTROL, "no-cache"),
         // Without this header, nginx buffers the events.
         (HeaderName::from_static("x-accel-buffering"), "no"),
     ];
-    (headers, Body::from_stream(bytes)).into_response()
+    (headers, Body::from_stream(events.flat_map(JsonBody::into_stream).map(Ok::<_, Infallible>))).into_response()
 }
 
 fn with_keep_alive(events: impl Stream<Item = JsonBody>) -> impl Stream<Item = JsonBody> {

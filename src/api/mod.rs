@@ -3,8 +3,11 @@
 mod access;
 mod access_log;
 mod admin;
+mod answer;
 mod body;
 mod chat;
+mod chat_input;
+mod chat_prompt;
 mod choice_buffer;
 mod compat;
 mod completions;

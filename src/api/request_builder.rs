@@ -10,7 +10,7 @@ use super::routed_experts::RoutesRequest;
 use super::sampling_defaults::DefaultFields;
 use super::text_fields::{TextFields, take_text_options};
 use super::{ApiError, Server, compat};
-use crate::engine::{MaxTokens, Request, RequestOptions};
+use crate::engine::{MaxTokens, Overflow, Request, RequestOptions};
 use crate::fields::{AtLeast, FieldError, Fields, Must, wire};
 use crate::sampling::grammar::{CompileError, RequestCompiler, Source};
 use crate::sampling::{SamplingFields, SamplingParams};
@@ -45,10 +45,20 @@ pub struct RequestBuilder<'a> {
 
 impl<'a> RequestBuilder<'a> {
     pub fn take(
+        context: &CheckContext<'a>,
+        fields: &mut Fields,
+        defaults: &DefaultFields,
+        max_tokens: MaxTokens,
+    ) -> Result<Self, FieldError> {
+        Self::take_with_tools(context, fields, defaults, max_tokens, false)
+    }
+
+    pub fn take_with_tools(
         &CheckContext { server, api_key, .. }: &CheckContext<'a>,
         fields: &mut Fields,
         defaults: &DefaultFields,
         max_tokens: MaxTokens,
+        has_tools: bool,
     ) -> Result<Self, FieldError> {
         let has_own_minimum = fields.get("min_tokens").is_some();
         fields.inherit(&defaults.fields);
@@ -56,7 +66,7 @@ impl<'a> RequestBuilder<'a> {
         compat::refuse_unsupported(fields)?;
         let GenerationFields { n, truncate_prompt_tokens, cache_salt, priority } = GenerationFields::take(fields)?;
         server.limits().samples.check("n", n)?;
-        let mut params = SamplingParams::take(fields, &server.sampling_context)?;
+        let mut params = SamplingParams::take_with_tools(fields, &server.sampling_context, has_tools)?;
         if let (MaxTokens::Exact(count), false) = (max_tokens, has_own_minimum) {
             params.min_tokens = params.min_tokens.min(count);
         }
@@ -70,7 +80,12 @@ impl<'a> RequestBuilder<'a> {
         Ok(Self { server, api_key, params, options, returns_traces, routes: None })
     }
 
-    pub fn set_grammar(&mut self, compiler: &mut RequestCompiler, source: Option<Source>) -> Result<(), ApiError> {
+    pub fn set_grammar(
+        &mut self,
+        compiler: &mut RequestCompiler,
+        fields: &mut Fields,
+        source: Option<Source>,
+    ) -> Result<(), ApiError> {
         let Some(source) = source else { return Ok(()) };
         self.params.grammar = Some(compiler.compile(&source).map_err(|error| match error {
             CompileError::Invalid(reason) => FieldError::new(&source.field, reason).into(),
@@ -78,6 +93,7 @@ impl<'a> RequestBuilder<'a> {
             CompileError::Busy(lane) => ApiError::awaiting(lane),
             CompileError::Internal(_) => ApiError::internal(error),
         })?);
+        source.ignored.into_iter().for_each(|name| fields.add_ignored(name));
         Ok(())
     }
 
@@ -86,8 +102,8 @@ impl<'a> RequestBuilder<'a> {
         let (context, fewest) =
             (self.server.max_model_len(), self.server.sampling_context.tokenizer.min_token_count(text));
         if fewest > context && self.options.truncate_to == usize::MAX {
-            let reason = format!("the context is {context} tokens, but the prompt has at least {fewest}");
-            return Err(ApiError::context_length_exceeded(field, reason));
+            let cause = format!("the prompt has at least {fewest}");
+            return Err(Overflow { field: field.into(), context, needed: fewest as u128, cause }.into());
         }
         Ok(())
     }

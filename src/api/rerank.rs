@@ -14,7 +14,7 @@ use super::output_stream::OutputStream;
 use super::request_builder::{GenerationFields, RequestBuilder};
 use super::usage::Usage;
 use super::{ApiError, compat, http_response};
-use crate::engine::{ControlCommand, FinishReason, MaxTokens, Request, Task, TokenOutput, check_size};
+use crate::engine::{ControlCommand, FinishReason, MaxTokens, Overflow, Request, Task, TokenOutput, check_size};
 use crate::fields::{AtLeast, FieldError, Fields, wire};
 use crate::sampling::grammar::Source;
 
@@ -194,11 +194,11 @@ fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ra
     builder.params.min_tokens *= usize::from(generates);
     let room = context.saturating_sub(framed).saturating_sub(output_tokens).min(max_document_tokens);
     if room == 0 {
-        let reason = format!(
-            "the context is {context} tokens, but the query and its frame take {framed} and the output {output_tokens}, \
-             which leaves none for a document"
+        let cause = format!(
+            "the query and its frame take {framed} and the output {output_tokens}, which leaves none for a document"
         );
-        return Err(ApiError::context_length_exceeded("query", reason));
+        let needed = framed as u128 + output_tokens as u128 + 1;
+        return Err(Overflow { field: "query".into(), context, needed, cause }.into());
     }
 
     let (mut prompts, mut results) = (Vec::new(), Vec::new());

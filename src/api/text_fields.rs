@@ -25,6 +25,5 @@ pub fn take_text_options(fields: &mut Fields, limits: &Limits) -> Result<TextOpt
         include_stop: requested.include_stop_str_in_output,
         skip_special_tokens: requested.skip_special_tokens,
         split_reasoning: false,
-        stop_after_first_tool_call: false,
     })
 }

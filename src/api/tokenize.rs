@@ -9,8 +9,8 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::body::{Body, Check, ModelField};
+use super::chat_input::{Conversation, take_conversation};
 use super::{ApiError, Server, compat, http_response};
-use crate::chat::Conversation;
 use crate::fields::{FieldError, Fields, OneOrMany, wire};
 
 #[derive(JsonSchema)]
@@ -51,7 +51,7 @@ fn encode(server: &Server, fields: &mut Fields) -> Result<Tokenized, ApiError> {
             let tokens = server.sampling_context.tokenizer.encode(&prompt, add_special_tokens);
             tokens.map_err(|error| FieldError::new("prompt", error))?
         }
-        [_, true] => server.chat.render(fields)?.tokens()?,
+        [_, true] => server.chat.render(take_conversation(fields, server.limits())?, fields)?.tokens()?,
         _ => return Err(FieldError::new("prompt", "this field or `messages` is required").into()),
     };
     Ok(Tokenized { count: tokens.len(), max_model_len: server.max_model_len(), tokens })

@@ -12,7 +12,7 @@ pub struct Usage {
     pub prompt: usize,
     pub cached: usize,
     pub completion: usize,
-    reasoning: usize,
+    pub reasoning: usize,
     pub accepted_drafts: usize,
     pub rejected_drafts: usize,
 }

@@ -57,7 +57,7 @@ impl Reranker {
         if yes == no {
             return Err(FieldError::new("no_token", "must differ from yes_token"));
         }
-        let guard = SpecialTokenGuard::new(Arc::clone(tokenizer), false);
+        let guard = SpecialTokenGuard::new(Arc::clone(tokenizer), &[], false);
         fields.finish().map(|()| Self { frame: [start.into(), ending.into()], instruction, yes, no, guard })
     }
 

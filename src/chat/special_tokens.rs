@@ -1,15 +1,18 @@
-//! Prevents special-token injection: text from a client is never tokenized as a special token.
+//! Prevents special-token injection: text from a client is never tokenized as a token that structures a
+//! conversation.
 //!
 //! Before the template is rendered, a [`MARK`] is inserted into each occurrence of a special token in the client's
 //! text. Afterwards the marks are removed, and their offsets tell the tokenizer which occurrences to encode as plain
 //! text. Text without special tokens is not changed.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokenizers::AddedToken;
 
+use super::conversation::{Message, Role};
 use crate::budget::reserve_ahead;
 use crate::text::Tokenizer;
 
@@ -22,34 +25,57 @@ pub fn is_space(character: char) -> bool {
 }
 
 /// Gemma has added tokens for runs of whitespace. They control nothing, and a mark would keep a template from trimming.
-fn is_guarded(token: &AddedToken, all_added: bool) -> bool {
-    token.special || (all_added && !token.content.chars().all(is_space))
+fn is_blank(token: &str) -> bool {
+    token.chars().all(is_space)
 }
 
 pub struct SpecialTokenGuard {
     tokenizer: Arc<Tokenizer>,
+    /// The tokens that structure a conversation although the tokenizer does not call them special.
+    structural: HashSet<String>,
     is_disabled: bool,
-    /// For each byte, whether a token that may be guarded starts with it.
+    /// For each byte, whether an added token starts with it.
     starts_token: [bool; 256],
 }
 
 impl SpecialTokenGuard {
-    pub fn new(tokenizer: Arc<Tokenizer>, is_disabled: bool) -> Self {
+    pub fn new(tokenizer: Arc<Tokenizer>, structural_ids: &[u32], is_disabled: bool) -> Self {
         let mut starts_token = [false; 256];
-        let tokens = tokenizer.added_tokens().iter().filter(|token| is_guarded(token, true));
-        tokens.filter_map(|token| token.content.bytes().next()).for_each(|byte| starts_token[usize::from(byte)] = true);
-        Self { tokenizer, is_disabled, starts_token }
+        let texts = || tokenizer.added_tokens().iter().map(|token| &token.content).filter(|text| !is_blank(text));
+        texts().filter_map(|text| text.bytes().next()).for_each(|byte| starts_token[usize::from(byte)] = true);
+        let is_structural = |text: &&String| tokenizer.id(text).is_some_and(|id| structural_ids.contains(&id));
+        let structural = texts().filter(is_structural).cloned().collect();
+        Self { tokenizer, structural, is_disabled, starts_token }
     }
 
-    /// Marks the special tokens in every string and key.
+    /// Marks the structural tokens in every string and key.
     pub fn mark(&self, value: Value) -> Value {
-        self.mark_value(value, false)
+        match value {
+            Value::String(text) => self.mark_text(&text, false).into(),
+            Value::Array(items) => items.into_iter().map(|item| self.mark(item)).collect(),
+            Value::Object(entries) => self.mark_entries(entries).into(),
+            _ => value,
+        }
     }
 
-    /// Marks a message. A tool's result is untrusted, so all added tokens in it are marked, not only the special ones.
-    pub fn mark_message(&self, message: Value) -> Value {
-        let is_tool_result = message["role"] == "tool";
-        self.mark_value(message, is_tool_result)
+    fn mark_entries(&self, entries: Map<String, Value>) -> Map<String, Value> {
+        entries.into_iter().map(|(key, item)| (self.mark_text(&key, false), self.mark(item))).collect()
+    }
+
+    /// Marks a message. A tool's result is untrusted, so all added tokens in it are marked.
+    pub fn mark_message(&self, message: &mut Message) {
+        let Message { role, content, name, reasoning, tool_calls, tool_call_id } = message;
+        let mark = |text: &mut String| *text = self.mark_text(text, *role == Role::Tool);
+        [name, reasoning, tool_call_id].into_iter().flatten().chain([content]).for_each(mark);
+        for call in tool_calls {
+            [&mut call.id, &mut call.name].into_iter().for_each(mark);
+            call.arguments = self.mark_entries(std::mem::take(&mut call.arguments));
+        }
+    }
+
+    /// Makes the first `count` occurrences of a token in a marked text that token again.
+    pub fn unmark(&self, marked: &str, token: &str, count: usize) -> String {
+        marked.replacen(&self.mark_text(token, false), token, count)
     }
 
     /// Marks all added tokens, in text that is not part of a conversation.
@@ -57,22 +83,15 @@ impl SpecialTokenGuard {
         self.mark_text(text, true)
     }
 
-    fn mark_value(&self, value: Value, all_added: bool) -> Value {
-        match value {
-            _ if self.is_disabled => value,
-            Value::String(text) => self.mark_text(&text, all_added).into(),
-            Value::Array(items) => items.into_iter().map(|item| self.mark_value(item, all_added)).collect(),
-            Value::Object(entries) => entries
-                .into_iter()
-                .map(|(key, item)| (self.mark_text(&key, all_added), self.mark_value(item, all_added)))
-                .collect(),
-            _ => value,
-        }
-    }
-
     /// A tokenizer can have thousands of added tokens, so each position narrows their sorted list byte by byte.
     fn mark_text(&self, text: &str, all_added: bool) -> String {
-        let is_guarded = |token: &AddedToken| is_guarded(token, all_added);
+        if self.is_disabled {
+            return text.into();
+        }
+        let is_guarded = |token: &AddedToken| {
+            token.special
+                || if all_added { !is_blank(&token.content) } else { self.structural.contains(&token.content) }
+        };
         let (tokens, trimmed) = (self.tokenizer.added_tokens(), text.trim_end_matches(is_space));
         let starts = text.char_indices().map(|(start, _)| start);
         let starts = starts.filter(|&start| self.starts_token[usize::from(text.as_bytes()[start])]);
@@ -112,16 +131,27 @@ impl SpecialTokenGuard {
             return self.tokenizer.encode(marked, add_special_tokens);
         }
         reserve_ahead(marked.len() + marks * size_of::<usize>())?;
-        let (mut text, mut offsets) = (String::with_capacity(marked.len()), Vec::with_capacity(marks));
-        let mut characters = marked.chars().peekable();
-        while let Some(character) = characters.next() {
-            if character == MARK {
-                offsets.push(text.len());
-            }
-            if character != MARK || characters.next_if_eq(&MARK).is_some() {
-                text.push(character);
-            }
-        }
+        let (text, offsets) = remove_marks(marked, marks);
         self.tokenizer.encoder().encode_with_literals(&text, &offsets, add_special_tokens)
     }
+
+    /// The text as the client wrote it.
+    pub fn plain(&self, marked: &str) -> String {
+        if self.is_disabled { marked.into() } else { remove_marks(marked, 0).0 }
+    }
+}
+
+/// Returns the text without its marks, and their offsets in it, of which there are about `marks`.
+fn remove_marks(marked: &str, marks: usize) -> (String, Vec<usize>) {
+    let (mut text, mut offsets) = (String::with_capacity(marked.len()), Vec::with_capacity(marks));
+    let mut characters = marked.chars().peekable();
+    while let Some(character) = characters.next() {
+        if character == MARK {
+            offsets.push(text.len());
+        }
+        if character != MARK || characters.next_if_eq(&MARK).is_some() {
+            text.push(character);
+        }
+    }
+    (text, offsets)
 }

@@ -7,7 +7,6 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, escape_formatter};
 
-use super::ToolDialect;
 use super::python_json::tojson;
 use super::python_str::string;
 use super::special_tokens::is_space;
@@ -19,9 +18,6 @@ const NAME: &str = "chat template";
 pub struct Template {
     environment: Environment<'static>,
     steps: Limit,
-    pub tool_dialect: Option<ToolDialect>,
-    /// Whether the template writes the `tool_calls` of earlier turns. SmolLM3's expects them in the content.
-    pub writes_calls: bool,
 }
 
 impl Template {
@@ -47,12 +43,7 @@ impl Template {
         // Jinja reads every line ending as a line feed.
         let normalized = without_generation_tags(&source.replace("\r\n", "\n"));
         environment.add_template_owned(NAME, normalized).context("the chat template is not valid")?;
-        Ok(Self {
-            environment,
-            steps,
-            tool_dialect: ToolDialect::of_template(source),
-            writes_calls: source.contains("tool_calls"),
-        })
+        Ok(Self { environment, steps })
     }
 
     pub fn render(&self, variables: &serde_json::Map<String, serde_json::Value>) -> Result<String> {
@@ -109,8 +100,8 @@ fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Valu
     }
 }
 
-/// Formats the current time in UTC.
+/// Formats the current time in the server's time zone.
 fn strftime_now(format: &str) -> Result<String, Error> {
-    jiff::fmt::strtime::format(format, jiff::Timestamp::now())
+    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
         .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }

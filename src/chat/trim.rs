@@ -1,7 +1,7 @@
 //! Trims whitespace from the ends of streamed text.
 
 /// Holds trailing whitespace back until other text follows it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Trimmer {
     held: String,
     /// Whether whitespace before the next text is kept. It always is once some text has been released.

@@ -14,7 +14,7 @@ use crate::api::{
 };
 use crate::backend::allocator;
 use crate::budget::Budget;
-use crate::chat::{Chat, ChatConfig, ReasoningConfig, Reranker};
+use crate::chat::{Chat, ChatConfig, ModelTokens, ReasoningConfig, Reranker};
 use crate::engine::speculation::SpeculativeConfig;
 use crate::engine::{Recorder, RequestTracker};
 use crate::fields::{FieldError, Fields, Limits, read_text};
@@ -87,7 +87,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let mut checkpoint = Checkpoint::open_revision(model_root, options.revision.as_deref())?;
     enter(StartupStage::Loading);
     let chat = open_chat(&mut checkpoint, options, limits)?;
-    let (sampling_context, defaults) = open_sampling(&checkpoint, options, limits)?;
+    let (sampling_context, defaults) = open_sampling(&checkpoint, &chat, options, limits)?;
     let reranker =
         options.rerank.clone().map(|keys| Reranker::read(keys, &checkpoint.tokenizer, sampling_context.vocab_size));
     let reranker = reranker.transpose().map_err(config_error("rerank"))?;
@@ -145,6 +145,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
 
 fn open_sampling(
     checkpoint: &Checkpoint,
+    chat: &Chat,
     options: &ServeOptions,
     limits: Limits,
 ) -> Result<(Arc<SamplingContext>, SamplingDefaults)> {
@@ -154,6 +155,7 @@ fn open_sampling(
         force_greedy: options.force_greedy.unwrap_or(false),
         mask_limits: MaskLimits::new(count(options.max_mask_ids), count(options.max_total_mask_ids)),
         limits,
+        format: Arc::clone(&chat.format),
         ..SamplingContext::new(Arc::clone(tokenizer), config.vocab_size, eos_token_ids.clone())
     });
     let model_defaults = match options.generation_config.unwrap_or_default() {
@@ -169,6 +171,7 @@ fn open_chat(checkpoint: &mut Checkpoint, options: &ServeOptions, limits: Limits
         limits,
         default_kwargs: options.default_chat_template_kwargs.clone().unwrap_or_default(),
         trust_message_tokens: options.trust_message_tokens.unwrap_or(false),
+        tool_dialect: None,
         reasoning: ReasoningConfig::read(options.reasoning.clone()).map_err(config_error("reasoning"))?,
     };
     let template_file = options.chat_template.as_deref();
@@ -177,7 +180,8 @@ fn open_chat(checkpoint: &mut Checkpoint, options: &ServeOptions, limits: Limits
             read_text(path).with_context(|| format!("cannot read {}; check --chat-template", path.display()))?;
         checkpoint.tokenizer_config.set_chat_template(source);
     }
-    let chat = Chat::new(Arc::clone(&checkpoint.tokenizer), &checkpoint.tokenizer_config, config);
+    let model = ModelTokens { vocab_size: checkpoint.config.vocab_size, eos_token_ids: &checkpoint.eos_token_ids };
+    let chat = Chat::new(Arc::clone(&checkpoint.tokenizer), &checkpoint.tokenizer_config, model, config);
     if let (Some(problem), Some(path)) = (chat.template_error(), template_file) {
         bail!("{}: {problem}; mend it, or leave out --chat-template", path.display());
     }

@@ -1,14 +1,14 @@
-//! One of a request's `n` outputs for a prompt: its sampler, its detokenizer and its stop conditions.
+//! One of a request's `n` outputs for a prompt: its sampler, its text and its stop conditions.
 
 use std::sync::Arc;
 
 use super::output::{EngineError, FinishReason, GeneratedToken, TokenOutput};
+use super::output_text::OutputText;
 use super::request::{Prompt, Request, TOKEN_BYTES, Task};
 use super::trace_recorder::Recorder;
 use crate::backend::{LogitsHints, LogitsRow};
 use crate::budget::Reservation;
-use crate::sampling::{Phase, Role, SampledToken, Sampler, SamplingError};
-use crate::text::{Detokenizer, StopMatcher};
+use crate::sampling::{Phase, SampledToken, Sampler, SamplingError};
 
 pub struct Choice {
     request: Request,
@@ -16,10 +16,7 @@ pub struct Choice {
     pub sampler: Sampler,
     output_memory: Reservation,
     max_tokens: usize,
-    detokenizer: Detokenizer,
-    stops: StopMatcher,
-    /// The role of the text that the detokenizer and the stop matcher are holding back.
-    held_role: Role,
+    text: OutputText,
 }
 
 impl Choice {
@@ -34,9 +31,7 @@ impl Choice {
             sampler: sampler.fork(index),
             output_memory: request.account.empty_reservation(),
             max_tokens: *max_tokens,
-            detokenizer: Detokenizer::default(),
-            stops: StopMatcher::new(Arc::clone(&options.text.stops), options.text.include_stop),
-            held_role: Role::Answer,
+            text: OutputText::new(&options.text),
         };
         (first..first + options.n).map(choice).collect()
     }
@@ -84,69 +79,31 @@ impl Choice {
             output.finish = Some(FinishReason::End);
         }
         if matches!(output.finish, Some(FinishReason::Length | FinishReason::End | FinishReason::StopToken(_))) {
-            self.flush(&mut output);
+            self.text.flush(&mut output);
         }
         Ok(output)
     }
 
     pub fn abort(mut self, finish: FinishReason) -> TokenOutput {
         let mut output = TokenOutput { choice: self.index, finish: Some(finish), ..TokenOutput::default() };
-        self.flush(&mut output);
+        self.text.flush(&mut output);
         output
     }
 
     fn emit(&mut self, sampled: SampledToken, may_stop: bool, output: &mut TokenOutput) {
-        let SampledToken { id, role, logprobs, trace, mask, completes_grammar } = sampled;
-        let is_stop = may_stop && self.request.params.is_stop_token(id);
+        let params = &self.request.params;
+        let is_stop = may_stop && params.is_stop_token(sampled.id);
         let has_text = !is_stop || self.request.options.text.include_stop;
-        let stop_string = if has_text { self.write(id, role, may_stop, output) } else { None };
-        let (params, options) = (&self.request.params, &self.request.options.text);
+        let finds_stops = may_stop && self.sampler.output().len() > params.min_tokens;
+        let stop_string = if has_text { self.text.write(&self.request, &sampled, finds_stops, output) } else { None };
+        let SampledToken { id, role, logprobs, trace, mask, completes_grammar, .. } = sampled;
         let is_thinking = role.phase() == Phase::Thinking;
         output.token = Some(GeneratedToken { id, is_thinking, logprobs, trace, mask, routes: Vec::new() });
         output.finish = match stop_string {
             Some(stop) => Some(FinishReason::StopString(stop)),
             None if is_stop && params.stop_token_ids.contains(&id) => Some(FinishReason::StopToken(id)),
             None if is_stop || completes_grammar => Some(FinishReason::End),
-            None if may_stop && role == Role::ToolCallClose && options.stop_after_first_tool_call => {
-                Some(FinishReason::End)
-            }
             None => (self.sampler.output().len() == self.max_tokens).then_some(FinishReason::Length),
         };
-    }
-
-    /// Adds the token's text to the output, and returns the stop string that the token completes, if any.
-    fn write(&mut self, id: u32, role: Role, may_stop: bool, output: &mut TokenOutput) -> Option<String> {
-        let role = if self.request.options.text.split_reasoning { role } else { Role::Answer };
-        if role != self.held_role {
-            self.flush(output);
-            self.held_role = role;
-        }
-        let tokenizer = &self.request.params.context.tokenizer;
-        let is_tool_tag = matches!(role, Role::ToolCallOpen | Role::ToolCallClose);
-        if self.request.options.text.skip_special_tokens && tokenizer.is_special(id) && !is_tool_tag {
-            return None;
-        }
-        let text = self.detokenizer.push(tokenizer.bytes(id));
-        if role != Role::Answer {
-            self.append_text(&text, output);
-            return None;
-        }
-        let (released, stop) =
-            self.stops.push(&text, may_stop && self.sampler.output().len() > self.request.params.min_tokens);
-        output.text += &released;
-        stop
-    }
-
-    fn flush(&mut self, output: &mut TokenOutput) {
-        let held = self.stops.flush() + &self.detokenizer.flush();
-        self.append_text(&held, output);
-    }
-
-    fn append_text(&self, text: &str, output: &mut TokenOutput) {
-        match self.held_role {
-            Role::ThinkingTag | Role::Gap => {}
-            Role::Thinking => output.reasoning += text,
-            _ => output.text += text,
-        }
     }
 }

@@ -13,6 +13,7 @@ mod metrics;
 pub mod npy;
 mod output;
 mod output_channel;
+mod output_text;
 mod page_hash;
 mod panics;
 mod prefill_budget;
@@ -37,7 +38,8 @@ pub use engine_thread::Engine;
 pub use output::{EngineError, FinishReason, GeneratedToken, PromptOutput, TokenOutput};
 pub use output_channel::{RequestProgress, RequestTracker, ReservedOutput};
 pub use request::{
-    ExpertId, MaxTokens, Request, RequestOptions, RoutesOptions, Task, TextOptions, ValidationError, check_size,
+    ExpertId, MaxTokens, Overflow, Request, RequestOptions, RoutesOptions, Task, TextOptions, ValidationError,
+    check_size,
 };
 pub use speculator::Speculator;
 pub use status::MemoryKinds;

@@ -102,7 +102,6 @@ pub struct TextOptions {
     pub skip_special_tokens: bool,
     /// Thinking goes to the output's `reasoning` without its tags, and stop strings apply to the answer alone.
     pub split_reasoning: bool,
-    pub stop_after_first_tool_call: bool,
 }
 
 pub struct Prompt {
@@ -113,7 +112,18 @@ pub struct Prompt {
 #[derive(Debug)]
 pub enum ValidationError {
     Field(FieldError),
-    ContextLength(FieldError),
+    ContextLength(Overflow),
+}
+
+/// A request that does not fit in the context.
+#[derive(Debug)]
+pub struct Overflow {
+    pub field: String,
+    pub context: usize,
+    /// The number of tokens that the request needs, or a lower bound on it.
+    pub needed: u128,
+    /// What needs them, as a clause that follows "However,".
+    pub cause: String,
 }
 
 impl From<FieldError> for ValidationError {
@@ -180,7 +190,7 @@ impl RequestData {
     pub fn guaranteed_tokens(&self, choice: usize) -> usize {
         let SamplingParams { grammar, ignore_eos, stop_token_ids, min_tokens, .. } = &*self.params;
         match *ignore_eos && stop_token_ids.is_empty() && self.options.text.stops.is_empty() {
-            _ if grammar.is_some() || self.options.text.stop_after_first_tool_call => 0,
+            _ if grammar.is_some() => 0,
             true => self.prompts[choice / self.options.n].max_tokens,
             false => *min_tokens,
         }
@@ -228,11 +238,9 @@ fn validate_prompt(
     };
     let total = length as u128 + max_tokens as u128;
     if total > context as u128 {
-        let reason = format!(
-            "the context is {context} tokens, but the request needs {total}: {length} in the prompt and {max_tokens} to generate"
-        );
-        let field = if length < context { "max_tokens" } else { field };
-        return Err(ValidationError::ContextLength(FieldError::new(field, reason)));
+        let cause = format!("the request needs {total}: {length} in the prompt and {max_tokens} to generate");
+        let field = if length < context { "max_tokens" } else { field }.into();
+        return Err(ValidationError::ContextLength(Overflow { field, context, needed: total, cause }));
     }
     if params.min_tokens > max_tokens {
         return Err(FieldError::new("min_tokens", format!("must be at most max_tokens, which is {max_tokens}")).into());

@@ -136,7 +136,12 @@ impl Fields {
 
     /// Adds the unread fields of a nested object as `parent.name`, so that they are reported as ignored too.
     pub fn add_unread(&mut self, parent: &str, unread: &Self) {
-        self.0.extend(unread.names().map(|name| (format!("{parent}.{name}"), Value::Bool(true))));
+        unread.names().for_each(|name| self.add_ignored(format!("{parent}.{name}")));
+    }
+
+    /// Reports `name` to the client as ignored, like a field that no route reads.
+    pub fn add_ignored(&mut self, name: impl Into<String>) {
+        self.0.insert(name.into(), Value::Bool(true));
     }
 
     pub fn get(&self, name: &str) -> Option<&Value> {
@@ -148,6 +153,11 @@ impl Fields {
         names.iter().filter_map(|&name| self.get(name)).map(value_bytes).sum()
     }
 
+    /// The fields that are still unread.
+    pub fn into_map(self) -> Map<String, Value> {
+        self.0
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
@@ -156,6 +166,16 @@ impl Fields {
     pub fn finish(self) -> Result<(), FieldError> {
         self.names().next().map_or(Ok(()), |name| Err(FieldError::new(name, "is not a known field here")))
     }
+}
+
+/// Reads each object of a list. An error names the index of the invalid object.
+pub fn read_each<T>(
+    field: &str,
+    items: Vec<Fields>,
+    mut read: impl FnMut(Fields) -> Result<T, FieldError>,
+) -> Result<Vec<T>, FieldError> {
+    let read = |(index, item)| read(item).map_err(|error| error.within(&format!("{field}[{index}]")));
+    items.into_iter().enumerate().map(read).collect()
 }
 
 /// Turns `3.0` into `3`, because clients whose numbers are all floats write integers that way.

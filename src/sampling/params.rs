@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::SamplingContext;
 use super::grammar::Grammar;
 use super::mask_limits::MaskCount;
-use super::phase::Phase;
+use super::phase::{Phase, Phases};
 use super::schedule::{Schedule, ScheduleFields};
 use crate::fields::{FieldError, Fields, wire};
 
@@ -79,6 +79,10 @@ pub struct SamplingParams {
     pub masks: Option<MaskLogprobs>,
     pub trace: bool,
     pub grammar: Option<Grammar>,
+    /// Whether the model may call tools.
+    pub has_tools: bool,
+    /// The start of the answer, if the prompt ends with it and the grammar must read it first.
+    pub(super) answer_prefix: Arc<[u32]>,
     pub min_tokens: usize,
     pub ignore_eos: bool,
     /// In ascending order.
@@ -105,7 +109,15 @@ impl SamplingParams {
     /// Takes and validates the sampling fields that are the same on all routes. The caller sets `logprobs` and
     /// `grammar`, whose fields differ between routes.
     pub fn take(fields: &mut Fields, context: &Arc<SamplingContext>) -> Result<Self, FieldError> {
-        let request = SamplingFields::take(fields)?;
+        Self::take_with_tools(fields, context, false)
+    }
+
+    pub fn take_with_tools(
+        fields: &mut Fields,
+        context: &Arc<SamplingContext>,
+        has_tools: bool,
+    ) -> Result<Self, FieldError> {
+        let (request, phases) = (SamplingFields::take(fields)?, Phases::of(&context.format, has_tools));
         let not_an_integer = || FieldError::new("seed", "must be a signed or unsigned 64-bit integer");
         let seed = request
             .seed
@@ -120,12 +132,14 @@ impl SamplingParams {
             logprobs: None,
             trace: request.trace,
             grammar: None,
+            has_tools,
+            answer_prefix: Arc::default(),
             min_tokens: request.min_tokens,
             ignore_eos: request.ignore_eos,
             stop_token_ids: BTreeSet::from_iter(request.stop_token_ids).into_iter().collect(),
             thinking_token_budget: request.thinking_token_budget,
             min_thinking_tokens: request.min_thinking_tokens,
-            schedule: Schedule::take(fields, &context.tags, context.limits.schedule_rules)?.into(),
+            schedule: Schedule::take(fields, phases, context.limits.schedule_rules)?.into(),
             logit_bias: read_logit_bias(request.logit_bias, context)?.into(),
             allowed_tokens: request.allowed_token_ids.map(|ids| read_allowed_tokens(&ids, context)).transpose()?,
             bad_words: read_bad_words(&request.bad_words, context)?.into(),
@@ -136,10 +150,10 @@ impl SamplingParams {
             mask_count: MaskCount::new(&context.mask_limits),
         };
         if params.thinking_token_budget.is_some() {
-            context.tags.require(Phase::Thinking, "thinking_token_budget")?;
+            phases.require(Phase::Thinking, "thinking_token_budget")?;
         }
         if params.min_thinking_tokens > 0 {
-            context.tags.require(Phase::Thinking, "min_thinking_tokens")?;
+            phases.require(Phase::Thinking, "min_thinking_tokens")?;
         }
         if context.force_greedy {
             (params.schedule, params.logit_bias, params.adaptive) = (Schedule::greedy().into(), Arc::default(), false);

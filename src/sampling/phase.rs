@@ -1,9 +1,9 @@
-//! The phases of an output (thinking, tool call and answer), and the tags that delimit them.
+//! The phases of an output: thinking, tool call and answer.
 
 use serde::{Deserialize, Serialize};
 
 use crate::fields::FieldError;
-use crate::text::Tokenizer;
+use crate::text::ChatFormat;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -13,60 +13,49 @@ pub enum Phase {
     Answer,
 }
 
-/// The part of the output that a token belongs to.
+/// The part of the output that a token belongs to. A tag that takes several tokens gives its role to the last of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    ThinkingTag,
+    ThinkingOpen,
     Thinking,
+    ThinkingClose,
     /// Whitespace between the thinking and the answer.
     Gap,
-    ToolCallOpen,
     ToolCall,
-    ToolCallClose,
     Answer,
 }
 
 impl Role {
     pub fn phase(self) -> Phase {
         match self {
-            Self::ThinkingTag | Self::Thinking => Phase::Thinking,
-            Self::ToolCallOpen | Self::ToolCall | Self::ToolCallClose => Phase::ToolCall,
+            Self::ThinkingOpen | Self::Thinking | Self::ThinkingClose => Phase::Thinking,
+            Self::ToolCall => Phase::ToolCall,
             Self::Gap | Self::Answer => Phase::Answer,
         }
     }
 }
 
+/// The phases that a request's outputs can have beside the answer.
 #[derive(Clone, Copy, Debug)]
-pub struct TagPair {
-    pub open: u32,
-    pub close: u32,
+pub struct Phases {
+    pub thinking: bool,
+    pub tool_call: bool,
 }
 
-/// The ids of the tags that delimit phases. A pair is `None` if the tokenizer lacks either tag.
-#[derive(Clone, Copy, Debug)]
-pub struct Tags {
-    pub thinking: Option<TagPair>,
-    pub tool_call: Option<TagPair>,
-}
-
-impl Tags {
-    pub fn find(tokenizer: &Tokenizer, vocab_size: usize) -> Self {
-        let id = |token| tokenizer.id(token).filter(|&id| (id as usize) < vocab_size);
-        let pair = |open, close| Some(TagPair { open: id(open)?, close: id(close)? });
-        Self { thinking: pair("<think>", "</think>"), tool_call: pair("<tool_call>", "</tool_call>") }
+impl Phases {
+    /// Without tools, a call's tag counts only if it is a token of its own.
+    pub fn of(format: &ChatFormat, has_tools: bool) -> Self {
+        let tool_call = format.call_open.as_ref().is_some_and(|open| has_tools || open.id.is_some());
+        Self { thinking: format.thinking.is_some(), tool_call }
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = u32> {
-        self.thinking.into_iter().chain(self.tool_call).flat_map(|pair| [pair.open, pair.close])
-    }
-
-    /// Returns an error for `field` if the model lacks the tags of `phase`.
+    /// Returns an error for `field` if the outputs cannot have `phase`.
     pub fn require(&self, phase: Phase, field: &str) -> Result<(), FieldError> {
-        let tag = match phase {
-            Phase::Thinking if self.thinking.is_none() => "<think>",
-            Phase::ToolCall if self.tool_call.is_none() => "<tool_call>",
+        let cause = match phase {
+            Phase::Thinking if !self.thinking => "this model has no <think> tag",
+            Phase::ToolCall if !self.tool_call => "there are no tools, and this model has no token that opens a call",
             _ => return Ok(()),
         };
-        Err(FieldError::new(field, format!("cannot apply, because this model's tokenizer has no {tag} token")))
+        Err(FieldError::new(field, format!("cannot apply, because {cause}")))
     }
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::constraints::Constraints;
+use super::constraints::token_mask;
+use super::grammar_state::GrammarState;
 use super::gumbel::GumbelMax;
 use super::logprobs::{DecidedBy, Distribution, TRACE_CANDIDATES};
 use super::penalties::LogitAdjustments;
@@ -29,6 +30,8 @@ pub fn push_token(tokens: &mut Vec<u32>, id: u32) {
 pub struct SampledToken {
     pub id: u32,
     pub role: Role,
+    /// How many bytes at the end of the output may be the start of a thinking tag.
+    pub partial_thinking_tag: usize,
     pub logprobs: Option<TokenLogprobs>,
     pub trace: Option<Trace>,
     pub mask: Option<SamplingMask>,
@@ -46,7 +49,7 @@ pub struct Sampler {
     pub(super) tokens: Arc<Vec<u32>>,
     prompt_length: usize,
     phase: PhaseTracker,
-    constraints: Constraints,
+    grammar: GrammarState,
     /// How many consecutive positions, up to the latest, had low entropy. Adaptive sampling uses this.
     low_entropy_run: usize,
     /// Tests set the shortlist's width here, to check that no result depends on it.
@@ -56,8 +59,8 @@ pub struct Sampler {
 impl Sampler {
     pub fn new(params: Arc<SamplingParams>, choice: usize, prompt: Arc<Vec<u32>>) -> Self {
         Self {
-            phase: PhaseTracker::after_prompt(&params.context, &prompt),
-            constraints: Constraints::default(),
+            phase: PhaseTracker::after_prompt(&params, &prompt),
+            grammar: GrammarState::default(),
             prompt_length: prompt.len(),
             tokens: prompt,
             low_entropy_run: 0,
@@ -72,8 +75,7 @@ impl Sampler {
         Self {
             params: Arc::clone(&self.params),
             tokens: Arc::clone(&self.tokens),
-            phase: self.phase.clone(),
-            constraints: Constraints::default(),
+            grammar: GrammarState::default(),
             choice,
             ..*self
         }
@@ -132,7 +134,7 @@ impl Sampler {
     }
 
     fn in_grammar(&self) -> bool {
-        Constraints::is_grammar_active(&self.params, &self.phase)
+        self.grammar.is_active(&self.params, &self.phase)
     }
 
     /// Samples a draft token from a drafter's logits, for the position `ahead` tokens after the next. It uses the same
@@ -157,7 +159,9 @@ impl Sampler {
         let params = Arc::clone(&self.params);
         let position = self.output().len();
         let settings = params.schedule.resolve(position, &self.phase, 0);
-        let Some(mask) = self.constraints.mask(&params, &self.phase, &self.tokens, position)? else { return Ok(None) };
+        let Some(mask) = token_mask(&params, &mut self.grammar, &self.phase, &self.tokens, position)? else {
+            return Ok(None);
+        };
         let adjustments = self.adjustments(&settings);
 
         let width = self.forced_width.unwrap_or_else(|| self.shortlist_width(&settings, &mask, &adjustments));
@@ -192,8 +196,8 @@ impl Sampler {
         };
         let draw_temperature = if decided_by == DecidedBy::Sample { temperature } else { 1.0 };
 
-        let role = self.phase.advance(&params.context, chosen.id);
-        let completes_grammar = self.constraints.advance(&params, role, chosen.id)?;
+        let reading = self.grammar.advance(&params, &self.phase, chosen.id)?;
+        let role = self.phase.advance(&params.context, chosen.id, reading);
         push_token(Arc::make_mut(&mut self.tokens), chosen.id);
 
         let raw = summary.map(|summary| Distribution::raw(shortlist, summary));
@@ -221,7 +225,15 @@ impl Sampler {
         });
         let survivors = if forced_token.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };
         let mask = params.masks.map(|_| SamplingMask::new(&params, survivors, &processed, chosen, draw_temperature));
-        Ok(Some(SampledToken { id: chosen.id, role, logprobs, trace, mask: mask.transpose()?, completes_grammar }))
+        Ok(Some(SampledToken {
+            id: chosen.id,
+            role,
+            partial_thinking_tag: self.phase.partial_thinking_tag,
+            logprobs,
+            trace,
+            mask: mask.transpose()?,
+            completes_grammar: self.grammar.is_complete,
+        }))
     }
 
     /// A shortlist width that is likely to decide the token without reading the full row.

@@ -3,6 +3,7 @@
 
 use super::grammar::Scope;
 use super::logprobs::Distribution;
+use super::phase::Phases;
 use super::phase_tracker::PhaseTracker;
 use super::processed_logits::ProcessedLogits;
 use super::top_k_top_p::Survivors;
@@ -26,13 +27,16 @@ impl SamplingParams {
         if self.masks.is_none() || self.allowed_tokens.is_some() {
             return Ok(());
         }
-        let (tags, start) = (self.context.tags, PhaseTracker::after_prompt(&self.context, prompt));
+        let (phases, start) =
+            (Phases::of(&self.context.format, self.has_tools), PhaseTracker::after_prompt(self, prompt));
         let is_unconstrained = |phase| match (self.grammar.as_ref().map(|grammar| grammar.scope), phase) {
-            (Some(Scope::Answer), Phase::Thinking) => start.may_start_thinking() || start.phase() == Phase::Thinking,
-            (Some(Scope::Answer), _) | (Some(Scope::ToolCall), Phase::ToolCall) => false,
-            _ => tags.require(phase, "").is_ok(),
+            (Some(Scope::Answer), Phase::Thinking) => {
+                start.thinking_opener(&self.context).is_some() || start.phase() == Phase::Thinking
+            }
+            (Some(Scope::Answer), _) | (Some(Scope::ToolCall { .. }), Phase::ToolCall) => false,
+            _ => phases.require(phase, "").is_ok(),
         };
-        let has_phases = tags.ids().next().is_some();
+        let has_phases = phases.thinking || phases.tool_call;
         let mut unconstrained =
             [Phase::Thinking, Phase::ToolCall, Phase::Answer].into_iter().filter(|&phase| is_unconstrained(phase));
         match unconstrained.any(|phase| self.schedule.may_be_untruncated(phase, max_tokens, has_phases)) {

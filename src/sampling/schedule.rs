@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::phase::{Phase, Tags};
+use super::phase::{Phase, Phases};
 use super::phase_tracker::PhaseTracker;
 use super::settings::{Overrides, Settings};
 use crate::fields::{FieldError, Fields, Limit, wire};
@@ -34,10 +34,10 @@ struct Rule {
 }
 
 impl Rule {
-    fn read(mut fields: Fields, tags: &Tags) -> Result<Self, FieldError> {
+    fn read(mut fields: Fields, phases: Phases) -> Result<Self, FieldError> {
         let ScheduleRule { phase, positions } = ScheduleRule::take(&mut fields)?;
         if let Some(phase) = phase {
-            tags.require(phase, "phase")?;
+            phases.require(phase, "phase")?;
         }
         let positions = match positions.as_deref() {
             None => 0..usize::MAX,
@@ -59,7 +59,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn take(fields: &mut Fields, tags: &Tags, max_rules: Limit) -> Result<Self, FieldError> {
+    pub fn take(fields: &mut Fields, phases: Phases, max_rules: Limit) -> Result<Self, FieldError> {
         let mut base = Settings::default();
         Overrides::take(fields)?.apply(&mut base);
         let ScheduleFields { sampling_schedule: listed, greedy_first_token } = ScheduleFields::take(fields)?;
@@ -67,7 +67,7 @@ impl Schedule {
         let mut rules = Vec::new();
         for (index, rule) in listed.into_iter().enumerate() {
             let field = format!("sampling_schedule[{index}]");
-            let rule = Rule::read(rule, tags).map_err(|error| error.within(&field))?;
+            let rule = Rule::read(rule, phases).map_err(|error| error.within(&field))?;
             if rule.overrides == Overrides::default() {
                 return Err(FieldError::new(field, "sets nothing"));
             }

@@ -1,6 +1,7 @@
-//! Tokenization, incremental detokenization and stop strings.
+//! Tokenization, incremental detokenization, stop strings and a model's chat markers.
 
 mod added_tokens;
+mod chat_format;
 mod config;
 mod decoder;
 mod detokenizer;
@@ -13,6 +14,7 @@ mod tests;
 mod tokenizer;
 pub mod tokenizer_json;
 
+pub use chat_format::{ChatFormat, Marker, ThinkingTags};
 pub use config::TokenizerConfig;
 pub use detokenizer::Detokenizer;
 pub use encoder::Encoded;

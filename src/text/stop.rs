@@ -1,5 +1,6 @@
 //! Finds stop strings in streamed text. Text that may be the start of a stop string is held back until that is decided.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 /// The length of the longest suffix of `text` that is a proper prefix of `pattern`.
@@ -13,12 +14,14 @@ pub struct StopMatcher {
     stops: Arc<[String]>,
     keep_stop: bool,
     held: String,
+    /// The parts of `held` that are matched but never sent, in order.
+    hidden: Vec<Range<usize>>,
 }
 
 impl StopMatcher {
     /// With `keep_stop`, the output includes the matched stop string.
     pub fn new(stops: Arc<[String]>, keep_stop: bool) -> Self {
-        Self { stops, keep_stop, held: String::new() }
+        Self { stops, keep_stop, held: String::new(), hidden: Vec::new() }
     }
 
     /// Adds `text`. Returns the text that can now be sent, and the stop string that matched, if any.
@@ -33,18 +36,40 @@ impl StopMatcher {
             let start = from + self.held[from..].find(stop.as_str())?;
             Some((start + stop.len(), start, stop))
         });
-        if let Some((end, start, stop)) = matches.min() {
+        if let Some((_, start, stop)) = matches.min() {
             let stop = stop.clone();
-            self.held.truncate(if self.keep_stop { end } else { start });
-            return (self.flush(), Some(stop));
+            let text = self.release(start) + if self.keep_stop { &stop } else { "" };
+            self.flush();
+            return (text, Some(stop));
         }
         let partial_len = self.stops.iter().map(|stop| partial_match_len(&self.held, stop)).max().unwrap_or(0);
-        (self.held.drain(..self.held.len() - partial_len).collect(), None)
+        (self.release(self.held.len() - partial_len), None)
+    }
+
+    /// Like [`Self::push`], for a special token that is left out of the output. It takes part in the matching only if a
+    /// stop string contains all of it.
+    pub fn push_hidden(&mut self, text: &str, may_stop: bool) -> (String, Option<String>) {
+        if !self.stops.iter().any(|stop| stop.contains(text)) {
+            return (String::new(), None);
+        }
+        self.hidden.push(self.held.len()..self.held.len() + text.len());
+        self.push(text, may_stop)
+    }
+
+    /// Removes the first `length` bytes of the held text, and returns those that are not hidden.
+    fn release(&mut self, length: usize) -> String {
+        let mut text: String = self.held.drain(..length).collect();
+        for range in self.hidden.iter_mut().rev() {
+            text.drain(range.start.min(length)..range.end.min(length));
+            *range = range.start.saturating_sub(length)..range.end.saturating_sub(length);
+        }
+        self.hidden.retain(|range| !range.is_empty());
+        text
     }
 
     /// Returns the text that is still held back.
     pub fn flush(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        self.release(self.held.len())
     }
 }
 

@@ -302,7 +302,8 @@ fn read_params<'a>(
         let defaults = &server.defaults.configured;
         let max_tokens = defaults.max_tokens(max_tokens, DEFAULT_MAX_TOKENS);
         let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
-        builder.set_grammar(&mut context.grammars, Source::take(fields, server.limits())?)?;
+        let source = Source::take(fields, server.limits())?;
+        builder.set_grammar(&mut context.grammars, fields, source)?;
         Ok(CheckedParams { builder, joined_masks: custom.return_top_p_token_ids })
     };
     let checked = compat::translated(&mut fields, &[compat::SAMPLING], read);

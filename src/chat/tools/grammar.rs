@@ -4,10 +4,10 @@ use serde_json::{Value, json};
 
 use super::value_format::{ValueFormat, constraining_keywords};
 use super::xml::VALUE_END;
-use super::{CLOSE, Function, OPEN, ToolChoiceMode, ToolDialect, Tools, is_plain_name};
+use super::{Function, ToolChoiceMode, ToolDialect, Tools, is_plain_name};
 use crate::fields::FieldError;
-use crate::sampling::TagPair;
 use crate::sampling::grammar::{Lark, Scope, Source, json_rule, literal};
+use crate::text::{ChatFormat, Marker};
 
 const ANY_TEXT: &str = "/(?s:.*)/";
 
@@ -17,10 +17,8 @@ impl Tools {
     pub fn combine_grammar(
         &mut self,
         answer: Option<Source>,
-        tags: Option<TagPair>,
+        format: &ChatFormat,
     ) -> Result<Option<Source>, FieldError> {
-        // A space that a grammar asks for is part of the answer.
-        self.strips_leading_space &= answer.is_none();
         if self.mode == ToolChoiceMode::None {
             return Ok(answer);
         }
@@ -30,10 +28,11 @@ impl Tools {
             return Ok(None);
         }
         self.has_grammar = true;
-        let (open, close) = match tags {
-            Some(TagPair { open, close }) => (format!("<[{open}]>"), format!("<[{close}]>")),
-            None => (literal(OPEN), literal(CLOSE)),
-        };
+        let [open, close] = [&format.call_open, &format.call_close].map(|marker| match marker {
+            Some(Marker { id: Some(id), .. }) => format!("<[{id}]>"),
+            Some(Marker { text, .. }) => literal(text),
+            None => String::new(),
+        });
         let calls =
             if self.is_single_call { format!("{open} call") } else { format!(r#"{open} call ("\n" {open} call)*"#) };
         let (start, scope) = match answer {
@@ -47,11 +46,7 @@ impl Tools {
                 };
                 (format!("answer | {calls}\nanswer: {expression}"), Scope::Answer)
             }
-            None if tags.is_some() => ("call".into(), Scope::ToolCall),
-            None => {
-                let body = if self.is_single_call { "lead call | ANY" } else { "(lead call)* ANY" };
-                (format!("{body}\nlead[lazy]: ANY {open}\nANY: {ANY_TEXT}"), Scope::Answer)
-            }
+            None => ("call".into(), Scope::ToolCall { ends_output: self.is_single_call }),
         };
         let mut rules = Vec::new();
         let mut bodies = Vec::new();
@@ -68,7 +63,7 @@ impl Tools {
             rules.push(format!("text[lazy]: {ANY_TEXT} {}", literal(&format!("{VALUE_END}\n"))));
         }
         let lark = format!("start: {start}\ncall: ({}) {close}\n{}", bodies.join(" | "), rules.join("\n"));
-        Ok(Some(Source { field: "tools".into(), lark: Lark::Rules(lark), scope }))
+        Ok(Some(Source { field: "tools".into(), lark: Lark::Rules(lark), scope, ignored: Vec::new(), fallback: None }))
     }
 }
 

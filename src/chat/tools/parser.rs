@@ -5,30 +5,15 @@ use std::sync::Arc;
 
 use super::scan::{PartialCall, ScanError, strip_expected};
 use super::{CLOSE, OPEN, ToolChoiceMode, ToolDialect, Tools, json, xml};
-use crate::chat::Trimmer;
+use crate::chat::event::Event;
+use crate::chat::trim::Trimmer;
 use crate::text::partial_match_len;
 
-#[derive(Debug, PartialEq)]
-pub struct ToolCallDelta {
-    pub index: usize,
-    /// Set only in a call's first delta.
-    pub name: Option<String>,
-    pub arguments: String,
-}
-
-/// The content and the tool-call deltas that one chunk of text yields.
-#[derive(Debug, Default)]
-pub struct Parsed {
-    pub content: String,
-    pub calls: Vec<ToolCallDelta>,
-}
-
+#[derive(Clone)]
 pub struct ToolCallParser {
     tools: Arc<Tools>,
     /// Whether another call may still begin.
     is_searching: bool,
-    /// Whether no text has arrived yet, and a space at its start is to be dropped.
-    strips_space: bool,
     /// The text that has not been classified yet. Inside a call, it starts after the opening tag.
     pending: String,
     in_call: bool,
@@ -43,7 +28,6 @@ impl ToolCallParser {
     pub fn new(tools: Arc<Tools>) -> Self {
         Self {
             is_searching: tools.mode != ToolChoiceMode::None,
-            strips_space: tools.strips_leading_space,
             tools,
             pending: String::new(),
             in_call: false,
@@ -53,39 +37,43 @@ impl ToolCallParser {
         }
     }
 
-    pub fn has_calls(&self) -> bool {
-        self.finished_calls > 0
+    /// A parser for the thinking, where calls may stand anywhere and in any number, and are not always constrained.
+    pub fn for_drafts(tools: Arc<Tools>) -> Self {
+        Self::new(tools)
     }
 
-    pub fn push(&mut self, text: &str, is_last: bool) -> Parsed {
-        let mut parsed = Parsed::default();
-        self.pending += text.strip_prefix(' ').filter(|_| self.strips_space).unwrap_or(text);
-        self.strips_space &= text.is_empty();
-        while if self.in_call { self.read_call(is_last, &mut parsed) } else { self.read_content(is_last, &mut parsed) }
-        {
-        }
+    pub fn push(&mut self, text: &str, events: &mut Vec<Event>) {
+        self.pending += text;
+        self.run(false, events);
+    }
+
+    pub fn finish(&mut self, events: &mut Vec<Event>) {
+        self.run(true, events);
+    }
+
+    fn run(&mut self, is_last: bool, parsed: &mut Vec<Event>) {
+        while if self.in_call { self.read_call(is_last, parsed) } else { self.read_content(is_last, parsed) } {}
         if is_last || !self.is_searching {
-            parsed.content += &self.content.take_held();
+            parsed.push(Event::Text(self.content.take_held()));
         }
-        parsed
     }
 
     /// Moves pending text to the content, up to the next opening tag. Returns whether a call begins there.
-    fn read_content(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
+    fn read_content(&mut self, is_last: bool, parsed: &mut Vec<Event>) -> bool {
         if self.tools.is_calls_or_answer && matches!(strip_expected(&self.pending, OPEN), Err(ScanError::Malformed)) {
             self.is_searching = false;
         }
         let start = self.pending.find(OPEN).filter(|_| self.is_searching);
         let held_back = if self.is_searching && !is_last { partial_match_len(&self.pending, OPEN) } else { 0 };
         let end = start.unwrap_or(self.pending.len() - held_back);
-        parsed.content += &self.content.push(&self.pending[..end]);
+        parsed.push(Event::Text(self.content.push(&self.pending[..end])));
         self.pending.drain(..start.map_or(end, |start| start + OPEN.len()));
         self.in_call = start.is_some();
         self.in_call
     }
 
     /// Scans the pending call, and returns whether it has ended. Without a grammar, a malformed call becomes content.
-    fn read_call(&mut self, is_last: bool, parsed: &mut Parsed) -> bool {
+    fn read_call(&mut self, is_last: bool, parsed: &mut Vec<Event>) -> bool {
         let mut partial = PartialCall::default();
         let body = match self.tools.dialect {
             Some(ToolDialect::Json) | None => json::scan(&self.pending, &self.tools, &mut partial),
@@ -99,6 +87,7 @@ impl ToolCallParser {
         match rest.map(str::len) {
             Ok(rest) => {
                 self.send(partial, parsed);
+                parsed.push(Event::CallEnd);
                 self.pending.drain(..self.pending.len() - rest);
                 (self.finished_calls, self.sent, self.content) = (self.finished_calls + 1, None, Trimmer::default());
                 self.is_searching = !self.tools.is_single_call;
@@ -111,17 +100,18 @@ impl ToolCallParser {
                 return false;
             }
             Err(ScanError::Unfinished) if !is_last => return false,
-            Err(_) => parsed.content += &self.content.push(OPEN),
+            Err(_) => parsed.push(Event::Text(self.content.push(OPEN))),
         }
         self.in_call = false;
         true
     }
 
-    fn send(&mut self, PartialCall { name, arguments }: PartialCall, parsed: &mut Parsed) {
+    fn send(&mut self, PartialCall { name, arguments }: PartialCall, parsed: &mut Vec<Event>) {
         if name.is_some() && self.sent.is_none_or(|sent| sent < arguments.len()) {
             let unsent = arguments.get(self.sent.unwrap_or(0)..).unwrap_or_default().to_owned();
             let name = name.filter(|_| self.sent.is_none());
-            parsed.calls.push(ToolCallDelta { index: self.finished_calls, name, arguments: unsent });
+            parsed.extend(name.map(Event::CallStart));
+            parsed.extend((!unsent.is_empty()).then_some(Event::Arguments(unsent)));
             (self.sent, self.content) = (Some(arguments.len()), Trimmer::default());
         }
     }

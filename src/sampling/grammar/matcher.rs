@@ -20,8 +20,9 @@ const MAX_LEXER_COPIES: usize = 16;
 pub enum Scope {
     /// Everything outside the thinking phase.
     Answer,
-    /// Each tool call, from after its opening tag through its closing tag.
-    ToolCall,
+    /// What follows each tag that opens a tool call, in the thinking too, up to the first token at which the grammar
+    /// accepts. That was a call if the grammar allows nothing more, and otherwise the tag was only mentioned.
+    ToolCall { ends_output: bool },
 }
 
 pub struct CompiledGrammar {
@@ -78,6 +79,11 @@ impl Grammar {
         Ok(Self { shared: Arc::new(shared), scope })
     }
 
+    /// Spells a text with tokens that match as text, so with none that is special or a marker.
+    pub(in crate::sampling) fn tokenize(&self, text: &[u8]) -> Vec<u32> {
+        spell(&self.shared.compiled.matcher, text)
+    }
+
     /// Returns a matcher at the start of the grammar.
     pub(in crate::sampling) fn start(&self) -> Result<GrammarMatcher, SamplingError> {
         let Shared { compiled, lexers, started, account, .. } = &*self.shared;
@@ -86,6 +92,10 @@ impl Grammar {
         let matcher = self.shared.measure(|| Box::new(lexer.get_or_init(|| compiled.matcher.deep_clone()).clone()))?;
         Ok(GrammarMatcher { matcher: Some(matcher), shared: Arc::clone(&self.shared) })
     }
+}
+
+fn spell(matcher: &Matcher, text: &[u8]) -> Vec<u32> {
+    matcher.tok_env().map_or(Vec::new(), |environment| environment.tok_trie().greedy_tokenize(text))
 }
 
 /// One output's position in its grammar.
@@ -106,9 +116,33 @@ impl GrammarMatcher {
         self.run(|matcher| matcher.compute_mask_or_eos().map(|mask| allowed.or(&mask)))
     }
 
-    /// Advances by one token, and returns whether the grammar accepts no further token.
-    pub fn accept_token(&mut self, id: u32) -> Result<bool, SamplingError> {
-        self.run(|matcher| matcher.consume_token(id).map(|()| matcher.is_stopped()))
+    pub fn allows_token(&mut self, id: u32) -> Result<bool, SamplingError> {
+        self.run(|matcher| Ok(!matcher.is_stopped() && matcher.validate_tokens(&[id])? == 1))
+    }
+
+    pub fn allows_text(&mut self, text: &[u8]) -> Result<bool, SamplingError> {
+        self.run(|matcher| {
+            let tokens = spell(matcher, text);
+            Ok(!matcher.is_stopped() && matcher.validate_tokens(&tokens)? == tokens.len())
+        })
+    }
+
+    pub fn accept_token(&mut self, id: u32) -> Result<(), SamplingError> {
+        self.run(|matcher| matcher.consume_token(id))
+    }
+
+    pub fn accept_text(&mut self, text: &[u8]) -> Result<(), SamplingError> {
+        self.run(|matcher| matcher.consume_tokens(&spell(matcher, text)))
+    }
+
+    /// Whether the text so far is a whole match.
+    pub fn is_accepting(&mut self) -> Result<bool, SamplingError> {
+        self.run(Matcher::is_accepting)
+    }
+
+    /// Whether the grammar accepts no further token.
+    pub fn is_stopped(&self) -> bool {
+        self.matcher.as_ref().is_some_and(|matcher| matcher.is_stopped())
     }
 }
 

@@ -6,6 +6,7 @@ mod gbnf;
 mod lark;
 mod matcher;
 mod sandbox;
+mod schema;
 mod source;
 mod token_env;
 
@@ -14,4 +15,5 @@ pub use error::{CompileError, Lane};
 pub use lark::{Lark, json_rule, literal};
 pub use matcher::{Grammar, GrammarMatcher, Scope};
 pub use sandbox::{SANDBOX_COMMAND, run_sandbox};
+pub use schema::Schema;
 pub use source::{GrammarFields, Source};

@@ -55,6 +55,10 @@ pub struct Source {
     pub field: String,
     pub lark: Lark,
     pub scope: Scope,
+    /// The names for `X-Sconce-Ignored` of the schema keywords that this grammar leaves out, like `tools.not`.
+    pub ignored: Vec<String>,
+    /// A looser grammar that takes this one's place if it cannot be compiled. Only schemas that are not strict have one.
+    pub fallback: Option<Box<Source>>,
 }
 
 impl Source {
@@ -86,7 +90,13 @@ impl Source {
         if let [(first, _), (second, _), ..] = found.as_slice() {
             return Err(FieldError::new(second, format!("a request takes one grammar, and `{first}` is one too")));
         }
-        Ok(found.pop().map(|(field, lark)| Self { field, lark, scope: Scope::Answer }))
+        Ok(found.pop().map(|(field, lark)| Self {
+            field,
+            lark,
+            scope: Scope::Answer,
+            ignored: Vec::new(),
+            fallback: None,
+        }))
     }
 }
 

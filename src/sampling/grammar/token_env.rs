@@ -6,13 +6,17 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
 use crate::sampling::SamplingContext;
 
-/// Returns the bytes of each token as llguidance sees them. Special tokens, EOS tokens and phase tags are marked so
+/// Returns the bytes of each token as llguidance sees them. Special tokens, EOS tokens and markers are marked so
 /// that they match no text, and a grammar allows them only by naming them. One extra id marks the grammar's end.
 pub fn token_bytes(context: &SamplingContext) -> impl Iterator<Item = Vec<u8>> {
-    let SamplingContext { tokenizer, eos_token_ids, tags, .. } = context;
+    let SamplingContext { tokenizer, eos_token_ids, format, .. } = context;
     let marked = |bytes: &[u8]| [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat();
     let bytes_of = move |id: u32| match tokenizer.bytes(id) {
-        bytes if tokenizer.is_special(id) || eos_token_ids.contains(&id) || tags.ids().any(|tag| tag == id) => {
+        bytes
+            if tokenizer.is_special(id)
+                || eos_token_ids.contains(&id)
+                || format.marker_ids().any(|marker| marker == id) =>
+        {
             marked(bytes)
         }
         bytes => bytes.to_vec(),
