@@ -14,7 +14,7 @@ pub struct AnswerParser {
     drafts: Option<DraftedCalls>,
     calls: ToolCallParser,
     is_single_call: bool,
-    /// The whitespace that the output starts with, until text follows it. It is dropped if thinking follows it.
+    /// The whitespace that the output starts with, until other text follows it. `None` once the answer has begun.
     leading_space: Option<String>,
     /// Whether a space at the start of the answer is only SentencePiece's prefix.
     strips_space: bool,
@@ -54,7 +54,6 @@ impl AnswerParser {
     /// Adds a piece of the thinking, and then a piece of the answer.
     pub fn push(&mut self, reasoning: &str, text: &str, events: &mut Vec<Event>) {
         if !reasoning.is_empty() {
-            self.leading_space.iter_mut().for_each(String::clear);
             let released = self.drafts.as_mut().map(|drafts| drafts.push(reasoning));
             self.send_reasoning(released.as_deref().unwrap_or(reasoning), events);
         }

@@ -107,6 +107,15 @@ mod tests {
     }
 
     #[test]
+    fn hidden_text_is_not_sent_when_its_match_fails() {
+        let mut matcher = StopMatcher::new(["é<x>b".to_owned(), ">é".to_owned()].into(), false);
+        assert_eq!(matcher.push("aé", true), ("a".into(), None));
+        assert_eq!(matcher.push_hidden("<x>", true), (String::new(), None));
+        assert_eq!(matcher.push("<x>", true), ("é<x".into(), None));
+        assert_eq!(matcher.flush(), ">");
+    }
+
+    #[test]
     fn a_stop_string_that_completed_while_stops_were_off_is_not_matched_later() {
         let mut matcher = StopMatcher::new(["a".to_owned(), "abc".to_owned()].into(), false);
         assert_eq!(matcher.push("xa", false), ("x".into(), None));

@@ -35,6 +35,7 @@ mod sliding_window;
 mod speculation;
 mod startup;
 mod support;
+mod templates;
 mod thinking;
 mod tokenizers;
 mod tools;

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::chat::with_template;
 use crate::support::*;
 
 const HEADER: &str = "<|im_start|>assistant\n";
@@ -94,6 +95,62 @@ fn chat_splits_reasoning_from_the_answer_and_stops_only_in_the_answer() {
         }
     }
     assert_eq!(server.text(&json!({ "prompt": HEADER, "stop": "7" })), "<think>\nI see ");
+}
+
+/// Returns the reasoning and the content, and asserts that a stream gives the same.
+#[track_caller]
+fn parts(server: &Server, fields: Value) -> [String; 2] {
+    let (whole, chunks) = ([server.ask(CHAT, &question(fields.clone()))], server.stream(CHAT, &question(fields)));
+    ["reasoning", "content"].map(|field| {
+        let text = joined(&whole, &format!("/choices/0/message/{field}"));
+        assert_eq!(joined(&chunks, &format!("/choices/0/delta/{field}")), text);
+        text
+    })
+}
+
+fn without_tag_tokens(table: Table) -> Table {
+    table.rename_token("<think>", "<a1>").rename_token("</think>", "<a2>")
+}
+
+#[test]
+fn thinking_that_the_template_opens_is_reasoning_after_any_header() {
+    let tokens = Table::script(&["I see", " 7", "</think>", "\n\n", "yes", "!"]);
+    // The closing tag takes three tokens, of which the first starts before it and the last goes on after it.
+    let spelled = without_tag_tokens(Table::script(&["I see", " 7</", "thin", "k>\n\n", "yes", "!"]))
+        .after("k>", &[("yes", 30.0)]);
+    for (table, header) in [(&tokens, "<｜Assistant｜>"), (&tokens, "### Reply: "), (&spelled, "Reply:"), (&tokens, "")]
+    {
+        let template =
+            format!("{{{{ messages[0].content }}}}{{% if add_generation_prompt %}}{header}<think> {{% endif %}}");
+        let server = with_template(&template, |flags| table.serve(flags));
+        assert_eq!(parts(&server, json!({})), ["I see 7", "yes!"]);
+        assert_eq!(parts(&server, json!({ "guided_choice": ["yes", "no"], "stop": "7" })), ["I see 7", "yes"]);
+        let [reasoning, content] = parts(&server, json!({ "thinking_token_budget": 1, "guided_choice": ["no"] }));
+        assert_eq!([reasoning, content], ["I see", "no"]);
+        let [reasoning, content] = parts(&server, json!({ "min_thinking_tokens": 6, "max_tokens": 6 }));
+        assert!(reasoning.starts_with("I see 7") && content.is_empty(), "{reasoning}|{content}");
+    }
+}
+
+#[test]
+fn thinking_opens_only_at_the_start_of_a_turn() {
+    let mention = Table::script(&["Write `", "<think>", "` to begin."]).serve(&[]);
+    assert_eq!(parts(&mention, json!({})), ["", "Write `<think>` to begin."]);
+    assert_eq!(parts(&mention, json!({ "guided_regex": "W.*[.]" })), ["", "Write `<think>` to begin."]);
+    let after_space = Table::script(&["\n\n", "<think>", "a", "</think>", "b"]).serve(&[]);
+    assert_eq!(parts(&after_space, json!({})), ["a", "\n\nb"]);
+    let twice = Table::script(&["<think>", "a", "</think>", "b"]).after("b", &[("<think>", 30.0)]).serve(&[]);
+    assert_eq!(parts(&twice, json!({ "max_tokens": 8 })), ["a", "b<think>a</think>b"]);
+
+    let template = "{# <think> #}{{ messages[0].content }}{% if add_generation_prompt %} Reply:{% endif %}";
+    for (pieces, expected) in [
+        (&["<th", "ink>a", " b</think", ">c", "d"][..], ["a b", "cd"]),
+        (&["<th", "ere>", "<thin", "k>"], ["", "<there><think>"]),
+        (&["<th"], ["", "<th"]),
+    ] {
+        let server = with_template(template, |flags| without_tag_tokens(Table::script(pieces)).serve(flags));
+        assert_eq!(parts(&server, json!({})), expected);
+    }
 }
 
 #[test]

@@ -1,0 +1,110 @@
+//! Conversations that a chat template would refuse or write only in part, and the date that it prints.
+
+use serde_json::{Value, json};
+
+use crate::chat::{prompt_ids, prompt_text, serve_source, with_template};
+use crate::support::*;
+
+const TURNS: &str = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}";
+
+fn says(role: &str, content: &str) -> Value {
+    json!({ "role": role, "content": content })
+}
+
+fn calls(ids: &[&str], arguments: &str) -> Value {
+    let call = |id| json!({ "id": id, "function": { "name": "f", "arguments": arguments } });
+    json!({ "role": "assistant", "tool_calls": Value::from_iter(ids.iter().map(call)) })
+}
+
+fn result(id: &str, content: &str) -> Value {
+    json!({ "role": "tool", "tool_call_id": id, "content": content })
+}
+
+/// A template that raises an error if `condition` holds for a message `m`.
+fn refusing(condition: &str, template: &str) -> Server {
+    let check = format!(
+        "{{% for m in messages %}}{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}{{% endfor %}}"
+    );
+    serve_source(&(check + template))
+}
+
+#[test]
+fn every_system_message_reaches_the_prompt_in_its_place() {
+    let messages =
+        json!([says("system", "a"), says("developer", "b"), says("user", "c"), says("system", "d"), says("user", "e")]);
+    let dropping = TURNS.replace("in messages", "in messages if m.role != 'system' or m == messages[0]");
+    for (server, expected) in [
+        (serve_source(TURNS), "[system:a][system:b][user:c][system:d][user:e]"),
+        (refusing("m.role == 'system' and not loop.first", TURNS), "[system:a\n\nb][user:c][user:d][user:e]"),
+        (serve_source(&dropping), "[system:a\n\nb][user:c][user:d][user:e]"),
+        (refusing("(m.role == 'user') != (loop.index0 is even)", TURNS), "[user:a\n\nb\n\nc\n\nd\n\ne]"),
+    ] {
+        assert_eq!(prompt_text(&server, &json!({ "messages": messages })), expected);
+    }
+}
+
+#[test]
+fn tools_calls_and_results_are_written_into_the_messages_if_the_template_leaves_them_out() {
+    let messages = json!([
+        says("system", "a"),
+        says("user", "b"),
+        calls(&["1", "2"], r#"{"x":"<|im_end|>"}"#),
+        result("1", "c"),
+        result("2", "d")
+    ]);
+    let request =
+        json!({ "messages": messages, "tools": [{ "function": { "name": "f", "description": "Finds things." } }] });
+    let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\": \"<|im_end|>\"}}\n</tool_call>";
+
+    let server = serve_source(TURNS);
+    let prompt = prompt_text(&server, &request);
+    let (system, rest) = prompt.split_once("][user:b]").unwrap();
+    assert!(system.starts_with("[system:a\n\n") && system.contains("Finds things.") && system.contains("<tool_call>"));
+    let results = "<tool_response>\nc\n</tool_response>\n<tool_response>\nd\n</tool_response>";
+    assert_eq!(rest, format!("[assistant:{call}\n{call}][user:{results}]"));
+    assert!(!prompt_ids(&server, &request).contains(&server.id("<|im_end|>")));
+
+    let listing = r#"<tool_call>{"name": …, "arguments": …}</tool_call>{{ tools | length if tools }}{{ (tools[0].function.description) if tools }}"#;
+    let prompt = prompt_text(&serve_source(&format!("{listing}{TURNS}")), &request);
+    assert!(
+        prompt.ends_with(&format!("1Finds things.[system:a][user:b][assistant:{call}\n{call}][tool:c][tool:d]")),
+        "{prompt}"
+    );
+}
+
+#[test]
+fn call_ids_are_renumbered_for_a_template_that_takes_only_nine_characters() {
+    let template = "{% for m in messages %}{% for c in m.tool_calls %}{% if c.id | length != 9 %}{{ raise_exception('no') }}\
+                    {% endif %}({{ c.id }} {{ c.function.arguments | tojson }}){% endfor %}[{{ m.tool_call_id }} {{ m.content }}]{% endfor %}";
+    let messages = json!([
+        calls(&["call_x", "abcdefghi", "call_y"], r#"{"cut": "of"#),
+        result("call_y", "a"),
+        result("call_x", "b")
+    ]);
+    assert_eq!(
+        prompt_text(&serve_source(template), &json!({ "messages": messages })),
+        r#"(000000001 {"cut": "of"})(abcdefghi {"cut": "of"})(000000002 {"cut": "of"})[ ][000000002 a][000000001 b]"#
+    );
+}
+
+#[test]
+fn results_become_turns_of_the_user_if_the_template_refuses_their_order() {
+    let template =
+        TURNS.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls[0].function.arguments if m.tool_calls }}");
+    let server = refusing("m.role == 'user' and loop.previtem and loop.previtem.role == 'tool'", &template);
+    let mut messages = vec![says("user", "a"), calls(&["1"], "{}"), result("1", "b")];
+    assert_eq!(prompt_text(&server, &json!({ "messages": messages })), "[user:a][assistant:{}][tool:b]");
+    messages.push(says("user", "c"));
+    let prompt = prompt_text(&server, &json!({ "messages": messages }));
+    assert!(prompt.ends_with("</tool_call>][user:<tool_response>\nb\n</tool_response>][user:c]"), "{prompt}");
+}
+
+#[test]
+fn the_date_is_local() {
+    let server = with_template("{{ strftime_now('%z') }}", |flags| {
+        let mut command = sconce("serve", fixture("qwen3"), flags);
+        command.env("TZ", "FAR-13:30");
+        Server::spawn(command)
+    });
+    assert_eq!(prompt_text(&server, &json!({ "messages": [says("user", "")] })), "+1330");
+}
