@@ -23,8 +23,9 @@ def tool(name):
 
 
 @contextmanager
-def serve(*flags, model=MODEL, isa=""):
-    command = [BINARY, "serve", "--model", model, "--port", "0", "--served-model-name", "test", *flags]
+def serve(*flags, model=MODEL, isa="", name="test", key=None):
+    command = [BINARY, "serve", "--model", model, "--port", "0", "--served-model-name", name, *flags]
+    command += ["--api-key", key] if key else []
     environment = os.environ | {"RUST_LOG": "sconce=debug", "SCONCE_ISA": isa}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
@@ -36,7 +37,7 @@ def serve(*flags, model=MODEL, isa=""):
             assert "listening on " in log[-1], "".join(log)
             address = log[-1].split()[-1]
             threading.Thread(target=log.extend, args=[process.stderr], daemon=True).start()
-            client = openai.OpenAI(base_url=f"{address}/v1", api_key="none", max_retries=0)
+            client = openai.OpenAI(base_url=f"{address}/v1", api_key=key or "none", max_retries=0)
             client.address, client.log, client.process = address, log, process
             yield client
         finally:

@@ -49,6 +49,7 @@ def test_errors_are_typed(client):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(model="test", messages=QUESTION, max_tokens=100_000)
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "max_tokens")
+    assert "This model's maximum context length is 8192 tokens" in caught.value.message
     impossible = {"allowed_token_ids": [2], "min_tokens": 1}
     with pytest.raises(openai.APIError, match="min_tokens"):
         list(client.chat.completions.create(model="test", messages=QUESTION, stream=True, extra_body=impossible))
