@@ -12,8 +12,9 @@ use axum::middleware::Next;
 use axum::response::Response;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
+use super::access_log::{ANTHROPIC_REQUEST_ID, REQUEST_ID};
 use super::keys::Keys;
-use super::{ApiError, access_log, playground};
+use super::{ApiError, playground, unknown_fields};
 
 const ANY: &str = "*";
 /// Public DNS has no names in these domains.
@@ -112,7 +113,7 @@ impl Access {
             .allow_origin(AllowOrigin::predicate(is_allowed))
             .allow_methods([Method::GET, Method::POST])
             .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers([header::RETRY_AFTER, access_log::REQUEST_ID, super::unknown_fields::HEADER])
+            .expose_headers([header::RETRY_AFTER, REQUEST_ID, ANTHROPIC_REQUEST_ID, unknown_fields::HEADER])
     }
 
     /// Guards against DNS rebinding, in which a page points its own domain name at the server and so becomes
@@ -174,15 +175,19 @@ pub(super) async fn check_key(
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let bearer = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let given = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, given)| given);
+    let [authorization, api_key] =
+        ["authorization", "x-api-key"].map(|name| request.headers().get(name).and_then(|value| value.to_str().ok()));
+    let bearer = authorization.and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, given)| given);
+    // Anthropic's clients may send both headers, one of them with a placeholder. Both are always looked up.
+    let find = |keys: &Keys| keys.find(bearer.unwrap_or_default()).or(keys.find(api_key.unwrap_or_default()));
     match auth {
         AuthLevel::Key if !access.keys.is_empty() => {
-            let index = access.keys.find(given).ok_or_else(|| ApiError::unauthorized("--api-key"))?;
+            let index = find(&access.keys).ok_or_else(|| ApiError::unauthorized("--api-key"))?;
             request.extensions_mut().insert(ApiKeyIndex(index));
         }
         AuthLevel::Admin if !access.admin_key.is_empty() => {
-            access.admin_key.find(given).ok_or_else(|| ApiError::unauthorized("--admin-api-key"))?;
+            find(&access.admin_key).ok_or_else(|| ApiError::unauthorized("--admin-api-key"))?;
         }
         _ => {}
     }

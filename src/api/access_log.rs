@@ -12,6 +12,8 @@ use super::unknown_fields;
 use crate::engine::RequestProgress;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// Anthropic's clients look for the same id under this name.
+pub const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 
 /// The line is written when this is dropped, which for a stream is at its end.
 pub struct AccessLog {

@@ -24,7 +24,7 @@ static LARGE_BODIES: [(usize, Semaphore); 2] =
 
 wire! {
     pub struct ModelField {
-        /// The served model's name. It may be left out.
+        /// One of the served model's names. It may be left out.
         optional model: String;
     }
 }
@@ -155,7 +155,7 @@ fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, ApiErr
 }
 
 fn parse<T>(
-    RequestContext { server, log, api_key, .. }: &RequestContext,
+    context @ RequestContext { server, log, api_key, .. }: &RequestContext,
     bytes: &[u8],
     ids_field: Option<&str>,
     lane: Option<Lane>,
@@ -168,9 +168,7 @@ fn parse<T>(
         let cause: String = error.to_string().chars().take(200).collect();
         ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {cause}"))
     })?;
-    if let Some(requested) = ModelField::take(&mut fields)?.model.filter(|requested| *requested != server.model_name) {
-        return Err(ApiError::model_not_found(&requested, &server.model_name));
-    }
+    ModelField::take(&mut fields)?.model.map_or(Ok(()), |requested| context.set_model(&requested))?;
     let grammars = server.grammars.for_request(lane);
     let checked = check(&mut CheckContext { server, api_key: *api_key, ids, grammars }, &mut fields)?;
     log.ignored.get_or_init(|| server.unknown_fields.report(&fields));

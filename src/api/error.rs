@@ -1,8 +1,10 @@
 //! Errors in OpenAI's format. The SDKs retry a 5xx, so a client's mistake never gets one.
 
-use axum::Json;
+use std::sync::Arc;
+
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -22,8 +24,8 @@ pub struct ApiError {
     /// If this is set, the request has not failed: it is validated again once it has a place in this queue of the
     /// grammar compiler.
     pub awaited_lane: Option<Lane>,
-    /// If the request does not fit in the context: how many tokens it needs, and how many the context has.
-    pub overflow: Option<(u64, usize)>,
+    /// If the request does not fit in the context: the number of tokens in its prompt, and in the context.
+    pub overflow: Option<(usize, usize)>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -66,13 +68,17 @@ impl ApiError {
 
     /// `flag` names the option that sets the key.
     pub fn unauthorized(flag: &str) -> Self {
-        let message = format!("this route needs the header `Authorization: Bearer KEY`, with the key of {flag}");
+        let message = format!(
+            "this route needs the header `Authorization: Bearer KEY` or `x-api-key: KEY`, with the key of {flag}"
+        );
         Self { code: Some("invalid_api_key"), ..Self::new(StatusCode::UNAUTHORIZED, message) }
     }
 
-    pub fn model_not_found(requested: &str, served: &str) -> Self {
+    pub fn model_not_found(requested: &str, served: &[Arc<str>]) -> Self {
         let requested = &requested[..requested.floor_char_boundary(256)];
-        let invalid = FieldError::new("model", format!("this server has {served:?}, not {requested:?}"));
+        let served = Vec::from_iter(served.iter().map(|name| format!("{name:?}"))).join(" and ");
+        let reason = format!("this server has {served}, not {requested:?}; see --served-model-name");
+        let invalid = FieldError::new("model", reason);
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..invalid.into() }
     }
 
@@ -96,9 +102,9 @@ impl From<FieldError> for ApiError {
 
 impl From<Overflow> for ApiError {
     /// LiteLLM and other clients recognise an overflow by OpenAI's first sentence.
-    fn from(Overflow { field, context, needed, cause }: Overflow) -> Self {
+    fn from(Overflow { field, context, prompt_tokens, cause }: Overflow) -> Self {
         let reason = format!("This model's maximum context length is {context} tokens. However, {cause}");
-        let overflow = Some((needed.try_into().unwrap_or(u64::MAX), context));
+        let overflow = Some((prompt_tokens, context));
         Self { code: Some("context_length_exceeded"), overflow, ..FieldError::new(field, reason).into() }
     }
 }
@@ -145,6 +151,8 @@ impl IntoResponse for ApiError {
             StatusCode::REQUEST_TIMEOUT => Some([(header::CONNECTION, "close")]),
             _ => None,
         };
-        (self.status, headers, Json(self.body())).into_response()
+        let (status, body) = (self.status, Json(self.body()));
+        // The extension lets a protocol with another format of errors write this one again.
+        (status, headers, Extension(Arc::new(self)), body).into_response()
     }
 }

@@ -20,44 +20,56 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Serialize, JsonSchema)]
 pub struct ModelCard {
-    id: String,
+    id: Arc<str>,
     object: &'static str,
     created: u64,
     owned_by: &'static str,
     /// The folder or Hub id that the model came from.
     root: String,
     max_model_len: usize,
+    // Anthropic's clients read the remaining fields.
+    r#type: &'static str,
+    display_name: Arc<str>,
+    created_at: String,
+    lifecycle: &'static str,
+    max_input_tokens: usize,
 }
 
-fn model_card(server: &Server) -> ModelCard {
+fn model_card(server: &Server, name: &Arc<str>) -> ModelCard {
     ModelCard {
-        id: server.model_name.clone(),
+        id: Arc::clone(name),
         object: "model",
         created: server.started,
         owned_by: "sconce",
         root: server.model_root.clone(),
         max_model_len: server.max_model_len(),
+        r#type: "model",
+        display_name: Arc::clone(name),
+        created_at: jiff::Timestamp::from_second(server.started as i64).unwrap_or_default().to_string(),
+        lifecycle: "active",
+        max_input_tokens: server.max_model_len(),
     }
 }
 
 #[derive(Serialize, JsonSchema)]
 pub struct ModelList {
     object: &'static str,
-    data: [ModelCard; 1],
+    /// One entry for each of the model's names.
+    data: Vec<ModelCard>,
+    has_more: bool,
 }
 
 pub async fn models(State(server): State<Arc<Server>>) -> Json<ModelList> {
-    Json(ModelList { object: "list", data: [model_card(&server)] })
+    let data = server.model_names.iter().map(|name| model_card(&server, name)).collect();
+    Json(ModelList { object: "list", data, has_more: false })
 }
 
 pub async fn model(
     State(server): State<Arc<Server>>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
-    match name.map_err(|rejection| FieldError::new("model", rejection.body_text()))?.0 {
-        name if name == server.model_name => Ok(Json(model_card(&server))),
-        name => Err(ApiError::model_not_found(&name, &server.model_name)),
-    }
+    let Path(name) = name.map_err(|rejection| FieldError::new("model", rejection.body_text()))?;
+    Ok(Json(model_card(&server, server.find_model(&name)?)))
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -110,7 +122,7 @@ pub async fn weight_version(State(server): State<Arc<Server>>) -> Json<WeightVer
 pub struct ModelInfo {
     model_path: Arc<str>,
     tokenizer_path: String,
-    served_model_name: String,
+    served_model_name: Arc<str>,
     weight_version: Arc<str>,
     is_generation: bool,
     has_image_understanding: bool,
@@ -122,7 +134,7 @@ pub async fn model_info(State(server): State<Arc<Server>>) -> Json<ModelInfo> {
     Json(ModelInfo {
         model_path: status.model_path,
         tokenizer_path: server.model_root.clone(),
-        served_model_name: server.model_name.clone(),
+        served_model_name: Arc::clone(&server.model_names[0]),
         weight_version: status.weight_version,
         is_generation: true,
         has_image_understanding: false,
@@ -135,7 +147,7 @@ pub struct ServerInfo {
     version: &'static str,
     system_fingerprint: String,
     model_path: Arc<str>,
-    served_model_name: String,
+    served_model_name: Arc<str>,
     weight_version: Arc<str>,
     is_paused: bool,
     released: Released,
@@ -165,7 +177,7 @@ pub async fn server_info(State(server): State<Arc<Server>>) -> Json<ServerInfo> 
         version: VERSION,
         system_fingerprint: server.fingerprint.clone(),
         model_path: status.model_path,
-        served_model_name: server.model_name.clone(),
+        served_model_name: Arc::clone(&server.model_names[0]),
         weight_version: status.weight_version,
         is_paused: status.is_paused,
         released: Released { weights: status.released.weights, kv_cache: status.released.cache },

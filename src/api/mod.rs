@@ -19,6 +19,7 @@ mod info;
 mod json_writer;
 mod keys;
 mod listen;
+mod messages;
 mod openai_format;
 mod openai_response;
 mod openapi;

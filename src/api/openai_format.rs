@@ -170,6 +170,7 @@ pub struct OpenAiResponse<'a, Content> {
 /// What all chunks of a response have in common.
 pub struct ResponseMeta<F> {
     pub server: Arc<Server>,
+    pub model: Arc<str>,
     pub format: F,
     pub options: ResponseOptions,
     pub created: u64,
@@ -211,13 +212,13 @@ impl<F: ResponseFormat> ResponsePart<F> {
     }
 
     pub fn to_json(&self) -> OpenAiResponse<'_, F::Content<'_>> {
-        let ResponseMeta { server, format, options, created, request } = &*self.meta;
+        let ResponseMeta { server, model, format, options, created, request } = &*self.meta;
         let sglext_routes = self.sglext_routes.as_deref().and_then(RoutesBuffer::encoded);
         OpenAiResponse {
             id: &request.id,
             object: if options.stream { F::CHUNK_OBJECT } else { F::OBJECT },
             created: *created,
-            model: &server.model_name,
+            model,
             system_fingerprint: &server.fingerprint,
             weight_version: &self.weight_version,
             seed: self.is_first.then_some(request.params.seed),

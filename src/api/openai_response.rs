@@ -22,7 +22,8 @@ pub async fn respond<F: ResponseFormat>(
 ) -> Result<Response, ApiError> {
     let (server, choices) = (Arc::clone(&context.server), request.num_choices());
     context.account.charge(choices * 2 * (size_of::<ChoicePart<F::Processed>>() + size_of::<F::State>()))?;
-    let meta = Arc::new(ResponseMeta { server, format, options, request: request.clone(), created: super::now() });
+    let (model, created) = (context.model_name(), super::now());
+    let meta = Arc::new(ResponseMeta { server, model, format, options, request: request.clone(), created });
     if !options.stream {
         let response = collect(&context, meta).await?;
         return http_response::json_response(&context, move |writer| writer.json(&response.to_json()));

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::access::AuthLevel;
 use super::error::ErrorBody;
+use super::messages::{self, MessagesError};
 use super::route::Route;
 
 pub fn description(routes: &[Route]) -> Value {
@@ -24,7 +25,10 @@ pub fn description(routes: &[Route]) -> Value {
         "paths": paths,
         "components": {
             "schemas": generator.take_definitions(true),
-            "securitySchemes": { "key": { "type": "http", "scheme": "bearer" } },
+            "securitySchemes": {
+                "key": { "type": "http", "scheme": "bearer" },
+                "x-api-key": { "type": "apiKey", "in": "header", "name": "x-api-key" },
+            },
         },
     })
 }
@@ -38,12 +42,16 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
     if route.streams {
         response["text/event-stream"] = json!({});
     }
+    let error = match messages::serves(route.path) {
+        true => generator.subschema_for::<MessagesError>(),
+        false => generator.subschema_for::<ErrorBody>(),
+    };
     let mut operation = json!({
         "operationId": format!("{}{}", route.method, route.path.replace("{*model}", "one").replace(['/', '.'], "_")),
         "summary": route.summary,
         "responses": {
             "200": { "description": "The answer", "content": response },
-            "default": { "description": "An error", "content": as_json(generator.subschema_for::<ErrorBody>()) },
+            "default": { "description": "An error", "content": as_json(error) },
         },
     });
     if let Some(describe) = route.request {
@@ -56,7 +64,7 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
     }
     if route.auth != AuthLevel::None {
         // The empty alternative is for servers that have no key.
-        operation["security"] = json!([{ "key": [] }, {}]);
+        operation["security"] = json!([{ "key": [] }, { "x-api-key": [] }, {}]);
     }
     operation
 }

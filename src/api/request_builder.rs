@@ -67,7 +67,7 @@ impl<'a> RequestBuilder<'a> {
         let GenerationFields { n, truncate_prompt_tokens, cache_salt, priority } = GenerationFields::take(fields)?;
         server.limits().samples.check("n", n)?;
         let mut params = SamplingParams::take_with_tools(fields, &server.sampling_context, has_tools)?;
-        if let (MaxTokens::Exact(count), false) = (max_tokens, has_own_minimum) {
+        if let (MaxTokens::Exact(count) | MaxTokens::UpTo(count), false) = (max_tokens, has_own_minimum) {
             params.min_tokens = params.min_tokens.min(count);
         }
         let returns_traces = params.trace;
@@ -103,7 +103,7 @@ impl<'a> RequestBuilder<'a> {
             (self.server.max_model_len(), self.server.sampling_context.tokenizer.min_token_count(text));
         if fewest > context && self.options.truncate_to == usize::MAX {
             let cause = format!("the prompt has at least {fewest}");
-            return Err(Overflow { field: field.into(), context, needed: fewest as u128, cause }.into());
+            return Err(Overflow { field: field.into(), context, prompt_tokens: fewest, cause }.into());
         }
         Ok(())
     }

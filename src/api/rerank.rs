@@ -35,8 +35,8 @@ wire! {
         optional return_documents: bool = true;
         /// For each returned document that scores above 0.5, write `yes` and let the model continue.
         optional generate: bool = false;
-        /// The limit for the text after `yes`. The default is the server's, or else 2,048.
-        optional max_tokens: i64, AtLeast(0);
+        /// The limit for the text after `yes`. The default is the server's, or else 2,048. -1 is no limit.
+        optional max_tokens: i64, AtLeast(-1);
     }
 }
 
@@ -118,9 +118,9 @@ pub async fn rerank(body: Body) -> Result<Response, ApiError> {
     results.sort_by(Ranked::compare);
     results.truncate(top_n);
     let OutputStream { context, usage, weight_version, .. } = outputs;
-    let server = Arc::clone(&context.server);
+    let (server, model) = (Arc::clone(&context.server), context.model_name());
     http_response::json_response(&context, move |writer| {
-        let (id, model, system_fingerprint) = (&request.id, &server.model_name, &server.fingerprint);
+        let (id, model, system_fingerprint) = (&request.id, &model, &server.fingerprint);
         let (weight_version, seed, results) = (&weight_version, request.params.seed, &results);
         writer.json(&Ranking { id, model, system_fingerprint, weight_version, seed, usage, results })
     })
@@ -197,8 +197,7 @@ fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ra
         let cause = format!(
             "the query and its frame take {framed} and the output {output_tokens}, which leaves none for a document"
         );
-        let needed = framed as u128 + output_tokens as u128 + 1;
-        return Err(Overflow { field: "query".into(), context, needed, cause }.into());
+        return Err(Overflow { field: "query".into(), context, prompt_tokens: framed + 1, cause }.into());
     }
 
     let (mut prompts, mut results) = (Vec::new(), Vec::new());

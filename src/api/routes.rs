@@ -5,15 +5,15 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::{from_fn_with_state, map_request};
+use axum::middleware::{from_fn, from_fn_with_state, map_request};
 use axum::{Json, Router};
 
 use super::access::{self, Access, AuthLevel};
 use super::openai_format::OpenAiResponse;
 use super::route::Route;
 use super::{
-    ApiError, Server, access_log, admin, chat, completions, connections, info, openapi, playground, rerank, sglang,
-    tokenize,
+    ApiError, Server, access_log, admin, chat, completions, connections, info, messages, openapi, playground, rerank,
+    sglang, tokenize,
 };
 
 fn table(server: &Server) -> Vec<Route> {
@@ -27,6 +27,13 @@ fn table(server: &Server) -> Vec<Route> {
             .with_request::<chat::ChatRequest>()
             .with_response::<OpenAiResponse<chat::Content>>()
             .streams(),
+        Route::post("/v1/messages", messages::create, "Answer a conversation, in Anthropic's format")
+            .with_request::<messages::MessagesRequest>()
+            .with_response::<messages::MessagesResponse>()
+            .streams(),
+        Route::post("/v1/messages/count_tokens", messages::count_tokens, "Count the tokens of such a conversation")
+            .with_request::<messages::MessagesPrompt>()
+            .with_response::<messages::TokenCount>(),
         Route::post("/generate", sglang::generate, "Roll out prompts, in SGLang's format")
             .with_request::<sglang::GenerateRequest>()
             .with_response::<sglang::GenerateResponse>()
@@ -39,7 +46,7 @@ fn table(server: &Server) -> Vec<Route> {
             .with_response::<tokenize::Detokenized>(),
         Route::get("/tokenizer_info", tokenize::info, "The special tokens and the chat template")
             .with_response::<tokenize::TokenizerInfo>(),
-        Route::get("/v1/models", info::models, "List the served model").with_response::<info::ModelList>(),
+        Route::get("/v1/models", info::models, "List the served model's names").with_response::<info::ModelList>(),
         Route::get("/v1/models/{*model}", info::model, "The served model").with_response::<info::ModelCard>(),
         Route::get("/health", info::health, "Whether the server takes requests")
             .with_response::<info::Health>()
@@ -90,7 +97,8 @@ pub fn router(server: &Arc<Server>) -> Router {
         })
         .layer(server.access.cors())
         .layer(from_fn_with_state(Arc::clone(&access), access::check_origin))
-        .layer(axum::middleware::from_fn(access_log::log_request))
+        .layer(from_fn(access_log::log_request))
+        .layer(from_fn(messages::rewrite_errors))
         .with_state(Arc::clone(server))
 }
 
@@ -112,4 +120,5 @@ pub fn starting(access: &Access, stage: StartupStage) -> Router {
         .fallback(async move || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message))
         .layer(access.cors())
         .layer(from_fn_with_state(Arc::new(access.clone()), access::check_origin))
+        .layer(from_fn(messages::rewrite_errors))
 }

@@ -54,9 +54,9 @@ impl SamplingDefaults {
             |error: FieldError| anyhow::anyhow!("the config file must be mended: {}", error.within("sampling"));
         let model_error =
             |error| anyhow::anyhow!("the model's sampling defaults: {error}; use --generation-config none");
-        let max_tokens = configured.take("max_tokens").map_err(config_error)?;
+        let max_tokens = take_max_tokens(&mut configured).map_err(config_error)?;
         let mut with_model = DefaultFields {
-            max_tokens: max_tokens.or(from_model.take("max_tokens").map_err(model_error)?),
+            max_tokens: max_tokens.or(take_max_tokens(&mut from_model).map_err(model_error)?),
             fields: configured.clone(),
         };
         check(&configured).map_err(config_error)?;
@@ -69,8 +69,18 @@ impl SamplingDefaults {
 impl fmt::Display for SamplingDefaults {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}", self.with_model.fields)?;
-        self.with_model.max_tokens.map_or(Ok(()), |max_tokens| write!(out, ", max_tokens {max_tokens}"))
+        match self.with_model.max_tokens {
+            Some(usize::MAX) => write!(out, ", max_tokens -1"),
+            Some(max_tokens) => write!(out, ", max_tokens {max_tokens}"),
+            None => Ok(()),
+        }
     }
+}
+
+/// As in a request, -1 runs to the end of the context.
+fn take_max_tokens(fields: &mut Fields) -> Result<Option<usize>, FieldError> {
+    let count = fields.take_if("max_tokens", "at least -1", |&count: &i64| count >= -1)?;
+    Ok(count.map(|count| count.try_into().unwrap_or(usize::MAX)))
 }
 
 /// Drops the fields that are not sampling settings, and those that a model must not set.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use super::ApiError;
 use super::access::Access;
 use super::routed_experts::RoutesShape;
 use super::sampling_defaults::SamplingDefaults;
@@ -24,7 +25,8 @@ pub struct Server {
     pub chat: Chat,
     pub grammars: grammar::Compiler,
     pub defaults: SamplingDefaults,
-    pub model_name: String,
+    /// There is at least one. The first is the main name, and the others are its aliases.
+    pub model_names: Vec<Arc<str>>,
     /// The folder or Hub id that the model came from.
     pub model_root: String,
     pub reranker: Option<Reranker>,
@@ -44,6 +46,12 @@ pub struct Server {
 }
 
 impl Server {
+    /// Returns the served name that a client asks for.
+    pub(super) fn find_model(&self, requested: &str) -> Result<&Arc<str>, ApiError> {
+        let served = &self.model_names;
+        served.iter().find(|name| ***name == *requested).ok_or_else(|| ApiError::model_not_found(requested, served))
+    }
+
     pub(super) fn max_model_len(&self) -> usize {
         self.engine.config.max_model_len
     }

@@ -14,7 +14,7 @@ pub fn parse_arguments(text: &str, depth: Limit) -> Map<String, Value> {
         Ok(Value::Object(object)) => Some(object),
         _ => None,
     };
-    let is_cut_off = || serde_json::from_str::<Value>(text).is_err_and(|error| error.is_eof());
+    let is_cut_off = || parse_json(text, depth).is_err_and(|error| error.is_eof());
     let repair = || is_cut_off().then(|| completions(text).find_map(|text| parse(&text))).flatten();
     parse(text).or_else(repair).unwrap_or_else(|| Map::from_iter([("arguments".into(), text.into())]))
 }
@@ -41,9 +41,8 @@ fn completions(text: &str) -> impl Iterator<Item = String> {
         }
     }
     let (closers, quote) = (String::from_iter(closers.iter().rev()), if in_string { "\"" } else { "" });
-    // A string may end within an escape, or within the second escape of a surrogate pair.
-    let before_escapes = text.rmatch_indices('\\').take(if in_string { 2 } else { 0 }).map(|(at, _)| at);
-    let ends = [text.len()].into_iter().chain(before_escapes.filter(move |&at| at > item_start));
+    // A string may end within an escape.
+    let ends = [text.len()].into_iter().chain(text.rfind('\\').filter(|&at| in_string && at > item_start));
     let ends = ends.map(move |end| (end, quote)).chain([(item_start, "")]);
     ends.map(move |(end, quote)| format!("{}{quote}{closers}", &text[..end]))
 }
@@ -66,7 +65,7 @@ mod tests {
             (r#"{"ci"#, json!({})),
             (r#"{"a": 1, "b": "Par"#, json!({ "a": 1, "b": "Par" })),
             (r#"{"a": [1, {"b": tr"#, json!({ "a": [1, {}] })),
-            (r#"{"a": "x\ud83e\udd"#, json!({ "a": "x" })),
+            (r#"{"a": "x\ud83e\udd"#, json!({ "a": "x\u{fffd}" })),
             (r#"{"a": [1], "b":"#, json!({ "a": [1] })),
             ("{oops", json!({ "arguments": "{oops" })),
             (r#"{"a": 1, "a": 2}"#, json!({ "arguments": r#"{"a": 1, "a": 2}"# })),

@@ -1,7 +1,9 @@
 //! The settings of `sconce serve`. Each is declared once, as a flag and as a key of the config file.
 
+use std::collections::HashSet;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use clap::builder::PossibleValue;
@@ -99,14 +101,14 @@ serve_options! {
     model: String,
     /// The branch, tag or commit of a model on the Hub [default: main]
     revision: String,
-    /// The model's name in the API [default: as given to --model]
-    #[arg(value_name = "NAME")]
-    served_model_name: String,
+    /// The model's names in the API. Metrics use the first [default: as given to --model]
+    #[arg(value_name = "NAME", num_args = 1..)]
+    served_model_name: Vec<String>,
     /// The address to listen on [default: 127.0.0.1]
     host: String,
     /// The port to listen on; 0 takes a free one [default: 8000]
     port: u16,
-    /// A key that clients must send as `Authorization: Bearer KEY`. It may be repeated
+    /// A key that clients must send as `Authorization: Bearer KEY` or `x-api-key: KEY`. It may be repeated
     #[arg(value_name = "KEY", env = "SCONCE_API_KEY", hide_env_values = true)]
     api_key: Vec<String>,
     /// A file of more such keys, one on each line
@@ -220,6 +222,14 @@ impl ServeOptions {
         }
     }
 
+    /// Returns the model's names without repeats, or `default` if none is set.
+    pub fn model_names(&self, default: &str) -> Vec<Arc<str>> {
+        let mut seen = HashSet::new();
+        let given = self.served_model_name.iter().flatten().filter(|name| seen.insert(*name));
+        let names = Vec::from_iter(given.map(|name| Arc::from(name.as_str())));
+        if names.is_empty() { vec![default.into()] } else { names }
+    }
+
     /// Returns the limits, where `--limit` overrides the same key in `[limits]`.
     pub fn limits(&self) -> Result<Limits> {
         let flags: JsonObject = self.limit.iter().map(|(name, max)| (name.clone(), (*max).into())).collect();
@@ -237,9 +247,11 @@ impl ServeOptions {
                 text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count() + 1;
             anyhow!("{} is not valid TOML; mend line {line}: {}", path.display(), error.message())
         })?;
-        // `api_key` may be a single key or a list of keys.
-        if let Some(key) = table.get_mut("api_key").filter(|key| !key.is_array()) {
-            *key = vec![key.clone()].into();
+        // These keys take a single value as well as a list.
+        for key in ["api_key", "served_model_name"] {
+            if let Some(value) = table.get_mut(key).filter(|value| !value.is_array()) {
+                *value = vec![value.clone()].into();
+            }
         }
         table_to_json(&table).and_then(|file| self.merge_file(file.into())).map_err(|error| {
             anyhow!("{}: {error}; see `sconce serve --help`, whose flags are the keys, with _ for -", path.display())

@@ -95,8 +95,8 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let weight_source = options.weights_root.as_deref().map(|root| WeightSource::new(root, &checkpoint, uses_mtp));
     let weight_source = weight_source.transpose()?;
 
-    let model_name = options.served_model_name.as_deref().unwrap_or(model_root);
-    let tracker = RequestTracker::new(model_name, limits.unsent_tokens)?;
+    let model_names = options.model_names(model_root);
+    let tracker = RequestTracker::new(&model_names[0], limits.unsent_tokens)?;
     let launch = Launch { options, hardware: &hardware, checkpoint: &checkpoint, model_root };
     let Launched { engine, stopped, placement } = launch.run(speculation, &recorder, tracker)?;
     tracing::info!(
@@ -123,7 +123,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         grammars: grammar::Compiler::new(Arc::clone(&sampling_context))?,
         budget: Budget::new(limits.request_memory_mib.max, limits.total_memory_mib.max),
         tokenizer_config: checkpoint.tokenizer_config,
-        model_name: model_name.into(),
+        model_names,
         model_root: model_root.into(),
         incremental_streaming: options.incremental_streaming_output.unwrap_or(false),
         started: api::now(),

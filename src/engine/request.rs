@@ -32,6 +32,14 @@ pub enum MaxTokens {
     UpTo(usize),
 }
 
+impl MaxTokens {
+    /// The same limit, as one that shrinks to fit.
+    pub fn clamped(self) -> Self {
+        let (Self::Exact(count) | Self::UpTo(count)) = self;
+        Self::UpTo(count)
+    }
+}
+
 /// An entry of the routes, for callers that may not import the back end.
 pub type ExpertId = crate::backend::ExpertId;
 
@@ -120,9 +128,9 @@ pub enum ValidationError {
 pub struct Overflow {
     pub field: String,
     pub context: usize,
-    /// The number of tokens that the request needs, or a lower bound on it.
-    pub needed: u128,
-    /// What needs them, as a clause that follows "However,".
+    /// The prompt's length, or a lower bound on it.
+    pub prompt_tokens: usize,
+    /// What does not fit, as a clause that follows "However,".
     pub cause: String,
 }
 
@@ -240,7 +248,7 @@ fn validate_prompt(
     if total > context as u128 {
         let cause = format!("the request needs {total}: {length} in the prompt and {max_tokens} to generate");
         let field = if length < context { "max_tokens" } else { field }.into();
-        return Err(ValidationError::ContextLength(Overflow { field, context, needed: total, cause }));
+        return Err(ValidationError::ContextLength(Overflow { field, context, prompt_tokens: length, cause }));
     }
     if params.min_tokens > max_tokens {
         return Err(FieldError::new("min_tokens", format!("must be at most max_tokens, which is {max_tokens}")).into());

@@ -1,4 +1,5 @@
 //! Reads text files and parses JSON. Byte order marks and CRLF are accepted, and conflicting duplicate keys are not.
+//! An escape for half of a surrogate pair is read as U+FFFD.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -73,11 +74,41 @@ fn reserve<E: Error>(bytes: usize) -> Result<(), E> {
     reserve_ahead(bytes).map_err(E::custom)
 }
 
+/// JavaScript writes a lone surrogate when it cuts a string inside an emoji, and serde_json refuses those. Their
+/// replacement is as long as they are, so the positions in later errors stay right.
+fn replace_lone_surrogates(text: &str) -> serde_json::Result<Cow<'_, str>> {
+    const ESCAPE_BYTES: usize = r"\ud800".len();
+    let code_unit = |at: usize| u16::from_str_radix(text.get(at..at + ESCAPE_BYTES)?.strip_prefix(r"\u")?, 16).ok();
+    let (mut replaced, mut copied, mut next_escape) = (String::new(), 0, 0);
+    for (at, _) in text.match_indices('\\') {
+        if at < next_escape {
+            continue;
+        }
+        next_escape = match code_unit(at) {
+            Some(0xd800..=0xdbff) if matches!(code_unit(at + ESCAPE_BYTES), Some(0xdc00..=0xdfff)) => {
+                at + 2 * ESCAPE_BYTES
+            }
+            Some(0xd800..=0xdfff) => {
+                if copied == 0 {
+                    reserve::<serde_json::Error>(text.len())?;
+                    replaced.reserve_exact(text.len());
+                }
+                replaced.extend([&text[copied..at], r"\ufffd"]);
+                copied = at + ESCAPE_BYTES;
+                copied
+            }
+            _ => at + 2,
+        };
+    }
+    Ok(if copied == 0 { text.into() } else { (replaced + &text[copied..]).into() })
+}
+
 impl StrictParser<'_> {
     fn parse(self, text: &str) -> serde_json::Result<Value> {
+        let text = replace_lone_surrogates(text)?;
         // serde_json unescapes strings in a scratch buffer, which must be reserved too.
         reserve(if text.contains('\\') { 2 * text.len() } else { 0 })?;
-        let mut deserializer = serde_json::Deserializer::from_str(text);
+        let mut deserializer = serde_json::Deserializer::from_str(&text);
         let value = self.deserialize(&mut deserializer)?;
         deserializer.end().map(|()| value)
     }
@@ -173,5 +204,31 @@ impl<'de> Visitor<'de> for StrictParser<'_> {
             }
         }
         Ok(object.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::fields::Limits;
+
+    proptest! {
+        /// The standard library's lossy decoding of UTF-16 is the reference.
+        #[test]
+        fn escapes_decode_as_lossy_utf16(pieces in prop::collection::vec(0..10usize, 0..12)) {
+            const PIECES: [(&str, &[u16]); 10] = [
+                (r"\ud83e", &[0xd83e]), (r"\uDBFF", &[0xdbff]), (r"\udd8a", &[0xdd8a]), (r"\uDC00", &[0xdc00]),
+                (r"\ud7ff", &[0xd7ff]), (r"\ue000", &[0xe000]), (r"\\", &[0x5c]), (r#"\""#, &[0x22]), ("é", &[0xe9]),
+                ("ud83e", &[0x75, 0x64, 0x38, 0x33, 0x65]),
+            ];
+            let written = String::from_iter(pieces.iter().map(|&piece| PIECES[piece].0));
+            let units = Vec::from_iter(pieces.iter().flat_map(|&piece| PIECES[piece].1).copied());
+            let expected = String::from_utf16_lossy(&units);
+            let parsed = parse_json(&format!(r#"{{"{written}": ["{written}"]}}"#), Limits::default().json_depth);
+            prop_assert_eq!(parsed.unwrap(), json!({ &expected: [&expected] }));
+        }
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::api::ApiError;
-use crate::fields::{FieldError, Fields, json_eq};
+use crate::fields::{FieldError, Fields, Limits, json_eq, parse_json};
 
 /// The fields that replace a peer's field. An empty list drops it, and `None` means that its value is unsupported.
 type Translated = Option<Vec<(&'static str, Value)>>;
@@ -19,7 +19,9 @@ use Alias::{Convert, Rename};
 
 /// The aliases of every route that samples.
 pub const SAMPLING: &[Alias] = &[
-    Rename(&["n_predict", "num_predict", "max_new_tokens", "max_length"], "max_tokens"),
+    // In llama-server and Ollama, -2 fills the context, as our -1 does.
+    Convert(&["n_predict", "num_predict"], |count| set("max_tokens", if count == -2 { json!(-1) } else { count })),
+    Rename(&["max_new_tokens", "max_length"], "max_tokens"),
     Rename(&["min_new_tokens", "min_length"], "min_tokens"),
     Rename(&["n_cmpl"], "n"),
     Rename(&["sampling_seed", "sampler_seed"], "seed"),
@@ -33,7 +35,7 @@ pub const SAMPLING: &[Alias] = &[
     Convert(&["logit_bias"], logit_bias),
     Convert(&["allowed_tokens"], |ids| set_unless_empty("allowed_token_ids", ids)),
     Convert(&["dry_sequence_breakers"], |list| {
-        let parsed = list.as_str().filter(|text| text.len() < 1 << 16).and_then(|text| serde_json::from_str(text).ok());
+        let parsed = list.as_str().and_then(|text| parse_json(text, Limits::default().json_depth).ok());
         set("dry_sequence_breakers", parsed.unwrap_or(list))
     }),
     Convert(&["grammar", "grammar_string", "ebnf"], |grammar| set_unless_empty("guided_grammar", grammar)),
@@ -63,6 +65,15 @@ pub const CHAT: &[Alias] = &[
     }),
     Convert(&["think"], |think| set(if think.is_string() { "reasoning_effort" } else { "enable_thinking" }, think)),
     Convert(&["reasoning", "thinking"], reasoning),
+];
+
+/// Anthropic's names. The route has moved its nested settings to the top level, under their paths.
+pub const MESSAGES: &[Alias] = &[
+    Rename(&["stop_sequences"], "stop"),
+    Rename(&["thinking.type"], "enable_thinking"),
+    Rename(&["thinking.budget_tokens"], "thinking_token_budget"),
+    Rename(&["output_config.effort"], "reasoning_effort"),
+    Rename(&["output_config.format.schema", "output_format.schema"], "guided_json"),
 ];
 
 pub const RERANK: &[Alias] = &[Rename(&["texts"], "documents"), Rename(&["return_text"], "return_documents")];
@@ -148,7 +159,10 @@ impl Translator<'_> {
 
     fn client_name(&self, ours: &str) -> String {
         // A field in Ollama's `options` may have been renamed twice: once by flattening and once by an alias.
-        self.names.iter().rev().fold(ours, |name, (ours, theirs)| if name == ours { theirs } else { name }).into()
+        self.names.iter().rev().fold(ours.into(), |name, (ours, theirs)| match name.strip_prefix(ours.as_str()) {
+            Some(path) if path.is_empty() || path.starts_with(['.', '[']) => format!("{theirs}{path}"),
+            _ => name,
+        })
     }
 
     fn apply(&mut self, alias: &Alias) -> Result<(), FieldError> {

@@ -8,5 +8,5 @@ mod aliases;
 mod sampler_order;
 mod unsupported;
 
-pub use aliases::{CHAT, COMPLETIONS, RERANK, SAMPLING, TOKENIZE, translated};
+pub use aliases::{CHAT, COMPLETIONS, MESSAGES, RERANK, SAMPLING, TOKENIZE, translated};
 pub use unsupported::refuse_unsupported;
