@@ -44,6 +44,30 @@ fn the_key_guards_every_route_but_health_metrics_and_the_playground() {
 }
 
 #[test]
+fn either_header_may_hold_the_key() {
+    let flags = ["--api-key", "open-sesame", "--allowed-origins", "https://app.example"];
+    let server = Server::start(fixture("qwen3"), &flags);
+    for (headers, expected) in [
+        (&[("x-api-key", "open-sesame")][..], 200),
+        (&[("x-api-key", "open-sesame"), ("Authorization", "Bearer other")], 200),
+        (&[("x-api-key", "other"), ("Authorization", "Bearer open-sesame")], 200),
+        (&[("x-api-key", "open-sesam"), ("Authorization", "Bearer other")], 401),
+        (&[("x-api-key", "Bearer open-sesame")], 401),
+        (&[("x-api-key", "")], 401),
+    ] {
+        assert_eq!(status(&server, "GET", "/v1/models", headers), expected, "{headers:?}");
+    }
+    let preflight = [
+        ("Origin", "https://app.example"),
+        ("Access-Control-Request-Method", "POST"),
+        ("Access-Control-Request-Headers", "x-api-key"),
+    ];
+    let response = server.send("OPTIONS", "/v1/messages", &preflight, "");
+    assert!(response.status() == 200 && response.headers()["access-control-allow-headers"] == "x-api-key");
+    assert!(!server.await_log("/v1/messages").contains("sesam"));
+}
+
+#[test]
 fn the_api_key_and_the_admin_key_authorize_only_their_own_routes() {
     let server = Server::start(fixture("qwen3"), &["--enable-admin", "--api-key", "user", "--admin-api-key", "admin"]);
     let statuses = |key| {

@@ -68,7 +68,7 @@ fn context_overflow_reports_its_code_the_limit_and_the_needed_length() {
         assert!(
             status == 400
                 && answer["error"]["code"] == "context_length_exceeded"
-                && message.contains("50")
+                && message.contains("This model's maximum context length is 50 tokens")
                 && message.contains(needed),
             "{answer}"
         );
@@ -99,6 +99,36 @@ fn every_http_error_has_openais_shape() {
     ] {
         let keys: Vec<_> = answer["error"].as_object().unwrap().keys().collect();
         assert!(status == expected && keys == ["message", "type", "param", "code"], "{status} {answer}");
+    }
+}
+
+#[test]
+fn half_of_a_surrogate_pair_is_read_as_the_replacement_character() {
+    let server = Server::start(fixture("qwen3"), &["--chat-template", TEMPLATE]);
+    let call = json!({ "function": { "name": "f", "arguments": r#"{"k%": "v%"}"# } });
+    let tool_use = json!({ "type": "tool_use", "name": "f", "input": { "k@": "v@" } });
+    let turns = |assistant: Value| json!({ "messages": [assistant, { "role": "user", "content": "A fox @" }] });
+    for (route, request, pointer) in [
+        (COMPLETIONS, json!({ "prompt": "A fox @", "@": 1 }), "/choices/0/prompt_token_ids"),
+        (
+            GENERATE,
+            json!({ "text": "A fox @", "sampling_params": { "max_new_tokens": 1 } }),
+            "/meta_info/prompt_tokens",
+        ),
+        ("/tokenize", json!({ "prompt": "@@ fox" }), "/tokens"),
+        (CHAT, turns(json!({ "role": "assistant", "tool_calls": [call] })), "/prompt_token_ids"),
+        ("/v1/messages", turns(json!({ "role": "assistant", "content": [tool_use] })), "/prompt_token_ids"),
+    ] {
+        let more = if route == GENERATE { json!({}) } else { json!({ "max_tokens": 1, "return_token_ids": true }) };
+        // `%` is within JSON that is itself in a string, so its escape is escaped again.
+        let prompt = |escape: &str| {
+            let body = with(&request, more.clone()).to_string().replace('@', escape);
+            let (status, answer) = server.post_text(route, &body.replace('%', &escape.replace('\\', r"\\")));
+            assert_eq!(status, 200, "{answer}");
+            answer.parse::<Value>().unwrap().pointer(pointer).unwrap().clone()
+        };
+        assert_eq!([prompt(r"\ud83e"), prompt(r"\uDD8A")], [(); 2].map(|()| prompt("\u{fffd}")), "{route}");
+        assert_eq!(prompt(r"\ud83e\udd8a"), prompt("🦊"));
     }
 }
 

@@ -119,6 +119,30 @@ fn minus_one_is_a_fresh_seed_and_the_whole_context() {
 }
 
 #[test]
+fn minus_one_lifts_the_output_limit_on_every_route_and_in_the_config_file() {
+    let flags = ["--max-model-len", "40", "--chat-template", TEMPLATE];
+    let serve = |limit: i32| {
+        Server::with_config(fixture("qwen3"), &format!("[sampling]\nignore_eos = true\nmax_tokens = {limit}"), &flags)
+    };
+    let request = json!({ "prompt": [5], "messages": [{ "role": "user", "content": "a" }] });
+    assert_eq!(serve(-1).ask(COMPLETIONS, &request)["usage"]["total_tokens"], 40);
+    let server = serve(1);
+    for limit in [
+        json!({ "max_tokens": -1 }),
+        json!({ "max_completion_tokens": -1 }),
+        json!({ "max_new_tokens": -1.0 }),
+        json!({ "n_predict": -2 }),
+        json!({ "options": { "num_predict": -1 } }),
+    ] {
+        for route in [COMPLETIONS, CHAT] {
+            assert_eq!(server.ask(route, &with(&request, limit.clone()))["usage"]["total_tokens"], 40, "{limit}");
+        }
+    }
+    let rollout = json!({ "input_ids": [5], "sampling_params": { "max_new_tokens": -1 } });
+    assert_eq!(server.ask(GENERATE, &rollout)["meta_info"]["completion_tokens"], 39);
+}
+
+#[test]
 fn generate_takes_no_defaults_from_the_model_and_reads_null_and_empty_as_sglang_does() {
     let model = copy_fixture("qwen3");
     std::fs::write(model.path().join("generation_config.json"), r#"{"top_k": 1, "repetition_penalty": 2}"#).unwrap();

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -189,6 +189,34 @@ fn prompts_get_bos_and_are_truncated_on_request() {
     );
     let at_context_limit = server.ask(COMPLETIONS, &json!({ "prompt": vec![5; 17], "ignore_eos": true }));
     assert_eq!(at_context_limit["usage"]["total_tokens"], 20);
+}
+
+#[test]
+fn every_served_name_is_listed_and_accepted_and_a_response_repeats_it() {
+    let config = "served_model_name = ['main', 'alias', 'org/other']\n[rerank]\nframe = '{query} {document}'\n\
+                  yes_token = 'y'\nno_token = 'n'";
+    let flags = ["--served-model-name", "main", "alias", "--served-model-name", "org/other", "main"];
+    let from_file = Server::with_config(fixture("qwen3"), config, &["--chat-template", TEMPLATE]);
+    for server in [&Server::start(fixture("qwen3"), &flags), &from_file] {
+        let cards = server.get("/v1/models").1["data"].take();
+        assert_eq!(Vec::from_iter(list(&cards).iter().map(|card| &card["id"])), ["main", "alias", "org/other"]);
+        assert_eq!(server.get("/v1/models/org/other"), (200, cards[2].clone()));
+    }
+    let messages = json!([{ "role": "user", "content": "a" }]);
+    for (route, request) in [
+        (COMPLETIONS, json!({ "prompt": "a", "max_tokens": 1 })),
+        (CHAT, json!({ "messages": messages, "max_tokens": 1 })),
+        ("/v1/messages", json!({ "messages": messages, "max_tokens": 1 })),
+        ("/v1/rerank", json!({ "query": "a", "documents": ["b"] })),
+    ] {
+        let named = |model: Value| with(&request, json!({ "model": model }));
+        assert_eq!(from_file.ask(route, &named(json!("alias")))["model"], "alias", "{route}");
+        assert_eq!(from_file.ask(route, &named(Value::Null))["model"], "main");
+        assert_eq!(from_file.post(route, &named(json!("other"))).0, 404);
+    }
+    let chunks = from_file.stream(COMPLETIONS, &json!({ "prompt": "a", "max_tokens": 1, "model": "alias" }));
+    assert_eq!(chunks[0]["model"], "alias");
+    assert_eq!(from_file.metric(&["request_success_total", r#"model_name="main""#]), 9.0);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
+use crate::messages::{MESSAGES, error_message};
 use crate::support::*;
 
 fn request(max_tokens: usize) -> Value {
@@ -30,6 +31,7 @@ fn every_route_answers_503_until_the_model_has_loaded() {
         assert!(answer.status() == 503 && answer.headers()["retry-after"] == "1", "{route}");
         assert!(error["type"] == "server_error" && error["message"].as_str().unwrap().contains(" loading"), "{error}");
     }
+    assert!(error_message(server.send("POST", MESSAGES, &[], "{}"), 503, "overloaded_error").contains(" loading"));
     assert_eq!(server.send("GET", "/health", &[("Host", "other.example")], "").status(), 403);
     let mut early = open_request(&server, "GET /health HTTP/1.1\r\n");
     // The first "listening on" line comes from the wrapping shell.

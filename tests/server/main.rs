@@ -20,6 +20,7 @@ mod hub;
 mod lifecycle;
 mod limits;
 mod memory_budget;
+mod messages;
 mod model_sources;
 mod monitoring;
 mod process_limits;

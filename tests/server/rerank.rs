@@ -87,6 +87,7 @@ fn only_returned_documents_that_score_above_one_half_generate_text() {
         assert_eq!(json!(column(&answer, "finish_reason")), json!(["stop", "stop", "stop", null, null]));
         assert_eq!(answer["usage"]["completion_tokens"], 3 * 4);
 
+        assert_eq!(server.ask(RERANK, &with(&request, json!({ "max_tokens": -1 })))["results"], answer["results"]);
         let best = server.ask(RERANK, &with(&request, json!({ "top_n": 1, "max_tokens": 1 })));
         assert_eq!(
             json!([column(&best, "index"), column(&best, "generated_text"), column(&best, "finish_reason")]),
