@@ -111,7 +111,7 @@ impl Access {
         let is_allowed = move |origin: &HeaderValue, _: &_| origin.to_str().is_ok_and(|origin| lists(&origins, origin));
         CorsLayer::new()
             .allow_origin(AllowOrigin::predicate(is_allowed))
-            .allow_methods([Method::GET, Method::POST])
+            .allow_methods([Method::GET, Method::POST, Method::DELETE])
             .allow_headers(AllowHeaders::mirror_request())
             .expose_headers([header::RETRY_AFTER, REQUEST_ID, ANTHROPIC_REQUEST_ID, unknown_fields::HEADER])
     }

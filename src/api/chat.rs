@@ -24,7 +24,7 @@ use crate::sampling::Logprob;
 use crate::sampling::grammar::GrammarFields;
 use crate::text::Tokenizer;
 
-const OUTPUT_LENGTH: Must<i64> = Must("at least 1, or -1", |&tokens| tokens >= 1 || tokens == -1);
+pub const OUTPUT_LENGTH: Must<i64> = Must("at least 1, or -1", |&tokens| tokens >= 1 || tokens == -1);
 
 wire! {
     pub struct ChatRequest includes Conversation, GenerationFields, ResponseFields, GrammarFields {

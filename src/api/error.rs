@@ -82,6 +82,10 @@ impl ApiError {
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..invalid.into() }
     }
 
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
     /// Renames the error's field to the name that the client used.
     pub fn renamed(self, rename: impl FnOnce(String) -> String) -> Self {
         Self { param: self.param.map(rename), ..self }

@@ -69,12 +69,16 @@ impl ResponseOptions {
 
     /// A token's name in logprobs. Incomplete UTF-8 is escaped, so that different tokens have different names.
     pub fn token_name(&self, tokenizer: &Tokenizer, id: u32) -> String {
-        let bytes = tokenizer.bytes(id);
-        match std::str::from_utf8(bytes) {
-            _ if self.tokens_as_ids || bytes.is_empty() => format!("token_id:{id}"),
-            Ok(text) => text.into(),
-            Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
-        }
+        token_name(tokenizer, id, self.tokens_as_ids)
+    }
+}
+
+pub fn token_name(tokenizer: &Tokenizer, id: u32, as_id: bool) -> String {
+    let bytes = tokenizer.bytes(id);
+    match std::str::from_utf8(bytes) {
+        _ if as_id || bytes.is_empty() => format!("token_id:{id}"),
+        Ok(text) => text.into(),
+        Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
     }
 }
 

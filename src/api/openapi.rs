@@ -46,8 +46,10 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
         true => generator.subschema_for::<MessagesError>(),
         false => generator.subschema_for::<ErrorBody>(),
     };
+    // A parameter is always a path's last segment.
+    let (fixed, parameter) = route.path.split_once('{').map_or((route.path, None), |(fixed, name)| (fixed, Some(name)));
     let mut operation = json!({
-        "operationId": format!("{}{}", route.method, route.path.replace("{*model}", "one").replace(['/', '.'], "_")),
+        "operationId": format!("{}{}{}", route.method, fixed.replace(['/', '.'], "_"), parameter.map_or("", |_| "one")),
         "summary": route.summary,
         "responses": {
             "200": { "description": "The answer", "content": response },
@@ -58,9 +60,9 @@ fn operation(route: &Route, generator: &mut SchemaGenerator) -> Value {
         operation["requestBody"] =
             json!({ "required": route.auth != AuthLevel::Admin, "content": as_json(describe(generator)) });
     }
-    if route.path.contains("{*model}") {
+    if let Some(name) = parameter.map(|name| name.trim_matches(['*', '}'])) {
         operation["parameters"] =
-            json!([{ "name": "model", "in": "path", "required": true, "schema": { "type": "string" } }]);
+            json!([{ "name": name, "in": "path", "required": true, "schema": { "type": "string" } }]);
     }
     if route.auth != AuthLevel::None {
         // The empty alternative is for servers that have no key.

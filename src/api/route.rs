@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::handler::Handler;
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, delete, get, post};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use super::Server;
@@ -42,6 +42,14 @@ impl Route {
 
     pub fn post<T: 'static>(path: &'static str, handler: impl Handler<T, Arc<Server>>, summary: &'static str) -> Self {
         Self { method: "post", handler: post(handler.clone()), ..Self::get(path, handler, summary) }
+    }
+
+    pub fn delete<T: 'static>(
+        path: &'static str,
+        handler: impl Handler<T, Arc<Server>>,
+        summary: &'static str,
+    ) -> Self {
+        Self { method: "delete", handler: delete(handler.clone()), ..Self::get(path, handler, summary) }
     }
 
     pub fn with_request<T: JsonSchema>(self) -> Self {

@@ -13,7 +13,7 @@ use super::openai_format::OpenAiResponse;
 use super::route::Route;
 use super::{
     ApiError, Server, access_log, admin, chat, completions, connections, info, messages, openapi, playground, rerank,
-    sglang, tokenize,
+    responses, sglang, tokenize,
 };
 
 fn table(server: &Server) -> Vec<Route> {
@@ -59,6 +59,7 @@ fn table(server: &Server) -> Vec<Route> {
             .with_response::<info::WeightVersion>(),
         Route::get("/openapi.json", describe, "This description").with_response::<serde_json::Value>(),
     ];
+    routes.extend(responses::routes());
     routes.extend(["/v1/rerank", "/v2/rerank", "/rerank"].map(|path| {
         Route::post(path, rerank::rerank, "Rank documents by a query")
             .with_request::<rerank::RerankRequest>()

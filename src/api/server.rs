@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use super::ApiError;
 use super::access::Access;
+use super::response_store::ResponseStore;
 use super::routed_experts::RoutesShape;
 use super::sampling_defaults::SamplingDefaults;
 use super::unknown_fields::UnknownFields;
@@ -30,6 +31,7 @@ pub struct Server {
     /// The folder or Hub id that the model came from.
     pub model_root: String,
     pub reranker: Option<Reranker>,
+    pub responses: ResponseStore,
     pub access: Access,
     pub weight_source: Option<WeightSource>,
     /// It is set if the model records the experts that its tokens are routed to.

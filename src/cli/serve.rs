@@ -126,6 +126,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         model_names,
         model_root: model_root.into(),
         incremental_streaming: options.incremental_streaming_output.unwrap_or(false),
+        responses: api::ResponseStore::new(limits.stored_responses_mib.max << 20),
         started: api::now(),
         unknown_fields: UnknownFields::default(),
         engine,

@@ -163,6 +163,11 @@ impl Deref for Request {
 }
 
 impl Request {
+    /// A hyphen follows the prefix, unless that ends with an underscore.
+    pub fn new_id(prefix: &str) -> Arc<str> {
+        format!("{prefix}{}{:032x}", if prefix.ends_with('_') { "" } else { "-" }, rand::random::<u128>()).into()
+    }
+
     /// Errors about the prompts name `field`.
     pub fn new(
         id_prefix: &str,
@@ -173,7 +178,7 @@ impl Request {
     ) -> Result<Self, ValidationError> {
         let validate = |tokens| validate_prompt(field, tokens, &params, &options, max_model_len);
         let request = RequestData {
-            id: format!("{id_prefix}-{:032x}", rand::random::<u128>()).into(),
+            id: Self::new_id(id_prefix),
             prompts: prompts.into_iter().map(validate).collect::<Result<_, _>>()?,
             params: Arc::new(params),
             options,

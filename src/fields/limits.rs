@@ -69,6 +69,7 @@ fn default_total_memory_mib() -> usize {
 limits! {
     request_memory_mib = 256, up to 1 << 24, "MiB for a request";
     total_memory_mib = default_total_memory_mib(), up to 1 << 24, "MiB for all requests";
+    stored_responses_mib = 128, up to 1 << 24, "MiB for stored responses";
     body_bytes = 32 << 20, up to U32_MAX, "bytes in a body";
     // serde_json refuses deeper nesting itself, to protect the stack.
     json_depth = 127, up to 127, "levels of JSON";
