@@ -58,6 +58,7 @@ def proxy(server, tmp_path):
         confined_to(proxy.address, server.address),
     ):
         yield proxy
+        print(*(str(exchange)[:4000] for exchange in proxy.exchanges), sep="\n")
 
 
 def prompt_of(server, exchange):
@@ -74,7 +75,7 @@ def test_a_task_with_a_tool_is_completed(server, proxy, client, stream):
     code = str(random.Random(f"{client} {stream}").randrange(10_000, 100_000))
     task = Task(proxy.address, KEY, NAME, stream, is_forced=not CAPABLE_MODEL, code=code)
     answer = run(task)
-    print(task.calls, repr(answer), *proxy.exchanges, sep="\n")
+    print(task.calls, repr(answer))
 
     # Anthropic's runner first asks the server to hold the history, and sends all of it once that is refused.
     exchanges = [exchange for exchange in proxy.exchanges if "thread" not in exchange.body]
