@@ -263,6 +263,7 @@ fn blocks_give_the_prompt_of_the_same_chat() {
                 result("3", json!({})),
             ])),
             { "role": "system", "content": "h" },
+            assistant("i"), assistant("j"), user("k"),
         ],
     });
     let call = |id| json!({ "id": id, "function": { "name": "weather", "arguments": r#"{"city": null}"# } });
@@ -277,6 +278,7 @@ fn blocks_give_the_prompt_of_the_same_chat() {
             result("1", "f\ng"), result("2", "Error: no such city"), result("3", ""),
             user("e"),
             { "role": "system", "content": "h" },
+            assistant("i"), assistant("j"), user("k"),
         ],
     });
     assert_eq!(prompt(&server, &request), prompt_ids(&server, &chat));

@@ -193,30 +193,35 @@ fn read_result(block: BlockParam) -> Result<Message, FieldError> {
     Ok(Message { tool_call_id: Some(id), ..Message::new(Role::Tool, text) })
 }
 
-/// All blocks of a turn become one message, even if the client sends them in several.
+/// All blocks of a turn become one message, even if the client sends them in several. Only two texts in a row, with no
+/// calls, are two turns.
 fn read_assistant(content: BlockList, messages: &mut Vec<Message>) -> Result<(), FieldError> {
-    let begun = messages.pop_if(|last| last.role == Role::Assistant);
-    let mut message = begun.unwrap_or_else(|| Message::new(Role::Assistant, ""));
+    let (mut thoughts, mut calls) = (Vec::new(), Vec::new());
     let texts = read_blocks("content", content, |block| {
         match block.r#type.as_str() {
-            "thinking" => match (required("thinking", block.thinking)?, &mut message.reasoning) {
-                (thinking, _) if thinking.is_empty() => {}
-                (thinking, Some(earlier)) => earlier.extend(["\n", &thinking]),
-                (thinking, none) => *none = Some(thinking),
-            },
+            "thinking" => thoughts.push(required("thinking", block.thinking)?),
             "redacted_thinking" => {}
             "tool_use" => {
-                let name = required("name", block.name)?;
-                message.tool_calls.push(ToolCall { id: block.id, name, arguments: block.input });
+                calls.push(ToolCall { id: block.id, name: required("name", block.name)?, arguments: block.input })
             }
             _ => return read_text(block),
         }
         Ok(None)
     })?;
-    let separator = if message.content.is_empty() || texts.is_empty() { "" } else { "\n" };
-    message.content.extend([separator, &texts.join("\n")]);
+    let goes_on = |last: &Message| last.content.is_empty() || !last.tool_calls.is_empty() || !calls.is_empty();
+    let begun = messages.pop_if(|last| last.role == Role::Assistant && goes_on(last));
+    let mut message = begun.unwrap_or_else(|| Message::new(Role::Assistant, ""));
+    for thought in thoughts.iter().filter(|thought| !thought.is_empty()) {
+        add_line(message.reasoning.get_or_insert_default(), thought);
+    }
+    add_line(&mut message.content, &texts.join("\n"));
+    message.tool_calls.extend(calls);
     messages.push(message);
     Ok(())
+}
+
+fn add_line(text: &mut String, line: &str) {
+    text.extend([if text.is_empty() || line.is_empty() { "" } else { "\n" }, line]);
 }
 
 /// Returns `None` for a tool that has no schema because Anthropic defines it, and reports it in the `request` as ignored.
