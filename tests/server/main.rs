@@ -24,6 +24,7 @@ mod messages;
 mod model_sources;
 mod monitoring;
 mod process_limits;
+mod protocols;
 mod quantized;
 mod recurrent;
 mod reproducibility;

@@ -53,7 +53,7 @@ fn events(server: &Server, request: &Value) -> Vec<Value> {
 /// Builds the message from its stream as the SDKs do, and checks the order of the events. The `input` of a call that was
 /// cut off is its text.
 #[track_caller]
-pub fn streamed_message(server: &Server, request: &Value) -> Value {
+fn streamed_message(server: &Server, request: &Value) -> Value {
     let events = events(server, request);
     let [start, middle @ .., end, stop] = &events[..] else { panic!("{events:?}") };
     assert_eq!([&start["type"], &end["type"], &stop["type"]], ["message_start", "message_delta", "message_stop"]);
