@@ -29,6 +29,7 @@ mod quantized;
 mod recurrent;
 mod reproducibility;
 mod rerank;
+mod responses;
 mod routed_experts;
 mod sampling;
 mod sampling_masks;

@@ -53,6 +53,7 @@ pub enum TextOrList<T = Fields> {
 }
 
 wire! {
+    #[expect(dead_code, reason = "the type is read before the other fields")]
     struct InputItem {
         /// `message`, `reasoning`, `function_call`, `function_call_output`, `custom_tool_call`,
         /// `custom_tool_call_output`, `additional_tools` or `item_reference`.
