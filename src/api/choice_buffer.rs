@@ -96,8 +96,13 @@ impl ChoiceBuffer {
 
     /// Each token's logprob, with the top logprobs at its position.
     pub fn logprobs(&self) -> impl Iterator<Item = (Logprob, &[Logprob])> {
-        let tokens = self.ids.iter().zip(&self.logprobs).map(|(&id, &logprob)| Logprob { id, logprob });
-        tokens.enumerate().map(|(at, token)| (token, self.top.get(at).map_or(&[][..], Vec::as_slice)))
+        self.logprobs_from(0)
+    }
+
+    pub fn logprobs_from(&self, first: usize) -> impl Iterator<Item = (Logprob, &[Logprob])> {
+        (first..self.logprobs.len()).map(|at| {
+            (Logprob { id: self.ids[at], logprob: self.logprobs[at] }, self.top.get(at).map_or(&[][..], Vec::as_slice))
+        })
     }
 
     /// The same for the prompt's tokens after `prompt_logprobs_start`.

@@ -95,9 +95,8 @@ def run_codex(folder):
         (home / "config.toml").write_text(CONFIG.format(address=proxy.address))
         command = [codex_cli_bin.bundled_codex_path(), "exec", "--skip-git-repo-check", "--json", "Read the note."]
         environment = {"HOME": home, "CODEX_HOME": home, "PATH": "/usr/bin:/bin", "SCONCE_API_KEY": "secret"}
-        run = subprocess.run(
-            command, cwd=work, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600
-        )
+        options = {"cwd": work, "env": environment, "stdin": subprocess.DEVNULL, "timeout": 600}
+        run = subprocess.run(command, check=False, capture_output=True, text=True, **options)
         assert run.returncode == 0, run.stdout + run.stderr
         assert [(exchange.path, exchange.status) for exchange in proxy.exchanges] == [("/v1/responses", 200)] * 2
 
@@ -122,7 +121,7 @@ def run_codex(folder):
 
 def test_codex_runs_a_command_and_finds_its_first_prompt_in_the_cache(tmp_path):
     confined = ["unshare", "--user", "--map-root-user", "--net"]
-    probe = subprocess.run([*confined, "true"], capture_output=True, text=True)
+    probe = subprocess.run([*confined, "true"], check=False, capture_output=True, text=True)
     if probe.returncode:
         pytest.skip(f"the kernel refuses a network namespace, and Codex does not run without one: {probe.stderr}")
     subprocess.run([*confined, sys.executable, __file__, tmp_path], check=True)

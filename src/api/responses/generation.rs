@@ -94,7 +94,7 @@ impl Generation {
         }
         if matches!(item.head.kind, Kind::Text) {
             let first = std::mem::replace(&mut self.num_tokens, answer.buffer.ids.len()).max(answer.usage.reasoning);
-            piece.logprobs.extend(answer.buffer.logprobs().skip(first).map(|(token, top)| (token, top.to_vec())));
+            piece.logprobs.extend(answer.buffer.logprobs_from(first).map(|(token, top)| (token, top.to_vec())));
         }
         let scores_bytes = piece
             .logprobs
