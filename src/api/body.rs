@@ -150,7 +150,8 @@ fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, ApiErr
             lower_thread_priority();
             work()
         });
-        Ok(thread.map_err(ApiError::internal)?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let busy = |error| ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("cannot start a thread: {error}"));
+        Ok(thread.map_err(busy)?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }
 

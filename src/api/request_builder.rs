@@ -87,13 +87,15 @@ impl<'a> RequestBuilder<'a> {
         source: Option<Source>,
     ) -> Result<(), ApiError> {
         let Some(source) = source else { return Ok(()) };
-        self.params.grammar = Some(compiler.compile(&source).map_err(|error| match error {
+        let (grammar, ignored) = compiler.compile_or_loosen(&source).map_err(|error| match error {
             CompileError::Invalid(reason) => FieldError::new(&source.field, reason).into(),
             CompileError::Budget(refusal) => refusal.into(),
             CompileError::Busy(lane) => ApiError::awaiting(lane),
+            CompileError::Overloaded(_) => ApiError::new(StatusCode::TOO_MANY_REQUESTS, error),
             CompileError::Internal(_) => ApiError::internal(error),
-        })?);
-        source.ignored.into_iter().for_each(|name| fields.add_ignored(name));
+        })?;
+        self.params.grammar = Some(grammar);
+        ignored.iter().for_each(|name| fields.add_ignored(name));
         Ok(())
     }
 

@@ -50,6 +50,8 @@ pub fn json_rule(schema: &Value) -> Result<String, String> {
         _ => return Err("the schema must be a JSON object".into()),
     };
     // This overwrites any `x-guidance` options from the client, which could turn enforcement off.
-    schema.insert("x-guidance".into(), json!({ "whitespace_pattern": JSON_WHITESPACE }));
+    // Without general escapes, a model that begins `\u00e9` would be forced to write a control character.
+    let options = json!({ "whitespace_pattern": JSON_WHITESPACE, "json_allow_general_unicode_escapes": true });
+    schema.insert("x-guidance".into(), options);
     Ok(format!("%json {}", Value::Object(schema)))
 }

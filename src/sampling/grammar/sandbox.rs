@@ -1,18 +1,19 @@
-//! Test-compiles each new grammar in a child process, under limits on time and memory.
+//! Test-compiles each new grammar in a child process, under limits on CPU time and memory.
 //!
 //! llguidance's compiler cannot be interrupted, and some small grammars need minutes, gigabytes or a very deep stack. A
 //! child process can be killed, so the server itself compiles only the grammars that stayed within the limits there.
 
 use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::sync::{Arc, mpsc};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use serde::{Deserialize, Serialize};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::token_env::token_environment;
@@ -23,11 +24,16 @@ use crate::fields::Limit;
 
 /// The hidden subcommand that calls [`run_sandbox`].
 pub const SANDBOX_COMMAND: &str = "try-grammar";
-/// Nearly all grammars compile within this time. Only the others compete for the slow lane's permits.
+/// Nearly all grammars compile within this CPU time. Only the others compete for the slow lane's permits.
 const QUICK_TIMEOUT: Duration = Duration::from_millis(250);
 const QUICK_PERMITS: usize = 4;
 const SLOW_PERMITS: usize = 1;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// If the child has not got its CPU time in this many times as long, the request is told to try again.
+const MAX_SLOWDOWN: u32 = 40;
+/// SIGABRT and SIGSEGV, with which a failed allocation and a stack overflow end the child. The kernel uses another
+/// signal when the whole machine is out of memory.
+const MEMORY_SIGNALS: [i32; 2] = [6, 11];
 
 /// What the child process reads from its standard input.
 #[derive(Serialize, Deserialize)]
@@ -39,6 +45,7 @@ struct Input {
     vocab_size: usize,
     heap_bytes: usize,
     stack_bytes: usize,
+    /// The limit on CPU time.
     timeout: Duration,
 }
 
@@ -50,14 +57,16 @@ pub fn run_sandbox() -> Result<()> {
     input.special_tokens.into_iter().for_each(|(id, bytes)| token_bytes[id] = bytes);
     let mut factory = ParserFactory::new(&token_environment(&token_bytes), Default::default(), &[])?;
     factory.quiet();
-    let (done, ended) = mpsc::channel();
-    std::thread::Builder::new().stack_size(input.stack_bytes).spawn(move || {
+    // The server normally kills this process sooner. The limit covers the case that the server has died.
+    let seconds = (2 * input.timeout.as_secs() + 2).min(rlimit::Resource::CPU.get_hard()?);
+    rlimit::Resource::CPU.set(seconds, seconds)?;
+    let compiler = std::thread::Builder::new().stack_size(input.stack_bytes).spawn(move || {
         allocator::limit_thread(input.heap_bytes);
         let _outcome = factory.create_parser(TopLevelGrammar::from_lark(input.lark));
-        done.send(())
     })?;
-    // The server normally kills this process sooner. The timeout covers the case that the server has died.
-    Ok(ended.recv_timeout(2 * input.timeout)?)
+    // A panic is within the limits too, and the server catches its own.
+    let _ = compiler.join();
+    Ok(())
 }
 
 enum Outcome {
@@ -129,26 +138,50 @@ impl Sandbox {
         too_complex(budget::BudgetError::TooLarge(account.limit() >> 20).to_string())
     }
 
-    fn try_once(&self, input: &Input, account: &Arc<Account>) -> Result<Outcome, CompileError> {
+    fn try_once(&self, input: &Input, account: &Account) -> Result<Outcome, CompileError> {
         let mut command = Command::new(&self.program);
         command.arg(SANDBOX_COMMAND).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let mut child = command.spawn().context("cannot start the process that tries grammars")?;
-        let mut watch = || {
-            child.stdin.take().context("it has no input")?.write_all(&serde_json::to_vec(input)?)?;
-            let deadline = Instant::now() + input.timeout;
-            while Instant::now() < deadline && account.check_open().is_ok() {
-                if let Some(status) = child.try_wait()? {
-                    // A failed allocation and a stack overflow both end the child with a signal.
-                    ensure!(status.success() || status.code().is_none(), "it ended with {status}");
-                    return Ok(if status.success() { Outcome::Passed } else { Outcome::OutOfMemory });
-                }
-                std::thread::sleep(POLL_INTERVAL);
-            }
-            Ok(Outcome::TimedOut)
-        };
-        let outcome = watch().context("the process that tries grammars failed");
+        let spawned = command.spawn();
+        let mut child = spawned.map_err(|error| CompileError::not_started("the process that tries grammars", error))?;
+        let outcome = watch(&mut child, input, account);
         // Both calls can fail only if the child has been reaped already.
         let _ = (child.kill(), child.wait());
-        Ok(outcome?)
+        outcome
     }
+}
+
+/// Waits until the child ends or has used its CPU time. How long it had to wait for a core says nothing of the grammar.
+fn watch(child: &mut Child, input: &Input, account: &Account) -> Result<Outcome, CompileError> {
+    let bytes = serde_json::to_vec(input).context("cannot write the grammar")?;
+    // This fails only if the child has ended, and then its status tells why.
+    let _ = child.stdin.take().context("the child has no input")?.write_all(&bytes);
+    let (start, mut next_check) = (Instant::now(), input.timeout);
+    loop {
+        account.check_open()?;
+        if let Some(status) = child.try_wait().context("cannot wait for the process that tries grammars")? {
+            return match status.signal() {
+                _ if status.success() => Ok(Outcome::Passed),
+                Some(signal) if MEMORY_SIGNALS.contains(&signal) => Ok(Outcome::OutOfMemory),
+                _ => Err(CompileError::Overloaded(format!("the process that tries it ended with {status}"))),
+            };
+        }
+        let waited = start.elapsed();
+        if waited >= next_check {
+            let used = cpu_time(child.id()).unwrap_or(waited);
+            if used >= input.timeout {
+                return Ok(Outcome::TimedOut);
+            } else if waited > input.timeout * MAX_SLOWDOWN {
+                return Err(CompileError::Overloaded("the process that tries it gets too little CPU time".into()));
+            }
+            next_check = waited + (input.timeout - used).max(10 * POLL_INTERVAL);
+        }
+        std::thread::sleep(POLL_INTERVAL);
+    }
+}
+
+fn cpu_time(id: u32) -> Option<Duration> {
+    let (mut system, id) = (System::new(), Pid::from_u32(id));
+    let only_cpu = ProcessRefreshKind::nothing().with_cpu().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, only_cpu);
+    Some(Duration::from_millis(system.process(id)?.accumulated_cpu_time()))
 }

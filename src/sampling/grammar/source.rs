@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Lark, Scope, gbnf, json_rule, literal};
+use super::{Lark, Schema, Scope, gbnf, literal};
 use crate::budget;
 use crate::fields::{FieldError, Fields, Limits, parse_json, wire};
 
@@ -34,6 +34,8 @@ wire! {
 wire! {
     struct NamedSchema {
         required schema: Value;
+        /// Refuse a schema with a keyword that cannot be enforced. Otherwise `X-Sconce-Ignored` names the keyword.
+        optional strict: bool = false;
     }
 }
 
@@ -69,8 +71,7 @@ impl Source {
             .map_err(|refusal| FieldError::new("response_format", refusal))?;
         let request = GrammarFields::take(fields)?;
         let format = request.response_format.map_or(Ok(None), read_format);
-        let format = format.map_err(|error| error.within("response_format"))?;
-        let mut found = Vec::from_iter(format.map(|lark| ("response_format".into(), lark)));
+        let mut found = Vec::from_iter(format.map_err(|error| error.within("response_format"))?);
         let structured =
             read_structured(request.structured_outputs).map_err(|error| error.within("structured_outputs"))?;
         let guided = StructuredOutputs {
@@ -84,19 +85,26 @@ impl Source {
             for (kind, lark) in options.into_larks(limits) {
                 let field = format!("{prefix}{kind}");
                 let lark = lark.map_err(|reason| FieldError::new(&field, reason))?;
-                found.push((field, lark));
+                found.push(Self::answer(field, lark));
             }
         }
-        if let [(first, _), (second, _), ..] = found.as_slice() {
+        if let [Self { field: first, .. }, Self { field: second, .. }, ..] = found.as_slice() {
             return Err(FieldError::new(second, format!("a request takes one grammar, and `{first}` is one too")));
         }
-        Ok(found.pop().map(|(field, lark)| Self {
-            field,
-            lark,
-            scope: Scope::Answer,
-            ignored: Vec::new(),
-            fallback: None,
-        }))
+        Ok(found.pop())
+    }
+
+    fn answer(field: String, lark: Lark) -> Self {
+        Self { field, lark, scope: Scope::Answer, ignored: Vec::new(), fallback: None }
+    }
+
+    fn response_format(schema: &Schema, is_strict: bool) -> Result<Self, String> {
+        let looser = if is_strict { None } else { schema.looser() };
+        Ok(Self {
+            ignored: schema.ignored.iter().map(|keyword| format!("response_format.{keyword}")).collect(),
+            fallback: looser.map(|looser| Self::response_format(&looser, false)).transpose()?.map(Box::new),
+            ..Self::answer("response_format".into(), Lark::Expression(schema.rule(&schema.root)?))
+        })
     }
 }
 
@@ -110,13 +118,16 @@ fn read_structured(mut fields: Fields) -> Result<StructuredOutputs, FieldError> 
 }
 
 fn json_grammar(schema: &Value) -> Result<Lark, String> {
-    json_rule(schema).map(Lark::Expression)
+    let schema = Schema::new(schema, true)?;
+    schema.rule(&schema.root).map(Lark::Expression)
 }
 
-fn read_format(mut fields: Fields) -> Result<Option<Lark>, FieldError> {
+fn read_format(mut fields: Fields) -> Result<Option<Source>, FieldError> {
     let format = ResponseFormat::take(&mut fields)?;
     let named = format.json_schema.map(|mut named| NamedSchema::take(&mut named)).transpose();
-    let (field, schema) = match (named.map_err(|error| error.within("json_schema"))?, format.schema) {
+    let named = named.map_err(|error| error.within("json_schema"))?;
+    let is_strict = named.as_ref().is_some_and(|named| named.strict);
+    let (field, schema) = match (named, format.schema) {
         (Some(named), Some(schema)) if named.schema != schema => {
             return Err(FieldError::new("schema", "differs from `json_schema.schema`; give only one"));
         }
@@ -136,7 +147,8 @@ fn read_format(mut fields: Fields) -> Result<Option<Lark>, FieldError> {
             return Err(FieldError::new("type", format!("must be text, json_object or json_schema, not {other:?}")));
         }
     };
-    json_grammar(&schema).map(Some).map_err(|reason| FieldError::new(field, reason))
+    let source = Schema::new(&schema, is_strict).and_then(|schema| Source::response_format(&schema, is_strict));
+    source.map(Some).map_err(|reason| FieldError::new(field, reason))
 }
 
 impl StructuredOutputs {

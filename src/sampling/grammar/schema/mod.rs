@@ -1,0 +1,167 @@
+//! Prepares a client's JSON schema for llguidance, which lacks some keywords and is inexact with others.
+//!
+//! `expand` turns a schema into alternative shapes, and `writer` writes those as a schema of a small, safe subset. What
+//! is written may leave out rare forms of valid values. It allows invalid ones only through the keywords it reports.
+
+mod arrays;
+mod automaton;
+mod conditions;
+mod definitions;
+mod dfa;
+mod ecma;
+mod expand;
+mod formats;
+mod keywords;
+mod language;
+mod numbers;
+mod objects;
+mod references;
+mod scalars;
+mod shape;
+#[cfg(test)]
+mod tests;
+mod work;
+mod writer;
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use self::expand::Expander;
+use self::keywords::{Keyword, named_types};
+use self::references::{REFERENCES, path_to};
+use self::work::{Outcome, TooComplex, Work};
+use self::writer::Writer;
+use super::lark::json_rule;
+use crate::budget;
+use crate::fields::value_bytes;
+
+/// The steps of work that each schema may take, those that each byte of it adds, and the most for any schema.
+const BASE_STEPS: usize = 400_000;
+const STEPS_PER_BYTE: usize = 16;
+const MAX_STEPS: usize = 8_000_000;
+/// The keywords that stay enforced in a schema's structure.
+const STRUCTURE: &str = "type enum const properties required items prefixItems additionalItems anyOf allOf $ref";
+
+/// A JSON schema that llguidance can enforce. Every `$ref` in it is `#/$defs/NAME`, with a name that needs no escaping,
+/// and the definitions are all in the `$defs` of its root. The root is an object.
+///
+/// A `$ref` or an `anyOf` has no siblings but the root's `$defs`, and an `enum` has only scalars and at most a `type`
+/// beside it. There is no `const`, `oneOf`, `not` or `format`, and an `allOf` only lists patterns.
+#[derive(Clone, Debug)]
+pub struct Schema {
+    pub root: Value,
+    /// The client's keywords that are not enforced, each once.
+    pub ignored: Vec<String>,
+    /// All of the client's keywords that constrain something.
+    keywords: Vec<String>,
+}
+
+impl Schema {
+    /// If `is_strict`, a keyword that cannot be enforced is an error, which names it and its path.
+    pub fn new(schema: &Value, is_strict: bool) -> Result<Self, String> {
+        if !schema.is_object() && !schema.is_boolean() {
+            return Err("the schema must be a JSON object".into());
+        }
+        let work = Work::new((BASE_STEPS + STEPS_PER_BYTE * value_bytes(schema)).min(MAX_STEPS));
+        let reason = match Self::prepare(schema, is_strict, &work) {
+            Ok(Ok(prepared)) => return Ok(prepared),
+            Ok(Err(reason)) => reason,
+            Err(TooComplex) => "the schema is too complex: it is too large, or has too many alternatives".into(),
+        };
+        let keywords = Vec::from_iter(Keyword::all(schema).map(|keyword| keyword.name.into()));
+        if is_strict { Err(reason) } else { Ok(Self::outline(schema, keywords)) }
+    }
+
+    fn prepare<'a>(schema: &'a Value, is_strict: bool, work: &'a Work) -> Outcome<Result<Self, String>> {
+        let mut writer = Writer::new(Expander::new(schema, work)?);
+        let root = writer.write_root(schema)?;
+        if root == false {
+            let culprit = writer.contradiction.unwrap_or(schema);
+            let names = Vec::from_iter(Keyword::all(culprit).map(|keyword| format!("`{}`", keyword.name)));
+            let names = if names.is_empty() { "`false`".into() } else { names.join(", ") };
+            return Ok(Err(format!("the schema is unsatisfiable: no value fits {names} at {}", path(schema, culprit))));
+        } else if let (Some(&gap), true) = (writer.gaps.first(), is_strict) {
+            return Ok(Err(refusal(schema, gap)));
+        }
+        let ignored = BTreeSet::from_iter(writer.gaps.iter().map(|gap| gap.name));
+        let [ignored, keywords] =
+            [ignored, writer.expander.seen].map(|names| names.into_iter().map(Into::into).collect());
+        Ok(Ok(Self { root: definitions::link(&root, writer.definitions), ignored, keywords }))
+    }
+
+    /// A schema that keeps only the type of `root`, and so ignores all other `keywords`.
+    fn outline(root: &Value, keywords: Vec<String>) -> Self {
+        let is_typed = named_types(&root["type"]).is_some_and(|types| types != 0);
+        let ignored = keywords.iter().filter(|name| !is_typed || *name != "type").cloned().collect();
+        Self { root: if is_typed { json!({ "type": root["type"] }) } else { json!({}) }, ignored, keywords }
+    }
+
+    /// Returns a schema that allows more and is easier to compile, if there is one. The first step keeps the structure,
+    /// and the second only the root's type.
+    pub fn looser(&self) -> Option<Self> {
+        let mut structure = self.clone();
+        keep_structure(&mut structure.root);
+        if structure.root == self.root {
+            return Some(Self::outline(&self.root, self.keywords.clone())).filter(|outline| outline.root != self.root);
+        }
+        let has_patterns = self.keywords.iter().any(|name| name == "patternProperties");
+        let is_kept = |name: &str| {
+            STRUCTURE.split(' ').any(|kept| kept == name) || name == "additionalProperties" && !has_patterns
+        };
+        let lost = self.keywords.iter().filter(|name| !is_kept(name) && !self.ignored.contains(name));
+        structure.ignored.extend(lost.cloned());
+        Some(structure)
+    }
+
+    /// Returns a Lark expression that matches the JSON values that are valid under `part`, which is the root or a schema
+    /// whose references point into the root's definitions.
+    pub fn rule(&self, part: &Value) -> Result<String, String> {
+        let all = &self.root["$defs"];
+        let needed = definitions::reachable(part, |name| all.get(name));
+        let bytes = needed.keys().map(|&name| value_bytes(&all[name])).sum::<usize>() + value_bytes(part);
+        budget::reserve_ahead(bytes).map_err(|refusal| refusal.to_string())?;
+        let Value::Object(keywords) = part else { return json_rule(part) };
+        let own =
+            keywords.iter().filter(|(name, _)| *name != "$defs").map(|(name, value)| (name.as_str(), value.clone()));
+        let definitions = (!needed.is_empty()).then(|| needed.keys().map(|&name| (name, all[name].clone())).collect());
+        json_rule(&own.chain(definitions.map(|definitions| ("$defs", definitions))).collect())
+    }
+}
+
+/// Removes the bounds and patterns from a written schema.
+fn keep_structure(schema: &mut Value) {
+    let Value::Object(keywords) = schema else { return };
+    if keywords.contains_key("patternProperties") {
+        keywords.shift_remove("additionalProperties");
+    }
+    let is_bound = |name: &str| ["min", "max", "exclusive", "pattern"].iter().any(|start| name.starts_with(start));
+    keywords.retain(|name, _| !is_bound(name) && name != "multipleOf" && name != "allOf");
+    for (name, value) in keywords {
+        match (name.as_str(), value) {
+            ("properties" | "$defs", Value::Object(schemas)) => schemas.values_mut().for_each(keep_structure),
+            (_, Value::Array(schemas)) => schemas.iter_mut().for_each(keep_structure),
+            (_, inner) => keep_structure(inner),
+        }
+    }
+}
+
+fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(256)]
+}
+
+fn path(root: &Value, schema: &Value) -> String {
+    format!("#{}", shortened(&path_to(root, schema).unwrap_or_default()))
+}
+
+fn refusal(root: &Value, keyword: Keyword) -> String {
+    let (name, path) = (keyword.name, path(root, keyword.schema));
+    match keyword.value().as_str().map(shortened) {
+        _ if !keyword.schema.is_object() => format!("the value at {path} must be a schema"),
+        Some(target) if REFERENCES.contains(&name) => {
+            format!("`{name}` at {path} cannot be enforced: {target:?} is not in this schema, or leads only to itself")
+        }
+        Some(value) => format!("`{name}` at {path} cannot be enforced with the value {value:?}"),
+        None => format!("`{name}` at {path} cannot be enforced"),
+    }
+}
