@@ -7,15 +7,11 @@ use serde_json::Value;
 
 use super::capabilities::Capabilities;
 use super::conversation::{Message, Role};
-use super::tools::ToolDialect;
+use super::tools::Tools;
 
 /// `unlisted_tools` are the definitions that the template will not write itself.
-pub fn adapt(
-    mut messages: Vec<Message>,
-    unlisted_tools: &[Value],
-    can: &Capabilities,
-    dialect: ToolDialect,
-) -> Vec<Message> {
+pub fn adapt(mut messages: Vec<Message>, unlisted_tools: &[Value], can: &Capabilities, tools: &Tools) -> Vec<Message> {
+    let dialect = tools.dialect;
     if !unlisted_tools.is_empty() {
         let instructions = dialect.instructions(unlisted_tools);
         match messages.iter_mut().take_while(|message| message.role == Role::System).last() {
@@ -30,10 +26,10 @@ pub fn adapt(
     for mut message in messages {
         let role = message.role;
         is_leading &= role == Role::System;
+        tools.prepare_calls(&mut message.tool_calls);
         if !message.tool_calls.is_empty() && (!can.calls || (message.tool_calls.len() > 1 && !can.parallel_calls)) {
             append(&mut message.content, "\n", &dialect.write_calls(&std::mem::take(&mut message.tool_calls)));
         }
-        dialect.prepare_calls(&mut message.tool_calls);
         match role {
             Role::System if !(if is_leading { can.system } else { can.later_system }) => message.role = Role::User,
             Role::Tool if !can.results => message = Message::new(Role::User, dialect.write_result(&message.content)),

@@ -41,8 +41,9 @@ pub fn find_format<'a>(
     ChatFormat {
         thinking: thinks.then_some(tags),
         call_open: dialect.open().map(marker),
+        other_call_open: dialect.other_open().map(marker),
         call_close: dialect.close().map(marker),
-        call_tokens: dialect.markers().into_iter().filter_map(|text| marker(text).id).collect(),
+        call_markers: dialect.markers().into_iter().map(marker).collect(),
         assistant_headers: headers.filter(|header| !header.is_empty()).map(String::from).collect(),
         template_tokens,
     }

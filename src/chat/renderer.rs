@@ -107,7 +107,8 @@ impl Chat {
         let (template, tool_template) = (template.map_err(|error| format!("{error:#}")), tool_template.ok());
 
         let source = sources[1].or(sources[0]).unwrap_or_default();
-        let known_dialect = config.tool_dialect.or_else(|| ToolDialect::of_template(source));
+        let shown_dialect = ToolDialect::of_template(source);
+        let known_dialect = config.tool_dialect.map(|named| named.as_in(source)).or(shown_dialect);
         let dialect = known_dialect.unwrap_or_else(|| ToolDialect::fallback(source));
         let probed = || template.iter().chain(&tool_template).map(|(_, capabilities)| capabilities);
         let mut written: String =
@@ -119,7 +120,7 @@ impl Chat {
         Self {
             guard: SpecialTokenGuard::new(tokenizer, &structural_ids, config.trust_message_tokens),
             format: Arc::new(format),
-            is_template_dialect: known_dialect.is_some(),
+            is_template_dialect: shown_dialect.or(known_dialect) == Some(dialect),
             config,
             dialect,
             special_tokens,
@@ -162,7 +163,7 @@ impl Chat {
             _ => Vec::new(),
         };
         let mut render = |can| {
-            let messages = adapt(messages.clone(), &unlisted, can, self.dialect);
+            let messages = adapt(messages.clone(), &unlisted, can, &tools);
             render_messages(template, &mut variables, messages, is_continued)
         };
         // Some templates refuse orders of turns that agents send, such as the user's turn after a result.

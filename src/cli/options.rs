@@ -11,6 +11,7 @@ use clap::{Args, ValueEnum};
 use serde::Deserialize;
 
 use crate::backend::device::DeviceChoice;
+use crate::chat::tools::ToolDialect;
 use crate::fields::{FieldError, Fields, Limits, parse_json, read_text};
 use crate::model::{BackendChoice, DTypeChoice, LoadOptions, Quantization};
 
@@ -168,6 +169,10 @@ serve_options! {
     /// Variables for the chat template that a request may override, like '{"enable_thinking": false}'
     #[arg(value_name = "JSON", value_parser = parse_object)]
     default_chat_template_kwargs: JsonObject,
+    /// The model's format for tool calls: hermes, qwen3_xml, smollm2, llama3_json, mistral, mistral_args or granite
+    /// [default: the one that the chat template shows]
+    #[arg(value_name = "NAME")]
+    tool_call_parser: ToolDialect,
     /// Let control tokens that are spelled out in messages count as such [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     trust_message_tokens: bool,

@@ -105,6 +105,8 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     );
     if let Some(problem) = chat.template_error() {
         tracing::warn!("chat needs --chat-template, because {problem}");
+    } else {
+        tracing::info!("tool calls: {}", chat.dialect);
     }
     access.log();
     let mut fingerprint = format!("sconce-{}-{}-{placement}", env!("CARGO_PKG_VERSION"), env!("SCONCE_BUILD"));
@@ -172,7 +174,7 @@ fn open_chat(checkpoint: &mut Checkpoint, options: &ServeOptions, limits: Limits
         limits,
         default_kwargs: options.default_chat_template_kwargs.clone().unwrap_or_default(),
         trust_message_tokens: options.trust_message_tokens.unwrap_or(false),
-        tool_dialect: None,
+        tool_dialect: options.tool_call_parser,
         reasoning: ReasoningConfig::read(options.reasoning.clone()).map_err(config_error("reasoning"))?,
     };
     let template_file = options.chat_template.as_deref();

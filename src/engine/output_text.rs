@@ -37,7 +37,7 @@ impl OutputText {
             Role::ToolCall if !params.has_tools => (Role::Answer, 0),
             role => (role, token.partial_thinking_tag),
         };
-        let is_call_markup = params.has_tools && format.call_tokens.contains(&id);
+        let is_call_markup = params.has_tools && format.call_tokens().any(|marker| marker == id);
         if options.skip_special_tokens && tokenizer.is_special(id) && !is_call_markup {
             if role != Role::Answer {
                 return None;

@@ -11,8 +11,8 @@ use crate::fields::FieldError;
 pub struct GrammarState {
     /// `None` until the grammar becomes active, and between tool calls.
     matcher: Option<GrammarMatcher>,
-    /// How many bytes of the tag that opens a call the output ends with.
-    partial_tag: usize,
+    /// How many bytes of each tag that opens a call the output ends with.
+    partial_tags: [usize; 2],
     has_read_prefix: bool,
     /// Whether the latest token has completed the output, so that no other may follow it.
     pub is_complete: bool,
@@ -108,9 +108,12 @@ impl GrammarState {
             return Ok(if is_text { Reading::Text } else { Reading::Matched });
         }
         if !matcher.is_accepting()? {
+            // The text after a mere mention may start with another tag.
+            context.format.scan_call_open(&mut self.partial_tags, bytes);
             return Ok(Reading::Text);
         }
         if self.matcher.take().is_some_and(|matcher| matcher.is_stopped()) {
+            self.partial_tags = [0; 2];
             return Ok(Reading::CallEnd);
         }
         // The token that rules out a call may itself open one.
@@ -125,8 +128,7 @@ impl GrammarState {
         grammar: &Grammar,
         bytes: &[u8],
     ) -> Result<Reading, SamplingError> {
-        let open = context.format.call_open.as_ref();
-        let Some(after_tag) = open.and_then(|open| open.scan(&mut self.partial_tag, bytes)) else {
+        let Some(after_tag) = context.format.scan_call_open(&mut self.partial_tags, bytes) else {
             return Ok(Reading::Free);
         };
         let mut matcher = grammar.start()?;

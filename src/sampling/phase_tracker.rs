@@ -41,8 +41,8 @@ pub struct PhaseTracker {
     has_tools: bool,
     /// How many bytes of the next thinking tag the output ends with. It is 0 if that tag is a single token.
     pub partial_thinking_tag: usize,
-    /// The same for the next tag of a call.
-    partial_call_tag: usize,
+    /// The same for the tags that can open or close a call next.
+    partial_call_tags: [usize; 2],
     /// The number of output tokens since the current phase began.
     pub position: usize,
     /// The number of output tokens between thinking tags.
@@ -58,7 +58,7 @@ impl PhaseTracker {
             state: State::BeforeThinking,
             has_tools,
             partial_thinking_tag: 0,
-            partial_call_tag: 0,
+            partial_call_tags: [0; 2],
             position: 0,
             num_thinking_tokens: 0,
         };
@@ -170,7 +170,8 @@ impl PhaseTracker {
         let is_in_call = self.state == State::ToolCall;
         let next_tag = if is_in_call { &context.format.call_close } else { &context.format.call_open };
         let has_tag = next_tag.as_ref().is_some_and(|tag| match self.has_tools {
-            true => tag.scan(&mut self.partial_call_tag, bytes).is_some(),
+            true if is_in_call => tag.scan(&mut self.partial_call_tags[0], bytes).is_some(),
+            true => context.format.scan_call_open(&mut self.partial_call_tags, bytes).is_some(),
             false => tag.id == Some(id),
         });
         let outcome = match (reading, is_in_call, has_tag && reading != Reading::Text) {
@@ -179,7 +180,7 @@ impl PhaseTracker {
             _ => (Role::ToolCall, State::ToolCall),
         };
         if is_in_call != (outcome.1 == State::ToolCall) {
-            self.partial_call_tag = 0;
+            self.partial_call_tags = [0; 2];
         }
         outcome
     }

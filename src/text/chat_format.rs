@@ -38,10 +38,12 @@ pub struct ChatFormat {
     /// `None` if the model does not think.
     pub thinking: Option<ThinkingTags>,
     pub call_open: Option<Marker>,
+    /// A second tag that some models of a family write in its place.
+    pub other_call_open: Option<Marker>,
     /// `None` if a call ends with its JSON.
     pub call_close: Option<Marker>,
-    /// The ids of the tokens in the markup of tool calls, among them those of the two markers above.
-    pub call_tokens: Vec<u32>,
+    /// All the markers of tool calls, among them those above.
+    pub call_markers: Vec<Marker>,
     /// The texts that start an assistant's turn, without the whitespace around them.
     pub assistant_headers: Vec<String>,
     /// The ids of the added tokens that the template writes and of the end tokens, in ascending order. Together with
@@ -53,7 +55,24 @@ impl ChatFormat {
     /// The ids of the markers that can occur within an assistant's turn.
     pub fn marker_ids(&self) -> impl Iterator<Item = u32> {
         let thinking = self.thinking.iter().flat_map(|tags| [tags.open.id, tags.close.id]).flatten();
-        thinking.chain(self.call_tokens.iter().copied())
+        thinking.chain(self.call_tokens())
+    }
+
+    /// The ids of the tokens in the markup of tool calls.
+    pub fn call_tokens(&self) -> impl Iterator<Item = u32> {
+        self.call_markers.iter().filter_map(|marker| marker.id)
+    }
+
+    /// The tags that open a call.
+    pub fn call_opens(&self) -> impl Iterator<Item = &Marker> {
+        self.call_open.iter().chain(&self.other_call_open)
+    }
+
+    /// Like [`Marker::scan`], for any tag that opens a call.
+    pub fn scan_call_open<'a>(&self, matched: &mut [usize; 2], bytes: &'a [u8]) -> Option<&'a [u8]> {
+        let after_tag = self.call_opens().zip(&mut *matched).find_map(|(tag, matched)| tag.scan(matched, bytes))?;
+        *matched = [0; 2];
+        Some(after_tag)
     }
 
     /// If a prompt ends within an assistant's turn, returns the tokens after that turn's header, each with its bytes.

@@ -1,0 +1,3 @@
+mod harness;
+mod parsing;
+mod walks;
