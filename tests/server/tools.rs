@@ -1,18 +1,26 @@
-//! Tool calls, both parsed from unconstrained output and forced by a grammar.
+//! Tool calls in every dialect: how they are held by a grammar, parsed, and written into later prompts.
 
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn tools(strict: bool) -> Value {
-    let parameters = json!({
-        "type": "object", "additionalProperties": false, "required": ["city", "days", "unit", "zip", "when"],
-        "$defs": { "When": { "type": "object", "properties": { "hour": { "enum": [6, 18] } }, "required": ["hour"], "additionalProperties": false } },
-        "properties": {
-            "city": { "type": "string" }, "days": { "type": "integer", "minimum": 1, "maximum": 9 }, "unit": { "enum": ["C", "F"] },
-            "zip": { "type": "string", "pattern": "^[0-9]{2}$" }, "when": { "$ref": "#/$defs/When" }, "wet": { "type": "boolean" },
-        },
-    });
+/// Each fixture template with its dialect's name, and the markup before and after the value of the argument `city`.
+const DIALECTS: [(&str, &str, &[&str], &[&str]); 8] = [
+    ("json_calls", "hermes", &["<tool_call>", "\n{\"name\": \"weather\"", JSON_LINK], &["\"}}\n", "</tool_call>"]),
+    ("smollm3", "hermes", &["<tool_call>", "{\"name\": \"weather\"", JSON_LINK], &["\"}}", "</tool_call>"]),
+    ("qwen3_xml", "qwen3_xml", &["<tool_call>", "\n<function=weather>", "\n<parameter=city>\n"], XML_END),
+    ("smollm2", "smollm2", &["<tool_call>", "[{\"name\": \"weather\"", JSON_LINK], &["\"}}]", "</tool_call>"]),
+    ("llama3_json", "llama3_json", &["{\"name\": \"weather\"", ", \"parameters\": {\"city\": \""], &["\"}}"]),
+    ("mistral", "mistral", &["[TOOL_CALLS]", " [{\"name\": \"weather\"", JSON_LINK], &["\"}, \"id\": \"a1B2c3D4e\"}]"]),
+    ("mistral_args", "mistral_args", &["[TOOL_CALLS]", "weather", "[ARGS]", "{\"city\": \""], &["\"}"]),
+    ("granite", "granite", &["<|tool_call|>", "[{\"name\": \"weather\"", JSON_LINK], &["\"}}]"]),
+];
+const JSON_LINK: &str = ", \"arguments\": {\"city\": \"";
+const XML_END: &[&str] = &["\n</parameter>\n", "</function>\n", "</tool_call>"];
+const HERMES_START: &[&str] = DIALECTS[0].2;
+const HERMES_END: &[&str] = DIALECTS[0].3;
+
+fn tools(parameters: Value, strict: bool) -> Value {
     json!([
         { "type": "function", "function": { "name": "weather", "parameters": parameters, "strict": strict } },
         { "type": "function", "function": { "name": "now", "strict": strict } },
@@ -20,10 +28,23 @@ fn tools(strict: bool) -> Value {
 }
 
 fn request(fields: Value) -> Value {
-    with(
-        &json!({ "messages": [{ "role": "user", "content": "hi" }], "tools": tools(false), "seed": 1, "enable_thinking": false }),
-        fields,
-    )
+    let tools = tools(json!({ "properties": { "city": { "type": "string" } }, "required": ["city"] }), false);
+    let messages = json!([{ "role": "user", "content": "hi" }]);
+    with(&json!({ "messages": messages, "tools": tools, "temperature": 0, "max_tokens": 40 }), fields)
+}
+
+fn serve(table: &Table, template: &str, flags: &[&str]) -> Server {
+    let template = fixture(&format!("templates/{template}.jinja"));
+    table.serve(&[&["--chat-template", template.to_str().unwrap()], flags].concat())
+}
+
+fn call_of(city: &str) -> Value {
+    json!([{ "name": "weather", "arguments": format!("{{\"city\": {}}}", json!(city)) }])
+}
+
+fn prompt(server: &Server, request: &Value) -> String {
+    let tokens = server.ask("/tokenize", &json!({ "messages": request["messages"], "tools": request["tools"] }));
+    server.ask("/detokenize", &json!({ "tokens": tokens["tokens"] }))["prompt"].as_str().unwrap().into()
 }
 
 /// Returns each choice's content, tool calls and finish reason, and asserts that the streamed response gives the same.
@@ -61,98 +82,158 @@ fn outcomes(server: &Server, request: &Value) -> Vec<Value> {
 }
 
 #[test]
-fn an_unconstrained_call_is_parsed_and_a_malformed_one_stays_content() {
-    let pieces = [
-        "Let me see.\n",
-        "<tool_call>",
-        "\n{\"name\": \"now\", ",
-        "\"arguments\": {\"at\": 7",
-        "}}\n",
-        "</tool_call>",
-        " Bye.",
-    ];
-    let server =
-        Table::script(&pieces).after("Let me see.\n", &[("<tool_call>", 30.0), ("<|im_end|>", 10.0)]).serve(&[]);
-    let call = json!([{ "name": "now", "arguments": "{\"at\": 7}" }]);
-    for (fields, expected) in [
-        (json!({ "stop": "7" }), json!(["Let me see.Bye.", call, "tool_calls"])),
-        (json!({ "parallel_tool_calls": false }), json!(["Let me see.", call, "tool_calls"])),
-        (json!({ "max_tokens": 4 }), json!([pieces[..4].concat(), [], "length"])),
-        (json!({ "tool_choice": "none" }), json!([pieces[0], [], "stop"])),
-        (json!({ "tools": null }), json!([pieces.concat(), [], "stop"])),
-    ] {
-        assert_eq!(outcomes(&server, &request(fields)), [expected]);
-    }
-    let broken = ["<tool_call>", "{\"name\": now}", "</tool_call>"];
-    assert_eq!(
-        outcomes(&Table::script(&broken).serve(&[]), &request(json!({}))),
-        [json!([broken.concat(), [], "stop"])]
-    );
-}
+fn every_dialect_is_found_and_its_calls_may_hold_its_own_markup() {
+    let city = "x </tool_call></function></parameter>[TOOL_CALLS]}] <tool_call>";
+    for (template, name, start, end) in DIALECTS {
+        // Mistral's and Granite's opening tags are special tokens, which other text never shows.
+        let table = Table::constant(&[]);
+        let is_special = name == "granite" || name.starts_with("mistral");
+        let table = if is_special { table.rename_token("<|endoftext|>", start[0]) } else { table };
+        let server = serve(&table.reciting(&[start, &[city], end].concat()), template, &[]);
+        server.await_log(&format!("tool calls: {name}"));
+        for choice in
+            [json!("auto"), json!("required"), json!({ "type": "function", "function": { "name": "weather" } })]
+        {
+            let found = outcomes(&server, &request(json!({ "tool_choice": choice })));
+            assert_eq!(found, [json!([null, call_of(city), "tool_calls"])], "{template}");
+        }
 
-#[track_caller]
-fn assert_matches_schema(call: &Value) {
-    let arguments: Value = call["arguments"].as_str().unwrap().parse().unwrap_or_else(|_| panic!("{call}"));
-    let zip = arguments["zip"].as_str().unwrap_or_default();
-    let is_weather = call["name"] == "weather"
-        && arguments["city"].is_string()
-        && (1..=9).contains(&arguments["days"].as_i64().unwrap_or(0))
-        && list(&json!(["C", "F"])).contains(&arguments["unit"])
-        && (zip.len() == 2 && zip.parse::<u8>().is_ok())
-        && [json!({ "hour": 6 }), json!({ "hour": 18 })].contains(&arguments["when"])
-        && arguments.get("wet").is_none_or(Value::is_boolean);
-    assert!(is_weather || (call["name"] == "now" && arguments == json!({})), "{call}");
+        // A call that is cut off can be sent back.
+        let cut_off = request(json!({ "max_tokens": start.len() + 1 }));
+        let message = server.ask(CHAT, &cut_off)["choices"][0]["message"].take();
+        let arguments = format!("{{\"city\": \"{city}");
+        assert_eq!(
+            outcomes(&server, &cut_off),
+            [json!([null, [{ "name": "weather", "arguments": arguments }], "length"])]
+        );
+        let result = json!({ "role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "sunny" });
+        let later = prompt(&server, &request(json!({ "messages": [cut_off["messages"][0], message, result] })));
+        assert!(later.split_once(city).is_some_and(|(_, rest)| rest.contains("sunny")), "{later}");
+    }
 }
 
 #[test]
-fn grammars_force_valid_calls_from_a_model_that_writes_random_text() {
-    let named = |name| json!({ "type": "function", "function": { "name": name } });
-    for (template, has_tags) in
-        [("json_calls", true), ("element_calls", true), ("json_calls", false), ("element_calls", false)]
-    {
-        // These logits make the model sometimes close a string or an XML parameter, and soon open a tool call.
-        let logits = [
-            ("\"", -26.0),
-            ("\n</parameter>\n", -26.0),
-            ("<tool_call>", -26.0),
-            ("<|im_end|>", -28.0),
-            ("<think>", -60.0),
-            ("<", -40.0),
-        ];
-        let table = Table::constant(&logits);
-        let table = if has_tags { table } else { table.rename_token("</tool_call>", "</other>") };
-        let server =
-            table.serve(&["--chat-template", fixture(&format!("templates/{template}.jinja")).to_str().unwrap()]);
-        let many = |fields| outcomes(&server, &request(with(&json!({ "n": 12, "max_tokens": 2500 }), fields)));
-        let calls_of = |outcomes: &[Value]| {
-            outcomes
-                .iter()
-                .filter(|outcome| outcome[2] != "length")
-                .flat_map(|outcome| list(&outcome[1]).to_vec())
-                .inspect(assert_matches_schema)
-                .count()
-        };
-
-        let required = many(json!({ "tool_choice": "required" }));
-        assert!(
-            required.iter().all(|outcome| outcome[0].is_null() && outcome[2] == "tool_calls")
-                && calls_of(&required) >= 12
+fn calls_in_a_prompt_are_parsed_back_when_a_message_continues_them() {
+    let properties = json!({
+        "text": { "type": "string" }, "note": { "type": ["string", "null"] }, "none": { "type": ["string", "null"] },
+        "on": { "type": "boolean" }, "list": { "type": "array" }, "unit": { "const": "kelvin" },
+    });
+    let tools = tools(json!({ "properties": properties }), true);
+    let arguments = json!({
+        "note": "None", "none": null, "text": "\"a\"\n</parameter>\n</tool_call>é", "list": [1.5, "}"], "on": true,
+        "unit": "kelvin",
+    });
+    // This model closes whatever is open.
+    let closers = ["<|im_end|>", "</tool_call>", "]", "}", "/", "<"];
+    let table = Table::constant(&Vec::from_iter(closers.into_iter().zip([9.0, 8.0, 7.0, 6.0, 5.0, 4.0])));
+    for (template, _, start, _) in DIALECTS {
+        let server = serve(&table, template, &[]);
+        let call = json!({ "id": "1", "type": "function", "function": { "name": "weather", "arguments": arguments.to_string() } });
+        let user = json!({ "role": "user", "content": "hi there" });
+        let history = json!([user, { "role": "assistant", "tool_calls": [call] }, { "role": "tool", "tool_call_id": "1", "content": "ok" }]);
+        let rendered = prompt(&server, &json!({ "messages": history, "tools": tools }));
+        let turn = rendered.split_once("hi there").unwrap().1;
+        let prefix = &turn[turn.find(start[0]).unwrap()..turn.find("lvin").unwrap()];
+        let messages = json!([user, { "role": "assistant", "content": prefix }]);
+        let fields = json!({ "messages": messages, "tools": tools, "continue_final_message": true, "max_tokens": 60 });
+        let found = outcomes(&server, &request(fields)).remove(0);
+        assert_eq!(
+            found[1][0]["arguments"].as_str().unwrap().parse::<Value>().ok(),
+            Some(arguments.clone()),
+            "{found}"
         );
-        let single = many(json!({ "tool_choice": named("weather") }));
-        assert!(single.iter().all(|outcome| outcome[1][0]["name"] == "weather") && calls_of(&single) == 12);
-        let strict = many(json!({ "tools": tools(true) }));
-        assert!(calls_of(&strict) > 3 && strict.iter().any(|outcome| outcome[0].is_string()));
-        let either = many(json!({ "tools": tools(true), "guided_json": { "const": "<tool_call>" } }));
-        assert!(
-            calls_of(&either) > 0 && either.iter().any(|outcome| *outcome == json!(["\"<tool_call>\"", [], "stop"]))
-        );
-
-        let empty = outcomes(&server, &request(json!({ "tool_choice": named("now") })));
-        assert_eq!(empty[0][1], json!([{ "name": "now", "arguments": "{}" }]));
-        let chunks = server.stream(CHAT, &request(json!({ "tool_choice": named("weather") })));
-        assert!(
-            chunks.iter().filter(|chunk| chunk["choices"][0]["delta"]["tool_calls"].is_array()).count() > 8,
-            "arguments stream"
-        );
+        assert_eq!((&found[0], &found[2]), (&Value::Null, &json!("tool_calls")));
     }
+}
+
+#[test]
+fn tags_may_be_spelled_with_several_tokens() {
+    let call = "{\"name\": \"weather\", \"arguments\": {\"city\": \"Oslo\"}}";
+    for (template, pieces) in [
+        ("smollm2", &["On it. <to", "ol_c", "all>[", call, "]</to", "ol_call>"][..]),
+        ("granite", &["On it. <to", "ol_c", "all>[", call]),
+        ("mistral", &["On it. [TO", "OL_C", "ALLS][", call]),
+    ] {
+        let table = Table::constant(&[]).rename_token("tool_call>", "other>").reciting(pieces);
+        // The grammar, and not the model, rules out the end of the turn before the list is closed.
+        let table = table.after(call, &[("<|im_end|>", 30.0), ("]</to", 20.0), ("]", 10.0)]);
+        let server = serve(&table.after("]", &[("<|im_end|>", 30.0)]), template, &[]);
+        assert_eq!(outcomes(&server, &request(json!({}))), [json!(["On it.", call_of("Oslo"), "tool_calls"])]);
+    }
+}
+
+#[test]
+fn tool_choice_and_the_limits_of_an_answer_apply_to_calls() {
+    let pieces = [&["Let me see.\n"], HERMES_START, &["Oslo"], HERMES_END, &[" Bye."]].concat();
+    let server = Table::script(&pieces).after(pieces[0], &[("<tool_call>", 30.0), ("<|im_end|>", 10.0)]).serve(&[]);
+    for (fields, expected) in [
+        (json!({ "stop": "Oslo" }), json!(["Let me see.Bye.", call_of("Oslo"), "tool_calls"])),
+        (json!({ "parallel_tool_calls": false }), json!(["Let me see.", call_of("Oslo"), "tool_calls"])),
+        (json!({ "max_tokens": 2 }), json!([pieces[..2].concat(), [], "length"])),
+        (json!({ "tool_choice": "none" }), json!([pieces[0], [], "stop"])),
+        (json!({ "tools": null }), json!([pieces.concat(), [], "stop"])),
+        (json!({ "guided_choice": ["Let me see.\n", "Let"] }), json!([pieces[0], [], "stop"])),
+    ] {
+        assert_eq!(outcomes(&server, &request(fields)), [expected]);
+    }
+}
+
+#[test]
+fn a_tag_that_is_only_mentioned_stays_text() {
+    let pieces = ["Put it in ", "<tool_call>", " and ", "</tool_call>", " tags."];
+    for template in ["json_calls", "qwen3_xml", "smollm2"] {
+        let found = outcomes(&serve(&Table::script(&pieces), template, &[]), &request(json!({})));
+        assert_eq!(found, [json!([pieces.concat(), [], "stop"])]);
+    }
+}
+
+#[test]
+fn a_call_in_the_thinking_counts_only_if_no_answer_follows() {
+    let thinking = [&["<think>", "Ask it."], HERMES_START, &["Oslo"], HERMES_END].concat();
+    let promoted = json!([null, call_of("Oslo"), "tool_calls"]);
+    for (rest, reasoning, expected) in [
+        (&[][..], "Ask it.".to_owned(), &promoted),
+        (&["</think>"], "Ask it.".to_owned(), &promoted),
+        (&["</think>", "No need."], thinking[1..].concat(), &json!(["No need.", [], "stop"])),
+    ] {
+        let server = Table::script(&[&thinking, rest].concat()).serve(&[]);
+        assert_eq!(&outcomes(&server, &request(json!({})))[0], expected);
+        assert_eq!(server.ask(CHAT, &request(json!({})))["choices"][0]["message"]["reasoning"], reasoning);
+    }
+}
+
+#[test]
+fn the_flag_names_a_dialect_that_the_prompt_then_asks_for() {
+    let (_, _, start, end) = DIALECTS[4];
+    let table = Table::script(&[&["<|python_tag|>"], start, &["Oslo"], end].concat());
+    for server in [
+        table.serve(&["--tool-call-parser", "llama3_json"]),
+        table.serve_with_config("tool_call_parser = 'llama3_json'", &[]),
+    ] {
+        assert_eq!(outcomes(&server, &request(json!({}))), [json!([null, call_of("Oslo"), "tool_calls"])]);
+        assert!(prompt(&server, &request(json!({}))).contains(r#"{"name": "function_name", "parameters": "#));
+    }
+    assert_fails(fixture("qwen3"), &["--tool-call-parser", "pythonic"], &["must be one of hermes"]);
+}
+
+#[test]
+fn only_strict_tools_are_refused_for_what_cannot_be_enforced() {
+    let unique = json!({ "properties": { "cities": { "type": "array", "uniqueItems": true } } });
+    let record = json!({ "patternProperties": { "^a": { "type": "integer" } }, "additionalProperties": false });
+    let large =
+        json!({ "properties": { "city": { "enum": Vec::from_iter((0..400).map(|at| format!("city {at}"))) } } });
+    let server = serve(&Table::constant(&[]), "qwen3_xml", &["--limit", "grammar_bytes=2000"]);
+    for (parameters, ignored, cause) in [
+        (unique, "tools.uniqueItems", "\"weather\": `uniqueItems`"),
+        (record, "tools.patternProperties", "\"weather\": `patternProperties`"),
+        (large, "tools.parameters", "too large"),
+    ] {
+        let body = |strict| request(json!({ "tools": tools(parameters.clone(), strict), "max_tokens": 1 }));
+        let response = server.send("POST", CHAT, &[("content-type", "application/json")], &body(false).to_string());
+        assert_eq!(response.headers()["x-sconce-ignored"], ignored);
+        let refusal = server.refusal(CHAT, &body(true), "tools");
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+    let text = request(json!({ "tools": tools(json!({ "type": "string" }), true) }));
+    assert!(server.refusal(CHAT, &text, "tools").contains("type object"));
 }

@@ -115,7 +115,7 @@ fn arguments(
         let schema = looser.as_ref().filter(|looser| looser.root.get("properties").is_some()).unwrap_or(schema);
         match grammar.of(schema)? {
             (_, keywords) if function.is_strict && !keywords.is_empty() => {
-                Err(format!("{} at the top cannot be enforced in this model's call format", keywords[0]))
+                Err(format!("`{}` at # cannot be enforced in this model's call format", keywords[0]))
             }
             (rule, keywords) => {
                 Ok((rule, schema.ignored.iter().cloned().chain(keywords.into_iter().map(String::from)).collect()))

@@ -37,9 +37,14 @@ impl Table {
     /// A model that generates `pieces` after any prompt, and then `<|im_end|>`. Each piece is one token, and all must
     /// differ.
     pub fn script(pieces: &[&str]) -> Self {
+        Self::constant(&[]).reciting(pieces)
+    }
+
+    /// Like [`Self::script`], with this model's tokenizer.
+    pub fn reciting(mut self, pieces: &[&str]) -> Self {
+        self.default_row = self.row(&[(pieces[0], 30.0)]);
         let followers = pieces[1..].iter().chain(&["<|im_end|>"]);
-        let table = Self::constant(&[(pieces[0], 30.0)]);
-        pieces.iter().zip(followers).fold(table, |table, (piece, next)| table.after(piece, &[(next, 30.0)]))
+        pieces.iter().zip(followers).fold(self, |table, (piece, next)| table.after(piece, &[(next, 30.0)]))
     }
 
     /// Sets the logits that follow the token `piece`.
