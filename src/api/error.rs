@@ -20,7 +20,7 @@ pub struct ApiError {
     /// The message without the field's name.
     message: String,
     param: Option<String>,
-    code: Option<&'static str>,
+    pub code: Option<&'static str>,
     /// If this is set, the request has not failed: it is validated again once it has a place in this queue of the
     /// grammar compiler.
     pub awaited_lane: Option<Lane>,

@@ -329,6 +329,17 @@ fn errors_name_fields_as_the_client_spelled_them() {
 }
 
 #[test]
+fn a_thread_is_refused_with_the_code_on_which_the_sdks_go_on_without_one() {
+    let server = agent_model().serve(&[]);
+    for thread in [json!({ "type": "create" }), json!({ "type": "continue", "previous_message_id": "msg_1" })] {
+        let response = server.send("POST", MESSAGES, &[], &request(json!({ "thread": thread })).to_string());
+        let body: Value = response.body().parse().unwrap();
+        assert_eq!(response.status(), 400, "{body}");
+        assert_eq!(body["error"]["details"], json!({ "error_code": "thread_unsupported_request" }));
+    }
+}
+
+#[test]
 fn a_prompt_that_is_too_long_gets_anthropics_words_and_can_still_be_counted() {
     let server = Table::script(&["Yes"]).serve(&["--max-model-len", "64"]);
     let frame = prompt(&server, &json!({ "messages": [user("")] })).len();

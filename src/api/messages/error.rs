@@ -13,6 +13,9 @@ use serde::Serialize;
 use crate::api::ApiError;
 use crate::api::access_log::{ANTHROPIC_REQUEST_ID, REQUEST_ID};
 
+/// On this code, the SDKs' tool runners send their request again, with the whole conversation.
+pub const THREAD_UNSUPPORTED: &str = "thread_unsupported_request";
+
 #[derive(Serialize, JsonSchema)]
 pub struct MessagesError {
     /// `error`.
@@ -25,6 +28,13 @@ pub struct MessagesError {
 struct MessagesErrorDetail {
     r#type: &'static str,
     message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    details: Option<MessagesErrorCode>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct MessagesErrorCode {
+    error_code: &'static str,
 }
 
 impl MessagesError {
@@ -48,7 +58,9 @@ impl MessagesError {
             }
             None => error.body().error.message,
         };
-        let error = MessagesErrorDetail { r#type: kind, message };
+        let code = error.code.filter(|&code| code == THREAD_UNSUPPORTED);
+        let details = code.map(|error_code| MessagesErrorCode { error_code });
+        let error = MessagesErrorDetail { r#type: kind, message, details };
         Self { r#type: "error", error, request_id: request_id.map(String::from) }
     }
 }

@@ -8,6 +8,7 @@ mod stream;
 
 use axum::Json;
 use axum::response::Response;
+use error::THREAD_UNSUPPORTED;
 pub use error::{MessagesError, rewrite_errors, serves};
 use input::{MessagesConversation, take_conversation};
 use output::FinishedMessage;
@@ -20,7 +21,7 @@ use super::answer::{AnswerFields, AnswerRequest, AnswerStream};
 use super::body::{Body, Check, CheckContext, ModelField};
 use super::{ApiError, compat, http_response};
 use crate::chat::{Conversation, TemplateFields};
-use crate::fields::{AtLeast, Fields, wire};
+use crate::fields::{AtLeast, FieldError, Fields, wire};
 
 #[derive(JsonSchema)]
 #[expect(dead_code, reason = "it only describes the groups of fields that shape the prompt")]
@@ -50,6 +51,11 @@ fn read_request<T>(
     fields: &mut Fields,
     read: impl FnOnce(&mut CheckContext, &mut Fields, Conversation) -> Result<T, ApiError>,
 ) -> Result<T, ApiError> {
+    // The later requests of a thread have only their new messages, and no tools.
+    if fields.get("thread").is_some() {
+        let refusal = FieldError::new("thread", "is not supported; send the whole conversation in each request");
+        return Err(ApiError::from(refusal).with_code(THREAD_UNSUPPORTED));
+    }
     let conversation = take_conversation(fields)?;
     flatten_settings(fields, context.server.chat.format.thinking.is_some())?;
     compat::translated(fields, &[compat::MESSAGES, compat::SAMPLING], |fields| read(context, fields, conversation))
