@@ -157,7 +157,10 @@ fn only_allowed_origins_may_call_from_a_browser() {
     assert_eq!(allowed.headers()["access-control-allow-headers"], "authorization");
     assert_eq!(preflight("https://other.example").status(), 403);
     let answer = server.send("POST", COMPLETIONS, &[("Origin", "https://app.example")], BODY);
-    assert_eq!(answer.headers()["access-control-expose-headers"], "retry-after,x-request-id,x-sconce-ignored");
+    assert_eq!(
+        answer.headers()["access-control-expose-headers"],
+        "retry-after,x-request-id,request-id,x-sconce-ignored"
+    );
 }
 
 #[test]

@@ -107,6 +107,7 @@ fn half_of_a_surrogate_pair_is_read_as_the_replacement_character() {
     let server = Server::start(fixture("qwen3"), &["--chat-template", TEMPLATE]);
     let call = json!({ "function": { "name": "f", "arguments": r#"{"k%": "v%"}"# } });
     let tool_use = json!({ "type": "tool_use", "name": "f", "input": { "k@": "v@" } });
+    let item = with(&call["function"], json!({ "type": "function_call", "call_id": "1" }));
     let turns = |assistant: Value| json!({ "messages": [assistant, { "role": "user", "content": "A fox @" }] });
     for (route, request, pointer) in [
         (COMPLETIONS, json!({ "prompt": "A fox @", "@": 1 }), "/choices/0/prompt_token_ids"),
@@ -117,6 +118,7 @@ fn half_of_a_surrogate_pair_is_read_as_the_replacement_character() {
         ),
         ("/tokenize", json!({ "prompt": "@@ fox" }), "/tokens"),
         (CHAT, turns(json!({ "role": "assistant", "tool_calls": [call] })), "/prompt_token_ids"),
+        ("/v1/responses", json!({ "input": [item, { "role": "user", "content": "A fox @" }] }), "/prompt_token_ids"),
         ("/v1/messages", turns(json!({ "role": "assistant", "content": [tool_use] })), "/prompt_token_ids"),
     ] {
         let more = if route == GENERATE { json!({}) } else { json!({ "max_tokens": 1, "return_token_ids": true }) };

@@ -138,6 +138,8 @@ fn minus_one_lifts_the_output_limit_on_every_route_and_in_the_config_file() {
             assert_eq!(server.ask(route, &with(&request, limit.clone()))["usage"]["total_tokens"], 40, "{limit}");
         }
     }
+    let response = server.ask("/v1/responses", &json!({ "input": "a", "max_output_tokens": -1 }));
+    assert_eq!(response["usage"]["total_tokens"], 40);
     let rollout = json!({ "input_ids": [5], "sampling_params": { "max_new_tokens": -1 } });
     assert_eq!(server.ask(GENERATE, &rollout)["meta_info"]["completion_tokens"], 39);
 }

@@ -206,6 +206,7 @@ fn every_served_name_is_listed_and_accepted_and_a_response_repeats_it() {
     for (route, request) in [
         (COMPLETIONS, json!({ "prompt": "a", "max_tokens": 1 })),
         (CHAT, json!({ "messages": messages, "max_tokens": 1 })),
+        ("/v1/responses", json!({ "input": "a", "max_output_tokens": 1 })),
         ("/v1/messages", json!({ "messages": messages, "max_tokens": 1 })),
         ("/v1/rerank", json!({ "query": "a", "documents": ["b"] })),
     ] {
@@ -216,7 +217,7 @@ fn every_served_name_is_listed_and_accepted_and_a_response_repeats_it() {
     }
     let chunks = from_file.stream(COMPLETIONS, &json!({ "prompt": "a", "max_tokens": 1, "model": "alias" }));
     assert_eq!(chunks[0]["model"], "alias");
-    assert_eq!(from_file.metric(&["request_success_total", r#"model_name="main""#]), 9.0);
+    assert_eq!(from_file.metric(&["request_success_total", r#"model_name="main""#]), 11.0);
 }
 
 #[test]
