@@ -62,7 +62,7 @@ impl Drop for AccessLog {
         if status == Some(&200) && matches!(route, Some("/health" | "/health_generate" | "/metrics")) {
             return tracing::trace!(id, route, status, total_ms, "request");
         }
-        if stats.choices == 0 {
+        if stats.choices == 0 && !stats.has_failed {
             return tracing::info!(id, route, status, body_bytes, total_ms, "request");
         }
         let outcome = match stats.has_failed || stats.aborted_by_shutdown {

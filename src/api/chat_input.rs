@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::chat::tools::TOOL_NAME;
 use crate::chat::{self, Message, TemplateFields, ToolCall, parse_arguments};
-use crate::fields::{FieldError, Fields, Limit, Limits, read_each, wire};
+use crate::fields::{FieldError, Fields, Limit, Limits, read_each, required, wire};
 
 wire! {
     pub struct Conversation includes TemplateFields {
@@ -170,17 +170,21 @@ fn read_message(mut fields: Fields, depth: Limit) -> Result<Message, FieldError>
         Some(InputContent::Parts(parts)) => read_each("content", parts, read_part)?.join("\n"),
     };
     let tool_calls = read_each("tool_calls", tool_calls, |call| read_call(call, depth))?;
-    for name in ["function_call", "audio", "images", "tools"] {
-        fields.refuse(name, &[json!([])])?;
-    }
+    refuse_other_content(&mut fields)?;
     Ok(Message { role, content, name, reasoning: reasoning.or(reasoning_content), tool_calls, tool_call_id })
+}
+
+/// Fails if the unread fields of a message hold something that was meant for the model.
+pub fn refuse_other_content(message: &mut Fields) -> Result<(), FieldError> {
+    let names = ["tool_calls", "function_call", "audio", "images", "tools"];
+    names.into_iter().try_for_each(|name| message.refuse(name, &[json!([])]))
 }
 
 fn read_part(mut fields: Fields) -> Result<String, FieldError> {
     let part = ContentPart::take(&mut fields)?;
     match part.r#type.as_str() {
-        "text" => part.text.ok_or_else(|| FieldError::missing("text")),
-        "refusal" => part.refusal.ok_or_else(|| FieldError::missing("refusal")),
+        "text" => required("text", part.text),
+        "refusal" => required("refusal", part.refusal),
         other => Err(unsupported_part(other)),
     }
 }
@@ -209,7 +213,7 @@ fn read_call(mut call: Fields, depth: Limit) -> Result<ToolCall, FieldError> {
 fn read_tool(mut fields: Fields, request: &mut Fields) -> Result<Option<chat::Tool>, FieldError> {
     let Tool { r#type: kind, function } = Tool::take(&mut fields)?;
     let mut function = match (kind.as_str(), function) {
-        ("function", function) => function.ok_or_else(|| FieldError::missing("function"))?,
+        ("function", function) => required("function", function)?,
         ("custom", _) | (_, Some(_)) => return Err(FieldError::new("type", format!("must be function, not {kind:?}"))),
         (hosted, None) => {
             request.add_ignored(format!("tools.{hosted}"));

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::capabilities::Capabilities;
-use super::conversation::{Message, Role};
+use super::conversation::{Message, Role, append};
 use super::tools::Tools;
 
 /// `unlisted_tools` are the definitions that the template will not write itself.
@@ -23,11 +23,32 @@ pub fn adapt(mut messages: Vec<Message>, unlisted_tools: &[Value], can: &Capabil
         shorten_call_ids(&mut messages);
     }
     let (mut adapted, mut is_leading, mut last_role) = (Vec::<Message>::with_capacity(messages.len()), true, None);
-    for mut message in messages {
-        let role = message.role;
+    let count = messages.len();
+    for (mut message, number) in messages.into_iter().zip(1..) {
+        let (role, is_blank) = (message.role, message.content.trim().is_empty());
+        if role == Role::Assistant && is_blank && message.tool_calls.is_empty() && !can.empty_answers && number < count
+        {
+            continue;
+        }
+        // Templates drop the thinking before the user's last turn, so a new one within a run of calls would change them.
+        if role == Role::System
+            && !can.later_system
+            && let Some(result) = adapted.last_mut().filter(|last| last.role == Role::Tool)
+        {
+            append(&mut result.content, "\n\n", &message.content);
+            continue;
+        }
         is_leading &= role == Role::System;
+        if role == Role::Assistant && !can.greetings && adapted.iter().all(|earlier| earlier.role == Role::System) {
+            adapted.push(Message::new(Role::User, ""));
+        }
+
         tools.prepare_calls(&mut message.tool_calls);
-        if !message.tool_calls.is_empty() && (!can.calls || (message.tool_calls.len() > 1 && !can.parallel_calls)) {
+        let joins_answer = !can.repeated_roles && last_role == Some(Role::Assistant);
+        let is_written = can.calls
+            && (can.parallel_calls || message.tool_calls.len() == 1)
+            && (can.text_with_calls || (is_blank && !joins_answer));
+        if !message.tool_calls.is_empty() && !is_written {
             append(&mut message.content, "\n", &dialect.write_calls(&std::mem::take(&mut message.tool_calls)));
         }
         match role {
@@ -50,14 +71,20 @@ pub fn adapt(mut messages: Vec<Message>, unlisted_tools: &[Value], can: &Capabil
             _ => adapted.push(message),
         }
     }
+    if !can.lasting_system {
+        move_system_to_last_question(&mut adapted);
+    }
     adapted
 }
 
-fn append(content: &mut String, separator: &str, text: &str) {
-    if !content.is_empty() && !text.is_empty() {
-        *content += separator;
+/// Mistral's older templates write the system message into the user's turn, but only if no other turn follows that.
+fn move_system_to_last_question(messages: &mut Vec<Message>) {
+    let question = messages.iter().rposition(|message| message.role == Role::User);
+    if let Some(at) = question.filter(|&at| at + 1 < messages.len() && messages[0].role == Role::System) {
+        let mut content = messages.remove(0).content;
+        append(&mut content, "\n\n", &messages[at - 1].content);
+        messages[at - 1].content = content;
     }
-    *content += text;
 }
 
 /// Numbers the ids that are not nine letters and digits in the order of their appearance, so that the prompt does not

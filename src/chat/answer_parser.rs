@@ -10,7 +10,7 @@ use super::trim::Trimmer;
 #[derive(Clone)]
 pub struct AnswerParser {
     reasoning: Trimmer,
-    /// `None` without tools, and once the answer has begun.
+    /// `None` if no grammar holds the calls in the thinking, and once the answer has begun.
     drafts: Option<DraftedCalls>,
     calls: ToolCallParser,
     is_single_call: bool,
@@ -36,7 +36,7 @@ impl AnswerParser {
         Self {
             reasoning: Trimmer::default(),
             is_single_call: tools.is_single_call(),
-            drafts: tools.can_be_called().then(|| DraftedCalls::new(tools)),
+            drafts: tools.holds_drafts().then(|| DraftedCalls::new(tools)),
             leading_space: prefix.is_empty().then(String::new),
             queued: queued.split_off(finished.map_or(0, |at| at + 1)),
             held_from_prompt: held.iter().map(|event| if let Event::Text(text) = event { text.len() } else { 0 }).sum(),
@@ -54,6 +54,8 @@ impl AnswerParser {
     /// Adds a piece of the thinking, and then a piece of the answer.
     pub fn push(&mut self, reasoning: &str, text: &str, events: &mut Vec<Event>) {
         if !reasoning.is_empty() {
+            // Whitespace before the thinking is not part of the answer.
+            self.leading_space.iter_mut().for_each(String::clear);
             let released = self.drafts.as_mut().map(|drafts| drafts.push(reasoning));
             self.send_reasoning(released.as_deref().unwrap_or(reasoning), events);
         }

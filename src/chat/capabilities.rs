@@ -12,31 +12,42 @@ const SHORT_ID: &str = "probe0001";
 
 /// Each flag tells whether that part of a conversation reaches the prompt. The default is a template that takes only
 /// alternating turns of the user and the assistant.
-#[derive(Clone, Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Capabilities {
     pub system: bool,
+    /// The system message of a conversation that does not end with the user's turn.
+    pub lasting_system: bool,
     /// Several system messages at the start.
     pub leading_systems: bool,
     /// A system message after other turns, in its place.
     pub later_system: bool,
     /// Two turns of the user in a row.
     pub repeated_roles: bool,
+    /// A turn of the assistant before the user's first.
+    pub greetings: bool,
+    /// A turn of the assistant without text or calls.
+    pub empty_answers: bool,
     pub tools: bool,
     pub calls: bool,
+    /// The text of a turn that has calls.
+    pub text_with_calls: bool,
     pub parallel_calls: bool,
     pub results: bool,
     /// Call ids other than nine letters and digits.
     pub any_call_ids: bool,
+}
+
+/// What a template wrote while it was probed.
+pub struct Samples {
     /// The generation prompt, or if it is empty, what follows the user's text.
     pub generation_prompt: String,
-    /// All the text that the template wrote.
-    pub written: String,
+    pub all_text: String,
 }
 
 impl Capabilities {
     /// `variables` are those that every request passes to the template.
-    pub fn probe(template: &Template, variables: &Map<String, Value>) -> Self {
-        let mut written = String::new();
+    pub fn probe(template: &Template, variables: &Map<String, Value>) -> (Self, Samples) {
+        let mut all_text = String::new();
         let mut render = |messages: &[&Message], tools: Value, add_generation_prompt: bool| {
             let mut variables = variables.clone();
             variables.extend([
@@ -46,14 +57,14 @@ impl Capabilities {
                 ("add_generation_prompt".into(), add_generation_prompt.into()),
             ]);
             let text = template.render(&variables).unwrap_or_default();
-            written += &text;
+            all_text += &text;
             text
         };
         let says = |role, text| Message::new(role, text);
         let (question, asking) = (says(Role::User, "probe_question"), says(Role::User, FIRST));
         let [unanswered, prompt] = [false, true].map(|is_open| render(&[&asking], Value::Null, is_open));
         let added = prompt.strip_prefix(&unanswered).filter(|added| !added.trim().is_empty());
-        let generation_prompt = added.or_else(|| Some(prompt.rsplit_once(FIRST)?.1)).unwrap_or_default().into();
+        let generation_prompt = added.or_else(|| Some(prompt.rsplit_once(FIRST)?.1)).unwrap_or_default();
 
         let properties = json!({ "text": { "type": "string", "description": "probe_parameter" } });
         let parameters =
@@ -70,12 +81,17 @@ impl Capabilities {
             Message { tool_calls: texts.iter().map(call).collect(), ..says(Role::Assistant, "") }
         };
         let result = |id: &str| Message { tool_call_id: Some(id.into()), ..says(Role::Tool, "probe_result") };
-        let (system, later) = (says(Role::System, FIRST), says(Role::System, SECOND));
+        let (system, later, answer) =
+            (says(Role::System, FIRST), says(Role::System, SECOND), says(Role::Assistant, "."));
         let (call, answered) = (calling(SHORT_ID, &[FIRST]), result(SHORT_ID));
+        let explained_call = Message { content: SECOND.into(), ..call.clone() };
         let calls = shows(&[&question, &call, &answered], true, &[FIRST]);
         let takes_long_id = shows(&[&question, &calling("call_1", &[FIRST]), &result("call_1")], true, &[FIRST]);
-        Self {
+        // After a result, R1's template expects the model to go on within the turn of the call that it has dropped.
+        let after_result = if calls { "" } else { generation_prompt.trim() };
+        let capabilities = Self {
             system: shows(&[&system, &question], false, &[FIRST]),
+            lasting_system: shows(&[&system, &question, &answer], false, &[FIRST]),
             leading_systems: shows(&[&system, &later, &question], false, &[FIRST, SECOND]),
             later_system: shows(
                 &[&question, &says(Role::Assistant, FIRST), &later, &question],
@@ -83,17 +99,19 @@ impl Capabilities {
                 &[FIRST, SECOND],
             ),
             repeated_roles: shows(&[&asking, &says(Role::User, SECOND)], false, &[FIRST, SECOND]),
+            greetings: shows(&[&answer, &asking], false, &[FIRST]),
+            empty_answers: shows(&[&question, &says(Role::Assistant, ""), &asking], false, &[FIRST]),
+            text_with_calls: shows(&[&question, &explained_call, &answered], true, &[SECOND]),
             tools: shows(&[&question], true, &["probe_tool"]),
             parallel_calls: shows(
                 &[&question, &calling(SHORT_ID, &[FIRST, SECOND]), &answered, &answered],
                 true,
                 &[FIRST, SECOND],
             ),
-            results: shows(&[&question, &call, &answered], true, &["probe_result"]),
+            results: shows(&[&question, &call, &answered], true, &["probe_result", after_result]),
             any_call_ids: takes_long_id || !calls,
             calls,
-            generation_prompt,
-            written,
-        }
+        };
+        (capabilities, Samples { generation_prompt: generation_prompt.into(), all_text })
     }
 }

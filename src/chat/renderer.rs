@@ -14,7 +14,7 @@ use super::special_tokens::{SpecialTokenGuard, is_space};
 use super::template::Template;
 use super::tools::{ToolDialect, Tools};
 use crate::budget;
-use crate::fields::{FieldError, Fields, Limits, value_bytes, wire};
+use crate::fields::{FieldError, Fields, Limits, wire};
 use crate::text::{ChatFormat, Tokenizer, TokenizerConfig};
 
 /// A sentinel that is appended to the final message for `continue_final_message`, so that the message's end can be
@@ -98,10 +98,12 @@ impl Chat {
         let special_tokens = tokenizer_config.special_tokens();
         let variables = Map::from_iter(config.default_kwargs.clone().into_iter().chain(special_tokens.clone()));
         let sources = ["default", "tool_use"].map(|name| tokenizer_config.chat_template(name));
+        let mut samples = Vec::new();
         let [template, tool_template] = sources.map(|source| {
             let template =
                 Template::compile(source.context("this model has no chat template")?, config.limits.template_steps)?;
-            let capabilities = Capabilities::probe(&template, &variables);
+            let (capabilities, written) = Capabilities::probe(&template, &variables);
+            samples.push(written);
             anyhow::Ok((template, capabilities))
         });
         let (template, tool_template) = (template.map_err(|error| format!("{error:#}")), tool_template.ok());
@@ -110,11 +112,9 @@ impl Chat {
         let shown_dialect = ToolDialect::of_template(source);
         let known_dialect = config.tool_dialect.map(|named| named.as_in(source)).or(shown_dialect);
         let dialect = known_dialect.unwrap_or_else(|| ToolDialect::fallback(source));
-        let probed = || template.iter().chain(&tool_template).map(|(_, capabilities)| capabilities);
-        let mut written: String =
-            sources.into_iter().flatten().chain(probed().map(|probed| &*probed.written)).collect();
-        written += &dialect.write_result("");
-        let generation_prompts = probed().map(|probed| &*probed.generation_prompt);
+        let outputs = samples.iter().map(|samples| &*samples.all_text);
+        let written = String::from_iter(sources.into_iter().flatten().chain(outputs)) + &dialect.write_result("");
+        let generation_prompts = samples.iter().map(|samples| &*samples.generation_prompt);
         let format = find_format(&tokenizer, model, dialect, &written, generation_prompts);
         let structural_ids = Vec::from_iter(format.marker_ids().chain(format.template_tokens.iter().copied()));
         Self {
@@ -141,8 +141,8 @@ impl Chat {
         }
         self.config.limits.tools.check("tools", conversation.tools.len())?;
         // All that is rendered is copied several times as it is escaped, adapted and passed to the template.
-        let schemas = conversation.tools.iter().flat_map(|tool| tool.parameters.iter().flat_map(Map::values));
-        let bytes = conversation.messages.iter().map(Message::bytes).chain(schemas.map(value_bytes)).sum::<usize>();
+        let tool_bytes = conversation.tools.iter().map(Tool::bytes);
+        let bytes: usize = conversation.messages.iter().map(Message::bytes).chain(tool_bytes).sum();
         budget::reserve_ahead(4 * (bytes + fields.bytes_of(TemplateFields::NAMES))).map_err(messages_error)?;
         let mut options = TemplateFields::take(fields)?;
         fields.refuse("chat_template", &[])?;
@@ -156,15 +156,22 @@ impl Chat {
         self.mark_messages(&mut messages, is_continued);
         // A model that is asked for calls in a dialect that its template lacks must see its earlier calls in it too.
         let is_foreign = !self.is_template_dialect || !(capabilities.tools || capabilities.calls);
-        let without_tools = Capabilities { tools: false, calls: false, results: false, ..capabilities.clone() };
+        let without_tools = Capabilities { tools: false, calls: false, results: false, ..*capabilities };
         let can = if is_foreign && tools.can_be_called() { &without_tools } else { capabilities };
         let unlisted = match (!can.tools && tools.can_be_called()).then(|| variables["tools"].take()) {
             Some(Value::Array(definitions)) => definitions,
             _ => Vec::new(),
         };
         let mut render = |can| {
-            let messages = adapt(messages.clone(), &unlisted, can, &tools);
-            render_messages(template, &mut variables, messages, is_continued)
+            let mut messages = adapt(messages.clone(), &unlisted, can, &tools);
+            let is_thinking = |last: &mut Message| {
+                self.format.thinking.is_some() && starts_with_thinking(last) && !last.content.contains(THINK_CLOSE)
+            };
+            let can_be_taken_off = is_continued && messages.len() > 1;
+            match messages.pop_if(|last| can_be_taken_off && is_thinking(last)) {
+                Some(last) => render_open_thinking(template, &mut variables, messages, &last.content),
+                None => render_messages(template, &mut variables, messages, is_continued),
+            }
         };
         // Some templates refuse orders of turns that agents send, such as the user's turn after a result.
         let has_results = can.results && messages.iter().any(|message| message.role == Role::Tool);
@@ -223,13 +230,16 @@ impl Chat {
     fn mark_messages(&self, messages: &mut [Message], is_continued: bool) {
         let last = messages.len() - 1;
         for (index, message) in messages.iter_mut().enumerate() {
-            let has_thinking = message.content.trim_start().starts_with(THINK_OPEN);
+            // The content of a message that has its reasoning apart is all answer.
+            let has_thinking = message.reasoning.is_none() && starts_with_thinking(message);
             self.guard.mark_message(message);
-            let thinking_tags = [(THINK_OPEN, 1), (THINK_CLOSE, 1)].into_iter().filter(|_| has_thinking);
-            let call_markers = self.dialect.markers().into_iter().filter(|_| is_continued && index == last);
-            let markers = thinking_tags.chain(call_markers.map(|marker| (marker, usize::MAX)));
-            for (marker, count) in markers.filter(|_| message.role == Role::Assistant) {
-                message.content = self.guard.unmark(&message.content, marker, count);
+            for tag in [THINK_OPEN, THINK_CLOSE].into_iter().filter(|_| has_thinking) {
+                message.content = self.guard.unmark(&message.content, tag, 1);
+            }
+            if is_continued && index == last && message.role == Role::Assistant {
+                for marker in self.dialect.markers() {
+                    message.content = self.guard.unmark(&message.content, marker, usize::MAX);
+                }
             }
         }
     }
@@ -250,6 +260,24 @@ impl Chat {
 
 fn messages_error(reason: impl std::fmt::Display) -> FieldError {
     FieldError::new("messages", reason)
+}
+
+fn starts_with_thinking(message: &Message) -> bool {
+    message.role == Role::Assistant && message.content.trim_start().starts_with(THINK_OPEN)
+}
+
+/// Renders a prompt that ends within `thinking`, which starts with its tag. Qwen's templates would put an empty block
+/// before such a message, so it follows the generation prompt instead, in place of any tags that end that.
+fn render_open_thinking(
+    template: &Template,
+    variables: &mut Map<String, Value>,
+    earlier: Vec<Message>,
+    thinking: &str,
+) -> Result<(String, String), FieldError> {
+    variables.insert("add_generation_prompt".into(), true.into());
+    let (prompt, _) = render_messages(template, variables, earlier, false)?;
+    let before_tags = prompt.rsplit_once(THINK_OPEN).filter(|(_, after)| ["", THINK_CLOSE].contains(&after.trim()));
+    Ok((format!("{}{}", before_tags.map_or(&*prompt, |(before, _)| before), thinking.trim_start()), String::new()))
 }
 
 /// Returns the prompt, and what it has of the final message's content if that is the assistant's and is continued.

@@ -29,6 +29,16 @@ fn is_blank(token: &str) -> bool {
     token.chars().all(is_space)
 }
 
+/// What is marked in a text.
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    /// The tokens that structure a conversation.
+    Structural,
+    /// Every character with which one of those starts, since the template may delete what keeps the rest apart.
+    FirstCharacters,
+    AllAdded,
+}
+
 pub struct SpecialTokenGuard {
     tokenizer: Arc<Tokenizer>,
     /// The tokens that structure a conversation although the tokenizer does not call them special.
@@ -36,6 +46,8 @@ pub struct SpecialTokenGuard {
     is_disabled: bool,
     /// For each byte, whether an added token starts with it.
     starts_token: [bool; 256],
+    /// The characters with which the special and the structural tokens start.
+    first_characters: HashSet<char>,
 }
 
 impl SpecialTokenGuard {
@@ -44,14 +56,16 @@ impl SpecialTokenGuard {
         let texts = || tokenizer.added_tokens().iter().map(|token| &token.content).filter(|text| !is_blank(text));
         texts().filter_map(|text| text.bytes().next()).for_each(|byte| starts_token[usize::from(byte)] = true);
         let is_structural = |text: &&String| tokenizer.id(text).is_some_and(|id| structural_ids.contains(&id));
-        let structural = texts().filter(is_structural).cloned().collect();
-        Self { tokenizer, structural, is_disabled, starts_token }
+        let structural: HashSet<_> = texts().filter(is_structural).cloned().collect();
+        let special = tokenizer.added_tokens().iter().filter(|token| token.special).map(|token| &token.content);
+        let first_characters = special.chain(&structural).filter_map(|text| text.chars().next()).collect();
+        Self { tokenizer, structural, is_disabled, starts_token, first_characters }
     }
 
     /// Marks the structural tokens in every string and key.
     pub fn mark(&self, value: Value) -> Value {
         match value {
-            Value::String(text) => self.mark_text(&text, false).into(),
+            Value::String(text) => self.mark_text(&text, Extent::Structural).into(),
             Value::Array(items) => items.into_iter().map(|item| self.mark(item)).collect(),
             Value::Object(entries) => self.mark_entries(entries).into(),
             _ => value,
@@ -59,13 +73,19 @@ impl SpecialTokenGuard {
     }
 
     fn mark_entries(&self, entries: Map<String, Value>) -> Map<String, Value> {
-        entries.into_iter().map(|(key, item)| (self.mark_text(&key, false), self.mark(item))).collect()
+        entries.into_iter().map(|(key, item)| (self.mark_text(&key, Extent::Structural), self.mark(item))).collect()
     }
 
-    /// Marks a message. A tool's result is untrusted, so all added tokens in it are marked.
+    /// Marks a message. A tool's result is untrusted, so all added tokens in it are marked. Templates delete their own
+    /// switches from a system message, as SmolLM3's does with `/think`.
     pub fn mark_message(&self, message: &mut Message) {
         let Message { role, content, name, reasoning, tool_calls, tool_call_id } = message;
-        let mark = |text: &mut String| *text = self.mark_text(text, *role == Role::Tool);
+        let extent = match role {
+            Role::System => Extent::FirstCharacters,
+            Role::User | Role::Assistant => Extent::Structural,
+            Role::Tool => Extent::AllAdded,
+        };
+        let mark = |text: &mut String| *text = self.mark_text(text, extent);
         [name, reasoning, tool_call_id].into_iter().flatten().chain([content]).for_each(mark);
         for call in tool_calls {
             [&mut call.id, &mut call.name].into_iter().for_each(mark);
@@ -75,27 +95,30 @@ impl SpecialTokenGuard {
 
     /// Makes the first `count` occurrences of a token in a marked text that token again.
     pub fn unmark(&self, marked: &str, token: &str, count: usize) -> String {
-        marked.replacen(&self.mark_text(token, false), token, count)
+        marked.replacen(&self.mark_text(token, Extent::Structural), token, count)
     }
 
     /// Marks all added tokens, in text that is not part of a conversation.
     pub fn mark_plain(&self, text: &str) -> String {
-        self.mark_text(text, true)
+        self.mark_text(text, Extent::AllAdded)
     }
 
     /// A tokenizer can have thousands of added tokens, so each position narrows their sorted list byte by byte.
-    fn mark_text(&self, text: &str, all_added: bool) -> String {
+    fn mark_text(&self, text: &str, extent: Extent) -> String {
         if self.is_disabled {
             return text.into();
         }
-        let is_guarded = |token: &AddedToken| {
-            token.special
-                || if all_added { !is_blank(&token.content) } else { self.structural.contains(&token.content) }
+        let is_guarded = |token: &AddedToken| match extent {
+            Extent::AllAdded => token.special || !is_blank(&token.content),
+            _ => token.special || self.structural.contains(&token.content),
         };
         let (tokens, trimmed) = (self.tokenizer.added_tokens(), text.trim_end_matches(is_space));
         let starts = text.char_indices().map(|(start, _)| start);
         let starts = starts.filter(|&start| self.starts_token[usize::from(text.as_bytes()[start])]);
         let starts = starts.filter(|&start| {
+            if extent == Extent::FirstCharacters {
+                return text[start..].starts_with(|first| self.first_characters.contains(&first));
+            }
             let mut candidates = tokens;
             for (index, byte) in text[start..].bytes().enumerate() {
                 let byte_of = |token: &AddedToken| token.content.as_bytes().get(index).copied();

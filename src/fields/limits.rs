@@ -28,9 +28,9 @@ impl fmt::Display for Limit {
     }
 }
 
-/// Declares each limit as `key = default, up to bound, "unit";`. The identifier is also the public config key.
+/// Declares each limit as `key = default, range, "unit";`. The identifier is also the public config key.
 macro_rules! limits {
-    ($($name:ident = $default:expr, up to $bound:expr, $unit:literal;)*) => {
+    ($($name:ident = $default:expr, $range:expr, $unit:literal;)*) => {
         #[derive(Clone, Copy, Debug)]
         pub struct Limits {
             $(pub $name: Limit,)*
@@ -46,7 +46,7 @@ macro_rules! limits {
             pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
                 let mut limits = Self::default();
                 let has_total = fields.names().any(|name| name == "total_memory_mib");
-                $(limits.$name.max = fields.take_in(stringify!($name), 1..=$bound)?.unwrap_or(limits.$name.max);)*
+                $(limits.$name.max = fields.take_in(stringify!($name), $range)?.unwrap_or(limits.$name.max);)*
                 // The default total grows with the limit for one request, so that two of the largest requests fit.
                 if !has_total {
                     limits.total_memory_mib.max = limits.total_memory_mib.max.max(2 * limits.request_memory_mib.max);
@@ -67,27 +67,27 @@ fn default_total_memory_mib() -> usize {
 }
 
 limits! {
-    request_memory_mib = 256, up to 1 << 24, "MiB for a request";
-    total_memory_mib = default_total_memory_mib(), up to 1 << 24, "MiB for all requests";
-    stored_responses_mib = 128, up to 1 << 24, "MiB for stored responses";
-    body_bytes = 32 << 20, up to U32_MAX, "bytes in a body";
+    request_memory_mib = 256, 1..=1 << 24, "MiB for a request";
+    total_memory_mib = default_total_memory_mib(), 1..=1 << 24, "MiB for all requests";
+    stored_responses_mib = 128, 0..=1 << 24, "MiB for stored responses";
+    body_bytes = 32 << 20, 1..=U32_MAX, "bytes in a body";
     // serde_json refuses deeper nesting itself, to protect the stack.
-    json_depth = 127, up to 127, "levels of JSON";
-    request_seconds = 120, up to U32_MAX, "seconds to send a request";
-    queue_length = 16_384, up to U32_MAX, "waiting prompts";
-    unsent_tokens = 1 << 17, up to U32_MAX, "tokens that a client has not read";
-    samples = 128, up to 1 << 16, "choices for a prompt";
-    choices = 4096, up to 1 << 24, "choices in a request, which are its prompts times `n`";
-    prompt_tokens = 1 << 24, up to U32_MAX, "prompt tokens in a request, times `n`";
-    documents = 4096, up to 1 << 24, "documents";
-    logprobs = 20, up to 1024, "logprobs at a position";
-    stop_strings = 64, up to U32_MAX, "stop strings";
-    stop_bytes = 512, up to U32_MAX, "bytes in a stop string";
-    bias_entries = 1 << 18, up to U32_MAX, "biased tokens";
-    bad_words = 1024, up to U32_MAX, "bad words";
-    schedule_rules = 256, up to U32_MAX, "rules in a schedule";
-    tools = 512, up to U32_MAX, "tools";
-    template_steps = 20_000_000, up to U32_MAX, "steps of a chat template";
-    grammar_bytes = 256 << 10, up to 2 << 20, "bytes in a grammar";
-    grammar_seconds = 5, up to U32_MAX, "seconds to compile a grammar";
+    json_depth = 127, 1..=127, "levels of JSON";
+    request_seconds = 120, 1..=U32_MAX, "seconds to send a request";
+    queue_length = 16_384, 1..=U32_MAX, "waiting prompts";
+    unsent_tokens = 1 << 17, 1..=U32_MAX, "tokens that a client has not read";
+    samples = 128, 1..=1 << 16, "choices for a prompt";
+    choices = 4096, 1..=1 << 24, "choices in a request, which are its prompts times `n`";
+    prompt_tokens = 1 << 24, 1..=U32_MAX, "prompt tokens in a request, times `n`";
+    documents = 4096, 1..=1 << 24, "documents";
+    logprobs = 20, 1..=1024, "logprobs at a position";
+    stop_strings = 64, 1..=U32_MAX, "stop strings";
+    stop_bytes = 512, 1..=U32_MAX, "bytes in a stop string";
+    bias_entries = 1 << 18, 1..=U32_MAX, "biased tokens";
+    bad_words = 1024, 1..=U32_MAX, "bad words";
+    schedule_rules = 256, 1..=U32_MAX, "rules in a schedule";
+    tools = 512, 1..=U32_MAX, "tools";
+    template_steps = 20_000_000, 1..=U32_MAX, "steps of a chat template";
+    grammar_bytes = 256 << 10, 1..=2 << 20, "bytes in a grammar";
+    grammar_seconds = 5, 1..=U32_MAX, "seconds to compile a grammar";
 }

@@ -168,6 +168,11 @@ impl Fields {
     }
 }
 
+/// Unwraps a field that is optional in its object's type, but not in this kind of object.
+pub fn required<T>(field: &str, value: Option<T>) -> Result<T, FieldError> {
+    value.ok_or_else(|| FieldError::missing(field))
+}
+
 /// Reads each object of a list. An error names the index of the invalid object.
 pub fn read_each<T>(
     field: &str,

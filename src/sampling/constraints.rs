@@ -3,7 +3,6 @@
 
 use llguidance::toktrie::SimpleVob;
 
-use super::grammar::Scope;
 use super::grammar_state::GrammarState;
 use super::phase_tracker::PhaseTracker;
 use super::token_mask::TokenMask;
@@ -56,7 +55,7 @@ pub fn token_mask(
             record("`min_thinking_tokens`", mask.ban(close.last_tokens().map(|(id, _)| id)));
         }
         // The output must neither end without the answer that the grammar requires, nor start it in the closing tag.
-        if params.grammar.as_ref().is_some_and(|grammar| grammar.scope == Scope::Answer) {
+        if params.grammar.as_ref().is_some_and(|grammar| grammar.scope.is_whole_answer()) {
             let starting_answer = close.last_tokens().filter(|(_, after)| !after.trim_ascii().is_empty());
             record("the grammar", mask.ban(eos_tokens().chain(starting_answer.map(|(id, _)| id))));
         }

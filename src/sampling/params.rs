@@ -83,6 +83,8 @@ pub struct SamplingParams {
     pub has_tools: bool,
     /// The start of the answer, if the prompt ends with it and the grammar must read it first.
     pub(super) answer_prefix: Arc<[u32]>,
+    /// Whether that start ends within a call.
+    pub(super) starts_in_call: bool,
     pub min_tokens: usize,
     pub ignore_eos: bool,
     /// In ascending order.
@@ -134,6 +136,7 @@ impl SamplingParams {
             grammar: None,
             has_tools,
             answer_prefix: Arc::default(),
+            starts_in_call: false,
             min_tokens: request.min_tokens,
             ignore_eos: request.ignore_eos,
             stop_token_ids: BTreeSet::from_iter(request.stop_token_ids).into_iter().collect(),

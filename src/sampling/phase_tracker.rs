@@ -27,22 +27,21 @@ pub enum Reading {
     Free,
     /// The token is part of a constrained answer, so it does not open the thinking.
     Matched,
-    /// The token is within a value, such as a call's argument, where a tag is ordinary text.
+    /// The token is a tag, but stands within a value of such an answer, where it is ordinary text.
     Text,
+    /// The token opens a call or is within one, where a tag is ordinary text too.
+    Call,
     /// The token ends a call.
     CallEnd,
-    /// The token shows that the opening tag before it was only mentioned.
-    NoCall,
 }
 
 #[derive(Clone, Copy)]
 pub struct PhaseTracker {
     state: State,
+    /// With tools, their grammar tells where calls are. Without, the tags do.
     has_tools: bool,
     /// How many bytes of the next thinking tag the output ends with. It is 0 if that tag is a single token.
     pub partial_thinking_tag: usize,
-    /// The same for the tags that can open or close a call next.
-    partial_call_tags: [usize; 2],
     /// The number of output tokens since the current phase began.
     pub position: usize,
     /// The number of output tokens between thinking tags.
@@ -58,7 +57,6 @@ impl PhaseTracker {
             state: State::BeforeThinking,
             has_tools,
             partial_thinking_tag: 0,
-            partial_call_tags: [0; 2],
             position: 0,
             num_thinking_tokens: 0,
         };
@@ -75,7 +73,7 @@ impl PhaseTracker {
             None if ends_with_opening_tag(context, prompt) => State::Thinking,
             None => State::BeforeThinking,
         };
-        Self { state, ..start }
+        Self { state: if params.starts_in_call { State::ToolCall } else { state }, ..start }
     }
 
     pub fn phase(&self) -> Phase {
@@ -115,13 +113,13 @@ impl PhaseTracker {
                 (Role::Gap, if length + 1 < MAX_GAP_TOKENS { State::Gap(length + 1) } else { State::Answer })
             }
             (State::TurnStart | State::BeforeThinking, Some(tags)) if reading == Reading::Free => {
-                match (self.read_opening(&tags.open, id, bytes), self.read_answer(context, id, bytes, reading)) {
+                match (self.read_opening(&tags.open, id, bytes), self.read_answer(context, id, reading)) {
                     (State::Thinking, _) => (Role::ThinkingOpen, State::Thinking),
                     (State::BeforeThinking, _) => (Role::Answer, State::BeforeThinking),
                     (_, in_answer) => in_answer,
                 }
             }
-            _ => self.read_answer(context, id, bytes, reading),
+            _ => self.read_answer(context, id, reading),
         };
         let before = self.phase();
         self.state = state;
@@ -152,7 +150,7 @@ impl PhaseTracker {
 
     fn read_thinking(&mut self, tags: &ThinkingTags, id: u32, bytes: &[u8], reading: Reading) -> (Role, State) {
         let after_tag = match tags.close.id {
-            _ if matches!(reading, Reading::Text | Reading::CallEnd) => {
+            _ if matches!(reading, Reading::Call | Reading::CallEnd) => {
                 self.partial_thinking_tag = 0;
                 None
             }
@@ -166,23 +164,18 @@ impl PhaseTracker {
         }
     }
 
-    fn read_answer(&mut self, context: &SamplingContext, id: u32, bytes: &[u8], reading: Reading) -> (Role, State) {
+    fn read_answer(&self, context: &SamplingContext, id: u32, reading: Reading) -> (Role, State) {
         let is_in_call = self.state == State::ToolCall;
         let next_tag = if is_in_call { &context.format.call_close } else { &context.format.call_open };
-        let has_tag = next_tag.as_ref().is_some_and(|tag| match self.has_tools {
-            true if is_in_call => tag.scan(&mut self.partial_call_tags[0], bytes).is_some(),
-            true => context.format.scan_call_open(&mut self.partial_call_tags, bytes).is_some(),
-            false => tag.id == Some(id),
-        });
-        let outcome = match (reading, is_in_call, has_tag && reading != Reading::Text) {
-            (Reading::NoCall, ..) | (_, false, false) => (Role::Answer, State::Answer),
-            (Reading::CallEnd, ..) | (_, true, true) => (Role::ToolCall, State::Answer),
+        let is_tag = reading != Reading::Text && next_tag.as_ref().is_some_and(|tag| tag.id == Some(id));
+        match (reading, is_in_call, is_tag) {
+            (Reading::Call, ..) => (Role::ToolCall, State::ToolCall),
+            (Reading::CallEnd, ..) => (Role::ToolCall, State::Answer),
+            _ if self.has_tools => (Role::Answer, State::Answer),
+            (_, false, false) => (Role::Answer, State::Answer),
+            (_, true, true) => (Role::ToolCall, State::Answer),
             _ => (Role::ToolCall, State::ToolCall),
-        };
-        if is_in_call != (outcome.1 == State::ToolCall) {
-            self.partial_call_tags = [0; 2];
         }
-        outcome
     }
 }
 

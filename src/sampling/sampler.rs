@@ -134,7 +134,7 @@ impl Sampler {
     }
 
     fn in_grammar(&self) -> bool {
-        self.grammar.is_active(&self.params, &self.phase)
+        self.grammar.shapes_output(&self.params, &self.phase)
     }
 
     /// Samples a draft token from a drafter's logits, for the position `ahead` tokens after the next. It uses the same

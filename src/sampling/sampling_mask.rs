@@ -30,10 +30,10 @@ impl SamplingParams {
         let (phases, start) =
             (Phases::of(&self.context.format, self.has_tools), PhaseTracker::after_prompt(self, prompt));
         let is_unconstrained = |phase| match (self.grammar.as_ref().map(|grammar| grammar.scope), phase) {
-            (Some(Scope::Answer), Phase::Thinking) => {
+            (Some(scope), Phase::Thinking) if scope.is_whole_answer() => {
                 start.thinking_opener(&self.context).is_some() || start.phase() == Phase::Thinking
             }
-            (Some(Scope::Answer), _) | (Some(Scope::ToolCall { .. }), Phase::ToolCall) => false,
+            (Some(Scope::Answer | Scope::Calls | Scope::CallsOrAnswer), _) | (Some(_), Phase::ToolCall) => false,
             _ => phases.require(phase, "").is_ok(),
         };
         let has_phases = phases.thinking || phases.tool_call;

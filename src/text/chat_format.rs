@@ -91,7 +91,14 @@ impl ChatFormat {
         tail.extend(bytes_of(&prompt[after_boundary..]));
         let ends_header =
             |&end: &usize| self.assistant_headers.iter().any(|text| tail[..end].ends_with(text.as_bytes()));
-        let mut in_header = (boundary..=tail.len()).rfind(ends_header)? - boundary;
+        // A header that holds the token before the boundary is the template's, and any later one is only text.
+        let holds_boundary = |&end: &usize| {
+            let is_across = |text: &String| end - boundary < text.len() && tail[..end].ends_with(text.as_bytes());
+            boundary > 0 && self.assistant_headers.iter().any(is_across)
+        };
+        let near = boundary..=tail.len().min(boundary + longest);
+        let end = near.into_iter().rfind(holds_boundary).or_else(|| (boundary..=tail.len()).rfind(ends_header));
+        let mut in_header = end? - boundary;
         let turn = prompt[after_boundary..].iter().filter_map(|&id| {
             let bytes = tokenizer.bytes(id);
             let skipped = in_header.min(bytes.len());

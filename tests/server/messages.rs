@@ -392,5 +392,5 @@ fn a_waiting_stream_gets_pings_and_an_abort_pauses_its_turn() {
     assert_eq!(refused.headers()["retry-after"], "1");
     error_message(refused, 429, "rate_limit_error");
     server.ask("/abort_request", &json!({ "abort_all": true }));
-    assert_eq!(events.find(|event| event["type"] != "ping").unwrap()["delta"]["stop_reason"], "pause_turn");
+    assert_eq!(events.find(|event| event["type"] != "ping").unwrap()["delta"]["stop_reason"], "max_tokens");
 }

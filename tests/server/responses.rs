@@ -332,7 +332,8 @@ fn what_is_left_out_is_named_as_the_client_spelled_it() {
         "input": [{ "type": "web_search_call", "action": {} }, { "role": "user", "content": "hi" }],
         "reasoning": { "summary": "auto" }, "text": { "verbosity": "low" },
     });
-    let names = ["input.web_search_call", "reasoning.summary", "text.verbosity", "tools.format", "tools.web_search"];
+    let names =
+        ["input.web_search_call", "reasoning.summary", "text.verbosity", "tools.custom.format", "tools.web_search"];
     assert_eq!(ignored(&server, fields.clone()), names);
     let shown = prompt(&server, fields);
     assert!(shown.contains(r#"start: \"<\" start"#) && !shown.contains("web_search"), "{shown}");
@@ -382,6 +383,7 @@ fn bad_requests_name_their_field() {
         (json!({ "background": true }), "background", "not supported"),
         (json!({ "conversation": "conv_1" }), "conversation", "not supported"),
         (json!({ "prompt": { "id": "pmpt_1" } }), "prompt", "not supported"),
+        (json!({ "input": [{ "role": "user", "content": "a", "images": ["b"] }] }), "input[0].images", "not supported"),
         (json!({ "truncation": "auto" }), "truncation", "not supported"),
     ] {
         let message = server.refusal(RESPONSES, &request(fields), field);
@@ -416,4 +418,35 @@ fn a_stream_that_waits_repeats_in_progress() {
     assert!(types(&waiting) == "created in_progress" && waiting[2]["sequence_number"] == 2);
     server.ask("/continue_generation", &json!({}));
     assert_eq!(events.last().unwrap()["type"], "response.completed");
+}
+
+#[test]
+fn a_stream_that_waits_within_its_answer_repeats_the_output_so_far() {
+    let server = Table::constant(&[("a", 30.0)]).serve(&["--enable-admin"]);
+    let mut events = server.open_stream(RESPONSES, &request(json!({ "ignore_eos": true })));
+    let first = events.find(|event| event["type"] == "response.output_text.delta").unwrap();
+    server.ask("/pause_generation", &json!({ "mode": "retract" }));
+    let mut text = first["delta"].as_str().unwrap().to_owned();
+    let waiting = events.find(|event| event["delta"].as_str().inspect(|delta| text += delta).is_none()).unwrap();
+    assert_eq!(outline(&waiting["response"]), json!([["message", "in_progress", text]]));
+}
+
+#[test]
+fn the_log_does_not_reveal_a_stored_response_and_the_store_can_be_turned_off() {
+    let server = talker(&[]);
+    let response = server.send("POST", RESPONSES, &[], &request(json!({})).to_string());
+    let logged = response.headers()["x-request-id"].to_str().unwrap();
+    let id = response.body().parse::<Value>().unwrap()["id"].as_str().unwrap().to_owned();
+    assert!(id.starts_with(logged) && !server.await_log(logged).contains(&id));
+    assert_eq!([logged, &id].map(|id| server.get(&format!("{RESPONSES}/{id}")).0), [404, 200]);
+    assert_eq!(talker(&["--limit", "stored_responses_mib=0"]).ask(RESPONSES, &request(json!({})))["store"], false);
+}
+
+#[test]
+fn a_chain_keeps_its_cache_salt() {
+    let (server, input) = (talker(&[]), "z".repeat(100));
+    let cached = |response: &Value| response["usage"]["input_tokens_details"]["cached_tokens"].as_u64().unwrap();
+    let first = server.ask(RESPONSES, &json!({ "input": input, "cache_salt": "a" }));
+    assert!(cached(&server.ask(RESPONSES, &json!({ "input": "more", "previous_response_id": first["id"] }))) > 50);
+    assert_eq!(cached(&server.ask(RESPONSES, &json!({ "input": input }))), 0);
 }

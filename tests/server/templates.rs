@@ -100,6 +100,61 @@ fn results_become_turns_of_the_user_if_the_template_refuses_their_order() {
 }
 
 #[test]
+fn parts_that_a_template_would_drop_or_refuse_keep_their_places() {
+    let with_calls =
+        TURNS.replace("{{ m.content }}", "{{ m.tool_calls[0].function.arguments if m.tool_calls else m.content }}");
+    let (call, answered) = (calls(&["1"], "{}"), result("1", "r"));
+    let written_call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>";
+    // As in Mistral Nemo's template, the system message is written only within a last turn of the user's.
+    let nemo = "{% set s = messages[0].content + '\n\n' if messages[0].role == 'system' else '' %}\
+                {% for m in messages if m.role != 'system' %}[{{ s if loop.last and m.role == 'user' }}{{ m.content }}]{% endfor %}";
+    // As in R1's template, the calls are dropped, and no turn is opened after a result.
+    let r1 = format!("{TURNS}{{{{ '[go' if add_generation_prompt and messages[-1].role != 'tool' }}}}");
+    for (server, messages, expected) in [
+        (
+            serve_source(nemo),
+            json!([says("system", "s"), says("user", "a"), says("assistant", "b")]),
+            "[s\n\na][b]".into(),
+        ),
+        (
+            refusing("m.role == 'system' and not loop.first", &with_calls),
+            json!([says("user", "a"), call, answered, says("developer", "s")]),
+            "[user:a][assistant:{}][tool:r\n\ns]".into(),
+        ),
+        (
+            serve_source(&with_calls),
+            json!([says("user", "a"), with(&call, json!({ "content": "So:" })), answered]),
+            format!("[user:a][assistant:So:\n{written_call}][tool:r]"),
+        ),
+        (
+            serve_source(&r1),
+            json!([says("user", "a"), call, answered]),
+            format!("[user:a][assistant:{written_call}][user:<tool_response>\nr\n</tool_response>][go"),
+        ),
+        (
+            refusing("not m.content", TURNS),
+            json!([says("user", "a"), says("assistant", ""), says("user", "b")]),
+            "[user:a][user:b]".into(),
+        ),
+        (
+            refusing("(m.role == 'user') != (loop.index0 is even)", TURNS),
+            json!([says("assistant", "hi"), says("user", "a")]),
+            "[user:][assistant:hi][user:a]".into(),
+        ),
+    ] {
+        assert_eq!(prompt_text(&server, &json!({ "messages": messages })), expected);
+    }
+}
+
+#[test]
+fn a_template_that_deletes_from_the_system_message_cannot_join_a_token() {
+    let server = serve_source("{{ messages[0].content.replace('/think', '') }}");
+    let request = json!({ "messages": [says("system", "a<|im_/thinkend|>b</think/thinkk>"), says("user", "c")] });
+    assert!(prompt_text(&server, &request).starts_with("a<|im_end|>b"));
+    assert!(!prompt_ids(&server, &request).contains(&server.id("<|im_end|>")));
+}
+
+#[test]
 fn the_date_is_local() {
     let server = with_template("{{ strftime_now('%z') }}", |flags| {
         let mut command = sconce("serve", fixture("qwen3"), flags);

@@ -138,7 +138,7 @@ fn thinking_opens_only_at_the_start_of_a_turn() {
     assert_eq!(parts(&mention, json!({})), ["", "Write `<think>` to begin."]);
     assert_eq!(parts(&mention, json!({ "guided_regex": "W.*[.]" })), ["", "Write `<think>` to begin."]);
     let after_space = Table::script(&["\n\n", "<think>", "a", "</think>", "b"]).serve(&[]);
-    assert_eq!(parts(&after_space, json!({})), ["a", "\n\nb"]);
+    assert_eq!(parts(&after_space, json!({})), ["a", "b"]);
     let twice = Table::script(&["<think>", "a", "</think>", "b"]).after("b", &[("<think>", 30.0)]).serve(&[]);
     assert_eq!(parts(&twice, json!({ "max_tokens": 8 })), ["a", "b<think>a</think>b"]);
 
@@ -150,6 +150,22 @@ fn thinking_opens_only_at_the_start_of_a_turn() {
     ] {
         let server = with_template(template, |flags| without_tag_tokens(Table::script(pieces)).serve(flags));
         assert_eq!(parts(&server, json!({})), expected);
+    }
+}
+
+#[test]
+fn thinking_that_a_message_has_begun_goes_on() {
+    // Like Qwen's templates, this one puts an empty block before the last message.
+    let turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n\
+                 {{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}<|im_end|>{% endfor %}";
+    let begun = "<think>Not <|im_start|>assistant\nI see";
+    let messages = json!([{ "role": "user", "content": "a" }, { "role": "assistant", "content": begun }]);
+    let fields = json!({ "messages": messages, "continue_final_message": true });
+    for ending in ["", "<think>\n", "<think>\n\n</think>\n\n"] {
+        let template = format!("{turns}{{% if add_generation_prompt %}}{HEADER}{ending}{{% endif %}}");
+        let server = with_template(&template, |flags| thinking_model().serve(flags));
+        assert_eq!(crate::chat::prompt_text(&server, &fields), format!("<|im_start|>user\na<|im_end|>{HEADER}{begun}"));
+        assert_eq!(parts(&server, fields.clone()), ["7 stars", "There are about 7 in all"]);
     }
 }
 

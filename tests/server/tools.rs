@@ -94,7 +94,9 @@ fn every_dialect_is_found_and_its_calls_may_hold_its_own_markup() {
         for choice in
             [json!("auto"), json!("required"), json!({ "type": "function", "function": { "name": "weather" } })]
         {
-            let found = outcomes(&server, &request(json!({ "tool_choice": choice })));
+            // Only Llama's calls cannot be told from an answer at once.
+            let stop = (name != "llama3_json" || choice != "auto").then_some("</parameter>[");
+            let found = outcomes(&server, &request(json!({ "tool_choice": choice, "stop": stop })));
             assert_eq!(found, [json!([null, call_of(city), "tool_calls"])], "{template}");
         }
 
@@ -185,6 +187,19 @@ fn a_tag_that_is_only_mentioned_stays_text() {
         let found = outcomes(&serve(&Table::script(&pieces), template, &[]), &request(json!({})));
         assert_eq!(found, [json!([pieces.concat(), [], "stop"])]);
     }
+    let messages =
+        json!([{ "role": "user", "content": "hi" }, { "role": "assistant", "content": pieces[..3].concat() }]);
+    let continued = request(json!({ "messages": messages, "continue_final_message": true, "stop": "." }));
+    assert_eq!(outcomes(&Table::script(&pieces).serve(&[]), &continued), [json!(["</tool_call> tags", [], "stop"])]);
+}
+
+#[test]
+fn prose_beside_calls_without_a_tag_is_sampled_as_if_there_were_no_tools() {
+    let server = serve(&Table::constant(&[("a", 5.0), ("b", 4.5)]), "llama3_json", &[]);
+    let request = request(json!({ "dry_multiplier": 5, "max_tokens": 12 }));
+    let with_tools = outcomes(&server, &request);
+    assert!(with_tools[0][0].as_str().unwrap().contains('b'), "{with_tools:?}");
+    assert_eq!(with_tools, outcomes(&server, &with(&request, json!({ "tool_choice": "none" }))));
 }
 
 #[test]

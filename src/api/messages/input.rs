@@ -4,10 +4,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::api::chat_input::unsupported_part;
+use crate::api::chat_input::{refuse_other_content, unsupported_part};
 use crate::chat::tools::TOOL_NAME;
 use crate::chat::{Conversation, Message, Role, Tool, ToolCall, ToolChoice};
-use crate::fields::{FieldError, Fields, read_each, wire};
+use crate::fields::{FieldError, Fields, read_each, required, wire};
 
 /// Agents put a line with this start in the system prompt. It changes between requests, and so would defeat the prefix
 /// cache.
@@ -129,13 +129,10 @@ fn read_blocks(
         None | Some("text" | "thinking" | "redacted_thinking" | "tool_use" | "tool_result" | "tool_reference") => {
             read(BlockParam::take(&mut block)?)
         }
-        Some(other) => Err(unsupported_part(other)),
+        Some(kind @ ("image" | "document" | "container_upload")) => Err(unsupported_part(kind)),
+        Some(other) => Err(FieldError::new("type", format!("blocks of the type {other:?} are not supported"))),
     });
     Ok(texts?.into_iter().flatten().collect())
-}
-
-fn required<T>(field: &str, value: Option<T>) -> Result<T, FieldError> {
-    value.ok_or_else(|| FieldError::missing(field))
 }
 
 fn read_text(block: BlockParam) -> Result<Option<String>, FieldError> {
@@ -148,6 +145,7 @@ fn read_text(block: BlockParam) -> Result<Option<String>, FieldError> {
 
 fn read_turn(mut fields: Fields, messages: &mut Vec<Message>) -> Result<(), FieldError> {
     let MessageParam { role, content } = MessageParam::take(&mut fields)?;
+    refuse_other_content(&mut fields)?;
     match role {
         MessageRole::System => read_system("content", content, messages),
         MessageRole::User => read_user(content, messages),
@@ -193,8 +191,7 @@ fn read_result(block: BlockParam) -> Result<Message, FieldError> {
     Ok(Message { tool_call_id: Some(id), ..Message::new(Role::Tool, text) })
 }
 
-/// All blocks of a turn become one message, even if the client sends them in several. Only two texts in a row, with no
-/// calls, are two turns.
+/// All blocks of a turn become one message, even if the client sends them in several.
 fn read_assistant(content: BlockList, messages: &mut Vec<Message>) -> Result<(), FieldError> {
     let (mut thoughts, mut calls) = (Vec::new(), Vec::new());
     let texts = read_blocks("content", content, |block| {
@@ -208,20 +205,11 @@ fn read_assistant(content: BlockList, messages: &mut Vec<Message>) -> Result<(),
         }
         Ok(None)
     })?;
-    let goes_on = |last: &Message| last.content.is_empty() || !last.tool_calls.is_empty() || !calls.is_empty();
-    let begun = messages.pop_if(|last| last.role == Role::Assistant && goes_on(last));
-    let mut message = begun.unwrap_or_else(|| Message::new(Role::Assistant, ""));
-    for thought in thoughts.iter().filter(|thought| !thought.is_empty()) {
-        add_line(message.reasoning.get_or_insert_default(), thought);
-    }
-    add_line(&mut message.content, &texts.join("\n"));
+    let message = Message::assistant_turn(messages, !calls.is_empty());
+    thoughts.iter().for_each(|thought| message.add_reasoning(thought));
+    message.add_text(&texts.join("\n"));
     message.tool_calls.extend(calls);
-    messages.push(message);
     Ok(())
-}
-
-fn add_line(text: &mut String, line: &str) {
-    text.extend([if text.is_empty() || line.is_empty() { "" } else { "\n" }, line]);
 }
 
 /// Returns `None` for a tool that has no schema because Anthropic defines it, and reports it in the `request` as ignored.

@@ -58,15 +58,20 @@ fn read_request<T>(
     }
     let conversation = take_conversation(fields)?;
     flatten_settings(fields, context.server.chat.format.thinking.is_some())?;
-    compat::translated(fields, &[compat::MESSAGES, compat::SAMPLING], |fields| read(context, fields, conversation))
+    compat::translated(fields, &[compat::MESSAGES, compat::SAMPLING, compat::CHAT], |fields| {
+        read(context, fields, conversation)
+    })
 }
 
 pub async fn create(body: Body) -> Result<Response, ApiError> {
     let check: Check<_> = |context, fields| {
         read_request(context, fields, |context, fields, conversation| {
             let MessagesRequest { max_tokens, stream } = MessagesRequest::take(fields)?;
-            // Agents ask for tens of thousands of tokens, whatever the context.
-            let max_tokens = context.server.defaults.with_model.max_tokens(max_tokens, usize::MAX).clamped();
+            let limit = context.server.defaults.with_model.max_tokens(max_tokens, usize::MAX);
+            // Agents ask for tens of thousands of tokens, whatever the context. But here the prompt is to make room.
+            let is_truncated = fields.get("truncate_prompt_tokens").is_some_and(|count| count == -1);
+            let fits = max_tokens.is_some_and(|tokens| tokens < context.server.max_model_len() as i64);
+            let max_tokens = if is_truncated && fits { limit } else { limit.clamped() };
             Ok((AnswerRequest::take(context, fields, "msg", conversation, max_tokens, None)?, stream))
         })
     };

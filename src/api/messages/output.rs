@@ -66,7 +66,7 @@ impl From<Usage> for MessagesUsage {
 
 #[derive(Default, Serialize, JsonSchema)]
 pub struct Stop<'a> {
-    /// `end_turn`, `tool_use`, `stop_sequence`, `max_tokens`, or `pause_turn` if an operator aborted the request.
+    /// `end_turn`, `tool_use`, `stop_sequence`, or `max_tokens`, which also stands for an operator's abort.
     stop_reason: Option<&'static str>,
     stop_sequence: Option<&'a str>,
 }
@@ -74,8 +74,8 @@ pub struct Stop<'a> {
 impl<'a> Stop<'a> {
     pub fn of(answer: &'a Answer) -> Self {
         let (reason, stop_sequence) = match &answer.buffer.finish {
-            Some(FinishReason::Length) => ("max_tokens", None),
-            Some(FinishReason::Abort | FinishReason::Shutdown) | None => ("pause_turn", None),
+            // After `pause_turn`, the SDK's tool runner would send an aborted request again.
+            Some(FinishReason::Length | FinishReason::Abort | FinishReason::Shutdown) | None => ("max_tokens", None),
             Some(_) if answer.has_calls() => ("tool_use", None),
             Some(FinishReason::StopString(stop)) => ("stop_sequence", Some(stop.as_str())),
             Some(FinishReason::End | FinishReason::StopToken(_)) => ("end_turn", None),

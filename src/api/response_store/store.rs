@@ -33,6 +33,7 @@ pub struct Turn {
     previous: Option<Arc<Turn>>,
     input: Box<[Item]>,
     pub output: Box<[Item]>,
+    pub cache_salt: Option<String>,
     /// The memory of this turn and all before it.
     chain_bytes: usize,
     _counted: Counted,
@@ -96,9 +97,11 @@ impl ResponseStore {
         id: &str,
         previous: Option<Arc<Turn>>,
         [input, output]: [Box<[Item]>; 2],
+        cache_salt: Option<String>,
         json: Box<[u8]>,
     ) -> bool {
-        let turn_bytes = NODE_BYTES + input.iter().chain(&output).map(Item::bytes).sum::<usize>();
+        let salt_bytes = cache_salt.as_ref().map_or(0, String::len);
+        let turn_bytes = NODE_BYTES + salt_bytes + input.iter().chain(&output).map(Item::bytes).sum::<usize>();
         let chain_bytes = turn_bytes + previous.as_ref().map_or(0, |turn| turn.chain_bytes);
         let entry_bytes = NODE_BYTES + id.len() + json.len();
         if chain_bytes + entry_bytes > self.max_bytes {
@@ -111,7 +114,8 @@ impl ResponseStore {
                 return false;
             }
         }
-        let turn = Arc::new(Turn { previous, input, output, chain_bytes, _counted: self.count(turn_bytes) });
+        let turn =
+            Arc::new(Turn { previous, input, output, cache_salt, chain_bytes, _counted: self.count(turn_bytes) });
         entries.put(key(owner, id), Arc::new(Stored { turn, json, _counted: self.count(entry_bytes) }));
         true
     }
@@ -130,7 +134,7 @@ mod tests {
     fn add(store: &ResponseStore, id: usize, previous: Option<usize>, bytes: usize) -> bool {
         let previous = previous.map(|id| Arc::clone(&store.get(None, &id.to_string()).unwrap().turn));
         let items = [(); 2].map(|()| Box::from([Item::Reasoning("a".repeat(bytes))]));
-        store.insert(None, &id.to_string(), previous, items, vec![0; bytes].into())
+        store.insert(None, &id.to_string(), previous, items, None, vec![0; bytes].into())
     }
 
     #[test]

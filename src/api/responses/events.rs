@@ -160,8 +160,12 @@ impl Events {
     fn queue_change(&mut self, change: Change) {
         let part = |name, item: &Arc<Output>| has_part(item).then(|| (name, Payload::Part(Arc::clone(item))));
         match change {
-            // Codex's idle timer takes no notice of comments.
-            Change::Idle => self.queue.push_back(("response.in_progress", Payload::Response(self.start.clone()))),
+            // Codex's idle timer takes no notice of comments. OpenAI's JavaScript SDK replaces its output with this one.
+            Change::Idle(output) => {
+                let mut response = self.start.clone();
+                response.output = output;
+                self.queue.push_back(("response.in_progress", Payload::Response(response)));
+            }
             Change::Added(item) => {
                 self.queue.push_back(("response.output_item.added", Payload::Item(Arc::clone(&item))));
                 self.queue.extend(part("response.content_part.added", &item));

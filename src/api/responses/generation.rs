@@ -22,7 +22,8 @@ pub enum Change {
     /// This piece was added to the last item.
     Delta(Arc<Output>),
     Done(Arc<Output>),
-    Idle,
+    /// Nothing has been added to this output for some time.
+    Idle(Vec<Arc<Output>>),
 }
 
 pub struct Generation {
@@ -48,7 +49,7 @@ impl Generation {
         let Some(step) = self.stream.next().await? else { return Ok(None) };
         let items = &self.stream.answer.items;
         Ok(Some(match step {
-            Step::Idle => vec![Change::Idle],
+            Step::Idle => vec![Change::Idle(self.output.clone())],
             Step::Start(index) => vec![self.begin(index)],
             Step::Delta(index, text) => {
                 let text = self.decoder.as_mut().map_or(text, |decoder| decoder.advance(&items[index].text));
@@ -130,14 +131,15 @@ impl Generation {
 }
 
 /// Returns whether there was room for the response, both in the request's budget and in the store.
-fn store(context: &RequestContext, response: &Snapshot, NewItems { previous, items }: NewItems) -> bool {
+fn store(context: &RequestContext, response: &Snapshot, new_items: NewItems) -> bool {
+    let NewItems { previous, items, cache_salt } = new_items;
     let copy = || {
         let mut json = Budgeted(Vec::new());
         serde_json::to_writer(&mut json, &response.to_json()).ok()?;
         Some((json.0.into_boxed_slice(), response.output.iter().map(|item| item.to_item()).collect()))
     };
     let Ok(Some((json, output))) = context.account.track(copy) else { return false };
-    context.server.responses.insert(context.api_key, &response.id, previous, [items.into(), output], json)
+    context.server.responses.insert(context.api_key, &response.id, previous, [items.into(), output], cache_salt, json)
 }
 
 /// Bytes that grow only within the budget.

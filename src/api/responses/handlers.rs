@@ -42,14 +42,19 @@ pub fn routes() -> [Route; 4] {
 async fn create(body: Body) -> Result<Response, ApiError> {
     let (context, Checked { answer, settings, is_streamed, tool_names, new_items }) =
         body.admit(None, request::check).await?;
-    let id = match &answer {
+    let request_id = match &answer {
         Ok(answer) => Arc::clone(&answer.request.id),
         Err(_) => engine::Request::new_id(ID_PREFIX),
     };
-    let start = Snapshot::new(&context, id, settings, new_items.is_some());
+    // The request's id is in logs and trace files, so it must not be enough to read the stored response.
+    let id = format!("{}{:024x}", context.log.id.get_or_init(|| request_id), rand::random::<u128>() >> 32);
+    let start = Snapshot::new(&context, id.into(), settings, new_items.is_some());
     let stream = match answer {
         Ok(answer) => AnswerStream::submit(context.clone(), answer)?,
-        Err(overflow) => return Ok(stream_response(context, start.clone(), Err(start.failed(overflow)))),
+        Err(overflow) => {
+            context.log.progress.stats.lock().has_failed = true;
+            return Ok(stream_response(context, start.clone(), Err(start.failed(overflow))));
+        }
     };
     let generation = Generation::new(start.clone(), stream, tool_names, new_items);
     if is_streamed {

@@ -1,22 +1,22 @@
 //! Reads the items of a request, and makes a conversation of them and of those that came before.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::custom_input::to_arguments;
 use super::output::split_item_id;
 use super::tools::{ResponsesTool, ResponsesToolChoice, ToolReader};
 use crate::api::ApiError;
 use crate::api::body::CheckContext;
-use crate::api::chat_input::{ToolChoiceMode, unsupported_part};
+use crate::api::chat_input::{ToolChoiceMode, refuse_other_content, unsupported_part};
 use crate::api::response_store::{Item, Tool, ToolName, Turn};
 use crate::budget;
 use crate::chat::{Conversation, Message, Role, ToolCall, parse_arguments};
-use crate::fields::{FieldError, Fields, Limit, read_each, wire};
+use crate::fields::{FieldError, Fields, Limit, read_each, required, wire};
 
 pub const NOT_STORED: &str = "is not stored: it is unknown, was deleted, had `store` off, or made room for newer ones";
 
@@ -90,6 +90,7 @@ wire! {
 pub struct NewItems {
     pub previous: Option<Arc<Turn>>,
     pub items: Vec<Item>,
+    pub cache_salt: Option<String>,
 }
 
 /// The client's name for each tool, by the name that the model knows.
@@ -112,6 +113,9 @@ pub fn take_conversation(
         stored.map(|stored| Arc::clone(&stored.turn))
     };
     let (previous, limits) = (previous_response_id.map(find_turn).transpose()?, context.server.limits());
+    // A conversation that was kept apart in the prefix cache stays so.
+    fields.fill("cache_salt", previous.as_ref().and_then(|turn| turn.cache_salt.clone()));
+    let cache_salt = fields.get("cache_salt").and_then(Value::as_str).map(String::from);
     let mut reader = ToolReader { request: fields, limits };
     let mut tools = reader.read(tools, None)?;
     let items = match input {
@@ -124,12 +128,18 @@ pub fn take_conversation(
         return Err(FieldError::new("input", "is required, and must hold at least one message").into());
     }
 
+    let instructions = instructions.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| Message::new(Role::System, text)));
-    for item in previous.iter().flat_map(|turn| turn.history()).chain(&items) {
+    let own_names = HashSet::<_>::from_iter(tools.iter().map(|tool| tool.function.name.clone()));
+    let earlier = previous.iter().flat_map(|turn| turn.history()).map(|item| (item, true));
+    for (item, is_stored) in earlier.chain(items.iter().map(|item| (item, false))) {
+        let is_current = |tool: &&Tool| !is_stored || !own_names.contains(&tool.function.name);
         budget::reserve(&mut messages, 1)?;
         budget::reserve_ahead(2 * item.bytes())?;
         match item {
-            Item::Tools(more) => more.iter().try_for_each(|tool| add_tool(&mut tools, tool, limits.tools))?,
+            Item::Tools(more) => {
+                more.iter().filter(is_current).try_for_each(|tool| add_tool(&mut tools, tool, limits.tools))?
+            }
             item => add_item(&mut messages, item, limits.json_depth),
         }
     }
@@ -138,7 +148,7 @@ pub fn take_conversation(
     let (names, tools) = tools.into_iter().map(|tool| ((tool.function.name.clone(), tool.name), tool.function)).unzip();
     let conversation =
         Conversation { messages, tools, tool_choice, allowed_tools, is_single_call: !parallel_tool_calls };
-    Ok((conversation, NewItems { previous, items }, names))
+    Ok((conversation, NewItems { previous, items, cache_salt }, names))
 }
 
 /// Returns `None` for an item that has nothing for the prompt.
@@ -153,6 +163,7 @@ fn read_item(mut fields: Fields, context: &CheckContext, reader: &mut ToolReader
     Ok(Some(match kind.as_str() {
         "message" => {
             let InputItem { role, content, .. } = take()?;
+            refuse_other_content(&mut fields)?;
             let role = match required("role", role)?.as_str() {
                 "system" | "developer" => Role::System,
                 "user" => Role::User,
@@ -188,10 +199,6 @@ fn read_item(mut fields: Fields, context: &CheckContext, reader: &mut ToolReader
         "input_image" | "input_file" | "input_audio" => return Err(unsupported_part(&kind)),
         other => return Err(FieldError::new("type", format!("items of the type {other:?} are not supported"))),
     }))
-}
-
-fn required<T>(field: &str, value: Option<T>) -> Result<T, FieldError> {
-    value.ok_or_else(|| FieldError::missing(field))
 }
 
 fn read_text(field: &str, content: Option<TextOrList>) -> Result<Option<String>, FieldError> {
@@ -231,32 +238,16 @@ fn add_tool(tools: &mut Vec<Tool>, tool: &Tool, limit: Limit) -> Result<(), Fiel
 /// The reasoning, the text and the calls of one turn become one message, as they are in chat completions.
 fn add_item(messages: &mut Vec<Message>, item: &Item, depth: Limit) {
     match item {
-        Item::Message(Role::Assistant, text) => add_line(&mut assistant_turn(messages, false).content, text),
+        Item::Message(Role::Assistant, text) => Message::assistant_turn(messages, false).add_text(text),
         Item::Message(role, text) => messages.push(Message::new(*role, text)),
-        Item::Reasoning(text) => add_line(assistant_turn(messages, false).reasoning.get_or_insert_default(), text),
+        Item::Reasoning(text) => Message::assistant_turn(messages, false).add_reasoning(text),
         Item::Call { id, name, arguments } => {
             let call = ToolCall { id: id.clone(), name: name.clone(), arguments: parse_arguments(arguments, depth) };
-            assistant_turn(messages, true).tool_calls.push(call);
+            Message::assistant_turn(messages, true).tool_calls.push(call);
         }
         Item::Result { call_id, output } => {
             messages.push(Message { tool_call_id: Some(call_id.clone()), ..Message::new(Role::Tool, output) });
         }
         Item::Tools(_) => {}
     }
-}
-
-/// The message that an item of the assistant belongs to. A text that no call follows is the end of its turn.
-fn assistant_turn(messages: &mut Vec<Message>, is_call: bool) -> &mut Message {
-    let goes_on = |last: &Message| is_call || last.content.is_empty() || !last.tool_calls.is_empty();
-    if !messages.last().is_some_and(|last| last.role == Role::Assistant && goes_on(last)) {
-        messages.push(Message::new(Role::Assistant, ""));
-    }
-    messages.last_mut().expect("there is a message")
-}
-
-fn add_line(text: &mut String, line: &str) {
-    if !text.is_empty() && !line.is_empty() {
-        text.push('\n');
-    }
-    text.push_str(line);
 }

@@ -130,8 +130,9 @@ impl Output {
 
     pub fn to_json<'a>(&'a self, tokenizer: &'a Tokenizer) -> OutputItem<'a> {
         let (id, status, text) = (self.head.id.as_str(), self.status, self.text.as_str());
-        // A stream adds the part with an event of its own.
-        let content = || Vec::from_iter((status != Status::InProgress).then(|| self.part(tokenizer)));
+        // A stream adds the part of a new item with an event of its own.
+        let is_new = status == Status::InProgress && text.is_empty();
+        let content = || Vec::from_iter((!is_new).then(|| self.part(tokenizer)));
         match &self.head.kind {
             Kind::Reasoning => OutputItem::Reasoning { id, status, summary: [], content: content() },
             Kind::Text => OutputItem::Message { id, status, role: "assistant", content: content() },

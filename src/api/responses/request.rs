@@ -94,16 +94,17 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
     let server = context.server;
     fields.refuse("background", &[json!(false)])?;
     let mut settings = repeated_settings(fields, &server.defaults.with_model.fields)?;
-    let (mut is_streamed, mut turn) = (false, (ToolNames::new(), None));
+    let (mut is_streamed, mut tool_names, mut to_store) = (false, ToolNames::new(), None);
     let answer = translated(fields, |fields| {
-        let (conversation, new_items, tool_names) = take_conversation(context, fields)?;
+        let (conversation, new_items, names) = take_conversation(context, fields)?;
         let ResponsesRequest { max_tokens, stream, store, include, top_logprobs, metadata } =
             ResponsesRequest::take(fields)?;
         server.limits().logprobs.check("top_logprobs", top_logprobs)?;
         let has_logprobs =
             fields.take_or("logprobs", false)? || top_logprobs > 0 || include.iter().any(|name| name == LOGPROBS);
         (settings.max_output_tokens, settings.metadata) = (max_tokens.filter(|&tokens| tokens > 0), metadata);
-        (is_streamed, turn) = (stream, (tool_names, store.then_some(new_items)));
+        let is_stored = store && server.limits().stored_responses_mib.max > 0;
+        (is_streamed, tool_names, to_store) = (stream, names, is_stored.then_some(new_items));
         let max_tokens = server.defaults.with_model.max_tokens(max_tokens, usize::MAX);
         AnswerRequest::take(context, fields, ID_PREFIX, conversation, max_tokens, has_logprobs.then_some(top_logprobs))
     });
@@ -115,7 +116,7 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
         }
         answer => Ok(answer?),
     };
-    Ok(Checked { answer, settings, is_streamed, tool_names: turn.0, new_items: turn.1 })
+    Ok(Checked { answer, settings, is_streamed, tool_names, new_items: to_store })
 }
 
 pub fn count_tokens(context: &mut CheckContext, fields: &mut Fields) -> Result<usize, ApiError> {
@@ -123,6 +124,7 @@ pub fn count_tokens(context: &mut CheckContext, fields: &mut Fields) -> Result<u
         let (conversation, ..) = take_conversation(context, fields)?;
         // A format holds the answer, and adds nothing to the prompt.
         fields.take_value("response_format");
+        fields.take_value("cache_salt");
         Ok(context.server.chat.render(conversation, fields)?.tokens()?.len())
     })
 }

@@ -120,7 +120,7 @@ impl ToolReader<'_> {
             // The input is generated as a JSON string, and a schema cannot hold that to a context-free grammar.
             InputFormat::Grammar { syntax: GrammarSyntax::Lark, definition } => {
                 add_paragraph(function, &format!("The input must follow this Lark grammar:\n{definition}"));
-                self.request.add_ignored("tools.format");
+                self.request.add_ignored("tools.custom.format");
             }
         }
         function.parameters = Some(Map::from_iter([

@@ -64,8 +64,12 @@ impl ToolDialect {
 
     /// The dialect that a model is asked for if its template shows none.
     pub fn fallback(source: &str) -> Self {
-        let signs = [("SmolLM", Self::SmolLm2), ("[SYSTEM_PROMPT]", Self::Mistral)];
-        signs.into_iter().find(|(sign, _)| source.contains(sign)).map_or(Self::Hermes, |(_, dialect)| dialect)
+        match () {
+            // SmolLM3 has the same name in its system message, and differs in that it thinks.
+            () if source.contains("SmolLM") && !source.contains("<think>") => Self::SmolLm2,
+            () if source.contains("[SYSTEM_PROMPT]") => Self::Mistral,
+            () => Self::Hermes,
+        }
     }
 
     /// The form of this dialect that a template uses. In vLLM, the name `mistral` stands for both of Mistral's.

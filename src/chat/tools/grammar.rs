@@ -81,6 +81,7 @@ impl Tools {
                 None => groups.push((rule, vec![&function.name])),
             }
         }
+        let has_answer_grammar = answer.is_some();
         let answer = match answer.map(|answer| (&answer.lark, &answer.field)) {
             Some((Lark::Terminal(terminal), _)) => Some(Answer::Terminal(terminal)),
             Some((Lark::Expression(regex), _)) if is_one_regex(regex) => Some(Answer::Terminal(regex)),
@@ -92,9 +93,11 @@ impl Tools {
             }
             None => (self.is_calls_or_text && !self.is_required).then_some(Answer::Terminal("ANY")),
         };
-        let scope = match self.is_required || answer.is_some() {
-            true => Scope::Answer,
-            false => Scope::ToolCall { ends_output: self.is_single_call() },
+        let scope = match answer {
+            _ if self.is_required => Scope::Calls,
+            Some(_) if has_answer_grammar => Scope::CallsOrAnswer,
+            Some(_) => Scope::CallsOrText,
+            None => Scope::ToolCall { ends_output: self.is_single_call() },
         };
         let mut writer = Writer { tools: self, format, rules };
         let start = writer.start(&groups, answer).map_err(|reason| FieldError::new("tools", reason))?;

@@ -103,7 +103,8 @@ impl ToolCallParser {
         match std::mem::replace(&mut self.state, State::OnlyText) {
             // The arguments are whole, and only some markup is missing.
             State::Markup(Markup::End, _) => self.end_call(events),
-            State::Markup(Markup::Next, cursors) if cursors.iter().any(|cursor| cursor.alternative == 1) => {}
+            // Only markup can follow a call in its list.
+            State::Markup(Markup::Next, _) if !self.is_for_drafts => {}
             State::Markup(Markup::Opening | Markup::Next, _) => self.send_text(&held, events),
             _ if self.is_for_drafts => self.send_text(&held, events),
             State::Xml(mut scanner) => scanner.cut_off(schema(&self.tools, self.function), &mut self.arguments),

@@ -29,7 +29,7 @@ pub struct Phrases<'a> {
 /// One way in which the text so far can be the start of a phrase.
 #[derive(Clone, Copy, Default)]
 pub struct Cursor {
-    pub alternative: usize,
+    alternative: usize,
     /// The index of the name that the text has.
     pub name: Option<usize>,
     piece: usize,

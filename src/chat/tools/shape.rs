@@ -1,5 +1,6 @@
 //! Takes a prepared schema apart into its alternatives. Preparing has merged all other combinators into those.
 
+use regex::RegexBuilder;
 use serde_json::Value;
 
 /// The keywords for objects that constrain more than each property by itself.
@@ -48,7 +49,11 @@ impl<'a> Shape<'a> {
         self.0.get("enum").map(as_list)
     }
 
-    fn has_type(self, name: &str) -> bool {
+    pub fn lacks(self, keywords: &[&str]) -> bool {
+        keywords.iter().all(|keyword| self.0.get(keyword).is_none())
+    }
+
+    pub fn has_type(self, name: &str) -> bool {
         self.0.get("type").is_none_or(|types| as_list(types).iter().any(|listed| listed == name))
     }
 
@@ -83,6 +88,12 @@ impl<'a> Shape<'a> {
     /// The patterns that a string must all match.
     pub fn patterns(self) -> impl Iterator<Item = &'a str> {
         as_list(&self.0["allOf"]).iter().chain([self.0]).filter_map(|schema| schema["pattern"].as_str())
+    }
+
+    /// A pattern that is too large for the regex crate counts as matched.
+    pub fn matches_patterns(self, text: &str) -> bool {
+        let compile = |pattern| RegexBuilder::new(pattern).size_limit(1 << 18).build().ok();
+        self.patterns().filter_map(compile).all(|regex| regex.is_match(text))
     }
 
     /// The keywords that cannot be enforced on one property at a time.

@@ -9,7 +9,7 @@ use super::shape::as_list;
 use super::syntax::Syntax;
 use crate::chat::conversation::{Conversation, Tool, ToolChoice};
 use crate::fields::{FieldError, Must};
-use crate::sampling::grammar::Schema;
+use crate::sampling::grammar::{Allowance, Schema};
 
 pub const TOOL_NAME: Must<String> =
     Must("1 to 256 bytes, without quotes, backslashes, angle brackets or control characters", |name| {
@@ -35,7 +35,7 @@ pub struct Function {
 }
 
 impl Function {
-    fn new(tool: &Tool) -> Self {
+    fn new(tool: &Tool, allowance: &mut Allowance) -> Self {
         let mut parameters = tool.parameters.clone().unwrap_or_default();
         // JSON Schema allows undeclared properties by default, but a function has no use for those that a model invents.
         let declared = parameters.get("properties").unwrap_or(&Value::Null);
@@ -44,7 +44,7 @@ impl Function {
         if is_declared && !OPEN_KEYWORDS.split(' ').any(|keyword| parameters.contains_key(keyword)) {
             parameters.insert("additionalProperties".into(), false.into());
         }
-        let schema = Schema::new(&parameters.into(), tool.is_strict);
+        let schema = Schema::within(allowance, &parameters.into(), tool.is_strict);
         Self { name: tool.name.clone(), is_strict: tool.is_strict, schema }
     }
 }
@@ -84,10 +84,11 @@ impl Tools {
         if is_required && callable.is_empty() {
             return Err(FieldError::new("tool_choice", "demands a call, but matches nothing in `tools`"));
         }
+        let mut allowance = Allowance::default();
         Ok(Self {
             syntax: Syntax::of(dialect),
             names: callable.iter().map(|tool| tool.name.clone()).collect(),
-            functions: callable.into_iter().chain(others).map(Function::new).collect(),
+            functions: callable.into_iter().chain(others).map(|tool| Function::new(tool, &mut allowance)).collect(),
             is_single_call: *is_single_call || named.is_some(),
             is_calls_or_text: dialect.open().is_none(),
             is_required,
@@ -102,6 +103,11 @@ impl Tools {
     /// Whether there are tools, but none may be called.
     pub fn are_forbidden(&self) -> bool {
         !self.can_be_called() && !self.functions.is_empty()
+    }
+
+    /// Whether the grammar holds the calls within the thinking too, so that they can become the answer.
+    pub fn holds_drafts(&self) -> bool {
+        self.can_be_called() && !self.is_required && !self.is_calls_or_text
     }
 
     pub fn is_single_call(&self) -> bool {

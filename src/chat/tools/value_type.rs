@@ -15,7 +15,8 @@ pub const EMPTY_VALUE_END: &str = "</parameter>";
 /// Python's spelling, JSON's, and the value.
 pub const CONSTANTS: [(&str, &str, Value); 3] =
     [("None", "null", Value::Null), ("True", "true", Value::Bool(true)), ("False", "false", Value::Bool(false))];
-const STRING_KEYWORDS: [&str; 5] = ["enum", "pattern", "allOf", "minLength", "maxLength"];
+const TEXT_KEYWORDS: [&str; 3] = ["enum", "pattern", "allOf"];
+const LENGTH_KEYWORDS: [&str; 2] = ["minLength", "maxLength"];
 
 pub struct ValueType<'a> {
     shapes: Vec<Shape<'a>>,
@@ -35,14 +36,27 @@ impl<'a> ValueType<'a> {
         self.shapes.iter().any(|shape| shape.fits(value))
     }
 
+    /// Like [`Self::fits`], but this also checks patterns, which takes far longer.
+    pub fn fits_exactly(&self, value: &Value) -> bool {
+        let matches = |shape: &Shape| value.as_str().is_none_or(|text| shape.matches_patterns(text));
+        self.shapes.iter().any(|shape| shape.fits(value) && matches(shape))
+    }
+
+    /// The shapes that allow numbers and do not limit them.
+    pub fn free_numbers(&self) -> impl Iterator<Item = Shape<'a>> {
+        let is_free = |shape: &Shape| shape.0.as_object().is_some_and(|keywords| keywords.keys().eq(["type"]));
+        self.shapes.iter().copied().filter(move |shape| shape.allows("number") && is_free(shape))
+    }
+
     pub fn allows_every_string(&self) -> bool {
-        let is_free = |shape: &Shape| STRING_KEYWORDS.iter().all(|keyword| shape.0.get(keyword).is_none());
+        let is_free = |shape: &Shape| shape.lacks(&TEXT_KEYWORDS) && shape.lacks(&LENGTH_KEYWORDS);
         self.shapes.iter().any(|shape| shape.allows("string") && is_free(shape))
     }
 
     /// The characters that start JSON, so that no raw string may start with them.
     pub fn openers(&self) -> Vec<char> {
-        let openers = [('[', self.allows("array")), ('{', self.allows("object")), ('"', !self.allows_every_string())];
+        let has_free_text = self.raw_strings().any(|shape| shape.lacks(&TEXT_KEYWORDS));
+        let openers = [('[', self.allows("array")), ('{', self.allows("object")), ('"', !has_free_text)];
         openers.into_iter().filter_map(|(opener, is_json)| is_json.then_some(opener)).collect()
     }
 
@@ -82,7 +96,9 @@ impl<'a> ValueType<'a> {
     /// Whether the text spells a scalar that the schema allows, or is a string in quotes that it needs.
     fn is_not_raw(&self, text: &str) -> bool {
         if text.starts_with('"') && text.ends_with('"') {
-            return serde_json::from_str::<String>(text).is_ok_and(|inner| self.is_misread(&inner));
+            let needs_them = |inner: &str| self.is_misread(inner) || !self.fits(&text.into());
+            return serde_json::from_str::<String>(text)
+                .is_ok_and(|inner| needs_them(&inner) && self.fits(&inner.into()));
         }
         let constant = CONSTANTS.into_iter().find(|(python, json, _)| [*python, *json].contains(&text));
         let number = text.parse::<f64>().ok().filter(|_| serde_json::from_str::<IgnoredAny>(text).is_ok());

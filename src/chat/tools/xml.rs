@@ -128,7 +128,7 @@ impl XmlScanner {
     fn write_waiting(&mut self, root: &Value, json: &mut String) {
         let (keys, texts): (Vec<_>, Vec<_>) = std::mem::take(&mut self.waiting).into_iter().unzip();
         let fits = |index: usize, kind: &ValueType| {
-            serde_json::from_str(&kind.read(&texts[index])).is_ok_and(|value| kind.fits(&value))
+            serde_json::from_str(&kind.read(&texts[index])).is_ok_and(|value| kind.fits_exactly(&value))
         };
         let shape = choose_shape(root, &keys, fits);
         for (key, text) in keys.iter().zip(&texts) {

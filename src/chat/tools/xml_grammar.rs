@@ -7,6 +7,9 @@ use super::shape::Shape;
 use super::value_type::{CONSTANTS, EMPTY_VALUE_END, VALUE_END, ValueType};
 use crate::sampling::grammar::{Schema, literal};
 
+const INTEGER: &str = "/-?(0|[1-9][0-9]*)/";
+const NUMBER: &str = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?/";
+
 /// The rule for the values that fit `part` of a schema. `is_plain` leaves strings with a pattern or a length to JSON.
 pub fn typed_value(rules: &mut Rules, schema: &Schema, part: &Value, is_plain: bool) -> Expression {
     let kind = ValueType::new(&schema.root, part);
@@ -15,7 +18,10 @@ pub fn typed_value(rules: &mut Rules, schema: &Schema, part: &Value, is_plain: b
         false => kind.raw_strings().filter(|shape| !is_plain || shape.choices().is_some()).map(string).collect(),
     };
     let constants = CONSTANTS.into_iter().filter(|(.., value)| kind.fits(value));
-    let constants = Vec::from_iter(constants.flat_map(|(python, json, _)| [python, json].map(literal)));
+    let constants = constants.flat_map(|(python, json, _)| [python, json].map(literal));
+    // In a union of objects, another member's raw string would outlast a JSON number in the greedy lexer.
+    let numbers = kind.free_numbers().map(|shape| if shape.has_type("number") { NUMBER } else { INTEGER }.to_owned());
+    let constants = Vec::from_iter(constants.chain(numbers));
     let (openers, mut options) = (kind.openers(), Vec::new());
     if !strings.is_empty() || !constants.is_empty() {
         options.push(raw_text(rules, strings, &openers, constants)?);

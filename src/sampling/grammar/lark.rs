@@ -49,7 +49,6 @@ pub fn json_rule(schema: &Value) -> Result<String, String> {
         Value::Bool(true) => serde_json::Map::new(),
         _ => return Err("the schema must be a JSON object".into()),
     };
-    // This overwrites any `x-guidance` options from the client, which could turn enforcement off.
     // Without general escapes, a model that begins `\u00e9` would be forced to write a control character.
     let options = json!({ "whitespace_pattern": JSON_WHITESPACE, "json_allow_general_unicode_escapes": true });
     schema.insert("x-guidance".into(), options);

@@ -20,9 +20,22 @@ const MAX_LEXER_COPIES: usize = 16;
 pub enum Scope {
     /// Everything outside the thinking phase.
     Answer,
+    /// The same, and the grammar allows only tool calls.
+    Calls,
+    /// The same, and the answer consists of calls if it starts with the tag that opens one.
+    CallsOrAnswer,
+    /// An answer that starts like JSON or a tag, which may be a call without an opening tag. Any other answer is free.
+    CallsOrText,
     /// What follows each tag that opens a tool call, in the thinking too, up to the first token at which the grammar
     /// accepts. That was a call if the grammar allows nothing more, and otherwise the tag was only mentioned.
     ToolCall { ends_output: bool },
+}
+
+impl Scope {
+    /// Whether the grammar applies from the start of the answer.
+    pub fn is_whole_answer(self) -> bool {
+        !matches!(self, Self::ToolCall { .. })
+    }
 }
 
 pub struct CompiledGrammar {

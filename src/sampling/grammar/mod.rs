@@ -15,5 +15,5 @@ pub use error::{CompileError, Lane};
 pub use lark::{Lark, json_rule, literal};
 pub use matcher::{Grammar, GrammarMatcher, Scope};
 pub use sandbox::{SANDBOX_COMMAND, run_sandbox};
-pub use schema::Schema;
+pub use schema::{Allowance, Schema};
 pub use source::{GrammarFields, Source};

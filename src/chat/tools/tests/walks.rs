@@ -8,7 +8,8 @@ use crate::chat::ToolChoice;
 use crate::chat::tools::ToolDialect;
 
 /// Tokens that let a random model reach the end of a value, and write some that are easy to misread.
-const WORDS: [&str; 9] = ["\n</parameter>", "\",", "\"}", "None", "true", "\"None\"", "12", "<function=", "{\"name\""];
+const WORDS: [&str; 11] =
+    ["\n</parameter>", "\",", "\"}", "None", "true", "\"None\"", "12", "<function=", "{\"name\"", "><", ">["];
 
 fn parameters() -> Value {
     json!({
@@ -153,6 +154,10 @@ fn an_answer_with_a_grammar_competes_with_calls_but_cannot_forge_one() {
 fn the_root_may_be_a_reference_a_union_a_record_or_large() {
     let node = json!({ "properties": { "id": { "type": "string" }, "next": { "$ref": "#" } }, "required": ["id"] });
     let variant = |kind: &str| json!({ "properties": { "kind": { "const": kind }, "id": { "type": kind } } });
+    let id = |mut schema: Value| {
+        schema.as_object_mut().unwrap().entry("type").or_insert("string".into());
+        json!({ "properties": { "id": schema } })
+    };
     let many = Value::from_iter((0..70).map(|index| (format!("p{index}"), json!({ "type": "boolean" }))));
     let cases = [
         (
@@ -162,6 +167,13 @@ fn the_root_may_be_a_reference_a_union_a_record_or_large() {
         (json!({ "allOf": [node, variant("string")] }), json!({ "kind": "string", "id": "1" })),
         (json!({ "anyOf": [variant("integer"), variant("string")] }), json!({ "kind": "string", "id": "1" })),
         (json!({ "anyOf": [variant("string"), variant("integer")] }), json!({ "kind": "integer", "id": 1 })),
+        (json!({ "anyOf": [variant("string"), variant("integer")] }), json!({ "id": 1, "kind": "integer" })),
+        (
+            json!({ "anyOf": [id(json!({ "pattern": "^[a-z]+$" })), id(json!({ "type": "integer" }))] }),
+            json!({ "id": 1 }),
+        ),
+        (id(json!({ "minLength": 1 })), json!({ "id": "\"a b\" c" })),
+        (id(json!({ "maxLength": 9 })), json!({ "id": "\"a\"" })),
         (json!({ "additionalProperties": { "type": "string" } }), json!({ "a": "1", "b": "True" })),
         (json!({ "properties": many }), json!({ "p0": true, "p69": false })),
     ];

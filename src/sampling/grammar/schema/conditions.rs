@@ -1,17 +1,27 @@
 //! Expands the keywords that need a schema's opposite: `not`, `oneOf`, `if` and the dependencies.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::expand::{Expander, Shapes, with_gap};
 use super::keywords::{ARRAY, BOOLEAN, FRACTION, INTEGER, Keyword, NULL, OBJECT, STRING, is_trivial};
 use super::references::REFERENCES;
-use super::shape::{NEVER, Shape, Term};
+use super::shape::{NEVER, Shape, Term, identity};
 use super::work::{Outcome, TooComplex};
 
 /// Conditions multiply the alternatives that the parser tracks at once. One that would make more is not enforced.
 const MAX_ALTERNATIVES: usize = 64;
 /// How many levels of properties and items are searched for a contradiction.
 const PROBE_DEPTH: usize = 3;
+
+/// Whether each shape lists its values, and no value is listed twice.
+fn have_distinct_values(shapes: &[Shape]) -> bool {
+    let mut seen = HashSet::new();
+    shapes
+        .iter()
+        .all(|shape| shape.values.as_ref().is_some_and(|values| values.iter().all(|one| seen.insert(identity(one)))))
+}
 
 impl<'a> Expander<'a> {
     pub fn condition(&mut self, shapes: Shapes<'a>, keyword: Keyword<'a>) -> Outcome<Shapes<'a>> {
@@ -21,7 +31,7 @@ impl<'a> Expander<'a> {
             None if keyword.name == "not" && is_trivial(keyword.value()) => Vec::new(),
             None => self.copy(&shapes)?,
         };
-        if self.is_probing || loose.is_empty() {
+        if self.is_probing || loose.is_empty() || (options.is_some() && have_distinct_values(&loose)) {
             return Ok(loose);
         }
         let exact = self.work.attempt(|| self.exact_condition(shapes, keyword));
@@ -38,7 +48,18 @@ impl<'a> Expander<'a> {
                 for (index, option) in options.iter().enumerate() {
                     let mut others = options[..index].iter().chain(&options[index + 1..]);
                     let fitting = self.apply(self.copy(&shapes)?, Term::Fits(option))?;
-                    all.extend(others.try_fold(fitting, |left, other| self.apply(left, Term::Fails(other, keyword)))?);
+                    let declared = fitting.iter().flat_map(|shape| &shape.properties).map(|&(name, _)| name);
+                    let known = HashSet::<&str>::from_iter(
+                        declared.chain(fitting.iter().flat_map(|shape| shape.required.clone())),
+                    );
+                    let alone =
+                        others.try_fold(fitting, |left, other| self.apply(left, Term::Fails(other, keyword)))?;
+                    // An option that differs from the others only through a property of theirs would force nonsense.
+                    let is_foreign = |shape: &Shape| shape.required.iter().any(|name| !known.contains(name));
+                    if !alone.is_empty() && alone.iter().all(is_foreign) {
+                        return Err(TooComplex);
+                    }
+                    all.extend(alone);
                 }
             }
             "if" => {

@@ -71,8 +71,8 @@ impl<'a> Reader<'a> {
     }
 
     fn is_at_count(&self) -> bool {
-        let rest = self.0.trim_start_matches(|char: char| char.is_ascii_digit() || char == ',');
-        rest.len() < self.0.len() && rest.starts_with('}')
+        let rest = self.0.trim_start_matches(|char: char| char.is_ascii_digit() || matches!(char, ',' | ' '));
+        rest.starts_with('}') && self.0[..self.0.len() - rest.len()].contains(|char: char| char.is_ascii_digit())
     }
 
     fn hex(&mut self, digits: usize) -> Option<u32> {

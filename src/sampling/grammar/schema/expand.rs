@@ -7,11 +7,11 @@ use std::ptr;
 use serde_json::Value;
 
 use super::formats;
-use super::keywords::{ANY, ARRAY, Keyword, NULL, OBJECT, type_of};
+use super::keywords::{ANY, ARRAY, Keyword, NULL, OBJECT, has_few_keys, type_of};
 use super::language::Language;
 use super::references::{REFERENCES, References};
 use super::shape::{Shape, Term, Unnamed};
-use super::work::{Outcome, Work};
+use super::work::{Outcome, TooComplex, Work};
 
 /// The limit on schemas that apply to one value through each other. It protects the stack.
 const MAX_NESTING: usize = 64;
@@ -27,6 +27,8 @@ pub struct Expander<'a> {
     pub active: Vec<&'a Value>,
     /// Whether the shapes only serve to show that something is impossible. Conditions are then left out.
     pub is_probing: bool,
+    /// Whether `additionalProperties: false` is left out.
+    pub opens_objects: bool,
     languages: HashMap<String, Option<Language>>,
 }
 
@@ -39,7 +41,8 @@ pub fn with_gap<'a>(mut shapes: Shapes<'a>, keyword: Keyword<'a>) -> Shapes<'a> 
 impl<'a> Expander<'a> {
     pub fn new(root: &'a Value, work: &'a Work) -> Outcome<Self> {
         let (references, seen) = (References::new(root, work)?, BTreeSet::new());
-        Ok(Self { references, work, seen, active: Vec::new(), is_probing: false, languages: HashMap::new() })
+        let (active, languages) = Default::default();
+        Ok(Self { references, work, seen, active, is_probing: false, opens_objects: false, languages })
     }
 
     /// The shapes of the values that meet all `terms`.
@@ -63,7 +66,10 @@ impl<'a> Expander<'a> {
             Value::Bool(fits) => return Ok(if *fits == negation.is_none() { shapes } else { Vec::new() }),
             _ => return Ok(with_gap(shapes, negation.unwrap_or(Keyword { schema, name: "type" }))),
         };
-        self.work.spend(if self.active.len() < MAX_NESTING { 1 + keys / 2 } else { usize::MAX })?;
+        if self.active.len() == MAX_NESTING || !has_few_keys(schema) {
+            return Err(TooComplex);
+        }
+        self.work.spend(1 + keys / 2)?;
         self.active.push(schema);
         let narrowed = match negation {
             None => self.fit(shapes, schema),
@@ -175,6 +181,7 @@ impl<'a> Expander<'a> {
                 || other.name == "unevaluatedProperties" && !has("additionalProperties") && is_alone()
         };
         match keyword.name {
+            "additionalProperties" if self.opens_objects && *value == false => return None,
             "multipleOf" => shape.divisors.push(value.as_f64().filter(|&divisor| divisor > 0.0)?),
             "pattern" => shape.languages.push((self.language(value.as_str()?)?, keyword)),
             "format" | "contentEncoding" => {

@@ -51,7 +51,12 @@ pub fn named_types(names: &Value) -> Option<Types> {
 
 /// Whether a schema is written as allowing anything.
 pub fn is_trivial(schema: &Value) -> bool {
-    *schema == true || schema.is_object() && Keyword::all(schema).next().is_none()
+    *schema == true || has_few_keys(schema) && Keyword::all(schema).next().is_none()
+}
+
+/// A schema's keys are searched many times, so an object with hundreds of them is not taken for a schema.
+pub fn has_few_keys(schema: &Value) -> bool {
+    schema.as_object().is_some_and(|keys| keys.len() <= 128)
 }
 
 /// One keyword at one place in the client's schema.

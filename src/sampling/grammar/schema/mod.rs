@@ -31,7 +31,7 @@ use self::expand::Expander;
 use self::keywords::{Keyword, named_types};
 use self::references::{REFERENCES, path_to};
 use self::work::{Outcome, TooComplex, Work};
-use self::writer::Writer;
+use self::writer::{Keywords, Writer};
 use super::lark::json_rule;
 use crate::budget;
 use crate::fields::value_bytes;
@@ -40,8 +40,31 @@ use crate::fields::value_bytes;
 const BASE_STEPS: usize = 400_000;
 const STEPS_PER_BYTE: usize = 16;
 const MAX_STEPS: usize = 8_000_000;
+/// How many parts of a schema that is not strict are loosened because no value fits them.
+const MAX_CONTRADICTIONS: usize = 8;
 /// The keywords that stay enforced in a schema's structure.
-const STRUCTURE: &str = "type enum const properties required items prefixItems additionalItems anyOf allOf $ref";
+const STRUCTURE: [&str; 11] = [
+    "type",
+    "enum",
+    "const",
+    "properties",
+    "required",
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "anyOf",
+    "allOf",
+    "$ref",
+];
+
+/// The steps of work that are left for the schemas of one request's tools.
+pub struct Allowance(usize);
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self(2 * MAX_STEPS)
+    }
+}
 
 /// A JSON schema that llguidance can enforce. Every `$ref` in it is `#/$defs/NAME`, with a name that needs no escaping,
 /// and the definitions are all in the `$defs` of its root. The root is an object.
@@ -60,11 +83,19 @@ pub struct Schema {
 impl Schema {
     /// If `is_strict`, a keyword that cannot be enforced is an error, which names it and its path.
     pub fn new(schema: &Value, is_strict: bool) -> Result<Self, String> {
+        Self::within(&mut Allowance::default(), schema, is_strict)
+    }
+
+    /// Like [`Self::new`], for one of many schemas.
+    pub fn within(allowance: &mut Allowance, schema: &Value, is_strict: bool) -> Result<Self, String> {
         if !schema.is_object() && !schema.is_boolean() {
             return Err("the schema must be a JSON object".into());
         }
-        let work = Work::new((BASE_STEPS + STEPS_PER_BYTE * value_bytes(schema)).min(MAX_STEPS));
-        let reason = match Self::prepare(schema, is_strict, &work) {
+        let steps = (BASE_STEPS + STEPS_PER_BYTE * value_bytes(schema)).min(MAX_STEPS).min(allowance.0);
+        let work = Work::new(steps);
+        let outcome = Self::prepare(schema, is_strict, Vec::new(), &work);
+        allowance.0 -= steps - work.left();
+        let reason = match outcome {
             Ok(Ok(prepared)) => return Ok(prepared),
             Ok(Err(reason)) => reason,
             Err(TooComplex) => "the schema is too complex: it is too large, or has too many alternatives".into(),
@@ -73,11 +104,20 @@ impl Schema {
         if is_strict { Err(reason) } else { Ok(Self::outline(schema, keywords)) }
     }
 
-    fn prepare<'a>(schema: &'a Value, is_strict: bool, work: &'a Work) -> Outcome<Result<Self, String>> {
-        let mut writer = Writer::new(Expander::new(schema, work)?);
+    /// `waived` are the parts of the schema that have turned out to have no value.
+    fn prepare<'a>(
+        schema: &'a Value,
+        is_strict: bool,
+        waived: Vec<&'a Value>,
+        work: &'a Work,
+    ) -> Outcome<Result<Self, String>> {
+        let mut writer = Writer::new(Expander::new(schema, work)?, waived.clone());
         let root = writer.write_root(schema)?;
         if root == false {
             let culprit = writer.contradiction.unwrap_or(schema);
+            if !is_strict && culprit.is_object() && waived.len() < MAX_CONTRADICTIONS {
+                return Self::prepare(schema, false, [&waived[..], &[culprit]].concat(), work);
+            }
             let names = Vec::from_iter(Keyword::all(culprit).map(|keyword| format!("`{}`", keyword.name)));
             let names = if names.is_empty() { "`false`".into() } else { names.join(", ") };
             return Ok(Err(format!("the schema is unsatisfiable: no value fits {names} at {}", path(schema, culprit))));
@@ -101,14 +141,12 @@ impl Schema {
     /// and the second only the root's type.
     pub fn looser(&self) -> Option<Self> {
         let mut structure = self.clone();
-        keep_structure(&mut structure.root);
+        for_each_schema(&mut structure.root, keep_structure);
         if structure.root == self.root {
             return Some(Self::outline(&self.root, self.keywords.clone())).filter(|outline| outline.root != self.root);
         }
-        let has_patterns = self.keywords.iter().any(|name| name == "patternProperties");
-        let is_kept = |name: &str| {
-            STRUCTURE.split(' ').any(|kept| kept == name) || name == "additionalProperties" && !has_patterns
-        };
+        let has_patterns = self.keywords.iter().any(|name| name == "patternProperties" || name == "propertyNames");
+        let is_kept = |name: &str| STRUCTURE.contains(&name) || name == "additionalProperties" && !has_patterns;
         let lost = self.keywords.iter().filter(|name| !is_kept(name) && !self.ignored.contains(name));
         structure.ignored.extend(lost.cloned());
         Some(structure)
@@ -125,24 +163,46 @@ impl Schema {
         let own =
             keywords.iter().filter(|(name, _)| *name != "$defs").map(|(name, value)| (name.as_str(), value.clone()));
         let definitions = (!needed.is_empty()).then(|| needed.keys().map(|&name| (name, all[name].clone())).collect());
-        json_rule(&own.chain(definitions.map(|definitions| ("$defs", definitions))).collect())
+        let mut schema = own.chain(definitions.map(|definitions| ("$defs", definitions))).collect();
+        for_each_schema(&mut schema, forbid_escaped_names);
+        json_rule(&schema)
     }
 }
 
-/// Removes the bounds and patterns from a written schema.
-fn keep_structure(schema: &mut Value) {
+/// Changes a written schema and all schemas within it.
+fn for_each_schema(schema: &mut Value, change: fn(&mut Keywords)) {
     let Value::Object(keywords) = schema else { return };
+    change(keywords);
+    for (name, value) in keywords {
+        let visit = |inner: &mut Value| for_each_schema(inner, change);
+        match (name.as_str(), value) {
+            ("properties" | "patternProperties" | "$defs", Value::Object(schemas)) => {
+                schemas.values_mut().for_each(visit)
+            }
+            (_, Value::Array(schemas)) => schemas.iter_mut().for_each(visit),
+            (_, inner) => visit(inner),
+        }
+    }
+}
+
+/// Removes the bounds and patterns, except for the length of a tuple.
+fn keep_structure(keywords: &mut Keywords) {
     if keywords.contains_key("patternProperties") {
         keywords.shift_remove("additionalProperties");
     }
+    let is_tuple = keywords.contains_key("prefixItems") || keywords.get("maxItems").is_some_and(|most| most == 0);
     let is_bound = |name: &str| ["min", "max", "exclusive", "pattern"].iter().any(|start| name.starts_with(start));
-    keywords.retain(|name, _| !is_bound(name) && name != "multipleOf" && name != "allOf");
-    for (name, value) in keywords {
-        match (name.as_str(), value) {
-            ("properties" | "$defs", Value::Object(schemas)) => schemas.values_mut().for_each(keep_structure),
-            (_, Value::Array(schemas)) => schemas.iter_mut().for_each(keep_structure),
-            (_, inner) => keep_structure(inner),
-        }
+    keywords.retain(|name, _| {
+        (is_tuple && name.ends_with("Items")) || (!is_bound(name) && name != "multipleOf" && name != "allOf")
+    });
+}
+
+/// An undeclared name could spell a declared one with escapes, and replace its value. Names with a pattern have none.
+fn forbid_escaped_names(keywords: &mut Keywords) {
+    let has = |name| keywords.contains_key(name);
+    if has("properties") && !has("patternProperties") && !has("additionalProperties") {
+        keywords
+            .extend([("patternProperties".into(), json!({ "": {} })), ("additionalProperties".into(), false.into())]);
     }
 }
 

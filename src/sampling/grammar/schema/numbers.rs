@@ -49,6 +49,25 @@ impl Interval {
         Self(self.0.map(|end| end.map(|end| Bound { value: round(end), is_exclusive: false })))
     }
 
+    /// The only number in the interval, if its ends are equal.
+    pub fn point(self) -> Option<f64> {
+        let [Some(low), Some(high)] = self.0 else { return None };
+        (low.value == -high.value).then_some(low.value)
+    }
+
+    /// The interval, and as intervals of their own those of its numbers that are a bound cut short, such as 0.9 below
+    /// 0.95. llguidance would demand a further digit after them.
+    pub fn with_short_ends(self) -> Vec<Self> {
+        let bounds =
+            self.0.into_iter().zip([1.0, -1.0]).filter_map(|(end, sign)| Some((sign * end?.value).to_string()));
+        let cut_short = |bound: String| {
+            let first = bound.find('.').map_or(bound.len(), |point| point + 2);
+            Vec::from_iter((first..bound.len()).take(4).filter_map(|end| bound[..end].parse::<f64>().ok()))
+        };
+        let point = |value: f64| Self([value, -value].map(|value| Some(Bound { value, is_exclusive: false })));
+        [self].into_iter().chain(bounds.flat_map(cut_short).filter(|&value| self.contains(value)).map(point)).collect()
+    }
+
     /// The pieces that are left without the `excluded` numbers.
     pub fn without(mut self, excluded: &[f64]) -> Vec<Self> {
         let (mut excluded, mut pieces) = (excluded.to_vec(), Vec::new());

@@ -36,6 +36,7 @@ impl<'a> Writer<'a> {
 
         let mut properties = Keywords::new();
         for &name in shape.properties.iter().map(|(name, _)| name).chain(listed).chain(required) {
+            work.spend(name.len() / 16)?;
             if properties.contains_key(name) {
                 continue;
             }
@@ -66,7 +67,7 @@ impl<'a> Writer<'a> {
         let (mut patterns, mut rest) = (Keywords::new(), Value::Bool(false));
         for (regex, terms) in regions {
             match regex {
-                Some(regex) => drop(patterns.insert(regex, self.write(terms)?)),
+                Some(regex) => _ = patterns.insert(regex, self.write(terms)?),
                 None => rest = self.write(terms)?,
             }
         }
@@ -79,7 +80,9 @@ impl<'a> Writer<'a> {
             .filter_map(|(name, schema)| (*schema != false).then_some(name))
             .partition(|name| required_set.contains(name.as_str()));
         let variants = self.count_variants(shape, required.len(), &optional, is_closed);
-        work.spend(variants.len() * (properties.len() + patterns.len()))?;
+        work.spend(
+            variants.len() * properties.keys().chain(patterns.keys()).map(|key| 1 + key.len() / 16).sum::<usize>(),
+        )?;
         let write = |(added, has_optional, count): (Option<&String>, bool, Count)| {
             let mut properties = properties.clone();
             optional.iter().filter(|_| !has_optional).for_each(|&name| properties[name] = false.into());

@@ -41,8 +41,14 @@ impl<'a> References<'a> {
         let id = schema["$id"].as_str().or(schema["id"].as_str()).unwrap_or_default();
         let (address, old_anchor) = id.split_once('#').unwrap_or((id, ""));
         if let Some(url) = Some(address).filter(|address| !address.is_empty()).and_then(|text| base.join(text).ok()) {
-            base = Rc::new(url);
-            self.targets.entry((base.clone(), "")).or_insert(schema);
+            let url = Rc::new(url);
+            self.targets.entry((url.clone(), "")).or_insert(schema);
+            // After draft 4, `id` is only a name, which Zod gives to its definitions.
+            if schema["$id"].is_string()
+                || self.root["$schema"].as_str().is_some_and(|draft| draft.contains("draft-04"))
+            {
+                base = url;
+            }
         }
         let dynamic_anchor = schema["$dynamicAnchor"].as_str();
         dynamic_anchor.inspect(|&name| *self.dynamic_anchors.entry(name).or_default() += 1);

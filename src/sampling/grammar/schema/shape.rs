@@ -75,7 +75,7 @@ pub struct Shape<'a> {
 }
 
 /// A key under which equal values are equal, as 1 and 1.0 are.
-fn identity(value: &Value) -> String {
+pub fn identity(value: &Value) -> String {
     match value.as_f64() {
         Some(number) if value.is_f64() => (number + 0.0).to_string(),
         _ => value.to_string(),

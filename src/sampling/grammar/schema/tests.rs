@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::language::Language;
 use super::work::Work;
-use super::{Schema, formats};
+use super::{Allowance, Schema, formats};
 
 /// Returns a function that tells whether the schema's grammar accepts a text.
 fn grammar(schema: &Schema) -> impl Fn(&str) -> bool + use<> {
@@ -209,7 +209,50 @@ fn what_is_not_enforced_is_named() {
     }
     let never = json!({ "type": "object", "required": ["a"], "properties": { "a": { "not": {} }, "b": false } });
     assert!(Schema::new(&never, true).unwrap_err().ends_with("`not` at #/properties/a"));
-    assert_eq!(Schema::new(&never, false).unwrap().ignored, ["required", "properties"]);
+    assert_eq!(Schema::new(&never, false).unwrap().ignored, ["not"]);
+}
+
+#[test]
+fn a_contradiction_loosens_only_its_own_part() {
+    let closed = |name: &str| json!({ "type": "object", "properties": { name: { "const": 1 } }, "required": [name], "additionalProperties": false });
+    let properties = json!({ "both": { "allOf": [closed("a"), closed("b")] }, "none": { "enum": [] } });
+    let schema =
+        Schema::new(&json!({ "type": "object", "properties": properties, "required": ["both", "none"] }), false)
+            .unwrap();
+    assert_eq!(schema.ignored, ["additionalProperties", "enum"]);
+    let texts = [r#"{"both":{"a":1,"b":1},"none":2}"#, r#"{"both":{"a":1,"b":2},"none":2}"#, "{}"];
+    assert_eq!(texts.map(grammar(&schema)), [true, false, false]);
+}
+
+#[test]
+fn what_generators_write_keeps_its_meaning() {
+    let local_time = json!({ "type": "string", "format": "time", "pattern": r"^\d\d:\d\d$" });
+    assert_enforced(local_time, r#""12:30""#, r#""12:30:00Z""#);
+    let child = json!({ "id": "Child", "properties": { "up": { "$ref": "#" } } });
+    let root = json!({ "properties": { "a": { "const": 1 }, "down": { "$ref": "#/$defs/Child" } }, "$defs": { "Child": child } });
+    assert_enforced(root, r#"{"down":{"up":{"a":1}}}"#, r#"{"down":{"up":{"a":2}}} {"a":1,"\u0061":2}"#);
+    let titled = Vec::from_iter((0..600).map(|at| json!({ "const": format!("c{at}"), "title": "A choice" })));
+    assert_enforced(json!({ "type": "string", "oneOf": titled }), r#""c599""#, r#""c600""#);
+    assert_enforced(json!({ "pattern": "^a{1, 2}$" }), r#""aa""#, r#""aaa""#);
+    assert_enforced(json!({ "minimum": -1.25, "maximum": 0.95 }), "0.9 0.95 -1.2 -1 0", "0.96 -1.3");
+
+    // Each of these tags has a default, so an apple differs from a pie only if it has another filling.
+    let tagged = |name: &str| json!({ "type": "object", "properties": { name: { "const": name } } });
+    let dessert = Schema::new(&json!({ "oneOf": [tagged("fruit"), tagged("filling")] }), false).unwrap();
+    assert!(dessert.ignored == ["oneOf"] && grammar(&dessert)(r#"{"fruit":"fruit"}"#));
+}
+
+#[test]
+fn long_texts_and_many_schemas_take_little_memory_and_time() {
+    let long_name =
+        json!({ "type": "object", "properties": { "a".repeat(1 << 20): {} }, "anyOf": vec![json!({}); 1000] });
+    assert!(Schema::new(&long_name, true).unwrap_err().contains("too complex"));
+    let pattern = json!({ "type": "string", "maxLength": 5, "pattern": format!("^{}c$", "a?b?".repeat(20_000)) });
+    assert_eq!(Schema::new(&pattern, true).unwrap().root["maxLength"], 5);
+    let (mut allowance, small) = (Allowance::default(), json!({ "const": 1 }));
+    assert!(Schema::within(&mut allowance, &small, true).is_ok());
+    (0..4).for_each(|_| assert!(!Schema::within(&mut allowance, &long_name, false).unwrap().ignored.is_empty()));
+    assert!(allowance.0 < 1 << 18);
 }
 
 #[test]

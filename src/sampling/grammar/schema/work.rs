@@ -20,6 +20,10 @@ impl Work {
         Self(Cell::new(steps))
     }
 
+    pub fn left(&self) -> usize {
+        self.0.get()
+    }
+
     pub fn spend(&self, steps: usize) -> Outcome<()> {
         let left = self.0.get().checked_sub(steps).ok_or(TooComplex)?;
         if self.0.replace(left) / CHECK_INTERVAL != left / CHECK_INTERVAL {

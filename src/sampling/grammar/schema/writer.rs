@@ -7,7 +7,9 @@ use serde_json::{Map, Value, json};
 
 use super::definitions::reference;
 use super::expand::Expander;
-use super::keywords::{ANY, ARRAY, BOOLEAN, FALSE, FRACTION, Keyword, NULL, NUMBER, OBJECT, STRING, TRUE, is_trivial};
+use super::keywords::{
+    ANY, ARRAY, BOOLEAN, FALSE, FRACTION, Keyword, NULL, NUMBER, OBJECT, STRING, TRUE, has_few_keys, is_trivial,
+};
 use super::numbers::LARGEST_EXACT;
 use super::references::REFERENCES;
 use super::shape::{Count, NEVER, Shape, Term};
@@ -29,6 +31,10 @@ pub struct Writer<'a> {
     pub gaps: Vec<Keyword<'a>>,
     /// The latest schema that turned out to have no value, for a reason of its own.
     pub contradiction: Option<&'a Value>,
+    /// Schemas that are known to have no value, and are written as looser ones.
+    waived: Vec<&'a Value>,
+    /// Whether the constraints of a string can all hold, by their text.
+    pub satisfiable: HashMap<String, Option<bool>>,
     pub definitions: Vec<Value>,
     /// What was written for each set of terms, and for each text of a schema.
     by_terms: HashMap<Vec<(u8, *const Value)>, Value>,
@@ -44,9 +50,9 @@ pub fn write_count(keywords: &mut Keywords, name: &str, Count { min, max }: Coun
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(expander: Expander<'a>) -> Self {
-        let (gaps, definitions, by_terms, by_text, postponed) = Default::default();
-        Self { expander, gaps, contradiction: None, definitions, by_terms, by_text, postponed, depth: 0 }
+    pub fn new(expander: Expander<'a>, waived: Vec<&'a Value>) -> Self {
+        let (gaps, contradiction, satisfiable, definitions, by_terms, by_text, postponed) = Default::default();
+        Self { expander, gaps, contradiction, waived, satisfiable, definitions, by_terms, by_text, postponed, depth: 0 }
     }
 
     pub fn write_root(&mut self, schema: &'a Value) -> Outcome<Value> {
@@ -103,6 +109,9 @@ impl<'a> Writer<'a> {
 
     /// The target of a schema that is only a reference, so that all references to it share one definition.
     fn skip_reference(&self, schema: &'a Value) -> &'a Value {
+        if !has_few_keys(schema) {
+            return schema;
+        }
         let mut keywords = Keyword::all(schema);
         let only = keywords.next().filter(|first| REFERENCES.contains(&first.name) && keywords.next().is_none());
         only.filter(|_| schema["nullable"] != true).and_then(|only| self.expander.follow(only)).unwrap_or(schema)
@@ -110,7 +119,16 @@ impl<'a> Writer<'a> {
 
     fn alternatives(&mut self, terms: &[Term<'a>]) -> Outcome<Value> {
         let (mut options, mut values, earlier) = (Vec::new(), Vec::new(), self.contradiction.take());
-        for shape in self.expander.expand(terms)? {
+        let own = terms.iter().find_map(|term| match *term {
+            Term::Fits(schema) => Some(schema).filter(|&schema| !ptr::eq(schema, &NEVER)),
+            Term::Fails(_, keyword) | Term::Equals(_, keyword) => Some(keyword.schema),
+        });
+        let waived = own.filter(|&own| self.waived.iter().any(|&waived| ptr::eq(waived, own)));
+        // The usual contradiction is an `allOf` of closed objects, which Zod writes for an intersection.
+        self.expander.opens_objects = waived.is_some();
+        let shapes = self.expander.expand(terms);
+        self.expander.opens_objects = false;
+        for shape in shapes? {
             self.expander.work.spend(shape.weight())?;
             self.write_shape(shape, &mut options, &mut values)?;
         }
@@ -123,10 +141,10 @@ impl<'a> Writer<'a> {
                 if is_text { json!({ "type": "string", "enum": values }) } else { json!({ "enum": values }) },
             );
         }
-        let own = terms.iter().find_map(|term| match *term {
-            Term::Fits(schema) => Some(schema).filter(|&schema| !ptr::eq(schema, &NEVER)),
-            Term::Fails(_, keyword) | Term::Equals(_, keyword) => Some(keyword.schema),
-        });
+        if let Some(waived) = waived.filter(|_| options.is_empty()) {
+            self.gaps.extend(Keyword::all(waived));
+            options.push(json!({}));
+        }
         self.contradiction = if options.is_empty() { self.contradiction.or(own) } else { earlier };
         Ok(match options.len() {
             0 => false.into(),
