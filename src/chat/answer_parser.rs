@@ -54,8 +54,6 @@ impl AnswerParser {
     /// Adds a piece of the thinking, and then a piece of the answer.
     pub fn push(&mut self, reasoning: &str, text: &str, events: &mut Vec<Event>) {
         if !reasoning.is_empty() {
-            // Whitespace before the thinking is not part of the answer.
-            self.leading_space.iter_mut().for_each(String::clear);
             let released = self.drafts.as_mut().map(|drafts| drafts.push(reasoning));
             self.send_reasoning(released.as_deref().unwrap_or(reasoning), events);
         }

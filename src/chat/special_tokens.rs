@@ -34,7 +34,7 @@ fn is_blank(token: &str) -> bool {
 enum Extent {
     /// The tokens that structure a conversation.
     Structural,
-    /// Every character with which one of those starts, since the template may delete what keeps the rest apart.
+    /// Also each lone character with which one of those starts, since the template may delete what follows it.
     FirstCharacters,
     AllAdded,
 }
@@ -116,10 +116,7 @@ impl SpecialTokenGuard {
         let starts = text.char_indices().map(|(start, _)| start);
         let starts = starts.filter(|&start| self.starts_token[usize::from(text.as_bytes()[start])]);
         let starts = starts.filter(|&start| {
-            if extent == Extent::FirstCharacters {
-                return text[start..].starts_with(|first| self.first_characters.contains(&first));
-            }
-            let mut candidates = tokens;
+            let (mut candidates, mut is_other_token) = (tokens, false);
             for (index, byte) in text[start..].bytes().enumerate() {
                 let byte_of = |token: &AddedToken| token.content.as_bytes().get(index).copied();
                 candidates = &candidates[candidates.partition_point(|token| byte_of(token) < Some(byte))..];
@@ -131,8 +128,10 @@ impl SpecialTokenGuard {
                 {
                     return true;
                 }
+                is_other_token |= shortest.content.len() == index + 1;
             }
-            false
+            let could_start = || text[start..].starts_with(|first| self.first_characters.contains(&first));
+            extent == Extent::FirstCharacters && !is_other_token && could_start()
         });
         let mut offsets: Vec<_> = starts.map(|start| text.ceil_char_boundary(start + 1)).collect();
         offsets.extend(text.match_indices(MARK).map(|(at, _)| at));

@@ -192,6 +192,10 @@ impl GrammarState {
 }
 
 impl SamplingParams {
+    pub(super) fn starting_phase(&self, prompt: &[u32]) -> PhaseTracker {
+        PhaseTracker::after_prompt(&self.context, prompt, self.has_tools, self.starts_in_call)
+    }
+
     /// Makes the grammar go on from `text`, the start of the answer with which the prompt ends. An error names `field`.
     pub fn continue_answer(&mut self, field: &str, mut text: &str) -> Result<(), FieldError> {
         let Some(grammar) = self.grammar.as_ref().filter(|_| !text.is_empty()) else { return Ok(()) };

@@ -1,7 +1,7 @@
 //! Follows the phase of an output from token to token.
 
+use super::SamplingContext;
 use super::phase::{Phase, Role};
-use super::{SamplingContext, SamplingParams};
 use crate::text::{Marker, ThinkingTags};
 
 /// After this many whitespace tokens behind the thinking, the answer starts even if more whitespace follows.
@@ -51,8 +51,7 @@ pub struct PhaseTracker {
 impl PhaseTracker {
     /// Finds the phase in which the output starts. Only an unfinished assistant turn at the prompt's end is read, so
     /// tags in other turns have no effect.
-    pub fn after_prompt(params: &SamplingParams, prompt: &[u32]) -> Self {
-        let (context, has_tools) = (&*params.context, params.has_tools);
+    pub fn after_prompt(context: &SamplingContext, prompt: &[u32], has_tools: bool, starts_in_call: bool) -> Self {
         let mut tracker = Self {
             state: State::BeforeThinking,
             has_tools,
@@ -73,7 +72,7 @@ impl PhaseTracker {
             None if ends_with_opening_tag(context, prompt) => State::Thinking,
             None => State::BeforeThinking,
         };
-        Self { state: if params.starts_in_call { State::ToolCall } else { state }, ..start }
+        Self { state: if starts_in_call { State::ToolCall } else { state }, ..start }
     }
 
     pub fn phase(&self) -> Phase {

@@ -59,7 +59,7 @@ pub struct Sampler {
 impl Sampler {
     pub fn new(params: Arc<SamplingParams>, choice: usize, prompt: Arc<Vec<u32>>) -> Self {
         Self {
-            phase: PhaseTracker::after_prompt(&params, &prompt),
+            phase: params.starting_phase(&prompt),
             grammar: GrammarState::default(),
             prompt_length: prompt.len(),
             tokens: prompt,

@@ -4,7 +4,6 @@
 use super::grammar::Scope;
 use super::logprobs::Distribution;
 use super::phase::Phases;
-use super::phase_tracker::PhaseTracker;
 use super::processed_logits::ProcessedLogits;
 use super::top_k_top_p::Survivors;
 use super::{MaskLogprobs, Phase, SamplingError, SamplingParams};
@@ -27,8 +26,7 @@ impl SamplingParams {
         if self.masks.is_none() || self.allowed_tokens.is_some() {
             return Ok(());
         }
-        let (phases, start) =
-            (Phases::of(&self.context.format, self.has_tools), PhaseTracker::after_prompt(self, prompt));
+        let (phases, start) = (Phases::of(&self.context.format, self.has_tools), self.starting_phase(prompt));
         let is_unconstrained = |phase| match (self.grammar.as_ref().map(|grammar| grammar.scope), phase) {
             (Some(scope), Phase::Thinking) if scope.is_whole_answer() => {
                 start.thinking_opener(&self.context).is_some() || start.phase() == Phase::Thinking

@@ -52,7 +52,7 @@ fn errors_name_the_schedule_rule_that_cannot_apply() {
     let server = Server::start(model.path(), &[]);
     server.refusal(COMPLETIONS, &json!({ "prompt": "the", "thinking_token_budget": 5 }), "thinking_token_budget");
     let request = json!({ "prompt": "the", "sampling_schedule": [{ "phase": "thinking", "top_k": 1 }] });
-    assert!(server.refusal(COMPLETIONS, &request, "sampling_schedule[0].phase").contains("no <think> token"));
+    assert!(server.refusal(COMPLETIONS, &request, "sampling_schedule[0].phase").contains("no <think> tag"));
 }
 
 #[test]

@@ -291,7 +291,7 @@ fn invalid_chat_requests_are_refused_with_the_field_name() {
         (json!({ "tools": [{ "type": "custom" }] }), "tools[0].type"),
         (json!({ "tools": [{ "function": { "name": "a>b" } }] }), "tools[0].function.name"),
         (
-            json!({ "tools": [{ "function": { "name": "f", "strict": true, "parameters": { "not": { "required": ["a"] } } } }] }),
+            json!({ "tools": [{ "function": { "name": "f", "strict": true, "parameters": { "properties": { "a": { "uniqueItems": true } } } } }] }),
             "tools",
         ),
     ] {

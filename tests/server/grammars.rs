@@ -97,13 +97,13 @@ fn a_grammar_that_cannot_be_enforced_is_refused() {
     let optional_chain: String = (0..9000).map(|rule| format!("R{rule}: R{} \"a\"?\n", rule + 1)).collect();
     for (field, grammar, word) in [
         ("guided_json", json!({ "type": "array", "uniqueItems": true }), "uniqueItems"),
-        ("guided_json", json!({ "not": { "type": "string" }, "x-guidance": { "lenient": true } }), "not"),
+        ("guided_json", json!({ "contains": { "type": "string" }, "x-guidance": { "lenient": true } }), "contains"),
         ("guided_json", json!({ "type": "string", "format": "telephone" }), "telephone"),
         ("guided_json", json!({ "type": "integer", "minimum": 2, "maximum": 1 }), "nsatisfiable"),
         ("guided_json", json!({ "$ref": "#/$defs/missing" }), "missing"),
         ("guided_json", json!("{oops"), "JSON"),
         ("guided_json", json!(7), "object"),
-        ("guided_json", json!({ "$ref": "#" }), "no token can go on"),
+        ("guided_json", json!({ "$ref": "#" }), "leads only to itself"),
         ("guided_regex", json!("(a"), "unclosed"),
         ("guided_regex", json!("a".repeat(300_000)), "too large"),
         ("guided_choice", json!([]), "at least one"),

@@ -54,8 +54,10 @@ fn grammars_compile_under_a_cap_and_one_that_would_take_gigabytes_is_refused() {
         &json!({ "prompt": "a", "guided_regex": r"\w".repeat(100_000) }).to_string(),
     );
     // Each parameter's grammar repeats the definitions.
-    let properties = Value::from_iter((0..9000).map(|at| (format!("p{at}"), json!({ "type": "integer" }))));
-    let parameters = json!({ "properties": properties, "$defs": { "big": { "description": "a".repeat(1 << 20) } } });
+    let properties = Value::from_iter(
+        (0..399).map(|at| (format!("p{at}"), json!({ "items": { "$ref": "#/$defs/big" }, "maxItems": at }))),
+    );
+    let parameters = json!({ "properties": properties, "$defs": { "big": { "const": "a".repeat(1 << 20) } } });
     let tool = json!({ "type": "function", "function": { "name": "f", "parameters": parameters, "strict": true } });
     let flags = [
         "--device",
@@ -68,7 +70,7 @@ fn grammars_compile_under_a_cap_and_one_that_would_take_gigabytes_is_refused() {
     let xml_server = Server::spawn(in_shell("ulimit -d 1048576", &sconce("serve", fixture("qwen3"), &flags)));
     let request =
         json!({ "messages": [{ "role": "user", "content": "a" }], "tools": [tool], "truncate_prompt_tokens": 9 });
-    assert_too_large(&xml_server, CHAT, &request.to_string());
+    assert!(xml_server.refusal(CHAT, &request, "tools").contains("too large"));
     assert_recovered(&server);
 }
 

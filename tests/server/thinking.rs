@@ -138,7 +138,7 @@ fn thinking_opens_only_at_the_start_of_a_turn() {
     assert_eq!(parts(&mention, json!({})), ["", "Write `<think>` to begin."]);
     assert_eq!(parts(&mention, json!({ "guided_regex": "W.*[.]" })), ["", "Write `<think>` to begin."]);
     let after_space = Table::script(&["\n\n", "<think>", "a", "</think>", "b"]).serve(&[]);
-    assert_eq!(parts(&after_space, json!({})), ["a", "b"]);
+    assert_eq!(parts(&after_space, json!({})), ["a", "\n\nb"]);
     let twice = Table::script(&["<think>", "a", "</think>", "b"]).after("b", &[("<think>", 30.0)]).serve(&[]);
     assert_eq!(parts(&twice, json!({ "max_tokens": 8 })), ["a", "b<think>a</think>b"]);
 

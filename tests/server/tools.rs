@@ -158,8 +158,8 @@ fn tags_may_be_spelled_with_several_tokens() {
     ] {
         let table = Table::constant(&[]).rename_token("tool_call>", "other>").reciting(pieces);
         // The grammar, and not the model, rules out the end of the turn before the list is closed.
-        let table = table.after(call, &[("<|im_end|>", 30.0), ("]</to", 20.0), ("]", 10.0)]);
-        let server = serve(&table.after("]", &[("<|im_end|>", 30.0)]), template, &[]);
+        let table = table.after(call, &[("<|im_end|>", 30.0), ("]</to", 20.0), (" ]", 10.0)]);
+        let server = serve(&table.after(" ]", &[("<|im_end|>", 30.0)]), template, &[]);
         assert_eq!(outcomes(&server, &request(json!({}))), [json!(["On it.", call_of("Oslo"), "tool_calls"])]);
     }
 }
@@ -228,7 +228,8 @@ fn the_flag_names_a_dialect_that_the_prompt_then_asks_for() {
         assert_eq!(outcomes(&server, &request(json!({}))), [json!([null, call_of("Oslo"), "tool_calls"])]);
         assert!(prompt(&server, &request(json!({}))).contains(r#"{"name": "function_name", "parameters": "#));
     }
-    assert_fails(fixture("qwen3"), &["--tool-call-parser", "pythonic"], &["must be one of hermes"]);
+    let refusal = sconce("serve", fixture("qwen3"), &["--tool-call-parser", "pythonic"]).output().unwrap();
+    assert!(!refusal.status.success() && String::from_utf8(refusal.stderr).unwrap().contains("must be one of hermes"));
 }
 
 #[test]
@@ -236,7 +237,7 @@ fn only_strict_tools_are_refused_for_what_cannot_be_enforced() {
     let unique = json!({ "properties": { "cities": { "type": "array", "uniqueItems": true } } });
     let record = json!({ "patternProperties": { "^a": { "type": "integer" } }, "additionalProperties": false });
     let large =
-        json!({ "properties": { "city": { "enum": Vec::from_iter((0..400).map(|at| format!("city {at}"))) } } });
+        json!({ "properties": { "city": { "enum": Vec::from_iter((0..200).map(|at| format!("city {at}"))) } } });
     let server = serve(&Table::constant(&[]), "qwen3_xml", &["--limit", "grammar_bytes=2000"]);
     for (parameters, ignored, cause) in [
         (unique, "tools.uniqueItems", "\"weather\": `uniqueItems`"),
@@ -245,7 +246,7 @@ fn only_strict_tools_are_refused_for_what_cannot_be_enforced() {
     ] {
         let body = |strict| request(json!({ "tools": tools(parameters.clone(), strict), "max_tokens": 1 }));
         let response = server.send("POST", CHAT, &[("content-type", "application/json")], &body(false).to_string());
-        assert_eq!(response.headers()["x-sconce-ignored"], ignored);
+        assert!(response.headers().get("x-sconce-ignored").is_some_and(|names| names == ignored), "{response:?}");
         let refusal = server.refusal(CHAT, &body(true), "tools");
         assert!(refusal.contains(cause), "{refusal}");
     }

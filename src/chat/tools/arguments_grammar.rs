@@ -92,7 +92,9 @@ impl ArgumentsGrammar<'_> {
             true => ("", "", format!("SPACE? {}", literal(FUNCTION_END))),
             false => (r#""{""#, r#"SPACE? ",""#, r#"SPACE? "}""#.to_owned()),
         };
-        if members.is_empty() || is_ordered {
+        if members.is_empty() && undeclared.is_none() && !self.is_xml {
+            return Ok(r#""{" "}""#.into());
+        } else if members.is_empty() || is_ordered {
             let listed = members
                 .iter()
                 .map(|(member, is_required)| format!("(SPACE? {member}){} ", if *is_required { "" } else { "?" }));

@@ -76,7 +76,7 @@ impl Table {
             return id.parse().unwrap();
         }
         if self.tokenizer.encode(piece, false).unwrap().len() != 1 {
-            self.tokenizer.add_tokens([AddedToken::from(piece, false)]).unwrap();
+            self.tokenizer.add_tokens([AddedToken::from(piece, false).normalized(false)]).unwrap();
         }
         self.tokenizer.encode(piece, false).unwrap().get_ids()[0]
     }

@@ -60,9 +60,10 @@ fn whatever_the_grammar_allows_parses_and_fits_the_schema() {
         {
             let is_free = choice == ToolChoice::Auto && fields == json!({});
             let (request, mut calls) = (model.request(&parameters(), choice, fields), 0);
-            for _ in 0..8 {
+            for attempt in 0..8 {
                 // The model follows an example for a while, so that it gets into a call.
-                let lead = &example.as_bytes()[..random.random_range(0..example.find("size").unwrap())];
+                let longest = example.find("size").unwrap();
+                let lead = &example.as_bytes()[..if attempt < 3 { longest } else { random.random_range(0..longest) }];
                 let row = |output: &[u8]| {
                     let rest = lead.strip_prefix(output).unwrap_or_default();
                     let mut logit = |(id, bytes): (u32, &[u8])| match id {

@@ -45,6 +45,9 @@ impl<'a> Writer<'a> {
                 None => matches!(allowed, Names::Any) || listed_set.contains(name),
             };
             let terms = [terms.remove(name).unwrap_or_default(), shape.unnamed_terms(name, work)?].concat();
+            // If the object forbids a name that it requires, that is no fault of the property's schema.
+            let is_allowed = is_allowed && !terms.iter().any(|term| matches!(term, Term::Fits(Value::Bool(false))));
+            self.contradiction = None;
             let schema = if is_allowed { self.write(terms)? } else { false.into() };
             if schema == false && required_set.contains(name) {
                 return Ok(Vec::new());
