@@ -22,6 +22,7 @@ from tokenizers import Tokenizer
 
 WIDTH = 16
 CALL = ['\n{"name": "exec_command", "arguments": {"', "cmd", '": "cat note.txt"}}\n']
+PARAMETERS = {"type": "object", "properties": {"cmd": {"type": "string"}}}
 FIRST_TURN = ["<think>", "I need the note.", "</think>", "<tool_call>", *CALL, "</tool_call>", "<|im_end|>"]
 # The template ends with `~` after a result, which is all that a bigram model can tell the turns apart by.
 SECOND_TURN = ["~", "I have read it.", "<|im_end|>"]
@@ -130,7 +131,7 @@ def test_codex_runs_a_command_and_finds_its_first_prompt_in_the_cache(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "status"),
     [
-        ({"tools": [{"type": "function", "name": "exec_command", "parameters": {"type": "object"}}]}, "completed"),
+        ({"tools": [{"type": "function", "name": "exec_command", "parameters": PARAMETERS}]}, "completed"),
         ({"tools": [{"type": "custom", "name": "exec_command"}], "max_output_tokens": 9}, "incomplete"),
         ({"top_logprobs": 2, "reasoning": {"effort": "low"}, "metadata": {"a": "b"}, "instructions": "a"}, "completed"),
     ],

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema_rs
@@ -16,6 +17,7 @@ import pytest
 from conftest import ROOT, TINY_MODEL, serve
 from pydantic_schemas import pydantic_schemas
 from test_tokenizers import post
+from tokenizers import Tokenizer
 
 ZOD = subprocess.run(
     ["node", Path(__file__).with_name("zod") / "schemas.js"], check=False, capture_output=True, text=True
@@ -23,6 +25,7 @@ ZOD = subprocess.run(
 assert ZOD.returncode == 0, f"run `npm ci` in tests/clients/zod\n{ZOD.stderr}"
 SCHEMAS = {name: (schema, example) for name, schema, example in [*pydantic_schemas(), *json.loads(ZOD.stdout)]}
 SAMPLES = int(os.environ.get("SCONCE_SCHEMA_SAMPLES", "4"))
+VALUE_END = "\n</parameter>"
 QUESTION = [{"role": "user", "content": "Give an example."}]
 
 # From OpenAI's guide to structured outputs.
@@ -49,17 +52,23 @@ def is_in_strict_subset(schema):
     )
 
 
+def finite(number):
+    """JSON's numbers have no largest value, and the validator takes no infinity."""
+    return max(-sys.float_info.max, min(float(number), sys.float_info.max))
+
+
 class Asker:
     """Asks for a value as an answer, or as the arguments of a call."""
 
     def __init__(self, client, is_tool):
         self.client, self.is_tool = client, is_tool
         self.field = "tools" if is_tool else "response_format"
+        first_token = lambda text: post(client, "/tokenize", prompt=text)["tokens"][0]
+        self.closers, self.spaces = ([*map(first_token, texts)] for texts in [['"', "]", "}", VALUE_END], " \t\r\n"])
 
     def closing_bias(self, strength):
         """Without this, a random model would hardly ever end a string, a list or an element."""
-        ids = [post(self.client, "/tokenize", prompt=text)["tokens"][0] for text in '"]}\n</']
-        return {str(token): strength for token in ids}
+        return dict.fromkeys(self.closers, strength) | dict.fromkeys(self.spaces, -5)
 
     def fields(self, schema, strict):
         if not self.is_tool:
@@ -97,6 +106,9 @@ def asker(request, tmp_path_factory):
     model = shutil.copytree(TINY_MODEL, tmp_path_factory.mktemp("schemas") / "model")
     config = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 16384}
     (model / "config.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.add_tokens([VALUE_END])
+    tokenizer.save(str(model / "tokenizer.json"))
     is_tool = request.param != "response_format"
     template = ROOT / f"tests/fixtures/templates/{request.param if is_tool else 'json_calls'}.jinja"
     with serve("--chat-template", template, model=model) as client:
@@ -114,14 +126,14 @@ def test_a_schema_is_taken_and_enforced(asker, name):
     validator = jsonschema_rs.validator_for(schema, validate_formats=True)
 
     texts = []
-    for strength in [4, 7, 10]:
-        options = {"n": SAMPLES, "seed": 1, "temperature": 2, "max_tokens": 400}
-        more, ignored = asker.ask(schema, strict=False, logit_bias=asker.closing_bias(2 * strength), **options)
+    for strength, max_tokens in [(8, 300), (14, 300), (20, 3000)]:
+        options = {"n": SAMPLES, "seed": 1, "temperature": 2, "max_tokens": max_tokens}
+        more, ignored = asker.ask(schema, strict=False, logit_bias=asker.closing_bias(strength), **options)
         if len(texts := texts + more) >= SAMPLES // 2:
             break
     assert texts
     for text in texts:
-        for error in validator.iter_errors(json.loads(text)):
+        for error in validator.iter_errors(json.loads(text, parse_float=finite)):
             assert ignored & set(error.schema_path), (text, error.message)
 
     if ignored:

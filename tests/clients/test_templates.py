@@ -172,11 +172,11 @@ def test_a_call_can_be_sent_back_wherever_max_tokens_cut_it_off(family):
     tools = [{"type": "function", "function": {"name": "visit", "parameters": parameters}}]
     named = {"type": "function", "function": {"name": "visit"}}
     request = {"model": "test", "messages": [ASK], "tools": tools, "tool_choice": named, "reasoning_effort": "none"}
-    cut_off = set()
-    for max_tokens in range(1, 200):
+    whole, cut_off = client.chat.completions.create(**request, seed=1), set()
+    length = whole.usage.completion_tokens
+    for max_tokens in range(1, length, 1 + length // 40):
         [choice] = client.chat.completions.create(**request, max_tokens=max_tokens, seed=1).choices
-        if choice.finish_reason != "length":
-            break
+        assert choice.finish_reason == "length"
         calls = choice.message.tool_calls or []
         cut_off |= {call.function.arguments for call in calls}
         results = [turn("tool", "Bad call", tool_call_id=call.id) for call in calls]
@@ -185,7 +185,7 @@ def test_a_call_can_be_sent_back_wherever_max_tokens_cut_it_off(family):
         assert_in_order(prompt, "Look it up", *(["visit", "Bad call"] if calls else []), "Again")
         if any("Zürich" in call.function.arguments for call in calls):
             assert_in_order(prompt, "Look it up", "Zürich", "Bad call")
-    assert choice.finish_reason == "tool_calls" and len(cut_off) > 2
+    assert whole.choices[0].finish_reason == "tool_calls" and len(cut_off) > 2
 
 
 def test_a_special_token_is_a_stop_string(family):

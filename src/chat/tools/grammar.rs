@@ -187,7 +187,7 @@ impl Writer<'_> {
             None => calls,
             Some(Answer::Rule(expression)) => format!("{calls} | {}", self.rules.rule(expression.into())?),
             Some(Answer::Terminal(terminal)) => {
-                let text = format!("({terminal}) & ~({ANY_SPACE} {} ANY)", self.spelled_opening());
+                let text = format!("({terminal}) & ~({ANY_SPACE} {} REST)", self.spelled_opening());
                 format!("{calls} | {}", self.rules.terminal(text)?)
             }
         })

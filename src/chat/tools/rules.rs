@@ -6,9 +6,11 @@ use crate::budget;
 
 /// No server takes a larger grammar.
 const MAX_BYTES: usize = 2 << 20;
-/// Whitespace is bounded, or a model could fill its whole output with it.
+/// Whitespace is bounded, or a model could fill its whole output with it. `REST` is any bytes, and ends the texts that a
+/// terminal rules out. With `ANY` there, llguidance would search all that could follow before it gave such a text up.
 const SHARED: &str = r"SPACE: /[ \t\n\r]{1,16}/
 ANY: /(?s:.*)/
+REST: ~/[a&&b]/
 ";
 
 /// A Lark expression, or the reason why there is none.

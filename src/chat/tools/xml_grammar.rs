@@ -43,7 +43,7 @@ pub fn any_value(rules: &mut Rules) -> Expression {
 fn raw_text(rules: &mut Rules, strings: Vec<String>, openers: &[char], constants: Vec<String>) -> Expression {
     let starts = openers.iter().map(|opener| literal(&opener.to_string()));
     let starts = any_of(starts.chain([literal(EMPTY_VALUE_END), format!("ANY {}", literal(VALUE_END))]));
-    let unambiguous = rules.terminal(format!("~({starts} ANY)"))?;
+    let unambiguous = rules.terminal(format!("~({starts} REST)"))?;
     let strings = strings.into_iter().map(|string| format!("{string} & {unambiguous}"));
     rules.terminal(format!("{} {}", any_of(strings.chain(constants)), literal(VALUE_END)))
 }

@@ -20,7 +20,7 @@ function common(z) {
     "two regexes": [z.string().regex(/[a-z]/).regex(/\d/).min(4), "ab12"],
     "regex with lookaheads": [z.string().regex(/^(?=.*[A-Z])(?=.*\d)\S{4,8}$/), "aB3d"],
     "regex with a lookbehind": [z.string().regex(/(?<!a)b/), "cb"],
-    "starts and ends": [z.string().startsWith("a.").endsWith("$z"), "a.m$z"],
+    "starts and ends": [z.string().startsWith("a.").endsWith("]"), "a.m]"],
     includes: [z.string().includes("at"), "cats"],
     email: [z.string().email(), "a.b@example.com"],
     url: [z.string().url(), "https://example.com/a"],

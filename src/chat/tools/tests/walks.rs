@@ -138,7 +138,7 @@ fn an_answer_with_a_grammar_competes_with_calls_but_cannot_forge_one() {
         let [valid, invalid] = [json!({ "size": 1, "zip": "12" }), json!({})].map(|call| written(&tools, &[call]));
         for (fields, answers) in [
             (json!({ "response_format": { "type": "json_object" } }), [r#"{"name": "f", "age": 3}"#, r#"{ "n": 1}"#]),
-            (json!({ "guided_regex": "(?s:.*)" }), ["<to [T {\"name", "See <tool_call>"]),
+            (json!({ "guided_regex": "(?s:.{0,9000})" }), ["<to [T {\"name", "See <tool_call>"]),
             (json!({ "guided_choice": ["a", "ab", "{"] }), ["ab", "{"]),
         ] {
             let request = model.request(&parameters(), ToolChoice::Auto, fields);
@@ -174,7 +174,7 @@ fn the_root_may_be_a_reference_a_union_a_record_or_large() {
             json!({ "id": 1 }),
         ),
         (id(json!({ "minLength": 1 })), json!({ "id": "\"a b\" c" })),
-        (id(json!({ "maxLength": 9 })), json!({ "id": "\"a\"" })),
+        (id(json!({ "maxLength": 9000 })), json!({ "id": "\"a\"" })),
         (json!({ "additionalProperties": { "type": "string" } }), json!({ "a": "1", "b": "True" })),
         (json!({ "properties": many }), json!({ "p0": true, "p69": false })),
     ];

@@ -77,7 +77,7 @@ impl<'a> Expander<'a> {
                     let names = demand.as_array().into_iter().flatten().filter_map(Value::as_str);
                     for shape in &mut present {
                         shape.types &= OBJECT;
-                        shape.required.extend(names.clone().chain([name.as_str()]));
+                        shape.required.extend([name.as_str()].into_iter().chain(names.clone()));
                     }
                     shapes.iter_mut().for_each(|shape| shape.properties.push((name, Term::Fits(&NEVER))));
                     shapes.extend(if demand.is_array() { present } else { self.apply(present, Term::Fits(demand))? });

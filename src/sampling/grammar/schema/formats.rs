@@ -27,7 +27,11 @@ pub fn is_annotation(format: &str, has_pattern: bool) -> bool {
 
 /// The longest string of the format, where its pattern does not limit that.
 pub fn max_length(format: &str) -> usize {
-    if format.ends_with("hostname") { 253 } else { usize::MAX }
+    match format {
+        "hostname" | "idn-hostname" => 253,
+        "email" | "idn-email" => 254,
+        _ => usize::MAX,
+    }
 }
 
 pub fn pattern(format: &str) -> Option<String> {
@@ -46,11 +50,8 @@ fn body(format: &str) -> Option<String> {
         "duration" => {
             format!(r"P(?:(?:\d+Y(?:\d+M(?:\d+D)?)?|\d+M(?:\d+D)?|\d+D)(?:{CLOCK_DURATION})?|{CLOCK_DURATION}|\d+W)")
         }
-        "email" | "idn-email" => {
-            let atom = r"[\w!#$%&'*+/=?^`{|}~-]+";
-            format!(r"{atom}(?:\.{atom})*@(?:[a-zA-Z0-9]+(?:-+[a-zA-Z0-9]+)*\.)+[a-zA-Z]{{2,}}")
-        }
-        "name-email" => format!(r"{0}|\w+(?: \w+)* <{0}>", body("email")?),
+        "email" | "idn-email" => format!("(?=[^@]{{1,64}}@){}", address()),
+        "name-email" => format!(r"{0}|\w+(?: \w+)* <{0}>", address()),
         "hostname" | "idn-hostname" => format!(r"{LABEL}(?:\.{LABEL})*"),
         "ipv4" => format!(r"{OCTET}(?:\.{OCTET}){{3}}"),
         "ipv6" => {
@@ -88,6 +89,11 @@ fn body(format: &str) -> Option<String> {
         "fraction" => r"-?\d+(?:/[1-9]\d*|\.\d+)?".into(),
         _ => return None,
     })
+}
+
+fn address() -> String {
+    let atom = r"[\w!#$%&'*+/=?^`{|}~-]+";
+    format!(r"{atom}(?:\.{atom})*@(?:{LABEL}\.)+[a-zA-Z]{{2,63}}")
 }
 
 fn base64(last_digits: &str, padding_count: &str) -> String {
