@@ -7,72 +7,94 @@ use serde_json::Value;
 
 use super::capabilities::Capabilities;
 use super::conversation::{Message, Role, append};
-use super::tools::Tools;
+use super::tools::{ToolDialect, Tools};
 
 /// `unlisted_tools` are the definitions that the template will not write itself.
 pub fn adapt(mut messages: Vec<Message>, unlisted_tools: &[Value], can: &Capabilities, tools: &Tools) -> Vec<Message> {
-    let dialect = tools.dialect;
     if !unlisted_tools.is_empty() {
-        let instructions = dialect.instructions(unlisted_tools);
+        let instructions = tools.dialect.instructions(unlisted_tools);
         match messages.iter_mut().take_while(|message| message.role == Role::System).last() {
             Some(system) => append(&mut system.content, "\n\n", &instructions),
             None => messages.insert(0, Message::new(Role::System, instructions)),
         }
     }
+    if !can.empty_answers {
+        let last = messages.pop();
+        messages.retain(|message| message.role != Role::Assistant || has_text(message) || has_calls(message));
+        messages.extend(last);
+    }
+    let first_turn = messages.iter().position(|message| message.role != Role::System);
+    if let Some(at) = first_turn.filter(|&at| messages[at].role == Role::Assistant && !can.greetings) {
+        messages.insert(at, Message::new(Role::User, ""));
+    }
     if !can.any_call_ids {
         shorten_call_ids(&mut messages);
     }
-    let (mut adapted, mut is_leading, mut last_role) = (Vec::<Message>::with_capacity(messages.len()), true, None);
-    let count = messages.len();
-    for (mut message, number) in messages.into_iter().zip(1..) {
-        let (role, is_blank) = (message.role, message.content.trim().is_empty());
-        if role == Role::Assistant && is_blank && message.tool_calls.is_empty() && !can.empty_answers && number < count
-        {
-            continue;
-        }
-        // Templates drop the thinking before the user's last turn, so a new one within a run of calls would change them.
-        if role == Role::System
-            && !can.later_system
-            && let Some(result) = adapted.last_mut().filter(|last| last.role == Role::Tool)
-        {
-            append(&mut result.content, "\n\n", &message.content);
-            continue;
-        }
-        is_leading &= role == Role::System;
-        if role == Role::Assistant && !can.greetings && adapted.iter().all(|earlier| earlier.role == Role::System) {
-            adapted.push(Message::new(Role::User, ""));
-        }
+    write_calls(&mut messages, can, tools);
+    let mut messages = replace_roles(messages, can, tools.dialect);
+    if !can.lasting_system {
+        move_system_to_last_question(&mut messages);
+    }
+    messages
+}
 
+fn has_text(message: &Message) -> bool {
+    !message.content.trim().is_empty()
+}
+
+fn has_calls(message: &Message) -> bool {
+    !message.tool_calls.is_empty()
+}
+
+/// Appends to a turn's content those calls that the template would not write, or not together with that content.
+fn write_calls(messages: &mut [Message], can: &Capabilities, tools: &Tools) {
+    let mut last_role = None;
+    for message in messages {
+        let joins_answer = last_role.replace(message.role) == Some(Role::Assistant) && !can.repeated_roles;
         tools.prepare_calls(&mut message.tool_calls);
-        let joins_answer = !can.repeated_roles && last_role == Some(Role::Assistant);
-        let is_written = can.calls
+        let template_writes_them = can.calls
             && (can.parallel_calls || message.tool_calls.len() == 1)
-            && (can.text_with_calls || (is_blank && !joins_answer));
-        if !message.tool_calls.is_empty() && !is_written {
-            append(&mut message.content, "\n", &dialect.write_calls(&std::mem::take(&mut message.tool_calls)));
+            && (can.text_with_calls || !(has_text(message) || joins_answer));
+        if has_calls(message) && !template_writes_them {
+            let calls = std::mem::take(&mut message.tool_calls);
+            message.add_text(&tools.dialect.write_calls(&calls));
         }
+    }
+}
+
+/// Gives each message a role that the template takes in its place, and joins the turns that must not follow each other.
+fn replace_roles(messages: Vec<Message>, can: &Capabilities, dialect: ToolDialect) -> Vec<Message> {
+    let (mut adapted, mut is_leading, mut last_role) = (Vec::<Message>::with_capacity(messages.len()), true, None);
+    let mut messages = messages.into_iter().peekable();
+    while let Some(mut message) = messages.next() {
+        let role = message.role;
+        is_leading &= role == Role::System;
         match role {
-            Role::System if !(if is_leading { can.system } else { can.later_system }) => message.role = Role::User,
-            Role::Tool if !can.results => message = Message::new(Role::User, dialect.write_result(&message.content)),
+            Role::System if (if is_leading { can.system } else { can.later_system }) => {}
+            // Templates drop the thinking before the user's last turn, so a new such turn would change the earlier ones.
+            Role::System if adapted.last().is_some_and(|last| last.role == Role::Tool) => message.role = Role::Tool,
+            Role::System => message.role = Role::User,
+            Role::Tool if !can.results => {
+                let is_last = messages.peek().is_none_or(|next| next.role != Role::Tool);
+                message = Message::new(Role::User, dialect.write_result(&message.content, is_last));
+            }
             _ => {}
         }
         let follows_result = last_role.replace(role) == Some(Role::Tool);
         let separator = match message.role {
             Role::System if is_leading && !can.leading_systems => Some("\n\n"),
+            Role::Tool if role == Role::System => Some("\n\n"),
             Role::User if role == Role::Tool && follows_result => Some("\n"),
             Role::User | Role::Assistant if !can.repeated_roles => Some("\n\n"),
             _ => None,
         };
         match (separator, adapted.last_mut()) {
-            (Some(separator), Some(last)) if last.role == message.role && last.tool_calls.is_empty() => {
+            (Some(separator), Some(last)) if last.role == message.role && !has_calls(last) => {
                 append(&mut last.content, separator, &message.content);
                 (last.reasoning, last.tool_calls) = (last.reasoning.take().or(message.reasoning), message.tool_calls);
             }
             _ => adapted.push(message),
         }
-    }
-    if !can.lasting_system {
-        move_system_to_last_question(&mut adapted);
     }
     adapted
 }

@@ -12,7 +12,7 @@ use super::format::{ModelTokens, THINK_CLOSE, THINK_OPEN, find_format};
 use super::reasoning::ReasoningConfig;
 use super::special_tokens::{SpecialTokenGuard, is_space};
 use super::template::Template;
-use super::tools::{ToolDialect, Tools};
+use super::tools::{RESULT_TAGS, ToolDialect, Tools};
 use crate::budget;
 use crate::fields::{FieldError, Fields, Limits, wire};
 use crate::text::{ChatFormat, Tokenizer, TokenizerConfig};
@@ -113,7 +113,7 @@ impl Chat {
         let known_dialect = config.tool_dialect.map(|named| named.as_in(source)).or(shown_dialect);
         let dialect = known_dialect.unwrap_or_else(|| ToolDialect::fallback(source));
         let outputs = samples.iter().map(|samples| &*samples.all_text);
-        let written = String::from_iter(sources.into_iter().flatten().chain(outputs)) + &dialect.write_result("");
+        let written = String::from_iter(sources.into_iter().flatten().chain(outputs).chain(RESULT_TAGS));
         let generation_prompts = samples.iter().map(|samples| &*samples.generation_prompt);
         let format = find_format(&tokenizer, model, dialect, &written, generation_prompts);
         let structural_ids = Vec::from_iter(format.marker_ids().chain(format.template_tokens.iter().copied()));

@@ -6,6 +6,7 @@ served with the defaults, the clients get only a URL, a key and its name, and it
 
 import os
 import random
+import shlex
 import socket
 from contextlib import suppress
 from unittest import mock
@@ -17,6 +18,7 @@ from relay import confined_to, relay
 from test_tokenizers import post
 
 CAPABLE_MODEL = os.environ.get("SCONCE_AGENT_MODEL")
+FLAGS = shlex.split(os.environ.get("SCONCE_AGENT_FLAGS", ""))
 KEY = "key-of-the-tests"
 # With a slash, as the default names have, since some clients read a provider from it.
 NAME = "local/model"
@@ -45,7 +47,7 @@ OFFLINE = {
 def server(tmp_path_factory):
     config = tmp_path_factory.mktemp("agents") / "config.toml"
     config.write_text("" if CAPABLE_MODEL else SHORT_ANSWERS)
-    with serve("--config", config, model=CAPABLE_MODEL or MODEL, name=NAME, key=KEY) as server:
+    with serve("--config", config, *FLAGS, model=CAPABLE_MODEL or MODEL, name=NAME, key=KEY) as server:
         yield server
 
 

@@ -20,4 +20,5 @@ mod xml_grammar;
 
 pub use dialect::ToolDialect;
 pub use parser::ToolCallParser;
+pub use prompt::RESULT_TAGS;
 pub use tool_set::{TOOL_NAME, Tools};

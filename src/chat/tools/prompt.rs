@@ -10,6 +10,8 @@ use crate::chat::conversation::ToolCall;
 use crate::chat::python_json::dumps;
 use crate::chat::special_tokens::MARK;
 
+pub const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
+
 impl ToolDialect {
     /// The part of the system message that lists the tools.
     pub fn instructions(self, tools: &[Value]) -> String {
@@ -48,11 +50,12 @@ impl ToolDialect {
         }
     }
 
-    /// A call's result as the text of a user's turn.
-    pub fn write_result(self, result: &str) -> String {
+    /// A call's result as the text of a user's turn. `is_last` means that no other result follows it.
+    pub fn write_result(self, result: &str, is_last: bool) -> String {
         // SmolLM2 was not trained on results, and answers a bare one with the same call again.
         let request = "\nThe call is done. Do not repeat it. Now tell me in plain words what it returned.";
-        format!("<tool_response>\n{result}\n</tool_response>{}", if self == Self::SmolLm2 { request } else { "" })
+        let [open, close] = RESULT_TAGS;
+        format!("{open}\n{result}\n{close}{}", if self == Self::SmolLm2 && is_last { request } else { "" })
     }
 }
 

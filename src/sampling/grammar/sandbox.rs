@@ -69,7 +69,7 @@ pub fn run_sandbox() -> Result<()> {
     Ok(())
 }
 
-enum Outcome {
+enum Verdict {
     Passed,
     OutOfMemory,
     TimedOut,
@@ -128,17 +128,17 @@ impl Sandbox {
                 timeout: if lane == Lane::Quick { QUICK_TIMEOUT } else { seconds.seconds() },
             };
             match self.try_once(&input, &account)? {
-                Outcome::Passed => return compile(stack_bytes),
-                Outcome::TimedOut if lane == Lane::Slow => return too_complex(format!("it went past {seconds}")),
-                Outcome::TimedOut => {}
-                Outcome::OutOfMemory => bytes *= 4,
+                Verdict::Passed => return compile(stack_bytes),
+                Verdict::TimedOut if lane == Lane::Slow => return too_complex(format!("it went past {seconds}")),
+                Verdict::TimedOut => {}
+                Verdict::OutOfMemory => bytes *= 4,
             }
             lane = Lane::Slow;
         }
         too_complex(budget::BudgetError::TooLarge(account.limit() >> 20).to_string())
     }
 
-    fn try_once(&self, input: &Input, account: &Account) -> Result<Outcome, CompileError> {
+    fn try_once(&self, input: &Input, account: &Account) -> Result<Verdict, CompileError> {
         let mut command = Command::new(&self.program);
         command.arg(SANDBOX_COMMAND).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         let spawned = command.spawn();
@@ -151,7 +151,7 @@ impl Sandbox {
 }
 
 /// Waits until the child ends or has used its CPU time. How long it had to wait for a core says nothing of the grammar.
-fn watch(child: &mut Child, input: &Input, account: &Account) -> Result<Outcome, CompileError> {
+fn watch(child: &mut Child, input: &Input, account: &Account) -> Result<Verdict, CompileError> {
     let bytes = serde_json::to_vec(input).context("cannot write the grammar")?;
     // This fails only if the child has ended, and then its status tells why.
     let _ = child.stdin.take().context("the child has no input")?.write_all(&bytes);
@@ -160,8 +160,8 @@ fn watch(child: &mut Child, input: &Input, account: &Account) -> Result<Outcome,
         account.check_open()?;
         if let Some(status) = child.try_wait().context("cannot wait for the process that tries grammars")? {
             return match status.signal() {
-                _ if status.success() => Ok(Outcome::Passed),
-                Some(signal) if MEMORY_SIGNALS.contains(&signal) => Ok(Outcome::OutOfMemory),
+                _ if status.success() => Ok(Verdict::Passed),
+                Some(signal) if MEMORY_SIGNALS.contains(&signal) => Ok(Verdict::OutOfMemory),
                 _ => Err(CompileError::Overloaded(format!("the process that tries it ended with {status}"))),
             };
         }
@@ -169,7 +169,7 @@ fn watch(child: &mut Child, input: &Input, account: &Account) -> Result<Outcome,
         if waited >= next_check {
             let used = cpu_time(child.id()).unwrap_or(waited);
             if used >= input.timeout {
-                return Ok(Outcome::TimedOut);
+                return Ok(Verdict::TimedOut);
             } else if waited > input.timeout * MAX_SLOWDOWN {
                 return Err(CompileError::Overloaded("the process that tries it gets too little CPU time".into()));
             }
