@@ -41,7 +41,7 @@ impl UnknownFields {
 /// Percent-encodes every byte that could end a name or the header.
 fn escape(name: &str) -> String {
     let escape = |byte: u8| match byte {
-        _ if byte.is_ascii_alphanumeric() || b"_-.".contains(&byte) => char::from(byte).to_string(),
+        _ if byte.is_ascii_alphanumeric() || b"_-.$".contains(&byte) => char::from(byte).to_string(),
         _ => format!("%{byte:02X}"),
     };
     name.bytes().take(MAX_NAME_BYTES).map(escape).collect()

@@ -1,5 +1,5 @@
-//! Rewrites a conversation into one that the chat template writes in full. A message that the template can write is
-//! left as it is.
+//! Rewrites a conversation into one that the chat template writes in full. A message that the template can write keeps
+//! its text.
 
 use std::collections::HashMap;
 
@@ -23,10 +23,13 @@ pub fn adapt(mut messages: Vec<Message>, unlisted_tools: &[Value], can: &Capabil
         messages.retain(|message| message.role != Role::Assistant || has_text(message) || has_calls(message));
         messages.extend(last);
     }
-    let first_turn = messages.iter().position(|message| message.role != Role::System);
-    if let Some(at) = first_turn.filter(|&at| messages[at].role == Role::Assistant && !can.greetings) {
-        messages.insert(at, Message::new(Role::User, ""));
+    let first_turn = messages.iter().take_while(|message| message.role == Role::System).count();
+    let is_greeting = messages.get(first_turn).is_some_and(|message| message.role == Role::Assistant);
+    let lacks_user = can.system && messages.iter().all(|message| message.role != Role::User);
+    if (is_greeting && !can.greetings) || (lacks_user && !can.no_user) {
+        messages.insert(first_turn, Message::new(Role::User, ""));
     }
+    order_results(&mut messages);
     if !can.any_call_ids {
         shorten_call_ids(&mut messages);
     }
@@ -44,6 +47,18 @@ fn has_text(message: &Message) -> bool {
 
 fn has_calls(message: &Message) -> bool {
     !message.tool_calls.is_empty()
+}
+
+/// Puts the results of a turn's calls in the order of those calls, because most templates write no ids.
+fn order_results(messages: &mut [Message]) {
+    for turn in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
+        let Some((caller, results)) = turn.split_first_mut() else { continue };
+        let places = HashMap::<_, _>::from_iter(caller.tool_calls.iter().map(|call| &call.id).zip(0_usize..));
+        let place = |result: &Message| places.get(result.tool_call_id.as_ref()?).copied();
+        if results.iter().all(|result| place(result).is_some()) {
+            results.sort_by_key(place);
+        }
+    }
 }
 
 /// Appends to a turn's content those calls that the template would not write, or not together with that content.

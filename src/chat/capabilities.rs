@@ -25,6 +25,8 @@ pub struct Capabilities {
     pub repeated_roles: bool,
     /// A turn of the assistant before the user's first.
     pub greetings: bool,
+    /// A conversation in which the user has no turn.
+    pub no_user: bool,
     /// A turn of the assistant without text or calls.
     pub empty_answers: bool,
     pub tools: bool,
@@ -100,6 +102,7 @@ impl Capabilities {
             ),
             repeated_roles: shows(&[&asking, &says(Role::User, SECOND)], false, &[FIRST, SECOND]),
             greetings: shows(&[&answer, &asking], false, &[FIRST]),
+            no_user: shows(&[&system], false, &[FIRST]),
             empty_answers: shows(&[&question, &says(Role::Assistant, ""), &asking], false, &[FIRST]),
             text_with_calls: shows(&[&question, &explained_call, &answered], true, &[SECOND]),
             tools: shows(&[&question], true, &["probe_tool"]),

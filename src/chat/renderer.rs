@@ -146,9 +146,11 @@ impl Chat {
         budget::reserve_ahead(4 * (bytes + fields.bytes_of(TemplateFields::NAMES))).map_err(messages_error)?;
         let mut options = TemplateFields::take(fields)?;
         fields.refuse("chat_template", &[])?;
-        let (template, capabilities) = self.template_for(!conversation.tools.is_empty())?;
         let tools = Tools::new(&conversation, self.dialect)?;
-        let definitions = Vec::from_iter(conversation.tools.into_iter().map(Tool::into_value));
+        // A model that sees tools will call them, unless the token that opens a call is masked.
+        let are_shown = tools.can_be_called() || self.format.only_call_opener().is_some();
+        let definitions = Vec::from_iter(conversation.tools.into_iter().filter(|_| are_shown).map(Tool::into_value));
+        let (template, capabilities) = self.template_for(!definitions.is_empty())?;
         let (mut variables, thinking_budget) = self.variables(&mut options, definitions)?;
 
         let is_continued = options.continue_final_message;

@@ -68,6 +68,11 @@ impl ChatFormat {
         self.call_open.iter().chain(&self.other_call_open)
     }
 
+    /// The token that opens a call, if there is no other way to open one.
+    pub fn only_call_opener(&self) -> Option<u32> {
+        self.call_open.as_ref().filter(|_| self.other_call_open.is_none())?.id
+    }
+
     /// Like [`Marker::scan`], for any tag that opens a call.
     pub fn scan_call_open<'a>(&self, matched: &mut [usize; 2], bytes: &'a [u8]) -> Option<&'a [u8]> {
         let after_tag = self.call_opens().zip(&mut *matched).find_map(|(tag, matched)| tag.scan(matched, bytes))?;

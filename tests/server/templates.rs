@@ -83,7 +83,7 @@ fn call_ids_are_renumbered_for_a_template_that_takes_only_nine_characters() {
     ]);
     assert_eq!(
         prompt_text(&serve_source(template), &json!({ "messages": messages })),
-        r#"(000000001 {"cut": "of"})(abcdefghi {"cut": "of"})(000000002 {"cut": "of"})[ ][000000002 a][000000001 b]"#
+        r#"(000000001 {"cut": "of"})(abcdefghi {"cut": "of"})(000000002 {"cut": "of"})[ ][000000001 b][000000002 a]"#
     );
 }
 
@@ -130,6 +130,11 @@ fn parts_that_a_template_would_drop_or_refuse_keep_their_places() {
             serve_source(&r1),
             json!([says("user", "a"), call, answered]),
             format!("[user:a][assistant:{written_call}][user:<tool_response>\nr\n</tool_response>][go"),
+        ),
+        (
+            refusing("not messages | selectattr('role', 'eq', 'user') | list", &with_calls),
+            json!([says("system", "s"), calls(&["1", "2"], "{}"), result("2", "second"), answered]),
+            format!("[system:s][user:][assistant:{written_call}\n{written_call}][tool:r][tool:second]"),
         ),
         (
             refusing("not m.content", TURNS),

@@ -100,6 +100,14 @@ fn every_dialect_is_found_and_its_calls_may_hold_its_own_markup() {
             assert_eq!(found, [json!([null, call_of(city), "tool_calls"])], "{template}");
         }
 
+        let nameless = request(json!({ "max_tokens": 1, "tool_choice": "required" }));
+        assert_eq!(outcomes(&server, &nameless), [json!(["", [], "length"])], "{template}");
+        let forbidding =
+            with(&request(json!({ "tool_choice": "none", "return_token_ids": true })), json!({ "max_tokens": 1 }));
+        let text = server.ask("/detokenize", &json!({ "tokens": server.ask(CHAT, &forbidding)["prompt_token_ids"] }));
+        let shows_tools = !["smollm2", "llama3_json", "granite"].contains(&name);
+        assert_eq!(text["prompt"].as_str().unwrap().contains("weather"), shows_tools, "{template}");
+
         // A call that is cut off can be sent back.
         let cut_off = request(json!({ "max_tokens": start.len() + 1 }));
         let message = server.ask(CHAT, &cut_off)["choices"][0]["message"].take();

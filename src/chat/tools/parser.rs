@@ -105,6 +105,7 @@ impl ToolCallParser {
             State::Markup(Markup::End, _) => self.end_call(events),
             // Only markup can follow a call in its list.
             State::Markup(Markup::Next, _) if !self.is_for_drafts => {}
+            State::Markup(Markup::Opening, _) if !self.is_for_drafts && self.is_surely_call(&held) => {}
             State::Markup(Markup::Opening | Markup::Next, _) => self.send_text(&held, events),
             _ if self.is_for_drafts => self.send_text(&held, events),
             State::Xml(mut scanner) => scanner.cut_off(schema(&self.tools, self.function), &mut self.arguments),
@@ -114,6 +115,13 @@ impl ToolCallParser {
             self.send_arguments(events);
         }
         self.send_held_space(events);
+    }
+
+    /// Whether the grammar allows only a call after this start of an opening, which has no name yet.
+    fn is_surely_call(&self, start: &str) -> bool {
+        let Tools { dialect, is_required, .. } = *self.tools;
+        let mut tags = dialect.open().into_iter().chain(dialect.other_open());
+        is_required || tags.any(|tag| start.strip_prefix(tag).is_some_and(|rest| !rest.trim().is_empty()))
     }
 
     fn read(&mut self, character: char, events: &mut Vec<Event>) {

@@ -185,7 +185,10 @@ proptest! {
         for output in &outputs {
             for parser in [ToolCallParser::new(Arc::clone(&tools)), ToolCallParser::for_drafts(Arc::clone(&tools))] {
                 let whole = parse(parser.clone(), [&**output]);
-                prop_assert!(!whole.calls.is_empty() || whole.cut_off.is_some() || whole.text == *output);
+                // A call that is cut off before its name leaves nothing.
+                let is_lost = |rest: &str| !rest.is_empty() && !tools.dialect.markers().iter().any(|tag| rest.starts_with(tag));
+                let has_all_text = output.strip_prefix(&whole.text).is_some_and(|rest| !is_lost(rest));
+                prop_assert!(!whole.calls.is_empty() || whole.cut_off.is_some() || has_all_text);
                 prop_assert_eq!(parse(parser, characters(output)), whole);
             }
         }
