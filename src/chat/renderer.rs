@@ -142,7 +142,9 @@ impl Chat {
         self.config.limits.tools.check("tools", conversation.tools.len())?;
         // All that is rendered is copied several times as it is escaped, adapted and passed to the template.
         let tool_bytes = conversation.tools.iter().map(Tool::bytes);
-        let bytes: usize = conversation.messages.iter().map(Message::bytes).chain(tool_bytes).sum();
+        let message_bytes =
+            conversation.messages.iter().map(|message| message.bytes() + self.guard.mark_bytes(message));
+        let bytes: usize = message_bytes.chain(tool_bytes).sum();
         budget::reserve_ahead(4 * (bytes + fields.bytes_of(TemplateFields::NAMES))).map_err(messages_error)?;
         let mut options = TemplateFields::take(fields)?;
         fields.refuse("chat_template", &[])?;

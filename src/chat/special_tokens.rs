@@ -93,6 +93,12 @@ impl SpecialTokenGuard {
         }
     }
 
+    /// Estimates what marking adds to a copy of a message. Only a system message can need a mark for each character.
+    pub fn mark_bytes(&self, message: &Message) -> usize {
+        let starts = message.content.bytes().filter(|&byte| self.starts_token[usize::from(byte)]);
+        if message.role == Role::System { starts.count() * (MARK.len_utf8() + size_of::<usize>() / 2) } else { 0 }
+    }
+
     /// Makes the first `count` occurrences of a token in a marked text that token again.
     pub fn unmark(&self, marked: &str, token: &str, count: usize) -> String {
         marked.replacen(&self.mark_text(token, Extent::Structural), token, count)

@@ -10,12 +10,14 @@ use crate::sampling::grammar::{Schema, literal};
 const INTEGER: &str = "/-?(0|[1-9][0-9]*)/";
 const NUMBER: &str = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?/";
 
-/// The rule for the values that fit `part` of a schema. `is_plain` leaves strings with a pattern or a length to JSON.
+/// The rule for the values that fit `part` of a schema. `is_plain` leaves strings with a pattern to JSON.
 pub fn typed_value(rules: &mut Rules, schema: &Schema, part: &Value, is_plain: bool) -> Expression {
     let kind = ValueType::new(&schema.root, part);
     let strings = match kind.allows_every_string() {
         true => vec!["ANY".into()],
-        false => kind.raw_strings().filter(|shape| !is_plain || shape.choices().is_some()).map(string).collect(),
+        false => {
+            kind.raw_strings().filter(|shape| !is_plain || shape.patterns().next().is_none()).map(string).collect()
+        }
     };
     let constants = CONSTANTS.into_iter().filter(|(.., value)| kind.fits(value));
     let constants = constants.flat_map(|(python, json, _)| [python, json].map(literal));

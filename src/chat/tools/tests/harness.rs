@@ -108,15 +108,30 @@ impl Model {
 
     /// A request whose `fields` may hold a grammar for the answer.
     pub fn request(&self, parameters: &Value, tool_choice: ToolChoice, fields: Value) -> Request {
+        self.requests(parameters, tool_choice, fields).next().unwrap()
+    }
+
+    /// The request with its grammar, and then with each of that grammar's fallbacks.
+    pub fn requests(
+        &self,
+        parameters: &Value,
+        tool_choice: ToolChoice,
+        fields: Value,
+    ) -> impl Iterator<Item = Request> {
         let mut tools = tools(self.dialect, parameters, tool_choice);
         let mut fields: Fields = serde_json::from_value(fields).unwrap();
         let answer = Source::take(&mut fields, &self.context.limits).unwrap();
         let source = tools.combine_grammar(answer, &self.context.format).unwrap().unwrap();
-        let mut greedy: Fields = serde_json::from_value(json!({ "temperature": 0 })).unwrap();
-        let mut params = SamplingParams::take_with_tools(&mut greedy, &self.context, true).unwrap();
-        let compiled = self.compiler.for_request(None).compile(&source);
-        params.grammar = Some(compiled.unwrap_or_else(|error| panic!("{error}\n{}", source.lark.text())));
-        Request { params: params.into(), parser: ToolCallParser::new(tools.into()) }
+        let (parser, mut next) = (ToolCallParser::new(tools.into()), Some(Box::new(source)));
+        std::iter::from_fn(move || {
+            let source = next.take()?;
+            let mut greedy: Fields = serde_json::from_value(json!({ "temperature": 0 })).unwrap();
+            let mut params = SamplingParams::take_with_tools(&mut greedy, &self.context, true).unwrap();
+            let compiled = self.compiler.for_request(None).compile(&source);
+            params.grammar = Some(compiled.unwrap_or_else(|error| panic!("{error}\n{}", source.lark.text())));
+            next = source.fallback;
+            Some(Request { params: params.into(), parser: parser.clone() })
+        })
     }
 
     /// Generates with the logits that `row` gives for the output so far. Returns the text and whether it is complete.

@@ -187,3 +187,15 @@ fn the_root_may_be_a_reference_a_union_a_record_or_large() {
         }
     }
 }
+
+#[test]
+fn the_smaller_grammar_of_a_strict_tool_holds_it_as_well() {
+    for model in [ToolDialect::Hermes, ToolDialect::Xml].map(|dialect| Model::new(dialect, true, &WORDS)) {
+        let request = model.requests(&parameters(), ToolChoice::Required, json!({})).nth(1).unwrap();
+        let tools = tools(model.dialect, &parameters(), ToolChoice::Auto);
+        // Here a string with a pattern needs its quotes in XML too.
+        let call =
+            |tag: &str| written(&tools, &[json!({ "size": 1, "tag": tag, "zip": "12" })]).replace("\n12", "\n\"12\"");
+        assert!(model.allows(&request, &call("seven")) && !model.allows(&request, &call("one")));
+    }
+}

@@ -29,6 +29,7 @@ use serde_json::{Value, json};
 
 use self::expand::Expander;
 use self::keywords::{Keyword, named_types};
+use self::objects::forbid_escaped_names;
 use self::references::{REFERENCES, path_to};
 use self::work::{Outcome, TooComplex, Work};
 use self::writer::{Keywords, Writer};
@@ -195,15 +196,6 @@ fn keep_structure(keywords: &mut Keywords) {
     keywords.retain(|name, _| {
         (is_tuple && name.ends_with("Items")) || (!is_bound(name) && name != "multipleOf" && name != "allOf")
     });
-}
-
-/// An undeclared name could spell a declared one with escapes, and replace its value. Names with a pattern have none.
-fn forbid_escaped_names(keywords: &mut Keywords) {
-    let has = |name| keywords.contains_key(name);
-    if has("properties") && !has("patternProperties") && !has("additionalProperties") {
-        keywords
-            .extend([("patternProperties".into(), json!({ "": {} })), ("additionalProperties".into(), false.into())]);
-    }
 }
 
 fn shortened(text: &str) -> &str {

@@ -13,6 +13,18 @@ use super::writer::{Keywords, Writer, write_count};
 /// "At least one more property" is written as an alternative for each optional one, if there are no more than this.
 const MAX_ALTERNATIVES: usize = 16;
 
+/// Our own keyword, with a regex for an object's undeclared names.
+const OTHER_NAMES: &str = "x-other-names";
+
+/// An undeclared name could spell a declared one with escapes, and replace its value. llguidance allows no such escapes
+/// in a name that has a pattern.
+pub fn forbid_escaped_names(keywords: &mut Keywords) {
+    if let Some(Value::String(regex)) = keywords.shift_remove(OTHER_NAMES) {
+        let rest = keywords.insert("additionalProperties".into(), false.into()).unwrap_or(json!({}));
+        keywords.insert("patternProperties".into(), json!({ regex: rest }));
+    }
+}
+
 /// The names that `propertyNames` allows.
 enum Names<'a> {
     Any,
@@ -79,6 +91,14 @@ impl<'a> Writer<'a> {
             patterns.clear();
             properties.retain(|_, schema| *schema != false);
         }
+        // llguidance applies a pattern's schema to the declared properties too, which matters only if it limits something.
+        let other_names = match rest == json!({}) {
+            _ if is_closed || properties.is_empty() || !patterns.is_empty() => None,
+            true => Some(String::new()),
+            false => {
+                work.attempt(|| Language::texts(properties.keys().map(String::as_str)).not().regex(work)).flatten()
+            }
+        };
         let (required, optional): (Vec<&String>, Vec<&String>) = (properties.iter())
             .filter_map(|(name, schema)| (*schema != false).then_some(name))
             .partition(|name| required_set.contains(name.as_str()));
@@ -97,8 +117,9 @@ impl<'a> Writer<'a> {
             ];
             let parts = parts.into_iter().chain([("additionalProperties", rest.clone())]);
             let is_needed = |value: &Value| *value != json!({}) && *value != json!([]);
-            let mut keywords =
+            let mut keywords: Keywords =
                 parts.filter(|(_, value)| is_needed(value)).map(|(name, value)| (name.into(), value)).collect();
+            keywords.extend(other_names.clone().map(|regex| (OTHER_NAMES.into(), regex.into())));
             write_count(&mut keywords, "Properties", count);
             keywords
         };

@@ -53,7 +53,10 @@ impl<'a> Writer<'a> {
             match if min <= max { self.can_all_hold(&all, &keywords)? } else { Some(true) } {
                 Some(true) => regexes = all,
                 // Zod gives these formats to times without a zone or seconds too, and its pattern says what it means.
-                Some(false) if is_time && !keyword.schema["pattern"].is_null() => {}
+                Some(false)
+                    if is_time
+                        && self.can_all_hold(&all, &Keywords::new())? == Some(false)
+                        && keyword.schema["pattern"].is_string() => {}
                 Some(false) => return Ok(None),
                 None => self.gaps.push(*keyword),
             }
@@ -92,7 +95,8 @@ impl<'a> Writer<'a> {
         let multiple = multiple.filter(|&multiple| !is_whole || multiple != 1.0);
         let pieces = shape.interval.without(&shape.excluded_numbers).into_iter();
         let pieces = pieces.flat_map(|piece| if is_whole { vec![piece.integers()] } else { piece.with_short_ends() });
-        let pieces = pieces.filter(|piece| piece.point().zip(multiple).is_none_or(|(at, step)| is_multiple(at, step)));
+        let pieces = pieces
+            .filter(|piece| piece.point().is_none_or(|at| shape.divisors.iter().all(|&step| is_multiple(at, step))));
         let write = |keywords: Option<Keywords>| {
             let mut keywords = keywords.unwrap_or_else(|| {
                 self.gaps.push(shape.blame(&["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]));

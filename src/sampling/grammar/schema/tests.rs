@@ -233,6 +233,13 @@ fn what_generators_write_keeps_its_meaning() {
     let child = json!({ "id": "Child", "properties": { "up": { "$ref": "#" } } });
     let root = json!({ "properties": { "a": { "const": 1 }, "down": { "$ref": "#/$defs/Child" } }, "$defs": { "Child": child } });
     assert_enforced(root, r#"{"down":{"up":{"a":1}}}"#, r#"{"down":{"up":{"a":2}}} {"a":1,"\u0061":2}"#);
+    let typed =
+        json!({ "properties": { "a": { "const": 1 }, "long name": {} }, "additionalProperties": { "const": 2 } });
+    assert_enforced(typed, r#"{"a":1,"ab":2,"":2,"long":2}"#, r#"{"a":1,"\u0061":2} {"a":2} {"b":1}"#);
+    assert_enforced(json!({ "minimum": 0.14, "maximum": 0.14, "multipleOf": 0.07 }), "0.14", "0.07");
+    assert!(
+        Schema::new(&json!({ "type": "string", "format": "time", "pattern": "^1", "maxLength": 5 }), true).is_err()
+    );
     let titled = Vec::from_iter((0..600).map(|at| json!({ "const": format!("c{at}"), "title": "A choice" })));
     assert_enforced(json!({ "type": "string", "oneOf": titled }), r#""c599""#, r#""c600""#);
     assert_enforced(json!({ "pattern": "^a{1, 2}$" }), r#""aa""#, r#""aaa""#);
