@@ -17,7 +17,8 @@ pub struct ChatPrompt<'a> {
 }
 
 impl<'a> ChatPrompt<'a> {
-    /// Takes sconce's own fields for the template, sampling and grammars. Errors name the fields as chat completions do.
+    /// Takes sconce's own fields for the template, sampling and grammars. Errors name the fields as chat completions
+    /// do.
     pub fn take(
         context: &mut CheckContext<'a>,
         fields: &mut Fields,

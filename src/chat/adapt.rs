@@ -86,7 +86,8 @@ fn replace_roles(messages: Vec<Message>, can: &Capabilities, dialect: ToolDialec
         is_leading &= role == Role::System;
         match role {
             Role::System if (if is_leading { can.system } else { can.later_system }) => {}
-            // Templates drop the thinking before the user's last turn, so a new such turn would change the earlier ones.
+            // Templates drop the thinking before the user's last turn, so a new such turn would change the earlier
+            // ones.
             Role::System if adapted.last().is_some_and(|last| last.role == Role::Tool) => message.role = Role::Tool,
             Role::System => message.role = Role::User,
             Role::Tool if !can.results => {

@@ -72,8 +72,8 @@ impl Message {
         Self { role, content: content.into(), name: None, reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
     }
 
-    /// The message that a further part of the assistant's belongs to, for protocols that send the reasoning, the text and
-    /// the calls of one turn apart. A text that no call follows is the end of its turn.
+    /// The message that a further part of the assistant's belongs to, for protocols that send the reasoning, the text
+    /// and the calls of one turn apart. A text that no call follows is the end of its turn.
     pub fn assistant_turn(messages: &mut Vec<Self>, adds_calls: bool) -> &mut Self {
         let goes_on = |last: &Self| adds_calls || last.content.is_empty() || !last.tool_calls.is_empty();
         if !messages.last().is_some_and(|last| last.role == Role::Assistant && goes_on(last)) {

@@ -50,8 +50,8 @@ fn events(server: &Server, request: &Value) -> Vec<Value> {
     stream.split_terminator("\n\n").map(read).filter(|event| event["type"] != "ping").collect()
 }
 
-/// Builds the message from its stream as the SDKs do, and checks the order of the events. The `input` of a call that was
-/// cut off is its text.
+/// Builds the message from its stream as the SDKs do, and checks the order of the events. The `input` of a call that
+/// was cut off is its text.
 #[track_caller]
 fn streamed_message(server: &Server, request: &Value) -> Value {
     let events = events(server, request);

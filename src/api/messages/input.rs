@@ -212,7 +212,8 @@ fn read_assistant(content: BlockList, messages: &mut Vec<Message>) -> Result<(),
     Ok(())
 }
 
-/// Returns `None` for a tool that has no schema because Anthropic defines it, and reports it in the `request` as ignored.
+/// Returns `None` for a tool that has no schema because Anthropic defines it, and reports it in the `request` as
+/// ignored.
 fn read_tool(mut fields: Fields, request: &mut Fields) -> Result<Option<Tool>, FieldError> {
     let ToolParam { r#type: kind, name, description, input_schema, strict } = ToolParam::take(&mut fields)?;
     if input_schema.is_none() && !matches!(kind.as_str(), "custom" | "function") {

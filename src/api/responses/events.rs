@@ -160,7 +160,8 @@ impl Events {
     fn queue_change(&mut self, change: Change) {
         let part = |name, item: &Arc<Output>| has_part(item).then(|| (name, Payload::Part(Arc::clone(item))));
         match change {
-            // Codex's idle timer takes no notice of comments. OpenAI's JavaScript SDK replaces its output with this one.
+            // Codex's idle timer takes no notice of comments. OpenAI's JavaScript SDK replaces its output with this
+            // one.
             Change::Idle(output) => {
                 let mut response = self.start.clone();
                 response.output = output;

@@ -45,7 +45,8 @@ const NAMES: [(&str, ToolDialect); 9] = [
 ];
 
 impl ToolDialect {
-    /// Detects the dialect from a chat template's source. Other formats use the same tags, so a tag alone is not enough.
+    /// Detects the dialect from a chat template's source. Other formats use the same tags, so a tag alone is not
+    /// enough.
     pub fn of_template(source: &str) -> Option<Self> {
         let source = source.replace([' ', '\\'], "");
         let has = |text| source.contains(text);

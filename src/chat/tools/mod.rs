@@ -1,5 +1,5 @@
-//! Tool calling. A dialect's `syntax` describes its markup once. `grammar` holds the model's calls to that syntax and to
-//! their schemas, `parser` extracts them from the output, and `prompt` writes them into later prompts.
+//! Tool calling. A dialect's `syntax` describes its markup once. `grammar` holds the model's calls to that syntax and
+//! to their schemas, `parser` extracts them from the output, and `prompt` writes them into later prompts.
 
 mod arguments_grammar;
 mod dialect;

@@ -6,8 +6,8 @@ use crate::budget;
 
 /// No server takes a larger grammar.
 const MAX_BYTES: usize = 2 << 20;
-/// Whitespace is bounded, or a model could fill its whole output with it. `REST` is any bytes, and ends the texts that a
-/// terminal rules out. With `ANY` there, llguidance would search all that could follow before it gave such a text up.
+/// Whitespace is bounded, or a model could fill its whole output with it. `REST` is any bytes, and ends the texts that
+/// a terminal rules out. With `ANY` there, llguidance would search all that could follow before it gave such a text up.
 const SHARED: &str = r"SPACE: /[ \t\n\r]{1,16}/
 ANY: /(?s:.*)/
 REST: ~/[a&&b]/
@@ -37,8 +37,8 @@ impl Rules {
         self.define('T', "", body)
     }
 
-    /// Returns the name of a rule with a parameter of 64 bits. `bodies` gets the names of that rule and of a second one,
-    /// and returns their bodies, which may refer to each other.
+    /// Returns the name of a rule with a parameter of 64 bits. `bodies` gets the names of that rule and of a second
+    /// one, and returns their bodies, which may refer to each other.
     pub fn parametric_pair(&mut self, bodies: impl Fn(&str, &str) -> [String; 2]) -> Expression {
         let [first, second] = [0, 1].map(|offset| format!("p{}", self.names.len() + offset));
         for body in bodies(&first, &second) {

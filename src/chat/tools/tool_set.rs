@@ -37,7 +37,8 @@ pub struct Function {
 impl Function {
     fn new(tool: &Tool, allowance: &mut Allowance) -> Self {
         let mut parameters = tool.parameters.clone().unwrap_or_default();
-        // JSON Schema allows undeclared properties by default, but a function has no use for those that a model invents.
+        // JSON Schema allows undeclared properties by default, but a function has no use for those that a model
+        // invents.
         let declared = parameters.get("properties").unwrap_or(&Value::Null);
         let mut required = parameters.get("required").map_or(&[][..], as_list).iter().filter_map(Value::as_str);
         let is_declared = required.all(|key| declared.get(key).is_some());

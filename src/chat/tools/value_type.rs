@@ -60,8 +60,8 @@ impl<'a> ValueType<'a> {
         openers.into_iter().filter_map(|(opener, is_json)| is_json.then_some(opener)).collect()
     }
 
-    /// The shapes of the strings that a grammar can hold as raw text. Beside numbers, it cannot hold those with a pattern
-    /// or a length, since the greedy lexer would take the end of a number for more of such a string.
+    /// The shapes of the strings that a grammar can hold as raw text. Beside numbers, it cannot hold those with a
+    /// pattern or a length, since the greedy lexer would take the end of a number for more of such a string.
     pub fn raw_strings(&self) -> impl Iterator<Item = Shape<'a>> {
         let takes_all = self.allows_every_string() || !self.allows("number");
         let strings = self.shapes.iter().copied().filter(|shape| shape.allows("string"));

@@ -128,8 +128,8 @@ pub struct RequestCompiler<'a> {
 }
 
 impl RequestCompiler<'_> {
-    /// Compiles `source`, or else the first of its fallbacks that compiles, and returns that one's ignored keywords too.
-    /// If none does, the error is that of `source`.
+    /// Compiles `source`, or else the first of its fallbacks that compiles, and returns that one's ignored keywords
+    /// too. If none does, the error is that of `source`.
     pub fn compile_or_loosen<'s>(&mut self, source: &'s Source) -> Result<(Grammar, &'s [String]), CompileError> {
         let is_lasting = |error: &_| matches!(error, CompileError::Invalid(_) | CompileError::Budget(TooLarge(_)));
         match (self.compile(source), &source.fallback) {

@@ -32,7 +32,8 @@ impl CompileError {
     }
 }
 
-/// The sandbox's two queues, with a short and a long limit on CPU time. A permit for the slow lane also covers a quick run.
+/// The sandbox's two queues, with a short and a long limit on CPU time. A permit for the slow lane also covers a quick
+/// run.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Lane {
     Quick,

@@ -59,7 +59,8 @@ pub struct Source {
     pub scope: Scope,
     /// The names for `X-Sconce-Ignored` of the schema keywords that this grammar leaves out, like `tools.not`.
     pub ignored: Vec<String>,
-    /// A looser grammar that takes this one's place if it cannot be compiled. Only schemas that are not strict have one.
+    /// A looser grammar that takes this one's place if it cannot be compiled. Only schemas that are not strict have
+    /// one.
     pub fallback: Option<Box<Source>>,
 }
 

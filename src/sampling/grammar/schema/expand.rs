@@ -1,5 +1,6 @@
-//! Expands schemas into shapes. This follows references and multiplies out `allOf` and `anyOf`, but does not descend into
-//! properties or items. A keyword that a shape cannot express becomes one of its gaps, so a shape never allows too little.
+//! Expands schemas into shapes. This follows references and multiplies out `allOf` and `anyOf`, but does not descend
+//! into properties or items. A keyword that a shape cannot express becomes one of its gaps, so a shape never allows too
+//! little.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ptr;

@@ -153,8 +153,8 @@ impl Schema {
         Some(structure)
     }
 
-    /// Returns a Lark expression that matches the JSON values that are valid under `part`, which is the root or a schema
-    /// whose references point into the root's definitions.
+    /// Returns a Lark expression that matches the JSON values that are valid under `part`, which is the root or a
+    /// schema whose references point into the root's definitions.
     pub fn rule(&self, part: &Value) -> Result<String, String> {
         let all = &self.root["$defs"];
         let needed = definitions::reachable(part, |name| all.get(name));

@@ -91,7 +91,8 @@ impl<'a> Writer<'a> {
             patterns.clear();
             properties.retain(|_, schema| *schema != false);
         }
-        // llguidance applies a pattern's schema to the declared properties too, which matters only if it limits something.
+        // llguidance applies a pattern's schema to the declared properties too, which matters only if it limits
+        // something.
         let other_names = match rest == json!({}) {
             _ if is_closed || properties.is_empty() || !patterns.is_empty() => None,
             true => Some(String::new()),

@@ -13,7 +13,8 @@ use super::writer::{Keywords, Writer, write_count};
 /// llguidance refuses a string unless it can tell with this much fuel whether all of its constraints can be met.
 const EMPTINESS_FUEL: u64 = 10_000;
 
-/// The time and memory for that question grow with the square of the regexes' size, so longer ones are left to the sandbox.
+/// The time and memory for that question grow with the square of the regexes' size, so longer ones are left to the
+/// sandbox.
 const MAX_CHECKED_BYTES: usize = 4096;
 
 /// Asks what llguidance will ask. Returns `None` if it will find no answer.
