@@ -120,8 +120,9 @@ fn a_model_that_drafts_for_itself_is_always_accepted_because_the_gumbel_noise_is
 #[test]
 fn thinking_and_stops_may_end_among_accepted_drafts() {
     let table = Table::script(&["<think>", "a", "b", "</think>", "c", "d", "e", "f"]);
-    let (plain, drafting) =
-        (table.serve(&[]), table.serve(&["--speculative-config", r#"{"method": "ngram", "prompt_lookup_min": 1}"#]));
+    // The drafts come from the message, so its tags must be tokens.
+    let flags = ["--trust-message-tokens", "--speculative-config", r#"{"method": "ngram", "prompt_lookup_min": 1}"#];
+    let (plain, drafting) = (table.serve(&flags[..1]), table.serve(&flags));
     for (fields, content) in
         [(json!({}), "cdef"), (json!({ "stop": ["b", "e"] }), "cd"), (json!({ "max_tokens": 5 }), "c")]
     {

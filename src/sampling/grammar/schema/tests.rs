@@ -273,7 +273,12 @@ fn the_work_is_bounded_and_long_chains_of_references_are_not_nested() {
     let link = |at: usize| {
         (at.to_string(), json!({ "type": "array", "items": { "$ref": format!("#/$defs/{}", (at + 1) % 500) } }))
     };
-    assert_enforced(json!({ "$ref": "#/$defs/0", "$defs": Value::from_iter((0..500).map(link)) }), "[[[]]]", "[[1]]");
+    let chain = json!({ "$ref": "#/$defs/0", "$defs": Value::from_iter((0..500).map(link)) });
+    let prepared = Schema::new(&chain, true).unwrap();
+    // llguidance recurses along the chain. The server gives it as much stack as the sandbox needed.
+    let compiler = std::thread::Builder::new().stack_size(64 << 20);
+    let verdicts = compiler.spawn(move || ["[[[]]]", "[[1]]"].map(grammar(&prepared)));
+    assert_eq!(verdicts.unwrap().join().unwrap(), [true, false]);
 }
 
 #[test]
