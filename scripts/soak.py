@@ -42,7 +42,7 @@ BAD_BODIES = [
     b'{"prompt": [99999999]}',
     b'{"prompt": "a", "max_tokens": 99999999}',
     b'{"prompt": "a", "guided_regex": "("}',
-    b'{"prompt": "a", "guided_json": {"not": {"type": "string"}}}',
+    b'{"prompt": "a", "guided_json": {"contains": {"type": "string"}}}',
     b'{"prompt": "a", "logit_bias": {"99999999": 1}}',
     b'{"prompt": ' + b"[" * 5000,
 ]

@@ -143,7 +143,7 @@ def test_a_schema_is_taken_and_enforced(asker, name):
         keyword, path = re.search(r"`(\S+)` at #(\S*)", refusal.value.body["message"]).groups()
         for key in path.split("/")[1:]:
             schema = schema[int(key) if isinstance(schema, list) else key.replace("~1", "/").replace("~0", "~")]
-        assert keyword in ignored and keyword in schema
+        assert keyword in schema and (keyword in ignored or "unsatisfiable" in refusal.value.body["message"])
     else:
         assert asker.ask(schema, strict=True, max_tokens=1)[1] == set()
 

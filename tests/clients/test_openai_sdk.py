@@ -78,6 +78,7 @@ def test_a_forced_call_and_its_result_make_a_round_trip(qwen_files, template):
         extra = {"return_token_ids": True}
         answer = client.chat.completions.create(**request, messages=messages, tool_choice="none", extra_body=extra)
         prompt = client.post(f"{client.address}/detokenize", body={"tokens": answer.prompt_token_ids}, cast_to=object)
+        again = client.chat.completions.create(**request | {"max_tokens": 1}, messages=messages)
     history = prompt["prompt"].split("What is the weather in Paris?")[1]
     assert "Weather" in history and "<tool_response>\nIt is 21 degrees.\n</tool_response>" in history
-    assert answer.choices[0].message.content and answer.usage.prompt_tokens_details.cached_tokens > 0
+    assert answer.choices[0].message.content and again.usage.prompt_tokens_details.cached_tokens > 0

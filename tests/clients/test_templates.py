@@ -172,6 +172,8 @@ def test_a_call_can_be_sent_back_wherever_max_tokens_cut_it_off(family):
     tools = [{"type": "function", "function": {"name": "visit", "parameters": parameters}}]
     named = {"type": "function", "function": {"name": "visit"}}
     request = {"model": "test", "messages": [ASK], "tools": tools, "tool_choice": named, "reasoning_effort": "none"}
+    # Qwen2.5's template cannot turn off the thinking that its successor's tokenizer allows.
+    request["logit_bias"] = {token: -100 for text, token in tokenizer.get_added_vocab().items() if text == "<think>"}
     whole, cut_off = client.chat.completions.create(**request, seed=1), set()
     length = whole.usage.completion_tokens
     for max_tokens in range(1, length, 1 + length // 40):

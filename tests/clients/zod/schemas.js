@@ -23,6 +23,8 @@ function common(z) {
     "starts and ends": [z.string().startsWith("a.").endsWith("]"), "a.m]"],
     includes: [z.string().includes("at"), "cats"],
     email: [z.string().email(), "a.b@example.com"],
+    "short email": [z.string().email().max(100), "first.last+tag@mail.example.com"],
+    "short url": [z.string().url().max(2048), "https://example.com/a"],
     url: [z.string().url(), "https://example.com/a"],
     uuid: [z.string().uuid(), uuid],
     cuid: [z.string().cuid(), "cjld2cjxh0000qzrmn831i7rn"],

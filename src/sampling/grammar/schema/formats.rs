@@ -27,11 +27,7 @@ pub fn is_annotation(format: &str, has_pattern: bool) -> bool {
 
 /// The longest string of the format, where its pattern does not limit that.
 pub fn max_length(format: &str) -> usize {
-    match format {
-        "hostname" | "idn-hostname" => 253,
-        "email" | "idn-email" => 254,
-        _ => usize::MAX,
-    }
+    if format.ends_with("hostname") { 253 } else { usize::MAX }
 }
 
 pub fn pattern(format: &str) -> Option<String> {
@@ -50,7 +46,7 @@ fn body(format: &str) -> Option<String> {
         "duration" => {
             format!(r"P(?:(?:\d+Y(?:\d+M(?:\d+D)?)?|\d+M(?:\d+D)?|\d+D)(?:{CLOCK_DURATION})?|{CLOCK_DURATION}|\d+W)")
         }
-        "email" | "idn-email" => format!("(?=[^@]{{1,64}}@){}", address()),
+        "email" | "idn-email" => address(),
         "name-email" => format!(r"{0}|\w+(?: \w+)* <{0}>", address()),
         "hostname" | "idn-hostname" => format!(r"{LABEL}(?:\.{LABEL})*"),
         "ipv4" => format!(r"{OCTET}(?:\.{OCTET}){{3}}"),
@@ -91,9 +87,13 @@ fn body(format: &str) -> Option<String> {
     })
 }
 
+/// Each part has a bound of its own, so that the name has at most 64 characters and the whole at most 254. With
+/// limits on those sums, llguidance could not join the format with a pattern.
 fn address() -> String {
-    let atom = r"[\w!#$%&'*+/=?^`{|}~-]+";
-    format!(r"{atom}(?:\.{atom})*@(?:{LABEL}\.)+[a-zA-Z]{{2,63}}")
+    let atom = |most: usize| format!(r"[\w!#$%&'*+/=?^`{{|}}~-]{{1,{most}}}");
+    let names = (1..=5).map(|count| vec![atom(65 / count - 1); count].join(r"\."));
+    let label = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,38}[a-zA-Z0-9])?";
+    format!(r"(?:{})@(?:{label}\.){{1,4}}[a-zA-Z]{{2,24}}", Vec::from_iter(names).join("|"))
 }
 
 fn base64(last_digits: &str, padding_count: &str) -> String {

@@ -157,7 +157,7 @@ fn formats_agree_with_parsers_of_their_own() {
     let link = json!({ "type": "string", "format": "uri", "minLength": 1, "maxLength": 2083 });
     assert_enforced(link, r#""https://a.example:80/b%20?c=d#e" "urn:a""#, r#""a.example" "a:%z""#);
     assert_enforced(json!({ "format": "hostname" }), r#""a-b.example""#, r#""a-.example""#);
-    let [longest, too_long] = [64, 65].map(|length| format!("\"a.{}@example.com\"", "b".repeat(length - 2)));
+    let [longest, too_long] = [64, 65].map(|length| format!("\"{}@example.com\"", "b".repeat(length)));
     assert_enforced(json!({ "format": "email" }), &longest, &too_long);
     assert_enforced(json!({ "type": "integer", "format": "int64" }), "1", "1.5");
 }
