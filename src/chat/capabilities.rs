@@ -34,6 +34,7 @@ pub struct Capabilities {
     /// The text of a turn that has calls.
     pub text_with_calls: bool,
     pub parallel_calls: bool,
+    /// Results, in a form that differs from the user's turns.
     pub results: bool,
     /// Call ids other than nine letters and digits.
     pub any_call_ids: bool,
@@ -73,6 +74,10 @@ impl Capabilities {
             json!({ "type": "object", "properties": properties, "required": ["text"] }).as_object().cloned();
         let tool = Tool { name: "probe".into(), description: Some("probe_tool".into()), parameters, ..Tool::default() };
         let tools = json!([tool.into_value()]);
+        let result = |id: &str| Message { tool_call_id: Some(id.into()), ..says(Role::Tool, "probe_result") };
+        let [as_result, as_text] = [result(SHORT_ID), says(Role::User, "probe_result")]
+            .map(|last| render(&[&question, &says(Role::Assistant, FIRST), &last], tools.clone(), true));
+        let marks_results = as_result.is_empty() || as_result != as_text;
         let mut shows = |messages: &[&Message], has_tools: bool, texts: &[&str]| {
             let prompt = render(messages, if has_tools { tools.clone() } else { Value::Null }, true);
             texts.iter().try_fold(0, |from, text| Some(from + prompt[from..].find(text)?)).is_some()
@@ -82,7 +87,6 @@ impl Capabilities {
             let call = |text: &&str| ToolCall { id: id.into(), name: "probe".into(), arguments: arguments(text) };
             Message { tool_calls: texts.iter().map(call).collect(), ..says(Role::Assistant, "") }
         };
-        let result = |id: &str| Message { tool_call_id: Some(id.into()), ..says(Role::Tool, "probe_result") };
         let (system, later, answer) =
             (says(Role::System, FIRST), says(Role::System, SECOND), says(Role::Assistant, "."));
         let (call, answered) = (calling(SHORT_ID, &[FIRST]), result(SHORT_ID));
@@ -111,7 +115,7 @@ impl Capabilities {
                 true,
                 &[FIRST, SECOND],
             ),
-            results: shows(&[&question, &call, &answered], true, &["probe_result", after_result]),
+            results: marks_results && shows(&[&question, &call, &answered], true, &["probe_result", after_result]),
             any_call_ids: takes_long_id || !calls,
             calls,
         };

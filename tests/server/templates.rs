@@ -6,6 +6,9 @@ use crate::chat::{prompt_ids, prompt_text, serve_source, with_template};
 use crate::support::*;
 
 const TURNS: &str = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}";
+/// What sconce writes after the results that it puts into a turn of the user's.
+const GO_ON: &str = "\nThis is the result of your call. Use it to continue. Call a tool only if you still need something else, \
+                     and otherwise write your answer as plain text.";
 
 fn says(role: &str, content: &str) -> Value {
     json!({ "role": role, "content": content })
@@ -61,7 +64,7 @@ fn tools_calls_and_results_are_written_into_the_messages_if_the_template_leaves_
     let (system, rest) = prompt.split_once("][user:b]").unwrap();
     assert!(system.starts_with("[system:a\n\n") && system.contains("Finds things.") && system.contains("<tool_call>"));
     let results = "<tool_response>\nc\n</tool_response>\n<tool_response>\nd\n</tool_response>";
-    assert_eq!(rest, format!("[assistant:{call}\n{call}][user:{results}]"));
+    assert_eq!(rest, format!("[assistant:{call}\n{call}][user:{results}{GO_ON}]"));
     assert!(!prompt_ids(&server, &request).contains(&server.id("<|im_end|>")));
 
     let listing = r#"<tool_call>{"name": …, "arguments": …}</tool_call>{{ tools | length if tools }}{{ (tools[0].function.description) if tools }}"#;
@@ -96,7 +99,10 @@ fn results_become_turns_of_the_user_if_the_template_refuses_their_order() {
     assert_eq!(prompt_text(&server, &json!({ "messages": messages })), "[user:a][assistant:{}][tool:b]");
     messages.push(says("user", "c"));
     let prompt = prompt_text(&server, &json!({ "messages": messages }));
-    assert!(prompt.ends_with("</tool_call>][user:<tool_response>\nb\n</tool_response>][user:c]"), "{prompt}");
+    assert!(
+        prompt.ends_with(&format!("</tool_call>][user:<tool_response>\nb\n</tool_response>{GO_ON}][user:c]")),
+        "{prompt}"
+    );
 }
 
 #[test]
@@ -129,7 +135,13 @@ fn parts_that_a_template_would_drop_or_refuse_keep_their_places() {
         (
             serve_source(&r1),
             json!([says("user", "a"), call, answered]),
-            format!("[user:a][assistant:{written_call}][user:<tool_response>\nr\n</tool_response>][go"),
+            format!("[user:a][assistant:{written_call}][user:<tool_response>\nr\n</tool_response>{GO_ON}][go"),
+        ),
+        (
+            // As in SmolLM3's template, nothing tells a result from what the user says.
+            serve_source(&with_calls.replace("m.role", "m.role.replace('tool', 'user')")),
+            json!([says("user", "a"), call, answered]),
+            format!("[user:a][assistant:{{}}][user:<tool_response>\nr\n</tool_response>{GO_ON}]"),
         ),
         (
             refusing("not messages | selectattr('role', 'eq', 'user') | list", &with_calls),

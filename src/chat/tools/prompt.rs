@@ -52,10 +52,17 @@ impl ToolDialect {
 
     /// A call's result as the text of a user's turn. `is_last` means that no other result follows it.
     pub fn write_result(self, result: &str, is_last: bool) -> String {
-        // SmolLM2 was not trained on results, and answers a bare one with the same call again.
-        let request = "\nThe call is done. Do not repeat it. Now tell me in plain words what it returned.";
+        // These models were not trained on results, and answer a bare one with the same call again.
+        let request = match self {
+            _ if !is_last => "",
+            Self::SmolLm2 => "\nThe call is done. Do not repeat it. Now tell me in plain words what it returned.",
+            _ => {
+                "\nThis is the result of your call. Use it to continue. Call a tool only if you still need something \
+                 else, and otherwise write your answer as plain text."
+            }
+        };
         let [open, close] = RESULT_TAGS;
-        format!("{open}\n{result}\n{close}{}", if self == Self::SmolLm2 && is_last { request } else { "" })
+        format!("{open}\n{result}\n{close}{request}")
     }
 }
 
