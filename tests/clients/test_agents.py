@@ -86,7 +86,8 @@ def test_a_task_with_a_tool_is_completed(server, proxy, client, stream):
     assert seen == {(route, 200, stream)}
     if CAPABLE_MODEL:
         assert Locker(hall="east", number=12) in task.calls
-        assert code in answer and "</think>" not in answer
+        # The thinking must not be in the answer. SmolLM3 sometimes writes a second closing tag, which is text.
+        assert code in answer and "<think>" not in answer
     else:
         [call], [_, second] = task.calls, exchanges
         history = prompt_of(server, second).split("east hall?", 1)[1]
