@@ -13,15 +13,14 @@ use super::body::CheckContext;
 use super::chat_prompt::{ChatPrompt, call_id};
 use super::choice_buffer::ChoiceBuffer;
 use super::http_response::KEEP_ALIVE;
-use super::json_writer::List;
 use super::output_stream::OutputStream;
 use super::request_builder::GenerationFields;
 use super::request_context::RequestContext;
+use super::token_reports::TokenReports;
 use super::usage::Usage;
 use crate::chat::{AnswerParser, Conversation, Event, TemplateFields};
 use crate::engine::{FinishReason, MaxTokens, Request};
 use crate::fields::{FieldError, Fields, wire};
-use crate::sampling::Trace;
 use crate::sampling::grammar::GrammarFields;
 
 /// The memory of an item, apart from its text.
@@ -115,14 +114,8 @@ pub struct AnswerExtensions<'a> {
     weight_version: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<&'a [u32]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    token_ids: Option<&'a [u32]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trace: Option<&'a [Trace]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    sampling_mask: Option<List<'a, &'a [u32]>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    sampling_logprobs: Option<List<'a, f32>>,
+    #[serde(flatten)]
+    reports: TokenReports<'a>,
 }
 
 impl Answer {
@@ -132,16 +125,12 @@ impl Answer {
 
     pub fn extensions<'a>(&'a self, system_fingerprint: &'a str) -> AnswerExtensions<'a> {
         let Self { request, buffer, .. } = self;
-        let masks = || request.params.masks.map(|_| buffer.masks.iter());
         AnswerExtensions {
             seed: request.params.seed,
             system_fingerprint,
             weight_version: &buffer.weight_version,
             prompt_token_ids: self.returns_token_ids.then(|| &request.prompts[0].tokens[..]),
-            token_ids: self.returns_token_ids.then_some(&buffer.ids),
-            trace: self.returns_traces.then_some(&buffer.traces),
-            sampling_mask: masks().map(|masks| List::of(masks.map(|mask| &mask.ids[..]))),
-            sampling_logprobs: masks().map(|masks| List::of(masks.map(|mask| mask.logprob))),
+            reports: TokenReports::new(request, buffer, self.returns_token_ids, self.returns_traces),
         }
     }
 }

@@ -16,11 +16,11 @@ use super::json_writer::List;
 use super::openai_format::{ChoicePart, ResponseFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
 use super::request_builder::GenerationFields;
+use super::token_reports::ChatLogprob;
 use super::{ApiError, compat};
 use crate::chat::{AnswerParser, Event};
 use crate::engine::Request;
 use crate::fields::{FieldError, Fields, Must, wire};
-use crate::sampling::Logprob;
 use crate::sampling::grammar::GrammarFields;
 use crate::text::Tokenizer;
 
@@ -123,19 +123,9 @@ struct Message<'a> {
 }
 
 #[derive(Serialize, JsonSchema)]
-#[schemars(rename = "ChatLogprob")]
-struct Entry<'a> {
-    token: String,
-    logprob: f32,
-    bytes: &'a [u8],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    top_logprobs: Option<Vec<Entry<'a>>>,
-}
-
-#[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ChatLogprobs")]
 struct Logprobs<'a> {
-    content: List<'a, Entry<'a>>,
+    content: List<'a, ChatLogprob<'a>>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -165,18 +155,6 @@ struct Processed {
     calls: Vec<ToolCall>,
     /// Whether the choice has had a complete tool call so far.
     has_calls: bool,
-}
-
-impl ChatCompletion {
-    fn entry(&self, (token, top): (Logprob, &[Logprob])) -> Entry<'_> {
-        let plain = |&Logprob { id, logprob }: &Logprob| Entry {
-            token: self.options.token_name(&self.tokenizer, id),
-            logprob,
-            bytes: self.tokenizer.bytes(id),
-            top_logprobs: None,
-        };
-        Entry { top_logprobs: Some(top.iter().map(plain).collect()), ..plain(&token) }
-    }
 }
 
 impl ResponseFormat for ChatCompletion {
@@ -227,9 +205,10 @@ impl ResponseFormat for ChatCompletion {
             reasoning,
             tool_calls: calls,
         };
+        let entry = |(token, top)| ChatLogprob::new(&self.tokenizer, token, top, self.options.tokens_as_ids);
         // The Python SDK counts the logprobs of a choice's first chunk twice, so that chunk has none.
-        let logprobs = (self.with_logprobs && !is_opening)
-            .then(|| Logprobs { content: List::of(buffer.logprobs().map(|scores| self.entry(scores))) });
+        let logprobs =
+            (self.with_logprobs && !is_opening).then(|| Logprobs { content: List::of(buffer.logprobs().map(entry)) });
         match self.options.stream {
             true => Content { delta: Some(message), message: None, logprobs },
             false => Content { delta: None, message: Some(message), logprobs },

@@ -12,6 +12,7 @@ use super::json_writer::List;
 use super::openai_format::{ChoicePart, ResponseFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
 use super::request_builder::{GenerationFields, RequestBuilder};
+use super::token_reports::token_name;
 use super::{ApiError, compat};
 use crate::budget;
 use crate::engine::Request;
@@ -198,7 +199,7 @@ impl Completion {
     }
 
     fn name(&self, id: u32) -> String {
-        self.options.token_name(&self.tokenizer, id)
+        token_name(&self.tokenizer, id, self.options.tokens_as_ids)
     }
 
     fn top_logprobs(&self, (token, best): (Logprob, &[Logprob])) -> TopLogprobs {

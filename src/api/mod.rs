@@ -37,6 +37,7 @@ mod sampling_defaults;
 mod server;
 mod sglang;
 mod text_fields;
+mod token_reports;
 mod tokenize;
 mod transport;
 mod unknown_fields;

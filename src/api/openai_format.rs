@@ -11,11 +11,10 @@ use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
 use super::request_builder::RequestBuilder;
 use super::routed_experts::{EncodedRoutes, RoutesBuffer, RoutesFields, RoutesRequest};
+use super::token_reports::TokenReports;
 use super::usage::Usage;
 use crate::engine::{FinishReason, Request};
 use crate::fields::{FieldError, Fields, wire};
-use crate::sampling::Trace;
-use crate::text::Tokenizer;
 
 wire! {
     pub struct ResponseFields includes RoutesFields {
@@ -45,7 +44,7 @@ pub struct ResponseOptions {
     pub trace: bool,
     pub return_token_ids: bool,
     pub routes: Option<RoutesRequest>,
-    tokens_as_ids: bool,
+    pub tokens_as_ids: bool,
 }
 
 impl ResponseOptions {
@@ -65,20 +64,6 @@ impl ResponseOptions {
             return_token_ids: requested.return_token_ids,
             tokens_as_ids: requested.return_tokens_as_token_ids,
         })
-    }
-
-    /// A token's name in logprobs. Incomplete UTF-8 is escaped, so that different tokens have different names.
-    pub fn token_name(&self, tokenizer: &Tokenizer, id: u32) -> String {
-        token_name(tokenizer, id, self.tokens_as_ids)
-    }
-}
-
-pub fn token_name(tokenizer: &Tokenizer, id: u32, as_id: bool) -> String {
-    let bytes = tokenizer.bytes(id);
-    match std::str::from_utf8(bytes) {
-        _ if as_id || bytes.is_empty() => format!("token_id:{id}"),
-        Ok(text) => text.into(),
-        Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
     }
 }
 
@@ -130,14 +115,8 @@ struct Choice<'a, Content> {
     finish_reason: Option<&'static str>,
     /// The stop string, or the id from `stop_token_ids`, that ended the choice.
     stop_reason: Value,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    token_ids: Option<&'a [u32]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trace: Option<&'a [Trace]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    sampling_mask: Option<List<'a, &'a [u32]>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    sampling_logprobs: Option<List<'a, f32>>,
+    #[serde(flatten)]
+    reports: TokenReports<'a>,
     /// A `.npy` file in base64, with the shape [prompt + output - 1 - start, layers, top k]. It is in a stream's last
     /// chunk for the choice, and null if the choice was aborted before its prompt was computed.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -194,7 +173,6 @@ pub struct ResponsePart<F: ResponseFormat> {
 impl<F: ResponseFormat> ResponsePart<F> {
     fn choice<'a>(&'a self, part: &'a ChoicePart<F::Processed>) -> Choice<'a, F::Content<'a>> {
         let (ResponseMeta { format, options, request, .. }, buffer) = (&*self.meta, &part.buffer);
-        let masks = || request.params.masks.map(|_| buffer.masks.iter());
         Choice {
             index: part.choice,
             content: format.content(part),
@@ -207,10 +185,7 @@ impl<F: ResponseFormat> ResponsePart<F> {
                 Some(FinishReason::StopToken(id)) => (*id).into(),
                 _ => Value::Null,
             },
-            token_ids: options.return_token_ids.then_some(&buffer.ids),
-            trace: options.trace.then_some(&buffer.traces),
-            sampling_mask: masks().map(|masks| List::of(masks.map(|mask| &mask.ids[..]))),
-            sampling_logprobs: masks().map(|masks| List::of(masks.map(|mask| mask.logprob))),
+            reports: TokenReports::new(request, buffer, options.return_token_ids, options.trace),
             routed_experts: buffer.routes.as_deref().map(RoutesBuffer::encoded),
         }
     }

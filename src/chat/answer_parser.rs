@@ -36,7 +36,7 @@ impl AnswerParser {
         Self {
             reasoning: Trimmer::default(),
             is_single_call: tools.is_single_call(),
-            drafts: tools.holds_drafts().then(|| DraftedCalls::new(tools)),
+            drafts: tools.constrains_calls_in_thinking().then(|| DraftedCalls::new(tools)),
             leading_space: prefix.is_empty().then(String::new),
             queued: queued.split_off(finished.map_or(0, |at| at + 1)),
             held_from_prompt: held.iter().map(|event| if let Event::Text(text) = event { text.len() } else { 0 }).sum(),

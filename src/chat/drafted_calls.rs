@@ -18,7 +18,7 @@ pub struct DraftedCalls {
 
 impl DraftedCalls {
     pub fn new(tools: Arc<Tools>) -> Self {
-        Self { parser: ToolCallParser::for_drafts(tools), held: String::new(), calls: Vec::new(), is_run_over: false }
+        Self { parser: ToolCallParser::for_thinking(tools), held: String::new(), calls: Vec::new(), is_run_over: false }
     }
 
     /// Adds a piece of the thinking, and returns the text that is certainly reasoning.

@@ -159,20 +159,18 @@ impl Chat {
         let mut messages = conversation.messages;
         self.mark_messages(&mut messages, is_continued);
         // A model that is asked for calls in a dialect that its template lacks must see its earlier calls in it too.
-        let is_foreign = !self.is_template_dialect || !(capabilities.tools || capabilities.calls);
+        let lacks_dialect = !self.is_template_dialect || !(capabilities.tools || capabilities.calls);
         let without_tools = Capabilities { tools: false, calls: false, results: false, ..*capabilities };
-        let can = if is_foreign && tools.can_be_called() { &without_tools } else { capabilities };
+        let can = if lacks_dialect && tools.can_be_called() { &without_tools } else { capabilities };
         let unlisted = match (!can.tools && tools.can_be_called()).then(|| variables["tools"].take()) {
             Some(Value::Array(definitions)) => definitions,
             _ => Vec::new(),
         };
         let mut render = |can| {
             let mut messages = adapt(messages.clone(), &unlisted, can, &tools);
-            let is_thinking = |last: &mut Message| {
-                self.format.thinking.is_some() && starts_with_thinking(last) && !last.content.contains(THINK_CLOSE)
-            };
-            let can_be_taken_off = is_continued && messages.len() > 1;
-            match messages.pop_if(|last| can_be_taken_off && is_thinking(last)) {
+            let may_continue_thinking = is_continued && self.format.thinking.is_some() && messages.len() > 1;
+            let has_open_thinking = |last: &Message| starts_with_thinking(last) && !last.content.contains(THINK_CLOSE);
+            match messages.pop_if(|last| may_continue_thinking && has_open_thinking(last)) {
                 Some(last) => render_open_thinking(template, &mut variables, messages, &last.content),
                 None => render_messages(template, &mut variables, messages, is_continued),
             }

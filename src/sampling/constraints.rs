@@ -30,7 +30,7 @@ pub fn token_mask(
 
     state.read_prefix(params)?;
     if is_budget_spent {
-        state.leave_draft(params);
+        state.abandon_call(params);
     }
     if let Some(grammar) = params.grammar.as_ref().filter(|_| state.is_active(params, phase)) {
         let Some(set) = state.allowed_tokens(params, grammar, phase)? else { return Ok(None) };

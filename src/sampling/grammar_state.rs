@@ -58,7 +58,7 @@ impl GrammarState {
     }
 
     /// Gives up a call that the model is drafting in its thinking, because the thinking must end.
-    pub fn leave_draft(&mut self, params: &SamplingParams) {
+    pub fn abandon_call(&mut self, params: &SamplingParams) {
         self.matcher.take_if(|_| params.grammar.as_ref().is_some_and(|grammar| !grammar.scope.is_whole_answer()));
     }
 

@@ -34,8 +34,8 @@ impl InputDecoder {
         text
     }
 
-    /// The rest of a complete call's input. No grammar holds a call that the model made while it was thinking, so its
-    /// arguments may have another shape. They are then the input as they are.
+    /// The rest of a complete call's input. If the grammar was too large and fell back to any object, the arguments may
+    /// have another shape. They are then the input as they are.
     pub fn finish<'a>(&self, arguments: &'a str) -> &'a str {
         if self.read == 0 { arguments } else { "" }
     }

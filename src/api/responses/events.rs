@@ -9,11 +9,12 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::generation::{Change, Generation};
-use super::output::{Kind, Output, OutputItem, OutputLogprob, OutputPart, Status};
+use super::output::{Kind, Output, OutputItem, OutputPart, Status};
 use super::response::{ResponseError, ResponseObject, Snapshot};
 use crate::api::http_response::{event_stream, named_sse_event};
 use crate::api::json_writer::{JsonBody, List};
 use crate::api::request_context::RequestContext;
+use crate::api::token_reports::ChatLogprob;
 use crate::text::Tokenizer;
 
 /// What an event is about.
@@ -41,7 +42,7 @@ struct Event<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    logprobs: Option<List<'a, OutputLogprob<'a>>>,
+    logprobs: Option<List<'a, ChatLogprob<'a>>>,
 }
 
 /// A variant's name is its key in the event.
@@ -67,7 +68,7 @@ impl Payload {
             ..with(content)
         };
         let scored = |item: &'a Output, content| Event {
-            logprobs: matches!(item.head.kind, Kind::Text).then(|| item.scores(tokenizer)),
+            logprobs: matches!(item.head.kind, Kind::Text).then(|| item.logprobs_json(tokenizer)),
             ..within(item, content)
         };
         match self {

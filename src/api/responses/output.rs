@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::custom_input::to_arguments;
 use crate::api::json_writer::List;
-use crate::api::openai_format::token_name;
 use crate::api::response_store::{Item, ToolName};
+use crate::api::token_reports::ChatLogprob;
 use crate::chat::Role;
 use crate::sampling::Logprob;
 use crate::text::Tokenizer;
@@ -111,16 +111,7 @@ pub struct OutputCall<'a> {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum OutputPart<'a> {
     ReasoningText { text: &'a str },
-    OutputText { text: &'a str, annotations: [(); 0], logprobs: List<'a, OutputLogprob<'a>> },
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct OutputLogprob<'a> {
-    token: String,
-    logprob: f32,
-    bytes: &'a [u8],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    top_logprobs: Option<Vec<OutputLogprob<'a>>>,
+    OutputText { text: &'a str, annotations: [(); 0], logprobs: List<'a, ChatLogprob<'a>> },
 }
 
 impl Output {
@@ -149,19 +140,12 @@ impl Output {
     pub fn part<'a>(&'a self, tokenizer: &'a Tokenizer) -> OutputPart<'a> {
         match self.head.kind {
             Kind::Reasoning => OutputPart::ReasoningText { text: &self.text },
-            _ => OutputPart::OutputText { text: &self.text, annotations: [], logprobs: self.scores(tokenizer) },
+            _ => OutputPart::OutputText { text: &self.text, annotations: [], logprobs: self.logprobs_json(tokenizer) },
         }
     }
 
-    pub fn scores<'a>(&'a self, tokenizer: &'a Tokenizer) -> List<'a, OutputLogprob<'a>> {
-        let plain = move |&Logprob { id, logprob }: &Logprob| {
-            let bytes = tokenizer.bytes(id);
-            OutputLogprob { token: token_name(tokenizer, id, false), logprob, bytes, top_logprobs: None }
-        };
-        List::of(self.logprobs.iter().map(move |(token, top)| OutputLogprob {
-            top_logprobs: Some(top.iter().map(plain).collect()),
-            ..plain(token)
-        }))
+    pub fn logprobs_json<'a>(&'a self, tokenizer: &'a Tokenizer) -> List<'a, ChatLogprob<'a>> {
+        List::of(self.logprobs.iter().map(|(token, top)| ChatLogprob::new(tokenizer, *token, top, false)))
     }
 
     /// The item as it would be read if the client sent it back.

@@ -43,7 +43,7 @@ pub struct ToolCallParser {
     tools: Arc<Tools>,
     /// The alternatives for each kind of [`Markup`].
     phrases: Arc<[Vec<Vec<Piece>>; 4]>,
-    is_for_drafts: bool,
+    is_in_thinking: bool,
     state: State,
     /// The characters that are text if the markup does not go on. In a draft, that is the whole call.
     held: String,
@@ -70,7 +70,7 @@ impl ToolCallParser {
         ];
         Self {
             phrases: Arc::new(phrases.map(|all| all.into_iter().filter(|phrase| !phrase.is_empty()).collect())),
-            is_for_drafts: false,
+            is_in_thinking: false,
             state: if tools.can_be_called() { State::Text } else { State::OnlyText },
             held: String::new(),
             function: 0,
@@ -82,14 +82,14 @@ impl ToolCallParser {
 
     /// A parser for the thinking, where calls may stand anywhere and in any number, and are not always constrained. It
     /// reports a call only once its arguments are a whole and valid object.
-    pub fn for_drafts(tools: Arc<Tools>) -> Self {
-        Self { is_for_drafts: true, ..Self::new(tools) }
+    pub fn for_thinking(tools: Arc<Tools>) -> Self {
+        Self { is_in_thinking: true, ..Self::new(tools) }
     }
 
     pub fn push(&mut self, text: &str, events: &mut Vec<Event>) {
         let mut parsed = Vec::new();
         text.chars().for_each(|character| self.read(character, &mut parsed));
-        if !self.is_for_drafts {
+        if !self.is_in_thinking {
             self.send_arguments(&mut parsed);
         }
         if matches!(self.state, State::OnlyText) {
@@ -104,14 +104,14 @@ impl ToolCallParser {
             // The arguments are whole, and only some markup is missing.
             State::Markup(Markup::End, _) => self.end_call(events),
             // Only markup can follow a call in its list.
-            State::Markup(Markup::Next, _) if !self.is_for_drafts => {}
-            State::Markup(Markup::Opening, _) if !self.is_for_drafts && self.is_surely_call(&held) => {}
+            State::Markup(Markup::Next, _) if !self.is_in_thinking => {}
+            State::Markup(Markup::Opening, _) if !self.is_in_thinking && self.is_surely_call(&held) => {}
             State::Markup(Markup::Opening | Markup::Next, _) => self.send_text(&held, events),
-            _ if self.is_for_drafts => self.send_text(&held, events),
+            _ if self.is_in_thinking => self.send_text(&held, events),
             State::Xml(mut scanner) => scanner.cut_off(schema(&self.tools, self.function), &mut self.arguments),
             _ => {}
         }
-        if !self.is_for_drafts {
+        if !self.is_in_thinking {
             self.send_arguments(events);
         }
         self.send_held_space(events);
@@ -144,8 +144,8 @@ impl ToolCallParser {
             State::Json(scanner) => scanner.push(character, &mut self.arguments),
             State::Xml(scanner) => scanner.push(character, schema(&self.tools, self.function), &mut self.arguments),
         };
-        self.held.extend(self.is_for_drafts.then_some(character));
-        let is_valid = |json: &str| !self.is_for_drafts || serde_json::from_str::<IgnoredAny>(json).is_ok();
+        self.held.extend(self.is_in_thinking.then_some(character));
+        let is_valid = |json: &str| !self.is_in_thinking || serde_json::from_str::<IgnoredAny>(json).is_ok();
         match scan {
             Scan::More => {}
             Scan::Done if is_valid(&self.arguments) => {
@@ -157,7 +157,7 @@ impl ToolCallParser {
     }
 
     fn read_text(&mut self, character: char, events: &mut Vec<Event>) {
-        if self.tools.is_calls_or_text && !self.is_for_drafts && !is_space(character) {
+        if self.tools.is_calls_or_text && !self.is_in_thinking && !is_space(character) {
             self.state = State::OnlyText;
         }
         self.send_text(character.encode_utf8(&mut [0; 4]), events);
@@ -173,13 +173,13 @@ impl ToolCallParser {
 
     /// Goes on after some markup, which has named a function if it ends with a head.
     fn pass(&mut self, markup: Markup, function: Option<usize>, events: &mut Vec<Event>) {
-        if !self.is_for_drafts || (function.is_none() && markup != Markup::Link) {
+        if !self.is_in_thinking || (function.is_none() && markup != Markup::Link) {
             self.held.clear();
         }
         match (function, markup) {
             (Some(function), _) => {
                 self.function = function;
-                if !self.is_for_drafts {
+                if !self.is_in_thinking {
                     self.start_call(events);
                 }
                 self.expect(Markup::Link, events);
@@ -195,7 +195,7 @@ impl ToolCallParser {
                 self.end_call(events);
                 self.expect(Markup::Next, events);
             }
-            (None, _) if self.tools.is_single_call() && !self.is_for_drafts => self.state = State::OnlyText,
+            (None, _) if self.tools.is_single_call() && !self.is_in_thinking => self.state = State::OnlyText,
             (None, _) => self.state = State::Text,
         }
     }
@@ -222,12 +222,12 @@ impl ToolCallParser {
     /// Leaves a call that cannot go on with `last`, the character that was just read.
     fn give_up(&mut self, last: char, events: &mut Vec<Event>) {
         let mut held = std::mem::take(&mut self.held);
-        if self.is_for_drafts {
+        if self.is_in_thinking {
             held.pop();
             self.arguments.clear();
             self.send_text(&held, events);
         }
-        self.state = if self.is_for_drafts { State::Text } else { State::Malformed };
+        self.state = if self.is_in_thinking { State::Text } else { State::Malformed };
         self.read(last, events);
     }
 
@@ -237,7 +237,7 @@ impl ToolCallParser {
     }
 
     fn end_call(&mut self, events: &mut Vec<Event>) {
-        if self.is_for_drafts {
+        if self.is_in_thinking {
             self.start_call(events);
         }
         self.send_arguments(events);

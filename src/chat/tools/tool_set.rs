@@ -107,7 +107,7 @@ impl Tools {
     }
 
     /// Whether the grammar holds the calls within the thinking too, so that they can become the answer.
-    pub fn holds_drafts(&self) -> bool {
+    pub fn constrains_calls_in_thinking(&self) -> bool {
         self.can_be_called() && !self.is_required && !self.is_calls_or_text
     }
 

@@ -20,11 +20,12 @@ const MAX_LEXER_COPIES: usize = 16;
 pub enum Scope {
     /// Everything outside the thinking phase.
     Answer,
-    /// The same, and the grammar allows only tool calls.
+    /// The whole answer, which must be tool calls, as with `tool_choice: required`.
     Calls,
-    /// The same, and the answer consists of calls if it starts with the tag that opens one.
+    /// The whole answer, which is tool calls if it starts with their opening tag, and otherwise fits a response format.
     CallsOrAnswer,
-    /// An answer that starts like JSON or a tag, which may be a call without an opening tag. Any other answer is free.
+    /// For calls without an opening tag, as Llama's: the whole answer if it starts with `{` or `<`, and otherwise
+    /// nothing.
     CallsOrText,
     /// What follows each tag that opens a tool call, in the thinking too, up to the first token at which the grammar
     /// accepts. That was a call if the grammar allows nothing more, and otherwise the tag was only mentioned.

@@ -111,7 +111,7 @@ fn arguments_stream_and_a_call_that_is_cut_off_has_no_end() {
         let arguments = r#"{"n": 1, "text": "a long"#;
         assert_eq!(events, [Event::CallStart("f".into()), Event::Arguments(arguments.into())]);
         assert_eq!(parse(ToolCallParser::new(auto(dialect)), [start]).cut_off.unwrap(), arguments);
-        let draft = parse(ToolCallParser::for_drafts(auto(dialect)), [start]);
+        let draft = parse(ToolCallParser::for_thinking(auto(dialect)), [start]);
         assert_eq!(draft, Parsed { text: start.into(), ..Parsed::default() });
     }
 }
@@ -121,7 +121,7 @@ fn only_whole_and_valid_drafts_are_calls() {
     for dialect in DIALECTS {
         let good = written(&auto(dialect), &[json!({ "n": 1 })]);
         let bad = good.replace(": 1", ": oops").replace("<parameter", "<oops");
-        let parsed = parse(ToolCallParser::for_drafts(auto(dialect)), characters(&format!("Say {bad} or {good}")));
+        let parsed = parse(ToolCallParser::for_thinking(auto(dialect)), characters(&format!("Say {bad} or {good}")));
         assert_eq!((parsed.text, parsed.calls), (format!("Say {bad} or"), vec![("f".into(), json!({ "n": 1 }))]));
     }
 }
@@ -173,7 +173,7 @@ proptest! {
         let (output, parser) = (written(&tools, &calls), ToolCallParser::new(Arc::clone(&tools)));
         let expected = Parsed { calls: calls.into_iter().map(|call| ("f".into(), call)).collect(), ..Parsed::default() };
         prop_assert_eq!(&parse(parser.clone(), characters(&output)), &expected, "{}", output);
-        prop_assert_eq!(&parse(ToolCallParser::for_drafts(tools), [&*output]), &expected, "{}", output);
+        prop_assert_eq!(&parse(ToolCallParser::for_thinking(tools), [&*output]), &expected, "{}", output);
         for (at, _) in output.char_indices().filter(|_| output.len() < 150) {
             prop_assert_eq!(&parse(parser.clone(), [&output[..at], &output[at..]]), &expected);
         }
@@ -183,7 +183,7 @@ proptest! {
     fn any_text_gives_one_result_and_is_not_lost(outputs in prop::collection::vec(text(9), 30), index in 0..7usize) {
         let tools = auto(DIALECTS[index]);
         for output in &outputs {
-            for parser in [ToolCallParser::new(Arc::clone(&tools)), ToolCallParser::for_drafts(Arc::clone(&tools))] {
+            for parser in [ToolCallParser::new(Arc::clone(&tools)), ToolCallParser::for_thinking(Arc::clone(&tools))] {
                 let whole = parse(parser.clone(), [&**output]);
                 // A call that is cut off before its name leaves nothing.
                 let is_lost = |rest: &str| !rest.is_empty() && !tools.dialect.markers().iter().any(|tag| rest.starts_with(tag));

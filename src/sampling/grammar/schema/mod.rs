@@ -71,7 +71,8 @@ impl Default for Allowance {
 /// and the definitions are all in the `$defs` of its root. The root is an object.
 ///
 /// A `$ref` or an `anyOf` has no siblings but the root's `$defs`, and an `enum` has only scalars and at most a `type`
-/// beside it. There is no `const`, `oneOf`, `not` or `format`, and an `allOf` only lists patterns.
+/// beside it. There is no `const`, `oneOf`, `not` or `format`, and an `allOf` only lists patterns. An object may
+/// have `x-other-names`, which [`Self::rule`] turns into `patternProperties`.
 #[derive(Clone, Debug)]
 pub struct Schema {
     pub root: Value,

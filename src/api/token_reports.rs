@@ -1,0 +1,67 @@
+//! The JSON about single tokens that several protocols share: ids, traces, sampling masks and logprobs.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::choice_buffer::ChoiceBuffer;
+use super::json_writer::List;
+use crate::engine::Request;
+use crate::sampling::{Logprob, Trace};
+use crate::text::Tokenizer;
+
+// The lists with one entry for each output token. Each is present only if the request asked for it.
+#[derive(Serialize, JsonSchema)]
+pub struct TokenReports<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace: Option<&'a [Trace]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sampling_mask: Option<List<'a, &'a [u32]>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sampling_logprobs: Option<List<'a, f32>>,
+}
+
+impl<'a> TokenReports<'a> {
+    pub fn new(request: &Request, buffer: &'a ChoiceBuffer, has_token_ids: bool, has_traces: bool) -> Self {
+        let masks = || request.params.masks.map(|_| buffer.masks.iter());
+        Self {
+            token_ids: has_token_ids.then_some(&buffer.ids),
+            trace: has_traces.then_some(&buffer.traces),
+            sampling_mask: masks().map(|masks| List::of(masks.map(|mask| &mask.ids[..]))),
+            sampling_logprobs: masks().map(|masks| List::of(masks.map(|mask| mask.logprob))),
+        }
+    }
+}
+
+// One token's logprob, as chat completions and Responses write it.
+#[derive(Serialize, JsonSchema)]
+pub struct ChatLogprob<'a> {
+    token: String,
+    logprob: f32,
+    bytes: &'a [u8],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<ChatLogprob<'a>>>,
+}
+
+impl<'a> ChatLogprob<'a> {
+    pub fn new(tokenizer: &'a Tokenizer, token: Logprob, top: &[Logprob], tokens_as_ids: bool) -> Self {
+        let plain = |&Logprob { id, logprob }: &Logprob| Self {
+            token: token_name(tokenizer, id, tokens_as_ids),
+            logprob,
+            bytes: tokenizer.bytes(id),
+            top_logprobs: None,
+        };
+        Self { top_logprobs: Some(top.iter().map(plain).collect()), ..plain(&token) }
+    }
+}
+
+/// A token's name in logprobs. Incomplete UTF-8 is escaped, so that different tokens have different names.
+pub fn token_name(tokenizer: &Tokenizer, id: u32, as_id: bool) -> String {
+    let bytes = tokenizer.bytes(id);
+    match std::str::from_utf8(bytes) {
+        _ if as_id || bytes.is_empty() => format!("token_id:{id}"),
+        Ok(text) => text.into(),
+        Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
+    }
+}
