@@ -6,7 +6,7 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use super::encoding::Encoding;
+use super::encoding::{Encoding, QuantizedRows, Values};
 use super::portable::Portable;
 use super::{
     Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DType, DeltaShape, ExpertId,
@@ -28,6 +28,36 @@ impl Random {
         let values: Vec<f32> =
             (0..shape.iter().product()).map(|_| self.0.random_range(-127..128) as f32 / 64.0).collect();
         StoredTensor::from_values(&values, shape)
+    }
+
+    /// A [`Random::tensor`] that is converted to `encoding`. With a `seed` of 7 modulo 8, a quantised matrix has its
+    /// columns in an order of its own, and with 15 modulo 16 in one that all matrices share.
+    fn matrix(&mut self, shape: [usize; 2], encoding: Encoding, seed: u64) -> StoredTensor {
+        let mut matrix = self.tensor(&shape);
+        matrix.convert(encoding);
+        let (Encoding::Quantized(scheme), 7) = (encoding, seed % 8) else { return matrix };
+        let mut order: Vec<u32> = (0..shape[1] as u32).rev().collect();
+        if seed % 16 == 7 {
+            order.shuffle(&mut self.0);
+        }
+        let codes = matrix.read_quantized().expect("small weights can be quantised");
+        StoredTensor::quantized("random", codes, scheme, &shape).with_input_order(order)
+    }
+
+    /// A matrix in any encoding, with random codes, scales and offsets. Its weights are below 8.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub fn codes(&mut self, encoding: Encoding, shape: [usize; 2]) -> StoredTensor {
+        let Encoding::Quantized(scheme) = encoding else { return self.tensor(&shape) };
+        let (random, mut rows) = (&mut self.0, QuantizedRows::zeroed(scheme, shape[0], shape[1]));
+        let is_number = |code: &u8| scheme.values != Values::E4M3 || code & 127 < 127;
+        let codes: Vec<u8> = (0..=u8::MAX >> (8 - scheme.bits)).filter(is_number).collect();
+        rows.codes.fill_with(|| codes[random.random_range(0..codes.len())]);
+        rows.integers.fill_with(|| scheme.group_bits().map(|bits| random.random_range(0..1u16 << bits) as u8));
+        // These floats are exact in every type.
+        let largest = codes.iter().map(|&code| scheme.values.of(code).abs() as u32).max().unwrap_or(1);
+        let unit = ((largest.next_power_of_two() << scheme.group_bits()[0]) as f32 * 32.0).recip();
+        rows.floats.fill_with(|| [(); 2].map(|()| random.random_range(-127..128) as f32 * unit));
+        StoredTensor::quantized("random", rows, scheme, &shape)
     }
 }
 
@@ -64,6 +94,18 @@ fn read_activations<B: Backend>(backend: &mut B, rows: &B::Activations, count: u
     Ok(table)
 }
 
+/// Embeds `tokens` with the rows of `weights`, and returns their logits with the same matrix as the LM head.
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub fn tied_head<B: Backend>(backend: &mut B, weights: &StoredTensor, tokens: &[u32]) -> Result<Table> {
+    let head = backend.load_head(weights)?;
+    let norm = backend.load_norm(&Random::new(0).tensor(&[weights.columns()]), 1e-5)?;
+    let [mut residual, mut normed] = Default::default();
+    backend.embed(&head, tokens, 1.0, &mut residual)?;
+    backend.add_norm(&mut residual, None, &norm, &mut normed)?;
+    let queries: Vec<_> = (0..tokens.len()).map(Query::plain).collect();
+    Ok(backend.head(&normed, &head, &queries)?.iter().map(|row| row.logits().to_vec()).collect())
+}
+
 /// Embeds `tokens`, whose ids are below 40, and runs a residual MLP block on them. The down projection is fused from
 /// three parts, the first with `extra` outputs. An even seed gives the layers a bias. A multiple of 3 adds Gemma's and
 /// Granite's features: GeGLU, a norm after the block, and scales. The matrices cycle through `encodings`.
@@ -76,8 +118,7 @@ pub fn mlp<B: Backend>(
 ) -> Result<Table> {
     let (mut random, mut turn) = (Random::new(seed), 0);
     let mut layer = |outputs, inputs| {
-        let mut weight = random.tensor(&[outputs, inputs]);
-        weight.convert(encodings[turn % encodings.len()]);
+        let weight = random.matrix([outputs, inputs], encodings[turn % encodings.len()], seed);
         turn += 1;
         StoredLinear { weight, bias: seed.is_multiple_of(2).then(|| random.tensor(&[outputs])) }
     };
@@ -114,8 +155,7 @@ pub fn experts<B: Backend>(
     let (mut random, mut turn, hidden) = (Random::new(seed), 0, shape.hidden_size);
     let mut mlp = |width| {
         let [gate, up, down] = [[width, hidden], [width, hidden], [hidden, width]].map(|shape| {
-            let mut weight = random.tensor(&shape);
-            weight.convert(encodings[turn % encodings.len()]);
+            let weight = random.matrix(shape, encodings[turn % encodings.len()], seed);
             turn += 1;
             StoredLinear { weight, bias: None }
         });

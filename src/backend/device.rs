@@ -2,18 +2,28 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
-pub use candle_core::Device;
+use anyhow::{Result, bail};
 use candle_core::{DType, Tensor};
 use serde::Deserialize;
 
-#[cfg(feature = "cuda")]
-use super::cuda;
 use super::host_memory::free_host_memory;
 pub use super::host_memory::total_host_memory;
 pub use super::reservations::Reservations;
-use super::{AttentionShape, Backend, DeltaShape, ExpertsShape, HalfType, Isa};
+use super::{Backend, Isa, KernelConfig, ThreadPool};
+#[cfg(feature = "cuda")]
+use super::{cuda, cuda_pool};
+
+/// A device that has been opened.
+#[derive(Clone)]
+pub enum Device {
+    Cpu,
+    /// candle opens the card only for the portable back end, since it needs more of the driver and of cuBLAS.
+    #[cfg(feature = "cuda")]
+    Cuda(Arc<cuda::CudaContext>),
+    Metal(candle_core::Device),
+}
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -63,25 +73,22 @@ impl fmt::Display for DeviceChoice {
 impl DeviceChoice {
     /// Opens the device. The returned choice names the device that was opened, and is never `Auto`.
     pub fn open(self) -> Result<(Self, Device)> {
-        // An outdated driver is an error even under `Auto`: the operator should fix it, not get the CPU silently.
-        #[cfg(feature = "cuda")]
-        if matches!(self, Self::Auto | Self::Cuda(_)) {
-            cuda::check_driver()?;
-        }
-        self.open_device()
-    }
-
-    fn open_device(self) -> Result<(Self, Device)> {
         let device = match self {
             Self::Auto if cfg!(feature = "cuda") => return Self::Cuda(0).open_or_cpu(),
             Self::Auto if cfg!(feature = "metal") => return Self::Metal.open_or_cpu(),
-            Self::Auto => return Self::Cpu.open_device(),
+            Self::Auto => return Self::Cpu.open(),
             Self::Cpu => Device::Cpu,
-            Self::Cuda(_) if !cfg!(feature = "cuda") => {
+            #[cfg(not(feature = "cuda"))]
+            Self::Cuda(_) => {
                 bail!("this build has no CUDA support; rebuild with `--features cuda` or use --device cpu")
             }
-            Self::Cuda(index) => Device::new_cuda(index)
-                .with_context(|| format!("cannot open {self}; check the driver with nvidia-smi or use --device cpu"))?,
+            #[cfg(feature = "cuda")]
+            Self::Cuda(index) => match cuda::CudaContext::new(index) {
+                Ok(context) => Device::Cuda(context),
+                Err(error) => {
+                    bail!("cannot open {self}; check the driver with nvidia-smi or use --device cpu: {error}")
+                }
+            },
             Self::Metal if !cfg!(feature = "metal") => {
                 bail!("this build has no Metal support; rebuild on a Mac with `--features metal` or use --device cpu")
             }
@@ -90,44 +97,58 @@ impl DeviceChoice {
             Self::Metal if candle_metal_kernels::metal::Device::all().is_empty() => {
                 bail!("this machine has no Metal device; use --device cpu")
             }
-            Self::Metal => Device::new_metal(0)?,
+            Self::Metal => Device::Metal(candle_core::Device::new_metal(0)?),
         };
         Ok((self, device))
     }
 
     fn open_or_cpu(self) -> Result<(Self, Device)> {
-        self.open_device().or_else(|error| {
+        self.open().or_else(|error| {
             tracing::warn!("serving on the CPU: {error:#}");
-            Self::Cpu.open_device()
+            Self::Cpu.open()
         })
     }
 }
 
-/// Whether candle has bf16 kernels for the device. It has none for older cards and Macs.
-pub fn has_bf16(device: &Device) -> bool {
-    let square =
-        |ones: Tensor| ones.to_device(device)?.matmul(&ones.to_device(device)?)?.to_dtype(DType::F32)?.to_vec2::<f32>();
-    Tensor::ones((2, 2), DType::BF16, &Device::Cpu).and_then(square).is_ok()
+impl Device {
+    /// The device for the portable back end.
+    pub fn for_candle(&self) -> Result<candle_core::Device> {
+        match self {
+            Self::Cpu => Ok(candle_core::Device::Cpu),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(context) => {
+                cuda::check_driver_for_candle()?;
+                cuda_pool::keep_memory(context)?;
+                Ok(candle_core::Device::new_cuda(context.ordinal())?)
+            }
+            Self::Metal(device) => Ok(device.clone()),
+        }
+    }
+
+    /// Opens the GPU's tuned back end. If this build has none that can run the model, it returns `None`, and a CUDA
+    /// build logs why. A setting that is not understood is an error, and so is an old driver.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub fn open_tuned_gpu(
+        &self,
+        config: &KernelConfig,
+        isa: Isa,
+        pool: &Arc<ThreadPool>,
+    ) -> Result<Option<impl Backend + use<>>> {
+        #[cfg(feature = "cuda")]
+        {
+            let Self::Cuda(context) = self else { return Ok(None) };
+            cuda::open(context, config, isa, pool)
+        }
+        #[cfg(not(feature = "cuda"))]
+        Ok(None::<super::portable::Portable>)
+    }
 }
 
-/// Opens the GPU's tuned back end, if this build has one that can run the model. Otherwise a CUDA build logs why not.
-#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
-pub fn open_tuned_gpu(
-    device: &Device,
-    shape: &AttentionShape,
-    delta: Option<&DeltaShape>,
-    experts: Option<&ExpertsShape>,
-    half_type: HalfType,
-    isa: Isa,
-) -> Option<impl Backend + use<>> {
-    #[cfg(feature = "cuda")]
-    let config = cuda::KernelConfig { attention: *shape, delta: delta.copied(), experts: experts.copied(), half_type };
-    #[cfg(feature = "cuda")]
-    return cuda::Cuda::open(device, config, isa)
-        .inspect_err(|why| tracing::warn!("the portable back end serves in place of the tuned CUDA kernels: {why:#}"))
-        .ok();
-    #[cfg(not(feature = "cuda"))]
-    None::<super::portable::Portable>
+/// Whether candle has bf16 kernels for the device. It has none for older cards and Macs.
+pub fn has_bf16(device: &candle_core::Device) -> bool {
+    let square =
+        |ones: Tensor| ones.to_device(device)?.matmul(&ones.to_device(device)?)?.to_dtype(DType::F32)?.to_vec2::<f32>();
+    Tensor::ones((2, 2), DType::BF16, &candle_core::Device::Cpu).and_then(square).is_ok()
 }
 
 /// The memory that this process may use on a device.
@@ -148,7 +169,7 @@ impl MemoryBudget {
 
     /// Whether the device uses the host's memory, as the CPU and Metal do.
     pub fn is_shared_with_host(&self) -> bool {
-        !self.device.is_cuda()
+        matches!(self.device, Device::Cpu | Device::Metal(_))
     }
 
     /// The bytes that this process can still allocate.
@@ -164,9 +185,12 @@ impl MemoryBudget {
 fn gpu_memory(device: &Device) -> Result<Option<(usize, usize)>> {
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(cuda) => Ok(Some(cuda.cuda_stream().context().mem_get_info()?)),
+        Device::Cuda(context) => {
+            cuda_pool::trim(context)?;
+            Ok(Some(context.mem_get_info()?))
+        }
         #[cfg(feature = "metal")]
-        Device::Metal(metal) => {
+        Device::Metal(candle_core::Device::Metal(metal)) => {
             let (gpu, total) = (metal.metal_device(), metal.metal_device().recommended_max_working_set_size());
             Ok(Some((total.saturating_sub(gpu.current_allocated_size()), total)))
         }

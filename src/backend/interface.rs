@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::encoding::Encoding;
 use super::{Activation, AttentionLayer, AttentionShape, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape};
 use super::{LogitsRow, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor};
 
@@ -10,6 +11,16 @@ pub struct Update<'a, B: Backend + ?Sized> {
     pub rows: &'a B::Activations,
     pub norm: Option<&'a B::Norm>,
     pub scale: f32,
+}
+
+/// The matrices that a back end holds in their own encodings. It converts the others to its dtype.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub enum KeptEncodings {
+    All,
+    Quantized,
+    /// See [`super::q8::is_uniform`].
+    UniformQ8,
 }
 
 /// A device and its kernels. A back end chooses the memory layout of weights, activations and the KV cache.
@@ -40,12 +51,18 @@ pub trait Backend: Send + 'static {
     /// Whether [`Backend::head`] uses the [`super::LogitsHints`] of its queries.
     const USES_LOGITS_HINTS: bool = false;
 
-    /// Whether every matrix stays in its encoding. If not, only uniform q8_0 matrices do (see
-    /// [`super::q8::is_uniform`]), and all others are converted to the back end's dtype.
-    const KEEPS_ENCODINGS: bool = false;
+    /// Whether the device goes on with a step after [`Backend::submit`] has returned.
+    const IS_ASYNCHRONOUS: bool = false;
 
-    /// Names the instruction set or the card. With the build and the dtype, it determines the exact bits of the
-    /// results.
+    const KEPT_ENCODINGS: KeptEncodings = KeptEncodings::UniformQ8;
+
+    /// The memory that a matrix takes in an encoding that the back end holds.
+    fn matrix_bytes(encoding: Encoding, rows: usize, columns: usize) -> usize {
+        encoding.bytes(rows * columns)
+    }
+
+    /// Names the instruction set, or the card and its software. With the build and the dtype, it determines the exact
+    /// bits of the results.
     fn variant(&self) -> String;
 
     /// Fuses linear layers that read the same input into one matrix, with their outputs side by side. Their encodings
@@ -67,6 +84,10 @@ pub trait Backend: Send + 'static {
         Ok(())
     }
 
+    /// Gives up the memory that is kept only for reuse, so that other programs can have it. It is called between steps,
+    /// after weights or a cache have been loaded or dropped.
+    fn release_free_memory(&mut self) {}
+
     /// The size of one page of the KV cache, over all layers of a group.
     fn page_bytes(&self, shape: &AttentionShape) -> usize;
     /// The scratch bytes that attention needs for the largest step.
@@ -84,7 +105,7 @@ pub trait Backend: Send + 'static {
     fn new_routes(&self, layers: usize, top_k: usize, capacity: Capacity) -> Result<Self::Routes>;
     /// Returns the routes of the step's `tokens` rows, with the shape `[tokens, layers, top_k]`. A token's experts are
     /// in descending order of their logits, and a dense layer's are 0. Call it once the step has run, which is after
-    /// [`Backend::head`] or [`Backend::finish_without_head`].
+    /// [`Backend::head`] or [`Backend::wait`].
     fn read_routes(&self, routes: &Self::Routes, tokens: usize) -> Result<Vec<ExpertId>>;
 
     /// Starts a step: performs the plan's page copies, and prepares its attention metadata. `rotaries` are the model's
@@ -153,8 +174,12 @@ pub trait Backend: Send + 'static {
     ) -> Result<()> {
         self.select(input, rows, output)
     }
-    /// Ends a step that needs no logits. A back end may defer all of a step's work until this or [`Backend::head`].
-    fn finish_without_head(&self) -> Result<()> {
+    /// Starts the operations so far, which a back end may have deferred.
+    fn submit(&self) -> Result<()> {
+        Ok(())
+    }
+    /// Waits for what has been submitted, and reports its errors. [`Backend::head`] and [`Backend::begin`] do so too.
+    fn wait(&self) -> Result<()> {
         Ok(())
     }
     /// Applies the LM head, and returns the logits of each query's row.

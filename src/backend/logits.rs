@@ -181,6 +181,12 @@ impl<'a> LogitsRow<'a> {
         device.tempered_mass.filter(|_| shift < 30.0).map(|mass| mass * shift.exp())
     }
 
+    /// Whether the row has the sums that it would have with hints for a mass at this temperature, or for none. A GPU
+    /// rounds its sums differently from the host, so only then are the results the same. A row on the host always has.
+    pub fn has_sums_for(&self, mass_temperature: impl FnOnce() -> Option<f64>) -> bool {
+        self.device_logits().is_none_or(|device| device.tempered_mass.map(|_| device.temperature) == mass_temperature())
+    }
+
     /// The tokens that could win Gumbel-max sampling, if the GPU has found them at this temperature.
     pub fn contenders(&self, temperature: f64) -> Option<&'a Contenders> {
         self.device_logits().filter(|device| device.temperature == temperature)?.contenders.as_ref()

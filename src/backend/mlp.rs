@@ -8,7 +8,7 @@ use super::{StoredLinear, StoredTensor};
 pub type ExpertId = u16;
 
 /// The function that a gated MLP applies to its gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activation {
     Silu,
     /// The tanh approximation of GELU, which equals `x * sigmoid(2√(2/π) * (x + 0.044715x³))`.

@@ -11,15 +11,20 @@ mod conformance;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "cuda")]
+mod cuda_pool;
 pub mod device;
 mod device_logits;
 mod device_profile;
 mod disjoint_slice;
 pub mod encoding;
 mod gated_delta;
+#[cfg(any(test, feature = "cuda"))]
+mod gpu;
 mod gumbel_noise;
 mod host_memory;
 mod interface;
+mod kernel_config;
 mod logits;
 mod logits_reduce;
 mod memory_limit;
@@ -39,10 +44,13 @@ mod thread_pool;
 pub use attention::{AttentionLayer, AttentionShape, CacheSpec, HeadNorms, Window};
 pub use candidate::Candidate;
 pub use candle_core::DType;
+#[cfg(test)]
+pub use device_logits::{DeviceLogits, Download};
 pub use device_profile::DeviceProfile;
 pub use gated_delta::{DeltaShape, StoredDelta};
 pub use gumbel_noise::Noise;
-pub use interface::{Backend, Update};
+pub use interface::{Backend, KeptEncodings, Update};
+pub use kernel_config::KernelConfig;
 pub use logits::{LogitsHints, LogitsRow, MAX_REQUESTED_IDS, OwnedLogitsRow, Query, Shortlist, Summary};
 pub use mlp::{Activation, ExpertId, ExpertsShape, StoredExperts, StoredMlp, StoredSharedExpert};
 pub use plan::{Capacity, PAGE_TOKENS, PageCopy, PageId, PageTable, Plan, Recurrence, Span, StateId};

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::output::{EngineError, FinishReason, GeneratedToken, TokenOutput};
-use super::output_text::OutputText;
+use super::output_text::{OutputText, TextToken};
+use super::panics::catch_panic;
 use super::request::{Prompt, Request, TOKEN_BYTES, Task};
 use super::trace_recorder::Recorder;
 use crate::backend::{LogitsHints, LogitsRow};
@@ -17,6 +18,8 @@ pub struct Choice {
     output_memory: Reservation,
     max_tokens: usize,
     text: OutputText,
+    /// For each output that [`Choice::detokenize`] has not seen yet, the token whose text it still lacks, if any.
+    undecoded: Vec<Option<TextToken>>,
 }
 
 impl Choice {
@@ -32,6 +35,7 @@ impl Choice {
             output_memory: request.account.empty_reservation(),
             max_tokens: *max_tokens,
             text: OutputText::new(&options.text),
+            undecoded: Vec::new(),
         };
         (first..first + options.n).map(choice).collect()
     }
@@ -50,7 +54,7 @@ impl Choice {
     }
 
     /// Samples the next token. `forced_token` is a draft that synthetic acceptance forces, and such a token never stops
-    /// the output.
+    /// the output. The output's text is complete only after [`Choice::detokenize`].
     pub fn sample(
         &mut self,
         row: LogitsRow,
@@ -70,18 +74,31 @@ impl Choice {
             }
         }
         self.output_memory.grow_to((position + 1).next_multiple_of(64) * TOKEN_BYTES).map_err(SamplingError::from)?;
+        let mut undecoded = None;
         if position == self.max_tokens {
             output.finish = Some(FinishReason::Length);
         } else if let Some(sampled) = self.sampler.sample(row, forced)? {
             recorder.record(&self.request.id, self.index, position, row, sampled.trace.as_ref());
-            self.emit(sampled, forced.is_none(), &mut output);
+            undecoded = self.emit(sampled, forced.is_none(), &mut output);
         } else {
             output.finish = Some(FinishReason::End);
         }
-        if matches!(output.finish, Some(FinishReason::Length | FinishReason::End | FinishReason::StopToken(_))) {
-            self.text.flush(&mut output);
-        }
+        self.undecoded.push(undecoded);
         Ok(output)
+    }
+
+    /// Completes the text of all outputs that have been sampled since the last call.
+    pub fn detokenize(&mut self, outputs: &mut [TokenOutput]) -> Result<(), EngineError> {
+        let complete = |(output, token): (&mut TokenOutput, _)| {
+            if let Some(token) = token {
+                self.text.write(&self.request, token, false, output);
+            }
+            if matches!(output.finish, Some(FinishReason::Length | FinishReason::End | FinishReason::StopToken(_))) {
+                self.text.flush(output);
+            }
+        };
+        catch_panic(|| outputs.iter_mut().zip(self.undecoded.drain(..)).for_each(complete))
+            .map_err(|error| EngineError::Internal(error.to_string()))
     }
 
     pub fn abort(mut self, finish: FinishReason) -> TokenOutput {
@@ -90,13 +107,15 @@ impl Choice {
         output
     }
 
-    fn emit(&mut self, sampled: SampledToken, may_stop: bool, output: &mut TokenOutput) {
-        let params = &self.request.params;
-        let is_stop = may_stop && params.is_stop_token(sampled.id);
-        let has_text = !is_stop || self.request.options.text.include_stop;
+    /// Returns the token if its text can wait. It cannot if a stop string in it might end the output.
+    fn emit(&mut self, sampled: SampledToken, may_stop: bool, output: &mut TokenOutput) -> Option<TextToken> {
+        let SampledToken { id, role, partial_thinking_tag, logprobs, trace, mask, completes_grammar } = sampled;
+        let (params, options) = (&self.request.params, &self.request.options.text);
+        let is_stop = may_stop && params.is_stop_token(id);
+        let mut token = (!is_stop || options.include_stop).then_some(TextToken { id, role, partial_thinking_tag });
         let finds_stops = may_stop && self.sampler.output().len() > params.min_tokens;
-        let stop_string = if has_text { self.text.write(&self.request, &sampled, finds_stops, output) } else { None };
-        let SampledToken { id, role, logprobs, trace, mask, completes_grammar, .. } = sampled;
+        let urgent = token.take_if(|_| !options.stops.is_empty());
+        let stop_string = urgent.and_then(|token| self.text.write(&self.request, token, finds_stops, output));
         let is_thinking = role.phase() == Phase::Thinking;
         output.token = Some(GeneratedToken { id, is_thinking, logprobs, trace, mask, routes: Vec::new() });
         output.finish = match stop_string {
@@ -105,5 +124,6 @@ impl Choice {
             None if is_stop || completes_grammar => Some(FinishReason::End),
             None => (self.sampler.output().len() == self.max_tokens).then_some(FinishReason::Length),
         };
+        token
     }
 }

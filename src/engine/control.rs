@@ -38,6 +38,7 @@ pub enum ControlCommand {
 
 impl EngineCore {
     pub(super) fn handle_control(&mut self, command: ControlCommand) -> Result<()> {
+        self.send_held();
         let outcome = self.execute(command);
         let has_weights = self.models().all(|model| model.has_weights());
         self.status.released.weights = !has_weights;

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::background_sampler::SampledChoice;
+use super::background_sampler::{PendingSamples, SampledChoice};
 use super::choice::Choice;
 use super::output::{EngineError, TokenOutput};
-use super::output_channel::OutputSender;
 use super::panics::catch_row_error;
 use super::speculation::SyntheticAcceptance;
 use super::trace_recorder::Recorder;
@@ -25,16 +24,18 @@ impl DraftVerifier {
         mut choice: Choice,
         drafts: &[u32],
         rows: &[LogitsRow],
-        sender: &OutputSender,
+        pending: &PendingSamples,
     ) -> SampledChoice {
         let (start, mut outputs) = (Instant::now(), Vec::new());
         let error = self.verify(&mut choice, drafts, rows, &mut outputs).err();
-        sender.record_sampling_time(start.elapsed() / outputs.len().max(1) as u32);
+        let time = start.elapsed() + *pending.mask_time.lock();
+        pending.sender.record_sampling_time(time / outputs.len().max(1) as u32);
         SampledChoice { choice, outputs, error }
     }
 
     /// Samples each position exactly as it would be sampled without speculation, and stops at the first token that
-    /// differs from its draft.
+    /// differs from its draft. It also stops before a row that a GPU prepared for the settings of another phase, so
+    /// that the next step computes that position again.
     fn verify(
         &self,
         choice: &mut Choice,
@@ -49,7 +50,8 @@ impl DraftVerifier {
             let output = outputs.push_mut(catch_row_error(row, || choice.sample(row, forced, &self.recorder))?);
             let expected = if self.synthetic.is_some() { forced } else { draft };
             output.accepted_drafts = usize::from(output.token.as_ref().is_some_and(|token| Some(token.id) == expected));
-            if output.accepted_drafts == 0 || output.finish.is_some() {
+            let is_next_stale = || rows.get(index + 1).is_some_and(|&next| !choice.sampler.can_use(next));
+            if output.accepted_drafts == 0 || output.finish.is_some() || is_next_stale() {
                 output.rejected_drafts = drafts.len() - index - output.accepted_drafts;
                 break;
             }

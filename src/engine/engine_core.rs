@@ -1,4 +1,6 @@
 //! The engine's step: schedule, run the model, sample, draft, and send the outputs.
+//!
+//! A GPU would be idle while outputs are detokenized and sent, so that is done once its next step has been submitted.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,6 +36,8 @@ pub struct EngineCore {
     pub status: EngineStatus,
     pub prefill_budget: PrefillBudget,
     sampler: BatchSampler,
+    /// Whether any sequence may have outputs that wait for the next step to be submitted.
+    holds_outputs: bool,
 }
 
 impl EngineCore {
@@ -58,6 +62,7 @@ impl EngineCore {
             status: EngineStatus::default(),
             prefill_budget: PrefillBudget::default(),
             sampler: BatchSampler::new(pool, DraftVerifier { recorder, synthetic }),
+            holds_outputs: false,
         };
         // A warm-up step makes the back end allocate all the memory that it will need.
         let ready = core.allocate_caches().and_then(|()| core.run_dummy_step(capacity.tokens.min(2)));
@@ -115,11 +120,13 @@ impl EngineCore {
             self.process_late_outputs();
         }
         if self.is_idle() {
+            self.send_held();
             return Ok(());
         }
         let (start, preemptions) = (Instant::now(), self.scheduler.preemptions);
         let (plan, batch) = self.scheduler.schedule(|num_decoding| self.prefill_budget.prefill_tokens(num_decoding));
         if batch.is_empty() {
+            self.send_held();
             std::thread::park_timeout(WAITING_POLL_INTERVAL);
             return Ok(());
         }
@@ -148,14 +155,23 @@ impl EngineCore {
     /// Runs the model, the sampler and the drafter, and returns an output for each scheduled sequence. It also
     /// returns the step's routes, if the model records them.
     fn compute(&mut self, plan: &Plan, batch: &[ScheduledSequence]) -> Result<(Vec<SequenceOutput>, Vec<ExpertId>)> {
-        let (model, sequences, start) = (self.model.as_mut(), self.scheduler.sequences(), Instant::now());
-        model.submit(plan)?;
+        let start = Instant::now();
+        self.model.submit(plan)?;
+        self.send_held();
+        let (model, sequences) = (self.model.as_mut(), self.scheduler.sequences());
         let mut results = self.sampler.run(model, sequences, batch, &self.status.weight_version, start)?;
+        model.wait()?;
         let routes = model.routes()?;
         if let Some(speculator) = &mut self.speculator {
             speculator.draft(model, sequences, batch, &mut results)?;
         }
         Ok((results, routes))
+    }
+
+    pub(super) fn send_held(&mut self) {
+        if std::mem::take(&mut self.holds_outputs) {
+            self.scheduler.sequences().iter_mut().for_each(|sequence| sequence.state.send_held());
+        }
     }
 
     /// Drops the finished sequences, and parks those that must wait for their caller now that their prefill is done.
@@ -193,13 +209,26 @@ impl EngineCore {
 
     /// Sends the outputs, and forks the sequence so that each unfinished choice has a sequence of its own.
     fn send_and_fork(&mut self, index: usize, result: SequenceOutput) {
-        let SequenceOutput { mut outputs, error, weight_version, .. } = result;
+        let SequenceOutput { mut outputs, mut error, weight_version, .. } = result;
         let sequence = &mut self.scheduler.sequences()[index];
         // The background threads skip the choices of a cancelled request, so those have no new token.
         if sequence.state.sender.is_closed() {
             return sequence.state.choices.clear();
         }
         let is_finished = |outputs: &Vec<TokenOutput>| outputs.last().is_some_and(|output| output.finish.is_some());
+        // A first token and a last one are what a client waits for, so those are never held.
+        let can_wait =
+            self.model.is_asynchronous() && sequence.state.has_sent_output() && sequence.state.late_abort.is_none();
+        if let Some(outputs) = outputs.pop_if(|own| can_wait && error.is_none() && !is_finished(own)) {
+            let choice = sequence.state.choices.remove(0);
+            sequence.extend(&choice.sampler.tokens()[sequence.tokens.len()..]);
+            sequence.state.choices.push(choice);
+            self.holds_outputs = true;
+            return sequence.hold(outputs, &weight_version);
+        }
+        for (choice, outputs) in sequence.state.choices.iter_mut().zip(&mut outputs) {
+            error = error.or(choice.detokenize(outputs).err());
+        }
         let mut unfinished = Vec::new();
         if !outputs.is_empty() && error.is_none() {
             let choices = std::mem::take(&mut sequence.state.choices).into_iter().zip(&mut outputs);
@@ -228,6 +257,7 @@ impl EngineCore {
     /// Fails the step's requests, resets the cache, whose contents may be corrupt, and runs one token to see whether
     /// the device still works.
     fn recover(&mut self, batch: &[ScheduledSequence], error: &anyhow::Error) -> Result<()> {
+        self.send_held();
         tracing::error!("a step failed: {error:#}");
         let error = EngineError::Internal(format!("{error:#}"));
         batch.iter().for_each(|scheduled| self.scheduler.sequences()[scheduled.index].state.fail(error.clone()));

@@ -4,8 +4,16 @@ use std::sync::Arc;
 
 use super::output::TokenOutput;
 use super::request::{Request, TextOptions};
-use crate::sampling::{Role, SampledToken};
+use crate::sampling::Role;
 use crate::text::{Detokenizer, StopMatcher};
+
+/// What a token's text depends on. See [`crate::sampling::SampledToken`].
+#[derive(Clone, Copy)]
+pub struct TextToken {
+    pub id: u32,
+    pub role: Role,
+    pub partial_thinking_tag: usize,
+}
 
 pub struct OutputText {
     detokenizer: Detokenizer,
@@ -26,7 +34,7 @@ impl OutputText {
     pub fn write(
         &mut self,
         request: &Request,
-        token: &SampledToken,
+        token: TextToken,
         may_stop: bool,
         output: &mut TokenOutput,
     ) -> Option<String> {

@@ -75,7 +75,7 @@ impl Work {
                 Outcome::Deferred(item)
             }
             Self::Sample(item) => {
-                item.pending.push(verifier.sample(item.choice, &item.drafts, rows, &item.pending.sender));
+                item.pending.push(verifier.sample(item.choice, &item.drafts, rows, &item.pending));
                 Outcome::Sampled
             }
         }
@@ -117,7 +117,11 @@ impl BatchSampler {
         weight_version: &Arc<str>,
         step_start: Instant,
     ) -> Result<Vec<SequenceOutput>> {
-        let mut jobs = take_jobs(sequences, batch, weight_version).into_iter().peekable();
+        let jobs = take_jobs(sequences, batch, weight_version);
+        if model.is_asynchronous() {
+            self.start_masks(&jobs)?;
+        }
+        let mut jobs = jobs.into_iter().peekable();
         let mut errors = vec![None; batch.len()];
         let (mut copied, mut waited): (Option<Arc<CopiedRows>>, _) = (None, Duration::ZERO);
         // A GPU reduces each row with one choice's Gumbel noise, so each choice then needs a copy of its own.
@@ -160,20 +164,32 @@ impl BatchSampler {
         Ok(batch.iter().zip(errors).map(result).collect())
     }
 
+    /// Starts to compute the grammars' masks, for which the logits are not needed.
+    fn start_masks(&mut self, jobs: &[Job]) -> Result<()> {
+        for job in jobs {
+            if let Work::Sample(item) = &job.work
+                && let Some(task) = item.choice.sampler.mask_task()
+            {
+                self.background.compute_mask(&item.pending, task)?;
+            }
+        }
+        Ok(())
+    }
+
     fn sample_in_background(
         &mut self,
         ChoiceToSample { choice, drafts, pending }: ChoiceToSample,
         rows: &[LogitsRow],
         copy: Result<Arc<CopiedRows>, SamplingError>,
     ) -> Result<()> {
-        let (verifier, sender) = (self.verifier.clone(), Arc::clone(&pending.sender));
+        let (verifier, own) = (self.verifier.clone(), Arc::clone(&pending));
         match copy {
             Ok(copy) => self.background.submit(&pending, choice, move |choice| {
-                verifier.sample(choice, &drafts, &Vec::from_iter(copy.rows.iter().map(OwnedLogitsRow::row)), &sender)
+                verifier.sample(choice, &drafts, &Vec::from_iter(copy.rows.iter().map(OwnedLogitsRow::row)), &own)
             })?,
             // A full memory budget must not fail a request that is quick enough to be sampled on this thread.
-            Err(_) if sender.sampling_time() <= MIN_WAIT => {
-                pending.push(verifier.sample(choice, &drafts, rows, &sender))
+            Err(_) if pending.sender.sampling_time() <= MIN_WAIT => {
+                pending.push(verifier.sample(choice, &drafts, rows, &pending))
             }
             Err(error) => pending.push(SampledChoice { choice, outputs: Vec::new(), error: Some(error.into()) }),
         }

@@ -20,6 +20,8 @@ pub struct SequenceState {
     last_sent: Option<Instant>,
     /// All choices of the prompt until their first token, then one choice, and none once the sequence has finished.
     pub choices: Vec<Choice>,
+    /// The latest outputs of the one choice, while they wait for the next step to be submitted.
+    unsent: Vec<TokenOutput>,
     /// Holds the choices while they are being sampled.
     pub pending: Option<Arc<PendingSamples>>,
     /// Set if the sequence was aborted while its choices were pending. They finish when they return.
@@ -50,6 +52,7 @@ impl SequenceState {
             is_queued: true,
             last_sent: None,
             choices,
+            unsent: Vec::new(),
             pending: None,
             late_abort: None,
             prompt_logprobs: Some(Vec::new()),
@@ -61,10 +64,30 @@ impl SequenceState {
     /// The state of a choice that continues in a sequence of its own.
     pub fn fork(&self, choice: Choice) -> Self {
         let sender = Arc::clone(&self.sender);
-        Self { sender, choices: vec![choice], pending: None, late_abort: None, prompt_logprobs: None, ..*self }
+        Self {
+            sender,
+            choices: vec![choice],
+            unsent: Vec::new(),
+            pending: None,
+            late_abort: None,
+            prompt_logprobs: None,
+            ..*self
+        }
+    }
+
+    /// Detokenizes and sends the outputs that [`Sequence::hold`] has kept.
+    pub fn send_held(&mut self) {
+        if let ([choice], false) = (&mut self.choices[..], self.unsent.is_empty()) {
+            let mut outputs = std::mem::take(&mut self.unsent);
+            match choice.detokenize(&mut outputs) {
+                Ok(()) => self.sender.send(outputs, self.last_sent.replace(Instant::now())),
+                Err(error) => self.fail(error),
+            }
+        }
     }
 
     pub fn fail(&mut self, error: EngineError) {
+        self.send_held();
         self.sender.fail(error);
         (self.choices, self.pending) = (Vec::new(), None);
     }
@@ -120,6 +143,18 @@ impl Sequence<SequenceState> {
         span_end - self.drafts.len() + result.outputs.first().map_or(0, |outputs| outputs.len().saturating_sub(1))
     }
 
+    fn annotate(&mut self, outputs: &mut [TokenOutput], weight_version: &Arc<str>) {
+        outputs.iter_mut().for_each(|output| output.weight_version = Arc::clone(weight_version));
+        self.routes.iter_mut().for_each(|routes| routes.attach(outputs));
+    }
+
+    /// Keeps the outputs of a choice that has sent its first one and goes on, until [`SequenceState::send_held`]. That
+    /// must come before the choice is sampled again.
+    pub fn hold(&mut self, mut outputs: Vec<TokenOutput>, weight_version: &Arc<str>) {
+        self.annotate(&mut outputs, weight_version);
+        self.state.unsent = outputs;
+    }
+
     /// `outputs` has a list for each choice.
     pub fn send(&mut self, outputs: Vec<Vec<TokenOutput>>, weight_version: &Arc<str>) {
         let cached_tokens = self.num_cached_tokens.unwrap_or(0);
@@ -130,8 +165,7 @@ impl Sequence<SequenceState> {
         });
         let previous = self.state.last_sent;
         for mut outputs in outputs {
-            outputs.iter_mut().for_each(|output| output.weight_version = Arc::clone(weight_version));
-            self.routes.iter_mut().for_each(|routes| routes.attach(&mut outputs));
+            self.annotate(&mut outputs, weight_version);
             if let Some(first) = outputs.first_mut() {
                 first.prompt.clone_from(&prompt);
             }
@@ -142,6 +176,7 @@ impl Sequence<SequenceState> {
 
     /// Finishes the choices with the tokens that they have. Pending choices finish when they return.
     pub fn abort(&mut self, finish: &FinishReason, weight_version: &Arc<str>) {
+        self.state.send_held();
         if let Some(pending) = &self.state.pending {
             pending.is_aborted.store(true, Relaxed);
             self.state.late_abort = Some(finish.clone());

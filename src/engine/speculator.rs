@@ -96,7 +96,7 @@ impl Speculator {
             let continues = continues && sender.sampling_time() < MAX_SAMPLING_TIME;
             if let (Some(budget), Some(last)) = (&mut self.budget, outputs.last()) {
                 let accepted = outputs.iter().map(|output| output.accepted_drafts).sum();
-                budget.record_step(acceptance, accepted, last.rejected_drafts > 0);
+                budget.record_step(acceptance, accepted, last.accepted_drafts == 0 && last.rejected_drafts > 0);
             }
             // One token is left for the bonus token that follows the accepted drafts.
             let max_drafts = if continues { self.max_drafts.min(choices[0].remaining_tokens() - 1) } else { 0 };

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 
 use super::weight_map::{Role, WeightMap};
-use crate::backend::DType;
 use crate::backend::encoding::{Encoding, Scheme};
+use crate::backend::{DType, StoredTensor};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -14,6 +14,29 @@ pub enum Quantization {
     Q8_0,
     #[serde(rename = "q4_k_m")]
     Q4KM,
+}
+
+impl Quantization {
+    /// The scheme that a matrix is quantised to, if any.
+    fn scheme(self, role: Role, matrix: &StoredTensor, num_experts: usize) -> Option<Scheme> {
+        match self {
+            _ if matrix.encoding().is_quantized() => None,
+            Self::None => None,
+            Self::Q8_0 => Some(Scheme::Q8_0),
+            Self::Q4KM => q4_k_m(role, matrix.columns(), num_experts),
+        }
+    }
+
+    /// The schemes that the matrices will have, each once.
+    pub fn schemes_of(self, weights: &mut WeightMap) -> Vec<Scheme> {
+        let (num_experts, mut schemes) = (weights.num_experts(), Vec::new());
+        for (role, matrix) in weights.matrices_mut() {
+            let own = if let Encoding::Quantized(scheme) = matrix.encoding() { Some(scheme) } else { None };
+            let new = own.or(self.scheme(role, matrix, num_experts)).filter(|scheme| !schemes.contains(scheme));
+            schemes.extend(new);
+        }
+        schemes
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -31,11 +54,7 @@ impl Conversion {
         let num_experts = weights.num_experts();
         for (role, matrix) in weights.matrices_mut() {
             let is_float = !matrix.encoding().is_quantized();
-            let scheme = match self.quantization {
-                Quantization::Q8_0 if is_float => Some(Scheme::Q8_0),
-                Quantization::Q4KM if is_float => q4_k_m(role, matrix.columns(), num_experts),
-                _ => None,
-            };
+            let scheme = self.quantization.scheme(role, matrix, num_experts);
             let float = self.float_dtype.filter(|_| is_float || self.dequantize).map(Encoding::Float);
             if let Some(encoding) = scheme.map(Encoding::Quantized).or(float) {
                 matrix.convert(encoding);

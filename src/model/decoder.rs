@@ -99,7 +99,7 @@ impl<B: Backend> RunnerState<B> {
                 backend.add_norm(residual, Some(update), &stack.norm, normed)?;
             }
         }
-        if plan.logits_rows.is_empty() { backend.finish_without_head() } else { Ok(()) }
+        backend.submit()
     }
 }
 
@@ -188,9 +188,10 @@ impl<B: Backend> ModelRunner for Decoder<B> {
 
     fn restore_weights(&mut self) -> Result<()> {
         if self.model.is_none() {
-            let model = Model::load(&self.backend, &self.config, &self.weight_map, &self.groups.places)?;
-            self.backend.finish_loading()?;
-            self.model = Some(model);
+            let model = Model::load(&self.backend, &self.config, &self.weight_map, &self.groups.places);
+            let model = model.and_then(|model| self.backend.finish_loading().map(|()| model));
+            self.backend.release_free_memory();
+            self.model = Some(model?);
         }
         Ok(())
     }
@@ -201,23 +202,28 @@ impl<B: Backend> ModelRunner for Decoder<B> {
 
     fn release_weights(&mut self) {
         self.model = None;
+        self.backend.release_free_memory();
     }
 
     fn allocate_cache(&mut self, capacity: Capacity) -> Result<()> {
         self.release_cache();
-        let routes = self.routes_shape.map(|[layers, top_k]| self.backend.new_routes(layers, top_k, capacity));
-        self.state = Some(RunnerState {
-            routes: routes.transpose()?.map(|routes| (routes, 0)),
-            cache: self.backend.new_cache(&self.groups.spec, capacity)?,
-            states: self.config.delta.map(|shape| self.backend.new_states(&shape, capacity.states)).transpose()?,
-            buffers: Buffers::default(),
-            wanted: Vec::new(),
-        });
+        let allocate = || -> Result<_> {
+            let routes = self.routes_shape.map(|[layers, top_k]| self.backend.new_routes(layers, top_k, capacity));
+            Ok(RunnerState {
+                routes: routes.transpose()?.map(|routes| (routes, 0)),
+                cache: self.backend.new_cache(&self.groups.spec, capacity)?,
+                states: self.config.delta.map(|shape| self.backend.new_states(&shape, capacity.states)).transpose()?,
+                buffers: Buffers::default(),
+                wanted: Vec::new(),
+            })
+        };
+        self.state = Some(allocate().inspect_err(|_| self.backend.release_free_memory())?);
         Ok(())
     }
 
     fn release_cache(&mut self) {
         self.state = None;
+        self.backend.release_free_memory();
     }
 
     fn submit(&mut self, plan: &Plan) -> Result<()> {
@@ -250,6 +256,14 @@ impl<B: Backend> ModelRunner for Decoder<B> {
             backend.linear(normed, matrix, output)?;
         }
         state.forward(backend, &mtp.stack, &step, plan, Pass::Mtp)
+    }
+
+    fn is_asynchronous(&self) -> bool {
+        B::IS_ASYNCHRONOUS
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.backend.wait()
     }
 
     fn routes_per_token(&self) -> usize {

@@ -3,7 +3,7 @@
 use super::conversion::{Conversion, Quantization};
 use super::weight_map::WeightMap;
 use crate::backend::encoding::Encoding;
-use crate::backend::{DType, StoredTensor, q8};
+use crate::backend::{DType, KeptEncodings, StoredTensor, q8};
 
 /// GGUF's usual file types, with the bits that such a file has for each weight on average.
 const GGUF_TYPES: [(&str, f64); 6] =
@@ -11,8 +11,9 @@ const GGUF_TYPES: [(&str, f64); 6] =
 
 /// How a back end stores matrices.
 pub struct Storage {
-    /// See [`crate::backend::Backend::KEEPS_ENCODINGS`].
-    pub keeps_encodings: bool,
+    pub kept: KeptEncodings,
+    /// See [`crate::backend::Backend::matrix_bytes`].
+    pub matrix_bytes: fn(Encoding, usize, usize) -> usize,
     /// The type of the matrices that do not keep their encodings, and that of the LM head if it does not.
     pub dtype: DType,
     pub head_dtype: DType,
@@ -21,7 +22,7 @@ pub struct Storage {
 impl Storage {
     /// Whether this fused matrix is stored as floats in the back end's dtype, whatever the matrix's encoding.
     pub fn is_dequantized(&self, fused: &[&StoredTensor]) -> bool {
-        !self.keeps_encodings && !q8::is_uniform(fused.iter().copied())
+        self.kept == KeptEncodings::UniformQ8 && !q8::is_uniform(fused.iter().copied())
     }
 
     /// Returns the bytes that the matrices take on this back end, and the bytes that they take in their own encodings.
@@ -31,7 +32,8 @@ impl Storage {
             let dtype = if index == 0 { self.head_dtype } else { self.dtype };
             let dequantized = self.is_dequantized(&fused).then_some(Encoding::Float(dtype));
             for matrix in fused {
-                resident += dequantized.unwrap_or(matrix.encoding()).bytes(matrix.count());
+                resident +=
+                    (self.matrix_bytes)(dequantized.unwrap_or(matrix.encoding()), matrix.rows(), matrix.columns());
                 encoded += matrix.encoding().bytes(matrix.count());
             }
         }
@@ -50,8 +52,8 @@ impl Storage {
                 options.push((format!("--quantize {name}"), self.weight_bytes(&weights)[0]));
             }
         }
-        // A back end that does not keep encodings widens all but Q8_0. `--quantize` replaces the types up to Q4_K_M.
-        let types = GGUF_TYPES.iter().take(if self.keeps_encodings { GGUF_TYPES.len() } else { 1 });
+        // The portable back end widens all but Q8_0. `--quantize` replaces the types up to Q4_K_M.
+        let types = GGUF_TYPES.iter().take(if self.kept == KeptEncodings::UniformQ8 { 1 } else { GGUF_TYPES.len() });
         let params: usize = weights.fused().flatten().map(StoredTensor::count).sum();
         for (name, bits) in types.skip(if is_float { 4 } else { 0 }) {
             let size = (params as f64 * bits / 8.0) as usize + router_bytes(&weights);

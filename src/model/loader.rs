@@ -11,10 +11,12 @@ use super::decoder::Decoder;
 use super::footprint::Storage;
 use super::{Config, ModelRunner, WeightMap};
 use crate::backend::cpu::Cpu;
-use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16, open_tuned_gpu};
+use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16};
 use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
-use crate::backend::{Backend, DType, DeviceProfile, HalfType, Isa, StoredTensor, ThreadPool};
+use crate::backend::{
+    Backend, DType, DeviceProfile, HalfType, Isa, KeptEncodings, KernelConfig, StoredTensor, ThreadPool,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -115,7 +117,9 @@ impl PendingLoad<'_> {
     /// Converts the weights, checks that they fit in memory, and loads them onto `backend`.
     fn load_on<B: Backend>(self, backend: B, kernels: Kernels, dtype: DType) -> Result<LoadedModel> {
         let Self { hardware, config, weights, options } = self;
-        let keeps_floats = B::KEEPS_ENCODINGS && options.dtype == DTypeChoice::Auto && weights.has_per_tensor_types;
+        let keeps_floats = B::KEPT_ENCODINGS == KeptEncodings::All
+            && options.dtype == DTypeChoice::Auto
+            && weights.has_per_tensor_types;
         let conversion = Conversion {
             float_dtype: (!keeps_floats).then_some(dtype),
             dequantize: options.dtype == DTypeChoice::F32,
@@ -125,7 +129,7 @@ impl PendingLoad<'_> {
         let weights = conversion.apply(weights);
         // The portable back end keeps the LM head in f32.
         let head_dtype = if kernels == Kernels::Portable { DType::F32 } else { dtype };
-        let storage = Storage { keeps_encodings: B::KEEPS_ENCODINGS, dtype, head_dtype };
+        let storage = Storage { kept: B::KEPT_ENCODINGS, matrix_bytes: B::matrix_bytes, dtype, head_dtype };
         let [needed, encoded] = storage.weight_bytes(&weights);
         let (device, left) = (hardware.name, hardware.memory.available()?);
         if needed > left {
@@ -188,7 +192,7 @@ impl Hardware {
     }
 
     pub fn is_cpu(&self) -> bool {
-        self.device.is_cpu()
+        matches!(self.device, Device::Cpu)
     }
 
     pub fn load(&self, config: &Config, weights: WeightMap, options: LoadOptions) -> Result<LoadedModel> {
@@ -209,7 +213,7 @@ impl Hardware {
             (DTypeChoice::F16, _) => DType::F16,
             (DTypeChoice::F32, _) => DType::F32,
         };
-        let pending = PendingLoad { hardware: self, config, weights, options };
+        let mut pending = PendingLoad { hardware: self, config, weights, options };
         // The tuned kernels have no f32 KV cache, so `--dtype f32` selects the portable back end.
         if backend == BackendChoice::Auto && dtype != DTypeChoice::F32 {
             // An f32 checkpoint becomes bf16, which has the same range, so no weight overflows.
@@ -218,19 +222,21 @@ impl Hardware {
                 let cpu = Cpu::new(self.isa, half_type, Arc::clone(&self.pool));
                 return pending.load_on(cpu, Kernels::Tuned, half_type.dtype());
             }
-            let (delta, experts) = (config.delta.as_ref(), config.experts.as_ref());
-            if let Some(gpu) = open_tuned_gpu(&self.device, &config.attention, delta, experts, half_type, self.isa) {
+            let (attention, schemes) = (config.attention, quantization.schemes_of(&mut pending.weights));
+            let kernels = KernelConfig { attention, delta: config.delta, experts: config.experts, half_type, schemes };
+            if let Some(gpu) = self.device.open_tuned_gpu(&kernels, self.isa, &self.pool)? {
                 return pending.load_on(gpu, Kernels::Tuned, half_type.dtype());
             }
         }
+        let device = self.device.for_candle()?;
         let dtype = match dtype {
             DTypeChoice::Auto if self.is_cpu() => DType::F32,
-            DTypeChoice::Auto if preferred == DType::BF16 && !has_bf16(&self.device) => DType::F16,
+            DTypeChoice::Auto if preferred == DType::BF16 && !has_bf16(&device) => DType::F16,
             DTypeChoice::Bf16 | DTypeChoice::F16 if self.is_cpu() => {
                 bail!("the portable back end runs only f32 on the CPU; leave out --dtype or --backend")
             }
             _ => preferred,
         };
-        pending.load_on(Portable::new(self.device.clone(), dtype, self.isa), Kernels::Portable, dtype)
+        pending.load_on(Portable::new(device, dtype, self.isa), Kernels::Portable, dtype)
     }
 }

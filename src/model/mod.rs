@@ -56,20 +56,28 @@ pub trait ModelRunner: Send {
     /// Replaces the KV cache and the recurrent states with empty ones.
     fn allocate_cache(&mut self, capacity: Capacity) -> Result<()>;
     fn release_cache(&mut self);
-    /// Runs the forward pass over the plan's tokens. It fills the KV cache, and keeps the hidden states of the rows
+    /// Starts the forward pass over the plan's tokens. It fills the KV cache, and keeps the hidden states of the rows
     /// that the plan wants logits for.
     fn submit(&mut self, plan: &Plan) -> Result<()>;
     /// Like [`ModelRunner::submit`], but runs the multi-token prediction (MTP) head. For each token, `hidden_rows`
     /// names the hidden state of the position before it. After `submit`, these are indices into all rows of the last
     /// plan. After `submit_to_mtp`, they are indices into its wanted rows.
     fn submit_to_mtp(&mut self, plan: &Plan, hidden_rows: &[u32]) -> Result<()>;
+    /// Whether the device goes on with the pass after `submit` has returned, so that the host is free for other work.
+    fn is_asynchronous(&self) -> bool {
+        false
+    }
+    /// Waits for the pass, and reports its errors. [`ModelRunner::compute_logits`] does so too.
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
+    }
     /// The number of expert ids that a step records for each token, which is layers × top k. It is 0 unless the model
     /// was loaded with [`LoadOptions::records_routes`].
     fn routes_per_token(&self) -> usize {
         0
     }
-    /// The routes of all tokens of the last [`ModelRunner::submit`], with the shape `[tokens, layers, top k]`. If its
-    /// plan wants logits, call this after [`ModelRunner::compute_logits`].
+    /// The routes of all tokens of the last [`ModelRunner::submit`], with the shape `[tokens, layers, top k]`. Call
+    /// this after [`ModelRunner::wait`].
     fn routes(&self) -> Result<Vec<ExpertId>> {
         Ok(Vec::new())
     }

@@ -2,7 +2,7 @@
 
 use llguidance::toktrie::SimpleVob;
 
-use super::grammar::{Grammar, GrammarMatcher, Scope};
+use super::grammar::{Grammar, GrammarMatcher, MaskTask, Scope};
 use super::phase_tracker::{PhaseTracker, Reading};
 use super::{Phase, SamplingContext, SamplingError, SamplingParams};
 use crate::fields::FieldError;
@@ -47,6 +47,11 @@ impl GrammarState {
     pub fn shapes_output(&self, params: &SamplingParams, phase: &PhaseTracker) -> bool {
         let may_be_free = params.grammar.as_ref().is_some_and(|grammar| grammar.scope == Scope::CallsOrText);
         self.is_active(params, phase) && !(may_be_free && matches!(self.start, Start::Undecided(_)))
+    }
+
+    /// There is no task for the first position of a grammar, since starting its matcher takes time too.
+    pub fn mask_task(&self, params: &SamplingParams, phase: &PhaseTracker) -> Option<MaskTask> {
+        self.matcher.as_ref().filter(|_| self.is_active(params, phase)).map(GrammarMatcher::mask_task)
     }
 
     /// Reads the start of the answer that is already in the prompt, and returns the reading of its last token. Only the

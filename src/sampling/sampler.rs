@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::constraints::token_mask;
+use super::grammar::MaskTask;
 use super::grammar_state::GrammarState;
 use super::gumbel::GumbelMax;
 use super::logprobs::{DecidedBy, Distribution, TRACE_CANDIDATES};
@@ -24,6 +25,11 @@ pub fn push_token(tokens: &mut Vec<u32>, id: u32) {
         tokens.reserve_exact(tokens.len() / 8 + 32);
     }
     tokens.push(id);
+}
+
+/// A greedy position reports its logprobs at temperature 1.
+fn hinted_temperature(settings: &Settings) -> f64 {
+    if settings.temperature < MIN_TEMPERATURE { 1.0 } else { settings.temperature }
 }
 
 /// A generated token, with the reports that its request asked for.
@@ -96,12 +102,10 @@ impl Sampler {
     }
 
     /// Predicts which reductions of its logits the position `ahead` tokens after the next will need, so that a GPU can
-    /// compute them. A wrong prediction costs a download of the row, but does not change the result.
+    /// compute them. The prediction is wrong if a token before it changes the phase; see [`Sampler::can_use`].
     pub fn hints(&self, ahead: usize) -> LogitsHints {
         let params = &self.params;
         let settings = params.schedule.resolve(self.output().len(), &self.phase, ahead);
-        let needs_full_softmax =
-            settings.temperature >= MIN_TEMPERATURE && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
         let raises_logits =
             settings.repetition_penalty < 1.0 || settings.presence_penalty < 0.0 || settings.frequency_penalty < 0.0;
         let short_allow_list = params.allowed_tokens.as_ref().filter(|allowed| allowed.num_set() <= MAX_REQUESTED_IDS);
@@ -114,12 +118,32 @@ impl Sampler {
         requested_ids.retain(|&id| (id as usize) < params.context.num_valid_ids());
         LogitsHints {
             num_valid_ids: params.context.num_valid_ids(),
-            temperature: if settings.temperature < MIN_TEMPERATURE { 1.0 } else { settings.temperature },
-            needs_mass: params.returns_logprobs(LogprobsMode::Tempered)
-                || (needs_full_softmax && (settings.top_p < 1.0 || params.returns_logprobs(LogprobsMode::Processed))),
+            temperature: hinted_temperature(&settings),
+            needs_mass: self.needs_mass(&settings),
             noise: settings.is_untruncated().then(|| self.noise(ahead)),
             requested_ids: if requested_ids.len() <= MAX_REQUESTED_IDS { requested_ids } else { Vec::new() },
         }
+    }
+
+    fn needs_mass(&self, settings: &Settings) -> bool {
+        let needs_full_softmax =
+            settings.temperature >= MIN_TEMPERATURE && settings.top_k().is_none() && settings.top_n_sigma == 0.0;
+        self.params.returns_logprobs(LogprobsMode::Tempered)
+            || (needs_full_softmax && (settings.top_p < 1.0 || self.params.returns_logprobs(LogprobsMode::Processed)))
+    }
+
+    /// Whether a row that was prepared from an earlier prediction gives the next token the bits that it would get from
+    /// its own hints. Of those, only the mass can change a result. The others only save a download.
+    pub fn can_use(&self, row: LogitsRow) -> bool {
+        row.has_sums_for(|| {
+            let settings = self.params.schedule.resolve(self.output().len(), &self.phase, 0);
+            self.needs_mass(&settings).then(|| hinted_temperature(&settings))
+        })
+    }
+
+    /// The work of computing the next position's grammar mask ahead of [`Sampler::sample`], if it will need one.
+    pub fn mask_task(&self) -> Option<MaskTask> {
+        self.grammar.mask_task(&self.params, &self.phase)
     }
 
     /// The Gumbel noise of the position `ahead` tokens after the next.

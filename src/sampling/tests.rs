@@ -229,3 +229,28 @@ fn neighbouring_seeds_choices_and_positions_are_independent() {
         assert_fits(&counts, &[1.0 / 36.0; 36]);
     }
 }
+
+#[test]
+fn a_mask_task_changes_no_token_whether_it_is_in_time_late_or_never_runs() {
+    let sample = |timing: usize| {
+        let mut fields: Fields =
+            serde_json::from_value(json!({ "seed": 1, "guided_regex": "(t[0-9]{1,3}:){6}" })).unwrap();
+        let mut params = SamplingParams::take(&mut fields, &CONTEXT).unwrap();
+        let source = grammar::Source::take(&mut fields, &CONTEXT.limits).unwrap().unwrap();
+        params.grammar =
+            Some(grammar::Compiler::without_sandbox(CONTEXT.clone()).for_request(None).compile(&source).unwrap());
+        let (mut sampler, mut tasks) = (Sampler::new(Arc::new(params), 0, Arc::new(vec![0])), 0);
+        for _ in 0..12 {
+            let mut task = sampler.mask_task();
+            tasks += task.iter().len();
+            task.take_if(|_| timing == 0).into_iter().for_each(grammar::MaskTask::run);
+            sampler.sample(LogitsRow::new(&[0.0; VOCAB_SIZE], Isa::best()), None).unwrap().unwrap();
+            task.take_if(|_| timing == 1).into_iter().for_each(grammar::MaskTask::run);
+        }
+        assert_eq!(tasks, 11);
+        sampler.output().to_vec()
+    };
+    let [in_time, late, never] = [0, 1, 2].map(sample);
+    let fits = |ids: &[u32]| ids[0] < 1000 && ids[0] != BREAKER && ids[1] == BREAKER;
+    assert!(never.chunks(2).all(fits) && in_time == never && late == never, "{in_time:?} {late:?} {never:?}");
+}

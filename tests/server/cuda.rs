@@ -29,13 +29,99 @@ fn cuda_graphs_match_eager_launches_bit_for_bit_with_either_matmul() {
         let [replayed, launched] = ["1", "0"].map(|graphs| {
             let server = serve("qwen3", &[("SCONCE_CUDA_MATMUL", matmul), ("SCONCE_CUDA_GRAPHS", graphs)], &[]);
             let answer = server.ask(COMPLETIONS, &request(json!({})));
-            assert!(answer["system_fingerprint"].as_str().unwrap().contains(name));
+            let fingerprint = answer["system_fingerprint"].as_str().unwrap();
+            let versions = regex::Regex::new(r"-nvrtc-\d+\.\d+\.\d+-driver-\d+\.\d+-r").unwrap();
+            assert!(fingerprint.contains(name) && versions.is_match(fingerprint), "{fingerprint}");
             (
                 answer["choices"].clone(),
                 log_of(&server, &request(json!({ "cache_salt": "new" }))).contains("replaying a graph"),
             )
         });
         assert_eq!((replayed.0, replayed.1, launched.1), (launched.0, true, false));
+    }
+}
+
+#[test]
+fn every_tile_gives_the_same_answers_and_fingerprint() {
+    for (model, quantize) in [("qwen3", "none"), ("qwen3-moe", "q8_0")] {
+        let [timed, forced @ ..] = ["", "small", "medium", "large"].map(|tile| {
+            let variables = [("SCONCE_CUDA_MATMUL", "own"), ("SCONCE_CUDA_TILE", tile)];
+            let answer = serve(model, &variables, &["--quantize", quantize]).ask(COMPLETIONS, &request(json!({})));
+            [answer["choices"].clone(), answer["system_fingerprint"].clone()]
+        });
+        assert!(forced.iter().all(|answer| *answer == timed), "{model}");
+    }
+}
+
+#[test]
+fn the_tiles_are_timed_at_the_first_start_only() {
+    let folder = tempfile::tempdir().unwrap();
+    let variables =
+        [("SCONCE_CUDA_MATMUL", "own"), ("SCONCE_CUDA_TILE", ""), ("XDG_CACHE_HOME", folder.path().to_str().unwrap())];
+    assert_eq!([(); 2].map(|()| serve("qwen3", &variables, &[]).log().contains("timed the tiles")), [true, false]);
+}
+
+#[test]
+fn a_mistyped_variable_ends_start_up() {
+    for (name, value, remedy) in [
+        ("SCONCE_CUDA_MATMUL", "ours", "cublas or own"),
+        ("SCONCE_CUDA_TILE", "Large", "small or medium or large"),
+        ("SCONCE_CUDA_GRAPHS", "off", "0 or 1"),
+        ("SCONCE_CUDA_PROFILE", "no/such/folder/profile", "cannot write"),
+    ] {
+        // The second model has a head size that the portable back end would serve.
+        for model in ["qwen3", "llama"] {
+            let mut command = sconce("serve", fixture(model), &["--device", "cuda"]);
+            command.env(name, value);
+            assert_command_fails(command, &[name, value, remedy]);
+        }
+    }
+}
+
+#[test]
+fn a_profile_has_each_kernels_time_and_changes_no_answer() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let [plain, profiled] = ["", file.path().to_str().unwrap()].map(|path| {
+        let variables = [("SCONCE_CUDA_MATMUL", "own"), ("SCONCE_CUDA_PROFILE", path)];
+        serve("qwen3", &variables, &[]).ask(COMPLETIONS, &request(json!({})))["choices"].take()
+    });
+    let profile = std::fs::read_to_string(file.path()).unwrap();
+    assert!(plain == profiled && profile.starts_with("# sconce CUDA profile 1: "), "{profile}");
+    for kernel in ["matmul_", "prefill_attention", "decode_attention"] {
+        let line = profile.lines().find(|line| line.starts_with(kernel)).unwrap();
+        let figures: Vec<f64> = line.split('\t').skip(1).map(|figure| figure.parse().unwrap()).collect();
+        assert!(figures.len() == 4 && figures[0] >= 1.0 && figures[1] > 0.0, "{line}");
+    }
+}
+
+#[test]
+fn grammar_masks_are_computed_while_the_card_works() {
+    let server = serve("qwen3", &[], &[]);
+    let log = log_of(&server, &request(json!({ "guided_regex": "[a-z]{200}", "max_tokens": 30 })));
+    assert!(log.contains("computed a mask ahead"), "{log}");
+}
+
+#[test]
+fn drafts_across_a_change_of_phase_give_the_same_logprobs() {
+    // Each token has many unlikely rivals, so that the order of a sum shows in its last bits.
+    let (pieces, rivals) =
+        (["<think>", "a", "b", "</think>", "c", "d", "e"], Vec::from_iter((100..300).map(|id| format!("#{id}"))));
+    let table = pieces.windows(2).fold(Table::constant(&[]), |table, pair| {
+        let rivals = rivals.iter().zip(0..).map(|(piece, at)| (piece.as_str(), -(at as f32) / 32.0));
+        table.after(pair[0], &Vec::from_iter(rivals.chain([(pair[1], 9.0)])))
+    });
+    let plain = table.serve(&["--device", "cuda"]);
+    let speculating =
+        table.serve(&["--device", "cuda", "--speculative-config", r#"{"method": "ngram", "back_off": false}"#]);
+    for temperature in [0.7, 0.9, 1.1, 1.3] {
+        let request = json!({
+            "prompt": pieces.concat() + "<|im_start|>assistant\n<think>", "max_tokens": 6, "seed": 1, "logprobs": 1,
+            "logprobs_mode": "tempered", "temperature": temperature,
+            "sampling_schedule": [{ "phase": "thinking", "temperature": 0.5 }],
+        });
+        let answer = speculating.ask(COMPLETIONS, &request);
+        assert!(answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"].as_u64().unwrap() >= 2);
+        assert_eq!(answer["choices"], plain.ask(COMPLETIONS, &request)["choices"]);
     }
 }
 

@@ -95,7 +95,7 @@ fn every_quantization_type_matches_the_gguf_package() {
     let fingerprint = server.ask(COMPLETIONS, &json!({ "prompt": "a" }))["system_fingerprint"].take();
     let types = "bf16-f16+iq4_nl+iq4_xs+mxfp4+q2_k+q3_k+q4_0+q4_1+q4_k+q5_0+q5_1+q5_k+q6_k+q8_0";
     assert!(device() != "cpu" || fingerprint.as_str().unwrap().ends_with(types), "{fingerprint}");
-    assert_eq!(server.log().contains("widens them"), device() != "cpu");
+    assert_eq!(server.log().contains("widens them"), device() == "metal");
     let portable = Server::start(fixture("gguf/mixed.gguf"), &["--backend", "portable", "--device", "cpu"]);
     // The gguf package counts 518,656 weights in 0.33 MiB. The f16 matrix takes 0.03 MiB more in f32 either way.
     assert!(portable.log().contains("widens them to f32: they take 2.0 MiB in place of 0.4"), "{}", portable.log());

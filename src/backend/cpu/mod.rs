@@ -37,7 +37,8 @@ use super::routing::HostRoutes;
 use super::simd::{CacheLine, HalfType, Isa, Target};
 use super::{
     Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape,
-    LogitsRow, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor, ThreadPool, Update,
+    KeptEncodings, LogitsRow, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor, ThreadPool,
+    Update,
 };
 
 pub struct Cpu {
@@ -73,7 +74,7 @@ impl Backend for Cpu {
     type States = gated_delta::States;
     type Experts = Experts;
     type Routes = HostRoutes;
-    const KEEPS_ENCODINGS: bool = true;
+    const KEPT_ENCODINGS: KeptEncodings = KeptEncodings::All;
 
     fn variant(&self) -> String {
         self.target.isa.to_string()

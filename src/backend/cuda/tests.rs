@@ -1,13 +1,18 @@
 //! Compares each kernel with the portable back end. These tests need a GPU, or an emulator of one.
 
 use std::process::Command;
+use std::sync::LazyLock;
 
+use super::compile::{Compiler, format_source, model_source};
 use super::*;
 use crate::backend::conformance::{self, ensure_close};
 use crate::backend::device_logits::Download;
-use crate::backend::encoding::{Encoding, Scheme};
-use crate::backend::{PAGE_TOKENS, PageTable, StoredSharedExpert, Window};
+use crate::backend::encoding::{Encoding, Offset, Scheme};
+use crate::backend::gpu::blas_probe::BlasUse;
+use crate::backend::gpu::tiles::Tile;
+use crate::backend::*;
 
+const TILES: [Tile; 3] = [Tile::Small, Tile::Medium, Tile::Large];
 const SHAPES: [(usize, usize, usize); 4] = [(64, 1, 7), (128, 2, 2), (256, 1, 1), (64, 1, 20)];
 
 fn shapes() -> impl Iterator<Item = (AttentionShape, HalfType)> {
@@ -22,48 +27,129 @@ const DELTA_SHAPES: [DeltaShape; 2] = [
     DeltaShape { layers: 2, key_heads: 2, value_heads: 6, key_size: 48, value_size: 16, conv_kernel_size: 3 },
 ];
 
-fn backend(shape: &AttentionShape, half_type: HalfType, provider: GemmProvider) -> Cuda {
-    backend_with(shape, &gated_delta::PLACEHOLDER_SHAPE, half_type, provider)
+/// Every GGUF type, and safetensors schemes that have each kind of code, offset, block and float among them.
+fn schemes() -> Vec<Scheme> {
+    use Scheme as S;
+    let mut all = vec![S::Q4_K, S::Q6_K, S::Q8_0, S::Q5_0, S::Q5_K, S::Q3_K, S::Q2_K, S::Q4_0, S::Q4_1, S::Q5_1];
+    all.extend([S::IQ4_NL, S::IQ4_XS, S::MXFP4, S::fp8(128, DType::F32), S::symmetric("int8", 8, 256, DType::BF16)]);
+    all.push(S::symmetric("int4", 4, 128, DType::F16).with_offset("int4", Offset::ZeroPoint));
+    all.push(S::symmetric("int4", 4, 64, DType::BF16).with_offset("int4", Offset::Block));
+    all.push(S::symmetric("int8", 8, 32, DType::F32).with_offset("int8", Offset::ZeroPoint));
+    all.push(S::symmetric("int8", 8, 64, DType::F16).with_offset("int8", Offset::Block));
+    all
 }
 
-fn backend_with(shape: &AttentionShape, delta: &DeltaShape, half_type: HalfType, provider: GemmProvider) -> Cuda {
-    let device = Device::new_cuda(0).unwrap();
-    let ptx = gpu::compile(&macros(KernelConfig { attention: *shape, delta: Some(*delta), experts: None, half_type }))
-        .unwrap();
-    let gpu = Gpu::open(device.as_cuda_device().unwrap().cuda_stream().context(), ptx, half_type).unwrap();
-    Cuda::new(&gpu, Isa::detect().unwrap(), Some(provider), true).unwrap()
+fn config(attention: AttentionShape, delta: Option<DeltaShape>, half_type: HalfType) -> KernelConfig {
+    KernelConfig { attention, delta, experts: None, half_type, schemes: Vec::new() }
+}
+
+fn open_device(config: &KernelConfig) -> Arc<dyn Device> {
+    // A new context waits for the whole card, which would break the capture of another test's graph.
+    static CONTEXT: LazyLock<Arc<CudaContext>> = LazyLock::new(|| CudaContext::new(0).unwrap());
+    Arc::new(super::device::Cuda::open(&CONTEXT, config, true, DiskCache::of_user()).unwrap())
+}
+
+fn backend_on(device: &Arc<dyn Device>, blas: BlasUse, tile: Option<Tile>) -> Gpu {
+    let options = MatmulOptions { blas, tile, cache: DiskCache::default() };
+    Gpu::new(device, options, Isa::detect().unwrap(), &Arc::new(ThreadPool::new(2).unwrap())).unwrap()
+}
+
+fn backend(shape: &AttentionShape, half_type: HalfType) -> Gpu {
+    backend_on(&open_device(&config(*shape, None, half_type)), BlasUse::Never, None)
 }
 
 #[test]
-fn linear_layers_agree_and_the_custom_matmul_is_batch_invariant() {
+fn linear_layers_agree_and_every_tile_gives_the_same_bits() {
     for (seed, (shape, half_type)) in (0..2).zip(shapes()) {
-        let (sizes, tokens): (_, Vec<u32>) = ([203, 141, 5], (0..2100).map(|row| row * 7 % 40).collect());
-        let float = [Encoding::Float(half_type.dtype())];
-        let reference = |encodings| {
-            conformance::mlp(&mut conformance::portable(Isa::best()), seed, sizes, &tokens, encodings).unwrap()
-        };
-        let rows =
-            conformance::mlp(&mut backend(&shape, half_type, GemmProvider::Cublas), seed, sizes, &tokens, &float)
+        let device = open_device(&config(shape, None, half_type));
+        let (sizes, tokens): (_, Vec<u32>) = ([331, 141, 5], (0..140).map(|row| row * 7 % 40).collect());
+        let (float, [q8_0, q4_k, q6_k]) =
+            (Encoding::Float(half_type.dtype()), [Scheme::Q8_0, Scheme::Q4_K, Scheme::Q6_K].map(Encoding::Quantized));
+        // In the mixed layers, neighbouring parts cannot share a matmul. With seeds 7 and 15, columns are out of order.
+        let cases: [(&[_], _); 5] =
+            [(&[float], seed), (&[q4_k], seed), (&[q8_0, q4_k, q6_k, float], seed), (&[q4_k], 7), (&[q8_0], 15)];
+        for (encodings, seed) in cases.into_iter().take(if half_type == HalfType::Bf16 { 5 } else { 2 }) {
+            let run = |tile, tokens| {
+                conformance::mlp(&mut backend_on(&device, BlasUse::Never, Some(tile)), seed, sizes, tokens, encodings)
+                    .unwrap()
+            };
+            let rows = run(Tile::Large, &tokens);
+            let expected = conformance::mlp(&mut conformance::portable(Isa::best()), seed, sizes, &tokens, encodings);
+            ensure_close(if encodings == [float] { half_type } else { HalfType::Bf16 }, &rows, &expected.unwrap())
                 .unwrap();
-        ensure_close(half_type, &rows, &reference(&float)).unwrap();
-        let q8_0 = [Encoding::Quantized(Scheme::Q8_0)];
-        let mixed = [Scheme::Q8_0, Scheme::Q4_K, Scheme::Q6_K, Scheme::Q8_0].map(Encoding::Quantized);
-        for (encodings, tolerance) in [(&float[..], half_type), (&q8_0, HalfType::Bf16), (&mixed, HalfType::Bf16)] {
-            let mut cuda = backend(&shape, half_type, GemmProvider::Custom);
-            let rows = conformance::mlp(&mut cuda, seed, sizes, &tokens, encodings).unwrap();
-            ensure_close(tolerance, &rows, &reference(encodings)).unwrap();
-            for count in [1, 20, 70, 300] {
-                assert!(
-                    conformance::mlp(&mut cuda, seed, sizes, &tokens[9..9 + count], encodings).unwrap()
-                        == rows[9..9 + count]
-                );
+            for (tile, count) in TILES.into_iter().flat_map(|tile| [1, 20, 70].map(|count| (tile, count))) {
+                assert!(run(tile, &tokens[9..9 + count]) == rows[9..9 + count], "{encodings:?} {tile:?} {count}");
             }
         }
     }
 }
 
+#[test]
+fn cublas_agrees_at_any_number_of_rows() {
+    for (seed, (shape, half_type)) in (0..2).zip(shapes()) {
+        let mut gpu = backend_on(&open_device(&config(shape, None, half_type)), BlasUse::Always, None);
+        let _matrix = gpu.load_head(&conformance::Random::new(0).tensor(&[20, 64])).unwrap();
+        gpu.finish_loading().unwrap();
+        assert!(gpu.variant().contains("-cublas-"));
+        for count in [1, 2100] {
+            let (float, tokens) =
+                ([Encoding::Float(half_type.dtype())], Vec::from_iter((0..count).map(|row| row % 40)));
+            let expected =
+                conformance::mlp(&mut conformance::portable(Isa::best()), seed, [203, 141, 5], &tokens, &float);
+            let rows = conformance::mlp(&mut gpu, seed, [203, 141, 5], &tokens, &float).unwrap();
+            ensure_close(half_type, &rows, &expected.unwrap()).unwrap();
+        }
+    }
+}
+
+/// Reads each weight back by multiplying it with a one-hot row.
+fn check_expansion(device: &Arc<dyn Device>, scheme: Scheme) {
+    let (rows, columns, gpu) = (37, 288, backend_on(device, BlasUse::Never, Some(Tile::Medium)));
+    let weights = conformance::Random::new(1).codes(Encoding::Quantized(scheme), [rows, columns]);
+    let one_hot = Vec::from_iter((0..columns * columns).map(|at| f32::from(at / columns == at % columns)));
+    let table = gpu.load_embedding(&StoredTensor::from_values(&one_hot, &[columns; 2])).unwrap();
+    let norm = StoredTensor::from_values(&vec![(columns as f32).sqrt().recip(); columns], &[columns]);
+    let (norm, matrix) = (gpu.load_norm(&norm, 0.0).unwrap(), gpu.load_linear(&[(&weights).into()]).unwrap());
+    let [mut residual, mut normed, mut product, mut embedded] = Default::default();
+    gpu.embed(&table, &Vec::from_iter(0..columns as u32), 1.0, &mut residual).unwrap();
+    gpu.add_norm(&mut residual, None, &norm, &mut normed).unwrap();
+    gpu.linear(&normed, &matrix, &mut product).unwrap();
+    gpu.embed(&matrix, &Vec::from_iter(0..rows as u32), 1.0, &mut embedded).unwrap();
+    gpu.submit().and_then(|()| gpu.wait()).unwrap();
+    let (mut by_column, mut by_row) = (vec![vec![0.0; rows]; columns], vec![0.0; columns]);
+    by_column.iter_mut().enumerate().for_each(|(column, values)| product.download(column, values).unwrap());
+    // The scale, the offset and the weight are each rounded once.
+    let half_ulp = if device.half_type() == HalfType::Bf16 { 1.0 / 256.0 } else { 1.0 / 2048.0 };
+    for (row, expected) in weights.values().unwrap().chunks(columns).enumerate() {
+        embedded.download(row, &mut by_row).unwrap();
+        for (column, &weight) in expected.iter().enumerate() {
+            let group = expected.chunks(scheme.group).nth(column / scheme.group).unwrap();
+            let tolerance = 3.0 * half_ulp * group.iter().fold(0f32, |max, weight| max.max(weight.abs())) + 1e-5;
+            let ours = by_column[column][row];
+            assert!(
+                ours == by_row[column] && (ours - weight).abs() <= tolerance,
+                "{scheme:?} {row} {column}: {ours} {weight}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_encoding_expands_to_its_weights_with_the_same_bits_in_every_tile() {
+    for (shape, half_type) in shapes().take(2) {
+        let device = open_device(&config(shape, None, half_type));
+        // Only the first schemes have code that is particular to f16.
+        for scheme in schemes().into_iter().take(if half_type == HalfType::Bf16 { usize::MAX } else { 3 }) {
+            check_expansion(&device, scheme);
+            let open = |tile| Ok(backend_on(&device, BlasUse::Never, Some(tile)));
+            let checked = self_check::check_matmul(open, Encoding::Quantized(scheme), half_type, Isa::best());
+            checked.unwrap_or_else(|error| panic!("{scheme:?}: {error:#}"));
+        }
+    }
+}
+
 fn check_attention(
-    cuda: &mut Cuda,
+    (cuda, half_type): (&mut Gpu, HalfType),
     seed: u64,
     shape: AttentionShape,
     window: Window,
@@ -71,8 +157,8 @@ fn check_attention(
     chunks: &[usize],
 ) {
     let expected = conformance::attention(&mut conformance::portable(Isa::best()), seed, shape, window, lengths, 200);
-    let rows = conformance::attention(cuda, seed, shape, window, lengths, 1000).unwrap();
-    ensure_close(cuda.gpu.half_type, &rows, &expected.unwrap()).unwrap();
+    let rows = conformance::attention(cuda, seed, shape, window, lengths, 10_000).unwrap();
+    ensure_close(half_type, &rows, &expected.unwrap()).unwrap();
     for &chunk in chunks {
         assert!(
             conformance::attention(cuda, seed, shape, window, lengths, chunk).unwrap() == rows,
@@ -84,30 +170,40 @@ fn check_attention(
 #[test]
 fn attention_agrees_and_is_invariant_to_chunking_and_split_kv() {
     for (seed, (shape, half_type)) in (0..).zip(shapes()) {
-        // With 20 query heads for each KV head, the prompt has too many tiles for all of them to use split-KV.
-        let lengths = [if shape.group() == 20 { 600 } else { 270 }, 1, 33, 128];
-        check_attention(
-            &mut backend(&shape, half_type, GemmProvider::Custom),
-            seed,
-            shape,
-            Window::Full,
-            &lengths,
-            &[43],
-        );
+        // In chunks, the last tokens of the first three sequences run in the decoding kernel, two of them with
+        // split-KV.
+        let lengths = [302, 259, 44, 1, 128];
+        check_attention((&mut backend(&shape, half_type), half_type), seed, shape, Window::Full, &lengths, &[43]);
     }
+}
+
+#[test]
+fn a_long_context_gives_the_same_bits_when_its_prefill_is_split() {
+    let (shape, half_type) = shapes().nth(1).unwrap();
+    // The last chunk has more than nine segments before it, and few tiles. In the whole prompt, no tile is split.
+    let shape = AttentionShape { query_heads: 2, kv_heads: 1, ..shape };
+    check_attention((&mut backend(&shape, half_type), half_type), 1, shape, Window::Full, &[1330], &[650, 1329]);
+}
+
+#[test]
+fn segments_that_grow_with_the_context_give_the_same_bits_when_split() {
+    let (shape, half_type) = shapes().next().unwrap();
+    // From position 8,192 on, a segment has 256 positions. The last token is decoded with split-KV.
+    let shape = AttentionShape { query_heads: 1, ..shape };
+    check_attention((&mut backend(&shape, half_type), half_type), 1, shape, Window::Full, &[8601], &[4300]);
 }
 
 #[test]
 fn windowed_attention_agrees_and_is_invariant_to_chunking_and_split_kv() {
     // Within some tiles, a later query's window starts a page or a segment after the first query's. The longest window
-    // has too many jobs for all tiles to use split-KV.
+    // has enough segments for split-KV.
     let windows: [&[usize]; 4] = [&[1, 32, 130], &[5, 70], &[39], &[262]];
     let mut seeds = 0..;
     for ((shape, half_type), windows) in shapes().zip(windows) {
-        let mut cuda = backend(&shape, half_type, GemmProvider::Custom);
-        let (lengths, chunks): (_, &[_]) = if shape.group() == 20 { ([700, 1], &[91]) } else { ([290, 33], &[43, 7]) };
+        let mut cuda = backend(&shape, half_type);
+        let (lengths, chunks): (_, &[_]) = if shape.group() == 20 { ([456, 1], &[91]) } else { ([290, 33], &[43, 7]) };
         for (&size, seed) in windows.iter().zip(&mut seeds) {
-            check_attention(&mut cuda, seed, shape, Window::Sliding(size), &lengths, chunks);
+            check_attention((&mut cuda, half_type), seed, shape, Window::Sliding(size), &lengths, chunks);
         }
     }
 }
@@ -115,7 +211,7 @@ fn windowed_attention_agrees_and_is_invariant_to_chunking_and_split_kv() {
 #[test]
 fn a_window_bounds_the_staged_page_tables() {
     let (shape, half_type) = shapes().next().unwrap();
-    let (cuda, window) = (backend(&shape, half_type, GemmProvider::Custom), Window::Sliding(4096));
+    let (cuda, window) = (backend(&shape, half_type), Window::Sliding(4096));
     let spec = CacheSpec { shape, windows: vec![window; 3] };
     let capacity = |context| Capacity { pages: 1, states: 0, tokens: 512, sequences: 256, context };
     let [short, long] = [10_000, 1_000_000].map(|context| cuda.attention_scratch_bytes(&spec, capacity(context)));
@@ -154,17 +250,32 @@ const EXPERTS_SHAPES: [ExpertsShape; 2] = [
 #[test]
 fn experts_agree_in_every_encoding_and_tile_size() {
     for ((shape, half_type), experts) in shapes().zip(EXPERTS_SHAPES) {
-        let mut cuda = backend(&shape, half_type, GemmProvider::Custom);
-        let (float, q8_0) = (Encoding::Float(half_type.dtype()), Encoding::Quantized(Scheme::Q8_0));
-        let mixed = [q8_0, q8_0, Encoding::Quantized(Scheme::Q4_K), q8_0, float];
-        for (encodings, tolerance) in [(&[float][..], half_type), (&[q8_0], HalfType::Bf16), (&mixed, HalfType::Bf16)] {
-            for count in [1, 70, 270] {
-                let tokens: Vec<u32> = (0..count).map(|row| row * 7 % 40).collect();
-                let portable = &mut conformance::portable(Isa::best());
-                let expected = conformance::experts(portable, 1, experts, &tokens, encodings).unwrap();
-                let (rows, routes) = conformance::experts(&mut cuda, 1, experts, &tokens, encodings).unwrap();
-                assert_eq!(routes, expected.1);
-                ensure_close(tolerance, &rows, &expected.0).unwrap();
+        let device = open_device(&config(shape, None, half_type));
+        let (float, [q8_0, q4_k]) =
+            (Encoding::Float(half_type.dtype()), [Scheme::Q8_0, Scheme::Q4_K].map(Encoding::Quantized));
+        // The experts differ from each other, and then a gate from its up projection. With seeds 7 and 15, columns are
+        // out of order.
+        let cases: [(&[_], _); 5] = [
+            (&[float], 1),
+            (&[q8_0, q8_0, float, q4_k, q4_k, q8_0], 1),
+            (&[q8_0, q4_k, float, q8_0], 1),
+            (&[q4_k], 7),
+            (&[q8_0], 15),
+        ];
+        for (encodings, seed) in cases.into_iter().take(if half_type == HalfType::Bf16 { 5 } else { 2 }) {
+            let tokens: Vec<u32> = (0..70).map(|row| row * 7 % 40).collect();
+            let run = |tile, tokens| {
+                conformance::experts(&mut backend_on(&device, BlasUse::Never, tile), seed, experts, tokens, encodings)
+                    .unwrap()
+            };
+            let expected =
+                conformance::experts(&mut conformance::portable(Isa::best()), seed, experts, &tokens, encodings)
+                    .unwrap();
+            let (rows, routes) = run(None, &tokens);
+            assert_eq!(routes, expected.1);
+            ensure_close(if encodings == [float] { half_type } else { HalfType::Bf16 }, &rows, &expected.0).unwrap();
+            for (tile, count) in TILES.into_iter().flat_map(|tile| [(tile, 1), (tile, 40)]) {
+                assert!(run(Some(tile), &tokens[..count]).0 == rows[..count], "{encodings:?} {tile:?} {count}");
             }
         }
     }
@@ -173,7 +284,7 @@ fn experts_agree_in_every_encoding_and_tile_size() {
 #[test]
 fn a_tokens_experts_do_not_depend_on_its_companions_even_if_they_are_nan() {
     let ((attention, half_type), shape) = (shapes().next().unwrap(), EXPERTS_SHAPES[0]);
-    let (cuda, hidden) = (backend(&attention, half_type, GemmProvider::Custom), shape.hidden_size);
+    let (cuda, hidden) = (backend(&attention, half_type), shape.hidden_size);
     let mut random = conformance::Random::new(0);
     let mut mlp = |width, encoding| {
         let [gate, up, down] = [[width, hidden], [width, hidden], [hidden, width]].map(|shape| {
@@ -197,13 +308,13 @@ fn a_tokens_experts_do_not_depend_on_its_companions_even_if_they_are_nan() {
     let (mut routes, [mut residual, mut normed, mut output]) =
         (cuda.new_routes(1, shape.top_k, capacity).unwrap(), Default::default());
     let mut first_seen = std::collections::HashMap::new();
-    // The steps of 1 to 9 tokens have the same launches, so the later ones replay a graph.
-    for count in [300, 70, 20, 9, 1, 2, 5] {
+    // The steps of 1 to 9 tokens are padded to 16, 1, 2 and 8 rows, and the last two replay a graph.
+    for count in [300, 70, 20, 9, 1, 2, 5, 6, 7] {
         let tokens: Vec<u32> = (0..count).map(|row| (count + row * 7) % 40).collect();
         cuda.embed(&table, &tokens, 1.0, &mut residual).unwrap();
         cuda.add_norm(&mut residual, None, &norm, &mut normed).unwrap();
         cuda.experts(&normed, &weights, Some((&mut routes, 0)), &mut output).unwrap();
-        cuda.finish_without_head().unwrap();
+        cuda.submit().and_then(|()| cuda.wait()).unwrap();
         let ids = cuda.read_routes(&routes, tokens.len()).unwrap();
         for (row, (&token, ids)) in tokens.iter().zip(ids.chunks(shape.top_k)).enumerate() {
             let mut values = vec![0.0; hidden];
@@ -226,7 +337,7 @@ fn gated_delta_agrees_and_is_invariant_to_chunking() {
         let expected =
             conformance::gated_delta(&mut conformance::portable(Isa::detect().unwrap()), 1, delta, &lengths, 100)
                 .unwrap();
-        let mut cuda = backend_with(&shape, &delta, half_type, GemmProvider::Custom);
+        let mut cuda = backend_on(&open_device(&config(shape, Some(delta), half_type)), BlasUse::Never, None);
         let rows = conformance::gated_delta(&mut cuda, 1, delta, &lengths, 1000).unwrap();
         ensure_close(half_type, &rows, &expected).unwrap();
         for chunk in [1, 9] {
@@ -238,28 +349,48 @@ fn gated_delta_agrees_and_is_invariant_to_chunking() {
 #[test]
 fn logits_reductions_agree_with_the_host() {
     let (shape, half_type) = shapes().next().unwrap();
-    let mut cuda = backend(&shape, half_type, GemmProvider::Cublas);
+    let mut cuda = backend(&shape, half_type);
     for (seed, width) in (0..).zip([100, 341, 1025, 151_936]) {
         self_check::check_logits_reduction(&mut cuda, seed, width).unwrap();
     }
 }
 
 #[test]
+fn the_start_up_check_passes() {
+    let (shape, half_type) = shapes().next().unwrap();
+    let config = KernelConfig {
+        experts: Some(EXPERTS_SHAPES[0]),
+        schemes: vec![Scheme::Q4_K],
+        ..config(shape, Some(DELTA_SHAPES[1]), half_type)
+    };
+    self_check::run(&open_device(&config), &config, Isa::best(), &Arc::new(ThreadPool::new(1).unwrap())).unwrap();
+}
+
+#[test]
 fn no_kernel_spills_registers() {
-    let folder = tempfile::tempdir().unwrap();
-    for ((shape, half_type), delta) in shapes().zip(DELTA_SHAPES.iter().cycle()) {
-        let ptx =
-            gpu::compile(&macros(KernelConfig { attention: shape, delta: Some(*delta), experts: None, half_type }))
-                .unwrap();
-        std::fs::write(folder.path().join("kernels.ptx"), ptx.to_src()).unwrap();
-        for card in ["sm_80", "sm_90"] {
+    let (folder, compiler) = (tempfile::tempdir().unwrap(), Compiler::new(DiskCache::of_user()).unwrap());
+    // The groups of Qwen3-8B, Qwen2.5-7B and Qwen3.5 come on top.
+    let published = [(128, 8, 4), (128, 4, 7), (256, 2, 8)].map(|(head_size, kv_heads, group)| {
+        (AttentionShape { layers: 2, query_heads: kv_heads * group, kv_heads, head_size }, HalfType::Bf16)
+    });
+    let models = shapes().chain(published).zip(DELTA_SHAPES.iter().cycle());
+    let models = models.map(|((shape, half_type), delta)| model_source(&config(shape, Some(*delta), half_type)));
+    let formats = [HalfType::Bf16, HalfType::F16].into_iter().flat_map(|half_type| {
+        let encodings = schemes().into_iter().map(Encoding::Quantized).chain([Encoding::Float(half_type.dtype())]);
+        encodings.map(move |encoding| format_source(encoding, half_type))
+    });
+    for source in models.chain(formats) {
+        let ptx = compiler.compile(&source).unwrap();
+        std::fs::write(folder.path().join("kernels.ptx"), &ptx).unwrap();
+        for card in ["sm_80", "sm_89", "sm_90"] {
             let output = Command::new("ptxas").args(["-v", "-arch", card, "kernels.ptx"]).current_dir(&folder).output();
             let report = String::from_utf8(output.expect("the toolkit's ptxas is on the PATH").stderr).unwrap();
             let spills: Vec<_> = report.lines().filter(|line| line.contains("spill")).collect();
             assert!(
-                spills.len() >= gpu::KERNEL_NAMES.len()
+                spills.len() >= ptx.matches(".entry ").count().max(5)
                     && spills.iter().all(|line| line.contains(" 0 bytes spill stores, 0 bytes spill loads")),
-                "{report}"
+                "{}: {report}",
+                &source[..400]
             );
         }
     }

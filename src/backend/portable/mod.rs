@@ -98,6 +98,15 @@ impl Backend for Portable {
         Experts::load(weights, self.dtype, &self.device)
     }
 
+    fn release_free_memory(&mut self) {
+        #[cfg(feature = "cuda")]
+        if let Device::Cuda(cuda) = &self.device
+            && let Err(error) = super::cuda_pool::trim(cuda.cuda_stream().context())
+        {
+            tracing::warn!("cannot return free memory to the driver: {error:#}");
+        }
+    }
+
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
         2 * shape.layers * PAGE_TOKENS * shape.kv_heads * shape.head_size * self.dtype.size_in_bytes()
     }

@@ -1,10 +1,11 @@
 //! Matches an output against a compiled grammar, and charges the matchers' memory to their request.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock, Weak};
 
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
+use parking_lot::Mutex;
 
 use crate::backend::allocator::net_bytes;
 use crate::budget::{self, Account, BudgetError, Reservation};
@@ -71,7 +72,7 @@ impl Shared {
         let before = net_bytes();
         let result = work();
         let growth = net_bytes() - before;
-        let (bytes, reservation) = &mut *self.memory.lock().unwrap_or_else(PoisonError::into_inner);
+        let (bytes, reservation) = &mut *self.memory.lock();
         *bytes += growth;
         reservation.resize((*bytes).max(0) as usize)?;
         Ok(result)
@@ -104,7 +105,8 @@ impl Grammar {
         let lexer = &lexers[started.fetch_add(1, Ordering::Relaxed) % lexers.len()];
         let _copy_memory = account.reserve(if lexer.get().is_none() { compiled.bytes } else { 0 })?;
         let matcher = self.shared.measure(|| Box::new(lexer.get_or_init(|| compiled.matcher.deep_clone()).clone()))?;
-        Ok(GrammarMatcher { matcher: Some(matcher), shared: Arc::clone(&self.shared) })
+        let position = Position { matcher: Some(matcher), mask: None, calls: 0, shared: Arc::clone(&self.shared) };
+        Ok(GrammarMatcher { position: Arc::new(Mutex::new(position)), calls: 0 })
     }
 }
 
@@ -112,22 +114,85 @@ fn spell(matcher: &Matcher, text: &[u8]) -> Vec<u32> {
     matcher.tok_env().map_or(Vec::new(), |environment| environment.tok_trie().greedy_tokenize(text))
 }
 
-/// One output's position in its grammar.
-pub struct GrammarMatcher {
+/// A matcher, and the mask that has been computed for its next token.
+struct Position {
     /// `None` only during `drop`, which measures the memory that is freed.
     matcher: Option<Box<Matcher>>,
+    mask: Option<Result<SimpleVob, SamplingError>>,
+    /// See [`GrammarMatcher::calls`].
+    calls: usize,
     shared: Arc<Shared>,
 }
 
-impl GrammarMatcher {
+impl Position {
     fn run<T>(&mut self, work: impl FnOnce(&mut Matcher) -> anyhow::Result<T>) -> Result<T, SamplingError> {
         let matcher = self.matcher.as_mut().expect("the matcher is only taken in drop");
         self.shared.measure(|| work(matcher))?.map_err(|error| SamplingError::Grammar(error_message(&error)))
     }
+}
+
+impl Drop for Position {
+    fn drop(&mut self) {
+        // Shrinking the reservation fails only if the request is over its budget already.
+        let _ = self.shared.measure(|| (self.matcher, self.mask) = (None, None));
+    }
+}
+
+/// Computes a matcher's next mask on another thread, while the logits are still being computed.
+pub struct MaskTask {
+    position: Weak<Mutex<Position>>,
+    calls: usize,
+}
+
+impl MaskTask {
+    /// Does nothing if the matcher has been used since the task was made. So the matcher gets the same calls in the
+    /// same order, whether or not the task is in time.
+    pub fn run(self) {
+        let Some(position) = self.position.upgrade() else { return };
+        let mut position = position.lock();
+        if position.calls == self.calls && position.mask.is_none() {
+            // This error stays if llguidance panics.
+            position.mask = Some(Err(SamplingError::Grammar("its mask could not be computed".into())));
+            position.mask = Some(position.run(Matcher::compute_mask_or_eos));
+            tracing::trace!("computed a mask ahead");
+        }
+    }
+}
+
+/// One output's position in its grammar.
+pub struct GrammarMatcher {
+    position: Arc<Mutex<Position>>,
+    /// How often the matcher has been used. This copy can be read without waiting for a [`MaskTask`].
+    calls: usize,
+}
+
+impl GrammarMatcher {
+    /// `work` also gets the mask that a task has computed, if any.
+    fn run_with_mask<T>(
+        &mut self,
+        work: impl FnOnce(&mut Matcher, Option<SimpleVob>) -> anyhow::Result<T>,
+    ) -> Result<T, SamplingError> {
+        self.calls += 1;
+        let mut position = self.position.lock();
+        position.calls = self.calls;
+        let mask = position.mask.take().transpose()?;
+        position.run(|matcher| work(matcher, mask))
+    }
+
+    fn run<T>(&mut self, work: impl FnOnce(&mut Matcher) -> anyhow::Result<T>) -> Result<T, SamplingError> {
+        self.run_with_mask(|matcher, _| work(matcher))
+    }
+
+    /// The next call must be [`GrammarMatcher::fill_mask`].
+    pub fn mask_task(&self) -> MaskTask {
+        MaskTask { position: Arc::downgrade(&self.position), calls: self.calls }
+    }
 
     /// Adds the tokens that may come next to `allowed`.
     pub fn fill_mask(&mut self, allowed: &mut SimpleVob) -> Result<(), SamplingError> {
-        self.run(|matcher| matcher.compute_mask_or_eos().map(|mask| allowed.or(&mask)))
+        self.run_with_mask(|matcher, mask| {
+            mask.map_or_else(|| matcher.compute_mask_or_eos(), Ok).map(|mask| allowed.or(&mask))
+        })
     }
 
     pub fn allows_token(&mut self, id: u32) -> Result<bool, SamplingError> {
@@ -156,14 +221,7 @@ impl GrammarMatcher {
 
     /// Whether the grammar accepts no further token.
     pub fn is_stopped(&self) -> bool {
-        self.matcher.as_ref().is_some_and(|matcher| matcher.is_stopped())
-    }
-}
-
-impl Drop for GrammarMatcher {
-    fn drop(&mut self) {
-        // Shrinking the reservation fails only if the request is over its budget already.
-        let _ = self.shared.measure(|| self.matcher = None);
+        self.position.lock().matcher.as_ref().is_some_and(|matcher| matcher.is_stopped())
     }
 }
 

@@ -13,7 +13,7 @@ mod token_env;
 pub use compiler::{Compiler, RequestCompiler};
 pub use error::{CompileError, Lane};
 pub use lark::{Lark, json_rule, literal};
-pub use matcher::{Grammar, GrammarMatcher, Scope};
+pub use matcher::{Grammar, GrammarMatcher, MaskTask, Scope};
 pub use sandbox::{SANDBOX_COMMAND, run_sandbox};
 pub use schema::{Allowance, Schema};
 pub use source::{GrammarFields, Source};

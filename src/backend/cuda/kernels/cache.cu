@@ -1,22 +1,12 @@
 // The layout of the KV cache, and the kernels that write to it.
 //
-// A page holds the KV heads of a group's layers, and each head holds its keys and then its values. Both are stored in
-// the order in which a warp passes them to `mma_k32`, so each load of a warp reads 512 consecutive bytes.
+// A page holds the KV heads of a group's layers, and each head holds its keys and then its values, token by token.
 
 constexpr u32 PAGE = 32, HEAD_VALUES = PAGE * HEAD_SIZE, PER_LANE = HEAD_SIZE / WARP;
+constexpr float HALF_MAX = IS_BF16 ? 3.38e38f : 65504.0f;
 
 __device__ u64 head_offset(u32 page, u64 page_values, u32 kv_head) {
   return page * page_values + kv_head * 2 * HEAD_VALUES;
-}
-
-// Keys are stored in tiles of 8 tokens by 32 dimensions, ordered by token and then by dimension.
-__device__ u32 key_offset(u32 token, u32 dimension) {
-  return ((token / 8 * (HEAD_SIZE / 32) + dimension / 32) * 8 + token % 8) * 32 + dimension % 32;
-}
-
-// Values are ordered by dimension, and then by the lane that holds the token's score.
-__device__ u32 value_offset(u32 token, u32 dimension) {
-  return HEAD_VALUES + dimension * PAGE + token % 8 / 2 * 8 + token / 8 * 2 + token % 2;
 }
 
 // Copies pages. `list` has the offset in `data` and the number of the (from, to) pairs. A thread handles the same part
@@ -36,15 +26,14 @@ struct TokenSlot {
 // i + pairs. A lane holds the dimensions lane, lane + 32 and so on.
 __device__ void load_with_rope(
     float (&head)[PER_LANE], const float* source, const float* norm, const float* rotary, u32 pairs, u32 position) {
-  const u32 lane = threadIdx.x % WARP;
   float squares = 0.0f;
 #pragma unroll
-  for (u32 i = 0; i < PER_LANE; i++) squares += source[lane + WARP * i] * source[lane + WARP * i];
+  for (u32 i = 0; i < PER_LANE; i++) squares += source[lane() + WARP * i] * source[lane() + WARP * i];
   const float scale = norm ? rsqrtf(warp_reduce_sum(squares) / HEAD_SIZE + norm[HEAD_SIZE]) : 1.0f;
   const auto normed = [&](u32 at) { return norm ? source[at] * (scale * norm[at]) : source[at]; };
 #pragma unroll
   for (u32 i = 0; i < PER_LANE; i++) {
-    const u32 at = lane + WARP * i;
+    const u32 at = lane() + WARP * i;
     head[i] = normed(at);
     if (at >= 2 * pairs) continue;
     const float angle = position * rotary[at < pairs ? at : at - pairs];
@@ -59,7 +48,7 @@ __device__ void load_with_rope(
 extern "C" __global__ void rope_and_cache(
     const float* qkv, u64 stride, const TokenSlot* token_slots, const float* rotary, u64 pairs, const float* query_norm,
     const float* key_norm, u16* queries, u16* cache, u64 page_values) {
-  const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
+  const u32 head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
   const TokenSlot token = token_slots[blockIdx.x];
   if (token.slot == PADDING || head >= QUERY_HEADS + KV_HEADS) return;
   const float* source = qkv + blockIdx.x * stride + head * HEAD_SIZE;
@@ -68,18 +57,18 @@ extern "C" __global__ void rope_and_cache(
   if (head < QUERY_HEADS) {
 #pragma unroll
     for (u32 i = 0; i < PER_LANE; i++)
-      queries[(u64(blockIdx.x) * QUERY_HEADS + head) * HEAD_SIZE + lane + WARP * i] = f32_to_half(rotated[i]);
+      queries[(u64(blockIdx.x) * QUERY_HEADS + head) * HEAD_SIZE + lane() + WARP * i] = f32_to_half(rotated[i]);
     return;
   }
-  u16* target = cache + head_offset(token.slot / PAGE, page_values, head - QUERY_HEADS);
+  u16* target = cache + head_offset(token.slot / PAGE, page_values, head - QUERY_HEADS) + token.slot % PAGE * HEAD_SIZE;
 #pragma unroll
   for (u32 i = 0; i < PER_LANE; i++) {
-    const u32 dimension = lane + WARP * i;
+    const u32 dimension = lane() + WARP * i;
     const float value = source[KV_HEADS * HEAD_SIZE + dimension];
     // A value that is not finite would give NaN even in queries that mask it. So it is stored as 0, and its key as NaN,
     // which affects only the queries that attend to it.
     const bool is_finite = fabsf(value) <= HALF_MAX;
-    target[key_offset(token.slot % PAGE, dimension)] = is_finite ? f32_to_half(rotated[i]) : u16(0x7fff);
-    target[value_offset(token.slot % PAGE, dimension)] = is_finite ? f32_to_half(value) : u16(0);
+    target[dimension] = is_finite ? f32_to_half(rotated[i]) : u16(0x7fff);
+    target[HEAD_VALUES + dimension] = is_finite ? f32_to_half(value) : u16(0);
   }
 }

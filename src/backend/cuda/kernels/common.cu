@@ -1,14 +1,20 @@
 // Helpers for all kernels. The files are concatenated and compiled at start-up, with the model's sizes as macros. They
 // include no headers, so a user's machine needs none. Every kernel parameter is 64 bits wide.
+//
+// The compiler may not fuse a multiplication with an addition, so an expression gives the same bits in every kernel.
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-constexpr int WARP = 32;
+constexpr u32 WARP = 32;
 constexpr u32 FULL_MASK = 0xffffffff;
 // The sentinel for "none". It marks, for example, the rows and queries that only pad a step to a CUDA graph's size.
 constexpr u32 PADDING = 0xffffffff;
+constexpr float LOG2_E = 1.44269504f;
+
+__host__ __device__ constexpr u32 div_ceil(u32 count, u32 size) { return (count + size - 1) / size; }
 
 // A float parameter is passed as its bits.
 __device__ float float_parameter(u64 bits) { return __uint_as_float(u32(bits)); }
@@ -21,13 +27,11 @@ __device__ float f16_to_f32(u16 bits) {
 
 #if IS_BF16
 #define HALF_TYPE "bf16"
-constexpr float HALF_MAX = 3.38e38f;
-__device__ float half_to_f32(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 #else
 #define HALF_TYPE "f16"
-constexpr float HALF_MAX = 65504.0f;
-__device__ float half_to_f32(u16 bits) { return f16_to_f32(bits); }
 #endif
+
+__device__ float half_to_f32(u16 bits) { return IS_BF16 ? __uint_as_float(u32(bits) << 16) : f16_to_f32(bits); }
 
 __device__ u16 f32_to_half(float value) {
   u16 bits;
@@ -35,12 +39,36 @@ __device__ u16 f32_to_half(float value) {
   return bits;
 }
 
-__device__ u32 pack_half2(float first, float second) { return f32_to_half(first) | u32(f32_to_half(second)) << 16; }
+__device__ u32 pack_half2(float first, float second) {
+  u32 bits;
+  asm("cvt.rn." HALF_TYPE "x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  return bits;
+}
 
-__device__ float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
+// One instruction each. Results that would be subnormal are 0.
+__device__ float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ float sigmoid(float value) { return fast_reciprocal(1.0f + fast_exp2(-LOG2_E * value)); }
+
+// SwiGLU or GeGLU. The tanh approximation of GELU is x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 x^3)).
+__device__ float gated_activation(float gate, float up, bool is_gelu) {
+  return gate * sigmoid(is_gelu ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate) * up;
+}
+
+// A quad is four consecutive lanes.
+__device__ u32 lane() { return threadIdx.x % WARP; }
+__device__ u32 quad() { return lane() / 4; }
+__device__ u32 quad_lane() { return threadIdx.x % 4; }
 
 __device__ u32 warp_in_grid() { return (blockIdx.x * blockDim.x + threadIdx.x) / WARP; }
-__device__ u32 warps_in_grid() { return gridDim.x * blockDim.x / WARP; }
 
 __device__ float warp_reduce_sum(float value) {
   for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(FULL_MASK, value, distance);
@@ -56,10 +84,9 @@ __device__ float warp_reduce_max(float value) {
 // Gives lane i the value of warp i, or `otherwise` if there is no such warp. All threads of the block must call it.
 __device__ float gather_warp_values(float warp_value, float otherwise) {
   __shared__ float values[WARP];
-  const u32 lane = threadIdx.x % WARP;
-  if (lane == 0) values[threadIdx.x / WARP] = warp_value;
+  if (lane() == 0) values[threadIdx.x / WARP] = warp_value;
   __syncthreads();
-  const float value = lane < blockDim.x / WARP ? values[lane] : otherwise;
+  const float value = lane() < blockDim.x / WARP ? values[lane()] : otherwise;
   __syncthreads();
   return value;
 }
@@ -68,32 +95,23 @@ __device__ float block_reduce_sum(float value) {
   return warp_reduce_sum(gather_warp_values(warp_reduce_sum(value), 0.0f));
 }
 
-// One lane's fragment of a 16 x 8 mma accumulator: columns 2 * quad_lane() and 2 * quad_lane() + 1, of rows quad() and
-// quad() + 8. A quad is four consecutive lanes.
-struct Accumulator {
-  float at[2][2];
-};
-
-__device__ u32 quad() { return threadIdx.x % WARP / 4; }
-__device__ u32 quad_lane() { return threadIdx.x % 4; }
-
 __device__ float quad_reduce_sum(float value) {
   value += __shfl_xor_sync(FULL_MASK, value, 1);
   return value + __shfl_xor_sync(FULL_MASK, value, 2);
 }
 
-__device__ void mma_k16(
-    Accumulator& sums, u32 top_a, u32 top_b, u32 bottom_a, u32 bottom_b, u32 column_a, u32 column_b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_TYPE "." HALF_TYPE
-      ".f32 {%0,%1,%2,%3}, {%4,%6,%5,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums.at[0][0]), "+f"(sums.at[0][1]), "+f"(sums.at[1][0]), "+f"(sums.at[1][1])
-      : "r"(top_a), "r"(top_b), "r"(bottom_a), "r"(bottom_b), "r"(column_a), "r"(column_b));
+__device__ float quad_reduce_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(FULL_MASK, value, 1));
+  return fmaxf(value, __shfl_xor_sync(FULL_MASK, value, 2));
 }
 
-// Accumulates a tensor-core product with k = 32. Each lane of a quad supplies eight values of k, for rows quad() and
-// quad() + 8 and for column quad(). Any eight will do as long as both operands agree, so a lane can load 16 consecutive
-// bytes.
-__device__ void mma_k32(Accumulator& sums, uint4 top, uint4 bottom, uint4 column) {
-  mma_k16(sums, top.x, top.y, bottom.x, bottom.y, column.x, column.y);
-  mma_k16(sums, top.z, top.w, bottom.z, bottom.w, column.z, column.w);
-}
+// A token and one of its experts. Its index is token * top_k + rank.
+struct Assignment {
+  u32 expert;
+  float weight;
+};
+
+// Up to one matmul tile's rows of the assignments of one expert. They start at `first` in the sorted assignments.
+struct ExpertTile {
+  u32 expert, first, rows;
+};

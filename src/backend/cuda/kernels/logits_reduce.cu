@@ -7,6 +7,7 @@ constexpr u32 MAX_REDUCE_THREADS = 1024;
 constexpr u32 THRESHOLD_RANK = 160;
 constexpr u32 COMPUTE_MASS = 1, COMPUTE_CONTENDERS = 2;
 
+// These mirror their namesakes in `gpu/logits_reduce.rs`.
 struct ReduceQuery {
   u32 row, vocab_size, flags;
   float inverse_temperature;
@@ -42,12 +43,37 @@ __device__ float block_kth_largest(float value, u32 rank) {
   return __uint_as_float(found >> 31 ? found & ~(1u << 31) : ~found);
 }
 
-// The host's Gumbel noise, computed in f32. The hash must match `backend/gumbel_noise.rs`.
-__device__ float gumbel(u64 key, u32 id) {
+// Calls `visit` with each id and logit of this thread, in order. The loads of a batch are all in flight before the
+// first is used, and all threads call `after_batch` together.
+template <class Visit, class AfterBatch>
+__device__ void for_each_logit(const float* row, u32 count, Visit visit, AfterBatch after_batch) {
+  constexpr u32 BATCH = 8;
+#pragma unroll 1
+  for (u32 first = 0; first < count; first += BATCH * blockDim.x) {
+    const auto id = [&](u32 i) { return first + i * blockDim.x + threadIdx.x; };
+    float logits[BATCH];
+#pragma unroll
+    for (u32 i = 0; i < BATCH; i++) logits[i] = id(i) < count ? row[id(i)] : 0.0f;
+#pragma unroll
+    for (u32 i = 0; i < BATCH; i++)
+      if (id(i) < count) visit(id(i), logits[i]);
+    after_batch();
+  }
+}
+
+// The hash behind a token's noise. It must match `backend/gumbel_noise.rs`.
+__device__ u64 noise_bits(u64 key, u32 id) {
   u64 bits = key ^ (u64(id) + 1) * 0x9e3779b97f4a7c15;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  bits ^= bits >> 31;
+  return bits ^ bits >> 31;
+}
+
+// With n leading ones, the uniform number is at least 2^-(n + 1) below 1, so the noise is below (n + 1) ln 2.
+__device__ float gumbel_bound(u64 bits) { return 0.7f * (__clzll(~bits) + 1); }
+
+// The host's Gumbel noise, computed in f32.
+__device__ float gumbel(u64 bits) {
   // A uniform number near 1 is represented by its distance from 1, which keeps its precision.
   const bool is_high = bits >> 63;
   const float distance = __ull2float_rn((is_high ? ~bits : bits) >> 11 | 1) * 0x1p-53f;
@@ -58,15 +84,22 @@ __device__ float gumbel(u64 key, u32 id) {
 __device__ void find_contenders(const float* row, const ReduceQuery& query, float max_logit, ReduceResult& result) {
   Candidate winner = {PADDING, 0.0f};
   float top = minus_infinity(), runner_up = minus_infinity();
-  for (u32 id = threadIdx.x; id < query.vocab_size; id += blockDim.x) {
-    const float score =
-        (row[id] - max_logit) * query.inverse_temperature + gumbel(u64(query.noise_high) << 32 | query.noise_low, id);
+  // A token below its warp's second best score changes nothing, and its logarithms are skipped.
+  float cutoff = minus_infinity();
+  const auto visit = [&](u32 id, float logit) {
+    const u64 bits = noise_bits(u64(query.noise_high) << 32 | query.noise_low, id);
+    const float gap = (logit - max_logit) * query.inverse_temperature;
+    if (gap + gumbel_bound(bits) < cutoff) return;
+    const float score = gap + gumbel(bits);
     runner_up = fmaxf(runner_up, fminf(score, top));
-    if (score > top) top = score, winner = {id, row[id]};
-  }
+    if (score > top) top = score, winner = {id, logit};
+  };
+  const auto raise_cutoff = [&] { cutoff = warp_reduce_max(top == warp_reduce_max(top) ? runner_up : top); };
+  for_each_logit(row, query.vocab_size, visit, raise_cutoff);
   const u32 leaders = __ballot_sync(FULL_MASK, top == warp_reduce_max(top));
-  const bool is_leader = threadIdx.x % WARP == __ffs(leaders) - 1;
+  const bool is_leader = lane() == __ffs(leaders) - 1;
   if (is_leader) result.contenders[threadIdx.x / WARP] = winner;
+  if (threadIdx.x >= blockDim.x / WARP && threadIdx.x < WARP) result.contenders[threadIdx.x].id = PADDING;
   const float bound = block_reduce_max(is_leader ? runner_up : top);
   if (threadIdx.x == 0) result.noise_bound = bound;
 }
@@ -82,18 +115,17 @@ extern "C" __global__ void __launch_bounds__(MAX_REDUCE_THREADS) reduce_logits(
 
   float thread_max = minus_infinity();
   bool is_invalid = false;
-#pragma unroll 8
-  for (u32 id = threadIdx.x; id < width; id += blockDim.x) {
-    thread_max = fmaxf(thread_max, row[id]);
-    is_invalid |= !(row[id] < -minus_infinity());
-  }
+  const auto find_max = [&](u32, float logit) {
+    thread_max = fmaxf(thread_max, logit);
+    is_invalid |= !(logit < -minus_infinity());
+  };
+  for_each_logit(row, width, find_max, [] {});
   is_invalid = __syncthreads_or(is_invalid);
   const float max_logit = block_reduce_max(thread_max), threshold = block_kth_largest(thread_max, THRESHOLD_RANK);
 
   float mass = 0.0f, weighted_gap = 0.0f, tempered_mass = 0.0f;
-#pragma unroll 4
-  for (u32 id = threadIdx.x; id < width; id += blockDim.x) {
-    const float logit = row[id], gap = logit - max_logit, weight = expf(gap);
+  const auto add = [&](u32 id, float logit) {
+    const float gap = logit - max_logit, weight = expf(gap);
     mass += weight;
     weighted_gap += weight > 0.0f ? weight * gap : 0.0f;
     if (query.flags & COMPUTE_MASS && id < query.vocab_size) tempered_mass += expf(gap * query.inverse_temperature);
@@ -102,7 +134,8 @@ extern "C" __global__ void __launch_bounds__(MAX_REDUCE_THREADS) reduce_logits(
       const u32 index = atomicAdd(&shortlist_len, 1);
       if (index < MAX_SHORTLIST) result.shortlist[index] = {id, logit};
     }
-  }
+  };
+  for_each_logit(row, width, add, [] {});
   mass = block_reduce_sum(mass), weighted_gap = block_reduce_sum(weighted_gap),
   tempered_mass = block_reduce_sum(tempered_mass);
   if (threadIdx.x == 0) {

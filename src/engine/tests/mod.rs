@@ -1,8 +1,11 @@
 //! Tests the engine with a fake model, since no real checkpoint can be made to fail on demand.
 
+mod gpu;
+
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use gpu::FakeGpu;
 
 use super::output_channel::OutputReceiver;
 use super::*;
@@ -22,6 +25,7 @@ struct FaultyModel {
     is_broken: bool,
     state_bytes: usize,
     windows: Option<Vec<Window>>,
+    gpu: Option<FakeGpu>,
 }
 
 impl ModelRunner for FaultyModel {
@@ -62,7 +66,15 @@ impl ModelRunner for FaultyModel {
     }
 
     fn max_logits_rows(&self) -> usize {
-        1
+        if self.gpu.is_some() { 8 } else { 1 }
+    }
+
+    fn is_asynchronous(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    fn uses_logits_hints(&self) -> bool {
+        self.gpu.is_some()
     }
 
     fn allocate_cache(&mut self, _: Capacity) -> Result<()> {
@@ -73,10 +85,14 @@ impl ModelRunner for FaultyModel {
         self.is_broken |= plan.tokens.contains(&BREAKS_DEVICE);
         assert!(!plan.tokens.contains(&PANICS));
         ensure!(!self.is_broken && !plan.tokens.contains(&FAILS_ONCE), "out of memory");
+        self.gpu.iter_mut().for_each(|gpu| gpu.submit(plan));
         Ok(())
     }
 
     fn compute_logits(&mut self, queries: Vec<Query>) -> Result<Vec<LogitsRow<'_>>> {
+        if let Some(gpu) = &mut self.gpu {
+            return Ok(gpu.logits(&queries));
+        }
         Ok(vec![LogitsRow::new(&LOGITS, Isa::detect()?); queries.len()])
     }
 }
@@ -87,7 +103,7 @@ fn tracker() -> Arc<RequestTracker> {
 
 /// Queues one request for each token. The engine runs one request per step.
 fn core_with(tokens: &[u32]) -> (EngineCore, Vec<OutputReceiver>) {
-    let tokenizer = Tokenizer::from_json(include_bytes!("../../tests/fixtures/qwen3/tokenizer.json")).unwrap();
+    let tokenizer = Tokenizer::from_json(include_bytes!("../../../tests/fixtures/qwen3/tokenizer.json")).unwrap();
     let sampling_context = Arc::new(SamplingContext::new(Arc::new(tokenizer), LOGITS.len(), Vec::new()));
     let capacity = Capacity { sequences: 1, tokens: 8, pages: 2, states: 0, context: 1024 };
     let mut core = EngineCore::new(

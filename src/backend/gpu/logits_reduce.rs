@@ -6,8 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use super::activations::{PADDING, View, pad_rows};
-use super::gpu::{Buffer, Gpu, Kernel, Pinned};
+use super::device::{Buffer, Device};
+use super::ops::{Cost, Op, View};
+use super::padding::{PADDING, pad_rows};
 use super::queue::Queue;
 use crate::backend::device_logits::{Contenders, DeviceLogits};
 use crate::backend::{Candidate, LogitsHints, MAX_REQUESTED_IDS, Query};
@@ -16,7 +17,7 @@ pub const MAX_SHORTLIST: usize = 256;
 const COMPUTE_MASS: u32 = 1;
 const COMPUTE_CONTENDERS: u32 = 2;
 
-/// Mirrors `ReduceQuery` in `kernels/logits_reduce.cu`.
+/// What the kernel reads for one row. `requested` is an offset in the step's data.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct ReduceQuery {
@@ -29,7 +30,7 @@ struct ReduceQuery {
     requested_count: u32,
 }
 
-/// Mirrors `ReduceResult` in `kernels/logits_reduce.cu`.
+/// What the kernel writes for one row. A contender that is missing has the id `PADDING`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct ReduceResult {
@@ -46,25 +47,21 @@ struct ReduceResult {
     requested: [f32; MAX_REQUESTED_IDS],
 }
 
-/// The kernel's block size: one thread for each logit, up to 1024. It is never below the kernel's `THRESHOLD_RANK`.
-fn threads(width: usize) -> usize {
-    width.next_multiple_of(32).clamp(192, 1024)
-}
+pub const RESULT_BYTES: usize = size_of::<ReduceResult>();
 
 pub struct LogitsReducer {
-    device: Buffer,
-    host: Pinned<ReduceResult>,
+    on_device: Buffer,
+    results: Vec<ReduceResult>,
 }
 
 impl LogitsReducer {
-    pub fn new(gpu: &Arc<Gpu>, queries: usize) -> Result<Self> {
-        let device = Buffer::zeroed(gpu, queries * size_of::<ReduceResult>())?;
-        Ok(Self { device, host: Pinned::zeroed(gpu, queries)? })
+    pub fn new(device: &Arc<dyn Device>, queries: usize) -> Result<Self> {
+        Ok(Self { on_device: Buffer::zeroed(device, queries * RESULT_BYTES)?, results: bytemuck::zeroed_vec(queries) })
     }
 
-    /// Queues the reduction of the logits in `view`, runs the whole queue, and downloads one result for each query.
+    /// Queues the reduction of the logits in `view`, waits for the whole queue, and returns one result for each query.
     pub fn reduce(&mut self, queue: &mut Queue, view: View, queries: &[Query]) -> Result<Vec<DeviceLogits>> {
-        let results = self.host.as_mut_slice().get_mut(..queries.len()).context("too many rows are wanted at once")?;
+        let results = self.results.get_mut(..queries.len()).context("too many rows are wanted at once")?;
         let mut packed = Vec::new();
         for Query { row, hints: LogitsHints { num_valid_ids, temperature, needs_mass, noise, requested_ids } } in
             queries
@@ -79,17 +76,23 @@ impl LogitsReducer {
                 flags: if *needs_mass { COMPUTE_MASS } else { 0 } | noise.map_or(0, |_| COMPUTE_CONTENDERS),
                 inverse_temperature: (*temperature as f32).recip(),
                 noise: bytemuck::cast(noise.map_or(0, |noise| noise.key())),
-                requested: queue.list(requested_ids)?,
+                requested: queue.append(requested_ids)?,
                 requested_count: requested_ids.len() as u32,
             });
         }
-        let blocks = pad_rows(queries.len());
-        let packed = queue.array(&packed, blocks, ReduceQuery { row: PADDING, ..Zeroable::zeroed() })?;
-        let arguments =
-            [view.address, view.width as u64, view.stride() as u64, packed, queue.lists(), self.device.address];
-        // SAFETY: the rows and ids were checked, and `device` has room for the result of every query but the padding.
-        unsafe { queue.launch(Kernel::ReduceLogits, [blocks, 1], threads(view.width), &arguments) };
-        queue.run(|| self.device.read(0, results))?;
+        let count = pad_rows(queries.len());
+        let packed = queue.array(&packed, count, ReduceQuery { row: PADDING, ..Zeroable::zeroed() })?;
+        let op = Op::ReduceLogits {
+            logits: view,
+            queries: packed,
+            count,
+            data: queue.data(),
+            results: self.on_device.start(),
+        };
+        // SAFETY: the rows and ids were checked, and there is room for the result of every query but the padding.
+        unsafe { queue.push(op, Cost::bytes(view.bytes())) };
+        queue.submit(Some((&self.on_device, size_of_val(results))))?;
+        queue.wait(results)?;
         tracing::trace!(bytes = size_of_val(results), rows = queries.len(), "downloaded shortlists");
         Ok(results.iter().zip(queries).map(|(result, query)| result.decode(query, view.width)).collect())
     }
@@ -103,9 +106,7 @@ impl ReduceResult {
             self.shortlist.get(..self.shortlist_len as usize).filter(|_| !is_invalid).unwrap_or_default().to_vec();
         shortlist.sort_unstable_by(Candidate::rank);
         let contenders = hints.noise.filter(|_| !is_invalid).map(|_| Contenders {
-            candidates: (self.contenders.into_iter().take(threads(width) / 32))
-                .filter(|candidate| candidate.id != PADDING)
-                .collect(),
+            candidates: self.contenders.into_iter().filter(|candidate| candidate.id != PADDING).collect(),
             origin: self.max_logit,
             bound: self.noise_bound,
         });
