@@ -84,9 +84,12 @@ pub trait Backend: Send + 'static {
         Ok(())
     }
 
-    /// Gives up the memory that is kept only for reuse, so that other programs can have it. It is called between steps,
-    /// after weights or a cache have been loaded or dropped.
-    fn release_free_memory(&mut self) {}
+    /// Frees the buffers that steps keep for themselves. The next step allocates them again.
+    fn release_scratch(&mut self) {}
+
+    /// Is called after weights or a cache have been loaded or dropped, so that the memory that a pool has kept can go
+    /// to other programs.
+    fn release_free_memory(&self) {}
 
     /// The size of one page of the KV cache, over all layers of a group.
     fn page_bytes(&self, shape: &AttentionShape) -> usize;

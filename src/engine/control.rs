@@ -105,7 +105,10 @@ impl EngineCore {
                     restored.context("cannot load the weights again; free some memory, or update them from disk")?;
                 }
                 if cache && self.status.released.cache {
-                    self.allocate_caches().context("cannot allocate the cache again; free some memory")?;
+                    let ready = self.allocate_caches().and_then(|()| self.warm_up());
+                    ready
+                        .inspect_err(|_| self.models().for_each(|model| model.release_cache()))
+                        .context("cannot allocate the cache again; free some memory")?;
                     self.status.released.cache = false;
                 }
             }

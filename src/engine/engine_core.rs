@@ -64,8 +64,7 @@ impl EngineCore {
             sampler: BatchSampler::new(pool, DraftVerifier { recorder, synthetic }),
             holds_outputs: false,
         };
-        // A warm-up step makes the back end allocate all the memory that it will need.
-        let ready = core.allocate_caches().and_then(|()| core.run_dummy_step(capacity.tokens.min(2)));
+        let ready = core.allocate_caches().and_then(|()| core.warm_up());
         ready.context("cannot run a first step; lower --kv-cache-tokens or --max-num-batched-tokens")?;
         Ok(core)
     }
@@ -97,6 +96,12 @@ impl EngineCore {
     pub(super) fn reset_caches(&mut self) {
         self.scheduler.reset_cache();
         self.speculator.iter_mut().for_each(|speculator| speculator.drafter.reset(self.capacity));
+    }
+
+    /// Makes the back end allocate all the memory that its steps will need, if it has weights. The cache must be new.
+    pub(super) fn warm_up(&mut self) -> Result<()> {
+        let has_weights = self.models().all(|model| model.has_weights());
+        if has_weights { self.run_dummy_step(self.capacity.tokens.min(2)) } else { Ok(()) }
     }
 
     /// Runs `count` tokens on the first pages and state 0, so no sequence may hold those.

@@ -223,6 +223,7 @@ impl<B: Backend> ModelRunner for Decoder<B> {
 
     fn release_cache(&mut self) {
         self.state = None;
+        self.backend.release_scratch();
         self.backend.release_free_memory();
     }
 

@@ -15,22 +15,28 @@ fn request(fields: Value) -> Value {
     with(&base, fields)
 }
 
+/// Returns the log, once all that the server has written so far has been read.
+fn await_whole_log(server: &Server) -> String {
+    let marker = format!("end-{}", rand::random::<u64>());
+    server.ask("/tokenize", &json!({ "prompt": "", &marker: 1 }));
+    server.await_log(&marker)
+}
+
 /// Sends `request`, and returns what the server logged while serving it.
 fn log_of(server: &Server, request: &Value) -> String {
-    let (start, marker) = (server.log().len(), format!("end-{}", rand::random::<u64>()));
+    let start = await_whole_log(server).len();
     server.ask(COMPLETIONS, request);
-    server.ask("/tokenize", &json!({ "prompt": "", &marker: 1 }));
-    server.await_log(&marker).split_off(start)
+    await_whole_log(server).split_off(start)
 }
 
 #[test]
 fn cuda_graphs_match_eager_launches_bit_for_bit_with_either_matmul() {
+    let versions = regex::Regex::new(r"-nvrtc-\d+\.\d+\.\d+-driver-\d+\.\d+-r").unwrap();
     for (matmul, name) in [("cublas", "-cublas-"), ("own", "-own-matmul-")] {
         let [replayed, launched] = ["1", "0"].map(|graphs| {
             let server = serve("qwen3", &[("SCONCE_CUDA_MATMUL", matmul), ("SCONCE_CUDA_GRAPHS", graphs)], &[]);
             let answer = server.ask(COMPLETIONS, &request(json!({})));
             let fingerprint = answer["system_fingerprint"].as_str().unwrap();
-            let versions = regex::Regex::new(r"-nvrtc-\d+\.\d+\.\d+-driver-\d+\.\d+-r").unwrap();
             assert!(fingerprint.contains(name) && versions.is_match(fingerprint), "{fingerprint}");
             (
                 answer["choices"].clone(),
@@ -191,6 +197,17 @@ fn steps_with_experts_and_windows_replay_graphs_that_match_eager_launches() {
         assert!(log.matches("replaying a graph").count() >= 49 && !log.contains("allocated on the device"), "{log}");
         assert_eq!(log.contains("downloaded routes"), !flags.is_empty(), "{log}");
     }
+}
+
+#[test]
+fn resuming_allocates_all_that_a_step_needs() {
+    let server = serve("qwen3", &[], &["--enable-admin"]);
+    let before = server.ask(COMPLETIONS, &request(json!({})));
+    for route in ["/release_memory_occupation", "/resume_memory_occupation"] {
+        server.ask(route, &json!({}));
+    }
+    assert!(!log_of(&server, &request(json!({}))).contains("allocated on the device"));
+    assert_eq!(server.ask(COMPLETIONS, &request(json!({})))["choices"], before["choices"]);
 }
 
 #[test]

@@ -169,7 +169,7 @@ impl Backend for Gpu {
         self.multiplier.get_mut().finish_loading(&self.device)
     }
 
-    fn release_free_memory(&mut self) {
+    fn release_scratch(&mut self) {
         // This also drops the operations of a failed step, which may name the scratch buffers. A device that has failed
         // says so again at the next step.
         let _ = self.wait();

@@ -98,7 +98,7 @@ impl Backend for Portable {
         Experts::load(weights, self.dtype, &self.device)
     }
 
-    fn release_free_memory(&mut self) {
+    fn release_free_memory(&self) {
         #[cfg(feature = "cuda")]
         if let Device::Cuda(cuda) = &self.device
             && let Err(error) = super::cuda_pool::trim(cuda.cuda_stream().context())
