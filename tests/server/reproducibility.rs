@@ -7,7 +7,10 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const OUTPUT_TOKENS: usize = 128;
+/// An emulated GPU needs shorter outputs.
+fn output_tokens() -> usize {
+    std::env::var("SCONCE_TEST_OUTPUT_TOKENS").map_or(128, |count| count.parse().unwrap())
+}
 
 fn requests(extra: &Value) -> Vec<Value> {
     let request = |index: usize| {
@@ -15,8 +18,8 @@ fn requests(extra: &Value) -> Vec<Value> {
         let prompt: Vec<usize> =
             (0..if index == 9 { 250 } else { 3 + 7 * index }).map(|at| 3 + (at * at + at / 40 * index) % 300).collect();
         let base = json!({
-            "prompt": prompt, "seed": index, "temperature": 0.8, "max_tokens": OUTPUT_TOKENS, "ignore_eos": true, "logprobs": 2,
-            "return_token_ids": true, "n": 1 + index / 14,
+            "prompt": prompt, "seed": index, "temperature": 0.8, "max_tokens": output_tokens(), "ignore_eos": true,
+            "logprobs": 2, "return_token_ids": true, "n": 1 + index / 14,
         });
         with(&base, extra.clone())
     };
@@ -78,7 +81,7 @@ fn assert_reproducible(model: &Path, isa: &str, quantize: &str, extra: &Value) -
 
 fn assert_reproducible_and_varied(model: &Path, isa: &str, quantize: &str) {
     let answers = assert_reproducible(model, isa, quantize, &json!({}));
-    assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == OUTPUT_TOKENS));
+    assert!(answers.iter().all(|choices| list(&choices[0]["token_ids"]).len() == output_tokens()));
     assert_ne!(answers[15][0]["token_ids"], answers[15][1]["token_ids"]);
 }
 
