@@ -30,16 +30,24 @@ impl Random {
         StoredTensor::from_values(&values, shape)
     }
 
-    /// A [`Random::tensor`] that is converted to `encoding`. With a `seed` of 7 modulo 8, a quantised matrix has its
-    /// columns in an order of its own, and with 15 modulo 16 in one that all matrices share.
+    /// A [`Random::tensor`] that is converted to `encoding`. With a `seed` of 7 modulo 8, a quantised matrix stores its
+    /// columns in an order of its own, and with 15 modulo 16 in one that all matrices share. Its product is the
+    /// same either way.
     fn matrix(&mut self, shape: [usize; 2], encoding: Encoding, seed: u64) -> StoredTensor {
         let mut matrix = self.tensor(&shape);
-        matrix.convert(encoding);
-        let (Encoding::Quantized(scheme), 7) = (encoding, seed % 8) else { return matrix };
+        let (Encoding::Quantized(scheme), 7) = (encoding, seed % 8) else {
+            matrix.convert(encoding);
+            return matrix;
+        };
         let mut order: Vec<u32> = (0..shape[1] as u32).rev().collect();
         if seed % 16 == 7 {
-            order.shuffle(&mut self.0);
+            // A copy of the generator leaves the later tensors as they are in other encodings.
+            order.shuffle(&mut self.0.clone());
         }
+        let values = matrix.values().expect("the values are in memory");
+        let stored = values.chunks(shape[1]).flat_map(|row| order.iter().map(|&column| row[column as usize]));
+        matrix = StoredTensor::from_values(&Vec::from_iter(stored), &shape);
+        matrix.convert(encoding);
         let codes = matrix.read_quantized().expect("small weights can be quantised");
         StoredTensor::quantized("random", codes, scheme, &shape).with_input_order(order)
     }

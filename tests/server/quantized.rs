@@ -192,7 +192,7 @@ fn q4_k_m_gives_attention_more_bits_beside_eight_experts_and_leaves_routers_alon
         let config = json!({
             "model_type": "mixtral", "vocab_size": 341, "hidden_size": 256, "intermediate_size": 256,
             "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4, "tie_word_embeddings": true,
-            "num_local_experts": count, "num_experts_per_tok": count,
+            "num_local_experts": count, "num_experts_per_tok": count, "max_position_embeddings": 256,
         });
         std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
         edit_tensors(&model, |tensors| {
