@@ -7,7 +7,7 @@ use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx
 
 use super::geometry::{self, AttentionTile, MatmulTile};
 use crate::backend::encoding::{Encoding, Offset, Scheme, Values};
-use crate::backend::gpu::attention_jobs::{MIN_SEGMENT_PAGES, SEGMENTS_PER_OCTAVE};
+use crate::backend::gpu::attention_jobs::{MIN_SEGMENT_PAGES, SEGMENTS_PER_DOUBLING};
 use crate::backend::gpu::disk_cache::DiskCache;
 use crate::backend::gpu::logits_reduce::MAX_SHORTLIST;
 use crate::backend::gpu::ops::AttentionKernel;
@@ -55,7 +55,7 @@ pub fn model_source(config: &KernelConfig) -> String {
         ("PREFILL_QUERIES", prefill.queries),
         ("PREFILL_STAGES", prefill.stages),
         ("MIN_SEGMENT_PAGES", MIN_SEGMENT_PAGES),
-        ("SEGMENTS_PER_OCTAVE", SEGMENTS_PER_OCTAVE),
+        ("SEGMENTS_PER_DOUBLING", SEGMENTS_PER_DOUBLING),
         ("KEY_HEADS", delta.key_heads),
         ("VALUE_HEADS", delta.value_heads),
         ("KEY_SIZE", delta.key_size),

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 
 use crate::backend::encoding::Encoding;
 use crate::backend::gpu::ops::AttentionKernel;
-use crate::backend::gpu::packing::{SLICE, STRIP, header_bytes, record_bytes};
+use crate::backend::gpu::packing::{SLICE, STRIP, strip_bytes};
 use crate::backend::{AttentionShape, DeltaShape, ExpertsShape, KernelConfig, PAGE_TOKENS};
 
 pub const WARP: usize = 32;
@@ -73,16 +73,9 @@ impl MatmulTile {
     /// Takes the deepest stages of which three fit, and as many of those as fit.
     fn new([tokens, columns, warp_tokens, warp_columns]: [usize; 4], encoding: Encoding) -> Self {
         const MAX_STAGES: usize = 8;
+        // A team is the warps that share one part of K; see `kernels/matmul.cu`.
         let teams = MATMUL_THREADS / WARP / (tokens / warp_tokens * (columns / warp_columns));
-        let stage_bytes = |depth: usize| {
-            let strip = match encoding {
-                Encoding::Float(_) => 2 * STRIP * depth,
-                Encoding::Quantized(scheme) => {
-                    depth / SLICE * record_bytes(&scheme) + depth.div_ceil(scheme.block) * header_bytes(&scheme)
-                }
-            };
-            teams * (2 * tokens * depth + columns / STRIP * strip)
-        };
+        let stage_bytes = |depth: usize| teams * (2 * tokens * depth + columns / STRIP * strip_bytes(encoding, depth));
         let depth = if 3 * stage_bytes(2 * SLICE) <= SHARED_BYTES { 2 * SLICE } else { SLICE };
         let stages = MAX_STAGES.min(SHARED_BYTES / stage_bytes(depth));
         let shared_bytes = (stages * stage_bytes(depth)).max(teams * tokens * (columns + 4) * 4);

@@ -17,13 +17,13 @@ pub const MIN_SEGMENT_PAGES: usize = 4;
 pub const MIN_SEGMENT_TOKENS: usize = MIN_SEGMENT_PAGES * PAGE_TOKENS;
 /// Segments grow with the position, so that a long context has few partial results. This many lie between two powers of
 /// two.
-pub const SEGMENTS_PER_OCTAVE: usize = 32;
+pub const SEGMENTS_PER_DOUBLING: usize = 32;
 
 /// The length of the segment that holds `position`, which is a power of two and divides the segment's start. Segments
 /// stop growing where the window does.
 fn segment_length(position: usize, window: Window) -> usize {
     let seen = if let Window::Sliding(size) = window { position.min(size) } else { position };
-    (1 << seen.max(MIN_SEGMENT_TOKENS * SEGMENTS_PER_OCTAVE).ilog2()) / SEGMENTS_PER_OCTAVE
+    (1 << seen.max(MIN_SEGMENT_TOKENS * SEGMENTS_PER_DOUBLING).ilog2()) / SEGMENTS_PER_DOUBLING
 }
 
 /// What one attention kernel needs of its jobs.

@@ -14,7 +14,7 @@ use super::matrix::{Matrix, Run};
 use super::ops::{Blas, Cost, FormatId, Matmul, Op, Precision, View};
 use super::padding::{MAX_PADDED_ROWS, ROW_MULTIPLE, pad_width};
 use super::queue::Queue;
-use super::tiles::{Contest, Tile, TileChoices};
+use super::tiles::{Tile, TileAutotuner, TileChoices};
 use super::upload::GATE_ROWS;
 use crate::backend::Activation;
 
@@ -107,7 +107,7 @@ impl Multiplier {
             let alike = || loaded.iter().map(|(_, one)| one).filter(|one| one.shape == *shape);
             let Shape { inputs, outputs, activation, .. } = *shape;
             let gated = if activation.is_some() { " gated" } else { "" };
-            let contest = Contest {
+            let tuner = TileAutotuner {
                 device,
                 name: format!("{outputs} × {inputs}{gated} {} weights", run.encoding),
                 matrices: &Vec::from_iter(alike().map(|one| one.run.weights)),
@@ -116,8 +116,8 @@ impl Multiplier {
                 max_rows: alike().map(|one| one.max_rows).max().unwrap_or(0),
             };
             // SAFETY: `loaded` holds the buffers of the matrices, which all have this shape.
-            let choices = unsafe { contest.choose(&self.options.cache) };
-            let warn = |why: &_| tracing::warn!("cannot time the tiles of {}: {why:#}", contest.name);
+            let choices = unsafe { tuner.choose(&self.options.cache) };
+            let warn = |why: &_| tracing::warn!("cannot time the tiles of {}: {why:#}", tuner.name);
             self.choices.insert(*shape, choices.inspect_err(warn).unwrap_or_default());
         }
         Ok(())

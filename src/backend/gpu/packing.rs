@@ -22,9 +22,8 @@ pub const STRIP: usize = 16;
 pub const SLICE: usize = 32;
 const LANES: usize = 32;
 
-/// The bytes of one strip.
+/// The bytes of this many columns of one strip. They must be whole slices.
 pub fn strip_bytes(encoding: Encoding, columns: usize) -> usize {
-    let columns = pad_width(columns);
     match encoding {
         Encoding::Float(_) => 2 * STRIP * columns,
         Encoding::Quantized(scheme) => {
@@ -34,7 +33,7 @@ pub fn strip_bytes(encoding: Encoding, columns: usize) -> usize {
 }
 
 pub fn matrix_bytes(encoding: Encoding, rows: usize, columns: usize) -> usize {
-    rows.div_ceil(STRIP) * strip_bytes(encoding, columns)
+    rows.div_ceil(STRIP) * strip_bytes(encoding, pad_width(columns))
 }
 
 /// The bits of a group's integer scale and offset in a record. A zero point belongs to a block, and is in its header.
@@ -47,7 +46,7 @@ fn group_bytes(scheme: &Scheme) -> usize {
     integer_bits(scheme).iter().sum::<usize>().div_ceil(8)
 }
 
-pub fn record_bytes(scheme: &Scheme) -> usize {
+fn record_bytes(scheme: &Scheme) -> usize {
     STRIP * (SLICE * scheme.bits / 8 + SLICE.div_ceil(scheme.group) * group_bytes(scheme))
 }
 
@@ -56,7 +55,7 @@ fn header_floats(scheme: &Scheme) -> usize {
     1 + usize::from(scheme.offset != Offset::None)
 }
 
-pub fn header_bytes(scheme: &Scheme) -> usize {
+fn header_bytes(scheme: &Scheme) -> usize {
     STRIP * header_floats(scheme) * scheme.float.size_in_bytes()
 }
 

@@ -71,8 +71,8 @@ impl TileChoices {
     }
 }
 
-/// The matrices of a model that have one shape and one encoding.
-pub struct Contest<'a> {
+/// Finds the fastest tiles for the matrices of a model that have one shape and one encoding.
+pub struct TileAutotuner<'a> {
     pub device: &'a Arc<dyn Device>,
     /// Describes the shape and the encoding.
     pub name: String,
@@ -83,7 +83,7 @@ pub struct Contest<'a> {
     pub max_rows: usize,
 }
 
-impl Contest<'_> {
+impl TileAutotuner<'_> {
     /// Returns the choices that `cache` remembers for this card, or else times the tiles.
     ///
     /// # Safety
@@ -111,7 +111,7 @@ impl Contest<'_> {
 
     /// # Safety
     ///
-    /// As for [`Contest::choose`].
+    /// As for [`TileAutotuner::choose`].
     unsafe fn fastest(&self, rows: usize) -> Result<Tile> {
         let allocate = |width, precision| -> Result<_> {
             let shape = View { rows, width, precision, ..View::default() };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::device::{Buffer, Device};
-use super::packing::{QuantizedRow, STRIP, matrix_bytes, pack_strip, strip_bytes};
+use super::packing::{QuantizedRow, STRIP, matrix_bytes, pack_strip};
 use super::padding::pad_width;
 use crate::backend::encoding::Encoding;
 use crate::backend::{HalfType, StoredTensor, ThreadPool};
@@ -83,7 +83,7 @@ impl Fused<'_> {
             source.and_then(|(part, row)| Some((part, row - ranges[part].as_ref()?.start)))
         };
         let (inputs, encoding) = (self.inputs(), self.parts[0].encoding());
-        let mut packed = Vec::with_capacity(sources.len() / STRIP * strip_bytes(encoding, inputs));
+        let mut packed = Vec::with_capacity(matrix_bytes(encoding, sources.len(), inputs));
         if let Encoding::Quantized(scheme) = encoding {
             let read = slices.map(|slice| slice.map(|slice| slice.read_quantized()).transpose());
             let read: Vec<_> = read.collect::<Result<_>>()?;

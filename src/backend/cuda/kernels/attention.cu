@@ -151,8 +151,8 @@ struct AttentionTile {
 
   // This mirrors `segment_length` in `gpu/attention_jobs.rs`.
   __device__ bool starts_segment(u32 page) const {
-    const u32 seen = max(min(page, attention.window / PAGE), MIN_SEGMENT_PAGES * SEGMENTS_PER_OCTAVE);
-    return (page & ((0x80000000 / SEGMENTS_PER_OCTAVE >> __clz(seen)) - 1)) == 0;
+    const u32 seen = max(min(page, attention.window / PAGE), MIN_SEGMENT_PAGES * SEGMENTS_PER_DOUBLING);
+    return (page & ((0x80000000 / SEGMENTS_PER_DOUBLING >> __clz(seen)) - 1)) == 0;
   }
 
   __device__ void copy_queries() const {

@@ -4,8 +4,8 @@
 //
 // It is batch-invariant, because every tile sums in one order. The inputs are divided into four parts, at places that
 // depend only on the matrix. Each part is one chain of `mma` steps, and the parts' sums are added from first to last.
-// A tile for few tokens gives each part to a team of warps, so that a narrow matrix still fills the GPU. A tile for
-// many tokens has one team, which takes the parts in turn.
+// A tile for few tokens gives each part to a team of warps, so that a narrow matrix still fills the GPU. This is
+// split-K within a thread block. A tile for many tokens has one team, which takes the parts in turn.
 
 constexpr u32 K_PARTS = 4, MATMUL_THREADS = 8 * WARP;
 constexpr u64 PLAIN = 0, GELU_GATED = 2;
@@ -40,6 +40,7 @@ __device__ u32 part_start(u32 part, u32 k) {
 // ring of STAGES stages in shared memory, with DEPTH inputs in each.
 template <u32 TOKENS, u32 COLUMNS, u32 WARP_TOKENS, u32 WARP_COLUMNS, u32 DEPTH, u32 STAGES, u32 SHARED_BYTES>
 struct MatmulTile {
+  // A strip is the 16 weight rows of one `mma`, and an octet its 8 tokens.
   static constexpr u32 STRIPS = COLUMNS / STRIP, WARP_STRIPS = WARP_COLUMNS / STRIP, OCTETS = WARP_TOKENS / 8;
   static constexpr u32 COLUMN_WARPS = COLUMNS / WARP_COLUMNS, TEAM_THREADS = TOKENS / WARP_TOKENS * COLUMN_WARPS * WARP;
   static constexpr u32 TEAMS = MATMUL_THREADS / TEAM_THREADS, TEAM_PARTS = K_PARTS / TEAMS;
