@@ -53,7 +53,7 @@ impl Random {
     }
 
     /// A matrix in any encoding, with random codes, scales and offsets. Its weights are below 8.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
     pub fn codes(&mut self, encoding: Encoding, shape: [usize; 2]) -> StoredTensor {
         let Encoding::Quantized(scheme) = encoding else { return self.tensor(&shape) };
         let (random, mut rows) = (&mut self.0, QuantizedRows::zeroed(scheme, shape[0], shape[1]));
@@ -102,16 +102,19 @@ fn read_activations<B: Backend>(backend: &mut B, rows: &B::Activations, count: u
     Ok(table)
 }
 
-/// Embeds `tokens` with the rows of `weights`, and returns their logits with the same matrix as the LM head.
-#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-pub fn tied_head<B: Backend>(backend: &mut B, weights: &StoredTensor, tokens: &[u32]) -> Result<Table> {
+/// Embeds `tokens` with the rows of `weights`, and returns their logits with the same matrix as the LM head. The
+/// head's input is multiplied by `gain`, and its output divided by it.
+#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
+pub fn tied_head<B: Backend>(backend: &mut B, weights: &StoredTensor, tokens: &[u32], gain: f32) -> Result<Table> {
     let head = backend.load_head(weights)?;
-    let norm = backend.load_norm(&Random::new(0).tensor(&[weights.columns()]), 1e-5)?;
+    let norm = Vec::from_iter(Random::new(0).tensor(&[weights.columns()]).values()?.iter().map(|value| value * gain));
+    let norm = backend.load_norm(&StoredTensor::from_values(&norm, &[norm.len()]), 1e-5)?;
     let [mut residual, mut normed] = Default::default();
     backend.embed(&head, tokens, 1.0, &mut residual)?;
     backend.add_norm(&mut residual, None, &norm, &mut normed)?;
     let queries: Vec<_> = (0..tokens.len()).map(Query::plain).collect();
-    Ok(backend.head(&normed, &head, &queries)?.iter().map(|row| row.logits().to_vec()).collect())
+    let rows = backend.head(&normed, &head, &queries)?;
+    Ok(rows.iter().map(|row| row.logits().iter().map(|logit| logit / gain).collect()).collect())
 }
 
 /// Embeds `tokens`, whose ids are below 40, and runs a residual MLP block on them. The down projection is fused from

@@ -11,6 +11,8 @@ use serde::Deserialize;
 use super::host_memory::free_host_memory;
 pub use super::host_memory::total_host_memory;
 pub use super::reservations::Reservations;
+#[cfg(feature = "wgpu")]
+use super::wgpu;
 use super::{Backend, Isa, KernelConfig, ThreadPool};
 #[cfg(feature = "cuda")]
 use super::{cuda, cuda_pool};
@@ -23,7 +25,15 @@ pub enum Device {
     #[cfg(feature = "cuda")]
     Cuda(Arc<cuda::CudaContext>),
     Metal(candle_core::Device),
+    #[cfg(feature = "vulkan")]
+    Vulkan(wgpu::Adapter),
 }
+
+/// The device has no back end that can run the model.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; use --device cpu")]
+#[cfg_attr(not(feature = "vulkan"), allow(dead_code))]
+pub struct NoBackend(String);
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -34,19 +44,21 @@ pub enum DeviceChoice {
     Cpu,
     Cuda(usize),
     Metal,
+    Vulkan(usize),
 }
 
 impl FromStr for DeviceChoice {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        match name {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            "metal" => Ok(Self::Metal),
-            _ => (name.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Self::Cuda))
-                .ok_or_else(|| format!("unknown device {name:?}; use auto, cpu, cuda, cuda:N or metal")),
+        let (kind, index) = name.split_once(':').map_or((name, Ok(0)), |(kind, index)| (kind, index.parse()));
+        match (name, kind, index) {
+            ("auto", ..) => Ok(Self::Auto),
+            ("cpu", ..) => Ok(Self::Cpu),
+            ("metal", ..) => Ok(Self::Metal),
+            (_, "cuda", Ok(index)) => Ok(Self::Cuda(index)),
+            (_, "vulkan", Ok(index)) => Ok(Self::Vulkan(index)),
+            _ => Err(format!("unknown device {name:?}; use auto, cpu, cuda, cuda:N, metal, vulkan or vulkan:N")),
         }
     }
 }
@@ -66,6 +78,7 @@ impl fmt::Display for DeviceChoice {
             Self::Cpu => write!(out, "cpu"),
             Self::Cuda(index) => write!(out, "cuda:{index}"),
             Self::Metal => write!(out, "metal"),
+            Self::Vulkan(index) => write!(out, "vulkan:{index}"),
         }
     }
 }
@@ -74,9 +87,7 @@ impl DeviceChoice {
     /// Opens the device. The returned choice names the device that was opened, and is never `Auto`.
     pub fn open(self) -> Result<(Self, Device)> {
         let device = match self {
-            Self::Auto if cfg!(feature = "cuda") => return Self::Cuda(0).open_or_cpu(),
-            Self::Auto if cfg!(feature = "metal") => return Self::Metal.open_or_cpu(),
-            Self::Auto => return Self::Cpu.open(),
+            Self::Auto => return Ok(Self::open_best()),
             Self::Cpu => Device::Cpu,
             #[cfg(not(feature = "cuda"))]
             Self::Cuda(_) => {
@@ -98,15 +109,36 @@ impl DeviceChoice {
                 bail!("this machine has no Metal device; use --device cpu")
             }
             Self::Metal => Device::Metal(candle_core::Device::new_metal(0)?),
+            #[cfg(not(feature = "vulkan"))]
+            Self::Vulkan(_) => {
+                bail!("this build has no Vulkan support; rebuild with `--features vulkan` or use --device cpu")
+            }
+            #[cfg(feature = "vulkan")]
+            Self::Vulkan(index) => Device::Vulkan(wgpu::Adapter::vulkan(index)?),
         };
         Ok((self, device))
     }
 
-    fn open_or_cpu(self) -> Result<(Self, Device)> {
-        self.open().or_else(|error| {
-            tracing::warn!("serving on the CPU: {error:#}");
-            Self::Cpu.open()
-        })
+    /// Opens the first GPU that this build supports and that is no software driver, or else the CPU.
+    fn open_best() -> (Self, Device) {
+        let gpus = [
+            (cfg!(feature = "cuda"), Self::Cuda(0)),
+            (cfg!(feature = "metal"), Self::Metal),
+            (cfg!(feature = "vulkan"), Self::Vulkan(0)),
+        ];
+        let mut reasons = Vec::new();
+        for (_, gpu) in gpus.into_iter().filter(|(is_built, _)| *is_built) {
+            match gpu.open() {
+                #[cfg(feature = "vulkan")]
+                Ok((_, Device::Vulkan(adapter))) if adapter.is_software() => {
+                    reasons.push(format!("{gpu} is a software driver, {:?}", adapter.name()));
+                }
+                Ok(opened) => return opened,
+                Err(error) => reasons.push(format!("{error:#}")),
+            }
+        }
+        reasons.iter().for_each(|reason| tracing::warn!("serving on the CPU: {reason}"));
+        (Self::Cpu, Device::Cpu)
     }
 }
 
@@ -122,25 +154,46 @@ impl Device {
                 Ok(candle_core::Device::new_cuda(context.ordinal())?)
             }
             Self::Metal(device) => Ok(device.clone()),
+            #[cfg(feature = "vulkan")]
+            Self::Vulkan(_) => {
+                bail!(NoBackend("--backend portable and --dtype f32 need candle, which does not run on Vulkan".into()))
+            }
         }
     }
 
-    /// Opens the GPU's tuned back end. If this build has none that can run the model, it returns `None`, and a CUDA
-    /// build logs why. A setting that is not understood is an error, and so is an old driver.
-    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    /// Opens the GPU's tuned back end. If that cannot run the model, it logs why and returns `None`, so that the
+    /// portable one serves. On Vulkan, which has no other, it fails with [`NoBackend`]. A setting that is not
+    /// understood is an error, and so is an old driver.
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(unused_variables))]
     pub fn open_tuned_gpu(
         &self,
         config: &KernelConfig,
         isa: Isa,
         pool: &Arc<ThreadPool>,
     ) -> Result<Option<impl Backend + use<>>> {
-        #[cfg(feature = "cuda")]
-        {
-            let Self::Cuda(context) = self else { return Ok(None) };
-            cuda::open(context, config, isa, pool)
+        #[cfg(any(feature = "cuda", feature = "wgpu"))]
+        type Tuned = super::gpu::backend::Gpu;
+        #[cfg(not(any(feature = "cuda", feature = "wgpu")))]
+        type Tuned = super::portable::Portable;
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(context) => cuda::open(context, config, isa, pool),
+            #[cfg(feature = "metal")]
+            Self::Metal(_) => {
+                let settings = wgpu::Settings::from_environment()?;
+                let gpu = wgpu::Adapter::metal().and_then(|adapter| wgpu::open(&adapter, settings, config, isa, pool));
+                let warn = |why: &_| tracing::warn!("the portable back end serves in place of the tuned one: {why:#}");
+                Ok(gpu.inspect_err(warn).ok())
+            }
+            #[cfg(feature = "vulkan")]
+            Self::Vulkan(adapter) => {
+                match wgpu::open(adapter, wgpu::Settings::from_environment()?, config, isa, pool) {
+                    Ok(gpu) => Ok(Some(gpu)),
+                    Err(why) => bail!(NoBackend(format!("the kernels cannot serve on {:?}: {why:#}", adapter.name()))),
+                }
+            }
+            _ => Ok(None::<Tuned>),
         }
-        #[cfg(not(feature = "cuda"))]
-        Ok(None::<super::portable::Portable>)
     }
 }
 
@@ -167,17 +220,24 @@ impl MemoryBudget {
         Ok(Self { device: device.clone(), gpu })
     }
 
-    /// Whether the device uses the host's memory, as the CPU and Metal do.
+    /// Whether the device uses the host's memory, as the CPU, a Mac's GPU and an integrated one do.
     pub fn is_shared_with_host(&self) -> bool {
-        matches!(self.device, Device::Cpu | Device::Metal(_))
+        match &self.device {
+            Device::Cpu | Device::Metal(_) => true,
+            #[cfg(feature = "cuda")]
+            Device::Cuda(_) => false,
+            #[cfg(feature = "vulkan")]
+            Device::Vulkan(adapter) => adapter.is_shared_with_host(),
+        }
     }
 
     /// The bytes that this process can still allocate.
     pub fn available(&self) -> Result<usize> {
-        let Some(((free, _), (allowance, free_before))) = gpu_memory(&self.device)?.zip(self.gpu) else {
+        let Some(((free_on_gpu, _), (allowance, free_before))) = gpu_memory(&self.device)?.zip(self.gpu) else {
             return Ok(free_host_memory());
         };
-        Ok(free.min(allowance.saturating_sub(free_before.saturating_sub(free))))
+        let free = if self.is_shared_with_host() { free_host_memory() } else { usize::MAX }.min(free_on_gpu);
+        Ok(free.min(allowance.saturating_sub(free_before.saturating_sub(free_on_gpu))))
     }
 }
 
@@ -194,6 +254,8 @@ fn gpu_memory(device: &Device) -> Result<Option<(usize, usize)>> {
             let (gpu, total) = (metal.metal_device(), metal.metal_device().recommended_max_working_set_size());
             Ok(Some((total.saturating_sub(gpu.current_allocated_size()), total)))
         }
+        #[cfg(feature = "vulkan")]
+        Device::Vulkan(adapter) => adapter.vulkan_memory().map(Some),
         _ => Ok(None),
     }
 }

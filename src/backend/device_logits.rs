@@ -1,8 +1,8 @@
 //! A row of logits that stays on the GPU. The host gets only its reductions, and downloads the row if they are not
 //! enough.
 
-// Only the CUDA back end constructs these types.
-#![cfg_attr(not(feature = "cuda"), allow(dead_code))]
+// Only the tuned GPU back ends construct these types.
+#![cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
 
 use std::sync::OnceLock;
 

@@ -1,4 +1,4 @@
-//! The noise for Gumbel-max sampling. It is defined in the back end because the CUDA kernels compute the same noise.
+//! The noise for Gumbel-max sampling. It is defined in the back end because the GPUs' kernels compute the same noise.
 
 /// SplitMix64's increment, 2^64 divided by the golden ratio. It spreads out consecutive inputs before they are hashed.
 const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;

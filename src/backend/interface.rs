@@ -4,7 +4,9 @@ use anyhow::Result;
 
 use super::encoding::Encoding;
 use super::{Activation, AttentionLayer, AttentionShape, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape};
-use super::{LogitsRow, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor};
+use super::{
+    CapacityLimits, DType, LogitsRow, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor,
+};
 
 /// What [`Backend::add_norm`] adds to the residual: `scale * norm(rows)`, or `scale * rows` if there is no norm.
 pub struct Update<'a, B: Backend + ?Sized> {
@@ -15,7 +17,7 @@ pub struct Update<'a, B: Backend + ?Sized> {
 
 /// The matrices that a back end holds in their own encodings. It converts the others to its dtype.
 #[derive(Clone, Copy, PartialEq)]
-#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
 pub enum KeptEncodings {
     All,
     Quantized,
@@ -64,6 +66,27 @@ pub trait Backend: Send + 'static {
     /// Names the instruction set, or the card and its software. With the build and the dtype, it determines the exact
     /// bits of the results.
     fn variant(&self) -> String;
+
+    /// The type of the KV cache, if the back end may have chosen another than that of its float weights.
+    fn cache_dtype(&self) -> Option<DType> {
+        None
+    }
+
+    /// [`Backend::MAX_LOGIT_ROWS`], or fewer if the device has no buffer for that many.
+    fn max_logit_rows(&self, _vocab_size: usize) -> usize {
+        Self::MAX_LOGIT_ROWS
+    }
+
+    /// What the device's buffers allow, however much memory is free. `widest_row` is that of the largest activations.
+    fn capacity_limits(
+        &self,
+        _spec: &CacheSpec,
+        _delta: Option<DeltaShape>,
+        _experts: Option<ExpertsShape>,
+        _widest_row: usize,
+    ) -> CapacityLimits {
+        CapacityLimits::NONE
+    }
 
     /// Fuses linear layers that read the same input into one matrix, with their outputs side by side. Their encodings
     /// may differ.

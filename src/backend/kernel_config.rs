@@ -4,7 +4,7 @@ use super::encoding::{Encoding, Scheme};
 use super::{AttentionShape, DeltaShape, ExpertsShape, HalfType};
 
 #[derive(Clone)]
-#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+#[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
 pub struct KernelConfig {
     pub attention: AttentionShape,
     pub delta: Option<DeltaShape>,
@@ -16,7 +16,7 @@ pub struct KernelConfig {
 
 impl KernelConfig {
     /// The encodings that need kernels. Floats always do.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
     pub fn encodings(&self) -> impl Iterator<Item = Encoding> {
         let quantized = self.schemes.iter().copied().map(Encoding::Quantized);
         [Encoding::Float(self.half_type.dtype())].into_iter().chain(quantized)

@@ -6,7 +6,7 @@ pub mod allocator;
 mod attention;
 mod candidate;
 mod cgroup;
-#[cfg(any(test, feature = "cuda"))]
+#[cfg(any(test, feature = "cuda", feature = "wgpu"))]
 mod conformance;
 pub mod cpu;
 #[cfg(feature = "cuda")]
@@ -19,7 +19,7 @@ mod device_profile;
 mod disjoint_slice;
 pub mod encoding;
 mod gated_delta;
-#[cfg(any(test, feature = "cuda"))]
+#[cfg(any(test, feature = "cuda", feature = "wgpu"))]
 mod gpu;
 mod gumbel_noise;
 mod host_memory;
@@ -40,6 +40,8 @@ mod routing;
 mod simd;
 mod stored_tensor;
 mod thread_pool;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 pub use attention::{AttentionLayer, AttentionShape, CacheSpec, HeadNorms, Window};
 pub use candidate::Candidate;
@@ -53,7 +55,7 @@ pub use interface::{Backend, KeptEncodings, Update};
 pub use kernel_config::KernelConfig;
 pub use logits::{LogitsHints, LogitsRow, MAX_REQUESTED_IDS, OwnedLogitsRow, Query, Shortlist, Summary};
 pub use mlp::{Activation, ExpertId, ExpertsShape, StoredExperts, StoredMlp, StoredSharedExpert};
-pub use plan::{Capacity, PAGE_TOKENS, PageCopy, PageId, PageTable, Plan, Recurrence, Span, StateId};
+pub use plan::{Capacity, CapacityLimits, PAGE_TOKENS, PageCopy, PageId, PageTable, Plan, Recurrence, Span, StateId};
 pub use region::{Bytes, Region};
 pub use rotary::Rotary;
 pub use simd::{HalfType, Isa};

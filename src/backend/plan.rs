@@ -27,6 +27,26 @@ pub struct Capacity {
     pub context: usize,
 }
 
+/// Upper bounds on the like-named fields of a [`Capacity`].
+#[derive(Clone, Copy, Debug)]
+pub struct CapacityLimits {
+    pub pages: usize,
+    pub states: usize,
+    pub tokens: usize,
+}
+
+impl CapacityLimits {
+    pub const NONE: Self = Self { pages: usize::MAX, states: usize::MAX, tokens: usize::MAX };
+
+    pub fn min(self, other: Self) -> Self {
+        Self {
+            pages: self.pages.min(other.pages),
+            states: self.states.min(other.states),
+            tokens: self.tokens.min(other.tokens),
+        }
+    }
+}
+
 /// The pages of one sequence in one group of layers.
 #[derive(Clone, Debug, Default)]
 pub struct PageTable {

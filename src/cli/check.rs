@@ -31,7 +31,7 @@ pub struct CheckOptions {
     /// The branch, tag or commit of a model on the Hub [default: main]
     #[arg(long)]
     revision: Option<String>,
-    /// auto, cpu, cuda, cuda:N or metal
+    /// auto, cpu, cuda[:N], metal or vulkan[:N]
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     /// The type of the cache and of float weights on that device
@@ -70,7 +70,8 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let (reference, placement) = run_reference(Quantization::None)?;
     writeln!(stdout(), "reference: {placement}; {} positions of {} prompts", reference.len(), prompts.len())?;
 
-    let (served, placement) = run_model(&hardware, BackendChoice::Auto, options.dtype, options.quantize)?;
+    let (served, placement) = hardware
+        .run_or_fall_back(|hardware| run_model(hardware, BackendChoice::Auto, options.dtype, options.quantize))?;
     let tolerance = if placement.dtype == DType::F32 && placement.encodings.is_empty() {
         F32_TOLERANCE
     } else {

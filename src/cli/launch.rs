@@ -52,7 +52,7 @@ impl Launch<'_> {
 
         let draft_model = speculator.as_mut().and_then(Speculator::model).map(|model| &**model);
         let models: Vec<&dyn ModelRunner> = std::iter::once(&*model).chain(draft_model).collect();
-        let capacity = self.plan_memory(&models)?;
+        let capacity = self.plan_memory(&models, placement.grows_cache)?;
         let sizes = describe(&models, capacity);
         let mut core = EngineCore::new(model, speculator, capacity, Arc::clone(&hardware.pool), Arc::clone(recorder))?;
         core.prefill_budget.factor = options.max_stall.unwrap_or(6);
@@ -65,7 +65,7 @@ impl Launch<'_> {
         Ok(Launched { engine, stopped, placement: placement.fingerprint() })
     }
 
-    fn plan_memory(&self, models: &[&dyn ModelRunner]) -> Result<Capacity> {
+    fn plan_memory(&self, models: &[&dyn ModelRunner], grows_cache: bool) -> Result<Capacity> {
         let Self { options, hardware, checkpoint, .. } = self;
         let reservations = hardware.memory.is_shared_with_host().then(Reservations::lock);
         let free_bytes = hardware.memory.available()?;
@@ -77,11 +77,15 @@ impl Launch<'_> {
             state_cache_mib: count(options.state_cache_mib),
             reserved_bytes: reservations.as_ref().map_or(0, |others| free_bytes.saturating_sub(others.unreserved())),
             // The extra half covers the overhead of the allocator and the connections' buffers.
-            request_bytes: if hardware.is_cpu() { (options.limits()?.total_memory_mib.max << 20) / 2 * 3 } else { 0 },
+            request_bytes: if reservations.is_some() {
+                (options.limits()?.total_memory_mib.max << 20) / 2 * 3
+            } else {
+                0
+            },
         };
         let capacity = wishes.fit(models, checkpoint.config.max_context_len, free_bytes, hardware.profile())?;
-        // A GPU's cache is allocated at once, so other servers see that memory as used without a reservation.
-        if let Some(reservations) = reservations.filter(|_| hardware.is_cpu()) {
+        // Other servers see a cache that is allocated at once as used memory, without a reservation.
+        if let Some(reservations) = reservations.filter(|_| grows_cache) {
             let bytes =
                 |model: &&dyn ModelRunner| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes();
             if let Err(error) = reservations.reserve(models.iter().map(bytes).sum()) {

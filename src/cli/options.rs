@@ -129,7 +129,7 @@ serve_options! {
     drain_seconds: u32,
     /// The form of the log's lines [default: text]
     log_format: LogFormat,
-    /// auto, cpu, cuda, cuda:N or metal [default: auto]
+    /// auto, cpu, cuda[:N], metal or vulkan[:N] [default: auto]
     device: DeviceChoice,
     /// `portable` runs plain candle calls in place of the tuned kernels [default: auto]
     backend: BackendChoice,

@@ -97,8 +97,10 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
 
     let model_names = options.model_names(model_root);
     let tracker = RequestTracker::new(&model_names[0], limits.unsent_tokens)?;
-    let launch = Launch { options, hardware: &hardware, checkpoint: &checkpoint, model_root };
-    let Launched { engine, stopped, placement } = launch.run(speculation, &recorder, tracker)?;
+    let Launched { engine, stopped, placement } = hardware.run_or_fall_back(|hardware| {
+        let launch = Launch { options, hardware, checkpoint: &checkpoint, model_root };
+        launch.run(speculation.clone(), &recorder, Arc::clone(&tracker))
+    })?;
     tracing::info!(
         "sampling defaults: {defaults}{}",
         if sampling_context.force_greedy { ", all forced greedy" } else { "" }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::kv_cache_manager::max_pages;
-use crate::backend::{Capacity, DeviceProfile, PAGE_TOKENS};
+use crate::backend::{Capacity, CapacityLimits, DeviceProfile, PAGE_TOKENS};
 use crate::model::ModelRunner;
 
 const DEFAULT_MAX_NUM_SEQS: usize = 256;
@@ -37,7 +37,9 @@ impl CapacityOptions {
     ) -> Result<Capacity> {
         let sum = |bytes: &dyn Fn(&dyn ModelRunner) -> usize| models.iter().map(|&model| bytes(model)).sum::<usize>();
         let (page_bytes, state_bytes) = (sum(&|model| model.page_bytes()), sum(&|model| model.state_bytes()));
-        let states = self.states(state_bytes, free_bytes, device)?;
+        let limits = models.iter().map(|model| model.capacity_limits()).fold(CapacityLimits::NONE, CapacityLimits::min);
+        self.check_buffers(limits, state_bytes)?;
+        let states = self.states(state_bytes, free_bytes, device)?.min(limits.states);
         let free_bytes = free_bytes - states * state_bytes;
         let length = self.max_model_len.unwrap_or(model_context);
         ensure!(
@@ -47,7 +49,7 @@ impl CapacityOptions {
         // A running sequence needs two states: its current one and a checkpoint.
         let default_sequences = if states > 0 { DEFAULT_MAX_NUM_SEQS.min(states / 2) } else { DEFAULT_MAX_NUM_SEQS };
         let sequences = self.max_num_seqs.unwrap_or(default_sequences);
-        let mut tokens = self.max_num_batched_tokens.unwrap_or(device.batched_tokens);
+        let mut tokens = self.max_num_batched_tokens.unwrap_or(device.batched_tokens.min(limits.tokens));
         let step_bytes =
             |tokens| sum(&|model| model.step_bytes(Capacity { pages: 0, states, tokens, sequences, context: length }));
         let spare_pages = |tokens| free_bytes.saturating_sub(step_bytes(tokens)) / page_bytes;
@@ -66,7 +68,7 @@ impl CapacityOptions {
         let minimum = if self.max_model_len.is_some() { sequence_pages.min(spare) } else { 0 };
         let pages = match self.kv_cache_tokens {
             Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
-            None => default_pages.min(sequences * sequence_pages).max(minimum).max(1),
+            None => default_pages.min(sequences * sequence_pages).max(minimum).min(limits.pages).max(1),
         };
         let cache_tokens = pages * PAGE_TOKENS;
         ensure!(
@@ -87,6 +89,25 @@ impl CapacityOptions {
         };
         let context = (0..=length.ilog2()).rev().fold(0, |context, bit| with_bit(context, bit).unwrap_or(context));
         Ok(Capacity { sequences: sequences.min(pages), tokens, pages, states, context })
+    }
+
+    /// Fails if a flag asks for more than the device's largest buffer holds. The defaults are just lowered.
+    fn check_buffers(self, limits: CapacityLimits, state_bytes: usize) -> Result<()> {
+        ensure!(
+            limits.tokens > 0 && limits.pages > 0 && limits.states >= 2,
+            "the device's largest buffer is too small for this model; use another --device"
+        );
+        let cache_tokens = limits.pages.saturating_mul(PAGE_TOKENS);
+        let state_mib = limits.states.saturating_mul(state_bytes.max(1)) >> 20;
+        for (flag, wish, limit) in [
+            ("--max-num-batched-tokens", self.max_num_batched_tokens, limits.tokens),
+            ("--kv-cache-tokens", self.kv_cache_tokens, cache_tokens),
+            ("--state-cache-mib", self.state_cache_mib.filter(|_| state_bytes > 0), state_mib),
+        ] {
+            let wish = wish.unwrap_or(0);
+            ensure!(wish <= limit, "the device's largest buffer allows {flag} {limit} at most, not {wish}; lower it");
+        }
+        Ok(())
     }
 
     /// How much of `free_bytes` the cache takes by default.

@@ -8,7 +8,9 @@ use super::layers::{Mixer, Mlp, Model, Stack};
 use super::rope::Rope;
 use super::weight_map::WeightMap;
 use super::{Config, ModelRunner};
-use crate::backend::{Backend, Capacity, ExpertId, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Update, Window};
+use crate::backend::{
+    Backend, Capacity, CapacityLimits, DType, ExpertId, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Update, Window,
+};
 
 const NO_WEIGHTS: &str = "the weights are not loaded";
 const NO_CACHE: &str = "the cache is not allocated";
@@ -146,6 +148,10 @@ impl<B: Backend> Decoder<B> {
     pub fn variant(&self) -> String {
         self.backend.variant()
     }
+
+    pub fn cache_dtype(&self) -> Option<DType> {
+        self.backend.cache_dtype()
+    }
 }
 
 impl<B: Backend> ModelRunner for Decoder<B> {
@@ -173,6 +179,15 @@ impl<B: Backend> ModelRunner for Decoder<B> {
         let routes = capacity.tokens * self.routes_per_token() * (size_of::<u32>() + size_of::<ExpertId>());
         let experts = experts.map_or(0, |shape| self.backend.experts_scratch_bytes(&shape, capacity));
         values * size_of::<f32>() + self.backend.attention_scratch_bytes(&self.groups.spec, capacity) + experts + routes
+    }
+
+    fn capacity_limits(&self) -> CapacityLimits {
+        let Config { hidden_size, intermediate_size, delta, experts, .. } = self.config;
+        let (query, kv) = self.config.query_and_kv_widths();
+        let mlp = experts.and_then(|shape| shape.shared_intermediate_size).unwrap_or(0).max(intermediate_size);
+        // A gated attention layer has as many gates as queries.
+        let widths = [hidden_size, 2 * (query + kv), 2 * mlp, delta.map_or(0, |shape| shape.input_width())];
+        self.backend.capacity_limits(&self.groups.spec, delta, experts, widths.into_iter().fold(0, usize::max))
     }
 
     fn replace_weights(&mut self, weight_map: WeightMap) -> Result<()> {
@@ -277,7 +292,7 @@ impl<B: Backend> ModelRunner for Decoder<B> {
     }
 
     fn max_logits_rows(&self) -> usize {
-        B::MAX_LOGIT_ROWS
+        self.backend.max_logit_rows(self.config.vocab_size)
     }
 
     fn uses_logits_hints(&self) -> bool {

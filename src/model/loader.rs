@@ -11,7 +11,7 @@ use super::decoder::Decoder;
 use super::footprint::Storage;
 use super::{Config, ModelRunner, WeightMap};
 use crate::backend::cpu::Cpu;
-use crate::backend::device::{Device, DeviceChoice, MemoryBudget, has_bf16};
+use crate::backend::device::{Device, DeviceChoice, MemoryBudget, NoBackend, has_bf16};
 use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
 use crate::backend::{
@@ -50,6 +50,8 @@ pub struct LoadOptions {
 #[derive(Clone)]
 pub struct Hardware {
     name: DeviceChoice,
+    /// Whether the operator named the device, so that no other may serve.
+    is_named: bool,
     device: Device,
     pub memory: MemoryBudget,
     pub isa: Isa,
@@ -62,6 +64,9 @@ pub struct Placement {
     kernels: Kernels,
     variant: String,
     pub dtype: DType,
+    cache_dtype: DType,
+    /// Whether the cache takes memory as it fills, and not all at once.
+    pub grows_cache: bool,
     /// The names of the matrices' encodings. The list is empty if every matrix has the type `dtype`.
     pub encodings: Vec<String>,
 }
@@ -80,13 +85,13 @@ impl Placement {
 
 impl fmt::Display for Placement {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { device, kernels, variant, dtype, encodings } = self;
+        let Self { device, kernels, variant, dtype, cache_dtype, encodings, .. } = self;
         let kind = if *device != DeviceChoice::Cpu && *kernels == Kernels::Tuned { "card" } else { "instruction set" };
         write!(out, "device {device}, {kernels} back end, {kind} {variant}, ")?;
-        if encodings.is_empty() {
-            write!(out, "{} weights", dtype.as_str())
-        } else {
-            write!(out, "{} weights, {} cache", encodings.join("+"), dtype.as_str())
+        match encodings[..] {
+            [] if cache_dtype == dtype => write!(out, "{} weights", dtype.as_str()),
+            [] => write!(out, "{} weights, {} cache", dtype.as_str(), cache_dtype.as_str()),
+            _ => write!(out, "{} weights, {} cache", encodings.join("+"), cache_dtype.as_str()),
         }
     }
 }
@@ -158,7 +163,9 @@ impl PendingLoad<'_> {
         }
         let encodings = Some(weights.encodings()).filter(|names| *names != [dtype.as_str()]).unwrap_or_default();
         let decoder = Decoder::load(backend, config, weights, conversion, options.records_routes)?;
-        let placement = Placement { device, kernels, variant: decoder.variant(), dtype, encodings };
+        let (variant, cache_dtype) = (decoder.variant(), decoder.cache_dtype().unwrap_or(dtype));
+        let grows_cache = hardware.is_cpu() || kernels == Kernels::Tuned && hardware.memory.is_shared_with_host();
+        let placement = Placement { device, kernels, variant, dtype, cache_dtype, grows_cache, encodings };
         Ok((Box::new(decoder), placement))
     }
 }
@@ -169,14 +176,14 @@ impl Hardware {
     /// Opens the device and starts the thread pool. By default, the pool has one thread for each physical core that
     /// this process may use.
     pub fn open(device: DeviceChoice, threads: Option<usize>) -> Result<Self> {
-        let (name, device) = device.open()?;
+        let (is_named, (name, device)) = (device != DeviceChoice::Auto, device.open()?);
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
         let threads =
             threads.unwrap_or_else(|| allowed.min(sysinfo::System::physical_core_count().unwrap_or(allowed).max(2)));
         let pool =
             ThreadPool::new(threads).with_context(|| format!("cannot start {threads} threads; lower --threads"))?;
         let memory = MemoryBudget::new(&device, Self::DEFAULT_GPU_MEMORY_UTILIZATION)?;
-        Ok(Self { name, device, memory, isa: Isa::detect()?, pool: Arc::new(pool) })
+        Ok(Self { name, is_named, device, memory, isa: Isa::detect()?, pool: Arc::new(pool) })
     }
 
     pub fn with_gpu_memory_utilization(self, fraction: f64) -> Result<Self> {
@@ -188,7 +195,24 @@ impl Hardware {
     }
 
     pub fn profile(&self) -> DeviceProfile {
-        if self.is_cpu() { DeviceProfile::CPU } else { DeviceProfile::GPU }
+        match self.memory.is_shared_with_host() {
+            _ if self.is_cpu() => DeviceProfile::CPU,
+            true => DeviceProfile::INTEGRATED_GPU,
+            false => DeviceProfile::GPU,
+        }
+    }
+
+    /// Calls `run` with this hardware. If `--device auto` chose a device that has no back end for the model, it calls
+    /// `run` again with the CPU.
+    pub fn run_or_fall_back<T>(&self, run: impl Fn(&Self) -> Result<T>) -> Result<T> {
+        match run(self) {
+            Err(error) if !self.is_named && error.is::<NoBackend>() => {
+                tracing::warn!("serving on the CPU: {error:#}");
+                let (name, device) = DeviceChoice::Cpu.open()?;
+                run(&Self { name, memory: MemoryBudget::new(&device, 1.0)?, device, ..self.clone() })
+            }
+            outcome => outcome,
+        }
     }
 
     pub fn is_cpu(&self) -> bool {

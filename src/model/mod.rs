@@ -34,7 +34,7 @@ pub use rope::RopeScaling;
 pub use weight_map::{MixerWeights, MlpWeights, WeightMap};
 pub use weight_update::WeightSource;
 
-use crate::backend::{Capacity, ExpertId, LogitsRow, Plan, Query, Window};
+use crate::backend::{Capacity, CapacityLimits, ExpertId, LogitsRow, Plan, Query, Window};
 
 /// Runs a model on one back end. The engine sees a model only through this trait.
 pub trait ModelRunner: Send {
@@ -46,6 +46,10 @@ pub trait ModelRunner: Send {
     fn state_bytes(&self) -> usize;
     /// The bytes of activations and scratch memory that the largest step needs.
     fn step_bytes(&self, capacity: Capacity) -> usize;
+    /// What the device's buffers allow, however much memory is free.
+    fn capacity_limits(&self) -> CapacityLimits {
+        CapacityLimits::NONE
+    }
     /// Frees the old weights before it loads the new ones, and reloads the old ones if that fails. `weight_map` must
     /// match the model's config.
     fn replace_weights(&mut self, weight_map: WeightMap) -> Result<()>;

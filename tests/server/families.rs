@@ -156,6 +156,7 @@ fn check_compares_with_candle_transformers_where_that_has_the_model() {
 }
 
 /// Writes a Mixtral with 128 experts of 3 × 4 Mi weights each, and 4.67 Mi other weights. Its file is one large hole.
+#[cfg(target_os = "linux")]
 fn large_mixtral(is_fp8: bool) -> tempfile::TempDir {
     let model = copy_fixture("mixtral");
     let sizes = json!({

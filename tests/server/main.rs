@@ -15,6 +15,8 @@ mod disconnects;
 mod fairness;
 mod families;
 mod gguf;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
 mod grammars;
 mod hub;
 mod lifecycle;
@@ -43,3 +45,5 @@ mod thinking;
 mod tokenizers;
 mod tools;
 mod traces;
+#[cfg(feature = "wgpu")]
+mod wgpu;

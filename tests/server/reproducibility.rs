@@ -88,8 +88,8 @@ fn assert_reproducible_and_varied(model: &Path, isa: &str, quantize: &str) {
 #[test]
 fn seeded_requests_are_reproducible_under_any_load() {
     instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("qwen3"), isa, "none"));
-    // The tuned GPU kernels do not support these head sizes.
-    for family in ["qwen2", "llama-biased"].into_iter().filter(|_| device() == "cpu") {
+    // The CUDA kernels do not support these head sizes.
+    for family in ["qwen2", "llama-biased"].into_iter().filter(|_| device() != "cuda") {
         assert_reproducible_and_varied(&fixture(family), "", "none");
     }
 }
@@ -134,7 +134,7 @@ fn q8_0_is_reproducible() {
 fn every_gguf_type_is_reproducible() {
     instruction_sets().iter().for_each(|isa| assert_reproducible_and_varied(&fixture("gguf/mixed.gguf"), isa, "none"));
     assert_reproducible_and_varied(&fixture("gguf/recurrent.gguf"), "", "none");
-    if device() == "cpu" {
+    if device() != "cuda" {
         assert_reproducible_and_varied(&fixture("gguf/llama.gguf"), "", "none");
     }
 }

@@ -6,13 +6,13 @@ use anyhow::{Context, Result, anyhow};
 use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, compile_ptx_with_opts};
 
 use super::geometry::{self, AttentionTile, MatmulTile};
-use crate::backend::encoding::{Encoding, Offset, Scheme, Values};
+use crate::backend::encoding::Encoding;
 use crate::backend::gpu::attention_jobs::{MIN_SEGMENT_PAGES, SEGMENTS_PER_DOUBLING};
 use crate::backend::gpu::disk_cache::DiskCache;
 use crate::backend::gpu::logits_reduce::MAX_SHORTLIST;
 use crate::backend::gpu::ops::AttentionKernel;
-use crate::backend::gpu::packing::integer_bits;
-use crate::backend::{DType, HalfType, KernelConfig, MAX_REQUESTED_IDS};
+use crate::backend::gpu::packing::scheme_constants;
+use crate::backend::{HalfType, KernelConfig, MAX_REQUESTED_IDS};
 
 const HELPERS: &str = concat!(include_str!("kernels/common.cu"), include_str!("kernels/tensor_cores.cu"));
 /// Each file may use what the earlier ones define.
@@ -75,7 +75,7 @@ pub fn model_source(config: &KernelConfig) -> String {
 pub fn format_source(encoding: Encoding, half_type: HalfType) -> String {
     let mut source = match encoding {
         Encoding::Float(_) => with_macros(half_type, &[]) + FLOAT_WEIGHTS + MATMUL,
-        Encoding::Quantized(scheme) => with_macros(half_type, &scheme_macros(&scheme)) + QUANTIZED_WEIGHTS + MATMUL,
+        Encoding::Quantized(scheme) => with_macros(half_type, &scheme_constants(&scheme)) + QUANTIZED_WEIGHTS + MATMUL,
     };
     for tile @ MatmulTile { tokens, columns, warp_tokens, warp_columns, depth, stages, shared_bytes } in
         MatmulTile::all(encoding)
@@ -85,33 +85,6 @@ pub fn format_source(encoding: Encoding, half_type: HalfType) -> String {
         let _ = writeln!(source, "MATMUL({name}, {blocks}, {sizes})");
     }
     source
-}
-
-fn scheme_macros(scheme: &Scheme) -> [(&'static str, usize); 15] {
-    // The kernel looks up unsigned bytes, so a codebook's values are stored with 128 added.
-    let (zero, codebook) = match scheme.values {
-        Values::Integer { zero } => (zero, None),
-        Values::Codebook(values) => (128, Some(u128::from_le_bytes(values.map(|value| value as u8 ^ 128)))),
-        Values::E4M3 => (0, None),
-    };
-    let [scale_bits, offset_bits] = integer_bits(scheme);
-    [
-        ("BITS", scheme.bits),
-        ("BLOCK", scheme.block),
-        ("GROUP_SIZE", scheme.group),
-        ("CODE_ZERO", zero.into()),
-        ("IS_FP8", (scheme.values == Values::E4M3).into()),
-        ("HAS_CODEBOOK", codebook.is_some().into()),
-        ("CODEBOOK_LOW", codebook.unwrap_or(0) as u64 as usize),
-        ("CODEBOOK_HIGH", (codebook.unwrap_or(0) >> 64) as usize),
-        ("SCALE_BITS", scale_bits),
-        ("SCALE_ZERO", scheme.group_scale.map_or(0, |scale| scale.zero.into())),
-        ("OFFSET_BITS", offset_bits),
-        ("HAS_OFFSET", (scheme.floats() == 2).into()),
-        ("HAS_ZERO_POINT", (scheme.offset == Offset::ZeroPoint).into()),
-        ("FLOAT_BYTES", scheme.float.size_in_bytes()),
-        ("FLOAT_IS_BF16", (scheme.float == DType::BF16).into()),
-    ]
 }
 
 fn run_nvrtc(source: &str) -> Result<String> {

@@ -15,12 +15,12 @@ use super::module::Module;
 use super::profile::{Profile, time_on};
 use super::transfers::{Transfers, address};
 use super::{geometry, versions};
+use crate::backend::KernelConfig;
 use crate::backend::encoding::Encoding;
-use crate::backend::gpu::attention_jobs::Tilings;
-use crate::backend::gpu::device::{Device, Submission};
+use crate::backend::gpu::device::{Device, Properties, Submission};
 use crate::backend::gpu::disk_cache::{DiskCache, sha256};
 use crate::backend::gpu::ops::{BufferId, FormatId, Location, Op};
-use crate::backend::{HalfType, KernelConfig};
+use crate::backend::gpu::tiles::Tile;
 
 /// `transfers` comes first: dropping it waits for the stream, so no kernel is unloaded while it runs.
 struct State {
@@ -33,8 +33,7 @@ struct State {
 
 pub struct Cuda {
     stream: Arc<CudaStream>,
-    half_type: HalfType,
-    tilings: Tilings,
+    properties: Properties,
     compiler: Compiler,
     card: String,
     /// The versions of NVRTC and of the driver, which together turn our source into instructions.
@@ -67,8 +66,15 @@ impl Cuda {
         })?;
         let transfers = Transfers::new(&stream, 1)?;
         Ok(Self {
-            half_type: config.half_type,
-            tilings: launcher.attention_tilings(),
+            properties: Properties {
+                half_type: config.half_type,
+                cache_type: config.half_type,
+                attention_tilings: launcher.attention_tilings(),
+                max_buffer_bytes: usize::MAX,
+                max_rows: usize::MAX,
+                has_blas: true,
+                grows_cache: false,
+            },
             card: context.name()?.to_lowercase().replace(' ', "-"),
             software: format!("nvrtc-{}-driver-{}", compiler.version, versions::describe_driver()?),
             state: Mutex::new(State { transfers, graphs: uses_graphs.then(Graphs::new), profile: None, launcher }),
@@ -91,12 +97,12 @@ impl Cuda {
 }
 
 impl Device for Cuda {
-    fn half_type(&self) -> HalfType {
-        self.half_type
+    fn properties(&self) -> Properties {
+        self.properties
     }
 
-    fn attention_tilings(&self) -> Tilings {
-        self.tilings
+    fn tile_height(&self, tile: Tile, rows: usize) -> usize {
+        geometry::tile_height(tile, rows)
     }
 
     fn variant(&self, blas: Option<&str>) -> String {
@@ -107,7 +113,7 @@ impl Device for Cuda {
 
     fn timing_key(&self, format: FormatId) -> String {
         let launcher = &self.state.lock().launcher;
-        let source = sha256(format_source(launcher.formats[format.0].encoding, self.half_type));
+        let source = sha256(format_source(launcher.formats[format.0].encoding, self.properties.half_type));
         format!("{} with {} multiprocessors, {}, source {source}", self.card, launcher.multiprocessors, self.software)
     }
 
@@ -116,7 +122,7 @@ impl Device for Cuda {
         if let Some(index) = formats.iter().position(|format| format.encoding == encoding) {
             return Ok(FormatId(index));
         }
-        let ptx = self.compiler.compile(&format_source(encoding, self.half_type))?;
+        let ptx = self.compiler.compile(&format_source(encoding, self.properties.half_type))?;
         formats.push(Format { encoding, module: Module::load(self.stream.context(), ptx)? });
         Ok(FormatId(formats.len() - 1))
     }
@@ -147,6 +153,11 @@ impl Device for Cuda {
         // SAFETY: as for `write`.
         unsafe { result::memcpy_dtoh_async(bytes, address(from), self.bind()?) }?;
         Ok(self.stream.synchronize()?)
+    }
+
+    unsafe fn copy(&self, from: BufferId, to: BufferId, bytes: usize) -> Result<()> {
+        // SAFETY: the caller guarantees the sizes, and `free` waits for the stream.
+        Ok(unsafe { result::memcpy_dtod_async(to.0, from.0, bytes, self.bind()?) }?)
     }
 
     fn reserve_transfers(&self, bytes: usize) -> Result<()> {

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use crate::backend::encoding::Encoding;
 use crate::backend::gpu::ops::AttentionKernel;
 use crate::backend::gpu::packing::{SLICE, STRIP, strip_bytes};
+use crate::backend::gpu::tiles::Tile;
 use crate::backend::{AttentionShape, DeltaShape, ExpertsShape, KernelConfig, PAGE_TOKENS};
 
 pub const WARP: usize = 32;
@@ -48,6 +49,17 @@ pub fn check_shapes(config: &KernelConfig) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// The small and the medium tile have a version of half the height, which leaves more room for weights on their way.
+pub fn tile_height(tile: Tile, rows: usize) -> usize {
+    match tile {
+        Tile::Small if rows <= 8 => 8,
+        Tile::Small => 16,
+        Tile::Medium if rows <= 32 => 32,
+        Tile::Medium => 64,
+        Tile::Large => 128,
+    }
 }
 
 /// The template arguments of `MatmulTile` in `kernels/matmul.cu`.

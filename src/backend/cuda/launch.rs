@@ -156,7 +156,8 @@ impl Launcher {
         let launch = match *op {
             Op::Blas(_) => anyhow::bail!("cuBLAS has its own kernels"),
             Op::Matmul(matmul) => return Ok((Some(matmul.weights.format), self.matmul(&matmul)?)),
-            Op::Embed { table, order, tokens, factor, output }
+            // No buffer is too large for CUDA, so a table is never in parts.
+            Op::Embed { table, order, tokens, factor, output, .. }
                 if self.formats[table.format.0].encoding.is_quantized() =>
             {
                 let arguments = arguments![table.at, order, tokens, factor.0, output.at, output.width, output.stride()];
@@ -169,8 +170,13 @@ impl Launcher {
                 let arguments = arguments![table.at, tokens, factor.0, output.at, output.stride()];
                 Launch::new("embed", [output.rows, 1], ROW_THREADS, arguments)
             }
+            // 16-bit activations have the layout of float weights.
+            Op::SelectRows { input, rows, output } if input.precision != output.precision => {
+                let arguments = arguments![input.at, rows, 1f32.to_bits(), output.at, output.stride()];
+                Launch::new("embed", [output.rows, 1], ROW_THREADS, arguments)
+            }
             Op::SelectRows { input, rows, output } => {
-                let arguments = arguments![input, rows, output.at, output.row_bytes() / 16];
+                let arguments = arguments![input.at, rows, output.at, output.row_bytes() / 16];
                 Launch::new("select_rows", [output.rows, 1], ROW_THREADS, arguments)
             }
             Op::PermuteColumns { input, orders, routing, output } => {

@@ -1,15 +1,16 @@
 //! The KV cache on the GPU, and the operations of an attention layer.
 //!
-//! A page holds the KV heads of a group's layers. Each head has its keys and then its values, token by token.
+//! A page has a part in each of a group's layers. There, each KV head has its keys and then its values, token by token.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::attention_jobs::{Job, MIN_SEGMENT_TOKENS, Merge, Partition, Tilings};
-use super::device::{Buffer, Device};
+use super::attention_jobs::{Job, MIN_SEGMENT_TOKENS, Merge, Partition};
+use super::device::{Buffer, Device, Properties};
+use super::layer_buffers::LayerBuffers;
 use super::ops::{AttentionKernel, AttentionOutput, CacheLayer, Cost, List, Location, Op, View};
-use super::padding::{PADDING, pad_rows};
+use super::padding::{PADDING, pad_head, pad_rows};
 use super::queue::Queue;
 use crate::backend::{AttentionLayer, AttentionShape, CacheSpec, Capacity, PAGE_TOKENS, PageId, Plan, Rotary, Window};
 
@@ -21,28 +22,32 @@ const KERNELS: [AttentionKernel; 2] = [AttentionKernel::Decode, AttentionKernel:
 
 /// The bytes of one token's keys and values in one layer.
 fn token_bytes(shape: &AttentionShape) -> usize {
-    shape.kv_heads * 2 * shape.head_size * 2
+    shape.kv_heads * 2 * pad_head(shape.head_size) * 2
 }
 
-pub fn page_bytes(shape: &AttentionShape) -> usize {
-    shape.layers * PAGE_TOKENS * token_bytes(shape)
+/// The bytes of one page in one layer.
+pub fn layer_page_bytes(shape: &AttentionShape) -> usize {
+    PAGE_TOKENS * token_bytes(shape)
 }
 
-fn max_partials(shape: &AttentionShape, capacity: Capacity) -> usize {
-    MAX_PARTIAL_TOKENS.min(capacity.tokens * capacity.context.div_ceil(MIN_SEGMENT_TOKENS)) * shape.group()
+fn max_partials(shape: &AttentionShape, capacity: Capacity, device: Properties) -> usize {
+    let tokens = MAX_PARTIAL_TOKENS.min(capacity.tokens * capacity.context.div_ceil(MIN_SEGMENT_TOKENS));
+    (tokens * shape.group()).min(device.max_buffer_bytes / partial_bytes(shape))
 }
 
 /// A partial result has a weighted sum of values, the largest score and the sum of the weights, for each KV head.
 fn partial_bytes(shape: &AttentionShape) -> usize {
-    shape.kv_heads * (shape.head_size + 2) * 4
+    shape.kv_heads * (pad_head(shape.head_size) + 2) * 4
 }
 
-fn query_bytes(shape: &AttentionShape, capacity: Capacity) -> usize {
-    pad_rows(capacity.tokens) * shape.output_width() * 2
+/// A kernel may read a whole tile of queries where a span has fewer.
+fn query_bytes(shape: &AttentionShape, capacity: Capacity, device: Properties) -> usize {
+    let tile = device.attention_tilings[AttentionKernel::Prefill as usize].queries;
+    (pad_rows(capacity.tokens) * shape.query_heads + tile) * pad_head(shape.head_size) * 2
 }
 
 /// The maximum number of 32-bit words that a step stages for its page tables, copies, jobs and merges.
-pub fn list_words(CacheSpec { shape, windows }: &CacheSpec, capacity: Capacity, tilings: Tilings) -> usize {
+pub fn list_words(CacheSpec { shape, windows }: &CacheSpec, capacity: Capacity, device: Properties) -> usize {
     let sequences = capacity.sequences.min(capacity.tokens);
     let full_tables = sequences * capacity.context.div_ceil(PAGE_TOKENS);
     let tables = |window: &Window| match *window {
@@ -51,8 +56,8 @@ pub fn list_words(CacheSpec { shape, windows }: &CacheSpec, capacity: Capacity, 
         Window::Sliding(size) => full_tables
             .min(sequences * (size.min(capacity.context).div_ceil(PAGE_TOKENS) + 2) + capacity.tokens / PAGE_TOKENS),
     };
-    let tiles = sequences + capacity.tokens * shape.group() / tilings[AttentionKernel::Prefill as usize].queries;
-    let partials = max_partials(shape, capacity);
+    let tile = device.attention_tilings[AttentionKernel::Prefill as usize].queries;
+    let (tiles, partials) = (sequences + capacity.tokens * shape.group() / tile, max_partials(shape, capacity, device));
     let jobs_and_merges = ((tiles + partials) * size_of::<Job>() + partials / 2 * size_of::<Merge>()) / 4;
     windows.iter().map(|window| tables(window) + 2 * sequences + jobs_and_merges).sum()
 }
@@ -63,16 +68,18 @@ pub fn array_words(spec: &CacheSpec, capacity: Capacity) -> usize {
     spec.windows.len() * (6 + 2 * pad_rows(capacity.tokens))
 }
 
-pub fn scratch_bytes(spec: &CacheSpec, capacity: Capacity, tilings: Tilings) -> usize {
-    let (shape, staged_words) = (&spec.shape, list_words(spec, capacity, tilings) + array_words(spec, capacity));
-    max_partials(shape, capacity) * partial_bytes(shape) + query_bytes(shape, capacity) + 4 * staged_words
+pub fn scratch_bytes(spec: &CacheSpec, capacity: Capacity, device: Properties) -> usize {
+    let (shape, staged_words) = (&spec.shape, list_words(spec, capacity, device) + array_words(spec, capacity));
+    max_partials(shape, capacity, device) * partial_bytes(shape)
+        + query_bytes(shape, capacity, device)
+        + 4 * staged_words
 }
 
 pub struct Cache {
     pub shape: AttentionShape,
     windows: Vec<Window>,
     capacity: Capacity,
-    pages: Buffer,
+    pages: LayerBuffers,
     queries: Buffer,
     partials: Buffer,
 }
@@ -94,10 +101,11 @@ struct GroupStep {
 
 impl Cache {
     pub fn new(device: &Arc<dyn Device>, CacheSpec { shape, windows }: &CacheSpec, capacity: Capacity) -> Result<Self> {
+        let properties = device.properties();
         Ok(Self {
-            pages: Buffer::zeroed(device, windows.len() * capacity.pages * page_bytes(shape))?,
-            queries: Buffer::zeroed(device, query_bytes(shape, capacity))?,
-            partials: Buffer::zeroed(device, max_partials(shape, capacity) * partial_bytes(shape))?,
+            pages: LayerBuffers::new(device, shape.layers, layer_page_bytes(shape), windows.len() * capacity.pages)?,
+            queries: Buffer::zeroed(device, query_bytes(shape, capacity, properties))?,
+            partials: Buffer::zeroed(device, max_partials(shape, capacity, properties) * partial_bytes(shape))?,
             shape: *shape,
             windows: windows.clone(),
             capacity,
@@ -105,26 +113,26 @@ impl Cache {
     }
 
     fn layer(&self, index: usize) -> CacheLayer {
-        CacheLayer {
-            at: self.pages.at(index * PAGE_TOKENS * token_bytes(&self.shape)),
-            page_bytes: page_bytes(&self.shape),
-        }
+        CacheLayer { at: self.pages.layer(index), page_bytes: self.pages.slot_bytes }
     }
 
-    /// Checks the bounds that the kernels rely on, queues the page copies, and stages the step's metadata.
-    pub fn begin(&self, queue: &mut Queue, plan: &Plan, rotaries: &[Rotary]) -> Result<Step> {
+    /// Checks the bounds that the kernels rely on, gives the step's pages their memory, queues the page copies, and
+    /// stages the step's metadata. No operation may be queued yet.
+    pub fn begin(&mut self, queue: &mut Queue, plan: &Plan, rotaries: &[Rotary]) -> Result<Step> {
         let Capacity { tokens, sequences, .. } = self.capacity;
         ensure!(plan.tokens.len() <= tokens && plan.spans.len() <= sequences, "the step is too large");
         let copies: Vec<[u32; 2]> = plan.copies.iter().map(|copy| [copy.from, copy.to]).collect();
-        self.check_pages(copies.as_flattened())?;
-        if !copies.is_empty() {
-            let op = Op::CopyPages { cache: self.layer(0), copies: queue.list(&copies)? };
-            // SAFETY: the pages are in the cache, which outlives the step.
-            unsafe { queue.push(op, Cost::bytes(2 * copies.len() * page_bytes(&self.shape))) };
-        }
+        self.reserve_pages(copies.as_flattened())?;
         let groups = (0..self.windows.len()).map(|group| self.stage_group(queue, plan, group));
         let mut step =
             Step { rows: pad_rows(plan.tokens.len()), groups: groups.collect::<Result<_>>()?, rotaries: Vec::new() };
+        if !copies.is_empty() {
+            let (cost, copies) = (Cost::bytes(2 * copies.len() * self.pages.slot_bytes), queue.list(&copies)?);
+            for cache in (0..self.shape.layers).map(|index| self.layer(index)) {
+                // SAFETY: the pages are in the cache, which keeps its buffers for the rest of the step.
+                unsafe { queue.push(Op::CopyPages { cache, copies }, cost) };
+            }
+        }
         for Rotary { frequencies, scale } in rotaries {
             ensure!(frequencies.len() <= self.shape.head_size / 2, "the rotation is wider than a head");
             step.rotaries.push((queue.array(frequencies, frequencies.len() + 1, *scale)?, frequencies.len()));
@@ -132,30 +140,30 @@ impl Cache {
         Ok(step)
     }
 
-    fn check_pages(&self, pages: &[PageId]) -> Result<()> {
-        let count = self.windows.len() * self.capacity.pages;
-        ensure!(pages.iter().all(|&page| (page as usize) < count), "a page is outside the cache");
-        Ok(())
+    fn reserve_pages(&mut self, pages: &[PageId]) -> Result<()> {
+        ensure!(pages.iter().all(|&page| (page as usize) < self.pages.max_slots), "a page is outside the cache");
+        self.pages.reserve(pages.iter().copied())
     }
 
     /// Stages a group's jobs, the parts of its page tables that they read, and each row's slot.
-    fn stage_group(&self, queue: &mut Queue, plan: &Plan, group: usize) -> Result<GroupStep> {
-        let (shape, window, mut costs) = (&self.shape, self.windows[group], [Cost::default(); 2]);
-        let mut partition = Partition::new(queue.device.attention_tilings(), shape.group(), window);
+    fn stage_group(&mut self, queue: &mut Queue, plan: &Plan, group: usize) -> Result<GroupStep> {
+        let (shape, window, mut costs) = (&{ self.shape }, self.windows[group], [Cost::default(); 2]);
+        let device = queue.device.properties();
+        let mut partition = Partition::new(device.attention_tilings, shape.group(), window);
         for span in &plan.spans {
             let (start, end) = (window.first_position(span.position), span.positions().end);
             let seen = start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
             let table =
                 span.page_tables.get(group).filter(|table| table.first <= seen.start && seen.end <= table.end());
             let pages = table.context("a page table does not cover its window")?.slice(seen.clone());
-            self.check_pages(pages)?;
+            self.reserve_pages(pages)?;
             let pages = queue.append(pages)?.wrapping_sub(seen.start as u32);
             let cost = &mut costs[partition.add_span(span.rows.clone(), span.position, pages) as usize];
             let scores: usize = span.positions().map(|at| at + 1 - window.first_position(at)).sum();
             cost.bytes += (end - start) * token_bytes(shape) + 4 * span.rows.len() * shape.output_width();
             cost.operations += 4 * scores * shape.output_width();
         }
-        let jobs = partition.finish(max_partials(shape, self.capacity));
+        let jobs = partition.finish(max_partials(shape, self.capacity, device));
         let mut stage_jobs = |kernel: usize| -> Result<_> {
             let list = queue.list(&jobs.by_kernel[kernel])?;
             Ok((!jobs.by_kernel[kernel].is_empty()).then_some((list, costs[kernel])))

@@ -7,25 +7,29 @@ use anyhow::{Result, ensure};
 
 use super::activations::Activations;
 use super::attention::{self, Cache, Step};
-use super::device::{Buffer, Device};
+use super::device::{Buffer, Device, Properties};
 use super::experts::{self, Experts, ExpertsViews, Routes};
 use super::gated_delta;
+use super::layer_buffers::LayerBuffers;
 use super::logits_reduce::{LogitsReducer, RESULT_BYTES};
 pub use super::matmul::MatmulOptions;
 use super::matmul::Multiplier;
-use super::matrix::Matrix;
-use super::ops::{Addend, Cost, Location, Op, Precision, View, Weights};
+use super::matrix::{Matrix, Run};
+use super::ops::{Addend, Cost, Op, Precision, View};
 use super::packing::matrix_bytes;
-use super::padding::{MAX_PADDED_ROWS, pad_rows, pad_width};
+use super::padding::{MAX_PADDED_ROWS, pad_rows, pad_width, rows_that_fit};
 use super::queue::{Queue, StepLimits};
 use super::upload::Uploader;
 use crate::backend::device_logits::DeviceLogits;
 use crate::backend::encoding::Encoding;
 use crate::backend::{
-    Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape, Isa,
-    KeptEncodings, LogitsRow, MAX_REQUESTED_IDS, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear,
-    StoredMlp, StoredTensor, ThreadPool, Update,
+    Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, CapacityLimits, DType, DeltaShape,
+    ExpertId, ExpertsShape, Isa, KeptEncodings, LogitsRow, MAX_REQUESTED_IDS, Plan, Query, Rotary, StoredDelta,
+    StoredExperts, StoredLinear, StoredMlp, StoredTensor, ThreadPool, Update,
 };
+
+/// The engine needs this many rows of logits at once, to verify the longest draft.
+const MIN_LOGIT_ROWS: usize = 64;
 
 pub struct Gpu {
     device: Arc<dyn Device>,
@@ -83,20 +87,14 @@ impl Gpu {
         output.reshape(&self.queue.borrow(), used_rows, width, precision)
     }
 
-    /// Gathers `rows` of a table as f32, times `factor`.
-    fn gather_to_f32(
-        &self,
-        (table, order, width): (Weights, Option<Location>, usize),
-        rows: &[u32],
-        factor: f32,
-        output: &mut Activations,
-    ) -> Result<()> {
-        ensure!(rows.iter().all(|&row| (row as usize) < table.outputs), "a token or a row does not exist");
-        let output = self.reshape(output, rows.len(), width, Precision::F32)?;
+    /// Gathers `rows` of `input`, in its own precision or in f32.
+    fn select_rows(&self, input: View, rows: &[u32], precision: Precision, output: &mut Activations) -> Result<()> {
+        ensure!(rows.iter().all(|&row| (row as usize) < input.rows), "a selected row does not exist");
+        let output = self.reshape(output, rows.len(), input.width, precision)?;
         let queue = &mut self.queue.borrow_mut();
-        let op = Op::Embed { table, order, tokens: queue.array(rows, output.rows, 0)?, factor: factor.into(), output };
-        // SAFETY: the rows are in the table, which has the output's width.
-        unsafe { queue.push(op, Cost::bytes(output.bytes())) };
+        let op = Op::SelectRows { input, rows: queue.array(rows, output.rows, 0)?, output };
+        // SAFETY: the rows exist, and both views have the same width.
+        unsafe { queue.push(op, Cost::bytes(2 * output.bytes())) };
         Ok(())
     }
 
@@ -125,6 +123,31 @@ impl Backend for Gpu {
 
     fn variant(&self) -> String {
         self.device.variant(self.multiplier.borrow().blas.as_deref())
+    }
+
+    fn cache_dtype(&self) -> Option<DType> {
+        Some(self.device.properties().cache_type.dtype())
+    }
+
+    fn max_logit_rows(&self, vocab_size: usize) -> usize {
+        let fitting = self.device.properties().max_buffer_bytes / (4 * pad_width(vocab_size));
+        rows_that_fit(fitting).clamp(MIN_LOGIT_ROWS, Self::MAX_LOGIT_ROWS)
+    }
+
+    fn capacity_limits(
+        &self,
+        spec: &CacheSpec,
+        delta: Option<DeltaShape>,
+        experts: Option<ExpertsShape>,
+        widest_row: usize,
+    ) -> CapacityLimits {
+        let Properties { max_buffer_bytes: limit, max_rows, .. } = self.device.properties();
+        let row_bytes = experts.map_or(0, |shape| experts::scratch_row_bytes(&shape)).max(4 * pad_width(widest_row));
+        CapacityLimits {
+            pages: limit / attention::layer_page_bytes(&spec.shape) / spec.windows.len(),
+            states: delta.map_or(usize::MAX, |shape| limit / gated_delta::layer_state_bytes(&shape)),
+            tokens: rows_that_fit((limit / row_bytes).min(max_rows / experts.map_or(1, |shape| shape.top_k))),
+        }
     }
 
     fn matrix_bytes(encoding: Encoding, rows: usize, columns: usize) -> usize {
@@ -178,15 +201,15 @@ impl Backend for Gpu {
     }
 
     fn page_bytes(&self, shape: &AttentionShape) -> usize {
-        attention::page_bytes(shape)
+        LayerBuffers::planned_bytes(self.device.properties(), shape.layers, attention::layer_page_bytes(shape))
     }
 
     fn attention_scratch_bytes(&self, spec: &CacheSpec, capacity: Capacity) -> usize {
-        attention::scratch_bytes(spec, capacity, self.device.attention_tilings())
+        attention::scratch_bytes(spec, capacity, self.device.properties())
     }
 
     fn new_cache(&self, spec: &CacheSpec, capacity: Capacity) -> Result<Cache> {
-        let lists = attention::list_words(spec, capacity, self.device.attention_tilings());
+        let lists = attention::list_words(spec, capacity, self.device.properties());
         let (arrays, lists) = (attention::array_words(spec, capacity), lists + gated_delta::list_words(capacity));
         self.wait()?;
         self.queue.replace(Queue::new(&self.device, Self::limits(pad_rows(capacity.tokens), arrays, lists))?);
@@ -194,7 +217,7 @@ impl Backend for Gpu {
     }
 
     fn state_bytes(&self, shape: &DeltaShape) -> usize {
-        gated_delta::state_bytes(shape)
+        LayerBuffers::planned_bytes(self.device.properties(), shape.layers, gated_delta::layer_state_bytes(shape))
     }
 
     fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<gated_delta::States> {
@@ -223,7 +246,17 @@ impl Backend for Gpu {
     }
 
     fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32, output: &mut Activations) -> Result<()> {
-        self.gather_to_f32((table.runs[0].weights, table.runs[0].order, table.inputs), tokens, scale, output)
+        ensure!(tokens.iter().all(|&token| (token as usize) < table.outputs), "a token does not exist");
+        let output = self.reshape(output, tokens.len(), table.inputs, Precision::F32)?;
+        let queue = &mut self.queue.borrow_mut();
+        let (tokens, factor) = (queue.array(tokens, output.rows, 0)?, scale.into());
+        for &Run { weights: table, first_column: first_row, order, .. } in &table.runs {
+            // SAFETY: the tokens are in the table, which has the output's width.
+            unsafe {
+                queue.push(Op::Embed { table, first_row, order, tokens, factor, output }, Cost::bytes(output.bytes()))
+            };
+        }
+        Ok(())
     }
 
     fn add_norm(
@@ -311,26 +344,11 @@ impl Backend for Gpu {
     }
 
     fn select(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
-        let input = input.view;
-        ensure!(rows.iter().all(|&row| (row as usize) < input.rows), "a selected row does not exist");
-        let output = self.reshape(output, rows.len(), input.width, input.precision)?;
-        let queue = &mut self.queue.borrow_mut();
-        let op = Op::SelectRows { input: input.at, rows: queue.array(rows, output.rows, 0)?, output };
-        // SAFETY: the rows exist, and both views have the same row size.
-        unsafe { queue.push(op, Cost::bytes(2 * output.bytes())) };
-        Ok(())
+        self.select_rows(input.view, rows, input.view.precision, output)
     }
 
     fn select_as_residual(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
-        // 16-bit activations have the layout of float weights.
-        let input = input.expect(Precision::Half);
-        let format = self.device.load_format(Encoding::Float(self.device.half_type().dtype()))?;
-        self.gather_to_f32(
-            (Weights { at: input.at, format, outputs: input.rows }, None, input.width),
-            rows,
-            1.0,
-            output,
-        )
+        self.select_rows(input.expect(Precision::Half), rows, Precision::F32, output)
     }
 
     fn submit(&self) -> Result<()> {
@@ -342,9 +360,9 @@ impl Backend for Gpu {
     }
 
     fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {
-        let queue = self.queue.get_mut();
+        let (max_rows, queue) = (self.max_logit_rows(matrix.outputs), self.queue.get_mut());
         let shape = View { width: matrix.outputs, precision: Precision::F32, ..input.view };
-        let output = self.logits.reshape_like(queue, shape, queue.limits.rows.min(Self::MAX_LOGIT_ROWS))?;
+        let output = self.logits.reshape_like(queue, shape, queue.limits.rows.min(max_rows))?;
         self.matmul(input, matrix, output)?;
         self.device_logits = self.reducer.reduce(self.queue.get_mut(), output, queries)?;
         Ok(self.device_logits.iter().map(|row| LogitsRow::on_device(row, &self.logits, self.isa)).collect())

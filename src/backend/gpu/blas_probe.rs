@@ -66,7 +66,7 @@ struct Probe {
 
 impl Probe {
     fn new(device: &Arc<dyn Device>, random: &mut StdRng, (k, n): (usize, usize), max_rows: usize) -> Result<Self> {
-        let half_type = device.half_type();
+        let half_type = device.properties().half_type;
         let [strip, row] = [STRIP * k, k].map(|count| {
             let mut bits = vec![0; count];
             half_type.narrow(&Vec::from_iter((0..count).map(|_| random.random_range(-1.0..1.0))), &mut bits);

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 
 use super::attention_jobs::Tilings;
 use super::ops::{BufferId, Cost, FormatId, Location, Op};
+use super::tiles::Tile;
 use crate::backend::HalfType;
 use crate::backend::encoding::Encoding;
 
@@ -22,11 +23,28 @@ pub struct Submission<'a> {
     pub download: Option<(Location, usize)>,
 }
 
+/// What the host side must know of a device and of its kernels.
+#[derive(Clone, Copy)]
+pub struct Properties {
+    /// The type of float weights. Unless the kernels have a form of their own, the inputs of a matmul have it too.
+    pub half_type: HalfType,
+    pub cache_type: HalfType,
+    pub attention_tilings: Tilings,
+    /// The size of the largest buffer that a kernel can use.
+    pub max_buffer_bytes: usize,
+    /// The most rows that one operation can have.
+    pub max_rows: usize,
+    /// Whether the device runs [`Op::Blas`], which needs float weights to be row-major.
+    pub has_blas: bool,
+    /// Whether the cache and the recurrent states take memory as they fill, and not all at once.
+    pub grows_cache: bool,
+}
+
 /// A GPU with kernels for one model. It does all work in the order in which it was asked for.
 pub trait Device: Send + Sync {
-    /// The type of the cache, of float weights and of the inputs of a matmul.
-    fn half_type(&self) -> HalfType;
-    fn attention_tilings(&self) -> Tilings;
+    fn properties(&self) -> Properties;
+    /// The rows of `tile` in a matmul of `rows` rows.
+    fn tile_height(&self, tile: Tile, rows: usize) -> usize;
     /// Names the card and the software that decide the bits of the results. `blas` is given if [`Op::Blas`] is in use.
     fn variant(&self, blas: Option<&str>) -> String;
     /// A text that changes whenever the speed of this format's matmuls may.
@@ -54,6 +72,12 @@ pub trait Device: Send + Sync {
     ///
     /// The bytes must lie within a buffer.
     unsafe fn read(&self, from: Location, bytes: &mut [u8]) -> Result<()>;
+    /// Copies the first `bytes` of one buffer to the start of another.
+    ///
+    /// # Safety
+    ///
+    /// Both buffers must have that many bytes.
+    unsafe fn copy(&self, from: BufferId, to: BufferId, bytes: usize) -> Result<()>;
 
     /// Makes room for this many bytes of uploads, and of downloads, between two calls of [`Device::wait`].
     fn reserve_transfers(&self, bytes: usize) -> Result<()>;
@@ -90,6 +114,17 @@ impl Buffer {
     pub fn from_slice<T: Pod>(device: &Arc<dyn Device>, values: &[T]) -> Result<Self> {
         let buffer = Self::zeroed(device, size_of_val(values))?;
         buffer.write(0, values).map(|()| buffer)
+    }
+
+    /// Moves the contents into a larger buffer, whose other bytes are 0. No queued operation may name this one.
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        assert!(bytes >= self.bytes);
+        let larger = Self::zeroed(&self.device, bytes)?;
+        // SAFETY: neither buffer is smaller than this one.
+        unsafe { self.device.copy(self.id, larger.id, self.bytes) }?;
+        tracing::trace!(bytes, "grew a buffer");
+        *self = larger;
+        Ok(())
     }
 
     pub fn at(&self, offset: usize) -> Location {

@@ -14,7 +14,7 @@ use super::ops::{Cost, FormatId, Groups, Location, Matmul, Op, Precision, Routin
 use super::padding::{PADDING, ROW_MULTIPLE, pad_each, pad_rows, pad_width};
 use super::queue::Queue;
 use super::tiles::Tile;
-use super::upload::{Fused, Uploader, can_share_matmul, encoding_on_device};
+use super::upload::{Fused, Uploader, can_share_matmul, encoding_on_device, fill_buffers};
 use crate::backend::{Activation, Capacity, ExpertId, ExpertsShape, StoredExperts, StoredMlp, StoredTensor};
 
 /// The offsets of the experts' matrices count units of this many bytes.
@@ -46,7 +46,7 @@ impl Scratch {
     fn buffer_bytes(shape: &ExpertsShape, rows: usize) -> [usize; 7] {
         let count = rows * shape.top_k;
         let logits = 4 * rows.next_multiple_of(ROW_MULTIPLE) * logit_count(shape);
-        let tiles = 12 * max_tiles(shape, rows, Tile::Small.height(1));
+        let tiles = 12 * max_tiles(shape, rows, 1);
         let swiglu = 2 * pad_width(shape.intermediate_size);
         let results = 4 * pad_width(shape.hidden_size.max(2 * shape.intermediate_size));
         [logits, 8 * count, 4 * count, tiles, 4, count * swiglu, count * results]
@@ -71,7 +71,12 @@ pub fn scratch_bytes(shape: &ExpertsShape, capacity: Capacity) -> usize {
         + rows * (permuted_row + shape.shared_intermediate_size.map_or(0, shared_row))
 }
 
-/// A record of routes, with the shape `[tokens, layers, top_k]`.
+/// The largest row of the [`Scratch`], for one token.
+pub fn scratch_row_bytes(shape: &ExpertsShape) -> usize {
+    Scratch::buffer_bytes(shape, ROW_MULTIPLE).into_iter().max().unwrap_or(0) / ROW_MULTIPLE
+}
+
+/// A record of routes, with the shape `[tokens, layers, top_k]`. On the device, an id has 32 bits.
 pub struct Routes {
     ids: Buffer,
     layers: usize,
@@ -81,36 +86,31 @@ pub struct Routes {
 
 impl Routes {
     pub fn new(device: &Arc<dyn Device>, layers: usize, top_k: usize, tokens: usize) -> Result<Self> {
-        Ok(Self {
-            ids: Buffer::zeroed(device, tokens * layers * top_k * size_of::<ExpertId>())?,
-            layers,
-            top_k,
-            tokens,
-        })
+        Ok(Self { ids: Buffer::zeroed(device, tokens * layers * top_k * size_of::<u32>())?, layers, top_k, tokens })
     }
 
     pub fn download(&self, tokens: usize) -> Result<Vec<ExpertId>> {
-        let mut ids = vec![0; tokens * self.layers * self.top_k];
+        let mut ids = vec![0u32; tokens * self.layers * self.top_k];
         tracing::trace!(bytes = size_of_val(&ids[..]), "downloaded routes");
-        self.ids.read(0, &mut ids).map(|()| ids)
+        self.ids.read(0, &mut ids).map(|()| ids.into_iter().map(|id| id as ExpertId).collect())
     }
 
     /// A layer's part of the first token's routes, and the number of ids for each token.
     pub fn layer(&self, layer: usize, top_k: usize, tokens: usize) -> (Location, usize) {
         assert!(layer < self.layers && top_k == self.top_k && tokens <= self.tokens);
-        (self.ids.at(layer * top_k * size_of::<ExpertId>()), self.layers * top_k)
+        (self.ids.at(layer * top_k * size_of::<u32>()), self.layers * top_k)
     }
 }
 
 /// One matrix of every expert.
 struct Projection {
-    /// The matrices, and after them what the other fields point to. It is one allocation, because a driver rounds each
-    /// one up to megabytes.
-    buffer: Buffer,
-    /// For each format among the matrices, the offsets of [`Groups`].
-    formats: Vec<(FormatId, Location)>,
+    /// Each has some of the matrices, and then their offsets. They are as few as the device allows, because a driver
+    /// rounds each up to megabytes.
+    buffers: Vec<Buffer>,
+    /// A grouped matmul for each buffer and each format in it: its weights, and the offsets of [`Groups`].
+    matmuls: Vec<(Weights, Location)>,
     /// The input that each column of each matrix multiplies, unless all are in order.
-    orders: Option<Location>,
+    orders: Option<Buffer>,
     outputs: usize,
     activation: Option<Activation>,
     smallest_matrix_bytes: usize,
@@ -118,35 +118,50 @@ struct Projection {
 
 impl Projection {
     fn load(uploader: &Uploader, matrices: &[Fused]) -> Result<Self> {
-        let (device, inputs) = (&uploader.device, matrices[0].inputs());
-        let (mut tables, mut bytes) = (Vec::<(FormatId, Vec<u32>)>::new(), 0);
-        for (expert, matrix) in matrices.iter().enumerate() {
-            let format = device.load_format(encoding_on_device(matrix.parts[0], device.half_type()))?;
+        let inputs = matrices[0].inputs();
+        let orders = || matrices.iter().map(|matrix| matrix.parts[0].input_order());
+        let upload_orders = || {
+            let columns =
+                orders().flat_map(|order| (0..inputs).map(move |at| order.map_or(at as u32, |order| order[at])));
+            Buffer::from_slice(&uploader.device, &Vec::from_iter(columns))
+        };
+        let mut projection = Self {
+            buffers: Vec::new(),
+            matmuls: Vec::new(),
+            orders: orders().any(|order| order.is_some()).then(upload_orders).transpose()?,
+            outputs: matrices[0].outputs(),
+            activation: matrices[0].is_interleaved.then_some(Activation::Silu),
+            smallest_matrix_bytes: matrices.iter().map(Fused::bytes).min().unwrap_or(0),
+        };
+        // Each matrix may have a format, and so a table of offsets, of its own.
+        let (limit, mut first) = (uploader.device.properties().max_buffer_bytes, 0);
+        for some in fill_buffers(matrices, limit, |matrix| matrix.bytes() + 4 * matrices.len()) {
+            projection.add_buffer(uploader, some, first, matrices.len())?;
+            first += some.len();
+        }
+        Ok(projection)
+    }
+
+    /// Uploads the matrices of the experts from `first` on.
+    fn add_buffer(&mut self, uploader: &Uploader, matrices: &[Fused], first: usize, experts: usize) -> Result<()> {
+        let (device, mut tables, mut bytes) = (&uploader.device, Vec::<(FormatId, Vec<u32>)>::new(), 0);
+        for (expert, matrix) in (first..).zip(matrices) {
+            let format = device.load_format(encoding_on_device(matrix.parts[0], device.properties().half_type))?;
             let (_, offsets) = match tables.iter().position(|(known, _)| *known == format) {
                 Some(index) => &mut tables[index],
-                None => tables.push_mut((format, vec![PADDING; matrices.len()])),
+                None => tables.push_mut((format, vec![PADDING; experts])),
             };
             offsets[expert] = u32::try_from(bytes / OFFSET_UNIT)?;
             bytes += matrix.bytes();
         }
-        let mut words: Vec<u32> = tables.iter().flat_map(|(_, offsets)| offsets).copied().collect();
-        let orders_start = bytes + size_of_val(&words[..]);
-        let has_orders = matrices.iter().any(|matrix| matrix.parts[0].input_order().is_some());
-        for order in matrices.iter().filter(|_| has_orders).map(|matrix| matrix.parts[0].input_order()) {
-            words.extend((0..inputs).map(|column| order.map_or(column as u32, |order| order[column])));
+        let buffer = self.buffers.push_mut(Buffer::zeroed(device, bytes + 4 * experts * tables.len())?);
+        for (at, (format, offsets)) in (bytes..).step_by(4 * experts).zip(tables) {
+            buffer.write(at, &offsets)?;
+            self.matmuls.push((Weights { at: buffer.start(), format, outputs: self.outputs }, buffer.at(at)));
         }
-        let buffer = Buffer::zeroed(device, bytes + size_of_val(&words[..]))?;
-        buffer.write(bytes, &words)?;
-        matrices.iter().try_fold(0, |at, matrix| uploader.upload(matrix, &buffer, at).map(|()| at + matrix.bytes()))?;
-        let table = |(index, (format, _)): (usize, _)| (format, buffer.at(bytes + 4 * index * matrices.len()));
-        Ok(Self {
-            formats: tables.into_iter().enumerate().map(table).collect(),
-            orders: has_orders.then(|| buffer.at(orders_start)),
-            outputs: matrices[0].outputs(),
-            activation: matrices[0].is_interleaved.then_some(Activation::Silu),
-            smallest_matrix_bytes: matrices.iter().map(Fused::bytes).min().unwrap_or(0),
-            buffer,
-        })
+        let upload =
+            |at, matrix: &Fused| uploader.upload(matrix, 0..matrix.rows(), buffer, at).map(|()| at + matrix.bytes());
+        matrices.iter().try_fold(0, upload).map(|_| ())
     }
 }
 
@@ -175,7 +190,7 @@ impl Grouping<'_> {
     ) -> Result<()> {
         let Self { routing, tile_rows, max_tiles, .. } = *self;
         let Projection { outputs, activation, .. } = *projection;
-        if let Some(orders) = projection.orders {
+        if let Some(orders) = projection.orders.as_ref().map(Buffer::start) {
             let permuted =
                 self.permuted.reshape_like(self.queue, View { rows: output.rows, ..input }, self.max_assignments)?;
             let op = Op::PermuteColumns { input, orders, routing: Some(routing), output: permuted };
@@ -190,11 +205,10 @@ impl Grouping<'_> {
                 + View { width: outputs, ..output }.bytes(),
             operations: (2 * output.rows * input.width * outputs) << usize::from(activation.is_some()),
         };
-        for &(format, offsets) in &projection.formats {
-            let (weights, bias) = (Weights { at: projection.buffer.start(), format, outputs }, None);
-            let groups = Some(Groups { routing, max_tiles, offsets });
+        for &(weights, offsets) in &projection.matmuls {
+            let (bias, groups) = (None, Some(Groups { routing, max_tiles, offsets }));
             let matmul = Matmul { input, weights, bias, activation, output, first_column, tile_rows, groups };
-            // SAFETY: the caller guarantees the views, and the offsets lie within the projection's buffer.
+            // SAFETY: the caller guarantees the views, and the offsets lie within the projection's buffers.
             unsafe { self.queue.push(Op::Matmul(matmul), std::mem::take(&mut cost)) };
         }
         Ok(())
@@ -263,7 +277,7 @@ impl Experts {
         assert!([input, output].iter().chain(&shared).all(|view| (view.rows, view.width) == (rows, hidden_size)));
         // The tile holds somewhat more than the mean number of an expert's tokens, so most experts are read once.
         let busy_rows = rows.min(3 * rows * top_k / experts / 2 + 4);
-        let tile_rows = tile.unwrap_or(Tile::fitting(busy_rows)).height(busy_rows);
+        let tile_rows = queue.device.tile_height(tile.unwrap_or(Tile::fitting(busy_rows)), busy_rows);
 
         let [logits, assignments, sorted, tiles, tile_count, swiglu, results] =
             std::array::from_fn(|index| scratch.buffers[index].start());

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::device::{Buffer, Device};
+use super::layer_buffers::LayerBuffers;
 use super::ops::{Cost, List, Op, View};
 use super::padding::PADDING;
 use super::queue::Queue;
 use crate::backend::{Capacity, DeltaShape, Plan, StoredDelta};
 
-pub fn state_bytes(shape: &DeltaShape) -> usize {
-    let DeltaShape { layers, value_heads, key_size, value_size, conv_kernel_size, .. } = *shape;
-    4 * layers * value_heads * ((conv_kernel_size - 1) * (2 * key_size + value_size) + key_size * value_size)
+/// The bytes of one state in one layer.
+pub fn layer_state_bytes(shape: &DeltaShape) -> usize {
+    let DeltaShape { value_heads, key_size, value_size, conv_kernel_size, .. } = *shape;
+    4 * value_heads * ((conv_kernel_size - 1) * (2 * key_size + value_size) + key_size * value_size)
 }
 
 /// The maximum number of 32-bit words that a step stages for its spans and saves.
@@ -29,18 +31,25 @@ pub fn load(device: &Arc<dyn Device>, stored: &StoredDelta) -> Result<Buffer> {
 
 pub struct States {
     pub shape: DeltaShape,
-    values: Buffer,
+    values: LayerBuffers,
     /// The step's spans, and the number of states that they read and write.
     step: Option<(List, usize)>,
 }
 
 impl States {
     pub fn new(device: &Arc<dyn Device>, shape: DeltaShape, count: usize) -> Result<Self> {
-        Ok(Self { values: Buffer::zeroed(device, count * state_bytes(&shape))?, shape, step: None })
+        Ok(Self {
+            values: LayerBuffers::new(device, shape.layers, layer_state_bytes(&shape), count)?,
+            shape,
+            step: None,
+        })
     }
 
     pub fn begin(&mut self, queue: &mut Queue, plan: &Plan) -> Result<()> {
-        plan.check_recurrences(self.values.bytes / state_bytes(&self.shape))?;
+        plan.check_recurrences(self.values.max_slots)?;
+        let read = plan.spans.iter().filter_map(|span| span.recurrence.from);
+        let written = plan.spans.iter().flat_map(|span| &span.recurrence.saves).map(|&(_, id)| id);
+        self.values.reserve(read.chain(written))?;
         let mut spans = Vec::new();
         for span in &plan.spans {
             let first_row = span.rows.start as u32;
@@ -55,11 +64,11 @@ impl States {
     }
 
     pub fn run(&self, queue: &mut Queue, layer: usize, weights: &Buffer, input: View, output: View) -> Result<()> {
-        let (shape, state_bytes) = (&self.shape, state_bytes(&self.shape));
+        let (shape, state_bytes) = (&self.shape, self.values.slot_bytes);
         assert!(layer < shape.layers && input.width == shape.input_width());
-        let ((spans, count), layer_bytes) = (self.step.context("the step has not begun")?, state_bytes / shape.layers);
-        let (weights, states) = (weights.start(), self.values.at(layer * layer_bytes));
-        let cost = Cost::bytes(input.bytes() + count * layer_bytes + output.bytes());
+        let (spans, count) = self.step.context("the step has not begun")?;
+        let (weights, states) = (weights.start(), self.values.layer(layer));
+        let cost = Cost::bytes(input.bytes() + count * state_bytes + output.bytes());
         // SAFETY: `begin` checked the states, the spans lie in the step's rows, and the width was checked above.
         unsafe { queue.push(Op::GatedDelta { spans, weights, input, states, state_bytes, output }, cost) };
         Ok(())

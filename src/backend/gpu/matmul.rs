@@ -38,7 +38,7 @@ struct Shape {
 
 impl Shape {
     fn of(matrix: &Matrix, run: &Run) -> Self {
-        let activation = matrix.activation.filter(|_| matrix.runs.len() == 1);
+        let activation = matrix.activation.filter(|_| matrix.is_interleaved);
         Self { format: run.weights.format, inputs: matrix.inputs, outputs: run.weights.outputs, activation }
     }
 }
@@ -47,7 +47,7 @@ impl Shape {
 struct Loaded {
     shape: Shape,
     run: Run,
-    buffer: Weak<Buffer>,
+    buffers: Weak<[Buffer]>,
     suits_blas: bool,
     max_rows: usize,
 }
@@ -80,7 +80,7 @@ impl Multiplier {
         self.loaded.extend(matrix.runs.iter().map(|&run| Loaded {
             shape: Shape::of(matrix, &run),
             run,
-            buffer: Arc::downgrade(&matrix.buffer),
+            buffers: Arc::downgrade(&matrix.buffers),
             suits_blas: suits_blas(matrix),
             max_rows,
         }));
@@ -90,7 +90,7 @@ impl Multiplier {
     /// same arithmetic.
     pub fn finish_loading(&mut self, device: &Arc<dyn Device>) -> Result<()> {
         // The matrices of a load that has failed are gone.
-        let mut loaded: Vec<_> = self.loaded.drain(..).filter_map(|one| Some((one.buffer.upgrade()?, one))).collect();
+        let mut loaded: Vec<_> = self.loaded.drain(..).filter_map(|one| Some((one.buffers.upgrade()?, one))).collect();
         if !std::mem::replace(&mut self.has_probed, true) {
             let mut shapes = Shapes::new();
             for (_, Loaded { shape, run, max_rows, .. }) in loaded.iter().filter(|(_, one)| one.suits_blas) {
@@ -138,7 +138,7 @@ impl Multiplier {
         let precision = matrix.activation.map_or(Precision::F32, |_| Precision::Half);
         assert!(input.width == matrix.inputs && input.precision == Precision::Half);
         assert!((output.rows, output.width, output.precision) == (input.rows, matrix.outputs, precision));
-        let (uses_blas, is_interleaved) = (self.blas.is_some() && suits_blas(matrix), matrix.runs.len() == 1);
+        let (uses_blas, is_interleaved) = (self.blas.is_some() && suits_blas(matrix), matrix.is_interleaved);
         let later_activation = matrix.activation.filter(|_| uses_blas || !is_interleaved);
         let (width, gate_run) =
             if is_interleaved { (matrix.runs[0].rows, GATE_ROWS) } else { (2 * matrix.outputs, matrix.outputs) };
@@ -188,7 +188,7 @@ impl Multiplier {
         }
         let timed =
             || self.choices.get(&shape).map_or(Tile::fitting(input.rows), |choices| choices.for_rows(input.rows));
-        let tile_rows = self.options.tile.unwrap_or_else(timed).height(input.rows);
+        let tile_rows = queue.device.tile_height(self.options.tile.unwrap_or_else(timed), input.rows);
         let (Run { weights, bias, first_column, .. }, activation) = (*run, shape.activation);
         let matmul = Matmul { input, weights, bias, activation, output, first_column, tile_rows, groups: None };
         // SAFETY: the caller guarantees the operands.

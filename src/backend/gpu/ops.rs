@@ -30,7 +30,7 @@ pub enum Precision {
     /// The precision of the residual and of matmul outputs.
     #[default]
     F32,
-    /// The precision of matmul inputs: bf16 or f16.
+    /// The precision of matmul inputs: 16 bits, in a form that only the device's kernels know.
     Half,
 }
 
@@ -96,7 +96,7 @@ pub struct Matmul {
     pub activation: Option<Activation>,
     pub output: View,
     pub first_column: usize,
-    /// The number of rows that share one read of the weights. See [`super::tiles::Tile::height`].
+    /// The number of rows that share one read of the weights. See [`super::device::Device::tile_height`].
     pub tile_rows: usize,
     pub groups: Option<Groups>,
 }
@@ -107,7 +107,7 @@ pub struct Groups {
     pub routing: Routing,
     /// An upper bound on the number of tiles.
     pub max_tiles: usize,
-    /// The offset of each expert's matrix, in units of 16 bytes, or `PADDING` if that matrix has another format.
+    /// The offset of each expert's matrix, in units of 16 bytes, or `PADDING` if another matmul has that matrix.
     pub offsets: Location,
 }
 
@@ -183,15 +183,18 @@ pub struct AttentionOutput {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     /// Gathers rows of a table as f32, times `factor`. With an `order`, column `c` of the table is value `order[c]`.
+    /// If the embedding is in several parts, this one starts at `first_row`, and the other tokens are skipped.
     Embed {
         table: Weights,
+        first_row: usize,
         order: Option<Location>,
         tokens: Location,
         factor: FloatBits,
         output: View,
     },
+    /// Gathers rows. The output has the input's precision, or else f32.
     SelectRows {
-        input: Location,
+        input: View,
         rows: Location,
         output: View,
     },
@@ -268,7 +271,7 @@ pub enum Op {
         router: Location,
         routing: Routing,
     },
-    /// `record` is this layer's part of the first token's routes, and the number of ids for each token.
+    /// `record` is this layer's part of the first token's routes, and the number of 32-bit ids for each token.
     RouteTokens {
         rows: usize,
         routing: Routing,

@@ -1,7 +1,9 @@
 //! The layout of weights in a GPU's memory. One layout serves all row counts.
 //!
 //! A matrix is divided into *strips* of 16 rows, and its rows are padded to a multiple of 64 columns. Floats are
-//! row-major. A quantised strip has a *record* for each *slice* of 32 columns, and then a *header* for each block.
+//! row-major if the device has a BLAS library. Otherwise their strip has the first eight columns of all its rows, then
+//! the next eight, and so on, so that neighbouring threads read neighbouring memory. A quantised strip has a *record*
+//! for each *slice* of 32 columns, and then a *header* for each block.
 //!
 //! As in Marlin, a record holds its codes in the order in which the 32 lanes of a warp pass them to the tensor cores.
 //! Lane `l` has eight pairs of neighbouring codes. Pair `p` is in row `l / 4 + p % 2 * 8`, and starts at column
@@ -16,7 +18,7 @@ use half::{bf16, f16};
 
 use super::padding::pad_width;
 use crate::backend::DType;
-use crate::backend::encoding::{Encoding, Offset, QuantizedRows, Scheme};
+use crate::backend::encoding::{Encoding, Offset, QuantizedRows, Scheme, Values};
 
 pub const STRIP: usize = 16;
 pub const SLICE: usize = 32;
@@ -37,8 +39,39 @@ pub fn matrix_bytes(encoding: Encoding, rows: usize, columns: usize) -> usize {
 }
 
 /// The bits of a group's integer scale and offset in a record. A zero point belongs to a block, and is in its header.
-pub fn integer_bits(scheme: &Scheme) -> [usize; 2] {
+fn integer_bits(scheme: &Scheme) -> [usize; 2] {
     if scheme.offset == Offset::ZeroPoint { [0; 2] } else { scheme.group_bits() }
+}
+
+/// The constants that describe a scheme to a device's kernels.
+pub fn scheme_constants(scheme: &Scheme) -> Vec<(&'static str, usize)> {
+    // The kernel looks up unsigned bytes, so a codebook's values are stored with 128 added.
+    let (zero, codebook) = match scheme.values {
+        Values::Integer { zero } => (zero, None),
+        Values::Codebook(values) => (128, Some(values.map(|value| value as u8 ^ 128))),
+        Values::E4M3 => (0, None),
+    };
+    let words: [u32; 4] = bytemuck::cast(codebook.unwrap_or_default());
+    let [scale_bits, offset_bits] = integer_bits(scheme);
+    let mut constants = vec![
+        ("BITS", scheme.bits),
+        ("BLOCK", scheme.block),
+        ("GROUP_SIZE", scheme.group),
+        ("CODE_ZERO", zero.into()),
+        ("IS_FP8", (scheme.values == Values::E4M3).into()),
+        ("HAS_CODEBOOK", codebook.is_some().into()),
+        ("SCALE_BITS", scale_bits),
+        ("SCALE_ZERO", scheme.group_scale.map_or(0, |scale| scale.zero.into())),
+        ("OFFSET_BITS", offset_bits),
+        ("HAS_OFFSET", (scheme.floats() == 2).into()),
+        ("HAS_ZERO_POINT", (scheme.offset == Offset::ZeroPoint).into()),
+        ("FLOAT_BYTES", scheme.float.size_in_bytes()),
+        ("FLOAT_IS_BF16", (scheme.float == DType::BF16).into()),
+    ];
+    constants.extend(
+        ["CODEBOOK_0", "CODEBOOK_1", "CODEBOOK_2", "CODEBOOK_3"].into_iter().zip(words.map(|word| word as usize)),
+    );
+    constants
 }
 
 /// A group's scale and offset share a byte if they fit. The offset is then its high half.
@@ -57,6 +90,14 @@ fn header_floats(scheme: &Scheme) -> usize {
 
 fn header_bytes(scheme: &Scheme) -> usize {
     STRIP * header_floats(scheme) * scheme.float.size_in_bytes()
+}
+
+/// Reorders row-major strips of floats for a device without a BLAS library.
+pub fn interleave_float_rows(packed: &[u8], columns: usize) -> Vec<u8> {
+    let (pieces, row_pieces) = (packed.as_chunks::<16>().0, pad_width(columns) / 8);
+    let source =
+        |at: usize| at / (STRIP * row_pieces) * STRIP * row_pieces + at % STRIP * row_pieces + at / STRIP % row_pieces;
+    Vec::from_iter((0..pieces.len()).map(|at| pieces[source(at)])).into_flattened()
 }
 
 /// One row of a quantised matrix. The default is a row of padding, whose weights are 0.

@@ -16,8 +16,19 @@ pub fn pad_rows(rows: usize) -> usize {
     rows - rest + PADDED_ROWS.into_iter().find(|&size| rest > 0 && size >= rest).unwrap_or(0)
 }
 
+/// The most rows whose buffer, with all its padding, has no more than `limit` rows.
+pub fn rows_that_fit(limit: usize) -> usize {
+    let rest = limit % MAX_PADDED_ROWS;
+    limit - rest + PADDED_ROWS.into_iter().rfind(|size| size.next_multiple_of(ROW_MULTIPLE) <= rest).unwrap_or(0)
+}
+
 pub fn pad_width(width: usize) -> usize {
     width.next_multiple_of(64)
+}
+
+/// The size of a head in the cache and among the queries, where zeros fill it to a whole number of matrices.
+pub fn pad_head(size: usize) -> usize {
+    size.next_multiple_of(16)
 }
 
 /// Copies rows, and pads each with zeros to `width`.

@@ -14,12 +14,19 @@ use crate::backend::conformance::{self, ensure_close};
 use crate::backend::encoding::Encoding;
 use crate::backend::{
     AttentionShape, Backend, DeltaShape, ExpertsShape, HalfType, Isa, KernelConfig, LogitsHints, Noise, Query,
-    ThreadPool, Window,
+    StoredTensor, ThreadPool, Window,
 };
 
-/// Each tile, with a row count for each of its heights. The first has the most rows.
-pub const EVERY_TILE: [(Tile, usize); 5] =
-    [(Tile::Large, 35), (Tile::Medium, 35), (Tile::Medium, 3), (Tile::Small, 19), (Tile::Small, 3)];
+/// Each tile, with a row count for each of its heights on any device. The first has the most rows.
+const EVERY_TILE: [(Tile, usize); 7] = [
+    (Tile::Large, 35),
+    (Tile::Medium, 35),
+    (Tile::Medium, 3),
+    (Tile::Small, 19),
+    (Tile::Small, 3),
+    (Tile::Small, 2),
+    (Tile::Small, 1),
+];
 
 pub fn run(device: &Arc<dyn Device>, config: &KernelConfig, isa: Isa, pool: &Arc<ThreadPool>) -> Result<()> {
     let KernelConfig { attention, delta, experts, half_type, .. } = *config;
@@ -30,13 +37,16 @@ pub fn run(device: &Arc<dyn Device>, config: &KernelConfig, isa: Isa, pool: &Arc
         check_matmul(|tile| open(Some(tile)), encoding, half_type, isa)
             .with_context(|| format!("the matmul disagrees on {encoding} weights"))?;
     }
+    check_small_values(|tile| open(Some(tile)), isa).context("the matmul disagrees on small values")?;
     // Seed 0 has biases, GeGLU, scales and a post-norm.
-    let (gpu, tokens) = (&mut open(None)?, [3, 1, 4]);
+    let (sizes, tokens) = ([70, 500, 9], Vec::from_iter(0..EVERY_TILE[0].1 as u32));
     for seed in [0, 1] {
-        let expected = conformance::mlp(&mut portable, seed, [70, 50, 9], &tokens, &[float])?;
-        ensure_close(half_type, &conformance::mlp(gpu, seed, [70, 50, 9], &tokens, &[float])?, &expected)
+        let expected = conformance::mlp(&mut portable, seed, sizes, &tokens, &[float])?;
+        in_every_tile(|tile, rows| conformance::mlp(&mut open(Some(tile))?, seed, sizes, &tokens[..rows], &[float]))
+            .and_then(|rows| ensure_close(half_type, &rows, &expected))
             .context("the linear layers disagree")?;
     }
+    let gpu = &mut open(None)?;
     // The last token of the longest sequence is decoded with split-KV.
     let shape = AttentionShape { layers: 2, ..attention };
     for (seed, window, chunk) in [(0, Window::Full, 2 * MIN_SEGMENT_TOKENS), (1, Window::Sliding(40), 70)] {
@@ -52,8 +62,10 @@ pub fn run(device: &Arc<dyn Device>, config: &KernelConfig, isa: Isa, pool: &Arc
     }
     if let Some(shape) = delta.map(|delta| DeltaShape { layers: 2, ..delta }) {
         let expected = conformance::gated_delta(&mut portable, 0, shape, &[21, 2], 19)?;
-        ensure_close(half_type, &conformance::gated_delta(gpu, 0, shape, &[21, 2], 19)?, &expected)
-            .context("the gated delta layers disagree")?;
+        let rows = conformance::gated_delta(gpu, 0, shape, &[21, 2], 19)?;
+        ensure_close(half_type, &rows, &expected).context("the gated delta layers disagree")?;
+        let in_small_chunks = conformance::gated_delta(gpu, 0, shape, &[21, 2], 6)?;
+        ensure!(in_small_chunks == rows, "the gated delta layers' bits depend on how a prompt is divided");
     }
     check_logits_reduction(gpu, 0, 3000).context("the shortlists disagree")
 }
@@ -65,19 +77,41 @@ pub fn check_matmul(
     half_type: HalfType,
     isa: Isa,
 ) -> Result<()> {
-    // A matmul divides its inputs into up to four parts of whole blocks. Here the first has more than one.
-    let columns = 5 * if let Encoding::Quantized(scheme) = encoding { scheme.block.max(64) } else { 64 };
+    // A matmul divides its inputs into up to eight parts. Here the first has more than one block.
+    let columns = 9 * if let Encoding::Quantized(scheme) = encoding { scheme.block.max(64) } else { 64 };
     let weights = conformance::Random::new(0).codes(encoding, [40, columns]);
-    let tokens: Vec<u32> = (0..EVERY_TILE[0].1 as u32).collect();
-    let mut first_seen = None;
-    for (tile, rows) in EVERY_TILE {
-        let logits = conformance::tied_head(&mut open(tile)?, &weights, &tokens[..rows])?;
-        ensure!(first_seen.get_or_insert_with(|| logits.clone())[..rows] == logits, "between its tiles");
-    }
-    let expected = conformance::tied_head(&mut conformance::portable(isa), &weights, &tokens)?;
     // The reference rounds its inputs to 8 bits for some encodings.
-    let precision = if encoding.is_quantized() { HalfType::Bf16 } else { half_type };
-    ensure_close(precision, &first_seen.unwrap_or_default(), &expected)
+    check_tiles(open, &weights, 1.0, if encoding.is_quantized() { HalfType::Bf16 } else { half_type }, isa)
+}
+
+/// Checks weights and inputs that are subnormal in f16, which some of a device's instructions might take as 0.
+fn check_small_values(open: impl Fn(Tile) -> Result<Gpu>, isa: Isa) -> Result<()> {
+    let mut values = conformance::Random::new(0).tensor(&[40, 128]).values()?;
+    values.iter_mut().step_by(3).for_each(|value| *value /= 65536.0);
+    check_tiles(open, &StoredTensor::from_values(&values, &[40, 128]), 1.0 / 1024.0, HalfType::Bf16, isa)
+}
+
+/// Runs [`conformance::tied_head`] with every tile.
+pub fn check_tiles(
+    open: impl Fn(Tile) -> Result<Gpu>,
+    weights: &StoredTensor,
+    gain: f32,
+    precision: HalfType,
+    isa: Isa,
+) -> Result<()> {
+    let tokens: Vec<u32> = (0..EVERY_TILE[0].1 as u32).collect();
+    let logits = in_every_tile(|tile, rows| conformance::tied_head(&mut open(tile)?, weights, &tokens[..rows], gain))?;
+    ensure_close(precision, &logits, &conformance::tied_head(&mut conformance::portable(isa), weights, &tokens, gain)?)
+}
+
+/// Runs a computation with each of [`EVERY_TILE`], and returns its rows if all agree on their bits.
+fn in_every_tile(run: impl Fn(Tile, usize) -> Result<Vec<Vec<f32>>>) -> Result<Vec<Vec<f32>>> {
+    let [(tile, rows), others @ ..] = EVERY_TILE;
+    let all = run(tile, rows)?;
+    for (tile, rows) in others {
+        ensure!(run(tile, rows)? == all[..rows], "between its tiles");
+    }
+    Ok(all)
 }
 
 /// Checks a small layer that routes as the model does. The kernels are the same for all sizes.
@@ -95,6 +129,7 @@ fn check_experts(gpu: &mut Gpu, model: ExpertsShape, half_type: HalfType, isa: I
     let expected = conformance::experts(&mut conformance::portable(isa), 0, shape, &tokens, &float)?;
     let (rows, routes) = conformance::experts(gpu, 0, shape, &tokens, &float)?;
     ensure!(routes == expected.1, "in the routes");
+    ensure!(conformance::experts(gpu, 0, shape, &tokens[..1], &float)?.0 == rows[..1], "between batches");
     ensure_close(half_type, &rows, &expected.0)
 }
 

@@ -1,4 +1,4 @@
-//! Tests the host side without a GPU. `cuda/tests.rs` runs it with real kernels.
+//! Tests the host side without a GPU. `kernel_tests.rs` runs it with real kernels.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,12 +10,14 @@ use proptest::prelude::*;
 use super::attention_jobs::{Partition, Tiling, Tilings};
 use super::backend::{Gpu, MatmulOptions};
 use super::blas_probe::BlasUse;
-use super::device::{Device, Submission};
+use super::device::{Device, Properties, Submission};
 use super::disk_cache::DiskCache;
+use super::layer_buffers::LayerBuffers;
 use super::ops::{Blas, BufferId, FormatId, Location, Op};
 use super::packing::matrix_bytes;
-use super::padding::{PADDING, pad_width};
+use super::padding::{PADDING, ROW_MULTIPLE, pad_rows, pad_width, rows_that_fit};
 use super::tiles::Tile;
+use super::upload::fill_buffers;
 use crate::backend::conformance::Random;
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::{Backend, HalfType, Isa, ThreadPool, Window};
@@ -70,12 +72,24 @@ impl FakeDevice {
 }
 
 impl Device for FakeDevice {
-    fn half_type(&self) -> HalfType {
-        HalfType::Bf16
+    fn properties(&self) -> Properties {
+        Properties {
+            half_type: HalfType::Bf16,
+            cache_type: HalfType::Bf16,
+            attention_tilings: TILINGS,
+            max_buffer_bytes: usize::MAX,
+            max_rows: usize::MAX,
+            has_blas: true,
+            grows_cache: true,
+        }
     }
 
-    fn attention_tilings(&self) -> Tilings {
-        TILINGS
+    fn tile_height(&self, tile: Tile, rows: usize) -> usize {
+        match tile {
+            Tile::Small => rows.clamp(8, 16),
+            Tile::Medium => rows.clamp(32, 64),
+            Tile::Large => 128,
+        }
     }
 
     fn variant(&self, blas: Option<&str>) -> String {
@@ -107,6 +121,13 @@ impl Device for FakeDevice {
 
     unsafe fn read(&self, from: Location, bytes: &mut [u8]) -> Result<()> {
         bytes.copy_from_slice(&self.memory.lock()[from.buffer.0 as usize][from.offset..][..bytes.len()]);
+        Ok(())
+    }
+
+    unsafe fn copy(&self, from: BufferId, to: BufferId, bytes: usize) -> Result<()> {
+        let memory = &mut *self.memory.lock();
+        let source = memory[from.0 as usize][..bytes].to_vec();
+        memory[to.0 as usize][..bytes].copy_from_slice(&source);
         Ok(())
     }
 
@@ -285,6 +306,42 @@ proptest! {
                 let segment = [128, 256, 512, 1024, 2048].into_iter().find(|length| seen < 64 * length).unwrap();
                 prop_assert!(pair[0].end == later.start && later.start % segment == 0 && later.len() <= segment);
             }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(cases(64))]
+
+    #[test]
+    fn the_rows_that_fit_are_the_most_whose_padded_buffer_does(limit in 0..7000usize) {
+        let padded = |rows: usize| pad_rows(rows).next_multiple_of(ROW_MULTIPLE);
+        prop_assert!(padded(rows_that_fit(limit)) <= limit && padded(rows_that_fit(limit) + 1) > limit);
+    }
+
+    #[test]
+    fn buffers_are_filled_in_order_and_up_to_their_limit(sizes in prop::collection::vec(1..40usize, 0..30), limit in 1..100usize) {
+        let runs = Vec::from_iter(fill_buffers(&sizes, limit, |&size| size));
+        let total = |run: &[usize]| run.iter().sum::<usize>();
+        prop_assert_eq!(runs.concat(), &sizes[..]);
+        prop_assert!(runs.iter().all(|run| run.len() == 1 || total(run) <= limit));
+        prop_assert!(runs.windows(2).all(|pair| total(pair[0]) + pair[1][0] > limit));
+    }
+
+    #[test]
+    fn a_cache_that_grows_keeps_its_slots_and_takes_at_most_half_more_than_they_need(
+        slots in prop::collection::vec(0..40u32, 1..10),
+    ) {
+        const SLOT_BYTES: usize = 256 << 10;
+        let fake = Arc::new(FakeDevice::default());
+        let mut buffers = LayerBuffers::new(&(fake.clone() as _), 2, SLOT_BYTES, 40).unwrap();
+        for (count, &slot) in (1..).zip(&slots) {
+            buffers.reserve([slot].into_iter()).unwrap();
+            let (layer, memory) = (buffers.layer(1).buffer.0 as usize, &mut *fake.memory.lock());
+            memory[layer][(slot as usize + 1) * SLOT_BYTES - 1] = 1;
+            prop_assert!(slots[..count].iter().all(|&slot| memory[layer][(slot as usize + 1) * SLOT_BYTES - 1] == 1));
+            let needed = *slots[..count].iter().max().unwrap() as usize + 1;
+            prop_assert!(memory.iter().map(Vec::len).sum::<usize>() <= 2 * (3 * needed / 2).min(40) * SLOT_BYTES);
         }
     }
 }

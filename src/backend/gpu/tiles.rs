@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::device::{Buffer, Device};
 use super::disk_cache::DiskCache;
 use super::ops::{Matmul, Op, Precision, View, Weights};
-use super::padding::PADDED_ROWS;
+use super::padding::{PADDED_ROWS, pad_width};
 use crate::backend::Activation;
 
 /// The row counts that are timed. Fewer rows take the choice of the first, and more than the last a large tile.
@@ -36,18 +36,6 @@ impl Tile {
             ..=16 => Self::Small,
             17..=64 => Self::Medium,
             _ => Self::Large,
-        }
-    }
-
-    /// The rows of this tile in a matmul of `rows` rows. The small and the medium tile have a version of half the
-    /// height, which leaves more room for weights on their way.
-    pub fn height(self, rows: usize) -> usize {
-        match self {
-            Self::Small if rows <= 8 => 8,
-            Self::Small => 16,
-            Self::Medium if rows <= 32 => 32,
-            Self::Medium => 64,
-            Self::Large => 128,
         }
     }
 
@@ -96,7 +84,9 @@ impl TileAutotuner<'_> {
             return Ok(choices);
         }
         let (start, mut choices) = (Instant::now(), TileChoices::default());
-        for rows in PADDED_ROWS.into_iter().filter(|rows| TIMED_ROWS.contains(rows) && *rows <= self.max_rows) {
+        let row_bytes = 4 * pad_width(self.inputs.max(self.matrices[0].outputs));
+        let max_rows = self.max_rows.min(self.device.properties().max_buffer_bytes / row_bytes);
+        for rows in PADDED_ROWS.into_iter().filter(|rows| TIMED_ROWS.contains(rows) && *rows <= max_rows) {
             // SAFETY: the caller guarantees the matrices.
             let (_, tile) = *choices.0.push_mut((rows, unsafe { self.fastest(rows) }?));
             // More rows only add to a large tile's lead.
@@ -122,7 +112,7 @@ impl TileAutotuner<'_> {
         let (input, _input) = allocate(self.inputs, Precision::Half)?;
         let (output, _output) = allocate(outputs, activation.map_or(Precision::F32, |_| Precision::Half))?;
         let time = |tile: Tile, repeats: usize| -> Result<Duration> {
-            let (tile_rows, bias, groups) = (tile.height(rows), None, None);
+            let (tile_rows, bias, groups) = (self.device.tile_height(tile, rows), None, None);
             let matmul =
                 |&weights| Matmul { input, weights, bias, activation, output, first_column: 0, tile_rows, groups };
             let ops: Vec<_> = self.matrices.iter().cycle().take(repeats).map(matmul).map(Op::Matmul).collect();

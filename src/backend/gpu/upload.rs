@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::device::{Buffer, Device};
-use super::packing::{QuantizedRow, STRIP, matrix_bytes, pack_strip};
+use super::device::{Buffer, Device, Properties};
+use super::packing::{QuantizedRow, STRIP, interleave_float_rows, matrix_bytes, pack_strip};
 use super::padding::pad_width;
 use crate::backend::encoding::Encoding;
 use crate::backend::{HalfType, StoredTensor, ThreadPool};
@@ -50,8 +50,13 @@ impl Fused<'_> {
         (self.outputs() << usize::from(self.is_interleaved)).next_multiple_of(STRIP)
     }
 
+    /// The bytes of this many rows on the device.
+    pub fn bytes_of(&self, rows: usize) -> usize {
+        matrix_bytes(self.parts[0].encoding(), rows, self.inputs())
+    }
+
     pub fn bytes(&self) -> usize {
-        matrix_bytes(self.parts[0].encoding(), self.rows(), self.inputs())
+        self.bytes_of(self.rows())
     }
 
     /// The part that a row on the device comes from, and its row there. A row of padding has none.
@@ -70,7 +75,7 @@ impl Fused<'_> {
     }
 
     /// Packs whole strips.
-    fn pack(&self, rows: Range<usize>, half_type: HalfType) -> Result<Vec<u8>> {
+    fn pack(&self, rows: Range<usize>, Properties { half_type, has_blas, .. }: Properties) -> Result<Vec<u8>> {
         let sources: Vec<_> = rows.map(|row| self.source(row)).collect();
         let range_of = |part: usize| {
             let mut own = sources.iter().flatten().filter(|source| source.0 == part).map(|source| source.1);
@@ -105,6 +110,9 @@ impl Fused<'_> {
                 packed.extend_from_slice(bytemuck::cast_slice(bits));
                 packed.resize(end, 0);
             }
+            if !has_blas {
+                return Ok(interleave_float_rows(&packed, inputs));
+            }
         }
         Ok(packed)
     }
@@ -116,15 +124,16 @@ pub struct Uploader {
 }
 
 impl Uploader {
-    /// Uploads a matrix to the byte `offset` of a buffer.
-    pub fn upload(&self, matrix: &Fused, buffer: &Buffer, mut offset: usize) -> Result<()> {
+    /// Uploads whole strips of a matrix to the byte `offset` of a buffer.
+    pub fn upload(&self, matrix: &Fused, rows: Range<usize>, buffer: &Buffer, mut offset: usize) -> Result<()> {
         let buffered = matrix.parts.iter().map(|part| part.buffered()).collect::<Result<Vec<_>>>()?;
         let matrix = Fused { parts: buffered.iter().collect(), is_interleaved: matrix.is_interleaved };
-        let (rows, slab_rows) = (matrix.rows(), SLAB_WEIGHTS.div_ceil(matrix.inputs()).next_multiple_of(STRIP));
-        let slabs: Vec<_> = (0..rows).step_by(slab_rows).map(|start| start..rows.min(start + slab_rows)).collect();
-        let half_type = self.device.half_type();
+        let slab_rows = SLAB_WEIGHTS.div_ceil(matrix.inputs()).next_multiple_of(STRIP);
+        let slabs: Vec<_> =
+            rows.clone().step_by(slab_rows).map(|start| start..rows.end.min(start + slab_rows)).collect();
+        let properties = self.device.properties();
         for batch in slabs.chunks(self.pool.threads()) {
-            for packed in self.pool.map(batch.to_vec(), |rows| matrix.pack(rows, half_type)) {
+            for packed in self.pool.map(batch.to_vec(), |rows| matrix.pack(rows, properties)) {
                 let packed = packed?;
                 buffer.write(offset, &packed)?;
                 offset += packed.len();
@@ -132,4 +141,17 @@ impl Uploader {
         }
         Ok(())
     }
+}
+
+/// Divides `items` into runs that each fit a buffer of `limit` bytes. An item that is larger gets a run to itself.
+pub fn fill_buffers<T>(mut items: &[T], limit: usize, bytes: impl Fn(&T) -> usize) -> impl Iterator<Item = &[T]> {
+    std::iter::from_fn(move || {
+        let mut total = 0;
+        let fits = |item: &&T| {
+            total += bytes(item);
+            total <= limit
+        };
+        let count = items.iter().take_while(fits).count().max(1);
+        items.split_off(..count)
+    })
 }

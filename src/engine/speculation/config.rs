@@ -9,6 +9,7 @@ use crate::fields::{FieldError, Fields};
 const MAX_DRAFT_TOKENS: usize = 32;
 const MAX_NGRAM_LENGTH: usize = 64;
 
+#[derive(Clone)]
 pub enum Method {
     /// Prompt lookup, with the range of n-gram lengths to match at the end of the sequence.
     Ngram(RangeInclusive<usize>),
@@ -18,6 +19,7 @@ pub enum Method {
     Mtp,
 }
 
+#[derive(Clone)]
 pub struct SpeculativeConfig {
     pub method: Method,
     pub max_drafts: usize,

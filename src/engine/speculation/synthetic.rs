@@ -12,7 +12,7 @@ const METHOD: &str = "rejection_sample_method";
 const MIN_DECAY: f64 = 0.85;
 
 /// The probability that each draft token is accepted, given that all earlier ones were accepted.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct SyntheticAcceptance(Vec<f64>);
 
 impl SyntheticAcceptance {

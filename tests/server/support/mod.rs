@@ -204,7 +204,9 @@ pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Comm
     let mut command = binary();
     command.arg(subcommand).arg("--model").arg(model.as_ref()).args(flags);
     command.env("RUST_LOG", "sconce=debug").env("HF_HUB_OFFLINE", "1").env_remove("SCONCE_API_KEY");
-    let device = device();
+    // Vulkan has no portable back end, which f32 needs too.
+    let needs_candle = flags.contains(&"portable") || flags.contains(&"f32");
+    let device = Some(device()).filter(|device| !(needs_candle && device == "vulkan")).unwrap_or("cpu".into());
     for (flag, value) in [("--device", device.as_str()), ("--port", "0"), ("--gpu-memory-utilization", "0.15")] {
         if !flags.contains(&flag) && (subcommand == "serve" || flag == "--device") {
             command.args([flag, value]);

@@ -1,6 +1,6 @@
 // The layout of the KV cache, and the kernels that write to it.
 //
-// A page holds the KV heads of a group's layers, and each head holds its keys and then its values, token by token.
+// In each layer's buffer, a page holds the KV heads, and each head holds its keys and then its values, token by token.
 
 constexpr u32 PAGE = 32, HEAD_VALUES = PAGE * HEAD_SIZE, PER_LANE = HEAD_SIZE / WARP;
 constexpr float HALF_MAX = IS_BF16 ? 3.38e38f : 65504.0f;

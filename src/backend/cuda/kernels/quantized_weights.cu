@@ -89,9 +89,8 @@ __device__ u32 expand_fp8(u32 word, float scale) {
 
 // The codebook's bytes for the low four codes of a word.
 __device__ u32 look_up(u32 codes) {
-  constexpr u64 LOW = CODEBOOK_LOW, HIGH = CODEBOOK_HIGH;
   const u32 places = codes & 0x7777;
-  const u32 low = __byte_perm(u32(LOW), LOW >> 32, places), high = __byte_perm(u32(HIGH), HIGH >> 32, places);
+  const u32 low = __byte_perm(CODEBOOK_0, CODEBOOK_1, places), high = __byte_perm(CODEBOOK_2, CODEBOOK_3, places);
   return __byte_perm(low, high, 0x3210 | (codes & 0x8888) >> 1);
 }
 

@@ -54,7 +54,7 @@ __device__ u32 next_expert(const float* logits, u32 experts, u64& bound) {
 // rank i. `routes` points to this layer's part of the first token's record, or is null.
 extern "C" __global__ void route_tokens(
     const u32* tokens, const float* logits, u64 logits_stride, u64 experts, u64 top_k, u64 renormalize,
-    Assignment* assignments, u16* routes, u64 routes_stride) {
+    Assignment* assignments, u32* routes, u64 routes_stride) {
   const u32 token = warp_in_grid();
   if (token >= *tokens) return;
   logits += token * logits_stride;
