@@ -8,12 +8,15 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+/// A GPU's driver may keep its memory in a file, and lavapipe crashes under `ulimit -f`.
+const ON_CPU: &[&str] = &["--device", "cpu"];
+
 fn start_in_shell(script: &str, flags: &[&str]) -> Server {
-    Server::spawn(in_shell(script, &sconce("serve", fixture("qwen3"), flags)))
+    Server::spawn(in_shell(script, &sconce("serve", fixture("qwen3"), &[ON_CPU, flags].concat())))
 }
 
 fn start_logging_to(script: &str, log: &Path) -> Server {
-    let server = start_without_waiting(&format!("{script}; exec 2<>'{}'", log.display()), fixture("qwen3"), &[]);
+    let server = start_without_waiting(&format!("{script}; exec 2<>'{}'", log.display()), fixture("qwen3"), ON_CPU);
     eventually(|| (health_status(&server) == 200).then_some(()));
     server
 }

@@ -72,11 +72,14 @@ fn a_follow_up_and_a_second_turn_hit_the_cache_and_change_no_bit() {
 fn the_state_cache_size_limits_the_running_sequences() {
     // A state has 3 layers of 2 heads, each with 3 x 80 inputs and a matrix of 32 x 16: 18,048 bytes.
     let server = Server::start(fixture("qwen3.5"), &["--state-cache-mib", "1"]);
-    assert!(
-        server.log().contains("58 recurrent states") && server.log().contains("up to 29 sequences"),
-        "{}",
-        server.log()
-    );
+    // Where a GPU's states grow as they fill, each is planned with a fourth layer.
+    let counts: &[_] = if ["cpu", "cuda"].contains(&&*device()) { &[(58, 29)] } else { &[(58, 29), (43, 21)] };
+    let is_logged = |(states, sequences): &_| {
+        [format!("{states} recurrent states"), format!("up to {sequences} sequences")]
+            .iter()
+            .all(|text| server.log().contains(text))
+    };
+    assert!(counts.iter().any(is_logged), "{}", server.log());
     let request = json!({ "prompt": "a", "n": 100, "max_tokens": 3, "seed": 1, "ignore_eos": true, "logprobs": 0 });
     let crowded = Server::start(fixture("qwen3.5"), &["--state-cache-mib", "1", "--max-num-seqs", "100"]);
     assert_eq!(crowded.ask(COMPLETIONS, &request)["choices"], server.ask(COMPLETIONS, &request)["choices"]);

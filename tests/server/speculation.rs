@@ -150,8 +150,9 @@ fn assert_mtp_matches(model: &str, expected: &str, f16_tolerance: f64) {
     let expected = read_json(fixture(expected));
     let prompt: Vec<u32> = serde_json::from_value(expected["prompt"].clone()).unwrap();
     let checkpoint = Checkpoint::open(fixture(model).to_str().unwrap()).unwrap();
-    let hardware = Hardware::open(device().parse().unwrap(), Some(2)).unwrap();
     for (dtype, tolerance) in [(DTypeChoice::F32, 1e-3), (DTypeChoice::F16, f16_tolerance)] {
+        let device = if dtype == DTypeChoice::F32 { portable_device() } else { device() };
+        let hardware = Hardware::open(device.parse().unwrap(), Some(2)).unwrap();
         let choice = LoadOptions { dtype, ..LoadOptions::default() };
         let (mut model, _) = hardware.load(&checkpoint.config, checkpoint.weight_map(true).unwrap(), choice).unwrap();
         model.allocate_cache(Capacity { pages: 10, states: 1, tokens: 300, sequences: 1, context: 320 }).unwrap();

@@ -50,6 +50,15 @@ fn a_profile_has_each_kernels_time_and_changes_no_answer() {
 }
 
 #[test]
+fn a_single_row_gets_a_timing_of_its_own() {
+    let folder = tempfile::tempdir().unwrap();
+    let variables =
+        [("SCONCE_WGPU_MATRICES", "0"), ("SCONCE_WGPU_TILE", ""), ("XDG_CACHE_HOME", folder.path().to_str().unwrap())];
+    let log = serve("qwen3", &variables, &[]).log();
+    assert!(log.contains("weights: [(1, "), "{log}");
+}
+
+#[test]
 fn decoding_steps_of_every_kind_of_layer_are_recorded_ahead() {
     let request = request(json!({ "prompt": ids(50, 1), "n": 1, "max_tokens": 30 }));
     for model in ["qwen3.5-moe", "gemma3"] {

@@ -84,10 +84,11 @@ pub fn check_matmul(
     check_tiles(open, &weights, 1.0, if encoding.is_quantized() { HalfType::Bf16 } else { half_type }, isa)
 }
 
-/// Checks weights and inputs that are subnormal in f16, which some of a device's instructions might take as 0.
+/// Checks weights and inputs that are subnormal in f16, which some of a device's instructions might take as 0. These
+/// weights also lose bits in f16, so every tile must round them.
 fn check_small_values(open: impl Fn(Tile) -> Result<Gpu>, isa: Isa) -> Result<()> {
     let mut values = conformance::Random::new(0).tensor(&[40, 128]).values()?;
-    values.iter_mut().step_by(3).for_each(|value| *value /= 65536.0);
+    values.iter_mut().step_by(3).for_each(|value| *value /= 1048576.0);
     check_tiles(open, &StoredTensor::from_values(&values, &[40, 128]), 1.0 / 1024.0, HalfType::Bf16, isa)
 }
 

@@ -13,8 +13,10 @@ use super::ops::{Matmul, Op, Precision, View, Weights};
 use super::padding::{PADDED_ROWS, pad_width};
 use crate::backend::Activation;
 
-/// The row counts that are timed. Fewer rows take the choice of the first, and more than the last a large tile.
-const TIMED_ROWS: std::ops::RangeInclusive<usize> = 8..=1024;
+/// More rows than this take a large tile.
+const MAX_TIMED_ROWS: usize = 1024;
+/// Fewer rows than this are timed only if the device has a tile of just that height. Otherwise they share its choice.
+const MIN_TIMED_ROWS: usize = 8;
 /// After this time on one shape, the larger row counts get the tiles that fit them.
 const TIME_PER_SHAPE: Duration = Duration::from_secs(1);
 /// A timing repeats a matmul until it lasts about this long.
@@ -86,7 +88,8 @@ impl TileAutotuner<'_> {
         let (start, mut choices) = (Instant::now(), TileChoices::default());
         let row_bytes = 4 * pad_width(self.inputs.max(self.matrices[0].outputs));
         let max_rows = self.max_rows.min(self.device.properties().max_buffer_bytes / row_bytes);
-        for rows in PADDED_ROWS.into_iter().filter(|rows| TIMED_ROWS.contains(rows) && *rows <= max_rows) {
+        let is_timed = |&rows: &usize| rows >= MIN_TIMED_ROWS || self.device.tile_height(Tile::Small, rows) == rows;
+        for rows in PADDED_ROWS.into_iter().filter(is_timed).take_while(|&rows| rows <= max_rows.min(MAX_TIMED_ROWS)) {
             // SAFETY: the caller guarantees the matrices.
             let (_, tile) = *choices.0.push_mut((rows, unsafe { self.fastest(rows) }?));
             // More rows only add to a large tile's lead.

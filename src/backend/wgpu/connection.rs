@@ -47,7 +47,7 @@ impl Connection {
         let (error, loss) = (Arc::clone(&connection.error), Arc::clone(&connection.loss));
         let keep_first = move |new: wgpu::Error| _ = error.lock().get_or_insert_with(|| new.to_string());
         connection.device.on_uncaptured_error(Arc::new(keep_first));
-        connection.device.set_device_lost_callback(move |reason, text| _ = loss.set(format!("{reason:?} {text}")));
+        connection.device.set_device_lost_callback(move |_, text| _ = loss.set(text));
         Ok(connection)
     }
 
@@ -55,7 +55,7 @@ impl Connection {
     pub fn run<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let outcome = self.loss.get().is_none().then(|| catch_unwind(AssertUnwindSafe(call)));
         match (self.loss.get(), self.error.lock().take(), outcome) {
-            (Some(loss), ..) => bail!("the GPU has been lost: {}", loss.trim()),
+            (Some(loss), ..) => bail!("the GPU has been lost; wgpu says {loss:?}"),
             (_, Some(error), _) => bail!("{}", error.trim()),
             (_, _, Some(Ok(outcome))) => outcome,
             _ => bail!("wgpu has failed"),

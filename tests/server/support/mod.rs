@@ -126,8 +126,8 @@ pub fn assert_fails(model: impl AsRef<Path>, flags: &[&str], words: &[&str]) {
 pub fn assert_command_fails(mut command: Command, words: &[&str]) {
     let output = command.output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
-    // On a GPU, a warning about an unsupported head size may precede the error.
-    let lines = log.lines().filter(|line| !line.contains("tuned CUDA kernels")).count();
+    // On a GPU, lines about the choice of kernels may precede the error.
+    let lines = log.lines().filter(|line| !line.contains("tuned CUDA kernels") && !line.contains(" DEBUG ")).count();
     assert!(
         output.status.code() == Some(1) && lines == 1 && words.iter().all(|word| log.contains(word)),
         "{words:?}: {log}"
@@ -188,6 +188,11 @@ pub fn device() -> String {
     std::env::var("SCONCE_TEST_DEVICE").unwrap_or_else(|_| "cpu".into())
 }
 
+/// The device for the portable back end, which f32 needs too. Vulkan has none.
+pub fn portable_device() -> String {
+    Some(device()).filter(|device| device != "vulkan").unwrap_or("cpu".into())
+}
+
 pub fn instruction_sets() -> &'static [&'static str] {
     if device() == "cpu" { INSTRUCTION_SETS } else { &[""] }
 }
@@ -204,9 +209,7 @@ pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Comm
     let mut command = binary();
     command.arg(subcommand).arg("--model").arg(model.as_ref()).args(flags);
     command.env("RUST_LOG", "sconce=debug").env("HF_HUB_OFFLINE", "1").env_remove("SCONCE_API_KEY");
-    // Vulkan has no portable back end, which f32 needs too.
-    let needs_candle = flags.contains(&"portable") || flags.contains(&"f32");
-    let device = Some(device()).filter(|device| !(needs_candle && device == "vulkan")).unwrap_or("cpu".into());
+    let device = if flags.contains(&"portable") || flags.contains(&"f32") { portable_device() } else { device() };
     for (flag, value) in [("--device", device.as_str()), ("--port", "0"), ("--gpu-memory-utilization", "0.15")] {
         if !flags.contains(&flag) && (subcommand == "serve" || flag == "--device") {
             command.args([flag, value]);

@@ -6,13 +6,20 @@ const THREADS = 8u * PARTS;
 var<private> starts: array<u32, TOKENS>;
 var<private> sums: array<vec2<f32>, TOKENS>;
 
+// Widens weights that have really been rounded to f16, as those in a stage are. A compiler may otherwise skip that.
+fn widen(weights: vec4<f16>) -> vec4<f32> {
+    return vec4<f32>(four_halves(vec2(bitcast<u32>(weights.xy), bitcast<u32>(weights.zw)) | vec2(opaque_zero)));
+}
+
 fn multiply_octets(upper: Eight, lower: Eight, piece: u32) {
+    let low = mat2x4(widen(upper.low), widen(lower.low));
+    let high = mat2x4(widen(upper.high), widen(lower.high));
     for (var token = 0u; token < TOKENS; token++) {
         let inputs = eight_halves(input[starts[token] + piece]);
         // Beside cooperative matrices, the eight products must be added as those add them.
         var sum = select(sums[token], vec2(0.0), SUMS_OCTETS == 1u);
-        sum = accumulate(sum, vec4<f32>(upper.low), vec4<f32>(lower.low), vec4<f32>(inputs.low));
-        sum = accumulate(sum, vec4<f32>(upper.high), vec4<f32>(lower.high), vec4<f32>(inputs.high));
+        sum = accumulate(sum, low[0], low[1], vec4<f32>(inputs.low));
+        sum = accumulate(sum, high[0], high[1], vec4<f32>(inputs.high));
         sums[token] = select(sum, sums[token] + sum, SUMS_OCTETS == 1u);
     }
 }
