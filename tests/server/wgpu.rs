@@ -138,6 +138,16 @@ mod vulkan {
         assert_command_fails(command, &["no Vulkan device"]);
     }
 
+    #[test]
+    fn the_plain_kernels_serve_if_the_driver_refuses_the_matrices_that_it_lists() {
+        // This gives lavapipe subgroups of 4 lanes, with which it does so. Other drivers ignore it.
+        let server = serve("qwen3", &[("LP_NATIVE_VECTOR_WIDTH", "128"), ("SCONCE_WGPU_MATRICES", "")], &[]);
+        let (log, expected) = (server.log(), read_json(fixture("qwen3").join("expected.json")));
+        let has_fallen_back = log.contains("the driver does not open with") && log.contains("-wgpu-plain");
+        assert_eq!(has_fallen_back, log.contains("-128-bits-llvmpipe"), "{log}");
+        assert!(server.mean_logprob_error(&expected) < 2.0 * expected["mean_bf16_error"].as_f64().unwrap());
+    }
+
     #[cfg(not(feature = "cuda"))]
     #[test]
     fn auto_takes_a_gpu_but_no_software_driver_and_falls_back_to_the_cpu() {

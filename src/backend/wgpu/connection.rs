@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use wgpu::Features;
 
@@ -34,7 +34,7 @@ impl Connection {
                 && limits.max_bind_groups >= BIND_GROUPS,
             "they need 32 KiB of workgroup memory, 256 threads in a workgroup and {BIND_GROUPS} bind groups"
         );
-        let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
+        let descriptor = wgpu::DeviceDescriptor {
             required_features: needed | adapter.features() & Features::TIMESTAMP_QUERY,
             required_limits: limits,
             // SAFETY: this allows cooperative matrices, whose results the start-up check verifies.
@@ -42,7 +42,10 @@ impl Connection {
             // Larger blocks would hold memory that no budget counts.
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
-        }))?;
+        };
+        // wgpu panics if a driver refuses what it has listed, as one may do with cooperative matrices.
+        let opened = catch_unwind(AssertUnwindSafe(|| pollster::block_on(adapter.request_device(&descriptor))));
+        let (device, queue) = opened.ok().with_context(|| format!("the driver does not open with {needed}"))??;
         let connection = Self { device, queue, error: Arc::default(), loss: Arc::default() };
         let (error, loss) = (Arc::clone(&connection.error), Arc::clone(&connection.loss));
         let keep_first = move |new: wgpu::Error| _ = error.lock().get_or_insert_with(|| new.to_string());

@@ -3,6 +3,8 @@
 
 mod adapter;
 mod commands;
+#[cfg(test)]
+mod composed_matrices;
 mod connection;
 mod device;
 mod dispatch;

@@ -74,8 +74,10 @@ impl Pipelines {
             bind_group_layouts: &groups.concat(),
             immediate_size: 4 * MAX_PARAMS as u32,
         });
-        let descriptor =
-            wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl((&source.text).into()) };
+        let text = source.text;
+        #[cfg(test)]
+        let text = if super::tests::has_only_8x8() { super::composed_matrices::compose(text) } else { text };
+        let descriptor = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(text.into()) };
         // naga's checks of bounds and loops cost speed, so only the kernel tests keep them.
         // SAFETY: the host side checks every size and index that a kernel gets, and all loops end.
         let module =

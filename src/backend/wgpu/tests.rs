@@ -27,6 +27,23 @@ fn cooperative() -> KernelSet {
     ADAPTER.matrices().and_then(|matrices| matrices.kernel_sets().pop()).unwrap_or(KernelSet::PLAIN)
 }
 
+pub fn has_only_8x8() -> bool {
+    ADAPTER.matrices().is_some_and(|matrices| matrices.size == 8)
+}
+
+/// The kernels of a card with matrices of 16 × 16 and the widest subgroups. Metal cannot load matrices from the vectors
+/// that these stage.
+#[cfg(not(feature = "metal"))]
+mod cards {
+    use super::*;
+
+    fn kernels() -> KernelSet {
+        ADAPTER.matrices().map_or(KernelSet::PLAIN, |_| Matrices { size: 16, max_lanes: 64 }.kernel_sets()[0])
+    }
+
+    kernel_tests!(|config| open_with(kernels(), usize::MAX, config));
+}
+
 mod plain {
     use super::*;
     kernel_tests!(|config| open_with(KernelSet::PLAIN, usize::MAX, config));
