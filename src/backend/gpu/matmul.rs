@@ -7,6 +7,7 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::activations::Activations;
+use super::autotune::{TileAutotuner, TileChoices};
 use super::blas_probe::{BlasUse, Shapes};
 use super::device::{Buffer, Device};
 use super::disk_cache::DiskCache;
@@ -14,7 +15,7 @@ use super::matrix::{Matrix, Run};
 use super::ops::{Blas, Cost, FormatId, Matmul, Op, Precision, View};
 use super::padding::{MAX_PADDED_ROWS, ROW_MULTIPLE, pad_width};
 use super::queue::Queue;
-use super::tiles::{Tile, TileAutotuner, TileChoices};
+use super::tiles::Tile;
 use super::upload::GATE_ROWS;
 use crate::backend::Activation;
 

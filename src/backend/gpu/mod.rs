@@ -7,6 +7,7 @@
 mod activations;
 mod attention;
 pub mod attention_jobs;
+mod autotune;
 pub mod backend;
 pub mod blas_probe;
 pub mod device;

@@ -16,6 +16,9 @@ const BIND_GROUPS: u32 = 7;
 pub struct Connection {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
+    /// Whether the GPU's cooperative matrices are 8 × 8, so that tests must compose larger ones.
+    #[cfg(test)]
+    pub has_only_8x8: bool,
     /// The first error that [`Connection::run`] has not yet returned.
     error: Arc<Mutex<Option<String>>>,
     /// Why the device was lost. Nothing works after that.
@@ -23,7 +26,10 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn open(Adapter(adapter): &Adapter, kernels: KernelSet) -> Result<Self> {
+    pub fn open(adapter: &Adapter, kernels: KernelSet) -> Result<Self> {
+        #[cfg(test)]
+        let has_only_8x8 = adapter.matrices().is_some_and(|matrices| matrices.size == 8);
+        let Adapter(adapter) = adapter;
         let mut needed = Features::SHADER_F16 | Features::SUBGROUP | Features::IMMEDIATES;
         needed.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, kernels.matrices.is_some());
         let (missing, limits) = (needed - adapter.features(), adapter.limits());
@@ -46,7 +52,14 @@ impl Connection {
         // wgpu panics if a driver refuses what it has listed, as one may do with cooperative matrices.
         let opened = catch_unwind(AssertUnwindSafe(|| pollster::block_on(adapter.request_device(&descriptor))));
         let (device, queue) = opened.ok().with_context(|| format!("the driver does not open with {needed}"))??;
-        let connection = Self { device, queue, error: Arc::default(), loss: Arc::default() };
+        let connection = Self {
+            device,
+            queue,
+            #[cfg(test)]
+            has_only_8x8,
+            error: Arc::default(),
+            loss: Arc::default(),
+        };
         let (error, loss) = (Arc::clone(&connection.error), Arc::clone(&connection.loss));
         let keep_first = move |new: wgpu::Error| _ = error.lock().get_or_insert_with(|| new.to_string());
         connection.device.on_uncaptured_error(Arc::new(keep_first));

@@ -65,7 +65,8 @@ impl Pipelines {
         Ok(())
     }
 
-    fn compile(&self, Connection { device, .. }: &Connection, source: Source) -> Pipeline {
+    fn compile(&self, connection: &Connection, source: Source) -> Pipeline {
+        let device = &connection.device;
         let ([reads, writes], label) = (source.bindings(), Some(&*source.name));
         let groups = [(Access::Read, reads), (Access::Write, writes)]
             .map(|(access, count)| vec![Some(&self.layouts[access as usize]); count]);
@@ -76,7 +77,7 @@ impl Pipelines {
         });
         let text = source.text;
         #[cfg(test)]
-        let text = if super::tests::has_only_8x8() { super::composed_matrices::compose(text) } else { text };
+        let text = if connection.has_only_8x8 { super::composed_matrices::compose(text) } else { text };
         let descriptor = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(text.into()) };
         // naga's checks of bounds and loops cost speed, so only the kernel tests keep them.
         // SAFETY: the host side checks every size and index that a kernel gets, and all loops end.

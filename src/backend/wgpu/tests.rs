@@ -27,10 +27,6 @@ fn cooperative() -> KernelSet {
     ADAPTER.matrices().and_then(|matrices| matrices.kernel_sets().pop()).unwrap_or(KernelSet::PLAIN)
 }
 
-pub fn has_only_8x8() -> bool {
-    ADAPTER.matrices().is_some_and(|matrices| matrices.size == 8)
-}
-
 /// The kernels of a card with matrices of 16 × 16 and the widest subgroups. Metal cannot load matrices from the vectors
 /// that these stage.
 #[cfg(not(feature = "metal"))]
