@@ -15,6 +15,18 @@ pub struct KernelConfig {
 }
 
 impl KernelConfig {
+    /// Fails if the model has more experts, or routes a token to more of them, than a device's kernels support.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn check_experts(&self, max_top_k: usize, max_experts: usize) -> anyhow::Result<()> {
+        let Some(ExpertsShape { num_experts, top_k, .. }) = self.experts else { return Ok(()) };
+        anyhow::ensure!(
+            num_experts <= max_experts && (1..=num_experts.min(max_top_k)).contains(&top_k),
+            "they route a token to up to {max_top_k} of {max_experts} experts, and this model has {top_k} of \
+             {num_experts}"
+        );
+        Ok(())
+    }
+
     /// The encodings that need kernels. Floats always do.
     #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), allow(dead_code))]
     pub fn encodings(&self) -> impl Iterator<Item = Encoding> {

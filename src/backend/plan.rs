@@ -27,7 +27,7 @@ pub struct Capacity {
     pub context: usize,
 }
 
-/// Upper bounds on the like-named fields of a [`Capacity`].
+/// Upper bounds on the fields of a [`Capacity`] that have the same names.
 #[derive(Clone, Copy, Debug)]
 pub struct CapacityLimits {
     pub pages: usize,

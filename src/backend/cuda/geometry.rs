@@ -7,7 +7,7 @@ use crate::backend::encoding::Encoding;
 use crate::backend::gpu::ops::AttentionKernel;
 use crate::backend::gpu::packing::{SLICE, STRIP, strip_bytes};
 use crate::backend::gpu::tiles::Tile;
-use crate::backend::{AttentionShape, DeltaShape, ExpertsShape, KernelConfig, PAGE_TOKENS};
+use crate::backend::{AttentionShape, DeltaShape, KernelConfig, PAGE_TOKENS};
 
 pub const WARP: usize = 32;
 /// The shared memory that a thread block can have on every card of compute capability 8.0 and up.
@@ -41,14 +41,7 @@ pub fn check_shapes(config: &KernelConfig) -> Result<()> {
              {value_size} and {conv_kernel_size}"
         );
     }
-    if let Some(ExpertsShape { num_experts, top_k, .. }) = config.experts {
-        ensure!(
-            num_experts <= MAX_EXPERTS && (1..=num_experts.min(MAX_TOP_K)).contains(&top_k),
-            "they route a token to up to {MAX_TOP_K} of {MAX_EXPERTS} experts, and this model has {top_k} of \
-             {num_experts}"
-        );
-    }
-    Ok(())
+    config.check_experts(MAX_TOP_K, MAX_EXPERTS)
 }
 
 /// The small and the medium tile have a version of half the height, which leaves more room for weights on their way.

@@ -26,7 +26,7 @@ pub struct Submission<'a> {
 /// What the host side must know of a device and of its kernels.
 #[derive(Clone, Copy)]
 pub struct Properties {
-    /// The type of float weights. Unless the kernels have a form of their own, the inputs of a matmul have it too.
+    /// The type of float weights. On CUDA a matmul's inputs have it too, and on wgpu they are scaled f16.
     pub half_type: HalfType,
     pub cache_type: HalfType,
     pub attention_tilings: Tilings,

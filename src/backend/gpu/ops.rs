@@ -30,7 +30,7 @@ pub enum Precision {
     /// The precision of the residual and of matmul outputs.
     #[default]
     F32,
-    /// The precision of matmul inputs: 16 bits, in a form that only the device's kernels know.
+    /// The precision of matmul inputs: bf16 or f16 on CUDA, and scaled f16 on wgpu.
     Half,
 }
 

@@ -26,7 +26,7 @@ pub fn pad_width(width: usize) -> usize {
     width.next_multiple_of(64)
 }
 
-/// The size of a head in the cache and among the queries, where zeros fill it to a whole number of matrices.
+/// The head size in the KV cache and the queries, which are padded with zeros to fit cooperative matrices.
 pub fn pad_head(size: usize) -> usize {
     size.next_multiple_of(16)
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::backend::gpu::attention_jobs::{MIN_SEGMENT_TOKENS, Tiling, Tilings};
 use crate::backend::gpu::ops::AttentionKernel;
 use crate::backend::gpu::tiles::Tile;
-use crate::backend::{AttentionShape, DeltaShape, ExpertsShape, KernelConfig};
+use crate::backend::{AttentionShape, DeltaShape, KernelConfig};
 
 /// A matmul divides its inputs into this many parts, which decides the order of its sums.
 pub const PARTS: usize = 8;
@@ -139,12 +139,5 @@ pub fn check_shapes(config: &KernelConfig) -> Result<()> {
              {value_size} and {conv_kernel_size}"
         );
     }
-    if let Some(ExpertsShape { num_experts, top_k, .. }) = config.experts {
-        ensure!(
-            num_experts <= MAX_EXPERTS && (1..=num_experts.min(MAX_TOP_K)).contains(&top_k),
-            "they route a token to up to {MAX_TOP_K} of {MAX_EXPERTS} experts, and this model has {top_k} of \
-             {num_experts}"
-        );
-    }
-    Ok(())
+    config.check_experts(MAX_TOP_K, MAX_EXPERTS)
 }

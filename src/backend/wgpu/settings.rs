@@ -7,13 +7,13 @@ use anyhow::{Context, Result};
 use crate::backend::gpu::settings::{choice, log_file, tile, variable};
 use crate::backend::gpu::tiles::Tile;
 
-/// The buffers that every model has need this much.
+/// Even the smallest model needs buffers of this size.
 const MIN_BINDING_MIB: u32 = 2;
 
 pub struct Settings {
     pub uses_matrices: bool,
     pub tile: Option<Tile>,
-    /// It only ever lowers the device's own limit.
+    /// A limit on the size of a buffer. The device's own limit applies if that is lower.
     pub max_buffer_bytes: usize,
     pub profile: Option<File>,
 }
