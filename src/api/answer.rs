@@ -16,7 +16,7 @@ use super::http_response::KEEP_ALIVE;
 use super::output_stream::OutputStream;
 use super::request_builder::GenerationFields;
 use super::request_context::RequestContext;
-use super::token_reports::TokenReports;
+use super::token_reports::{NamedTokens, TokenReports};
 use super::usage::Usage;
 use crate::chat::{AnswerParser, Conversation, Event, TemplateFields};
 use crate::engine::{FinishReason, MaxTokens, Request};
@@ -49,14 +49,14 @@ impl AnswerRequest {
         id_prefix: &str,
         conversation: Conversation,
         max_tokens: MaxTokens,
-        logprobs: Option<usize>,
+        (logprobs, named): (Option<usize>, NamedTokens),
     ) -> Result<Self, ApiError> {
         fields.refuse("return_routed_experts", &[json!(false)])?;
         let ChatPrompt { mut builder, tokens, parser } = ChatPrompt::take(context, fields, conversation, max_tokens)?;
         if builder.options.n > 1 {
             return Err(FieldError::new("n", "must be 1, because this protocol has room for one answer").into());
         }
-        builder.params.logprobs = logprobs;
+        named.apply(&mut builder.params, logprobs)?;
         let (returns_token_ids, returns_traces) =
             (AnswerFields::take(fields)?.return_token_ids, builder.returns_traces);
         Ok(Self {

@@ -9,6 +9,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::Semaphore;
 
 use super::access::ApiKeyIndex;
+use super::adapters::NamedAdapter;
 use super::drain_body::Deadline;
 use super::request_context::RequestContext;
 use super::{ApiError, Server};
@@ -24,7 +25,7 @@ static LARGE_BODIES: [(usize, Semaphore); 2] =
 
 wire! {
     pub struct ModelField {
-        /// One of the served model's names. It may be left out.
+        /// One of the served model's names, or that of an adapter. It may be left out.
         optional model: String;
     }
 }
@@ -64,6 +65,9 @@ impl Drop for CloseOnDrop {
 pub struct CheckContext<'a> {
     pub server: &'a Server,
     pub api_key: Option<ApiKeyIndex>,
+    pub is_openai_sdk: bool,
+    /// The adapter that the field `model` names.
+    pub adapter: Option<NamedAdapter>,
     /// The token ids of the route's `ids_field`, which are parsed separately from the other fields.
     pub ids: Option<TokenIds>,
     pub grammars: RequestCompiler<'a>,
@@ -156,7 +160,7 @@ fn at_low_priority<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, ApiErr
 }
 
 fn parse<T>(
-    context @ RequestContext { server, log, api_key, .. }: &RequestContext,
+    context @ RequestContext { server, log, api_key, is_openai_sdk, .. }: &RequestContext,
     bytes: &[u8],
     ids_field: Option<&str>,
     lane: Option<Lane>,
@@ -169,9 +173,12 @@ fn parse<T>(
         let cause: String = error.to_string().chars().take(200).collect();
         ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {cause}"))
     })?;
-    ModelField::take(&mut fields)?.model.map_or(Ok(()), |requested| context.set_model(&requested))?;
+    let adapter = ModelField::take(&mut fields)?.model.map_or(Ok(None), |requested| context.set_model(&requested))?;
     let grammars = server.grammars.for_request(lane);
-    let checked = check(&mut CheckContext { server, api_key: *api_key, ids, grammars }, &mut fields)?;
+    let checked = check(
+        &mut CheckContext { server, api_key: *api_key, is_openai_sdk: *is_openai_sdk, adapter, ids, grammars },
+        &mut fields,
+    )?;
     log.ignored.get_or_init(|| server.unknown_fields.report(&fields));
     Ok(checked)
 }

@@ -16,7 +16,7 @@ use super::json_writer::List;
 use super::openai_format::{ChoicePart, ResponseFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
 use super::request_builder::GenerationFields;
-use super::token_reports::ChatLogprob;
+use super::token_reports::{ChatLogprob, NamedTokens};
 use super::{ApiError, compat};
 use crate::chat::{AnswerParser, Event};
 use crate::engine::Request;
@@ -27,7 +27,7 @@ use crate::text::Tokenizer;
 pub const OUTPUT_LENGTH: Must<i64> = Must("at least 1, or -1", |&tokens| tokens >= 1 || tokens == -1);
 
 wire! {
-    pub struct ChatRequest includes Conversation, GenerationFields, ResponseFields, GrammarFields {
+    pub struct ChatRequest includes Conversation, GenerationFields, ResponseFields, GrammarFields, NamedTokens {
         /// The output may run to the end of the context if this is -1, or if it is absent and the server has no
         /// default.
         optional max_completion_tokens: i64, OUTPUT_LENGTH;
@@ -54,7 +54,7 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Ch
         fields.refuse(name, &[json!(false)])?;
     }
     let conversation = take_conversation(fields, server.limits())?;
-    let requested = ChatRequest::take(fields)?;
+    let (requested, named) = (ChatRequest::take(fields)?, NamedTokens::take_if_any(fields)?);
     server.limits().logprobs.check("top_logprobs", requested.top_logprobs)?;
     if requested.top_logprobs > 0 && !requested.logprobs {
         return Err(FieldError::new("top_logprobs", "needs `logprobs` to be true").into());
@@ -63,7 +63,7 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Ch
     let max_tokens = defaults.max_tokens(requested.max_completion_tokens.or(requested.max_tokens), usize::MAX);
     let ChatPrompt { mut builder, tokens, parser } = ChatPrompt::take(context, fields, conversation, max_tokens)?;
     let options = ResponseOptions::take(fields, &mut builder)?;
-    builder.params.logprobs = requested.logprobs.then_some(requested.top_logprobs);
+    named.apply(&mut builder.params, requested.logprobs.then_some(requested.top_logprobs))?;
     let request = builder.build("chatcmpl", "messages", vec![tokens])?;
 
     let format = ChatCompletion {

@@ -49,6 +49,7 @@ impl ChoiceBuffer {
         let params = &request.params;
         let listed = params.logprobs.unwrap_or(0);
         let listed = if params.logprobs_mode == Some(LogprobsMode::Processed) { listed.min(1) } else { listed };
+        let listed = listed + params.logprob_token_ids.len();
         let token_bytes = column_bytes(params.logprobs.is_some(), listed > 0, keeps_traces, params.masks.is_some())
             + listed.min(1) * (BLOCK_OVERHEAD + listed * size_of::<Logprob>());
         Ok(Self {

@@ -1,31 +1,37 @@
 //! `POST /v1/completions`.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::response::Response;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Serialize, Serializer};
 
 use super::body::{Body, Check, CheckContext};
 use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
 use super::openai_format::{ChoicePart, ResponseFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
+use super::prompts::{PromptBatch, Prompts};
 use super::request_builder::{GenerationFields, RequestBuilder};
-use super::token_reports::token_name;
+use super::token_reports::{NamedTokens, token_name};
 use super::{ApiError, compat};
 use crate::budget;
-use crate::engine::Request;
-use crate::fields::{AtLeast, FieldError, Fields, OneOrMany, wire};
+use crate::engine::{Request, check_size};
+use crate::fields::{AtLeast, FieldError, Fields, wire};
 use crate::sampling::Logprob;
 use crate::sampling::grammar::{GrammarFields, Source};
 use crate::text::{Detokenizer, Encoded, Tokenizer};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
+/// Editors send this with a suffix. Only `/infill` applies it.
+const TIME_LIMIT: &str = "t_max_predict_ms";
 
 wire! {
-    pub struct CompletionRequest includes GenerationFields, ResponseFields, GrammarFields {
+    pub struct CompletionRequest includes GenerationFields, ResponseFields, GrammarFields, NamedTokens {
         required prompt: Prompts;
+        /// The text that follows the output, for a model that can fill in the middle.
+        optional suffix: String;
         /// The default is the server's, or else 16. 0 generates nothing, and -1 runs to the end of the context.
         optional max_tokens: i64, AtLeast(-1);
         /// How many of the most likely tokens are reported at each position, beside the sampled one.
@@ -34,15 +40,6 @@ wire! {
         optional echo: bool = false;
         optional add_special_tokens: bool = true;
     }
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "must be a string, a list of strings, a list of token ids or a list of such lists")]
-pub enum Prompts {
-    Text(String),
-    Ids(Vec<u32>),
-    Texts(Vec<String>),
-    IdLists(Vec<Vec<u32>>),
 }
 
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
@@ -56,15 +53,32 @@ pub async fn complete(body: Body) -> Result<Response, ApiError> {
 fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Completion), ApiError> {
     let server = context.server;
     let (tokenizer, defaults) = (&server.sampling_context.tokenizer, &server.defaults.with_model);
-    let CompletionRequest { prompt, max_tokens, logprobs, echo, add_special_tokens } = CompletionRequest::take(fields)?;
+    compat::drop_if_off(fields, "suffix");
+    let CompletionRequest { prompt, suffix, max_tokens, logprobs, echo, add_special_tokens } =
+        CompletionRequest::take(fields)?;
+    let has_time_limit = suffix.is_some() && fields.take_value(TIME_LIMIT).is_some();
+    suffix.iter().for_each(|_| compat::follow_sampler_list(fields));
+    let named = NamedTokens::take_if_any(fields)?;
     server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
     let max_tokens = defaults.max_tokens(max_tokens, DEFAULT_MAX_TOKENS);
     let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
+    if has_time_limit {
+        fields.add_ignored(TIME_LIMIT);
+    }
     let options = ResponseOptions::take(fields, &mut builder)?;
-    builder.params.logprobs = logprobs;
-    builder.options.prompt_logprobs = logprobs.filter(|_| echo);
+    named.apply(&mut builder.params, logprobs)?;
+    builder.options.prompt_logprobs = builder.params.logprobs.filter(|_| echo);
     let source = Source::take(fields, server.limits())?;
     builder.set_grammar(&mut context.grammars, fields, source)?;
+
+    let mut prompts = prompt.or_ids(context.ids.take()).into_batch();
+    server.limits().choices.check("prompt", prompts.count())?;
+    if let Some(suffix) = suffix {
+        if echo || builder.options.truncate_to != usize::MAX {
+            return Err(FieldError::new("suffix", "cannot go with `echo` or `truncate_prompt_tokens`").into());
+        }
+        prompts = PromptBatch::Ids(infill_prompts(&mut builder, prompts, &suffix, add_special_tokens)?);
+    }
 
     let encode = |text: String| -> Result<_, ApiError> {
         builder.check_text_length("prompt", &text)?;
@@ -76,22 +90,9 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
         let is_whole = ids.len() <= builder.options.truncate_to;
         Ok((ids, is_whole.then_some(Echo { text, offsets })))
     };
-    let prompt = match context.ids.take() {
-        Some(OneOrMany::One(ids)) => Prompts::Ids(ids),
-        Some(OneOrMany::Many(lists)) => Prompts::IdLists(lists),
-        None => prompt,
-    };
-    let prompts: Vec<(Vec<u32>, Option<Echo>)> = match prompt {
-        Prompts::Text(text) => vec![encode(text)?],
-        Prompts::Texts(texts) => {
-            server.limits().choices.check("prompt", texts.len())?;
-            texts.into_iter().map(encode).collect::<Result<_, _>>()?
-        }
-        Prompts::Ids(ids) => vec![(ids, None)],
-        Prompts::IdLists(lists) => {
-            server.limits().choices.check("prompt", lists.len())?;
-            lists.into_iter().map(|ids| (ids, None)).collect()
-        }
+    let prompts: Vec<(Vec<u32>, Option<Echo>)> = match prompts {
+        PromptBatch::Texts(texts) => texts.into_iter().map(encode).collect::<Result<_, _>>()?,
+        PromptBatch::Ids(lists) => lists.into_iter().map(|ids| (ids, None)).collect(),
     };
     let (prompts, original): (Vec<_>, Vec<_>) = prompts.into_iter().unzip();
     let request = builder.build("cmpl", "prompt", prompts)?;
@@ -99,7 +100,7 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
     let mut format = Completion {
         tokenizer: Arc::clone(tokenizer),
         options,
-        with_logprobs: logprobs.is_some(),
+        with_logprobs: request.params.logprobs.is_some(),
         skip_special_tokens: request.options.text.skip_special_tokens,
         n: request.options.n,
         prompts: Vec::new(),
@@ -109,6 +110,30 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
         format.prompts.push((Arc::clone(&prompt.tokens), original.or(detokenized.transpose()?)));
     }
     Ok((request, format))
+}
+
+/// Returns the prompts after which the model writes what belongs between each of `prefixes` and `suffix`.
+fn infill_prompts(
+    builder: &mut RequestBuilder,
+    prefixes: PromptBatch,
+    suffix: &str,
+    add_bos: bool,
+) -> Result<Vec<Vec<u32>>, ApiError> {
+    let (infill, server) = (builder.set_infill("suffix")?, builder.server);
+    builder.check_text_length("suffix", suffix)?;
+    let suffix = infill.encode_suffix(suffix).map_err(|error| FieldError::new("suffix", error))?;
+    check_size(server.limits(), "suffix", prefixes.count(), prefixes.count() * suffix.len())?;
+    budget::reserve_ahead(prefixes.count() * size_of_val(&suffix[..]))?;
+    let bos = if add_bos { server.sampling_context.tokenizer.special_frame()[0] } else { &[] };
+    let frame = |prefix: Vec<u32>| [bos, &infill.frame(&prefix, &suffix)].concat();
+    let encode = |text: String| {
+        builder.check_text_length("prompt", &text)?;
+        Ok(frame(infill.encode_prefix(&text).map_err(|error| FieldError::new("prompt", error))?))
+    };
+    match prefixes {
+        PromptBatch::Texts(texts) => texts.into_iter().map(encode).collect(),
+        PromptBatch::Ids(lists) => Ok(lists.into_iter().map(frame).collect()),
+    }
 }
 
 /// A prompt as text, and the character offset of each of its tokens.
@@ -203,14 +228,9 @@ impl Completion {
     }
 
     fn top_logprobs(&self, (token, best): (Logprob, &[Logprob])) -> TopLogprobs {
-        let mut top: Vec<(String, f32)> = Vec::new();
-        for entry in best.iter().chain([&token]) {
-            let name = self.name(entry.id);
-            if top.iter().all(|(known, _)| *known != name) {
-                top.push((name, entry.logprob));
-            }
-        }
-        TopLogprobs(top)
+        let mut seen = HashSet::new();
+        let named = best.iter().chain([&token]).map(|entry| (self.name(entry.id), entry.logprob));
+        TopLogprobs(named.filter(|(name, _)| seen.insert(name.clone())).collect())
     }
 }
 

@@ -59,6 +59,10 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")
     }
 
+    pub fn aborted_before_score() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the request was aborted before it was scored")
+    }
+
     pub fn awaiting(lane: Lane) -> Self {
         Self {
             awaited_lane: Some(lane),
@@ -76,7 +80,7 @@ impl ApiError {
 
     pub fn model_not_found(requested: &str, served: &[Arc<str>]) -> Self {
         let requested = &requested[..requested.floor_char_boundary(256)];
-        let served = Vec::from_iter(served.iter().map(|name| format!("{name:?}"))).join(" and ");
+        let served = Vec::from_iter(served.iter().take(8).map(|name| format!("{name:?}"))).join(" and ");
         let reason = format!("this server has {served}, not {requested:?}; see --served-model-name");
         let invalid = FieldError::new("model", reason);
         Self { status: StatusCode::NOT_FOUND, code: Some("model_not_found"), ..invalid.into() }

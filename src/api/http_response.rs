@@ -53,7 +53,18 @@ pub fn named_sse_event(
 
 /// Streams the events that `next` produces from `state`, until it returns `None` or an error, and then `[DONE]`. The
 /// state is dropped as soon as it has ended.
-pub fn sse_response<S, F>(state: S, mut next: impl FnMut(S) -> F + Send + 'static) -> Response
+pub fn sse_response<S, F>(state: S, next: impl FnMut(S) -> F + Send + 'static) -> Response
+where
+    S: Send + 'static,
+    F: Future<Output = Result<Option<(JsonBody, S)>, ApiError>> + Send + 'static,
+{
+    event_stream(
+        sse_events(state, next).chain(stream::iter([JsonBody::Whole(Bytes::from_static(b"data: [DONE]\n\n"))])),
+    )
+}
+
+/// The events of [`sse_response`], without its `[DONE]`.
+pub fn sse_events<S, F>(state: S, mut next: impl FnMut(S) -> F + Send + 'static) -> impl Stream<Item = JsonBody> + Send
 where
     S: Send + 'static,
     F: Future<Output = Result<Option<(JsonBody, S)>, ApiError>> + Send + 'static,
@@ -69,8 +80,7 @@ where
             }
         }
     });
-    let done = stream::iter([JsonBody::Whole(Bytes::from_static(b"data: [DONE]\n\n"))]);
-    event_stream(with_keep_alive(events).chain(done))
+    with_keep_alive(events)
 }
 
 /// Streams these events, and nothing else.

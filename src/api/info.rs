@@ -1,4 +1,4 @@
-//! The routes for health, metrics and information about the model and the server.
+//! The routes for health, metrics and information about the model.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -11,12 +11,13 @@ use axum::response::IntoResponse;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::adapters::{Adapters, NamedAdapter};
 use super::{ApiError, Server};
 use crate::engine::{MaxTokens, Request, RequestOptions};
 use crate::fields::{FieldError, Fields};
 use crate::sampling::SamplingParams;
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Serialize, JsonSchema)]
 pub struct ModelCard {
@@ -24,8 +25,10 @@ pub struct ModelCard {
     object: &'static str,
     created: u64,
     owned_by: &'static str,
-    /// The folder or Hub id that the model came from.
+    /// The folder or Hub id that the model or the adapter came from.
     root: String,
+    /// For an adapter, the model's name.
+    parent: Option<Arc<str>>,
     max_model_len: usize,
     // Anthropic's clients read the remaining fields.
     r#type: &'static str,
@@ -35,13 +38,14 @@ pub struct ModelCard {
     max_input_tokens: usize,
 }
 
-fn model_card(server: &Server, name: &Arc<str>) -> ModelCard {
+fn model_card(server: &Server, name: &Arc<str>, adapter: Option<&NamedAdapter>) -> ModelCard {
     ModelCard {
         id: Arc::clone(name),
         object: "model",
         created: server.started,
         owned_by: "sconce",
-        root: server.model_root.clone(),
+        root: adapter.map_or(&*server.model_root, |adapter| &adapter.path).into(),
+        parent: adapter.map(|_| Arc::clone(&server.model_names[0])),
         max_model_len: server.max_model_len(),
         r#type: "model",
         display_name: Arc::clone(name),
@@ -54,13 +58,15 @@ fn model_card(server: &Server, name: &Arc<str>) -> ModelCard {
 #[derive(Serialize, JsonSchema)]
 pub struct ModelList {
     object: &'static str,
-    /// One entry for each of the model's names.
+    /// One entry for each of the model's names, and then one for each adapter.
     data: Vec<ModelCard>,
     has_more: bool,
 }
 
 pub async fn models(State(server): State<Arc<Server>>) -> Json<ModelList> {
-    let data = server.model_names.iter().map(|name| model_card(&server, name)).collect();
+    let adapters =
+        server.adapters.iter().flat_map(Adapters::all).map(|named| model_card(&server, &named.name, Some(&named)));
+    let data = server.model_names.iter().map(|name| model_card(&server, name, None)).chain(adapters).collect();
     Json(ModelList { object: "list", data, has_more: false })
 }
 
@@ -69,7 +75,8 @@ pub async fn model(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, ApiError> {
     let Path(name) = name.map_err(|rejection| FieldError::new("model", rejection.body_text()))?;
-    Ok(Json(model_card(&server, server.find_model(&name)?)))
+    let (name, adapter) = server.find_model(&name)?;
+    Ok(Json(model_card(&server, &name, adapter.as_ref())))
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -136,62 +143,9 @@ pub async fn model_info(State(server): State<Arc<Server>>) -> Json<ModelInfo> {
         tokenizer_path: server.model_root.clone(),
         served_model_name: Arc::clone(&server.model_names[0]),
         weight_version: status.weight_version,
-        is_generation: true,
+        is_generation: server.generates,
         has_image_understanding: false,
         has_audio_understanding: false,
-    })
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct ServerInfo {
-    version: &'static str,
-    system_fingerprint: String,
-    model_path: Arc<str>,
-    served_model_name: Arc<str>,
-    weight_version: Arc<str>,
-    is_paused: bool,
-    released: Released,
-    context_length: usize,
-    max_total_num_tokens: usize,
-    max_running_requests: usize,
-    chunked_prefill_size: usize,
-    page_size: usize,
-    incremental_streaming_output: bool,
-    enable_return_routed_experts: bool,
-    // Trainers and gateways read the degrees of tensor, pipeline and data parallelism.
-    tp_size: usize,
-    pp_size: usize,
-    dp_size: usize,
-    disaggregation_mode: &'static str,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct Released {
-    weights: bool,
-    kv_cache: bool,
-}
-
-pub async fn server_info(State(server): State<Arc<Server>>) -> Json<ServerInfo> {
-    let (status, config) = (server.engine.status(), server.engine.config);
-    Json(ServerInfo {
-        version: VERSION,
-        system_fingerprint: server.fingerprint.clone(),
-        model_path: status.model_path,
-        served_model_name: Arc::clone(&server.model_names[0]),
-        weight_version: status.weight_version,
-        is_paused: status.is_paused,
-        released: Released { weights: status.released.weights, kv_cache: status.released.cache },
-        context_length: config.max_model_len,
-        max_total_num_tokens: config.kv_cache_tokens,
-        max_running_requests: config.max_num_seqs,
-        chunked_prefill_size: config.max_num_batched_tokens,
-        page_size: config.cache_granularity,
-        incremental_streaming_output: server.incremental_streaming,
-        enable_return_routed_experts: server.routes_shape.is_some(),
-        tp_size: 1,
-        pp_size: 1,
-        dp_size: 1,
-        disaggregation_mode: "null",
     })
 }
 

@@ -8,7 +8,7 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use super::ApiError;
 use super::request_context::RequestContext;
 use super::usage::Usage;
-use crate::engine::{EngineError, FinishReason, Request, ReservedOutput, TokenOutput};
+use crate::engine::{EngineError, FinishReason, Request, ReservedOutput, Task, TokenOutput};
 
 /// The memory of an empty output channel.
 const CHANNEL_BYTES: usize = 4 << 10;
@@ -72,6 +72,14 @@ impl OutputStream {
         }
     }
 
+    /// Like [`Self::next`], for a route that has no use for a part of its results. An aborted choice is an error.
+    pub async fn next_score(&mut self) -> Result<Option<TokenOutput>, ApiError> {
+        match self.next().await? {
+            Some(TokenOutput { finish: Some(FinishReason::Abort), .. }) => Err(ApiError::aborted_before_score()),
+            output => Ok(output),
+        }
+    }
+
     /// Like [`Self::next`], for protocols that report a shutdown as a finish reason. It is safe to cancel.
     pub async fn next_with_shutdown(&mut self) -> Result<Option<TokenOutput>, ApiError> {
         if self.unfinished == 0 {
@@ -87,11 +95,14 @@ impl OutputStream {
         Ok(Some(output))
     }
 
-    /// Scores from two versions of the weights cannot be compared. If this output's prompt was scored with different
-    /// weights than the first prompt, this restarts all requests and returns `true`.
+    /// Scores from two versions of the weights cannot be compared. If this output's prompt or label was scored with
+    /// other weights than the first, this restarts all requests and returns `true`.
     pub fn restart_if_weights_changed(&mut self, output: &TokenOutput) -> Result<bool, ApiError> {
-        let (is_scored, version) =
-            (output.prompt.is_some() && output.finish != Some(FinishReason::Abort), &output.weight_version);
+        let scores_labels = matches!(self.requests[0].options.task, Task::Labels(_));
+        let (is_scored, version) = (
+            (scores_labels || output.prompt.is_some()) && output.finish != Some(FinishReason::Abort),
+            &output.weight_version,
+        );
         if !is_scored || self.first_version.get_or_insert_with(|| Arc::clone(version)) == version {
             return Ok(false);
         }

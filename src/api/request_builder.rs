@@ -1,15 +1,17 @@
-//! Reads the fields that all generating routes share, and builds the engine's request from them.
+//! Reads the fields that the routes share, and builds the engine's request from them.
 
 use std::sync::Arc;
 
 use axum::http::StatusCode;
 
 use super::access::ApiKeyIndex;
+use super::adapters::NamedAdapter;
 use super::body::{CheckContext, ModelField};
 use super::routed_experts::RoutesRequest;
 use super::sampling_defaults::DefaultFields;
 use super::text_fields::{TextFields, take_text_options};
 use super::{ApiError, Server, compat};
+use crate::chat::Infill;
 use crate::engine::{MaxTokens, Overflow, Request, RequestOptions};
 use crate::fields::{AtLeast, FieldError, Fields, Must, wire};
 use crate::sampling::grammar::{CompileError, RequestCompiler, Source};
@@ -17,17 +19,25 @@ use crate::sampling::{SamplingFields, SamplingParams};
 
 pub const SHORT_NAME: Must<Arc<str>> = Must("1 to 256 bytes", |name| (1..=256).contains(&name.len()));
 pub const CACHE_SALT: Must<Arc<str>> = Must("1 to 1024 bytes", |salt| (1..=1024).contains(&salt.len()));
+pub const TRUNCATION: Must<i64> = Must("above 0, or -1", |&count| count > 0 || count == -1);
 
 wire! {
-    pub struct GenerationFields includes ModelField, SamplingFields, TextFields {
-        /// The number of choices for each prompt.
-        optional n: usize = 1, AtLeast(1);
-        /// Keep only this many tokens from the end of the prompt. -1 keeps as many as fit beside `max_tokens`.
-        optional truncate_prompt_tokens: i64, Must("above 0, or -1", |&count: &i64| count > 0 || count == -1);
+    pub struct SchedulingFields includes ModelField {
+        /// The name of a loaded adapter, which `model` can also give.
+        optional lora_path: String;
         /// Requests with different salts share nothing in the prefix cache.
         optional cache_salt: Arc<str>, CACHE_SALT;
         /// Requests with a lower value run first.
         optional priority: i64 = 0;
+    }
+}
+
+wire! {
+    pub struct GenerationFields includes SchedulingFields, SamplingFields, TextFields {
+        /// The number of choices for each prompt.
+        optional n: usize = 1, AtLeast(1);
+        /// Keep only this many tokens from the end of the prompt. -1 keeps as many as fit beside `max_tokens`.
+        optional truncate_prompt_tokens: i64, TRUNCATION;
     }
 }
 
@@ -36,6 +46,7 @@ wire! {
 pub struct RequestBuilder<'a> {
     pub server: &'a Server,
     api_key: Option<ApiKeyIndex>,
+    adapter: Option<NamedAdapter>,
     pub params: SamplingParams,
     pub options: RequestOptions,
     /// The client asked for traces. `params.trace` is also set for the trace file.
@@ -49,22 +60,76 @@ impl<'a> RequestBuilder<'a> {
         fields: &mut Fields,
         defaults: &DefaultFields,
         max_tokens: MaxTokens,
-    ) -> Result<Self, FieldError> {
+    ) -> Result<Self, ApiError> {
         Self::take_with_tools(context, fields, defaults, max_tokens, false)
     }
 
+    /// For a route that only scores. It takes no sampling fields, and no defaults apply.
+    pub fn take_without_sampling(
+        context: &CheckContext<'a>,
+        fields: &mut Fields,
+        max_tokens: MaxTokens,
+    ) -> Result<Self, ApiError> {
+        fields.refuse("stream", &[false.into()])?;
+        let params = SamplingParams::take(&mut Fields::default(), &context.server.sampling_context)?;
+        let builder = Self::new(context, fields, params, max_tokens)?;
+        Ok(compat::refuse_unsupported(fields).map(|()| builder)?)
+    }
+
+    fn new(
+        context: &CheckContext<'a>,
+        fields: &mut Fields,
+        params: SamplingParams,
+        max_tokens: MaxTokens,
+    ) -> Result<Self, FieldError> {
+        let (server, api_key, adapter) = (context.server, context.api_key, context.adapter.clone());
+        fields.take_value("user");
+        compat::drop_if_off(fields, "lora_path");
+        let SchedulingFields { lora_path, cache_salt, priority } = SchedulingFields::take(fields)?;
+        let options = RequestOptions { cache_salt, priority, ..RequestOptions::new(max_tokens) };
+        let mut builder = Self { server, api_key, adapter, params, options, returns_traces: false, routes: None };
+        builder.set_adapter(lora_path.as_deref()).map(|()| builder)
+    }
+
+    /// Applies `lora_path`. It names an adapter that is loaded, and is never opened as a path.
+    pub fn set_adapter(&mut self, lora_path: Option<&str>) -> Result<(), FieldError> {
+        let Some(name) = lora_path.filter(|name| !name.is_empty()) else { return Ok(()) };
+        let invalid = |reason: String| FieldError::new("lora_path", reason);
+        let adapters =
+            self.server.adapters.as_ref().ok_or_else(|| invalid("this server needs --enable-lora".into()))?;
+        let named = adapters.find(name).ok_or_else(|| invalid(format!("no adapter is loaded as {name:?}")))?;
+        match self.adapter.replace(named) {
+            Some(other) if *other.name != *name => {
+                Err(invalid(format!("contradicts `model`, which names {:?}", other.name)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes this a request to fill in the middle, and returns what builds its prompt. An error names `field`.
+    pub fn set_infill(&mut self, field: &str) -> Result<&'a Infill, FieldError> {
+        let infill = self.server.infill.as_ref();
+        let infill = infill
+            .ok_or_else(|| FieldError::new(field, "this model's tokenizer has no tokens for fill-in-the-middle"))?;
+        if !self.params.ignore_eos {
+            self.params.add_stop_tokens(&infill.stop_token_ids);
+        }
+        self.options.expects_cancel = true;
+        Ok(infill)
+    }
+
     pub fn take_with_tools(
-        &CheckContext { server, api_key, .. }: &CheckContext<'a>,
+        context @ &CheckContext { server, .. }: &CheckContext<'a>,
         fields: &mut Fields,
         defaults: &DefaultFields,
         max_tokens: MaxTokens,
         has_tools: bool,
-    ) -> Result<Self, FieldError> {
+    ) -> Result<Self, ApiError> {
+        server.check_generates()?;
         let has_own_minimum = fields.get("min_tokens").is_some();
         fields.inherit(&defaults.fields);
-        fields.take_value("user");
         compat::refuse_unsupported(fields)?;
-        let GenerationFields { n, truncate_prompt_tokens, cache_salt, priority } = GenerationFields::take(fields)?;
+        let GenerationFields { n, truncate_prompt_tokens } = GenerationFields::take(fields)?;
         server.limits().samples.check("n", n)?;
         let mut params = SamplingParams::take_with_tools(fields, &server.sampling_context, has_tools)?;
         if let (MaxTokens::Exact(count) | MaxTokens::UpTo(count), false) = (max_tokens, has_own_minimum) {
@@ -76,8 +141,8 @@ impl<'a> RequestBuilder<'a> {
         let all_that_fits = server.max_model_len().saturating_sub(output_tokens).max(1);
         let truncate_to = truncate_prompt_tokens.map_or(usize::MAX, |count| count.try_into().unwrap_or(all_that_fits));
         let text = take_text_options(fields, server.limits())?;
-        let options = RequestOptions { n, truncate_to, text, cache_salt, priority, ..RequestOptions::new(max_tokens) };
-        Ok(Self { server, api_key, params, options, returns_traces, routes: None })
+        let builder = Self::new(context, fields, params, max_tokens)?;
+        Ok(Self { options: RequestOptions { n, truncate_to, text, ..builder.options }, returns_traces, ..builder })
     }
 
     pub fn set_grammar(
@@ -112,7 +177,8 @@ impl<'a> RequestBuilder<'a> {
 
     /// `field` is the field that the prompts came from.
     pub fn build(self, id_prefix: &str, field: &str, prompts: Vec<Vec<u32>>) -> Result<Request, ApiError> {
-        let Self { server, api_key, params, mut options, routes, .. } = self;
+        let Self { server, api_key, adapter, params, mut options, routes, .. } = self;
+        options.adapter = adapter.map(|named| named.adapter);
         // `cached_tokens` would tell a client what others have sent, so each API key has a prefix cache of its own.
         if let Some(ApiKeyIndex(key)) = api_key {
             options.cache_salt = Some(format!("{key}:{}", options.cache_salt.unwrap_or_default()).into());

@@ -4,10 +4,11 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use axum::extract::Request;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
 
 use super::access::ApiKeyIndex;
 use super::access_log::AccessLog;
+use super::adapters::NamedAdapter;
 use super::{ApiError, Server};
 use crate::budget::Account;
 
@@ -19,6 +20,9 @@ pub struct RequestContext {
     pub server: Arc<Server>,
     pub account: Arc<Account>,
     pub api_key: Option<ApiKeyIndex>,
+    pub is_openai_sdk: bool,
+    /// A value of `model` that counts as absent on this route, unless something is served under it.
+    pub placeholder_model: Option<&'static str>,
     pub log: Arc<AccessLog>,
     requested_model: Arc<OnceLock<Arc<str>>>,
 }
@@ -29,14 +33,20 @@ impl RequestContext {
         let account = server.budget.open_account();
         account.charge(REQUEST_BYTES)?;
         let api_key = request.extensions().get().copied();
-        Ok(Self { server: Arc::clone(server), api_key, account, log, requested_model: Arc::default() })
+        let agent = request.headers().get(header::USER_AGENT).and_then(|agent| agent.to_str().ok());
+        let is_openai_sdk = agent.is_some_and(|agent| agent.contains("OpenAI/"));
+        let (server, requested_model) = (Arc::clone(server), Arc::default());
+        Ok(Self { server, api_key, is_openai_sdk, placeholder_model: None, account, log, requested_model })
     }
 
-    /// Records the body's `model`, which must be one of the served names.
-    pub fn set_model(&self, requested: &str) -> Result<(), ApiError> {
-        let name = self.server.find_model(requested)?;
-        self.requested_model.get_or_init(|| Arc::clone(name));
-        Ok(())
+    /// Records the body's `model`, which must be one of the served names, and returns the adapter that it names.
+    pub fn set_model(&self, requested: &str) -> Result<Option<NamedAdapter>, ApiError> {
+        let (name, adapter) = match self.server.find_model(requested) {
+            Err(_) if self.placeholder_model == Some(requested) => return Ok(None),
+            found => found?,
+        };
+        self.requested_model.get_or_init(|| name);
+        Ok(adapter)
     }
 
     /// The model's name in the response: the one that was asked for, or else the first.

@@ -12,8 +12,10 @@ use serde_json::json;
 use super::body::{Body, Check, CheckContext};
 use super::output_stream::OutputStream;
 use super::request_builder::{GenerationFields, RequestBuilder};
+use super::score_response::{as_written, sigmoid};
 use super::usage::Usage;
 use super::{ApiError, compat, http_response};
+use crate::chat::{Frame, Reranker};
 use crate::engine::{ControlCommand, FinishReason, MaxTokens, Overflow, Request, Task, TokenOutput, check_size};
 use crate::fields::{AtLeast, FieldError, Fields, wire};
 use crate::sampling::grammar::Source;
@@ -84,14 +86,12 @@ struct Ranked {
 impl Ranked {
     fn push(&mut self, output: &TokenOutput) -> Result<(), ApiError> {
         if output.prompt.is_some() {
-            let [yes, no] = output.logits[..] else {
-                return Err(ApiError::new(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    "the request was aborted before it was scored",
-                ));
+            self.logit = match (&output.logits[..], &output.pooled[..]) {
+                (&[yes, no], _) => f64::from(yes) - f64::from(no),
+                (_, &[logit]) => as_written(logit),
+                _ => return Err(ApiError::aborted_before_score()),
             };
-            self.logit = f64::from(yes) - f64::from(no);
-            self.relevance_score = 1.0 / (1.0 + (-self.logit).exp());
+            self.relevance_score = sigmoid(self.logit);
             self.finish_reason = None;
             self.generated_text = output.token.as_ref().map(|_| String::new());
         }
@@ -162,25 +162,42 @@ async fn collect(
 /// The request, an empty result for each document, and `top_n`.
 fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ranked>, usize), ApiError> {
     let server = context.server;
-    let reranker = server.reranker.as_ref().ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, NOT_CONFIGURED))?;
+    let cross_encoder =
+        server.classifier().filter(|(_, classifier)| classifier.labels.len() == 1).map(|(model, _)| model);
+    if server.classifier().is_some() && cross_encoder.is_none() {
+        return Err(ApiError::new(StatusCode::BAD_REQUEST, "this classifier has several labels; use /classify"));
+    }
+    let reranker = server.reranker.as_ref();
+    if reranker.is_none() && cross_encoder.is_none() {
+        return Err(ApiError::new(StatusCode::BAD_REQUEST, NOT_CONFIGURED));
+    }
     fields.refuse("return_routed_experts", &[false.into()])?;
     let requested = RerankRequest::take(fields)?;
     let (query, documents, instruction) =
         (requested.query, requested.documents, requested.instruction.or(requested.instruct));
     server.limits().documents.check("documents", documents.len())?;
-    if instruction.is_some() && !reranker.takes_instruction() {
+    if instruction.is_some() && !reranker.is_some_and(Reranker::takes_instruction) {
         return Err(FieldError::new("instruction", "this server's frame has no place for one").into());
     }
     // vLLM's clients send 0 for all.
     let top_n = requested.top_n.filter(|&count| count > 0).unwrap_or(documents.len());
     let max_document_tokens = requested.max_tokens_per_doc.filter(|&count| count > 0).unwrap_or(usize::MAX);
     let (generates, returns_documents) = (requested.generate, requested.return_documents);
-    let mut builder = take_builder(context, fields, requested.max_tokens)?;
+    let mut builder = match cross_encoder {
+        Some(_) if generates => return Err(FieldError::new("generate", "a classifier cannot generate").into()),
+        Some(_) => RequestBuilder::take_without_sampling(context, fields, MaxTokens::Exact(0))?,
+        None => take_builder(context, fields, requested.max_tokens)?,
+    };
     builder.check_text_length("query", &query)?;
     builder.check_text_length("instruction", instruction.as_deref().unwrap_or_default())?;
 
-    let frame = reranker.frame(&query, instruction.as_deref()).map_err(|error| FieldError::new("query", error))?;
-    let (context, framed) = (server.max_model_len(), frame.start.len() + frame.ending.len());
+    let frame = match (reranker, cross_encoder) {
+        (None, Some(model)) => model.input.pairs(&server.chat, &query).and_then(Frame::of_pairs),
+        _ => reranker.expect("there is one of the two").frame(&query, instruction.as_deref()),
+    };
+    let frame = frame.map_err(|error| FieldError::new("query", error))?;
+    let context = cross_encoder.map_or(server.max_model_len(), |model| model.max_tokens(server.max_model_len()));
+    let framed = frame.num_tokens;
     check_size(server.limits(), "documents", documents.len(), documents.len() * framed)?;
     // The output needs one more token for `yes`. A default length takes at most half of the room from a long document.
     let (max_tokens, output_tokens) = match builder.options.max_tokens {
@@ -203,15 +220,21 @@ fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ra
     let (mut prompts, mut results) = (Vec::new(), Vec::new());
     for (index, Document::Text(text) | Document::Object(Text { text, .. })) in documents.into_iter().enumerate() {
         let prompt = frame.around(server.sampling_context.tokenizer.prefix_with_tokens(&text, room), room);
-        prompts.push(prompt.map_err(|error| FieldError::new(format!("documents[{index}]"), error))?);
+        let prompt = prompts.push_mut(prompt.map_err(|error| FieldError::new(format!("documents[{index}]"), error))?);
+        cross_encoder.iter().for_each(|model| model.drop_padding(prompt));
         let document = returns_documents.then_some(Text { text, _media: () });
         results.push(Ranked { index, document, ..Ranked::default() });
     }
-    // Where `yes` beats `no`, the output starts with `yes`.
-    let first_token = |logits: &[f32]| (logits[0] > logits[1]).then_some(0);
-    builder.options.task = Task::Score { token_ids: [reranker.yes, reranker.no].into(), first_token };
-    builder.options.waits_after_prefill = top_n < prompts.len();
-    builder.options.shared_prefix = frame.start.len();
+    match (cross_encoder, reranker) {
+        (None, Some(&Reranker { yes, no, .. })) => {
+            // Where `yes` beats `no`, the output starts with `yes`.
+            let first_token = |logits: &[f32]| (logits[0] > logits[1]).then_some(0);
+            builder.options.task = Task::Score { token_ids: [yes, no].into(), first_token };
+            builder.options.waits_after_prefill = top_n < prompts.len();
+        }
+        _ => builder.options.task = cross_encoder.expect("there is one of the two").task(0),
+    }
+    builder.options.shared_prefix = frame.shared_tokens;
     Ok((builder.build("rerank", "documents", prompts)?, results, top_n))
 }
 
@@ -220,7 +243,7 @@ fn take_builder<'a>(
     context: &CheckContext<'a>,
     fields: &mut Fields,
     max_tokens: Option<i64>,
-) -> Result<RequestBuilder<'a>, FieldError> {
+) -> Result<RequestBuilder<'a>, ApiError> {
     let server = context.server;
     for name in ["stream", "trace", "logprobs", "return_sampling_mask", "truncate_prompt_tokens"] {
         fields.refuse(name, &[json!(false)])?;
@@ -228,7 +251,7 @@ fn take_builder<'a>(
     fields.refuse("n", &[json!(1)])?;
     fields.refuse("chat_template_kwargs", &[json!({})])?;
     if let Some(source) = Source::take(fields, server.limits())? {
-        return Err(FieldError::new(source.field, "a grammar is not supported on this route"));
+        return Err(FieldError::new(source.field, "a grammar is not supported on this route").into());
     }
     let defaults = &server.defaults.with_model;
     let max_tokens = defaults.max_tokens(max_tokens, DEFAULT_MAX_TOKENS);

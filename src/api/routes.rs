@@ -12,8 +12,8 @@ use super::access::{self, Access, AuthLevel};
 use super::openai_format::OpenAiResponse;
 use super::route::Route;
 use super::{
-    ApiError, Server, access_log, admin, chat, completions, connections, info, messages, openapi, playground, rerank,
-    responses, sglang, tokenize,
+    ApiError, Server, access_log, admin, chat, completions, connections, infill, info, messages, openapi, playground,
+    pooling, rerank, responses, score, server_info, sglang, tokenize,
 };
 
 fn table(server: &Server) -> Vec<Route> {
@@ -46,7 +46,8 @@ fn table(server: &Server) -> Vec<Route> {
             .with_response::<tokenize::Detokenized>(),
         Route::get("/tokenizer_info", tokenize::info, "The special tokens and the chat template")
             .with_response::<tokenize::TokenizerInfo>(),
-        Route::get("/v1/models", info::models, "List the served model's names").with_response::<info::ModelList>(),
+        Route::get("/v1/models", info::models, "List the served model's names, and the adapters")
+            .with_response::<info::ModelList>(),
         Route::get("/v1/models/{*model}", info::model, "The served model").with_response::<info::ModelCard>(),
         Route::get("/health", info::health, "Whether the server takes requests")
             .with_response::<info::Health>()
@@ -60,6 +61,9 @@ fn table(server: &Server) -> Vec<Route> {
         Route::get("/openapi.json", describe, "This description").with_response::<serde_json::Value>(),
     ];
     routes.extend(responses::routes());
+    routes.extend(pooling::routes());
+    routes.extend([score::route(), infill::route()]);
+    routes.extend(server_info::routes());
     routes.extend(["/v1/rerank", "/v2/rerank", "/rerank"].map(|path| {
         Route::post(path, rerank::rerank, "Rank documents by a query")
             .with_request::<rerank::RerankRequest>()
@@ -69,9 +73,6 @@ fn table(server: &Server) -> Vec<Route> {
         ["/model_info", "/get_model_info"]
             .map(|path| Route::get(path, info::model_info, "The served weights").with_response::<info::ModelInfo>()),
     );
-    routes.extend(["/server_info", "/get_server_info"].map(|path| {
-        Route::get(path, info::server_info, "The server's sizes and state").with_response::<info::ServerInfo>()
-    }));
     if server.access.has_admin {
         routes.extend(admin::routes());
     }

@@ -3,17 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use axum::http::StatusCode;
+
 use super::ApiError;
 use super::access::Access;
+use super::adapters::{Adapters, NamedAdapter};
+use super::pooling_model::PoolingModel;
 use super::response_store::ResponseStore;
 use super::routed_experts::RoutesShape;
 use super::sampling_defaults::SamplingDefaults;
 use super::unknown_fields::UnknownFields;
 use crate::budget::Budget;
-use crate::chat::{Chat, Reranker};
+use crate::chat::{Chat, Infill, Reranker};
 use crate::engine::{Engine, Recorder};
 use crate::fields::Limits;
-use crate::model::WeightSource;
+use crate::model::pooling::Classifier;
+use crate::model::{Placement, WeightSource};
 use crate::sampling::{SamplingContext, grammar};
 use crate::text::TokenizerConfig;
 
@@ -30,6 +35,15 @@ pub struct Server {
     pub model_names: Vec<Arc<str>>,
     /// The folder or Hub id that the model came from.
     pub model_root: String,
+    pub placement: Placement,
+    /// Whether the model has an LM head.
+    pub generates: bool,
+    /// How the model embeds or classifies, or the reason why it does neither.
+    pub pooling: Result<PoolingModel, String>,
+    /// `None` if the tokenizer has no tokens for it.
+    pub infill: Option<Infill>,
+    /// `None` without `--enable-lora`.
+    pub adapters: Option<Adapters>,
     pub reranker: Option<Reranker>,
     pub responses: ResponseStore,
     pub access: Access,
@@ -40,6 +54,8 @@ pub struct Server {
     pub incremental_streaming: bool,
     /// Drafts are accepted at a fixed rate, for benchmarks.
     pub synthetic_acceptance: bool,
+    /// What `/server_info` tells trainers that want to release memory.
+    pub reports_memory_saver: bool,
     pub fingerprint: String,
     pub started: u64,
     pub unknown_fields: UnknownFields,
@@ -48,10 +64,38 @@ pub struct Server {
 }
 
 impl Server {
-    /// Returns the served name that a client asks for.
-    pub(super) fn find_model(&self, requested: &str) -> Result<&Arc<str>, ApiError> {
-        let served = &self.model_names;
-        served.iter().find(|name| ***name == *requested).ok_or_else(|| ApiError::model_not_found(requested, served))
+    /// Returns the served name that a client asks for, and its adapter if it names one. An adapter's name may follow
+    /// the model's and a colon.
+    pub(super) fn find_model(&self, requested: &str) -> Result<(Arc<str>, Option<NamedAdapter>), ApiError> {
+        if let Some(name) = self.model_names.iter().find(|name| ***name == *requested) {
+            return Ok((Arc::clone(name), None));
+        }
+        let after_model = self.model_names.iter().filter_map(|name| requested.strip_prefix(&**name)?.strip_prefix(':'));
+        match std::iter::once(requested).chain(after_model).find_map(|name| self.adapters.as_ref()?.find(name)) {
+            Some(adapter) => Ok((requested.into(), Some(adapter))),
+            None => {
+                let adapters = self.adapters.iter().flat_map(Adapters::all).map(|adapter| adapter.name);
+                Err(ApiError::model_not_found(
+                    requested,
+                    &Vec::from_iter(self.model_names.iter().cloned().chain(adapters)),
+                ))
+            }
+        }
+    }
+
+    pub(super) fn classifier(&self) -> Option<(&PoolingModel, &Classifier)> {
+        self.pooling.as_ref().ok().and_then(|model| Some((model, model.config.classifier.as_ref()?)))
+    }
+
+    pub(super) fn check_generates(&self) -> Result<(), ApiError> {
+        let route = if self.classifier().is_some() { "/classify" } else { "/v1/embeddings" };
+        match self.generates {
+            true => Ok(()),
+            false => Err(ApiError::new(
+                StatusCode::BAD_REQUEST,
+                format!("this model has no LM head, so it cannot generate; use {route}"),
+            )),
+        }
     }
 
     pub(super) fn max_model_len(&self) -> usize {

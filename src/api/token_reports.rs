@@ -1,13 +1,37 @@
 //! The JSON about single tokens that several protocols share: ids, traces, sampling masks and logprobs.
 
+use rustc_hash::FxHashSet;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::choice_buffer::ChoiceBuffer;
+use super::compat;
 use super::json_writer::List;
 use crate::engine::Request;
-use crate::sampling::{Logprob, Trace};
+use crate::fields::{FieldError, Fields, wire};
+use crate::sampling::{Logprob, SamplingParams, Trace};
 use crate::text::Tokenizer;
+
+wire! {
+    #[derive(Default)]
+    pub struct NamedTokens {
+        /// These tokens are in every position's `top_logprobs`, after the most likely ones. They turn logprobs on.
+        optional logprob_token_ids: Vec<u32> = Vec::new();
+    }
+}
+
+impl NamedTokens {
+    pub fn take_if_any(fields: &mut Fields) -> Result<Self, FieldError> {
+        compat::drop_if_off(fields, "logprob_token_ids");
+        Self::take(fields)
+    }
+
+    /// Sets the logprobs that a request gets. `top` is their number for each token, if it has asked for logprobs.
+    pub fn apply(self, params: &mut SamplingParams, top: Option<usize>) -> Result<(), FieldError> {
+        params.logprobs = top.or((!self.logprob_token_ids.is_empty()).then_some(0));
+        params.set_logprob_token_ids("logprob_token_ids", self.logprob_token_ids)
+    }
+}
 
 // The lists with one entry for each output token. Each is present only if the request asked for it.
 #[derive(Serialize, JsonSchema)]
@@ -52,7 +76,12 @@ impl<'a> ChatLogprob<'a> {
             bytes: tokenizer.bytes(id),
             top_logprobs: None,
         };
-        Self { top_logprobs: Some(top.iter().map(plain).collect()), ..plain(&token) }
+        // A named token may also be among the most likely ones.
+        let mut seen = FxHashSet::default();
+        Self {
+            top_logprobs: Some(top.iter().filter(|entry| seen.insert(entry.id)).map(plain).collect()),
+            ..plain(&token)
+        }
     }
 }
 

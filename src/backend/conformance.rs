@@ -1,5 +1,7 @@
 //! Small random computations that run on any back end, so that two back ends can be compared.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use candle_core::Device;
 use rand::rngs::StdRng;
@@ -7,11 +9,13 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
 use super::encoding::{Encoding, QuantizedRows, Values};
+use super::lora::{LoraFactors, LoraMatrix};
 use super::portable::Portable;
 use super::{
     Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DType, DeltaShape, ExpertId,
-    ExpertsShape, HalfType, HeadNorms, Isa, PAGE_TOKENS, PageId, PageTable, Plan, Query, Recurrence, Rotary, StateId,
-    StoredDelta, StoredExperts, StoredLinear, StoredMlp, StoredSharedExpert, StoredTensor, Update, Window,
+    ExpertsShape, HalfType, HeadNorms, Isa, LoraGroup, LoraShape, LoraTarget, LoraWeights, PAGE_TOKENS, PageId,
+    PageTable, Plan, Query, Recurrence, Rotary, StateId, StoredDelta, StoredExperts, StoredLinear, StoredMlp,
+    StoredSharedExpert, StoredTensor, Update, Window,
 };
 
 type Table = Vec<Vec<f32>>;
@@ -152,6 +156,91 @@ pub fn mlp<B: Backend>(
         &mut normed,
     )?;
     read_activations(backend, &normed, tokens.len(), hidden)
+}
+
+/// The ranks of three adapters in the gate, the up projection and the three parts of the down projection.
+const LORA_RANKS: [[usize; 5]; 3] = [[16, 16, 16, 16, 16], [3, 0, 21, 0, 1], [0, 0, 0, 8, 0]];
+
+/// Runs an MLP like that of [`mlp`] with adapters. A token's id modulo 4 picks one of three adapters or, if it is 3,
+/// none. No batch may have more adapters than there are `slots`, and without any the plain operations run. Returns the
+/// MLP's output for all rows of `batches`.
+pub fn lora<B: Backend>(
+    backend: &B,
+    seed: u64,
+    [hidden, ffn, extra]: [usize; 3],
+    (batches, slots): (&[&[u32]], usize),
+    encodings: &[Encoding],
+) -> Result<Table> {
+    let (mut random, mut turn) = (Random::new(seed), 0);
+    let mut layer = |outputs, inputs| {
+        let weight = random.matrix([outputs, inputs], encodings[turn % encodings.len()], seed);
+        turn += 1;
+        StoredLinear { weight, bias: seed.is_multiple_of(2).then(|| random.tensor(&[outputs])) }
+    };
+    let down_parts = [extra, 3, hidden - extra - 3];
+    let table = backend.load_embedding(&layer(40, hidden).weight)?;
+    let activation = if seed.is_multiple_of(3) { Activation::GeluTanh } else { Activation::Silu };
+    let gated = backend.load_gated(&layer(ffn, hidden), &layer(ffn, hidden), activation)?;
+    let down = backend.load_linear(&down_parts.map(|outputs| layer(outputs, ffn)))?;
+    let norm = backend.load_norm(&random.tensor(&[hidden]), 1e-5)?;
+    let targets =
+        vec![LoraTarget { inputs: hidden, parts: vec![ffn; 2] }, LoraTarget { inputs: ffn, parts: down_parts.into() }];
+    let mut pack = |target: &LoraTarget, ranks: &[usize]| {
+        let mut values = |shape: [usize; 2]| random.tensor(&shape).values().expect("the values are in memory");
+        let factors = Vec::from_iter(ranks.iter().zip(&target.parts).map(|(&rank, &outputs)| {
+            let scale = (rank as f32).sqrt().recip();
+            (rank > 0).then(|| LoraFactors {
+                rank,
+                scale,
+                a: values([rank, target.inputs]),
+                b: values([outputs, rank]),
+            })
+        }));
+        ranks.iter().any(|&rank| rank > 0).then(|| LoraMatrix::pack(target, &factors, B::LORA_DTYPE))
+    };
+    let weights = LORA_RANKS
+        .map(|ranks| Arc::new(LoraWeights::new(vec![pack(&targets[0], &ranks[..2]), pack(&targets[1], &ranks[2..])])));
+    let tokens = batches.iter().map(|tokens| tokens.len()).max().unwrap_or(0);
+    let capacity = Capacity { pages: 0, states: 0, tokens, sequences: 1, context: tokens };
+    let shape = LoraShape { targets, max_rank: 21, slots };
+    let mut adapters = (slots > 0).then(|| backend.new_adapters(&shape, capacity)).transpose()?;
+    let ([mut residual, mut normed, mut intermediate, mut update], mut rows) = (Default::default(), Table::new());
+    for tokens in batches {
+        backend.embed(&table, tokens, 1.0, &mut residual)?;
+        backend.add_norm(&mut residual, None, &norm, &mut normed)?;
+        if let Some(adapters) = &mut adapters {
+            backend.begin_adapters(
+                LoraGroup::of_rows(tokens.iter().map(|&token| weights.get(token as usize % 4))),
+                adapters,
+            )?;
+            backend.lora_linear(&normed, &gated, adapters, 0, &mut intermediate)?;
+            backend.lora_linear(&intermediate, &down, adapters, 1, &mut update)?;
+        } else {
+            backend.gated_linear(&normed, &gated, &mut intermediate)?;
+            backend.linear(&intermediate, &down, &mut update)?;
+        }
+        rows.extend(backend.download(&update)?.chunks(hidden).map(Vec::from));
+    }
+    Ok(rows)
+}
+
+/// Checks [`lora`] against the portable back end, and that a row's bits depend on no other row or adapter.
+pub fn check_lora<B: Backend>(
+    backend: &B,
+    seed: u64,
+    sizes: [usize; 3],
+    encodings: &[Encoding],
+    precision: HalfType,
+) -> Result<()> {
+    // Runs of one adapter that are longer than a tile, and single rows in between.
+    let tokens = Vec::from_iter((0..30).map(|row| row % 10 * 4).chain(0..12).chain([1, 5, 9]));
+    let expected = lora(&portable(Isa::best()), seed, sizes, (&[&tokens], 3), encodings)?;
+    let rows = lora(backend, seed, sizes, (&[&tokens], 3), encodings)?;
+    ensure_close(precision, &rows, &expected)?;
+    let batches = Vec::from_iter(tokens[28..].chunks(2));
+    ensure!(lora(backend, seed, sizes, (&batches, 2), encodings)? == rows[28..], "between batches");
+    ensure!(lora(backend, seed, sizes, (&[&tokens[33..34]], 0), encodings)? == rows[33..34], "without adapters");
+    Ok(())
 }
 
 /// Embeds `tokens`, whose ids are below 40, and runs a mixture of experts on them as layer 1 of 3. Returns the

@@ -8,8 +8,7 @@ use anyhow::{Result, bail};
 use candle_core::{DType, Tensor};
 use serde::Deserialize;
 
-use super::host_memory::free_host_memory;
-pub use super::host_memory::total_host_memory;
+pub use super::host_memory::{free_host_memory, total_host_memory};
 pub use super::reservations::Reservations;
 #[cfg(feature = "wgpu")]
 use super::wgpu;

@@ -5,7 +5,8 @@ use anyhow::Result;
 use super::encoding::Encoding;
 use super::{Activation, AttentionLayer, AttentionShape, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape};
 use super::{
-    CapacityLimits, DType, LogitsRow, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor,
+    CapacityLimits, DType, LogitsRow, LoraGroup, LoraShape, Plan, Query, Rotary, StoredDelta, StoredExperts,
+    StoredLinear, StoredTensor,
 };
 
 /// What [`Backend::add_norm`] adds to the residual: `scale * norm(rows)`, or `scale * rows` if there is no norm.
@@ -47,6 +48,12 @@ pub trait Backend: Send + 'static {
     type Experts: Send;
     /// The experts that each token of the current step was routed to, in all layers.
     type Routes: Send;
+    /// The LoRA adapters on the device, and which rows of the current step use them.
+    type Adapters: Send;
+    /// The type in which adapters must be packed.
+    const LORA_DTYPE: DType = DType::BF16;
+    /// Whether adapters are copied into slots, so that a step can have only [`LoraShape::slots`] of them.
+    const HAS_LORA_SLOTS: bool = true;
     /// The maximum number of rows of logits in one call of [`Backend::head`].
     const MAX_LOGIT_ROWS: usize = 64;
 
@@ -134,11 +141,18 @@ pub trait Backend: Send + 'static {
     /// [`Backend::head`] or [`Backend::wait`].
     fn read_routes(&self, routes: &Self::Routes, tokens: usize) -> Result<Vec<ExpertId>>;
 
+    /// The memory of [`Backend::new_adapters`] when all slots are full.
+    fn adapters_bytes(&self, shape: &LoraShape, capacity: Capacity) -> usize;
+    fn new_adapters(&self, shape: &LoraShape, capacity: Capacity) -> Result<Self::Adapters>;
+
     /// Starts a step: performs the plan's page copies, and prepares its attention metadata. `rotaries` are the model's
     /// rotary embeddings, and the same in every step.
     fn begin(&self, plan: &Plan, rotaries: &[Rotary], cache: &mut Self::Cache) -> Result<Self::Step>;
     /// Prepares the step's reads and writes of recurrent states. Call it after [`Backend::begin`].
     fn begin_recurrences(&self, plan: &Plan, states: &mut Self::States) -> Result<()>;
+    /// Says which rows use which adapter in the following calls of [`Backend::lora_linear`]. A step calls it after
+    /// [`Backend::begin`], and once more if it goes on with fewer rows.
+    fn begin_adapters(&self, groups: Vec<LoraGroup>, adapters: &mut Self::Adapters) -> Result<()>;
     /// Looks up each token's embedding, which is row `token` of the `[outputs, inputs]` matrix `table`, and multiplies
     /// it by `scale`.
     fn embed(&self, table: &Self::Matrix, tokens: &[u32], scale: f32, output: &mut Self::Activations) -> Result<()>;
@@ -156,6 +170,16 @@ pub trait Backend: Send + 'static {
         &self,
         input: &Self::Activations,
         matrix: &Self::Matrix,
+        output: &mut Self::Activations,
+    ) -> Result<()>;
+    /// [`Backend::linear`] or [`Backend::gated_linear`], whichever `matrix` is for, with each row's adapter added before
+    /// any activation. `target` is the matrix's index in [`LoraShape::targets`].
+    fn lora_linear(
+        &self,
+        input: &Self::Activations,
+        matrix: &Self::Matrix,
+        adapters: &mut Self::Adapters,
+        target: usize,
         output: &mut Self::Activations,
     ) -> Result<()>;
     /// A mixture of experts. It routes each row of `input`, an output of [`Backend::add_norm`], as
@@ -200,6 +224,8 @@ pub trait Backend: Send + 'static {
     ) -> Result<()> {
         self.select(input, rows, output)
     }
+    /// Waits for all operations, and copies an output of [`Backend::select_as_residual`] to the host, row after row.
+    fn download(&self, input: &Self::Activations) -> Result<Vec<f32>>;
     /// Starts the operations so far, which a back end may have deferred.
     fn submit(&self) -> Result<()> {
         Ok(())

@@ -9,6 +9,7 @@ pub struct KernelConfig {
     pub attention: AttentionShape,
     pub delta: Option<DeltaShape>,
     pub experts: Option<ExpertsShape>,
+    pub has_adapters: bool,
     pub half_type: HalfType,
     /// The quantisation schemes of the matrices, each once.
     pub schemes: Vec<Scheme>,

@@ -2,8 +2,11 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+
+use super::lora::{LoraGroup, LoraWeights};
 
 /// The number of tokens in a page of the KV cache, which vLLM calls the block size.
 pub const PAGE_TOKENS: usize = 32;
@@ -94,6 +97,7 @@ pub struct Span {
     /// token, and ends with the page of its last token.
     pub page_tables: Vec<PageTable>,
     pub recurrence: Recurrence,
+    pub adapter: Option<Arc<LoraWeights>>,
 }
 
 /// The slots from which a span loads its recurrent state and to which it saves it. Models without gated delta layers
@@ -137,7 +141,7 @@ impl Plan {
         self.tokens.extend(tokens);
         self.logits_rows.extend((rows.end - num_logits) as u32..rows.end as u32);
         let page_tables = tables.iter().map(|table| table.up_to(position + tokens.len())).collect();
-        self.spans.push_mut(Span { rows, position, page_tables, recurrence: Recurrence::default() })
+        self.spans.push_mut(Span { rows, position, page_tables, recurrence: Recurrence::default(), adapter: None })
     }
 
     /// A plan for a single sequence that uses state slot 0, and the first pages of the pool for its `groups` tables.
@@ -166,6 +170,12 @@ impl Plan {
             ensure!(is_kept, "a state is lost while in use");
         }
         Ok(())
+    }
+
+    /// Groups some of the plan's rows by their adapters. The groups hold indices into `rows`.
+    pub fn lora_groups(&self, rows: impl Iterator<Item = usize>) -> Vec<LoraGroup> {
+        let span_of = |row| &self.spans[self.spans.partition_point(|span| span.rows.end <= row)];
+        LoraGroup::of_rows(rows.map(|row| span_of(row).adapter.as_ref()))
     }
 
     /// Each row's position in its sequence.

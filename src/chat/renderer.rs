@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::adapt::adapt;
 use super::capabilities::Capabilities;
@@ -15,6 +15,7 @@ use super::template::Template;
 use super::tools::{RESULT_TAGS, ToolDialect, Tools};
 use crate::budget;
 use crate::fields::{FieldError, Fields, Limits, wire};
+use crate::model::pooling::ChatWrapping;
 use crate::text::{ChatFormat, Tokenizer, TokenizerConfig};
 
 /// A sentinel that is appended to the final message for `continue_final_message`, so that the message's end can be
@@ -190,6 +191,26 @@ impl Chat {
             thinking_budget,
             is_continued,
         })
+    }
+
+    /// Writes an embedding model's or a cross-encoder's texts as messages, each with its role, after a system message
+    /// unless that is empty. They reach the template as they are, which is what these models were trained on.
+    pub(super) fn wrap(
+        &self,
+        wrapping: &ChatWrapping,
+        system: &str,
+        texts: &[(&str, &str)],
+    ) -> anyhow::Result<Vec<u32>> {
+        let system = Some(("system", system)).filter(|_| !system.is_empty());
+        let messages = system.iter().chain(texts).map(|&(role, text)| {
+            let text = self.guard.mark(text.into());
+            json!({ "role": role, "content": if wrapping.has_parts { json!([{ "type": "text", "text": text }]) } else { text } })
+        });
+        let mut variables = self.special_tokens.clone();
+        variables.insert("add_generation_prompt".into(), false.into());
+        variables.extend(wrapping.variables.clone());
+        variables.insert("messages".into(), messages.collect());
+        self.guard.encode(&self.template_for(false)?.0.render(&variables)?, false)
     }
 
     /// Returns the template's variables except for the messages, and the thinking budget of the reasoning effort.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::special_tokens::SpecialTokenGuard;
+use super::pooling_input::TextEncoder;
+use super::special_tokens::{MARKING_MEMORY_FACTOR, SpecialTokenGuard};
 use crate::budget::reserve_ahead;
 use crate::fields::{FieldError, Fields};
 use crate::text::Tokenizer;
@@ -13,8 +14,6 @@ use crate::text::Tokenizer;
 const DOCUMENT: &str = "{document}";
 const QUERY: &str = "{query}";
 const INSTRUCTION: &str = "{instruction}";
-/// Marking the special tokens in a text and inserting it into the frame takes up to this many times the text's size.
-const MARKING_MEMORY_FACTOR: usize = 8;
 
 /// The config file's `[rerank]`.
 pub struct Reranker {
@@ -27,14 +26,15 @@ pub struct Reranker {
     guard: SpecialTokenGuard,
 }
 
-/// The tokens before and after the document, with the query and the instruction filled in.
+/// Builds the prompt for each document of one query.
 pub struct Frame<'a> {
-    pub start: Vec<u32>,
-    pub ending: Vec<u32>,
-    /// The frame's spaces just before the document. They are encoded with the document, as part of its first token.
-    spaces: &'a str,
-    guard: &'a SpecialTokenGuard,
+    /// The length of a prompt without its document, and that of the part before the document.
+    pub num_tokens: usize,
+    pub shared_tokens: usize,
+    around: Around<'a>,
 }
+
+type Around<'a> = Box<dyn Fn(&str, usize) -> Result<Vec<u32>> + 'a>;
 
 impl Reranker {
     pub fn read(mut fields: Fields, tokenizer: &Arc<Tokenizer>, vocab_size: usize) -> Result<Self, FieldError> {
@@ -75,17 +75,30 @@ impl Reranker {
             self.guard.encode(&pieces.join(&query), false)
         };
         let (start, spaces) = self.frame[0].split_at(self.frame[0].trim_end_matches(' ').len());
-        Ok(Frame { start: encode(start)?, ending: encode(&self.frame[1])?, spaces, guard: &self.guard })
+        let (start, ending) = (encode(start)?, encode(&self.frame[1])?);
+        let (num_tokens, shared_tokens) = (start.len() + ending.len(), start.len());
+        let around = move |document: &str, max_tokens| {
+            reserve_ahead(MARKING_MEMORY_FACTOR * document.len())?;
+            // The frame's spaces just before the document are encoded with it, as part of its first token.
+            let mut tokens = self.guard.encode(&format!("{spaces}{}", self.guard.mark_plain(document)), false)?;
+            tokens.truncate(max_tokens);
+            Ok([&start[..], &tokens, &ending].concat())
+        };
+        Ok(Frame { num_tokens, shared_tokens, around: Box::new(around) })
     }
 }
 
-impl Frame<'_> {
+impl<'a> Frame<'a> {
+    /// The frame of a cross-encoder that has none in the config file.
+    pub fn of_pairs(pairs: TextEncoder<'a>) -> Result<Self> {
+        let num_tokens = pairs.encode("", usize::MAX)?.len();
+        let shared_tokens = num_tokens.saturating_sub(pairs.ending);
+        let around = move |document: &str, max_tokens| pairs.encode(document, num_tokens + max_tokens);
+        Ok(Self { num_tokens, shared_tokens, around: Box::new(around) })
+    }
+
     /// Returns the prompt for a document, which is truncated to `max_tokens` tokens.
     pub fn around(&self, document: &str, max_tokens: usize) -> Result<Vec<u32>> {
-        reserve_ahead(MARKING_MEMORY_FACTOR * document.len())?;
-        let marked = format!("{}{}", self.spaces, self.guard.mark_plain(document));
-        let mut tokens = self.guard.encode(&marked, false)?;
-        tokens.truncate(max_tokens);
-        Ok([&self.start[..], &tokens, &self.ending].concat())
+        (self.around)(document, max_tokens)
     }
 }

@@ -19,6 +19,9 @@ use crate::text::Tokenizer;
 /// A Unicode noncharacter. Where a client's text contains it, it is escaped by doubling.
 pub const MARK: char = '\u{fdd0}';
 
+/// Marking the special tokens in a text and inserting it into a prompt takes up to this many times the text's size.
+pub const MARKING_MEMORY_FACTOR: usize = 8;
+
 /// Whether a template trims this character. Python's whitespace is Unicode's, and four separators.
 pub fn is_space(character: char) -> bool {
     character.is_whitespace() || matches!(character, '\x1c'..='\x1f')
@@ -161,6 +164,12 @@ impl SpecialTokenGuard {
         reserve_ahead(marked.len() + marks * size_of::<usize>())?;
         let (text, offsets) = remove_marks(marked, marks);
         self.tokenizer.encoder().encode_with_literals(&text, &offsets, add_special_tokens)
+    }
+
+    /// Tokenizes a text in which all added tokens are plain text.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        reserve_ahead(MARKING_MEMORY_FACTOR * text.len())?;
+        self.encode(&self.mark_plain(text), false)
     }
 
     /// The text as the client wrote it.

@@ -48,6 +48,7 @@ type LogprobRows = Vec<Vec<f64>>;
 pub fn run(options: CheckOptions) -> Result<()> {
     let hardware = Hardware::open(options.device, None)?;
     let checkpoint = Checkpoint::open_revision(&options.model, options.revision.as_deref())?;
+    anyhow::ensure!(checkpoint.generates(), "this model has no LM head, so it has no logprobs to check");
     let mut prompts = Vec::new();
     for text in PROMPTS {
         let mut ids = checkpoint.tokenizer.encode(text, true)?;
@@ -60,7 +61,7 @@ pub fn run(options: CheckOptions) -> Result<()> {
     let capacity = Capacity { pages, states: 1, tokens: max_length, sequences: 1, context: max_length };
     // Each model is dropped before the next one loads, to save memory.
     let run_model = |hardware: &Hardware, backend, dtype, quantization| -> Result<_> {
-        let options = LoadOptions { backend, dtype, quantization, records_routes: false };
+        let options = LoadOptions { backend, dtype, quantization, ..LoadOptions::default() };
         let (mut model, placement) = hardware.load(&checkpoint.config, checkpoint.weight_map(false)?, options)?;
         model.allocate_cache(capacity)?;
         Ok((compute_logprobs(&prompts, |tokens, position| forward(model.as_mut(), tokens, position))?, placement))

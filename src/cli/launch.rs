@@ -10,13 +10,12 @@ use crate::backend::device::Reservations;
 use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::engine::speculation::{DraftModel, Drafter, ExpertReads, Method, Mtp, Ngram, SpeculativeConfig};
 use crate::engine::{CapacityOptions, Engine, EngineCore, Recorder, RequestTracker, Speculator};
-use crate::model::{Checkpoint, Hardware, LoadOptions, ModelRunner, Quantization, WeightMap};
+use crate::model::{Checkpoint, Hardware, LoadOptions, LoraOptions, ModelRunner, Placement, Quantization, WeightMap};
 
 pub struct Launched {
     pub engine: Engine,
     pub stopped: oneshot::Receiver<Result<()>>,
-    /// The device, kernels and types. Together with the weights and the build, they determine every bit of the output.
-    pub placement: String,
+    pub placement: Placement,
 }
 
 pub struct Launch<'a> {
@@ -24,6 +23,7 @@ pub struct Launch<'a> {
     pub hardware: &'a Hardware,
     pub checkpoint: &'a Checkpoint,
     pub model_root: &'a str,
+    pub lora: Option<LoraOptions>,
 }
 
 /// The number of parameters that a step of one token reads.
@@ -38,14 +38,15 @@ impl Launch<'_> {
         recorder: &Arc<Recorder>,
         tracker: Arc<RequestTracker>,
     ) -> Result<Launched> {
-        let Self { options, hardware, checkpoint, model_root } = self;
+        let Self { options, hardware, checkpoint, model_root, lora } = self;
         let weights = checkpoint.weight_map(speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp))?;
         let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &weights)).transpose()?;
         let experts = checkpoint.config.experts.map_or_else(ExpertReads::default, |shape| ExpertReads {
             total: weights.routed_expert_params() as f64 / step_weights(&weights),
             chosen: shape.top_k as f64 / shape.num_experts as f64,
         });
-        let (model, placement) = hardware.load(&checkpoint.config, weights, options.load_options())?;
+        let (model, placement) =
+            hardware.load(&checkpoint.config, weights, LoadOptions { lora, ..options.load_options() })?;
         let mut speculator = drafter
             .zip(speculation)
             .map(|(drafter, config)| Speculator::new(drafter, config, hardware.profile(), experts));
@@ -62,7 +63,7 @@ impl Launch<'_> {
         let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");
         tracing::info!("{sizes}");
-        Ok(Launched { engine, stopped, placement: placement.fingerprint() })
+        Ok(Launched { engine, stopped, placement })
     }
 
     fn plan_memory(&self, models: &[&dyn ModelRunner], grows_cache: bool) -> Result<Capacity> {
@@ -113,6 +114,7 @@ impl Launch<'_> {
             draft.tokenizer.has_same_tokens(draft.config.vocab_size, tokenizer, config.vocab_size),
             "it has another tokenizer than the served model; take one of the same family, or the method ngram"
         );
+        ensure!(draft.generates(), "it has no LM head");
         let weights = draft.weight_map(false)?;
         let cost = step_weights(&weights) / step_weights(target);
         let mut choice = LoadOptions { records_routes: false, ..self.options.load_options() };

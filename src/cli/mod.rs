@@ -1,5 +1,6 @@
 //! The commands, their flags and the config file.
 
+mod adapters;
 mod bench;
 mod check;
 mod launch;

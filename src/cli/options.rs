@@ -8,11 +8,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use clap::builder::PossibleValue;
 use clap::{Args, ValueEnum};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::backend::device::DeviceChoice;
 use crate::chat::tools::ToolDialect;
 use crate::fields::{FieldError, Fields, Limits, parse_json, read_text};
+use crate::model::pooling::PoolingMode;
 use crate::model::{BackendChoice, DTypeChoice, LoadOptions, Quantization};
 
 pub type JsonObject = serde_json::Map<String, serde_json::Value>;
@@ -35,6 +36,15 @@ pub enum LogFormat {
     Json,
 }
 
+/// vLLM's values.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum LogprobsMode {
+    RawLogprobs,
+    ProcessedLogprobs,
+}
+
 /// Lets a flag take an enum of a lower layer, which must not depend on clap. The names must be those that serde reads.
 macro_rules! value_enum {
     ($type:ty: $($variant:ident = $name:literal),+) => {
@@ -52,6 +62,7 @@ macro_rules! value_enum {
 
 value_enum!(BackendChoice: Auto = "auto", Portable = "portable");
 value_enum!(DTypeChoice: Auto = "auto", Bf16 = "bf16", F16 = "f16", F32 = "f32");
+value_enum!(PoolingMode: Last = "last", Mean = "mean", Cls = "cls", Max = "max", WeightedMean = "weightedmean", MeanSqrtLen = "mean_sqrt_len_tokens");
 value_enum!(Quantization: None = "none", Q8_0 = "q8_0", Q4KM = "q4_k_m");
 
 pub fn parse_object(text: &str) -> serde_json::Result<JsonObject> {
@@ -163,6 +174,25 @@ serve_options! {
     gpu_memory_utilization: f64,
     /// `none` takes no sampling defaults from the model's files [default: auto]
     generation_config: GenerationConfig,
+    /// The logprobs of requests that name no `logprobs_mode`. TRL needs processed_logprobs [default: each route's own]
+    logprobs_mode: LogprobsMode,
+    /// Serve normalised embeddings with this pooling, in place of what the model's files say
+    pooling: PoolingMode,
+    /// Serve LoRA adapters [default: true with --lora-modules]
+    #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    enable_lora: bool,
+    /// The adapters to start with. PATH is a folder that PEFT saved, or OWNER/REPO on the Hub
+    #[arg(value_name = "NAME=PATH", num_args = 1.., alias = "lora-paths")]
+    lora_modules: Vec<String>,
+    /// The most adapters in a step. Requests for others wait [default: 256 with the tuned CPU kernels, or else 8]
+    #[arg(value_name = "N", alias = "max-loras-per-batch")]
+    max_loras: NonZeroU32,
+    /// The highest rank of an adapter [default: 64, or that of --lora-modules]
+    #[arg(value_name = "N")]
+    max_lora_rank: NonZeroU32,
+    /// The most adapters that may be loaded at once [default: 256]
+    #[arg(value_name = "N", alias = "max-loaded-loras")]
+    max_cpu_loras: NonZeroU32,
     /// A Jinja chat template to use in place of the model's
     #[arg(value_name = "FILE")]
     chat_template: PathBuf,
@@ -194,7 +224,7 @@ serve_options! {
     /// Record the experts that each token is routed to, and return them for routing replay [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     enable_return_routed_experts: bool,
-    /// Serve the routes that abort, pause, flush, update weights and release memory [default: false]
+    /// Serve the routes that abort, pause, flush, update weights, load adapters and release memory [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     enable_admin: bool,
     /// The key of those routes. Only a server on loopback that has no API key may go without
@@ -203,7 +233,10 @@ serve_options! {
     /// Open those routes to anyone who can reach the server, for trainers that send no key [default: false]
     #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     admin_without_key: bool,
-    /// The folder below which weight updates may read
+    /// Report `enable_memory_saver`, which slime checks when it offloads rollouts [default: false]
+    #[arg(value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    enable_memory_saver: bool,
+    /// The folder below which weight updates and adapters may be read
     #[arg(value_name = "DIR")]
     weights_root: PathBuf,
     /// The name of the weights until the first update [default: default]
@@ -224,7 +257,16 @@ impl ServeOptions {
             dtype: self.dtype.unwrap_or_default(),
             quantization: self.quantize.unwrap_or_default(),
             records_routes: self.enable_return_routed_experts.unwrap_or(false),
+            lora: None,
         }
+    }
+
+    /// Returns `[sampling]`, with the flags that override its keys.
+    pub fn sampling_defaults(&self) -> Fields {
+        let mut defaults = Fields::default();
+        defaults.fill("logprobs_mode", serde_json::json!(self.logprobs_mode));
+        defaults.inherit(&self.sampling);
+        defaults
     }
 
     /// Returns the model's names without repeats, or `default` if none is set.
@@ -253,7 +295,7 @@ impl ServeOptions {
             anyhow!("{} is not valid TOML; mend line {line}: {}", path.display(), error.message())
         })?;
         // These keys take a single value as well as a list.
-        for key in ["api_key", "served_model_name"] {
+        for key in ["api_key", "served_model_name", "lora_modules"] {
             if let Some(value) = table.get_mut(key).filter(|value| !value.is_array()) {
                 *value = vec![value.clone()].into();
             }
@@ -298,5 +340,7 @@ mod tests {
         check::<BackendChoice>();
         check::<DTypeChoice>();
         check::<Quantization>();
+        check::<PoolingMode>();
+        check::<LogprobsMode>();
     }
 }

@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::adapters::PendingAdapters;
 use super::launch::{Launch, Launched};
 use super::options::{DEFAULT_MODEL, GenerationConfig, ServeOptions, count};
 use crate::api::{
-    self, Access, Keys, ListenOptions, Loaded, RoutesShape, SamplingDefaults, Server, StartupStage, UnknownFields,
+    self, Access, Keys, ListenOptions, Loaded, PoolingModel, RoutesShape, SamplingDefaults, Server, StartupStage,
+    UnknownFields,
 };
 use crate::backend::allocator;
 use crate::budget::Budget;
-use crate::chat::{Chat, ChatConfig, ModelTokens, ReasoningConfig, Reranker};
+use crate::chat::{Chat, ChatConfig, Infill, ModelTokens, ReasoningConfig, Reranker};
 use crate::engine::speculation::SpeculativeConfig;
 use crate::engine::{Recorder, RequestTracker};
 use crate::fields::{FieldError, Fields, Limits, read_text};
@@ -85,12 +87,15 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         enter(StartupStage::Downloading);
     }
     let mut checkpoint = Checkpoint::open_revision(model_root, options.revision.as_deref())?;
+    options.pooling.map_or(Ok(()), |mode| checkpoint.set_pooling(mode))?;
+    let adapters = PendingAdapters::open(options, &checkpoint, model_root)?;
     enter(StartupStage::Loading);
     let chat = open_chat(&mut checkpoint, options, limits)?;
     let (sampling_context, defaults) = open_sampling(&checkpoint, &chat, options, limits)?;
     let reranker =
         options.rerank.clone().map(|keys| Reranker::read(keys, &checkpoint.tokenizer, sampling_context.vocab_size));
     let reranker = reranker.transpose().map_err(config_error("rerank"))?;
+    let pooling = open_pooling(&checkpoint);
     let uses_mtp = speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp);
     let weight_source = options.weights_root.as_deref().map(|root| WeightSource::new(root, &checkpoint, uses_mtp));
     let weight_source = weight_source.transpose()?;
@@ -98,20 +103,22 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let model_names = options.model_names(model_root);
     let tracker = RequestTracker::new(&model_names[0], limits.unsent_tokens)?;
     let Launched { engine, stopped, placement } = hardware.run_or_fall_back(|hardware| {
-        let launch = Launch { options, hardware, checkpoint: &checkpoint, model_root };
+        let launch = Launch {
+            options,
+            hardware,
+            checkpoint: &checkpoint,
+            model_root,
+            lora: adapters.as_ref().map(|adapters| adapters.options),
+        };
         launch.run(speculation.clone(), &recorder, Arc::clone(&tracker))
     })?;
-    tracing::info!(
-        "sampling defaults: {defaults}{}",
-        if sampling_context.force_greedy { ", all forced greedy" } else { "" }
-    );
-    if let Some(problem) = chat.template_error() {
-        tracing::warn!("chat needs --chat-template, because {problem}");
-    } else {
-        tracing::info!("tool calls: {}", chat.dialect);
+    let adapters = adapters.map(|adapters| adapters.load(&placement, &model_names)).transpose()?;
+    if checkpoint.generates() {
+        log_generation(&chat, &defaults, sampling_context.force_greedy);
     }
     access.log();
-    let mut fingerprint = format!("sconce-{}-{}-{placement}", env!("CARGO_PKG_VERSION"), env!("SCONCE_BUILD"));
+    let mut fingerprint =
+        format!("sconce-{}-{}-{}", env!("CARGO_PKG_VERSION"), env!("SCONCE_BUILD"), placement.fingerprint());
     if synthetic_acceptance {
         tracing::warn!("drafts are accepted by force, so all text is invalid; use this server only for benchmarks");
         fingerprint += "-synthetic-invalid-text";
@@ -119,6 +126,10 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let experts = checkpoint.config.experts.filter(|_| options.load_options().records_routes);
     let routes_shape = experts.zip(checkpoint.config.routes_shape());
     let server = Server {
+        generates: checkpoint.generates(),
+        pooling,
+        infill: Infill::new(&checkpoint.tokenizer, checkpoint.config.vocab_size),
+        reports_memory_saver: options.enable_memory_saver.unwrap_or(false),
         routes_shape: routes_shape.map(|(experts, [layers, top_k])| RoutesShape {
             layers,
             top_k,
@@ -138,6 +149,8 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         chat,
         sampling_context,
         defaults,
+        placement,
+        adapters,
         reranker,
         access,
         is_draining: false.into(),
@@ -146,6 +159,27 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         fingerprint,
     };
     Ok((server, stopped))
+}
+
+fn log_generation(chat: &Chat, defaults: &SamplingDefaults, is_greedy: bool) {
+    tracing::info!("sampling defaults: {defaults}{}", if is_greedy { ", all forced greedy" } else { "" });
+    if let Some(problem) = chat.template_error() {
+        tracing::warn!("chat needs --chat-template, because {problem}");
+    } else {
+        tracing::info!("tool calls: {}", chat.dialect);
+    }
+}
+
+fn open_pooling(checkpoint: &Checkpoint) -> Result<PoolingModel, String> {
+    let config = checkpoint.pooling.as_ref()?;
+    let model = PoolingModel::new(config, checkpoint.config.hidden_size, &checkpoint.tokenizer);
+    if config.classifier.is_some() {
+        tracing::info!("a classifier with {} labels", model.width);
+    } else {
+        api::prepare_embeddings();
+        tracing::info!("embeddings of {} values, with {:?} pooling", model.width, config.modes);
+    }
+    Ok(model)
 }
 
 fn open_sampling(
@@ -167,7 +201,7 @@ fn open_sampling(
         GenerationConfig::Auto => sampling_defaults.clone(),
         GenerationConfig::None => Fields::default(),
     };
-    let defaults = SamplingDefaults::new(options.sampling.clone(), model_defaults, &sampling_context)?;
+    let defaults = SamplingDefaults::new(options.sampling_defaults(), model_defaults, &sampling_context)?;
     Ok((sampling_context, defaults))
 }
 

@@ -9,7 +9,7 @@ use super::request::{Prompt, Request, TOKEN_BYTES, Task};
 use super::trace_recorder::Recorder;
 use crate::backend::{LogitsHints, LogitsRow};
 use crate::budget::Reservation;
-use crate::sampling::{Phase, SampledToken, Sampler, SamplingError};
+use crate::sampling::{Phase, SampledToken, Sampler, SamplingError, TokenLogprobs};
 
 pub struct Choice {
     request: Request,
@@ -45,7 +45,16 @@ impl Choice {
         self.max_tokens - self.sampler.output().len()
     }
 
+    /// If the choice scores a label, the tokens that it has not scored yet.
+    pub fn rest_of_label(&self) -> Option<&[u32]> {
+        let Task::Labels(labels) = &self.request.options.task else { return None };
+        Some(&labels[self.index % labels.len()][self.sampler.output().len()..])
+    }
+
     pub fn hints(&self, ahead: usize) -> LogitsHints {
+        if let Some(rest) = self.rest_of_label() {
+            return LogitsHints { requested_ids: vec![rest[ahead]], ..LogitsHints::default() };
+        }
         let mut hints = self.sampler.hints(ahead);
         if let (Task::Score { token_ids, .. }, []) = (&self.request.options.task, self.sampler.output()) {
             hints.requested_ids = token_ids.to_vec();
@@ -75,7 +84,13 @@ impl Choice {
         }
         self.output_memory.grow_to((position + 1).next_multiple_of(64) * TOKEN_BYTES).map_err(SamplingError::from)?;
         let mut undecoded = None;
-        if position == self.max_tokens {
+        if let Some(&[id, ref later @ ..]) = self.rest_of_label() {
+            let logprobs = Some(TokenLogprobs::of_prompt_token(row, id, 0, &[])?);
+            output.token =
+                Some(GeneratedToken { id, is_thinking: false, logprobs, trace: None, mask: None, routes: Vec::new() });
+            output.finish = later.is_empty().then_some(FinishReason::End);
+            self.sampler.push_given(id);
+        } else if position == self.max_tokens {
             output.finish = Some(FinishReason::Length);
         } else if let Some(sampled) = self.sampler.sample(row, forced)? {
             recorder.record(&self.request.id, self.index, position, row, sampled.trace.as_ref());

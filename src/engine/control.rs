@@ -27,6 +27,8 @@ pub enum ControlCommand {
     PauseAndAbort,
     Continue,
     ResetPrefixCache,
+    /// Also resets the cache if sequences hold pages. They compute their tokens again.
+    RetractAndResetCache,
     UpdateWeights {
         weights: Box<WeightMap>,
         path: Arc<str>,
@@ -82,6 +84,7 @@ impl EngineCore {
                 ensure!(running == 0, "{running} sequences still hold pages; pause generation first");
                 self.reset_caches();
             }
+            ControlCommand::RetractAndResetCache => self.reset_caches(),
             ControlCommand::UpdateWeights { weights, path, version } => {
                 self.model.replace_weights(*weights)?;
                 self.reset_caches();

@@ -48,6 +48,10 @@ impl DraftVerifier {
             let forced = draft
                 .filter(|_| self.synthetic.as_ref().is_some_and(|synthetic| synthetic.accepts(index, &choice.sampler)));
             let output = outputs.push_mut(catch_row_error(row, || choice.sample(row, forced, &self.recorder))?);
+            if choice.rest_of_label().is_some() {
+                // These drafts are the label's own tokens, and no speculation.
+                continue;
+            }
             let expected = if self.synthetic.is_some() { forced } else { draft };
             output.accepted_drafts = usize::from(output.token.as_ref().is_some_and(|token| Some(token.id) == expected));
             let is_next_stale = || rows.get(index + 1).is_some_and(|&next| !choice.sampler.can_use(next));

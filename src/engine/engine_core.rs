@@ -12,6 +12,7 @@ use super::metrics::Metrics;
 use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
 use super::panics::catch_panic;
+use super::pooling::pool_batch;
 use super::prefill_budget::PrefillBudget;
 use super::sample_batch::BatchSampler;
 use super::scheduler::{ScheduledSequence, Scheduler};
@@ -51,8 +52,9 @@ impl EngineCore {
         // The capacity may have recurrent states only because the draft model needs them.
         let states = if model.state_bytes() > 0 { capacity.states } else { 0 };
         let lookahead = speculator.as_ref().map_or(0, Speculator::lookahead);
-        let scheduler =
+        let mut scheduler =
             Scheduler::new(Capacity { states, ..capacity }, model.windows(), lookahead, model.routes_per_token());
+        scheduler.max_adapters = model.max_adapters();
         let synthetic = speculator.as_ref().and_then(|speculator| speculator.synthetic.clone());
         let mut core = Self {
             model,
@@ -128,6 +130,7 @@ impl EngineCore {
             self.send_held();
             return Ok(());
         }
+        self.scheduler.sequences().iter_mut().for_each(Sequence::draft_label);
         let (start, preemptions) = (Instant::now(), self.scheduler.preemptions);
         let (plan, batch) = self.scheduler.schedule(|num_decoding| self.prefill_budget.prefill_tokens(num_decoding));
         if batch.is_empty() {
@@ -157,14 +160,15 @@ impl EngineCore {
         Ok(())
     }
 
-    /// Runs the model, the sampler and the drafter, and returns an output for each scheduled sequence. It also
-    /// returns the step's routes, if the model records them.
+    /// Runs the model, the sampler, the pooling and the drafter, and returns an output for each scheduled sequence. It
+    /// also returns the step's routes, if the model records them.
     fn compute(&mut self, plan: &Plan, batch: &[ScheduledSequence]) -> Result<(Vec<SequenceOutput>, Vec<ExpertId>)> {
         let start = Instant::now();
         self.model.submit(plan)?;
         self.send_held();
         let (model, sequences) = (self.model.as_mut(), self.scheduler.sequences());
         let mut results = self.sampler.run(model, sequences, batch, &self.status.weight_version, start)?;
+        pool_batch(model, &self.sampler.pool, sequences, (batch, &self.status.weight_version), &mut results)?;
         model.wait()?;
         let routes = model.routes()?;
         if let Some(speculator) = &mut self.speculator {

@@ -15,6 +15,7 @@ use super::output_channel::{OutputReceiver, OutputSender, RequestProgress, Reque
 use super::request::Request;
 use super::sequence::Sequence;
 use super::status::{EngineConfig, EngineStatus};
+use crate::backend::PAGE_TOKENS;
 
 /// How often a suspended engine checks for cancelled requests.
 const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
@@ -39,6 +40,7 @@ pub struct Engine {
 impl Engine {
     /// The receiver resolves when the thread ends, with the error that ended it, if any.
     pub fn start(core: EngineCore, tracker: Arc<RequestTracker>) -> Result<(Self, oneshot::Receiver<Result<()>>)> {
+        tracker.metrics.describe_cache(PAGE_TOKENS, core.capacity.pages)?;
         let (commands, inbox) = channel();
         let (report, stopped) = oneshot::channel();
         let (status_sender, status) = watch::channel(core.status.clone());
@@ -114,6 +116,7 @@ fn run(
                 Command::Control(command, reply) => {
                     let outcome = core.handle_control(command);
                     status.send_replace(core.status.clone());
+                    core.update_metrics(&tracker.metrics);
                     let _ = reply.send(outcome);
                 }
             }

@@ -187,6 +187,9 @@ impl KvCacheManager {
     /// Tells the back end which states to read and write for a span. Checkpoints are added while a state can be
     /// allocated, which may evict a cached one.
     pub fn plan_recurrence<T>(&mut self, sequence: &mut Sequence<T>, positions: &Range<usize>) -> Recurrence {
+        if sequence.recurrent.checkpoints_chunks && positions.end < sequence.recurrent.prompt_length {
+            sequence.checkpoint_shared_prefix(positions.end);
+        }
         let (recurrent, end) = (&mut sequence.recurrent, positions.end.min(sequence.tokens.len()));
         let Some(last) = recurrent.planned.last_mut() else { return Recurrence::default() };
         last.0 = positions.end;
@@ -212,6 +215,7 @@ impl KvCacheManager {
             tokens: [&parent.tokens[..], &[token]].concat(),
             logits_start: parent.tokens.len(),
             drafts: Vec::new(),
+            adapter: parent.adapter.clone(),
             page_tables,
             page_hashes: parent.page_hashes.clone(),
             recurrent,

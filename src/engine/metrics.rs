@@ -90,6 +90,15 @@ impl Metrics {
         Ok(metrics)
     }
 
+    /// Adds the series from whose labels trainers read the size of the cache.
+    pub fn describe_cache(&self, page_tokens: usize, pages: usize) -> Result<()> {
+        let sizes =
+            [("block_size", page_tokens), ("num_gpu_blocks", pages), ("kv_cache_size_tokens", pages * page_tokens)];
+        let about = Opts::new("vllm:cache_config_info", "The size of the KV cache, as labels.");
+        let about = sizes.into_iter().fold(about, |about, (name, size)| about.const_label(name, size.to_string()));
+        register(&self.registry, IntGauge::with_opts(about)?).map(|gauge| gauge.set(1))
+    }
+
     pub fn to_text(&self) -> Result<String> {
         Ok(TextEncoder::new().encode_to_string(&self.registry.gather())?)
     }

@@ -16,6 +16,7 @@ mod output_channel;
 mod output_text;
 mod page_hash;
 mod panics;
+mod pooling;
 mod prefill_budget;
 mod prefix_cache;
 mod request;

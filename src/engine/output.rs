@@ -79,6 +79,8 @@ pub struct TokenOutput {
     pub finish: Option<FinishReason>,
     /// In the first output of a scoring task, the logits that it asked for.
     pub logits: Vec<f32>,
+    /// The result of a pooling task.
+    pub pooled: Vec<f32>,
     /// The drafts that were accepted and rejected since the previous output.
     pub accepted_drafts: usize,
     pub rejected_drafts: usize,

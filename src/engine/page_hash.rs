@@ -5,9 +5,9 @@
 
 use sha2::{Digest, Sha256};
 
-use crate::backend::PAGE_TOKENS;
+use crate::backend::{LoraDigest, PAGE_TOKENS};
 
-/// Identifies a page's tokens, all tokens before them, and the sequence's salt.
+/// Identifies a page's tokens, all tokens before them, and the sequence's salt and adapter.
 pub type PageHash = [u8; 32];
 
 /// The hashes of a sequence's first pages. They are computed when they are first needed.
@@ -25,7 +25,12 @@ impl PageHashes {
         Self { root, pages: Vec::new() }
     }
 
-    pub fn has_same_salt(&self, other: &Self) -> bool {
+    /// Nor do sequences whose adapters have different contents. Call this before any hash is computed.
+    pub fn add_adapter(&mut self, digest: &LoraDigest) {
+        self.root = Sha256::new().chain_update([2]).chain_update(self.root).chain_update(digest).finalize().into();
+    }
+
+    pub fn has_same_root(&self, other: &Self) -> bool {
         self.root == other.root
     }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use crate::budget::{self, Account};
 use crate::fields::{FieldError, Limits};
+use crate::model::Adapter;
+use crate::model::pooling::{Pooler, PoolingMode};
 use crate::sampling::{SamplingParams, TokenLogprobs};
 
 /// The engine's memory for each token of a choice: its id in the sequence and in the sampler, spare capacity, and its
@@ -22,6 +24,18 @@ pub enum Task {
     /// Reports the logits of `token_ids` at the position after the prompt. From those logits, `first_token` may pick
     /// the index of one of these tokens, and generation then continues with that token as far as `max_tokens` allows.
     Score { token_ids: Arc<[u32]>, first_token: fn(&[f32]) -> Option<usize> },
+    /// Choice `i` of each prompt takes the tokens of label `i`, and reports their logprobs as a prompt's would be. `n` is
+    /// the number of labels, and `max_tokens` the length of the longest. No label is empty.
+    Labels(Arc<[Vec<u32>]>),
+    /// Pools the hidden states from position `start` on, or else the last one, and reports their projection. No vector
+    /// on the way has more than `width` values. `n` is 1, and `max_tokens` 0.
+    Pool { modes: Arc<[PoolingMode]>, start: usize, width: usize },
+}
+
+impl Task {
+    pub(super) fn pooler(&self) -> Option<Pooler> {
+        if let Self::Pool { modes, .. } = self { Some(Pooler::new(modes)) } else { None }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +74,7 @@ impl RoutesOptions {
 #[derive(Clone)]
 pub struct RequestOptions {
     pub task: Task,
+    pub adapter: Option<Arc<Adapter>>,
     /// The number of choices for each prompt.
     pub n: usize,
     pub max_tokens: MaxTokens,
@@ -75,6 +90,9 @@ pub struct RequestOptions {
     pub waits_after_prefill: bool,
     /// How many leading tokens later requests are expected to share. A recurrent state is cached at that position.
     pub shared_prefix: usize,
+    /// The client is likely to cancel during the prefill and to send a similar prompt. A recurrent state is then cached
+    /// after every chunk.
+    pub expects_cancel: bool,
     /// Names beside its id by which the request can be aborted.
     pub aliases: Vec<Arc<str>>,
     pub cache_salt: Option<Arc<str>>,
@@ -86,6 +104,7 @@ impl RequestOptions {
     pub fn new(max_tokens: MaxTokens) -> Self {
         Self {
             task: Task::Generate,
+            adapter: None,
             n: 1,
             max_tokens,
             truncate_to: usize::MAX,
@@ -95,6 +114,7 @@ impl RequestOptions {
             routes: None,
             waits_after_prefill: false,
             shared_prefix: 0,
+            expects_cancel: false,
             aliases: Vec::new(),
             cache_salt: None,
             priority: 0,
@@ -176,6 +196,11 @@ impl Request {
         options: RequestOptions,
         max_model_len: usize,
     ) -> Result<Self, ValidationError> {
+        match &options.task {
+            Task::Score { token_ids, .. } => params.context.check_ids(field, token_ids)?,
+            Task::Labels(labels) => labels.iter().try_for_each(|label| params.context.check_ids("labels", label))?,
+            Task::Generate | Task::Pool { .. } => {}
+        }
         let validate = |tokens| validate_prompt(field, tokens, &params, &options, max_model_len);
         let request = RequestData {
             id: Self::new_id(id_prefix),
@@ -214,11 +239,12 @@ impl RequestData {
         let RequestOptions { n, prompt_logprobs, prompt_logprobs_start, routes, .. } = self.options;
         let positions =
             |start| self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_sub(start)).sum::<usize>();
-        let logprobs =
-            prompt_logprobs.map_or(0, |count| positions(prompt_logprobs_start) * TokenLogprobs::bytes(count));
+        let entry_bytes = |count| TokenLogprobs::bytes(count + self.params.logprob_token_ids.len());
+        let logprobs = prompt_logprobs.map_or(0, |count| positions(prompt_logprobs_start) * entry_bytes(count));
+        let pooled = if let Task::Pool { width, .. } = self.options.task { width * size_of::<f32>() } else { 0 };
         let route_ids = routes.map_or(0, |RoutesOptions { start, layers, top_k }| positions(start) * layers * top_k);
         let tokens = n * self.prompt_tokens() * TOKEN_BYTES;
-        self.num_choices() * CHOICE_BYTES + tokens + logprobs + route_ids * size_of::<ExpertId>()
+        self.num_choices() * (CHOICE_BYTES + pooled) + tokens + logprobs + route_ids * size_of::<ExpertId>()
     }
 }
 

@@ -15,7 +15,7 @@ use super::panics::catch_row_error;
 use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
 use super::sequence_state::{SequenceOutput, SequenceState};
-use crate::backend::{LogitsHints, LogitsRow, OwnedLogitsRow, Query, ThreadPool};
+use crate::backend::{LogitsHints, LogitsRow, MAX_REQUESTED_IDS, OwnedLogitsRow, Query, ThreadPool};
 use crate::budget::Reservation;
 use crate::model::ModelRunner;
 use crate::sampling::{SamplingError, TokenLogprobs};
@@ -32,10 +32,11 @@ struct ChoiceToSample {
 }
 
 enum Work {
-    /// Compute the logprob of a prompt's next token, with `count` top logprobs.
+    /// Compute the logprob of a prompt's next token, with `count` top logprobs and those of the `named` tokens.
     PromptLogprobs {
         token: u32,
         count: usize,
+        named: Arc<[u32]>,
     },
     Sample(Box<ChoiceToSample>),
 }
@@ -57,15 +58,18 @@ enum Outcome {
 impl Work {
     fn hints(&self, ahead: usize) -> LogitsHints {
         match self {
-            Self::PromptLogprobs { token, .. } => LogitsHints { requested_ids: vec![*token], ..LogitsHints::default() },
+            Self::PromptLogprobs { token, named, .. } => {
+                let requested_ids = [token].into_iter().chain(&**named).copied().take(MAX_REQUESTED_IDS).collect();
+                LogitsHints { requested_ids, ..LogitsHints::default() }
+            }
             Self::Sample(item) => item.choice.hints(ahead),
         }
     }
 
     fn run(self, verifier: &DraftVerifier, rows: &[LogitsRow]) -> Outcome {
         match self {
-            Self::PromptLogprobs { token, count } => Outcome::PromptLogprobs(catch_row_error(rows[0], || {
-                Ok(TokenLogprobs::of_prompt_token(rows[0], token, count)?)
+            Self::PromptLogprobs { token, count, named } => Outcome::PromptLogprobs(catch_row_error(rows[0], || {
+                Ok(TokenLogprobs::of_prompt_token(rows[0], token, count, &named)?)
             })),
             Self::Sample(item)
                 if item.choice.sampler.has_grammar()
@@ -97,7 +101,7 @@ impl CopiedRows {
 }
 
 pub struct BatchSampler {
-    pool: Arc<ThreadPool>,
+    pub pool: Arc<ThreadPool>,
     background: BackgroundSampler,
     verifier: DraftVerifier,
 }
@@ -214,10 +218,15 @@ fn wait_for(submitted: &[Arc<PendingSamples>], timeout: Duration, threads: usize
 fn take_jobs(sequences: &mut [Sequence<SequenceState>], batch: &[ScheduledSequence], version: &Arc<str>) -> Vec<Job> {
     let (mut jobs, mut row) = (Vec::new(), 0);
     for (batch_index, ScheduledSequence { index, logits_positions, .. }) in batch.iter().enumerate() {
-        let Sequence { tokens, drafts, state, .. } = &mut sequences[*index];
+        let Sequence { tokens, drafts, state, is_pooled, .. } = &mut sequences[*index];
+        if *is_pooled {
+            row += logits_positions.len();
+            continue;
+        }
         let count = state.sender.request.options.prompt_logprobs.unwrap_or(0);
         for (&token, row) in tokens.iter().skip(logits_positions.start + 1).take(logits_positions.len()).zip(row..) {
-            jobs.push(Job { batch_index, rows: row..row + 1, work: Work::PromptLogprobs { token, count } });
+            let named = Arc::clone(&state.sender.request.params.logprob_token_ids);
+            jobs.push(Job { batch_index, rows: row..row + 1, work: Work::PromptLogprobs { token, count, named } });
         }
         row += logits_positions.len();
         if logits_positions.end >= tokens.len() {

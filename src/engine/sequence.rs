@@ -1,8 +1,10 @@
 //! What the scheduler knows of a sequence: its tokens, its pages, its recurrent states and its place in the queue.
 
+use std::sync::Arc;
+
 use super::page_hash::{PageHash, PageHashes};
 use super::routes::UnsentRoutes;
-use crate::backend::{PAGE_TOKENS, PageTable, StateId};
+use crate::backend::{LoraWeights, PAGE_TOKENS, PageTable, StateId};
 use crate::sampling::push_token;
 
 /// An upper bound on the length of a chat template's generation prompt. The chat's next turn diverges there, so a state
@@ -15,8 +17,10 @@ pub struct Sequence<T> {
     pub drafts: Vec<u32>,
     /// How many of the tokens have their keys and values in the cache.
     pub num_computed_tokens: usize,
-    /// The first position whose logits are still needed.
+    /// The first position whose logits are still needed, or whose hidden state is if the sequence is pooled.
     pub logits_start: usize,
+    pub is_pooled: bool,
+    pub adapter: Option<Arc<LoraWeights>>,
     /// A page table for each group of layers, or none while the sequence is not running. As of the last plan, a table
     /// covers all tokens or, with a sliding window, only those that the plan reads.
     pub page_tables: Vec<PageTable>,
@@ -63,6 +67,8 @@ pub struct RecurrentStates {
     pub planned: Vec<(usize, StateId)>,
     /// The positions in the prompt at which a state is cached.
     checkpoints: Vec<usize>,
+    /// Whether a state is also cached at the last full page of every chunk of the prompt.
+    pub checkpoints_chunks: bool,
     pub prompt_length: usize,
     /// The key of the latest state that was cached within the output. The next such state replaces it.
     pub last_in_output: Option<PageHash>,
@@ -88,6 +94,8 @@ impl<T> Sequence<T> {
             drafts: Vec::new(),
             num_computed_tokens: 0,
             logits_start,
+            is_pooled: false,
+            adapter: None,
             page_tables: Vec::new(),
             page_hashes: PageHashes::new(salt),
             routes: None,
@@ -95,6 +103,12 @@ impl<T> Sequence<T> {
             num_cached_tokens: None,
             state,
         }
+    }
+
+    /// Call this before the sequence is queued.
+    pub fn set_adapter(&mut self, adapter: &Arc<LoraWeights>) {
+        self.page_hashes.add_adapter(&adapter.digest);
+        self.adapter = Some(Arc::clone(adapter));
     }
 
     /// Asks for a cached state at the end of a prefix that other prompts share.
@@ -118,7 +132,7 @@ impl<T> Sequence<T> {
     /// How much of a step's token budget each token takes. With prompt logprobs it counts twice, since it needs a row
     /// of logits too.
     pub fn budget_per_token(&self) -> usize {
-        1 + usize::from(self.logits_start + 1 < self.tokens.len())
+        1 + usize::from(!self.is_pooled && self.logits_start + 1 < self.tokens.len())
     }
 
     /// The hash of the full page with this index.
@@ -139,7 +153,7 @@ impl<T> Sequence<T> {
     pub fn common_prefix_tokens(&self, other: &Self) -> usize {
         let pairs =
             self.tokens[..self.logits_start].as_chunks::<PAGE_TOKENS>().0.iter().zip(other.tokens.as_chunks().0);
-        let has_same_salt = self.page_hashes.has_same_salt(&other.page_hashes);
-        PAGE_TOKENS * pairs.take_while(|(own, theirs)| has_same_salt && own == theirs).count()
+        let has_same_root = self.page_hashes.has_same_root(&other.page_hashes);
+        PAGE_TOKENS * pairs.take_while(|(own, theirs)| has_same_root && own == theirs).count()
     }
 }

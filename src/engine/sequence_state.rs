@@ -8,10 +8,15 @@ use super::background_sampler::PendingSamples;
 use super::choice::Choice;
 use super::output::{EngineError, FinishReason, PromptOutput, TokenOutput};
 use super::output_channel::OutputSender;
+use super::request::Task;
 use super::routes::UnsentRoutes;
 use super::sequence::Sequence;
 use super::speculation::AcceptanceStats;
+use crate::model::pooling::{Pooler, PoolingMode};
 use crate::sampling::TokenLogprobs;
+
+/// The rows of one choice must fit one call of the LM head, and each draft may take a recurrent state.
+const MAX_LABEL_DRAFTS: usize = 15;
 
 pub struct SequenceState {
     pub sender: Arc<OutputSender>,
@@ -28,6 +33,8 @@ pub struct SequenceState {
     pub late_abort: Option<FinishReason>,
     /// The prompt logprobs so far. This is `Some` until the first output is sent, even if none were requested.
     pub prompt_logprobs: Option<Vec<TokenLogprobs>>,
+    /// For a pooling task, what has been pooled so far.
+    pub pooler: Option<Pooler>,
     /// The sequence will be parked after its prefill.
     pub will_wait: bool,
     pub acceptance: AcceptanceStats,
@@ -56,6 +63,7 @@ impl SequenceState {
             pending: None,
             late_abort: None,
             prompt_logprobs: Some(Vec::new()),
+            pooler: sender.request.options.task.pooler(),
             will_wait: sender.request.options.waits_after_prefill,
             acceptance: AcceptanceStats::default(),
         }
@@ -71,6 +79,7 @@ impl SequenceState {
             pending: None,
             late_abort: None,
             prompt_logprobs: None,
+            pooler: None,
             ..*self
         }
     }
@@ -120,10 +129,16 @@ impl Sequence<SequenceState> {
         let (request, options) = (&sender.request, &sender.request.options);
         request.prompts.iter().enumerate().map(move |(index, prompt)| {
             let (tokens, state) = (prompt.tokens.to_vec(), SequenceState::new(sender, Choice::all_of(request, index)));
-            let logits_start = options.prompt_logprobs.map_or(usize::MAX, |_| options.prompt_logprobs_start);
+            let logits_start = match &options.task {
+                Task::Pool { modes, start, .. } if **modes != [PoolingMode::Last] => *start,
+                _ => options.prompt_logprobs.map_or(usize::MAX, |_| options.prompt_logprobs_start),
+            };
             let logits_start = logits_start.min(tokens.len() - 1);
             let mut sequence = Self::new(tokens, logits_start, options.cache_salt.as_deref(), options.priority, state);
             sequence.entry.forks = options.n - 1;
+            sequence.is_pooled = sequence.state.pooler.is_some();
+            sequence.recurrent.checkpoints_chunks = options.expects_cancel;
+            options.adapter.iter().for_each(|adapter| sequence.set_adapter(&adapter.weights));
             sequence.routes =
                 options.routes.map(|routes| UnsentRoutes::new(routes.start, routes.layers * routes.top_k));
             sequence.checkpoint_shared_prefix(options.shared_prefix);
@@ -135,6 +150,15 @@ impl Sequence<SequenceState> {
     pub fn record_scheduled(&mut self) {
         if std::mem::take(&mut self.state.is_queued) {
             self.state.sender.record_first_step(self.tokens.len(), self.num_cached_tokens.unwrap_or(0));
+        }
+    }
+
+    /// A label's further tokens are known, so they are its drafts, and one step scores them all.
+    pub fn draft_label(&mut self) {
+        if let ([choice], true) = (&self.state.choices[..], self.is_decoding())
+            && let Some([drafts @ .., _]) = choice.rest_of_label()
+        {
+            self.drafts = drafts[..drafts.len().min(MAX_LABEL_DRAFTS)].into();
         }
     }
 
@@ -185,8 +209,12 @@ impl Sequence<SequenceState> {
         self.send(outputs, weight_version);
     }
 
-    /// Drops the prompt's logprobs and routes that have not been sent, so that they are computed again.
+    /// Drops the prompt's logprobs, routes and pooled values that have not been sent, so that they are computed again.
     pub fn restart_prompt_outputs(&mut self) {
+        if let Some(pooler) = self.state.pooler.take() {
+            self.logits_start -= pooler.count;
+            self.state.pooler = self.state.sender.request.options.task.pooler();
+        }
         if let Some(logprobs) = self.state.prompt_logprobs.as_mut().filter(|_| self.state.pending.is_none()) {
             self.logits_start -= std::mem::take(logprobs).len();
             self.routes.iter_mut().for_each(UnsentRoutes::restart);

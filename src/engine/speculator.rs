@@ -92,6 +92,7 @@ impl Speculator {
                 &mut sequences[scheduled.index];
             let outputs = if let [outputs] = &result.outputs[..] { &outputs[..] } else { &[] };
             let continues = outputs.last().is_some_and(|output| output.finish.is_none()) && result.error.is_none();
+            let continues = continues && choices[0].rest_of_label().is_none();
             // Sampling a draft runs much of the pipeline on the engine's thread, so slow requests get none.
             let continues = continues && sender.sampling_time() < MAX_SAMPLING_TIME;
             if let (Some(budget), Some(last)) = (&mut self.budget, outputs.last()) {

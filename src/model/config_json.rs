@@ -5,6 +5,9 @@ use serde_json::{Map, Value};
 use super::family::{self, FAMILIES, Family};
 use crate::fields::{FieldError, Fields};
 
+/// The end of the name of a class that has a logit for each label, in place of an LM head.
+pub const CLASSIFIER_SUFFIX: &str = "ForSequenceClassification";
+
 /// The keys whose value at the top level wins over that in `text_config`.
 const OUTER_KEYS: [&str; 6] =
     ["model_type", "architectures", "tie_word_embeddings", "eos_token_id", "quantization", "quantization_config"];
@@ -43,16 +46,16 @@ fn find_family(model_type: &str) -> Result<&'static Family, FieldError> {
     family.ok_or_else(|| unknown("model_type", model_type))
 }
 
-/// A classifier has the same `model_type` as its family's language models, but no LM head.
+/// Models with other heads, such as for question answering, have the same `model_type` as their family.
 fn check_architectures(family: &Family, architectures: &[String]) -> Result<(), FieldError> {
-    let is_generative = |name: &String| {
-        let suffixes = ["ForCausalLM", "ForConditionalGeneration", "Model", "TextModel"];
-        let mut classes =
-            family.class_prefixes.iter().flat_map(|prefix| suffixes.map(|suffix| format!("{prefix}{suffix}")));
+    let is_supported = |name: &String| {
+        let suffixes = ["ForCausalLM", "ForConditionalGeneration", "Model", CLASSIFIER_SUFFIX];
+        let prefixes = family.class_prefixes.iter().flat_map(|prefix| [prefix.to_string(), format!("{prefix}Text")]);
+        let mut classes = prefixes.flat_map(|prefix| suffixes.map(|suffix| format!("{prefix}{suffix}")));
         classes.any(|class| class.eq_ignore_ascii_case(name))
     };
     match architectures.first() {
-        Some(first) if !architectures.iter().any(is_generative) => Err(unknown("architectures", first)),
+        Some(first) if !architectures.iter().any(is_supported) => Err(unknown("architectures", first)),
         _ => Ok(()),
     }
 }

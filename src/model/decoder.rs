@@ -1,15 +1,20 @@
 //! The forward pass of every model family, written once over [`Backend`].
 
-use anyhow::{Context, Result};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
 
 use super::cache_groups::CacheGroups;
 use super::conversion::Conversion;
 use super::layers::{Mixer, Mlp, Model, Stack};
+use super::lora_targets::LayerMatrix;
+use super::pooling::Projection;
 use super::rope::Rope;
 use super::weight_map::WeightMap;
 use super::{Config, ModelRunner};
 use crate::backend::{
-    Backend, Capacity, CapacityLimits, DType, ExpertId, LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, Update, Window,
+    Backend, Capacity, CapacityLimits, DType, ExpertId, LogitsRow, LoraShape, PAGE_TOKENS, Plan, Query, Rotary, Update,
+    Window,
 };
 
 const NO_WEIGHTS: &str = "the weights are not loaded";
@@ -30,12 +35,15 @@ struct Buffers<Activations> {
     /// here.
     selected: [Activations; 2],
     lm_head_input: Activations,
+    /// The hidden states that are copied to the host.
+    downloaded: Activations,
 }
 
 /// The memory that a running model holds besides its weights.
 struct RunnerState<B: Backend> {
     cache: B::Cache,
     states: Option<B::States>,
+    adapters: Option<B::Adapters>,
     buffers: Buffers<B::Activations>,
     /// The indices in `buffers.normed` of the last plan's wanted rows.
     wanted: Vec<u32>,
@@ -49,8 +57,24 @@ enum Pass {
     /// The main stack, whose input is `buffers.residual`. With `keeps_all`, every row gets its final hidden state, and
     /// otherwise only the wanted rows do.
     Main { keeps_all: bool },
-    /// The MTP head, whose input is `buffers.residual` plus `buffers.block_output`. It records no routes.
+    /// The MTP head, whose input is `buffers.residual` plus `buffers.block_output`. It records no routes, and has no
+    /// adapters.
     Mtp,
+}
+
+/// Multiplies by one of a layer's matrices, and adds the step's adapters if the model serves any.
+fn multiply<B: Backend>(
+    (backend, adapters): (&B, &mut Option<&mut B::Adapters>),
+    (layer, kind): (usize, LayerMatrix),
+    input: &B::Activations,
+    matrix: &B::Matrix,
+    output: &mut B::Activations,
+) -> Result<()> {
+    match (adapters, kind) {
+        (Some(adapters), _) => backend.lora_linear(input, matrix, adapters, kind.target(layer), output),
+        (None, LayerMatrix::GateUp) => backend.gated_linear(input, matrix, output),
+        (None, _) => backend.linear(input, matrix, output),
+    }
 }
 
 impl<B: Backend> RunnerState<B> {
@@ -58,13 +82,17 @@ impl<B: Backend> RunnerState<B> {
         let Buffers { residual, block_output, normed, projected, mixer_output, selected, .. } = &mut self.buffers;
         let (keeps_all, scale) = (pass == Pass::Main { keeps_all: true }, stack.residual_multiplier);
         self.wanted = if keeps_all { plan.logits_rows.clone() } else { (0..plan.logits_rows.len() as u32).collect() };
+        let adapters = &mut self.adapters.as_mut().filter(|_| pass != Pass::Mtp);
+        if let Some(adapters) = adapters {
+            backend.begin_adapters(plan.lora_groups(0..plan.tokens.len()), adapters)?;
+        }
         for (index, layer) in stack.layers.iter().enumerate() {
             let update = match stack.layers[..index].last() {
                 Some(previous) => Some(Update { rows: &*block_output, norm: previous.mlp_output_norm.as_ref(), scale }),
                 None => (pass == Pass::Mtp).then_some(Update { rows: &*block_output, norm: None, scale: 1.0 }),
             };
             backend.add_norm(residual, update, &layer.input_norm, normed)?;
-            backend.linear(normed, &layer.input_proj, projected)?;
+            multiply((backend, adapters), (index, LayerMatrix::Input), normed, &layer.input_proj, projected)?;
             match &layer.mixer {
                 Mixer::Attention(layer) => backend.attention(step, &mut self.cache, layer, projected, mixer_output)?,
                 Mixer::GatedDelta(state_index, weights) => {
@@ -80,16 +108,26 @@ impl<B: Backend> RunnerState<B> {
                 _ => {
                     backend.select(residual, &plan.logits_rows, &mut selected[0])?;
                     backend.select(mixer_output, &plan.logits_rows, &mut selected[1])?;
+                    if let Some(adapters) = adapters {
+                        let rows = plan.logits_rows.iter().map(|&row| row as usize);
+                        backend.begin_adapters(plan.lora_groups(rows), adapters)?;
+                    }
                     selected.each_mut()
                 }
             };
-            backend.linear(mixer_output, &layer.output_proj, block_output)?;
+            multiply(
+                (backend, adapters),
+                (index, LayerMatrix::Output),
+                mixer_output,
+                &layer.output_proj,
+                block_output,
+            )?;
             let update = Update { rows: &*block_output, norm: layer.mixer_output_norm.as_ref(), scale };
             backend.add_norm(residual, Some(update), &layer.mlp_norm, normed)?;
             match &layer.mlp {
                 Mlp::Dense { gate_up_proj, down_proj } => {
-                    backend.gated_linear(normed, gate_up_proj, projected)?;
-                    backend.linear(projected, down_proj, block_output)?;
+                    multiply((backend, adapters), (index, LayerMatrix::GateUp), normed, gate_up_proj, projected)?;
+                    multiply((backend, adapters), (index, LayerMatrix::Down), projected, down_proj, block_output)?;
                 }
                 Mlp::Experts(weights) => {
                     let routes = self.routes.as_mut().filter(|_| pass != Pass::Mtp);
@@ -113,6 +151,7 @@ pub struct Decoder<B: Backend> {
     rotaries: Vec<Rotary>,
     /// The shape of a token's routes, if they are recorded.
     routes_shape: Option<[usize; 2]>,
+    lora: Option<LoraShape>,
     /// Views of the checkpoint's tensors, kept so that released weights can be loaded again.
     weight_map: WeightMap,
     /// The conversion that was applied to the weights. A weight update gets the same one.
@@ -129,6 +168,7 @@ impl<B: Backend> Decoder<B> {
         weight_map: WeightMap,
         conversion: Conversion,
         records_routes: bool,
+        lora: Option<LoraShape>,
     ) -> Result<Self> {
         let windows: Vec<_> = weight_map.all_layers().filter_map(|layer| layer.spec.window()).collect();
         let mut decoder = Self {
@@ -136,6 +176,7 @@ impl<B: Backend> Decoder<B> {
             rotaries: config.ropes.iter().map(Rope::rotary).collect(),
             routes_shape: config.routes_shape().filter(|_| records_routes),
             config: config.clone(),
+            lora,
             weight_map,
             conversion,
             model: None,
@@ -178,7 +219,9 @@ impl<B: Backend> ModelRunner for Decoder<B> {
         // The routes are held on the device, where an id may take 4 bytes, and once more on the host.
         let routes = capacity.tokens * self.routes_per_token() * (size_of::<u32>() + size_of::<ExpertId>());
         let experts = experts.map_or(0, |shape| self.backend.experts_scratch_bytes(&shape, capacity));
-        values * size_of::<f32>() + self.backend.attention_scratch_bytes(&self.groups.spec, capacity) + experts + routes
+        let adapters = self.lora.as_ref().map_or(0, |shape| self.backend.adapters_bytes(shape, capacity));
+        let attention = self.backend.attention_scratch_bytes(&self.groups.spec, capacity);
+        values * size_of::<f32>() + attention + experts + routes + adapters
     }
 
     fn capacity_limits(&self) -> CapacityLimits {
@@ -228,6 +271,7 @@ impl<B: Backend> ModelRunner for Decoder<B> {
                 routes: routes.transpose()?.map(|routes| (routes, 0)),
                 cache: self.backend.new_cache(&self.groups.spec, capacity)?,
                 states: self.config.delta.map(|shape| self.backend.new_states(&shape, capacity.states)).transpose()?,
+                adapters: self.lora.as_ref().map(|shape| self.backend.new_adapters(shape, capacity)).transpose()?,
                 buffers: Buffers::default(),
                 wanted: Vec::new(),
             })
@@ -301,10 +345,31 @@ impl<B: Backend> ModelRunner for Decoder<B> {
 
     fn compute_logits(&mut self, mut queries: Vec<Query>) -> Result<Vec<LogitsRow<'_>>> {
         let RunnerState { buffers, wanted, .. } = self.state.as_mut().context(NO_CACHE)?;
-        let (first, last) =
-            queries.first().zip(queries.last()).map(|(a, b)| (a.row, b.row)).context("no row is wanted")?;
-        queries.iter_mut().for_each(|query| query.row -= first);
-        self.backend.select(&buffers.normed, &wanted[first..=last], &mut buffers.lm_head_input)?;
+        let mut rows = Vec::new();
+        for query in &mut queries {
+            rows.extend(Some(wanted[query.row]).filter(|row| rows.last() != Some(row)));
+            query.row = rows.len() - 1;
+        }
+        ensure!(!rows.is_empty(), "no row is wanted");
+        self.backend.select(&buffers.normed, &rows, &mut buffers.lm_head_input)?;
         self.backend.head(&buffers.lm_head_input, &self.model.as_ref().context(NO_WEIGHTS)?.lm_head, &queries)
+    }
+
+    fn hidden_states(&mut self, rows: &[usize]) -> Result<Vec<f32>> {
+        let RunnerState { buffers, wanted, .. } = self.state.as_mut().context(NO_CACHE)?;
+        let rows = Vec::from_iter(rows.iter().map(|&row| wanted[row]));
+        self.backend.select_as_residual(&buffers.normed, &rows, &mut buffers.downloaded)?;
+        let mut values = self.backend.download(&buffers.downloaded)?;
+        // The final norm's weights have been divided by this, for the LM head.
+        values.iter_mut().for_each(|value| *value *= self.config.multipliers.logits_scaling);
+        Ok(values)
+    }
+
+    fn projection(&self) -> Arc<Projection> {
+        Arc::clone(&self.weight_map.projection)
+    }
+
+    fn max_adapters(&self) -> usize {
+        self.lora.as_ref().map_or(0, |shape| shape.slots)
     }
 }

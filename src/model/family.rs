@@ -278,6 +278,7 @@ const SMOLLM3: Family = Family {
     defaults: || {
         json!({
             "num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": true,
+            "pad_token_id": 128004,
         })
     },
     rotaries: Rotaries::SomeLayers,
@@ -296,6 +297,7 @@ const GEMMA3: Family = Family {
             "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
             "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072,
             "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "sliding_window": 4096, "rope_theta": 1e6,
+            "pad_token_id": 0,
         })
     },
     biases: Biases::Attention,

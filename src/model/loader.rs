@@ -9,14 +9,19 @@ use serde::Deserialize;
 use super::conversion::{Conversion, Quantization};
 use super::decoder::Decoder;
 use super::footprint::Storage;
+use super::lora_targets::Target;
 use super::{Config, ModelRunner, WeightMap};
 use crate::backend::cpu::Cpu;
 use crate::backend::device::{Device, DeviceChoice, MemoryBudget, NoBackend, has_bf16};
 use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
 use crate::backend::{
-    Backend, DType, DeviceProfile, HalfType, Isa, KeptEncodings, KernelConfig, StoredTensor, ThreadPool,
+    Backend, DType, DeviceProfile, HalfType, Isa, KeptEncodings, KernelConfig, LoraShape, StoredTensor, ThreadPool,
 };
+
+const DEFAULT_LORA_SLOTS: usize = 8;
+/// The default of `--max-loras` where adapters need no slots, and that of `--max-cpu-loras`.
+pub const MAX_LORAS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,7 +41,17 @@ pub enum DTypeChoice {
     F32,
 }
 
-/// The values of `--backend`, `--dtype`, `--quantize` and `--enable-return-routed-experts`.
+/// The room that a model keeps for LoRA adapters.
+#[derive(Clone, Copy)]
+pub struct LoraOptions {
+    pub max_rank: usize,
+    /// The most adapters in a step. The default depends on the back end.
+    pub max_in_step: Option<usize>,
+    /// The most adapters that will ever be loaded.
+    pub max_in_all: usize,
+}
+
+/// The values of `--backend`, `--dtype`, `--quantize`, `--enable-return-routed-experts` and the flags of LoRA.
 #[derive(Clone, Copy, Default)]
 pub struct LoadOptions {
     pub backend: BackendChoice,
@@ -44,6 +59,7 @@ pub struct LoadOptions {
     pub quantization: Quantization,
     /// Whether each step records the experts that its tokens are routed to. It fails for a model without experts.
     pub records_routes: bool,
+    pub lora: Option<LoraOptions>,
 }
 
 /// The device, memory budget, instruction set and thread pool that models run on.
@@ -65,6 +81,9 @@ pub struct Placement {
     variant: String,
     pub dtype: DType,
     cache_dtype: DType,
+    /// The type in which the back end takes adapters, and the most of them in a step.
+    pub lora_dtype: DType,
+    pub lora_slots: usize,
     /// Whether the cache takes memory as it fills, and not all at once.
     pub grows_cache: bool,
     /// The names of the matrices' encodings. The list is empty if every matrix has the type `dtype`.
@@ -72,6 +91,15 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// The dtype under its name in PyTorch.
+    pub fn torch_dtype(&self) -> &'static str {
+        match self.dtype {
+            DType::BF16 => "bfloat16",
+            DType::F16 => "float16",
+            _ => "float32",
+        }
+    }
+
     /// Returns this placement's part of `system_fingerprint`.
     pub fn fingerprint(&self) -> String {
         // Two GPUs of the same model give the same bits, so the GPU's index is left out.
@@ -162,10 +190,28 @@ impl PendingLoad<'_> {
             );
         }
         let encodings = Some(weights.encodings()).filter(|names| *names != [dtype.as_str()]).unwrap_or_default();
-        let decoder = Decoder::load(backend, config, weights, conversion, options.records_routes)?;
+        let lora = options.lora.map(|LoraOptions { max_rank, max_in_step, max_in_all }| {
+            let slots = max_in_step.unwrap_or(if B::HAS_LORA_SLOTS { DEFAULT_LORA_SLOTS } else { MAX_LORAS });
+            LoraShape {
+                targets: Target::all_of(config).iter().map(Target::sizes).collect(),
+                max_rank,
+                slots: slots.min(max_in_all),
+            }
+        });
+        let decoder = Decoder::load(backend, config, weights, conversion, options.records_routes, lora)?;
         let (variant, cache_dtype) = (decoder.variant(), decoder.cache_dtype().unwrap_or(dtype));
         let grows_cache = hardware.is_cpu() || kernels == Kernels::Tuned && hardware.memory.is_shared_with_host();
-        let placement = Placement { device, kernels, variant, dtype, cache_dtype, grows_cache, encodings };
+        let placement = Placement {
+            device,
+            kernels,
+            variant,
+            dtype,
+            cache_dtype,
+            lora_dtype: B::LORA_DTYPE,
+            lora_slots: decoder.max_adapters(),
+            grows_cache,
+            encodings,
+        };
         Ok((Box::new(decoder), placement))
     }
 }
@@ -220,7 +266,7 @@ impl Hardware {
     }
 
     pub fn load(&self, config: &Config, weights: WeightMap, options: LoadOptions) -> Result<LoadedModel> {
-        let LoadOptions { backend, dtype, quantization, records_routes } = options;
+        let LoadOptions { backend, dtype, quantization, records_routes, lora } = options;
         ensure!(
             !records_routes || config.experts.is_some(),
             "this {:?} model has no experts, and so no routes to return; leave out --enable-return-routed-experts",
@@ -247,7 +293,14 @@ impl Hardware {
                 return pending.load_on(cpu, Kernels::Tuned, half_type.dtype());
             }
             let (attention, schemes) = (config.attention, quantization.schemes_of(&mut pending.weights));
-            let kernels = KernelConfig { attention, delta: config.delta, experts: config.experts, half_type, schemes };
+            let kernels = KernelConfig {
+                attention,
+                delta: config.delta,
+                experts: config.experts,
+                has_adapters: lora.is_some(),
+                half_type,
+                schemes,
+            };
             if let Some(gpu) = self.device.open_tuned_gpu(&kernels, self.isa, &self.pool)? {
                 return pending.load_on(gpu, Kernels::Tuned, half_type.dtype());
             }

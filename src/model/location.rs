@@ -9,8 +9,8 @@ use super::checkpoint::Checkpoint;
 use super::files::{Files, Folder};
 use super::gguf::{self, file_names};
 use super::hub::{self, Snapshot};
-use super::ollama;
 use super::safetensors::{self, INDEX_FILE, SINGLE_FILE};
+use super::{ollama, saved_pooling};
 
 pub enum Format {
     Safetensors,
@@ -47,13 +47,9 @@ fn find_and_open(model: &str, revision: Option<&str>) -> Result<Checkpoint> {
         return ollama::open(name);
     }
     let (id, tag) = model.split_once(':').map_or((model, None), |(id, tag)| (id, Some(tag)));
-    let is_name = |component: &str| {
-        component.starts_with(char::is_alphanumeric)
-            && component.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    match id.split_once('/') {
+    match is_hub_id(id) {
         // `models/name.gguf` is a mistyped path far more often than a repository.
-        Some((owner, name)) if is_name(owner) && is_name(name) && (tag.is_some() || !name.ends_with(".gguf")) => {
+        true if tag.is_some() || !id.ends_with(".gguf") => {
             hub::with_snapshot(id, revision.unwrap_or("main"), |snapshot| open(snapshot, find_on_hub(snapshot, tag)?))
         }
         _ => bail!(
@@ -63,9 +59,18 @@ fn find_and_open(model: &str, revision: Option<&str>) -> Result<Checkpoint> {
     }
 }
 
+/// Whether `id` has the form OWNER/REPO.
+pub fn is_hub_id(id: &str) -> bool {
+    let is_name = |component: &str| {
+        component.starts_with(char::is_alphanumeric)
+            && component.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    id.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
+}
+
 fn open(files: &dyn Files, format: Format) -> Result<Checkpoint> {
     match format {
-        Format::Safetensors => safetensors::open(files),
+        Format::Safetensors => saved_pooling::add_to(safetensors::open(files)?, files),
         Format::Gguf(name) => gguf::open(files, &name),
     }
 }

@@ -16,20 +16,28 @@ mod layer_spec;
 mod layers;
 mod loader;
 mod location;
+mod lora;
+mod lora_targets;
 mod ollama;
+pub mod pooling;
 mod rope;
 mod safetensors;
+mod saved_pooling;
 mod weight_finder;
 mod weight_map;
 mod weight_update;
 mod weights;
 
-use anyhow::Result;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use conversion::Quantization;
 pub use layer_spec::MixerSpec;
-pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadOptions};
+pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadOptions, LoraOptions, MAX_LORAS, Placement};
+pub use lora::{Adapter, AdapterLoader, AdapterReader, StoredAdapter};
+use pooling::Projection;
 pub use rope::RopeScaling;
 pub use weight_map::{MixerWeights, MlpWeights, WeightMap};
 pub use weight_update::WeightSource;
@@ -92,6 +100,18 @@ pub trait ModelRunner: Send {
         false
     }
     /// Runs the LM head, and returns a row of logits for each query. A query's row is an index into the last plan's
-    /// wanted rows, and the queries must be in order and leave no gaps.
+    /// wanted rows, and the queries must be in order.
     fn compute_logits(&mut self, queries: Vec<Query>) -> Result<Vec<LogitsRow<'_>>>;
+    /// Returns the final hidden states of some of the last plan's wanted rows, one after the other.
+    fn hidden_states(&mut self, _rows: &[usize]) -> Result<Vec<f32>> {
+        bail!("this model gives no hidden states")
+    }
+    /// What the current weights apply to a pooled vector.
+    fn projection(&self) -> Arc<Projection> {
+        Arc::default()
+    }
+    /// The most adapters that the spans of one plan may have.
+    fn max_adapters(&self) -> usize {
+        0
+    }
 }

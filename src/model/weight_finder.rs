@@ -1,17 +1,20 @@
 //! Finds a checkpoint's tensors by name, and checks them against the config.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
 use super::config::Config;
 use super::family::ExpertsTraits;
 use super::layer_spec::{LayerSpec, MixerSpec};
+use super::pooling::Pooling;
 use super::weight_map::{LayerWeights, MixerWeights, MlpWeights, MtpWeights, StackWeights, WeightMap};
 use super::weights::Weights;
 use crate::backend::{DeltaShape, ExpertsShape, HeadNorms, StoredDelta, StoredExperts, StoredLinear, StoredMlp};
 use crate::backend::{StoredSharedExpert, StoredTensor, Window};
 
 const EMBED_TOKENS: &str = "embed_tokens.weight";
-const LM_HEAD: &str = "lm_head.weight";
+pub const LM_HEAD: &str = "lm_head.weight";
 
 impl WeightMap {
     pub fn find(config: &Config, weights: &dyn Weights, with_mtp: bool) -> Result<Self> {
@@ -20,8 +23,29 @@ impl WeightMap {
         finder.check_layer_count()?;
         let (lm_head, embedding) = finder.head_and_embedding()?;
         let (mtp, has_per_tensor_types) = (with_mtp.then(|| finder.mtp()).transpose()?, weights.has_per_tensor_types());
-        Ok(Self { stack: finder.stack("", &config.layers)?, embedding, lm_head, mtp, has_per_tensor_types })
+        let stack = finder.stack("", &config.layers)?;
+        Ok(Self { stack, embedding, lm_head, mtp, has_per_tensor_types, projection: Arc::default() })
     }
+
+    /// Like [`WeightMap::find`], but a model with `pooling` need not have an LM head. Its embedding then stands in.
+    pub fn find_pooled(
+        config: &Config,
+        weights: &dyn Weights,
+        pooling: Option<&Pooling>,
+        with_mtp: bool,
+    ) -> Result<Self> {
+        let Some(pooling) = pooling else { return Self::find(config, weights, with_mtp) };
+        let tie_word_embeddings = config.tie_word_embeddings || !weights.has(LM_HEAD);
+        let found = Self::find(&Config { tie_word_embeddings, ..config.clone() }, weights, with_mtp)?;
+        Ok(Self { projection: Arc::clone(&pooling.projection), ..found })
+    }
+}
+
+/// The rows of a gated `q_proj` that give the queries, and those that give the output gates. In the checkpoint each
+/// head's query is followed by its gate, and the back ends expect all gates last.
+pub fn gated_query_rows(config: &Config) -> [Vec<usize>; 2] {
+    let (query, size) = (config.query_and_kv_widths().0, config.attention.head_size);
+    [0, size].map(|first| (0..query).map(|row| first + row / size * 2 * size + row % size).collect())
 }
 
 struct WeightFinder<'a> {
@@ -134,15 +158,12 @@ impl WeightFinder<'_> {
         let ((query, kv), size) = (self.config.query_and_kv_widths(), attention.head_size);
         let input = |module, outputs| self.linear(&format!("{name}.{module}"), outputs, hidden_size, qkv_bias);
         let (queries, gates) = if family.has_output_gate {
-            // In `q_proj`, each head's query is followed by its output gate. The back ends expect all gates last.
             let both = input("q_proj", 2 * query)?;
-            let half = |first: usize| {
-                let select = |tensor: &StoredTensor| {
-                    tensor.select_rows((0..query).map(|row| first + row / size * 2 * size + row % size))
-                };
+            let [queries, gates] = gated_query_rows(self.config).map(|rows| {
+                let select = |tensor: &StoredTensor| tensor.select_rows(rows.iter().copied());
                 StoredLinear { weight: select(&both.weight), bias: both.bias.as_ref().map(select) }
-            };
-            (half(0), Some(half(size)))
+            });
+            (queries, Some(gates))
         } else {
             (input("q_proj", query)?, None)
         };

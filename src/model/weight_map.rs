@@ -1,8 +1,10 @@
 //! A checkpoint's tensors, arranged for the decoder. The matrices stay on disk until a back end loads them.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::layer_spec::LayerSpec;
+use super::pooling::Projection;
 use crate::backend::{DeltaShape, HeadNorms, StoredDelta, StoredExperts, StoredLinear, StoredMlp, StoredTensor};
 
 /// The weights of a layer's attention or Gated DeltaNet, apart from its input and output projections.
@@ -127,6 +129,8 @@ pub struct WeightMap {
     pub stack: StackWeights,
     pub lm_head: StoredTensor,
     pub mtp: Option<MtpWeights>,
+    /// The layers after pooling, if the model embeds or classifies.
+    pub projection: Arc<Projection>,
     /// See [`super::weights::Weights::has_per_tensor_types`].
     pub has_per_tensor_types: bool,
 }

@@ -8,14 +8,20 @@ use anyhow::{Context, Result, ensure};
 use super::config::Multipliers;
 use super::files::Folder;
 use super::location::{Format, find_on_disk};
+use super::pooling::{Classifier, Pooling};
 use super::rope::Rope;
-use super::{Checkpoint, Config, WeightMap, gguf, safetensors};
+use super::weight_finder::LM_HEAD;
+use super::weights::Weights;
+use super::{Checkpoint, Config, WeightMap, gguf, safetensors, saved_pooling};
 use crate::backend::{AttentionShape, DeltaShape, ExpertsShape};
 
 /// The folder that `--weights-root` names, and the properties of the served model that new weights must share.
 pub struct WeightSource {
-    root: PathBuf,
+    /// It is canonical.
+    pub root: PathBuf,
     config: Config,
+    pooling: Option<Pooling>,
+    has_own_head: bool,
     with_mtp: bool,
     encodings: String,
 }
@@ -36,6 +42,8 @@ impl WeightSource {
         Ok(Self {
             root: root.context("--weights-root must be a folder that exists")?,
             config: served.config.clone(),
+            pooling: served.pooling.clone().ok(),
+            has_own_head: served.generates() && !served.config.tie_word_embeddings,
             encodings: describe_encodings(&served.weight_map(with_mtp)?),
             with_mtp,
         })
@@ -47,16 +55,34 @@ impl WeightSource {
         let path = self.root.join(path);
         // Any path outside the root gives the error of an empty folder, so that the error reveals nothing about it.
         let is_inside = path.canonicalize().is_ok_and(|path| path.starts_with(&self.root));
-        let (config, weights) = match is_inside.then(|| find_on_disk(&path, Some(&self.root))).transpose()? {
-            Some((folder, Format::Gguf(name))) => gguf::open_weights(&folder, &name)?,
-            _ => safetensors::open_weights(&Folder { path, root: Some(self.root.clone()) })?,
+        let folder = Folder { path: path.clone(), root: Some(self.root.clone()) };
+        let found = is_inside.then(|| find_on_disk(&path, Some(&self.root))).transpose()?;
+        let ((config, weights), classifier) = match found {
+            Some((folder, Format::Gguf(name))) => (gguf::open_weights(&folder, &name)?, None),
+            _ => (safetensors::open_weights(&folder)?, Classifier::read(&folder)?),
         };
         check_same_config(&config, &self.config)?;
-        let weight_map = WeightMap::find(&config, &*weights, self.with_mtp)?;
+        check_same("classifier", &classifier.as_ref(), &self.pooling.as_ref().and_then(|own| own.classifier.as_ref()))?;
+        ensure!(!self.has_own_head || weights.has(LM_HEAD), "it has no {LM_HEAD}, which the served model has");
+        let pooling =
+            self.pooling.as_ref().map(|served| updated_pooling(served, &folder, &config, &*weights)).transpose()?;
+        let weight_map = WeightMap::find_pooled(&config, &*weights, pooling.as_ref(), self.with_mtp)?;
         let (new, served) = (describe_encodings(&weight_map), &self.encodings);
         ensure!(new == *served, "its weights are {new}, where the served ones are {served}");
         Ok(weight_map)
     }
+}
+
+/// If the served layers after pooling have weights, the update must have new ones.
+fn updated_pooling(served: &Pooling, folder: &Folder, config: &Config, weights: &dyn Weights) -> Result<Pooling> {
+    if !served.projection.has_weights() {
+        return Ok(served.clone());
+    }
+    let new = saved_pooling::read(folder, config, weights)?.context("it lacks the served model's modules.json")?;
+    let layout = |pooling: &Pooling| {
+        (pooling.modes.clone(), pooling.width(config.hidden_size), pooling.projection.ends_normalized())
+    };
+    check_same("pooling", &layout(&new), &layout(served)).map(|()| new)
 }
 
 /// Fails with the name and both values of the first field that differs.

@@ -24,6 +24,7 @@ pub struct Logprob {
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprobs {
     pub token: Logprob,
+    /// The top tokens, followed by one entry for each of the tokens that the request has named.
     pub top: Vec<Logprob>,
 }
 
@@ -34,10 +35,15 @@ impl TokenLogprobs {
     }
 
     /// Computes a prompt token's logprobs, with the same arithmetic as for a generated token, so that the bits match.
-    pub fn of_prompt_token(row: LogitsRow, id: u32, count: usize) -> Result<Self, SamplingError> {
+    pub fn of_prompt_token(row: LogitsRow, id: u32, count: usize, named: &[u32]) -> Result<Self, SamplingError> {
         let shortlist = row.shortlist(count, count).ok_or(SamplingError::NotFinite)?.candidates;
         let summary = row.summary(shortlist.first().ok_or(SamplingError::NotFinite)?.logit);
-        Ok(Distribution::raw(&shortlist, summary).logprobs(Candidate { id, logit: row.logit(id) }, count))
+        let with_logit = |id| Candidate { id, logit: row.logit(id) };
+        Ok(Distribution::raw(&shortlist, summary).logprobs(
+            with_logit(id),
+            count,
+            named.iter().copied().map(with_logit),
+        ))
     }
 }
 
@@ -92,8 +98,9 @@ impl Distribution {
         self.best.iter().take(count).map(|&candidate| self.logprob(candidate)).collect()
     }
 
-    pub fn logprobs(&self, token: Candidate, count: usize) -> TokenLogprobs {
-        TokenLogprobs { token: self.logprob(token), top: self.best(count) }
+    pub fn logprobs(&self, token: Candidate, count: usize, named: impl Iterator<Item = Candidate>) -> TokenLogprobs {
+        let top = self.best.iter().take(count).copied().chain(named).map(|candidate| self.logprob(candidate));
+        TokenLogprobs { token: self.logprob(token), top: top.collect() }
     }
 }
 

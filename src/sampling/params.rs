@@ -73,6 +73,8 @@ pub struct SamplingParams {
     has_explicit_seed: bool,
     /// How many top logprobs are returned with each token's own. `None` turns logprobs off.
     pub logprobs: Option<usize>,
+    /// The tokens whose logprobs follow the top ones at every position.
+    pub logprob_token_ids: Arc<[u32]>,
     /// `None` means raw logprobs.
     pub logprobs_mode: Option<LogprobsMode>,
     /// Which logprobs come with the sampling masks. `None` if no masks were requested.
@@ -132,6 +134,7 @@ impl SamplingParams {
             seed: seed.unwrap_or_else(random_seed),
             has_explicit_seed: seed.is_some(),
             logprobs: None,
+            logprob_token_ids: Arc::default(),
             trace: request.trace,
             grammar: None,
             has_tools,
@@ -167,6 +170,19 @@ impl SamplingParams {
     /// Returns the parameters for another item of a batch, with a new random seed unless the client gave a seed.
     pub fn for_batch_item(&self) -> Self {
         Self { seed: if self.has_explicit_seed { self.seed } else { random_seed() }, ..self.clone() }
+    }
+
+    /// Asks for the logprobs of these tokens at every position. Errors name `field`.
+    pub fn set_logprob_token_ids(&mut self, field: &str, ids: Vec<u32>) -> Result<(), FieldError> {
+        self.context.limits.logprob_token_ids.check(field, ids.len())?;
+        self.context.check_ids(field, &ids)?;
+        self.logprob_token_ids = ids.into();
+        Ok(())
+    }
+
+    /// Makes these tokens end the output too.
+    pub fn add_stop_tokens(&mut self, ids: &[u32]) {
+        self.stop_token_ids = BTreeSet::from_iter(self.stop_token_ids.iter().chain(ids).copied()).into_iter().collect();
     }
 
     /// Prevents a token from being generated.

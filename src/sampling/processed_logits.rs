@@ -105,6 +105,13 @@ impl<'a> ProcessedLogits<'a> {
         ids.filter(|&id| self.mask.allows(id)).map(with_logit)
     }
 
+    /// A token with its processed logit, which is minus infinity if the token is masked.
+    pub fn candidate(&self, id: u32) -> Candidate {
+        let logit =
+            if self.mask.allows(id) { self.adjustments.adjust(id, self.raw.logit(id)) } else { f32::NEG_INFINITY };
+        Candidate { id, logit }
+    }
+
     fn is_raw(&self) -> bool {
         self.mask.is_unconstrained() && self.adjustments.is_empty()
     }

@@ -101,6 +101,11 @@ impl Sampler {
         &self.tokens[self.prompt_length..]
     }
 
+    /// Appends a token that was given, and not sampled. No token may be sampled afterwards.
+    pub fn push_given(&mut self, id: u32) {
+        push_token(Arc::make_mut(&mut self.tokens), id);
+    }
+
     /// Predicts which reductions of its logits the position `ahead` tokens after the next will need, so that a GPU can
     /// compute them. The prediction is wrong if a token before it changes the phase; see [`Sampler::can_use`].
     pub fn hints(&self, ahead: usize) -> LogitsHints {
@@ -115,6 +120,7 @@ impl Sampler {
             None if raises_logits => self.adjustments(&settings).raised().collect(),
             None => params.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|(id, _)| *id).collect(),
         };
+        requested_ids.extend(&*params.logprob_token_ids);
         requested_ids.retain(|&id| (id as usize) < params.context.num_valid_ids());
         LogitsHints {
             num_valid_ids: params.context.num_valid_ids(),
@@ -227,12 +233,15 @@ impl Sampler {
         let raw = summary.map(|summary| Distribution::raw(shortlist, summary));
         let softmax = |survivors| Distribution::processed(survivors, &processed, best, draw_temperature, num_top);
         let truncated = (params.trace || params.returns_logprobs(LogprobsMode::Processed)).then(|| softmax(&survivors));
+        let with_raw_logit = |id| Candidate { id, logit: row.logit(id) };
+        let named_ids = params.logprob_token_ids.iter().copied();
+        let named = named_ids.clone().map(|id| processed.candidate(id));
         let logprobs = params.logprobs.and_then(|count| match params.logprobs_mode.unwrap_or(LogprobsMode::Raw) {
             LogprobsMode::Raw => {
-                Some(raw.as_ref()?.logprobs(Candidate { logit: row.logit(chosen.id), ..chosen }, count))
+                Some(raw.as_ref()?.logprobs(with_raw_logit(chosen.id), count, named_ids.map(with_raw_logit)))
             }
-            LogprobsMode::Processed => Some(truncated.as_ref()?.logprobs(chosen, count)),
-            LogprobsMode::Tempered => Some(softmax(&Survivors::All).logprobs(chosen, count)),
+            LogprobsMode::Processed => Some(truncated.as_ref()?.logprobs(chosen, count, survivors.truncate(named))),
+            LogprobsMode::Tempered => Some(softmax(&Survivors::All).logprobs(chosen, count, named)),
         });
         let only_best = Remaining { constraints: mask.num_allowed, top_n_sigma: 1, top_k: 1, top_p: 1, min_p: 1 };
         let trace = summary.zip(raw).zip(truncated).filter(|_| params.trace).map(|((summary, raw), truncated)| Trace {

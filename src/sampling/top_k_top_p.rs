@@ -20,6 +20,18 @@ pub enum Survivors {
     All,
 }
 
+impl Survivors {
+    /// Returns the candidates, with minus infinity as the logit of those that truncation has removed.
+    pub fn truncate(&self, candidates: impl Iterator<Item = Candidate>) -> impl Iterator<Item = Candidate> {
+        // The survivors are the top tokens, so the last of them tells which these are.
+        let last = if let Self::Listed(listed) = self { listed.iter().copied().max_by(Candidate::rank) } else { None };
+        candidates.map(move |candidate| match last {
+            Some(last) if candidate.rank(&last).is_gt() => Candidate { logit: f32::NEG_INFINITY, ..candidate },
+            _ => candidate,
+        })
+    }
+}
+
 /// How many tokens remained after each stage. At a position that is not sampled, truncation leaves one token.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, schemars::JsonSchema)]
 pub struct Remaining {

@@ -11,7 +11,7 @@ use super::added_tokens::AddedTokens;
 use super::decoder::{Decoder, Vocabulary};
 use super::encoder::{Encoded, Encoder, WINDOW};
 use super::stages::{Stage, prefix, read_normalizer, read_pre_tokenizer};
-use super::tokenizer_json::{Definition, read_post_processor};
+use super::tokenizer_json::{Definition, read_pair_separator, read_post_processor};
 
 pub struct Tokenizer {
     pub(super) encoder: Encoder,
@@ -24,6 +24,7 @@ pub struct Tokenizer {
     /// The ids below the vocabulary size that have no token.
     unused_ids: Vec<u32>,
     max_token_len: usize,
+    pair_separator: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -84,12 +85,31 @@ impl Tokenizer {
             bytes,
             is_special,
             max_token_len,
+            pair_separator: read_pair_separator(&definition.post_processor),
         })
     }
 
     /// Sets the tokens that `add_special_tokens` puts around a prompt.
     pub fn set_bos_eos(&mut self, before: Option<u32>, after: Option<u32>) {
         self.encoder.bos_eos = [before, after].map(Vec::from_iter);
+        self.pair_separator = after.into_iter().chain(before).collect();
+    }
+
+    /// The tokens that `add_special_tokens` puts before a prompt, between the two texts of a pair, and after a prompt.
+    pub fn special_frame(&self) -> [&[u32]; 3] {
+        [&self.encoder.bos_eos[0], &self.pair_separator, &self.encoder.bos_eos[1]]
+    }
+
+    /// Encodes text that follows other text, and so without the space that some tokenizers put before a prompt.
+    /// `encode` must add no special tokens.
+    pub fn encode_continuation(&self, text: &str, encode: impl Fn(&str) -> Result<Vec<u32>>) -> Result<Vec<u32>> {
+        if self.strips_leading_space() {
+            let (anchor, tokens) = (encode("\n")?, encode(&format!("\n{text}"))?);
+            if let Some(own) = tokens.strip_prefix(&anchor[..]) {
+                return Ok(own.into());
+            }
+        }
+        encode(text)
     }
 
     pub fn encoder(&self) -> &Encoder {

@@ -178,6 +178,18 @@ pub(super) fn read_post_processor(processor: &Value) -> Result<[Vec<u32>; 2]> {
     Ok(bos_eos)
 }
 
+/// The ids that a post-processor puts between the two texts of a pair.
+pub(super) fn read_pair_separator(processor: &Value) -> Vec<u32> {
+    fn items(list: &Value) -> impl Iterator<Item = &Value> {
+        list.as_array().into_iter().flatten()
+    }
+    let after_first = items(&processor["pair"]).skip_while(|piece| piece["Sequence"].is_null()).skip(1);
+    let names = after_first.map_while(|piece| piece["SpecialToken"]["id"].as_str());
+    let ids = names.flat_map(|name| items(&processor["special_tokens"][name]["ids"]));
+    let own = ids.filter_map(|id| id.as_u64()?.try_into().ok());
+    own.chain(items(&processor["processors"]).flat_map(read_pair_separator)).collect()
+}
+
 /// The JSON of a `ByteLevel` pre-tokenizer or decoder. With `splits`, it also splits text by GPT-2's regex.
 pub fn byte_level(splits: bool, add_prefix_space: bool) -> Value {
     json!({ "type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": false, "use_regex": splits })

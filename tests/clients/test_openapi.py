@@ -18,12 +18,20 @@ REQUESTS = [
     ("/generate", {"input_ids": [[5, 6]], "return_routed_experts": [True], "routed_experts_start_len": -1}),
     ("/v1/completions", {"prompt": [5, 6], "return_routed_experts": True, "routed_experts_start_len": 1}),
     ("/tokenize", {"messages": MESSAGES}),
+    ("/v1/completions", {"prompt": [5, 6], "max_tokens": 2, "logprob_token_ids": [7]}),
+    ("/generate", {"input_ids": [5, 6], "return_logprob": True, "logprob_start_len": 0, "token_ids_logprob": [7]}),
+    ("/v1/score", {"messages": MESSAGES, "labels": ["a", [5, 6]]}),
+    ("/v1/score", {"query": "a", "items": ["b"], "label_token_ids": [5, 6]}),
+    ("/v1/embeddings", {"input": [[5, 6]], "dimensions": 4}),
+    ("/v1/embeddings", {"input": "a", "encoding_format": "base64"}),
 ]
+UNSTREAMED = ["/tokenize", "/v1/score", "/v1/embeddings"]
 
 
 @pytest.fixture(scope="module")
 def address():
-    with serve("--chat-template", TEMPLATE, "--enable-return-routed-experts", model=MODEL) as client:
+    flags = ["--chat-template", TEMPLATE, "--enable-return-routed-experts", "--pooling", "last"]
+    with serve(*flags, model=MODEL) as client:
         yield client.address
 
 
@@ -41,6 +49,6 @@ def test_requests_and_responses_match_the_openapi_schemas(address, route, body):
     request_schema.validate(body)
     response_schema.validate(json.loads(call(route, body)))
     assert not request_schema.is_valid(body | {"model": 1}) and not response_schema.is_valid({})
-    if route != "/tokenize":
+    if route not in UNSTREAMED:
         for event in call(route, body | {"stream": True}).split("\n\n")[:-2]:
             response_schema.validate(json.loads(event.removeprefix("data: ")))

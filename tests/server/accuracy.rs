@@ -11,11 +11,6 @@ fn relative_error(server: &Server, expected: &Value) -> f64 {
     server.mean_logprob_error(expected) / expected["mean_bf16_error"].as_f64().unwrap()
 }
 
-fn bf16_limit() -> f64 {
-    // On a GPU every matmul's result is rounded too.
-    if device() == "cpu" { 1.0 } else { 2.0 }
-}
-
 #[test]
 fn f32_matches_transformers_with_and_without_chunked_prefill() {
     for (family, chunk) in FAMILIES.into_iter().flat_map(|family| [(family, "512"), (family, "37")]) {

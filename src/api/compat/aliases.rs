@@ -78,6 +78,8 @@ pub const MESSAGES: &[Alias] = &[
 
 pub const RERANK: &[Alias] = &[Rename(&["texts"], "documents"), Rename(&["return_text"], "return_documents")];
 
+pub const CLASSIFY: &[Alias] = &[Rename(&["activation"], "use_activation")];
+
 pub const TOKENIZE: &[Alias] = &[
     Rename(&["add_special"], "add_special_tokens"),
     Convert(&["parse_special"], |parses| (parses == true).then(Vec::new)),

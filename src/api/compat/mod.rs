@@ -8,5 +8,6 @@ mod aliases;
 mod sampler_order;
 mod unsupported;
 
-pub use aliases::{CHAT, COMPLETIONS, MESSAGES, RERANK, SAMPLING, TOKENIZE, translated};
-pub use unsupported::refuse_unsupported;
+pub use aliases::{CHAT, CLASSIFY, COMPLETIONS, MESSAGES, RERANK, SAMPLING, TOKENIZE, translated};
+pub use sampler_order::follow_sampler_list;
+pub use unsupported::{drop_if_off, refuse_unsupported};

@@ -17,6 +17,38 @@ const STAGES: [&[&str]; 7] = [
 /// The index of the temperature in [`STAGES`].
 const TEMPERATURE: usize = 4;
 
+/// The fields that turn each of the [`STAGES`] off, with their values.
+const OFF: [&[(&str, u8)]; 7] = [
+    &[("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)],
+    &[("dry_multiplier", 0)],
+    &[("top_n_sigma", 0)],
+    &[("top_k", 0)],
+    &[("temperature", 1)],
+    &[("top_p", 1)],
+    &[("min_p", 0)],
+];
+/// llama.cpp's stage `infill` keeps the tokens whose probability is at least 0.2. This `min_p` keeps the same ones where
+/// the top token has 0.5.
+const INFILL_MIN_P: f64 = 0.4;
+
+/// Editors list the few stages that they want. This keeps the defaults from turning on any other, and lets `min_p` stand
+/// in for the stage `infill`.
+pub fn follow_sampler_list(fields: &mut Fields) {
+    let Some(Value::Array(mut names)) = fields.get("samplers").cloned() else { return };
+    if names.extract_if(.., |name| name == "infill").count() > 0 {
+        names.extend((!names.contains(&"min_p".into())).then(|| "min_p".into()));
+        fields.fill("min_p", INFILL_MIN_P);
+        fields.add_ignored("samplers.infill");
+    }
+    for (stage, off) in STAGES.iter().zip(OFF) {
+        if !names.iter().any(|name| stage.iter().any(|known| name == known)) {
+            off.iter().for_each(|&(field, value)| fields.fill(field, value));
+        }
+    }
+    fields.take_value("samplers");
+    fields.fill("samplers", names);
+}
+
 /// Refuses an order that, with the request's settings, would give a different distribution from ours.
 pub fn check_sampler_order(fields: &mut Fields) -> Result<(), FieldError> {
     let is_on =

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::sampler_order::check_sampler_order;
 use crate::fields::{FieldError, Fields, json_eq};
 
-/// These fields are accepted only as 0, `false`, or an empty string, list or object.
+/// These fields are accepted only as 0, `false`, or an empty string, list or object. A route that supports one of them
+/// takes it first.
 #[rustfmt::skip]
 const NEUTRAL_AT_ZERO: &[&str] = &[
     // Sampling.
@@ -21,7 +22,7 @@ const NEUTRAL_AT_ZERO: &[&str] = &[
     // The prompt and the model.
     "suffix", "input_prefix", "input_suffix", "system", "system_prompt", "template", "prompt_template",
     "response_prefix", "context", "memory", "raw", "images", "image_data", "video_data", "audio_data", "prompt_embeds",
-    "input_embeds", "input_ids", "prompt_token_ids", "positional_embed_overrides", "lora", "lora_path", "lora_id",
+    "input_embeds", "input_ids", "prompt_token_ids", "positional_embed_overrides", "lora", "lora_id",
     "lora_request", "session_params", "moderation", "max_tokens_per_query", "raw_scores",
     // The shape of the response.
     "post_sampling_probs", "return_tokens", "response_fields", "logprob_token_ids", "token_ids_logprob",
@@ -41,6 +42,13 @@ const NEUTRAL_AT_ONE: &[&str] = &[
 
 fn is_off(value: &Value) -> bool {
     [json!(0), json!(false), json!(""), json!([]), json!({})].iter().any(|off| json_eq(off, value))
+}
+
+/// Removes a field that other servers' clients turn off with any empty value, whatever its type.
+pub fn drop_if_off(fields: &mut Fields, name: &str) {
+    if fields.get(name).is_some_and(is_off) {
+        fields.take_value(name);
+    }
 }
 
 /// Takes every unsupported field, and fails on the first whose value is not neutral. `fields` must already hold the

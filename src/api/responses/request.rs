@@ -12,6 +12,7 @@ use super::tools::hosted_type;
 use crate::api::answer::{AnswerFields, AnswerRequest};
 use crate::api::body::{CheckContext, ModelField};
 use crate::api::chat::OUTPUT_LENGTH;
+use crate::api::token_reports::NamedTokens;
 use crate::api::{ApiError, compat};
 use crate::budget;
 use crate::chat::TemplateFields;
@@ -20,7 +21,7 @@ use crate::fields::{FieldError, Fields, wire};
 const LOGPROBS: &str = "message.output_text.logprobs";
 
 wire! {
-    pub struct ResponsesRequest includes ResponsesInput, NestedFields, AnswerFields {
+    pub struct ResponsesRequest includes ResponsesInput, NestedFields, AnswerFields, NamedTokens {
         /// Another name for `max_output_tokens`.
         optional max_tokens: i64, OUTPUT_LENGTH;
         optional stream: bool = false;
@@ -106,7 +107,8 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
         let is_stored = store && server.limits().stored_responses_mib.max > 0;
         (is_streamed, tool_names, to_store) = (stream, names, is_stored.then_some(new_items));
         let max_tokens = server.defaults.with_model.max_tokens(max_tokens, usize::MAX);
-        AnswerRequest::take(context, fields, ID_PREFIX, conversation, max_tokens, has_logprobs.then_some(top_logprobs))
+        let logprobs = (has_logprobs.then_some(top_logprobs), NamedTokens::take_if_any(fields)?);
+        AnswerRequest::take(context, fields, ID_PREFIX, conversation, max_tokens, logprobs)
     });
     let answer = match answer {
         Err(error) if is_streamed && error.overflow.is_some() => {

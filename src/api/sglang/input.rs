@@ -49,6 +49,8 @@ wire! {
         /// lists none.
         optional logprob_start_len: i64 = -1, AtLeast(-1);
         optional top_logprobs_num: usize = 0;
+        /// With `return_logprob`, also list the logprobs of these tokens at each position.
+        optional token_ids_logprob: Vec<u32> = Vec::new();
         optional return_text_in_logprobs: bool = false;
         optional return_sampling_mask: bool;
         optional sampling_logprobs_mode: MaskLogprobs = MaskLogprobs::Selected;
@@ -57,6 +59,8 @@ wire! {
         /// With `return_routed_experts`, leave out this many tokens. -1 starts at the prompt's last token.
         optional routed_experts_start_len: i64 = 0, START_LEN;
         optional cache_salt: Arc<str>, CACHE_SALT;
+        /// The name of a loaded adapter.
+        optional lora_path: String;
     }
 }
 
@@ -161,6 +165,7 @@ enum Values {
 impl Values {
     fn take(fields: &mut Fields, name: &str, count: usize) -> Result<Self, FieldError> {
         match fields.take_value(name).unwrap_or_default() {
+            ids if name == "token_ids_logprob" && ids[0].is_number() => Ok(Self::Shared(ids)),
             Value::Array(values) if values.len() == count => Ok(Self::Each(values.into_iter())),
             Value::Array(_) => {
                 Err(FieldError::new(name, format!("must be one value, or one for each of the {count} inputs")))
@@ -188,6 +193,7 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Batch, A
     if let Some(salt) = fields.take_value("extra_key") {
         fields.fill("cache_salt", salt);
     }
+    ["lora_path", "token_ids_logprob"].into_iter().for_each(|name| compat::drop_if_off(fields, name));
     let columns = ItemFields::NAMES.iter().map(|&name| Ok((name, Values::take(fields, name, inputs.len())?)));
     let mut columns = columns.collect::<Result<Vec<_>, FieldError>>()?;
     compat::refuse_unsupported(fields)?;
@@ -234,7 +240,12 @@ fn check_item(
     let CheckedParams { mut builder, joined_masks } = checked;
     builder.options.cache_salt = builder.options.cache_salt.or(requested.cache_salt);
     builder.options.aliases = requested.rid.as_deref().into_iter().flat_map(abort_names).collect();
+    builder.set_adapter(requested.lora_path.as_deref())?;
     builder.params = builder.params.for_batch_item();
+    if !requested.token_ids_logprob.is_empty() && !requested.return_logprob {
+        return Err(FieldError::new("token_ids_logprob", "needs `return_logprob` to be true").into());
+    }
+    builder.params.set_logprob_token_ids("token_ids_logprob", requested.token_ids_logprob)?;
     if requested.return_routed_experts {
         builder.routes = Some(RoutesRequest::sglang(server.routes_shape, requested.routed_experts_start_len)?);
     }

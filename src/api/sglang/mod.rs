@@ -27,7 +27,9 @@ pub enum GenerateResponse<'a> {
     Batch(List<'a, Chunk<'a>>),
 }
 
-pub async fn generate(body: Body) -> Result<Response, ApiError> {
+pub async fn generate(mut body: Body) -> Result<Response, ApiError> {
+    // The gateway smg writes this name into a body that has none.
+    body.context.placeholder_model = Some("unknown");
     let (context, input::Batch { items, is_list, stream }) = body.admit(Some("input_ids"), input::check).await?;
     let (mut buffers, is_incremental) = (Vec::new(), stream && context.server.incremental_streaming);
     for item in &items {

@@ -61,6 +61,8 @@ struct MetaInfo<'a> {
     #[serde(flatten)]
     top_logprobs: Option<TopLogprobs<'a>>,
     #[serde(flatten)]
+    named_logprobs: Option<NamedLogprobs<'a>>,
+    #[serde(flatten)]
     masks: Option<Masks<'a>>,
     #[serde(flatten)]
     joined_masks: Option<JoinedMasks<'a>>,
@@ -84,6 +86,13 @@ struct Logprobs<'a> {
 struct TopLogprobs<'a> {
     input_top_logprobs: List<'a, Option<Vec<Entry<'a>>>>,
     output_top_logprobs: List<'a, Vec<Entry<'a>>>,
+}
+
+/// The logprobs of the tokens in `token_ids_logprob`.
+#[derive(Serialize, JsonSchema)]
+struct NamedLogprobs<'a> {
+    input_token_ids_logprobs: List<'a, Option<Vec<Entry<'a>>>>,
+    output_token_ids_logprobs: List<'a, Vec<Entry<'a>>>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -145,7 +154,11 @@ impl OutputBuffers {
         let Self { usage, buffer, item: Item { id, request, options }, .. } = self;
         let params = &request.params;
         let entry = move |token: &Logprob| self.entry(token.id, Some(token.logprob));
-        let entries = move |(_, best): (Logprob, &[Logprob])| Vec::from_iter(best.iter().map(entry));
+        let num_named = params.logprob_token_ids.len();
+        let entries =
+            move |(_, all): (Logprob, &[Logprob])| Vec::from_iter(all[..all.len() - num_named].iter().map(entry));
+        let named =
+            move |(_, all): (Logprob, &[Logprob])| Vec::from_iter(all[all.len() - num_named..].iter().map(entry));
         let has_prompt_logprobs = request.options.prompt_logprobs.is_some() && buffer.prompt.is_some();
         let first_scored = request.prompts[0]
             .tokens
@@ -177,6 +190,12 @@ impl OutputBuffers {
                     first_scored.map(|_| None).into_iter().chain(buffer.prompt_logprobs().map(entries).map(Some)),
                 ),
                 output_top_logprobs: List::of(buffer.logprobs().map(entries)),
+            }),
+            named_logprobs: (num_named > 0).then(|| NamedLogprobs {
+                input_token_ids_logprobs: List::of(
+                    first_scored.map(|_| None).into_iter().chain(buffer.prompt_logprobs().map(named).map(Some)),
+                ),
+                output_token_ids_logprobs: List::of(buffer.logprobs().map(named)),
             }),
             masks: options.masks.then(|| Masks {
                 output_token_sampling_mask: List::of(masks().map(|mask| &mask.ids[..])),

@@ -9,6 +9,7 @@ mod attention_metadata;
 mod experts;
 mod gated_delta;
 mod kv_cache;
+mod lora;
 mod matmul;
 mod memory;
 mod norm;
@@ -29,6 +30,7 @@ use attention::Attention;
 use attention_metadata::AttentionMetadata;
 use experts::Experts;
 use kv_cache::{KvCache, Layout};
+use lora::Adapters;
 use matmul::{Matmul, Matrix};
 use memory::Arena;
 use norm::Norm;
@@ -37,8 +39,8 @@ use super::routing::HostRoutes;
 use super::simd::{CacheLine, HalfType, Isa, Target};
 use super::{
     Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape,
-    KeptEncodings, LogitsRow, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor, ThreadPool,
-    Update,
+    KeptEncodings, LogitsRow, LoraGroup, LoraShape, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear,
+    StoredTensor, ThreadPool, Update,
 };
 
 pub struct Cpu {
@@ -74,6 +76,8 @@ impl Backend for Cpu {
     type States = gated_delta::States;
     type Experts = Experts;
     type Routes = HostRoutes;
+    type Adapters = Adapters;
+    const HAS_LORA_SLOTS: bool = false;
     const KEPT_ENCODINGS: KeptEncodings = KeptEncodings::All;
 
     fn variant(&self) -> String {
@@ -137,6 +141,14 @@ impl Backend for Cpu {
         Ok(routes.read(tokens))
     }
 
+    fn adapters_bytes(&self, _: &LoraShape, _: Capacity) -> usize {
+        0
+    }
+
+    fn new_adapters(&self, shape: &LoraShape, _: Capacity) -> Result<Adapters> {
+        Ok(Adapters::new(&shape.targets))
+    }
+
     fn begin(&self, plan: &Plan, rotaries: &[Rotary], cache: &mut KvCache) -> Result<AttentionMetadata> {
         plan.copies.iter().for_each(|&copy| cache.copy_page(copy));
         Ok(AttentionMetadata::new(plan, rotaries, cache))
@@ -144,6 +156,11 @@ impl Backend for Cpu {
 
     fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
         states.begin(plan)
+    }
+
+    fn begin_adapters(&self, groups: Vec<LoraGroup>, adapters: &mut Adapters) -> Result<()> {
+        adapters.groups = groups;
+        Ok(())
     }
 
     fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32, output: &mut Activations) -> Result<()> {
@@ -177,6 +194,19 @@ impl Backend for Cpu {
     /// The gate is part of the matrix's epilogue, so this is an ordinary matmul.
     fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
         self.linear(input, matrix, output)
+    }
+
+    fn lora_linear(
+        &self,
+        input: &Activations,
+        matrix: &Matrix,
+        adapters: &mut Adapters,
+        target: usize,
+        output: &mut Activations,
+    ) -> Result<()> {
+        let scratch = &mut self.scratch.borrow_mut();
+        adapters.multiply(Matmul { isa: self.target.isa, pool: &self.pool, scratch }, input, (matrix, target), output);
+        Ok(())
     }
 
     fn experts(
@@ -221,6 +251,10 @@ impl Backend for Cpu {
     fn select(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
         output.gather(input, rows.iter().map(|&row| row as usize));
         Ok(())
+    }
+
+    fn download(&self, input: &Activations) -> Result<Vec<f32>> {
+        Ok(Vec::from_iter((0..input.count()).map(|row| input.row(row))).concat())
     }
 
     fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {

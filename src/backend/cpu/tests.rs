@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::backend::conformance::{attention, ensure_close, experts, gated_delta, mlp, portable};
+use crate::backend::conformance::{attention, check_lora, ensure_close, experts, gated_delta, mlp, portable};
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::simd::{Dot, Kernel, Vector};
 use crate::backend::{DType, Window};
@@ -56,6 +56,16 @@ proptest! {
                 ensure_close(tolerance, &rows, &expected).unwrap();
                 let half = tokens.len() / 2;
                 prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[half..], encodings).unwrap()[..], &rows[half..]);
+            }
+        }
+    }
+
+    #[test]
+    fn adapters_agree_and_are_batch_invariant(seed: u64, hidden in 24..150usize, inner in 8..300usize, extra in 1..20usize) {
+        let [bf16, f32] = [DType::BF16, DType::F32].map(Encoding::Float);
+        for cpu in tuned_backends(3).step_by(2) {
+            for encodings in [&[bf16][..], &[Q8_0], &[f32, bf16]] {
+                check_lora(&cpu, seed, [hidden, inner, extra], encodings, HalfType::Bf16).unwrap();
             }
         }
     }

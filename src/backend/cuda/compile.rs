@@ -10,16 +10,19 @@ use crate::backend::encoding::Encoding;
 use crate::backend::gpu::attention_jobs::{MIN_SEGMENT_PAGES, SEGMENTS_PER_DOUBLING};
 use crate::backend::gpu::disk_cache::DiskCache;
 use crate::backend::gpu::logits_reduce::MAX_SHORTLIST;
+use crate::backend::gpu::lora;
 use crate::backend::gpu::ops::AttentionKernel;
 use crate::backend::gpu::packing::scheme_constants;
+use crate::backend::lora::MAX_PARTS;
 use crate::backend::{HalfType, KernelConfig, MAX_REQUESTED_IDS};
 
 const HELPERS: &str = concat!(include_str!("kernels/common.cu"), include_str!("kernels/tensor_cores.cu"));
 /// Each file may use what the earlier ones define.
-const MODEL_KERNELS: [&str; 9] = [
+const MODEL_KERNELS: [&str; 10] = [
     include_str!("kernels/row_ops.cu"),
     include_str!("kernels/norm.cu"),
     include_str!("kernels/activation.cu"),
+    include_str!("kernels/lora.cu"),
     include_str!("kernels/cache.cu"),
     include_str!("kernels/attention.cu"),
     include_str!("kernels/gated_delta.cu"),
@@ -64,6 +67,9 @@ pub fn model_source(config: &KernelConfig) -> String {
         ("DELTA_CHUNK", geometry::DELTA_CHUNK),
         ("MAX_EXPERTS", geometry::MAX_EXPERTS),
         ("ROUTER_ROWS", geometry::ROUTER_ROWS),
+        ("LORA_ROWS", lora::TILE_ROWS),
+        ("LORA_THREADS", lora::THREADS),
+        ("LORA_PARTS", MAX_PARTS),
         ("MAX_SHORTLIST", MAX_SHORTLIST),
         ("MAX_REQUESTED", MAX_REQUESTED_IDS),
         ("PEAK_CHAINS", geometry::PEAK_CHAINS),

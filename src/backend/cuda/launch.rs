@@ -14,7 +14,10 @@ use super::module::{Launch, Module};
 use super::transfers::address;
 use crate::backend::encoding::Encoding;
 use crate::backend::gpu::attention_jobs::{MIN_SEGMENT_TOKENS, Tiling, Tilings};
-use crate::backend::gpu::ops::{AttentionKernel, AttentionOutput, FormatId, Groups, Location, Matmul, Op, Routing};
+use crate::backend::gpu::lora;
+use crate::backend::gpu::ops::{
+    AttentionKernel, AttentionOutput, FormatId, Groups, Location, Lora, Matmul, Op, Routing,
+};
 use crate::backend::{Activation, AttentionShape, DeltaShape, KernelConfig};
 
 const ROW_THREADS: usize = 256;
@@ -216,6 +219,46 @@ impl Launcher {
                     ROW_THREADS,
                     arguments,
                 )
+            }
+            Op::LoraShrink { input, lora: operands, parts } => {
+                let Lora { slots, slot_bytes, tiles, shrunk, rank_stride } = operands;
+                let (slot_words, width, stride) = (slot_bytes / 4, input.width, input.stride());
+                let arguments = arguments![
+                    tiles.data,
+                    tiles.header,
+                    slots,
+                    slot_words,
+                    shrunk,
+                    rank_stride,
+                    input.at,
+                    width,
+                    stride
+                ];
+                Launch::new("lora_shrink", lora::shrink_grid(input, operands, parts), lora::THREADS, arguments)
+            }
+            Op::LoraExpand {
+                lora: Lora { slots, slot_bytes, tiles, shrunk, rank_stride },
+                part_ends,
+                gate_run,
+                sums,
+            } => {
+                let ([end0, end1, end2, end3], slot_words) = (part_ends, slot_bytes / 4);
+                let arguments = arguments![
+                    tiles.data,
+                    tiles.header,
+                    slots,
+                    slot_words,
+                    shrunk,
+                    rank_stride,
+                    end0,
+                    end1,
+                    end2,
+                    end3,
+                    gate_run,
+                    sums.at,
+                    sums.stride()
+                ];
+                Launch::new("lora_expand", lora::expand_grid(sums, end3), lora::THREADS, arguments)
             }
             Op::CopyPages { cache, copies } => {
                 let arguments = arguments![cache.at, copies.data, copies.header, cache.page_bytes / 16];

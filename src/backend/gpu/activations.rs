@@ -47,12 +47,24 @@ impl Activations {
         assert!(!self.buffers.is_empty() && self.view.precision == precision);
         self.view
     }
+
+    /// Copies the f32 rows that are not padding to the host.
+    pub fn read_rows(&self) -> Result<Vec<f32>> {
+        let view = self.expect(Precision::F32);
+        let mut padded = vec![0.0; self.used_rows * view.stride()];
+        self.current()?.read(0, &mut padded)?;
+        Ok(Vec::from_iter(padded.chunks(view.stride()).map(|row| &row[..view.width])).concat())
+    }
+
+    fn current(&self) -> Result<&Buffer> {
+        let mut buffers = self.buffers.iter().map(|(_, buffer)| buffer);
+        buffers.find(|buffer| buffer.start() == self.view.at).context("the rows have not been computed")
+    }
 }
 
 impl Download for Activations {
     fn download(&self, row: usize, logits: &mut [f32]) -> Result<()> {
         tracing::trace!(bytes = size_of_val(logits), "downloaded a whole row");
-        let current = self.buffers.iter().map(|(_, buffer)| buffer).find(|buffer| buffer.start() == self.view.at);
-        current.context("there are no logits")?.read(row * self.view.row_bytes(), logits)
+        self.current()?.read(row * self.view.row_bytes(), logits)
     }
 }

@@ -12,6 +12,7 @@ use super::experts::{self, Experts, ExpertsViews, Routes};
 use super::gated_delta;
 use super::layer_buffers::LayerBuffers;
 use super::logits_reduce::{LogitsReducer, RESULT_BYTES};
+use super::lora::{self, Adapters};
 pub use super::matmul::MatmulOptions;
 use super::matmul::Multiplier;
 use super::matrix::{Matrix, Run};
@@ -24,8 +25,8 @@ use crate::backend::device_logits::DeviceLogits;
 use crate::backend::encoding::Encoding;
 use crate::backend::{
     Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, CapacityLimits, DType, DeltaShape,
-    ExpertId, ExpertsShape, Isa, KeptEncodings, LogitsRow, MAX_REQUESTED_IDS, Plan, Query, Rotary, StoredDelta,
-    StoredExperts, StoredLinear, StoredMlp, StoredTensor, ThreadPool, Update,
+    ExpertId, ExpertsShape, Isa, KeptEncodings, LogitsRow, LoraGroup, LoraShape, MAX_REQUESTED_IDS, Plan, Query,
+    Rotary, StoredDelta, StoredExperts, StoredLinear, StoredMlp, StoredTensor, ThreadPool, Update,
 };
 
 /// The engine needs this many rows of logits at once, to verify the longest draft.
@@ -66,13 +67,13 @@ impl Gpu {
 
     /// The limits of a step with `rows` rows, whose mixers stage the given numbers of 32-bit words.
     ///
-    /// Each row also stages a token id and three indices for `select`. Each query stages eight words, one such index
+    /// Each row also stages a token id, four indices for `select` and its adapter's tiles. Each query stages eight words, one such index
     /// and the ids that it requests. The rest is for small arrays.
     fn limits(rows: usize, array_words: usize, list_words: usize) -> StepLimits {
         StepLimits {
             rows,
-            array_words: array_words + 4 * rows + 9 * Self::MAX_LOGIT_ROWS + 4096,
-            list_words: list_words + Self::MAX_LOGIT_ROWS * MAX_REQUESTED_IDS,
+            array_words: array_words + 5 * rows + 9 * Self::MAX_LOGIT_ROWS + 4096,
+            list_words: list_words + rows * lora::LIST_WORDS_PER_ROW + Self::MAX_LOGIT_ROWS * MAX_REQUESTED_IDS,
             download_bytes: Self::MAX_LOGIT_ROWS * RESULT_BYTES,
         }
     }
@@ -98,10 +99,16 @@ impl Gpu {
         Ok(())
     }
 
-    fn matmul(&self, input: &Activations, matrix: &Matrix, output: View) -> Result<()> {
+    fn matmul(
+        &self,
+        input: &Activations,
+        matrix: &Matrix,
+        lora: Option<(&Adapters, usize)>,
+        output: View,
+    ) -> Result<()> {
         let (input, queue) = (input.expect(Precision::Half), &mut self.queue.borrow_mut());
         // SAFETY: both views come from `Activations`, and the decoder keeps those and its weights through a step.
-        unsafe { self.multiplier.borrow_mut().multiply(queue, input, matrix, output) }
+        unsafe { self.multiplier.borrow_mut().multiply(queue, input, matrix, lora, output) }
     }
 }
 
@@ -116,6 +123,7 @@ impl Backend for Gpu {
     type States = gated_delta::States;
     type Experts = Experts;
     type Routes = Routes;
+    type Adapters = Adapters;
     const MAX_LOGIT_ROWS: usize = 256;
     const USES_LOGITS_HINTS: bool = true;
     const IS_ASYNCHRONOUS: bool = true;
@@ -236,6 +244,14 @@ impl Backend for Gpu {
         routes.download(tokens)
     }
 
+    fn adapters_bytes(&self, shape: &LoraShape, capacity: Capacity) -> usize {
+        Adapters::bytes(shape, capacity)
+    }
+
+    fn new_adapters(&self, shape: &LoraShape, capacity: Capacity) -> Result<Adapters> {
+        Adapters::new(&self.device, shape, capacity)
+    }
+
     fn begin(&self, plan: &Plan, rotaries: &[Rotary], cache: &mut Cache) -> Result<Step> {
         self.wait()?;
         cache.begin(&mut self.queue.borrow_mut(), plan, rotaries)
@@ -243,6 +259,10 @@ impl Backend for Gpu {
 
     fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
         states.begin(&mut self.queue.borrow_mut(), plan)
+    }
+
+    fn begin_adapters(&self, groups: Vec<LoraGroup>, adapters: &mut Adapters) -> Result<()> {
+        adapters.begin(&mut self.queue.borrow_mut(), groups)
     }
 
     fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32, output: &mut Activations) -> Result<()> {
@@ -285,11 +305,24 @@ impl Backend for Gpu {
     }
 
     fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        self.matmul(input, matrix, self.reshape(output, input.used_rows, matrix.outputs, Precision::F32)?)
+        self.matmul(input, matrix, None, self.reshape(output, input.used_rows, matrix.outputs, Precision::F32)?)
     }
 
     fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        self.matmul(input, matrix, self.reshape(output, input.used_rows, matrix.outputs, Precision::Half)?)
+        self.matmul(input, matrix, None, self.reshape(output, input.used_rows, matrix.outputs, Precision::Half)?)
+    }
+
+    fn lora_linear(
+        &self,
+        input: &Activations,
+        matrix: &Matrix,
+        adapters: &mut Adapters,
+        target: usize,
+        output: &mut Activations,
+    ) -> Result<()> {
+        let precision = matrix.activation.map_or(Precision::F32, |_| Precision::Half);
+        let output = self.reshape(output, input.used_rows, matrix.outputs, precision)?;
+        self.matmul(input, matrix, Some((adapters, target)), output)
     }
 
     fn experts(
@@ -351,6 +384,12 @@ impl Backend for Gpu {
         self.select_rows(input.expect(Precision::Half), rows, Precision::F32, output)
     }
 
+    fn download(&self, input: &Activations) -> Result<Vec<f32>> {
+        self.submit()?;
+        self.wait()?;
+        input.read_rows()
+    }
+
     fn submit(&self) -> Result<()> {
         self.queue.borrow_mut().submit(None)
     }
@@ -363,7 +402,7 @@ impl Backend for Gpu {
         let (max_rows, queue) = (self.max_logit_rows(matrix.outputs), self.queue.get_mut());
         let shape = View { width: matrix.outputs, precision: Precision::F32, ..input.view };
         let output = self.logits.reshape_like(queue, shape, queue.limits.rows.min(max_rows))?;
-        self.matmul(input, matrix, output)?;
+        self.matmul(input, matrix, None, output)?;
         self.device_logits = self.reducer.reduce(self.queue.get_mut(), output, queries)?;
         Ok(self.device_logits.iter().map(|row| LogitsRow::on_device(row, &self.logits, self.isa)).collect())
     }

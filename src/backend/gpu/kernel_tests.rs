@@ -29,6 +29,7 @@ macro_rules! kernel_tests {
             a_window_bounds_the_staged_page_tables,
             experts_agree_in_every_encoding_and_tile_size,
             a_tokens_experts_do_not_depend_on_its_companions_even_if_they_are_nan,
+            adapters_agree_over_every_kind_of_matrix_and_are_batch_invariant,
             gated_delta_agrees_and_is_invariant_to_chunking,
             logits_reductions_agree_with_the_host,
             the_start_up_check_passes,
@@ -73,7 +74,7 @@ pub fn schemes() -> Vec<Scheme> {
 }
 
 pub fn config(attention: AttentionShape, delta: Option<DeltaShape>, half_type: HalfType) -> KernelConfig {
-    KernelConfig { attention, delta, experts: None, half_type, schemes: Vec::new() }
+    KernelConfig { attention, delta, experts: None, has_adapters: false, half_type, schemes: Vec::new() }
 }
 
 pub fn backend_on(device: &Arc<dyn Device>, blas: BlasUse, tile: Option<Tile>) -> Gpu {
@@ -352,6 +353,19 @@ pub fn a_tokens_experts_do_not_depend_on_its_companions_even_if_they_are_nan(ope
     }
 }
 
+pub fn adapters_agree_over_every_kind_of_matrix_and_are_batch_invariant(open_device: Open) {
+    for (shape, half_type) in shapes().take(2) {
+        let device = open_device(&KernelConfig { has_adapters: true, ..config(shape, None, half_type) });
+        let (gpu, float) = (backend_on(&device, BlasUse::Never, None), Encoding::Float(half_type.dtype()));
+        conformance::check_lora(&gpu, 0, [331, 141, 5], &[float], half_type).unwrap();
+        // In the mixed layers, the gate and the up projection are not interleaved.
+        let [q8_0, q4_k] = [Scheme::Q8_0, Scheme::Q4_K].map(Encoding::Quantized);
+        for (seed, encodings) in [(7, &[q4_k][..]), (1, &[q8_0, float])] {
+            conformance::check_lora(&gpu, seed, [100, 141, 5], encodings, HalfType::Bf16).unwrap();
+        }
+    }
+}
+
 pub fn gated_delta_agrees_and_is_invariant_to_chunking(open_device: Open) {
     for ((shape, half_type), delta) in shapes().zip(DELTA_SHAPES) {
         let lengths = [70, 1, 17];
@@ -380,6 +394,7 @@ pub fn the_start_up_check_passes(open_device: Open) {
     let config = KernelConfig {
         experts: Some(EXPERTS_SHAPES[0]),
         schemes: vec![Scheme::Q4_K],
+        has_adapters: true,
         ..config(shape, Some(DELTA_SHAPES[1]), half_type)
     };
     self_check::run(&open_device(&config), &config, Isa::best(), &Arc::new(ThreadPool::new(1).unwrap())).unwrap();

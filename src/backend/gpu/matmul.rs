@@ -11,6 +11,7 @@ use super::autotune::{TileAutotuner, TileChoices};
 use super::blas_probe::{BlasUse, Shapes};
 use super::device::{Buffer, Device};
 use super::disk_cache::DiskCache;
+use super::lora::Adapters;
 use super::matrix::{Matrix, Run};
 use super::ops::{Blas, Cost, FormatId, Matmul, Op, Precision, View};
 use super::padding::{MAX_PADDED_ROWS, ROW_MULTIPLE, pad_width};
@@ -129,20 +130,32 @@ impl Multiplier {
         (self.permuted, self.gate_and_up) = Default::default();
     }
 
-    /// Queues `input × matrix + bias`, and the activation of a gated matrix.
+    /// Queues `input × matrix + bias`, and the activation of a gated matrix. With `lora`, which has the matrix's index
+    /// among the adapters' targets, each row's adapter is added in between. The activation is then never fused, so a
+    /// row runs the same kernels whether or not its step has adapters.
     ///
     /// # Safety
     ///
     /// The matrix must live until the queue has run. So must the views, whose buffers need room for a multiple of
     /// [`ROW_MULTIPLE`] rows.
-    pub unsafe fn multiply(&mut self, queue: &mut Queue, input: View, matrix: &Matrix, output: View) -> Result<()> {
+    pub unsafe fn multiply(
+        &mut self,
+        queue: &mut Queue,
+        input: View,
+        matrix: &Matrix,
+        lora: Option<(&Adapters, usize)>,
+        output: View,
+    ) -> Result<()> {
         let precision = matrix.activation.map_or(Precision::F32, |_| Precision::Half);
         assert!(input.width == matrix.inputs && input.precision == Precision::Half);
         assert!((output.rows, output.width, output.precision) == (input.rows, matrix.outputs, precision));
         let (uses_blas, is_interleaved) = (self.blas.is_some() && suits_blas(matrix), matrix.is_interleaved);
-        let later_activation = matrix.activation.filter(|_| uses_blas || !is_interleaved);
-        let (width, gate_run) =
-            if is_interleaved { (matrix.runs[0].rows, GATE_ROWS) } else { (2 * matrix.outputs, matrix.outputs) };
+        let later_activation = matrix.activation.filter(|_| uses_blas || !is_interleaved || lora.is_some());
+        let (width, gate_run) = if is_interleaved {
+            (matrix.runs.iter().map(|run| run.rows).sum(), GATE_ROWS)
+        } else {
+            (2 * matrix.outputs, matrix.outputs)
+        };
         let sums = match later_activation {
             Some(_) => self.gate_and_up.reshape_like(
                 queue,
@@ -156,10 +169,13 @@ impl Multiplier {
             if uses_blas {
                 push_blas(queue, input, &matrix.runs[0], sums);
             } else {
-                matrix
-                    .runs
-                    .iter()
-                    .try_for_each(|run| self.push_own(queue, input, Shape::of(matrix, run), run, sums))?;
+                let is_fused = later_activation.is_none();
+                for run in &matrix.runs {
+                    self.push_own(queue, input, (Shape::of(matrix, run), is_fused), run, sums)?;
+                }
+            }
+            if let Some((adapters, target)) = lora {
+                adapters.add(queue, input, target, sums, later_activation.map(|_| gate_run));
             }
             if let Some(activation) = later_activation {
                 let op = Op::Activate { input: sums, run: gate_run, activation, output };
@@ -169,6 +185,8 @@ impl Multiplier {
         Ok(())
     }
 
+    /// Unless `is_fused`, an interleaved run gives the sums of all its rows, and not their activation.
+    ///
     /// # Safety
     ///
     /// The views must fit the run, and all must live until the queue has run.
@@ -176,7 +194,7 @@ impl Multiplier {
         &mut self,
         queue: &mut Queue,
         mut input: View,
-        shape: Shape,
+        (shape, is_fused): (Shape, bool),
         run: &Run,
         output: View,
     ) -> Result<()> {
@@ -190,7 +208,10 @@ impl Multiplier {
         let timed =
             || self.choices.get(&shape).map_or(Tile::fitting(input.rows), |choices| choices.for_rows(input.rows));
         let tile_rows = queue.device.tile_height(self.options.tile.unwrap_or_else(timed), input.rows);
-        let (Run { weights, bias, first_column, .. }, activation) = (*run, shape.activation);
+        let (Run { mut weights, bias, mut first_column, .. }, mut activation) = (*run, shape.activation);
+        if activation.take_if(|_| !is_fused).is_some() {
+            (weights.outputs, first_column) = (run.rows, 2 * first_column);
+        }
         let matmul = Matmul { input, weights, bias, activation, output, first_column, tile_rows, groups: None };
         // SAFETY: the caller guarantees the operands.
         unsafe { queue.push(Op::Matmul(matmul), cost(input, run, View { width: weights.outputs, ..output })) };

@@ -18,6 +18,7 @@ mod gated_delta;
 pub mod kernel_tests;
 mod layer_buffers;
 pub mod logits_reduce;
+pub mod lora;
 mod matmul;
 mod matrix;
 pub mod ops;

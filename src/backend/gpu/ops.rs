@@ -3,6 +3,7 @@
 
 use super::padding::pad_width;
 use crate::backend::Activation;
+use crate::backend::lora::MAX_PARTS;
 
 /// A device's handle on an allocation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -164,6 +165,18 @@ pub struct List {
     pub header: Location,
 }
 
+/// What both operations of LoRA adapters use. See [`super::lora`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Lora {
+    /// The adapters' factors for one matrix, and the distance between two adapters.
+    pub slots: Location,
+    pub slot_bytes: usize,
+    pub tiles: List,
+    /// For each row, [`MAX_PARTS`] times `rank_stride` values in f32.
+    pub shrunk: Location,
+    pub rank_stride: usize,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttentionKernel {
     /// For spans with few queries, which wait for memory.
@@ -225,6 +238,20 @@ pub enum Op {
         run: usize,
         activation: Activation,
         output: View,
+    },
+    /// Multiplies each row by its adapter's A, for each of the matrix's `parts`.
+    LoraShrink {
+        input: View,
+        lora: Lora,
+        parts: usize,
+    },
+    /// Multiplies the results of that by B, and adds them to `sums`. The parts lie side by side up to `part_ends`,
+    /// unless `gate_run` gives the `run` of [`Op::Activate`].
+    LoraExpand {
+        lora: Lora,
+        part_ends: [usize; MAX_PARTS],
+        gate_run: Option<usize>,
+        sums: View,
     },
     /// Performs a list of copies from one page to another, in order.
     CopyPages {

@@ -57,6 +57,9 @@ pub fn run(device: &Arc<dyn Device>, config: &KernelConfig, isa: Isa, pool: &Arc
         let at_once = conformance::attention(gpu, seed, shape, window, &lengths, chunk + 1)?;
         ensure!(at_once == rows, "the attention's bits depend on how a prompt is divided");
     }
+    if config.has_adapters {
+        conformance::check_lora(gpu, 1, [70, 100, 9], &[float], half_type).context("the adapters disagree")?;
+    }
     if let Some(shape) = experts {
         check_experts(gpu, shape, half_type, isa).context("the experts disagree")?;
     }

@@ -50,16 +50,24 @@ impl Matrix {
     }
 
     pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
+        self.activate(self.sums(input)?)
+    }
+
+    /// The product with its bias, before any activation.
+    pub fn sums(&self, input: &Tensor) -> Result<Tensor> {
         let product = match &self.weight {
             Weight::Plain(weight) => matmul(&input.to_dtype(weight.dtype())?, &weight.t()?)?.to_dtype(DType::F32)?,
             Weight::Quantized(weight) => weight.forward(&pad_to_blocks(input)?)?,
         };
-        let output = match &self.bias {
+        Ok(match &self.bias {
             Some(bias) => product.broadcast_add(bias)?,
             None => product,
-        };
-        let Some(activation) = self.activation else { return Ok(output) };
-        let halves = output.chunk(2, 1)?;
+        })
+    }
+
+    pub fn activate(&self, sums: Tensor) -> Result<Tensor> {
+        let Some(activation) = self.activation else { return Ok(sums) };
+        let halves = sums.chunk(2, 1)?;
         let gate = match activation {
             Activation::Silu => halves[0].silu()?,
             Activation::GeluTanh => halves[0].gelu()?,

@@ -7,6 +7,7 @@
 mod attention;
 mod experts;
 mod gated_delta;
+mod lora;
 mod matrix;
 mod metal_limits;
 mod norm;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result};
 use attention::{Cache, Step};
 use candle_core::{DType, Device, Tensor};
 use experts::Experts;
+use lora::Adapters;
 use matrix::Matrix;
 use metal_limits::gather_rows;
 use norm::Norm;
@@ -22,7 +24,8 @@ use norm::Norm;
 use super::routing::HostRoutes;
 use super::{
     Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape, Isa,
-    LogitsRow, PAGE_TOKENS, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear, StoredTensor, Update,
+    LogitsRow, LoraGroup, LoraShape, PAGE_TOKENS, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear,
+    StoredTensor, Update,
 };
 
 pub struct Portable {
@@ -68,6 +71,8 @@ impl Backend for Portable {
     type States = gated_delta::States;
     type Experts = Experts;
     type Routes = HostRoutes;
+    type Adapters = Adapters;
+    const LORA_DTYPE: DType = DType::F32;
 
     fn variant(&self) -> String {
         self.isa.to_string()
@@ -141,12 +146,24 @@ impl Backend for Portable {
         Ok(routes.read(tokens))
     }
 
+    fn adapters_bytes(&self, shape: &LoraShape, _: Capacity) -> usize {
+        Adapters::bytes(shape)
+    }
+
+    fn new_adapters(&self, shape: &LoraShape, _: Capacity) -> Result<Adapters> {
+        Ok(Adapters::new(shape))
+    }
+
     fn begin(&self, plan: &Plan, rotaries: &[Rotary], cache: &mut Cache) -> Result<Step> {
         Step::new(plan, rotaries, cache, &self.device)
     }
 
     fn begin_recurrences(&self, plan: &Plan, states: &mut gated_delta::States) -> Result<()> {
         states.begin(plan, &self.device)
+    }
+
+    fn begin_adapters(&self, groups: Vec<LoraGroup>, adapters: &mut Adapters) -> Result<()> {
+        adapters.begin(&groups, &self.device)
     }
 
     fn embed(&self, table: &Matrix, tokens: &[u32], scale: f32, output: &mut Activations) -> Result<()> {
@@ -174,6 +191,18 @@ impl Backend for Portable {
 
     fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
         self.linear(input, matrix, output)
+    }
+
+    fn lora_linear(
+        &self,
+        input: &Activations,
+        matrix: &Matrix,
+        adapters: &mut Adapters,
+        target: usize,
+        output: &mut Activations,
+    ) -> Result<()> {
+        let input = input.tensor()?;
+        output.set(matrix.activate(adapters.add(input, target, matrix.sums(input)?)?)?)
     }
 
     fn experts(
@@ -214,6 +243,10 @@ impl Backend for Portable {
 
     fn select(&self, input: &Activations, rows: &[u32], output: &mut Activations) -> Result<()> {
         output.set(gather_rows(input.tensor()?, &Tensor::new(rows, &self.device)?)?)
+    }
+
+    fn download(&self, input: &Activations) -> Result<Vec<f32>> {
+        Ok(input.tensor()?.flatten_all()?.to_vec1()?)
     }
 
     fn head(&mut self, input: &Activations, matrix: &Matrix, queries: &[Query]) -> Result<Vec<LogitsRow<'_>>> {

@@ -32,7 +32,7 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use float_dot::{Dot, F32Dot, FloatDot, Kernel};
+pub use float_dot::{Dot, F32Dot, FloatDot, Kernel, WideningDot};
 pub use half_type::HalfType;
 pub use int8_dot::{Int8Dot, IntOf, IntegerKernel, WEIGHT_OFFSET};
 pub use isa::{Isa, Target};

@@ -4,7 +4,10 @@ use anyhow::{Context, Result, bail};
 
 use super::geometry::{self, MAX_GROUPS, PARTS, ROUTER_LOGITS, ROUTER_ROWS, ROW_THREADS, STAGED_HEIGHT};
 use super::source::{FormatKernel, ModelKernel, Sources};
-use crate::backend::gpu::ops::{AttentionOutput, BufferId, FloatBits, FormatId, Groups, Location, Matmul, Op, Routing};
+use crate::backend::gpu::lora;
+use crate::backend::gpu::ops::{
+    AttentionOutput, BufferId, FloatBits, FormatId, Groups, Location, Lora, Matmul, Op, Routing,
+};
 use crate::backend::gpu::packing::STRIP;
 use crate::backend::gpu::padding::PADDING;
 use crate::backend::{Activation, AttentionShape};
@@ -147,6 +150,32 @@ impl Dispatch {
                 buffers![output.at],
                 params![output.width, run, input.stride(), output.stride(), activation == Activation::GeluTanh],
             ),
+            Op::LoraShrink {
+                input,
+                lora: operands @ Lora { slots, slot_bytes, tiles, shrunk, rank_stride },
+                parts,
+            } => (
+                ModelKernel::LoraShrink,
+                lora::shrink_grid(input, operands, parts),
+                buffers![tiles.data, slots, input.at],
+                buffers![shrunk],
+                params![tiles.header, tiles.data, slot_bytes / 4, rank_stride, input.width, input.stride()],
+            ),
+            Op::LoraExpand {
+                lora: Lora { slots, slot_bytes, tiles, shrunk, rank_stride },
+                part_ends,
+                gate_run,
+                sums,
+            } => {
+                let ([end0, end1, end2, end3], words, stride) = (part_ends, slot_bytes / 4, sums.stride());
+                (
+                    ModelKernel::LoraExpand,
+                    lora::expand_grid(sums, end3),
+                    buffers![tiles.data, slots, shrunk],
+                    buffers![sums.at],
+                    params![tiles.header, tiles.data, words, rank_stride, end0, end1, end2, end3, gate_run, stride],
+                )
+            }
             Op::CopyPages { cache, copies } => (
                 ModelKernel::CopyPages,
                 [(cache.page_bytes / 16).div_ceil(ROW_THREADS), 1],

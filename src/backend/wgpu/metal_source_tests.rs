@@ -88,6 +88,7 @@ fn config(head_size: usize, group: usize) -> KernelConfig {
         // The largest that the kernels take.
         delta: Some(DeltaShape { conv_kernel_size: 8, ..DELTA_SHAPES[0] }),
         experts: Some(EXPERTS_SHAPES[0]),
+        has_adapters: true,
         half_type: HalfType::Bf16,
         schemes: schemes(),
     }

@@ -6,9 +6,11 @@ use super::geometry::{self, FewRows, KernelSet, STAGED_HEIGHT};
 use crate::backend::encoding::Encoding;
 use crate::backend::gpu::attention_jobs::SEGMENTS_PER_DOUBLING;
 use crate::backend::gpu::logits_reduce::MAX_SHORTLIST;
+use crate::backend::gpu::lora;
 use crate::backend::gpu::ops::AttentionKernel;
 use crate::backend::gpu::packing::scheme_constants;
 use crate::backend::gpu::padding::pad_head;
+use crate::backend::lora::MAX_PARTS;
 use crate::backend::{DType, KernelConfig, MAX_REQUESTED_IDS};
 
 macro_rules! files {
@@ -23,6 +25,8 @@ pub enum ModelKernel {
     PermuteColumns,
     AddNorm,
     Activate,
+    LoraShrink,
+    LoraExpand,
     CopyPages,
     RopeAndCache,
     Attention(AttentionKernel),
@@ -82,6 +86,7 @@ impl Sources {
         let mut all = vec![CountPass, SelectRows, PermuteColumns, AddNorm, Activate, CopyPages, RopeAndCache];
         all.extend([AttentionKernel::Decode, AttentionKernel::Prefill].map(Attention));
         all.extend([MergeAttention, ReduceLogits]);
+        all.extend([LoraShrink, LoraExpand].into_iter().filter(|_| self.config.has_adapters));
         all.extend(self.config.delta.map(|_| GatedDelta));
         all.extend(self.config.experts.iter().flat_map(|_| [RouterLogits, RouteTokens, GroupByExpert, SumExperts]));
         all
@@ -101,6 +106,7 @@ impl Sources {
             ("KV_HEADS", shape.kv_heads),
         ];
         let (rows, experts) = ([("ROW_THREADS", geometry::ROW_THREADS)], [("MAX_EXPERTS", geometry::MAX_EXPERTS)]);
+        let lora = [("ROWS", lora::TILE_ROWS), ("THREADS", lora::THREADS), ("PARTS", MAX_PARTS)];
         let assemble = |constants: &[_], files: &str| self.assemble(kernel, constants, &[files]);
         match kernel {
             ModelKernel::CountPass => assemble(&[], files!("count_pass")),
@@ -108,6 +114,8 @@ impl Sources {
             ModelKernel::PermuteColumns => assemble(&[], files!("permute_columns")),
             ModelKernel::AddNorm => assemble(&[], files!("reduce", "add_norm")),
             ModelKernel::Activate => assemble(&rows, files!("activate")),
+            ModelKernel::LoraShrink => assemble(&lora, files!("lora", "lora_shrink")),
+            ModelKernel::LoraExpand => assemble(&lora, files!("lora", "lora_expand")),
             ModelKernel::CopyPages => assemble(&rows, files!("copy_pages")),
             ModelKernel::RopeAndCache => assemble(&heads, files!("reduce", "cache_layout", "rope_and_cache")),
             ModelKernel::Attention(kind) => {

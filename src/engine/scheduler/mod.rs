@@ -11,7 +11,7 @@ mod tests;
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::kv_cache_manager::KvCacheManager;
 use super::sequence::{Sequence, Wait};
@@ -34,6 +34,8 @@ pub struct Scheduler<T> {
     capacity: Capacity,
     /// How many positions beyond its drafts a sequence needs pages for, because the drafter writes there.
     lookahead: usize,
+    /// The most adapters in a step.
+    pub max_adapters: usize,
     cache: KvCacheManager,
     queue: Vec<Sequence<T>>,
     arrivals: u64,
@@ -43,7 +45,7 @@ pub struct Scheduler<T> {
 impl<T> Scheduler<T> {
     pub fn new(capacity: Capacity, windows: &[Window], lookahead: usize, routes_per_token: usize) -> Self {
         let cache = KvCacheManager::new(windows, capacity.pages, capacity.states, routes_per_token);
-        Self { capacity, lookahead, cache, queue: Vec::new(), arrivals: 0, preemptions: 0 }
+        Self { capacity, lookahead, max_adapters: 0, cache, queue: Vec::new(), arrivals: 0, preemptions: 0 }
     }
 
     pub fn sequences(&mut self) -> &mut [Sequence<T>] {
@@ -78,7 +80,15 @@ impl<T> Scheduler<T> {
     pub fn schedule(&mut self, prefill_budget: impl FnOnce(usize) -> usize) -> (Plan, Vec<ScheduledSequence>) {
         let mut plan = Plan::default();
         let unparked = (0..self.queue.len()).filter(|&index| self.queue[index].entry.wait != Some(Wait::Caller));
-        let placed = unparked.take(self.capacity.sequences.min(self.capacity.tokens));
+        // The adapters of the sequences nearest to the front get the slots, so every adapter has its turn.
+        let mut adapters = FxHashSet::default();
+        let has_slot = |&index: &usize| {
+            self.queue[index].adapter.as_ref().is_none_or(|adapter| {
+                adapters.contains(&adapter.digest)
+                    || (adapters.len() < self.max_adapters && adapters.insert(adapter.digest))
+            })
+        };
+        let placed = unparked.filter(has_slot).take(self.capacity.sequences.min(self.capacity.tokens));
         let eligible: Vec<_> = placed.filter(|&index| self.queue[index].entry.wait.is_none()).collect();
         let num_decoding = eligible.iter().filter(|&&at| self.queue[at].is_decoding()).count();
         let spare = self.capacity.tokens - num_decoding;
@@ -99,6 +109,7 @@ impl<T> Scheduler<T> {
             let positions = sequence.num_computed_tokens..sequence.num_computed_tokens + tokens.len();
             let logits_positions = sequence.logits_start.min(positions.end)..positions.end;
             let span = plan.push_span(&tokens, positions.start, &sequence.page_tables, logits_positions.len());
+            span.adapter.clone_from(&sequence.adapter);
             span.recurrence = self.cache.plan_recurrence(sequence, &positions);
             ScheduledSequence { index, positions, rows: span.rows.clone(), logits_positions, is_decoding }
         };

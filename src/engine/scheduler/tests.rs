@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::fair_queue::MAX_OVERTAKES;
 use super::*;
-use crate::backend::{PAGE_TOKENS, Recurrence, Span};
+use crate::backend::{LoraWeights, PAGE_TOKENS, Recurrence, Span};
 use crate::engine::kv_cache_manager::max_pages;
 use crate::engine::output::{GeneratedToken, TokenOutput};
 use crate::engine::routes::UnsentRoutes;
@@ -22,6 +22,7 @@ struct Job {
     id: usize,
     final_length: usize,
     forks: usize,
+    /// Names its salt and its adapter.
     salt: Option<Arc<str>>,
     next_wanted: usize,
     is_done: bool,
@@ -43,6 +44,8 @@ struct Simulation {
     slots: Vec<Option<Content>>,
     states: Vec<Option<Content>>,
     speculates: bool,
+    has_adapters: bool,
+    checkpoints_chunks: bool,
     prefill_budget: usize,
     computed: usize,
     finished: Vec<usize>,
@@ -57,13 +60,16 @@ impl Simulation {
         let slots = vec![None; capacity.pages * windows.len() * PAGE_TOKENS];
         // Only an MTP head looks ahead, and no model has both that and a sliding window.
         let lookahead = if windows == [Window::Full] { 3 } else { 0 };
-        let (scheduler, states) = (Scheduler::new(capacity, windows, lookahead, 1), vec![None; capacity.states]);
+        let (mut scheduler, states) = (Scheduler::new(capacity, windows, lookahead, 1), vec![None; capacity.states]);
+        scheduler.max_adapters = 1 + capacity.tokens % 2;
         Self {
             scheduler,
             capacity,
             slots,
             states,
             speculates: false,
+            has_adapters: false,
+            checkpoints_chunks: false,
             prefill_budget: usize::MAX,
             computed: 0,
             finished: Vec::new(),
@@ -79,9 +85,14 @@ impl Simulation {
             let next_wanted = if id % 5 == 4 { 0 } else { prompt.len() - 1 };
             let (salt, final_length) = ((id % 7 == 6).then_some("salt"), prompt.len() + output);
             let next_route = prompt.len() * (id % 4) / 3;
-            let job =
-                Job { id, final_length, forks, salt: salt.map(Arc::from), next_wanted, is_done: false, next_route };
+            let adapter = (self.has_adapters && !id.is_multiple_of(4)).then_some(id % 4);
+            let scope = Some(format!("{salt:?} {adapter:?}").into());
+            let job = Job { id, final_length, forks, salt: scope, next_wanted, is_done: false, next_route };
             let mut sequence = Sequence::new(prompt.clone(), next_wanted, salt, priority, job);
+            if let Some(adapter) = adapter {
+                sequence.set_adapter(&Arc::new(LoraWeights::new((0..adapter).map(|_| None).collect())));
+            }
+            sequence.recurrent.checkpoints_chunks = self.checkpoints_chunks;
             sequence.routes = (!id.is_multiple_of(3)).then(|| UnsentRoutes::new(next_route, 1));
             sequence.entry.forks = forks;
             sequence
@@ -97,6 +108,7 @@ impl Simulation {
             plan.logits_rows.len(),
             batch.iter().map(|scheduled| scheduled.logits_positions.len()).sum::<usize>()
         );
+        assert!(plan.lora_groups(0..plan.tokens.len()).len() <= self.scheduler.max_adapters);
         self.computed += plan.tokens.len();
         for (order, copy) in plan.copies.iter().enumerate() {
             assert!(plan.copies[..order].iter().all(|earlier| earlier.to != copy.from));
@@ -113,6 +125,8 @@ impl Simulation {
             for (span, scheduled) in plan.spans.iter().zip(&batch) {
                 let sequence = &self.scheduler.queue[scheduled.index];
                 let (salt, tokens) = (sequence.state.salt.clone(), [&sequence.tokens[..], &sequence.drafts].concat());
+                let adapter = span.adapter.as_ref().map(|adapter| adapter.matrices.len());
+                assert!(salt.as_ref().is_some_and(|salt| salt.ends_with(&format!(" {adapter:?}"))));
                 assert_eq!(plan.tokens[span.rows.clone()], tokens[span.positions()]);
                 self.compute(span, is_writing, |group, length| Some((salt.clone(), group, tokens[..length].to_vec())));
                 routes.extend(span.positions().filter(|_| is_writing).map(|position| route(&tokens[..=position])));
@@ -241,10 +255,11 @@ proptest! {
     #[test]
     fn every_span_reads_its_own_prefix_and_everything_finishes(
         sequences in 1..8usize, tokens in 1..70usize, pages in 4..14usize, states in 0..9usize, speculates: bool,
+        has_adapters: bool, checkpoints_chunks: bool,
         prefill_budget in 0..80usize, operations in prop::collection::vec(operation(), 1..30)
     ) {
         let simulation = Simulation::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7));
-        run(Simulation { speculates, prefill_budget, ..simulation }, operations, 1);
+        run(Simulation { speculates, has_adapters, checkpoints_chunks, prefill_budget, ..simulation }, operations, 1);
     }
 
     #[test]
@@ -293,6 +308,17 @@ fn choices_share_one_prefill_and_generated_pages_are_reused() {
     simulation.add(1, vec![0; 70], 1, 0, 0);
     simulation.drain();
     assert_eq!(simulation.computed, 70 - 64);
+}
+
+#[test]
+fn a_recurrent_prompt_that_is_cancelled_again_and_again_still_gets_further() {
+    let mut simulation = Simulation { checkpoints_chunks: true, ..Simulation::new(capacity(8, 100, 32, 4)) };
+    for cached in [0, 96, 192, 288] {
+        simulation.add(0, vec![0; 900], 1, 0, 0);
+        simulation.step();
+        assert_eq!(simulation.scheduler.queue[0].num_cached_tokens, Some(cached));
+        simulation.scheduler.retain(|_| false);
+    }
 }
 
 #[test]

@@ -15,9 +15,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use weights::GgufWeights;
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, NO_POOLING};
 use super::config::Config;
 use super::files::Files;
+use super::pooling::{InputFormat, Pooling, PoolingMode};
 use super::weights::Weights;
 use crate::fields::{FieldError, Fields};
 
@@ -26,12 +27,21 @@ pub fn open(files: &dyn Files, name: &str) -> Result<Checkpoint> {
     let shards::GgufFile { mut metadata, tensors, path } = shards::open(files, name)?;
     let read = || {
         let architecture = metadata.get("general.architecture").cloned().unwrap_or_default();
+        let pooling = read_pooling(&mut metadata, architecture.as_str().unwrap_or_default())?;
         let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
         let (tokenizer, tokenizer_config, eos_token_ids) =
             tokenizer::read(&mut metadata, architecture.as_str().unwrap_or_default())?;
         let (weights, tokenizer) = (Box::new(weights), Arc::new(tokenizer));
         let sampling_defaults = take_sampling_defaults(&mut metadata)?;
-        anyhow::Ok(Checkpoint { config, weights, tokenizer, tokenizer_config, eos_token_ids, sampling_defaults })
+        anyhow::Ok(Checkpoint {
+            config,
+            weights,
+            tokenizer,
+            tokenizer_config,
+            eos_token_ids,
+            sampling_defaults,
+            pooling,
+        })
     };
     read().with_context(|| format!("cannot run the model of {}", path.display()))
 }
@@ -40,6 +50,17 @@ pub fn open_weights(files: &dyn Files, name: &str) -> Result<(Config, Box<dyn We
     let shards::GgufFile { mut metadata, tensors, .. } = shards::open(files, name)?;
     let (config, weights) = GgufWeights::open(&mut metadata, tensors)?;
     Ok((config, Box::new(weights)))
+}
+
+/// Returns the pooling of an embedding model, which llama.cpp numbers and always normalises, or why there is none.
+fn read_pooling(metadata: &mut Fields, architecture: &str) -> Result<Result<Pooling, String>, FieldError> {
+    let mode = match metadata.take::<u32>(&format!("{architecture}.pooling_type"))? {
+        Some(1) => PoolingMode::Mean,
+        Some(2) => PoolingMode::Cls,
+        Some(3) => PoolingMode::Last,
+        _ => return Ok(Err(NO_POOLING.into())),
+    };
+    Ok(Ok(Pooling::normalized(mode, InputFormat::default())))
 }
 
 fn take_sampling_defaults(metadata: &mut Fields) -> Result<Fields, FieldError> {

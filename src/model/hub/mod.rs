@@ -18,8 +18,13 @@ use super::files::{Files, stays_inside};
 
 /// When the Hub is down and the cache has no record of one of these files, the file is assumed absent. Caches often
 /// lack such a record, and the files seldom matter. An entry is a file name or a folder.
-const OPTIONAL_FILES: [&str; 4] =
-    ["added_tokens.json", "additional_chat_templates/", "chat_template.json", "special_tokens_map.json"];
+const OPTIONAL_FILES: [&str; 5] = [
+    "added_tokens.json",
+    "additional_chat_templates/",
+    "chat_template.json",
+    "modules.json",
+    "special_tokens_map.json",
+];
 
 pub struct Snapshot {
     pub id: String,

@@ -13,10 +13,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use quantization_config::QuantizationConfig;
-pub use shards::{INDEX_FILE, SINGLE_FILE};
+pub use shards::{INDEX_FILE, SINGLE_FILE, open_floats, without_prefix};
 use weights::Safetensors;
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, NO_POOLING};
 use super::config::Config;
 use super::config_json::flatten;
 use super::files::{Files, read_json};
@@ -41,6 +41,7 @@ pub fn open(files: &dyn Files) -> Result<Checkpoint> {
         tokenizer_config,
         eos_token_ids,
         sampling_defaults,
+        pooling: Err(NO_POOLING.into()),
     })
 }
 

@@ -20,6 +20,11 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 /// without its LM head, and in MLX's conversions.
 const PREFIXES: [&str; 5] = ["model.", "model.language_model.", "", "language_model.", "language_model.model."];
 
+/// A name without the longest of the [`PREFIXES`] that it has.
+pub fn without_prefix(name: &str) -> &str {
+    PREFIXES.iter().filter_map(|prefix| name.strip_prefix(prefix)).min_by_key(|rest| rest.len()).unwrap_or(name)
+}
+
 #[derive(Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
@@ -106,6 +111,12 @@ fn unindexed_shards(listed: Vec<String>, indexed: &BTreeSet<String>) -> Option<B
         names.map(|name| listed.contains(&name).then_some(name)).collect::<Option<BTreeSet<_>>>()
     });
     sets.next().filter(|_| sets.next().is_none() && listed.is_disjoint(indexed))
+}
+
+/// Lists the tensors of a single file, all of which must be floats.
+pub fn open_floats(path: &Path) -> Result<BTreeMap<String, StoredTensor>> {
+    let tensors = open_shard(path).with_context(|| format!("{} is truncated or damaged", path.display()))?;
+    tensors.iter().map(|tensor| Ok((tensor.region.name.clone(), tensor.floats(&tensor.shape)?))).collect()
 }
 
 fn open_shard(path: &Path) -> Result<Vec<RawTensor>> {

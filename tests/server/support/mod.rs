@@ -65,8 +65,37 @@ pub fn copy_fixture(name: &str) -> tempfile::TempDir {
 pub fn copy_fixture_to(name: &str, folder: &Path) {
     std::fs::create_dir_all(folder).unwrap();
     for entry in fixture(name).read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(entry.path(), folder.join(entry.file_name())).unwrap();
+        match entry.path().is_dir() {
+            true => {
+                copy_fixture_to(&format!("{name}/{}", entry.file_name().display()), &folder.join(entry.file_name()))
+            }
+            false => _ = std::fs::copy(entry.path(), folder.join(entry.file_name())).unwrap(),
+        }
     }
+}
+
+/// A copy of a fixture that has only the files in which it differs from its base, completed with the base's.
+pub fn copy_over_base(name: &str) -> tempfile::TempDir {
+    let folder = copy_fixture(read_json(fixture(name).join("expected.json"))["base"].as_str().unwrap());
+    copy_fixture_to(name, folder.path());
+    folder
+}
+
+/// Adds or replaces the keys of `changes` in a JSON file.
+pub fn edit_json(path: impl AsRef<Path>, changes: Value) {
+    std::fs::write(&path, with(&read_json(&path), changes).to_string()).unwrap();
+}
+
+/// The largest error in bf16, in units of the reference's own.
+pub fn bf16_limit() -> f64 {
+    // On a GPU every matmul's result is rounded too.
+    if device() == "cpu" { 1.0 } else { 2.0 }
+}
+
+/// The flags for bf16 and for f32, each with the largest error that it may have on cases that give their `bf16_error`.
+pub fn tolerances(cases: &Value) -> [(&'static [&'static str], f64); 2] {
+    let error = list(cases).iter().map(|case| case["bf16_error"].as_f64().unwrap()).fold(0.0, f64::max);
+    [(&[], error * bf16_limit()), (&["--dtype", "f32"], error * 0.002)]
 }
 
 /// A copy of a fixture in whose config, or text config if it has one, the keys of `changes` are added or replaced.
@@ -103,10 +132,13 @@ pub fn assert_matches_on_every_back_end(model: &Path, expected: &Value) {
 }
 
 pub fn edit_weights(folder: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor>)) {
-    let path = folder.join("model.safetensors");
-    let mut tensors = candle_core::safetensors::load(&path, &Device::Cpu).unwrap();
+    edit_tensors(&folder.join("model.safetensors"), edit);
+}
+
+pub fn edit_tensors(path: &Path, edit: impl FnOnce(&mut HashMap<String, Tensor>)) {
+    let mut tensors = candle_core::safetensors::load(path, &Device::Cpu).unwrap();
     edit(&mut tensors);
-    candle_core::safetensors::save(&tensors, &path).unwrap();
+    candle_core::safetensors::save(&tensors, path).unwrap();
 }
 
 pub fn scale_weights(folder: &Path, name_part: &str, factor: f64) {
@@ -391,10 +423,11 @@ impl Server {
         error["message"].as_str().filter(|message| message.contains(field)).unwrap().into()
     }
 
-    /// Scores `expected["prompt"]`, and returns the mean absolute difference from `expected["logprobs"]`.
+    /// Scores `expected["prompt"]`, with `expected["model"]` if there is one, and returns
+    /// the mean absolute difference from `expected["logprobs"]`.
     pub fn mean_logprob_error(&self, expected: &Value) -> f64 {
         let choice =
-            self.choice(&json!({ "prompt": expected["prompt"], "echo": true, "logprobs": 0, "max_tokens": 0 }));
+            self.choice(&json!({ "model": expected["model"], "prompt": expected["prompt"], "echo": true, "logprobs": 0, "max_tokens": 0 }));
         let (ours, theirs) =
             (numbers(&list(&choice["logprobs"]["token_logprobs"])[1..].into()), numbers(&expected["logprobs"]));
         assert_eq!(ours.len(), theirs.len());

@@ -30,12 +30,18 @@ impl Epilogue {
             Self::Glu(activation) => (activation, V::load(&sums[2 * vector]), V::load(&sums[2 * vector + 1])),
             Self::GluInPlace(activation) => (activation, V::load(output), V::load(&sums[vector])),
         };
-        let gate = match activation {
-            Activation::Silu => gate.silu(),
-            Activation::GeluTanh => gate.gelu_tanh(),
-        };
-        *output = gate.mul(up).lanes();
+        *output = glu(activation, gate, up).lanes();
     }
+}
+
+/// SwiGLU or GeGLU.
+#[inline(always)]
+pub fn glu<V: Vector>(activation: Activation, gate: V, up: V) -> V {
+    let gate = match activation {
+        Activation::Silu => gate.silu(),
+        Activation::GeluTanh => gate.gelu_tanh(),
+    };
+    gate.mul(up)
 }
 
 /// The output columns that one block of panels writes, in all of its task's rows.

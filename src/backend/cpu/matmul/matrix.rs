@@ -21,12 +21,22 @@ pub struct Matrix {
     pub segments: Vec<Segment>,
     pub inputs: usize,
     pub outputs: usize,
+    /// The activation of a gated matrix.
+    pub activation: Option<Activation>,
+}
+
+/// Whether a gated matrix applies its activation.
+#[derive(Clone, Copy)]
+pub enum Epilogues {
+    Fused,
+    /// The sums of its panels are stored side by side.
+    Skipped,
 }
 
 impl Matrix {
     /// Packs `parts` into a matrix whose output is their outputs side by side.
     pub fn concatenate(parts: &[StoredLinear], pool: &ThreadPool, arena: &mut Arena) -> Result<Self> {
-        let mut matrix = Self { segments: Vec::new(), inputs: parts[0].weight.columns(), outputs: 0 };
+        let mut matrix = Self { segments: Vec::new(), inputs: parts[0].weight.columns(), outputs: 0, activation: None };
         for parts in parts.chunk_by(can_share_segment) {
             let segment = Segment::new(parts, matrix.outputs, Epilogue::Store, pool, arena)?;
             matrix.outputs = segment.outputs.end;
@@ -52,7 +62,7 @@ impl Matrix {
                 Segment::new(&parts[1..], 0, Epilogue::GluInPlace(activation), pool, arena)?,
             ]
         };
-        Ok(Self { segments, inputs: gate.weight.columns(), outputs: gate.weight.rows() })
+        Ok(Self { segments, inputs: gate.weight.columns(), outputs: gate.weight.rows(), activation: Some(activation) })
     }
 
     /// Whether two matrices of the same size have the same encodings and input orders in the same columns, and so can
@@ -174,11 +184,17 @@ impl Segment {
         &'a self,
         block: usize,
         (input_rows, output_rows): (InputRows<'a>, Range<usize>),
+        epilogues: Epilogues,
         (output, stride): &'a (Disjoint<'a, f32>, usize),
     ) -> GemmTask<'a> {
-        let (epilogue, length) = (self.epilogue, TILE_PANELS * self.panel_lines);
-        let start = self.outputs.start + block * epilogue.block_outputs();
-        let columns = start..self.outputs.end.min(start + epilogue.block_outputs());
+        let (length, padded) = (TILE_PANELS * self.panel_lines, self.outputs.len().next_multiple_of(LANES));
+        let (epilogue, outputs) = match (epilogues, self.epilogue) {
+            (Epilogues::Skipped, Epilogue::Glu(_)) => (Epilogue::Store, 0..2 * padded),
+            (Epilogues::Skipped, Epilogue::GluInPlace(_)) => (Epilogue::Store, padded..2 * padded),
+            (_, epilogue) => (epilogue, self.outputs.clone()),
+        };
+        let start = outputs.start + block * epilogue.block_outputs();
+        let columns = start..outputs.end.min(start + epilogue.block_outputs());
         let bias = self.bias.as_chunks().0.get(block).copied().unwrap_or_default();
         let output = OutputTile { first_row: output_rows.start, columns, epilogue, output, stride: *stride };
         GemmTask { rows: output_rows.len(), input_rows, block: &self.lines[block * length..][..length], bias, output }

@@ -9,6 +9,7 @@
 mod epilogue;
 mod float_gemm;
 mod float_microkernel;
+mod gated;
 mod gemm_loop;
 mod matrix;
 mod packing;
@@ -19,8 +20,9 @@ use std::ops::Range;
 
 use float_gemm::FloatGemm;
 pub use float_microkernel::{MicroKernel, pairs};
+pub use gated::PartPlace;
 pub use matrix::Matrix;
-use matrix::Segment;
+use matrix::{Epilogues, Segment};
 use packing::Packing;
 use quantized::QuantizedInput;
 
@@ -74,7 +76,7 @@ impl Matmul<'_> {
                 Some(sources) => InputRows::Listed(&sources[rows]),
                 None => InputRows::From(rows.start),
             };
-            return self.run(input, input_rows, groups, &output);
+            return self.run(input, input_rows, groups, Epilogues::Fused, &output);
         }
         // Experts with different encodings or input orders, as with GPTQ's `desc_act`, need differently converted
         // inputs. Each run of equal ones gathers its rows first, so that it converts only those.
@@ -82,7 +84,7 @@ impl Matmul<'_> {
             let (rows, mut gathered) =
                 (run[0].rows.start..run[run.len() - 1].rows.end, take(&mut self.scratch.gathered));
             gathered.gather(input, rows.clone().map(|row| sources.map_or(row, |sources| sources[row] as usize)));
-            self.run(&gathered, |own| InputRows::From(own.start - rows.start), run, &output);
+            self.run(&gathered, |own| InputRows::From(own.start - rows.start), run, Epilogues::Fused, &output);
             self.scratch.gathered = gathered;
         }
     }
@@ -95,6 +97,7 @@ impl Matmul<'_> {
         input: &Activations,
         input_rows: impl Fn(Range<usize>) -> InputRows<'r> + Sync,
         groups: &[Group],
+        epilogues: Epilogues,
         output: &(Disjoint<f32>, usize),
     ) {
         let (isa, pool, Scratch { reordered, rounded, quantized, .. }) = (self.isa, self.pool, &mut *self.scratch);
@@ -108,7 +111,7 @@ impl Matmul<'_> {
                 let task = |number: usize| {
                     let Group { matrix, rows } = &groups[number / blocks];
                     let segment: &Segment = &matrix.segments[index];
-                    segment.task(number % blocks, (input_rows(rows.clone()), rows.clone()), output)
+                    segment.task(number % blocks, (input_rows(rows.clone()), rows.clone()), epilogues, output)
                 };
                 match &segment.packing {
                     &Packing::Half(format) => {

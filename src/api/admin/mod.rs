@@ -1,4 +1,8 @@
-//! The control routes that RL trainers use, under SGLang's names.
+//! The control routes that RL trainers use. This file has those under SGLang's names.
+
+mod lora;
+mod transfers;
+mod vllm;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -93,7 +97,8 @@ pub fn routes() -> impl Iterator<Item = Route> {
             .with_request::<MemoryRequest>(),
         Route::post("/resume_memory_occupation", resume, "Take that memory back").with_request::<MemoryRequest>(),
     ];
-    routes.into_iter().map(|route| route.with_response::<Done>().with_auth(AuthLevel::Admin))
+    let routes = routes.map(Route::with_response::<Done>).into_iter().chain(vllm::routes()).chain(lora::routes());
+    routes.chain(transfers::routes()).map(|route| route.with_auth(AuthLevel::Admin))
 }
 
 /// Trainers read `success` and `message`, so an error has those fields beside the usual `error`.

@@ -1,0 +1,73 @@
+//! The LoRA adapters that are loaded, by name. A request holds on to the adapter that it found, so unloading or replacing
+//! one changes nothing for the requests that have begun.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use parking_lot::{Mutex, RwLock};
+
+use crate::model::{Adapter, AdapterLoader, StoredAdapter};
+
+#[derive(Clone)]
+pub struct NamedAdapter {
+    pub name: Arc<str>,
+    pub path: Arc<str>,
+    pub adapter: Arc<Adapter>,
+}
+
+/// The values of `--max-lora-rank`, `--max-loras` and `--max-cpu-loras`.
+#[derive(Clone, Copy)]
+pub struct AdapterLimits {
+    pub rank: usize,
+    pub in_step: usize,
+    pub loaded: usize,
+}
+
+pub struct Adapters {
+    pub loader: AdapterLoader,
+    pub limits: AdapterLimits,
+    /// No adapter may have one of these names.
+    model_names: Vec<Arc<str>>,
+    loaded: RwLock<BTreeMap<Arc<str>, NamedAdapter>>,
+    /// Adapters are loaded one at a time, which bounds the memory that loading takes.
+    loading: Mutex<()>,
+}
+
+impl Adapters {
+    pub fn new(loader: AdapterLoader, limits: AdapterLimits, model_names: &[Arc<str>]) -> Self {
+        Self { loader, limits, model_names: model_names.into(), loaded: RwLock::default(), loading: Mutex::default() }
+    }
+
+    pub fn find(&self, name: &str) -> Option<NamedAdapter> {
+        self.loaded.read().get(name).cloned()
+    }
+
+    pub fn all(&self) -> Vec<NamedAdapter> {
+        self.loaded.read().values().cloned().collect()
+    }
+
+    /// Reads an adapter's values and serves it as `name`. It blocks, but neither the engine nor other requests wait.
+    pub fn load(&self, name: &str, path: &str, stored: &StoredAdapter, may_replace: bool) -> Result<()> {
+        let (_loading, AdapterLimits { rank, loaded, .. }) = (self.loading.lock(), self.limits);
+        ensure!(self.model_names.iter().all(|model| **model != *name), "the model itself is served as {name:?}");
+        let (exists, count) = (self.find(name).is_some(), self.loaded.read().len());
+        ensure!(
+            may_replace || !exists,
+            "the adapter {name:?} has already been loaded; unload it first, or set `load_inplace` to replace it"
+        );
+        ensure!(exists || count < loaded, "{count} adapters are loaded; unload one, or raise --max-cpu-loras");
+        ensure!(stored.max_rank() <= rank, "its rank is {}; raise --max-lora-rank from {rank}", stored.max_rank());
+        let named = NamedAdapter { name: name.into(), path: path.into(), adapter: Arc::new(self.loader.load(stored)?) };
+        // The old adapter is freed after the lock has been released.
+        let _replaced = self.loaded.write().insert(name.into(), named);
+        tracing::info!("serving the adapter of {path:?} as {name:?}, with rank {}", stored.max_rank());
+        Ok(())
+    }
+
+    /// Returns whether there was such an adapter.
+    pub fn unload(&self, name: &str) -> bool {
+        let unloaded = self.loaded.write().remove(name);
+        unloaded.inspect(|_| tracing::info!("unloaded the adapter {name:?}")).is_some()
+    }
+}

@@ -1,0 +1,121 @@
+//! SGLang's body of `/v1/score`: the probabilities of single tokens after a query with each of several items. For a
+//! classifier, the scores are its logits.
+
+use std::sync::Arc;
+
+use axum::response::Response;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::api::body::CheckContext;
+use crate::api::json_writer::List;
+use crate::api::output_stream::OutputStream;
+use crate::api::prompts::{PromptBatch, Prompts, TextOrIds};
+use crate::api::request_builder::{RequestBuilder, SchedulingFields};
+use crate::api::request_context::RequestContext;
+use crate::api::score_response::{ScoreMeta, as_written, softmax};
+use crate::api::{ApiError, http_response};
+use crate::budget;
+use crate::engine::{MaxTokens, Request, check_size};
+use crate::fields::{FieldError, Fields, wire};
+
+wire! {
+    pub struct ItemsRequest includes SchedulingFields {
+        required query: TextOrIds;
+        /// Each is joined with the query. They are texts if the query is one, and otherwise token ids.
+        required items: Prompts;
+        /// The tokens to score. They are required, unless the model is a classifier.
+        optional label_token_ids: Vec<u32> = Vec::new();
+        /// Normalise each item's scores, so that they add up to 1.
+        optional apply_softmax: bool = false;
+        /// Put each item before the query.
+        optional item_first: bool = false;
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ItemScores<'a> {
+    #[serde(flatten)]
+    meta: &'a ScoreMeta,
+    /// For each item, a score for each label.
+    scores: List<'a, Vec<f64>>,
+}
+
+pub struct Checked {
+    request: Request,
+    apply_softmax: bool,
+}
+
+pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked, ApiError> {
+    let (server, tokenizer) = (context.server, &context.server.sampling_context.tokenizer);
+    let ItemsRequest { query, items, label_token_ids, apply_softmax, item_first } = ItemsRequest::take(fields)?;
+    let (items, classifier) = (items.or_ids(context.ids.take()).into_batch(), server.classifier());
+    check_size(server.limits(), "items", items.count(), 0)?;
+    let mut builder = RequestBuilder::take_without_sampling(context, fields, MaxTokens::Exact(0))?;
+    match (classifier, label_token_ids.is_empty()) {
+        (Some((model, _)), true) => builder.options.task = model.task(0),
+        (Some(_), false) => return Err(FieldError::new("label_token_ids", "a classifier has labels of its own").into()),
+        (None, true) => return Err(FieldError::missing("label_token_ids").into()),
+        (None, false) => {
+            server.check_generates()?;
+            // The named tokens' logprobs come with one generated token, which is not used.
+            builder.params.set_logprob_token_ids("label_token_ids", label_token_ids)?;
+            (builder.params.logprobs, builder.options.max_tokens) = (Some(0), MaxTokens::Exact(1));
+        }
+    }
+    let mut prompts: Vec<_> = match (query, items) {
+        (TextOrIds::Text(query), PromptBatch::Texts(items)) => {
+            let encode = |item: String| -> Result<_, ApiError> {
+                let text = if item_first { item + &query } else { format!("{query}{item}") };
+                builder.check_text_length("items", &text)?;
+                Ok(tokenizer.encode(&text, true).map_err(|error| FieldError::new("items", error))?)
+            };
+            items.into_iter().map(encode).collect::<Result<_, _>>()?
+        }
+        (TextOrIds::Ids(query), PromptBatch::Ids(items)) => {
+            let tokens = items.iter().map(|item| item.len() + query.len()).sum();
+            check_size(server.limits(), "items", items.len(), tokens)?;
+            budget::reserve_ahead(tokens * size_of::<u32>())?;
+            let join = |item: Vec<u32>| if item_first { [&item[..], &query] } else { [&query[..], &item] }.concat();
+            items.into_iter().map(join).collect()
+        }
+        _ => return Err(FieldError::new("items", "must be texts if `query` is one, and otherwise token ids").into()),
+    };
+    classifier.iter().for_each(|(model, _)| prompts.iter_mut().for_each(|tokens| model.drop_padding(tokens)));
+    let rename = |name: String| if name == "max_tokens" { "items".into() } else { name };
+    Ok(Checked {
+        request: builder.build("score", "items", prompts).map_err(|error| error.renamed(rename))?,
+        apply_softmax,
+    })
+}
+
+pub async fn respond(
+    context: RequestContext,
+    Checked { request, apply_softmax }: Checked,
+) -> Result<Response, ApiError> {
+    let labels = request.params.logprob_token_ids.len();
+    context.account.charge(request.num_choices() * labels * size_of::<f32>())?;
+    let mut outputs = OutputStream::submit(context, vec![request.clone()])?;
+    let mut rows = vec![Vec::new(); request.num_choices()];
+    while let Some(output) = outputs.next_score().await? {
+        if !outputs.restart_if_weights_changed(&output)? {
+            let named = output.token.and_then(|token| token.logprobs).map(|logprobs| logprobs.top);
+            rows[output.choice] =
+                named.map_or(output.pooled, |named| named.iter().map(|entry| entry.logprob).collect());
+        }
+    }
+    outputs.usage.completion = 0;
+    outputs.usage.reasoning = 0;
+    let meta = ScoreMeta::new("scoring", Arc::clone(&request.id), &outputs);
+    http_response::json_response(&outputs.context, move |writer| {
+        let scores = rows.iter().map(|row: &Vec<f32>| {
+            let values = row.iter().map(|&value| as_written(value));
+            match apply_softmax {
+                true => softmax(values.collect()),
+                false if labels > 0 => values.map(f64::exp).collect(),
+                false => values.collect(),
+            }
+        });
+        writer.json(&ItemScores { meta: &meta, scores: List::of(scores) })
+    })
+}
