@@ -4,6 +4,11 @@
     sconce serve --config configs/rl-rollout.toml &
     python examples/grpo.py
 
+With --lora it trains an adapter, and the server's own weights stay as they are:
+
+    sconce serve --config configs/rl-rollout.toml --enable-lora &
+    python examples/grpo.py --lora
+
 The task is to add two digits and to say nothing else.
 """
 
@@ -23,6 +28,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADAPTER = "policy"
 GROUP_SIZE = 8
 MAX_TOKENS = 14
 TEMPERATURE = 1.0
@@ -41,7 +47,8 @@ class Group:
 
 def post(url: str, route: str, body: dict[str, Any]) -> Any:
     with urllib.request.urlopen(urllib.request.Request(url + route, json.dumps(body).encode())) as response:
-        return json.load(response)
+        is_json = response.headers.get_content_type() == "application/json"
+        return json.load(response) if is_json else response.read()
 
 
 def wait_until_ready(url: str) -> None:
@@ -56,13 +63,20 @@ def wait_until_ready(url: str) -> None:
         time.sleep(1)
 
 
+def add_adapter(model: Any) -> Any:
+    """Freeze the model and give it an adapter to train, which changes nothing at first."""
+    from peft import LoraConfig, get_peft_model  # Only this mode needs peft.
+
+    return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+
+
 def reward(answer: dict[str, Any], total: int) -> float:
     """A correct sum earns 0.5, plus up to 0.5 for a short answer."""
     is_right = re.findall(r"\d+", answer["text"])[-1:] == [str(total)]
     return is_right * (1 - len(answer["output_ids"]) / MAX_TOKENS / 2)
 
 
-def roll_out(url: str, tokenizer: Any, questions: int) -> list[Group]:
+def roll_out(url: str, tokenizer: Any, questions: int, lora: bool) -> list[Group]:
     pairs = [(random.randint(1, 5), random.randint(1, 4)) for _ in range(questions)]
     chats = [
         [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {a} + {b}?"}]
@@ -71,7 +85,9 @@ def roll_out(url: str, tokenizer: Any, questions: int) -> list[Group]:
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     shared = {"n": GROUP_SIZE, "max_new_tokens": MAX_TOKENS, "temperature": TEMPERATURE, "top_p": TOP_P}
     params = [shared | {"sampling_seed": random.getrandbits(32)} for _ in prompts]
-    answers = post(url, "/generate", {"input_ids": prompts, "sampling_params": params, "return_sampling_mask": True})
+    request = {"input_ids": prompts, "sampling_params": params, "return_sampling_mask": True}
+    # Despite its name, `lora_path` takes the name under which an adapter was loaded.
+    answers = post(url, "/generate", request | ({"lora_path": ADAPTER} if lora else {}))
     groups = []
     for index, (prompt, pair) in enumerate(zip(prompts, pairs, strict=True)):
         own = answers[index * GROUP_SIZE : (index + 1) * GROUP_SIZE]
@@ -105,20 +121,23 @@ def accumulate_gradient(model: Any, group: Group) -> torch.Tensor:
 
 
 @torch.no_grad()
-def apply_gradients(model: Any, master_weights: list[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
+def apply_gradients(weights: list[torch.Tensor], masters: list[torch.Tensor], optimizer: torch.optim.Optimizer) -> None:
     """Update the f32 master weights. The model gets them rounded to bf16, like the server, so the two stay equal."""
-    for weight, master in zip(model.parameters(), master_weights, strict=True):
+    for weight, master in zip(weights, masters, strict=True):
         master.grad, weight.grad = weight.grad, None
     optimizer.step()
-    for weight, master in zip(model.parameters(), master_weights, strict=True):
+    for weight, master in zip(weights, masters, strict=True):
         weight.copy_(master.bfloat16())
 
 
-def update_server(url: str, model: Any, folder: Path, step: int) -> None:
+def update_server(url: str, model: Any, folder: Path, step: int, lora: bool) -> None:
     """Each step gets a folder of its own, so that the files of the weights in use are never written."""
     path = folder.resolve() / f"step-{step}"
     model.save_pretrained(path)
-    post(url, "/update_weights_from_disk", {"model_path": str(path), "weight_version": path.name})
+    if lora:
+        post(url, "/v1/load_lora_adapter", {"lora_name": ADAPTER, "lora_path": str(path), "load_inplace": True})
+    else:
+        post(url, "/update_weights_from_disk", {"model_path": str(path), "weight_version": path.name})
     shutil.rmtree(folder / f"step-{step - 1}", ignore_errors=True)
 
 
@@ -128,21 +147,26 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("checkpoints"), help="below the server's --weights-root")
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--questions", type=int, default=4, help="in each step")
+    parser.add_argument("--lora", action="store_true", help="train an adapter; needs peft")
     options = parser.parse_args()
 
     random.seed(0)
+    torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    master_weights = [weight.detach().clone() for weight in model.parameters()]
-    optimizer = torch.optim.Adam(master_weights, lr=3e-5)
+    if options.lora:
+        model = add_adapter(model)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    masters = [weight.detach().clone() for weight in weights]
+    optimizer = torch.optim.Adam(masters, lr=4e-4 if options.lora else 3e-5)
     wait_until_ready(options.url)
-    update_server(options.url, model, options.folder, 0)
+    update_server(options.url, model, options.folder, 0, options.lora)
     print("step  reward  gap with masks  without")
     for step in range(1, options.steps + 1):
-        groups = roll_out(options.url, tokenizer, options.questions)
+        groups = roll_out(options.url, tokenizer, options.questions, options.lora)
         masked_gap, unmasked_gap = torch.cat([accumulate_gradient(model, group) for group in groups]).mean(0)
-        apply_gradients(model, master_weights, optimizer)
-        update_server(options.url, model, options.folder, step)
+        apply_gradients(weights, masters, optimizer)
+        update_server(options.url, model, options.folder, step, options.lora)
         mean_reward = torch.cat([group.rewards for group in groups]).mean()
         print(f"{step:4}  {mean_reward:6.3f}  {masked_gap:14.4f}  {unmasked_gap:7.4f}", flush=True)
 

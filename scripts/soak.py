@@ -28,9 +28,11 @@ from tiny_checkpoint import FIXTURES, RERANK
 CONFIG = f"""
 kv_cache_tokens = 8192
 state_cache_mib = 32
+pooling = "mean"
 [speculative]
 method = "ngram"
 {RERANK}"""
+ADAPTER = "adapter"
 HANG_SECONDS = 120
 MEMORY_GROWTH = 1.1
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "7", "🦜", "𠮷", "<|im_end|>", "<think>", "\\", '"', "{{x}}"]
@@ -78,9 +80,12 @@ def good_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
         ("/v1/chat/completions", fields | stream | {"messages": [{"role": "user", "content": text(rng)}]}),
         ("/generate", stream | {"text": text(rng), "sampling_params": params, "return_sampling_mask": True}),
         ("/v1/rerank", {"query": text(rng), "documents": [text(rng) for _ in range(3)]}),
+        ("/v1/embeddings", {"input": [text(rng) for _ in range(3)]}),
+        ("/v1/score", {"prompt": text(rng), "labels": [text(rng) for _ in range(3)]}),
         ("/tokenize", {"prompt": text(rng)}),
     ]
-    return rng.choice(requests)
+    route, body = rng.choice(requests)
+    return route, body | {"model": rng.choice([None, ADAPTER])}
 
 
 class Client:
@@ -188,12 +193,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--binary", default="target/release/sconce")
     parser.add_argument("--model", default=str(FIXTURES / "qwen3.5"))
+    parser.add_argument("--adapter", default=str(FIXTURES / "lora/qwen3.5"), help="a LoRA adapter for that model")
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=600)
     options = parser.parse_args()
     with tempfile.NamedTemporaryFile("w") as config:
         print(CONFIG, file=config, flush=True)
         flags = ["--config", config.name, "--chat-template", str(FIXTURES / "templates/json_calls.jinja")]
+        flags += ["--lora-modules", f"{ADAPTER}={options.adapter}"]
         with serve(options.binary, "--model", options.model, *flags) as server:
             soak(server, options.clients, options.seconds)
 

@@ -29,6 +29,7 @@ from server import Server, serve
 CONTEXT, VOCAB_SIZE, MEMORY_CAP = 8192, 151_936, 2 << 30
 # The default limits.
 BODY, CHOICES, SAMPLES, PROMPT_TOKENS, GRAMMAR = 32 << 20, 4096, 128, 1 << 24, 256 << 10
+NAMED_TOKENS = 512
 BYSTANDER = {"prompt": "the cat", "max_tokens": 1, "seed": 1, "logprobs": 2}
 
 # Each field's value is serialized JSON, so that large values are serialized only once.
@@ -112,16 +113,16 @@ def conversation(rng: random.Random) -> Fields:
 
 
 def request(rng: random.Random) -> tuple[str, Fields]:
-    route = rng.choice(
-        ["/v1/completions", "/generate"] * 3 + ["/v1/chat/completions", "/v1/rerank"] * 2 + ["/tokenize", "/detokenize"]
-    )
+    rare = ["/v1/embeddings", "/v1/score", "/infill", "/tokenize", "/detokenize"]
+    route = rng.choice(["/v1/completions", "/generate"] * 3 + ["/v1/chat/completions", "/v1/rerank"] * 2 + rare)
+    named = fields(logprob_token_ids=list(range(rng.choice([0, NAMED_TOKENS]))))
     stream = fields(stream=rng.random() < 0.5)
     reply = stream | fields(return_token_ids=True, stream_options={"continuous_usage_stats": True})
     if route == "/v1/completions":
         ids, samples, room = prompts(rng)
         prompt = ids if rng.random() < 0.8 else text(rng, BODY - (6 << 20))
         own = fields(n=samples, echo=rng.random() < 0.5, logprobs=20, truncate_prompt_tokens=CONTEXT - room)
-        return route, {"prompt": prompt} | own | reply | sampling(rng, room)
+        return route, {"prompt": prompt} | own | named | reply | sampling(rng, room)
     if route == "/generate":
         ids, samples, room = prompts(rng)
         own = fields(return_logprob=True, top_logprobs_num=rng.choice([0, 20]), return_text_in_logprobs=True)
@@ -139,6 +140,19 @@ def request(rng: random.Random) -> tuple[str, Fields]:
         return route, {"query": text(rng, rng.choice([9, 1000])), "documents": documents} | own | sampling(
             rng, 99, is_rerank=True
         )
+    if route == "/v1/embeddings":
+        texts = repeated(text(rng, rng.choice([9, 7000])), CHOICES)
+        return route, {"input": rng.choice([texts, prompts(rng)[0]])} | fields(truncate_prompt_tokens=-1)
+    if route == "/v1/score":
+        ids, _, room = prompts(rng)
+        prompt = repeated("5", rng.choice([1, room]))
+        items = {"query": prompt, "items": ids} | fields(label_token_ids=list(range(NAMED_TOKENS)))
+        return route, rng.choice([items, {"prompt": prompt, "labels": ids}])
+    if route == "/infill":
+        count = rng.choice([1, 100_000])
+        own = {"input_extra": repeated(to_json({"text": text(rng, rng.choice([9, BODY // 2]) // count)}), count)}
+        own |= {"input_prefix": text(rng, 1000), "input_suffix": text(rng, 1000)} | fields(n=rng.choice([1, SAMPLES]))
+        return route, own | stream | sampling(rng, CONTEXT // 2)
     if route == "/tokenize":
         return route, conversation(rng) if rng.random() < 0.5 else {"prompt": text(rng, BODY // 2)}
     token = rng.choice(["5", "150000"])
@@ -222,7 +236,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         flags = tiny_checkpoint.write("qwen3", Path(folder), CONTEXT, VOCAB_SIZE)
-        with serve(options.binary, *flags, "--device", "cpu", memory_cap=MEMORY_CAP) as server:
+        with serve(options.binary, *flags, "--device", "cpu", "--pooling", "mean", memory_cap=MEMORY_CAP) as server:
             # Real clients would run on other machines, so these get only the CPU time that the server does not use.
             os.nice(10)
             try:

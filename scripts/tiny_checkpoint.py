@@ -32,6 +32,8 @@ def add_tokens(path: Path, vocabulary: int) -> None:
     tokenizer = json.loads(path.read_text())
     tokens = tokenizer["model"]["vocab"]
     tokens |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    for name in ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]:
+        tokens[name] = len(tokens)
     for number in range(len(tokens), vocabulary):
         tokens["".join(chr(ord("a") + number // 26**place % 26) for place in range(5))] = number
     path.write_text(json.dumps(tokenizer))

@@ -1,12 +1,13 @@
-//! The LoRA adapters that are loaded, by name. A request holds on to the adapter that it found, so unloading or replacing
-//! one changes nothing for the requests that have begun.
+//! The LoRA adapters that are loaded, by name. A request holds on to the adapter that it found, so unloading or
+//! replacing one changes nothing for the requests that have begun.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::{Result, ensure};
 use parking_lot::{Mutex, RwLock};
 
+use crate::fields::FieldError;
 use crate::model::{Adapter, AdapterLoader, StoredAdapter};
 
 #[derive(Clone)]
@@ -16,12 +17,13 @@ pub struct NamedAdapter {
     pub adapter: Arc<Adapter>,
 }
 
-/// The values of `--max-lora-rank`, `--max-loras` and `--max-cpu-loras`.
+/// The values of `--max-lora-rank`, `--max-loras` and `--max-cpu-loras`, and the host's memory for all adapters.
 #[derive(Clone, Copy)]
 pub struct AdapterLimits {
     pub rank: usize,
     pub in_step: usize,
     pub loaded: usize,
+    pub bytes: usize,
 }
 
 pub struct Adapters {
@@ -30,13 +32,13 @@ pub struct Adapters {
     /// No adapter may have one of these names.
     model_names: Vec<Arc<str>>,
     loaded: RwLock<BTreeMap<Arc<str>, NamedAdapter>>,
-    /// Adapters are loaded one at a time, which bounds the memory that loading takes.
-    loading: Mutex<()>,
+    /// The size of each adapter that is loaded or that a request still holds. The lock lets one load at a time.
+    sizes: Mutex<Vec<(Weak<Adapter>, usize)>>,
 }
 
 impl Adapters {
     pub fn new(loader: AdapterLoader, limits: AdapterLimits, model_names: &[Arc<str>]) -> Self {
-        Self { loader, limits, model_names: model_names.into(), loaded: RwLock::default(), loading: Mutex::default() }
+        Self { loader, limits, model_names: model_names.into(), loaded: RwLock::default(), sizes: Mutex::default() }
     }
 
     pub fn find(&self, name: &str) -> Option<NamedAdapter> {
@@ -49,16 +51,31 @@ impl Adapters {
 
     /// Reads an adapter's values and serves it as `name`. It blocks, but neither the engine nor other requests wait.
     pub fn load(&self, name: &str, path: &str, stored: &StoredAdapter, may_replace: bool) -> Result<()> {
-        let (_loading, AdapterLimits { rank, loaded, .. }) = (self.loading.lock(), self.limits);
-        ensure!(self.model_names.iter().all(|model| **model != *name), "the model itself is served as {name:?}");
+        let (mut sizes, AdapterLimits { rank, loaded, bytes, .. }) = (self.sizes.lock(), self.limits);
         let (exists, count) = (self.find(name).is_some(), self.loaded.read().len());
+        let taken = |reason: &str| FieldError::new("lora_name", format!("{name:?} {reason}"));
+        let mut after_model = self.model_names.iter().filter_map(|model| name.strip_prefix(&**model));
+        ensure!(
+            !after_model.any(|rest| rest.is_empty() || rest.starts_with(':')),
+            taken("names the model itself, or has the form MODEL:NAME")
+        );
         ensure!(
             may_replace || !exists,
-            "the adapter {name:?} has already been loaded; unload it first, or set `load_inplace` to replace it"
+            taken("has already been loaded; unload it first, or set `load_inplace` to replace it")
         );
         ensure!(exists || count < loaded, "{count} adapters are loaded; unload one, or raise --max-cpu-loras");
         ensure!(stored.max_rank() <= rank, "its rank is {}; raise --max-lora-rank from {rank}", stored.max_rank());
+        sizes.retain(|(adapter, _)| adapter.strong_count() > 0);
+        let (needed, held) = (self.loader.bytes(stored), sizes.iter().map(|(_, bytes)| bytes).sum::<usize>());
+        ensure!(
+            held + needed <= bytes,
+            "it needs {} MiB, and others hold {} of the {} MiB for adapters; unload some, or lower --kv-cache-tokens",
+            needed.div_ceil(1 << 20),
+            held >> 20,
+            bytes >> 20
+        );
         let named = NamedAdapter { name: name.into(), path: path.into(), adapter: Arc::new(self.loader.load(stored)?) };
+        sizes.push((Arc::downgrade(&named.adapter), needed));
         // The old adapter is freed after the lock has been released.
         let _replaced = self.loaded.write().insert(name.into(), named);
         tracing::info!("serving the adapter of {path:?} as {name:?}, with rank {}", stored.max_rank());

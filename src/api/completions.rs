@@ -53,18 +53,17 @@ pub async fn complete(body: Body) -> Result<Response, ApiError> {
 fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Completion), ApiError> {
     let server = context.server;
     let (tokenizer, defaults) = (&server.sampling_context.tokenizer, &server.defaults.with_model);
+    let is_from_editor = fields.get("suffix").is_some();
     compat::drop_if_off(fields, "suffix");
     let CompletionRequest { prompt, suffix, max_tokens, logprobs, echo, add_special_tokens } =
         CompletionRequest::take(fields)?;
-    let has_time_limit = suffix.is_some() && fields.take_value(TIME_LIMIT).is_some();
-    suffix.iter().for_each(|_| compat::follow_sampler_list(fields));
+    let mut ignored = if is_from_editor { compat::follow_sampler_list(fields) } else { Vec::new() };
+    ignored.extend((is_from_editor && fields.take_value(TIME_LIMIT).is_some()).then_some(TIME_LIMIT));
     let named = NamedTokens::take_if_any(fields)?;
     server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
     let max_tokens = defaults.max_tokens(max_tokens, DEFAULT_MAX_TOKENS);
     let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
-    if has_time_limit {
-        fields.add_ignored(TIME_LIMIT);
-    }
+    ignored.into_iter().for_each(|name| fields.add_ignored(name));
     let options = ResponseOptions::take(fields, &mut builder)?;
     named.apply(&mut builder.params, logprobs)?;
     builder.options.prompt_logprobs = builder.params.logprobs.filter(|_| echo);

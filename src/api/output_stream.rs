@@ -103,7 +103,8 @@ impl OutputStream {
             (scores_labels || output.prompt.is_some()) && output.finish != Some(FinishReason::Abort),
             &output.weight_version,
         );
-        if !is_scored || self.first_version.get_or_insert_with(|| Arc::clone(version)) == version {
+        // An update may reuse a version's name, but never its allocation.
+        if !is_scored || Arc::ptr_eq(self.first_version.get_or_insert_with(|| Arc::clone(version)), version) {
             return Ok(false);
         }
         if self.restarts == MAX_RESTARTS {

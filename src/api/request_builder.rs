@@ -166,8 +166,12 @@ impl<'a> RequestBuilder<'a> {
 
     /// Refuses a text that is too long however it is tokenized, since tokenizing it would take seconds.
     pub fn check_text_length(&self, field: &str, text: &str) -> Result<(), ApiError> {
-        let (context, fewest) =
-            (self.server.max_model_len(), self.server.sampling_context.tokenizer.min_token_count(text));
+        self.check_length(field, self.server.sampling_context.tokenizer.min_token_count(text))
+    }
+
+    /// Refuses a prompt that has at least `fewest` tokens, if those do not fit.
+    pub fn check_length(&self, field: &str, fewest: usize) -> Result<(), ApiError> {
+        let context = self.server.max_model_len();
         if fewest > context && self.options.truncate_to == usize::MAX {
             let cause = format!("the prompt has at least {fewest}");
             return Err(Overflow { field: field.into(), context, prompt_tokens: fewest, cause }.into());

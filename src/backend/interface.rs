@@ -172,8 +172,8 @@ pub trait Backend: Send + 'static {
         matrix: &Self::Matrix,
         output: &mut Self::Activations,
     ) -> Result<()>;
-    /// [`Backend::linear`] or [`Backend::gated_linear`], whichever `matrix` is for, with each row's adapter added before
-    /// any activation. `target` is the matrix's index in [`LoraShape::targets`].
+    /// [`Backend::linear`] or [`Backend::gated_linear`], whichever `matrix` is for, with each row's adapter added
+    /// before any activation. `target` is the matrix's index in [`LoraShape::targets`].
     fn lora_linear(
         &self,
         input: &Self::Activations,

@@ -86,6 +86,11 @@ fn panel_lines(columns: usize, dtype: DType) -> usize {
     (columns * dtype.size_in_bytes()).div_ceil(4)
 }
 
+/// The size of a factor in a [`LoraMatrix`].
+pub fn factor_bytes(shape: [usize; 2], dtype: DType) -> usize {
+    packed_lines(shape, dtype) * size_of::<CacheLine>()
+}
+
 fn packed_lines([rows, columns]: [usize; 2], dtype: DType) -> usize {
     rows.div_ceil(LANES) * panel_lines(columns, dtype)
 }

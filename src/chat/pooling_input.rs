@@ -23,6 +23,8 @@ type Encode<'a> = Box<dyn Fn(&str) -> Result<Vec<u32>> + 'a>;
 /// Encodes one request's texts, and cuts those that are too long.
 pub struct TextEncoder<'a> {
     encode: Encode<'a>,
+    /// The number of tokens that precede any text, such as those of a prompt.
+    opening: usize,
     /// The number of tokens that follow any text, such as an end token.
     pub(super) ending: usize,
 }
@@ -32,18 +34,16 @@ impl<'a> TextEncoder<'a> {
         let (first, second) = (encode("a")?, encode("b")?);
         ensure!(first != second, "the chat template leaves this text out");
         let ending = first.iter().rev().zip(second.iter().rev()).take_while(|(a, b)| a == b).count();
-        Ok(Self { encode: Box::new(encode), ending })
+        let opening = first.iter().zip(&second).take_while(|(a, b)| a == b).count();
+        Ok(Self { encode: Box::new(encode), opening, ending })
     }
 
     /// Returns at most `max_tokens` tokens: the first ones, and the ending, at which most models pool.
     pub fn encode(&self, text: &str, max_tokens: usize) -> Result<Vec<u32>> {
         let mut tokens = (self.encode)(text)?;
         if tokens.len() > max_tokens {
-            ensure!(
-                max_tokens > self.ending,
-                "{max_tokens} tokens leave no room beside the {} that end every input",
-                self.ending
-            );
+            let frame = self.opening + self.ending;
+            ensure!(max_tokens > frame, "{max_tokens} tokens leave no room beside the {frame} that every input has");
             tokens.drain(max_tokens - self.ending..tokens.len() - self.ending);
         }
         Ok(tokens)

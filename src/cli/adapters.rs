@@ -70,9 +70,20 @@ impl PendingAdapters {
         Ok(Some(Self { options, max_loaded, reader, stored }))
     }
 
-    pub fn load(self, placement: &Placement, model_names: &[Arc<str>]) -> Result<Adapters> {
-        let limits =
-            AdapterLimits { rank: self.options.max_rank, in_step: placement.lora_slots, loaded: self.max_loaded };
+    /// The host's memory that the adapters of `--lora-modules` will take.
+    pub fn bytes(&self, placement: &Placement) -> usize {
+        self.stored.iter().map(|(_, stored)| stored.bytes(placement.lora_dtype)).sum()
+    }
+
+    pub fn can_load_more(&self) -> bool {
+        self.options.max_in_all > self.stored.len()
+    }
+
+    /// `spare_bytes` is the host's memory for further adapters.
+    pub fn load(self, placement: &Placement, model_names: &[Arc<str>], spare_bytes: usize) -> Result<Adapters> {
+        let (rank, bytes) = (self.options.max_rank, self.bytes(placement) + spare_bytes);
+        let limits = AdapterLimits { rank, in_step: placement.lora_slots, loaded: self.max_loaded, bytes };
+        tracing::info!("up to {} adapters in a step, of rank {rank}; {} MiB in all", limits.in_step, bytes >> 20);
         let adapters = Adapters::new(AdapterLoader::new(self.reader, placement), limits, model_names);
         for (module, stored) in &self.stored {
             adapters.load(&module.name, &module.path, stored, false).with_context(|| cannot_load(module))?;

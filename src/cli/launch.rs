@@ -5,17 +5,23 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use tokio::sync::oneshot;
 
+use super::adapters::PendingAdapters;
 use super::options::{ServeOptions, count};
-use crate::backend::device::Reservations;
+use crate::backend::device::{Reservations, free_host_memory};
 use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::engine::speculation::{DraftModel, Drafter, ExpertReads, Method, Mtp, Ngram, SpeculativeConfig};
 use crate::engine::{CapacityOptions, Engine, EngineCore, Recorder, RequestTracker, Speculator};
-use crate::model::{Checkpoint, Hardware, LoadOptions, LoraOptions, ModelRunner, Placement, Quantization, WeightMap};
+use crate::model::{Checkpoint, Hardware, LoadOptions, ModelRunner, Placement, Quantization, WeightMap};
+
+/// Adapters that are loaded at run time get at least one part in this many of the host's free memory.
+const ADAPTERS_DIVISOR: usize = 8;
 
 pub struct Launched {
     pub engine: Engine,
     pub stopped: oneshot::Receiver<Result<()>>,
     pub placement: Placement,
+    /// The host's memory for adapters that are loaded at run time.
+    pub spare_bytes: usize,
 }
 
 pub struct Launch<'a> {
@@ -23,7 +29,7 @@ pub struct Launch<'a> {
     pub hardware: &'a Hardware,
     pub checkpoint: &'a Checkpoint,
     pub model_root: &'a str,
-    pub lora: Option<LoraOptions>,
+    pub adapters: Option<&'a PendingAdapters>,
 }
 
 /// The number of parameters that a step of one token reads.
@@ -38,7 +44,8 @@ impl Launch<'_> {
         recorder: &Arc<Recorder>,
         tracker: Arc<RequestTracker>,
     ) -> Result<Launched> {
-        let Self { options, hardware, checkpoint, model_root, lora } = self;
+        let Self { options, hardware, checkpoint, model_root, adapters } = self;
+        let lora = adapters.map(|adapters| adapters.options);
         let weights = checkpoint.weight_map(speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp))?;
         let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &weights)).transpose()?;
         let experts = checkpoint.config.experts.map_or_else(ExpertReads::default, |shape| ExpertReads {
@@ -53,7 +60,7 @@ impl Launch<'_> {
 
         let draft_model = speculator.as_mut().and_then(Speculator::model).map(|model| &**model);
         let models: Vec<&dyn ModelRunner> = std::iter::once(&*model).chain(draft_model).collect();
-        let capacity = self.plan_memory(&models, placement.grows_cache)?;
+        let (capacity, spare_bytes) = self.plan_memory(&models, &placement)?;
         let sizes = describe(&models, capacity);
         let mut core = EngineCore::new(model, speculator, capacity, Arc::clone(&hardware.pool), Arc::clone(recorder))?;
         core.prefill_budget.factor = options.max_stall.unwrap_or(6);
@@ -63,37 +70,50 @@ impl Launch<'_> {
         let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");
         tracing::info!("{sizes}");
-        Ok(Launched { engine, stopped, placement })
+        Ok(Launched { engine, stopped, placement, spare_bytes })
     }
 
-    fn plan_memory(&self, models: &[&dyn ModelRunner], grows_cache: bool) -> Result<Capacity> {
-        let Self { options, hardware, checkpoint, .. } = self;
+    /// Returns the engine's capacity, and the host's memory for adapters that are loaded at run time.
+    fn plan_memory(&self, models: &[&dyn ModelRunner], placement: &Placement) -> Result<(Capacity, usize)> {
+        let Self { options, hardware, checkpoint, adapters, .. } = self;
         let reservations = hardware.memory.is_shared_with_host().then(Reservations::lock);
-        let free_bytes = hardware.memory.available()?;
+        let if_shared = |bytes: usize| if reservations.is_some() { bytes } else { 0 };
+        let unreserved = reservations.as_ref().map_or_else(free_host_memory, Reservations::unreserved);
+        let adapter_bytes = adapters.map_or(0, |adapters| adapters.bytes(placement));
+        ensure!(
+            adapter_bytes == 0 || adapter_bytes < unreserved,
+            "the adapters need {} MiB, but {} MiB are free; name fewer in --lora-modules",
+            adapter_bytes >> 20,
+            unreserved >> 20
+        );
+        let host_bytes = unreserved - adapter_bytes;
+        let free_bytes = hardware.memory.available()?.saturating_sub(if_shared(adapter_bytes));
+        // The extra half covers the overhead of the allocator and the connections' buffers.
+        let request_bytes = (options.limits()?.total_memory_mib.max << 20) / 2 * 3;
+        let can_load = adapters.is_some_and(PendingAdapters::can_load_more);
+        let least_spare = if can_load { host_bytes / ADAPTERS_DIVISOR } else { 0 };
         let wishes = CapacityOptions {
             max_model_len: count(options.max_model_len),
             max_num_seqs: count(options.max_num_seqs),
             max_num_batched_tokens: count(options.max_num_batched_tokens),
             kv_cache_tokens: count(options.kv_cache_tokens),
             state_cache_mib: count(options.state_cache_mib),
-            reserved_bytes: reservations.as_ref().map_or(0, |others| free_bytes.saturating_sub(others.unreserved())),
-            // The extra half covers the overhead of the allocator and the connections' buffers.
-            request_bytes: if reservations.is_some() {
-                (options.limits()?.total_memory_mib.max << 20) / 2 * 3
-            } else {
-                0
-            },
+            reserved_bytes: if_shared(free_bytes.saturating_sub(host_bytes)),
+            request_bytes: if_shared(request_bytes + least_spare),
         };
         let capacity = wishes.fit(models, checkpoint.config.max_context_len, free_bytes, hardware.profile())?;
+        let sum = |bytes: &dyn Fn(&dyn ModelRunner) -> usize| models.iter().map(|&model| bytes(model)).sum::<usize>();
+        let cache_bytes = sum(&|model| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes());
+        let unplanned = host_bytes.saturating_sub(if_shared(cache_bytes + sum(&|model| model.step_bytes(capacity))));
+        let spare_bytes =
+            if can_load { unplanned.saturating_sub(request_bytes).max(least_spare.min(unplanned)) } else { 0 };
         // Other servers see a cache that is allocated at once as used memory, without a reservation.
-        if let Some(reservations) = reservations.filter(|_| grows_cache) {
-            let bytes =
-                |model: &&dyn ModelRunner| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes();
-            if let Err(error) = reservations.reserve(models.iter().map(bytes).sum()) {
-                tracing::warn!("servers on this host cannot count each other's caches: {error:#}; check TMPDIR");
-            }
+        if let Some(reservations) = reservations.filter(|_| placement.grows_cache)
+            && let Err(error) = reservations.reserve(cache_bytes + adapter_bytes + least_spare)
+        {
+            tracing::warn!("servers on this host cannot count each other's caches: {error:#}; check TMPDIR");
         }
-        Ok(capacity)
+        Ok((capacity, spare_bytes))
     }
 
     fn drafter(&self, method: &Method, target: &WeightMap) -> Result<Box<dyn Drafter>> {

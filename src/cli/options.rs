@@ -185,7 +185,7 @@ serve_options! {
     #[arg(value_name = "NAME=PATH", num_args = 1.., alias = "lora-paths")]
     lora_modules: Vec<String>,
     /// The most adapters in a step. Requests for others wait [default: 256 with the tuned CPU kernels, or else 8]
-    #[arg(value_name = "N", alias = "max-loras-per-batch")]
+    #[arg(value_name = "N", aliases = ["max-device-loras", "max-loras-per-batch"])]
     max_loras: NonZeroU32,
     /// The highest rank of an adapter [default: 64, or that of --lora-modules]
     #[arg(value_name = "N")]

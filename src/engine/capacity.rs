@@ -21,7 +21,7 @@ pub struct CapacityOptions {
     pub state_cache_mib: Option<usize>,
     /// The part of the free memory that other servers have reserved.
     pub reserved_bytes: usize,
-    /// The memory budget of requests, if they use the same memory as the cache.
+    /// The memory of requests and of adapters that may yet be loaded, if they use the same memory as the cache.
     pub request_bytes: usize,
 }
 
@@ -52,6 +52,14 @@ impl CapacityOptions {
         let mut tokens = self.max_num_batched_tokens.unwrap_or(device.batched_tokens.min(limits.tokens));
         let step_bytes =
             |tokens| sum(&|model| model.step_bytes(Capacity { pages: 0, states, tokens, sequences, context: length }));
+        let slot_bytes = models[0].adapters_bytes(Capacity { pages: 0, states, tokens, sequences, context: length });
+        ensure!(
+            slot_bytes == 0 || slot_bytes + MIN_DEFAULT_CACHE_BYTES <= free_bytes,
+            "the adapters' slots need {} MiB of the {} MiB that are left, and leave no room for the cache; lower \
+             --max-loras or --max-lora-rank",
+            slot_bytes >> 20,
+            free_bytes >> 20
+        );
         let spare_pages = |tokens| free_bytes.saturating_sub(step_bytes(tokens)) / page_bytes;
         while self.max_num_batched_tokens.is_none()
             && tokens > PAGE_TOKENS

@@ -172,13 +172,14 @@ impl KvCacheManager {
     /// dropped.
     pub fn allocate_drafts<T>(
         &mut self,
-        Sequence { tokens, drafts, page_tables, recurrent, .. }: &mut Sequence<T>,
+        Sequence { tokens, drafts, page_tables, recurrent, scores_label, .. }: &mut Sequence<T>,
         end: usize,
     ) {
         drafts.truncate(self.extend_tables(page_tables, end).saturating_sub(tokens.len()));
-        if self.is_recurrent() {
-            drafts.truncate(self.states.num_available());
+        if !self.is_recurrent() || *scores_label {
+            return;
         }
+        drafts.truncate(self.states.num_available());
         // Any draft may be the first that is rejected, so the state before each one is saved.
         let saves = (0..drafts.len()).map_while(|draft| Some((tokens.len() + draft, self.states.allocate()?)));
         recurrent.planned.splice(..0, saves);

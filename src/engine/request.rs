@@ -24,8 +24,8 @@ pub enum Task {
     /// Reports the logits of `token_ids` at the position after the prompt. From those logits, `first_token` may pick
     /// the index of one of these tokens, and generation then continues with that token as far as `max_tokens` allows.
     Score { token_ids: Arc<[u32]>, first_token: fn(&[f32]) -> Option<usize> },
-    /// Choice `i` of each prompt takes the tokens of label `i`, and reports their logprobs as a prompt's would be. `n` is
-    /// the number of labels, and `max_tokens` the length of the longest. No label is empty.
+    /// Choice `i` of each prompt takes the tokens of label `i`, and reports their logprobs as a prompt's would be. `n`
+    /// is the number of labels, and `max_tokens` the length of the longest. No label is empty.
     Labels(Arc<[Vec<u32>]>),
     /// Pools the hidden states from position `start` on, or else the last one, and reports their projection. No vector
     /// on the way has more than `width` values. `n` is 1, and `max_tokens` 0.

@@ -71,10 +71,12 @@ impl Work {
             Self::PromptLogprobs { token, count, named } => Outcome::PromptLogprobs(catch_row_error(rows[0], || {
                 Ok(TokenLogprobs::of_prompt_token(rows[0], token, count, &named)?)
             })),
+            // A label is never late, because its drafts cannot be rolled back.
             Self::Sample(item)
-                if item.choice.sampler.has_grammar()
-                    || verifier.recorder.dumps_logits()
-                    || item.pending.sender.samples_slowly() =>
+                if item.choice.rest_of_label().is_none()
+                    && (item.choice.sampler.has_grammar()
+                        || verifier.recorder.dumps_logits()
+                        || item.pending.sender.samples_slowly()) =>
             {
                 Outcome::Deferred(item)
             }

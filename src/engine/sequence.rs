@@ -20,6 +20,9 @@ pub struct Sequence<T> {
     /// The first position whose logits are still needed, or whose hidden state is if the sequence is pooled.
     pub logits_start: usize,
     pub is_pooled: bool,
+    /// Whether it is scoring a label. Its drafts are then the label's tokens, which are all accepted, and its work
+    /// counts as prefill.
+    pub scores_label: bool,
     pub adapter: Option<Arc<LoraWeights>>,
     /// A page table for each group of layers, or none while the sequence is not running. As of the last plan, a table
     /// covers all tokens or, with a sliding window, only those that the plan reads.
@@ -95,6 +98,7 @@ impl<T> Sequence<T> {
             num_computed_tokens: 0,
             logits_start,
             is_pooled: false,
+            scores_label: false,
             adapter: None,
             page_tables: Vec::new(),
             page_hashes: PageHashes::new(salt),
@@ -129,10 +133,10 @@ impl<T> Sequence<T> {
         self.tokens.len() - self.num_computed_tokens
     }
 
-    /// How much of a step's token budget each token takes. With prompt logprobs it counts twice, since it needs a row
-    /// of logits too.
+    /// How much of a step's token budget each token takes. A token that is scored counts twice, since it needs a
+    /// row of logits too.
     pub fn budget_per_token(&self) -> usize {
-        1 + usize::from(!self.is_pooled && self.logits_start + 1 < self.tokens.len())
+        1 + usize::from(self.scores_label || !self.is_pooled && self.logits_start + 1 < self.tokens.len())
     }
 
     /// The hash of the full page with this index.
@@ -145,8 +149,13 @@ impl<T> Sequence<T> {
         !self.page_tables.is_empty()
     }
 
-    pub fn is_decoding(&self) -> bool {
+    /// Whether only its last token is left to compute.
+    pub fn is_prefilled(&self) -> bool {
         self.is_running() && self.num_uncomputed_tokens() == 1
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.is_prefilled() && !self.scores_label
     }
 
     /// The length of the common prefix, in whole pages, that this sequence can reuse once `other` is computed.

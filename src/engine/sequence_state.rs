@@ -15,7 +15,7 @@ use super::speculation::AcceptanceStats;
 use crate::model::pooling::{Pooler, PoolingMode};
 use crate::sampling::TokenLogprobs;
 
-/// The rows of one choice must fit one call of the LM head, and each draft may take a recurrent state.
+/// The rows of one choice must fit one call of the LM head.
 const MAX_LABEL_DRAFTS: usize = 15;
 
 pub struct SequenceState {
@@ -155,16 +155,18 @@ impl Sequence<SequenceState> {
 
     /// A label's further tokens are known, so they are its drafts, and one step scores them all.
     pub fn draft_label(&mut self) {
-        if let ([choice], true) = (&self.state.choices[..], self.is_decoding())
-            && let Some([drafts @ .., _]) = choice.rest_of_label()
-        {
+        let rest = if let [choice] = &self.state.choices[..] { choice.rest_of_label() } else { None };
+        let rest = rest.filter(|_| self.is_prefilled());
+        self.scores_label = rest.is_some();
+        if let Some([drafts @ .., _]) = rest {
             self.drafts = drafts[..drafts.len().min(MAX_LABEL_DRAFTS)].into();
         }
     }
 
     /// The end of the computed tokens after a span that ended at `span_end`, accepted drafts included.
     pub fn computed_end(&self, span_end: usize, result: &SequenceOutput) -> usize {
-        span_end - self.drafts.len() + result.outputs.first().map_or(0, |outputs| outputs.len().saturating_sub(1))
+        let accepted = result.outputs.first().map_or(0, |outputs| outputs.len().saturating_sub(1));
+        if self.scores_label { span_end } else { span_end - self.drafts.len() + accepted }
     }
 
     fn annotate(&mut self, outputs: &mut [TokenOutput], weight_version: &Arc<str>) {

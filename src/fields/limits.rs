@@ -81,7 +81,7 @@ limits! {
     prompt_tokens = 1 << 24, 1..=U32_MAX, "prompt tokens in a request, times `n`";
     documents = 4096, 1..=1 << 24, "documents";
     logprobs = 20, 1..=1024, "logprobs at a position";
-    logprob_token_ids = 512, 1..=1 << 16, "named tokens at a position";
+    labels = 512, 1..=1 << 16, "labels or named tokens";
     stop_strings = 64, 1..=U32_MAX, "stop strings";
     stop_bytes = 512, 1..=U32_MAX, "bytes in a stop string";
     bias_entries = 1 << 18, 1..=U32_MAX, "biased tokens";

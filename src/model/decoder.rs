@@ -219,9 +219,8 @@ impl<B: Backend> ModelRunner for Decoder<B> {
         // The routes are held on the device, where an id may take 4 bytes, and once more on the host.
         let routes = capacity.tokens * self.routes_per_token() * (size_of::<u32>() + size_of::<ExpertId>());
         let experts = experts.map_or(0, |shape| self.backend.experts_scratch_bytes(&shape, capacity));
-        let adapters = self.lora.as_ref().map_or(0, |shape| self.backend.adapters_bytes(shape, capacity));
         let attention = self.backend.attention_scratch_bytes(&self.groups.spec, capacity);
-        values * size_of::<f32>() + attention + experts + routes + adapters
+        values * size_of::<f32>() + attention + experts + routes + self.adapters_bytes(capacity)
     }
 
     fn capacity_limits(&self) -> CapacityLimits {
@@ -371,5 +370,9 @@ impl<B: Backend> ModelRunner for Decoder<B> {
 
     fn max_adapters(&self) -> usize {
         self.lora.as_ref().map_or(0, |shape| shape.slots)
+    }
+
+    fn adapters_bytes(&self, capacity: Capacity) -> usize {
+        self.lora.as_ref().map_or(0, |shape| self.backend.adapters_bytes(shape, capacity))
     }
 }

@@ -114,4 +114,8 @@ pub trait ModelRunner: Send {
     fn max_adapters(&self) -> usize {
         0
     }
+    /// The part of [`ModelRunner::step_bytes`] that is for those.
+    fn adapters_bytes(&self, _: Capacity) -> usize {
+        0
+    }
 }

@@ -174,7 +174,7 @@ impl SamplingParams {
 
     /// Asks for the logprobs of these tokens at every position. Errors name `field`.
     pub fn set_logprob_token_ids(&mut self, field: &str, ids: Vec<u32>) -> Result<(), FieldError> {
-        self.context.limits.logprob_token_ids.check(field, ids.len())?;
+        self.context.limits.labels.check(field, ids.len())?;
         self.context.check_ids(field, &ids)?;
         self.logprob_token_ids = ids.into();
         Ok(())

@@ -55,3 +55,22 @@ def test_the_example_trainer_updates_the_server_and_its_logprobs_agree(tmp_path)
         _, _, masked_gap, unmasked_gap = map(float, line.split())
         assert masked_gap < 0.03 and masked_gap < unmasked_gap
     assert len(lines) == 3
+
+
+def test_the_example_trainer_replaces_an_adapter_and_leaves_the_base_model_alone(tmp_path):
+    def score(model):
+        answer = client.completions.create(model=model, prompt="2 + 3 = 5.", max_tokens=0, echo=True, logprobs=0)
+        return np.array(answer.choices[0].logprobs.token_logprobs[1:])
+
+    with serve("--config", ROOT / "configs/rl-rollout.toml", "--weights-root", tmp_path, "--enable-lora") as client:
+        base = score("test")
+        command = [sys.executable, ROOT / "examples/grpo.py", "--url", client.address, "--folder", tmp_path, "--lora"]
+        lines = subprocess.check_output([*command, "--steps", "3", "--questions", "2"], text=True).splitlines()
+        assert [model.id for model in client.models.list()] == ["test", "policy"]
+        assert abs(score("policy") - base).max() > 0.05
+        np.testing.assert_array_equal(score("test"), base)
+    # From the second step on, the gap is small only if the rollouts came from the latest adapter.
+    for line in lines[1:]:
+        _, _, masked_gap, unmasked_gap = map(float, line.split())
+        assert masked_gap < 0.03 and masked_gap < unmasked_gap
+    assert len(lines) == 4

@@ -164,7 +164,9 @@ fn prompts_scored_across_a_weight_update_have_only_the_logprobs_of_the_reported_
         (COMPLETIONS, scored(json!([ids(2, 1), ids(4000, 2), ids(4000, 3)])), "/choices"),
         ("/rerank", json!({ "query": "a", "documents": documents }), "/results"),
     ] {
-        let server = Server::with_config(fixture("qwen3"), config, &flags);
+        // An update may also reuse the name of the version before it.
+        let first_version = ["--weight-version", if route == "/rerank" { "2" } else { "1" }];
+        let server = Server::with_config(fixture("qwen3"), config, &[&flags[..], &first_version].concat());
         let interrupted = std::thread::scope(|scope| {
             let client = scope.spawn(|| server.ask(route, &request));
             eventually(|| (server.metric(&["prompt_tokens_total"]) > 99.0).then_some(()));

@@ -98,6 +98,10 @@ fn a_reward_model_takes_a_conversation_and_sglangs_body() {
         server.ask("/tokenize", &json!({ "messages": messages, "add_generation_prompt": false }))["tokens"].take();
     let expected = server.ask(CLASSIFY, &json!({ "input": tokens }))["data"].take();
     assert_eq!(server.ask(CLASSIFY, &json!({ "messages": messages }))["data"], expected);
+    assert_eq!(
+        server.ask(CLASSIFY, &json!({ "messages": messages, "truncate_prompt_tokens": list(&tokens).len() - 2 }))["data"],
+        server.ask(CLASSIFY, &json!({ "input": list(&tokens)[2..] }))["data"]
+    );
     let (query, item) = list(&tokens).split_at(3);
     assert_eq!(
         server.ask("/v1/score", &json!({ "query": query, "items": [item] }))["scores"][0],

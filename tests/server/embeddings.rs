@@ -27,6 +27,11 @@ fn embeddings_match_sentence_transformers() {
             for case in list(&expected["cases"]) {
                 let answer = server.ask(EMBEDDINGS, &case["request"]);
                 assert_eq!(answer["usage"]["prompt_tokens"], case["tokens"], "{name} {}", case["request"]);
+                if name == "mean-dense" && case["request"]["input"] == "a" {
+                    // The prompt hides this whole text, so the library gives all such texts the same vector.
+                    assert_ne!(answer["data"], server.ask(EMBEDDINGS, &json!({ "input": "b" }))["data"]);
+                    continue;
+                }
                 assert_close(&numbers(&answer["data"][0]["embedding"]), &numbers(&case["embedding"]), tolerance);
             }
         }
@@ -87,8 +92,13 @@ fn every_form_of_input_and_output_gives_the_same_vector() {
     }
     assert_ne!(embeddings(&server, &json!({ "input": text, "add_special_tokens": false })), expected);
     // The end token stays when a text is cut.
-    let longer = json!({ "input": format!("{text} and ran"), "truncate_prompt_tokens": list(&tokens).len() });
-    assert_eq!(embeddings(&server, &longer), expected);
+    let longer = format!("{text} and ran");
+    for input in [server.ask("/tokenize", &json!({ "prompt": longer }))["tokens"].take(), json!(longer)] {
+        let cut = json!({ "input": input, "truncate_prompt_tokens": list(&tokens).len() });
+        assert_eq!(embeddings(&server, &cut), expected, "{input}");
+    }
+    let only_prompt = json!({ "input": text, "prompt_name": "query", "truncate_prompt_tokens": 5 });
+    assert!(server.refusal(EMBEDDINGS, &only_prompt, "input").contains("no room"));
 
     let answer = server.ask(EMBEDDINGS, &json!({ "input": text, "encoding_format": "base64" }));
     let bytes =

@@ -83,7 +83,16 @@ fn an_editors_request_gets_the_completion_of_llama_cpps_prompt() {
     assert_eq!(server.ask(INFILL, &with(&editor_request(), fields)), json!({ "content": "", "timings/cache_n": 32 }));
     let ignored = server.send("POST", INFILL, &[], &editor_request().to_string());
     assert!(ignored.headers()["x-sconce-ignored"].to_str().unwrap().contains("samplers.infill"));
-    server.refusal(INFILL, &with(&editor_request(), json!({ "temperature": 0.5 })), "samplers");
+    // The list leaves the temperature out.
+    let cold = server.send("POST", INFILL, &[], &with(&editor_request(), json!({ "temperature": 0 })).to_string());
+    assert!(cold.headers()["x-sconce-ignored"].to_str().unwrap().contains("temperature"));
+    assert_eq!(serde_json::from_str::<Value>(cold.body()).unwrap()[1]["content"], suggestions[1]["content"]);
+    let llama_vim = json!({
+        "input_prefix": "", "input_suffix": "", "input_extra": [{ "text": "a", "time": [1, 2] }], "prompt": "",
+        "n_predict": 0, "temperature": 0.0, "samplers": [], "t_max_predict_ms": 1, "response_fields": [""],
+    });
+    assert_eq!(server.ask(INFILL, &llama_vim), json!({}));
+    server.ask(COMPLETIONS, &json!({ "prompt": "a", "suffix": "", "t_max_predict_ms": 1, "samplers": ["infill"] }));
     server.refusal(INFILL, &with(&editor_request(), json!({ "input_extra": [{}] })), "input_extra[0].text");
 }
 
@@ -98,7 +107,9 @@ fn the_oldest_files_are_left_out_when_the_prompt_does_not_fit() {
         (&fitting["truncated"], &cut["truncated"], &cut["content"]),
         (&json!(false), &json!(true), &fitting["content"])
     );
-    server.refusal(INFILL, &with(&request, json!({ "input_prefix": "x y ".repeat(60) })), "input_prefix");
+    for field in ["input_prefix", "input_suffix"] {
+        server.refusal(INFILL, &with(&request, json!({ field: "x y ".repeat(60) })), field);
+    }
 }
 
 #[test]

@@ -47,6 +47,14 @@ fn a_labels_score_is_the_sum_of_its_echo_logprobs_bit_for_bit() {
 }
 
 #[test]
+fn long_labels_do_not_evict_their_prompts_recurrent_state() {
+    let server = Server::start(fixture("qwen3.5"), &["--state-cache-mib", "1"]);
+    let request = json!({ "prompt": ids(200, 0), "labels": Vec::from_iter((0..8).map(|variant| ids(16, variant))) });
+    let cached = || server.ask(SCORE, &request)["usage"]["prompt_tokens_details"]["cached_tokens"].take();
+    assert_eq!([cached(), cached()], [0, 160]);
+}
+
+#[test]
 fn labels_are_scored_after_a_conversation_whatever_the_sampling_defaults() {
     let ln = f32::ln;
     let table = Table::constant(&[("yes", ln(3.0)), ("no", 0.0)]).after("no", &[("<|im_end|>", 0.0), ("!", 0.0)]);
@@ -81,6 +89,9 @@ fn labels_are_scored_after_a_conversation_whatever_the_sampling_defaults() {
         (&items, "label_token_ids", json!([400]), "label_token_ids"),
         (&items, "label_token_ids", json!([]), "label_token_ids"),
         (&items, "items", json!([[5]]), "items"),
+        (&labelled, "labels", json!(vec!["a"; 513]), "labels"),
+        (&json!({ "query": [5], "label_token_ids": [5] }), "items", json!([]), "items"),
+        (&json!({ "items": [[5]], "label_token_ids": [5] }), "query", json!([400]), "query"),
     ] {
         server.refusal(SCORE, &with(base, json!({ field: value })), named);
     }

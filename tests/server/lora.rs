@@ -63,6 +63,7 @@ fn an_adapter_may_have_been_trained_without_the_head_or_with_a_vision_tower() {
     let server = serve_with_root(root.path(), &[]);
     for layers in ["layers.", "model.language_model.layers.", "language_model.model.layers."] {
         copy_fixture_to("lora/qwen3-all", &root.path().join(layers));
+        edit_json(root.path().join(layers).join("adapter_config.json"), json!({ "target_modules": ".*_proj" }));
         edit_tensors(&root.path().join(layers).join("adapter_model.safetensors"), |tensors| {
             *tensors = tensors.drain().map(|(name, tensor)| (name.replace("model.layers.", layers), tensor)).collect();
             let tower = "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj.lora_A.weight";
@@ -72,6 +73,55 @@ fn an_adapter_may_have_been_trained_without_the_head_or_with_a_vision_tower() {
         server.ask("/load_lora_adapter", &request);
         assert!(relative_error(&server, "qwen3-all") < bf16_limit(), "{layers}");
     }
+}
+
+#[test]
+fn a_module_that_the_config_does_not_select_is_left_out_like_one_without_tensors() {
+    let root = tempfile::tempdir().unwrap();
+    let (server, folder) = (serve_with_root(root.path(), &[]), root.path().join("new"));
+    let logprobs = |config: Value, kept: &str| {
+        copy_fixture_to("lora/qwen3-all", &folder);
+        edit_json(folder.join("adapter_config.json"), config);
+        edit_tensors(&folder.join("adapter_model.safetensors"), |all| all.retain(|name, _| name.contains(kept)));
+        server.ask("/load_lora_adapter", &json!({ "lora_name": "a", "lora_path": "new", "load_inplace": true }));
+        server.choice(&seeded("a", 0))["logprobs"].take()
+    };
+    let expected = logprobs(json!({ "target_modules": null }), "layers.1.mlp");
+    assert_ne!(logprobs(json!({}), ""), expected);
+    for config in [
+        json!({ "target_modules": r".*\.1\.mlp\..*" }),
+        json!({ "target_modules": ["gate_proj", "up_proj", "mlp.down_proj"], "layers_to_transform": 1 }),
+        json!({ "exclude_modules": r".*(\.0\.|self_attn).*" }),
+    ] {
+        assert_eq!(logprobs(config.clone(), ""), expected, "{config}");
+    }
+}
+
+#[test]
+fn adapters_stay_within_the_memory_that_is_planned_for_them() {
+    let flags = ["--backend", "portable", "--enable-lora", "--max-loras", "4096", "--max-lora-rank", "4096"];
+    assert_command_fails(in_shell("ulimit -d 1048576", &sconce("serve", fixture("qwen3"), &flags)), &["--max-loras"]);
+
+    let root = tempfile::tempdir().unwrap();
+    copy_fixture_to("lora/qwen3-all", root.path());
+    edit_json(root.path().join("adapter_config.json"), json!({ "r": 4096, "rank_pattern": {} }));
+    edit_tensors(&root.path().join("adapter_model.safetensors"), |tensors| {
+        for (name, tensor) in tensors {
+            let mut shape = tensor.dims().to_vec();
+            shape[usize::from(name.contains("lora_B"))] = 4096;
+            *tensor = candle_core::Tensor::zeros(shape, tensor.dtype(), tensor.device()).unwrap();
+        }
+    });
+    let flags = ["--enable-lora", "--enable-admin", "--max-lora-rank", "4096", "--device", "cpu", "--weights-root"];
+    let command = sconce("serve", fixture("qwen3"), &[&flags[..], &[root.path().to_str().unwrap()]].concat());
+    let server = Server::spawn(in_shell("ulimit -d 1048576", &command));
+    let load =
+        |name: usize| server.post("/load_lora_adapter", &json!({ "lora_name": name.to_string(), "lora_path": "." }));
+    let count = (0..).find(|&name| load(name).0 != 200).unwrap();
+    assert!(count > 1 && load(count).1.to_string().contains("MiB for adapters"), "{count}: {}", load(count).1);
+    server.ask("/unload_lora_adapter", &json!({ "lora_name": "0" }));
+    assert_eq!(load(count).0, 200);
+    server.ask(COMPLETIONS, &json!({ "prompt": "a", "model": "1" }));
 }
 
 fn seeded(model: &str, index: usize) -> Value {
@@ -209,6 +259,7 @@ fn an_adapter_that_cannot_be_served_is_refused_by_name() {
         ("init_lora_weights", json!("pissa_niter_4")),
         ("peft_type", json!("IA3")),
         ("rank_pattern", json!({ "(": 1 })),
+        ("lora_alpha", json!(1e300)),
         ("an_option_of_the_future", json!(1)),
     ] {
         copy_fixture_to("lora/qwen3-all", &folder);
@@ -254,10 +305,12 @@ fn an_adapter_that_cannot_be_served_is_refused_by_name() {
     let outside = fixture("lora/qwen3-all").canonicalize().unwrap();
     std::os::unix::fs::symlink(&outside, root.path().join("link")).unwrap();
     for path in [outside.to_str().unwrap(), "link", "..", "missing"] {
-        assert!(refusal("a", path).contains("--weights-root: it has no adapter_config.json"), "{path}");
+        assert!(refusal("a", path).contains("below --weights-root"), "{path}");
     }
     copy_fixture_to("lora/qwen3-all", &folder);
-    assert!(refusal("base", "new").contains("the model itself"));
+    for name in ["base", "base:a"] {
+        server.refusal(LOAD, &json!({ "lora_name": name, "lora_path": "new" }), "lora_name");
+    }
     assert_eq!(
         server.ask("/load_lora_adapter", &json!({ "lora_name": "a", "lora_path": "new", "pinned": true }))["success"],
         true

@@ -72,7 +72,10 @@ async fn load(body: Body) -> Result<String, ApiError> {
         let root = &source.ok_or_else(|| FieldError::new("lora_path", "this server has no --weights-root"))?.root;
         let stored = adapters.loader.reader.open_below(root, Path::new(&path));
         let loaded = stored.and_then(|stored| adapters.load(&name, &path, &stored, load_inplace));
-        loaded.map_err(|error| FieldError::new("lora_path", format!("{error:#}")))?;
+        loaded.map_err(|error| match error.downcast_ref::<FieldError>() {
+            Some(FieldError { field, reason }) if field == "lora_name" => FieldError::new(field, reason),
+            _ => FieldError::new("lora_path", format!("{error:#}")),
+        })?;
         Ok(format!("Success: LoRA adapter '{name}' added successfully."))
     };
     tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?

@@ -1,15 +1,15 @@
-//! The routes through which trainers send weights over NCCL or CUDA IPC. They are refused with the remedy, because a 404
-//! would leave the trainer's user guessing.
+//! The routes through which trainers send weights over NCCL or CUDA IPC. They are refused with the remedy, because a
+//! 404 would leave the trainer's user guessing.
 
 use axum::http::StatusCode;
 
 use crate::api::ApiError;
 use crate::api::route::Route;
 
-const SGLANG_REMEDY: &str = "save the weights below --weights-root and call /update_weights_from_disk, as slime does with \
-                             `--update-weight-transport disk --update-weight-disk-dir DIR` and none of its other update options";
-const VLLM_REMEDY: &str = "train a LoRA adapter, as TRL does with a `peft_config`, and start this server with --enable-lora \
-                           and --weights-root; or call /update_weights_from_disk";
+const SGLANG_REMEDY: &str = "save the weights below --weights-root and call /update_weights_from_disk, as slime does \
+    with `--update-weight-transport disk --update-weight-disk-dir DIR` and none of its other update options";
+const VLLM_REMEDY: &str = "train a LoRA adapter, as TRL does with a `peft_config`, and start this server with \
+    --enable-lora and --weights-root; or call /update_weights_from_disk";
 
 #[rustfmt::skip]
 const SGLANG_ROUTES: [&str; 10] = [

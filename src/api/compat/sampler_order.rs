@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::fields::{FieldError, Fields};
+use crate::fields::{FieldError, Fields, json_eq};
 
 /// The stages in our order. Each entry lists the stage's names, its letter in llama-server and its number in KoboldCpp.
 const STAGES: [&[&str]; 7] = [
@@ -27,26 +27,36 @@ const OFF: [&[(&str, u8)]; 7] = [
     &[("top_p", 1)],
     &[("min_p", 0)],
 ];
-/// llama.cpp's stage `infill` keeps the tokens whose probability is at least 0.2. This `min_p` keeps the same ones where
-/// the top token has 0.5.
+/// llama.cpp's stage `infill` keeps the tokens whose probability is at least 0.2. This `min_p` keeps the same ones
+/// where the top token has 0.5.
 const INFILL_MIN_P: f64 = 0.4;
 
-/// Editors list the few stages that they want. This keeps the defaults from turning on any other, and lets `min_p` stand
-/// in for the stage `infill`.
-pub fn follow_sampler_list(fields: &mut Fields) {
-    let Some(Value::Array(mut names)) = fields.get("samplers").cloned() else { return };
+/// Editors list the few stages that they want. As in llama-server, any other is off, whatever its fields say. `min_p`
+/// stands in for the stage `infill`.
+///
+/// Returns the names to report as ignored once the sampling fields have been read.
+#[must_use]
+pub fn follow_sampler_list(fields: &mut Fields) -> Vec<&'static str> {
+    let mut ignored = Vec::new();
+    let Some(Value::Array(mut names)) = fields.get("samplers").cloned() else { return ignored };
     if names.extract_if(.., |name| name == "infill").count() > 0 {
         names.extend((!names.contains(&"min_p".into())).then(|| "min_p".into()));
         fields.fill("min_p", INFILL_MIN_P);
-        fields.add_ignored("samplers.infill");
+        ignored.push("samplers.infill");
     }
     for (stage, off) in STAGES.iter().zip(OFF) {
         if !names.iter().any(|name| stage.iter().any(|known| name == known)) {
-            off.iter().for_each(|&(field, value)| fields.fill(field, value));
+            for &(field, value) in off {
+                if fields.take_value(field).is_some_and(|asked| !json_eq(&asked, &value.into())) {
+                    ignored.push(field);
+                }
+                fields.fill(field, value);
+            }
         }
     }
     fields.take_value("samplers");
     fields.fill("samplers", names);
+    ignored
 }
 
 /// Refuses an order that, with the request's settings, would give a different distribution from ours.

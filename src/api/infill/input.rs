@@ -55,10 +55,11 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
     for name in ["n_probs", "logprobs", "trace", "return_sampling_mask", "truncate_prompt_tokens"] {
         fields.refuse(name, &[json!(false), json!(0)])?;
     }
-    compat::follow_sampler_list(fields);
+    let ignored = compat::follow_sampler_list(fields);
     let defaults = &server.defaults.with_model;
     let max_tokens = defaults.max_tokens(requested.max_tokens, usize::MAX);
     let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens.clamped())?;
+    ignored.into_iter().for_each(|name| fields.add_ignored(name));
     let source = Source::take(fields, server.limits())?;
     builder.set_grammar(&mut context.grammars, fields, source)?;
     builder.params.masks = None;
@@ -79,8 +80,8 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
     let output_tokens = if let MaxTokens::Exact(count) = max_tokens { count } else { 1 };
     let needed = bos.len() + header.len() + file_header.len() + frame.len();
     let mut room = server.max_model_len().saturating_sub(needed.saturating_add(output_tokens));
-    let (extras, mut files) =
-        (read_each("input_extra", requested.input_extra, |mut file| ExtraFile::take(&mut file))?, Vec::new());
+    let read = |mut file: Fields| ExtraFile::take(&mut file).inspect(|_| fields.add_unread("input_extra", &file));
+    let (extras, mut files) = (read_each("input_extra", requested.input_extra, read)?, Vec::new());
     for ExtraFile { filename, text } in extras.iter().rev() {
         let may_fit = tokenizer.min_token_count(filename) + tokenizer.min_token_count(text) <= room;
         let tokens = may_fit.then(|| infill.encode_file(filename, text)).transpose().map_err(invalid_extra)?;
@@ -95,8 +96,9 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
     prompt.extend(frame);
 
     let max_time = u64::try_from(requested.t_max_predict_ms).ok().filter(|&time| time > 0).map(Duration::from_millis);
+    let longer = if suffix.len() > prefix.len() { "input_suffix" } else { "input_prefix" };
     Ok(Checked {
-        request: builder.build("infill", "input_prefix", vec![prompt])?,
+        request: builder.build("infill", longer, vec![prompt])?,
         cutoff: Cutoff::new(requested.n_indent, max_time),
         response_fields: requested.response_fields,
         stream: requested.stream,

@@ -1,6 +1,6 @@
-//! On OpenAI's embeddings route, token ids are those of its tokenizer `cl100k_base`. LangChain sends such ids by default,
-//! whatever the model, and nothing else in its request tells it from other users of OpenAI's SDK. Read as the served
-//! model's ids, they would embed nonsense without an error.
+//! On OpenAI's embeddings route, token ids are those of its tokenizer `cl100k_base`. LangChain sends such ids by
+//! default, whatever the model, and nothing else in its request tells it from other users of OpenAI's SDK. Read as the
+//! served model's ids, they would embed nonsense without an error.
 
 use tiktoken_rs::cl100k_base_singleton;
 

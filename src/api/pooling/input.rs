@@ -22,7 +22,8 @@ wire! {
         optional input: Prompts;
         /// One of the prompts that the model's files name, such as `query`. It is put before each text.
         optional prompt_name: String;
-        /// Keep only this many tokens from the start of each input, and its end token. -1 keeps as many as fit.
+        /// Keep only this many tokens: an input's first ones and its end token, or a conversation's last ones. -1 keeps
+        /// as many as fit.
         optional truncate_prompt_tokens: i64, TRUNCATION;
         /// Whether texts get the tokenizer's special tokens. They do by default.
         optional add_special_tokens: bool;
@@ -52,7 +53,7 @@ pub fn take_request(
     (id_prefix, may_be_langchain): (&str, bool),
 ) -> Result<PoolingRequest, ApiError> {
     let (server, mut start, mut input_tokenizer) = (context.server, 0, None);
-    fields.refuse("truncation_side", &[json!("right")])?;
+    fields.refuse("truncation_side", &[json!(if fields.get("messages").is_some() { "left" } else { "right" })])?;
     let conversation =
         fields.get("messages").is_some().then(|| take_conversation(fields, server.limits())).transpose()?;
     fields.fill("add_generation_prompt", conversation.as_ref().map(|_| false));
@@ -121,7 +122,18 @@ pub fn take_request(
     };
     for (index, tokens) in prompts.iter_mut().enumerate() {
         check_length(tokens.len(), format!("input {index} has {}", tokens.len()))?;
-        tokens.truncate(truncate_to.unwrap_or(usize::MAX));
+        if tokens.is_empty() {
+            return Err(FieldError::new(field, format!("input {index} has no tokens")).into());
+        }
+        // Most models read the last token, so it stays: a conversation loses its start, as in chat completions.
+        let kept = tokens.len().min(truncate_to.unwrap_or(usize::MAX));
+        let [.., ending] = tokenizer.special_frame();
+        let from_end = match field {
+            "messages" => kept,
+            _ if tokens.ends_with(ending) => ending.len().min(kept),
+            _ => 0,
+        };
+        tokens.drain(kept - from_end..tokens.len() - from_end);
         model.drop_padding(tokens);
     }
     builder.options.task = model.task(start);

@@ -49,7 +49,11 @@ pub struct Checked {
 pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked, ApiError> {
     let (server, tokenizer) = (context.server, &context.server.sampling_context.tokenizer);
     let ItemsRequest { query, items, label_token_ids, apply_softmax, item_first } = ItemsRequest::take(fields)?;
-    let (items, classifier) = (items.or_ids(context.ids.take()).into_batch(), server.classifier());
+    let items = items.or_ids(context.ids.take());
+    if matches!(&items, Prompts::Ids(ids) if ids.is_empty()) {
+        return Err(FieldError::new("items", "must not be empty").into());
+    }
+    let (items, classifier) = (items.into_batch(), server.classifier());
     check_size(server.limits(), "items", items.count(), 0)?;
     let mut builder = RequestBuilder::take_without_sampling(context, fields, MaxTokens::Exact(0))?;
     match (classifier, label_token_ids.is_empty()) {
@@ -65,14 +69,21 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
     }
     let mut prompts: Vec<_> = match (query, items) {
         (TextOrIds::Text(query), PromptBatch::Texts(items)) => {
+            let mut total = 0;
             let encode = |item: String| -> Result<_, ApiError> {
                 let text = if item_first { item + &query } else { format!("{query}{item}") };
                 builder.check_text_length("items", &text)?;
-                Ok(tokenizer.encode(&text, true).map_err(|error| FieldError::new("items", error))?)
+                let tokens = tokenizer.encode(&text, true).map_err(|error| FieldError::new("items", error))?;
+                // Each item repeats the query, so a request that is too large must be refused before all are encoded.
+                total += tokens.len();
+                builder.check_length("items", tokens.len())?;
+                check_size(server.limits(), "items", 1, total)?;
+                Ok(tokens)
             };
             items.into_iter().map(encode).collect::<Result<_, _>>()?
         }
         (TextOrIds::Ids(query), PromptBatch::Ids(items)) => {
+            server.sampling_context.check_ids("query", &query)?;
             let tokens = items.iter().map(|item| item.len() + query.len()).sum();
             check_size(server.limits(), "items", items.len(), tokens)?;
             budget::reserve_ahead(tokens * size_of::<u32>())?;

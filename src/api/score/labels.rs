@@ -62,7 +62,7 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
         fields.get("messages").is_some().then(|| take_conversation(fields, server.limits())).transpose()?;
     let rendered = conversation.map(|conversation| server.chat.render(conversation, fields)).transpose()?;
     let LabelsRequest { prompt, labels, add_special_tokens } = LabelsRequest::take(fields)?;
-    server.limits().choices.check("labels", labels.len())?;
+    server.limits().labels.check("labels", labels.len())?;
     let mut builder = RequestBuilder::take_without_sampling(context, fields, MaxTokens::Exact(0))?;
 
     // A new answer starts with the space that some tokenizers put before any text.

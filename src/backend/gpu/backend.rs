@@ -67,8 +67,8 @@ impl Gpu {
 
     /// The limits of a step with `rows` rows, whose mixers stage the given numbers of 32-bit words.
     ///
-    /// Each row also stages a token id, four indices for `select` and its adapter's tiles. Each query stages eight words, one such index
-    /// and the ids that it requests. The rest is for small arrays.
+    /// Each row also stages a token id, four indices for `select` and its adapter's tiles. Each query stages eight
+    /// words, one such index and the ids that it requests. The rest is for small arrays.
     fn limits(rows: usize, array_words: usize, list_words: usize) -> StepLimits {
         StepLimits {
             rows,

@@ -80,13 +80,15 @@ impl<T> Scheduler<T> {
     pub fn schedule(&mut self, prefill_budget: impl FnOnce(usize) -> usize) -> (Plan, Vec<ScheduledSequence>) {
         let mut plan = Plan::default();
         let unparked = (0..self.queue.len()).filter(|&index| self.queue[index].entry.wait != Some(Wait::Caller));
-        // The adapters of the sequences nearest to the front get the slots, so every adapter has its turn.
-        let mut adapters = FxHashSet::default();
+        // The adapters of the sequences nearest to the front get the slots, so every adapter has its turn. No adapter's
+        // sequence starts behind one that waits for a slot, since it would have to pause for that one.
+        let (mut adapters, mut is_awaited) = (FxHashSet::default(), false);
         let has_slot = |&index: &usize| {
-            self.queue[index].adapter.as_ref().is_none_or(|adapter| {
-                adapters.contains(&adapter.digest)
-                    || (adapters.len() < self.max_adapters && adapters.insert(adapter.digest))
-            })
+            let sequence = &self.queue[index];
+            let Some(digest) = sequence.adapter.as_ref().map(|adapter| adapter.digest) else { return true };
+            let fits = adapters.contains(&digest) || (adapters.len() < self.max_adapters && adapters.insert(digest));
+            is_awaited |= !fits;
+            fits && (sequence.is_running() || !is_awaited)
         };
         let placed = unparked.filter(has_slot).take(self.capacity.sequences.min(self.capacity.tokens));
         let eligible: Vec<_> = placed.filter(|&index| self.queue[index].entry.wait.is_none()).collect();
@@ -147,8 +149,12 @@ impl<T> Scheduler<T> {
                 is_cache_full = true;
                 continue;
             };
-            let uncomputed = self.queue[index].num_uncomputed_tokens();
-            budget = if is_decoding { budget } else { budget.saturating_sub(length * cost) };
+            let (uncomputed, drafts) = (self.queue[index].num_uncomputed_tokens(), &mut self.queue[index].drafts);
+            if !is_decoding {
+                // These can only be a label's tokens.
+                drafts.truncate(max_length - length);
+                budget = budget.saturating_sub((length + drafts.len()) * cost);
+            }
             forks += if length == uncomputed { own_forks } else { 0 };
             lengths.push((index, length));
         }

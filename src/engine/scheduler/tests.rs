@@ -44,6 +44,7 @@ struct Simulation {
     slots: Vec<Option<Content>>,
     states: Vec<Option<Content>>,
     speculates: bool,
+    scores_labels: bool,
     has_adapters: bool,
     checkpoints_chunks: bool,
     prefill_budget: usize,
@@ -68,6 +69,7 @@ impl Simulation {
             slots,
             states,
             speculates: false,
+            scores_labels: false,
             has_adapters: false,
             checkpoints_chunks: false,
             prefill_budget: usize::MAX,
@@ -185,6 +187,9 @@ impl Simulation {
         }
         let job = sequence.state.clone();
         self.finished.extend(job.is_done.then_some(job.id));
+        if self.scores_labels && forks == 0 && job.id.is_multiple_of(2) {
+            (sequence.scores_label, sequence.drafts) = (true, vec![0; room.saturating_sub(1).min(7)]);
+        }
         self.scheduler.fork(scheduled.index, (1..=forks as u32).map(|token| (token, job.clone())));
         self.scheduler.queue[scheduled.index].extend(&[0]);
     }
@@ -255,11 +260,12 @@ proptest! {
     #[test]
     fn every_span_reads_its_own_prefix_and_everything_finishes(
         sequences in 1..8usize, tokens in 1..70usize, pages in 4..14usize, states in 0..9usize, speculates: bool,
-        has_adapters: bool, checkpoints_chunks: bool,
+        scores_labels: bool, has_adapters: bool, checkpoints_chunks: bool,
         prefill_budget in 0..80usize, operations in prop::collection::vec(operation(), 1..30)
     ) {
         let simulation = Simulation::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7));
-        run(Simulation { speculates, has_adapters, checkpoints_chunks, prefill_budget, ..simulation }, operations, 1);
+        let simulation = Simulation { speculates, scores_labels, has_adapters, checkpoints_chunks, ..simulation };
+        run(Simulation { prefill_budget, ..simulation }, operations, 1);
     }
 
     #[test]
@@ -331,6 +337,27 @@ fn a_long_prompt_does_not_stall_decoding() {
     assert_eq!(plan.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(), [15, 1]);
     let (plan, _) = simulation.scheduler.schedule(|_| 4);
     assert_eq!(plan.spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>(), [4, 1]);
+}
+
+#[test]
+fn labels_count_as_prefill_and_take_no_state_for_their_drafts() {
+    let mut simulation = Simulation { scores_labels: true, ..Simulation::new(capacity(8, 512, 32, 8)) };
+    simulation.add(1, vec![1; 4], 50, 0, 0);
+    simulation.add_batch(2, &[vec![2], vec![3], vec![4]], 20, 0, 0);
+    simulation.step();
+    let (plan, _) = simulation.scheduler.schedule(|streams| 20 * streams);
+    assert_eq!(plan.tokens.len(), 1 + 20 / 2);
+    assert!(plan.spans.iter().all(|span| span.recurrence.saves.len() == 1));
+}
+
+#[test]
+fn a_sequence_does_not_start_behind_one_that_waits_for_an_adapters_slot() {
+    let mut simulation = Simulation { has_adapters: true, ..Simulation::new(capacity(8, 16, 32, 0)) };
+    // There is one slot. The ids 1 and 5 have the same adapter, and 8 has none.
+    [1, 2, 5, 8].into_iter().for_each(|id| simulation.add(id, vec![1], 3, 0, 0));
+    simulation.drain();
+    simulation.finished[..2].sort_unstable();
+    assert_eq!(simulation.finished, [1, 8, 2, 5]);
 }
 
 #[test]

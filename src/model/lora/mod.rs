@@ -16,8 +16,7 @@ use super::lora_targets::{Part, Target};
 use super::pooling::{Projection, SCORE};
 use super::safetensors::{open_floats, without_prefix};
 use super::{Checkpoint, hub};
-use crate::backend::device::free_host_memory;
-use crate::backend::lora::{LoraFactors, LoraMatrix};
+use crate::backend::lora::{LoraFactors, LoraMatrix, factor_bytes};
 use crate::backend::{DType, LoraWeights, StoredTensor};
 
 const CONFIG_FILE: &str = "adapter_config.json";
@@ -50,6 +49,12 @@ impl StoredAdapter {
     pub fn max_rank(&self) -> usize {
         self.modules.values().map(|module| module.a.rows()).max().unwrap_or(0)
     }
+
+    /// The host's memory that it takes once it is loaded.
+    pub fn bytes(&self, dtype: DType) -> usize {
+        let factors = self.modules.values().flat_map(|module| [&module.a, &module.b]);
+        factors.map(|factor| factor_bytes([factor.shape[0], factor.shape[1]], dtype)).sum()
+    }
 }
 
 /// Opens adapters, and checks that they fit one model.
@@ -79,8 +84,9 @@ impl AdapterReader {
 
     /// `root` is the canonical `--weights-root`, at which a relative path starts.
     pub fn open_below(&self, root: &Path, path: &Path) -> Result<StoredAdapter> {
-        self.open_files(&Folder { path: root.join(path), root: Some(root.into()) })
-            .with_context(|| format!("cannot load {path:?} from below --weights-root"))
+        let folder = Folder { path: root.join(path), root: Some(root.into()) };
+        ensure!(folder.find(CONFIG_FILE)?.is_some(), "no {CONFIG_FILE} is at {path:?} below --weights-root");
+        self.open_files(&folder).with_context(|| format!("cannot load {path:?}"))
     }
 
     fn open_files(&self, files: &dyn Files) -> Result<StoredAdapter> {
@@ -104,12 +110,16 @@ impl AdapterReader {
             let b = b.with_context(|| format!("it has no lora_B for {module}"))?;
             let ([inputs, outputs], (rank, scale)) = (self.sizes_of(module)?, config.rank_and_scale(module));
             ensure!(
-                rank > 0 && tensor.shape.first() == Some(&rank) && scale.is_finite(),
+                rank > 0 && tensor.shape.first() == Some(&rank),
                 "{name} has the shape {:?}, but {CONFIG_FILE} gives it the rank {rank}",
                 tensor.shape
             );
+            ensure!(scale.is_finite(), "its `lora_alpha` or `alpha_pattern` is too large");
             let (a, b) = (with_shape(tensor, [rank, inputs])?, with_shape(b, [outputs, rank])?);
-            adapter.modules.insert(without_prefix(module).into(), StoredModule { a, b, scale });
+            // PEFT too leaves out the tensors of a module that the config does not select.
+            if config.selects(module) {
+                adapter.modules.insert(without_prefix(module).into(), StoredModule { a, b, scale });
+            }
         }
         ensure!(!adapter.modules.is_empty(), "it changes no layer of the language model");
         let mut modules = self.targets.iter().flat_map(|target| &target.parts).map(|part| &part.module);
@@ -148,16 +158,12 @@ impl AdapterLoader {
         Self { reader, dtype: placement.lora_dtype }
     }
 
+    pub fn bytes(&self, stored: &StoredAdapter) -> usize {
+        stored.bytes(self.dtype)
+    }
+
     pub fn load(&self, stored: &StoredAdapter) -> Result<Adapter> {
         let (targets, dtype) = (&self.reader.targets, self.dtype);
-        let values: usize = stored.modules.values().map(|module| module.a.count() + module.b.count()).sum();
-        let (needed, free) = (values * dtype.size_in_bytes(), free_host_memory());
-        ensure!(
-            2 * needed <= free,
-            "it needs {} MiB, and only {} MiB are free; unload others",
-            needed >> 20,
-            free >> 20
-        );
         let pack = |target: &Target| {
             let read = |part: &Part| stored.modules.get(&part.module).map(|module| module.read(part)).transpose();
             let factors = target.parts.iter().map(read).collect::<Result<Vec<_>>>()?;

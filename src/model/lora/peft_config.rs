@@ -41,12 +41,42 @@ impl<T: Copy + DeserializeOwned> PerModule<T> {
     }
 }
 
+/// The value of `target_modules` or `exclude_modules`.
+enum Modules {
+    Pattern(Regex),
+    Suffixes(Vec<String>),
+}
+
+impl Modules {
+    /// Returns `None` if the key is absent, or has a pattern that only Python can read. The adapter's tensors then
+    /// decide.
+    fn take(fields: &mut Fields, key: &str) -> Result<Option<Self>, FieldError> {
+        Ok(fields.take::<OneOrMany<String>>(key)?.and_then(|value| match value {
+            OneOrMany::One(pattern) if pattern == "all-linear" => None,
+            OneOrMany::One(pattern) => Regex::new(&format!("^({pattern})$")).ok().map(Self::Pattern),
+            OneOrMany::Many(names) => Some(Self::Suffixes(names)),
+        }))
+    }
+
+    fn contains(&self, module: &str) -> bool {
+        match self {
+            Self::Pattern(pattern) => pattern.is_match(module),
+            Self::Suffixes(names) => (names.iter().filter_map(|name| module.strip_suffix(name)))
+                .any(|start| start.is_empty() || start.ends_with('.')),
+        }
+    }
+}
+
 pub struct PeftConfig {
     ranks: PerModule<usize>,
     alphas: PerModule<f64>,
     is_rank_stabilized: bool,
-    /// The adapter has every module whose name ends with one of these.
-    complete_suffixes: Vec<String>,
+    targets: Option<Modules>,
+    excluded: Option<Modules>,
+    /// The value of `layers_to_transform`. If it is empty, all layers are adapted.
+    layers: Vec<usize>,
+    /// Whether either of those two keys is set.
+    is_filtered: bool,
     pub base_model: Option<String>,
 }
 
@@ -64,18 +94,15 @@ impl PeftConfig {
         if let Some(module) = saved.iter().find(|module| !CLASSIFIER_HEADS.contains(&module.as_str())) {
             return Err(FieldError::new("modules_to_save", format!("is not supported with {module:?}")));
         }
-        let is_filtered =
-            ["layers_to_transform", "exclude_modules"].map(|key| fields.take_value(key).is_some()).contains(&true);
-        let complete_suffixes = match fields.take::<OneOrMany<String>>("target_modules")? {
-            Some(OneOrMany::Many(names)) if !is_filtered => names.iter().map(|name| format!(".{name}")).collect(),
-            _ => Vec::new(),
-        };
         let config = Self {
             ranks: PerModule::take(&mut fields, ["r", "rank_pattern"], 8)?,
             alphas: PerModule::take(&mut fields, ["lora_alpha", "alpha_pattern"], 8.0)?,
             is_rank_stabilized: fields.take_or("use_rslora", false)?,
             base_model: fields.take("base_model_name_or_path")?,
-            complete_suffixes,
+            is_filtered: ["layers_to_transform", "exclude_modules"].iter().any(|key| fields.get(key).is_some()),
+            targets: Modules::take(&mut fields, "target_modules")?,
+            excluded: Modules::take(&mut fields, "exclude_modules")?,
+            layers: fields.take("layers_to_transform")?.map(OneOrMany::into_vec).unwrap_or_default(),
         };
         let is_off = |value: &Value| [json!(false), json!([]), json!({})].iter().any(|off| json_eq(off, value));
         match fields.into_map().into_iter().find(|(key, value)| !IGNORED_KEYS.contains(&key.as_str()) && !is_off(value))
@@ -92,8 +119,16 @@ impl PeftConfig {
         (rank, (self.alphas.of(module) / divisor) as f32)
     }
 
-    /// Whether the config says for sure that the adapter changes this module.
+    /// Whether PEFT adapts a module, by its full name in the model that the adapter was trained on.
+    pub fn selects(&self, module: &str) -> bool {
+        let layer = module.split('.').find_map(|part| part.parse().ok());
+        (self.layers.is_empty() || layer.is_some_and(|layer| self.layers.contains(&layer)))
+            && self.targets.as_ref().is_none_or(|targets| targets.contains(module))
+            && !self.excluded.as_ref().is_some_and(|excluded| excluded.contains(module))
+    }
+
+    /// Whether the config says for sure that the adapter changes this module, whose name may lack a prefix.
     pub fn requires(&self, module: &str) -> bool {
-        self.complete_suffixes.iter().any(|suffix| module.ends_with(suffix))
+        matches!(self.targets, Some(Modules::Suffixes(_))) && !self.is_filtered && self.selects(module)
     }
 }

@@ -1,6 +1,6 @@
 // What both kernels of LoRA adapters share. The layout is that of `backend/lora.rs`: a line is 16 words, each with two
-// bf16 columns of one row. Workgroups loop over tiles of rows that share an adapter, and a row's sums have the same order
-// in every tile.
+// bf16 columns of one row. Workgroups loop over tiles of rows that share an adapter, and a row's sums have the same
+// order in every tile.
 
 const LANES = 16u;
 

@@ -1,5 +1,5 @@
-// Multiplies the result of shrink by an adapter's B, and adds it to a matmul's sums. A thread has one output of one part,
-// and the grid is (tiles, workgroups of outputs).
+// Multiplies the result of shrink by an adapter's B, and adds it to a matmul's sums. A thread has one output of one
+// part, and the grid is (tiles, workgroups of outputs).
 
 struct Params {
     // The header of the list of tiles, and the place from which its offset counts.
