@@ -3,11 +3,11 @@
 
 use super::activations::Activations;
 use super::matmul::{Matmul, Matrix, MicroKernel, PartPlace, pairs};
-use super::prefetch::NoPrefetcher;
+use super::prefetch::{PrefetchPolicy, StreamPrefetcher};
 use super::tile::{InputRows, Strided, TILE_ROWS, even_tiles, row_tiles};
 use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::lora::{LoraMatrix, PartHeader};
-use crate::backend::simd::{Dot, Kernel, LANES, Lanes, Vector, WideningDot};
+use crate::backend::simd::{Dot, Kernel, LANES, Lanes, Vector, WideningDot, prefetch_l1};
 use crate::backend::{DType, LoraGroup, LoraTarget};
 
 /// The most rows in one task. Its tiles read the same factors, which then stay in the CPU's cache.
@@ -37,12 +37,13 @@ impl Adapters {
         output: &mut Activations,
     ) {
         let mut tasks = Vec::new();
-        for LoraGroup { adapter, rows } in &self.groups {
-            let Some(factors) = &adapter.matrices[index] else { continue };
-            assert_eq!(factors.dtype, DType::BF16);
-            for (part, columns) in self.targets[index].part_columns().enumerate() {
-                if factors.header(part).rank > 0 {
-                    let place = matrix.place_of_sums(part, columns);
+        // Tasks that run at the same time should have different rows, since a row's parts can alternate in memory.
+        for (part, columns) in self.targets[index].part_columns().enumerate() {
+            let place = matrix.place_of_sums(part, columns);
+            for LoraGroup { adapter, rows } in &self.groups {
+                if let Some(factors) = adapter.matrices[index].as_ref().filter(|factors| factors.header(part).rank > 0)
+                {
+                    assert_eq!(factors.dtype, DType::BF16);
                     tasks.extend(even_tiles(rows.len(), TASK_ROWS).map(|own| (factors, part, &rows[own], place)));
                 }
             }
@@ -102,6 +103,7 @@ impl AddLora<'_> {
         let mut expanded = [[0.0; LANES]; TILE_ROWS * EXPAND_PANELS];
         for tile in row_tiles(self.rows.len()) {
             let rows = &self.rows[tile];
+            let mut prefetcher = StreamPrefetcher::new(PrefetchPolicy::new::<V>(), &lines[a as usize..]);
             shrunk.fill([0.0; LANES]);
             let shrink = MicroKernel::<WideningDot<V, true>> {
                 activations: pairs::<WideningDot<V, true>>(self.input).select(InputRows::Listed(rows)),
@@ -110,7 +112,7 @@ impl AddLora<'_> {
                 panels: rank_panels,
                 depth: input_lines,
             };
-            shrink.add_to(&mut shrunk, rank_panels, &mut NoPrefetcher);
+            shrink.add_to(&mut shrunk, rank_panels, &mut prefetcher);
             for values in &mut shrunk {
                 *values = V::load(values).mul(V::splat(scale)).lanes();
             }
@@ -122,8 +124,13 @@ impl AddLora<'_> {
                     panels: EXPAND_PANELS.min(panels - first),
                     depth: rank_lines,
                 };
+                // The sums are often in another core's cache.
+                for &row in rows {
+                    let start = |panel| row as usize * self.stride + self.place.start(panel);
+                    (first..first + expand.panels).for_each(|panel| prefetch_l1(self.sums.address(start(panel))));
+                }
                 expanded[..rows.len() * EXPAND_PANELS].fill([0.0; LANES]);
-                expand.add_to(&mut expanded, EXPAND_PANELS, &mut NoPrefetcher);
+                expand.add_to(&mut expanded, EXPAND_PANELS, &mut prefetcher);
                 for (&row, expanded) in rows.iter().zip(expanded.chunks(EXPAND_PANELS)) {
                     for (values, panel) in expanded[..expand.panels].iter().zip(first..) {
                         self.add_panel::<V>(row as usize, panel, values);
@@ -135,12 +142,14 @@ impl AddLora<'_> {
 
     #[inline(always)]
     fn add_panel<V: Vector>(&self, row: usize, panel: usize, values: &Lanes) {
-        let (start, columns) = (row * self.stride, self.place.columns(panel));
+        let (start, length) = (row * self.stride + self.place.start(panel), self.place.outputs - panel * LANES);
         // SAFETY: a row has one adapter, and each of its parts belongs to one task.
-        let sums = unsafe { self.sums.slice(start + columns.start..start + columns.end) };
-        match sums.first_chunk_mut() {
-            Some(sums) => *sums = V::load(sums).add(V::load(values)).lanes(),
-            None => sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value),
+        let sums = |length| unsafe { self.sums.slice(start..start + length) };
+        if length >= LANES {
+            let sums: &mut Lanes = sums(LANES).try_into().expect("it has a panel's length");
+            *sums = V::load(sums).add(V::load(values)).lanes();
+        } else {
+            sums(length).iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
         }
     }
 }

@@ -54,6 +54,27 @@ impl Prefetcher for NoPrefetcher {
     fn step<const P: usize>(&mut self) {}
 }
 
+/// The prefetcher of LoRA, whose factors lie one after the other. It stays a fixed distance ahead of the reads.
+pub struct StreamPrefetcher {
+    policy: PrefetchPolicy,
+    address: *const u8,
+}
+
+impl StreamPrefetcher {
+    #[inline(always)]
+    pub fn new(policy: PrefetchPolicy, lines: &[CacheLine]) -> Self {
+        Self { policy, address: lines.as_ptr().cast::<u8>().wrapping_add(policy.distance) }
+    }
+}
+
+impl Prefetcher for StreamPrefetcher {
+    #[inline(always)]
+    fn step<const P: usize>(&mut self) {
+        self.policy.fetch(self.address, P, LINE);
+        self.address = self.address.wrapping_add(P * LINE);
+    }
+}
+
 /// The prefetcher of the memory-bound GEMM. Each tile that reads the current k-block prefetches its share of a later
 /// one.
 pub struct KBlockPrefetcher {

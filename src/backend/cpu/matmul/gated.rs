@@ -21,10 +21,10 @@ pub struct PartPlace {
 }
 
 impl PartPlace {
+    /// The first column of a panel.
     #[inline(always)]
-    pub fn columns(self, panel: usize) -> Range<usize> {
-        let start = self.first + panel * self.panel_stride;
-        start..start + LANES.min(self.outputs - panel * LANES)
+    pub fn start(self, panel: usize) -> usize {
+        self.first + panel * self.panel_stride
     }
 }
 
@@ -78,8 +78,8 @@ impl Kernel for Activate<'_> {
         for (output, row) in self.output.chunks_mut(self.stride).zip(self.first_row..) {
             let (sums, output) = (self.sums.row_vectors(row), &mut output[..gate.outputs.div_ceil(LANES)]);
             for (panel, output) in output.iter_mut().enumerate() {
-                let gate = D::Vector::load(&sums[gate.columns(panel).start / LANES]);
-                let up = D::Vector::load(&sums[up.columns(panel).start / LANES]);
+                let gate = D::Vector::load(&sums[gate.start(panel) / LANES]);
+                let up = D::Vector::load(&sums[up.start(panel) / LANES]);
                 *output = glu(self.activation, gate, up).lanes();
             }
             output.as_flattened_mut()[gate.outputs..].fill(0.0);
