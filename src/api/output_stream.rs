@@ -72,7 +72,7 @@ impl OutputStream {
         }
     }
 
-    /// Like [`Self::next`], for a route that has no use for a part of its results. An aborted choice is an error.
+    /// Like [`Self::next`], for a route that cannot return partial results. An aborted choice is an error.
     pub async fn next_score(&mut self) -> Result<Option<TokenOutput>, ApiError> {
         match self.next().await? {
             Some(TokenOutput { finish: Some(FinishReason::Abort), .. }) => Err(ApiError::aborted_before_score()),
@@ -103,7 +103,7 @@ impl OutputStream {
             (scores_labels || output.prompt.is_some()) && output.finish != Some(FinishReason::Abort),
             &output.weight_version,
         );
-        // An update may reuse a version's name, but never its allocation.
+        // Pointers are compared, because an update may reuse the previous version's name.
         if !is_scored || Arc::ptr_eq(self.first_version.get_or_insert_with(|| Arc::clone(version)), version) {
             return Ok(false);
         }

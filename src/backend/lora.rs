@@ -37,10 +37,8 @@ impl LoraTarget {
     /// The size of a bf16 [`LoraMatrix`] in which every part has this rank.
     #[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), allow(dead_code))]
     pub fn packed_bytes(&self, rank: usize) -> usize {
-        let lines = |&outputs: &usize| {
-            packed_lines([rank, self.inputs], DType::BF16) + packed_lines([outputs, rank], DType::BF16)
-        };
-        (1 + self.parts.iter().map(lines).sum::<usize>()) * size_of::<CacheLine>()
+        let factors = self.parts.iter().flat_map(|&outputs| [[rank, self.inputs], [outputs, rank]]);
+        size_of::<CacheLine>() + factors.map(|shape| factor_bytes(shape, DType::BF16)).sum::<usize>()
     }
 }
 

@@ -79,9 +79,14 @@ impl PendingAdapters {
         self.options.max_in_all > self.stored.len()
     }
 
-    /// `spare_bytes` is the host's memory for further adapters.
-    pub fn load(self, placement: &Placement, model_names: &[Arc<str>], spare_bytes: usize) -> Result<Adapters> {
-        let (rank, bytes) = (self.options.max_rank, self.bytes(placement) + spare_bytes);
+    /// `runtime_adapter_bytes` is the host's memory for further adapters.
+    pub fn load(
+        self,
+        placement: &Placement,
+        model_names: &[Arc<str>],
+        runtime_adapter_bytes: usize,
+    ) -> Result<Adapters> {
+        let (rank, bytes) = (self.options.max_rank, self.bytes(placement) + runtime_adapter_bytes);
         let limits = AdapterLimits { rank, in_step: placement.lora_slots, loaded: self.max_loaded, bytes };
         tracing::info!("up to {} adapters in a step, of rank {rank}; {} MiB in all", limits.in_step, bytes >> 20);
         let adapters = Adapters::new(AdapterLoader::new(self.reader, placement), limits, model_names);

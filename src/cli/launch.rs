@@ -10,7 +10,7 @@ use super::options::{ServeOptions, count};
 use crate::backend::device::{Reservations, free_host_memory};
 use crate::backend::{Capacity, PAGE_TOKENS};
 use crate::engine::speculation::{DraftModel, Drafter, ExpertReads, Method, Mtp, Ngram, SpeculativeConfig};
-use crate::engine::{CapacityOptions, Engine, EngineCore, Recorder, RequestTracker, Speculator};
+use crate::engine::{CapacityOptions, Engine, EngineCore, Recorder, RequestTracker, Speculator, total_bytes};
 use crate::model::{Checkpoint, Hardware, LoadOptions, ModelRunner, Placement, Quantization, WeightMap};
 
 /// Adapters that are loaded at run time get at least one part in this many of the host's free memory.
@@ -21,7 +21,7 @@ pub struct Launched {
     pub stopped: oneshot::Receiver<Result<()>>,
     pub placement: Placement,
     /// The host's memory for adapters that are loaded at run time.
-    pub spare_bytes: usize,
+    pub runtime_adapter_bytes: usize,
 }
 
 pub struct Launch<'a> {
@@ -60,7 +60,7 @@ impl Launch<'_> {
 
         let draft_model = speculator.as_mut().and_then(Speculator::model).map(|model| &**model);
         let models: Vec<&dyn ModelRunner> = std::iter::once(&*model).chain(draft_model).collect();
-        let (capacity, spare_bytes) = self.plan_memory(&models, &placement)?;
+        let (capacity, runtime_adapter_bytes) = self.plan_memory(&models, &placement)?;
         let sizes = describe(&models, capacity);
         let mut core = EngineCore::new(model, speculator, capacity, Arc::clone(&hardware.pool), Arc::clone(recorder))?;
         core.prefill_budget.factor = options.max_stall.unwrap_or(6);
@@ -70,7 +70,7 @@ impl Launch<'_> {
         let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");
         tracing::info!("{sizes}");
-        Ok(Launched { engine, stopped, placement, spare_bytes })
+        Ok(Launched { engine, stopped, placement, runtime_adapter_bytes })
     }
 
     /// Returns the engine's capacity, and the host's memory for adapters that are loaded at run time.
@@ -91,7 +91,7 @@ impl Launch<'_> {
         // The extra half covers the overhead of the allocator and the connections' buffers.
         let request_bytes = (options.limits()?.total_memory_mib.max << 20) / 2 * 3;
         let can_load = adapters.is_some_and(PendingAdapters::can_load_more);
-        let least_spare = if can_load { host_bytes / ADAPTERS_DIVISOR } else { 0 };
+        let min_runtime_bytes = if can_load { host_bytes / ADAPTERS_DIVISOR } else { 0 };
         let wishes = CapacityOptions {
             max_model_len: count(options.max_model_len),
             max_num_seqs: count(options.max_num_seqs),
@@ -99,21 +99,22 @@ impl Launch<'_> {
             kv_cache_tokens: count(options.kv_cache_tokens),
             state_cache_mib: count(options.state_cache_mib),
             reserved_bytes: if_shared(free_bytes.saturating_sub(host_bytes)),
-            request_bytes: if_shared(request_bytes + least_spare),
+            headroom_bytes: if_shared(request_bytes + min_runtime_bytes),
         };
         let capacity = wishes.fit(models, checkpoint.config.max_context_len, free_bytes, hardware.profile())?;
-        let sum = |bytes: &dyn Fn(&dyn ModelRunner) -> usize| models.iter().map(|&model| bytes(model)).sum::<usize>();
-        let cache_bytes = sum(&|model| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes());
-        let unplanned = host_bytes.saturating_sub(if_shared(cache_bytes + sum(&|model| model.step_bytes(capacity))));
-        let spare_bytes =
-            if can_load { unplanned.saturating_sub(request_bytes).max(least_spare.min(unplanned)) } else { 0 };
+        let cache_bytes =
+            total_bytes(models, |model| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes());
+        let step_bytes = total_bytes(models, |model| model.step_bytes(capacity));
+        let unplanned = host_bytes.saturating_sub(if_shared(cache_bytes + step_bytes));
+        let runtime_adapter_bytes =
+            if can_load { unplanned.saturating_sub(request_bytes).max(min_runtime_bytes.min(unplanned)) } else { 0 };
         // Other servers see a cache that is allocated at once as used memory, without a reservation.
         if let Some(reservations) = reservations.filter(|_| placement.grows_cache)
-            && let Err(error) = reservations.reserve(cache_bytes + adapter_bytes + least_spare)
+            && let Err(error) = reservations.reserve(cache_bytes + adapter_bytes + min_runtime_bytes)
         {
             tracing::warn!("servers on this host cannot count each other's caches: {error:#}; check TMPDIR");
         }
-        Ok((capacity, spare_bytes))
+        Ok((capacity, runtime_adapter_bytes))
     }
 
     fn drafter(&self, method: &Method, target: &WeightMap) -> Result<Box<dyn Drafter>> {
@@ -147,9 +148,7 @@ impl Launch<'_> {
 }
 
 fn describe(models: &[&dyn ModelRunner], Capacity { pages, states, tokens, sequences, context }: Capacity) -> String {
-    let mebibytes = |count, bytes: fn(&dyn ModelRunner) -> usize| {
-        models.iter().map(|&model| count * bytes(model)).sum::<usize>() >> 20
-    };
+    let mebibytes = |count: usize, bytes: fn(&dyn ModelRunner) -> usize| (count * total_bytes(models, bytes)) >> 20;
     let mut cache = format!("{} tokens ({} MiB)", pages * PAGE_TOKENS, mebibytes(pages, |model| model.page_bytes()));
     if states > 0 {
         cache += &format!(" and {states} recurrent states ({} MiB)", mebibytes(states, |model| model.state_bytes()));

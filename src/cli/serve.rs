@@ -102,11 +102,12 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
 
     let model_names = options.model_names(model_root);
     let tracker = RequestTracker::new(&model_names[0], limits.unsent_tokens)?;
-    let Launched { engine, stopped, placement, spare_bytes } = hardware.run_or_fall_back(|hardware| {
+    let Launched { engine, stopped, placement, runtime_adapter_bytes } = hardware.run_or_fall_back(|hardware| {
         let launch = Launch { options, hardware, checkpoint: &checkpoint, model_root, adapters: adapters.as_ref() };
         launch.run(speculation.clone(), &recorder, Arc::clone(&tracker))
     })?;
-    let adapters = adapters.map(|adapters| adapters.load(&placement, &model_names, spare_bytes)).transpose()?;
+    let adapters =
+        adapters.map(|adapters| adapters.load(&placement, &model_names, runtime_adapter_bytes)).transpose()?;
     if checkpoint.generates() {
         log_generation(&chat, &defaults, sampling_context.force_greedy);
     }

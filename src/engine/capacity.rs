@@ -22,7 +22,12 @@ pub struct CapacityOptions {
     /// The part of the free memory that other servers have reserved.
     pub reserved_bytes: usize,
     /// The memory of requests and of adapters that may yet be loaded, if they use the same memory as the cache.
-    pub request_bytes: usize,
+    pub headroom_bytes: usize,
+}
+
+/// Adds up a size over the served model and its draft model.
+pub fn total_bytes(models: &[&dyn ModelRunner], bytes: impl Fn(&dyn ModelRunner) -> usize) -> usize {
+    models.iter().map(|&model| bytes(model)).sum()
 }
 
 impl CapacityOptions {
@@ -35,8 +40,8 @@ impl CapacityOptions {
         free_bytes: usize,
         device: DeviceProfile,
     ) -> Result<Capacity> {
-        let sum = |bytes: &dyn Fn(&dyn ModelRunner) -> usize| models.iter().map(|&model| bytes(model)).sum::<usize>();
-        let (page_bytes, state_bytes) = (sum(&|model| model.page_bytes()), sum(&|model| model.state_bytes()));
+        let page_bytes = total_bytes(models, |model| model.page_bytes());
+        let state_bytes = total_bytes(models, |model| model.state_bytes());
         let limits = models.iter().map(|model| model.capacity_limits()).fold(CapacityLimits::NONE, CapacityLimits::min);
         self.check_buffers(limits, state_bytes)?;
         let states = self.states(state_bytes, free_bytes, device)?.min(limits.states);
@@ -50,9 +55,9 @@ impl CapacityOptions {
         let default_sequences = if states > 0 { DEFAULT_MAX_NUM_SEQS.min(states / 2) } else { DEFAULT_MAX_NUM_SEQS };
         let sequences = self.max_num_seqs.unwrap_or(default_sequences);
         let mut tokens = self.max_num_batched_tokens.unwrap_or(device.batched_tokens.min(limits.tokens));
-        let step_bytes =
-            |tokens| sum(&|model| model.step_bytes(Capacity { pages: 0, states, tokens, sequences, context: length }));
-        let slot_bytes = models[0].adapters_bytes(Capacity { pages: 0, states, tokens, sequences, context: length });
+        let without_pages = |tokens| Capacity { pages: 0, states, tokens, sequences, context: length };
+        let step_bytes = |tokens| total_bytes(models, |model| model.step_bytes(without_pages(tokens)));
+        let slot_bytes = models[0].adapters_bytes(without_pages(tokens));
         ensure!(
             slot_bytes == 0 || slot_bytes + MIN_DEFAULT_CACHE_BYTES <= free_bytes,
             "the adapters' slots need {} MiB of the {} MiB that are left, and leave no room for the cache; lower \
@@ -122,7 +127,7 @@ impl CapacityOptions {
     fn default_cache_bytes(self, free_bytes: usize, device: DeviceProfile) -> usize {
         let part = |bytes: usize| (bytes as f64 * device.cache_fraction) as usize;
         let ours = free_bytes.saturating_sub(self.reserved_bytes);
-        part(ours).min(ours.saturating_sub(self.request_bytes)).max(part(free_bytes).min(MIN_DEFAULT_CACHE_BYTES))
+        part(ours).min(ours.saturating_sub(self.headroom_bytes)).max(part(free_bytes).min(MIN_DEFAULT_CACHE_BYTES))
     }
 
     /// The number of recurrent states. By default they get half of the cache's memory.

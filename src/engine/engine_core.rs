@@ -168,7 +168,7 @@ impl EngineCore {
         self.send_held();
         let (model, sequences) = (self.model.as_mut(), self.scheduler.sequences());
         let mut results = self.sampler.run(model, sequences, batch, &self.status.weight_version, start)?;
-        pool_batch(model, &self.sampler.pool, sequences, (batch, &self.status.weight_version), &mut results)?;
+        pool_batch(model, &self.sampler.pool, sequences, batch, &self.status.weight_version, &mut results)?;
         model.wait()?;
         let routes = model.routes()?;
         if let Some(speculator) = &mut self.speculator {

@@ -32,7 +32,7 @@ mod status;
 mod tests;
 mod trace_recorder;
 
-pub use capacity::CapacityOptions;
+pub use capacity::{CapacityOptions, total_bytes};
 pub use control::ControlCommand;
 pub use engine_core::EngineCore;
 pub use engine_thread::Engine;

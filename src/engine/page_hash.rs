@@ -25,7 +25,7 @@ impl PageHashes {
         Self { root, pages: Vec::new() }
     }
 
-    /// Nor do sequences whose adapters have different contents. Call this before any hash is computed.
+    /// Keeps sequences with different adapter weights from sharing pages. Call it before any hash is computed.
     pub fn add_adapter(&mut self, digest: &LoraDigest) {
         self.root = Sha256::new().chain_update([2]).chain_update(self.root).chain_update(digest).finalize().into();
     }

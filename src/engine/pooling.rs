@@ -16,7 +16,8 @@ pub fn pool_batch(
     model: &mut dyn ModelRunner,
     pool: &ThreadPool,
     sequences: &mut [Sequence<SequenceState>],
-    (batch, weight_version): (&[ScheduledSequence], &Arc<str>),
+    batch: &[ScheduledSequence],
+    weight_version: &Arc<str>,
     results: &mut [SequenceOutput],
 ) -> Result<()> {
     let (mut rows, mut next_row) = (Vec::new(), 0);

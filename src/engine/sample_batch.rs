@@ -71,7 +71,7 @@ impl Work {
             Self::PromptLogprobs { token, count, named } => Outcome::PromptLogprobs(catch_row_error(rows[0], || {
                 Ok(TokenLogprobs::of_prompt_token(rows[0], token, count, &named)?)
             })),
-            // A label is never late, because its drafts cannot be rolled back.
+            // A label is never scored in the background, because no recurrent state is saved to roll its tokens back.
             Self::Sample(item)
                 if item.choice.rest_of_label().is_none()
                     && (item.choice.sampler.has_grammar()

@@ -17,8 +17,9 @@ pub struct Sequence<T> {
     pub drafts: Vec<u32>,
     /// How many of the tokens have their keys and values in the cache.
     pub num_computed_tokens: usize,
-    /// The first position whose logits are still needed, or whose hidden state is if the sequence is pooled.
+    /// The first position whose logits are still needed.
     pub logits_start: usize,
+    /// Whether it is for an embedding or a classifier. It then needs hidden states in place of logits.
     pub is_pooled: bool,
     /// Whether it is scoring a label. Its drafts are then the label's tokens, which are all accepted, and its work
     /// counts as prefill.

@@ -70,6 +70,6 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Cl
     };
     let activation =
         if ClassifyRequest::take(fields)?.use_activation { classifier.activation } else { ClassActivation::None };
-    let request = take_request(context, fields, model, ("classify", false))?.request;
+    let request = take_request(context, fields, model, "classify", false)?.request;
     Ok((request, Classifier { activation, ..classifier.clone() }))
 }

@@ -114,5 +114,5 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(PoolingRequ
     }
     let shape =
         Shape { format, width: dimensions.unwrap_or(saved_width), normalizes: normalizes && dimensions.is_some() };
-    Ok((take_request(context, fields, model, ("embd", context.is_openai_sdk))?, shape))
+    Ok((take_request(context, fields, model, "embd", context.is_openai_sdk)?, shape))
 }

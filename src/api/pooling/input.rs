@@ -50,7 +50,8 @@ pub fn take_request(
     context: &mut CheckContext,
     fields: &mut Fields,
     model: &PoolingModel,
-    (id_prefix, may_be_langchain): (&str, bool),
+    id_prefix: &str,
+    may_be_langchain: bool,
 ) -> Result<PoolingRequest, ApiError> {
     let (server, mut start, mut input_tokenizer) = (context.server, 0, None);
     fields.refuse("truncation_side", &[json!(if fields.get("messages").is_some() { "left" } else { "right" })])?;

@@ -80,15 +80,15 @@ impl<T> Scheduler<T> {
     pub fn schedule(&mut self, prefill_budget: impl FnOnce(usize) -> usize) -> (Plan, Vec<ScheduledSequence>) {
         let mut plan = Plan::default();
         let unparked = (0..self.queue.len()).filter(|&index| self.queue[index].entry.wait != Some(Wait::Caller));
-        // The adapters of the sequences nearest to the front get the slots, so every adapter has its turn. No adapter's
-        // sequence starts behind one that waits for a slot, since it would have to pause for that one.
-        let (mut adapters, mut is_awaited) = (FxHashSet::default(), false);
+        // LoRA slots go to adapters in queue order, so none starves. Once a sequence lacks a slot, no later sequence
+        // with an adapter starts, because it would stall in mid-stream when that one takes the slot.
+        let (mut adapters, mut is_any_waiting) = (FxHashSet::default(), false);
         let has_slot = |&index: &usize| {
             let sequence = &self.queue[index];
             let Some(digest) = sequence.adapter.as_ref().map(|adapter| adapter.digest) else { return true };
             let fits = adapters.contains(&digest) || (adapters.len() < self.max_adapters && adapters.insert(digest));
-            is_awaited |= !fits;
-            fits && (sequence.is_running() || !is_awaited)
+            is_any_waiting |= !fits;
+            fits && (sequence.is_running() || !is_any_waiting)
         };
         let placed = unparked.filter(has_slot).take(self.capacity.sequences.min(self.capacity.tokens));
         let eligible: Vec<_> = placed.filter(|&index| self.queue[index].entry.wait.is_none()).collect();
@@ -151,7 +151,7 @@ impl<T> Scheduler<T> {
             };
             let (uncomputed, drafts) = (self.queue[index].num_uncomputed_tokens(), &mut self.queue[index].drafts);
             if !is_decoding {
-                // These can only be a label's tokens.
+                // Only a sequence that scores a label has drafts here, and they count against the prefill budget.
                 drafts.truncate(max_length - length);
                 budget = budget.saturating_sub((length + drafts.len()) * cost);
             }
