@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import subprocess
+import time
 from urllib.parse import urlsplit
 
 import pytest
@@ -42,6 +43,11 @@ def send(page, prompt, **fields):
     page.click("#send")
     expect(page.locator("#send")).to_be_enabled()
     return page.locator(".turn.model").last.locator(".token")
+
+
+def token_bytes(name):
+    """The completions route writes a token that is not valid UTF-8 as "bytes:" and an escape for each byte."""
+    return bytes.fromhex(name[6:].replace("\\x", "")) if name.startswith("bytes:\\x") else name.encode()
 
 
 def test_a_chat_shows_the_servers_tokens_and_a_click_shows_the_trace(page, client):
@@ -94,10 +100,22 @@ def test_replay_and_curl_repeat_an_unseeded_completion(page):
     page.click("#replay")
     expect(page.locator("#status")).to_contain_text("tokens and logprobs")
     page.click("#copy")
-    command = page.evaluate("navigator.clipboard.readText()")
+    # The page writes to the clipboard asynchronously.
+    deadline = time.monotonic() + 60
+    while (command := page.evaluate("navigator.clipboard.readText()")) != page.text_content("#curl"):
+        assert time.monotonic() < deadline, "the command was not copied"
     events = subprocess.check_output(["bash", "-c", command], text=True).split("\n\n")[:-2]
     choices = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
-    assert "".join(choice["text"] for choice in choices) == text.removesuffix("<|im_end|>")
+    # Any token can be drawn, and the page shows special ones that the answer's text omits. So the tokens are compared.
+    names = [name for choice in choices for name in choice["logprobs"]["tokens"]]
+    assert b"".join(map(token_bytes, names)).decode(errors="replace") == text
+
+
+@pytest.mark.parametrize("mode", ["Chat", "Completion"])
+def test_an_answer_that_ends_inside_a_character_shows_a_replacement_character(page, mode):
+    page.get_by_label(mode, exact=True).check()
+    tokens = send(page, "Hello", seed=1, max_tokens=1, extra=json.dumps({"guided_choice": ["𠮷"]}))
+    assert tokens.all_text_contents() == ["\ufffd"]
 
 
 def test_text_is_never_rendered_as_html(page):
@@ -125,6 +143,6 @@ def test_the_page_asks_for_the_api_key_if_the_server_needs_one(page):
     with serve("--api-key", "sesame") as guarded:
         page.goto(guarded.address)
         expect(page.locator("#error")).to_contain_text("API key")
-        assert send(page, "Hello", key="sesame", max_tokens=2).count() == 2
+        assert send(page, "Hello", key="sesame", temperature=0, max_tokens=2).count() == 2
         page.click("#copy")
         assert "sesame" not in page.text_content("#curl")

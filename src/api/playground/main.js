@@ -75,6 +75,8 @@ async function streamAnswer(answer) {
       }
       if (isAtEnd) scroller.scrollTop = scroller.scrollHeight;
     }
+    // An answer can end inside a character. Its text then ends with U+FFFD.
+    view.lastElementChild?.append(decoder.decode());
   } catch (error) {
     if (!running.signal.aborted) throw error;
   } finally {
