@@ -28,8 +28,10 @@ def serve(binary: str, *flags: str, memory_cap: int | None = None) -> Iterator[S
     with subprocess.Popen(
         [*capped, binary, "serve", "--port", "0", *flags], stderr=subprocess.PIPE, text=True
     ) as process:
+        assert process.stderr
+        log = deque[str](maxlen=100_000)
+        reader = threading.Thread(target=log.extend, args=[process.stderr], daemon=True)
         try:
-            assert process.stderr
             line = ""
             for line in process.stderr:
                 if "listening on" in line:
@@ -38,8 +40,10 @@ def serve(binary: str, *flags: str, memory_cap: int | None = None) -> Iterator[S
                 raise SystemExit(f"the server did not start: {line}")
             # That line is logged once the server is ready. Keep draining the log, because a full pipe would delay the
             # exit.
-            log = deque[str](maxlen=100_000)
-            threading.Thread(target=log.extend, args=[process.stderr], daemon=True).start()
+            reader.start()
             yield Server(line.split()[-1], process, log)
         finally:
             process.kill()
+            # The pipe is closed next, so its reader must have ended.
+            if reader.is_alive():
+                reader.join()

@@ -216,6 +216,8 @@ mod tests {
     use crate::fields::Limits;
 
     proptest! {
+        #![proptest_config(crate::testing::cases(256))]
+
         /// The standard library's lossy decoding of UTF-16 is the reference.
         #[test]
         fn escapes_decode_as_lossy_utf16(pieces in prop::collection::vec(0..10usize, 0..12)) {

@@ -28,20 +28,24 @@ def serve(*flags, model=MODEL, isa="", name="test", key=None):
     command += ["--api-key", key] if key else []
     environment = os.environ | {"RUST_LOG": "sconce=debug", "SCONCE_ISA": isa}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        log = []
+        reader = threading.Thread(target=log.extend, args=[process.stderr], daemon=True)
         try:
-            log = []
             for line in process.stderr:
                 log.append(line)
                 if "listening on " in line:
                     break
             assert "listening on " in log[-1], "".join(log)
             address = log[-1].split()[-1]
-            threading.Thread(target=log.extend, args=[process.stderr], daemon=True).start()
+            reader.start()
             client = openai.OpenAI(base_url=f"{address}/v1", api_key=key or "none", max_retries=0)
             client.address, client.log, client.process = address, log, process
             yield client
         finally:
             process.kill()
+            # The pipe is closed next, so its reader must have ended.
+            if reader.is_alive():
+                reader.join()
 
 
 @pytest.fixture(scope="session")

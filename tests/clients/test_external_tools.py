@@ -53,7 +53,9 @@ def test_lm_eval_scores_as_with_transformers(client, tmp_path):
     assert len(logprobs) == 2 * len(FACTS) and logprobs == pytest.approx(their_logprobs, abs=0.15)
 
 
-def test_guidellm_completes_a_streaming_run(client, tmp_path):
+def test_guidellm_completes_a_streaming_run(client, tmp_path, monkeypatch):
+    # guidellm loses its last result if its poll times out just as the run ends. A long interval makes that rare.
+    monkeypatch.setenv("GUIDELLM__MP_POLL_INTERVAL", "2")
     command = [tool("guidellm"), "run", "--backend", f"kind=openai_http,target={client.address}", "--disable-progress"]
     command += ["--tokenizer", f"kind=huggingface_auto,model={MODEL}", "--profile", "kind=concurrent,streams=4"]
     command += [

@@ -23,8 +23,10 @@ def test_a_top_p_mask_with_thousands_of_tokens_is_complete(tmp_path):
     ):
         order = np.argsort(-row, kind="stable")
         weights = np.exp((row[order] - row.max()) / 1.5)
-        size = np.searchsorted(weights.cumsum(), 0.95 * weights.sum()) + 1
-        assert mask == order[:size].tolist()
+        # The server's exponentials are f32, so a token within their error of the boundary may fall on either side.
+        fewest, most = np.searchsorted(weights.cumsum() / weights.sum(), [0.95 - 1e-6, 0.95 + 1e-6]) + 1
+        size = len(mask)
+        assert fewest <= size <= most and mask == order[:size].tolist()
         assert abs(logprob - np.log(weights[mask.index(token)] / weights[:size].sum())) < 1e-5
 
 

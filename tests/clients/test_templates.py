@@ -205,10 +205,11 @@ def test_a_special_token_is_a_stop_string(family):
 
 @pytest.fixture
 def far_time_zone(monkeypatch):
-    """A zone in which it is another day than in UTC, and will be for an hour at least."""
-    monkeypatch.setenv("TZ", "WEST+14" if datetime.now(UTC).hour < 12 else "EAST-14")
+    """Sets a zone in which it is another day than in UTC, and will stay that day for two hours. Yields UTC's time."""
+    now = datetime.now(UTC)
+    monkeypatch.setenv("TZ", "WEST+14" if now.hour < 12 else "EAST-14")
     time.tzset()
-    yield
+    yield now
     monkeypatch.undo()
     time.tzset()
 
@@ -218,7 +219,7 @@ def test_the_date_is_local(far_time_zone, name, date_format, request, tmp_path):
     with serve_family(name, request, tmp_path) as (client, tokenizer):
         assert_same_ids(client, tokenizer, [([ASK], {})])
         prompt = tokenizer.decode(prompt_ids(client, [ASK]))
-    assert time.strftime(date_format) in prompt and datetime.now(UTC).strftime(date_format) not in prompt
+    assert time.strftime(date_format) in prompt and far_time_zone.strftime(date_format) not in prompt
 
 
 def test_tokens_that_structure_a_conversation_are_text_in_a_message(family):
