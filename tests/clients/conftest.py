@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +21,13 @@ TEMPLATE = ROOT / "tests/fixtures/templates/json_calls.jinja"
 def tool(name):
     """The path of a command that is installed in this Python environment."""
     return Path(sys.executable).with_name(name)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import socket
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import openai
 import pytest
@@ -15,30 +15,39 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
+@contextmanager
+def smg(*flags):
+    """Runs the gateway on loopback, and yields its port."""
+    port = free_port()
+    command = [tool("smg"), "launch", "--host", "127.0.0.1", "--port", port, "--disable-tokenizer-autoload"]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), *flags]
+    with subprocess.Popen(command) as process:
+        try:
+            yield port
+        finally:
+            process.kill()
+
+
 def complete(client, prompt="The capital of France is", **extra):
     return client.completions.create(model="test", prompt=prompt, max_tokens=12, seed=3, logprobs=1, extra_body=extra)
 
 
 @pytest.fixture(scope="module")
 def fleet():
-    with serve("--threads", "1") as first, serve("--threads", "1") as second:
-        port = free_port()
-        command = [tool("smg"), "launch", "--worker-urls", first.address, second.address, "--policy", "cache_aware"]
-        command += ["--host", "127.0.0.1", "--port", port, "--disable-tokenizer-autoload"]
-        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        with subprocess.Popen(command) as process:
-            try:
-                gateway = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-                deadline, attempt = time.monotonic() + 120, 0
-                while not all(any("/v1/completions" in line for line in worker.log) for worker in [first, second]):
-                    assert time.monotonic() < deadline, "the gateway does not use both servers"
-                    with suppress(openai.APIError):
-                        complete(gateway, f"{attempt} apples")
-                    attempt += 1
-                    time.sleep(0.2)
-                yield gateway, [first, second]
-            finally:
-                process.kill()
+    with (
+        serve("--threads", "1") as first,
+        serve("--threads", "1") as second,
+        smg("--worker-urls", first.address, second.address, "--policy", "cache_aware") as port,
+    ):
+        gateway = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+        deadline, attempt = time.monotonic() + 120, 0
+        while not all(any("/v1/completions" in line for line in worker.log) for worker in [first, second]):
+            assert time.monotonic() < deadline, "the gateway does not use both servers"
+            with suppress(openai.APIError):
+                complete(gateway, f"{attempt} apples")
+            attempt += 1
+            time.sleep(0.2)
+        yield gateway, [first, second]
 
 
 def test_a_seed_gives_the_same_output_on_every_worker_and_extra_fields_pass_through(fleet):

@@ -5,11 +5,10 @@ import math
 import os
 import shutil
 import subprocess
-import time
 from urllib.parse import urlsplit
 
 import pytest
-from conftest import serve
+from conftest import serve, wait_until
 from playwright.sync_api import expect, sync_playwright
 
 MARKUP = "<img src=x onerror=alert(1)><b>𠮷</b>"
@@ -100,10 +99,9 @@ def test_replay_and_curl_repeat_an_unseeded_completion(page):
     page.click("#replay")
     expect(page.locator("#status")).to_contain_text("tokens and logprobs")
     page.click("#copy")
+    command = page.text_content("#curl")
     # The page writes to the clipboard asynchronously.
-    deadline = time.monotonic() + 60
-    while (command := page.evaluate("navigator.clipboard.readText()")) != page.text_content("#curl"):
-        assert time.monotonic() < deadline, "the command was not copied"
+    wait_until(lambda: page.evaluate("navigator.clipboard.readText()") == command)
     events = subprocess.check_output(["bash", "-c", command], text=True).split("\n\n")[:-2]
     choices = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
     # Any token can be drawn, and the page shows special ones that the answer's text omits. So the tokens are compared.

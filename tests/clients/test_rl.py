@@ -48,15 +48,20 @@ def test_numpy_reads_the_routed_experts_of_transformers_from_both_forms():
     assert last.sglext == sglang.sglext
 
 
-def test_the_example_trainer_updates_the_server_and_its_logprobs_agree(tmp_path):
-    with serve("--config", ROOT / "configs/rl-rollout.toml", "--weights-root", tmp_path) as client:
-        command = [sys.executable, ROOT / "examples/grpo.py", "--url", client.address, "--folder", tmp_path]
-        lines = subprocess.check_output([*command, "--steps", "2", "--questions", "2"], text=True).splitlines()
-        assert client.completions.create(model="test", prompt="a").weight_version == "step-2"
+def train(client, folder, steps, *flags):
+    """Runs the example trainer, and checks at each step that its logprobs agree with the server's."""
+    command = [sys.executable, ROOT / "examples/grpo.py", "--url", client.address, "--folder", folder, *flags]
+    lines = subprocess.check_output([*command, "--steps", str(steps), "--questions", "2"], text=True).splitlines()
     for line in lines[1:]:
         _, _, masked_gap, unmasked_gap = map(float, line.split())
         assert masked_gap < 0.03 and masked_gap < unmasked_gap
-    assert len(lines) == 3
+    assert len(lines) == 1 + steps
+
+
+def test_the_example_trainer_updates_the_server_and_its_logprobs_agree(tmp_path):
+    with serve("--config", ROOT / "configs/rl-rollout.toml", "--weights-root", tmp_path) as client:
+        train(client, tmp_path, 2)
+        assert client.completions.create(model="test", prompt="a").weight_version == "step-2"
 
 
 def test_the_example_trainer_replaces_an_adapter_and_leaves_the_base_model_alone(tmp_path):
@@ -66,13 +71,8 @@ def test_the_example_trainer_replaces_an_adapter_and_leaves_the_base_model_alone
 
     with serve("--config", ROOT / "configs/rl-rollout.toml", "--weights-root", tmp_path, "--enable-lora") as client:
         base = score("test")
-        command = [sys.executable, ROOT / "examples/grpo.py", "--url", client.address, "--folder", tmp_path, "--lora"]
-        lines = subprocess.check_output([*command, "--steps", "3", "--questions", "2"], text=True).splitlines()
+        # From the second step on, the logprobs agree only if the rollouts came from the latest adapter.
+        train(client, tmp_path, 3, "--lora")
         assert [model.id for model in client.models.list()] == ["test", "policy"]
         assert abs(score("policy") - base).max() > 0.05
         np.testing.assert_array_equal(score("test"), base)
-    # From the second step on, the gap is small only if the rollouts came from the latest adapter.
-    for line in lines[1:]:
-        _, _, masked_gap, unmasked_gap = map(float, line.split())
-        assert masked_gap < 0.03 and masked_gap < unmasked_gap
-    assert len(lines) == 4

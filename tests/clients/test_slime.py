@@ -15,7 +15,6 @@ The router is smg, the successor of SGLang's, which slime is given with --sglang
 import argparse
 import json
 import os
-import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import make_dataclass
@@ -26,9 +25,9 @@ from unittest.mock import MagicMock
 import pytest
 import requests
 import torch
-from conftest import MODEL, serve, tool
-from test_gateway import free_port
-from trainers import COUNTING, TEMPERATURE, Actor, ActorClass, gaps, load_model, metric, tempered_logits, wait_until
+from conftest import MODEL, serve, wait_until
+from test_gateway import free_port, smg
+from trainers import COUNTING, TEMPERATURE, Actor, ActorClass, gaps, load_model, metric, tempered_logits
 
 pytestmark = pytest.mark.skipif("SCONCE_SLIME" not in os.environ, reason="SCONCE_SLIME is not set")
 
@@ -77,20 +76,13 @@ def server(tmp_path):
 
 @pytest.fixture
 def router():
-    port = free_port()
-    command = [tool("smg"), "launch", "--host", "127.0.0.1", "--port", port, "--disable-tokenizer-autoload"]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port(), "--log-level", "warn"]
-
     def workers():
         with suppress(requests.ConnectionError):
             return requests.get(f"http://127.0.0.1:{port}/workers").json()["workers"]
 
-    with subprocess.Popen(command) as process:
-        try:
-            wait_until(lambda: workers() is not None)
-            yield SimpleNamespace(port=port, workers=workers)
-        finally:
-            process.kill()
+    with smg("--log-level", "warn") as port:
+        wait_until(lambda: workers() is not None)
+        yield SimpleNamespace(port=port, workers=workers)
 
 
 @pytest.fixture

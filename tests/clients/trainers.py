@@ -1,7 +1,6 @@
 """What the tests of RL trainers share, and stand-ins for the parts of a trainer that need a cluster or a GPU."""
 
 import re
-import time
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -34,13 +33,6 @@ def gaps(logits, tokens, logprobs):
 def metric(server, name):
     text = requests.get(f"{server.address}/metrics").text
     return float(re.search(rf"^vllm:{name}{{.*}} (\S+)", text, re.MULTILINE)[1])
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
 
 
 class Actor:

@@ -197,8 +197,7 @@ fn a_bad_checkpoint_leaves_the_old_weights_serving() {
         let down = tensors.get_mut("model.layers.1.mlp.down_proj.weight").unwrap();
         *down = down.t().unwrap();
     });
-    let config = with(&read_json(folder("rescaled/config.json")), json!({ "rms_norm_eps": 0.5 }));
-    std::fs::write(folder("rescaled/config.json"), config.to_string()).unwrap();
+    edit_json(folder("rescaled/config.json"), json!({ "rms_norm_eps": 0.5 }));
     std::fs::remove_file(folder("linked-file/model.safetensors")).unwrap();
     std::os::unix::fs::symlink(outside.path().join("model.safetensors"), folder("linked-file/model.safetensors"))
         .unwrap();

@@ -26,8 +26,7 @@ fn large_vocab_model() -> tempfile::TempDir {
 }
 
 fn resize_vocabulary(model: &std::path::Path, size: usize) {
-    let config = with(&read_json(model.join("config.json")), json!({ "vocab_size": size }));
-    std::fs::write(model.join("config.json"), config.to_string()).unwrap();
+    edit_json(model.join("config.json"), json!({ "vocab_size": size }));
     edit_weights(model, |tensors| {
         let embedding = tensors.get_mut("model.embed_tokens.weight").unwrap();
         *embedding = Tensor::repeat(embedding, (size.div_ceil(341), 1)).unwrap().narrow(0, 0, size).unwrap();

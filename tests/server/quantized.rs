@@ -143,7 +143,7 @@ fn as_mixtral(name: &str, layout: Layout) -> tempfile::TempDir {
     });
     let path = model.path().join("config.json");
     let change = json!({ "model_type": "mixtral", "architectures": null, "num_experts": 3, "num_experts_per_tok": 3 });
-    std::fs::write(&path, with(&read_json(&path), change).to_string()).unwrap();
+    edit_json(path, change);
     model
 }
 
@@ -288,8 +288,7 @@ fn an_unsupported_or_incomplete_checkpoint_fails_with_a_one_line_error() {
     }
     // Loading an FP8 checkpoint without applying its scales would silently give wrong output.
     let model = copy_quantized("fp8-block");
-    let config = with(&read_json(model.path().join("config.json")), json!({ "quantization_config": null }));
-    std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+    edit_json(model.path().join("config.json"), json!({ "quantization_config": null }));
     assert_fails(model.path(), &[], &["F8_E4M3", "config.json"]);
 }
 

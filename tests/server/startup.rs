@@ -44,7 +44,7 @@ fn an_unsupported_model_feature_is_refused_by_name() {
     ] {
         let model = copy_fixture("qwen2");
         let path = model.path().join("config.json");
-        std::fs::write(&path, with(&read_json(&path), change).to_string()).unwrap();
+        edit_json(path, change);
         assert_fails(model.path(), &[], &[word]);
     }
 }
@@ -72,8 +72,7 @@ fn an_index_of_other_shards_gives_way_only_to_one_complete_set() {
 fn weights_with_more_layers_than_the_config_are_refused() {
     let model = copy_fixture("qwen3");
     let path = model.path().join("config.json");
-    let config = with(&read_json(&path), json!({ "num_hidden_layers": 1, "layer_types": null }));
-    std::fs::write(&path, config.to_string()).unwrap();
+    edit_json(&path, json!({ "num_hidden_layers": 1, "layer_types": null }));
     assert_fails(model.path(), &[], &["have 2 layers", "num_hidden_layers is 1"]);
     // The extra layer is accepted if it is an MTP layer.
     edit_weights(model.path(), |tensors| {

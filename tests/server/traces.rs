@@ -114,8 +114,7 @@ fn a_step_with_more_rows_than_the_backlog_is_dumped_whole_unless_the_disk_stalls
     // A row is 1 MiB.
     const VOCAB_SIZE: usize = 1 << 18;
     let (model, dumps) = (copy_fixture("qwen3"), tempfile::tempdir().unwrap());
-    let config = with(&read_json(model.path().join("config.json")), json!({ "vocab_size": VOCAB_SIZE }));
-    std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+    edit_json(model.path().join("config.json"), json!({ "vocab_size": VOCAB_SIZE }));
     edit_weights(model.path(), |tensors| {
         for (_, rows) in tensors.iter_mut().filter(|(name, _)| name.contains("embed") || name.contains("lm_head")) {
             *rows = rows.pad_with_zeros(0, 0, VOCAB_SIZE - rows.dims()[0]).unwrap();
