@@ -17,12 +17,12 @@ pub struct NamedAdapter {
     pub adapter: Arc<Adapter>,
 }
 
-/// The values of `--max-lora-rank`, `--max-loras` and `--max-cpu-loras`, and the host's memory for all adapters.
 #[derive(Clone, Copy)]
 pub struct AdapterLimits {
-    pub rank: usize,
-    pub in_step: usize,
-    pub loaded: usize,
+    pub max_lora_rank: usize,
+    pub max_loras: usize,
+    pub max_cpu_loras: usize,
+    /// The host's memory for all adapters.
     pub bytes: usize,
 }
 
@@ -51,7 +51,7 @@ impl Adapters {
 
     /// Reads an adapter's values and serves it as `name`. It blocks, but neither the engine nor other requests wait.
     pub fn load(&self, name: &str, path: &str, stored: &StoredAdapter, may_replace: bool) -> Result<()> {
-        let (mut sizes, AdapterLimits { rank, loaded, bytes, .. }) = (self.sizes.lock(), self.limits);
+        let (mut sizes, AdapterLimits { max_lora_rank, max_cpu_loras, bytes, .. }) = (self.sizes.lock(), self.limits);
         let (exists, count) = (self.find(name).is_some(), self.loaded.read().len());
         let taken = |reason: &str| FieldError::new("lora_name", format!("{name:?} {reason}"));
         let mut after_model = self.model_names.iter().filter_map(|model| name.strip_prefix(&**model));
@@ -63,8 +63,9 @@ impl Adapters {
             may_replace || !exists,
             taken("has already been loaded; unload it first, or set `load_inplace` to replace it")
         );
-        ensure!(exists || count < loaded, "{count} adapters are loaded; unload one, or raise --max-cpu-loras");
-        ensure!(stored.max_rank() <= rank, "its rank is {}; raise --max-lora-rank from {rank}", stored.max_rank());
+        ensure!(exists || count < max_cpu_loras, "{count} adapters are loaded; unload one, or raise --max-cpu-loras");
+        let rank = stored.max_rank();
+        ensure!(rank <= max_lora_rank, "its rank is {rank}; raise --max-lora-rank from {max_lora_rank}");
         sizes.retain(|(adapter, _)| adapter.strong_count() > 0);
         let (needed, held) = (self.loader.bytes(stored), sizes.iter().map(|(_, bytes)| bytes).sum::<usize>());
         ensure!(
@@ -78,7 +79,7 @@ impl Adapters {
         sizes.push((Arc::downgrade(&named.adapter), needed));
         // The old adapter is freed after the lock has been released.
         let _replaced = self.loaded.write().insert(name.into(), named);
-        tracing::info!("serving the adapter of {path:?} as {name:?}, with rank {}", stored.max_rank());
+        tracing::info!("serving the adapter of {path:?} as {name:?}, with rank {rank}");
         Ok(())
     }
 

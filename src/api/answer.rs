@@ -49,7 +49,8 @@ impl AnswerRequest {
         id_prefix: &str,
         conversation: Conversation,
         max_tokens: MaxTokens,
-        (logprobs, named): (Option<usize>, NamedTokens),
+        logprobs: Option<usize>,
+        named: NamedTokens,
     ) -> Result<Self, ApiError> {
         fields.refuse("return_routed_experts", &[json!(false)])?;
         let ChatPrompt { mut builder, tokens, parser } = ChatPrompt::take(context, fields, conversation, max_tokens)?;

@@ -11,10 +11,11 @@ use serde_json::json;
 
 use super::body::{Body, Check, CheckContext};
 use super::output_stream::OutputStream;
+use super::pooling_model::PoolingModel;
 use super::request_builder::{GenerationFields, RequestBuilder};
 use super::score_response::{as_written, sigmoid};
 use super::usage::Usage;
-use super::{ApiError, compat, http_response};
+use super::{ApiError, Server, compat, http_response};
 use crate::chat::{Frame, Reranker};
 use crate::engine::{ControlCommand, FinishReason, MaxTokens, Overflow, Request, Task, TokenOutput, check_size};
 use crate::fields::{AtLeast, FieldError, Fields, wire};
@@ -159,18 +160,29 @@ async fn collect(
     Ok(())
 }
 
+/// What gives a document's logit.
+#[derive(Clone, Copy)]
+enum Scorer<'a> {
+    LanguageModel(&'a Reranker),
+    CrossEncoder(&'a PoolingModel),
+}
+
+impl<'a> Scorer<'a> {
+    fn of(server: &'a Server) -> Result<Self, ApiError> {
+        let reason = match (server.classifier(), &server.reranker) {
+            (Some((model, classifier)), _) if classifier.labels.len() == 1 => return Ok(Self::CrossEncoder(model)),
+            (None, Some(reranker)) => return Ok(Self::LanguageModel(reranker)),
+            (Some(_), _) => "this classifier has several labels; use /classify",
+            (None, None) => NOT_CONFIGURED,
+        };
+        Err(ApiError::new(StatusCode::BAD_REQUEST, reason))
+    }
+}
+
 /// The request, an empty result for each document, and `top_n`.
 fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ranked>, usize), ApiError> {
     let server = context.server;
-    let cross_encoder =
-        server.classifier().filter(|(_, classifier)| classifier.labels.len() == 1).map(|(model, _)| model);
-    if server.classifier().is_some() && cross_encoder.is_none() {
-        return Err(ApiError::new(StatusCode::BAD_REQUEST, "this classifier has several labels; use /classify"));
-    }
-    let reranker = server.reranker.as_ref();
-    if reranker.is_none() && cross_encoder.is_none() {
-        return Err(ApiError::new(StatusCode::BAD_REQUEST, NOT_CONFIGURED));
-    }
+    let (scorer, reranker) = (Scorer::of(server)?, server.reranker.as_ref());
     fields.refuse("return_routed_experts", &[false.into()])?;
     let requested = RerankRequest::take(fields)?;
     let (query, documents, instruction) =
@@ -183,20 +195,24 @@ fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ra
     let top_n = requested.top_n.filter(|&count| count > 0).unwrap_or(documents.len());
     let max_document_tokens = requested.max_tokens_per_doc.filter(|&count| count > 0).unwrap_or(usize::MAX);
     let (generates, returns_documents) = (requested.generate, requested.return_documents);
-    let mut builder = match cross_encoder {
-        Some(_) if generates => return Err(FieldError::new("generate", "a classifier cannot generate").into()),
-        Some(_) => RequestBuilder::take_without_sampling(context, fields, MaxTokens::Exact(0))?,
-        None => take_builder(context, fields, requested.max_tokens)?,
+    let (mut builder, context) = match scorer {
+        Scorer::LanguageModel(_) => (take_builder(context, fields, requested.max_tokens)?, server.max_model_len()),
+        Scorer::CrossEncoder(_) if generates => {
+            return Err(FieldError::new("generate", "a classifier cannot generate").into());
+        }
+        Scorer::CrossEncoder(model) => {
+            let builder = RequestBuilder::take_without_sampling(context, fields, MaxTokens::Exact(0))?;
+            (builder, model.max_tokens(server.max_model_len()))
+        }
     };
     builder.check_text_length("query", &query)?;
     builder.check_text_length("instruction", instruction.as_deref().unwrap_or_default())?;
 
-    let frame = match (reranker, cross_encoder) {
-        (None, Some(model)) => model.input.pairs(&server.chat, &query).and_then(Frame::of_pairs),
-        _ => reranker.expect("there is one of the two").frame(&query, instruction.as_deref()),
+    let frame = match (scorer, reranker) {
+        (Scorer::LanguageModel(reranker), _) | (_, Some(reranker)) => reranker.frame(&query, instruction.as_deref()),
+        (Scorer::CrossEncoder(model), None) => model.input.pairs(&server.chat, &query).and_then(Frame::of_pairs),
     };
     let frame = frame.map_err(|error| FieldError::new("query", error))?;
-    let context = cross_encoder.map_or(server.max_model_len(), |model| model.max_tokens(server.max_model_len()));
     let framed = frame.num_tokens;
     check_size(server.limits(), "documents", documents.len(), documents.len() * framed)?;
     // The output needs one more token for `yes`. A default length takes at most half of the room from a long document.
@@ -220,19 +236,21 @@ fn check(context: &CheckContext, fields: &mut Fields) -> Result<(Request, Vec<Ra
     let (mut prompts, mut results) = (Vec::new(), Vec::new());
     for (index, Document::Text(text) | Document::Object(Text { text, .. })) in documents.into_iter().enumerate() {
         let prompt = frame.around(server.sampling_context.tokenizer.prefix_with_tokens(&text, room), room);
-        let prompt = prompts.push_mut(prompt.map_err(|error| FieldError::new(format!("documents[{index}]"), error))?);
-        cross_encoder.iter().for_each(|model| model.drop_padding(prompt));
+        prompts.push(prompt.map_err(|error| FieldError::new(format!("documents[{index}]"), error))?);
         let document = returns_documents.then_some(Text { text, _media: () });
         results.push(Ranked { index, document, ..Ranked::default() });
     }
-    match (cross_encoder, reranker) {
-        (None, Some(&Reranker { yes, no, .. })) => {
+    match scorer {
+        Scorer::LanguageModel(&Reranker { yes, no, .. }) => {
             // Where `yes` beats `no`, the output starts with `yes`.
             let first_token = |logits: &[f32]| (logits[0] > logits[1]).then_some(0);
             builder.options.task = Task::Score { token_ids: [yes, no].into(), first_token };
             builder.options.waits_after_prefill = top_n < prompts.len();
         }
-        _ => builder.options.task = cross_encoder.expect("there is one of the two").task(0),
+        Scorer::CrossEncoder(model) => {
+            builder.options.task = model.task(0);
+            prompts.iter_mut().for_each(|prompt| model.drop_padding(prompt));
+        }
     }
     builder.options.shared_prefix = frame.shared_tokens;
     Ok((builder.build("rerank", "documents", prompts)?, results, top_n))

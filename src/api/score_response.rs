@@ -5,9 +5,12 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::ApiError;
 use super::output_stream::OutputStream;
+use super::request_context::RequestContext;
 use super::server::now;
 use super::usage::Usage;
+use crate::engine::Request;
 
 #[derive(Serialize, JsonSchema)]
 pub struct ScoreMeta {
@@ -35,6 +38,21 @@ impl ScoreMeta {
             usage: *usage,
         }
     }
+}
+
+/// Runs the request, and returns a vector for each prompt: its pooled output, or the logprobs of `logprob_token_ids`.
+pub async fn collect(context: RequestContext, request: &Request) -> Result<(Vec<Vec<f32>>, OutputStream), ApiError> {
+    let mut outputs = OutputStream::submit(context, vec![request.clone()])?;
+    let mut vectors = vec![Vec::new(); request.num_choices()];
+    while let Some(output) = outputs.next_score().await? {
+        if !outputs.restart_if_weights_changed(&output)? {
+            vectors[output.choice] = match output.token.and_then(|token| token.logprobs) {
+                Some(logprobs) => logprobs.top.iter().map(|entry| entry.logprob).collect(),
+                None => output.pooled,
+            };
+        }
+    }
+    Ok((vectors, outputs))
 }
 
 /// The double that a client reads where a response has this float. JSON has the float's shortest decimal form, whose

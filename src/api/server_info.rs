@@ -127,9 +127,9 @@ fn vllm_config(server: &Server) -> VllmConfig {
             return_sampling_mask: defaults.get("return_sampling_mask").is_some_and(|wanted| *wanted == true),
         },
         lora_config: server.adapters.as_ref().map(|adapters| adapters.limits).map(|limits| LoraConfig {
-            max_lora_rank: limits.rank,
-            max_loras: limits.in_step,
-            max_cpu_loras: limits.loaded,
+            max_lora_rank: limits.max_lora_rank,
+            max_loras: limits.max_loras,
+            max_cpu_loras: limits.max_cpu_loras,
         }),
         parallel_config: ParallelConfig { data_parallel_size: 1, tensor_parallel_size: 1, pipeline_parallel_size: 1 },
         weight_transfer_config: (),

@@ -121,33 +121,60 @@ pub fn tied_head<B: Backend>(backend: &mut B, weights: &StoredTensor, tokens: &[
     Ok(rows.iter().map(|row| row.logits().iter().map(|logit| logit / gain).collect()).collect())
 }
 
-/// Embeds `tokens`, whose ids are below 40, and runs a residual MLP block on them. The down projection is fused from
-/// three parts, the first with `extra` outputs. An even seed gives the layers a bias. A multiple of 3 adds Gemma's and
-/// Granite's features: GeGLU, a norm after the block, and scales. The matrices cycle through `encodings`.
+/// The random weights of an MLP block, and an embedding table with 40 tokens.
+struct MlpBlock<B: Backend> {
+    table: B::Matrix,
+    gated: B::Matrix,
+    down: B::Matrix,
+    /// The down projection is fused from three parts, with these numbers of outputs.
+    down_parts: [usize; 3],
+    norm: B::Norm,
+}
+
+impl<B: Backend> MlpBlock<B> {
+    /// The down projection's first part has `extra` outputs. An even seed gives the layers a bias, and a multiple of 3
+    /// picks GeGLU. The matrices cycle through `encodings`.
+    fn load(
+        backend: &B,
+        random: &mut Random,
+        seed: u64,
+        [hidden, ffn, extra]: [usize; 3],
+        encodings: &[Encoding],
+    ) -> Result<Self> {
+        let mut turn = 0;
+        let mut layer = |outputs, inputs| {
+            let weight = random.matrix([outputs, inputs], encodings[turn % encodings.len()], seed);
+            turn += 1;
+            StoredLinear { weight, bias: seed.is_multiple_of(2).then(|| random.tensor(&[outputs])) }
+        };
+        let down_parts = [extra, 3, hidden - extra - 3];
+        let table = backend.load_embedding(&layer(40, hidden).weight)?;
+        let activation = if seed.is_multiple_of(3) { Activation::GeluTanh } else { Activation::Silu };
+        let gated = backend.load_gated(&layer(ffn, hidden), &layer(ffn, hidden), activation)?;
+        let down = backend.load_linear(&down_parts.map(|outputs| layer(outputs, ffn)))?;
+        let norm = backend.load_norm(&random.tensor(&[hidden]), 1e-5)?;
+        Ok(Self { table, gated, down, down_parts, norm })
+    }
+}
+
+/// Embeds `tokens` and runs a residual [`MlpBlock`] on them. A seed that is a multiple of 3 adds Gemma's and Granite's
+/// features: a norm after the block, and scales.
 pub fn mlp<B: Backend>(
     backend: &mut B,
     seed: u64,
-    [hidden, ffn, extra]: [usize; 3],
+    sizes @ [hidden, ..]: [usize; 3],
     tokens: &[u32],
     encodings: &[Encoding],
 ) -> Result<Table> {
-    let (mut random, mut turn) = (Random::new(seed), 0);
-    let mut layer = |outputs, inputs| {
-        let weight = random.matrix([outputs, inputs], encodings[turn % encodings.len()], seed);
-        turn += 1;
-        StoredLinear { weight, bias: seed.is_multiple_of(2).then(|| random.tensor(&[outputs])) }
-    };
-    let table = backend.load_embedding(&layer(40, hidden).weight)?;
+    let mut random = Random::new(seed);
+    let MlpBlock { table, gated, down, norm, .. } = MlpBlock::load(backend, &mut random, seed, sizes, encodings)?;
     let has_extras = seed.is_multiple_of(3);
-    let (activation, scale) = if has_extras { (Activation::GeluTanh, 0.6) } else { (Activation::Silu, 1.0) };
-    let gated = backend.load_gated(&layer(ffn, hidden), &layer(ffn, hidden), activation)?;
-    let down = backend.load_linear(&[layer(extra, ffn), layer(3, ffn), layer(hidden - extra - 3, ffn)])?;
-    let norm = backend.load_norm(&random.tensor(&[hidden]), 1e-5)?;
+    let scale = if has_extras { 0.6 } else { 1.0 };
     let post_norm = has_extras.then(|| backend.load_norm(&random.tensor(&[hidden]), 1e-5)).transpose()?;
     let [mut residual, mut normed, mut intermediate, mut update] = Default::default();
     backend.embed(&table, tokens, 1.0 / scale, &mut residual)?;
     backend.add_norm(&mut residual, None, &norm, &mut normed)?;
-    backend.gated_linear(&normed, &gated, &mut intermediate)?;
+    backend.linear(&normed, &gated, &mut intermediate)?;
     backend.linear(&intermediate, &down, &mut update)?;
     backend.add_norm(
         &mut residual,
@@ -161,28 +188,20 @@ pub fn mlp<B: Backend>(
 /// The ranks of three adapters in the gate, the up projection and the three parts of the down projection.
 const LORA_RANKS: [[usize; 5]; 3] = [[16, 16, 16, 16, 16], [3, 0, 21, 0, 1], [0, 0, 0, 8, 0]];
 
-/// Runs an MLP like that of [`mlp`] with adapters. A token's id modulo 4 picks one of three adapters or, if it is 3,
+/// Runs an [`MlpBlock`] with adapters. A token's id modulo 4 picks one of three adapters or, if it is 3,
 /// none. No batch may have more adapters than there are `slots`, and without any the plain operations run. Returns the
 /// MLP's output for all rows of `batches`.
 pub fn lora<B: Backend>(
     backend: &B,
     seed: u64,
-    [hidden, ffn, extra]: [usize; 3],
-    (batches, slots): (&[&[u32]], usize),
+    sizes @ [hidden, ffn, _]: [usize; 3],
+    batches: &[&[u32]],
+    slots: usize,
     encodings: &[Encoding],
 ) -> Result<Table> {
-    let (mut random, mut turn) = (Random::new(seed), 0);
-    let mut layer = |outputs, inputs| {
-        let weight = random.matrix([outputs, inputs], encodings[turn % encodings.len()], seed);
-        turn += 1;
-        StoredLinear { weight, bias: seed.is_multiple_of(2).then(|| random.tensor(&[outputs])) }
-    };
-    let down_parts = [extra, 3, hidden - extra - 3];
-    let table = backend.load_embedding(&layer(40, hidden).weight)?;
-    let activation = if seed.is_multiple_of(3) { Activation::GeluTanh } else { Activation::Silu };
-    let gated = backend.load_gated(&layer(ffn, hidden), &layer(ffn, hidden), activation)?;
-    let down = backend.load_linear(&down_parts.map(|outputs| layer(outputs, ffn)))?;
-    let norm = backend.load_norm(&random.tensor(&[hidden]), 1e-5)?;
+    let mut random = Random::new(seed);
+    let MlpBlock { table, gated, down, down_parts, norm } =
+        MlpBlock::load(backend, &mut random, seed, sizes, encodings)?;
     let targets =
         vec![LoraTarget { inputs: hidden, parts: vec![ffn; 2] }, LoraTarget { inputs: ffn, parts: down_parts.into() }];
     let mut pack = |target: &LoraTarget, ranks: &[usize]| {
@@ -216,7 +235,7 @@ pub fn lora<B: Backend>(
             backend.lora_linear(&normed, &gated, adapters, 0, &mut intermediate)?;
             backend.lora_linear(&intermediate, &down, adapters, 1, &mut update)?;
         } else {
-            backend.gated_linear(&normed, &gated, &mut intermediate)?;
+            backend.linear(&normed, &gated, &mut intermediate)?;
             backend.linear(&intermediate, &down, &mut update)?;
         }
         rows.extend(backend.download(&update)?.chunks(hidden).map(Vec::from));
@@ -234,12 +253,12 @@ pub fn check_lora<B: Backend>(
 ) -> Result<()> {
     // Runs of one adapter that are longer than a tile, and single rows in between.
     let tokens = Vec::from_iter((0..30).map(|row| row % 10 * 4).chain(0..12).chain([1, 5, 9]));
-    let expected = lora(&portable(Isa::best()), seed, sizes, (&[&tokens], 3), encodings)?;
-    let rows = lora(backend, seed, sizes, (&[&tokens], 3), encodings)?;
+    let expected = lora(&portable(Isa::best()), seed, sizes, &[&tokens], 3, encodings)?;
+    let rows = lora(backend, seed, sizes, &[&tokens], 3, encodings)?;
     ensure_close(precision, &rows, &expected)?;
     let batches = Vec::from_iter(tokens[28..].chunks(2));
-    ensure!(lora(backend, seed, sizes, (&batches, 2), encodings)? == rows[28..], "between batches");
-    ensure!(lora(backend, seed, sizes, (&[&tokens[33..34]], 0), encodings)? == rows[33..34], "without adapters");
+    ensure!(lora(backend, seed, sizes, &batches, 2, encodings)? == rows[28..], "between batches");
+    ensure!(lora(backend, seed, sizes, &[&tokens[33..34]], 0, encodings)? == rows[33..34], "without adapters");
     Ok(())
 }
 

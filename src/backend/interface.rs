@@ -98,7 +98,8 @@ pub trait Backend: Send + 'static {
     /// Fuses linear layers that read the same input into one matrix, with their outputs side by side. Their encodings
     /// may differ.
     fn load_linear(&self, parts: &[StoredLinear]) -> Result<Self::Matrix>;
-    /// Loads the gate and up projections of [`Backend::gated_linear`].
+    /// Fuses the gate and up projections of SwiGLU or GeGLU. The matrix's output is
+    /// `activation(gate(input)) * up(input)`.
     fn load_gated(&self, gate: &StoredLinear, up: &StoredLinear, activation: Activation) -> Result<Self::Matrix>;
     /// Loads the LM head of [`Backend::head`].
     fn load_head(&self, weight: &StoredTensor) -> Result<Self::Matrix>;
@@ -164,16 +165,10 @@ pub trait Backend: Send + 'static {
         norm: &Self::Norm,
         output: &mut Self::Activations,
     ) -> Result<()>;
+    /// Applies a matrix from [`Backend::load_linear`] or [`Backend::load_gated`].
     fn linear(&self, input: &Self::Activations, matrix: &Self::Matrix, output: &mut Self::Activations) -> Result<()>;
-    /// SwiGLU or GeGLU: `activation(gate(input)) * up(input)`.
-    fn gated_linear(
-        &self,
-        input: &Self::Activations,
-        matrix: &Self::Matrix,
-        output: &mut Self::Activations,
-    ) -> Result<()>;
-    /// [`Backend::linear`] or [`Backend::gated_linear`], whichever `matrix` is for, with each row's adapter added
-    /// before any activation. `target` is the matrix's index in [`LoraShape::targets`].
+    /// [`Backend::linear`], with each row's adapter added before any activation. `target` is the matrix's index in
+    /// [`LoraShape::targets`].
     fn lora_linear(
         &self,
         input: &Self::Activations,

@@ -7,7 +7,9 @@ use serde::Deserialize;
 
 use super::options::{ServeOptions, count};
 use crate::api::{AdapterLimits, Adapters};
-use crate::model::{AdapterLoader, AdapterReader, Checkpoint, LoraOptions, MAX_LORAS, Placement, StoredAdapter};
+use crate::model::{
+    AdapterLoader, AdapterReader, Checkpoint, DEFAULT_MAX_LORAS, LoraOptions, Placement, StoredAdapter,
+};
 
 const DEFAULT_MAX_RANK: usize = 64;
 /// The largest value of `--max-lora-rank` and of `--max-loras`.
@@ -36,7 +38,7 @@ impl LoraModule {
 /// The adapters of `--lora-modules`. They are checked before the model loads, and read after it.
 pub struct PendingAdapters {
     pub options: LoraOptions,
-    max_loaded: usize,
+    max_cpu_loras: usize,
     reader: AdapterReader,
     stored: Vec<(LoraModule, StoredAdapter)>,
 }
@@ -59,15 +61,15 @@ impl PendingAdapters {
         let is_fixed = !stored.is_empty() && !options.enable_admin.unwrap_or(false);
         let ranks = stored.iter().map(|(_, adapter)| adapter.max_rank());
         let default_rank = ranks.fold(if is_fixed { 1 } else { DEFAULT_MAX_RANK }, usize::max).min(FLAG_LIMIT);
-        let (max_rank, max_in_step) = (count(options.max_lora_rank).unwrap_or(default_rank), count(options.max_loras));
+        let (max_rank, max_loras) = (count(options.max_lora_rank).unwrap_or(default_rank), count(options.max_loras));
         ensure!(
-            max_rank.max(max_in_step.unwrap_or(0)) <= FLAG_LIMIT,
+            max_rank.max(max_loras.unwrap_or(0)) <= FLAG_LIMIT,
             "--max-lora-rank and --max-loras must be at most {FLAG_LIMIT}"
         );
-        let max_loaded = count(options.max_cpu_loras).unwrap_or(MAX_LORAS.max(stored.len()));
+        let max_cpu_loras = count(options.max_cpu_loras).unwrap_or(DEFAULT_MAX_LORAS.max(stored.len()));
         let options =
-            LoraOptions { max_rank, max_in_step, max_in_all: if is_fixed { stored.len() } else { usize::MAX } };
-        Ok(Some(Self { options, max_loaded, reader, stored }))
+            LoraOptions { max_rank, max_loras, max_ever_loaded: if is_fixed { stored.len() } else { usize::MAX } };
+        Ok(Some(Self { options, max_cpu_loras, reader, stored }))
     }
 
     /// The host's memory that the adapters of `--lora-modules` will take.
@@ -76,7 +78,7 @@ impl PendingAdapters {
     }
 
     pub fn can_load_more(&self) -> bool {
-        self.options.max_in_all > self.stored.len()
+        self.options.max_ever_loaded > self.stored.len()
     }
 
     /// `runtime_adapter_bytes` is the host's memory for further adapters.
@@ -86,9 +88,10 @@ impl PendingAdapters {
         model_names: &[Arc<str>],
         runtime_adapter_bytes: usize,
     ) -> Result<Adapters> {
-        let (rank, bytes) = (self.options.max_rank, self.bytes(placement) + runtime_adapter_bytes);
-        let limits = AdapterLimits { rank, in_step: placement.lora_slots, loaded: self.max_loaded, bytes };
-        tracing::info!("up to {} adapters in a step, of rank {rank}; {} MiB in all", limits.in_step, bytes >> 20);
+        let (max_lora_rank, max_loras) = (self.options.max_rank, placement.lora_slots);
+        let bytes = self.bytes(placement) + runtime_adapter_bytes;
+        let limits = AdapterLimits { max_lora_rank, max_loras, max_cpu_loras: self.max_cpu_loras, bytes };
+        tracing::info!("up to {max_loras} adapters in a step, of rank {max_lora_rank}; {} MiB in all", bytes >> 20);
         let adapters = Adapters::new(AdapterLoader::new(self.reader, placement), limits, model_names);
         for (module, stored) in &self.stored {
             adapters.load(&module.name, &module.path, stored, false).with_context(|| cannot_load(module))?;

@@ -62,21 +62,6 @@ enum Pass {
     Mtp,
 }
 
-/// Multiplies by one of a layer's matrices, and adds the step's adapters if the model serves any.
-fn multiply<B: Backend>(
-    (backend, adapters): (&B, &mut Option<&mut B::Adapters>),
-    (layer, kind): (usize, LayerMatrix),
-    input: &B::Activations,
-    matrix: &B::Matrix,
-    output: &mut B::Activations,
-) -> Result<()> {
-    match (adapters, kind) {
-        (Some(adapters), _) => backend.lora_linear(input, matrix, adapters, kind.target(layer), output),
-        (None, LayerMatrix::GateUp) => backend.gated_linear(input, matrix, output),
-        (None, _) => backend.linear(input, matrix, output),
-    }
-}
-
 impl<B: Backend> RunnerState<B> {
     fn forward(&mut self, backend: &B, stack: &Stack<B>, step: &B::Step, plan: &Plan, pass: Pass) -> Result<()> {
         let Buffers { residual, block_output, normed, projected, mixer_output, selected, .. } = &mut self.buffers;
@@ -87,12 +72,17 @@ impl<B: Backend> RunnerState<B> {
             backend.begin_adapters(plan.lora_groups(0..plan.tokens.len()), adapters)?;
         }
         for (index, layer) in stack.layers.iter().enumerate() {
+            let linear =
+                |adapters: &mut Option<&mut _>, kind: LayerMatrix, input: &_, matrix, output: &mut _| match adapters {
+                    Some(adapters) => backend.lora_linear(input, matrix, adapters, kind.target(index), output),
+                    None => backend.linear(input, matrix, output),
+                };
             let update = match stack.layers[..index].last() {
                 Some(previous) => Some(Update { rows: &*block_output, norm: previous.mlp_output_norm.as_ref(), scale }),
                 None => (pass == Pass::Mtp).then_some(Update { rows: &*block_output, norm: None, scale: 1.0 }),
             };
             backend.add_norm(residual, update, &layer.input_norm, normed)?;
-            multiply((backend, adapters), (index, LayerMatrix::Input), normed, &layer.input_proj, projected)?;
+            linear(adapters, LayerMatrix::Input, normed, &layer.input_proj, projected)?;
             match &layer.mixer {
                 Mixer::Attention(layer) => backend.attention(step, &mut self.cache, layer, projected, mixer_output)?,
                 Mixer::GatedDelta(state_index, weights) => {
@@ -115,19 +105,13 @@ impl<B: Backend> RunnerState<B> {
                     selected.each_mut()
                 }
             };
-            multiply(
-                (backend, adapters),
-                (index, LayerMatrix::Output),
-                mixer_output,
-                &layer.output_proj,
-                block_output,
-            )?;
+            linear(adapters, LayerMatrix::Output, mixer_output, &layer.output_proj, block_output)?;
             let update = Update { rows: &*block_output, norm: layer.mixer_output_norm.as_ref(), scale };
             backend.add_norm(residual, Some(update), &layer.mlp_norm, normed)?;
             match &layer.mlp {
                 Mlp::Dense { gate_up_proj, down_proj } => {
-                    multiply((backend, adapters), (index, LayerMatrix::GateUp), normed, gate_up_proj, projected)?;
-                    multiply((backend, adapters), (index, LayerMatrix::Down), projected, down_proj, block_output)?;
+                    linear(adapters, LayerMatrix::GateUp, normed, gate_up_proj, projected)?;
+                    linear(adapters, LayerMatrix::Down, projected, down_proj, block_output)?;
                 }
                 Mlp::Experts(weights) => {
                     let routes = self.routes.as_mut().filter(|_| pass != Pass::Mtp);

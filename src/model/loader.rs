@@ -21,7 +21,7 @@ use crate::backend::{
 
 const DEFAULT_LORA_SLOTS: usize = 8;
 /// The default of `--max-loras` where adapters need no slots, and that of `--max-cpu-loras`.
-pub const MAX_LORAS: usize = 256;
+pub const DEFAULT_MAX_LORAS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -46,9 +46,9 @@ pub enum DTypeChoice {
 pub struct LoraOptions {
     pub max_rank: usize,
     /// The most adapters in a step. The default depends on the back end.
-    pub max_in_step: Option<usize>,
+    pub max_loras: Option<usize>,
     /// The most adapters that will ever be loaded.
-    pub max_in_all: usize,
+    pub max_ever_loaded: usize,
 }
 
 /// The values of `--backend`, `--dtype`, `--quantize`, `--enable-return-routed-experts` and the flags of LoRA.
@@ -190,12 +190,12 @@ impl PendingLoad<'_> {
             );
         }
         let encodings = Some(weights.encodings()).filter(|names| *names != [dtype.as_str()]).unwrap_or_default();
-        let lora = options.lora.map(|LoraOptions { max_rank, max_in_step, max_in_all }| {
-            let slots = max_in_step.unwrap_or(if B::HAS_LORA_SLOTS { DEFAULT_LORA_SLOTS } else { MAX_LORAS });
+        let lora = options.lora.map(|LoraOptions { max_rank, max_loras, max_ever_loaded }| {
+            let slots = max_loras.unwrap_or(if B::HAS_LORA_SLOTS { DEFAULT_LORA_SLOTS } else { DEFAULT_MAX_LORAS });
             LoraShape {
                 targets: Target::all_of(config).iter().map(Target::sizes).collect(),
                 max_rank,
-                slots: slots.min(max_in_all),
+                slots: slots.min(max_ever_loaded),
             }
         });
         let decoder = Decoder::load(backend, config, weights, conversion, options.records_routes, lora)?;

@@ -35,7 +35,7 @@ pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use conversion::Quantization;
 pub use layer_spec::MixerSpec;
-pub use loader::{BackendChoice, DTypeChoice, Hardware, LoadOptions, LoraOptions, MAX_LORAS, Placement};
+pub use loader::{BackendChoice, DEFAULT_MAX_LORAS, DTypeChoice, Hardware, LoadOptions, LoraOptions, Placement};
 pub use lora::{Adapter, AdapterLoader, AdapterReader, StoredAdapter};
 use pooling::Projection;
 pub use rope::RopeScaling;

@@ -63,7 +63,7 @@ fn adapters(server: &Server) -> Result<&Adapters, FieldError> {
     server.adapters.as_ref().ok_or_else(|| FieldError::new("lora_name", "this server needs --enable-lora"))
 }
 
-/// No error is a 404, which TRL takes to mean that the route is missing.
+/// This never answers 404, because TRL would conclude that the route is missing.
 async fn load(body: Body) -> Result<String, ApiError> {
     let (context, requested) = body.or_empty().read(None, |_, fields| Ok(LoadAdapterRequest::take(fields)?)).await?;
     let LoadAdapterRequest { lora_name: name, lora_path: path, load_inplace } = requested;

@@ -14,7 +14,7 @@ use crate::api::{ApiError, Server};
 use crate::engine::ControlCommand;
 use crate::fields::FieldError;
 
-/// Python's clients may write a truth value as `True`.
+/// Python's clients may write a boolean as `True`.
 #[derive(Clone, Copy)]
 struct Flag(bool);
 
@@ -65,7 +65,7 @@ pub fn routes() -> [Route; 4] {
         Route::post(
             "/reset_prefix_cache",
             reset,
-            "Empty the prefix cache, with `?reset_running_requests=true` in any case",
+            "Empty the prefix cache. `?reset_running_requests=true` also preempts running requests",
         )
         .with_response::<CacheReset>(),
     ]

@@ -72,7 +72,10 @@ pub async fn create(body: Body) -> Result<Response, ApiError> {
             let is_truncated = fields.get("truncate_prompt_tokens").is_some_and(|count| count == -1);
             let fits = max_tokens.is_some_and(|tokens| tokens < context.server.max_model_len() as i64);
             let max_tokens = if is_truncated && fits { limit } else { limit.clamped() };
-            Ok((AnswerRequest::take(context, fields, "msg", conversation, max_tokens, Default::default())?, stream))
+            Ok((
+                AnswerRequest::take(context, fields, "msg", conversation, max_tokens, None, Default::default())?,
+                stream,
+            ))
         })
     };
     let (context, (request, is_streamed)) = body.admit(None, check).await?;

@@ -11,18 +11,19 @@ use crate::fields::FieldError;
 const NUM_TOKENS: u32 = 100_256;
 const MAX_TOKEN_BYTES: usize = 128;
 /// Another tokenizer's ids for a text almost never agree with `cl100k_base` over this many tokens.
-const PROOF_TOKENS: usize = 32;
+const COMPARED_TOKENS: usize = 32;
 
 /// Whether the lists are what `cl100k_base` gives for some texts. LangChain cuts a long text into several lists at any
 /// token, so one long list that agrees is enough.
-pub fn are_its_ids(lists: &[Vec<u32>]) -> bool {
+pub fn round_trips(lists: &[Vec<u32>]) -> bool {
     let agrees = |ids: &Vec<u32>| {
         // The tokens just before a cut may change, so more are decoded than compared.
-        let encoded = cl100k_base_singleton().encode_ordinary(&decode_known(&ids[..ids.len().min(2 * PROOF_TOKENS)]));
-        encoded.iter().take(PROOF_TOKENS).eq(ids.iter().take(PROOF_TOKENS))
+        let encoded =
+            cl100k_base_singleton().encode_ordinary(&decode_known(&ids[..ids.len().min(2 * COMPARED_TOKENS)]));
+        encoded.iter().take(COMPARED_TOKENS).eq(ids.iter().take(COMPARED_TOKENS))
     };
     lists.iter().flatten().all(|&id| id < NUM_TOKENS)
-        && (lists.iter().filter(|ids| ids.len() >= PROOF_TOKENS).any(agrees) || lists.iter().all(agrees))
+        && (lists.iter().filter(|ids| ids.len() >= COMPARED_TOKENS).any(agrees) || lists.iter().all(agrees))
 }
 
 fn decode_known(ids: &[u32]) -> String {

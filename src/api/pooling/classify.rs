@@ -7,10 +7,10 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::input::{PoolingFields, collect, take_request};
+use super::input::{PoolingFields, take_request};
 use crate::api::body::{Body, Check, CheckContext};
 use crate::api::json_writer::List;
-use crate::api::score_response::{ScoreMeta, as_written, sigmoid, softmax};
+use crate::api::score_response::{ScoreMeta, as_written, collect, sigmoid, softmax};
 use crate::api::{ApiError, compat, http_response};
 use crate::engine::Request;
 use crate::fields::{Fields, wire};

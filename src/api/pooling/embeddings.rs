@@ -10,10 +10,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::input::{InputTokenizer, PoolingFields, PoolingRequest, collect, take_request};
+use super::input::{InputTokenizer, PoolingFields, PoolingRequest, take_request};
 use crate::api::body::{Body, CheckContext};
 use crate::api::json_writer::List;
-use crate::api::score_response::ScoreMeta;
+use crate::api::score_response::{ScoreMeta, collect};
 use crate::api::{ApiError, http_response};
 use crate::fields::{AtLeast, FieldError, Fields, wire};
 use crate::model::pooling::Projection;

@@ -1,4 +1,4 @@
-//! Reads the inputs of embeddings and classification, and runs them.
+//! Reads the inputs of embeddings and classification.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -8,11 +8,9 @@ use super::cl100k;
 use crate::api::ApiError;
 use crate::api::body::CheckContext;
 use crate::api::chat_input::take_conversation;
-use crate::api::output_stream::OutputStream;
 use crate::api::pooling_model::PoolingModel;
 use crate::api::prompts::{PromptBatch, Prompts};
 use crate::api::request_builder::{RequestBuilder, SchedulingFields, TRUNCATION};
-use crate::api::request_context::RequestContext;
 use crate::engine::{MaxTokens, Overflow, Request, check_size};
 use crate::fields::{FieldError, Fields, wire};
 
@@ -86,7 +84,7 @@ pub fn take_request(
     input.iter().try_for_each(|input| check_size(server.limits(), field, input.count(), 0))?;
     if let Some(PromptBatch::Ids(lists)) = &input {
         let detect = || {
-            if may_be_langchain && cl100k::are_its_ids(lists) {
+            if may_be_langchain && cl100k::round_trips(lists) {
                 InputTokenizer::Cl100kBase
             } else {
                 InputTokenizer::Model
@@ -139,16 +137,4 @@ pub fn take_request(
     }
     builder.options.task = model.task(start);
     Ok(PoolingRequest { request: builder.build(id_prefix, field, prompts)?, input_tokenizer })
-}
-
-/// Runs the request, and returns the vector of each input.
-pub async fn collect(context: RequestContext, request: &Request) -> Result<(Vec<Vec<f32>>, OutputStream), ApiError> {
-    let mut outputs = OutputStream::submit(context, vec![request.clone()])?;
-    let mut vectors = vec![Vec::new(); request.num_choices()];
-    while let Some(output) = outputs.next_score().await? {
-        if !outputs.restart_if_weights_changed(&output)? {
-            vectors[output.choice] = output.pooled;
-        }
-    }
-    Ok((vectors, outputs))
 }

@@ -107,8 +107,8 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
         let is_stored = store && server.limits().stored_responses_mib.max > 0;
         (is_streamed, tool_names, to_store) = (stream, names, is_stored.then_some(new_items));
         let max_tokens = server.defaults.with_model.max_tokens(max_tokens, usize::MAX);
-        let logprobs = (has_logprobs.then_some(top_logprobs), NamedTokens::take_if_any(fields)?);
-        AnswerRequest::take(context, fields, ID_PREFIX, conversation, max_tokens, logprobs)
+        let (logprobs, named) = (has_logprobs.then_some(top_logprobs), NamedTokens::take_if_any(fields)?);
+        AnswerRequest::take(context, fields, ID_PREFIX, conversation, max_tokens, logprobs, named)
     });
     let answer = match answer {
         Err(error) if is_streamed && error.overflow.is_some() => {

@@ -9,11 +9,10 @@ use serde::Serialize;
 
 use crate::api::body::CheckContext;
 use crate::api::json_writer::List;
-use crate::api::output_stream::OutputStream;
 use crate::api::prompts::{PromptBatch, Prompts, TextOrIds};
 use crate::api::request_builder::{RequestBuilder, SchedulingFields};
 use crate::api::request_context::RequestContext;
-use crate::api::score_response::{ScoreMeta, as_written, softmax};
+use crate::api::score_response::{ScoreMeta, as_written, collect, softmax};
 use crate::api::{ApiError, http_response};
 use crate::budget;
 use crate::engine::{MaxTokens, Request, check_size};
@@ -106,20 +105,12 @@ pub async fn respond(
 ) -> Result<Response, ApiError> {
     let labels = request.params.logprob_token_ids.len();
     context.account.charge(request.num_choices() * labels * size_of::<f32>())?;
-    let mut outputs = OutputStream::submit(context, vec![request.clone()])?;
-    let mut rows = vec![Vec::new(); request.num_choices()];
-    while let Some(output) = outputs.next_score().await? {
-        if !outputs.restart_if_weights_changed(&output)? {
-            let named = output.token.and_then(|token| token.logprobs).map(|logprobs| logprobs.top);
-            rows[output.choice] =
-                named.map_or(output.pooled, |named| named.iter().map(|entry| entry.logprob).collect());
-        }
-    }
+    let (rows, mut outputs) = collect(context, &request).await?;
     outputs.usage.completion = 0;
     outputs.usage.reasoning = 0;
     let meta = ScoreMeta::new("scoring", Arc::clone(&request.id), &outputs);
     http_response::json_response(&outputs.context, move |writer| {
-        let scores = rows.iter().map(|row: &Vec<f32>| {
+        let scores = rows.iter().map(|row| {
             let values = row.iter().map(|&value| as_written(value));
             match apply_softmax {
                 true => softmax(values.collect()),

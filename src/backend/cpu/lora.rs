@@ -33,7 +33,8 @@ impl Adapters {
         &mut self,
         mut matmul: Matmul,
         input: &Activations,
-        (matrix, index): (&Matrix, usize),
+        matrix: &Matrix,
+        index: usize,
         output: &mut Activations,
     ) {
         let mut tasks = Vec::new();

@@ -191,11 +191,6 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    /// The gate is part of the matrix's epilogue, so this is an ordinary matmul.
-    fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        self.linear(input, matrix, output)
-    }
-
     fn lora_linear(
         &self,
         input: &Activations,
@@ -205,7 +200,7 @@ impl Backend for Cpu {
         output: &mut Activations,
     ) -> Result<()> {
         let scratch = &mut self.scratch.borrow_mut();
-        adapters.multiply(Matmul { isa: self.target.isa, pool: &self.pool, scratch }, input, (matrix, target), output);
+        adapters.multiply(Matmul { isa: self.target.isa, pool: &self.pool, scratch }, input, matrix, target, output);
         Ok(())
     }
 

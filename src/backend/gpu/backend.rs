@@ -305,11 +305,8 @@ impl Backend for Gpu {
     }
 
     fn linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        self.matmul(input, matrix, None, self.reshape(output, input.used_rows, matrix.outputs, Precision::F32)?)
-    }
-
-    fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        self.matmul(input, matrix, None, self.reshape(output, input.used_rows, matrix.outputs, Precision::Half)?)
+        let output = self.reshape(output, input.used_rows, matrix.outputs, matrix.output_precision())?;
+        self.matmul(input, matrix, None, output)
     }
 
     fn lora_linear(
@@ -320,8 +317,7 @@ impl Backend for Gpu {
         target: usize,
         output: &mut Activations,
     ) -> Result<()> {
-        let precision = matrix.activation.map_or(Precision::F32, |_| Precision::Half);
-        let output = self.reshape(output, input.used_rows, matrix.outputs, precision)?;
+        let output = self.reshape(output, input.used_rows, matrix.outputs, matrix.output_precision())?;
         self.matmul(input, matrix, Some((adapters, target)), output)
     }
 
@@ -334,7 +330,7 @@ impl Backend for Gpu {
     ) -> Result<()> {
         let [intermediate, shared] = &mut *self.shared_expert.borrow_mut();
         if let Some([gated, down]) = &weights.shared {
-            self.gated_linear(input, gated, intermediate)?;
+            self.linear(input, gated, intermediate)?;
             self.linear(intermediate, down, shared)?;
         }
         let (tokens, input) = (input.used_rows, input.expect(Precision::Half));

@@ -146,7 +146,7 @@ impl Multiplier {
         lora: Option<(&Adapters, usize)>,
         output: View,
     ) -> Result<()> {
-        let precision = matrix.activation.map_or(Precision::F32, |_| Precision::Half);
+        let precision = matrix.output_precision();
         assert!(input.width == matrix.inputs && input.precision == Precision::Half);
         assert!((output.rows, output.width, output.precision) == (input.rows, matrix.outputs, precision));
         let (uses_blas, is_interleaved) = (self.blas.is_some() && suits_blas(matrix), matrix.is_interleaved);
@@ -171,7 +171,7 @@ impl Multiplier {
             } else {
                 let is_fused = later_activation.is_none();
                 for run in &matrix.runs {
-                    self.push_own(queue, input, (Shape::of(matrix, run), is_fused), run, sums)?;
+                    self.push_own(queue, input, Shape::of(matrix, run), is_fused, run, sums)?;
                 }
             }
             if let Some((adapters, target)) = lora {
@@ -194,7 +194,8 @@ impl Multiplier {
         &mut self,
         queue: &mut Queue,
         mut input: View,
-        (shape, is_fused): (Shape, bool),
+        shape: Shape,
+        is_fused: bool,
         run: &Run,
         output: View,
     ) -> Result<()> {

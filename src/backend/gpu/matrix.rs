@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::device::Buffer;
-use super::ops::{Location, Weights};
+use super::ops::{Location, Precision, Weights};
 use super::packing::STRIP;
 use super::upload::{Fused, Uploader, can_share_matmul, encoding_on_device, fill_buffers};
 use crate::backend::encoding::Encoding;
@@ -95,6 +95,11 @@ impl<'a> PlannedRun<'a> {
 }
 
 impl Matrix {
+    /// A gated matrix's output is the next matmul's input, and so in half precision.
+    pub fn output_precision(&self) -> Precision {
+        if self.activation.is_some() { Precision::Half } else { Precision::F32 }
+    }
+
     /// Uploads `parts`, whose outputs lie side by side. With an `activation`, they are a gate and an up projection.
     pub fn load(uploader: &Uploader, parts: &[StoredLinear], activation: Option<Activation>) -> Result<Self> {
         let groups: Vec<_> = parts.chunk_by(|a, b| can_share_matmul(&a.weight, &b.weight)).collect();

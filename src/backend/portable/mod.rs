@@ -189,10 +189,6 @@ impl Backend for Portable {
         output.set(matrix.apply(input.tensor()?)?)
     }
 
-    fn gated_linear(&self, input: &Activations, matrix: &Matrix, output: &mut Activations) -> Result<()> {
-        self.linear(input, matrix, output)
-    }
-
     fn lora_linear(
         &self,
         input: &Activations,
