@@ -1,4 +1,4 @@
-//! Hashes the sources, the dependencies and the compiler version into the build id in `system_fingerprint`.
+//! Hashes the sources, the dependencies and the compiler version into the build id in a GPU's `system_fingerprint`.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;

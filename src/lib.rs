@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 #![warn(clippy::undocumented_unsafe_blocks)]
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 mod api;
 #[allow(unsafe_code)]
@@ -9,6 +10,7 @@ mod backend;
 mod budget;
 mod chat;
 mod cli;
+mod connector;
 mod engine;
 mod fields;
 mod model;

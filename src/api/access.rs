@@ -26,6 +26,8 @@ pub enum AuthLevel {
     None,
     Key,
     Admin,
+    /// The key of decode servers.
+    Transfer,
 }
 
 /// The index of the API key that authenticated a request. It is a request extension, and is absent if the server has no
@@ -33,7 +35,7 @@ pub enum AuthLevel {
 #[derive(Clone, Copy, Default)]
 pub struct ApiKeyIndex(pub usize);
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Access {
     pub keys: Keys,
     /// Whether the control routes are enabled.
@@ -41,6 +43,8 @@ pub struct Access {
     /// This set holds at most one key.
     pub admin_key: Keys,
     pub admin_without_key: bool,
+    /// This set holds `--kv-transfer-key`, if there is one.
+    pub transfer_key: Keys,
     pub origins: Vec<String>,
     pub hosts: Vec<String>,
     /// The value of `--host`.
@@ -53,6 +57,7 @@ impl Access {
         if self.has_admin {
             self.check_admin()?;
         }
+        ensure!(!self.keys.overlaps(&self.transfer_key), "--kv-transfer-key must differ from every API key");
         for origin in self.origins.iter().filter(|origin| *origin != ANY) {
             let rebuilt =
                 origin.parse::<Uri>().ok().and_then(|uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?)));
@@ -188,6 +193,9 @@ pub(super) async fn check_key(
         }
         AuthLevel::Admin if !access.admin_key.is_empty() => {
             find(&access.admin_key).ok_or_else(|| ApiError::unauthorized("--admin-api-key"))?;
+        }
+        AuthLevel::Transfer => {
+            _ = find(&access.transfer_key).ok_or_else(|| ApiError::unauthorized("--kv-transfer-key"))?
         }
         _ => {}
     }

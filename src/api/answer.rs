@@ -8,16 +8,17 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
-use super::ApiError;
 use super::body::CheckContext;
 use super::chat_prompt::{ChatPrompt, call_id};
 use super::choice_buffer::ChoiceBuffer;
 use super::http_response::KEEP_ALIVE;
+use super::kv_transfer::TransferParams;
 use super::output_stream::OutputStream;
 use super::request_builder::GenerationFields;
 use super::request_context::RequestContext;
 use super::token_reports::{NamedTokens, TokenReports};
 use super::usage::Usage;
+use super::{ApiError, Server};
 use crate::chat::{AnswerParser, Conversation, Event, TemplateFields};
 use crate::engine::{FinishReason, MaxTokens, Request};
 use crate::fields::{FieldError, Fields, wire};
@@ -58,6 +59,7 @@ impl AnswerRequest {
             return Err(FieldError::new("n", "must be 1, because this protocol has room for one answer").into());
         }
         named.apply(&mut builder.params, logprobs)?;
+        builder.offer_transfer();
         let (returns_token_ids, returns_traces) =
             (AnswerFields::take(fields)?.return_token_ids, builder.returns_traces);
         Ok(Self {
@@ -117,6 +119,8 @@ pub struct AnswerExtensions<'a> {
     prompt_token_ids: Option<&'a [u32]>,
     #[serde(flatten)]
     reports: TokenReports<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_transfer_params: Option<TransferParams<'a>>,
 }
 
 impl Answer {
@@ -124,11 +128,12 @@ impl Answer {
         self.items.iter().any(|item| item.is_complete && matches!(item.kind, ItemKind::Call { .. }))
     }
 
-    pub fn extensions<'a>(&'a self, system_fingerprint: &'a str) -> AnswerExtensions<'a> {
+    pub fn extensions<'a>(&'a self, server: &'a Server) -> AnswerExtensions<'a> {
         let Self { request, buffer, .. } = self;
         AnswerExtensions {
             seed: request.params.seed,
-            system_fingerprint,
+            system_fingerprint: &server.fingerprint,
+            kv_transfer_params: TransferParams::of(server, request),
             weight_version: &buffer.weight_version,
             prompt_token_ids: self.returns_token_ids.then(|| &request.prompts[0].tokens[..]),
             reports: TokenReports::new(request, buffer, self.returns_token_ids, self.returns_traces),

@@ -15,7 +15,8 @@ use super::request_context::RequestContext;
 use super::{ApiError, Server};
 use crate::backend::priority::lower_thread_priority;
 use crate::budget::{self, Account, Reservation};
-use crate::fields::{Fields, TokenIds, decode, parse_body, wire};
+use crate::engine::RemotePrefill;
+use crate::fields::{FieldError, Fields, TokenIds, decode, parse_body, wire};
 use crate::sampling::grammar::{Lane, RequestCompiler};
 
 /// Parsing a large body takes much time and memory, so each size class has a limit on how many are parsed at once.
@@ -71,6 +72,8 @@ pub struct CheckContext<'a> {
     /// The token ids of the route's `ids_field`, which are parsed separately from the other fields.
     pub ids: Option<TokenIds>,
     pub grammars: RequestCompiler<'a>,
+    /// On a decode server, what the field `kv_transfer_params` names.
+    pub remote_prefill: Option<RemotePrefill>,
 }
 
 /// A route's function that validates its fields. It runs a second time if it had to wait for the grammar compiler.
@@ -175,10 +178,29 @@ fn parse<T>(
     })?;
     let adapter = ModelField::take(&mut fields)?.model.map_or(Ok(None), |requested| context.set_model(&requested))?;
     let grammars = server.grammars.for_request(lane);
+    let remote_prefill = if server.is_decode_server() { take_remote_prefill(&mut fields)? } else { None };
     let checked = check(
-        &mut CheckContext { server, api_key: *api_key, is_openai_sdk: *is_openai_sdk, adapter, ids, grammars },
+        &mut CheckContext {
+            server,
+            api_key: *api_key,
+            is_openai_sdk: *is_openai_sdk,
+            adapter,
+            ids,
+            grammars,
+            remote_prefill,
+        },
         &mut fields,
     )?;
     log.ignored.get_or_init(|| server.unknown_fields.report(&fields));
     Ok(checked)
+}
+
+fn take_remote_prefill(fields: &mut Fields) -> Result<Option<RemotePrefill>, FieldError> {
+    const NAME: &str = "kv_transfer_params";
+    let Some(mut params) = fields.take::<Fields>(NAME)? else { return Ok(None) };
+    let mut take_id = |name| params.take_if::<Arc<str>>(name, "at most 256 bytes", |id| id.len() <= 256);
+    let (engine_id, request_id) = (take_id("remote_engine_id"), take_id("remote_request_id"));
+    let ids = engine_id.and_then(|engine_id| Ok(engine_id.zip(request_id?))).map_err(|error| error.within(NAME))?;
+    fields.add_unread(NAME, &params);
+    Ok(ids.map(|(engine_id, request_id)| RemotePrefill { engine_id, ticket: (request_id, 0) }))
 }

@@ -38,6 +38,11 @@ impl Keys {
         Ok(())
     }
 
+    /// Identifies a key in every process that has it, unlike its index.
+    pub fn digest(&self, index: usize) -> [u8; 32] {
+        self.0[index]
+    }
+
     pub fn len(&self) -> usize {
         self.0.len()
     }

@@ -23,6 +23,8 @@ use crate::engine::ControlCommand;
 
 /// How long clients get to receive the end of a response that the shutdown aborted.
 const FINAL_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a stop waits for the queued writes to the disk, which may hang.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
 /// The listen backlog. The system caps it at `somaxconn`.
 const BACKLOG: u32 = 32_767;
 /// The usual stack size of a main thread.
@@ -51,7 +53,7 @@ pub async fn listen(
     let starting = move |stage| routes::starting(&access, stage);
     let router = watch::Sender::new(starting(StartupStage::Loading));
     let shutdown = GracefulShutdown::new();
-    let (outcome, deadline) = {
+    let (server, outcome, deadline) = {
         let mut accepting = pin!(accept(with_backlog(listener)?, &connections, &router, request_time, &shutdown));
         let ((report, loaded), shown) = (oneshot::channel(), router.clone());
         let loader = std::thread::Builder::new().name("loader".into()).stack_size(LOADER_STACK_BYTES);
@@ -67,14 +69,23 @@ pub async fn listen(
         let server = Arc::new(server);
         let _ = router.send_replace(routes::router(&server));
         tracing::info!("listening on http://{address}");
-        tokio::select! {
+        let (outcome, deadline) = tokio::select! {
             never = accepting => match never {},
             outcome = stopped => (outcome.context("the engine stopped unexpectedly").flatten(), Instant::now()),
             deadline = drain(&server, &mut signals, drain_time) => (Ok(()), deadline),
+        };
+        (server, outcome, deadline)
+    };
+    let finish = async {
+        _ = timeout_at(deadline.max(Instant::now() + FINAL_WRITE_TIMEOUT), shutdown.shutdown()).await;
+        if let Some(connector) = &server.connector
+            && tokio::time::timeout(FLUSH_TIMEOUT, connector.flush()).await.is_err()
+        {
+            tracing::warn!("stopping before all of the prefix cache has been written to --cache-dir");
         }
     };
     tokio::select! {
-        _ = timeout_at(deadline.max(Instant::now() + FINAL_WRITE_TIMEOUT), shutdown.shutdown()) => {}
+        () = finish => {}
         () = signals.next() => {}
     }
     outcome

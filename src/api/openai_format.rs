@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::Server;
 use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
+use super::kv_transfer::TransferParams;
 use super::request_builder::RequestBuilder;
 use super::routed_experts::{EncodedRoutes, RoutesBuffer, RoutesFields, RoutesRequest};
 use super::token_reports::TokenReports;
@@ -48,12 +49,13 @@ pub struct ResponseOptions {
 }
 
 impl ResponseOptions {
-    /// Also tells `builder` which routes the response needs.
+    /// Also tells `builder` what the response needs from the engine.
     pub fn take(fields: &mut Fields, builder: &mut RequestBuilder) -> Result<Self, FieldError> {
         let mut requested = ResponseFields::take(fields)?;
         let in_stream =
             StreamOptions::take(&mut requested.stream_options).map_err(|error| error.within("stream_options"))?;
         fields.add_unread("stream_options", &requested.stream_options);
+        builder.offer_transfer();
         builder.routes = RoutesRequest::take(builder.server.routes_shape, fields, requested.stream)?;
         Ok(Self {
             include_usage: in_stream.include_usage,
@@ -148,6 +150,8 @@ pub struct OpenAiResponse<'a, Content> {
     prompt_token_ids: Option<&'a [u32]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     sglext: Option<SglExt<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_transfer_params: Option<TransferParams<'a>>,
 }
 
 /// What all chunks of a response have in common.
@@ -205,6 +209,7 @@ impl<F: ResponseFormat> ResponsePart<F> {
             usage: self.usage,
             prompt_token_ids: format.prompt_token_ids().filter(|_| self.is_first),
             sglext: sglext_routes.map(|routed_experts| SglExt { routed_experts }),
+            kv_transfer_params: TransferParams::of(server, request),
         }
     }
 }

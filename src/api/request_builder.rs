@@ -45,7 +45,6 @@ wire! {
 #[derive(Clone)]
 pub struct RequestBuilder<'a> {
     pub server: &'a Server,
-    api_key: Option<ApiKeyIndex>,
     adapter: Option<NamedAdapter>,
     pub params: SamplingParams,
     pub options: RequestOptions,
@@ -82,12 +81,16 @@ impl<'a> RequestBuilder<'a> {
         params: SamplingParams,
         max_tokens: MaxTokens,
     ) -> Result<Self, FieldError> {
-        let (server, api_key, adapter) = (context.server, context.api_key, context.adapter.clone());
+        let (server, adapter) = (context.server, context.adapter.clone());
         fields.take_value("user");
         compat::drop_if_off(fields, "lora_path");
         let SchedulingFields { lora_path, cache_salt, priority } = SchedulingFields::take(fields)?;
-        let options = RequestOptions { cache_salt, priority, ..RequestOptions::new(max_tokens) };
-        let mut builder = Self { server, api_key, adapter, params, options, returns_traces: false, routes: None };
+        // `cached_tokens` would tell a client what others have sent, so each API key has a prefix cache of its own.
+        let cache_scope = context.api_key.map(|ApiKeyIndex(index)| server.access.keys.digest(index));
+        let remote_prefill = context.remote_prefill.clone();
+        let options =
+            RequestOptions { cache_salt, cache_scope, remote_prefill, priority, ..RequestOptions::new(max_tokens) };
+        let mut builder = Self { server, adapter, params, options, returns_traces: false, routes: None };
         builder.set_adapter(lora_path.as_deref()).map(|()| builder)
     }
 
@@ -104,6 +107,13 @@ impl<'a> RequestBuilder<'a> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// On a prefill server, a request for one token is the first half of a gateway's request. Its prompts are then held
+    /// for the decode server, and the response must have `kv_transfer_params`.
+    pub fn offer_transfer(&mut self) {
+        let is_one_token = matches!(self.options.max_tokens, MaxTokens::Exact(1) | MaxTokens::UpTo(1));
+        self.options.holds_prompts = is_one_token && self.server.block_sender().is_some();
     }
 
     /// Makes this a request to fill in the middle, and returns what builds its prompt. An error names `field`.
@@ -181,12 +191,8 @@ impl<'a> RequestBuilder<'a> {
 
     /// `field` is the field that the prompts came from.
     pub fn build(self, id_prefix: &str, field: &str, prompts: Vec<Vec<u32>>) -> Result<Request, ApiError> {
-        let Self { server, api_key, adapter, params, mut options, routes, .. } = self;
+        let Self { server, adapter, params, mut options, routes, .. } = self;
         options.adapter = adapter.map(|named| named.adapter);
-        // `cached_tokens` would tell a client what others have sent, so each API key has a prefix cache of its own.
-        if let Some(ApiKeyIndex(key)) = api_key {
-            options.cache_salt = Some(format!("{key}:{}", options.cache_salt.unwrap_or_default()).into());
-        }
         let shortest = || prompts.iter().map(Vec::len).fold(options.truncate_to, usize::min);
         options.routes = routes.map(|routes| routes.options(shortest()));
         let request = Request::new(id_prefix, (field, prompts), params, options, server.max_model_len());

@@ -29,7 +29,10 @@ pub struct RequestContext {
 
 impl RequestContext {
     pub fn open(server: &Arc<Server>, request: &Request) -> Result<Self, ApiError> {
-        let log = request.extensions().get().cloned().expect("every route has an access log");
+        let log: Arc<AccessLog> = request.extensions().get().cloned().expect("every route has an access log");
+        if let Some(prediction) = request.extensions().get() {
+            log.progress.prediction.get_or_init(|| Arc::clone(prediction));
+        }
         let account = server.budget.open_account();
         account.charge(REQUEST_BYTES)?;
         let api_key = request.extensions().get().copied();

@@ -12,9 +12,10 @@ use super::access::{self, Access, AuthLevel};
 use super::openai_format::OpenAiResponse;
 use super::route::Route;
 use super::{
-    ApiError, Server, access_log, admin, chat, completions, connections, infill, info, messages, openapi, playground,
-    pooling, rerank, responses, score, server_info, sglang, tokenize,
+    ApiError, Server, access_log, admin, chat, completions, connections, infill, info, kv_transfer, messages, openapi,
+    playground, pooling, rerank, responses, score, server_info, sglang, tokenize,
 };
+use crate::connector::{Claim, TRANSFER_PATH};
 
 fn table(server: &Server) -> Vec<Route> {
     let describe = async |State(server): State<Arc<Server>>| Json(openapi::description(&table(&server)));
@@ -76,6 +77,11 @@ fn table(server: &Server) -> Vec<Route> {
     if server.access.has_admin {
         routes.extend(admin::routes());
     }
+    routes.extend(server.block_sender().map(|_| {
+        Route::post(TRANSFER_PATH, kv_transfer::send_blocks, "Send a prompt's pages to a decode server")
+            .with_request::<Claim>()
+            .with_auth(AuthLevel::Transfer)
+    }));
     routes
 }
 
@@ -86,7 +92,7 @@ pub fn router(server: &Arc<Server>) -> Router {
     let add = |router: Router<_>, Route { path, handler, auth, .. }| {
         let handler = match auth {
             AuthLevel::Key => handler.layer(map_request(connections::refuse_overload)),
-            AuthLevel::None | AuthLevel::Admin => handler,
+            AuthLevel::None | AuthLevel::Admin | AuthLevel::Transfer => handler,
         };
         router.route(path, handler.layer(check_key(auth)))
     };

@@ -62,12 +62,12 @@ pub fn as_written(value: f32) -> f64 {
 }
 
 pub fn sigmoid(logit: f64) -> f64 {
-    1.0 / (1.0 + (-logit).exp())
+    1.0 / (1.0 + libm::exp(-logit))
 }
 
 pub fn softmax(mut logits: Vec<f64>) -> Vec<f64> {
     let max = logits.iter().copied().fold(f64::MIN, f64::max);
-    logits.iter_mut().for_each(|logit| *logit = (*logit - max).exp());
+    logits.iter_mut().for_each(|logit| *logit = libm::exp(*logit - max));
     let sum: f64 = logits.iter().sum();
     logits.iter_mut().for_each(|weight| *weight /= sum);
     logits

@@ -15,6 +15,7 @@ use super::sampling_defaults::SamplingDefaults;
 use super::unknown_fields::UnknownFields;
 use crate::budget::Budget;
 use crate::chat::{Chat, Infill, Reranker};
+use crate::connector::{BlockSender, Connector};
 use crate::engine::{Engine, Recorder};
 use crate::fields::Limits;
 use crate::model::pooling::Classifier;
@@ -24,6 +25,8 @@ use crate::text::TokenizerConfig;
 
 pub struct Server {
     pub engine: Engine,
+    /// `None` unless pages go to the disk or between servers.
+    pub connector: Option<Connector>,
     pub budget: Arc<Budget>,
     pub recorder: Arc<Recorder>,
     pub sampling_context: Arc<SamplingContext>,
@@ -96,6 +99,15 @@ impl Server {
                 format!("this model has no LM head, so it cannot generate; use {route}"),
             )),
         }
+    }
+
+    /// It is set on a prefill server.
+    pub(super) fn block_sender(&self) -> Option<&BlockSender> {
+        self.connector.as_ref()?.sender.as_ref()
+    }
+
+    pub(super) fn is_decode_server(&self) -> bool {
+        self.connector.as_ref().is_some_and(|connector| connector.is_decode)
     }
 
     pub(super) fn max_model_len(&self) -> usize {

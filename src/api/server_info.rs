@@ -77,7 +77,11 @@ async fn server_info(State(server): State<Arc<Server>>) -> Json<ServerInfo> {
         tp_size: 1,
         pp_size: 1,
         dp_size: 1,
-        disaggregation_mode: "null",
+        disaggregation_mode: match server.block_sender() {
+            Some(_) => "prefill",
+            None if server.is_decode_server() => "decode",
+            None => "null",
+        },
         vllm_config: vllm_config(&server),
     })
 }

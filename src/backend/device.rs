@@ -9,7 +9,7 @@ use candle_core::{DType, Tensor};
 use serde::Deserialize;
 
 pub use super::host_memory::{free_host_memory, total_host_memory};
-pub use super::reservations::Reservations;
+pub use super::reservations::{Reservations, current_user};
 #[cfg(feature = "wgpu")]
 use super::wgpu;
 use super::{Backend, Isa, KernelConfig, ThreadPool};

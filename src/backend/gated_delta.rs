@@ -63,6 +63,6 @@ pub struct StoredDelta {
 impl StoredDelta {
     /// Returns `-exp(a_log)` for each value head, which is the factor of the softplus in the log of the decay.
     pub fn rates(&self) -> Result<Vec<f32>> {
-        Ok(self.a_log.values()?.into_iter().map(|a_log| -a_log.exp()).collect())
+        Ok(self.a_log.values()?.into_iter().map(|a_log| -libm::expf(a_log)).collect())
     }
 }

@@ -39,7 +39,7 @@ impl Noise {
     }
 
     pub fn gumbel(self, id: u32) -> f64 {
-        -(-self.uniform(id).ln()).ln()
+        -libm::log(-libm::log(self.uniform(id)))
     }
 
     /// An upper bound on the [`Noise::gumbel`] of all `ids`, computed without a logarithm. The Gumbel noise is below

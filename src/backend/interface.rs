@@ -1,12 +1,12 @@
 //! The `Backend` trait: the few coarse operations that the decoder is written over.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::encoding::Encoding;
 use super::{Activation, AttentionLayer, AttentionShape, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape};
 use super::{
-    CapacityLimits, DType, LogitsRow, LoraGroup, LoraShape, Plan, Query, Rotary, StoredDelta, StoredExperts,
-    StoredLinear, StoredTensor,
+    CapacityLimits, DType, LogitsRow, LoraGroup, LoraShape, PageId, Plan, Query, Rotary, StateId, StoredDelta,
+    StoredExperts, StoredLinear, StoredTensor,
 };
 
 /// What [`Backend::add_norm`] adds to the residual: `scale * norm(rows)`, or `scale * rows` if there is no norm.
@@ -24,6 +24,12 @@ pub enum KeptEncodings {
     Quantized,
     /// See [`super::q8::is_uniform`].
     UniformQ8,
+}
+
+/// Checks the length of what [`Backend::write_page`] or [`Backend::write_state`] was given.
+pub(super) fn check_length(bytes: &[u8], expected: usize) -> Result<()> {
+    ensure!(bytes.len() == expected, "the block has {} bytes, not {expected}", bytes.len());
+    Ok(())
 }
 
 /// A device and its kernels. A back end chooses the memory layout of weights, activations and the KV cache.
@@ -70,8 +76,7 @@ pub trait Backend: Send + 'static {
         encoding.bytes(rows * columns)
     }
 
-    /// Names the instruction set, or the card and its software. With the build and the dtype, it determines the exact
-    /// bits of the results.
+    /// Names the instruction set, or the card and its software.
     fn variant(&self) -> String;
 
     /// The type of the KV cache, if the back end may have chosen another than that of its float weights.
@@ -129,9 +134,18 @@ pub trait Backend: Send + 'static {
     /// Allocates `capacity.pages` pages for each group.
     fn new_cache(&self, spec: &CacheSpec, capacity: Capacity) -> Result<Self::Cache>;
 
+    /// Copies the first `layers` of a page to the host, in a layout that only this back end needs to know. No step may
+    /// be running.
+    fn read_page(&self, cache: &Self::Cache, page: PageId, layers: usize) -> Result<Vec<u8>>;
+    /// The inverse of [`Backend::read_page`]. It fails if `bytes` has another length.
+    fn write_page(&self, cache: &mut Self::Cache, page: PageId, layers: usize, bytes: &[u8]) -> Result<()>;
+
     /// The size of one recurrent state, over all layers.
     fn state_bytes(&self, shape: &DeltaShape) -> usize;
     fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<Self::States>;
+    /// Like [`Backend::read_page`], for a recurrent state.
+    fn read_state(&self, states: &Self::States, id: StateId) -> Result<Vec<u8>>;
+    fn write_state(&self, states: &mut Self::States, id: StateId, bytes: &[u8]) -> Result<()>;
 
     /// The scratch bytes that [`Backend::experts`] needs for the largest step.
     fn experts_scratch_bytes(&self, shape: &ExpertsShape, capacity: Capacity) -> usize;

@@ -163,7 +163,8 @@ impl<'a> LogitsRow<'a> {
     pub fn summary(&self, max_logit: f32) -> Summary {
         let on_host = || logits_reduce::exp_sums(self.isa, self.logits(), max_logit, 1.0, f32::MIN);
         let (mass, weighted_gap) = self.device_logits().map_or_else(on_host, |device| device.exp_sums);
-        Summary { log_sum_exp: f64::from(max_logit) + mass.ln(), entropy: mass.ln() - weighted_gap / mass }
+        let log_mass = libm::log(mass);
+        Summary { log_sum_exp: f64::from(max_logit) + log_mass, entropy: log_mass - weighted_gap / mass }
     }
 
     /// The softmax denominator: the sum of `exp((logit - max_logit) / temperature)` over all logits of at least
@@ -178,7 +179,7 @@ impl<'a> LogitsRow<'a> {
         // The GPU subtracted the maximum of the whole row, which may belong to an id that cannot be sampled. If that is
         // far above `max_logit`, the terms of the GPU's sum have underflowed.
         let shift = (f64::from(device.max_logit) - f64::from(max_logit)) / temperature;
-        device.tempered_mass.filter(|_| shift < 30.0).map(|mass| mass * shift.exp())
+        device.tempered_mass.filter(|_| shift < 30.0).map(|mass| mass * libm::exp(shift))
     }
 
     /// Whether the row has the sums that it would have with hints for a mass at this temperature, or for none. A GPU

@@ -3,6 +3,7 @@
 //! This is the only module that may use `unsafe` or a device `cfg`.
 
 pub mod allocator;
+pub mod arithmetic;
 mod attention;
 mod candidate;
 mod cgroup;

@@ -21,6 +21,13 @@ impl Bytes {
     pub fn of_file(file: File) -> std::io::Result<Arc<Self>> {
         Ok(Arc::new(Self::File(file.metadata()?.modified()?, file)))
     }
+
+    pub fn length(&self) -> std::io::Result<usize> {
+        Ok(match self {
+            Self::File(_, file) => file.metadata()?.len() as usize,
+            Self::Memory(bytes) => bytes.len(),
+        })
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -99,9 +99,14 @@ fn unreserved(limits: &[Limit], records: &[(usize, Record)]) -> usize {
     limits.iter().map(free).min().unwrap_or(usize::MAX)
 }
 
-fn lock_folder() -> Result<(PathBuf, File)> {
+/// The id of this process's effective user.
+pub fn current_user() -> Result<u32> {
     let user = with_process(std::process::id(), |process| process.effective_user_id().map(|id| **id));
-    let user = user.context("this process's user is unknown")?;
+    user.context("this process's user is unknown")
+}
+
+fn lock_folder() -> Result<(PathBuf, File)> {
+    let user = current_user()?;
     let folder = std::env::temp_dir().join(format!("sconce-memory-{user}"));
     let created = DirBuilder::new().mode(0o700).create(&folder);
     let metadata = folder.symlink_metadata().map_err(|error| created.err().unwrap_or(error));

@@ -15,7 +15,8 @@ impl Rotary {
         // The product is taken in f32, because the models were trained with that rounding.
         positions
             .flat_map(|position| self.frequencies.iter().map(move |frequency| position as f32 * frequency))
-            .map(|angle| (angle.cos() * self.scale, angle.sin() * self.scale))
+            .map(libm::sincosf)
+            .map(|(sin, cos)| (cos * self.scale, sin * self.scale))
             .unzip()
     }
 }

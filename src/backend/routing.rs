@@ -22,8 +22,9 @@ impl ExpertsShape {
             }
         }
         let max = weights[0];
-        let sum: f32 = if self.renormalize { &*weights } else { logits }.iter().map(|logit| (logit - max).exp()).sum();
-        weights.iter_mut().for_each(|weight| *weight = (*weight - max).exp() / sum);
+        let sum: f32 =
+            if self.renormalize { &*weights } else { logits }.iter().map(|logit| libm::expf(logit - max)).sum();
+        weights.iter_mut().for_each(|weight| *weight = libm::expf(*weight - max) / sum);
     }
 }
 

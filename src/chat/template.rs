@@ -100,8 +100,12 @@ fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Valu
     }
 }
 
-/// Formats the current time in the server's time zone.
-fn strftime_now(format: &str) -> Result<String, Error> {
-    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
-        .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+/// Formats the current time, or else the variable `unix_time`, in the server's time zone.
+fn strftime_now(state: &mut State, format: &str) -> Result<String, Error> {
+    let given = state.lookup("unix_time").filter(|time| !time.is_undefined()).map(i64::try_from).transpose()?;
+    let time = given.map_or_else(|| Ok(jiff::Timestamp::now()), jiff::Timestamp::from_second);
+    time.and_then(|time| {
+        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::new(time, jiff::tz::TimeZone::system()))
+    })
+    .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }

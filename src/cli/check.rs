@@ -111,7 +111,7 @@ fn compute_logprobs(
         for end in prompt.len().saturating_sub(DECODE_TOKENS).max(1)..=prompt.len() {
             let logits = forward(&prompt[start..end], start)?;
             let best = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
-            let log_sum_exp = best + logits.iter().map(|&logit| (f64::from(logit) - best).exp()).sum::<f64>().ln();
+            let log_sum_exp = best + libm::log(logits.iter().map(|&logit| libm::exp(f64::from(logit) - best)).sum());
             rows.push(logits.iter().map(|&logit| f64::from(logit) - log_sum_exp).collect());
             start = end;
         }
@@ -128,7 +128,7 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
 fn compare(name: &str, rows: &LogprobRows, reference: &LogprobRows, tolerance: f64) -> Result<bool> {
     let std_dev = mean(reference.iter().map(|row| {
         let row_mean = mean(row.iter().copied());
-        mean(row.iter().map(|logprob| (logprob - row_mean).powi(2))).sqrt()
+        mean(row.iter().map(|logprob| libm::pow(logprob - row_mean, 2.0))).sqrt()
     }));
     let differences = || rows.iter().flatten().zip(reference.iter().flatten()).map(|(a, b)| (a - b).abs());
     let (average, max, limit) = (mean(differences()), differences().fold(0.0, f64::max), tolerance * std_dev);

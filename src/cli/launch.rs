@@ -9,8 +9,11 @@ use super::adapters::PendingAdapters;
 use super::options::{ServeOptions, count};
 use crate::backend::device::{Reservations, free_host_memory};
 use crate::backend::{Capacity, PAGE_TOKENS};
+use crate::connector::PendingConnector;
 use crate::engine::speculation::{DraftModel, Drafter, ExpertReads, Method, Mtp, Ngram, SpeculativeConfig};
-use crate::engine::{CapacityOptions, Engine, EngineCore, Recorder, RequestTracker, Speculator, total_bytes};
+use crate::engine::{
+    BlockSizes, CapacityOptions, Engine, EngineCore, Recorder, RequestTracker, Speculator, total_bytes,
+};
 use crate::model::{Checkpoint, Hardware, LoadOptions, ModelRunner, Placement, Quantization, WeightMap};
 
 /// Adapters that are loaded at run time get at least one part in this many of the host's free memory.
@@ -30,6 +33,7 @@ pub struct Launch<'a> {
     pub checkpoint: &'a Checkpoint,
     pub model_root: &'a str,
     pub adapters: Option<&'a PendingAdapters>,
+    pub connector: Option<&'a PendingConnector>,
 }
 
 /// The number of parameters that a step of one token reads.
@@ -44,7 +48,7 @@ impl Launch<'_> {
         recorder: &Arc<Recorder>,
         tracker: Arc<RequestTracker>,
     ) -> Result<Launched> {
-        let Self { options, hardware, checkpoint, model_root, adapters } = self;
+        let Self { options, hardware, checkpoint, model_root, adapters, connector } = self;
         let lora = adapters.map(|adapters| adapters.options);
         let weights = checkpoint.weight_map(speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp))?;
         let drafter = speculation.as_ref().map(|config| self.drafter(&config.method, &weights)).transpose()?;
@@ -66,6 +70,7 @@ impl Launch<'_> {
         core.prefill_budget.factor = options.max_stall.unwrap_or(6);
         core.status.model_path = model_root.into();
         core.status.weight_version = options.weight_version.as_deref().unwrap_or("default").into();
+        connector.into_iter().for_each(|connector| core.connect(connector.link.clone(), placement.fingerprint()));
         let (engine, stopped) = Engine::start(core, tracker)?;
         let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");
@@ -75,7 +80,7 @@ impl Launch<'_> {
 
     /// Returns the engine's capacity, and the host's memory for adapters that are loaded at run time.
     fn plan_memory(&self, models: &[&dyn ModelRunner], placement: &Placement) -> Result<(Capacity, usize)> {
-        let Self { options, hardware, checkpoint, adapters, .. } = self;
+        let Self { options, hardware, checkpoint, adapters, connector, .. } = self;
         let reservations = hardware.memory.is_shared_with_host().then(Reservations::lock);
         let if_shared = |bytes: usize| if reservations.is_some() { bytes } else { 0 };
         let unreserved = reservations.as_ref().map_or_else(free_host_memory, Reservations::unreserved);
@@ -90,6 +95,7 @@ impl Launch<'_> {
         let free_bytes = hardware.memory.available()?.saturating_sub(if_shared(adapter_bytes));
         // The extra half covers the overhead of the allocator and the connections' buffers.
         let request_bytes = (options.limits()?.total_memory_mib.max << 20) / 2 * 3;
+        let request_bytes = request_bytes + connector.map_or(0, |own| own.memory_bytes(BlockSizes::of(models[0])));
         let can_load = adapters.is_some_and(PendingAdapters::can_load_more);
         let min_runtime_bytes = if can_load { host_bytes / ADAPTERS_DIVISOR } else { 0 };
         let wishes = CapacityOptions {

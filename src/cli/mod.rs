@@ -3,11 +3,13 @@
 mod adapters;
 mod bench;
 mod check;
+mod connector;
 mod launch;
 mod options;
 pub mod reference_model;
 mod serve;
 mod stderr;
+mod verify;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
@@ -29,6 +31,8 @@ enum Command {
     Serve(Box<options::ServeOptions>),
     /// Compare a model's logprobs on the tuned path, the portable path and candle-transformers
     Check(check::CheckOptions),
+    /// Check that saved responses are what a model and their seeds produce
+    Verify(Box<verify::VerifyOptions>),
     /// Time the streams of one or more OpenAI-compatible servers
     Bench(bench::BenchOptions),
     /// Print a shell's completions for this command
@@ -45,15 +49,19 @@ pub fn main() -> ExitCode {
         Command::Serve(flags) => ignore_sigxfsz().and_then(|()| flags.with_config_file()).and_then(|options| {
             guard = Some(stderr::start()?);
             format = options.log_format.unwrap_or_default();
-            init_logging(format, || stderr::Writer);
+            init_logging(format, "sconce=info", || stderr::Writer);
             serve::run(options)
         }),
         Command::Check(options) => {
-            init_logging(format, std::io::stderr);
+            init_logging(format, "sconce=info", std::io::stderr);
             check::run(options)
         }
+        Command::Verify(options) => {
+            init_logging(format, "sconce=warn", std::io::stderr);
+            verify::run(*options)
+        }
         Command::Bench(options) => {
-            init_logging(format, std::io::stderr);
+            init_logging(format, "sconce=info", std::io::stderr);
             bench::run(options)
         }
         Command::Completions { shell } => print_completions(shell),
@@ -79,9 +87,9 @@ fn ignore_sigxfsz() -> anyhow::Result<()> {
     Ok(runtime.block_on(async { signal(SignalKind::from_raw(SIGXFSZ)).map(drop) })?)
 }
 
-fn init_logging<W: Write + 'static>(format: LogFormat, writer: fn() -> W) {
+fn init_logging<W: Write + 'static>(format: LogFormat, default_filter: &str, writer: fn() -> W) {
     let log = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| "sconce=info".into()))
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| default_filter.into()))
         .with_writer(writer)
         .with_target(false)
         .log_internal_errors(false);

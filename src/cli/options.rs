@@ -36,6 +36,13 @@ pub enum LogFormat {
     Json,
 }
 
+#[derive(Clone, Copy, PartialEq, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum DisaggregationMode {
+    Prefill,
+    Decode,
+}
+
 /// vLLM's values.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -169,6 +176,23 @@ serve_options! {
     /// The memory for a Qwen3.5 model's recurrent states, running and saved [default: from the free memory]
     #[arg(value_name = "MIB")]
     state_cache_mib: NonZeroU32,
+    /// A folder in which the prefix cache continues, and survives a restart
+    #[arg(value_name = "DIR")]
+    cache_dir: PathBuf,
+    /// The most that the files of --cache-dir may take [default: 10240]
+    #[arg(value_name = "MIB")]
+    cache_dir_mib: NonZeroU32,
+    /// This server's part behind a gateway that separates prefill from decode
+    disaggregation_mode: DisaggregationMode,
+    /// The only prefill servers from which a decode server fetches pages, like http://10.0.0.5:8000
+    #[arg(value_name = "URL", num_args = 1.., value_delimiter = ',')]
+    prefill_urls: Vec<String>,
+    /// The key with which decode servers fetch pages from prefill servers. Both need it
+    #[arg(value_name = "KEY", env = "SCONCE_KV_TRANSFER_KEY", hide_env_values = true)]
+    kv_transfer_key: String,
+    /// How long unclaimed pages are held, and a request waits for a page from a peer or the disk [default: 30]
+    #[arg(value_name = "SECONDS")]
+    kv_transfer_timeout: NonZeroU32,
     /// The share of a GPU's memory that this server may take [default: 0.9]
     #[arg(value_name = "SHARE")]
     gpu_memory_utilization: f64,
@@ -295,7 +319,7 @@ impl ServeOptions {
             anyhow!("{} is not valid TOML; mend line {line}: {}", path.display(), error.message())
         })?;
         // These keys take a single value as well as a list.
-        for key in ["api_key", "served_model_name", "lora_modules"] {
+        for key in ["api_key", "served_model_name", "lora_modules", "prefill_urls"] {
             if let Some(value) = table.get_mut(key).filter(|value| !value.is_array()) {
                 *value = vec![value.clone()].into();
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::runtime::{Builder, Handle, Runtime};
 
 use super::adapters::PendingAdapters;
 use super::launch::{Launch, Launched};
@@ -23,7 +24,8 @@ use crate::fields::{FieldError, Fields, Limits, read_text};
 use crate::model::{Checkpoint, Hardware, WeightSource};
 use crate::sampling::{AdaptiveConfig, MaskLimits, SamplingContext, grammar};
 
-/// The threads that parse, tokenize and compile grammars. Large bodies and new grammars can occupy up to 11 of them.
+/// The threads that parse, tokenize and compile grammars. Large bodies and new grammars can occupy up to 11 of them,
+/// and reads from `--cache-dir` 4.
 const BLOCKING_THREADS: usize = 24;
 
 pub fn run(options: ServeOptions) -> Result<()> {
@@ -40,22 +42,29 @@ pub fn run(options: ServeOptions) -> Result<()> {
         request_time: limits.request_seconds.seconds(),
         drain_time: Duration::from_secs(options.drain_seconds.unwrap_or(30).into()),
     };
-    let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    let runtime = runtime.worker_threads(2).max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
-    let outcome =
-        runtime.block_on(api::listen(listener, listen_options, move |enter| start(&options, access, limits, enter)));
+    let runtime = new_runtime()?;
+    let handle = runtime.handle().clone();
+    let outcome = runtime.block_on(api::listen(listener, listen_options, move |enter| {
+        start(&options, access, &handle, enter).inspect(|(server, _)| server.access.log())
+    }));
     // A blocking thread may still be tokenizing for a client that has disconnected.
     runtime.shutdown_timeout(Duration::from_millis(100));
     outcome
 }
 
+pub(super) fn new_runtime() -> std::io::Result<Runtime> {
+    Builder::new_multi_thread().worker_threads(2).max_blocking_threads(BLOCKING_THREADS).enable_all().build()
+}
+
 fn open_access(options: &ServeOptions, host: &str, is_loopback: bool) -> Result<Access> {
-    let (mut keys, mut admin_key) = (Keys::default(), Keys::default());
+    let [mut keys, mut admin_key, mut transfer_key]: [Keys; 3] = Default::default();
     ensure!(!options.api_key.as_ref().is_some_and(Vec::is_empty), "the config file's api_key must not be empty");
     options.api_key.iter().flatten().try_for_each(|key| keys.add(key, "--api-key"))?;
     options.api_key_file.iter().try_for_each(|path| keys.add_file(path))?;
     options.admin_api_key.iter().try_for_each(|key| admin_key.add(key, "--admin-api-key"))?;
+    options.kv_transfer_key.iter().try_for_each(|key| transfer_key.add(key, "--kv-transfer-key"))?;
     let access = Access {
+        transfer_key,
         keys,
         has_admin: options.enable_admin.unwrap_or(false),
         admin_key,
@@ -72,7 +81,14 @@ fn config_error(table: &'static str) -> impl Fn(FieldError) -> anyhow::Error {
     move |error| anyhow!("the config file must be mended: {}", error.within(table))
 }
 
-fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(StartupStage)) -> Result<Loaded> {
+/// Loads the model and starts the engine.
+pub(super) fn start(
+    options: &ServeOptions,
+    access: Access,
+    runtime: &Handle,
+    enter: &dyn Fn(StartupStage),
+) -> Result<Loaded> {
+    let (limits, connector) = (options.limits()?, super::connector::open(options)?);
     let speculation = options.speculative_config.clone().map(|keys| SpeculativeConfig::read(keys.into())).transpose();
     let speculation =
         speculation.map_err(|error| anyhow!("--speculative-config or [speculative] must be mended: {error}"))?;
@@ -103,7 +119,8 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     let model_names = options.model_names(model_root);
     let tracker = RequestTracker::new(&model_names[0], limits.unsent_tokens)?;
     let Launched { engine, stopped, placement, runtime_adapter_bytes } = hardware.run_or_fall_back(|hardware| {
-        let launch = Launch { options, hardware, checkpoint: &checkpoint, model_root, adapters: adapters.as_ref() };
+        let (adapters, connector) = (adapters.as_ref(), connector.as_ref());
+        let launch = Launch { options, hardware, checkpoint: &checkpoint, model_root, adapters, connector };
         launch.run(speculation.clone(), &recorder, Arc::clone(&tracker))
     })?;
     let adapters =
@@ -111,9 +128,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
     if checkpoint.generates() {
         log_generation(&chat, &defaults, sampling_context.force_greedy);
     }
-    access.log();
-    let mut fingerprint =
-        format!("sconce-{}-{}-{}", env!("CARGO_PKG_VERSION"), env!("SCONCE_BUILD"), placement.fingerprint());
+    let mut fingerprint = placement.fingerprint();
     if synthetic_acceptance {
         tracing::warn!("drafts are accepted by force, so all text is invalid; use this server only for benchmarks");
         fingerprint += "-synthetic-invalid-text";
@@ -139,6 +154,7 @@ fn start(options: &ServeOptions, access: Access, limits: Limits, enter: &dyn Fn(
         responses: api::ResponseStore::new(limits.stored_responses_mib.max << 20),
         started: api::now(),
         unknown_fields: UnknownFields::default(),
+        connector: connector.map(|pending| pending.start(&engine, runtime)).transpose()?,
         engine,
         recorder,
         chat,

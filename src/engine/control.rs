@@ -82,12 +82,16 @@ impl EngineCore {
             ControlCommand::ResetPrefixCache => {
                 let running = self.scheduler.running();
                 ensure!(running == 0, "{running} sequences still hold pages; pause generation first");
-                self.reset_caches();
+                self.execute(ControlCommand::RetractAndResetCache)?;
             }
-            ControlCommand::RetractAndResetCache => self.reset_caches(),
+            ControlCommand::RetractAndResetCache => {
+                self.reset_caches();
+                self.scheduler.clear_disk();
+            }
             ControlCommand::UpdateWeights { weights, path, version } => {
                 self.model.replace_weights(*weights)?;
                 self.reset_caches();
+                self.reconnect();
                 self.scheduler.sequences().iter_mut().for_each(Sequence::restart_prompt_outputs);
                 tracing::info!("serving the weights of {path:?} as version {version:?}");
                 (self.status.model_path, self.status.weight_version) = (path, version);

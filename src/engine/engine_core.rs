@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
+use super::block_key::Namespace;
+use super::connector_link::ConnectorLink;
 use super::draft_verifier::DraftVerifier;
 use super::metrics::Metrics;
 use super::output::{EngineError, TokenOutput};
@@ -15,7 +17,7 @@ use super::panics::catch_panic;
 use super::pooling::pool_batch;
 use super::prefill_budget::PrefillBudget;
 use super::sample_batch::BatchSampler;
-use super::scheduler::{ScheduledSequence, Scheduler};
+use super::scheduler::{Connection, ScheduledSequence, Scheduler};
 use super::sequence::{Sequence, Wait};
 use super::sequence_state::{SequenceOutput, SequenceState};
 use super::speculator::Speculator;
@@ -39,6 +41,8 @@ pub struct EngineCore {
     sampler: BatchSampler,
     /// Whether any sequence may have outputs that wait for the next step to be submitted.
     holds_outputs: bool,
+    /// Names the arithmetic, if the engine is connected.
+    fingerprint: String,
 }
 
 impl EngineCore {
@@ -65,10 +69,26 @@ impl EngineCore {
             prefill_budget: PrefillBudget::default(),
             sampler: BatchSampler::new(pool, DraftVerifier { recorder, synthetic }),
             holds_outputs: false,
+            fingerprint: String::new(),
         };
         let ready = core.allocate_caches().and_then(|()| core.warm_up());
         ready.context("cannot run a first step; lower --kv-cache-tokens or --max-num-batched-tokens")?;
         Ok(core)
+    }
+
+    /// Lets the cache's blocks move to the disk and between servers. This hashes the weights.
+    pub fn connect(&mut self, link: ConnectorLink, fingerprint: String) {
+        self.fingerprint = fingerprint;
+        let namespace = Namespace::new(&self.fingerprint, &*self.model, &self.sampler.pool);
+        self.scheduler.connection = Some(Connection { link, namespace });
+        self.status.namespace = Some(namespace);
+    }
+
+    /// Is called after the weights have changed.
+    pub(super) fn reconnect(&mut self) {
+        if let Some(Connection { link, .. }) = self.scheduler.connection.take() {
+            self.connect(link, self.fingerprint.clone());
+        }
     }
 
     /// Whether a step would do nothing.
@@ -122,6 +142,8 @@ impl EngineCore {
 
     /// Returns an error only if the device no longer works. All requests have been failed by then.
     pub fn step(&mut self) -> Result<()> {
+        let now = Instant::now();
+        self.scheduler.release_holds(|hold| hold.deadline <= now);
         self.scheduler.retain(|state| state.is_unfinished() && !state.sender.is_closed());
         if self.scheduler.sequences().iter().any(|sequence| sequence.entry.wait == Some(Wait::Sampler)) {
             self.process_late_outputs();
@@ -130,7 +152,9 @@ impl EngineCore {
             self.send_held();
             return Ok(());
         }
-        self.scheduler.sequences().iter_mut().for_each(Sequence::draft_label);
+        let version = &self.status.weight_version;
+        self.scheduler.sequences().iter_mut().for_each(|sequence| sequence.draft_known_tokens(version));
+        self.scheduler.retain(SequenceState::is_unfinished);
         let (start, preemptions) = (Instant::now(), self.scheduler.preemptions);
         let (plan, batch) = self.scheduler.schedule(|num_decoding| self.prefill_budget.prefill_tokens(num_decoding));
         if batch.is_empty() {

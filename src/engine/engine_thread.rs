@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::{oneshot, watch};
 
+use super::block_port::{BlockCommand, BlockPort, BlockSizes};
 use super::control::ControlCommand;
 use super::engine_core::EngineCore;
 use super::output::EngineError;
@@ -17,7 +18,9 @@ use super::sequence::Sequence;
 use super::status::{EngineConfig, EngineStatus};
 use crate::backend::PAGE_TOKENS;
 
-/// How often a suspended engine checks for cancelled requests.
+/// Between two steps, the engine stops copying blocks once that has taken this long, and as long as the last step.
+const MIN_COPY_TIME: Duration = Duration::from_millis(20);
+/// How often an engine that runs no steps checks for cancelled requests and expired holds.
 const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 enum Command {
@@ -25,12 +28,15 @@ enum Command {
     Add(Vec<Arc<OutputSender>>),
     Probe(Arc<OutputSender>),
     Control(ControlCommand, oneshot::Sender<Result<()>>),
+    Block(BlockCommand),
 }
 
-/// A handle to the engine's thread. The thread ends when the handle has been dropped and all work is done.
+/// A handle to the engine's thread. The thread ends when the handle and its ports have been dropped, and all work is
+/// done.
 pub struct Engine {
     pub config: EngineConfig,
     pub tracker: Arc<RequestTracker>,
+    pub blocks: BlockPort,
     commands: Sender<Command>,
     status: watch::Receiver<EngineStatus>,
     thread: JoinHandle<()>,
@@ -45,10 +51,17 @@ impl Engine {
         let (report, stopped) = oneshot::channel();
         let (status_sender, status) = watch::channel(core.status.clone());
         let (config, shared) = (core.capacity.into(), Arc::clone(&tracker));
+        let sizes = BlockSizes::of(&*core.model);
         let thread = std::thread::Builder::new()
             .name("engine".into())
             .spawn(move || _ = report.send(run(core, inbox, &status_sender, &shared)))?;
-        Ok((Self { config, tracker, commands, status, thread, probe_lock: Default::default() }, stopped))
+        let (sender, sleeper) = (commands.clone(), thread.thread().clone());
+        let send = move |command| {
+            let _ = sender.send(Command::Block(command));
+            sleeper.unpark();
+        };
+        let blocks = BlockPort { sizes, send: Arc::new(send) };
+        Ok((Self { config, tracker, blocks, commands, status, thread, probe_lock: Default::default() }, stopped))
     }
 
     pub fn is_running(&self) -> bool {
@@ -98,8 +111,9 @@ fn run(
     status: &watch::Sender<EngineStatus>,
     tracker: &RequestTracker,
 ) -> Result<()> {
+    let mut step_time = Duration::ZERO;
     loop {
-        let awaited = match (core.is_idle(), core.scheduler.is_idle()) {
+        let awaited = match (core.is_idle(), core.scheduler.is_idle() && !core.scheduler.has_holds()) {
             (false, _) => Err(RecvTimeoutError::Timeout),
             (true, false) => inbox.recv_timeout(CANCEL_CHECK_INTERVAL),
             (true, true) => inbox.recv().map_err(RecvTimeoutError::from),
@@ -107,6 +121,7 @@ fn run(
         if matches!(awaited, Err(RecvTimeoutError::Disconnected)) {
             return Ok(());
         }
+        let deadline = Instant::now() + step_time.max(MIN_COPY_TIME);
         for command in awaited.into_iter().chain(inbox.try_iter()) {
             match command {
                 Command::Add(senders) => core.add(&senders),
@@ -119,9 +134,17 @@ fn run(
                     core.update_metrics(&tracker.metrics);
                     let _ = reply.send(outcome);
                 }
+                Command::Block(command) => {
+                    core.handle_block(command);
+                    if Instant::now() > deadline {
+                        break;
+                    }
+                }
             }
         }
+        let start = Instant::now();
         core.step()?;
+        step_time = start.elapsed();
         core.update_metrics(&tracker.metrics);
     }
 }

@@ -5,8 +5,9 @@ use std::ops::Range;
 use super::block_pool::BlockPool;
 use super::page_hash::PageHash;
 use super::routes::RouteCache;
-use super::sequence::{RecurrentStates, Sequence, page_start};
+use super::sequence::{RecurrentStates, Sequence, Transfer, page_start};
 use crate::backend::{PAGE_TOKENS, PageCopy, PageTable, Recurrence, StateId, Window};
+use crate::model::CacheSlot;
 
 pub struct KvCacheManager {
     /// The window of each group of layers.
@@ -83,7 +84,10 @@ impl KvCacheManager {
         let halves =
             std::iter::successors(Some(max_tokens.min(length - start)), |&tokens| (tokens > 1).then_some(tokens / 2));
         let owns_state = sequence.recurrent.current.is_some_and(|id| self.states.ref_count(id) == 1);
-        let has_state = !self.is_recurrent() || owns_state || self.states.num_available() > 0;
+        // A prompt that will be held needs three states to start: its hit, one to write, and one for the hold.
+        let keeps_state = hit.is_some() && sequence.transfer.ticket.is_some() && self.states.capacity >= 3;
+        let min_states = if keeps_state { 3 } else { usize::from(self.is_recurrent() && !owns_state) };
+        let has_state = self.states.num_available() >= min_states;
         let tokens = halves.filter(|_| has_state).find(fits)?;
         let (matching_tokens, state) = hit.as_ref().map_or((0, None), |hit| (hit.matching_tokens, hit.state));
         if let Some(hit) = hit {
@@ -105,6 +109,9 @@ impl KvCacheManager {
         if self.is_recurrent() {
             sequence.checkpoint_shared_prefix(matching_tokens);
             self.allocate_state(&mut sequence.recurrent, state);
+        }
+        if keeps_state {
+            sequence.transfer.kept_state = self.states.allocate();
         }
         Some(tokens)
     }
@@ -172,11 +179,11 @@ impl KvCacheManager {
     /// dropped.
     pub fn allocate_drafts<T>(
         &mut self,
-        Sequence { tokens, drafts, page_tables, recurrent, scores_label, .. }: &mut Sequence<T>,
+        Sequence { tokens, drafts, page_tables, recurrent, prefills_drafts, .. }: &mut Sequence<T>,
         end: usize,
     ) {
         drafts.truncate(self.extend_tables(page_tables, end).saturating_sub(tokens.len()));
-        if !self.is_recurrent() || *scores_label {
+        if !self.is_recurrent() || *prefills_drafts {
             return;
         }
         drafts.truncate(self.states.num_available());
@@ -191,6 +198,8 @@ impl KvCacheManager {
         if sequence.recurrent.checkpoints_chunks && positions.end < sequence.recurrent.prompt_length {
             sequence.checkpoint_shared_prefix(positions.end);
         }
+        let held = sequence.held_tokens().filter(|held| (positions.start + 1..positions.end).contains(held));
+        let mut reserved = held.zip(held.and_then(|_| sequence.transfer.kept_state.take()));
         let (recurrent, end) = (&mut sequence.recurrent, positions.end.min(sequence.tokens.len()));
         let Some(last) = recurrent.planned.last_mut() else { return Recurrence::default() };
         last.0 = positions.end;
@@ -198,7 +207,10 @@ impl KvCacheManager {
             recurrent.is_checkpoint(position) && (position < recurrent.prompt_length || position + PAGE_TOKENS > end)
         };
         let kept = (positions.start + 1..end).filter(is_kept);
-        let saves: Vec<_> = kept.map_while(|position| Some((position, self.states.allocate()?))).collect();
+        let save = |position| {
+            reserved.take_if(|save| save.0 == position).or_else(|| Some((position, self.states.allocate()?)))
+        };
+        let saves: Vec<_> = kept.filter_map(save).collect();
         recurrent.planned.splice(..0, saves);
         let saves = recurrent.planned.iter().map(|&(position, id)| (position - positions.start, id));
         Recurrence { from: recurrent.current, saves: saves.collect() }
@@ -221,12 +233,23 @@ impl KvCacheManager {
             page_hashes: parent.page_hashes.clone(),
             recurrent,
             routes: parent.routes.clone(),
+            transfer: Transfer::default(),
             state,
             ..*parent
         }
     }
 
+    /// Releases in reverse, like [`KvCacheManager::release_tables`].
+    pub fn release_slots(&mut self, slots: Vec<CacheSlot>) {
+        slots.into_iter().rev().for_each(|slot| match slot {
+            CacheSlot::Page { id, .. } => self.pages.release(id),
+            CacheSlot::State(id) => self.states.release(id),
+        });
+    }
+
     pub fn release<T>(&mut self, sequence: &mut Sequence<T>) {
+        self.release_slots(std::mem::take(&mut sequence.transfer.slots));
+        sequence.transfer.kept_state.take().into_iter().for_each(|id| self.states.release(id));
         self.release_tables(std::mem::take(&mut sequence.page_tables));
         let RecurrentStates { current, planned, .. } = &mut sequence.recurrent;
         planned.drain(..).map(|(_, id)| id).chain(current.take()).for_each(|id| self.states.release(id));

@@ -23,6 +23,10 @@ pub struct Metrics {
     pub cache_queries: IntCounter,
     pub cache_hits: IntCounter,
     pub preemptions: IntCounter,
+    pub blocks_loaded: IntCounterVec,
+    pub load_failures: IntCounterVec,
+    pub blocks_saved: IntCounter,
+    pub disk_bytes: IntGauge,
     pub finished: IntCounterVec,
     pub drafts: IntCounter,
     pub draft_tokens: IntCounter,
@@ -63,6 +67,10 @@ impl Metrics {
             cache_queries: counter("prefix_cache_queries_total", "Prompt tokens that were looked for in the cache.")?,
             cache_hits: counter("prefix_cache_hits_total", "Prompt tokens that were found in the cache.")?,
             preemptions: counter("num_preemptions_total", "Times that a sequence lost its pages to another.")?,
+            blocks_loaded: counters("kv_blocks_loaded_total", "Pages and states that came from outside.", "source")?,
+            load_failures: counters("kv_load_failures_total", "Loads that did not get all their blocks.", "source")?,
+            blocks_saved: counter("kv_blocks_saved_total", "Pages and states that were written to the disk.")?,
+            disk_bytes: gauge("disk_cache_bytes", "The size of the files in --cache-dir.")?,
             finished: counters("request_success_total", "Choices that ended.", "finished_reason")?,
             drafts: counter("spec_decode_num_drafts_total", "Runs of draft tokens that were verified.")?,
             draft_tokens: counter("spec_decode_num_draft_tokens_total", "Draft tokens that were verified.")?,
@@ -85,6 +93,10 @@ impl Metrics {
         // These series start at 0, so that Prometheus can compute a rate from their first event.
         for reason in ["stop", "length", "abort"] {
             metrics.finished.with_label_values(&[reason]);
+        }
+        for source in ["disk", "peer"] {
+            metrics.blocks_loaded.with_label_values(&[source]);
+            metrics.load_failures.with_label_values(&[source]);
         }
         metrics.accepted_by_position.with_label_values(&["0"]);
         Ok(metrics)

@@ -1,9 +1,12 @@
 //! The engine: one thread that batches sequences and runs the model step by step. It never waits for a client.
 
 mod background_sampler;
+mod block_key;
 mod block_pool;
+mod block_port;
 mod capacity;
 mod choice;
+mod connector_link;
 mod control;
 mod draft_verifier;
 mod engine_core;
@@ -17,6 +20,7 @@ mod output_text;
 mod page_hash;
 mod panics;
 mod pooling;
+mod prediction;
 mod prefill_budget;
 mod prefix_cache;
 mod request;
@@ -32,12 +36,16 @@ mod status;
 mod tests;
 mod trace_recorder;
 
+pub use block_key::{BlockKey, BlockName, Namespace};
+pub use block_port::{BlockCommand, BlockPort, BlockSizes};
 pub use capacity::{CapacityOptions, total_bytes};
+pub use connector_link::{ConnectorJob, ConnectorLink, DiskIndex, DiskJob, Load, RemotePrefill, Ticket};
 pub use control::ControlCommand;
 pub use engine_core::EngineCore;
 pub use engine_thread::Engine;
 pub use output::{EngineError, FinishReason, GeneratedToken, PromptOutput, TokenOutput};
 pub use output_channel::{RequestProgress, RequestTracker, ReservedOutput};
+pub use prediction::Prediction;
 pub use request::{
     ExpertId, MaxTokens, Overflow, Request, RequestOptions, RoutesOptions, Task, TextOptions, ValidationError,
     check_size,

@@ -1,8 +1,8 @@
 //! The channel from the engine to each request, and the statistics of the outputs that it carries.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 
 use super::metrics::Metrics;
 use super::output::{EngineError, FinishReason, GeneratedToken, TokenOutput};
+use super::prediction::Prediction;
 use super::request::Request;
 use crate::budget::Reservation;
 use crate::fields::Limit;
@@ -61,12 +62,14 @@ impl RequestTracker {
         self.queued.fetch_add(request.prompts.len(), Relaxed);
         let mut stats = progress.stats.lock();
         stats.prompt_tokens += request.prompt_tokens();
+        let first_choice = stats.choices;
         stats.choices += request.num_choices();
         let output_sender = OutputSender {
             sender,
             tracker: Arc::clone(self),
             progress: Arc::clone(progress),
             arrival: Instant::now(),
+            first_choice,
             queued: request.prompts.len().into(),
             request: request.clone(),
         };
@@ -80,6 +83,7 @@ pub struct RequestProgress {
     pub stats: Mutex<RequestStats>,
     /// An exponential moving average of the time to sample one position, in microseconds.
     sampling_time: AtomicU64,
+    pub prediction: OnceLock<Arc<dyn Prediction>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -108,12 +112,22 @@ pub struct OutputSender {
     tracker: Arc<RequestTracker>,
     progress: Arc<RequestProgress>,
     arrival: Instant,
+    /// The number of choices in the client's earlier requests.
+    first_choice: usize,
     /// This request's part of [`RequestTracker::queued_prompts`].
     queued: AtomicUsize,
     pub request: Request,
 }
 
 impl OutputSender {
+    pub fn has_prediction(&self) -> bool {
+        self.progress.prediction.get().is_some()
+    }
+
+    pub fn predict(&self, choice: usize, output: &[u32]) -> Option<Result<Vec<u32>, FinishReason>> {
+        Some(self.progress.prediction.get()?.after(self.first_choice + choice, output))
+    }
+
     pub fn record_sampling_time(&self, time: Duration) {
         let average = self.sampling_time();
         // The OS may have preempted the thread, so a single outlier is clamped.

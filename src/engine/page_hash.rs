@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use crate::backend::{LoraDigest, PAGE_TOKENS};
 
-/// Identifies a page's tokens, all tokens before them, and the sequence's salt and adapter.
+/// Identifies a page's tokens, all tokens before them, and the sequence's salt, adapter and API key.
 pub type PageHash = [u8; 32];
 
 /// The hashes of a sequence's first pages. They are computed when they are first needed.
@@ -28,6 +28,11 @@ impl PageHashes {
     /// Keeps sequences with different adapter weights from sharing pages. Call it before any hash is computed.
     pub fn add_adapter(&mut self, digest: &LoraDigest) {
         self.root = Sha256::new().chain_update([2]).chain_update(self.root).chain_update(digest).finalize().into();
+    }
+
+    /// Keeps the clients of different API keys from sharing pages. Call it before any hash is computed.
+    pub fn add_scope(&mut self, scope: &[u8; 32]) {
+        self.root = Sha256::new().chain_update([3]).chain_update(self.root).chain_update(scope).finalize().into();
     }
 
     pub fn has_same_root(&self, other: &Self) -> bool {

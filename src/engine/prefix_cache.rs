@@ -10,9 +10,11 @@
 
 use std::ops::Range;
 
+use super::block_key::BlockKey;
 use super::kv_cache_manager::KvCacheManager;
 use super::sequence::Sequence;
 use crate::backend::{ExpertId, PAGE_TOKENS, PageTable, StateId, Window};
+use crate::model::CacheSlot;
 use crate::sampling::push_token;
 
 /// At least this many tokens before a sliding window stay in the prefix cache, so that a model with a short window
@@ -29,18 +31,53 @@ pub struct CacheHit {
     pub matching_tokens: usize,
 }
 
+/// The first group's pages also hold the routes, so a hit needs them from this one on, even outside a window.
+fn first_routes_page<T>(sequence: &Sequence<T>) -> usize {
+    sequence.routes.as_ref().map_or(usize::MAX, |routes| routes.next / PAGE_TOKENS)
+}
+
 impl KvCacheManager {
-    /// The longest cached prefix that ends before the first position whose logits are needed.
-    pub fn find_cached_prefix<T>(&self, sequence: &mut Sequence<T>) -> CacheHit {
-        let first_routes_page = sequence.routes.as_ref().map_or(usize::MAX, |routes| routes.next / PAGE_TOKENS);
-        let (mut tokens, mut state, mut matching_tokens) = (0, None, 0);
+    pub fn find(&self, key: BlockKey) -> Option<CacheSlot> {
+        match key {
+            BlockKey::Page(group, hash) => self.pages.find(&(group, hash)).map(|id| CacheSlot::Page { group, id }),
+            BlockKey::State(hash) => self.states.find(&hash).map(CacheSlot::State),
+        }
+    }
+
+    /// Takes a reference to each of these blocks that is cached.
+    pub fn add_refs(&mut self, keys: &[BlockKey]) -> Vec<CacheSlot> {
+        let slots: Vec<_> = keys.iter().filter_map(|&key| self.find(key)).collect();
+        slots.iter().for_each(|&slot| match slot {
+            CacheSlot::Page { id, .. } => self.pages.add_ref(id),
+            CacheSlot::State(id) => self.states.add_ref(id),
+        });
+        slots
+    }
+
+    /// The blocks that a hit of `tokens` tokens needs, in the order of their tokens.
+    pub fn prefix_keys<T>(&self, sequence: &mut Sequence<T>, tokens: usize) -> Vec<BlockKey> {
+        let (first_routes_page, mut keys) = (first_routes_page(sequence), Vec::new());
+        for index in 0..tokens / PAGE_TOKENS {
+            let hash = sequence.page_hash(index);
+            let is_needed = |&group: &usize| {
+                index >= self.windows[group].first_page(tokens) || (group == 0 && index >= first_routes_page)
+            };
+            keys.extend((0..self.windows.len()).filter(is_needed).map(|group| BlockKey::Page(group, hash)));
+            keys.extend((self.is_recurrent() && index + 1 == tokens / PAGE_TOKENS).then_some(BlockKey::State(hash)));
+        }
+        keys
+    }
+
+    /// The length of the longest prefix for which `has` all blocks, and which ends before the first position whose
+    /// logits are needed. The second length is [`CacheHit::matching_tokens`].
+    pub fn longest_prefix<T>(&self, sequence: &mut Sequence<T>, has: impl Fn(BlockKey) -> bool) -> (usize, usize) {
+        let (first_routes_page, mut tokens, mut matching_tokens) = (first_routes_page(sequence), 0, 0);
         // For each group, the index after the last page that is missing.
         let mut gap_ends = vec![0; self.windows.len()];
         'pages: for index in 0..sequence.logits_start / PAGE_TOKENS {
             let (hash, end, mut is_complete) = (sequence.page_hash(index), (index + 1) * PAGE_TOKENS, true);
             for (group, (&window, gap_end)) in self.windows.iter().zip(&mut gap_ends).enumerate() {
-                if self.pages.find(&(group, hash)).is_none() {
-                    // The first group's pages also hold the routes, of which a client may want all.
+                if !has(BlockKey::Page(group, hash)) {
                     if window == Window::Full || (group == 0 && index >= first_routes_page) {
                         break 'pages;
                     }
@@ -50,12 +87,18 @@ impl KvCacheManager {
             }
             if is_complete {
                 matching_tokens = end;
-                let found = self.states.find(&hash);
-                if found.is_some() || !self.is_recurrent() {
-                    (tokens, state) = (end, found);
+                if !self.is_recurrent() || has(BlockKey::State(hash)) {
+                    tokens = end;
                 }
             }
         }
+        (tokens, matching_tokens)
+    }
+
+    /// The longest such prefix in this cache.
+    pub fn find_cached_prefix<T>(&self, sequence: &mut Sequence<T>) -> CacheHit {
+        let (tokens, matching_tokens) = self.longest_prefix(sequence, |key| self.find(key).is_some());
+        let state = (tokens / PAGE_TOKENS).checked_sub(1).and_then(|last| self.states.find(&sequence.page_hash(last)));
         let table = |(group, window): (usize, &Window)| {
             let first = window.first_page(tokens);
             let pages =
@@ -105,6 +148,10 @@ impl KvCacheManager {
         for (position, mut id) in std::mem::take(&mut sequence.recurrent.planned) {
             if position <= end && sequence.recurrent.is_checkpoint(position) {
                 id = self.cache_state(sequence, position, id);
+            }
+            if Some(position) == sequence.held_tokens() {
+                self.states.add_ref(id);
+                sequence.transfer.kept_state.replace(id).into_iter().for_each(|empty| self.states.release(empty));
             }
             if position == end { sequence.recurrent.current = Some(id) } else { self.states.release(id) }
         }

@@ -4,6 +4,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::connector_link::RemotePrefill;
 use crate::budget::{self, Account};
 use crate::fields::{FieldError, Limits};
 use crate::model::Adapter;
@@ -96,6 +97,12 @@ pub struct RequestOptions {
     /// Names beside its id by which the request can be aborted.
     pub aliases: Vec<Arc<str>>,
     pub cache_salt: Option<Arc<str>>,
+    /// The digest of the client's API key. Requests with different ones share nothing in the prefix cache.
+    pub cache_scope: Option<[u8; 32]>,
+    /// The prompts' blocks are held for a decode server, under the request's id.
+    pub holds_prompts: bool,
+    /// The prefill server that holds the prompts' blocks. The ticket is that of the first prompt.
+    pub remote_prefill: Option<RemotePrefill>,
     pub priority: i64,
 }
 
@@ -117,6 +124,9 @@ impl RequestOptions {
             expects_cancel: false,
             aliases: Vec::new(),
             cache_salt: None,
+            cache_scope: None,
+            holds_prompts: false,
+            remote_prefill: None,
             priority: 0,
         }
     }

@@ -38,10 +38,17 @@ impl RouteCache {
         }
     }
 
+    /// Stores the rows of a whole page. `rows` may also be empty.
+    pub fn write_page(&mut self, id: PageId, rows: &[ExpertId]) {
+        if !rows.is_empty() {
+            self.page_mut(id as usize).copy_from_slice(rows);
+        }
+    }
+
     pub fn copy_page(&mut self, PageCopy { from, to }: PageCopy) {
         if self.row_len > 0 {
             let rows = self.page(from).to_vec();
-            self.page_mut(to as usize).copy_from_slice(&rows);
+            self.write_page(to, &rows);
         }
     }
 }

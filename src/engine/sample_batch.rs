@@ -1,5 +1,6 @@
 //! Turns a step's logits into sampled tokens and prompt logprobs, in parallel.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use anyhow::Result;
 use super::background_sampler::{BackgroundSampler, PendingSamples, SampledChoice};
 use super::choice::Choice;
 use super::draft_verifier::DraftVerifier;
-use super::output::EngineError;
+use super::output::{EngineError, TokenOutput};
 use super::output_channel::OutputSender;
 use super::panics::catch_row_error;
 use super::scheduler::ScheduledSequence;
@@ -28,6 +29,8 @@ const MAX_WAIT: Duration = Duration::from_millis(100);
 struct ChoiceToSample {
     choice: Choice,
     drafts: Vec<u32>,
+    /// The outputs for the drafts that earlier calls of the LM head have accepted.
+    outputs: Vec<TokenOutput>,
     pending: Arc<PendingSamples>,
 }
 
@@ -53,6 +56,8 @@ enum Outcome {
     /// The result is in the sequence's [`PendingSamples`].
     Sampled,
     Deferred(Box<ChoiceToSample>),
+    /// A prediction has more rows than one call of the LM head, and has been right so far.
+    Unfinished(Box<ChoiceToSample>),
 }
 
 impl Work {
@@ -71,9 +76,11 @@ impl Work {
             Self::PromptLogprobs { token, count, named } => Outcome::PromptLogprobs(catch_row_error(rows[0], || {
                 Ok(TokenLogprobs::of_prompt_token(rows[0], token, count, &named)?)
             })),
-            // A label is never scored in the background, because no recurrent state is saved to roll its tokens back.
+            // Labels and predictions are never sampled in the background, because no recurrent state is saved to roll
+            // their tokens back.
             Self::Sample(item)
                 if item.choice.rest_of_label().is_none()
+                    && !item.pending.sender.has_prediction()
                     && (item.choice.sampler.has_grammar()
                         || verifier.recorder.dumps_logits()
                         || item.pending.sender.samples_slowly()) =>
@@ -81,7 +88,16 @@ impl Work {
                 Outcome::Deferred(item)
             }
             Self::Sample(item) => {
-                item.pending.push(verifier.sample(item.choice, &item.drafts, rows, &item.pending));
+                let ChoiceToSample { choice, mut drafts, mut outputs, pending } = *item;
+                let SampledChoice { choice, outputs: new, error } = verifier.sample(choice, &drafts, rows, &pending);
+                let is_accepted = |output: &TokenOutput| output.accepted_drafts == 1 && output.finish.is_none();
+                let goes_on = new.get(rows.len() - 1).is_some_and(is_accepted);
+                outputs.extend(new);
+                if goes_on {
+                    drafts.drain(..rows.len());
+                    return Outcome::Unfinished(ChoiceToSample { choice, drafts, outputs, pending }.into());
+                }
+                pending.push(SampledChoice { choice, outputs, error });
                 Outcome::Sampled
             }
         }
@@ -127,26 +143,31 @@ impl BatchSampler {
         if model.is_asynchronous() {
             self.start_masks(&jobs)?;
         }
-        let mut jobs = jobs.into_iter().peekable();
+        let (mut jobs, max_rows) = (VecDeque::from(jobs), model.max_logits_rows());
         let mut errors = vec![None; batch.len()];
         let (mut copied, mut waited): (Option<Arc<CopiedRows>>, _) = (None, Duration::ZERO);
         // A GPU reduces each row with one choice's Gumbel noise, so each choice then needs a copy of its own.
         let uses_hints = model.uses_logits_hints();
-        while jobs.peek().is_some() {
+        while !jobs.is_empty() {
             let (mut chunk, mut queries) = (Vec::new(), Vec::new());
-            while let Some(job) = jobs.next_if(|job| queries.len() + job.rows.len() <= model.max_logits_rows()) {
+            while let Some(job) = jobs.pop_front_if(|job| queries.len() + job.rows.len().min(max_rows) <= max_rows) {
                 let hints = |ahead| if uses_hints { job.work.hints(ahead) } else { LogitsHints::default() };
                 let start = queries.len();
-                queries.extend(job.rows.clone().zip(0..).map(|(row, ahead)| Query { row, hints: hints(ahead) }));
+                queries
+                    .extend(job.rows.clone().zip(0..max_rows).map(|(row, ahead)| Query { row, hints: hints(ahead) }));
                 chunk.push((job, start..queries.len()));
             }
             let (rows, mut submitted) = (model.compute_logits(queries)?, Vec::new());
             let run = |(job, own): (Job, Range<usize>)| {
-                (job.batch_index, job.work.run(&self.verifier, &rows[own.clone()]), &rows[own])
+                let later_rows = job.rows.start + own.len()..job.rows.end;
+                (job.batch_index, job.work.run(&self.verifier, &rows[own.clone()]), &rows[own], later_rows)
             };
-            for (at, outcome, rows) in self.pool.map(chunk, run) {
+            for (at, outcome, rows, later_rows) in self.pool.map(chunk, run) {
                 match outcome {
                     Outcome::Sampled => {}
+                    Outcome::Unfinished(item) => {
+                        jobs.push_front(Job { batch_index: at, rows: later_rows, work: Work::Sample(item) });
+                    }
                     Outcome::PromptLogprobs(Err(error)) => errors[at] = Some(error),
                     Outcome::PromptLogprobs(Ok(logprobs)) => {
                         sequences[batch[at].index].state.prompt_logprobs.get_or_insert_default().push(logprobs);
@@ -184,7 +205,7 @@ impl BatchSampler {
 
     fn sample_in_background(
         &mut self,
-        ChoiceToSample { choice, drafts, pending }: ChoiceToSample,
+        ChoiceToSample { choice, drafts, pending, .. }: ChoiceToSample,
         rows: &[LogitsRow],
         copy: Result<Arc<CopiedRows>, SamplingError>,
     ) -> Result<()> {
@@ -234,7 +255,12 @@ fn take_jobs(sequences: &mut [Sequence<SequenceState>], batch: &[ScheduledSequen
         if logits_positions.end >= tokens.len() {
             let pending = state.pending.insert(PendingSamples::new(&state.sender, version));
             for choice in state.choices.drain(..) {
-                let item = ChoiceToSample { choice, drafts: drafts.clone(), pending: Arc::clone(pending) };
+                let item = ChoiceToSample {
+                    choice,
+                    drafts: drafts.clone(),
+                    outputs: Vec::new(),
+                    pending: Arc::clone(pending),
+                };
                 jobs.push(Job { batch_index, rows: row - 1 - drafts.len()..row, work: Work::Sample(item.into()) });
             }
         }

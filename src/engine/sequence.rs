@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use super::connector_link::{RemotePrefill, Ticket};
 use super::page_hash::{PageHash, PageHashes};
 use super::routes::UnsentRoutes;
 use crate::backend::{LoraWeights, PAGE_TOKENS, PageTable, StateId};
+use crate::model::CacheSlot;
 use crate::sampling::push_token;
 
 /// An upper bound on the length of a chat template's generation prompt. The chat's next turn diverges there, so a state
@@ -21,9 +23,9 @@ pub struct Sequence<T> {
     pub logits_start: usize,
     /// Whether it is for an embedding or a classifier. It then needs hidden states in place of logits.
     pub is_pooled: bool,
-    /// Whether it is scoring a label. Its drafts are then the label's tokens, which are all accepted, and its work
-    /// counts as prefill.
-    pub scores_label: bool,
+    /// Whether its drafts are a label's tokens or a prediction. Its work then counts as prefill, and no recurrent state
+    /// is saved to roll them back.
+    pub prefills_drafts: bool,
     pub adapter: Option<Arc<LoraWeights>>,
     /// A page table for each group of layers, or none while the sequence is not running. As of the last plan, a table
     /// covers all tokens or, with a sliding window, only those that the plan reads.
@@ -33,6 +35,7 @@ pub struct Sequence<T> {
     /// `None` unless the client asked for the routed experts.
     pub routes: Option<UnsentRoutes>,
     pub entry: QueueEntry,
+    pub transfer: Transfer,
     /// How many tokens came from the prefix cache when the sequence was first scheduled.
     pub num_cached_tokens: Option<usize>,
     pub state: T,
@@ -60,6 +63,25 @@ pub enum Wait {
     Sampler,
     /// The request's caller will wake or abort it.
     Caller,
+    /// Blocks of its prefix are on their way from the disk or from a prefill server.
+    Load,
+}
+
+/// A sequence's part in moving blocks between servers, or from the disk.
+#[derive(Default)]
+pub struct Transfer {
+    /// On a prefill server, the name under which the prompt's blocks will be held.
+    pub ticket: Option<Ticket>,
+    /// On a decode server, the prompt's blocks that have not been claimed yet.
+    pub remote: Option<RemotePrefill>,
+    /// The same, while they are being loaded.
+    pub claimed: Option<RemotePrefill>,
+    /// On a prefill server, the recurrent state for the hold: first an empty one, and then the one that was computed.
+    pub kept_state: Option<StateId>,
+    /// From the start of a load until the sequence runs, the blocks of its prefix that are there.
+    pub slots: Vec<CacheSlot>,
+    /// The number of loads since the sequence last ran.
+    pub loads: u8,
 }
 
 #[derive(Clone, Default)]
@@ -99,12 +121,13 @@ impl<T> Sequence<T> {
             num_computed_tokens: 0,
             logits_start,
             is_pooled: false,
-            scores_label: false,
+            prefills_drafts: false,
             adapter: None,
             page_tables: Vec::new(),
             page_hashes: PageHashes::new(salt),
             routes: None,
             entry: QueueEntry { priority, ..QueueEntry::default() },
+            transfer: Transfer::default(),
             num_cached_tokens: None,
             state,
         }
@@ -137,12 +160,17 @@ impl<T> Sequence<T> {
     /// How much of a step's token budget each token takes. A token that is scored counts twice, since it needs a
     /// row of logits too.
     pub fn budget_per_token(&self) -> usize {
-        1 + usize::from(self.scores_label || !self.is_pooled && self.logits_start + 1 < self.tokens.len())
+        1 + usize::from(self.prefills_drafts || !self.is_pooled && self.logits_start + 1 < self.tokens.len())
     }
 
     /// The hash of the full page with this index.
     pub fn page_hash(&mut self, index: usize) -> PageHash {
         self.page_hashes.get(&self.tokens, index)
+    }
+
+    /// On a prefill server, the length of the prefix that will be held.
+    pub fn held_tokens(&self) -> Option<usize> {
+        self.transfer.ticket.as_ref().map(|_| page_start(self.recurrent.prompt_length - 1))
     }
 
     /// Whether the sequence holds pages.
@@ -156,7 +184,7 @@ impl<T> Sequence<T> {
     }
 
     pub fn is_decoding(&self) -> bool {
-        self.is_prefilled() && !self.scores_label
+        self.is_prefilled() && !self.prefills_drafts
     }
 
     /// The length of the common prefix, in whole pages, that this sequence can reuse once `other` is computed.

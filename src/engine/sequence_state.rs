@@ -12,6 +12,7 @@ use super::request::Task;
 use super::routes::UnsentRoutes;
 use super::sequence::Sequence;
 use super::speculation::AcceptanceStats;
+use crate::backend::PAGE_TOKENS;
 use crate::model::pooling::{Pooler, PoolingMode};
 use crate::sampling::TokenLogprobs;
 
@@ -139,6 +140,13 @@ impl Sequence<SequenceState> {
             sequence.is_pooled = sequence.state.pooler.is_some();
             sequence.recurrent.checkpoints_chunks = options.expects_cancel;
             options.adapter.iter().for_each(|adapter| sequence.set_adapter(&adapter.weights));
+            options.cache_scope.iter().for_each(|scope| sequence.page_hashes.add_scope(scope));
+            sequence.transfer.remote = options.remote_prefill.clone().filter(|_| prompt.tokens.len() > PAGE_TOKENS);
+            sequence.transfer.remote.iter_mut().for_each(|remote| remote.ticket.1 = index);
+            if options.holds_prompts && prompt.tokens.len() > PAGE_TOKENS {
+                sequence.transfer.ticket = Some((Arc::clone(&request.id), index));
+                sequence.checkpoint_shared_prefix(prompt.tokens.len() - 1);
+            }
             sequence.routes =
                 options.routes.map(|routes| UnsentRoutes::new(routes.start, routes.layers * routes.top_k));
             sequence.checkpoint_shared_prefix(options.shared_prefix);
@@ -153,20 +161,37 @@ impl Sequence<SequenceState> {
         }
     }
 
-    /// A label's further tokens are known, so they are its drafts, and one step scores them all.
-    pub fn draft_label(&mut self) {
-        let rest = if let [choice] = &self.state.choices[..] { choice.rest_of_label() } else { None };
-        let rest = rest.filter(|_| self.is_prefilled());
-        self.scores_label = rest.is_some();
-        if let Some([drafts @ .., _]) = rest {
-            self.drafts = drafts[..drafts.len().min(MAX_LABEL_DRAFTS)].into();
+    /// The further tokens of a label or a prediction are known, so they are drafts, and one step computes many. A
+    /// prediction may also end the sequence, even before it starts.
+    pub fn draft_known_tokens(&mut self, weight_version: &Arc<str>) {
+        self.prefills_drafts = false;
+        if let ([first, ..], None) = (&self.state.choices[..], self.num_cached_tokens)
+            && let Some(Err(finish)) = self.state.sender.predict(first.index, &[])
+        {
+            return self.abort(&finish, weight_version);
+        }
+        let ([choice], true) = (&self.state.choices[..], self.is_prefilled()) else { return };
+        if let Some([drafts @ .., _]) = choice.rest_of_label() {
+            (self.prefills_drafts, self.drafts) = (true, drafts[..drafts.len().min(MAX_LABEL_DRAFTS)].into());
+        }
+        match self.state.sender.predict(choice.index, choice.sampler.output()) {
+            Some(Ok(mut drafts)) => {
+                drafts.truncate(choice.remaining_tokens().saturating_sub(1));
+                (self.prefills_drafts, self.drafts) = (!drafts.is_empty(), drafts);
+            }
+            Some(Err(finish)) => self.abort(&finish, weight_version),
+            None => {}
         }
     }
 
     /// The end of the computed tokens after a span that ended at `span_end`, accepted drafts included.
     pub fn computed_end(&self, span_end: usize, result: &SequenceOutput) -> usize {
         let accepted = result.outputs.first().map_or(0, |outputs| outputs.len().saturating_sub(1));
-        if self.scores_label { span_end } else { span_end - self.drafts.len() + accepted }
+        if matches!(self.state.sender.request.options.task, Task::Labels(_)) {
+            span_end
+        } else {
+            span_end - self.drafts.len() + accepted
+        }
     }
 
     fn annotate(&mut self, outputs: &mut [TokenOutput], weight_version: &Arc<str>) {

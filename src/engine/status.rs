@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::block_key::Namespace;
 use crate::backend::{Capacity, PAGE_TOKENS};
 
 /// The sizes that were fixed at start-up, under the names of their flags.
@@ -34,6 +35,8 @@ pub struct EngineStatus {
     pub model_path: Arc<str>,
     pub is_paused: bool,
     pub released: MemoryKinds,
+    /// The namespace of the current weights' blocks, if those can leave the engine.
+    pub namespace: Option<Namespace>,
 }
 
 impl EngineStatus {

@@ -41,6 +41,11 @@ impl CacheGroups {
         let places = windows.iter().map(place).collect();
         Self { spec, places }
     }
+
+    /// The layers in a group, without its padding.
+    pub fn num_layers(&self, group: usize) -> usize {
+        self.places.iter().filter(|place| place[0] == group).count()
+    }
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
 
 use super::cache_groups::CacheGroups;
 use super::conversion::Conversion;
@@ -11,10 +12,10 @@ use super::lora_targets::LayerMatrix;
 use super::pooling::Projection;
 use super::rope::Rope;
 use super::weight_map::WeightMap;
-use super::{Config, ModelRunner};
+use super::{CacheSlot, Config, ModelRunner};
 use crate::backend::{
-    Backend, Capacity, CapacityLimits, DType, ExpertId, LogitsRow, LoraShape, PAGE_TOKENS, Plan, Query, Rotary, Update,
-    Window,
+    Backend, Capacity, CapacityLimits, DType, ExpertId, LogitsRow, LoraShape, PAGE_TOKENS, Plan, Query, Rotary,
+    ThreadPool, Update, Window,
 };
 
 const NO_WEIGHTS: &str = "the weights are not loaded";
@@ -267,6 +268,34 @@ impl<B: Backend> ModelRunner for Decoder<B> {
         self.state = None;
         self.backend.release_scratch();
         self.backend.release_free_memory();
+    }
+
+    fn read_slot(&self, slot: CacheSlot) -> Result<Vec<u8>> {
+        let RunnerState { cache, states, .. } = self.state.as_ref().context(NO_CACHE)?;
+        self.backend.wait()?;
+        match slot {
+            CacheSlot::Page { group, id } => self.backend.read_page(cache, id, self.groups.num_layers(group)),
+            CacheSlot::State(id) => self.backend.read_state(states.as_ref().context(NO_CACHE)?, id),
+        }
+    }
+
+    fn write_slot(&mut self, slot: CacheSlot, bytes: &[u8]) -> Result<()> {
+        let RunnerState { cache, states, .. } = self.state.as_mut().context(NO_CACHE)?;
+        self.backend.wait()?;
+        match slot {
+            CacheSlot::Page { group, id } => self.backend.write_page(cache, id, self.groups.num_layers(group), bytes),
+            CacheSlot::State(id) => self.backend.write_state(states.as_mut().context(NO_CACHE)?, id, bytes),
+        }
+    }
+
+    fn digest(&self, pool: &ThreadPool) -> Result<[u8; 32]> {
+        let Self { config, groups, routes_shape, weight_map, .. } = self;
+        let encodings: Vec<_> = weight_map.fused().flatten().map(|matrix| matrix.encoding().to_string()).collect();
+        let settings = (config, &groups.spec, &groups.places, routes_shape, encodings, self.cache_dtype());
+        Ok(Sha256::new_with_prefix(weight_map.files.digest(pool)?)
+            .chain_update(format!("{settings:?}"))
+            .finalize()
+            .into())
     }
 
     fn submit(&mut self, plan: &Plan) -> Result<()> {

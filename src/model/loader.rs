@@ -17,6 +17,7 @@ use crate::backend::encoding::Encoding;
 use crate::backend::portable::Portable;
 use crate::backend::{
     Backend, DType, DeviceProfile, HalfType, Isa, KeptEncodings, KernelConfig, LoraShape, StoredTensor, ThreadPool,
+    arithmetic,
 };
 
 const DEFAULT_LORA_SLOTS: usize = 8;
@@ -74,7 +75,7 @@ pub struct Hardware {
     pub pool: Arc<ThreadPool>,
 }
 
-/// Where and how a model was loaded. Together with the weights and the build, this determines every bit of its logits.
+/// Where and how a model was loaded.
 pub struct Placement {
     device: DeviceChoice,
     kernels: Kernels,
@@ -100,14 +101,19 @@ impl Placement {
         }
     }
 
-    /// Returns this placement's part of `system_fingerprint`.
+    /// Returns `system_fingerprint`. The tuned CPU kernels give the same bits in every build of one arithmetic.
     pub fn fingerprint(&self) -> String {
-        // Two GPUs of the same model give the same bits, so the GPU's index is left out.
-        let device = self.device.to_string();
-        let kind = device.split(':').next().unwrap_or_default();
-        let encodings =
-            if self.encodings.is_empty() { String::new() } else { format!("-{}", self.encodings.join("+")) };
-        format!("{kind}-{}-{}-{}{encodings}", self.kernels, self.variant, self.dtype.as_str())
+        let Self { device, kernels, variant, dtype, encodings, .. } = self;
+        let arithmetic = if (*device, *kernels) == (DeviceChoice::Cpu, Kernels::Tuned) {
+            format!("cpu-v{}", arithmetic::VERSION)
+        } else {
+            // Two GPUs of the same model give the same bits, so the GPU's index is left out.
+            let device = device.to_string();
+            let kind = device.split(':').next().unwrap_or_default();
+            format!("{}-{}-{kind}-{kernels}-{variant}", env!("CARGO_PKG_VERSION"), env!("SCONCE_BUILD"))
+        };
+        let encodings = if encodings.is_empty() { String::new() } else { format!("-{}", encodings.join("+")) };
+        format!("sconce-{arithmetic}-{}{encodings}", dtype.as_str())
     }
 }
 

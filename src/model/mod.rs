@@ -27,6 +27,7 @@ mod weight_finder;
 mod weight_map;
 mod weight_update;
 mod weights;
+mod weights_digest;
 
 use std::sync::Arc;
 
@@ -42,7 +43,14 @@ pub use rope::RopeScaling;
 pub use weight_map::{MixerWeights, MlpWeights, WeightMap};
 pub use weight_update::WeightSource;
 
-use crate::backend::{Capacity, CapacityLimits, ExpertId, LogitsRow, Plan, Query, Window};
+use crate::backend::{Capacity, CapacityLimits, ExpertId, LogitsRow, PageId, Plan, Query, StateId, ThreadPool, Window};
+
+/// A place in the model's cache: a page that holds one group of layers, or a recurrent state.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CacheSlot {
+    Page { group: usize, id: PageId },
+    State(StateId),
+}
 
 /// Runs a model on one back end. The engine sees a model only through this trait.
 pub trait ModelRunner: Send {
@@ -68,6 +76,11 @@ pub trait ModelRunner: Send {
     /// Replaces the KV cache and the recurrent states with empty ones.
     fn allocate_cache(&mut self, capacity: Capacity) -> Result<()>;
     fn release_cache(&mut self);
+    /// Copies a slot's contents to the host, between steps.
+    fn read_slot(&self, slot: CacheSlot) -> Result<Vec<u8>>;
+    fn write_slot(&mut self, slot: CacheSlot, bytes: &[u8]) -> Result<()>;
+    /// A hash of the weights, the config and the layout of the slots. It reads all of the weights' files.
+    fn digest(&self, pool: &ThreadPool) -> Result<[u8; 32]>;
     /// Starts the forward pass over the plan's tokens. It fills the KV cache, and keeps the hidden states of the rows
     /// that the plan wants logits for.
     fn submit(&mut self, plan: &Plan) -> Result<()>;

@@ -126,8 +126,9 @@ impl Rope {
 
     pub fn rotary(&self) -> Rotary {
         let frequency = |pair: usize| {
-            // This is computed in f32, as it was in training.
-            let inv_freq = f64::from((self.theta as f32).powf((2 * pair) as f32 / self.rotary_dim as f32).recip());
+            // Each step is rounded to f32, as it was in training.
+            let (theta, exponent) = (self.theta as f32, (2 * pair) as f32 / self.rotary_dim as f32);
+            let inv_freq = f64::from((libm::pow(theta.into(), exponent.into()) as f32).recip());
             // An `interpolation` of 0 keeps the frequency, and one of 1 divides it by `factor`.
             let (factor, interpolation) = match self.scaling {
                 RopeScaling::None => (1.0, 0.0),
@@ -170,7 +171,7 @@ impl Yarn {
     fn read(fields: &mut Fields, original_length: usize, max_positions: usize) -> Result<Self, FieldError> {
         let factor = take_positive(fields, "factor")?.unwrap_or(max_positions as f64 / original_length as f64);
         let mut nonzero = |name| fields.take::<f64>(name).map(|value| value.filter(|&value| value != 0.0));
-        let get_mscale = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
+        let get_mscale = |mscale: f64| 1.0 + 0.1 * mscale * libm::log(factor.max(1.0));
         let derived = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
             (Some(mscale), Some(mscale_all_dim)) => get_mscale(mscale) / get_mscale(mscale_all_dim),
             _ => get_mscale(1.0),
@@ -189,7 +190,7 @@ impl Yarn {
     /// original context length, and 1 at the pair that makes `beta_slow` rotations.
     fn ramp(&self, pair: usize, rotary_dim: usize, theta: f64) -> f64 {
         let correction_dim = |rotations: f64| {
-            rotary_dim as f64 * (self.original_length as f64 / (rotations * TAU)).ln() / (2.0 * theta.ln())
+            rotary_dim as f64 * libm::log(self.original_length as f64 / (rotations * TAU)) / (2.0 * libm::log(theta))
         };
         let (low, high) = (correction_dim(self.beta_fast), correction_dim(self.beta_slow));
         let (low, high) = if self.truncate { (low.floor(), high.ceil()) } else { (low, high) };

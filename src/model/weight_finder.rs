@@ -24,7 +24,15 @@ impl WeightMap {
         let (lm_head, embedding) = finder.head_and_embedding()?;
         let (mtp, has_per_tensor_types) = (with_mtp.then(|| finder.mtp()).transpose()?, weights.has_per_tensor_types());
         let stack = finder.stack("", &config.layers)?;
-        Ok(Self { stack, embedding, lm_head, mtp, has_per_tensor_types, projection: Arc::default() })
+        Ok(Self {
+            stack,
+            embedding,
+            lm_head,
+            mtp,
+            has_per_tensor_types,
+            projection: Arc::default(),
+            files: weights.files(),
+        })
     }
 
     /// Like [`WeightMap::find`], but a model with `pooling` need not have an LM head. Its embedding then stands in.

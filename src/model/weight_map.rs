@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::layer_spec::LayerSpec;
 use super::pooling::Projection;
+use super::weights_digest::WeightFiles;
 use crate::backend::{DeltaShape, HeadNorms, StoredDelta, StoredExperts, StoredLinear, StoredMlp, StoredTensor};
 
 /// The weights of a layer's attention or Gated DeltaNet, apart from its input and output projections.
@@ -133,6 +134,7 @@ pub struct WeightMap {
     pub projection: Arc<Projection>,
     /// See [`super::weights::Weights::has_per_tensor_types`].
     pub has_per_tensor_types: bool,
+    pub files: WeightFiles,
 }
 
 impl WeightMap {

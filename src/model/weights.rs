@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::weights_digest::WeightFiles;
 use crate::backend::{ExpertsShape, StoredMlp, StoredTensor};
 
 /// Tensor names are given without a prefix such as `model.`, because prefixes differ between checkpoints.
@@ -15,6 +16,7 @@ pub trait Weights: Send + Sync {
     fn norms_include_one(&self) -> bool;
     /// Whether the file's author chose a type for each matrix, which `--dtype auto` must then keep.
     fn has_per_tensor_types(&self) -> bool;
+    fn files(&self) -> WeightFiles;
 }
 
 /// Collects the experts from `projections`, which is given a projection (0 for gate, 1 for up and 2 for down) with its

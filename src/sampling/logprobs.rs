@@ -79,14 +79,14 @@ impl Distribution {
         };
         keep_top_k(&mut listed, count);
         listed.sort_unstable_by(Candidate::rank);
-        Self { best: listed, origin: best.logit.into(), temperature, log_mass: mass.ln() }
+        Self { best: listed, origin: best.logit.into(), temperature, log_mass: libm::log(mass) }
     }
 
     /// The distribution over `candidates`, which must be sorted best first. It lists no top tokens.
     pub fn renormalized(candidates: &[Candidate], processed: &ProcessedLogits, temperature: f64) -> Self {
         let logits: Vec<f32> = candidates.iter().map(|candidate| candidate.logit).collect();
         let mass = processed.raw.with_logits(&logits).mass(logits[0], temperature as f32, f32::MIN);
-        Self { best: Vec::new(), origin: logits[0].into(), temperature, log_mass: mass.ln() }
+        Self { best: Vec::new(), origin: logits[0].into(), temperature, log_mass: libm::log(mass) }
     }
 
     pub fn logprob(&self, Candidate { id, logit }: Candidate) -> Logprob {

@@ -293,6 +293,6 @@ impl Sampler {
         }
         let (adapted, gate) =
             config.adapt(temperature, self.phase.phase(), self.in_grammar(), self.low_entropy_run, self.output());
-        (adapted, raw_best.id == best.id && (f64::from(raw_best.logit) - summary.log_sum_exp).exp() >= gate)
+        (adapted, raw_best.id == best.id && libm::exp(f64::from(raw_best.logit) - summary.log_sum_exp) >= gate)
     }
 }

@@ -10,7 +10,7 @@ use crate::backend::Candidate;
 pub const UNIT_WEIGHT: f64 = (1u64 << 40) as f64;
 
 pub fn weight(candidate: &Candidate, best: Candidate, temperature: f64) -> u64 {
-    (((f64::from(candidate.logit) - f64::from(best.logit)) / temperature).exp() * UNIT_WEIGHT).round() as u64
+    (libm::exp((f64::from(candidate.logit) - f64::from(best.logit)) / temperature) * UNIT_WEIGHT).round() as u64
 }
 
 /// The tokens that truncation keeps.
@@ -55,7 +55,7 @@ impl Truncation<'_> {
     pub fn run(&self, count_remaining: bool) -> (Survivors, Option<Remaining>) {
         let Settings { top_p, min_p, .. } = *self.settings;
         let sigma_cutoff = self.sigma_cutoff();
-        let min_p_cutoff = self.cutoff(self.temperature * min_p.ln());
+        let min_p_cutoff = self.cutoff(self.temperature * libm::log(min_p));
         let mut kept = match self.settings.top_k() {
             Some(top_k) => {
                 let mut kept = self.processed.top_k(top_k);
@@ -123,7 +123,7 @@ impl Truncation<'_> {
         let mass = self.processed.mass(self.best, self.temperature, cutoff);
         let target = self.target(mass * UNIT_WEIGHT);
         // Even four million tokens below this logit would together weigh less than the tail that top-p drops.
-        let negligible = self.cutoff(self.temperature * ((1.0 - self.settings.top_p) / 4e6).ln());
+        let negligible = self.cutoff(self.temperature * libm::log((1.0 - self.settings.top_p) / 4e6));
         let cutoff = cutoff.max(later_cutoff).max(negligible);
         let ProcessedLogits { exact_top, is_complete, .. } = self.processed;
         let mut kept: Vec<_> = exact_top.iter().copied().take_while(|candidate| candidate.logit >= cutoff).collect();

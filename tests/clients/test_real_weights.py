@@ -1,10 +1,13 @@
 """Accuracy and reproducibility on trained weights."""
 
+import json
+import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from conftest import MODEL, serve
+from conftest import BINARY, MODEL, serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TEXT = """The river rose for three days before anyone in the valley thought to move the grain. By then the lower road was
@@ -35,11 +38,9 @@ def reference():
     return exact, (logprobs(torch.bfloat16) - exact).abs().mean().item()
 
 
-@pytest.mark.parametrize("isa", ["", "avx2"])
-def test_logprobs_are_as_accurate_as_transformers_bf16(reference, isa):
+def test_logprobs_are_as_accurate_as_transformers_bf16(reference, client):
     exact, their_error = reference
-    with serve(isa=isa) as client:
-        answer = client.completions.create(model="test", prompt=TEXT, echo=True, logprobs=0, max_tokens=0)
+    answer = client.completions.create(model="test", prompt=TEXT, echo=True, logprobs=0, max_tokens=0)
     error = (torch.tensor(answer.choices[0].logprobs.token_logprobs[1:]) - exact).abs().mean().item()
     print(f"{answer.system_fingerprint}: {error:.4f} against {their_error:.4f} on {len(exact)} tokens")
     assert error <= their_error
@@ -74,3 +75,18 @@ def test_seeded_requests_are_reproducible_bit_for_bit():
         with serve(*flags) as client:
             assert generate(client, 16) == alone, flags
             assert any("preempted" in line for line in client.log) == ("--kv-cache-tokens" in flags)
+
+
+def test_what_the_sdk_saved_is_verified_on_a_cpu_without_simd(client, tmp_path):
+    request = {"model": "test", "messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 6}
+    request |= {"logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**request).model_dump()
+    chunks = [chunk.model_dump() for chunk in client.chat.completions.create(**request, seed=1, stream=True)]
+    records = [(request, whole), (request | {"seed": 1, "stream": True}, chunks)]
+    path = tmp_path / "answers.jsonl"
+    path.write_text("".join(json.dumps({"request": sent, "response": saved}) + "\n" for sent, saved in records))
+    command = [BINARY, "verify", "--model", MODEL, "--served-model-name", "test", path]
+    result = subprocess.run(
+        command, check=False, env=os.environ | {"SCONCE_ISA": "plain"}, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout.count(": ok")) == (0, 2), result.stdout + result.stderr

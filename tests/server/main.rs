@@ -12,11 +12,14 @@ mod completions;
 mod connections;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod disaggregation;
 mod disconnects;
+mod disk_cache;
 mod embeddings;
 mod fairness;
 mod families;
 mod gguf;
+mod golden;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
 mod grammars;
@@ -51,5 +54,6 @@ mod tokenizers;
 mod tools;
 mod traces;
 mod trainers;
+mod verify;
 #[cfg(feature = "wgpu")]
 mod wgpu;

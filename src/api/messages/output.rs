@@ -140,7 +140,7 @@ impl FinishedMessage {
         MessagesResponse {
             content: blocks.collect(),
             stop: Stop::of(answer),
-            extensions: Some(answer.extensions(&server.fingerprint)),
+            extensions: Some(answer.extensions(server)),
             ..MessagesResponse::empty(&answer.request.id, model, answer.usage)
         }
     }

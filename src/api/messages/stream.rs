@@ -90,7 +90,7 @@ struct MessageDelta<'a> {
 fn last_events(context: &RequestContext, answer: Answer) -> Result<[JsonBody; 2], ApiError> {
     let server = Arc::clone(&context.server);
     let delta = named_sse_event(context, "message_delta", move |writer| {
-        let extensions = answer.extensions(&server.fingerprint);
+        let extensions = answer.extensions(&server);
         writer.json(&MessageDelta { delta: Stop::of(&answer), usage: answer.usage.into(), extensions })
     })?;
     Ok([delta, named_sse_event(context, "message_stop", |writer| writer.json(&json!({ "type": "message_stop" })))?])

@@ -179,7 +179,7 @@ impl Snapshot {
             background: false,
             truncation: "disabled",
             settings: &self.settings,
-            extensions: answer.map(|answer| answer.extensions(&server.fingerprint)),
+            extensions: answer.map(|answer| answer.extensions(server)),
         }
     }
 }

@@ -114,7 +114,7 @@ pub async fn respond(
             let values = row.iter().map(|&value| as_written(value));
             match apply_softmax {
                 true => softmax(values.collect()),
-                false if labels > 0 => values.map(f64::exp).collect(),
+                false if labels > 0 => values.map(libm::exp).collect(),
                 false => values.collect(),
             }
         });

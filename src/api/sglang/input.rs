@@ -11,7 +11,7 @@ use crate::api::request_builder::{CACHE_SALT, GenerationFields, RequestBuilder, 
 use crate::api::routed_experts::{RoutesRequest, START_LEN};
 use crate::api::{ApiError, Server, compat};
 use crate::budget;
-use crate::engine::{Request, check_size};
+use crate::engine::{MaxTokens, Request, check_size};
 use crate::fields::{AtLeast, FieldError, Fields, OneOrMany, Properties, value_bytes, wire};
 use crate::sampling::grammar::{GrammarFields, Source};
 use crate::sampling::{LogprobsMode, MaskLogprobs};
@@ -197,6 +197,8 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Batch, A
     let columns = ItemFields::NAMES.iter().map(|&name| Ok((name, Values::take(fields, name, inputs.len())?)));
     let mut columns = columns.collect::<Result<Vec<_>, FieldError>>()?;
     compat::refuse_unsupported(fields)?;
+    // smg writes its limit for the prefill server here, and leaves `sampling_params` as they are.
+    let is_prefill = server.block_sender().is_some() && fields.take_value("max_tokens").is_some_and(|limit| limit == 1);
 
     let (mut items, mut choices, mut tokens) = (Vec::new(), 0, 0);
     let mut last: Option<(Map<String, Value>, CheckedParams)> = None;
@@ -222,7 +224,15 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Batch, A
                 last.insert((raw_params, checked))
             }
         };
-        let Item { request, .. } = items.push_mut(check_item(server, requested, checked.1.clone(), field, input)?);
+        let mut checked = checked.1.clone();
+        if is_prefill {
+            (checked.builder.options.max_tokens, checked.builder.params.min_tokens) = (MaxTokens::UpTo(1), 0);
+        }
+        // The response to a batch is a list, from which a gateway cannot take `kv_transfer_params`.
+        if !is_list {
+            checked.builder.offer_transfer();
+        }
+        let Item { request, .. } = items.push_mut(check_item(server, requested, checked, field, input)?);
         (choices, tokens) = (choices + request.options.n, tokens + request.options.n * request.prompt_tokens());
         check_size(server.limits(), field, choices, tokens)?;
     }

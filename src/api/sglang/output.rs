@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::input::Item;
 use crate::api::choice_buffer::ChoiceBuffer;
 use crate::api::json_writer::List;
+use crate::api::kv_transfer::TransferParams;
 use crate::api::routed_experts::{EncodedRoutes, RoutesBuffer};
 use crate::api::usage::Usage;
 use crate::api::{ApiError, Server};
@@ -42,6 +43,8 @@ pub struct Chunk<'a> {
     meta_info: MetaInfo<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_transfer_params: Option<TransferParams<'a>>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -215,6 +218,7 @@ impl OutputBuffers {
             trace: options.trace.then_some(&buffer.traces),
             routed_experts: buffer.finish.as_ref().and(buffer.routes.as_deref()).and_then(RoutesBuffer::encoded),
         };
-        Chunk { text: &buffer.text, output_ids: &buffer.ids, meta_info, index }
+        let kv_transfer_params = TransferParams::of(&self.server, request);
+        Chunk { text: &buffer.text, output_ids: &buffer.ids, meta_info, index, kv_transfer_params }
     }
 }

@@ -14,8 +14,9 @@ use super::matmul::{MicroKernel, pairs};
 use super::norm::Norm;
 use super::prefetch::{BurstPrefetcher, PagePrefetcher, Prefetcher};
 use super::tile::{Strided, row_tiles};
+use crate::backend::arithmetic::ACCUMULATOR_ROUNDER;
 use crate::backend::disjoint_slice::Disjoint;
-use crate::backend::simd::{CacheLine, Dot, Kernel, LANES, Lanes, Target, Vector, prefetch_range};
+use crate::backend::simd::{CacheLine, Dot, HalfType, Kernel, LANES, Lanes, Target, Vector, prefetch_range};
 use crate::backend::thread_pool::ThreadPool;
 use crate::backend::{AttentionLayer, AttentionShape, PAGE_TOKENS};
 
@@ -121,6 +122,11 @@ impl Kernel for WriteKv<'_> {
             let (key, value) = scratch.head.split_at_mut(vectors);
             attention.load_rotated::<D::Vector>(row, query_heads + head, key_norm, key);
             attention.load_head(row, query_heads + kv_heads + head, value);
+            if D::FORMAT == HalfType::Bf16 {
+                for values in key.iter_mut().chain(&mut *value) {
+                    *values = D::Vector::load(values).round_to_bf16().lanes();
+                }
+            }
             // A non-finite value would also corrupt the queries that mask it, because 0 * NaN is NaN. Store a zero
             // value and a NaN key instead, which affects only the queries that attend to this token.
             if !value.as_flattened().iter().fold(true, |finite, x| finite & (x.abs() <= limit)) {
@@ -160,8 +166,10 @@ impl OnlineSoftmax {
             sum = sum.add(prob);
             D::to_pairs(&prob.lanes(), probs);
         }
-        for output in sums {
-            *output = D::Vector::load(output).mul(rescale).lanes();
+        // A block that is wholly masked must change no bit, not even through this rounding.
+        for output in if rescale.lanes()[0] == 1.0 { &mut [] } else { sums } {
+            let rounder = splat(ACCUMULATOR_ROUNDER);
+            *output = D::Vector::load(output).mul_add(rescale, rounder).sub(rounder).lanes();
         }
         *self = Self { max: max.lanes()[0], sum: self.sum * rescale.lanes()[0] + sum.reduce_sum() };
     }

@@ -49,6 +49,10 @@ impl Layout {
         self.0.layers * self.0.value_heads * self.head()
     }
 
+    pub fn whole(self, state: StateId) -> Range<usize> {
+        state as usize * self.state()..(state as usize + 1) * self.state()
+    }
+
     fn range(self, state: StateId, layer: usize, head: usize) -> Range<usize> {
         let start = state as usize * self.state() + (layer * self.0.value_heads + head) * self.head();
         start..start + self.head()
@@ -89,8 +93,8 @@ impl Weights {
 }
 
 pub struct States {
-    vectors: MappedLines,
-    layout: Layout,
+    pub vectors: MappedLines,
+    pub layout: Layout,
     count: usize,
     spans: Vec<(Range<usize>, Recurrence)>,
 }
@@ -240,8 +244,9 @@ impl Chunk<'_> {
         for row in self.rows.clone() {
             let scalars = &self.input.row(row)[shape.channels() + shape.output_width()..];
             let dt = scalars[shape.value_heads + head] + weights.dt_biases[head];
-            let softplus = dt.max(0.0) + (-dt.abs()).exp().ln_1p();
-            scratch.decay_beta.push(((weights.rates[head] * softplus).exp(), (1.0 + (-scalars[head]).exp()).recip()));
+            let softplus = dt.max(0.0) + libm::log1pf(libm::expf(-dt.abs()));
+            let beta = (1.0 + libm::expf(-scalars[head])).recip();
+            scratch.decay_beta.push((libm::expf(weights.rates[head] * softplus), beta));
         }
     }
 

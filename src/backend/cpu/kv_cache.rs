@@ -40,6 +40,11 @@ impl Layout {
         self.0.layers * self.0.kv_heads * self.head_lines()
     }
 
+    /// The lines of a page's first `layers`.
+    pub fn first_layers(self, page: PageId, layers: usize) -> Range<usize> {
+        self.head(page as usize, 0, 0).start..self.head(page as usize, layers, 0).start
+    }
+
     fn head(self, page: usize, layer: usize, head: usize) -> Range<usize> {
         let start = page * self.page_lines() + (layer * self.0.kv_heads + head) * self.head_lines();
         start..start + self.head_lines()
@@ -47,7 +52,7 @@ impl Layout {
 }
 
 pub struct KvCache {
-    lines: MappedLines,
+    pub lines: MappedLines,
     pub layout: Layout,
     pub windows: Vec<Window>,
 }

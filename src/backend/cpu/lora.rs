@@ -1,5 +1,5 @@
 //! Adds LoRA adapters to the sums of a matmul. Like the matmul, shrink and expand add a row's terms in depth order, so
-//! they are batch-invariant.
+//! they are batch-invariant. Unlike it, they widen their bf16 weights on every CPU, and do not round the activations.
 
 use super::activations::Activations;
 use super::matmul::{Matmul, Matrix, MicroKernel, PartPlace, pairs};

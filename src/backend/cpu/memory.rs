@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use anyhow::{Context, Result};
 use memmap2::{MmapOptions, MmapRaw};
 
+use crate::backend::interface::check_length;
 use crate::backend::simd::CacheLine;
 
 /// The minimum size of one of an [`Arena`]'s maps.
@@ -21,6 +22,15 @@ pub struct MappedLines {
 impl MappedLines {
     pub fn zeroed(count: usize) -> Result<Self> {
         Ok(Self { map: map_lines(count)?, range: 0..count })
+    }
+
+    pub fn read_bytes(&self, lines: Range<usize>) -> Vec<u8> {
+        bytemuck::cast_slice(&self[lines]).to_vec()
+    }
+
+    pub fn write_bytes(&mut self, lines: Range<usize>, bytes: &[u8]) -> Result<()> {
+        let own: &mut [u8] = bytemuck::cast_slice_mut(&mut self[lines]);
+        check_length(bytes, own.len()).map(|()| own.copy_from_slice(bytes))
     }
 
     fn start(&self) -> *mut CacheLine {

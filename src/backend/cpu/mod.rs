@@ -39,8 +39,8 @@ use super::routing::HostRoutes;
 use super::simd::{CacheLine, HalfType, Isa, Target};
 use super::{
     Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape,
-    KeptEncodings, LogitsRow, LoraGroup, LoraShape, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear,
-    StoredTensor, ThreadPool, Update,
+    KeptEncodings, LogitsRow, LoraGroup, LoraShape, PageId, Plan, Query, Rotary, StateId, StoredDelta, StoredExperts,
+    StoredLinear, StoredTensor, ThreadPool, Update,
 };
 
 pub struct Cpu {
@@ -127,6 +127,22 @@ impl Backend for Cpu {
 
     fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<gated_delta::States> {
         gated_delta::States::new(*shape, count)
+    }
+
+    fn read_page(&self, cache: &KvCache, page: PageId, layers: usize) -> Result<Vec<u8>> {
+        Ok(cache.lines.read_bytes(cache.layout.first_layers(page, layers)))
+    }
+
+    fn write_page(&self, cache: &mut KvCache, page: PageId, layers: usize, bytes: &[u8]) -> Result<()> {
+        cache.lines.write_bytes(cache.layout.first_layers(page, layers), bytes)
+    }
+
+    fn read_state(&self, states: &gated_delta::States, id: StateId) -> Result<Vec<u8>> {
+        Ok(states.vectors.read_bytes(states.layout.whole(id)))
+    }
+
+    fn write_state(&self, states: &mut gated_delta::States, id: StateId, bytes: &[u8]) -> Result<()> {
+        states.vectors.write_bytes(states.layout.whole(id), bytes)
     }
 
     fn experts_scratch_bytes(&self, shape: &ExpertsShape, capacity: Capacity) -> usize {

@@ -59,7 +59,7 @@ impl Router {
 
     /// The weight of the shared expert for a row.
     pub fn shared_weight(&self, routing: &Routing, row: usize) -> f32 {
-        (1.0 + (-routing.logits.row(row)[self.shape.num_experts]).exp()).recip()
+        (1.0 + libm::expf(-routing.logits.row(row)[self.shape.num_experts])).recip()
     }
 
     /// A linear layer's tasks are blocks of 64 columns, which would leave this matmul to one or two threads. Here a

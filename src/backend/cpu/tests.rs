@@ -1,4 +1,7 @@
-//! Tests every instruction set of this CPU against the portable back end, on random shapes with partial tiles.
+//! Tests every instruction set of this CPU against the portable back end and against the others, on random shapes with
+//! partial tiles.
+
+use std::collections::HashMap;
 
 use proptest::prelude::*;
 
@@ -12,6 +15,17 @@ fn tuned_backends(threads: usize) -> impl Iterator<Item = Cpu> {
     let pool = Arc::new(ThreadPool::new(threads).unwrap());
     let targets = Isa::present().flat_map(|isa| [(isa, HalfType::Bf16), (isa, HalfType::F16)]);
     targets.map(move |(isa, format)| Cpu::new(isa, format, Arc::clone(&pool)))
+}
+
+/// The first result for each 16-bit type and case, which every other instruction set must give too.
+#[derive(Default)]
+struct SameBits(HashMap<(HalfType, usize), String>);
+
+impl SameBits {
+    fn check(&mut self, cpu: &Cpu, case: usize, rows: &impl std::fmt::Debug) {
+        let first = self.0.entry((cpu.target.format, case)).or_insert_with(|| format!("{rows:?}"));
+        assert!(*first == format!("{rows:?}"), "{:?} differs from the plain kernels", cpu.target);
+    }
 }
 
 const Q8_0: Encoding = Encoding::Quantized(Scheme::Q8_0);
@@ -48,11 +62,13 @@ proptest! {
         let sizes = [hidden, inner, extra];
         let [bf16, f16, f32] = [DType::BF16, DType::F16, DType::F32].map(Encoding::Float);
         let expected = mlp(&mut portable(Isa::detect().unwrap()), seed, sizes, &tokens, &[f32]).unwrap();
+        let mut same = SameBits::default();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
             let format = cpu.target.format;
             let (own, mixed) = ([Encoding::Float(format.dtype())], [f32, f16, bf16, f32]);
             for (encodings, tolerance) in [(&own[..], format), (&mixed, HalfType::Bf16)] {
                 let rows = mlp(&mut cpu, seed, sizes, &tokens, encodings).unwrap();
+                same.check(&cpu, encodings.len(), &rows);
                 ensure_close(tolerance, &rows, &expected).unwrap();
                 let half = tokens.len() / 2;
                 prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[half..], encodings).unwrap()[..], &rows[half..]);
@@ -77,8 +93,10 @@ proptest! {
     ) {
         let (sizes, half) = ([hidden, inner, extra], tokens.len() / 2);
         let expected = mlp(&mut portable(Isa::best()), seed, sizes, &tokens, &[Q8_0]).unwrap();
+        let mut same = SameBits::default();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)).step_by(2) {
             let rows = mlp(&mut cpu, seed, sizes, &tokens, &[Q8_0]).unwrap();
+            same.check(&cpu, 0, &rows);
             ensure_close(HalfType::Bf16, &rows, &expected).unwrap();
             prop_assert_eq!(&mlp(&mut alone, seed, sizes, &tokens[half..], &[Q8_0]).unwrap()[..], &rows[half..]);
         }
@@ -95,9 +113,11 @@ proptest! {
             ExpertsShape { num_experts, top_k, hidden_size, intermediate_size, shared_intermediate_size, renormalize };
         let [bf16, f32] = [DType::BF16, DType::F32].map(Encoding::Float);
         let (expected, routes) = experts(&mut portable(Isa::best()), seed, shape, &tokens, &[f32]).unwrap();
+        let mut same = SameBits::default();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)).step_by(2) {
-            for encodings in [&[bf16][..], &[Q8_0], &[Q8_0, Q8_0, bf16, f32, f32]] {
+            for (case, encodings) in [&[bf16][..], &[Q8_0], &[Q8_0, Q8_0, bf16, f32, f32]].into_iter().enumerate() {
                 let (rows, own_routes) = experts(&mut cpu, seed, shape, &tokens, encodings).unwrap();
+                same.check(&cpu, case, &rows);
                 prop_assert_eq!(&own_routes, &routes);
                 ensure_close(HalfType::Bf16, &rows, &expected).unwrap();
                 for first in [last / 2, last] {
@@ -116,8 +136,10 @@ proptest! {
     ) {
         let shape = AttentionShape { layers: 2, query_heads: kv_heads * group, kv_heads, head_size };
         let expected = attention(&mut portable(Isa::detect().unwrap()), seed, shape, window, &lengths, 200).unwrap();
+        let mut same = SameBits::default();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
             let rows = attention(&mut cpu, seed, shape, window, &lengths, 1000).unwrap();
+            same.check(&cpu, 0, &rows);
             ensure_close(cpu.target.format, &rows, &expected).unwrap();
             prop_assert!(attention(&mut alone, seed, shape, window, &lengths, chunk).unwrap() == rows);
         }
@@ -131,8 +153,10 @@ proptest! {
         let value_heads = key_heads * group;
         let shape = DeltaShape { layers: 2, key_heads, value_heads, key_size, value_size, conv_kernel_size };
         let expected = gated_delta(&mut portable(Isa::detect().unwrap()), seed, shape, &lengths, 100).unwrap();
+        let mut same = SameBits::default();
         for (mut cpu, mut alone) in tuned_backends(3).zip(tuned_backends(1)) {
             let rows = gated_delta(&mut cpu, seed, shape, &lengths, 1000).unwrap();
+            same.check(&cpu, 0, &rows);
             ensure_close(cpu.target.format, &rows, &expected).unwrap();
             prop_assert!(gated_delta(&mut alone, seed, shape, &lengths, chunk).unwrap() == rows);
         }
@@ -158,5 +182,30 @@ fn exp_is_accurate_and_exact_where_attention_needs_it() {
         }
         assert_eq!([0.0, -88.0, -1e30, f32::NEG_INFINITY].map(|x| isa.run(Exp(x))), [1.0, 0.0, 0.0, 0.0]);
         assert!(isa.run(Exp(f32::NAN)).is_nan());
+    }
+}
+
+struct RoundToBf16(f32);
+
+impl Kernel for RoundToBf16 {
+    type Output = f32;
+
+    #[inline(always)]
+    fn run<D: Dot>(self) -> f32 {
+        D::Vector::splat(self.0).round_to_bf16().lanes()[11]
+    }
+}
+
+#[test]
+fn rounding_to_bf16_is_to_nearest_even_and_leaves_multiples_of_2_to_the_minus_63() {
+    let (least, step) = (2f32.powi(-56), 2f32.powi(-63));
+    let values = (0..=u16::MAX).flat_map(|high| [0, 1, 0x7fff, 0x8000, 0x8001].map(|low| u32::from(high) << 16 | low));
+    for (isa, value) in Isa::present().flat_map(|isa| values.clone().map(move |bits| (isa, f32::from_bits(bits)))) {
+        let rounded = isa.run(RoundToBf16(value));
+        match value.abs() {
+            size if size < least => assert_eq!(rounded, (value / step).round_ties_even() * step),
+            size if size < 2f32.powi(112) => assert_eq!(rounded, half::bf16::from_f32(value).to_f32()),
+            _ => assert!(rounded.is_nan()),
+        }
     }
 }

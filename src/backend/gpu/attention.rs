@@ -79,7 +79,7 @@ pub struct Cache {
     pub shape: AttentionShape,
     windows: Vec<Window>,
     capacity: Capacity,
-    pages: LayerBuffers,
+    pub pages: LayerBuffers,
     queries: Buffer,
     partials: Buffer,
 }

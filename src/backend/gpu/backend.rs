@@ -25,8 +25,8 @@ use crate::backend::device_logits::DeviceLogits;
 use crate::backend::encoding::Encoding;
 use crate::backend::{
     Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, CapacityLimits, DType, DeltaShape,
-    ExpertId, ExpertsShape, Isa, KeptEncodings, LogitsRow, LoraGroup, LoraShape, MAX_REQUESTED_IDS, Plan, Query,
-    Rotary, StoredDelta, StoredExperts, StoredLinear, StoredMlp, StoredTensor, ThreadPool, Update,
+    ExpertId, ExpertsShape, Isa, KeptEncodings, LogitsRow, LoraGroup, LoraShape, MAX_REQUESTED_IDS, PageId, Plan,
+    Query, Rotary, StateId, StoredDelta, StoredExperts, StoredLinear, StoredMlp, StoredTensor, ThreadPool, Update,
 };
 
 /// The engine needs this many rows of logits at once, to verify the longest draft.
@@ -230,6 +230,22 @@ impl Backend for Gpu {
 
     fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<gated_delta::States> {
         gated_delta::States::new(&self.device, *shape, count)
+    }
+
+    fn read_page(&self, cache: &Cache, page: PageId, layers: usize) -> Result<Vec<u8>> {
+        cache.pages.read(page, layers)
+    }
+
+    fn write_page(&self, cache: &mut Cache, page: PageId, layers: usize, bytes: &[u8]) -> Result<()> {
+        cache.pages.write(page, layers, bytes)
+    }
+
+    fn read_state(&self, states: &gated_delta::States, id: StateId) -> Result<Vec<u8>> {
+        states.values.read(id, states.shape.layers)
+    }
+
+    fn write_state(&self, states: &mut gated_delta::States, id: StateId, bytes: &[u8]) -> Result<()> {
+        states.values.write(id, states.shape.layers, bytes)
     }
 
     fn experts_scratch_bytes(&self, shape: &ExpertsShape, capacity: Capacity) -> usize {

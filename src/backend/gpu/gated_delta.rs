@@ -31,7 +31,7 @@ pub fn load(device: &Arc<dyn Device>, stored: &StoredDelta) -> Result<Buffer> {
 
 pub struct States {
     pub shape: DeltaShape,
-    values: LayerBuffers,
+    pub values: LayerBuffers,
     /// The step's spans, and the number of states that they read and write.
     step: Option<(List, usize)>,
 }

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::device::{Buffer, Device, Properties};
 use super::ops::Location;
+use crate::backend::interface::check_length;
 
 /// A buffer that grows starts with about this size.
 const FIRST_BYTES: usize = 256 << 10;
@@ -32,6 +33,23 @@ impl LayerBuffers {
 
     pub fn layer(&self, index: usize) -> Location {
         self.buffers[index].start()
+    }
+
+    /// Downloads a slot's part in each of the first `layers`.
+    pub fn read(&self, slot: u32, layers: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; layers * self.slot_bytes];
+        for (buffer, part) in self.buffers.iter().zip(bytes.chunks_mut(self.slot_bytes)) {
+            buffer.read(slot as usize * self.slot_bytes, part)?;
+        }
+        Ok(bytes)
+    }
+
+    /// The inverse of [`LayerBuffers::read`]. No queued operation may name the buffers.
+    pub fn write(&mut self, slot: u32, layers: usize, bytes: &[u8]) -> Result<()> {
+        check_length(bytes, layers * self.slot_bytes)?;
+        self.reserve([slot].into_iter())?;
+        let mut parts = self.buffers.iter().zip(bytes.chunks(self.slot_bytes));
+        parts.try_for_each(|(buffer, part)| buffer.write(slot as usize * self.slot_bytes, part))
     }
 
     /// Makes sure that these slots have memory. No queued operation may name the buffers.

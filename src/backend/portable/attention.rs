@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use candle_core::{D, DType, Device, Tensor};
 
+use super::bytes::{from_bytes, to_bytes};
 use super::metal_limits::{gather_rows, matmul, scatter_rows};
 use super::norm::Norm;
 use crate::backend::{AttentionLayer, AttentionShape, CacheSpec, PAGE_TOKENS, PageId, PageTable, Plan, Rotary, Window};
@@ -44,6 +45,23 @@ impl Cache {
         let zeros = || Tensor::zeros(size, dtype, zeros_device)?.to_device(device);
         let layers = (0..shape.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
         Ok(Self { layers, shape: *shape, windows: windows.clone() })
+    }
+
+    /// Views of a page's keys and values in each of the first `layers`.
+    fn page(&self, page: PageId, layers: usize) -> Result<Vec<Tensor>> {
+        let tables = self.layers[..layers].iter().flatten();
+        tables.map(|table| Ok(table.narrow(0, page as usize * PAGE_TOKENS, PAGE_TOKENS)?)).collect()
+    }
+
+    pub fn read_page(&self, page: PageId, layers: usize) -> Result<Vec<u8>> {
+        to_bytes(&self.page(page, layers)?)
+    }
+
+    pub fn write_page(&mut self, page: PageId, layers: usize, bytes: &[u8]) -> Result<()> {
+        let slots = page * PAGE_TOKENS as u32..(page + 1) * PAGE_TOKENS as u32;
+        let ids = self.scatter_ids(&Tensor::from_iter(slots, self.layers[0][0].device())?)?;
+        let mut parts = self.layers.iter().flatten().zip(from_bytes(bytes, &self.page(page, layers)?)?);
+        parts.try_for_each(|(table, rows)| scatter_rows(table, &ids, &rows))
     }
 
     fn scatter_ids(&self, slots: &Tensor) -> Result<Tensor> {

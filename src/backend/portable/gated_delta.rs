@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops::sigmoid;
 
+use super::bytes::{from_bytes, to_bytes};
 use super::metal_limits::{gather_rows, matmul};
 use super::norm::Norm;
 use crate::backend::gated_delta::L2_NORM_EPSILON;
@@ -120,6 +121,24 @@ impl States {
         };
         let saved = vec![vec![zero.clone(); count]; shape.layers];
         Ok(Self { shape, zero, saved, starts: Vec::new(), batches: Vec::new(), order: None })
+    }
+
+    /// A state's tensors in all layers.
+    fn tensors(&self, id: StateId) -> Vec<Tensor> {
+        let states = self.saved.iter().map(|layer| layer[id as usize].clone());
+        states.flat_map(|state| [state.conv_state, state.recurrent]).collect()
+    }
+
+    pub fn read(&self, id: StateId) -> Result<Vec<u8>> {
+        to_bytes(&self.tensors(id))
+    }
+
+    pub fn write(&mut self, id: StateId, bytes: &[u8]) -> Result<()> {
+        let tensors = from_bytes(bytes, &self.tensors(id))?;
+        for (layer, [conv_state, recurrent]) in self.saved.iter_mut().zip(tensors.as_chunks().0.iter().cloned()) {
+            layer[id as usize] = State { conv_state, recurrent };
+        }
+        Ok(())
     }
 
     pub fn begin(&mut self, plan: &Plan, device: &Device) -> Result<()> {

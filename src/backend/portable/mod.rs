@@ -5,6 +5,7 @@
 //! between matmuls.
 
 mod attention;
+mod bytes;
 mod experts;
 mod gated_delta;
 mod lora;
@@ -24,8 +25,8 @@ use norm::Norm;
 use super::routing::HostRoutes;
 use super::{
     Activation, AttentionLayer, AttentionShape, Backend, CacheSpec, Capacity, DeltaShape, ExpertId, ExpertsShape, Isa,
-    LogitsRow, LoraGroup, LoraShape, PAGE_TOKENS, Plan, Query, Rotary, StoredDelta, StoredExperts, StoredLinear,
-    StoredTensor, Update,
+    LogitsRow, LoraGroup, LoraShape, PAGE_TOKENS, PageId, Plan, Query, Rotary, StateId, StoredDelta, StoredExperts,
+    StoredLinear, StoredTensor, Update,
 };
 
 pub struct Portable {
@@ -132,6 +133,22 @@ impl Backend for Portable {
 
     fn new_states(&self, shape: &DeltaShape, count: usize) -> Result<gated_delta::States> {
         gated_delta::States::new(*shape, count, &self.device)
+    }
+
+    fn read_page(&self, cache: &Cache, page: PageId, layers: usize) -> Result<Vec<u8>> {
+        cache.read_page(page, layers)
+    }
+
+    fn write_page(&self, cache: &mut Cache, page: PageId, layers: usize, bytes: &[u8]) -> Result<()> {
+        cache.write_page(page, layers, bytes)
+    }
+
+    fn read_state(&self, states: &gated_delta::States, id: StateId) -> Result<Vec<u8>> {
+        states.read(id)
+    }
+
+    fn write_state(&self, states: &mut gated_delta::States, id: StateId, bytes: &[u8]) -> Result<()> {
+        states.write(id, bytes)
     }
 
     fn experts_scratch_bytes(&self, shape: &ExpertsShape, capacity: Capacity) -> usize {

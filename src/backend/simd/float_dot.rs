@@ -26,7 +26,7 @@ pub trait FloatDot {
 pub trait Dot: FloatDot {
     const FORMAT: HalfType;
 
-    /// Converts 16 activations to 8 pairs.
+    /// Converts 16 activations to 8 pairs. For bf16 weights, it rounds them with [`Vector::round_to_bf16`].
     fn to_pairs(values: &Lanes, pairs: &mut [Self::Pair; LANES / 2]);
 }
 
@@ -47,7 +47,7 @@ impl<V: Vector> FloatDot for F32Dot<V> {
     }
 }
 
-/// Widens bf16 or f16 weights to f32 in registers, and multiplies in f32.
+/// Widens bf16 or f16 weights to f32 in registers, and multiplies in f32. The odd depth of a pair comes first.
 pub struct WideningDot<V, const IS_BF16: bool>(PhantomData<V>);
 
 impl<V: Vector, const IS_BF16: bool> Dot for WideningDot<V, IS_BF16> {
@@ -55,7 +55,7 @@ impl<V: Vector, const IS_BF16: bool> Dot for WideningDot<V, IS_BF16> {
 
     #[inline(always)]
     fn to_pairs(values: &Lanes, pairs: &mut [[f32; 2]; LANES / 2]) {
-        *pairs = bytemuck::cast(*values);
+        *pairs = bytemuck::cast(if IS_BF16 { V::load(values).round_to_bf16().lanes() } else { *values });
     }
 }
 
@@ -65,12 +65,12 @@ impl<V: Vector, const IS_BF16: bool> FloatDot for WideningDot<V, IS_BF16> {
 
     #[inline(always)]
     fn fma<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&CacheLine; P]) {
-        Self::fma_half(sums, pairs, lines, 0);
+        Self::fma_half(sums, pairs, lines, 1);
         if const { R * P >= 20 } {
             // The fence makes the compiler reload the lines. Keeping them in registers would spill accumulators.
             compiler_fence(Ordering::SeqCst);
         }
-        Self::fma_half(sums, pairs, lines, 1);
+        Self::fma_half(sums, pairs, lines, 0);
     }
 }
 

@@ -49,7 +49,10 @@ impl Level {
             Self::AvxVnni => return Self::Avx2.is_present() && has!("avxvnni"),
             Self::Avx512 => return Self::Avx2.is_present() && has!("avx512f", "avx512bw", "avx512dq", "avx512vl"),
             Self::Avx512Vnni => return Self::Avx512.is_present() && has!("avx512vnni"),
-            Self::Avx512Bf16 => return Self::Avx512Vnni.is_present() && has!("avx512bf16"),
+            Self::Avx512Bf16 => {
+                // SAFETY: the features have just been detected.
+                return Self::Avx512Vnni.is_present() && has!("avx512bf16") && unsafe { x86::is_bf16_exact() };
+            }
             _ => {}
         }
         #[cfg(target_arch = "aarch64")]
@@ -151,9 +154,9 @@ pub struct Target {
 }
 
 impl Target {
-    /// Whether this target's [`Dot`](super::Dot) reads activations that are rounded to bf16.
-    pub fn rounds_activations(self) -> bool {
-        (self.isa.0, self.format) == (Level::Avx512Bf16, HalfType::Bf16)
+    /// The bytes of one activation in the form that this target's [`Dot`](super::Dot) reads.
+    pub fn activation_bytes(self) -> usize {
+        if (self.isa.0, self.format) == (Level::Avx512Bf16, HalfType::Bf16) { 2 } else { 4 }
     }
 
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {

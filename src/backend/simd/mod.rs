@@ -20,6 +20,8 @@ macro_rules! intrinsic_methods {
     )*};
 }
 
+#[cfg(any(test, target_arch = "x86_64"))]
+mod bf16_probe;
 mod float_dot;
 mod half_type;
 mod int8_dot;

@@ -23,6 +23,20 @@ macro_rules! lanewise {
     )*};
 }
 
+/// A correctly rounded `a * b + c` without an FMA instruction. It has no branch, so that it can be vectorised.
+///
+/// The product is exact in f64. The sum is rounded to odd, after which a second rounding to f32 does no harm.
+#[inline(always)]
+fn fused_mul_add(a: f32, b: f32, c: f32) -> f32 {
+    let (product, addend) = (f64::from(a) * f64::from(b), f64::from(c));
+    let sum = product + addend;
+    let of_addend = sum - product;
+    // The sum's exact rounding error, or NaN if the sum is not finite.
+    let error = (product - (sum - of_addend)) + (addend - of_addend);
+    let (is_inexact, is_rounded_away) = (error.abs() > 0.0, error * sum < 0.0);
+    f64::from_bits((sum.to_bits() - u64::from(is_rounded_away)) | u64::from(is_inexact)) as f32
+}
+
 impl Vector for Scalar {
     type Int = [u32; LANES];
     const REGISTERS: usize = 8;
@@ -68,10 +82,10 @@ impl Vector for Scalar {
         Self(lanes)
     }
 
-    /// The operation is not fused, because without an FMA instruction that would take a library call for each lane.
-    #[inline(always)]
+    /// This compiles to over a hundred instructions, which inlining would repeat throughout the kernels.
+    #[inline(never)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Vector::add(self.mul(factor), addend)
+        Self(from_fn(|lane| fused_mul_add(self.0[lane], factor.0[lane], addend.0[lane])))
     }
 
     #[inline(always)]
@@ -159,5 +173,33 @@ impl Int8Dot for Scalar {
             }
         }
         bytemuck::cast(sums)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::cases(20_000))]
+
+        #[test]
+        fn the_software_fma_rounds_like_the_standard_library(bits: [u32; 3], zeros in 0..24u32, shift in -30..30i32) {
+            // Short significands give ties, and an addend near the product gives cancellation.
+            let [a, b, c] = bits.map(|bits| f32::from_bits(bits >> zeros << zeros));
+            for c in [c, a * b * 2f32.powi(shift), -a * b, f32::from_bits(bits[2] >> 9)] {
+                let (own, expected) = (fused_mul_add(a, b, c), a.mul_add(b, c));
+                prop_assert!(own.to_bits() == expected.to_bits() || own.is_nan() && expected.is_nan());
+            }
+        }
+    }
+
+    #[test]
+    fn the_software_fma_does_not_round_twice() {
+        // The product is 2^-24 - 2^-70. In f64, the sum would become a tie, which goes up to the even neighbour.
+        let (above, below) = (1.0 + f32::EPSILON, 1.0 - f32::EPSILON);
+        assert_eq!(fused_mul_add(above, below * f32::EPSILON / 2.0, above), above);
     }
 }

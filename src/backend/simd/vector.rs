@@ -1,6 +1,8 @@
 //! The 16-lane float and integer vectors that kernels are written over.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
+
+use crate::backend::arithmetic::MIN_BF16_OPERAND;
 
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
@@ -35,7 +37,7 @@ pub trait Vector: Copy {
     fn div(self, other: Self) -> Self;
     /// The larger value, or `other` if either is NaN.
     fn max(self, other: Self) -> Self;
-    /// `self * factor + addend`.
+    /// `self * factor + addend`, rounded once.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// Shifts each lane's lowest bits into the exponent field.
     fn low_bits_as_exponent(self) -> Self;
@@ -43,6 +45,16 @@ pub trait Vector: Copy {
     fn zero_where_below(self, value: Self, floor: Self) -> Self;
     /// Returns a bit mask of the lanes that are above `bound` or NaN.
     fn mask_above(self, bound: Self) -> u16;
+
+    /// Rounds to the nearest bf16 value that is a multiple of 2^-63, with ties to even. From 2^112 on, it gives NaN.
+    #[inline(always)]
+    fn round_to_bf16(self) -> Self {
+        let exponent = Self::Int::load(&cast(self.lanes())).and(Self::Int::splat(f32::INFINITY.to_bits()));
+        let power_of_two = Self::load(&cast(exponent.line())).max(Self::splat(MIN_BF16_OPERAND));
+        // A sum with this keeps the 8 leading bits of the value.
+        let rounder = power_of_two.mul(Self::splat(1.5 * 65536.0));
+        self.add(rounder).sub(rounder)
+    }
 
     /// Computes `e^self` for lanes below 88, to within 2 ULP. Lanes below -87 give exactly 0, and NaN gives NaN.
     #[inline(always)]

@@ -30,7 +30,7 @@ fn generate_arrivals(options: &BenchOptions, rng: &mut StdRng) -> Vec<Arrival> {
     let (shared, mut clock) = (ids(rng, (length as f64 * options.shared_prefix).round() as usize), 0.0);
     let arrival = |_| {
         let send_at = Duration::from_secs_f64(clock);
-        clock -= options.rate.map_or(0.0, |rate| (1.0 - rng.random::<f64>()).ln() / rate);
+        clock -= options.rate.map_or(0.0, |rate| libm::log(1.0 - rng.random::<f64>()) / rate);
         Arrival { prompt: [shared.clone(), ids(rng, length - shared.len())].concat(), send_at }
     };
     (0..options.request_count()).map(arrival).collect()

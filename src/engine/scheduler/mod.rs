@@ -4,18 +4,22 @@
 //! Running and waiting sequences are in one queue. Those at the front get tokens and pages first, and every sequence
 //! reaches the front in the end.
 
+mod connection;
 mod fair_queue;
 mod preemption;
 #[cfg(test)]
 mod tests;
+mod transfers;
 
 use std::ops::Range;
 
+pub use connection::Connection;
+use connection::Hold;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::kv_cache_manager::KvCacheManager;
-use super::sequence::{Sequence, Wait};
-use crate::backend::{Capacity, ExpertId, PageCopy, Plan, Window};
+use super::sequence::{Sequence, Wait, page_start};
+use crate::backend::{Capacity, ExpertId, PAGE_TOKENS, PageCopy, Plan, Window};
 
 /// One sequence's part of a plan.
 pub struct ScheduledSequence {
@@ -40,12 +44,25 @@ pub struct Scheduler<T> {
     queue: Vec<Sequence<T>>,
     arrivals: u64,
     pub preemptions: usize,
+    /// `None` unless blocks move to the disk or between servers.
+    pub connection: Option<Connection>,
+    holds: Vec<Hold>,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(capacity: Capacity, windows: &[Window], lookahead: usize, routes_per_token: usize) -> Self {
         let cache = KvCacheManager::new(windows, capacity.pages, capacity.states, routes_per_token);
-        Self { capacity, lookahead, max_adapters: 0, cache, queue: Vec::new(), arrivals: 0, preemptions: 0 }
+        Self {
+            capacity,
+            lookahead,
+            max_adapters: 0,
+            cache,
+            queue: Vec::new(),
+            arrivals: 0,
+            preemptions: 0,
+            connection: None,
+            holds: Vec::new(),
+        }
     }
 
     pub fn sequences(&mut self) -> &mut [Sequence<T>] {
@@ -70,6 +87,7 @@ impl<T> Scheduler<T> {
     /// Removes the sequences for which `keep` is false, and releases their pages.
     pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
         for mut sequence in self.queue.extract_if(.., |sequence| !keep(&sequence.state)) {
+            self.connection.iter().for_each(|connection| connection.finish(&self.cache, &mut sequence));
             self.cache.release(&mut sequence);
         }
     }
@@ -134,12 +152,16 @@ impl<T> Scheduler<T> {
             let (is_decoding, own_forks) = (sequence.is_decoding(), sequence.entry.forks);
             budget += reserved_tokens;
             // Once a sequence has failed to get pages, a later one runs only if it is a new prompt that its reserved
-            // tokens cover.
-            let is_blocked = is_cache_full
-                && (sequence.num_cached_tokens.is_some() || reserved_tokens < sequence.num_uncomputed_tokens());
+            // tokens cover, and that takes no part in a transfer.
+            let is_quick = sequence.num_cached_tokens.is_none()
+                && reserved_tokens >= sequence.num_uncomputed_tokens()
+                && (sequence.transfer.ticket.is_none() && sequence.transfer.remote.is_none());
+            // The sequence may have started a load in the previous pass over this plan.
+            let is_blocked = (is_cache_full && !is_quick) || sequence.entry.wait.is_some();
             // A prompt's choices are all sampled in one step, so once this step has `--max-num-seqs` forks, it takes no
             // more prompts with `n` > 1.
             let has_too_many_choices = own_forks > 0 && forks >= self.capacity.sequences;
+            let (is_starting, num_cached_tokens) = (!sequence.is_running(), sequence.num_cached_tokens);
             if is_blocked || has_too_many_choices || (!is_decoding && (budget == 0 || self.awaits_leader(index))) {
                 continue;
             }
@@ -149,10 +171,20 @@ impl<T> Scheduler<T> {
                 is_cache_full = true;
                 continue;
             };
-            let (uncomputed, drafts) = (self.queue[index].num_uncomputed_tokens(), &mut self.queue[index].drafts);
+            self.cache.release_slots(std::mem::take(&mut self.queue[index].transfer.slots));
+            if is_starting && !is_cache_full && self.start_load(index) {
+                self.queue[index].num_cached_tokens = num_cached_tokens;
+                continue;
+            }
+            let uncomputed = self.queue[index].num_uncomputed_tokens();
+            let Sequence { tokens, drafts, .. } = &mut self.queue[index];
             if !is_decoding {
-                // Only a sequence that scores a label has drafts here, and they count against the prefill budget.
+                // The only drafts here are those of a label or a prediction, which count against the prefill budget.
                 drafts.truncate(max_length - length);
+                // A span that ends with a page saves its recurrent state, to which a wrong prediction goes back.
+                if self.cache.is_recurrent() && drafts.len() >= PAGE_TOKENS {
+                    drafts.truncate(page_start(tokens.len() + drafts.len()) - tokens.len());
+                }
                 budget = budget.saturating_sub((length + drafts.len()) * cost);
             }
             forks += if length == uncomputed { own_forks } else { 0 };
@@ -195,6 +227,13 @@ impl<T> Scheduler<T> {
     /// those of the whole step, if the model records them.
     pub fn commit(&mut self, scheduled: &ScheduledSequence, end: usize, routes: &[ExpertId]) {
         let (rows, row_len) = (&scheduled.rows, self.cache.routes.row_len);
-        self.cache.commit(&mut self.queue[scheduled.index], end, &routes[rows.start * row_len..rows.end * row_len]);
+        let sequence = &mut self.queue[scheduled.index];
+        self.cache.commit(sequence, end, &routes[rows.start * row_len..rows.end * row_len]);
+        if self.cache.is_recurrent() && sequence.recurrent.current.is_none() {
+            // A prediction was wrong, and no state was saved there. The sequence starts again from the prefix cache.
+            self.cache.release(sequence);
+        } else if (scheduled.positions.start + 1..=end).contains(&sequence.recurrent.prompt_length) {
+            self.finish_prompt(scheduled.index);
+        }
     }
 }

@@ -45,7 +45,7 @@ pub struct ExpertReads {
 impl ExpertReads {
     /// The weights that a step reads, relative to a step of one token, if its tokens choose their experts at random.
     fn relative(self, tokens: usize) -> f64 {
-        1.0 + self.total * (1.0 - self.chosen - (1.0 - self.chosen).powi(tokens as i32))
+        1.0 + self.total * (1.0 - self.chosen - libm::pow(1.0 - self.chosen, tokens as f64))
     }
 }
 
@@ -78,12 +78,12 @@ impl DraftBudget {
 
     /// The estimated time of a step with this many rows, relative to the time to read the weights for one token.
     fn step_time(&self, rows: usize) -> f64 {
-        (rows as f64 / self.memory_bound_tokens).hypot(self.experts.relative(rows))
+        libm::hypot(rows as f64 / self.memory_bound_tokens, self.experts.relative(rows))
     }
 
     /// The estimated time of a round of drafting for this many sequences. A drafter does not read the target's experts.
     fn round_time(&self, rows: usize) -> f64 {
-        if rows == 0 { 0.0 } else { self.draft_cost * (rows as f64 / self.memory_bound_tokens).hypot(1.0) }
+        if rows == 0 { 0.0 } else { self.draft_cost * libm::hypot(rows as f64 / self.memory_bound_tokens, 1.0) }
     }
 
     /// Returns the number of drafts for each sequence, given its statistics and its maximum, in a step that has `rows`
@@ -94,7 +94,7 @@ impl DraftBudget {
         let mut drafts = Vec::new();
         for (sequence, &(acceptance, max_drafts)) in sequences.iter().enumerate() {
             let rate = acceptance.rate(self.overall.rate(PRIOR_ACCEPTANCE));
-            drafts.extend((0..max_drafts).map(|round| (rate.powi(round as i32 + 1), sequence, round)));
+            drafts.extend((0..max_drafts).map(|round| (libm::pow(rate, (round + 1) as f64), sequence, round)));
         }
         drafts.sort_by(|a, b| b.0.total_cmp(&a.0));
         let (mut tokens, mut drafting, mut rounds) = (rows as f64, 0.0, Vec::new());

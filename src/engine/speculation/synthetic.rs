@@ -52,8 +52,9 @@ impl SyntheticAcceptance {
 
     /// Finds geometrically decaying probabilities that accept the fraction `mean_rate` of the draft tokens on average.
     fn from_mean_rate(mean_rate: f64, num_drafts: usize) -> Self {
-        let geometric =
-            |first: f64, decay: f64| Self((0..num_drafts).map(|index| first * decay.powi(index as i32)).collect());
+        let geometric = |first: f64, decay: f64| {
+            Self((0..num_drafts).map(|index| first * libm::pow(decay, index as f64)).collect())
+        };
         if geometric(1.0, MIN_DECAY).mean() >= mean_rate {
             geometric(bisect(0.0, |first| geometric(first, MIN_DECAY).mean() >= mean_rate), MIN_DECAY)
         } else {

@@ -11,7 +11,7 @@ use super::output_channel::OutputReceiver;
 use super::*;
 use crate::backend::{Capacity, DeviceProfile, Isa, LogitsRow, Plan, Query, ThreadPool, Window};
 use crate::fields::{Fields, Limits};
-use crate::model::{ModelRunner, WeightMap};
+use crate::model::{CacheSlot, ModelRunner, WeightMap};
 use crate::sampling::{SamplingContext, SamplingParams};
 use crate::text::Tokenizer;
 
@@ -56,6 +56,18 @@ impl ModelRunner for FaultyModel {
     fn release_weights(&mut self) {}
 
     fn release_cache(&mut self) {}
+
+    fn read_slot(&self, _: CacheSlot) -> Result<Vec<u8>> {
+        unreachable!()
+    }
+
+    fn write_slot(&mut self, _: CacheSlot, _: &[u8]) -> Result<()> {
+        unreachable!()
+    }
+
+    fn digest(&self, _: &ThreadPool) -> Result<[u8; 32]> {
+        unreachable!()
+    }
 
     fn submit_to_mtp(&mut self, _: &Plan, _: &[u32]) -> Result<()> {
         unreachable!()

@@ -15,6 +15,7 @@ use crate::model::config::Config;
 use crate::model::rope::RopeScaling;
 use crate::model::weight_map::WeightMap;
 use crate::model::weights::{Weights, check_shape, collect_experts};
+use crate::model::weights_digest::WeightFiles;
 
 /// The tensor that holds Llama 3's RoPE scaling, as a divisor for each frequency.
 const ROPE_FREQS: &str = "rope_freqs.weight";
@@ -227,7 +228,7 @@ impl GgufWeights {
             ("ssm", "A_log") => {
                 let rates = self.stored(&format!("{prefix}ssm_a"), shape)?.values()?;
                 ensure!(rates.iter().all(|rate| *rate <= 0.0), "the tensor {prefix}ssm_a must be negative");
-                StoredTensor::from_values(&rates.iter().map(|rate| (-rate).ln()).collect::<Vec<_>>(), shape)
+                StoredTensor::from_values(&rates.iter().map(|rate| libm::logf(-rate)).collect::<Vec<_>>(), shape)
             }
             // Ollama's name for this tensor has no `.bias`.
             ("ssm", _) => {
@@ -262,6 +263,11 @@ impl GgufWeights {
 }
 
 impl Weights for GgufWeights {
+    fn files(&self) -> WeightFiles {
+        // A first shard may hold the metadata and no tensor.
+        WeightFiles::new(self.tensors.values().map(|tensor| &tensor.region), &self.has_tiled_value_heads.to_string())
+    }
+
     fn has(&self, name: &str) -> bool {
         self.translate(name).is_some_and(|name| self.tensors.contains_key(&name.with_module(name.module)))
     }

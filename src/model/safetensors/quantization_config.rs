@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::fields::{FieldError, Fields, OneOrMany};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum QuantMethod {
     Awq,
     /// Version 1 of the format stores each zero point minus 1.
@@ -19,7 +19,7 @@ pub enum QuantMethod {
     Mlx,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct QuantizationConfig {
     pub method: QuantMethod,
     /// The group and block sizes that the config names. They are needed because the shape of the scales does not give

@@ -125,7 +125,7 @@ impl PackedMatrix {
 
 /// An E8M0 code is a biased exponent, and the largest code is NaN.
 fn decode_e8m0(code: u8) -> f32 {
-    if code == u8::MAX { f32::NAN } else { 2f64.powi(i32::from(code) - 127) as f32 }
+    if code == u8::MAX { f32::NAN } else { libm::ldexpf(1.0, i32::from(code) - 127) }
 }
 
 impl Decode for PackedMatrix {

@@ -8,6 +8,7 @@ use super::quantized_module::QuantizedModule;
 use super::shards::{RawTensor, RawTensors};
 use crate::backend::{ExpertsShape, Region, StoredMlp, StoredTensor};
 use crate::model::weights::{Weights, check_shape, collect_experts};
+use crate::model::weights_digest::WeightFiles;
 
 /// The names that the gate, up and down projections of a block's experts may have. A name with `*` is a module for
 /// each expert, and any other is one module that stacks them all. Gate and up are fused if they have the same name.
@@ -85,6 +86,10 @@ fn is_mlx_convolution(tensor: &RawTensor) -> bool {
 }
 
 impl Weights for Safetensors {
+    fn files(&self) -> WeightFiles {
+        WeightFiles::new(self.tensors.0.values().map(|tensor| &tensor.region), &format!("{:?}", self.quantization))
+    }
+
     fn has(&self, name: &str) -> bool {
         self.tensors.find(name).is_some() || self.quantized_module(name).is_some()
     }

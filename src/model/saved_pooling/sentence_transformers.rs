@@ -161,11 +161,11 @@ fn read_activation(config: &mut Fields) -> Result<fn(f32) -> f32, FieldError> {
     let class = config.take_or(KEY, String::from("torch.nn.Tanh"))?;
     Ok(match class.strip_prefix("torch.nn.").and_then(|path| path.rsplit('.').next()) {
         Some("Identity") => |x| x,
-        Some("Tanh") => f32::tanh,
+        Some("Tanh") => libm::tanhf,
         Some("ReLU") => |x| if x < 0.0 { 0.0 } else { x },
-        Some("Sigmoid") => |x| 1.0 / (1.0 + (-x).exp()),
-        Some("SiLU") => |x| x / (1.0 + (-x).exp()),
-        Some("GELU") => |x| x / 2.0 * (1.0 + candle_core::cpu::erf::erf_f32(x / std::f32::consts::SQRT_2)),
+        Some("Sigmoid") => |x| 1.0 / (1.0 + libm::expf(-x)),
+        Some("SiLU") => |x| x / (1.0 + libm::expf(-x)),
+        Some("GELU") => |x| x / 2.0 * (1.0 + libm::erff(x / std::f32::consts::SQRT_2)),
         _ => return Err(FieldError::new(KEY, format!("{class:?} is not supported"))),
     })
 }

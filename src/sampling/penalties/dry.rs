@@ -29,7 +29,8 @@ pub fn penalties(tokens: &[u32], settings: &Settings, tokenizer: &Tokenizer) -> 
             *longest = excess.max(*longest);
         }
     }
-    let penalty = |excess: usize| (settings.dry_multiplier * settings.dry_base.powf(excess as f64)).min(MAX_PENALTY);
+    let penalty =
+        |excess: usize| (settings.dry_multiplier * libm::pow(settings.dry_base, excess as f64)).min(MAX_PENALTY);
     longest_by_token.into_iter().map(move |(id, excess)| (id, penalty(excess)))
 }
 

@@ -97,7 +97,7 @@ impl Table {
         Server::with_config(folder.path(), config, flags)
     }
 
-    fn write(&self, folder: &Path) {
+    pub fn write(&self, folder: &Path) {
         let (mut embedding, mut head) =
             (vec![0.0; VOCAB_SIZE * HIDDEN_SIZE], vec![DEFAULT_LOGIT / NORM_GAIN; VOCAB_SIZE * HIDDEN_SIZE]);
         for token in 0..VOCAB_SIZE {

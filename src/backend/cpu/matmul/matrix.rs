@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::epilogue::{Epilogue, OutputTile};
 use super::gemm_loop::GemmTask;
 use super::packing::Packing;
+use crate::backend::arithmetic::round_accumulator;
 use crate::backend::cpu::memory::{Arena, MappedLines};
 use crate::backend::cpu::tile::{InputRows, TILE_PANELS};
 use crate::backend::disjoint_slice::Disjoint;
@@ -167,6 +168,7 @@ impl Segment {
             }
         }
         let (input_order, outputs) = (first.input_order().cloned(), first_output..first_output + outputs);
+        bias.as_flattened_mut().iter_mut().for_each(|bias| *bias = round_accumulator(*bias));
         Ok(Self { lines, panel_lines, bias, encoding: first.encoding(), packing, input_order, outputs, epilogue })
     }
 

@@ -30,7 +30,7 @@ use super::activations::{Activations, ROWS_PER_TASK};
 use super::tile::InputRows;
 use crate::backend::disjoint_slice::Disjoint;
 use crate::backend::encoding::Values;
-use crate::backend::simd::{Dot, Isa, Kernel, LANES, Lanes, Target};
+use crate::backend::simd::{Dot, HalfType, Isa, Kernel, LANES, Lanes, Target};
 use crate::backend::thread_pool::ThreadPool;
 
 /// Reusable buffers for the converted forms of a matmul's input.
@@ -116,8 +116,7 @@ impl Matmul<'_> {
                 match &segment.packing {
                     &Packing::Half(format) => {
                         let target = Target { isa, format };
-                        let input =
-                            if target.rounds_activations() { round(target, pool, input, rounded) } else { input };
+                        let input = if format == HalfType::Bf16 { round(target, pool, input, rounded) } else { input };
                         pool.run(tasks, |number| target.run(FloatGemm::<false> { input, task: task(number) }));
                     }
                     Packing::F32 => pool.run(tasks, |number| isa.run(FloatGemm::<true> { input, task: task(number) })),
@@ -148,9 +147,10 @@ fn reorder<'a>(pool: &ThreadPool, input: &Activations, order: &[u32], output: &'
     output
 }
 
-/// Rounds the input to bf16 pairs, for a target that multiplies in bf16.
+/// Rounds the input to bf16, in the form that the target reads.
 fn round<'a>(target: Target, pool: &ThreadPool, input: &Activations, rounded: &'a mut Activations) -> &'a Activations {
-    rounded.reshape(input.count(), input.width().next_multiple_of(LANES) / 2);
+    rounded
+        .reshape(input.count(), input.width().next_multiple_of(LANES) * target.activation_bytes() / size_of::<f32>());
     let stride = rounded.stride();
     pool.for_each_chunk(rounded.vectors_mut(), ROWS_PER_TASK * stride, |task, output| {
         target.run(RoundToBf16 { input, first_row: task * ROWS_PER_TASK, output, stride });

@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::quantized::Layout;
 use crate::backend::StoredTensor;
+use crate::backend::arithmetic::flush_bf16;
 use crate::backend::encoding::Encoding;
 use crate::backend::simd::{CacheLine, HalfType, Lanes};
 
@@ -36,7 +37,11 @@ impl Packing {
     pub fn pack(&self, weights: &StoredTensor, panel: &mut [CacheLine], first_lane: usize) -> Result<()> {
         match self {
             Self::Half(format) => {
-                for (column, lane) in weights.read_bits(*format)?.chunks(weights.columns()).zip(first_lane..) {
+                let mut bits = weights.read_bits(*format)?;
+                if *format == HalfType::Bf16 {
+                    bits.iter_mut().for_each(|bits| *bits = flush_bf16(*bits));
+                }
+                for (column, lane) in bits.chunks(weights.columns()).zip(first_lane..) {
                     let (first, second) = (format.index(lane, 0), format.index(lane, 1));
                     let (pairs, odd) = column.as_chunks::<2>();
                     for (line, pair) in panel.iter_mut().zip(pairs) {

@@ -65,7 +65,7 @@ impl Vector for Avx512 {
     }
 }
 
-/// Rounds activations to bf16 and multiplies two depths in one instruction.
+/// Multiplies two depths in one instruction.
 struct Avx512Bf16Dot;
 
 impl Dot for Avx512Bf16Dot {
@@ -73,8 +73,9 @@ impl Dot for Avx512Bf16Dot {
 
     #[inline(always)]
     fn to_pairs(values: &Lanes, pairs: &mut [u32; LANES / 2]) {
+        let rounded = <Avx512 as Vector>::load(values).round_to_bf16();
         // SAFETY: the type is used only under `run_avx512_bf16`, and any 32 bytes are eight `u32`.
-        *pairs = unsafe { transmute::<__m256bh, [u32; 8]>(_mm512_cvtneps_pbh(<Avx512 as Vector>::load(values).0)) };
+        *pairs = unsafe { transmute::<__m256bh, [u32; 8]>(_mm512_cvtneps_pbh(rounded.0)) };
     }
 }
 

@@ -95,7 +95,7 @@ impl Interval {
                 self.0[side] = inclusive(value.signum().max(0.0) * SMALLEST);
             } else if is_exclusive && value >= 0.0 && value.fract() == 0.0 && width < 1.0 {
                 // llguidance would allow the bound itself, as both ends have the same whole part.
-                let step = 10_f64.powi(width.log10().floor().max(-20.0) as i32 - 9);
+                let step = libm::pow(10.0, libm::log10(width).floor().max(-20.0) - 9.0);
                 self.0[side] = inclusive((value + step).max(value.next_up()));
             }
         }
@@ -143,7 +143,7 @@ pub fn common_multiple(divisors: &[f64]) -> Option<f64> {
         return None;
     }
     // It multiplies by ten until the number is whole, which for 0.07 works only with a neighbouring double.
-    let nearest = digits as f64 / 10_f64.powi(places as i32);
+    let nearest = digits as f64 / 10_u128.pow(places) as f64;
     let candidates = [0, -1, 1, -2, 2].map(|offset| f64::from_bits(nearest.to_bits().wrapping_add_signed(offset)));
     candidates.into_iter().find(|&candidate| (0..places).fold(candidate, |value, _| value * 10.0) == digits as f64)
 }

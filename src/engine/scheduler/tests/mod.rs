@@ -1,8 +1,11 @@
 //! Tests the scheduler against a simulated cache, in which each slot and each state records the whole prefix that it
 //! was computed from.
 
+mod connector;
+
 use std::sync::Arc;
 
+use connector::Connector;
 use proptest::prelude::*;
 use rustc_hash::FxHashSet;
 
@@ -12,6 +15,7 @@ use crate::backend::{LoraWeights, PAGE_TOKENS, Recurrence, Span};
 use crate::engine::kv_cache_manager::max_pages;
 use crate::engine::output::{GeneratedToken, TokenOutput};
 use crate::engine::routes::UnsentRoutes;
+use crate::model::CacheSlot;
 
 fn capacity(sequences: usize, tokens: usize, pages: usize, states: usize) -> Capacity {
     Capacity { sequences, tokens, pages, states, context: 1024 }
@@ -50,6 +54,7 @@ struct Simulation {
     prefill_budget: usize,
     computed: usize,
     finished: Vec<usize>,
+    connector: Option<Connector<Option<Content>>>,
 }
 
 impl Simulation {
@@ -75,6 +80,7 @@ impl Simulation {
             prefill_budget: usize::MAX,
             computed: 0,
             finished: Vec::new(),
+            connector: None,
         }
     }
 
@@ -97,14 +103,22 @@ impl Simulation {
             sequence.recurrent.checkpoints_chunks = self.checkpoints_chunks;
             sequence.routes = (!id.is_multiple_of(3)).then(|| UnsentRoutes::new(next_route, 1));
             sequence.entry.forks = forks;
+            if id % 4 == 1 && self.connector.is_some() && prompt.len() > PAGE_TOKENS {
+                sequence.transfer.ticket = Some(("ticket".into(), id));
+                sequence.checkpoint_shared_prefix(prompt.len() - 1);
+            }
             sequence
         };
         self.scheduler.add(prompts.iter().map(sequence).collect());
     }
 
     fn step(&mut self) {
+        if let Some(connector) = &mut self.connector {
+            connector.run(&mut self.scheduler, &mut self.slots, &mut self.states);
+        }
         let (plan, batch) = self.scheduler.schedule(|_| self.prefill_budget);
-        assert_eq!(plan.tokens.is_empty(), self.scheduler.is_idle());
+        let is_loading = self.scheduler.queue.iter().any(|sequence| sequence.entry.wait == Some(Wait::Load));
+        assert!(is_loading || self.scheduler.has_holds() || plan.tokens.is_empty() == self.scheduler.is_idle());
         assert!(plan.tokens.len() <= self.capacity.tokens && plan.spans.len() <= self.capacity.sequences);
         assert_eq!(
             plan.logits_rows.len(),
@@ -188,7 +202,7 @@ impl Simulation {
         let job = sequence.state.clone();
         self.finished.extend(job.is_done.then_some(job.id));
         if self.scores_labels && forks == 0 && job.id.is_multiple_of(2) {
-            (sequence.scores_label, sequence.drafts) = (true, vec![0; room.saturating_sub(1).min(7)]);
+            (sequence.prefills_drafts, sequence.drafts) = (true, vec![0; room.saturating_sub(1).min(7)]);
         }
         self.scheduler.fork(scheduled.index, (1..=forks as u32).map(|token| (token, job.clone())));
         self.scheduler.queue[scheduled.index].extend(&[0]);
@@ -201,10 +215,20 @@ impl Simulation {
             held.chunk_by(|a, b| a == b).inspect(|run| assert_eq!(ref_count(run[0]), run.len())).count()
         };
         let tables = queue.iter().flat_map(|sequence| &sequence.page_tables);
-        let held = count(tables.flat_map(|table| table.pages.clone()).collect(), &|id| pages.ref_count(id));
-        assert_eq!(pages.num_available(), pages.capacity - held);
-        let held =
-            count(queue.iter().flat_map(|sequence| sequence.recurrent.current).collect(), &|id| states.ref_count(id));
+        let mut held_pages: Vec<_> = tables.flat_map(|table| table.pages.clone()).collect();
+        let recurrent = queue.iter().map(|sequence| &sequence.recurrent);
+        let mut held_states: Vec<_> =
+            recurrent.flat_map(|own| own.planned.iter().map(|save| save.1).chain(own.current)).collect();
+        held_states.extend(queue.iter().flat_map(|sequence| sequence.transfer.kept_state));
+        let holds = self.scheduler.holds.iter().flat_map(|hold| &hold.slots);
+        for slot in queue.iter().flat_map(|sequence| &sequence.transfer.slots).chain(holds) {
+            match *slot {
+                CacheSlot::Page { id, .. } => held_pages.push(id),
+                CacheSlot::State(id) => held_states.push(id),
+            }
+        }
+        assert_eq!(pages.num_available(), pages.capacity - count(held_pages, &|id| pages.ref_count(id)));
+        let held = count(held_states, &|id| states.ref_count(id));
         assert_eq!(states.num_available(), self.capacity.states - held);
     }
 
@@ -260,29 +284,32 @@ proptest! {
     #[test]
     fn every_span_reads_its_own_prefix_and_everything_finishes(
         sequences in 1..8usize, tokens in 1..70usize, pages in 4..14usize, states in 0..9usize, speculates: bool,
-        scores_labels: bool, has_adapters: bool, checkpoints_chunks: bool,
+        scores_labels: bool, has_adapters: bool, checkpoints_chunks: bool, connector_seed: Option<u64>,
         prefill_budget in 0..80usize, operations in prop::collection::vec(operation(), 1..30)
     ) {
         let simulation = Simulation::new(capacity(sequences, tokens, pages, states / 3 * 2 + states / 7));
         let simulation = Simulation { speculates, scores_labels, has_adapters, checkpoints_chunks, ..simulation };
-        run(Simulation { prefill_budget, ..simulation }, operations, 1);
+        run(Simulation { prefill_budget, ..simulation }, connector_seed, operations, 1);
     }
 
     #[test]
     fn sliding_windows_read_their_own_tokens_in_the_smallest_cache_that_they_fit(
         sequences in 1..8usize, tokens in 1..70usize, spare_pages in 0..4usize, speculates: bool,
+        connector_seed: Option<u64>,
         windows in prop::collection::vec(prop::option::weighted(0.7, 1..70usize), 1..4),
         prefill_budget in 0..80usize, operations in prop::collection::vec(operation(), 1..16)
     ) {
         let windows: Vec<_> = windows.into_iter().map(|size| size.map_or(Window::Full, Window::Sliding)).collect();
         let needed = max_pages(&windows, 2 * 128, tokens);
         let capacity = capacity(sequences, tokens, needed.div_ceil(windows.len()) + spare_pages, 0);
-        run(Simulation { speculates, prefill_budget, ..Simulation::with_windows(capacity, &windows) }, operations, 2);
+        let simulation = Simulation { speculates, prefill_budget, ..Simulation::with_windows(capacity, &windows) };
+        run(simulation, connector_seed, operations, 2);
     }
 }
 
 /// Runs the operations, with prompts and outputs that are `stretch` times as long, and checks that all jobs finish.
-fn run(mut simulation: Simulation, operations: Vec<Operation>, stretch: usize) {
+fn run(mut simulation: Simulation, connector_seed: Option<u64>, operations: Vec<Operation>, stretch: usize) {
+    simulation.connector = connector_seed.map(|seed| Connector::attach(&mut simulation.scheduler, seed, 0.1));
     let mut expected = Vec::new();
     for (id, operation) in operations.into_iter().enumerate() {
         match operation {
@@ -469,4 +496,37 @@ fn a_windowed_prefill_takes_smaller_chunks_before_it_preempts() {
     simulation.add(1, prompt(&[(2, 100)]), 20, 0, 0);
     simulation.drain();
     assert_eq!((simulation.scheduler.preemptions, simulation.computed), (0, 1000 + 100 + 19));
+}
+
+#[test]
+fn the_disk_gives_back_pages_windows_and_states_after_a_reset() {
+    for (windows, states, cost) in
+        [(&[Window::Full][..], 0, 8), (&[Window::Full, Window::Sliding(40)], 0, 8), (&[Window::Full], 4, 40)]
+    {
+        let mut simulation = Simulation::with_windows(capacity(4, 64, 12, states), windows);
+        simulation.connector = Some(Connector::attach(&mut simulation.scheduler, 1, 0.0));
+        assert_eq!(simulation.cost(&[prompt(&[(1, 200)])], 1), 200);
+        simulation.step();
+        simulation.scheduler.reset_cache();
+        assert_eq!(simulation.cost(&[prompt(&[(1, 200)])], 1), cost);
+    }
+}
+
+#[test]
+fn a_hold_has_its_state_when_states_are_scarce_and_only_prompts_for_other_holds_wait_for_it() {
+    let mut simulation = Simulation::new(capacity(4, 512, 100, 4));
+    let _connector = Connector::<()>::attach(&mut simulation.scheduler, 1, 0.0);
+    for id in 0..3 {
+        simulation.add(0, prompt(&[(id + 1, 200)]), 1, 0, 0);
+        let sequence = simulation.scheduler.queue.last_mut().unwrap();
+        sequence.transfer.ticket = Some(("ticket".into(), id as usize));
+        sequence.checkpoint_shared_prefix(199);
+    }
+    (0..5).for_each(|_| simulation.step());
+    let holds = &simulation.scheduler.holds;
+    assert!(holds.iter().all(|hold| matches!(hold.slots[..], [_, _, _, _, _, _, CacheSlot::State(_)])));
+    assert_eq!((holds.len(), simulation.scheduler.queue.len(), simulation.scheduler.preemptions), (2, 1, 0));
+    simulation.add(2, prompt(&[(9, 5)]), 1, 0, 0);
+    simulation.step();
+    assert_eq!(simulation.finished, [0, 0, 2]);
 }
