@@ -197,10 +197,10 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=600)
     options = parser.parse_args()
-    with tempfile.NamedTemporaryFile("w") as config:
+    with tempfile.NamedTemporaryFile("w") as config, tempfile.TemporaryDirectory() as cache_dir:
         print(CONFIG, file=config, flush=True)
         flags = ["--config", config.name, "--chat-template", str(FIXTURES / "templates/json_calls.jinja")]
-        flags += ["--lora-modules", f"{ADAPTER}={options.adapter}"]
+        flags += ["--lora-modules", f"{ADAPTER}={options.adapter}", "--cache-dir", cache_dir, "--cache-dir-mib", "8"]
         with serve(options.binary, "--model", options.model, *flags) as server:
             soak(server, options.clients, options.seconds)
 

@@ -85,7 +85,7 @@ def test_what_the_sdk_saved_is_verified_on_a_cpu_without_simd(client, tmp_path):
     records = [(request, whole), (request | {"seed": 1, "stream": True}, chunks)]
     path = tmp_path / "answers.jsonl"
     path.write_text("".join(json.dumps({"request": sent, "response": saved}) + "\n" for sent, saved in records))
-    command = [BINARY, "verify", "--model", MODEL, "--served-model-name", "test", path]
+    command = [BINARY, "verify", path, "--model", MODEL, "--served-model-name", "test"]
     result = subprocess.run(
         command, check=False, env=os.environ | {"SCONCE_ISA": "plain"}, capture_output=True, text=True
     )

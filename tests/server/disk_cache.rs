@@ -216,15 +216,17 @@ fn a_kill_at_any_time_changes_no_answer() {
 
 #[test]
 fn writes_that_fail_and_a_folder_that_vanishes_change_no_answer() {
-    let (folder, (expected, _)) = (tempdir().unwrap(), ask(&Server::start(fixture("qwen3"), &[]), &request(1)));
-    let full = Server::spawn(in_shell("ulimit -f 1", &command(fixture("qwen3"), &folder, &[])));
+    // A GPU's driver may not start under the limit on the size of files.
+    let cpu = ["--device", "cpu"];
+    let (folder, (expected, _)) = (tempdir().unwrap(), ask(&Server::start(fixture("qwen3"), &cpu), &request(1)));
+    let full = Server::spawn(in_shell("ulimit -f 1", &command(fixture("qwen3"), &folder, &cpu)));
     assert_eq!(ask(&full, &request(1)), (expected.clone(), 0));
     full.await_log("cannot write to");
     stop(full);
     assert!(files(&folder).is_empty());
 
-    ask_once(fixture("qwen3"), &folder, &[], &request(1));
-    let server = serve(fixture("qwen3"), &folder, &[]);
+    ask_once(fixture("qwen3"), &folder, &cpu, &request(1));
+    let server = serve(fixture("qwen3"), &folder, &cpu);
     fs::remove_dir_all(folder.path()).unwrap();
     assert_eq!(ask(&server, &request(1)), (expected, 0));
     stop(server);

@@ -30,7 +30,7 @@ pub const TEMPLATE: &str = "tests/fixtures/templates/json_calls.jinja";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const GENERATE: &str = "/generate";
 /// The values of `SCONCE_ISA`. Each is an upper limit, so a CPU that lacks one uses the best that it has below it.
-pub const INSTRUCTION_SETS: &[&str] = match cfg!(target_arch = "aarch64") {
+const INSTRUCTION_SETS: &[&str] = match cfg!(target_arch = "aarch64") {
     true => &["plain", "neon", "neon-dotprod"],
     false => &["plain", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-bf16"],
 };
