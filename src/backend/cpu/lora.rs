@@ -106,8 +106,8 @@ impl AddLora<'_> {
             let rows = &self.rows[tile];
             let mut prefetcher = StreamPrefetcher::new(PrefetchPolicy::new::<V>(), &lines[a as usize..]);
             shrunk.fill([0.0; LANES]);
-            let shrink = MicroKernel::<WideningDot<V, true>> {
-                activations: pairs::<WideningDot<V, true>>(self.input).select(InputRows::Listed(rows)),
+            let shrink = MicroKernel::<WideningDot<V, true, false>> {
+                activations: pairs::<WideningDot<V, true, false>>(self.input).select(InputRows::Listed(rows)),
                 rows: rows.len(),
                 weights: Strided::new(&lines[a as usize..], input_lines),
                 panels: rank_panels,
@@ -118,7 +118,7 @@ impl AddLora<'_> {
                 *values = V::load(values).mul(V::splat(scale)).lanes();
             }
             for first in (0..panels).step_by(EXPAND_PANELS) {
-                let expand = MicroKernel::<WideningDot<V, true>> {
+                let expand = MicroKernel::<WideningDot<V, true, false>> {
                     activations: Strided::new(bytemuck::cast_slice(&shrunk), rank_panels * LANES / 2),
                     rows: rows.len(),
                     weights: Strided::new(&lines[b as usize + first * rank_lines..], rank_lines),

@@ -48,7 +48,8 @@ impl<V: Vector> FloatDot for F32Dot<V> {
 }
 
 /// Widens bf16 or f16 weights to f32 in registers, and multiplies in f32. The odd depth of a pair comes first.
-pub struct WideningDot<V, const IS_BF16: bool>(PhantomData<V>);
+/// `IS_ROUNDED` says that the activations are bf16 values.
+pub struct WideningDot<V, const IS_BF16: bool, const IS_ROUNDED: bool = IS_BF16>(PhantomData<V>);
 
 impl<V: Vector, const IS_BF16: bool> Dot for WideningDot<V, IS_BF16> {
     const FORMAT: HalfType = if IS_BF16 { HalfType::Bf16 } else { HalfType::F16 };
@@ -59,7 +60,7 @@ impl<V: Vector, const IS_BF16: bool> Dot for WideningDot<V, IS_BF16> {
     }
 }
 
-impl<V: Vector, const IS_BF16: bool> FloatDot for WideningDot<V, IS_BF16> {
+impl<V: Vector, const IS_BF16: bool, const IS_ROUNDED: bool> FloatDot for WideningDot<V, IS_BF16, IS_ROUNDED> {
     type Vector = V;
     type Pair = [f32; 2];
 
@@ -74,7 +75,7 @@ impl<V: Vector, const IS_BF16: bool> FloatDot for WideningDot<V, IS_BF16> {
     }
 }
 
-impl<V: Vector, const IS_BF16: bool> WideningDot<V, IS_BF16> {
+impl<V: Vector, const IS_BF16: bool, const IS_ROUNDED: bool> WideningDot<V, IS_BF16, IS_ROUNDED> {
     #[inline(always)]
     fn fma_half<const R: usize, const P: usize>(
         sums: &mut [[V; P]; R],
@@ -89,7 +90,10 @@ impl<V: Vector, const IS_BF16: bool> WideningDot<V, IS_BF16> {
         for r in 0..R {
             let activation = V::splat(pairs[r][half]);
             for p in 0..P {
-                sums[r][p] = activation.mul_add(weights[p], sums[r][p]);
+                sums[r][p] = match IS_ROUNDED {
+                    true => activation.mul_add_bf16(weights[p], sums[r][p]),
+                    false => activation.mul_add(weights[p], sums[r][p]),
+                };
             }
         }
     }

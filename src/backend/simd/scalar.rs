@@ -88,6 +88,13 @@ impl Vector for Scalar {
         Self(from_fn(|lane| fused_mul_add(self.0[lane], factor.0[lane], addend.0[lane])))
     }
 
+    /// The product has at most 16 bits. For a sum of such short terms, rounding to f64 first changes nothing.
+    #[inline(always)]
+    fn mul_add_bf16(self, factor: Self, addend: Self) -> Self {
+        let [a, b, c] = [self, factor, addend].map(|vector| vector.0);
+        Self(from_fn(|lane| (f64::from(a[lane]) * f64::from(b[lane]) + f64::from(c[lane])) as f32))
+    }
+
     #[inline(always)]
     fn low_bits_as_exponent(self) -> Self {
         Self(self.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))

@@ -39,6 +39,11 @@ pub trait Vector: Copy {
     fn max(self, other: Self) -> Self;
     /// `self * factor + addend`, rounded once.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// [`Vector::mul_add`] for two factors that are bf16 values, which software can do faster.
+    #[inline(always)]
+    fn mul_add_bf16(self, factor: Self, addend: Self) -> Self {
+        self.mul_add(factor, addend)
+    }
     /// Shifts each lane's lowest bits into the exponent field.
     fn low_bits_as_exponent(self) -> Self;
     /// `self`, with 0 in the lanes where `value < floor`.
