@@ -333,7 +333,7 @@ pub fn attention<B: Backend>(
     let (rotary, scale) = ((seed % 5 != 4).then_some(1), 0.8 / (shape.head_size as f32).sqrt());
     let layer = AttentionLayer { cache_group: 1, cache_index: 1, rotary, scale, has_output_gate: gates > 0, norms };
     let rotaries = [0.2f32, 0.7]
-        .map(|base| Rotary { frequencies: (0..pairs).map(|pair| base.powi(pair as i32)).collect(), scale: 1.0 });
+        .map(|base| Rotary { frequencies: (0..pairs).map(|pair| libm::powf(base, pair as f32)).collect(), scale: 1.0 });
     let (context, sequences) = (lengths.iter().copied().max().unwrap_or(0), lengths.len());
     let max_pages = context.div_ceil(PAGE_TOKENS);
     let mut pages: Vec<PageId> = (0..(2 * max_pages * sequences) as PageId).collect();
