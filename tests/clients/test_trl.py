@@ -27,7 +27,8 @@ from trl.trainer import async_grpo_trainer
 
 STORY = "Tell me a long story."
 # The server computes in bf16, and transformers in f32.
-TOLERANCE = 0.05
+# Rounding to bf16 gives gaps of about 0.025, and twice that on a short sample. Other weights give 0.18 or more.
+TOLERANCE = 0.1
 
 
 def length_reward(completions, **_):
@@ -131,7 +132,7 @@ def test_the_trainer_trains_an_adapter_and_rollouts_follow_it(server, base_model
     with rollout_loop(trainer) as loop:
         samples = next_group(loop)
     for sample in samples:
-        assert sample_gap(trainer.model, sample) < TOLERANCE < 0.1 < sample_gap(base_model, sample)
+        assert sample_gap(trainer.model, sample) < TOLERANCE < sample_gap(base_model, sample)
 
 
 def test_running_rollouts_keep_their_adapter_when_it_is_replaced_and_unloaded(server, base_model, tmp_path):
@@ -154,9 +155,9 @@ def test_running_rollouts_keep_their_adapter_when_it_is_replaced_and_unloaded(se
         assert loop.rollout_buffer.empty()
         old, new = next_group(loop)[0], next_group(loop)[0]
     assert (old.model_version, new.model_version, old.completion_mask.sum()) == (1, 2, 40)
-    assert sample_gap(trainer.model, new) < TOLERANCE < 0.1 < sample_gap(trainer.model, old)
+    assert sample_gap(trainer.model, new) < TOLERANCE < sample_gap(trainer.model, old)
     trainer.model.load_state_dict(first, strict=False)
-    assert sample_gap(trainer.model, old) < TOLERANCE < 0.1 < sample_gap(base_model, old)
+    assert sample_gap(trainer.model, old) < TOLERANCE < sample_gap(base_model, old)
 
 
 def test_cancelling_the_rollout_loop_aborts_its_requests(server, tmp_path):
