@@ -1,4 +1,5 @@
-//! Separate prefill and decode servers. These tests play the gateway; `tests/clients/test_gateway.py` uses a real one.
+//! Separate prefill and decode servers. These tests play the gateway;
+//! `tests/clients/test_disaggregation.py` uses a real one.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};

@@ -123,11 +123,12 @@ fn other_weights_settings_salts_and_adapters_share_nothing() {
     let (folder, model) = (tempdir().unwrap(), fixture("qwen3"));
     let cached = |model: &Path, flags: &[&str], fields| ask_once(model, &folder, flags, &with(&request(1), fields)).1;
     assert_eq!(cached(&model, &[], json!({})), 0);
-    let (retrained, other_rope) = (copy_fixture("qwen3"), copy_with_config("qwen3", &json!({ "rms_norm_eps": 1e-3 })));
+    let (retrained, other_config) =
+        (copy_fixture("qwen3"), copy_with_config("qwen3", &json!({ "rms_norm_eps": 1e-3 })));
     assert_eq!(cached(retrained.path(), &[], json!({})), CACHED_TOKENS, "the path does not matter");
     scale_weights(retrained.path(), "layers.0.input_layernorm", 1.5);
     assert_eq!(cached(retrained.path(), &[], json!({})), 0);
-    assert_eq!(cached(other_rope.path(), &[], json!({})), 0);
+    assert_eq!(cached(other_config.path(), &[], json!({})), 0);
     for flags in [["--quantize", "q8_0"], ["--dtype", "f16"], ["--backend", "portable"]] {
         assert_eq!(cached(&model, &flags, json!({})), 0, "{flags:?}");
     }

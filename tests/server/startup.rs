@@ -185,7 +185,7 @@ fn the_log_names_the_setup_and_yarn_lengthens_the_context() {
         server.ask(COMPLETIONS, &json!({ "prompt": "a" }))["system_fingerprint"]
             .as_str()
             .unwrap()
-            .starts_with("sconce-cpu-v")
+            .ends_with("sconce-cpu-v1-bf16")
     );
     assert_eq!(server.get("/v1/models").1["data"][0]["max_model_len"], 512);
 }

@@ -137,7 +137,7 @@ fn etag(name: &str, bytes: &[u8]) -> String {
         true => Sha256::digest(bytes).to_vec(),
         false => Sha1::digest([format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat()).to_vec(),
     };
-    format!("\"{}\"", hash.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+    format!("\"{}\"", hex::encode(hash))
 }
 
 fn serve(mut connection: TcpStream, state: &Mutex<State>) -> Option<()> {
