@@ -60,9 +60,28 @@ pub struct Summary {
     pub entropy: f64,
 }
 
+/// The passes over a row on the host that need no earlier token, so that they can run on many rows in parallel.
+pub struct Reductions {
+    /// The top [`Reductions::WIDTH`] tokens, or all that are finite.
+    top: Vec<Candidate>,
+    exp_sums: Option<(f64, f64)>,
+}
+
+impl Reductions {
+    const WIDTH: usize = 256;
+
+    /// Returns `None` if the row is on a GPU or is not valid.
+    pub fn of(row: LogitsRow, needs_summary: bool) -> Option<Self> {
+        let Source::Host(logits, _) = row.source else { return None };
+        let top = logits_reduce::shortlist(row.isa, logits, Self::WIDTH)?;
+        let exp_sums = top.first().filter(|_| needs_summary).map(|best| row.exp_sums(best.logit));
+        Some(Self { top, exp_sums })
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Source<'a> {
-    Host(&'a [f32]),
+    Host(&'a [f32], Option<&'a Reductions>),
     Device(&'a DeviceLogits, &'a dyn Download),
 }
 
@@ -99,7 +118,15 @@ pub struct LogitsRow<'a> {
 
 impl<'a> LogitsRow<'a> {
     pub fn new(logits: &'a [f32], isa: Isa) -> Self {
-        Self { source: Source::Host(logits), isa }
+        Self { source: Source::Host(logits, None), isa }
+    }
+
+    /// The same row, which answers from its own `reductions` where it can. No result changes.
+    pub fn with_reductions(self, reductions: Option<&'a Reductions>) -> Self {
+        match self.source {
+            Source::Host(logits, _) => Self { source: Source::Host(logits, reductions), ..self },
+            Source::Device(..) => self,
+        }
     }
 
     pub fn on_device(device: &'a DeviceLogits, source: &'a dyn Download, isa: Isa) -> Self {
@@ -120,7 +147,7 @@ impl<'a> LogitsRow<'a> {
 
     fn device_logits(&self) -> Option<&'a DeviceLogits> {
         match self.source {
-            Source::Host(_) => None,
+            Source::Host(..) => None,
             Source::Device(device, _) => Some(device),
         }
     }
@@ -129,7 +156,7 @@ impl<'a> LogitsRow<'a> {
     /// failure.
     pub fn logits(&self) -> &'a [f32] {
         match self.source {
-            Source::Host(logits) => logits,
+            Source::Host(logits, _) => logits,
             Source::Device(device, source) => device.fetch(source),
         }
     }
@@ -153,7 +180,12 @@ impl<'a> LogitsRow<'a> {
             }
             _ => {
                 let count = min_count.max(preferred_count).max(1);
-                let candidates = logits_reduce::shortlist(self.isa, self.logits(), count)?;
+                let candidates = match self.source {
+                    Source::Host(_, Some(Reductions { top, .. })) if count <= Reductions::WIDTH => {
+                        top[..count.min(top.len())].to_vec()
+                    }
+                    _ => logits_reduce::shortlist(self.isa, self.logits(), count)?,
+                };
                 Some(Shortlist { is_complete: candidates.len() < count, candidates })
             }
         }
@@ -161,10 +193,17 @@ impl<'a> LogitsRow<'a> {
 
     /// `max_logit` must be the row's largest logit.
     pub fn summary(&self, max_logit: f32) -> Summary {
-        let on_host = || logits_reduce::exp_sums(self.isa, self.logits(), max_logit, 1.0, f32::MIN);
-        let (mass, weighted_gap) = self.device_logits().map_or_else(on_host, |device| device.exp_sums);
+        let (mass, weighted_gap) = self.exp_sums(max_logit);
         let log_mass = libm::log(mass);
         Summary { log_sum_exp: f64::from(max_logit) + log_mass, entropy: log_mass - weighted_gap / mass }
+    }
+
+    fn exp_sums(&self, max_logit: f32) -> (f64, f64) {
+        match self.source {
+            Source::Device(device, _) => device.exp_sums,
+            Source::Host(_, Some(&Reductions { exp_sums: Some(sums), .. })) => sums,
+            Source::Host(logits, _) => logits_reduce::exp_sums(self.isa, logits, max_logit, 1.0, f32::MIN),
+        }
     }
 
     /// The softmax denominator: the sum of `exp((logit - max_logit) / temperature)` over all logits of at least

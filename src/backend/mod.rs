@@ -55,7 +55,7 @@ pub use gated_delta::{DeltaShape, StoredDelta};
 pub use gumbel_noise::Noise;
 pub use interface::{Backend, KeptEncodings, Update};
 pub use kernel_config::KernelConfig;
-pub use logits::{LogitsHints, LogitsRow, MAX_REQUESTED_IDS, OwnedLogitsRow, Query, Shortlist, Summary};
+pub use logits::{LogitsHints, LogitsRow, MAX_REQUESTED_IDS, OwnedLogitsRow, Query, Reductions, Shortlist, Summary};
 pub use lora::{LoraDigest, LoraGroup, LoraShape, LoraTarget, LoraWeights};
 pub use mlp::{Activation, ExpertId, ExpertsShape, StoredExperts, StoredMlp, StoredSharedExpert};
 pub use plan::{Capacity, CapacityLimits, PAGE_TOKENS, PageCopy, PageId, PageTable, Plan, Recurrence, Span, StateId};

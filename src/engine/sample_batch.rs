@@ -1,6 +1,7 @@
 //! Turns a step's logits into sampled tokens and prompt logprobs, in parallel.
 
 use std::collections::VecDeque;
+use std::iter::zip;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use super::panics::catch_row_error;
 use super::scheduler::ScheduledSequence;
 use super::sequence::Sequence;
 use super::sequence_state::{SequenceOutput, SequenceState};
-use crate::backend::{LogitsHints, LogitsRow, MAX_REQUESTED_IDS, OwnedLogitsRow, Query, ThreadPool};
+use crate::backend::{LogitsHints, LogitsRow, MAX_REQUESTED_IDS, OwnedLogitsRow, Query, Reductions, ThreadPool};
 use crate::budget::Reservation;
 use crate::model::ModelRunner;
 use crate::sampling::{SamplingError, TokenLogprobs};
@@ -32,6 +33,21 @@ struct ChoiceToSample {
     /// The outputs for the drafts that earlier calls of the LM head have accepted.
     outputs: Vec<TokenOutput>,
     pending: Arc<PendingSamples>,
+}
+
+impl ChoiceToSample {
+    fn is_for_background(&self, verifier: &DraftVerifier, rows: usize) -> bool {
+        let sender = &self.pending.sender;
+        // Labels and predictions stay on this thread, because no recurrent state is saved to roll their tokens back.
+        if self.choice.rest_of_label().is_some() || sender.has_prediction() {
+            return false;
+        }
+        let is_slow = sender.samples_slowly();
+        if is_slow {
+            tracing::trace!(copies = rows, "sampling is slow, so rows are copied for a background thread");
+        }
+        is_slow || self.choice.sampler.has_grammar() || verifier.recorder.dumps_logits()
+    }
 }
 
 enum Work {
@@ -76,17 +92,7 @@ impl Work {
             Self::PromptLogprobs { token, count, named } => Outcome::PromptLogprobs(catch_row_error(rows[0], || {
                 Ok(TokenLogprobs::of_prompt_token(rows[0], token, count, &named)?)
             })),
-            // Labels and predictions are never sampled in the background, because no recurrent state is saved to roll
-            // their tokens back.
-            Self::Sample(item)
-                if item.choice.rest_of_label().is_none()
-                    && !item.pending.sender.has_prediction()
-                    && (item.choice.sampler.has_grammar()
-                        || verifier.recorder.dumps_logits()
-                        || item.pending.sender.samples_slowly()) =>
-            {
-                Outcome::Deferred(item)
-            }
+            Self::Sample(item) if item.is_for_background(verifier, rows.len()) => Outcome::Deferred(item),
             Self::Sample(item) => {
                 let ChoiceToSample { choice, mut drafts, mut outputs, pending } = *item;
                 let SampledChoice { choice, outputs: new, error } = verifier.sample(choice, &drafts, rows, &pending);
@@ -158,6 +164,8 @@ impl BatchSampler {
                 chunk.push((job, start..queries.len()));
             }
             let (rows, mut submitted) = (model.compute_logits(queries)?, Vec::new());
+            let reductions = reduce_predicted_rows(&self.pool, &chunk, &rows);
+            let rows = Vec::from_iter(zip(rows, &reductions).map(|(row, own)| row.with_reductions(own.as_ref())));
             let run = |(job, own): (Job, Range<usize>)| {
                 let later_rows = job.rows.start + own.len()..job.rows.end;
                 (job.batch_index, job.work.run(&self.verifier, &rows[own.clone()]), &rows[own], later_rows)
@@ -222,6 +230,26 @@ impl BatchSampler {
         }
         Ok(())
     }
+}
+
+/// A prediction's rows are sampled in order on one thread, and nearly all of them are needed. This does their passes
+/// over the vocabulary on all threads, and returns an entry for each of `rows`.
+fn reduce_predicted_rows(
+    pool: &ThreadPool,
+    chunk: &[(Job, Range<usize>)],
+    rows: &[LogitsRow],
+) -> Vec<Option<Reductions>> {
+    let mut reductions = Vec::from_iter(rows.iter().map(|_| None));
+    for (job, own) in chunk.iter().filter(|(_, own)| own.len() > 1) {
+        if let Work::Sample(item) = &job.work
+            && item.pending.sender.has_prediction()
+        {
+            let needs_summary = item.pending.sender.request.params.needs_summary();
+            let reduced = pool.map(rows[own.clone()].to_vec(), |row| Reductions::of(row, needs_summary));
+            reductions.splice(own.clone(), reduced);
+        }
+    }
+    reductions
 }
 
 /// Waits for the background jobs of those clients that are expected to finish within `timeout`. Returns the time spent.

@@ -196,7 +196,7 @@ impl SamplingParams {
     }
 
     /// Whether each position needs the log-sum-exp and the entropy of its raw logits.
-    pub(super) fn needs_summary(&self) -> bool {
+    pub fn needs_summary(&self) -> bool {
         self.trace || self.adaptive || self.returns_logprobs(LogprobsMode::Raw)
     }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::gumbel::GumbelMax;
 use super::*;
-use crate::backend::{Candidate, Isa, LogitsRow, Noise};
+use crate::backend::{Candidate, Isa, LogitsRow, Noise, Reductions};
 use crate::fields::Fields;
 use crate::text::Tokenizer;
 
@@ -93,19 +93,26 @@ fn survivors_probabilities_and_draws_match_the_reference_at_every_shortlist_widt
         let length = prompt_length + if case % 50 == 0 { 300 } else { random.random_range(0..25) };
         let tokens: Vec<u32> = (0..length).map(|_| random.random_range(0..alphabet)).collect();
         let (prompt, output) = tokens.split_at(prompt_length);
-        let sample = |width, logprobs| {
+        let plain = LogitsRow::new(&row, isas[case % isas.len()]);
+        let sample_row = |row, width, logprobs| {
             let mut sampler = Sampler::new(params(&request, logprobs), 0, prompt.to_vec().into());
             (sampler.tokens, sampler.forced_width) = (Arc::new(tokens.clone()), width);
-            sampler
-                .sample(LogitsRow::new(&row, isas[case % isas.len()]), None)
-                .ok()
-                .flatten()
-                .map(|token| (token.id, token.logprobs))
+            sampler.sample(row, None).ok().flatten().map(|token| (token.id, token.logprobs))
         };
+        let sample = |width, logprobs| sample_row(plain, width, logprobs);
         let chosen = sample(None, Some(1));
         for width in [1, 8, 128, VOCAB_SIZE] {
             assert_eq!(sample(Some(width), Some(1)), chosen, "case {case}, width {width}: {request}");
         }
+        let reductions = Reductions::of(plain, true);
+        let reduced = plain.with_reductions(reductions.as_ref());
+        assert_eq!(sample_row(reduced, None, Some(1)), chosen, "case {case}, reduced ahead: {request}");
+        let bits = |row: LogitsRow| {
+            let top = row.shortlist(case % 300, 1)?;
+            let summary = row.summary(top.candidates.first()?.logit);
+            Some((top.candidates, top.is_complete, summary.log_sum_exp.to_bits(), summary.entropy.to_bits()))
+        };
+        assert_eq!(bits(reduced), bits(plain), "case {case}");
 
         let Some(expected) = reference::distribution(&row, NUM_VALID_IDS, &request, prompt, output, |id| id == BREAKER)
         else {

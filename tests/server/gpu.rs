@@ -44,6 +44,17 @@ pub fn allocates(log: &str) -> bool {
     log.matches("allocated on the device").count() > log.matches("grew a buffer").count()
 }
 
+/// The values of a numeric field in a log.
+fn values(log: &str, name: &str) -> impl Iterator<Item = usize> {
+    let fields = log.split_whitespace().filter_map(move |field| field.strip_prefix(name)?.strip_prefix('='));
+    fields.map(|value| value.parse().unwrap())
+}
+
+/// Whether the sampler needed a whole row. Rows are also copied if sampling is slow, which depends on the machine.
+fn needs_whole_rows(log: &str) -> bool {
+    log.matches("downloaded a whole row").count() > values(log, "copies").sum()
+}
+
 /// The number of submissions in a log that were recorded before they were asked for.
 pub fn replays(log: &str) -> usize {
     log.matches("replaying a graph").count() + log.matches("was_recorded_ahead=true").count()
@@ -118,17 +129,12 @@ fn a_step_downloads_only_shortlists_and_allocates_nothing() {
         json!({ "echo": true }),
     ] {
         let log = log_of(&server, &request(fields.clone()));
-        assert!(!log.contains("whole row") && !allocates(&log), "{fields}: {log}");
-        let number = |line: &str, name: &str| {
-            line.split_once(name).unwrap().1.split(' ').next().unwrap().parse::<usize>().unwrap()
-        };
-        let steps: Vec<_> = log.lines().filter(|line| line.contains("downloaded shortlists")).collect();
-        assert!(
-            steps.len() == 12 && steps.iter().all(|line| number(line, "bytes=") < 8000 * number(line, "rows=")),
-            "{log}"
-        );
+        assert!(!needs_whole_rows(&log) && !allocates(&log), "{fields}: {log}");
+        let downloads = String::from_iter(log.split_inclusive('\n').filter(|line| line.contains("shortlists")));
+        let [rows, bytes] = ["rows", "bytes"].map(|name| values(&downloads, name).sum::<usize>());
+        assert!(rows == 4 * 12 && bytes < 8000 * rows, "{log}");
     }
-    assert!(log_of(&server, &request(json!({ "top_n_sigma": 1 }))).contains("whole row"));
+    assert!(needs_whole_rows(&log_of(&server, &request(json!({ "top_n_sigma": 1 })))));
 }
 
 #[test]
@@ -153,8 +159,8 @@ fn draft_verification_replays_its_steps_and_allocates_nothing() {
     let request = request(json!({ "prompt": "a", "n": 1 }));
     (0..2).for_each(|_| drop(server.ask(COMPLETIONS, &request)));
     let log = log_of(&server, &request);
-    assert!(log.contains("rows=4") && !log.contains("whole row") && !allocates(&log), "{log}");
-    assert!(replays(&log) >= log.matches("downloaded shortlists").count());
+    assert!(log.contains("rows=4") && !needs_whole_rows(&log) && !allocates(&log), "{log}");
+    assert!(replays(&log) >= log.matches("downloaded shortlists").count(), "{log}");
 }
 
 #[test]
