@@ -202,5 +202,5 @@ fn take_remote_prefill(fields: &mut Fields) -> Result<Option<RemotePrefill>, Fie
     let (engine_id, request_id) = (take_id("remote_engine_id"), take_id("remote_request_id"));
     let ids = engine_id.and_then(|engine_id| Ok(engine_id.zip(request_id?))).map_err(|error| error.within(NAME))?;
     fields.add_unread(NAME, &params);
-    Ok(ids.map(|(engine_id, request_id)| RemotePrefill { engine_id, ticket: (request_id, 0) }))
+    Ok(ids.map(|(engine_id, request_id)| RemotePrefill { engine_id, lease: (request_id, 0) }))
 }

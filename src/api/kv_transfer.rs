@@ -25,7 +25,7 @@ pub struct TransferParams<'a> {
 
 impl<'a> TransferParams<'a> {
     pub fn of(server: &'a Server, request: &'a Request) -> Option<Self> {
-        let sender = server.block_sender().filter(|_| request.options.holds_prompts)?;
+        let sender = server.block_sender().filter(|_| request.options.leases_prompts)?;
         Some(Self { remote_engine_id: &sender.engine_id, remote_request_id: &request.id })
     }
 }
@@ -40,11 +40,11 @@ pub async fn send_blocks(body: Body) -> Result<Response, ApiError> {
     let (context, (claim, keys)) = body.read(None, check).await?;
     let sender = context.server.block_sender().filter(|sender| *sender.engine_id == claim.engine_id);
     let sender = sender.ok_or_else(|| ApiError::new(StatusCode::GONE, "this server has another engine id"))?;
-    let hold = sender.claim((Arc::from(claim.request_id), claim.prompt));
+    let lease = sender.claim((Arc::from(claim.request_id), claim.prompt));
     let Some(wanted) = claim.namespace else { return Ok(().into_response()) };
     let namespace = context.server.engine.status().namespace.filter(|own| hex::encode(own.0) == wanted);
     let namespace = namespace
         .ok_or_else(|| ApiError::new(StatusCode::CONFLICT, "this server has other weights or another arithmetic"))?;
-    let blocks = sender.send(hold, namespace, keys).await.map(Ok::<_, Infallible>);
+    let blocks = sender.send(lease, namespace, keys).await.map(Ok::<_, Infallible>);
     Ok(([(header::CONTENT_TYPE, "application/octet-stream")], axum::body::Body::from_stream(blocks)).into_response())
 }

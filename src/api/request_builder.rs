@@ -109,11 +109,11 @@ impl<'a> RequestBuilder<'a> {
         }
     }
 
-    /// On a prefill server, a request for one token is the first half of a gateway's request. Its prompts are then held
-    /// for the decode server, and the response must have `kv_transfer_params`.
+    /// On a prefill server, a request for one token is the first half of a gateway's request. Its prompts are then
+    /// leased for the decode server, and the response must have `kv_transfer_params`.
     pub fn offer_transfer(&mut self) {
         let is_one_token = matches!(self.options.max_tokens, MaxTokens::Exact(1) | MaxTokens::UpTo(1));
-        self.options.holds_prompts = is_one_token && self.server.block_sender().is_some();
+        self.options.leases_prompts = is_one_token && self.server.block_sender().is_some();
     }
 
     /// Makes this a request to fill in the middle, and returns what builds its prompt. An error names `field`.

@@ -70,7 +70,7 @@ impl Launch<'_> {
         core.prefill_budget.factor = options.max_stall.unwrap_or(6);
         core.status.model_path = model_root.into();
         core.status.weight_version = options.weight_version.as_deref().unwrap_or("default").into();
-        connector.into_iter().for_each(|connector| core.connect(connector.link.clone(), placement.fingerprint()));
+        connector.into_iter().for_each(|connector| core.connect(connector.handle.clone(), placement.fingerprint()));
         let (engine, stopped) = Engine::start(core, tracker)?;
         let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");

@@ -72,8 +72,7 @@ impl DiskFolder {
     /// A file that has the wrong contents is deleted, so that the block is written again.
     pub fn read(&self, name: &BlockName, max_length: usize) -> Result<Vec<u8>> {
         let read = |mut file: File| {
-            let mut header = Header::zeroed();
-            file.read_exact(bytemuck::bytes_of_mut(&mut header))?;
+            let header = read_header(&mut file)?;
             let mut bytes = vec![0; header.length(name, max_length)?];
             file.read_exact(&mut bytes)?;
             header.check(&bytes).map(|()| bytes)
@@ -86,9 +85,8 @@ impl DiskFolder {
     /// Marks a block as used at `time`. Returns `false` if it has no whole file.
     pub fn touch(&self, name: &BlockName, time: SystemTime, max_length: usize) -> bool {
         let touch = || {
-            let (mut file, mut header) = (self.open_file(name)?, Header::zeroed());
-            file.read_exact(bytemuck::bytes_of_mut(&mut header))?;
-            let length = size_of::<Header>() + header.length(name, max_length)?;
+            let mut file = self.open_file(name)?;
+            let length = size_of::<Header>() + read_header(&mut file)?.length(name, max_length)?;
             ensure!(file.metadata()?.len() == length as u64, "its writer was killed");
             Ok(file.set_modified(time)?)
         };
@@ -134,4 +132,9 @@ impl DiskFolder {
         evicted.iter().for_each(|(.., name)| self.remove(name));
         total
     }
+}
+
+fn read_header(file: &mut File) -> io::Result<Header> {
+    let mut header = Header::zeroed();
+    file.read_exact(bytemuck::bytes_of_mut(&mut header)).map(|()| header)
 }

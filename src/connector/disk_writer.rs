@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::disk_folder::DiskFolder;
 use super::exports::Exports;
-use crate::engine::{BlockKey, BlockPort, DiskJob, Namespace, RequestTracker};
+use crate::engine::{BlockKey, CacheHandle, DiskJob, Namespace, RequestTracker};
 
 /// If a slow disk lets this many blocks queue up, later prefixes are not saved. The queue holds only their keys.
 const MAX_QUEUED_KEYS: usize = 1 << 18;
@@ -27,8 +27,8 @@ fn num_keys(job: &DiskJob) -> usize {
 
 impl DiskWriter {
     /// Lists the folder before it returns, so that the first request finds its blocks.
-    pub fn start(folder: Arc<DiskFolder>, port: BlockPort, tracker: Arc<RequestTracker>) -> Result<Self> {
-        let mut worker = Worker { folder, port, tracker, used: 0, unlisted: 0, is_failing: false };
+    pub fn start(folder: Arc<DiskFolder>, cache: CacheHandle, tracker: Arc<RequestTracker>) -> Result<Self> {
+        let mut worker = Worker { folder, cache, tracker, used: 0, unlisted: 0, is_failing: false };
         worker.evict(worker.folder.limit, None);
         let DiskFolder { path, limit, .. } = &*worker.folder;
         tracing::info!(
@@ -58,7 +58,7 @@ impl DiskWriter {
 
 struct Worker {
     folder: Arc<DiskFolder>,
-    port: BlockPort,
+    cache: CacheHandle,
     tracker: Arc<RequestTracker>,
     /// The folder's bytes at the last listing, plus those written since.
     used: u64,
@@ -96,7 +96,7 @@ impl Worker {
     }
 
     fn save(&mut self, namespace: Namespace, mut keys: Vec<BlockKey>) -> Result<()> {
-        let (folder, sizes, now) = (Arc::clone(&self.folder), self.port.sizes, SystemTime::now());
+        let (folder, sizes, now) = (Arc::clone(&self.folder), self.cache.sizes, SystemTime::now());
         let (slack, mut total) = (folder.limit / SLACK_DIVISOR, 0);
         folder.create()?;
         // A prefix that is too large would evict its own blocks, so only its start is kept.
@@ -111,7 +111,7 @@ impl Worker {
         let timed = keys.into_iter().zip((0..).map(|index| now - Duration::from_micros(index)));
         let (missing, times): (Vec<_>, Vec<_>) =
             timed.filter(|&(key, time)| !folder.touch(&namespace.name(key), time, sizes.get(key))).unzip();
-        for ((key, bytes), time) in Exports::new(&self.port, namespace, missing).zip(times) {
+        for ((key, bytes), time) in Exports::new(&self.cache, namespace, missing).zip(times) {
             let Ok(bytes) = bytes.blocking_recv() else { continue };
             let cost = folder.cost(bytes.len());
             if self.used + cost > folder.limit || self.unlisted > slack {

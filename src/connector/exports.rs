@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use tokio::sync::oneshot;
 
-use crate::engine::{BlockCommand, BlockKey, BlockPort, Namespace};
+use crate::engine::{BlockCommand, BlockKey, CacheHandle, Namespace};
 
 /// About this many bytes of blocks are on their way out of the engine for one reader, and into it for all sequences.
 /// The engine may copy them between two steps.
@@ -12,7 +12,7 @@ pub const WINDOW_BYTES: usize = 128 << 20;
 
 /// Yields each key with the receiver of its bytes, which fails if the engine no longer has the block.
 pub struct Exports {
-    port: BlockPort,
+    cache: CacheHandle,
     namespace: Namespace,
     keys: std::vec::IntoIter<BlockKey>,
     requested: VecDeque<(BlockKey, oneshot::Receiver<Vec<u8>>)>,
@@ -20,8 +20,8 @@ pub struct Exports {
 }
 
 impl Exports {
-    pub fn new(port: &BlockPort, namespace: Namespace, keys: Vec<BlockKey>) -> Self {
-        Self { port: port.clone(), namespace, keys: keys.into_iter(), requested: VecDeque::new(), requested_bytes: 0 }
+    pub fn new(cache: &CacheHandle, namespace: Namespace, keys: Vec<BlockKey>) -> Self {
+        Self { cache: cache.clone(), namespace, keys: keys.into_iter(), requested: VecDeque::new(), requested_bytes: 0 }
     }
 }
 
@@ -33,10 +33,10 @@ impl Iterator for Exports {
             && let Some(key) = self.keys.next()
         {
             let (reply, bytes) = oneshot::channel();
-            self.port.send(BlockCommand::Export(self.namespace, key, reply));
+            self.cache.send(BlockCommand::Export(self.namespace, key, reply));
             self.requested.push_back((key, bytes));
-            self.requested_bytes += self.port.sizes.get(key);
+            self.requested_bytes += self.cache.sizes.get(key);
         }
-        self.requested.pop_front().inspect(|&(key, _)| self.requested_bytes -= self.port.sizes.get(key))
+        self.requested.pop_front().inspect(|&(key, _)| self.requested_bytes -= self.cache.sizes.get(key))
     }
 }

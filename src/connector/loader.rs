@@ -14,18 +14,18 @@ use tokio::time::timeout;
 use super::disk_folder::DiskFolder;
 use super::exports::WINDOW_BYTES;
 use super::prefill_servers::PrefillServers;
-use crate::engine::{BlockCommand, BlockKey, BlockPort, Load, RemotePrefill, RequestTracker};
+use crate::engine::{BlockCommand, BlockKey, CacheHandle, Load, RemotePrefill, RequestTracker};
 
 /// The loads that read from the disk at one time.
 pub const MAX_DISK_STREAMS: usize = 2;
 /// The files that one load reads at a time.
 pub const MAX_READS: usize = 2;
-/// With this many releases under way, further holds are left to expire.
+/// With this many releases under way, further leases are left to expire.
 const MAX_RELEASES: usize = 64;
 const TOO_SLOW: &str = "it took longer than --kv-transfer-timeout";
 
 pub struct Loader {
-    port: BlockPort,
+    cache: CacheHandle,
     tracker: Arc<RequestTracker>,
     folder: Option<Arc<DiskFolder>>,
     prefill_servers: Option<PrefillServers>,
@@ -39,7 +39,7 @@ pub struct Loader {
 }
 
 /// Lets the sequence go on, however its load ends.
-struct FinishOnDrop<'a>(&'a BlockPort, u64);
+struct FinishOnDrop<'a>(&'a CacheHandle, u64);
 
 impl Drop for FinishOnDrop<'_> {
     fn drop(&mut self) {
@@ -49,7 +49,7 @@ impl Drop for FinishOnDrop<'_> {
 
 impl Loader {
     pub fn new(
-        port: BlockPort,
+        cache: CacheHandle,
         tracker: Arc<RequestTracker>,
         folder: Option<Arc<DiskFolder>>,
         prefill_servers: Option<PrefillServers>,
@@ -58,11 +58,11 @@ impl Loader {
         let (window, releases) = (Semaphore::new(WINDOW_BYTES).into(), Semaphore::new(MAX_RELEASES));
         let (disk_streams, reads) =
             (Semaphore::new(MAX_DISK_STREAMS), Semaphore::new(MAX_DISK_STREAMS * MAX_READS).into());
-        Self { port, tracker, folder, prefill_servers, timeout, window, releases, disk_streams, reads }
+        Self { cache, tracker, folder, prefill_servers, timeout, window, releases, disk_streams, reads }
     }
 
     pub async fn load(&self, load: Load) {
-        let _finish = FinishOnDrop(&self.port, load.sequence);
+        let _finish = FinishOnDrop(&self.cache, load.sequence);
         let (source, outcome) = match &load.remote {
             Some(remote) => ("peer", self.load_from_peer(&load, remote).await),
             None => ("disk", self.load_from_disk(&load).await),
@@ -73,7 +73,7 @@ impl Loader {
         }
     }
 
-    /// If this fails, the hold expires by itself.
+    /// If this fails, the lease expires by itself.
     pub async fn release(&self, remote: &RemotePrefill) {
         if let (Some(servers), Ok(_permit)) = (&self.prefill_servers, self.releases.try_acquire()) {
             _ = servers.claim(remote, None).await;
@@ -85,7 +85,7 @@ impl Loader {
         let reader = servers.claim(remote, Some((load.namespace, &load.keys))).await?;
         let blocks = stream::unfold((Some(reader), load.keys.iter()), async |(reader, mut keys)| {
             let (mut reader, &key) = (reader?, keys.next()?);
-            let bytes = reader.read(&load.namespace.name(key), self.port.sizes.get(key)).await;
+            let bytes = reader.read(&load.namespace.name(key), self.cache.sizes.get(key)).await;
             // After an error, the rest of the response cannot be read.
             let reader = bytes.is_ok().then_some(reader);
             Some((bytes.map(|bytes| (key, bytes)), (reader, keys)))
@@ -98,7 +98,7 @@ impl Loader {
         let folder = self.folder.as_ref().context("this server has no --cache-dir")?;
         let read = async |key: BlockKey| {
             let permit = Arc::clone(&self.reads).acquire_owned().await?;
-            let (folder, name, max_length) = (Arc::clone(folder), load.namespace.name(key), self.port.sizes.get(key));
+            let (folder, name, max_length) = (Arc::clone(folder), load.namespace.name(key), self.cache.sizes.get(key));
             let read = move || (folder.read(&name, max_length), permit).0;
             Ok((key, tokio::task::spawn_blocking(read).await??))
         };
@@ -139,7 +139,7 @@ impl Loader {
                 }
                 drop(share);
             };
-            self.port.send(BlockCommand::Import(sequence, key, bytes, Box::new(report)));
+            self.cache.send(BlockCommand::Import(sequence, key, bytes, Box::new(report)));
         }
         outcome
     }

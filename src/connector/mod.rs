@@ -28,31 +28,26 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::sync::oneshot;
 use url::Url;
 
-use crate::engine::{BlockSizes, ConnectorJob, ConnectorLink, DiskJob, Engine};
+use crate::engine::{BlockSizes, ConnectorHandle, ConnectorJob, DiskJob, Engine};
 
 /// The server's part in separate prefill and decode.
-#[derive(Clone, Default)]
 pub enum Role {
-    #[default]
     Both,
     Prefill,
-    Decode {
-        prefill_urls: Vec<Url>,
-        key: String,
-    },
+    Decode { prefill_urls: Vec<Url>, key: String },
 }
 
 pub struct ConnectorConfig {
     /// The value of `--cache-dir`, and its limit in bytes.
     pub disk: Option<(PathBuf, u64)>,
     pub role: Role,
-    /// How long blocks are held, and how long a load waits for its next block.
+    /// How long a lease lasts, and how long a load waits for its next block.
     pub timeout: Duration,
 }
 
 /// A connector whose engine has not started yet.
 pub struct PendingConnector {
-    pub link: ConnectorLink,
+    pub handle: ConnectorHandle,
     jobs: UnboundedReceiver<ConnectorJob>,
     folder: Option<Arc<DiskFolder>>,
     prefill_servers: Option<PrefillServers>,
@@ -72,7 +67,7 @@ impl PendingConnector {
         let (sender, jobs) = unbounded_channel();
         let disk = folder.as_ref().map(|folder| Arc::clone(&folder.index));
         Ok(Some(Self {
-            link: ConnectorLink { jobs: sender, disk, hold_time: timeout },
+            handle: ConnectorHandle { jobs: sender, disk, lease_duration: timeout },
             jobs,
             folder,
             prefill_servers,
@@ -92,12 +87,13 @@ impl PendingConnector {
     }
 
     pub fn start(self, engine: &Engine, runtime: &Handle) -> Result<Connector> {
-        let Self { link, mut jobs, folder, prefill_servers, is_prefill } = self;
-        let (port, tracker) = (&engine.blocks, &engine.tracker);
+        let Self { handle, mut jobs, folder, prefill_servers, is_prefill } = self;
+        let (cache, tracker) = (&engine.cache, &engine.tracker);
         let writer =
-            folder.clone().map(|folder| DiskWriter::start(folder, port.clone(), Arc::clone(tracker))).transpose()?;
+            folder.clone().map(|folder| DiskWriter::start(folder, cache.clone(), Arc::clone(tracker))).transpose()?;
         let is_decode = prefill_servers.is_some();
-        let loader = Arc::new(Loader::new(port.clone(), Arc::clone(tracker), folder, prefill_servers, link.hold_time));
+        let loader =
+            Arc::new(Loader::new(cache.clone(), Arc::clone(tracker), folder, prefill_servers, handle.lease_duration));
         runtime.spawn(async move {
             while let Some(job) = jobs.recv().await {
                 let loader = Arc::clone(&loader);
@@ -108,7 +104,7 @@ impl PendingConnector {
                 }
             }
         });
-        Ok(Connector { sender: is_prefill.then(|| BlockSender::new(port.clone())), is_decode, link })
+        Ok(Connector { sender: is_prefill.then(|| BlockSender::new(cache.clone())), is_decode, handle })
     }
 }
 
@@ -116,14 +112,14 @@ pub struct Connector {
     /// It is set on a prefill server.
     pub sender: Option<BlockSender>,
     pub is_decode: bool,
-    link: ConnectorLink,
+    handle: ConnectorHandle,
 }
 
 impl Connector {
     /// Waits until all blocks that are queued for the disk have been written.
     pub async fn flush(&self) {
         let (done, written) = oneshot::channel();
-        _ = self.link.jobs.send(ConnectorJob::Disk(DiskJob::Notify(done)));
+        _ = self.handle.jobs.send(ConnectorJob::Disk(DiskJob::Notify(done)));
         _ = written.await;
     }
 }

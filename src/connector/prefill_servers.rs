@@ -1,7 +1,7 @@
 //! A decode server's client for the prefill servers that its operator has listed.
 //!
 //! A request names a prefill server only by its engine id, and never by an address. The decode server asks for blocks
-//! by the keys of its own sequence, so a forged ticket cannot get it the pages of another prompt or API key.
+//! by the keys of its own sequence, so a forged claim cannot get it the pages of another prompt or API key.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub const TRANSFER_PATH: &str = "/kv_transfer";
 pub const MAX_STREAMS: usize = 2;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Asks a prefill server for blocks, and ends its hold on a prompt.
+/// Asks a prefill server for blocks, and ends its lease on a prompt.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Claim {
     pub engine_id: String,
@@ -69,8 +69,8 @@ impl PrefillServers {
     pub async fn claim(&self, remote: &RemotePrefill, wanted: Option<(Namespace, &[BlockKey])>) -> Result<BlockReader> {
         let claim = Claim {
             engine_id: remote.engine_id.to_string(),
-            request_id: remote.ticket.0.to_string(),
-            prompt: remote.ticket.1,
+            request_id: remote.lease.0.to_string(),
+            prompt: remote.lease.1,
             namespace: wanted.map(|(namespace, _)| hex::encode(namespace.0)),
             keys: wanted.iter().flat_map(|(_, keys)| *keys).map(BlockKey::to_string).collect(),
         };

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::block_key::Namespace;
-use super::connector_link::ConnectorLink;
+use super::connector_handle::ConnectorHandle;
 use super::draft_verifier::DraftVerifier;
 use super::metrics::Metrics;
 use super::output::{EngineError, TokenOutput};
@@ -17,7 +17,7 @@ use super::panics::catch_panic;
 use super::pooling::pool_batch;
 use super::prefill_budget::PrefillBudget;
 use super::sample_batch::BatchSampler;
-use super::scheduler::{Connection, ScheduledSequence, Scheduler};
+use super::scheduler::{ScheduledSequence, Scheduler, SchedulerConnector};
 use super::sequence::{Sequence, Wait};
 use super::sequence_state::{SequenceOutput, SequenceState};
 use super::speculator::Speculator;
@@ -41,8 +41,6 @@ pub struct EngineCore {
     sampler: BatchSampler,
     /// Whether any sequence may have outputs that wait for the next step to be submitted.
     holds_outputs: bool,
-    /// Names the arithmetic, if the engine is connected.
-    fingerprint: String,
 }
 
 impl EngineCore {
@@ -69,7 +67,6 @@ impl EngineCore {
             prefill_budget: PrefillBudget::default(),
             sampler: BatchSampler::new(pool, DraftVerifier { recorder, synthetic }),
             holds_outputs: false,
-            fingerprint: String::new(),
         };
         let ready = core.allocate_caches().and_then(|()| core.warm_up());
         ready.context("cannot run a first step; lower --kv-cache-tokens or --max-num-batched-tokens")?;
@@ -77,17 +74,16 @@ impl EngineCore {
     }
 
     /// Lets the cache's blocks move to the disk and between servers. This hashes the weights.
-    pub fn connect(&mut self, link: ConnectorLink, fingerprint: String) {
-        self.fingerprint = fingerprint;
-        let namespace = Namespace::new(&self.fingerprint, &*self.model, &self.sampler.pool);
-        self.scheduler.connection = Some(Connection { link, namespace });
+    pub fn connect(&mut self, handle: ConnectorHandle, fingerprint: String) {
+        let namespace = Namespace::new(&fingerprint, &*self.model, &self.sampler.pool);
+        self.scheduler.connector = Some(SchedulerConnector { handle, fingerprint, namespace });
         self.status.namespace = Some(namespace);
     }
 
     /// Is called after the weights have changed.
     pub(super) fn reconnect(&mut self) {
-        if let Some(Connection { link, .. }) = self.scheduler.connection.take() {
-            self.connect(link, self.fingerprint.clone());
+        if let Some(SchedulerConnector { handle, fingerprint, .. }) = self.scheduler.connector.take() {
+            self.connect(handle, fingerprint);
         }
     }
 
@@ -143,7 +139,7 @@ impl EngineCore {
     /// Returns an error only if the device no longer works. All requests have been failed by then.
     pub fn step(&mut self) -> Result<()> {
         let now = Instant::now();
-        self.scheduler.release_holds(|hold| hold.deadline <= now);
+        self.scheduler.end_leases(|lease| lease.deadline <= now);
         self.scheduler.retain(|state| state.is_unfinished() && !state.sender.is_closed());
         if self.scheduler.sequences().iter().any(|sequence| sequence.entry.wait == Some(Wait::Sampler)) {
             self.process_late_outputs();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::sync::{oneshot, watch};
 
-use super::block_port::{BlockCommand, BlockPort, BlockSizes};
+use super::cache_handle::{BlockCommand, BlockSizes, CacheHandle};
 use super::control::ControlCommand;
 use super::engine_core::EngineCore;
 use super::output::EngineError;
@@ -20,7 +20,7 @@ use crate::backend::PAGE_TOKENS;
 
 /// Between two steps, the engine stops copying blocks once that has taken this long, and as long as the last step.
 const MIN_COPY_TIME: Duration = Duration::from_millis(20);
-/// How often an engine that runs no steps checks for cancelled requests and expired holds.
+/// How often an engine that runs no steps checks for cancelled requests and expired leases.
 const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 enum Command {
@@ -36,7 +36,7 @@ enum Command {
 pub struct Engine {
     pub config: EngineConfig,
     pub tracker: Arc<RequestTracker>,
-    pub blocks: BlockPort,
+    pub cache: CacheHandle,
     commands: Sender<Command>,
     status: watch::Receiver<EngineStatus>,
     thread: JoinHandle<()>,
@@ -60,8 +60,8 @@ impl Engine {
             let _ = sender.send(Command::Block(command));
             sleeper.unpark();
         };
-        let blocks = BlockPort { sizes, send: Arc::new(send) };
-        Ok((Self { config, tracker, blocks, commands, status, thread, probe_lock: Default::default() }, stopped))
+        let cache = CacheHandle { sizes, send: Arc::new(send) };
+        Ok((Self { config, tracker, cache, commands, status, thread, probe_lock: Default::default() }, stopped))
     }
 
     pub fn is_running(&self) -> bool {
@@ -113,7 +113,7 @@ fn run(
 ) -> Result<()> {
     let mut step_time = Duration::ZERO;
     loop {
-        let awaited = match (core.is_idle(), core.scheduler.is_idle() && !core.scheduler.has_holds()) {
+        let awaited = match (core.is_idle(), core.scheduler.is_idle() && !core.scheduler.has_leases()) {
             (false, _) => Err(RecvTimeoutError::Timeout),
             (true, false) => inbox.recv_timeout(CANCEL_CHECK_INTERVAL),
             (true, true) => inbox.recv().map_err(RecvTimeoutError::from),

@@ -84,8 +84,8 @@ impl KvCacheManager {
         let halves =
             std::iter::successors(Some(max_tokens.min(length - start)), |&tokens| (tokens > 1).then_some(tokens / 2));
         let owns_state = sequence.recurrent.current.is_some_and(|id| self.states.ref_count(id) == 1);
-        // A prompt that will be held needs three states to start: its hit, one to write, and one for the hold.
-        let keeps_state = hit.is_some() && sequence.transfer.ticket.is_some() && self.states.capacity >= 3;
+        // A prompt that will be leased needs three states to start: its hit, one to write, and one for the lease.
+        let keeps_state = hit.is_some() && sequence.transfer.lease.is_some() && self.states.capacity >= 3;
         let min_states = if keeps_state { 3 } else { usize::from(self.is_recurrent() && !owns_state) };
         let has_state = self.states.num_available() >= min_states;
         let tokens = halves.filter(|_| has_state).find(fits)?;
@@ -198,8 +198,8 @@ impl KvCacheManager {
         if sequence.recurrent.checkpoints_chunks && positions.end < sequence.recurrent.prompt_length {
             sequence.checkpoint_shared_prefix(positions.end);
         }
-        let held = sequence.held_tokens().filter(|held| (positions.start + 1..positions.end).contains(held));
-        let mut reserved = held.zip(held.and_then(|_| sequence.transfer.kept_state.take()));
+        let leased = sequence.leased_tokens().filter(|end| (positions.start + 1..positions.end).contains(end));
+        let mut reserved = leased.zip(leased.and_then(|_| sequence.transfer.kept_state.take()));
         let (recurrent, end) = (&mut sequence.recurrent, positions.end.min(sequence.tokens.len()));
         let Some(last) = recurrent.planned.last_mut() else { return Recurrence::default() };
         last.0 = positions.end;

@@ -3,10 +3,10 @@
 mod background_sampler;
 mod block_key;
 mod block_pool;
-mod block_port;
+mod cache_handle;
 mod capacity;
 mod choice;
-mod connector_link;
+mod connector_handle;
 mod control;
 mod draft_verifier;
 mod engine_core;
@@ -37,9 +37,9 @@ mod tests;
 mod trace_recorder;
 
 pub use block_key::{BlockKey, BlockName, Namespace};
-pub use block_port::{BlockCommand, BlockPort, BlockSizes};
+pub use cache_handle::{BlockCommand, BlockSizes, CacheHandle};
 pub use capacity::{CapacityOptions, total_bytes};
-pub use connector_link::{ConnectorJob, ConnectorLink, DiskIndex, DiskJob, Load, RemotePrefill, Ticket};
+pub use connector_handle::{ConnectorHandle, ConnectorJob, DiskIndex, DiskJob, LeaseId, Load, RemotePrefill};
 pub use control::ControlCommand;
 pub use engine_core::EngineCore;
 pub use engine_thread::Engine;

@@ -149,7 +149,7 @@ impl KvCacheManager {
             if position <= end && sequence.recurrent.is_checkpoint(position) {
                 id = self.cache_state(sequence, position, id);
             }
-            if Some(position) == sequence.held_tokens() {
+            if Some(position) == sequence.leased_tokens() {
                 self.states.add_ref(id);
                 sequence.transfer.kept_state.replace(id).into_iter().for_each(|empty| self.states.release(empty));
             }

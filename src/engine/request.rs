@@ -4,7 +4,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::connector_link::RemotePrefill;
+use super::connector_handle::RemotePrefill;
 use crate::budget::{self, Account};
 use crate::fields::{FieldError, Limits};
 use crate::model::Adapter;
@@ -99,9 +99,9 @@ pub struct RequestOptions {
     pub cache_salt: Option<Arc<str>>,
     /// The digest of the client's API key. Requests with different ones share nothing in the prefix cache.
     pub cache_scope: Option<[u8; 32]>,
-    /// The prompts' blocks are held for a decode server, under the request's id.
-    pub holds_prompts: bool,
-    /// The prefill server that holds the prompts' blocks. The ticket is that of the first prompt.
+    /// The prompts' blocks are leased to a decode server, under the request's id.
+    pub leases_prompts: bool,
+    /// The prefill server that holds the prompts' blocks. The lease is that of the first prompt.
     pub remote_prefill: Option<RemotePrefill>,
     pub priority: i64,
 }
@@ -125,7 +125,7 @@ impl RequestOptions {
             aliases: Vec::new(),
             cache_salt: None,
             cache_scope: None,
-            holds_prompts: false,
+            leases_prompts: false,
             remote_prefill: None,
             priority: 0,
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::connector_link::{RemotePrefill, Ticket};
+use super::connector_handle::{LeaseId, RemotePrefill};
 use super::page_hash::{PageHash, PageHashes};
 use super::routes::UnsentRoutes;
 use crate::backend::{LoraWeights, PAGE_TOKENS, PageTable, StateId};
@@ -70,13 +70,13 @@ pub enum Wait {
 /// A sequence's part in moving blocks between servers, or from the disk.
 #[derive(Default)]
 pub struct Transfer {
-    /// On a prefill server, the name under which the prompt's blocks will be held.
-    pub ticket: Option<Ticket>,
+    /// On a prefill server, the name under which the prompt's blocks will be leased.
+    pub lease: Option<LeaseId>,
     /// On a decode server, the prompt's blocks that have not been claimed yet.
     pub remote: Option<RemotePrefill>,
     /// The same, while they are being loaded.
     pub claimed: Option<RemotePrefill>,
-    /// On a prefill server, the recurrent state for the hold: first an empty one, and then the one that was computed.
+    /// On a prefill server, the recurrent state for the lease: first an empty one, and then the one that was computed.
     pub kept_state: Option<StateId>,
     /// From the start of a load until the sequence runs, the blocks of its prefix that are there.
     pub slots: Vec<CacheSlot>,
@@ -168,9 +168,9 @@ impl<T> Sequence<T> {
         self.page_hashes.get(&self.tokens, index)
     }
 
-    /// On a prefill server, the length of the prefix that will be held.
-    pub fn held_tokens(&self) -> Option<usize> {
-        self.transfer.ticket.as_ref().map(|_| page_start(self.recurrent.prompt_length - 1))
+    /// On a prefill server, the length of the prefix that will be leased.
+    pub fn leased_tokens(&self) -> Option<usize> {
+        self.transfer.lease.as_ref().map(|_| page_start(self.recurrent.prompt_length - 1))
     }
 
     /// Whether the sequence holds pages.

@@ -142,9 +142,9 @@ impl Sequence<SequenceState> {
             options.adapter.iter().for_each(|adapter| sequence.set_adapter(&adapter.weights));
             options.cache_scope.iter().for_each(|scope| sequence.page_hashes.add_scope(scope));
             sequence.transfer.remote = options.remote_prefill.clone().filter(|_| prompt.tokens.len() > PAGE_TOKENS);
-            sequence.transfer.remote.iter_mut().for_each(|remote| remote.ticket.1 = index);
-            if options.holds_prompts && prompt.tokens.len() > PAGE_TOKENS {
-                sequence.transfer.ticket = Some((Arc::clone(&request.id), index));
+            sequence.transfer.remote.iter_mut().for_each(|remote| remote.lease.1 = index);
+            if options.leases_prompts && prompt.tokens.len() > PAGE_TOKENS {
+                sequence.transfer.lease = Some((Arc::clone(&request.id), index));
                 sequence.checkpoint_shared_prefix(prompt.tokens.len() - 1);
             }
             sequence.routes =

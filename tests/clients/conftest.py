@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,6 +29,15 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def metric(server, name):
+    """The sum of a metric's series. A labelled counter has none until it first counts."""
+    with urllib.request.urlopen(f"{server.address}/metrics") as response:
+        lines = response.read().decode().splitlines()
+    values = [float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{")]
+    assert values or name.endswith("_total"), f"there is no metric {name}"
+    return sum(values)
 
 
 @contextmanager

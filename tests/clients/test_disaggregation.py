@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import pytest
-from conftest import serve, wait_until
+from conftest import metric, serve, wait_until
 from test_gateway import smg
 
 KEYS = {"Authorization": "Bearer client-key", "Content-Type": "application/json"}
@@ -28,12 +28,6 @@ def post(address, route, body):
     if not body.get("stream"):
         return json.loads(text)
     return [json.loads(line[5:]) for line in text.splitlines() if line.startswith("data: {")]
-
-
-def metric(server, name):
-    with urllib.request.urlopen(f"{server.address}/metrics") as response:
-        lines = response.read().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
 def computed_tokens(server):

@@ -17,10 +17,10 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from conftest import MODEL, serve, wait_until
+from conftest import MODEL, metric, serve, wait_until
 from datasets import Dataset
 from peft import LoraConfig
-from trainers import TEMPERATURE, flash_attn_varlen_func, gaps, load_model, metric, tempered_logits
+from trainers import TEMPERATURE, flash_attn_varlen_func, gaps, load_model, tempered_logits
 from trl import AsyncGRPOConfig, AsyncGRPOTrainer
 from trl.generation import weight_transfer
 from trl.trainer import async_grpo_trainer

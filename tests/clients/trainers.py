@@ -1,10 +1,8 @@
 """What the tests of RL trainers share, and stand-ins for the parts of a trainer that need a cluster or a GPU."""
 
-import re
 from itertools import pairwise
 from types import SimpleNamespace
 
-import requests
 import torch
 from conftest import MODEL
 from transformers import AutoModelForCausalLM
@@ -28,11 +26,6 @@ def gaps(logits, tokens, logprobs):
     """The differences between the logprobs that the server gave these tokens and those of the logits."""
     expected = logits.log_softmax(-1).gather(1, torch.tensor(tokens)[:, None])[:, 0]
     return (expected - torch.tensor(logprobs)).abs()
-
-
-def metric(server, name):
-    text = requests.get(f"{server.address}/metrics").text
-    return float(re.search(rf"^vllm:{name}{{.*}} (\S+)", text, re.MULTILINE)[1])
 
 
 class Actor:

@@ -38,12 +38,6 @@ fn prefill(server: &Server, request: &Value) -> Value {
     with(request, json!({ "kv_transfer_params": answer["kv_transfer_params"].take() }))
 }
 
-/// The choices, and the number of cached tokens.
-fn ask(server: &Server, request: &Value) -> (Value, usize) {
-    let mut answer = server.ask(COMPLETIONS, request);
-    (answer["choices"].take(), answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() as usize)
-}
-
 #[test]
 fn the_pair_answers_like_one_server_and_the_decode_server_computes_at_most_a_page() {
     for family in ["qwen3", "gemma3", "mistral", "qwen3.5", "qwen3-moe"] {
@@ -52,8 +46,8 @@ fn the_pair_answers_like_one_server_and_the_decode_server_computes_at_most_a_pag
         for (variant, length) in [5, 32, 33, 64, 100, 193].into_iter().enumerate() {
             let grammar = (variant % 2 == 1).then_some("([a-z]{1,6}[ ,])+");
             let request = with(&with(&request(length, variant), every_stage()), json!({ "guided_regex": grammar }));
-            let expected = (ask(&single, &request).0, (length - 1) / 32 * 32);
-            assert_eq!(ask(&second, &prefill(&first, &request)), expected, "{family}, {length} tokens");
+            let expected = (single.choices_and_cached(&request).0, (length as u64 - 1) / 32 * 32);
+            assert_eq!(second.choices_and_cached(&prefill(&first, &request)), expected, "{family}, {length} tokens");
         }
         [first, second].iter().for_each(|server| server.await_metric(USAGE, 0.0));
     }
@@ -68,23 +62,24 @@ fn many_requests_pass_through_small_caches_and_two_prefill_servers() {
         decode_server("qwen3", &[&firsts[0].address, &firsts[1].address], &small),
     );
     let requests = Vec::from_iter((0..12).map(|variant| (variant, request(200, variant))));
-    let answers =
-        in_parallel(&requests, |(variant, request)| json!(ask(&second, &prefill(&firsts[variant % 2], request))));
+    let answers = in_parallel(&requests, |(variant, request)| {
+        json!(second.choices_and_cached(&prefill(&firsts[variant % 2], request)))
+    });
     for ((_, request), answer) in requests.iter().zip(answers) {
-        assert_eq!(answer, json!([ask(&single, request).0, 192]));
+        assert_eq!(answer, json!([single.choices_and_cached(request).0, 192]));
     }
     firsts.iter().chain([&second]).for_each(|server| server.await_metric(USAGE, 0.0));
 }
 
 #[test]
-fn a_hold_ends_when_it_is_claimed_needless_or_expired() {
+fn a_lease_ends_when_it_is_claimed_needless_or_expired() {
     let first = prefill_server("qwen3", &["--kv-transfer-timeout", "3600"]);
     let second = decode_server("qwen3", &[&first.address], &[]);
     // The second time, the decode server has the pages already.
     for _ in 0..2 {
         let request = prefill(&first, &request(100, 1));
         eventually(|| (first.metric(&["num_requests_running"]) == 0.0 && first.metric(&[USAGE]) > 0.0).then_some(()));
-        assert_eq!(ask(&second, &request).1, 96);
+        assert_eq!(second.choices_and_cached(&request).1, 96);
         first.await_metric(USAGE, 0.0);
     }
     assert_eq!(second.metric(&["kv_blocks_loaded_total", "peer"]), 3.0);
@@ -98,7 +93,7 @@ fn a_hold_ends_when_it_is_claimed_needless_or_expired() {
 
 #[test]
 fn pages_of_another_arithmetic_key_or_server_are_never_used() {
-    let (expected, _) = ask(&Server::start(fixture("qwen3"), &[]), &request(100, 1));
+    let (expected, _) = Server::start(fixture("qwen3"), &[]).choices_and_cached(&request(100, 1));
     let (listed, unlisted) = (prefill_server("qwen3", &[]), prefill_server("qwen3", &[]));
     let quantized = prefill_server("qwen3", &["--quantize", "q8_0"]);
     let cases: [(&Server, &Server, &[&str], &str); 3] = [
@@ -112,7 +107,7 @@ fn pages_of_another_arithmetic_key_or_server_are_never_used() {
         let (host, port) = first.address.split_once(':').unwrap();
         request["kv_transfer_params"] =
             with(&request["kv_transfer_params"], json!({ "remote_host": host, "remote_port": port }));
-        assert_eq!(ask(&second, &request), (expected.clone(), 0));
+        assert_eq!(second.choices_and_cached(&request), (expected.clone(), 0));
         second.await_log(reason);
     }
     assert!(!unlisted.log().contains("/kv_transfer"));
@@ -121,7 +116,7 @@ fn pages_of_another_arithmetic_key_or_server_are_never_used() {
 }
 
 #[test]
-fn a_ticket_does_not_carry_pages_to_another_api_key() {
+fn a_lease_does_not_carry_pages_to_another_api_key() {
     let first = prefill_server("qwen3", &["--api-key", "ann", "--api-key", "bob"]);
     let second = decode_server("qwen3", &[&first.address], &["--api-key", "bob", "--api-key", "ann"]);
     let post = |server: &Server, key, body: Value| -> Value {
@@ -160,7 +155,7 @@ fn relay_part(server: &Server, bytes: usize, flips: bool) -> (String, Receiver<T
 
 #[test]
 fn a_transfer_that_breaks_stalls_or_is_damaged_is_finished_locally() {
-    let (expected, _) = ask(&Server::start(fixture("qwen3"), &[]), &request(300, 1));
+    let (expected, _) = Server::start(fixture("qwen3"), &[]).choices_and_cached(&request(300, 1));
     for reason in ["error", "longer than --kv-transfer-timeout", "checksum"] {
         let first = prefill_server("qwen3", &[]);
         let (relay, stalled) = relay_part(&first, 50_000, reason == "checksum");
@@ -171,7 +166,7 @@ fn a_transfer_that_breaks_stalls_or_is_damaged_is_finished_locally() {
         );
         let request = prefill(&first, &request(300, 1));
         let (choices, cached) = std::thread::scope(|scope| {
-            let answer = scope.spawn(|| ask(&second, &request));
+            let answer = scope.spawn(|| second.choices_and_cached(&request));
             let connection = stalled.recv().unwrap();
             // Other requests go on meanwhile.
             second.ask(COMPLETIONS, &json!({ "prompt": "a", "max_tokens": 2 }));

@@ -33,15 +33,6 @@ fn request(variant: usize) -> Value {
     })
 }
 
-/// The choices, and the number of cached tokens.
-fn summary(mut answer: Value) -> (Value, u64) {
-    (answer["choices"].take(), answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap())
-}
-
-fn ask(server: &Server, request: &Value) -> (Value, u64) {
-    summary(server.ask(COMPLETIONS, request))
-}
-
 fn files(folder: &TempDir) -> Vec<PathBuf> {
     let mut all: Vec<_> =
         folder.path().join("prefix-cache").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -53,7 +44,7 @@ fn files(folder: &TempDir) -> Vec<PathBuf> {
 /// Answers one request in a server of its own.
 fn ask_once(model: impl AsRef<Path>, folder: &TempDir, flags: &[&str], request: &Value) -> (Value, u64) {
     let server = serve(model, folder, flags);
-    let answer = ask(&server, request);
+    let answer = server.choices_and_cached(request);
     stop(server);
     answer
 }
@@ -79,7 +70,7 @@ fn pages_windows_states_and_routes_survive_a_restart() {
         assert!(flags.contains(&"portable") || first["choices"] == hit["choices"]);
         let restarted = serve(fixture(family), &folder, flags).ask(COMPLETIONS, &request);
         assert_eq!((restarted["sglext"].is_object(), &restarted["sglext"]), (has_routes, &first["sglext"]));
-        assert_eq!(summary(restarted), (hit["choices"].clone(), CACHED_TOKENS), "{family} {flags:?}");
+        assert_eq!(choices_and_cached(restarted), (hit["choices"].clone(), CACHED_TOKENS), "{family} {flags:?}");
     }
 }
 
@@ -88,13 +79,13 @@ fn pages_that_memory_has_evicted_come_back_from_the_disk_under_load() {
     for family in ["qwen3", "gemma3", "qwen3.5"] {
         let (folder, requests) = (tempdir().unwrap(), Vec::from_iter((1..9).map(request)));
         let server = serve(fixture(family), &folder, &[]);
-        let expected: Vec<_> = requests.iter().map(|request| json!(ask(&server, request).0)).collect();
+        let expected: Vec<_> = requests.iter().map(|request| json!(server.choices_and_cached(request).0)).collect();
         stop(server);
         let small = serve(fixture(family), &folder, &["--kv-cache-tokens", "512"]);
         for _ in 0..2 {
             let answers = in_parallel(&requests, |request| small.ask(COMPLETIONS, request));
             for (answer, expected) in answers.into_iter().zip(&expected) {
-                assert_eq!(summary(answer), (expected.clone(), CACHED_TOKENS), "{family}");
+                assert_eq!(choices_and_cached(answer), (expected.clone(), CACHED_TOKENS), "{family}");
             }
         }
         small.await_metric("kv_cache_usage_perc", 0.0);
@@ -108,7 +99,7 @@ fn another_instruction_set_reads_the_pages_and_writes_the_same_files() {
         let mut command = command(fixture("qwen3.5"), &folder, &["--device", "cpu"]);
         command.env("SCONCE_ISA", isa);
         let server = Server::spawn(command);
-        let (choices, _) = ask(&server, &request(1));
+        let (choices, _) = server.choices_and_cached(&request(1));
         stop(server);
         (folder, choices)
     };
@@ -148,7 +139,7 @@ fn a_page_belongs_to_its_api_key_whatever_the_order_of_the_keys() {
         let server = serve(fixture("qwen3"), &folder, &["--api-key", first, "--api-key", second]);
         let answer = server.send("POST", COMPLETIONS, &[("x-api-key", key)], &request(1).to_string());
         stop(server);
-        summary(serde_json::from_str(answer.body()).unwrap()).1
+        choices_and_cached(serde_json::from_str(answer.body()).unwrap()).1
     };
     assert_eq!(cached(["ann", "bob"], "ann"), 0);
     assert_eq!(cached(["bob", "ann"], "bob"), 0);
@@ -165,15 +156,15 @@ fn an_update_of_the_weights_and_a_flush_reach_the_disk() {
     let server = serve(fixture("qwen3"), &folder, &["--enable-admin", "--weights-root", root.path().to_str().unwrap()]);
     let update = |name| server.ask("/update_weights_from_disk", &json!({ "model_path": name }));
     update("new");
-    let (new, _) = ask(&Server::start(root.path().join("new"), &[]), &request(1));
-    assert_eq!(ask(&server, &request(1)), (new, 0));
+    let (new, _) = Server::start(root.path().join("new"), &[]).choices_and_cached(&request(1));
+    assert_eq!(server.choices_and_cached(&request(1)), (new, 0));
     server.await_metric("kv_blocks_saved_total", 6.0);
     update("old");
-    assert_eq!(ask(&server, &request(1)), (old.clone(), CACHED_TOKENS));
+    assert_eq!(server.choices_and_cached(&request(1)), (old.clone(), CACHED_TOKENS));
     server.await_metric("num_requests_running", 0.0);
     server.ask("/flush_cache", &json!({}));
     eventually(|| (folder.path().join("prefix-cache").read_dir().unwrap().count() == 6).then_some(()));
-    assert_eq!(ask(&server, &request(1)), (old, 0));
+    assert_eq!(server.choices_and_cached(&request(1)), (old, 0));
 }
 
 #[test]
@@ -207,11 +198,11 @@ fn a_damaged_or_foreign_file_is_a_miss_and_is_written_again() {
 fn a_kill_at_any_time_changes_no_answer() {
     let (folder, requests) = (tempdir().unwrap(), Vec::from_iter((1..13).map(request)));
     let plain = Server::start(fixture("qwen3.5"), &[]);
-    let expected: Vec<_> = requests.iter().map(|request| json!(ask(&plain, request).0)).collect();
+    let expected: Vec<_> = requests.iter().map(|request| json!(plain.choices_and_cached(request).0)).collect();
     // Each server is killed as soon as it has answered, while it writes its new prompts.
     for count in [4, 8, 12, 12] {
         let server = serve(fixture("qwen3.5"), &folder, &[]);
-        assert!(in_parallel(&requests[..count], |request| ask(&server, request).0) == expected[..count]);
+        assert!(in_parallel(&requests[..count], |request| server.choices_and_cached(request).0) == expected[..count]);
     }
 }
 
@@ -219,9 +210,10 @@ fn a_kill_at_any_time_changes_no_answer() {
 fn writes_that_fail_and_a_folder_that_vanishes_change_no_answer() {
     // A GPU's driver may not start under the limit on the size of files.
     let cpu = ["--device", "cpu"];
-    let (folder, (expected, _)) = (tempdir().unwrap(), ask(&Server::start(fixture("qwen3"), &cpu), &request(1)));
+    let (folder, (expected, _)) =
+        (tempdir().unwrap(), Server::start(fixture("qwen3"), &cpu).choices_and_cached(&request(1)));
     let full = Server::spawn(in_shell("ulimit -f 1", &command(fixture("qwen3"), &folder, &cpu)));
-    assert_eq!(ask(&full, &request(1)), (expected.clone(), 0));
+    assert_eq!(full.choices_and_cached(&request(1)), (expected.clone(), 0));
     full.await_log("cannot write to");
     stop(full);
     assert!(files(&folder).is_empty());
@@ -229,7 +221,7 @@ fn writes_that_fail_and_a_folder_that_vanishes_change_no_answer() {
     ask_once(fixture("qwen3"), &folder, &cpu, &request(1));
     let server = serve(fixture("qwen3"), &folder, &cpu);
     fs::remove_dir_all(folder.path()).unwrap();
-    assert_eq!(ask(&server, &request(1)), (expected, 0));
+    assert_eq!(server.choices_and_cached(&request(1)), (expected, 0));
     stop(server);
     assert_eq!(files(&folder).len(), 6);
 }
@@ -244,8 +236,8 @@ fn the_limit_evicts_the_least_recently_used_and_the_files_are_private() {
     let server = Server::spawn(in_shell("umask 0", &command(fixture("qwen3"), &folder, &flags)));
     // The first prompt stays in memory, and its files count as used all the same.
     for variant in 1..14 {
-        ask(&server, &request(variant));
-        ask(&server, &request(1));
+        server.choices_and_cached(&request(variant));
+        server.choices_and_cached(&request(1));
         saved += 6.0;
         server.await_metric("kv_blocks_saved_total", saved);
     }
@@ -256,7 +248,10 @@ fn the_limit_evicts_the_least_recently_used_and_the_files_are_private() {
     assert!(modes.iter().all(|&mode| mode == 0o600) && notes.exists());
     assert_eq!(notes.parent().unwrap().metadata().unwrap().permissions().mode() & 0o777, 0o700);
     let server = serve(fixture("qwen3"), &folder, &flags);
-    assert_eq!([1, 13, 2].map(|variant| ask(&server, &request(variant)).1), [CACHED_TOKENS, CACHED_TOKENS, 0]);
+    assert_eq!(
+        [1, 13, 2].map(|variant| server.choices_and_cached(&request(variant)).1),
+        [CACHED_TOKENS, CACHED_TOKENS, 0]
+    );
 }
 
 #[test]

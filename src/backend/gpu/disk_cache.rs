@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 const HEADER: &str = "sconce kernel cache 1";
 
 pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(Sha256::digest(bytes))
 }
 
 /// Without a folder, nothing is kept.

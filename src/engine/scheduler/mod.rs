@@ -4,7 +4,7 @@
 //! Running and waiting sequences are in one queue. Those at the front get tokens and pages first, and every sequence
 //! reaches the front in the end.
 
-mod connection;
+mod connector;
 mod fair_queue;
 mod preemption;
 #[cfg(test)]
@@ -13,8 +13,8 @@ mod transfers;
 
 use std::ops::Range;
 
-pub use connection::Connection;
-use connection::Hold;
+use connector::Lease;
+pub use connector::SchedulerConnector;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::kv_cache_manager::KvCacheManager;
@@ -45,8 +45,8 @@ pub struct Scheduler<T> {
     arrivals: u64,
     pub preemptions: usize,
     /// `None` unless blocks move to the disk or between servers.
-    pub connection: Option<Connection>,
-    holds: Vec<Hold>,
+    pub connector: Option<SchedulerConnector>,
+    leases: Vec<Lease>,
 }
 
 impl<T> Scheduler<T> {
@@ -60,8 +60,8 @@ impl<T> Scheduler<T> {
             queue: Vec::new(),
             arrivals: 0,
             preemptions: 0,
-            connection: None,
-            holds: Vec::new(),
+            connector: None,
+            leases: Vec::new(),
         }
     }
 
@@ -87,7 +87,7 @@ impl<T> Scheduler<T> {
     /// Removes the sequences for which `keep` is false, and releases their pages.
     pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
         for mut sequence in self.queue.extract_if(.., |sequence| !keep(&sequence.state)) {
-            self.connection.iter().for_each(|connection| connection.finish(&self.cache, &mut sequence));
+            self.connector.iter().for_each(|connector| connector.finish(&self.cache, &mut sequence));
             self.cache.release(&mut sequence);
         }
     }
@@ -155,7 +155,7 @@ impl<T> Scheduler<T> {
             // tokens cover, and that takes no part in a transfer.
             let is_quick = sequence.num_cached_tokens.is_none()
                 && reserved_tokens >= sequence.num_uncomputed_tokens()
-                && (sequence.transfer.ticket.is_none() && sequence.transfer.remote.is_none());
+                && (sequence.transfer.lease.is_none() && sequence.transfer.remote.is_none());
             // The sequence may have started a load in the previous pass over this plan.
             let is_blocked = (is_cache_full && !is_quick) || sequence.entry.wait.is_some();
             // A prompt's choices are all sampled in one step, so once this step has `--max-num-seqs` forks, it takes no

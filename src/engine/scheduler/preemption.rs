@@ -23,11 +23,11 @@ impl<T> Scheduler<T> {
             if let Some(tokens) = self.cache.allocate(sequence, max_tokens, copies) {
                 return Some(tokens);
             }
-            if !self.holds.is_empty() {
-                if sequence.transfer.ticket.is_some() && !sequence.is_running() {
+            if !self.leases.is_empty() {
+                if sequence.transfer.lease.is_some() && !sequence.is_running() {
                     return None;
                 }
-                self.cache.release_slots(self.holds.remove(0).slots);
+                self.cache.release_slots(self.leases.remove(0).slots);
             } else if let Some(victim) = victims.next() {
                 self.cache.release(victim);
                 self.preemptions += 1;
@@ -50,7 +50,7 @@ impl<T> Scheduler<T> {
     /// Retracts all sequences and empties the prefix cache.
     pub fn reset_cache(&mut self) {
         self.retract(|_| true);
-        self.holds.clear();
+        self.leases.clear();
         let KvCacheManager { windows, routes, .. } = &self.cache;
         self.cache = KvCacheManager::new(windows, self.capacity.pages, self.capacity.states, routes.row_len);
     }

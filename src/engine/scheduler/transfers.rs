@@ -10,10 +10,10 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::Scheduler;
-use super::connection::{Connection, Hold};
+use super::connector::{Lease, SchedulerConnector};
 use crate::backend::{ExpertId, PAGE_TOKENS};
 use crate::engine::block_key::{BlockKey, Namespace};
-use crate::engine::connector_link::{ConnectorJob, ConnectorLink, DiskJob, Load};
+use crate::engine::connector_handle::{ConnectorHandle, ConnectorJob, DiskJob, Load};
 use crate::engine::sequence::{Sequence, Wait, page_start};
 use crate::model::CacheSlot;
 
@@ -22,7 +22,7 @@ const MAX_LOADS: u8 = 3;
 
 impl<T> Scheduler<T> {
     pub fn namespace(&self) -> Option<Namespace> {
-        self.connection.as_ref().map(|connection| connection.namespace)
+        self.connector.as_ref().map(|connector| connector.namespace)
     }
 
     pub fn find_block(&self, key: BlockKey) -> Option<CacheSlot> {
@@ -39,13 +39,13 @@ impl<T> Scheduler<T> {
 
     /// Makes a sequence that has just been given its pages wait for a longer prefix, if there is one outside.
     pub(super) fn start_load(&mut self, index: usize) -> bool {
-        let (Some(connection), cache, sequence) = (&self.connection, &mut self.cache, &mut self.queue[index]) else {
+        let (Some(connector), cache, sequence) = (&self.connector, &mut self.cache, &mut self.queue[index]) else {
             return false;
         };
-        let is_local = |key| cache.find(key).is_some() || connection.is_on_disk(key);
+        let is_local = |key| cache.find(key).is_some() || connector.is_on_disk(key);
         let local = cache.longest_prefix(sequence, is_local).0.max(sequence.num_computed_tokens);
         let (all, mut remote) = (page_start(sequence.logits_start), sequence.transfer.remote.take());
-        remote.take_if(|_| local == all).into_iter().for_each(|unused| connection.send(ConnectorJob::Release(unused)));
+        remote.take_if(|_| local == all).into_iter().for_each(|unused| connector.send(ConnectorJob::Release(unused)));
         let tokens = if remote.is_some() { all } else { local };
         if tokens <= sequence.num_computed_tokens || sequence.transfer.loads == MAX_LOADS {
             sequence.transfer.loads = 0;
@@ -59,8 +59,8 @@ impl<T> Scheduler<T> {
         sequence.transfer.loads += 1;
         sequence.transfer.claimed.clone_from(&remote);
         sequence.entry.wait = Some(Wait::Load);
-        let load = Load { sequence: sequence.entry.id, namespace: connection.namespace, keys, remote };
-        connection.send(ConnectorJob::Load(load));
+        let load = Load { sequence: sequence.entry.id, namespace: connector.namespace, keys, remote };
+        connector.send(ConnectorJob::Load(load));
         true
     }
 
@@ -112,29 +112,31 @@ impl<T> Scheduler<T> {
 
     /// Is called when a step has computed the last token of a sequence's prompt.
     pub(super) fn finish_prompt(&mut self, index: usize) {
-        let (Some(connection), sequence) = (&self.connection, &mut self.queue[index]) else { return };
-        connection.save(&self.cache, sequence);
-        if let Some((tokens, ticket)) = sequence.held_tokens().zip(sequence.transfer.ticket.take()) {
+        let (Some(connector), sequence) = (&self.connector, &mut self.queue[index]) else { return };
+        connector.save(&self.cache, sequence);
+        if let Some((tokens, id)) = sequence.leased_tokens().zip(sequence.transfer.lease.take()) {
             let keys = self.cache.prefix_keys(sequence, tokens);
-            let (slots, deadline) = (self.cache.add_refs(&keys), Instant::now() + connection.link.hold_time);
-            self.holds.extend((!slots.is_empty()).then_some(Hold { ticket, deadline, slots }));
+            let (slots, deadline) = (self.cache.add_refs(&keys), Instant::now() + connector.handle.lease_duration);
+            self.leases.extend((!slots.is_empty()).then_some(Lease { id, deadline, slots }));
             sequence.transfer.kept_state.take().into_iter().for_each(|id| self.cache.states.release(id));
         }
     }
 
-    pub fn has_holds(&self) -> bool {
-        !self.holds.is_empty()
+    pub fn has_leases(&self) -> bool {
+        !self.leases.is_empty()
     }
 
-    pub fn release_holds(&mut self, is_selected: impl Fn(&Hold) -> bool) {
-        self.holds.extract_if(.., |hold| is_selected(hold)).for_each(|hold| self.cache.release_slots(hold.slots));
+    pub fn end_leases(&mut self, is_selected: impl Fn(&Lease) -> bool) {
+        self.leases.extract_if(.., |lease| is_selected(lease)).for_each(|lease| self.cache.release_slots(lease.slots));
     }
 
     /// Empties the part of the prefix cache that is on the disk.
     pub fn clear_disk(&self) {
-        if let Some(connection @ Connection { link: ConnectorLink { disk: Some(disk), .. }, .. }) = &self.connection {
+        if let Some(connector @ SchedulerConnector { handle: ConnectorHandle { disk: Some(disk), .. }, .. }) =
+            &self.connector
+        {
             disk.start_clear();
-            connection.send(ConnectorJob::Disk(DiskJob::Clear(connection.namespace)));
+            connector.send(ConnectorJob::Disk(DiskJob::Clear(connector.namespace)));
         }
     }
 }

@@ -36,5 +36,5 @@ fn hashes_to(mut hash: impl Digest, path: &Path, checksum: &str) -> Result<bool>
         hash.update(file.buffer());
         file.consume(file.buffer().len());
     }
-    Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>().eq_ignore_ascii_case(checksum))
+    Ok(hex::encode(hash.finalize()).eq_ignore_ascii_case(checksum))
 }

@@ -250,6 +250,11 @@ pub fn sconce(subcommand: &str, model: impl AsRef<Path>, flags: &[&str]) -> Comm
     command
 }
 
+/// A completion's choices, and the number of its prompt's tokens that were cached.
+pub fn choices_and_cached(mut answer: Value) -> (Value, u64) {
+    (answer["choices"].take(), answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap())
+}
+
 pub struct Server {
     pub process: Child,
     pub address: String,
@@ -397,6 +402,11 @@ impl Server {
     #[track_caller]
     pub fn choice(&self, body: &Value) -> Value {
         self.ask(COMPLETIONS, body)["choices"][0].take()
+    }
+
+    #[track_caller]
+    pub fn choices_and_cached(&self, body: &Value) -> (Value, u64) {
+        choices_and_cached(self.ask(COMPLETIONS, body))
     }
 
     #[track_caller]

@@ -10,8 +10,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::backend::{ExpertId, PAGE_TOKENS};
 use crate::engine::block_key::{BlockKey, Namespace};
-use crate::engine::connector_link::{ConnectorJob, ConnectorLink, DiskIndex, DiskJob, Load};
-use crate::engine::scheduler::{Connection, Scheduler};
+use crate::engine::connector_handle::{ConnectorHandle, ConnectorJob, DiskIndex, DiskJob, Load};
+use crate::engine::scheduler::{Scheduler, SchedulerConnector};
 use crate::model::CacheSlot;
 
 const NAMESPACE: Namespace = Namespace([0; 32]);
@@ -35,8 +35,8 @@ fn contents<'a, C>(slot: CacheSlot, slots: &'a mut [C], states: &'a mut [C]) -> 
 impl<Content: Clone> Connector<Content> {
     pub fn attach<T>(scheduler: &mut Scheduler<T>, seed: u64, failure_rate: f64) -> Self {
         let ((sender, jobs), index) = (unbounded_channel(), Arc::<DiskIndex>::default());
-        let link = ConnectorLink { jobs: sender, disk: Some(Arc::clone(&index)), hold_time: Duration::ZERO };
-        scheduler.connection = Some(Connection { link, namespace: NAMESPACE });
+        let handle = ConnectorHandle { jobs: sender, disk: Some(Arc::clone(&index)), lease_duration: Duration::ZERO };
+        scheduler.connector = Some(SchedulerConnector { handle, fingerprint: String::new(), namespace: NAMESPACE });
         let random = SmallRng::seed_from_u64(seed);
         Self { jobs, index, blocks: HashMap::new(), loads: Vec::new(), random, failure_rate }
     }
@@ -75,6 +75,6 @@ impl<Content: Clone> Connector<Content> {
             !keys.is_empty()
         });
         let is_due = self.random.random_bool(0.2);
-        scheduler.release_holds(|_| is_due);
+        scheduler.end_leases(|_| is_due);
     }
 }

@@ -104,7 +104,7 @@ impl Simulation {
             sequence.routes = (!id.is_multiple_of(3)).then(|| UnsentRoutes::new(next_route, 1));
             sequence.entry.forks = forks;
             if id % 4 == 1 && self.connector.is_some() && prompt.len() > PAGE_TOKENS {
-                sequence.transfer.ticket = Some(("ticket".into(), id));
+                sequence.transfer.lease = Some(("request".into(), id));
                 sequence.checkpoint_shared_prefix(prompt.len() - 1);
             }
             sequence
@@ -118,7 +118,7 @@ impl Simulation {
         }
         let (plan, batch) = self.scheduler.schedule(|_| self.prefill_budget);
         let is_loading = self.scheduler.queue.iter().any(|sequence| sequence.entry.wait == Some(Wait::Load));
-        assert!(is_loading || self.scheduler.has_holds() || plan.tokens.is_empty() == self.scheduler.is_idle());
+        assert!(is_loading || self.scheduler.has_leases() || plan.tokens.is_empty() == self.scheduler.is_idle());
         assert!(plan.tokens.len() <= self.capacity.tokens && plan.spans.len() <= self.capacity.sequences);
         assert_eq!(
             plan.logits_rows.len(),
@@ -220,8 +220,8 @@ impl Simulation {
         let mut held_states: Vec<_> =
             recurrent.flat_map(|own| own.planned.iter().map(|save| save.1).chain(own.current)).collect();
         held_states.extend(queue.iter().flat_map(|sequence| sequence.transfer.kept_state));
-        let holds = self.scheduler.holds.iter().flat_map(|hold| &hold.slots);
-        for slot in queue.iter().flat_map(|sequence| &sequence.transfer.slots).chain(holds) {
+        let leases = self.scheduler.leases.iter().flat_map(|lease| &lease.slots);
+        for slot in queue.iter().flat_map(|sequence| &sequence.transfer.slots).chain(leases) {
             match *slot {
                 CacheSlot::Page { id, .. } => held_pages.push(id),
                 CacheSlot::State(id) => held_states.push(id),
@@ -519,13 +519,13 @@ fn a_hold_has_its_state_when_states_are_scarce_and_only_prompts_for_other_holds_
     for id in 0..3 {
         simulation.add(0, prompt(&[(id + 1, 200)]), 1, 0, 0);
         let sequence = simulation.scheduler.queue.last_mut().unwrap();
-        sequence.transfer.ticket = Some(("ticket".into(), id as usize));
+        sequence.transfer.lease = Some(("request".into(), id as usize));
         sequence.checkpoint_shared_prefix(199);
     }
     (0..5).for_each(|_| simulation.step());
-    let holds = &simulation.scheduler.holds;
-    assert!(holds.iter().all(|hold| matches!(hold.slots[..], [_, _, _, _, _, _, CacheSlot::State(_)])));
-    assert_eq!((holds.len(), simulation.scheduler.queue.len(), simulation.scheduler.preemptions), (2, 1, 0));
+    let leases = &simulation.scheduler.leases;
+    assert!(leases.iter().all(|lease| matches!(lease.slots[..], [_, _, _, _, _, _, CacheSlot::State(_)])));
+    assert_eq!((leases.len(), simulation.scheduler.queue.len(), simulation.scheduler.preemptions), (2, 1, 0));
     simulation.add(2, prompt(&[(9, 5)]), 1, 0, 0);
     simulation.step();
     assert_eq!(simulation.finished, [0, 0, 2]);

@@ -16,11 +16,11 @@ use super::block_key::{BlockKey, BlockName, Namespace};
 #[derive(Clone, Debug)]
 pub struct RemotePrefill {
     pub engine_id: Arc<str>,
-    pub ticket: Ticket,
+    pub lease: LeaseId,
 }
 
-/// Names a hold on a prefill server: the id of the request there, and the index of the prompt.
-pub type Ticket = (Arc<str>, usize);
+/// Names a lease on a prefill server: the id of the request there, and the index of the prompt.
+pub type LeaseId = (Arc<str>, usize);
 
 pub enum ConnectorJob {
     Load(Load),
@@ -48,12 +48,12 @@ pub enum DiskJob {
 }
 
 #[derive(Clone)]
-pub struct ConnectorLink {
+pub struct ConnectorHandle {
     pub jobs: UnboundedSender<ConnectorJob>,
     /// `None` without a cache on disk.
     pub disk: Option<Arc<DiskIndex>>,
     /// How long a prefill server holds a prompt's blocks that nobody claims.
-    pub hold_time: Duration,
+    pub lease_duration: Duration,
 }
 
 /// The blocks that are believed to be on the disk. It keeps 8 bytes of each name, as a wrong entry costs only a miss.

@@ -1,33 +1,35 @@
-//! What the scheduler keeps for the KV connector: its link, and the blocks that are held for decode servers.
+//! What the scheduler keeps for the KV connector: its handle, and the blocks that are leased to decode servers.
 
 use std::time::Instant;
 
 use crate::backend::PAGE_TOKENS;
 use crate::engine::block_key::{BlockKey, Namespace};
-use crate::engine::connector_link::{ConnectorJob, ConnectorLink, DiskJob, Ticket};
+use crate::engine::connector_handle::{ConnectorHandle, ConnectorJob, DiskJob, LeaseId};
 use crate::engine::kv_cache_manager::KvCacheManager;
 use crate::engine::sequence::{Sequence, page_start};
 use crate::model::CacheSlot;
 
-pub struct Connection {
-    pub link: ConnectorLink,
+pub struct SchedulerConnector {
+    pub handle: ConnectorHandle,
+    /// Names the arithmetic.
+    pub fingerprint: String,
     /// The namespace of the current weights.
     pub namespace: Namespace,
 }
 
-impl Connection {
+impl SchedulerConnector {
     pub(super) fn send(&self, job: ConnectorJob) {
         // The connector ends only when the server stops.
-        _ = self.link.jobs.send(job);
+        _ = self.handle.jobs.send(job);
     }
 
     pub(super) fn is_on_disk(&self, key: BlockKey) -> bool {
-        self.link.disk.as_ref().is_some_and(|disk| disk.contains(&self.namespace.name(key)))
+        self.handle.disk.as_ref().is_some_and(|disk| disk.contains(&self.namespace.name(key)))
     }
 
     /// Asks for the sequence's blocks that are in the prefix cache to be kept on the disk.
     pub(super) fn save<T>(&self, cache: &KvCacheManager, sequence: &mut Sequence<T>) {
-        let pages = if self.link.disk.is_some() { sequence.num_computed_tokens / PAGE_TOKENS } else { 0 };
+        let pages = if self.handle.disk.is_some() { sequence.num_computed_tokens / PAGE_TOKENS } else { 0 };
         let keys = (0..pages).map(|index| sequence.page_hash(index)).flat_map(|hash| {
             (0..cache.windows.len()).map(move |group| BlockKey::Page(group, hash)).chain([BlockKey::State(hash)])
         });
@@ -49,8 +51,8 @@ impl Connection {
 }
 
 /// The blocks of a prompt, which a prefill server keeps from eviction until a decode server has fetched them.
-pub struct Hold {
-    pub ticket: Ticket,
+pub struct Lease {
+    pub id: LeaseId,
     pub deadline: Instant,
     pub(super) slots: Vec<CacheSlot>,
 }

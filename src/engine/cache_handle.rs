@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tokio::sync::oneshot;
 
 use super::block_key::{BlockKey, Namespace};
-use super::connector_link::Ticket;
+use super::connector_handle::LeaseId;
 use super::engine_core::EngineCore;
 use super::panics::catch_panic;
 use crate::backend::{ExpertId, PAGE_TOKENS};
@@ -19,7 +19,7 @@ pub enum BlockCommand {
     Import(u64, BlockKey, Vec<u8>, Box<dyn FnOnce(bool) + Send>),
     /// Lets a sequence that was loading run, with whatever has been imported.
     FinishLoad(u64),
-    ReleaseHold(Ticket),
+    EndLease(LeaseId),
 }
 
 /// Upper bounds on the bytes of a block.
@@ -40,12 +40,12 @@ impl BlockSizes {
 }
 
 #[derive(Clone)]
-pub struct BlockPort {
+pub struct CacheHandle {
     pub sizes: BlockSizes,
     pub(super) send: Arc<dyn Fn(BlockCommand) + Send + Sync>,
 }
 
-impl BlockPort {
+impl CacheHandle {
     pub fn send(&self, command: BlockCommand) {
         (self.send)(command);
     }
@@ -71,8 +71,8 @@ impl EngineCore {
                 self.scheduler.finish_load(sequence);
                 Ok(())
             }
-            BlockCommand::ReleaseHold(ticket) => {
-                self.scheduler.release_holds(|hold| hold.ticket == ticket);
+            BlockCommand::EndLease(id) => {
+                self.scheduler.end_leases(|lease| lease.id == id);
                 anyhow::Ok(())
             }
         };
