@@ -132,7 +132,8 @@ fn a_step_downloads_only_shortlists_and_allocates_nothing() {
         assert!(!needs_whole_rows(&log) && !allocates(&log), "{fields}: {log}");
         let downloads = String::from_iter(log.split_inclusive('\n').filter(|line| line.contains("shortlists")));
         let [rows, bytes] = ["rows", "bytes"].map(|name| values(&downloads, name).sum::<usize>());
-        assert!(rows == 4 * 12 && bytes < 8000 * rows, "{log}");
+        let prompt_rows = if fields["echo"] == true { 39 + 2 } else { 0 };
+        assert!(rows == 4 * 12 + prompt_rows && bytes < 8000 * rows, "{log}");
     }
     assert!(needs_whole_rows(&log_of(&server, &request(json!({ "top_n_sigma": 1 })))));
 }
