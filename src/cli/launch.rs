@@ -71,6 +71,9 @@ impl Launch<'_> {
         core.status.model_path = model_root.into();
         core.status.weight_version = options.weight_version.as_deref().unwrap_or("default").into();
         connector.into_iter().for_each(|connector| core.connect(connector.handle.clone(), placement.fingerprint()));
+        if placement.is_tuned_cpu() && connector.is_some_and(PendingConnector::loads_blocks) {
+            core.prefault_pages()?;
+        }
         let (engine, stopped) = Engine::start(core, tracker)?;
         let (family, threads) = (checkpoint.config.family, hardware.pool.threads());
         tracing::info!("model {model_root:?} ({family:?}): {placement}, {threads} threads");

@@ -75,6 +75,11 @@ impl PendingConnector {
         }))
     }
 
+    /// Whether blocks can come into the engine, from the disk or from a prefill server.
+    pub fn loads_blocks(&self) -> bool {
+        self.folder.is_some() || self.prefill_servers.is_some()
+    }
+
     /// The most host memory that blocks take on their way.
     pub fn memory_bytes(&self, sizes: BlockSizes) -> usize {
         let (has_disk, num_servers) =

@@ -8,9 +8,13 @@ use tokio::sync::oneshot;
 use super::block_key::{BlockKey, Namespace};
 use super::connector_handle::LeaseId;
 use super::engine_core::EngineCore;
+use super::kv_cache_manager::max_pages;
 use super::panics::catch_panic;
 use crate::backend::{ExpertId, PAGE_TOKENS};
 use crate::model::{CacheSlot, ModelRunner};
+
+/// This bounds the time that [`EngineCore::prefault_pages`] adds to start-up.
+const MAX_PREFAULT_BYTES: usize = 1 << 30;
 
 pub enum BlockCommand {
     /// Replies with a block's bytes. The reply is dropped if the block is not cached in this namespace.
@@ -52,6 +56,16 @@ impl CacheHandle {
 }
 
 impl EngineCore {
+    /// Writes the pages that the first sequence will get, so that a load into them has no page faults. In a virtual
+    /// machine, those can take five times as long as the rest of the load. The cache must be new.
+    pub fn prefault_pages(&mut self) -> Result<()> {
+        let count = max_pages(self.model.windows(), self.capacity.context, self.capacity.tokens);
+        let count = count.min(MAX_PREFAULT_BYTES / BlockSizes::of(&*self.model).page.max(1));
+        let page = |id| CacheSlot::Page { group: 0, id };
+        let bytes = self.model.read_slot(page(0))?;
+        (0..count as u32).try_for_each(|id| self.model.write_slot(page(id), &bytes))
+    }
+
     pub(super) fn handle_block(&mut self, command: BlockCommand) {
         let copy = || match command {
             BlockCommand::Export(namespace, key, reply) => {

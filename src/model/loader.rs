@@ -101,10 +101,14 @@ impl Placement {
         }
     }
 
+    pub fn is_tuned_cpu(&self) -> bool {
+        (self.device, self.kernels) == (DeviceChoice::Cpu, Kernels::Tuned)
+    }
+
     /// Returns `system_fingerprint`. The tuned CPU kernels give the same bits in every build of one arithmetic.
     pub fn fingerprint(&self) -> String {
         let Self { device, kernels, variant, dtype, encodings, .. } = self;
-        let arithmetic = if (*device, *kernels) == (DeviceChoice::Cpu, Kernels::Tuned) {
+        let arithmetic = if self.is_tuned_cpu() {
             format!("cpu-v{}", arithmetic::VERSION)
         } else {
             // Two GPUs of the same model give the same bits, so the GPU's index is left out.

@@ -75,6 +75,17 @@ fn pages_windows_states_and_routes_survive_a_restart() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn start_up_takes_the_memory_of_one_full_context_for_loads() {
+    // A token takes 1 KiB: a key and a value in 2 layers, with 2 heads of 64 bf16 values. The context is thus 128 MiB.
+    let model = copy_with_config("qwen3", &json!({ "max_position_embeddings": 128 << 10 }));
+    let (folder, flags) = (tempdir().unwrap(), ["--device", "cpu", "--kv-cache-tokens", "524288"]);
+    let [with_disk, without] = [serve(&model, &folder, &flags), Server::start(&model, &flags)]
+        .map(|server| server.resident_memory().unwrap() >> 10);
+    assert!((without + 100..without + 160).contains(&with_disk), "{with_disk} MiB against {without}");
+}
+
+#[test]
 fn pages_that_memory_has_evicted_come_back_from_the_disk_under_load() {
     for family in ["qwen3", "gemma3", "qwen3.5"] {
         let (folder, requests) = (tempdir().unwrap(), Vec::from_iter((1..9).map(request)));
