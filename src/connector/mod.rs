@@ -84,8 +84,7 @@ impl PendingConnector {
     pub fn memory_bytes(&self, sizes: BlockSizes) -> usize {
         let (has_disk, num_servers) =
             (usize::from(self.folder.is_some()), self.prefill_servers.as_ref().map_or(0, PrefillServers::count));
-        let windows =
-            usize::from(has_disk + num_servers > 0) + has_disk + usize::from(self.is_prefill) * sender::MAX_STREAMS;
+        let windows = usize::from(self.loads_blocks()) + has_disk + usize::from(self.is_prefill) * sender::MAX_STREAMS;
         let reads =
             has_disk * loader::MAX_DISK_STREAMS * (loader::MAX_READS + 1) + num_servers * prefill_servers::MAX_STREAMS;
         windows * WINDOW_BYTES + (2 * windows + reads) * sizes.page.max(sizes.state)

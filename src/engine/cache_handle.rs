@@ -56,8 +56,8 @@ impl CacheHandle {
 }
 
 impl EngineCore {
-    /// Writes the pages that the first sequence will get, so that a load into them has no page faults. In a virtual
-    /// machine, those can take five times as long as the rest of the load. The cache must be new.
+    /// Touches the KV cache's memory for one sequence of the maximum length, so that loading blocks into it causes no
+    /// page faults. In a virtual machine, those can take most of a load's time. No page may be in use or cached yet.
     pub fn prefault_pages(&mut self) -> Result<()> {
         let count = max_pages(self.model.windows(), self.capacity.context, self.capacity.tokens);
         let count = count.min(MAX_PREFAULT_BYTES / BlockSizes::of(&*self.model).page.max(1));

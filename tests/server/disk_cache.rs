@@ -76,7 +76,7 @@ fn pages_windows_states_and_routes_survive_a_restart() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn start_up_takes_the_memory_of_one_full_context_for_loads() {
+fn start_up_preallocates_the_kv_cache_for_one_full_context() {
     // A token takes 1 KiB: a key and a value in 2 layers, with 2 heads of 64 bf16 values. The context is thus 128 MiB.
     let model = copy_with_config("qwen3", &json!({ "max_position_embeddings": 128 << 10 }));
     let (folder, flags) = (tempdir().unwrap(), ["--device", "cpu", "--kv-cache-tokens", "524288"]);
