@@ -2,6 +2,9 @@
 //!
 //! This is the only module that may use `unsafe` or a device `cfg`.
 
+#[macro_use]
+mod unrolled;
+
 pub mod allocator;
 pub mod arithmetic;
 mod attention;

@@ -29,6 +29,16 @@ impl PrefetchPolicy {
         Self { streams, distance: if is_amd_avx512 { 6144 } else { 2048 }, to_l1: !is_amd_avx512 }
     }
 
+    /// [`Self::fetch`] for a constant number of lines.
+    #[inline(always)]
+    fn fetch_lines<const P: usize>(self, start: *const u8, stride: usize) {
+        if self.to_l1 {
+            unrolled!(line, P, { prefetch_l1(start.wrapping_add(line * stride)) });
+        } else {
+            unrolled!(line, P, { prefetch_l2(start.wrapping_add(line * stride)) });
+        }
+    }
+
     #[inline(always)]
     fn fetch(self, start: *const u8, lines: usize, stride: usize) {
         let addresses = (0..lines).map(|line| start.wrapping_add(line * stride));
@@ -70,7 +80,7 @@ impl StreamPrefetcher {
 impl Prefetcher for StreamPrefetcher {
     #[inline(always)]
     fn step<const P: usize>(&mut self) {
-        self.policy.fetch(self.address, P, LINE);
+        self.policy.fetch_lines::<P>(self.address, LINE);
         self.address = self.address.wrapping_add(P * LINE);
     }
 }
@@ -101,7 +111,7 @@ impl Prefetcher for KBlockPrefetcher {
 
     #[inline(always)]
     fn step<const P: usize>(&mut self) {
-        self.policy.fetch(self.address, P, self.panel_bytes);
+        self.policy.fetch_lines::<P>(self.address, self.panel_bytes);
         self.address = self.address.wrapping_add(self.bytes_per_line);
     }
 }
@@ -187,7 +197,7 @@ impl<const PAGES: usize> Prefetcher for PagePrefetcher<PAGES> {
     #[inline(always)]
     fn step<const P: usize>(&mut self) {
         let address = &mut self.addresses[self.current % PAGES];
-        (0..P).for_each(|line| prefetch_l2(address.wrapping_add(line * LINE)));
+        unrolled!(line, P, { prefetch_l2(address.wrapping_add(line * LINE)) });
         *address = address.wrapping_add(P * self.bytes_per_line);
         self.current = if self.current + 1 < self.count { self.current + 1 } else { 0 };
     }

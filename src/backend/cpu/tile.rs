@@ -63,10 +63,10 @@ impl<'a, T> Strided<'a, T> {
     #[inline(always)]
     pub fn rows<const N: usize>(self, length: usize) -> [&'a [T]; N] {
         let mut rows = [&self.data[..length]; N];
-        for (index, row) in rows.iter_mut().enumerate() {
-            let index = self.indices.map_or(index, |indices| indices[index] as usize);
-            *row = &self.data[index * self.stride..][..length];
-        }
+        unrolled!(row, N, {
+            let index = if let Some(indices) = self.indices { indices[row] as usize } else { row };
+            rows[row] = &self.data[index * self.stride..][..length];
+        });
         rows
     }
 }
@@ -75,8 +75,8 @@ impl<'a, T> Strided<'a, T> {
 #[inline(always)]
 pub fn column<T, Row: AsRef<[T]> + ?Sized, const N: usize>(rows: [&Row; N], at: usize) -> [&T; N] {
     let mut elements = [&rows[0].as_ref()[at]; N];
-    for index in 0..N {
+    unrolled!(index, N, {
         elements[index] = &rows[index].as_ref()[at];
-    }
+    });
     elements
 }

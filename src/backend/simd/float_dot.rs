@@ -39,11 +39,11 @@ impl<V: Vector> FloatDot for F32Dot<V> {
 
     #[inline(always)]
     fn fma<const R: usize, const P: usize>(sums: &mut [[V; P]; R], activations: [&f32; R], lines: [&CacheLine; P]) {
-        for r in 0..R {
-            for p in 0..P {
+        unrolled!(r, R, {
+            unrolled!(p, P, {
                 sums[r][p] = V::splat(*activations[r]).mul_add(V::load(bytemuck::cast_ref(lines[p])), sums[r][p]);
-            }
-        }
+            });
+        });
     }
 }
 
@@ -67,7 +67,7 @@ impl<V: Vector, const IS_BF16: bool, const IS_ROUNDED: bool> FloatDot for Wideni
     #[inline(always)]
     fn fma<const R: usize, const P: usize>(sums: &mut [[V; P]; R], pairs: [&[f32; 2]; R], lines: [&CacheLine; P]) {
         Self::fma_half(sums, pairs, lines, 1);
-        if const { R * P >= 20 } {
+        if const { 8 * R * P >= 5 * V::REGISTERS } {
             // The fence makes the compiler reload the lines. Keeping them in registers would spill accumulators.
             compiler_fence(Ordering::SeqCst);
         }
@@ -84,18 +84,18 @@ impl<V: Vector, const IS_BF16: bool, const IS_ROUNDED: bool> WideningDot<V, IS_B
         half: usize,
     ) {
         let mut weights = [V::splat(0.0); P];
-        for p in 0..P {
+        unrolled!(p, P, {
             weights[p] = if IS_BF16 { V::widen_bf16(lines[p], half) } else { V::widen_f16(lines[p], half) };
-        }
-        for r in 0..R {
+        });
+        unrolled!(r, R, {
             let activation = V::splat(pairs[r][half]);
-            for p in 0..P {
+            unrolled!(p, P, {
                 sums[r][p] = match IS_ROUNDED {
                     true => activation.mul_add_bf16(weights[p], sums[r][p]),
                     false => activation.mul_add(weights[p], sums[r][p]),
                 };
-            }
-        }
+            });
+        });
     }
 }
 

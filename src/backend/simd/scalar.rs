@@ -1,5 +1,7 @@
 //! The fallback for a CPU without AVX2 or NEON, which `SCONCE_ISA` calls `plain`. A vector is an array, which the
 //! compiler auto-vectorises as far as the target allows.
+//!
+//! These methods need no instruction set, so their inlining is not forced. That lets LLVM optimise each of them once.
 
 use std::array::from_fn;
 
@@ -12,7 +14,7 @@ pub struct Scalar(Lanes);
 
 macro_rules! lanewise {
     ($($name:ident: |$a:ident, $b:ident| $value:expr;)*) => {$(
-        #[inline(always)]
+        #[inline]
         fn $name(mut self, other: Self) -> Self {
             for lane in 0..LANES {
                 let ($a, $b) = (self.0[lane], other.0[lane]);
@@ -49,33 +51,33 @@ impl Vector for Scalar {
         max: |a, b| if a > b { a } else { b };
     }
 
-    #[inline(always)]
+    #[inline]
     fn splat(value: f32) -> Self {
         Self([value; LANES])
     }
 
-    #[inline(always)]
+    #[inline]
     fn load(lanes: &Lanes) -> Self {
         Self(*lanes)
     }
 
-    #[inline(always)]
+    #[inline]
     fn lanes(self) -> Lanes {
         self.0
     }
 
-    #[inline(always)]
+    #[inline]
     fn from_integers(words: Self::Int) -> Self {
         Self(words.map(|word| word as i32 as f32))
     }
 
-    #[inline(always)]
+    #[inline]
     fn widen_bf16(line: &CacheLine, half: usize) -> Self {
         let pairs: &[u32; LANES] = bytemuck::cast_ref(line);
         Self(from_fn(|lane| f32::from_bits(if half == 0 { pairs[lane] << 16 } else { pairs[lane] & 0xffff_0000 })))
     }
 
-    #[inline(always)]
+    #[inline]
     fn widen_f16(line: &CacheLine, half: usize) -> Self {
         let mut lanes = [0.0; LANES];
         line.0[half * LANES..][..LANES].reinterpret_cast::<half::f16>().convert_to_f32_slice(&mut lanes);
@@ -89,70 +91,70 @@ impl Vector for Scalar {
     }
 
     /// The product has at most 16 bits. For a sum of such short terms, rounding to f64 first changes nothing.
-    #[inline(always)]
+    #[inline]
     fn mul_add_bf16(self, factor: Self, addend: Self) -> Self {
         let [a, b, c] = [self, factor, addend].map(|vector| vector.0);
         Self(from_fn(|lane| (f64::from(a[lane]) * f64::from(b[lane]) + f64::from(c[lane])) as f32))
     }
 
-    #[inline(always)]
+    #[inline]
     fn low_bits_as_exponent(self) -> Self {
         Self(self.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))
     }
 
-    #[inline(always)]
+    #[inline]
     fn zero_where_below(self, value: Self, floor: Self) -> Self {
         Self(from_fn(|lane| if value.0[lane] < floor.0[lane] { 0.0 } else { self.0[lane] }))
     }
 
-    #[inline(always)]
+    #[inline]
     fn mask_above(self, bound: Self) -> u16 {
         !(0..LANES).fold(0, |bits, lane| bits | u16::from(self.0[lane] <= bound.0[lane]) << lane)
     }
 }
 
 impl IntVector for [u32; LANES] {
-    #[inline(always)]
+    #[inline]
     fn splat(word: u32) -> Self {
         [word; LANES]
     }
 
-    #[inline(always)]
+    #[inline]
     fn load(line: &CacheLine) -> Self {
         bytemuck::cast(*line)
     }
 
-    #[inline(always)]
+    #[inline]
     fn line(self) -> CacheLine {
         bytemuck::cast(self)
     }
 
-    #[inline(always)]
+    #[inline]
     fn shift_left(self, bits: usize) -> Self {
         self.map(|word| word << bits)
     }
 
-    #[inline(always)]
+    #[inline]
     fn shift_right(self, bits: usize) -> Self {
         self.map(|word| word >> bits)
     }
 
-    #[inline(always)]
+    #[inline]
     fn and(self, other: Self) -> Self {
         from_fn(|lane| self[lane] & other[lane])
     }
 
-    #[inline(always)]
+    #[inline]
     fn or(self, other: Self) -> Self {
         from_fn(|lane| self[lane] | other[lane])
     }
 
-    #[inline(always)]
+    #[inline]
     fn add(self, other: Self) -> Self {
         from_fn(|lane| self[lane].wrapping_add(other[lane]))
     }
 
-    #[inline(always)]
+    #[inline]
     fn lookup(self, table: &[u8; 16]) -> Self {
         self.map(|word| u32::from_le_bytes(word.to_le_bytes().map(|code| table[usize::from(code & 15)])))
     }
@@ -164,7 +166,7 @@ impl Int8Dot for Scalar {
     const MAX_ROWS: usize = 2;
     const IS_SIMD: bool = false;
 
-    #[inline(always)]
+    #[inline]
     fn prepare(weights: [u32; LANES]) -> Self::Weights {
         weights
     }

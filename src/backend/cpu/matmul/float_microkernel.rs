@@ -65,21 +65,21 @@ impl<D: FloatDot> MicroKernel<'_, D> {
         let panels = self.weights.offset(panel, 0).rows::<P>(depth);
         prefetcher.begin(panel, P * depth);
         let mut acc = [[D::Vector::splat(0.0); P]; R];
-        for r in 0..R {
-            for p in 0..P {
+        unrolled!(r, R, {
+            unrolled!(p, P, {
                 acc[r][p] = D::Vector::load(&sums[r * stride + p]);
-            }
-        }
+            });
+        });
         for k in 0..depth {
             let (pairs, lines) = (column(rows, k), column(panels, k));
             prefetcher.step::<P>();
             D::fma(&mut acc, pairs, lines);
         }
-        for r in 0..R {
-            for p in 0..P {
+        unrolled!(r, R, {
+            unrolled!(p, P, {
                 sums[r * stride + p] = acc[r][p].lanes();
-            }
-        }
+            });
+        });
         P
     }
 }

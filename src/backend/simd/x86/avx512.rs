@@ -85,15 +85,15 @@ impl FloatDot for Avx512Bf16Dot {
 
     #[inline(always)]
     fn fma<const R: usize, const P: usize>(sums: &mut [[Avx512; P]; R], pairs: [&u32; R], lines: [&CacheLine; P]) {
-        for r in 0..R {
-            for p in 0..P {
+        unrolled!(r, R, {
+            unrolled!(p, P, {
                 // SAFETY: the type is used only under `run_avx512_bf16`, and any 64 bytes are 32 bf16 values.
                 sums[r][p].0 = unsafe {
                     let activations = transmute::<__m512i, __m512bh>(_mm512_set1_epi32(*pairs[r] as i32));
                     _mm512_dpbf16_ps(sums[r][p].0, activations, transmute::<CacheLine, __m512bh>(*lines[p]))
                 };
-            }
-        }
+            });
+        });
     }
 }
 

@@ -131,7 +131,7 @@ impl<I: Int8Dot, Q: QuantParams> Operands<'_, I, Q> {
             // There are enough registers for the integer and the float accumulators of two panels.
             for pair in 0..TILE_PANELS / 2 {
                 let mut acc = [[Lanes::default(); 2]; R];
-                (0..R).for_each(|r| acc[r] = sums[r].as_chunks().0[pair]);
+                unrolled!(r, R, { acc[r] = sums[r].as_chunks().0[pair] });
                 for (index, scales) in scales.clone() {
                     let kernel = MicroKernel {
                         activations: column(rows, index),
@@ -141,7 +141,7 @@ impl<I: Int8Dot, Q: QuantParams> Operands<'_, I, Q> {
                     };
                     kernel.add_to::<I, Q, 2>(2 * pair, acc.each_mut(), prefetcher);
                 }
-                (0..R).for_each(|r| sums[r].as_chunks_mut().0[pair] = acc[r]);
+                unrolled!(r, R, { sums[r].as_chunks_mut().0[pair] = acc[r] });
             }
             return;
         }

@@ -50,14 +50,14 @@ impl<'a, I: Int8Dot, Q: QuantParams, const R: usize, const P: usize> Accumulator
     pub fn new(activations: [&'a QuantizedActivations; R], group: usize) -> Self {
         let zeros = [[IntOf::<I>::splat(0); P]; R];
         let mut sums = zeros;
-        for r in 0..R {
+        unrolled!(r, R, {
             let correction = activations[r].corrections[group];
             if !Self::IS_LOW_BIT {
                 sums[r] = [I::init_sums(correction); P];
             } else if !Q::HAS_OFFSETS {
                 sums[r] = [IntVector::splat(correction as u32); P];
             }
-        }
+        });
         Self { activations, group, sums, widened: zeros, params: PhantomData }
     }
 
@@ -65,8 +65,8 @@ impl<'a, I: Int8Dot, Q: QuantParams, const R: usize, const P: usize> Accumulator
     #[inline(always)]
     pub fn multiply(&mut self, quad: usize, weights: [IntOf<I>; P]) {
         let is_full = Self::I16_QUADS < Q::GROUP_QUADS && quad == Self::I16_QUADS;
-        for r in 0..R {
-            for p in 0..P {
+        unrolled!(r, R, {
+            unrolled!(p, P, {
                 if is_full {
                     (self.widened[r][p], self.sums[r][p]) = (I::widen_sums(self.sums[r][p]), IntVector::splat(0));
                 }
@@ -75,8 +75,8 @@ impl<'a, I: Int8Dot, Q: QuantParams, const R: usize, const P: usize> Accumulator
                     true => I::dot_low_bit(sums, weights[p], activations),
                     false => I::dot(sums, I::prepare(weights[p]), activations),
                 };
-            }
-        }
+            });
+        });
     }
 
     /// Returns `sum` plus the group's scaled product of row `r` and panel `p`. This is the only place where `gemm` and
@@ -114,17 +114,17 @@ impl<const R: usize> MicroKernel<'_, R> {
         prefetcher: &mut impl Prefetcher,
     ) {
         let mut lines = [&[][..]; P];
-        for p in 0..P {
+        unrolled!(p, P, {
             lines[p] = self.panels.subblock(8, panel + p, self.index);
-        }
+        });
         for group in 0..SUBBLOCK / Q::GROUP {
             let mut acc = Accumulators::<I, Q, R, P>::new(self.activations, group);
             unroll!(|step| {
                 if step < Q::GROUP_QUADS {
                     let (quad, mut weights) = (group * Q::GROUP_QUADS + step, [IntOf::<I>::splat(0); P]);
-                    for p in 0..P {
+                    unrolled!(p, P, {
                         weights[p] = IntVector::load(&lines[p][quad]);
-                    }
+                    });
                     // The prefetcher advances by four lines at a time, however many panels those lines come from.
                     if step.is_multiple_of(TILE_PANELS / P) {
                         prefetcher.step::<TILE_PANELS>();
@@ -133,12 +133,12 @@ impl<const R: usize> MicroKernel<'_, R> {
                 }
             });
             let GroupScales { scales, offsets } = &self.scales[group];
-            for p in 0..P {
+            unrolled!(p, P, {
                 let scales = [I::Vector::load(&scales[panel + p]), I::Vector::load(&offsets[panel + p])];
-                for r in 0..R {
+                unrolled!(r, R, {
                     sums[r][p] = acc.add_to(I::Vector::load(&sums[r][p]), [r, p], scales).lanes();
-                }
-            }
+                });
+            });
         }
     }
 }
