@@ -12,13 +12,13 @@ use axum::middleware::Next;
 use axum::response::Response;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::access_log::{ANTHROPIC_REQUEST_ID, REQUEST_ID};
+use super::access_log::{ANTHROPIC_REQUEST_ID, OWN_REQUEST_ID, REQUEST_ID};
 use super::keys::Keys;
 use super::{ApiError, playground, unknown_fields};
 
 const ANY: &str = "*";
 /// Public DNS has no names in these domains.
-const PRIVATE_DOMAINS: [&str; 4] = [".internal", ".local", ".localhost", ".svc"];
+const PRIVATE_DOMAINS: [&str; 5] = [".internal", ".local", ".localhost", ".sock", ".svc"];
 
 /// The key that a route requires, if the server has such a key.
 #[derive(Clone, Copy, PartialEq)]
@@ -118,7 +118,13 @@ impl Access {
             .allow_origin(AllowOrigin::predicate(is_allowed))
             .allow_methods([Method::GET, Method::POST, Method::DELETE])
             .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers([header::RETRY_AFTER, REQUEST_ID, ANTHROPIC_REQUEST_ID, unknown_fields::HEADER])
+            .expose_headers([
+                header::RETRY_AFTER,
+                REQUEST_ID,
+                OWN_REQUEST_ID,
+                ANTHROPIC_REQUEST_ID,
+                unknown_fields::HEADER,
+            ])
     }
 
     /// Guards against DNS rebinding, in which a page points its own domain name at the server and so becomes

@@ -11,12 +11,12 @@ use tokio::sync::Semaphore;
 use super::access::ApiKeyIndex;
 use super::adapters::NamedAdapter;
 use super::drain_body::Deadline;
-use super::request_context::RequestContext;
+use super::request_context::{FallbackSeed, RequestContext};
 use super::{ApiError, Server};
 use crate::backend::priority::lower_thread_priority;
 use crate::budget::{self, Account, Reservation};
 use crate::engine::RemotePrefill;
-use crate::fields::{FieldError, Fields, TokenIds, decode, parse_body, wire};
+use crate::fields::{FieldError, Fields, TokenIds, decode, in_plain_words, parse_body, wire};
 use crate::sampling::grammar::{Lane, RequestCompiler};
 
 /// Parsing a large body takes much time and memory, so each size class has a limit on how many are parsed at once.
@@ -26,7 +26,7 @@ static LARGE_BODIES: [(usize, Semaphore); 2] =
 
 wire! {
     pub struct ModelField {
-        /// One of the served model's names, or that of an adapter. It may be left out.
+        /// One of the served model's names, or that of an adapter. It may be left out or empty.
         optional model: String;
     }
 }
@@ -67,6 +67,7 @@ pub struct CheckContext<'a> {
     pub server: &'a Server,
     pub api_key: Option<ApiKeyIndex>,
     pub is_openai_sdk: bool,
+    pub fallback_seed: Option<FallbackSeed>,
     /// The adapter that the field `model` names.
     pub adapter: Option<NamedAdapter>,
     /// The token ids of the route's `ids_field`, which are parsed separately from the other fields.
@@ -173,10 +174,11 @@ fn parse<T>(
     budget::reserve_ahead(bytes.len() * 3 / 2)?;
     let parsed = decode(bytes).and_then(|text| parse_body(&text, server.limits().json_depth, ids_field));
     let (mut fields, ids) = parsed.map_err(|error| {
-        let cause: String = error.to_string().chars().take(200).collect();
+        let cause: String = in_plain_words(error).chars().take(200).collect();
         ApiError::new(StatusCode::BAD_REQUEST, format!("the body must be a JSON object: {cause}"))
     })?;
-    let adapter = ModelField::take(&mut fields)?.model.map_or(Ok(None), |requested| context.set_model(&requested))?;
+    let model = ModelField::take(&mut fields)?.model.filter(|name| !name.is_empty());
+    let adapter = model.map_or(Ok(None), |requested| context.set_model(&requested))?;
     let grammars = server.grammars.for_request(lane);
     let remote_prefill = if server.is_decode_server() { take_remote_prefill(&mut fields)? } else { None };
     let checked = check(
@@ -184,6 +186,7 @@ fn parse<T>(
             server,
             api_key: *api_key,
             is_openai_sdk: *is_openai_sdk,
+            fallback_seed: context.fallback_seed,
             adapter,
             ids,
             grammars,

@@ -22,6 +22,8 @@ wire! {
         required role: Role;
         /// Required, except in an assistant's message.
         optional content: InputContent;
+        /// What an assistant said in place of an answer. It follows the content.
+        optional refusal: String;
         optional name: String;
         optional tool_call_id: String;
         optional reasoning: String;
@@ -155,7 +157,7 @@ fn read_message(mut fields: Fields, depth: Limit) -> Result<Message, FieldError>
     // Ollama calls the reasoning `thinking`.
     let thinking = fields.take_value("thinking");
     fields.fill("reasoning", thinking);
-    let InputMessage { role, content, name, tool_call_id, reasoning, reasoning_content, tool_calls } =
+    let InputMessage { role, content, refusal, name, tool_call_id, reasoning, reasoning_content, tool_calls } =
         InputMessage::take(&mut fields)?;
     let role = match role {
         Role::System | Role::Developer => chat::Role::System,
@@ -168,6 +170,11 @@ fn read_message(mut fields: Fields, depth: Limit) -> Result<Message, FieldError>
         None => return Err(FieldError::missing("content")),
         Some(InputContent::Text(text)) => text,
         Some(InputContent::Parts(parts)) => read_each("content", parts, read_part)?.join("\n"),
+    };
+    let content = match refusal.filter(|refusal| !refusal.is_empty()) {
+        Some(refusal) if content.is_empty() => refusal,
+        Some(refusal) => format!("{content}\n{refusal}"),
+        None => content,
     };
     let tool_calls = read_each("tool_calls", tool_calls, |call| read_call(call, depth))?;
     refuse_other_content(&mut fields)?;

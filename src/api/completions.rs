@@ -10,8 +10,9 @@ use serde::{Serialize, Serializer};
 use super::body::{Body, Check, CheckContext};
 use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
-use super::openai_format::{ChoicePart, ResponseFields, ResponseFormat, ResponseOptions};
+use super::openai_format::{ChoicePart, PromptReports, ResponseFields, ResponseFormat, ResponseOptions};
 use super::openai_response::respond;
+use super::prompt_logprobs::{self, PromptLogprobsField};
 use super::prompts::{PromptBatch, Prompts};
 use super::request_builder::{GenerationFields, RequestBuilder};
 use super::token_reports::{NamedTokens, token_name};
@@ -28,7 +29,7 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 const TIME_LIMIT: &str = "t_max_predict_ms";
 
 wire! {
-    pub struct CompletionRequest includes GenerationFields, ResponseFields, GrammarFields, NamedTokens {
+    pub struct CompletionRequest includes GenerationFields, ResponseFields, GrammarFields, NamedTokens, PromptLogprobsField {
         required prompt: Prompts;
         /// The text that follows the output, for a model that can fill in the middle.
         optional suffix: String;
@@ -42,11 +43,12 @@ wire! {
     }
 }
 
+pub const CHECK: Check<(Request, Completion)> = |context, fields| {
+    compat::translated(fields, &[compat::SAMPLING, compat::COMPLETIONS], |fields| check(context, fields))
+};
+
 pub async fn complete(body: Body) -> Result<Response, ApiError> {
-    let check: Check<_> = |context, fields| {
-        compat::translated(fields, &[compat::SAMPLING, compat::COMPLETIONS], |fields| check(context, fields))
-    };
-    let (context, (request, format)) = body.admit(Some("prompt"), check).await?;
+    let (context, (request, format)) = body.admit(Some("prompt"), CHECK).await?;
     respond(context, request, format.options, format).await
 }
 
@@ -57,16 +59,18 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
     compat::drop_if_off(fields, "suffix");
     let CompletionRequest { prompt, suffix, max_tokens, logprobs, echo, add_special_tokens } =
         CompletionRequest::take(fields)?;
-    let mut ignored = if is_from_editor { compat::follow_sampler_list(fields) } else { Vec::new() };
-    ignored.extend((is_from_editor && fields.take_value(TIME_LIMIT).is_some()).then_some(TIME_LIMIT));
-    let named = NamedTokens::take_if_any(fields)?;
+    let ignores_time_limit = is_from_editor && fields.take_value(TIME_LIMIT).is_some();
+    let (named, scoring) = (NamedTokens::take_if_any(fields)?, PromptLogprobsField::take_if_any(fields)?);
     server.limits().logprobs.check("logprobs", logprobs.unwrap_or(0))?;
     let max_tokens = defaults.max_tokens(max_tokens, DEFAULT_MAX_TOKENS);
     let mut builder = RequestBuilder::take(context, fields, defaults, max_tokens)?;
-    ignored.into_iter().for_each(|name| fields.add_ignored(name));
+    if ignores_time_limit {
+        fields.add_ignored(TIME_LIMIT);
+    }
     let options = ResponseOptions::take(fields, &mut builder)?;
     named.apply(&mut builder.params, logprobs)?;
     builder.options.prompt_logprobs = builder.params.logprobs.filter(|_| echo);
+    let prompt_logprobs = scoring.apply(&mut builder, options.stream)?;
     let source = Source::take(fields, server.limits())?;
     builder.set_grammar(&mut context.grammars, fields, source)?;
 
@@ -99,7 +103,9 @@ fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<(Request, Co
     let mut format = Completion {
         tokenizer: Arc::clone(tokenizer),
         options,
-        with_logprobs: request.params.logprobs.is_some(),
+        logprobs: request.params.logprobs,
+        prompt_logprobs,
+        num_named: request.params.logprob_token_ids.len(),
         skip_special_tokens: request.options.text.skip_special_tokens,
         n: request.options.n,
         prompts: Vec::new(),
@@ -143,7 +149,7 @@ struct Echo {
 
 /// Computes the character offsets of a choice's tokens. The choice's own text cannot be used for that, because the stop
 /// matcher holds parts of it back.
-struct Cursor {
+pub struct Cursor {
     detokenizer: Detokenizer,
     characters: usize,
     skip_special_tokens: bool,
@@ -202,14 +208,18 @@ pub struct Content<'a> {
     #[schemars(with = "String")]
     text: Text<'a>,
     logprobs: Option<Logprobs<'a>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<&'a [u32]>,
+    #[serde(flatten)]
+    prompt: PromptReports<'a>,
 }
 
-struct Completion {
+pub struct Completion {
     tokenizer: Arc<Tokenizer>,
-    options: ResponseOptions,
-    with_logprobs: bool,
+    pub options: ResponseOptions,
+    /// The numbers of top logprobs that the fields of these names ask for.
+    logprobs: Option<usize>,
+    prompt_logprobs: Option<usize>,
+    /// The number of `logprob_token_ids`.
+    num_named: usize,
     skip_special_tokens: bool,
     n: usize,
     prompts: Vec<(Arc<Vec<u32>>, Option<Echo>)>,
@@ -228,7 +238,14 @@ impl Completion {
 
     fn top_logprobs(&self, (token, best): (Logprob, &[Logprob])) -> TopLogprobs {
         let mut seen = HashSet::new();
-        let named = best.iter().chain([&token]).map(|entry| (self.name(entry.id), entry.logprob));
+        // With `prompt_logprobs`, a prompt's position can have more top logprobs than `logprobs` asks for.
+        let (top, named) = best.split_at(best.len() - self.num_named);
+        let named = top
+            .iter()
+            .take(self.logprobs.unwrap_or(0))
+            .chain(named)
+            .chain([&token])
+            .map(|entry| (self.name(entry.id), entry.logprob));
         TopLogprobs(named.filter(|(name, _)| seen.insert(name.clone())).collect())
     }
 }
@@ -246,7 +263,7 @@ impl ResponseFormat for Completion {
     }
 
     fn process(&self, cursor: &mut Cursor, choice: usize, buffer: &mut ChoiceBuffer) -> Vec<u32> {
-        if !self.with_logprobs {
+        if self.logprobs.is_none() {
             return Vec::new();
         }
         if let Some((_, Some(echo))) = self.prompt(choice, buffer) {
@@ -270,7 +287,7 @@ impl ResponseFormat for Completion {
             let of_prompt = std::iter::once(None).chain(buffer.prompt_logprobs().map(Some)).take(listed);
             of_prompt.chain(buffer.logprobs().map(Some))
         };
-        let logprobs = self.with_logprobs.then(|| Logprobs {
+        let logprobs = self.logprobs.map(|_| Logprobs {
             tokens: List::of(echoed_ids[..listed].iter().chain(&buffer.ids).map(|&id| self.name(id))),
             token_logprobs: List::of(scores().map(|scores| Some(scores?.0.logprob))),
             top_logprobs: List::of(scores().map(|scores| Some(self.top_logprobs(scores?)))),
@@ -278,7 +295,13 @@ impl ResponseFormat for Completion {
                 echoed_offsets[..listed].iter().copied().chain(offsets.iter().map(|&at| at as usize)),
             ),
         });
-        let prompt_token_ids = prompt.filter(|_| self.options.return_token_ids).map(|(ids, _)| ids);
-        Content { text: Text(echoed_text, &buffer.text), logprobs, prompt_token_ids }
+        let options = self.options;
+        let prompt = PromptReports {
+            prompt_token_ids: options.or_null(prompt.filter(|_| options.return_token_ids).map(|(ids, _)| ids)),
+            prompt_logprobs: options
+                .or_null(self.prompt_logprobs.map(|count| prompt_logprobs::list(&self.tokenizer, buffer, count))),
+            prompt_text: None,
+        };
+        Content { text: Text(echoed_text, &buffer.text), logprobs, prompt }
     }
 }

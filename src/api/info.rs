@@ -150,6 +150,15 @@ pub async fn model_info(State(server): State<Arc<Server>>) -> Json<ModelInfo> {
 }
 
 #[derive(Serialize, JsonSchema)]
+pub struct ModelName {
+    model_name: Arc<str>,
+}
+
+pub async fn model_name(State(server): State<Arc<Server>>) -> Json<ModelName> {
+    Json(ModelName { model_name: Arc::clone(&server.model_names[0]) })
+}
+
+#[derive(Serialize, JsonSchema)]
 pub struct Version {
     version: &'static str,
 }

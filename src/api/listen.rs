@@ -3,7 +3,6 @@
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -11,27 +10,25 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
+use futures_util::future::OptionFuture;
 use hyper_util::server::graceful::GracefulShutdown;
-use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::connections::{Connections, RETRY_INTERVAL};
-use super::{Access, Server, StartupStage, routes, transport};
+use super::{Access, Listener, Server, StartupStage, root_path, routes, transport};
+use crate::backend::signals::is_hangup_ignored;
 use crate::engine::ControlCommand;
 
 /// How long clients get to receive the end of a response that the shutdown aborted.
 const FINAL_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a stop waits for the queued writes to the disk, which may hang.
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
-/// The listen backlog. The system caps it at `somaxconn`.
-const BACKLOG: u32 = 32_767;
 /// The usual stack size of a main thread.
 const LOADER_STACK_BYTES: usize = 8 << 20;
 
 pub struct ListenOptions {
     pub access: Access,
+    pub root_path: Option<String>,
     pub max_connections: usize,
     pub request_time: Duration,
     pub drain_time: Duration,
@@ -43,18 +40,18 @@ pub type Loaded = (Server, oneshot::Receiver<Result<()>>);
 /// `load` runs on a thread of its own, so that a signal stops the server without waiting for it. It reports its stage
 /// through its argument.
 pub async fn listen(
-    listener: std::net::TcpListener,
+    listener: Listener,
     options: ListenOptions,
     load: impl FnOnce(&dyn Fn(StartupStage)) -> Result<Loaded> + Send + 'static,
 ) -> Result<()> {
-    let mut signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
-    let (address, connections) = (listener.local_addr()?, Connections::new(options.max_connections)?);
-    let ListenOptions { access, request_time, drain_time, .. } = options;
+    let mut signals = Signals::new()?;
+    let (ready_line, connections) = (listener.ready_line(), Connections::new(options.max_connections)?);
+    let ListenOptions { access, root_path, request_time, drain_time, .. } = options;
     let starting = move |stage| routes::starting(&access, stage);
     let router = watch::Sender::new(starting(StartupStage::Loading));
     let shutdown = GracefulShutdown::new();
     let (server, outcome, deadline) = {
-        let mut accepting = pin!(accept(with_backlog(listener)?, &connections, &router, request_time, &shutdown));
+        let mut accepting = pin!(accept(listener, &connections, &router, request_time, &shutdown));
         let ((report, loaded), shown) = (oneshot::channel(), router.clone());
         let loader = std::thread::Builder::new().name("loader".into()).stack_size(LOADER_STACK_BYTES);
         loader.spawn(move || _ = report.send(load(&|stage| _ = shown.send_replace(starting(stage)))))?;
@@ -67,8 +64,8 @@ pub async fn listen(
             }
         };
         let server = Arc::new(server);
-        let _ = router.send_replace(routes::router(&server));
-        tracing::info!("listening on http://{address}");
+        let _ = router.send_replace(root_path::strip(routes::router(&server), root_path.as_deref()));
+        tracing::info!("{ready_line}");
         let (outcome, deadline) = tokio::select! {
             never = accepting => match never {},
             outcome = stopped => (outcome.context("the engine stopped unexpectedly").flatten(), Instant::now()),
@@ -78,11 +75,7 @@ pub async fn listen(
     };
     let finish = async {
         _ = timeout_at(deadline.max(Instant::now() + FINAL_WRITE_TIMEOUT), shutdown.shutdown()).await;
-        if let Some(connector) = &server.connector
-            && tokio::time::timeout(FLUSH_TIMEOUT, connector.flush()).await.is_err()
-        {
-            tracing::warn!("stopping before all of the prefix cache has been written to --cache-dir");
-        }
+        server.flush_cache_dir().await;
     };
     tokio::select! {
         () = finish => {}
@@ -91,21 +84,27 @@ pub async fn listen(
     outcome
 }
 
-/// Calling `listen` again replaces the standard library's small backlog.
-fn with_backlog(listener: std::net::TcpListener) -> io::Result<TcpListener> {
-    listener.set_nonblocking(true)?;
-    TcpSocket::from_std_stream(OwnedFd::from(listener).into()).listen(BACKLOG)
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    /// `None` under `nohup`, whose purpose is to outlive the terminal.
+    hangup: Option<Signal>,
 }
 
-struct Signals([Signal; 2]);
-
 impl Signals {
+    fn new() -> io::Result<Self> {
+        let hangup = (!is_hangup_ignored()).then(|| signal(SignalKind::hangup())).transpose()?;
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())?, hangup })
+    }
+
+    /// SIGHUP counts only as the first signal, because a terminal that closes can send it twice.
     async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+            Some(_) = OptionFuture::from(self.hangup.as_mut().map(Signal::recv)) => {}
         }
+        self.hangup = None;
     }
 }
 
@@ -133,7 +132,7 @@ async fn drain(server: &Server, signals: &mut Signals, time: Duration) -> Instan
 }
 
 async fn accept(
-    listener: TcpListener,
+    listener: Listener,
     connections: &Arc<Connections>,
     router: &watch::Sender<Router>,
     timeout: Duration,
@@ -141,7 +140,7 @@ async fn accept(
 ) -> Infallible {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => {
+            Ok(stream) => {
                 let (connection, router) = (connections.admit().await, router.subscribe());
                 tokio::spawn(transport::serve_connection(stream, connection, router, timeout, shutdown.watcher()));
             }

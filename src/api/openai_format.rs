@@ -10,8 +10,10 @@ use super::Server;
 use super::choice_buffer::ChoiceBuffer;
 use super::json_writer::List;
 use super::kv_transfer::TransferParams;
+use super::prompt_logprobs::PromptLogprobs;
 use super::request_builder::RequestBuilder;
 use super::routed_experts::{EncodedRoutes, RoutesBuffer, RoutesFields, RoutesRequest};
+use super::timings::Timings;
 use super::token_reports::TokenReports;
 use super::usage::Usage;
 use crate::engine::{FinishReason, Request};
@@ -25,6 +27,8 @@ wire! {
         optional return_token_ids: bool = false;
         /// Name every token in logprobs by its id.
         optional return_tokens_as_token_ids: bool = false;
+        /// Put `timings` in every chunk, and not only in the last.
+        optional timings_per_token: bool = false;
     }
 }
 
@@ -42,6 +46,7 @@ pub struct ResponseOptions {
     pub stream: bool,
     pub include_usage: bool,
     pub continuous_usage: bool,
+    pub timings_per_token: bool,
     pub trace: bool,
     pub return_token_ids: bool,
     pub routes: Option<RoutesRequest>,
@@ -51,6 +56,7 @@ pub struct ResponseOptions {
 impl ResponseOptions {
     /// Also tells `builder` what the response needs from the engine.
     pub fn take(fields: &mut Fields, builder: &mut RequestBuilder) -> Result<Self, FieldError> {
+        fields.inherit(&builder.server.response_defaults);
         let mut requested = ResponseFields::take(fields)?;
         let in_stream =
             StreamOptions::take(&mut requested.stream_options).map_err(|error| error.within("stream_options"))?;
@@ -60,6 +66,7 @@ impl ResponseOptions {
         Ok(Self {
             include_usage: in_stream.include_usage,
             continuous_usage: in_stream.continuous_usage_stats,
+            timings_per_token: requested.timings_per_token,
             stream: requested.stream,
             trace: builder.returns_traces,
             routes: builder.routes,
@@ -95,9 +102,27 @@ pub trait ResponseFormat: Send + Sync + 'static {
         "stop"
     }
 
-    /// The ids for the top level of the response, or of its first chunk.
-    fn prompt_token_ids(&self) -> Option<&[u32]> {
-        None
+    /// What the top level of the response, or of its first chunk, says about the prompt.
+    fn prompt_reports<'a>(&'a self, _first_choice: Option<&'a ChoiceBuffer>) -> PromptReports<'a> {
+        PromptReports::default()
+    }
+}
+
+/// As in vLLM, a whole response has null for each of these that was not asked for. A chunk leaves those out.
+#[derive(Default, Serialize, JsonSchema)]
+pub struct PromptReports<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_token_ids: Option<Option<&'a [u32]>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_logprobs: Option<Option<PromptLogprobs<'a>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_text: Option<Option<&'a str>>,
+}
+
+impl ResponseOptions {
+    /// Wraps an optional field so that, if it is absent, it is null in a whole response and left out of a chunk.
+    pub fn or_null<T>(self, value: Option<T>) -> Option<Option<T>> {
+        Some(value).filter(|value| value.is_some() || !self.stream)
     }
 }
 
@@ -117,6 +142,8 @@ struct Choice<'a, Content> {
     finish_reason: Option<&'static str>,
     /// The stop string, or the id from `stop_token_ids`, that ended the choice.
     stop_reason: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Option<&'a [u32]>>,
     #[serde(flatten)]
     reports: TokenReports<'a>,
     /// A `.npy` file in base64, with the shape [prompt + output - 1 - start, layers, top k]. It is in a stream's last
@@ -145,9 +172,11 @@ pub struct OpenAiResponse<'a, Content> {
     seed: Option<i128>,
     choices: List<'a, Choice<'a, Content>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Usage>,
+    timings: Option<Timings>,
+    #[serde(flatten)]
+    prompt: PromptReports<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<&'a [u32]>,
+    usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     sglext: Option<SglExt<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -169,6 +198,7 @@ pub struct ResponsePart<F: ResponseFormat> {
     pub meta: Arc<ResponseMeta<F>>,
     pub parts: Vec<ChoicePart<F::Processed>>,
     pub usage: Option<Usage>,
+    pub timings: Option<Timings>,
     pub weight_version: Arc<str>,
     pub is_first: bool,
     pub sglext_routes: Option<Box<RoutesBuffer>>,
@@ -189,7 +219,8 @@ impl<F: ResponseFormat> ResponsePart<F> {
                 Some(FinishReason::StopToken(id)) => (*id).into(),
                 _ => Value::Null,
             },
-            reports: TokenReports::new(request, buffer, options.return_token_ids, options.trace),
+            token_ids: options.or_null(options.return_token_ids.then_some(&buffer.ids)),
+            reports: TokenReports::new(request, buffer, false, options.trace),
             routed_experts: buffer.routes.as_deref().map(RoutesBuffer::encoded),
         }
     }
@@ -207,7 +238,12 @@ impl<F: ResponseFormat> ResponsePart<F> {
             seed: self.is_first.then_some(request.params.seed),
             choices: List::of(self.parts.iter().map(|part| self.choice(part))),
             usage: self.usage,
-            prompt_token_ids: format.prompt_token_ids().filter(|_| self.is_first),
+            timings: self.timings,
+            prompt: if self.is_first {
+                format.prompt_reports(self.parts.first().map(|part| &part.buffer))
+            } else {
+                PromptReports::default()
+            },
             sglext: sglext_routes.map(|routed_experts| SglExt { routed_experts }),
             kv_transfer_params: TransferParams::of(server, request),
         }

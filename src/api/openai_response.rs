@@ -11,6 +11,7 @@ use super::openai_format::{ChoicePart, ResponseFormat, ResponseMeta, ResponseOpt
 use super::output_stream::OutputStream;
 use super::request_context::RequestContext;
 use super::routed_experts::{RoutesBuffer, RoutesForm};
+use super::usage::Usage;
 use super::{ApiError, http_response};
 use crate::engine::Request;
 
@@ -79,8 +80,8 @@ async fn collect<F: ResponseFormat>(
     parts.sort_unstable_by_key(|part| part.choice);
     let first = parts.first_mut();
     let sglext_routes = first.and_then(|part| part.buffer.routes.take_if(|routes| routes.form() == RoutesForm::Sglang));
-    let (usage, weight_version) = (Some(outputs.usage), outputs.weight_version);
-    Ok(ResponsePart { meta, parts, usage, weight_version, is_first: true, sglext_routes })
+    let (usage, timings, weight_version) = (Some(outputs.usage), Some(outputs.timings()), outputs.weight_version);
+    Ok(ResponsePart { meta, parts, usage, timings, weight_version, is_first: true, sglext_routes })
 }
 
 /// The state of a streamed response.
@@ -108,9 +109,19 @@ impl<F: ResponseFormat> Chunks<F> {
             None if options.include_usage && !std::mem::take(&mut self.states).is_empty() => (Vec::new(), true),
             None => return Ok(None),
         };
+        let is_last = if options.include_usage {
+            self.states.is_empty()
+        } else {
+            self.outputs.has_ended() && self.queued.is_none()
+        };
+        // The chunk that opens a choice comes before the token that is queued.
+        let unsent_tokens = self.queued.as_ref().map_or(0, |part| part.buffer.ids.len());
+        let usage = self.outputs.usage;
+        let completion = usage.completion - unsent_tokens;
         let chunk = ResponsePart {
+            timings: (is_last || options.timings_per_token).then(|| self.outputs.timings()),
             meta: Arc::clone(&self.meta),
-            usage: has_usage.then_some(self.outputs.usage),
+            usage: has_usage.then_some(Usage { completion, reasoning: usage.reasoning.min(completion), ..usage }),
             weight_version: Arc::clone(&self.outputs.weight_version),
             is_first: !std::mem::replace(&mut self.has_sent, true),
             parts,

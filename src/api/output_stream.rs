@@ -7,6 +7,7 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::ApiError;
 use super::request_context::RequestContext;
+use super::timings::{Stopwatch, Timings};
 use super::usage::Usage;
 use crate::engine::{EngineError, FinishReason, Request, ReservedOutput, Task, TokenOutput};
 
@@ -28,6 +29,7 @@ pub struct OutputStream {
     /// The version of the weights that computed the latest output.
     pub weight_version: Arc<str>,
     pub usage: Usage,
+    stopwatch: Stopwatch,
 }
 
 impl OutputStream {
@@ -56,6 +58,7 @@ impl OutputStream {
             unfinished: choices,
             usage: Usage::new(requests.iter().map(|request| request.prompt_tokens()).sum()),
             weight_version: engine.status().weight_version,
+            stopwatch: Stopwatch::default(),
             first_version: None,
             restarts,
             requests,
@@ -89,10 +92,23 @@ impl OutputStream {
         let (first, n, output) = self.outputs.next().await.ok_or_else(ApiError::engine_stopped)?;
         let (mut output, _reservation) = *output?;
         self.usage.count(&output, n);
+        self.stopwatch.record(output.prompt.is_some() && output.token.is_some());
         self.unfinished -= usize::from(output.finish.is_some());
         self.weight_version = Arc::clone(&output.weight_version);
         output.choice += first;
         Ok(Some(output))
+    }
+
+    /// Whether all outputs have been read.
+    pub fn has_ended(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    pub fn timings(&self) -> Timings {
+        let stats = *self.context.log.progress.stats.lock();
+        let prefill_time =
+            stats.time_to_first_token.unwrap_or_default().saturating_sub(stats.queue_time.unwrap_or_default());
+        self.stopwatch.timings(self.usage, prefill_time)
     }
 
     /// Scores from two versions of the weights cannot be compared. If this output's prompt or label was scored with

@@ -7,6 +7,7 @@ use axum::http::StatusCode;
 use super::access::ApiKeyIndex;
 use super::adapters::NamedAdapter;
 use super::body::{CheckContext, ModelField};
+use super::request_context::FallbackSeed;
 use super::routed_experts::RoutesRequest;
 use super::sampling_defaults::DefaultFields;
 use super::text_fields::{TextFields, take_text_options};
@@ -38,7 +39,16 @@ wire! {
         optional n: usize = 1, AtLeast(1);
         /// Keep only this many tokens from the end of the prompt. -1 keeps as many as fit beside `max_tokens`.
         optional truncate_prompt_tokens: i64, TRUNCATION;
+        /// The side from which `truncate_prompt_tokens` removes tokens.
+        optional truncation_side: TruncationSide = TruncationSide::Left;
     }
+}
+
+#[derive(Clone, Copy, PartialEq, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum TruncationSide {
+    Left,
+    Right,
 }
 
 /// A request without its prompts. A route sets all that it needs here, because the built request cannot be changed.
@@ -137,11 +147,16 @@ impl<'a> RequestBuilder<'a> {
     ) -> Result<Self, ApiError> {
         server.check_generates()?;
         let has_own_minimum = fields.get("min_tokens").is_some();
+        let ignored = compat::follow_sampler_order(fields, &defaults.fields)?;
         fields.inherit(&defaults.fields);
+        let fallback_seed = context.fallback_seed.filter(|_| fields.get("seed").is_none());
+        let GenerationFields { n, truncate_prompt_tokens, truncation_side } = GenerationFields::take(fields)?;
+        fields.refuse("best_of", &[1.into(), n.into()])?;
         compat::refuse_unsupported(fields)?;
-        let GenerationFields { n, truncate_prompt_tokens } = GenerationFields::take(fields)?;
         server.limits().samples.check("n", n)?;
         let mut params = SamplingParams::take_with_tools(fields, &server.sampling_context, has_tools)?;
+        params.seed = fallback_seed.map_or(params.seed, |FallbackSeed(seed)| seed.into());
+        ignored.into_iter().for_each(|name| fields.add_ignored(name));
         if let (MaxTokens::Exact(count) | MaxTokens::UpTo(count), false) = (max_tokens, has_own_minimum) {
             params.min_tokens = params.min_tokens.min(count);
         }
@@ -152,7 +167,17 @@ impl<'a> RequestBuilder<'a> {
         let truncate_to = truncate_prompt_tokens.map_or(usize::MAX, |count| count.try_into().unwrap_or(all_that_fits));
         let text = take_text_options(fields, server.limits())?;
         let builder = Self::new(context, fields, params, max_tokens)?;
-        Ok(Self { options: RequestOptions { n, truncate_to, text, ..builder.options }, returns_traces, ..builder })
+        Ok(Self {
+            options: RequestOptions {
+                n,
+                truncate_to,
+                keeps_start: truncation_side == TruncationSide::Right,
+                text,
+                ..builder.options
+            },
+            returns_traces,
+            ..builder
+        })
     }
 
     pub fn set_grammar(

@@ -15,12 +15,17 @@ use crate::budget::Account;
 /// The memory of any request's task and log entry.
 const REQUEST_BYTES: usize = 8 << 10;
 
+/// A request extension: the seed to use in place of a random one, if neither the request nor the server names any.
+#[derive(Clone, Copy)]
+pub struct FallbackSeed(pub u64);
+
 #[derive(Clone)]
 pub struct RequestContext {
     pub server: Arc<Server>,
     pub account: Arc<Account>,
     pub api_key: Option<ApiKeyIndex>,
     pub is_openai_sdk: bool,
+    pub fallback_seed: Option<FallbackSeed>,
     /// A value of `model` that counts as absent on this route, unless something is served under it.
     pub placeholder_model: Option<&'static str>,
     pub log: Arc<AccessLog>,
@@ -39,7 +44,17 @@ impl RequestContext {
         let agent = request.headers().get(header::USER_AGENT).and_then(|agent| agent.to_str().ok());
         let is_openai_sdk = agent.is_some_and(|agent| agent.contains("OpenAI/"));
         let (server, requested_model) = (Arc::clone(server), Arc::default());
-        Ok(Self { server, api_key, is_openai_sdk, placeholder_model: None, account, log, requested_model })
+        let fallback_seed = request.extensions().get().copied();
+        Ok(Self {
+            server,
+            api_key,
+            is_openai_sdk,
+            fallback_seed,
+            placeholder_model: None,
+            account,
+            log,
+            requested_model,
+        })
     }
 
     /// Records the body's `model`, which must be one of the served names, and returns the adapter that it names.

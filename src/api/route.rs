@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use axum::handler::Handler;
 use axum::routing::{MethodRouter, delete, get, post};
-use schemars::{JsonSchema, Schema, SchemaGenerator};
+use schemars::{JsonSchema, SchemaGenerator};
 
 use super::Server;
 use super::access::AuthLevel;
-
-pub type SchemaFn = fn(&mut SchemaGenerator) -> Schema;
+use crate::fields::SchemaFn;
 
 pub struct Route {
     /// In lowercase, as OpenAPI spells it.

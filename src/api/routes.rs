@@ -12,8 +12,8 @@ use super::access::{self, Access, AuthLevel};
 use super::openai_format::OpenAiResponse;
 use super::route::Route;
 use super::{
-    ApiError, Server, access_log, admin, chat, completions, connections, infill, info, kv_transfer, messages, openapi,
-    playground, pooling, rerank, responses, score, server_info, sglang, tokenize,
+    ApiError, Server, access_log, admin, chat, completions, connections, info, invocations, kv_transfer, llama,
+    load_report, messages, openapi, playground, pooling, rerank, responses, score, server_info, sglang, tokenize,
 };
 use crate::connector::{Claim, TRANSFER_PATH};
 
@@ -28,6 +28,9 @@ fn table(server: &Server) -> Vec<Route> {
             .with_request::<chat::ChatRequest>()
             .with_response::<OpenAiResponse<chat::Content>>()
             .streams(),
+        Route::post("/v1/chat/completions/batch", chat::complete_batch, "Answer several conversations, as vLLM does")
+            .with_request::<chat::ChatBatchRequest>()
+            .with_response::<OpenAiResponse<chat::Content>>(),
         Route::post("/v1/messages", messages::create, "Answer a conversation, in Anthropic's format")
             .with_request::<messages::MessagesRequest>()
             .with_response::<messages::MessagesResponse>()
@@ -42,6 +45,19 @@ fn table(server: &Server) -> Vec<Route> {
         Route::post("/tokenize", tokenize::tokenize, "Turn a prompt or a conversation into tokens")
             .with_request::<tokenize::TokenizeRequest>()
             .with_response::<tokenize::Tokenized>(),
+        Route::post(
+            "/v1/internal/encode",
+            tokenize::encode_text,
+            "Turn `text` into tokens, for text-generation-webui's clients",
+        )
+        .with_request::<tokenize::TextToEncode>()
+        .with_response::<tokenize::Tokenized>(),
+        Route::get(
+            "/v1/internal/model/info",
+            info::model_name,
+            "The model's name, for text-generation-webui's clients",
+        )
+        .with_response::<info::ModelName>(),
         Route::post("/detokenize", tokenize::detokenize, "Turn tokens into text")
             .with_request::<tokenize::DetokenizeRequest>()
             .with_response::<tokenize::Detokenized>(),
@@ -61,9 +77,16 @@ fn table(server: &Server) -> Vec<Route> {
             .with_response::<info::WeightVersion>(),
         Route::get("/openapi.json", describe, "This description").with_response::<serde_json::Value>(),
     ];
+    // These are the paths of llama-server and of vLLM's containers.
+    routes.extend(
+        ["/v1/health", "/ping"]
+            .map(|path| Route::get(path, info::health, "The same as /health").with_response::<info::Health>()),
+    );
     routes.extend(responses::routes());
     routes.extend(pooling::routes());
-    routes.extend([score::route(), infill::route()]);
+    routes.extend(score::routes());
+    routes.push(invocations::route());
+    routes.extend(llama::routes());
     routes.extend(server_info::routes());
     routes.extend(["/v1/rerank", "/v2/rerank", "/rerank"].map(|path| {
         Route::post(path, rerank::rerank, "Rank documents by a query")
@@ -103,6 +126,7 @@ pub fn router(server: &Arc<Server>) -> Router {
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
+        .layer(from_fn_with_state(Arc::clone(server), load_report::add_header))
         .layer(server.access.cors())
         .layer(from_fn_with_state(Arc::clone(&access), access::check_origin))
         .layer(from_fn(access_log::log_request))

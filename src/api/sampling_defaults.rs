@@ -1,9 +1,11 @@
 //! The values of the sampling fields that a request leaves out.
 
-use std::fmt;
 use std::sync::Arc;
 
-use super::text_fields::take_text_options;
+use serde_json::{Value, json};
+
+use super::compat;
+use super::text_fields::{TextFields, take_text_options};
 use crate::engine::MaxTokens;
 use crate::fields::{FieldError, Fields, Properties};
 use crate::sampling::{SamplingContext, SamplingFields, SamplingParams};
@@ -17,8 +19,11 @@ pub struct SamplingDefaults {
     /// Only the config file's defaults, for RL rollouts: a model's defaults must not truncate or penalise them without
     /// the trainer knowing.
     pub configured: DefaultFields,
+    /// The same as `with_model` for llama-server's routes, where the temperature comes last by default.
+    pub llama: DefaultFields,
 }
 
+#[derive(Clone)]
 pub struct DefaultFields {
     pub fields: Fields,
     /// Unlike a request's own `max_tokens`, this one shrinks to the room that the prompt leaves.
@@ -50,8 +55,10 @@ impl SamplingDefaults {
             take_text_options(&mut fields, &sampling_context.limits)?;
             fields.finish()
         };
-        let config_error =
-            |error: FieldError| anyhow::anyhow!("the config file must be mended: {}", error.within("sampling"));
+        let config_error = |error: FieldError| {
+            let flag = error.field.split(['.', '[']).next().unwrap_or_default().replace('_', "-");
+            anyhow::anyhow!("--{flag} or the config file must be mended: {}", error.within("sampling"))
+        };
         let model_error =
             |error| anyhow::anyhow!("the model's sampling defaults: {error}; use --generation-config none");
         let max_tokens = take_max_tokens(&mut configured).map_err(config_error)?;
@@ -62,18 +69,33 @@ impl SamplingDefaults {
         check(&configured).map_err(config_error)?;
         with_model.fields.inherit(&from_model);
         check(&with_model.fields).map_err(model_error)?;
-        Ok(Self { with_model, configured: DefaultFields { fields: configured, max_tokens } })
+        let mut llama = with_model.clone();
+        llama.fields.fill("temperature_last", true);
+        Ok(Self { with_model, llama, configured: DefaultFields { fields: configured, max_tokens } })
     }
-}
 
-impl fmt::Display for SamplingDefaults {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}", self.with_model.fields)?;
-        match self.with_model.max_tokens {
-            Some(usize::MAX) => write!(out, ", max_tokens -1"),
-            Some(max_tokens) => write!(out, ", max_tokens {max_tokens}"),
-            None => Ok(()),
-        }
+    /// Turns other servers' names for the fields, and llama-server's list of samplers, into our fields. Also returns the
+    /// names of those that cannot take effect.
+    pub fn translate(mut fields: Fields) -> anyhow::Result<(Fields, Vec<&'static str>)> {
+        let follow_order = |fields: &mut Fields| Ok(compat::follow_sampler_order(fields, &Fields::default())?);
+        let ignored = compat::translated(&mut fields, &[compat::SAMPLING], follow_order)
+            .map_err(|error| anyhow::anyhow!("the sampling flags must be mended: {}", error.body().error.message))?;
+        Ok((fields, ignored))
+    }
+
+    /// The defaults in force on OpenAI's routes.
+    pub fn in_force(&self) -> Fields {
+        let mut fields = self.with_model.fields.clone();
+        fields.fill("max_tokens", self.with_model.max_tokens.map(|count| i64::try_from(count).unwrap_or(-1)));
+        fields
+    }
+
+    /// The fields that can have a default, each with its schema.
+    pub fn settable() -> Vec<(String, Value)> {
+        let max_tokens = json!({ "type": "integer", "description": "The most tokens of an output. -1 is no limit." });
+        let schemas = [schemars::schema_for!(SamplingFields), schemars::schema_for!(TextFields)];
+        let fields = schemas.iter().flat_map(Properties::of).map(|(name, schema)| (name.clone(), schema.clone()));
+        std::iter::once(("max_tokens".into(), max_tokens)).chain(fields).collect()
     }
 }
 

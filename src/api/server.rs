@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use axum::http::StatusCode;
 
@@ -17,11 +18,13 @@ use crate::budget::Budget;
 use crate::chat::{Chat, Infill, Reranker};
 use crate::connector::{BlockSender, Connector};
 use crate::engine::{Engine, Recorder};
-use crate::fields::Limits;
+use crate::fields::{Fields, Limits};
 use crate::model::pooling::Classifier;
 use crate::model::{Placement, WeightSource};
 use crate::sampling::{SamplingContext, grammar};
 use crate::text::TokenizerConfig;
+
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Server {
     pub engine: Engine,
@@ -34,6 +37,10 @@ pub struct Server {
     pub chat: Chat,
     pub grammars: grammar::Compiler,
     pub defaults: SamplingDefaults,
+    /// The defaults of the fields that shape OpenAI's completions.
+    pub response_defaults: Fields,
+    /// Every setting in force, under its key in the config file.
+    pub settings: serde_json::Map<String, serde_json::Value>,
     /// There is at least one. The first is the main name, and the others are its aliases.
     pub model_names: Vec<Arc<str>>,
     /// The folder or Hub id that the model came from.
@@ -98,6 +105,15 @@ impl Server {
                 StatusCode::BAD_REQUEST,
                 format!("this model has no LM head, so it cannot generate; use {route}"),
             )),
+        }
+    }
+
+    /// Waits for the queued writes to `--cache-dir`, but not for a disk that hangs.
+    pub async fn flush_cache_dir(&self) {
+        if let Some(connector) = &self.connector
+            && tokio::time::timeout(FLUSH_TIMEOUT, connector.flush()).await.is_err()
+        {
+            tracing::warn!("stopping before all of the prefix cache has been written to --cache-dir");
         }
     }
 

@@ -13,9 +13,13 @@ use super::route::Route;
 
 pub fn routes() -> impl Iterator<Item = Route> {
     let info = ["/server_info", "/get_server_info"]
-        .map(|path| Route::get(path, server_info, "The server's sizes and state").with_response::<ServerInfo>());
+        .map(|path| Route::get(path, server_info, "The server's settings and state").with_response::<ServerInfo>());
     let world_size = async || Json(WorldSize { world_size: 1 });
+    let load = async |State(server): State<Arc<Server>>| {
+        Json(ServerLoad { server_load: server.engine.tracker.open_requests() })
+    };
     info.into_iter().chain([
+        Route::get("/load", load, "The number of open requests").with_response::<ServerLoad>(),
         Route::get("/v1/loads", loads, "The sequences that are running and waiting").with_response::<Loads>(),
         Route::get("/get_world_size", world_size, "The number of devices").with_response::<WorldSize>(),
     ])
@@ -46,6 +50,8 @@ struct ServerInfo {
     dp_size: usize,
     disaggregation_mode: &'static str,
     vllm_config: VllmConfig,
+    /// Every setting in force, under its key in the config file. Keys and tokens are hidden.
+    settings: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -83,6 +89,7 @@ async fn server_info(State(server): State<Arc<Server>>) -> Json<ServerInfo> {
             None => "null",
         },
         vllm_config: vllm_config(&server),
+        settings: server.settings.clone(),
     })
 }
 
@@ -179,4 +186,9 @@ async fn loads(State(server): State<Arc<Server>>) -> Json<Loads> {
 #[derive(Serialize, JsonSchema)]
 struct WorldSize {
     world_size: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ServerLoad {
+    server_load: usize,
 }

@@ -7,7 +7,9 @@ wire! {
     pub struct TextFields {
         /// Strings that end the output. In chat they apply only to the answer.
         optional stop: OneOrMany<String>;
+        /// Keep the stop string or token in the text.
         optional include_stop_str_in_output: bool = false;
+        /// Leave special tokens out of the text.
         optional skip_special_tokens: bool = true;
     }
 }

@@ -16,26 +16,24 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::Watcher;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_io_timeout::TimeoutWriter;
 
 use super::connections::Connection;
 use super::drain_body;
+use super::socket::Stream;
 
 /// The size of hyper's buffer in each direction, which also limits the size of a request's headers.
 const BUFFER_BYTES: usize = 32 << 10;
 
 /// Each request uses the current router: first the one that answers 503 while the model loads, and then the real one.
 pub async fn serve_connection(
-    stream: TcpStream,
+    stream: Box<dyn Stream>,
     connection: Arc<Connection>,
     router: watch::Receiver<Router>,
     timeout: Duration,
     shutdown: Watcher,
 ) {
-    // Nagle's algorithm would delay the small write of each token. If this call fails, tokens only arrive later.
-    let _ = stream.set_nodelay(true);
     let mut stream = TimeoutWriter::new(stream);
     stream.set_timeout(Some(timeout));
     let socket = Socket { stream: Box::pin(stream), connection: Arc::clone(&connection) };
@@ -63,7 +61,7 @@ pub async fn serve_connection(
 }
 
 struct Socket {
-    stream: Pin<Box<TimeoutWriter<TcpStream>>>,
+    stream: Pin<Box<TimeoutWriter<Box<dyn Stream>>>>,
     connection: Arc<Connection>,
 }
 
@@ -86,8 +84,7 @@ impl AsyncWrite for Socket {
         let written = self.stream.as_mut().poll_write_vectored(context, parts);
         if matches!(&written, Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::TimedOut) {
             tracing::info!("dropping an answer that its client does not read (limits.request_seconds)");
-            // With a zero linger time, closing sends a reset, which frees the kernel's buffer too.
-            let _ = TimeoutWriter::get_ref(&self.stream).set_zero_linger();
+            TimeoutWriter::get_ref(&self.stream).discard_unsent();
         }
         written
     }

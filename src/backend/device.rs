@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use candle_core::{DType, Tensor};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 pub use super::host_memory::{free_host_memory, total_host_memory};
 pub use super::reservations::{Reservations, current_user};
@@ -35,8 +35,8 @@ pub enum Device {
 pub struct NoBackend(String);
 
 /// The value of `--device`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(try_from = "String", into = "String")]
 pub enum DeviceChoice {
     #[default]
     Auto,
@@ -67,6 +67,12 @@ impl TryFrom<String> for DeviceChoice {
 
     fn try_from(name: String) -> Result<Self, String> {
         name.parse()
+    }
+}
+
+impl From<DeviceChoice> for String {
+    fn from(choice: DeviceChoice) -> Self {
+        choice.to_string()
     }
 }
 

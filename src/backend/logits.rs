@@ -209,7 +209,12 @@ impl<'a> LogitsRow<'a> {
     /// The softmax denominator: the sum of `exp((logit - max_logit) / temperature)` over all logits of at least
     /// `min_logit`.
     pub fn mass(&self, max_logit: f32, temperature: f32, min_logit: f32) -> f64 {
-        logits_reduce::exp_sums(self.isa, self.logits(), max_logit, temperature.recip(), min_logit).0
+        self.tempered_sums(max_logit, temperature, min_logit).0
+    }
+
+    /// [`LogitsRow::mass`], and the sum of its terms times their exponents.
+    pub fn tempered_sums(&self, max_logit: f32, temperature: f32, min_logit: f32) -> (f64, f64) {
+        logits_reduce::exp_sums(self.isa, self.logits(), max_logit, temperature.recip(), min_logit)
     }
 
     /// [`LogitsRow::mass`] over all ids that can be sampled, if the GPU has computed it at this temperature.

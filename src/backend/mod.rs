@@ -42,6 +42,7 @@ mod region;
 mod reservations;
 mod rotary;
 mod routing;
+pub mod signals;
 mod simd;
 mod stored_tensor;
 mod thread_pool;

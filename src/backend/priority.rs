@@ -8,11 +8,8 @@ const NICENESS: i32 = 5;
 /// niceness for each thread, so this does nothing on other systems.
 pub fn lower_thread_priority() {
     #[cfg(target_os = "linux")]
-    {
-        // SAFETY: this is the C library's signature, and any value is valid.
-        unsafe extern "C" {
-            safe fn nice(increment: std::ffi::c_int) -> std::ffi::c_int;
-        }
-        nice(NICENESS);
+    // SAFETY: any value is valid.
+    unsafe {
+        libc::nice(NICENESS);
     }
 }

@@ -11,6 +11,7 @@ const OFF: &str = "none";
 const LEVELS: [&str; 7] = [OFF, "minimal", "low", "medium", "high", "xhigh", "max"];
 const DEFAULT_BUDGETS: [(&str, usize); 4] = [("minimal", 256), ("low", 1024), ("medium", 4096), ("high", 16384)];
 
+#[derive(serde::Serialize)]
 pub struct ReasoningConfig {
     /// Each level's thinking budget in tokens. A level without an entry has no budget.
     budgets: BTreeMap<String, usize>,

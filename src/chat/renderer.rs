@@ -130,6 +130,10 @@ impl Chat {
         }
     }
 
+    pub fn reasoning_config(&self) -> &ReasoningConfig {
+        &self.config.reasoning
+    }
+
     /// The reason why the model has no usable chat template, if it has none.
     pub fn template_error(&self) -> Option<&str> {
         self.template.as_ref().err().map(String::as_str)

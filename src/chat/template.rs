@@ -36,6 +36,13 @@ impl Template {
         environment.add_filter("string", string);
         environment
             .add_filter("trim", |value: &Value, characters: Option<&str>| strip("strip", &string(value), characters));
+        // These tests have Python's results. minijinja's own take none for iterable, and only a list for a sequence.
+        let is_collection = |value: &Value| {
+            use ValueKind::{Iterable, Map, Seq, String, Undefined};
+            matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
+        };
+        environment.add_test("iterable", is_collection);
+        environment.add_test("sequence", is_collection);
         environment.add_function("raise_exception", |message: String| {
             Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
         });

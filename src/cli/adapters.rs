@@ -58,7 +58,7 @@ impl PendingAdapters {
             stored.push((module, adapter));
         }
         // A server that can load no further adapters needs room only for these.
-        let is_fixed = !stored.is_empty() && !options.enable_admin.unwrap_or(false);
+        let is_fixed = !stored.is_empty() && !options.enable_admin;
         let ranks = stored.iter().map(|(_, adapter)| adapter.max_rank());
         let default_rank = ranks.fold(if is_fixed { 1 } else { DEFAULT_MAX_RANK }, usize::max).min(FLAG_LIMIT);
         let (max_rank, max_loras) = (count(options.max_lora_rank).unwrap_or(default_rank), count(options.max_loras));

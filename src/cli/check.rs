@@ -5,7 +5,7 @@ use std::io::{Write, stdout};
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::options::DEFAULT_MODEL;
+use super::options::{DEFAULT_MODEL, MODEL_HELP};
 use super::reference_model::ReferenceModel;
 use crate::backend::device::DeviceChoice;
 use crate::backend::{Capacity, DType, PAGE_TOKENS, Plan, Query};
@@ -25,8 +25,7 @@ const LOW_PRECISION_TOLERANCE: f64 = 0.06;
 
 #[derive(Args)]
 pub struct CheckOptions {
-    /// A folder, a GGUF file, OWNER/REPO[:QUANT] on the Hugging Face Hub, or ollama:NAME[:TAG]
-    #[arg(long, value_name = "MODEL", default_value = DEFAULT_MODEL)]
+    #[arg(long, value_name = "MODEL", help = MODEL_HELP, default_value = DEFAULT_MODEL)]
     model: String,
     /// The branch, tag or commit of a model on the Hub [default: main]
     #[arg(long)]

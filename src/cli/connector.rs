@@ -8,17 +8,15 @@ use url::Url;
 use super::options::{DisaggregationMode, ServeOptions};
 use crate::connector::{ConnectorConfig, PendingConnector, Role};
 
-const DEFAULT_DISK_MIB: u32 = 10 << 10;
-const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
-
 pub fn open(options: &ServeOptions) -> Result<Option<PendingConnector>> {
     let ServeOptions { cache_dir, cache_dir_mib, disaggregation_mode: mode, prefill_urls, .. } = options;
-    ensure!(cache_dir.is_some() || cache_dir_mib.is_none(), "--cache-dir-mib needs --cache-dir");
+    ensure!(cache_dir.is_some() || !options.given.contains(&"cache_dir_mib"), "--cache-dir-mib needs --cache-dir");
     ensure!(
         (*mode == Some(DisaggregationMode::Decode)) == prefill_urls.as_ref().is_some_and(|urls| !urls.is_empty()),
         "--disaggregation-mode decode and --prefill-urls need each other"
     );
-    let key = || options.kv_transfer_key.clone().context("--disaggregation-mode needs --kv-transfer-key");
+    let key =
+        || options.kv_transfer_key.clone().map(|key| key.0).context("--disaggregation-mode needs --kv-transfer-key");
     let role = match mode {
         None => Role::Both,
         Some(DisaggregationMode::Prefill) => key().map(|_| Role::Prefill)?,
@@ -27,8 +25,8 @@ pub fn open(options: &ServeOptions) -> Result<Option<PendingConnector>> {
             Role::Decode { prefill_urls, key: key()? }
         }
     };
-    let limit = u64::from(cache_dir_mib.map_or(DEFAULT_DISK_MIB, u32::from)) << 20;
-    let timeout = Duration::from_secs(options.kv_transfer_timeout.map_or(DEFAULT_TIMEOUT_SECONDS, u32::from).into());
+    let limit = u64::from(cache_dir_mib.get()) << 20;
+    let timeout = Duration::from_secs(options.kv_transfer_timeout.get().into());
     PendingConnector::open(ConnectorConfig { disk: cache_dir.clone().map(|path| (path, limit)), role, timeout })
 }
 

@@ -67,9 +67,9 @@ impl Launch<'_> {
         let (capacity, runtime_adapter_bytes) = self.plan_memory(&models, &placement)?;
         let sizes = describe(&models, capacity);
         let mut core = EngineCore::new(model, speculator, capacity, Arc::clone(&hardware.pool), Arc::clone(recorder))?;
-        core.prefill_budget.factor = options.max_stall.unwrap_or(6);
+        core.prefill_budget.factor = options.max_stall;
         core.status.model_path = model_root.into();
-        core.status.weight_version = options.weight_version.as_deref().unwrap_or("default").into();
+        core.status.weight_version = options.weight_version.as_str().into();
         connector.into_iter().for_each(|connector| core.connect(connector.handle.clone(), placement.fingerprint()));
         if placement.is_tuned_cpu() && connector.is_some_and(PendingConnector::loads_blocks) {
             core.prefault_pages()?;
@@ -101,16 +101,19 @@ impl Launch<'_> {
         let request_bytes = request_bytes + connector.map_or(0, |own| own.memory_bytes(BlockSizes::of(models[0])));
         let can_load = adapters.is_some_and(PendingAdapters::can_load_more);
         let min_runtime_bytes = if can_load { host_bytes / ADAPTERS_DIVISOR } else { 0 };
+        let model_context = checkpoint.config.max_context_len;
+        let page_bytes = total_bytes(models, |model| model.page_bytes()).max(1);
+        let tokens_in = |mebibytes: usize| ((mebibytes << 20) / page_bytes).max(1) * PAGE_TOKENS;
         let wishes = CapacityOptions {
-            max_model_len: count(options.max_model_len),
+            max_model_len: count(options.max_model_len).or(count(options.ctx_size).map(|size| size.min(model_context))),
             max_num_seqs: count(options.max_num_seqs),
             max_num_batched_tokens: count(options.max_num_batched_tokens),
-            kv_cache_tokens: count(options.kv_cache_tokens),
+            kv_cache_tokens: count(options.kv_cache_tokens).or(count(options.kv_cache_mib).map(tokens_in)),
             state_cache_mib: count(options.state_cache_mib),
             reserved_bytes: if_shared(free_bytes.saturating_sub(host_bytes)),
             headroom_bytes: if_shared(request_bytes + min_runtime_bytes),
         };
-        let capacity = wishes.fit(models, checkpoint.config.max_context_len, free_bytes, hardware.profile())?;
+        let capacity = wishes.fit(models, model_context, free_bytes, hardware.profile())?;
         let cache_bytes =
             total_bytes(models, |model| capacity.pages * model.page_bytes() + capacity.states * model.state_bytes());
         let step_bytes = total_bytes(models, |model| model.step_bytes(capacity));

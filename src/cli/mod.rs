@@ -1,34 +1,44 @@
 //! The commands, their flags and the config file.
 
 mod adapters;
+mod batch;
 mod bench;
+mod chat;
 mod check;
 mod connector;
 mod launch;
 mod options;
+mod parse;
+mod peers;
 pub mod reference_model;
 mod serve;
+mod settings_report;
+mod sse;
+mod startup;
 mod stderr;
 mod verify;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::Parser;
 use options::LogFormat;
+use parse::Parsed;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 use crate::sampling::grammar;
 
-/// The number of the signal "file size limit exceeded", which is the same on Linux and macOS.
-const SIGXFSZ: i32 = 25;
-
 #[derive(Parser)]
-#[command(name = "sconce", version, about)]
+#[command(name = "sconce", version, about, args_override_self = true)]
 enum Command {
     /// Serve a model over OpenAI's API
-    Serve(Box<options::ServeOptions>),
+    Serve(Box<options::ServeFlags>),
+    /// Talk with a model in the terminal, or answer the lines of a pipe
+    Chat(Box<chat::ChatOptions>),
+    /// Answer a file of requests in OpenAI's batch format, with no server
+    #[command(visible_alias = "run-batch")]
+    Batch(Box<batch::BatchOptions>),
     /// Compare a model's logprobs on the tuned path, the portable path and candle-transformers
     Check(check::CheckOptions),
     /// Check that saved responses are what a model and their seeds produce
@@ -45,28 +55,44 @@ enum Command {
 /// Runs the `sconce` command with the process's arguments.
 pub fn main() -> ExitCode {
     let (mut format, mut guard) = (LogFormat::Text, None);
-    let result = match Command::parse() {
-        Command::Serve(flags) => ignore_sigxfsz().and_then(|()| flags.with_config_file()).and_then(|options| {
-            guard = Some(stderr::start()?);
-            format = options.log_format.unwrap_or_default();
-            init_logging(format, "sconce=info", || stderr::Writer);
-            serve::run(options)
-        }),
-        Command::Check(options) => {
-            init_logging(format, "sconce=info", std::io::stderr);
-            check::run(options)
+    let result = parse::parse().and_then(|Parsed { command, notes }| {
+        let start_log = |filter| {
+            init_logging(LogFormat::Text, filter, std::io::stderr);
+            notes.iter().for_each(|note| tracing::warn!("{note}"));
+        };
+        match command {
+            Command::Serve(flags) => {
+                ignore_sigxfsz()?;
+                let options = flags.resolve(true)?;
+                (guard, format) = (Some(stderr::start()?), options.log_format);
+                init_logging(format, "sconce=info", || stderr::Writer);
+                notes.iter().for_each(|note| tracing::info!("{note}"));
+                serve::run(options)
+            }
+            Command::Chat(options) => {
+                start_log("sconce=warn,sconce::model::hub=info");
+                chat::run(*options)
+            }
+            Command::Batch(options) => {
+                start_log("sconce=warn,sconce::model::hub=info");
+                ignore_sigxfsz().and_then(|()| batch::run(*options))
+            }
+            Command::Check(options) => {
+                start_log("sconce=info");
+                check::run(options)
+            }
+            Command::Verify(options) => {
+                start_log("sconce=warn");
+                verify::run(*options)
+            }
+            Command::Bench(options) => {
+                start_log("sconce=info");
+                bench::run(options)
+            }
+            Command::Completions { shell } => print_completions(shell),
+            Command::TryGrammar => grammar::run_sandbox(),
         }
-        Command::Verify(options) => {
-            init_logging(format, "sconce=warn", std::io::stderr);
-            verify::run(*options)
-        }
-        Command::Bench(options) => {
-            init_logging(format, "sconce=info", std::io::stderr);
-            bench::run(options)
-        }
-        Command::Completions { shell } => print_completions(shell),
-        Command::TryGrammar => grammar::run_sandbox(),
-    };
+    });
     guard.iter().for_each(stderr::FlushGuard::prepare_exit);
     let Err(error) = result else { return ExitCode::SUCCESS };
     // Only the first line of each cause is kept, because candle appends a backtrace when `RUST_BACKTRACE` is set.
@@ -84,7 +110,7 @@ pub fn main() -> ExitCode {
 /// tokio never removes a handler, so it outlives this temporary runtime.
 fn ignore_sigxfsz() -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    Ok(runtime.block_on(async { signal(SignalKind::from_raw(SIGXFSZ)).map(drop) })?)
+    Ok(runtime.block_on(async { signal(SignalKind::from_raw(libc::SIGXFSZ)).map(drop) })?)
 }
 
 fn init_logging<W: Write + 'static>(format: LogFormat, default_filter: &str, writer: fn() -> W) {
@@ -102,6 +128,6 @@ fn init_logging<W: Write + 'static>(format: LogFormat, default_filter: &str, wri
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     // The script goes to a buffer first, because the generator panics if its writer fails.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Command::command(), "sconce", &mut script);
+    clap_complete::generate(shell, &mut parse::definition::<Command>(), "sconce", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }

@@ -1,239 +1,68 @@
-//! `sconce serve`: listens, loads the model and starts the engine.
+//! `sconce serve`: opens the socket, checks who may use it, and serves while the model loads.
 
-use std::net::TcpListener;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use tokio::runtime::{Builder, Handle, Runtime};
+use anyhow::{Result, anyhow, ensure};
 
-use super::adapters::PendingAdapters;
-use super::launch::{Launch, Launched};
-use super::options::{DEFAULT_MODEL, GenerationConfig, ServeOptions, count};
-use crate::api::{
-    self, Access, Keys, ListenOptions, Loaded, PoolingModel, RoutesShape, SamplingDefaults, Server, StartupStage,
-    UnknownFields,
-};
-use crate::backend::allocator;
-use crate::budget::Budget;
-use crate::chat::{Chat, ChatConfig, Infill, ModelTokens, ReasoningConfig, Reranker};
-use crate::engine::speculation::SpeculativeConfig;
-use crate::engine::{Recorder, RequestTracker};
-use crate::fields::{FieldError, Fields, Limits, read_text};
-use crate::model::{Checkpoint, Hardware, WeightSource};
-use crate::sampling::{AdaptiveConfig, MaskLimits, SamplingContext, grammar};
+use super::options::{Secret, ServeOptions};
+use super::{peers, startup};
+use crate::api::{self, Access, Keys, ListenOptions, Listener};
 
-/// The threads that parse, tokenize and compile grammars. Large bodies and new grammars can occupy up to 11 of them,
-/// and reads from `--cache-dir` 4.
-const BLOCKING_THREADS: usize = 24;
-
-pub fn run(options: ServeOptions) -> Result<()> {
-    allocator::limit_fragmentation();
-    // The port is bound before the model loads, so that a port in use is reported at once.
-    let (host, port) = (options.host.as_deref().unwrap_or("127.0.0.1"), options.port.unwrap_or(8000));
-    let listener = TcpListener::bind((host, port))
-        .map_err(|error| anyhow!("cannot listen on {host} port {port}: {error}; choose another --port or --host"))?;
-    let access = open_access(&options, host, listener.local_addr()?.ip().to_canonical().is_loopback())?;
-    let limits = options.limits()?;
+pub fn run(mut options: ServeOptions) -> Result<()> {
+    let runtime = startup::new_runtime()?;
+    // The socket is bound before the model loads, so that a port in use is reported at once.
+    let listener = runtime.block_on(async { bind(&options) })?;
+    options.port = listener.address().map_or(options.port, |address| address.port());
+    let is_loopback = listener.address().is_none_or(|address| address.ip().to_canonical().is_loopback());
+    let access = open_access(&options, is_loopback)?;
     let listen_options = ListenOptions {
         access: access.clone(),
-        max_connections: count(options.max_connections).unwrap_or(8192),
-        request_time: limits.request_seconds.seconds(),
-        drain_time: Duration::from_secs(options.drain_seconds.unwrap_or(30).into()),
+        root_path: options.root_path.clone(),
+        max_connections: options.max_connections.get() as usize,
+        request_time: options.limits()?.request_seconds.seconds(),
+        drain_time: Duration::from_secs(options.drain_seconds.into()),
     };
-    let runtime = new_runtime()?;
     let handle = runtime.handle().clone();
     let outcome = runtime.block_on(api::listen(listener, listen_options, move |enter| {
-        start(&options, access, &handle, enter).inspect(|(server, _)| server.access.log())
+        startup::start(&options, access, &handle, enter).inspect(|(server, _)| server.access.log())
     }));
     // A blocking thread may still be tokenizing for a client that has disconnected.
     runtime.shutdown_timeout(Duration::from_millis(100));
     outcome
 }
 
-pub(super) fn new_runtime() -> std::io::Result<Runtime> {
-    Builder::new_multi_thread().worker_threads(2).max_blocking_threads(BLOCKING_THREADS).enable_all().build()
+fn bind(ServeOptions { uds, host, port, .. }: &ServeOptions) -> Result<Listener> {
+    match uds {
+        Some(path) => Listener::unix(path)
+            .map_err(|error| anyhow!("cannot listen on {}: {error}; choose another --uds", path.display())),
+        None => Listener::tcp(host, *port)
+            .map_err(|error| anyhow!("cannot listen on {host} port {port}: {error}; choose another --port or --host")),
+    }
 }
 
-fn open_access(options: &ServeOptions, host: &str, is_loopback: bool) -> Result<Access> {
+fn open_access(options: &ServeOptions, is_loopback: bool) -> Result<Access> {
     let [mut keys, mut admin_key, mut transfer_key]: [Keys; 3] = Default::default();
     ensure!(!options.api_key.as_ref().is_some_and(Vec::is_empty), "the config file's api_key must not be empty");
-    options.api_key.iter().flatten().try_for_each(|key| keys.add(key, "--api-key"))?;
+    options.api_key.iter().flatten().try_for_each(|Secret(key)| keys.add(key, "--api-key"))?;
     options.api_key_file.iter().try_for_each(|path| keys.add_file(path))?;
-    options.admin_api_key.iter().try_for_each(|key| admin_key.add(key, "--admin-api-key"))?;
-    options.kv_transfer_key.iter().try_for_each(|key| transfer_key.add(key, "--kv-transfer-key"))?;
+    // A server that has taken the place of vLLM or llama-server must not be left open.
+    if keys.is_empty() {
+        peers::api_keys().iter().try_for_each(|(key, variable)| keys.add(key, variable))?;
+        peers::api_key_file().iter().try_for_each(|path| keys.add_file(Path::new(path)))?;
+    }
+    options.admin_api_key.iter().try_for_each(|Secret(key)| admin_key.add(key, "--admin-api-key"))?;
+    options.kv_transfer_key.iter().try_for_each(|Secret(key)| transfer_key.add(key, "--kv-transfer-key"))?;
     let access = Access {
         transfer_key,
         keys,
-        has_admin: options.enable_admin.unwrap_or(false),
+        has_admin: options.enable_admin,
         admin_key,
-        admin_without_key: options.admin_without_key.unwrap_or(false),
+        admin_without_key: options.admin_without_key,
         origins: options.allowed_origins.clone().unwrap_or_default(),
         hosts: options.allowed_hosts.clone().unwrap_or_default(),
-        own_host: host.into(),
+        own_host: options.host.clone(),
         is_loopback,
     };
     access.check().map(|()| access)
-}
-
-fn config_error(table: &'static str) -> impl Fn(FieldError) -> anyhow::Error {
-    move |error| anyhow!("the config file must be mended: {}", error.within(table))
-}
-
-/// Loads the model and starts the engine.
-pub(super) fn start(
-    options: &ServeOptions,
-    access: Access,
-    runtime: &Handle,
-    enter: &dyn Fn(StartupStage),
-) -> Result<Loaded> {
-    let (limits, connector) = (options.limits()?, super::connector::open(options)?);
-    let speculation = options.speculative_config.clone().map(|keys| SpeculativeConfig::read(keys.into())).transpose();
-    let speculation =
-        speculation.map_err(|error| anyhow!("--speculative-config or [speculative] must be mended: {error}"))?;
-    let synthetic_acceptance = speculation.as_ref().is_some_and(|config| config.synthetic.is_some());
-    let hardware = Hardware::open(options.device.unwrap_or_default(), count(options.threads))?
-        .with_gpu_memory_utilization(
-            options.gpu_memory_utilization.unwrap_or(Hardware::DEFAULT_GPU_MEMORY_UTILIZATION),
-        )?;
-    let recorder = Arc::new(Recorder::open(options.trace_file.as_deref(), options.dump_logits.clone())?);
-    let model_root = options.model.as_deref().unwrap_or(DEFAULT_MODEL);
-    if !Path::new(model_root).exists() && !model_root.starts_with("ollama:") {
-        enter(StartupStage::Downloading);
-    }
-    let mut checkpoint = Checkpoint::open_revision(model_root, options.revision.as_deref())?;
-    options.pooling.map_or(Ok(()), |mode| checkpoint.set_pooling(mode))?;
-    let adapters = PendingAdapters::open(options, &checkpoint, model_root)?;
-    enter(StartupStage::Loading);
-    let chat = open_chat(&mut checkpoint, options, limits)?;
-    let (sampling_context, defaults) = open_sampling(&checkpoint, &chat, options, limits)?;
-    let reranker =
-        options.rerank.clone().map(|keys| Reranker::read(keys, &checkpoint.tokenizer, sampling_context.vocab_size));
-    let reranker = reranker.transpose().map_err(config_error("rerank"))?;
-    let pooling = open_pooling(&checkpoint);
-    let uses_mtp = speculation.as_ref().is_some_and(SpeculativeConfig::uses_mtp);
-    let weight_source = options.weights_root.as_deref().map(|root| WeightSource::new(root, &checkpoint, uses_mtp));
-    let weight_source = weight_source.transpose()?;
-
-    let model_names = options.model_names(model_root);
-    let tracker = RequestTracker::new(&model_names[0], limits.unsent_tokens)?;
-    let Launched { engine, stopped, placement, runtime_adapter_bytes } = hardware.run_or_fall_back(|hardware| {
-        let (adapters, connector) = (adapters.as_ref(), connector.as_ref());
-        let launch = Launch { options, hardware, checkpoint: &checkpoint, model_root, adapters, connector };
-        launch.run(speculation.clone(), &recorder, Arc::clone(&tracker))
-    })?;
-    let adapters =
-        adapters.map(|adapters| adapters.load(&placement, &model_names, runtime_adapter_bytes)).transpose()?;
-    if checkpoint.generates() {
-        log_generation(&chat, &defaults, sampling_context.force_greedy);
-    }
-    let mut fingerprint = placement.fingerprint();
-    if synthetic_acceptance {
-        tracing::warn!("drafts are accepted by force, so all text is invalid; use this server only for benchmarks");
-        fingerprint += "-synthetic-invalid-text";
-    }
-    let experts = checkpoint.config.experts.filter(|_| options.load_options().records_routes);
-    let routes_shape = experts.zip(checkpoint.config.routes_shape());
-    let server = Server {
-        generates: checkpoint.generates(),
-        pooling,
-        infill: Infill::new(&checkpoint.tokenizer, checkpoint.config.vocab_size),
-        reports_memory_saver: options.enable_memory_saver.unwrap_or(false),
-        routes_shape: routes_shape.map(|(experts, [layers, top_k])| RoutesShape {
-            layers,
-            top_k,
-            num_experts: experts.num_experts,
-        }),
-        grammars: grammar::Compiler::new(Arc::clone(&sampling_context))?,
-        budget: Budget::new(limits.request_memory_mib.max, limits.total_memory_mib.max),
-        tokenizer_config: checkpoint.tokenizer_config,
-        model_names,
-        model_root: model_root.into(),
-        incremental_streaming: options.incremental_streaming_output.unwrap_or(false),
-        responses: api::ResponseStore::new(limits.stored_responses_mib.max << 20),
-        started: api::now(),
-        unknown_fields: UnknownFields::default(),
-        connector: connector.map(|pending| pending.start(&engine, runtime)).transpose()?,
-        engine,
-        recorder,
-        chat,
-        sampling_context,
-        defaults,
-        placement,
-        adapters,
-        reranker,
-        access,
-        is_draining: false.into(),
-        weight_source,
-        synthetic_acceptance,
-        fingerprint,
-    };
-    Ok((server, stopped))
-}
-
-fn log_generation(chat: &Chat, defaults: &SamplingDefaults, is_greedy: bool) {
-    tracing::info!("sampling defaults: {defaults}{}", if is_greedy { ", all forced greedy" } else { "" });
-    if let Some(problem) = chat.template_error() {
-        tracing::warn!("chat needs --chat-template, because {problem}");
-    } else {
-        tracing::info!("tool calls: {}", chat.dialect);
-    }
-}
-
-fn open_pooling(checkpoint: &Checkpoint) -> Result<PoolingModel, String> {
-    let config = checkpoint.pooling.as_ref()?;
-    let model = PoolingModel::new(config, checkpoint.config.hidden_size, &checkpoint.tokenizer);
-    if config.classifier.is_some() {
-        tracing::info!("a classifier with {} labels", model.width);
-    } else {
-        api::prepare_embeddings();
-        tracing::info!("embeddings of {} values, with {:?} pooling", model.width, config.modes);
-    }
-    Ok(model)
-}
-
-fn open_sampling(
-    checkpoint: &Checkpoint,
-    chat: &Chat,
-    options: &ServeOptions,
-    limits: Limits,
-) -> Result<(Arc<SamplingContext>, SamplingDefaults)> {
-    let Checkpoint { tokenizer, config, eos_token_ids, sampling_defaults, .. } = checkpoint;
-    let sampling_context = Arc::new(SamplingContext {
-        adaptive: AdaptiveConfig::read(options.adaptive.clone()).map_err(config_error("adaptive"))?,
-        force_greedy: options.force_greedy.unwrap_or(false),
-        mask_limits: MaskLimits::new(count(options.max_mask_ids), count(options.max_total_mask_ids)),
-        limits,
-        format: Arc::clone(&chat.format),
-        ..SamplingContext::new(Arc::clone(tokenizer), config.vocab_size, eos_token_ids.clone())
-    });
-    let model_defaults = match options.generation_config.unwrap_or_default() {
-        GenerationConfig::Auto => sampling_defaults.clone(),
-        GenerationConfig::None => Fields::default(),
-    };
-    let defaults = SamplingDefaults::new(options.sampling_defaults(), model_defaults, &sampling_context)?;
-    Ok((sampling_context, defaults))
-}
-
-fn open_chat(checkpoint: &mut Checkpoint, options: &ServeOptions, limits: Limits) -> Result<Chat> {
-    let config = ChatConfig {
-        limits,
-        default_kwargs: options.default_chat_template_kwargs.clone().unwrap_or_default(),
-        trust_message_tokens: options.trust_message_tokens.unwrap_or(false),
-        tool_dialect: options.tool_call_parser,
-        reasoning: ReasoningConfig::read(options.reasoning.clone()).map_err(config_error("reasoning"))?,
-    };
-    let template_file = options.chat_template.as_deref();
-    if let Some(path) = template_file {
-        let source =
-            read_text(path).with_context(|| format!("cannot read {}; check --chat-template", path.display()))?;
-        checkpoint.tokenizer_config.set_chat_template(source);
-    }
-    let model = ModelTokens { vocab_size: checkpoint.config.vocab_size, eos_token_ids: &checkpoint.eos_token_ids };
-    let chat = Chat::new(Arc::clone(&checkpoint.tokenizer), &checkpoint.tokenizer_config, model, config);
-    if let (Some(problem), Some(path)) = (chat.template_error(), template_file) {
-        bail!("{}: {problem}; mend it, or leave out --chat-template", path.display());
-    }
-    Ok(chat)
 }

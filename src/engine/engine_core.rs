@@ -41,6 +41,8 @@ pub struct EngineCore {
     sampler: BatchSampler,
     /// Whether any sequence may have outputs that wait for the next step to be submitted.
     holds_outputs: bool,
+    /// The tokens of the latest step, until the metrics have them.
+    step_tokens: Option<usize>,
 }
 
 impl EngineCore {
@@ -67,6 +69,7 @@ impl EngineCore {
             prefill_budget: PrefillBudget::default(),
             sampler: BatchSampler::new(pool, DraftVerifier { recorder, synthetic }),
             holds_outputs: false,
+            step_tokens: None,
         };
         let ready = core.allocate_caches().and_then(|()| core.warm_up());
         ready.context("cannot run a first step; lower --kv-cache-tokens or --max-num-batched-tokens")?;
@@ -96,6 +99,7 @@ impl EngineCore {
         let running = self.scheduler.running();
         metrics.running.set(running as i64);
         metrics.waiting.set((self.scheduler.sequences().len() - running) as i64);
+        self.step_tokens.take().into_iter().for_each(|tokens| metrics.step_tokens.observe(tokens as f64));
         metrics.cache_usage.set(self.scheduler.cache_usage());
         metrics.preemptions.inc_by(self.scheduler.preemptions as u64 - metrics.preemptions.get());
     }
@@ -170,6 +174,7 @@ impl EngineCore {
             Err(error) => self.recover(&batch, &error)?,
         }
         self.update_queue();
+        self.step_tokens = Some(plan.tokens.len());
         let (decodes, prefills): (Vec<_>, Vec<_>) = batch.iter().partition(|scheduled| scheduled.is_decoding);
         let (streams, time) = (decodes.len(), start.elapsed());
         if time > LONG_STEP {

@@ -1,8 +1,13 @@
 //! The engine's Prometheus metrics. They have vLLM's names, which gateways and dashboards know.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use prometheus::core::Collector;
 use prometheus::{Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
+
+use super::request::Request;
+use super::request_stats::RequestStats;
 
 const TOKEN_SECONDS: &[f64] = &[
     0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0,
@@ -12,6 +17,7 @@ const REQUEST_SECONDS: &[f64] = &[
     0.01, 0.05, 0.1, 0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 60.0, 120.0, 240.0, 480.0,
     960.0, 1920.0, 7680.0,
 ];
+const COUNTS: &[f64] = &[1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 500.0, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5];
 
 pub struct Metrics {
     pub running: IntGauge,
@@ -36,6 +42,15 @@ pub struct Metrics {
     pub inter_token_latency: Histogram,
     pub e2e_latency: Histogram,
     pub queue_time: Histogram,
+    pub prefill_time: Histogram,
+    pub decode_time: Histogram,
+    pub inference_time: Histogram,
+    pub time_per_output_token: Histogram,
+    pub request_prompt_tokens: Histogram,
+    pub request_generation_tokens: Histogram,
+    pub request_n: Histogram,
+    pub request_max_tokens: Histogram,
+    pub step_tokens: Histogram,
     registry: Registry,
 }
 
@@ -88,6 +103,27 @@ impl Metrics {
             inter_token_latency: histogram("inter_token_latency_seconds", "Between a choice's steps.", TOKEN_SECONDS)?,
             e2e_latency: histogram("e2e_request_latency_seconds", "From queueing to a choice's end.", REQUEST_SECONDS)?,
             queue_time: histogram("request_queue_time_seconds", "From queueing to a first step.", REQUEST_SECONDS)?,
+            prefill_time: histogram(
+                "request_prefill_time_seconds",
+                "From a first step to a first token.",
+                REQUEST_SECONDS,
+            )?,
+            decode_time: histogram("request_decode_time_seconds", "From a first token to a last.", REQUEST_SECONDS)?,
+            inference_time: histogram(
+                "request_inference_time_seconds",
+                "From a first step to the end.",
+                REQUEST_SECONDS,
+            )?,
+            time_per_output_token: histogram(
+                "request_time_per_output_token_seconds",
+                "A request's mean gap.",
+                TOKEN_SECONDS,
+            )?,
+            request_prompt_tokens: histogram("request_prompt_tokens", "A request's prompt tokens.", COUNTS)?,
+            request_generation_tokens: histogram("request_generation_tokens", "A request's generated tokens.", COUNTS)?,
+            request_n: histogram("request_params_n", "A request's `n`.", &COUNTS[..7])?,
+            request_max_tokens: histogram("request_params_max_tokens", "A request's limit on its output.", COUNTS)?,
+            step_tokens: histogram("iteration_tokens_total", "The tokens of a step.", COUNTS)?,
             registry,
         };
         // These series start at 0, so that Prometheus can compute a rate from their first event.
@@ -100,6 +136,24 @@ impl Metrics {
         }
         metrics.accepted_by_position.with_label_values(&["0"]);
         Ok(metrics)
+    }
+
+    /// Records a request whose choices have all ended, `age` after it was queued.
+    pub fn observe_request(&self, stats: &RequestStats, request: &Request, age: Duration) {
+        let first_step = stats.queue_time.unwrap_or(age);
+        let first_token = stats.time_to_first_token.unwrap_or(age);
+        let decode_seconds = age.saturating_sub(first_token).as_secs_f64();
+        self.prefill_time.observe(first_token.saturating_sub(first_step).as_secs_f64());
+        self.decode_time.observe(decode_seconds);
+        self.inference_time.observe(age.saturating_sub(first_step).as_secs_f64());
+        if stats.completion_tokens > stats.choices {
+            let gaps = (stats.completion_tokens - stats.choices) as f64 / stats.choices as f64;
+            self.time_per_output_token.observe(decode_seconds / gaps);
+        }
+        self.request_prompt_tokens.observe(stats.prompt_tokens as f64);
+        self.request_generation_tokens.observe(stats.completion_tokens as f64);
+        self.request_n.observe(request.options.n as f64);
+        self.request_max_tokens.observe(request.prompts.first().map_or(0, |prompt| prompt.max_tokens) as f64);
     }
 
     /// Adds the series from whose labels trainers read the size of the cache.

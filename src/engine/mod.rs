@@ -24,6 +24,7 @@ mod prediction;
 mod prefill_budget;
 mod prefix_cache;
 mod request;
+mod request_stats;
 mod routes;
 mod sample_batch;
 mod scheduler;

@@ -13,6 +13,7 @@ use super::metrics::Metrics;
 use super::output::{EngineError, FinishReason, GeneratedToken, TokenOutput};
 use super::prediction::Prediction;
 use super::request::Request;
+use super::request_stats::RequestStats;
 use crate::budget::Reservation;
 use crate::fields::Limit;
 use crate::sampling::SamplingError;
@@ -84,26 +85,6 @@ pub struct RequestProgress {
     /// An exponential moving average of the time to sample one position, in microseconds.
     sampling_time: AtomicU64,
     pub prediction: OnceLock<Arc<dyn Prediction>>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct RequestStats {
-    pub choices: usize,
-    pub finished: usize,
-    pub has_failed: bool,
-    pub aborted_by_shutdown: bool,
-    pub prompt_tokens: usize,
-    pub cached_tokens: usize,
-    pub completion_tokens: usize,
-    pub queue_time: Option<Duration>,
-    pub time_to_first_token: Option<Duration>,
-}
-
-impl RequestStats {
-    /// Resets the counts before the request is restarted.
-    pub fn reset_for_restart(&mut self) {
-        *self = Self { queue_time: self.queue_time, ..Self::default() };
-    }
 }
 
 /// The engine's end of a request's channel. It never blocks: a request whose client reads too slowly fails.
@@ -222,6 +203,9 @@ impl OutputSender {
             stats.aborted_by_shutdown |= *finish == FinishReason::Shutdown;
             metrics.finished.with_label_values(&[finish.name()]).inc();
             metrics.e2e_latency.observe(age.as_secs_f64());
+            if stats.finished == stats.choices {
+                metrics.observe_request(&stats, &self.request, age);
+            }
         }
     }
 }

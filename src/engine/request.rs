@@ -79,13 +79,16 @@ pub struct RequestOptions {
     /// The number of choices for each prompt.
     pub n: usize,
     pub max_tokens: MaxTokens,
-    /// Keep only this many tokens from the end of each prompt.
+    /// Keep only this many tokens from the end of each prompt, or with `keeps_start` from its start.
     pub truncate_to: usize,
+    pub keeps_start: bool,
     pub text: TextOptions,
     /// Compute the logprobs of the prompt's tokens too, with this many top logprobs for each.
     pub prompt_logprobs: Option<usize>,
     /// Prompt logprobs start with the token after this position.
     pub prompt_logprobs_start: usize,
+    /// Prompt logprobs have the rank of each token.
+    pub ranks_prompt_tokens: bool,
     pub routes: Option<RoutesOptions>,
     /// After its first token, each choice waits until the caller wakes or aborts it with a control command.
     pub waits_after_prefill: bool,
@@ -115,9 +118,11 @@ impl RequestOptions {
             n: 1,
             max_tokens,
             truncate_to: usize::MAX,
+            keeps_start: false,
             text: TextOptions::default(),
             prompt_logprobs: None,
             prompt_logprobs_start: 0,
+            ranks_prompt_tokens: false,
             routes: None,
             waits_after_prefill: false,
             shared_prefix: 0,
@@ -272,6 +277,9 @@ fn validate_prompt(
     context: usize,
 ) -> Result<Prompt, ValidationError> {
     params.context.check_ids(field, &tokens)?;
+    if options.keeps_start {
+        tokens.truncate(options.truncate_to);
+    }
     tokens.drain(..tokens.len().saturating_sub(options.truncate_to));
     let length = tokens.len();
     if length == 0 {

@@ -56,6 +56,7 @@ enum Work {
         token: u32,
         count: usize,
         named: Arc<[u32]>,
+        is_ranked: bool,
     },
     Sample(Box<ChoiceToSample>),
 }
@@ -89,9 +90,12 @@ impl Work {
 
     fn run(self, verifier: &DraftVerifier, rows: &[LogitsRow]) -> Outcome {
         match self {
-            Self::PromptLogprobs { token, count, named } => Outcome::PromptLogprobs(catch_row_error(rows[0], || {
-                Ok(TokenLogprobs::of_prompt_token(rows[0], token, count, &named)?)
-            })),
+            Self::PromptLogprobs { token, count, named, is_ranked } => {
+                Outcome::PromptLogprobs(catch_row_error(rows[0], || {
+                    let logprobs = TokenLogprobs::of_prompt_token(rows[0], token, count, &named)?;
+                    Ok(if is_ranked { logprobs.with_rank(rows[0], count) } else { logprobs })
+                }))
+            }
             Self::Sample(item) if item.is_for_background(verifier, rows.len()) => Outcome::Deferred(item),
             Self::Sample(item) => {
                 let ChoiceToSample { choice, mut drafts, mut outputs, pending } = *item;
@@ -274,10 +278,15 @@ fn take_jobs(sequences: &mut [Sequence<SequenceState>], batch: &[ScheduledSequen
             row += logits_positions.len();
             continue;
         }
-        let count = state.sender.request.options.prompt_logprobs.unwrap_or(0);
+        let options = &state.sender.request.options;
+        let (count, is_ranked) = (options.prompt_logprobs.unwrap_or(0), options.ranks_prompt_tokens);
         for (&token, row) in tokens.iter().skip(logits_positions.start + 1).take(logits_positions.len()).zip(row..) {
             let named = Arc::clone(&state.sender.request.params.logprob_token_ids);
-            jobs.push(Job { batch_index, rows: row..row + 1, work: Work::PromptLogprobs { token, count, named } });
+            jobs.push(Job {
+                batch_index,
+                rows: row..row + 1,
+                work: Work::PromptLogprobs { token, count, named, is_ranked },
+            });
         }
         row += logits_positions.len();
         if logits_positions.end >= tokens.len() {

@@ -43,6 +43,10 @@ macro_rules! limits {
         }
 
         impl Limits {
+            pub fn to_json(self) -> serde_json::Value {
+                [$(self.$name),*].into_iter().map(|limit| (limit.name, limit.max)).collect()
+            }
+
             pub fn read(mut fields: Fields) -> Result<Self, FieldError> {
                 let mut limits = Self::default();
                 let has_total = fields.names().any(|name| name == "total_memory_mib");
@@ -59,6 +63,7 @@ macro_rules! limits {
     };
 }
 
+pub const MAX_LOGPROBS: usize = 1024;
 const U32_MAX: usize = u32::MAX as usize;
 
 /// Returns 1/32 of the machine's memory, but at least 512 MiB.
@@ -80,7 +85,7 @@ limits! {
     choices = 4096, 1..=1 << 24, "choices in a request, which are its prompts times `n`";
     prompt_tokens = 1 << 24, 1..=U32_MAX, "prompt tokens in a request, times `n`";
     documents = 4096, 1..=1 << 24, "documents";
-    logprobs = 20, 1..=1024, "logprobs at a position";
+    logprobs = 20, 1..=MAX_LOGPROBS, "logprobs at a position";
     labels = 512, 1..=1 << 16, "labels or named tokens";
     stop_strings = 64, 1..=U32_MAX, "stop strings";
     stop_bytes = 512, 1..=U32_MAX, "bytes in a stop string";

@@ -2,18 +2,20 @@
 
 mod limits;
 mod parse;
+mod plain_words;
 mod wire;
 
 use std::fmt::{Debug, Display};
 use std::ops::RangeInclusive;
 
-pub use limits::{Limit, Limits};
+pub use limits::{Limit, Limits, MAX_LOGPROBS};
 pub use parse::{TokenIds, decode, parse_body, parse_json, read_text, value_bytes};
+pub use plain_words::in_plain_words;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 pub(crate) use wire::wire;
-pub use wire::{AtLeast, Must, Properties, Rule};
+pub use wire::{AtLeast, Must, Properties, Property, Rule, SchemaFn};
 
 /// An invalid or missing field, and the reason why it was refused.
 #[derive(Debug, thiserror::Error)]
@@ -27,7 +29,7 @@ impl FieldError {
     pub fn new(field: impl Into<String>, reason: impl Display) -> Self {
         // The field name and the reason may both quote the input, which can be megabytes long.
         let truncate = |text: String| text.chars().take(600).collect();
-        Self { field: truncate(field.into()), reason: truncate(reason.to_string()) }
+        Self { field: truncate(field.into()), reason: truncate(in_plain_words(reason)) }
     }
 
     pub fn missing(field: &str) -> Self {
@@ -46,7 +48,7 @@ impl FieldError {
 
 /// The fields of a JSON object that have not been read yet. Each `take` method removes the field that it reads, so
 /// whatever remains at the end is unknown. A null field counts as absent.
-#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 #[serde(from = "Map<String, Value>")]
 pub struct Fields(Map<String, Value>);
 
@@ -125,6 +127,12 @@ impl Fields {
         if let Some(value) = Some(value.into()).filter(|value| !value.is_null()) {
             self.0.entry(name).or_insert(value);
         }
+    }
+
+    /// Sets a field, whether or not it is present.
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.take_value(name);
+        self.fill(name, value);
     }
 
     /// Copies from `defaults` every field that is absent here.

@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::ops::RangeInclusive;
 
-use schemars::{Schema, json_schema};
+use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 use super::FieldError;
@@ -68,6 +68,17 @@ impl<T: Debug> Rule<T> for Must<T> {
     }
 }
 
+/// What [`wire!`] knows about a field, for its schema. A table of these compiles much faster than code for each field.
+pub struct Property {
+    pub name: &'static str,
+    pub description: &'static str,
+    pub is_required: bool,
+    pub schema: SchemaFn,
+    pub describe_rule: fn(&mut Schema),
+}
+
+pub type SchemaFn = fn(&mut SchemaGenerator) -> Schema;
+
 /// A builder for an object's schema.
 #[derive(Default)]
 pub struct Properties {
@@ -76,9 +87,21 @@ pub struct Properties {
 }
 
 impl Properties {
-    pub fn add(&mut self, name: &str, schema: Schema, is_required: bool) {
-        self.schemas.insert(name.into(), schema.into());
-        self.required.extend(is_required.then(|| name.into()));
+    /// The schema of an object with its `own` properties, and those of the `included` objects.
+    #[inline(never)]
+    pub fn schema(own: &[Property], included: &[SchemaFn], generator: &mut SchemaGenerator) -> Schema {
+        let mut properties = Self::default();
+        for property in own {
+            let (name, mut schema) = (property.name.trim_start_matches("r#"), (property.schema)(generator));
+            if !property.description.is_empty() {
+                schema.insert("description".into(), property.description.trim().into());
+            }
+            (property.describe_rule)(&mut schema);
+            properties.schemas.insert(name.into(), schema.into());
+            properties.required.extend(property.is_required.then(|| name.into()));
+        }
+        included.iter().for_each(|schema| properties.include(&schema(generator)));
+        json_schema!({ "type": "object", "properties": properties.schemas, "required": properties.required })
     }
 
     /// Lists the properties in an object's schema.
@@ -87,15 +110,11 @@ impl Properties {
     }
 
     /// Adds another object's properties, except those that are already present.
-    pub fn include(&mut self, other: &Schema) {
+    fn include(&mut self, other: &Schema) {
         for (name, schema) in Self::of(other) {
             self.schemas.entry(name).or_insert_with(|| schema.clone());
         }
         self.required.extend(other.get("required").and_then(Value::as_array).into_iter().flatten().cloned());
-    }
-
-    pub fn into_schema(self) -> Schema {
-        json_schema!({ "type": "object", "properties": self.schemas, "required": self.required })
     }
 }
 
@@ -140,20 +159,14 @@ macro_rules! wire {
             }
 
             fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
-                let mut properties = $crate::fields::Properties::default();
-                $(
-                    let mut schema =
-                        generator.subschema_for::<wire!(@type $presence wire!(@first $($shown,)? $type))>();
-                    let description: &[&str] = &[$($doc),*];
-                    if !description.is_empty() {
-                        schema.insert("description".into(), description.concat().trim().into());
-                    }
-                    $($crate::fields::Rule::<$type>::describe(&$rule, &mut schema);)?
-                    let name = stringify!($field).trim_start_matches("r#");
-                    properties.add(name, schema, stringify!($presence) == "required");
-                )*
-                $($(properties.include(&<$included as schemars::JsonSchema>::json_schema(generator));)+)?
-                properties.into_schema()
+                const OWN: &[$crate::fields::Property] = &[$($crate::fields::Property {
+                    name: stringify!($field),
+                    description: concat!($($doc),*),
+                    is_required: matches!(stringify!($presence).as_bytes(), b"required"),
+                    schema: schemars::SchemaGenerator::subschema_for::<wire!(@type $presence wire!(@first $($shown,)? $type))>,
+                    describe_rule: |_schema| { $($crate::fields::Rule::<$type>::describe(&$rule, _schema);)? },
+                },)*];
+                $crate::fields::Properties::schema(OWN, &[$($(<$included as schemars::JsonSchema>::json_schema),+)?], generator)
             }
         }
     };

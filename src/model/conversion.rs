@@ -1,12 +1,12 @@
 //! Applies `--dtype` and `--quantize`, which choose the encoding that each matrix is converted to as it loads.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::weight_map::{Role, WeightMap};
 use crate::backend::encoding::{Encoding, Scheme};
 use crate::backend::{DType, StoredTensor};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Quantization {
     #[default]

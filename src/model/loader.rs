@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::conversion::{Conversion, Quantization};
 use super::decoder::Decoder;
@@ -24,7 +24,7 @@ const DEFAULT_LORA_SLOTS: usize = 8;
 /// The default of `--max-loras` where adapters need no slots, and that of `--max-cpu-loras`.
 pub const DEFAULT_MAX_LORAS: usize = 256;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum BackendChoice {
     #[default]
@@ -32,13 +32,16 @@ pub enum BackendChoice {
     Portable,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DTypeChoice {
     #[default]
     Auto,
+    #[serde(alias = "bfloat16")]
     Bf16,
+    #[serde(alias = "float16", alias = "half")]
     F16,
+    #[serde(alias = "float32", alias = "float")]
     F32,
 }
 
@@ -77,7 +80,7 @@ pub struct Hardware {
 
 /// Where and how a model was loaded.
 pub struct Placement {
-    device: DeviceChoice,
+    pub device: DeviceChoice,
     kernels: Kernels,
     variant: String,
     pub dtype: DType,

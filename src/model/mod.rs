@@ -35,6 +35,7 @@ use anyhow::{Result, bail};
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use conversion::Quantization;
+pub use hub::HubOverrides;
 pub use layer_spec::MixerSpec;
 pub use loader::{BackendChoice, DEFAULT_MAX_LORAS, DTypeChoice, Hardware, LoadOptions, LoraOptions, Placement};
 pub use lora::{Adapter, AdapterLoader, AdapterReader, StoredAdapter};

@@ -14,7 +14,7 @@ const UP_TO_TEN: RangeInclusive<f64> = 0.0..=10.0;
 
 wire! {
     /// The config file's `[adaptive]`. Each gate is the top probability at or above which a position is greedy.
-    #[derive(Clone, Debug)]
+    #[derive(Clone, Debug, serde::Serialize)]
     pub struct AdaptiveConfig {
         optional tool_call_max_temperature: f64 = 0.3, UP_TO_TEN;
         optional grammar_temperature_factor: f64 = 0.6, UP_TO_TEN;

@@ -2,7 +2,7 @@
 //! position, token)`.
 
 use super::processed_logits::ProcessedLogits;
-use super::top_k_top_p::Survivors;
+use super::truncation::{Survivors, Truncated};
 use crate::backend::{Candidate, Noise};
 
 /// A bound on the difference between a score on the GPU and on the host, relative to the score's magnitude plus one.
@@ -16,10 +16,11 @@ pub struct GumbelMax {
 }
 
 impl GumbelMax {
-    pub fn draw(&self, survivors: &Survivors, processed: &ProcessedLogits) -> Candidate {
-        match survivors {
-            Survivors::Listed(candidates) => self.argmax(candidates.iter().copied()),
-            Survivors::All => self.draw_untruncated(processed),
+    pub fn draw(noise: Noise, truncated: &Truncated, processed: &ProcessedLogits) -> Candidate {
+        let gumbel_max = Self { noise, temperature: truncated.temperature, best: truncated.best };
+        match &truncated.survivors {
+            Survivors::Listed(candidates) => gumbel_max.argmax(candidates.iter().copied()),
+            Survivors::All => gumbel_max.draw_untruncated(processed),
         }
     }
 

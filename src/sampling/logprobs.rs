@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::processed_logits::{ProcessedLogits, keep_top_k};
-use super::top_k_top_p::{Remaining, Survivors, UNIT_WEIGHT, weight};
+use super::truncation::{Remaining, Survivors, UNIT_WEIGHT, total_weight};
 use super::{Phase, SamplingError};
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::backend::{Candidate, LogitsRow, Summary};
@@ -26,12 +26,25 @@ pub struct TokenLogprobs {
     pub token: Logprob,
     /// The top tokens, followed by one entry for each of the tokens that the request has named.
     pub top: Vec<Logprob>,
+    /// The token's place among all tokens, from 1. It is 0 unless [`Self::with_rank`] has set it.
+    pub rank: u32,
 }
 
 impl TokenLogprobs {
     /// The memory that a value with `count` top logprobs takes, allowing for a `Vec` of them that doubles as it grows.
     pub fn bytes(count: usize) -> usize {
         2 * size_of::<Self>() + if count > 0 { count * size_of::<Logprob>() + BLOCK_OVERHEAD } else { 0 }
+    }
+
+    /// `count` is the number of top tokens. The full row is read only if the token is not among them.
+    pub fn with_rank(self, row: LogitsRow, count: usize) -> Self {
+        let token = Candidate { id: self.token.id, logit: row.logit(self.token.id) };
+        let is_better = |&(&logit, id): &(&f32, u32)| Candidate { id, logit }.rank(&token).is_lt();
+        let listed = self.top.iter().take(count).position(|entry| entry.id == token.id);
+        Self {
+            rank: 1 + listed.unwrap_or_else(|| row.logits().iter().zip(0..).filter(is_better).count()) as u32,
+            ..self
+        }
     }
 
     /// Computes a prompt token's logprobs, with the same arithmetic as for a generated token, so that the bits match.
@@ -71,10 +84,7 @@ impl Distribution {
         count: usize,
     ) -> Self {
         let (mut listed, mass) = match survivors {
-            Survivors::Listed(listed) => {
-                let total: u64 = listed.iter().map(|candidate| weight(candidate, best, temperature)).sum();
-                (listed.clone(), total as f64 / UNIT_WEIGHT)
-            }
+            Survivors::Listed(listed) => (listed.clone(), total_weight(listed, best, temperature) as f64 / UNIT_WEIGHT),
             Survivors::All => (processed.top_k(count), processed.mass(best, temperature, f32::MIN)),
         };
         keep_top_k(&mut listed, count);
@@ -100,7 +110,7 @@ impl Distribution {
 
     pub fn logprobs(&self, token: Candidate, count: usize, named: impl Iterator<Item = Candidate>) -> TokenLogprobs {
         let top = self.best.iter().take(count).copied().chain(named).map(|candidate| self.logprob(candidate));
-        TokenLogprobs { token: self.logprob(token), top: top.collect() }
+        TokenLogprobs { token: self.logprob(token), top: top.collect(), rank: 0 }
     }
 }
 
@@ -114,7 +124,7 @@ pub enum DecidedBy {
 }
 
 /// A record of why a token was chosen.
-// Trace files store this struct, so a change to it needs a new version of their format.
+// Trace files store this struct, so any change but a further key needs a new version of their format.
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Trace {
     pub id: u32,
@@ -126,5 +136,8 @@ pub struct Trace {
     pub raw_top: Vec<Logprob>,
     pub final_top: Vec<Logprob>,
     pub remaining: Remaining,
+    /// Mirostat's bound on the surprise at this position, in bits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mirostat_mu: Option<f32>,
     pub decided_by: DecidedBy,
 }

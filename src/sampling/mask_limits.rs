@@ -9,8 +9,8 @@ use super::SamplingError;
 /// The maximum numbers of token ids in masks, for one request and for the server. Clones share the server's count.
 #[derive(Clone)]
 pub struct MaskLimits {
-    per_request: usize,
-    total: usize,
+    pub per_request: usize,
+    pub total: usize,
     in_use: Arc<AtomicUsize>,
 }
 

@@ -4,7 +4,7 @@
 //! 2. `constraints` masks the tokens that a `grammar`, `bad_words` or another constraint rules out.
 //! 3. `penalties` applies the penalties and `logit_bias`.
 //! 4. `adaptive` adjusts the temperature.
-//! 5. `top_k_top_p` truncates the distribution.
+//! 5. `truncation` applies the temperature, and top-k, top-p and the other cuts.
 //! 6. `gumbel` draws the token.
 //! 7. `logprobs` and `sampling_mask` report what the request asked for.
 
@@ -31,7 +31,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod token_mask;
-mod top_k_top_p;
+mod truncation;
 
 pub use adaptive::AdaptiveConfig;
 pub use context::SamplingContext;

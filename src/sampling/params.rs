@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use llguidance::toktrie::SimpleVob;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::SamplingContext;
 use super::grammar::Grammar;
 use super::mask_limits::MaskCount;
 use super::phase::{Phase, Phases};
 use super::schedule::{Schedule, ScheduleFields};
+use crate::backend::Noise;
 use crate::fields::{FieldError, Fields, wire};
 
 wire! {
@@ -23,14 +24,23 @@ wire! {
         /// Until the output has this many tokens, end tokens are masked and stop strings are ordinary text. A complete
         /// grammar still ends the output.
         optional min_tokens: usize = 0;
+        /// Go on after the model's end tokens.
         optional ignore_eos: bool = false;
+        /// Never sample the model's end tokens.
+        optional ban_eos_token: bool = false;
+        /// Tokens that end the output, beside the model's own.
         optional stop_token_ids: Vec<u32> = Vec::new();
         /// Force the end of the thinking phase after this many tokens.
         optional thinking_token_budget: usize;
+        /// Do not let the thinking end before this many tokens.
         optional min_thinking_tokens: usize = 0;
         /// Maps token ids to a bias from -100 to 100, which is added to their logits.
         optional logit_bias: BTreeMap<String, f64> = BTreeMap::new();
+        /// Sample only these tokens.
         optional allowed_token_ids: Vec<u32>;
+        /// Never sample these tokens.
+        optional banned_token_ids: Vec<u32> = Vec::new();
+        /// Never complete the tokens of these strings.
         optional bad_words: Vec<String> = Vec::new();
         /// Adapt the temperature to the output's phase, entropy and repetition, and decode greedily where the top token
         /// is very likely.
@@ -141,7 +151,7 @@ impl SamplingParams {
             answer_prefix: Arc::default(),
             starts_in_call: false,
             min_tokens: request.min_tokens,
-            ignore_eos: request.ignore_eos,
+            ignore_eos: request.ignore_eos || request.ban_eos_token,
             stop_token_ids: BTreeSet::from_iter(request.stop_token_ids).into_iter().collect(),
             thinking_token_budget: request.thinking_token_budget,
             min_thinking_tokens: request.min_thinking_tokens,
@@ -155,6 +165,10 @@ impl SamplingParams {
             masks: request.return_sampling_mask.then_some(MaskLogprobs::Selected),
             mask_count: MaskCount::new(&context.mask_limits),
         };
+        context.limits.bias_entries.check("banned_token_ids", request.banned_token_ids.len())?;
+        context.check_ids("banned_token_ids", &request.banned_token_ids)?;
+        let banned_eos = context.eos_token_ids.iter().filter(|_| request.ban_eos_token);
+        request.banned_token_ids.iter().chain(banned_eos).for_each(|&id| params.ban(id));
         if params.thinking_token_budget.is_some() {
             phases.require(Phase::Thinking, "thinking_token_budget")?;
         }
@@ -167,9 +181,16 @@ impl SamplingParams {
         Ok(params)
     }
 
-    /// Returns the parameters for another item of a batch, with a new random seed unless the client gave a seed.
-    pub fn for_batch_item(&self) -> Self {
-        Self { seed: if self.has_explicit_seed { self.seed } else { random_seed() }, ..self.clone() }
+    /// Gives an item of a batch a seed of its own, below 2^53, unless the client gave a seed.
+    pub fn reseed_for_batch_item(&mut self, index: usize) {
+        if !self.has_explicit_seed {
+            self.seed = (Noise::new(self.seed, index, 0).key() >> 11).into();
+        }
+    }
+
+    /// The settings at a position to which no rule of the schedule applies.
+    pub fn unscheduled_settings(&self) -> impl Serialize {
+        &self.schedule.base
     }
 
     /// Asks for the logprobs of these tokens at every position. Errors name `field`.

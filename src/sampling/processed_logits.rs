@@ -97,6 +97,11 @@ impl<'a> ProcessedLogits<'a> {
         prepared.unwrap_or_else(|| self.full_row().mass(best.logit, temperature as f32, cutoff))
     }
 
+    /// The softmax denominator of the full row, and the sum of its terms times their exponents.
+    pub fn exp_sums(&self, best: Candidate, temperature: f64) -> (f64, f64) {
+        self.full_row().tempered_sums(best.logit, temperature as f32, f32::MIN)
+    }
+
     /// The allowed tokens among a device's `contenders` and among those whose logits may have risen, with their
     /// processed logits.
     pub fn with_raised(&self, contenders: &[Candidate]) -> impl Iterator<Item = Candidate> {

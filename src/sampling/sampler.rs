@@ -12,7 +12,7 @@ use super::phase_tracker::PhaseTracker;
 use super::processed_logits::{MAX_SORTED, ProcessedLogits};
 use super::settings::{MIN_TEMPERATURE, Settings};
 use super::token_mask::TokenMask;
-use super::top_k_top_p::{Remaining, Survivors, Truncation};
+use super::truncation::{Mirostat, Survivors, Truncated, Truncation};
 use super::{LogprobsMode, Phase, Role, SamplingError, SamplingMask, SamplingParams, TokenLogprobs, Trace};
 use crate::backend::{Candidate, LogitsHints, LogitsRow, MAX_REQUESTED_IDS, Noise, Summary};
 
@@ -27,9 +27,11 @@ pub fn push_token(tokens: &mut Vec<u32>, id: u32) {
     tokens.push(id);
 }
 
-/// A greedy position reports its logprobs at temperature 1.
+/// The temperature at which a position will need the softmax denominator of its row. It is 1 for the logprobs of a
+/// greedy position, and for a top-p that comes before the temperature.
 fn hinted_temperature(settings: &Settings) -> f64 {
-    if settings.temperature < MIN_TEMPERATURE { 1.0 } else { settings.temperature }
+    let is_unscaled = settings.temperature < MIN_TEMPERATURE || (settings.temperature_last && settings.top_p < 1.0);
+    if is_unscaled { 1.0 } else { settings.temperature }
 }
 
 /// A generated token, with the reports that its request asked for.
@@ -58,6 +60,7 @@ pub struct Sampler {
     grammar: GrammarState,
     /// How many consecutive positions, up to the latest, had low entropy. Adaptive sampling uses this.
     low_entropy_run: usize,
+    mirostat: Mirostat,
     /// Tests set the shortlist's width here, to check that no result depends on it.
     pub(super) forced_width: Option<usize>,
 }
@@ -70,6 +73,7 @@ impl Sampler {
             prompt_length: prompt.len(),
             tokens: prompt,
             low_entropy_run: 0,
+            mirostat: Mirostat::default(),
             forced_width: None,
             params,
             choice,
@@ -178,8 +182,9 @@ impl Sampler {
         if temperature < MIN_TEMPERATURE {
             return Some(best.id);
         }
-        let (survivors, _) = Truncation { processed: &processed, settings: &settings, temperature, best }.run(false);
-        Some(GumbelMax { noise: self.noise(ahead), temperature, best }.draw(&survivors, &processed).id)
+        let (noise, mirostat) = (self.noise(ahead), self.mirostat);
+        let truncation = Truncation { processed: &processed, settings: &settings, temperature, best, noise, mirostat };
+        Some(GumbelMax::draw(noise, &truncation.run(false), &processed).id)
     }
 
     /// Samples and emits the next token, or returns `None` if the grammar is complete without another.
@@ -214,14 +219,16 @@ impl Sampler {
             () if gated || is_below_threshold() => DecidedBy::Gate,
             () => DecidedBy::Sample,
         };
-        let truncation = Truncation { processed: &processed, settings: &settings, temperature, best };
-        let (survivors, remaining) = match decided_by {
-            DecidedBy::Sample => truncation.run(params.trace),
-            _ => (Survivors::Listed(vec![best]), None),
-        };
-        let drawn = GumbelMax { noise: self.noise(0), temperature, best }.draw(&survivors, &processed);
+        let (noise, mirostat) = (self.noise(0), self.mirostat);
+        let truncation = Truncation { processed: &processed, settings: &settings, temperature, best, noise, mirostat };
+        let truncated =
+            if decided_by == DecidedBy::Sample { truncation.run(params.trace) } else { truncation.only_best() };
+        let drawn = GumbelMax::draw(noise, &truncated, &processed);
+        self.mirostat.update(&settings, &truncated, drawn);
+        let Truncated { survivors, best: best_survivor, temperature, remaining } = truncated;
         let (chosen, decided_by) = match forced_token {
             Some(id) => (Candidate { id, logit: adjustments.adjust(id, row.logit(id)) }, DecidedBy::Forced),
+            None if decided_by == DecidedBy::Sample && temperature < MIN_TEMPERATURE => (drawn, DecidedBy::Greedy),
             None => (drawn, decided_by),
         };
         let draw_temperature = if decided_by == DecidedBy::Sample { temperature } else { 1.0 };
@@ -231,8 +238,9 @@ impl Sampler {
         push_token(Arc::make_mut(&mut self.tokens), chosen.id);
 
         let raw = summary.map(|summary| Distribution::raw(shortlist, summary));
-        let softmax = |survivors| Distribution::processed(survivors, &processed, best, draw_temperature, num_top);
-        let truncated = (params.trace || params.returns_logprobs(LogprobsMode::Processed)).then(|| softmax(&survivors));
+        let softmax = |survivors, best| Distribution::processed(survivors, &processed, best, draw_temperature, num_top);
+        let reports_truncated = params.trace || params.returns_logprobs(LogprobsMode::Processed);
+        let truncated = reports_truncated.then(|| softmax(&survivors, best_survivor));
         let with_raw_logit = |id| Candidate { id, logit: row.logit(id) };
         let named_ids = params.logprob_token_ids.iter().copied();
         let named = named_ids.clone().map(|id| processed.candidate(id));
@@ -241,9 +249,8 @@ impl Sampler {
                 Some(raw.as_ref()?.logprobs(with_raw_logit(chosen.id), count, named_ids.map(with_raw_logit)))
             }
             LogprobsMode::Processed => Some(truncated.as_ref()?.logprobs(chosen, count, survivors.truncate(named))),
-            LogprobsMode::Tempered => Some(softmax(&Survivors::All).logprobs(chosen, count, named)),
+            LogprobsMode::Tempered => Some(softmax(&Survivors::All, best).logprobs(chosen, count, named)),
         });
-        let only_best = Remaining { constraints: mask.num_allowed, top_n_sigma: 1, top_k: 1, top_p: 1, min_p: 1 };
         let trace = summary.zip(raw).zip(truncated).filter(|_| params.trace).map(|((summary, raw), truncated)| Trace {
             id: chosen.id,
             position,
@@ -253,7 +260,8 @@ impl Sampler {
             bias: params.bias_of(chosen.id),
             raw_top: raw.best(TRACE_CANDIDATES),
             final_top: truncated.best(TRACE_CANDIDATES),
-            remaining: remaining.unwrap_or(only_best),
+            remaining,
+            mirostat_mu: mirostat.mu(&settings).map(|mu| mu as f32),
             decided_by,
         });
         let survivors = if forced_token.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };
@@ -274,7 +282,7 @@ impl Sampler {
         let num_candidates = match settings.top_k() {
             _ if settings.temperature < MIN_TEMPERATURE => 1,
             Some(top_k) => top_k.min(MAX_SORTED),
-            None if settings.top_p < 1.0 || settings.min_p > 0.0 => SHORTLIST_WIDTH,
+            None if settings.cuts_by_probability() => SHORTLIST_WIDTH,
             None => 1,
         };
         if mask.is_unconstrained() && adjustments.is_empty() {

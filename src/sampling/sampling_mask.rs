@@ -5,7 +5,7 @@ use super::grammar::Scope;
 use super::logprobs::Distribution;
 use super::phase::Phases;
 use super::processed_logits::ProcessedLogits;
-use super::top_k_top_p::Survivors;
+use super::truncation::Survivors;
 use super::{MaskLogprobs, Phase, SamplingError, SamplingParams};
 use crate::backend::Candidate;
 use crate::fields::FieldError;
@@ -41,7 +41,7 @@ impl SamplingParams {
             true => Err(FieldError::new(
                 "return_sampling_mask",
                 "a mask would be the whole vocabulary, because some position is sampled with no truncation; \
-                 set top_p, top_k, min_p or top_n_sigma",
+                 set top_p, top_k, min_p or another truncation",
             )),
             false => Ok(()),
         }

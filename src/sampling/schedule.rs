@@ -54,7 +54,7 @@ impl Rule {
 }
 
 pub struct Schedule {
-    base: Settings,
+    pub base: Settings,
     rules: Vec<Rule>,
 }
 

@@ -11,7 +11,7 @@ pub const MIN_TEMPERATURE: f64 = 1e-5;
 macro_rules! settings {
     ($(#[doc = $doc:literal] $name:ident: $type:ty = $off:expr $(, $rule:expr)?;)*) => {
         /// The settings in force at one position.
-        #[derive(Clone, Debug)]
+        #[derive(Clone, Debug, serde::Serialize)]
         pub struct Settings {
             $(pub $name: $type,)*
         }
@@ -51,6 +51,26 @@ settings! {
     min_p: f64 = 0.0, 0.0..=1.0;
     /// Keep the logits within this many standard deviations of the highest. 0 is off.
     top_n_sigma: f64 = 0.0, AtLeast(0.0);
+    /// Keep the tokens whose surprise is nearest to the entropy, until their probabilities pass this value. 1 is off.
+    typical_p: f64 = 1.0, 0.0..=1.0;
+    /// Keep the tokens whose probability is at least this value times the square of the top token's. 0 is off.
+    top_a: f64 = 0.0, 0.0..=1.0;
+    /// The chance that XTC removes all tokens that reach `xtc_threshold`, except the least likely of them.
+    xtc_probability: f64 = 0.0, 0.0..=1.0;
+    /// The probability from which XTC removes a token.
+    xtc_threshold: f64 = 0.1, 0.0..=1.0;
+    /// Let the temperature fall or rise by up to this much with the entropy. A temperature of 0 stays greedy.
+    dynatemp_range: f64 = 0.0, 0.0..=100.0;
+    /// The power to which dynamic temperature raises the normalised entropy.
+    dynatemp_exponent: f64 = 1.0, 0.0..=100.0;
+    /// Apply the temperature after the truncation, as llama.cpp does.
+    temperature_last: bool = false;
+    /// 2 replaces all truncation with Mirostat 2.
+    mirostat: u8 = 0, Must("0 or 2 (Mirostat 1 is not supported)", |version: &u8| [0, 2].contains(version));
+    /// The mean surprise that Mirostat aims for, in bits.
+    mirostat_tau: f64 = 5.0, 0.0..=100.0;
+    /// Mirostat's learning rate.
+    mirostat_eta: f64 = 0.1, 0.0..=10.0;
     /// Scales the logits of tokens in the prompt or the output.
     repetition_penalty: f64 = 1.0, 0.01..=100.0;
     /// Subtracted from the logit of each token that is in the output.
@@ -67,6 +87,8 @@ settings! {
     dry_base: f64 = 1.75, 1.0..=100.0;
     /// The length from which DRY penalises a repeat.
     dry_allowed_length: usize = 2, AtLeast(1);
+    /// How many of the latest tokens DRY searches for repeats. 0 means all.
+    dry_window: usize = 0;
     /// DRY does not match a repeat across a token that contains one of these strings.
     dry_sequence_breakers: Arc<[String]> = ["\n", ":", "\"", "*"].map(String::from).into(),
         Must("at most 32 strings of 1 to 64 bytes", |breakers: &Arc<[String]>| {
@@ -79,9 +101,14 @@ impl Settings {
         usize::try_from(self.top_k).ok().filter(|&k| k > 0)
     }
 
-    /// Whether a token is sampled from the whole vocabulary: not greedily, and with no truncation.
+    /// Whether a stage is on that cuts at a probability or a sum of probabilities.
+    pub fn cuts_by_probability(&self) -> bool {
+        self.top_p < 1.0 || self.min_p > 0.0 || self.typical_p < 1.0 || self.top_a > 0.0 || self.mirostat != 0
+    }
+
+    /// Whether a token is sampled from the whole vocabulary, or from all but the few tokens that XTC removes.
     pub fn is_untruncated(&self) -> bool {
-        let keeps_all = self.top_k().is_none() && self.top_n_sigma == 0.0 && self.top_p == 1.0 && self.min_p == 0.0;
+        let keeps_all = self.top_k().is_none() && self.top_n_sigma == 0.0 && !self.cuts_by_probability();
         keeps_all && self.temperature >= MIN_TEMPERATURE
     }
 }

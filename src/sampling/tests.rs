@@ -6,6 +6,11 @@ use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
 use super::gumbel::GumbelMax;
+use super::logprobs::Distribution;
+use super::penalties::LogitAdjustments;
+use super::processed_logits::ProcessedLogits;
+use super::token_mask::TokenMask;
+use super::truncation::{Mirostat, Truncation};
 use super::*;
 use crate::backend::{Candidate, Isa, LogitsRow, Noise, Reductions};
 use crate::fields::Fields;
@@ -61,7 +66,7 @@ fn random_row(random: &mut StdRng) -> Vec<f32> {
     (0..VOCAB_SIZE).map(logit).collect()
 }
 
-fn random_request(random: &mut StdRng) -> Value {
+fn random_request(random: &mut StdRng, has_llama_stages: bool) -> Value {
     let options = json!({
         "temperature": [0, 0.05, 0.7, 2], "top_k": [1, 2, 20, 200, 1100, 9999], "top_p": [0, 0.31, 0.83, 0.9931],
         "min_p": [0.001, 0.2, 1], "top_n_sigma": [0.7, 3.1], "repetition_penalty": [0.5, 1.25],
@@ -73,8 +78,17 @@ fn random_request(random: &mut StdRng) -> Value {
             Vec::from_iter(2..NUM_VALID_IDS - 99),
         ],
     });
+    let llama_options = json!({
+        "typical_p": [0.05, 0.53, 0.97], "top_a": [0.1, 0.9], "xtc_probability": [1], "xtc_threshold": [0.002, 0.03],
+        "dynatemp_range": [0.4, 1.5], "dynatemp_exponent": [0.5, 2], "temperature_last": [true], "mirostat": [0, 0, 2],
+        "mirostat_tau": [1, 3], "dry_window": [4, 9],
+    });
     let mut request = json!({ "seed": random.random::<u32>(), "logprobs_mode": "processed" });
-    for (name, values) in options.as_object().unwrap() {
+    for (name, values) in [options, llama_options]
+        .iter()
+        .take(1 + usize::from(has_llama_stages))
+        .flat_map(|options| options.as_object().unwrap())
+    {
         if random.random_bool(0.3) {
             request[name] = values.as_array().unwrap().choose(random).unwrap().clone();
         }
@@ -87,8 +101,8 @@ fn survivors_probabilities_and_draws_match_the_reference_at_every_shortlist_widt
     let mut random = StdRng::seed_from_u64(1);
     let isas: Vec<_> = Isa::present().collect();
     let (mut compared, mut wide) = (0, 0);
-    for case in 0..2500 {
-        let (row, request) = (random_row(&mut random), random_request(&mut random));
+    for case in 0..5000 {
+        let (row, request) = (random_row(&mut random), random_request(&mut random, case >= 2500));
         let (alphabet, prompt_length) = (random.random_range(2..6), random.random_range(1..12));
         let length = prompt_length + if case % 50 == 0 { 300 } else { random.random_range(0..25) };
         let tokens: Vec<u32> = (0..length).map(|_| random.random_range(0..alphabet)).collect();
@@ -127,12 +141,14 @@ fn survivors_probabilities_and_draws_match_the_reference_at_every_shortlist_widt
             expected.iter().map(|entry| entry.0).collect::<Vec<_>>(),
             "case {case}: {request}"
         );
+        // A dynamic temperature has the rounding of the entropy, which is summed in f32.
+        let tolerance = if request.get("dynatemp_range").is_some() { 2e-5 } else { 2e-6 };
         assert!(
             logprobs
                 .top
                 .iter()
                 .zip(&expected)
-                .all(|(ours, reference)| (f64::from(ours.logprob).exp() - reference.1).abs() < 2e-6),
+                .all(|(ours, reference)| (f64::from(ours.logprob).exp() - reference.1).abs() < tolerance),
             "case {case}"
         );
         let noise = Noise::new(request["seed"].as_i64().unwrap().into(), 0, tokens.len());
@@ -146,7 +162,53 @@ fn survivors_probabilities_and_draws_match_the_reference_at_every_shortlist_widt
         compared += 1;
         wide += usize::from(request.get("top_p").is_some() && expected.len() > processed_logits::MAX_SORTED);
     }
-    assert!(compared > 2200 && wide > 10, "{compared} compared, {wide} wide nuclei");
+    assert!(compared > 4400 && wide > 10, "{compared} compared, {wide} wide nuclei");
+}
+
+/// `scripts/make_sampler_fixtures.py` has recorded what llama.cpp's samplers leave of these rows.
+#[test]
+fn the_stages_leave_the_same_candidates_as_llama_cpps() {
+    let cases: Vec<Value> = serde_json::from_slice(&std::fs::read("tests/fixtures/samplers.json").unwrap()).unwrap();
+    assert!(cases.len() > 150);
+    for case in &cases {
+        let (params, mut mirostat) = (params(&case["fields"], None), Mirostat::default());
+        let settings = &params.schedule.base;
+        for expected in case["positions"].as_array().unwrap() {
+            let mut state = expected["seed"].as_u64().unwrap() as u32;
+            let mut next = || {
+                state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+                u64::from(state >> 14)
+            };
+            let spread = case["spread"].as_u64().unwrap();
+            let logits =
+                Vec::from_iter((0..NUM_VALID_IDS).map(|_| (spread * (next() + next() + next())) as f32 / 262_144.0));
+            let (row, mask) = (LogitsRow::new(&logits, Isa::best()), TokenMask::unconstrained(&CONTEXT));
+            let adjustments = LogitAdjustments::new(settings, &[], &[], &[], false, &CONTEXT.tokenizer);
+            let processed = ProcessedLogits::new(row, &row.shortlist(1, 128).unwrap(), &mask, &adjustments);
+            let (best, temperature, noise) = (processed.top_k(1)[0], settings.temperature, Noise::new(1, 0, 0));
+            let truncated =
+                Truncation { processed: &processed, settings, temperature, best, noise, mirostat }.run(false);
+            let ids = Vec::from_iter(
+                truncated
+                    .survivors
+                    .truncate(processed.candidates())
+                    .filter(|kept| kept.logit.is_finite())
+                    .map(|kept| kept.id),
+            );
+            assert_eq!(
+                json!([ids.len(), ids.iter().sum::<u32>()]),
+                json!([expected["count"], expected["id_sum"]]),
+                "{case}"
+            );
+            let distribution =
+                Distribution::processed(&truncated.survivors, &processed, truncated.best, truncated.temperature, 1);
+            let top = f64::from(distribution.best(1)[0].logprob).exp();
+            assert!((top - expected["top"].as_f64().unwrap()).abs() < 1e-4, "{top} in {case}");
+            if let Some(id) = expected["drawn"].as_u64() {
+                mirostat.update(settings, &truncated, processed.candidate(id as u32));
+            }
+        }
+    }
 }
 
 #[test]

@@ -153,6 +153,11 @@ impl Tokenizer {
         self.added.token_to_id(token, &self.encoder.model)
     }
 
+    /// A token as the vocabulary spells it.
+    pub fn spelling(&self, id: u32) -> Option<String> {
+        self.added.simple_id_to_token(id).or_else(|| tokenizers::Model::id_to_token(&self.encoder.model, id))
+    }
+
     /// The bytes of a token, which are empty for an id that has no token.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.bytes.get(id as usize).map_or(&[], |bytes| bytes)

@@ -159,7 +159,7 @@ fn only_allowed_origins_may_call_from_a_browser() {
     let answer = server.send("POST", COMPLETIONS, &[("Origin", "https://app.example")], BODY);
     assert_eq!(
         answer.headers()["access-control-expose-headers"],
-        "retry-after,x-request-id,request-id,x-sconce-ignored"
+        "retry-after,x-request-id,x-sconce-request-id,request-id,x-sconce-ignored"
     );
 }
 

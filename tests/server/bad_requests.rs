@@ -18,7 +18,7 @@ fn errors_name_the_invalid_field_and_do_not_affect_a_running_request() {
         "bad_words": [[""], "cat"], "stop_token_ids": [[341]], "stop": ["", [""], 7, vec!["x"; 65]], "logprobs": [-1, 21, true],
         "logprobs_mode": ["logits"], "greedy_threshold": [1.5], "thinking_token_budget": [-2], "truncate_prompt_tokens": [0, -2],
         "stream": ["yes"], "stream_options": [true], "echo": [1], "priority": ["high"], "cache_salt": [""], "model": [3],
-        "suffix": ["end"], "best_of": [3], "use_beam_search": [true], "prompt_logprobs": [0], "return_sampling_mask": [true],
+        "suffix": ["end"], "best_of": [3], "use_beam_search": [true], "prompt_logprobs": [-1, 21], "return_sampling_mask": [true],
     });
     std::thread::scope(|scope| {
         let running = scope.spawn(|| server.text(&long));

@@ -25,6 +25,9 @@ fn an_alias_gives_the_same_answer_as_our_field() {
         (json!({ "repeat_penalty": 3, "repeat_last_n": 2 }), with(&penalty, json!({ "repetition_penalty_window": 2 }))),
         (json!({ "repeat_penalty": 3, "repeat_last_n": 0, "n_predict": 3 }), json!({ "max_tokens": 3 })),
         (json!({ "options": { "num_predict": 3, "top_k": 2, "num_gpu": 1 } }), json!({ "max_tokens": 3, "top_k": 2 })),
+        (json!({ "typical": 0.5 }), json!({ "typical_p": 0.5 })),
+        (json!({ "mirostat_mode": 2, "mirostat_tau": 2 }), json!({ "mirostat": 2, "mirostat_tau": 2 })),
+        (json!({ "min_temp": 1, "max_temp": 3 }), json!({ "temperature": 2, "dynatemp_range": 1 })),
         (json!({ "logit_bias": [[70, 4], [70, 5]] }), json!({ "logit_bias": { "70": 9 } })),
     ] {
         let expected = server.choice(&with(&base(), ours));
@@ -53,21 +56,12 @@ fn an_unsupported_feature_is_refused_unless_its_value_is_neutral() {
     let chat = json!({ "messages": [{ "role": "user", "content": "a" }], "max_tokens": 1, "top_p": 0.9, "temperature": 2, "dry_multiplier": 1 });
     let expected = server.choice(&request);
     for (field, neutral, active) in [
-        ("banned_strings", json!([]), json!(["cat"])),
-        ("mirostat_mode", json!(0), json!(2)),
         ("beam_width", json!(1), json!(4)),
-        ("dynatemp_range", json!(0.0), json!(0.5)),
         ("tfs_z", json!(1.0), json!(0.9)),
         ("lora", json!([]), json!([{ "id": 0, "scale": 1 }])),
         ("stop_regex", json!([]), json!("a+")),
-        ("dry_penalty_last_n", json!(-1), json!(64)),
-        ("temperature_last", json!(false), json!(true)),
-        (
-            "samplers",
-            json!(["penalties", "dry", "temperature", "xtc", "top_p"]),
-            json!(["dry", "top_p", "temperature"]),
-        ),
-        ("samplers", json!("edktp"), json!(["temperature", "top_p"])),
+        ("smoothing_factor", json!(0), json!(0.3)),
+        ("adaptive_target", json!(-0.01), json!(0.5)),
         ("reasoning_format", json!("auto"), json!("none")),
     ] {
         assert_eq!(server.choice(&with(&request, json!({ field: neutral }))), expected);

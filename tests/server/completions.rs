@@ -231,7 +231,7 @@ fn the_model_version_and_tokenizer_routes_describe_the_server() {
     assert_eq!(server.get("/v1/models/org/tiny"), (200, card));
     assert_eq!(server.get("/health").0, 200);
     assert_eq!(server.get("/version").1["version"], env!("CARGO_PKG_VERSION"));
-    let names = json!({ "eos_token": "<|im_end|>", "bos_token": "<|endoftext|>", "pad_token": "<|endoftext|>", "chat_template": null });
+    let names = json!({ "tokenizer_class": "TokenizersBackend", "eos_token": "<|im_end|>", "bos_token": "<|endoftext|>", "pad_token": "<|endoftext|>", "chat_template": null });
     assert_eq!(server.get("/tokenizer_info").1, names);
     let tokens = server.ask("/tokenize", &json!({ "prompt": "héllo 🦜", "model": "org/tiny" }));
     assert_eq!(server.ask("/detokenize", &json!({ "tokens": tokens["tokens"] }))["prompt"], "<|endoftext|>héllo 🦜");

@@ -79,7 +79,7 @@ fn each_request_logs_one_line_without_its_text() {
     server.stream(CHAT, &json!({ "messages": [{ "role": "user", "content": "a secret" }], "max_tokens": 2 }));
     server.post(COMPLETIONS, &json!({ "prompt": "a", "temperature": "secret" }));
     server.get("/health");
-    server.get("/secret?secret");
+    server.get("/nothing?secret");
 
     let log = server.await_log(r#""status":404"#);
     assert!(!log.contains("secret"), "{log}");

@@ -9,14 +9,14 @@ use crate::support::*;
 
 const LOGITS: [(&str, f32); 6] = [("a", 3.0), ("b", 2.0), ("c", 1.0), ("d", -1.0), ("e", -2.0), ("f", -3.0)];
 
-fn letters_server() -> Server {
+pub fn letters_server() -> Server {
     Table::constant(&LOGITS).serve(&[])
 }
 
 /// Finds a choice that generates `output` after `prompt`. For the next position, returns the processed logit of each
 /// letter that was not masked, minus the largest. The logits are already divided by the temperature.
 #[track_caller]
-fn next_logits(server: &Server, prompt: &str, output: &str, fields: Value) -> BTreeMap<String, f64> {
+pub fn next_logits(server: &Server, prompt: &str, output: &str, fields: Value) -> BTreeMap<String, f64> {
     let base = json!({
         "prompt": prompt, "max_tokens": output.len() + 1, "logprobs": 20, "logprobs_mode": "processed", "n": 128, "return_token_ids": true,
         "allowed_token_ids": LOGITS.map(|(letter, _)| server.id(letter)),
@@ -41,7 +41,7 @@ fn next_logits(server: &Server, prompt: &str, output: &str, fields: Value) -> BT
 }
 
 #[track_caller]
-fn assert_logits(actual: BTreeMap<String, f64>, expected: &[f64]) {
+pub fn assert_logits(actual: BTreeMap<String, f64>, expected: &[f64]) {
     let best = expected.iter().copied().fold(f64::MIN, f64::max);
     assert_close(
         &actual.into_values().collect::<Vec<_>>(),

@@ -1,5 +1,7 @@
 //! Translates other servers' field names and special values into ours.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value, json};
 
 use crate::api::ApiError;
@@ -29,15 +31,17 @@ pub const SAMPLING: &[Alias] = &[
     Rename(&["stop_sequence", "stopping_strings"], "stop"),
     Rename(&["no_stop_trim"], "include_stop_str_in_output"),
     Rename(&["extra_key"], "cache_salt"),
+    Rename(&["typical", "typ_p"], "typical_p"),
+    Rename(&["mirostat_mode"], "mirostat"),
+    Rename(&["dry_range"], "dry_window"),
+    Convert(&["banned_strings"], |strings| set_unless_empty("bad_words", strings)),
+    Convert(&["custom_token_bans", "banned_tokens"], token_bans),
     Convert(&["top_n_sigma"], |value| set("top_n_sigma", if value == -1.0 { json!(0) } else { value })),
     Convert(&["nsigma"], |value| set("top_n_sigma", value)),
     Convert(&["rep_pen_range", "repetition_penalty_range", "penalty_range", "repetition_range"], penalty_window),
     Convert(&["logit_bias"], logit_bias),
     Convert(&["allowed_tokens"], |ids| set_unless_empty("allowed_token_ids", ids)),
-    Convert(&["dry_sequence_breakers"], |list| {
-        let parsed = list.as_str().and_then(|text| parse_json(text, Limits::default().json_depth).ok());
-        set("dry_sequence_breakers", parsed.unwrap_or(list))
-    }),
+    Convert(&["dry_sequence_breakers"], sequence_breakers),
     Convert(&["grammar", "grammar_string", "ebnf"], |grammar| set_unless_empty("guided_grammar", grammar)),
     Convert(&["regex", "regex_pattern"], |regex| set_unless_empty("guided_regex", regex)),
     // In llama-server, an empty schema means any JSON object.
@@ -51,11 +55,28 @@ pub const SAMPLING: &[Alias] = &[
     Convert(&["reasoning_budget", "thinking_budget", "max_thinking_tokens"], thinking_budget),
 ];
 
+/// A raw completion has no reasoning apart from its text, so there is none to leave out.
+const NO_REASONING_APART: Alias = Convert(&["include_reasoning"], |_| Some(Vec::new()));
+
 pub const COMPLETIONS: &[Alias] = &[
+    NO_REASONING_APART,
     Rename(&["max_completion_tokens"], "max_tokens"),
     Rename(&["add_bos_token"], "add_special_tokens"),
     Convert(&["n_probs"], |count| if count == 0 { Some(Vec::new()) } else { set("logprobs", count) }),
     Convert(&["raw"], |is_raw| (is_raw == true).then(Vec::new)),
+];
+
+/// For llama-server's own routes.
+pub const LLAMA: &[Alias] = &[
+    NO_REASONING_APART,
+    Rename(&["max_completion_tokens"], "max_tokens"),
+    Rename(&["add_bos_token"], "add_special_tokens"),
+    Convert(&["logprobs"], |count| if count == false { Some(Vec::new()) } else { set("n_probs", count) }),
+    // llama-server drops empty stop strings.
+    Convert(&["stop"], |stop| match stop {
+        Value::Array(stops) => set("stop", stops.into_iter().filter(|stop| stop != "").collect()),
+        other => set_unless_empty("stop", other),
+    }),
 ];
 
 pub const CHAT: &[Alias] = &[
@@ -83,7 +104,6 @@ pub const CLASSIFY: &[Alias] = &[Rename(&["activation"], "use_activation")];
 pub const TOKENIZE: &[Alias] = &[
     Rename(&["add_special"], "add_special_tokens"),
     Convert(&["parse_special"], |parses| (parses == true).then(Vec::new)),
-    Convert(&["with_pieces", "return_token_strs"], |wanted| (wanted == false).then(Vec::new)),
 ];
 
 fn set(name: &'static str, value: Value) -> Translated {
@@ -106,16 +126,47 @@ fn thinking_budget(tokens: Value) -> Translated {
     if tokens == -1 { Some(Vec::new()) } else { set("thinking_token_budget", tokens) }
 }
 
-/// Converts llama-server's list of `[id, bias]` pairs to a map. The biases of a repeated id are added.
+/// Converts llama-server's list of `[id, bias]` pairs to a map. The biases of a repeated id are added, and the bias
+/// `false` bans its token.
 fn logit_bias(biases: Value) -> Translated {
-    let Value::Array(pairs) = biases else { return set("logit_bias", biases) };
-    let mut sums = Map::new();
-    for pair in pairs {
-        let (id, bias): (u32, f64) = serde_json::from_value(pair).ok()?;
-        let sum = sums.entry(id.to_string()).or_insert(Value::Null);
-        *sum = json!(sum.as_f64().unwrap_or(0.0) + bias);
+    let pairs: Vec<(u32, Value)> = match biases {
+        Value::Array(_) => serde_json::from_value(biases).ok()?,
+        Value::Object(map) if map.values().any(|bias| *bias == false) => {
+            map.into_iter().map(|(id, bias)| Some((id.parse().ok()?, bias))).collect::<Option<_>>()?
+        }
+        other => return set("logit_bias", other),
+    };
+    let (mut sums, mut banned) = (Map::new(), BTreeSet::new());
+    for (id, bias) in pairs {
+        if bias == false {
+            banned.insert(id);
+        } else {
+            let sum = sums.entry(id.to_string()).or_insert(Value::Null);
+            *sum = json!(sum.as_f64().unwrap_or(0.0) + bias.as_f64()?);
+        }
     }
-    set("logit_bias", sums.into())
+    Some([set("logit_bias", sums.into())?, set_unless_empty("banned_token_ids", json!(banned))?].concat())
+}
+
+/// Takes a list of ids, or a string of them between commas.
+fn token_bans(ids: Value) -> Translated {
+    let ids: BTreeSet<u32> = match ids {
+        Value::String(list) => list
+            .split(',')
+            .map(str::trim)
+            .filter(|id| !id.is_empty())
+            .map(|id| id.parse().ok())
+            .collect::<Option<_>>()?,
+        list => serde_json::from_value(list).ok()?,
+    };
+    set_unless_empty("banned_token_ids", json!(ids))
+}
+
+/// SillyTavern sends the list as a string of JSON, and text-generation-webui also takes that without its brackets.
+fn sequence_breakers(list: Value) -> Translated {
+    let Some(text) = list.as_str() else { return set("dry_sequence_breakers", list) };
+    let text = if text.is_empty() || text.starts_with('"') { format!("[{text}]") } else { text.into() };
+    set("dry_sequence_breakers", parse_json(&text, Limits::default().json_depth).unwrap_or(list))
 }
 
 /// Translates the `reasoning` or `thinking` object of Ollama, SGLang, OpenRouter and Anthropic.
@@ -187,21 +238,44 @@ impl Translator<'_> {
         options.into_iter().try_for_each(|(name, value)| self.put(&format!("options.{name}"), &name, value))
     }
 
-    /// Translates the penalty windows of llama-server and Ollama, where a window of 0 turns the penalties off.
+    /// Translates the penalty windows of llama-server and Ollama, where a window of 0 turns its penalties off.
+    /// SillyTavern sends those beside the other servers' names for the window, and means all tokens by 0.
     fn apply_penalty_windows(&mut self) -> Result<(), FieldError> {
-        match self.fields.take_if("repeat_last_n", "at least -1", |&tokens: &i64| tokens >= -1)? {
-            Some(0) => {
-                for (name, off) in [("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)] {
-                    self.fields.take_value(name);
-                    self.fields.fill(name, off);
-                }
+        let is_zero_off = self.fields.get("repetition_penalty_window").is_none();
+        let penalties = [("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)];
+        for (theirs, ours, off) in [
+            ("repeat_last_n", "repetition_penalty_window", &penalties[..]),
+            ("dry_penalty_last_n", "dry_window", &[("dry_multiplier", 0)]),
+        ] {
+            match self.fields.take_if(theirs, "at least -1", |&tokens: &i64| tokens >= -1)? {
+                Some(0) if is_zero_off => off.iter().for_each(|&(name, value)| self.fields.set(name, value)),
+                Some(tokens) => self.put(theirs, ours, json!(tokens.max(0)))?,
+                None => {}
             }
-            Some(tokens) => self.put("repeat_last_n", "repetition_penalty_window", json!(tokens.max(0)))?,
-            None => {}
         }
-        if self.fields.get("dry_penalty_last_n").is_some_and(|tokens| *tokens == 0) {
-            self.fields.take_value("dry_multiplier");
-            self.fields.fill("dry_multiplier", 0);
+        Ok(())
+    }
+
+    /// text-generation-webui and TabbyAPI give a dynamic temperature by its two ends, which replace the temperature.
+    fn apply_temperature_range(&mut self) -> Result<(), FieldError> {
+        let switches = ["dynamic_temperature", "dynatemp_mode"].map(|name| self.fields.take_value(name));
+        let switch = switches.into_iter().flatten().map(|value| value == true || value == 1).reduce(|a, b| a || b);
+        let mut end = |names: [&str; 3]| {
+            names
+                .into_iter()
+                .try_fold(None, |end: Option<f64>, name| Ok(end.or(self.fields.take_in(name, 0.0..=100.0)?)))
+        };
+        let low: Result<_, FieldError> = end(["dynatemp_low", "dynatemp_min", "min_temp"]);
+        match (switch, low?, end(["dynatemp_high", "dynatemp_max", "max_temp"])?) {
+            (Some(true) | None, Some(low), Some(high)) if low < high || (low == high && switch.is_some()) => {
+                self.fields.set("temperature", low.midpoint(high));
+                self.fields.set("dynatemp_range", (high - low) / 2.0);
+            }
+            (Some(true), ..) if self.fields.get("dynatemp_range").is_none() => {
+                let reason = "needs `dynatemp_range`, or a `dynatemp_low` that is at most `dynatemp_high`";
+                return Err(FieldError::new("dynamic_temperature", reason));
+            }
+            _ => {}
         }
         Ok(())
     }
@@ -217,5 +291,6 @@ pub fn translated<T>(
     translator.flatten_options()?;
     tables.iter().copied().flatten().try_for_each(|alias| translator.apply(alias))?;
     translator.apply_penalty_windows()?;
+    translator.apply_temperature_range()?;
     read(translator.fields).map_err(|error| error.renamed(|ours| translator.client_name(&ours)))
 }

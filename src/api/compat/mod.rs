@@ -8,6 +8,6 @@ mod aliases;
 mod sampler_order;
 mod unsupported;
 
-pub use aliases::{CHAT, CLASSIFY, COMPLETIONS, MESSAGES, RERANK, SAMPLING, TOKENIZE, translated};
-pub use sampler_order::follow_sampler_list;
+pub use aliases::{CHAT, CLASSIFY, COMPLETIONS, LLAMA, MESSAGES, RERANK, SAMPLING, TOKENIZE, translated};
+pub use sampler_order::follow_sampler_order;
 pub use unsupported::{drop_if_off, refuse_unsupported};

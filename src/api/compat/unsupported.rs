@@ -2,7 +2,6 @@
 
 use serde_json::{Value, json};
 
-use super::sampler_order::check_sampler_order;
 use crate::fields::{FieldError, Fields, json_eq};
 
 /// These fields are accepted only as 0, `false`, or an empty string, list or object. A route that supports one of them
@@ -10,11 +9,10 @@ use crate::fields::{FieldError, Fields, json_eq};
 #[rustfmt::skip]
 const NEUTRAL_AT_ZERO: &[&str] = &[
     // Sampling.
-    "mirostat", "mirostat_mode", "dynatemp_range", "dynatemp_mode", "dynamic_temperature", "top_a", "smoothing_factor",
-    "skew", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "repetition_decay", "top_p_min", "n_indent",
-    "no_repeat_ngram_size", "use_beam_search", "token_healing", "banned_strings", "banned_tokens", "custom_token_bans",
-    "ban_eos_token", "use_default_badwordsids", "bypass_eos", "repetition_detection", "loop_detect_window",
-    "stop_regex", "logits_processors", "custom_logit_processor", "vllm_xargs", "watermark", "watermarking", "dry_range",
+    "smoothing_factor", "skew", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "repetition_decay", "top_p_min",
+    "n_indent", "no_repeat_ngram_size", "use_beam_search", "token_healing", "use_default_badwordsids", "bypass_eos",
+    "repetition_detection", "loop_detect_window", "stop_regex", "logits_processors", "custom_logit_processor",
+    "vllm_xargs", "watermark", "watermarking",
     // Grammars and thinking.
     "grammar_lazy", "grammar_retain_state", "guided_whitespace_pattern", "structural_tag", "ebnf_full_assistant",
     "preserved_tokens", "require_reasoning", "reasoning_budget_message", "reasoning_budget_start_tag",
@@ -35,9 +33,9 @@ const NEUTRAL_AT_ZERO: &[&str] = &[
 /// These fields are accepted only as 1 or `true`.
 #[rustfmt::skip]
 const NEUTRAL_AT_ONE: &[&str] = &[
-    "length_penalty", "typical_p", "typical", "typ_p", "tfs", "tfs_z", "rep_pen_slope", "encoder_repetition_penalty",
-    "guidance_scale", "num_beams", "beam_width", "do_sample", "include_reasoning", "separate_reasoning",
-    "stream_reasoning", "detokenize", "use_activation",
+    "length_penalty", "tfs", "tfs_z", "rep_pen_slope", "encoder_repetition_penalty", "guidance_scale", "num_beams",
+    "beam_width", "best_of", "do_sample", "include_reasoning", "separate_reasoning", "stream_reasoning", "detokenize",
+    "use_activation",
 ];
 
 fn is_off(value: &Value) -> bool {
@@ -51,31 +49,20 @@ pub fn drop_if_off(fields: &mut Fields, name: &str) {
     }
 }
 
-/// Takes every unsupported field, and fails on the first whose value is not neutral. `fields` must already hold the
-/// sampling defaults, because whether a value is neutral can depend on other settings.
+/// Takes every unsupported field, and fails on the first whose value is not neutral.
 pub fn refuse_unsupported(fields: &mut Fields) -> Result<(), FieldError> {
-    let number = |name: &str| fields.get(name).and_then(Value::as_f64);
-    let (samples, has_dry) = (number("n").unwrap_or(1.0), number("dry_multiplier").is_some_and(|factor| factor > 0.0));
-    let is_xtc_off = number("xtc_threshold").is_some_and(|threshold| threshold > 0.5);
-    let has_temperature_range = number("min_temp").zip(number("max_temp")).is_some_and(|(low, high)| low < high)
-        && fields.get("dynamic_temperature").is_none();
     let is_at_most = |max: f64| move |value: &Value| value.as_f64().is_some_and(|number| number <= max);
     NEUTRAL_AT_ZERO.iter().try_for_each(|name| fields.refuse_unless(name, is_off))?;
     NEUTRAL_AT_ONE.iter().try_for_each(|name| fields.refuse(name, &[json!(1), json!(true)]))?;
     // 0 is not neutral here, because it asks for the logprobs of the prompt's own tokens.
     fields.refuse_unless("prompt_logprobs", |value| is_off(value) && *value != 0.0)?;
-    fields.refuse("best_of", &[json!(1), json!(samples)])?;
     fields.refuse_unless("min_keep", is_at_most(1.0))?;
     fields.refuse_unless("t_max_predict_ms", is_at_most(0.0))?;
-    fields.refuse_unless("xtc_probability", |value| is_off(value) || is_xtc_off)?;
-    fields.refuse_unless("max_temp", |_| !has_temperature_range)?;
     fields.refuse_unless("adaptive_target", |value| *value == 1.0 || is_at_most(-f64::MIN_POSITIVE)(value))?;
-    fields.refuse_unless("dry_penalty_last_n", |value| !has_dry || *value == -1.0)?;
     fields.refuse("logit_bias_type", &[json!("input_ids")])?;
     fields.refuse("reasoning_format", &[json!("auto"), json!("deepseek")])?;
     fields.refuse("truncation_side", &[json!("left")])?;
     fields.refuse("verbosity", &[json!("medium")])?;
     fields.refuse("sampling_logprobs_mode", &[json!("selected")])?;
-    fields.refuse_unless("custom_params", is_off)?;
-    check_sampler_order(fields)
+    fields.refuse_unless("custom_params", is_off)
 }

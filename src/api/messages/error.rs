@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::api::ApiError;
-use crate::api::access_log::{ANTHROPIC_REQUEST_ID, REQUEST_ID};
+use crate::api::access_log::{ANTHROPIC_REQUEST_ID, OWN_REQUEST_ID};
 
 /// On this code, the SDKs' tool runners send their request again, with the whole conversation.
 pub const THREAD_UNSUPPORTED: &str = "thread_unsupported_request";
@@ -76,7 +76,7 @@ pub async fn rewrite_errors(request: Request, next: Next) -> Response {
         return next.run(request).await;
     }
     let mut response = next.run(request).await;
-    let id = response.headers().get(REQUEST_ID).cloned();
+    let id = response.headers().get(OWN_REQUEST_ID).cloned();
     response.headers_mut().extend(id.clone().map(|id| (ANTHROPIC_REQUEST_ID, id)));
     if let Some(error) = response.extensions_mut().remove::<Arc<ApiError>>() {
         let body = MessagesError::new(&error, id.as_ref().and_then(|id| id.to_str().ok()));

@@ -55,7 +55,7 @@ pub enum TextOrList<T = Fields> {
 wire! {
     #[expect(dead_code, reason = "the type is read before the other fields")]
     struct InputItem {
-        /// `message`, `reasoning`, `function_call`, `function_call_output`, `custom_tool_call`,
+        /// `message`, `agent_message`, `reasoning`, `function_call`, `function_call_output`, `custom_tool_call`,
         /// `custom_tool_call_output`, `additional_tools` or `item_reference`.
         optional r#type: String;
         /// In a reference, the id of an item in the output of a stored response.
@@ -174,6 +174,14 @@ fn read_item(mut fields: Fields, context: &CheckContext, reader: &mut ToolReader
                 }
             };
             Item::Message(role, required("content", read_text("content", content)?)?)
+        }
+        // Codex gives a sub-agent its task in this item. With an open model, the encrypted part is plain text.
+        "agent_message" => {
+            let read_part = |mut part: Fields| match part.take("encrypted_content")? {
+                Some(text) => Ok(text),
+                None => part.require::<String>("text"),
+            };
+            Item::Message(Role::User, read_each("content", fields.require("content")?, read_part)?.concat())
         }
         "reasoning" => {
             let InputItem { content, summary, .. } = take()?;

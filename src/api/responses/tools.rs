@@ -185,12 +185,14 @@ impl ToolReference {
         };
         let found = match self.r#type.as_str() {
             "namespace" => matching(&|tool| tool.namespace.as_ref() == Some(name)),
-            // Clients that have no field for the namespace leave it out, or put it before the name with a dot.
+            // Clients that have no field for the namespace leave it out, or put it before the name with a dot or `__`.
             _ => matching(&|tool| tool.name == *name && tool.namespace == self.namespace).or_else(|| {
                 let (namespace, name) =
                     name.rsplit_once('.').map_or((None, &**name), |(left, right)| (Some(left), right));
                 let is_inside = |tool: &ToolName| namespace.is_none() || tool.namespace.as_deref() == namespace;
-                matching(&|tool| self.namespace.is_none() && tool.name == name && is_inside(tool))
+                matching(&|tool| {
+                    self.namespace.is_none() && (tool.name == name || tool.flat() == name) && is_inside(tool)
+                })
             }),
         };
         found.ok_or_else(|| choice_error(format!("{name:?} matches nothing in `tools`")))

@@ -40,6 +40,28 @@ pub struct ItemScores<'a> {
     scores: List<'a, Vec<f64>>,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct FirstLabelScores<'a> {
+    #[serde(flatten)]
+    meta: &'a ScoreMeta,
+    data: List<'a, FirstLabelScore>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct FirstLabelScore {
+    index: usize,
+    object: &'static str,
+    score: f64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ScoresForm {
+    /// [`ItemScores`].
+    Sglang,
+    /// [`FirstLabelScores`].
+    Vllm,
+}
+
 pub struct Checked {
     request: Request,
     apply_softmax: bool,
@@ -102,13 +124,15 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Checked,
 pub async fn respond(
     context: RequestContext,
     Checked { request, apply_softmax }: Checked,
+    form: ScoresForm,
 ) -> Result<Response, ApiError> {
     let labels = request.params.logprob_token_ids.len();
     context.account.charge(request.num_choices() * labels * size_of::<f32>())?;
     let (rows, mut outputs) = collect(context, &request).await?;
     outputs.usage.completion = 0;
     outputs.usage.reasoning = 0;
-    let meta = ScoreMeta::new("scoring", Arc::clone(&request.id), &outputs);
+    let meta =
+        ScoreMeta::new(if form == ScoresForm::Vllm { "list" } else { "scoring" }, Arc::clone(&request.id), &outputs);
     http_response::json_response(&outputs.context, move |writer| {
         let scores = rows.iter().map(|row| {
             let values = row.iter().map(|&value| as_written(value));
@@ -118,6 +142,12 @@ pub async fn respond(
                 false => values.collect(),
             }
         });
-        writer.json(&ItemScores { meta: &meta, scores: List::of(scores) })
+        let first = |(index, scores): (usize, Vec<f64>)| FirstLabelScore { index, object: "score", score: scores[0] };
+        match form {
+            ScoresForm::Sglang => writer.json(&ItemScores { meta: &meta, scores: List::of(scores) }),
+            ScoresForm::Vllm => {
+                writer.json(&FirstLabelScores { meta: &meta, data: List::of(scores.enumerate().map(first)) })
+            }
+        }
     })
 }

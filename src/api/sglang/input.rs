@@ -89,11 +89,9 @@ impl JsonSchema for ForEachItem {
     }
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        let (own, mut all) = (ItemFields::json_schema(generator), Properties::default());
-        for (name, one) in Properties::of(&own) {
-            all.add(name, json_schema!({ "anyOf": [one, { "type": "array", "items": one }] }), false);
-        }
-        all.into_schema()
+        let own = ItemFields::json_schema(generator);
+        let one_or_each = |(name, one)| (name, json_schema!({ "anyOf": [one, { "type": "array", "items": one }] }));
+        json_schema!({ "type": "object", "properties": Value::from_iter(Properties::of(&own).map(one_or_each)) })
     }
 }
 
@@ -225,6 +223,7 @@ pub fn check(context: &mut CheckContext, fields: &mut Fields) -> Result<Batch, A
             }
         };
         let mut checked = checked.1.clone();
+        checked.builder.params.reseed_for_batch_item(index);
         if is_prefill {
             (checked.builder.options.max_tokens, checked.builder.params.min_tokens) = (MaxTokens::UpTo(1), 0);
         }
@@ -251,7 +250,6 @@ fn check_item(
     builder.options.cache_salt = builder.options.cache_salt.or(requested.cache_salt);
     builder.options.aliases = requested.rid.as_deref().into_iter().flat_map(abort_names).collect();
     builder.set_adapter(requested.lora_path.as_deref())?;
-    builder.params = builder.params.for_batch_item();
     if !requested.token_ids_logprob.is_empty() && !requested.return_logprob {
         return Err(FieldError::new("token_ids_logprob", "needs `return_logprob` to be true").into());
     }

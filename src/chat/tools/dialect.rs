@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 pub const PYTHON_TAG: &str = "<|python_tag|>";
 pub const ARGS_TAG: &str = "[ARGS]";
@@ -12,8 +12,8 @@ const TOOL_CALL_TAG: &str = "<tool_call>";
 const MISTRAL_TAG: &str = "[TOOL_CALLS]";
 const GRANITE_TAG: &str = "<|tool_call|>";
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(try_from = "String", into = "String")]
 pub enum ToolDialect {
     /// `<tool_call>{"name": …, "arguments": …}</tool_call>`, as in Qwen2.5, Qwen3 and SmolLM3.
     Hermes,
@@ -32,9 +32,10 @@ pub enum ToolDialect {
 }
 
 /// The names for `--tool-call-parser`, which are vLLM's where it has one. A dialect's first name is its own.
-const NAMES: [(&str, ToolDialect); 9] = [
+const NAMES: [(&str, ToolDialect); 10] = [
     ("hermes", ToolDialect::Hermes),
     ("smollm3", ToolDialect::Hermes),
+    ("qwen3_json", ToolDialect::Hermes),
     ("qwen3_xml", ToolDialect::Xml),
     ("qwen3_coder", ToolDialect::Xml),
     ("smollm2", ToolDialect::SmolLm2),
@@ -127,6 +128,12 @@ impl TryFrom<String> for ToolDialect {
 
     fn try_from(name: String) -> Result<Self, String> {
         name.parse()
+    }
+}
+
+impl From<ToolDialect> for String {
+    fn from(dialect: ToolDialect) -> Self {
+        dialect.to_string()
     }
 }
 

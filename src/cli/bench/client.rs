@@ -7,6 +7,7 @@ use reqwest::{RequestBuilder, Response, Url};
 use serde_json::{Value, json};
 
 use super::options::{BenchOptions, PromptFormat};
+use crate::cli::sse::ChunkReader;
 
 /// Each of these words, with its leading space, is a single token in the common tokenizers.
 const WORDS: [&str; 32] = [
@@ -79,15 +80,11 @@ impl<'a> Client<'a> {
     pub async fn stream(&self, prompt: &[u32], max_tokens: usize) -> Result<RequestTiming> {
         let start = Instant::now();
         let mut response = self.send(self.request(prompt, max_tokens)).await?;
-        let (mut buffer, mut chunks, mut usage, mut has_finished) = (Vec::new(), Vec::new(), Value::Null, false);
+        let (mut reader, mut chunks, mut usage, mut has_finished) =
+            (ChunkReader::default(), Vec::new(), Value::Null, false);
         while let Some(bytes) = response.chunk().await.map_err(reqwest::Error::without_url)? {
             let now = start.elapsed();
-            buffer.extend(bytes);
-            let complete_bytes = buffer.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
-            let events =
-                buffer[..complete_bytes].split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"));
-            for data in events.filter(|data| data.trim_ascii() != b"[DONE]") {
-                let mut chunk: Value = serde_json::from_slice(data).context("a chunk is not JSON")?;
+            for mut chunk in reader.push(&bytes)? {
                 ensure!(chunk["error"].is_null(), "its stream failed: {}", chunk["error"]);
                 let choice = &chunk["choices"][0];
                 let is_role_only = choice["delta"]["role"].is_string()
@@ -98,7 +95,6 @@ impl<'a> Client<'a> {
                     usage = chunk["usage"].take();
                 }
             }
-            buffer.drain(..complete_bytes);
         }
         ensure!(has_finished && !chunks.is_empty(), "its stream ended without a finish_reason");
         let count = |name, fallback: usize| usage[name].as_u64().unwrap_or(fallback as u64);

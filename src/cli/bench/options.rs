@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use clap::{Args, ValueEnum};
 
-use crate::cli::options::{JsonObject, parse_object};
+use crate::cli::options::{JsonObject, parse_number, parse_object};
 
 /// How a prompt is sent.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -25,28 +25,28 @@ pub struct BenchOptions {
     /// The model's name [default: the first that each server lists]
     #[arg(long)]
     pub model: Option<String>,
-    /// Sent to every server as a bearer token
-    #[arg(long, value_name = "KEY", env = "SCONCE_API_KEY", hide_env_values = true)]
+    /// Sent to every server as a bearer token [default: SCONCE_API_KEY]
+    #[arg(long, value_name = "KEY")]
     pub api_key: Option<String>,
     /// The length of each prompt
-    #[arg(long, value_name = "N", default_value = "64")]
+    #[arg(long, value_name = "N", default_value = "64", value_parser = parse_number::<NonZeroUsize>)]
     pub input_tokens: NonZeroUsize,
     /// The length of each output
-    #[arg(long, value_name = "N", default_value = "64")]
+    #[arg(long, value_name = "N", default_value = "64", value_parser = parse_number::<NonZeroUsize>)]
     pub output_tokens: NonZeroUsize,
     /// The most open requests [default: 1, or any number with --rate]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_number::<NonZeroUsize>)]
     pub concurrency: Option<NonZeroUsize>,
     /// Send requests as a Poisson process, at this many per second
-    #[arg(long, value_name = "PER_SECOND")]
+    #[arg(long, value_name = "PER_SECOND", value_parser = parse_number::<f64>)]
     pub rate: Option<f64>,
     /// The requests of one round [default: the concurrency, or 32 with --rate]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_number::<NonZeroUsize>)]
     pub requests: Option<NonZeroUsize>,
-    #[arg(long, value_name = "N", default_value = "3")]
+    #[arg(long, value_name = "N", default_value = "3", value_parser = parse_number::<NonZeroUsize>)]
     pub rounds: NonZeroUsize,
     /// The share of each prompt, from 0 to 1, that all prompts of a round start with
-    #[arg(long, value_name = "SHARE", default_value = "0")]
+    #[arg(long, value_name = "SHARE", default_value = "0", value_parser = parse_number::<f64>)]
     pub shared_prefix: f64,
     #[arg(long, default_value = "ids")]
     pub prompts: PromptFormat,
@@ -54,10 +54,10 @@ pub struct BenchOptions {
     #[arg(long, value_name = "JSON", default_value = "{}", value_parser = parse_object)]
     pub extra: JsonObject,
     /// Fixes prompts and arrivals. A server may then have the prompts cached from an earlier run
-    #[arg(long)]
+    #[arg(long, value_parser = parse_number::<u64>)]
     pub seed: Option<u64>,
     /// How long a server may stay silent
-    #[arg(long, value_name = "SECONDS", default_value = "600")]
+    #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = parse_number::<u64>)]
     pub timeout: u64,
     /// Print JSON in place of a table
     #[arg(long)]

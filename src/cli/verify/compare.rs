@@ -13,10 +13,10 @@ use crate::text::Tokenizer;
 
 /// These differ between two honest answers.
 #[rustfmt::skip]
-const VOLATILE: [&str; 15] = [
+const VOLATILE: [&str; 16] = [
     "id", "call_id", "created", "created_at", "completed_at", "object", "model", "weight_version", "store",
     "cached_tokens", "cache_read_input_tokens", "input_tokens", "accepted_prediction_tokens",
-    "rejected_prediction_tokens", "kv_transfer_params",
+    "rejected_prediction_tokens", "kv_transfer_params", "timings",
 ];
 /// The answer itself. If either response lacks one of these, it counts as empty.
 #[rustfmt::skip]

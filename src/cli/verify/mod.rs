@@ -24,28 +24,18 @@ use record::Record;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::options::ServeOptions;
-use super::serve;
-use crate::api::{Access, LocalClient};
+use super::options::{ServeFlags, ServeOptions};
+use super::startup;
+use crate::api::{LocalClient, LocalRequest, LocalResponse};
 use crate::backend::device::DeviceChoice;
 
 /// The lines that are checked together, so that short answers fill a step.
 const CONCURRENT_LINES: usize = 8;
 
-/// These flags of `serve` change no answer. They are accepted, so that a server's command line can be reused.
-#[rustfmt::skip]
-const SERVER_FLAGS: [&str; 26] = [
-    "host", "port", "api_key", "api_key_file", "allowed_origins", "allowed_hosts", "max_connections", "drain_seconds",
-    "log_format", "max_stall", "speculative_config", "incremental_streaming_output", "enable_admin", "admin_api_key",
-    "admin_without_key", "enable_memory_saver", "weights_root", "weight_version", "cache_dir", "cache_dir_mib",
-    "disaggregation_mode", "prefill_urls", "kv_transfer_key", "kv_transfer_timeout",
-    "trace_file", "dump_logits",
-];
-
 #[derive(Args)]
 #[command(mut_args(|flag| match flag.get_id().as_str() {
     "device" => flag.help("Only the CPU repeats every other CPU's bits [default: cpu]"),
-    name if SERVER_FLAGS.contains(&name) => flag.hide(true),
+    "max_stall" | "speculative_config" | "cache_dir" | "cache_dir_mib" | "trace_file" | "dump_logits" => flag.hide(true),
     _ => flag,
 }))]
 pub struct VerifyOptions {
@@ -56,7 +46,7 @@ pub struct VerifyOptions {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    server: ServeOptions,
+    server: ServeFlags,
 }
 
 #[derive(Serialize)]
@@ -81,9 +71,8 @@ pub fn run(VerifyOptions { answers, json, server }: VerifyOptions) -> Result<()>
             File::open(&answers).with_context(|| format!("cannot read {}", answers.display()))?,
         )),
     };
-    let runtime = serve::new_runtime()?;
-    let (server, _stopped) = serve::start(&for_verifying(server)?, Access::default(), runtime.handle(), &|_| {})?;
-    let client = LocalClient::new(server);
+    let (server, runtime) = startup::start_without_socket(&for_verifying(server)?)?;
+    let client = LocalClient::new(server, CONCURRENT_LINES);
     let vocabulary = Arc::new(Vocabulary::new(&client.server.sampling_context));
     let (started, mut counts) = (Instant::now(), [0; 3]);
     runtime.block_on(async {
@@ -115,15 +104,21 @@ pub fn run(VerifyOptions { answers, json, server }: VerifyOptions) -> Result<()>
     Ok(writeln!(std::io::stderr(), "{summary}")?)
 }
 
-/// Leaves out what a config file or a reused command line says about serving.
-fn for_verifying(options: ServeOptions) -> Result<ServeOptions> {
-    let mut options = options.with_config_file()?;
-    options.device.get_or_insert(DeviceChoice::Cpu);
-    (options.max_stall, options.speculative_config, options.weights_root) = (Some(0), None, None);
-    (options.cache_dir, options.cache_dir_mib) = (None, None);
-    (options.disaggregation_mode, options.prefill_urls) = (None, None);
-    (options.trace_file, options.dump_logits) = (None, None);
-    Ok(options)
+/// Leaves out what a server's config file or command line says about speed and recording.
+fn for_verifying(flags: ServeFlags) -> Result<ServeOptions> {
+    let mut options = flags.resolve(false)?;
+    if !options.given.contains(&"device") {
+        options.device = DeviceChoice::Cpu;
+    }
+    options.given.retain(|&name| name != "cache_dir_mib");
+    Ok(ServeOptions {
+        max_stall: 0,
+        speculative_config: None,
+        cache_dir: None,
+        trace_file: None,
+        dump_logits: None,
+        ..options
+    })
 }
 
 /// Returns `None` for a blank line.
@@ -136,7 +131,9 @@ async fn verify(
     let Some(record) = Record::parse(bytes)? else { return Ok(None) };
     let request = record.repeated_request();
     let expected = Arc::new(Expected::new(&record, vocabulary)?);
-    let (status, response) = client.post(record.route.path(), &request, expected.clone()).await?;
+    let sent = LocalRequest::post(record.route.path(), request.to_string()).with_prediction(expected.clone());
+    let LocalResponse { status, body, .. } = client.send(sent).await?;
+    let response: Value = serde_json::from_slice(&body.unwrap_or_default())?;
     if !status.is_success() {
         let message = response["error"]["message"].as_str().unwrap_or_default();
         let advice = if status == 404 && request["model"].is_string() {

@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use serde_json::{Value, json};
+
 use super::SyntheticAcceptance;
 use crate::fields::{FieldError, Fields};
 
@@ -31,6 +33,21 @@ pub struct SpeculativeConfig {
 impl SpeculativeConfig {
     pub fn uses_mtp(&self) -> bool {
         matches!(self.method, Method::Mtp)
+    }
+
+    /// The settings in force, under the keys that `read` takes.
+    pub fn to_json(&self) -> Value {
+        let mut keys = match &self.method {
+            Method::Ngram(lengths) => {
+                json!({ "method": "ngram", "prompt_lookup_min": lengths.start(), "prompt_lookup_max": lengths.end() })
+            }
+            Method::DraftModel(model) => json!({ "method": "draft_model", "model": model }),
+            Method::Mtp => json!({ "method": "mtp" }),
+        };
+        keys["num_speculative_tokens"] = self.max_drafts.into();
+        keys["back_off"] = self.back_off.into();
+        keys["rejection_sample_method"] = if self.synthetic.is_some() { "synthetic" } else { "standard" }.into();
+        keys
     }
 
     pub fn read(mut fields: Fields) -> Result<Self, FieldError> {

@@ -1,6 +1,7 @@
 //! Reads huggingface_hub's environment variables, with its defaults.
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,6 +10,21 @@ use reqwest::Url;
 use crate::fields::read_text;
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The flags that take the place of variables. Like those, they hold for every download of the process.
+pub struct HubOverrides {
+    pub cache_folder: Option<PathBuf>,
+    pub token: Option<String>,
+    pub is_offline: bool,
+}
+
+static OVERRIDES: OnceLock<HubOverrides> = OnceLock::new();
+
+impl HubOverrides {
+    pub fn install(self) {
+        OVERRIDES.get_or_init(|| self);
+    }
+}
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
@@ -33,11 +49,15 @@ fn home() -> PathBuf {
 }
 
 pub fn cache_folder() -> PathBuf {
-    path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home().join("hub"))
+    let given = OVERRIDES.get().and_then(|flags| flags.cache_folder.clone());
+    given
+        .or_else(|| path("HF_HUB_CACHE"))
+        .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
+        .unwrap_or_else(|| home().join("hub"))
 }
 
 pub fn is_offline() -> bool {
-    is_on("HF_HUB_OFFLINE")
+    OVERRIDES.get().is_some_and(|flags| flags.is_offline) || is_on("HF_HUB_OFFLINE")
 }
 
 pub fn endpoint() -> Result<Url> {
@@ -46,6 +66,9 @@ pub fn endpoint() -> Result<Url> {
 }
 
 pub fn token() -> Option<String> {
+    if let Some(token) = OVERRIDES.get().and_then(|flags| flags.token.as_ref()).filter(|token| !token.is_empty()) {
+        return Some(token.clone());
+    }
     let stored = || read_text(&path("HF_TOKEN_PATH").unwrap_or_else(|| home().join("token"))).ok();
     let token = variable("HF_TOKEN").or_else(stored)?.trim().to_owned();
     (!token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")).then_some(token)

@@ -6,6 +6,7 @@ mod client;
 mod download;
 mod environment;
 
+pub use environment::HubOverrides;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::path::PathBuf;

@@ -35,7 +35,7 @@ impl LogitAdjustments {
         tokenizer: &Tokenizer,
     ) -> Self {
         let mut adjustments = Self { by_token: FxHashMap::default(), repetition_penalty: settings.repetition_penalty };
-        let window = Some(settings.repetition_penalty_window).filter(|&window| window > 0).unwrap_or(usize::MAX);
+        let window = settings.repetition_penalty_window;
         if settings.repetition_penalty != 1.0 {
             adjustments.by_token.reserve(last(tokens, window).len().min(4096));
             last(tokens, window).iter().for_each(|&id| adjustments.entry(id).is_repeated = true);
@@ -52,7 +52,7 @@ impl LogitAdjustments {
             lz::penalties(output, settings.lz_penalty).for_each(|(id, penalty)| adjustments.entry(id).shift -= penalty);
         }
         if settings.dry_multiplier != 0.0 && !is_structured {
-            dry::penalties(tokens, settings, tokenizer)
+            dry::penalties(last(tokens, settings.dry_window), settings, tokenizer)
                 .for_each(|(id, penalty)| adjustments.entry(id).shift -= penalty);
         }
         bias.iter().for_each(|&(id, bias)| adjustments.entry(id).shift += bias);
@@ -105,6 +105,7 @@ impl LogitAdjustments {
     }
 }
 
-fn last(tokens: &[u32], count: usize) -> &[u32] {
-    &tokens[tokens.len().saturating_sub(count)..]
+/// A `window` of 0 means all tokens.
+fn last(tokens: &[u32], window: usize) -> &[u32] {
+    if window == 0 { tokens } else { &tokens[tokens.len().saturating_sub(window)..] }
 }

@@ -1,9 +1,8 @@
-//! Ends a suggestion early, as editors ask llama-server to: at a line that is indented too little, or once it has taken
+//! Ends an answer early, as editors ask llama-server to: at a line that is indented too little, or once it has taken
 //! too long. What is left is always the start of the text that the seed gives.
 
 use std::time::Duration;
 
-#[derive(Clone)]
 pub struct Cutoff {
     min_indent: usize,
     max_time: Option<Duration>,
