@@ -110,6 +110,16 @@ fn llama_servers_command_line_starts_a_server_from_a_file_or_the_hub() {
 }
 
 #[test]
+fn the_model_may_follow_a_switch() {
+    for (line, is_on) in
+        [("--force-greedy MODEL", true), ("--force-greedy off MODEL", false), ("--no-force-greedy MODEL", false)]
+    {
+        let expected = json!({ "model": "tests/fixtures/qwen3", "force_greedy": is_on });
+        assert_has(&settings(&Server::spawn(serve(line, &[]))), expected);
+    }
+}
+
+#[test]
 fn a_flag_that_cannot_be_honoured_is_refused_with_its_remedy() {
     for (line, words) in [
         ("MODEL --tensor-parallel-size 2", ["--tensor-parallel-size", "a server for each GPU"]),

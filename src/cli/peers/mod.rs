@@ -10,6 +10,7 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result};
 use clap::Command;
+use clap::builder::{BoolishValueParser, TypedValueParser};
 use translation::{Action, Arity, Translation};
 
 fn find(name: &str) -> Option<Action> {
@@ -75,6 +76,13 @@ pub fn translate(args: Vec<OsString>, command: &Command, notes: &mut Vec<String>
             flag.strip_prefix("--no-").filter(|name| inline.is_none() && is_switch(command, name))
         {
             own.push(format!("--{switch}=false").into());
+        } else if inline.is_none()
+            && !has_model
+            && flag.strip_prefix("--").is_some_and(|name| is_switch(command, name))
+            && args.front().is_some_and(|next| BoolishValueParser::new().parse_ref(command, None, next).is_err())
+        {
+            // clap would take the model for the switch's optional value.
+            own.push(format!("{flag}=true").into());
         } else if flag == "--api-key" && inline.is_none() && has_model && args.front().is_some_and(is_value) {
             // vLLM takes several keys after one flag. That is safe only if none of them can be the model.
             while let Some(key) = args.pop_front_if(|arg| is_value(arg)) {
