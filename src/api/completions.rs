@@ -165,7 +165,9 @@ impl Cursor {
         (start, text)
     }
 
+    /// The special tokens are kept, as they are in a prompt that came as text.
     fn echo(mut self, tokenizer: &Tokenizer, ids: &[u32]) -> Result<Echo, ApiError> {
+        self.skip_special_tokens = false;
         // A byte may become a three-byte replacement character, and the string's capacity may double as it grows.
         budget::reserve_ahead(ids.iter().map(|&id| size_of::<usize>() + 6 * tokenizer.bytes(id).len()).sum())?;
         let (offsets, text): (_, String) = ids.iter().map(|&id| self.advance(tokenizer, id)).unzip();

@@ -144,3 +144,13 @@ fn generative_scoring_and_invocations_answer_as_vllm_does() {
         assert_eq!(server.ask("/invocations", &request)["choices"], server.ask(route, &request)["choices"]);
     }
 }
+
+#[test]
+fn an_echo_of_token_ids_keeps_their_special_tokens() {
+    let server = Table::constant(&[("z", 30.0)]).serve(&[]);
+    let request = json!({ "echo": true, "logprobs": 0, "max_tokens": 1 });
+    for prompt in [json!("<|im_start|>a"), json!([server.id("<|im_start|>"), server.id("a")])] {
+        let choice = server.choice(&with(&request, json!({ "prompt": prompt })));
+        assert_eq!(json!([choice["text"], choice["logprobs"]["text_offset"]]), json!(["<|im_start|>az", [0, 12, 13]]));
+    }
+}
