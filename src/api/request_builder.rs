@@ -149,13 +149,16 @@ impl<'a> RequestBuilder<'a> {
         let has_own_minimum = fields.get("min_tokens").is_some();
         let ignored = compat::follow_sampler_order(fields, &defaults.fields)?;
         fields.inherit(&defaults.fields);
-        let fallback_seed = context.fallback_seed.filter(|_| fields.get("seed").is_none());
+        let has_seed = fields.get("seed").is_some();
         let GenerationFields { n, truncate_prompt_tokens, truncation_side } = GenerationFields::take(fields)?;
         fields.refuse("best_of", &[1.into(), n.into()])?;
         compat::refuse_unsupported(fields)?;
         server.limits().samples.check("n", n)?;
         let mut params = SamplingParams::take_with_tools(fields, &server.sampling_context, has_tools)?;
-        params.seed = fallback_seed.map_or(params.seed, |FallbackSeed(seed)| seed.into());
+        if !has_seed {
+            let seed = context.fallback_seed.map(|FallbackSeed(seed)| seed).or_else(|| server.defaults.next_seed());
+            params.seed = seed.map_or(params.seed, i128::from);
+        }
         ignored.into_iter().for_each(|name| fields.add_ignored(name));
         if let (MaxTokens::Exact(count) | MaxTokens::UpTo(count), false) = (max_tokens, has_own_minimum) {
             params.min_tokens = params.min_tokens.min(count);

@@ -1,6 +1,7 @@
 //! The values of the sampling fields that a request leaves out.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::{Value, json};
 
@@ -21,6 +22,7 @@ pub struct SamplingDefaults {
     pub configured: DefaultFields,
     /// The same as `with_model` for llama-server's routes, where the temperature comes last by default.
     pub llama: DefaultFields,
+    next_seed: Option<AtomicU64>,
 }
 
 #[derive(Clone)]
@@ -42,13 +44,18 @@ impl DefaultFields {
 
 impl SamplingDefaults {
     /// The config file's `[sampling]` overrides the model's generation config. Both are validated as a request would
-    /// be.
+    /// be. A `first_seed` takes the place of their `seed`.
     pub fn new(
         mut configured: Fields,
         from_model: Fields,
+        first_seed: Option<u64>,
         sampling_context: &Arc<SamplingContext>,
     ) -> anyhow::Result<Self> {
         let mut from_model = keep_sampling_fields(from_model);
+        if first_seed.is_some() {
+            configured.take_value("seed");
+            from_model.take_value("seed");
+        }
         let check = |fields: &Fields| {
             let mut fields = fields.clone();
             SamplingParams::take(&mut fields, sampling_context)?;
@@ -71,7 +78,14 @@ impl SamplingDefaults {
         check(&with_model.fields).map_err(model_error)?;
         let mut llama = with_model.clone();
         llama.fields.fill("temperature_last", true);
-        Ok(Self { with_model, llama, configured: DefaultFields { fields: configured, max_tokens } })
+        let configured = DefaultFields { fields: configured, max_tokens };
+        Ok(Self { with_model, llama, configured, next_seed: first_seed.map(AtomicU64::new) })
+    }
+
+    /// With `--seed`, this returns the seed for a request that has none. Each call gives another, so that a run can be
+    /// repeated and a repeated request still gets a new sample.
+    pub fn next_seed(&self) -> Option<u64> {
+        self.next_seed.as_ref().map(|seed| seed.fetch_add(1, Ordering::Relaxed))
     }
 
     /// Turns other servers' names for the fields, and llama-server's list of samplers, into our fields. Also returns the

@@ -193,7 +193,7 @@ fn open_sampling(
         GenerationConfig::Auto => sampling_defaults.clone(),
         GenerationConfig::None => Fields::default(),
     };
-    let defaults = SamplingDefaults::new(options.sampling.clone(), model_defaults, &sampling_context)?;
+    let defaults = SamplingDefaults::new(options.sampling.clone(), model_defaults, options.seed, &sampling_context)?;
     Ok((sampling_context, defaults))
 }
 

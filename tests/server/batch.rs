@@ -202,3 +202,15 @@ fn a_full_queue_delays_requests_and_fails_none() {
     onto_itself.arg("-o").arg(&files.input);
     assert_command_fails(onto_itself, &["is the input too"]);
 }
+
+#[test]
+fn a_seed_flag_changes_every_sample_and_leaves_equal_prompts_their_own() {
+    let body = json!({ "prompt": "a", "max_tokens": 20, "ignore_eos": true });
+    let input = ["first", "second"].map(|id| line(id, COMPLETIONS, body.clone())).concat();
+    let texts = |seed| {
+        let results = Files::new(&input).run(&["--seed", seed]);
+        Vec::from_iter(results.iter().map(|result| result["response"]["body"]["choices"][0]["text"].to_string()))
+    };
+    assert_eq!(texts("1"), texts("1"));
+    assert_eq!(BTreeSet::from_iter([texts("1"), texts("2")].concat()).len(), 4);
+}

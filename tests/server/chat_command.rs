@@ -22,23 +22,23 @@ fn chat(model: &Path, flags: &[&str], input: &str) -> (bool, String, String) {
 fn each_line_is_a_turn_that_the_server_would_answer_alike() {
     let flags = ["--seed", "1", "--temp", "0.7", "--max-tokens", "12", "--allowed-token-ids", "[70, 71, 72, 73, 74]"];
     let server = Server::start(fixture("qwen3"), &[&flags[..], &["--chat-template", TEMPLATE]].concat());
-    let answer = |messages: &[(&str, &str)]| {
+    let answer = |seed: u64, messages: &[(&str, &str)]| {
         let messages =
             Vec::from_iter(messages.iter().map(|(role, content)| json!({ "role": role, "content": content })));
-        server.ask(CHAT, &json!({ "messages": messages }))["choices"][0]["message"]["content"]
+        server.ask(CHAT, &json!({ "messages": messages, "seed": seed }))["choices"][0]["message"]["content"]
             .as_str()
             .unwrap()
             .to_owned()
     };
-    let first = answer(&[("system", "be brief"), ("user", "the cat")]);
-    let second = answer(&[("system", "be brief"), ("user", "the cat"), ("assistant", &first), ("user", "sat")]);
+    let first = answer(1, &[("system", "be brief"), ("user", "the cat")]);
+    let second = answer(2, &[("system", "be brief"), ("user", "the cat"), ("assistant", &first), ("user", "sat")]);
     let (has_succeeded, out, log) =
         chat(&fixture("qwen3"), &[&flags[..], &["--system", "be brief"]].concat(), "\u{feff}the cat\r\n\r\nsat");
     assert_eq!((has_succeeded, out), (true, format!("{first}\n{second}\n")));
     assert_eq!(log.matches("12 tokens at ").count(), 2, "{log}");
 
     let (_, out, _) = chat(&fixture("qwen3"), &[&flags[..], &["-p", "sum up"]].concat(), "one\r\ntwo\r\n");
-    assert_eq!(out, answer(&[("user", "sum up\n\none\ntwo")]) + "\n");
+    assert_eq!(out, answer(1, &[("user", "sum up\n\none\ntwo")]) + "\n");
 }
 
 #[test]

@@ -110,6 +110,23 @@ fn llama_servers_command_line_starts_a_server_from_a_file_or_the_hub() {
 }
 
 #[test]
+fn a_seed_means_what_it_does_to_the_server_whose_command_line_it_is_in() {
+    let (vllm, llama) = ([7, 3, 8], [7, 3, 7]);
+    for (line, expected) in [
+        ("MODEL --seed 7", vllm),
+        (r#"--model MODEL --seed 7 --override-generation-config {"seed":1}"#, vllm),
+        ("--seed 7 -m MODEL", llama),
+        ("--model MODEL -s 7", llama),
+    ] {
+        let server = Server::spawn(serve(line, &[]));
+        let ask = |seed| server.ask(COMPLETIONS, &json!({ "prompt": "a", "seed": seed, "ignore_eos": true }));
+        let answers = [None, Some(3), None].map(ask);
+        assert_eq!(json!(answers.each_ref().map(|answer| &answer["seed"])), json!(expected), "{line}");
+        assert_eq!(answers[2]["choices"], ask(Some(expected[2]))["choices"]);
+    }
+}
+
+#[test]
 fn the_model_may_follow_a_switch() {
     for (line, is_on) in
         [("--force-greedy MODEL", true), ("--force-greedy off MODEL", false), ("--no-force-greedy MODEL", false)]

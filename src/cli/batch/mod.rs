@@ -41,6 +41,15 @@ pub struct BatchOptions {
     flags: ServeFlags,
 }
 
+/// What the results take from the command's settings.
+#[derive(Clone, Copy)]
+struct Settings {
+    /// The digest of those that decide answers.
+    digest: u64,
+    /// It is added to the seed of each request that has none.
+    seed: u64,
+}
+
 /// A line of the output. Its id comes first, because `output` recognises the file by it.
 #[derive(Serialize)]
 struct BatchResult {
@@ -78,9 +87,10 @@ pub fn run(BatchOptions { input_file, output_file, flags }: BatchOptions) -> Res
         // No stream waits for the next token here, so steps need not be short.
         options.max_stall = 0;
     }
-    let settings = digest(options.answer_settings().to_string().as_bytes());
+    let settings =
+        Settings { digest: digest(options.answer_settings().to_string().as_bytes()), seed: options.seed.unwrap_or(0) };
     let input = Input::open(&input_file, options.limits()?.body_bytes)?;
-    let mut output = Output::open(&output_file, &input, settings)?;
+    let mut output = Output::open(&output_file, &input, settings.digest)?;
     let total = output.check_against(&input)?;
     let mut progress = Progress::new(total, output.done.len(), output.earlier_failures);
     if output.done.len() < total {
@@ -100,7 +110,7 @@ pub fn run(BatchOptions { input_file, output_file, flags }: BatchOptions) -> Res
 async fn answer_all(
     client: &Arc<LocalClient>,
     max_open: usize,
-    settings: u64,
+    settings: Settings,
     input: &Input,
     output: &mut Output,
     progress: &mut Progress,
@@ -131,14 +141,16 @@ async fn answer_all(
     }
 }
 
-async fn answer(client: Arc<LocalClient>, line: Line, settings: u64) -> Result<Answered> {
-    let id = ResultId { index: line.index, request: line.digest, settings }.to_string();
+async fn answer(client: Arc<LocalClient>, line: Line, settings: Settings) -> Result<Answered> {
+    let id = ResultId { index: line.index, request: line.digest, settings: settings.digest }.to_string();
     let (custom_id, request) = line.parse();
     let invalid = |message| Some(BatchError { code: "invalid_request".into(), message });
     let (mut result, mut output_tokens) = (BatchResult { id, custom_id, response: None, error: None }, 0);
     let response = match request {
-        // A seed below 2^53 from the line's text makes the answer the same in every run.
-        Ok(request) => client.send(request.with_fallback_seed(line.digest >> 11)).await,
+        // A seed from the line's text makes the answer the same in every run. Below 2^53, it survives JSON's doubles.
+        Ok(request) => {
+            client.send(request.with_fallback_seed(line.digest.wrapping_add(settings.seed) % (1 << 53))).await
+        }
         Err(error) => Err(error),
     };
     match response {

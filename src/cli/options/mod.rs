@@ -319,6 +319,9 @@ serve_options! {
         /// Several defaults at once, under our names or other servers', like '{"max_new_tokens": 512}'
         #[arg(value_name = "JSON", value_parser = parse_object)]
         override_generation_config: JsonObject;
+        /// The first request that has no seed gets this one, and each later one the next [default: fresh ones]
+        #[arg(value_name = "N", value_parser = parse_number::<u64>)]
+        seed: u64;
         /// Turn off sampling, penalties and bias for every request
         force_greedy: bool = false;
     }

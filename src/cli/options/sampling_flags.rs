@@ -45,9 +45,9 @@ fn parse_items(text: &str, has_strings: bool) -> Result<Vec<Value>> {
     })
 }
 
-/// `logprobs_mode` has a flag of its own, with vLLM's values.
+/// `logprobs_mode` and `seed` have flags of their own, which mean what vLLM's do.
 fn fields() -> impl Iterator<Item = (String, Value)> {
-    SamplingDefaults::settable().into_iter().filter(|(name, _)| name != "logprobs_mode")
+    SamplingDefaults::settable().into_iter().filter(|(name, _)| name != "logprobs_mode" && name != "seed")
 }
 
 fn flag((name, schema): (String, Value)) -> Arg {

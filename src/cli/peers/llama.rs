@@ -17,7 +17,7 @@ pub const API_KEY_FILE: &str = "LLAMA_ARG_API_KEY_FILE";
 
 #[rustfmt::skip]
 pub const FLAGS: Table = &[
-    ("-m -hf -hfr --hf-repo", Rename("model")),
+    ("-m -hf -hfr --hf-repo", Convert(model)),
     ("-hff --hf-file", Convert(hf_file)),
     ("-hft", Rename("hf-token")),
     ("-a --alias", Convert(|to, names| names.split(',').try_for_each(|name| to.set("served-model-name", name.trim())))),
@@ -40,7 +40,8 @@ pub const FLAGS: Table = &[
     ("--spec-type", Convert(speculation_type)),
 
     ("--temp", Rename("temperature")),
-    ("-s", Rename("seed")),
+    ("-s", Default("seed")),
+    ("--seed", Convert(seed)),
     ("--typical", Rename("typical-p")),
     ("--repeat-penalty", Rename("repetition-penalty")),
     ("--dynatemp-exp", Rename("dynatemp-exponent")),
@@ -107,6 +108,16 @@ pub const FLAGS: Table = &[
 /// With one of the `automatic` values, llama-server chooses by itself, as we do without the flag.
 fn unless_automatic(to: &mut Translation, flag: &str, value: &str, automatic: &[&str]) -> Result<()> {
     if automatic.contains(&value) { to.ignore("that is the default") } else { to.set(flag, value) }
+}
+
+fn model(to: &mut Translation, name: &str) -> Result<()> {
+    to.is_llama = true;
+    to.set("model", name)
+}
+
+fn seed(to: &mut Translation, seed: &str) -> Result<()> {
+    to.seed = Some(seed.into());
+    Ok(())
 }
 
 fn hf_file(to: &mut Translation, name: &str) -> Result<()> {

@@ -67,6 +67,9 @@ pub struct Translation {
     /// Why the latest flag has no effect, if it has none.
     pub reason: Option<&'static str>,
     pub hf_file: Option<String>,
+    pub seed: Option<String>,
+    /// Whether the model is named as only llama-server names it.
+    pub is_llama: bool,
 }
 
 impl Translation {
@@ -113,10 +116,16 @@ impl Translation {
     }
 
     pub fn finish(mut self) -> Result<impl Iterator<Item = OsString>> {
-        if let Some(file) = self.hf_file {
+        if let Some(file) = self.hf_file.take() {
             let model =
                 self.args.iter_mut().rfind(|arg| arg.starts_with("--model=")).context("--hf-file needs --hf-repo")?;
             *model = format!("{}:{}", model.split(':').next().unwrap_or_default(), file.trim_end_matches(".gguf"));
+        }
+        match self.seed.take() {
+            // llama-server gives this one seed to every request. vLLM's flag, like ours, gives each another.
+            Some(seed) if self.is_llama || seed == "-1" => self.set_key(OVERRIDES, "seed", number_or_text(&seed))?,
+            Some(seed) => self.set("seed", &seed)?,
+            None => {}
         }
         // llama-server's draft length has no effect without a draft model.
         let is_needed = |(flag, object): &(&str, JsonObject)| *flag != SPECULATION || !object.keys().eq([DRAFT_LENGTH]);

@@ -130,7 +130,7 @@ fn allowed_origins(to: &mut Translation, origins: &str) -> Result<()> {
 
 /// Replaces `--config FILE.yaml` with the flags that are its keys. They go first, so that the command line wins.
 pub fn expand_yaml_config(mut args: Vec<OsString>, starts_with_model: bool) -> Result<Vec<OsString>> {
-    let is_yaml = |path: &str| path.ends_with(".yaml") || path.ends_with(".yml");
+    let is_yaml = |path: &str| [".yaml", ".yml"].iter().any(|suffix| path.to_lowercase().ends_with(suffix));
     let found = (0..args.len()).find_map(|at| match args[at].to_str()?.strip_prefix("--config")? {
         "" => Some((at..at + 2, args.get(at + 1)?.to_str().filter(|path| is_yaml(path))?.to_owned())),
         rest => Some((at..at + 1, rest.strip_prefix('=').filter(|path| is_yaml(path))?.to_owned())),
