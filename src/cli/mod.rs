@@ -47,13 +47,14 @@ enum Command {
     Bench(bench::BenchOptions),
     /// Print a shell's completions for this command
     Completions { shell: clap_complete::Shell },
-    /// The server runs this to find out what compiling a grammar takes
-    #[command(name = grammar::SANDBOX_COMMAND, hide = true)]
-    TryGrammar,
 }
 
 /// Runs the `sconce` command with the process's arguments.
 pub fn main() -> ExitCode {
+    // A request with a new grammar waits for this child process, so it skips building the flags.
+    if std::env::args_os().nth(1).is_some_and(|command| command == grammar::SANDBOX_COMMAND) {
+        return grammar::run_sandbox().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let (mut format, mut guard) = (LogFormat::Text, None);
     let result = parse::parse().and_then(|Parsed { command, notes }| {
         let start_log = |filter| {
@@ -90,7 +91,6 @@ pub fn main() -> ExitCode {
                 bench::run(options)
             }
             Command::Completions { shell } => print_completions(shell),
-            Command::TryGrammar => grammar::run_sandbox(),
         }
     });
     guard.iter().for_each(stderr::FlushGuard::prepare_exit);

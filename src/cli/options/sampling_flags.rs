@@ -1,5 +1,7 @@
 //! A flag for each sampling default. The flags are made from the request's fields, so each is declared only there.
 
+use std::sync::LazyLock;
+
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
@@ -46,14 +48,14 @@ fn parse_items(text: &str, has_strings: bool) -> Result<Vec<Value>> {
 }
 
 /// `logprobs_mode` and `seed` have flags of their own, which mean what vLLM's do.
-fn fields() -> impl Iterator<Item = (String, Value)> {
-    SamplingDefaults::settable().into_iter().filter(|(name, _)| name != "logprobs_mode" && name != "seed")
-}
+static FIELDS: LazyLock<Vec<(String, Value)>> = LazyLock::new(|| {
+    SamplingDefaults::settable().into_iter().filter(|(name, _)| name != "logprobs_mode" && name != "seed").collect()
+});
 
-fn flag((name, schema): (String, Value)) -> Arg {
+fn flag((name, schema): &(String, Value)) -> Arg {
     let help = schema["description"].as_str().unwrap_or_default().replace('`', "");
-    let flag = Arg::new(&name).long(name.replace('_', "-")).help(help).help_heading(SAMPLING);
-    match Kind::of(&schema) {
+    let flag = Arg::new(name).long(name.replace('_', "-")).help(help).help_heading(SAMPLING);
+    match Kind::of(schema) {
         Kind::Switch => as_switch(flag).value_parser(BoolishValueParser::new()),
         Kind::Number => flag
             .value_name("N")
@@ -68,7 +70,7 @@ fn flag((name, schema): (String, Value)) -> Arg {
 
 impl Args for SamplingFlags {
     fn augment_args(command: Command) -> Command {
-        command.args(fields().map(flag))
+        command.args(FIELDS.iter().map(flag))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -83,15 +85,15 @@ impl FromArgMatches for SamplingFlags {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        for (name, schema) in fields() {
-            let value = match Kind::of(&schema) {
-                Kind::Switch => matches.get_one::<bool>(&name).map(|&is_on| is_on.into()),
-                Kind::Number | Kind::Object => matches.get_one::<Value>(&name).cloned(),
+        for (name, schema) in &*FIELDS {
+            let value = match Kind::of(schema) {
+                Kind::Switch => matches.get_one::<bool>(name).map(|&is_on| is_on.into()),
+                Kind::Number | Kind::Object => matches.get_one::<Value>(name).cloned(),
                 Kind::List { .. } => {
-                    matches.get_many::<Vec<Value>>(&name).map(|lists| lists.flatten().cloned().collect())
+                    matches.get_many::<Vec<Value>>(name).map(|lists| lists.flatten().cloned().collect())
                 }
             };
-            value.into_iter().for_each(|value| self.0.set(&name, value));
+            value.into_iter().for_each(|value| self.0.set(name, value));
         }
         Ok(())
     }
