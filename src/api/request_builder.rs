@@ -174,7 +174,7 @@ impl<'a> RequestBuilder<'a> {
             options: RequestOptions {
                 n,
                 truncate_to,
-                keeps_start: truncation_side == TruncationSide::Right,
+                truncates_right: truncation_side == TruncationSide::Right,
                 text,
                 ..builder.options
             },

@@ -124,7 +124,7 @@ async fn respond(mut body: Body, check: Check<(Vec<u32>, TokenizeReports)>) -> R
             count: ids.len(),
             max_model_len: server.max_model_len(),
             tokens: List::of(ids.iter().map(token)),
-            token_strs: reports.return_token_strs.then(|| List::of(ids.iter().map(|&id| tokenizer.spelling(id)))),
+            token_strs: reports.return_token_strs.then(|| List::of(ids.iter().map(|&id| tokenizer.id_to_token(id)))),
         })
     })
 }

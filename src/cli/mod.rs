@@ -29,6 +29,9 @@ use tracing_subscriber::EnvFilter;
 
 use crate::sampling::grammar;
 
+/// The log filter of `chat` and `batch`.
+const WARNINGS_AND_DOWNLOADS: &str = "sconce=warn,sconce::model::hub=info";
+
 #[derive(Parser)]
 #[command(name = "sconce", version, about, args_override_self = true)]
 enum Command {
@@ -71,11 +74,11 @@ pub fn main() -> ExitCode {
                 serve::run(options)
             }
             Command::Chat(options) => {
-                start_log("sconce=warn,sconce::model::hub=info");
+                start_log(WARNINGS_AND_DOWNLOADS);
                 chat::run(*options)
             }
             Command::Batch(options) => {
-                start_log("sconce=warn,sconce::model::hub=info");
+                start_log(WARNINGS_AND_DOWNLOADS);
                 ignore_sigxfsz().and_then(|()| batch::run(*options))
             }
             Command::Check(options) => {

@@ -116,7 +116,7 @@ impl Metrics {
             )?,
             time_per_output_token: histogram(
                 "request_time_per_output_token_seconds",
-                "A request's mean gap.",
+                "A request's mean time per output token (TPOT).",
                 TOKEN_SECONDS,
             )?,
             request_prompt_tokens: histogram("request_prompt_tokens", "A request's prompt tokens.", COUNTS)?,

@@ -79,9 +79,9 @@ pub struct RequestOptions {
     /// The number of choices for each prompt.
     pub n: usize,
     pub max_tokens: MaxTokens,
-    /// Keep only this many tokens from the end of each prompt, or with `keeps_start` from its start.
+    /// Keep only this many tokens from the end of each prompt, or with `truncates_right` from its start.
     pub truncate_to: usize,
-    pub keeps_start: bool,
+    pub truncates_right: bool,
     pub text: TextOptions,
     /// Compute the logprobs of the prompt's tokens too, with this many top logprobs for each.
     pub prompt_logprobs: Option<usize>,
@@ -118,7 +118,7 @@ impl RequestOptions {
             n: 1,
             max_tokens,
             truncate_to: usize::MAX,
-            keeps_start: false,
+            truncates_right: false,
             text: TextOptions::default(),
             prompt_logprobs: None,
             prompt_logprobs_start: 0,
@@ -277,7 +277,7 @@ fn validate_prompt(
     context: usize,
 ) -> Result<Prompt, ValidationError> {
     params.context.check_ids(field, &tokens)?;
-    if options.keeps_start {
+    if options.truncates_right {
         tokens.truncate(options.truncate_to);
     }
     tokens.drain(..tokens.len().saturating_sub(options.truncate_to));

@@ -98,7 +98,7 @@ impl<'a> ProcessedLogits<'a> {
     }
 
     /// The softmax denominator of the full row, and the sum of its terms times their exponents.
-    pub fn exp_sums(&self, best: Candidate, temperature: f64) -> (f64, f64) {
+    pub fn tempered_sums(&self, best: Candidate, temperature: f64) -> (f64, f64) {
         self.full_row().tempered_sums(best.logit, temperature as f32, f32::MIN)
     }
 

@@ -154,7 +154,7 @@ impl Tokenizer {
     }
 
     /// A token as the vocabulary spells it.
-    pub fn spelling(&self, id: u32) -> Option<String> {
+    pub fn id_to_token(&self, id: u32) -> Option<String> {
         self.added.simple_id_to_token(id).or_else(|| tokenizers::Model::id_to_token(&self.encoder.model, id))
     }
 

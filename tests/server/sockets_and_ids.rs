@@ -8,10 +8,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn send_signal(name: &str, process: u32) {
-    assert!(Command::new("kill").args([name, &process.to_string()]).status().unwrap().success());
-}
-
 #[test]
 fn a_unix_socket_serves_is_taken_over_after_a_kill_and_is_removed_at_the_end() {
     let folder = tempfile::tempdir().unwrap();

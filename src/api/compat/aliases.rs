@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
+use super::sampler_order::{DRY_OFF, PENALTIES_OFF};
 use crate::api::ApiError;
 use crate::fields::{FieldError, Fields, Limits, json_eq, parse_json};
 
@@ -55,11 +56,11 @@ pub const SAMPLING: &[Alias] = &[
     Convert(&["reasoning_budget", "thinking_budget", "max_thinking_tokens"], thinking_budget),
 ];
 
-/// A raw completion has no reasoning apart from its text, so there is none to leave out.
-const NO_REASONING_APART: Alias = Convert(&["include_reasoning"], |_| Some(Vec::new()));
+/// A raw completion has no separate reasoning field, so `include_reasoning` has nothing to leave out.
+const DROP_INCLUDE_REASONING: Alias = Convert(&["include_reasoning"], |_| Some(Vec::new()));
 
 pub const COMPLETIONS: &[Alias] = &[
-    NO_REASONING_APART,
+    DROP_INCLUDE_REASONING,
     Rename(&["max_completion_tokens"], "max_tokens"),
     Rename(&["add_bos_token"], "add_special_tokens"),
     Convert(&["n_probs"], |count| if count == 0 { Some(Vec::new()) } else { set("logprobs", count) }),
@@ -68,7 +69,7 @@ pub const COMPLETIONS: &[Alias] = &[
 
 /// For llama-server's own routes.
 pub const LLAMA: &[Alias] = &[
-    NO_REASONING_APART,
+    DROP_INCLUDE_REASONING,
     Rename(&["max_completion_tokens"], "max_tokens"),
     Rename(&["add_bos_token"], "add_special_tokens"),
     Convert(&["logprobs"], |count| if count == false { Some(Vec::new()) } else { set("n_probs", count) }),
@@ -242,10 +243,9 @@ impl Translator<'_> {
     /// SillyTavern sends those beside the other servers' names for the window, and means all tokens by 0.
     fn apply_penalty_windows(&mut self) -> Result<(), FieldError> {
         let is_zero_off = self.fields.get("repetition_penalty_window").is_none();
-        let penalties = [("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)];
         for (theirs, ours, off) in [
-            ("repeat_last_n", "repetition_penalty_window", &penalties[..]),
-            ("dry_penalty_last_n", "dry_window", &[("dry_multiplier", 0)]),
+            ("repeat_last_n", "repetition_penalty_window", PENALTIES_OFF),
+            ("dry_penalty_last_n", "dry_window", DRY_OFF),
         ] {
             match self.fields.take_if(theirs, "at least -1", |&tokens: &i64| tokens >= -1)? {
                 Some(0) if is_zero_off => off.iter().for_each(|&(name, value)| self.fields.set(name, value)),

@@ -12,13 +12,14 @@ struct Stage {
     fields: &'static [(&'static str, u8)],
 }
 
+pub const PENALTIES_OFF: &[(&str, u8)] =
+    &[("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)];
+pub const DRY_OFF: &[(&str, u8)] = &[("dry_multiplier", 0)];
+
 /// The stages in our order, with the temperature first.
 const STAGES: [Stage; 10] = [
-    Stage {
-        names: &["penalties", "repetition_penalty", "e", "6"],
-        fields: &[("repetition_penalty", 1), ("presence_penalty", 0), ("frequency_penalty", 0)],
-    },
-    Stage { names: &["dry", "d"], fields: &[("dry_multiplier", 0)] },
+    Stage { names: &["penalties", "repetition_penalty", "e", "6"], fields: PENALTIES_OFF },
+    Stage { names: &["dry", "d"], fields: DRY_OFF },
     Stage { names: &["top_n_sigma", "top-n-sigma", "s"], fields: &[("top_n_sigma", 0)] },
     Stage { names: &["temperature", "temp", "t", "5"], fields: &[("temperature", 1), ("dynatemp_range", 0)] },
     Stage { names: &["top_k", "top-k", "k", "0"], fields: &[("top_k", 0)] },
@@ -64,8 +65,8 @@ pub fn follow_sampler_order(fields: &mut Fields, defaults: &Fields) -> Result<Ve
                 fields.fill("min_p", INFILL_MIN_P);
                 ignored.push("samplers.infill");
             }
-            let is_old = names.iter().any(|name| name == "tfs_z" || name == "f");
-            turn_off_omitted(fields, &order, is_old, &mut ignored);
+            let is_legacy = names.iter().any(|name| name == "tfs_z" || name == "f");
+            turn_off_omitted(fields, &order, is_legacy, &mut ignored);
         } else if fields.get(LAST).is_some_and(|is_last| *is_last == true) {
             // These servers have the switch too, and let it move the temperature to the end of the list.
             order.retain(|&stage| stage != TEMPERATURE);
@@ -99,11 +100,11 @@ fn take_names(fields: &mut Fields, field: &str) -> Result<Option<Vec<String>>, F
 }
 
 /// As in llama-server, a stage that the list omits is off, whatever its fields say. That server has no top-a to list. A
-/// list that `is_old` still has tail-free sampling, and so dates from before the penalties, DRY, top-n-sigma and XTC
-/// could be listed.
-fn turn_off_omitted(fields: &mut Fields, order: &[usize], is_old: bool, ignored: &mut Vec<&'static str>) {
-    let listable =
-        (0..STAGES.len()).filter(|&stage| if is_old { (TEMPERATURE..=MIN_P).contains(&stage) } else { stage != TOP_A });
+/// legacy list is one with tail-free sampling. It dates from before the penalties, DRY, top-n-sigma and XTC could be
+/// listed, so it leaves those on.
+fn turn_off_omitted(fields: &mut Fields, order: &[usize], is_legacy: bool, ignored: &mut Vec<&'static str>) {
+    let listable = (0..STAGES.len())
+        .filter(|&stage| if is_legacy { (TEMPERATURE..=MIN_P).contains(&stage) } else { stage != TOP_A });
     let omitted = listable.filter(|stage| !order.contains(stage));
     for &(name, off) in omitted.flat_map(|stage| STAGES[stage].fields) {
         ignored.extend(fields.get(name).filter(|asked| !json_eq(asked, &off.into())).map(|_| name));

@@ -9,11 +9,12 @@ mod props;
 
 use axum::response::Response;
 use generation::{Answer, respond};
+use options::Checked;
 
-use super::body::{Body, Check};
+use super::body::{Body, Check, CheckContext};
 use super::route::Route;
 use super::{ApiError, compat};
-use crate::fields::OneOrMany;
+use crate::fields::{Fields, OneOrMany};
 
 pub fn routes() -> impl Iterator<Item = Route> {
     let completions = ["/completion", "/completions"].map(|path| {
@@ -29,17 +30,19 @@ pub fn routes() -> impl Iterator<Item = Route> {
 }
 
 async fn complete(body: Body) -> Result<Response, ApiError> {
-    let check: Check<_> = |context, fields| {
-        options::tokenize_biased_texts(context.server, fields)?;
-        compat::translated(fields, &[compat::SAMPLING, compat::LLAMA], |fields| completion::check(context, fields))
-    };
-    respond(body, check).await
+    respond(body, |context, fields| check_translated(context, fields, completion::check)).await
 }
 
 async fn fill_in(body: Body) -> Result<Response, ApiError> {
-    let check: Check<_> = |context, fields| {
-        options::tokenize_biased_texts(context.server, fields)?;
-        compat::translated(fields, &[compat::SAMPLING, compat::LLAMA], |fields| infill::check(context, fields))
-    };
-    respond(body, check).await
+    respond(body, |context, fields| check_translated(context, fields, infill::check)).await
+}
+
+/// Translates llama-server's field names and values into ours, and then runs the route's `check`.
+fn check_translated(
+    context: &mut CheckContext,
+    fields: &mut Fields,
+    check: Check<Checked>,
+) -> Result<Checked, ApiError> {
+    options::tokenize_biased_texts(context.server, fields)?;
+    compat::translated(fields, &[compat::SAMPLING, compat::LLAMA], |fields| check(context, fields))
 }

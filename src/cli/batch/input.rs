@@ -16,7 +16,7 @@ use crate::fields::{Limit, in_plain_words};
 
 /// The room in a line for what surrounds its body.
 const ENVELOPE_BYTES: usize = 64 << 10;
-const BOM: &[u8] = "\u{feff}".as_bytes();
+pub const BOM: &[u8] = "\u{feff}".as_bytes();
 
 pub struct Input {
     pub path: PathBuf,

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::input::Input;
+use super::input::{BOM, Input};
 use super::result_id::{PREFIX, ResultId};
 
 /// A set of indexes, stored as ranges. Its size follows the number of gaps, which is about that of the open requests.
@@ -50,7 +50,7 @@ pub struct Output {
     /// The requests that earlier runs have answered.
     pub done: IndexSet,
     pub earlier_failures: usize,
-    /// The wrapping sum of [`placed_digest`] over those requests.
+    /// The wrapping sum of [`indexed_digest`] over those requests.
     checksum: u64,
     /// The length of the file without a last line that a kill has cut short.
     complete_bytes: u64,
@@ -70,8 +70,8 @@ struct Stored {
     length: u64,
 }
 
-/// Depends on the request and on its place, so that a sum of these changes if lines are swapped.
-fn placed_digest(index: usize, request: u64) -> u64 {
+/// Mixes a request's digest with its index, so that a sum of these changes if lines are swapped.
+fn indexed_digest(index: usize, request: u64) -> u64 {
     request.wrapping_mul((index as u64).wrapping_mul(2) | 1)
 }
 
@@ -107,7 +107,7 @@ impl Output {
                 "{name} has results of another model or other settings; give the same flags, or give -o another file"
             );
             ensure!(self.done.insert(id.index), "{name} has two results for request {}; remove one", id.index);
-            self.checksum = self.checksum.wrapping_add(placed_digest(id.index, id.request));
+            self.checksum = self.checksum.wrapping_add(indexed_digest(id.index, id.request));
             self.earlier_failures += usize::from(has_failed);
             self.complete_bytes = offset + length;
             Ok(())
@@ -122,7 +122,7 @@ impl Output {
             let line = line?;
             total += 1;
             if self.done.contains(line.index) {
-                checksum = checksum.wrapping_add(placed_digest(line.index, line.digest));
+                checksum = checksum.wrapping_add(indexed_digest(line.index, line.digest));
             }
         }
         ensure!(
@@ -203,7 +203,7 @@ fn for_each_stored(mut file: &File, path: &Path, mut visit: impl FnMut(Stored) -
         if !line.ends_with(b"\n") && is_our_start {
             break;
         }
-        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        let text = line.strip_prefix(BOM).unwrap_or(&line).trim_ascii();
         if !text.is_empty() {
             let stored = serde_json::from_slice::<StoredResult>(text).ok().filter(|_| line.ends_with(b"\n"));
             let found = stored.and_then(|stored| Some((ResultId::parse(stored.id)?, stored.error.is_some())));

@@ -145,25 +145,27 @@ impl Conversation {
 async fn stream(client: &LocalClient, body: &Value, printer: &mut Printer) -> Result<String> {
     let pieces = client.stream(LocalRequest::post("/v1/chat/completions", body.to_string())).await?;
     let (mut pieces, mut reader) = (pin!(pieces.map_err(|body| explain(&body["error"]))?), ChunkReader::default());
-    let (mut seed, mut last) = (Value::Null, Value::Null);
+    let (mut seed, mut timings, mut is_cut_off) = (Value::Null, Value::Null, false);
     while let Some(piece) = pieces.next().await {
-        for chunk in reader.push(&piece?)? {
+        for mut chunk in reader.push(&piece?)? {
             if chunk["error"].is_object() {
                 return Err(explain(&chunk["error"]));
             }
             let text = |name: &str| chunk["choices"][0]["delta"][name].as_str().unwrap_or_default();
             printer.print(text("reasoning"), text("content"))?;
-            seed = if seed.is_null() { chunk["seed"].clone() } else { seed };
-            last["timings"] = chunk["timings"].clone();
-            last["is_cut"] = (last["is_cut"] == true || chunk["choices"][0]["finish_reason"] == "length").into();
+            if seed.is_null() {
+                seed = chunk["seed"].take();
+            }
+            timings = chunk["timings"].take();
+            is_cut_off |= chunk["choices"][0]["finish_reason"] == "length";
         }
     }
-    let number = |name: &str| last["timings"][name].as_f64().unwrap_or_default();
+    let number = |name: &str| timings[name].as_f64().unwrap_or_default();
     Ok(format!(
         "{} tokens at {:.1} tokens/s{}; prompt of {} tokens in {:.2} s; seed {seed}",
         number("predicted_n"),
         number("predicted_per_second"),
-        if last["is_cut"] == true { ", cut off at the limit" } else { "" },
+        if is_cut_off { ", cut off at the limit" } else { "" },
         number("prompt_n") + number("cache_n"),
         number("prompt_ms") / 1e3,
     ))

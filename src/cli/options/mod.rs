@@ -192,7 +192,7 @@ serve_options! {
         /// The longest prompt plus output, like 8192 or 8K [default: the model's, if the cache holds it]
         #[arg(value_name = "TOKENS")]
         max_model_len: Tokens;
-        /// The same, but the model's own limit applies if that is lower
+        /// Like --max-model-len, but capped at the model's context length
         #[arg(value_name = "TOKENS")]
         ctx_size: Tokens;
         /// The most sequences in a step [default: 256]
@@ -207,7 +207,7 @@ serve_options! {
         /// The size of the cache [default: from the free memory]
         #[arg(value_name = "TOKENS")]
         kv_cache_tokens: Tokens;
-        /// The same as memory, if --kv-cache-tokens is not given
+        /// The size of the KV cache in MiB, if --kv-cache-tokens is not given
         #[arg(value_name = "MIB", value_parser = parse_number::<NonZeroU32>)]
         kv_cache_mib: NonZeroU32;
         /// The memory for a Qwen3.5 model's recurrent states, running and saved [default: from the free memory]

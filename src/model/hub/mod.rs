@@ -6,7 +6,6 @@ mod client;
 mod download;
 mod environment;
 
-pub use environment::HubOverrides;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -14,6 +13,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use cache::{Cache, CacheStatus, Unwritable, may_be_edited};
 use client::{Client, HubError};
+pub use environment::HubOverrides;
 
 use super::files::{Files, stays_inside};
 

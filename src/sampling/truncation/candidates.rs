@@ -133,8 +133,9 @@ impl<'a> Candidates<'a> {
         self.min_p((factor / mass).min(1.0));
     }
 
-    /// XTC removes the tokens whose probability is at least `threshold`, except the least likely of them.
-    pub fn exclude_top_choices(&mut self, threshold: f64) {
+    /// XTC (exclude top choices) removes the tokens whose probability is at least `threshold`, except the least likely
+    /// of them.
+    pub fn xtc(&mut self, threshold: f64) {
         let (mass, _) = self.moments();
         let cutoff = self.ratio_cutoff(threshold * mass);
         let by_logit = |a: &Candidate, b: &Candidate| (a.logit + 0.0).total_cmp(&(b.logit + 0.0)).then(a.id.cmp(&b.id));
@@ -144,8 +145,8 @@ impl<'a> Candidates<'a> {
         self.set_list(listed);
     }
 
-    /// Keeps the tokens whose surprise is at most `bits`, or else the top token.
-    pub fn max_surprise(&mut self, bits: f64) {
+    /// Mirostat keeps the tokens whose surprise is at most `bits`, or else the top token.
+    pub fn mirostat(&mut self, bits: f64) {
         let (mass, _) = self.moments();
         let gap = libm::log(mass) - bits * LN_2;
         self.keep_at_least(self.cutoff(self.temperature * gap.min(0.0)));
@@ -201,7 +202,7 @@ impl<'a> Candidates<'a> {
     /// Returns the softmax denominator, in which the top token counts 1, and the expected [`scaled_gap`].
     fn moments(&mut self) -> (f64, f64) {
         if self.is_whole_row() {
-            let (mass, weighted_gap) = self.processed.exp_sums(self.best, self.temperature);
+            let (mass, weighted_gap) = self.processed.tempered_sums(self.best, self.temperature);
             return (mass, weighted_gap / mass);
         }
         let listed = self.take_list();

@@ -49,7 +49,7 @@ impl Truncation<'_> {
         if let Some(mu) = self.mirostat.mu(settings) {
             remaining = Remaining::uniform(processed, count(&mut candidates));
             apply_temperature(&mut candidates);
-            candidates.max_surprise(mu);
+            candidates.mirostat(mu);
             remaining.mirostat = optional_count(&mut candidates);
             return candidates.finish(remaining);
         }
@@ -74,7 +74,7 @@ impl Truncation<'_> {
             remaining.top_a = optional_count(&mut candidates);
         }
         if self.noise.uniform(XTC_COIN) < settings.xtc_probability {
-            candidates.exclude_top_choices(settings.xtc_threshold);
+            candidates.xtc(settings.xtc_threshold);
             remaining.xtc = optional_count(&mut candidates);
         }
         if settings.temperature_last {

@@ -366,8 +366,7 @@ impl Server {
     }
 
     pub fn terminate(&self) {
-        let command = format!("kill -TERM {}", self.process.id());
-        assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
+        send_signal("-TERM", self.process.id());
     }
 
     pub fn exit_code(&mut self) -> Option<i32> {
@@ -461,4 +460,8 @@ impl Drop for Server {
         let _ = self.process.kill();
         let _ = self.process.wait();
     }
+}
+
+pub fn send_signal(name: &str, process: u32) {
+    assert!(Command::new("sh").args(["-c", &format!("kill {name} {process}")]).status().unwrap().success());
 }

@@ -48,7 +48,7 @@ const BIT_FIELDS: [[[BitField; 3]; QUADS]; 9] = {
 #[inline(always)]
 pub fn pack<const BITS: usize>(quads: [u32; QUADS]) -> [u32; QUADS] {
     let mut words = [0; QUADS];
-    unroll!(|quad| {
+    unrolled!(quad, 8, {
         for field in BIT_FIELDS[BITS][quad] {
             words[field.line] |= (quads[quad] & field.mask) << field.shift;
         }
@@ -118,7 +118,7 @@ impl Unpack<'_> {
         for panel in 0..TILE_PANELS {
             for (subblock, output) in self.subblocks.clone().zip(&mut outputs) {
                 let lines = panels.subblock(BITS, panel, subblock);
-                unroll!(|quad| {
+                unrolled!(quad, 8, {
                     let codes = unpack::<W>(BITS, quad, lines);
                     output[quad] = if HAS_CODEBOOK { codes.lookup(&codebook) } else { codes }.line();
                 });

@@ -77,7 +77,7 @@ impl<Q: QuantParams, K: StaticLayout, const BITS: usize> Superblock<'_, Q, K, BI
             && self.activations.len() == SUBBLOCKS
             && self.codes.len() >= SUBBLOCKS * BITS
         {
-            unroll!(|subblock| { sum = self.add_subblock::<I>(sum, subblock, prefetcher) });
+            unrolled!(subblock, 8, { sum = self.add_subblock::<I>(sum, subblock, prefetcher) });
             return sum;
         }
         for subblock in 0..self.activations.len() {
@@ -92,7 +92,7 @@ impl<Q: QuantParams, K: StaticLayout, const BITS: usize> Superblock<'_, Q, K, BI
         prefetcher.step(subblock, K::LAYOUT.map_or(BITS + 1, |known| known.superblock_lines().div_ceil(SUBBLOCKS)));
         let activations = [&self.activations[subblock]];
         let mut accs = [Accumulators::<I, Q, 1, 1>::new(activations, 0), Accumulators::new(activations, 1)];
-        unroll!(|quad| {
+        unrolled!(quad, 8, {
             let (group, weights) = (quad / Q::GROUP_QUADS, codes::unpack::<IntOf<I>>(BITS, quad, codes));
             let table = K::LAYOUT.and_then(|known| known.codebook);
             accs[group].multiply(quad, [if let Some(table) = &table { weights.lookup(table) } else { weights }]);

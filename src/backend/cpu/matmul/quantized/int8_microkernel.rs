@@ -119,7 +119,7 @@ impl<const R: usize> MicroKernel<'_, R> {
         });
         for group in 0..SUBBLOCK / Q::GROUP {
             let mut acc = Accumulators::<I, Q, R, P>::new(self.activations, group);
-            unroll!(|step| {
+            unrolled!(step, 8, {
                 if step < Q::GROUP_QUADS {
                     let (quad, mut weights) = (group * Q::GROUP_QUADS + step, [IntOf::<I>::splat(0); P]);
                     unrolled!(p, P, {

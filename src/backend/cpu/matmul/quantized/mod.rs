@@ -6,18 +6,6 @@
 //! A single row is memory-bound, so `gemv` unpacks codes and scales in registers. In `gemm`, several rows share one
 //! unpacking into bytes and f32 scales.
 
-/// Unrolls a loop over the eight quads of a sub-block or the eight sub-blocks of a superblock, so that everything that
-/// depends on the index is a constant.
-macro_rules! unroll {
-    (|$index:ident| $body:block) => {
-        unroll!($index, $body, 0 1 2 3 4 5 6 7)
-    };
-    ($index:ident, $body:block, $($value:literal)*) => {{$({
-        let $index: usize = $value;
-        $body
-    })*}};
-}
-
 mod activations;
 mod codes;
 mod fp8;
