@@ -50,6 +50,12 @@ fn top_k_top_p_min_p(bencher: Bencher) {
 }
 
 #[divan::bench]
+fn top_k_top_p_min_p_with_trace(bencher: Bencher) {
+    let request = json!({ "temperature": 0.7, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "trace": true });
+    time_positions(bencher, request, 1, 0);
+}
+
+#[divan::bench]
 fn top_p_alone(bencher: Bencher) {
     time_positions(bencher, json!({ "temperature": 0.7, "top_p": 0.95 }), 1, 0);
 }

@@ -7,6 +7,7 @@ use crate::budget;
 use crate::chat::{AnswerParser, Conversation};
 use crate::engine::MaxTokens;
 use crate::fields::Fields;
+use crate::sampling::Stage;
 use crate::sampling::grammar::Source;
 
 pub struct ChatPrompt<'a> {
@@ -34,7 +35,7 @@ impl<'a> ChatPrompt<'a> {
         if let Some(open) =
             format.call_open.as_ref().and_then(|open| open.id).filter(|_| rendered.tools.are_forbidden())
         {
-            builder.params.ban(open);
+            builder.params.ban(Stage::ToolChoice, &[open]);
         }
         builder.check_text_length("messages", rendered.text())?;
         let tokens = rendered.tokens()?;

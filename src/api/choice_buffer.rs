@@ -51,7 +51,8 @@ impl ChoiceBuffer {
         let listed = if params.logprobs_mode == Some(LogprobsMode::Processed) { listed.min(1) } else { listed };
         let listed = listed + params.logprob_token_ids.len();
         let token_bytes = column_bytes(params.logprobs.is_some(), listed > 0, keeps_traces, params.masks.is_some())
-            + listed.min(1) * (BLOCK_OVERHEAD + listed * size_of::<Logprob>());
+            + listed.min(1) * (BLOCK_OVERHEAD + listed * size_of::<Logprob>())
+            + usize::from(keeps_traces) * Trace::MIN_HEAP_BYTES;
         Ok(Self {
             reservation: request.account.reserve(tokens.saturating_mul(token_bytes))?,
             prompt: None,
@@ -87,7 +88,7 @@ impl ChoiceBuffer {
             self.ids.push(id);
             self.logprobs.extend(logprobs.as_ref().map(|logprobs| logprobs.token.logprob));
             self.top.extend(logprobs.map(|logprobs| logprobs.top).filter(|top| !top.is_empty()));
-            self.traces.extend(trace);
+            self.traces.extend(trace.map(|trace| *trace));
             self.masks.extend(mask);
         }
         self.prompt = self.prompt.take().or(output.prompt);

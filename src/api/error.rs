@@ -139,7 +139,10 @@ impl From<EngineError> for ApiError {
     fn from(failure: EngineError) -> Self {
         match failure {
             EngineError::Sampling(
-                SamplingError::NothingLeft { .. } | SamplingError::Grammar(_) | SamplingError::MasksTooLarge(_),
+                SamplingError::NothingLeft { .. }
+                | SamplingError::PrefixExcluded { .. }
+                | SamplingError::Grammar(_)
+                | SamplingError::MasksTooLarge(_),
             )
             | EngineError::SlowClient(_) => Self::new(StatusCode::BAD_REQUEST, failure),
             EngineError::Sampling(SamplingError::MasksFillServer(_)) => {

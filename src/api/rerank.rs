@@ -263,7 +263,7 @@ fn take_builder<'a>(
     max_tokens: Option<i64>,
 ) -> Result<RequestBuilder<'a>, ApiError> {
     let server = context.server;
-    for name in ["stream", "trace", "logprobs", "return_sampling_mask", "truncate_prompt_tokens"] {
+    for name in ["stream", "trace", "logprobs", "return_sampling_mask", "truncate_prompt_tokens", "output_prefix_ids"] {
         fields.refuse(name, &[json!(false)])?;
     }
     fields.refuse("n", &[json!(1)])?;

@@ -7,6 +7,11 @@ use std::cell::Cell;
 /// The maximum number of bytes that `malloc` adds to an allocation.
 pub const BLOCK_OVERHEAD: usize = 24;
 
+/// The heap memory of a list, without that of its items.
+pub fn list_bytes<T>(list: &Vec<T>) -> usize {
+    if list.capacity() == 0 { 0 } else { list.capacity() * size_of::<T>() + BLOCK_OVERHEAD }
+}
+
 thread_local! {
     static NET_BYTES: Cell<isize> = const { Cell::new(0) };
     static LIMIT: Cell<isize> = const { Cell::new(isize::MAX) };

@@ -19,6 +19,13 @@ impl Candidate {
         self.sort_key().cmp(&other.sort_key())
     }
 
+    /// The token's place in a row of logits, from 1.
+    pub fn rank_in(&self, logits: &[f32]) -> u32 {
+        let (lower_ids, others) = logits.split_at(logits.len().min(self.id as usize));
+        let before = lower_ids.iter().filter(|&&logit| logit >= self.logit).count();
+        1 + (before + others.iter().filter(|&&logit| logit > self.logit).count()) as u32
+    }
+
     /// An integer that sorts like [`Candidate::rank`], and can be compared without branches.
     #[inline]
     pub fn sort_key(&self) -> u64 {

@@ -93,7 +93,7 @@ impl Choice {
         } else if position == self.max_tokens {
             output.finish = Some(FinishReason::Length);
         } else if let Some(sampled) = self.sampler.sample(row, forced)? {
-            recorder.record(&self.request.id, self.index, position, row, sampled.trace.as_ref());
+            recorder.record(&self.request.id, self.index, position, row, sampled.trace.as_deref());
             undecoded = self.emit(sampled, forced.is_none(), &mut output);
         } else {
             output.finish = Some(FinishReason::End);

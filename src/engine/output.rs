@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::ExpertId;
-use crate::backend::allocator::BLOCK_OVERHEAD;
+use crate::backend::allocator::{BLOCK_OVERHEAD, list_bytes};
 use crate::fields::Limit;
 use crate::sampling::{SamplingError, SamplingMask, TokenLogprobs, Trace};
 
@@ -34,7 +34,7 @@ pub struct GeneratedToken {
     pub id: u32,
     pub is_thinking: bool,
     pub logprobs: Option<TokenLogprobs>,
-    pub trace: Option<Trace>,
+    pub trace: Option<Box<Trace>>,
     pub mask: Option<SamplingMask>,
     /// If routes were requested, those of the token before this one, with the shape `[layers, top k]`. The first token
     /// has none, since that row is the last of [`PromptOutput::routes`].
@@ -45,14 +45,10 @@ impl GeneratedToken {
     /// The heap memory of the token's logprobs, trace, mask and routes.
     pub fn heap_bytes(&self) -> usize {
         let logprobs = self.logprobs.iter().map(|logprobs| list_bytes(&logprobs.top));
-        let trace = self.trace.iter().map(|trace| list_bytes(&trace.raw_top) + list_bytes(&trace.final_top));
+        let trace = self.trace.iter().map(|trace| size_of::<Trace>() + BLOCK_OVERHEAD + trace.heap_bytes());
         let mask = self.mask.iter().map(|mask| list_bytes(&mask.ids) + list_bytes(&mask.support));
         logprobs.chain(trace).chain(mask).sum::<usize>() + list_bytes(&self.routes)
     }
-}
-
-fn list_bytes<T>(list: &Vec<T>) -> usize {
-    if list.capacity() == 0 { 0 } else { list.capacity() * size_of::<T>() + BLOCK_OVERHEAD }
 }
 
 /// What is reported about a prompt once its prefill is done.

@@ -87,7 +87,7 @@ impl Recorder {
                 choice,
                 trace: trace.clone(),
             };
-            traces.push(size_of_val(&trace.raw_top[..]) + size_of_val(&trace.final_top[..]), line);
+            traces.push(trace.heap_bytes(), line);
         }
         if let Some(dumps) = self.dumps.as_ref().filter(|dumps| dumps.is_open()) {
             let (file_name, logits) = (format!("{request_id}-{choice}.v{DUMP_VERSION}.npy"), row.logits());

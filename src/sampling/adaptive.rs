@@ -41,6 +41,32 @@ wire! {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Zone {
+    ToolCall,
+    Thinking,
+    Grammar,
+    FreeText,
+}
+
+/// What adaptive sampling does at a position. The temperature becomes (`zone_temperature` + `boost`) × `multiplier`.
+#[derive(Clone, Copy, Debug, serde::Serialize, schemars::JsonSchema)]
+pub struct Adaptation {
+    pub zone: Zone,
+    pub zone_temperature: f64,
+    pub boost: f64,
+    pub multiplier: f64,
+    /// The top probability at or above which the position is greedy.
+    pub threshold: f64,
+}
+
+impl Adaptation {
+    pub fn temperature(&self) -> f64 {
+        (self.zone_temperature + self.boost) * self.multiplier
+    }
+}
+
 impl Default for AdaptiveConfig {
     fn default() -> Self {
         Self::read(Fields::default()).expect("every key has a default")
@@ -53,7 +79,6 @@ impl AdaptiveConfig {
         fields.finish().map(|()| config)
     }
 
-    /// Returns the adapted temperature, and the top probability at or above which the position is greedy.
     pub(super) fn adapt(
         &self,
         temperature: f64,
@@ -61,15 +86,21 @@ impl AdaptiveConfig {
         in_grammar: bool,
         low_entropy_run: usize,
         output: &[u32],
-    ) -> (f64, f64) {
-        let (zone_temperature, gate) = match phase {
-            Phase::ToolCall => return (temperature.min(self.tool_call_max_temperature), self.tool_call_gate),
-            Phase::Thinking => (temperature, self.thinking_gate),
-            Phase::Answer if in_grammar => (temperature * self.grammar_temperature_factor, self.grammar_gate),
-            Phase::Answer => (temperature, self.free_text_gate),
+    ) -> Adaptation {
+        let (zone, zone_temperature, threshold) = match phase {
+            Phase::ToolCall => (Zone::ToolCall, temperature.min(self.tool_call_max_temperature), self.tool_call_gate),
+            Phase::Thinking => (Zone::Thinking, temperature, self.thinking_gate),
+            Phase::Answer if in_grammar => {
+                (Zone::Grammar, temperature * self.grammar_temperature_factor, self.grammar_gate)
+            }
+            Phase::Answer => (Zone::FreeText, temperature, self.free_text_gate),
         };
         let reached = self.boosts.iter().filter(|(run, _)| low_entropy_run >= *run).max_by_key(|(run, _)| *run);
-        ((zone_temperature + reached.map_or(0.0, |(_, boost)| *boost)) * self.multiplier(output), gate)
+        let (boost, multiplier) = match zone {
+            Zone::ToolCall => (0.0, 1.0),
+            _ => (reached.map_or(0.0, |(_, boost)| *boost), self.multiplier(output)),
+        };
+        Adaptation { zone, zone_temperature, boost, multiplier, threshold }
     }
 
     /// Returns the factor for the temperature, which depends on how repetitive the recent output is.

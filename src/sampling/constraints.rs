@@ -1,67 +1,84 @@
-//! Computes the token mask of a position from the grammar, `allowed_token_ids`, `bad_words`, `min_tokens` and the
-//! thinking limits.
+//! Computes the token mask of a position from the grammar, `allowed_token_ids`, the bans, `bad_words`, `min_tokens`
+//! and the thinking limits.
 
 use llguidance::toktrie::SimpleVob;
 
 use super::grammar_state::GrammarState;
 use super::phase_tracker::PhaseTracker;
+use super::stage::Stage;
 use super::token_mask::TokenMask;
 use super::{Phase, SamplingContext, SamplingError, SamplingParams};
 use crate::text::Marker;
 
 /// Returns the tokens that are allowed next, or `None` if the grammar is complete. `tokens` holds the prompt and the
-/// output, and `position` is the length of the output.
+/// output, and `position` is the length of the output. `log` gets the mask after each constraint that applies.
 pub fn token_mask(
     params: &SamplingParams,
     state: &mut GrammarState,
     phase: &PhaseTracker,
     tokens: &[u32],
     position: usize,
+    mut log: Option<&mut Vec<(Stage, TokenMask)>>,
 ) -> Result<Option<TokenMask>, SamplingError> {
     let context = &params.context;
     let mut mask = TokenMask::unconstrained(context);
     // The constraints that removed a token, for the error message if none is left.
     let mut causes = Vec::new();
-    let mut record = |cause: &'static str, removed: usize| causes.extend((removed > 0).then_some(cause));
+    let mut record = |stage: Stage, removed: usize, mask: &TokenMask| {
+        causes.extend((removed > 0 && stage != Stage::Tokenizer).then_some(stage));
+        log.iter_mut().for_each(|log| log.push((stage, mask.clone())));
+    };
     let eos_tokens = || context.eos_token_ids.iter().copied();
     let thinking = context.format.thinking.as_ref().filter(|_| phase.phase() == Phase::Thinking);
     let is_budget_spent =
         thinking.is_some() && params.thinking_token_budget.is_some_and(|budget| phase.num_thinking_tokens >= budget);
+    let close = thinking.map(|tags| ClosingTag { context, marker: &tags.close, matched: phase.partial_thinking_tag });
 
+    if mask.num_allowed < context.vocab_size {
+        record(Stage::Tokenizer, context.vocab_size - mask.num_allowed, &mask);
+    }
     state.read_prefix(params)?;
     if is_budget_spent {
         state.abandon_call(params);
     }
-    if let Some(grammar) = params.grammar.as_ref().filter(|_| state.is_active(params, phase)) {
-        let Some(set) = state.allowed_tokens(params, grammar, phase)? else { return Ok(None) };
-        record("the grammar", mask.keep_only(set));
+    if let Some(grammar) = &params.grammar {
+        if state.is_active(params, phase) {
+            let Some(set) = state.allowed_tokens(params, grammar, phase)? else { return Ok(None) };
+            record(Stage::Grammar, mask.keep_only(set), &mask);
+        } else if let Some(close) = close.as_ref().filter(|_| grammar.scope.is_whole_answer()) {
+            // The output must neither end without the answer that the grammar requires, nor start it in the closing tag.
+            let starting_answer = close.last_tokens().filter(|(_, after)| !after.trim_ascii().is_empty());
+            record(Stage::Grammar, mask.ban(eos_tokens().chain(starting_answer.map(|(id, _)| id))), &mask);
+        }
     }
     if let Some(allowed) = &params.allowed_tokens {
-        record("`allowed_token_ids`", mask.keep_only(SimpleVob::clone(allowed)));
+        record(Stage::AllowedTokenIds, mask.keep_only(SimpleVob::clone(allowed)), &mask);
     }
-    let completed_words = params.bad_words.iter().filter_map(|word| {
-        let (&last, start) = word.split_last()?;
-        tokens.ends_with(start).then_some(last)
-    });
-    record("`bad_words`", mask.ban(completed_words));
+    for (stage, ids) in &params.bans {
+        record(*stage, mask.ban(ids.iter().copied()), &mask);
+    }
+    if !params.bad_words.is_empty() {
+        let completed_words = params.bad_words.iter().filter_map(|word| {
+            let (&last, start) = word.split_last()?;
+            tokens.ends_with(start).then_some(last)
+        });
+        record(Stage::BadWords, mask.ban(completed_words), &mask);
+    }
     if position < params.min_tokens {
-        record("`min_tokens`", mask.ban(eos_tokens().chain(params.stop_token_ids.iter().copied())));
+        record(Stage::MinTokens, mask.ban(eos_tokens().chain(params.stop_token_ids.iter().copied())), &mask);
     }
-    if let Some(tags) = thinking {
-        let close = ClosingTag { context, marker: &tags.close, matched: phase.partial_thinking_tag };
+    if let Some(close) = close {
         if is_budget_spent {
-            record("`thinking_token_budget`", mask.keep_only(close.next_tokens()));
+            record(Stage::ThinkingTokenBudget, mask.keep_only(close.next_tokens()), &mask);
         } else if phase.num_thinking_tokens < params.min_thinking_tokens {
-            record("`min_thinking_tokens`", mask.ban(close.last_tokens().map(|(id, _)| id)));
-        }
-        // The output must neither end without the answer that the grammar requires, nor start it in the closing tag.
-        if params.grammar.as_ref().is_some_and(|grammar| grammar.scope.is_whole_answer()) {
-            let starting_answer = close.last_tokens().filter(|(_, after)| !after.trim_ascii().is_empty());
-            record("the grammar", mask.ban(eos_tokens().chain(starting_answer.map(|(id, _)| id))));
+            record(Stage::MinThinkingTokens, mask.ban(close.last_tokens().map(|(id, _)| id)), &mask);
         }
     }
     if mask.num_allowed == 0 {
-        return Err(SamplingError::NothingLeft { position, causes: causes.join(" and ") });
+        let name =
+            |stage: Stage| if stage == Stage::Grammar { "the grammar".into() } else { format!("`{}`", stage.name()) };
+        let causes = Vec::from_iter(causes.into_iter().map(name)).join(" and ");
+        return Err(SamplingError::NothingLeft { position, causes });
     }
     Ok(Some(mask))
 }

@@ -9,6 +9,10 @@ pub enum SamplingError {
     NotFinite,
     #[error("no token is left at output position {position}: all are excluded by {causes}")]
     NothingLeft { position: usize, causes: String },
+    #[error(
+        "`output_prefix_ids` has the token {id} at position {position}, where a grammar or a constraint excludes it"
+    )]
+    PrefixExcluded { position: usize, id: u32 },
     #[error("the grammar failed: {0}")]
     Grammar(String),
     #[error("the sampling masks pass the limit of {0} ids for one request (--max-mask-ids); truncate more")]

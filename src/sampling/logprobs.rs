@@ -1,16 +1,14 @@
-//! Logprobs and traces: what the pipeline reports about a position.
+//! The logprobs that the pipeline reports about a position.
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::SamplingError;
 use super::processed_logits::{ProcessedLogits, keep_top_k};
-use super::truncation::{Remaining, Survivors, UNIT_WEIGHT, total_weight};
-use super::{Phase, SamplingError};
+use super::truncation::{Survivors, UNIT_WEIGHT, total_weight};
 use crate::backend::allocator::BLOCK_OVERHEAD;
 use crate::backend::{Candidate, LogitsRow, Summary};
 
-/// How many top tokens a trace lists.
-pub const TRACE_CANDIDATES: usize = 5;
 /// Replaces minus infinity, which JSON cannot represent.
 const MIN_LOGPROB: f64 = -9999.0;
 
@@ -39,12 +37,8 @@ impl TokenLogprobs {
     /// `count` is the number of top tokens. The full row is read only if the token is not among them.
     pub fn with_rank(self, row: LogitsRow, count: usize) -> Self {
         let token = Candidate { id: self.token.id, logit: row.logit(self.token.id) };
-        let is_better = |&(&logit, id): &(&f32, u32)| Candidate { id, logit }.rank(&token).is_lt();
         let listed = self.top.iter().take(count).position(|entry| entry.id == token.id);
-        Self {
-            rank: 1 + listed.unwrap_or_else(|| row.logits().iter().zip(0..).filter(is_better).count()) as u32,
-            ..self
-        }
+        Self { rank: listed.map_or_else(|| token.rank_in(row.logits()), |index| index as u32 + 1), ..self }
     }
 
     /// Computes a prompt token's logprobs, with the same arithmetic as for a generated token, so that the bits match.
@@ -112,32 +106,4 @@ impl Distribution {
         let top = self.best.iter().take(count).copied().chain(named).map(|candidate| self.logprob(candidate));
         TokenLogprobs { token: self.logprob(token), top: top.collect(), rank: 0 }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum DecidedBy {
-    Sample,
-    Greedy,
-    Gate,
-    Forced,
-}
-
-/// A record of why a token was chosen.
-// Trace files store this struct, so any change but a further key needs a new version of their format.
-#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
-pub struct Trace {
-    pub id: u32,
-    pub position: usize,
-    pub phase: Phase,
-    pub temperature: f64,
-    pub entropy: f32,
-    pub bias: f64,
-    pub raw_top: Vec<Logprob>,
-    pub final_top: Vec<Logprob>,
-    pub remaining: Remaining,
-    /// Mirostat's bound on the surprise at this position, in bits.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub mirostat_mu: Option<f32>,
-    pub decided_by: DecidedBy,
 }

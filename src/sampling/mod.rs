@@ -6,7 +6,7 @@
 //! 4. `adaptive` adjusts the temperature.
 //! 5. `truncation` applies the temperature, and top-k, top-p and the other cuts.
 //! 6. `gumbel` draws the token.
-//! 7. `logprobs` and `sampling_mask` report what the request asked for.
+//! 7. `logprobs`, `sampling_mask` and `trace` report what the request asked for.
 
 mod adaptive;
 mod constraints;
@@ -28,17 +28,21 @@ mod sampler;
 mod sampling_mask;
 mod schedule;
 mod settings;
+mod stage;
 #[cfg(test)]
 mod tests;
 mod token_mask;
+mod trace;
 mod truncation;
 
 pub use adaptive::AdaptiveConfig;
 pub use context::SamplingContext;
 pub use error::SamplingError;
-pub use logprobs::{Logprob, TokenLogprobs, Trace};
+pub use logprobs::{Logprob, TokenLogprobs};
 pub use mask_limits::MaskLimits;
 pub use params::{LogprobsMode, MaskLogprobs, SamplingFields, SamplingParams};
 pub use phase::{Phase, Role};
 pub use sampler::{SampledToken, Sampler, push_token};
 pub use sampling_mask::SamplingMask;
+pub use stage::Stage;
+pub use trace::Trace;

@@ -12,6 +12,7 @@ use super::grammar::Grammar;
 use super::mask_limits::MaskCount;
 use super::phase::{Phase, Phases};
 use super::schedule::{Schedule, ScheduleFields};
+use super::stage::Stage;
 use crate::backend::Noise;
 use crate::fields::{FieldError, Fields, wire};
 
@@ -38,6 +39,8 @@ wire! {
         optional logit_bias: BTreeMap<String, f64> = BTreeMap::new();
         /// Sample only these tokens.
         optional allowed_token_ids: Vec<u32>;
+        /// The output starts with these tokens, and sampling goes on after them.
+        optional output_prefix_ids: Vec<u32> = Vec::new();
         /// Never sample these tokens.
         optional banned_token_ids: Vec<u32> = Vec::new();
         /// Never complete the tokens of these strings.
@@ -103,12 +106,16 @@ pub struct SamplingParams {
     pub stop_token_ids: Arc<[u32]>,
     pub thinking_token_budget: Option<usize>,
     pub(super) min_thinking_tokens: usize,
+    /// The tokens that the output starts with.
+    pub(super) output_prefix: Arc<[u32]>,
     pub(super) schedule: Arc<Schedule>,
     /// In ascending order of token id.
     pub(super) logit_bias: Arc<[(u32, f64)]>,
     pub(super) allowed_tokens: Option<Arc<SimpleVob>>,
     /// Token sequences that must not be generated. A sequence's last token is masked wherever the others precede it.
     pub(super) bad_words: Arc<Vec<Vec<u32>>>,
+    /// Tokens that are always masked, by the stage that masks them. The stages are in their order.
+    pub(super) bans: Vec<(Stage, Arc<[u32]>)>,
     pub(super) adaptive: bool,
     pub(super) greedy_threshold: f64,
     pub(super) mask_count: MaskCount,
@@ -139,6 +146,7 @@ impl SamplingParams {
             .transpose()?
             .filter(|&seed| seed != -1);
         context.check_ids("stop_token_ids", &request.stop_token_ids)?;
+        context.check_ids("output_prefix_ids", &request.output_prefix_ids)?;
         let mut params = Self {
             context: Arc::clone(context),
             seed: seed.unwrap_or_else(random_seed),
@@ -155,10 +163,12 @@ impl SamplingParams {
             stop_token_ids: BTreeSet::from_iter(request.stop_token_ids).into_iter().collect(),
             thinking_token_budget: request.thinking_token_budget,
             min_thinking_tokens: request.min_thinking_tokens,
+            output_prefix: request.output_prefix_ids.into(),
             schedule: Schedule::take(fields, phases, context.limits.schedule_rules)?.into(),
             logit_bias: read_logit_bias(request.logit_bias, context)?.into(),
             allowed_tokens: request.allowed_token_ids.map(|ids| read_allowed_tokens(&ids, context)).transpose()?,
             bad_words: read_bad_words(&request.bad_words, context)?.into(),
+            bans: Vec::new(),
             adaptive: request.adaptive_sampling,
             greedy_threshold: request.greedy_threshold,
             logprobs_mode: request.logprobs_mode,
@@ -167,8 +177,10 @@ impl SamplingParams {
         };
         context.limits.bias_entries.check("banned_token_ids", request.banned_token_ids.len())?;
         context.check_ids("banned_token_ids", &request.banned_token_ids)?;
-        let banned_eos = context.eos_token_ids.iter().filter(|_| request.ban_eos_token);
-        request.banned_token_ids.iter().chain(banned_eos).for_each(|&id| params.ban(id));
+        params.ban(Stage::BannedTokenIds, &request.banned_token_ids);
+        if request.ban_eos_token {
+            params.ban(Stage::BanEosToken, &context.eos_token_ids);
+        }
         if params.thinking_token_budget.is_some() {
             phases.require(Phase::Thinking, "thinking_token_budget")?;
         }
@@ -206,9 +218,9 @@ impl SamplingParams {
         self.stop_token_ids = BTreeSet::from_iter(self.stop_token_ids.iter().chain(ids).copied()).into_iter().collect();
     }
 
-    /// Prevents a token from being generated.
-    pub fn ban(&mut self, id: u32) {
-        Arc::make_mut(&mut self.bad_words).push(vec![id]);
+    /// Prevents these tokens from being generated. Traces and errors name `stage` as the cause.
+    pub fn ban(&mut self, stage: Stage, ids: &[u32]) {
+        self.bans.extend((!ids.is_empty()).then(|| (stage, ids.into())));
     }
 
     /// Whether the token is a stop token, or an EOS token that is not ignored.

@@ -94,7 +94,12 @@ impl<'a> ProcessedLogits<'a> {
     /// The softmax denominator: the sum of `exp((logit - best) / temperature)` over the logits of at least `cutoff`.
     pub fn mass(&self, best: Candidate, temperature: f64, cutoff: f32) -> f64 {
         let prepared = self.raw.device_mass(best.logit, temperature).filter(|_| self.is_raw() && cutoff == f32::MIN);
-        prepared.unwrap_or_else(|| self.full_row().mass(best.logit, temperature as f32, cutoff))
+        prepared.unwrap_or_else(|| self.host_mass(best, temperature, cutoff))
+    }
+
+    /// The same sum, always from the full row.
+    pub fn host_mass(&self, best: Candidate, temperature: f64, cutoff: f32) -> f64 {
+        self.full_row().mass(best.logit, temperature as f32, cutoff)
     }
 
     /// The softmax denominator of the full row, and the sum of its terms times their exponents.

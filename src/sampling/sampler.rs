@@ -6,13 +6,15 @@ use super::constraints::token_mask;
 use super::grammar::MaskTask;
 use super::grammar_state::GrammarState;
 use super::gumbel::GumbelMax;
-use super::logprobs::{DecidedBy, Distribution, TRACE_CANDIDATES};
-use super::penalties::LogitAdjustments;
+use super::logprobs::Distribution;
+use super::penalties::{LogitAdjustments, Penalties};
 use super::phase_tracker::PhaseTracker;
 use super::processed_logits::{MAX_SORTED, ProcessedLogits};
 use super::settings::{MIN_TEMPERATURE, Settings};
+use super::stage::Stage;
 use super::token_mask::TokenMask;
-use super::truncation::{Mirostat, Survivors, Truncated, Truncation};
+use super::trace::{DecidedBy, Decision, Gate, GateName, Position, StageLog, TRACE_CANDIDATES};
+use super::truncation::{Cut, Mirostat, Survivors, Truncated, Truncation};
 use super::{LogprobsMode, Phase, Role, SamplingError, SamplingMask, SamplingParams, TokenLogprobs, Trace};
 use crate::backend::{Candidate, LogitsHints, LogitsRow, MAX_REQUESTED_IDS, Noise, Summary};
 
@@ -41,7 +43,7 @@ pub struct SampledToken {
     /// How many bytes at the end of the output may be the start of a thinking tag.
     pub partial_thinking_tag: usize,
     pub logprobs: Option<TokenLogprobs>,
-    pub trace: Option<Trace>,
+    pub trace: Option<Box<Trace>>,
     pub mask: Option<SamplingMask>,
     /// Whether the grammar accepts no further token after this one.
     pub completes_grammar: bool,
@@ -121,7 +123,7 @@ impl Sampler {
         let mut requested_ids: Vec<u32> = match short_allow_list {
             Some(allowed) => allowed.to_list(),
             None if params.logit_bias.len() > 8 * MAX_REQUESTED_IDS => Vec::new(),
-            None if raises_logits => self.adjustments(&settings).raised().collect(),
+            None if raises_logits => self.penalties(&settings).all().raised().collect(),
             None => params.logit_bias.iter().filter(|(_, bias)| *bias > 0.0).map(|(id, _)| *id).collect(),
         };
         requested_ids.extend(&*params.logprob_token_ids);
@@ -161,10 +163,15 @@ impl Sampler {
         Noise::new(self.params.seed, self.choice, self.tokens.len() + ahead)
     }
 
-    fn adjustments(&self, settings: &Settings) -> LogitAdjustments {
-        let SamplingParams { logit_bias, context, .. } = &*self.params;
-        let is_structured = self.in_grammar() || self.phase.phase() == Phase::ToolCall;
-        LogitAdjustments::new(settings, logit_bias, &self.tokens, self.output(), is_structured, &context.tokenizer)
+    fn penalties<'a>(&'a self, settings: &'a Settings) -> Penalties<'a> {
+        Penalties {
+            settings,
+            bias: &self.params.logit_bias,
+            tokens: &self.tokens,
+            output: self.output(),
+            is_structured: self.in_grammar() || self.phase.phase() == Phase::ToolCall,
+            tokenizer: &self.params.context.tokenizer,
+        }
     }
 
     fn in_grammar(&self) -> bool {
@@ -175,7 +182,7 @@ impl Sampler {
     /// Gumbel noise as the target model's draw, so similar logits give the same token. Constraints are ignored.
     pub fn sample_draft(&self, row: LogitsRow, width: usize, ahead: usize) -> Option<u32> {
         let settings = self.params.schedule.resolve(self.output().len(), &self.phase, ahead);
-        let (mask, adjustments) = (TokenMask::below(&self.params.context, width), self.adjustments(&settings));
+        let (mask, adjustments) = (TokenMask::below(&self.params.context, width), self.penalties(&settings).all());
         let shortlist = row.shortlist(1, self.shortlist_width(&settings, &mask, &adjustments))?;
         let processed = ProcessedLogits::new(row, &shortlist, &mask, &adjustments);
         let (best, temperature) = (*processed.top_k(1).first()?, settings.temperature);
@@ -184,20 +191,22 @@ impl Sampler {
         }
         let (noise, mirostat) = (self.noise(ahead), self.mirostat);
         let truncation = Truncation { processed: &processed, settings: &settings, temperature, best, noise, mirostat };
-        Some(GumbelMax::draw(noise, &truncation.run(false), &processed).id)
+        Some(GumbelMax::draw(noise, &truncation.run(None), &processed).id)
     }
 
     /// Samples and emits the next token, or returns `None` if the grammar is complete without another.
     ///
-    /// `forced_token` replaces the sampled token, for synthetic acceptance. It must not be used with a grammar.
+    /// `forced_token` replaces the sampled token, for synthetic acceptance or a reranker's verdict. It must not be used with a grammar.
     pub fn sample(&mut self, row: LogitsRow, forced_token: Option<u32>) -> Result<Option<SampledToken>, SamplingError> {
         let params = Arc::clone(&self.params);
         let position = self.output().len();
         let settings = params.schedule.resolve(position, &self.phase, 0);
-        let Some(mask) = token_mask(&params, &mut self.grammar, &self.phase, &self.tokens, position)? else {
+        let mut log = params.trace.then(StageLog::default);
+        let masks = log.as_mut().map(|log| &mut log.masks);
+        let Some(mask) = token_mask(&params, &mut self.grammar, &self.phase, &self.tokens, position, masks)? else {
             return Ok(None);
         };
-        let adjustments = self.adjustments(&settings);
+        let adjustments = self.penalties(&settings).all();
 
         let width = self.forced_width.unwrap_or_else(|| self.shortlist_width(&settings, &mask, &adjustments));
         let num_top = params.logprobs.unwrap_or(0).max(if params.trace { TRACE_CANDIDATES } else { 1 });
@@ -205,42 +214,40 @@ impl Sampler {
         let processed = ProcessedLogits::new(row, &shortlist, &mask, &adjustments);
         let shortlist = &shortlist.candidates;
         let best = *processed.top_k(1).first().ok_or(SamplingError::NotFinite)?;
+        let prefix_token = params.output_prefix.get(position).copied();
+        if let Some(id) = prefix_token.filter(|&id| !processed.candidate(id).logit.is_finite()) {
+            return Err(SamplingError::PrefixExcluded { position, id });
+        }
         let summary = params.needs_summary().then(|| row.summary(shortlist[0].logit));
 
-        let (temperature, gated) = match summary {
-            Some(summary) if params.adaptive => self.adapt(settings.temperature, summary, shortlist[0], best),
-            _ => (settings.temperature, false),
-        };
-        let threshold = params.greedy_threshold;
-        let is_below_threshold = || threshold > 0.0 && processed.mass(best, 1.0, f32::MIN).recip() < threshold;
-        let decided_by = match () {
-            () if mask.num_allowed == 1 => DecidedBy::Forced,
-            () if temperature < MIN_TEMPERATURE => DecidedBy::Greedy,
-            () if gated || is_below_threshold() => DecidedBy::Gate,
-            () => DecidedBy::Sample,
-        };
-        let (noise, mirostat) = (self.noise(0), self.mirostat);
+        let mut decision = self.decide(settings.temperature, &processed, summary.zip(Some(shortlist[0])), best);
+        let (noise, mirostat, temperature) = (self.noise(0), self.mirostat, decision.temperature);
         let truncation = Truncation { processed: &processed, settings: &settings, temperature, best, noise, mirostat };
-        let truncated =
-            if decided_by == DecidedBy::Sample { truncation.run(params.trace) } else { truncation.only_best() };
-        let drawn = GumbelMax::draw(noise, &truncated, &processed);
-        self.mirostat.update(&settings, &truncated, drawn);
-        let Truncated { survivors, best: best_survivor, temperature, remaining } = truncated;
-        let (chosen, decided_by) = match forced_token {
-            Some(id) => (Candidate { id, logit: adjustments.adjust(id, row.logit(id)) }, DecidedBy::Forced),
-            None if decided_by == DecidedBy::Sample && temperature < MIN_TEMPERATURE => (drawn, DecidedBy::Greedy),
-            None => (drawn, decided_by),
+        let mut cuts = log.as_mut().map(|log| &mut log.cuts);
+        let mut truncated = match decision.by {
+            DecidedBy::Sample => truncation.run(cuts.as_deref_mut()),
+            DecidedBy::Forced => Truncated::only(best, temperature),
+            DecidedBy::Greedy | DecidedBy::Gate => {
+                cuts.iter_mut().for_each(|cuts| cuts.push(Cut::only(Stage::Greedy, best)));
+                Truncated::only(best, temperature)
+            }
         };
-        let draw_temperature = if decided_by == DecidedBy::Sample { temperature } else { 1.0 };
-
-        let reading = self.grammar.advance(&params, &self.phase, chosen.id)?;
-        let role = self.phase.advance(&params.context, chosen.id, reading);
-        push_token(Arc::make_mut(&mut self.tokens), chosen.id);
+        let mut chosen = GumbelMax::draw(noise, &truncated, &processed);
+        self.mirostat.update(&settings, &truncated, chosen);
+        // A given token replaces the draw only now, so a prefix that this seed has produced restores Mirostat's state.
+        if let Some(id) = forced_token.or(prefix_token) {
+            chosen = Candidate { id, logit: adjustments.adjust(id, row.logit(id)) };
+            (truncated, decision.by, decision.gate) = (Truncated::only(chosen, temperature), DecidedBy::Forced, None);
+            cuts.into_iter().for_each(|cuts| *cuts = vec![Cut::only(Stage::Given, chosen)]);
+        } else if decision.by == DecidedBy::Sample && truncated.temperature < MIN_TEMPERATURE {
+            decision.by = DecidedBy::Greedy;
+        }
+        let draw_temperature = if decision.by == DecidedBy::Sample { truncated.temperature } else { 1.0 };
 
         let raw = summary.map(|summary| Distribution::raw(shortlist, summary));
         let softmax = |survivors, best| Distribution::processed(survivors, &processed, best, draw_temperature, num_top);
         let reports_truncated = params.trace || params.returns_logprobs(LogprobsMode::Processed);
-        let truncated = reports_truncated.then(|| softmax(&survivors, best_survivor));
+        let drawn_from = reports_truncated.then(|| softmax(&truncated.survivors, truncated.best));
         let with_raw_logit = |id| Candidate { id, logit: row.logit(id) };
         let named_ids = params.logprob_token_ids.iter().copied();
         let named = named_ids.clone().map(|id| processed.candidate(id));
@@ -248,30 +255,40 @@ impl Sampler {
             LogprobsMode::Raw => {
                 Some(raw.as_ref()?.logprobs(with_raw_logit(chosen.id), count, named_ids.map(with_raw_logit)))
             }
-            LogprobsMode::Processed => Some(truncated.as_ref()?.logprobs(chosen, count, survivors.truncate(named))),
+            LogprobsMode::Processed => {
+                Some(drawn_from.as_ref()?.logprobs(chosen, count, truncated.survivors.truncate(named)))
+            }
             LogprobsMode::Tempered => Some(softmax(&Survivors::All, best).logprobs(chosen, count, named)),
         });
-        let trace = summary.zip(raw).zip(truncated).filter(|_| params.trace).map(|((summary, raw), truncated)| Trace {
-            id: chosen.id,
-            position,
-            phase: role.phase(),
-            temperature: if decided_by == DecidedBy::Greedy { 0.0 } else { temperature },
-            entropy: summary.entropy as f32,
-            bias: params.bias_of(chosen.id),
-            raw_top: raw.best(TRACE_CANDIDATES),
-            final_top: truncated.best(TRACE_CANDIDATES),
-            remaining,
-            mirostat_mu: mirostat.mu(&settings).map(|mu| mu as f32),
-            decided_by,
+        let trace = log.and_then(|log| {
+            let position = Position {
+                params: &params,
+                phase: &self.phase,
+                penalties: self.penalties(&settings),
+                processed: &processed,
+                summary: summary?,
+                raw: raw.as_ref()?,
+                decision,
+                truncated: &truncated,
+                drawn_from: drawn_from.as_ref()?,
+                mirostat_mu: mirostat.mu(&settings),
+                noise,
+                chosen,
+            };
+            Some(position.explain(&log))
         });
-        let survivors = if forced_token.is_some() { Survivors::Listed(vec![chosen]) } else { survivors };
-        let mask = params.masks.map(|_| SamplingMask::new(&params, survivors, &processed, chosen, draw_temperature));
+
+        let reading = self.grammar.advance(&params, &self.phase, chosen.id)?;
+        let role = self.phase.advance(&params.context, chosen.id, reading);
+        push_token(Arc::make_mut(&mut self.tokens), chosen.id);
+        let mask =
+            params.masks.map(|_| SamplingMask::new(&params, truncated.survivors, &processed, chosen, draw_temperature));
         Ok(Some(SampledToken {
             id: chosen.id,
             role,
             partial_thinking_tag: self.phase.partial_thinking_tag,
             logprobs,
-            trace,
+            trace: trace.map(|trace| Box::new(Trace { phase: role.phase(), ..trace })),
             mask: mask.transpose()?,
             completes_grammar: self.grammar.is_complete,
         }))
@@ -292,15 +309,49 @@ impl Sampler {
         }
     }
 
-    /// Applies adaptive sampling. Returns the temperature to draw at, and whether the gate makes the position greedy.
-    fn adapt(&mut self, temperature: f64, summary: Summary, raw_best: Candidate, best: Candidate) -> (f64, bool) {
-        let config = &self.params.context.adaptive;
-        self.low_entropy_run = if summary.entropy < config.low_entropy { self.low_entropy_run + 1 } else { 0 };
-        if temperature < MIN_TEMPERATURE {
-            return (temperature, false);
+    /// Applies adaptive sampling and tests the greedy gates. `raw` has the raw row's summary and top token, and `best`
+    /// is the top token of `processed`.
+    fn decide(
+        &mut self,
+        temperature: f64,
+        processed: &ProcessedLogits,
+        raw: Option<(Summary, Candidate)>,
+        best: Candidate,
+    ) -> Decision {
+        let mut decision = Decision { by: DecidedBy::Sample, gate: None, adaptation: None, temperature };
+        if let Some((summary, raw_best)) = raw.filter(|_| self.params.adaptive) {
+            let config = &self.params.context.adaptive;
+            self.low_entropy_run = if summary.entropy < config.low_entropy { self.low_entropy_run + 1 } else { 0 };
+            if temperature >= MIN_TEMPERATURE {
+                let adaptation = config.adapt(
+                    temperature,
+                    self.phase.phase(),
+                    self.in_grammar(),
+                    self.low_entropy_run,
+                    self.output(),
+                );
+                let (top, threshold) =
+                    (libm::exp(f64::from(raw_best.logit) - summary.log_sum_exp), adaptation.threshold);
+                let gate = Gate { name: GateName::AdaptiveSampling, top_probability: top as f32, threshold };
+                decision.gate = (raw_best.id == best.id && top >= threshold).then_some(gate);
+                (decision.adaptation, decision.temperature) = (Some(adaptation), adaptation.temperature());
+            }
         }
-        let (adapted, gate) =
-            config.adapt(temperature, self.phase.phase(), self.in_grammar(), self.low_entropy_run, self.output());
-        (adapted, raw_best.id == best.id && libm::exp(f64::from(raw_best.logit) - summary.log_sum_exp) >= gate)
+        let below_threshold = || {
+            let threshold = Some(self.params.greedy_threshold).filter(|&threshold| threshold > 0.0)?;
+            let top = processed.mass(best, 1.0, f32::MIN).recip();
+            (top < threshold).then_some(Gate {
+                name: GateName::GreedyThreshold,
+                top_probability: top as f32,
+                threshold,
+            })
+        };
+        (decision.by, decision.gate) = match () {
+            () if processed.mask.num_allowed == 1 => (DecidedBy::Forced, None),
+            () if decision.temperature < MIN_TEMPERATURE => (DecidedBy::Greedy, None),
+            () if let Some(gate) = decision.gate.or_else(below_threshold) => (DecidedBy::Gate, Some(gate)),
+            () => (DecidedBy::Sample, None),
+        };
+        decision
     }
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::phase::{Phase, Phases};
 use super::phase_tracker::PhaseTracker;
@@ -28,13 +29,15 @@ wire! {
 }
 
 struct Rule {
+    /// The field or the flag that has made the rule.
+    name: Arc<str>,
     phase: Option<Phase>,
     positions: Range<usize>,
     overrides: Overrides,
 }
 
 impl Rule {
-    fn read(mut fields: Fields, phases: Phases) -> Result<Self, FieldError> {
+    fn read(name: &str, mut fields: Fields, phases: Phases) -> Result<Self, FieldError> {
         let ScheduleRule { phase, positions } = ScheduleRule::take(&mut fields)?;
         if let Some(phase) = phase {
             phases.require(phase, "phase")?;
@@ -49,7 +52,19 @@ impl Rule {
         };
         let overrides = Overrides::take(&mut fields)?;
         fields.finish()?;
-        Ok(Self { phase, positions, overrides })
+        Ok(Self { name: name.into(), phase, positions, overrides })
+    }
+
+    fn greedy(name: &str, positions: Range<usize>) -> Self {
+        let overrides = Overrides { temperature: Some(0.0), ..Overrides::default() };
+        Self { name: name.into(), phase: None, positions, overrides }
+    }
+
+    fn applies(&self, position: usize, phase: Phase, in_phase: usize) -> bool {
+        match self.phase {
+            None => self.positions.contains(&position),
+            Some(own_phase) => own_phase == phase && self.positions.contains(&in_phase),
+        }
     }
 }
 
@@ -67,22 +82,22 @@ impl Schedule {
         let mut rules = Vec::new();
         for (index, rule) in listed.into_iter().enumerate() {
             let field = format!("sampling_schedule[{index}]");
-            let rule = Rule::read(rule, phases).map_err(|error| error.within(&field))?;
+            let rule = Rule::read(&field, rule, phases).map_err(|error| error.within(&field))?;
             if rule.overrides == Overrides::default() {
                 return Err(FieldError::new(field, "sets nothing"));
             }
             rules.push(rule);
         }
         if greedy_first_token {
-            let overrides = Overrides { temperature: Some(0.0), ..Overrides::default() };
-            rules.push(Rule { phase: None, positions: 0..1, overrides });
+            rules.push(Rule::greedy("greedy_first_token", 0..1));
         }
         Ok(Self { base, rules })
     }
 
     /// Greedy decoding without penalties at every position.
     pub fn greedy() -> Self {
-        Self { base: Settings { temperature: 0.0, ..Settings::default() }, rules: Vec::new() }
+        let base = Settings { temperature: 0.0, ..Settings::default() };
+        Self { base, rules: vec![Rule::greedy("--force-greedy", 0..usize::MAX)] }
     }
 
     /// Whether any of the first `length` positions could be sampled without truncation while in `phase`. If the model
@@ -106,16 +121,22 @@ impl Schedule {
         self.resolve_at(position + ahead, tracker.phase(), tracker.position + ahead)
     }
 
+    /// The names of the rules that decide a setting at `position`, each with the settings that it decides.
+    pub fn rules_in_force(&self, position: usize, tracker: &PhaseTracker) -> Vec<(Arc<str>, Vec<&'static str>)> {
+        let (mut decided, mut in_force) = (BTreeSet::new(), Vec::new());
+        for rule in self.rules.iter().rev().filter(|rule| rule.applies(position, tracker.phase(), tracker.position)) {
+            let settings = Vec::from_iter(rule.overrides.names().filter(|name| decided.insert(*name)));
+            if !settings.is_empty() {
+                in_force.insert(0, (Arc::clone(&rule.name), settings));
+            }
+        }
+        in_force
+    }
+
     fn resolve_at(&self, position: usize, phase: Phase, in_phase: usize) -> Cow<'_, Settings> {
         let mut settings = Cow::Borrowed(&self.base);
-        for rule in &self.rules {
-            let applies = match rule.phase {
-                None => rule.positions.contains(&position),
-                Some(rule_phase) => rule_phase == phase && rule.positions.contains(&in_phase),
-            };
-            if applies {
-                rule.overrides.apply(settings.to_mut());
-            }
+        for rule in self.rules.iter().filter(|rule| rule.applies(position, phase, in_phase)) {
+            rule.overrides.apply(settings.to_mut());
         }
         settings
     }

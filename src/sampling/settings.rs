@@ -36,6 +36,11 @@ macro_rules! settings {
                     settings.$name.clone_from(value);
                 })*
             }
+
+            /// The names of the settings that are specified.
+            pub fn names(&self) -> impl Iterator<Item = &'static str> {
+                [$(self.$name.as_ref().map(|_| stringify!($name)),)*].into_iter().flatten()
+            }
         }
     };
 }

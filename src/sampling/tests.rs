@@ -1,13 +1,15 @@
+use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
+use strum::VariantArray;
 
 use super::gumbel::GumbelMax;
 use super::logprobs::Distribution;
-use super::penalties::LogitAdjustments;
+use super::penalties::Penalties;
 use super::processed_logits::ProcessedLogits;
 use super::token_mask::TokenMask;
 use super::truncation::{Mirostat, Truncation};
@@ -165,6 +167,94 @@ fn survivors_probabilities_and_draws_match_the_reference_at_every_shortlist_widt
     assert!(compared > 4400 && wide > 10, "{compared} compared, {wide} wide nuclei");
 }
 
+#[test]
+fn a_candidates_changes_add_up_to_its_final_logit_and_match_the_reference_stage_by_stage() {
+    /// The field that turns each stage on. XTC and the temperature have others too.
+    fn field(stage: Stage) -> &'static str {
+        match stage {
+            Stage::Dry => "dry_multiplier",
+            Stage::Xtc => "xtc_probability",
+            _ => stage.name(),
+        }
+    }
+    let mut random = StdRng::seed_from_u64(2);
+    let (mut changers, mut removers, mut unlisted) = (BTreeSet::new(), BTreeSet::new(), 0);
+    for case in 0..1500 {
+        let (row, request) = (random_row(&mut random), random_request(&mut random, case % 2 == 0));
+        let tokens: Vec<u32> = (0..random.random_range(2..25)).map(|_| random.random_range(0..3)).collect();
+        let (prompt, output) = tokens.split_at(1);
+        let sample = |is_traced: bool, width| {
+            let mut request = request.clone();
+            request["trace"] = is_traced.into();
+            let mut sampler = Sampler::new(params(&request, Some(1)), 0, prompt.to_vec().into());
+            (sampler.tokens, sampler.forced_width) = (Arc::new(tokens.clone()), width);
+            sampler.sample(LogitsRow::new(&row, Isa::best()), None).ok().flatten()
+        };
+        let Some(SampledToken { id, logprobs, trace: Some(trace), .. }) = sample(true, None) else { continue };
+        let case = format!("case {case}: {request} {trace:?}");
+        assert_eq!(sample(false, None).map(|token| (token.id, token.logprobs)), Some((id, logprobs.clone())), "{case}");
+        assert_eq!(json!(sample(true, Some(VOCAB_SIZE)).unwrap().trace), json!(trace), "{case}");
+        assert_eq!(trace.final_logprob, logprobs.unwrap().token.logprob, "{case}");
+        unlisted += usize::from(trace.raw_rank > 5 && trace.final_rank > 5);
+
+        let is_allowed = |&id: &u32| request["allowed_token_ids"].as_array().is_none_or(|ids| ids.contains(&id.into()));
+        let allowed = (0..NUM_VALID_IDS as u32).filter(is_allowed).map(|id| Candidate { id, logit: row[id as usize] });
+        let best_allowed = allowed.min_by(Candidate::rank).unwrap().id;
+        assert!(trace.candidates.iter().any(|candidate| candidate.token.id == best_allowed), "{case}");
+
+        let score = |id| trace.candidates.iter().find(|candidate| candidate.token.id == id).unwrap();
+        let winning = score(id).final_logit + score(id).noise.unwrap_or(0.0);
+        for candidate in &trace.candidates {
+            let (raw, own_id) = (row[candidate.token.id as usize], candidate.token.id);
+            let sum = candidate.changes.iter().fold(f64::from(raw), |sum, change| sum + f64::from(change.delta));
+            let size = candidate.changes.iter().fold(raw.abs(), |size, change| size + change.delta.abs());
+            assert!((sum - f64::from(candidate.final_logit)).abs() <= 1e-6 * f64::from(size), "{case}");
+            let better = row.iter().zip(0..).filter(|&(&logit, id)| logit > raw || (logit == raw && id < own_id));
+            assert_eq!((candidate.raw_logit, candidate.raw_rank), (raw, 1 + better.count() as u32), "{case}");
+            assert!(candidate.noise.is_none_or(|noise| candidate.final_logit + noise <= winning + 1e-4), "{case}");
+            changers.extend(candidate.changes.iter().map(|change| change.stage));
+            removers.extend(candidate.removed_by);
+        }
+
+        // After each stage, the candidates must have the probabilities that the reference gives without the later ones.
+        for (index, run) in trace.stages.iter().enumerate().filter(|(_, run)| run.stage != Stage::Tokenizer) {
+            let so_far = Vec::from_iter(trace.stages[..=index].iter().map(|run| run.stage));
+            let mut partial = request.clone();
+            for &later in Stage::VARIANTS.iter().filter(|stage| !so_far.contains(stage)) {
+                partial[field(later)] = Value::Null;
+            }
+            if so_far.contains(&Stage::Greedy) {
+                partial["temperature"] = 0.into();
+            } else if !so_far.contains(&Stage::Temperature) {
+                partial["dynatemp_range"] = Value::Null;
+            }
+            let Some(expected) = reference::distribution(&row, NUM_VALID_IDS, &partial, prompt, output, |_| false)
+            else {
+                continue;
+            };
+            assert!(run.stage < Stage::Greedy || run.remaining as usize == expected.len(), "{run:?} in {case}");
+            for candidate in &trace.candidates {
+                let place = expected.iter().position(|(id, _)| *id == candidate.token.id);
+                let is_removed = candidate.removed_by.is_some_and(|stage| so_far.contains(&stage));
+                assert_eq!(place.is_none(), is_removed, "{run:?} in {case}");
+                let Some(place) = place else { continue };
+                let changes = candidate.changes.iter().filter(|change| so_far.contains(&change.stage));
+                let logit = changes.fold(candidate.raw_logit, |logit, change| logit + change.delta);
+                let probability = f64::from(logit - run.log_sum_exp).exp();
+                assert!((probability - expected[place].1).abs() < 2e-4, "{probability} after {run:?} in {case}");
+                if index + 1 == trace.stages.len() {
+                    assert_eq!(candidate.final_rank, Some(place as u32 + 1), "{case}");
+                    assert!(
+                        (f64::from(candidate.final_logprob.unwrap()).exp() - expected[place].1).abs() < 2e-5,
+                        "{case}"
+                    );
+                }
+            }
+        }
+    }
+    assert!(changers.len() == 7 && removers.len() >= 11 && unlisted > 50, "{changers:?} {removers:?} {unlisted}");
+}
+
 /// `scripts/make_sampler_fixtures.py` has recorded what llama.cpp's samplers leave of these rows.
 #[test]
 fn the_stages_leave_the_same_candidates_as_llama_cpps() {
@@ -183,11 +273,19 @@ fn the_stages_leave_the_same_candidates_as_llama_cpps() {
             let logits =
                 Vec::from_iter((0..NUM_VALID_IDS).map(|_| (spread * (next() + next() + next())) as f32 / 262_144.0));
             let (row, mask) = (LogitsRow::new(&logits, Isa::best()), TokenMask::unconstrained(&CONTEXT));
-            let adjustments = LogitAdjustments::new(settings, &[], &[], &[], false, &CONTEXT.tokenizer);
+            let adjustments = Penalties {
+                settings,
+                bias: &[],
+                tokens: &[],
+                output: &[],
+                is_structured: false,
+                tokenizer: &CONTEXT.tokenizer,
+            }
+            .all();
             let processed = ProcessedLogits::new(row, &row.shortlist(1, 128).unwrap(), &mask, &adjustments);
             let (best, temperature, noise) = (processed.top_k(1)[0], settings.temperature, Noise::new(1, 0, 0));
             let truncated =
-                Truncation { processed: &processed, settings, temperature, best, noise, mirostat }.run(false);
+                Truncation { processed: &processed, settings, temperature, best, noise, mirostat }.run(None);
             let ids = Vec::from_iter(
                 truncated
                     .survivors

@@ -4,6 +4,7 @@ use llguidance::toktrie::SimpleVob;
 
 use super::SamplingContext;
 
+#[derive(Clone)]
 pub struct TokenMask {
     /// The mask never allows an id at or above this number.
     pub num_valid_ids: usize,

@@ -185,6 +185,34 @@ fn greedy_first_token_equals_a_greedy_call_followed_by_a_sampled_one() {
     }
 }
 
+#[test]
+fn an_output_prefix_goes_on_as_if_it_had_been_sampled() {
+    let server = Server::start(fixture("qwen3"), &[]);
+    let schedule = json!([{ "positions": [12, 20], "temperature": 0 }]);
+    for fields in [
+        json!({ "frequency_penalty": 1, "sampling_schedule": schedule, "guided_regex": "([a-z]{1,3}[0-9])+" }),
+        json!({ "mirostat": 2, "mirostat_tau": 2, "mirostat_eta": 1 }),
+    ] {
+        let request =
+            with(&json!({ "prompt": "a", "seed": 5, "max_tokens": 30, "ignore_eos": true, "trace": true }), fields);
+        let first = server.choice(&request);
+        let first = list(&first["trace"]);
+        let mut prefix = Vec::from_iter(first[..10].iter().map(|record| &record["id"]));
+        let again = server.choice(&with(&request, json!({ "output_prefix_ids": prefix })));
+        assert_eq!(list(&again["trace"])[10..], first[10..]);
+
+        let is_other = |candidate: &&Value| candidate["id"] != first[9]["id"] && candidate["removed_by"] != "grammar";
+        prefix[9] = &list(&first[9]["candidates"]).iter().find(is_other).unwrap()["id"];
+        let branch = server.choice(&with(&request, json!({ "output_prefix_ids": prefix })));
+        assert_eq!([&branch["trace"][9]["id"], &branch["trace"][9]["decided_by"]], [prefix[9], &json!("forced")]);
+    }
+    let excluded =
+        json!({ "prompt": "a", "guided_regex": "x[0-9]", "output_prefix_ids": [server.id("x"), server.id("x")] });
+    let (status, error) = server.post(COMPLETIONS, &excluded);
+    assert!(status == 400 && error.to_string().contains("at position 1, where a grammar"), "{error}");
+    server.refusal(COMPLETIONS, &json!({ "prompt": "a", "output_prefix_ids": [9999] }), "output_prefix_ids");
+}
+
 fn trace_field(server: &Server, fields: Value, name: &str) -> Vec<Value> {
     let choice = server.choice(&with(
         &json!({ "prompt": "x", "trace": true, "adaptive_sampling": true, "max_tokens": 1, "seed": 1 }),

@@ -68,6 +68,25 @@ fn honest_answers_are_accepted_with_ids_with_logprobs_and_as_plain_text() {
 }
 
 #[test]
+fn a_trace_with_only_the_keys_of_the_first_release_is_accepted() {
+    let server = Server::start(fixture("qwen3"), &[]);
+    let whole = record(&server, COMPLETIONS, completion(with(&every_stage(), json!({ "max_tokens": 40 }))));
+    let older = changed(&whole, "/choices/0/trace", |trace| {
+        for record in trace.as_array_mut().unwrap() {
+            let keys = "id position phase temperature entropy bias raw_top final_top remaining decided_by";
+            *record = keys.split(' ').map(|key| (key, record[key].take())).collect();
+            for list in ["raw_top", "final_top"] {
+                let entries = record[list].as_array_mut().unwrap();
+                entries.iter_mut().for_each(|entry| *entry = json!({ "id": entry["id"], "logprob": entry["logprob"] }));
+            }
+        }
+    });
+    let forged = changed(&whole, "/choices/0/trace/1/text", |text| *text = json!("forged"));
+    let verdicts = verdicts(&fixture("qwen3"), &[], &[older, forged]);
+    assert!(verdicts[0]["verdict"] == "ok" && verdicts[1]["verdict"] != "ok", "{verdicts:?}");
+}
+
+#[test]
 fn every_generating_route_and_adapters_can_be_checked() {
     let flags = [&CHAT_FLAGS[..], &["--lora-modules", "tuned=tests/fixtures/lora/qwen3-all"]].concat();
     let server = Server::start(fixture("qwen3"), &flags);

@@ -96,7 +96,7 @@ fn compare(at: &str, saved: &Value, own: &Value, is_verbatim: bool) -> Option<Di
             let mut names = saved_fields
                 .keys()
                 .chain(only_own)
-                .filter(|name| is_verbatim || counts(name, saved_fields, own_fields));
+                .filter(|name| is_verbatim || counts(at, name, saved_fields, own_fields));
             return names
                 .find_map(|name| within(name, &saved[name], &own[name], is_verbatim || VERBATIM.contains(&&**name)));
         }
@@ -116,12 +116,13 @@ fn compare(at: &str, saved: &Value, own: &Value, is_verbatim: bool) -> Option<Di
     (!is_equal).then(|| difference(at.into(), saved, own))
 }
 
-/// Whether a field of two objects is compared.
-fn counts(name: &str, saved: &Map<String, Value>, own: &Map<String, Value>) -> bool {
+/// Whether a field of two objects, which are at the pointer `at`, is compared.
+fn counts(at: &str, name: &str, saved: &Map<String, Value>, own: &Map<String, Value>) -> bool {
     let is_stated = saved.get(name).is_some_and(|value| !value.is_null());
-    // In a trace, `id` is a token's.
+    // A token's `id` is a number. In a trace, `text` is a token's too, and a saved trace need not have it.
     let is_volatile = VOLATILE.contains(&name) && !(name == "id" && own.get(name).is_some_and(Value::is_number));
-    CONTENT.contains(&name) || (is_stated && !is_volatile && (own.contains_key(name) || name.starts_with("reasoning")))
+    let is_content = CONTENT.contains(&name) && !at.contains("/trace/");
+    is_content || (is_stated && !is_volatile && (own.contains_key(name) || name.starts_with("reasoning")))
 }
 
 pub fn first_difference(record: Record, own: Value, tokenizer: &Tokenizer) -> Option<Difference> {

@@ -4,19 +4,12 @@ use std::cmp::Ordering;
 use std::f64::consts::LN_2;
 
 use super::survivors::{scaled_gap, total_weight};
-use super::{Remaining, Survivors, Truncated, UNIT_WEIGHT};
+use super::truncated::{Cut, Kept};
+use super::{Survivors, Truncated, UNIT_WEIGHT};
 use crate::backend::Candidate;
 use crate::sampling::processed_logits::{ProcessedLogits, keep_top_k};
 use crate::sampling::settings::MIN_TEMPERATURE;
-
-/// The form of the set depends only on the settings and the logits. Sums round differently in the two forms, so it must
-/// not depend on the shortlist's width or on tracing.
-enum Kept {
-    /// The tokens whose logit is at least this. `f32::MIN` is the whole row.
-    AtLeast(f32),
-    /// At least one token, in any order.
-    Listed(Vec<Candidate>),
-}
+use crate::sampling::stage::Stage;
 
 pub struct Candidates<'a> {
     processed: &'a ProcessedLogits<'a>,
@@ -25,21 +18,37 @@ pub struct Candidates<'a> {
     best: Candidate,
     /// It is 1 until the temperature is applied.
     temperature: f64,
+    /// The top logit at the time when the temperature was applied.
+    pivot: f32,
     /// The latest cutoff whose tokens were counted, and their number.
     counted: Option<(f32, usize)>,
 }
 
 impl<'a> Candidates<'a> {
     pub fn all(processed: &'a ProcessedLogits<'a>, best: Candidate) -> Self {
-        Self { processed, kept: Kept::AtLeast(f32::MIN), best, temperature: 1.0, counted: None }
+        Self { processed, kept: Kept::AtLeast(f32::MIN), best, temperature: 1.0, pivot: best.logit, counted: None }
     }
 
-    pub fn finish(mut self, remaining: Remaining) -> Truncated {
+    pub fn finish(mut self) -> Truncated {
         let survivors = if self.is_whole_row() { Survivors::All } else { Survivors::Listed(self.take_list()) };
-        Truncated { survivors, best: self.best, temperature: self.temperature, remaining }
+        Truncated { survivors, best: self.best, temperature: self.temperature }
     }
 
-    pub fn count(&mut self) -> usize {
+    /// Describes the set as `stage` has left it. This reads the full row, but does not change the set's form.
+    pub fn cut(&mut self, stage: Stage) -> Cut {
+        if self.temperature < MIN_TEMPERATURE {
+            return Cut::only(stage, self.best);
+        }
+        let mass = match &self.kept {
+            Kept::Listed(listed) => self.total_weight(listed) as f64 / UNIT_WEIGHT,
+            &Kept::AtLeast(cutoff) => self.processed.host_mass(self.best, self.temperature, cutoff),
+        };
+        let (kept, temperature, pivot) = (self.kept.clone(), self.temperature, self.pivot);
+        let cut = Cut { stage, kept, count: self.count(), temperature, pivot, log_sum_exp: 0.0 };
+        Cut { log_sum_exp: cut.scaled(self.best.logit) + libm::log(mass), ..cut }
+    }
+
+    fn count(&mut self) -> usize {
         match (&self.kept, self.counted) {
             (Kept::Listed(listed), _) => listed.len(),
             (&Kept::AtLeast(cutoff), Some((counted, count))) if counted == cutoff => count,
@@ -61,7 +70,7 @@ impl<'a> Candidates<'a> {
         } else {
             base
         };
-        self.temperature = temperature.max(f64::MIN_POSITIVE);
+        (self.temperature, self.pivot) = (temperature.max(f64::MIN_POSITIVE), self.best.logit);
         if temperature < MIN_TEMPERATURE {
             self.kept = Kept::Listed(vec![self.best]);
         }
@@ -69,9 +78,6 @@ impl<'a> Candidates<'a> {
 
     /// This must be the first stage, since it reads the whole row.
     pub fn top_n_sigma(&mut self, deviations: f64) {
-        if deviations == 0.0 {
-            return;
-        }
         // Logits are taken relative to the top logit, which keeps their squares small and the variance accurate.
         let gaps = self.processed.candidates().map(|candidate| f64::from(candidate.logit) - f64::from(self.best.logit));
         let (count, sum, squares) =
@@ -106,7 +112,6 @@ impl<'a> Candidates<'a> {
     /// The result may omit tokens that `later_min_p` would drop anyway.
     pub fn top_p(&mut self, share: f64, later_min_p: f64) {
         let (mut listed, target) = match &self.kept {
-            _ if share == 1.0 => return,
             Kept::Listed(listed) => {
                 let target = target_weight(share, self.total_weight(listed) as f64 / UNIT_WEIGHT);
                 (self.take_list(), target)
