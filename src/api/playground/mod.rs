@@ -4,15 +4,21 @@ use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
-const FILES: [(&str, &str, &str); 7] = [
-    ("/", "text/html; charset=utf-8", include_str!("index.html")),
-    ("/playground/style.css", "text/css; charset=utf-8", include_str!("style.css")),
-    ("/playground/main.js", SCRIPT, include_str!("main.js")),
-    ("/playground/client.js", SCRIPT, include_str!("client.js")),
-    ("/playground/dom.js", SCRIPT, include_str!("dom.js")),
-    ("/playground/settings.js", SCRIPT, include_str!("settings.js")),
-    ("/playground/trace.js", SCRIPT, include_str!("trace.js")),
+/// Each file's route, content type and text.
+macro_rules! files {
+    ($($script:literal),*) => {
+        &[
+            ("/", "text/html; charset=utf-8", include_str!("index.html")),
+            ("/playground/style.css", "text/css; charset=utf-8", include_str!("style.css")),
+            $((concat!("/playground/", $script), "text/javascript; charset=utf-8", include_str!($script)),)*
+        ]
+    };
+}
+
+#[rustfmt::skip]
+const FILES: &[(&str, &str, &str)] = files![
+    "card.js", "client.js", "conversation.js", "dom.js", "explanation.js", "fields.js", "generation.js", "inspector.js",
+    "main.js", "rules.js", "settings.js", "storage.js", "thread.js", "tokens.js"
 ];
 /// The content security policy forbids other origins, inline scripts, and APIs that parse a string as HTML.
 const CSP: &str = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
@@ -24,7 +30,7 @@ pub fn serves(path: &str) -> bool {
 }
 
 pub fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    FILES.into_iter().fold(Router::new(), |router, (path, content_type, text)| {
+    FILES.iter().fold(Router::new(), |router, &(path, content_type, text)| {
         let headers = [
             (header::CONTENT_TYPE, content_type),
             (header::CONTENT_SECURITY_POLICY, CSP),
