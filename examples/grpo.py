@@ -9,7 +9,7 @@ With --lora it trains an adapter, and the server's own weights stay as they are:
     sconce serve --config configs/rl-rollout.toml --enable-lora &
     python examples/grpo.py --lora
 
-The task is to add two digits and to say nothing else.
+The task is to add two one-digit numbers and to say nothing else.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import json
 import random
 import re
 import shutil
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -160,13 +161,18 @@ def main() -> None:
     masters = [weight.detach().clone() for weight in weights]
     optimizer = torch.optim.Adam(masters, lr=4e-4 if options.lora else 3e-5)
     wait_until_ready(options.url)
-    update_server(options.url, model, options.folder, 0, options.lora)
+    # Old steps are deleted, so each run has a new folder that holds nothing else.
+    options.folder.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="grpo-", dir=options.folder))
+    # A server that runs as another user must be able to read it.
+    shutil.copymode(options.folder, folder)
+    update_server(options.url, model, folder, 0, options.lora)
     print("step  reward  gap with masks  without")
     for step in range(1, options.steps + 1):
         groups = roll_out(options.url, tokenizer, options.questions, options.lora)
         masked_gap, unmasked_gap = torch.cat([accumulate_gradient(model, group) for group in groups]).mean(0)
         apply_gradients(weights, masters, optimizer)
-        update_server(options.url, model, options.folder, step, options.lora)
+        update_server(options.url, model, folder, step, options.lora)
         mean_reward = torch.cat([group.rewards for group in groups]).mean()
         print(f"{step:4}  {mean_reward:6.3f}  {masked_gap:14.4f}  {unmasked_gap:7.4f}", flush=True)
 

@@ -60,7 +60,11 @@ def train(client, folder, steps, *flags):
 
 def test_the_example_trainer_updates_the_server_and_its_logprobs_agree(tmp_path):
     with serve("--config", ROOT / "configs/rl-rollout.toml", "--weights-root", tmp_path) as client:
+        users_own = tmp_path / "step-1/model.safetensors"
+        users_own.parent.mkdir()
+        users_own.write_text("precious")
         train(client, tmp_path, 2)
+        assert users_own.read_text() == "precious"
         assert client.completions.create(model="test", prompt="a").weight_version == "step-2"
 
 
