@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draw docs/performance.svg from the first table of docs/performance.md, so that each figure is kept in one place."""
+"""Draw docs/performance.svg from the table beside llama.cpp in docs/performance.md, where its figures are kept."""
 
 from itertools import groupby, takewhile
 from pathlib import Path
@@ -11,10 +11,10 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def main() -> None:
     lines = (DOCS / "performance.md").read_text().splitlines()
-    first_row = next(number for number, line in enumerate(lines) if line.startswith("|")) + 2
+    first_row = next(number for number, line in enumerate(lines) if line.startswith("| Weights | Workload")) + 2
     table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in takewhile(bool, lines[first_row:])]
     panels = {weights: list(rows) for weights, rows in groupby(table, key=lambda row: row[0])}
-    figure = Figure(figsize=(9, 3), layout="constrained")
+    figure = Figure(figsize=(13, 3), layout="constrained")
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False, width_ratios=list(map(len, panels.values())))
     for axes, (weights, rows) in zip(grid[0], panels.items(), strict=True):
         limits = [float(row[5].replace(",", "")) for row in rows]
@@ -25,7 +25,7 @@ def main() -> None:
             bars = axes.bar([at + offset for at in range(len(rows))], shares, 0.4, label=name, color=colour)
             axes.bar_label(bars, [row[column] for row in rows], fontsize=8)
         axes.set_xticks(range(len(rows)), [row[1] for row in rows])
-        axes.set(title=weights, ylim=(0, 115))
+        axes.set(title=weights, ylim=(0, 100))
     figure.axes[0].set_ylabel("% of this CPU's limit")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
     figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
