@@ -46,7 +46,8 @@ pub fn token_mask(
             let Some(set) = state.allowed_tokens(params, grammar, phase)? else { return Ok(None) };
             record(Stage::Grammar, mask.keep_only(set), &mask);
         } else if let Some(close) = close.as_ref().filter(|_| grammar.scope.is_whole_answer()) {
-            // The output must neither end without the answer that the grammar requires, nor start it in the closing tag.
+            // The output must neither end without the answer that the grammar requires, nor start it in the closing
+            // tag.
             let starting_answer = close.last_tokens().filter(|(_, after)| !after.trim_ascii().is_empty());
             record(Stage::Grammar, mask.ban(eos_tokens().chain(starting_answer.map(|(id, _)| id))), &mask);
         }

@@ -37,8 +37,8 @@ impl TokenLogprobs {
     /// `count` is the number of top tokens. The full row is read only if the token is not among them.
     pub fn with_rank(self, row: LogitsRow, count: usize) -> Self {
         let token = Candidate { id: self.token.id, logit: row.logit(self.token.id) };
-        let listed = self.top.iter().take(count).position(|entry| entry.id == token.id);
-        Self { rank: listed.map_or_else(|| token.rank_in(row.logits()), |index| index as u32 + 1), ..self }
+        let top = &self.top[..count.min(self.top.len())];
+        Self { rank: rank(token, top, || token.rank_in(row.logits())), ..self }
     }
 
     /// Computes a prompt token's logprobs, with the same arithmetic as for a generated token, so that the bits match.
@@ -52,6 +52,11 @@ impl TokenLogprobs {
             named.iter().copied().map(with_logit),
         ))
     }
+}
+
+/// A token's rank, from 1. `search` is called only if the token is not among the `top` ones.
+pub fn rank(token: Candidate, top: &[Logprob], search: impl FnOnce() -> u32) -> u32 {
+    top.iter().position(|entry| entry.id == token.id).map_or_else(search, |index| index as u32 + 1)
 }
 
 /// A softmax distribution, in which `logprob = (logit - origin) / temperature - log_mass`.

@@ -114,7 +114,7 @@ pub struct SamplingParams {
     pub(super) allowed_tokens: Option<Arc<SimpleVob>>,
     /// Token sequences that must not be generated. A sequence's last token is masked wherever the others precede it.
     pub(super) bad_words: Arc<Vec<Vec<u32>>>,
-    /// Tokens that are always masked, by the stage that masks them. The stages are in their order.
+    /// Lists of banned tokens, each with the stage that traces and errors name for it, in the order of the stages.
     pub(super) bans: Vec<(Stage, Arc<[u32]>)>,
     pub(super) adaptive: bool,
     pub(super) greedy_threshold: f64,

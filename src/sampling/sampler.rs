@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::adaptive::Adaptation;
 use super::constraints::token_mask;
 use super::grammar::MaskTask;
 use super::grammar_state::GrammarState;
@@ -196,7 +197,8 @@ impl Sampler {
 
     /// Samples and emits the next token, or returns `None` if the grammar is complete without another.
     ///
-    /// `forced_token` replaces the sampled token, for synthetic acceptance or a reranker's verdict. It must not be used with a grammar.
+    /// `forced_token` replaces the sampled token, for synthetic acceptance or a reranker's verdict. It must not be
+    /// used with a grammar.
     pub fn sample(&mut self, row: LogitsRow, forced_token: Option<u32>) -> Result<Option<SampledToken>, SamplingError> {
         let params = Arc::clone(&self.params);
         let position = self.output().len();
@@ -234,7 +236,8 @@ impl Sampler {
         };
         let mut chosen = GumbelMax::draw(noise, &truncated, &processed);
         self.mirostat.update(&settings, &truncated, chosen);
-        // A given token replaces the draw only now, so a prefix that this seed has produced restores Mirostat's state.
+        // Mirostat learns from the draw, and not from a token that replaces it. So if `output_prefix_ids` repeats an
+        // output of the same seed, μ is the same as it was there.
         if let Some(id) = forced_token.or(prefix_token) {
             chosen = Candidate { id, logit: adjustments.adjust(id, row.logit(id)) };
             (truncated, decision.by, decision.gate) = (Truncated::only(chosen, temperature), DecidedBy::Forced, None);
@@ -318,25 +321,10 @@ impl Sampler {
         raw: Option<(Summary, Candidate)>,
         best: Candidate,
     ) -> Decision {
-        let mut decision = Decision { by: DecidedBy::Sample, gate: None, adaptation: None, temperature };
-        if let Some((summary, raw_best)) = raw.filter(|_| self.params.adaptive) {
-            let config = &self.params.context.adaptive;
-            self.low_entropy_run = if summary.entropy < config.low_entropy { self.low_entropy_run + 1 } else { 0 };
-            if temperature >= MIN_TEMPERATURE {
-                let adaptation = config.adapt(
-                    temperature,
-                    self.phase.phase(),
-                    self.in_grammar(),
-                    self.low_entropy_run,
-                    self.output(),
-                );
-                let (top, threshold) =
-                    (libm::exp(f64::from(raw_best.logit) - summary.log_sum_exp), adaptation.threshold);
-                let gate = Gate { name: GateName::AdaptiveSampling, top_probability: top as f32, threshold };
-                decision.gate = (raw_best.id == best.id && top >= threshold).then_some(gate);
-                (decision.adaptation, decision.temperature) = (Some(adaptation), adaptation.temperature());
-            }
-        }
+        let adapted = raw.filter(|_| self.params.adaptive).and_then(|raw| self.adapt(temperature, raw, best));
+        let (adaptation, adaptive_gate) =
+            (adapted.map(|(adaptation, _)| adaptation), adapted.and_then(|(_, gate)| gate));
+        let temperature = adaptation.map_or(temperature, |adaptation| adaptation.temperature());
         let below_threshold = || {
             let threshold = Some(self.params.greedy_threshold).filter(|&threshold| threshold > 0.0)?;
             let top = processed.mass(best, 1.0, f32::MIN).recip();
@@ -346,12 +334,32 @@ impl Sampler {
                 threshold,
             })
         };
-        (decision.by, decision.gate) = match () {
+        let (by, gate) = match () {
             () if processed.mask.num_allowed == 1 => (DecidedBy::Forced, None),
-            () if decision.temperature < MIN_TEMPERATURE => (DecidedBy::Greedy, None),
-            () if let Some(gate) = decision.gate.or_else(below_threshold) => (DecidedBy::Gate, Some(gate)),
+            () if temperature < MIN_TEMPERATURE => (DecidedBy::Greedy, None),
+            () if let Some(gate) = adaptive_gate.or_else(below_threshold) => (DecidedBy::Gate, Some(gate)),
             () => (DecidedBy::Sample, None),
         };
-        decision
+        Decision { by, gate, adaptation, temperature }
+    }
+
+    /// Returns what adaptive sampling does at this position, with its gate if that fires. At temperature 0 it only
+    /// counts the run of low entropy.
+    fn adapt(
+        &mut self,
+        temperature: f64,
+        (summary, raw_best): (Summary, Candidate),
+        best: Candidate,
+    ) -> Option<(Adaptation, Option<Gate>)> {
+        let config = &self.params.context.adaptive;
+        self.low_entropy_run = if summary.entropy < config.low_entropy { self.low_entropy_run + 1 } else { 0 };
+        if temperature < MIN_TEMPERATURE {
+            return None;
+        }
+        let adaptation =
+            config.adapt(temperature, self.phase.phase(), self.in_grammar(), self.low_entropy_run, self.output());
+        let (top, threshold) = (libm::exp(f64::from(raw_best.logit) - summary.log_sum_exp), adaptation.threshold);
+        let gate = Gate { name: GateName::AdaptiveSampling, top_probability: top as f32, threshold };
+        Some((adaptation, (raw_best.id == best.id && top >= threshold).then_some(gate)))
     }
 }

@@ -1,6 +1,7 @@
 """Runs the release binary for tests that use real weights, real clients and transformers."""
 
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -22,6 +23,11 @@ TEMPLATE = ROOT / "tests/fixtures/templates/json_calls.jinja"
 def tool(name):
     """The path of a command that is installed in this Python environment."""
     return Path(sys.executable).with_name(name)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
 
 
 def wait_until(condition, seconds=60):

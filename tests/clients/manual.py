@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -13,12 +12,16 @@ from contextlib import chdir, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from conftest import BINARY, MODEL, ROOT, wait_until
+from conftest import BINARY, MODEL, ROOT, free_port, wait_until
 from markdown_it import MarkdownIt
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# A reader has these packages from the network. Here they must be installed already.
-PRELUDE = 'set -euo pipefail; pip() { command pip "$@" --quiet --no-index; }\n'
+# pip only checks that the packages are installed already, and curl fails on an HTTP error.
+PRELUDE = """
+set -euo pipefail
+pip() { command pip "$@" --quiet --no-index; }
+curl() { command curl --silent --fail-with-body "$@"; }
+"""
 
 
 @dataclass
@@ -65,11 +68,6 @@ def output_matches(shown, real):
         return matches(shown.strip(), real.replace("\r\n", "\n").strip())
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
 def is_healthy(port, route):
     try:
         return urllib.request.urlopen(f"http://127.0.0.1:{port}/{route}").status == 200
@@ -105,7 +103,10 @@ class Reader:
             return output.getvalue()
         if language == "toml":
             (self.folder / "block.toml").write_text(code)
-            return self.start(f"sconce serve {MODEL} --config block.toml --port {free_port()}", keep=False)
+            port = free_port()
+            self.start(f"sconce serve {MODEL} --config block.toml --port {port}")
+            self.stop(port)
+            return ""
         outputs = []
         for part in re.split(
             r"^((?:export|sconce serve|smg launch) .*\n)", code.replace("\\\n", ""), flags=re.MULTILINE
@@ -114,21 +115,18 @@ class Reader:
                 name = part.split()[1].partition("=")[0]
                 self.environment[name] = self.shell(f'{part}printf %s "${name}"')
             elif part.startswith(("sconce serve", "smg launch")):
-                outputs.append(self.start(part.strip().removesuffix("&")))
+                self.start(part.strip().removesuffix("&"))
             elif part.strip():
                 outputs.append(self.shell(part))
         return "".join(outputs)
 
     def shell(self, code):
         options = {"cwd": self.folder, "env": self.environment, "stdin": subprocess.DEVNULL, "timeout": 900}
-        strict_curl = 'curl() { command curl --silent --fail-with-body "$@"; }\n'
-        run = subprocess.run(
-            ["bash", "-c", PRELUDE + strict_curl + code], check=False, capture_output=True, text=True, **options
-        )
+        run = subprocess.run(["bash", "-c", PRELUDE + code], check=False, capture_output=True, text=True, **options)
         assert run.returncode == 0, run.stdout + run.stderr
         return run.stdout
 
-    def start(self, command, keep=True):
+    def start(self, command):
         """Starts a server in place of the one on its port, and waits until it is ready."""
         port = next(iter(re.findall(r"--port (\d+)", command)), self.ports["8000"])
         self.stop(port)
@@ -142,9 +140,6 @@ class Reader:
         route = "readiness" if command.startswith("smg") else "health"
         wait_until(lambda: process.poll() is not None or is_healthy(port, route), seconds=900)
         assert process.poll() is None, log.read_text()
-        if not keep:
-            self.stop(port)
-        return ""
 
     def stop(self, port):
         if (process := self.servers.pop(port, None)) and process.poll() is None:

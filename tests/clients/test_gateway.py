@@ -1,18 +1,12 @@
 """Two servers behind the smg gateway."""
 
-import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
 
 import openai
 import pytest
-from conftest import serve, tool
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
+from conftest import free_port, serve, tool
 
 
 @contextmanager

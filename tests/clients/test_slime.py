@@ -25,8 +25,8 @@ from unittest.mock import MagicMock
 import pytest
 import requests
 import torch
-from conftest import MODEL, metric, serve, wait_until
-from test_gateway import free_port, smg
+from conftest import MODEL, free_port, metric, serve, wait_until
+from test_gateway import smg
 from trainers import COUNTING, TEMPERATURE, Actor, ActorClass, gaps, load_model, tempered_logits
 
 pytestmark = pytest.mark.skipif("SCONCE_SLIME" not in os.environ, reason="SCONCE_SLIME is not set")

@@ -49,7 +49,7 @@ export function tokenName({ id, text, bytes }) {
 }
 
 /** The sum of what penalties and the bias added to a logit. @param {Candidate} candidate @param {string} [only] */
-function penalties({ changes }, only) {
+function sumOfChanges({ changes }, only) {
   const counted = changes.filter(({ stage }) => (only ? stage === only : stage !== "temperature"));
   return counted.reduce((sum, { delta }) => sum + delta, 0);
 }
@@ -60,11 +60,11 @@ function penalties({ changes }, only) {
  * @param {Candidate} former
  * @param {string} name What the sentence calls `former`.
  */
-function overtaking(leader, former, name) {
-  const gain = (/** @type {string} */ stage) => penalties(leader, stage) - penalties(former, stage);
+function describePenalty(leader, former, name) {
+  const gain = (/** @type {string} */ stage) => sumOfChanges(leader, stage) - sumOfChanges(former, stage);
   const stages = [...leader.changes, ...former.changes].map(({ stage }) => stage).filter((at) => at !== "temperature");
   const [stage] = stages.sort((a, b) => gain(b) - gain(a));
-  const [raised, lowered] = [penalties(leader, stage), -penalties(former, stage)];
+  const [raised, lowered] = [sumOfChanges(leader, stage), -sumOfChanges(former, stage)];
   const amount = Number(Math.max(raised, lowered).toPrecision(2));
   return raised > lowered
     ? `${stageName(stage)} raised ${tokenName(leader)} by ${amount}, past ${name}`
@@ -76,7 +76,7 @@ function overtaking(leader, former, name) {
  * @param {Trace} trace
  * @param {string} [named] A stage that the sentence names anyway.
  */
-function upset({ candidates }, named) {
+function whyFavouriteLost({ candidates }, named) {
   const [favourite, leader] = [candidates[0], candidates.find(({ final_rank }) => final_rank === 1)];
   const allowed = candidates.find(({ removed_by }) => !CONSTRAINTS.includes(removed_by));
   const describe = (/** @type {Candidate} */ candidate) => {
@@ -87,10 +87,10 @@ function upset({ candidates }, named) {
     candidate.removed_by !== named && `${stageName(candidate.removed_by)} removed ${describe(candidate)}`;
   const causes = [allowed !== favourite && removal(favourite)];
   if (allowed !== leader) {
-    const gain = penalties(leader) - penalties(allowed);
+    const gain = sumOfChanges(leader) - sumOfChanges(allowed);
     const wasCut = allowed.removed_by !== undefined && !["greedy", "temperature"].includes(allowed.removed_by);
     const isOvertaken = gain > 0 && gain >= allowed.raw_logit - leader.raw_logit;
-    causes.push(wasCut && !isOvertaken ? removal(allowed) : overtaking(leader, allowed, describe(allowed)));
+    causes.push(wasCut && !isOvertaken ? removal(allowed) : describePenalty(leader, allowed, describe(allowed)));
   }
   return causes.filter(Boolean).join(", ");
 }
@@ -122,14 +122,14 @@ export function whyItWon(trace) {
     return `${name} was picked for the model, whose ${place} it was (${percent(raw_logprob)}).`;
   }
   if (decided_by === "greedy" || decided_by === "gate") {
-    const cause = upset(trace);
+    const cause = whyFavouriteLost(trace);
     const standing = cause
       ? `${cause}, so ${name} came out on top`
       : `${name} was the model's favourite (${percent(raw_logprob)})`;
     return `${standing}, and ${greedyReason(trace)}.`;
   }
   const decisive = stages.find((run) => run.remaining === 1)?.stage;
-  const cause = upset(trace, decisive);
+  const cause = whyFavouriteLost(trace, decisive);
   const start = cause ? `${cause}, and then ${name}` : name;
   if (decisive) {
     return `${start} was the only token that ${stageName(decisive)} left; the model gave it ${percent(raw_logprob)}.`;

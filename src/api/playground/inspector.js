@@ -14,13 +14,13 @@ const signed = (value) => (value < 0 ? "−" : "+") + Number(Math.abs(value).toP
 const rounded = (value) => Number(value.toPrecision(4));
 
 /** Keeps a line from breaking within a short token, whose leading space matters. @param {string} text */
-function prose(text) {
+function withUnbrokenTokens(text) {
   const quoted = (/** @type {string} */ part) => element("span", { className: "quoted" }, part);
   return text.split(/("(?:[^"\\]|\\.)*")/).map((part, at) => (at % 2 === 1 && part.length < 24 ? quoted(part) : part));
 }
 
 /** @param {number} logprob @param {number} [delta] @param {boolean} [isCertain] */
-function bar(logprob, delta, isCertain = false) {
+function probabilityCell(logprob, delta, isCertain = false) {
   const change = delta === undefined ? [] : [element("small", { className: delta < 0 ? "down" : "up" }, signed(delta))];
   return colourByProbability(
     element("td", { className: "bar-cell" }, isCertain ? "100%" : percent(logprob), ...change),
@@ -41,9 +41,13 @@ function stageCells(candidate, stages) {
     if (removedAt >= 0 && at > removedAt) return element("td", {});
     const delta = candidate.changes.find((change) => change.stage === stage)?.delta;
     logit += delta ?? 0;
-    return bar(at === stages.length - 1 ? candidate.final_logprob : logit - log_sum_exp, delta, remaining === 1);
+    return probabilityCell(
+      at === stages.length - 1 ? candidate.final_logprob : logit - log_sum_exp,
+      delta,
+      remaining === 1,
+    );
   });
-  return [bar(candidate.raw_logprob), ...cells];
+  return [probabilityCell(candidate.raw_logprob), ...cells];
 }
 
 /** @param {string} name @param {number} [value] */
@@ -105,7 +109,7 @@ function facts(trace) {
   return element(
     "dl",
     {},
-    ...shown.flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, ...prose(text))]),
+    ...shown.flatMap(([term, text]) => [element("dt", {}, term), element("dd", {}, ...withUnbrokenTokens(text))]),
   );
 }
 
@@ -126,7 +130,7 @@ export function inspect(view, trace, onPick) {
   view.ariaCurrent = "true";
   byId("inspector").classList.add("open");
   if (trace.candidates) {
-    byId("why").replaceChildren(...prose(whyItWon(trace)));
+    byId("why").replaceChildren(...withUnbrokenTokens(whyItWon(trace)));
     byId("details").replaceChildren(
       element("div", { className: "scroller" }, candidateTable(trace, onPick)),
       hint("A cell has the probability after a stage, and the change of the logit. Pick a token to go on from it."),

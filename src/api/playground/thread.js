@@ -72,7 +72,7 @@ export class Thread {
     const shared = tokens.slice(0, position);
     const fields = { ...request.fields, output_prefix_ids: [...shared, candidate].map(({ id }) => id) };
     const answer = newAnswer(`With ${tokenName(candidate)} at position ${position}`, { ...request, fields }, shared);
-    // Below the answers, the inspector would leave them little room.
+    // On a narrow screen, where the inspector has a Close button, it would hide most of the new answer.
     if (byId("close-inspector").offsetParent) byId("close-inspector").click();
     return runExclusively((signal) => this.#add(turn, answer, signal));
   }

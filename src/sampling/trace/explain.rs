@@ -11,7 +11,7 @@ use super::replay::Replay;
 use super::token::TraceToken;
 use crate::backend::{Candidate, Noise, Summary};
 use crate::sampling::adaptive::Adaptation;
-use crate::sampling::logprobs::{Distribution, Logprob};
+use crate::sampling::logprobs::{Distribution, Logprob, rank};
 use crate::sampling::params::SamplingParams;
 use crate::sampling::penalties::Penalties;
 use crate::sampling::phase_tracker::PhaseTracker;
@@ -20,7 +20,8 @@ use crate::sampling::stage::Stage;
 use crate::sampling::token_mask::TokenMask;
 use crate::sampling::truncation::{Cut, Survivors, Truncated};
 
-/// What the constraints and the cuts left, stage by stage. The sampler fills this only for a trace.
+/// The tokens that are left after each constraint and each truncation stage.
+/// The sampler fills this only for a trace.
 #[derive(Default)]
 pub struct StageLog {
     pub masks: Vec<(Stage, TokenMask)>,
@@ -55,7 +56,7 @@ pub struct Position<'a, 'row> {
 }
 
 impl Position<'_, '_> {
-    /// The trace has the phase before the token. A token that opens a phase belongs to that one instead.
+    /// The trace gets the phase that is in force before the token. The sampler replaces it if the token opens another.
     pub fn explain(&self, log: &StageLog) -> Trace {
         let (raw_top, final_top) = (self.raw.best(TRACE_CANDIDATES), self.drawn_from.best(TRACE_CANDIDATES));
         let Replay { mut candidates, stages, .. } = self.replay(self.candidates(&raw_top, &final_top), log);
@@ -67,7 +68,7 @@ impl Position<'_, '_> {
         }
         let chosen = candidates.iter().find(|candidate| candidate.token.id == self.chosen.id).expect("it is listed");
         let not_run = Stage::VARIANTS.iter().copied().filter(|&stage| stages.iter().all(|run| run.stage != stage));
-        let with_switch = |is_on| Vec::from_iter(not_run.clone().filter(|&stage| self.is_on(stage) == Some(is_on)));
+        let not_run_where = |is_on| Vec::from_iter(not_run.clone().filter(|&stage| self.is_on(stage) == Some(is_on)));
         let top_tokens = |top: &[Logprob]| {
             top.iter().map(|&Logprob { id, logprob }| TopToken { token: self.token(id), logprob }).collect()
         };
@@ -84,8 +85,8 @@ impl Position<'_, '_> {
             // A verdict or a synthetic draft is emitted even if a constraint has removed it.
             final_logprob: chosen.final_logprob.unwrap_or(0.0),
             final_rank: chosen.final_rank.unwrap_or(1),
-            stages_skipped: with_switch(true),
-            stages_off: with_switch(false),
+            stages_skipped: not_run_where(true),
+            stages_off: not_run_where(false),
             schedule_rules: rules.into_iter().map(|(rule, sets)| RuleInForce { rule, sets }).collect(),
             adaptive: self.decision.adaptation,
             temperature: self.temperature(),
@@ -168,6 +169,7 @@ impl Position<'_, '_> {
         })
     }
 
+    /// The stage's main setting at this position, if it has one and is on.
     fn value(&self, stage: Stage) -> Option<f64> {
         let params = self.params;
         let count = match stage {
@@ -214,9 +216,4 @@ impl Position<'_, '_> {
             mirostat: if_run(Stage::Mirostat),
         }
     }
-}
-
-/// A token's rank, from 1. `count` is called only if the token is not among the `top` ones.
-fn rank(token: Candidate, top: &[Logprob], count: impl FnOnce() -> u32) -> u32 {
-    top.iter().position(|entry| entry.id == token.id).map_or_else(count, |index| index as u32 + 1)
 }

@@ -39,7 +39,7 @@ pub struct Cut {
     pub temperature: f64,
     /// The top logit at the time when the temperature was applied.
     pub pivot: f32,
-    /// Of the kept tokens' [scaled](Self::scaled) logits.
+    /// The log-sum-exp of the kept tokens' [scaled](Self::scaled) logits.
     pub log_sum_exp: f64,
 }
 
